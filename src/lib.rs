@@ -1,0 +1,14 @@
+//! Keylane is a work queue in which every key is its own lane: events of one key are handled one
+//! after another, in order, and different keys never wait for each other.
+//!
+//! Modules that are hidden from these pages are public only for the project's own tests and
+//! benchmarks, and may change in any release.
+
+#[doc(hidden)]
+pub mod limits;
+#[doc(hidden)]
+pub mod proto;
+
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod storage;

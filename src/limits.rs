@@ -1,0 +1,63 @@
+//! The fixed limits, each with its reason. `docs/limits.md` lists them for users.
+
+use std::time::Duration;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
+// What a request may hold.
+
+/// Queue names appear in metrics, paths of URLs and access patterns, so they are short and plain.
+pub const QUEUE_NAME_BYTES: usize = 128;
+/// Every live key is held in memory, and repeated in each lease and ack.
+pub const KEY_BYTES: usize = KIB;
+/// Event types, dedup ids, worker names and source names.
+pub const NAME_BYTES: usize = 256;
+/// One event, with its headers and its key's state, fits a message with room to spare.
+pub const PAYLOAD_BYTES: usize = MIB;
+/// The headers of one event: their number, and their names and values together.
+pub const HEADERS: usize = 64;
+pub const HEADER_BYTES: usize = 16 * KIB;
+/// Key state is held in memory and sent with every lease.
+pub const STATE_BYTES: usize = 16 * KIB;
+/// A failure's reason is kept in memory. Longer ones are cut, since a nack must not fail for it.
+pub const REASON_BYTES: usize = KIB;
+/// Events in a push, and entries in an ack or the like: a few milliseconds of the shard's time.
+pub const BATCH_EVENTS: usize = 100_000;
+/// One request, encoded.
+pub const REQUEST_BYTES: usize = 16 * MIB;
+/// Responses are filled to this, which keeps them under the 4 MiB that gRPC clients accept by default.
+pub const RESPONSE_BYTES: usize = 2 * MIB;
+/// Delays and durations in settings. Far enough for any plan, near enough that no sum overflows.
+pub const LONGEST_DURATION: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
+/// A pull that asks to wait longer is answered, empty, after this.
+pub const PULL_WAIT: Duration = Duration::from_secs(300);
+/// Priorities run from 0 to this.
+pub const TOP_PRIORITY: u8 = 9;
+/// Entries in a page of a list, and how many when the request does not say.
+pub const PAGE_SIZE: usize = 1000;
+pub const DEFAULT_PAGE_SIZE: usize = 100;
+
+// Producers.
+
+/// How far a batch's `sequence` may be ahead of its `seen`: the ledger keeps that many results.
+pub const UNSEEN_BATCHES: u64 = 64;
+/// Batches that a stream may have unanswered: enough to keep the disk busy.
+pub const STREAM_CREDIT: u32 = 16;
+/// Numbered producers that one queue remembers, and for how long after their last batch.
+pub const PRODUCERS: usize = 100_000;
+pub const PRODUCER_MEMORY: Duration = Duration::from_secs(3600);
+/// Sources whose positions one queue remembers.
+pub const SOURCES: usize = 100_000;
+
+// Workers.
+
+/// Events in one inbox, which also bounds a worker's concurrency and a pull's `max_keys`.
+pub const INBOX_EVENTS: u32 = 100_000;
+pub const DEFAULT_INBOX_EVENTS: u32 = 10_000;
+/// Bytes in one inbox, beyond one event for each handler.
+pub const INBOX_BYTES: usize = 32 * MIB;
+/// Workers and open pulls of one queue.
+pub const WORKERS: usize = 20_000;
+/// Assignments of keys with nothing unfinished, per queue. Beyond this the longest idle go early.
+pub const IDLE_ASSIGNMENTS: usize = 100_000;

@@ -1,0 +1,1 @@
+//! Every test, in one binary so that they link once. A file per topic.
