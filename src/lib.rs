@@ -9,6 +9,9 @@ pub mod limits;
 #[doc(hidden)]
 pub mod proto;
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod storage;

@@ -1,0 +1,67 @@
+//! How a command ends: its exit status, and the one line that an error becomes.
+
+use std::process::ExitCode;
+
+use super::output::{self, ClosedPipe};
+
+/// The statuses of a command that failed. Scripts rely on the numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Failed = 1,
+    Invalid = 2,
+    Unreachable = 3,
+    NotFound = 4,
+    Exists = 5,
+    Refused = 6,
+    Denied = 7,
+    BadInput = 8,
+    Unconfirmed = 9,
+    Interrupted = 130,
+}
+
+pub const HELP: &str = "\
+Exit statuses:
+    0  success
+    1  a failure that is not listed here
+    2  an argument or setting is wrong, or over its limit
+    3  the server cannot be reached, or cannot serve now
+    4  there is no such queue, worker or dead letter
+    5  the queue exists already
+    6  the queue, key or server is full, or the key is banned
+    7  the token is missing or wrong, or lacks the right
+    8  the input cannot be read, or has a bad row
+    9  the command was not confirmed, and changed nothing
+  130  a signal stopped the command before it was done";
+
+/// An error that knows its exit status. Other errors end with [`Exit::Failed`].
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+struct Failure {
+    exit: Exit,
+    message: String,
+}
+
+impl Exit {
+    /// An error that ends the command with this status.
+    pub fn because(self, message: impl Into<String>) -> anyhow::Error {
+        Failure { exit: self, message: message.into() }.into()
+    }
+
+    /// The status that `error` ends a command with.
+    pub fn of(error: &anyhow::Error) -> Self {
+        let known = error.chain().find_map(|cause| Some(cause.downcast_ref::<Failure>()?.exit));
+        known.unwrap_or(Self::Failed)
+    }
+}
+
+pub(super) fn report(result: anyhow::Result<()>) -> ExitCode {
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        // The reader has all that it wants, as with `| head`.
+        Err(error) if error.is::<ClosedPipe>() => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {error:#}"));
+            ExitCode::from(Exit::of(&error) as u8)
+        }
+    }
+}
