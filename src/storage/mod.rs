@@ -1,5 +1,46 @@
 //! The log, checkpoints and compaction. Knows only bytes and ids.
+//!
+//! [`Store`] is the synchronous core, which the simulator and the offline tools drive directly.
+//! [`Storage`] runs one on threads of its own, for a server. `docs/storage.md` has the format.
+//!
+//! ```text
+//! let directory = Directory::open(path)?;                      // format and lock
+//! let storage = Storage::open(directory.shard(0)?, Options::default())?;
+//! if let Some((checkpoint, mut state)) = storage.read_checkpoint()? { /* Ledger::read */ }
+//! storage.append(entries, |flushed| ..).await?;                // threaded.rs has the rest
+//! ```
 
 mod batch;
+mod bodies;
+mod checkpoint;
+mod compaction;
+mod directory;
+mod disk;
+mod entry;
+mod error;
+mod files;
+mod index;
+mod live;
+mod manifest;
+mod mark;
+mod pack;
+mod recovery;
+mod scan;
+pub mod simulated;
+mod snapshot;
+mod space;
+mod state;
+mod store;
+mod threaded;
+mod writer;
 
 pub use batch::{Batch, Bodies, BodiesBuilder, Damage};
+pub use checkpoint::{Checkpoint, CheckpointReader, Live};
+pub use directory::{Directory, FORMAT};
+pub use disk::{Disk, DiskFile, RealDisk, Space};
+pub use entry::{Entry, LogId, Payload};
+pub use error::{Error, Result};
+pub use snapshot::{Export, Import};
+pub use space::Usage;
+pub use store::{Options, Store};
+pub use threaded::Storage;

@@ -1,1 +1,2 @@
 //! Every test, in one binary so that they link once. A file per topic.
+mod store;

@@ -1,0 +1,253 @@
+//! Checkpoints: the ledger's state as of one entry, and the ids of the bodies that it still needs.
+//!
+//! The file is two streams of checked chunks, one after the other. The manifest says where each ends.
+
+use std::io::{self, BufRead, Read, Write};
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use serde::{Deserialize, Serialize};
+
+use super::files::{Appender, Claim, File, Name};
+use super::live::{LiveSet, LiveSetBuilder, Tally};
+use super::manifest::Volume;
+use super::state::next_index;
+use super::{Error, LogId, Result, Store};
+
+const CHUNK_BYTES: usize = 256 << 10;
+/// A chunk's length and checksum.
+const FRAME: usize = 8;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// The last entry that it includes.
+    pub last: LogId,
+    /// The caller's own; small.
+    pub meta: Bytes,
+}
+
+/// Told the id and the length of every body that a checkpoint needs, once each, in any order.
+pub type Live<'a> = &'a mut dyn FnMut(u64, u32);
+
+/// A checkpoint as the manifest lists it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Stored {
+    pub checkpoint: Checkpoint,
+    pub name: Name,
+    /// Where the state ends and the live ids start.
+    state_end: u64,
+    pub size: u64,
+}
+
+impl Stored {
+    pub fn state(&self, file: File) -> CheckpointReader {
+        CheckpointReader { file, offset: 0, end: self.state_end, chunk: Bytes::new() }
+    }
+
+    pub fn live_set(&self, file: File) -> Result<LiveSet> {
+        let (offset, end) = (self.state_end, self.size);
+        let mut reader = CheckpointReader { file, offset, end, chunk: Bytes::new() };
+        LiveSet::read(&mut reader).map_err(|cause| Error::io(self.name.to_string(), cause))
+    }
+}
+
+impl Store {
+    pub fn last_checkpoint(&self) -> Option<Checkpoint> {
+        self.state().layout.checkpoint.as_ref().map(|(stored, _)| stored.checkpoint.clone())
+    }
+
+    /// The checkpoint, and a reader of the state in it.
+    pub fn read_checkpoint(&self) -> Result<Option<(Checkpoint, CheckpointReader)>> {
+        let Some((stored, claim)) = self.state().layout.checkpoint.clone() else { return Ok(None) };
+        let state = stored.state(claim.open()?);
+        Ok(Some((stored.checkpoint, state)))
+    }
+
+    /// Durably replaces the checkpoint with the state that `write` writes, unless the one in place is
+    /// later. After [`Error::Full`] the old one stands.
+    pub fn checkpoint(
+        &self,
+        checkpoint: Checkpoint,
+        write: impl FnOnce(&mut dyn Write, Live<'_>) -> io::Result<()>,
+    ) -> Result<()> {
+        let mut keeper = self.0.keeper.lock();
+        if checkpoint.last.index < self.state().layout.checkpointed().map_or(0, |it| it.index) {
+            return Ok(());
+        }
+        // A compaction goes by one checkpoint from start to end. If it fails, it is tried again later.
+        while keeper.is_compacting() && self.compact_with(&mut keeper).is_ok() {}
+        let result = self.write_checkpoint(checkpoint, write);
+        keeper.forget_checkpoint();
+        self.state().room.checkpointed(result.is_ok());
+        result
+    }
+
+    fn write_checkpoint(
+        &self,
+        checkpoint: Checkpoint,
+        write: impl FnOnce(&mut dyn Write, Live<'_>) -> io::Result<()>,
+    ) -> Result<()> {
+        let behind = self.finish_volumes_through(checkpoint.last)?;
+        let holders = behind.iter().filter_map(|it| Some((it.index.last_id?, it.name())));
+        let (last_ids, names): (Vec<_>, Vec<_>) = holders.unzip();
+        // One more, for the bodies in later segments.
+        let mut tallies = vec![Tally::default(); last_ids.len() + 1];
+
+        let (mut out, mut live) = (CheckpointWriter::create(self)?, LiveSetBuilder::default());
+        let written = write(&mut out, &mut |id, bytes| {
+            live.insert(id);
+            tallies[last_ids.partition_point(|last| *last < id)].add(bytes);
+        });
+        written.map_err(|cause| out.failure(cause))?;
+        let stored = out.finish(checkpoint, &live.finish())?;
+
+        for volume in behind.iter().filter(|volume| volume.live.is_none()) {
+            volume.index.save(&self.0.files, volume.name())?;
+        }
+        let mut measured: foldhash::HashMap<_, _> =
+            behind.iter().map(|volume| (volume.name(), Tally::default())).collect();
+        measured.extend(names.into_iter().zip(tallies));
+        self.change_layout(|layout| {
+            layout.checkpoint = Some(stored.clone());
+            for volume in layout.sealed.iter_mut().chain(&mut layout.log) {
+                volume.live = measured.get(&volume.name()).copied();
+            }
+        })
+    }
+
+    /// Makes the log durable through `last`, and lists the files that hold nothing later.
+    pub(super) fn finish_volumes_through(&self, last: LogId) -> Result<Vec<Volume>> {
+        self.flush_through(last.index)?;
+        if last.index >= next_index(self.last()) {
+            // Only a log that was never given the state's entries lacks them.
+            self.restart_log(&mut self.0.writer.lock(), last, |_| {})?;
+        }
+        // A segment can be freed only once it is ended, and a quiet or full server may never end it.
+        let mut writer = self.0.writer.lock();
+        let state = self.state();
+        let large = state.layout.active().index.size >= self.least_worth_freeing();
+        let end_it = large && (state.last == Some(last) || state.room.is_full());
+        drop(state);
+        if end_it {
+            self.roll(&mut writer)?;
+        }
+        let layout = &self.state().layout;
+        let ended = layout.log[..layout.log.len() - 1].iter();
+        let behind = ended.take_while(|it| it.index.last.is_none_or(|id| id.index <= last.index));
+        Ok(layout.sealed.iter().chain(behind).cloned().collect())
+    }
+}
+
+pub(super) struct CheckpointWriter {
+    store: Store,
+    file: Appender,
+    chunk: Vec<u8>,
+}
+
+impl CheckpointWriter {
+    pub fn create(store: &Store) -> Result<Self> {
+        let file = Appender::create(&store.0.files, Name::Checkpoint(store.next_number()))?;
+        Ok(Self { store: store.clone(), file, chunk: Vec::new() })
+    }
+
+    pub fn finish(
+        mut self,
+        checkpoint: Checkpoint,
+        live: &LiveSet,
+    ) -> Result<(Stored, Arc<Claim>)> {
+        self.end_chunk()?;
+        let state_end = self.file.size;
+        live.write(&mut self).map_err(|cause| self.failure(cause))?;
+        self.end_chunk()?;
+        self.file.sync()?;
+        let Appender { claim, size, .. } = self.file;
+        Ok((Stored { checkpoint, name: claim.name, state_end, size }, claim))
+    }
+
+    pub fn failure(&self, cause: io::Error) -> Error {
+        Error::io(self.store.0.files.disk.path(&self.file.claim.name.to_string()), cause)
+    }
+
+    fn end_chunk(&mut self) -> Result<()> {
+        if self.store.is_closing() {
+            return Err(Error::Stopped("it was closed".into()));
+        }
+        if !self.chunk.is_empty() {
+            let length = (self.chunk.len() as u32).to_le_bytes();
+            let crc = chunk_crc(self.file.size, &self.chunk).to_le_bytes();
+            self.file.write(&[&length, &crc, &self.chunk])?;
+            self.chunk.clear();
+        }
+        Ok(())
+    }
+}
+
+impl Write for CheckpointWriter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.chunk.len() == CHUNK_BYTES {
+            self.end_chunk()?;
+        }
+        let taken = bytes.len().min(CHUNK_BYTES - self.chunk.len());
+        self.chunk.extend_from_slice(&bytes[..taken]);
+        Ok(taken)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Covers the offset too, so that neither zeros nor a chunk from elsewhere will pass.
+fn chunk_crc(offset: u64, chunk: &[u8]) -> u32 {
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(&offset.to_le_bytes());
+    hasher.update(chunk);
+    hasher.finalize()
+}
+
+/// Gives only bytes that have passed their checksum. Its errors hold an [`Error`].
+pub struct CheckpointReader {
+    file: File,
+    offset: u64,
+    end: u64,
+    chunk: Bytes,
+}
+
+impl CheckpointReader {
+    pub(super) fn next_chunk(&mut self) -> Result<Option<Bytes>> {
+        if self.offset >= self.end {
+            return Ok(None);
+        }
+        // Every chunk of a stream is full, but for the last.
+        let size = (self.end - self.offset).min((FRAME + CHUNK_BYTES) as u64);
+        let mut chunk = Bytes::from(self.file.read(self.offset, size as usize)?);
+        let frame = (chunk.try_get_u32_le().ok(), chunk.try_get_u32_le().ok());
+        if frame != (Some(chunk.len() as u32), Some(chunk_crc(self.offset, &chunk))) {
+            let what = format!("the next {size} bytes fail their checksum");
+            return Err(self.file.damage(self.offset, what).into());
+        }
+        self.offset += size;
+        Ok(Some(chunk))
+    }
+}
+
+impl BufRead for CheckpointReader {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        if self.chunk.is_empty() {
+            self.chunk = self.next_chunk()?.unwrap_or_default();
+        }
+        Ok(&self.chunk)
+    }
+
+    fn consume(&mut self, bytes: usize) {
+        self.chunk.advance(bytes);
+    }
+}
+
+impl Read for CheckpointReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.fill_buf()?.read(buffer)?;
+        self.consume(read);
+        Ok(read)
+    }
+}

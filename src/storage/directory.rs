@@ -1,0 +1,130 @@
+//! The data directory: its format version, its lock, and a folder for each shard.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::{Disk, Error, RealDisk, Result};
+
+/// The version of everything on disk, the ledger's records and checkpoints included.
+pub const FORMAT: u32 = 1;
+const FORMAT_FILE: &str = "format";
+const FORMAT_PREFIX: &str = "keylane data format ";
+
+/// A locked data directory. The lock lasts until this and every disk made from it are dropped.
+#[derive(Clone, Debug)]
+pub struct Directory {
+    path: PathBuf,
+    lock: Arc<File>,
+}
+
+impl Directory {
+    /// Opens the directory, making it if need be.
+    pub fn open(path: &Path) -> Result<Self> {
+        let formatted = check_format(path)?;
+        fs::create_dir_all(path).map_err(failed(path))?;
+        let directory = Self::lock(path)?;
+        if !formatted {
+            write_format(path).map_err(failed(path))?;
+        }
+        Ok(directory)
+    }
+
+    /// Opens a directory that a server has used before.
+    pub fn open_existing(path: &Path) -> Result<Self> {
+        if !check_format(path)? {
+            return Err(Error::Refused(format!(
+                "{} is not a Keylane data directory: name the one given to `keylane serve --data`",
+                path.display()
+            )));
+        }
+        Self::lock(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn shard_path(&self, shard: u32) -> PathBuf {
+        self.path.join(format!("shard-{shard}"))
+    }
+
+    /// The shards that have a folder.
+    pub fn shards(&self) -> Result<Vec<u32>> {
+        let number = |entry: fs::DirEntry| {
+            entry.file_name().to_str()?.strip_prefix("shard-")?.parse::<u32>().ok()
+        };
+        let entries = fs::read_dir(&self.path).map_err(failed(&self.path))?;
+        let mut shards: Vec<_> = entries.flatten().filter_map(number).collect();
+        shards.sort_unstable();
+        Ok(shards)
+    }
+
+    /// A shard's folder, which is made if need be.
+    pub fn shard(&self, shard: u32) -> Result<Arc<dyn Disk>> {
+        self.folder(self.shard_path(shard))
+    }
+
+    /// Any folder of this directory, as a disk.
+    pub fn folder(&self, path: PathBuf) -> Result<Arc<dyn Disk>> {
+        fs::create_dir_all(&path).and_then(|()| sync(&self.path)).map_err(failed(&path))?;
+        Ok(Arc::new(RealDisk::new(path.clone(), self.lock.clone()).map_err(failed(&path))?))
+    }
+
+    fn lock(path: &Path) -> Result<Self> {
+        let name = path.join("lock");
+        let file = File::options().append(true).create(true).open(&name).map_err(failed(&name))?;
+        match file.try_lock() {
+            Ok(()) => Ok(Self { path: path.to_owned(), lock: Arc::new(file) }),
+            Err(TryLockError::WouldBlock) => Err(Error::Refused(format!(
+                "{} is in use by another keylane process: stop it, or name another directory",
+                path.display()
+            ))),
+            Err(TryLockError::Error(cause)) => Err(failed(&name)(cause)),
+        }
+    }
+}
+
+/// Whether the directory has a format yet. Writes nothing.
+fn check_format(path: &Path) -> Result<bool> {
+    let name = path.join(FORMAT_FILE);
+    let text = match fs::read(&name) {
+        Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(failed(path)(cause)),
+        Err(_) if !path.join("shard-0").exists() => return Ok(false),
+        read => String::from_utf8_lossy(&read.unwrap_or_default()).into_owned(),
+    };
+    match text.trim_end().strip_prefix(FORMAT_PREFIX).and_then(|rest| rest.parse().ok()) {
+        Some(1..=FORMAT) => Ok(true),
+        Some(newer @ 1..) => Err(Error::Refused(format!(
+            "{} has data format {newer}, and this keylane reads up to {FORMAT}: use a newer keylane",
+            path.display()
+        ))),
+        _ => Err(Error::Refused(format!(
+            "{} is missing or unreadable: if this is a Keylane data directory, it should hold the \
+             line \"{FORMAT_PREFIX}{FORMAT}\"",
+            name.display()
+        ))),
+    }
+}
+
+fn write_format(path: &Path) -> io::Result<()> {
+    let draft = path.join("format.new");
+    let mut file = File::create(&draft)?;
+    file.write_all(format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())?;
+    file.sync_all()?;
+    fs::rename(draft, path.join(FORMAT_FILE))?;
+    sync(path)?;
+    // The directory and its parents may be new too. One that cannot be opened was not made here.
+    let parents = path.canonicalize()?;
+    parents.ancestors().skip(1).for_each(|parent| drop(sync(parent)));
+    Ok(())
+}
+
+fn sync(directory: &Path) -> io::Result<()> {
+    File::open(directory)?.sync_all()
+}
+
+fn failed(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |cause| Error::io(path.display().to_string(), cause)
+}

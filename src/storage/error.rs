@@ -1,0 +1,48 @@
+//! What can go wrong in storage.
+
+use std::io;
+
+use super::Damage;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{0}: stop the server and run `keylane data verify`")]
+    Damaged(Damage),
+    /// Nothing was lost, and the call may be made again.
+    #[error("the disk that holds {0} is full: free some space")]
+    Full(String),
+    /// A sync or a write of the log failed. What is on the disk is unknown until it is read again.
+    #[error("storage has stopped because {0}: check the disk, then restart the server")]
+    Stopped(String),
+    #[error("cannot use {file}: {cause}")]
+    Io { file: String, cause: String },
+    /// The request or the directory is not acceptable. Nothing was changed.
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl Error {
+    pub(super) fn io(file: String, cause: io::Error) -> Self {
+        match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::Full(file),
+            _ => match cause.downcast::<Self>() {
+                Ok(ours) => ours,
+                Err(cause) => Self::Io { file, cause: cause.to_string() },
+            },
+        }
+    }
+}
+
+impl From<Damage> for Error {
+    fn from(damage: Damage) -> Self {
+        Self::Damaged(damage)
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::other(error)
+    }
+}

@@ -1,0 +1,122 @@
+//! Which files make up the store. Replacing the manifest is what makes a checkpoint, a compaction or
+//! an installed snapshot take effect, all at once.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::checkpoint::Stored;
+use super::files::{Claim, Name};
+use super::index::Index;
+use super::live::Tally;
+use super::{LogId, Result, Store};
+
+pub(super) const MANIFEST: &str = "manifest";
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub salt: u32,
+    pub checkpoint: Option<Stored>,
+    pub purged: Option<LogId>,
+    /// The log is this segment and all that follow it, listed or not.
+    pub first_segment: u64,
+    /// The files that will not change again, in the order of their ids.
+    pub finished: Vec<Listed>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct Listed {
+    pub name: Name,
+    pub size: u64,
+    pub live: Option<Tally>,
+}
+
+/// A segment or a pack.
+#[derive(Clone)]
+pub(super) struct Volume {
+    pub claim: Arc<Claim>,
+    pub index: Arc<Index>,
+    /// What the checkpoint needs of it, once it is wholly behind one. By then its index is saved.
+    pub live: Option<Tally>,
+}
+
+impl Volume {
+    pub fn name(&self) -> Name {
+        self.claim.name
+    }
+}
+
+/// The manifest, as the running store holds it.
+#[derive(Clone, Default)]
+pub(super) struct Layout {
+    pub checkpoint: Option<(Stored, Arc<Claim>)>,
+    pub purged: Option<LogId>,
+    /// Packs, and segments that have left the log: kept only for their bodies.
+    pub sealed: Vec<Volume>,
+    /// Never empty. The last is being written.
+    pub log: Vec<Volume>,
+}
+
+impl Layout {
+    /// In the order of their ids.
+    pub fn volumes(&self) -> impl DoubleEndedIterator<Item = &Volume> {
+        self.sealed.iter().chain(&self.log)
+    }
+
+    pub fn active(&self) -> &Volume {
+        self.log.last().expect("the log has a segment")
+    }
+
+    pub fn active_index(&mut self) -> &mut Index {
+        Arc::make_mut(&mut self.log.last_mut().expect("the log has a segment").index)
+    }
+
+    pub fn checkpointed(&self) -> Option<LogId> {
+        self.checkpoint.as_ref().map(|(stored, _)| stored.checkpoint.last)
+    }
+
+    pub fn checkpoint_bytes(&self) -> u64 {
+        self.checkpoint.as_ref().map_or(0, |(stored, _)| stored.size)
+    }
+
+    fn claims(&self) -> Vec<Arc<Claim>> {
+        let checkpoint = self.checkpoint.iter().map(|(_, claim)| claim);
+        self.volumes().map(|volume| &volume.claim).chain(checkpoint).cloned().collect()
+    }
+
+    fn manifest(&self, salt: u32) -> Manifest {
+        let measured = self.log.iter().filter(|segment| segment.live.is_some());
+        let list = |it: &Volume| Listed { name: it.name(), size: it.index.size, live: it.live };
+        Manifest {
+            salt,
+            checkpoint: self.checkpoint.as_ref().map(|(stored, _)| stored.clone()),
+            purged: self.purged,
+            first_segment: self.log[0].name().number(),
+            finished: self.sealed.iter().chain(measured).map(list).collect(),
+        }
+    }
+}
+
+impl Store {
+    /// Makes `change` durable, and then makes it. Files that it adds must be synced already; those that
+    /// it drops are removed. The caller holds the keeper's lock.
+    pub(super) fn change_layout(&self, change: impl Fn(&mut Layout)) -> Result<()> {
+        let manifest = {
+            let state = self.state();
+            let mut layout = state.layout.clone();
+            change(&mut layout);
+            layout.manifest(self.0.salt)
+        };
+        self.0.files.sync_names()?;
+        self.0.files.replace(MANIFEST, &manifest)?;
+
+        let mut state = self.state();
+        let before = state.layout.claims();
+        change(&mut state.layout);
+        before.iter().for_each(|claim| claim.set_listed(false));
+        state.layout.claims().iter().for_each(|claim| claim.set_listed(true));
+        // Dropping `before` removes files, which must not happen under this lock.
+        drop(state);
+        Ok(())
+    }
+}

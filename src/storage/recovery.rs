@@ -1,0 +1,252 @@
+//! Opens a store: finds where the log ends, and makes all that it found durable.
+//!
+//! An unreadable entry in the last segment is a torn write, and is cut off with all behind it, unless
+//! something shows that it had been synced: the mark, the checkpoint, or the header of any later
+//! entry, each of which says how far the log was synced when it was written. Then it is damage, as is
+//! anything unreadable in any other file. Nothing is changed in a store that turns out to be damaged.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::files::{Claim, File, Files, Name};
+use super::index::Index;
+use super::manifest::{Layout, Listed, MANIFEST, Manifest, Volume};
+use super::mark::{MARK, Mark};
+use super::scan::{Scanner, index_file};
+use super::state::{LARGEST_FILE_PART, State, next_index};
+use super::store::Shared;
+use super::writer::{VOTE, Writer};
+use super::{Damage, Disk, Error, Options, Result, Store};
+
+impl Store {
+    /// Opens the store on `disk`, or makes an empty one.
+    pub fn open(disk: Arc<dyn Disk>, mut options: Options) -> Result<Self> {
+        let files = Files::new(disk);
+        // The last run may have ended between a rename and its sync.
+        files.sync_names()?;
+        let mut mended = Vec::new();
+        let manifest = match read_manifest(&files, &mut mended)? {
+            Some(manifest) => manifest,
+            None => create(&files, options.salt)?,
+        };
+        let vote = files.read_replaced(VOTE, &mut mended)?;
+        let mark = Mark::read(&files, &mut mended)?;
+        let (layout, unsure_from) = read_layout(&files, &manifest, mark)?;
+
+        if !mended.is_empty() {
+            mended.iter().for_each(|damage| tracing::warn!("{damage}; nothing is lost by it"));
+            files.replace(MANIFEST, &manifest)?;
+            vote.iter().try_for_each(|vote| files.replace(VOTE, vote))?;
+        }
+        let next_number = remove_strays(&files, &layout)?;
+        let (file, filled) = (layout.active().claim.open()?, layout.active().index.size);
+        settle(&file, unsure_from, filled)?;
+
+        let mut state = State::default();
+        (state.layout, state.vote) = (layout, vote);
+        state.reset();
+        let marked = mark.committed.checked_sub(1).and_then(|index| state.log_id(index));
+        state.committed =
+            marked.into_iter().chain(state.layout.checkpointed()).max_by_key(|id| id.index);
+        let mark = Mark { synced: state.synced(), committed: next_index(state.committed) };
+        let mark_file = files.open_if_there(MARK)?.map_or_else(|| files.create(MARK), Ok)?;
+        mark.write(&mark_file)?;
+
+        let total = files.disk.space().map_or(u64::MAX, |space| space.total);
+        options.segment_bytes =
+            options.segment_bytes.min(total / 32).clamp(256, LARGEST_FILE_PART as u64);
+        let store = Self(Arc::new(Shared {
+            keeper: Mutex::default(),
+            writer: Mutex::new(Writer { file, filled, mark, mark_is_synced: false }),
+            reading: Default::default(),
+            state: Mutex::new(state),
+            files,
+            mark: mark_file,
+            options,
+            salt: manifest.salt,
+            next_number: next_number.into(),
+            closing: false.into(),
+        }));
+        store.tick()?;
+        Ok(store)
+    }
+}
+
+/// `None` if the store has never held anything.
+pub(super) fn read_manifest(files: &Files, mended: &mut Vec<Damage>) -> Result<Option<Manifest>> {
+    let manifest = files.read_replaced(MANIFEST, mended)?;
+    if manifest.is_none() {
+        for name in files.list()? {
+            if (name == VOTE || Name::parse(&name).is_some()) && files.open(&name)?.size()? > 0 {
+                return Err(files.damage(MANIFEST, 0, "the file is missing").into());
+            }
+        }
+    }
+    Ok(manifest)
+}
+
+fn create(files: &Files, salt: u32) -> Result<Manifest> {
+    files.create(Name::Log(1))?;
+    files.create(MARK)?;
+    files.sync_names()?;
+    let manifest =
+        Manifest { salt, checkpoint: None, purged: None, first_segment: 1, finished: Vec::new() };
+    files.replace(MANIFEST, &manifest).map(|()| manifest)
+}
+
+impl Manifest {
+    pub fn is_in_log(&self, name: Name) -> bool {
+        matches!(name, Name::Log(number) if number >= self.first_segment)
+    }
+
+    /// The number of the last segment.
+    pub fn last_segment(&self, files: &Files) -> Result<u64> {
+        let names = files.list()?;
+        let segments = names.iter().filter_map(|name| Name::parse(name));
+        let last = segments.filter(|name| self.is_in_log(*name)).map(Name::number).max();
+        Ok(last.unwrap_or(self.first_segment))
+    }
+
+    /// The index of the first entry that is not known to have been synced.
+    pub fn synced(&self, mark: Mark) -> u64 {
+        mark.synced.max(next_index(self.checkpoint.as_ref().map(|it| it.checkpoint.last)))
+    }
+}
+
+/// Also gives the offset in the last segment from which its entries may not have been synced.
+fn read_layout(files: &Files, manifest: &Manifest, mark: Mark) -> Result<(Layout, u64)> {
+    let mut layout = Layout { purged: manifest.purged, ..Layout::default() };
+    if let Some(stored) = &manifest.checkpoint {
+        layout.checkpoint = Some((stored.clone(), Claim::new(files, stored.name, true)));
+    }
+    let volume = |name, index, live| Volume {
+        claim: Claim::new(files, name, true),
+        index: Arc::new(index),
+        live,
+    };
+    for listed in manifest.finished.iter().filter(|listed| !manifest.is_in_log(listed.name)) {
+        let index = read_finished(files, manifest.salt, listed)?;
+        layout.sealed.push(volume(listed.name, index, listed.live));
+    }
+
+    let (last_segment, mut previous, mut unsure_from) = (manifest.last_segment(files)?, None, 0);
+    for number in manifest.first_segment..=last_segment {
+        let (name, expected) = (Name::Log(number), previous.or(manifest.purged));
+        let listed = manifest.finished.iter().find(|listed| listed.name == name);
+        let (file, index) =
+            (files.open(name)?, listed.map(|it| read_finished(files, manifest.salt, it)));
+        let index = match index {
+            Some(_) if number == last_segment => {
+                return Err(files.damage(Name::Log(number + 1), 0, "the file is missing").into());
+            }
+            Some(index) => index?,
+            None if number < last_segment => {
+                index_file(&file, manifest.salt, file.size()?, u64::MAX)?
+            }
+            None => {
+                let synced = manifest.synced(mark);
+                let index;
+                (index, unsure_from) =
+                    read_last(&file, manifest.salt, next_index(expected), synced)?;
+                index
+            }
+        };
+        if let Some(first) = index.first_index()
+            && expected.is_some()
+            && (first > next_index(expected)
+                || (previous.is_some() && first < next_index(expected)))
+        {
+            let what = format!("it starts at entry {first}, not {}", next_index(expected));
+            return Err(file.damage(0, what).into());
+        }
+        previous = index.last.or(previous);
+        layout.log.push(volume(name, index, listed.and_then(|listed| listed.live)));
+    }
+    Ok((layout, unsure_from))
+}
+
+fn read_finished(files: &Files, salt: u32, listed: &Listed) -> Result<Index> {
+    let file = files.open(listed.name)?;
+    let size = file.size()?;
+    if size < listed.size {
+        return Err(file
+            .damage(size, format!("the file should have {} bytes", listed.size))
+            .into());
+    }
+    if listed.live.is_some() {
+        match Index::load(files, listed.name).filter(|index| index.size == listed.size) {
+            Some(index) => return Ok(index),
+            None => tracing::warn!("rebuilding {}", files.disk.path(&listed.name.index())),
+        }
+    }
+    let index = index_file(&file, salt, listed.size, u64::MAX)?;
+    match index.save(files, listed.name) {
+        Ok(()) | Err(Error::Full(_)) => Ok(index),
+        Err(error) => Err(error),
+    }
+}
+
+/// Indexes the last segment, which starts with entry `next`, as far as it is whole.
+fn read_last(file: &File, salt: u32, mut next: u64, synced: u64) -> Result<(Index, u64)> {
+    let (mut index, mut unsure_from) = (Index::default(), 0);
+    let mut scanner = Scanner::new(file, salt, 0, file.size()?);
+    let fault = loop {
+        let entry = match scanner.next() {
+            Ok(Some(entry)) => entry,
+            Ok(None) => break file.damage(index.size, "the log ends here"),
+            Err(Error::Damaged(damage)) => break damage,
+            Err(error) => return Err(error),
+        };
+        if entry.header.id.index < synced {
+            unsure_from = scanner.offset;
+        } else if let Err(damage) = entry.check_bodies(file) {
+            break damage;
+        }
+        entry.add_to(&mut index, file)?;
+        next = entry.header.id.index + 1;
+    };
+    if next < synced || was_synced(file, salt, index.size, next)? {
+        let what = format!("{}, but entry {next} had been synced", fault.what);
+        return Err(Damage { what, ..fault }.into());
+    }
+    Ok((index, unsure_from))
+}
+
+/// Whether any header after `offset` was written when the entry at `index` was already durable.
+pub(super) fn was_synced(file: &File, salt: u32, offset: u64, index: u64) -> Result<bool> {
+    let mut scanner = Scanner::new(file, salt, offset, file.size()?);
+    while let Some(header) = scanner.next_header()? {
+        if header.id.index.saturating_sub(header.unsynced.into()) > index {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Cuts the last segment at `end` and syncs it. What is not known to be durable is written again
+/// first: after a failed sync, Linux still serves pages that it will never write.
+fn settle(file: &File, unsure_from: u64, end: u64) -> Result<()> {
+    const STEP: usize = 1 << 20;
+    for offset in (unsure_from..end).step_by(STEP) {
+        file.write(offset, &[&file.read(offset, STEP.min((end - offset) as usize))?])?;
+    }
+    file.truncate(end)?;
+    file.sync()
+}
+
+/// Removes what unfinished work left behind, and gives a number that no pack or checkpoint has.
+fn remove_strays(files: &Files, layout: &Layout) -> Result<u64> {
+    let checkpoint = layout.checkpoint.iter().map(|(stored, _)| stored.name);
+    let mut listed: Vec<_> = layout.volumes().map(Volume::name).chain(checkpoint).collect();
+    listed.sort_unstable();
+    let mut highest = 0;
+    for file in files.list()? {
+        let Some(name) = Name::parse(&file) else { continue };
+        highest = highest.max(name.number());
+        if listed.binary_search(&name).is_err() {
+            files.remove(&file)?;
+        }
+    }
+    Ok(highest + 1)
+}

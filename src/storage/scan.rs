@@ -1,0 +1,150 @@
+//! Reads the entries of a segment or pack, one after another.
+
+use bytes::{Buf, Bytes};
+
+use super::entry::{Header, Kind, is_sound, lengths, shape};
+use super::files::File;
+use super::index::{Index, packed_ids};
+use super::{Batch, Bodies, Damage, Entry, Payload, Result};
+
+const READ_AHEAD: u64 = 256 << 10;
+
+pub(super) struct Scanner<'a> {
+    file: &'a File,
+    salt: u32,
+    /// Where the next entry starts. It stays at an entry that cannot be read.
+    pub offset: u64,
+    end: u64,
+    /// The file's bytes from `offset`.
+    ahead: Bytes,
+}
+
+/// An entry in which all but the bodies' own bytes has been checked.
+pub(super) struct Scanned {
+    pub offset: u64,
+    pub header: Header,
+    pub records: Bytes,
+    pub bodies: Bodies,
+}
+
+impl<'a> Scanner<'a> {
+    pub fn new(file: &'a File, salt: u32, offset: u64, end: u64) -> Self {
+        // No file that was written here is longer than its index can say.
+        Self { file, salt, offset, end: end.min(u32::MAX.into()), ahead: Bytes::new() }
+    }
+
+    pub fn next(&mut self) -> Result<Option<Scanned>> {
+        if self.offset >= self.end {
+            return Ok(None);
+        }
+        let (file, offset) = (self.file, self.offset);
+        let damage = |what| file.damage(offset, what);
+        let header = self.header()?.ok_or_else(|| damage("no sound entry starts here"))?;
+        if !self.fill(header.entry_len())? {
+            return Err(damage("the file ends within this entry").into());
+        }
+        let mut framed = self.ahead.slice(Header::BYTES..header.entry_len() as usize);
+        let records = framed.split_to(header.records_len as usize);
+        if crc32fast::hash(&records) != header.records_crc {
+            return Err(damage("this entry's records fail their checksum").into());
+        }
+        let as_written = |bodies: &Bodies| {
+            let seen = lengths(std::slice::from_ref(bodies)).fold(0, |it, len| shape(it, 0, len));
+            (bodies.count(), seen) == (header.count, header.shape)
+        };
+        let bodies = Bodies::from_framed(framed).filter(as_written);
+        let bodies =
+            bodies.ok_or_else(|| damage("the lengths of this entry's events are wrong"))?;
+        self.skip(header.entry_len());
+        Ok(Some(Scanned { offset, header, records, bodies }))
+    }
+
+    /// Moves to the next sound header after the present offset, and returns it.
+    pub fn next_header(&mut self) -> Result<Option<Header>> {
+        while self.fill(Header::BYTES as u64 + 1)? {
+            let start = self.ahead[1..].iter().position(|byte| *byte == Header::MAGIC[0]);
+            self.skip(start.map_or(self.ahead.len() - 1, |start| start + 1) as u64);
+            if let Some(header) = self.header()? {
+                return Ok(Some(header));
+            }
+        }
+        Ok(None)
+    }
+
+    fn header(&mut self) -> Result<Option<Header>> {
+        self.fill(Header::BYTES as u64)?;
+        Ok(Header::decode(&self.ahead, self.salt))
+    }
+
+    fn skip(&mut self, bytes: u64) {
+        self.ahead.advance(bytes as usize);
+        self.offset += bytes;
+    }
+
+    /// Whether the file has `bytes` more.
+    fn fill(&mut self, bytes: u64) -> Result<bool> {
+        let left = self.end.saturating_sub(self.offset);
+        if bytes <= left && (self.ahead.len() as u64) < bytes {
+            let mut buffer = vec![0; (bytes + READ_AHEAD).min(left) as usize];
+            let (old, new) = buffer.split_at_mut(self.ahead.len());
+            old.copy_from_slice(&self.ahead);
+            self.file.read_into(self.offset + old.len() as u64, new)?;
+            self.ahead = buffer.into();
+        }
+        Ok(bytes <= left)
+    }
+}
+
+impl Scanned {
+    /// The position and the damage of each body that fails its checksum.
+    pub fn damaged_bodies(&self, file: &File) -> impl Iterator<Item = (usize, Damage)> {
+        let start = self.offset + Header::BYTES as u64 + self.records.len() as u64;
+        let frames = self.bodies.offsets().zip(lengths(std::slice::from_ref(&self.bodies)));
+        frames.enumerate().filter_map(move |(position, (at, length))| {
+            let frame = &self.bodies.framed()[at..at + Bodies::FRAME + length as usize];
+            let what = "an event fails its checksum";
+            (!is_sound(frame)).then(|| (position, file.damage(start + at as u64, what)))
+        })
+    }
+
+    pub fn check_bodies(&self, file: &File) -> Result<(), Damage> {
+        self.damaged_bodies(file).next().map_or(Ok(()), |(_, damage)| Err(damage))
+    }
+
+    pub fn add_to(&self, index: &mut Index, file: &File) -> Result<(), Damage> {
+        let pieces = std::slice::from_ref(&self.bodies);
+        if self.header.kind == Kind::Packed {
+            let ids = packed_ids(&self.header, &self.records);
+            let ids = ids.ok_or_else(|| file.damage(self.offset, "its ids cannot be read"))?;
+            index.add_packed(&self.header, &ids, pieces);
+        } else if index.last.is_none_or(|last| last.index + 1 == self.header.id.index) {
+            index.add_entry(&self.header, pieces);
+        } else {
+            return Err(file.damage(self.offset, "this entry is out of order"));
+        }
+        Ok(())
+    }
+
+    pub fn into_entry(self) -> Entry {
+        let Self { header, records, bodies, .. } = self;
+        let payload = match header.kind {
+            Kind::Blank | Kind::Packed => Payload::Blank,
+            Kind::Membership => Payload::Membership(records),
+            Kind::Batch => {
+                let bodies = if bodies.count() == 0 { Vec::new() } else { vec![bodies] };
+                Payload::Batch(Batch { first_id: header.first_id, records, bodies })
+            }
+        };
+        Entry { id: header.id, payload }
+    }
+}
+
+/// Indexes the first `size` bytes of a file, or its entries before the one at index `before`.
+pub(super) fn index_file(file: &File, salt: u32, size: u64, before: u64) -> Result<Index> {
+    let (mut index, mut scanner) = (Index::default(), Scanner::new(file, salt, 0, size));
+    while let Some(entry) = scanner.next()?.filter(|entry| entry.header.id.index < before) {
+        entry.add_to(&mut index, file)?;
+    }
+    index.blocks.shrink_to_fit();
+    Ok(index)
+}

@@ -1,0 +1,226 @@
+//! A snapshot is a checkpoint and the bodies that it needs, as a stream of numbered, checked chunks.
+//! It brings a replica up to date, and it is what a backup holds.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::checkpoint::CheckpointWriter;
+use super::files::{Claim, seal, unseal};
+use super::live::{LiveSet, LiveSetBuilder};
+use super::manifest::Volume;
+use super::pack::{PackWriter, Run, Survivors};
+use super::{Bodies, Checkpoint, CheckpointReader, Error, FORMAT, Result, Store};
+
+const CHUNK_BYTES: u64 = 1 << 20;
+
+#[derive(Serialize, Deserialize)]
+enum Chunk {
+    Start { format: u32, checkpoint: Checkpoint },
+    State(Bytes),
+    Bodies { ids: Vec<u64>, framed: Bytes },
+    End { bodies: u64 },
+}
+
+/// The chunks of a snapshot. Its files stay on the disk until it is dropped.
+pub struct Export {
+    store: Store,
+    checkpoint: Checkpoint,
+    state: CheckpointReader,
+    _claim: Arc<Claim>,
+    survivors: Survivors,
+    live: Arc<LiveSet>,
+    cuts: u64,
+    sent_chunks: u64,
+    sent_bodies: u64,
+    ended: bool,
+}
+
+/// A snapshot that is arriving. Dropping it removes what it wrote.
+pub struct Import {
+    store: Store,
+    checkpoint: Option<Checkpoint>,
+    state: CheckpointWriter,
+    live: LiveSetBuilder,
+    packs: Vec<Volume>,
+    pack: Option<PackWriter>,
+    chunks: u64,
+    bodies: u64,
+    last_id: Option<u64>,
+    ended: bool,
+}
+
+impl Store {
+    /// A snapshot of the last checkpoint, if there is one.
+    pub fn export(&self) -> Result<Option<Export>> {
+        let state = self.state();
+        let Some((stored, claim)) = state.layout.checkpoint.clone() else { return Ok(None) };
+        let (volumes, cuts) = (state.layout.volumes().cloned().collect(), state.cuts);
+        drop(state);
+        let live = Arc::new(stored.live_set(claim.open()?)?);
+        Ok(Some(Export {
+            store: self.clone(),
+            state: stored.state(claim.open()?),
+            checkpoint: stored.checkpoint,
+            _claim: claim,
+            survivors: Survivors::new(volumes, live.clone(), self.0.salt),
+            live,
+            cuts,
+            sent_chunks: 0,
+            sent_bodies: 0,
+            ended: false,
+        }))
+    }
+
+    pub fn import(&self) -> Result<Import> {
+        Ok(Import {
+            store: self.clone(),
+            checkpoint: None,
+            state: CheckpointWriter::create(self)?,
+            live: LiveSetBuilder::default(),
+            packs: Vec::new(),
+            pack: None,
+            chunks: 0,
+            bodies: 0,
+            last_id: None,
+            ended: false,
+        })
+    }
+
+    /// Makes a snapshot that has arrived whole the checkpoint, atomically. If the log holds the
+    /// snapshot's last entry, it stays, since it has the same bodies. Otherwise the snapshot replaces
+    /// everything but the vote. Nothing may be appended meanwhile.
+    pub fn install(&self, import: Import) -> Result<Checkpoint> {
+        let Import { checkpoint: Some(checkpoint), ended: true, state, live, packs, .. } = import
+        else {
+            return Err(Error::Refused("the snapshot is cut short".into()));
+        };
+        let (last, stored) = (checkpoint.last, state.finish(checkpoint.clone(), &live.finish())?);
+        let mut keeper = self.0.keeper.lock();
+        if self.state().layout.checkpointed().is_some_and(|ours| ours.index > last.index) {
+            return Err(Error::Refused("the snapshot is older than the checkpoint".into()));
+        }
+        keeper.forget_checkpoint();
+        if self.log_id(last.index) == Some(last) {
+            self.flush_through(last.index)?;
+            self.change_layout(|layout| {
+                layout.checkpoint = Some(stored.clone());
+                // What is live in each file is worked out again by the next checkpoint.
+                layout.sealed.iter_mut().chain(&mut layout.log).for_each(|it| it.live = None);
+            })?;
+        } else {
+            self.restart_log(&mut self.0.writer.lock(), last, |layout| {
+                layout.checkpoint = Some(stored.clone());
+                layout.sealed.clone_from(&packs);
+            })?;
+        }
+        Ok(checkpoint)
+    }
+}
+
+impl Export {
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
+    /// How many bodies the snapshot has.
+    pub fn bodies(&self) -> u64 {
+        self.live.count()
+    }
+
+    fn next_chunk(&mut self) -> Result<Chunk> {
+        if self.sent_chunks == 0 {
+            return Ok(Chunk::Start { format: FORMAT, checkpoint: self.checkpoint.clone() });
+        }
+        if let Some(state) = self.state.next_chunk()? {
+            return Ok(Chunk::State(state));
+        }
+        while let Some(Run { ids, bodies }) = self.survivors.next(CHUNK_BYTES)? {
+            if !ids.is_empty() {
+                self.sent_bodies += ids.len() as u64;
+                return Ok(Chunk::Bodies { ids, framed: bodies.framed().clone() });
+            }
+        }
+        if self.sent_bodies != self.bodies() {
+            let what = format!("{} of {} live events were found", self.sent_bodies, self.bodies());
+            return Err(self.store.0.files.damage("", 0, what).into());
+        }
+        Ok(Chunk::End { bodies: self.sent_bodies })
+    }
+}
+
+impl Iterator for Export {
+    type Item = Result<Bytes>;
+
+    fn next(&mut self) -> Option<Result<Bytes>> {
+        if self.ended {
+            return None;
+        }
+        let (number, chunk) = (self.sent_chunks, self.next_chunk());
+        self.sent_chunks += 1;
+        self.ended = matches!(chunk, Err(_) | Ok(Chunk::End { .. }));
+        Some(match chunk {
+            Ok(chunk) => Ok(seal(&(number, chunk)).into()),
+            Err(_) if self.store.state().cuts != self.cuts => {
+                Err(Error::Refused("the log changed under the snapshot: try again".into()))
+            }
+            Err(error) => Err(error),
+        })
+    }
+}
+
+impl Import {
+    /// Takes the next chunk. After an error the import is of no use.
+    pub fn push(&mut self, chunk: Bytes) -> Result<()> {
+        // Every later chunk is refused unless this one goes well.
+        let number = std::mem::replace(&mut self.chunks, u64::MAX);
+        let refuse = |why: &str| Error::Refused(format!("chunk {number} of the snapshot {why}"));
+        let (sent, chunk): (u64, Chunk) = unseal(&chunk).ok_or_else(|| refuse("is damaged"))?;
+        let starts = matches!(chunk, Chunk::Start { .. });
+        if sent != number || number == u64::MAX || starts != (number == 0) || self.ended {
+            return Err(refuse("is out of order"));
+        }
+        match chunk {
+            Chunk::Start { format: FORMAT, checkpoint } => self.checkpoint = Some(checkpoint),
+            Chunk::Start { format, .. } => {
+                return Err(refuse(&format!("has format {format}: use a keylane that reads it")));
+            }
+            Chunk::State(bytes) => {
+                self.state.write_all(&bytes).map_err(|cause| self.state.failure(cause))?;
+            }
+            Chunk::Bodies { ids, framed } => {
+                let rising = ids.is_sorted_by(|a, b| a < b) && ids.first().copied() > self.last_id;
+                let bodies = Bodies::from_framed(framed)
+                    .filter(|bodies| rising && bodies.count() as usize == ids.len())
+                    .ok_or_else(|| refuse("has events that do not match their ids"))?;
+                self.add(&Run { ids, bodies })?;
+            }
+            Chunk::End { bodies } if bodies == self.bodies => {
+                self.end_pack()?;
+                self.ended = true;
+            }
+            Chunk::End { .. } => return Err(refuse("counts events that did not come")),
+        }
+        self.chunks = number + 1;
+        Ok(())
+    }
+
+    fn add(&mut self, run: &Run) -> Result<()> {
+        run.ids.iter().for_each(|id| self.live.insert(*id));
+        self.bodies += run.ids.len() as u64;
+        self.last_id = run.ids.last().copied();
+        let pack = match &mut self.pack {
+            Some(pack) => pack,
+            none => none.insert(PackWriter::create(&self.store)?),
+        };
+        pack.write(run)?;
+        if pack.size() >= self.store.0.options.segment_bytes { self.end_pack() } else { Ok(()) }
+    }
+
+    fn end_pack(&mut self) -> Result<()> {
+        self.packs.extend(self.pack.take().map(PackWriter::finish).transpose()?);
+        Ok(())
+    }
+}

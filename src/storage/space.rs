@@ -1,0 +1,151 @@
+//! When the disk counts as full, and when a checkpoint is due.
+//!
+//! Pushes are refused while less than the reserve is free: enough for a segment of acks, a pack and a
+//! checkpoint, which is all that draining needs. In case something else takes that too, a ballast
+//! file holds more, and is given up when a write finds no room. Time is counted in ticks.
+
+use super::files::BALLAST;
+use super::manifest::Layout;
+use super::state::next_index;
+use super::{Result, Store};
+
+/// Ticks without an append after which a store is idle, and between tries of a failing checkpoint.
+const QUIET_TICKS: u32 = 8;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    /// Segments and packs.
+    pub data_bytes: u64,
+    pub data_files: u64,
+    pub checkpoint_bytes: u64,
+    /// What a restart would read again.
+    pub replay_bytes: u64,
+    /// Of the disk, at the last tick.
+    pub free_bytes: u64,
+    /// Pushes are refused when less than this is free.
+    pub reserve_bytes: u64,
+    /// The memory that finding bodies takes.
+    pub index_bytes: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Room {
+    free: u64,
+    /// What may still be appended before the reserve is reached.
+    spare: u64,
+    quiet_ticks: u32,
+    /// Ticks until a checkpoint may be due again.
+    rest_ticks: u32,
+}
+
+impl Room {
+    pub fn is_full(&self) -> bool {
+        self.spare == 0
+    }
+
+    pub fn take(&mut self, bytes: u64) {
+        self.spare = self.spare.saturating_sub(bytes);
+        self.quiet_ticks = 0;
+    }
+
+    pub fn checkpointed(&mut self, succeeded: bool) {
+        self.rest_ticks = if succeeded { 1 } else { QUIET_TICKS };
+    }
+}
+
+impl Store {
+    /// Whether pushes should be refused. It ends by itself once there is room again.
+    pub fn is_full(&self) -> bool {
+        self.state().room.is_full()
+    }
+
+    pub fn usage(&self) -> Usage {
+        let state = self.state();
+        let layout = &state.layout;
+        let blocks = layout.volumes().map(|volume| size_of_val(&volume.index.blocks[..]) as u64);
+        Usage {
+            data_bytes: data_bytes(layout),
+            data_files: layout.volumes().count() as u64,
+            checkpoint_bytes: layout.checkpoint_bytes(),
+            replay_bytes: replay_bytes(layout),
+            free_bytes: state.room.free,
+            reserve_bytes: self.reserve(layout),
+            index_bytes: blocks.sum(),
+        }
+    }
+
+    /// Whether a checkpoint would now pay for itself, in recovery time or in disk space. `live_bytes`
+    /// is the size of the bodies that are still needed.
+    pub fn checkpoint_due(&self, live_bytes: u64) -> bool {
+        let state = self.state();
+        let (layout, room) = (&state.layout, &state.room);
+        if room.rest_ticks > 0 || next_index(state.last) <= next_index(layout.checkpointed()) {
+            return false;
+        }
+        let (segment, cost) = (self.0.options.segment_bytes, layout.checkpoint_bytes());
+        let kept = layout.volumes().map(|it| it.live.map_or(it.index.size, |live| live.bytes));
+        let dead = kept.sum::<u64>().saturating_sub(live_bytes);
+        let worth_freeing = if room.is_full() {
+            self.least_worth_freeing().max(cost / 8)
+        } else if room.quiet_ticks >= QUIET_TICKS {
+            self.least_worth_freeing().max(live_bytes / 3)
+        } else {
+            (3 * segment).max(live_bytes / 3).max(cost)
+        };
+        dead >= worth_freeing || replay_bytes(layout) >= (4 * segment).max(2 * cost)
+    }
+
+    /// Measures the free space and syncs the mark. Call it a few times a second.
+    pub fn tick(&self) -> Result<()> {
+        self.sync_mark()?;
+        let state = self.state();
+        let (reserve, stored) = (self.reserve(&state.layout), data_bytes(&state.layout));
+        let segment = self.0.options.segment_bytes;
+        let ballast = (stored.next_power_of_two() / 2).max(segment / 128);
+        let ballast = ballast.min(3 * segment + state.layout.checkpoint_bytes());
+        drop(state);
+
+        // A disk that cannot say is taken to have room, until a write finds none.
+        let free = || self.0.files.disk.space().map_or(u64::MAX, |space| space.free);
+        let _ = self.resize_ballast(ballast, free().saturating_sub(reserve + segment));
+        let free = free();
+
+        let state = &mut *self.state();
+        let spare = free.saturating_sub(reserve + state.unwritten_bytes as u64);
+        let room = &mut state.room;
+        // The margin keeps a disk at the brink from going back and forth with every push.
+        room.spare = if room.is_full() && spare < segment / 4 { 0 } else { spare };
+        room.free = free;
+        room.quiet_ticks = room.quiet_ticks.saturating_add(1);
+        room.rest_ticks = room.rest_ticks.saturating_sub(1);
+        Ok(())
+    }
+
+    pub(super) fn least_worth_freeing(&self) -> u64 {
+        self.0.options.segment_bytes / 16
+    }
+
+    /// The next checkpoint may be larger than the last by some of what was logged since.
+    fn reserve(&self, layout: &Layout) -> u64 {
+        3 * self.0.options.segment_bytes + layout.checkpoint_bytes() + replay_bytes(layout) / 2
+    }
+
+    fn resize_ballast(&self, wanted: u64, spare: u64) -> std::io::Result<()> {
+        let disk = &self.0.files.disk;
+        let size = disk.open(BALLAST).and_then(|file| file.size()).unwrap_or(0);
+        if wanted < size / 2 {
+            disk.open(BALLAST)?.truncate(wanted)?;
+        } else if wanted > size + size / 8 && wanted - size <= spare {
+            disk.open(BALLAST).or_else(|_| disk.create(BALLAST))?.allocate(wanted)?;
+        }
+        Ok(())
+    }
+}
+
+fn data_bytes(layout: &Layout) -> u64 {
+    layout.volumes().map(|volume| volume.index.size).sum()
+}
+
+fn replay_bytes(layout: &Layout) -> u64 {
+    layout.log.iter().filter(|it| it.live.is_none()).map(|segment| segment.index.size).sum()
+}

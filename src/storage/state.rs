@@ -1,0 +1,130 @@
+//! What the store knows without asking the disk. Its lock is never held across I/O.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::index::add_term;
+use super::manifest::Layout;
+use super::space::Room;
+use super::{Entry, Error, LogId, Payload, Result};
+
+/// With a segment of the largest size, an entry of this one still ends at an offset that fits a `u32`.
+pub(super) const LARGEST_FILE_PART: usize = 1 << 30;
+
+#[derive(Default)]
+pub(super) struct State {
+    pub layout: Layout,
+    /// The newest entries. The last `unwritten` of them are nowhere else.
+    tail: VecDeque<Entry>,
+    tail_bytes: usize,
+    unwritten: usize,
+    pub unwritten_bytes: usize,
+    pub last: Option<LogId>,
+    last_id: Option<u64>,
+    terms: Vec<LogId>,
+    pub committed: Option<LogId>,
+    pub vote: Option<Bytes>,
+    pub room: Room,
+    /// How often the log has been cut short.
+    pub cuts: u64,
+}
+
+/// The index after `id`, or the first of all.
+pub(super) fn next_index(id: Option<LogId>) -> u64 {
+    id.map_or(0, |id| id.index.saturating_add(1))
+}
+
+impl State {
+    /// Takes the log to be what the layout's files hold.
+    pub fn reset(&mut self) {
+        self.tail.clear();
+        (self.tail_bytes, self.unwritten, self.unwritten_bytes) = (0, 0, 0);
+        let layout = &self.layout;
+        let written = layout.log.iter().rev().find_map(|segment| segment.index.last);
+        self.last = written.into_iter().chain(layout.purged).max_by_key(|id| id.index);
+        self.last_id = layout.volumes().rev().find_map(|volume| volume.index.last_id);
+        self.terms = layout.log.iter().flat_map(|it| &it.index.terms).copied().collect();
+        self.cuts += 1;
+    }
+
+    pub fn append(&mut self, entry: Entry) -> Result<()> {
+        let (index, size) = (entry.id.index, entry.size());
+        let refuse = |why: String| Err(Error::Refused(format!("log entry {index} {why}")));
+        if index == u64::MAX || (self.last.is_some() && index != next_index(self.last)) {
+            return refuse(format!("is not the next, which is {}", next_index(self.last)));
+        }
+        if size > LARGEST_FILE_PART {
+            return refuse(format!("has {size} bytes, more than {LARGEST_FILE_PART}"));
+        }
+        if let Payload::Batch(batch) = &entry.payload
+            && let count @ 1.. = batch.body_count()
+        {
+            match batch.first_id.checked_add(count) {
+                Some(end) if Some(batch.first_id) > self.last_id => self.last_id = Some(end - 1),
+                _ => {
+                    return refuse(format!(
+                        "has event ids from {}, which do not rise",
+                        batch.first_id
+                    ));
+                }
+            }
+        }
+        add_term(&mut self.terms, entry.id);
+        self.last = Some(entry.id);
+        self.tail.push_back(entry);
+        self.tail_bytes += size;
+        self.unwritten += 1;
+        self.unwritten_bytes += size;
+        self.room.take(size as u64);
+        Ok(())
+    }
+
+    pub fn unwritten(&self) -> impl Iterator<Item = &Entry> {
+        self.tail.range(self.tail.len() - self.unwritten..)
+    }
+
+    /// The index of the first entry that is not durable.
+    pub fn synced(&self) -> u64 {
+        self.unwritten().next().map_or(next_index(self.last), |entry| entry.id.index)
+    }
+
+    /// Notes that `entries` are durable, and forgets old ones beyond `keep` bytes.
+    pub fn written(&mut self, entries: &[Entry], keep: usize) {
+        self.unwritten -= entries.len();
+        self.unwritten_bytes -= entries.iter().map(Entry::size).sum::<usize>();
+        while self.tail.len() > self.unwritten && self.tail_bytes - self.unwritten_bytes > keep {
+            self.tail_bytes -= self.tail.pop_front().map_or(0, |entry| entry.size());
+        }
+    }
+
+    /// The indexes that are in the log.
+    pub fn indexes(&self) -> Range<u64> {
+        let first = self.terms.first().map_or(u64::MAX, |first| first.index);
+        first.max(next_index(self.layout.purged))..next_index(self.last)
+    }
+
+    pub fn clamp(&self, range: Range<u64>) -> Range<u64> {
+        let held = self.indexes();
+        range.start.max(held.start)..range.end.min(held.end)
+    }
+
+    pub fn log_id(&self, index: u64) -> Option<LogId> {
+        if !self.indexes().contains(&index) {
+            return self.layout.purged.filter(|purged| purged.index == index);
+        }
+        let run = self.terms[..self.terms.partition_point(|run| run.index <= index)].last()?;
+        Some(LogId { index, ..*run })
+    }
+
+    /// The entries of a clamped range, if they are all in memory.
+    pub fn recent(&self, range: Range<u64>) -> Option<impl Iterator<Item = &Entry>> {
+        let count = range.end.saturating_sub(range.start) as usize;
+        let skip = match count {
+            0 => 0,
+            _ => range.start.checked_sub(self.tail.front()?.id.index)? as usize,
+        };
+        Some(self.tail.range(skip..skip + count))
+    }
+}

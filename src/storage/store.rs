@@ -1,0 +1,189 @@
+//! The synchronous core: no threads, no clock, and no I/O but through its [`Disk`](super::Disk).
+//!
+//! This file has the calls that read the log. Those that change it are in `writer`, and the rest in
+//! the module of their noun.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use bytes::Bytes;
+use parking_lot::{Mutex, MutexGuard, RwLock};
+
+use super::compaction::Keeper;
+use super::files::{File, Files};
+use super::scan::Scanner;
+use super::state::State;
+use super::writer::Writer;
+use super::{Entry, Error, LogId, Result};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The size at which the log moves on to a new file, and the unit of every other size: of the
+    /// reserve, of packs and of the log between checkpoints. On a small disk it is lowered to fit.
+    pub segment_bytes: u64,
+    /// How much of the written log stays in memory, for applying and replicating.
+    pub tail_bytes: usize,
+    /// Starts the checksums of a new store's headers. Must not be known to producers.
+    pub salt: u32,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { segment_bytes: 32 << 20, tail_bytes: 16 << 20, salt: fastrand::u32(..) }
+    }
+}
+
+/// One shard's log, bodies and checkpoint. Clones share it, and may be used from any thread.
+#[derive(Clone)]
+pub struct Store(pub(super) Arc<Shared>);
+
+/// Locks are taken in the order of their fields.
+pub(super) struct Shared {
+    pub keeper: Mutex<Keeper>,
+    pub writer: Mutex<Writer>,
+    /// Shared by reads of files, and held alone to cut the log short.
+    pub reading: RwLock<()>,
+    pub state: Mutex<State>,
+    pub files: Files,
+    pub mark: File,
+    pub options: Options,
+    pub salt: u32,
+    /// For the next pack or checkpoint.
+    pub next_number: AtomicU64,
+    pub closing: AtomicBool,
+}
+
+impl Store {
+    /// The last entry, or the last purged one if the log is empty.
+    pub fn last(&self) -> Option<LogId> {
+        self.state().last
+    }
+
+    /// After a restart this may be earlier than it was, and the entries since then are back.
+    pub fn purged(&self) -> Option<LogId> {
+        self.state().layout.purged
+    }
+
+    /// The id of an entry that is in the log, or is the last purged one.
+    pub fn log_id(&self, index: u64) -> Option<LogId> {
+        self.state().log_id(index)
+    }
+
+    pub fn vote(&self) -> Option<Bytes> {
+        self.state().vote.clone()
+    }
+
+    /// After a restart this may be earlier than it was, but not earlier than the checkpoint.
+    pub fn committed(&self) -> Option<LogId> {
+        self.state().committed
+    }
+
+    pub fn set_committed(&self, committed: Option<LogId>) {
+        self.state().committed = committed;
+    }
+
+    /// Why the store has stopped, if it has.
+    pub fn failure(&self) -> Option<Error> {
+        self.0.files.check().err()
+    }
+
+    /// Adds entries in memory, where they can be read at once. [`Self::flush`] makes them durable.
+    pub fn append(&self, entries: Vec<Entry>) -> Result<()> {
+        self.0.files.check()?;
+        let mut state = self.state();
+        entries.into_iter().try_for_each(|entry| state.append(entry))
+    }
+
+    pub fn unwritten_bytes(&self) -> usize {
+        self.state().unwritten_bytes
+    }
+
+    /// [`Self::entries`], if that needs no disk.
+    pub fn recent_entries(&self, range: Range<u64>, max_bytes: usize) -> Option<Vec<Entry>> {
+        let (state, mut page) = (self.state(), Page::new(max_bytes));
+        state.recent(state.clamp(range))?.all(|entry| page.add(entry.clone()));
+        Some(page.entries)
+    }
+
+    /// The entries from the start of `range` that fit `max_bytes`, and at least one if there is one.
+    /// What is purged or not yet appended is left out. All that comes from a file is checked.
+    pub fn entries(&self, mut range: Range<u64>, max_bytes: usize) -> Result<Vec<Entry>> {
+        let _reading = self.0.reading.read();
+        let mut page = Page::new(max_bytes);
+        loop {
+            let state = self.state();
+            let wanted = state.clamp(range.clone());
+            if wanted.start != range.start && !page.entries.is_empty() {
+                return Ok(page.entries);
+            }
+            range = wanted;
+            if let Some(mut recent) = state.recent(range.clone()) {
+                recent.all(|entry| page.add(entry.clone()));
+                return Ok(page.entries);
+            }
+            let segment =
+                state.layout.log.iter().find(|segment| {
+                    segment.index.last.is_some_and(|last| last.index >= range.start)
+                });
+            let segment = segment.expect("an entry that is not in memory is in a segment");
+            let (claim, end) = (segment.claim.clone(), segment.index.size);
+            let (start, first) = (segment.index.stop_before(range.start), range.start);
+            drop(state);
+
+            let file = claim.open()?;
+            let mut scanner = Scanner::new(&file, self.0.salt, start, end);
+            while !range.is_empty()
+                && let Some(scanned) = scanner.next()?
+            {
+                if scanned.header.id.index == range.start {
+                    scanned.check_bodies(&file)?;
+                    if !page.add(scanned.into_entry()) {
+                        return Ok(page.entries);
+                    }
+                    range.start += 1;
+                }
+            }
+            if range.start == first {
+                return Err(file.damage(start, format!("entry {first} is missing")).into());
+            }
+        }
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        self.0.state.lock()
+    }
+
+    pub(super) fn next_number(&self) -> u64 {
+        self.0.next_number.fetch_add(1, Relaxed)
+    }
+
+    /// Makes long work give up.
+    pub(super) fn begin_closing(&self) {
+        self.0.closing.store(true, Relaxed);
+    }
+
+    pub(super) fn is_closing(&self) -> bool {
+        self.0.closing.load(Relaxed)
+    }
+}
+
+struct Page {
+    entries: Vec<Entry>,
+    room: usize,
+}
+
+impl Page {
+    fn new(room: usize) -> Self {
+        Self { entries: Vec::new(), room }
+    }
+
+    fn add(&mut self, entry: Entry) -> bool {
+        let fits = self.entries.is_empty() || entry.size() <= self.room;
+        if fits {
+            self.room = self.room.saturating_sub(entry.size());
+            self.entries.push(entry);
+        }
+        fits
+    }
+}

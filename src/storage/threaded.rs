@@ -1,0 +1,252 @@
+//! A [`Store`] on threads of its own: one writes the log, a few read, one keeps house.
+
+use std::io::{self, Write};
+use std::ops::{Deref, Range};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, oneshot};
+
+use super::{Checkpoint, Damage, Disk, Entry, Error, Import, Live, LogId, Options, Result, Store};
+
+const READERS: usize = 2;
+/// How often free space is measured and the mark is synced.
+const TICK: Duration = Duration::from_millis(250);
+/// Appends wait while this much is not yet written.
+const UNWRITTEN_BYTES: usize = 64 << 20;
+
+type Job = Box<dyn FnOnce(&Store) + Send>;
+type Flushed = Box<dyn FnOnce(Result<()>) + Send>;
+
+/// A shard's storage. Cheap to clone.
+///
+/// It dereferences to the [`Store`], for the calls that touch no disk: `last`, `purged`, `log_id`,
+/// `vote`, `committed`, `set_committed`, `last_checkpoint`, `checkpoint_due`, `is_full`, `usage` and
+/// `failure`; and for `read_checkpoint`, `export` and `import`, which block.
+#[derive(Clone)]
+pub struct Storage(Arc<Threads>);
+
+struct Threads {
+    store: Store,
+    written: Arc<Notify>,
+    // The callers bound these queues: by `UNWRITTEN_BYTES`, by awaiting, or by the shard's cache.
+    writer: Sender<Message<Flushed>>,
+    readers: Sender<Message<Job>>,
+    keeper: Sender<Message<Job>>,
+    handles: Mutex<Vec<JoinHandle<()>>>,
+}
+
+/// `None` ends the thread that takes it.
+type Message<T> = Option<T>;
+
+impl Storage {
+    /// Recovers the store, which blocks, and starts its threads.
+    pub fn open(disk: Arc<dyn Disk>, options: Options) -> Result<Self> {
+        let store = Store::open(disk, options)?;
+        let written = Arc::new(Notify::new());
+        let (writer, flushes) = crossbeam_channel::unbounded();
+        let (readers, reads) = crossbeam_channel::unbounded::<Message<Job>>();
+        let (keeper, chores) = crossbeam_channel::unbounded();
+        let notify = written.clone();
+        let mut handles = vec![
+            spawn("log-writer", &store, move |store| write(store, &flushes, &notify))?,
+            spawn("log-keeper", &store, move |store| keep(store, &chores))?,
+        ];
+        for _ in 0..READERS {
+            let reads = reads.clone();
+            handles.push(spawn("log-reader", &store, move |store| {
+                reads.iter().map_while(|job| job).for_each(|job| job(store));
+            })?);
+        }
+        let handles = Mutex::new(handles);
+        Ok(Self(Arc::new(Threads { store, written, writer, readers, keeper, handles })))
+    }
+
+    /// Adds entries, which are readable on return. `flushed` is called on the writer's thread once
+    /// they are durable, in the order of the appends. Waits only while the disk is far behind.
+    pub async fn append(
+        &self,
+        entries: Vec<Entry>,
+        flushed: impl FnOnce(Result<()>) + Send + 'static,
+    ) -> Result<()> {
+        while self.unwritten_bytes() > UNWRITTEN_BYTES && self.failure().is_none() {
+            let _ = tokio::time::timeout(TICK, self.0.written.notified()).await;
+        }
+        self.0.store.append(entries)?;
+        self.0.writer.send(Some(Box::new(flushed))).map_err(|_| closed())
+    }
+
+    /// The entries from the start of `range` that fit `max_bytes`, and at least one if there is one.
+    /// What is purged or not yet appended is left out.
+    pub async fn entries(&self, range: Range<u64>, max_bytes: usize) -> Result<Vec<Entry>> {
+        match self.recent_entries(range.clone(), max_bytes) {
+            Some(entries) => Ok(entries),
+            None => run(&self.0.readers, move |store| store.entries(range, max_bytes)).await,
+        }
+    }
+
+    /// Durably removes the entries after `index`, or all of them.
+    pub async fn truncate_after(&self, index: Option<u64>) -> Result<()> {
+        self.patiently(move |store| store.truncate_after(index)).await
+    }
+
+    /// Forgets the entries through `last`, which may lie beyond the log's end. Disk space comes back
+    /// only for what is both purged and covered by a checkpoint.
+    pub async fn purge(&self, last: LogId) -> Result<()> {
+        self.patiently(move |store| store.purge(last)).await
+    }
+
+    /// Durably replaces the vote, after all earlier appends.
+    pub async fn save_vote(&self, vote: Bytes) -> Result<()> {
+        self.patiently(move |store| store.save_vote(vote.clone())).await
+    }
+
+    /// Reads bodies on a reader's thread, and calls `done` there with one result for each id.
+    pub fn fetch(
+        &self,
+        ids: Vec<u64>,
+        done: impl FnOnce(Vec<Result<Bytes, Damage>>) + Send + 'static,
+    ) {
+        let _ = self.0.readers.send(Some(Box::new(move |store| done(store.bodies(&ids)))));
+    }
+
+    /// Durably replaces the checkpoint: `write` is `|out, live| frozen.write(out, live)`, for the state
+    /// with everything through `checkpoint.last` applied. After [`Error::Full`] the old one stands.
+    pub async fn checkpoint(
+        &self,
+        checkpoint: Checkpoint,
+        write: impl FnOnce(&mut dyn Write, Live<'_>) -> io::Result<()> + Send + 'static,
+    ) -> Result<()> {
+        run(&self.0.keeper, move |store| store.checkpoint(checkpoint, write)).await
+    }
+
+    /// Makes a snapshot that has arrived whole the checkpoint. See [`Store::install`].
+    pub async fn install(&self, import: Import) -> Result<Checkpoint> {
+        run(&self.0.keeper, move |store| store.install(import)).await
+    }
+
+    /// Flushes, and waits for the threads to end. Blocks. The directory stays locked until every
+    /// clone is dropped.
+    pub fn close(&self) {
+        self.0.close();
+    }
+
+    /// Runs a change that Raft cannot do without, waiting for room on the disk if it must.
+    async fn patiently(
+        &self,
+        change: impl Fn(&Store) -> Result<()> + Clone + Send + 'static,
+    ) -> Result<()> {
+        loop {
+            match run(&self.0.readers, change.clone()).await {
+                Err(Error::Full(_)) => tokio::time::sleep(TICK).await,
+                result => return result,
+            }
+        }
+    }
+}
+
+impl Deref for Storage {
+    type Target = Store;
+
+    fn deref(&self) -> &Store {
+        &self.0.store
+    }
+}
+
+impl Threads {
+    fn close(&self) {
+        self.store.begin_closing();
+        let _ = self.writer.send(None);
+        let _ = self.keeper.send(None);
+        for _ in 0..READERS {
+            let _ = self.readers.send(None);
+        }
+        let handles = std::mem::take(&mut *self.handles.lock());
+        // A callback may hold the last clone, and a thread cannot wait for itself.
+        for handle in handles.into_iter().filter(|it| it.thread().id() != thread::current().id()) {
+            let _ = handle.join();
+        }
+    }
+}
+
+impl Drop for Threads {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
+fn closed() -> Error {
+    Error::Stopped("it was closed".into())
+}
+
+fn spawn(
+    name: &str,
+    store: &Store,
+    work: impl FnOnce(&Store) + Send + 'static,
+) -> Result<JoinHandle<()>> {
+    let store = store.clone();
+    let spawned = thread::Builder::new().name(name.into()).spawn(move || work(&store));
+    spawned.map_err(|cause| Error::io(format!("a thread for the {name}"), cause))
+}
+
+async fn run<T: Send + 'static>(
+    thread: &Sender<Message<Job>>,
+    job: impl FnOnce(&Store) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (reply, result) = oneshot::channel();
+    let job: Job = Box::new(move |store| drop(reply.send(job(store))));
+    thread.send(Some(job)).map_err(|_| closed())?;
+    result.await.map_err(|_| closed())?
+}
+
+/// Group commit: whatever was appended during one sync shares the next.
+fn write(store: &Store, flushes: &Receiver<Message<Flushed>>, written: &Notify) {
+    let mut open = true;
+    while open && let Ok(first) = flushes.recv() {
+        let group: Vec<_> = std::iter::once(first).chain(flushes.try_iter()).collect();
+        open = group.iter().all(Option::is_some);
+        let result = loop {
+            match store.flush() {
+                Err(Error::Full(_)) if !store.is_closing() => thread::sleep(TICK),
+                result => break result,
+            }
+        };
+        group.into_iter().flatten().for_each(|flushed| flushed(result.clone()));
+        written.notify_waiters();
+        store.write_mark();
+    }
+    let _ = store.tick();
+}
+
+fn keep(store: &Store, chores: &Receiver<Message<Job>>) {
+    let (mut next_tick, mut pause, mut complaint) = (Instant::now(), TICK, None);
+    loop {
+        match chores.recv_timeout(pause) {
+            Ok(Some(job)) => job(store),
+            Err(RecvTimeoutError::Timeout) => {}
+            Ok(None) | Err(RecvTimeoutError::Disconnected) => return,
+        }
+        let began = Instant::now();
+        let mut ticked = Ok(());
+        if began >= next_tick {
+            next_tick = began + TICK;
+            ticked = store.tick();
+        }
+        pause = match ticked.and_then(|()| store.compact()) {
+            // Resting as long as it worked leaves the log at least half of the disk's time.
+            Ok(true) => began.elapsed().min(TICK),
+            Ok(false) => TICK,
+            Err(error) => {
+                if complaint.as_ref() != Some(&error) {
+                    tracing::warn!("cannot reclaim disk space: {error}");
+                }
+                complaint = Some(error);
+                TICK
+            }
+        };
+    }
+}

@@ -1,0 +1,238 @@
+//! Changes to the log: flushing, moving to a new segment, cutting short, purging, and the vote.
+//!
+//! A group of entries is written only once the group before it is synced, and a segment is made only
+//! once the one before it is whole. So all that a power loss can tear is the last group of the last
+//! segment.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::files::{Claim, File, Name};
+use super::manifest::{Layout, Volume};
+use super::mark::Mark;
+use super::scan::index_file;
+use super::state::next_index;
+use super::{Entry, Error, LogId, Result, Store};
+
+pub(super) const VOTE: &str = "vote";
+
+/// A sync is cheapest when it changes neither a file's size nor its blocks. So small groups go into
+/// space that was filled with zeros beforehand; for large ones that would cost more than it saves.
+static ZEROS: [u8; 256 << 10] = [0; _];
+const SMALL_GROUP: u64 = 32 << 10;
+
+pub(super) struct Writer {
+    /// The last segment.
+    pub file: File,
+    /// How far it has been written, with entries or with zeros.
+    pub filled: u64,
+    pub mark: Mark,
+    pub mark_is_synced: bool,
+}
+
+impl Store {
+    /// Makes every entry appended so far durable. After [`Error::Full`] it may be called again; any
+    /// other error stops the store.
+    pub fn flush(&self) -> Result<()> {
+        let through = next_index(self.last());
+        self.flush_before(&mut self.0.writer.lock(), through)
+    }
+
+    /// Durably removes the entries after `index`, or all of them.
+    pub fn truncate_after(&self, index: Option<u64>) -> Result<()> {
+        let mut writer = self.0.writer.lock();
+        self.flush_before(&mut writer, u64::MAX)?;
+        let state = self.state();
+        let cut = state.clamp(index.map_or(0, |index| index.saturating_add(1))..u64::MAX);
+        if cut.is_empty() {
+            return Ok(());
+        }
+        if cut.start < next_index(state.layout.checkpointed()) {
+            return Err(Error::Refused(format!("log entry {} is in a checkpoint", cut.start)));
+        }
+        drop(state);
+        self.lower_mark(&mut writer, cut.start)?;
+        self.cut(&mut writer, cut.start).map_err(|error| self.stop_on(error))
+    }
+
+    /// Forgets the entries through `last`. If that is beyond the end, the log goes on from there.
+    pub fn purge(&self, last: LogId) -> Result<()> {
+        if last.index < next_index(self.purged()) {
+            return Ok(());
+        }
+        if last.index >= next_index(self.last()) {
+            let _keeper = self.0.keeper.lock();
+            return self.restart_log(&mut self.0.writer.lock(), last, |_| {});
+        }
+        self.flush_through(last.index)?;
+        self.state().layout.purged = Some(last);
+        Ok(())
+    }
+
+    /// Durably replaces the vote, after all that was appended before.
+    pub fn save_vote(&self, vote: Bytes) -> Result<()> {
+        let mut writer = self.0.writer.lock();
+        self.flush_before(&mut writer, u64::MAX)?;
+        self.0.files.replace(VOTE, &vote)?;
+        self.state().vote = Some(vote);
+        Ok(())
+    }
+
+    /// Brings the mark up to date, without waiting for the disk. Call it after a flush is reported.
+    pub fn write_mark(&self) {
+        let mut writer = self.0.writer.lock();
+        let state = self.state();
+        let mark = Mark { synced: state.synced(), committed: next_index(state.committed) };
+        drop(state);
+        if mark != writer.mark && mark.write(&self.0.mark).is_ok() {
+            (writer.mark, writer.mark_is_synced) = (mark, false);
+        }
+    }
+
+    pub(super) fn sync_mark(&self) -> Result<()> {
+        self.write_mark();
+        let was_synced = std::mem::replace(&mut self.0.writer.lock().mark_is_synced, true);
+        if was_synced { Ok(()) } else { self.0.mark.sync() }
+    }
+
+    pub(super) fn flush_through(&self, index: u64) -> Result<()> {
+        if index < self.state().synced() { self.0.files.check() } else { self.flush() }
+    }
+
+    pub(super) fn flush_before(&self, writer: &mut Writer, index: u64) -> Result<()> {
+        self.0.files.check()?;
+        while self.state().unwritten().next().is_some_and(|entry| entry.id.index < index) {
+            self.write_group(writer).map_err(|error| match error {
+                Error::Full(_) => {
+                    self.state().room.take(u64::MAX);
+                    error
+                }
+                _ => self.stop_on(error),
+            })?;
+        }
+        Ok(())
+    }
+
+    fn write_group(&self, writer: &mut Writer) -> Result<()> {
+        let segment_bytes = self.0.options.segment_bytes;
+        if self.state().layout.active().index.size >= segment_bytes {
+            self.roll(writer)?;
+        }
+        let state = self.state();
+        let start = state.layout.active().index.size;
+        let written = state.layout.log.iter().rev().find_map(|segment| segment.index.last);
+        let synced = next_index(written.or(state.layout.purged));
+        let (mut group, mut end) = (Vec::<Entry>::new(), start);
+        for entry in state.unwritten() {
+            end += entry.size() as u64;
+            group.push(entry.clone());
+            if end >= segment_bytes {
+                break;
+            }
+        }
+        drop(state);
+
+        let headers: Vec<_> = group.iter().map(|entry| entry.header(synced)).collect();
+        let encoded: Vec<_> = headers.iter().map(|header| header.encode(self.0.salt)).collect();
+        let mut parts = Vec::with_capacity(3 * group.len());
+        for (entry, header) in group.iter().zip(&encoded) {
+            parts.extend([header, entry.records()]);
+            parts.extend(entry.pieces().iter().map(|piece| &piece.framed()[..]));
+        }
+        writer.file.write(start, &parts)?;
+        if end > writer.filled {
+            // A new server's files stay small: the zeros at most double them.
+            let ahead = end.max(4 << 10).min(segment_bytes.saturating_sub(end)) as usize;
+            let zeros = &ZEROS[..ahead.min(ZEROS.len())];
+            let zeroed = end - start < SMALL_GROUP && writer.file.try_write(end, zeros);
+            writer.filled = end + if zeroed { zeros.len() as u64 } else { 0 };
+        }
+        writer.file.sync()?;
+
+        let mut state = self.state();
+        let index = state.layout.active_index();
+        group.iter().zip(&headers).for_each(|(it, header)| index.add_entry(header, it.pieces()));
+        state.written(&group, self.0.options.tail_bytes);
+        Ok(())
+    }
+
+    /// Ends the last segment and starts the next.
+    pub(super) fn roll(&self, writer: &mut Writer) -> Result<()> {
+        let state = self.state();
+        let size = state.layout.active().index.size;
+        let name = Name::Log(state.layout.active().name().number() + 1);
+        drop(state);
+        if writer.file.size()? != size {
+            writer.filled = size;
+            writer.file.truncate(size)?;
+            writer.file.sync()?;
+        }
+        let file = self.0.files.create(name)?;
+        self.0.files.sync_names()?;
+        (writer.file, writer.filled) = (file, 0);
+
+        let claim = Claim::new(&self.0.files, name, true);
+        let layout = &mut self.state().layout;
+        layout.active_index().blocks.shrink_to_fit();
+        layout.log.push(Volume { claim, index: Arc::default(), live: None });
+        Ok(())
+    }
+
+    /// Starts an empty log after `last`, with one more `change` in the same step. The old segments are
+    /// sealed. The caller holds the keeper's lock.
+    pub(super) fn restart_log(
+        &self,
+        writer: &mut Writer,
+        last: LogId,
+        change: impl Fn(&mut Layout),
+    ) -> Result<()> {
+        self.flush_before(writer, u64::MAX)?;
+        self.lower_mark(writer, last.index)?;
+        self.roll(writer)?;
+        let _reading = self.0.reading.write();
+        self.change_layout(|layout| {
+            layout.sealed.extend(layout.log.drain(..layout.log.len() - 1));
+            layout.purged = Some(last);
+            change(layout);
+        })?;
+        self.state().reset();
+        Ok(())
+    }
+
+    fn lower_mark(&self, writer: &mut Writer, synced: u64) -> Result<()> {
+        writer.mark.synced = writer.mark.synced.min(synced);
+        writer.mark.write(&self.0.mark)?;
+        self.0.mark.sync()
+    }
+
+    /// Removes the entries from `first` on, last first, so that a crash leaves no hole.
+    fn cut(&self, writer: &mut Writer, first: u64) -> Result<()> {
+        let _reading = self.0.reading.write();
+        let mut log = self.state().layout.log.clone();
+        let holds_first = |it: &Volume| it.index.last.is_some_and(|last| last.index >= first);
+        let position = log.iter().position(holds_first).expect("the entry is in the log");
+        let later = log.split_off(position + 1);
+        for segment in later.iter().rev() {
+            self.0.files.remove(&segment.name().to_string())?;
+            self.0.files.sync_names()?;
+        }
+        let file = log[position].claim.open()?;
+        let index = index_file(&file, self.0.salt, log[position].index.size, first)?;
+        file.truncate(index.size)?;
+        file.sync()?;
+        (writer.file, writer.filled) = (file, index.size);
+
+        // Compaction may have taken segments from the front meanwhile.
+        let mut state = self.state();
+        let kept = state.layout.log.len() - later.len();
+        state.layout.log.truncate(kept);
+        state.layout.log[kept - 1].index = Arc::new(index);
+        state.reset();
+        Ok(())
+    }
+
+    fn stop_on(&self, error: Error) -> Error {
+        self.0.files.stop(format_args!("the log cannot be written ({error})"))
+    }
+}
