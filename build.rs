@@ -4,6 +4,21 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
+/// The types that `keylane::admin` hands to users, which must be free to gain fields and values.
+const PUBLIC_TYPES: [&str; 11] = [
+    "Assignment",
+    "DeadLetter",
+    "Key",
+    "KeyLease",
+    "KeyOrder",
+    "KeyStatus",
+    "Queue",
+    "QueueCounters",
+    "StoredEvent",
+    "Worker",
+    "WorkerStatus",
+];
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let mut files = fs::read_dir("proto/keylane/v1")?
@@ -14,7 +29,11 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("keylane.v1.bin"), descriptors.encode_to_vec())?;
-    tonic_prost_build::configure()
+    let mut generator = tonic_prost_build::configure();
+    for name in PUBLIC_TYPES {
+        generator = generator.type_attribute(format!("keylane.v1.{name}"), "#[non_exhaustive]");
+    }
+    generator
         .build_server(env::var_os("CARGO_FEATURE_SERVER").is_some())
         .bytes(".keylane")
         .btree_map(".keylane")

@@ -4,6 +4,9 @@
 //! Modules that are hidden from these pages are public only for the project's own tests and
 //! benchmarks, and may change in any release.
 
+mod client;
+pub use client::*;
+
 #[doc(hidden)]
 pub mod limits;
 #[doc(hidden)]

@@ -1,0 +1,47 @@
+//! What a client trusts, and how it proves who it is.
+
+use tonic::transport::{Certificate, ClientTlsConfig, Identity};
+
+/// TLS settings for [`ClientBuilder::tls`](crate::ClientBuilder::tls).
+#[derive(Clone, Default)]
+pub struct Tls {
+    ca: Option<Certificate>,
+    identity: Option<Identity>,
+    domain: Option<String>,
+}
+
+impl Tls {
+    /// Trusts the system's root certificates, and presents none.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Trusts the certificates in this PEM text instead of the system's.
+    pub fn ca(self, pem: impl AsRef<[u8]>) -> Self {
+        Self { ca: Some(Certificate::from_pem(pem)), ..self }
+    }
+
+    /// Presents this certificate, for mutual TLS. Both are PEM text.
+    pub fn identity(self, certificate: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
+        Self { identity: Some(Identity::from_pem(certificate, key)), ..self }
+    }
+
+    /// The name to expect in the server's certificate, if it is not the address's host.
+    pub fn domain(self, name: impl Into<String>) -> Self {
+        Self { domain: Some(name.into()), ..self }
+    }
+
+    pub(super) fn into_config(self) -> ClientTlsConfig {
+        let mut config = match self.ca {
+            Some(ca) => ClientTlsConfig::new().ca_certificate(ca),
+            None => ClientTlsConfig::new().with_native_roots(),
+        };
+        if let Some(identity) = self.identity {
+            config = config.identity(identity);
+        }
+        if let Some(domain) = self.domain {
+            config = config.domain_name(domain);
+        }
+        config
+    }
+}
