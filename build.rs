@@ -5,13 +5,15 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 /// The types that `keylane::admin` hands to users, which must be free to gain fields and values.
-const PUBLIC_TYPES: [&str; 11] = [
+const PUBLIC_TYPES: [&str; 13] = [
     "Assignment",
     "DeadLetter",
+    "HistoryEntry",
     "Key",
     "KeyLease",
     "KeyOrder",
     "KeyStatus",
+    "Minute",
     "Queue",
     "QueueCounters",
     "StoredEvent",

@@ -2,11 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-pub use super::pages::Pages;
 use super::{Client, Error, ErrorKind, to_wire};
+pub use super::{history::HistoryFilter, pages::Pages};
 pub use crate::proto::{
-    Assignment, DeadLetter, Key, KeyLease, KeyOrder, KeyStatus, Queue, QueueCounters, StoredEvent,
-    Worker, WorkerStatus,
+    Assignment, DeadLetter, HistoryEntry, Key, KeyLease, KeyOrder, KeyStatus, Minute, Queue,
+    QueueCounters, StoredEvent, Worker, WorkerStatus,
 };
 use crate::{
     limits::PAGE_SIZE,

@@ -6,6 +6,7 @@ pub mod admin;
 mod backoff;
 mod connection;
 mod error;
+mod history;
 mod pages;
 mod tls;
 
