@@ -172,6 +172,10 @@ impl Iterator for Export {
 }
 
 impl Import {
+    pub fn is_complete(&self) -> bool {
+        self.ended
+    }
+
     /// Takes the next chunk. After an error the import is of no use.
     pub fn push(&mut self, chunk: Bytes) -> Result<()> {
         // Every later chunk is refused unless this one goes well.

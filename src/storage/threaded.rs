@@ -129,6 +129,14 @@ impl Storage {
         run(&self.0.keeper, move |store| store.install(import)).await
     }
 
+    /// Runs work that blocks on a reader's thread.
+    pub async fn blocking<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Store) -> T + Send + 'static,
+    ) -> Result<T> {
+        run(&self.0.readers, |store| Ok(job(store))).await
+    }
+
     /// Flushes, and waits for the threads to end. Blocks. The directory stays locked until every
     /// clone is dropped.
     pub fn close(&self) {
