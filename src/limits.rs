@@ -61,3 +61,10 @@ pub const INBOX_BYTES: usize = 32 * MIB;
 pub const WORKERS: usize = 20_000;
 /// Assignments of keys with nothing unfinished, per queue. Beyond this the longest idle go early.
 pub const IDLE_ASSIGNMENTS: usize = 100_000;
+
+// Restoring.
+
+/// How far a restore moves ids and tokens ahead: twelve days' worth at a million a second, and further
+/// for each second of the backup's age. Some thousands of restores still leave them below 2^53.
+pub const RESTORE_LEAP: u64 = 1 << 40;
+pub const RESTORE_LEAP_PER_SECOND: u64 = 4_000_000;

@@ -68,8 +68,14 @@ impl Directory {
 
     /// Any folder of this directory, as a disk.
     pub fn folder(&self, path: PathBuf) -> Result<Arc<dyn Disk>> {
-        fs::create_dir_all(&path).and_then(|()| sync(&self.path)).map_err(failed(&path))?;
+        fs::create_dir_all(&path).map_err(failed(&path))?;
+        self.sync()?;
         Ok(Arc::new(RealDisk::new(path.clone(), self.lock.clone()).map_err(failed(&path))?))
+    }
+
+    /// Makes the names of its folders durable.
+    pub fn sync(&self) -> Result<()> {
+        sync(&self.path).map_err(failed(&self.path))
     }
 
     fn lock(path: &Path) -> Result<Self> {

@@ -1,5 +1,7 @@
 //! A log entry, and its form in a file: a header, then records, then framed bodies.
 
+use std::ops::Range;
+
 use bytes::{Buf, BufMut, Bytes};
 use serde::{Deserialize, Serialize};
 
@@ -148,7 +150,8 @@ impl Header {
             bodies_len: fields.get_u32_le(),
             shape: fields.get_u32_le(),
         };
-        let fits = header.first_id.checked_add(header.count.into()).is_some();
+        let fits = header.first_id.checked_add(header.count.into()).is_some()
+            && header.count <= header.bodies_len / Bodies::FRAME as u32;
         (fits && header.id.index < u64::MAX).then_some(header)
     }
 }
@@ -170,6 +173,15 @@ pub(super) fn shape(so_far: u32, id: u64, length: u32) -> u32 {
 /// The length of each body.
 pub(super) fn lengths(pieces: &[Bodies]) -> impl Iterator<Item = u32> {
     pieces.iter().flat_map(|piece| piece.offsets().map(|at| (&piece.framed()[at..]).get_u32_le()))
+}
+
+/// Where each frame is, for as long as their lengths fit.
+pub(super) fn frames(framed: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    let frame_at = |start: usize| {
+        let end = start + Bodies::FRAME + (&framed[start..]).try_get_u32_le().ok()? as usize;
+        (end <= framed.len()).then_some(start..end)
+    };
+    std::iter::successors(frame_at(0), move |frame| frame_at(frame.end))
 }
 
 /// Whether a whole frame's body matches its checksum.

@@ -25,7 +25,7 @@ impl Tally {
 }
 
 #[derive(Default)]
-pub(super) struct LiveSetBuilder(foldhash::HashMap<u64, Page>);
+pub struct LiveSetBuilder(foldhash::HashMap<u64, Page>);
 
 impl LiveSetBuilder {
     pub fn insert(&mut self, id: u64) {
@@ -40,11 +40,16 @@ impl LiveSetBuilder {
 }
 
 #[derive(Default)]
-pub(super) struct LiveSet(Vec<(u64, Page)>);
+pub struct LiveSet(Vec<(u64, Page)>);
 
 impl LiveSet {
     pub fn count(&self) -> u64 {
         self.0.iter().flat_map(|(_, page)| page).map(|word| u64::from(word.count_ones())).sum()
+    }
+
+    pub fn contains(&self, id: u64) -> bool {
+        let page = self.0.binary_search_by_key(&(id / PAGE_IDS), |(number, _)| *number);
+        page.is_ok_and(|page| self.0[page].1[word(id)] & bit(id) != 0)
     }
 
     /// The ids from `first` on, in order.
@@ -63,7 +68,7 @@ impl LiveSet {
         })
     }
 
-    pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
+    pub(super) fn write(&self, out: &mut impl Write) -> io::Result<()> {
         self.0.iter().try_for_each(|(number, page)| {
             let mut bytes = [0; 8 + 8 * WORDS];
             let mut fields = &mut bytes[..];
@@ -72,7 +77,7 @@ impl LiveSet {
         })
     }
 
-    pub fn read(input: &mut impl Read) -> io::Result<Self> {
+    pub(super) fn read(input: &mut impl Read) -> io::Result<Self> {
         let mut bytes = Vec::new();
         input.read_to_end(&mut bytes)?;
         let pages = bytes.chunks_exact(8 + 8 * WORDS).map(|mut fields| {

@@ -9,6 +9,7 @@ use super::checkpoint::Stored;
 use super::files::{Claim, Name};
 use super::index::Index;
 use super::live::Tally;
+use super::state::next_index;
 use super::{LogId, Result, Store};
 
 pub(super) const MANIFEST: &str = "manifest";
@@ -20,6 +21,8 @@ pub(super) struct Manifest {
     pub purged: Option<LogId>,
     /// The log is this segment and all that follow it, listed or not.
     pub first_segment: u64,
+    /// The index of that segment's first entry, which may be purged or yet to come.
+    pub first_entry: u64,
     /// The files that will not change again, in the order of their ids.
     pub finished: Vec<Listed>,
 }
@@ -86,12 +89,14 @@ impl Layout {
 
     fn manifest(&self, salt: u32) -> Manifest {
         let measured = self.log.iter().filter(|segment| segment.live.is_some());
+        let first_entry = self.log.iter().find_map(|segment| segment.index.first_index());
         let list = |it: &Volume| Listed { name: it.name(), size: it.index.size, live: it.live };
         Manifest {
             salt,
             checkpoint: self.checkpoint.as_ref().map(|(stored, _)| stored.clone()),
             purged: self.purged,
             first_segment: self.log[0].name().number(),
+            first_entry: first_entry.unwrap_or(next_index(self.purged)),
             finished: self.sealed.iter().chain(measured).map(list).collect(),
         }
     }

@@ -31,6 +31,7 @@ mod snapshot;
 mod space;
 mod state;
 mod store;
+mod survey;
 mod threaded;
 mod writer;
 
@@ -40,7 +41,9 @@ pub use directory::{Directory, FORMAT};
 pub use disk::{Disk, DiskFile, RealDisk, Space};
 pub use entry::{Entry, LogId, Payload};
 pub use error::{Error, Result};
-pub use snapshot::{Export, Import};
+pub use live::{LiveSet, LiveSetBuilder};
+pub use snapshot::{ChunkCheck, Export, Import};
 pub use space::Usage;
 pub use store::{Options, Store};
+pub use survey::{Found, Survey};
 pub use threaded::Storage;

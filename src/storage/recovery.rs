@@ -90,8 +90,14 @@ fn create(files: &Files, salt: u32) -> Result<Manifest> {
     files.create(Name::Log(1))?;
     files.create(MARK)?;
     files.sync_names()?;
-    let manifest =
-        Manifest { salt, checkpoint: None, purged: None, first_segment: 1, finished: Vec::new() };
+    let manifest = Manifest {
+        salt,
+        checkpoint: None,
+        purged: None,
+        first_segment: 1,
+        first_entry: 0,
+        finished: Vec::new(),
+    };
     files.replace(MANIFEST, &manifest).map(|()| manifest)
 }
 
@@ -130,37 +136,29 @@ fn read_layout(files: &Files, manifest: &Manifest, mark: Mark) -> Result<(Layout
         layout.sealed.push(volume(listed.name, index, listed.live));
     }
 
-    let (last_segment, mut previous, mut unsure_from) = (manifest.last_segment(files)?, None, 0);
+    let last_segment = manifest.last_segment(files)?;
+    let (mut next, mut unsure_from) = (manifest.first_entry, 0);
     for number in manifest.first_segment..=last_segment {
-        let (name, expected) = (Name::Log(number), previous.or(manifest.purged));
+        let name = Name::Log(number);
         let listed = manifest.finished.iter().find(|listed| listed.name == name);
-        let (file, index) =
-            (files.open(name)?, listed.map(|it| read_finished(files, manifest.salt, it)));
-        let index = match index {
-            Some(_) if number == last_segment => {
+        let file = files.open(name)?;
+        let index = match (listed, number == last_segment) {
+            (Some(listed), false) => read_finished(files, manifest.salt, listed)?,
+            (Some(_), true) => {
                 return Err(files.damage(Name::Log(number + 1), 0, "the file is missing").into());
             }
-            Some(index) => index?,
-            None if number < last_segment => {
-                index_file(&file, manifest.salt, file.size()?, u64::MAX)?
-            }
-            None => {
-                let synced = manifest.synced(mark);
-                let index;
-                (index, unsure_from) =
-                    read_last(&file, manifest.salt, next_index(expected), synced)?;
+            (None, false) => index_file(&file, manifest.salt, file.size()?, u64::MAX)?,
+            (None, true) => {
+                let (index, unsure) = read_last(&file, manifest.salt, next, manifest.synced(mark))?;
+                unsure_from = unsure;
                 index
             }
         };
-        if let Some(first) = index.first_index()
-            && expected.is_some()
-            && (first > next_index(expected)
-                || (previous.is_some() && first < next_index(expected)))
-        {
-            let what = format!("it starts at entry {first}, not {}", next_index(expected));
-            return Err(file.damage(0, what).into());
+        // The very first entry may have any index.
+        if let Some(first) = index.first_index().filter(|first| *first != next && next != 0) {
+            return Err(file.damage(0, format!("it starts at entry {first}, not {next}")).into());
         }
-        previous = index.last.or(previous);
+        next = next.max(next_index(index.last));
         layout.log.push(volume(name, index, listed.and_then(|listed| listed.live)));
     }
     Ok((layout, unsure_from))

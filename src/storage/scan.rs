@@ -2,7 +2,7 @@
 
 use bytes::{Buf, Bytes};
 
-use super::entry::{Header, Kind, is_sound, lengths, shape};
+use super::entry::{Header, Kind, frames, is_sound, lengths, shape};
 use super::files::File;
 use super::index::{Index, packed_ids};
 use super::{Batch, Bodies, Damage, Entry, Payload, Result};
@@ -12,11 +12,19 @@ const READ_AHEAD: u64 = 256 << 10;
 pub(super) struct Scanner<'a> {
     file: &'a File,
     salt: u32,
-    /// Where the next entry starts. It stays at an entry that cannot be read.
+    /// Where the next entry starts.
     pub offset: u64,
     end: u64,
     /// The file's bytes from `offset`.
     ahead: Bytes,
+}
+
+/// An entry of which only the header has been checked.
+pub(super) struct Raw {
+    pub offset: u64,
+    pub header: Header,
+    pub records: Bytes,
+    pub framed: Bytes,
 }
 
 /// An entry in which all but the bodies' own bytes has been checked.
@@ -34,6 +42,14 @@ impl<'a> Scanner<'a> {
     }
 
     pub fn next(&mut self) -> Result<Option<Scanned>> {
+        let Some(raw) = self.next_raw()? else { return Ok(None) };
+        raw.check_records(self.file)?;
+        let bodies = raw.bodies(self.file)?;
+        Ok(Some(Scanned { offset: raw.offset, header: raw.header, records: raw.records, bodies }))
+    }
+
+    /// After an error the offset stays where it was.
+    pub fn next_raw(&mut self) -> Result<Option<Raw>> {
         if self.offset >= self.end {
             return Ok(None);
         }
@@ -45,18 +61,8 @@ impl<'a> Scanner<'a> {
         }
         let mut framed = self.ahead.slice(Header::BYTES..header.entry_len() as usize);
         let records = framed.split_to(header.records_len as usize);
-        if crc32fast::hash(&records) != header.records_crc {
-            return Err(damage("this entry's records fail their checksum").into());
-        }
-        let as_written = |bodies: &Bodies| {
-            let seen = lengths(std::slice::from_ref(bodies)).fold(0, |it, len| shape(it, 0, len));
-            (bodies.count(), seen) == (header.count, header.shape)
-        };
-        let bodies = Bodies::from_framed(framed).filter(as_written);
-        let bodies =
-            bodies.ok_or_else(|| damage("the lengths of this entry's events are wrong"))?;
         self.skip(header.entry_len());
-        Ok(Some(Scanned { offset, header, records, bodies }))
+        Ok(Some(Raw { offset, header, records, framed }))
     }
 
     /// Moves to the next sound header after the present offset, and returns it.
@@ -95,20 +101,35 @@ impl<'a> Scanner<'a> {
     }
 }
 
-impl Scanned {
-    /// The position and the damage of each body that fails its checksum.
-    pub fn damaged_bodies(&self, file: &File) -> impl Iterator<Item = (usize, Damage)> {
-        let start = self.offset + Header::BYTES as u64 + self.records.len() as u64;
-        let frames = self.bodies.offsets().zip(lengths(std::slice::from_ref(&self.bodies)));
-        frames.enumerate().filter_map(move |(position, (at, length))| {
-            let frame = &self.bodies.framed()[at..at + Bodies::FRAME + length as usize];
-            let what = "an event fails its checksum";
-            (!is_sound(frame)).then(|| (position, file.damage(start + at as u64, what)))
-        })
+impl Raw {
+    pub fn check_records(&self, file: &File) -> Result<(), Damage> {
+        if crc32fast::hash(&self.records) == self.header.records_crc {
+            return Ok(());
+        }
+        Err(file.damage(self.offset, "this entry's records fail their checksum"))
     }
 
+    pub fn bodies(&self, file: &File) -> Result<Bodies, Damage> {
+        let as_written = |bodies: &Bodies| {
+            let seen = lengths(std::slice::from_ref(bodies)).fold(0, |it, len| shape(it, 0, len));
+            (bodies.count(), seen) == (self.header.count, self.header.shape)
+        };
+        let bodies = Bodies::from_framed(self.framed.clone()).filter(as_written);
+        bodies
+            .ok_or_else(|| file.damage(self.offset, "the lengths of this entry's events are wrong"))
+    }
+}
+
+impl Scanned {
     pub fn check_bodies(&self, file: &File) -> Result<(), Damage> {
-        self.damaged_bodies(file).next().map_or(Ok(()), |(_, damage)| Err(damage))
+        let start = self.offset + Header::BYTES as u64 + self.records.len() as u64;
+        let framed = self.bodies.framed();
+        match frames(framed).find(|frame| !is_sound(&framed[frame.clone()])) {
+            Some(frame) => {
+                Err(file.damage(start + frame.start as u64, "an event fails its checksum"))
+            }
+            None => Ok(()),
+        }
     }
 
     pub fn add_to(&self, index: &mut Index, file: &File) -> Result<(), Damage> {

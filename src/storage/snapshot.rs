@@ -41,12 +41,12 @@ pub struct Export {
 /// A snapshot that is arriving. Dropping it removes what it wrote.
 pub struct Import {
     store: Store,
-    checkpoint: Option<Checkpoint>,
-    state: CheckpointWriter,
+    pub(super) checkpoint: Option<Checkpoint>,
+    pub(super) state: CheckpointWriter,
     live: LiveSetBuilder,
     packs: Vec<Volume>,
     pack: Option<PackWriter>,
-    chunks: u64,
+    check: ChunkCheck,
     bodies: u64,
     last_id: Option<u64>,
     ended: bool,
@@ -82,7 +82,7 @@ impl Store {
             live: LiveSetBuilder::default(),
             packs: Vec::new(),
             pack: None,
-            chunks: 0,
+            check: ChunkCheck::default(),
             bodies: 0,
             last_id: None,
             ended: false,
@@ -95,12 +95,12 @@ impl Store {
     pub fn install(&self, import: Import) -> Result<Checkpoint> {
         let Import { checkpoint: Some(checkpoint), ended: true, state, live, packs, .. } = import
         else {
-            return Err(Error::Refused("the snapshot is cut short".into()));
+            return Err(refuse("is cut short"));
         };
         let (last, stored) = (checkpoint.last, state.finish(checkpoint.clone(), &live.finish())?);
         let mut keeper = self.0.keeper.lock();
         if self.state().layout.checkpointed().is_some_and(|ours| ours.index > last.index) {
-            return Err(Error::Refused("the snapshot is older than the checkpoint".into()));
+            return Err(refuse("is older than the checkpoint"));
         }
         keeper.forget_checkpoint();
         if self.log_id(last.index) == Some(last) {
@@ -171,6 +171,52 @@ impl Iterator for Export {
     }
 }
 
+/// Checks that chunks are sound, in order and all there.
+#[derive(Default)]
+pub struct ChunkCheck {
+    /// How many have passed.
+    chunks: u64,
+    /// What the last one counted.
+    bodies: Option<u64>,
+}
+
+impl ChunkCheck {
+    const FAILED: Self = Self { chunks: 0, bodies: Some(0) };
+
+    pub fn push(&mut self, chunk: &[u8]) -> Result<()> {
+        self.open(chunk).map(drop)
+    }
+
+    /// The number of bodies, if the snapshot has ended.
+    pub fn finish(self) -> Result<u64> {
+        self.bodies.ok_or_else(|| refuse("is cut short"))
+    }
+
+    fn open(&mut self, chunk: &[u8]) -> Result<Chunk> {
+        let (number, chunk): (u64, Chunk) =
+            unseal(chunk).ok_or_else(|| refuse("has a chunk that fails its checksum"))?;
+        let starts = matches!(chunk, Chunk::Start { .. });
+        if number != self.chunks || starts != (number == 0) || self.bodies.is_some() {
+            return Err(refuse("has a chunk out of order"));
+        }
+        match chunk {
+            Chunk::Start { format, .. } if format != FORMAT => {
+                return Err(refuse(&format!(
+                    "has format {format}, and this keylane reads {FORMAT}"
+                )));
+            }
+            Chunk::End { bodies } => self.bodies = Some(bodies),
+            _ => {}
+        }
+        self.chunks += 1;
+        Ok(chunk)
+    }
+}
+
+fn refuse(why: &str) -> Error {
+    Error::Refused(format!("the snapshot {why}"))
+}
+
 impl Import {
     pub fn is_complete(&self) -> bool {
         self.ended
@@ -179,18 +225,9 @@ impl Import {
     /// Takes the next chunk. After an error the import is of no use.
     pub fn push(&mut self, chunk: Bytes) -> Result<()> {
         // Every later chunk is refused unless this one goes well.
-        let number = std::mem::replace(&mut self.chunks, u64::MAX);
-        let refuse = |why: &str| Error::Refused(format!("chunk {number} of the snapshot {why}"));
-        let (sent, chunk): (u64, Chunk) = unseal(&chunk).ok_or_else(|| refuse("is damaged"))?;
-        let starts = matches!(chunk, Chunk::Start { .. });
-        if sent != number || number == u64::MAX || starts != (number == 0) || self.ended {
-            return Err(refuse("is out of order"));
-        }
-        match chunk {
-            Chunk::Start { format: FORMAT, checkpoint } => self.checkpoint = Some(checkpoint),
-            Chunk::Start { format, .. } => {
-                return Err(refuse(&format!("has format {format}: use a keylane that reads it")));
-            }
+        let mut check = std::mem::replace(&mut self.check, ChunkCheck::FAILED);
+        match check.open(&chunk)? {
+            Chunk::Start { checkpoint, .. } => self.checkpoint = Some(checkpoint),
             Chunk::State(bytes) => {
                 self.state.write_all(&bytes).map_err(|cause| self.state.failure(cause))?;
             }
@@ -201,17 +238,22 @@ impl Import {
                     .ok_or_else(|| refuse("has events that do not match their ids"))?;
                 self.add(&Run { ids, bodies })?;
             }
-            Chunk::End { bodies } if bodies == self.bodies => {
-                self.end_pack()?;
-                self.ended = true;
-            }
-            Chunk::End { .. } => return Err(refuse("counts events that did not come")),
+            Chunk::End { bodies } => self.end(bodies)?,
         }
-        self.chunks = number + 1;
+        self.check = check;
         Ok(())
     }
 
-    fn add(&mut self, run: &Run) -> Result<()> {
+    pub(super) fn end(&mut self, bodies: u64) -> Result<()> {
+        if bodies != self.bodies {
+            return Err(refuse(&format!("has {} of its {bodies} events", self.bodies)));
+        }
+        self.end_pack()?;
+        self.ended = true;
+        Ok(())
+    }
+
+    pub(super) fn add(&mut self, run: &Run) -> Result<()> {
         run.ids.iter().for_each(|id| self.live.insert(*id));
         self.bodies += run.ids.len() as u64;
         self.last_id = run.ids.last().copied();

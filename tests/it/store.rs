@@ -234,6 +234,17 @@ fn a_later_entry_shows_damage_even_without_the_mark() {
 }
 
 #[test]
+fn damage_to_a_purged_entry_is_not_taken_for_a_torn_tail() {
+    let disk = SimulatedDisk::new(1, 1 << 30);
+    let store = open(&disk).unwrap();
+    store.append(vec![entry(0, 1, 1..2)]).unwrap();
+    // The second checkpoint records the purge that followed the first.
+    (0..2).for_each(|_| checkpoint(&store, store.last().unwrap(), &[1]).unwrap());
+    disk.flip_bit("log-0000000001", 5, 0);
+    assert!(matches!(open(&disk), Err(Error::Damaged(_))));
+}
+
+#[test]
 fn a_missing_file_is_damage() {
     for lost in ["log-0000000001", "log-0000000002", "log-0000000004", "manifest"] {
         let disk = SimulatedDisk::new(1, 1 << 30);

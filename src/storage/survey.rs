@@ -1,0 +1,291 @@
+//! Reads every byte of a stopped store, changes none, and goes on past damage.
+
+use std::io::{self, Write};
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::bodies::read_blocks;
+use super::entry::{Header, Kind, frames, is_sound};
+use super::files::{File, Files, Name};
+use super::index::{Index, packed_ids};
+use super::manifest::{Listed, Manifest};
+use super::mark::Mark;
+use super::pack::Run;
+use super::recovery::{read_manifest, was_synced};
+use super::scan::{Raw, Scanned, Scanner};
+use super::writer::VOTE;
+use super::{
+    Bodies, Checkpoint, CheckpointReader, Damage, Disk, Entry, Error, Live, LiveSetBuilder, Result,
+    Store,
+};
+
+pub struct Survey {
+    files: Files,
+    manifest: Manifest,
+    synced: u64,
+    /// Damage that loses nothing, and that a server mends when it starts.
+    pub harmless: Vec<Damage>,
+    /// Damage to the vote.
+    pub lost_vote: Option<Damage>,
+}
+
+/// What a survey comes across. Entries and bodies are each in their order.
+pub enum Found {
+    /// An entry of the log. Its bodies are only stand-ins.
+    Entry(Entry),
+    /// Entries that the last damage took.
+    Lost(Range<u64>),
+    /// Sound bodies, each with its id and in its frame.
+    Bodies(Vec<(u64, Bytes)>),
+    /// With the lowest id that it may have taken.
+    Damage(Damage, u64),
+}
+
+impl Survey {
+    /// `None` if the store has never held anything.
+    pub fn open(disk: Arc<dyn Disk>) -> Result<Option<Self>> {
+        let (files, mut harmless) = (Files::new(disk), Vec::new());
+        let Some(manifest) = read_manifest(&files, &mut harmless)? else { return Ok(None) };
+        let synced = manifest.synced(Mark::read(&files, &mut harmless)?);
+        let lost_vote = damage_of(files.read_replaced::<Bytes>(VOTE, &mut harmless))?.err();
+        for listed in manifest.finished.iter().filter(|listed| listed.live.is_some()) {
+            if Index::load(&files, listed.name).is_none() {
+                harmless.push(files.damage(listed.name.index(), 0, "it is missing or unsound"));
+            }
+        }
+        Ok(Some(Self { files, manifest, synced, harmless, lost_vote }))
+    }
+
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        self.manifest.checkpoint.as_ref().map(|stored| &stored.checkpoint)
+    }
+
+    /// The state in the checkpoint, once the whole file has been found sound.
+    pub fn read_checkpoint(&self) -> Result<Result<Option<CheckpointReader>, Damage>> {
+        let Some(stored) = &self.manifest.checkpoint else { return Ok(Ok(None)) };
+        let read = || {
+            let mut state = stored.state(self.files.open(stored.name)?);
+            while state.next_chunk()?.is_some() {}
+            Ok(Some(stored.state(self.files.open(stored.name)?)))
+        };
+        damage_of(read())
+    }
+
+    /// Damage to the checkpoint's list of live ids, which its state can give again.
+    pub fn check_live_ids(&self) -> Result<Option<Damage>> {
+        let Some(stored) = &self.manifest.checkpoint else { return Ok(None) };
+        Ok(damage_of(self.files.open(stored.name).and_then(|file| stored.live_set(file)))?.err())
+    }
+
+    /// Goes through every segment and pack.
+    pub fn walk(&self, visit: &mut dyn FnMut(Found) -> Result<()>) -> Result<()> {
+        let manifest = &self.manifest;
+        let last_segment = manifest.last_segment(&self.files)?;
+        let sealed =
+            manifest.finished.iter().map(|it| it.name).filter(|it| !manifest.is_in_log(*it));
+        let mut walk = Walk {
+            survey: self,
+            visit,
+            next_entry: manifest.first_entry,
+            next_id: 0,
+            explained: false,
+            bodies: Vec::new(),
+        };
+        for name in sealed.chain((manifest.first_segment..=last_segment).map(Name::Log)) {
+            let listed = manifest.finished.iter().find(|listed| listed.name == name);
+            match damage_of(self.files.open(name))? {
+                Ok(file) => walk.file(&file, name, listed, name == Name::Log(last_segment))?,
+                Err(damage) => walk.damage(damage, None)?,
+            }
+        }
+        let end = || self.files.damage(Name::Log(last_segment), 0, "the log ends too soon");
+        walk.reach(self.synced, end)
+    }
+
+    /// Fills an empty store with a checkpoint, and with the bodies from here that it names.
+    pub fn salvage(
+        &self,
+        into: &Store,
+        checkpoint: Checkpoint,
+        write: impl FnOnce(&mut dyn Write, Live<'_>) -> io::Result<()>,
+    ) -> Result<()> {
+        let (mut import, mut live) = (into.import()?, LiveSetBuilder::default());
+        write(&mut import.state, &mut |id, _| live.insert(id))
+            .map_err(|it| import.state.failure(it))?;
+        let live = live.finish();
+        self.walk(&mut |found| {
+            let Found::Bodies(mut bodies) = found else { return Ok(()) };
+            bodies.retain(|(id, _)| live.contains(*id));
+            let (ids, frames): (Vec<_>, Vec<_>) = bodies.into_iter().unzip();
+            let bodies = Bodies::from_framed(frames.concat().into()).expect("whole frames");
+            if ids.is_empty() { Ok(()) } else { import.add(&Run { ids, bodies }) }
+        })?;
+        import.checkpoint = Some(checkpoint);
+        import.end(live.count())?;
+        into.install(import).map(drop)
+    }
+}
+
+/// Tells damage from the errors that end a survey.
+fn damage_of<T>(result: Result<T>) -> Result<Result<T, Damage>> {
+    match result {
+        Err(Error::Damaged(damage)) => Ok(Err(damage)),
+        other => other.map(Ok),
+    }
+}
+
+struct Walk<'a> {
+    survey: &'a Survey,
+    visit: &'a mut dyn FnMut(Found) -> Result<()>,
+    next_entry: u64,
+    next_id: u64,
+    /// Whether damage was found since the last entry.
+    explained: bool,
+    /// Of the present file.
+    bodies: Vec<(u64, Bytes)>,
+}
+
+impl Walk<'_> {
+    fn file(&mut self, file: &File, name: Name, listed: Option<&Listed>, last: bool) -> Result<()> {
+        let (salt, in_log) = (self.survey.manifest.salt, self.survey.manifest.is_in_log(name));
+        let (size, mut whole) = (file.size()?, true);
+        let mut scanner = Scanner::new(file, salt, 0, listed.map_or(size, |it| it.size.min(size)));
+        loop {
+            let offset = scanner.offset;
+            let read = damage_of(scanner.next_raw())?;
+            let sound =
+                read.as_ref().is_ok_and(|raw| raw.as_ref().is_none_or(|it| is_whole(it, file)));
+            if !sound && last && self.is_torn(file, offset)? {
+                break;
+            }
+            whole &= sound;
+            match read {
+                Ok(Some(raw)) => self.entry(file, raw, in_log)?,
+                Ok(None) => break,
+                Err(damage) => {
+                    self.damage(damage, None)?;
+                    if !matches!(scanner.next_header(), Ok(Some(_))) {
+                        break;
+                    }
+                }
+            }
+        }
+        if let Some(listed) = listed.filter(|listed| size < listed.size) {
+            self.damage(
+                file.damage(size, format!("the file should have {} bytes", listed.size)),
+                None,
+            )?;
+        }
+        if !whole
+            && listed.is_some()
+            && let Some(index) = Index::load(&self.survey.files, name)
+        {
+            self.read_by_index(file, &index);
+        }
+        let bodies = std::mem::take(&mut self.bodies);
+        (self.visit)(Found::Bodies(bodies))
+    }
+
+    fn is_torn(&self, file: &File, offset: u64) -> Result<bool> {
+        let (salt, next) = (self.survey.manifest.salt, self.next_entry);
+        Ok(next >= self.survey.synced && !was_synced(file, salt, offset, next)?)
+    }
+
+    fn entry(&mut self, file: &File, raw: Raw, in_log: bool) -> Result<()> {
+        let (header, records) = (raw.header, raw.check_records(file));
+        if in_log {
+            self.reach(header.id.index, || {
+                file.damage(raw.offset, "entries are missing before this")
+            })?;
+            self.explained = false;
+            self.next_entry = header.id.index + 1;
+        }
+        let ids = match header.kind {
+            Kind::Packed => records.as_ref().ok().and_then(|()| packed_ids(&header, &raw.records)),
+            _ => Some((header.first_id..header.first_id + u64::from(header.count)).collect()),
+        };
+        let found = match records {
+            Err(damage) => {
+                self.damage(damage, None)?;
+                Found::Lost(header.id.index..header.id.index + 1)
+            }
+            Ok(()) => {
+                let empty = vec![0; header.count as usize * Bodies::FRAME];
+                let bodies = Bodies::from_framed(empty.into()).expect("zeros are empty frames");
+                let (offset, records) = (raw.offset, raw.records.clone());
+                Found::Entry(Scanned { offset, header, records, bodies }.into_entry())
+            }
+        };
+        if in_log {
+            (self.visit)(found)?;
+        }
+        self.keep_bodies(file, &raw, &ids.unwrap_or_default())
+    }
+
+    fn keep_bodies(&mut self, file: &File, raw: &Raw, ids: &[u64]) -> Result<()> {
+        let start = raw.offset + (Header::BYTES + raw.records.len()) as u64;
+        let lengths_hold = raw.bodies(file).is_ok();
+        let mut frames = frames(&raw.framed);
+        let mut offset = start;
+        for id in ids {
+            let frame = frames.next().map(|frame| raw.framed.slice(frame));
+            let length = frame.as_ref().map_or(0, Bytes::len);
+            // Where a length is wrong, an empty frame is more likely a hole than an event.
+            match frame.filter(|frame| is_sound(frame) && (lengths_hold || length > Bodies::FRAME))
+            {
+                Some(frame) => self.bodies.push((*id, frame)),
+                None if lengths_hold => {
+                    self.damage(
+                        file.damage(offset, format!("event {id} fails its checksum")),
+                        Some(*id),
+                    )?;
+                }
+                None => {
+                    self.damage(
+                        file.damage(offset, "the events from here on cannot be told apart"),
+                        Some(*id),
+                    )?;
+                    break;
+                }
+            }
+            offset += length as u64;
+        }
+        self.next_id = ids.last().map_or(self.next_id, |last| last.saturating_add(1));
+        Ok(())
+    }
+
+    /// A saved index finds the bodies behind a damaged header or length.
+    fn read_by_index(&mut self, file: &File, index: &Index) {
+        read_blocks(file, self.survey.manifest.salt, &index.blocks, |_, read| {
+            let Ok(read) = read else { return };
+            let sound = read.frames.iter().filter_map(|it| Some((it.id, read.frame(it.id)?.ok()?)));
+            self.bodies.extend(sound.map(|(id, frame)| (id, Bytes::copy_from_slice(frame))));
+        });
+        self.bodies.sort_by_key(|(id, _)| *id);
+        self.bodies.dedup_by_key(|(id, _)| *id);
+    }
+
+    /// Reports the entries before `index` that have not been seen.
+    fn reach(&mut self, index: u64, missing: impl FnOnce() -> Damage) -> Result<()> {
+        if self.next_entry >= index {
+            return Ok(());
+        }
+        if !self.explained {
+            self.damage(missing(), None)?;
+        }
+        (self.visit)(Found::Lost(self.next_entry..index))
+    }
+
+    fn damage(&mut self, damage: Damage, id: Option<u64>) -> Result<()> {
+        self.explained = true;
+        (self.visit)(Found::Damage(damage, id.unwrap_or(self.next_id)))
+    }
+}
+
+fn is_whole(raw: &Raw, file: &File) -> bool {
+    raw.check_records(file).is_ok()
+        && raw.bodies(file).is_ok()
+        && frames(&raw.framed).all(|frame| is_sound(&raw.framed[frame]))
+}
