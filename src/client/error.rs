@@ -5,7 +5,10 @@ use std::{error::Error as _, fmt, sync::Arc, time::Duration};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
-use crate::proto::ErrorCode;
+use crate::proto::{self as pb, ErrorCode};
+
+/// Any error, as serializers and interceptors return them.
+pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The cause of an [`Error`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -88,12 +91,8 @@ impl Error {
 
     /// Whether the same call may succeed later. See [`fate_unknown`](Self::fate_unknown) first.
     pub fn is_retryable(&self) -> bool {
-        use ErrorKind::*;
-        self.0.retry_after.is_some()
-            || matches!(
-                self.kind(),
-                QueueFull | KeyFull | ServerFull | Unavailable | Evicted | TimedOut
-            )
+        let overloaded = self.kind() == ErrorKind::ServerFull && !self.is_from_server();
+        self.0.retry_after.is_some() || self.is_outage() || overloaded
     }
 
     /// Whether the event or change may have been stored all the same. If false, it was not.
@@ -114,6 +113,17 @@ impl Error {
     pub(super) fn with_unknown_fate(mut self) -> Self {
         Arc::make_mut(&mut self.0).fate_unknown = true;
         self
+    }
+
+    /// Why one event of a push was refused.
+    pub(super) fn from_refusal(refusal: pb::Error) -> Self {
+        Self(Arc::new(Details {
+            kind: kind_of(refusal.code()),
+            message: refusal.message,
+            retry_after: refusal.retry_after.map(super::from_wire),
+            fate_unknown: false,
+            from_server: true,
+        }))
     }
 
     /// The error that a call to `address` ended with.

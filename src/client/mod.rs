@@ -5,24 +5,65 @@
 pub mod admin;
 mod backoff;
 mod connection;
+mod duplex;
 mod error;
+mod event;
 mod history;
 mod pages;
+mod producer;
 mod tls;
+mod trace;
+mod worker;
 
-pub use admin::Admin;
-pub use connection::{Client, ClientBuilder};
-pub use error::{Error, ErrorKind};
-pub use tls::Tls;
+use std::{
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
-use std::time::Duration;
+pub use bytes::Bytes;
 
-/// A duration for the wire. One that is too long stays too long, so that the server refuses it.
+pub use self::{
+    admin::Admin,
+    connection::{Client, ClientBuilder},
+    error::{BoxError, Error, ErrorKind},
+    event::Event,
+    producer::{
+        Acks, Confirmation, Confirmations, Interceptor, Json, Producer, ProducerBuilder, Protobuf,
+        Raw, Receipt, Serializer, Text,
+    },
+    tls::Tls,
+    worker::{Delivery, Failure, Listener, Stop, Worker},
+};
+use crate::limits::{LONGEST_DURATION, REASON_BYTES};
+
+/// A duration for the wire. One that is too long stays too long, so that it is refused.
 fn to_wire(duration: Duration) -> prost_types::Duration {
-    duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
+    let duration = duration.min(2 * LONGEST_DURATION);
+    prost_types::Duration {
+        seconds: duration.as_secs() as i64,
+        nanos: duration.subsec_nanos() as i32,
+    }
 }
 
 /// A duration from the wire, made safe to add to an instant.
 fn from_wire(duration: prost_types::Duration) -> Duration {
-    Duration::try_from(duration).unwrap_or_default().min(crate::limits::LONGEST_DURATION)
+    Duration::try_from(duration).unwrap_or_default().min(2 * LONGEST_DURATION)
+}
+
+fn cut_reason(mut reason: String) -> String {
+    reason.truncate(reason.floor_char_boundary(REASON_BYTES));
+    reason
+}
+
+/// No user's code runs under the client's locks, and destructors need them even after a panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// With no deadline, sleeps for ever.
+async fn sleep_until(deadline: Option<tokio::time::Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline).await,
+        None => std::future::pending().await,
+    }
 }

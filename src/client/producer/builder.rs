@@ -1,0 +1,164 @@
+//! A producer's options.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    Front, Interceptor, Producer, Raw, Serializer, accumulator::Accumulator, interceptor::Observer,
+    line::Line, outbox::Outbox, sender,
+};
+use crate::{
+    Client,
+    limits::{BATCH_EVENTS, LONGEST_DURATION, MIB, REQUEST_BYTES},
+    proto as pb,
+};
+
+/// How durable an event must be before it is confirmed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Acks {
+    /// Confirmed on receipt, with no id. Neither a crash nor a later refusal is reported.
+    None,
+    /// Synced at least on the leader. The receipt may carry no id.
+    Leader,
+    /// Synced on a majority: on a single server, on that server.
+    #[default]
+    Quorum,
+    /// Synced on a majority and on every replica that is in sync.
+    All,
+}
+
+impl Acks {
+    pub(super) fn to_wire(self) -> pb::Acks {
+        match self {
+            Self::None => pb::Acks::None,
+            Self::Leader => pb::Acks::Leader,
+            Self::Quorum => pb::Acks::Quorum,
+            Self::All => pb::Acks::All,
+        }
+    }
+}
+
+pub(super) struct Options {
+    pub queue: String,
+    pub acks: Acks,
+    pub linger: Duration,
+    pub batch_events: usize,
+    pub batch_bytes: usize,
+    pub buffer_bytes: usize,
+    pub delivery_timeout: Duration,
+    pub retry_refused: bool,
+    pub stop_on_failure: bool,
+}
+
+/// Options for a [`Producer`]. A value beyond its limit is taken as that limit.
+#[must_use]
+pub struct ProducerBuilder<T = bytes::Bytes> {
+    client: Client,
+    options: Options,
+    interceptors: Vec<Box<dyn Interceptor<T>>>,
+    serializer: Box<dyn Serializer<T>>,
+}
+
+impl Client {
+    /// A producer of bytes for this queue. The first event creates the queue, if the server allows.
+    pub fn producer(&self, queue: impl Into<String>) -> ProducerBuilder {
+        self.producer_with(queue, Raw)
+    }
+
+    /// A producer of whatever `serializer` takes, such as [`Json`](crate::Json).
+    pub fn producer_with<T>(
+        &self,
+        queue: impl Into<String>,
+        serializer: impl Serializer<T>,
+    ) -> ProducerBuilder<T> {
+        let options = Options {
+            queue: queue.into(),
+            acks: Acks::default(),
+            linger: Duration::ZERO,
+            batch_events: 2000,
+            batch_bytes: MIB,
+            buffer_bytes: 32 * MIB,
+            delivery_timeout: Duration::from_secs(120),
+            retry_refused: true,
+            stop_on_failure: false,
+        };
+        let serializer = Box::new(serializer);
+        ProducerBuilder { client: self.clone(), options, interceptors: Vec::new(), serializer }
+    }
+}
+
+impl<T: 'static> ProducerBuilder<T> {
+    /// How durable an event must be before it is confirmed. [`Acks::Quorum`] by default.
+    pub fn acks(mut self, acks: Acks) -> Self {
+        self.options.acks = acks;
+        self
+    }
+
+    /// How long a batch that is not full waits for more events. By default not at all: batches
+    /// still fill under load, while earlier ones are in flight.
+    pub fn linger(mut self, linger: Duration) -> Self {
+        self.options.linger = linger.min(LONGEST_DURATION);
+        self
+    }
+
+    /// A batch is full at this many events: 2,000 by default, and at most 100,000.
+    pub fn batch_events(mut self, events: usize) -> Self {
+        self.options.batch_events = events.clamp(1, BATCH_EVENTS);
+        self
+    }
+
+    /// A batch is full once it has this size: 1 MiB by default, and at most 8 MiB.
+    pub fn batch_bytes(mut self, bytes: usize) -> Self {
+        self.options.batch_bytes = bytes.clamp(1, REQUEST_BYTES / 2);
+        self
+    }
+
+    /// The most that unconfirmed events may take up before `send` waits: 32 MiB by default. Half
+    /// is set aside for keys that the server refuses, so that they do not hold up the others.
+    pub fn buffer_bytes(mut self, bytes: usize) -> Self {
+        self.options.buffer_bytes = bytes.max(2);
+        self
+    }
+
+    /// How long after `send` an event is given up. Two minutes by default; `Duration::MAX` is never.
+    pub fn delivery_timeout(mut self, timeout: Duration) -> Self {
+        self.options.delivery_timeout = timeout.min(LONGEST_DURATION);
+        self
+    }
+
+    /// Whether to try again when a queue or key is full, or a key is banned for a time, as by
+    /// default. If not, such events fail at once. Outages are waited out either way.
+    pub fn retry_refused(mut self, retry: bool) -> Self {
+        self.options.retry_refused = retry;
+        self
+    }
+
+    /// Whether the first event that fails closes the producer. Batches in flight still get their
+    /// results; all other events fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed).
+    pub fn stop_on_failure(mut self, stop: bool) -> Self {
+        self.options.stop_on_failure = stop;
+        self
+    }
+
+    /// Adds an interceptor.
+    pub fn interceptor(mut self, interceptor: impl Interceptor<T>) -> Self {
+        self.interceptors.push(Box::new(interceptor));
+        self
+    }
+
+    /// Starts the producer. It connects when there is something to send.
+    ///
+    /// # Panics
+    ///
+    /// Outside a Tokio runtime.
+    pub fn build(mut self) -> Producer<T> {
+        self.interceptors.iter_mut().for_each(|each| each.configure(&self.options.queue));
+        let interceptors = Arc::new(self.interceptors);
+        let observer =
+            (!interceptors.is_empty()).then(|| interceptors.clone() as Arc<dyn Observer>);
+        let accumulator = Arc::new(Accumulator::new(self.options));
+        let outbox = Outbox::new(accumulator.clone(), observer);
+        tokio::spawn(sender::run(accumulator.clone(), outbox, Line::new(self.client)));
+        Producer(Arc::new(Front { interceptors, serializer: self.serializer, accumulator }))
+    }
+}

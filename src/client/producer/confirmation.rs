@@ -1,0 +1,148 @@
+//! The results of sent events. The events of a batch share one `Ticket`, so none needs a channel.
+
+use std::{
+    collections::HashMap,
+    ops::Range,
+    pin::Pin,
+    sync::{Arc, Mutex, OnceLock},
+    task::{Context, Poll, ready},
+};
+
+use tokio::sync::{Notify, futures::OwnedNotified};
+
+use crate::{Error, client::lock};
+
+/// An event has been stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// Rises within a key, with gaps. 0 if the producer's [`Acks`](crate::Acks) do not wait for it.
+    pub id: u64,
+    /// Its `dedup_id` or position had been stored before, so it was not stored again.
+    pub duplicate: bool,
+}
+
+impl Receipt {
+    pub(super) fn nth(first_id: u64, position: usize) -> Self {
+        let id = if first_id == 0 { 0 } else { first_id.saturating_add(position as u64) };
+        Self { id, duplicate: false }
+    }
+}
+
+/// The results of events that were queued together.
+#[derive(Default)]
+pub(super) struct Ticket {
+    /// How many events the producer had queued before these.
+    pub first_ordinal: u64,
+    /// Set if all were stored at once, as they nearly always are.
+    first_id: OnceLock<u64>,
+    singly: Mutex<HashMap<usize, Result<Receipt, Error>>>,
+    changed: Arc<Notify>,
+}
+
+impl Ticket {
+    pub fn new(first_ordinal: u64) -> Arc<Self> {
+        Arc::new(Self { first_ordinal, ..Self::default() })
+    }
+
+    pub fn set_all(&self, first_id: u64) {
+        let _ = self.first_id.set(first_id);
+        self.changed.notify_waiters();
+    }
+
+    pub fn set(&self, position: usize, result: Result<Receipt, Error>) {
+        lock(&self.singly).insert(position, result);
+        self.changed.notify_waiters();
+    }
+
+    fn get(&self, position: usize) -> Option<Result<Receipt, Error>> {
+        match self.first_id.get() {
+            Some(&first_id) => Some(Ok(Receipt::nth(first_id, position))),
+            None => lock(&self.singly).get(&position).cloned(),
+        }
+    }
+
+    fn poll(
+        &self,
+        position: usize,
+        waiter: &mut Waiter,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Receipt, Error>> {
+        loop {
+            if let Some(result) = self.get(position) {
+                *waiter = None;
+                return Poll::Ready(result);
+            }
+            // A waiter hears of every change since it was made, so look once more after making it.
+            match waiter {
+                None => *waiter = Some(Box::pin(self.changed.clone().notified_owned())),
+                Some(changed) => {
+                    ready!(changed.as_mut().poll(cx));
+                    *waiter = None;
+                }
+            }
+        }
+    }
+}
+
+type Waiter = Option<Pin<Box<OwnedNotified>>>;
+
+/// The future of one event's result. Dropping it does not stop the event.
+pub struct Confirmation {
+    ticket: Arc<Ticket>,
+    position: usize,
+    waiter: Waiter,
+}
+
+impl Confirmation {
+    pub(super) fn new(ticket: Arc<Ticket>, position: usize) -> Self {
+        Self { ticket, position, waiter: None }
+    }
+
+    /// Whether awaiting this would return at once.
+    pub fn is_ready(&self) -> bool {
+        self.ticket.get(self.position).is_some()
+    }
+}
+
+impl Future for Confirmation {
+    type Output = Result<Receipt, Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { ticket, position, waiter } = self.get_mut();
+        ticket.poll(*position, waiter, cx)
+    }
+}
+
+/// The future of a batch's results, one for each event, in order. Dropping it stops none.
+#[derive(Default)]
+pub struct Confirmations {
+    spans: Vec<(Arc<Ticket>, Range<usize>)>,
+    results: Vec<Result<Receipt, Error>>,
+    waiter: Waiter,
+}
+
+impl Confirmations {
+    pub(super) fn push(&mut self, ticket: &Arc<Ticket>, position: usize) {
+        match self.spans.last_mut() {
+            Some((last, span)) if Arc::ptr_eq(last, ticket) => span.end += 1,
+            _ => self.spans.push((ticket.clone(), position..position + 1)),
+        }
+    }
+}
+
+impl Future for Confirmations {
+    type Output = Vec<Result<Receipt, Error>>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Self { spans, results, waiter } = self.get_mut();
+        for (ticket, span) in spans {
+            results.reserve(span.len());
+            while span.start < span.end {
+                results.push(ready!(ticket.poll(span.start, waiter, cx)));
+                span.start += 1;
+            }
+        }
+        Poll::Ready(std::mem::take(results))
+    }
+}

@@ -1,0 +1,306 @@
+//! What is sent next, under which number, and what each answer means. It does no I/O.
+//!
+//! A batch that has a number never changes: it is sent again as it was until it is answered, or is
+//! given up together with the producer's id.
+
+use std::{collections::VecDeque, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::{
+    Acks, Receipt,
+    accumulator::Accumulator,
+    batch::{Batch, Lane, Part},
+    holds::Holds,
+    interceptor::Observer,
+    line::Push,
+    results::Results,
+};
+use crate::{Error, ErrorKind, limits::UNSEEN_BATCHES, proto as pb};
+
+/// With this many batches in flight, one that is not full goes on filling.
+const BUSY_BATCHES: usize = 4;
+/// But it is sealed this long after its linger, so that its events have about the same deadline.
+pub(super) const LONGEST_FILL: Duration = Duration::from_millis(100);
+/// The wait after a refusal that names none.
+const RETRY_WAIT: Duration = Duration::from_millis(50);
+
+pub(super) struct Outbox {
+    accumulator: Arc<Accumulator>,
+    ready: VecDeque<Batch>,
+    flights: VecDeque<Flight>,
+    /// How many of `flights` have been written to the present stream.
+    written: usize,
+    /// Serials count the batches that were ever numbered. This many are answered or given up.
+    answered: u64,
+    producer_id: Bytes,
+    /// The serial after which `producer_id` came into use.
+    id_since: u64,
+    /// Why nothing moves, for those that time out.
+    obstacle: Option<Error>,
+    /// Set while the queue is full: one batch at a time is tried, and none before this.
+    full_until: Option<Instant>,
+    holds: Holds,
+    results: Results,
+}
+
+struct Flight {
+    batch: Batch,
+    number: pb::BatchNumber,
+    /// It was written to a stream that broke, so it may have been stored.
+    in_doubt: bool,
+}
+
+impl Outbox {
+    pub fn new(accumulator: Arc<Accumulator>, observer: Option<Arc<dyn Observer>>) -> Self {
+        Self {
+            ready: VecDeque::new(),
+            flights: VecDeque::new(),
+            written: 0,
+            answered: 0,
+            producer_id: new_id(),
+            id_since: 0,
+            obstacle: None,
+            full_until: None,
+            holds: Holds::new(accumulator.clone()),
+            results: Results::new(accumulator.clone(), observer),
+            accumulator,
+        }
+    }
+
+    /// The next request for a stream that allows `credit` unanswered ones.
+    pub fn next(&mut self, credit: usize, now: Instant) -> Option<Push> {
+        if self.written >= credit.min(UNSEEN_BATCHES as usize) {
+            return None;
+        }
+        if self.written == self.flights.len() {
+            let batch = self.next_batch(now)?;
+            let number = pb::BatchNumber {
+                producer_id: self.producer_id.clone(),
+                sequence: self.sent() + 1 - self.id_since,
+                seen: self.answered - self.id_since,
+            };
+            self.flights.push_back(Flight { batch, number, in_doubt: false });
+        }
+        let Flight { batch, number, .. } = &self.flights[self.written];
+        self.written += 1;
+        let head = pb::PushStreamRequest {
+            queue: self.accumulator.options.queue.clone(),
+            events: Vec::new(),
+            acks: self.accumulator.options.acks.to_wire().into(),
+            batch: Some(number.clone()),
+        };
+        Some(Push { head, events: batch.encoded.clone() })
+    }
+
+    fn sent(&self) -> u64 {
+        self.answered + self.flights.len() as u64
+    }
+
+    fn next_batch(&mut self, now: Instant) -> Option<Batch> {
+        if self.full_until.is_some_and(|until| until > now || !self.flights.is_empty()) {
+            return None;
+        }
+        let retries = self.holds.due(now, self.answered, self.sent() + 1);
+        if !retries.is_empty() {
+            return Batch::from_parts(retries);
+        }
+        if self.ready.is_empty() && self.flights.len() < BUSY_BATCHES {
+            self.accumulator.take(&mut self.ready, self.accumulator.options.linger);
+        }
+        while let Some(batch) = self.ready.pop_front() {
+            if let Some(batch) = self.sift(batch) {
+                return Some(batch);
+            }
+        }
+        None
+    }
+
+    /// Takes out of an unnumbered batch the events that would overtake a refused or failed one.
+    fn sift(&mut self, batch: Batch) -> Option<Batch> {
+        if self.holds.is_empty() && !self.results.has_failures() {
+            return Some(batch);
+        }
+        let keep = |part: Part| {
+            let lane = Lane::of(&part.event);
+            let Some(error) = self.results.verdict(&lane, &part) else {
+                return self.holds.divert(&lane, part);
+            };
+            self.results.settle(part, Err(error));
+            None
+        };
+        Batch::from_parts(batch.into_parts().into_iter().filter_map(keep).collect())
+    }
+
+    /// An error means that the stream can no longer be trusted.
+    pub fn answer(&mut self, answer: pb::PushStreamResponse, now: Instant) -> Result<(), Error> {
+        let expected = |flight: &mut Flight| flight.number.sequence == answer.sequence;
+        let Some(Flight { batch, .. }) = self.flights.pop_front_if(expected) else {
+            let message = format!("the server answered batch {} out of turn", answer.sequence);
+            return Err(Error::new(ErrorKind::Unavailable, message));
+        };
+        self.written = self.written.saturating_sub(1);
+        self.answered += 1;
+        self.obstacle = None;
+        self.full_until.take_if(|until| *until <= now);
+        if answer.exceptions.is_empty() {
+            self.results.stored(batch, answer.first_id);
+            return Ok(());
+        }
+        let mut exceptions = answer.exceptions.into_iter().peekable();
+        for (position, part) in batch.into_parts().into_iter().enumerate() {
+            let exception = exceptions.next_if(|next| next.position as usize == position);
+            match exception.and_then(|exception| exception.result) {
+                None => self.results.settle(part, Ok(Receipt::nth(answer.first_id, position))),
+                Some(pb::PushResult { id, duplicate, error: None }) => {
+                    self.results.settle(part, Ok(Receipt { id, duplicate }));
+                }
+                Some(pb::PushResult { error: Some(error), .. }) => {
+                    self.refused(part, Error::from_refusal(error), now);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn refused(&mut self, part: Part, error: Error, now: Instant) {
+        if let Some(error) = self.results.verdict(&Lane::of(&part.event), &part) {
+            return self.results.settle(part, Err(error));
+        }
+        let retry_at = now + error.retry_after().unwrap_or(RETRY_WAIT);
+        let retry = self.accumulator.options.retry_refused && error.is_retryable();
+        // A ban that outlasts the event's time is reported now, though it may be lifted early.
+        let in_time = retry_at < part.deadline;
+        if (retry && in_time) || error.kind() == ErrorKind::BehindRefused {
+            if error.kind() == ErrorKind::QueueFull {
+                (self.full_until, self.obstacle) = (Some(retry_at), Some(error.clone()));
+            }
+            self.holds.refused(part, error, retry_at, self.sent());
+        } else {
+            self.results.fail(part, &error);
+        }
+    }
+
+    /// The stream has ended with this error, or could not be opened.
+    pub fn broke(&mut self, error: &Error) {
+        let options = &self.accumulator.options;
+        let (retry_refused, acks) = (options.retry_refused, options.acks);
+        self.stream_ended(error.is_outage() || !error.is_from_server());
+        self.obstacle = Some(error.clone());
+        if error.kind() == ErrorKind::OutOfSequence {
+            // With lesser acks the server may have lost what it confirmed, and so all that followed.
+            if matches!(acks, Acks::None | Acks::Leader) {
+                self.flights.iter_mut().for_each(|flight| flight.in_doubt = false);
+            }
+            self.start_over(error);
+        } else if !(error.is_outage() || (retry_refused && error.is_retryable())) {
+            self.fail_all(error);
+        }
+    }
+
+    fn stream_ended(&mut self, in_doubt: bool) {
+        let written = self.flights.iter_mut().take(std::mem::take(&mut self.written));
+        written.for_each(|flight| flight.in_doubt |= in_doubt);
+    }
+
+    /// Goes on under a new id. Batches in doubt fail, since the server could no longer tell a resend.
+    fn start_over(&mut self, error: &Error) {
+        self.answered = self.sent();
+        (self.producer_id, self.id_since) = (new_id(), self.answered);
+        let unknown = error.clone().with_unknown_fate();
+        let mut unsent = VecDeque::new();
+        for Flight { batch, in_doubt, .. } in std::mem::take(&mut self.flights) {
+            if in_doubt {
+                self.results.fail_batch(batch, &unknown);
+            } else {
+                // Sifted now, before a held lane can be tried again without its events in here.
+                unsent.extend(self.sift(batch));
+            }
+        }
+        unsent.append(&mut self.ready);
+        self.ready = unsent;
+    }
+
+    fn fail_all(&mut self, error: &Error) {
+        // Taken first: whatever is sent by one who has seen the failure gets a try of its own.
+        self.accumulator.take(&mut self.ready, Duration::ZERO);
+        self.start_over(error);
+        for (part, _) in self.holds.take_if(|_, _| true) {
+            self.results.fail(part, error);
+        }
+        while let Some(batch) = self.ready.pop_front() {
+            self.results.fail_batch(batch, error);
+        }
+    }
+
+    /// Gives up what is out of time or behind a failure. True if the stream must be given up too.
+    pub fn sweep(&mut self, now: Instant) -> bool {
+        self.accumulator.take(&mut self.ready, self.accumulator.options.linger + LONGEST_FILL);
+        let overdue = self.flights.iter().any(|flight| flight.batch.deadline <= now);
+        if overdue {
+            self.stream_ended(true);
+            self.start_over(&self.timed_out(self.obstacle.as_ref()));
+        }
+        for (part, refusal) in self.holds.take_if(|_, first| first.deadline <= now) {
+            let error = self.results.verdict(&Lane::of(&part.event), &part);
+            self.results.fail(part, &error.unwrap_or(refusal));
+        }
+        let stopped = self.results.is_stopped();
+        while let Some(batch) = self.ready.pop_front_if(|batch| stopped || batch.deadline <= now) {
+            if stopped {
+                self.sift(batch);
+            } else {
+                self.results.fail_batch(batch, &self.timed_out(self.obstacle.as_ref()));
+            }
+        }
+        if self.results.has_failures() {
+            let behind =
+                self.holds.take_if(|lane, first| self.results.verdict(lane, first).is_some());
+            for (part, refusal) in behind {
+                let error = self.results.verdict(&Lane::of(&part.event), &part);
+                self.results.fail(part, &error.unwrap_or(refusal));
+            }
+            self.results.tidy(self.accumulator.outlook().settled_below);
+        }
+        self.holds.tidy(self.answered);
+        overdue
+    }
+
+    /// A refusal keeps its kind: it says more than that time ran out.
+    fn timed_out(&self, obstacle: Option<&Error>) -> Error {
+        let timeout = self.accumulator.options.delivery_timeout;
+        let message = format!("not confirmed within {timeout:?}");
+        match obstacle {
+            Some(refusal) if !refusal.is_outage() => refusal.clone(),
+            Some(outage) => Error::new(ErrorKind::TimedOut, format!("{message}: {outage}")),
+            None => Error::new(ErrorKind::TimedOut, message),
+        }
+    }
+
+    /// When `sweep` or `next` may have something to do, if nothing else happens.
+    pub fn next_wake(&mut self, now: Instant) -> Option<Instant> {
+        // Sifting may have added to the holds since the sweep.
+        self.holds.tidy(self.answered);
+        let batches = self.flights.iter().map(|flight| &flight.batch).chain(self.ready.front());
+        let retries =
+            self.holds.next_wake(now).into_iter().chain(self.full_until.filter(|at| *at > now));
+        batches.map(|batch| batch.deadline).chain(retries).min()
+    }
+}
+
+/// If the runtime shuts down, nobody is left waiting for a result.
+impl Drop for Outbox {
+    fn drop(&mut self) {
+        self.accumulator.close();
+        self.stream_ended(true);
+        self.fail_all(&Error::new(ErrorKind::Closed, "the producer's runtime has shut down"));
+    }
+}
+
+/// Two producers with one id would lose events, so this does not rest on a seeded generator.
+fn new_id() -> Bytes {
+    let mut id = [0; 16];
+    getrandom::fill(&mut id).expect("the system has no source of randomness");
+    Bytes::copy_from_slice(&id)
+}

@@ -1,0 +1,80 @@
+//! Carries a W3C trace context from the span that sends an event to the span that handles it.
+//!
+//! Without the `opentelemetry` feature nothing is added to events, and a `traceparent` header is
+//! only a field of the handler's span.
+
+use tracing::Span;
+
+use super::{Delivery, Event};
+
+const TRACEPARENT: &str = "traceparent";
+
+/// The span to handle an event in. Events that are not traced cost nothing.
+pub(super) fn span(event: &Delivery) -> Span {
+    let Some(traceparent) = event.headers().get(TRACEPARENT) else { return Span::none() };
+    let (key, id, attempt) = (event.key(), event.id(), event.attempt());
+    let span = tracing::info_span!(parent: None, "handle", key, id, attempt, traceparent);
+    #[cfg(feature = "opentelemetry")]
+    w3c::adopt(&span, event.headers());
+    span
+}
+
+/// Gives an event the present trace context, if there is one and the event has none.
+pub(super) fn inject<T>(_event: &mut Event<T>) {
+    #[cfg(feature = "opentelemetry")]
+    w3c::inject(_event);
+}
+
+/// OpenTelemetry's own propagator is in its SDK, which is too much for a client to depend on.
+#[cfg(feature = "opentelemetry")]
+mod w3c {
+    use std::collections::BTreeMap;
+
+    use opentelemetry::{
+        Context,
+        trace::{SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId},
+    };
+    use tracing_opentelemetry::OpenTelemetrySpanExt;
+
+    use super::{Event, Span, TRACEPARENT};
+
+    const TRACESTATE: &str = "tracestate";
+
+    pub fn inject<T>(event: &mut Event<T>) {
+        let of = |context: &Context| {
+            let span = context.has_active_span().then(|| context.span().span_context().clone());
+            span.filter(SpanContext::is_valid)
+        };
+        let span = Span::current();
+        let from_tracing = if span.is_none() { None } else { of(&span.context()) };
+        let Some(parent) = from_tracing.or_else(|| Context::map_current(of)) else { return };
+        let headers = event.headers_mut();
+        if headers.contains_key(TRACEPARENT) {
+            return;
+        }
+        let (trace, span, flags) = (parent.trace_id(), parent.span_id(), parent.trace_flags());
+        headers.insert(TRACEPARENT.into(), format!("00-{trace}-{span}-{:02x}", flags.to_u8()));
+        let state = parent.trace_state().header();
+        if !state.is_empty() {
+            headers.insert(TRACESTATE.into(), state);
+        }
+    }
+
+    pub fn adopt(span: &Span, headers: &BTreeMap<String, String>) {
+        if let Some(parent) = parse(headers).filter(SpanContext::is_valid) {
+            // It fails only if the subscriber has no OpenTelemetry layer.
+            let _ = span.set_parent(Context::new().with_remote_span_context(parent));
+        }
+    }
+
+    fn parse(headers: &BTreeMap<String, String>) -> Option<SpanContext> {
+        let mut fields = headers.get(TRACEPARENT)?.split('-');
+        let mut field = |length| fields.next().filter(|field| field.len() == length);
+        field(2).filter(|&version| version != "ff")?;
+        let trace = TraceId::from_hex(field(32)?).ok()?;
+        let span = SpanId::from_hex(field(16)?).ok()?;
+        let flags = TraceFlags::new(u8::from_str_radix(field(2)?, 16).ok()?);
+        let state = headers.get(TRACESTATE).and_then(|state| state.parse().ok());
+        Some(SpanContext::new(trace, span, flags, true, state.unwrap_or_default()))
+    }
+}

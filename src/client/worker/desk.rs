@@ -1,0 +1,71 @@
+//! Where a session and its handlers meet: the inbox behind its lock, and who wakes whom.
+
+use std::{
+    sync::{Arc, Mutex, MutexGuard},
+    time::Duration,
+};
+
+use tokio::{sync::Notify, time::Instant};
+
+use super::{
+    Delivery, Failure,
+    inbox::{Inbox, Shape, Turn},
+};
+use crate::client::lock;
+
+#[derive(Default)]
+pub(super) struct Desk {
+    inbox: Mutex<Inbox>,
+    /// Wakes one idle handler, which wakes the next if it leaves something.
+    pub work: Notify,
+    /// Wakes the session.
+    pub news: Notify,
+}
+
+impl Desk {
+    pub fn inbox(&self) -> MutexGuard<'_, Inbox> {
+        lock(&self.inbox)
+    }
+}
+
+/// One handler's place at the desk. If it is dropped during a turn, those events are handed back.
+pub(super) struct Seat {
+    pub desk: Arc<Desk>,
+    shape: Shape,
+    turn: Turn,
+    /// The events of the present turn, for the handler to take.
+    pub events: Vec<Delivery>,
+}
+
+impl Seat {
+    pub fn new(desk: Arc<Desk>, shape: Shape) -> Self {
+        Self { desk, shape, turn: Turn::default(), events: Vec::new() }
+    }
+
+    /// Ends the present turn, if any, with `result`, and starts the next. False if there is none.
+    pub fn next_turn(&mut self, result: &Result<(), Failure>, now: Instant) -> bool {
+        let had_turn = !self.turn.is_empty();
+        let mut inbox = self.desk.inbox();
+        let was_due = inbox.reports.is_due();
+        inbox.finish(&mut self.turn, result);
+        inbox.start(self.shape, &mut self.turn, &mut self.events, now);
+        let (is_due, has_more) = (inbox.reports.is_due(), inbox.has_ready());
+        drop(inbox);
+
+        // The session hears of the first outcome since its last report, and of running dry.
+        if (is_due && !was_due) || (had_turn && self.turn.is_empty()) {
+            self.desk.news.notify_one();
+        }
+        if has_more {
+            self.desk.work.notify_one();
+        }
+        !self.turn.is_empty()
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.desk.inbox().finish(&mut self.turn, &Err(Failure::postpone(Duration::ZERO)));
+        self.desk.news.notify_one();
+    }
+}

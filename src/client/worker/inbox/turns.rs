@@ -1,0 +1,123 @@
+//! Which events a handler gets next, and what its result means.
+
+use std::{ops::Range, sync::Arc};
+
+use tokio::time::Instant;
+
+use super::Inbox;
+use crate::client::worker::{
+    Delivery, Failure,
+    lease::{Lease, Outcome},
+};
+
+/// The most that one call of a handler takes.
+#[derive(Clone, Copy)]
+pub struct Shape {
+    pub events: usize,
+    pub keys: usize,
+}
+
+impl Shape {
+    pub const SINGLE: Self = Self { events: 1, keys: 1 };
+
+    /// A quarter as many for each failed attempt, so that a bad event soon fails alone.
+    fn events_at(self, attempt: u32) -> usize {
+        let shift = attempt.saturating_sub(1).saturating_mul(2);
+        self.events.checked_shr(shift).unwrap_or(0).max(1)
+    }
+}
+
+/// What one call of a handler was given. A handler keeps one and uses it again and again.
+#[derive(Default)]
+pub struct Turn {
+    runs: Vec<(Arc<Lease>, Range<u64>)>,
+    /// The ids of all the runs, one run after another.
+    ids: Vec<u64>,
+}
+
+impl Turn {
+    pub fn is_empty(&self) -> bool {
+        self.runs.is_empty()
+    }
+}
+
+impl Inbox {
+    /// Fills an empty turn, and `events`, from the leases that are next.
+    pub fn start(
+        &mut self,
+        shape: Shape,
+        turn: &mut Turn,
+        events: &mut Vec<Delivery>,
+        now: Instant,
+    ) {
+        let mut room = shape.events;
+        while turn.ids.len() < room
+            && turn.runs.len() < shape.keys
+            && let Some(token) = self.ready.pop_front()
+        {
+            let Some(held) = self.leases.get_mut(&token) else { continue };
+            if held.expires_at <= now {
+                self.abandon(token);
+                continue;
+            }
+            room = room.min(shape.events_at(held.events.front().map_or(1, |first| first.attempt)));
+            if turn.ids.len() >= room {
+                self.ready.push_front(token);
+                break;
+            }
+            if !self.running.insert(held.lease.lane) {
+                self.blocked.push(token);
+                continue;
+            }
+            held.is_running = true;
+            held.lease.begin();
+            let first = held.started;
+            while turn.ids.len() < room
+                && let Some(event) = held.events.pop_front()
+            {
+                turn.ids.push(event.id);
+                events.push(Delivery { lease: held.lease.clone(), position: held.started, event });
+                held.started += 1;
+            }
+            turn.runs.push((held.lease.clone(), first..held.started));
+        }
+    }
+
+    /// Empties a turn whose handler has returned `result`.
+    pub fn finish(&mut self, turn: &mut Turn, result: &Result<(), Failure>) {
+        let mut ids = &turn.ids[..];
+        for (lease, positions) in turn.runs.drain(..) {
+            let (run, rest) = ids.split_at((positions.end - positions.start) as usize);
+            ids = rest;
+            self.finish_run(&lease, run, lease.settle(positions, result));
+        }
+        turn.ids.clear();
+    }
+
+    fn finish_run(&mut self, lease: &Lease, ids: &[u64], outcome: Outcome) {
+        let Outcome { done, state, failure } = outcome;
+        self.running.remove(&lease.lane);
+        // They are few. Those of other lanes are blocked again when their turn comes.
+        self.blocked.drain(..).for_each(|token| self.ready.push_front(token));
+
+        let Some(held) = self.leases.get_mut(&lease.token) else {
+            if self.abandoned.remove(&lease.token) {
+                self.reports.release(lease);
+            }
+            return;
+        };
+        held.is_running = false;
+        if let Some(&through_id) = ids[..done].last() {
+            self.reports.ack(lease, &mut held.ack, done, through_id, state);
+        }
+        if let Some(failure) = failure {
+            self.leases.remove(&lease.token);
+            self.reports.fail(lease, ids[done], failure);
+        } else if held.events.is_empty() {
+            self.reports.finished(lease.token);
+        } else {
+            let keep_running = held.keep_running;
+            self.enqueue(lease.token, keep_running);
+        }
+    }
+}

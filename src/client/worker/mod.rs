@@ -1,0 +1,187 @@
+//! Handling events: [`Worker`] and its ways to run.
+//!
+//! A `session` keeps a stream to the server, and fills the `inbox`. Handlers (the tasks of a `pool`,
+//! or `threads`) take turns from the inbox and put their outcomes back, which the session reports.
+
+mod delivery;
+mod desk;
+mod failure;
+mod inbox;
+mod lease;
+mod pool;
+mod report;
+mod session;
+mod stop;
+mod threads;
+
+use std::sync::Arc;
+
+use self::inbox::Shape;
+pub use self::{delivery::Delivery, failure::Failure, stop::Stop, threads::Listener};
+use super::{Client, Error, ErrorKind, trace};
+use crate::{
+    limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS},
+    proto as pb,
+};
+
+/// Handles a queue's events: each key's one after another, different keys' side by side.
+///
+/// It renews leases, acks in batches, reconnects for as long as it takes, and waits for a queue that
+/// does not exist yet. Delivery is at least once. The `run` methods return `Ok` after a [`Stop`] or an
+/// operator's drain, and an error if the server refuses this worker for good, or if its last acks
+/// could not be confirmed.
+///
+/// ```no_run
+/// # async fn example(client: keylane::Client) -> Result<(), Box<dyn std::error::Error>> {
+/// use keylane::{Delivery, Stop};
+///
+/// let worker = client.worker("orders").concurrency(64).stop_with(Stop::on_signals()?);
+/// worker
+///     .run(|event: Delivery| async move {
+///         let order: serde_json::Value = event.json()?; // An error is a nack.
+///         println!("{}: {order}", event.key());
+///         Ok(())
+///     })
+///     .await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+#[must_use = "a worker does nothing until it is run"]
+pub struct Worker {
+    client: Client,
+    queue: String,
+    name: String,
+    concurrency: Option<usize>,
+    max_inbox: Option<usize>,
+    min_priority: u8,
+    stop: Stop,
+    on_confirm: Option<Arc<dyn Fn(u64) + Send + Sync>>,
+}
+
+impl Client {
+    /// A worker for this queue. To serve several queues, run a worker for each.
+    pub fn worker(&self, queue: impl Into<String>) -> Worker {
+        Worker {
+            client: self.clone(),
+            queue: queue.into(),
+            name: String::new(),
+            concurrency: None,
+            max_inbox: None,
+            min_priority: 0,
+            stop: Stop::new(),
+            on_confirm: None,
+        }
+    }
+}
+
+impl Worker {
+    /// The name that operators see. The server makes one up by default.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
+    /// How many calls of the handler may run at once: 16 by default, or 1 with `run_batches`.
+    pub fn concurrency(self, calls: usize) -> Self {
+        Self { concurrency: Some(calls), ..self }
+    }
+
+    /// The most events to hold, started or not: by default 10,000, or as many as can run at once.
+    /// Within that, the server sends about 100 ms of work.
+    pub fn max_inbox(self, events: usize) -> Self {
+        Self { max_inbox: Some(events), ..self }
+    }
+
+    /// Takes only keys that have an event of at least this priority.
+    pub fn min_priority(self, priority: u8) -> Self {
+        Self { min_priority: priority, ..self }
+    }
+
+    /// Stops when told to by `stop`, which any number of workers may share.
+    pub fn stop_with(self, stop: Stop) -> Self {
+        Self { stop, ..self }
+    }
+
+    /// Calls `hook` with a number of events whenever their acks have become durable. It must not block.
+    pub fn on_confirm(self, hook: impl Fn(u64) + Send + Sync + 'static) -> Self {
+        Self { on_confirm: Some(Arc::new(hook)), ..self }
+    }
+
+    /// Calls `handler` for each event. `Ok` acks it; an error or a panic nacks it.
+    pub async fn run<H, F>(self, handler: H) -> Result<(), Error>
+    where
+        H: Fn(Delivery) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let calls = self.concurrency.unwrap_or(16);
+        let call = move |events: &mut Vec<Delivery>| {
+            let event = events.pop().expect("a turn has an event");
+            let span = trace::span(&event);
+            (span.in_scope(|| handler(event)), span)
+        };
+        pool::run(self, calls, Shape::SINGLE, call).await
+    }
+
+    /// Calls `handler` with up to `max` consecutive events of one key. As for `run_batches`.
+    pub async fn run_per_key<H, F>(self, max: usize, handler: H) -> Result<(), Error>
+    where
+        H: Fn(Vec<Delivery>) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let calls = self.concurrency.unwrap_or(16);
+        let call = move |events: &mut _| (handler(std::mem::take(events)), tracing::Span::none());
+        pool::run(self, calls, Shape { events: max, keys: 1 }, call).await
+    }
+
+    /// Calls `handler` with up to `max` events of any keys, each key's together and in order. It
+    /// takes what is there, and does not wait for a batch to fill.
+    ///
+    /// `Ok` acks them all, but for those marked with [`Delivery::fail`]. An error acks none and
+    /// fails each key's first. Events that have failed come in ever smaller batches, so that one bad
+    /// event is soon alone.
+    pub async fn run_batches<H, F>(self, max: usize, handler: H) -> Result<(), Error>
+    where
+        H: Fn(Vec<Delivery>) -> F + Send + Sync + 'static,
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        let calls = self.concurrency.unwrap_or(1);
+        let call = move |events: &mut _| (handler(std::mem::take(events)), tracing::Span::none());
+        pool::run(self, calls, Shape { events: max, keys: max }, call).await
+    }
+
+    /// Runs `threads` threads, for handlers that block or keep caches. Each makes its own listener
+    /// by calling `make` with its number, and has its own connection and its own keys.
+    pub async fn run_threads<L: Listener>(
+        self,
+        threads: usize,
+        make: impl Fn(usize) -> L + Send + Sync + 'static,
+    ) -> Result<(), Error> {
+        threads::run(self, threads, make).await
+    }
+
+    fn hello(&self, calls: usize, shape: Shape) -> Result<pb::Hello, Error> {
+        let calls = in_range("concurrency", calls, INBOX_EVENTS as usize)?;
+        let events = in_range("batch size", shape.events, INBOX_EVENTS as usize)?;
+        // The server sends at least this many events, however slow the handler: enough for its batches.
+        let at_once = calls.saturating_mul(events).min(INBOX_EVENTS);
+        let max_inbox = match self.max_inbox {
+            Some(events) => in_range("max_inbox", events, INBOX_EVENTS as usize)?,
+            None => at_once.max(DEFAULT_INBOX_EVENTS),
+        };
+        Ok(pb::Hello {
+            queue: self.queue.clone(),
+            worker: self.name.clone(),
+            concurrency: at_once.min(max_inbox),
+            max_inbox,
+            min_priority: self.min_priority.into(),
+        })
+    }
+}
+
+fn in_range(what: &str, value: usize, limit: usize) -> Result<u32, Error> {
+    if (1..=limit).contains(&value) {
+        return Ok(value as u32);
+    }
+    let message = format!("a worker's {what} must be from 1 to {limit}, not {value}");
+    Err(Error::new(ErrorKind::Config, message))
+}
