@@ -68,3 +68,12 @@ pub const IDLE_ASSIGNMENTS: usize = 100_000;
 /// for each second of the backup's age. Some thousands of restores still leave them below 2^53.
 pub const RESTORE_LEAP: u64 = 1 << 40;
 pub const RESTORE_LEAP_PER_SECOND: u64 = 4_000_000;
+
+// Files that `keylane push` reads.
+
+/// Lines of title above a table's header. Beyond this, the key field is taken to be missing.
+pub const TITLE_LINES: usize = 100;
+/// Columns of a table: as many as a spreadsheet can have.
+pub const TABLE_COLUMNS: usize = 16_384;
+/// Rows that have been sent and whose outcome has not been counted yet.
+pub const UNCOUNTED_ROWS: usize = 65_536;

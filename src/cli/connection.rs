@@ -1,6 +1,14 @@
 //! The flags that say which server a command speaks to, and as whom.
 
-use std::path::PathBuf;
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+
+use super::{exit::Exit, text};
+use crate::{Admin, Client, ClientBuilder, Tls};
 
 pub const DEFAULT_SERVER: &str = "127.0.0.1:7420";
 
@@ -13,6 +21,9 @@ pub struct Connection {
     /// The access token. Prefer the variable: other users can see a process's arguments
     #[arg(long, global = true, env = "KEYLANE_TOKEN", hide_env_values = true)]
     pub token: Option<String>,
+    /// A file that holds the access token. It wins over KEYLANE_TOKEN
+    #[arg(long, global = true, env = "KEYLANE_TOKEN_FILE", value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
     /// Use TLS, and trust the certificate authorities in this PEM file
     #[arg(long, global = true, env = "KEYLANE_TLS_CA", value_name = "FILE")]
     pub tls_ca: Option<PathBuf>,
@@ -29,4 +40,74 @@ impl Connection {
     pub fn server(&self) -> &str {
         self.server.as_deref().unwrap_or(DEFAULT_SERVER)
     }
+
+    /// Fails at once if no server answers.
+    pub async fn connect(&self) -> Result<Client> {
+        Ok(self.builder()?.connect().await?)
+    }
+
+    pub async fn admin(&self) -> Result<Admin> {
+        Ok(self.connect().await?.admin())
+    }
+
+    pub fn builder(&self) -> Result<ClientBuilder> {
+        let mut builder = Client::builder(self.server());
+        if let Some(token) = self.token()? {
+            builder = builder.token(token);
+        }
+        if let Some(tls) = self.tls()? {
+            builder = builder.tls(tls);
+        }
+        Ok(builder)
+    }
+
+    /// A command to paste into a shell, which reaches the same server. It never shows a token.
+    pub fn command(&self, verb: &str, arguments: &[&str]) -> String {
+        let mut flags = Vec::new();
+        let mut add = |flag: &str, variable: &str, value: Option<String>| {
+            if let Some(value) = value.filter(|value| env::var(variable).as_ref() != Ok(value)) {
+                flags.push(format!("--{flag} {}", text::shell_word(&value)));
+            }
+        };
+        let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
+        add("server", "KEYLANE_SERVER", self.server.clone());
+        add("token-file", "KEYLANE_TOKEN_FILE", path(&self.token_file));
+        add("tls-ca", "KEYLANE_TLS_CA", path(&self.tls_ca));
+        add("tls-cert", "KEYLANE_TLS_CERT", path(&self.tls_cert));
+        add("tls-key", "KEYLANE_TLS_KEY", path(&self.tls_key));
+        if arguments.iter().any(|argument| argument.starts_with('-')) {
+            flags.push("--".into());
+        }
+        flags.extend(arguments.iter().map(|argument| text::shell_word(argument).into_owned()));
+        format!("keylane {verb} {}", flags.join(" "))
+    }
+
+    fn token(&self) -> Result<Option<String>> {
+        // Within a command that `work` runs, the variable holds the lease's fencing token.
+        let by_flag = self.token.is_some() && self.token != env::var("KEYLANE_TOKEN").ok();
+        match &self.token_file {
+            Some(path) if !by_flag => Ok(Some(read("--token-file", path)?.trim().into())),
+            _ => Ok(self.token.clone().filter(|token| !token.is_empty())),
+        }
+    }
+
+    fn tls(&self) -> Result<Option<Tls>> {
+        let tls = match &self.tls_ca {
+            Some(ca) => Some(Tls::new().ca(read("--tls-ca", ca)?)),
+            None => None,
+        };
+        match (&self.tls_cert, &self.tls_key) {
+            (None, None) => Ok(tls),
+            (Some(cert), Some(key)) => {
+                let (cert, key) = (read("--tls-cert", cert)?, read("--tls-key", key)?);
+                Ok(Some(tls.unwrap_or_default().identity(cert, key)))
+            }
+            _ => Err(Exit::Invalid.because("--tls-cert and --tls-key go together: give both")),
+        }
+    }
+}
+
+fn read(flag: &str, path: &Path) -> Result<String> {
+    fs::read_to_string(path)
+        .map_err(|error| Exit::Invalid.because(format!("cannot read {flag} {path:?}: {error}")))
 }

@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use super::output::{self, ClosedPipe};
+use crate::ErrorKind;
 
 /// The statuses of a command that failed. Scripts rely on the numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,8 +50,26 @@ impl Exit {
 
     /// The status that `error` ends a command with.
     pub fn of(error: &anyhow::Error) -> Self {
-        let known = error.chain().find_map(|cause| Some(cause.downcast_ref::<Failure>()?.exit));
+        let known = error.chain().find_map(|cause| match cause.downcast_ref::<Failure>() {
+            Some(failure) => Some(failure.exit),
+            None => Some(cause.downcast_ref::<crate::Error>()?.kind().into()),
+        });
         known.unwrap_or(Self::Failed)
+    }
+}
+
+impl From<ErrorKind> for Exit {
+    fn from(kind: ErrorKind) -> Self {
+        use ErrorKind::*;
+        match kind {
+            Invalid | Config => Self::Invalid,
+            Unavailable | TimedOut => Self::Unreachable,
+            QueueNotFound | NotFound => Self::NotFound,
+            QueueExists => Self::Exists,
+            QueueFull | KeyFull | KeyBanned | BehindRefused | ServerFull => Self::Refused,
+            Unauthenticated | Forbidden => Self::Denied,
+            _ => Self::Failed,
+        }
     }
 }
 

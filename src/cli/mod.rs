@@ -3,14 +3,26 @@
 //! Commands speak to a server only through [`crate::client`]. They print results through
 //! [`output`], and return errors, which [`main`] turns into one line and an [`exit::Exit`].
 
+mod assignments;
 mod completions;
 pub mod connection;
+mod dead;
+mod event;
 pub mod exit;
+pub mod input;
+mod key;
 pub mod output;
+mod peek;
 pub mod prompt;
+mod push;
+mod queue;
 pub mod text;
+pub mod top;
+mod wire;
+mod work;
+mod worker;
 
-use std::{io, process::ExitCode};
+use std::{env, io, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -26,6 +38,26 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Push one event, or one for each row of a CSV, TSV or JSON Lines file
+    Push(Box<push::Args>),
+    /// Handle events: run a command for each, or print them
+    Work(work::Args),
+    /// Show unfinished events without leasing them
+    Peek(peek::Args),
+    /// Create, inspect and steer queues
+    Queue(queue::Args),
+    /// See why a key waits, and move it along
+    Key(key::Args),
+    /// Inspect, redrive and purge dead letters
+    Dead(dead::Args),
+    /// Show which worker each key belongs to
+    Assignments(assignments::Args),
+    /// List a queue's workers
+    Workers(worker::ListArgs),
+    /// Drain or evict a worker
+    Worker(worker::Args),
+    /// Watch queues, workers and keys live
+    Top(top::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
 }
@@ -33,6 +65,16 @@ enum Command {
 impl Command {
     fn run(self) -> Result<()> {
         match self {
+            Self::Push(args) => block_on(args.run()),
+            Self::Work(args) => block_on(args.run()),
+            Self::Peek(args) => block_on(args.run()),
+            Self::Queue(args) => block_on(args.run()),
+            Self::Key(args) => block_on(args.run()),
+            Self::Dead(args) => block_on(args.run()),
+            Self::Assignments(args) => block_on(args.run()),
+            Self::Workers(args) => block_on(args.run()),
+            Self::Worker(args) => block_on(args.run()),
+            Self::Top(args) => block_on(args.run()),
             Self::Completions(args) => args.run(),
         }
     }
@@ -40,6 +82,10 @@ impl Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    if env::args_os().nth(1).is_some_and(|argument| argument == work::guard::ARGUMENT) {
+        work::guard::main();
+        return ExitCode::SUCCESS;
+    }
     exit::report(Cli::parse().command.run())
 }
 

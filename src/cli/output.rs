@@ -10,6 +10,7 @@ use std::{
 
 use anyhow::Result;
 use comfy_table::presets;
+use futures_util::{Stream, TryStreamExt};
 use serde::Serialize;
 
 use super::text::harmless;
@@ -104,6 +105,19 @@ pub trait Listed {
     /// A cell for each heading.
     fn row(&self) -> Vec<String>;
     fn json(&self) -> serde_json::Value;
+}
+
+/// Prints what a server lists, through a [`List`].
+pub async fn list<T: Listed>(
+    format: Format,
+    mut items: impl Stream<Item = Result<T, crate::Error>> + Unpin,
+    if_empty: impl Display,
+) -> Result<()> {
+    let mut list = List::new(format);
+    while let Some(item) = items.try_next().await? {
+        list.add(item)?;
+    }
+    list.finish(if_empty)
 }
 
 /// Prints a list of any length as it arrives: as a table, or as a JSON array with an item a line.

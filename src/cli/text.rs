@@ -75,3 +75,19 @@ pub fn duration(duration: Duration) -> String {
         s => two(s / 86400, "d", s / 3600 % 24, "h"),
     }
 }
+
+/// `0.4`, `1,200`.
+pub fn rate(per_second: f64) -> String {
+    match per_second {
+        0.05..9.95 => format!("{per_second:.1}"),
+        _ => number(per_second.round() as u64),
+    }
+}
+
+/// Reads a `NAME=VALUE` argument.
+pub fn pair(argument: &str) -> Result<(String, String), &'static str> {
+    match argument.split_once('=') {
+        Some((name, value)) if !name.is_empty() => Ok((name.into(), value.into())),
+        _ => Err("write it as NAME=VALUE"),
+    }
+}

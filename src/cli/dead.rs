@@ -1,0 +1,169 @@
+//! `keylane dead`.
+
+use anyhow::Result;
+use futures_util::TryStreamExt;
+use serde_json::json;
+
+use super::{
+    connection::Connection,
+    output::{self, Format, Listed},
+    prompt::Confirm,
+    text::{self, count},
+    wire,
+};
+use crate::{
+    Admin,
+    admin::{DeadLetter, DeadLetters, StoredEvent},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// List dead letters by id
+    List {
+        queue: String,
+        /// Only this key's
+        #[arg(long, allow_hyphen_values = true)]
+        key: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Show one dead letter, with its payload
+    Show {
+        queue: String,
+        id: u64,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Put dead letters back at the tails of their lanes, under new ids
+    #[command(override_usage = "keylane dead redrive [OPTIONS] <QUEUE> <ID|--key <KEY>|--all>")]
+    Redrive {
+        queue: String,
+        #[command(flatten)]
+        which: Which,
+    },
+    /// Destroy dead letters
+    #[command(override_usage = "keylane dead purge [OPTIONS] <QUEUE> <ID|--key <KEY>|--all>")]
+    Purge {
+        queue: String,
+        #[command(flatten)]
+        which: Which,
+        #[command(flatten)]
+        confirm: Confirm,
+    },
+}
+
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+struct Which {
+    /// The one with this id
+    id: Option<u64>,
+    /// Those of this key
+    #[arg(long, allow_hyphen_values = true)]
+    key: Option<String>,
+    /// All of the queue's
+    #[arg(long)]
+    all: bool,
+}
+
+impl Which {
+    fn selection(self) -> DeadLetters {
+        let by_key = || self.key.map_or(DeadLetters::All, DeadLetters::Key);
+        self.id.map_or_else(by_key, DeadLetters::Id)
+    }
+
+    async fn describe(&self, admin: &Admin, queue: &str) -> Result<String> {
+        Ok(match (self.id, &self.key) {
+            (Some(id), _) => format!("dead letter {id}"),
+            (_, Some(key)) => {
+                let letters = admin.dead_letters(queue, Some(key));
+                let found = letters.try_fold(0, async |found, _| Ok(found + 1)).await?;
+                format!("the {} of key {key:?}", count(found, "dead letter"))
+            }
+            _ => format!("the {}", count(admin.queue(queue).await?.dead, "dead letter")),
+        })
+    }
+}
+
+impl Args {
+    pub async fn run(self) -> Result<()> {
+        let admin = self.connection.admin().await?;
+        match self.verb {
+            Verb::List { queue, key, format } => {
+                let letters = admin.dead_letters(&queue, key.as_deref());
+                output::list(format, letters, "there are no dead letters").await
+            }
+            Verb::Show { queue, id, format } => {
+                let (letter, event) = admin.dead_letter(&queue, id).await?;
+                show(&letter, &event, format)
+            }
+            Verb::Redrive { queue, which } => {
+                let redriven = admin.redrive_dead_letters(&queue, which.selection()).await?;
+                output::line(format_args!("redrove {}", count(redriven, "dead letter")))
+            }
+            Verb::Purge { queue, which, confirm } => {
+                if !confirm.yes {
+                    let letters = which.describe(&admin, &queue).await?;
+                    confirm.ask(&format!("destroy {letters} in queue {queue:?}"))?;
+                }
+                let purged = admin.purge_dead_letters(&queue, which.selection()).await?;
+                output::line(format_args!("purged {}", count(purged, "dead letter")))
+            }
+        }
+    }
+}
+
+fn show(letter: &DeadLetter, event: &StoredEvent, format: Format) -> Result<()> {
+    if format.json {
+        let mut json = letter.json();
+        json["event"] = event.json();
+        return output::json(&json);
+    }
+    let mut fields = vec![
+        ("id", letter.id.to_string()),
+        ("key", letter.key.clone()),
+        ("type", event.r#type.clone()),
+        ("dedup id", event.dedup_id.clone()),
+        ("pushed", wire::time(event.push_time).unwrap_or_default()),
+        ("died", wire::time(letter.dead_time).unwrap_or_default()),
+        ("attempts", letter.attempts.to_string()),
+        ("reason", letter.reason.clone()),
+    ];
+    fields.extend(event.headers.iter().map(|(name, value)| ("header", format!("{name}={value}"))));
+    output::fields(fields.into_iter().filter(|(_, value)| !value.is_empty()))?;
+    output::line("")?;
+    output::line(wire::bytes_text(&event.payload))
+}
+
+impl Listed for DeadLetter {
+    const HEADING: &[&str] = &["ID", "KEY", "ATTEMPTS", "DIED", "SIZE", "REASON"];
+
+    fn row(&self) -> Vec<String> {
+        vec![
+            self.id.to_string(),
+            self.key.clone(),
+            self.attempts.to_string(),
+            wire::time(self.dead_time).unwrap_or_default(),
+            text::size(self.bytes.into()),
+            text::cut(&self.reason, 80).into(),
+        ]
+    }
+
+    fn json(&self) -> serde_json::Value {
+        json!({
+            "id": self.id,
+            "key": self.key,
+            "attempts": self.attempts,
+            "reason": self.reason,
+            "dead_time": wire::time(self.dead_time),
+            "bytes": self.bytes,
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! `keylane key`.
+
+mod list;
+mod show;
+pub(super) mod story;
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{
+    connection::Connection,
+    output::{self, Format},
+    prompt::Confirm,
+    text::{self, count},
+    wire,
+};
+use crate::Admin;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Say what a key is waiting for, and what would move it
+    Show {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the keys that have unfinished events, state or a ban
+    List(list::Args),
+    /// Try a key that is held or backing off again now
+    Resume {
+        queue: String,
+        #[arg(required_unless_present = "all", allow_negative_numbers = true)]
+        key: Option<String>,
+        /// Every held key of the queue
+        #[arg(long, conflicts_with = "key")]
+        all: bool,
+        /// Accepted for scripts that pass it to every verb; nothing is asked
+        #[arg(long, short, hide = true)]
+        yes: bool,
+    },
+    /// Send a key's first event to the dead letters, so that the next can go
+    Skip(Target),
+    /// Destroy a key's unfinished events. Its state stays
+    Purge {
+        #[command(flatten)]
+        target: Target,
+        #[command(flatten)]
+        confirm: Confirm,
+    },
+    /// Refuse a key's pushes. What was accepted is still handled
+    Ban {
+        #[command(flatten)]
+        target: Target,
+        /// For how long, such as 10m [default: until it is unbanned]
+        #[arg(long = "for", value_name = "DURATION", value_parser = humantime::parse_duration)]
+        duration: Option<Duration>,
+    },
+    /// Accept a key's pushes again
+    Unban(Target),
+    /// Assign a key to a worker. A lease that is out runs to its end first
+    Move {
+        #[command(flatten)]
+        target: Target,
+        worker: String,
+    },
+    /// Show or clear the state that handlers keep for a key
+    State {
+        #[command(flatten)]
+        target: Target,
+        /// Destroy the state, and end the key's lease if it has one
+        #[arg(long, conflicts_with = "json")]
+        clear: bool,
+        #[command(flatten)]
+        confirm: Confirm,
+        #[command(flatten)]
+        format: Format,
+    },
+}
+
+#[derive(clap::Args)]
+struct Target {
+    queue: String,
+    #[arg(allow_negative_numbers = true)]
+    key: String,
+}
+
+impl Args {
+    pub async fn run(self) -> Result<()> {
+        let admin = self.connection.admin().await?;
+        let done = match self.verb {
+            Verb::Show { target, format } => {
+                return show::run(&admin, &self.connection, &target, format).await;
+            }
+            Verb::List(args) => return args.run(&admin).await,
+            Verb::Resume { queue, key: None, .. } => {
+                format!("resumed {}", count(admin.resume_all_keys(&queue).await?, "key"))
+            }
+            Verb::Resume { queue, key: Some(key), .. } => {
+                match admin.resume_key(&queue, &key).await? {
+                    true => format!("resumed key {key:?}"),
+                    false => {
+                        format!("key {key:?} is neither held nor backing off: nothing was changed")
+                    }
+                }
+            }
+            Verb::Skip(Target { queue, key }) => match admin.skip_key(&queue, &key).await? {
+                Some(id) => format!("sent event {id} of key {key:?} to the dead letters"),
+                None => format!("key {key:?} has no unfinished events: nothing was changed"),
+            },
+            Verb::Purge { target: Target { queue, key }, confirm } => {
+                if !confirm.yes {
+                    let events = count(admin.key(&queue, &key).await?.pending, "event");
+                    confirm.ask(&format!("destroy the {events} of key {key:?}"))?;
+                }
+                format!("purged {}", count(admin.purge_key(&queue, &key).await?, "event"))
+            }
+            Verb::Ban { target: Target { queue, key }, duration } => {
+                admin.ban_key(&queue, &key, duration).await?;
+                match duration {
+                    Some(duration) => {
+                        format!("banned key {key:?} for {}", text::duration(duration))
+                    }
+                    None => format!("banned key {key:?} until it is unbanned"),
+                }
+            }
+            Verb::Unban(Target { queue, key }) => {
+                admin.unban_key(&queue, &key).await?;
+                format!("unbanned key {key:?}")
+            }
+            Verb::Move { target: Target { queue, key }, worker } => {
+                admin.move_key(&queue, &key, &worker).await?;
+                format!("assigned key {key:?} to worker {worker:?}")
+            }
+            Verb::State { target, clear: false, format, .. } => {
+                return show_state(&admin, &target, format).await;
+            }
+            Verb::State { target: Target { queue, key }, confirm, .. } => {
+                confirm.ask(&format!("destroy the state of key {key:?}"))?;
+                admin.clear_key_state(&queue, &key).await?;
+                format!("cleared the state of key {key:?}")
+            }
+        };
+        output::line(done)
+    }
+}
+
+async fn show_state(admin: &Admin, Target { queue, key }: &Target, format: Format) -> Result<()> {
+    let state = admin.key(queue, key).await?.state;
+    if format.json {
+        let members = [("key".into(), key.as_str().into()), wire::bytes_member("state", &state)];
+        return output::json(&serde_json::Map::from_iter(members));
+    }
+    if state.is_empty() {
+        output::note(format_args!("key {key:?} has no state"));
+        return Ok(());
+    }
+    output::line(wire::bytes_text(&state))
+}

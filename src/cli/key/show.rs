@@ -1,0 +1,97 @@
+//! `keylane key show`.
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{Target, story};
+use crate::{
+    Admin, ErrorKind,
+    admin::{Key, Queue, StoredEvent},
+    cli::{
+        connection::Connection,
+        event,
+        output::{self, Format, Listed},
+        text, wire,
+    },
+};
+
+pub async fn run(
+    admin: &Admin,
+    connection: &Connection,
+    target: &Target,
+    format: Format,
+) -> Result<()> {
+    let (queue, key) =
+        tokio::try_join!(admin.queue(&target.queue), admin.key(&target.queue, &target.key))?;
+    let first = first_event(admin, target, &key).await?;
+    let sentence = story::sentence(&queue, &key);
+    let remedies = story::remedies(connection, &queue, &key);
+    if format.json {
+        let mut json = key.json();
+        json["explanation"] = sentence.into();
+        json["remedies"] = json!(remedies);
+        json["first_event"] = first.as_ref().map(Listed::json).into();
+        return output::json(&json);
+    }
+    output::line(sentence)?;
+    output::line("")?;
+    output::fields(facts(&queue, &key, first.as_ref()))?;
+    for remedy in remedies {
+        output::line("")?;
+        output::line(format_args!("To {}:", remedy.purpose))?;
+        output::line(format_args!("  {}", remedy.command))?;
+    }
+    Ok(())
+}
+
+async fn first_event(admin: &Admin, target: &Target, key: &Key) -> Result<Option<StoredEvent>> {
+    if key.pending == 0 {
+        return Ok(None);
+    }
+    match admin.peek(&target.queue, Some(&target.key)).first(1).await {
+        // The key may have moved on meanwhile.
+        Ok(mut events) => Ok(events.pop().filter(|event| event.id == key.first_id)),
+        // The rest of the story matters most just then.
+        Err(error) if matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Forbidden) => {
+            output::note(format_args!("warning: cannot read the key's events: {error}"));
+            Ok(None)
+        }
+        Err(error) => Err(error.into()),
+    }
+}
+
+fn facts(queue: &Queue, key: &Key, first: Option<&StoredEvent>) -> Vec<(&'static str, String)> {
+    let mut facts = vec![
+        ("status", wire::status(key.status().as_str_name())),
+        ("pending", format!("{} ({})", text::count(key.pending, "event"), text::size(key.bytes))),
+        ("worker", key.worker.clone()),
+    ];
+    if let Some(lease) = key.lease {
+        let events = text::count(lease.events.into(), "event");
+        let expiry = wire::span(lease.expires_in);
+        facts.push((
+            "lease",
+            format!("token {}, {events}, ends in {expiry} unless renewed", lease.token),
+        ));
+    }
+    if key.pending > 0 {
+        let allowed = queue.settings.get("max_attempts").map_or("", String::as_str);
+        facts.extend([
+            ("priority", key.priority.to_string()),
+            ("first event", key.first_id.to_string()),
+            ("  due for", wire::span(key.age)),
+            ("  failures", format!("{} (max_attempts is {allowed})", key.failures)),
+            ("  last failure", key.last_failure.clone()),
+        ]);
+    }
+    if let Some(first) = first {
+        facts.extend([
+            ("  pushed", wire::time(first.push_time).unwrap_or_default()),
+            ("  type", first.r#type.clone()),
+            ("  payload", event::preview(&first.payload)),
+        ]);
+    }
+    facts.push(("state", event::preview(&key.state)));
+    facts.retain(|(_, value)| !value.is_empty());
+    facts
+}

@@ -1,0 +1,135 @@
+//! Why a key waits, in a sentence, and the commands that would move it.
+
+use crate::{
+    admin::{Key, KeyStatus, Queue},
+    cli::{connection::Connection, text, wire},
+};
+
+#[derive(serde::Serialize)]
+pub struct Remedy {
+    /// What the command is for, as it would follow "To".
+    pub purpose: &'static str,
+    pub command: String,
+}
+
+pub fn sentence(queue: &Queue, key: &Key) -> String {
+    let Key { worker, first_id: id, .. } = key;
+    let wait = wire::span(key.wait);
+    let setting = |name: &str| queue.settings.get(name).map_or("", String::as_str);
+    let times = text::count(key.failures.into(), "time");
+    let why = match key.status() {
+        KeyStatus::Unspecified => "has a status that this version does not know".into(),
+        KeyStatus::Empty => "is empty: it has no unfinished events".into(),
+        KeyStatus::Ready => format!(
+            "is ready, and waits for its turn: the queue has {} for {}",
+            text::count(queue.ready_keys, "ready key"),
+            text::count(queue.workers.into(), "worker")
+        ),
+        KeyStatus::Leased => {
+            let lease = key.lease.unwrap_or_default();
+            let holder = match worker.as_str() {
+                "" => "a worker with no name".into(),
+                _ => format!("worker {worker:?}"),
+            };
+            format!(
+                "has been leased by {holder} for {}, and waits for it to finish event {id}",
+                wire::span(lease.age)
+            )
+        }
+        KeyStatus::Backoff => {
+            format!("is backing off: event {id} has failed {times}, and is tried again in {wait}")
+        }
+        KeyStatus::Delayed => format!("is delayed: event {id} is due in {wait}"),
+        KeyStatus::Held => {
+            let cause = match key.failures {
+                0 => "cannot be delivered".into(),
+                _ => format!("has failed {times}"),
+            };
+            let end = match key.wait {
+                Some(_) => format!("is tried again in {wait}"),
+                None => "is not tried again until an operator acts".into(),
+            };
+            format!("is held: event {id} {cause}, and {end}")
+        }
+        KeyStatus::RateLimited => format!(
+            "is rate-limited: rate_per_key is {}, which lets it go on in {wait}",
+            setting("rate_per_key")
+        ),
+        KeyStatus::Paused => "is ready, but the queue is paused".into(),
+        KeyStatus::NoWorker if queue.workers == 0 => "is ready, but no worker is connected".into(),
+        KeyStatus::NoWorker => format!(
+            "is ready, but no worker that is connected takes new work of priority {}",
+            key.priority
+        ),
+        KeyStatus::Deferred => match setting("on_overflow") {
+            "stop" => "is deferred: a worker's inbox is full, and on_overflow is stop".into(),
+            _ => format!(
+                "is deferred: the inbox of its worker {worker:?} is full, and on_overflow is defer"
+            ),
+        },
+        KeyStatus::Handover => format!(
+            "waits for a handover: an earlier worker's lease may run for {wait} more, and handover \
+             is after-lease"
+        ),
+        KeyStatus::Suspect => format!(
+            "is a suspect: event {id} was lost with its worker {times}, and waits for a nearly \
+             empty inbox, where it can harm few others"
+        ),
+    };
+    let ban = match (key.banned, key.ban_left) {
+        (false, _) => String::new(),
+        (true, None) => " It is banned: its pushes are refused.".into(),
+        (true, left) => {
+            format!(" It is banned: its pushes are refused for {} more.", wire::span(left))
+        }
+    };
+    format!("Key {:?} {why}.{ban}", key.key)
+}
+
+pub fn remedies(connection: &Connection, queue: &Queue, key: &Key) -> Vec<Remedy> {
+    let name = queue.name.as_str();
+    let remedy = |purpose, verb, arguments: &[&str]| Remedy {
+        purpose,
+        command: connection.command(verb, arguments),
+    };
+    let on_key = |purpose, verb| remedy(purpose, verb, &[name, &key.key]);
+    let set = |purpose, verb| remedy(purpose, verb, &[name]);
+    let skip = || on_key("send the event to the dead letters", "key skip");
+    let add_worker = || {
+        // `work` needs a command: with none, it would consume the events.
+        let mut remedy = remedy("start a worker", "work", &[name]);
+        remedy.command.push_str(" -- COMMAND");
+        remedy
+    };
+    let mut remedies = match key.status() {
+        KeyStatus::Unspecified | KeyStatus::Empty => vec![],
+        KeyStatus::Ready | KeyStatus::NoWorker => vec![add_worker()],
+        KeyStatus::Leased if key.worker.is_empty() => vec![skip()],
+        KeyStatus::Leased => {
+            vec![
+                remedy("take that worker's keys away", "worker evict", &[name, &key.worker]),
+                skip(),
+            ]
+        }
+        KeyStatus::Backoff | KeyStatus::Held => vec![on_key("try again now", "key resume"), skip()],
+        KeyStatus::Delayed => vec![skip()],
+        KeyStatus::RateLimited => {
+            vec![set("lift the limit", "queue update --set rate_per_key=off")]
+        }
+        KeyStatus::Paused => vec![remedy("let deliveries go on", "queue resume", &[name])],
+        KeyStatus::Deferred => {
+            vec![set("let keys go to other workers", "queue update --set on_overflow=move")]
+        }
+        KeyStatus::Handover => {
+            vec![set(
+                "hand keys over at once in future",
+                "queue update --set handover=on-disconnect",
+            )]
+        }
+        KeyStatus::Suspect => vec![add_worker(), skip()],
+    };
+    if key.banned {
+        remedies.push(on_key("accept its pushes again", "key unban"));
+    }
+    remedies
+}

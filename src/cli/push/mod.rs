@@ -1,0 +1,213 @@
+//! `keylane push`: one event from the arguments, or one for each row of a file.
+
+mod feed;
+mod tally;
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::{self, Read},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::Result;
+use bytes::Bytes;
+use encoding_rs::Encoding;
+use serde_json::json;
+
+use super::{connection::Connection, exit::Exit, input, output, text};
+use crate::{Event, Producer, limits::PAYLOAD_BYTES};
+
+#[derive(clap::Args)]
+#[command(
+    override_usage = "keylane push [OPTIONS] <QUEUE> [FILE] --key-field <NAME>\n       \
+                      keylane push [OPTIONS] <QUEUE> --key <KEY> --data <TEXT>",
+    group = clap::ArgGroup::new("keyed").args(["key", "key_field"]).required(true),
+    group = clap::ArgGroup::new("single").args(["data", "data_file"]).conflicts_with_all(["Rows", "file"]),
+)]
+pub struct Args {
+    /// Created if it does not exist
+    queue: String,
+    /// CSV, TSV or JSON Lines [default: -, standard input]
+    file: Option<PathBuf>,
+    /// The key of every event
+    #[arg(long, allow_hyphen_values = true)]
+    key: Option<String>,
+    /// The type of every event
+    #[arg(long = "type", value_name = "TYPE", conflicts_with = "type_field")]
+    event_type: Option<String>,
+    /// A header for every event. May be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = text::pair)]
+    header: Vec<(String, String)>,
+    /// Deliver nothing before this has passed, such as 30s
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    delay: Option<Duration>,
+    /// How durable an event must be to count as pushed
+    #[arg(long, default_value = "quorum")]
+    acks: Acks,
+    /// When the queue or a key is full, wait for room instead of stopping
+    #[arg(long)]
+    wait: bool,
+    /// How long an event may wait for a server that went away, or for room
+    #[arg(long, value_name = "DURATION", default_value = "2m", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    output: output::Format,
+    #[command(flatten)]
+    one: One,
+    #[command(flatten)]
+    rows: Rows,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "One event")]
+struct One {
+    /// Push one event, with this payload
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    data: Option<OsString>,
+    /// Push one event, with this whole file as its payload (- for standard input)
+    #[arg(long, value_name = "FILE")]
+    data_file: Option<PathBuf>,
+    /// Drop the event if one with this key and id went in within the queue's dedup_window
+    #[arg(long, value_name = "ID", requires = "single")]
+    dedup_id: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "An event for each row")]
+struct Rows {
+    /// The column or JSON field that holds the key. Name a nested field by its path: user.id
+    #[arg(long, value_name = "NAME")]
+    key_field: Option<String>,
+    /// The one that holds the type
+    #[arg(long, value_name = "NAME")]
+    type_field: Option<String>,
+    /// The one that holds the dedup id
+    #[arg(long, value_name = "NAME")]
+    dedup_field: Option<String>,
+    /// What the input is
+    #[arg(long, default_value = "auto")]
+    format: input::Format,
+    /// Its encoding, such as windows-1252 [default: UTF-8 or UTF-16]
+    #[arg(long, value_name = "NAME", value_parser = encoding)]
+    encoding: Option<&'static Encoding>,
+    /// Start at this line, to go on after a push that stopped. The header is still read
+    #[arg(long, value_name = "N")]
+    from_line: Option<u64>,
+    /// Name each bad row and leave it out, instead of stopping at the first
+    #[arg(long)]
+    skip_bad_rows: bool,
+    /// Push rows whose key is empty or null. Each is a lane of its own
+    #[arg(long)]
+    allow_empty_key: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Acks {
+    /// Received: a crash or a later refusal goes unreported
+    None,
+    /// Synced on the leader
+    Leader,
+    /// Synced on a majority, or on the one server
+    Quorum,
+    /// Synced on a majority and every replica that is in sync
+    All,
+}
+
+fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {
+    Encoding::for_label_no_replacement(label.as_bytes())
+        .ok_or("use a name such as utf-8, utf-16, windows-1252, shift_jis or gbk")
+}
+
+impl Args {
+    pub async fn run(self) -> Result<()> {
+        // What all events share is checked once, so that it is not blamed on a row.
+        self.event(String::new(), Bytes::new()).check()?;
+        let payload = match (&self.one.data, &self.one.data_file) {
+            (Some(data), _) => data.as_encoded_bytes().to_vec(),
+            (_, Some(path)) => whole_file(path)?,
+            _ => return feed::run(self).await,
+        };
+        let mut event = self.event(String::new(), payload.into());
+        if let Some(id) = &self.one.dedup_id {
+            event = event.dedup_id(id);
+        }
+        event.check()?;
+        let receipt = self.producer().await?.send(event).await?.await?;
+        if self.output.json {
+            let id = (receipt.id != 0).then_some(receipt.id);
+            return output::json(&json!({"id": id, "duplicate": receipt.duplicate}));
+        }
+        output::line(match (receipt.id, receipt.duplicate) {
+            (0, _) => "pushed 1 event".into(),
+            (id, false) => format!("pushed event {id}"),
+            (id, true) => format!("dropped as a duplicate of event {id}"),
+        })
+    }
+
+    async fn producer(&self) -> Result<Producer> {
+        let acks = match self.acks {
+            Acks::None => crate::Acks::None,
+            Acks::Leader => crate::Acks::Leader,
+            Acks::Quorum => crate::Acks::Quorum,
+            Acks::All => crate::Acks::All,
+        };
+        let producer = self.connection.connect().await?.producer(&self.queue).acks(acks);
+        let producer = producer.retry_refused(self.wait).delivery_timeout(self.timeout);
+        Ok(producer.stop_on_failure(true).build())
+    }
+
+    /// An event with all that the flags give it. `key` is used if they give none.
+    fn event(&self, key: String, payload: Bytes) -> Event {
+        let mut event = Event::new(self.key.clone().unwrap_or(key), payload);
+        if let Some(event_type) = &self.event_type {
+            event = event.event_type(event_type);
+        }
+        if let Some(delay) = self.delay {
+            event = event.delay(delay);
+        }
+        self.header.iter().fold(event, |event, (name, value)| event.header(name, value))
+    }
+}
+
+/// A file, or standard input.
+struct Source {
+    name: String,
+    /// Unknown for a pipe.
+    bytes: Option<u64>,
+    read: Box<dyn Read + Send>,
+}
+
+impl Source {
+    fn open(path: Option<&Path>) -> Result<Self> {
+        let Some(path) = path.filter(|path| *path != Path::new("-")) else {
+            return Ok(Self {
+                name: "standard input".into(),
+                bytes: None,
+                read: Box::new(io::stdin()),
+            });
+        };
+        let name = path.display().to_string();
+        let file = File::open(path)
+            .map_err(|error| Exit::BadInput.because(format!("cannot open {name}: {error}")))?;
+        let bytes = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+        Ok(Self { name, bytes, read: Box::new(file) })
+    }
+}
+
+fn whole_file(path: &Path) -> Result<Vec<u8>> {
+    let Source { name, read, .. } = Source::open(Some(path))?;
+    let mut payload = Vec::new();
+    let read = read.take(PAYLOAD_BYTES as u64 + 1).read_to_end(&mut payload);
+    read.map_err(|error| Exit::BadInput.because(format!("cannot read {name}: {error}")))?;
+    if payload.len() > PAYLOAD_BYTES {
+        return Err(Exit::Invalid.because(format!(
+            "{name} is larger than a payload may be ({}): store it elsewhere, and push its address",
+            text::size(PAYLOAD_BYTES as u64)
+        )));
+    }
+    Ok(payload)
+}

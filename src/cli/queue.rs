@@ -1,0 +1,210 @@
+//! `keylane queue`.
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{
+    connection::Connection,
+    output::{self, Format, Listed},
+    prompt::Confirm,
+    text::{self, count, number},
+    wire,
+};
+use crate::admin::Queue;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// List the queues
+    List(Format),
+    /// Create a queue
+    Create(Settings),
+    /// Change a queue's settings while it runs
+    Update(Settings),
+    /// Show a queue's figures and settings
+    Show {
+        queue: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Stop deliveries. Pushes and acks go on
+    Pause { queue: String },
+    /// Let deliveries go on
+    Resume { queue: String },
+    /// Destroy every unfinished event. Settings, key state and dead letters stay
+    Purge(Destroy),
+    /// Destroy a queue and all that is in it
+    Delete(Destroy),
+}
+
+#[derive(clap::Args)]
+struct Settings {
+    queue: String,
+    /// A setting, such as lease_timeout=10s; `queue show` lists them. The value `default` resets one
+    #[arg(long, value_name = "NAME=VALUE", value_parser = text::pair)]
+    set: Vec<(String, String)>,
+}
+
+impl Settings {
+    fn pairs(&self) -> Vec<(&str, &str)> {
+        self.set.iter().map(|(name, value)| (&**name, &**value)).collect()
+    }
+}
+
+#[derive(clap::Args)]
+struct Destroy {
+    queue: String,
+    #[command(flatten)]
+    confirm: Confirm,
+}
+
+impl Args {
+    pub async fn run(self) -> Result<()> {
+        let admin = self.connection.admin().await?;
+        let done = match self.verb {
+            Verb::List(format) => {
+                return output::list(format, admin.queues(), "there are no queues").await;
+            }
+            Verb::Show { queue, format } => return show(&admin.queue(&queue).await?, format),
+            Verb::Create(settings) => {
+                admin.create_queue(&settings.queue, &settings.pairs()).await?;
+                format!("created queue {:?}", settings.queue)
+            }
+            Verb::Update(settings) => {
+                admin.update_queue(&settings.queue, &settings.pairs()).await?;
+                let changed = count(settings.set.len() as u64, "setting");
+                format!("updated {changed} of queue {:?}", settings.queue)
+            }
+            Verb::Pause { queue } => {
+                admin.pause_queue(&queue).await?;
+                format!("paused queue {queue:?}")
+            }
+            Verb::Resume { queue } => {
+                admin.resume_queue(&queue).await?;
+                format!("resumed queue {queue:?}")
+            }
+            Verb::Purge(Destroy { queue, confirm }) => {
+                if !confirm.yes {
+                    let events = count(admin.queue(&queue).await?.pending, "event");
+                    confirm.ask(&format!("destroy the {events} of queue {queue:?}"))?;
+                }
+                format!("purged {}", count(admin.purge_queue(&queue).await?, "event"))
+            }
+            Verb::Delete(Destroy { queue, confirm }) => {
+                if !confirm.yes {
+                    let Queue { pending, dead, .. } = admin.queue(&queue).await?;
+                    let (events, dead) = (count(pending, "event"), count(dead, "dead letter"));
+                    confirm.ask(&format!(
+                        "destroy queue {queue:?} with its {events}, {dead} and key state"
+                    ))?;
+                }
+                admin.delete_queue(&queue).await?;
+                format!("deleted queue {queue:?}")
+            }
+        };
+        output::line(done)
+    }
+}
+
+fn show(queue: &Queue, format: Format) -> Result<()> {
+    if format.json {
+        return output::json(&queue.json());
+    }
+    let counters = queue.counters.unwrap_or_default();
+    let parts = |parts: &[(u64, &str)]| {
+        let parts: Vec<_> =
+            parts.iter().map(|(n, what)| format!("{} {what}", number(*n))).collect();
+        parts.join(", ")
+    };
+    let keys =
+        [(queue.ready_keys, "ready"), (queue.leased_keys, "leased"), (queue.held_keys, "held")];
+    let pushes = [
+        (counters.pushed, "stored"),
+        (counters.duplicates, "duplicates"),
+        (counters.refused, "refused"),
+    ];
+    let deliveries = [
+        (counters.delivered, "sent"),
+        (counters.acked, "acked"),
+        (counters.nacked, "nacked"),
+        (counters.lost, "leases lost"),
+    ];
+    output::fields([
+        ("queue", queue.name.clone()),
+        ("status", status(queue).into()),
+        ("pending", count(queue.pending, "event")),
+        ("oldest", oldest(queue)),
+        ("keys", format!("{} ({})", number(queue.keys), parts(&keys))),
+        ("dead letters", number(queue.dead)),
+        ("size", text::size(queue.bytes)),
+        ("workers", number(queue.workers.into())),
+        ("pushes", parts(&pushes)),
+        ("deliveries", parts(&deliveries)),
+    ])?;
+    output::line("")?;
+    let settings = queue.settings.iter().map(|(name, value)| vec![name.clone(), value.clone()]);
+    output::table(&["SETTING", "VALUE"], settings)
+}
+
+pub(super) fn status(queue: &Queue) -> &'static str {
+    if queue.paused { "paused" } else { "running" }
+}
+
+pub(super) fn oldest(queue: &Queue) -> String {
+    if queue.pending == 0 { "-".into() } else { wire::span(queue.oldest_age) }
+}
+
+impl Listed for Queue {
+    const HEADING: &[&str] = &[
+        "QUEUE", "STATUS", "PENDING", "OLDEST", "KEYS", "READY", "LEASED", "HELD", "DEAD",
+        "WORKERS", "SIZE",
+    ];
+
+    fn row(&self) -> Vec<String> {
+        let mut row =
+            vec![self.name.clone(), status(self).into(), number(self.pending), oldest(self)];
+        let counts = [self.keys, self.ready_keys, self.leased_keys, self.held_keys, self.dead];
+        row.extend(counts.map(number));
+        row.extend([number(self.workers.into()), text::size(self.bytes)]);
+        row
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let counters = self.counters.unwrap_or_default();
+        json!({
+            "name": self.name,
+            "paused": self.paused,
+            "pending": self.pending,
+            "bytes": self.bytes,
+            "dead": self.dead,
+            "keys": self.keys,
+            "ready_keys": self.ready_keys,
+            "leased_keys": self.leased_keys,
+            "held_keys": self.held_keys,
+            "held_events": self.held_events,
+            "workers": self.workers,
+            "oldest_age_seconds": wire::seconds(self.oldest_age),
+            "counters": {
+                "pushed": counters.pushed,
+                "duplicates": counters.duplicates,
+                "refused": counters.refused,
+                "delivered": counters.delivered,
+                "acked": counters.acked,
+                "nacked": counters.nacked,
+                "lost": counters.lost,
+                "dead_lettered": counters.dead_lettered,
+                "leases": counters.leases,
+                "moves": counters.moves,
+                "sweep_wakes": counters.sweep_wakes,
+            },
+            "settings": self.settings,
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! `keylane top`: the loop that joins the keyboard, the server and the screen.
+
+pub mod model;
+pub mod view;
+
+use std::{
+    io::{self, IsTerminal},
+    pin::pin,
+    thread,
+    time::Duration,
+};
+
+use anyhow::Result;
+use ratatui::{
+    DefaultTerminal,
+    crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers},
+};
+use tokio::sync::mpsc;
+
+use self::model::{Model, Question};
+use super::{connection::Connection, exit::Exit};
+use crate::{Admin, Stop};
+
+/// Ranking keys costs the server a pass over them.
+const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The queue to start on [default: the first]
+    queue: Option<String>,
+    /// The time between two looks at the server
+    #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = humantime::parse_duration)]
+    interval: Duration,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Args {
+    pub async fn run(self) -> Result<()> {
+        if !io::stdout().is_terminal() {
+            return Err(
+                Exit::Invalid.because("top needs a terminal: scripts can use `queue list --json`")
+            );
+        }
+        let admin = self.connection.admin().await?;
+        if let Some(queue) = &self.queue {
+            admin.queue(queue).await?;
+        }
+        let mut model = Model::new(self.connection.server(), self.queue);
+        model.take(Ok(model.question().ask(&admin).await?));
+        let stop = Stop::on_signals()?;
+        let mut terminal = ratatui::try_init()?;
+        let result = tokio::select! {
+            result = watch(&mut terminal, &admin, model, self.interval.max(SHORTEST_INTERVAL)) => result,
+            () = stop.draining() => Ok(()),
+        };
+        drop(terminal);
+        ratatui::try_restore()?;
+        result
+    }
+}
+
+async fn watch(
+    terminal: &mut DefaultTerminal,
+    admin: &Admin,
+    mut model: Model,
+    interval: Duration,
+) -> Result<()> {
+    let (pressed, mut events) = mpsc::channel(64);
+    thread::spawn(
+        move || while event::read().is_ok_and(|event| pressed.blocking_send(event).is_ok()) {},
+    );
+    let look = async |question: Question, after| {
+        tokio::time::sleep(after).await;
+        question.ask(admin).await
+    };
+    let mut answer = pin!(look(model.question(), interval));
+    loop {
+        terminal.draw(|frame| view::draw(frame, &model))?;
+        tokio::select! {
+            snapshot = &mut answer => {
+                model.take(snapshot);
+                answer.set(look(model.question(), interval));
+            }
+            event = events.recv() => {
+                let before = model.question();
+                match event {
+                    None => return Ok(()),
+                    Some(Event::Key(key)) if quits(key) => return Ok(()),
+                    Some(Event::Key(key)) => press(&mut model, key.code),
+                    Some(_) => {}
+                }
+                if model.question() != before {
+                    answer.set(look(model.question(), Duration::ZERO));
+                }
+            }
+        }
+    }
+}
+
+fn quits(key: KeyEvent) -> bool {
+    matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)
+        || key.code == KeyCode::Char('c') && key.modifiers.contains(KeyModifiers::CONTROL)
+}
+
+fn press(model: &mut Model, key: KeyCode) {
+    match key {
+        KeyCode::Up | KeyCode::Char('k') => model.step(-1),
+        KeyCode::Down | KeyCode::Char('j') => model.step(1),
+        KeyCode::Tab | KeyCode::BackTab => model.on_keys = !model.on_keys,
+        KeyCode::Char('s') => model.flip_order(),
+        _ => {}
+    }
+}

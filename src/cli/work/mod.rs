@@ -1,0 +1,134 @@
+//! `keylane work`: a worker that runs a command for each event, or prints events.
+
+mod command;
+pub(super) mod guard;
+mod print;
+
+use std::{
+    ffi::OsString,
+    io::{self, IsTerminal},
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use anyhow::Result;
+use futures_util::FutureExt;
+
+use self::{command::Command, print::Printer};
+use super::{connection::Connection, exit::Exit, prompt::Confirm};
+use crate::{
+    Admin, Failure, Stop,
+    limits::{INBOX_EVENTS, TOP_PRIORITY},
+};
+
+/// How often `--until-empty` looks at the queue.
+const EMPTY_POLL: Duration = Duration::from_millis(100);
+/// Events that are printed, and then acked, together.
+const PRINTED_TOGETHER: usize = 1000;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+COMMAND gets the payload on standard input, and KEYLANE_QUEUE, KEYLANE_KEY, KEYLANE_ID, KEYLANE_TYPE, \
+KEYLANE_ATTEMPT and KEYLANE_TOKEN (the lease's fencing token). Exit status 0 acks the event, 65 fails it \
+for good, and any other has it tried again.")]
+pub struct Args {
+    queue: String,
+    /// The name that operators see [default: made up]
+    #[arg(long)]
+    name: Option<String>,
+    /// How many commands run at once, each for another key
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(INBOX_EVENTS)))]
+    concurrency: u32,
+    /// Take only keys with an event of at least this priority
+    #[arg(long, value_name = "0-9", default_value_t = 0)]
+    #[arg(value_parser = clap::value_parser!(u8).range(..=i64::from(TOP_PRIORITY)))]
+    min_priority: u8,
+    /// End when the queue has nothing pending but held keys
+    #[arg(long)]
+    until_empty: bool,
+    #[command(flatten)]
+    confirm: Confirm,
+    /// Run once for each event. With none, each event is printed as a line of JSON, and acked
+    #[arg(last = true)]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Args {
+    pub async fn run(self) -> Result<()> {
+        let client = self.connection.connect().await?;
+        if self.until_empty {
+            unless_outage(client.admin().queue(&self.queue).await)?;
+        }
+        if self.command.is_empty() && io::stdout().is_terminal() {
+            let queue = &self.queue;
+            self.confirm
+                .ask(&format!("print and consume the events of {queue:?} (`peek` only looks)"))?;
+        }
+        let halt = Halt { stop: Stop::on_signals()?, error: Arc::default() };
+        let mut worker = client.worker(&self.queue).min_priority(self.min_priority);
+        worker = worker.stop_with(halt.stop.clone());
+        if let Some(name) = &self.name {
+            worker = worker.name(name);
+        }
+        if self.until_empty {
+            tokio::spawn(stop_when_empty(client.admin(), self.queue.clone(), halt.clone()));
+        }
+        if self.command.is_empty() {
+            let printer = Arc::new(Printer::new(halt.clone())?);
+            let print = move |events| printer.clone().print(events);
+            worker.concurrency(1).run_batches(PRINTED_TOGETHER, print).await?;
+        } else {
+            let command = Arc::new(Command::new(self.command, self.queue, halt.clone())?);
+            let run = move |event| command.clone().run(event);
+            worker.concurrency(self.concurrency as usize).run(run).await?;
+        }
+        halt.result()
+    }
+}
+
+/// Stops the worker for a fault that is no event's.
+#[derive(Clone)]
+struct Halt {
+    stop: Stop,
+    error: Arc<Mutex<Option<anyhow::Error>>>,
+}
+
+impl Halt {
+    /// Returns what hands the handler's events back, using no attempt.
+    fn because(&self, error: anyhow::Error) -> Failure {
+        self.error.lock().expect("no holder panics").get_or_insert(error);
+        self.stop.drain();
+        Failure::postpone(Duration::ZERO)
+    }
+
+    fn result(&self) -> Result<()> {
+        match self.error.lock().expect("no holder panics").take() {
+            Some(error) => Err(error),
+            None if self.stop.cancelled().now_or_never().is_some() => {
+                Err(Exit::Interrupted.because("stopped at once: unfinished events will come again"))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+async fn stop_when_empty(admin: Admin, queue: String, halt: Halt) {
+    loop {
+        match unless_outage(admin.queue(&queue).await) {
+            Ok(Some(queue)) if queue.pending <= queue.held_events => return halt.stop.drain(),
+            Ok(_) => tokio::time::sleep(EMPTY_POLL).await,
+            Err(error) => return drop(halt.because(error)),
+        }
+    }
+}
+
+/// The worker reports an outage itself, and waits it out.
+fn unless_outage<T>(answer: Result<T, crate::Error>) -> Result<Option<T>> {
+    match answer {
+        Err(error) if error.is_retryable() => Ok(None),
+        answer => Ok(Some(answer?)),
+    }
+}
