@@ -12,9 +12,20 @@ pub mod limits;
 #[doc(hidden)]
 pub mod proto;
 
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod balancer;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod ledger;
+#[cfg(feature = "server")]
+pub mod server;
+#[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod shard;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod storage;

@@ -55,8 +55,8 @@ pub const SOURCES: usize = 100_000;
 /// Events in one inbox, which also bounds a worker's concurrency and a pull's `max_keys`.
 pub const INBOX_EVENTS: u32 = 100_000;
 pub const DEFAULT_INBOX_EVENTS: u32 = 10_000;
-/// Bytes in one inbox, beyond one event for each handler.
-pub const INBOX_BYTES: usize = 32 * MIB;
+/// Bytes in one inbox.
+pub const INBOX_BYTES: usize = 64 * MIB;
 /// Workers and open pulls of one queue.
 pub const WORKERS: usize = 20_000;
 /// Assignments of keys with nothing unfinished, per queue. Beyond this the longest idle go early.
@@ -77,3 +77,27 @@ pub const TITLE_LINES: usize = 100;
 pub const TABLE_COLUMNS: usize = 16_384;
 /// Rows that have been sent and whose outcome has not been counted yet.
 pub const UNCOUNTED_ROWS: usize = 65_536;
+// Queues.
+
+/// Types with a priority, and types with a time to live: an event in memory has one byte to name its type.
+pub const TYPE_SETTINGS: usize = 255;
+
+// The shard.
+
+/// What an event or a lease adds to a response, at most, beyond its own bytes.
+pub const SENT_EVENT_OVERHEAD: usize = 192;
+/// Requests that wait for the shard. Their senders wait beyond this.
+pub const QUEUED_REQUESTS: usize = 256;
+/// The shard takes no more requests while this much is proposed and not applied: bytes, and replies.
+pub const UNAPPLIED_BYTES: usize = 32 * MIB;
+pub const UNAPPLIED_REPLIES: usize = 65_536;
+/// The bytes of the pushes among the requests that wait for the shard.
+pub const QUEUED_PUSH_BYTES: usize = 32 * MIB;
+/// A batch is closed once it is this large, so that one entry is never long in writing or sending.
+pub const BATCH_BYTES: usize = 2 * MIB;
+/// Reads of bodies that are under way.
+pub const FETCHES: usize = 4096;
+/// What may wait to be read by one worker. One that reads never comes near; one that does not is disconnected.
+pub const OUTBOX_BYTES: usize = 2 * INBOX_BYTES;
+/// Notes for the history. More are counted, not kept.
+pub const NOTES_PER_SECOND: u32 = 2000;

@@ -1,0 +1,131 @@
+//! What the balancers of one shard share, and what they ask of it.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+
+use super::{PullId, Token, WorkerId};
+use crate::ledger::{Draft, EventId, Refusal, Time};
+use crate::limits::NOTES_PER_SECOND;
+
+pub struct Context {
+    /// Records go here.
+    pub draft: Draft,
+    /// The sequence number of the last batch that was applied.
+    pub applied: u64,
+    /// Reserved and not yet used.
+    pub tokens: Range<u64>,
+    /// Whether leases may be granted now: the leader has proof that it still leads.
+    pub mandated: bool,
+    pub effects: Vec<Effect>,
+    pub notes: Vec<Note>,
+    pub(super) random: fastrand::Rng,
+    note_second: u64,
+    notes_taken: u32,
+    notes_dropped: u64,
+}
+
+/// Something for the shard to do.
+#[derive(Debug)]
+pub enum Effect {
+    /// Fetch the bodies and send the runs, asking [`super::Turn::send`] about each as it goes out.
+    Deliver {
+        to: WorkerId,
+        pull: Option<PullId>,
+        runs: Vec<Run>,
+        after_batch: u64,
+    },
+    Lost(WorkerId, Token),
+    Recall(WorkerId, Token),
+    Drain(WorkerId),
+    Disconnect(WorkerId, Refusal),
+}
+
+/// Consecutive events of one key: a new lease, or more under an old one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub key: String,
+    pub token: Token,
+    pub ttl: Duration,
+    pub state: Bytes,
+    pub events: SmallVec<[EventId; 2]>,
+    /// Of the first event. Those behind it have never failed.
+    pub attempt: u32,
+    pub follows: Option<EventId>,
+    pub keep_running: bool,
+    pub returning: bool,
+}
+
+/// Something that happened, for the history.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Note {
+    pub at: Time,
+    pub queue: String,
+    pub key: Option<String>,
+    pub worker: Option<String>,
+    pub kind: &'static str,
+    pub detail: String,
+}
+
+impl Note {
+    /// A key that had no worker got one.
+    pub const ASSIGNED: &str = "assigned";
+    /// A key went from one worker to another, or lost its worker.
+    pub const MOVED: &str = "moved";
+    pub const JOINED: &str = "joined";
+    pub const LEFT: &str = "left";
+    /// An event was nacked, or lost with its lease.
+    pub const FAILED: &str = "failed";
+    pub const HELD: &str = "held";
+    pub const DEAD: &str = "dead";
+    pub const BANNED: &str = "banned";
+    /// Notes came too fast. The detail is how many were left out; there is no queue.
+    pub const DROPPED: &str = "dropped";
+}
+
+impl Context {
+    pub fn new(draft: Draft, seed: u64) -> Self {
+        Self {
+            draft,
+            applied: 0,
+            tokens: 0..0,
+            mandated: false,
+            effects: Vec::new(),
+            notes: Vec::new(),
+            random: fastrand::Rng::with_seed(seed),
+            note_second: 0,
+            notes_taken: 0,
+            notes_dropped: 0,
+        }
+    }
+
+    /// Paces notes, the everyday kinds first, so that they cannot crowd out the rare ones.
+    pub(super) fn may_note(&mut self, kind: &'static str, now: Time) -> bool {
+        let second = now.as_micros() / 1_000_000;
+        if second != self.note_second {
+            (self.note_second, self.notes_taken) = (second, 0);
+            if self.notes_dropped > 0 {
+                let detail = std::mem::take(&mut self.notes_dropped).to_string();
+                self.notes.push(Note {
+                    at: now,
+                    queue: String::new(),
+                    key: None,
+                    worker: None,
+                    kind: Note::DROPPED,
+                    detail,
+                });
+            }
+        }
+        let allowance = match kind {
+            Note::ASSIGNED | Note::MOVED => NOTES_PER_SECOND / 4,
+            Note::FAILED | Note::DEAD => NOTES_PER_SECOND / 2,
+            _ => NOTES_PER_SECOND,
+        };
+        let room = self.notes_taken < allowance;
+        self.notes_taken += u32::from(room);
+        self.notes_dropped += u64::from(!room);
+        room
+    }
+}

@@ -1,0 +1,242 @@
+//! Which lane goes next, and to which worker.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
+
+use super::list::Place;
+use super::{Turn, WorkerId, WorkerStatus};
+use crate::ledger::{LaneId, OnOverflow};
+
+/// Keeps lower priorities from starving while higher ones are ready.
+#[derive(Default)]
+pub(super) struct Shares {
+    /// What the lower priorities are owed, in hundredths of an event.
+    owed: i64,
+    /// The lower priority that was served last. They take turns.
+    last: u8,
+}
+
+impl Shares {
+    /// Picks one of the priorities whose bits are set.
+    fn pick(&self, ranks: u16, share: u32) -> Option<u8> {
+        let top = ranks.checked_ilog2()?;
+        let lower = ranks & !(1 << top);
+        if self.owed < i64::from(100 - share) {
+            return Some(top as u8);
+        }
+        let below_last = lower & ((1 << self.last) - 1);
+        Some(below_last.checked_ilog2().or(lower.checked_ilog2()).unwrap_or(top) as u8)
+    }
+
+    fn served(&mut self, ranks: u16, rank: u8, events: u32, share: u32) {
+        if ranks >> rank > 1 {
+            self.owed -= i64::from(events) * i64::from(100 - share);
+            self.last = rank;
+        } else if ranks.count_ones() > 1 {
+            self.owed += i64::from(events) * i64::from(share);
+        } else {
+            self.owed = 0;
+        }
+    }
+}
+
+/// The workers that have room, least loaded first, in one heap for each `min_priority`. Entries go stale
+/// as inboxes fill, and are corrected when they reach the top.
+type Pools = Vec<(u8, BinaryHeap<Reverse<((u64, u64), WorkerId)>>)>;
+
+impl Turn<'_> {
+    pub(super) fn dispatch(&mut self) {
+        let mut extendable = std::mem::take(&mut self.state.extendable);
+        extendable.retain(|token| {
+            self.state
+                .leases
+                .find(*token)
+                .inspect(|at| self.state.leases[*at].listed = false)
+                .is_some()
+        });
+        if self.is_open() && !self.is_stopped() {
+            // A pressing lane goes ahead of the ready ones; any other takes only what they leave.
+            extendable.retain(|token| !self.extend(*token, true));
+            let clearing = self.serve_suspects();
+            self.serve_ready(clearing);
+            if self.state.stopped_by.is_none() && clearing.is_none() {
+                extendable.iter().for_each(|token| _ = self.extend(*token, false));
+            }
+        }
+        for worker in std::mem::take(&mut self.state.served) {
+            self.deliver(worker);
+        }
+        self.answer_overdue_pulls();
+    }
+
+    fn is_stopped(&mut self) -> bool {
+        let settings = self.queue.settings();
+        let worker = self.state.stopped_by.and_then(|worker| self.state.workers.get(worker));
+        let full =
+            worker.is_some_and(|it| it.is_listening() && !it.has_room(settings.inbox_target));
+        self.state.stopped_by.take_if(|_| !full || settings.on_overflow != OnOverflow::Stop);
+        self.state.stopped_by.is_some()
+    }
+
+    /// Sends suspects to inboxes that are small enough. If none is, returns the worker that gets nothing
+    /// else until its inbox has drained that far.
+    fn serve_suspects(&mut self) -> Option<WorkerId> {
+        // Bounded, since those that no worker may take go to the back.
+        for _ in 0..self.state.suspects.count().min(1024) {
+            let id = self.state.suspects.first().filter(|_| self.has_token())?;
+            let lane = &self.queue.lanes()[id];
+            let company = lane.trouble().and_then(|trouble| trouble.company).unwrap_or(1);
+            let able = self
+                .state
+                .workers
+                .iter()
+                .filter(|(_, it)| it.is_listening() && it.min_priority <= lane.rank());
+            // One that holds a suspect already would make this one wait for it.
+            let emptiest = able.min_by_key(|(_, it)| {
+                (it.credit() == 0 || it.inbox >= company, !it.suspects.is_empty(), it.inbox)
+            });
+            match emptiest {
+                Some((worker, it)) if it.inbox < company && it.credit() > 0 => {
+                    _ = self.grant(id, worker)
+                }
+                // A worker that pulls decides for itself when its inbox drains, so holding back would only idle it.
+                Some((worker, it)) if it.streaming => return Some(worker),
+                _ => self.state.relink(id, Place::Suspect, self.now),
+            }
+        }
+        None
+    }
+
+    fn serve_ready(&mut self, clearing: Option<WorkerId>) {
+        let settings = self.queue.settings();
+        let (target, policy, share) =
+            (settings.inbox_target, settings.on_overflow, settings.low_priority_share.0);
+        if policy == OnOverflow::Defer {
+            self.serve_deferred(clearing);
+        }
+        if self.state.ready.occupied() == 0 {
+            return;
+        }
+        let mut pools = self.pools(clearing);
+        while self.has_token() {
+            // Priorities that no worker with room would take are left out.
+            let Some(floor) = self.refresh(&mut pools) else { break };
+            let ranks = self.state.ready.occupied() >> floor << floor;
+            let Some(rank) = self.state.shares.pick(ranks, share) else { break };
+            let lane = self.state.ready.list(rank).first().expect("an occupied list");
+
+            let owner = self.state.spots[lane].owner.map(|id| (id, &self.state.workers[id]));
+            let worker =
+                match owner.filter(|(id, it)| it.min_priority <= rank && Some(*id) != clearing) {
+                    Some((owner, it)) if it.has_room(target) => owner,
+                    Some((_, it))
+                        if it.streaming
+                            && it.status == WorkerStatus::Active
+                            && policy == OnOverflow::Defer =>
+                    {
+                        self.state.relink(lane, Place::Deferred(rank), self.now);
+                        continue;
+                    }
+                    Some((owner, it))
+                        if it.streaming
+                            && it.status == WorkerStatus::Active
+                            && policy == OnOverflow::Stop =>
+                    {
+                        self.state.stopped_by = Some(owner);
+                        break;
+                    }
+                    _ => {
+                        let able = pools.iter().filter(|(min_priority, _)| *min_priority <= rank);
+                        let Reverse((_, least_loaded)) = able
+                            .filter_map(|(_, pool)| pool.peek())
+                            .max()
+                            .expect("a pool at the floor");
+                        *least_loaded
+                    }
+                };
+            let events = self.grant(lane, worker);
+            self.state.shares.served(ranks, rank, events, share);
+        }
+    }
+
+    /// Gives each worker the lanes that have waited for it, unless more urgent ones are ready.
+    fn serve_deferred(&mut self, clearing: Option<WorkerId>) {
+        let settings = self.queue.settings();
+        let (target, share) = (settings.inbox_target, settings.low_priority_share.0);
+        let waited_for = self
+            .state
+            .workers
+            .iter()
+            .filter(|(id, it)| it.deferred.occupied() != 0 && Some(*id) != clearing);
+        for worker in waited_for.map(|(id, _)| id).collect::<Vec<_>>() {
+            while self.has_token() && self.state.workers[worker].has_room(target) {
+                let deferred = &self.state.workers[worker].deferred;
+                let ranks = deferred.occupied() | self.state.ready.occupied();
+                let Some(rank) = self.state.shares.pick(ranks, share) else { break };
+                let Some(lane) =
+                    deferred.list(rank).first().or_else(|| self.fallback(worker, rank))
+                else {
+                    break;
+                };
+                let events = self.grant(lane, worker);
+                self.state.shares.served(ranks, rank, events, share);
+            }
+        }
+    }
+
+    /// The deferred lane to serve when it is the turn of a priority of which this worker has none: its most
+    /// urgent one, unless the next ready lane of that priority could use the room.
+    fn fallback(&self, worker: WorkerId, rank: u8) -> Option<LaneId> {
+        let it = &self.state.workers[worker];
+        let next = self.state.ready.list(rank).first()?;
+        let wanted = it.min_priority <= rank
+            && self.state.spots[next].owner.is_none_or(|owner| owner == worker);
+        if wanted {
+            Some(next)
+        } else {
+            it.deferred.list(it.deferred.occupied().checked_ilog2()? as u8).first()
+        }
+    }
+
+    fn pools(&mut self, clearing: Option<WorkerId>) -> Pools {
+        let target = self.queue.settings().inbox_target;
+        let mut pools = Pools::new();
+        for (id, worker) in self
+            .state
+            .workers
+            .iter()
+            .filter(|(id, it)| it.has_room(target) && Some(*id) != clearing)
+        {
+            let at =
+                pools.binary_search_by_key(&worker.min_priority, |(min_priority, _)| *min_priority);
+            let at = at
+                .inspect_err(|at| pools.insert(*at, (worker.min_priority, BinaryHeap::new())))
+                .unwrap_or_else(|at| at);
+            pools[at].1.push(Reverse((worker.load(target), id)));
+        }
+        pools
+    }
+
+    /// Corrects the top of each pool, and returns the lowest `min_priority` that still has a worker.
+    fn refresh(&self, pools: &mut Pools) -> Option<u8> {
+        let target = self.queue.settings().inbox_target;
+        for (_, pool) in pools.iter_mut() {
+            while let Some(mut top) = pool.peek_mut() {
+                let Reverse((known, id)) = *top;
+                match self
+                    .state
+                    .workers
+                    .get(id)
+                    .filter(|worker| worker.has_room(target))
+                    .map(|it| it.load(target))
+                {
+                    None => _ = PeekMut::pop(top),
+                    Some(load) if load != known => *top = Reverse((load, id)),
+                    Some(_) => break,
+                }
+            }
+        }
+        pools.iter().find(|(_, pool)| !pool.is_empty()).map(|(min_priority, _)| *min_priority)
+    }
+}

@@ -1,0 +1,141 @@
+//! A lease, and the table of a queue's leases.
+
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
+use foldhash::fast::FixedState;
+use hashbrown::HashMap;
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::WorkerId;
+use crate::ledger::{EventId, LaneId, Mark, Marks, Time};
+
+/// The fencing token of a lease.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Token(pub u64);
+
+#[derive(Debug)]
+pub(super) struct Lease {
+    pub lane: LaneId,
+    pub token: Token,
+    pub worker: WorkerId,
+    /// Fixed when it is granted, since the worker renews by the one that it was told.
+    pub ttl: Duration,
+    pub granted: Time,
+    /// Never, until it has been sent.
+    pub expires: Time,
+    /// When it was sent, or last finished an event.
+    pub progress: Time,
+    pub recalled: Option<Time>,
+
+    /// Its events with their sizes: first the acked, then the sent, then those whose bodies are on the way.
+    pub run: SmallVec<[(Mark, u32); 1]>,
+    pub acked: usize,
+    pub sent: usize,
+    /// The lowest and highest ids among the acked events that have been dropped from `run`.
+    pub trimmed: Option<(EventId, EventId)>,
+    /// Where the run ends in its lane.
+    pub end: Marks,
+
+    /// For a suspect, the limit that it puts on its worker's inbox.
+    pub company: Option<u32>,
+    /// The ledger has its events as taken.
+    pub taken: bool,
+    pub pressing: bool,
+    /// Part of its run was taken back, so `end` is too far and it is never extended.
+    pub cut_short: bool,
+    /// It is in [`super::Balancer::extendable`].
+    pub listed: bool,
+}
+
+impl Lease {
+    /// The events that are sent and not acked.
+    pub fn outstanding(&self) -> &[(Mark, u32)] {
+        &self.run[self.acked..self.sent]
+    }
+
+    /// How many of the run's events are up to and including `id`. `None` if that was never sent.
+    pub fn count_through(&self, id: EventId) -> Option<usize> {
+        let among = |events: &[(Mark, u32)]| {
+            events.iter().position(|(event, _)| event.id == id).map(|at| at + 1)
+        };
+        let outstanding = among(self.outstanding()).map(|count| self.acked + count);
+        let trimmed =
+            self.trimmed.filter(|(lowest, highest)| (*lowest..=*highest).contains(&id)).map(|_| 0);
+        outstanding.or_else(|| among(&self.run[..self.acked])).or(trimmed)
+    }
+
+    /// Drops the acked events, so that a lease that is extended for ever stays small.
+    pub fn trim(&mut self) {
+        for (event, _) in self.run.drain(..self.acked) {
+            let (lowest, highest) = self.trimmed.unwrap_or((event.id, event.id));
+            self.trimmed = Some((lowest.min(event.id), highest.max(event.id)));
+        }
+        (self.sent, self.acked) = (self.sent - self.acked, 0);
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Leases {
+    table: Slab<Lease>,
+    by_token: HashMap<Token, u32, FixedState>,
+}
+
+impl Leases {
+    pub fn count(&self) -> usize {
+        self.table.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.table.is_empty()
+    }
+
+    pub fn find(&self, token: Token) -> Option<u32> {
+        self.by_token.get(&token).copied()
+    }
+
+    /// Whether the lease that was found at this position is still there.
+    pub fn holds(&self, at: u32, token: Token) -> bool {
+        self.table.get(at as usize).is_some_and(|lease| lease.token == token)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Lease> {
+        self.table.iter().map(|(_, lease)| lease)
+    }
+
+    /// The positions of some leases, newest first: lanes that go to the front one by one end up in order.
+    pub fn select(&self, test: impl Fn(&Lease) -> bool) -> Vec<u32> {
+        let mut found: Vec<_> =
+            self.table.iter().filter(|(_, lease)| test(lease)).map(|(at, _)| at as u32).collect();
+        found.sort_unstable_by_key(|at| std::cmp::Reverse(self[*at].token));
+        found
+    }
+
+    pub fn insert(&mut self, lease: Lease) -> u32 {
+        let token = lease.token;
+        let at = self.table.insert(lease) as u32;
+        self.by_token.insert(token, at);
+        at
+    }
+
+    pub fn remove(&mut self, at: u32) -> Lease {
+        let lease = self.table.remove(at as usize);
+        self.by_token.remove(&lease.token);
+        lease
+    }
+}
+
+impl Index<u32> for Leases {
+    type Output = Lease;
+
+    fn index(&self, at: u32) -> &Lease {
+        &self.table[at as usize]
+    }
+}
+
+impl IndexMut<u32> for Leases {
+    fn index_mut(&mut self, at: u32) -> &mut Lease {
+        &mut self.table[at as usize]
+    }
+}

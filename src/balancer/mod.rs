@@ -1,0 +1,160 @@
+//! What a leader knows now about one queue: workers, assignments, leases, ready keys and timers.
+//!
+//! None of it is logged, and it starts empty with each leader. It does no I/O and reads no clock: inputs
+//! and `now` go in through a [`Turn`]; records and [`Effect`]s come out. It reads the ledger, and changes it
+//! only by proposing records.
+//!
+//! Two functions carry the invariants. `place` decides where a lane stands, after anything that may have
+//! changed that. `end_lease` is the only way that a lease ends.
+
+mod context;
+mod dispatch;
+mod ending;
+mod grant;
+mod lease;
+mod list;
+mod membership;
+mod operator;
+mod pace;
+mod place;
+mod report;
+mod settle;
+mod sweep;
+mod tick;
+mod worker;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use slotmap::SlotMap;
+
+pub use context::{Context, Effect, Note, Run};
+pub use lease::Token;
+pub use membership::{Hello, Parting, Pull, PullId};
+pub use report::{Counters, KeyReport, KeyStatus};
+pub use settle::{Ack, Nack, Release, Renewal, Settlement, Stale};
+pub use worker::{Worker, WorkerId, WorkerStatus};
+
+use crate::ledger::{LaneChange, LaneId, Marks, Queue, Record, Time};
+use lease::Leases;
+use list::{List, Ranks, Spots};
+use place::Pause;
+
+#[derive(Default)]
+pub struct Balancer {
+    workers: SlotMap<WorkerId, Worker>,
+    /// Workers that pull, by name and `min_priority`.
+    pullers: BTreeMap<(String, u8), WorkerId>,
+    /// When each open pull is answered at the latest.
+    pull_deadlines: BTreeMap<(Time, PullId), WorkerId>,
+    leases: Leases,
+
+    /// For each lane: where it stands, and whose it is.
+    spots: Spots,
+    ready: Ranks,
+    suspects: List,
+    /// Lanes with no events that are kept for their assignment, longest idle first.
+    idle: List,
+    /// At most one for each lane.
+    timers: BTreeSet<(Time, LaneId)>,
+    pauses: BTreeMap<LaneId, Pause>,
+    /// What has been sent and came back unfinished. `event_ttl` spares it.
+    seen: BTreeMap<LaneId, Marks>,
+
+    /// Leases whose lanes may have more to send.
+    extendable: Vec<Token>,
+    /// Lanes that hold a large part of the backlog.
+    deep: Vec<LaneId>,
+    /// Workers with runs to send at the end of this dispatch.
+    served: Vec<WorkerId>,
+    /// With `on_overflow = stop`: the worker whose full inbox the queue waits for.
+    stopped_by: Option<WorkerId>,
+    shares: dispatch::Shares,
+    /// Nothing is granted until the batch with this sequence number is applied.
+    settles: u64,
+
+    next_tick: Option<Time>,
+    sweep: sweep::Sweep,
+    pub counters: Counters,
+}
+
+/// A balancer at work, with everything that it may touch.
+pub struct Turn<'a> {
+    state: &'a mut Balancer,
+    queue: &'a mut Queue,
+    context: &'a mut Context,
+    now: Time,
+}
+
+impl Balancer {
+    pub fn turn<'a>(
+        &'a mut self,
+        queue: &'a mut Queue,
+        context: &'a mut Context,
+        now: Time,
+    ) -> Turn<'a> {
+        Turn { state: self, queue, context, now }
+    }
+
+    /// When [`Turn::advance`] has something to do without any input.
+    pub fn next_wake(&self, queue: &Queue, now: Time) -> Option<Time> {
+        let lane = self.timers.first().map(|(due, _)| *due);
+        let pull = self.pull_deadlines.first_key_value().map(|((due, _), _)| *due);
+        let handover = Some(grant::opens_at(queue)).filter(|opens| now < *opens);
+        [lane, pull, handover, self.next_tick, self.sweep.next].into_iter().flatten().min()
+    }
+}
+
+impl Turn<'_> {
+    /// Runs what is due, then hands out all the work that it can.
+    pub fn advance(&mut self) {
+        while let Some(&(_, lane)) = self.state.timers.first().filter(|(due, _)| *due <= self.now) {
+            self.place(lane);
+        }
+        let ticked = self.state.next_tick.take_if(|due| *due <= self.now).is_some();
+        if ticked {
+            self.tick();
+        }
+        self.sweep();
+        self.dispatch();
+        if ticked {
+            self.relieve();
+        }
+        if self.state.next_tick.is_none() && !self.state.leases.is_empty() {
+            self.state.next_tick = Some(self.now + self.tick_period());
+        }
+    }
+
+    /// Proposes a change. The lane gets no new lease until it is applied.
+    fn record(&mut self, lane: LaneId, change: LaneChange<'_>) {
+        self.context.draft.add(&Record::Lane(
+            self.queue.id(),
+            self.queue.lanes()[lane].key(),
+            change,
+        ));
+        self.state.spots[lane].settles = self.context.draft.sequence();
+    }
+
+    fn emit(&mut self, effect: Effect) {
+        self.context.effects.push(effect);
+    }
+
+    /// Tells the history, if it has room.
+    fn note(
+        &mut self,
+        kind: &'static str,
+        lane: Option<LaneId>,
+        worker: Option<WorkerId>,
+        detail: &str,
+    ) {
+        if self.context.may_note(kind, self.now) {
+            self.context.notes.push(Note {
+                at: self.now,
+                queue: self.queue.name().to_owned(),
+                key: lane.map(|lane| self.queue.lanes()[lane].key().as_str().to_owned()),
+                worker: worker.map(|worker| self.state.workers[worker].name.clone()),
+                kind,
+                detail: detail.to_owned(),
+            });
+        }
+    }
+}

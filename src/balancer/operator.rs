@@ -1,0 +1,106 @@
+//! What operators do to keys and workers.
+
+use super::ending::Ending;
+use super::list::Place;
+use super::{Effect, Note, Turn, WorkerId};
+use crate::ledger::{Code, Key, LaneChange, LaneId, QueueChange, Record, Refusal};
+
+impl Turn<'_> {
+    /// Proposes a change to a key, as the draft's last record. A lease that it would pull the ground from
+    /// under ends first.
+    pub fn change_key(&mut self, key: &str, change: LaneChange<'_>) {
+        let lane = self.open(key);
+        if matches!(change, LaneChange::Skip | LaneChange::Purge | LaneChange::ClearState) {
+            if let Place::Leased(at) = self.state.spots[lane].place {
+                self.end_lease(at, Ending::Revoked);
+            }
+            self.state.spots[lane].warm = false;
+        }
+        if matches!(change, LaneChange::Skip | LaneChange::Purge | LaneChange::Resume) {
+            self.retry_damaged(|it| it == lane);
+        }
+        self.record(lane, change);
+        self.place(lane);
+    }
+
+    /// Proposes a change to the queue, as the draft's last record.
+    pub fn change_queue(&mut self, change: QueueChange<'_>) {
+        if matches!(change, QueueChange::Purge | QueueChange::Delete) {
+            for at in self.state.leases.select(|_| true) {
+                self.end_lease(at, Ending::Revoked);
+            }
+            self.state.settles = self.context.draft.sequence();
+        }
+        if change == QueueChange::ResumeAll {
+            self.retry_damaged(|_| true);
+        }
+        self.context.draft.add(&Record::Queue(self.queue.id(), change));
+    }
+
+    pub fn move_key(&mut self, key: &str, name: &str) -> Result<(), Refusal> {
+        let named = self.workers_named(name)?;
+        let able = named
+            .into_iter()
+            .find(|id| self.state.workers[*id].status == super::WorkerStatus::Active);
+        let worker = able.ok_or_else(|| {
+            Refusal::invalid(format!("worker {name:?} takes no keys now: pick an active one"))
+        })?;
+        let lane = self.open(key);
+        self.assign(lane, Some(worker));
+        self.note(Note::MOVED, Some(lane), Some(worker), "an operator moved it");
+        self.place(lane);
+        Ok(())
+    }
+
+    pub fn drain_workers(&mut self, name: &str) -> Result<(), Refusal> {
+        for worker in self.workers_named(name)? {
+            self.emit(Effect::Drain(worker));
+            self.drain(worker);
+        }
+        Ok(())
+    }
+
+    pub fn evict_workers(&mut self, name: &str) -> Result<(), Refusal> {
+        self.workers_named(name)?
+            .into_iter()
+            .for_each(|worker| self.evict(worker, "an operator evicted it"));
+        Ok(())
+    }
+
+    fn workers_named(&self, name: &str) -> Result<Vec<WorkerId>, Refusal> {
+        let named: Vec<_> = self
+            .state
+            .workers
+            .iter()
+            .filter(|(_, it)| it.name == name && !name.is_empty())
+            .map(|(id, _)| id)
+            .collect();
+        if named.is_empty() {
+            let message = format!(
+                "queue {:?} has no worker {name:?}: see `keylane workers`",
+                self.queue.name()
+            );
+            return Err(Refusal::new(Code::NotFound, message));
+        }
+        Ok(named)
+    }
+
+    /// A key's lane, even if it has none yet: a push for it may be on its way through the log.
+    fn open(&mut self, key: &str) -> LaneId {
+        let lane = self.queue.lanes_mut().open(Key::Named(key));
+        self.fit_spots();
+        lane
+    }
+
+    fn retry_damaged(&mut self, chosen: impl Fn(LaneId) -> bool) {
+        let damaged = self
+            .state
+            .pauses
+            .iter()
+            .filter(|(lane, pause)| pause.damage.is_some() && chosen(**lane));
+        for lane in damaged.map(|(lane, _)| *lane).collect::<Vec<_>>() {
+            self.state.pauses.remove(&lane);
+            self.place(lane);
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Where a lane stands: ready, waiting or idle. And whose it is.
+
+use super::list::{Place, Spot};
+use super::{Balancer, KeyStatus, Note, Turn, WorkerId};
+use crate::ledger::{Lane, LaneId, OnOverflow, Queue, Time, Wait};
+use crate::limits::IDLE_ASSIGNMENTS;
+
+/// A lane is watched as deep from this many events, if that is at least this part of the backlog.
+const DEEP_EVENTS: usize = 16;
+const DEEP_PART: u64 = 512;
+
+/// A wait that only this leader knows of.
+#[derive(Clone, Debug)]
+pub(super) struct Pause {
+    pub until: Time,
+    /// What is wrong with the first event's body. `None` if the wait is for `rate_per_key`.
+    pub damage: Option<String>,
+}
+
+impl Balancer {
+    /// Why a lane may not be leased now, and until when.
+    pub(super) fn obstacle(
+        &self,
+        queue: &Queue,
+        id: LaneId,
+        lane: &Lane,
+        now: Time,
+    ) -> Option<(KeyStatus, Time)> {
+        let settings = queue.settings();
+        let trouble = lane.trouble().map(|trouble| match trouble.wait {
+            Wait::None => (KeyStatus::Ready, Time::ZERO),
+            Wait::Backoff { until } => (KeyStatus::Backoff, until),
+            Wait::Delay { until } => (KeyStatus::Delayed, until),
+            Wait::Hold { since, retry } => {
+                (KeyStatus::Held, since.after(settings.hold_retry.filter(|_| retry)))
+            }
+        });
+        let ahead = |(_, until): &(KeyStatus, Time)| now < *until;
+        let delay =
+            || lane.events(settings.order).next().map(|(_, slot)| (KeyStatus::Delayed, slot.due()));
+        let pause = || {
+            let pause = self.pauses.get(&id)?;
+            Some((
+                if pause.damage.is_some() { KeyStatus::Held } else { KeyStatus::RateLimited },
+                pause.until,
+            ))
+        };
+        trouble.filter(ahead).or_else(|| delay().filter(ahead)).or_else(|| pause().filter(ahead))
+    }
+
+    /// Where a lane that is not leased belongs, and until when if it waits.
+    pub(super) fn due_place(
+        &self,
+        queue: &Queue,
+        id: LaneId,
+        applied: u64,
+        now: Time,
+    ) -> (Place, Option<Time>) {
+        let (lane, spot) = (&queue.lanes()[id], &self.spots[id]);
+        if spot.settles > applied {
+            return (Place::Nowhere, None);
+        }
+        if let Some((_, until)) = self.obstacle(queue, id, lane, now) {
+            return (Place::Waiting, Some(until));
+        }
+        let deferring = matches!(spot.place, Place::Deferred(_))
+            && queue.settings().on_overflow == OnOverflow::Defer;
+        let place = match lane.depth() {
+            0 if spot.owner.is_some() => Place::Idle,
+            0 => Place::Nowhere,
+            _ if lane.trouble().is_some_and(|trouble| trouble.company.is_some()) => Place::Suspect,
+            _ if deferring => Place::Deferred(lane.rank()),
+            _ => Place::Ready(lane.rank()),
+        };
+        (place, None)
+    }
+
+    /// Takes a lane out of whichever list it is in, and puts it in another.
+    pub(super) fn relink(&mut self, lane: LaneId, place: Place, time: Time) {
+        let Self { spots, ready, idle, suspects, timers, workers, .. } = self;
+        let spot = spots[lane];
+        let owner = || spot.owner.expect("a deferred lane has an owner");
+        match spot.place {
+            Place::Nowhere | Place::Leased(_) => {}
+            Place::Idle => idle.remove(spots, lane),
+            Place::Ready(rank) => ready.remove(spots, rank, lane),
+            Place::Deferred(rank) => workers[owner()].deferred.remove(spots, rank, lane),
+            Place::Suspect => suspects.remove(spots, lane),
+            Place::Waiting => drop(timers.remove(&(spot.time, lane))),
+        }
+        match place {
+            Place::Nowhere | Place::Leased(_) => {}
+            Place::Idle => idle.push(spots, lane, false),
+            Place::Ready(rank) => ready.push(spots, rank, lane, spot.eager || spot.pressing),
+            Place::Deferred(rank) => workers[owner()].deferred.push(spots, rank, lane, false),
+            Place::Suspect => suspects.push(spots, lane, false),
+            Place::Waiting => timers.extend(time.finite().map(|time| (time, lane))),
+        }
+        let spot = &mut spots[lane];
+        (spot.place, spot.time) = (place, time);
+        spot.eager &= place == Place::Nowhere;
+    }
+}
+
+impl Turn<'_> {
+    /// The ledger has changed these lanes.
+    pub fn touch(&mut self, lanes: impl IntoIterator<Item = LaneId>) {
+        self.fit_spots();
+        for lane in lanes {
+            // One that is listed twice may have been forgotten the first time.
+            if self.queue.lanes().get(lane).is_some() {
+                self.place(lane);
+            }
+        }
+    }
+
+    /// The ledger may have changed any lane, or the settings.
+    pub fn touch_all(&mut self) {
+        if self.queue.settings().rate_per_key.is_none() {
+            self.state.pauses.retain(|_, pause| pause.damage.is_some());
+        }
+        self.touch((0..self.queue.lanes().bound() as u32).map(LaneId));
+    }
+
+    pub(super) fn fit_spots(&mut self) {
+        self.state.spots.fit(self.queue.lanes().bound());
+    }
+
+    /// Puts a lane where it belongs. One that is there already keeps its turn.
+    pub(super) fn place(&mut self, lane: LaneId) {
+        let (state, lanes) = (&mut *self.state, self.queue.lanes());
+        let (spot, depth) = (&mut state.spots[lane], lanes[lane].depth());
+        if !spot.deep && is_deep(depth, lanes.totals().events) {
+            spot.deep = true;
+            state.deep.push(lane);
+        }
+        if let Place::Leased(at) = spot.place {
+            return self.offer_more(at);
+        }
+        if !state.pauses.is_empty() {
+            let over =
+                |pause: &Pause| pause.until <= self.now || (pause.damage.is_some() && depth == 0);
+            if state.pauses.get(&lane).is_some_and(over) {
+                state.pauses.remove(&lane);
+            }
+        }
+        let (place, until) = state.due_place(self.queue, lane, self.context.applied, self.now);
+        let spot = &state.spots[lane];
+        if place != spot.place || until.is_some_and(|until| until != spot.time) {
+            state.relink(lane, place, until.unwrap_or(self.now));
+        }
+        if depth > 0 || state.spots[lane].settles > self.context.applied {
+            return;
+        }
+        state.seen.remove(&lane);
+        if place == Place::Nowhere {
+            state.spots[lane] = Spot::default();
+            self.queue.lanes_mut().forget(lane);
+        } else if let Some(longest_idle) =
+            state.idle.first().filter(|_| state.idle.count() > IDLE_ASSIGNMENTS)
+        {
+            self.assign(longest_idle, None);
+            self.place(longest_idle);
+        }
+    }
+
+    /// Changes a lane's worker. Unless it is being leased, it must be placed afterwards.
+    pub(super) fn assign(&mut self, lane: LaneId, owner: Option<WorkerId>) {
+        if matches!(self.state.spots[lane].place, Place::Deferred(_)) {
+            self.state.relink(lane, Place::Nowhere, self.now);
+        }
+        let spot = &mut self.state.spots[lane];
+        spot.warm = false;
+        if let Some(old) = std::mem::replace(&mut spot.owner, owner) {
+            self.state.workers[old].assigned -= 1;
+        }
+        if let Some(new) = owner {
+            self.state.workers[new].assigned += 1;
+        }
+    }
+
+    /// Drops all of a worker's assignments.
+    pub(super) fn take_keys(&mut self, worker: WorkerId, why: &str) {
+        if self.state.workers[worker].assigned == 0 {
+            return;
+        }
+        let owned = self.state.spots.iter().filter(|(_, spot)| spot.owner == Some(worker));
+        for lane in owned.map(|(lane, _)| lane).collect::<Vec<_>>() {
+            // Placing one lane can forget another.
+            if self.state.spots[lane].owner.is_none() {
+                continue;
+            }
+            if self.state.spots[lane].place != Place::Idle {
+                self.note(Note::MOVED, Some(lane), Some(worker), why);
+            }
+            self.assign(lane, None);
+            self.place(lane);
+        }
+    }
+}
+
+pub(super) fn is_deep(depth: usize, backlog: u64) -> bool {
+    depth >= DEEP_EVENTS && depth as u64 * DEEP_PART >= backlog
+}

@@ -1,0 +1,229 @@
+//! The balancer as operators and tests see it. Nothing here changes it.
+
+use std::time::Duration;
+
+use super::list::Place;
+use super::{Balancer, Token, Worker, WorkerStatus, grant};
+use crate::ledger::{LaneId, Queue, Time};
+
+/// Up to this many lanes, the oldest event is looked up when asked for; beyond, the sweep's answer stands.
+const EXACT_AGE_LANES: usize = 1024;
+
+/// Described in `admin.proto`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub pushed: u64,
+    pub duplicates: u64,
+    pub refused: u64,
+    pub delivered: u64,
+    pub acked: u64,
+    pub nacked: u64,
+    pub lost: u64,
+    pub dead_lettered: u64,
+    pub leases: u64,
+    pub moves: u64,
+    pub sweep_wakes: u64,
+}
+
+/// Described in `admin.proto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyStatus {
+    Empty,
+    Ready,
+    Leased,
+    Backoff,
+    Delayed,
+    Held,
+    RateLimited,
+    Paused,
+    NoWorker,
+    Deferred,
+    Handover,
+    Suspect,
+}
+
+pub struct KeyReport<'a> {
+    pub status: KeyStatus,
+    /// When that wait ends by itself, if it does.
+    pub until: Option<Time>,
+    pub owner: Option<&'a Worker>,
+    pub lease: Option<LeaseReport<'a>>,
+    /// What is wrong with its first event's body.
+    pub damage: Option<&'a str>,
+}
+
+pub struct LeaseReport<'a> {
+    pub worker: &'a Worker,
+    pub token: Token,
+    pub events: u32,
+    pub age: Duration,
+    pub expires_in: Duration,
+}
+
+impl Balancer {
+    pub fn workers(&self) -> impl Iterator<Item = &Worker> {
+        self.workers.values()
+    }
+
+    /// The worker that a lane is assigned to.
+    pub fn owner(&self, lane: LaneId) -> Option<&Worker> {
+        self.spots.get(lane)?.owner.map(|owner| &self.workers[owner])
+    }
+
+    /// The lowest priority that some worker takes.
+    pub fn lowest_priority_taken(&self) -> Option<u8> {
+        self.workers()
+            .filter(|it| it.status == WorkerStatus::Active)
+            .map(|it| it.min_priority)
+            .min()
+    }
+
+    pub fn ready_keys(&self) -> u64 {
+        let deferred: usize = self.workers().map(|it| it.deferred.count()).sum();
+        (self.ready.count() + self.suspects.count() + deferred) as u64
+    }
+
+    pub fn leased_keys(&self) -> u64 {
+        self.leases.count() as u64
+    }
+
+    /// The keys that have stopped, for an exhausted or a damaged event, and their events.
+    pub fn held(&self, queue: &Queue) -> (u64, u64) {
+        let (lanes, totals) = (queue.lanes(), queue.lanes().totals());
+        let damaged = self
+            .pauses
+            .iter()
+            .filter(|(lane, pause)| pause.damage.is_some() && !lanes[**lane].is_held());
+        damaged.fold((totals.held_keys, totals.held_events), |(keys, events), (lane, _)| {
+            (keys + 1, events + lanes[*lane].depth() as u64)
+        })
+    }
+
+    /// When the oldest unfinished event became due.
+    pub fn oldest(&self, queue: &Queue) -> Option<Time> {
+        let lanes = queue.lanes();
+        if lanes.bound() > EXACT_AGE_LANES && lanes.totals().events > 0 {
+            return self.sweep.oldest;
+        }
+        lanes.iter().take(EXACT_AGE_LANES).filter_map(|(_, lane)| lane.oldest()).min()
+    }
+
+    /// `lowest_taken` is [`Self::lowest_priority_taken`], which a caller with many keys works out once.
+    pub fn key(
+        &self,
+        queue: &Queue,
+        id: LaneId,
+        lowest_taken: Option<u8>,
+        now: Time,
+    ) -> KeyReport<'_> {
+        let (lane, spot) = (&queue.lanes()[id], self.spots.get(id).copied().unwrap_or_default());
+        let lease = if let Place::Leased(at) = spot.place { Some(&self.leases[at]) } else { None };
+        let (status, until) = match (lease, self.obstacle(queue, id, lane, now)) {
+            (Some(lease), _) if self.workers[lease.worker].status == WorkerStatus::Gone => {
+                (KeyStatus::Handover, lease.expires)
+            }
+            (Some(_), _) => (KeyStatus::Leased, Time::MAX),
+            _ if lane.depth() == 0 => (KeyStatus::Empty, Time::MAX),
+            (_, Some(obstacle)) => obstacle,
+            _ if queue.is_paused() => (KeyStatus::Paused, Time::MAX),
+            _ if now < grant::opens_at(queue) => (KeyStatus::Handover, grant::opens_at(queue)),
+            _ if lowest_taken.is_none_or(|lowest| lane.rank() < lowest) => {
+                (KeyStatus::NoWorker, Time::MAX)
+            }
+            _ if spot.place == Place::Suspect => (KeyStatus::Suspect, Time::MAX),
+            _ if matches!(spot.place, Place::Deferred(_)) || self.stopped_by.is_some() => {
+                (KeyStatus::Deferred, Time::MAX)
+            }
+            _ => (KeyStatus::Ready, Time::MAX),
+        };
+        KeyReport {
+            status,
+            until: until.finite(),
+            owner: self.owner(id),
+            lease: lease.map(|lease| LeaseReport {
+                worker: &self.workers[lease.worker],
+                token: lease.token,
+                events: lease.outstanding().len() as u32,
+                age: now.since(lease.granted),
+                expires_in: lease.expires.since(now).min(lease.ttl),
+            }),
+            damage: self.pauses.get(&id).and_then(|pause| pause.damage.as_deref()),
+        }
+    }
+
+    /// Panics unless every list, count and lease agrees with the ledger.
+    pub fn check_invariants(&self, queue: &Queue, applied: u64, now: Time) {
+        assert_eq!(self.counters.sweep_wakes, 0, "the sweep had to wake a lane");
+        let count =
+            |place: Place| self.spots.iter().filter(|(_, spot)| spot.place == place).count();
+        let mut lists = vec![(&self.idle, Place::Idle), (&self.suspects, Place::Suspect)];
+        lists.extend(
+            (0..=crate::limits::TOP_PRIORITY)
+                .map(|rank| (self.ready.list(rank), Place::Ready(rank))),
+        );
+        for (list, place) in lists {
+            assert!(list.iter(&self.spots).all(|lane| self.spots[lane].place == place));
+            assert_eq!(
+                (list.iter(&self.spots).count(), list.count()),
+                (count(place), count(place)),
+                "{place:?}"
+            );
+        }
+        let timed = self
+            .spots
+            .iter()
+            .filter(|(_, spot)| spot.place == Place::Waiting && spot.time != Time::MAX);
+        assert_eq!(
+            timed.map(|(lane, spot)| (spot.time, lane)).collect::<std::collections::BTreeSet<_>>(),
+            self.timers
+        );
+
+        for (id, lane) in queue.lanes().iter() {
+            assert!(
+                !self.is_misplaced(queue, id, applied, now),
+                "{lane:?} stands at {:?}",
+                self.spots[id]
+            );
+        }
+        for (id, spot) in self.spots.iter() {
+            assert!(
+                queue.lanes().get(id).is_some()
+                    || (spot.place == Place::Nowhere && spot.owner.is_none())
+            );
+            if let Place::Leased(at) = spot.place {
+                assert_eq!(self.leases[at].lane, id);
+            }
+        }
+        for lease in self.leases.iter() {
+            assert_eq!(
+                Some(self.spots[lease.lane].place),
+                self.leases.find(lease.token).map(Place::Leased)
+            );
+            let mut pending =
+                queue.lanes()[lease.lane].events(queue.settings().order).map(|(event, _)| event);
+            let last = lease.run.last().expect("a lease has events").0;
+            assert!(
+                pending.any(|event| event == last),
+                "{lease:?} has an event that its lane has not"
+            );
+        }
+        for (id, worker) in &self.workers {
+            let held = || self.leases.iter().filter(|lease| lease.worker == id);
+            assert_eq!(worker.leases as usize, held().count());
+            assert_eq!(
+                worker.inbox as usize,
+                held().map(|lease| lease.run.len() - lease.acked).sum::<usize>()
+            );
+            assert_eq!(worker.pressing as usize, held().filter(|lease| lease.pressing).count());
+            assert_eq!(
+                worker.suspects.len(),
+                held().filter(|lease| lease.company.is_some()).count()
+            );
+            assert_eq!(
+                worker.assigned as usize,
+                self.spots.iter().filter(|(_, spot)| spot.owner == Some(id)).count()
+            );
+            assert!(worker.inbox <= worker.max_inbox && worker.outgoing.is_empty());
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! What workers say about their leases: acks, nacks, releases and renewals.
+//!
+//! Each is judged once, here, when it is accepted.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::ending::Ending;
+use super::{Token, Turn, WorkerId, WorkerStatus};
+use crate::ledger::{EventId, LaneChange, Refusal};
+
+#[derive(Clone, Debug)]
+pub struct Ack {
+    pub key: String,
+    pub token: Token,
+    pub through: EventId,
+    pub state: Option<Bytes>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Nack {
+    pub key: String,
+    pub token: Token,
+    pub id: EventId,
+    pub delay: Option<Duration>,
+    pub reason: String,
+    pub no_retry: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Release {
+    pub key: String,
+    pub token: Token,
+    pub delay: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Renewal {
+    pub key: String,
+    pub token: Token,
+}
+
+/// Takes effect in the order of its fields.
+#[derive(Clone, Debug, Default)]
+pub struct Settlement {
+    pub acks: Vec<Ack>,
+    pub nacks: Vec<Nack>,
+    pub releases: Vec<Release>,
+    pub renewals: Vec<Renewal>,
+}
+
+/// An entry whose lease was not valid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stale {
+    /// Among the entries of its kind.
+    pub position: u32,
+    pub token: Token,
+}
+
+/// A valid lease's position in the table, and how many of its run's events an entry reaches.
+type Reach = Option<(u32, usize)>;
+
+impl Turn<'_> {
+    /// If an entry names an event that its lease never had, nothing in the settlement takes effect.
+    pub fn settle(
+        &mut self,
+        from: Option<WorkerId>,
+        settlement: &Settlement,
+    ) -> Result<Vec<Stale>, Refusal> {
+        let Settlement { acks, nacks, releases, renewals } = settlement;
+        let mut reaches = Vec::with_capacity(acks.len() + nacks.len());
+        for (key, token, id) in acks
+            .iter()
+            .map(|it| (&it.key, it.token, it.through))
+            .chain(nacks.iter().map(|it| (&it.key, it.token, it.id)))
+        {
+            reaches.push(self.reach(key, token, id)?);
+        }
+
+        let mut stale = Vec::new();
+        for (position, (ack, reach)) in (0..).zip(acks.iter().zip(&reaches)) {
+            match reach.filter(|(at, _)| self.state.leases.holds(*at, ack.token)) {
+                Some((at, count)) => self.ack(at, count, ack.state.as_deref()),
+                None => stale.push(Stale { position, token: ack.token }),
+            }
+        }
+        for (position, (nack, reach)) in (0..).zip(nacks.iter().zip(&reaches[acks.len()..])) {
+            match reach.filter(|(at, _)| self.state.leases.holds(*at, nack.token)) {
+                Some((at, count)) => self.nack(at, count, nack),
+                None => stale.push(Stale { position, token: nack.token }),
+            }
+        }
+        for (position, Release { key, token, delay }) in (0..).zip(releases) {
+            match self.valid_lease(key, *token) {
+                Some(at) => self.end_lease(at, Ending::Released(*delay)),
+                None => stale.push(Stale { position, token: *token }),
+            }
+        }
+        for (position, Renewal { key, token }) in (0..).zip(renewals) {
+            match self.valid_lease(key, *token) {
+                Some(at) => self.renew(at),
+                None => stale.push(Stale { position, token: *token }),
+            }
+        }
+        if let Some(worker) = from.and_then(|worker| self.state.workers.get_mut(worker)) {
+            worker.company = worker.inbox;
+            if worker.status == WorkerStatus::Silent {
+                worker.status = WorkerStatus::Active;
+            }
+        }
+        Ok(stale)
+    }
+
+    fn valid_lease(&mut self, key: &str, token: Token) -> Option<u32> {
+        let at = self.state.leases.find(token)?;
+        let lease = &self.state.leases[at];
+        let known = lease.sent > 0 && self.queue.lanes()[lease.lane].key().as_str() == key;
+        // The tick may not have come round to it yet.
+        (known && !self.end_if_overdue(at)).then_some(at)
+    }
+
+    fn reach(&mut self, key: &str, token: Token, id: EventId) -> Result<Reach, Refusal> {
+        let Some(at) = self.valid_lease(key, token) else { return Ok(None) };
+        let count = self.state.leases[at].count_through(id).ok_or_else(|| {
+            let (id, token) = (id.0, token.0);
+            Refusal::invalid(format!("event {id} was not sent under the lease of key {key:?} with token {token}: name one that was"))
+        })?;
+        Ok(Some((at, count)))
+    }
+
+    fn ack(&mut self, at: u32, count: usize, state: Option<&[u8]>) {
+        if !self.finish(at, count, state) {
+            return;
+        }
+        if self.state.leases[at].outstanding().is_empty() {
+            return self.end_lease(at, Ending::Acked);
+        }
+        let lease = &mut self.state.leases[at];
+        (lease.progress, lease.recalled) = (self.now, None);
+        self.renew(at);
+        self.offer_more(at);
+    }
+
+    fn nack(&mut self, at: u32, count: usize, nack: &Nack) {
+        if count <= self.state.leases[at].acked {
+            // The event is acked, and an ack is never undone.
+            return self.end_lease(at, Ending::Released(Duration::ZERO));
+        }
+        self.finish(at, count - 1, None);
+        self.end_lease(
+            at,
+            Ending::Nacked { delay: nack.delay, reason: &nack.reason, no_retry: nack.no_retry },
+        );
+    }
+
+    fn renew(&mut self, at: u32) {
+        let lease = &mut self.state.leases[at];
+        lease.expires = self.now + lease.ttl;
+    }
+
+    /// Finishes the run's first `count` events, and says whether any of them was new.
+    fn finish(&mut self, at: u32, count: usize, state: Option<&[u8]>) -> bool {
+        let lease = &mut self.state.leases[at];
+        let Some(events) = lease.run.get(lease.acked..count).filter(|events| !events.is_empty())
+        else {
+            return false;
+        };
+        let (lane, through) = (lease.lane, events.iter().map(|(event, _)| *event).collect());
+        let worker = &mut self.state.workers[lease.worker];
+        worker.measure(self.now, self.queue.settings().inbox_target);
+        worker.pace.finished(events.len() as u32);
+        worker.inbox -= events.len() as u32;
+        worker.inbox_bytes -= events.iter().map(|(_, size)| *size as usize).sum::<usize>();
+        worker.acked += events.len() as u64;
+        (worker.company, worker.progress) = (worker.inbox, self.now);
+        self.state.counters.acked += events.len() as u64;
+        lease.acked = count;
+        // Only the first event was under suspicion.
+        worker.acquit(lease.company.take());
+        self.record(lane, LaneChange::Finish { through, state });
+        true
+    }
+}

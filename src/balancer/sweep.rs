@@ -1,0 +1,172 @@
+//! The slow round over every lane, a slice at a time: what has run out of time, and lanes that stand still.
+
+use std::time::Duration;
+
+use super::lease::Leases;
+use super::list::Place;
+use super::{Balancer, Note, Turn};
+use crate::ledger::{LaneChange, LaneId, Mark, Queue, QueueChange, Record, Selection, Slot, Time};
+
+/// The lanes and events that one slice looks at: about a millisecond.
+const SLICE: usize = 16_384;
+/// The pause between slices, and between rounds for each slice that a round took.
+const SLICE_PAUSE: Duration = Duration::from_millis(5);
+const ROUND_PAUSE: Duration = Duration::from_millis(250);
+/// The events that one record sends to the dead letters, or removes from them.
+const RECORD_EVENTS: usize = 10_000;
+
+#[derive(Default)]
+pub(super) struct Sweep {
+    /// `None` while the queue holds nothing to look at.
+    pub next: Option<Time>,
+    /// When the oldest event became due, as of the last whole round.
+    pub oldest: Option<Time>,
+    cursor: u32,
+    slices: u32,
+    oldest_so_far: Option<Time>,
+    /// The batch that holds the last round's records.
+    settles: u64,
+}
+
+impl Balancer {
+    /// Whether a lane is anywhere but where it belongs. Only a bug can make it so.
+    pub(super) fn is_misplaced(
+        &self,
+        queue: &Queue,
+        lane: LaneId,
+        applied: u64,
+        now: Time,
+    ) -> bool {
+        let spot = &self.spots[lane];
+        let timer_pending = spot.place == Place::Waiting && spot.time <= now;
+        !matches!(spot.place, Place::Leased(_))
+            && !timer_pending
+            && self.due_place(queue, lane, applied, now).0 != spot.place
+    }
+}
+
+impl Turn<'_> {
+    pub(super) fn sweep(&mut self) {
+        match self.state.sweep.next {
+            Some(due) if due <= self.now => self.sweep_slice(),
+            None if self.has_things_to_sweep() => self.rest(1),
+            _ => {}
+        }
+    }
+
+    fn has_things_to_sweep(&self) -> bool {
+        let aging_dead = self.queue.dead().count() > 0 && self.queue.settings().dead_ttl.is_some();
+        self.queue.lanes().count() > 0
+            || !self.state.pullers.is_empty()
+            || aging_dead
+            || self.queue.remembers_senders()
+    }
+
+    /// On a whole multiple of the pause, so that many queues share one wake-up.
+    fn rest(&mut self, slices: u32) {
+        let step = ROUND_PAUSE.as_micros() as u64;
+        self.state.sweep.next =
+            Some(Time::from_micros((self.now.as_micros() / step + u64::from(slices)) * step));
+    }
+
+    fn sweep_slice(&mut self) {
+        self.fit_spots();
+        let (mut work, bound) = (0, self.queue.lanes().bound() as u32);
+        while work < SLICE && self.state.sweep.cursor < bound {
+            self.state.sweep.cursor += 1;
+            work += self.sweep_lane(LaneId(self.state.sweep.cursor - 1));
+        }
+        let sweep = &mut self.state.sweep;
+        sweep.slices += 1;
+        if sweep.cursor < bound {
+            sweep.next = Some(self.now + SLICE_PAUSE);
+            return;
+        }
+        (sweep.cursor, sweep.oldest, sweep.next) = (0, sweep.oldest_so_far.take(), None);
+        let slices = std::mem::take(&mut sweep.slices);
+        self.end_round();
+        if self.has_things_to_sweep() {
+            self.rest(slices);
+        }
+    }
+
+    /// Returns how much it looked at.
+    fn sweep_lane(&mut self, id: LaneId) -> usize {
+        let Some(lane) = self.queue.lanes().get(id) else { return 1 };
+        let (settings, spot) = (self.queue.settings(), self.state.spots[id]);
+        let sweep = &mut self.state.sweep;
+        sweep.oldest_so_far = [sweep.oldest_so_far, lane.oldest()].into_iter().flatten().min();
+        if matches!(spot.place, Place::Leased(_))
+            || spot.settles.max(self.state.settles) > self.context.applied
+        {
+            return 1;
+        }
+        if self.state.is_misplaced(self.queue, id, self.context.applied, self.now) {
+            self.state.counters.sweep_wakes += 1;
+        } else if lane.is_untidy(settings.state_ttl, self.now) {
+            self.record(id, LaneChange::Tidy);
+        } else if spot.place == Place::Idle && spot.time + settings.affinity_idle <= self.now {
+            self.assign(id, None);
+        } else if settings.has_event_ttl() && lane.depth() > 0 {
+            return 1 + self.expire_events(id);
+        } else if !lane.is_vacant() || spot.place != Place::Nowhere {
+            return 1;
+        }
+        self.place(id);
+        1
+    }
+
+    fn end_round(&mut self) {
+        self.dismiss_idle_pullers();
+        if self.state.leases.is_empty() {
+            self.state.leases = Leases::default();
+        }
+        self.fit_spots();
+        if self.state.sweep.settles > self.context.applied {
+            return;
+        }
+        let ttl = self.queue.settings().dead_ttl;
+        // Ids are in order of push, not of death, so the young are passed over, up to a point.
+        let dead =
+            self.queue.dead().iter().take(if ttl.is_some() { 10 * RECORD_EVENTS } else { 0 });
+        let old: Vec<_> = dead
+            .filter(|(_, it)| it.died.after(ttl) <= self.now)
+            .map(|(id, _)| id)
+            .take(RECORD_EVENTS)
+            .collect();
+        let purge = (!old.is_empty()).then_some(QueueChange::PurgeDead(Selection::Ids(old)));
+        let tidy = (self.queue.next_tidy() <= self.now).then_some(QueueChange::Tidy);
+        for change in purge.into_iter().chain(tidy) {
+            self.context.draft.add(&Record::Queue(self.queue.id(), change));
+            self.state.sweep.settles = self.context.draft.sequence();
+        }
+    }
+
+    /// Whether an event has outlived its `event_ttl` without ever being sent.
+    pub(super) fn has_expired(&self, lane: LaneId, event: Mark, slot: Slot) -> bool {
+        self.queue.expiry(slot) <= self.now
+            && self.queue.lanes()[lane].trouble().is_none_or(|trouble| trouble.event != event)
+            && self.state.seen.get(&lane).is_none_or(|seen| !seen.covers(event))
+    }
+
+    /// Sends the expired events of a lane that is not leased to the dead letters. Returns how many it looked at.
+    pub(super) fn expire_events(&mut self, id: LaneId) -> usize {
+        let (lane, settings) = (&self.queue.lanes()[id], self.queue.settings());
+        let shortest =
+            settings.type_ttls.values().copied().chain([settings.event_ttl]).flatten().min();
+        let anything_old = lane
+            .oldest()
+            .is_some_and(|oldest| oldest.after(shortest) <= self.now || self.now < oldest);
+        let looked_at = if anything_old { lane.depth().min(10 * RECORD_EVENTS) } else { 0 };
+        let events = lane.events(settings.order).take(looked_at);
+        let expired = events.filter(|(event, slot)| self.has_expired(id, *event, *slot));
+        let expired: Vec<_> = expired.map(|(event, _)| event).take(RECORD_EVENTS).collect();
+        if !expired.is_empty() {
+            let reason = "it was not sent within its event_ttl";
+            self.note(Note::DEAD, Some(id), None, reason);
+            self.bury(id, expired, reason, false);
+            self.place(id);
+        }
+        looked_at
+    }
+}

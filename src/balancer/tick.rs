@@ -1,0 +1,196 @@
+//! What is looked at many times a second while leases are out: their deadlines, and the workers' inboxes.
+//!
+//! Leases are few next to events, so going over them all is cheaper than a timer for each.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use super::ending::Ending;
+use super::lease::Lease;
+use super::list::Place;
+use super::place::is_deep;
+use super::{Effect, Note, Turn, WorkerId, WorkerStatus};
+use crate::ledger::{LaneChange, LaneId, OnOverflow};
+
+impl Turn<'_> {
+    pub(super) fn tick_period(&self) -> Duration {
+        (self.queue.settings().inbox_target / 8)
+            .clamp(Duration::from_millis(2), Duration::from_millis(25))
+    }
+
+    /// Before a dispatch.
+    pub(super) fn tick(&mut self) {
+        let target = self.queue.settings().inbox_target;
+        self.state.workers.values_mut().for_each(|worker| worker.measure(self.now, target));
+        for at in self.state.leases.select(|lease| self.is_overdue(lease)) {
+            self.end_if_overdue(at);
+        }
+        self.review_deep_lanes();
+    }
+
+    /// After a dispatch, when every inbox that can be filled is full.
+    pub(super) fn relieve(&mut self) {
+        self.recall();
+        let settings = self.queue.settings();
+        let (target, policy, patience) =
+            (settings.inbox_target, settings.on_overflow, settings.overflow_after);
+        let mut overflowing = Vec::new();
+        for (id, worker) in &mut self.state.workers {
+            let full = worker.streaming && worker.is_listening() && !worker.has_room(target);
+            worker.full_since = full.then(|| worker.full_since.unwrap_or(self.now));
+            if worker.full_since.is_some_and(|since| since + patience <= self.now) {
+                overflowing.push((id, worker.progress + patience <= self.now));
+            }
+        }
+        for (worker, stalled) in overflowing {
+            match policy {
+                OnOverflow::Evict if stalled => {
+                    self.evict(worker, "its inbox stayed full with no progress for overflow_after")
+                }
+                OnOverflow::Ban => self.ban_flood(worker),
+                _ => {}
+            }
+        }
+        // What an eviction freed goes out now.
+        if policy == OnOverflow::Evict {
+            self.dispatch();
+        }
+    }
+
+    fn is_overdue(&self, lease: &Lease) -> bool {
+        lease.expires.min(lease.progress.after(self.queue.settings().handler_timeout)) <= self.now
+    }
+
+    pub(super) fn end_if_overdue(&mut self, at: u32) -> bool {
+        let lease = &self.state.leases[at];
+        if !self.is_overdue(lease) {
+            return false;
+        }
+        if self.now < lease.expires {
+            self.end_lease(at, Ending::TimedOut);
+            return true;
+        }
+        let id = lease.worker;
+        let worker = &mut self.state.workers[id];
+        let reason = match worker.name.as_str() {
+            "" => "the lease expired".to_owned(),
+            name => format!("the lease of worker {name:?} expired"),
+        };
+        // An open pull is word enough that it is alive.
+        if worker.status == WorkerStatus::Active && worker.pulls.is_empty() {
+            worker.status = WorkerStatus::Silent;
+        }
+        self.take_keys(id, "its worker let a lease expire");
+        self.end_lease(at, Ending::Lost(&reason));
+        true
+    }
+
+    /// Asks for leases back that seem to sit unstarted: when another worker could start them now, and
+    /// before `handler_timeout` would count that wait against them.
+    fn recall(&mut self) {
+        let (settings, workers) = (self.queue.settings(), &self.state.workers);
+        if !workers.values().any(|it| it.streaming && it.leases > it.concurrency) {
+            return;
+        }
+        let idle = workers.values().filter(|it| {
+            it.has_room(settings.inbox_target) && (!it.streaming || it.has_free_handler())
+        });
+        let movable =
+            self.is_open() && !matches!(settings.on_overflow, OnOverflow::Defer | OnOverflow::Stop);
+        let wanted_from = idle.map(|it| it.min_priority).min().filter(|_| movable);
+        let asked = self.state.leases.select(|lease| {
+            let worker = &workers[lease.worker];
+            let wanted =
+                wanted_from.is_some_and(|rank| rank <= self.queue.lanes()[lease.lane].rank());
+            let patience = if wanted {
+                Some(settings.inbox_target)
+            } else {
+                settings.handler_timeout.map(|it| it / 2)
+            };
+            let since = lease.recalled.unwrap_or(lease.progress);
+            worker.streaming
+                && worker.leases > worker.concurrency
+                && since.after(patience) <= self.now
+        });
+        for at in asked {
+            let lease = &mut self.state.leases[at];
+            lease.recalled = Some(self.now);
+            self.context.effects.push(Effect::Recall(lease.worker, lease.token));
+        }
+    }
+
+    /// Bans the key that makes up most of a worker's backlog, if one does.
+    fn ban_flood(&mut self, worker: WorkerId) {
+        self.state.workers[worker].full_since = None;
+        let owned = self.state.spots.iter().filter(|(_, spot)| spot.owner == Some(worker));
+        let depths: Vec<_> =
+            owned.map(|(lane, _)| (self.queue.lanes()[lane].depth(), lane)).collect();
+        let backlog: usize = depths.iter().map(|(depth, _)| depth).sum();
+        let Some((_, lane)) = depths.into_iter().find(|(depth, _)| 2 * depth > backlog) else {
+            return;
+        };
+        if self.queue.lanes()[lane].banned_until() <= self.now {
+            self.note(
+                Note::BANNED,
+                Some(lane),
+                Some(worker),
+                "it made up most of the backlog of a full inbox",
+            );
+            self.record(
+                lane,
+                LaneChange::Ban { until: self.now + self.queue.settings().ban_duration },
+            );
+            self.place(lane);
+        }
+    }
+
+    /// Finds the pressing lanes: those that take about as long as the whole backlog takes all handlers.
+    /// If they only had their turn, they would still be running when all else is done. They get at most half
+    /// of the handlers, so that other keys are not kept waiting.
+    fn review_deep_lanes(&mut self) {
+        let mut deep = std::mem::take(&mut self.state.deep);
+        let (lanes, spots) = (self.queue.lanes(), &mut self.state.spots);
+        deep.retain(|lane| lanes.get(*lane).is_some() && spots[*lane].deep);
+        deep.sort_unstable_by_key(|lane| (Reverse(lanes[*lane].depth()), *lane));
+        deep.dedup();
+
+        let waiting = |lane: &LaneId| spots[*lane].place == Place::Waiting;
+        let backlog = lanes.totals().events;
+        let moving = backlog
+            - deep
+                .iter()
+                .filter(|lane| waiting(lane))
+                .map(|lane| lanes[*lane].depth() as u64)
+                .sum::<u64>();
+        let streams = self.state.workers.values().filter(|it| it.streaming && it.is_listening());
+        let handlers: u64 = streams.map(|it| u64::from(it.concurrency)).sum();
+        let strict =
+            matches!(self.queue.settings().on_overflow, OnOverflow::Defer | OnOverflow::Stop);
+        let mut seats = if strict { 0 } else { handlers / 2 };
+
+        for lane in deep {
+            let (depth, spot) = (self.queue.lanes()[lane].depth(), &mut self.state.spots[lane]);
+            spot.deep = is_deep(depth, backlog);
+            let pressing = spot.deep
+                && seats > 0
+                && spot.place != Place::Waiting
+                && 5 * depth as u64 * handlers >= 4 * moving;
+            seats -= u64::from(pressing);
+            self.state.deep.extend(spot.deep.then_some(lane));
+            if std::mem::replace(&mut spot.pressing, pressing) == pressing {
+                continue;
+            }
+            match spot.place {
+                place @ Place::Ready(_) if pressing => self.state.relink(lane, place, self.now),
+                Place::Leased(at) => {
+                    let lease = &mut self.state.leases[at];
+                    let worker = &mut self.state.workers[lease.worker];
+                    worker.pressing -= u32::from(lease.pressing);
+                    lease.pressing = pressing && worker.streaming;
+                    worker.pressing += u32::from(lease.pressing);
+                }
+                _ => {}
+            }
+        }
+    }
+}

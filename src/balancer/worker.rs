@@ -1,0 +1,149 @@
+//! A worker as the balancer sees it: its inbox, and how much more that may take.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::list::Ranks;
+use super::pace::Pace;
+use super::{Pull, Run};
+use crate::ledger::Time;
+use crate::limits::{INBOX_BYTES, INBOX_EVENTS, RESPONSE_BYTES};
+
+slotmap::new_key_type! {
+    /// Within one balancer. Not used again.
+    pub struct WorkerId;
+}
+
+/// Described in `admin.proto`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum WorkerStatus {
+    #[default]
+    Active,
+    Draining,
+    Silent,
+    Gone,
+}
+
+#[derive(Debug, Default)]
+pub struct Worker {
+    /// Empty for one that pulled without a name. It gets no assignments, and lasts as long as its leases.
+    pub name: String,
+    pub status: WorkerStatus,
+    pub streaming: bool,
+    pub concurrency: u32,
+    pub min_priority: u8,
+    /// Events that it has been granted and has not finished.
+    pub inbox: u32,
+    pub leases: u32,
+    /// Keys.
+    pub assigned: u64,
+    pub acked: u64,
+    pub joined: Time,
+
+    pub(super) max_inbox: u32,
+    pub(super) inbox_bytes: usize,
+    pub(super) pace: Pace,
+    /// When it last finished an event, or began to pull or to have work.
+    pub(super) progress: Time,
+    pub(super) full_since: Option<Time>,
+    /// Its inbox when it was last heard from or sent to. Expiry leaves this alone: the last lease to run
+    /// out was not the only one that it had.
+    pub(super) company: u32,
+    /// For each suspect that it holds, the most events that its inbox may have.
+    pub(super) suspects: Vec<u32>,
+    /// Leases that each keep a handler for themselves.
+    pub(super) pressing: u32,
+    pub(super) deferred: Ranks,
+    /// The first one is being filled.
+    pub(super) pulls: VecDeque<Pull>,
+
+    /// What it has been granted in this dispatch, and roughly its size on the wire.
+    pub(super) outgoing: Vec<Run>,
+    pub(super) outgoing_bytes: usize,
+}
+
+impl Worker {
+    /// The events per second that it finishes with every handler busy.
+    pub fn pace(&self) -> f64 {
+        self.pace.per_handler() * f64::from(self.concurrency)
+    }
+
+    /// How many events its inbox may hold: `target` of work, within its concurrency and its credit.
+    pub fn capacity(&self, target: Duration) -> u32 {
+        if !self.streaming {
+            return INBOX_EVENTS;
+        }
+        ((self.pace() * target.as_secs_f64()) as u32).clamp(self.concurrency, self.max_inbox)
+    }
+
+    pub(super) fn has_free_handler(&self) -> bool {
+        self.leases < self.concurrency
+    }
+
+    pub(super) fn measure(&mut self, now: Time, target: Duration) {
+        self.pace.advance(now, self.leases.min(self.concurrency), target);
+    }
+
+    /// Whether it is there to be given work, room or not.
+    pub(super) fn is_listening(&self) -> bool {
+        self.status == WorkerStatus::Active && (self.streaming || !self.pulls.is_empty())
+    }
+
+    /// How many more events it may have whatever its pace.
+    pub(super) fn credit(&self) -> u32 {
+        let most = self.suspects.iter().copied().fold(self.max_inbox, u32::min);
+        let bytes_left = !self.streaming || self.inbox_bytes < INBOX_BYTES;
+        if self.is_listening() && bytes_left { most.saturating_sub(self.inbox) } else { 0 }
+    }
+
+    /// Whether it may be granted another lease now.
+    pub(super) fn has_room(&self, target: Duration) -> bool {
+        self.credit() > 0
+            && (!self.streaming
+                || self.has_free_handler()
+                || (self.inbox < self.capacity(target) && self.pressing < self.concurrency))
+    }
+
+    /// The most events of one key to have in its inbox: what one handler does in `target`.
+    pub(super) fn run_length(&self, target: Duration) -> u32 {
+        match self.pulls.front() {
+            Some(pull) => pull.max_events_per_key,
+            None => ((self.pace.per_handler() * target.as_secs_f64()) as u32).max(1),
+        }
+    }
+
+    /// The events that one more run may take, leaving one for each free handler.
+    pub(super) fn room(&self, target: Duration) -> u32 {
+        let reserved = self.inbox + self.concurrency.saturating_sub(self.leases + 1);
+        self.capacity(target).saturating_sub(reserved).max(1).min(self.credit())
+    }
+
+    /// The bytes that one more run may take, beyond its first event.
+    pub(super) fn room_bytes(&self) -> usize {
+        if self.streaming {
+            RESPONSE_BYTES
+        } else {
+            RESPONSE_BYTES.saturating_sub(self.outgoing_bytes)
+        }
+    }
+
+    /// Lower is emptier. Among empty inboxes, the one with fewer keys goes first.
+    pub(super) fn load(&self, target: Duration) -> (u64, u64) {
+        let (used, size) = match self.pulls.front() {
+            Some(pull) => (self.outgoing.len() as u32, pull.max_keys),
+            None => (self.inbox, self.capacity(target)),
+        };
+        // A free handler starts a key at once, however long the runs that the others have.
+        let queued = u64::from(self.streaming && !self.has_free_handler()) << 32;
+        (queued + (u64::from(used) << 16) / u64::from(size), self.assigned)
+    }
+
+    /// A lease no longer holds the suspect that put this limit on the inbox.
+    pub(super) fn acquit(&mut self, company: Option<u32>) {
+        if let Some(at) =
+            company.and_then(|company| self.suspects.iter().position(|it| *it == company))
+        {
+            self.suspects.swap_remove(at);
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! The whole ledger as a stream of bytes, written on another thread while the shard goes on.
+//!
+//! The stream is a series of [`Item`]s, each in postcard's wire format behind its length as a little-endian
+//! `u32`. Storage adds the checksums. As with records, add variants at the end and never change one.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use compact_str::CompactString;
+use serde::{Deserialize, Serialize};
+
+use super::lanes::Page;
+use super::receipt::Producer;
+use super::record::append;
+use super::{
+    Clock, DeadLetter, DeadLetters, Digest, EventId, Lane, Ledger, Paged, Queue, QueueId, Settings,
+    Time,
+};
+
+#[derive(Serialize, Deserialize)]
+enum Item<'a> {
+    Clock(Clock),
+    /// The items that follow belong to this queue.
+    Queue(Head),
+    Lane(Cow<'a, Lane>),
+    Dead(Cow<'a, DeadLetter>),
+    Dedup(EventId, Digest, Time),
+    Producer([u8; 16], Arc<Producer>),
+    Source(CompactString, u64),
+    End,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    id: QueueId,
+    name: String,
+    settings: Vec<(String, String)>,
+    paused: bool,
+    classes: Vec<String>,
+    longest_lease: Duration,
+    old_leases_end: Time,
+}
+
+/// The ledger as it was at one moment. It shares its memory with the live one.
+pub struct Frozen {
+    clock: Clock,
+    queues: Vec<FrozenQueue>,
+}
+
+struct FrozenQueue {
+    head: Head,
+    lanes: Vec<Arc<Page>>,
+    dead: DeadLetters,
+    dedup: Paged<(Digest, Time)>,
+    producers: BTreeMap<[u8; 16], Arc<Producer>>,
+    sources: Arc<BTreeMap<CompactString, u64>>,
+}
+
+impl Frozen {
+    /// Writes the checkpoint, and calls `live` with the id and length of each body that is still needed.
+    pub fn write(self, out: &mut dyn Write, live: &mut dyn FnMut(u64, u32)) -> io::Result<()> {
+        const FLUSH_AT: usize = 256 << 10;
+        let mut buffer = Vec::new();
+        let mut put = |item: Item<'_>| {
+            let start = buffer.len();
+            buffer.extend([0; 4]);
+            append(&item, &mut buffer);
+            let length = u32::try_from(buffer.len() - start - 4).map_err(io::Error::other)?;
+            buffer[start..start + 4].copy_from_slice(&length.to_le_bytes());
+            if buffer.len() >= FLUSH_AT || matches!(item, Item::End) {
+                out.write_all(&buffer)?;
+                buffer.clear();
+            }
+            io::Result::Ok(())
+        };
+        put(Item::Clock(self.clock))?;
+        for queue in self.queues {
+            put(Item::Queue(queue.head))?;
+            // Each page is let go as soon as it is written, so that the shard need not copy it.
+            for page in queue.lanes {
+                for lane in page.lanes().filter(|lane| !lane.is_vacant()) {
+                    lane.slots().for_each(|slot| live(slot.id().0, slot.size()));
+                    put(Item::Lane(Cow::Borrowed(lane)))?;
+                }
+            }
+            for (id, letter) in queue.dead.iter() {
+                live(id.0, letter.slot.size());
+                put(Item::Dead(Cow::Borrowed(letter)))?;
+            }
+            queue
+                .dedup
+                .iter()
+                .try_for_each(|(id, (digest, stored))| put(Item::Dedup(id, *digest, *stored)))?;
+            queue
+                .producers
+                .into_iter()
+                .try_for_each(|(id, producer)| put(Item::Producer(id, producer)))?;
+            queue
+                .sources
+                .iter()
+                .try_for_each(|(source, offset)| put(Item::Source(source.clone(), *offset)))?;
+        }
+        put(Item::End)
+    }
+}
+
+impl Ledger {
+    pub fn freeze(&self) -> Frozen {
+        let queues = self.queues.values().map(|queue| FrozenQueue {
+            head: Head {
+                id: queue.id,
+                name: queue.name.clone(),
+                settings: queue.settings.list(),
+                paused: queue.paused,
+                classes: queue.classes.clone(),
+                longest_lease: queue.longest_lease,
+                old_leases_end: queue.old_leases_end,
+            },
+            lanes: queue.lanes.freeze(),
+            dead: queue.dead.clone(),
+            dedup: queue.dedup.entries.clone(),
+            producers: queue.producers.clone(),
+            sources: queue.sources.clone(),
+        });
+        Frozen { clock: self.clock, queues: queues.collect() }
+    }
+
+    /// Reads what [`Frozen::write`] wrote, and no further.
+    pub fn read(input: &mut dyn Read, seed: u64) -> io::Result<Self> {
+        let mut ledger = Self::new(seed);
+        let (mut buffer, mut current) = (Vec::new(), None);
+        loop {
+            let mut length = [0; 4];
+            input.read_exact(&mut length)?;
+            buffer.clear();
+            // Grows with what is really there, whatever the length claims.
+            (&mut *input).take(u32::from_le_bytes(length).into()).read_to_end(&mut buffer)?;
+            match postcard::from_bytes(&buffer).map_err(invalid)? {
+                Item::End => return Ok(ledger),
+                Item::Clock(clock) => ledger.clock = clock,
+                Item::Queue(head) => current = Some(ledger.read_queue(head)?),
+                item => {
+                    let queue = current.and_then(|id| ledger.queues.get_mut(&id));
+                    queue
+                        .ok_or_else(|| invalid("an item comes before its queue"))?
+                        .read_item(item)?;
+                }
+            }
+        }
+    }
+
+    fn read_queue(&mut self, head: Head) -> io::Result<QueueId> {
+        let Head { id, name, settings, paused, classes, longest_lease, old_leases_end } = head;
+        let settings = Settings::default().with(&settings).map_err(invalid)?;
+        let queue = Queue {
+            settings,
+            paused,
+            classes,
+            longest_lease,
+            old_leases_end,
+            ..Queue::new(id, &name, self.seed)
+        };
+        if id.0 >= self.clock.next_queue
+            || self.names.insert(name, id).is_some()
+            || self.queues.insert(id, queue).is_some()
+        {
+            return Err(invalid("a queue's name or id is used twice"));
+        }
+        Ok(id)
+    }
+}
+
+impl Queue {
+    fn read_item(&mut self, item: Item<'_>) -> io::Result<()> {
+        match item {
+            Item::Lane(lane) if lane.is_sound() && self.lanes.find(lane.key()).is_none() => {
+                self.lanes.insert(lane.into_owned());
+            }
+            Item::Dead(letter) => self.dead.insert(letter.into_owned()),
+            Item::Dedup(id, digest, stored) => self.dedup.insert(digest, id, stored),
+            Item::Producer(id, producer) => {
+                self.producer_memory += producer.memory();
+                self.producers.insert(id, producer);
+            }
+            Item::Source(source, offset) => {
+                drop(Arc::make_mut(&mut self.sources).insert(source, offset))
+            }
+            _ => return Err(invalid("a lane contradicts itself")),
+        }
+        Ok(())
+    }
+}
+
+fn invalid(cause: impl std::fmt::Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("the checkpoint cannot be read: {cause}"))
+}

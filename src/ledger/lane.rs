@@ -1,0 +1,368 @@
+//! The unfinished events of one key, and what else is kept for that key.
+//!
+//! Events are in one list for each priority. Whichever `order` the queue has, a run takes a prefix of
+//! each list, so a position in a lane is one id for each priority: [`Marks`].
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use super::key::OwnedKey;
+use super::slot::Slots;
+use super::{EventId, Key, Order, Slot, Time};
+use crate::limits::TOP_PRIORITY;
+
+pub const PRIORITIES: usize = TOP_PRIORITY as usize + 1;
+
+/// Where to find an event in its lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Mark {
+    pub id: EventId,
+    pub priority: u8,
+}
+
+/// A position in a lane: of each priority, the last event that is before it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Marks(SmallVec<[Mark; 1]>);
+
+impl Marks {
+    /// Moves the position past this event.
+    pub fn pass(&mut self, event: Mark) {
+        match self.0.iter_mut().find(|mark| mark.priority == event.priority) {
+            Some(mark) => mark.id = mark.id.max(event.id),
+            None => self.0.push(event),
+        }
+    }
+
+    /// Whether this event is before the position.
+    pub fn covers(&self, event: Mark) -> bool {
+        self.0.iter().any(|mark| mark.priority == event.priority && event.id <= mark.id)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
+impl FromIterator<Mark> for Marks {
+    fn from_iter<I: IntoIterator<Item = Mark>>(events: I) -> Self {
+        let mut marks = Self::default();
+        events.into_iter().for_each(|event| marks.pass(event));
+        marks
+    }
+}
+
+/// What has gone wrong with a lane's first event. It stays first until it is finished or dead.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trouble {
+    pub event: Mark,
+    /// Every failure and loss: the next delivery is attempt `failures + 1`.
+    pub failures: u32,
+    /// Nacks, and losses as the only event in an inbox, since an operator last resumed it.
+    pub strikes: u32,
+    /// Losses in company since then. They may have been another event's fault.
+    pub losses: u32,
+    /// For a suspect: the most events that its worker's inbox may hold, itself included.
+    pub company: Option<u32>,
+    pub wait: Wait,
+    pub reason: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Wait {
+    None,
+    Backoff {
+        until: Time,
+    },
+    /// It was released with a delay.
+    Delay {
+        until: Time,
+    },
+    /// It is exhausted. `hold_retry` applies only with `retry`.
+    Hold {
+        since: Time,
+        retry: bool,
+    },
+}
+
+impl Trouble {
+    /// For an event that has had none so far.
+    pub fn new(event: Mark) -> Self {
+        let reason = String::new();
+        Self { event, failures: 0, strikes: 0, losses: 0, company: None, wait: Wait::None, reason }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lane {
+    key: OwnedKey,
+    /// The events of priority 0.
+    events: Slots,
+    bytes: u64,
+    extra: Option<Box<Extra>>,
+}
+
+/// What most lanes do without.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Extra {
+    /// The events of priority 1 and up. The last list is never empty.
+    urgent: Vec<Slots>,
+    pub trouble: Option<Box<Trouble>>,
+    /// The key's state, and when it was set.
+    pub state: Option<(Bytes, Time)>,
+    pub banned_until: Time,
+    /// With `on_loss = drop`: the events that may have been sent.
+    pub taken: Marks,
+}
+
+impl Lane {
+    pub(super) fn new(key: Key<'_>) -> Self {
+        Self { key: OwnedKey::new(key), events: Slots::default(), bytes: 0, extra: None }
+    }
+
+    pub fn key(&self) -> Key<'_> {
+        self.key.get()
+    }
+
+    /// How many events are unfinished.
+    pub fn depth(&self) -> usize {
+        self.events.len() + self.urgent().iter().map(|list| list.len()).sum::<usize>()
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// The highest priority among its events.
+    pub fn rank(&self) -> u8 {
+        self.urgent().len() as u8
+    }
+
+    /// It holds nothing, so it is as if it did not exist.
+    pub fn is_vacant(&self) -> bool {
+        self.events.is_empty() && self.extra.is_none()
+    }
+
+    pub fn trouble(&self) -> Option<&Trouble> {
+        self.extra.as_ref()?.trouble.as_deref()
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.trouble().is_some_and(|trouble| matches!(trouble.wait, Wait::Hold { .. }))
+    }
+
+    /// The key's state, unless it is older than `ttl`.
+    pub fn state(&self, ttl: Option<Duration>, now: Time) -> Option<&Bytes> {
+        let (state, set) = self.extra.as_ref()?.state.as_ref()?;
+        (now < set.after(ttl)).then_some(state)
+    }
+
+    pub fn banned_until(&self) -> Time {
+        self.extra.as_ref().map_or(Time::ZERO, |extra| extra.banned_until)
+    }
+
+    pub fn taken(&self) -> Option<&Marks> {
+        Some(&self.extra.as_ref()?.taken).filter(|taken| !taken.is_empty())
+    }
+
+    /// Its state or its ban has run out, and still takes up memory.
+    pub fn is_untidy(&self, state_ttl: Option<Duration>, now: Time) -> bool {
+        self.extra.as_ref().is_some_and(|extra| {
+            (extra.state.is_some() && self.state(state_ttl, now).is_none())
+                || (Time::ZERO < extra.banned_until && extra.banned_until <= now)
+        })
+    }
+
+    /// The lane's events in the order that they are delivered.
+    pub fn events(&self, order: Order) -> Events<'_> {
+        Events { lane: self, order, passed: [0; PRIORITIES] }
+    }
+
+    /// The same, from a position on.
+    pub fn events_after(&self, order: Order, position: &Marks) -> Events<'_> {
+        let mut events = self.events(order);
+        for mark in &position.0 {
+            if let Some(list) = self.list(mark.priority) {
+                events.passed[usize::from(mark.priority)] = list.count_through(mark.id) as u32;
+            }
+        }
+        events
+    }
+
+    /// When the event that has waited longest became due.
+    pub fn oldest(&self) -> Option<Time> {
+        self.lists().filter_map(|list| list.front()).map(|slot| slot.due()).min()
+    }
+
+    /// Every event, in no particular order.
+    pub(super) fn slots(&self) -> impl Iterator<Item = Slot> {
+        self.lists().flat_map(|list| list.iter().copied())
+    }
+
+    /// An estimate of the heap that it uses beyond its slots and the fixed cost of a lane.
+    pub(super) fn overhead(&self) -> usize {
+        let key = self.key().as_str().len();
+        let extra = self.extra.as_ref().map_or(0, |extra| {
+            size_of::<Extra>()
+                + extra.urgent.len() * size_of::<Slots>()
+                + extra.state.as_ref().map_or(0, |(state, _)| state.len())
+                + extra.trouble.as_ref().map_or(0, |it| size_of::<Trouble>() + it.reason.len())
+        });
+        extra + if key > size_of::<OwnedKey>() { key } else { 0 }
+    }
+
+    /// Whether it is as this module leaves lanes. One that is read from a file may not be.
+    pub(super) fn is_sound(&self) -> bool {
+        let leads = |mark: Mark| {
+            self.list(mark.priority).and_then(|list| list.front()).map(|slot| slot.id())
+                == Some(mark.id)
+        };
+        self.urgent().len() < PRIORITIES
+            && self.urgent().last().is_none_or(|list| !list.is_empty())
+            && self.trouble().is_none_or(|trouble| leads(trouble.event))
+            && self.bytes == self.slots().map(|slot| u64::from(slot.size())).sum::<u64>()
+    }
+
+    pub(super) fn push(&mut self, priority: u8, slot: Slot) {
+        self.bytes += u64::from(slot.size());
+        let Some(index) = usize::from(priority.min(TOP_PRIORITY)).checked_sub(1) else {
+            return self.events.push(slot);
+        };
+        let urgent = &mut self.extra.get_or_insert_default().urgent;
+        if urgent.len() <= index {
+            urgent.resize_with(index + 1, Slots::default);
+        }
+        urgent[index].push(slot);
+    }
+
+    /// Removes the events before a position, and returns how many there were.
+    pub(super) fn finish(&mut self, position: &Marks) -> usize {
+        let (mut count, mut bytes) = (0, 0);
+        for mark in &position.0 {
+            let Some(list) = self.list_mut(mark.priority) else { continue };
+            list.remove_through(mark.id, |slot| {
+                count += 1;
+                bytes += u64::from(slot.size());
+            });
+        }
+        self.bytes -= bytes;
+        self.settle();
+        count
+    }
+
+    /// Removes these events from wherever they are, and returns them with their priorities.
+    pub(super) fn remove(&mut self, events: &[Mark]) -> Vec<(u8, Slot)> {
+        let mut removed = Vec::new();
+        for priority in 0..=self.rank() {
+            let mut ids: Vec<_> =
+                events.iter().filter(|it| it.priority == priority).map(|it| it.id).collect();
+            ids.sort_unstable();
+            if let Some(list) = self.list_mut(priority) {
+                list.remove(&ids, |slot| removed.push((priority, slot)));
+            }
+        }
+        self.bytes -= removed.iter().map(|(_, slot)| u64::from(slot.size())).sum::<u64>();
+        self.settle();
+        removed
+    }
+
+    pub(super) fn clear(&mut self) {
+        (self.events, self.bytes) = (Slots::default(), 0);
+        self.edit(|extra| extra.urgent.clear());
+    }
+
+    pub(super) fn edit(&mut self, change: impl FnOnce(&mut Extra)) {
+        change(self.extra.get_or_insert_default());
+        self.settle();
+    }
+
+    /// Drops what is kept about events that are gone.
+    fn settle(&mut self) {
+        let Some(mut extra) = self.extra.take() else { return };
+        while extra.urgent.pop_if(|list| list.is_empty()).is_some() {}
+        let first = |priority: u8| match priority {
+            0 => self.events.front().map(|slot| slot.id()),
+            _ => extra.urgent.get(usize::from(priority) - 1)?.front().map(|slot| slot.id()),
+        };
+        extra.trouble.take_if(|trouble| first(trouble.event.priority) != Some(trouble.event.id));
+        extra.taken.0.retain(|mark| first(mark.priority).is_some_and(|first| first <= mark.id));
+        self.extra = (*extra != Extra::default()).then_some(extra);
+    }
+
+    fn urgent(&self) -> &[Slots] {
+        self.extra.as_ref().map_or(&[], |extra| &extra.urgent)
+    }
+
+    fn lists(&self) -> impl Iterator<Item = &Slots> {
+        std::iter::once(&self.events).chain(self.urgent())
+    }
+
+    fn list(&self, priority: u8) -> Option<&Slots> {
+        match priority {
+            0 => Some(&self.events),
+            _ => self.urgent().get(usize::from(priority) - 1),
+        }
+    }
+
+    fn list_mut(&mut self, priority: u8) -> Option<&mut Slots> {
+        match priority {
+            0 => Some(&mut self.events),
+            _ => self.extra.as_mut()?.urgent.get_mut(usize::from(priority) - 1),
+        }
+    }
+}
+
+/// A walk along a lane.
+#[derive(Clone)]
+pub struct Events<'a> {
+    lane: &'a Lane,
+    order: Order,
+    passed: [u32; PRIORITIES],
+}
+
+impl Events<'_> {
+    /// How many events are behind it.
+    pub fn passed(&self) -> u32 {
+        self.passed.iter().sum()
+    }
+
+    /// The highest priority among the events that are ahead of it.
+    pub fn rank(&self) -> Option<u8> {
+        (0..=self.lane.rank()).rev().find(|&priority| self.head(priority).is_some())
+    }
+
+    fn head(&self, priority: u8) -> Option<Slot> {
+        self.lane.list(priority)?.get(self.passed[usize::from(priority)] as usize).copied()
+    }
+
+    fn next_priority(&self) -> Option<u8> {
+        if self.lane.rank() == 0 {
+            return Some(0);
+        }
+        // A failed event keeps its place, whatever has come since.
+        let failed = self.lane.trouble().map(|trouble| trouble.event.priority);
+        failed.filter(|&priority| self.passed[usize::from(priority)] == 0).or_else(|| {
+            match self.order {
+                Order::Priority => self.rank(),
+                Order::Fifo => {
+                    let heads =
+                        (0..=self.lane.rank()).filter_map(|it| Some((self.head(it)?.id(), it)));
+                    heads.min().map(|(_, priority)| priority)
+                }
+            }
+        })
+    }
+}
+
+impl Iterator for Events<'_> {
+    type Item = (Mark, Slot);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let priority = self.next_priority()?;
+        let slot = self.head(priority)?;
+        self.passed[usize::from(priority)] += 1;
+        Some((Mark { id: slot.id(), priority }, slot))
+    }
+}

@@ -1,0 +1,211 @@
+//! A queue's lanes, found by key or by number, and their totals.
+//!
+//! Pages and lanes are shared with a checkpoint that is being written, and copied when they change.
+
+use std::collections::BTreeSet;
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use foldhash::fast::FixedState;
+use hashbrown::HashTable;
+
+use super::{Key, Lane};
+
+/// A lane's number in its queue. It is local to this process, and used again once the lane is forgotten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct LaneId(pub u32);
+
+const PAGE: usize = u64::BITS as usize;
+
+#[derive(Clone)]
+pub(super) struct Page {
+    lanes: [Option<Arc<Lane>>; PAGE],
+    used: u64,
+}
+
+impl Page {
+    pub fn lanes(&self) -> impl Iterator<Item = &Lane> {
+        self.lanes.iter().flatten().map(|lane| &**lane)
+    }
+}
+
+/// Sums over lanes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub events: u64,
+    pub bytes: u64,
+    /// Lanes with events.
+    pub keys: u64,
+    pub held_keys: u64,
+    pub held_events: u64,
+    pub(super) taken_keys: u64,
+    pub(super) overhead: u64,
+}
+
+impl Totals {
+    #[inline]
+    fn count(&mut self, lane: &Lane, combine: impl Fn(u64, u64) -> u64) {
+        let (depth, held) = (lane.depth() as u64, u64::from(lane.is_held()));
+        self.events = combine(self.events, depth);
+        self.bytes = combine(self.bytes, lane.bytes());
+        self.keys = combine(self.keys, u64::from(depth > 0));
+        self.held_keys = combine(self.held_keys, held);
+        self.held_events = combine(self.held_events, held * depth);
+        self.taken_keys = combine(self.taken_keys, u64::from(lane.taken().is_some()));
+        self.overhead = combine(self.overhead, lane.overhead() as u64);
+    }
+
+    fn add(&mut self, lane: &Lane) {
+        self.count(lane, |sum, part| sum + part);
+    }
+
+    fn subtract(&mut self, lane: &Lane) {
+        self.count(lane, |sum, part| sum - part);
+    }
+}
+
+pub struct Lanes {
+    pages: Vec<Arc<Page>>,
+    /// Pages with room. Filling the lowest first lets the last ones go when the queue shrinks.
+    open: BTreeSet<usize>,
+    /// Holds each key's hash too, so that growing it reads no lane.
+    index: HashTable<(u32, LaneId)>,
+    hasher: FixedState,
+    totals: Totals,
+}
+
+/// The table wants bits at both ends of a hash.
+fn spread(hash: u32) -> u64 {
+    u64::from(hash).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+impl Lanes {
+    pub(super) fn new(seed: u64) -> Self {
+        let hasher = FixedState::with_seed(seed);
+        Self {
+            pages: Vec::new(),
+            open: BTreeSet::new(),
+            index: HashTable::new(),
+            hasher,
+            totals: Totals::default(),
+        }
+    }
+
+    pub fn totals(&self) -> &Totals {
+        &self.totals
+    }
+
+    /// How many there are, vacant ones included.
+    pub fn count(&self) -> usize {
+        self.index.len()
+    }
+
+    /// Every lane's number is below this.
+    pub fn bound(&self) -> usize {
+        self.pages.len() * PAGE
+    }
+
+    pub fn get(&self, id: LaneId) -> Option<&Lane> {
+        self.pages.get(id.0 as usize / PAGE)?.lanes[id.0 as usize % PAGE].as_deref()
+    }
+
+    pub fn find(&self, key: Key<'_>) -> Option<LaneId> {
+        let hash = self.hash(key);
+        let found = self.index.find(spread(hash), |&(it, id)| it == hash && self[id].key() == key);
+        found.map(|&(_, id)| id)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (LaneId, &Lane)> {
+        (0..self.bound() as u32).filter_map(|id| Some((LaneId(id), self.get(LaneId(id))?)))
+    }
+
+    /// The key's lane, which is made, vacant, if it has none. That changes nothing that is durable.
+    pub fn open(&mut self, key: Key<'_>) -> LaneId {
+        self.find(key).unwrap_or_else(|| self.insert(Lane::new(key)))
+    }
+
+    /// Frees the lane if it is vacant. Vacant lanes stay until then, so that the balancer can keep a key's
+    /// assignment under the lane's number.
+    pub fn forget(&mut self, id: LaneId) {
+        let Some(lane) = self.get(id).filter(|lane| lane.is_vacant()) else { return };
+        let hash = self.hash(lane.key());
+        if let Ok(entry) = self.index.find_entry(spread(hash), |&(_, it)| it == id) {
+            entry.remove();
+        }
+        let (number, at) = (id.0 as usize / PAGE, id.0 as usize % PAGE);
+        let page = Arc::make_mut(&mut self.pages[number]);
+        if page.used == u64::MAX {
+            self.open.insert(number);
+        }
+        page.used &= !(1 << at);
+        if let Some(lane) = page.lanes[at].take() {
+            self.totals.subtract(&lane);
+        }
+        while self.pages.pop_if(|page| page.used == 0).is_some() {
+            self.open.remove(&self.pages.len());
+        }
+        if self.index.capacity() > 8 * self.index.len() + 4096 {
+            self.index.shrink_to(2 * self.index.len(), |&(hash, _)| spread(hash));
+            self.pages.shrink_to_fit();
+        }
+    }
+
+    /// The key must have no lane yet.
+    pub(super) fn insert(&mut self, lane: Lane) -> LaneId {
+        if self.open.is_empty() {
+            self.open.insert(self.pages.len());
+            self.pages.push(Arc::new(Page { lanes: [const { None }; PAGE], used: 0 }));
+        }
+        let number = *self.open.first().expect("a page has room");
+        let hash = self.hash(lane.key());
+        self.totals.add(&lane);
+        let page = Arc::make_mut(&mut self.pages[number]);
+        let at = page.used.trailing_ones() as usize;
+        page.lanes[at] = Some(Arc::new(lane));
+        page.used |= 1 << at;
+        if page.used == u64::MAX {
+            self.open.remove(&number);
+        }
+        let id = LaneId((number * PAGE + at) as u32);
+        self.index.insert_unique(spread(hash), (hash, id), |&(hash, _)| spread(hash));
+        id
+    }
+
+    /// The one way to change a lane, so that the totals are always right.
+    pub(super) fn edit<T>(&mut self, id: LaneId, change: impl FnOnce(&mut Lane) -> T) -> T {
+        let page = Arc::make_mut(&mut self.pages[id.0 as usize / PAGE]);
+        let lane = Arc::make_mut(page.lanes[id.0 as usize % PAGE].as_mut().expect("a lane in use"));
+        self.totals.subtract(lane);
+        let result = change(lane);
+        self.totals.add(lane);
+        result
+    }
+
+    pub(super) fn freeze(&self) -> Vec<Arc<Page>> {
+        self.pages.clone()
+    }
+
+    pub(super) fn check_invariants(&self) {
+        let mut totals = Totals::default();
+        for (id, lane) in self.iter() {
+            assert!(lane.is_sound(), "{lane:?}");
+            assert_eq!(self.find(lane.key()), Some(id));
+            totals.add(lane);
+        }
+        assert_eq!(totals, self.totals);
+        assert_eq!(self.iter().count(), self.index.len());
+    }
+
+    fn hash(&self, key: Key<'_>) -> u32 {
+        let hash = self.hasher.hash_one(key);
+        (hash ^ hash >> 32) as u32
+    }
+}
+
+impl std::ops::Index<LaneId> for Lanes {
+    type Output = Lane;
+
+    fn index(&self, id: LaneId) -> &Lane {
+        self.get(id).expect("a lane in use")
+    }
+}

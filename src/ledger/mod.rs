@@ -1,0 +1,301 @@
+//! What must survive: queues and their settings, lanes, attempts, key state, dead letters, dedup memory.
+//!
+//! The ledger changes only by applying committed records, so recovery and replication are the same fold.
+//! It does no I/O and reads no clock: times are in the records. It holds ids, never bodies.
+
+mod checkpoint;
+mod dead;
+mod dedup;
+mod key;
+mod lane;
+mod lanes;
+mod paged;
+mod push;
+mod queue;
+mod receipt;
+mod record;
+mod refusal;
+mod settings;
+mod slot;
+mod time;
+mod units;
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+use serde::{Deserialize, Serialize};
+
+pub use checkpoint::Frozen;
+pub use dead::{DeadLetter, DeadLetters};
+pub use dedup::Digest;
+pub use key::{EventId, Key, QueueId};
+pub use lane::{Events, Lane, Mark, Marks, PRIORITIES, Trouble, Wait};
+pub use lanes::{LaneId, Lanes, Totals};
+pub use paged::Paged;
+pub use push::Demand;
+pub use queue::Queue;
+pub use receipt::{Exception, Receipt};
+pub use record::{
+    BatchNumber, Draft, Epoch, Header, LaneChange, Push, Pushed, QueueChange, Record, Records,
+    Selection, Terms, Unreadable, append,
+};
+pub use refusal::{Code, Refusal};
+pub use settings::Settings;
+pub use slot::Slot;
+pub use time::Time;
+pub use units::{Handover, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size};
+
+use crate::storage::Batch;
+
+/// The tokens that one record reserves: half a minute's worth at full speed.
+pub const TOKEN_BLOCK: u64 = 1 << 24;
+/// Tokens stay below this, so that they are exact in JSON and in a double.
+const TOKEN_LIMIT: u64 = 1 << 53;
+
+pub struct Ledger {
+    clock: Clock,
+    queues: BTreeMap<QueueId, Queue>,
+    names: BTreeMap<String, QueueId>,
+    /// For hash tables, so that users cannot choose keys that collide. Nothing durable depends on it.
+    seed: u64,
+}
+
+/// Everything that only ever rises.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Clock {
+    /// Of the last batch that was applied.
+    last: Header,
+    next_id: EventId,
+    next_queue: u64,
+    /// Tokens below this have been reserved.
+    token_ceiling: u64,
+}
+
+/// What applying a record came to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// How many things it affected, as its record defines them.
+    Count(u64),
+    Pushed(Receipt),
+}
+
+pub struct Applied {
+    pub queue: Option<QueueId>,
+    /// Any lane of the queue may have changed, beyond those that are listed as touched.
+    pub everything: bool,
+    pub answer: Result<Answer, Refusal>,
+}
+
+impl Ledger {
+    pub fn new(seed: u64) -> Self {
+        let clock =
+            Clock { last: Header::default(), next_id: EventId(1), next_queue: 1, token_ceiling: 1 };
+        Self { clock, queues: BTreeMap::new(), names: BTreeMap::new(), seed }
+    }
+
+    /// The time of the last batch.
+    pub fn time(&self) -> Time {
+        self.clock.last.time
+    }
+
+    pub fn next_id(&self) -> EventId {
+        self.clock.next_id
+    }
+
+    pub fn token_ceiling(&self) -> u64 {
+        self.clock.token_ceiling
+    }
+
+    /// There are no more tokens to reserve, which takes centuries at full speed.
+    pub fn tokens_are_spent(&self) -> bool {
+        self.clock.token_ceiling >= TOKEN_LIMIT
+    }
+
+    pub fn find(&self, name: &str) -> Result<QueueId, Refusal> {
+        self.names.get(name).copied().ok_or_else(|| Refusal::no_queue(name))
+    }
+
+    pub fn queue(&self, id: QueueId) -> Option<&Queue> {
+        self.queues.get(&id)
+    }
+
+    pub fn queue_mut(&mut self, id: QueueId) -> Option<&mut Queue> {
+        self.queues.get_mut(&id)
+    }
+
+    pub fn queues(&self) -> impl ExactSizeIterator<Item = &Queue> {
+        self.queues.values()
+    }
+
+    /// By name, starting after the given one.
+    pub fn queues_after(&self, name: &str) -> impl Iterator<Item = &Queue> {
+        self.names
+            .range::<str, _>((Bound::Excluded(name), Bound::Unbounded))
+            .map(|(_, id)| &self.queues[id])
+    }
+
+    /// Applies a whole batch, where no balancer needs to hear of it.
+    pub fn apply_batch(&mut self, batch: &Batch) -> Result<(), Unreadable> {
+        let (_, Some(mut records)) = self.begin(batch)? else { return Ok(()) };
+        let mut touched = Vec::new();
+        while let Some((record, first_id)) = records.read()? {
+            let takeover = record == Record::Takeover;
+            let applied = self.apply(record, first_id, &mut touched);
+            if takeover {
+                self.forget_vacant();
+            } else if let Some(queue) = applied.queue.and_then(|id| self.queues.get_mut(&id)) {
+                if applied.everything {
+                    touched.extend(queue.lanes.iter().map(|(id, _)| id));
+                }
+                touched.iter().for_each(|lane| queue.lanes.forget(*lane));
+            }
+            touched.clear();
+        }
+        Ok(())
+    }
+
+    /// Starts on a batch. Its records are `None` if it is to be passed over; otherwise each goes to [`Self::apply`].
+    pub fn begin<'a>(
+        &mut self,
+        batch: &'a Batch,
+    ) -> Result<(Header, Option<Records<'a>>), Unreadable> {
+        let (header, records) = Records::open(batch)?;
+        let last = self.clock.last;
+        let follows = header.sequence == 1
+            || (header.epoch == last.epoch
+                && header.sequence.checked_sub(1) == Some(last.sequence));
+        if follows && batch.body_count() > 0 && batch.first_id < self.clock.next_id.0 {
+            return Err(Unreadable("its ids have been used before".into()));
+        }
+        self.clock.next_id = self.clock.next_id.max(records.end_id());
+        if follows {
+            self.clock.last = Header { time: header.time.max(last.time), ..header };
+        }
+        Ok((header, follows.then_some(records)))
+    }
+
+    /// Applies one record, and adds the lanes that it names or changes to `touched`. They may now be vacant.
+    pub fn apply(
+        &mut self,
+        record: Record<'_>,
+        first_id: EventId,
+        touched: &mut Vec<LaneId>,
+    ) -> Applied {
+        let now = self.time();
+        let (mut queue, mut everything) = (None, false);
+        let answer = match record {
+            Record::Takeover => {
+                self.queues.values_mut().for_each(|queue| queue.take_over(now));
+                Ok(self.reserve_tokens(TOKEN_BLOCK))
+            }
+            Record::Tokens => Ok(self.reserve_tokens(TOKEN_BLOCK)),
+            Record::Create { name, settings } => self.create(name, &settings).map(|id| {
+                queue = Some(id);
+                Answer::Count(1)
+            }),
+            Record::Push(push) => {
+                let found = self.find(push.queue);
+                queue = found.as_ref().ok().copied();
+                found
+                    .and_then(|id| self.existing(id)?.push(&push, first_id, now, touched))
+                    .map(Answer::Pushed)
+            }
+            Record::Queue(id, change) => {
+                queue = Some(id);
+                everything = matches!(
+                    change,
+                    QueueChange::Configure(_) | QueueChange::Purge | QueueChange::ResumeAll
+                );
+                self.change_queue(id, change, first_id, touched).map(Answer::Count)
+            }
+            Record::Lane(id, key, change) => {
+                queue = Some(id);
+                self.existing(id).map(|queue| {
+                    let lane = queue.lanes.open(key);
+                    touched.push(lane);
+                    Answer::Count(queue.change_lane(lane, change, now))
+                })
+            }
+        };
+        Applied { queue, everything, answer }
+    }
+
+    /// Frees every vacant lane, once no balancer knows their numbers.
+    pub fn forget_vacant(&mut self) {
+        for queue in self.queues.values_mut() {
+            (0..queue.lanes.bound() as u32).for_each(|lane| queue.lanes.forget(LaneId(lane)));
+        }
+    }
+
+    /// Readies a ledger that comes from a backup. The original may have gone on after that was taken, so
+    /// ids and tokens jump `gap` ahead of it, and the queues are paused.
+    pub fn restore(&mut self, gap: u64) {
+        self.clock.next_id.0 += gap;
+        self.reserve_tokens(gap);
+        self.queues.values_mut().for_each(|queue| queue.paused = true);
+    }
+
+    pub fn check_invariants(&self) {
+        assert_eq!(self.names.len(), self.queues.len());
+        for queue in self.queues() {
+            assert_eq!(self.names.get(&queue.name), Some(&queue.id));
+            assert_eq!(
+                queue.dead.bytes(),
+                queue.dead.iter().map(|(_, it)| u64::from(it.slot.size())).sum::<u64>()
+            );
+            queue.lanes.check_invariants();
+        }
+    }
+
+    fn reserve_tokens(&mut self, count: u64) -> Answer {
+        self.clock.token_ceiling = self.clock.token_ceiling.saturating_add(count).min(TOKEN_LIMIT);
+        Answer::Count(count)
+    }
+
+    fn existing(&mut self, id: QueueId) -> Result<&mut Queue, Refusal> {
+        self.queues
+            .get_mut(&id)
+            .ok_or_else(|| Refusal::new(Code::QueueNotFound, "the queue has just been deleted"))
+    }
+
+    fn create(&mut self, name: &str, settings: &[(String, String)]) -> Result<QueueId, Refusal> {
+        if self.names.contains_key(name) {
+            let message =
+                format!("queue {name:?} exists already: change it with `keylane queue update`");
+            return Err(Refusal::new(Code::QueueExists, message));
+        }
+        let id = QueueId(self.clock.next_queue);
+        let mut queue = Queue::new(id, name, self.seed);
+        queue.configure(settings)?;
+        self.clock.next_queue = id.0.saturating_add(1);
+        self.names.insert(name.to_owned(), id);
+        self.queues.insert(id, queue);
+        Ok(id)
+    }
+
+    fn change_queue(
+        &mut self,
+        id: QueueId,
+        change: QueueChange<'_>,
+        first_id: EventId,
+        touched: &mut Vec<LaneId>,
+    ) -> Result<u64, Refusal> {
+        let now = self.time();
+        let queue = self.existing(id)?;
+        match change {
+            QueueChange::Purge => return Ok(queue.purge()),
+            QueueChange::ResumeAll => return Ok(queue.resume_all()),
+            QueueChange::Redrive(ids) => return Ok(queue.redrive(&ids, first_id, now, touched)),
+            QueueChange::PurgeDead(selection) => return Ok(queue.purge_dead(selection)),
+            QueueChange::Configure(changes) => queue.configure(&changes)?,
+            QueueChange::Pause(paused) => queue.paused = paused,
+            QueueChange::Tidy => queue.tidy(now),
+            QueueChange::Delete => {
+                let name = std::mem::take(&mut queue.name);
+                self.names.remove(&name);
+                self.queues.remove(&id);
+            }
+        }
+        Ok(1)
+    }
+}

@@ -1,0 +1,230 @@
+//! Applying a push: which events are duplicates, which are refused, and the ids of the rest.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::receipt::Producer;
+use super::{
+    BatchNumber, Code, DeadLetter, EventId, Exception, Key, LaneId, Push, Pushed, Queue, Receipt,
+    Refusal, Size, Slot, Time,
+};
+use crate::limits::{PRODUCERS, SOURCES};
+
+/// What a push would add to a queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Demand {
+    pub events: u64,
+    pub bytes: u64,
+    pub dedup_ids: u64,
+}
+
+impl Demand {
+    pub fn of<'a>(events: impl IntoIterator<Item = &'a Pushed<'a>>) -> Self {
+        events.into_iter().fold(Self::default(), |sum, event| Self {
+            events: sum.events + 1,
+            bytes: sum.bytes + u64::from(event.size),
+            dedup_ids: sum.dedup_ids
+                + u64::from(event.terms.as_ref().is_some_and(|it| it.dedup.is_some())),
+        })
+    }
+}
+
+/// Stand-ins for the key and the source whose later events must not overtake this one. Two that share a
+/// hash cost only a needless retry.
+fn orders(event: &Pushed<'_>) -> impl Iterator<Item = u64> {
+    let key = Some(event.key)
+        .filter(|key| !key.is_empty())
+        .map(|key| xxh3_64_with_seed(key.as_bytes(), 0));
+    let source = event.terms.as_ref().and_then(|terms| terms.position);
+    key.into_iter().chain(source.map(|(source, _)| xxh3_64_with_seed(source.as_bytes(), 1)))
+}
+
+impl Queue {
+    /// Says which limit this demand would break.
+    pub fn check_room(&self, demand: Demand) -> Result<(), Refusal> {
+        if self.has_room(demand) {
+            return Ok(());
+        }
+        let (settings, events, bytes) = (&self.settings, self.stored_events(), self.stored_bytes());
+        let (usage, limit, hopeless) = if events + demand.events > settings.max_pending {
+            (
+                format!("{events} of {} events", settings.max_pending),
+                "max_pending",
+                demand.events > settings.max_pending,
+            )
+        } else if bytes + demand.bytes > settings.max_bytes.0 {
+            (
+                format!("{} of {}", Size(bytes), settings.max_bytes),
+                "max_bytes",
+                demand.bytes > settings.max_bytes.0,
+            )
+        } else {
+            let usage =
+                format!("{} of {} dedup ids", self.dedup.entries.count(), settings.max_dedup_ids);
+            (usage, "max_dedup_ids", demand.dedup_ids > settings.max_dedup_ids)
+        };
+        let remedy = match limit {
+            _ if hopeless => "push less at once",
+            "max_dedup_ids" => "shorten dedup_window",
+            _ if self.dead.count() > 0 => "add workers, purge its dead letters",
+            _ => "add workers",
+        };
+        let message =
+            format!("queue {:?} is full ({usage}): {remedy}, or raise {limit}", self.name);
+        let refusal = Refusal::new(Code::QueueFull, message);
+        Err(Refusal { retry_after: refusal.retry_after.filter(|_| !hopeless), ..refusal })
+    }
+
+    /// Whether this batch was stored before, so that it needs no room.
+    pub fn has_stored(&self, number: BatchNumber) -> bool {
+        self.producers
+            .get(&number.producer)
+            .is_some_and(|producer| number.sequence <= producer.sequence)
+    }
+
+    fn has_room(&self, demand: Demand) -> bool {
+        self.stored_events() + demand.events <= self.settings.max_pending
+            && self.stored_bytes() + demand.bytes <= self.settings.max_bytes.0
+            && (demand.dedup_ids == 0
+                || self.dedup.entries.count() + demand.dedup_ids <= self.settings.max_dedup_ids)
+    }
+
+    pub(super) fn push(
+        &mut self,
+        push: &Push<'_>,
+        first_id: EventId,
+        now: Time,
+        touched: &mut Vec<LaneId>,
+    ) -> Result<Receipt, Refusal> {
+        // Forgetting twice as fast as it learns keeps the work for each push in proportion.
+        self.dedup.expire(self.settings.dedup_window, now, 2 * push.events.len());
+        let mut blocked = BTreeSet::new();
+        if let Some(number) = push.number {
+            let producer = self.producers.get(&number.producer).map(|it| &**it);
+            if let Some(receipt) = Producer::check(producer, number)? {
+                return Ok(receipt.clone());
+            }
+            if producer.is_none() && self.producers.len() >= PRODUCERS {
+                return Err(self.too_many(
+                    PRODUCERS,
+                    "producers in the last hour: keep a producer for longer",
+                ));
+            }
+            blocked.extend(producer.into_iter().flat_map(|it| it.refused_since(number.seen)));
+        } else {
+            // All or nothing. A numbered batch is stored as far as it fits, since its sender can go on from there.
+            self.check_room(Demand::of(
+                push.events.iter().filter(|event| self.duplicate(event, now).is_none()),
+            ))?;
+        }
+        let sources =
+            push.events.iter().filter_map(|event| Some(event.terms.as_ref()?.position?.0));
+        let new_sources: BTreeSet<_> =
+            sources.filter(|source| !self.sources.contains_key(*source)).collect();
+        if self.sources.len() + new_sources.len() > SOURCES {
+            return Err(
+                self.too_many(SOURCES, "sources: use one for each partition, or another queue")
+            );
+        }
+
+        let mut receipt = Receipt { first_id, exceptions: Vec::new() };
+        let (mut refused, mut full) = (BTreeSet::new(), false);
+        for (position, event) in (0..).zip(&push.events) {
+            let outcome = if let Some(duplicate) = self.duplicate(event, now) {
+                Err(duplicate)
+            } else if !blocked.is_empty() && orders(event).any(|order| blocked.contains(&order)) {
+                Err(Exception::BehindRefused)
+            } else if full {
+                Err(Exception::QueueFull)
+            } else {
+                self.store(event, EventId(first_id.0 + u64::from(position)), now, touched)
+            };
+            let Err(exception) = outcome else { continue };
+            receipt.exceptions.push((position, exception));
+            full |= exception == Exception::QueueFull;
+            if !matches!(exception, Exception::Duplicate(_)) {
+                blocked.extend(orders(event));
+                refused.extend(orders(event));
+            }
+        }
+        if let Some(number) = push.number {
+            let known =
+                self.producers.get(&number.producer).map_or(0, |producer| producer.memory());
+            let producer = Arc::make_mut(self.producers.entry(number.producer).or_default());
+            producer.stored(number, receipt.clone(), refused.into_iter().collect(), now);
+            self.producer_memory = self.producer_memory + producer.memory() - known;
+        }
+        Ok(receipt)
+    }
+
+    fn too_many(&self, limit: usize, what: &str) -> Refusal {
+        Refusal::new(
+            Code::QueueFull,
+            format!("queue {:?} has reached its limit of {limit} {what}", self.name),
+        )
+    }
+
+    fn duplicate(&self, event: &Pushed<'_>, now: Time) -> Option<Exception> {
+        let terms = event.terms.as_ref()?;
+        let original = terms
+            .dedup
+            .and_then(|digest| self.dedup.original(digest, self.settings.dedup_window, now));
+        let replayed = terms.position.is_some_and(|(source, offset)| {
+            self.sources.get(source).is_some_and(|last| offset <= *last)
+        });
+        (original.is_some() || replayed).then_some(Exception::Duplicate(original))
+    }
+
+    fn store(
+        &mut self,
+        event: &Pushed<'_>,
+        id: EventId,
+        now: Time,
+        touched: &mut Vec<LaneId>,
+    ) -> Result<(), Exception> {
+        let (terms, size) = (event.terms.as_deref(), u64::from(event.size));
+        if size > self.settings.max_bytes.0.min(self.settings.max_bytes_per_key.0) {
+            return Err(Exception::TooLarge);
+        }
+        if !self.has_room(Demand::of([event])) {
+            return Err(Exception::QueueFull);
+        }
+        let priority = self.settings.priorities.get(event.kind).copied().unwrap_or(0);
+        let delay = terms.map(|terms| terms.delay).unwrap_or_default();
+        let slot = Slot::new(id, self.class_of(event.kind), event.size, now, delay);
+
+        if let Some(reason) = terms.and_then(|terms| terms.dead_reason) {
+            let (key, reason) = (event.key.into(), reason.into());
+            self.dead.insert(DeadLetter { key, slot, priority, attempts: 0, reason, died: now });
+        } else {
+            let lane_id = self.lanes.open(Key::of(event.key, id));
+            let lane = &self.lanes[lane_id];
+            if now < lane.banned_until() {
+                let left = lane
+                    .banned_until()
+                    .finite()
+                    .map(|until| until.since(now).as_millis() as u64 + 1);
+                return Err(Exception::KeyBanned(left));
+            }
+            if lane.depth() as u64 >= self.settings.max_pending_per_key
+                || lane.bytes() + size > self.settings.max_bytes_per_key.0
+            {
+                return Err(Exception::KeyFull);
+            }
+            self.lanes.edit(lane_id, |lane| lane.push(priority, slot));
+            if touched.last() != Some(&lane_id) {
+                touched.push(lane_id);
+            }
+        }
+
+        if let Some(digest) = terms.and_then(|terms| terms.dedup) {
+            self.dedup.insert(digest, id, now);
+        }
+        if let Some((source, offset)) = terms.and_then(|terms| terms.position) {
+            Arc::make_mut(&mut self.sources).insert(source.into(), offset);
+        }
+        Ok(())
+    }
+}

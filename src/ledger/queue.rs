@@ -1,0 +1,314 @@
+//! One queue's durable state, and the changes to it other than pushes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use compact_str::CompactString;
+
+use super::dedup::Dedup;
+use super::receipt::Producer;
+use super::{
+    DeadLetter, DeadLetters, EventId, Key, Lane, LaneChange, LaneId, Lanes, Mark, QueueId, Refusal,
+    Selection, Settings, Slot, Time, Wait,
+};
+use crate::limits::{PRODUCER_MEMORY, TYPE_SETTINGS};
+
+/// The dedup ids that one `Tidy` forgets at most: a few milliseconds of work.
+const TIDY_DEDUP_IDS: usize = 50_000;
+
+pub struct Queue {
+    pub(super) id: QueueId,
+    pub(super) name: String,
+    pub(super) settings: Settings,
+    pub(super) paused: bool,
+    /// The types that have had an `event_ttl` of their own. A slot's class is a position here, from 1.
+    pub(super) classes: Vec<String>,
+    /// The longest `lease_timeout` since the last takeover.
+    pub(super) longest_lease: Duration,
+    /// Until when a lease from before the last takeover may still be running.
+    pub(super) old_leases_end: Time,
+    pub(super) lanes: Lanes,
+    pub(super) dead: DeadLetters,
+    pub(super) dedup: Dedup,
+    pub(super) producers: BTreeMap<[u8; 16], Arc<Producer>>,
+    pub(super) producer_memory: u64,
+    /// The highest offset of each source.
+    pub(super) sources: Arc<BTreeMap<CompactString, u64>>,
+}
+
+impl Queue {
+    pub(super) fn new(id: QueueId, name: &str, seed: u64) -> Self {
+        Self {
+            id,
+            name: name.to_owned(),
+            settings: Settings::default(),
+            paused: false,
+            classes: Vec::new(),
+            longest_lease: Duration::ZERO,
+            old_leases_end: Time::ZERO,
+            lanes: Lanes::new(seed),
+            dead: DeadLetters::default(),
+            dedup: Dedup::new(seed),
+            producers: BTreeMap::new(),
+            producer_memory: 0,
+            sources: Arc::default(),
+        }
+    }
+
+    pub fn id(&self) -> QueueId {
+        self.id
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.paused
+    }
+
+    pub fn old_leases_end(&self) -> Time {
+        self.old_leases_end
+    }
+
+    pub fn lanes(&self) -> &Lanes {
+        &self.lanes
+    }
+
+    /// For [`Lanes::open`] and [`Lanes::forget`]: nothing else can be changed through this.
+    pub fn lanes_mut(&mut self) -> &mut Lanes {
+        &mut self.lanes
+    }
+
+    pub fn dead(&self) -> &DeadLetters {
+        &self.dead
+    }
+
+    /// Unfinished events and dead letters: what `max_pending` limits.
+    pub fn stored_events(&self) -> u64 {
+        self.lanes.totals().events + self.dead.count()
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.lanes.totals().bytes + self.dead.bytes()
+    }
+
+    /// An estimate, on the high side, of the memory that ledger and balancer use for this queue.
+    pub fn memory(&self) -> u64 {
+        let totals = self.lanes.totals();
+        let lanes = 24 * totals.events + 200 * self.lanes.count() as u64 + totals.overhead;
+        let senders = self.producer_memory + 320 * self.sources.len() as u64;
+        lanes + senders + self.dead.memory() + 128 * self.dedup.entries.count()
+    }
+
+    /// When this event goes to the dead letters if it has not been sent.
+    pub fn expiry(&self, slot: Slot) -> Time {
+        let kind =
+            usize::from(slot.class()).checked_sub(1).and_then(|class| self.classes.get(class));
+        let own = kind.and_then(|kind| self.settings.type_ttls.get(kind));
+        slot.due().after(own.copied().unwrap_or(self.settings.event_ttl))
+    }
+
+    /// Whether it has dedup ids or producers, which run out in time.
+    pub fn remembers_senders(&self) -> bool {
+        self.dedup.entries.count() > 0 || !self.producers.is_empty()
+    }
+
+    /// When a `Tidy` will next find something to forget.
+    pub fn next_tidy(&self) -> Time {
+        let producers = self.producers.values().map(|producer| producer.heard + PRODUCER_MEMORY);
+        producers.fold(self.dedup.next_expiry(self.settings.dedup_window), Time::min)
+    }
+
+    pub(super) fn class_of(&self, kind: &str) -> u8 {
+        self.classes.iter().position(|class| class == kind).map_or(0, |class| class as u8 + 1)
+    }
+
+    pub(super) fn configure(&mut self, changes: &[(String, String)]) -> Result<(), Refusal> {
+        let settings = self.settings.with(changes)?;
+        let mut classes = if self.stored_events() == 0 { Vec::new() } else { self.classes.clone() };
+        let new: Vec<_> =
+            settings.type_ttls.keys().filter(|kind| !classes.contains(kind)).cloned().collect();
+        classes.extend(new);
+        if classes.len() > TYPE_SETTINGS {
+            return Err(Refusal::invalid(format!(
+                "at most {TYPE_SETTINGS} types can have had an event_ttl since the queue was last empty: drain it first"
+            )));
+        }
+        self.longest_lease = self.longest_lease.max(settings.lease_timeout);
+        (self.settings, self.classes) = (settings, classes);
+        Ok(())
+    }
+
+    pub(super) fn take_over(&mut self, now: Time) {
+        if self.lanes.totals().events > 0 {
+            self.old_leases_end = self.old_leases_end.max(now + self.longest_lease);
+        }
+        self.longest_lease = self.settings.lease_timeout;
+        if self.lanes.totals().taken_keys == 0 {
+            return;
+        }
+        for id in self.lanes_where(|lane| lane.taken().is_some()) {
+            let (lane, order) = (&self.lanes[id], self.settings.order);
+            let taken: Vec<_> = lane
+                .events(order)
+                .map(|(mark, _)| mark)
+                .filter(|mark| lane.taken().is_some_and(|it| it.covers(*mark)))
+                .collect();
+            self.bury(
+                id,
+                &taken,
+                "it may have been sent before the server restarted, and on_loss is drop",
+                true,
+                now,
+            );
+        }
+    }
+
+    pub(super) fn purge(&mut self) -> u64 {
+        let purged = self.lanes.totals().events;
+        for id in self.lanes_where(|lane| lane.depth() > 0) {
+            self.lanes.edit(id, Lane::clear);
+        }
+        purged
+    }
+
+    pub(super) fn resume_all(&mut self) -> u64 {
+        self.lanes_where(Lane::is_held).into_iter().map(|id| self.resume(id)).sum()
+    }
+
+    pub(super) fn tidy(&mut self, now: Time) {
+        self.dedup.expire(self.settings.dedup_window, now, TIDY_DEDUP_IDS);
+        self.producers.retain(|_, producer| now < producer.heard + PRODUCER_MEMORY);
+        self.producer_memory = self.producers.values().map(|producer| producer.memory()).sum();
+    }
+
+    /// The lanes' own limits do not apply: the queue holds no more than before.
+    pub(super) fn redrive(
+        &mut self,
+        ids: &[EventId],
+        first_id: EventId,
+        now: Time,
+        touched: &mut Vec<LaneId>,
+    ) -> u64 {
+        let mut redriven = 0;
+        for (old, new) in ids.iter().zip((first_id.0..).map(EventId)) {
+            let Some(letter) = self.dead.remove(*old) else { continue };
+            let slot = Slot::new(new, letter.slot.class(), letter.slot.size(), now, Duration::ZERO);
+            let lane = self.lanes.open(Key::of(&letter.key, new));
+            self.lanes.edit(lane, |lane| lane.push(letter.priority, slot));
+            touched.push(lane);
+            redriven += 1;
+        }
+        redriven
+    }
+
+    pub(super) fn purge_dead(&mut self, selection: Selection<'_>) -> u64 {
+        let ids = match selection {
+            Selection::All => return std::mem::take(&mut self.dead).count(),
+            Selection::Key(key) => {
+                self.dead.iter().filter(|(_, letter)| letter.key == key).map(|(id, _)| id).collect()
+            }
+            Selection::Ids(ids) => ids,
+        };
+        ids.into_iter().filter_map(|id| self.dead.remove(id)).count() as u64
+    }
+
+    /// Returns how many events or keys it affected; for `Skip`, the event's id.
+    pub(super) fn change_lane(&mut self, id: LaneId, change: LaneChange<'_>, now: Time) -> u64 {
+        let state_ttl = self.settings.state_ttl;
+        match change {
+            LaneChange::Finish { through, state } => self.lanes.edit(id, |lane| {
+                let finished = lane.finish(&through);
+                if let Some(state) = state.filter(|_| finished > 0) {
+                    lane.edit(|extra| {
+                        extra.state =
+                            (!state.is_empty()).then(|| (Bytes::copy_from_slice(state), now))
+                    });
+                }
+                finished as u64
+            }),
+            LaneChange::Trouble(trouble) => {
+                self.edit_extra(id, |extra| extra.trouble = Some(trouble))
+            }
+            LaneChange::Bury { events, reason, failed } => {
+                self.bury(id, &events, reason, failed, now)
+            }
+            LaneChange::Take(position) => self.edit_extra(id, |extra| extra.taken = position),
+            LaneChange::Resume => self.resume(id),
+            LaneChange::Skip => {
+                let lane = &self.lanes[id];
+                let Some((first, _)) = lane.events(self.settings.order).next() else { return 0 };
+                let reason = match lane.trouble().filter(|trouble| !trouble.reason.is_empty()) {
+                    Some(trouble) => format!("skipped by an operator, after: {}", trouble.reason),
+                    None => "skipped by an operator".to_owned(),
+                };
+                self.bury(id, &[first], &reason, false, now);
+                first.id.0
+            }
+            LaneChange::Purge => {
+                let purged = self.lanes[id].depth() as u64;
+                self.lanes.edit(id, Lane::clear);
+                purged
+            }
+            LaneChange::Ban { until } => self.edit_extra(id, |extra| extra.banned_until = until),
+            LaneChange::ClearState => self.edit_extra(id, |extra| extra.state = None),
+            LaneChange::Tidy => self.edit_extra(id, |extra| {
+                extra.state.take_if(|(_, set)| set.after(state_ttl) <= now);
+                if extra.banned_until <= now {
+                    extra.banned_until = Time::ZERO;
+                }
+            }),
+        }
+    }
+
+    fn edit_extra(&mut self, id: LaneId, change: impl FnOnce(&mut super::lane::Extra)) -> u64 {
+        self.lanes.edit(id, |lane| lane.edit(change));
+        1
+    }
+
+    fn resume(&mut self, id: LaneId) -> u64 {
+        if self.lanes[id].trouble().is_none_or(|trouble| trouble.wait == Wait::None) {
+            return 0;
+        }
+        self.edit_extra(id, |extra| {
+            let Some(trouble) = &mut extra.trouble else { return };
+            if matches!(trouble.wait, Wait::Hold { .. }) {
+                (trouble.strikes, trouble.losses) = (0, 0);
+            }
+            trouble.wait = Wait::None;
+        })
+    }
+
+    fn bury(&mut self, id: LaneId, events: &[Mark], reason: &str, failed: bool, now: Time) -> u64 {
+        let lane = &self.lanes[id];
+        let (key, reason) = (CompactString::from(lane.key().as_str()), Arc::<str>::from(reason));
+        let troubled = lane.trouble().map(|trouble| (trouble.event.id, trouble.failures));
+        let removed = self.lanes.edit(id, |lane| lane.remove(events));
+        for &(priority, slot) in &removed {
+            let before = troubled
+                .filter(|(event, _)| *event == slot.id())
+                .map_or(0, |(_, failures)| failures);
+            let attempts = before.saturating_add(u32::from(failed && events[0].id == slot.id()));
+            self.dead.insert(DeadLetter {
+                key: key.clone(),
+                slot,
+                priority,
+                attempts,
+                reason: reason.clone(),
+                died: now,
+            });
+        }
+        removed.len() as u64
+    }
+
+    fn lanes_where(&self, test: impl Fn(&Lane) -> bool) -> Vec<LaneId> {
+        self.lanes.iter().filter(|(_, lane)| test(lane)).map(|(id, _)| id).collect()
+    }
+}

@@ -1,0 +1,272 @@
+//! The records of the log, and how a batch of them is written.
+//!
+//! A batch's records are a [`Header`] and then any number of [`Record`]s, each in postcard's wire format.
+//! That format goes by position: add variants at the end of an enum, and never change one.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Digest, EventId, Key, Mark, Marks, QueueId, Time, Trouble};
+use crate::storage::{Batch, Bodies};
+
+/// One unbroken stretch of leadership.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Epoch {
+    pub term: u64,
+    /// A leader may start over within its term.
+    pub run: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Header {
+    pub epoch: Epoch,
+    /// 1 for an epoch's takeover, then one more for each batch. A batch builds on those before it, so one
+    /// that does not follow the last is passed over.
+    pub sequence: u64,
+    pub time: Time,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Record<'a> {
+    /// A new leader starts, with a fresh block of tokens.
+    Takeover,
+    /// The leader needs another block of tokens.
+    Tokens,
+    Push(#[serde(borrow)] Push<'a>),
+    Create {
+        name: &'a str,
+        settings: Vec<(String, String)>,
+    },
+    Queue(QueueId, #[serde(borrow)] QueueChange<'a>),
+    Lane(QueueId, #[serde(borrow)] Key<'a>, #[serde(borrow)] LaneChange<'a>),
+}
+
+/// Its events' bodies are in the batch, in the same order.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Push<'a> {
+    pub queue: &'a str,
+    pub number: Option<BatchNumber>,
+    #[serde(borrow)]
+    pub events: Vec<Pushed<'a>>,
+}
+
+/// See `BatchNumber` in `producer.proto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BatchNumber {
+    pub producer: [u8; 16],
+    pub sequence: u64,
+    pub seen: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pushed<'a> {
+    pub key: &'a str,
+    pub kind: &'a str,
+    /// The length of its body.
+    pub size: u32,
+    #[serde(borrow)]
+    pub terms: Option<Box<Terms<'a>>>,
+}
+
+/// What most events do without.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Terms<'a> {
+    pub dedup: Option<Digest>,
+    pub delay: Duration,
+    /// A source, and an offset in it.
+    pub position: Option<(&'a str, u64)>,
+    pub dead_reason: Option<&'a str>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum QueueChange<'a> {
+    Configure(Vec<(String, String)>),
+    Delete,
+    Pause(bool),
+    Purge,
+    /// Resumes every held key.
+    ResumeAll,
+    /// Forgets dedup ids and producers that have run out.
+    Tidy,
+    /// These dead letters join their lanes again. Copies of their bodies are in the batch.
+    Redrive(Vec<EventId>),
+    PurgeDead(#[serde(borrow)] Selection<'a>),
+}
+
+/// Some of a queue's dead letters.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Selection<'a> {
+    All,
+    Key(&'a str),
+    Ids(Vec<EventId>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum LaneChange<'a> {
+    /// The events before the position are done. If there were any, the state is replaced.
+    Finish {
+        through: Marks,
+        state: Option<&'a [u8]>,
+    },
+    /// The first event has failed or is put off.
+    Trouble(Box<Trouble>),
+    /// These events go to the dead letters. `failed` counts as one more failure of the first of them.
+    Bury {
+        events: Vec<Mark>,
+        reason: &'a str,
+        failed: bool,
+    },
+    /// With `on_loss = drop`: the events before the position are about to be sent.
+    Take(Marks),
+    Resume,
+    /// The first event goes to the dead letters.
+    Skip,
+    Purge,
+    Ban {
+        until: Time,
+    },
+    ClearState,
+    /// Forgets state and a ban that have run out.
+    Tidy,
+}
+
+impl Record<'_> {
+    /// How many of the batch's bodies are this record's.
+    pub fn body_count(&self) -> u64 {
+        match self {
+            Self::Push(push) => push.events.len() as u64,
+            Self::Queue(_, QueueChange::Redrive(ids)) => ids.len() as u64,
+            _ => 0,
+        }
+    }
+
+    pub fn encode(&self, bytes: &mut Vec<u8>) {
+        append(self, bytes);
+    }
+}
+
+/// Appends a value in postcard's wire format.
+pub fn append(value: &impl Serialize, bytes: &mut Vec<u8>) {
+    *bytes = postcard::to_extend(value, std::mem::take(bytes)).expect("a vector has room");
+}
+
+/// The batch that a leader is putting together.
+#[derive(Debug)]
+pub struct Draft {
+    header: Header,
+    first_id: u64,
+    records: Vec<u8>,
+    record_count: usize,
+    bodies: Vec<Bodies>,
+    body_bytes: usize,
+}
+
+impl Draft {
+    pub fn new(epoch: Epoch, sequence: u64, first_id: EventId) -> Self {
+        let header = Header { epoch, sequence, time: Time::ZERO };
+        Self {
+            header,
+            first_id: first_id.0,
+            records: Vec::new(),
+            record_count: 0,
+            bodies: Vec::new(),
+            body_bytes: 0,
+        }
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        self.header.epoch
+    }
+
+    pub fn sequence(&self) -> u64 {
+        self.header.sequence
+    }
+
+    pub fn record_count(&self) -> usize {
+        self.record_count
+    }
+
+    pub fn size(&self) -> usize {
+        self.records.len() + self.body_bytes
+    }
+
+    pub fn add(&mut self, record: &Record<'_>) {
+        record.encode(&mut self.records);
+        self.record_count += 1;
+    }
+
+    /// Adds one record that was encoded elsewhere, and its bodies.
+    pub fn add_encoded(&mut self, record: &[u8], bodies: Bodies) {
+        self.records.extend_from_slice(record);
+        self.record_count += 1;
+        self.body_bytes += bodies.framed().len();
+        self.bodies.push(bodies);
+    }
+
+    /// Ends this batch and starts the next.
+    pub fn finish(&mut self, now: Time) -> Batch {
+        let mut records = Vec::with_capacity(self.records.len() + 32);
+        append(&Header { time: now, ..self.header }, &mut records);
+        records.extend_from_slice(&self.records);
+        let batch = Batch {
+            first_id: self.first_id,
+            records: records.into(),
+            bodies: std::mem::take(&mut self.bodies),
+        };
+        *self = Self::new(
+            self.header.epoch,
+            self.header.sequence + 1,
+            EventId(self.first_id + batch.body_count()),
+        );
+        batch
+    }
+}
+
+/// A batch holds something that this version does not understand.
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "a record in the log cannot be read ({0}): it was written by a newer version of Keylane, or is damaged"
+)]
+pub struct Unreadable(pub(super) String);
+
+/// Reads a batch's records one by one.
+pub struct Records<'a> {
+    rest: &'a [u8],
+    next_id: u64,
+    end_id: u64,
+}
+
+impl<'a> Records<'a> {
+    /// Ids stay exact in JSON and in a double.
+    const LAST_ID: u64 = 1 << 53;
+
+    pub fn open(batch: &'a Batch) -> Result<(Header, Self), Unreadable> {
+        let (header, rest) =
+            postcard::take_from_bytes(&batch.records).map_err(|it| Unreadable(it.to_string()))?;
+        let end_id = batch.first_id.saturating_add(batch.body_count());
+        if end_id > Self::LAST_ID {
+            return Err(Unreadable("its ids are too high".into()));
+        }
+        Ok((header, Self { rest, next_id: batch.first_id, end_id }))
+    }
+
+    pub(super) fn end_id(&self) -> EventId {
+        EventId(self.end_id)
+    }
+
+    /// The next record, and the id of its first body.
+    pub fn read(&mut self) -> Result<Option<(Record<'a>, EventId)>, Unreadable> {
+        if self.rest.is_empty() {
+            return Ok(None);
+        }
+        let (record, rest): (Record<'a>, _) =
+            postcard::take_from_bytes(self.rest).map_err(|it| Unreadable(it.to_string()))?;
+        let first_id = EventId(self.next_id);
+        (self.rest, self.next_id) = (rest, self.next_id + record.body_count());
+        if self.next_id > self.end_id {
+            return Err(Unreadable("it has more events than bodies".into()));
+        }
+        Ok(Some((record, first_id)))
+    }
+}

@@ -1,0 +1,59 @@
+//! Why a request was not carried out, in words that say what to do next.
+
+use std::time::Duration;
+
+/// The core's side of `ErrorCode` in `error.proto`, where each is described.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    Invalid,
+    QueueNotFound,
+    QueueExists,
+    QueueFull,
+    KeyFull,
+    KeyBanned,
+    BehindRefused,
+    OutOfSequence,
+    ServerFull,
+    Unavailable,
+    NotFound,
+    Evicted,
+    Damaged,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Refusal {
+    pub code: Code,
+    pub message: String,
+    /// Set if the same request may succeed later.
+    pub retry_after: Option<Duration>,
+}
+
+impl Refusal {
+    /// What a client is told to wait when nothing better is known.
+    pub const RETRY: Duration = Duration::from_millis(100);
+
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        let passing = matches!(
+            code,
+            Code::QueueFull
+                | Code::KeyFull
+                | Code::BehindRefused
+                | Code::ServerFull
+                | Code::Unavailable
+                | Code::Evicted
+        );
+        Self { code, message: message.into(), retry_after: passing.then_some(Self::RETRY) }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Code::Invalid, message)
+    }
+
+    pub fn no_queue(name: &str) -> Self {
+        let message = format!(
+            "there is no queue {name:?}: see `keylane queue list`, or make it with `keylane queue create`"
+        );
+        Self::new(Code::QueueNotFound, message)
+    }
+}

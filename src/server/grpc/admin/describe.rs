@@ -1,0 +1,134 @@
+//! Queues, keys and workers as the admin service shows them. All this runs on the shard's thread.
+
+use super::super::field::wire_duration;
+use crate::balancer::{Balancer, Counters, KeyReport, KeyStatus, Worker, WorkerStatus};
+use crate::ledger::{Lane, Queue, Time};
+use crate::proto;
+
+pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
+    let (totals, (held_keys, held_events)) = (queue.lanes().totals(), balancer.held(queue));
+    let Counters {
+        pushed,
+        duplicates,
+        refused,
+        delivered,
+        acked,
+        nacked,
+        lost,
+        dead_lettered,
+        leases,
+        moves,
+        sweep_wakes,
+    } = balancer.counters;
+    let counters = proto::QueueCounters {
+        pushed,
+        duplicates,
+        refused,
+        delivered,
+        acked,
+        nacked,
+        lost,
+        dead_lettered,
+        leases,
+        moves,
+        sweep_wakes,
+    };
+    proto::Queue {
+        name: queue.name().to_owned(),
+        settings: queue.settings().list().into_iter().collect(),
+        paused: queue.is_paused(),
+        pending: totals.events,
+        bytes: queue.stored_bytes(),
+        dead: queue.dead().count(),
+        keys: totals.keys,
+        ready_keys: balancer.ready_keys(),
+        leased_keys: balancer.leased_keys(),
+        held_keys,
+        held_events,
+        workers: balancer.workers().filter(|worker| !worker.name.is_empty()).count() as u32,
+        oldest_age: Some(wire_duration(now.since(balancer.oldest(queue).unwrap_or(now)))),
+        counters: Some(counters),
+    }
+}
+
+/// Without its state.
+pub fn key(queue: &Queue, lane: &Lane, report: &KeyReport<'_>, now: Time) -> proto::Key {
+    let first = lane.events(queue.settings().order).next().map(|(_, slot)| slot);
+    let banned = now < lane.banned_until();
+    proto::Key {
+        key: lane.key().as_str().to_owned(),
+        status: key_status(report.status).into(),
+        pending: lane.depth() as u64,
+        bytes: lane.bytes(),
+        first_id: first.map_or(0, |slot| slot.id().0),
+        age: first.map(|slot| wire_duration(now.since(slot.due()))),
+        failures: lane.trouble().map_or(0, |trouble| trouble.failures),
+        last_failure: report
+            .damage
+            .or(lane.trouble().map(|trouble| trouble.reason.as_str()))
+            .unwrap_or_default()
+            .to_owned(),
+        worker: report
+            .lease
+            .as_ref()
+            .map(|lease| lease.worker)
+            .or(report.owner)
+            .map(|it| it.name.clone())
+            .unwrap_or_default(),
+        lease: report.lease.as_ref().map(|lease| proto::KeyLease {
+            token: lease.token.0,
+            events: lease.events,
+            age: Some(wire_duration(lease.age)),
+            expires_in: Some(wire_duration(lease.expires_in)),
+        }),
+        wait: report.until.map(|until| wire_duration(until.since(now))),
+        priority: lane.rank().into(),
+        banned,
+        ban_left: lane
+            .banned_until()
+            .finite()
+            .filter(|_| banned)
+            .map(|until| wire_duration(until.since(now))),
+        state: bytes::Bytes::new(),
+    }
+}
+
+pub fn key_status(status: KeyStatus) -> proto::KeyStatus {
+    match status {
+        KeyStatus::Empty => proto::KeyStatus::Empty,
+        KeyStatus::Ready => proto::KeyStatus::Ready,
+        KeyStatus::Leased => proto::KeyStatus::Leased,
+        KeyStatus::Backoff => proto::KeyStatus::Backoff,
+        KeyStatus::Delayed => proto::KeyStatus::Delayed,
+        KeyStatus::Held => proto::KeyStatus::Held,
+        KeyStatus::RateLimited => proto::KeyStatus::RateLimited,
+        KeyStatus::Paused => proto::KeyStatus::Paused,
+        KeyStatus::NoWorker => proto::KeyStatus::NoWorker,
+        KeyStatus::Deferred => proto::KeyStatus::Deferred,
+        KeyStatus::Handover => proto::KeyStatus::Handover,
+        KeyStatus::Suspect => proto::KeyStatus::Suspect,
+    }
+}
+
+pub fn worker(queue: &Queue, worker: &Worker, now: Time) -> proto::Worker {
+    let status = match worker.status {
+        WorkerStatus::Active => proto::WorkerStatus::Active,
+        WorkerStatus::Draining => proto::WorkerStatus::Draining,
+        WorkerStatus::Silent => proto::WorkerStatus::Silent,
+        WorkerStatus::Gone => proto::WorkerStatus::Gone,
+    };
+    proto::Worker {
+        name: worker.name.clone(),
+        status: status.into(),
+        streaming: worker.streaming,
+        concurrency: worker.concurrency,
+        min_priority: worker.min_priority.into(),
+        inbox: worker.inbox,
+        inbox_capacity: worker.capacity(queue.settings().inbox_target),
+        leased_keys: worker.leases,
+        assigned_keys: worker.assigned,
+        acked: worker.acked,
+        pace: worker.pace(),
+        age: Some(wire_duration(now.since(worker.joined))),
+    }
+}

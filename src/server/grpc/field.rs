@@ -1,0 +1,95 @@
+//! Checking and converting the fields that several requests have.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::ledger::{Code, EventId, Refusal, Time};
+use crate::limits::{
+    BATCH_EVENTS, KEY_BYTES, LONGEST_DURATION, NAME_BYTES, QUEUE_NAME_BYTES, REASON_BYTES,
+    TOP_PRIORITY,
+};
+use crate::shard::Body;
+
+pub fn queue(name: &str) -> Result<(), Refusal> {
+    at_most("the queue's name", name.len(), QUEUE_NAME_BYTES, "bytes", "shorten it")?;
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
+    if plain && name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_') {
+        return Ok(());
+    }
+    Err(Refusal::invalid(format!(
+        "{name:?} cannot name a queue: start with a letter, a digit or _, and go on with those and - . :"
+    )))
+}
+
+#[inline]
+pub fn at_most(
+    what: &str,
+    size: usize,
+    limit: usize,
+    unit: &str,
+    remedy: &str,
+) -> Result<(), Refusal> {
+    if size <= limit {
+        return Ok(());
+    }
+    Err(Refusal::invalid(format!("{what} has {size} {unit}, and the limit is {limit}: {remedy}")))
+}
+
+pub fn key(key: &str) -> Result<(), Refusal> {
+    at_most("the key", key.len(), KEY_BYTES, "bytes", "use a shorter one, such as its hash")
+}
+
+pub fn worker_name(name: &str) -> Result<(), Refusal> {
+    at_most("the worker's name", name.len(), NAME_BYTES, "bytes", "shorten it")
+}
+
+pub fn batch(entries: usize, unit: &str) -> Result<(), Refusal> {
+    at_most("the batch", entries, BATCH_EVENTS, unit, "send fewer at once")
+}
+
+pub fn min_priority(priority: u32) -> Result<u8, Refusal> {
+    let valid = u8::try_from(priority).ok().filter(|priority| *priority <= TOP_PRIORITY);
+    valid.ok_or_else(|| {
+        Refusal::invalid(format!("min_priority is {priority}: it must be from 0 to {TOP_PRIORITY}"))
+    })
+}
+
+pub fn duration(
+    what: &str,
+    span: Option<prost_types::Duration>,
+) -> Result<Option<Duration>, Refusal> {
+    let Some(span) = span else { return Ok(None) };
+    let parts = u64::try_from(span.seconds)
+        .ok()
+        .zip(u32::try_from(span.nanos).ok().filter(|nanos| *nanos < 1_000_000_000));
+    let valid = parts
+        .map(|(seconds, nanos)| Duration::new(seconds, nanos))
+        .filter(|span| *span <= LONGEST_DURATION);
+    valid.map(Some).ok_or_else(|| {
+        Refusal::invalid(format!("{what} is out of range: it must be from zero to ten years"))
+    })
+}
+
+/// Cut to its limit.
+pub fn reason(text: &str) -> &str {
+    &text[..text.floor_char_boundary(REASON_BYTES)]
+}
+
+pub fn wire_duration(span: Duration) -> prost_types::Duration {
+    prost_types::Duration { seconds: span.as_secs() as i64, nanos: span.subsec_nanos() as i32 }
+}
+
+pub fn timestamp(time: Time) -> prost_types::Timestamp {
+    let prost_types::Duration { seconds, nanos } = wire_duration(time.since(Time::ZERO));
+    prost_types::Timestamp { seconds, nanos }
+}
+
+pub fn body(id: EventId, bytes: Bytes) -> Result<Body, Refusal> {
+    Body::decode(bytes).ok_or_else(|| {
+        Refusal::new(
+            Code::Damaged,
+            format!("event {} cannot be read: run `keylane data verify`", id.0),
+        )
+    })
+}

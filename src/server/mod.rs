@@ -1,0 +1,4 @@
+//! The server.
+
+#[doc(hidden)]
+pub mod grpc;

@@ -1,0 +1,115 @@
+//! An event's body, which the ledger never sees, and a push made ready for the log.
+//!
+//! A body is a [`Head`] in postcard's wire format, and then the payload. All this runs on the listener's
+//! threads, so the shard only moves finished bytes.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+use super::{Acks, PreparedPush};
+use crate::ledger::{BatchNumber, Demand, Digest, Push, Pushed, Record, Terms, Time};
+use crate::storage::{Bodies, BodiesBuilder};
+
+#[derive(Serialize, Deserialize)]
+struct Head<Text, Headers> {
+    pushed: Time,
+    kind: Text,
+    dedup_id: Text,
+    headers: Headers,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Body {
+    pub pushed: Time,
+    pub kind: String,
+    pub dedup_id: String,
+    pub headers: BTreeMap<String, String>,
+    pub payload: Bytes,
+}
+
+impl Body {
+    /// `None` if the bytes are not a body.
+    pub fn decode(mut bytes: Bytes) -> Option<Self> {
+        let (Head { pushed, kind, dedup_id, headers }, payload) =
+            postcard::take_from_bytes(&bytes).ok()?;
+        let head = bytes.len() - payload.len();
+        bytes::Buf::advance(&mut bytes, head);
+        Some(Self { pushed, kind, dedup_id, headers, payload: bytes })
+    }
+}
+
+/// An event that is within its limits.
+#[derive(Clone, Debug)]
+pub struct NewEvent<'a> {
+    pub key: &'a str,
+    pub payload: &'a [u8],
+    pub kind: &'a str,
+    pub headers: &'a BTreeMap<String, String>,
+    pub dedup_id: &'a str,
+    pub delay: Duration,
+    pub position: Option<(&'a str, u64)>,
+    pub dead_reason: Option<&'a str>,
+}
+
+impl<'a> NewEvent<'a> {
+    pub fn new(key: &'a str, payload: &'a [u8]) -> Self {
+        static NONE: BTreeMap<String, String> = BTreeMap::new();
+        Self {
+            key,
+            payload,
+            kind: "",
+            headers: &NONE,
+            dedup_id: "",
+            delay: Duration::ZERO,
+            position: None,
+            dead_reason: None,
+        }
+    }
+}
+
+pub struct PushBuilder<'a> {
+    pushed: Time,
+    events: Vec<Pushed<'a>>,
+    bodies: BodiesBuilder,
+}
+
+impl<'a> PushBuilder<'a> {
+    /// `events` and `bytes` say how much to make room for.
+    pub fn new(pushed: Time, events: usize, bytes: usize) -> Self {
+        let bodies = BodiesBuilder::with_capacity(bytes + events * (Bodies::FRAME + 12));
+        Self { pushed, events: Vec::with_capacity(events), bodies }
+    }
+
+    pub fn add(&mut self, event: NewEvent<'a>) {
+        let NewEvent { key, payload, kind, headers, dedup_id, delay, position, dead_reason } =
+            event;
+        let size = self.bodies.push(|body| {
+            crate::ledger::append(&Head { pushed: self.pushed, kind, dedup_id, headers }, body);
+            body.extend_from_slice(payload);
+        });
+        let dedup = (!dedup_id.is_empty()).then(|| Digest::new(key, dedup_id));
+        let terms = Some(Terms { dedup, delay, position, dead_reason })
+            .filter(|terms| *terms != Terms::default());
+        self.events.push(Pushed { key, kind, size, terms: terms.map(Box::new) });
+    }
+
+    pub fn finish(self, queue: &'a str, number: Option<BatchNumber>, acks: Acks) -> PreparedPush {
+        let demand = Demand::of(&self.events);
+        let plain = self.events.iter().all(|event| event.terms.is_none());
+        let mut record = Vec::with_capacity(64 + 24 * self.events.len());
+        Record::Push(Push { queue, number, events: self.events }).encode(&mut record);
+        PreparedPush {
+            queue: queue.to_owned(),
+            number,
+            acks,
+            demand,
+            plain,
+            record,
+            bodies: self.bodies.finish(),
+            place_in_line: None,
+        }
+    }
+}

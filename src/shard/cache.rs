@@ -1,0 +1,95 @@
+//! The bodies of recent pushes, kept until they are first sent, so that a queue that keeps up never reads.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::ledger::{EventId, Time};
+use crate::storage::Bodies;
+
+/// Events that wait longer than this are not in a hurry, or have been purged.
+const LONGEST_STAY: Duration = Duration::from_secs(30);
+
+/// The bodies of one push.
+struct Piece {
+    bodies: Bodies,
+    offsets: Box<[u32]>,
+    /// Counts down as bodies are taken. One that is taken twice lets the piece go early, which costs a read.
+    unsent: u32,
+    added: Time,
+}
+
+impl Piece {
+    fn weight(&self) -> u64 {
+        (self.bodies.framed().len() + 4 * self.offsets.len()) as u64
+    }
+}
+
+/// What a place in the cache costs, full or not.
+const PLACE_BYTES: u64 = 128;
+
+pub(super) struct Cache {
+    /// The id of each piece's first body, rising. Apart from the pieces, so that a search reads little.
+    first_ids: VecDeque<u64>,
+    pieces: VecDeque<Option<Piece>>,
+    bytes: u64,
+    capacity: u64,
+}
+
+impl Cache {
+    pub fn new(capacity: u64) -> Self {
+        Self { first_ids: VecDeque::new(), pieces: VecDeque::new(), bytes: 0, capacity }
+    }
+
+    /// `wanted` is how many of the bodies belong to events that were stored.
+    pub fn insert(&mut self, first_id: EventId, bodies: Bodies, wanted: u32, now: Time) {
+        if wanted == 0 {
+            return;
+        }
+        let piece = Piece {
+            offsets: bodies.offsets().map(|at| at as u32).collect(),
+            bodies,
+            unsent: wanted,
+            added: now,
+        };
+        self.bytes += piece.weight() + PLACE_BYTES;
+        self.first_ids.push_back(first_id.0);
+        self.pieces.push_back(Some(piece));
+        self.trim(now);
+    }
+
+    pub fn take(&mut self, id: EventId) -> Option<Bytes> {
+        let at = self.first_ids.partition_point(|first| *first <= id.0).checked_sub(1)?;
+        let place = &mut self.pieces[at];
+        let piece = place.as_mut()?;
+        let body = piece
+            .bodies
+            .body_at(*piece.offsets.get((id.0 - self.first_ids[at]) as usize)? as usize);
+        piece.unsent -= 1;
+        if let Some(spent) = place.take_if(|piece| piece.unsent == 0) {
+            self.bytes -= spent.weight();
+        }
+        Some(body)
+    }
+
+    /// Lets the oldest go: those that are spent, too old, or over the capacity.
+    pub fn trim(&mut self, now: Time) {
+        let stale = |place: &mut Option<Piece>| {
+            place.as_ref().is_none_or(|piece| piece.added + LONGEST_STAY <= now)
+        };
+        while let Some(place) =
+            self.pieces.pop_front_if(|place| self.bytes > self.capacity || stale(place))
+        {
+            self.first_ids.pop_front();
+            self.bytes -= place.map_or(0, |piece| piece.weight()) + PLACE_BYTES;
+        }
+        if self.pieces.is_empty() && self.pieces.capacity() > 4096 {
+            *self = Self::new(self.capacity);
+        }
+    }
+
+    pub fn next_trim(&self) -> Option<Time> {
+        Some(self.pieces.front()?.as_ref()?.added + LONGEST_STAY)
+    }
+}

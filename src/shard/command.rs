@@ -1,0 +1,176 @@
+//! What operators ask for, and the records that it becomes.
+
+use std::time::Duration;
+
+use super::Reply;
+use super::journal::Asker;
+use super::leader::Reign;
+use crate::ledger::{
+    Code, EventId, LaneChange, QueueChange, Record, Refusal, Selection, Settings, Time,
+};
+use crate::storage::Bodies;
+
+/// Each is described with its call in `admin.proto`.
+#[derive(Clone, Debug)]
+pub enum Command {
+    Create(Vec<(String, String)>),
+    Configure(Vec<(String, String)>),
+    Delete,
+    Pause(bool),
+    /// Counts events.
+    Purge,
+    /// Counts keys.
+    ResumeAll,
+    /// The key is not empty.
+    Key(String, KeyCommand),
+    Move {
+        key: String,
+        worker: String,
+    },
+    Drain(String),
+    Evict(String),
+    /// Dead letters, with a copy of each one's body. Counts those that were still there.
+    Redrive(Vec<EventId>, Bodies),
+    /// Counts dead letters.
+    PurgeDead(DeadSelection),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum KeyCommand {
+    /// Counts 1 if the key was waiting.
+    Resume,
+    /// Answered with the event's id, or 0.
+    Skip,
+    /// Counts events.
+    Purge,
+    Ban(Option<Duration>),
+    Unban,
+    ClearState,
+}
+
+#[derive(Clone, Debug)]
+pub enum DeadSelection {
+    All,
+    Key(String),
+    Id(EventId),
+}
+
+/// Whether a command left a record, as the draft's last, that its answer must wait for.
+enum Outcome {
+    Proposed,
+    Done,
+}
+
+impl Reign<'_> {
+    pub fn command(&mut self, queue: &str, command: Command, reply: Reply<u64>) {
+        match self.carry_out_command(queue, command) {
+            Ok(Outcome::Proposed) => {
+                self.leader.journal.ask(&self.leader.context.draft, Asker::Command(reply))
+            }
+            Ok(Outcome::Done) => _ = reply.send(Ok(1)),
+            Err(refusal) => _ = reply.send(Err(refusal)),
+        }
+    }
+
+    fn carry_out_command(&mut self, queue: &str, command: Command) -> Result<Outcome, Refusal> {
+        let change = match &command {
+            Command::Create(settings) => {
+                return self.create(queue, settings.clone()).map(|()| Outcome::Proposed);
+            }
+            Command::Key(key, command) => return self.change_key(queue, key, *command),
+            Command::Redrive(ids, bodies) => return self.redrive(queue, ids, bodies),
+            Command::Move { key, worker } => {
+                return self
+                    .named_turn(queue, |turn| turn.move_key(key, worker))
+                    .map(|_| Outcome::Done);
+            }
+            Command::Drain(worker) => {
+                return self
+                    .named_turn(queue, |turn| turn.drain_workers(worker))
+                    .map(|_| Outcome::Done);
+            }
+            Command::Evict(worker) => {
+                return self
+                    .named_turn(queue, |turn| turn.evict_workers(worker))
+                    .map(|_| Outcome::Done);
+            }
+            Command::Configure(changes) => {
+                Settings::default().with(changes)?;
+                QueueChange::Configure(changes.clone())
+            }
+            Command::Delete => QueueChange::Delete,
+            Command::Pause(paused) => QueueChange::Pause(*paused),
+            Command::Purge => QueueChange::Purge,
+            Command::ResumeAll => QueueChange::ResumeAll,
+            Command::PurgeDead(DeadSelection::All) => QueueChange::PurgeDead(Selection::All),
+            Command::PurgeDead(DeadSelection::Key(key)) => {
+                QueueChange::PurgeDead(Selection::Key(key))
+            }
+            Command::PurgeDead(DeadSelection::Id(id)) => {
+                QueueChange::PurgeDead(Selection::Ids(vec![*id]))
+            }
+        };
+        let id = self.ledger.find(queue)?;
+        self.turn(id, |turn| turn.change_queue(change));
+        Ok(Outcome::Proposed)
+    }
+
+    /// Proposes a queue with the default settings, unless that has been done.
+    pub fn create_for_push(&mut self, name: &str) -> Result<(), Refusal> {
+        if self.leader.journal.new_queues().any(|new| new == name) {
+            Ok(())
+        } else {
+            self.create(name, Vec::new())
+        }
+    }
+
+    fn create(&mut self, name: &str, settings: Vec<(String, String)>) -> Result<(), Refusal> {
+        Settings::default().with(&settings)?;
+        let most = self.options.max_queues;
+        if self.ledger.find(name).is_err()
+            && self.ledger.queues().len() + self.leader.journal.new_queues().count() >= most
+        {
+            let message = format!(
+                "the server has {most} queues, which is its limit: delete one, or raise --max-queues"
+            );
+            return Err(Refusal { retry_after: None, ..Refusal::new(Code::ServerFull, message) });
+        }
+        self.leader.context.draft.add(&Record::Create { name, settings });
+        self.leader.journal.next.new_queues.push(name.to_owned());
+        Ok(())
+    }
+
+    fn change_key(
+        &mut self,
+        queue: &str,
+        key: &str,
+        command: KeyCommand,
+    ) -> Result<Outcome, Refusal> {
+        let change = match command {
+            KeyCommand::Resume => LaneChange::Resume,
+            KeyCommand::Skip => LaneChange::Skip,
+            KeyCommand::Purge => LaneChange::Purge,
+            KeyCommand::Ban(span) => LaneChange::Ban { until: self.now.after(span) },
+            KeyCommand::Unban => LaneChange::Ban { until: Time::ZERO },
+            KeyCommand::ClearState => LaneChange::ClearState,
+        };
+        let id = self.ledger.find(queue)?;
+        self.turn(id, |turn| turn.change_key(key, change));
+        Ok(Outcome::Proposed)
+    }
+
+    fn redrive(
+        &mut self,
+        queue: &str,
+        ids: &[EventId],
+        bodies: &Bodies,
+    ) -> Result<Outcome, Refusal> {
+        assert_eq!(ids.len(), bodies.count() as usize, "a body for each dead letter");
+        self.check_disk()?;
+        let mut record = Vec::new();
+        Record::Queue(self.ledger.find(queue)?, QueueChange::Redrive(ids.to_vec()))
+            .encode(&mut record);
+        self.leader.context.draft.add_encoded(&record, bodies.clone());
+        Ok(Outcome::Proposed)
+    }
+}

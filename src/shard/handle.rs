@@ -1,0 +1,97 @@
+//! The way to a shard from other threads.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use super::{PreparedPush, Reply, Request, SessionId, View};
+use crate::ledger::{Code, Receipt, Refusal};
+use crate::limits::{QUEUED_PUSH_BYTES, QUEUED_REQUESTS};
+
+#[derive(Clone)]
+pub struct Handle {
+    requests: mpsc::Sender<Request>,
+    sessions: Arc<AtomicU64>,
+    push_bytes: Arc<Semaphore>,
+    closing: CancellationToken,
+}
+
+impl Handle {
+    pub fn channel() -> (Self, mpsc::Receiver<Request>) {
+        let (requests, receiver) = mpsc::channel(QUEUED_REQUESTS);
+        let push_bytes = Arc::new(Semaphore::new(QUEUED_PUSH_BYTES));
+        (
+            Self {
+                requests,
+                sessions: Arc::default(),
+                push_bytes,
+                closing: CancellationToken::new(),
+            },
+            receiver,
+        )
+    }
+
+    pub fn new_session(&self) -> SessionId {
+        SessionId(self.sessions.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Returns once the push is in line, with a future of its answer. It waits until the line has room for its bytes.
+    pub async fn push(
+        &self,
+        mut push: PreparedPush,
+    ) -> impl Future<Output = Result<Receipt, Refusal>> + use<> {
+        let permits = push.size().min(QUEUED_PUSH_BYTES) as u32;
+        push.place_in_line =
+            self.push_bytes.clone().acquire_many_owned(permits).await.ok().map(Arc::new);
+        let (reply, answer) = oneshot::channel();
+        self.send(Request::Push(push, reply)).await;
+        Self::answer(answer)
+    }
+
+    pub async fn send(&self, request: Request) {
+        if let Err(unsent) = self.requests.send(request).await {
+            unsent.0.refuse(Self::stopped());
+        }
+    }
+
+    /// For a request that may be left out when the shard is busy.
+    pub fn try_send(&self, request: Request) {
+        _ = self.requests.try_send(request);
+    }
+
+    pub async fn call<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T, Refusal> {
+        let (reply, answer) = oneshot::channel();
+        self.send(request(reply)).await;
+        Self::answer(answer).await
+    }
+
+    async fn answer<T>(answer: oneshot::Receiver<Result<T, Refusal>>) -> Result<T, Refusal> {
+        answer.await.unwrap_or_else(|_| Err(Self::stopped()))
+    }
+
+    /// Runs `look` on the shard's thread.
+    pub async fn inspect<T: Send + 'static>(
+        &self,
+        look: impl FnOnce(View<'_>) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T, Refusal> {
+        self.call(|reply| Request::Inspect(Box::new(|view| _ = reply.send(view.and_then(look)))))
+            .await
+    }
+
+    /// Ends every stream and open pull, so that the server can stop. No lease counts as lost, and what has
+    /// been proposed is still answered.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.send(Request::Close).await;
+    }
+
+    pub async fn closed(&self) {
+        self.closing.cancelled().await;
+    }
+
+    pub fn stopped() -> Refusal {
+        Refusal::new(Code::Unavailable, "the server is stopping: try again when it is back")
+    }
+}

@@ -1,0 +1,206 @@
+//! One ledger, its balancers, and the requests and batches that move them.
+//!
+//! A shard does no I/O and reads no clock. Its driver gives it requests, committed batches and fetched
+//! bodies, then calls [`Shard::step`] and does what that returns. So the same code runs under Raft and
+//! under the simulator.
+
+mod body;
+mod cache;
+mod command;
+mod courier;
+mod handle;
+mod intake;
+mod journal;
+mod leader;
+mod outbox;
+mod request;
+mod session;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+pub use body::{Body, NewEvent, PushBuilder};
+pub use command::{Command, DeadSelection, KeyCommand};
+pub use handle::Handle;
+pub use outbox::{Delivery, Mailbox, Outbox, Outgoing};
+pub use request::{Acks, PreparedPush, PullRequest, Reply, Request, SessionId, View};
+
+pub use crate::balancer::Note;
+use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
+use crate::storage::{Batch, Damage};
+use leader::{Leader, Reign};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// For backoff's jitter.
+    pub seed: u64,
+    /// The most bytes of recent bodies to keep until they are sent.
+    pub cache_bytes: u64,
+    /// Pushes are refused while the ledger is estimated to use more than this.
+    pub memory_budget: u64,
+    pub create_on_push: bool,
+    pub max_queues: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            cache_bytes: 256 << 20,
+            memory_budget: 4 << 30,
+            create_on_push: true,
+            max_queues: 10_000,
+        }
+    }
+}
+
+/// What the driver must do next.
+#[derive(Debug, Default)]
+pub struct Effects {
+    /// To be appended in this order, and only in the term that they were made in.
+    pub proposals: Vec<Batch>,
+    pub fetches: Vec<Fetch>,
+    pub notes: Vec<Note>,
+}
+
+/// Bodies to read from storage and hand to [`Shard::fetched`].
+#[derive(Debug)]
+pub struct Fetch {
+    pub ticket: u64,
+    pub ids: Vec<u64>,
+}
+
+pub struct Shard {
+    ledger: Ledger,
+    options: Options,
+    leader: Option<Box<Leader>>,
+    /// How often it has begun to lead.
+    runs: u64,
+    disk_full: bool,
+    /// How far the ledger's time was ahead of the driver's at the last takeover. Adding it keeps time from
+    /// running backwards when the wall clock has been set back.
+    lead_over_clock: Duration,
+}
+
+impl Shard {
+    pub fn new(options: Options, ledger: Ledger) -> Self {
+        Self {
+            ledger,
+            options,
+            leader: None,
+            runs: 0,
+            disk_full: false,
+            lead_over_clock: Duration::ZERO,
+        }
+    }
+
+    /// Proposes a takeover, and serves once that is applied. `term` must differ after each restart.
+    pub fn lead(&mut self, now: Time, term: u64) {
+        self.follow(now);
+        self.runs += 1;
+        self.lead_over_clock = self.ledger.time().since(now);
+        self.leader = Some(Box::new(Leader::new(Epoch { term, run: self.runs }, &self.options)));
+    }
+
+    /// Drops the balancers, and fails everything that waits.
+    pub fn follow(&mut self, _now: Time) {
+        if let Some(leader) = self.leader.take() {
+            leader.abdicate();
+            self.ledger.forget_vacant();
+        }
+    }
+
+    /// Leases may be granted until this time: the proof of leadership holds that long.
+    pub fn mandate(&mut self, until: Time) {
+        if let Some(leader) = &mut self.leader {
+            leader.mandate = until + self.lead_over_clock;
+        }
+    }
+
+    pub fn set_disk_full(&mut self, full: bool) {
+        self.disk_full = full;
+    }
+
+    pub fn is_serving(&self) -> bool {
+        self.leader.as_ref().is_some_and(|leader| leader.is_serving())
+    }
+
+    /// While this is false, requests are to be left in their channel, which slows their senders down.
+    pub fn has_room(&self) -> bool {
+        self.leader.as_ref().is_none_or(|leader| leader.has_room())
+    }
+
+    pub fn request(&mut self, now: Time, request: Request) {
+        match self.reign(now).filter(|reign| reign.leader.is_serving()) {
+            Some(mut reign) => reign.request(request),
+            None => request.refuse(Refusal::new(
+                Code::Unavailable,
+                "this server is starting, or is not the leader: try again",
+            )),
+        }
+    }
+
+    /// Takes every committed batch, in order.
+    pub fn committed(&mut self, now: Time, batch: &Batch) -> Result<(), Unreadable> {
+        let Some(leader) = &self.leader else { return self.ledger.apply_batch(batch) };
+        let (epoch, mandate, (header, _)) = (leader.epoch(), leader.mandate, Records::open(batch)?);
+        if header.epoch == epoch && leader.awaits(header.sequence) {
+            return self.reign(now).expect("a leader").commit(batch);
+        }
+        // Batches of earlier epochs may still come before its takeover. Anything else means that one of its
+        // proposals went missing, or that another node leads.
+        if header.epoch == epoch {
+            self.lead(now, epoch.term);
+            self.leader.iter_mut().for_each(|leader| leader.mandate = mandate);
+        } else if leader.is_serving() {
+            self.follow(now);
+        }
+        self.ledger.apply_batch(batch)
+    }
+
+    /// Answers a [`Fetch`], in the order of its ids.
+    pub fn fetched(&mut self, now: Time, ticket: u64, bodies: Vec<Result<Bytes, Damage>>) {
+        if let Some(mut reign) = self.reign(now) {
+            reign.fetched(ticket, bodies);
+        }
+    }
+
+    /// Runs what is due and hands out work. To be called after each round of inputs, and at [`Self::next_wake`].
+    pub fn step(&mut self, now: Time) -> Effects {
+        self.reign(now).map(|mut reign| reign.step()).unwrap_or_default()
+    }
+
+    pub fn next_wake(&self) -> Option<Time> {
+        let wake = self.leader.as_ref()?.next_wake()?;
+        Some(Time::from_micros(
+            wake.as_micros().saturating_sub(self.lead_over_clock.as_micros() as u64),
+        ))
+    }
+
+    pub fn freeze(&self) -> Frozen {
+        self.ledger.freeze()
+    }
+
+    pub fn ledger(&self) -> &Ledger {
+        &self.ledger
+    }
+
+    /// The size of the bodies that are still needed.
+    pub fn live_bytes(&self) -> u64 {
+        self.ledger.queues().map(|queue| queue.stored_bytes()).sum()
+    }
+
+    /// Panics if anything disagrees with anything else. Holds after each [`Self::step`].
+    pub fn check_invariants(&self) {
+        self.ledger.check_invariants();
+        if let Some(leader) = &self.leader {
+            leader.check_invariants(&self.ledger);
+        }
+    }
+
+    fn reign(&mut self, now: Time) -> Option<Reign<'_>> {
+        let Self { ledger, options, leader, disk_full, lead_over_clock, .. } = self;
+        Some(Reign::new(leader.as_mut()?, ledger, options, *disk_full, now + *lead_over_clock))
+    }
+}

@@ -1,0 +1,139 @@
+//! What goes to a worker's stream: gathered during a step, and bounded if the worker does not read.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use tokio::sync::mpsc;
+
+use crate::balancer::{Run, Token};
+use crate::ledger::Refusal;
+use crate::limits::{OUTBOX_BYTES, RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
+
+/// What a token adds to a message, at most.
+const TOKEN_BYTES: usize = 10;
+
+/// A run, with a body for each of its events.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Delivery {
+    pub run: Run,
+    pub bodies: smallvec::SmallVec<[Bytes; 1]>,
+}
+
+/// `WorkResponse` in `worker.proto`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Outgoing {
+    pub deliveries: Vec<Delivery>,
+    pub lost: Vec<Token>,
+    pub recalled: Vec<Token>,
+    pub confirmed: u64,
+    pub drain: bool,
+}
+
+type Letter = (Result<Outgoing, Refusal>, usize);
+
+/// The shard's end. Dropping it ends the stream without an error.
+pub struct Outbox {
+    sender: mpsc::UnboundedSender<Letter>,
+    /// The bytes that have been posted and not read. They, not a count, bound the channel.
+    unread: Arc<AtomicUsize>,
+    next: Outgoing,
+    next_bytes: usize,
+}
+
+/// The stream's end.
+pub struct Mailbox {
+    receiver: mpsc::UnboundedReceiver<Letter>,
+    unread: Arc<AtomicUsize>,
+}
+
+impl Outbox {
+    pub fn new() -> (Self, Mailbox) {
+        let ((sender, receiver), unread) =
+            (mpsc::unbounded_channel(), Arc::<AtomicUsize>::default());
+        (
+            Self { sender, unread: unread.clone(), next: Outgoing::default(), next_bytes: 0 },
+            Mailbox { receiver, unread },
+        )
+    }
+
+    pub(super) fn deliver(&mut self, delivery: Delivery) {
+        // A worker reads leases first, and must not hear of a key's new lease before the loss of its old one.
+        if !self.next.lost.is_empty() {
+            self.post();
+        }
+        let Delivery { run, bodies } = &delivery;
+        let bodies = bodies.iter().map(|body| body.len() + SENT_EVENT_OVERHEAD).sum::<usize>();
+        self.with_room(bodies + run.key.len() + run.state.len() + SENT_EVENT_OVERHEAD)
+            .deliveries
+            .push(delivery);
+    }
+
+    pub(super) fn lose(&mut self, token: Token) {
+        self.with_room(TOKEN_BYTES).lost.push(token);
+    }
+
+    pub(super) fn recall(&mut self, token: Token) {
+        self.with_room(TOKEN_BYTES).recalled.push(token);
+    }
+
+    pub(super) fn confirm(&mut self, sequence: u64) {
+        self.with_room(TOKEN_BYTES).confirmed = sequence;
+    }
+
+    pub(super) fn ask_to_drain(&mut self) {
+        self.with_room(TOKEN_BYTES).drain = true;
+    }
+
+    /// Sends what has been gathered, if anything has.
+    pub(super) fn flush(&mut self) {
+        if self.next_bytes > 0 {
+            self.post();
+        }
+    }
+
+    pub(super) fn post(&mut self) {
+        let bytes = std::mem::take(&mut self.next_bytes) + size_of::<Letter>();
+        self.unread.fetch_add(bytes, Ordering::Relaxed);
+        _ = self.sender.send((Ok(std::mem::take(&mut self.next)), bytes));
+    }
+
+    pub(super) fn is_overflowing(&self) -> bool {
+        self.unread.load(Ordering::Relaxed) > OUTBOX_BYTES
+    }
+
+    /// Ends the stream with an error.
+    pub(super) fn close(mut self, refusal: Refusal) {
+        self.flush();
+        _ = self.sender.send((Err(refusal), 0));
+    }
+
+    fn with_room(&mut self, bytes: usize) -> &mut Outgoing {
+        if self.next_bytes + bytes > RESPONSE_BYTES {
+            self.flush();
+        }
+        self.next_bytes += bytes;
+        &mut self.next
+    }
+}
+
+impl Mailbox {
+    /// `None` once the stream is to end.
+    pub fn poll_next(
+        &mut self,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Outgoing, Refusal>>> {
+        self.receiver.poll_recv(context).map(|letter| letter.map(|letter| self.open(letter)))
+    }
+
+    /// For callers without a runtime.
+    pub fn try_next(&mut self) -> Result<Result<Outgoing, Refusal>, mpsc::error::TryRecvError> {
+        self.receiver.try_recv().map(|letter| self.open(letter))
+    }
+
+    fn open(&self, (message, bytes): Letter) -> Result<Outgoing, Refusal> {
+        self.unread.fetch_sub(bytes, Ordering::Relaxed);
+        message
+    }
+}

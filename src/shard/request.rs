@@ -1,0 +1,137 @@
+//! What clients ask of a shard. Sizes and counts have been checked against their limits.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use super::leader::Desks;
+use super::{Command, Delivery, Outbox};
+use crate::balancer::{Balancer, Hello, Parting, Settlement, Stale};
+use crate::ledger::{BatchNumber, Demand, EventId, Ledger, Queue, Receipt, Refusal, Time};
+use crate::storage::{Bodies, Damage};
+
+pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
+
+/// Names a worker's stream or a pull. The caller picks it, and never uses it again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SessionId(pub u64);
+
+pub enum Request {
+    /// With [`Acks::None`] the receipt is empty, and its first id is 0.
+    Push(PreparedPush, Reply<Receipt>),
+    Pull(SessionId, PullRequest, Reply<Vec<Delivery>>),
+    /// Answered once it is durable.
+    Settle {
+        queue: String,
+        settlement: Settlement,
+        reply: Reply<Vec<Stale>>,
+    },
+    /// Opens a worker's stream. The outbox gets an empty message, or a refusal.
+    Join {
+        session: SessionId,
+        queue: String,
+        hello: Hello,
+        outbox: Outbox,
+    },
+    /// A request on a worker's stream.
+    Report {
+        session: SessionId,
+        sequence: u64,
+        settlement: Settlement,
+        drain: bool,
+    },
+    /// A worker's stream has ended, or a pull's caller has gone.
+    Leave(SessionId, Parting),
+    /// Answered with the count that the command defines.
+    Command {
+        queue: String,
+        command: Command,
+        reply: Reply<u64>,
+    },
+    /// Reads bodies for an operator.
+    Read(Vec<EventId>, Reply<Vec<Result<Bytes, Damage>>>),
+    /// Runs on the shard's thread, so it must be brief.
+    Inspect(Inspection),
+    /// The server is stopping: ends every stream and pull without counting a lease as lost.
+    Close,
+}
+
+pub type Inspection = Box<dyn FnOnce(Result<View<'_>, Refusal>) + Send>;
+
+impl Request {
+    pub fn refuse(self, refusal: Refusal) {
+        match self {
+            Self::Push(_, reply) => _ = reply.send(Err(refusal)),
+            Self::Pull(_, _, reply) => _ = reply.send(Err(refusal)),
+            Self::Settle { reply, .. } => _ = reply.send(Err(refusal)),
+            Self::Join { outbox, .. } => outbox.close(refusal),
+            Self::Command { reply, .. } => _ = reply.send(Err(refusal)),
+            Self::Read(_, reply) => _ = reply.send(Err(refusal)),
+            Self::Inspect(inspect) => inspect(Err(refusal)),
+            Self::Report { .. } | Self::Leave(..) | Self::Close => {}
+        }
+    }
+}
+
+/// Described in `producer.proto`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Acks {
+    None,
+    Leader,
+    #[default]
+    Quorum,
+    All,
+}
+
+/// Made by [`super::PushBuilder`].
+#[derive(Clone, Debug)]
+pub struct PreparedPush {
+    pub(super) queue: String,
+    pub(super) number: Option<BatchNumber>,
+    pub(super) acks: Acks,
+    pub(super) demand: Demand,
+    /// None of its events can turn out to be a duplicate.
+    pub(super) plain: bool,
+    pub(super) record: Vec<u8>,
+    pub(super) bodies: Bodies,
+    /// Given up when the shard takes the push.
+    pub(super) place_in_line: Option<Arc<OwnedSemaphorePermit>>,
+}
+
+impl PreparedPush {
+    pub fn size(&self) -> usize {
+        self.record.len() + self.bodies.framed().len()
+    }
+}
+
+/// Its counts are at least 1.
+#[derive(Clone, Debug)]
+pub struct PullRequest {
+    pub queue: String,
+    pub worker: String,
+    pub max_keys: u32,
+    pub max_events_per_key: u32,
+    pub min_priority: u8,
+    pub wait: Duration,
+}
+
+/// A leader's ledger and balancers, to read.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub ledger: &'a Ledger,
+    pub now: Time,
+    pub(super) desks: &'a Desks,
+}
+
+impl<'a> View<'a> {
+    pub fn queue(&self, name: &str) -> Result<(&'a Queue, &'a Balancer), Refusal> {
+        let queue = self.ledger.queue(self.ledger.find(name)?).expect("a queue that has a name");
+        Ok((queue, self.balancer(queue)))
+    }
+
+    pub fn balancer(&self, queue: &Queue) -> &'a Balancer {
+        &self.desks[&queue.id()].balancer
+    }
+}

@@ -1,0 +1,98 @@
+//! The streams and pulls that are open, and the way from a balancer's worker to its stream.
+
+use std::collections::BTreeMap;
+
+use super::{Delivery, Outbox, Reply, SessionId};
+use crate::balancer::WorkerId;
+use crate::ledger::{QueueId, Refusal};
+
+/// A worker, among those of all queues.
+pub(super) type Seat = (QueueId, WorkerId);
+
+#[derive(Default)]
+pub(super) struct Sessions {
+    streams: BTreeMap<SessionId, (Seat, Outbox)>,
+    by_seat: BTreeMap<Seat, SessionId>,
+    pulls: BTreeMap<SessionId, (Seat, Reply<Vec<Delivery>>)>,
+    /// Streams that have been written to since they were last flushed.
+    written: Vec<SessionId>,
+}
+
+impl Sessions {
+    pub fn open_stream(&mut self, session: SessionId, seat: Seat, mut outbox: Outbox) {
+        outbox.post();
+        self.by_seat.insert(seat, session);
+        self.streams.insert(session, (seat, outbox));
+    }
+
+    pub fn open_pull(&mut self, session: SessionId, seat: Seat, reply: Reply<Vec<Delivery>>) {
+        self.pulls.insert(session, (seat, reply));
+    }
+
+    pub fn stream_seat(&self, session: SessionId) -> Option<Seat> {
+        self.streams.get(&session).map(|(seat, _)| *seat)
+    }
+
+    pub fn pull_seat(&self, session: SessionId) -> Option<Seat> {
+        self.pulls.get(&session).map(|(seat, _)| *seat)
+    }
+
+    pub fn stream_of(&self, seat: Seat) -> Option<SessionId> {
+        self.by_seat.get(&seat).copied()
+    }
+
+    /// Does nothing if the stream has ended.
+    pub fn write(&mut self, session: SessionId, write: impl FnOnce(&mut Outbox)) {
+        let Some((_, outbox)) = self.streams.get_mut(&session) else { return };
+        write(outbox);
+        if self.written.last() != Some(&session) {
+            self.written.push(session);
+        }
+    }
+
+    /// The reply of a pull whose caller is still there.
+    pub fn take_pull(&mut self, session: SessionId) -> Option<Reply<Vec<Delivery>>> {
+        self.pulls.remove(&session).map(|(_, reply)| reply).filter(|reply| !reply.is_closed())
+    }
+
+    /// Sends what has been written. Returns the streams that are not being read.
+    pub fn flush(&mut self) -> Vec<SessionId> {
+        let mut overflowing = std::mem::take(&mut self.written);
+        overflowing.retain(|session| {
+            self.streams.get_mut(session).is_some_and(|(_, outbox)| {
+                outbox.flush();
+                outbox.is_overflowing()
+            })
+        });
+        overflowing
+    }
+
+    /// Ends a stream without an error.
+    pub fn end_stream(&mut self, session: SessionId) {
+        self.remove_stream(session).iter_mut().for_each(Outbox::flush);
+    }
+
+    pub fn close_stream(&mut self, session: SessionId, refusal: Refusal) {
+        if let Some(outbox) = self.remove_stream(session) {
+            outbox.close(refusal);
+        }
+    }
+
+    /// Ends the streams and pulls of some queues.
+    pub fn close_where(&mut self, chosen: impl Fn(QueueId) -> bool, refusal: &Refusal) {
+        for (_, (seat, outbox)) in self.streams.extract_if(.., |_, ((queue, _), _)| chosen(*queue))
+        {
+            self.by_seat.remove(&seat);
+            outbox.close(refusal.clone());
+        }
+        for (_, (_, reply)) in self.pulls.extract_if(.., |_, ((queue, _), _)| chosen(*queue)) {
+            _ = reply.send(Err(refusal.clone()));
+        }
+    }
+
+    fn remove_stream(&mut self, session: SessionId) -> Option<Outbox> {
+        let (seat, outbox) = self.streams.remove(&session)?;
+        self.by_seat.remove(&seat);
+        Some(outbox)
+    }
+}
