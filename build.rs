@@ -40,5 +40,13 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes(".keylane")
         .btree_map(".keylane")
         .compile_fds(descriptors)?;
+
+    if env::var_os("CARGO_FEATURE_SERVER").is_some() {
+        let file = "proto/keylane/replication/v1/replication.proto";
+        tonic_prost_build::configure()
+            .bytes(".keylane")
+            .btree_map(".keylane")
+            .compile_fds(protox::compile([file], ["proto"])?)?;
+    }
     Ok(())
 }

@@ -20,6 +20,9 @@ pub mod balancer;
 pub mod cli;
 #[cfg(feature = "server")]
 #[doc(hidden)]
+pub mod cluster;
+#[cfg(feature = "server")]
+#[doc(hidden)]
 pub mod ledger;
 #[cfg(feature = "server")]
 pub mod server;

@@ -101,3 +101,14 @@ pub const FETCHES: usize = 4096;
 pub const OUTBOX_BYTES: usize = 2 * INBOX_BYTES;
 /// Notes for the history. More are counted, not kept.
 pub const NOTES_PER_SECOND: u32 = 2000;
+
+// The cluster.
+
+/// Members of a cluster. Each more slows every push, and seven already survive the loss of three.
+pub const MEMBERS: usize = 9;
+/// One message between nodes: far above the largest entry of the log.
+pub const REPLICATION_BYTES: usize = 256 * MIB;
+/// The log that a node keeps behind its checkpoint, so that one that restarts needs no snapshot.
+pub const LOG_KEPT: u64 = 256 * MIB as u64;
+/// What a leader keeps beyond that, and beyond twice the backlog, for a node that is catching up.
+pub const LOG_HELD: u64 = 1024 * MIB as u64;

@@ -1,0 +1,33 @@
+//! The time that a shard is given: the wall clock as it stood at the start, moved on by the
+//! monotonic clock, so that setting the system's time ends no lease.
+
+use std::time::{Duration, SystemTime};
+
+use tokio::time::Instant;
+
+use crate::ledger::Time;
+
+#[derive(Clone, Copy)]
+pub struct Clock {
+    wall: Time,
+    started: Instant,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        Self { wall: Time::from_micros(since_epoch.as_micros() as u64), started: Instant::now() }
+    }
+
+    pub fn now(&self) -> Time {
+        self.time(Instant::now())
+    }
+
+    pub fn time(&self, instant: Instant) -> Time {
+        self.wall + instant.saturating_duration_since(self.started)
+    }
+
+    pub fn instant(&self, time: Time) -> Instant {
+        self.started + Duration::from_micros(time.as_micros().saturating_sub(self.wall.as_micros()))
+    }
+}

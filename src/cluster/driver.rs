@@ -1,0 +1,249 @@
+//! The loop that runs a shard: it brings it requests, payloads and the time, tells it whether it
+//! leads, and carries out its effects. Committed batches reach it through [`super::Machine`].
+
+use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use openraft::{Instant as _, LogIdOptionExt, async_runtime::WatchReceiver};
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, Sleep},
+};
+
+use super::{
+    error::Error,
+    group::{Group, Leaving, is_alone, led_term},
+    retention::Retention,
+    tenure::Tenure,
+    types::{MANDATE, Metrics, SILENCE, Watch},
+};
+use crate::{ledger::Time, shard::Request, storage::Damage};
+
+/// How often checkpoints and purges are considered. This is an idle driver's only timer.
+const CHORES: Duration = Duration::from_millis(250);
+/// Requests in one round, so that commits and heartbeats get their turn.
+const ROUND: usize = 256;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// Requests can be answered, by this node or by the leader that it knows.
+    pub ready: bool,
+    pub disk_full: bool,
+    pub leader: Leader,
+}
+
+/// Who answers requests.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Leader {
+    Here,
+    At(String),
+    /// With the reason.
+    Unknown(&'static str),
+}
+
+impl Default for Leader {
+    fn default() -> Self {
+        Self::Unknown("this node is starting")
+    }
+}
+
+type Fetched = (u64, Vec<Result<Bytes, Damage>>);
+
+pub struct Driver {
+    group: Arc<Group>,
+    metrics: Watch<Metrics>,
+    requests: mpsc::Receiver<Request>,
+    /// The shard bounds the fetches that it has out.
+    fetched: (mpsc::UnboundedSender<Fetched>, mpsc::UnboundedReceiver<Fetched>),
+    status: watch::Sender<Status>,
+    tenure: Option<Tenure>,
+    /// Requests wait in their channel, because the shard is about to serve or about to stop.
+    holding: bool,
+    retention: Retention,
+    next_chores: Instant,
+}
+
+impl Driver {
+    pub fn new(
+        group: Arc<Group>,
+        requests: mpsc::Receiver<Request>,
+        status: watch::Sender<Status>,
+    ) -> Self {
+        Self {
+            metrics: group.raft.metrics(),
+            retention: Retention::new(group.options.log_kept),
+            group,
+            requests,
+            fetched: mpsc::unbounded_channel(),
+            status,
+            tenure: None,
+            holding: true,
+            next_chores: Instant::now(),
+        }
+    }
+
+    pub async fn run(mut self) -> Result<Infallible, Error> {
+        let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
+        loop {
+            let (request, fetched) = self.wait(timer.as_mut()).await?;
+            self.heed_raft()?;
+            self.step(request, fetched);
+            self.publish();
+            if Instant::now() >= self.next_chores {
+                self.do_chores().await?;
+            }
+        }
+    }
+
+    /// Waits for anything to happen, and returns the input that did, if it was one.
+    async fn wait(
+        &mut self,
+        mut timer: std::pin::Pin<&mut Sleep>,
+    ) -> Result<(Option<Request>, Option<Fetched>), Error> {
+        let machine = &self.group.machine;
+        let (open, wake) = {
+            let shard = &machine.state().shard;
+            (!self.holding && shard.has_room(), shard.next_wake())
+        };
+        let wake = wake.map_or(self.next_chores, |wake| {
+            machine.clock.instant(wake.min(machine.clock.time(self.next_chores)))
+        });
+        // Timers are rounded up to a millisecond, which work that is due must not wait for.
+        let due = wake <= Instant::now();
+        if !due && timer.deadline() != wake {
+            timer.as_mut().reset(wake);
+        }
+        let tenure = async { Some(self.tenure.as_mut()?.run().await) };
+        tokio::select! {
+            biased;
+            Some(error) = tenure => return Err(error),
+            Some(request) = self.requests.recv(), if open => return Ok((Some(request), None)),
+            Some(fetched) = self.fetched.1.recv() => return Ok((None, Some(fetched))),
+            () = machine.changed.notified() => {}
+            changed = self.metrics.changed() => {
+                changed.map_err(|_| Error::Internal("Raft has stopped".into()))?;
+            }
+            () = tokio::task::yield_now(), if due => {}
+            () = timer, if !due => {}
+        }
+        Ok((None, None))
+    }
+
+    /// Begins or ends the tenure, and passes the proof of leadership on.
+    fn heed_raft(&mut self) -> Result<(), Error> {
+        let (group, metrics) = (&self.group, self.metrics.borrow_and_update());
+        metrics.running_state.clone()?;
+        group.replicas.lock().observe(&metrics);
+
+        let (now, clock) = (Instant::now(), group.machine.clock);
+        let sole_voter = metrics.membership_config.voter_ids().eq([group.id]);
+        let answered = metrics.last_quorum_acked.and_then(|at| now.checked_sub(at.elapsed()));
+        let backed = sole_voter || answered.is_some_and(|at| now < at + SILENCE);
+        let leaving = group.leaving.lock().filter(|(term, _)| *term == metrics.current_term);
+        let leaving = leaving.map(|(_, step)| step);
+        let term = led_term(&metrics).filter(|_| backed && leaving != Some(Leaving::Resigned));
+        if self.tenure.as_ref().map(|tenure| tenure.term) != term {
+            // The old one ends before the new one begins.
+            self.tenure = None;
+            self.tenure = term.map(|term| Tenure::begin(group.clone(), term));
+        }
+        // A single server has no use for Raft's timer, which would keep it from idling.
+        group.raft.runtime_config().tick(!(is_alone(&metrics) && term.is_some()));
+
+        let shard = &mut group.machine.state().shard;
+        if term.is_some() {
+            let proven = answered.map_or(Time::ZERO, |at| clock.time(at + MANDATE));
+            shard.mandate(if sole_voter { Time::MAX } else { proven });
+        }
+        self.holding = match leaving {
+            Some(step) => step == Leaving::Draining,
+            None => !shard.is_serving() && (term.is_some() || is_alone(&metrics)),
+        };
+        Ok(())
+    }
+
+    fn step(&mut self, mut request: Option<Request>, mut fetched: Option<Fetched>) {
+        let (group, now) = (&self.group, self.group.machine.clock.now());
+        let shard = &mut group.machine.state().shard;
+        shard.set_disk_full(group.storage.is_full());
+        while let Some((ticket, bodies)) = fetched.take().or_else(|| self.fetched.1.try_recv().ok())
+        {
+            shard.fetched(now, ticket, bodies);
+        }
+        for _ in 0..ROUND {
+            let open = !self.holding && shard.has_room();
+            let next = request.take().or_else(|| open.then(|| self.requests.try_recv().ok())?);
+            let Some(next) = next else { break };
+            shard.request(now, next);
+        }
+
+        let effects = shard.step(now);
+        if let Some(tenure) = &self.tenure {
+            effects.proposals.into_iter().for_each(|batch| tenure.propose(batch));
+        }
+        for fetch in effects.fetches {
+            let done = self.fetched.0.clone();
+            group.storage.fetch(fetch.ids, move |bodies| _ = done.send((fetch.ticket, bodies)));
+        }
+        if let Some(notes) = &group.options.notes {
+            effects.notes.into_iter().for_each(|note| _ = notes.try_send(note));
+        }
+    }
+
+    fn publish(&self) {
+        let (group, metrics) = (&self.group, self.metrics.borrow_watched());
+        let serving = group.machine.state().shard.is_serving();
+        let heard = group.heard.lock().is_some_and(|at| at.elapsed() < SILENCE);
+        let other = metrics.current_leader.filter(|leader| *leader != group.id && heard);
+        let leader = match other.and_then(|id| metrics.membership_config.get_node(&id)) {
+            Some(address) => Leader::At(address.clone()),
+            None if is_alone(&metrics) || (serving && !self.holding) => Leader::Here,
+            None if self.tenure.is_some() => Leader::Unknown("leadership is changing hands"),
+            None if metrics.membership_config.get_node(&group.id).is_none() => {
+                Leader::Unknown("this node is not a member of a cluster, and waits to become one")
+            }
+            None => Leader::Unknown("this node reaches no majority of the cluster"),
+        };
+        let ready = (serving && !self.holding) || matches!(leader, Leader::At(_));
+        let status = Status { ready, disk_full: group.storage.is_full(), leader };
+        self.status.send_if_modified(|old| {
+            match &status.leader {
+                same if *same == old.leader || is_alone(&metrics) => {}
+                Leader::Here => tracing::info!(term = metrics.current_term, "this node leads"),
+                Leader::At(address) => {
+                    tracing::info!(term = metrics.current_term, "{address} leads")
+                }
+                Leader::Unknown(why) => tracing::warn!("no leader is known: {why}"),
+            }
+            std::mem::replace(old, status.clone()) != status
+        });
+    }
+
+    async fn do_chores(&mut self) -> Result<(), Error> {
+        self.next_chores = Instant::now() + CHORES;
+        let (group, metrics) = (&self.group, self.group.metrics());
+        if let Some(failure) = group.storage.failure() {
+            return Err(failure.into());
+        }
+        let live = {
+            let state = group.machine.state();
+            self.retention.mark(state.applied.index(), state.applied_bytes);
+            state.shard.live_bytes()
+        };
+        if group.storage.checkpoint_due(live) {
+            group.raft.trigger().snapshot().await?;
+        }
+        let spare = if is_alone(&metrics) || group.storage.is_full() {
+            Some(u64::MAX)
+        } else {
+            self.retention.spare(group.replicas.lock().needs(), live)
+        };
+        if let Some(index) = spare.min(metrics.snapshot.index())
+            && Some(index) > metrics.purged.index()
+        {
+            group.raft.trigger().purge_log(index).await?;
+        }
+        Ok(())
+    }
+}

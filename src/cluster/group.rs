@@ -1,0 +1,143 @@
+//! What a node's tasks and services share: Raft, and what this node knows beside it.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use openraft::{LogIdOptionExt, ServerState, async_runtime::WatchReceiver};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::{
+    error::{Alarm, Error},
+    log::Log,
+    machine::Machine,
+    network::Network,
+    options::NodeOptions,
+    origin,
+    replicas::Replicas,
+    types::{self, Metrics, NodeId, Raft},
+};
+use crate::storage::Storage;
+
+/// How long a leader that gives way waits for what it has proposed, and then for its successor.
+const DRAIN: Duration = Duration::from_millis(1000);
+const SUCCESSION: Duration = Duration::from_secs(3);
+
+pub struct Group {
+    pub id: NodeId,
+    pub options: NodeOptions,
+    pub raft: Raft,
+    pub log: Log,
+    pub machine: Machine,
+    pub storage: Storage,
+    pub network: Network,
+    pub alarm: Alarm,
+    pub started: Instant,
+    /// When a leader last reached this node.
+    pub heard: Mutex<Option<Instant>>,
+    /// The other nodes, while this one leads.
+    pub replicas: Mutex<Replicas>,
+    /// The last term in which this node began to give way, and how far it is.
+    pub leaving: Mutex<Option<(u64, Leaving)>>,
+    /// Held for a change of members or of the leader.
+    pub changing: tokio::sync::Mutex<()>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Leaving {
+    /// Takes no requests, and answers those that it has taken.
+    Draining,
+    Resigned,
+}
+
+impl Group {
+    /// Loads the checkpoint, which blocks, and replays what is known to be committed.
+    pub async fn start(storage: Storage, mut options: NodeOptions) -> Result<Arc<Self>, Error> {
+        options.seeds.sort();
+        let alarm = Alarm::default();
+        let mut log = Log::open(storage.clone(), alarm.clone())?;
+        let machine = Machine::open(storage.clone(), options.shard.clone(), alarm.clone())?;
+        origin::settle(&mut log, &storage, !options.seeds.is_empty()).await?;
+
+        let (id, config) = (log.identity().node, Arc::new(types::config()));
+        let network = Network::new(log.clone(), options.dialer.clone());
+        let raft = Raft::new(id, config, network.clone(), log.clone(), machine.clone()).await;
+        let raft = raft.map_err(|fatal| alarm.cause().unwrap_or(fatal.into()))?;
+        let new = !raft.is_initialized().await?;
+        if new && options.seeds.is_empty() {
+            let alone = BTreeMap::from([(id, String::new())]);
+            raft.initialize(alone).await.map_err(|cause| Error::Internal(cause.to_string()))?;
+        }
+        // Everybody else goes by the metrics, which trail Raft's state.
+        let members = raft.with_raft_state(|state| *state.membership_state.effective().log_id());
+        let members = members.await?;
+        let current = |now: &Metrics| *now.membership_config.log_id() >= members;
+        let metrics = raft.wait(None).metrics(current, "started").await;
+        let metrics = metrics.map_err(|cause| Error::Internal(cause.to_string()))?;
+        if is_alone(&metrics) && !new {
+            // Nobody else can be elected, so there is no timeout to wait for.
+            raft.trigger().elect(false).await?;
+        }
+        Ok(Arc::new(Self {
+            id,
+            replicas: Mutex::new(Replicas::new(options.replica_lag_max)),
+            options,
+            raft,
+            log,
+            machine,
+            storage,
+            network,
+            alarm,
+            started: Instant::now(),
+            heard: Mutex::default(),
+            leaving: Mutex::default(),
+            changing: Default::default(),
+        }))
+    }
+
+    pub fn metrics(&self) -> Metrics {
+        self.raft.metrics().borrow_watched().clone()
+    }
+
+    /// Stops serving, once the requests that were taken are answered. `None` if it did not lead.
+    pub async fn resign(&self) -> Option<u64> {
+        let term = led_term(&self.metrics())?;
+        self.leave(term, Leaving::Draining);
+        let settled = |now: &Metrics| now.last_applied.index() == now.last_log_index;
+        let _ = self.raft.wait(Some(DRAIN)).metrics(settled, "drained").await;
+        self.leave(term, Leaving::Resigned);
+        // At once, since a successor will not wait for this node's mandate to run out.
+        self.machine.follow();
+        Some(term)
+    }
+
+    fn leave(&self, term: u64, step: Leaving) {
+        let mut leaving = self.leaving.lock();
+        if *leaving != Some((term, Leaving::Resigned)) {
+            *leaving = Some((term, step));
+        }
+        self.machine.changed.notify_one();
+    }
+
+    /// Resigns in favour of `successor`, and returns the next leader if one is soon known.
+    pub async fn hand_over(&self, successor: NodeId) -> Option<NodeId> {
+        let term = self.resign().await?;
+        self.raft.trigger().transfer_leader(successor).await.ok()?;
+        let succeeded = |now: &Metrics| now.current_term > term && now.current_leader.is_some();
+        self.raft
+            .wait(Some(SUCCESSION))
+            .metrics(succeeded, "handed over")
+            .await
+            .ok()?
+            .current_leader
+    }
+}
+
+/// Whether the node is a single server.
+pub fn is_alone(metrics: &Metrics) -> bool {
+    metrics.membership_config.nodes().map(|(id, _)| *id).eq([metrics.id])
+}
+
+/// The term in which Raft has this node as its leader, if it does.
+pub fn led_term(metrics: &Metrics) -> Option<u64> {
+    (metrics.state == ServerState::Leader).then_some(metrics.current_term)
+}

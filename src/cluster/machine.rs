@@ -1,0 +1,246 @@
+//! Raft's state machine: the shard, and the checkpoints that serve as Raft's snapshots.
+//!
+//! Raft applies batches from a task of its own, on the driver's thread, so the lock that they share
+//! is never contended and never held across an await.
+
+use std::{
+    io,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::{Stream, TryStreamExt};
+use openraft::{
+    EntryPayload, RaftSnapshotBuilder,
+    storage::{EntryResponder, RaftStateMachine},
+};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::{Notify, OwnedMutexGuard};
+
+use super::{
+    clock::Clock,
+    error::{Alarm, Error},
+    types::{Entry, LogId, Snapshot, SnapshotMeta, StoredMembership, Types},
+    wire,
+};
+use crate::{
+    ledger::{Frozen, Ledger},
+    shard::{self, Shard},
+    storage::{self, Checkpoint, Import, Storage},
+};
+
+/// The rest after a checkpoint that failed.
+const CHECKPOINT_RETRY: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct Machine {
+    storage: Storage,
+    options: shard::Options,
+    alarm: Alarm,
+    pub(super) clock: Clock,
+    state: Arc<Mutex<State>>,
+    /// Tells the driver that the shard has something to do.
+    pub(super) changed: Arc<Notify>,
+    /// Held from freezing to writing, so that no checkpoint can replace a later one.
+    checkpointing: Arc<tokio::sync::Mutex<()>>,
+}
+
+pub(super) struct State {
+    pub shard: Shard,
+    pub applied: Option<LogId>,
+    /// The size of all that was applied since the node started.
+    pub applied_bytes: u64,
+    membership: StoredMembership,
+    /// The term in which the shard leads.
+    leading: Option<u64>,
+}
+
+/// A checkpoint, with the payloads that are live in it.
+pub enum Image {
+    /// Whichever is the newest in this storage.
+    Stored(Storage),
+    Arrived(Box<Import>),
+}
+
+impl Machine {
+    /// Loads the checkpoint, which blocks.
+    pub fn open(storage: Storage, options: shard::Options, alarm: Alarm) -> Result<Self, Error> {
+        let state = Arc::new(Mutex::new(State::load(&storage, &options)?));
+        let (changed, checkpointing) = Default::default();
+        Ok(Self { storage, options, alarm, clock: Clock::start(), state, changed, checkpointing })
+    }
+
+    pub(super) fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock()
+    }
+
+    /// Does nothing if another leader's entries have been applied since.
+    pub(super) fn lead(&self, term: u64) {
+        let mut state = self.state();
+        if state.applied.map(wire::term_of) == Some(term) {
+            state.leading = Some(term);
+            state.shard.lead(self.clock.now(), term);
+            self.changed.notify_one();
+        }
+    }
+
+    pub(super) fn follow(&self) {
+        let mut state = self.state();
+        if state.leading.take().is_some() {
+            state.shard.follow(self.clock.now());
+        }
+    }
+
+    fn apply_one(&self, entry: Entry) -> Result<(), Error> {
+        if self.state().leading != Some(wire::term_of(entry.log_id)) {
+            self.follow();
+        }
+        let mut state = self.state();
+        match entry.payload {
+            EntryPayload::Blank => {}
+            EntryPayload::Membership(membership) => {
+                state.membership = StoredMembership::new(Some(entry.log_id), membership);
+            }
+            EntryPayload::Normal(proposal) => {
+                state.applied_bytes += proposal.0.size() as u64;
+                state.shard.committed(self.clock.now(), &proposal.0).map_err(|cause| {
+                    Error::Unreadable(format!("entry {} of the log: {cause}", entry.log_id.index))
+                })?;
+            }
+        }
+        state.applied = Some(entry.log_id);
+        Ok(())
+    }
+
+    /// Freezes the ledger as it stands. The rest of a checkpoint is done on another thread.
+    pub(super) async fn freeze(&self) -> Checkpointer {
+        let turn = self.checkpointing.clone().lock_owned().await;
+        let state = self.state();
+        let work = state
+            .applied
+            .map(|last| (wire::checkpoint(last, &state.membership), state.shard.freeze(), turn));
+        Checkpointer { machine: self.clone(), work: Mutex::new(work) }
+    }
+
+    fn snapshot(&self) -> Result<Option<Snapshot>, Error> {
+        let Some(checkpoint) = self.storage.last_checkpoint() else { return Ok(None) };
+        let snapshot = Image::Stored(self.storage.clone());
+        Ok(Some(Snapshot { meta: checkpoint.try_into()?, snapshot }))
+    }
+
+    async fn install(&self, image: Image) -> Result<(), Error> {
+        let _turn = self.checkpointing.lock().await;
+        let import = match image {
+            Image::Arrived(import) => *import,
+            Image::Stored(source) => {
+                let mut import = self.storage.import()?;
+                for chunk in source.export()?.into_iter().flatten() {
+                    import.push(chunk?)?;
+                }
+                import
+            }
+        };
+        self.storage.install(import).await?;
+        let options = self.options.clone();
+        let mut loaded = self.storage.blocking(move |store| State::load(store, &options)).await??;
+        self.follow();
+        loaded.applied_bytes = self.state().applied_bytes;
+        let old = std::mem::replace(&mut *self.state(), loaded);
+        self.changed.notify_one();
+        // Freeing a large ledger would hold up heartbeats.
+        Ok(self.storage.blocking(|_| drop(old)).await?)
+    }
+}
+
+impl State {
+    fn load(store: &storage::Store, options: &shard::Options) -> Result<Self, Error> {
+        let (meta, ledger) = match store.read_checkpoint()? {
+            None => (SnapshotMeta::default(), Ledger::new(options.seed)),
+            Some((checkpoint, mut reader)) => {
+                let ledger = Ledger::read(&mut reader, options.seed).map_err(|cause| {
+                    cause.downcast().map_or_else(
+                        |cause| Error::Unreadable(format!("the checkpoint: {cause}")),
+                        Error::Storage,
+                    )
+                })?;
+                (checkpoint.try_into()?, ledger)
+            }
+        };
+        Ok(Self {
+            shard: Shard::new(options.clone(), ledger),
+            applied: meta.last_log_id,
+            applied_bytes: 0,
+            membership: meta.last_membership,
+            leading: None,
+        })
+    }
+}
+
+impl RaftStateMachine<Types> for Machine {
+    type SnapshotData = Image;
+    type SnapshotBuilder = Checkpointer;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
+        let state = self.state();
+        Ok((state.applied, state.membership.clone()))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        while let Some((entry, responder)) = entries.try_next().await? {
+            // Nobody watches this task, so a panic would leave the server up and deaf.
+            catch_unwind(AssertUnwindSafe(|| self.apply_one(entry)))
+                .unwrap_or_else(|_| Err(Error::Internal("applying the log panicked".into())))
+                .map_err(|error| self.alarm.raise(error))?;
+            if let Some(responder) = responder {
+                responder.send(());
+            }
+            self.changed.notify_one();
+            tokio::task::consume_budget().await;
+        }
+        Ok(())
+    }
+
+    async fn get_snapshot_builder(&mut self) -> Checkpointer {
+        self.freeze().await
+    }
+
+    async fn install_snapshot(&mut self, _: &SnapshotMeta, image: Image) -> io::Result<()> {
+        self.install(image).await.map_err(|error| self.alarm.raise(error))
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        self.snapshot().map_err(|error| self.alarm.raise(error))
+    }
+}
+
+pub struct Checkpointer {
+    machine: Machine,
+    /// In a mutex only because openraft wants a builder that is `Sync`.
+    work: Mutex<Option<(Checkpoint, Frozen, OwnedMutexGuard<()>)>>,
+}
+
+impl Checkpointer {
+    pub(super) async fn write(&mut self) -> storage::Result<()> {
+        let Some((checkpoint, frozen, _turn)) = self.work.get_mut().take() else { return Ok(()) };
+        self.machine.storage.checkpoint(checkpoint, |out, live| frozen.write(out, live)).await
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for Checkpointer {
+    type SnapshotData = Image;
+
+    /// Gives the old checkpoint if a new one cannot be written: the log still has everything.
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        if let Err(error) = self.write().await {
+            tracing::warn!("cannot write a checkpoint: {error}");
+            tokio::time::sleep(CHECKPOINT_RETRY).await;
+        }
+        let snapshot = self.machine.snapshot().map_err(|error| self.machine.alarm.raise(error))?;
+        let nothing = Image::Stored(self.machine.storage.clone());
+        Ok(snapshot.unwrap_or(Snapshot { meta: SnapshotMeta::default(), snapshot: nothing }))
+    }
+}

@@ -1,0 +1,195 @@
+//! A node's life: its thread, its start and its stop.
+//!
+//! The driver, Raft's core and its state machine share one thread, so that a push wakes only that
+//! thread and the log's writer.
+
+use std::{
+    sync::{Arc, Weak},
+    thread,
+};
+
+use tokio::sync::{oneshot, watch};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use super::{
+    driver::{Driver, Status},
+    error::Error,
+    group::{Group, is_alone},
+    options::NodeOptions,
+    service::Replication,
+    steward,
+};
+use crate::{
+    shard,
+    storage::{Directory, Storage},
+};
+
+/// Dropping it stops the node without a handover or a checkpoint.
+pub struct Node {
+    handle: shard::Handle,
+    /// Weak, so that a node that has stopped holds its directory no longer.
+    pub(super) group: Weak<Group>,
+    status: watch::Receiver<Status>,
+    stop: CancellationToken,
+    abandon: CancellationToken,
+    ended: watch::Receiver<Option<Result<(), Error>>>,
+    thread: Option<thread::JoinHandle<()>>,
+}
+
+/// Tells a [`Node`] how it ended.
+type End = watch::Sender<Option<Result<(), Error>>>;
+
+impl Node {
+    /// Locks the directory, recovers, and starts the node on a thread of its own.
+    pub async fn open(options: NodeOptions) -> Result<Self, Error> {
+        let (opened, node) = oneshot::channel();
+        let run = move || {
+            let (end, ended) = watch::channel(None);
+            let mut opened = Some(opened);
+            let result = host(options, ended, &mut opened);
+            match (opened, result) {
+                (Some(opened), Err(error)) => _ = opened.send(Err(error)),
+                (_, result) => _ = end.send(Some(result)),
+            }
+        };
+        let thread = thread::Builder::new().name("shard".into()).spawn(run).map_err(internal)?;
+        let mut node: Self = node.await.map_err(|_| internal("recovery panicked"))??;
+        node.thread = Some(thread);
+        Ok(node)
+    }
+
+    /// Starts the node on the caller's runtime, which must have one thread. For simulations.
+    pub async fn spawn(storage: Storage, options: NodeOptions) -> Result<Self, Error> {
+        let (end, ended): (End, _) = watch::channel(None);
+        let (node, life) = Self::start(storage, options, ended).await?;
+        tokio::spawn(async move { _ = end.send(Some(life.await)) });
+        Ok(node)
+    }
+
+    async fn start(
+        storage: Storage,
+        options: NodeOptions,
+        ended: watch::Receiver<Option<Result<(), Error>>>,
+    ) -> Result<(Self, impl Future<Output = Result<(), Error>>), Error> {
+        let group = Group::start(storage, options).await?;
+        let (handle, requests) = shard::Handle::channel();
+        let (publish, status) = watch::channel(Status::default());
+        let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
+        let driver = Driver::new(group.clone(), requests, publish.clone());
+        let life = live(group.clone(), driver, stop.clone());
+        let life = abandon.clone().run_until_cancelled_owned(life);
+        let life = async move {
+            let result = life.await.unwrap_or(Ok(()));
+            publish.send_modify(|status| status.ready = false);
+            result
+        };
+        let group = Arc::downgrade(&group);
+        Ok((Self { handle, group, status, stop, abandon, ended, thread: None }, life))
+    }
+
+    pub fn handle(&self) -> shard::Handle {
+        self.handle.clone()
+    }
+
+    pub fn status(&self) -> watch::Receiver<Status> {
+        self.status.clone()
+    }
+
+    /// What the other nodes call.
+    pub fn replication(&self) -> Replication {
+        Replication::new(self.group.clone())
+    }
+
+    /// Returns only if the node stops on an error. Cancel-safe.
+    pub async fn failed(&self) -> Error {
+        match self.ended().await {
+            Err(error) => error,
+            Ok(()) => std::future::pending().await,
+        }
+    }
+
+    /// Hands leadership over, writes a checkpoint, and lets go of the directory.
+    pub async fn stop(&self) -> Result<(), Error> {
+        self.stop.cancel();
+        self.ended().await
+    }
+
+    async fn ended(&self) -> Result<(), Error> {
+        let mut ended = self.ended.clone();
+        let result = ended.wait_for(Option::is_some).await.ok().and_then(|result| result.clone());
+        result.unwrap_or_else(|| Err(internal("the shard's thread panicked")))
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.abandon.cancel();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn internal(cause: impl ToString) -> Error {
+    Error::Internal(cause.to_string())
+}
+
+/// The body of the node's thread. When it returns, the runtime and all that it held are gone.
+fn host(
+    options: NodeOptions,
+    ended: watch::Receiver<Option<Result<(), Error>>>,
+    opened: &mut Option<oneshot::Sender<Result<Node, Error>>>,
+) -> Result<(), Error> {
+    let storage =
+        Storage::open(Directory::open(&options.data)?.shard(0)?, options.storage.clone())?;
+    // A round of the driver is long for a task, so other threads' wake-ups are looked for often.
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.enable_all().global_queue_interval(1).event_interval(16).build();
+    let result = runtime.map_err(internal)?.block_on(async {
+        let (node, life) = Node::start(storage.clone(), options, ended).await?;
+        opened.take().map(|opened| opened.send(Ok(node)));
+        life.await
+    });
+    storage.close();
+    result
+}
+
+async fn live(group: Arc<Group>, driver: Driver, stop: CancellationToken) -> Result<(), Error> {
+    let mut driver = AbortOnDropHandle::new(tokio::spawn(driver.run()));
+    let failure = tokio::select! {
+        error = group.alarm.raised() => Some(error),
+        ended = &mut driver => Some(ended.map_or_else(Error::from, |Err(error)| error)),
+        () = async {
+            stop.run_until_cancelled(steward::run(&group)).await;
+            give_way(&group).await;
+        } => None,
+    };
+    drop(driver);
+    match failure {
+        Some(error) => Err(group.alarm.cause().unwrap_or(error)),
+        None => close(&group).await,
+    }
+}
+
+async fn give_way(group: &Group) {
+    let successor = group.replicas.lock().successor();
+    match successor {
+        Some(successor) => _ = group.hand_over(successor).await,
+        None => _ = group.resign().await,
+    }
+}
+
+/// Leaves a checkpoint, so that the next start has nothing to replay.
+async fn close(group: &Group) -> Result<(), Error> {
+    group.raft.runtime_config().elect(false);
+    match group.machine.freeze().await.write().await {
+        Ok(()) => {}
+        Err(error) if group.storage.failure().is_some() => return Err(error.into()),
+        Err(error) => tracing::warn!("stopping without a checkpoint: {error}"),
+    }
+    let checkpoint = group.storage.last_checkpoint().filter(|_| !group.storage.is_full());
+    if let Some(checkpoint) = checkpoint.filter(|_| is_alone(&group.metrics())) {
+        group.storage.purge(checkpoint.last).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,46 @@
+//! Gives a data directory its identity, before Raft starts on it.
+
+use std::collections::BTreeMap;
+
+use openraft::{EntryPayload, storage::RaftLogStorageExt};
+
+use super::{
+    error::Error,
+    log::Log,
+    types::{Entry, Membership},
+    wire::{self, pb},
+};
+use crate::storage::Storage;
+
+/// A node's or a cluster's id. Never 0, which stands for none.
+pub fn new_id() -> u64 {
+    fastrand::u64(1..)
+}
+
+/// `seeded` is whether the node was told of a cluster.
+pub async fn settle(log: &mut Log, storage: &Storage, seeded: bool) -> Result<(), Error> {
+    let identity = log.identity();
+    let node = if identity.node == 0 { new_id() } else { identity.node };
+    match storage.last() {
+        None if identity.vote.is_none() => {
+            let cluster = if seeded { 0 } else { new_id() };
+            log.amend(|identity| *identity = pb::Identity { cluster, node, vote: None }).await
+        }
+        Some(_) if identity.node == 0 && seeded => Err(Error::Refused(
+            "the data directory was restored or repaired, and so belongs to no cluster: empty it to \
+             rejoin one, or start once without --cluster to begin a new one from this data"
+                .into(),
+        )),
+        // The data may come from a cluster whose other nodes are gone, so it leaves them behind. The
+        // identity is written last: after a crash, this is simply done again.
+        Some(last) if identity.node == 0 => {
+            let alone = Membership::from(BTreeMap::from([(node, String::new())]));
+            let log_id = wire::log_id(last.term + 1, last.index + 1);
+            let entry = Entry { log_id, payload: EntryPayload::Membership(alone) };
+            log.blocking_append([entry]).await.map_err(|cause| Error::Internal(cause.to_string()))?;
+            let vote = Some(pb::Vote { term: last.term + 1, node, won: false });
+            log.amend(|identity| *identity = pb::Identity { cluster: new_id(), node, vote }).await
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,237 @@
+//! Answers other nodes. Whether a caller may speak as one is for the server to decide.
+
+use std::sync::{
+    Arc, Weak,
+    atomic::{AtomicU64, Ordering},
+};
+
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
+use openraft::raft::{AppendEntriesRequest, StreamAppendError, TransferLeaderRequest, VoteRequest};
+use tokio::time::Instant;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::{
+    error::Error,
+    group::Group,
+    machine::Image,
+    origin,
+    types::{Entry, LogId, MANDATE, Snapshot, Types},
+    wire::{
+        self, Malformed,
+        pb::{
+            self,
+            append_response::Outcome,
+            replication_service_server::{ReplicationService, ReplicationServiceServer},
+        },
+    },
+};
+use crate::{limits, storage::Checkpoint};
+
+#[derive(Clone)]
+pub struct Replication {
+    group: Weak<Group>,
+}
+
+pub fn stopped<E>(_: E) -> Status {
+    Status::unavailable("this node is stopping")
+}
+
+impl Replication {
+    pub(super) fn new(group: Weak<Group>) -> Self {
+        Self { group }
+    }
+
+    pub fn into_server(self) -> ReplicationServiceServer<Self> {
+        ReplicationServiceServer::new(self).max_decoding_message_size(limits::REPLICATION_BYTES)
+    }
+
+    fn group(&self) -> Result<Arc<Group>, Status> {
+        self.group.upgrade().ok_or_else(|| stopped(()))
+    }
+
+    /// Refuses what is meant for another. A new node belongs to the first cluster that names it.
+    async fn admit(&self, recipient: Option<pb::Recipient>) -> Result<Arc<Group>, Status> {
+        let (group, to) = (self.group()?, recipient.ok_or(Malformed("a recipient"))?);
+        if group.alarm.cause().is_some() {
+            return Err(stopped(()));
+        }
+        if to.node != group.id {
+            return Err(Status::failed_precondition("another node has this address now"));
+        }
+        if group.log.identity().cluster == 0 {
+            let join = |identity: &mut pb::Identity| {
+                identity.cluster =
+                    if identity.cluster == 0 { to.cluster } else { identity.cluster };
+            };
+            group.log.amend(join).await.map_err(stopped)?;
+        }
+        if to.cluster == 0 || to.cluster != group.log.identity().cluster {
+            return Err(Status::failed_precondition("this node belongs to another cluster"));
+        }
+        Ok(group)
+    }
+
+    async fn admit_append(
+        &self,
+        request: pb::AppendRequest,
+    ) -> Result<AppendEntriesRequest<Types>, Status> {
+        let group = self.admit(request.recipient).await?;
+        let vote = wire::vote(request.vote)?;
+        let entries: Vec<Entry> =
+            request.entries.into_iter().map(Entry::try_from).collect::<Result<_, _>>()?;
+        let first = request.previous.map_or(0, |previous| previous.index.saturating_add(1));
+        if !vote.committed || !entries.iter().zip(first..).all(|(it, at)| it.log_id.index == at) {
+            return Err(Malformed("an append").into());
+        }
+        // In this order: a later leader's vote is saved before it cuts anything from the log.
+        let last = group.storage.last().map(|last| last.index);
+        if group.log.identity().vote.is_none_or(|mine| mine.term <= vote.leader_id.term) {
+            if request.confirmed.map(|confirmed| confirmed.index) > last {
+                return Err(disown(&group).await);
+            }
+            *group.heard.lock() = Some(Instant::now());
+        }
+        Ok(AppendEntriesRequest {
+            vote,
+            prev_log_id: request.previous.map(Into::into),
+            leader_commit: request.committed.map(Into::into),
+            entries,
+        })
+    }
+}
+
+/// The node has lost entries that it had confirmed, so it must not vote again under its id.
+async fn disown(group: &Group) -> Status {
+    let renamed = group.log.amend(|identity| identity.node = origin::new_id()).await;
+    group.alarm.raise(renamed.err().unwrap_or(Error::Refused(
+        "the data directory lacks entries that this node had confirmed, as an old copy would: start \
+         the server again, and it rejoins the cluster as a new member"
+            .into(),
+    )));
+    Status::data_loss("this node has lost confirmed entries")
+}
+
+#[tonic::async_trait]
+impl ReplicationService for Replication {
+    type AppendStream = BoxStream<'static, Result<pb::AppendResponse, Status>>;
+
+    async fn hello(
+        &self,
+        _: Request<pb::HelloRequest>,
+    ) -> Result<Response<pb::HelloResponse>, Status> {
+        let group = self.group()?;
+        let (cluster, seeds) = (group.log.identity().cluster, group.options.seeds.clone());
+        Ok(Response::new(pb::HelloResponse { node: group.id, cluster, seeds }))
+    }
+
+    async fn append(
+        &self,
+        requests: Request<Streaming<pb::AppendRequest>>,
+    ) -> Result<Response<Self::AppendStream>, Status> {
+        // A stream has one leader. A request that is refused ends it, once the others are answered.
+        let term = Arc::new(AtomicU64::new(0));
+        let (refuse, refusal) = tokio::sync::oneshot::channel();
+        let state = (self.clone(), requests.into_inner(), term.clone(), refuse);
+        let requests = stream::unfold(state, |(this, mut requests, term, refuse)| async move {
+            match this.admit_append(requests.next().await?.ok()?).await {
+                Ok(request) => {
+                    term.store(request.vote.leader_id.term, Ordering::Relaxed);
+                    Some((request, (this, requests, term, refuse)))
+                }
+                Err(status) => {
+                    let _ = refuse.send(status);
+                    None
+                }
+            }
+        });
+        let answers = self.group()?.raft.stream_append(requests).map(move |result| {
+            let outcome = match result.map_err(stopped)? {
+                Ok(last) => Outcome::Matched(pb::Matched {
+                    last: last.map(Into::into),
+                    term: term.load(Ordering::Relaxed),
+                }),
+                Err(StreamAppendError::Conflict(id)) => Outcome::Conflict(id.into()),
+                Err(StreamAppendError::HigherVote(vote)) => Outcome::HigherVote(vote.into()),
+            };
+            Ok(pb::AppendResponse { outcome: Some(outcome) })
+        });
+        let refusal =
+            stream::iter([refusal]).filter_map(async |mut it| it.try_recv().ok().map(Err));
+        Ok(Response::new(answers.chain(refusal).boxed()))
+    }
+
+    async fn elect(
+        &self,
+        request: Request<pb::ElectRequest>,
+    ) -> Result<Response<pb::ElectResponse>, Status> {
+        let request = request.into_inner();
+        let group = self.admit(request.recipient).await?;
+        // It may have backed a leader just before it restarted, and that leader counts on it.
+        let restarted = group.started.elapsed() < MANDATE;
+        if restarted && group.log.identity().vote.is_some() && !request.handed_over {
+            return Err(Status::unavailable("this node has only just started"));
+        }
+        let ballot = VoteRequest {
+            vote: wire::vote(request.vote)?,
+            last_log_id: request.last.map(Into::into),
+            leadership_transfer: request.handed_over,
+        };
+        let answer = match request.pre_vote {
+            true => group.raft.pre_vote(ballot).await,
+            false => group.raft.vote(ballot).await,
+        };
+        let answer = answer.map_err(stopped)?;
+        Ok(Response::new(pb::ElectResponse {
+            vote: Some(answer.vote.into()),
+            last: answer.last_log_id.map(Into::into),
+            granted: answer.vote_granted,
+        }))
+    }
+
+    async fn install(
+        &self,
+        requests: Request<Streaming<pb::InstallRequest>>,
+    ) -> Result<Response<pb::InstallResponse>, Status> {
+        let mut requests = requests.into_inner();
+        let first = requests.message().await?.ok_or(Malformed("a snapshot"))?;
+        let group = self.admit(first.recipient).await?;
+        let vote = wire::vote(first.vote)?;
+        let last = LogId::from(first.last.ok_or(Malformed("a snapshot"))?);
+        let meta = Checkpoint { last: last.into(), meta: first.meta }.try_into()?;
+        let failed = |error| {
+            tracing::warn!("cannot receive a snapshot: {error}");
+            Status::aborted("the snapshot cannot be stored")
+        };
+        let storage = &group.storage;
+        let mut import =
+            storage.blocking(|store| store.import()).await.flatten().map_err(failed)?;
+        while let Some(pb::InstallRequest { chunk, .. }) = requests.message().await? {
+            let pushed = storage.blocking(move |_| import.push(chunk).map(|()| import));
+            import = pushed.await.flatten().map_err(failed)?;
+        }
+        // A sender that gives up looks like one that has finished, and Raft cannot undo an install.
+        if !import.is_complete() {
+            return Err(Status::aborted("the snapshot was cut short"));
+        }
+        let snapshot = Snapshot { meta, snapshot: Image::Arrived(Box::new(import)) };
+        let answer = group.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
+        Ok(Response::new(pb::InstallResponse { vote: Some(answer.vote.into()) }))
+    }
+
+    async fn hand_over(
+        &self,
+        request: Request<pb::HandOverRequest>,
+    ) -> Result<Response<pb::HandOverResponse>, Status> {
+        let pb::HandOverRequest { recipient, vote, successor, last } = request.into_inner();
+        let group = self.admit(recipient).await?;
+        let request =
+            TransferLeaderRequest::new(wire::vote(vote)?, successor, last.map(Into::into));
+        match group.raft.handle_transfer_leader(request).await.map_err(stopped)? {
+            Ok(()) => Ok(Response::new(pb::HandOverResponse {})),
+            Err(cause) => Err(Status::failed_precondition(cause.to_string())),
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! Forms a cluster, and brings new nodes into it.
+//!
+//! Every node but the founders enters as a learner, and becomes a voter once it is in sync, in the
+//! place of any older member at its address. Each step is read off the membership, so whoever leads
+//! next carries on.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use openraft::{ChangeMembers, async_runtime::WatchReceiver};
+use tonic::Status;
+
+use super::{
+    group::{Group, is_alone, led_term},
+    origin,
+    types::{Membership, NodeId},
+    wire::pb::HelloResponse,
+};
+
+const PACE: Duration = Duration::from_millis(100);
+/// A change that takes longer has lost its majority. It may still be committed.
+const CHANGE: Duration = Duration::from_secs(10);
+
+/// Never returns.
+pub async fn run(group: &Group) {
+    let mut complaint = None;
+    loop {
+        let mut changes = group.raft.server_metrics();
+        drop(changes.borrow_and_update());
+        let metrics = group.metrics();
+        let members = metrics.membership_config.membership();
+        let unknown = members.get_node(&group.id).is_some_and(String::is_empty);
+        let done = if group.log.identity().cluster == 0 {
+            found(group).await
+        } else if led_term(&metrics).is_some() && unknown && !group.options.seeds.is_empty() {
+            grow(group).await
+        } else if led_term(&metrics).is_some() && !is_alone(&metrics) {
+            tend(group).await
+        } else {
+            if changes.changed().await.is_err() {
+                return std::future::pending().await;
+            }
+            continue;
+        };
+        let problem = done.err().map(|status| status.message().to_owned());
+        if let Some(problem) = problem.as_ref().filter(|_| problem != complaint) {
+            tracing::warn!("{problem}");
+        }
+        complaint = problem;
+        tokio::time::sleep(PACE).await;
+    }
+}
+
+/// The nodes at the seeds, once all of them are up and all but this one are new.
+async fn muster(group: &Group) -> Result<BTreeMap<NodeId, String>, Status> {
+    let seeds = &group.options.seeds;
+    let answers = join_all(seeds.iter().map(|address| group.network.hello(address))).await;
+    let wait = |why| Err(Status::failed_precondition(why));
+    let settled = |answer: &HelloResponse| answer.node != group.id && answer.cluster != 0;
+    if let Some(at) = answers.iter().position(|answer| answer.as_ref().is_ok_and(settled)) {
+        return wait(format!(
+            "{} is in a cluster already: if it does not take this node in by itself, run `keylane \
+             cluster add` with this node's address",
+            seeds[at]
+        ));
+    }
+    let mut nodes = BTreeMap::new();
+    for (address, answer) in seeds.iter().zip(answers) {
+        let answer = answer.map_err(|cause| silent(address, &cause))?;
+        // Otherwise two founders could each count the same node.
+        if answer.seeds != *seeds {
+            return wait(format!("{address} was started with another --cluster list"));
+        }
+        if let Some(twin) = nodes.insert(answer.node, address.clone()) {
+            return wait(format!("--cluster names one node twice: {twin} and {address}"));
+        }
+    }
+    if !nodes.contains_key(&group.id) {
+        return wait("no address in --cluster leads to this node: add its own".into());
+    }
+    Ok(nodes)
+}
+
+pub fn silent(address: &str, cause: &Status) -> Status {
+    let root = std::iter::successors(std::error::Error::source(cause), |it| it.source()).last();
+    let why = root.map_or(cause.message().into(), ToString::to_string);
+    Status::failed_precondition(format!("cannot reach {address}: {why}"))
+}
+
+/// Only the node with the first address founds, and only if every node is new. So a node that comes
+/// back with an empty disk can never start a second cluster beside its old one.
+async fn found(group: &Group) -> Result<(), Status> {
+    let nodes = muster(group).await?;
+    if nodes[&group.id] == group.options.seeds[0] {
+        let cluster = origin::new_id();
+        group.log.amend(|identity| identity.cluster = cluster).await.map_err(failed)?;
+        group.raft.initialize(nodes).await.map_err(failed)?;
+        tracing::info!("formed the cluster {cluster:016x}");
+    }
+    Ok(())
+}
+
+/// A single server that was started with seeds takes them on.
+async fn grow(group: &Group) -> Result<(), Status> {
+    let nodes = muster(group).await?;
+    let _turn = group.changing.lock().await;
+    change(group, ChangeMembers::SetNodes(nodes)).await
+}
+
+async fn tend(group: &Group) -> Result<(), Status> {
+    let members = || group.metrics().membership_config.membership().clone();
+    let answers =
+        |id| id == group.id || group.replicas.lock().get(id).is_some_and(|it| it.answers());
+    let before = members();
+    let answering: BTreeSet<_> =
+        before.nodes().filter(|(id, _)| answers(**id)).map(|it| it.1).collect();
+    let mut missing: Vec<_> = before.nodes().map(|it| it.1).collect();
+    missing.retain(|address| !answering.contains(address));
+    let found = join_all(missing.iter().map(|address| group.network.hello(address))).await;
+
+    let _turn = group.changing.lock().await;
+    if members() != before {
+        return Ok(());
+    }
+    if let [_, goal] = &before.get_joint_config()[..] {
+        return change(group, ChangeMembers::ReplaceAllVoters(goal.clone())).await;
+    }
+    for (address, hello) in missing.into_iter().zip(found) {
+        if let Some(hello) = hello.ok().filter(|hello| before.get_node(&hello.node).is_none()) {
+            return enrol(group, &before, address, &hello).await;
+        }
+    }
+    promote(group, &before).await
+}
+
+/// Makes the node that gave `hello` a learner. The caller holds [`Group::changing`].
+pub async fn enrol(
+    group: &Group,
+    members: &Membership,
+    address: &str,
+    hello: &HelloResponse,
+) -> Result<(), Status> {
+    if ![0, group.log.identity().cluster].contains(&hello.cluster) {
+        return Err(Status::failed_precondition(format!(
+            "{address} is a single server or in another cluster: start it with --cluster and an \
+             empty data directory"
+        )));
+    }
+    tracing::info!("{address} joins as the learner {:016x}", hello.node);
+    let gone =
+        members.learner_ids().filter(|id| members.get_node(id).is_some_and(|it| it == address));
+    let changes = vec![
+        ChangeMembers::RemoveNodes(gone.collect()),
+        ChangeMembers::AddNodes(BTreeMap::from([(hello.node, address.to_owned())])),
+    ];
+    change(group, ChangeMembers::Batch(changes)).await
+}
+
+async fn promote(group: &Group, members: &Membership) -> Result<(), Status> {
+    let ready =
+        |id: &_| group.replicas.lock().get(*id).is_some_and(|it| it.in_sync() && it.answers());
+    let ready: BTreeSet<_> = members.learner_ids().filter(ready).collect();
+    if ready.is_empty() {
+        return Ok(());
+    }
+    let taken = |id: &_| ready.iter().any(|new| members.get_node(new) == members.get_node(id));
+    let voters = members.voter_ids().filter(|id| !taken(id)).chain(ready.iter().copied());
+    change(group, ChangeMembers::ReplaceAllVoters(voters.collect())).await?;
+    for address in ready.iter().filter_map(|id| members.get_node(id)) {
+        tracing::info!("{address} has caught up, and is a voter");
+    }
+    Ok(())
+}
+
+/// The caller holds [`Group::changing`].
+pub async fn change(group: &Group, change: ChangeMembers<NodeId, String>) -> Result<(), Status> {
+    let changed = tokio::time::timeout(CHANGE, group.raft.change_membership(change, false)).await;
+    changed.map_err(|_| failed("no majority has confirmed it"))?.map(drop).map_err(failed)
+}
+
+fn failed(cause: impl std::fmt::Display) -> Status {
+    Status::unavailable(format!("the members cannot be changed now: {cause}"))
+}

@@ -1,0 +1,30 @@
+//! Our log and state machine give Raft what it asks of them.
+
+use keylane::{
+    cluster::{Alarm, Log, Machine, Types},
+    storage::{Directory, Options, Storage},
+};
+use openraft::{
+    StorageError,
+    testing::log::{StoreBuilder, Suite},
+};
+use tempfile::TempDir;
+
+struct OnDisk;
+
+impl StoreBuilder<Types, Log, Machine, TempDir> for OnDisk {
+    async fn build(&self) -> Result<(TempDir, Log, Machine), StorageError<Types>> {
+        let directory = TempDir::new().unwrap();
+        let disk = Directory::open(directory.path()).unwrap().shard(0).unwrap();
+        // With no tail in memory, what has been synced is read from the files.
+        let storage = Storage::open(disk, Options { tail_bytes: 0, ..Options::default() }).unwrap();
+        let log = Log::open(storage.clone(), Alarm::default()).unwrap();
+        let machine = Machine::open(storage, Default::default(), Alarm::default()).unwrap();
+        Ok((directory, log, machine))
+    }
+}
+
+#[tokio::test]
+async fn log_passes_the_suite_of_openraft() {
+    Suite::test_all(OnDisk).await.unwrap();
+}
