@@ -23,6 +23,9 @@ pub mod cli;
 pub mod cluster;
 #[cfg(feature = "server")]
 #[doc(hidden)]
+pub mod history;
+#[cfg(feature = "server")]
+#[doc(hidden)]
 pub mod ledger;
 #[cfg(feature = "server")]
 pub mod server;

@@ -112,3 +112,35 @@ pub const REPLICATION_BYTES: usize = 256 * MIB;
 pub const LOG_KEPT: u64 = 256 * MIB as u64;
 /// What a leader keeps beyond that, and beyond twice the backlog, for a node that is catching up.
 pub const LOG_HELD: u64 = 1024 * MIB as u64;
+// The server's ports.
+
+/// HTTP/2 windows: what a client may send ahead of the server's reading, which is also the memory
+/// that it can hold. At 150 MB/s a stream's window lasts 25 ms. One stalled stream leaves room for others.
+pub const STREAM_WINDOW: u32 = 4 * MIB as u32;
+pub const CONNECTION_WINDOW: u32 = 16 * MIB as u32;
+/// A batch of a thousand small events fits one HTTP/2 frame.
+pub const FRAME_BYTES: u32 = 256 * KIB as u32;
+/// Unary requests that have been read and not answered, together. Beyond this, large ones are shed.
+pub const WAITING_REQUEST_BYTES: usize = 256 * MIB;
+/// For a TLS handshake, for the start of HTTP/2, and for a whole exchange on the HTTP port.
+pub const GREETING: Duration = Duration::from_secs(30);
+/// The HTTP port has a few scrapers, probes and people.
+pub const HTTP_CONNECTIONS: usize = 256;
+/// File descriptors that gRPC connections leave for the log, the history and the HTTP port.
+pub const RESERVED_FILES: usize = 1024;
+/// Tokens or addresses that each have a call rate of their own at one time.
+pub const PACED_CALLERS: usize = 100_000;
+/// The settings, the tokens and each TLS file.
+pub const SETTINGS_FILE_BYTES: usize = 4 * MIB;
+/// The highest value of a server setting that counts something.
+pub const SETTING_COUNT: usize = 10_000_000;
+
+// The history.
+
+/// Entries a second of one kind, which keeps sled to a percent or so of a core.
+pub const HISTORY_RATE: u32 = 100;
+/// After a quiet spell, this long's worth may come at once.
+pub const HISTORY_BURST: Duration = Duration::from_secs(10);
+/// Entries on their way to the disk: room for a minute's figures of every queue.
+pub const HISTORY_BACKLOG: usize = 16_384;
+pub const HISTORY_CACHE_BYTES: usize = 8 * MIB;

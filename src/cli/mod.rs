@@ -9,6 +9,8 @@ pub mod connection;
 mod dead;
 mod event;
 pub mod exit;
+mod health;
+mod history;
 pub mod input;
 mod key;
 pub mod output;
@@ -16,7 +18,9 @@ mod peek;
 pub mod prompt;
 mod push;
 mod queue;
+mod serve;
 pub mod text;
+mod token;
 pub mod top;
 mod wire;
 mod work;
@@ -38,6 +42,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a server
+    Serve(serve::Args),
     /// Push one event, or one for each row of a CSV, TSV or JSON Lines file
     Push(Box<push::Args>),
     /// Handle events: run a command for each, or print them
@@ -58,6 +64,13 @@ enum Command {
     Worker(worker::Args),
     /// Watch queues, workers and keys live
     Top(top::Args),
+    /// Show what has happened in a queue, newest first
+    History(history::Args),
+    /// Check that a server can answer requests
+    Health(health::Args),
+    /// Make access tokens
+    #[command(subcommand)]
+    Token(token::Command),
     /// Print a shell's completion script
     Completions(completions::Args),
 }
@@ -75,6 +88,10 @@ impl Command {
             Self::Workers(args) => block_on(args.run()),
             Self::Worker(args) => block_on(args.run()),
             Self::Top(args) => block_on(args.run()),
+            Self::Serve(args) => args.run(),
+            Self::History(args) => block_on(args.run()),
+            Self::Health(args) => block_on(args.run()),
+            Self::Token(command) => command.run(),
             Self::Completions(args) => args.run(),
         }
     }

@@ -8,6 +8,8 @@ mod connection;
 mod duplex;
 mod error;
 mod event;
+#[cfg(feature = "cli")]
+mod health;
 mod history;
 mod pages;
 mod producer;

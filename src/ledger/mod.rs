@@ -18,7 +18,7 @@ mod refusal;
 mod settings;
 mod slot;
 mod time;
-mod units;
+pub(crate) mod units;
 
 use std::collections::BTreeMap;
 use std::ops::Bound;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::limits::LONGEST_DURATION;
 
 /// A kind of value. An error says what was expected.
-pub(super) trait Value: Sized {
+pub(crate) trait Value: Sized {
     fn parse(text: &str) -> Result<Self, String>;
     fn show(&self) -> String;
 }

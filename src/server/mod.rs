@@ -1,4 +1,217 @@
-//! The server.
+//! The server, to embed in a program or a test. `keylane serve` is a thin shell around it.
+//!
+//! ```no_run
+//! use keylane::server::{Config, Server};
+//!
+//! # async fn example() -> Result<(), keylane::server::Error> {
+//! let server = Server::start(Config::new("/var/lib/keylane")).await?;
+//! server.run_until(async { tokio::signal::ctrl_c().await.unwrap() }).await
+//! # }
+//! ```
+//!
+//! For tests there is [`TestServer`].
 
+mod access;
+mod admission;
+#[doc(hidden)]
+pub mod chronicle;
+mod config;
+mod connection;
+mod error;
 #[doc(hidden)]
 pub mod grpc;
+mod history_service;
+mod listener;
+mod method;
+pub(crate) mod metrics;
+mod operator;
+mod pace;
+mod parts;
+mod routes;
+mod test_server;
+mod tls;
+pub(crate) mod tokens;
+mod trace;
+mod upload;
+mod watched;
+#[doc(hidden)]
+pub mod web;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::{
+    net::TcpListener,
+    sync::{Semaphore, mpsc},
+};
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::TaskTracker,
+};
+
+use self::{
+    access::Access,
+    admission::Admission,
+    listener::{Listener, Port},
+    metrics::Metrics,
+    parts::Parts,
+    tls::Tls,
+};
+pub use self::{
+    config::{Config, Http},
+    error::Error,
+    test_server::TestServer,
+};
+use crate::{
+    cluster::Node,
+    history::{self, History},
+    limits,
+};
+
+/// How long clients get to read their last answers, before their connections are cut.
+const GRACE: Duration = Duration::from_millis(500);
+const SWEEP: Duration = Duration::from_secs(5);
+
+/// A running server. Dropping it stops it at once, which loses nothing that was confirmed.
+pub struct Server {
+    address: SocketAddr,
+    http_address: Option<SocketAddr>,
+    node: Node,
+    /// Cuts the connections and ends the tasks.
+    stopped: DropGuard,
+    tasks: TaskTracker,
+    parts: Parts,
+    history: Option<history::Thread>,
+}
+
+impl Server {
+    /// Binds the ports, recovers the data, and returns once requests can be answered.
+    pub async fn start(config: Config) -> Result<Self, Error> {
+        let listener = listener::bind(&config.listen, "--listen").await?;
+        Self::start_on(config, listener).await
+    }
+
+    /// Like [`start`](Self::start), with gRPC on `listener` instead of [`Config::listen`].
+    pub async fn start_on(config: Config, listener: TcpListener) -> Result<Self, Error> {
+        config.check()?;
+        let (tls, access) = (Tls::watch(&config)?, Access::new(&config)?);
+        let address = listener::address(&listener, &config)?;
+        let http = listener::bind_http(&config.http, address).await?;
+        let http_address =
+            http.as_ref().map(|http| listener::address(http, &config)).transpose()?;
+
+        let (note_sender, notes) = mpsc::channel(limits::HISTORY_BACKLOG);
+        let mut options = config.node_options();
+        options.notes = Some(note_sender).filter(|_| config.history_options().is_some());
+        let node = Node::open(options).await?;
+        // Only now is the directory this server's own.
+        let (history, history_thread) = (config.history_options().map(History::start).transpose())
+            .map_err(|cause| Error::Data(format!("cannot start the history's thread: {cause}")))?
+            .unzip();
+
+        let stopped = CancellationToken::new();
+        let max_connections = listener::affordable(config.max_connections);
+        let parts = Parts {
+            shard: node.handle(),
+            status: node.status(),
+            history,
+            access,
+            admission: Arc::new(Admission::new(&config)),
+            metrics: Arc::new(Metrics::new()),
+            slots: Arc::new(Semaphore::new(max_connections)),
+            max_connections,
+            stopping: stopped.child_token(),
+            draining: stopped.child_token(),
+        };
+
+        let tasks = TaskTracker::new();
+        let port =
+            |socket, port, slots| Listener::new(socket, port, tls.clone(), slots, stopped.clone());
+        tasks.spawn(routes::serve(
+            config,
+            parts.clone(),
+            port(listener, Port::Grpc, parts.slots.clone()),
+        ));
+        if let (Some(http), Some(address)) = (http, http_address) {
+            let slots = Arc::new(Semaphore::new(limits::HTTP_CONNECTIONS));
+            tasks.spawn(web::serve(parts.clone(), port(http, Port::Http, slots), address));
+        }
+        let server = Self {
+            address,
+            http_address,
+            stopped: stopped.drop_guard(),
+            tasks,
+            parts,
+            history: history_thread,
+            node,
+        };
+        server.keep_running(sweep(server.parts.clone()));
+        if let Some(tls) = tls {
+            server.keep_running(tls.follow());
+        }
+        if let Some(tokens) = server.parts.access.tokens.clone() {
+            server.keep_running(tokens.follow());
+        }
+        if let Some(history) = &server.parts.history {
+            server.keep_running(chronicle::notes(notes, history.clone(), server.node.status()));
+            server.keep_running(chronicle::minutes(server.parts.clone(), history.clone()));
+        }
+        server.ready().await?;
+        Ok(server)
+    }
+
+    /// Where gRPC is served.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Where HTTP is served, if it is.
+    pub fn http_address(&self) -> Option<SocketAddr> {
+        self.http_address
+    }
+
+    /// Serves until `shutdown`, then stops. Ends early, with an error, if the disk fails.
+    pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        let failure = tokio::select! {
+            () = shutdown => None,
+            failure = self.node.failed() => Some(failure),
+        };
+        let stopped = self.stop().await;
+        failure.map_or(stopped, |failure| Err(failure.into()))
+    }
+
+    /// Stops cleanly, without waiting for clients, and frees the ports and the directory.
+    pub async fn stop(self) -> Result<(), Error> {
+        self.parts.stopping.cancel();
+        // The shard goes first: it must not take the end of its workers' streams for their death.
+        let result = self.node.stop().await;
+        self.parts.draining.cancel();
+        self.tasks.close();
+        let _ = tokio::time::timeout(GRACE, self.tasks.wait()).await;
+        drop(self.stopped);
+        self.tasks.wait().await;
+        let history = self.history;
+        let _ = tokio::task::spawn_blocking(|| drop(history)).await;
+        Ok(result?)
+    }
+
+    async fn ready(&self) -> Result<(), Error> {
+        let mut status = self.node.status();
+        tokio::select! {
+            true = async { status.wait_for(|status| status.ready).await.is_ok() } => Ok(()),
+            failure = self.node.failed() => Err(failure.into()),
+        }
+    }
+
+    /// Runs `task` for as long as the shard does.
+    fn keep_running(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.tasks.spawn(self.parts.draining.clone().run_until_cancelled_owned(task));
+    }
+}
+
+async fn sweep(parts: Parts) {
+    loop {
+        tokio::time::sleep(SWEEP).await;
+        parts.admission.sweep();
+        parts.metrics.sweep();
+    }
+}

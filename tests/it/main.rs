@@ -1,3 +1,11 @@
 //! Every test, in one binary so that they link once. A file per topic.
+mod access;
+mod configuration;
+mod encryption;
+mod history;
+mod observing;
 mod raft_log;
+mod serving;
+mod shedding;
 mod store;
+mod support;

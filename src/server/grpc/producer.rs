@@ -19,6 +19,7 @@ use crate::proto::{
     self, PushException, PushRequest, PushResponse, PushResult, PushStreamRequest,
     PushStreamResponse,
 };
+use crate::server::access::Caller;
 use crate::shard::{Acks, Handle, NewEvent, PreparedPush, PushBuilder};
 
 #[derive(Clone)]
@@ -37,6 +38,7 @@ impl Producer {
     /// Hands a stream's batches to the shard, never more than its credit ahead of their answers.
     async fn read_stream(
         self,
+        caller: Caller,
         mut requests: Streaming<PushStreamRequest>,
         answers: mpsc::Sender<Pending>,
     ) {
@@ -48,6 +50,8 @@ impl Producer {
                 () = answers.closed() => return,
             };
             let Some(request) = request.transpose() else { return };
+            let request =
+                request.and_then(|request| caller.check(&request.queue).map(|()| request));
             match request.and_then(|request| Ok(prepare_numbered(request, &mut queue)?)) {
                 Ok((sequence, push)) => {
                     let answer = self.shard.push(push).await;
@@ -64,6 +68,7 @@ impl Producer {
 #[tonic::async_trait]
 impl ProducerService for Producer {
     async fn push(&self, request: Request<PushRequest>) -> Response<PushResponse> {
+        Caller::of(&request).check(&request.get_ref().queue)?;
         let PushRequest { queue, events, acks, batch } = request.into_inner();
         let (push, count) = (prepare(&queue, &events, acks, batch)?, events.len() as u64);
         drop(events);
@@ -88,7 +93,7 @@ impl ProducerService for Producer {
         request: Request<Streaming<PushStreamRequest>>,
     ) -> Response<Self::PushStreamStream> {
         let (answers, pending) = mpsc::channel(STREAM_CREDIT as usize);
-        tokio::spawn(self.clone().read_stream(request.into_inner(), answers));
+        tokio::spawn(self.clone().read_stream(Caller::of(&request), request.into_inner(), answers));
         let credit = PushStreamResponse { credit: STREAM_CREDIT, ..PushStreamResponse::default() };
         Ok(stream::iter([Ok(credit)])
             .chain(ReceiverStream::new(pending).then(|answer| answer))

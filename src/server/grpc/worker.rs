@@ -13,6 +13,7 @@ use crate::ledger::{EventId, Refusal};
 use crate::limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS, PULL_WAIT, STATE_BYTES};
 use crate::proto::worker_service_server::WorkerService;
 use crate::proto::{self, WorkRequest, WorkResponse};
+use crate::server::access::Caller;
 use crate::shard::{self, Body, Delivery, Handle, Outbox, Outgoing, SessionId};
 
 #[derive(Clone)]
@@ -85,6 +86,7 @@ impl Drop for OpenPull<'_> {
 #[tonic::async_trait]
 impl WorkerService for Worker {
     async fn pull(&self, request: Request<proto::PullRequest>) -> Response<proto::PullResponse> {
+        Caller::of(&request).check(&request.get_ref().queue)?;
         let proto::PullRequest { queue, worker, max_keys, max_events_per_key, wait, min_priority } =
             request.into_inner();
         field::queue(&queue)?;
@@ -105,6 +107,7 @@ impl WorkerService for Worker {
     }
 
     async fn ack(&self, request: Request<proto::AckRequest>) -> Response<proto::AckResponse> {
+        Caller::of(&request).check(&request.get_ref().queue)?;
         let proto::AckRequest { queue, acks } = request.into_inner();
         Ok(proto::AckResponse {
             stale: self.settle(queue, WorkRequest { acks, ..WorkRequest::default() }).await?,
@@ -113,6 +116,7 @@ impl WorkerService for Worker {
     }
 
     async fn nack(&self, request: Request<proto::NackRequest>) -> Response<proto::NackResponse> {
+        Caller::of(&request).check(&request.get_ref().queue)?;
         let proto::NackRequest { queue, nacks } = request.into_inner();
         Ok(proto::NackResponse {
             stale: self.settle(queue, WorkRequest { nacks, ..WorkRequest::default() }).await?,
@@ -121,6 +125,7 @@ impl WorkerService for Worker {
     }
 
     async fn renew(&self, request: Request<proto::RenewRequest>) -> Response<proto::RenewResponse> {
+        Caller::of(&request).check(&request.get_ref().queue)?;
         let proto::RenewRequest { queue, leases: renewals } = request.into_inner();
         Ok(proto::RenewResponse {
             stale: self.settle(queue, WorkRequest { renewals, ..WorkRequest::default() }).await?,
@@ -132,6 +137,7 @@ impl WorkerService for Worker {
         &self,
         request: Request<proto::ReleaseRequest>,
     ) -> Response<proto::ReleaseResponse> {
+        Caller::of(&request).check(&request.get_ref().queue)?;
         let proto::ReleaseRequest { queue, leases: releases } = request.into_inner();
         Ok(proto::ReleaseResponse {
             stale: self.settle(queue, WorkRequest { releases, ..WorkRequest::default() }).await?,
@@ -142,6 +148,7 @@ impl WorkerService for Worker {
     type WorkStream = BoxStream<'static, Result<WorkResponse, Status>>;
 
     async fn work(&self, request: Request<Streaming<WorkRequest>>) -> Response<Self::WorkStream> {
+        let caller = Caller::of(&request);
         let mut requests = request.into_inner();
         let mut first = tokio::select! {
             first = requests.message() => first.map_err(status::unreadable)?.unwrap_or_default(),
@@ -149,6 +156,7 @@ impl WorkerService for Worker {
         };
         let session = self.shard.new_session();
         let (queue, hello) = hello(first.hello.take(), session)?;
+        caller.check(&queue)?;
         let ((outbox, mut mailbox), (failure, mut failed)) = (Outbox::new(), oneshot::channel());
         // On a task of its own, since this call can be dropped at any await and the shard must hear the end.
         let service = self.clone();

@@ -1,0 +1,129 @@
+//! `keylane history`: what has happened in a queue.
+
+use std::time::SystemTime;
+
+use anyhow::Result;
+use futures_util::StreamExt;
+use serde_json::{Value, json};
+
+use super::{
+    connection::Connection,
+    output::{self, Format, Listed},
+    text, wire,
+};
+use crate::admin::{HistoryEntry, HistoryFilter, Minute, Pages};
+
+#[derive(clap::Args)]
+pub struct Args {
+    queue: String,
+    /// Only entries about this key
+    #[arg(long)]
+    key: Option<String>,
+    /// Only entries about this worker
+    #[arg(long)]
+    worker: Option<String>,
+    /// From this time on: how long ago (90m), or in UTC (2031-05-01T14:00:00Z)
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    since: Option<SystemTime>,
+    /// Before this time
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    until: Option<SystemTime>,
+    /// Show the figures for each minute instead
+    #[arg(long, conflicts_with_all = ["key", "worker"])]
+    minutes: bool,
+    /// The most rows to show
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    limit: usize,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+impl Args {
+    pub async fn run(self) -> Result<()> {
+        let admin = self.connection.admin().await?;
+        if self.minutes {
+            return self.print(admin.minutes(&self.queue, self.since, self.until)).await;
+        }
+        let mut filter = HistoryFilter::default();
+        filter = self.key.iter().fold(filter, HistoryFilter::key);
+        filter = self.worker.iter().fold(filter, HistoryFilter::worker);
+        filter = self.since.into_iter().fold(filter, HistoryFilter::since);
+        filter = self.until.into_iter().fold(filter, HistoryFilter::until);
+        self.print(admin.history(&self.queue, filter)).await
+    }
+
+    async fn print<T: Listed>(&self, rows: Pages<T>) -> Result<()> {
+        let if_empty = format!("the history has nothing like that for queue {:?}", self.queue);
+        output::list(self.format, rows.take(self.limit), if_empty).await
+    }
+}
+
+fn moment(text: &str) -> Result<SystemTime, &'static str> {
+    let ago = |ago| SystemTime::now().checked_sub(ago).unwrap_or(SystemTime::UNIX_EPOCH);
+    let completed = ["", ":00", "T00:00:00"].map(|rest| format!("{text}{rest}"));
+    let time = completed.iter().find_map(|time| humantime::parse_rfc3339_weak(time).ok());
+    time.or_else(|| humantime::parse_duration(text).ok().map(ago))
+        .ok_or("expected how long ago, such as 90m, or a time in UTC, such as 2031-05-01T14:00:00Z")
+}
+
+impl Listed for HistoryEntry {
+    const HEADING: &[&str] = &["TIME", "WHAT", "KEY", "WORKER", "DETAIL"];
+
+    fn row(&self) -> Vec<String> {
+        let detail = match (&*self.detail, &*self.actor) {
+            (detail, "") => detail.into(),
+            ("", actor) => format!("by {actor}"),
+            (detail, actor) => format!("{detail}, by {actor}"),
+        };
+        let key = self.key.clone().unwrap_or_default();
+        vec![
+            wire::time(self.time).unwrap_or_default(),
+            self.kind.clone(),
+            key,
+            self.worker.clone(),
+            detail,
+        ]
+    }
+
+    fn json(&self) -> Value {
+        let given = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
+        json!({
+            "time": wire::time(self.time),
+            "kind": self.kind,
+            "key": self.key,
+            "worker": given(&self.worker),
+            "detail": self.detail,
+            "actor": given(&self.actor),
+        })
+    }
+}
+
+impl Listed for Minute {
+    const HEADING: &[&str] =
+        &["UNTIL", "PUSHED", "ACKED", "NACKED", "LOST", "DEAD", "PENDING", "OLDEST", "WORKERS"];
+
+    fn row(&self) -> Vec<String> {
+        let counts =
+            [self.pushed, self.acked, self.nacked, self.lost, self.dead_lettered, self.pending];
+        let mut row = vec![wire::time(self.time).unwrap_or_default().replace(".000", "")];
+        row.extend(counts.map(text::number));
+        row.extend([wire::span(self.oldest_age), self.workers.to_string()]);
+        row
+    }
+
+    fn json(&self) -> Value {
+        json!({
+            "time": wire::time(self.time),
+            "pushed": self.pushed,
+            "acked": self.acked,
+            "nacked": self.nacked,
+            "lost": self.lost,
+            "dead_lettered": self.dead_lettered,
+            "pending": self.pending,
+            "oldest_age_seconds": wire::seconds(self.oldest_age),
+            "workers": self.workers,
+        })
+    }
+}

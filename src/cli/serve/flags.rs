@@ -1,0 +1,164 @@
+//! The server's settings as flags. Each is also a variable, and a name in the settings file.
+
+use std::{num::NonZeroU32, path::PathBuf, time::Duration};
+
+use clap::{ArgAction, builder::BoolishValueParser};
+use tracing::level_filters::LevelFilter;
+
+use super::logging::Format;
+use crate::{
+    ledger::units::{Size, Value},
+    server::{Config, Http},
+};
+
+const LIMITS: &str = "Limits";
+const SECURITY: &str = "Security";
+const HISTORY: &str = "History, logs and traces";
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// A TOML file of these settings, under the same names
+    #[arg(long, env = "KEYLANE_SERVE_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The directory for everything durable
+    #[arg(long, env = "KEYLANE_SERVE_DATA", value_name = "DIR", default_value = "keylane-data")]
+    data: PathBuf,
+    /// The address for gRPC. Port 0 picks a free one
+    #[arg(long, env = "KEYLANE_SERVE_LISTEN", value_name = "HOST:PORT")]
+    #[arg(default_value_t = defaults().listen)]
+    listen: String,
+    /// The address for metrics, health routes and the web page [default: port 9420 beside gRPC on
+    /// 7420, otherwise a free one]
+    #[arg(long, env = "KEYLANE_SERVE_HTTP", value_name = "HOST:PORT|off")]
+    http: Option<String>,
+    /// Disconnect a client that answers no ping for this long
+    #[arg(long, env = "KEYLANE_SERVE_KEEPALIVE", value_name = "TIME")]
+    #[arg(value_parser = parse::<Duration>, default_value = show(defaults().keepalive))]
+    keepalive: Duration,
+    /// Whether a push to an unknown queue creates it
+    #[arg(long, env = "KEYLANE_SERVE_CREATE_ON_PUSH", value_name = "BOOL", action = ArgAction::Set)]
+    #[arg(default_value_t = defaults().create_on_push)]
+    create_on_push: bool,
+
+    /// Memory for recent payloads
+    #[arg(long, env = "KEYLANE_SERVE_CACHE_SIZE", value_name = "SIZE")]
+    #[arg(value_parser = parse::<Size>, default_value = show(Size(defaults().cache_size)))]
+    #[arg(help_heading = LIMITS)]
+    cache_size: Size,
+    /// Memory for lanes and their bookkeeping. Beyond it, pushes are refused
+    #[arg(long, env = "KEYLANE_SERVE_MEMORY_BUDGET", value_name = "SIZE")]
+    #[arg(value_parser = parse::<Size>, default_value = show(Size(defaults().memory_budget)))]
+    #[arg(help_heading = LIMITS)]
+    memory_budget: Size,
+    /// The most queues
+    #[arg(long, env = "KEYLANE_SERVE_MAX_QUEUES", value_name = "N")]
+    #[arg(default_value_t = defaults().max_queues)]
+    #[arg(help_heading = LIMITS)]
+    max_queues: usize,
+    /// The most gRPC connections
+    #[arg(long, env = "KEYLANE_SERVE_MAX_CONNECTIONS", value_name = "N")]
+    #[arg(default_value_t = defaults().max_connections)]
+    #[arg(help_heading = LIMITS)]
+    max_connections: usize,
+    /// The most open calls on one connection
+    #[arg(long, env = "KEYLANE_SERVE_MAX_STREAMS", value_name = "N")]
+    #[arg(default_value_t = defaults().max_streams)]
+    #[arg(help_heading = LIMITS)]
+    max_streams: u32,
+    /// The most calls waiting for their answers. Beyond it, new ones are refused
+    #[arg(long, env = "KEYLANE_SERVE_MAX_CALLS", value_name = "N")]
+    #[arg(default_value_t = defaults().max_calls)]
+    #[arg(help_heading = LIMITS)]
+    max_calls: usize,
+    /// The most calls a second from one token or address [default: no limit]
+    #[arg(long, env = "KEYLANE_SERVE_MAX_CALL_RATE", value_name = "N")]
+    #[arg(help_heading = LIMITS)]
+    max_call_rate: Option<NonZeroU32>,
+
+    /// The server's certificate chain, in PEM. Turns TLS on
+    #[arg(long, env = "KEYLANE_SERVE_TLS_CERT", value_name = "FILE")]
+    #[arg(help_heading = SECURITY)]
+    tls_cert: Option<PathBuf>,
+    /// The private key of --tls-cert
+    #[arg(long, env = "KEYLANE_SERVE_TLS_KEY", value_name = "FILE")]
+    #[arg(help_heading = SECURITY)]
+    tls_key: Option<PathBuf>,
+    /// Require client certificates that these authorities signed
+    #[arg(long, env = "KEYLANE_SERVE_TLS_CLIENT_CA", value_name = "FILE")]
+    #[arg(help_heading = SECURITY)]
+    tls_client_ca: Option<PathBuf>,
+    /// Require the tokens in this file, which `keylane token create` writes
+    #[arg(long, env = "KEYLANE_SERVE_TOKENS", value_name = "FILE")]
+    #[arg(help_heading = SECURITY)]
+    tokens: Option<PathBuf>,
+    /// Allow listening beyond loopback without TLS and authentication
+    #[arg(long, env = "KEYLANE_SERVE_INSECURE", value_parser = BoolishValueParser::new())]
+    #[arg(help_heading = SECURITY)]
+    insecure: bool,
+
+    /// How long the history is kept. 0s turns it off
+    #[arg(long, env = "KEYLANE_SERVE_HISTORY_RETENTION", value_name = "TIME")]
+    #[arg(value_parser = parse::<Duration>, default_value = show(defaults().history_retention))]
+    #[arg(help_heading = HISTORY)]
+    history_retention: Duration,
+    /// The most history entries of each sort
+    #[arg(long, env = "KEYLANE_SERVE_HISTORY_ENTRIES", value_name = "N")]
+    #[arg(default_value_t = defaults().history_entries)]
+    #[arg(help_heading = HISTORY)]
+    history_entries: u64,
+    /// off, error, warn, info or debug
+    #[arg(long, env = "KEYLANE_SERVE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    #[arg(help_heading = HISTORY)]
+    pub log_level: LevelFilter,
+    /// How log lines are written to standard error
+    #[arg(long, env = "KEYLANE_SERVE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    #[arg(help_heading = HISTORY)]
+    pub log_format: Format,
+    /// Export a span for each call to this OTLP/gRPC collector
+    #[arg(long, env = "KEYLANE_SERVE_OTLP_ENDPOINT", value_name = "URL")]
+    #[arg(help_heading = HISTORY)]
+    pub otlp_endpoint: Option<String>,
+}
+
+impl Flags {
+    pub fn config(self) -> Config {
+        Config {
+            data: self.data,
+            listen: self.listen,
+            http: match self.http {
+                None => Http::Auto,
+                Some(off) if off == "off" => Http::Off,
+                Some(address) => Http::At(address),
+            },
+            cache_size: self.cache_size.0,
+            memory_budget: self.memory_budget.0,
+            keepalive: self.keepalive,
+            create_on_push: self.create_on_push,
+            max_queues: self.max_queues,
+            max_connections: self.max_connections,
+            max_streams: self.max_streams,
+            max_calls: self.max_calls,
+            max_call_rate: self.max_call_rate,
+            history_retention: self.history_retention,
+            history_entries: self.history_entries,
+            tokens: self.tokens,
+            tls_cert: self.tls_cert,
+            tls_key: self.tls_key,
+            tls_client_ca: self.tls_client_ca,
+            insecure: self.insecure,
+        }
+    }
+}
+
+fn defaults() -> Config {
+    Config::new("")
+}
+
+fn parse<T: Value>(text: &str) -> Result<T, String> {
+    T::parse(text).map_err(|expected| format!("expected {expected}"))
+}
+
+/// clap keeps a default for as long as the process runs.
+fn show(value: impl Value) -> &'static str {
+    value.show().leak()
+}

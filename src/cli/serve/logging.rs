@@ -1,0 +1,92 @@
+//! The server's log, on standard error, and its traces.
+
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
+
+use anyhow::Result;
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_otlp::{SpanExporter, WithExportConfig};
+use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
+
+use super::flags::Flags;
+use crate::{
+    cli::{exit::Exit, output, text},
+    server::metrics::CALL_SPANS,
+};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+pub(super) struct Log(Option<SdkTracerProvider>);
+
+impl Log {
+    /// Sends the last spans, unless the collector is slow to take them.
+    pub fn finish(self) {
+        let _ = self.0.map(|traces| traces.shutdown_with_timeout(Duration::from_secs(2)));
+    }
+}
+
+pub(super) fn start(flags: &Flags) -> Result<Log> {
+    // Libraries stay at warnings whatever the level: below that, they log headers and frames.
+    let filter = Targets::new()
+        .with_default(flags.log_level.min(LevelFilter::WARN))
+        .with_target("keylane", flags.log_level)
+        .with_target("openraft", LevelFilter::OFF);
+    let format = flags.log_format;
+    let lines = tracing_subscriber::fmt::layer()
+        .with_writer(move || Line(format))
+        .with_ansi(false)
+        .log_internal_errors(false);
+    let lines = match format {
+        Format::Text => lines.with_target(false).boxed(),
+        Format::Json => lines.json().flatten_event(true).boxed(),
+    };
+
+    let traces = flags.otlp_endpoint.as_deref().map(exporter).transpose()?;
+    let spans = traces.as_ref().map(|traces| {
+        let calls = Targets::new().with_target(CALL_SPANS, LevelFilter::DEBUG);
+        tracing_opentelemetry::layer().with_tracer(traces.tracer("keylane")).with_filter(calls)
+    });
+    tracing_subscriber::registry().with(lines.with_filter(filter)).with(spans).init();
+    Ok(Log(traces))
+}
+
+fn exporter(endpoint: &str) -> Result<SdkTracerProvider> {
+    let invalid = || Exit::Invalid.because("--otlp-endpoint must be written http://HOST:PORT");
+    if !endpoint.starts_with("http://") {
+        return Err(invalid());
+    }
+    let exporter = SpanExporter::builder()
+        .with_tonic()
+        .with_endpoint(endpoint)
+        .build()
+        .map_err(|_| invalid())?;
+    let resource = Resource::builder().with_service_name("keylane").build();
+    Ok(SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build())
+}
+
+/// Writes an event as exactly one line, whatever the keys and reasons in it hold.
+struct Line(Format);
+
+impl Write for Line {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        let text = String::from_utf8_lossy(event.strip_suffix(b"\n").unwrap_or(event));
+        let line = match self.0 {
+            Format::Text => text::harmless(&text).into_owned(),
+            Format::Json => output::inert(text.into_owned()),
+        };
+        io::stderr().write_all((line + "\n").as_bytes())?;
+        Ok(event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

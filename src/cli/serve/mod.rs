@@ -1,0 +1,69 @@
+//! `keylane serve`: the process around a [`Server`].
+
+mod flags;
+mod logging;
+mod sources;
+
+use anyhow::{Context, Result};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+pub use self::sources::Args;
+use super::{exit::Exit, output};
+use crate::server::{self, Config, Server};
+
+impl Args {
+    pub fn run(self) -> Result<()> {
+        let flags = self.resolve()?;
+        let runtime = tokio::runtime::Runtime::new()?;
+        let log = {
+            let _inside = runtime.enter();
+            logging::start(&flags)?
+        };
+        raise_file_limit();
+        let result = runtime.block_on(serve(flags.config()));
+        log.finish();
+        // A signal during recovery must not wait for it to finish.
+        runtime.shutdown_background();
+        result
+    }
+}
+
+async fn serve(config: Config) -> Result<()> {
+    let listen = |kind| signal(kind).context("cannot listen for signals");
+    let (mut terminate, mut interrupt) =
+        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+    let mut told_to_stop = async || {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        tracing::info!("stopping");
+    };
+    // These files reload by themselves. Whoever sends the customary signal anyway must do no harm.
+    if config.tokens.is_some() || config.tls_cert.is_some() {
+        drop(listen(SignalKind::hangup())?);
+    }
+
+    let data = config.data.clone();
+    let server = tokio::select! {
+        server = Server::start(config) => server.map_err(failure)?,
+        () = told_to_stop() => return Ok(()),
+    };
+    tracing::info!(version = env!("CARGO_PKG_VERSION"), data = %data.display(), "serving");
+    let http = server.http_address().map(|http| format!(" (http on {http})")).unwrap_or_default();
+    // A server does not stop because nobody reads this.
+    let _ = output::line(format_args!("keylane is listening on {}{http}", server.address()));
+    server.run_until(told_to_stop()).await.map_err(failure)
+}
+
+fn failure(error: server::Error) -> anyhow::Error {
+    match error {
+        server::Error::Config(message) => Exit::Invalid.because(message),
+        other => other.into(),
+    }
+}
+
+/// The usual soft limit of 1,024 open files is fewer than a server has connections.
+fn raise_file_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If this fails, the server allows fewer connections and says so.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.or(Some(10_240)), maximum });
+}

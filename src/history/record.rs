@@ -1,0 +1,105 @@
+//! What the history holds, and how it is asked for.
+
+use std::{fmt, ops::Range, str::FromStr, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// Microseconds since the Unix epoch.
+    pub at: u64,
+    pub queue: String,
+    pub what: What,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum What {
+    Entry(Entry),
+    Minute(Minute),
+}
+
+/// Something that happened.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub kind: String,
+    pub key: Option<String>,
+    pub worker: Option<String>,
+    pub detail: String,
+    /// Who did it, if an operator did.
+    pub actor: Option<String>,
+}
+
+/// What happened in a minute, and how things stood at its end.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Minute {
+    pub pushed: u64,
+    pub acked: u64,
+    pub nacked: u64,
+    pub lost: u64,
+    pub dead_lettered: u64,
+    pub pending: u64,
+    pub oldest_age: Duration,
+    pub workers: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Query {
+    pub queue: String,
+    pub subject: Subject,
+    /// In microseconds since the Unix epoch.
+    pub during: Range<u64>,
+    /// Where the page before ended.
+    pub before: Option<Position>,
+    pub limit: usize,
+}
+
+#[derive(Clone, Debug)]
+pub enum Subject {
+    Entries { key: Option<String>, worker: Option<String> },
+    Minutes,
+}
+
+/// Newest first. It may be short, or empty, although there is a `next`.
+#[derive(Debug, Default)]
+pub struct Page {
+    pub records: Vec<Record>,
+    pub next: Option<Position>,
+}
+
+/// A record's place in time: its `at`, and below that a number that no other record has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position(pub(super) u128);
+
+impl Position {
+    pub(super) fn new(at: u64, number: u64) -> Self {
+        Self(u128::from(at) << 64 | u128::from(number))
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:x}", self.0)
+    }
+}
+
+impl FromStr for Position {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        u128::from_str_radix(text, 16).map(Self)
+    }
+}
+
+impl Query {
+    pub(super) fn matches(&self, record: &Record) -> bool {
+        record.queue == self.queue
+            && match (&self.subject, &record.what) {
+                (Subject::Entries { key, worker }, What::Entry(entry)) => {
+                    (key.is_none() || *key == entry.key)
+                        && (worker.is_none() || *worker == entry.worker)
+                }
+                (Subject::Minutes, What::Minute(_)) => true,
+                _ => false,
+            }
+    }
+}

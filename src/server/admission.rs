@@ -1,0 +1,100 @@
+//! The layer that sheds load: it limits each caller's rate, and the calls and request bytes that
+//! wait for an answer. A refusal here stores nothing, and says when to try again.
+
+use std::{
+    num::NonZeroU32,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use axum::{
+    Extension,
+    body::Body,
+    extract::{Request, State},
+    middleware::Next,
+    response::Response,
+};
+use dashmap::DashMap;
+use tokio::sync::Semaphore;
+use tonic::Status;
+
+use super::{
+    Config,
+    access::Caller,
+    grpc,
+    method::{Load, Method},
+    pace::Pace,
+    upload::{Reservation, Upload},
+};
+use crate::{limits, proto::ErrorCode};
+
+pub(super) struct Admission {
+    calls: Semaphore,
+    bytes: Arc<Semaphore>,
+    rate: Option<NonZeroU32>,
+    paces: DashMap<String, Pace>,
+}
+
+impl Admission {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            calls: Semaphore::new(config.max_calls),
+            bytes: Arc::new(Semaphore::new(limits::WAITING_REQUEST_BYTES)),
+            rate: config.max_call_rate,
+            paces: DashMap::new(),
+        }
+    }
+
+    pub fn check_rate(&self, caller: &Caller) -> Result<(), Status> {
+        let Some(rate) = self.rate else { return Ok(()) };
+        let now = Instant::now();
+        let mut name = caller.token_name().map_or_else(|| caller.to_string(), str::to_owned);
+        if self.paces.len() >= limits::PACED_CALLERS && !self.paces.contains_key(&name) {
+            // Those who do not fit share one allowance.
+            name.clear();
+        }
+        let mut pace = self.paces.entry(name).or_insert_with(|| Pace::new(now));
+        pace.take(now, rate.get(), Duration::from_secs(1)).map_err(|wait| {
+            let message = format!(
+                "more than {rate} calls a second: send larger batches, or raise the server's --max-call-rate"
+            );
+            grpc::status(ErrorCode::ServerFull, message, Some(wait))
+        })
+    }
+
+    /// Forgets callers who have gone quiet.
+    pub fn sweep(&self) {
+        let now = Instant::now();
+        self.paces.retain(|_, pace| !pace.is_rested(now));
+    }
+}
+
+pub(super) fn overloaded(cause: &str) -> Status {
+    let message = format!("the server is overloaded ({cause}): try again shortly");
+    grpc::status(ErrorCode::ServerFull, message, Some(Duration::from_millis(100)))
+}
+
+pub(super) async fn layer(
+    State(admission): State<Arc<Admission>>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let load = Method::at(request.uri().path()).load;
+    let _waiting = match load {
+        Load::Exempt => return next.run(request).await,
+        Load::Settles => None,
+        Load::Unary | Load::Stream => {
+            let full = |_| overloaded("as many calls are waiting as --max-calls allows");
+            let turn = admission.check_rate(&caller);
+            match turn.and_then(|()| admission.calls.try_acquire().map_err(full)) {
+                Ok(waiting) => Some(waiting),
+                Err(status) => return status.into_http(),
+            }
+        }
+    };
+    // The body is dropped once it has been decoded, but its bytes are in use until the answer.
+    let reservation =
+        (load == Load::Unary).then(|| Arc::new(Reservation::new(admission.bytes.clone())));
+    next.run(request.map(|body| Body::new(Upload::new(body, reservation.clone())))).await
+}

@@ -1,0 +1,101 @@
+//! Feeds the history: the shard's notes as they come, and each queue's figures once a minute.
+
+use std::{
+    collections::HashMap,
+    time::{Duration, Instant},
+};
+
+use tokio::sync::{mpsc, watch};
+
+use super::{Parts, pace::Pace};
+use crate::{
+    cluster,
+    history::{self, Entry, History, Minute, Record, What},
+    limits,
+    proto::{Queue, QueueCounters},
+    shard::Note,
+};
+
+/// Each kind of note has a pace of its own, so that a flood of one hides none of the others.
+pub(super) async fn notes(
+    mut notes: mpsc::Receiver<Note>,
+    history: History,
+    status: watch::Receiver<cluster::Status>,
+) {
+    let mut paces = HashMap::new();
+    while let Some(Note { at, queue, key, worker, kind, detail }) = notes.recv().await {
+        if kind == Note::DROPPED {
+            history.count_dropped(detail.parse().unwrap_or(1));
+            continue;
+        }
+        let now = Instant::now();
+        let pace = paces.entry(kind).or_insert_with(|| Pace::new(now));
+        // The last of the disk is kept for acks.
+        if status.borrow().disk_full
+            || pace.take(now, limits::HISTORY_RATE, limits::HISTORY_BURST).is_err()
+        {
+            history.count_dropped(1);
+            continue;
+        }
+        let entry = Entry { kind: kind.into(), key, worker, detail, actor: None };
+        history.add(Record { at: at.as_micros(), queue, what: What::Entry(entry) });
+    }
+}
+
+pub(super) async fn minutes(parts: Parts, history: History) {
+    let length = Duration::from_secs(60).as_micros() as u64;
+    let mut minutes = Minutes::default();
+    loop {
+        let end = (history::now() / length + 1) * length;
+        tokio::time::sleep(Duration::from_micros(end.saturating_sub(history::now()))).await;
+        // A server that does not lead has no figures, and counts from 0 when it next does.
+        let queues = parts.queues(None).await.unwrap_or_default();
+        for (queue, minute) in minutes.close(queues) {
+            let disk_full = parts.status.borrow().disk_full;
+            match disk_full {
+                true => history.count_dropped(1),
+                false => history.add(Record { at: end, queue, what: What::Minute(minute) }),
+            }
+            tokio::task::coop::consume_budget().await;
+        }
+    }
+}
+
+/// Turns running totals into figures for each minute.
+#[derive(Default)]
+pub struct Minutes {
+    totals: HashMap<String, QueueCounters>,
+}
+
+impl Minutes {
+    /// The figures since the call before, of each queue that was not idle.
+    pub fn close(&mut self, queues: Vec<Queue>) -> Vec<(String, Minute)> {
+        let before = std::mem::take(&mut self.totals);
+        let mut minutes = Vec::new();
+        for queue in queues {
+            let now = queue.counters.unwrap_or_default();
+            // Totals that have fallen are those of a new queue with the old name.
+            let before =
+                before.get(&queue.name).filter(|c| c.pushed <= now.pushed && c.acked <= now.acked);
+            let before = before.copied().unwrap_or_default();
+            let minute = Minute {
+                pushed: now.pushed - before.pushed,
+                acked: now.acked - before.acked,
+                nacked: now.nacked.saturating_sub(before.nacked),
+                lost: now.lost.saturating_sub(before.lost),
+                dead_lettered: now.dead_lettered.saturating_sub(before.dead_lettered),
+                pending: queue.pending,
+                oldest_age: queue
+                    .oldest_age
+                    .and_then(|age| age.try_into().ok())
+                    .unwrap_or_default(),
+                workers: queue.workers,
+            };
+            if now != before || queue.pending > 0 {
+                minutes.push((queue.name.clone(), minute));
+            }
+            self.totals.insert(queue.name, now);
+        }
+        minutes
+    }
+}

@@ -1,0 +1,161 @@
+//! How a server is set up. `keylane serve` has a flag for each field.
+
+use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
+
+use super::Error;
+use crate::{cluster::NodeOptions, history, limits, shard};
+
+/// The settings of a [`Server`](super::Server).
+///
+/// ```
+/// use keylane::server::{Config, Http};
+///
+/// let mut config = Config::new("/var/lib/keylane");
+/// config.listen = "127.0.0.1:7500".into();
+/// config.http = Http::Off;
+/// ```
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The directory that holds everything durable. It is created if it is missing.
+    pub data: PathBuf,
+    /// The `HOST:PORT` for gRPC. Port 0 picks a free one.
+    pub listen: String,
+    /// Where metrics, health routes and the web page are served.
+    pub http: Http,
+    /// A client that answers no ping for this long is disconnected, and its keys move.
+    pub keepalive: Duration,
+    /// Bytes of recent payloads to keep in memory.
+    pub cache_size: u64,
+    /// Bytes of memory for lanes and their bookkeeping. Beyond this, pushes are refused.
+    pub memory_budget: u64,
+    /// Whether a push to an unknown queue creates it.
+    pub create_on_push: bool,
+    /// The most queues.
+    pub max_queues: usize,
+    /// The most gRPC connections. Further ones are closed at once.
+    pub max_connections: usize,
+    /// The most calls that one connection may have open. Further ones wait in the client.
+    pub max_streams: u32,
+    /// The most calls that may be waiting for their answers, open pulls included. Beyond this, new
+    /// ones are refused, but for those that settle a lease.
+    pub max_calls: usize,
+    /// The most calls a second from one token or, without tokens, from one address.
+    pub max_call_rate: Option<NonZeroU32>,
+    /// How long the history is kept. Zero turns it off.
+    pub history_retention: Duration,
+    /// The most entries that the history keeps of each sort: what the server did, what operators
+    /// did, and minutes.
+    pub history_entries: u64,
+    /// The file of tokens. With it, every call but a health check needs one.
+    pub tokens: Option<PathBuf>,
+    /// The server's certificate chain, in PEM. With it, both ports speak only TLS.
+    pub tls_cert: Option<PathBuf>,
+    /// The private key of `tls_cert`, in PEM.
+    pub tls_key: Option<PathBuf>,
+    /// If set, clients must show a certificate that one of the authorities in this PEM file signed.
+    pub tls_client_ca: Option<PathBuf>,
+    /// Allows listening beyond loopback without encryption and authentication.
+    pub insecure: bool,
+}
+
+/// Where the HTTP port is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Http {
+    /// On the host of [`Config::listen`]: port 9420 beside gRPC on 7420, otherwise any free port.
+    Auto,
+    /// Nowhere.
+    Off,
+    /// At this `HOST:PORT`.
+    At(String),
+}
+
+impl Config {
+    /// The default settings, with this data directory.
+    pub fn new(data: impl Into<PathBuf>) -> Self {
+        let shard = shard::Options::default();
+        Self {
+            data: data.into(),
+            listen: "127.0.0.1:7420".into(),
+            http: Http::Auto,
+            keepalive: Duration::from_secs(10),
+            cache_size: shard.cache_bytes,
+            memory_budget: shard.memory_budget,
+            create_on_push: shard.create_on_push,
+            max_queues: shard.max_queues,
+            max_connections: 10_000,
+            max_streams: 1024,
+            max_calls: 50_000,
+            max_call_rate: None,
+            history_retention: Duration::from_secs(7 * 24 * 3600),
+            history_entries: 500_000,
+            tokens: None,
+            tls_cert: None,
+            tls_key: None,
+            tls_client_ca: None,
+            insecure: false,
+        }
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        let counts = [
+            ("--max-queues", self.max_queues),
+            ("--max-connections", self.max_connections),
+            ("--max-streams", self.max_streams as usize),
+            ("--max-calls", self.max_calls),
+        ];
+        if let Some((flag, _)) =
+            counts.iter().find(|(_, count)| !(1..=limits::SETTING_COUNT).contains(count))
+        {
+            return Err(Error::Config(format!(
+                "{flag} must be from 1 to {}",
+                limits::SETTING_COUNT
+            )));
+        }
+        if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&self.keepalive) {
+            return Err(Error::Config("--keepalive must be from 100ms to 1h".into()));
+        }
+        Ok(())
+    }
+
+    /// Refuses to offer the queues to a whole network by accident.
+    pub(super) fn check_exposure(&self, address: SocketAddr) -> Result<(), Error> {
+        let encrypted = self.tls_cert.is_some();
+        let guarded = self.tokens.is_some() || self.tls_client_ca.is_some();
+        let (lacking, flags) = match (encrypted, guarded) {
+            _ if address.ip().to_canonical().is_loopback() => return Ok(()),
+            (true, true) => return Ok(()),
+            (true, false) => ("authentication", "--tokens or --tls-client-ca"),
+            (false, true) => ("encryption", "--tls-cert and --tls-key"),
+            (false, false) => {
+                ("encryption or authentication", "--tls-cert, --tls-key and --tokens")
+            }
+        };
+        let risk = format!("{address} can be reached from other machines, with no {lacking}");
+        if !self.insecure {
+            return Err(Error::Config(format!(
+                "{risk}: set {flags}, or accept that with --insecure"
+            )));
+        }
+        tracing::warn!("{risk}");
+        Ok(())
+    }
+
+    pub(super) fn history_options(&self) -> Option<history::Options> {
+        (!self.history_retention.is_zero()).then(|| history::Options {
+            path: self.data.join("history"),
+            retention: self.history_retention,
+            max_entries: self.history_entries,
+        })
+    }
+
+    pub(super) fn node_options(&self) -> NodeOptions {
+        let mut options = NodeOptions::new(&self.data);
+        options.shard.cache_bytes = self.cache_size;
+        options.shard.memory_budget = self.memory_budget;
+        options.shard.create_on_push = self.create_on_push;
+        options.shard.max_queues = self.max_queues;
+        options
+    }
+}

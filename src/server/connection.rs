@@ -1,0 +1,148 @@
+//! One accepted connection, which the server can cut whatever its calls are doing.
+
+use std::{
+    io::{self, IoSlice},
+    net::SocketAddr,
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncRead, AsyncWrite, ReadBuf},
+    sync::OwnedSemaphorePermit,
+    time::Sleep,
+};
+use tokio_util::sync::{CancellationToken, DropGuard, WaitForCancellationFutureOwned};
+use tonic::transport::server::Connected;
+
+use super::{listener::Port, tokens::Token};
+use crate::limits;
+
+/// The length of the bytes that an HTTP/2 client opens with. After them, keepalive takes over.
+const HTTP2_PREFACE: usize = 24;
+
+/// The other end of a connection. Every request has an `Arc<Peer>` among its extensions.
+pub(crate) struct Peer {
+    pub address: SocketAddr,
+    /// It showed a certificate that the client authority signed.
+    pub certified: bool,
+    /// Cancelled once the connection has ended. Cancelling it cuts the connection.
+    closed: CancellationToken,
+    /// The tokens that have been used on the connection.
+    tokens: Mutex<Vec<Arc<Token>>>,
+}
+
+impl Peer {
+    pub fn new(address: SocketAddr, closed: CancellationToken) -> Self {
+        Self { address, certified: false, closed, tokens: Mutex::default() }
+    }
+
+    /// A stream is checked only when it opens, so it must not outlast its token's rights.
+    pub fn close_when_revoked(&self, token: &Arc<Token>) {
+        let mut tokens = self.tokens.lock();
+        if !tokens.iter().any(|used| Arc::ptr_eq(used, token)) {
+            tokens.push(token.clone());
+            let (closed, revoked) = (self.closed.clone(), token.revoked.clone());
+            tokio::spawn(async move {
+                closed.run_until_cancelled(revoked.cancelled()).await;
+                closed.cancel();
+            });
+        }
+    }
+}
+
+pub(super) trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+pub(super) struct Connection {
+    socket: Box<dyn Socket>,
+    peer: Arc<Peer>,
+    cut: Pin<Box<WaitForCancellationFutureOwned>>,
+    /// The connection is cut at `deadline` while this is not 0, so that a silent one gives its slot
+    /// back. On the HTTP port, where a connection carries one request, it never becomes 0.
+    awaited_bytes: usize,
+    deadline: Pin<Box<Sleep>>,
+    _slot: OwnedSemaphorePermit,
+    _closes: DropGuard,
+}
+
+impl Connection {
+    pub fn new(
+        socket: Box<dyn Socket>,
+        peer: Peer,
+        port: Port,
+        slot: OwnedSemaphorePermit,
+    ) -> Self {
+        Self {
+            socket,
+            cut: Box::pin(peer.closed.clone().cancelled_owned()),
+            awaited_bytes: if port == Port::Grpc { HTTP2_PREFACE } else { usize::MAX },
+            deadline: Box::pin(tokio::time::sleep(limits::GREETING)),
+            _slot: slot,
+            _closes: peer.closed.clone().drop_guard(),
+            peer: Arc::new(peer),
+        }
+    }
+
+    /// The socket, unless the connection has been cut.
+    fn socket(&mut self, cx: &mut Context<'_>) -> io::Result<Pin<&mut Box<dyn Socket>>> {
+        let overdue = self.awaited_bytes > 0 && self.deadline.as_mut().poll(cx).is_ready();
+        if overdue || self.cut.as_mut().poll(cx).is_ready() {
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        Ok(Pin::new(&mut self.socket))
+    }
+}
+
+impl Connected for Connection {
+    type ConnectInfo = Arc<Peer>;
+
+    fn connect_info(&self) -> Arc<Peer> {
+        self.peer.clone()
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        ready!(self.socket(cx)?.poll_read(cx, buffer))?;
+        self.awaited_bytes = self.awaited_bytes.saturating_sub(buffer.filled().len() - before);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.socket(cx)?.poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.socket(cx)?.poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.socket.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.socket(cx)?.poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.socket(cx)?.poll_shutdown(cx)
+    }
+}

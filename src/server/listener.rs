@@ -1,0 +1,165 @@
+//! A port: binding it, and accepting connections within a limit, with or without TLS.
+//!
+//! Handshakes run side by side, so that a slow one delays nobody else.
+
+use std::{
+    net::SocketAddr,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use futures_util::{Stream, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use rustix::process::{Resource, getrlimit};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Config, Error, Http,
+    connection::{Connection, Peer},
+    tls::Tls,
+    watched::Watched,
+};
+use crate::limits;
+
+/// Whoever can reach the port must not be able to fill the log.
+const WARNING_PACE: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Port {
+    Grpc,
+    Http,
+}
+
+/// `flag` is the setting that `address` came from.
+pub(super) async fn bind(address: &str, flag: &str) -> Result<TcpListener, Error> {
+    TcpListener::bind(address).await.map_err(|cause| Error::listen(address, flag, &cause))
+}
+
+pub(super) async fn bind_http(http: &Http, grpc: SocketAddr) -> Result<Option<TcpListener>, Error> {
+    let beside = |port| SocketAddr::new(grpc.ip(), port).to_string();
+    let listener = match http {
+        Http::Off => return Ok(None),
+        Http::At(address) => bind(address, "--http").await,
+        // Not a port next to gRPC's, which the next server on this machine is likely to want.
+        Http::Auto if grpc.port() == 7420 => match bind(&beside(9420), "--http").await {
+            Err(error) => {
+                tracing::warn!("{error}; using a free port");
+                bind(&beside(0), "--http").await
+            }
+            bound => bound,
+        },
+        Http::Auto => bind(&beside(0), "--http").await,
+    };
+    listener.map(Some)
+}
+
+/// Where `listener` is, if `config` allows listening there.
+pub(super) fn address(listener: &TcpListener, config: &Config) -> Result<SocketAddr, Error> {
+    let address = listener.local_addr();
+    let address = address.map_err(|cause| Error::Listen(format!("cannot listen: {cause}")))?;
+    config.check_exposure(address)?;
+    Ok(address)
+}
+
+/// As many of `wanted` connections as leave the log enough file descriptors.
+pub(super) fn affordable(wanted: usize) -> usize {
+    let files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| files as usize);
+    let affordable = files.saturating_sub(limits::RESERVED_FILES).max(files / 4);
+    if affordable < wanted {
+        tracing::warn!(
+            "only {files} files may be open, so connections are limited to {affordable}"
+        );
+    }
+    wanted.min(affordable)
+}
+
+pub(super) struct Listener {
+    socket: TcpListener,
+    port: Port,
+    tls: Option<Arc<Watched<Tls>>>,
+    slots: Arc<Semaphore>,
+    /// Cuts every connection.
+    stopped: CancellationToken,
+    handshakes: FuturesUnordered<BoxFuture<'static, Result<Connection, String>>>,
+    warned: Option<Instant>,
+}
+
+impl Listener {
+    pub fn new(
+        socket: TcpListener,
+        port: Port,
+        tls: Option<Arc<Watched<Tls>>>,
+        slots: Arc<Semaphore>,
+        stopped: CancellationToken,
+    ) -> Self {
+        Self { socket, port, tls, slots, stopped, handshakes: Default::default(), warned: None }
+    }
+
+    /// The next connection that is ready for requests. Cancel-safe.
+    pub async fn next(&mut self) -> Connection {
+        loop {
+            tokio::select! {
+                accepted = self.socket.accept() => match accepted {
+                    Ok((stream, address)) => match self.slots.clone().try_acquire_owned() {
+                        Ok(slot) => self.greet(stream, address, slot),
+                        Err(_) => self.warn(&format!("refused {address}: too many connections are open")),
+                    },
+                    Err(cause) => {
+                        self.warn(&format!("cannot accept a connection: {cause}"));
+                        // Out of file descriptors, most likely: trying again at once would spin.
+                        tokio::time::sleep(Duration::from_millis(50)).await;
+                    }
+                },
+                Some(greeted) = self.handshakes.next() => match greeted {
+                    Ok(connection) => return connection,
+                    Err(cause) => self.warn(&cause),
+                },
+            }
+        }
+    }
+
+    pub fn into_stream(self) -> impl Stream<Item = std::io::Result<Connection>> + Send {
+        futures_util::stream::unfold(self, |mut this| async { Some((Ok(this.next().await), this)) })
+    }
+
+    fn greet(&mut self, stream: TcpStream, address: SocketAddr, slot: OwnedSemaphorePermit) {
+        let (port, tls) = (self.port, self.tls.as_ref().map(|tls| tls.get()));
+        let mut peer = Peer::new(address, self.stopped.child_token());
+        // This fails only on a connection that has broken already, which the first read reports.
+        let _ = stream.set_nodelay(true);
+        self.handshakes.push(Box::pin(async move {
+            let Some(tls) = tls else {
+                return Ok(Connection::new(Box::new(stream), peer, port, slot));
+            };
+            let stream = tokio::time::timeout(limits::GREETING, tls.acceptor(port).accept(stream))
+                .await
+                .unwrap_or_else(|elapsed| Err(elapsed.into()))
+                .map_err(|cause| format!("the TLS handshake with {address} failed: {cause}"))?;
+            peer.certified = stream.get_ref().1.peer_certificates().is_some();
+            Ok(Connection::new(Box::new(stream), peer, port, slot))
+        }));
+    }
+
+    fn warn(&mut self, message: &str) {
+        if self.warned.is_none_or(|warned| warned.elapsed() >= WARNING_PACE) {
+            self.warned = Some(Instant::now());
+            tracing::warn!("{message}");
+        }
+    }
+}
+
+impl axum::serve::Listener for Listener {
+    type Io = Connection;
+    type Addr = ();
+
+    async fn accept(&mut self) -> (Connection, ()) {
+        (self.next().await, ())
+    }
+
+    fn local_addr(&self) -> std::io::Result<()> {
+        Ok(())
+    }
+}

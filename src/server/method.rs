@@ -1,0 +1,71 @@
+//! What each gRPC method needs and costs. A method that is not listed needs `admin` on every queue.
+
+use super::tokens::Right::{self, Admin, Push, Read, Work};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Need {
+    Nothing,
+    AnyToken,
+    /// One of these rights on the queue that the request names. The method itself checks the name.
+    OnQueue(&'static [Right]),
+    AdminOfAll,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Load {
+    /// Refused when the server is overloaded.
+    Unary,
+    /// Refused likewise. Once it is open, its credit bounds it.
+    Stream,
+    /// Finishes or keeps work that is under way, so refusing it would only add to the load.
+    Settles,
+    /// Not a client's work: health, reflection and the cluster's own calls.
+    Exempt,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Method {
+    pub need: Need,
+    pub load: Load,
+}
+
+impl Method {
+    /// `path` is `/package.Service/Method`.
+    pub fn at(path: &str) -> Self {
+        let (service, name) = path.rsplit_once('/').unwrap_or_default();
+        let on_queue = |rights, load| (Need::OnQueue(rights), load);
+        let (need, load) = match (service.strip_prefix("/keylane.v1.").unwrap_or(service), name) {
+            ("/grpc.health.v1.Health", _) => (Need::Nothing, Load::Exempt),
+            ("/grpc.reflection.v1.ServerReflection", _)
+            | ("/grpc.reflection.v1alpha.ServerReflection", _) => (Need::AnyToken, Load::Exempt),
+
+            ("ProducerService", "Push") => on_queue(&[Push], Load::Unary),
+            ("ProducerService", "PushStream") => on_queue(&[Push], Load::Stream),
+
+            ("WorkerService", "Pull") => on_queue(&[Work], Load::Unary),
+            ("WorkerService", "Work") => on_queue(&[Work], Load::Stream),
+            ("WorkerService", "Ack" | "Nack" | "Renew" | "Release") => {
+                on_queue(&[Work], Load::Settles)
+            }
+
+            // A worker that stops at an empty queue has to ask whether it is.
+            ("AdminService", "GetQueue") => on_queue(&[Read, Work], Load::Unary),
+            ("HistoryService", "ListHistory" | "ListMinutes")
+            | (
+                "AdminService",
+                "ListQueues" | "Peek" | "GetKey" | "ListKeys" | "ListAssignments" | "ListWorkers"
+                | "ListDeadLetters" | "GetDeadLetter",
+            ) => on_queue(&[Read], Load::Unary),
+            (
+                "AdminService",
+                "CreateQueue" | "UpdateQueue" | "DeleteQueue" | "PauseQueue" | "ResumeQueue"
+                | "PurgeQueue" | "ResumeKey" | "SkipKey" | "PurgeKey" | "BanKey" | "UnbanKey"
+                | "MoveKey" | "ClearKeyState" | "DrainWorker" | "EvictWorker"
+                | "RedriveDeadLetters" | "PurgeDeadLetters",
+            ) => on_queue(&[Admin], Load::Unary),
+
+            _ => (Need::AdminOfAll, Load::Exempt),
+        };
+        Self { need, load }
+    }
+}

@@ -1,0 +1,78 @@
+//! What both ports and the background tasks of a running server share.
+
+use std::sync::Arc;
+
+use tokio::sync::{Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+
+use super::{
+    access::{Access, Caller},
+    admission::Admission,
+    history_service::Historian,
+    metrics::{Metrics, Vitals},
+    operator::Operator,
+};
+use crate::{
+    cluster,
+    history::History,
+    limits,
+    proto::{ListQueuesRequest, Queue, admin_service_server::AdminService},
+    shard,
+};
+
+#[derive(Clone)]
+pub(super) struct Parts {
+    pub shard: shard::Handle,
+    pub status: watch::Receiver<cluster::Status>,
+    pub history: Option<History>,
+    pub access: Access,
+    pub admission: Arc<Admission>,
+    pub metrics: Arc<Metrics>,
+    /// A permit for each further gRPC connection, out of `max_connections`.
+    pub slots: Arc<Semaphore>,
+    pub max_connections: usize,
+    /// The server has been told to stop, and reports itself not ready.
+    pub stopping: CancellationToken,
+    /// The shard has stopped. The ports close, and clients are asked to go.
+    pub draining: CancellationToken,
+}
+
+impl Parts {
+    pub fn is_ready(&self) -> bool {
+        self.status.borrow().ready && !self.stopping.is_cancelled()
+    }
+
+    pub fn admin(&self) -> Operator {
+        Operator { shard: self.shard.clone(), history: self.history.clone() }
+    }
+
+    pub fn historian(&self) -> Historian {
+        Historian(self.history.clone())
+    }
+
+    pub fn vitals(&self) -> Vitals {
+        Vitals {
+            ready: self.is_ready(),
+            disk_full: self.status.borrow().disk_full,
+            connections: self.max_connections - self.slots.available_permits(),
+            max_connections: self.max_connections,
+            history_dropped: self.history.as_ref().map_or(0, History::dropped),
+        }
+    }
+
+    /// Every queue that `caller` may read. With no caller, every queue.
+    pub async fn queues(&self, caller: Option<&Caller>) -> Result<Vec<Queue>, Status> {
+        let (mut queues, mut page_token) = (Vec::new(), String::new());
+        loop {
+            let request = ListQueuesRequest { page_size: limits::PAGE_SIZE as u32, page_token };
+            let page = self.admin().list_queues(tonic::Request::new(request)).await?.into_inner();
+            let visible = |queue: &Queue| caller.is_none_or(|caller| caller.may_use(&queue.name));
+            queues.extend(page.queues.into_iter().filter(visible));
+            if page.next_page_token.is_empty() {
+                return Ok(queues);
+            }
+            page_token = page.next_page_token;
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! The gRPC port: its services, the layers in front of them, and its HTTP/2 settings.
+
+use axum::middleware::from_fn_with_state;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
+use tonic_health::{ServingStatus, server::HealthReporter};
+
+use super::{Config, Parts, access, admission, grpc, listener::Listener, metrics};
+use crate::{
+    cluster, limits,
+    proto::{
+        self, admin_service_server::AdminServiceServer,
+        history_service_server::HistoryServiceServer,
+        producer_service_server::ProducerServiceServer, worker_service_server::WorkerServiceServer,
+    },
+};
+
+/// Serves until `draining`, and then until every connection has closed.
+pub(super) async fn serve(config: Config, parts: Parts, listener: Listener) {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    report(&reporter, parts.is_ready()).await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    let largest = limits::REQUEST_BYTES;
+    let producer = ProducerServiceServer::new(grpc::Producer::new(parts.shard.clone()));
+    let worker = WorkerServiceServer::new(grpc::Worker::new(parts.shard.clone()));
+    let services = Routes::new(health)
+        .add_service(reflection().build_v1().expect("the build wrote the descriptors"))
+        .add_service(reflection().build_v1alpha().expect("the build wrote the descriptors"))
+        .add_service(producer.max_decoding_message_size(largest))
+        .add_service(worker.max_decoding_message_size(largest))
+        .add_service(AdminServiceServer::new(parts.admin()).max_decoding_message_size(largest))
+        .add_service(
+            HistoryServiceServer::new(parts.historian()).max_decoding_message_size(largest),
+        );
+
+    // A request passes these from the last to the first.
+    let layered = services
+        .into_axum_router()
+        .layer(from_fn_with_state(parts.admission.clone(), admission::layer))
+        .layer(from_fn_with_state(parts.access.clone(), access::layer))
+        .layer(from_fn_with_state(parts.metrics.clone(), metrics::layer));
+
+    // Most of the time goes to waiting for the answer, which may be behind much data.
+    let quiet = config.keepalive * 3 / 10;
+    let serving = tonic::transport::Server::builder()
+        .http2_keepalive_interval(Some(quiet))
+        .http2_keepalive_timeout(Some(config.keepalive - quiet))
+        .initial_stream_window_size(limits::STREAM_WINDOW)
+        .initial_connection_window_size(limits::CONNECTION_WINDOW)
+        .max_frame_size(limits::FRAME_BYTES)
+        .max_concurrent_streams(config.max_streams)
+        .serve_with_incoming_shutdown(
+            Routes::from(layered).prepare(),
+            listener.into_stream(),
+            parts.draining.clone().cancelled_owned(),
+        );
+    let health = follow_status(&reporter, parts.status.clone(), &parts.stopping);
+    if let (Err(error), ()) = tokio::join!(serving, health) {
+        tracing::error!("the gRPC port failed: {error}");
+    }
+}
+
+async fn follow_status(
+    reporter: &HealthReporter,
+    mut status: watch::Receiver<cluster::Status>,
+    stopping: &CancellationToken,
+) {
+    loop {
+        let ready = status.borrow_and_update().ready;
+        report(reporter, ready).await;
+        if !matches!(stopping.run_until_cancelled(status.changed()).await, Some(Ok(()))) {
+            return report(reporter, false).await;
+        }
+    }
+}
+
+async fn report(reporter: &HealthReporter, ready: bool) {
+    let status = if ready { ServingStatus::Serving } else { ServingStatus::NotServing };
+    for service in [
+        "",
+        proto::producer_service_server::SERVICE_NAME,
+        proto::worker_service_server::SERVICE_NAME,
+        proto::admin_service_server::SERVICE_NAME,
+        proto::history_service_server::SERVICE_NAME,
+    ] {
+        reporter.set_service_status(service, status).await;
+    }
+}

@@ -1,0 +1,178 @@
+//! The tokens file: who may do what to which queues.
+//!
+//! It holds only hashes. Tokens are 256 random bits, so a fast hash is enough, and looking one up
+//! by its hash tells nothing about any token through its timing.
+
+use std::{
+    collections::{HashMap, HashSet},
+    fmt,
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use tokio_util::sync::CancellationToken;
+
+use super::watched::{FromFiles, Loaded};
+use crate::limits;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Right {
+    Push,
+    Work,
+    Read,
+    /// Includes the others.
+    Admin,
+}
+
+impl fmt::Display for Right {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Push => "push",
+            Self::Work => "work",
+            Self::Read => "read",
+            Self::Admin => "admin",
+        })
+    }
+}
+
+/// One `[[token]]` of the file. Each right has its patterns: a queue's name, or a prefix and `*`.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct Grant {
+    pub name: String,
+    pub sha256: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub push: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub work: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub read: Vec<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub admin: Vec<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(crate) struct File {
+    pub token: Vec<Grant>,
+}
+
+impl Grant {
+    /// The patterns of the queues on which it has `right`.
+    pub fn patterns(&self, right: Right) -> impl Iterator<Item = &str> {
+        let own = match right {
+            Right::Push => &self.push[..],
+            Right::Work => &self.work,
+            Right::Read => &self.read,
+            Right::Admin => &[],
+        };
+        own.iter().chain(&self.admin).map(String::as_str)
+    }
+
+    pub fn allows(&self, right: Right, queue: &str) -> bool {
+        self.patterns(right).any(|pattern| match pattern.strip_suffix('*') {
+            Some(prefix) => queue.starts_with(prefix),
+            None => queue == pattern,
+        })
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let name = &self.name;
+        if name.is_empty() || name.len() > limits::NAME_BYTES || name.contains(char::is_control) {
+            return Err(format!("every token needs a name of 1 to {} bytes", limits::NAME_BYTES));
+        }
+        if self.sha256.len() != 64 || !self.sha256.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Err(format!("token {name:?}: sha256 must be 64 hexadecimal digits"));
+        }
+        let mut patterns = [&self.push, &self.work, &self.read, &self.admin].into_iter().flatten();
+        let odd = |pattern: &&String| {
+            let stem = pattern.strip_suffix('*').unwrap_or(pattern);
+            pattern.is_empty() || stem.contains(['*', '?', '[', ',', ' '])
+        };
+        match patterns.find(odd) {
+            Some(pattern) => Err(format!(
+                "token {name:?}: {pattern:?} is neither a queue's name nor a prefix followed by *"
+            )),
+            None => Ok(()),
+        }
+    }
+}
+
+impl File {
+    /// An error names a line and does not quote it, since a token may have been pasted there.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let file: Self = toml::from_str(text).map_err(|error| toml_fault(text, &error))?;
+        let (mut names, mut hashes) = (HashSet::new(), HashMap::new());
+        for grant in &file.token {
+            grant.check()?;
+            if !names.insert(&grant.name) {
+                return Err(format!("two tokens are named {:?}", grant.name));
+            }
+            if let Some(twin) = hashes.insert(grant.sha256.to_ascii_lowercase(), &grant.name) {
+                return Err(format!("tokens {twin:?} and {:?} have the same hash", grant.name));
+            }
+        }
+        Ok(file)
+    }
+}
+
+/// What is wrong with the TOML in `text`, in one line.
+pub(crate) fn toml_fault(text: &str, error: &toml::de::Error) -> String {
+    let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+    let line = 1 + before.filter(|&byte| byte == b'\n').count();
+    format!("line {line}: {}", error.message().trim().replace('\n', "; "))
+}
+
+/// A token's `sha256`.
+pub(crate) fn hash(token: &[u8]) -> String {
+    hex(&Sha256::digest(token))
+}
+
+/// A new token, or `None` if the system has no random numbers to give.
+#[cfg(feature = "cli")]
+pub(crate) fn generate() -> Option<String> {
+    let mut bytes = [0; 32];
+    super::tls::provider().secure_random.fill(&mut bytes).ok()?;
+    Some(format!("kl_{}", hex(&bytes)))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
+    digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
+}
+
+pub(crate) struct Token {
+    pub grant: Grant,
+    /// Cancelled when the token is removed or its rights change.
+    pub revoked: CancellationToken,
+}
+
+/// The tokens in force, by hash.
+pub(super) struct Tokens(HashMap<String, Arc<Token>>);
+
+impl Tokens {
+    pub fn find(&self, token: &[u8]) -> Option<Arc<Token>> {
+        self.0.get(&hash(token)).cloned()
+    }
+}
+
+impl FromFiles for Tokens {
+    const WHAT: &str = "the tokens";
+
+    fn from_files(files: &[Loaded], old: Option<&Self>) -> Result<Self, String> {
+        let file = File::parse(&String::from_utf8_lossy(&files[0].bytes))
+            .map_err(|cause| format!("{}: {cause}", files[0].path.display()))?;
+        let mut old = old.map(|old| old.0.clone()).unwrap_or_default();
+        let mut tokens = HashMap::new();
+        for grant in file.token {
+            let hash = grant.sha256.to_ascii_lowercase();
+            let unchanged = old.get(&hash).is_some_and(|token| token.grant == grant);
+            let kept = if unchanged { old.remove(&hash) } else { None };
+            let new = || Arc::new(Token { grant, revoked: CancellationToken::new() });
+            tokens.insert(hash, kept.unwrap_or_else(new));
+        }
+        old.values().for_each(|token| token.revoked.cancel());
+        Ok(Self(tokens))
+    }
+}

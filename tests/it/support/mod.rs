@@ -1,0 +1,37 @@
+//! What tests share: servers to start, and ways to wait. Everything here panics instead of failing.
+
+// Not every configuration of features uses every part.
+#![allow(dead_code)]
+
+pub mod calls;
+mod embedded;
+mod port;
+mod process;
+
+use std::time::{Duration, Instant};
+
+pub use embedded::Embedded;
+pub use process::{Process, keylane};
+
+/// Long enough for a loaded machine. A test that passes never waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls `probe` until it gives a value.
+pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = within(what, probe()).await {
+            return value;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for: {what}");
+        let pause =
+            (start.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(200));
+        tokio::time::sleep(pause).await;
+    }
+}
+
+/// The output of `future`, which must not hang.
+pub async fn within<T>(what: &str, future: impl IntoFuture<Output = T>) -> T {
+    let output = tokio::time::timeout(PATIENCE, future).await;
+    output.unwrap_or_else(|_| panic!("gave up waiting for: {what}"))
+}
