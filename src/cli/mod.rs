@@ -4,6 +4,7 @@
 //! [`output`], and return errors, which [`main`] turns into one line and an [`exit::Exit`].
 
 mod assignments;
+pub mod bench;
 mod completions;
 pub mod connection;
 mod dead;
@@ -64,6 +65,8 @@ enum Command {
     Worker(worker::Args),
     /// Watch queues, workers and keys live
     Top(top::Args),
+    /// Measure throughput or latency, checking order and count on the way
+    Bench(Box<bench::Args>),
     /// Show what has happened in a queue, newest first
     History(history::Args),
     /// Check that a server can answer requests
@@ -88,6 +91,7 @@ impl Command {
             Self::Workers(args) => block_on(args.run()),
             Self::Worker(args) => block_on(args.run()),
             Self::Top(args) => block_on(args.run()),
+            Self::Bench(args) => block_on(args.run()),
             Self::Serve(args) => args.run(),
             Self::History(args) => block_on(args.run()),
             Self::Health(args) => block_on(args.run()),

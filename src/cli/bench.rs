@@ -1,0 +1,227 @@
+//! `keylane bench`: pushes, handles and acks through real gRPC, and checks what arrives.
+//!
+//! The clock runs from the first push to the last confirmed ack.
+
+pub mod checker;
+mod load;
+mod report;
+
+use std::{
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail};
+use clap::value_parser;
+use hdrhistogram::Histogram;
+use tokio::{task::JoinSet, time::sleep};
+
+use self::{
+    checker::{Checker, STAMP_BYTES},
+    load::Load,
+    report::Report,
+};
+use super::{connection::Connection, exit::Exit, output::Format, text};
+use crate::{
+    Admin, Client, Delivery, Failure, Stop,
+    admin::Queue,
+    limits::{BATCH_EVENTS, PAYLOAD_BYTES},
+    server::TestServer,
+};
+
+/// The checker and the load take about 30 bytes for each key.
+const KEYS: u32 = 100_000_000;
+const POLL: Duration = Duration::from_millis(20);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// How many events to send [default: 2,000,000, or ten seconds of --rate]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    events: Option<u32>,
+    /// How many keys to spread them over, at random
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u32).range(1..=KEYS.into()))]
+    keys: u32,
+    /// The size of a payload
+    #[arg(long, value_name = "BYTES", default_value_t = 128, value_parser = value_parser!(u32).range(STAMP_BYTES as i64..=PAYLOAD_BYTES as i64))]
+    size: u32,
+    /// Send this many events a second, and measure latency [default: as many as possible]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    rate: Option<u32>,
+    /// Skew the keys: the nth is picked in proportion to 1/n^EXPONENT
+    #[arg(long, value_name = "EXPONENT", num_args = 0..=1, default_missing_value = "1", value_parser = exponent)]
+    zipf: Option<f64>,
+    /// Give every event a key of its own
+    #[arg(long, conflicts_with_all = ["keys", "zipf"])]
+    unique_keys: bool,
+    /// The most events in one push
+    #[arg(long, value_name = "N", default_value_t = 2000, value_parser = value_parser!(u32).range(1..=BATCH_EVENTS as i64))]
+    batch: u32,
+    /// Call the producer's `send` for each event, instead of `send_batch`
+    #[arg(long)]
+    one_by_one: bool,
+    /// How many workers to run, each on its own connection
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1000))]
+    workers: u32,
+    /// How many events each worker handles at once
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    concurrency: usize,
+    /// How long the handler sleeps for each event, such as 10ms. Timers add up to 1ms
+    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    handler_time: Option<Duration>,
+    /// A setting of the benchmark's queue
+    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = text::pair)]
+    settings: Vec<(String, String)>,
+    #[command(flatten)]
+    format: Format,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+fn exponent(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|it| (0.0..=10.0).contains(it)).ok_or("give a number from 0 to 10")
+}
+
+impl Args {
+    pub async fn run(self) -> Result<()> {
+        if self.keys() > KEYS {
+            let limit = text::number(KEYS.into());
+            return Err(
+                Exit::Invalid.because(format!("--unique-keys takes at most {limit} events"))
+            );
+        }
+        let interrupt = Stop::on_signals()?;
+        if self.connection.server.is_some() {
+            return self.on(self.connection.connect().await?, &interrupt).await;
+        }
+        let server = TestServer::start().await.context("cannot start a server to measure")?;
+        let result = self.on(Client::connect(server.address()).await?, &interrupt).await;
+        let stopped = server.stop().await;
+        result.and(stopped.map_err(Into::into))
+    }
+
+    fn events(&self) -> u32 {
+        self.events.or(self.rate.map(|rate| rate.saturating_mul(10))).unwrap_or(2_000_000)
+    }
+
+    fn keys(&self) -> u32 {
+        if self.unique_keys { self.events() } else { self.keys }
+    }
+
+    /// Measures in a queue of its own, which it deletes however the run ends.
+    async fn on(&self, client: Client, interrupt: &Stop) -> Result<()> {
+        let (admin, queue) = (client.admin(), format!("bench-{:012x}", fastrand::u64(..1 << 48)));
+        let settings: Vec<_> =
+            self.settings.iter().map(|(name, value)| (&**name, &**value)).collect();
+        admin.create_queue(&queue, &settings).await?;
+        let report = tokio::select! {
+            report = self.measure(&client, &queue) => report,
+            () = interrupt.draining() => Err(Exit::Interrupted.because("the benchmark was stopped")),
+        };
+        let deleted = admin.delete_queue(&queue).await;
+        report?.print(self.format)?;
+        deleted.with_context(|| format!("cannot delete the benchmark's queue {queue}"))
+    }
+
+    async fn measure(&self, client: &Client, queue: &str) -> Result<Report> {
+        let (admin, load, stop) = (client.admin(), Load::new(self), Stop::new());
+        let tally = Arc::new(Tally {
+            checker: Checker::new(self.keys()),
+            epoch: Instant::now(),
+            latencies: self.rate.map(|_| Histogram::new(3)).transpose()?.map(Mutex::new),
+            handler_time: self.handler_time,
+            acked: (0..self.workers).map(|_| AtomicU64::new(0)).collect(),
+            last_ack: AtomicU64::new(0),
+        });
+        let mut workers = JoinSet::new();
+        for index in 0..self.workers as usize {
+            let (confirmed, handled) = (tally.clone(), tally.clone());
+            let worker = (client.worker(queue).name(format!("bench-{index}")))
+                .concurrency(self.concurrency)
+                .stop_with(stop.clone())
+                .on_confirm(move |events| confirmed.confirmed(index, events));
+            workers.spawn(worker.run(move |event| handled.handle(&event)));
+        }
+
+        let run = async {
+            poll(&admin, queue, |queue| queue.workers >= self.workers).await?;
+            let producer = client.producer(queue).batch_events(self.batch as usize).build();
+            let sent = load.send(producer, tally.epoch).await?;
+            let queue = poll(&admin, queue, |queue| queue.pending == queue.held_events).await?;
+            anyhow::Ok((sent, queue))
+        };
+        let (sent, queue) = tokio::select! {
+            done = run => done?,
+            Some(ended) = workers.join_next() => {
+                ended??;
+                bail!("a worker was drained before the benchmark was done");
+            }
+        };
+        stop.drain();
+        workers.join_all().await.into_iter().collect::<Result<(), _>>()?;
+
+        let repeats = tally.checker.verdict(&sent.per_key).context("the check failed")?;
+        let last_ack = Duration::from_nanos(tally.last_ack.load(Relaxed));
+        Ok(Report {
+            events: self.events().into(),
+            keys: self.keys().into(),
+            size: self.size.into(),
+            elapsed: last_ack.saturating_sub(sent.began),
+            pushing: sent.confirmed - sent.began,
+            repeats,
+            counters: queue.counters.unwrap_or_default(),
+            acked: tally.acked.iter().map(|events| events.load(Relaxed)).collect(),
+            latencies: tally.latencies.as_ref().and_then(|it| Some(it.lock().ok()?.clone())),
+        })
+    }
+}
+
+async fn poll(admin: &Admin, queue: &str, until: impl Fn(&Queue) -> bool) -> Result<Queue> {
+    loop {
+        match admin.queue(queue).await? {
+            queue if until(&queue) => return Ok(queue),
+            _ => sleep(POLL).await,
+        }
+    }
+}
+
+/// What the workers see. Times are nanoseconds since `epoch`.
+struct Tally {
+    checker: Checker,
+    epoch: Instant,
+    latencies: Option<Mutex<Histogram<u64>>>,
+    handler_time: Option<Duration>,
+    /// By worker.
+    acked: Vec<AtomicU64>,
+    last_ack: AtomicU64,
+}
+
+impl Tally {
+    fn now(&self) -> u64 {
+        self.epoch.elapsed().as_nanos() as u64
+    }
+
+    fn handle(&self, event: &Delivery) -> impl Future<Output = Result<(), Failure>> + use<> {
+        let fresh = self.checker.see(event.key(), event.id(), event.payload());
+        if let (Some(stamp), Some(Ok(mut latencies))) =
+            (fresh, self.latencies.as_ref().map(Mutex::lock))
+        {
+            // It fails only for a histogram that cannot grow.
+            let _ = latencies.record(self.now().saturating_sub(stamp.scheduled));
+        }
+        let handler_time = self.handler_time;
+        async move {
+            if let Some(time) = handler_time {
+                sleep(time).await;
+            }
+            Ok(())
+        }
+    }
+
+    fn confirmed(&self, worker: usize, events: u64) {
+        self.acked[worker].fetch_add(events, Relaxed);
+        self.last_ack.fetch_max(self.now(), Relaxed);
+    }
+}

@@ -1,0 +1,142 @@
+//! The events that a benchmark sends, and when.
+
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use bytes::BytesMut;
+use tokio::{runtime::Handle, task::spawn_blocking};
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    Args,
+    checker::{STAMP_BYTES, Stamp},
+};
+use crate::{Event, Producer, limits::MIB};
+
+/// At a set rate, the sender sleeps at least this long, and then sends all that is due.
+const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
+
+pub struct Load {
+    events: u32,
+    rate: Option<u32>,
+    /// How many events are made at a time.
+    step: u32,
+    one_by_one: bool,
+    keys: Keys,
+    /// What follows the stamp in every payload.
+    filler: Vec<u8>,
+    /// How many events each key has been sent.
+    per_key: Vec<u32>,
+    /// Seeded, so that runs can be compared.
+    random: fastrand::Rng,
+}
+
+enum Keys {
+    Unique,
+    Uniform,
+    /// The running sum of the keys' weights.
+    Zipf(Vec<f64>),
+}
+
+/// Times are since the epoch.
+pub struct Sent {
+    pub per_key: Vec<u32>,
+    pub began: Duration,
+    pub confirmed: Duration,
+}
+
+impl Load {
+    pub fn new(args: &Args) -> Self {
+        let keys = match args.zipf {
+            Some(exponent) => {
+                let add = |sum: &mut f64, rank| {
+                    *sum += f64::from(rank).powf(-exponent);
+                    Some(*sum)
+                };
+                Keys::Zipf((1..=args.keys()).scan(0.0, add).collect())
+            }
+            None if args.unique_keys => Keys::Unique,
+            None => Keys::Uniform,
+        };
+        let mut random = fastrand::Rng::with_seed(1);
+        Self {
+            events: args.events(),
+            rate: args.rate,
+            step: args.batch.min(MIB as u32 / args.size),
+            one_by_one: args.one_by_one,
+            keys,
+            filler: (STAMP_BYTES..args.size as usize).map(|_| random.u8(..)).collect(),
+            per_key: vec![0; args.keys() as usize],
+            random,
+        }
+    }
+
+    /// Sends it all, and waits for the confirmations. It has a thread of its own, because a
+    /// runtime's timers are too coarse to keep a schedule: they would add to every latency.
+    pub async fn send(self, producer: Producer, epoch: Instant) -> Result<Sent> {
+        let (runtime, dropped) = (Handle::current(), CancellationToken::new());
+        let _guard = dropped.clone().drop_guard();
+        spawn_blocking(move || runtime.block_on(self.run(producer, epoch, dropped))).await?
+    }
+
+    async fn run(
+        mut self,
+        producer: Producer,
+        epoch: Instant,
+        dropped: CancellationToken,
+    ) -> Result<Sent> {
+        let began = epoch.elapsed();
+        let mut payloads = BytesMut::new();
+        let mut next = 0;
+        while next < self.events && !dropped.is_cancelled() {
+            let mut end = self.events.min(next.saturating_add(self.step));
+            if let Some(rate) = self.rate {
+                let elapsed = epoch.elapsed() - began;
+                end = end.min((elapsed.as_secs_f64() * f64::from(rate) + 1.0) as u32);
+                if end <= next {
+                    thread::sleep(self.due(next).saturating_sub(elapsed).max(SHORTEST_SLEEP));
+                    continue;
+                }
+            }
+            payloads.reserve((end - next) as usize * (STAMP_BYTES + self.filler.len()));
+            let one_by_one = self.one_by_one;
+            let events = (next..end).map(|index| self.event(index, began, &mut payloads));
+            if one_by_one {
+                for event in events {
+                    producer.send(event).await?;
+                }
+            } else {
+                producer.send_batch(events).await?;
+            }
+            next = end;
+        }
+        producer.close().await?;
+        Ok(Sent { per_key: self.per_key, began, confirmed: epoch.elapsed() })
+    }
+
+    /// When an event is due, since the first. Latency counts from then, not from when it was sent,
+    /// so that a stall counts against every event that it delays.
+    fn due(&self, index: u32) -> Duration {
+        self.rate.map_or(Duration::ZERO, |rate| Duration::from_secs(index.into()) / rate)
+    }
+
+    fn event(&mut self, index: u32, began: Duration, payloads: &mut BytesMut) -> Event {
+        let key = match &self.keys {
+            Keys::Unique => index,
+            Keys::Uniform => self.random.u32(..self.per_key.len() as u32),
+            Keys::Zipf(sums) => {
+                let pick = self.random.f64() * sums[sums.len() - 1];
+                sums.partition_point(|&sum| sum < pick) as u32
+            }
+        };
+        let sequence = self.per_key[key as usize];
+        self.per_key[key as usize] += 1;
+        Stamp { key, sequence, scheduled: (began + self.due(index)).as_nanos() as u64 }
+            .write(payloads);
+        payloads.extend_from_slice(&self.filler);
+        Event::new(key.to_string(), payloads.split().freeze())
+    }
+}
