@@ -186,7 +186,7 @@ impl Queue {
                 self.producers.insert(id, producer);
             }
             Item::Source(source, offset) => {
-                drop(Arc::make_mut(&mut self.sources).insert(source, offset))
+                Arc::make_mut(&mut self.sources).insert(source, offset);
             }
             _ => return Err(invalid("a lane contradicts itself")),
         }
