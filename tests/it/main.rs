@@ -5,6 +5,7 @@ mod encryption;
 mod history;
 mod observing;
 mod raft_log;
+mod sdk;
 mod serving;
 mod shedding;
 mod store;

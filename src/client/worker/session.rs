@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::FutureExt;
 use http::uri::PathAndQuery;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -39,14 +40,10 @@ impl Session {
         let stop = self.worker.stop.clone();
         let mut pause = Duration::ZERO;
         let result = loop {
-            let opened = tokio::select! {
-                biased;
-                () = stop.draining() => break Ok(()),
-                opened = self.open(pause) => opened,
-            };
-            let ended = match opened {
-                Ok((stream, first)) => self.serve(stream, first).await,
-                Err(error) => Err(error),
+            let ended = match self.open(pause).await {
+                Some(Ok((stream, first))) => self.serve(stream, first).await,
+                Some(Err(error)) => Err(error),
+                None => break Ok(()),
             };
             let (in_doubt, draining) = {
                 let mut inbox = self.desk.inbox();
@@ -75,12 +72,25 @@ impl Session {
         result
     }
 
-    async fn open(&self, pause: Duration) -> Result<(Stream, pb::WorkResponse), Error> {
-        if !pause.is_zero() {
+    /// `None` if the worker is stopped first.
+    async fn open(&self, pause: Duration) -> Option<Result<(Stream, pb::WorkResponse), Error>> {
+        let Worker { client, stop, .. } = &self.worker;
+        let dial = async {
             sleep(pause).await;
-        }
+            client.dial().await
+        };
+        let link = tokio::select! {
+            biased;
+            () = stop.draining() => return None,
+            link = dial => link,
+        };
+        // After the hello, leases may be under way. Hanging up on them would use their attempts.
         let hello = pb::WorkRequest { hello: Some(self.hello.clone()), ..Default::default() };
-        Duplex::open(self.worker.client.clone(), None, PATH, Some(hello)).await
+        let open = async { Duplex::open(client.clone(), Some(link?), PATH, Some(hello)).await };
+        tokio::select! {
+            opened = open => Some(opened),
+            () = stop.draining().then(|()| sleep(CANCEL_GRACE)) => None,
+        }
     }
 
     /// `None` if trying again cannot help.
