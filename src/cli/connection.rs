@@ -1,7 +1,9 @@
 //! The flags that say which server a command speaks to, and as whom.
 
 use std::{
-    env, fs,
+    env,
+    ffi::OsString,
+    fs,
     path::{Path, PathBuf},
 };
 
@@ -105,6 +107,25 @@ impl Connection {
             _ => Err(Exit::Invalid.because("--tls-cert and --tls-key go together: give both")),
         }
     }
+}
+
+/// Moves connection flags from before the command's name to after it, where they are defined:
+/// commands that connect to nothing do not have them.
+pub(super) fn after_command(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    let flags = <Connection as clap::Args>::augment_args(clap::Command::new(""));
+    let is_flag = |name: &str| flags.get_arguments().any(|flag| flag.get_long() == Some(name));
+    let mut at = 1;
+    while let Some(flag) = arguments.get(at).and_then(|flag| flag.to_str()?.strip_prefix("--")) {
+        match flag.split_once('=') {
+            Some((name, _)) if is_flag(name) => at += 1,
+            None if is_flag(flag) => at += 2,
+            _ => return arguments,
+        }
+    }
+    if let Some(moved) = arguments.get_mut(1..=at) {
+        moved.rotate_right(1);
+    }
+    arguments
 }
 
 fn read(flag: &str, path: &Path) -> Result<String> {

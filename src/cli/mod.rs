@@ -107,7 +107,7 @@ pub fn main() -> ExitCode {
         work::guard::main();
         return ExitCode::SUCCESS;
     }
-    exit::report(Cli::parse().command.run())
+    exit::report(Cli::parse_from(connection::after_command(env::args_os().collect())).command.run())
 }
 
 /// Runs a client command, with the client's warnings going to standard error.

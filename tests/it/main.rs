@@ -1,5 +1,6 @@
 //! Every test, in one binary so that they link once. A file per topic.
 mod access;
+mod cli;
 mod configuration;
 mod encryption;
 mod history;

@@ -49,6 +49,13 @@ pub fn find(
             }
             titles += 1;
         }
+        if options.format == Format::Auto && lines.bytes().starts_with(b"{\"") {
+            let line = lines.number();
+            return Err(Error::Input(format!(
+                "line {line} is JSON, but what is above it is not: fix that, or pass over it with \
+                 --format jsonl --from-line {line}"
+            )));
+        }
         let mut line = Header::of_line(lines, separators, wanted)?;
         if line.has_field && above.as_ref().is_none_or(|above| above.named < line.named) {
             // Once more, since a name in quotes may run over several lines.

@@ -6,7 +6,7 @@ use serde_json::json;
 use super::{Target, story};
 use crate::{
     Admin, ErrorKind,
-    admin::{Key, Queue, StoredEvent},
+    admin::{HistoryEntry, HistoryFilter, Key, Queue, StoredEvent},
     cli::{
         connection::Connection,
         event,
@@ -14,6 +14,9 @@ use crate::{
         text, wire,
     },
 };
+
+/// How much of the key's history is shown.
+const HISTORY_ENTRIES: usize = 10;
 
 pub async fn run(
     admin: &Admin,
@@ -23,7 +26,8 @@ pub async fn run(
 ) -> Result<()> {
     let (queue, key) =
         tokio::try_join!(admin.queue(&target.queue), admin.key(&target.queue, &target.key))?;
-    let first = first_event(admin, target, &key).await?;
+    let (first, history) = tokio::join!(first_event(admin, target, &key), history(admin, target));
+    let first = first?;
     let sentence = story::sentence(&queue, &key);
     let remedies = story::remedies(connection, &queue, &key);
     if format.json {
@@ -31,11 +35,18 @@ pub async fn run(
         json["explanation"] = sentence.into();
         json["remedies"] = json!(remedies);
         json["first_event"] = first.as_ref().map(Listed::json).into();
+        json["history"] = history.iter().map(Listed::json).collect();
         return output::json(&json);
     }
     output::line(sentence)?;
     output::line("")?;
     output::fields(facts(&queue, &key, first.as_ref()))?;
+    if !history.is_empty() {
+        output::line("")?;
+        // Without the column for the key.
+        let row = |entry: &HistoryEntry| [&entry.row()[..2], &entry.row()[3..]].concat();
+        output::table(&["TIME", "WHAT", "WORKER", "DETAIL"], history.iter().map(row))?;
+    }
     for remedy in remedies {
         output::line("")?;
         output::line(format_args!("To {}:", remedy.purpose))?;
@@ -58,6 +69,12 @@ async fn first_event(admin: &Admin, target: &Target, key: &Key) -> Result<Option
         }
         Err(error) => Err(error.into()),
     }
+}
+
+/// Newest first. A server may keep no history, and the key is worth showing without it.
+async fn history(admin: &Admin, target: &Target) -> Vec<HistoryEntry> {
+    let entries = admin.history(&target.queue, HistoryFilter::default().key(&target.key));
+    entries.first(HISTORY_ENTRIES).await.unwrap_or_default()
 }
 
 fn facts(queue: &Queue, key: &Key, first: Option<&StoredEvent>) -> Vec<(&'static str, String)> {

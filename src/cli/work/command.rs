@@ -49,7 +49,10 @@ impl Command {
         let status = tokio::select! {
             status = converse(&mut child, event.payload(), &mut complaint) => status?,
             () = event.lost() => {
-                warn(&event, "its lease is lost, so the command is ended");
+                // A second signal also takes leases away, and needs no warning for each.
+                if !self.halt.is_cancelled() {
+                    warn(&event, "its lease is lost, so the command is ended");
+                }
                 group.terminate();
                 let _ = tokio::time::timeout(GRACE, converse(&mut child, &[], &mut complaint)).await;
                 return Err(Failure::new("the lease was lost"));

@@ -104,10 +104,14 @@ impl Halt {
         Failure::postpone(Duration::ZERO)
     }
 
+    fn is_cancelled(&self) -> bool {
+        self.stop.cancelled().now_or_never().is_some()
+    }
+
     fn result(&self) -> Result<()> {
         match self.error.lock().expect("no holder panics").take() {
             Some(error) => Err(error),
-            None if self.stop.cancelled().now_or_never().is_some() => {
+            None if self.is_cancelled() => {
                 Err(Exit::Interrupted.because("stopped at once: unfinished events will come again"))
             }
             None => Ok(()),

@@ -1,0 +1,95 @@
+//! `keylane push` stores what it says, and says how to go on when it stops.
+
+use std::process::Stdio;
+
+use rustix::process::Signal;
+use serde_json::json;
+use tokio::io::AsyncWriteExt;
+
+use super::{SAMPLE, Site, column, finish, has, signal};
+
+#[tokio::test]
+async fn the_sample_goes_in_once_with_its_keys_and_types() {
+    let site = Site::start().await;
+    let push = "push q --key-field customer --type-field step --dedup-field event_id";
+    assert_eq!(site.run_with(push, &[SAMPLE]).await.ok(), "pushed 15 events to queue \"q\"\n");
+    has(&site.run_with(push, &[SAMPLE]).await.ok(), &["pushed 0 events", "dropped 15 duplicates"]);
+
+    let events = site.json("peek q --key birch").await;
+    assert_eq!(column(&events, "type"), ["created", "cancelled"]);
+    let row = r#"{"event_id":"e-02","customer":"birch","step":"created","order":"1002","amount":"19.90"}"#;
+    assert_eq!(events[0]["payload"], row);
+    assert_eq!(site.json("peek q -n 4").await.as_array().unwrap().len(), 4);
+    has(&site.ok("peek q").await, &["PAYLOAD", "cobalt", "refunded"]);
+}
+
+#[tokio::test]
+async fn one_event_takes_all_its_parts_from_flags() {
+    let site = Site::start().await;
+    let push =
+        "push q --key k --data hi --type t --header a=b=c --dedup-id d --delay 1h --acks all";
+    let id = site.json(push).await["id"].clone();
+    assert_eq!(site.json(push).await, json!({"id": id, "duplicate": true}));
+    let mut event = site.json("peek q").await[0].take();
+    assert!(event["push_time"].take().is_string());
+    let expected = json!({"key": "k", "id": id, "attempt": 1, "type": "t", "headers": {"a": "b=c"},
+        "dedup_id": "d", "push_time": null, "payload": "hi"});
+    assert_eq!(event, expected);
+    assert_eq!(site.json("key show q k").await["status"], "delayed");
+
+    site.pipe(b"\xff\x00", "push q --key binary --data-file -").await.ok();
+    assert_eq!(site.json("peek q --key binary").await[0]["payload_base64"], "/wA=");
+    site.pipe("{\"n\":1}\n{\"n\":2}\n", "push q --key same --format jsonl").await.ok();
+    assert_eq!(site.pending("same").await, [r#"{"n":1}"#, r#"{"n":2}"#]);
+}
+
+#[tokio::test]
+async fn a_bad_row_stops_the_push_and_the_advice_finishes_it() {
+    let site = Site::start().await;
+    site.write("f.csv", format!("k,n\na,1\na,2\n\na\na,3\n{},4\na,5\n", "k".repeat(2000)));
+    let ran = site.run("push q f.csv --key-field k").await;
+    ran.fails(8, &["f.csv: line 5", "1 cell", "2 events went in before it", "--from-line 5"]);
+    assert_eq!(site.pending("a").await.len(), 2);
+
+    let ran = site.run("push q f.csv --key-field k --from-line 5 --skip-bad-rows").await;
+    has(&ran.err, &["left out line 5", "left out line 7"]);
+    has(&ran.ok(), &["pushed 2 events", "left out 2 bad rows"]);
+    assert_eq!(site.pending("a").await, [1, 2, 3, 5].map(|n| format!(r#"{{"k":"a","n":"{n}"}}"#)));
+}
+
+#[tokio::test]
+async fn a_full_key_stops_the_push_unless_it_may_wait() {
+    let site = Site::start().await;
+    site.ok("queue create q --set max_pending_per_key=2").await;
+    site.write("f.csv", "k,n\na,1\na,2\na,3\na,4\na,5\n");
+    let ran = site.run("push q f.csv --key-field k").await;
+    ran.fails(6, &["line 4", "2 events went in before it", "--from-line 4", "--wait"]);
+
+    let _worker = site.work("", "cat >> seen; echo >> seen");
+    has(&site.ok("push q f.csv --key-field k --from-line 4 --wait").await, &["pushed 3 events"]);
+    site.until("queue show q", "/pending", 0).await;
+    assert_eq!(
+        column(&super::json_lines(&site.read("seen")).into(), "n"),
+        ["1", "2", "3", "4", "5"]
+    );
+}
+
+#[tokio::test]
+async fn rows_from_a_pipe_go_in_as_they_come_and_outlast_a_restart() {
+    let mut site = Site::start().await;
+    site.ok("queue create q").await;
+    let mut push = site.command("push q --key-field k").stdin(Stdio::piped()).spawn().unwrap();
+    let mut input = push.stdin.take().unwrap();
+    input.write_all(b"k,n\na,1\n").await.unwrap();
+    site.until("queue show q", "/pending", 1).await;
+
+    site.server.kill().await;
+    input.write_all(b"a,\"two\nlines\"\n").await.unwrap();
+    site.server.restart().await;
+    site.until("queue show q", "/pending", 2).await;
+
+    signal(&push, Signal::INT);
+    let ran = finish(push).await;
+    assert_eq!(ran.status, Some(130));
+    has(&ran.err, &["stopped after 2 events", "--from-line 5"]);
+}

@@ -1,0 +1,206 @@
+//! `keylane work` acks what was done, and never lets a command outlive its lease.
+
+use std::{collections::HashSet, process::Stdio};
+
+use rustix::process::Signal;
+use serde_json::json;
+use tokio::{io::AsyncReadExt, process::Child};
+
+use super::{Site, column, finish, has, json_lines, signal, until_file};
+use crate::support::within;
+
+#[tokio::test]
+async fn a_command_gets_each_event_in_order_until_it_succeeds() {
+    let site = Site::start().await;
+    site.push("a:1 a:2").await;
+    let id = site.json("peek q").await[0]["id"].clone();
+    let script = r#"echo "$KEYLANE_QUEUE $KEYLANE_KEY $(cat) $KEYLANE_ATTEMPT $KEYLANE_ID $KEYLANE_TOKEN"
+        [ -e failed ] || { touch failed; exit 1; }"#;
+    let out = finish(site.work("--until-empty", script)).await.ok();
+    let runs: Vec<Vec<_>> = out.lines().map(|line| line.split(' ').collect()).collect();
+    let starts: Vec<_> = runs.iter().map(|run| run[..4].join(" ")).collect();
+    assert_eq!(starts, ["q a 1 1", "q a 1 2", "q a 2 1"]);
+    assert_eq!(runs[0][4], id.to_string());
+    assert!(runs[0][5].parse::<u64>().unwrap() < runs[1][5].parse().unwrap());
+    assert_eq!(site.json("queue show q").await["pending"], 0);
+}
+
+#[tokio::test]
+async fn status_65_is_not_retried_and_the_last_complaint_is_the_reason() {
+    let site = Site::start().await;
+    site.push("bad:1 bad:2 good:1").await;
+    let script =
+        r#"[ $KEYLANE_KEY = good ] || { printf 'one\nno such account\n\n' >&2; exit 65; }"#;
+    let ran = finish(site.work("--until-empty", script)).await;
+    has(&ran.err, &["one\nno such account\n", "exit status 65"]);
+    ran.ok();
+    let key = site.json("key show q bad").await;
+    assert_eq!(
+        (&key["status"], &key["failures"], &key["pending"]),
+        (&json!("held"), &json!(1), &json!(2))
+    );
+    assert_eq!(key["last_failure"], "exit status 65: no such account");
+    assert!(site.pending("good").await.is_empty());
+}
+
+#[tokio::test]
+async fn a_command_need_not_read_a_large_payload_and_may_leave_a_child() {
+    let site = Site::start().await;
+    site.pipe(vec![b'x'; 1 << 20], "push q --key a --data-file -").await.ok();
+    let script = format!("exec 3<&0; ({}) >/dev/null &", until_file("never"));
+    finish(site.work("--until-empty", &script)).await.ok();
+    assert_eq!(site.json("queue show q").await["pending"], 0);
+}
+
+#[tokio::test]
+async fn a_command_that_cannot_run_uses_no_attempt() {
+    let site = Site::start().await;
+    site.push("a:1").await;
+    site.run("work q -- ./missing").await.fails(2, &["cannot run \"./missing\""]);
+    assert_eq!(site.json("peek q").await[0]["attempt"], 1);
+}
+
+#[tokio::test]
+async fn commands_run_side_by_side_and_keep_their_leases_past_the_timeout() {
+    let site = Site::start().await;
+    site.ok("queue create q --set lease_timeout=3s").await;
+    site.push("a:1 b:1").await;
+    let script = format!("echo $KEYLANE_ATTEMPT >> $KEYLANE_KEY; {}", until_file("go"));
+    let worker = site.work("--concurrency 2 --until-empty", &script);
+    tokio::join!(site.written("a"), site.written("b"));
+    crate::support::eventually("the lease to grow old", async || {
+        let age = site.json("key show q a").await["lease"]["age_seconds"].as_f64();
+        age.filter(|&age| age > 4.0)
+    })
+    .await;
+    site.write("go", "");
+    finish(worker).await.ok();
+    assert_eq!([site.read("a"), site.read("b")], ["1\n", "1\n"]);
+}
+
+/// A worker whose command has a child that ignores SIGTERM. Both hold the worker's standard output,
+/// which therefore ends only when all three have.
+async fn stubborn(site: &Site) -> Child {
+    site.push("a:1").await;
+    let worker =
+        site.work("", &format!("(trap '' TERM; echo > started; {}) & wait", until_file("never")));
+    site.written("started").await;
+    worker
+}
+
+#[tokio::test]
+async fn a_lost_lease_ends_the_whole_process_group() {
+    let site = Site::start().await;
+    let worker = stubborn(&site).await;
+    site.ok("key purge q a --yes").await;
+    site.until("workers q", "/0/inbox", 0).await;
+    signal(&worker, Signal::TERM);
+    let ran = finish(worker).await;
+    has(&ran.err, &["lease is lost"]);
+    ran.ok();
+}
+
+#[tokio::test]
+async fn a_killed_worker_takes_its_commands_with_it() {
+    let site = Site::start().await;
+    let worker = stubborn(&site).await;
+    signal(&worker, Signal::KILL);
+    assert_eq!(finish(worker).await.status, None);
+}
+
+#[tokio::test]
+async fn a_second_signal_ends_commands_at_once() {
+    let site = Site::start().await;
+    let worker = stubborn(&site).await;
+    signal(&worker, Signal::TERM);
+    site.until("workers q", "/0/status", "draining").await;
+    signal(&worker, Signal::TERM);
+    finish(worker).await.fails(130, &["will come again"]);
+    assert_eq!(site.pending("a").await, ["1"]);
+}
+
+#[tokio::test]
+async fn sigterm_finishes_what_has_started_and_hands_back_the_rest() {
+    let site = Site::start().await;
+    site.push("a:1 a:2").await;
+    let worker = site.work("", &format!("echo > started; {}", until_file("go")));
+    site.written("started").await;
+    signal(&worker, Signal::TERM);
+    site.until("workers q", "/0/status", "draining").await;
+    site.write("go", "");
+    finish(worker).await.ok();
+    let left = site.json("peek q").await;
+    assert_eq!((column(&left, "payload"), &left[0]["attempt"]), (vec!["2".into()], &json!(1)));
+}
+
+#[tokio::test]
+async fn until_empty_outlasts_a_restart_of_the_server() {
+    let mut site = Site::start().await;
+    site.push("a:1 a:2").await;
+    let script = format!("echo > started; {}; cat", until_file("go"));
+    let worker = site.work("--until-empty", &script);
+    site.written("started").await;
+    site.server.restart().await;
+    site.write("go", "");
+    assert!(finish(worker).await.ok().ends_with("12"));
+    assert_eq!(site.json("queue show q").await["pending"], 0);
+}
+
+#[tokio::test]
+async fn a_worker_waits_for_its_queue_and_takes_only_its_priorities() {
+    let site = Site::start().await;
+    let mut worker = site.work("--min-priority 5", "echo $KEYLANE_TYPE >> seen");
+    within("a warning", worker.stderr.as_mut().unwrap().read_u8()).await.unwrap();
+    site.ok("queue create q --set priority.alarm=9").await;
+    site.ok("push q --key a --data 1 --type reading").await;
+    site.ok("push q --key b --data 1 --type alarm").await;
+    site.until("queue show q", "/pending", 1).await;
+    assert_eq!(site.read("seen"), "alarm\n");
+}
+
+#[tokio::test]
+async fn printed_events_are_json_lines_that_cannot_steer_a_terminal() {
+    let site = Site::start().await;
+    site.run_with("push q --key k --data", &["é\n\u{1b}\u{9b}"]).await.ok();
+    site.pipe(b"\xff", "push q --key k --data-file -").await.ok();
+    let ids = site.json("peek q").await;
+    let out = site.ok("work q --until-empty").await;
+    assert!(!out.contains(['\u{1b}', '\u{9b}']));
+    let expected = [
+        json!({"key": "k", "id": ids[0]["id"], "attempt": 1, "payload": "é\n\u{1b}\u{9b}"}),
+        json!({"key": "k", "id": ids[1]["id"], "attempt": 1, "payload_base64": "/w=="}),
+    ];
+    assert_eq!(json_lines(&out), expected);
+}
+
+#[tokio::test]
+async fn what_cannot_be_printed_is_not_acked() {
+    let site = Site::start().await;
+    site.push("a:1").await;
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let ran = finish(site.command("work q").stdout(writer).spawn().unwrap()).await;
+    assert_eq!((ran.status, &*ran.err), (Some(0), ""));
+    if let Ok(full) = std::fs::File::options().write(true).open("/dev/full") {
+        let ran = finish(site.command("work q").stdout(full).spawn().unwrap()).await;
+        ran.fails(1, &["cannot write to standard output"]);
+    }
+    assert_eq!(site.json("peek q").await[0]["attempt"], 1);
+}
+
+#[tokio::test]
+async fn workers_that_share_a_pipe_write_whole_lines() {
+    let site = Site::start().await;
+    let rows: String = (0..3000).map(|n| format!("{},{n:0200}\n", n % 300)).collect();
+    site.pipe(format!("k,n\n{rows}"), "push q --key-field k").await.ok();
+    let (reader, writer) = std::io::pipe().unwrap();
+    let start = |_| {
+        let out = Stdio::from(writer.try_clone().unwrap());
+        site.command("work q --until-empty").stdout(out).spawn().unwrap()
+    };
+    let _workers = [0, 1, 2].map(start);
+    drop(writer);
+    let out = tokio::task::spawn_blocking(|| std::io::read_to_string(reader).unwrap());
+    let lines = json_lines(&within("the workers to end", out).await.unwrap());
+    assert_eq!(column(&lines.into(), "payload").into_iter().collect::<HashSet<_>>().len(), 3000);
+}
