@@ -66,7 +66,7 @@ impl Turn<'_> {
         let it = &mut self.state.workers[worker];
         it.measure(self.now, target);
         if it.leases == 0 {
-            it.progress = self.now;
+            it.progressed(self.now);
         }
         let pressing = self.state.spots[lane].pressing && it.streaming;
         it.leases += 1;

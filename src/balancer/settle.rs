@@ -148,6 +148,7 @@ impl Turn<'_> {
             return self.end_lease(at, Ending::Released(Duration::ZERO));
         }
         self.finish(at, count - 1, None);
+        self.state.workers[self.state.leases[at].worker].progressed(self.now);
         self.end_lease(
             at,
             Ending::Nacked { delay: nack.delay, reason: &nack.reason, no_retry: nack.no_retry },
@@ -173,7 +174,8 @@ impl Turn<'_> {
         worker.inbox -= events.len() as u32;
         worker.inbox_bytes -= events.iter().map(|(_, size)| *size as usize).sum::<usize>();
         worker.acked += events.len() as u64;
-        (worker.company, worker.progress) = (worker.inbox, self.now);
+        worker.company = worker.inbox;
+        worker.progressed(self.now);
         self.state.counters.acked += events.len() as u64;
         lease.acked = count;
         // Only the first event was under suspicion.

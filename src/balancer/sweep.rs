@@ -154,10 +154,15 @@ impl Turn<'_> {
         let (lane, settings) = (&self.queue.lanes()[id], self.queue.settings());
         let shortest =
             settings.type_ttls.values().copied().chain([settings.event_ttl]).flatten().min();
-        let anything_old = lane
-            .oldest()
-            .is_some_and(|oldest| oldest.after(shortest) <= self.now || self.now < oldest);
-        let looked_at = if anything_old { lane.depth().min(10 * RECORD_EVENTS) } else { 0 };
+        // In a deep lane the first events tell whether it is worth looking, unless they were delayed.
+        let worth_it = |oldest: Time| {
+            lane.depth() <= 16 || oldest.after(shortest) <= self.now || self.now < oldest
+        };
+        let looked_at = if lane.oldest().is_some_and(worth_it) {
+            lane.depth().min(10 * RECORD_EVENTS)
+        } else {
+            0
+        };
         let events = lane.events(settings.order).take(looked_at);
         let expired = events.filter(|(event, slot)| self.has_expired(id, *event, *slot));
         let expired: Vec<_> = expired.map(|(event, _)| event).take(RECORD_EVENTS).collect();

@@ -43,8 +43,10 @@ pub struct Worker {
     pub(super) max_inbox: u32,
     pub(super) inbox_bytes: usize,
     pub(super) pace: Pace,
-    /// When it last finished an event, or began to pull or to have work.
+    /// When it last finished or failed an event, or began to pull or to have work.
     pub(super) progress: Time,
+    /// It has work, and has finished none for `inbox_target`. Whatever its pace was, more would only wait.
+    pub(super) stalled: bool,
     pub(super) full_since: Option<Time>,
     /// Its inbox when it was last heard from or sent to. Expiry leaves this alone: the last lease to run
     /// out was not the only one that it had.
@@ -73,6 +75,9 @@ impl Worker {
         if !self.streaming {
             return INBOX_EVENTS;
         }
+        if self.stalled {
+            return self.concurrency;
+        }
         ((self.pace() * target.as_secs_f64()) as u32).clamp(self.concurrency, self.max_inbox)
     }
 
@@ -82,6 +87,11 @@ impl Worker {
 
     pub(super) fn measure(&mut self, now: Time, target: Duration) {
         self.pace.advance(now, self.leases.min(self.concurrency), target);
+        self.stalled = self.leases > 0 && self.progress + target <= now;
+    }
+
+    pub(super) fn progressed(&mut self, now: Time) {
+        (self.progress, self.stalled) = (now, false);
     }
 
     /// Whether it is there to be given work, room or not.

@@ -10,4 +10,5 @@ mod sdk;
 mod serving;
 mod shedding;
 mod store;
+mod story;
 mod support;

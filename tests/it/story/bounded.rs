@@ -1,0 +1,71 @@
+//! What must not pile up. The benchmarks show the same in bytes, at full size.
+
+use keylane::ledger::Code;
+use keylane::limits::{IDLE_ASSIGNMENTS, MIB, UNAPPLIED_BYTES};
+use keylane::shard::NewEvent;
+
+use super::rig::*;
+
+#[test]
+fn keys_that_are_used_once_leave_nothing_behind() {
+    let mut rig = Rig::new("");
+    rig.checked = false;
+    let mut worker = rig.join("w", 10_000, 10_000);
+    for round in 0..IDLE_ASSIGNMENTS / 10_000 + 1 {
+        rig.push(&(0..10_000).map(|n| format!("k{round}-{n}:1 ")).collect::<String>());
+        let mut acks = keylane::balancer::Settlement::default();
+        acks.acks.extend(worker.take().iter().flat_map(|lease| lease.ack(1).acks));
+        rig.report(&worker, acks);
+    }
+    assert_eq!((rig.pending(), rig.queue().lanes().count()), (0, IDLE_ASSIGNMENTS));
+    rig.pass(secs(55));
+    rig.pass(secs(15));
+    assert_eq!(
+        (rig.queue().lanes().bound(), rig.queue().memory(), rig.shard.next_wake()),
+        (0, 0, None)
+    );
+}
+
+#[test]
+fn nacking_again_and_again_keeps_one_timer_and_one_record_of_trouble_for_each_key() {
+    // The rig's invariants compare the timers with the lanes that wait.
+    let mut rig = Rig::new("max_attempts=1000 retry_max=1s");
+    rig.push("a:1 b:1 c:1");
+    let memory = [0; 2].map(|_| {
+        for _ in 0..50 {
+            rig.pull().iter().for_each(|lease| rig.say(lease.nack(0, None)));
+            rig.pass(secs(1));
+        }
+        rig.queue().memory()
+    });
+    assert_eq!((memory[0], rig.counters().nacked), (memory[1], 300));
+}
+
+#[test]
+fn worker_that_never_reads_is_disconnected_before_much_waits_for_it() {
+    let mut rig = Rig::new("lease_timeout=1s max_attempts=1000");
+    rig.try_push(&[NewEvent::new("a", &vec![b'x'; MIB])], None).unwrap();
+    let mut deaf = rig.join("deaf", 1, 1);
+    for _ in 0..200 {
+        rig.pass(ms(1100));
+        rig.report(&deaf, Default::default());
+    }
+    assert!(rig.counters().delivered <= 130);
+    assert_eq!(deaf.read().error.clone().unwrap().code, Code::Evicted);
+}
+
+#[test]
+fn stalled_disk_stops_the_shard_taking_requests() {
+    let mut rig = Rig::new("");
+    rig.disk_stalled = true;
+    let payload = vec![b'x'; MIB];
+    let mut taken = 0;
+    while rig.shard.has_room() {
+        rig.begin_push(&[NewEvent::new("a", &payload)], None);
+        taken += MIB;
+        assert!(taken <= UNAPPLIED_BYTES);
+    }
+    rig.disk_stalled = false;
+    rig.run();
+    assert!(rig.shard.has_room());
+}

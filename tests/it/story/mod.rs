@@ -1,0 +1,18 @@
+//! Stories about one shard, on a clock that only the test moves: exact, and with no waiting.
+
+mod balance;
+mod bounded;
+mod crew;
+mod duplicates;
+mod failures;
+mod leases;
+mod limits;
+mod model;
+mod operators;
+mod overflow;
+mod priorities;
+mod property;
+mod races;
+mod rig;
+mod settings;
+mod time;

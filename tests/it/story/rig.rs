@@ -1,0 +1,491 @@
+//! A real shard on a clock that only the test moves, with its log in memory.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use keylane::balancer::{
+    Ack, Counters, Hello, KeyStatus, Nack, Parting, Release, Renewal, Settlement, Stale, Token,
+};
+use keylane::ledger::{BatchNumber, EventId, Key, Ledger, Receipt, Refusal, Time};
+use keylane::shard::{
+    Acks, Body, Command, Delivery, KeyCommand, Mailbox, NewEvent, Options, Outbox, PullRequest,
+    PushBuilder, Reply, Request, SessionId, Shard, View,
+};
+use keylane::storage::{Batch, BodiesBuilder, Damage};
+use tokio::sync::oneshot;
+
+pub const QUEUE: &str = "q";
+
+pub type Answer<T> = oneshot::Receiver<Result<T, Refusal>>;
+
+pub const fn ms(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+pub const fn secs(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+/// A run as a worker gets it.
+#[derive(Clone, Debug)]
+pub struct Lease {
+    pub key: String,
+    pub token: Token,
+    pub ids: Vec<EventId>,
+    pub payloads: Vec<String>,
+    pub attempt: u32,
+    pub state: Bytes,
+    pub follows: Option<EventId>,
+    pub keep_running: bool,
+}
+
+impl Lease {
+    fn new(Delivery { run, bodies }: Delivery) -> Self {
+        let text =
+            |body: Bytes| String::from_utf8(Body::decode(body).unwrap().payload.to_vec()).unwrap();
+        Self {
+            key: run.key,
+            token: run.token,
+            ids: run.events.to_vec(),
+            payloads: bodies.into_iter().map(text).collect(),
+            attempt: run.attempt,
+            state: run.state,
+            follows: run.follows,
+            keep_running: run.keep_running,
+        }
+    }
+
+    /// Acks its first `count` events.
+    pub fn ack(&self, count: usize) -> Settlement {
+        self.ack_with(count, None)
+    }
+
+    pub fn ack_all(&self) -> Settlement {
+        self.ack(self.ids.len())
+    }
+
+    pub fn ack_with(&self, count: usize, state: Option<&str>) -> Settlement {
+        let state = state.map(|state| Bytes::from(state.to_owned()));
+        let ack =
+            Ack { key: self.key.clone(), token: self.token, through: self.ids[count - 1], state };
+        Settlement { acks: vec![ack], ..Settlement::default() }
+    }
+
+    /// Fails the event at this position.
+    pub fn nack(&self, position: usize, delay: Option<Duration>) -> Settlement {
+        let (key, reason) = (self.key.clone(), "it broke".to_owned());
+        let nack =
+            Nack { key, token: self.token, id: self.ids[position], delay, reason, no_retry: false };
+        Settlement { nacks: vec![nack], ..Settlement::default() }
+    }
+
+    pub fn give_up(&self) -> Settlement {
+        let mut settlement = self.nack(0, None);
+        settlement.nacks[0].no_retry = true;
+        settlement
+    }
+
+    pub fn release(&self, delay: Duration) -> Settlement {
+        Settlement {
+            releases: vec![Release { key: self.key.clone(), token: self.token, delay }],
+            ..Settlement::default()
+        }
+    }
+
+    pub fn renew(&self) -> Settlement {
+        Settlement {
+            renewals: vec![Renewal { key: self.key.clone(), token: self.token }],
+            ..Settlement::default()
+        }
+    }
+}
+
+/// "a: 1 2 | b: 3", with keys in the order that they were sent.
+pub fn show(leases: &[Lease]) -> String {
+    leases
+        .iter()
+        .map(|lease| format!("{}: {}", lease.key, lease.payloads.join(" ")))
+        .collect::<Vec<_>>()
+        .join(" | ")
+}
+
+/// A worker's end of its stream.
+pub struct Stream {
+    pub session: SessionId,
+    mailbox: Mailbox,
+    leases: Vec<Lease>,
+    pub lost: Vec<Token>,
+    pub recalled: Vec<Token>,
+    pub asked_to_drain: bool,
+    pub error: Option<Refusal>,
+}
+
+impl Stream {
+    /// Reads what has come.
+    pub fn read(&mut self) -> &mut Self {
+        while let Ok(message) = self.mailbox.try_next() {
+            match message {
+                Ok(message) => {
+                    self.leases.extend(message.deliveries.into_iter().map(Lease::new));
+                    self.lost.extend(message.lost);
+                    self.recalled.extend(message.recalled);
+                    self.asked_to_drain |= message.drain;
+                }
+                Err(refusal) => self.error = Some(refusal),
+            }
+        }
+        self
+    }
+
+    /// The leases and extensions that have come since the last call.
+    pub fn take(&mut self) -> Vec<Lease> {
+        std::mem::take(&mut self.read().leases)
+    }
+
+    pub fn take_one(&mut self) -> Lease {
+        let [lease] = self.take().try_into().expect("one lease");
+        lease
+    }
+}
+
+pub struct Rig {
+    pub shard: Shard,
+    pub now: Time,
+    /// While set, proposals stay in flight.
+    pub disk_stalled: bool,
+    /// While set, reads stay in flight.
+    pub reads_stalled: bool,
+    /// Whether to check the shard's invariants after each step, which is slow with many lanes.
+    pub checked: bool,
+    pub damaged: Vec<EventId>,
+    pub log: Vec<Batch>,
+    options: Options,
+    in_flight: VecDeque<Batch>,
+    reads: VecDeque<keylane::shard::Fetch>,
+    bodies: BTreeMap<u64, Bytes>,
+    sessions: u64,
+    term: u64,
+}
+
+impl Rig {
+    /// With the queue made, from settings such as "max_attempts=2 order=priority".
+    pub fn new(settings: &str) -> Self {
+        Self::with(Options::default(), settings)
+    }
+
+    pub fn with(options: Options, settings: &str) -> Self {
+        let mut rig = Self {
+            shard: Shard::new(options.clone(), Ledger::new(1)),
+            now: Time::ZERO + secs(1_800_000_000),
+            disk_stalled: false,
+            reads_stalled: false,
+            checked: true,
+            damaged: Vec::new(),
+            log: Vec::new(),
+            options,
+            in_flight: VecDeque::new(),
+            reads: VecDeque::new(),
+            bodies: BTreeMap::new(),
+            sessions: 0,
+            term: 0,
+        };
+        rig.lead();
+        rig.command(Command::Create(parse(settings))).unwrap();
+        rig
+    }
+
+    fn lead(&mut self) {
+        self.term += 1;
+        self.shard.lead(self.now, self.term);
+        self.shard.mandate(Time::MAX);
+        self.run();
+    }
+
+    /// Loses all that is not committed, and starts again. The ledger is rebuilt from the log, and then goes
+    /// through a checkpoint, so that both ways of recovering are used.
+    pub fn restart(&mut self) {
+        let mut replayed = Ledger::new(self.term);
+        self.log.iter().for_each(|batch| replayed.apply_batch(batch).unwrap());
+        let (mut checkpoint, mut live) = (Vec::new(), BTreeMap::new());
+        replayed
+            .freeze()
+            .write(&mut checkpoint, &mut |id, _| _ = live.insert(id, self.bodies[&id].clone()))
+            .unwrap();
+        self.shard = Shard::new(
+            self.options.clone(),
+            Ledger::read(&mut checkpoint.as_slice(), self.term + 1).unwrap(),
+        );
+        (self.bodies, self.in_flight, self.reads, self.disk_stalled) =
+            (live, VecDeque::new(), VecDeque::new(), false);
+        self.lead();
+    }
+
+    /// Lets everything happen that can without time passing.
+    pub fn run(&mut self) {
+        loop {
+            let effects = self.shard.step(self.now);
+            if self.checked {
+                self.shard.check_invariants();
+            }
+            self.in_flight.extend(effects.proposals);
+            self.reads.extend(effects.fetches);
+            if let Some(batch) = self.in_flight.pop_front_if(|_| !self.disk_stalled) {
+                let bodies = batch
+                    .bodies
+                    .iter()
+                    .flat_map(|piece| piece.offsets().map(|at| piece.body_at(at)));
+                self.bodies.extend((batch.first_id..).zip(bodies));
+                self.shard.committed(self.now, &batch).unwrap();
+                self.log.push(batch);
+            } else if let Some(fetch) = self.reads.pop_front_if(|_| !self.reads_stalled) {
+                let damage =
+                    || Damage { file: "a file".into(), offset: 7, what: "a bit flipped".into() };
+                let read = |id| {
+                    if self.damaged.contains(&EventId(id)) {
+                        Err(damage())
+                    } else {
+                        Ok(self.bodies[&id].clone())
+                    }
+                };
+                self.shard.fetched(
+                    self.now,
+                    fetch.ticket,
+                    fetch.ids.iter().copied().map(read).collect(),
+                );
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// Lets time pass, waking the shard only when it asks to be.
+    pub fn pass(&mut self, span: Duration) {
+        let end = self.now + span;
+        while let Some(wake) = self.shard.next_wake().filter(|wake| *wake <= end) {
+            self.now = self.now.max(wake);
+            self.run();
+        }
+        self.now = end;
+    }
+
+    pub fn request(&mut self, request: Request) {
+        self.shard.request(self.now, request);
+        self.run();
+    }
+
+    pub fn begin<T>(&mut self, request: impl FnOnce(Reply<T>) -> Request) -> Answer<T> {
+        let (reply, answer) = oneshot::channel();
+        self.request(request(reply));
+        answer
+    }
+
+    /// Pushes events written as "key:payload" or "key:payload:type", and returns their ids.
+    pub fn push(&mut self, events: &str) -> Vec<EventId> {
+        let events: Vec<_> = events.split_whitespace().map(event).collect();
+        let receipt = self.try_push(&events, None).unwrap();
+        assert_eq!(receipt.exceptions, []);
+        (receipt.first_id.0..).take(events.len()).map(EventId).collect()
+    }
+
+    /// Pushes the payloads 0, 1, 2 and so on under one key.
+    pub fn push_many(&mut self, key: &str, count: usize) {
+        self.push(&(0..count).map(|n| format!("{key}:{n} ")).collect::<String>());
+    }
+
+    pub fn try_push(
+        &mut self,
+        events: &[NewEvent<'_>],
+        number: Option<BatchNumber>,
+    ) -> Result<Receipt, Refusal> {
+        self.begin_push(events, number).try_recv().unwrap()
+    }
+
+    pub fn begin_push(
+        &mut self,
+        events: &[NewEvent<'_>],
+        number: Option<BatchNumber>,
+    ) -> Answer<Receipt> {
+        let mut push = PushBuilder::new(self.now, events.len(), 0);
+        events.iter().for_each(|event| push.add(event.clone()));
+        self.begin(|reply| Request::Push(push.finish(QUEUE, number, Acks::Quorum), reply))
+    }
+
+    /// Takes every ready key, without a name.
+    pub fn pull(&mut self) -> Vec<Lease> {
+        self.pull_as("", 10_000, 10_000)
+    }
+
+    pub fn pull_one(&mut self) -> Lease {
+        self.pull_as("", 1, 10_000).pop().expect("a ready key")
+    }
+
+    pub fn pull_as(&mut self, worker: &str, max_keys: u32, max_events_per_key: u32) -> Vec<Lease> {
+        leases(self.begin_pull(PullRequest { max_keys, max_events_per_key, ..pull(worker) }))
+    }
+
+    pub fn begin_pull(&mut self, pull: PullRequest) -> Answer<Vec<Delivery>> {
+        let session = self.new_session();
+        self.begin(|reply| Request::Pull(session, pull, reply))
+    }
+
+    /// Says something about a lease, which must be valid.
+    pub fn say(&mut self, settlement: Settlement) {
+        assert!(!self.is_stale(settlement));
+    }
+
+    pub fn is_stale(&mut self, settlement: Settlement) -> bool {
+        !self.begin_saying(settlement).try_recv().unwrap().unwrap().is_empty()
+    }
+
+    pub fn begin_saying(&mut self, settlement: Settlement) -> Answer<Vec<Stale>> {
+        self.begin(|reply| Request::Settle { queue: QUEUE.into(), settlement, reply })
+    }
+
+    pub fn join(&mut self, name: &str, concurrency: u32, max_inbox: u32) -> Stream {
+        self.join_with(Hello { name: name.into(), concurrency, max_inbox, min_priority: 0 })
+    }
+
+    pub fn join_with(&mut self, hello: Hello) -> Stream {
+        let (session, (outbox, mailbox)) = (self.new_session(), Outbox::new());
+        self.request(Request::Join { session, queue: QUEUE.into(), hello, outbox });
+        Stream {
+            session,
+            mailbox,
+            leases: Vec::new(),
+            lost: Vec::new(),
+            recalled: Vec::new(),
+            asked_to_drain: false,
+            error: None,
+        }
+    }
+
+    pub fn report(&mut self, stream: &Stream, settlement: Settlement) {
+        self.request(Request::Report {
+            session: stream.session,
+            sequence: 0,
+            settlement,
+            drain: false,
+        });
+    }
+
+    pub fn drain(&mut self, stream: &Stream, settlement: Settlement) {
+        self.request(Request::Report {
+            session: stream.session,
+            sequence: 0,
+            settlement,
+            drain: true,
+        });
+    }
+
+    pub fn kill(&mut self, stream: &Stream) {
+        self.request(Request::Leave(stream.session, Parting::Broken));
+    }
+
+    pub fn command(&mut self, command: Command) -> Result<u64, Refusal> {
+        self.begin(|reply| Request::Command { queue: QUEUE.into(), command, reply })
+            .try_recv()
+            .unwrap()
+    }
+
+    pub fn on_key(&mut self, key: &str, command: KeyCommand) -> u64 {
+        self.command(Command::Key(key.into(), command)).unwrap()
+    }
+
+    pub fn set(&mut self, settings: &str) {
+        self.command(Command::Configure(parse(settings))).unwrap();
+    }
+
+    pub fn redrive(&mut self, ids: Vec<EventId>) -> u64 {
+        let mut bodies = BodiesBuilder::default();
+        ids.iter()
+            .for_each(|id| _ = bodies.push(|copy| copy.extend_from_slice(&self.bodies[&id.0])));
+        self.command(Command::Redrive(ids, bodies.finish())).unwrap()
+    }
+
+    pub fn look<T: Send + 'static>(
+        &mut self,
+        look: impl FnOnce(View<'_>) -> T + Send + 'static,
+    ) -> T {
+        let (sender, mut receiver) = oneshot::channel();
+        self.request(Request::Inspect(Box::new(|view| _ = sender.send(look(view.unwrap())))));
+        receiver.try_recv().ok().unwrap()
+    }
+
+    pub fn status(&mut self, key: &str) -> KeyStatus {
+        let key = key.to_owned();
+        self.look(move |view| {
+            let (queue, balancer) = view.queue(QUEUE).unwrap();
+            let status = |lane| balancer.key(queue, lane, Some(0), view.now).status;
+            queue.lanes().find(Key::Named(&key)).map_or(KeyStatus::Empty, status)
+        })
+    }
+
+    /// The worker that a key is assigned to.
+    pub fn owner(&mut self, key: &str) -> Option<String> {
+        let key = key.to_owned();
+        self.look(move |view| {
+            let (queue, balancer) = view.queue(QUEUE).unwrap();
+            Some(balancer.owner(queue.lanes().find(Key::Named(&key))?)?.name.clone())
+        })
+    }
+
+    pub fn counters(&mut self) -> Counters {
+        self.look(|view| view.queue(QUEUE).unwrap().1.counters)
+    }
+
+    pub fn queue(&self) -> &keylane::ledger::Queue {
+        self.shard.ledger().queue(self.shard.ledger().find(QUEUE).unwrap()).unwrap()
+    }
+
+    pub fn pending(&self) -> u64 {
+        self.queue().lanes().totals().events
+    }
+
+    /// The payloads of the dead letters, by id.
+    pub fn dead(&self) -> Vec<String> {
+        let payload = |id: EventId| Body::decode(self.bodies[&id.0].clone()).unwrap().payload;
+        self.queue()
+            .dead()
+            .iter()
+            .map(|(id, _)| String::from_utf8(payload(id).to_vec()).unwrap())
+            .collect()
+    }
+
+    fn new_session(&mut self) -> SessionId {
+        self.sessions += 1;
+        SessionId(self.sessions)
+    }
+}
+
+/// From "key:payload" or "key:payload:type".
+pub fn event(text: &str) -> NewEvent<'_> {
+    let mut parts = text.split(':');
+    let (key, payload) = (parts.next().unwrap(), parts.next().unwrap());
+    NewEvent { kind: parts.next().unwrap_or_default(), ..NewEvent::new(key, payload.as_bytes()) }
+}
+
+/// For one key, without waiting.
+pub fn pull(worker: &str) -> PullRequest {
+    let (queue, worker) = (QUEUE.into(), worker.into());
+    PullRequest {
+        queue,
+        worker,
+        max_keys: 1,
+        max_events_per_key: 10_000,
+        min_priority: 0,
+        wait: Duration::ZERO,
+    }
+}
+
+pub fn leases(mut answer: Answer<Vec<Delivery>>) -> Vec<Lease> {
+    answer.try_recv().unwrap().unwrap().into_iter().map(Lease::new).collect()
+}
+
+pub fn parse(settings: &str) -> Vec<(String, String)> {
+    settings
+        .split_whitespace()
+        .map(|it| it.split_once('=').unwrap())
+        .map(|(name, value)| (name.into(), value.into()))
+        .collect()
+}
