@@ -137,7 +137,7 @@ pub const SETTING_COUNT: usize = 10_000_000;
 
 // The history.
 
-/// Entries a second of one kind, which keeps sled to a percent or so of a core.
+/// Entries a second of one kind. At this rate a flood takes over an hour to push older entries out.
 pub const HISTORY_RATE: u32 = 100;
 /// After a quiet spell, this long's worth may come at once.
 pub const HISTORY_BURST: Duration = Duration::from_secs(10);

@@ -7,6 +7,7 @@
 mod keeper;
 mod record;
 mod store;
+mod summary;
 
 use std::{
     io,
@@ -15,23 +16,26 @@ use std::{
         Arc,
         atomic::{AtomicU64, Ordering},
     },
-    thread::{self, JoinHandle},
-    time::{Duration, SystemTime},
+    thread,
+    time::{Duration, Instant, SystemTime},
 };
 
-use crossbeam_channel::Sender;
+use crossbeam_channel::{Receiver, Sender};
 use tokio::sync::oneshot;
 
 use self::keeper::{Job, Keeper};
 pub use self::record::{Entry, Minute, Page, Position, Query, Record, Subject, What};
 use crate::limits;
 
+/// The longest wait for the thread. A history that hangs must hang neither a caller nor a stop.
+const PATIENCE: Duration = Duration::from_secs(20);
+
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The history's own directory.
     pub path: PathBuf,
     pub retention: Duration,
-    /// The most records of each sort: what the server did, what operators did, and minutes.
+    /// The most records of each sort: assignments, operators' actions, other entries, and minutes.
     pub max_entries: u64,
 }
 
@@ -49,7 +53,8 @@ pub struct History {
 /// The history's thread. Dropping this writes what is outstanding and waits for the thread to end.
 pub struct Thread {
     jobs: Sender<Job>,
-    thread: Option<JoinHandle<()>>,
+    /// Nothing is sent on it. It closes when the thread ends.
+    ended: Receiver<()>,
 }
 
 #[derive(Clone, Default)]
@@ -72,9 +77,12 @@ impl History {
         let (jobs, inbox) = crossbeam_channel::bounded(limits::HISTORY_BACKLOG);
         let dropped = Dropped::default();
         let keeper = Keeper::new(options, dropped.clone());
-        let thread =
-            thread::Builder::new().name("history".into()).spawn(move || keeper.run(&inbox))?;
-        Ok((Self { jobs: jobs.clone(), dropped }, Thread { jobs, thread: Some(thread) }))
+        let (running, ended) = crossbeam_channel::bounded(0);
+        thread::Builder::new().name("history".into()).spawn(move || {
+            keeper.run(&inbox);
+            drop(running);
+        })?;
+        Ok((Self { jobs: jobs.clone(), dropped }, Thread { jobs, ended }))
     }
 
     pub fn add(&self, record: Record) {
@@ -100,13 +108,14 @@ impl History {
         let (reply, answer) = oneshot::channel();
         let busy = || Unavailable("it is busy, or the server is stopping; try again".into());
         self.jobs.try_send(Job::Query(query, reply)).map_err(|_| busy())?;
-        answer.await.map_err(|_| busy())?
+        tokio::time::timeout(PATIENCE, answer).await.ok().and_then(Result::ok).ok_or_else(busy)?
     }
 }
 
 impl Drop for Thread {
     fn drop(&mut self) {
-        let _ = self.jobs.send(Job::Stop);
-        let _ = self.thread.take().map(JoinHandle::join);
+        let deadline = Instant::now() + PATIENCE;
+        let _ = self.jobs.send_deadline(Job::Stop, deadline);
+        let _ = self.ended.recv_deadline(deadline);
     }
 }

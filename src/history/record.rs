@@ -59,20 +59,24 @@ pub enum Subject {
     Minutes,
 }
 
-/// Newest first. It may be short, or empty, although there is a `next`.
+/// Newest first.
 #[derive(Debug, Default)]
 pub struct Page {
     pub records: Vec<Record>,
     pub next: Option<Position>,
 }
 
-/// A record's place in time: its `at`, and below that a number that no other record has.
+/// A record's place in time: its `at`, and below that its block and its place there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position(pub(super) u128);
+pub struct Position(u128);
 
 impl Position {
-    pub(super) fn new(at: u64, number: u64) -> Self {
-        Self(u128::from(at) << 64 | u128::from(number))
+    pub(super) fn new(at: u64, block: u64, index: u16) -> Self {
+        Self(u128::from(at) << 64 | u128::from(block << 16 | u64::from(index)))
+    }
+
+    pub(super) fn at(self) -> u64 {
+        (self.0 >> 64) as u64
     }
 }
 

@@ -1,26 +1,25 @@
 //! The history's rows in sled.
 //!
-//! | key                            | value                              |
-//! | ------------------------------ | ---------------------------------- |
-//! | shelf, position                | the record                         |
-//! | `i`, hash of a facet, position | the shelf that holds that record   |
-//! | `n`                            | how many records each shelf holds  |
+//! | key                | value                                         |
+//! | ------------------ | --------------------------------------------- |
+//! | `b`, block number  | a few KiB of records, one after another       |
+//! | `s`, block number  | that block's [`Summary`], also kept in memory |
 //!
-//! A facet is what a record can be looked up by. Each shelf has its own limit, so that a flood of
-//! failures pushes out neither the operators' actions nor the figures.
+//! A query reads only the blocks whose summaries may match. A row for each record, with index rows
+//! beside it, would be simpler, but costs sled far more time and memory than a queue can spare.
 
-use std::{io, path::Path};
+use std::{cmp::Reverse, collections::BTreeMap, io, path::Path};
 
 use sled::Batch;
 
-use super::record::{Page, Position, Query, Record, Subject, What};
+use super::{
+    record::{Page, Position, Query, Record},
+    summary::{SHELVES, Summary, shelf},
+};
 use crate::limits;
 
-const INDEX: u8 = b'i';
-const COUNTS: &[u8] = b"n";
-const SHELVES: usize = 3;
-/// Records that one query looks at, and that one round of pruning removes from a shelf.
-const STRIDE: usize = 2000;
+const BLOCK: u8 = b'b';
+const SUMMARY: u8 = b's';
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Fault {
@@ -51,81 +50,112 @@ impl From<postcard::Error> for Fault {
 
 pub(super) struct Store {
     db: sled::Db,
-    counts: [u64; SHELVES],
+    summaries: BTreeMap<u64, Summary>,
 }
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self, Fault> {
         let config = sled::Config::new().cache_capacity(limits::HISTORY_CACHE_BYTES as u64);
         let db = config.path(path).flush_every_ms(Some(2000)).open()?;
-        let counts = db.get(COUNTS)?.map(|bytes| postcard::from_bytes(&bytes)).transpose()?;
-        Ok(Self { db, counts: counts.unwrap_or_default() })
+        let mut summaries = BTreeMap::new();
+        for row in db.scan_prefix([SUMMARY]) {
+            let (key, summary) = row?;
+            let number =
+                key.last_chunk().ok_or_else(|| Fault::Damage("a key is too short".into()))?;
+            summaries.insert(u64::from_be_bytes(*number), postcard::from_bytes(&summary)?);
+        }
+        Ok(Self { db, summaries })
     }
 
+    /// After an error the summaries may be ahead of the rows, so the store must be opened again.
     pub fn add(&mut self, records: &[Record]) -> Result<(), Fault> {
-        let (mut batch, mut counts) = (Batch::default(), self.counts);
+        let mut blocks = BTreeMap::new();
+        let mut latest = [None; SHELVES];
         for record in records {
-            let (shelf, position) =
-                (shelf(record), Position::new(record.at, self.db.generate_id()?));
-            batch.insert(key(&[shelf], position), postcard::to_stdvec(record)?);
-            for facet in facets(record) {
-                batch.insert(key(&facet, position), &[shelf]);
-            }
-            counts[usize::from(shelf)] += 1;
+            let number = self.block_for(record, &mut latest[shelf(record)])?;
+            let stored = if blocks.contains_key(&number) {
+                None
+            } else {
+                self.db.get(key(BLOCK, number))?
+            };
+            let block = blocks.entry(number).or_insert_with(|| stored.unwrap_or_default().to_vec());
+            block.extend(postcard::to_stdvec(record)?);
+            self.summaries
+                .entry(number)
+                .or_insert_with(|| Summary::new(record))
+                .add(record, block.len());
         }
-        self.apply(batch, counts)
+        let mut batch = Batch::default();
+        for (number, block) in blocks {
+            batch.insert(&key(BLOCK, number), block);
+            batch.insert(&key(SUMMARY, number), postcard::to_stdvec(&self.summaries[&number])?);
+        }
+        Ok(self.db.apply_batch(batch)?)
     }
 
-    /// Removes some of what is older than `horizon` or beyond `most` a shelf, and says how much.
-    pub fn prune(&mut self, horizon: u64, most: u64) -> Result<usize, Fault> {
-        let (mut batch, mut counts, mut removed) = (Batch::default(), self.counts, 0);
-        for (shelf, count) in (0u8..).zip(&mut counts) {
-            for row in self.db.scan_prefix([shelf]).take(STRIDE) {
-                let (row_key, value) = row?;
-                let record: Record = postcard::from_bytes(&value)?;
-                if record.at >= horizon && *count <= most {
-                    break;
-                }
-                for facet in facets(&record) {
-                    batch.remove(key(&facet, position(&row_key)?));
-                }
-                batch.remove(row_key);
-                *count = count.saturating_sub(1);
-                removed += 1;
+    /// The latest block of the record's shelf if it has room, and otherwise a new one.
+    fn block_for(&self, record: &Record, latest: &mut Option<u64>) -> Result<u64, Fault> {
+        let on_shelf =
+            || self.summaries.iter().rfind(|(_, summary)| summary.shelf == shelf(record));
+        let open = latest.or_else(|| Some(*on_shelf()?.0));
+        let open = open.filter(|number| self.summaries[number].has_room_for(record));
+        Ok(*latest.insert(open.map_or_else(|| self.db.generate_id(), Ok)?))
+    }
+
+    /// Removes the blocks that end before `horizon`, and the oldest of a shelf with over `most` records.
+    pub fn prune(&mut self, horizon: u64, most: u64) -> Result<(), Fault> {
+        let (mut counts, mut gone) = ([0; SHELVES], Vec::new());
+        for (&number, summary) in self.summaries.iter().rev() {
+            let count = &mut counts[summary.shelf % SHELVES];
+            *count += summary.records;
+            if summary.latest < horizon || *count > most {
+                gone.push(number);
             }
         }
-        if removed > 0 {
-            self.apply(batch, counts)?;
+        for number in gone {
+            let mut batch = Batch::default();
+            batch.remove(&key(BLOCK, number));
+            batch.remove(&key(SUMMARY, number));
+            self.db.apply_batch(batch)?;
+            self.summaries.remove(&number);
         }
-        Ok(removed)
+        Ok(())
     }
 
     pub fn query(&self, query: &Query) -> Result<Page, Fault> {
-        let facet = match &query.subject {
-            Subject::Minutes => facet(&query.queue, "minutes", ""),
-            Subject::Entries { key: Some(key), .. } => facet(&query.queue, "key", key),
-            Subject::Entries { worker: Some(name), .. } => facet(&query.queue, "worker", name),
-            Subject::Entries { .. } => facet(&query.queue, "entries", ""),
-        };
-        let start = Position::new(query.during.start, 0);
-        let end = Position::new(query.during.end, 0);
-        let end = query.before.map_or(end, |before| before.min(end)).max(start);
+        let end = Position::new(query.during.end, 0, 0);
+        let end = query.before.map_or(end, |before| before.min(end));
+        let facets = Summary::facets_of(query);
+        let mut blocks: Vec<_> = (self.summaries.iter())
+            .filter(|(_, block)| block.latest >= query.during.start && block.earliest <= end.at())
+            .filter(|(_, block)| block.may_have(&facets))
+            .collect();
+        blocks.sort_by_key(|(_, block)| Reverse(block.latest));
 
-        let (mut page, mut bytes, mut last) = (Page::default(), 0, end);
-        for (seen, row) in self.db.range(key(&facet, start)..key(&facet, end)).rev().enumerate() {
-            if page.records.len() >= query.limit || bytes > limits::RESPONSE_BYTES || seen == STRIDE
-            {
-                page.next = Some(last);
+        // The newest that match, and one more to tell whether there is another page.
+        let mut found = BTreeMap::<Position, Record>::new();
+        for (&number, summary) in blocks {
+            let oldest = found.first_key_value().filter(|_| found.len() > query.limit);
+            if oldest.is_some_and(|(oldest, _)| oldest.at() > summary.latest) {
                 break;
             }
-            let (row_key, shelf) = row?;
-            last = position(&row_key)?;
-            let Some(value) = self.db.get(key(&shelf, last))? else { continue };
-            let record = postcard::from_bytes(&value)?;
-            if query.matches(&record) {
-                bytes += value.len();
-                page.records.push(record);
+            for (index, record) in (0..).zip(self.read(number)?) {
+                let position = Position::new(record.at, number, index);
+                if record.at >= query.during.start && position < end && query.matches(&record) {
+                    found.insert(position, record);
+                }
             }
+            while found.len() > query.limit + 1 {
+                found.pop_first();
+            }
+        }
+
+        let (mut page, mut bytes) = (Page::default(), 0);
+        while page.records.len() < query.limit && bytes < limits::RESPONSE_BYTES {
+            let Some((position, record)) = found.pop_last() else { break };
+            bytes += postcard::to_stdvec(&record)?.len();
+            page.records.push(record);
+            page.next = Some(position).filter(|_| !found.is_empty());
         }
         Ok(page)
     }
@@ -135,45 +165,20 @@ impl Store {
         Ok(())
     }
 
-    fn apply(&mut self, mut batch: Batch, counts: [u64; SHELVES]) -> Result<(), Fault> {
-        batch.insert(COUNTS, postcard::to_stdvec(&counts)?);
-        self.db.apply_batch(batch)?;
-        self.counts = counts;
-        Ok(())
+    fn read(&self, number: u64) -> Result<Vec<Record>, Fault> {
+        let block = self.db.get(key(BLOCK, number))?.unwrap_or_default();
+        let (mut records, mut rest) = (Vec::new(), &block[..]);
+        while !rest.is_empty() {
+            let (record, after) = postcard::take_from_bytes(rest)?;
+            records.push(record);
+            rest = after;
+        }
+        Ok(records)
     }
 }
 
-fn shelf(record: &Record) -> u8 {
-    match &record.what {
-        What::Entry(entry) if entry.actor.is_none() => 0,
-        What::Entry(_) => 1,
-        What::Minute(_) => 2,
-    }
-}
-
-fn facets(record: &Record) -> impl Iterator<Item = Vec<u8>> {
-    let facets = match &record.what {
-        What::Minute(_) => [("minutes", Some("")), ("key", None), ("worker", None)],
-        What::Entry(entry) => [
-            ("entries", Some("")),
-            ("key", entry.key.as_deref()),
-            ("worker", entry.worker.as_deref()),
-        ],
-    };
-    facets.into_iter().filter_map(|(name, value)| Some(facet(&record.queue, name, value?)))
-}
-
-/// Hashed, since keys may be long. A collision costs time only: queries check what they find.
-fn facet(queue: &str, name: &str, value: &str) -> Vec<u8> {
-    let hash = xxhash_rust::xxh3::xxh3_64([queue, name, value].join("\0").as_bytes());
-    [&[INDEX][..], &hash.to_be_bytes()].concat()
-}
-
-fn key(prefix: &[u8], position: Position) -> Vec<u8> {
-    [prefix, &position.0.to_be_bytes()].concat()
-}
-
-fn position(key: &[u8]) -> Result<Position, Fault> {
-    let bytes = key.last_chunk().ok_or_else(|| Fault::Damage("a key is too short".into()))?;
-    Ok(Position(u128::from_be_bytes(*bytes)))
+fn key(kind: u8, number: u64) -> [u8; 9] {
+    let mut key = [kind; 9];
+    key[1..].copy_from_slice(&number.to_be_bytes());
+    key
 }

@@ -44,8 +44,8 @@ pub struct Config {
     pub max_call_rate: Option<NonZeroU32>,
     /// How long the history is kept. Zero turns it off.
     pub history_retention: Duration,
-    /// The most entries that the history keeps of each sort: what the server did, what operators
-    /// did, and minutes.
+    /// The most entries that the history keeps of each sort: assignments, operators' actions, other
+    /// entries, and minutes.
     pub history_entries: u64,
     /// The file of tokens. With it, every call but a health check needs one.
     pub tokens: Option<PathBuf>,

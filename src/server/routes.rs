@@ -24,6 +24,8 @@ pub(super) async fn serve(config: Config, parts: Parts, listener: Listener) {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            // So that grpcurl can show an error's details.
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let largest = limits::REQUEST_BYTES;
     let producer = ProducerServiceServer::new(grpc::Producer::new(parts.shard.clone()));

@@ -68,15 +68,16 @@ async fn query_finds_exactly_its_key_worker_and_time_newest_first() {
     let directory = tempfile::tempdir().unwrap();
     let (history, _thread) = open(directory.path(), 1000);
     let start = history::now() - HOUR;
-    // In pairs of the same microsecond, so that pages end between them.
-    for n in 0..120 {
-        history.add(record(start + n / 2, &format!("k{}", n % 3), &format!("w{}", n % 5), None));
+    // Out of order, of two sorts, and in pairs of the same microsecond so that pages end between them.
+    for n in (0..900).map(|n| n * 7 % 900) {
+        let (key, worker) = (format!("k{}", n % 3), format!("w{}", n % 5));
+        history.add(record(start + n / 2, &key, &worker, (n % 11 == 0).then_some("ada")));
     }
     history.add(Record { queue: "other".into(), ..record(start, "k0", "w0", None) });
     history.add(Record { at: start, queue: "q".into(), what: What::Minute(Minute::default()) });
 
     let expected = |keep: fn(&u64) -> bool| {
-        (0..120).rev().filter(keep).map(|n| start + n / 2).collect::<Vec<_>>()
+        (0..900).rev().filter(keep).map(|n| start + n / 2).collect::<Vec<_>>()
     };
     assert_eq!(times(&history, about(None, None)).await, expected(|_| true));
     assert_eq!(times(&history, about(Some("k1"), None)).await, expected(|n| n % 3 == 1));
@@ -96,14 +97,17 @@ async fn old_entries_go_and_a_flood_spares_operators_actions() {
     let directory = tempfile::tempdir().unwrap();
     let start = history::now() - HOUR;
     for run in 0..2 {
-        let (history, _thread) = open(directory.path(), 10);
+        let (history, _thread) = open(directory.path(), 1000);
         history.add(record(start - 24 * HOUR, "expired", "w", Some("ada")));
         history.add(record(start + run, "action", "w", Some("ada")));
-        (0..50).for_each(|n| history.add(record(start + 100 * (run + 1) + n, "flood", "w", None)));
+        let flood = (0..2000).map(|n| start + 2000 * (run + 1) + n);
+        flood.for_each(|at| history.add(record(at, "a key that fails again and again", "w", None)));
     }
-    let (history, _thread) = open(directory.path(), 10);
-    let kept: Vec<_> = (240..250).rev().chain([1, 0]).map(|n| start + n).collect();
-    assert_eq!(times(&history, about(None, Some("w"))).await, kept);
+    let (history, _thread) = open(directory.path(), 1000);
+    let kept = times(&history, Query { limit: 300, ..about(None, Some("w")) }).await;
+    let flood = kept.len() - 2;
+    assert!((800..=1000).contains(&flood), "{flood}");
+    assert!(kept.into_iter().eq((0..6000).rev().take(flood).chain([1, 0]).map(|n| start + n)));
 }
 
 #[tokio::test]

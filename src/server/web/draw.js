@@ -25,7 +25,7 @@ export const brief = new Intl.NumberFormat("en", { notation: "compact", maximumS
 export function duration(seconds) {
   if (seconds === 0) return "0s";
   if (seconds < 1) return `${Math.round(seconds * 1000)}ms`;
-  const units = [[86400, "d"], [3600, "h"], [60, "m"], [1, "s"]];
+  const units = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]];
   const [size, unit] = units.find(([size]) => seconds >= size);
   return `${+(seconds / size).toFixed(1)}${unit}`;
 }
@@ -53,7 +53,7 @@ export function plot(title, points, fields, format) {
     element("span", { class: `series-${index}` }, fields.length > 1 ? `${field} ` : "", format(points.at(-1)[field]));
   if (points.length < 2) return card(title, note("Measuring…"));
 
-  const [left, right, top, bottom] = [44, 376, 8, 122];
+  const [left, right, top, bottom] = [52, 376, 8, 122];
   const [start, end] = [points[0].time, points.at(-1).time];
   const most = 2 * Math.ceil(Math.max(1, ...points.flatMap((point) => fields.map((field) => point[field]))) / 2);
   const x = (time) => left + ((right - left) * (time - start)) / (end - start || 1);

@@ -95,7 +95,7 @@ async function queueView({ queue, hours = "1" }) {
     ])),
     element("div", { class: "spans" }, span("1", "Last hour"), span("24", "Last day")),
     row(
-      plot("Events a second", points, ["pushed", "acked"], brief),
+      plot("Rate/s", points, ["pushed", "acked"], brief),
       plot("Backlog", points, ["pending"], brief),
       plot("Oldest event", points, ["age"], duration),
     ),
