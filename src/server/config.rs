@@ -2,7 +2,7 @@
 
 use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
 
-use super::Error;
+use super::{Error, machine};
 use crate::{cluster::NodeOptions, history, limits, shard};
 
 /// The settings of a [`Server`](super::Server).
@@ -27,7 +27,8 @@ pub struct Config {
     pub keepalive: Duration,
     /// Bytes of recent payloads to keep in memory.
     pub cache_size: u64,
-    /// Bytes of memory for lanes and their bookkeeping. Beyond this, pushes are refused.
+    /// Bytes of memory for lanes and their bookkeeping. Beyond this, pushes are refused. By
+    /// default, half of what the machine or container has.
     pub memory_budget: u64,
     /// Whether a push to an unknown queue creates it.
     pub create_on_push: bool,
@@ -75,13 +76,14 @@ impl Config {
     /// The default settings, with this data directory.
     pub fn new(data: impl Into<PathBuf>) -> Self {
         let shard = shard::Options::default();
+        let share = |divisor: u64| machine::MEMORY.map(|memory| (memory / divisor) >> 20 << 20);
         Self {
             data: data.into(),
             listen: "127.0.0.1:7420".into(),
             http: Http::Auto,
             keepalive: Duration::from_secs(10),
-            cache_size: shard.cache_bytes,
-            memory_budget: shard.memory_budget,
+            cache_size: share(16).unwrap_or(u64::MAX).min(shard.cache_bytes),
+            memory_budget: share(2).unwrap_or(shard.memory_budget),
             create_on_push: shard.create_on_push,
             max_queues: shard.max_queues,
             max_connections: 10_000,

@@ -22,6 +22,8 @@ mod error;
 pub mod grpc;
 mod history_service;
 mod listener;
+#[doc(hidden)]
+pub mod machine;
 mod method;
 pub(crate) mod metrics;
 mod operator;
