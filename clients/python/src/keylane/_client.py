@@ -1,0 +1,122 @@
+"""The clients, which know the servers and make producers, workers and admins."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, TypeVar
+
+from . import _limits
+from ._admin import Admin
+from ._async_admin import AsyncAdmin
+from ._async_worker import AsyncWorker
+from ._errors import Error, ErrorKind
+from ._event import Interceptor, serialize
+from ._outbox import Options
+from ._producer import AsyncProducer, Producer
+from ._proto import producer_pb2 as pb
+from ._sender import Sender
+from ._servers import Servers, Tls
+from ._shift import WorkerOptions
+from ._stop import Stop
+from ._worker import Worker
+
+_ACKS = {
+    "none": pb.ACKS_NONE,
+    "leader": pb.ACKS_LEADER,
+    "quorum": pb.ACKS_QUORUM,
+    "all": pb.ACKS_ALL,
+}
+
+P = TypeVar("P")
+W = TypeVar("W")
+A = TypeVar("A")
+
+
+class _Client(Generic[P, W, A]):
+    _producer: Callable[[Sender], P]
+    _worker: Callable[[WorkerOptions], W]
+    _admin: Callable[[Servers], A]
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str] | None = None,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        timeout: float = 30.0,
+    ) -> None:
+        """Names a server, or a cluster's members. Nothing connects until it is used.
+
+        `addresses` is `HOST:PORT`, or several, in a list or separated by commas. It defaults to
+        `$KEYLANE_SERVER`, and then to `127.0.0.1:7420`. `timeout` is how many seconds an admin
+        call, or the opening of a stream, may take.
+        """
+        self._servers = Servers(addresses, token, tls, timeout)
+
+    def producer(
+        self,
+        queue: str,
+        *,
+        acks: Literal["none", "leader", "quorum", "all"] = "quorum",
+        linger: float = 0.001,
+        batch_events: int = 2000,
+        batch_bytes: int = _limits.MIB,
+        buffer_bytes: int = 32 * _limits.MIB,
+        delivery_timeout: float = 120.0,
+        serializer: Callable[[Any], bytes] = serialize,
+        interceptors: Sequence[Interceptor] = (),
+    ) -> P:
+        """A producer for one queue. Keep it: each has a thread and a connection of its own.
+
+        A batch leaves when it is full, or when its first event has waited `linger` seconds. `send`
+        waits while the buffer is full. Outages, full queues and full keys are retried
+        for `delivery_timeout` seconds.
+        """
+        _limits.check_queue(queue)
+        if acks not in _ACKS:
+            raise Error(ErrorKind.CONFIG, f"acks is {acks!r}, and must be one of {list(_ACKS)}")
+        # A resend is recognized only while the server remembers the producer.
+        _limits.check_range(
+            "delivery_timeout", delivery_timeout, 0.001, _limits.PRODUCER_MEMORY // 2
+        )
+        _limits.check_range("linger", linger, 0, delivery_timeout / 2)
+        _limits.check_range("batch_events", batch_events, 1, _limits.BATCH_EVENTS)
+        _limits.check_range("batch_bytes", batch_bytes, 1, _limits.REQUEST_BYTES // 2)
+        _limits.check_range("buffer_bytes", buffer_bytes, 2, 1 << 40)
+        options = Options(queue, _ACKS[acks], linger, batch_events, batch_bytes, delivery_timeout)
+        return self._producer(
+            Sender(self._servers, options, buffer_bytes, serializer, interceptors)
+        )
+
+    def worker(
+        self,
+        queue: str,
+        *,
+        name: str | None = None,
+        concurrency: int | None = None,
+        max_inbox: int = 10_000,
+        min_priority: int = 0,
+        stop: Stop | None = None,
+    ) -> W:
+        """A worker for one queue.
+
+        It runs up to `concurrency` handlers at once: by default 16, or 1 with `run_batches`.
+        Without `stop`, the first SIGTERM or SIGINT drains it and the second cancels it.
+        """
+        return self._worker(
+            WorkerOptions(self._servers, queue, name, concurrency, max_inbox, min_priority, stop)
+        )
+
+    def admin(self) -> A:
+        """Inspects and steers queues."""
+        return self._admin(self._servers)
+
+
+class Client(_Client[Producer, Worker, Admin]):
+    """A Keylane server or cluster, for programs that use threads."""
+
+    _producer, _worker, _admin = Producer, Worker, Admin
+
+
+class AsyncClient(_Client[AsyncProducer, AsyncWorker, AsyncAdmin]):
+    """A Keylane server or cluster, for programs that use asyncio."""
+
+    _producer, _worker, _admin = AsyncProducer, AsyncWorker, AsyncAdmin

@@ -1,0 +1,150 @@
+"""What a handler is given, and how it says that it failed."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from typing import Any
+
+from . import _limits
+from ._lease import Lease
+from ._link import from_any_thread
+from ._proto import worker_pb2 as pb
+
+
+class Failure(Exception):  # noqa: N818 - the same word as in the Rust SDK
+    """Raise this to choose what becomes of an event. Any other exception is `Failure(its text)`.
+
+    The event uses an attempt, keeps its place, and comes again after the queue's backoff, or after
+    `retry_in` seconds.
+    """
+
+    def __init__(self, reason: str, retry_in: float | None = None) -> None:
+        super().__init__(reason)
+        if retry_in is not None:
+            _limits.check_delay("the delay", retry_in)
+        self._retry_in = retry_in
+        self._gives_up = False
+        self._postpones = False
+
+    @classmethod
+    def give_up(cls, reason: str) -> "Failure":
+        """No retry: the queue's `on_exhausted` applies at once."""
+        failure = cls(reason)
+        failure._gives_up = True
+        return failure
+
+    @classmethod
+    def postpone(cls, seconds: float) -> "Failure":
+        """The event comes again after this long, and uses no attempt."""
+        failure = cls("postponed", seconds)
+        failure._postpones = True
+        return failure
+
+    def _ending(self, lease: Lease) -> pb.Nack | pb.Release:
+        ending: pb.Nack | pb.Release = pb.Release(key=lease.key, token=lease.token)
+        if not self._postpones:
+            reason = str(self).encode(errors="backslashreplace")[: _limits.REASON_BYTES]
+            ending = pb.Nack(
+                key=lease.key,
+                token=lease.token,
+                id=lease.events[0].id,
+                reason=reason.decode(errors="ignore"),
+                no_retry=self._gives_up,
+            )
+        if self._retry_in is not None:
+            ending.delay.FromNanoseconds(int(self._retry_in * 1e9))
+        return ending
+
+
+class Delivery:
+    """An event that is being handled, under its key's lease."""
+
+    __slots__ = ("_event", "_lease")
+
+    def __init__(self, lease: Lease, event: pb.LeasedEvent) -> None:
+        self._lease, self._event = lease, event
+
+    @property
+    def key(self) -> str:
+        return self._lease.key
+
+    @property
+    def id(self) -> int:
+        """Rises within the key, with gaps. Skip ids that you have applied to make replays safe."""
+        return self._event.id
+
+    @property
+    def payload(self) -> bytes:
+        return self._event.payload
+
+    def text(self) -> str:
+        """The payload, read as UTF-8."""
+        return self._event.payload.decode()
+
+    def json(self) -> Any:
+        """The payload, read as JSON."""
+        return json.loads(self._event.payload)
+
+    @property
+    def type(self) -> str:
+        return self._event.type
+
+    @property
+    def headers(self) -> Mapping[str, str]:
+        return dict(self._event.headers)
+
+    @property
+    def attempt(self) -> int:
+        """From 1."""
+        return self._event.attempt
+
+    @property
+    def token(self) -> int:
+        """The fencing token: higher than that of every earlier lease of the key."""
+        return self._lease.token
+
+    @property
+    def push_time(self) -> datetime:
+        return self._event.push_time.ToDatetime(timezone.utc)
+
+    @property
+    def dedup_id(self) -> str:
+        return self._event.dedup_id
+
+    @property
+    def state(self) -> bytes:
+        """The key's state, empty if it has none."""
+        return self._lease.draft
+
+    def set_state(self, state: bytes) -> None:
+        """Replaces the key's state, atomically with the ack. If the handler fails, it is undone."""
+        if not isinstance(state, bytes):
+            raise TypeError(f"the state must be bytes, not {type(state).__name__}")
+        _limits.check_size("the state", len(state), _limits.STATE_BYTES)
+        self._lease.draft = state
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the lease is gone. Another worker may have the key, and no ack will be sent."""
+        return self._lease.lost
+
+    def wait_lost(self, timeout: float | None = None) -> bool:
+        """Blocks until the lease is lost, or for `timeout` seconds. Returns `is_lost`."""
+        lost = threading.Event()
+        with self._lease.watched(lost.set):
+            return lost.wait(timeout)
+
+    async def lost(self) -> None:
+        """Returns once the lease is lost."""
+        lost = asyncio.Event()
+        with self._lease.watched(from_any_thread(lost.set)):
+            await lost.wait()
+
+    @property
+    def _is_traced(self) -> bool:
+        return "traceparent" in self._event.headers
+
+    def __repr__(self) -> str:
+        return f"Delivery(key={self.key!r}, id={self.id}, attempt={self.attempt})"

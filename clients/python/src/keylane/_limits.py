@@ -1,0 +1,67 @@
+"""The server's limits that are checked here, so that one bad value fails alone and at once.
+
+They mirror src/limits.rs.
+"""
+
+import re
+
+from ._errors import Error, ErrorKind
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+QUEUE_NAME_BYTES = 128
+KEY_BYTES = KIB
+NAME_BYTES = 256
+PAYLOAD_BYTES = MIB
+HEADERS = 64
+HEADER_BYTES = 16 * KIB
+STATE_BYTES = 16 * KIB
+REASON_BYTES = KIB
+BATCH_EVENTS = 100_000
+REQUEST_BYTES = 16 * MIB
+LONGEST_DURATION = 10 * 366 * 24 * 3600
+TOP_PRIORITY = 9
+PAGE_SIZE = 1000
+UNSEEN_BATCHES = 64
+PRODUCER_MEMORY = 3600
+INBOX_EVENTS = 100_000
+IDLE_ASSIGNMENTS = 100_000
+
+
+def check_size(what: str, size: int, limit: int) -> int:
+    """Returns `size`, if it is within the limit."""
+    if size > limit:
+        raise Error(ErrorKind.INVALID, f"{what} is {size} bytes, and may be at most {limit}")
+    return size
+
+
+def check_text(what: str, text: str, limit: int) -> int:
+    """Returns the size of `text` as UTF-8, if it is text and within the limit."""
+    if not isinstance(text, str):
+        raise TypeError(f"{what} must be a str, not {type(text).__name__}")
+    try:
+        return check_size(what, len(text.encode()), limit)
+    except UnicodeEncodeError:
+        message = f"{what} holds a lone surrogate, which UTF-8 cannot carry"
+        raise Error(ErrorKind.INVALID, message) from None
+
+
+def check_range(
+    what: str, value: float, least: float, most: float, kind: ErrorKind = ErrorKind.CONFIG
+) -> None:
+    """Refuses a number that is out of range, or NaN."""
+    if not least <= value <= most:
+        raise Error(kind, f"{what} is {value}, and must be from {least} to {most}")
+
+
+def check_delay(what: str, seconds: float) -> None:
+    """Refuses a duration that the server would refuse."""
+    check_range(f"{what}, in seconds,", seconds, 0, LONGEST_DURATION, ErrorKind.INVALID)
+
+
+def check_queue(name: str) -> None:
+    """Refuses a name that no queue can have."""
+    if not re.fullmatch(r"\w[\w.:-]*", name, re.ASCII) or len(name) > QUEUE_NAME_BYTES:
+        rule = f"use up to {QUEUE_NAME_BYTES} letters, digits and _, and after the first also - . :"
+        raise Error(ErrorKind.INVALID, f"{name[:200]!r} is not a queue name: {rule}")

@@ -1,0 +1,238 @@
+"""The thread that keeps a stream open for a protocol machine, and runs its timers.
+
+Producers and workers, for threads and for asyncio, all reach the network through this. Having a
+thread of its own, a worker renews its leases even while a handler blocks the event loop.
+"""
+
+import asyncio
+import contextlib
+import enum
+import logging
+import math
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from queue import Empty, SimpleQueue
+from time import monotonic
+from typing import Any, Generic, Protocol, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from ._errors import Error, ErrorKind, from_status, is_outage
+from ._servers import Connection, Servers, backoff
+
+log = logging.getLogger("keylane")
+
+Response = TypeVar("Response", bound=Message)
+Response_contra = TypeVar("Response_contra", bound=Message, contravariant=True)
+
+# A stream that lasted this long worked, even if it had nothing to say.
+_SETTLED_AFTER = 5.0
+# Ends the requests of a stream. No message is encoded as this.
+_LAST = b"\0"
+
+
+class Wish(enum.Enum):
+    """What a machine wants done with its stream."""
+
+    OPEN = enum.auto()  # Keep it, or open one.
+    REST = enum.auto()  # Keep it, but open none.
+    RESET = enum.auto()  # Drop it, without calling `ended`.
+    HANG_UP = enum.auto()  # Close the sending side, and read on.
+    QUIT = enum.auto()  # Drop it, and end the thread.
+
+
+class Machine(Protocol[Response_contra]):
+    """One side of a streaming protocol, with no I/O: time and messages go in, messages come out."""
+
+    def opened(self) -> None:
+        """A new stream is being opened."""
+
+    def received(self, response: Response_contra, now: float) -> None:
+        """The server sent this."""
+
+    def ended(self, error: Error) -> None:
+        """The stream is over."""
+
+    def crashed(self, error: Error) -> None:
+        """The link is gone for good."""
+
+    def poll(self, now: float) -> list[bytes]:
+        """Runs the timers, and returns the encoded requests to send."""
+
+    def wish(self) -> Wish:
+        """What to do with the stream, after sending those."""
+
+    def wake_at(self) -> float:
+        """When to poll again at the latest."""
+
+
+class Link(Generic[Response]):
+    """Drives `machine`, always under `lock`. The callbacks are called without the lock."""
+
+    def __init__(
+        self,
+        servers: Servers,
+        name: str,
+        method: str,
+        response: type[Response],
+        machine: Machine[Response],
+        lock: AbstractContextManager[Any],
+        after_round: Callable[[], None] = lambda: None,
+        when_over: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._servers, self._name, self._method, self._response = servers, name, method, response
+        self._machine, self._lock = machine, lock
+        self._after_round, self._when_over = after_round, when_over
+        # Bounded by the protocols' credit. `None` only wakes the thread.
+        self._inputs: SimpleQueue[tuple[_Stream, Response | Error] | None] = SimpleQueue()
+        self._connection: Connection | None = None
+        self._stream: _Stream | None = None
+        self._failures = 0
+        self._retry_at = 0.0
+        self._warned: ErrorKind | None = None
+        self.thread = threading.Thread(target=self._run, name=f"keylane {name}", daemon=True)
+
+    def wake(self) -> None:
+        """Has the machine polled soon."""
+        self._inputs.put(None)
+
+    def _run(self) -> None:
+        try:
+            while (wake_at := self._round()) is not None:
+                self._after_round()
+                with contextlib.suppress(Empty):
+                    self._take(self._inputs.get(timeout=min(max(wake_at - monotonic(), 0), 60)))
+                    for _ in range(self._inputs.qsize()):
+                        self._take(self._inputs.get_nowait())
+        except BaseException as error:
+            log.exception("%s has stopped", self._name)
+            with self._lock:
+                self._machine.crashed(Error(ErrorKind.OTHER, f"{self._name} stopped: {error!r}"))
+        finally:
+            self._drop(connection_too=True)
+            self._after_round()
+            self._when_over()
+
+    def _round(self) -> float | None:
+        """Sends what is due, and says when to come back. `None` means never."""
+        stream, now = self._stream, monotonic()
+        if stream and now >= stream.answer_by:
+            message = f"{stream.address} did not answer in {self._servers.timeout} s"
+            self._end(stream, Error(ErrorKind.TIMED_OUT, message))
+            return now
+        with self._lock:
+            requests = self._machine.poll(now)
+            wish, wake_at = self._machine.wish(), self._machine.wake_at()
+        if wish is Wish.QUIT:
+            return None
+        if wish is Wish.RESET:
+            self._drop(connection_too=False)
+            return now
+        if stream:
+            for request in requests:
+                stream.requests.put(request)
+            if wish is Wish.HANG_UP:
+                stream.hang_up()
+            return min(wake_at, stream.answer_by)
+        if wish is not Wish.OPEN:
+            return wake_at
+        if now < self._retry_at:
+            return min(wake_at, self._retry_at)
+        self._open()
+        return now
+
+    def _open(self) -> None:
+        connection = self._connection = self._connection or self._servers.dial()
+        stream = self._stream = _Stream(connection.address, monotonic() + self._servers.timeout)
+        with self._lock:
+            self._machine.opened()
+        method: grpc.StreamStreamMultiCallable[bytes, Response] = connection.channel.stream_stream(
+            self._method, None, self._response.FromString
+        )
+        call = method(iter(stream.requests.get, _LAST), metadata=self._servers.metadata)
+        stream.cancel = call.cancel
+
+        def read() -> None:
+            error = Error(ErrorKind.UNAVAILABLE, f"{stream.address} ended the stream")
+            try:
+                for response in call:
+                    self._inputs.put((stream, response))
+            except grpc.RpcError as failure:
+                error = from_status(failure, stream.address)
+            finally:
+                self._inputs.put((stream, error))
+
+        threading.Thread(target=read, name=f"keylane {self._name} reader", daemon=True).start()
+
+    def _take(self, item: "tuple[_Stream, Response | Error] | None") -> None:
+        if item is None or item[0] is not self._stream:
+            return
+        stream, response = item
+        if isinstance(response, Error):
+            self._end(stream, response)
+            return
+        now = monotonic()
+        if stream.answered_at < math.inf:
+            self._failures, self._warned = 0, None
+        else:
+            stream.answered_at, stream.answer_by = now, math.inf
+        with self._lock:
+            self._machine.received(response, now)
+
+    def _end(self, stream: "_Stream", error: Error) -> None:
+        with self._lock:
+            self._machine.ended(error)
+            goes_on = self._machine.wish() is Wish.OPEN
+        now = monotonic()
+        if now - stream.answered_at > _SETTLED_AFTER:
+            self._failures, self._warned = 0, None
+        if (
+            goes_on
+            and self._warned is not error.kind
+            and error.kind is not ErrorKind.OUT_OF_SEQUENCE
+        ):
+            self._warned = error.kind
+            log.warning("%s keeps trying: %s", self._name, error)
+        wait = backoff(self._failures // len(self._servers))
+        self._retry_at = now + max(wait, min(error.retry_after or 0, 1.0))
+        self._failures += 1
+        if is_outage(error) and self._connection:
+            self._servers.pass_over(self._connection)
+        self._drop(connection_too=is_outage(error))
+
+    def _drop(self, *, connection_too: bool) -> None:
+        if self._stream:
+            # In this order, so that the server does not take it for a goodbye.
+            self._stream.cancel()
+            self._stream.hang_up()
+            self._stream = None
+        if connection_too and self._connection:
+            self._connection.channel.close()
+            self._connection = None
+
+
+class _Stream:
+    """One call. gRPC takes its requests off the queue on a thread of its own."""
+
+    def __init__(self, address: str, answer_by: float) -> None:
+        self.address = address
+        self.answer_by = answer_by
+        self.answered_at = math.inf
+        self.requests: SimpleQueue[bytes] = SimpleQueue()
+        self.cancel: Callable[[], object] = lambda: None
+
+    def hang_up(self) -> None:
+        self.requests.put(_LAST)
+
+
+def from_any_thread(callback: Callable[[], object]) -> Callable[[], None]:
+    """Returns a function that has `callback` run on the present event loop, if it still exists."""
+    loop = asyncio.get_running_loop()
+
+    def call() -> None:
+        with contextlib.suppress(RuntimeError):
+            loop.call_soon_threadsafe(callback)
+
+    return call

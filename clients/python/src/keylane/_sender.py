@@ -1,0 +1,248 @@
+"""What the producers for threads and for asyncio share: the buffer, its link, and outcomes."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Callable, Generator, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from . import _tracing
+from ._batch import Entry
+from ._errors import Error, ErrorKind, with_fate
+from ._event import Event, Interceptor, Receipt, measure
+from ._link import Link, from_any_thread, log
+from ._outbox import Options, Outbox
+from ._proto import producer_pb2
+from ._servers import Servers
+
+# Failures that nobody has asked about are kept for `flush`, which raises only the first.
+_UNHEARD_FAILURES = 1000
+
+
+class Sender:
+    """Accepts events while its buffer has room, and gives each an outcome."""
+
+    def __init__(
+        self,
+        servers: Servers,
+        options: Options,
+        buffer_bytes: int,
+        serializer: Callable[[Any], bytes],
+        interceptors: Sequence[Interceptor],
+    ) -> None:
+        self._serializer, self._interceptors = serializer, tuple(interceptors)
+        for interceptor in self._interceptors:
+            interceptor.configure(options.queue)
+        self._lock = threading.Lock()
+        self._outbox = Outbox(options)
+        # Half is kept back until some key is refused, so that its events do not crowd out others.
+        self._room = self._reserve = buffer_bytes // 2
+        self._had_stalls = False
+        self._room_callbacks: list[Callable[[], None]] = []
+        self._unsettled: dict[Entry, None] = {}
+        self._unheard: dict[Entry, Error] = {}
+        self._closed = False
+        self._pid = os.getpid()
+        self._link = Link(
+            servers,
+            f"the producer of {options.queue!r}",
+            "/keylane.v1.ProducerService/PushStream",
+            producer_pb2.PushStreamResponse,
+            self._outbox,
+            self._lock,
+            self._report,
+        )
+        self._link.thread.start()
+        atexit.register(self._close_at_exit)
+
+    def prepare(
+        self,
+        key: str,
+        value: Any,
+        type: str,
+        headers: Mapping[str, str] | None,
+        dedup_id: str,
+        delay: float,
+    ) -> Entry:
+        """Runs the interceptors and the serializer, and checks the limits."""
+        event = Event(key, value, type, dict(headers) if headers else {}, dedup_id, delay)
+        _tracing.inject(event.headers)
+        for interceptor in self._interceptors:
+            interceptor.on_send(event)
+        payload = self._serializer(event.value)
+        return Entry(event, payload, measure(event, payload))
+
+    def offer(self, entry: Entry, on_room: Callable[[], None] | None = None) -> bool:
+        """Accepts the event if there is room. If not, `on_room` is called when there may be."""
+        self._check_process()
+        with self._lock:
+            if self._closed or self._outbox.is_over:
+                raise Error(ErrorKind.CLOSED, "the producer is closed: make a new one")
+            # The last event may overshoot, so that small events cannot starve a large one.
+            if self._room > 0 or self._may_use_reserve(entry.event.key):
+                self._room -= entry.size
+                self._unsettled[entry] = None
+                if self._outbox.add(entry, monotonic()):
+                    self._link.wake()
+                return True
+            if on_room:
+                self._room_callbacks.append(on_room)
+        self._hurry()
+        return False
+
+    def _may_use_reserve(self, key: str) -> bool:
+        stalled = self._outbox.stalled_keys
+        return bool(stalled) and key not in stalled and self._room + self._reserve > 0
+
+    def when_settled(self, entry: Entry, callback: Callable[[], None]) -> None:
+        """Calls back once the event has its outcome, which may be now."""
+        self._check_process()
+        with self._lock:
+            if entry.outcome is None:
+                entry.callbacks = entry.callbacks or []
+                entry.callbacks.append(callback)
+                return
+        callback()
+
+    def wait(self, entry: Entry, timeout: float | None = None) -> None:
+        """Blocks until the event has its outcome."""
+        if entry.outcome is None:
+            settled = self.new_signal()
+            self.when_settled(entry, settled.set)
+            self._hurry()
+            if not settled.wait(timeout):
+                raise TimeoutError(f"no outcome in {timeout} s; the event is still being sent")
+
+    async def wait_async(self, entry: Entry) -> None:
+        """Returns when the event has its outcome."""
+        if entry.outcome is None:
+            settled = asyncio.Event()
+            self.when_settled(entry, from_any_thread(settled.set))
+            await settled.wait()
+
+    def new_signal(self) -> threading.Event:
+        """Something to block on, unless this is the thread that would have to set it."""
+        if threading.current_thread() is self._link.thread:
+            raise RuntimeError("on_acknowledgement must not wait for its own producer")
+        return threading.Event()
+
+    def hear(self, entry: Entry) -> Receipt:
+        """The outcome of a settled event."""
+        if isinstance(entry.outcome, Receipt):
+            return entry.outcome
+        assert entry.outcome is not None
+        with self._lock:
+            self._unheard.pop(entry, None)
+        raise with_fate(entry.outcome, unknown=entry.outcome.fate_unknown)
+
+    def begin_flush(self, *, closing: bool) -> list[Entry]:
+        """The events to wait for: youngest first, so that most need no wait of their own."""
+        self._check_process()
+        with self._lock:
+            self._closed |= closing
+            entries = list(reversed(self._unsettled))
+        self._hurry()
+        return entries
+
+    def end_flush(self) -> None:
+        """Raises the first failure that nobody has been told of."""
+        with self._lock:
+            unheard, self._unheard = self._unheard, {}
+        for error in unheard.values():
+            raise with_fate(error, unknown=error.fate_unknown)
+
+    def flush(self) -> None:
+        for entry in self.begin_flush(closing=False):
+            self.wait(entry)
+        self.end_flush()
+
+    def close(self) -> None:
+        try:
+            for entry in self.begin_flush(closing=True):
+                self.wait(entry)
+        finally:
+            self.shut_down()
+        self.end_flush()
+
+    def shut_down(self) -> None:
+        """Fails what is left, and ends the thread."""
+        atexit.unregister(self._close_at_exit)
+        self._check_process()
+        with self._lock:
+            self._outbox.crashed(Error(ErrorKind.CLOSED, "the producer was closed"))
+        self._link.wake()
+        self._link.thread.join()
+        interceptors, self._interceptors = self._interceptors, ()
+        for interceptor in interceptors:
+            interceptor.close()
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.close()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise Error(
+                ErrorKind.CLOSED, "a producer does not survive fork(): make it in the child"
+            )
+
+    def _hurry(self) -> None:
+        with self._lock:
+            self._outbox.hurry(monotonic())
+        self._link.wake()
+
+    def _report(self) -> None:
+        with self._lock:
+            settled, self._outbox.settled = self._outbox.settled, []
+            had_stalls, self._had_stalls = self._had_stalls, bool(self._outbox.stalled_keys)
+        if not settled and had_stalls == self._had_stalls:
+            return
+        for interceptor in self._interceptors:
+            for entry, outcome in settled:
+                try:
+                    interceptor.on_acknowledgement(entry.event, outcome)
+                except Exception:
+                    log.exception("an interceptor's on_acknowledgement failed")
+        with self._lock:
+            callbacks, self._room_callbacks = self._room_callbacks, []
+            for entry, outcome in settled:
+                entry.outcome = outcome
+                self._room += entry.size
+                del self._unsettled[entry]
+                callbacks += entry.callbacks or ()
+                if isinstance(outcome, Error) and len(self._unheard) < _UNHEARD_FAILURES:
+                    self._unheard[entry] = outcome
+        for callback in callbacks:
+            callback()
+
+
+class Confirmation:
+    """The outcome of one `send`, once there is one. Call `result`, or await it.
+
+    Dropping it cancels nothing, and hides nothing: a failure that nobody has asked about is raised
+    by the next `flush` or `close`.
+    """
+
+    __slots__ = ("_entry", "_sender")
+
+    def __init__(self, sender: Sender, entry: Entry) -> None:
+        self._sender, self._entry = sender, entry
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether `result` would return or raise at once."""
+        return self._entry.outcome is not None
+
+    def result(self, timeout: float | None = None) -> Receipt:
+        """Blocks until the event is stored. Raises `Error` if it failed.
+
+        After `timeout` seconds it raises `TimeoutError`, and the event is still being sent.
+        """
+        self._sender.wait(self._entry, timeout)
+        return self._sender.hear(self._entry)
+
+    def __await__(self) -> Generator[Any, None, Receipt]:
+        yield from self._sender.wait_async(self._entry).__await__()
+        return self._sender.hear(self._entry)

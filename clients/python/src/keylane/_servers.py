@@ -1,0 +1,115 @@
+"""Which server to speak to, and how: addresses, TLS, the token, and waiting between tries."""
+
+import os
+import random
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import grpc
+
+from . import _limits
+from ._errors import Error, ErrorKind
+
+_ADDRESS = re.compile(r"(?:(https?)://)?((?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):(\d{1,5}))/?", re.ASCII)
+_OPTIONS = (
+    ("grpc.keepalive_time_ms", 5_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # Despite its name this is the time allowed for connecting. An address that swallows packets
+    # must not hide the others.
+    ("grpc.min_reconnect_backoff_ms", 3_000),
+    # A connection for each stream, so that a push that is held back never holds back an ack.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_retries", 0),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.service_config_disable_resolution", 1),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tls:
+    """How to connect with TLS. Certificates and keys are PEM, as bytes.
+
+    `ca` replaces the authorities that gRPC trusts by default. `cert` and `key` identify this
+    client for mutual TLS. `domain` is the name to expect, if it is not the address's host.
+    """
+
+    ca: bytes | None = field(default=None, repr=False)
+    cert: bytes | None = field(default=None, repr=False)
+    key: bytes | None = field(default=None, repr=False)
+    domain: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, pem in (("ca", self.ca), ("cert", self.cert), ("key", self.key)):
+            if pem is not None and not (isinstance(pem, bytes) and b"-----BEGIN " in pem):
+                message = f"Tls.{name} must be the bytes of a PEM file: use Path(...).read_bytes()"
+                raise Error(ErrorKind.CONFIG, message)
+        if (self.cert is None) != (self.key is None):
+            raise Error(ErrorKind.CONFIG, "mutual TLS needs both Tls.cert and Tls.key")
+
+
+@dataclass(frozen=True)
+class Connection:
+    """A channel to one server."""
+
+    index: int
+    address: str
+    channel: grpc.Channel
+
+
+class Servers:
+    """A server or a cluster's members, and which of them to try first."""
+
+    def __init__(
+        self,
+        addresses: str | Sequence[str] | None,
+        token: str | None,
+        tls: Tls | None,
+        timeout: float,
+    ) -> None:
+        if addresses is None:
+            addresses = os.environ.get("KEYLANE_SERVER") or "127.0.0.1:7420"
+        listed = addresses if isinstance(addresses, str) else ",".join(addresses)
+        self._targets = [_target(address.strip(), tls) for address in listed.split(",")]
+        self._preferred = 0
+        if token is not None and not re.fullmatch(r"[ -~]+", token.strip()):
+            raise Error(ErrorKind.CONFIG, "the token must be one line of plain text")
+        self.metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
+        _limits.check_range("timeout", timeout, 0.001, _limits.LONGEST_DURATION)
+        self.timeout = timeout
+
+    def __len__(self) -> int:
+        return len(self._targets)
+
+    def dial(self) -> Connection:
+        """A new channel to the preferred server. It connects on first use."""
+        index = self._preferred
+        address, tls = self._targets[index]
+        # Without the scheme, gRPC would read a host called "unix" as a socket's path.
+        target = f"dns:///{address}"
+        if tls is None:
+            return Connection(index, address, grpc.insecure_channel(target, _OPTIONS))
+        name = [("grpc.ssl_target_name_override", tls.domain)] if tls.domain else []
+        credentials = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
+        channel = grpc.secure_channel(target, credentials, [*_OPTIONS, *name])
+        return Connection(index, address, channel)
+
+    def pass_over(self, connection: Connection) -> None:
+        """Prefers the next server. Of several calls that fail together, only the first moves on."""
+        if self._preferred == connection.index:
+            self._preferred = (connection.index + 1) % len(self._targets)
+
+
+def _target(address: str, tls: Tls | None) -> tuple[str, Tls | None]:
+    match = _ADDRESS.fullmatch(address)
+    if match is None or not 0 < int(match[3]) < 1 << 16:
+        message = f"{address!r} is not an address: write HOST:PORT, as in 127.0.0.1:7420"
+        raise Error(ErrorKind.CONFIG, message)
+    return match[2], tls or (Tls() if match[1] == "https" else None)
+
+
+def backoff(failures: int) -> float:
+    """Doubling waits with jitter, so that clients that failed together do not return together."""
+    return min(0.01 * 2.0 ** min(failures, 10), 1.0) * random.uniform(0.5, 1.0)

@@ -1,0 +1,162 @@
+"""What the workers for threads and for asyncio share: one run of an inbox with its link."""
+
+import inspect
+import os
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+from . import _limits
+from ._delivery import Delivery, Failure
+from ._errors import Error
+from ._inbox import Inbox
+from ._lease import RunningKeys
+from ._link import Link, log
+from ._proto import worker_pb2 as pb
+from ._servers import Servers
+from ._stop import Stop
+
+
+class WorkerOptions:
+    """How one worker runs. docs/python.md describes the fields."""
+
+    def __init__(
+        self,
+        servers: Servers,
+        queue: str,
+        name: str | None,
+        concurrency: int | None,
+        max_inbox: int,
+        min_priority: int,
+        stop: Stop | None,
+    ) -> None:
+        _limits.check_queue(queue)
+        _limits.check_range("max_inbox", max_inbox, 1, _limits.INBOX_EVENTS)
+        if concurrency is not None:
+            _limits.check_range("concurrency", concurrency, 1, max_inbox)
+        _limits.check_range("min_priority", min_priority, 0, _limits.TOP_PRIORITY)
+        name = name or f"{socket.gethostname()}-{os.getpid()}"
+        _limits.check_text("the worker's name", name, _limits.NAME_BYTES)
+        self.servers, self.queue, self.name, self.stop = servers, queue, name, stop
+        self.concurrency, self.max_inbox, self.min_priority = concurrency, max_inbox, min_priority
+
+    def hello(self, events_at_once: int) -> pb.Hello:
+        # The server sends at least `concurrency` events, however slow the handler.
+        return pb.Hello(
+            queue=self.queue,
+            worker=self.name,
+            concurrency=min(events_at_once, self.max_inbox),
+            max_inbox=self.max_inbox,
+            min_priority=self.min_priority,
+        )
+
+    def calls(self, most: int, across_keys: bool) -> int:
+        """How many calls of a handler that takes `most` events may run at once."""
+        _limits.check_range("the size of a batch", most, 1, self.max_inbox)
+        return self.concurrency or (1 if across_keys else 16)
+
+
+class Turnstile:
+    """A lock for which nobody queues.
+
+    With a plain lock, a waiter gets it while it lacks the interpreter's lock, so that the running
+    thread blocks on its next event, and so on: threads then switch at every event.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        while not self._lock.acquire(False):
+            time.sleep(0.0002)
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+class Shift:
+    """An inbox, its link, and the lock between them and the handlers."""
+
+    def __init__(
+        self,
+        servers: Servers,
+        hello: pb.Hello,
+        ring: Callable[[], None],
+        shared: tuple[Turnstile, RunningKeys] | None = None,
+        when_over: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._lock, keys = shared or (Turnstile(), RunningKeys())
+        self._inbox = Inbox(hello, keys, ring)
+        self._link = Link(
+            servers,
+            f"the worker {hello.worker!r} of {hello.queue!r}",
+            "/keylane.v1.WorkerService/Work",
+            pb.WorkResponse,
+            self._inbox,
+            self._lock,
+            when_over=when_over,
+        )
+
+    def start(self) -> None:
+        self._link.thread.start()
+
+    def next_job(
+        self, done: list[Delivery], failure: Failure | None, most: int, across_keys: bool
+    ) -> list[Delivery] | None:
+        """Hands in one job and takes another. Empty means wait for the ring, and `None` go home."""
+        inbox = self._inbox
+        with self._lock:
+            urgent = inbox.finish(done, failure) if done else False
+            job = inbox.take(time.monotonic(), most, across_keys)
+            draining = inbox.is_draining
+        if urgent:
+            self._link.wake()
+        return None if draining else job
+
+    def drain(self, abandon: bool = False) -> None:
+        with self._lock:
+            if abandon:
+                self._inbox.abandon()
+            self._inbox.drain()
+        self._link.wake()
+
+    def join(self) -> Error | None:
+        """Blocks until the goodbye is over, and returns why the worker failed, if it did."""
+        while self._link.thread.is_alive():
+            # Not without a timeout: on Windows that would keep signals out.
+            self._link.thread.join(1)
+        return self.error
+
+    @property
+    def is_draining(self) -> bool:
+        return self._inbox.is_draining
+
+    @property
+    def error(self) -> Error | None:
+        return self._inbox.error
+
+
+class WrongHandlerError(TypeError):
+    """The program is at fault and not the event: the worker stops, and uses no attempt."""
+
+
+def check_result(result: object) -> None:
+    """Keeps a handler that has not really run, or that returns its failure, from being acked."""
+    if isinstance(result, BaseException):
+        raise result
+    if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+        if inspect.iscoroutine(result):
+            result.close()
+        raise WrongHandlerError(
+            f"the handler returned a {type(result).__name__} instead of running it"
+        )
+
+
+def as_failure(error: BaseException, job: list[Delivery]) -> Failure:
+    """What an exception out of a handler means for its events."""
+    if isinstance(error, Failure):
+        return error
+    log.warning("the handler failed at %r, of %d events", job[0], len(job), exc_info=error)
+    return Failure("".join(traceback.format_exception_only(error)).strip())

@@ -1,0 +1,98 @@
+"""Waiting for conditions, and running a worker of either kind beside a test."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import keylane
+
+PATIENCE = 60
+T = TypeVar("T")
+
+
+def eventually(what: str, probe: Callable[[], T]) -> T:
+    """The first true value of `probe`."""
+    deadline = time.monotonic() + PATIENCE
+    while not (value := probe()):
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def push(client: keylane.Client, events: list[tuple[str, Any]]) -> None:
+    """Stores (key, value) pairs in the queue "q"."""
+    with client.producer("q") as producer:
+        for key, value in events:
+            producer.send(key, value)
+
+
+def drained(client: keylane.Client) -> None:
+    admin = client.admin()
+    eventually("the queue to be empty", lambda: admin.queue("q").pending == 0)
+
+
+def by_key(events: list[tuple[str, T]]) -> dict[str, list[T]]:
+    lanes: dict[str, list[T]] = {}
+    for key, value in events:
+        lanes.setdefault(key, []).append(value)
+    return lanes
+
+
+@contextmanager
+def in_background(stop: keylane.Stop, run: Callable[[], None]) -> Iterator[Callable[[], bool]]:
+    """Runs a worker, and drains it at the end. Yields a probe for whether it has returned."""
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run)
+        try:
+            yield running.done
+            stop.drain()
+            running.result(PATIENCE)
+        finally:
+            stop.cancel()
+
+
+class Workers:
+    """Runs blocking handlers under the worker for threads, or under the one for asyncio."""
+
+    def __init__(self, address: str, use_asyncio: bool) -> None:
+        self.address, self.use_asyncio = address, use_asyncio
+        self.stop = keylane.Stop()
+
+    def running(
+        self, handler: Callable[[Any], object], how: str = "run", *first: int, **options: Any
+    ):
+        stop = self.stop = keylane.Stop()
+
+        async def awaitable(event: Any) -> object:
+            return await asyncio.to_thread(handler, event)
+
+        def run() -> None:
+            client = (keylane.aio.Client if self.use_asyncio else keylane.Client)(self.address)
+            method = getattr(client.worker("q", stop=stop, **options), how)
+            if self.use_asyncio:
+                asyncio.run(method(*first, awaitable))
+            else:
+                method(*first, handler)
+
+        return in_background(stop, run)
+
+
+class Gate:
+    """Holds a handler until the test lets it go."""
+
+    def __init__(self) -> None:
+        self._reached, self._open = threading.Event(), threading.Event()
+
+    def pass_through(self) -> None:
+        self._reached.set()
+        assert self._open.wait(PATIENCE)
+
+    def wait_until_reached(self) -> None:
+        assert self._reached.wait(PATIENCE)
+
+    def open(self) -> None:
+        self._open.set()

@@ -1,0 +1,230 @@
+"""Messages that cross on the wire, in orders that a real server gives only by chance."""
+
+from keylane import Error, ErrorKind, Event, Failure, Receipt
+from keylane._batch import Entry
+from keylane._inbox import Inbox
+from keylane._lease import RunningKeys
+from keylane._link import Wish
+from keylane._outbox import Options, Outbox
+from keylane._proto import error_pb2, producer_pb2
+from keylane._proto import worker_pb2 as pb
+
+OUTAGE = Error(ErrorKind.UNAVAILABLE, "gone")
+
+
+class Desk:
+    """An inbox, with a clock and one handler that the test moves."""
+
+    def __init__(self):
+        self.now, self.inbox = 0.0, Inbox(pb.Hello(queue="q"), RunningKeys(), lambda: None)
+        self.inbox.opened()
+        self.requests()
+
+    def hear(self, **response):
+        self.inbox.received(pb.WorkResponse(**response), self.now)
+
+    def lease(self, key, token, ids, **more):
+        events = [pb.LeasedEvent(id=id) for id in ids]
+        self.hear(
+            leases=[pb.Lease(key=key, token=token, ttl={"seconds": 30}, events=events, **more)]
+        )
+
+    def take(self):
+        return self.inbox.take(self.now, 1, False)
+
+    def run(self, failure=None):
+        ids = []
+        while job := self.take():
+            ids.append(job[0].id)
+            self.inbox.finish(job, failure)
+        return ids
+
+    def requests(self):
+        return [pb.WorkRequest.FromString(each) for each in self.inbox.poll(self.now)]
+
+
+def test_an_extension_that_crosses_the_last_ack_goes_on_with_the_new_state():
+    desk = Desk()
+    desk.lease("k", 7, [1], state=b"old")
+    job = desk.take()
+    job[0].set_state(b"new")
+    desk.inbox.finish(job, None)
+    [request] = desk.requests()
+    desk.lease("k", 7, [2], follows_id=1)
+    desk.hear(confirmed=request.sequence)
+    assert [(event.id, event.state) for event in desk.take()] == [(2, b"new")]
+
+
+def test_an_extension_that_crosses_a_nack_or_a_release_is_void():
+    for failure in (Failure("no"), Failure.postpone(0)):
+        desk = Desk()
+        desk.lease("k", 7, [1])
+        desk.run(failure)
+        assert len(desk.requests()) == 1
+        desk.lease("k", 7, [2], follows_id=1)
+        assert (desk.run(), desk.requests()) == ([], [])
+
+
+def test_an_extension_with_a_gap_is_handed_back():
+    desk = Desk()
+    desk.lease("k", 7, [3], follows_id=2)
+    assert desk.run() == []
+    assert [release.token for release in desk.requests()[0].releases] == [7]
+
+
+def test_leases_take_turns_but_for_the_one_that_keeps_running():
+    desk = Desk()
+    desk.lease("a", 1, [10, 11])
+    desk.lease("b", 2, [20, 21])
+    desk.lease("deep", 3, [30, 31], keep_running=True)
+    assert desk.run() == [30, 31, 10, 20, 11, 21]
+    [request] = desk.requests()
+    assert sorted(ack.through_id for ack in request.acks) == [11, 21, 31]
+    desk.hear(confirmed=request.sequence)
+    assert not desk.inbox._leases
+
+
+def test_a_recall_takes_only_leases_that_are_not_running():
+    desk = Desk()
+    desk.lease("a", 1, [10])
+    desk.lease("b", 2, [20])
+    desk.take()
+    desk.hear(recalled=[1, 2, 99])
+    assert [release.token for release in desk.requests()[0].releases] == [2]
+
+
+def test_only_a_confirmed_renewal_keeps_a_lease():
+    for confirmed in (True, False):
+        desk = Desk()
+        desk.lease("a", 1, [10])
+        desk.lease("waiting", 2, [20])
+        [event] = desk.take()
+        desk.now = 10
+        [request] = desk.requests()
+        assert [renewal.token for renewal in request.renewals] == [1, 2]
+        desk.hear(confirmed=request.sequence if confirmed else 0)
+        desk.now = 31
+        assert bool(desk.take()) == confirmed
+        desk.requests()
+        assert event.is_lost != confirmed
+
+
+def test_a_lost_lease_is_answered_and_its_handler_acks_nothing():
+    desk = Desk()
+    desk.lease("k", 7, [1, 2])
+    job = desk.take()
+    desk.hear(lost=[7])
+    desk.inbox.finish(job, None)
+    assert [list(request.acks) for request in desk.requests()] == [[]]
+    assert desk.run() == []
+
+
+def test_the_goodbye_waits_for_leases_that_were_under_way():
+    desk = Desk()
+    desk.inbox.drain()
+    [drain] = desk.requests()
+    desk.lease("k", 7, [1])
+    desk.hear(confirmed=drain.sequence)
+    [release] = desk.requests()
+    assert (drain.drain, len(release.releases), desk.inbox.wish()) == (True, 1, Wish.REST)
+    desk.hear(confirmed=release.sequence)
+    assert desk.inbox.wish() is Wish.HANG_UP
+
+
+def test_last_acks_that_are_not_confirmed_are_an_error():
+    desk = Desk()
+    desk.lease("k", 7, [1])
+    desk.run()
+    desk.inbox.drain()
+    desk.requests()
+    desk.inbox.ended(OUTAGE)
+    assert "not confirmed" in str(desk.inbox.error)
+
+
+class Line:
+    """An outbox that sends each event in a batch of its own."""
+
+    def __init__(self):
+        self.now, self.outbox = 0.0, Outbox(Options("q", producer_pb2.ACKS_QUORUM, 0, 1, 1000, 100))
+        self.connect()
+
+    def connect(self):
+        self.outbox.opened()
+        self.outbox.received(producer_pb2.PushStreamResponse(credit=16), self.now)
+
+    def send(self, *names):
+        for name in names:
+            self.outbox.add(Entry(Event(name[0], name), name.encode(), 1), self.now)
+        return [producer_pb2.PushStreamRequest.FromString(r) for r in self.outbox.poll(self.now)]
+
+    def answer(self, sequence, code=None):
+        response = producer_pb2.PushStreamResponse(sequence=sequence, first_id=sequence)
+        if code:
+            response.exceptions.add().result.error.code = code
+        self.outbox.received(response, self.now)
+
+    def outcomes(self):
+        return {
+            entry.event.value: "ok" if isinstance(it, Receipt) else (it.kind.name, it.fate_unknown)
+            for entry, it in self.outbox.settled
+        }
+
+
+def payloads(requests):
+    return [event.payload.decode() for request in requests for event in request.events]
+
+
+def test_a_resend_is_the_same_request():
+    line = Line()
+    first = line.send("a1", "a2")
+    line.answer(1)
+    line.outbox.ended(OUTAGE)
+    line.connect()
+    assert line.send() == first[1:]
+
+
+def test_a_refused_key_waits_for_its_events_in_flight_and_no_other_key_does():
+    line = Line()
+    line.send("a1", "a2")
+    line.answer(1, error_pb2.ERROR_CODE_KEY_FULL)
+    assert payloads(line.send("a3", "b1")) == ["b1"]
+    line.answer(2, error_pb2.ERROR_CODE_BEHIND_REFUSED)
+    [again] = line.send()
+    assert (payloads([again]), again.batch.seen) == (["a1"], 2)
+
+
+def test_a_later_refusal_does_not_clear_up_an_unanswered_batch():
+    line = Line()
+    line.send("a1")
+    line.outbox.ended(OUTAGE)
+    line.connect()
+    line.send("b1")
+    line.outbox.ended(Error(ErrorKind.FORBIDDEN, "no"))
+    assert line.outcomes() == {"a1": ("FORBIDDEN", True), "b1": ("FORBIDDEN", False)}
+
+
+def test_one_batch_timing_out_does_not_cut_a_younger_one_short():
+    line = Line()
+    line.send("a1")
+    line.now = 90
+    line.send("b1")
+    line.now = 101
+    line.send()
+    line.answer(1)
+    line.answer(2)
+    assert line.outcomes() == {"a1": ("TIMED_OUT", True), "b1": "ok"}
+
+
+def test_after_a_timeout_the_unstored_go_on_under_a_new_id():
+    line = Line()
+    [old] = line.send("a1")
+    line.now = 90
+    line.send("a2", "b1")
+    line.outbox.ended(Error(ErrorKind.SERVER_FULL, "full"))
+    line.now = 101
+    line.send()
+    assert line.outcomes() == {"a1": ("SERVER_FULL", False), "a2": ("BEHIND_REFUSED", False)}
+    line.connect()
+    [new] = line.send()
+    assert (payloads([new]), new.batch.sequence) == (["b1"], 1)
+    assert new.batch.producer_id != old.batch.producer_id
