@@ -24,6 +24,9 @@ pub mod cluster;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod history;
+#[cfg(feature = "kafka")]
+#[doc(hidden)]
+pub mod kafka;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod ledger;

@@ -20,6 +20,8 @@ pub mod prompt;
 mod push;
 mod queue;
 mod serve;
+#[cfg(feature = "kafka")]
+mod source;
 pub mod text;
 mod token;
 pub mod top;
@@ -74,6 +76,15 @@ enum Command {
     /// Make access tokens
     #[command(subcommand)]
     Token(token::Command),
+    /// Copy another system's log into a queue
+    #[cfg(feature = "kafka")]
+    Source(Box<source::Args>),
+    #[cfg(not(feature = "kafka"))]
+    #[command(hide = true, disable_help_flag = true)]
+    Source {
+        #[arg(allow_hyphen_values = true)]
+        _ignored: Vec<String>,
+    },
     /// Print a shell's completion script
     Completions(completions::Args),
 }
@@ -96,6 +107,11 @@ impl Command {
             Self::History(args) => block_on(args.run()),
             Self::Health(args) => block_on(args.run()),
             Self::Token(command) => command.run(),
+            #[cfg(feature = "kafka")]
+            Self::Source(args) => block_on(args.run()),
+            #[cfg(not(feature = "kafka"))]
+            Self::Source { .. } => Err(exit::Exit::Invalid
+                .because("this build has no Kafka source: build it with `--features kafka`")),
             Self::Completions(args) => args.run(),
         }
     }

@@ -4,6 +4,8 @@ mod cli;
 mod configuration;
 mod encryption;
 mod history;
+#[cfg(feature = "kafka")]
+mod kafka_source;
 mod observing;
 mod raft_log;
 mod sdk;
