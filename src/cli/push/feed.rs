@@ -15,6 +15,7 @@ use tokio::{runtime::Handle, sync::mpsc};
 
 use super::{
     Args, Source,
+    done::Done,
     tally::{End, Tally},
 };
 use crate::{
@@ -36,14 +37,15 @@ pub async fn run(args: Args) -> Result<()> {
     if args.file.is_none() && io::stdin().is_terminal() {
         return Err(Exit::Invalid.because("name a FILE, pipe rows in, or give --data"));
     }
+    let done = args.rows.except.as_deref().map(Done::load).transpose()?.unwrap_or_default();
     let producer = args.producer().await?;
     let stop = Stop::on_signals()?;
     let progress = progress_bar(source.bytes);
-    let mut tally = Tally::new(source.name, &args);
+    let mut tally = Tally::new(source.name, &args, done.clone());
 
     let args = Arc::new(args);
     let (steps, mut received) = mpsc::channel(UNCOUNTED_ROWS);
-    let feeder = Feeder { args: args.clone(), producer, steps };
+    let feeder = Feeder { args: args.clone(), done, producer, steps };
     let (runtime, input) = (Handle::current(), progress.wrap_read(source.read));
     thread::spawn(move || runtime.block_on(feeder.run(input)));
 
@@ -93,6 +95,7 @@ fn progress_bar(bytes: Option<u64>) -> ProgressBar {
 
 struct Feeder {
     args: Arc<Args>,
+    done: Done,
     producer: Producer,
     steps: mpsc::Sender<Step>,
 }
@@ -122,6 +125,7 @@ impl Feeder {
             // Taken first, so that no row is sent whose outcome the task would not wait for.
             let place = self.steps.reserve().await.ok()?;
             let step = match row {
+                Some(Ok(row)) if self.done.has(row.line) => continue,
                 Some(Ok(row)) => self.send(row).await,
                 Some(Err(error)) => self.bad(error),
                 None => Step::End(End::Complete),

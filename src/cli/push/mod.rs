@@ -1,5 +1,6 @@
 //! `keylane push`: one event from the arguments, or one for each row of a file.
 
+mod done;
 mod feed;
 mod tally;
 
@@ -97,6 +98,9 @@ struct Rows {
     /// Start at this line, to go on after a push that stopped. The header is still read
     #[arg(long, value_name = "N")]
     from_line: Option<u64>,
+    /// Leave out the lines in this list, which a push that was refused writes for going on
+    #[arg(long, value_name = "FILE", requires = "from_line")]
+    except: Option<PathBuf>,
     /// Name each bad row and leave it out, instead of stopping at the first
     #[arg(long)]
     skip_bad_rows: bool,

@@ -5,10 +5,14 @@ use std::ops::RangeInclusive;
 use anyhow::Result;
 use serde_json::json;
 
-use super::Args;
+use super::{Args, done::Done};
 use crate::{
     Error, ErrorKind, Receipt,
-    cli::{exit::Exit, input, output, text::count},
+    cli::{
+        exit::Exit,
+        input, output,
+        text::{count, shell_word},
+    },
 };
 
 /// Why reading ended.
@@ -28,22 +32,28 @@ pub struct Tally {
     pub end: Option<End>,
     /// The first row that failed.
     failure: Option<(u64, Error)>,
-    /// Rows behind that one that were under way, and were or may have been stored.
+    /// Rows behind that one that were under way, and were stored, or may have been.
     stored_later: u64,
+    unknown_later: u64,
+    /// The lines of those that were, in this push and in those that it goes on from.
+    done: Done,
     /// Where to go on if the push ends now.
     next_line: u64,
 }
 
 impl Tally {
-    pub fn new(source: String, args: &Args) -> Self {
-        Self { source, next_line: args.rows.from_line.unwrap_or(1), ..Self::default() }
+    pub fn new(source: String, args: &Args, done: Done) -> Self {
+        Self { source, done, next_line: args.rows.from_line.unwrap_or(1), ..Self::default() }
     }
 
     pub fn count(&mut self, lines: RangeInclusive<u64>, outcome: Result<Receipt, Error>) {
         match outcome {
-            _ if self.has_failed() => {
-                self.stored_later +=
-                    u64::from(outcome.err().is_none_or(|error| error.fate_unknown()));
+            Ok(_) if self.has_failed() => {
+                self.stored_later += 1;
+                self.done.add(lines);
+            }
+            Err(error) if self.has_failed() => {
+                self.unknown_later += u64::from(error.fate_unknown())
             }
             Ok(receipt) => {
                 self.duplicates += u64::from(receipt.duplicate);
@@ -107,12 +117,24 @@ impl Tally {
     fn how_to_go_on(&self, line: u64, error: &Error, args: &Args) -> String {
         use ErrorKind::{KeyFull, QueueFull, ServerFull};
         let mut how = format!("go on with --from-line {line}");
+        let mut repeats = self.unknown_later + u64::from(error.fate_unknown());
+        if self.stored_later > 0 {
+            match self.done.save() {
+                Ok(path) => how.push_str(&format!(
+                    " --except {} (it lists {} that went in meanwhile)",
+                    shell_word(&path.to_string_lossy()),
+                    count(self.stored_later, "later row")
+                )),
+                Err(_) => repeats += self.stored_later,
+            }
+        } else if let Some(path) = &args.rows.except {
+            how.push_str(&format!(" --except {}", shell_word(&path.to_string_lossy())));
+        }
         if !args.wait && matches!(error.kind(), QueueFull | KeyFull | ServerFull) {
             how.push_str(", and --wait to wait for room");
         }
-        if self.stored_later > 0 && args.rows.dedup_field.is_none() {
-            let rows = count(self.stored_later, "later row");
-            how.push_str(&format!(" (that repeats up to {rows} that went in meanwhile)"));
+        if repeats > 0 && args.rows.dedup_field.is_none() {
+            how.push_str(&format!("; that may repeat up to {}", count(repeats, "row")));
         }
         how
     }

@@ -75,6 +75,30 @@ async fn a_full_key_stops_the_push_unless_it_may_wait() {
 }
 
 #[tokio::test]
+async fn going_on_after_refused_keys_stores_each_row_once() {
+    let site = Site::start().await;
+    site.ok("queue create q").await;
+    let keys = ["a", "b", "c"];
+    let rows: String = (0..300).map(|n| format!("{},{n}\n", keys[n % 3])).collect();
+    site.write("f.csv", format!("k,n\n{rows}"));
+    site.ok("key ban q a").await;
+    site.ok("key ban q b").await;
+    let mut advice = String::new();
+    for key in ["a", "b"] {
+        let mut push = site.command(&format!("push q f.csv --key-field k {advice}"));
+        let ran = finish(push.env("TMPDIR", ".").spawn().unwrap()).await;
+        ran.fails(6, &["banned"]);
+        advice = ran.err.split("go on with ").nth(1).unwrap().split(" (").next().unwrap().into();
+        site.ok(&format!("key unban q {key}")).await;
+    }
+    site.ok(&format!("push q f.csv --key-field k {advice}")).await;
+    for (first, key) in keys.into_iter().enumerate() {
+        let rows = (first..300).step_by(3).map(|n| format!(r#"{{"k":"{key}","n":"{n}"}}"#));
+        assert_eq!(site.pending(key).await, rows.collect::<Vec<_>>());
+    }
+}
+
+#[tokio::test]
 async fn rows_from_a_pipe_go_in_as_they_come_and_outlast_a_restart() {
     let mut site = Site::start().await;
     site.ok("queue create q").await;
