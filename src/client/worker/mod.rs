@@ -86,7 +86,7 @@ impl Worker {
         Self { concurrency: Some(calls), ..self }
     }
 
-    /// The most events to hold, started or not: by default 10,000, or as many as can run at once.
+    /// The most events to hold, started or not: by default 10,000, or one for each key that can run.
     /// Within that, the server sends about 100 ms of work.
     pub fn max_inbox(self, events: usize) -> Self {
         Self { max_inbox: Some(events), ..self }
@@ -122,7 +122,9 @@ impl Worker {
         pool::run(self, calls, Shape::SINGLE, call).await
     }
 
-    /// Calls `handler` with up to `max` consecutive events of one key. As for `run_batches`.
+    /// Calls `handler` with up to `max` consecutive events of one key. Results count as in
+    /// [`run_batches`](Self::run_batches). Runs grow only if a call is shorter than the queue's
+    /// `inbox_target`.
     pub async fn run_per_key<H, F>(self, max: usize, handler: H) -> Result<(), Error>
     where
         H: Fn(Vec<Delivery>) -> F + Send + Sync + 'static,
@@ -161,9 +163,9 @@ impl Worker {
 
     fn hello(&self, calls: usize, shape: Shape) -> Result<pb::Hello, Error> {
         let calls = in_range("concurrency", calls, INBOX_EVENTS as usize)?;
-        let events = in_range("batch size", shape.events, INBOX_EVENTS as usize)?;
-        // The server sends at least this many events, however slow the handler: enough for its batches.
-        let at_once = calls.saturating_mul(events).min(INBOX_EVENTS);
+        in_range("batch size", shape.events, INBOX_EVENTS as usize)?;
+        // Keys, not events: the server cuts runs by the pace that it measures for each key in hand.
+        let at_once = calls.saturating_mul(shape.keys as u32).min(INBOX_EVENTS);
         let max_inbox = match self.max_inbox {
             Some(events) => in_range("max_inbox", events, INBOX_EVENTS as usize)?,
             None => at_once.max(DEFAULT_INBOX_EVENTS),

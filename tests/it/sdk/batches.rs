@@ -74,3 +74,28 @@ async fn event_that_fails_whole_batches_is_the_only_one_exhausted() {
     let dead = setup.admin.dead_letters(QUEUE, None).all().await.unwrap();
     assert_eq!(setup.admin.dead_letter(QUEUE, dead[0].id).await.unwrap().1.payload, "k2");
 }
+
+#[tokio::test]
+async fn slow_handler_gets_full_batches_from_a_backlog() {
+    for across in [true, false] {
+        let setup = Setup::new(&[("inbox_target", "5s")]).await;
+        let producer = setup.client.producer(QUEUE).build();
+        let backlog = (0..10_000).map(|n| Event::new((n % 100).to_string(), ""));
+        producer.send_batch(backlog).await.unwrap().await;
+        let (mut calls, handler) = Calls::<Vec<Delivery>>::new();
+        let worker = setup.client.worker(QUEUE).concurrency(1);
+        let _worker = match across {
+            true => Running::start(worker, |it| it.run_batches(50, handler)),
+            false => Running::start(worker, |it| it.run_per_key(50, handler)),
+        };
+        for calls_made in 0.. {
+            let call = calls.next().await;
+            if call.given.len() == 50 {
+                break;
+            }
+            assert!(calls_made < 40, "batches do not grow");
+            tokio::time::sleep(ms(10)).await;
+            call.ack();
+        }
+    }
+}

@@ -30,8 +30,8 @@ pub(super) struct Inbox {
     ready: VecDeque<u64>,
     /// The lanes on which a handler runs, even if its lease is lost.
     running: HashSet<u64>,
-    /// Tokens that wait for a handler of their lane's earlier lease to return.
-    blocked: Vec<u64>,
+    /// By lane, the tokens that wait for the handler of an earlier lease to return.
+    blocked: HashMap<u64, Vec<u64>>,
     /// Tokens that this side gave up under a running handler, to be released when that returns.
     abandoned: HashSet<u64>,
     /// No lease needs renewing or expires before this.
@@ -195,7 +195,9 @@ impl Inbox {
         expired.into_iter().for_each(|token| self.abandon(token));
         // Ended leases pile up in these while every handler is stuck.
         self.ready.retain(|token| self.leases.contains_key(token));
-        self.blocked.retain(|token| self.leases.contains_key(token));
+        for tokens in self.blocked.values_mut() {
+            tokens.retain(|token| self.leases.contains_key(token));
+        }
         self.next_check
     }
 
@@ -203,8 +205,8 @@ impl Inbox {
     pub fn drain(&mut self) {
         if !std::mem::replace(&mut self.draining, true) {
             self.reports.drain();
-            let waiting: Vec<_> = self.ready.drain(..).chain(self.blocked.drain(..)).collect();
-            waiting.into_iter().for_each(|token| self.hand_back(token));
+            let tokens: Vec<_> = self.leases.keys().copied().collect();
+            tokens.into_iter().for_each(|token| self.hand_back(token));
         }
     }
 

@@ -66,7 +66,7 @@ impl Inbox {
                 break;
             }
             if !self.running.insert(held.lease.lane) {
-                self.blocked.push(token);
+                self.blocked.entry(held.lease.lane).or_default().push(token);
                 continue;
             }
             held.is_running = true;
@@ -97,10 +97,14 @@ impl Inbox {
     fn finish_run(&mut self, lease: &Lease, ids: &[u64], outcome: Outcome) {
         let Outcome { done, state, failure } = outcome;
         self.running.remove(&lease.lane);
-        // They are few. Those of other lanes are blocked again when their turn comes.
-        self.blocked.drain(..).for_each(|token| self.ready.push_front(token));
+        if !self.blocked.is_empty() {
+            let unblocked = self.blocked.remove(&lease.lane).unwrap_or_default();
+            unblocked.into_iter().for_each(|token| self.ready.push_front(token));
+        }
 
-        let Some(held) = self.leases.get_mut(&lease.token) else {
+        // The token alone would not do: a server that was set up anew gives out old ones again.
+        let held = self.leases.get_mut(&lease.token).filter(|_| !lease.is_lost());
+        let Some(held) = held else {
             if self.abandoned.remove(&lease.token) {
                 self.reports.release(lease);
             }
