@@ -63,7 +63,7 @@ macro_rules! settings {
 settings! {
     lease_timeout: Duration = "30s", from "10ms" to "1d";
     handler_timeout: Option<Duration> = "15m", from "10ms";
-    max_events_per_lease: u32 = "1024", from "1" to "100000";
+    max_events_per_lease: u32 = "4096", from "1" to "100000";
     inbox_target: Duration = "100ms", from "1ms" to "1h";
     affinity_idle: Duration = "60s";
     handover: Handover = "on-disconnect";

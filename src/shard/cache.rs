@@ -14,7 +14,8 @@ const LONGEST_STAY: Duration = Duration::from_secs(30);
 /// The bodies of one push.
 struct Piece {
     bodies: Bodies,
-    offsets: Box<[u32]>,
+    /// Where each body's frame starts, and where the last ends.
+    bounds: Box<[u32]>,
     /// Counts down as bodies are taken. One that is taken twice lets the piece go early, which costs a read.
     unsent: u32,
     added: Time,
@@ -22,8 +23,15 @@ struct Piece {
 
 impl Piece {
     fn weight(&self) -> u64 {
-        (self.bodies.framed().len() + 4 * self.offsets.len()) as u64
+        (self.bodies.framed().len() + 4 * self.bounds.len()) as u64
     }
+}
+
+/// A piece, and a frame in it.
+struct Span {
+    at: u32,
+    start: u32,
+    end: u32,
 }
 
 /// What a place in the cache costs, full or not.
@@ -48,7 +56,7 @@ impl Cache {
             return;
         }
         let piece = Piece {
-            offsets: bodies.offsets().map(|at| at as u32).collect(),
+            bounds: bodies.offsets().chain([bodies.framed().len()]).map(|at| at as u32).collect(),
             bodies,
             unsent: wanted,
             added: now,
@@ -59,13 +67,25 @@ impl Cache {
         self.trim(now);
     }
 
-    pub fn take(&mut self, id: EventId) -> Option<Bytes> {
+    /// The bodies of these events. One that is not here is empty.
+    pub fn take(&mut self, ids: &[EventId]) -> impl Iterator<Item = Bytes> {
+        // A lane's events lie far apart, so nearly every look misses the processor's cache. Finding them all
+        // first lets those misses overlap, which counting references in between would prevent.
+        let spans: Vec<_> = ids.iter().map(|id| self.find(*id)).collect();
+        spans.into_iter().map(|span| span.and_then(|span| self.take_span(span)).unwrap_or_default())
+    }
+
+    fn find(&self, id: EventId) -> Option<Span> {
         let at = self.first_ids.partition_point(|first| *first <= id.0).checked_sub(1)?;
-        let place = &mut self.pieces[at];
+        let bounds =
+            self.pieces[at].as_ref()?.bounds.get((id.0 - self.first_ids[at]) as usize..)?;
+        bounds.first_chunk().map(|&[start, end]| Span { at: at as u32, start, end })
+    }
+
+    fn take_span(&mut self, Span { at, start, end }: Span) -> Option<Bytes> {
+        let place = &mut self.pieces[at as usize];
         let piece = place.as_mut()?;
-        let body = piece
-            .bodies
-            .body_at(*piece.offsets.get((id.0 - self.first_ids[at]) as usize)? as usize);
+        let body = piece.bodies.framed().slice(start as usize + Bodies::FRAME..end as usize);
         piece.unsent -= 1;
         if let Some(spent) = place.take_if(|piece| piece.unsent == 0) {
             self.bytes -= spent.weight();

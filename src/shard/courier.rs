@@ -84,7 +84,7 @@ impl Reign<'_> {
                 }
             }
             Effect::Deliver { to, pull, runs, after_batch } => {
-                let deliveries = runs.into_iter().map(|run| self.with_cached_bodies(run)).collect();
+                let deliveries = self.with_cached_bodies(runs);
                 let parcel = Parcel {
                     seat: (queue, to),
                     pull: pull.map(|pull| SessionId(pull.0)),
@@ -152,15 +152,12 @@ impl Reign<'_> {
         self.send(parcel);
     }
 
-    fn with_cached_bodies(&mut self, run: Run) -> Delivery {
-        Delivery {
-            bodies: run
-                .events
-                .iter()
-                .map(|id| self.leader.cache.take(*id).unwrap_or_default())
-                .collect(),
-            run,
-        }
+    fn with_cached_bodies(&mut self, runs: Vec<Run>) -> Vec<Delivery> {
+        let ids: Vec<_> = runs.iter().flat_map(|run| run.events.iter().copied()).collect();
+        let mut bodies = self.leader.cache.take(&ids);
+        runs.into_iter()
+            .map(|run| Delivery { bodies: bodies.by_ref().take(run.events.len()).collect(), run })
+            .collect()
     }
 
     /// Sends what has its bodies, and fetches the rest.

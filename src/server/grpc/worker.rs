@@ -259,7 +259,17 @@ fn response(outgoing: Outgoing) -> Result<WorkResponse, Refusal> {
     })
 }
 
+/// Reads the start of every body in a loop that does nothing else. They lie all over memory, and this way the
+/// processor fetches many at once instead of stalling on each as it is decoded.
+fn warm(deliveries: &[Delivery]) {
+    const LINE: usize = 64;
+    let bodies = deliveries.iter().flat_map(|delivery| &delivery.bodies);
+    let bytes = bodies.flat_map(|body| body.iter().step_by(LINE).take(4).chain(body.last()));
+    std::hint::black_box(bytes.fold(0, |all, byte| all ^ byte));
+}
+
 fn leases(deliveries: Vec<Delivery>) -> Result<Vec<proto::Lease>, Refusal> {
+    warm(&deliveries);
     let mut leases = Vec::with_capacity(deliveries.len());
     for Delivery { run, bodies } in deliveries {
         let mut events = Vec::with_capacity(bodies.len());
