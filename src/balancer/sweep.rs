@@ -12,6 +12,8 @@ const SLICE: usize = 16_384;
 /// The pause between slices, and between rounds for each slice that a round took.
 const SLICE_PAUSE: Duration = Duration::from_millis(5);
 const ROUND_PAUSE: Duration = Duration::from_millis(250);
+/// The events of each lane that every round checks against `event_ttl`.
+const FRONT_EVENTS: usize = 64;
 /// The events that one record sends to the dead letters, or removes from them.
 const RECORD_EVENTS: usize = 10_000;
 
@@ -154,15 +156,13 @@ impl Turn<'_> {
         let (lane, settings) = (&self.queue.lanes()[id], self.queue.settings());
         let shortest =
             settings.type_ttls.values().copied().chain([settings.event_ttl]).flatten().min();
-        // In a deep lane the first events tell whether it is worth looking, unless they were delayed.
-        let worth_it = |oldest: Time| {
-            lane.depth() <= 16 || oldest.after(shortest) <= self.now || self.now < oldest
-        };
-        let looked_at = if lane.oldest().is_some_and(worth_it) {
-            lane.depth().min(10 * RECORD_EVENTS)
-        } else {
-            0
-        };
+        // Events stand roughly by age, so the front of a deep lane tells whether to look at the rest.
+        let telling = |due: Time| due.after(shortest) <= self.now || self.now < due;
+        let front = lane.events(settings.order).take(FRONT_EVENTS).map(|(_, slot)| slot.due());
+        if !front.chain(lane.oldest()).any(telling) {
+            return lane.depth().min(FRONT_EVENTS);
+        }
+        let looked_at = lane.depth().min(10 * RECORD_EVENTS);
         let events = lane.events(settings.order).take(looked_at);
         let expired = events.filter(|(event, slot)| self.has_expired(id, *event, *slot));
         let expired: Vec<_> = expired.map(|(event, _)| event).take(RECORD_EVENTS).collect();
