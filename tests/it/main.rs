@@ -7,6 +7,7 @@ mod history;
 #[cfg(feature = "kafka")]
 mod kafka_source;
 mod observing;
+mod protocol;
 mod raft_log;
 mod sdk;
 mod serving;

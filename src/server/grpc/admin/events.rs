@@ -82,7 +82,7 @@ fn find(queue: &Queue, key: Option<&str>, start: u64, size: usize) -> (Vec<Found
             .events(queue.settings().order)
             .skip(passed as usize)
             .take_while(|_| key.is_none_or(|key| key == name));
-        for (position, (event, slot)) in (passed..).zip(events) {
+        for ((event, slot), position) in events.zip(passed..=u32::MAX) {
             if found.len() == size || bytes >= RESPONSE_BYTES {
                 return (found, Some(u64::from(number) << 32 | u64::from(position)));
             }
