@@ -1,0 +1,43 @@
+//! What happens under pressure, measured on the real binary through the Rust SDK.
+//!
+//! `cargo bench --bench scenarios` runs them all; `cargo bench --bench scenarios -- NAME...` runs some.
+//! `KEYLANE_BACKLOGS=1,10,100` sets the sizes for `backlog`, in millions of events (each takes 80 MB of disk).
+
+mod backlog;
+mod bounded;
+mod flow;
+mod site;
+#[allow(unused_imports)]
+#[path = "../../tests/it/support/mod.rs"]
+mod support;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[tokio::main]
+async fn main() {
+    let chosen: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    macro_rules! run {
+        ($($module:ident::$name:ident),*) => {
+            let names = [$(stringify!($name)),*];
+            assert!(chosen.iter().all(|it| names.contains(&it.as_str())), "the scenarios are {names:?}");
+            $(if chosen.is_empty() || chosen.iter().any(|it| it == stringify!($name)) {
+                println!("{}", stringify!($name));
+                $module::$name().await;
+            })*
+        };
+    }
+    run!(
+        flow::shares,
+        flow::affinity,
+        flow::nobody_waits,
+        flow::urgent,
+        flow::skewed,
+        flow::plain,
+        bounded::keys_used_once,
+        bounded::endless_nacks,
+        bounded::deaf_clients,
+        bounded::held_event,
+        backlog::backlog
+    );
+}
