@@ -1,5 +1,5 @@
-//! Keylane is a work queue in which every key is its own lane: events of one key are handled one
-//! after another, in order, and different keys never wait for each other.
+//! Keylane is an ordered work queue without partitions: workers handle each key's events in order and
+//! one at a time, and a key that is stuck holds up no other.
 //!
 //! Modules that are hidden from these pages are public only for the project's own tests and
 //! benchmarks, and may change in any release.
