@@ -31,6 +31,9 @@ pub mod kafka;
 #[doc(hidden)]
 pub mod ledger;
 #[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod offline;
+#[cfg(feature = "server")]
 pub mod server;
 #[cfg(feature = "server")]
 #[doc(hidden)]

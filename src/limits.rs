@@ -62,8 +62,10 @@ pub const WORKERS: usize = 20_000;
 /// Assignments of keys with nothing unfinished, per queue. Beyond this the longest idle go early.
 pub const IDLE_ASSIGNMENTS: usize = 100_000;
 
-// Restoring.
+// Backup and restore.
 
+/// A backup whose caller reads nothing for this long is given up, and lets go of its files.
+pub const BACKUP_PATIENCE: Duration = Duration::from_secs(60);
 /// How far a restore moves ids and tokens ahead: twelve days' worth at a million a second, and further
 /// for each second of the backup's age. Some thousands of restores still leave them below 2^53.
 pub const RESTORE_LEAP: u64 = 1 << 40;

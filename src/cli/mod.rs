@@ -4,9 +4,11 @@
 //! [`output`], and return errors, which [`main`] turns into one line and an [`exit::Exit`].
 
 mod assignments;
+mod backup;
 pub mod bench;
 mod completions;
 pub mod connection;
+mod data;
 mod dead;
 mod event;
 pub mod exit;
@@ -85,6 +87,12 @@ enum Command {
         #[arg(allow_hyphen_values = true)]
         _ignored: Vec<String>,
     },
+    /// Copy a running server's queues to a file
+    Backup(backup::Backup),
+    /// Make a data directory from a backup
+    Restore(backup::Restore),
+    /// Verify or repair a stopped server's data directory
+    Data(data::Args),
     /// Print a shell's completion script
     Completions(completions::Args),
 }
@@ -112,6 +120,9 @@ impl Command {
             #[cfg(not(feature = "kafka"))]
             Self::Source { .. } => Err(exit::Exit::Invalid
                 .because("this build has no Kafka source: build it with `--features kafka`")),
+            Self::Backup(args) => block_on(args.run()),
+            Self::Restore(args) => args.run(),
+            Self::Data(args) => args.run(),
             Self::Completions(args) => args.run(),
         }
     }

@@ -4,6 +4,7 @@
 
 pub mod admin;
 mod backoff;
+mod backup;
 mod connection;
 mod duplex;
 mod error;

@@ -166,7 +166,7 @@ impl Driver {
     fn step(&mut self, mut request: Option<Request>, mut fetched: Option<Fetched>) {
         let (group, now) = (&self.group, self.group.machine.clock.now());
         let shard = &mut group.machine.state().shard;
-        shard.set_disk_full(group.storage.is_full());
+        shard.set_disk_room(group.storage.room());
         while let Some((ticket, bodies)) = fetched.take().or_else(|| self.fetched.1.try_recv().ok())
         {
             shard.fetched(now, ticket, bodies);

@@ -20,7 +20,10 @@ use super::{
     types::{Entry, LogId, Types, Vote},
     wire::{self, pb::Identity},
 };
-use crate::{limits::MIB, storage::Storage};
+use crate::{
+    limits::MIB,
+    storage::{Purpose, Storage},
+};
 
 /// What is read at once, to be applied or sent to a follower.
 const READ_BYTES: usize = MIB;
@@ -60,15 +63,19 @@ impl Log {
     }
 
     /// The first entries of `range`: none only if the log has none of them.
-    async fn read(&self, range: Range<u64>) -> io::Result<Vec<Entry>> {
-        let entries = self.storage.entries(range, READ_BYTES).await;
+    async fn read(&self, range: Range<u64>, purpose: Purpose) -> io::Result<Vec<Entry>> {
+        let entries = self.storage.entries(range, READ_BYTES, purpose).await;
         let entries = entries.map_err(|error| self.alarm.raise(error))?.into_iter();
         entries.map(|entry| entry.try_into().map_err(|error| self.alarm.raise(error))).collect()
     }
 
     fn stream(&self, range: Range<u64>) -> impl Stream<Item = io::Result<Entry>> + Send {
         let pieces = stream::try_unfold(range, move |range| async move {
-            let entries = if range.is_empty() { vec![] } else { self.read(range.clone()).await? };
+            let entries = if range.is_empty() {
+                vec![]
+            } else {
+                self.read(range.clone(), Purpose::Apply).await?
+            };
             let rest = entries.last().map(|last| last.log_id.index + 1..range.end);
             io::Result::Ok(rest.map(|rest| (stream::iter(entries.into_iter().map(Ok)), rest)))
         });
@@ -106,8 +113,9 @@ impl RaftLogReader<Types> for Log {
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        // Only replication reads this way.
+        let mut entries = self.read(start..end, Purpose::Send).await?;
         // Entries that start later would be sent as if they followed `start - 1`.
-        let mut entries = self.read(start..end).await?;
         if entries.first().is_some_and(|first| first.log_id.index != start) {
             entries.clear();
         }

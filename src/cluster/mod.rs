@@ -8,6 +8,7 @@
 //!                         +---- machine <---+
 //! ```
 
+mod backup;
 mod clock;
 mod driver;
 mod error;
@@ -26,6 +27,7 @@ mod tenure;
 mod types;
 mod wire;
 
+pub use backup::Backups;
 pub use driver::{Leader, Status};
 pub use error::{Alarm, Error};
 pub use log::Log;

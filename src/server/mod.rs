@@ -115,6 +115,7 @@ impl Server {
         let parts = Parts {
             shard: node.handle(),
             status: node.status(),
+            backups: node.backups(),
             history,
             access,
             admission: Arc::new(Admission::new(&config)),

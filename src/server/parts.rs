@@ -25,6 +25,7 @@ use crate::{
 pub(super) struct Parts {
     pub shard: shard::Handle,
     pub status: watch::Receiver<cluster::Status>,
+    pub backups: cluster::Backups,
     pub history: Option<History>,
     pub access: Access,
     pub admission: Arc<Admission>,

@@ -10,7 +10,7 @@ use super::{Config, Parts, access, admission, grpc, listener::Listener, metrics}
 use crate::{
     cluster, limits,
     proto::{
-        self, admin_service_server::AdminServiceServer,
+        self, admin_service_server::AdminServiceServer, backup_service_server::BackupServiceServer,
         history_service_server::HistoryServiceServer,
         producer_service_server::ProducerServiceServer, worker_service_server::WorkerServiceServer,
     },
@@ -33,6 +33,7 @@ pub(super) async fn serve(config: Config, parts: Parts, listener: Listener) {
     let services = Routes::new(health)
         .add_service(reflection().build_v1().expect("the build wrote the descriptors"))
         .add_service(reflection().build_v1alpha().expect("the build wrote the descriptors"))
+        .add_service(BackupServiceServer::new(parts.backups.clone()))
         .add_service(producer.max_decoding_message_size(largest))
         .add_service(worker.max_decoding_message_size(largest))
         .add_service(AdminServiceServer::new(parts.admin()).max_decoding_message_size(largest))

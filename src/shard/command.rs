@@ -166,7 +166,7 @@ impl Reign<'_> {
         bodies: &Bodies,
     ) -> Result<Outcome, Refusal> {
         assert_eq!(ids.len(), bodies.count() as usize, "a body for each dead letter");
-        self.check_disk()?;
+        self.check_disk(bodies.framed().len())?;
         let mut record = Vec::new();
         Record::Queue(self.ledger.find(queue)?, QueueChange::Redrive(ids.to_vec()))
             .encode(&mut record);

@@ -78,7 +78,7 @@ impl Reign<'_> {
 
     /// Refuses what only this server can judge, and spares the log what the ledger is sure to refuse.
     fn admit(&mut self, push: &PreparedPush, memory: u64) -> Result<(), Refusal> {
-        self.check_disk()?;
+        self.check_disk(push.size())?;
         let (used, budget) = (self.leader.memory, self.options.memory_budget);
         if used + self.leader.journal.memory() + memory > budget {
             let (used, budget) = (Size(used), Size(budget));
@@ -100,8 +100,10 @@ impl Reign<'_> {
         }
     }
 
-    pub fn check_disk(&self) -> Result<(), Refusal> {
-        match self.disk_full {
+    /// What is in flight counts too: the log must write it before any ack that could make room.
+    pub fn check_disk(&self, bytes: usize) -> Result<(), Refusal> {
+        let in_flight = self.leader.journal.bytes(&self.leader.context.draft);
+        match (in_flight + bytes) as u64 > self.disk_room {
             true => Err(Refusal::new(
                 Code::ServerFull,
                 "the server's disk is full: add workers, or free some space",

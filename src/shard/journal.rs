@@ -70,8 +70,13 @@ pub(super) struct Journal {
 }
 
 impl Journal {
+    /// The size of all that is not yet applied.
+    pub fn bytes(&self, draft: &Draft) -> usize {
+        self.bytes + draft.size()
+    }
+
     pub fn has_room(&self, draft: &Draft) -> bool {
-        self.bytes + draft.size() < UNAPPLIED_BYTES
+        self.bytes(draft) < UNAPPLIED_BYTES
             && self.waiting + self.next.waiting() < UNAPPLIED_REPLIES
     }
 

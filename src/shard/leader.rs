@@ -133,7 +133,7 @@ pub(super) struct Reign<'a> {
     pub leader: &'a mut Leader,
     pub ledger: &'a mut Ledger,
     pub options: &'a Options,
-    pub disk_full: bool,
+    pub disk_room: u64,
     pub now: Time,
 }
 
@@ -142,10 +142,10 @@ impl<'a> Reign<'a> {
         leader: &'a mut Leader,
         ledger: &'a mut Ledger,
         options: &'a Options,
-        disk_full: bool,
+        disk_room: u64,
         now: Time,
     ) -> Self {
-        Self { leader, ledger, options, disk_full, now }
+        Self { leader, ledger, options, disk_room, now }
     }
 
     /// Gives a queue's balancer input, to be followed up in the next step. `None` if the queue is gone.

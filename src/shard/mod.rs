@@ -77,7 +77,7 @@ pub struct Shard {
     leader: Option<Box<Leader>>,
     /// How often it has begun to lead.
     runs: u64,
-    disk_full: bool,
+    disk_room: u64,
     /// How far the ledger's time was ahead of the driver's at the last takeover. Adding it keeps time from
     /// running backwards when the wall clock has been set back.
     lead_over_clock: Duration,
@@ -90,7 +90,7 @@ impl Shard {
             options,
             leader: None,
             runs: 0,
-            disk_full: false,
+            disk_room: u64::MAX,
             lead_over_clock: Duration::ZERO,
         }
     }
@@ -118,8 +118,9 @@ impl Shard {
         }
     }
 
-    pub fn set_disk_full(&mut self, full: bool) {
-        self.disk_full = full;
+    /// How many more bytes the log may take before pushes are refused.
+    pub fn set_disk_room(&mut self, bytes: u64) {
+        self.disk_room = bytes;
     }
 
     pub fn is_serving(&self) -> bool {
@@ -200,7 +201,7 @@ impl Shard {
     }
 
     fn reign(&mut self, now: Time) -> Option<Reign<'_>> {
-        let Self { ledger, options, leader, disk_full, lead_over_clock, .. } = self;
-        Some(Reign::new(leader.as_mut()?, ledger, options, *disk_full, now + *lead_over_clock))
+        let Self { ledger, options, leader, disk_room, lead_over_clock, .. } = self;
+        Some(Reign::new(leader.as_mut()?, ledger, options, *disk_room, now + *lead_over_clock))
     }
 }

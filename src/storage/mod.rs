@@ -44,6 +44,6 @@ pub use error::{Error, Result};
 pub use live::{LiveSet, LiveSetBuilder};
 pub use snapshot::{ChunkCheck, Export, Import};
 pub use space::Usage;
-pub use store::{Options, Store};
+pub use store::{Options, Purpose, Store};
 pub use survey::{Found, Survey};
 pub use threaded::Storage;

@@ -120,9 +120,11 @@ impl SimulatedDisk {
         machine.names.iter().map(|(name, inode)| (name.clone(), size(inode))).collect()
     }
 
+    /// Does nothing if the file or the byte is gone.
     pub fn flip_bit(&self, name: &str, offset: u64, bit: u8) {
-        let machine = &mut *self.0.lock();
-        let inode = machine.inodes.get_mut(&machine.names[name]).expect("a named file exists");
+        let mut machine = self.0.lock();
+        let Ok(inode) = machine.named(name) else { return };
+        let inode = machine.inode(inode);
         for bytes in [&mut inode.bytes, &mut inode.durable] {
             bytes.get_mut(offset as usize).into_iter().for_each(|byte| *byte ^= 1 << bit);
         }

@@ -59,6 +59,11 @@ impl Store {
         self.state().room.is_full()
     }
 
+    /// How many more bytes may be appended before it is full.
+    pub fn room(&self) -> u64 {
+        self.state().room.spare
+    }
+
     pub fn usage(&self) -> Usage {
         let state = self.state();
         let layout = &state.layout;

@@ -34,6 +34,15 @@ impl Default for Options {
     }
 }
 
+/// What entries are read for, which decides how much of them is checked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Their bodies are only counted, so a damaged one costs its own key and not the whole start.
+    Apply,
+    /// Every byte is checked.
+    Send,
+}
+
 /// One shard's log, bodies and checkpoint. Clones share it, and may be used from any thread.
 #[derive(Clone)]
 pub struct Store(pub(super) Arc<Shared>);
@@ -107,8 +116,13 @@ impl Store {
     }
 
     /// The entries from the start of `range` that fit `max_bytes`, and at least one if there is one.
-    /// What is purged or not yet appended is left out. All that comes from a file is checked.
-    pub fn entries(&self, mut range: Range<u64>, max_bytes: usize) -> Result<Vec<Entry>> {
+    /// What is purged or not yet appended is left out.
+    pub fn entries(
+        &self,
+        mut range: Range<u64>,
+        max_bytes: usize,
+        purpose: Purpose,
+    ) -> Result<Vec<Entry>> {
         let _reading = self.0.reading.read();
         let mut page = Page::new(max_bytes);
         loop {
@@ -137,7 +151,9 @@ impl Store {
                 && let Some(scanned) = scanner.next()?
             {
                 if scanned.header.id.index == range.start {
-                    scanned.check_bodies(&file)?;
+                    if purpose == Purpose::Send {
+                        scanned.check_bodies(&file)?;
+                    }
                     if !page.add(scanned.into_entry()) {
                         return Ok(page.entries);
                     }

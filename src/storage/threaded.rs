@@ -11,7 +11,9 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
-use super::{Checkpoint, Damage, Disk, Entry, Error, Import, Live, LogId, Options, Result, Store};
+use super::{
+    Checkpoint, Damage, Disk, Entry, Error, Import, Live, LogId, Options, Purpose, Result, Store,
+};
 
 const READERS: usize = 2;
 /// How often free space is measured and the mark is synced.
@@ -82,10 +84,17 @@ impl Storage {
 
     /// The entries from the start of `range` that fit `max_bytes`, and at least one if there is one.
     /// What is purged or not yet appended is left out.
-    pub async fn entries(&self, range: Range<u64>, max_bytes: usize) -> Result<Vec<Entry>> {
+    pub async fn entries(
+        &self,
+        range: Range<u64>,
+        max_bytes: usize,
+        purpose: Purpose,
+    ) -> Result<Vec<Entry>> {
         match self.recent_entries(range.clone(), max_bytes) {
             Some(entries) => Ok(entries),
-            None => run(&self.0.readers, move |store| store.entries(range, max_bytes)).await,
+            None => {
+                run(&self.0.readers, move |store| store.entries(range, max_bytes, purpose)).await
+            }
         }
     }
 

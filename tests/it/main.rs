@@ -1,5 +1,6 @@
 //! Every test, in one binary so that they link once. A file per topic.
 mod access;
+mod checker;
 mod cli;
 mod configuration;
 mod encryption;
@@ -12,6 +13,7 @@ mod raft_log;
 mod sdk;
 mod serving;
 mod shedding;
-mod store;
+mod sim;
+mod storage;
 mod story;
 mod support;

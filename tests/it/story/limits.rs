@@ -79,12 +79,12 @@ fn batch_cannot_overtake_one_that_was_refused_whole() {
         if earlier == 1 {
             rig.try_push(&[event("a:0")], number(1, 0)).unwrap();
         }
-        rig.shard.set_disk_full(true);
+        rig.shard.set_disk_room(0);
         assert_eq!(
             rig.try_push(&[event("a:1")], number(earlier + 1, 0)).unwrap_err().code,
             Code::ServerFull
         );
-        rig.shard.set_disk_full(false);
+        rig.shard.set_disk_room(u64::MAX);
         assert_eq!(
             rig.try_push(&[event("a:2")], number(earlier + 2, 0)).unwrap_err().code,
             Code::OutOfSequence

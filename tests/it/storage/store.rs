@@ -6,8 +6,8 @@ use std::io::Read;
 use bytes::Bytes;
 use keylane::storage::simulated::SimulatedDisk;
 use keylane::storage::{
-    Batch, BodiesBuilder, Checkpoint, Directory, Entry, Error, LogId, Options, Payload, Storage,
-    Store,
+    Batch, BodiesBuilder, Checkpoint, Directory, Entry, Error, LogId, Options, Payload, Purpose,
+    Storage, Store,
 };
 
 const SEGMENT: u64 = 4096;
@@ -132,7 +132,7 @@ impl Model {
     fn check(&self, store: &Store) {
         let first = store.purged().map_or(0, |purged| purged.index + 1);
         let expected: Vec<_> = self.log.range(first..).map(|(_, entry)| entry.clone()).collect();
-        assert_eq!(store.entries(0..u64::MAX, usize::MAX).unwrap(), expected);
+        assert_eq!(store.entries(0..u64::MAX, usize::MAX, Purpose::Send).unwrap(), expected);
         assert_eq!(store.last(), self.log.values().last().map(|last| last.id));
         assert!(expected.iter().all(|entry| store.log_id(entry.id.index) == Some(entry.id)));
         assert_bodies(store, &self.live);
@@ -195,8 +195,10 @@ fn a_flipped_bit_anywhere_is_reported_or_harmless() {
     while store.compact().unwrap() {}
     fill(&store, 20..32);
     store.tick().unwrap();
-    let (ids, log) =
-        ([kept, (200..320).collect()].concat(), store.entries(0..99, 1 << 20).unwrap());
+    let (ids, log) = (
+        [kept, (200..320).collect()].concat(),
+        store.entries(0..99, 1 << 20, Purpose::Send).unwrap(),
+    );
 
     let mut reported = 0;
     for (name, size) in
@@ -210,7 +212,10 @@ fn a_flipped_bit_anywhere_is_reported_or_harmless() {
                 for (id, read) in ids.iter().zip(&bodies) {
                     assert!(read.as_ref().is_ok_and(|it| *it == body(*id)) || read.is_err());
                 }
-                assert_eq!(store.entries(0..99, 1 << 20).map_err(|it| it.to_string())?, log);
+                assert_eq!(
+                    store.entries(0..99, 1 << 20, Purpose::Send).map_err(|it| it.to_string())?,
+                    log
+                );
                 assert_eq!(live_in_checkpoint(&store)?.len(), 23);
                 bodies.into_iter().try_for_each(|it| it.map(drop).map_err(|it| it.to_string()))
             };
@@ -348,7 +353,7 @@ async fn real_files_keep_what_was_flushed() {
     }
     assert!(open().err().unwrap().to_string().contains("in use by another keylane process"));
     drop(storage);
-    assert_eq!(open().unwrap().entries(0..500, usize::MAX).await.unwrap(), log);
+    assert_eq!(open().unwrap().entries(0..500, usize::MAX, Purpose::Send).await.unwrap(), log);
 }
 
 #[test]

@@ -1,0 +1,90 @@
+//! A backup file: a line that names the format, then a snapshot's chunks, each behind its length.
+
+use std::io::{self, Read, Write};
+
+use bytes::Bytes;
+
+use crate::limits::MIB;
+use crate::storage::{ChunkCheck, Error, FORMAT, Result};
+
+const PREFIX: &str = "keylane backup format ";
+/// Far above any chunk, which is about a mebibyte and one event.
+const LARGEST_CHUNK: u32 = 64 * MIB as u32;
+
+/// Takes only a whole snapshot whose every chunk is sound.
+pub struct ArchiveWriter<W> {
+    out: W,
+    name: String,
+    check: ChunkCheck,
+}
+
+impl<W: Write> ArchiveWriter<W> {
+    pub fn new(mut out: W, name: String) -> Result<Self> {
+        writeln!(out, "{PREFIX}{FORMAT}").map_err(|cause| Error::io(name.clone(), cause))?;
+        Ok(Self { out, name, check: ChunkCheck::default() })
+    }
+
+    pub fn push(&mut self, chunk: &[u8]) -> Result<()> {
+        self.check.push(chunk)?;
+        let length = (chunk.len() as u32).to_le_bytes();
+        let written = self.out.write_all(&length).and_then(|()| self.out.write_all(chunk));
+        written.map_err(|cause| Error::io(self.name.clone(), cause))
+    }
+
+    /// Gives the writer back, with the number of events.
+    pub fn finish(self) -> Result<(W, u64)> {
+        Ok((self.out, self.check.finish()?))
+    }
+}
+
+pub(super) struct ArchiveReader<'a> {
+    input: &'a mut dyn Read,
+    name: &'a str,
+    /// Of the chunk that was read last.
+    offset: u64,
+    end: u64,
+}
+
+impl<'a> ArchiveReader<'a> {
+    pub fn open(input: &'a mut dyn Read, name: &'a str) -> Result<Self> {
+        let mut reader = Self { input, name, offset: 0, end: 0 };
+        let line = format!("{PREFIX}{FORMAT}\n");
+        match reader.read(line.len() as u32)? {
+            start if start == line.as_bytes() => Ok(reader),
+            start if start.starts_with(PREFIX.as_bytes()) => Err(Error::Refused(format!(
+                "{name} has another format than {FORMAT}, which this keylane reads: use a newer keylane"
+            ))),
+            _ => Err(Error::Refused(format!("{name} was not made by `keylane backup`"))),
+        }
+    }
+
+    pub fn next(&mut self) -> Result<Option<Bytes>> {
+        self.offset = self.end;
+        let length = self.read(4)?;
+        if length.is_empty() {
+            return Ok(None);
+        }
+        let length =
+            length.try_into().map(u32::from_le_bytes).ok().filter(|it| *it <= LARGEST_CHUNK);
+        let chunk = length.map(|length| self.read(length)).transpose()?;
+        match chunk.filter(|chunk| Some(chunk.len() as u32) == length) {
+            Some(chunk) => Ok(Some(chunk.into())),
+            None => Err(self.unusable("it is cut short or damaged")),
+        }
+    }
+
+    pub fn unusable(&self, why: &str) -> Error {
+        let Self { name, offset, .. } = self;
+        Error::Refused(format!(
+            "{name} cannot be restored ({why}, at offset {offset}): use another backup"
+        ))
+    }
+
+    /// Fewer bytes only at the end.
+    fn read(&mut self, most: u32) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let read = (&mut *self.input).take(most.into()).read_to_end(&mut bytes);
+        self.end += read.map_err(|cause: io::Error| Error::io(self.name.into(), cause))? as u64;
+        Ok(bytes)
+    }
+}

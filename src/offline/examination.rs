@@ -1,0 +1,230 @@
+//! Reads a shard's every file, rebuilds its ledger from what is sound, and works out what the rest held.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::ledger::{
+    Code, Draft, Epoch, EventId, Header, Key, Ledger, Mark, Order, Push, QueueId, Record,
+    Unreadable,
+};
+use crate::storage::{
+    Batch, Damage, Disk, Error, Found, LiveSet, LiveSetBuilder, LogId, Payload, Result, Survey,
+};
+
+/// One damaged place, and what is lost by it.
+#[derive(Debug, Default, Serialize)]
+pub struct Finding {
+    pub file: String,
+    pub offset: u64,
+    pub what: String,
+    /// A server mends it when it starts.
+    pub harmless: bool,
+    /// It took the checkpoint, and so all that is not in the log as well.
+    pub lost_checkpoint: bool,
+    /// Log entries whose pushes, acks and other changes are unknown.
+    pub lost_entries: u64,
+    /// Unfinished events and dead letters whose payloads it took.
+    pub keys: Vec<Affected>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Affected {
+    pub queue: String,
+    pub key: String,
+    pub ids: Vec<u64>,
+}
+
+/// An event whose body is gone.
+pub(super) struct Casualty {
+    pub queue: QueueId,
+    pub key: String,
+    pub id: EventId,
+    /// `None` for a dead letter.
+    pub mark: Option<Mark>,
+}
+
+pub struct Examination {
+    pub findings: Vec<Finding>,
+    pub(super) survey: Survey,
+    pub(super) ledger: Ledger,
+    pub(super) last: LogId,
+    pub(super) casualties: Vec<Casualty>,
+    /// Above every id that was seen.
+    pub(super) id_bound: u64,
+}
+
+impl Examination {
+    /// `None` if the shard has never held anything.
+    pub fn of(disk: Arc<dyn Disk>) -> Result<Option<Self>> {
+        let Some(survey) = Survey::open(disk.clone())? else { return Ok(None) };
+        let mut findings: Vec<_> =
+            survey.harmless.iter().map(|it| Finding { harmless: true, ..it.into() }).collect();
+        findings.extend(survey.lost_vote.as_ref().map(Finding::from));
+        let mut last = survey.checkpoint().map(|it| it.last).unwrap_or_default();
+        let mut replay = Replay { ledger: Ledger::new(0), next: 0, certain_queues: None };
+        let mut lost_checkpoint = None;
+        match survey.read_checkpoint()? {
+            Ok(None) => {}
+            Ok(Some(mut state)) => {
+                let ledger = Ledger::read(&mut state, 0).map_err(|it| Error::io(disk.path(""), it));
+                (replay.ledger, replay.next) = (ledger?, last.index + 1);
+                findings.extend(survey.check_live_ids()?.as_ref().map(Finding::from));
+            }
+            Err(damage) => {
+                lost_checkpoint = Some(findings.len());
+                findings.push(Finding::from(&damage));
+            }
+        }
+
+        let (mut sound, mut id_bound, mut first_ids) = (LiveSetBuilder::default(), 0, Vec::new());
+        survey.walk(&mut |found| {
+            match found {
+                Found::Bodies(bodies) => {
+                    bodies.iter().for_each(|(id, _)| sound.insert(*id));
+                    id_bound = bodies.last().map_or(id_bound, |(id, _)| id.saturating_add(1));
+                }
+                Found::Damage(damage, first_id) => {
+                    first_ids.push((first_id, findings.len()));
+                    findings.push(Finding::from(&damage));
+                }
+                Found::Lost(entries) => {
+                    let needed = entries.end.saturating_sub(entries.start.max(replay.next));
+                    findings.last_mut().expect("damage comes before its loss").lost_entries +=
+                        needed;
+                }
+                Found::Entry(entry) if entry.id.index >= replay.next => {
+                    last = if entry.id.index > last.index { entry.id } else { last };
+                    replay.apply(entry.id.index, &entry.payload).map_err(|cause| {
+                        Error::Refused(format!(
+                            "entry {} of {}: {cause}",
+                            entry.id.index,
+                            disk.path("")
+                        ))
+                    })?;
+                }
+                Found::Entry(_) => {}
+            }
+            Ok(())
+        })?;
+        if let Some(finding) = lost_checkpoint {
+            // A log that is whole from its start makes up for it.
+            findings[finding].lost_checkpoint =
+                replay.certain_queues.is_some() || replay.next <= last.index;
+        }
+
+        let casualties = casualties(&replay.ledger, &sound.finish());
+        let mut by_key = BTreeMap::<_, Vec<_>>::new();
+        for Casualty { queue, key, id, .. } in &casualties {
+            let before = &first_ids[..first_ids.partition_point(|(first, _)| *first <= id.0)];
+            by_key.entry((before.last().map(|it| it.1), *queue, key)).or_default().push(id.0);
+        }
+        let unexplained = findings.len();
+        for ((finding, queue, key), ids) in by_key {
+            if finding.is_none() && findings.len() == unexplained {
+                let what = "some events are in no file".into();
+                findings.push(Finding { file: disk.path(""), what, ..Finding::default() });
+            }
+            let queue =
+                replay.ledger.queue(queue).map(|it| it.name().to_owned()).unwrap_or_default();
+            findings[finding.unwrap_or(unexplained)].keys.push(Affected {
+                queue,
+                key: key.clone(),
+                ids,
+            });
+        }
+        Ok(Some(Self { findings, survey, ledger: replay.ledger, last, casualties, id_bound }))
+    }
+
+    pub fn needs_repair(&self) -> bool {
+        self.findings.iter().any(|finding| !finding.harmless)
+    }
+
+    /// The unfinished events and dead letters that are sound.
+    pub fn sound_events(&self) -> u64 {
+        self.ledger.queues().map(|it| it.stored_events()).sum::<u64>()
+            - self.casualties.len() as u64
+    }
+}
+
+impl From<&Damage> for Finding {
+    fn from(damage: &Damage) -> Self {
+        let Damage { file, offset, what } = damage.clone();
+        Self { file, offset, what, ..Self::default() }
+    }
+}
+
+fn casualties(ledger: &Ledger, sound: &LiveSet) -> Vec<Casualty> {
+    let mut casualties = Vec::new();
+    for queue in ledger.queues() {
+        let mut check = |key: &str, id: EventId, mark| {
+            if !sound.contains(id.0) {
+                casualties.push(Casualty { queue: queue.id(), key: key.into(), id, mark });
+            }
+        };
+        for (_, lane) in queue.lanes().iter() {
+            let key = lane.key().as_str();
+            lane.events(Order::Fifo).for_each(|(mark, _)| check(key, mark.id, Some(mark)));
+        }
+        queue.dead().iter().for_each(|(id, letter)| check(&letter.key, id, None));
+    }
+    casualties
+}
+
+impl Casualty {
+    pub fn lane(&self) -> Key<'_> {
+        Key::of(&self.key, self.id)
+    }
+}
+
+/// Folds entries into a ledger, as recovery does until it meets a gap.
+struct Replay {
+    ledger: Ledger,
+    next: u64,
+    /// After a gap: the highest queue id from before it. Later ones are counted, and the count is lost.
+    certain_queues: Option<QueueId>,
+}
+
+impl Replay {
+    fn apply(&mut self, index: u64, payload: &Payload) -> Result<(), Unreadable> {
+        if index > std::mem::replace(&mut self.next, index + 1) {
+            let highest = self.ledger.queues().map(|queue| queue.id()).max();
+            self.certain_queues.get_or_insert(highest.unwrap_or(QueueId(0)));
+        }
+        match (payload, self.certain_queues) {
+            (Payload::Batch(batch), None) => self.ledger.apply_batch(batch),
+            (Payload::Batch(batch), Some(certain)) => self.apply_after_gap(batch, certain),
+            _ => Ok(()),
+        }
+    }
+
+    /// Errs on the side of keeping events: some may be delivered again.
+    fn apply_after_gap(&mut self, batch: &Batch, certain: QueueId) -> Result<(), Unreadable> {
+        let Ok((header, records)) = postcard::take_from_bytes::<Header>(&batch.records) else {
+            return self.ledger.apply_batch(batch);
+        };
+        // The ledger passes over a batch that does not follow the last, unless it is an epoch's first.
+        let mut first = Draft::new(Epoch::default(), 1, EventId(batch.first_id));
+        first.add_encoded(records, Default::default());
+        let batch = Batch { bodies: batch.bodies.clone(), ..first.finish(header.time) };
+        let (_, Some(mut records)) = self.ledger.begin(&batch)? else { return Ok(()) };
+        while let Some((record, first_id)) = records.read()? {
+            let mut apply = |record| self.ledger.apply(record, first_id, &mut Vec::new()).answer;
+            match record {
+                Record::Queue(queue, _) | Record::Lane(queue, ..) if queue > certain => {}
+                Record::Push(push) => {
+                    // Refused, unless the queue was made in the gap.
+                    let _ = apply(Record::Create { name: push.queue, settings: Vec::new() });
+                    let answer = apply(Record::Push(push.clone()));
+                    // Its producer's previous batch was in the gap.
+                    if answer.is_err_and(|refusal| refusal.code == Code::OutOfSequence) {
+                        let _ = apply(Record::Push(Push { number: None, ..push }));
+                    }
+                }
+                record => drop(apply(record)),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,63 @@
+//! Builds a new store from all that is sound in a damaged one, which is kept as it is.
+
+use std::fs;
+use std::path::PathBuf;
+
+use rustix::fs::{CWD, RenameFlags, renameat_with};
+
+use super::{Examination, failed, leap};
+use crate::ledger::{EventId, LaneChange, QueueChange, Record, Selection, Time};
+use crate::storage::{Checkpoint, Directory, Options, Result, Store};
+
+impl Examination {
+    /// Replaces the shard's folder, in one step, and returns where the damaged one now is. That also
+    /// gets the findings, as `given-up.json`.
+    pub fn repair(self, directory: &Directory, now: Time) -> Result<PathBuf> {
+        let shard = directory.shard_path(0);
+        let named = |what| directory.path().join(format!("shard-0.{what}-{}", now.as_micros()));
+        let (draft, kept) = (named("repairing"), named("damaged"));
+        let findings =
+            serde_json::to_vec_pretty(&self.findings).expect("plain data can be encoded");
+        let filled = directory.folder(draft.clone()).and_then(|disk| {
+            self.salvage(&Store::open(disk, Options::default())?, now)?;
+            let list = shard.join("given-up.json");
+            fs::write(&list, findings).map_err(failed(&list))?;
+            // With two renames, a crash between them would leave a server to start empty.
+            renameat_with(CWD, &draft, CWD, &shard, RenameFlags::EXCHANGE)
+                .map_err(|cause| failed(&shard)(cause.into()))
+        });
+        filled.inspect_err(|_| drop(fs::remove_dir_all(&draft)))?;
+        fs::rename(&draft, &kept).map_err(failed(&kept))?;
+        directory.sync()?;
+        Ok(kept)
+    }
+
+    /// Fills an empty store with what is sound. It has no vote, so it will start as a single server.
+    pub fn salvage(self, into: &Store, now: Time) -> Result<()> {
+        let Self { survey, mut ledger, last, casualties, id_bound, findings } = self;
+        let mut records = Vec::new();
+        let lanes = casualties.chunk_by(|a, b| (a.queue, a.lane()) == (b.queue, b.lane()));
+        for lane in lanes {
+            let (queue, events) = (lane[0].queue, lane.iter().filter_map(|it| it.mark).collect());
+            let bury = LaneChange::Bury { events, reason: "", failed: false };
+            let purge =
+                QueueChange::PurgeDead(Selection::Ids(lane.iter().map(|it| it.id).collect()));
+            records
+                .extend([Record::Lane(queue, lane[0].lane(), bury), Record::Queue(queue, purge)]);
+        }
+        if findings.iter().any(|finding| finding.lost_entries > 0 || finding.lost_checkpoint) {
+            // What was lost may have used ids and tokens. Earlier leaps show in the ids that were seen.
+            let unknown = findings.iter().any(|finding| finding.lost_checkpoint);
+            let running = ledger.queues().filter(|queue| !queue.is_paused());
+            records
+                .extend(running.map(|queue| Record::Queue(queue.id(), QueueChange::Pause(false))));
+            ledger.restore(leap(&ledger, now) + if unknown { id_bound } else { 0 });
+        }
+        for record in records {
+            ledger.apply(record, EventId(0), &mut Vec::new());
+        }
+        let meta = survey.checkpoint().map(|old| old.meta.clone()).unwrap_or_default();
+        let frozen = ledger.freeze();
+        survey.salvage(into, Checkpoint { last, meta }, |out, live| frozen.write(out, live))
+    }
+}

@@ -1,0 +1,230 @@
+//! A deterministic simulator: the real shard and store, on a simulated disk and clock.
+//!
+//! A seed picks the settings, the clients and the faults. After a storm of faults comes a calm, in
+//! which everything must drain; then the [`checker`](crate::checker) judges what the clients saw.
+//!
+//! ```sh
+//! KEYLANE_SEEDS=0..100000 cargo test --release --test it sim:: -- --nocapture
+//! KEYLANE_SEEDS=1234 cargo test --test it sim::every    # one seed, with a trace if it fails
+//! ```
+
+mod faults;
+mod operator;
+mod plan;
+mod producer;
+mod server;
+mod worker;
+
+use std::collections::BTreeMap;
+use std::fmt::Arguments;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use fastrand::Rng;
+use keylane::shard::{Request, SessionId};
+
+use crate::checker::{At, History};
+use plan::Plan;
+use server::Server;
+
+/// How long the calm may last before the queues count as stuck.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    Storm,
+    Calm,
+    /// All has drained. One key is blocked, and another must not wait for it.
+    Probe,
+    /// The clients have gone, and the server should let go of what it held for them.
+    Idle,
+}
+
+/// Stands at the server's door. The network is the time between its turns, and what it chooses to
+/// drop or repeat.
+trait Actor {
+    /// Notes answers at the moment that the server gives them.
+    fn listen(&mut self, _world: &mut World) {}
+
+    /// Takes a turn, and says how long until the next.
+    fn act(&mut self, world: &mut World) -> Duration;
+
+    /// Whether it has done all that it means to do in this phase.
+    fn is_done(&self, _phase: Phase) -> bool {
+        true
+    }
+}
+
+struct World {
+    now: At,
+    phase: Phase,
+    random: Rng,
+    plan: Plan,
+    server: Server,
+    history: History,
+    sessions: u64,
+    log: Log,
+}
+
+/// What has happened: counted by kind, and told in full on request.
+#[derive(Debug, Default, PartialEq)]
+struct Log {
+    counts: BTreeMap<&'static str, u64>,
+    lines: Option<Vec<String>>,
+}
+
+impl Log {
+    fn note(&mut self, now: At, kind: &'static str, detail: Arguments<'_>) {
+        *self.counts.entry(kind).or_default() += 1;
+        self.lines.iter_mut().for_each(|lines| lines.push(format!("{now:>12.6?} {kind} {detail}")));
+    }
+}
+
+impl World {
+    fn new(seed: u64, log: Log) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let plan = Plan::new(&mut random);
+        let mut history = History::default();
+        history.queues.extend(plan.queues.iter().map(|it| (it.name.clone(), it.terms.clone())));
+        let server = Server::new(&plan, random.fork());
+        Self { now: At::ZERO, phase: Phase::Calm, random, plan, server, history, sessions: 0, log }
+    }
+
+    fn note(&mut self, kind: &'static str, detail: Arguments<'_>) {
+        self.log.note(self.now, kind, detail);
+    }
+
+    fn send(&mut self, request: Request) {
+        self.server.request(self.now, request);
+    }
+
+    fn new_session(&mut self) -> SessionId {
+        self.sessions += 1;
+        SessionId(self.sessions)
+    }
+
+    /// Whether a fault with these odds, of one in so many, happens now.
+    fn mishap(&mut self, odds: u32) -> bool {
+        // The likely ones are habits, which no care changes.
+        let care = if odds > 3 { self.plan.care } else { 1 };
+        self.phase == Phase::Storm && self.random.u32(..odds * care) == 0
+    }
+
+    /// Up to so many milliseconds, and mostly far less.
+    fn pause(&mut self, millis: u64) -> Duration {
+        pause(&mut self.random, millis)
+    }
+
+    fn run(&mut self) -> Result<(), String> {
+        let mut actors =
+            vec![(At::ZERO, Box::new(operator::Operator::default()) as Box<dyn Actor>)];
+        let done = |world: &Self, actors: &Actors| {
+            actors.iter().all(|(_, actor)| actor.is_done(world.phase)) && world.server.is_drained()
+        };
+        self.run_until(&mut actors, "making the queues", |world, actors| {
+            done(world, actors) && world.server.queues() == world.plan.queues.len()
+        })?;
+        actors.extend(self.plan.cast(&mut self.random).into_iter().map(|actor| (self.now, actor)));
+
+        self.phase = Phase::Storm;
+        let end = self.now + self.plan.storm;
+        self.run_until(&mut actors, "the storm", |world, _| world.now >= end)?;
+        self.phase = Phase::Calm;
+        self.note("calm", format_args!(""));
+        self.run_until(&mut actors, "draining", |world, actors| {
+            done(world, actors) && world.now >= world.server.led_since + plan::LONGEST_LEASE
+        })?;
+        self.phase = Phase::Probe;
+        self.run_until(&mut actors, "the probe", done)?;
+        self.phase = Phase::Idle;
+        let end = self.now + Duration::from_secs(4);
+        self.run_until(&mut actors, "idling", |world, _| world.now >= end)?;
+        self.history.check()?;
+        self.server.check_bounds(&self.plan)
+    }
+
+    fn run_until(
+        &mut self,
+        actors: &mut Actors,
+        what: &str,
+        done: impl Fn(&Self, &Actors) -> bool,
+    ) -> Result<(), String> {
+        let (deadline, mut steps_at_once) = (self.now + PATIENCE, 0);
+        while !done(self, actors) {
+            let (turn, actor) = actors.iter_mut().min_by_key(|(turn, _)| *turn).expect("an actor");
+            let next = self.server.next_turn().min(*turn).max(self.now);
+            steps_at_once = if next == self.now { steps_at_once + 1 } else { 0 };
+            self.now = next;
+            if self.now > deadline || steps_at_once > 10_000 {
+                return Err(format!("stuck: {what} never ended: {}", self.server.describe()));
+            }
+            if *turn <= self.now {
+                *turn =
+                    self.now + if self.phase == Phase::Idle { PATIENCE } else { actor.act(self) };
+            } else {
+                self.server.turn(self.now, self.phase, &mut self.log)?;
+            }
+            if self.server.take_lost_leadership() {
+                let moving = self.plan.queues.iter().filter(|queue| !queue.after_lease);
+                moving.for_each(|it| self.history.upset(&it.name, None, (self.now, self.now)));
+            }
+            actors.iter_mut().for_each(|(_, actor)| actor.listen(self));
+        }
+        Ok(())
+    }
+}
+
+/// Each with the time of its next turn.
+type Actors = Vec<(At, Box<dyn Actor>)>;
+
+fn pause(random: &mut Rng, millis: u64) -> Duration {
+    let most = random.u64(1..=millis * 1000);
+    Duration::from_micros(random.u64(1..=most))
+}
+
+fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
+    choices[random.usize(..choices.len())].clone()
+}
+
+fn simulate(seed: u64, traced: bool) -> (Result<(), String>, Log) {
+    let mut world = World::new(seed, Log { lines: traced.then(Vec::new), ..Log::default() });
+    let plan = world.plan.clone();
+    world.note("plan", format_args!("{plan:?}"));
+    let verdict = catch_unwind(AssertUnwindSafe(|| world.run()));
+    (verdict.unwrap_or_else(|_| Err("panic: see above".into())), world.log)
+}
+
+#[test]
+fn every_seed_keeps_the_promises() {
+    let seeds = std::env::var("KEYLANE_SEEDS").unwrap_or("0..300".into());
+    let number = |text: &str| text.parse::<u64>().expect("KEYLANE_SEEDS is N or FIRST..END");
+    let (first, end) = seeds.split_once("..").map_or_else(
+        || (number(&seeds), number(&seeds) + 1),
+        |(first, end)| (number(first), number(end)),
+    );
+    let (mut counts, mut failures) = (BTreeMap::<_, u64>::new(), Vec::new());
+    for seed in first..end {
+        let (verdict, log) = simulate(seed, end - first == 1);
+        log.lines.iter().flatten().for_each(|line| println!("{line}"));
+        log.counts.into_iter().for_each(|(kind, count)| *counts.entry(kind).or_default() += count);
+        failures.extend(verdict.err().map(|broken| format!("KEYLANE_SEEDS={seed}: {broken}")));
+        assert!(failures.len() < 10, "{}", failures.join("\n"));
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+    println!("{} seeds passed: {counts:?}", end - first);
+
+    // A simulator that has stopped reaching something would pass for the wrong reason.
+    let reached = "power-loss kill death-in-write failed-sync full-disk push-refused-for-disk flip \
+                   damaged-read deposed snapshot checkpoint compaction extension stale recalled \
+                   duplicate refused redrive purge probe";
+    for kind in reached.split_whitespace().filter(|_| end - first >= 300) {
+        assert!(counts.contains_key(kind), "no seed reached {kind}");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in 0..5 {
+        assert!(simulate(seed, true) == simulate(seed, true), "seed {seed}");
+    }
+}

@@ -1,0 +1,171 @@
+//! Makes the queues, meddles with them in some storms, and in the calm does only what an operator
+//! would have to: resumes what is paused or held, and deals with the dead letters.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use keylane::ledger::{EventId, Refusal};
+use keylane::shard::{Body, Command, DeadSelection, KeyCommand, Request};
+use keylane::storage::{BodiesBuilder, Damage};
+use tokio::sync::oneshot::{self, error::TryRecvError};
+
+use super::plan::{Queue, TUNABLE};
+use super::{Actor, Phase, World, pick};
+use crate::checker::At;
+
+type Answer<T> = oneshot::Receiver<Result<T, Refusal>>;
+
+#[derive(Default)]
+pub struct Operator {
+    commands: Vec<(String, Command, At, Answer<u64>)>,
+    readings: Vec<Reading>,
+}
+
+struct Reading {
+    queue: String,
+    /// The id and key of each dead letter.
+    letters: Vec<(EventId, String)>,
+    answer: Answer<Vec<Result<Bytes, Damage>>>,
+}
+
+/// What `keylane queue show` and `keylane dead list` would tell.
+struct Status {
+    paused: bool,
+    held: bool,
+    dead: Vec<(EventId, String)>,
+}
+
+impl Operator {
+    fn command(&mut self, queue: &str, command: Command, world: &mut World) {
+        world.note("command", format_args!("{queue} {command:?}"));
+        let now = (world.now, world.now);
+        match &command {
+            Command::Key(key, KeyCommand::Skip) => world.history.upset(queue, Some(key), now),
+            Command::ResumeAll => world.history.resumed(queue, None, now),
+            Command::Key(key, KeyCommand::Resume) => world.history.resumed(queue, Some(key), now),
+            Command::Evict(_) => world.history.upset(queue, None, now),
+            Command::Redrive(ids, _) => world.history.redriving(ids[0].0),
+            _ => {}
+        }
+        let (reply, answer) = oneshot::channel();
+        world.send(Request::Command { queue: queue.into(), command: command.clone(), reply });
+        self.commands.push((queue.into(), command, world.now, answer));
+    }
+
+    fn meddle(&mut self, queue: &Queue, world: &mut World) {
+        let key = pick(&mut world.random, &queue.keys);
+        let key = if key.is_empty() { "absent".into() } else { key };
+        let worker = format!("w{}", world.random.u8(..4));
+        let (setting, values) = pick(&mut world.random, TUNABLE);
+        let command = match world.random.u8(..32) {
+            0 => Command::Purge,
+            1..3 => Command::Key(key, KeyCommand::Purge),
+            3..6 => Command::Key(key, KeyCommand::Skip),
+            6..9 => Command::Key(key, KeyCommand::Resume),
+            9..11 => Command::Key(key, KeyCommand::Ban(Some(world.pause(400)))),
+            11 => Command::Key(key, KeyCommand::Unban),
+            12..15 => Command::Move { key, worker },
+            15..17 => Command::Drain(worker),
+            17..19 => Command::Evict(worker),
+            19..23 => Command::Pause(world.random.u8(..3) == 0),
+            23 => Command::ResumeAll,
+            _ => Command::Configure(vec![(setting.into(), pick(&mut world.random, values).into())]),
+        };
+        self.command(&queue.name, command, world);
+    }
+
+    fn tend(&mut self, queue: &Queue, world: &mut World) {
+        let (name, (reply, mut answer)) = (queue.name.clone(), oneshot::channel());
+        world.send(Request::Inspect(Box::new(move |view| {
+            let status = view.and_then(|view| view.queue(&name)).map(|(queue, balancer)| Status {
+                paused: queue.is_paused(),
+                held: balancer.held(queue).0 > 0,
+                dead: queue
+                    .dead()
+                    .iter()
+                    .map(|(id, letter)| (id, letter.key.to_string()))
+                    .collect(),
+            });
+            drop(reply.send(status));
+        })));
+        let status = match answer.try_recv().expect("an inspection is answered at once") {
+            Ok(status) => status,
+            Err(_) if world.phase == Phase::Storm => return,
+            Err(_) => {
+                return self.command(&queue.name, Command::Create(queue.settings.clone()), world);
+            }
+        };
+        if status.paused && world.phase != Phase::Storm {
+            self.command(&queue.name, Command::Pause(false), world);
+        }
+        if status.held && world.phase != Phase::Storm {
+            self.command(&queue.name, Command::ResumeAll, world);
+        }
+        if !status.dead.is_empty() {
+            let (reply, answer) = oneshot::channel();
+            world.send(Request::Read(status.dead.iter().map(|(id, _)| *id).collect(), reply));
+            self.readings.push(Reading { queue: queue.name.clone(), letters: status.dead, answer });
+        }
+    }
+
+    fn dispose(&mut self, queue: &str, id: EventId, key: String, body: Bytes, world: &mut World) {
+        let payload = Body::decode(body.clone()).unwrap_or_default().payload;
+        world.note("dead-letter", format_args!("{queue} {id:?}"));
+        world.history.dead_letter(queue, &key, id.0, &payload, world.now);
+        let command = if world.random.bool() {
+            Command::PurgeDead(DeadSelection::Id(id))
+        } else {
+            let mut copy = BodiesBuilder::default();
+            copy.push(|out| out.extend(body));
+            Command::Redrive(vec![id], copy.finish())
+        };
+        self.command(queue, command, world);
+    }
+}
+
+impl Actor for Operator {
+    fn listen(&mut self, world: &mut World) {
+        self.commands.retain_mut(|(queue, command, sent, answer)| {
+            let count = match answer.try_recv() {
+                Err(TryRecvError::Empty) => return true,
+                answer => answer.ok().and_then(Result::ok),
+            };
+            let purged = match command {
+                Command::Purge => None,
+                Command::Key(key, KeyCommand::Purge) => Some(key.as_str()),
+                Command::Redrive(ids, _) if count == Some(1) => {
+                    world.note("redrive", format_args!("{ids:?}"));
+                    world.history.redriven(ids[0].0);
+                    return false;
+                }
+                _ => return false,
+            };
+            world.note("purge", format_args!("{queue} {purged:?}: {count:?}"));
+            world.history.purged(queue, purged, (*sent, world.now), count.is_some());
+            false
+        });
+        let answered = |reading: &mut Reading| !reading.answer.is_empty();
+        for mut reading in self.readings.extract_if(.., answered).collect::<Vec<_>>() {
+            let bodies = reading.answer.try_recv().into_iter().flatten().flatten();
+            for ((id, key), body) in reading.letters.into_iter().zip(bodies) {
+                body.into_iter()
+                    .for_each(|body| self.dispose(&reading.queue, id, key.clone(), body, world));
+            }
+        }
+    }
+
+    fn act(&mut self, world: &mut World) -> Duration {
+        let queue = world.plan.queues[world.random.usize(..world.plan.queues.len())].clone();
+        if world.phase == Phase::Storm && world.plan.meddling_operator {
+            self.meddle(&queue, world);
+        }
+        if world.phase != Phase::Storm || world.mishap(8) {
+            self.tend(&queue, world);
+        }
+        Duration::from_millis(world.random.u64(10..100))
+    }
+
+    fn is_done(&self, _: Phase) -> bool {
+        self.commands.is_empty()
+    }
+}

@@ -1,0 +1,155 @@
+//! What a seed decides before the run: settings, clients, and which faults there are at all.
+//!
+//! Leaving faults out of some runs lets the others go deeper, and keeps the checker's excuses few.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use keylane::{shard, storage};
+
+use super::faults::{Fault, Faults};
+use super::producer::Producer;
+use super::worker::Worker;
+use super::{Actor, pick};
+use crate::checker::Terms;
+
+pub const LONGEST_LEASE: Duration = Duration::from_millis(600);
+pub const LONGEST_INBOX_TARGET: Duration = Duration::from_millis(200);
+pub const TYPES: [&str; 3] = ["", "high", "top"];
+
+/// Settings that an operator may change at any time, since the checker does not depend on them.
+pub const TUNABLE: &[(&str, &[&str])] = &[
+    ("lease_timeout", &["40ms", "150ms", "600ms"]),
+    ("inbox_target", &["20ms", "100ms", "200ms"]),
+    ("affinity_idle", &["0s", "50ms", "500ms"]),
+    ("max_attempts", &["1", "2", "3", "10"]),
+    ("retry_min", &["0s", "5ms", "50ms"]),
+    ("retry_max", &["50ms", "200ms"]),
+    ("hold_retry", &["off", "100ms"]),
+    ("on_overflow", &["move", "move", "defer", "stop", "ban"]),
+    ("overflow_after", &["30ms", "300ms"]),
+    ("ban_duration", &["20ms", "200ms"]),
+    ("low_priority_share", &["0%", "10%", "50%"]),
+    ("rate_per_key", &["off", "off", "off", "off", "off", "300"]),
+    ("max_pending_per_key", &["4", "20", "default", "default", "default", "default"]),
+    ("max_pending", &["12", "60", "default", "default", "default", "default"]),
+];
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub queues: Vec<Queue>,
+    pub storm: Duration,
+    pub shard: shard::Options,
+    pub storage: storage::Options,
+    pub capacity: u64,
+    pub payload_bytes: usize,
+    pub faults: Vec<Fault>,
+    pub meddling_operator: bool,
+    /// Makes the clients' faults so many times rarer.
+    pub care: u32,
+    pub steps_per_check: u8,
+}
+
+#[derive(Clone, Debug)]
+pub struct Queue {
+    pub name: String,
+    pub settings: Vec<(String, String)>,
+    pub terms: Terms,
+    pub after_lease: bool,
+    pub keeps_state: bool,
+    /// The empty key may be among them.
+    pub keys: Vec<String>,
+}
+
+impl Plan {
+    pub fn new(random: &mut Rng) -> Self {
+        let faults: Vec<_> = Fault::ALL.into_iter().filter(|_| random.u8(..3) == 0).collect();
+        let meddling_operator = random.u8(..3) == 0;
+        let loose_delays = faults.contains(&Fault::SetClock);
+        let queues = (0..pick(random, &[1, 1, 2]))
+            .map(|n| Queue::new(n, loose_delays, meddling_operator, random));
+        let queues = queues.collect();
+        // On a small disk the backlog alone can fill it.
+        let small_disk = random.u8(..6) == 0;
+        let segment_bytes = if small_disk { 4096 } else { pick(random, &[600, 2000, 8000]) };
+        Self {
+            queues,
+            storm: Duration::from_millis(random.u64(300..2000)),
+            shard: shard::Options {
+                seed: random.u64(..),
+                cache_bytes: pick(random, &[0, 1000, 1 << 20]),
+                ..Default::default()
+            },
+            storage: storage::Options {
+                segment_bytes,
+                tail_bytes: pick(random, &[0, 2000, 1 << 20]),
+                salt: random.u32(..),
+            },
+            capacity: if small_disk { 32 * segment_bytes } else { 1 << 30 },
+            payload_bytes: if small_disk { 1500 } else { pick(random, &[1, 60, 300]) },
+            faults,
+            meddling_operator,
+            care: pick(random, &[1, 1, 5]),
+            steps_per_check: if random.u8(..16) == 0 { 1 } else { 16 },
+        }
+    }
+
+    pub fn cast(&self, random: &mut Rng) -> Vec<Box<dyn Actor>> {
+        let mut cast: Vec<Box<dyn Actor>> = vec![Box::new(Faults::default())];
+        for queue in &self.queues {
+            for _ in 0..random.usize(1..=3) {
+                cast.push(Box::new(Producer::new(cast.len(), queue.clone(), random)));
+            }
+            cast.push(Box::new(Producer::probe(cast.len(), queue.clone())));
+            for number in 0..random.usize(1..=4) {
+                cast.push(Box::new(Worker::new(number, queue.clone(), random)));
+            }
+        }
+        cast
+    }
+}
+
+impl Queue {
+    fn new(number: u8, loose_delays: bool, meddled_with: bool, random: &mut Rng) -> Self {
+        let mut settings: Vec<_> =
+            TUNABLE.iter().map(|(name, values)| (*name, pick(random, values))).collect();
+        let mut choose = |name, values: &[&'static str]| {
+            settings.push((name, pick(random, values)));
+            settings.last().expect("just added").1
+        };
+        let max_events_per_lease =
+            choose("max_events_per_lease", &["1", "2", "8", "1024", "1024"]).parse().ok();
+        let handler_timeout =
+            humantime::parse_duration(choose("handler_timeout", &["off", "250ms", "15m"])).ok();
+        let by_priority = choose("order", &["fifo", "fifo", "priority"]) == "priority";
+        let after_lease = choose("handover", &["on-disconnect", "after-lease"]) == "after-lease";
+        let skips = choose("on_exhausted", &["hold", "hold", "skip"]) == "skip";
+        let at_most_once =
+            choose("on_loss", &["retry", "retry", "retry", "retry", "drop"]) == "drop";
+        let expires = choose("event_ttl", &["off", "off", "off", "off", "500ms"]) != "off";
+        choose("priority.high", &["0", "4"]);
+        choose("priority.top", &["9"]);
+        choose("dedup_window", &["1d"]);
+        let may_bury = skips || at_most_once || expires || meddled_with;
+        let keyless = random.u8(..4) == 0;
+        let keys = (0..pick(random, &[1, 2, 5, 20])).map(|key| format!("k{key}"));
+        Self {
+            name: format!("q{number}"),
+            settings: settings
+                .into_iter()
+                .map(|(name, value)| (name.into(), value.into()))
+                .collect(),
+            terms: Terms {
+                max_events_per_lease,
+                handler_timeout,
+                by_priority,
+                may_bury,
+                at_most_once,
+                loose_delays,
+            },
+            after_lease,
+            keeps_state: random.bool(),
+            keys: keys.chain(keyless.then(String::new)).collect(),
+        }
+    }
+}

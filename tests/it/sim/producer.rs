@@ -1,0 +1,220 @@
+//! Producers: one batch at a time with dedup ids, or several at once with batch numbers. Both lose
+//! answers, send again what is still under way, and take refused events up again in order.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use fastrand::Rng;
+use keylane::ledger::{BatchNumber, Code, Exception, Receipt, Refusal, Time};
+use keylane::proto as pb;
+use keylane::shard::{Acks, NewEvent, PushBuilder, Request};
+use tokio::sync::oneshot::{self, error::TryRecvError};
+
+use super::plan::{LONGEST_INBOX_TARGET, Queue, TYPES};
+use super::{Actor, Phase, World, pick};
+use crate::checker::Tag;
+
+pub struct Producer {
+    number: usize,
+    queue: Queue,
+    numbered: bool,
+    /// The phase in which it makes events, and how many more.
+    active: Phase,
+    budget: usize,
+    longest_pause: u64,
+    waiting: BTreeMap<Tag, pb::Event>,
+    unanswered: VecDeque<Batch>,
+    /// The last batch whose results it has taken.
+    seen: u64,
+}
+
+struct Batch {
+    events: Vec<(Tag, pb::Event)>,
+    number: BatchNumber,
+    state: State,
+}
+
+enum State {
+    Unsent,
+    Sent(oneshot::Receiver<Result<Receipt, Refusal>>),
+    Answered(Receipt),
+}
+
+impl Producer {
+    pub fn new(number: usize, queue: Queue, random: &mut Rng) -> Self {
+        Self {
+            numbered: random.bool(),
+            active: Phase::Storm,
+            budget: random.usize(10..90),
+            longest_pause: pick(random, &[30, 100, 300]),
+            ..Self::probe(number, queue)
+        }
+    }
+
+    /// Pushes a delayed event, one behind it, and one of another key, which must not wait.
+    pub fn probe(number: usize, queue: Queue) -> Self {
+        let (waiting, unanswered) = Default::default();
+        let (numbered, active) = (false, Phase::Probe);
+        Self {
+            number,
+            queue,
+            numbered,
+            active,
+            budget: 3,
+            longest_pause: 80,
+            waiting,
+            unanswered,
+            seen: 0,
+        }
+    }
+
+    fn make_event(&mut self, world: &mut World) {
+        self.budget -= 1;
+        let (key, delay) = match (self.active, self.budget) {
+            (Phase::Probe, 2) => ("blocked".into(), Some(4 * LONGEST_INBOX_TARGET)),
+            (Phase::Probe, 1) => ("blocked".into(), None),
+            (Phase::Probe, _) => ("free".into(), None),
+            _ => {
+                // The first keys get most of the events.
+                let among = world.random.usize(1..=self.queue.keys.len());
+                let key = pick(&mut world.random, &self.queue.keys[..among]);
+                (key, world.mishap(25).then(|| world.pause(300)))
+            }
+        };
+        let mut event = pb::Event {
+            key,
+            r#type: if self.active == Phase::Probe { "" } else { pick(&mut world.random, &TYPES) }
+                .into(),
+            delay: delay.map(|delay| delay.try_into().unwrap()),
+            ..Default::default()
+        };
+        let size = world.random.usize(..world.plan.payload_bytes);
+        let tag = world.history.offer(&self.queue.name, self.number, &mut event, size, world.now);
+        event.dedup_id = if self.numbered { String::new() } else { tag.to_string() };
+        self.waiting.insert(tag, event);
+    }
+
+    fn take_answers(&mut self, world: &mut World) {
+        while let Some(batch) =
+            self.unanswered.pop_front_if(|it| matches!(it.state, State::Answered(_)))
+        {
+            let State::Answered(receipt) = &batch.state else { unreachable!() };
+            for (position, exception) in &receipt.exceptions {
+                let given_up = world.mishap(10);
+                if !matches!(exception, Exception::Duplicate(_)) && !given_up {
+                    self.waiting.extend([batch.events[*position as usize].clone()]);
+                }
+            }
+            self.seen = batch.number.sequence;
+        }
+    }
+}
+
+impl Batch {
+    fn send(&mut self, queue: &str, numbered: bool, world: &mut World) {
+        let mut push = PushBuilder::new(Time::ZERO, 0, 0);
+        for (tag, event) in &self.events {
+            world.history.sending(*tag);
+            push.add(NewEvent {
+                kind: &event.r#type,
+                dedup_id: &event.dedup_id,
+                delay: event.delay.map_or(Duration::ZERO, |delay| delay.try_into().unwrap()),
+                ..NewEvent::new(&event.key, &event.payload)
+            });
+        }
+        let number = numbered.then_some(self.number);
+        let events: Vec<_> = self.events.iter().map(|(tag, event)| (tag, &event.key)).collect();
+        world.note(
+            "push",
+            format_args!("{queue} {events:?} {:?}", number.map(|it| (it.sequence, it.seen))),
+        );
+        let (reply, answer) = oneshot::channel();
+        world.send(Request::Push(push.finish(queue, number, Acks::Quorum), reply));
+        self.state = State::Sent(answer);
+    }
+
+    fn hear(&self, receipt: &Receipt, world: &mut World) {
+        world.note("pushed", format_args!("from #{}: {receipt:?}", self.events[0].0));
+        for (position, (tag, event)) in (0..).zip(&self.events) {
+            let exception = receipt.exceptions.iter().find(|(at, _)| *at == position);
+            let id = match exception.map(|(_, exception)| exception) {
+                None => receipt.first_id.0 + u64::from(position),
+                Some(Exception::Duplicate(original)) => {
+                    world.note("duplicate", format_args!("#{tag}"));
+                    original.map_or(0, |id| id.0)
+                }
+                Some(_) => {
+                    world.note("refused", format_args!("#{tag}"));
+                    world.history.refused(*tag);
+                    continue;
+                }
+            };
+            world.history.confirmed(*tag, id, world.now);
+            if event.key == "free" {
+                world.note("probe", format_args!("#{tag}"));
+                world.history.expect_by(*tag, world.now + LONGEST_INBOX_TARGET);
+            }
+        }
+    }
+}
+
+impl Actor for Producer {
+    fn listen(&mut self, world: &mut World) {
+        for batch in &mut self.unanswered {
+            let State::Sent(answer) = &mut batch.state else { continue };
+            batch.state = match answer.try_recv() {
+                Err(TryRecvError::Empty) => continue,
+                Err(TryRecvError::Closed) => State::Unsent,
+                Ok(Ok(receipt)) => {
+                    batch.hear(&receipt, world);
+                    if world.mishap(12) { State::Unsent } else { State::Answered(receipt) }
+                }
+                Ok(Err(refusal)) => {
+                    let full = refusal.code == Code::ServerFull;
+                    world.note(
+                        if full { "push-refused-for-disk" } else { "push-failed" },
+                        format_args!("{refusal}"),
+                    );
+                    if refusal.code != Code::Unavailable {
+                        batch.events.iter().for_each(|(tag, _)| world.history.refused(*tag));
+                    }
+                    State::Unsent
+                }
+            };
+        }
+    }
+
+    fn act(&mut self, world: &mut World) -> Duration {
+        self.take_answers(world);
+        if world.phase == self.active {
+            (0..world.random.usize(1..8).min(self.budget)).for_each(|_| self.make_event(world));
+        }
+        if !self.waiting.is_empty() && self.unanswered.len() < if self.numbered { 4 } else { 1 } {
+            let events =
+                (0..world.random.usize(1..8)).filter_map(|_| self.waiting.pop_first()).collect();
+            let sequence = self.seen + self.unanswered.len() as u64 + 1;
+            let number =
+                BatchNumber { producer: [self.number as u8; 16], sequence, seen: self.seen };
+            self.unanswered.push_back(Batch { events, number, state: State::Unsent });
+        }
+        let impatient = world.mishap(15);
+        for batch in &mut self.unanswered {
+            if matches!(batch.state, State::Unsent)
+                || (impatient && matches!(batch.state, State::Sent(_)))
+            {
+                batch.send(&self.queue.name, self.numbered, world);
+            }
+        }
+        match (world.phase, self.is_done(world.phase)) {
+            (_, true) => Duration::from_millis(200),
+            (Phase::Storm, _) => world.pause(self.longest_pause),
+            _ => Duration::from_millis(world.random.u64(10..40)),
+        }
+    }
+
+    fn is_done(&self, phase: Phase) -> bool {
+        self.waiting.is_empty()
+            && self.unanswered.is_empty()
+            && (phase != self.active || self.budget == 0)
+    }
+}

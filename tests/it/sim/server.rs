@@ -1,0 +1,390 @@
+//! Drives the real shard and store as a node does, with Raft reduced to "synced is committed" and
+//! each of the node's threads to a chore that comes due.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use fastrand::Rng;
+use keylane::ledger::{Code, Frozen, Ledger, Refusal, Time};
+use keylane::shard::{self, Fetch, Request, Shard};
+use keylane::storage::simulated::SimulatedDisk;
+use keylane::storage::{self, Checkpoint, Damage, Entry, Error, LogId, Payload, Purpose, Store};
+
+use super::plan::Plan;
+use super::{Log, Phase, pause};
+use crate::checker::At;
+
+const START_OF_TIME: i64 = 1_800_000_000;
+
+pub struct Server {
+    pub disk: SimulatedDisk,
+    /// In seconds. A process reads the wall clock only when it starts.
+    pub clock_error: i64,
+    pub unproven_until: At,
+    pub led_since: At,
+    random: Rng,
+    options: (shard::Options, storage::Options),
+    capacity: u64,
+    steps_per_check: u8,
+    process: Option<Process>,
+    restart_at: At,
+    lost_leadership: bool,
+    flipped: Option<(String, u64, u8)>,
+}
+
+struct Process {
+    number: u64,
+    failed_syncs: u64,
+    /// Its wall clock, at the start of the run.
+    epoch: Time,
+    store: Store,
+    shard: Shard,
+    term: u64,
+    /// The index of the first entry that is not applied.
+    applied: u64,
+    chores: Vec<(At, Chore)>,
+}
+
+enum Chore {
+    Step,
+    Flush,
+    /// The entries before this one.
+    Apply(u64),
+    Read(Fetch),
+    Fetched(u64, Vec<Result<Bytes, Damage>>),
+    Tick,
+    Checkpoint(LogId, Frozen),
+    Compact,
+}
+
+impl Server {
+    pub fn new(plan: &Plan, mut random: Rng) -> Self {
+        Self {
+            disk: SimulatedDisk::new(random.u64(..), plan.capacity),
+            clock_error: 0,
+            unproven_until: At::ZERO,
+            led_since: At::ZERO,
+            random,
+            options: (plan.shard.clone(), plan.storage.clone()),
+            capacity: plan.capacity,
+            steps_per_check: plan.steps_per_check,
+            process: None,
+            restart_at: At::ZERO,
+            lost_leadership: false,
+            flipped: None,
+        }
+    }
+
+    pub fn request(&mut self, now: At, request: Request) {
+        let Some(process) = &mut self.process else {
+            return request.refuse(Refusal::new(Code::Unavailable, "nothing listens"));
+        };
+        process.shard.set_disk_room(process.store.room());
+        process.shard.request(process.epoch + now, request);
+        process.schedule(now + pause(&mut self.random, 1), Chore::Step);
+    }
+
+    pub fn next_turn(&self) -> At {
+        let Some(process) = &self.process else { return self.restart_at };
+        let wake = process.shard.next_wake().map(|wake| wake.since(process.epoch));
+        process.chores.iter().map(|(due, _)| *due).chain(wake).min().unwrap_or(At::MAX)
+    }
+
+    /// Does what is due. Fails on an error that no fault explains.
+    pub fn turn(&mut self, now: At, phase: Phase, log: &mut Log) -> Result<(), String> {
+        let (number, failed_syncs) = (self.process.as_ref())
+            .map_or((self.disk.process(), self.disk.failed_syncs()), |it| {
+                (it.number, it.failed_syncs)
+            });
+        let result =
+            if self.process.is_some() { self.work(now, phase, log) } else { self.start(now) };
+        let died = self.disk.process() != number;
+        if died || self.disk.failed_syncs() != failed_syncs {
+            log.note(
+                now,
+                if died { "death-in-write" } else { "failed-sync" },
+                format_args!("{result:?}"),
+            );
+            // A store that hides a failed sync goes on, for the checker to find what that costs.
+            if died
+                || result.is_err()
+                || self.process.as_ref().is_some_and(|it| it.store.failure().is_some())
+            {
+                let power_lost = self.random.bool();
+                self.crash(now, power_lost);
+            }
+            return Ok(());
+        }
+        match result {
+            Ok(()) => return Ok(()),
+            Err(Error::Full(_)) => {}
+            Err(Error::Damaged(damage))
+                if self.flipped.as_ref().is_some_and(|it| it.0 == damage.file) =>
+            {
+                self.heal()
+            }
+            Err(error) => return Err(format!("storage: {error}")),
+        }
+        if self.process.is_none() {
+            self.crash(now, false);
+        }
+        Ok(())
+    }
+
+    fn start(&mut self, now: At) -> Result<(), Error> {
+        let (number, failed_syncs) = (self.disk.process(), self.disk.failed_syncs());
+        let store = Store::open(self.disk.mount(), self.options.1.clone())?;
+        let (ledger, applied) = match store.read_checkpoint()? {
+            None => (Ledger::new(self.options.0.seed), 0),
+            Some((checkpoint, mut state)) => match Ledger::read(&mut state, self.options.0.seed) {
+                Ok(ledger) => (ledger, checkpoint.last.index + 1),
+                Err(cause) => return Err(cause.downcast().expect("only storage can fail here")),
+            },
+        };
+        let mut process = Process {
+            number,
+            failed_syncs,
+            epoch: Time::from_micros((START_OF_TIME + self.clock_error) as u64 * 1_000_000),
+            shard: Shard::new(self.options.0.clone(), ledger),
+            term: store.vote().map_or(0, |vote| u64::from_le_bytes(vote[..].try_into().unwrap())),
+            store,
+            applied,
+            chores: vec![(now, Chore::Tick)],
+        };
+        process.apply(now, u64::MAX)?;
+        process.lead(now)?;
+        (self.process, self.led_since) = (Some(process), now);
+        Ok(())
+    }
+
+    fn work(&mut self, now: At, phase: Phase, log: &mut Log) -> Result<(), Error> {
+        let process = self.process.as_mut().expect("it runs");
+        let slowest = if phase == Phase::Storm && self.random.u8(..20) == 0 { 150 } else { 3 };
+        let soon = now + pause(&mut self.random, slowest);
+        let due = process.chores.iter().position(|(due, _)| *due <= now);
+        match due.map_or(Chore::Step, |due| process.chores.remove(due).1) {
+            Chore::Step => {}
+            Chore::Flush => {
+                let end = process.next_index();
+                let flushed = process.store.flush();
+                let next = if flushed.is_ok() { Chore::Apply(end) } else { Chore::Flush };
+                process.chores.push((soon, next));
+                process.store.write_mark();
+                return flushed;
+            }
+            Chore::Apply(end) => {
+                process.schedule(soon, Chore::Step);
+                // Raft would stop here. The flip is healed instead, and the entries are read again.
+                process
+                    .apply(now, end)
+                    .inspect_err(|_| process.chores.push((soon, Chore::Apply(end))))?;
+            }
+            Chore::Read(Fetch { ticket, ids }) => {
+                let bodies = process.store.bodies(&ids);
+                for damage in bodies.iter().filter_map(|body| body.as_ref().err()) {
+                    log.note(now, "damaged-read", format_args!("{damage}"));
+                }
+                process.chores.push((soon, Chore::Fetched(ticket, bodies)));
+                return Ok(());
+            }
+            Chore::Fetched(ticket, bodies) => {
+                process.shard.fetched(process.epoch + now, ticket, bodies)
+            }
+            Chore::Tick => {
+                let period = if phase == Phase::Storm { 40 } else { 250 };
+                process.chores.push((now + Duration::from_millis(period), Chore::Tick));
+                process.store.tick()?;
+                let eager = phase == Phase::Storm && self.random.u8(..12) == 0;
+                if let Some(last) =
+                    process.applied.checked_sub(1).and_then(|it| process.store.log_id(it))
+                    && (eager || process.store.checkpoint_due(process.shard.live_bytes()))
+                {
+                    process.schedule(soon, Chore::Checkpoint(last, process.shard.freeze()));
+                }
+                process.schedule(soon, Chore::Compact);
+                return Ok(());
+            }
+            Chore::Checkpoint(last, frozen) => {
+                log.note(now, "checkpoint", format_args!("{last:?}"));
+                let checkpoint = Checkpoint { last, meta: Bytes::new() };
+                process.store.checkpoint(checkpoint, |out, live| frozen.write(out, live))?;
+                return process.store.purge(last);
+            }
+            Chore::Compact => {
+                if process.store.compact()? {
+                    log.note(now, "compaction", format_args!(""));
+                    process.schedule(soon, Chore::Compact);
+                }
+                return Ok(());
+            }
+        }
+
+        let proven = now >= self.unproven_until;
+        process.shard.mandate(if proven { Time::MAX } else { Time::ZERO });
+        if !proven {
+            process.schedule(self.unproven_until, Chore::Step);
+        }
+        let effects = process.shard.step(process.epoch + now);
+        // It costs more than all else, so only some runs have it after every step.
+        if self.random.u8(..self.steps_per_check) == 0 {
+            process.shard.check_invariants();
+        }
+        for batch in effects.proposals {
+            let id = LogId { index: process.next_index(), term: process.term };
+            process.store.append(vec![Entry { id, payload: Payload::Batch(batch) }])?;
+            process.schedule(soon, Chore::Flush);
+        }
+        for fetch in effects.fetches {
+            process.chores.push((now + pause(&mut self.random, slowest), Chore::Read(fetch)));
+        }
+        Ok(())
+    }
+
+    pub fn crash(&mut self, now: At, power_lost: bool) {
+        self.disk.kill();
+        if power_lost {
+            self.heal();
+            self.disk.lose_power();
+        }
+        self.lost_leadership |= self.process.take().is_some();
+        self.restart_at = now + pause(&mut self.random, 60);
+    }
+
+    pub fn depose(&mut self, now: At) {
+        self.heal();
+        let Some(process) = &mut self.process else { return };
+        process.shard.follow(process.epoch + now);
+        process.chores.retain(|(_, chore)| !matches!(chore, Chore::Apply(_)));
+        let kept = self.random.u64(process.applied..=process.next_index());
+        let led =
+            process.store.truncate_after(kept.checked_sub(1)).and_then(|()| process.lead(now));
+        (self.lost_leadership, self.led_since) = (true, now);
+        if led.is_err() {
+            let power_lost = self.random.bool();
+            self.crash(now, power_lost);
+        }
+    }
+
+    /// Copies a snapshot and the log behind it to a new disk, and goes on there.
+    pub fn fail_over(&mut self, now: At) -> bool {
+        self.heal();
+        let Some(Process { store, .. }) = &self.process else { return false };
+        let Some(export) = store.export().unwrap() else { return false };
+        let disk = SimulatedDisk::new(self.random.u64(..), self.capacity);
+        let replica = Store::open(disk.mount(), self.options.1.clone()).unwrap();
+        let copy = || {
+            let (mut import, next) = (replica.import()?, export.checkpoint().last.index + 1);
+            export.into_iter().try_for_each(|chunk| import.push(chunk?))?;
+            replica.install(import)?;
+            replica.append(store.entries(next..u64::MAX, usize::MAX, Purpose::Send)?)?;
+            replica.save_vote(store.vote().expect("it has led"))
+        };
+        match copy() {
+            Err(Error::Full(_)) => return false,
+            copied => copied.unwrap(),
+        }
+        self.disk = disk;
+        self.crash(now, true);
+        true
+    }
+
+    pub fn flip(&mut self) {
+        self.heal();
+        let mut files = self.disk.files();
+        files.retain(|(name, _)| name.ends_with(char::is_numeric));
+        // In the last segment it could land where an entry is yet to be written.
+        files.iter().rposition(|(name, _)| name.starts_with("log")).map(|last| files.remove(last));
+        if let Some((name, size @ 1..)) = self.random.choice(files) {
+            let (offset, bit) = (self.random.u64(..size), self.random.u8(..8));
+            self.disk.flip_bit(&name, offset, bit);
+            self.flipped = Some((name, offset, bit));
+        }
+    }
+
+    pub fn heal(&mut self) {
+        if let Some((name, offset, bit)) = self.flipped.take() {
+            self.disk.flip_bit(&name, offset, bit);
+        }
+    }
+
+    pub fn take_lost_leadership(&mut self) -> bool {
+        std::mem::take(&mut self.lost_leadership)
+    }
+
+    fn ledger(&self) -> Option<&Ledger> {
+        let process = self.process.as_ref()?;
+        let settled = process.shard.is_serving() && process.applied == process.next_index();
+        settled.then(|| process.shard.ledger())
+    }
+
+    pub fn queues(&self) -> usize {
+        self.ledger().map_or(0, |ledger| ledger.queues().len())
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.ledger().is_some_and(|ledger| ledger.queues().all(|queue| queue.stored_events() == 0))
+    }
+
+    pub fn describe(&self) -> String {
+        let Some(Process { shard, store, .. }) = &self.process else { return "it is down".into() };
+        let queues: Vec<_> =
+            shard.ledger().queues().map(|it| (it.lanes().totals(), it.dead().count())).collect();
+        format!("{queues:?}, {:?}", store.usage())
+    }
+
+    /// An idle server with nothing unfinished holds no lanes but for their state, and little disk.
+    pub fn check_bounds(&self, plan: &Plan) -> Result<(), String> {
+        let (ledger, usage) = (
+            self.ledger().ok_or("bounded: it never settled")?,
+            self.process.as_ref().unwrap().store.usage(),
+        );
+        for (queue, planned) in ledger.queues_after("").zip(&plan.queues) {
+            let lanes = queue.lanes().count();
+            if lanes > if planned.keeps_state { planned.keys.len() + 2 } else { 0 } {
+                return Err(format!("bounded: {} still has {lanes} lanes", queue.name()));
+            }
+        }
+        let files = self.disk.files();
+        let used: u64 = files.iter().map(|(_, size)| size).sum();
+        match used <= 3 * plan.storage.segment_bytes + 2 * usage.checkpoint_bytes + 1000 {
+            true => Ok(()),
+            false => Err(format!("bounded: the disk still holds {files:?}")),
+        }
+    }
+}
+
+impl Process {
+    fn next_index(&self) -> u64 {
+        self.store.last().map_or(0, |last| last.index + 1)
+    }
+
+    /// Unless a chore of its kind is waiting already.
+    fn schedule(&mut self, due: At, chore: Chore) {
+        let kind = std::mem::discriminant(&chore);
+        match self.chores.iter_mut().find(|(_, other)| std::mem::discriminant(other) == kind) {
+            Some((waiting, _)) => *waiting = due.min(*waiting),
+            None => self.chores.push((due, chore)),
+        }
+    }
+
+    fn lead(&mut self, now: At) -> Result<(), Error> {
+        self.term += 1;
+        self.store.save_vote(self.term.to_le_bytes().to_vec().into())?;
+        self.shard.lead(self.epoch + now, self.term);
+        self.schedule(now, Chore::Step);
+        Ok(())
+    }
+
+    fn apply(&mut self, now: At, end: u64) -> Result<(), Error> {
+        for Entry { id, payload } in
+            self.store.entries(self.applied..end, usize::MAX, Purpose::Apply)?
+        {
+            assert_eq!(id.index, self.applied, "the log has a hole");
+            let Payload::Batch(batch) = payload else { unreachable!("only batches are appended") };
+            self.shard.committed(self.epoch + now, &batch).expect("a batch that it wrote");
+            self.store.set_committed(Some(id));
+            self.applied += 1;
+        }
+        Ok(())
+    }
+}

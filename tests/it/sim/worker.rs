@@ -1,0 +1,376 @@
+//! Workers, on a stream or pulling. In the storm they fail events, dawdle, hang, die, lose what they
+//! are sent, and repeat old words long after their time.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use fastrand::Rng;
+use keylane::balancer::{Ack, Hello, Nack, Parting, Release, Renewal, Settlement, Stale, Token};
+use keylane::ledger::{EventId, Refusal};
+use keylane::proto as pb;
+use keylane::shard::{Body, Delivery, Mailbox, Outbox, Outgoing, PullRequest, Request, SessionId};
+use tokio::sync::{mpsc, oneshot};
+
+use super::plan::Queue;
+use super::{Actor, Phase, World, pick};
+use crate::checker::{At, Word, state_of};
+
+type Answer<T> = oneshot::Receiver<Result<T, Refusal>>;
+
+#[derive(Clone, Debug)]
+struct Saying {
+    key: String,
+    token: u64,
+    word: Word,
+}
+
+pub struct Worker {
+    queue: Queue,
+    hello: Hello,
+    streaming: bool,
+    longest_pause: u64,
+    stream: Option<Stream>,
+    pull: Option<(SessionId, Answer<Vec<Delivery>>)>,
+    /// By token: the key, and the events that it has not finished.
+    held: BTreeMap<u64, (String, VecDeque<u64>)>,
+    recalled: Vec<u64>,
+    said: Vec<Saying>,
+    calls: Vec<(usize, Answer<Vec<Stale>>)>,
+}
+
+struct Stream {
+    session: SessionId,
+    mailbox: Mailbox,
+    tokens: Vec<u64>,
+    /// Leases that are known to have ended, or that it gave back.
+    lost: BTreeSet<u64>,
+    given_back: BTreeSet<u64>,
+    sequence: u64,
+    /// Sequence, token, and the history's number.
+    unconfirmed: VecDeque<(u64, u64, usize)>,
+    must_speak: bool,
+    draining: bool,
+    left: Option<(At, Parting)>,
+}
+
+impl Worker {
+    pub fn new(number: usize, queue: Queue, random: &mut Rng) -> Self {
+        let streaming = random.u8(..3) > 0;
+        let hello = Hello {
+            name: if streaming || random.bool() { format!("w{number}") } else { String::new() },
+            concurrency: pick(random, &[1, 2, 8]),
+            max_inbox: pick(random, &[1, 8, 1000]),
+            // Somebody has to take the lowest priority.
+            min_priority: if number == 0 { 0 } else { pick(random, &[0, 0, 0, 4]) },
+        };
+        let (held, recalled, said, calls) = Default::default();
+        let longest_pause = pick(random, &[10, 30, 200]);
+        Self {
+            queue,
+            hello,
+            streaming,
+            longest_pause,
+            stream: None,
+            pull: None,
+            held,
+            recalled,
+            said,
+            calls,
+        }
+    }
+
+    fn receive(&mut self, Delivery { run, bodies }: Delivery, world: &mut World) {
+        let (token, ids) = (run.token.0, run.events.iter().map(|id| id.0));
+        let events =
+            ids.clone().zip(bodies).enumerate().map(|(position, (id, body))| pb::LeasedEvent {
+                id,
+                payload: Body::decode(body).unwrap_or_default().payload,
+                attempt: if position == 0 { run.attempt } else { 1 },
+                ..Default::default()
+            });
+        let lease = pb::Lease {
+            key: run.key.clone(),
+            token,
+            ttl: run.ttl.try_into().ok(),
+            state: run.state.clone(),
+            events: events.collect(),
+            follows_id: run.follows.map_or(0, |id| id.0),
+            ..Default::default()
+        };
+        let kind = if run.follows.is_some() { "extension" } else { "lease" };
+        world.note(kind, format_args!("{} {} {run:?}", self.queue.name, self.hello.name));
+        world.history.leased(&self.queue.name, &lease, (world.now, world.now));
+        let void = match &mut self.stream {
+            Some(stream) => {
+                stream.tokens.push(token);
+                stream.given_back.contains(&token) || stream.left.is_some()
+            }
+            None => world.mishap(20),
+        };
+        if !void {
+            self.held.entry(token).or_insert((run.key.clone(), VecDeque::new())).1.extend(ids);
+        }
+    }
+
+    fn read_stream(&mut self, world: &mut World) {
+        while let Some(stream) = &mut self.stream {
+            match stream.mailbox.try_next() {
+                Err(mpsc::error::TryRecvError::Empty) => break,
+                Ok(Ok(message)) => self.read_message(message, world),
+                ended => {
+                    world.note("stream-ended", format_args!("{} {ended:?}", self.hello.name));
+                    let at_once = |(_, how): &(At, Parting)| {
+                        *how == Parting::Closed || !self.queue.after_lease
+                    };
+                    if let Some((left, _)) = stream.left.filter(at_once) {
+                        stream
+                            .tokens
+                            .iter()
+                            .for_each(|token| world.history.upset_lease(*token, left));
+                    }
+                    // Its handlers may go on, and report by unary calls.
+                    self.held.retain(|_, _| world.mishap(3));
+                    self.stream = None;
+                }
+            }
+        }
+    }
+
+    fn read_message(&mut self, message: Outgoing, world: &mut World) {
+        let Outgoing { deliveries, lost, recalled, confirmed, drain } = message;
+        deliveries.into_iter().for_each(|delivery| self.receive(delivery, world));
+        let stream = self.stream.as_mut().expect("it is being read");
+        for Token(token) in lost {
+            world.note("lost", format_args!("{token}"));
+            stream.lost.insert(token);
+            stream.must_speak = true;
+            self.held.remove(&token);
+        }
+        for Token(token) in recalled {
+            world.note("recalled", format_args!("{token}"));
+            self.recalled.push(token);
+        }
+        while let Some((_, token, settlement)) =
+            stream.unconfirmed.pop_front_if(|it| it.0 <= confirmed)
+        {
+            // The lease may have been lost before this word or after it.
+            if !stream.lost.contains(&token) {
+                world.note("confirmed", format_args!("settlement {settlement}"));
+                world.history.answered(settlement, true, world.now);
+            }
+        }
+        stream.draining |= drain;
+    }
+
+    fn connect(&mut self, world: &mut World) {
+        let (queue, hello) = (self.queue.name.clone(), self.hello.clone());
+        if self.streaming && self.stream.is_none() {
+            let (session, (outbox, mailbox)) = (world.new_session(), Outbox::new());
+            world.note("join", format_args!("{queue} {hello:?}"));
+            world.send(Request::Join { session, queue, hello, outbox });
+            let (tokens, lost, given_back, unconfirmed, must_speak, draining) = Default::default();
+            self.stream = Some(Stream {
+                session,
+                mailbox,
+                tokens,
+                lost,
+                given_back,
+                sequence: 0,
+                unconfirmed,
+                must_speak,
+                draining,
+                left: None,
+            });
+        } else if !self.streaming && self.pull.is_none() && self.held.len() < 4 {
+            let pull = PullRequest {
+                queue,
+                // A pull cannot be told that it is drained, so in the calm it starts afresh.
+                worker: if world.phase == Phase::Storm {
+                    hello.name
+                } else {
+                    hello.name.to_uppercase()
+                },
+                max_keys: hello.concurrency,
+                max_events_per_key: hello.max_inbox,
+                min_priority: hello.min_priority,
+                wait: Duration::from_millis(if world.mishap(3) { 0 } else { 400 }),
+            };
+            let (session, (reply, answer)) = (world.new_session(), oneshot::channel());
+            world.send(Request::Pull(session, pull, reply));
+            self.pull = Some((session, answer));
+        }
+    }
+
+    fn leave(&mut self, parting: Parting, world: &mut World) {
+        if let Some(stream) = self.stream.as_mut().filter(|stream| stream.left.is_none()) {
+            world.note("leave", format_args!("{} {parting:?}", self.hello.name));
+            stream.left = Some((world.now, parting));
+            world.send(Request::Leave(stream.session, parting));
+        } else if let Some((session, answer)) = self.pull.take() {
+            drop(answer);
+            world.send(Request::Leave(session, parting));
+        }
+    }
+
+    /// What it has to say of one lease, which it gives up unless events are left.
+    fn handle(&mut self, token: u64, hand_back: bool, world: &mut World) -> Option<Saying> {
+        let (key, mut events) = self.held.remove(&token)?;
+        let mut count = events.len();
+        while count > 1 && world.mishap(1) && world.random.u8(..3) > 0 {
+            count = world.random.usize(1..count);
+        }
+        // Some events fail every time, for as long as the storm lasts.
+        let poison = events.iter().take(count).find(|id| *id % 29 == 0).filter(|_| world.mishap(1));
+        let word = if hand_back || world.mishap(30) {
+            Word::Release
+        } else if let Some(id) = poison.or(world.mishap(20).then(|| &events[count - 1])) {
+            Word::Nack {
+                id: *id,
+                delay: if world.mishap(3) { world.pause(100) } else { Duration::ZERO },
+            }
+        } else if world.mishap(6) {
+            Word::Renew
+        } else if world.mishap(40) {
+            return None;
+        } else {
+            let through = events.drain(..count).next_back().expect("a lease has events");
+            Word::Ack { through, state: self.queue.keeps_state && !key.is_empty() }
+        };
+        if matches!(word, Word::Release | Word::Nack { .. }) {
+            self.stream.iter_mut().for_each(|stream| _ = stream.given_back.insert(token));
+        } else if !events.is_empty() {
+            self.held.insert(token, (key.clone(), events));
+        }
+        self.said.push(Saying { key, token, word });
+        self.said.last().cloned()
+    }
+
+    /// Notes that it is being said, and adds it to a request.
+    fn say(&mut self, saying: Saying, to: &mut Settlement, world: &mut World) -> usize {
+        let Saying { key, token, word } = saying.clone();
+        let number = world.history.settling(&self.queue.name, &key, token, word.clone(), world.now);
+        world.note("settle", format_args!("{} settlement {number}: {saying:?}", self.queue.name));
+        let token = Token(token);
+        match word {
+            Word::Ack { through, state } => {
+                let state = state.then(|| state_of(token.0));
+                to.acks.push(Ack { key, token, through: EventId(through), state });
+            }
+            Word::Nack { id, delay } => {
+                let (delay, no_retry) = (Some(delay).filter(|it| !it.is_zero()), world.mishap(15));
+                to.nacks.push(Nack {
+                    key,
+                    token,
+                    id: EventId(id),
+                    delay,
+                    reason: "no".into(),
+                    no_retry,
+                });
+            }
+            Word::Release => {
+                let delay = if world.mishap(4) { world.pause(100) } else { Duration::ZERO };
+                to.releases.push(Release { key, token, delay });
+            }
+            Word::Renew => to.renewals.push(Renewal { key, token }),
+        }
+        number
+    }
+
+    fn call(&mut self, saying: Saying, world: &mut World) {
+        let (mut settlement, (reply, answer)) = (Settlement::default(), oneshot::channel());
+        let number = self.say(saying, &mut settlement, world);
+        world.send(Request::Settle { queue: self.queue.name.clone(), settlement, reply });
+        self.calls.push((number, answer));
+    }
+
+    fn report(&mut self, sayings: Vec<Saying>, world: &mut World) {
+        let mut settlement = Settlement::default();
+        let said: Vec<_> = sayings
+            .into_iter()
+            .map(|it| (it.token, self.say(it, &mut settlement, world)))
+            .collect();
+        let stream = self.stream.as_mut().expect("it has a stream");
+        if std::mem::take(&mut stream.must_speak) || stream.draining || !said.is_empty() {
+            stream.sequence += 1;
+            let Stream { session, sequence, draining: drain, .. } = *stream;
+            stream
+                .unconfirmed
+                .extend(said.into_iter().map(|(token, number)| (sequence, token, number)));
+            world.send(Request::Report { session, sequence, settlement, drain });
+        }
+    }
+}
+
+impl Actor for Worker {
+    fn listen(&mut self, world: &mut World) {
+        self.read_stream(world);
+        match self.pull.as_mut().map(|(_, answer)| answer.try_recv()) {
+            None | Some(Err(oneshot::error::TryRecvError::Empty)) => {}
+            Some(answer) => {
+                self.pull = None;
+                answer.into_iter().flatten().flatten().for_each(|it| self.receive(it, world));
+            }
+        }
+        self.calls.retain_mut(|(number, answer)| {
+            let answer = answer.try_recv();
+            if let Ok(Ok(stale)) = &answer {
+                world.note(
+                    if stale.is_empty() { "confirmed" } else { "stale" },
+                    format_args!("settlement {number}"),
+                );
+                world.history.answered(*number, stale.is_empty(), world.now);
+            }
+            matches!(answer, Err(oneshot::error::TryRecvError::Empty))
+        });
+    }
+
+    fn act(&mut self, world: &mut World) -> Duration {
+        self.connect(world);
+        if world.mishap(8)
+            && let Some(mut saying) = world.random.choice(self.said.iter().rev().take(12).cloned())
+        {
+            if world.mishap(5) && saying.key != self.queue.keys[0] {
+                saying.key.clone_from(&self.queue.keys[0]);
+            }
+            self.call(saying, world);
+        }
+
+        let draining = self.stream.as_mut().is_some_and(|stream| {
+            stream.draining |= world.mishap(150);
+            stream.draining
+        });
+        let (recalled, tokens) =
+            (std::mem::take(&mut self.recalled), Vec::from_iter(self.held.keys().copied()));
+        let mut sayings = Vec::new();
+        for token in tokens {
+            let hand_back = (draining || recalled.contains(&token)) && world.random.bool();
+            if !world.mishap(2) {
+                sayings.extend(self.handle(token, hand_back, world));
+            }
+        }
+        if self.stream.as_ref().is_some_and(|stream| stream.left.is_none()) {
+            self.report(sayings, world);
+        } else {
+            sayings.into_iter().for_each(|saying| self.call(saying, world));
+        }
+
+        if world.mishap(80) {
+            self.leave(Parting::Broken, world);
+        } else if draining && (self.held.is_empty() || world.mishap(10)) {
+            self.leave(Parting::Closed, world);
+        }
+        let hangs = world.mishap(80);
+        match world.phase {
+            Phase::Storm if hangs => Duration::from_millis(world.random.u64(..700)),
+            Phase::Storm => world.pause(self.longest_pause),
+            _ => Duration::from_millis(world.random.u64(5..20)),
+        }
+    }
+
+    /// Until a worker has had a turn in the calm, it may still be hanging.
+    fn is_done(&self, _: Phase) -> bool {
+        self.held.is_empty()
+            && self.calls.is_empty()
+            && (self.stream.is_some() || self.pull.is_some())
+    }
+}
