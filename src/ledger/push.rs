@@ -79,9 +79,12 @@ impl Queue {
 
     /// Whether this batch was stored before, so that it needs no room.
     pub fn has_stored(&self, number: BatchNumber) -> bool {
-        self.producers
-            .get(&number.producer)
-            .is_some_and(|producer| number.sequence <= producer.sequence)
+        self.last_batch(number.producer).is_some_and(|last| number.sequence <= last)
+    }
+
+    /// The number of a producer's last batch, if it is remembered.
+    pub fn last_batch(&self, producer: [u8; 16]) -> Option<u64> {
+        self.producers.get(&producer).map(|producer| producer.sequence)
     }
 
     fn has_room(&self, demand: Demand) -> bool {

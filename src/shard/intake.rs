@@ -65,20 +65,23 @@ impl Reign<'_> {
             }
             return drop(reply.send(Err(refusal)));
         }
-        let PreparedPush { acks, record, bodies, .. } = push;
+        let PreparedPush { queue: name, number, acks, record, bodies, .. } = push;
+        let queue = self.ledger.find(&name).ok().and_then(|id| self.ledger.queue(id));
         let leader = &mut *self.leader;
         leader.context.draft.add_encoded(&record, bodies.clone());
         leader.journal.next.memory += memory;
-        let reply = match acks {
+        let promise = leader.promises.make(acks, name, queue, number);
+        let reply = match promise.acks {
             Acks::None => reply.send(Ok(Receipt::default())).ok().and(None),
             _ => Some(reply),
         };
-        leader.journal.ask(&leader.context.draft, Asker::Push { reply, bodies });
+        leader.journal.ask(&leader.context.draft, Asker::Push { reply, bodies, promise });
     }
 
     /// Refuses what only this server can judge, and spares the log what the ledger is sure to refuse.
     fn admit(&mut self, push: &PreparedPush, memory: u64) -> Result<(), Refusal> {
         self.check_disk(push.size())?;
+        self.leader.promises.check(push.acks)?;
         let (used, budget) = (self.leader.memory, self.options.memory_budget);
         if used + self.leader.journal.memory() + memory > budget {
             let (used, budget) = (Size(used), Size(budget));

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use super::{Reply, SessionId};
+use super::promises::Promise;
+use super::{Acks, Reply, SessionId};
 use crate::balancer::Stale;
 use crate::ledger::{Draft, Receipt, Refusal, Time};
 use crate::limits::{UNAPPLIED_BYTES, UNAPPLIED_REPLIES};
@@ -10,7 +11,7 @@ use crate::storage::{Batch, Bodies};
 
 /// Waits for the answer to one record.
 pub(super) enum Asker {
-    Push { reply: Option<Reply<Receipt>>, bodies: Bodies },
+    Push { reply: Option<Reply<Receipt>>, bodies: Bodies, promise: Promise },
     Command(Reply<u64>),
 }
 
@@ -121,6 +122,17 @@ impl Journal {
         self.memory += flight.memory;
         self.flights.push_back(flight);
         self.proposals.push(draft.finish(now));
+    }
+
+    /// Answers the pushes that need only the leader's disk, in these of the proposals in flight.
+    pub fn synced(&mut self, flights: std::ops::Range<u64>) {
+        let flights =
+            self.flights.iter_mut().take(flights.end as usize).skip(flights.start as usize);
+        for (_, asker) in flights.flat_map(|flight| &mut flight.askers) {
+            if let Asker::Push { reply, promise: Promise { acks: Acks::Leader, .. }, .. } = asker {
+                _ = reply.take().map(|reply| reply.send(Ok(Receipt::default())));
+            }
+        }
     }
 
     /// The oldest proposal has been committed.

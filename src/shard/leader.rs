@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::cache::Cache;
 use super::courier::Courier;
 use super::journal::{Asker, Follower, Journal};
+use super::promises::Promises;
 use super::session::Sessions;
 use super::{Effects, Options};
 use crate::balancer::{Balancer, Context, Effect, Turn};
@@ -34,6 +35,7 @@ pub(super) type Desks = BTreeMap<QueueId, Desk>;
 pub(super) struct Leader {
     pub context: Context,
     pub journal: Journal,
+    pub promises: Promises,
     pub desks: Desks,
     pub sessions: Sessions,
     pub courier: Courier,
@@ -59,6 +61,7 @@ impl Leader {
         Self {
             context: Context::new(draft, options.seed ^ epoch.term),
             journal: Journal::default(),
+            promises: Promises::default(),
             desks: Desks::new(),
             sessions: Sessions::default(),
             courier: Courier::new(epoch.run),
@@ -88,7 +91,9 @@ impl Leader {
     }
 
     pub fn has_room(&self) -> bool {
-        self.journal.has_room(&self.context.draft) && self.courier.has_room()
+        self.journal.has_room(&self.context.draft)
+            && self.courier.has_room()
+            && self.promises.has_room()
     }
 
     pub fn next_wake(&self) -> Option<Time> {
@@ -105,6 +110,7 @@ impl Leader {
         );
         self.sessions.close_where(|_| true, &refusal);
         self.courier.fail(&refusal);
+        self.promises.fail(&refusal);
         self.journal.fail(&refusal);
     }
 
@@ -316,7 +322,7 @@ impl<'a> Reign<'a> {
                     answer.map(|answer| if let Answer::Count(count) = answer { count } else { 0 }),
                 );
             }
-            (Asker::Push { reply, bodies, .. }, answer) => {
+            (Asker::Push { reply, bodies, promise }, answer) => {
                 let receipt = answer.map(|answer| {
                     if let Answer::Pushed(receipt) = answer { receipt } else { <_>::default() }
                 });
@@ -341,7 +347,8 @@ impl<'a> Reign<'a> {
                     counters.refused += u64::from(refused);
                 }
                 self.leader.cache.insert(first_id, bodies, count - duplicates - refused, self.now);
-                _ = reply.map(|reply| reply.send(receipt));
+                let proposal = self.leader.context.applied + 1;
+                self.leader.promises.keep(promise, proposal, reply, receipt);
             }
         }
     }

@@ -13,6 +13,7 @@ mod intake;
 mod journal;
 mod leader;
 mod outbox;
+mod promises;
 mod request;
 mod session;
 
@@ -24,6 +25,7 @@ pub use body::{Body, NewEvent, PushBuilder};
 pub use command::{Command, DeadSelection, KeyCommand};
 pub use handle::Handle;
 pub use outbox::{Delivery, Mailbox, Outbox, Outgoing};
+pub use promises::Progress;
 pub use request::{Acks, PreparedPush, PullRequest, Reply, Request, SessionId, View};
 
 pub use crate::balancer::Note;
@@ -115,6 +117,15 @@ impl Shard {
     pub fn mandate(&mut self, until: Time) {
         if let Some(leader) = &mut self.leader {
             leader.mandate = until + self.lead_over_clock;
+        }
+    }
+
+    /// Answers the pushes whose `acks` this much progress satisfies.
+    pub fn progress(&mut self, progress: Progress) {
+        if let Some(leader) = &mut self.leader {
+            let (before, applied) = (leader.promises.advance(progress), leader.context.applied);
+            let in_flight = |proposals: u64| proposals.saturating_sub(applied);
+            leader.journal.synced(in_flight(before)..in_flight(progress.on_leader));
         }
     }
 

@@ -1,0 +1,121 @@
+//! Pushes that are answered before or after they are applied: those with `acks` other than `quorum`.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::{Acks, Reply};
+use crate::ledger::{BatchNumber, Code, Queue, Receipt, Refusal};
+use crate::limits::UNAPPLIED_REPLIES;
+
+/// How far a leader's proposals have come. They count from 1 in each stretch of leading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Progress {
+    /// So many are on the leader's disk.
+    pub on_leader: u64,
+    /// So many are on the disk of every node that is in sync.
+    pub on_all: u64,
+    /// How many nodes are in sync, the leader included, and how many `acks = all` needs.
+    pub in_sync: usize,
+    pub min_in_sync: usize,
+}
+
+/// With no other node, every push but one with `acks = none` is answered when it is applied.
+impl Default for Progress {
+    fn default() -> Self {
+        Self { on_leader: 0, on_all: u64::MAX, in_sync: 1, min_in_sync: 1 }
+    }
+}
+
+/// When a push is to be answered.
+pub(super) struct Promise {
+    pub acks: Acks,
+    /// Its queue and number, if it is answered early.
+    ahead: Option<(String, BatchNumber)>,
+}
+
+#[derive(Default)]
+pub(super) struct Promises {
+    progress: Progress,
+    /// Each producer's last batch that is answered early and not yet applied.
+    ahead: BTreeMap<(String, [u8; 16]), u64>,
+    /// Applied, and waiting for the other nodes. With the number of each one's proposal.
+    behind: VecDeque<(u64, Reply<Receipt>, Receipt)>,
+}
+
+impl Promises {
+    pub fn has_room(&self) -> bool {
+        self.behind.len() < UNAPPLIED_REPLIES
+    }
+
+    pub fn check(&self, acks: Acks) -> Result<(), Refusal> {
+        let Progress { in_sync, min_in_sync, .. } = self.progress;
+        if acks != Acks::All || in_sync >= min_in_sync {
+            return Ok(());
+        }
+        let message = format!(
+            "acks=all needs {min_in_sync} nodes in sync, and has {in_sync}: see `keylane cluster status`"
+        );
+        Err(Refusal::new(Code::Unavailable, message))
+    }
+
+    /// A batch that may be out of sequence gets the ledger's own answer. Otherwise a producer that has
+    /// lost one batch to a crash would lose all the later ones too, and never learn of it.
+    pub fn make(
+        &mut self,
+        acks: Acks,
+        name: String,
+        queue: Option<&Queue>,
+        number: Option<BatchNumber>,
+    ) -> Promise {
+        let (Acks::None | Acks::Leader, Some(number)) = (acks, number) else {
+            return Promise { acks, ahead: None };
+        };
+        let producer = (name, number.producer);
+        let stored = || queue.and_then(|queue| queue.last_batch(number.producer));
+        let last = self.ahead.get(&producer).copied().or_else(stored).unwrap_or(number.seen);
+        if number.sequence.checked_sub(1) != Some(last) {
+            return Promise { acks: Acks::Quorum, ahead: None };
+        }
+        self.ahead.insert(producer.clone(), number.sequence);
+        Promise { acks, ahead: Some((producer.0, number)) }
+    }
+
+    /// The push has been applied, in that proposal.
+    pub fn keep(
+        &mut self,
+        promise: Promise,
+        proposal: u64,
+        reply: Option<Reply<Receipt>>,
+        outcome: Result<Receipt, Refusal>,
+    ) {
+        if let Some((queue, number)) = promise.ahead {
+            let producer = (queue, number.producer);
+            if outcome.is_err() || self.ahead.get(&producer) == Some(&number.sequence) {
+                self.ahead.remove(&producer);
+            }
+        }
+        match (reply, outcome) {
+            (Some(reply), Ok(receipt)) if promise.acks == Acks::All => {
+                self.behind.push_back((proposal, reply, receipt));
+                self.advance(self.progress);
+            }
+            (reply, outcome) => _ = reply.map(|reply| reply.send(outcome)),
+        }
+    }
+
+    /// Returns how many proposals were known to be on the leader's disk before.
+    pub fn advance(&mut self, progress: Progress) -> u64 {
+        let before = std::mem::replace(&mut self.progress, progress);
+        if !self.behind.is_empty() {
+            self.check(Acks::All).unwrap_or_else(|refusal| self.fail(&refusal));
+        }
+        while let Some((_, reply, receipt)) = self.behind.pop_front_if(|it| it.0 <= progress.on_all)
+        {
+            _ = reply.send(Ok(receipt));
+        }
+        before.on_leader
+    }
+
+    pub fn fail(&mut self, refusal: &Refusal) {
+        self.behind.drain(..).for_each(|(_, reply, _)| _ = reply.send(Err(refusal.clone())));
+    }
+}
