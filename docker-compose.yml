@@ -2,6 +2,10 @@
 #
 #   docker compose up --build
 #   docker compose up --scale worker=8
+#
+# Or a cluster of three, on ports 7421 to 7423:
+#
+#   docker compose --profile cluster up --build node1 node2 node3
 
 x-keylane: &keylane
   image: keylane
@@ -18,10 +22,16 @@ x-client: &client
     server:
       condition: service_healthy
 
+x-node: &node
+  <<: *keylane
+  profiles: [cluster]
+  command: serve --insecure --cluster node1:7420,node2:7420,node3:7420
+  stop_grace_period: 60s
+
 services:
   server:
     <<: *keylane
-    build:
+    build: &build
       context: .
       args: [BUILD_IMAGE, RUNTIME_IMAGE]
     # Only this stack and this machine can reach it. Anywhere else, use TLS and tokens.
@@ -52,5 +62,26 @@ services:
     deploy:
       replicas: 3
 
+  node1:
+    <<: *node
+    build: *build
+    ports: ["127.0.0.1:${NODE1_PORT:-7421}:7420"]
+    volumes: [node1:/data]
+
+  node2:
+    <<: *node
+    pull_policy: never
+    ports: ["127.0.0.1:${NODE2_PORT:-7422}:7420"]
+    volumes: [node2:/data]
+
+  node3:
+    <<: *node
+    pull_policy: never
+    ports: ["127.0.0.1:${NODE3_PORT:-7423}:7420"]
+    volumes: [node3:/data]
+
 volumes:
+  node1:
+  node2:
+  node3:
   data:

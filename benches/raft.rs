@@ -181,8 +181,11 @@ async fn rate(handle: Handle, load: Load) -> f64 {
 
 async fn push(service: &Producer, numbers: std::ops::Range<usize>) {
     let payload = Bytes::from_static(&[7; 128]);
-    let event =
-        |n| Event { key: (n % KEYS).to_string(), payload: payload.clone(), ..Default::default() };
+    let event = |n: usize| Event {
+        key: (n % KEYS).to_string(),
+        payload: payload.clone(),
+        ..Default::default()
+    };
     let events = numbers.map(event).collect();
     let request = PushRequest { queue: "bench".into(), events, ..Default::default() };
     service.push(Request::new(request)).await.unwrap();

@@ -6,6 +6,7 @@
 mod assignments;
 mod backup;
 pub mod bench;
+mod cluster;
 mod completions;
 pub mod connection;
 mod data;
@@ -73,6 +74,8 @@ enum Command {
     Bench(Box<bench::Args>),
     /// Show what has happened in a queue, newest first
     History(history::Args),
+    /// Inspect a cluster, and change its members or its leader
+    Cluster(cluster::Args),
     /// Check that a server can answer requests
     Health(health::Args),
     /// Make access tokens
@@ -113,6 +116,7 @@ impl Command {
             Self::Bench(args) => block_on(args.run()),
             Self::Serve(args) => args.run(),
             Self::History(args) => block_on(args.run()),
+            Self::Cluster(args) => block_on(args.run()),
             Self::Health(args) => block_on(args.run()),
             Self::Token(command) => command.run(),
             #[cfg(feature = "kafka")]

@@ -5,8 +5,9 @@ use std::{collections::BTreeMap, time::Duration};
 use super::{Client, Error, ErrorKind, to_wire};
 pub use super::{history::HistoryFilter, pages::Pages};
 pub use crate::proto::{
-    Assignment, DeadLetter, HistoryEntry, Key, KeyLease, KeyOrder, KeyStatus, Minute, Queue,
-    QueueCounters, StoredEvent, Worker, WorkerStatus,
+    Assignment, DeadLetter, GetClusterResponse as Cluster, HistoryEntry, Key, KeyLease, KeyOrder,
+    KeyStatus, Member, Minute, Queue, QueueCounters, StoredEvent, Worker, WorkerStatus,
+    member::Role,
 };
 use crate::{
     limits::PAGE_SIZE,

@@ -21,13 +21,19 @@ use tonic::{
 };
 
 use super::{Admin, Error, ErrorKind, Tls, backoff::Backoff, error::root_cause};
-use crate::limits::{KIB, LONGEST_DURATION, MIB};
+use crate::{
+    limits::{KIB, LONGEST_DURATION, MIB},
+    proto::{GetClusterRequest, cluster_service_client::ClusterServiceClient, member::Role},
+};
 
 /// For one address, so that one that swallows packets does not hide the others.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// A silent server is given up after the two together.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
+/// The same where there are other servers to go to.
+const CLUSTER_PING_INTERVAL: Duration = Duration::from_secs(1);
+const CLUSTER_PING_TIMEOUT: Duration = Duration::from_secs(4);
 /// Room for several full responses, so that the window never sets the pace.
 const WINDOW_BYTES: u32 = 8 * MIB as u32;
 const FRAME_BYTES: u32 = 256 * KIB as u32;
@@ -103,7 +109,15 @@ impl ClientBuilder {
     /// Connects on first use, so that producers and workers may start before the server.
     pub fn connect_lazy(self) -> Result<Client, Error> {
         let endpoints = (self.addresses.split(',').map(str::trim))
-            .map(|address| Ok((address.into(), endpoint(address, self.tls.clone())?)))
+            .map(|address| {
+                let mut endpoint = endpoint(address, self.tls.clone())?;
+                if self.addresses.contains(',') {
+                    endpoint = endpoint
+                        .http2_keep_alive_interval(CLUSTER_PING_INTERVAL)
+                        .keep_alive_timeout(CLUSTER_PING_TIMEOUT);
+                }
+                Ok((address.into(), endpoint))
+            })
             .collect::<Result<_, Error>>()?;
         Ok(Client(Arc::new(Servers {
             endpoints,
@@ -172,19 +186,21 @@ impl Client {
     /// A new connection to the first server that accepts one. Each stream has its own, so that a
     /// push that is held back never holds back an ack.
     pub(super) async fn dial(&self) -> Result<Link, Error> {
-        let Servers { endpoints, preferred, bearer, .. } = &*self.0;
+        let Servers { endpoints, preferred, .. } = &*self.0;
         let first = preferred.load(Relaxed);
         let mut failures = Vec::new();
         for index in (first..endpoints.len()).chain(0..first) {
-            let (address, endpoint) = &endpoints[index];
-            match timeout(CONNECT_TIMEOUT, endpoint.connect()).await {
-                Ok(Ok(channel)) => {
-                    preferred.store(index, Relaxed);
-                    let transport = InterceptedService::new(channel, bearer.clone());
-                    return Ok(Link { index, address: address.clone(), transport });
+            let link = async { Ok(self.towards_leader(self.link(index).await?).await) };
+            let address = &endpoints[index].0;
+            match timeout(CONNECT_TIMEOUT, link)
+                .await
+                .unwrap_or_else(|_| Err(format!("no answer in {CONNECT_TIMEOUT:?}")))
+            {
+                Ok(link) => {
+                    preferred.store(link.index, Relaxed);
+                    return Ok(link);
                 }
-                Ok(Err(error)) => failures.push(format!("{address} ({})", root_cause(&error))),
-                Err(_) => failures.push(format!("{address} (no answer in {CONNECT_TIMEOUT:?})")),
+                Err(cause) => failures.push(format!("{address} ({cause})")),
             }
         }
         let message = format!(
@@ -192,6 +208,32 @@ impl Client {
             failures.join(" or ")
         );
         Err(Error::new(ErrorKind::Unavailable, message))
+    }
+
+    async fn link(&self, index: usize) -> Result<Link, String> {
+        let (address, endpoint) = &self.0.endpoints[index];
+        let channel = endpoint.connect().await.map_err(|error| root_cause(&error))?;
+        let transport = InterceptedService::new(channel, self.0.bearer.clone());
+        Ok(Link { index, address: address.clone(), transport })
+    }
+
+    /// Any node would pass calls on to the leader, but at the cost of a hop and of one more node
+    /// that can fail.
+    async fn towards_leader(&self, link: Link) -> Link {
+        if self.0.endpoints.len() == 1 {
+            return link;
+        }
+        let closer = async {
+            let mut service = ClusterServiceClient::new(link.transport.clone());
+            let members =
+                service.get_cluster(GetClusterRequest {}).await.ok()?.into_inner().members;
+            let leader = members.into_iter().find(|member| member.role() == Role::Leader)?.address;
+            let is_leader = |to: &Endpoint| to.uri().authority().is_some_and(|at| *at == *leader);
+            let index = self.0.endpoints.iter().position(|(_, endpoint)| is_leader(endpoint));
+            let index = index.filter(|index| *index != link.index)?;
+            timeout(CONNECT_TIMEOUT / 6, self.link(index)).await.ok()?.ok()
+        };
+        closer.await.unwrap_or(link)
     }
 
     async fn shared_link(&self) -> Result<Link, Error> {

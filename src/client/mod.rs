@@ -5,6 +5,7 @@
 pub mod admin;
 mod backoff;
 mod backup;
+mod cluster;
 mod connection;
 mod duplex;
 mod error;

@@ -14,6 +14,7 @@ use super::{
     error::Error,
     group::{Group, Leaving, is_alone, led_term},
     retention::Retention,
+    status::{Leader, Status},
     tenure::Tenure,
     types::{MANDATE, Metrics, SILENCE, Watch},
 };
@@ -23,30 +24,6 @@ use crate::{ledger::Time, shard::Request, storage::Damage};
 const CHORES: Duration = Duration::from_millis(250);
 /// Requests in one round, so that commits and heartbeats get their turn.
 const ROUND: usize = 256;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Status {
-    /// Requests can be answered, by this node or by the leader that it knows.
-    pub ready: bool,
-    pub disk_full: bool,
-    pub leader: Leader,
-}
-
-/// Who answers requests.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Leader {
-    Here,
-    At(String),
-    /// With the reason.
-    Unknown(&'static str),
-}
-
-impl Default for Leader {
-    fn default() -> Self {
-        Self::Unknown("this node is starting")
-    }
-}
 
 type Fetched = (u64, Vec<Result<Bytes, Damage>>);
 
@@ -152,7 +129,10 @@ impl Driver {
         group.raft.runtime_config().tick(!(is_alone(&metrics) && term.is_some()));
 
         let shard = &mut group.machine.state().shard;
-        if term.is_some() {
+        if let Some(tenure) = &self.tenure {
+            let synced =
+                metrics.replication.as_ref().and_then(|nodes| nodes.get(&group.id)?.index());
+            shard.progress(tenure.progress(synced));
             let proven = answered.map_or(Time::ZERO, |at| clock.time(at + MANDATE));
             shard.mandate(if sole_voter { Time::MAX } else { proven });
         }
@@ -193,28 +173,11 @@ impl Driver {
 
     fn publish(&self) {
         let (group, metrics) = (&self.group, self.metrics.borrow_watched());
-        let serving = group.machine.state().shard.is_serving();
-        let heard = group.heard.lock().is_some_and(|at| at.elapsed() < SILENCE);
-        let other = metrics.current_leader.filter(|leader| *leader != group.id && heard);
-        let leader = match other.and_then(|id| metrics.membership_config.get_node(&id)) {
-            Some(address) => Leader::At(address.clone()),
-            None if is_alone(&metrics) || (serving && !self.holding) => Leader::Here,
-            None if self.tenure.is_some() => Leader::Unknown("leadership is changing hands"),
-            None if metrics.membership_config.get_node(&group.id).is_none() => {
-                Leader::Unknown("this node is not a member of a cluster, and waits to become one")
-            }
-            None => Leader::Unknown("this node reaches no majority of the cluster"),
-        };
-        let ready = (serving && !self.holding) || matches!(leader, Leader::At(_));
-        let status = Status { ready, disk_full: group.storage.is_full(), leader };
+        let serving = group.machine.state().shard.is_serving() && !self.holding;
+        let status = Status::of(group, &metrics, serving, self.tenure.is_some());
         self.status.send_if_modified(|old| {
-            match &status.leader {
-                same if *same == old.leader || is_alone(&metrics) => {}
-                Leader::Here => tracing::info!(term = metrics.current_term, "this node leads"),
-                Leader::At(address) => {
-                    tracing::info!(term = metrics.current_term, "{address} leads")
-                }
-                Leader::Unknown(why) => tracing::warn!("no leader is known: {why}"),
+            if old.leader != status.leader && !is_alone(&metrics) {
+                status.log();
             }
             std::mem::replace(old, status.clone()) != status
         });
@@ -231,7 +194,10 @@ impl Driver {
             self.retention.mark(state.applied.index(), state.applied_bytes);
             state.shard.live_bytes()
         };
-        if group.storage.checkpoint_due(live) {
+        // Raft purges only as far as a checkpoint that it knows of, and a backup's it does not.
+        let unknown =
+            group.storage.last_checkpoint().map(|it| it.last.index) > metrics.snapshot.index();
+        if unknown || group.storage.checkpoint_due(live) {
             group.raft.trigger().snapshot().await?;
         }
         let spare = if is_alone(&metrics) || group.storage.is_full() {
@@ -245,5 +211,12 @@ impl Driver {
             group.raft.trigger().purge_log(index).await?;
         }
         Ok(())
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        let leader = Leader::Unknown("this node is stopping");
+        self.status.send_modify(|status| (status.ready, status.leader) = (false, leader));
     }
 }

@@ -32,6 +32,8 @@ pub struct Group {
     pub network: Network,
     pub alarm: Alarm,
     pub started: Instant,
+    /// The node's own, for work that must outlive a caller.
+    pub runtime: tokio::runtime::Handle,
     /// When a leader last reached this node.
     pub heard: Mutex<Option<Instant>>,
     /// The other nodes, while this one leads.
@@ -88,6 +90,7 @@ impl Group {
             network,
             alarm,
             started: Instant::now(),
+            runtime: tokio::runtime::Handle::current(),
             heard: Mutex::default(),
             leaving: Mutex::default(),
             changing: Default::default(),
@@ -96,6 +99,11 @@ impl Group {
 
     pub fn metrics(&self) -> Metrics {
         self.raft.metrics().borrow_watched().clone()
+    }
+
+    /// Whether a member is this node, or is in touch with it as the leader.
+    pub fn answers(&self, id: NodeId) -> bool {
+        id == self.id || self.replicas.lock().get(id).is_some_and(|replica| replica.answers())
     }
 
     /// Stops serving, once the requests that were taken are answered. `None` if it did not lead.
@@ -123,12 +131,10 @@ impl Group {
         let term = self.resign().await?;
         self.raft.trigger().transfer_leader(successor).await.ok()?;
         let succeeded = |now: &Metrics| now.current_term > term && now.current_leader.is_some();
-        self.raft
-            .wait(Some(SUCCESSION))
-            .metrics(succeeded, "handed over")
-            .await
-            .ok()?
-            .current_leader
+        let metrics =
+            self.raft.wait(Some(SUCCESSION)).metrics(succeeded, "succeeded").await.ok()?;
+        tracing::info!("handed over the leadership");
+        metrics.current_leader
     }
 }
 

@@ -144,6 +144,7 @@ impl Machine {
         self.storage.install(import).await?;
         let options = self.options.clone();
         let mut loaded = self.storage.blocking(move |store| State::load(store, &options)).await??;
+        tracing::info!("installed a snapshot");
         self.follow();
         loaded.applied_bytes = self.state().applied_bytes;
         let old = std::mem::replace(&mut *self.state(), loaded);

@@ -8,6 +8,7 @@
 //!                         +---- machine <---+
 //! ```
 
+mod admin;
 mod backup;
 mod clock;
 mod driver;
@@ -22,19 +23,22 @@ mod origin;
 mod replicas;
 mod retention;
 mod service;
+mod status;
 mod steward;
 mod tenure;
 mod types;
 mod wire;
 
+pub use admin::Admin;
 pub use backup::Backups;
-pub use driver::{Leader, Status};
 pub use error::{Alarm, Error};
 pub use log::Log;
 pub use machine::Machine;
 pub use network::{Dialer, endpoint};
 pub use node::Node;
 pub use options::NodeOptions;
+pub use origin::recover;
 pub use service::Replication;
+pub use status::{Leader, Status};
 pub use types::Types;
 pub use wire::pb;

@@ -23,7 +23,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{
     Status,
-    transport::{Channel, Endpoint},
+    transport::{Channel, ClientTlsConfig, Endpoint},
 };
 
 use super::{
@@ -37,7 +37,10 @@ use super::{
         },
     },
 };
-use crate::{limits::MIB, storage::Storage};
+use crate::{
+    limits::{self, MIB},
+    storage::Storage,
+};
 
 /// Makes a channel to a `HOST:PORT`, which connects when it is first used.
 pub type Dialer = Arc<dyn Fn(&str) -> Result<Channel, String> + Send + Sync>;
@@ -47,19 +50,23 @@ type Client = ReplicationServiceClient<Channel>;
 const HELLO: Duration = Duration::from_secs(1);
 
 /// The settings of a connection between nodes. Its keepalive is what ends a call to a dead one.
-pub fn endpoint(address: &str) -> Result<Endpoint, String> {
+pub fn endpoint(address: &str, tls: Option<ClientTlsConfig>) -> Result<Endpoint, String> {
     let malformed = || format!("{address:?} is not a HOST:PORT");
     let authority: http::uri::Authority = address.parse().map_err(|_| malformed())?;
     if authority.port_u16().is_none_or(|port| port == 0) || address.contains('@') {
         return Err(malformed());
     }
-    Ok(Endpoint::from_shared(format!("http://{authority}"))
+    let scheme = if tls.is_some() { "https" } else { "http" };
+    let endpoint = Endpoint::from_shared(format!("{scheme}://{authority}"))
         .map_err(|_| malformed())?
         .connect_timeout(Duration::from_secs(1))
         .http2_keep_alive_interval(Duration::from_secs(1))
         .keep_alive_timeout(Duration::from_secs(3))
         .initial_stream_window_size(4 * MIB as u32)
-        .initial_connection_window_size(16 * MIB as u32))
+        .initial_connection_window_size(16 * MIB as u32)
+        .max_frame_size(limits::FRAME_BYTES);
+    let Some(tls) = tls else { return Ok(endpoint) };
+    endpoint.tls_config(tls).map_err(|cause| format!("cannot set up TLS for {address}: {cause}"))
 }
 
 #[derive(Clone)]
@@ -83,7 +90,8 @@ impl Network {
     pub async fn hello(&self, address: &str) -> Result<pb::HelloResponse, Status> {
         let mut client = self.control(address)?;
         let answer = tokio::time::timeout(HELLO, client.hello(pb::HelloRequest {})).await;
-        Ok(answer.map_err(|_| Status::unavailable("it does not answer"))??.into_inner())
+        let answer = answer.map_err(|_| Status::unavailable("it does not answer"))?;
+        Ok(answer.map_err(|status| self.failed(address, status))?.into_inner())
     }
 
     fn dial(&self, address: &str) -> Result<Client, Status> {
@@ -101,7 +109,15 @@ impl Network {
         Ok(control[address].clone())
     }
 
-    fn peer(&self, id: NodeId, address: &str, bulk: Option<Result<Client, Status>>) -> Peer {
+    /// The next call dials anew, with whatever certificates there are by then.
+    fn failed(&self, address: &str, status: Status) -> Status {
+        if std::error::Error::source(&status).is_some() {
+            self.control.lock().remove(address);
+        }
+        status
+    }
+
+    fn peer(&self, id: NodeId, address: &str, bulk: bool) -> Peer {
         Peer { network: self.clone(), id, address: address.into(), bulk }
     }
 }
@@ -110,11 +126,11 @@ impl RaftNetworkFactory<Types> for Network {
     type Network = Peer;
 
     async fn new_client(&mut self, id: NodeId, address: &String) -> Peer {
-        self.peer(id, address, Some(self.dial(address)))
+        self.peer(id, address, true)
     }
 
     async fn new_heartbeat_client(&mut self, id: NodeId, address: &String) -> Peer {
-        self.peer(id, address, None)
+        self.peer(id, address, false)
     }
 }
 
@@ -123,15 +139,15 @@ pub struct Peer {
     network: Network,
     id: NodeId,
     address: String,
-    /// A connection of its own, for entries or a snapshot.
-    bulk: Option<Result<Client, Status>>,
-}
-
-fn unreachable(cause: impl Into<Status>) -> RPCError<Types> {
-    RPCError::Unreachable(Unreachable::new(&cause.into()))
+    /// Each of its streams has a connection of its own.
+    bulk: bool,
 }
 
 impl Peer {
+    fn unreachable(&self, cause: Status) -> RPCError<Types> {
+        RPCError::Unreachable(Unreachable::new(&self.network.failed(&self.address, cause)))
+    }
+
     fn recipient(&self) -> Option<pb::Recipient> {
         Some(pb::Recipient { cluster: self.network.log.identity().cluster, node: self.id })
     }
@@ -141,7 +157,7 @@ impl Peer {
     }
 
     fn bulk(&self) -> Result<Client, Status> {
-        self.bulk.clone().unwrap_or_else(|| self.control())
+        if self.bulk { self.network.dial(&self.address) } else { self.control() }
     }
 
     async fn elect(
@@ -244,7 +260,7 @@ impl NetVote<Types> for Peer {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.elect(request, false).await.map_err(unreachable)
+        self.elect(request, false).await.map_err(|cause| self.unreachable(cause))
     }
 
     async fn pre_vote(
@@ -252,7 +268,7 @@ impl NetVote<Types> for Peer {
         request: VoteRequest<Types>,
         _: RPCOption,
     ) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        self.elect(request, true).await.map_err(unreachable)
+        self.elect(request, true).await.map_err(|cause| self.unreachable(cause))
     }
 }
 
@@ -284,7 +300,7 @@ impl NetStreamAppend<Types> for Peer {
         };
         let answers = futures_util::TryStreamExt::try_flatten(stream::once(call))
             .map(|answer| this.append_result(answer?))
-            .map(|result| result.map_err(unreachable));
+            .map(|result| result.map_err(|cause| this.unreachable(cause)));
         let feeding = async {
             feed.await;
             std::future::pending::<()>().await;
@@ -328,7 +344,8 @@ impl NetTransferLeader<Types> for Peer {
             successor: *request.to_node_id(),
             last: request.last_log_id().map(|last| (*last).into()),
         };
-        self.control().map_err(unreachable)?.hand_over(request).await.map_err(unreachable)?;
+        let told = async { self.control()?.hand_over(request).await };
+        told.await.map_err(|cause| self.unreachable(cause))?;
         Ok(Ok(()))
     }
 }

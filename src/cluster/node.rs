@@ -12,11 +12,13 @@ use tokio::sync::{oneshot, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
-    driver::{Driver, Status},
+    admin::Admin,
+    driver::Driver,
     error::Error,
     group::{Group, is_alone},
     options::NodeOptions,
     service::Replication,
+    status::Status,
     steward,
 };
 use crate::{
@@ -75,14 +77,10 @@ impl Node {
         let (handle, requests) = shard::Handle::channel();
         let (publish, status) = watch::channel(Status::default());
         let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
-        let driver = Driver::new(group.clone(), requests, publish.clone());
+        let driver = Driver::new(group.clone(), requests, publish);
         let life = live(group.clone(), driver, stop.clone());
         let life = abandon.clone().run_until_cancelled_owned(life);
-        let life = async move {
-            let result = life.await.unwrap_or(Ok(()));
-            publish.send_modify(|status| status.ready = false);
-            result
-        };
+        let life = async { life.await.unwrap_or(Ok(())) };
         let group = Arc::downgrade(&group);
         Ok((Self { handle, group, status, stop, abandon, ended, thread: None }, life))
     }
@@ -95,9 +93,19 @@ impl Node {
         self.status.clone()
     }
 
+    /// Whether it is a cluster by itself, and so is ready soon after it starts.
+    pub fn is_single(&self) -> bool {
+        self.group.upgrade().is_none_or(|group| is_alone(&group.metrics()))
+    }
+
     /// What the other nodes call.
     pub fn replication(&self) -> Replication {
         Replication::new(self.group.clone())
+    }
+
+    /// What operators call.
+    pub fn admin(&self) -> Admin {
+        Admin { group: self.group.clone(), status: self.status() }
     }
 
     /// Returns only if the node stops on an error. Cancel-safe.
@@ -144,12 +152,15 @@ fn host(
         Storage::open(Directory::open(&options.data)?.shard(0)?, options.storage.clone())?;
     // A round of the driver is long for a task, so other threads' wake-ups are looked for often.
     let mut builder = tokio::runtime::Builder::new_current_thread();
-    let runtime = builder.enable_all().global_queue_interval(1).event_interval(16).build();
-    let result = runtime.map_err(internal)?.block_on(async {
+    builder.enable_all().global_queue_interval(1).event_interval(16);
+    let runtime = builder.build().map_err(internal)?;
+    let result = runtime.block_on(async {
         let (node, life) = Node::start(storage.clone(), options, ended).await?;
         opened.take().map(|opened| opened.send(Ok(node)));
         life.await
     });
+    // A look-up of another node's name may hang.
+    runtime.shutdown_background();
     storage.close();
     result
 }

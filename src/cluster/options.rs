@@ -35,7 +35,7 @@ impl NodeOptions {
             storage: storage::Options::default(),
             notes: None,
             seeds: Vec::new(),
-            dialer: Arc::new(|address| Ok(endpoint(address)?.connect_lazy())),
+            dialer: Arc::new(|address| Ok(endpoint(address, None)?.connect_lazy())),
             replica_lag_max: Duration::from_secs(30),
             min_in_sync: 1,
             log_kept: limits::LOG_KEPT,

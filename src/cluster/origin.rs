@@ -1,20 +1,27 @@
 //! Gives a data directory its identity, before Raft starts on it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, path::Path};
 
 use openraft::{EntryPayload, storage::RaftLogStorageExt};
 
 use super::{
-    error::Error,
+    error::{Alarm, Error},
     log::Log,
     types::{Entry, Membership},
     wire::{self, pb},
 };
-use crate::storage::Storage;
+use crate::storage::{Directory, Storage};
 
 /// A node's or a cluster's id. Never 0, which stands for none.
 pub fn new_id() -> u64 {
     fastrand::u64(1..)
+}
+
+/// Makes a stopped node's data that of a single server, whatever cluster it was in.
+pub async fn recover(data: &Path) -> Result<(), Error> {
+    let storage = Storage::open(Directory::open_existing(data)?.shard(0)?, Default::default())?;
+    storage.save_vote(Default::default()).await?;
+    settle(&mut Log::open(storage.clone(), Alarm::default())?, &storage, false).await
 }
 
 /// `seeded` is whether the node was told of a cluster.
@@ -28,7 +35,7 @@ pub async fn settle(log: &mut Log, storage: &Storage, seeded: bool) -> Result<()
         }
         Some(_) if identity.node == 0 && seeded => Err(Error::Refused(
             "the data directory was restored or repaired, and so belongs to no cluster: empty it to \
-             rejoin one, or start once without --cluster to begin a new one from this data"
+             rejoin one, or run `keylane cluster recover` to begin a new one from this data"
                 .into(),
         )),
         // The data may come from a cluster whose other nodes are gone, so it leaves them behind. The

@@ -37,6 +37,10 @@ impl Replica {
         Instant::now() < self.in_sync_until
     }
 
+    pub fn can_lead(&self) -> bool {
+        self.voter && self.in_sync() && self.answers()
+    }
+
     pub fn answers(&self) -> bool {
         self.heard.is_some_and(|at| at.elapsed() < SILENCE)
     }
@@ -83,6 +87,12 @@ impl Replicas {
         self.nodes.get(&id).copied()
     }
 
+    /// How many other voters are in sync, and the last entry through `synced` that all of them have.
+    pub fn in_sync(&self, synced: Option<u64>) -> (usize, Option<u64>) {
+        let voters = self.nodes.values().filter(|replica| replica.voter && replica.in_sync());
+        voters.fold((0, synced), |(count, last), replica| (count + 1, last.min(replica.matched)))
+    }
+
     /// The first entry that a node which answers still lacks.
     pub fn needs(&self) -> Option<u64> {
         let answering = self.nodes.values().filter(|replica| replica.answers());
@@ -91,7 +101,7 @@ impl Replicas {
 
     /// The voter that can take over soonest.
     pub fn successor(&self) -> Option<NodeId> {
-        let able = self.nodes.iter().filter(|(_, replica)| replica.voter && replica.answers());
+        let able = self.nodes.iter().filter(|(_, replica)| replica.can_lead());
         able.max_by_key(|(_, replica)| (replica.matched, replica.heard)).map(|(id, _)| *id)
     }
 }

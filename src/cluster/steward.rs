@@ -11,7 +11,6 @@ use std::{
 
 use futures_util::future::join_all;
 use openraft::{ChangeMembers, async_runtime::WatchReceiver};
-use tonic::Status;
 
 use super::{
     group::{Group, is_alone, led_term},
@@ -19,6 +18,7 @@ use super::{
     types::{Membership, NodeId},
     wire::pb::HelloResponse,
 };
+use crate::ledger::{Code, Refusal};
 
 const PACE: Duration = Duration::from_millis(100);
 /// A change that takes longer has lost its majority. It may still be committed.
@@ -45,7 +45,7 @@ pub async fn run(group: &Group) {
             }
             continue;
         };
-        let problem = done.err().map(|status| status.message().to_owned());
+        let problem = done.err().map(|refusal| refusal.message);
         if let Some(problem) = problem.as_ref().filter(|_| problem != complaint) {
             tracing::warn!("{problem}");
         }
@@ -55,10 +55,10 @@ pub async fn run(group: &Group) {
 }
 
 /// The nodes at the seeds, once all of them are up and all but this one are new.
-async fn muster(group: &Group) -> Result<BTreeMap<NodeId, String>, Status> {
+async fn muster(group: &Group) -> Result<BTreeMap<NodeId, String>, Refusal> {
     let seeds = &group.options.seeds;
     let answers = join_all(seeds.iter().map(|address| group.network.hello(address))).await;
-    let wait = |why| Err(Status::failed_precondition(why));
+    let wait = |why| Err(Refusal::invalid(why));
     let settled = |answer: &HelloResponse| answer.node != group.id && answer.cluster != 0;
     if let Some(at) = answers.iter().position(|answer| answer.as_ref().is_ok_and(settled)) {
         return wait(format!(
@@ -84,15 +84,15 @@ async fn muster(group: &Group) -> Result<BTreeMap<NodeId, String>, Status> {
     Ok(nodes)
 }
 
-pub fn silent(address: &str, cause: &Status) -> Status {
+pub fn silent(address: &str, cause: &tonic::Status) -> Refusal {
     let root = std::iter::successors(std::error::Error::source(cause), |it| it.source()).last();
     let why = root.map_or(cause.message().into(), ToString::to_string);
-    Status::failed_precondition(format!("cannot reach {address}: {why}"))
+    Refusal::invalid(format!("cannot reach {address}: {why}"))
 }
 
 /// Only the node with the first address founds, and only if every node is new. So a node that comes
 /// back with an empty disk can never start a second cluster beside its old one.
-async fn found(group: &Group) -> Result<(), Status> {
+async fn found(group: &Group) -> Result<(), Refusal> {
     let nodes = muster(group).await?;
     if nodes[&group.id] == group.options.seeds[0] {
         let cluster = origin::new_id();
@@ -104,19 +104,17 @@ async fn found(group: &Group) -> Result<(), Status> {
 }
 
 /// A single server that was started with seeds takes them on.
-async fn grow(group: &Group) -> Result<(), Status> {
+async fn grow(group: &Group) -> Result<(), Refusal> {
     let nodes = muster(group).await?;
     let _turn = group.changing.lock().await;
     change(group, ChangeMembers::SetNodes(nodes)).await
 }
 
-async fn tend(group: &Group) -> Result<(), Status> {
+async fn tend(group: &Group) -> Result<(), Refusal> {
     let members = || group.metrics().membership_config.membership().clone();
-    let answers =
-        |id| id == group.id || group.replicas.lock().get(id).is_some_and(|it| it.answers());
     let before = members();
     let answering: BTreeSet<_> =
-        before.nodes().filter(|(id, _)| answers(**id)).map(|it| it.1).collect();
+        before.nodes().filter(|(id, _)| group.answers(**id)).map(|it| it.1).collect();
     let mut missing: Vec<_> = before.nodes().map(|it| it.1).collect();
     missing.retain(|address| !answering.contains(address));
     let found = join_all(missing.iter().map(|address| group.network.hello(address))).await;
@@ -136,19 +134,24 @@ async fn tend(group: &Group) -> Result<(), Status> {
     promote(group, &before).await
 }
 
+pub fn check_newcomer(group: &Group, address: &str, hello: &HelloResponse) -> Result<(), Refusal> {
+    if [0, group.log.identity().cluster].contains(&hello.cluster) {
+        return Ok(());
+    }
+    Err(Refusal::invalid(format!(
+        "{address} is a single server or in another cluster: start it with --cluster and an empty \
+         data directory"
+    )))
+}
+
 /// Makes the node that gave `hello` a learner. The caller holds [`Group::changing`].
 pub async fn enrol(
     group: &Group,
     members: &Membership,
     address: &str,
     hello: &HelloResponse,
-) -> Result<(), Status> {
-    if ![0, group.log.identity().cluster].contains(&hello.cluster) {
-        return Err(Status::failed_precondition(format!(
-            "{address} is a single server or in another cluster: start it with --cluster and an \
-             empty data directory"
-        )));
-    }
+) -> Result<(), Refusal> {
+    check_newcomer(group, address, hello)?;
     tracing::info!("{address} joins as the learner {:016x}", hello.node);
     let gone =
         members.learner_ids().filter(|id| members.get_node(id).is_some_and(|it| it == address));
@@ -159,7 +162,7 @@ pub async fn enrol(
     change(group, ChangeMembers::Batch(changes)).await
 }
 
-async fn promote(group: &Group, members: &Membership) -> Result<(), Status> {
+async fn promote(group: &Group, members: &Membership) -> Result<(), Refusal> {
     let ready =
         |id: &_| group.replicas.lock().get(*id).is_some_and(|it| it.in_sync() && it.answers());
     let ready: BTreeSet<_> = members.learner_ids().filter(ready).collect();
@@ -176,11 +179,11 @@ async fn promote(group: &Group, members: &Membership) -> Result<(), Status> {
 }
 
 /// The caller holds [`Group::changing`].
-pub async fn change(group: &Group, change: ChangeMembers<NodeId, String>) -> Result<(), Status> {
+pub async fn change(group: &Group, change: ChangeMembers<NodeId, String>) -> Result<(), Refusal> {
     let changed = tokio::time::timeout(CHANGE, group.raft.change_membership(change, false)).await;
     changed.map_err(|_| failed("no majority has confirmed it"))?.map(drop).map_err(failed)
 }
 
-fn failed(cause: impl std::fmt::Display) -> Status {
-    Status::unavailable(format!("the members cannot be changed now: {cause}"))
+fn failed(cause: impl std::fmt::Display) -> Refusal {
+    Refusal::new(Code::Unavailable, format!("the members cannot be changed now: {cause}"))
 }

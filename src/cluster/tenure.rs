@@ -3,10 +3,11 @@
 //! Raft turns a proposal away while it doubts its majority, and may take the next. So each is known
 //! to be in the log before another is offered; they still share syncs and round trips.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{collections::VecDeque, convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use openraft::impls::ProgressResponder;
+use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use super::{
@@ -14,7 +15,7 @@ use super::{
     group::Group,
     types::{LogId, Proposal, Raft},
 };
-use crate::storage::Batch;
+use crate::{shard::Progress, storage::Batch};
 
 const RETRY: Duration = Duration::from_millis(10);
 
@@ -24,13 +25,47 @@ pub struct Tenure {
     group: Arc<Group>,
     /// The shard bounds what it has proposed and not seen applied.
     proposals: mpsc::UnboundedSender<Batch>,
+    placed: Arc<Mutex<Placed>>,
     work: BoxFuture<'static, Result<Infallible, Error>>,
+}
+
+/// Where in the log the proposals are.
+#[derive(Default)]
+struct Placed {
+    /// How many were on every node in sync, and so are not in `indexes`.
+    passed: u64,
+    indexes: VecDeque<u64>,
+}
+
+impl Placed {
+    /// How many are at or before `index`.
+    fn through(&self, index: Option<u64>) -> u64 {
+        self.passed + self.indexes.partition_point(|at| Some(*at) <= index) as u64
+    }
 }
 
 impl Tenure {
     pub fn begin(group: Arc<Group>, term: u64) -> Self {
         let (proposals, proposed) = mpsc::unbounded_channel();
-        Self { term, work: Box::pin(serve(group.clone(), term, proposed)), group, proposals }
+        let placed = Arc::<Mutex<Placed>>::default();
+        let work = Box::pin(serve(group.clone(), term, proposed, placed.clone()));
+        Self { term, group, proposals, placed, work }
+    }
+
+    /// How far the proposals have come, when the log is on the leader's disk through `synced`.
+    pub fn progress(&self, synced: Option<u64>) -> Progress {
+        let (others, everywhere) = self.group.replicas.lock().in_sync(synced);
+        let mut placed = self.placed.lock();
+        let (on_leader, on_all) = (placed.through(synced), placed.through(everywhere));
+        let newly = on_all - std::mem::replace(&mut placed.passed, on_all);
+        placed.indexes.drain(..newly as usize);
+        Progress {
+            // With nobody to wait for, applying takes no longer, and gives ids.
+            on_leader: if others == 0 { 0 } else { on_leader },
+            on_all,
+            in_sync: others + 1,
+            min_in_sync: self.group.options.min_in_sync,
+        }
     }
 
     pub fn propose(&self, batch: Batch) {
@@ -54,6 +89,7 @@ async fn serve(
     group: Arc<Group>,
     term: u64,
     mut proposed: mpsc::UnboundedReceiver<Batch>,
+    placed: Arc<Mutex<Placed>>,
 ) -> Result<Infallible, Error> {
     // The shard takes whatever is committed while it leads for its own, so the log is applied first.
     let last = last_entry(&group.raft).await?;
@@ -62,8 +98,11 @@ async fn serve(
     group.machine.lead(term);
 
     while let Some(batch) = proposed.recv().await {
-        while offer(&group.raft, term, batch.clone()).await?.is_none() {
-            tokio::time::sleep(RETRY).await;
+        loop {
+            match offer(&group.raft, term, batch.clone()).await? {
+                Some(entry) => break placed.lock().indexes.push_back(entry.index),
+                None => tokio::time::sleep(RETRY).await,
+            }
         }
     }
     std::future::pending().await

@@ -61,12 +61,14 @@ pub const MANDATE: Duration = Duration::from_millis(650);
 pub const SILENCE: Duration = Duration::from_millis(2000);
 
 pub fn config() -> openraft::Config {
-    openraft::Config {
+    let config = openraft::Config {
         cluster_name: "keylane".into(),
         heartbeat_interval: HEARTBEAT.as_millis() as u64,
         election_timeout_min: LEAST_PATIENCE.as_millis() as u64,
         election_timeout_max: LOYALTY.as_millis() as u64,
         backoff: "20ms ...200ms".into(),
+        // A leader that is heard but hears nothing falls silent, so that the others elect another.
+        quorum_loss_probe_interval: Some(3 * LOYALTY.as_millis() as u64),
         enable_pre_vote: Some(true),
         // A leader that kept its term across a restart could give a lost entry's id to another.
         enable_leader_restore: Some(false),
@@ -74,5 +76,6 @@ pub fn config() -> openraft::Config {
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX,
         ..Default::default()
-    }
+    };
+    config.validate().expect("these constants agree")
 }

@@ -88,12 +88,17 @@ impl fmt::Display for Caller {
 pub(super) struct Access {
     pub tokens: Option<Arc<Watched<Tokens>>>,
     needs_certificate: bool,
+    encrypted: bool,
 }
 
 impl Access {
     pub fn new(config: &Config) -> Result<Self, Error> {
         let tokens = config.tokens.clone().map(|path| Watched::load(vec![path])).transpose()?;
-        Ok(Self { tokens, needs_certificate: config.tls_client_ca.is_some() })
+        Ok(Self {
+            tokens,
+            needs_certificate: config.tls_client_ca.is_some(),
+            encrypted: config.tls_cert.is_some(),
+        })
     }
 
     /// Whether a caller has to prove anything.
@@ -106,13 +111,19 @@ impl Access {
         let rights = match need {
             Need::OnQueue(rights) => rights,
             Need::AdminOfAll => &[Right::Admin],
-            Need::Nothing | Need::AnyToken => &[],
+            Need::Nothing | Need::AnyToken | Need::Node => &[],
         };
         let mut caller = Caller { address: Some(peer.address), token: None, rights };
         if need == Need::Nothing {
             return Ok(caller);
         }
         let stranger = |message: &str| grpc::status(ErrorCode::Unauthenticated, message, None);
+        if need == Need::Node {
+            return match peer.is_node || !(self.encrypted || self.is_guarded()) {
+                true => Ok(caller),
+                false => Err(stranger("a node needs a certificate that --tls-cluster-ca signed")),
+            };
+        }
         if self.needs_certificate && !peer.certified {
             return Err(stranger("this server needs a client certificate"));
         }

@@ -3,7 +3,10 @@
 use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
 
 use super::{Error, machine};
-use crate::{cluster::NodeOptions, history, limits, shard};
+use crate::{
+    cluster::{self, NodeOptions},
+    history, limits,
+};
 
 /// The settings of a [`Server`](super::Server).
 ///
@@ -56,6 +59,16 @@ pub struct Config {
     pub tls_key: Option<PathBuf>,
     /// If set, clients must show a certificate that one of the authorities in this PEM file signed.
     pub tls_client_ca: Option<PathBuf>,
+    /// The authorities, in PEM, that sign the `tls_cert` of a cluster's nodes and of nobody else.
+    pub tls_cluster_ca: Option<PathBuf>,
+    /// The addresses of a new cluster's nodes, this one included. With none, it is a single server.
+    pub cluster: Vec<String>,
+    /// A node that has not been level with the leader for this long is no longer in sync.
+    pub replica_lag_max: Duration,
+    /// Pushes with `acks = all` are refused while fewer nodes are in sync, the leader included.
+    pub min_in_sync: usize,
+    /// Bytes of log that a node keeps, so that one that was away needs no snapshot.
+    pub log_kept: u64,
     /// Allows listening beyond loopback without encryption and authentication.
     pub insecure: bool,
 }
@@ -75,7 +88,8 @@ pub enum Http {
 impl Config {
     /// The default settings, with this data directory.
     pub fn new(data: impl Into<PathBuf>) -> Self {
-        let shard = shard::Options::default();
+        let NodeOptions { shard, replica_lag_max, min_in_sync, log_kept, .. } =
+            NodeOptions::new("");
         let share = |divisor: u64| machine::MEMORY.map(|memory| (memory / divisor) >> 20 << 20);
         Self {
             data: data.into(),
@@ -96,6 +110,11 @@ impl Config {
             tls_cert: None,
             tls_key: None,
             tls_client_ca: None,
+            tls_cluster_ca: None,
+            cluster: Vec::new(),
+            replica_lag_max,
+            min_in_sync,
+            log_kept,
             insecure: false,
         }
     }
@@ -118,7 +137,32 @@ impl Config {
         if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&self.keepalive) {
             return Err(Error::Config("--keepalive must be from 100ms to 1h".into()));
         }
-        Ok(())
+        self.check_cluster().map_err(Error::Config)
+    }
+
+    fn check_cluster(&self) -> Result<(), String> {
+        for (at, address) in self.cluster.iter().enumerate() {
+            cluster::endpoint(address, None).map_err(|cause| format!("--cluster: {cause}"))?;
+            if self.cluster[..at].contains(address) {
+                return Err(format!("--cluster names {address} twice"));
+            }
+        }
+        let guarded = self.tokens.is_some() || self.tls_cert.is_some();
+        Err(if self.cluster.len() > limits::MEMBERS {
+            format!("--cluster may name at most {} nodes", limits::MEMBERS)
+        } else if !(1..=limits::MEMBERS).contains(&self.min_in_sync) {
+            format!("--min-in-sync must be from 1 to {}", limits::MEMBERS)
+        } else if !(1..=3600).contains(&self.replica_lag_max.as_secs()) {
+            "--replica-lag-max must be from 1s to 1h".into()
+        } else if guarded && !self.cluster.is_empty() && self.tls_cluster_ca.is_none() {
+            "with tokens or TLS, nodes know each other by their certificates: set --tls-cluster-ca"
+                .into()
+        } else if self.tls_cluster_ca.is_some() && self.tls_cluster_ca == self.tls_client_ca {
+            "--tls-cluster-ca must not be the clients' authority, or every client would be a node"
+                .into()
+        } else {
+            return Ok(());
+        })
     }
 
     /// Refuses to offer the queues to a whole network by accident.
@@ -158,6 +202,10 @@ impl Config {
         options.shard.memory_budget = self.memory_budget;
         options.shard.create_on_push = self.create_on_push;
         options.shard.max_queues = self.max_queues;
+        options.seeds.clone_from(&self.cluster);
+        options.replica_lag_max = self.replica_lag_max;
+        options.min_in_sync = self.min_in_sync;
+        options.log_kept = self.log_kept;
         options
     }
 }

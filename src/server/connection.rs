@@ -17,7 +17,7 @@ use tokio::{
 use tokio_util::sync::{CancellationToken, DropGuard, WaitForCancellationFutureOwned};
 use tonic::transport::server::Connected;
 
-use super::{listener::Port, tokens::Token};
+use super::{forward::Upstream, listener::Port, tokens::Token};
 use crate::limits;
 
 /// The length of the bytes that an HTTP/2 client opens with. After them, keepalive takes over.
@@ -28,6 +28,9 @@ pub(crate) struct Peer {
     pub address: SocketAddr,
     /// It showed a certificate that the client authority signed.
     pub certified: bool,
+    /// It showed a certificate that the cluster's authority signed.
+    pub is_node: bool,
+    pub upstream: Upstream,
     /// Cancelled once the connection has ended. Cancelling it cuts the connection.
     closed: CancellationToken,
     /// The tokens that have been used on the connection.
@@ -36,7 +39,14 @@ pub(crate) struct Peer {
 
 impl Peer {
     pub fn new(address: SocketAddr, closed: CancellationToken) -> Self {
-        Self { address, certified: false, closed, tokens: Mutex::default() }
+        Self {
+            address,
+            certified: false,
+            is_node: false,
+            upstream: Upstream::default(),
+            closed,
+            tokens: Mutex::default(),
+        }
     }
 
     /// A stream is checked only when it opens, so it must not outlast its token's rights.

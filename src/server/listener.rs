@@ -138,7 +138,9 @@ impl Listener {
                 .await
                 .unwrap_or_else(|elapsed| Err(elapsed.into()))
                 .map_err(|cause| format!("the TLS handshake with {address} failed: {cause}"))?;
-            peer.certified = stream.get_ref().1.peer_certificates().is_some();
+            let chain = stream.get_ref().1.peer_certificates();
+            (peer.certified, peer.is_node) =
+                (chain.is_some(), chain.is_some_and(|chain| tls.is_node(chain)));
             Ok(Connection::new(Box::new(stream), peer, port, slot))
         }));
     }

@@ -9,6 +9,8 @@ pub(super) enum Need {
     /// One of these rights on the queue that the request names. The method itself checks the name.
     OnQueue(&'static [Right]),
     AdminOfAll,
+    /// To be a node of the cluster, which no token shows.
+    Node,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,10 @@ impl Method {
             ("/grpc.health.v1.Health", _) => (Need::Nothing, Load::Exempt),
             ("/grpc.reflection.v1.ServerReflection", _)
             | ("/grpc.reflection.v1alpha.ServerReflection", _) => (Need::AnyToken, Load::Exempt),
+
+            ("/keylane.replication.v1.ReplicationService", _) => (Need::Node, Load::Exempt),
+            // Every client asks it, to find the leader.
+            ("ClusterService", "GetCluster") => (Need::AnyToken, Load::Exempt),
 
             ("ProducerService", "Push") => on_queue(&[Push], Load::Unary),
             ("ProducerService", "PushStream") => on_queue(&[Push], Load::Stream),

@@ -63,7 +63,7 @@ pub(super) fn seconds(duration: Option<prost_types::Duration>) -> f64 {
 /// How the server itself stands.
 pub(super) struct Vitals {
     pub ready: bool,
-    pub disk_full: bool,
+    pub node: crate::cluster::Status,
     pub connections: usize,
     pub max_connections: usize,
     pub history_dropped: u64,
@@ -129,7 +129,19 @@ fn record_vitals(vitals: &Vitals) {
         (
             "keylane_disk_full",
             "1 while pushes are refused for disk space.",
-            vitals.disk_full.into(),
+            vitals.node.disk_full.into(),
+        ),
+        (
+            "keylane_leader",
+            "1 while this node leads.",
+            (vitals.node.leader == crate::cluster::Leader::Here).into(),
+        ),
+        ("keylane_term", "Rises with each election.", vitals.node.term as usize),
+        ("keylane_members", "The cluster's voters and learners.", vitals.node.members),
+        (
+            "keylane_members_in_sync",
+            "On the leader, the voters that are in sync.",
+            vitals.node.in_sync,
         ),
         ("keylane_connections", "Open gRPC connections.", vitals.connections),
         ("keylane_max_connections", "The most gRPC connections.", vitals.max_connections),

@@ -18,6 +18,7 @@ pub mod chronicle;
 mod config;
 mod connection;
 mod error;
+mod forward;
 #[doc(hidden)]
 pub mod grpc;
 mod history_service;
@@ -86,7 +87,8 @@ pub struct Server {
 }
 
 impl Server {
-    /// Binds the ports, recovers the data, and returns once requests can be answered.
+    /// Binds the ports, recovers the data, and returns once requests can be answered. A node of a
+    /// cluster does not wait for the others.
     pub async fn start(config: Config) -> Result<Self, Error> {
         let listener = listener::bind(&config.listen, "--listen").await?;
         Self::start_on(config, listener).await
@@ -104,6 +106,10 @@ impl Server {
         let (note_sender, notes) = mpsc::channel(limits::HISTORY_BACKLOG);
         let mut options = config.node_options();
         options.notes = Some(note_sender).filter(|_| config.history_options().is_some());
+        if let Some(tls) = tls.clone().filter(|_| config.tls_cluster_ca.is_some()) {
+            options.dialer = Arc::new(move |address| tls.get().dial(address));
+        }
+        let dialer = options.dialer.clone();
         let node = Node::open(options).await?;
         // Only now is the directory this server's own.
         let (history, history_thread) = (config.history_options().map(History::start).transpose())
@@ -116,6 +122,9 @@ impl Server {
             shard: node.handle(),
             status: node.status(),
             backups: node.backups(),
+            replication: node.replication(),
+            members: node.admin(),
+            dialer,
             history,
             access,
             admission: Arc::new(Admission::new(&config)),
@@ -158,7 +167,10 @@ impl Server {
             server.keep_running(chronicle::notes(notes, history.clone(), server.node.status()));
             server.keep_running(chronicle::minutes(server.parts.clone(), history.clone()));
         }
-        server.ready().await?;
+        // A node of a cluster may have to wait for the others, who may be waiting for its start.
+        if server.node.is_single() {
+            server.ready().await?;
+        }
         Ok(server)
     }
 

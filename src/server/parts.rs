@@ -26,6 +26,9 @@ pub(super) struct Parts {
     pub shard: shard::Handle,
     pub status: watch::Receiver<cluster::Status>,
     pub backups: cluster::Backups,
+    pub replication: cluster::Replication,
+    pub members: cluster::Admin,
+    pub dialer: cluster::Dialer,
     pub history: Option<History>,
     pub access: Access,
     pub admission: Arc<Admission>,
@@ -55,7 +58,7 @@ impl Parts {
     pub fn vitals(&self) -> Vitals {
         Vitals {
             ready: self.is_ready(),
-            disk_full: self.status.borrow().disk_full,
+            node: self.status.borrow().clone(),
             connections: self.max_connections - self.slots.available_permits(),
             max_connections: self.max_connections,
             history_dropped: self.history.as_ref().map_or(0, History::dropped),

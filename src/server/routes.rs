@@ -6,12 +6,12 @@ use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use super::{Config, Parts, access, admission, grpc, listener::Listener, metrics};
+use super::{Config, Parts, access, admission, forward, grpc, listener::Listener, metrics};
 use crate::{
     cluster, limits,
     proto::{
         self, admin_service_server::AdminServiceServer, backup_service_server::BackupServiceServer,
-        history_service_server::HistoryServiceServer,
+        cluster_service_server::ClusterServiceServer, history_service_server::HistoryServiceServer,
         producer_service_server::ProducerServiceServer, worker_service_server::WorkerServiceServer,
     },
 };
@@ -34,6 +34,8 @@ pub(super) async fn serve(config: Config, parts: Parts, listener: Listener) {
         .add_service(reflection().build_v1().expect("the build wrote the descriptors"))
         .add_service(reflection().build_v1alpha().expect("the build wrote the descriptors"))
         .add_service(BackupServiceServer::new(parts.backups.clone()))
+        .add_service(parts.replication.clone().into_server())
+        .add_service(ClusterServiceServer::new(parts.members.clone()))
         .add_service(producer.max_decoding_message_size(largest))
         .add_service(worker.max_decoding_message_size(largest))
         .add_service(AdminServiceServer::new(parts.admin()).max_decoding_message_size(largest))
@@ -41,9 +43,12 @@ pub(super) async fn serve(config: Config, parts: Parts, listener: Listener) {
             HistoryServiceServer::new(parts.historian()).max_decoding_message_size(largest),
         );
 
+    let forwarder =
+        forward::Forwarder { status: parts.status.clone(), dialer: parts.dialer.clone() };
     // A request passes these from the last to the first.
     let layered = services
         .into_axum_router()
+        .layer(from_fn_with_state(forwarder, forward::layer))
         .layer(from_fn_with_state(parts.admission.clone(), admission::layer))
         .layer(from_fn_with_state(parts.access.clone(), access::layer))
         .layer(from_fn_with_state(parts.metrics.clone(), metrics::layer));

@@ -6,31 +6,49 @@ use tokio_rustls::{
     TlsAcceptor,
     rustls::{
         self, RootCertStore, ServerConfig,
-        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
-        server::WebPkiClientVerifier,
+        pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
+        server::{WebPkiClientVerifier, danger::ClientCertVerifier},
     },
 };
+use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
 
 use super::{
     Config, Error,
     listener::Port,
     watched::{FromFiles, Loaded, Watched},
 };
+use crate::cluster;
 
 pub(super) struct Tls {
     grpc: TlsAcceptor,
     http: TlsAcceptor,
+    /// How to know another node when it calls, and how to call it.
+    nodes: Option<(Arc<dyn ClientCertVerifier>, ClientTlsConfig)>,
 }
 
 impl Tls {
     pub fn watch(config: &Config) -> Result<Option<Arc<Watched<Self>>>, Error> {
-        match (&config.tls_cert, &config.tls_key, &config.tls_client_ca) {
+        let (clients, nodes) = (config.tls_client_ca.as_ref(), config.tls_cluster_ca.as_ref());
+        match (&config.tls_cert, &config.tls_key, clients.or(nodes)) {
             (None, None, None) => Ok(None),
+            // The third file is whose certificates are accepted. A fourth is whose make a node.
             (Some(cert), Some(key), ca) => {
-                Watched::load([cert, key].into_iter().chain(ca).cloned().collect()).map(Some)
+                let files = [cert, key].into_iter().chain(ca).chain(nodes);
+                Watched::load(files.cloned().collect()).map(Some)
             }
             _ => Err(Error::Config("TLS needs both --tls-cert and --tls-key".into())),
         }
+    }
+
+    pub fn is_node(&self, chain: &[CertificateDer<'_>]) -> bool {
+        self.nodes.as_ref().zip(chain.split_first()).is_some_and(|((nodes, _), (own, rest))| {
+            nodes.verify_client_cert(own, rest, UnixTime::now()).is_ok()
+        })
+    }
+
+    pub fn dial(&self, address: &str) -> Result<Channel, String> {
+        let tls = self.nodes.as_ref().map(|(_, tls)| tls.clone());
+        Ok(cluster::endpoint(address, tls)?.connect_lazy())
     }
 
     pub fn acceptor(&self, port: Port) -> &TlsAcceptor {
@@ -45,8 +63,18 @@ impl FromFiles for Tls {
     const WHAT: &str = "the TLS files";
 
     fn from_files(files: &[Loaded], _: Option<&Self>) -> Result<Self, String> {
-        let acceptor = |port| acceptor(&files[0], &files[1], files.get(2), port);
-        Ok(Self { grpc: acceptor(Port::Grpc)?, http: acceptor(Port::Http)? })
+        let acceptor = |port| acceptor(&files[0], &files[1], &files[2..], port);
+        let nodes = files.get(3).map(|ca| {
+            let tls = ClientTlsConfig::new()
+                .ca_certificate(Certificate::from_pem(&ca.bytes))
+                .identity(Identity::from_pem(&files[0].bytes, &files[1].bytes));
+            verifier(&files[3..], true).map(|verifier| (verifier, tls))
+        });
+        Ok(Self {
+            grpc: acceptor(Port::Grpc)?,
+            http: acceptor(Port::Http)?,
+            nodes: nodes.transpose()?,
+        })
     }
 }
 
@@ -58,27 +86,12 @@ pub(super) fn provider() -> rustls::crypto::CryptoProvider {
 fn acceptor(
     cert: &Loaded,
     key: &Loaded,
-    client_ca: Option<&Loaded>,
+    authorities: &[Loaded],
     port: Port,
 ) -> Result<TlsAcceptor, String> {
     let provider = Arc::new(provider());
-    let verifier = match client_ca {
-        None => WebPkiClientVerifier::no_client_auth(),
-        Some(ca) => {
-            let mut roots = RootCertStore::empty();
-            for root in certificates(ca)? {
-                roots.add(root).map_err(|cause| format!("{}: {cause}", ca.path.display()))?;
-            }
-            let verifier =
-                WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone());
-            // Probes have no certificate, so on the HTTP port each route asks for itself.
-            let verifier = match port {
-                Port::Grpc => verifier,
-                Port::Http => verifier.allow_unauthenticated(),
-            };
-            verifier.build().map_err(|cause| format!("{}: {cause}", ca.path.display()))?
-        }
-    };
+    // Probes have no certificate, and nor need a cluster's clients: there each call asks for itself.
+    let verifier = verifier(authorities, port == Port::Grpc && authorities.len() == 1)?;
     let chain = certificates(cert)?;
     let private = PrivateKeyDer::from_pem_slice(&key.bytes)
         .map_err(|_| format!("{} holds no unencrypted private key in PEM", key.path.display()))?;
@@ -99,6 +112,21 @@ fn acceptor(
         Port::Http => b"http/1.1".to_vec(),
     }];
     Ok(Arc::new(config).into())
+}
+
+fn verifier(authorities: &[Loaded], required: bool) -> Result<Arc<dyn ClientCertVerifier>, String> {
+    let Some(first) = authorities.first() else {
+        return Ok(WebPkiClientVerifier::no_client_auth());
+    };
+    let mut roots = RootCertStore::empty();
+    for ca in authorities {
+        for root in certificates(ca)? {
+            roots.add(root).map_err(|cause| format!("{}: {cause}", ca.path.display()))?;
+        }
+    }
+    let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), Arc::new(provider()));
+    let verifier = if required { verifier } else { verifier.allow_unauthenticated() };
+    verifier.build().map_err(|cause| format!("{}: {cause}", first.path.display()))
 }
 
 fn certificates(file: &Loaded) -> Result<Vec<CertificateDer<'static>>, String> {

@@ -98,6 +98,7 @@ impl Rpc {
     fn opened_by(&self) -> &[&str] {
         let reads = ["Get", "List", "Peek"].iter().any(|verb| self.method.starts_with(verb));
         match (self.service.trim_start_matches("keylane.v1."), &*self.method) {
+            (_, "GetCluster") => &RIGHTS,
             (_, "ListQueues") => &["read", "admin"],
             _ if self.probe.first.is_empty() => &[],
             ("ProducerService", _) => &["push", "admin"],
@@ -147,8 +148,9 @@ async fn every_rpc_needs_its_right_on_its_queue() {
                 ![Code::Unauthenticated, Code::Unimplemented].contains(&code),
                 "{name}: {code:?}"
             );
-            // That list is open to every reader, and shows each only their own.
-            if rpc.method != "ListQueues" {
+            // That list is open to every reader, and shows each only their own. Every client
+            // asks for the cluster, to find its leader.
+            if !["ListQueues", "GetCluster"].contains(&&*rpc.method) {
                 let code = rpc.call(&channel, Some(&format!("{right}-elsewhere"))).await;
                 assert_eq!(code, Code::PermissionDenied, "{name} with {right} on another queue");
             }

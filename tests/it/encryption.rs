@@ -19,10 +19,10 @@ use tokio_rustls::{
 
 use crate::support::{Embedded, calls::http_get_on, eventually};
 
-struct Authority(CertifiedIssuer<'static, KeyPair>);
+pub struct Authority(pub CertifiedIssuer<'static, KeyPair>);
 
 impl Authority {
-    fn new(name: &str) -> Self {
+    pub fn new(name: &str) -> Self {
         let mut params = CertificateParams::default();
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.distinguished_name.push(DnType::CommonName, name);
@@ -30,7 +30,7 @@ impl Authority {
     }
 
     /// A certificate for 127.0.0.1 and its key, in PEM.
-    fn issue(&self) -> (String, String) {
+    pub fn issue(&self) -> (String, String) {
         let (key, params) =
             (KeyPair::generate().unwrap(), CertificateParams::new(["127.0.0.1".into()]));
         (params.unwrap().signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())

@@ -2,11 +2,14 @@
 mod access;
 mod checker;
 mod cli;
+#[cfg(target_os = "linux")]
+mod cluster;
 mod configuration;
 mod encryption;
 mod history;
 #[cfg(feature = "kafka")]
 mod kafka_source;
+mod node;
 mod observing;
 mod protocol;
 mod raft_log;

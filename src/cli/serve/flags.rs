@@ -12,6 +12,7 @@ use crate::{
 };
 
 const LIMITS: &str = "Limits";
+const CLUSTER: &str = "Cluster";
 const SECURITY: &str = "Security";
 const HISTORY: &str = "History, logs and traces";
 
@@ -75,6 +76,31 @@ pub struct Flags {
     #[arg(help_heading = LIMITS)]
     max_call_rate: Option<NonZeroU32>,
 
+    /// The addresses of a new cluster's nodes, this one included
+    #[arg(
+        long,
+        env = "KEYLANE_SERVE_CLUSTER",
+        value_name = "HOST:PORT,...",
+        value_delimiter = ','
+    )]
+    #[arg(help_heading = CLUSTER)]
+    cluster: Vec<String>,
+    /// A node that lags for this long is no longer in sync
+    #[arg(long, env = "KEYLANE_SERVE_REPLICA_LAG_MAX", value_name = "TIME")]
+    #[arg(value_parser = parse::<Duration>, default_value = show(defaults().replica_lag_max))]
+    #[arg(help_heading = CLUSTER)]
+    replica_lag_max: Duration,
+    /// Refuse pushes with acks=all while fewer nodes are in sync
+    #[arg(long, env = "KEYLANE_SERVE_MIN_IN_SYNC", value_name = "N")]
+    #[arg(default_value_t = defaults().min_in_sync)]
+    #[arg(help_heading = CLUSTER)]
+    min_in_sync: usize,
+    /// Log to keep, so that a node that was away needs no snapshot
+    #[arg(long, env = "KEYLANE_SERVE_LOG_KEPT", value_name = "SIZE")]
+    #[arg(value_parser = parse::<Size>, default_value = show(Size(defaults().log_kept)))]
+    #[arg(help_heading = CLUSTER)]
+    log_kept: Size,
+
     /// The server's certificate chain, in PEM. Turns TLS on
     #[arg(long, env = "KEYLANE_SERVE_TLS_CERT", value_name = "FILE")]
     #[arg(help_heading = SECURITY)]
@@ -87,6 +113,10 @@ pub struct Flags {
     #[arg(long, env = "KEYLANE_SERVE_TLS_CLIENT_CA", value_name = "FILE")]
     #[arg(help_heading = SECURITY)]
     tls_client_ca: Option<PathBuf>,
+    /// The authorities that sign the certificates of a cluster's nodes, and no others
+    #[arg(long, env = "KEYLANE_SERVE_TLS_CLUSTER_CA", value_name = "FILE")]
+    #[arg(help_heading = SECURITY)]
+    tls_cluster_ca: Option<PathBuf>,
     /// Require the tokens in this file, which `keylane token create` writes
     #[arg(long, env = "KEYLANE_SERVE_TOKENS", value_name = "FILE")]
     #[arg(help_heading = SECURITY)]
@@ -145,6 +175,11 @@ impl Flags {
             tls_cert: self.tls_cert,
             tls_key: self.tls_key,
             tls_client_ca: self.tls_client_ca,
+            tls_cluster_ca: self.tls_cluster_ca,
+            cluster: self.cluster.iter().map(|address| address.trim().into()).collect(),
+            replica_lag_max: self.replica_lag_max,
+            min_in_sync: self.min_in_sync,
+            log_kept: self.log_kept.0,
             insecure: self.insecure,
         }
     }

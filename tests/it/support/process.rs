@@ -18,7 +18,13 @@ use super::{port::Port, within};
 
 /// The binary, untouched by the developer's own settings, and killed when it is dropped.
 pub fn keylane() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_keylane"));
+    launched_by(&[])
+}
+
+fn launched_by(launcher: &[String]) -> Command {
+    let mut words = launcher.iter().map(String::as_str).chain([env!("CARGO_BIN_EXE_keylane")]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
     for (name, _) in std::env::vars_os() {
         if name.to_string_lossy().starts_with("KEYLANE_") {
             command.env_remove(name);
@@ -32,6 +38,8 @@ pub struct Process {
     /// For `keylane serve`, after `--data` and `--listen`. Changes take effect at the next restart.
     pub args: Vec<String>,
     pub envs: Vec<(String, String)>,
+    /// A command that executes the binary in its own place, such as `ip netns exec NAME`.
+    pub launcher: Vec<String>,
     child: Option<Child>,
     http: Option<String>,
     port: Port,
@@ -44,7 +52,23 @@ impl Process {
     pub fn reserve() -> Self {
         let directory = TempDir::new().unwrap();
         let (port, data) = (Port::reserve(), directory.path().join("data"));
-        Self { args: Vec::new(), envs: Vec::new(), child: None, http: None, port, data, directory }
+        Self {
+            args: Vec::new(),
+            envs: Vec::new(),
+            launcher: Vec::new(),
+            child: None,
+            http: None,
+            port,
+            data,
+            directory,
+        }
+    }
+
+    /// The same, for an address that is the caller's to give.
+    pub fn at(address: String) -> Self {
+        let mut process = Self::reserve();
+        process.port.address = address;
+        process
     }
 
     pub async fn start() -> Self {
@@ -62,7 +86,7 @@ impl Process {
     pub async fn restart(&mut self) {
         self.kill().await;
         let log = fs::File::options().create(true).append(true).open(self.log_path()).unwrap();
-        let mut command = keylane();
+        let mut command = launched_by(&self.launcher);
         command.args(["serve", "--listen", self.address(), "--data"]).arg(&self.data);
         command.args(&self.args).envs(self.envs.iter().cloned());
         let mut child =

@@ -1,0 +1,138 @@
+//! `keylane cluster`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use serde_json::json;
+
+use super::{
+    connection::Connection,
+    output::{self, Format, Listed},
+    prompt::Confirm,
+    text, wire,
+};
+use crate::admin::{Cluster, Member, Role};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    verb: Verb,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+enum Verb {
+    /// Show the leader, the term, and how far each member is
+    Status(Format),
+    /// Take in a node that was started with --cluster and an empty data directory
+    Add {
+        #[arg(value_name = "HOST:PORT")]
+        address: String,
+    },
+    /// Remove a member, whether it runs or not
+    Remove {
+        #[arg(value_name = "HOST:PORT")]
+        address: String,
+    },
+    /// Make another member the leader
+    Transfer {
+        /// The next leader [default: the voter that is furthest along]
+        #[arg(value_name = "HOST:PORT")]
+        address: Option<String>,
+    },
+    /// When the majority is lost for good: make a stopped node a single server, with its data
+    Recover {
+        /// The node's data directory
+        #[arg(long, value_name = "DIR")]
+        data: PathBuf,
+        #[command(flatten)]
+        confirm: Confirm,
+    },
+}
+
+impl Args {
+    pub async fn run(self) -> Result<()> {
+        let admin = async || self.connection.admin().await;
+        match self.verb {
+            Verb::Status(format) => status(&admin().await?.cluster().await?, format),
+            Verb::Add { address } => {
+                admin().await?.add_member(&address).await?;
+                output::line(format_args!(
+                    "added {address}: it votes once it has caught up (see `keylane cluster status`)"
+                ))
+            }
+            Verb::Remove { address } => {
+                admin().await?.remove_member(&address).await?;
+                output::line(format_args!("removed {address}: it can be stopped"))
+            }
+            Verb::Transfer { address } => {
+                let leader = admin().await?.transfer_leadership(address.as_deref()).await?;
+                output::line(format_args!("{leader} leads"))
+            }
+            Verb::Recover { data, confirm } => {
+                confirm.ask("take the node out of its cluster for good, without what only the others stored")?;
+                crate::cluster::recover(&data).await?;
+                output::line(format_args!(
+                    "{} is now a single server's: empty the other nodes, then start them all",
+                    data.display()
+                ))
+            }
+        }
+    }
+}
+
+fn status(cluster: &Cluster, format: Format) -> Result<()> {
+    let leader = cluster.members.iter().find(|member| member.role() == Role::Leader);
+    if format.json {
+        return output::json(&json!({
+            "id": cluster.id,
+            "term": cluster.term,
+            "leader": leader.map(|leader| &leader.address),
+            "problem": Some(&cluster.problem).filter(|problem| !problem.is_empty()),
+            "members": cluster.members.iter().map(Member::json).collect::<Vec<_>>(),
+        }));
+    }
+    let leader = leader.map_or_else(|| format!("none: {}", cluster.problem), address);
+    let id = if cluster.id.is_empty() { "none yet".into() } else { cluster.id.clone() };
+    output::fields([("cluster", id), ("term", cluster.term.to_string()), ("leader", leader)])?;
+    if !cluster.members.is_empty() {
+        output::line("")?;
+        output::table(Member::HEADING, cluster.members.iter().map(Member::row))?;
+    }
+    Ok(())
+}
+
+fn address(member: &Member) -> String {
+    if member.address.is_empty() { "(a single server)".into() } else { member.address.clone() }
+}
+
+impl Listed for Member {
+    const HEADING: &[&str] = &["ADDRESS", "ID", "ROLE", "IN SYNC", "LAG", "SILENT FOR"];
+
+    fn row(&self) -> Vec<String> {
+        vec![
+            address(self),
+            self.id.clone(),
+            role(self),
+            if self.in_sync { "yes" } else { "no" }.into(),
+            self.lag.map_or("-".into(), text::number),
+            wire::span(self.silence),
+        ]
+    }
+
+    fn json(&self) -> serde_json::Value {
+        json!({
+            "address": self.address,
+            "id": self.id,
+            "role": role(self),
+            "in_sync": self.in_sync,
+            "lag": self.lag,
+            "silence_seconds": wire::seconds(self.silence),
+        })
+    }
+}
+
+fn role(member: &Member) -> String {
+    member.role().as_str_name().trim_start_matches("ROLE_").to_lowercase()
+}

@@ -1,0 +1,196 @@
+//! The operator's calls: the cluster's status, its members and its leader.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Weak},
+};
+
+use futures_util::future::join_all;
+use openraft::ChangeMembers;
+use tokio::sync::watch;
+use tonic::{Request, Response, Status};
+
+use super::{
+    Leader,
+    group::{Group, led_term},
+    network::endpoint,
+    service::stopped,
+    steward,
+    types::{Membership, NodeId},
+};
+use crate::{
+    ledger::{Code, Refusal},
+    limits,
+    proto::{self, Member, cluster_service_server::ClusterService, member::Role},
+};
+
+#[derive(Clone)]
+pub struct Admin {
+    pub(super) group: Weak<Group>,
+    pub(super) status: watch::Receiver<super::Status>,
+}
+
+impl Admin {
+    /// Runs `change` on the leader, by itself, and to its end even if the caller hangs up.
+    async fn change<T, F>(
+        &self,
+        change: impl FnOnce(Arc<Group>, Membership) -> F + Send + 'static,
+    ) -> Result<Response<T>, Status>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T, Refusal>> + Send,
+    {
+        let group = self.group.upgrade().ok_or_else(|| stopped(()))?;
+        let task = group.runtime.clone().spawn(async move {
+            let _turn = group.changing.lock().await;
+            let metrics = group.metrics();
+            led_term(&metrics)
+                .ok_or_else(|| Refusal::new(Code::Unavailable, "this node no longer leads"))?;
+            change(group.clone(), metrics.membership_config.membership().clone()).await
+        });
+        Ok(Response::new(task.await.map_err(stopped)??))
+    }
+}
+
+fn at(members: &Membership, address: &str) -> Result<BTreeSet<NodeId>, Refusal> {
+    endpoint(address, None).map_err(Refusal::invalid)?;
+    let ids: BTreeSet<_> = members.nodes().filter(|it| it.1 == address).map(|it| *it.0).collect();
+    if ids.is_empty() {
+        let message = format!("no member has the address {address}: see `keylane cluster status`");
+        return Err(Refusal::new(Code::NotFound, message));
+    }
+    Ok(ids)
+}
+
+async fn add(group: &Group, members: &Membership, address: &str) -> Result<(), Refusal> {
+    endpoint(address, None).map_err(Refusal::invalid)?;
+    let hello = group.network.hello(address).await.map_err(|it| steward::silent(address, &it))?;
+    match members.get_node(&hello.node) {
+        Some(known) if known == address => return Ok(()),
+        Some(_) => return Err(Refusal::invalid(format!("{address} is a member already"))),
+        None if members.nodes().count() >= limits::MEMBERS => {
+            let message = format!("a cluster has at most {} members: remove one", limits::MEMBERS);
+            return Err(Refusal::invalid(message));
+        }
+        None => steward::check_newcomer(group, address, &hello)?,
+    }
+    // A single server does not know how others reach it, but the newcomer was told.
+    if members.get_node(&group.id).is_some_and(String::is_empty) {
+        let seeds = hello.seeds.iter().take(limits::MEMBERS);
+        let answers = join_all(seeds.clone().map(|seed| group.network.hello(seed))).await;
+        let own =
+            seeds.zip(answers).find(|(_, it)| it.as_ref().is_ok_and(|it| it.node == group.id));
+        let Some((own, _)) = own else {
+            return Err(Refusal::invalid(format!(
+                "the --cluster list of {address} has no address that leads to this server: add it"
+            )));
+        };
+        let own = BTreeMap::from([(group.id, own.clone())]);
+        steward::change(group, ChangeMembers::SetNodes(own)).await?;
+    }
+    steward::enrol(group, members, address, &hello).await
+}
+
+async fn remove(group: &Group, members: &Membership, address: &str) -> Result<(), Refusal> {
+    let ids = at(members, address)?;
+    let voters: BTreeSet<_> = members.voter_ids().filter(|id| !ids.contains(id)).collect();
+    if voters.iter().filter(|id| group.answers(**id)).count() <= voters.len() / 2 {
+        return Err(Refusal::invalid(format!(
+            "without {address}, no majority would be running: first start, add or remove other members"
+        )));
+    }
+    let learners: BTreeSet<_> = members.learner_ids().filter(|id| ids.contains(id)).collect();
+    if !learners.is_empty() {
+        steward::change(group, ChangeMembers::RemoveNodes(learners)).await?;
+    }
+    steward::change(group, ChangeMembers::ReplaceAllVoters(voters)).await?;
+    tracing::info!("{address} was removed from the cluster");
+    Ok(())
+}
+
+async fn transfer(group: &Group, members: &Membership, address: &str) -> Result<String, Refusal> {
+    let successor = if address.is_empty() {
+        let best = group.replicas.lock().successor();
+        best.ok_or_else(|| Refusal::invalid("no other voter is running"))?
+    } else {
+        let ids = at(members, address)?;
+        if ids.contains(&group.id) {
+            return Ok(address.into());
+        }
+        let able = |id: &_| group.replicas.lock().get(*id).is_some_and(|it| it.can_lead());
+        ids.into_iter().find(able).ok_or_else(|| {
+            Refusal::invalid(format!("{address} is not a running voter that is in sync"))
+        })?
+    };
+    let leader = group.hand_over(successor).await.and_then(|id| members.get_node(&id).cloned());
+    leader.ok_or_else(|| {
+        Refusal::new(Code::Unavailable, "the leader has resigned, and no other is elected yet")
+    })
+}
+
+#[tonic::async_trait]
+impl ClusterService for Admin {
+    async fn get_cluster(
+        &self,
+        _: Request<proto::GetClusterRequest>,
+    ) -> Result<Response<proto::GetClusterResponse>, Status> {
+        let group = self.group.upgrade().ok_or_else(|| stopped(()))?;
+        let (metrics, leader) = (group.metrics(), self.status.borrow().leader.clone());
+        let voters: Vec<_> = metrics.membership_config.voter_ids().collect();
+        let end = |index: Option<u64>| index.map_or(0, |index| index + 1);
+        let members = metrics.membership_config.nodes().map(|(id, address)| {
+            let mut member = Member { id: hex(*id), address: address.clone(), ..Member::default() };
+            member.set_role(if voters.contains(id) { Role::Voter } else { Role::Learner });
+            if *id == group.id && leader == Leader::Here {
+                member.set_role(Role::Leader);
+                (member.in_sync, member.lag) = (true, Some(0));
+            } else if let Some(replica) = group.replicas.lock().get(*id) {
+                let lag = end(metrics.last_log_index).saturating_sub(end(replica.matched));
+                (member.in_sync, member.lag) = (replica.in_sync(), replica.heard.map(|_| lag));
+                member.silence = replica.heard.and_then(|at| at.elapsed().try_into().ok());
+            }
+            member
+        });
+        let mut members: Vec<_> = members.collect();
+        members.sort_by(|a, b| (&a.address, a.role).cmp(&(&b.address, b.role)));
+        let cluster = group.log.identity().cluster;
+        Ok(Response::new(proto::GetClusterResponse {
+            id: if cluster == 0 { String::new() } else { hex(cluster) },
+            term: metrics.current_term,
+            members,
+            problem: if let Leader::Unknown(why) = leader { why.into() } else { String::new() },
+        }))
+    }
+
+    async fn add_member(
+        &self,
+        request: Request<proto::AddMemberRequest>,
+    ) -> Result<Response<proto::AddMemberResponse>, Status> {
+        let address = request.into_inner().address;
+        let add = async move |group: Arc<_>, members| add(&group, &members, &address).await;
+        Ok(self.change(add).await?.map(|()| proto::AddMemberResponse {}))
+    }
+
+    async fn remove_member(
+        &self,
+        request: Request<proto::RemoveMemberRequest>,
+    ) -> Result<Response<proto::RemoveMemberResponse>, Status> {
+        let address = request.into_inner().address;
+        let remove = async move |group: Arc<_>, members| remove(&group, &members, &address).await;
+        Ok(self.change(remove).await?.map(|()| proto::RemoveMemberResponse {}))
+    }
+
+    async fn transfer_leadership(
+        &self,
+        request: Request<proto::TransferLeadershipRequest>,
+    ) -> Result<Response<proto::TransferLeadershipResponse>, Status> {
+        let address = request.into_inner().address;
+        let transfer =
+            async move |group: Arc<_>, members| transfer(&group, &members, &address).await;
+        Ok(self.change(transfer).await?.map(|leader| proto::TransferLeadershipResponse { leader }))
+    }
+}
+
+fn hex(id: u64) -> String {
+    format!("{id:016x}")
+}

@@ -1,0 +1,72 @@
+//! What a node tells its server: whether requests can be answered, and by whom.
+
+use super::{
+    group::{Group, is_alone},
+    types::{Metrics, SILENCE},
+};
+
+const NO_MAJORITY: &str = "this node reaches no majority of the cluster";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// Requests can be answered, by this node or by the leader that it knows.
+    pub ready: bool,
+    pub disk_full: bool,
+    pub leader: Leader,
+    pub term: u64,
+    pub members: usize,
+    /// The voters in sync, if this node leads.
+    pub in_sync: usize,
+}
+
+/// Who answers requests.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Leader {
+    Here,
+    At(String),
+    /// With the reason.
+    Unknown(&'static str),
+}
+
+impl Default for Leader {
+    fn default() -> Self {
+        Self::Unknown("this node is starting")
+    }
+}
+
+impl Status {
+    /// `elected` is whether the node has a tenure, and `serving` whether that takes requests.
+    pub(super) fn of(group: &Group, metrics: &Metrics, serving: bool, elected: bool) -> Self {
+        let members = &metrics.membership_config;
+        let heard = group.heard.lock().is_some_and(|at| at.elapsed() < SILENCE);
+        let other = metrics.current_leader.filter(|leader| *leader != group.id && heard);
+        let leaving = group.leaving.lock().is_some_and(|(term, _)| term == metrics.current_term);
+        let leader = match other.and_then(|id| members.get_node(&id)) {
+            Some(address) => Leader::At(address.clone()),
+            None if serving || is_alone(metrics) => Leader::Here,
+            None if members.get_node(&group.id).is_none() => {
+                Leader::Unknown("this node is not a member of a cluster, and waits to become one")
+            }
+            None if elected || heard || leaving => Leader::Unknown("an election is under way"),
+            None => Leader::Unknown(NO_MAJORITY),
+        };
+        Self {
+            ready: serving || matches!(leader, Leader::At(_)),
+            disk_full: group.storage.is_full(),
+            leader,
+            term: metrics.current_term,
+            members: members.nodes().count(),
+            in_sync: if serving { 1 + group.replicas.lock().in_sync(None).0 } else { 0 },
+        }
+    }
+
+    pub(super) fn log(&self) {
+        match &self.leader {
+            Leader::Here => tracing::info!(term = self.term, "this node leads"),
+            Leader::At(address) => tracing::info!(term = self.term, "{address} leads"),
+            Leader::Unknown(NO_MAJORITY) => tracing::warn!("{NO_MAJORITY}"),
+            Leader::Unknown(why) => tracing::info!("{why}"),
+        }
+    }
+}

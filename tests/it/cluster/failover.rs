@@ -1,0 +1,207 @@
+//! Losing the leader loses nothing, and any node takes any request.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use keylane::{
+    Delivery, Event, Stop,
+    admin::KeyStatus,
+    proto::{self as pb, Acks, worker_service_client::WorkerServiceClient},
+};
+use rustix::process::Signal;
+use tonic::Code;
+
+use super::rig::{QUEUE, Rig, payloads, served};
+use crate::support::{calls::OpenWorker, eventually, within};
+
+#[tokio::test]
+async fn any_node_takes_any_call() {
+    let rig = Rig::start(&[]).await;
+    for node in 0..3 {
+        rig.push(node, "k", &node.to_string()).await;
+    }
+    let followers = rig.others(rig.settled(3).await);
+    let lease = rig.pull(followers[0]).await;
+    assert_eq!(payloads(&lease), ["0", "1", "2"]);
+    assert!(rig.try_ack(followers[1], &lease).await.unwrap());
+
+    let refusal = rig.try_push(followers[0], &"k".repeat(2000), "x", Acks::Quorum).await;
+    assert_eq!(refusal.unwrap_err().code(), Code::InvalidArgument);
+    let large = "x".repeat(900_000);
+    rig.push(followers[0], "k", &large).await;
+    assert_eq!(payloads(&rig.pull(followers[1]).await), [large]);
+}
+
+#[tokio::test]
+async fn new_leader_keeps_attempts_holds_dedup_and_state_and_fences_old_tokens() {
+    let mut rig = Rig::start(&[]).await;
+    let (old, admin) = (rig.settled(3).await, rig.client().admin());
+    let settings = [("max_attempts", "2"), ("retry_min", "1ms"), ("hold_retry", "off")];
+    admin.create_queue(QUEUE, &settings).await.unwrap();
+    let fail = async || {
+        let lease = rig.pull(old).await;
+        let (key, id) = (lease.key, lease.events[0].id);
+        let nacks = vec![pb::Nack { key, token: lease.token, id, ..Default::default() }];
+        let request = pb::NackRequest { queue: QUEUE.into(), nacks };
+        WorkerServiceClient::new(rig.channel(old)).nack(request).await.unwrap();
+    };
+    rig.push(old, "held", "h").await;
+    fail().await;
+    fail().await;
+    let first = rig.push(old, "k", "1").await;
+    rig.push(old, "k", "2").await;
+    let mut lease = rig.pull(old).await;
+    lease.events.truncate(1);
+    assert!(rig.try_ack(old, &lease).await.unwrap());
+    let release = pb::Release { key: "k".into(), token: lease.token, delay: None };
+    let request = pb::ReleaseRequest { queue: QUEUE.into(), leases: vec![release] };
+    WorkerServiceClient::new(rig.channel(old)).release(request).await.unwrap();
+    fail().await;
+    let stale = rig.pull(old).await;
+
+    rig.nodes[old].kill().await;
+    let node = rig.others(old)[0];
+    let again = rig.push(node, "k", "1").await;
+    assert_eq!((again.duplicate, again.id), (true, first.id));
+    assert!(!served(async || rig.try_ack(node, &stale).await).await);
+    let lease = rig.pull(node).await;
+    assert_eq!((payloads(&lease), lease.events[0].attempt), (vec!["2"], 2));
+    assert_eq!(lease.state, "acked");
+    assert!(lease.token > stale.token);
+    assert_eq!(admin.key(QUEUE, "held").await.unwrap().status(), KeyStatus::Held);
+}
+
+#[tokio::test]
+async fn leader_that_is_cut_off_confirms_nothing_and_has_the_lower_tokens() {
+    let rig = Rig::start(&[]).await;
+    for (round, (sending, receiving)) in
+        [(true, true), (true, false), (false, true)].iter().enumerate()
+    {
+        let old = rig.settled(3).await;
+        let payload = format!("kept {round}");
+        rig.push(old, "k", &payload).await;
+        let stale = rig.pull(old).await;
+        rig.isolate(old, *sending, *receiving);
+
+        let pushed = rig.try_push(old, "k", "in doubt", Acks::Quorum).await;
+        assert_eq!(pushed.unwrap_err().code(), Code::Unavailable);
+        let node = rig.others(old)[0];
+        rig.successor(node, old).await;
+        let lease = rig.pull(node).await;
+        assert!(lease.token > stale.token);
+        assert_eq!(payloads(&lease)[0], payload);
+
+        let refusal = rig.try_ack(old, &stale).await.unwrap_err();
+        assert_eq!(refusal.code(), Code::Unavailable);
+        assert!(rig.try_ack(node, &lease).await.unwrap());
+        rig.isolate(old, false, false);
+    }
+}
+
+#[tokio::test]
+async fn paused_leader_wakes_up_powerless_and_streams_through_others_end() {
+    let rig = Rig::start(&[]).await;
+    let old = rig.settled(3).await;
+    let node = rig.others(old)[0];
+    rig.push(old, "k", "1").await;
+    let stale = rig.pull(old).await;
+    let mut worker = OpenWorker::greeted(rig.channel(node), QUEUE, None).await;
+
+    rig.nodes[old].signal(Signal::STOP);
+    let ended = within("the stream to end", worker.responses.message()).await;
+    assert_eq!(ended.unwrap_err().code(), Code::Unavailable);
+    rig.successor(node, old).await;
+    let lease = rig.pull(node).await;
+    // This is waiting for it when it wakes up, still believing that it leads.
+    let (accepted, ()) = tokio::join!(rig.try_ack(old, &stale), async {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        rig.nodes[old].signal(Signal::CONT);
+    });
+    assert!(!accepted.unwrap_or(false));
+    assert!(lease.token > stale.token);
+    assert!(served(async || rig.try_ack(old, &lease).await).await);
+}
+
+#[tokio::test]
+async fn without_a_majority_calls_fail_with_the_reason_and_resume_with_one() {
+    let mut rig = Rig::start(&[]).await;
+    let leader = rig.settled(3).await;
+    let others = rig.others(leader);
+    rig.push(leader, "k", "1").await;
+    for lost in [[others[0], others[1]], [leader, others[1]]] {
+        let left = (0..3).find(|node| !lost.contains(node)).unwrap();
+        for node in lost {
+            rig.nodes[node].kill().await;
+        }
+        eventually("the reason", async || {
+            let refusal = rig.try_push(left, "k", "2", Acks::Quorum).await.unwrap_err();
+            assert_eq!(refusal.code(), Code::Unavailable);
+            refusal.message().contains("no majority").then_some(())
+        })
+        .await;
+        assert!(rig.command(left, &["status"]).await.unwrap().contains("no majority"));
+        for node in lost {
+            rig.restart(node).await;
+        }
+        rig.push(left, "k", "2").await;
+    }
+    assert_eq!(payloads(&rig.pull(0).await), ["1", "2"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rolling_restart_under_load_fails_no_call_and_repeats_no_push() {
+    let mut rig = Rig::start(&[]).await;
+    let (client, stop, done) = (rig.client(), Stop::new(), Stop::new());
+    client.admin().create_queue(QUEUE, &[]).await.unwrap();
+    // For each key, the ids and numbers that were handled for the first time.
+    let handled = Arc::new(Mutex::new(BTreeMap::<String, BTreeMap<u64, u64>>::new()));
+    let (record, worker) = (handled.clone(), client.worker(QUEUE).stop_with(stop.clone()));
+    let working = tokio::spawn(worker.run(move |event: Delivery| {
+        let mut handled = record.lock().unwrap();
+        let lane = handled.entry(event.key().into()).or_default();
+        if !lane.contains_key(&event.id()) {
+            assert!(lane.keys().last() < Some(&event.id()), "an event was overtaken");
+            lane.insert(event.id(), event.json().unwrap());
+        }
+        async { Ok(()) }
+    }));
+    let (producer, enough) = (client.producer(QUEUE).build(), done.clone());
+    let producing = tokio::spawn(async move {
+        for round in 0u64.. {
+            let events = (0..10).map(|key| Event::new(key.to_string(), round.to_string()));
+            for confirmation in
+                futures_util::future::join_all(events.map(|it| producer.send(it))).await
+            {
+                confirmation.unwrap().await.unwrap();
+            }
+            tokio::select! {
+                () = enough.draining() => return round + 1,
+                () = tokio::time::sleep(Duration::from_millis(5)) => {}
+            }
+        }
+        unreachable!()
+    });
+
+    let count = || handled.lock().unwrap().values().map(BTreeMap::len).sum::<usize>();
+    let first = rig.settled(3).await;
+    for node in [first].into_iter().chain(rig.others(first)) {
+        let before = count();
+        eventually("work to go on", async || (count() > before).then_some(())).await;
+        assert!(rig.nodes[node].terminate().await.success());
+        client.admin().queue(QUEUE).await.unwrap();
+        rig.restart(node).await;
+        rig.settled(3).await;
+    }
+    done.drain();
+    let rounds = within("the producer", producing).await.unwrap();
+    eventually("all to be handled", async || (count() >= 10 * rounds as usize).then_some(())).await;
+    stop.drain();
+    within("the worker", working).await.unwrap().unwrap();
+    for lane in handled.lock().unwrap().values() {
+        assert!(lane.values().copied().eq(0..rounds));
+    }
+    assert!(rig.nodes[first].log().contains("handed over"));
+}

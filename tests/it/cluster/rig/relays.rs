@@ -1,0 +1,106 @@
+//! A network that needs no root: each node is reached through a relay, which asks `/proc` which
+//! process is calling, and holds back the bytes of a link that is cut.
+
+use std::{collections::BTreeSet, fs, sync::Arc};
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{
+        TcpListener, TcpStream,
+        tcp::{OwnedReadHalf, OwnedWriteHalf},
+    },
+    sync::{RwLock, watch},
+    task::JoinSet,
+};
+
+use crate::support::Process;
+
+type Link = (usize, usize);
+
+pub struct Relays {
+    shared: Arc<Shared>,
+    _tasks: JoinSet<()>,
+}
+
+struct Shared {
+    cuts: watch::Sender<BTreeSet<Link>>,
+    /// Each node's process. Locked while one starts, since it may call before its id is known.
+    pids: RwLock<Vec<u32>>,
+}
+
+impl Relays {
+    /// Also returns the relays' addresses.
+    pub async fn start(nodes: &[Process]) -> (Self, Vec<String>) {
+        let pids = RwLock::new(vec![0; nodes.len()]);
+        let shared = Arc::new(Shared { cuts: Default::default(), pids });
+        let (mut tasks, mut addresses) = (JoinSet::new(), Vec::new());
+        for (node, process) in nodes.iter().enumerate() {
+            let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+            addresses.push(listener.local_addr().unwrap().to_string());
+            let (shared, target) = (shared.clone(), process.address().to_owned());
+            tasks.spawn(async move {
+                let mut connections = JoinSet::new();
+                loop {
+                    let (caller, _) = listener.accept().await.unwrap();
+                    connections.spawn(relay(shared.clone(), caller, node, target.clone()));
+                    while connections.try_join_next().is_some() {}
+                }
+            });
+        }
+        (Self { shared, _tasks: tasks }, addresses)
+    }
+
+    pub async fn restart(&self, node: usize, process: &mut Process) {
+        let mut pids = self.shared.pids.write().await;
+        process.restart().await;
+        pids[node] = process.pid();
+    }
+
+    pub fn cut(&self, from: usize, to: usize, cut: bool) {
+        self.shared.cuts.send_modify(|cuts| {
+            _ = if cut { cuts.insert((from, to)) } else { cuts.remove(&(from, to)) };
+        });
+    }
+}
+
+async fn relay(shared: Arc<Shared>, caller: TcpStream, to: usize, target: String) -> Option<()> {
+    let callee = TcpStream::connect(target).await.ok()?;
+    let ports = (caller.peer_addr().ok()?.port(), caller.local_addr().ok()?.port());
+    let pids = shared.pids.read().await.clone();
+    let from = tokio::task::spawn_blocking(move || owner(ports, &pids)).await.ok()?;
+    caller.set_nodelay(true).and(callee.set_nodelay(true)).ok()?;
+    let (caller, callee) = (caller.into_split(), callee.into_split());
+    tokio::select! {
+        ended = carry(&shared, caller.0, callee.1, from.map(|from| (from, to))) => ended,
+        ended = carry(&shared, callee.0, caller.1, from.map(|from| (to, from))) => ended,
+    }
+}
+
+async fn carry(
+    shared: &Shared,
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+    link: Option<Link>,
+) -> Option<()> {
+    let (mut buffer, mut cuts) = (vec![0; 64 << 10], shared.cuts.subscribe());
+    loop {
+        let read = from.read(&mut buffer).await;
+        cuts.wait_for(|cuts| link.is_none_or(|link| !cuts.contains(&link))).await.ok()?;
+        to.write_all(&buffer[..read.ok().filter(|read| *read > 0)?]).await.ok()?;
+    }
+}
+
+/// Which of `pids` has the connection between these two local ports.
+fn owner((from, to): (u16, u16), pids: &[u32]) -> Option<usize> {
+    let ends = format!(":{from:04X} 0100007F:{to:04X} 01 ");
+    // The table can skip a row while it changes.
+    let inode = (0..3).find_map(|_| {
+        let table = fs::read_to_string("/proc/net/tcp").ok()?;
+        Some(table.lines().find(|row| row.contains(&ends))?.split_whitespace().nth(9)?.to_owned())
+    });
+    let socket = format!("socket:[{}]", inode?);
+    pids.iter().position(|pid| {
+        let mut files = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        files.any(|file| fs::read_link(file.path()).is_ok_and(|link| link.as_os_str() == &*socket))
+    })
+}
