@@ -107,6 +107,7 @@ impl Turn<'_> {
             self.state.counters.sweep_wakes += 1;
         } else if lane.is_untidy(settings.state_ttl, self.now) {
             self.record(id, LaneChange::Tidy);
+            self.expire_events(id);
         } else if spot.place == Place::Idle && spot.time + settings.affinity_idle <= self.now {
             self.assign(id, None);
         } else if settings.has_event_ttl() && lane.depth() > 0 {

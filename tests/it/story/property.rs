@@ -426,7 +426,7 @@ impl Game {
             lane.events
                 .iter()
                 .all(|event| now.since(self.model.expiry(event).max(free_since)) <= SWEEP),
-            "{key} keeps an expired event"
+            "{key} keeps an expired event: {real:?}"
         );
         let banned_until = real.map_or(Time::ZERO, |lane| lane.banned_until());
         if banned_until.max(now) != lane.banned_until.max(now) {
