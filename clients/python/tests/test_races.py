@@ -1,10 +1,15 @@
 """Messages that cross on the wire, in orders that a real server gives only by chance."""
 
+import threading
+import time
+
+from support import PATIENCE
+
 from keylane import Error, ErrorKind, Event, Failure, Receipt
 from keylane._batch import Entry
 from keylane._inbox import Inbox
 from keylane._lease import RunningKeys
-from keylane._link import Wish
+from keylane._link import Link, Wish
 from keylane._outbox import Options, Outbox
 from keylane._proto import error_pb2, producer_pb2
 from keylane._proto import worker_pb2 as pb
@@ -228,3 +233,25 @@ def test_after_a_timeout_the_unstored_go_on_under_a_new_id():
     [new] = line.send()
     assert (payloads([new]), new.batch.sequence) == (["b1"], 1)
     assert new.batch.producer_id != old.batch.producer_id
+
+
+def test_a_timer_that_is_almost_due_still_wakes_the_link():
+    class Impatient:
+        polls = 0
+
+        def poll(self, now):
+            self.polls += 1
+            if self.polls % 2:
+                link.wake()
+            return []
+
+        def wish(self):
+            return Wish.REST if self.polls < 5000 else Wish.QUIT
+
+        def wake_at(self):
+            return time.monotonic() + self.polls % 100 / 1e7
+
+    link = Link(None, "a test", "", pb.WorkResponse, Impatient(), threading.Lock())
+    link.thread.start()
+    link.thread.join(PATIENCE)
+    assert not link.thread.is_alive()

@@ -10,15 +10,17 @@ import enum
 import logging
 import math
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from queue import Empty, SimpleQueue
+from queue import SimpleQueue
 from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
+from ._bell import Bell
 from ._errors import Error, ErrorKind, from_status, is_outage
 from ._servers import Connection, Servers, backoff
 
@@ -85,8 +87,9 @@ class Link(Generic[Response]):
         self._servers, self._name, self._method, self._response = servers, name, method, response
         self._machine, self._lock = machine, lock
         self._after_round, self._when_over = after_round, when_over
-        # Bounded by the protocols' credit. `None` only wakes the thread.
-        self._inputs: SimpleQueue[tuple[_Stream, Response | Error] | None] = SimpleQueue()
+        # Bounded by the protocols' credit.
+        self._inputs: deque[tuple[_Stream, Response | Error]] = deque()
+        self._bell = Bell()
         self._connection: Connection | None = None
         self._stream: _Stream | None = None
         self._failures = 0
@@ -96,16 +99,15 @@ class Link(Generic[Response]):
 
     def wake(self) -> None:
         """Has the machine polled soon."""
-        self._inputs.put(None)
+        self._bell.ring()
 
     def _run(self) -> None:
         try:
             while (wake_at := self._round()) is not None:
                 self._after_round()
-                with contextlib.suppress(Empty):
-                    self._take(self._inputs.get(timeout=min(max(wake_at - monotonic(), 0), 60)))
-                    for _ in range(self._inputs.qsize()):
-                        self._take(self._inputs.get_nowait())
+                self._bell.wait(min(max(wake_at - monotonic(), 0), 60))
+                for _ in range(len(self._inputs)):
+                    self._take(*self._inputs.popleft())
         except BaseException as error:
             log.exception("%s has stopped", self._name)
             with self._lock:
@@ -158,18 +160,19 @@ class Link(Generic[Response]):
             error = Error(ErrorKind.UNAVAILABLE, f"{stream.address} ended the stream")
             try:
                 for response in call:
-                    self._inputs.put((stream, response))
+                    self._inputs.append((stream, response))
+                    self.wake()
             except grpc.RpcError as failure:
                 error = from_status(failure, stream.address)
             finally:
-                self._inputs.put((stream, error))
+                self._inputs.append((stream, error))
+                self.wake()
 
         threading.Thread(target=read, name=f"keylane {self._name} reader", daemon=True).start()
 
-    def _take(self, item: "tuple[_Stream, Response | Error] | None") -> None:
-        if item is None or item[0] is not self._stream:
+    def _take(self, stream: "_Stream", response: Response | Error) -> None:
+        if stream is not self._stream:
             return
-        stream, response = item
         if isinstance(response, Error):
             self._end(stream, response)
             return

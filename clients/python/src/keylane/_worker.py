@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import _limits, _tracing
+from ._bell import Bell
 from ._delivery import Delivery, Failure
 from ._lease import RunningKeys
 from ._listener import Guests, Listener
@@ -59,7 +60,7 @@ class Worker:
         """
         _limits.check_range("the number of threads", threads, 1, _THREADS)
         options, shared = self._options, (Turnstile(), RunningKeys())
-        bells = [_Bell() for _ in range(threads)]
+        bells = [Bell() for _ in range(threads)]
         shifts = [
             Shift(options.servers, options.hello(1), bell.ring, shared)
             for index, bell in enumerate(bells)
@@ -76,7 +77,7 @@ class Worker:
     def _run_pool(
         self, handler: Callable[[list[Delivery]], object], most: int, across_keys: bool
     ) -> None:
-        options, bell = self._options, _Bell()
+        options, bell = self._options, Bell()
         calls = options.calls(most, across_keys)
         _limits.check_range("concurrency", calls, 1, _THREADS)
         shift = Shift(options.servers, options.hello(calls * most), bell.ring)
@@ -89,7 +90,7 @@ class Worker:
     def _work(
         self,
         shift: Shift,
-        bell: "_Bell",
+        bell: Bell,
         handler: Callable[[list[Delivery]], object],
         most: int,
         across_keys: bool,
@@ -147,21 +148,6 @@ class Worker:
                 stop(True)
         if errors:
             raise errors[0]
-
-
-class _Bell:
-    """Wakes one waiting thread, or the next one to wait."""
-
-    def __init__(self) -> None:
-        self._silent = threading.Lock()
-
-    def ring(self) -> None:
-        if self._silent.locked():
-            with contextlib.suppress(RuntimeError):
-                self._silent.release()
-
-    def wait(self, timeout: float) -> None:
-        self._silent.acquire(timeout=timeout)
 
 
 def _check_handler(handler: Callable[..., Any]) -> None:

@@ -1,0 +1,42 @@
+"""With limits, bans, timeouts and kills all at once, every outcome of a producer is true."""
+
+import os
+import random
+
+from support import by_key
+
+import keylane
+
+
+def test_every_outcome_is_true(keylane_server, client, admin):
+    seed = int(os.environ.get("KEYLANE_TEST_SEED", random.getrandbits(32)))
+    print("KEYLANE_TEST_SEED", seed)
+    chance, keys, sent = random.Random(seed), "abcdef", []
+    admin.create_queue("q", {"max_pending": 200, "max_pending_per_key": 30})
+    faults = [
+        lambda: admin.ban_key("q", chance.choice(keys), chance.choice([None, 0.1])),
+        lambda: [admin.unban_key("q", key) for key in keys],
+        lambda: admin.update_queue("q", {"max_pending": 200 + len(sent) // 2}),
+        lambda: admin.update_queue("q", {"max_pending_per_key": 30 + len(sent) // 10}),
+        keylane_server.restart,
+    ]
+    producer = client.producer("q", batch_events=9, buffer_bytes=200_000, delivery_timeout=0.4)
+    for n in range(3000):
+        key = chance.choice(keys)
+        sent.append((key, n, producer.send(key, n)))
+        if chance.random() < 0.02:
+            chance.choices(faults, [2, 4, 4, 4, 1])[0]()
+    confirmed, unknown = {}, set()
+    for _, n, confirmation in sent:
+        try:
+            confirmed[n] = confirmation.result().id
+        except keylane.Error as error:
+            unknown |= {n} if error.fate_unknown else set()
+    producer.close()
+
+    events = [(event.key, int(event.payload), event.id) for event in admin.peek("q")]
+    assert 0 < len(confirmed) < len(sent)
+    assert len({n for _, n, _ in events}) == len(events)
+    assert {n: id for _, n, id in events if n not in unknown} == confirmed
+    lanes = by_key([(key, n) for key, n, _ in events if n not in unknown])
+    assert all(lane == sorted(lane) for lane in lanes.values())
