@@ -152,3 +152,47 @@ async fn batch_that_is_refused_whole_fails_with_the_reason_and_leaves_the_produc
     client.admin().create_queue(QUEUE, &[]).await.unwrap();
     within("the push", producer.send(event("a2")).await.unwrap()).await.unwrap();
 }
+
+/// What happens depends on timing, but what is checked must hold whatever happens.
+#[tokio::test(flavor = "multi_thread")]
+async fn results_tell_the_truth_through_refusals_lost_replies_and_timeouts() {
+    let setup = Setup::new(&[("max_pending_per_key", "150"), ("max_pending", "700")]).await;
+    let relay = Relay::to(setup.server.address()).await;
+    let producer = relay.client.producer(QUEUE).batch_events(7).delivery_timeout(ms(250)).build();
+    let (mut random, mut sent) = (fastrand::Rng::new(), Vec::new());
+    for round in 1..=150 {
+        for _ in 0..20 {
+            let key = random.choice(["a", "a", "a", "b", "b", "c", "d"]).unwrap();
+            sent.push(producer.send(Event::new(key, sent.len().to_string())).await.unwrap());
+        }
+        match random.u8(..20) {
+            0 => relay.lose_replies(),
+            1 | 2 => relay.cut(),
+            3 => setup.admin.ban_key(QUEUE, "b", Some(ms(random.u64(1..400)))).await.unwrap(),
+            _ => tokio::time::sleep(ms(random.u64(..20))).await,
+        }
+        if round % 25 == 0 {
+            let (per_key, all) = ((round * 6).to_string(), (round * 12).to_string());
+            let limits = [("max_pending_per_key", &*per_key), ("max_pending", &*all)];
+            setup.admin.update_queue(QUEUE, &limits).await.unwrap();
+        }
+    }
+    relay.cut();
+    let results = within("the results", futures_util::future::join_all(sent)).await;
+
+    let (mut stored, mut last_confirmed) = (BTreeMap::new(), BTreeMap::new());
+    for event in setup.admin.peek(QUEUE, None).all().await.unwrap() {
+        let n: usize = text(&event.payload).parse().unwrap();
+        assert_eq!(stored.insert(n, event.id), None, "{n} was stored twice");
+        if results[n].is_ok() {
+            assert!(last_confirmed.insert(event.key, n) < Some(n), "{n} was overtaken");
+        }
+    }
+    for (n, result) in results.iter().enumerate() {
+        match result {
+            Ok(receipt) => assert_eq!(stored.get(&n), Some(&receipt.id), "{n} was confirmed"),
+            Err(error) => assert!(error.fate_unknown() || !stored.contains_key(&n), "{n}: {error}"),
+        }
+    }
+    assert!(results.iter().any(Result::is_ok) && results.iter().any(Result::is_err));
+}
