@@ -5,8 +5,12 @@ use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
 
 use super::list::Place;
-use super::{Turn, WorkerId, WorkerStatus};
+use super::{Turn, Worker, WorkerId, WorkerStatus};
 use crate::ledger::{LaneId, OnOverflow};
+
+/// A dispatch stops once it has met this many events that have run out, and goes on when their records are
+/// applied. Otherwise a whole backlog could end up in one batch.
+const EXPIRED_AT_ONCE: u64 = 16_384;
 
 /// Keeps lower priorities from starving while higher ones are ready.
 #[derive(Default)]
@@ -56,12 +60,13 @@ impl Turn<'_> {
                 .is_some()
         });
         if self.is_open() && !self.is_stopped() {
-            // A pressing lane goes ahead of the ready ones; any other takes only what they leave.
-            extendable.retain(|token| !self.extend(*token, true));
+            self.state.most_dead = self.state.counters.dead_lettered + EXPIRED_AT_ONCE;
             let clearing = self.serve_suspects();
+            // A pressing lane goes ahead of the ready ones; any other takes only what they leave.
+            extendable.retain(|token| !self.extend(*token, true, clearing));
             self.serve_ready(clearing);
             if self.state.stopped_by.is_none() && clearing.is_none() {
-                extendable.iter().for_each(|token| _ = self.extend(*token, false));
+                extendable.iter().for_each(|token| _ = self.extend(*token, false, None));
             }
         }
         for worker in std::mem::take(&mut self.state.served) {
@@ -84,7 +89,7 @@ impl Turn<'_> {
     fn serve_suspects(&mut self) -> Option<WorkerId> {
         // Bounded, since those that no worker may take go to the back.
         for _ in 0..self.state.suspects.count().min(1024) {
-            let id = self.state.suspects.first().filter(|_| self.has_token())?;
+            let id = self.state.suspects.first().filter(|_| self.may_grant())?;
             let lane = &self.queue.lanes()[id];
             let company = lane.trouble().and_then(|trouble| trouble.company).unwrap_or(1);
             let able = self
@@ -96,13 +101,17 @@ impl Turn<'_> {
             let emptiest = able.min_by_key(|(_, it)| {
                 (it.credit() == 0 || it.inbox >= company, !it.suspects.is_empty(), it.inbox)
             });
+            // A worker that pulls decides for itself when its inbox drains, so holding back idles it. But one
+            // that always pulls before it acks would never take the suspect.
+            let since = self.state.spots[id].time;
+            let overdue = since + self.queue.settings().lease_timeout <= self.now;
             match emptiest {
                 Some((worker, it)) if it.inbox < company && it.credit() > 0 => {
                     _ = self.grant(id, worker)
                 }
-                // A worker that pulls decides for itself when its inbox drains, so holding back would only idle it.
-                Some((worker, it)) if it.streaming => return Some(worker),
-                _ => self.state.relink(id, Place::Suspect, self.now),
+                Some((worker, it)) if it.streaming || overdue => return Some(worker),
+                None if !self.state.workers.values().any(Worker::is_listening) => break,
+                _ => self.state.relink(id, Place::Suspect, since),
             }
         }
         None
@@ -119,7 +128,7 @@ impl Turn<'_> {
             return;
         }
         let mut pools = self.pools(clearing);
-        while self.has_token() {
+        while self.may_grant() {
             // Priorities that no worker with room would take are left out.
             let Some(floor) = self.refresh(&mut pools) else { break };
             let ranks = self.state.ready.occupied() >> floor << floor;
@@ -170,7 +179,7 @@ impl Turn<'_> {
             .iter()
             .filter(|(id, it)| it.deferred.occupied() != 0 && Some(*id) != clearing);
         for worker in waited_for.map(|(id, _)| id).collect::<Vec<_>>() {
-            while self.has_token() && self.state.workers[worker].has_room(target) {
+            while self.may_grant() && self.state.workers[worker].has_room(target) {
                 let deferred = &self.state.workers[worker].deferred;
                 let ranks = deferred.occupied() | self.state.ready.occupied();
                 let Some(rank) = self.state.shares.pick(ranks, share) else { break };

@@ -47,6 +47,7 @@ impl Turn<'_> {
         worker.pressing -= u32::from(lease.pressing);
         worker.inbox -= unfinished.len() as u32;
         worker.inbox_bytes -= unfinished.iter().map(|(_, size)| *size as usize).sum::<usize>();
+        worker.inbox_bytes -= lease.head_bytes as usize;
         worker.acquit(lease.company);
         let by_worker =
             matches!(ending, Ending::Acked | Ending::Nacked { .. } | Ending::Released(_));
@@ -213,8 +214,9 @@ impl Turn<'_> {
         let lease = &self.state.leases[at];
         if lease.sent + sound == 0 {
             let (lane, until) = (lease.lane, self.now.after(self.queue.settings().hold_retry));
+            let pause = Pause { until, damage: Some((lease.run[0].0, damage.to_owned())) };
+            self.state.pauses.insert(lane, pause);
             self.note(Note::HELD, Some(lane), None, damage);
-            self.state.pauses.insert(lane, Pause { until, damage: Some(damage.to_owned()) });
         }
         self.cut_off(at, sound);
     }

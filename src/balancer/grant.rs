@@ -34,8 +34,8 @@ impl Turn<'_> {
             && opens_at(self.queue) <= self.now
     }
 
-    pub(super) fn has_token(&self) -> bool {
-        !self.context.tokens.is_empty()
+    pub(super) fn may_grant(&self) -> bool {
+        !self.context.tokens.is_empty() && self.state.counters.dead_lettered < self.state.most_dead
     }
 
     /// Leases a ready lane to a worker with room, and returns the length of the run. Either way the lane
@@ -53,6 +53,8 @@ impl Turn<'_> {
             .min(rate.map_or(u32::MAX, |rate| (rate.0 * RATE_STEP.as_secs_f64()) as u32));
         let run = self.cut(lane, worker, &Marks::default(), most.max(1));
         if run.is_empty() {
+            // Out of line first, so that no bug can make a dispatch try it for ever.
+            self.state.relink(lane, Place::Nowhere, self.now);
             self.expire_events(lane);
             return 0;
         }
@@ -61,6 +63,7 @@ impl Turn<'_> {
             .state(settings.state_ttl, self.now)
             .cloned()
             .unwrap_or_default();
+        let head_bytes = (self.queue.lanes()[lane].key().as_str().len() + state.len()) as u32;
         let token = Token(self.context.tokens.next().expect("a token is left"));
         let returning = self.claim(lane, worker);
         let it = &mut self.state.workers[worker];
@@ -72,6 +75,7 @@ impl Turn<'_> {
         it.leases += 1;
         it.pressing += u32::from(pressing);
         it.suspects.extend(company);
+        it.inbox_bytes += head_bytes as usize;
         let end: Marks = run.iter().map(|(event, _)| *event).collect();
         if taken {
             self.record(lane, LaneChange::Take(end.clone()));
@@ -95,6 +99,7 @@ impl Turn<'_> {
             sent: 0,
             trimmed: None,
             end,
+            head_bytes,
             company,
             taken,
             pressing,
@@ -136,7 +141,12 @@ impl Turn<'_> {
 
     /// Sends more of a lane under its lease, so that a hot key is not held to a run for each round trip.
     /// Returns false if the lease is not of the kind asked for.
-    pub(super) fn extend(&mut self, token: Token, pressing: bool) -> bool {
+    pub(super) fn extend(
+        &mut self,
+        token: Token,
+        pressing: bool,
+        clearing: Option<WorkerId>,
+    ) -> bool {
         let Some(at) =
             self.state.leases.find(token).filter(|at| self.state.leases[*at].pressing == pressing)
         else {
@@ -154,6 +164,7 @@ impl Turn<'_> {
         // A lease that never ends must not keep other keys waiting, in this inbox or outside it.
         let unopposed = worker.leases <= worker.concurrency;
         let fair = match pressing {
+            _ if clearing == Some(lease.worker) => false,
             true => unopposed || worker.pressing < worker.concurrency,
             false => {
                 unopposed
@@ -169,7 +180,7 @@ impl Turn<'_> {
             self.queue.lanes()[lease.lane].events_after(settings.order, &lease.end).passed();
         let most = (settings.max_events_per_lease.saturating_sub(not_durable))
             .min(worker.run_length(target).saturating_sub(lease.outstanding().len() as u32))
-            .min(worker.credit());
+            .min(worker.spare_credit());
         let more = self.cut(lease.lane, lease.worker, &lease.end, most);
         if !more.is_empty() {
             let lease = &mut self.state.leases[at];

@@ -37,6 +37,8 @@ pub(super) struct Lease {
     pub trimmed: Option<(EventId, EventId)>,
     /// Where the run ends in its lane.
     pub end: Marks,
+    /// The size of its key and state, which take room in the inbox as its events do.
+    pub head_bytes: u32,
 
     /// For a suspect, the limit that it puts on its worker's inbox.
     pub company: Option<u32>,

@@ -57,6 +57,13 @@ impl Turn<'_> {
         self.check_room_for_worker()?;
         let identity = (name.to_owned(), min_priority);
         let id = match self.state.pullers.get(&identity) {
+            // This is the only way to tell it. It does not count as pulling, so the name is free in time.
+            Some(known) if self.state.workers[*known].status == WorkerStatus::Draining => {
+                let message = format!(
+                    "an operator has drained worker {name:?}: finish its leases and stop. The name gets work again after affinity_idle, or `keylane worker evict`"
+                );
+                return Err(Refusal { retry_after: None, ..Refusal::new(Code::Evicted, message) });
+            }
             Some(known) => *known,
             None => {
                 let name = name.to_owned();
@@ -96,6 +103,12 @@ impl Turn<'_> {
         self.dismiss_if_done(to);
     }
 
+    fn close_pulls(&mut self, id: WorkerId) {
+        for pull in self.state.workers[id].pulls.iter().map(|pull| pull.id).collect::<Vec<_>>() {
+            self.close_pull(id, pull);
+        }
+    }
+
     pub(super) fn answer_overdue_pulls(&mut self) {
         while let Some((&(_, pull), &worker)) =
             self.state.pull_deadlines.first_key_value().filter(|((due, _), _)| *due <= self.now)
@@ -112,6 +125,10 @@ impl Turn<'_> {
             return;
         };
         worker.status = WorkerStatus::Draining;
+        if !worker.streaming {
+            worker.progress = self.now;
+        }
+        self.close_pulls(id);
         self.take_keys(id, "its worker is draining");
         // Nothing may reach it after its drain is confirmed.
         for at in
@@ -157,9 +174,7 @@ impl Turn<'_> {
             self.state.pullers.remove(&(worker.name.clone(), worker.min_priority));
         }
         worker.status = WorkerStatus::Gone;
-        for pull in worker.pulls.iter().map(|pull| pull.id).collect::<Vec<_>>() {
-            self.close_pull(id, pull);
-        }
+        self.close_pulls(id);
         for at in self.state.leases.select(|lease| lease.worker == id) {
             match ending {
                 Some(ending) => self.end_lease(at, ending),

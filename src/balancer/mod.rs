@@ -71,6 +71,8 @@ pub struct Balancer {
     shares: dispatch::Shares,
     /// Nothing is granted until the batch with this sequence number is applied.
     settles: u64,
+    /// The count of dead letters at which this dispatch stops.
+    most_dead: u64,
 
     next_tick: Option<Time>,
     sweep: sweep::Sweep,

@@ -16,7 +16,7 @@ impl Turn<'_> {
             }
             self.state.spots[lane].warm = false;
         }
-        if matches!(change, LaneChange::Skip | LaneChange::Purge | LaneChange::Resume) {
+        if change == LaneChange::Resume {
             self.retry_damaged(|it| it == lane);
         }
         self.record(lane, change);

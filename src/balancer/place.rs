@@ -2,7 +2,7 @@
 
 use super::list::{Place, Spot};
 use super::{Balancer, KeyStatus, Note, Turn, WorkerId};
-use crate::ledger::{Lane, LaneId, OnOverflow, Queue, Time, Wait};
+use crate::ledger::{Lane, LaneId, Mark, OnOverflow, Queue, Time, Wait};
 use crate::limits::IDLE_ASSIGNMENTS;
 
 /// A lane is watched as deep from this many events, if that is at least this part of the backlog.
@@ -13,8 +13,8 @@ const DEEP_PART: u64 = 512;
 #[derive(Clone, Debug)]
 pub(super) struct Pause {
     pub until: Time,
-    /// What is wrong with the first event's body. `None` if the wait is for `rate_per_key`.
-    pub damage: Option<String>,
+    /// The first event, and what is wrong with its body. `None` if the wait is for `rate_per_key`.
+    pub damage: Option<(Mark, String)>,
 }
 
 impl Balancer {
@@ -63,7 +63,8 @@ impl Balancer {
         if let Some((_, until)) = self.obstacle(queue, id, lane, now) {
             return (Place::Waiting, Some(until));
         }
-        let deferring = matches!(spot.place, Place::Deferred(_))
+        // Its worker may not take it at a lower priority.
+        let deferring = matches!(spot.place, Place::Deferred(rank) if rank <= lane.rank())
             && queue.settings().on_overflow == OnOverflow::Defer;
         let place = match lane.depth() {
             0 if spot.owner.is_some() => Place::Idle,
@@ -138,8 +139,11 @@ impl Turn<'_> {
             return self.offer_more(at);
         }
         if !state.pauses.is_empty() {
-            let over =
-                |pause: &Pause| pause.until <= self.now || (pause.damage.is_some() && depth == 0);
+            let first = || lanes[lane].events(self.queue.settings().order).next().map(|it| it.0);
+            let over = |pause: &Pause| {
+                pause.until <= self.now
+                    || pause.damage.as_ref().is_some_and(|(event, _)| Some(*event) != first())
+            };
             if state.pauses.get(&lane).is_some_and(over) {
                 state.pauses.remove(&lane);
             }
@@ -181,11 +185,9 @@ impl Turn<'_> {
 
     /// Drops all of a worker's assignments.
     pub(super) fn take_keys(&mut self, worker: WorkerId, why: &str) {
-        if self.state.workers[worker].assigned == 0 {
-            return;
-        }
+        let assigned = self.state.workers[worker].assigned as usize;
         let owned = self.state.spots.iter().filter(|(_, spot)| spot.owner == Some(worker));
-        for lane in owned.map(|(lane, _)| lane).collect::<Vec<_>>() {
+        for lane in owned.take(assigned).map(|(lane, _)| lane).collect::<Vec<_>>() {
             // Placing one lane can forget another.
             if self.state.spots[lane].owner.is_none() {
                 continue;

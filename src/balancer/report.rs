@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::list::Place;
 use super::{Balancer, Token, Worker, WorkerStatus, grant};
-use crate::ledger::{LaneId, Queue, Time};
+use crate::ledger::{LaneId, OnOverflow, Queue, Time};
 
 /// Up to this many lanes, the oldest event is looked up when asked for; beyond, the sweep's answer stands.
 const EXACT_AGE_LANES: usize = 1024;
@@ -118,6 +118,11 @@ impl Balancer {
     ) -> KeyReport<'_> {
         let (lane, spot) = (&queue.lanes()[id], self.spots.get(id).copied().unwrap_or_default());
         let lease = if let Place::Leased(at) = spot.place { Some(&self.leases[at]) } else { None };
+        // A lane is only moved to its worker's list once another worker could have had it.
+        let full = |it: &Worker| it.streaming && !it.has_room(queue.settings().inbox_target);
+        let deferred = matches!(spot.place, Place::Deferred(_))
+            || (queue.settings().on_overflow == OnOverflow::Defer
+                && self.owner(id).is_some_and(full));
         let (status, until) = match (lease, self.obstacle(queue, id, lane, now)) {
             (Some(lease), _) if self.workers[lease.worker].status == WorkerStatus::Gone => {
                 (KeyStatus::Handover, lease.expires)
@@ -131,9 +136,7 @@ impl Balancer {
                 (KeyStatus::NoWorker, Time::MAX)
             }
             _ if spot.place == Place::Suspect => (KeyStatus::Suspect, Time::MAX),
-            _ if matches!(spot.place, Place::Deferred(_)) || self.stopped_by.is_some() => {
-                (KeyStatus::Deferred, Time::MAX)
-            }
+            _ if deferred || self.stopped_by.is_some() => (KeyStatus::Deferred, Time::MAX),
             _ => (KeyStatus::Ready, Time::MAX),
         };
         KeyReport {
@@ -147,7 +150,7 @@ impl Balancer {
                 age: now.since(lease.granted),
                 expires_in: lease.expires.since(now).min(lease.ttl),
             }),
-            damage: self.pauses.get(&id).and_then(|pause| pause.damage.as_deref()),
+            damage: self.pauses.get(&id).and_then(|pause| Some(pause.damage.as_ref()?.1.as_str())),
         }
     }
 
@@ -214,6 +217,10 @@ impl Balancer {
                 worker.inbox as usize,
                 held().map(|lease| lease.run.len() - lease.acked).sum::<usize>()
             );
+            let bytes = held().flat_map(|lease| {
+                lease.run[lease.acked..].iter().map(|(_, size)| *size).chain([lease.head_bytes])
+            });
+            assert_eq!(worker.inbox_bytes, bytes.map(|size| size as usize).sum::<usize>());
             assert_eq!(worker.pressing as usize, held().filter(|lease| lease.pressing).count());
             assert_eq!(
                 worker.suspects.len(),

@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::ending::Ending;
 use super::{Token, Turn, WorkerId, WorkerStatus};
-use crate::ledger::{EventId, LaneChange, Refusal};
+use crate::ledger::{EventId, Key, LaneChange, Refusal};
 
 #[derive(Clone, Debug)]
 pub struct Ack {
@@ -180,6 +180,8 @@ impl Turn<'_> {
         lease.acked = count;
         // Only the first event was under suspicion.
         worker.acquit(lease.company.take());
+        // An event without a key has no next lease that could read a state.
+        let state = state.filter(|_| matches!(self.queue.lanes()[lane].key(), Key::Named(_)));
         self.record(lane, LaneChange::Finish { through, state });
         true
     }

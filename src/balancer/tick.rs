@@ -163,6 +163,9 @@ impl Turn<'_> {
                 .map(|lane| lanes[*lane].depth() as u64)
                 .sum::<u64>();
         let streams = self.state.workers.values().filter(|it| it.streaming && it.is_listening());
+        // Handlers that take only urgent keys are no help to the rest.
+        let lowest = streams.clone().map(|it| it.min_priority).min();
+        let streams = streams.filter(|it| Some(it.min_priority) == lowest);
         let handlers: u64 = streams.map(|it| u64::from(it.concurrency)).sum();
         let strict =
             matches!(self.queue.settings().on_overflow, OnOverflow::Defer | OnOverflow::Stop);

@@ -106,6 +106,14 @@ impl Worker {
         if self.is_listening() && bytes_left { most.saturating_sub(self.inbox) } else { 0 }
     }
 
+    /// The credit that extensions may use. They come first, so they must leave some for each free handler.
+    pub(super) fn spare_credit(&self) -> u32 {
+        if self.inbox_bytes >= INBOX_BYTES / 2 {
+            return 0;
+        }
+        self.credit().saturating_sub(self.concurrency.saturating_sub(self.leases))
+    }
+
     /// Whether it may be granted another lease now.
     pub(super) fn has_room(&self, target: Duration) -> bool {
         self.credit() > 0

@@ -13,6 +13,7 @@ use crate::ledger::{
     Answer, Applied, Code, Draft, Epoch, EventId, Exception, LaneId, Ledger, QueueId, Record,
     Refusal, TOKEN_BLOCK, Time, Unreadable,
 };
+use crate::limits::BATCH_BYTES;
 use crate::storage::Batch;
 
 /// While this many batches are in flight, small ones wait and grow: each batch has a fixed cost.
@@ -213,7 +214,7 @@ impl<'a> Reign<'a> {
             leader.context.draft.add(&Record::Tokens);
             leader.asked_for_tokens = true;
         }
-        if leader.journal.in_flight() < PIPELINE {
+        if leader.journal.in_flight() < PIPELINE || leader.context.draft.size() >= BATCH_BYTES {
             leader.journal.propose(&mut leader.context.draft, self.now);
         }
         leader.cache.trim(self.now);

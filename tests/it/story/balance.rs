@@ -1,6 +1,6 @@
 //! Shares, affinity and fairness, with handlers whose time is simulated.
 
-use keylane::balancer::KeyStatus;
+use keylane::balancer::{Hello, KeyStatus};
 use keylane::shard::{NewEvent, PullRequest};
 
 use super::crew::*;
@@ -197,4 +197,46 @@ fn urgent_events_pass_a_backlog_within_twice_the_inbox_target() {
         (0..200).for_each(|_| work(&mut rig, &mut crew));
         assert!(finish_time(&crew, &key).is_some_and(|at| at.since(pushed) <= ms(200)));
     }
+}
+
+/// Whether a key that is pushed while the hot ones are being handled is finished within `inbox_target`.
+fn cold_key_is_served(rig: &mut Rig, crew: &mut [Hand]) -> bool {
+    (0..300).for_each(|_| work(rig, crew));
+    rig.push("cold:1");
+    (0..100).for_each(|_| work(rig, crew));
+    finish_time(crew, "cold").is_some()
+}
+
+#[test]
+fn deep_lane_leaves_credit_for_the_free_handlers() {
+    let mut rig = large("");
+    rig.push_many("hot", 1000);
+    let hello = Hello { name: "w".into(), concurrency: 4, max_inbox: 8, min_priority: 0 };
+    let mut crew = [Hand::join_with(&mut rig, hello, ms(1))];
+    assert!(cold_key_is_served(&mut rig, &mut crew));
+}
+
+#[test]
+fn deep_lanes_get_half_of_only_the_handlers_that_take_any_key() {
+    let mut rig = large("");
+    rig.push_many("hot", 1000);
+    rig.push_many("hotter", 1000);
+    let hello = Hello { name: "urgent".into(), concurrency: 8, max_inbox: 8, min_priority: 9 };
+    let mut crew = [Hand::join(&mut rig, "w", 2, ms(1)), Hand::join_with(&mut rig, hello, ms(1))];
+    assert!(cold_key_is_served(&mut rig, &mut crew));
+}
+
+#[test]
+fn deep_lane_does_not_keep_an_inbox_from_draining_for_a_suspect() {
+    let mut rig = large("lease_timeout=1s");
+    rig.push("suspect:1");
+    for _ in 0..2 {
+        rig.pull_one();
+        rig.pass(ms(1100));
+    }
+    let lease = rig.pull_one();
+    rig.say(lease.release(ms(150)));
+    rig.push_many("hot", 1000);
+    let mut crew = crew(&mut rig, 4, [1]);
+    assert!(cold_key_is_served(&mut rig, &mut crew) && finish_time(&crew, "suspect").is_some());
 }

@@ -69,3 +69,26 @@ fn stalled_disk_stops_the_shard_taking_requests() {
     rig.run();
     assert!(rig.shard.has_room());
 }
+
+#[test]
+fn state_for_an_event_without_a_key_is_not_kept() {
+    let mut rig = Rig::new("");
+    rig.push(":1");
+    let lease = rig.pull_one();
+    rig.say(lease.ack_with(1, Some("nobody can read this")));
+    assert_eq!(rig.queue().lanes().count(), 0);
+}
+
+#[test]
+fn backlog_that_has_run_out_is_buried_a_part_at_a_time() {
+    let mut rig = Rig::new("event_ttl=1s");
+    rig.checked = false;
+    let keys: Vec<_> = (0..40).map(|n| n.to_string()).collect();
+    keys.iter().for_each(|key| _ = rig.try_push(&vec![NewEvent::new(key, b""); 2000], None));
+    rig.now = rig.now + secs(60);
+    let before = rig.log.len();
+    rig.join("w", 1, 1);
+    let sizes: Vec<_> = rig.log[before..].iter().map(|batch| batch.records.len()).collect();
+    assert_eq!(rig.pending(), 0);
+    assert!(sizes.iter().all(|size| 2 * size < sizes.iter().sum()), "{sizes:?}");
+}

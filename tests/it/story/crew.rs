@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use keylane::balancer::Token;
+use keylane::balancer::{Hello, Token};
 use keylane::ledger::Time;
 
 use super::rig::*;
@@ -26,11 +26,15 @@ pub struct Hand {
 
 impl Hand {
     pub fn join(rig: &mut Rig, name: &str, concurrency: u32, handler_time: Duration) -> Self {
-        let stream = rig.join(name, concurrency, 10_000);
+        let hello = Hello { name: name.into(), concurrency, max_inbox: 10_000, min_priority: 0 };
+        Self::join_with(rig, hello, handler_time)
+    }
+
+    pub fn join_with(rig: &mut Rig, hello: Hello, handler_time: Duration) -> Self {
         Self {
-            stream,
+            concurrency: hello.concurrency as usize,
+            stream: rig.join_with(hello),
             handler_time,
-            concurrency: concurrency as usize,
             held: VecDeque::new(),
             finished: Vec::new(),
         }

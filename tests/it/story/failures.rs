@@ -234,3 +234,22 @@ fn on_loss_drop_sends_only_what_the_log_knows_and_keeps_what_is_handed_back() {
     rig.restart();
     assert_eq!(show(&rig.pull()), "a: 1");
 }
+
+#[test]
+fn suspect_is_not_starved_by_a_worker_that_pulls_before_it_acks() {
+    let mut rig = Rig::new("lease_timeout=1s");
+    rig.push("suspect:1");
+    rig.pull_one();
+    rig.pass(ms(1100));
+    rig.pull_one();
+    rig.pass(ms(900));
+    let mut held = Vec::new();
+    let served = (0..20).any(|n| {
+        rig.push(&format!("k{n}:1"));
+        let next = rig.pull_as("w", 1, 1);
+        std::mem::replace(&mut held, next).iter().for_each(|lease| rig.say(lease.ack(1)));
+        rig.pass(ms(200));
+        show(&held) == "suspect: 1"
+    });
+    assert!(served);
+}

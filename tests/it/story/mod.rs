@@ -15,4 +15,5 @@ mod property;
 mod races;
 mod rig;
 mod settings;
+mod stalls;
 mod time;

@@ -139,3 +139,18 @@ fn stopping_the_server_counts_no_lease_as_lost() {
     rig.restart();
     assert_eq!(rig.pull_one().attempt, 1);
 }
+
+#[test]
+fn drained_worker_that_pulls_is_told_and_its_name_is_free_again_in_time() {
+    let mut rig = Rig::new("affinity_idle=5s");
+    let open = rig.begin_pull(PullRequest { wait: secs(60), ..pull("w") });
+    rig.command(Command::Drain("w".into())).unwrap();
+    rig.push("a:1");
+    assert_eq!(show(&leases(open)), "");
+    for _ in 0..3 {
+        let refusal = rig.begin_pull(pull("w")).try_recv().unwrap().unwrap_err();
+        assert_eq!(refusal.code, Code::Evicted);
+        rig.pass(secs(2));
+    }
+    assert_eq!(show(&rig.pull_as("w", 1, 1)), "a: 1");
+}

@@ -1,5 +1,6 @@
 //! One situation, and the five outcomes of `on_overflow`.
 
+use keylane::balancer::{Hello, KeyStatus};
 use keylane::ledger::{Code, Exception};
 use keylane::shard::Command;
 
@@ -104,4 +105,22 @@ fn keys_that_wait_for_a_worker_move_when_it_dies_or_the_policy_changes() {
         rig.set("on_overflow=move");
         assert!(show(&other.take()).contains("quiet: 1"));
     }
+}
+
+#[test]
+fn deferred_key_that_is_no_longer_urgent_leaves_a_worker_that_takes_only_urgent_ones() {
+    let mut rig = Rig::new("on_overflow=defer priority.alarm=9");
+    let hello = Hello { name: "urgent".into(), concurrency: 1, max_inbox: 1, min_priority: 9 };
+    let mut urgent = rig.join_with(hello);
+    rig.push("a:1:alarm");
+    let first = urgent.take_one();
+    rig.report(&urgent, first.ack(1));
+    rig.push("b:1:alarm a:2:alarm");
+    assert_eq!(rig.status("a"), KeyStatus::Deferred);
+    assert_eq!(show(&rig.pull()), "");
+    rig.at_once(|rig| {
+        rig.begin_command(Command::Purge);
+        rig.begin_push(&[event("a:3")], None);
+    });
+    assert_eq!(show(&rig.pull()), "a: 3");
 }

@@ -212,3 +212,19 @@ fn checkpoint_is_of_the_moment_that_it_was_taken() {
     frozen.write(&mut std::io::sink(), &mut |id, _| live.push(EventId(id))).unwrap();
     assert_eq!(live, before);
 }
+
+#[test]
+fn key_is_held_for_a_damaged_body_only_while_that_event_is_first() {
+    for purged in [true, false] {
+        let options = Options { cache_bytes: 0, ..Options::default() };
+        let mut rig = Rig::with(options, "hold_retry=off event_ttl.brief=1s");
+        rig.damaged = rig.push("a:1:brief");
+        assert_eq!((show(&rig.pull()).as_str(), rig.status("a")), ("", KeyStatus::Held));
+        rig.at_once(|rig| {
+            purged.then(|| rig.begin_command(Command::Purge));
+            rig.begin_push(&[event("a:2")], None);
+        });
+        rig.pass(secs(2));
+        assert_eq!(show(&rig.pull()), "a: 2");
+    }
+}

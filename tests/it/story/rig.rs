@@ -41,7 +41,7 @@ pub struct Lease {
 }
 
 impl Lease {
-    fn new(Delivery { run, bodies }: Delivery) -> Self {
+    pub fn new(Delivery { run, bodies }: Delivery) -> Self {
         let text =
             |body: Bytes| String::from_utf8(Body::decode(body).unwrap().payload.to_vec()).unwrap();
         Self {
@@ -160,6 +160,8 @@ pub struct Rig {
     pub checked: bool,
     pub damaged: Vec<EventId>,
     pub log: Vec<Batch>,
+    /// While set, a request is not followed by a step.
+    pub gathering: bool,
     options: Options,
     in_flight: VecDeque<Batch>,
     reads: VecDeque<keylane::shard::Fetch>,
@@ -183,6 +185,7 @@ impl Rig {
             checked: true,
             damaged: Vec::new(),
             log: Vec::new(),
+            gathering: false,
             options,
             in_flight: VecDeque::new(),
             reads: VecDeque::new(),
@@ -230,33 +233,46 @@ impl Rig {
             }
             self.in_flight.extend(effects.proposals);
             self.reads.extend(effects.fetches);
-            if let Some(batch) = self.in_flight.pop_front_if(|_| !self.disk_stalled) {
-                let bodies = batch
-                    .bodies
-                    .iter()
-                    .flat_map(|piece| piece.offsets().map(|at| piece.body_at(at)));
-                self.bodies.extend((batch.first_id..).zip(bodies));
-                self.shard.committed(self.now, &batch).unwrap();
-                self.log.push(batch);
-            } else if let Some(fetch) = self.reads.pop_front_if(|_| !self.reads_stalled) {
-                let damage =
-                    || Damage { file: "a file".into(), offset: 7, what: "a bit flipped".into() };
-                let read = |id| {
-                    if self.damaged.contains(&EventId(id)) {
-                        Err(damage())
-                    } else {
-                        Ok(self.bodies[&id].clone())
-                    }
-                };
-                self.shard.fetched(
-                    self.now,
-                    fetch.ticket,
-                    fetch.ids.iter().copied().map(read).collect(),
-                );
-            } else {
+            let moved = (!self.disk_stalled && self.commit_one())
+                || (!self.reads_stalled && self.read_one(0));
+            if !moved {
                 return;
             }
         }
+    }
+
+    /// Commits the oldest proposal, if there is one.
+    pub fn commit_one(&mut self) -> bool {
+        let Some(batch) = self.in_flight.pop_front() else { return false };
+        let bodies =
+            batch.bodies.iter().flat_map(|piece| piece.offsets().map(|at| piece.body_at(at)));
+        self.bodies.extend((batch.first_id..).zip(bodies));
+        self.shard.committed(self.now, &batch).unwrap();
+        self.log.push(batch);
+        true
+    }
+
+    /// Answers the read at this position among those in flight, if there is one.
+    pub fn read_one(&mut self, position: usize) -> bool {
+        let Some(fetch) = self.reads.remove(position) else { return false };
+        let damage = || Damage { file: "a file".into(), offset: 7, what: "a bit flipped".into() };
+        let read = |id| {
+            if self.damaged.contains(&EventId(id)) {
+                Err(damage())
+            } else {
+                Ok(self.bodies[&id].clone())
+            }
+        };
+        self.shard.fetched(self.now, fetch.ticket, fetch.ids.iter().copied().map(read).collect());
+        true
+    }
+
+    /// Makes requests that the shard takes in one round, so that their records share a batch.
+    pub fn at_once(&mut self, requests: impl FnOnce(&mut Self)) {
+        self.gathering = true;
+        requests(self);
+        self.gathering = false;
+        self.run();
     }
 
     /// Lets time pass, waking the shard only when it asks to be.
@@ -271,7 +287,9 @@ impl Rig {
 
     pub fn request(&mut self, request: Request) {
         self.shard.request(self.now, request);
-        self.run();
+        if !self.gathering {
+            self.run();
+        }
     }
 
     pub fn begin<T>(&mut self, request: impl FnOnce(Reply<T>) -> Request) -> Answer<T> {
@@ -383,9 +401,11 @@ impl Rig {
     }
 
     pub fn command(&mut self, command: Command) -> Result<u64, Refusal> {
+        self.begin_command(command).try_recv().unwrap()
+    }
+
+    pub fn begin_command(&mut self, command: Command) -> Answer<u64> {
         self.begin(|reply| Request::Command { queue: QUEUE.into(), command, reply })
-            .try_recv()
-            .unwrap()
     }
 
     pub fn on_key(&mut self, key: &str, command: KeyCommand) -> u64 {
@@ -397,10 +417,14 @@ impl Rig {
     }
 
     pub fn redrive(&mut self, ids: Vec<EventId>) -> u64 {
+        self.begin_redrive(ids).try_recv().unwrap().unwrap()
+    }
+
+    pub fn begin_redrive(&mut self, ids: Vec<EventId>) -> Answer<u64> {
         let mut bodies = BodiesBuilder::default();
         ids.iter()
             .for_each(|id| _ = bodies.push(|copy| copy.extend_from_slice(&self.bodies[&id.0])));
-        self.command(Command::Redrive(ids, bodies.finish())).unwrap()
+        self.begin_command(Command::Redrive(ids, bodies.finish()))
     }
 
     pub fn look<T: Send + 'static>(
