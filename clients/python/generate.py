@@ -17,7 +17,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 HERE = Path(__file__).resolve().parent
 PROTO = HERE.parents[1] / "proto"
 TARGET = HERE / "src/keylane/_proto"
-USED = ["admin", "error", "producer", "worker"]
+USED = ["admin", "cluster", "error", "producer", "worker"]
 HEADER = "# Written by generate.py from proto/{}. Do not edit.\n# ruff: noqa\n# fmt: off\n"
 
 

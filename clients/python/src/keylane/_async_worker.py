@@ -70,7 +70,7 @@ class _Pool:
         self._mistake: TypeError | None = None
         self._turn_ends = 0.0
         self._calls = options.calls(most, across_keys)
-        hello = options.hello(self._calls * most)
+        hello = options.hello(self._calls * most if across_keys else self._calls)
         when_over = from_any_thread(self._over.set)
         self._shift = Shift(options.servers, hello, self._ring, when_over=when_over)
 

@@ -80,7 +80,7 @@ class Calls:
         except grpc.RpcError as failure:
             error = from_status(failure, connection.address)
         if is_outage(error):
-            self._servers.pass_over(connection)
+            self._servers.pass_over(connection, error)
             # Not closed, since other threads may be using it. It closes when the last is done.
             self._connection = None
         raise error

@@ -11,7 +11,7 @@ import logging
 import math
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from time import monotonic
@@ -146,29 +146,32 @@ class Link(Generic[Response]):
         return now
 
     def _open(self) -> None:
-        connection = self._connection = self._connection or self._servers.dial()
+        connection = self._connection = self._connection or self._servers.dial_leader()
         stream = self._stream = _Stream(connection.address, monotonic() + self._servers.timeout)
         with self._lock:
             self._machine.opened()
         method: grpc.StreamStreamMultiCallable[bytes, Response] = connection.channel.stream_stream(
             self._method, None, self._response.FromString
         )
+        # Ours starts before gRPC's own threads: when one of those cannot, gRPC hangs at exit.
+        calls: SimpleQueue[Iterator[Response]] = SimpleQueue()
+        name = f"keylane {self._name} reader"
+        threading.Thread(target=self._read, args=(stream, calls), name=name, daemon=True).start()
         call = method(iter(stream.requests.get, _LAST), metadata=self._servers.metadata)
         stream.cancel = call.cancel
+        calls.put(call)
 
-        def read() -> None:
-            error = Error(ErrorKind.UNAVAILABLE, f"{stream.address} ended the stream")
-            try:
-                for response in call:
-                    self._inputs.append((stream, response))
-                    self.wake()
-            except grpc.RpcError as failure:
-                error = from_status(failure, stream.address)
-            finally:
-                self._inputs.append((stream, error))
+    def _read(self, stream: "_Stream", calls: SimpleQueue[Iterator[Response]]) -> None:
+        error = Error(ErrorKind.UNAVAILABLE, f"{stream.address} ended the stream")
+        try:
+            for response in calls.get():
+                self._inputs.append((stream, response))
                 self.wake()
-
-        threading.Thread(target=read, name=f"keylane {self._name} reader", daemon=True).start()
+        except grpc.RpcError as failure:
+            error = from_status(failure, stream.address)
+        finally:
+            self._inputs.append((stream, error))
+            self.wake()
 
     def _take(self, stream: "_Stream", response: Response | Error) -> None:
         if stream is not self._stream:
@@ -202,7 +205,7 @@ class Link(Generic[Response]):
         self._retry_at = now + max(wait, min(error.retry_after or 0, 1.0))
         self._failures += 1
         if is_outage(error) and self._connection:
-            self._servers.pass_over(self._connection)
+            self._servers.pass_over(self._connection, error)
         self._drop(connection_too=is_outage(error))
 
     def _drop(self, *, connection_too: bool) -> None:

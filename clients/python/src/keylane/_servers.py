@@ -10,8 +10,10 @@ import grpc
 
 from . import _limits
 from ._errors import Error, ErrorKind
+from ._proto import cluster_pb2 as pb
 
 _ADDRESS = re.compile(r"(?:(https?)://)?((?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):(\d{1,5}))/?", re.ASCII)
+_LEADER_TIMEOUT = 1.0
 _OPTIONS = (
     ("grpc.keepalive_time_ms", 5_000),
     ("grpc.keepalive_timeout_ms", 10_000),
@@ -74,6 +76,7 @@ class Servers:
         listed = addresses if isinstance(addresses, str) else ",".join(addresses)
         self._targets = [_target(address.strip(), tls) for address in listed.split(",")]
         self._preferred = 0
+        self._unreachable: int | None = None
         if token is not None and not re.fullmatch(r"[ -~]+", token.strip()):
             raise Error(ErrorKind.CONFIG, "the token must be one line of plain text")
         self.metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
@@ -96,8 +99,36 @@ class Servers:
         channel = grpc.secure_channel(target, credentials, [*_OPTIONS, *name])
         return Connection(index, address, channel)
 
-    def pass_over(self, connection: Connection) -> None:
+    def dial_leader(self) -> Connection:
+        """As `dial`, but to the leader if it is in the list. Blocks while it asks.
+
+        Any node would pass a stream on, but a worker counts as dead when that node stops.
+        """
+        connection = self.dial()
+        if len(self) == 1:
+            return connection
+        ask: grpc.UnaryUnaryMultiCallable[bytes, pb.GetClusterResponse]
+        ask = connection.channel.unary_unary(
+            "/keylane.v1.ClusterService/GetCluster", None, pb.GetClusterResponse.FromString
+        )
+        try:
+            members = ask(b"", _LEADER_TIMEOUT, self.metadata).members
+        except grpc.RpcError:
+            return connection
+        leaders = [member.address for member in members if member.role == pb.Member.ROLE_LEADER]
+        for index, (address, _) in enumerate(self._targets):
+            # A leader that this client has just failed to reach is reached through the others.
+            if address in leaders and index not in (connection.index, self._unreachable):
+                connection.channel.close()
+                self._preferred = index
+                return self.dial()
+        return connection
+
+    def pass_over(self, connection: Connection, error: Error) -> None:
         """Prefers the next server. Of several calls that fail together, only the first moves on."""
+        # Only Keylane itself says when to try again.
+        if error.retry_after is None:
+            self._unreachable = connection.index
         if self._preferred == connection.index:
             self._preferred = (connection.index + 1) % len(self._targets)
 

@@ -42,12 +42,11 @@ class WorkerOptions:
         self.servers, self.queue, self.name, self.stop = servers, queue, name, stop
         self.concurrency, self.max_inbox, self.min_priority = concurrency, max_inbox, min_priority
 
-    def hello(self, events_at_once: int) -> pb.Hello:
-        # The server sends at least `concurrency` events, however slow the handler.
+    def hello(self, keys_at_once: int) -> pb.Hello:
         return pb.Hello(
             queue=self.queue,
             worker=self.name,
-            concurrency=min(events_at_once, self.max_inbox),
+            concurrency=min(keys_at_once, self.max_inbox),
             max_inbox=self.max_inbox,
             min_priority=self.min_priority,
         )

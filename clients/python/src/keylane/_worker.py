@@ -80,7 +80,9 @@ class Worker:
         options, bell = self._options, Bell()
         calls = options.calls(most, across_keys)
         _limits.check_range("concurrency", calls, 1, _THREADS)
-        shift = Shift(options.servers, options.hello(calls * most), bell.ring)
+        shift = Shift(
+            options.servers, options.hello(calls * most if across_keys else calls), bell.ring
+        )
         self._supervise(
             [shift],
             calls,

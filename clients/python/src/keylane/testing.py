@@ -21,9 +21,10 @@ class Server:
     """`keylane serve` on a temporary directory and a free port, with `arguments` as more flags.
 
     The binary is `$KEYLANE_BINARY`, or else `keylane` on the PATH. It serves once this returns.
+    Give `address` if it must be known beforehand, as for a cluster.
     """
 
-    def __init__(self, *arguments: str) -> None:
+    def __init__(self, *arguments: str, address: str = "127.0.0.1:0") -> None:
         named = os.environ.get("KEYLANE_BINARY") or "keylane"
         binary = shutil.which(named)
         if binary is None:
@@ -33,7 +34,7 @@ class Server:
         data = str(self._directory / "data")
         self._command = [binary, "serve", "--data", data, "--http", "off", *arguments]
         self._process: subprocess.Popen[str] | None = None
-        self.address = "127.0.0.1:0"
+        self.address = address
         try:
             self.restart()
         except BaseException:

@@ -1,0 +1,26 @@
+# Written by generate.py from proto/keylane/v1/cluster.proto. Do not edit.
+# ruff: noqa
+# fmt: off
+from .pool import define
+
+define(
+    globals(),
+    b'\n\x18keylane/v1/cluster.proto\x12\nkeylane.v1\x1a\x1egoogle/protobuf/duration'
+    b'.proto"\x9d\x02\n\x06Member\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n\x07address\x18\x02 \x01(\tR\x07address\x12+\n\x04r'
+    b'ole\x18\x03 \x01(\x0e2\x17.keylane.v1.Member.RoleR\x04role\x12\x17\n\x07in_sync\x18\x04 \x01(\x08R\x06inSyn'
+    b'c\x12\x15\n\x03lag\x18\x05 \x01(\x04H\x00R\x03lag\x88\x01\x01\x123\n\x07silence\x18\x06 \x01(\x0b2\x19.google.protobuf.Dura'
+    b'tionR\x07silence"O\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bROLE_LEADER\x10\x01\x12\x0e\n\n'
+    b'ROLE_VOTER\x10\x02\x12\x10\n\x0cROLE_LEARNER\x10\x03B\x06\n\x04_lag"\x13\n\x11GetClusterRequest"\x80\x01\n\x12'
+    b'GetClusterResponse\x12\x0e\n\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n\x04term\x18\x02 \x01(\x04R\x04term\x12,\n\x07member'
+    b's\x18\x03 \x03(\x0b2\x12.keylane.v1.MemberR\x07members\x12\x18\n\x07problem\x18\x04 \x01(\tR\x07problem",'
+    b'\n\x10AddMemberRequest\x12\x18\n\x07address\x18\x01 \x01(\tR\x07address"\x13\n\x11AddMemberRespons'
+    b'e"/\n\x13RemoveMemberRequest\x12\x18\n\x07address\x18\x01 \x01(\tR\x07address"\x16\n\x14RemoveMemb'
+    b'erResponse"5\n\x19TransferLeadershipRequest\x12\x18\n\x07address\x18\x01 \x01(\tR\x07addres'
+    b's"4\n\x1aTransferLeadershipResponse\x12\x16\n\x06leader\x18\x01 \x01(\tR\x06leader2\xdf\x02\n\x0eClus'
+    b'terService\x12K\n\nGetCluster\x12\x1d.keylane.v1.GetClusterRequest\x1a\x1e.keylan'
+    b'e.v1.GetClusterResponse\x12H\n\tAddMember\x12\x1c.keylane.v1.AddMemberReque'
+    b'st\x1a\x1d.keylane.v1.AddMemberResponse\x12Q\n\x0cRemoveMember\x12\x1f.keylane.v1.R'
+    b'emoveMemberRequest\x1a .keylane.v1.RemoveMemberResponse\x12c\n\x12Transfer'
+    b'Leadership\x12%.keylane.v1.TransferLeadershipRequest\x1a&.keylane.v1.T'
+    b'ransferLeadershipResponseb\x06proto3'
+)

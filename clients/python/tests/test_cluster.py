@@ -1,0 +1,49 @@
+"""Producers and workers follow a cluster's leader."""
+
+import contextlib
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+from support import PATIENCE, Workers, drained, eventually
+
+import keylane
+from keylane.testing import Server
+
+
+def free_addresses(count):
+    with contextlib.ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
+
+
+def test_the_loss_of_each_node_in_turn_loses_and_repeats_nothing():
+    addresses = free_addresses(3)
+    members = ",".join(addresses)
+    client, handled = keylane.Client(members), []
+
+    def handle(event):
+        handled.append(event.id)
+        if int(event.state or 0) != event.json():
+            raise keylane.Failure.give_up("out of order")
+        event.set_state(b"%d" % (event.json() + 1))
+
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(3) as pool:
+        nodes = list(
+            pool.map(
+                lambda address: stack.enter_context(Server("--cluster", members, address=address)),
+                addresses,
+            )
+        )
+        with Workers(members, False).running(handle), client.producer("q") as producer:
+            for turn, node in enumerate(nodes):
+                for n in range(turn * 2000, (turn + 1) * 2000):
+                    sent = producer.send(f"k{n % 10}", n // 10)
+                    if n % 2000 == 1000:
+                        eventually("progress", lambda turn=turn: len(handled) > turn * 2000)
+                        node.kill()
+                sent.result(PATIENCE)
+                node.restart()
+            drained(client)
+        assert [client.admin().key("q", f"k{n}").state for n in range(10)] == [b"600"] * 10
