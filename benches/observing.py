@@ -81,7 +81,7 @@ def keylane(*args: str, stdin: str = "") -> str:
 def rate(watched: bool) -> float:
     flags = [] if watched else ["--http", "off", "--history-retention", "0s"]
     with server(*flags) as http, watchers(http) if watched else contextlib.nullcontext():
-        return float(json.loads(keylane("bench", "--events", "4000000", "--json"))["events_per_second"])
+        return float(json.loads(keylane("bench", "--json"))["events_per_second"])
 
 
 def overhead(rounds: int = 9) -> None:
