@@ -196,6 +196,11 @@ impl Lane {
         self.lists().filter_map(|list| list.front()).map(|slot| slot.due()).min()
     }
 
+    /// Of its newest event of priority 0.
+    pub(super) fn last_id(&self) -> EventId {
+        self.events.back().map_or(EventId(0), |slot| slot.id())
+    }
+
     /// Every event, in no particular order.
     pub(super) fn slots(&self) -> impl Iterator<Item = Slot> {
         self.lists().flat_map(|list| list.iter().copied())

@@ -8,12 +8,16 @@ use std::sync::Arc;
 
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
+use smallvec::SmallVec;
 
 use super::{Key, Lane};
 
 /// A lane's number in its queue. It is local to this process, and used again once the lane is forgotten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LaneId(pub u32);
+
+/// The most keys that [`Lanes::warm`] takes at once.
+pub(super) const WARMED: usize = 128;
 
 const PAGE: usize = u64::BITS as usize;
 
@@ -113,6 +117,19 @@ impl Lanes {
         let hash = self.hash(key);
         let found = self.index.find(spread(hash), |&(it, id)| it == hash && self[id].key() == key);
         found.map(|&(_, id)| id)
+    }
+
+    /// Brings these keys' lanes into the processor's cache. Each is several loads away, and in loops that do
+    /// nothing else the misses of different keys overlap.
+    pub(super) fn warm<'a>(&self, keys: impl Iterator<Item = &'a str>) {
+        let hashes: SmallVec<[u32; WARMED]> =
+            keys.take(WARMED).map(|key| self.hash(Key::Named(key))).collect();
+        let find =
+            |hash: &u32| self.index.find(spread(*hash), |(it, _)| it == hash).map(|(_, id)| *id);
+        let ids: SmallVec<[LaneId; WARMED]> = hashes.iter().filter_map(find).collect();
+        let lanes: SmallVec<[&Lane; WARMED]> = ids.iter().filter_map(|id| self.get(*id)).collect();
+        let sum = lanes.iter().map(|lane| lane.key().as_str().len() as u64 ^ lane.last_id().0);
+        std::hint::black_box(sum.fold(0, |all, part| all ^ part));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (LaneId, &Lane)> {

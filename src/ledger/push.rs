@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::lanes::WARMED;
 use super::receipt::Producer;
 use super::{
     BatchNumber, Code, DeadLetter, EventId, Exception, Key, LaneId, Push, Pushed, Queue, Receipt,
@@ -135,6 +136,9 @@ impl Queue {
         let mut receipt = Receipt { first_id, exceptions: Vec::new() };
         let (mut refused, mut full) = (BTreeSet::new(), false);
         for (position, event) in (0..).zip(&push.events) {
+            if (position as usize).is_multiple_of(WARMED) {
+                self.lanes.warm(push.events[position as usize..].iter().map(|event| event.key));
+            }
             let outcome = if let Some(duplicate) = self.duplicate(event, now) {
                 Err(duplicate)
             } else if !blocked.is_empty() && orders(event).any(|order| blocked.contains(&order)) {

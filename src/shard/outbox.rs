@@ -9,8 +9,10 @@ use tokio::sync::mpsc;
 
 use crate::balancer::{Run, Token};
 use crate::ledger::Refusal;
-use crate::limits::{OUTBOX_BYTES, RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
+use crate::limits::{OUTBOX_BYTES, SENT_EVENT_OVERHEAD};
 
+/// A message is filled to this, so that it stays in the processor's cache while it is encoded and decoded.
+const MESSAGE_BYTES: usize = 256 << 10;
 /// What a token adds to a message, at most.
 const TOKEN_BYTES: usize = 10;
 
@@ -110,7 +112,7 @@ impl Outbox {
     }
 
     fn with_room(&mut self, bytes: usize) -> &mut Outgoing {
-        if self.next_bytes + bytes > RESPONSE_BYTES {
+        if self.next_bytes + bytes > MESSAGE_BYTES {
             self.flush();
         }
         self.next_bytes += bytes;
