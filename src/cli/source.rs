@@ -40,6 +40,7 @@ enum System {
 
 #[derive(clap::Args)]
 struct KafkaArgs {
+    /// The queue to push to
     queue: String,
     /// Kafka's bootstrap servers, separated by commas
     #[arg(long, env = "KEYLANE_KAFKA_BROKERS", value_name = "HOST:PORT")]
