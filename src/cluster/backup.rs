@@ -43,7 +43,7 @@ impl BackupService for Backups {
         })?;
         // A leader that has been deposed may lack what its successor has confirmed.
         group.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| {
-            Status::unavailable("only the leader makes backups: give --server all of the members")
+            Status::unavailable("no backup can be made while no leader has a majority: try again")
         })?;
         let (chunks, stream) = mpsc::channel(2);
         tokio::spawn(async move {

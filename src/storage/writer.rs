@@ -12,7 +12,7 @@ use super::files::{Claim, File, Name};
 use super::manifest::{Layout, Volume};
 use super::mark::Mark;
 use super::scan::index_file;
-use super::state::next_index;
+use super::state::{LARGEST_FILE_PART, next_index};
 use super::{Entry, Error, LogId, Result, Store};
 
 pub(super) const VOTE: &str = "vote";
@@ -116,8 +116,13 @@ impl Store {
 
     fn write_group(&self, writer: &mut Writer) -> Result<()> {
         let segment_bytes = self.0.options.segment_bytes;
-        if self.state().layout.active().index.size >= segment_bytes {
-            self.roll(writer)?;
+        let size = self.state().layout.active().index.size;
+        if size >= segment_bytes {
+            // Running out of file descriptors for a moment is no reason to stop.
+            match self.roll(writer) {
+                Err(Error::Io { .. }) if size < LARGEST_FILE_PART as u64 => {}
+                rolled => rolled?,
+            }
         }
         let state = self.state();
         let start = state.layout.active().index.size;

@@ -5,6 +5,7 @@
 //! and so will wide bounds: they only weaken the rules that depend on time. Order, loss and replay are
 //! judged by ids and tokens alone.
 
+mod case;
 mod fencing;
 mod order;
 mod proof;
@@ -14,6 +15,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use keylane::proto as pb;
+
+use case::{Case, Story, require};
 
 /// Since the start of the run, on the harness's clock.
 pub type At = Duration;
@@ -312,67 +315,3 @@ impl History {
         tag
     }
 }
-
-/// All that happened to one key.
-#[derive(Default)]
-struct Story<'a> {
-    tags: Vec<Tag>,
-    /// By token.
-    leases: Vec<&'a Lease>,
-    settlements: Vec<&'a Settlement>,
-}
-
-struct Case<'a> {
-    history: &'a History,
-    lane: &'a Lane,
-    terms: &'a Terms,
-    story: Story<'a>,
-}
-
-impl Case<'_> {
-    fn settlements_of(&self, lease: &Lease) -> impl Iterator<Item = &Settlement> {
-        self.story.settlements.iter().copied().filter(move |it| it.token == lease.token)
-    }
-
-    /// Whether something from outside may have ended the lease by then.
-    fn was_upset(&self, lease: &Lease, by: At) -> bool {
-        let hit =
-            |act: &Act| act.reaches(self.lane) && act.began <= by && lease.sent.0 <= act.ended;
-        lease.upset.is_some_and(|at| at <= by)
-            || self.history.upsets.iter().chain(&self.history.purges).any(hit)
-    }
-}
-
-impl Settlement {
-    fn accepted(&self) -> Option<At> {
-        self.answer.filter(|(accepted, _)| *accepted).map(|(_, at)| at)
-    }
-
-    fn may_count(&self) -> bool {
-        self.answer.is_none_or(|(accepted, _)| accepted)
-    }
-
-    /// How many of its lease's events it finishes.
-    fn finishes(&self, lease: &Lease) -> usize {
-        let position = |id| lease.events.iter().position(|event| event.id == id);
-        match self.word {
-            Word::Ack { through, .. } => position(through).map_or(0, |at| at + 1),
-            Word::Nack { id, .. } => position(id).unwrap_or(0),
-            Word::Release | Word::Renew => 0,
-        }
-    }
-
-    fn gives_back(&self) -> bool {
-        matches!(self.word, Word::Nack { .. } | Word::Release)
-    }
-}
-
-macro_rules! require {
-    ($holds:expr, $($why:tt)*) => {
-        let holds: bool = $holds;
-        if !holds {
-            return Err(format!($($why)*));
-        }
-    };
-}
-use require;

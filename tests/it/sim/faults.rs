@@ -2,12 +2,20 @@
 
 use std::time::Duration;
 
-use super::{Actor, Phase, World, pick};
+use keylane::shard::Request;
+use keylane::storage::{Error, Purpose, Store, simulated::SimulatedDisk};
+
+use super::process::{Chore, Process};
+use super::server::Server;
+use super::{Actor, Phase, World, pause, pick};
+use crate::checker::At;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     PowerLoss,
     Kill,
+    /// As on SIGTERM.
+    Stop,
     /// Between two changes to the disk, with or without a power loss.
     DeathInWrite,
     FailSync,
@@ -25,9 +33,10 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::PowerLoss,
         Self::Kill,
+        Self::Stop,
         Self::DeathInWrite,
         Self::FailSync,
         Self::FillDisk,
@@ -69,6 +78,10 @@ impl Actor for Faults {
                 server.crash(*now, false);
                 "kill"
             }
+            Some(Fault::Stop) => {
+                server.stop(*now);
+                "stop"
+            }
             Some(Fault::DeathInWrite) => {
                 server.disk.kill_after(Some(random.u64(..40)));
                 "death-arranged"
@@ -86,11 +99,14 @@ impl Actor for Faults {
                 "flip"
             }
             Some(Fault::Depose) => {
+                if random.u8(..3) == 0 {
+                    server.disk.kill_after(Some(random.u64(..12)));
+                }
                 server.depose(*now);
                 "deposed"
             }
             Some(Fault::LapseMandate) => {
-                server.unproven_until = *now + super::pause(random, 100);
+                server.unproven_until = *now + pause(random, 100);
                 "mandate-lapsed"
             }
             Some(Fault::FailOver) => match server.fail_over(*now) {
@@ -109,5 +125,80 @@ impl Actor for Faults {
 
     fn is_done(&self, _: Phase) -> bool {
         self.over
+    }
+}
+
+impl Server {
+    pub fn crash(&mut self, now: At, power_lost: bool) {
+        self.disk.kill();
+        if power_lost {
+            self.heal();
+            self.disk.lose_power();
+        }
+        self.lost_leadership |= self.process.take().is_some();
+        self.restart_at = now + pause(&mut self.random, 60);
+    }
+
+    pub fn stop(&mut self, now: At) {
+        self.request(now, Request::Close);
+        let exit = now + pause(&mut self.random, 50);
+        self.process.iter_mut().for_each(|process| process.exits = exit);
+    }
+
+    pub fn depose(&mut self, now: At) {
+        self.heal();
+        let Some(process) = &mut self.process else { return };
+        process.shard.follow(process.epoch + now);
+        process.chores.retain(|(_, chore)| !matches!(chore, Chore::Apply(_)));
+        let kept = self.random.u64(process.applied..=process.next_index());
+        let led =
+            process.store.truncate_after(kept.checked_sub(1)).and_then(|()| process.lead(now));
+        (self.lost_leadership, self.led_since) = (true, now);
+        if led.is_err() {
+            let power_lost = self.random.bool();
+            self.crash(now, power_lost);
+        }
+    }
+
+    /// Copies a snapshot and the log behind it to a new disk, and goes on there.
+    pub fn fail_over(&mut self, now: At) -> bool {
+        self.heal();
+        let Some(Process { store, .. }) = &self.process else { return false };
+        let Some(export) = store.export().unwrap() else { return false };
+        let disk = SimulatedDisk::new(self.random.u64(..), self.capacity);
+        let replica = Store::open(disk.mount(), self.options.1.clone()).unwrap();
+        let copy = || {
+            let (mut import, next) = (replica.import()?, export.checkpoint().last.index + 1);
+            export.into_iter().try_for_each(|chunk| import.push(chunk?))?;
+            replica.install(import)?;
+            replica.append(store.entries(next..u64::MAX, usize::MAX, Purpose::Send)?)?;
+            replica.save_vote(store.vote().expect("it has led"))
+        };
+        match copy() {
+            Err(Error::Full(_)) => return false,
+            copied => copied.unwrap(),
+        }
+        self.disk = disk;
+        self.crash(now, true);
+        true
+    }
+
+    pub fn flip(&mut self) {
+        self.heal();
+        let mut files = self.disk.files();
+        files.retain(|(name, _)| name.ends_with(char::is_numeric));
+        // In the last segment it could land where an entry is yet to be written.
+        files.iter().rposition(|(name, _)| name.starts_with("log")).map(|last| files.remove(last));
+        if let Some((name, size @ 1..)) = self.random.choice(files) {
+            let (offset, bit) = (self.random.u64(..size), self.random.u8(..8));
+            self.disk.flip_bit(&name, offset, bit);
+            self.flipped = Some((name, offset, bit));
+        }
+    }
+
+    pub fn heal(&mut self) {
+        if let Some((name, offset, bit)) = self.flipped.take() {
+            self.disk.flip_bit(&name, offset, bit);
+        }
     }
 }

@@ -11,8 +11,10 @@
 mod faults;
 mod operator;
 mod plan;
+mod process;
 mod producer;
 mod server;
+mod stream;
 mod worker;
 
 use std::collections::BTreeMap;
@@ -214,7 +216,7 @@ fn every_seed_keeps_the_promises() {
     println!("{} seeds passed: {counts:?}", end - first);
 
     // A simulator that has stopped reaching something would pass for the wrong reason.
-    let reached = "power-loss kill death-in-write failed-sync full-disk push-refused-for-disk flip \
+    let reached = "power-loss kill stop death-in-write failed-sync full-disk push-refused-for-disk flip \
                    damaged-read deposed snapshot checkpoint compaction extension stale recalled \
                    duplicate refused redrive purge probe";
     for kind in reached.split_whitespace().filter(|_| end - first >= 300) {

@@ -1,5 +1,5 @@
-//! Producers: one batch at a time with dedup ids, or several at once with batch numbers. Both lose
-//! answers, send again what is still under way, and take refused events up again in order.
+//! Producers: one batch at a time with dedup ids or source positions, or several at once with batch
+//! numbers. All lose answers, send again what is still under way, and take refused events up again in order.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -17,7 +17,7 @@ use crate::checker::Tag;
 pub struct Producer {
     number: usize,
     queue: Queue,
-    numbered: bool,
+    guard: Guard,
     /// The phase in which it makes events, and how many more.
     active: Phase,
     budget: usize,
@@ -26,6 +26,14 @@ pub struct Producer {
     unanswered: VecDeque<Batch>,
     /// The last batch whose results it has taken.
     seen: u64,
+}
+
+/// What keeps an event that is sent twice from being stored twice.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Guard {
+    DedupId,
+    Position,
+    BatchNumber,
 }
 
 struct Batch {
@@ -43,7 +51,7 @@ enum State {
 impl Producer {
     pub fn new(number: usize, queue: Queue, random: &mut Rng) -> Self {
         Self {
-            numbered: random.bool(),
+            guard: pick(random, &[Guard::DedupId, Guard::Position, Guard::BatchNumber]),
             active: Phase::Storm,
             budget: random.usize(10..90),
             longest_pause: pick(random, &[30, 100, 300]),
@@ -54,11 +62,11 @@ impl Producer {
     /// Pushes a delayed event, one behind it, and one of another key, which must not wait.
     pub fn probe(number: usize, queue: Queue) -> Self {
         let (waiting, unanswered) = Default::default();
-        let (numbered, active) = (false, Phase::Probe);
+        let (guard, active) = (Guard::DedupId, Phase::Probe);
         Self {
             number,
             queue,
-            numbered,
+            guard,
             active,
             budget: 3,
             longest_pause: 80,
@@ -90,7 +98,14 @@ impl Producer {
         };
         let size = world.random.usize(..world.plan.payload_bytes);
         let tag = world.history.offer(&self.queue.name, self.number, &mut event, size, world.now);
-        event.dedup_id = if self.numbered { String::new() } else { tag.to_string() };
+        match self.guard {
+            Guard::DedupId => event.dedup_id = tag.to_string(),
+            Guard::Position => {
+                let (source, offset) = (self.number.to_string(), tag as u64);
+                event.position = Some(pb::SourcePosition { source, offset });
+            }
+            Guard::BatchNumber => {}
+        }
         self.waiting.insert(tag, event);
     }
 
@@ -118,6 +133,7 @@ impl Batch {
             push.add(NewEvent {
                 kind: &event.r#type,
                 dedup_id: &event.dedup_id,
+                position: event.position.as_ref().map(|it| (it.source.as_str(), it.offset)),
                 delay: event.delay.map_or(Duration::ZERO, |delay| delay.try_into().unwrap()),
                 ..NewEvent::new(&event.key, &event.payload)
             });
@@ -185,11 +201,12 @@ impl Actor for Producer {
     }
 
     fn act(&mut self, world: &mut World) -> Duration {
+        let numbered = self.guard == Guard::BatchNumber;
         self.take_answers(world);
         if world.phase == self.active {
             (0..world.random.usize(1..8).min(self.budget)).for_each(|_| self.make_event(world));
         }
-        if !self.waiting.is_empty() && self.unanswered.len() < if self.numbered { 4 } else { 1 } {
+        if !self.waiting.is_empty() && self.unanswered.len() < if numbered { 4 } else { 1 } {
             let events =
                 (0..world.random.usize(1..8)).filter_map(|_| self.waiting.pop_first()).collect();
             let sequence = self.seen + self.unanswered.len() as u64 + 1;
@@ -202,7 +219,7 @@ impl Actor for Producer {
             if matches!(batch.state, State::Unsent)
                 || (impatient && matches!(batch.state, State::Sent(_)))
             {
-                batch.send(&self.queue.name, self.numbered, world);
+                batch.send(&self.queue.name, numbered, world);
             }
         }
         match (world.phase, self.is_done(world.phase)) {

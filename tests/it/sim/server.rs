@@ -5,12 +5,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
-use keylane::ledger::{Code, Frozen, Ledger, Refusal, Time};
+use keylane::ledger::{Code, Ledger, Refusal, Time};
 use keylane::shard::{self, Fetch, Request, Shard};
 use keylane::storage::simulated::SimulatedDisk;
-use keylane::storage::{self, Checkpoint, Damage, Entry, Error, LogId, Payload, Purpose, Store};
+use keylane::storage::{self, Checkpoint, Entry, Error, LogId, Payload, Store};
 
 use super::plan::Plan;
+use super::process::{Chore, Process};
 use super::{Log, Phase, pause};
 use crate::checker::At;
 
@@ -22,39 +23,14 @@ pub struct Server {
     pub clock_error: i64,
     pub unproven_until: At,
     pub led_since: At,
-    random: Rng,
-    options: (shard::Options, storage::Options),
-    capacity: u64,
-    steps_per_check: u8,
-    process: Option<Process>,
-    restart_at: At,
-    lost_leadership: bool,
-    flipped: Option<(String, u64, u8)>,
-}
-
-struct Process {
-    number: u64,
-    failed_syncs: u64,
-    /// Its wall clock, at the start of the run.
-    epoch: Time,
-    store: Store,
-    shard: Shard,
-    term: u64,
-    /// The index of the first entry that is not applied.
-    applied: u64,
-    chores: Vec<(At, Chore)>,
-}
-
-enum Chore {
-    Step,
-    Flush,
-    /// The entries before this one.
-    Apply(u64),
-    Read(Fetch),
-    Fetched(u64, Vec<Result<Bytes, Damage>>),
-    Tick,
-    Checkpoint(LogId, Frozen),
-    Compact,
+    pub random: Rng,
+    pub options: (shard::Options, storage::Options),
+    pub capacity: u64,
+    pub steps_per_check: u8,
+    pub process: Option<Process>,
+    pub restart_at: At,
+    pub lost_leadership: bool,
+    pub flipped: Option<(String, u64, u8)>,
 }
 
 impl Server {
@@ -87,11 +63,15 @@ impl Server {
     pub fn next_turn(&self) -> At {
         let Some(process) = &self.process else { return self.restart_at };
         let wake = process.shard.next_wake().map(|wake| wake.since(process.epoch));
-        process.chores.iter().map(|(due, _)| *due).chain(wake).min().unwrap_or(At::MAX)
+        process.chores.iter().map(|(due, _)| *due).chain(wake).fold(process.exits, At::min)
     }
 
     /// Does what is due. Fails on an error that no fault explains.
     pub fn turn(&mut self, now: At, phase: Phase, log: &mut Log) -> Result<(), String> {
+        if self.process.as_ref().is_some_and(|process| process.exits <= now) {
+            self.crash(now, false);
+            return Ok(());
+        }
         let (number, failed_syncs) = (self.process.as_ref())
             .map_or((self.disk.process(), self.disk.failed_syncs()), |it| {
                 (it.number, it.failed_syncs)
@@ -150,6 +130,7 @@ impl Server {
             store,
             applied,
             chores: vec![(now, Chore::Tick)],
+            exits: At::MAX,
         };
         process.apply(now, u64::MAX)?;
         process.lead(now)?;
@@ -240,73 +221,6 @@ impl Server {
         Ok(())
     }
 
-    pub fn crash(&mut self, now: At, power_lost: bool) {
-        self.disk.kill();
-        if power_lost {
-            self.heal();
-            self.disk.lose_power();
-        }
-        self.lost_leadership |= self.process.take().is_some();
-        self.restart_at = now + pause(&mut self.random, 60);
-    }
-
-    pub fn depose(&mut self, now: At) {
-        self.heal();
-        let Some(process) = &mut self.process else { return };
-        process.shard.follow(process.epoch + now);
-        process.chores.retain(|(_, chore)| !matches!(chore, Chore::Apply(_)));
-        let kept = self.random.u64(process.applied..=process.next_index());
-        let led =
-            process.store.truncate_after(kept.checked_sub(1)).and_then(|()| process.lead(now));
-        (self.lost_leadership, self.led_since) = (true, now);
-        if led.is_err() {
-            let power_lost = self.random.bool();
-            self.crash(now, power_lost);
-        }
-    }
-
-    /// Copies a snapshot and the log behind it to a new disk, and goes on there.
-    pub fn fail_over(&mut self, now: At) -> bool {
-        self.heal();
-        let Some(Process { store, .. }) = &self.process else { return false };
-        let Some(export) = store.export().unwrap() else { return false };
-        let disk = SimulatedDisk::new(self.random.u64(..), self.capacity);
-        let replica = Store::open(disk.mount(), self.options.1.clone()).unwrap();
-        let copy = || {
-            let (mut import, next) = (replica.import()?, export.checkpoint().last.index + 1);
-            export.into_iter().try_for_each(|chunk| import.push(chunk?))?;
-            replica.install(import)?;
-            replica.append(store.entries(next..u64::MAX, usize::MAX, Purpose::Send)?)?;
-            replica.save_vote(store.vote().expect("it has led"))
-        };
-        match copy() {
-            Err(Error::Full(_)) => return false,
-            copied => copied.unwrap(),
-        }
-        self.disk = disk;
-        self.crash(now, true);
-        true
-    }
-
-    pub fn flip(&mut self) {
-        self.heal();
-        let mut files = self.disk.files();
-        files.retain(|(name, _)| name.ends_with(char::is_numeric));
-        // In the last segment it could land where an entry is yet to be written.
-        files.iter().rposition(|(name, _)| name.starts_with("log")).map(|last| files.remove(last));
-        if let Some((name, size @ 1..)) = self.random.choice(files) {
-            let (offset, bit) = (self.random.u64(..size), self.random.u8(..8));
-            self.disk.flip_bit(&name, offset, bit);
-            self.flipped = Some((name, offset, bit));
-        }
-    }
-
-    pub fn heal(&mut self) {
-        if let Some((name, offset, bit)) = self.flipped.take() {
-            self.disk.flip_bit(&name, offset, bit);
-        }
-    }
-
     pub fn take_lost_leadership(&mut self) -> bool {
         std::mem::take(&mut self.lost_leadership)
     }
@@ -350,41 +264,5 @@ impl Server {
             true => Ok(()),
             false => Err(format!("bounded: the disk still holds {files:?}")),
         }
-    }
-}
-
-impl Process {
-    fn next_index(&self) -> u64 {
-        self.store.last().map_or(0, |last| last.index + 1)
-    }
-
-    /// Unless a chore of its kind is waiting already.
-    fn schedule(&mut self, due: At, chore: Chore) {
-        let kind = std::mem::discriminant(&chore);
-        match self.chores.iter_mut().find(|(_, other)| std::mem::discriminant(other) == kind) {
-            Some((waiting, _)) => *waiting = due.min(*waiting),
-            None => self.chores.push((due, chore)),
-        }
-    }
-
-    fn lead(&mut self, now: At) -> Result<(), Error> {
-        self.term += 1;
-        self.store.save_vote(self.term.to_le_bytes().to_vec().into())?;
-        self.shard.lead(self.epoch + now, self.term);
-        self.schedule(now, Chore::Step);
-        Ok(())
-    }
-
-    fn apply(&mut self, now: At, end: u64) -> Result<(), Error> {
-        for Entry { id, payload } in
-            self.store.entries(self.applied..end, usize::MAX, Purpose::Apply)?
-        {
-            assert_eq!(id.index, self.applied, "the log has a hole");
-            let Payload::Batch(batch) = payload else { unreachable!("only batches are appended") };
-            self.shard.committed(self.epoch + now, &batch).expect("a batch that it wrote");
-            self.store.set_committed(Some(id));
-            self.applied += 1;
-        }
-        Ok(())
     }
 }

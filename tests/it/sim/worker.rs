@@ -1,19 +1,20 @@
 //! Workers, on a stream or pulling. In the storm they fail events, dawdle, hang, die, lose what they
 //! are sent, and repeat old words long after their time.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use fastrand::Rng;
 use keylane::balancer::{Ack, Hello, Nack, Parting, Release, Renewal, Settlement, Stale, Token};
 use keylane::ledger::{EventId, Refusal};
 use keylane::proto as pb;
-use keylane::shard::{Body, Delivery, Mailbox, Outbox, Outgoing, PullRequest, Request, SessionId};
-use tokio::sync::{mpsc, oneshot};
+use keylane::shard::{Body, Delivery, Outbox, PullRequest, Request, SessionId};
+use tokio::sync::oneshot;
 
 use super::plan::Queue;
+use super::stream::Stream;
 use super::{Actor, Phase, World, pick};
-use crate::checker::{At, Word, state_of};
+use crate::checker::{Word, state_of};
 
 type Answer<T> = oneshot::Receiver<Result<T, Refusal>>;
 
@@ -25,32 +26,17 @@ struct Saying {
 }
 
 pub struct Worker {
-    queue: Queue,
-    hello: Hello,
+    pub queue: Queue,
+    pub hello: Hello,
     streaming: bool,
     longest_pause: u64,
-    stream: Option<Stream>,
+    pub stream: Option<Stream>,
     pull: Option<(SessionId, Answer<Vec<Delivery>>)>,
     /// By token: the key, and the events that it has not finished.
-    held: BTreeMap<u64, (String, VecDeque<u64>)>,
-    recalled: Vec<u64>,
+    pub held: BTreeMap<u64, (String, VecDeque<u64>)>,
+    pub recalled: Vec<u64>,
     said: Vec<Saying>,
     calls: Vec<(usize, Answer<Vec<Stale>>)>,
-}
-
-struct Stream {
-    session: SessionId,
-    mailbox: Mailbox,
-    tokens: Vec<u64>,
-    /// Leases that are known to have ended, or that it gave back.
-    lost: BTreeSet<u64>,
-    given_back: BTreeSet<u64>,
-    sequence: u64,
-    /// Sequence, token, and the history's number.
-    unconfirmed: VecDeque<(u64, u64, usize)>,
-    must_speak: bool,
-    draining: bool,
-    left: Option<(At, Parting)>,
 }
 
 impl Worker {
@@ -79,7 +65,7 @@ impl Worker {
         }
     }
 
-    fn receive(&mut self, Delivery { run, bodies }: Delivery, world: &mut World) {
+    pub fn receive(&mut self, Delivery { run, bodies }: Delivery, world: &mut World) {
         let (token, ids) = (run.token.0, run.events.iter().map(|id| id.0));
         let events =
             ids.clone().zip(bodies).enumerate().map(|(position, (id, body))| pb::LeasedEvent {
@@ -112,75 +98,13 @@ impl Worker {
         }
     }
 
-    fn read_stream(&mut self, world: &mut World) {
-        while let Some(stream) = &mut self.stream {
-            match stream.mailbox.try_next() {
-                Err(mpsc::error::TryRecvError::Empty) => break,
-                Ok(Ok(message)) => self.read_message(message, world),
-                ended => {
-                    world.note("stream-ended", format_args!("{} {ended:?}", self.hello.name));
-                    let at_once = |(_, how): &(At, Parting)| {
-                        *how == Parting::Closed || !self.queue.after_lease
-                    };
-                    if let Some((left, _)) = stream.left.filter(at_once) {
-                        stream
-                            .tokens
-                            .iter()
-                            .for_each(|token| world.history.upset_lease(*token, left));
-                    }
-                    // Its handlers may go on, and report by unary calls.
-                    self.held.retain(|_, _| world.mishap(3));
-                    self.stream = None;
-                }
-            }
-        }
-    }
-
-    fn read_message(&mut self, message: Outgoing, world: &mut World) {
-        let Outgoing { deliveries, lost, recalled, confirmed, drain } = message;
-        deliveries.into_iter().for_each(|delivery| self.receive(delivery, world));
-        let stream = self.stream.as_mut().expect("it is being read");
-        for Token(token) in lost {
-            world.note("lost", format_args!("{token}"));
-            stream.lost.insert(token);
-            stream.must_speak = true;
-            self.held.remove(&token);
-        }
-        for Token(token) in recalled {
-            world.note("recalled", format_args!("{token}"));
-            self.recalled.push(token);
-        }
-        while let Some((_, token, settlement)) =
-            stream.unconfirmed.pop_front_if(|it| it.0 <= confirmed)
-        {
-            // The lease may have been lost before this word or after it.
-            if !stream.lost.contains(&token) {
-                world.note("confirmed", format_args!("settlement {settlement}"));
-                world.history.answered(settlement, true, world.now);
-            }
-        }
-        stream.draining |= drain;
-    }
-
     fn connect(&mut self, world: &mut World) {
         let (queue, hello) = (self.queue.name.clone(), self.hello.clone());
         if self.streaming && self.stream.is_none() {
             let (session, (outbox, mailbox)) = (world.new_session(), Outbox::new());
             world.note("join", format_args!("{queue} {hello:?}"));
             world.send(Request::Join { session, queue, hello, outbox });
-            let (tokens, lost, given_back, unconfirmed, must_speak, draining) = Default::default();
-            self.stream = Some(Stream {
-                session,
-                mailbox,
-                tokens,
-                lost,
-                given_back,
-                sequence: 0,
-                unconfirmed,
-                must_speak,
-                draining,
-                left: None,
-            });
+            self.stream = Some(Stream::new(session, mailbox));
         } else if !self.streaming && self.pull.is_none() && self.held.len() < 4 {
             let pull = PullRequest {
                 queue,

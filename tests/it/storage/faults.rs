@@ -1,12 +1,14 @@
 //! A whole node, with Raft and its threads, on a disk that loses power, fills up and fails to sync.
 
+use std::sync::Arc;
+
 use keylane::cluster::{Node, NodeOptions};
 use keylane::proto::{
-    admin_service_server::AdminServiceServer, producer_service_server::ProducerServiceServer,
-    worker_service_server::WorkerServiceServer,
+    admin_service_server::AdminServiceServer, backup_service_server::BackupServiceServer,
+    producer_service_server::ProducerServiceServer, worker_service_server::WorkerServiceServer,
 };
 use keylane::server::grpc;
-use keylane::storage::{Options, Storage, simulated::SimulatedDisk};
+use keylane::storage::{Disk, Options, Storage, simulated::SimulatedDisk};
 use tokio_stream::wrappers::TcpListenerStream;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Code;
@@ -16,16 +18,20 @@ use crate::support::{eventually, within};
 
 const SEGMENT: u64 = 32 << 10;
 
-struct Host {
+pub struct Host {
     node: Node,
-    calls: Calls,
+    pub calls: Calls,
     _serving: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
 }
 
 impl Host {
     async fn on(disk: &SimulatedDisk) -> Self {
+        Self::start(disk.mount()).await
+    }
+
+    pub async fn start(disk: Arc<dyn Disk>) -> Self {
         let options = Options { segment_bytes: SEGMENT, ..Default::default() };
-        let storage = Storage::open(disk.mount(), options).unwrap();
+        let storage = Storage::open(disk, options).unwrap();
         let node = Node::spawn(storage, NodeOptions::new("")).await.unwrap();
         within("the node", node.status().wait_for(|status| status.ready)).await.unwrap();
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -38,6 +44,7 @@ impl Host {
             .add_service(ProducerServiceServer::new(grpc::Producer::new(node.handle())))
             .add_service(WorkerServiceServer::new(grpc::Worker::new(node.handle())))
             .add_service(AdminServiceServer::new(grpc::Admin::new(node.handle())))
+            .add_service(BackupServiceServer::new(node.backups()))
             .serve_with_incoming(incoming);
         let _serving = AbortOnDropHandle::new(tokio::spawn(serving));
         Self { node, calls: Calls::to(&address).await, _serving }

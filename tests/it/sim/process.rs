@@ -1,0 +1,70 @@
+//! One run of the server, from a start to its end.
+
+use bytes::Bytes;
+use keylane::ledger::{Frozen, Time};
+use keylane::shard::{Fetch, Shard};
+use keylane::storage::{Damage, Entry, Error, LogId, Payload, Purpose, Store};
+
+use crate::checker::At;
+
+pub struct Process {
+    pub number: u64,
+    pub failed_syncs: u64,
+    /// Its wall clock, at the start of the run.
+    pub epoch: Time,
+    pub store: Store,
+    pub shard: Shard,
+    pub term: u64,
+    /// The index of the first entry that is not applied.
+    pub applied: u64,
+    pub chores: Vec<(At, Chore)>,
+    pub exits: At,
+}
+
+pub enum Chore {
+    Step,
+    Flush,
+    /// The entries before this one.
+    Apply(u64),
+    Read(Fetch),
+    Fetched(u64, Vec<Result<Bytes, Damage>>),
+    Tick,
+    Checkpoint(LogId, Frozen),
+    Compact,
+}
+
+impl Process {
+    pub fn next_index(&self) -> u64 {
+        self.store.last().map_or(0, |last| last.index + 1)
+    }
+
+    /// Unless a chore of its kind is waiting already.
+    pub fn schedule(&mut self, due: At, chore: Chore) {
+        let kind = std::mem::discriminant(&chore);
+        match self.chores.iter_mut().find(|(_, other)| std::mem::discriminant(other) == kind) {
+            Some((waiting, _)) => *waiting = due.min(*waiting),
+            None => self.chores.push((due, chore)),
+        }
+    }
+
+    pub fn lead(&mut self, now: At) -> Result<(), Error> {
+        self.term += 1;
+        self.store.save_vote(self.term.to_le_bytes().to_vec().into())?;
+        self.shard.lead(self.epoch + now, self.term);
+        self.schedule(now, Chore::Step);
+        Ok(())
+    }
+
+    pub fn apply(&mut self, now: At, end: u64) -> Result<(), Error> {
+        for Entry { id, payload } in
+            self.store.entries(self.applied..end, usize::MAX, Purpose::Apply)?
+        {
+            assert_eq!(id.index, self.applied, "the log has a hole");
+            let Payload::Batch(batch) = payload else { unreachable!("only batches are appended") };
+            self.shard.committed(self.epoch + now, &batch).expect("a batch that it wrote");
+            self.store.set_committed(Some(id));
+            self.applied += 1;
+        }
+        Ok(())
+    }
+}

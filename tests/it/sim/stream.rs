@@ -1,0 +1,97 @@
+//! A worker's stream, and how the worker reads it.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use keylane::balancer::{Parting, Token};
+use keylane::shard::{Mailbox, Outgoing, SessionId};
+use tokio::sync::mpsc;
+
+use super::World;
+use super::worker::Worker;
+use crate::checker::At;
+
+pub struct Stream {
+    pub session: SessionId,
+    pub mailbox: Mailbox,
+    pub tokens: Vec<u64>,
+    /// Leases that are known to have ended, or that it gave back.
+    pub lost: BTreeSet<u64>,
+    pub given_back: BTreeSet<u64>,
+    pub sequence: u64,
+    /// Sequence, token, and the history's number.
+    pub unconfirmed: VecDeque<(u64, u64, usize)>,
+    pub must_speak: bool,
+    pub draining: bool,
+    pub left: Option<(At, Parting)>,
+}
+
+impl Stream {
+    pub fn new(session: SessionId, mailbox: Mailbox) -> Self {
+        let (tokens, lost, given_back, sequence, unconfirmed, must_speak, draining, left) =
+            Default::default();
+        Self {
+            session,
+            mailbox,
+            tokens,
+            lost,
+            given_back,
+            sequence,
+            unconfirmed,
+            must_speak,
+            draining,
+            left,
+        }
+    }
+}
+
+impl Worker {
+    pub fn read_stream(&mut self, world: &mut World) {
+        while let Some(stream) = &mut self.stream {
+            match stream.mailbox.try_next() {
+                Err(mpsc::error::TryRecvError::Empty) => break,
+                Ok(Ok(message)) => self.read_message(message, world),
+                ended => {
+                    world.note("stream-ended", format_args!("{} {ended:?}", self.hello.name));
+                    let at_once = |(_, how): &(At, Parting)| {
+                        *how == Parting::Closed || !self.queue.after_lease
+                    };
+                    if let Some((left, _)) = stream.left.filter(at_once) {
+                        stream
+                            .tokens
+                            .iter()
+                            .for_each(|token| world.history.upset_lease(*token, left));
+                    }
+                    // Its handlers may go on, and report by unary calls.
+                    self.held.retain(|_, _| world.mishap(3));
+                    self.stream = None;
+                }
+            }
+        }
+    }
+
+    fn read_message(&mut self, message: Outgoing, world: &mut World) {
+        let Outgoing { deliveries, lost, recalled, confirmed, drain } = message;
+        deliveries.into_iter().for_each(|delivery| self.receive(delivery, world));
+        let stream = self.stream.as_mut().expect("it is being read");
+        for Token(token) in lost {
+            world.note("lost", format_args!("{token}"));
+            stream.lost.insert(token);
+            stream.must_speak = true;
+            self.held.remove(&token);
+        }
+        for Token(token) in recalled {
+            world.note("recalled", format_args!("{token}"));
+            self.recalled.push(token);
+        }
+        while let Some((_, token, settlement)) =
+            stream.unconfirmed.pop_front_if(|it| it.0 <= confirmed)
+        {
+            // The lease may have been lost before this word or after it.
+            if !stream.lost.contains(&token) {
+                world.note("confirmed", format_args!("settlement {settlement}"));
+                world.history.answered(settlement, true, world.now);
+            }
+        }
+        stream.draining |= drain;
+    }
+}
