@@ -200,10 +200,11 @@ impl Turn<'_> {
         step.mul_f64(0.75 + self.context.random.f64() / 2.0).min(most).max(least)
     }
 
-    /// A run that was granted cannot be sent: its pull has gone.
+    /// A run that was granted cannot be sent: its pull or stream has gone. What was sent before it may
+    /// still be running, so that part of the lease stays.
     pub fn withdraw(&mut self, token: Token) {
         if let Some(at) = self.state.leases.find(token) {
-            self.end_lease(at, Ending::Withdrawn);
+            self.cut_off(at, 0);
         }
     }
 

@@ -92,6 +92,21 @@ fn extension_names_the_event_that_it_follows_and_falls_with_it() {
 }
 
 #[test]
+fn extension_that_is_still_being_read_does_not_cut_a_handover_short() {
+    let mut rig =
+        Rig::with(Options { cache_bytes: 0, ..Options::default() }, "handover=after-lease");
+    let mut worker = quick_worker(&mut rig);
+    rig.push("a:1");
+    worker.take_one();
+    rig.reads_stalled = true;
+    rig.push("a:2");
+    rig.kill(&worker);
+    assert!(rig.read_one(0));
+    rig.reads_stalled = false;
+    assert_eq!((rig.pull().len(), rig.status("a")), (0, KeyStatus::Handover));
+}
+
+#[test]
 fn unary_lease_never_gains_events() {
     let mut rig = Rig::new("");
     rig.push("a:1");
