@@ -28,6 +28,8 @@ pub const BATCH_EVENTS: usize = 100_000;
 pub const REQUEST_BYTES: usize = 16 * MIB;
 /// Responses are filled to this, which keeps them under the 4 MiB that gRPC clients accept by default.
 pub const RESPONSE_BYTES: usize = 2 * MIB;
+/// Refused events of one push that get a whole message. With one for each, the answer could pass 4 MiB.
+pub const EXPLAINED_REFUSALS: usize = 1000;
 /// Delays and durations in settings. Far enough for any plan, near enough that no sum overflows.
 pub const LONGEST_DURATION: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
 /// A pull that asks to wait longer is answered, empty, after this.

@@ -242,6 +242,15 @@ async fn refusals_have_a_code_and_say_whether_to_retry() {
 }
 
 #[tokio::test]
+async fn push_whose_events_are_nearly_all_refused_gets_its_answer() {
+    let server = Embedded::start().await;
+    let mut stubs =
+        Stubs::with_queue(server.channel().await, &[("max_pending_per_key", "1")]).await;
+    let results = stubs.push(vec![event("a", ""); BATCH_EVENTS]).await.unwrap();
+    assert_eq!(results.iter().filter(|it| it.error.is_some()).count(), BATCH_EVENTS - 1);
+}
+
+#[tokio::test]
 async fn answers_fit_a_client_with_default_limits() {
     let server = Embedded::start().await;
     let mut stubs = Stubs::with_queue(server.channel().await, &[]).await;

@@ -12,7 +12,8 @@ use super::field::{self, at_most};
 use super::{Response, status};
 use crate::ledger::{BatchNumber, Exception, Receipt, Refusal, Time};
 use crate::limits::{
-    HEADER_BYTES, HEADERS, NAME_BYTES, PAYLOAD_BYTES, STREAM_CREDIT, UNSEEN_BATCHES,
+    EXPLAINED_REFUSALS, HEADER_BYTES, HEADERS, NAME_BYTES, PAYLOAD_BYTES, STREAM_CREDIT,
+    UNSEEN_BATCHES,
 };
 use crate::proto::producer_service_server::ProducerService;
 use crate::proto::{
@@ -77,10 +78,10 @@ impl ProducerService for Producer {
         let mut results: Vec<_> = (0..count)
             .map(|position| PushResult { id: id(position), ..PushResult::default() })
             .collect();
-        for (position, exception) in exceptions {
+        for (position, exception) in exception_results(exceptions) {
             // A batch that is sent again under its number may not be the same batch.
             if let Some(result) = results.get_mut(position as usize) {
-                *result = exception.into();
+                *result = exception;
             }
         }
         Ok(PushResponse { results }.into())
@@ -211,16 +212,28 @@ fn batch_number(batch: proto::BatchNumber) -> Result<BatchNumber, Refusal> {
 }
 
 fn short_results(sequence: u64, receipt: Receipt) -> PushStreamResponse {
-    let exceptions = receipt
-        .exceptions
-        .into_iter()
-        .map(|(position, it)| PushException { position, result: Some(it.into()) });
+    let exceptions = exception_results(receipt.exceptions)
+        .map(|(position, it)| PushException { position, result: Some(it) });
     PushStreamResponse {
         sequence,
         first_id: receipt.first_id.0,
         exceptions: exceptions.collect(),
         credit: STREAM_CREDIT,
     }
+}
+
+fn exception_results(exceptions: Vec<(u32, Exception)>) -> impl Iterator<Item = (u32, PushResult)> {
+    let mut refusals = 0;
+    exceptions.into_iter().map(move |(position, exception)| {
+        let mut result = PushResult::from(exception);
+        if let Some(error) = &mut result.error {
+            refusals += 1;
+            if refusals > EXPLAINED_REFUSALS {
+                error.message = "refused".into();
+            }
+        }
+        (position, result)
+    })
 }
 
 impl From<Exception> for PushResult {
