@@ -119,7 +119,10 @@ impl Driver {
         let backed = sole_voter || answered.is_some_and(|at| now < at + SILENCE);
         let leaving = group.leaving.lock().filter(|(term, _)| *term == metrics.current_term);
         let leaving = leaving.map(|(_, step)| step);
-        let term = led_term(&metrics).filter(|_| backed && leaving != Some(Leaving::Resigned));
+        // A leader that has been removed is handed over by Raft, whatever its mandate.
+        let staying = leaving != Some(Leaving::Resigned)
+            && metrics.membership_config.get_node(&group.id).is_some();
+        let term = led_term(&metrics).filter(|_| backed && staying);
         if self.tenure.as_ref().map(|tenure| tenure.term) != term {
             // The old one ends before the new one begins.
             self.tenure = None;

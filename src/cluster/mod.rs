@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! requests -> driver -> shard -> tenure -> Raft -> log -> storage
-//!                         ^                 |  \-> network -> another node's service
+//!                         ^                 |  \-> peer -> another node's service
 //!                         +---- machine <---+
 //! ```
 
@@ -20,6 +20,7 @@ mod network;
 mod node;
 mod options;
 mod origin;
+mod peer;
 mod replicas;
 mod retention;
 mod service;

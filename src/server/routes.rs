@@ -48,8 +48,8 @@ pub(super) async fn serve(config: Config, parts: Parts, listener: Listener) {
     // A request passes these from the last to the first.
     let layered = services
         .into_axum_router()
-        .layer(from_fn_with_state(forwarder, forward::layer))
         .layer(from_fn_with_state(parts.admission.clone(), admission::layer))
+        .layer(from_fn_with_state(forwarder, forward::layer))
         .layer(from_fn_with_state(parts.access.clone(), access::layer))
         .layer(from_fn_with_state(parts.metrics.clone(), metrics::layer));
 

@@ -1,0 +1,246 @@
+//! Raft's calls to another node, over gRPC.
+
+use futures_util::{
+    Stream, StreamExt, TryStreamExt,
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
+use openraft::{
+    errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
+    network::{
+        Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption,
+    },
+    raft::{
+        AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult,
+        TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+    },
+};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::Status;
+
+use super::{
+    machine::Image,
+    network::{Client, Network},
+    types::{LogId, NodeId, Snapshot, Types, Vote},
+    wire::{
+        self, Malformed,
+        pb::{self, append_response::Outcome},
+    },
+};
+use crate::storage::Storage;
+
+/// Another node, as one of Raft's tasks sees it.
+pub struct Peer {
+    pub network: Network,
+    pub id: NodeId,
+    pub address: String,
+    /// Each of its streams has a connection of its own.
+    pub bulk: bool,
+}
+
+impl Peer {
+    fn unreachable(&self, cause: Status) -> RPCError<Types> {
+        RPCError::Unreachable(Unreachable::new(&self.network.failed(&self.address, cause)))
+    }
+
+    fn recipient(&self) -> Option<pb::Recipient> {
+        Some(pb::Recipient { cluster: self.network.log.identity().cluster, node: self.id })
+    }
+
+    fn control(&self) -> Result<Client, Status> {
+        self.network.control(&self.address)
+    }
+
+    fn bulk(&self) -> Result<Client, Status> {
+        if self.bulk { self.network.dial(&self.address) } else { self.control() }
+    }
+
+    async fn elect(
+        &self,
+        request: VoteRequest<Types>,
+        pre_vote: bool,
+    ) -> Result<VoteResponse<Types>, Status> {
+        let request = pb::ElectRequest {
+            recipient: self.recipient(),
+            vote: Some(request.vote.into()),
+            last: request.last_log_id.map(Into::into),
+            pre_vote,
+            handed_over: request.leadership_transfer,
+        };
+        let answer = self.control()?.elect(request).await?.into_inner();
+        Ok(VoteResponse::new(wire::vote(answer.vote)?, answer.last.map(Into::into), answer.granted))
+    }
+
+    fn append_request(&self, request: AppendEntriesRequest<Types>) -> pb::AppendRequest {
+        let vote = pb::Vote::from(request.vote);
+        let confirmed = self.network.confirmed.lock().get(&self.id).copied();
+        pb::AppendRequest {
+            recipient: self.recipient(),
+            vote: Some(vote),
+            previous: request.prev_log_id.map(Into::into),
+            committed: request.leader_commit.map(Into::into),
+            entries: request.entries.into_iter().map(Into::into).collect(),
+            confirmed: confirmed.filter(|(term, _)| *term == vote.term).map(|(_, last)| last),
+        }
+    }
+
+    fn append_result(
+        &self,
+        answer: pb::AppendResponse,
+    ) -> Result<StreamAppendResult<Types>, Status> {
+        Ok(match answer.outcome.ok_or(Malformed("an outcome"))? {
+            Outcome::Conflict(id) => Err(StreamAppendError::Conflict(id.into())),
+            Outcome::HigherVote(vote) => Err(StreamAppendError::HigherVote(vote.into())),
+            Outcome::Matched(pb::Matched { last, term }) => {
+                if let Some(last) = last {
+                    let mut confirmed = self.network.confirmed.lock();
+                    confirmed.retain(|_, (then, _)| *then >= term);
+                    let best = confirmed.entry(self.id).or_insert((term, last));
+                    if best.0 == term && best.1.index < last.index {
+                        best.1 = last;
+                    }
+                }
+                Ok(last.map(Into::into))
+            }
+        })
+    }
+
+    async fn install(&self, vote: Vote, storage: Storage) -> Result<Vote, Status> {
+        let failed = |error| {
+            tracing::error!("cannot send a snapshot to {}: {error}", self.address);
+            Status::internal("the snapshot cannot be read")
+        };
+        // Raft asks again and again while the node is down, and an export is not free.
+        if self.network.hello(&self.address).await?.node != self.id {
+            return Err(Status::unavailable("another node has its address"));
+        }
+        let export = storage.blocking(|store| store.export()).await.flatten().map_err(failed)?;
+        let mut export = export.ok_or_else(|| Status::internal("there is no checkpoint"))?;
+        let first = pb::InstallRequest {
+            recipient: self.recipient(),
+            vote: Some(vote.into()),
+            last: Some(LogId::from(export.checkpoint().last).into()),
+            meta: export.checkpoint().meta.clone(),
+            ..Default::default()
+        };
+        tracing::info!("sending a snapshot to {}", self.address);
+        let (chunks, requests) = mpsc::channel(2);
+        let send = async move {
+            loop {
+                let read = storage.blocking(move |_| (export.next().transpose(), export));
+                let (chunk, rest) = read.await.map_err(failed)?;
+                let Some(chunk) = chunk.map_err(failed)? else { return Ok(()) };
+                if chunks.send(pb::InstallRequest { chunk, ..Default::default() }).await.is_err() {
+                    return Ok(());
+                }
+                export = rest;
+            }
+        };
+        let mut client = self.bulk()?;
+        let requests = stream::iter([first]).chain(ReceiverStream::new(requests));
+        let (answer, ()) = tokio::try_join!(client.install(requests), send)?;
+        Ok(wire::vote(answer.into_inner().vote)?)
+    }
+}
+
+impl NetBackoff<Types> for Peer {
+    fn backoff(&self) -> Option<Backoff> {
+        None
+    }
+}
+
+impl NetVote<Types> for Peer {
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.elect(request, false).await.map_err(|cause| self.unreachable(cause))
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        self.elect(request, true).await.map_err(|cause| self.unreachable(cause))
+    }
+}
+
+type Answers<'a> = BoxStream<'a, Result<StreamAppendResult<Types>, RPCError<Types>>>;
+
+impl NetStreamAppend<Types> for Peer {
+    fn stream_append<'s, S>(
+        &'s mut self,
+        mut input: S,
+        _: RPCOption,
+    ) -> BoxFuture<'s, Result<Answers<'s>, RPCError<Types>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let this = &*self;
+        Box::pin(async move {
+            // Raft backs off by holding the first request back, so nothing is dialled before it.
+            let Some(first) = input.next().await else { return Ok(stream::empty().boxed()) };
+            let (requests, rest) = mpsc::channel(1);
+            let body = stream::iter([this.append_request(first)]).chain(ReceiverStream::new(rest));
+            // `input` holds a lock of Raft's while it waits, so it must end with the answers, and
+            // cannot be left to the connection's task.
+            let feeding = async move {
+                while let Some(request) = input.next().await
+                    && requests.send(this.append_request(request)).await.is_ok()
+                {}
+                drop(requests);
+                std::future::pending::<()>().await;
+            };
+            let call =
+                async move { Ok::<_, Status>(this.bulk()?.append(body).await?.into_inner()) };
+            let answers =
+                stream::once(call).try_flatten().map(|answer| this.append_result(answer?));
+            let answers = answers.map_err(|cause| this.unreachable(cause));
+            Ok(answers.take_until(feeding).boxed())
+        })
+    }
+}
+
+impl NetSnapshot<Types> for Peer {
+    type SnapshotData = Image;
+
+    async fn full_snapshot(
+        &mut self,
+        vote: Vote,
+        snapshot: Snapshot,
+        cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        let Image::Stored(storage) = snapshot.snapshot else {
+            unreachable!("the state machine gives only what it has stored");
+        };
+        tokio::select! {
+            closed = cancel => Err(closed.into()),
+            vote = self.install(vote, storage) => match vote {
+                Ok(vote) => Ok(SnapshotResponse::new(vote)),
+                Err(cause) => Err(Unreachable::new(&cause).into()),
+            },
+        }
+    }
+}
+
+impl NetTransferLeader<Types> for Peer {
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let request = pb::HandOverRequest {
+            recipient: self.recipient(),
+            vote: Some((*request.from_leader()).into()),
+            successor: *request.to_node_id(),
+            last: request.last_log_id().map(|last| (*last).into()),
+        };
+        let told = async { self.control()?.hand_over(request).await };
+        told.await.map_err(|cause| self.unreachable(cause))?;
+        Ok(Ok(()))
+    }
+}
