@@ -5,6 +5,7 @@
 
 mod backlog;
 mod bounded;
+mod cluster;
 mod flow;
 mod site;
 #[allow(unused_imports)]
@@ -38,6 +39,9 @@ async fn main() {
         bounded::endless_nacks,
         bounded::deaf_clients,
         bounded::held_event,
-        backlog::backlog
+        backlog::backlog,
+        cluster::cluster_rate,
+        cluster::failover,
+        cluster::snapshot
     );
 }

@@ -68,6 +68,32 @@ impl Storage {
         Ok(Self(Arc::new(Threads { store, written, writer, readers, keeper, handles })))
     }
 
+    /// For a simulation, where time is not real. Each call of the closure does the work that is waiting
+    /// and, if it is given `true`, what is otherwise done on a timer.
+    #[cfg(feature = "simulation")]
+    pub fn without_threads(
+        disk: Arc<dyn Disk>,
+        options: Options,
+    ) -> Result<(Self, impl FnMut(bool) + Send)> {
+        let store = Store::open(disk, options)?;
+        let (writer, flushes) = crossbeam_channel::unbounded::<Message<Flushed>>();
+        let (readers, jobs) = crossbeam_channel::unbounded::<Message<Job>>();
+        let (keeper, written, handles) = (readers.clone(), Arc::default(), Mutex::default());
+        let threads = Threads { store: store.clone(), written, writer, readers, keeper, handles };
+        let work = move |timer| {
+            jobs.try_iter().flatten().for_each(|job| job(&store));
+            if !flushes.is_empty() {
+                let result = store.flush();
+                flushes.try_iter().flatten().for_each(|flushed| flushed(result.clone()));
+                store.write_mark();
+            }
+            if timer {
+                let _ = store.tick().and_then(|()| store.compact());
+            }
+        };
+        Ok((Self(Arc::new(threads)), work))
+    }
+
     /// Adds entries, which are readable on return. `flushed` is called on the writer's thread once
     /// they are durable, in the order of the appends. Waits only while the disk is far behind.
     pub async fn append(

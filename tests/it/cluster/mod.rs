@@ -2,7 +2,11 @@
 
 mod acks;
 mod catching_up;
+mod clients;
 mod failover;
+mod faults;
 mod members;
 mod rig;
 mod security;
+#[cfg(feature = "simulation")]
+mod simulated;

@@ -24,7 +24,6 @@ use crate::support::{Process, eventually, keylane, within};
 
 pub const QUEUE: &str = "q";
 
-#[allow(dead_code)]
 pub enum Network {
     Relays(Relays),
     Namespaces(Namespaces),
@@ -46,7 +45,6 @@ impl Rig {
     }
 
     /// The same, with each node in a network namespace of its own. Needs root.
-    #[allow(dead_code)]
     pub fn reserve_in_namespaces(count: usize) -> Self {
         let (namespaces, nodes) = Namespaces::create(count);
         let addresses = nodes.iter().map(|node| node.address().into()).collect();

@@ -1,0 +1,294 @@
+//! Producers and workers that try any node, and note all that they see for the checker.
+
+use std::{
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use fastrand::Rng;
+use keylane::{
+    ledger::TOKEN_BLOCK,
+    proto::{
+        self as pb, admin_service_client::AdminServiceClient,
+        producer_service_client::ProducerServiceClient, worker_service_client::WorkerServiceClient,
+    },
+};
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, timeout},
+};
+use tonic::{Code, Response, Status, transport::Channel};
+
+use crate::checker::{At, History, Terms, Word, state_of};
+
+const KEYS: usize = 100;
+/// For a call. A node that is paused takes longer.
+const PATIENCE: Duration = Duration::from_millis(1500);
+
+/// Clients of one queue.
+pub struct Clients {
+    shared: Arc<Shared>,
+    producers: JoinSet<()>,
+    workers: JoinSet<()>,
+}
+
+struct Shared {
+    queue: String,
+    nodes: Vec<Channel>,
+    /// The rest between calls.
+    pace: Duration,
+    started: Instant,
+    history: Mutex<History>,
+    /// The highest token so far, and when it was asked for.
+    newest: Mutex<(u64, At)>,
+    confirmed: AtomicU64,
+    stale: AtomicU64,
+    producing: AtomicBool,
+    working: AtomicBool,
+}
+
+/// How much a run has shown.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub confirmed: u64,
+    /// Acks and the like that were refused.
+    pub stale: u64,
+}
+
+impl Clients {
+    /// Whatever `acks` is, the producers take its answers for promises.
+    pub async fn start(
+        nodes: Vec<Channel>,
+        queue: &str,
+        acks: pb::Acks,
+        pace: Duration,
+        seed: u64,
+    ) -> Self {
+        let mut history = History::default();
+        history.queues.insert(queue.into(), Terms::default());
+        let shared = Arc::new(Shared {
+            queue: queue.into(),
+            nodes,
+            pace,
+            started: Instant::now(),
+            history: Mutex::new(history),
+            newest: Mutex::default(),
+            confirmed: 0.into(),
+            stale: 0.into(),
+            producing: true.into(),
+            working: true.into(),
+        });
+        let mut rng = Rng::with_seed(seed);
+        let mut client = || Client { shared: shared.clone(), rng: rng.fork(), node: 0 };
+        client().create_queue().await;
+        let producers = (0..6).map(|name| client().produce(name, acks)).collect();
+        let workers = (0..6).map(|_| client().work()).collect();
+        Self { shared, producers, workers }
+    }
+
+    pub fn confirmed(&self) -> u64 {
+        self.shared.confirmed.load(Relaxed)
+    }
+
+    /// Lets the queue drain, for which the cluster must serve, and checks the history.
+    pub async fn finish(self) -> Result<Tally, String> {
+        let shared = self.shared;
+        shared.producing.store(false, Relaxed);
+        self.producers.join_all().await;
+        Client { shared: shared.clone(), rng: Rng::with_seed(0), node: 0 }.await_empty().await;
+        shared.working.store(false, Relaxed);
+        self.workers.join_all().await;
+        shared.history().check()?;
+        Ok(Tally { confirmed: shared.confirmed.load(Relaxed), stale: shared.stale.load(Relaxed) })
+    }
+}
+
+impl Shared {
+    fn history(&self) -> MutexGuard<'_, History> {
+        self.history.lock().unwrap()
+    }
+
+    fn now(&self) -> At {
+        self.started.elapsed()
+    }
+
+    /// A new leader is known by its new block of tokens. It ends the leases of the one before.
+    fn leased(&self, lease: &pb::Lease, asked: At) {
+        let (now, mut newest) = (self.now(), self.newest.lock().unwrap());
+        if lease.token > newest.0 + TOKEN_BLOCK / 2 {
+            self.history().upset(&self.queue, None, (newest.1.min(asked), now));
+        }
+        *newest = (*newest).max((lease.token, asked));
+        self.history().leased(&self.queue, lease, (asked, now));
+    }
+}
+
+struct Client {
+    shared: Arc<Shared>,
+    rng: Rng,
+    node: usize,
+}
+
+impl Client {
+    /// One try. It stays with a node that answers, which may be a leader that is cut off.
+    async fn call<T, F>(&mut self, call: impl FnOnce(Channel) -> F) -> Result<T, Status>
+    where
+        F: Future<Output = Result<Response<T>, Status>>,
+    {
+        sleep(self.shared.pace.mul_f64(2.0 * self.rng.f64())).await;
+        let answer = timeout(PATIENCE, call(self.shared.nodes[self.node].clone())).await;
+        let answer = answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")));
+        if answer.is_err() || self.rng.u8(..50) == 0 {
+            self.node = self.rng.usize(..self.shared.nodes.len());
+        }
+        answer.map(Response::into_inner)
+    }
+
+    async fn create_queue(mut self) {
+        let settings = [("lease_timeout", "1s"), ("max_attempts", "1000"), ("retry_max", "100ms")];
+        let settings = settings.map(|(name, value)| (name.into(), value.into())).into();
+        let request = pb::CreateQueueRequest { queue: self.shared.queue.clone(), settings };
+        loop {
+            let request = request.clone();
+            let create = |to| async { AdminServiceClient::new(to).create_queue(request).await };
+            if self.call(create).await.err().is_none_or(|it| it.code() == Code::AlreadyExists) {
+                return;
+            }
+        }
+    }
+
+    async fn await_empty(mut self) {
+        loop {
+            let request = pb::GetQueueRequest { queue: self.shared.queue.clone() };
+            let get = |to| async { AdminServiceClient::new(to).get_queue(request).await };
+            if self.call(get).await.is_ok_and(|it| it.queue.is_some_and(|it| it.pending == 0)) {
+                return;
+            }
+        }
+    }
+
+    /// Sends each batch until it is answered, under the same number.
+    async fn produce(mut self, name: usize, acks: pb::Acks) {
+        let shared = self.shared.clone();
+        let (mut producer_id, mut sequence) = (self.rng.u128(..), 0);
+        while shared.producing.load(Relaxed) {
+            let (mut events, mut tags) = (Vec::new(), Vec::new());
+            for _ in 0..self.rng.usize(1..=3) {
+                let key = self.rng.usize(..KEYS).to_string();
+                let mut event = pb::Event { key, ..Default::default() };
+                tags.push(shared.history().offer(
+                    &shared.queue,
+                    name,
+                    &mut event,
+                    100,
+                    shared.now(),
+                ));
+                events.push(event);
+            }
+            sequence += 1;
+            let results = loop {
+                let id = producer_id.to_le_bytes().to_vec().into();
+                let batch = Some(pb::BatchNumber { producer_id: id, sequence, seen: sequence - 1 });
+                let (queue, events) = (shared.queue.clone(), events.clone());
+                let request = pb::PushRequest { queue, events, acks: acks.into(), batch };
+                tags.iter().for_each(|tag| shared.history().sending(*tag));
+                match self
+                    .call(|to| async { ProducerServiceClient::new(to).push(request).await })
+                    .await
+                {
+                    Ok(answer) => break answer.results,
+                    // A confirmed batch is gone, which the checker will find.
+                    Err(status) if status.code() == Code::FailedPrecondition => {
+                        (producer_id, sequence) = (self.rng.u128(..), 1);
+                    }
+                    Err(_) => {}
+                }
+            };
+            for (tag, result) in tags.into_iter().zip(results) {
+                assert_eq!(result.error, None);
+                shared.history().confirmed(tag, result.id, shared.now());
+                shared.confirmed.fetch_add(1, Relaxed);
+            }
+        }
+    }
+
+    /// Mostly acks. Now and then it nacks, or sits on a lease and acks it much later.
+    async fn work(mut self) {
+        let shared = self.shared.clone();
+        let mut neglected = Vec::new();
+        while shared.working.load(Relaxed) {
+            let (queue, asked) = (shared.queue.clone(), shared.now());
+            let wait = Duration::from_millis(200).try_into().ok();
+            let request = pb::PullRequest {
+                queue,
+                max_keys: 4,
+                max_events_per_key: 8,
+                wait,
+                ..Default::default()
+            };
+            let pulled =
+                self.call(|to| async { WorkerServiceClient::new(to).pull(request).await }).await;
+            let leases = pulled.map(|answer| answer.leases).unwrap_or_default();
+            leases.iter().for_each(|lease| shared.leased(lease, asked));
+            let mut due = Vec::new();
+            for lease in leases {
+                match self.rng.u8(..40) {
+                    0 => self.nack(lease).await,
+                    1 => {
+                        neglected.push((asked + Duration::from_millis(self.rng.u64(..4000)), lease))
+                    }
+                    _ => due.push(lease),
+                }
+            }
+            due.extend(neglected.extract_if(.., |(at, _)| *at <= asked).map(|(_, lease)| lease));
+            if !due.is_empty() {
+                self.ack(due).await;
+            }
+        }
+    }
+
+    async fn ack(&mut self, leases: Vec<pb::Lease>) {
+        let (mut acks, mut noted) = (Vec::new(), Vec::new());
+        for pb::Lease { key, token, events, .. } in leases {
+            let through_id = events.last().unwrap().id;
+            noted.push(self.settling(&key, token, Word::Ack { through: through_id, state: true }));
+            acks.push(pb::Ack { key, token, through_id, state: Some(state_of(token)) });
+        }
+        let request = pb::AckRequest { queue: self.shared.queue.clone(), acks };
+        if let Ok(answer) =
+            self.call(|to| async { WorkerServiceClient::new(to).ack(request).await }).await
+        {
+            self.answered(&noted, &answer.stale);
+        }
+    }
+
+    async fn nack(&mut self, pb::Lease { key, token, events, .. }: pb::Lease) {
+        let id = events[self.rng.usize(..events.len())].id;
+        let noted = self.settling(&key, token, Word::Nack { id, delay: Duration::ZERO });
+        let nacks = vec![pb::Nack { key, token, id, ..Default::default() }];
+        let request = pb::NackRequest { queue: self.shared.queue.clone(), nacks };
+        if let Ok(answer) =
+            self.call(|to| async { WorkerServiceClient::new(to).nack(request).await }).await
+        {
+            self.answered(&[noted], &answer.stale);
+        }
+    }
+
+    fn settling(&self, key: &str, token: u64, word: Word) -> usize {
+        self.shared.history().settling(&self.shared.queue, key, token, word, self.shared.now())
+    }
+
+    fn answered(&self, settlements: &[usize], stale: &[u32]) {
+        self.shared.stale.fetch_add(stale.len() as u64, Relaxed);
+        for (position, settlement) in (0..).zip(settlements) {
+            self.shared.history().answered(
+                *settlement,
+                !stale.contains(&position),
+                self.shared.now(),
+            );
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Real processes under random faults, with the simulator's checker on what their clients saw.
+//!
+//! `KEYLANE_FAULTS=1000` sets how many faults, `KEYLANE_FAULTS_SEED` which ones, and
+//! `KEYLANE_FAULTS_NETWORK=namespaces` puts each node in a network namespace, which needs root.
+
+use std::{collections::BTreeMap, env, time::Duration};
+
+use fastrand::Rng;
+use keylane::proto::Acks;
+use rustix::process::Signal;
+use tokio::time::sleep;
+
+use super::{
+    clients::{Clients, Tally},
+    rig::Rig,
+};
+use crate::support::{eventually, within};
+
+/// One more than the cluster starts with, so that there is a node to add.
+const NODES: usize = 4;
+/// Faults between two checks. Each stretch has a queue of its own.
+const STRETCH: usize = 24;
+const PACE: Duration = Duration::from_millis(25);
+/// So that a node that is away soon needs a snapshot.
+const ARGS: [&str; 4] = ["--log-kept", "0B", "--history-retention", "0s"];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Fault {
+    Kill,
+    KillAll,
+    Stop,
+    Pause,
+    Isolate,
+    Mute,
+    Deafen,
+    CutOneLink,
+    Transfer,
+    Wipe,
+    ChangeMembers,
+}
+
+const FAULTS: [Fault; 11] = {
+    use Fault::*;
+    [Kill, KillAll, Stop, Pause, Isolate, Mute, Deafen, CutOneLink, Transfer, Wipe, ChangeMembers]
+};
+
+struct Nemesis {
+    rig: Rig,
+    rng: Rng,
+    members: Vec<usize>,
+    /// What has been done and not yet undone. Up to two faults overlap.
+    open: Vec<(Fault, usize)>,
+}
+
+impl Nemesis {
+    async fn start(seed: u64) -> Self {
+        let mut rig = match env::var("KEYLANE_FAULTS_NETWORK").as_deref() {
+            Ok("namespaces") => Rig::reserve_in_namespaces(NODES),
+            Ok(other) => panic!("KEYLANE_FAULTS_NETWORK is {other:?}: only `namespaces` is known"),
+            Err(_) => Rig::reserve(NODES).await,
+        };
+        rig.form(3, &ARGS).await;
+        (0..NODES).for_each(|node| rig.seed(node, 0..NODES, &ARGS));
+        Self { rig, rng: Rng::with_seed(seed), members: vec![0, 1, 2], open: Vec::new() }
+    }
+
+    async fn clients(&mut self, queue: &str, acks: Acks) -> Clients {
+        let nodes = (0..NODES).map(|node| self.rig.channel(node)).collect();
+        within("a queue", Clients::start(nodes, queue, acks, PACE, self.rng.u64(..))).await
+    }
+
+    /// The leader more often than not.
+    async fn victim(&mut self) -> usize {
+        let mut free = self.members.clone();
+        free.retain(|node| self.open.iter().all(|(_, other)| other != node));
+        let any = free[self.rng.usize(..free.len())];
+        let view = tokio::time::timeout(Duration::from_millis(200), self.rig.view(any)).await;
+        let leader = view.ok().flatten().and_then(|view| self.rig.leader_in(&view));
+        leader.filter(|leader| free.contains(leader) && self.rng.bool()).unwrap_or(any)
+    }
+
+    async fn inflict(&mut self, fault: Fault, clients: &Clients) {
+        // Losing a disk is survivable only one at a time, and an operator needs a majority.
+        if matches!(fault, Fault::KillAll | Fault::Wipe | Fault::ChangeMembers | Fault::Transfer) {
+            self.heal().await;
+        } else if self.open.len() > usize::from(self.rng.u8(..3) == 0) {
+            self.undo().await;
+        }
+        // Most faults strike a cluster that is at work, and the rest one that is still recovering.
+        if self.open.is_empty() && self.rng.u8(..4) > 0 {
+            let before = clients.confirmed();
+            eventually("pushes to go on", async || {
+                (clients.confirmed() > before + 20).then_some(())
+            })
+            .await;
+        }
+        let (node, rig) = (self.victim().await, &mut self.rig);
+        match fault {
+            Fault::Kill => rig.nodes[node].kill().await,
+            Fault::Stop => assert!(rig.nodes[node].terminate().await.success()),
+            Fault::Pause => rig.nodes[node].signal(Signal::STOP),
+            Fault::Isolate => rig.isolate(node, true, true),
+            Fault::Mute => rig.isolate(node, true, false),
+            Fault::Deafen => rig.isolate(node, false, true),
+            Fault::CutOneLink => {
+                let other = self.members.iter().find(|other| **other != node).unwrap();
+                rig.cut(node, *other, true);
+            }
+            Fault::KillAll => {
+                self.members.iter().for_each(|node| rig.nodes[*node].signal(Signal::KILL));
+                for node in &self.members {
+                    rig.restart(*node).await;
+                }
+                return;
+            }
+            Fault::Transfer => return drop(rig.client().admin().transfer_leadership(None).await),
+            Fault::Wipe => {
+                rig.wipe(node).await;
+                return rig.restart(node).await;
+            }
+            Fault::ChangeMembers => return self.change_members(node).await,
+        }
+        self.open.push((fault, node));
+    }
+
+    /// Adds the spare node or, if there is none, removes `victim`.
+    async fn change_members(&mut self, victim: usize) {
+        let admin = self.rig.client().admin();
+        if let Some(spare) = (0..NODES).find(|node| !self.members.contains(node)) {
+            self.rig.restart(spare).await;
+            let add = async || admin.add_member(&self.rig.addresses[spare]).await.ok();
+            eventually("a member to be added", add).await;
+            self.members.push(spare);
+        } else {
+            let address = &self.rig.addresses[victim];
+            eventually("a member to be removed", async || {
+                let _ = admin.remove_member(address).await;
+                let cluster = admin.cluster().await.ok().filter(|it| it.problem.is_empty())?;
+                cluster.members.iter().all(|member| member.address != *address).then_some(())
+            })
+            .await;
+            self.members.retain(|node| *node != victim);
+            self.rig.settled(self.members.len()).await;
+            self.rig.wipe(victim).await;
+        }
+    }
+
+    async fn undo(&mut self) {
+        match self.open.remove(0) {
+            (Fault::Kill | Fault::Stop, node) => self.rig.restart(node).await,
+            (Fault::Pause, node) => self.rig.nodes[node].signal(Signal::CONT),
+            (_, node) => self.rig.isolate(node, false, false),
+        }
+    }
+
+    async fn heal(&mut self) {
+        while !self.open.is_empty() {
+            self.undo().await;
+        }
+        self.rig.settled(self.members.len()).await;
+    }
+}
+
+fn number(variable: &str) -> Option<u64> {
+    Some(env::var(variable).ok()?.parse().unwrap_or_else(|_| panic!("{variable} is not a number")))
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_fault_loses_or_reorders_an_event_or_lets_a_stale_ack_in() {
+    let count = number("KEYLANE_FAULTS").map_or(FAULTS.len(), |count| count as usize);
+    let seed = number("KEYLANE_FAULTS_SEED").unwrap_or_else(|| fastrand::u64(..));
+    println!("KEYLANE_FAULTS_SEED={seed}");
+    let mut nemesis = Nemesis::start(seed).await;
+    // Each kind comes once before any comes again.
+    let shuffled = |_| {
+        let mut faults = FAULTS;
+        nemesis.rng.shuffle(&mut faults);
+        faults
+    };
+    let plan: Vec<_> = (0..).flat_map(shuffled).take(count).collect();
+    let (mut done, mut total) = (BTreeMap::<Fault, usize>::new(), Tally::default());
+    for (stretch, faults) in plan.chunks(STRETCH).enumerate() {
+        let clients = nemesis.clients(&format!("q{stretch}"), Acks::Quorum).await;
+        for &fault in faults {
+            nemesis.inflict(fault, &clients).await;
+            *done.entry(fault).or_default() += 1;
+            // Some end before an election, and some after.
+            let longest = if nemesis.open.is_empty() { 300 } else { 3200 };
+            sleep(Duration::from_millis(nemesis.rng.u64(..longest))).await;
+        }
+        nemesis.heal().await;
+        let tally = within("the queue to drain", clients.finish()).await.unwrap();
+        assert!(tally.confirmed > 0);
+        total = Tally {
+            confirmed: total.confirmed + tally.confirmed,
+            stale: total.stale + tally.stale,
+        };
+        println!("{} faults, {total:?}", done.values().sum::<usize>());
+    }
+    println!("{done:?}");
+}
+
+/// The bug is a server that confirms before a majority has synced, which is what `acks = leader` asks for.
+#[tokio::test(flavor = "multi_thread")]
+async fn harness_catches_a_confirmation_that_comes_before_the_majority() {
+    let rig = Rig::start(&[]).await;
+    let leader = rig.settled(3).await;
+    let nodes = [leader].into_iter().chain(rig.others(leader)).map(|node| rig.channel(node));
+    let clients = Clients::start(nodes.collect(), "q", Acks::Leader, PACE, 1).await;
+    eventually("pushes", async || (clients.confirmed() > 0).then_some(())).await;
+    rig.isolate(leader, true, true);
+    rig.successor(rig.others(leader)[0], leader).await;
+    rig.isolate(leader, false, false);
+    let verdict = within("the queue to drain", clients.finish()).await.unwrap_err();
+    assert!(verdict.starts_with("lost"), "{verdict}");
+}
