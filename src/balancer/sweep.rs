@@ -24,7 +24,9 @@ pub(super) struct Sweep {
     /// When the oldest event became due, as of the last whole round.
     pub oldest: Option<Time>,
     cursor: u32,
-    slices: u32,
+    slices: usize,
+    /// How many more pauses come before the next round.
+    pauses: usize,
     oldest_so_far: Option<Time>,
     /// The batch that holds the last round's records.
     settles: u64,
@@ -50,9 +52,27 @@ impl Balancer {
 impl Turn<'_> {
     pub(super) fn sweep(&mut self) {
         match self.state.sweep.next {
-            Some(due) if due <= self.now => self.sweep_slice(),
-            None if self.has_things_to_sweep() => self.rest(1),
+            Some(due) if due <= self.now => {
+                self.drop_idle_assignments();
+                // A queue that has shrunk since the last round need not rest as long.
+                let earned = (self.queue.lanes().bound()
+                    + self.queue.lanes().totals().events as usize)
+                    / SLICE;
+                self.state.sweep.pauses = self.state.sweep.pauses.saturating_sub(1).min(earned);
+                if self.state.sweep.pauses == 0 { self.sweep_slice() } else { self.rest() }
+            }
+            None if self.has_things_to_sweep() => self.rest(),
             _ => {}
+        }
+    }
+
+    fn drop_idle_assignments(&mut self) {
+        let idle = self.queue.settings().affinity_idle;
+        for _ in 0..SLICE {
+            let lapsed = |lane: &LaneId| self.state.spots[*lane].time + idle <= self.now;
+            let Some(lane) = self.state.idle.first().filter(lapsed) else { return };
+            self.assign(lane, None);
+            self.place(lane);
         }
     }
 
@@ -65,10 +85,9 @@ impl Turn<'_> {
     }
 
     /// On a whole multiple of the pause, so that many queues share one wake-up.
-    fn rest(&mut self, slices: u32) {
+    fn rest(&mut self) {
         let step = ROUND_PAUSE.as_micros() as u64;
-        self.state.sweep.next =
-            Some(Time::from_micros((self.now.as_micros() / step + u64::from(slices)) * step));
+        self.state.sweep.next = Some(Time::from_micros((self.now.as_micros() / step + 1) * step));
     }
 
     fn sweep_slice(&mut self) {
@@ -85,10 +104,10 @@ impl Turn<'_> {
             return;
         }
         (sweep.cursor, sweep.oldest, sweep.next) = (0, sweep.oldest_so_far.take(), None);
-        let slices = std::mem::take(&mut sweep.slices);
+        sweep.pauses = std::mem::take(&mut sweep.slices);
         self.end_round();
         if self.has_things_to_sweep() {
-            self.rest(slices);
+            self.rest();
         }
     }
 
@@ -108,8 +127,6 @@ impl Turn<'_> {
         } else if lane.is_untidy(settings.state_ttl, self.now) {
             self.record(id, LaneChange::Tidy);
             self.expire_events(id);
-        } else if spot.place == Place::Idle && spot.time + settings.affinity_idle <= self.now {
-            self.assign(id, None);
         } else if settings.has_event_ttl() && lane.depth() > 0 {
             return 1 + self.expire_events(id);
         } else if !lane.is_vacant() || spot.place != Place::Nowhere {

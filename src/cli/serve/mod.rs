@@ -21,6 +21,7 @@ impl Args {
             logging::start(&flags)?
         };
         raise_file_limit();
+        runtime.spawn(return_free_memory());
         let result = runtime.block_on(serve(flags.config()));
         log.finish();
         // A signal during recovery must not wait for it to finish.
@@ -58,6 +59,15 @@ fn failure(error: server::Error) -> anyhow::Error {
     match error {
         server::Error::Config(message) => Exit::Invalid.because(message),
         other => other.into(),
+    }
+}
+
+/// The allocator gives free memory back only while it is being used, so a server that has just worked off a
+/// backlog and fallen idle would keep it all.
+async fn return_free_memory() {
+    loop {
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        mimalloc::collect(false);
     }
 }
 

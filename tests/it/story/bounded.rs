@@ -18,8 +18,7 @@ fn keys_that_are_used_once_leave_nothing_behind() {
         rig.report(&worker, acks);
     }
     assert_eq!((rig.pending(), rig.queue().lanes().count()), (0, IDLE_ASSIGNMENTS));
-    rig.pass(secs(55));
-    rig.pass(secs(15));
+    rig.pass(secs(63));
     assert_eq!(
         (rig.queue().lanes().bound(), rig.queue().memory(), rig.shard.next_wake()),
         (0, 0, None)
