@@ -112,8 +112,9 @@ impl Store {
 
         // A disk that cannot say is taken to have room, until a write finds none.
         let free = || self.0.files.disk.space().map_or(u64::MAX, |space| space.free);
-        let _ = self.resize_ballast(ballast, free().saturating_sub(reserve + segment));
-        let free = free();
+        let held = self.resize_ballast(ballast, free().saturating_sub(reserve));
+        // Space that the ballast gave up is for draining, so pushes wait until it is back.
+        let (free, reserve) = (free(), reserve + ballast.saturating_sub(held));
 
         let state = &mut *self.state();
         let spare = free.saturating_sub(reserve + state.unwritten_bytes as u64);
@@ -135,15 +136,18 @@ impl Store {
         3 * self.0.options.segment_bytes + layout.checkpoint_bytes() + replay_bytes(layout) / 2
     }
 
-    fn resize_ballast(&self, wanted: u64, spare: u64) -> std::io::Result<()> {
+    /// Returns the size that it has afterwards.
+    fn resize_ballast(&self, wanted: u64, spare: u64) -> u64 {
         let disk = &self.0.files.disk;
         let size = disk.open(BALLAST).and_then(|file| file.size()).unwrap_or(0);
-        if wanted < size / 2 {
-            disk.open(BALLAST)?.truncate(wanted)?;
+        let resized = if wanted < size / 2 {
+            disk.open(BALLAST).and_then(|file| file.truncate(wanted))
         } else if wanted > size + size / 8 && wanted - size <= spare {
-            disk.open(BALLAST).or_else(|_| disk.create(BALLAST))?.allocate(wanted)?;
-        }
-        Ok(())
+            disk.open(BALLAST).or_else(|_| disk.create(BALLAST)).and_then(|it| it.allocate(wanted))
+        } else {
+            return size;
+        };
+        resized.map_or(size, |()| wanted)
     }
 }
 

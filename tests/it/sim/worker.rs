@@ -30,6 +30,8 @@ pub struct Worker {
     pub hello: Hello,
     streaming: bool,
     longest_pause: u64,
+    /// The phase of its last turn.
+    phase: Phase,
     pub stream: Option<Stream>,
     pull: Option<(SessionId, Answer<Vec<Delivery>>)>,
     /// By token: the key, and the events that it has not finished.
@@ -56,6 +58,7 @@ impl Worker {
             hello,
             streaming,
             longest_pause,
+            phase: Phase::Storm,
             stream: None,
             pull: None,
             held,
@@ -249,6 +252,7 @@ impl Actor for Worker {
     }
 
     fn act(&mut self, world: &mut World) -> Duration {
+        self.phase = world.phase;
         self.connect(world);
         if world.mishap(8)
             && let Some(mut saying) = world.random.choice(self.said.iter().rev().take(12).cloned())
@@ -293,7 +297,8 @@ impl Actor for Worker {
 
     /// Until a worker has had a turn in the calm, it may still be hanging.
     fn is_done(&self, _: Phase) -> bool {
-        self.held.is_empty()
+        self.phase != Phase::Storm
+            && self.held.is_empty()
             && self.calls.is_empty()
             && (self.stream.is_some() || self.pull.is_some())
     }
