@@ -20,6 +20,7 @@ const SEGMENT: u64 = 32 << 10;
 
 pub struct Host {
     node: Node,
+    pub address: String,
     pub calls: Calls,
     _serving: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
 }
@@ -47,7 +48,7 @@ impl Host {
             .add_service(BackupServiceServer::new(node.backups()))
             .serve_with_incoming(incoming);
         let _serving = AbortOnDropHandle::new(tokio::spawn(serving));
-        Self { node, calls: Calls::to(&address).await, _serving }
+        Self { node, calls: Calls::to(&address).await, address, _serving }
     }
 }
 

@@ -4,6 +4,7 @@ mod backup;
 mod damage;
 mod durability;
 mod faults;
+mod format;
 mod store;
 
 use std::fs;
@@ -54,6 +55,11 @@ impl Calls {
             within("an ack", self.worker().ack(pb::AckRequest { queue: "q".into(), acks })).await;
         assert_eq!(answer?.into_inner().stale, [0; 0]);
         Ok(())
+    }
+
+    async fn release(&self, pb::Lease { key, token, .. }: pb::Lease) {
+        let leases = vec![pb::Release { key, token, delay: None }];
+        self.worker().release(pb::ReleaseRequest { queue: "q".into(), leases }).await.unwrap();
     }
 
     /// Acks until nothing is ready, and gives the events by key, each key's in the order that they came.
