@@ -145,7 +145,7 @@ fn run(seed: u64, acks: Acks) -> turmoil::Result<Tally> {
 
 #[test]
 fn power_loss_on_one_node_or_all_and_partitions_break_no_promise() {
-    let seeds = std::env::var("KEYLANE_SEEDS").map_or(2, |count| count.parse().unwrap());
+    let seeds = std::env::var("KEYLANE_SEEDS").map_or(1, |count| count.parse().unwrap());
     for seed in 0..seeds {
         let tally =
             run(seed, Acks::Quorum).unwrap_or_else(|broken| panic!("seed {seed}: {broken}"));

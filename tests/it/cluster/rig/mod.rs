@@ -110,7 +110,9 @@ impl Rig {
     }
 
     pub fn channel(&self, node: usize) -> Channel {
-        Endpoint::from_shared(format!("http://{}", self.addresses[node])).unwrap().connect_lazy()
+        let from = matches!(self.network, Network::Relays(_)).then_some(relays::CLIENT);
+        let endpoint = Endpoint::from_shared(format!("http://{}", self.addresses[node]));
+        endpoint.unwrap().local_address(from).connect_lazy()
     }
 
     pub fn client(&self) -> Client {

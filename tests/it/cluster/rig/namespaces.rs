@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::support::Process;
 
 pub struct Namespaces {
-    /// Names the bridge, and begins the other names.
+    /// Names the bridge's namespace, and begins the other names.
     name: String,
     subnet: String,
     count: usize,
@@ -27,13 +27,17 @@ impl Namespaces {
         let this =
             Self { name: format!("kl{pid}"), subnet: format!("198.18.{}", pid % 256), count };
         let Self { name, subnet, .. } = &this;
-        must(&format!("link add {name} up type bridge"));
+        // The bridge has a namespace too: in the host's, Docker's rules would drop what crosses it.
+        must(&format!("netns add {name}"));
+        must(&format!("-n {name} link add hub up type bridge"));
+        must(&format!("link add {name} up type veth peer name host netns {name}"));
+        must(&format!("-n {name} link set host up master hub"));
         must(&format!("address add {subnet}.254/24 dev {name}"));
         let nodes = (0..count).map(|node| {
             let (space, host) = (format!("{name}n{node}"), this.host(node));
             must(&format!("netns add {space}"));
             must(&format!(
-                "link add {space} up master {name} type veth peer name eth0 netns {space}"
+                "-n {name} link add n{node} up master hub type veth peer name eth0 netns {space}"
             ));
             must(&format!("-n {space} address add {host}/24 dev eth0"));
             must(&format!("-n {space} link set eth0 up"));
@@ -64,9 +68,9 @@ impl Namespaces {
 impl Drop for Namespaces {
     fn drop(&mut self) {
         for node in 0..self.count {
-            ip(&format!("link delete {}n{node}", self.name));
             ip(&format!("netns delete {}n{node}", self.name));
         }
         ip(&format!("link delete {}", self.name));
+        ip(&format!("netns delete {}", self.name));
     }
 }

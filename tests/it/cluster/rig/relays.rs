@@ -1,7 +1,12 @@
 //! A network that needs no root: each node is reached through a relay, which asks `/proc` which
 //! process is calling, and holds back the bytes of a link that is cut.
 
-use std::{collections::BTreeSet, fs, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    fs,
+    net::{IpAddr, Ipv4Addr},
+    sync::Arc,
+};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -14,6 +19,9 @@ use tokio::{
 };
 
 use crate::support::Process;
+
+/// A caller from here is no node, which saves asking: that is slow.
+pub const CLIENT: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 2));
 
 type Link = (usize, usize);
 
@@ -67,7 +75,10 @@ async fn relay(shared: Arc<Shared>, caller: TcpStream, to: usize, target: String
     let callee = TcpStream::connect(target).await.ok()?;
     let ports = (caller.peer_addr().ok()?.port(), caller.local_addr().ok()?.port());
     let pids = shared.pids.read().await.clone();
-    let from = tokio::task::spawn_blocking(move || owner(ports, &pids)).await.ok()?;
+    let from = match caller.peer_addr().ok()?.ip() {
+        CLIENT => None,
+        _ => tokio::task::spawn_blocking(move || owner(ports, &pids)).await.ok()?,
+    };
     caller.set_nodelay(true).and(callee.set_nodelay(true)).ok()?;
     let (caller, callee) = (caller.into_split(), callee.into_split());
     tokio::select! {
