@@ -133,7 +133,7 @@ pub async fn failover() {
             }
             gaps.sort();
             println!(
-                "  {how}, 9 times: events stopped for {:.0?} at the median, {:.0?} at worst",
+                "  {how}, 9 times: events stopped for {:.2?} at the median, {:.2?} at worst",
                 gaps[4], gaps[8]
             );
         }
@@ -157,7 +157,7 @@ pub async fn snapshot() {
         let after = trio.until(|now| is_whole(now) && replaced(now)).await;
         assert!(trio.nodes[node].log().contains("installed a snapshot"));
         println!(
-            "  a voter again after {:.1?}, with {} elections; other events stopped for at most {:.0?}",
+            "  a voter again after {:.1?}, with {} elections; other events stopped for at most {:.2?}",
             started.elapsed(),
             after.term - before.term,
             longest_gap()
