@@ -140,7 +140,7 @@ impl Ledger {
             (&mut *input).take(u32::from_le_bytes(length).into()).read_to_end(&mut buffer)?;
             match postcard::from_bytes(&buffer).map_err(invalid)? {
                 Item::End => return Ok(ledger),
-                Item::Clock(clock) => ledger.clock = clock,
+                Item::Clock(clock) if current.is_none() => ledger.clock = clock,
                 Item::Queue(head) => current = Some(ledger.read_queue(head)?),
                 item => {
                     let queue = current.and_then(|id| ledger.queues.get_mut(&id));

@@ -5,6 +5,7 @@ mod damage;
 mod durability;
 mod faults;
 mod format;
+mod fuzzed;
 mod store;
 
 use std::fs;
