@@ -48,7 +48,10 @@ impl Turn<'_> {
         let trouble = self.queue.lanes()[lane].trouble();
         let (company, failures) =
             trouble.map_or((None, 0), |trouble| (trouble.company, trouble.failures));
-        let most = (it.run_length(target).min(it.room(target)).min(settings.max_events_per_lease))
+        let pressing = self.state.spots[lane].pressing && it.streaming;
+        // With a single event, a pressing lease would end before it could be extended.
+        let room = if pressing { it.spare_credit().saturating_sub(1) } else { it.room(target) };
+        let most = (it.run_length(target).min(room).min(settings.max_events_per_lease))
             .min(company.map_or(u32::MAX, |company| company.saturating_sub(it.inbox)))
             .min(rate.map_or(u32::MAX, |rate| (rate.0 * RATE_STEP.as_secs_f64()) as u32));
         let run = self.cut(lane, worker, &Marks::default(), most.max(1));
@@ -71,7 +74,6 @@ impl Turn<'_> {
         if it.leases == 0 {
             it.progressed(self.now);
         }
-        let pressing = self.state.spots[lane].pressing && it.streaming;
         it.leases += 1;
         it.pressing += u32::from(pressing);
         it.suspects.extend(company);
@@ -165,7 +167,8 @@ impl Turn<'_> {
         let unopposed = worker.leases <= worker.concurrency;
         let fair = match pressing {
             _ if clearing == Some(lease.worker) => false,
-            true => unopposed || worker.pressing < worker.concurrency,
+            // What a pressing lane crowds out is asked back.
+            true => unopposed || worker.pressing <= worker.concurrency,
             false => {
                 unopposed
                     && (self.state.ready.occupied() | worker.deferred.occupied())

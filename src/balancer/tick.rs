@@ -85,8 +85,8 @@ impl Turn<'_> {
         true
     }
 
-    /// Asks for leases back that seem to sit unstarted: when another worker could start them now, and
-    /// before `handler_timeout` would count that wait against them.
+    /// Asks for leases back that seem to sit unstarted: when another worker could start them now, when
+    /// pressing lanes have every handler, and before `handler_timeout` would count that wait against them.
     fn recall(&mut self) {
         let (settings, workers) = (self.queue.settings(), &self.state.workers);
         if !workers.values().any(|it| it.streaming && it.leases > it.concurrency) {
@@ -102,7 +102,10 @@ impl Turn<'_> {
             let worker = &workers[lease.worker];
             let wanted =
                 wanted_from.is_some_and(|rank| rank <= self.queue.lanes()[lease.lane].rank());
-            let patience = if wanted {
+            let crowded_out = !lease.pressing && worker.pressing >= worker.concurrency;
+            let patience = if crowded_out && lease.recalled.is_none() {
+                Some(Duration::ZERO)
+            } else if wanted || crowded_out {
                 Some(settings.inbox_target)
             } else {
                 settings.handler_timeout.map(|it| it / 2)

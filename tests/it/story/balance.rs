@@ -240,3 +240,23 @@ fn deep_lane_does_not_keep_an_inbox_from_draining_for_a_suspect() {
     let mut crew = crew(&mut rig, 4, [1]);
     assert!(cold_key_is_served(&mut rig, &mut crew) && finish_time(&crew, "suspect").is_some());
 }
+
+#[test]
+fn deep_lane_keeps_its_handler_although_its_worker_had_other_keys_first() {
+    let mut rig = large("");
+    spread(&mut rig, 1000, 2000);
+    let mut crew = crew(&mut rig, 1, [10; 4]);
+    (0..300).for_each(|_| work(&mut rig, &mut crew));
+    rig.push_many("deep", 1000);
+    (0..300).for_each(|_| work(&mut rig, &mut crew));
+    let finished =
+        |crew: &[Hand]| crew.iter().flat_map(|it| &it.finished).filter(|it| it.0 == "deep").count();
+    let before = finished(&crew);
+    // Each record takes a few milliseconds to become durable, so a lease that ends leaves a gap.
+    for step in 0..2000 {
+        rig.disk_stalled = step % 4 != 0;
+        rig.run();
+        work(&mut rig, &mut crew);
+    }
+    assert!(finished(&crew) - before >= 198, "{}", finished(&crew) - before);
+}
