@@ -136,7 +136,11 @@ impl ClusterService for Admin {
     ) -> Result<Response<proto::GetClusterResponse>, Status> {
         let group = self.group.upgrade().ok_or_else(|| stopped(()))?;
         let (metrics, leader) = (group.metrics(), self.status.borrow().leader.clone());
-        let voters: Vec<_> = metrics.membership_config.voter_ids().collect();
+        // Until a promotion is committed in full, the old voters are still needed for a majority. Showing it
+        // sooner would tell an operator that the leader can be lost when it cannot.
+        let committed = metrics.committed_membership_config.membership().get_joint_config();
+        let counts = |id: &_| committed.iter().all(|voters| voters.contains(id));
+        let voters: Vec<_> = metrics.membership_config.voter_ids().filter(counts).collect();
         let end = |index: Option<u64>| index.map_or(0, |index| index + 1);
         let members = metrics.membership_config.nodes().map(|(id, address)| {
             let mut member = Member { id: hex(*id), address: address.clone(), ..Member::default() };
