@@ -1,7 +1,7 @@
 //! What happens under pressure, measured on the real binary through the Rust SDK.
 //!
 //! `cargo bench --bench scenarios` runs them all; `cargo bench --bench scenarios -- NAME...` runs some.
-//! `KEYLANE_BACKLOGS=1,10,100` sets the sizes for `backlog`, in millions of events (each takes 80 MB of disk).
+//! `KEYLANE_BACKLOGS=1,10,100` sets the sizes for `backlog`, in millions of events (each takes 100 MB of disk).
 
 mod backlog;
 mod bounded;
