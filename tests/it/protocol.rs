@@ -50,7 +50,7 @@ fn nack(lease: &pb::Lease) -> pb::Nack {
         id: lease.events[0].id,
         delay: seconds(0),
         reason,
-        no_retry: false,
+        ..Default::default()
     }
 }
 

@@ -177,6 +177,7 @@ impl Worker {
             concurrency: at_once.min(max_inbox),
             max_inbox,
             min_priority: self.min_priority.into(),
+            ..Default::default()
         })
     }
 }

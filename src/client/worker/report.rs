@@ -88,10 +88,18 @@ impl Reports {
         let Failure { remedy, reason, delay } = failure;
         let (key, token, delay) = (lease.key.clone(), lease.token, delay.map(to_wire));
         if remedy == Remedy::Postpone {
-            self.draft.releases.push(pb::Release { key, token, delay });
+            self.draft.releases.push(pb::Release { key, token, delay, unstarted: false });
         } else {
             let no_retry = remedy == Remedy::GiveUp;
-            self.draft.nacks.push(pb::Nack { key, token, id, delay, reason, no_retry });
+            self.draft.nacks.push(pb::Nack {
+                key,
+                token,
+                id,
+                delay,
+                reason,
+                no_retry,
+                shared: false,
+            });
         }
     }
 
@@ -101,6 +109,7 @@ impl Reports {
             key: lease.key.clone(),
             token: lease.token,
             delay: None,
+            unstarted: false,
         });
     }
 

@@ -110,7 +110,7 @@ fn response(outgoing: Outgoing, shared: bool) -> Result<AttendResponse, Refusal>
     let numbers = |tokens: Vec<Token>| tokens.into_iter().map(|token| token.0).collect();
     let (lost, recalled) = (numbers(lost), numbers(recalled));
     Ok(AttendResponse {
-        news: Some(WorkResponse { leases: vec![], lost, recalled, confirmed, drain }),
+        news: Some(WorkResponse { lost, recalled, confirmed, drain, ..Default::default() }),
         appetite: appetite.map(Into::into),
         leases: leases::encode(&deliveries)?,
         runs,

@@ -56,7 +56,7 @@ async fn new_leader_keeps_attempts_holds_dedup_and_state_and_fences_old_tokens()
     let mut lease = rig.pull(old).await;
     lease.events.truncate(1);
     assert!(rig.try_ack(old, &lease).await.unwrap());
-    let release = pb::Release { key: "k".into(), token: lease.token, delay: None };
+    let release = pb::Release { key: "k".into(), token: lease.token, ..Default::default() };
     let request = pb::ReleaseRequest { queue: QUEUE.into(), leases: vec![release] };
     WorkerServiceClient::new(rig.channel(old)).release(request).await.unwrap();
     fail().await;

@@ -112,7 +112,7 @@ impl Calls {
     pub async fn join(&self, name: &str, concurrency: u32, max_inbox: u32) -> Stream {
         let (requests, unsent) = mpsc::unbounded_channel();
         let (queue, worker) = (QUEUE.into(), name.into());
-        let hello = Some(pb::Hello { queue, worker, concurrency, max_inbox, min_priority: 0 });
+        let hello = Some(pb::Hello { queue, worker, concurrency, max_inbox, ..Default::default() });
         requests.send(pb::WorkRequest { hello, ..Default::default() }).unwrap();
         let responses = self.service().work(UnboundedReceiverStream::new(unsent)).await;
         let mut responses = responses.unwrap().into_inner();

@@ -59,7 +59,7 @@ impl Calls {
     }
 
     async fn release(&self, pb::Lease { key, token, .. }: pb::Lease) {
-        let leases = vec![pb::Release { key, token, delay: None }];
+        let leases = vec![pb::Release { key, token, ..Default::default() }];
         self.worker().release(pb::ReleaseRequest { queue: "q".into(), leases }).await.unwrap();
     }
 

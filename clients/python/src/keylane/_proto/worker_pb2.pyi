@@ -34,7 +34,7 @@ class Lease(_message.Message):
     def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., ttl: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., state: _Optional[bytes] = ..., events: _Optional[_Iterable[_Union[LeasedEvent, _Mapping]]] = ..., follows_id: _Optional[int] = ..., keep_running: _Optional[bool] = ..., returning: _Optional[bool] = ...) -> None: ...
 
 class LeasedEvent(_message.Message):
-    __slots__ = ("id", "payload", "type", "headers", "attempt", "push_time", "dedup_id")
+    __slots__ = ("id", "payload", "type", "headers", "attempt", "push_time", "dedup_id", "redelivered")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,7 @@ class LeasedEvent(_message.Message):
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     PUSH_TIME_FIELD_NUMBER: _ClassVar[int]
     DEDUP_ID_FIELD_NUMBER: _ClassVar[int]
+    REDELIVERED_FIELD_NUMBER: _ClassVar[int]
     id: int
     payload: bytes
     type: str
@@ -56,7 +57,8 @@ class LeasedEvent(_message.Message):
     attempt: int
     push_time: _timestamp_pb2.Timestamp
     dedup_id: str
-    def __init__(self, id: _Optional[int] = ..., payload: _Optional[bytes] = ..., type: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., attempt: _Optional[int] = ..., push_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., dedup_id: _Optional[str] = ...) -> None: ...
+    redelivered: bool
+    def __init__(self, id: _Optional[int] = ..., payload: _Optional[bytes] = ..., type: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., attempt: _Optional[int] = ..., push_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., dedup_id: _Optional[str] = ..., redelivered: _Optional[bool] = ...) -> None: ...
 
 class PullRequest(_message.Message):
     __slots__ = ("queue", "worker", "max_keys", "max_events_per_key", "wait", "min_priority")
@@ -93,20 +95,22 @@ class Ack(_message.Message):
     def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., through_id: _Optional[int] = ..., state: _Optional[bytes] = ...) -> None: ...
 
 class Nack(_message.Message):
-    __slots__ = ("key", "token", "id", "delay", "reason", "no_retry")
+    __slots__ = ("key", "token", "id", "delay", "reason", "no_retry", "shared")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     DELAY_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     NO_RETRY_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     key: str
     token: int
     id: int
     delay: _duration_pb2.Duration
     reason: str
     no_retry: bool
-    def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., id: _Optional[int] = ..., delay: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., reason: _Optional[str] = ..., no_retry: _Optional[bool] = ...) -> None: ...
+    shared: bool
+    def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., id: _Optional[int] = ..., delay: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., reason: _Optional[str] = ..., no_retry: _Optional[bool] = ..., shared: _Optional[bool] = ...) -> None: ...
 
 class Renewal(_message.Message):
     __slots__ = ("key", "token")
@@ -117,14 +121,16 @@ class Renewal(_message.Message):
     def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("key", "token", "delay")
+    __slots__ = ("key", "token", "delay", "unstarted")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     DELAY_FIELD_NUMBER: _ClassVar[int]
+    UNSTARTED_FIELD_NUMBER: _ClassVar[int]
     key: str
     token: int
     delay: _duration_pb2.Duration
-    def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., delay: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    unstarted: bool
+    def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., delay: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., unstarted: _Optional[bool] = ...) -> None: ...
 
 class AckRequest(_message.Message):
     __slots__ = ("queue", "acks")
@@ -183,18 +189,52 @@ class ReleaseResponse(_message.Message):
     def __init__(self, stale: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("queue", "worker", "concurrency", "max_inbox", "min_priority")
+    __slots__ = ("queue", "worker", "concurrency", "max_inbox", "min_priority", "resume", "batch")
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
     CONCURRENCY_FIELD_NUMBER: _ClassVar[int]
     MAX_INBOX_FIELD_NUMBER: _ClassVar[int]
     MIN_PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
     queue: str
     worker: str
     concurrency: int
     max_inbox: int
     min_priority: int
-    def __init__(self, queue: _Optional[str] = ..., worker: _Optional[str] = ..., concurrency: _Optional[int] = ..., max_inbox: _Optional[int] = ..., min_priority: _Optional[int] = ...) -> None: ...
+    resume: Resume
+    batch: BatchSize
+    def __init__(self, queue: _Optional[str] = ..., worker: _Optional[str] = ..., concurrency: _Optional[int] = ..., max_inbox: _Optional[int] = ..., min_priority: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., batch: _Optional[_Union[BatchSize, _Mapping]] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("worker_id", "stream", "leases")
+    WORKER_ID_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    LEASES_FIELD_NUMBER: _ClassVar[int]
+    worker_id: bytes
+    stream: int
+    leases: _containers.RepeatedCompositeFieldContainer[HeldLease]
+    def __init__(self, worker_id: _Optional[bytes] = ..., stream: _Optional[int] = ..., leases: _Optional[_Iterable[_Union[HeldLease, _Mapping]]] = ...) -> None: ...
+
+class HeldLease(_message.Message):
+    __slots__ = ("key", "token", "ids", "attempt")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    token: int
+    ids: _containers.RepeatedScalarFieldContainer[int]
+    attempt: int
+    def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., ids: _Optional[_Iterable[int]] = ..., attempt: _Optional[int] = ...) -> None: ...
+
+class BatchSize(_message.Message):
+    __slots__ = ("events", "keys")
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    events: int
+    keys: int
+    def __init__(self, events: _Optional[int] = ..., keys: _Optional[int] = ...) -> None: ...
 
 class WorkRequest(_message.Message):
     __slots__ = ("hello", "sequence", "acks", "nacks", "releases", "renewals", "drain")
@@ -215,15 +255,19 @@ class WorkRequest(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., sequence: _Optional[int] = ..., acks: _Optional[_Iterable[_Union[Ack, _Mapping]]] = ..., nacks: _Optional[_Iterable[_Union[Nack, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., renewals: _Optional[_Iterable[_Union[Renewal, _Mapping]]] = ..., drain: _Optional[bool] = ...) -> None: ...
 
 class WorkResponse(_message.Message):
-    __slots__ = ("leases", "lost", "recalled", "confirmed", "drain")
+    __slots__ = ("leases", "lost", "recalled", "confirmed", "drain", "grace", "confirmed_by_shard")
     LEASES_FIELD_NUMBER: _ClassVar[int]
     LOST_FIELD_NUMBER: _ClassVar[int]
     RECALLED_FIELD_NUMBER: _ClassVar[int]
     CONFIRMED_FIELD_NUMBER: _ClassVar[int]
     DRAIN_FIELD_NUMBER: _ClassVar[int]
+    GRACE_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMED_BY_SHARD_FIELD_NUMBER: _ClassVar[int]
     leases: _containers.RepeatedCompositeFieldContainer[Lease]
     lost: _containers.RepeatedScalarFieldContainer[int]
     recalled: _containers.RepeatedScalarFieldContainer[int]
     confirmed: int
     drain: bool
-    def __init__(self, leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., lost: _Optional[_Iterable[int]] = ..., recalled: _Optional[_Iterable[int]] = ..., confirmed: _Optional[int] = ..., drain: _Optional[bool] = ...) -> None: ...
+    grace: _duration_pb2.Duration
+    confirmed_by_shard: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ..., lost: _Optional[_Iterable[int]] = ..., recalled: _Optional[_Iterable[int]] = ..., confirmed: _Optional[int] = ..., drain: _Optional[bool] = ..., grace: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., confirmed_by_shard: _Optional[_Iterable[int]] = ...) -> None: ...
