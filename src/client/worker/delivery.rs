@@ -4,7 +4,7 @@ use std::{
     collections::BTreeMap,
     fmt,
     sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
+    time::{Instant, SystemTime, UNIX_EPOCH},
 };
 
 use bytes::Bytes;
@@ -61,6 +61,12 @@ impl Delivery {
         self.event.attempt
     }
 
+    /// Whether a handler may have seen this event before, even if that used no attempt. If false,
+    /// none has.
+    pub fn redelivered(&self) -> bool {
+        self.event.redelivered
+    }
+
     /// When it was stored, by the server's clock.
     pub fn push_time(&self) -> SystemTime {
         self.event.push_time.and_then(|time| time.try_into().ok()).unwrap_or(UNIX_EPOCH)
@@ -100,6 +106,12 @@ impl Delivery {
     /// Waits until the lease is lost. Handlers are not interrupted then, unless they select on this.
     pub async fn lost(&self) {
         self.lease.lost().await;
+    }
+
+    /// Once the lease is lost, the time by which the handler must have stopped, because another worker
+    /// may get the key after it. `None` before that, and if the queue's `handover` is `on-disconnect`.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.lease.deadline.get().map(|at| at.into_std())
     }
 }
 

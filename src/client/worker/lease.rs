@@ -3,13 +3,13 @@
 use std::{
     ops::Range,
     sync::{
-        Mutex,
+        Mutex, OnceLock,
         atomic::{AtomicBool, Ordering::*},
     },
 };
 
 use bytes::Bytes;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::Instant};
 
 use super::Failure;
 use crate::client::lock;
@@ -22,6 +22,8 @@ pub(super) struct Lease {
     pub lane: u64,
     /// The key's previous lease was on the same stream.
     pub returning: bool,
+    /// When the handler of a lost lease must have stopped.
+    pub deadline: OnceLock<Instant>,
     lost: AtomicBool,
     on_lost: Notify,
     /// Whether `notes` has anything for `settle`, so that most events need not lock it.
@@ -54,6 +56,7 @@ impl Lease {
             token,
             lane,
             returning,
+            deadline: OnceLock::new(),
             lost: AtomicBool::new(false),
             on_lost: Notify::new(),
             noted: AtomicBool::new(false),
