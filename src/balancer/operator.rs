@@ -10,7 +10,11 @@ impl Turn<'_> {
     /// under ends first.
     pub fn change_key(&mut self, key: &str, change: LaneChange<'_>) {
         let lane = self.open(key);
-        if matches!(change, LaneChange::Skip | LaneChange::Purge | LaneChange::ClearState) {
+        let ends_lease = match &change {
+            LaneChange::Bury { events, .. } => !events.is_empty(),
+            other => matches!(other, LaneChange::Skip | LaneChange::Purge | LaneChange::ClearState),
+        };
+        if ends_lease {
             if let Place::Leased(at) = self.state.spots[lane].place {
                 self.end_lease(at, Ending::Revoked);
             }
@@ -21,6 +25,17 @@ impl Turn<'_> {
         }
         self.record(lane, change);
         self.place(lane);
+    }
+
+    /// Proposes to skip a key's first event, if users know it by the id `shown`. The record names the event, so
+    /// it takes no other if that one is finished or skipped before the record is applied.
+    pub fn skip_event(&mut self, key: &str, shown: u64) {
+        let lane = self.open(key);
+        let (lane, id) = (&self.queue.lanes()[lane], self.queue.part().own_id(shown));
+        let first = lane.events(self.queue.settings().order).next().map(|(event, _)| event);
+        let events = first.into_iter().filter(|event| event.id == id).collect();
+        let reason = lane.skip_reason();
+        self.change_key(key, LaneChange::Bury { events, reason: &reason, failed: false });
     }
 
     /// Proposes a change to the queue, as the draft's last record.

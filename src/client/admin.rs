@@ -185,9 +185,16 @@ impl Admin {
 
     /// Sends a key's first event, if it has one, to the dead letters, and gives its id.
     pub async fn skip_key(&self, queue: &str, key: &str) -> Result<Option<u64>, Error> {
-        let request = pb::SkipKeyRequest { queue: queue.into(), key: key.into() };
+        let request = pb::SkipKeyRequest { queue: queue.into(), key: key.into(), id: None };
         let id = call_once!(self, skip_key, request)?.id;
         Ok((id != 0).then_some(id))
+    }
+
+    /// Sends a key's first event to the dead letters only if it has this id, and says whether it
+    /// did. Unlike [`skip_key`](Self::skip_key), it does no harm when it is called twice.
+    pub async fn skip_event(&self, queue: &str, key: &str, id: u64) -> Result<bool, Error> {
+        let request = pb::SkipKeyRequest { queue: queue.into(), key: key.into(), id: Some(id) };
+        Ok(call_once!(self, skip_key, request)?.id != 0)
     }
 
     /// Destroys a key's unfinished events, and says how many there were.

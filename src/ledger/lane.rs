@@ -149,6 +149,14 @@ impl Lane {
         self.extra.as_ref()?.trouble.as_deref()
     }
 
+    /// The dead letter's reason, if an operator skips the first event now.
+    pub fn skip_reason(&self) -> String {
+        match self.trouble().filter(|trouble| !trouble.reason.is_empty()) {
+            Some(trouble) => format!("skipped by an operator, after: {}", trouble.reason),
+            None => "skipped by an operator".to_owned(),
+        }
+    }
+
     pub fn is_held(&self) -> bool {
         self.trouble().is_some_and(|trouble| matches!(trouble.wait, Wait::Hold { .. }))
     }

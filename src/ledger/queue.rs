@@ -256,10 +256,7 @@ impl Queue {
             LaneChange::Skip => {
                 let lane = &self.lanes[id];
                 let Some((first, _)) = lane.events(self.settings.order).next() else { return 0 };
-                let reason = match lane.trouble().filter(|trouble| !trouble.reason.is_empty()) {
-                    Some(trouble) => format!("skipped by an operator, after: {}", trouble.reason),
-                    None => "skipped by an operator".to_owned(),
-                };
+                let reason = lane.skip_reason();
                 self.bury(id, &[first], &reason, false, now);
                 self.part.shown_id(first.id)
             }

@@ -43,6 +43,8 @@ pub enum KeyCommand {
     Resume,
     /// Answered with the event's id, or 0.
     Skip,
+    /// Skips the first event only if users know it by this id. Counts 1 if it was skipped.
+    SkipEvent(u64),
     /// Counts events.
     Purge,
     Ban(Option<Duration>),
@@ -164,15 +166,19 @@ impl Reign<'_> {
         key: &str,
         command: KeyCommand,
     ) -> Result<Outcome, Refusal> {
+        let id = self.ledger.find(queue)?;
         let change = match command {
             KeyCommand::Resume => LaneChange::Resume,
             KeyCommand::Skip => LaneChange::Skip,
+            KeyCommand::SkipEvent(event) => {
+                self.turn(id, |turn| turn.skip_event(key, event));
+                return Ok(Outcome::Proposed);
+            }
             KeyCommand::Purge => LaneChange::Purge,
             KeyCommand::Ban(span) => LaneChange::Ban { until: self.now.after(span) },
             KeyCommand::Unban => LaneChange::Ban { until: Time::ZERO },
             KeyCommand::ClearState => LaneChange::ClearState,
         };
-        let id = self.ledger.find(queue)?;
         self.turn(id, |turn| turn.change_key(key, change));
         Ok(Outcome::Proposed)
     }

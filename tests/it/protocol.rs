@@ -399,7 +399,11 @@ async fn restart_keeps_acks_attempts_due_times_holds_dead_letters_and_settings()
                 pb::Nack { no_retry: true, ..nack(&held) },
             ])
             .await;
-        stubs.admin.skip_key(pb::SkipKeyRequest { queue: q(), key: "dead".into() }).await.unwrap();
+        stubs
+            .admin
+            .skip_key(pb::SkipKeyRequest { queue: q(), key: "dead".into(), id: None })
+            .await
+            .unwrap();
 
         if clean {
             assert!(server.terminate().await.success());

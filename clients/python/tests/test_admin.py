@@ -30,6 +30,13 @@ def test_queues(client, admin):
     assert list(admin.queues()) == []
 
 
+def test_a_skip_that_names_its_event_takes_no_other(client, admin):
+    push(client, [("k", 1), ("k", 2)])
+    first = admin.key("q", "k").first_id
+    assert [admin.skip_event("q", "k", id) for id in (0, first, first)] == [False, True, False]
+    assert [event.payload for event in admin.peek("q")] == [b"2"]
+
+
 def test_keys_and_dead_letters(client, admin):
     push(client, [("deep", 1), ("deep", 2), ("deep", 3), ("k", 4)])
     assert [key.key for key in admin.top_keys("q", "depth", 1)] == ["deep"]

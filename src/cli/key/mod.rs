@@ -2,6 +2,7 @@
 
 mod list;
 mod show;
+mod skip;
 pub(super) mod story;
 
 use std::time::Duration;
@@ -49,7 +50,7 @@ enum Verb {
         yes: bool,
     },
     /// Send a key's first event to the dead letters, so that the next can go
-    Skip(Target),
+    Skip(skip::Args),
     /// Destroy a key's unfinished events. Its state stays
     Purge {
         #[command(flatten)]
@@ -113,10 +114,7 @@ impl Args {
                     }
                 }
             }
-            Verb::Skip(Target { queue, key }) => match admin.skip_key(&queue, &key).await? {
-                Some(id) => format!("sent event {id} of key {key:?} to the dead letters"),
-                None => format!("key {key:?} has no unfinished events: nothing was changed"),
-            },
+            Verb::Skip(args) => args.run(&admin).await?,
             Verb::Purge { target: Target { queue, key }, confirm } => {
                 if !confirm.yes {
                     let events = count(admin.key(&queue, &key).await?.pending, "event");

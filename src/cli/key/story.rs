@@ -88,13 +88,14 @@ pub fn sentence(queue: &Queue, key: &Key) -> String {
 
 pub fn remedies(connection: &Connection, queue: &Queue, key: &Key) -> Vec<Remedy> {
     let name = queue.name.as_str();
-    let remedy = |purpose, verb, arguments: &[&str]| Remedy {
+    let remedy = |purpose, verb: &str, arguments: &[&str]| Remedy {
         purpose,
         command: connection.command(verb, arguments),
     };
-    let on_key = |purpose, verb| remedy(purpose, verb, &[name, &key.key]);
+    let on_key = |purpose, verb: &str| remedy(purpose, verb, &[name, &key.key]);
     let set = |purpose, verb| remedy(purpose, verb, &[name]);
-    let skip = || on_key("send the event to the dead letters", "key skip");
+    let skip_verb = format!("key skip --id {}", key.first_id);
+    let skip = || on_key("send the event to the dead letters", &skip_verb);
     let add_worker = || {
         // `work` needs a command: with none, it would consume the events.
         let mut remedy = remedy("start a worker", "work", &[name]);

@@ -5,6 +5,7 @@ mod input;
 mod key_show;
 mod main_job;
 mod push;
+mod skip;
 mod top;
 mod verbs;
 mod work;

@@ -54,7 +54,7 @@ async fn keys_are_listed_resumed_skipped_banned_and_purged() {
 
     assert_eq!(site.ok("key resume q --all").await, "resumed 1 key\n");
     has(&site.ok("key resume q old --yes").await, &["nothing was changed"]);
-    site.ok("key skip q deep").await;
+    site.ok("key skip q deep --yes").await;
     assert_eq!(site.pending("deep").await, ["2", "3"]);
 
     site.ok("key ban q deep --for 1h").await;
@@ -157,7 +157,7 @@ async fn users_text_cannot_steer_the_terminal() {
     for _ in 0..2 {
         site.run_with("push q", &["--key", text, "--data", text, "--type", text]).await.ok();
     }
-    site.run_with("key skip q", &[text]).await.ok();
+    site.run_with("key skip q --yes", &[text]).await.ok();
     site.fail_one(text).await;
     let commands: [(&str, &[&str]); 4] =
         [("peek q", &[]), ("key list q", &[]), ("dead list q", &[]), ("key show q", &[text])];

@@ -96,6 +96,13 @@ class Admin:
         """Sends a key's first event to the dead letters, and returns its id if it had one."""
         return int(self._calls.once(pb.SkipKeyRequest(queue=queue, key=key)).id) or None
 
+    def skip_event(self, queue: str, key: str, id: int) -> bool:
+        """Sends a key's first event to the dead letters only if it has this id.
+
+        Returns whether it did. Unlike `skip_key`, it does no harm when it is called twice.
+        """
+        return bool(self._calls.once(pb.SkipKeyRequest(queue=queue, key=key, id=id)).id)
+
     def purge_key(self, queue: str, key: str) -> int:
         """Destroys a key's unfinished events, and returns how many there were."""
         return int(self._calls.once(pb.PurgeKeyRequest(queue=queue, key=key)).purged)

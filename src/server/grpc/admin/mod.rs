@@ -199,8 +199,15 @@ impl AdminService for Admin {
         &self,
         request: Request<pb::SkipKeyRequest>,
     ) -> Response<pb::SkipKeyResponse> {
-        let pb::SkipKeyRequest { queue, key } = request.into_inner();
-        Ok(pb::SkipKeyResponse { id: self.key_command(queue, key, KeyCommand::Skip).await? }.into())
+        let pb::SkipKeyRequest { queue, key, id } = request.into_inner();
+        let id = match id {
+            None => self.key_command(queue, key, KeyCommand::Skip).await?,
+            Some(id) => match self.key_command(queue, key, KeyCommand::SkipEvent(id)).await? {
+                0 => 0,
+                _ => id,
+            },
+        };
+        Ok(pb::SkipKeyResponse { id }.into())
     }
 
     async fn purge_key(

@@ -394,12 +394,14 @@ class ResumeKeyResponse(_message.Message):
     def __init__(self, resumed: _Optional[int] = ...) -> None: ...
 
 class SkipKeyRequest(_message.Message):
-    __slots__ = ("queue", "key")
+    __slots__ = ("queue", "key", "id")
     QUEUE_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
     queue: str
     key: str
-    def __init__(self, queue: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
+    id: int
+    def __init__(self, queue: _Optional[str] = ..., key: _Optional[str] = ..., id: _Optional[int] = ...) -> None: ...
 
 class SkipKeyResponse(_message.Message):
     __slots__ = ("id",)

@@ -1,0 +1,41 @@
+//! `keylane key skip`, which takes no healthy event when it is typed twice.
+
+use anyhow::Result;
+
+use super::Target;
+use crate::{Admin, admin::KeyStatus, cli::prompt::Confirm};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Only if this is the key's first event. Without it, skipping one that never failed asks first
+    #[arg(long)]
+    id: Option<u64>,
+    #[command(flatten)]
+    confirm: Confirm,
+}
+
+impl Args {
+    /// Returns what to tell the user.
+    pub async fn run(self, admin: &Admin) -> Result<String> {
+        let Target { queue, key } = &self.target;
+        let found = admin.key(queue, key).await?;
+        if found.pending == 0 {
+            return Ok(format!("key {key:?} has no unfinished events: nothing was changed"));
+        }
+        let id = self.id.unwrap_or(found.first_id);
+        // A damaged event is held without having failed.
+        if self.id.is_none() && found.failures == 0 && found.status() != KeyStatus::Held {
+            self.confirm.ask(&format!(
+                "send event {id} of key {key:?}, which has never failed, to the dead letters"
+            ))?;
+        }
+        // The server checks the id too, since the key may have moved on meanwhile.
+        Ok(if id == found.first_id && admin.skip_event(queue, key, id).await? {
+            format!("sent event {id} of key {key:?} to the dead letters")
+        } else {
+            format!("event {id} is not the first event of key {key:?}: nothing was changed")
+        })
+    }
+}
