@@ -46,6 +46,7 @@ impl Backup {
                     Exit::Invalid.because("a backup is not text: name a file, or use a pipe")
                 );
             }
+            output::make_private();
             let summary = self.download(io::stdout(), "standard output".into()).await?;
             output::note(format_args!("backed up {summary}"));
             return Ok(());

@@ -5,7 +5,9 @@
 
 use std::{
     fmt::Display,
+    fs::File,
     io::{self, Write},
+    os::fd::AsFd,
 };
 
 use anyhow::Result;
@@ -14,6 +16,7 @@ use futures_util::{Stream, TryStreamExt};
 use serde::Serialize;
 
 use super::text::harmless;
+use crate::storage::private;
 
 /// A list is printed in blocks of this many rows, so that a long one needs little memory.
 const BLOCK_ROWS: usize = 1000;
@@ -42,6 +45,17 @@ pub fn failure(error: io::Error) -> anyhow::Error {
 pub fn bytes(bytes: &[u8]) -> Result<()> {
     let mut out = io::stdout().lock();
     out.write_all(bytes).and_then(|()| out.flush()).map_err(failure)
+}
+
+/// Before a secret is printed: if the shell has just made a file for it, keeps other users out of that.
+pub fn make_private() {
+    let Ok(file) = io::stdout().as_fd().try_clone_to_owned().map(File::from) else { return };
+    let new = file.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() == 0);
+    if let Some(permissions) = new.as_ref().and_then(private::tightened)
+        && let Err(error) = file.set_permissions(permissions)
+    {
+        note(format_args!("warning: cannot keep other users out of the output file: {error}"));
+    }
 }
 
 /// Prints one line.

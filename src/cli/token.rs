@@ -1,7 +1,6 @@
 //! `keylane token`: makes tokens for a server's tokens file. It speaks to no server.
 
 use std::{
-    fs::OpenOptions,
     io::{Read, Write},
     path::PathBuf,
 };
@@ -9,7 +8,10 @@ use std::{
 use anyhow::{Context, Result};
 
 use super::{exit::Exit, output};
-use crate::server::tokens::{self, File, Grant};
+use crate::{
+    server::tokens::{self, File, Grant},
+    storage::private,
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -51,7 +53,7 @@ impl Command {
         File::parse(&entry).map_err(|cause| Exit::Invalid.because(cause))?;
 
         let cannot = || format!("cannot add to {}", path.display());
-        let mut file = OpenOptions::new()
+        let mut file = private::file_options()
             .read(true)
             .append(true)
             .create(true)
@@ -65,6 +67,7 @@ impl Command {
         File::parse(&(text + &entry))
             .map_err(|cause| Exit::Invalid.because(format!("{}: {cause}", cannot())))?;
         file.write_all(entry.as_bytes()).and_then(|()| file.sync_all()).with_context(cannot)?;
+        output::make_private();
         output::line(token)
     }
 }

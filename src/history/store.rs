@@ -16,7 +16,7 @@ use super::{
     record::{Page, Position, Query, Record},
     summary::{SHELVES, Summary, shelf},
 };
-use crate::limits;
+use crate::{limits, storage::private};
 
 const BLOCK: u8 = b'b';
 const SUMMARY: u8 = b's';
@@ -55,6 +55,7 @@ pub(super) struct Store {
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self, Fault> {
+        private::create_folder(path).map_err(Fault::Passing)?;
         let config = sled::Config::new().cache_capacity(limits::HISTORY_CACHE_BYTES as u64);
         let db = config.path(path).flush_every_ms(Some(2000)).open()?;
         let mut summaries = BTreeMap::new();

@@ -8,7 +8,7 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::{Examination, failed, leap};
 use crate::ledger::{EventId, LaneChange, QueueChange, Record, Selection, Stage, Time};
-use crate::storage::{Checkpoint, Directory, Options, Result, Store};
+use crate::storage::{Checkpoint, Directory, Options, Result, Store, private};
 
 /// Where the map and the pool disagree after a loss: the queues that have lost a part, and those whose events are
 /// on a shard where the map no longer knows them.
@@ -48,6 +48,7 @@ impl Examination {
             self.salvage(&Store::open(disk, Options::default())?, now)?;
             let list = shard.join("given-up.json");
             fs::write(&list, findings).map_err(failed(&list))?;
+            private::tighten(&list);
             // With two renames, a crash between them would leave a server to start empty.
             renameat_with(CWD, &draft, CWD, &shard, RenameFlags::EXCHANGE)
                 .map_err(|cause| failed(&shard)(cause.into()))

@@ -2,16 +2,21 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Disk, Error, RealDisk, Result};
+use super::{Disk, Error, RealDisk, Result, private};
 
 /// The version of everything on disk, the ledger's records and checkpoints included.
 pub const FORMAT: u32 = 1;
 const FORMAT_FILE: &str = "format";
+const FORMAT_DRAFT: &str = "format.new";
 const FORMAT_PREFIX: &str = "keylane data format ";
+const LOCK_FILE: &str = "lock";
 const DISCARDED: &str = "discarded";
+/// The mode bit of a folder in which many users keep files.
+const STICKY: u32 = 0o1000;
 
 /// A locked data directory. The lock lasts until this and every disk made from it are dropped.
 #[derive(Clone, Debug)]
@@ -24,7 +29,7 @@ impl Directory {
     /// Opens the directory, making it if need be.
     pub fn open(path: &Path) -> Result<Self> {
         let formatted = check_format(path)?;
-        fs::create_dir_all(path).map_err(failed(path))?;
+        private::create_folder(path).map_err(failed(path))?;
         let directory = Self::lock(path)?;
         if !formatted {
             write_format(path).map_err(failed(path))?;
@@ -86,7 +91,7 @@ impl Directory {
 
     /// Any folder of this directory, as a disk.
     pub fn folder(&self, path: PathBuf) -> Result<Arc<dyn Disk>> {
-        fs::create_dir_all(&path).map_err(failed(&path))?;
+        private::create_folder(&path).map_err(failed(&path))?;
         self.sync()?;
         Ok(Arc::new(RealDisk::new(path.clone(), self.lock.clone()).map_err(failed(&path))?))
     }
@@ -97,10 +102,14 @@ impl Directory {
     }
 
     fn lock(path: &Path) -> Result<Self> {
-        let name = path.join("lock");
-        let file = File::options().append(true).create(true).open(&name).map_err(failed(&name))?;
+        let name = path.join(LOCK_FILE);
+        let file = private::file_options().append(true).create(true).open(&name);
+        let file = file.map_err(failed(&name))?;
         match file.try_lock() {
-            Ok(()) => Ok(Self { path: path.to_owned(), lock: Arc::new(file) }),
+            Ok(()) => {
+                make_private(path).map_err(failed(path))?;
+                Ok(Self { path: path.to_owned(), lock: Arc::new(file) })
+            }
             Err(TryLockError::WouldBlock) => Err(Error::Refused(format!(
                 "{} is in use by another keylane process: stop it, or name another directory",
                 path.display()
@@ -108,6 +117,32 @@ impl Directory {
             Err(TryLockError::Error(cause)) => Err(failed(&name)(cause)),
         }
     }
+}
+
+/// Tightens what Keylane keeps in the directory, and the directory too unless it has other uses,
+/// as with `--data .` or `--data /tmp`.
+fn make_private(path: &Path) -> io::Result<()> {
+    let metadata = fs::metadata(path)?;
+    let mut has_other_uses = metadata.mode() & STICKY != 0;
+    for entry in fs::read_dir(path)? {
+        let entry = entry?;
+        match entry.file_name().to_str() {
+            Some(name) if is_ours(name) => private::tighten(&entry.path()),
+            Some("lost+found") => {}
+            _ => has_other_uses = true,
+        }
+    }
+    if let Some(permissions) = private::tightened(&metadata).filter(|_| !has_other_uses) {
+        // Where this fails, so has the tightening of the files in it, which has been logged.
+        let _ = fs::set_permissions(path, permissions);
+    }
+    Ok(())
+}
+
+fn is_ours(name: &str) -> bool {
+    let shard = name.strip_prefix("shard-").and_then(|rest| rest.split('.').next());
+    shard.is_some_and(|number| number.parse::<u32>().is_ok())
+        || [FORMAT_FILE, FORMAT_DRAFT, LOCK_FILE, "history", "history.damaged"].contains(&name)
 }
 
 /// Whether the directory has a format yet. Writes nothing.
@@ -133,8 +168,8 @@ fn check_format(path: &Path) -> Result<bool> {
 }
 
 fn write_format(path: &Path) -> io::Result<()> {
-    let draft = path.join("format.new");
-    let mut file = File::create(&draft)?;
+    let draft = path.join(FORMAT_DRAFT);
+    let mut file = private::file_options().write(true).create(true).truncate(true).open(&draft)?;
     file.write_all(format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())?;
     file.sync_all()?;
     fs::rename(draft, path.join(FORMAT_FILE))?;

@@ -53,7 +53,7 @@ impl RealDisk {
     }
 
     fn file(&self, name: &str, create: bool) -> io::Result<Box<dyn DiskFile>> {
-        let mut options = fs::File::options();
+        let mut options = super::private::file_options();
         options.read(true).write(true).create(create).truncate(create);
         Ok(Box::new(options.open(self.path.join(name))?))
     }

@@ -24,6 +24,7 @@ mod live;
 mod manifest;
 mod mark;
 mod pack;
+pub mod private;
 mod recovery;
 mod scan;
 pub mod simulated;

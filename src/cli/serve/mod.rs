@@ -5,7 +5,8 @@ mod logging;
 mod sources;
 
 use anyhow::{Context, Result};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::fs::Mode;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
 use tokio::runtime::{Builder, Runtime};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -16,6 +17,8 @@ use crate::server::{self, Config, Server};
 impl Args {
     pub fn run(self) -> Result<()> {
         let flags = self.resolve()?;
+        // sled, which keeps the history, offers no other way to make its files private.
+        umask(Mode::RWXG | Mode::RWXO);
         let runtime = runtime()?;
         let log = {
             let _inside = runtime.enter();

@@ -4,6 +4,7 @@ mod errors;
 mod input;
 mod key_show;
 mod main_job;
+mod permissions;
 mod push;
 mod skip;
 mod top;
