@@ -141,7 +141,8 @@ async fn remove(group: &Group, members: &Membership, address: &str) -> Result<()
             "without {address}, no majority would be running: first start, add or remove other members"
         )));
     }
-    let learners: BTreeSet<_> = members.learner_ids().filter(|id| ids.contains(id)).collect();
+    let learners: BTreeSet<_> =
+        members.non_write_voter_ids().filter(|id| ids.contains(id)).collect();
     if !learners.is_empty() {
         steward::change(group, ChangeMembers::RemoveNodes(learners)).await?;
     }

@@ -145,7 +145,10 @@ impl Driver {
             self.tenure = term.map(|term| Tenure::begin(group.clone(), term));
         }
         // A single server has no use for Raft's timer, which would keep it from idling.
-        group.raft.runtime_config().tick(!(is_alone(&metrics) && term.is_some()));
+        let (timers, tick) = (group.raft.runtime_config(), !(is_alone(&metrics) && term.is_some()));
+        if timers.is_tick_enabled() != tick {
+            timers.tick(tick);
+        }
 
         let shard = &mut group.machine.state().shard;
         if let Some(tenure) = &self.tenure {

@@ -76,7 +76,8 @@ impl Group {
         let links = options.links.clone().unwrap_or_else(|| Links::new(options.dialer.clone()));
         let network = Network::new(log.clone(), options.number, links);
         let raft = Raft::new(id, config, network.clone(), log.clone(), machine.clone()).await;
-        let raft = raft.map_err(|fatal| alarm.cause().unwrap_or(fatal.into()))?;
+        let raft =
+            raft.map_err(|cause| alarm.cause().unwrap_or(Error::Internal(cause.to_string())))?;
         let new = !raft.is_initialized().await?;
         if new && !seeded {
             let alone = BTreeMap::from([(id, String::new())]);

@@ -169,7 +169,7 @@ fn report(group: &Group) -> Report {
         term: metrics.current_term,
         leader: group.address(),
         voters: members.voter_ids().filter_map(at).collect(),
-        learners: members.membership().learner_ids().filter_map(at).collect(),
+        learners: members.membership().non_write_voter_ids().filter_map(at).collect(),
         nodes: members.nodes().chain(committed.nodes()).map(|(id, _)| *id).collect(),
         lag: behind.map_or(0, |behind| end.saturating_sub(behind)),
         committed: metrics.last_applied.map(Into::into),

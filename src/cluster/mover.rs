@@ -92,7 +92,7 @@ impl Mover<'_> {
         let Self { group, plan, own, cluster } = *self;
         let members = group.metrics().membership_config.membership().clone();
         let planned = |id: &NodeId| members.get_node(id).is_some_and(|at| plan.contains(at));
-        let strays: BTreeSet<_> = members.learner_ids().filter(|id| !planned(id)).collect();
+        let strays: BTreeSet<_> = members.non_write_voter_ids().filter(|id| !planned(id)).collect();
         let chore = if members.get_node(&group.id).is_some_and(String::is_empty) {
             Some(ChangeMembers::SetNodes(BTreeMap::from([(group.id, own.to_owned())])))
         } else if let [_, goal] = &members.get_joint_config()[..] {
@@ -132,7 +132,7 @@ impl Mover<'_> {
             }
             false
         } else {
-            staying.len() == plan.len() && members.learner_ids().next().is_none()
+            staying.len() == plan.len() && members.non_write_voter_ids().next().is_none()
         };
         unreached.map_or(Ok(done), Err)
     }

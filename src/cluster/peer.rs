@@ -1,4 +1,12 @@
-//! Raft's calls to another node, over gRPC.
+//! Raft's calls to another node, over gRPC. Raft waits for each as long as it takes, so each has a deadline here.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use futures_util::{
     Stream, StreamExt, TryStreamExt,
@@ -11,8 +19,8 @@ use openraft::{
         Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption,
     },
     raft::{
-        AppendEntriesRequest, SnapshotResponse, StreamAppendError, StreamAppendResult,
-        TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+        AppendEntriesRequest, AppendError, AppendResult, SnapshotResponse, TransferLeaderRequest,
+        TransferLeaderResponse, VoteRequest, VoteResponse,
     },
 };
 use tokio::sync::mpsc;
@@ -30,6 +38,14 @@ use super::{
     },
 };
 use crate::storage::Storage;
+
+/// For a vote or a handover. The keepalive ends a call to a dead node sooner, without the reset that a deadline
+/// sends: HTTP/2 closes a connection on which many calls are reset.
+const CALL: Duration = Duration::from_secs(10);
+/// For a heartbeat. The next one is not sent until it has ended.
+const BEAT: Duration = Duration::from_secs(3);
+/// For any answer on a stream of entries.
+const ENTRIES: Duration = Duration::from_secs(30);
 
 /// Another node, as one of Raft's tasks sees it.
 pub struct Peer {
@@ -50,10 +66,6 @@ impl Peer {
         Some(pb::Recipient { cluster, node: self.id, shard })
     }
 
-    fn control(&self) -> Result<Client, Status> {
-        self.network.to(&self.address, Traffic::Control)
-    }
-
     async fn elect(
         &self,
         request: VoteRequest<Types>,
@@ -64,9 +76,10 @@ impl Peer {
             vote: Some(request.vote.into()),
             last: request.last_log_id.map(Into::into),
             pre_vote,
-            handed_over: request.leadership_transfer,
+            handed_over: request.leadership_transfer_from.is_some(),
         };
-        let answer = self.control()?.elect(request).await?.into_inner();
+        let call = async |mut client: Client| client.elect(request).await;
+        let answer = self.network.ask(&self.address, CALL, call).await?;
         Ok(VoteResponse::new(wire::vote(answer.vote)?, answer.last.map(Into::into), answer.granted))
     }
 
@@ -83,13 +96,10 @@ impl Peer {
         }
     }
 
-    fn append_result(
-        &self,
-        answer: pb::AppendResponse,
-    ) -> Result<StreamAppendResult<Types>, Status> {
+    fn append_result(&self, answer: pb::AppendResponse) -> Result<AppendResult<Types>, Status> {
         Ok(match answer.outcome.ok_or(Malformed("an outcome"))? {
-            Outcome::Conflict(id) => Err(StreamAppendError::Conflict(id.into())),
-            Outcome::HigherVote(vote) => Err(StreamAppendError::HigherVote(vote.into())),
+            Outcome::Conflict(id) => Err(AppendError::Conflict { log_id: id.into(), hint: None }),
+            Outcome::HigherVote(vote) => Err(AppendError::HigherVote(vote.into())),
             Outcome::Matched(pb::Matched { last, term }) => {
                 if let Some(last) = last {
                     let mut confirmed = self.network.confirmed.lock();
@@ -168,7 +178,26 @@ impl NetVote<Types> for Peer {
     }
 }
 
-type Answers<'a> = BoxStream<'a, Result<StreamAppendResult<Types>, RPCError<Types>>>;
+/// The requests on one stream of entries.
+struct Counts {
+    sent: AtomicU64,
+    answered: AtomicU64,
+}
+
+impl Counts {
+    /// Returns once a request has waited for [`ENTRIES`] with no answer to any. Raft then opens another stream.
+    async fn stalled(&self) {
+        loop {
+            let (sent, answered) = (self.sent.load(Relaxed), self.answered.load(Relaxed));
+            tokio::time::sleep(ENTRIES).await;
+            if answered < sent && answered == self.answered.load(Relaxed) {
+                return;
+            }
+        }
+    }
+}
+
+type Answers<'a> = BoxStream<'a, Result<AppendResult<Types>, RPCError<Types>>>;
 
 impl NetStreamAppend<Types> for Peer {
     fn stream_append<'s, S>(
@@ -183,8 +212,11 @@ impl NetStreamAppend<Types> for Peer {
         Box::pin(async move {
             if this.traffic == Traffic::Control {
                 let beats = input.then(move |request| async move {
-                    let request = this.append_request(request);
-                    this.append_result(this.network.links.beat(&this.address, request).await?)
+                    let beat = this.network.links.beat(&this.address, this.append_request(request));
+                    let answer = tokio::time::timeout(BEAT, beat).await;
+                    this.append_result(
+                        answer.map_err(|_| Status::unavailable("it does not answer"))??,
+                    )
                 });
                 return Ok(beats.map_err(|cause| this.unreachable(cause)).boxed());
             }
@@ -192,21 +224,33 @@ impl NetStreamAppend<Types> for Peer {
             let Some(first) = input.next().await else { return Ok(stream::empty().boxed()) };
             let (requests, rest) = mpsc::channel(1);
             let body = stream::iter([this.append_request(first)]).chain(ReceiverStream::new(rest));
+            let counts = Arc::new(Counts { sent: 1.into(), answered: 0.into() });
+            let answered = counts.clone();
             // `input` holds a lock of Raft's while it waits, so it must end with the answers, and
             // cannot be left to the connection's task.
             let feeding = async move {
-                while let Some(request) = input.next().await
-                    && requests.send(this.append_request(request)).await.is_ok()
-                {}
-                drop(requests);
-                std::future::pending::<()>().await;
+                let feed = async {
+                    while let Some(request) = input.next().await
+                        && requests.send(this.append_request(request)).await.is_ok()
+                    {
+                        counts.sent.fetch_add(1, Relaxed);
+                    }
+                    drop(requests);
+                    std::future::pending::<()>().await;
+                };
+                tokio::select! {
+                    () = feed => {}
+                    () = counts.stalled() => {}
+                }
             };
             let call = async move {
                 let mut client = this.network.to(&this.address, this.traffic)?;
                 Ok::<_, Status>(client.append(body).await?.into_inner())
             };
-            let answers =
-                stream::once(call).try_flatten().map(|answer| this.append_result(answer?));
+            let answers = stream::once(call).try_flatten().map(move |answer| {
+                answered.answered.fetch_add(1, Relaxed);
+                this.append_result(answer?)
+            });
             let answers = answers.map_err(|cause| this.unreachable(cause));
             Ok(answers.take_until(feeding).boxed())
         })
@@ -248,8 +292,11 @@ impl NetTransferLeader<Types> for Peer {
             successor: *request.to_node_id(),
             last: request.last_log_id().map(|last| (*last).into()),
         };
-        let told = async { self.control()?.hand_over(request).await };
-        told.await.map_err(|cause| self.unreachable(cause))?;
+        let call = async |mut client: Client| client.hand_over(request).await;
+        self.network
+            .ask(&self.address, CALL, call)
+            .await
+            .map_err(|cause| self.unreachable(cause))?;
         Ok(Ok(()))
     }
 }

@@ -10,7 +10,7 @@ use futures_util::{
     stream::{self, BoxStream},
 };
 use openraft::raft::{
-    AppendEntriesRequest, StreamAppendError, StreamAppendResult, TransferLeaderRequest, VoteRequest,
+    AppendEntriesRequest, AppendError, AppendResult, TransferLeaderRequest, VoteRequest,
 };
 use tokio::time::Instant;
 use tonic::{Request, Response, Status, Streaming};
@@ -90,12 +90,12 @@ impl Replication {
     async fn answer_beat(&self, request: pb::AppendRequest) -> Option<pb::AppendResponse> {
         let shard = request.recipient?.shard;
         let request = self.admit_append(request, shard).await.ok()?;
-        let (term, last) = (request.vote.leader_id.term, request.prev_log_id);
+        let term = request.vote.leader_id.term;
         if !request.entries.is_empty() {
             return None;
         }
         let answer = self.group(shard).ok()?.raft.append_entries(request).await.ok()?;
-        Some(append_response(answer.into_stream_result(last, last), term))
+        Some(append_response(answer, term))
     }
 
     async fn admit_append(
@@ -128,11 +128,11 @@ impl Replication {
     }
 }
 
-fn append_response(result: StreamAppendResult<Types>, term: u64) -> pb::AppendResponse {
+fn append_response(result: AppendResult<Types>, term: u64) -> pb::AppendResponse {
     let outcome = match result {
         Ok(last) => Outcome::Matched(pb::Matched { last: last.map(Into::into), term }),
-        Err(StreamAppendError::Conflict(id)) => Outcome::Conflict(id.into()),
-        Err(StreamAppendError::HigherVote(vote)) => Outcome::HigherVote(vote.into()),
+        Err(AppendError::Conflict { log_id, hint: _ }) => Outcome::Conflict(log_id.into()),
+        Err(AppendError::HigherVote(vote)) => Outcome::HigherVote(vote.into()),
     };
     pb::AppendResponse { outcome: Some(outcome) }
 }
@@ -230,10 +230,15 @@ impl ReplicationService for Replication {
         if restarted && group.log.identity().vote.is_some() && !request.handed_over {
             return Err(Status::unavailable("this node has only just started"));
         }
+        let vote = wire::vote(request.vote)?;
+        // A successor stands in the term after its predecessor's, and a term has one leader.
+        let predecessor = group.log.identity().vote.filter(|mine| {
+            request.handed_over && mine.term.checked_add(1) == Some(vote.leader_id.term)
+        });
         let ballot = VoteRequest {
-            vote: wire::vote(request.vote)?,
+            vote,
             last_log_id: request.last.map(Into::into),
-            leadership_transfer: request.handed_over,
+            leadership_transfer_from: predecessor.map(|it| pb::Vote { won: true, ..it }.into()),
         };
         let answer = match request.pre_vote {
             true => group.raft.pre_vote(ballot).await,

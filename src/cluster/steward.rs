@@ -157,8 +157,9 @@ pub async fn enrol(
         "{address} joins as the learner {:016x}",
         hello.node
     );
-    let gone =
-        members.learner_ids().filter(|id| members.get_node(id).is_some_and(|it| it == address));
+    let gone = members
+        .non_write_voter_ids()
+        .filter(|id| members.get_node(id).is_some_and(|it| it == address));
     let changes = vec![
         ChangeMembers::RemoveNodes(gone.collect()),
         ChangeMembers::AddNodes(BTreeMap::from([(hello.node, address.to_owned())])),
@@ -170,7 +171,7 @@ pub async fn enrol(
 pub async fn promote(group: &Group, members: &Membership) -> Result<bool, Refusal> {
     let ready =
         |id: &_| group.replicas.lock().get(*id).is_some_and(|it| it.in_sync() && it.answers());
-    let ready: BTreeSet<_> = members.learner_ids().filter(ready).collect();
+    let ready: BTreeSet<_> = members.non_write_voter_ids().filter(ready).collect();
     if ready.is_empty() {
         return Ok(false);
     }

@@ -25,13 +25,13 @@ openraft::declare_raft_types!(
 pub type Raft = openraft::Raft<Types, super::Machine>;
 pub type Metrics = openraft::RaftMetrics<Types>;
 type Term = CommittedLeaderId<u64>;
-pub type Entry = openraft::Entry<Term, openraft::EntryPayload<Proposal, NodeId, String>>;
+pub type Entry = openraft::Entry<Term, openraft::EntryPayload<Proposal, Membership>>;
 pub type LogId = openraft::LogId<Term>;
 pub type Vote = openraft::Vote<LeaderId<u64, NodeId>>;
 pub type Membership = openraft::Membership<NodeId, String>;
-pub type StoredMembership = openraft::StoredMembership<Term, NodeId, String>;
-pub type SnapshotMeta = openraft::SnapshotMeta<Term, NodeId, String>;
-pub type Snapshot = openraft::Snapshot<Term, NodeId, String, super::machine::Image>;
+pub type StoredMembership = openraft::StoredMembership<Term, Membership>;
+pub type SnapshotMeta = openraft::SnapshotMeta<Term, Membership>;
+pub type Snapshot = openraft::Snapshot<Term, Membership, super::machine::Image>;
 pub type Watch<T> = alias::WatchReceiverOf<Types, T>;
 
 /// A batch that never shows users' data in a log message.
@@ -66,11 +66,11 @@ pub fn config() -> openraft::Config {
         heartbeat_interval: HEARTBEAT.as_millis() as u64,
         election_timeout_min: LEAST_PATIENCE.as_millis() as u64,
         election_timeout_max: LOYALTY.as_millis() as u64,
-        backoff: "20ms ...200ms".into(),
+        backoff: Some("20ms ...200ms".into()),
         // A leader that is heard but hears nothing falls silent, so that the others elect another.
         quorum_loss_probe_interval: Some(3 * LOYALTY.as_millis() as u64),
         enable_pre_vote: Some(true),
-        // A leader that kept its term across a restart could give a lost entry's id to another.
+        // A former leader that restarts would raise its term at once, and so depose its successor.
         enable_leader_restore: Some(false),
         // The driver decides on checkpoints and purges by bytes, which openraft does not count.
         snapshot_policy: SnapshotPolicy::Never,
