@@ -5,10 +5,10 @@ ARG RUNTIME_IMAGE=debian:bookworm-slim
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /src
 COPY . .
-RUN cargo build --release --locked && mkdir /data
+RUN cargo build --profile dist --locked && mkdir /data
 
 FROM ${RUNTIME_IMAGE}
-COPY --from=build /src/target/release/keylane /usr/local/bin/keylane
+COPY --from=build /src/target/dist/keylane /usr/local/bin/keylane
 COPY --from=build --chown=10001:10001 /data /data
 USER 10001:10001
 # The server still refuses to start until it is given TLS and tokens, or --insecure.

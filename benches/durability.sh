@@ -3,7 +3,7 @@
 #
 #   benches/durability.sh [path/to/keylane]
 set -euo pipefail
-keylane=$(realpath "${1:-target/release/keylane}")
+keylane=$(realpath "${1:-target/dist/keylane}")
 work=$(mktemp -d)
 server=
 trap '[ -z "$server" ] || kill -9 "$server"; rm -rf "$work"' EXIT

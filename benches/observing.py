@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """What it costs to watch a server, and how fast it answers an operator.
 
-    benches/observing.py target/release/keylane overhead [ROUNDS]
-    benches/observing.py target/release/keylane lookups [KEYS]
+    benches/observing.py target/dist/keylane overhead [ROUNDS]
+    benches/observing.py target/dist/keylane lookups [KEYS]
 """
 
 import contextlib

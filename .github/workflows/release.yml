@@ -21,16 +21,16 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
-      - run: cargo build --release --locked
+      - run: cargo build --profile dist --locked
       - name: Check the version against the tag, and run events through it
         run: |
-          test "$(target/release/keylane --version)" = "keylane ${GITHUB_REF_NAME#v}"
-          target/release/keylane bench --events 10000
+          test "$(target/dist/keylane --version)" = "keylane ${GITHUB_REF_NAME#v}"
+          target/dist/keylane bench --events 10000
       - name: Pack
         run: |
           name="keylane-$GITHUB_REF_NAME-${{ matrix.target }}"
           mkdir "$name" dist
-          cp -R target/release/keylane README.md LICENSE-* deploy docs "$name"
+          cp -R target/dist/keylane README.md LICENSE-* deploy docs "$name"
           tar -czf "dist/$name.tar.gz" "$name"
       - uses: actions/upload-artifact@v4
         with:

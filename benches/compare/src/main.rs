@@ -47,7 +47,7 @@ struct Args {
     #[arg(long, default_value = "/var/tmp")]
     dir: PathBuf,
     /// The server to measure
-    #[arg(long, default_value = "target/release/keylane")]
+    #[arg(long, default_value = "target/dist/keylane")]
     keylane: PathBuf,
     /// Draw the figures in this SVG file
     #[arg(long, value_name = "FILE")]
@@ -95,7 +95,7 @@ impl Args {
             Ok(path) => self.keylane = path,
             Err(_) if !self.systems.contains(&Kind::Keylane) => {}
             Err(_) => missing.push(format!(
-                "keylane needs {}: run `cargo build --release`, or set --keylane",
+                "keylane needs {}: run `cargo build --profile dist`, or set --keylane",
                 self.keylane.display()
             )),
         }
