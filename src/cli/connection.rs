@@ -5,14 +5,16 @@ use std::{
     ffi::OsString,
     fs,
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use anyhow::Result;
 
 use super::{exit::Exit, text};
-use crate::{Admin, Client, ClientBuilder, Tls};
+use crate::{Admin, Client, ClientBuilder, ErrorKind, Tls};
 
 pub const DEFAULT_SERVER: &str = "127.0.0.1:7420";
+const STARTUP_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Connection")]
@@ -46,6 +48,21 @@ impl Connection {
     /// Fails at once if no server answers.
     pub async fn connect(&self) -> Result<Client> {
         Ok(self.builder()?.connect().await?)
+    }
+
+    /// Waits briefly for a server that is starting, as after `keylane serve &` in a script.
+    pub async fn connect_patiently(&self) -> Result<Client> {
+        let deadline = Instant::now() + STARTUP_PATIENCE;
+        loop {
+            match self.builder()?.connect().await {
+                Err(error)
+                    if error.kind() == ErrorKind::Unavailable && Instant::now() < deadline =>
+                {
+                    tokio::time::sleep(STARTUP_PATIENCE / 40).await;
+                }
+                outcome => return Ok(outcome?),
+            }
+        }
     }
 
     pub async fn admin(&self) -> Result<Admin> {
@@ -85,7 +102,6 @@ impl Connection {
     }
 
     fn token(&self) -> Result<Option<String>> {
-        // Within a command that `work` runs, the variable holds the lease's fencing token.
         let by_flag = self.token.is_some() && self.token != env::var("KEYLANE_ACCESS_TOKEN").ok();
         match &self.token_file {
             Some(path) if !by_flag => Ok(Some(read("--token-file", path)?.trim().into())),

@@ -159,7 +159,7 @@ impl Args {
             Acks::Quorum => crate::Acks::Quorum,
             Acks::All => crate::Acks::All,
         };
-        let producer = self.connection.connect().await?.producer(&self.queue).acks(acks);
+        let producer = self.connection.connect_patiently().await?.producer(&self.queue).acks(acks);
         let producer = producer.retry_refused(self.wait).delivery_timeout(self.timeout);
         Ok(producer.stop_on_failure(true).build())
     }
