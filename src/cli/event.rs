@@ -17,6 +17,9 @@ pub struct Json<'a> {
     key: &'a str,
     id: u64,
     attempt: u32,
+    /// Only a delivery has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    redelivered: Option<bool>,
     #[serde(rename = "type", skip_serializing_if = "str::is_empty")]
     event_type: &'a str,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -50,6 +53,7 @@ impl<'a> From<&'a Delivery> for Json<'a> {
             key: event.key(),
             id: event.id(),
             attempt: event.attempt(),
+            redelivered: Some(event.redelivered()),
             event_type: event.event_type(),
             headers: event.headers(),
             dedup_id: event.dedup_id(),
@@ -78,6 +82,7 @@ impl Listed for StoredEvent {
             key: &self.key,
             id: self.id,
             attempt: self.attempt,
+            redelivered: None,
             event_type: &self.r#type,
             headers: &self.headers,
             dedup_id: &self.dedup_id,

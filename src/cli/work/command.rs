@@ -1,179 +1,270 @@
-//! Running the user's command for one event, in a process group that does not outlive the lease.
+//! Running the user's command for one event, and judging how it ended.
+//!
+//! Unless the event is acked, no process of the command is left when its handler returns.
 
 use std::{
     ffi::OsString,
-    io::{self, Write},
+    io::{self, IsTerminal},
+    os::unix::process::ExitStatusExt,
     process::{ExitStatus, Stdio},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
-use rustix::io::Errno;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    process::{Child, ChildStderr},
+use bytes::Bytes;
+use rustix::{
+    io::Errno,
+    process::{Pid, Signal, WaitId, WaitIdOptions, waitid},
 };
+use tokio::{
+    io::AsyncWriteExt,
+    net::unix::pipe,
+    process::Child,
+    time::{sleep, timeout},
+};
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{Halt, guard::Guard};
+use super::{
+    Halt,
+    guard::{Guard, Guarded},
+    relay::{Destination, Relay},
+};
 use crate::{
     Delivery, Failure,
-    cli::{exit::Exit, output},
-    limits::{KIB, REASON_BYTES},
+    cli::{exit::Exit, text},
 };
+
+/// The variables that hold Keylane's credentials or say where they are. Commands do not get them.
+pub const CREDENTIALS: [&str; 7] = [
+    "KEYLANE_ACCESS_TOKEN",
+    "KEYLANE_ACCESS_TOKEN_FILE",
+    "KEYLANE_TLS_CERT",
+    "KEYLANE_TLS_KEY",
+    "KEYLANE_SERVE_TLS_CERT",
+    "KEYLANE_SERVE_TLS_KEY",
+    "KEYLANE_SERVE_TOKENS",
+];
 
 /// The exit status that means "do not retry": `EX_DATAERR` of sysexits.h.
 const GIVE_UP: i32 = 65;
-/// From SIGTERM to SIGKILL. Short, since another worker may have the key already.
+/// The longest time from SIGTERM to SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
+/// How long before a lost lease's deadline SIGKILL is sent.
+const KILL_MARGIN: Duration = Duration::from_millis(100);
 /// How long an event is put off when the system has no room for another process.
 const SPAWN_RETRY: Duration = Duration::from_secs(1);
+/// How often to look whether a command has been stopped for using the terminal.
+const STOP_POLL: Duration = Duration::from_millis(200);
+/// How much later than a command the worker may get a signal that was sent to both.
+const SIGNAL_LAG: Duration = Duration::from_millis(500);
 
 pub struct Command {
     words: Vec<OsString>,
     queue: String,
-    guard: Guard,
+    stderr_in_reason: bool,
+    /// `None` for a terminal, to which commands write directly.
+    stdout: Option<Destination>,
+    stderr: Destination,
+    guard: Arc<Guard>,
     halt: Halt,
 }
 
+/// A command that has been started.
+struct Started {
+    child: Child,
+    id: Pid,
+    stdout: Option<Relay>,
+    stderr: Relay,
+    _feeding: AbortOnDropHandle<()>,
+}
+
 impl Command {
-    pub fn new(words: Vec<OsString>, queue: String, halt: Halt) -> Result<Self> {
+    pub fn new(
+        words: Vec<OsString>,
+        queue: String,
+        stderr_in_reason: bool,
+        halt: Halt,
+    ) -> Result<Self> {
         let guard = Guard::start().context("cannot start the process that guards commands")?;
-        Ok(Self { words, queue, guard, halt })
+        let relayed = !io::stdout().is_terminal();
+        let stdout = relayed.then(|| Destination::stdout(halt.clone())).transpose()?;
+        let stderr = Destination::stderr()?;
+        Ok(Self { words, queue, stderr_in_reason, stdout, stderr, guard, halt })
     }
 
     pub async fn run(self: Arc<Self>, event: Delivery) -> Result<(), Failure> {
-        let mut child = self.spawn(&event)?;
-        let group = self.guard.watch(&child);
-        let mut complaint = Complaint::default();
-        let status = tokio::select! {
-            status = converse(&mut child, event.payload(), &mut complaint) => status?,
-            () = event.lost() => {
-                // A second signal also takes leases away, and needs no warning for each.
-                if !self.halt.is_cancelled() {
-                    warn(&event, "its lease is lost, so the command is ended");
-                }
-                group.terminate();
-                let _ = tokio::time::timeout(GRACE, converse(&mut child, &[], &mut complaint)).await;
-                return Err(Failure::new("the lease was lost"));
-            }
-        };
-        group.release();
-        if status.success() {
-            return Ok(());
-        }
-        let ending = status.code().map_or(status.to_string(), |code| format!("exit status {code}"));
-        warn(&event, &ending);
-        let reason = match complaint.last_line() {
-            Some(line) => format!("{ending}: {line}"),
-            None => ending,
-        };
-        Err(if status.code() == Some(GIVE_UP) {
-            Failure::give_up(reason)
-        } else {
-            Failure::new(reason)
-        })
-    }
-
-    fn spawn(&self, event: &Delivery) -> Result<Child, Failure> {
         if event.key().contains('\0') || event.event_type().contains('\0') {
             let reason = "its key or type has a NUL, which no environment variable can hold";
-            warn(event, reason);
+            self.warn(&event, reason).await;
             return Err(Failure::give_up(reason));
         }
-        let spawned = tokio::process::Command::new(&self.words[0])
+        let _running = self.halt.commands.token();
+        let (started, mut processes) = match self.start(&event) {
+            Ok(started) => started,
+            Err(error) => return Err(self.cannot_start(&event, error).await),
+        };
+        let (failure, patience) = tokio::select! {
+            biased;
+            () = self.halt.signals.cancelled() => (hand_back(), Duration::ZERO),
+            () = event.lost() => {
+                // The warning may have to wait for a slow reader, and the signals must not.
+                let line = warning_line(&event, "its lease is lost, so the command is ended");
+                let stderr = self.stderr.clone();
+                tokio::spawn(async move { stderr.write(line.as_bytes()).await });
+                (Failure::new("the lease was lost"), time_to_stop(&event))
+            }
+            outcome = self.finish(&event, started, &mut processes) => match outcome {
+                Ok(()) => {
+                    processes.release();
+                    return Ok(());
+                }
+                Err(failure) => (failure, GRACE),
+            },
+        };
+        processes.end(patience).await;
+        Err(failure)
+    }
+
+    fn start(&self, event: &Delivery) -> io::Result<(Started, Guarded<'_>)> {
+        let (stdin, feeding) = feed(event.payload().clone())?;
+        let (stderr_writer, stderr) = pipe::pipe()?;
+        let mut command = tokio::process::Command::new(&self.words[0]);
+        CREDENTIALS.iter().for_each(|name| _ = command.env_remove(name));
+        command
             .args(&self.words[1..])
             .env("KEYLANE_QUEUE", &self.queue)
             .env("KEYLANE_KEY", event.key())
             .env("KEYLANE_ID", event.id().to_string())
             .env("KEYLANE_TYPE", event.event_type())
             .env("KEYLANE_ATTEMPT", event.attempt().to_string())
+            .env("KEYLANE_REDELIVERED", if event.redelivered() { "1" } else { "0" })
             .env("KEYLANE_TOKEN", event.token().to_string())
-            .stdin(Stdio::piped())
-            .stderr(Stdio::piped())
-            .process_group(0)
-            .spawn();
-        spawned.map_err(|error| {
-            let message = format!("cannot run {:?}: {error}", self.words[0]);
-            match Errno::from_io_error(&error) {
-                Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE | Errno::TXTBSY) => {
-                    warn(event, &format!("{message}; if this goes on, lower --concurrency"));
-                    Failure::postpone(SPAWN_RETRY)
-                }
-                _ => self.halt.because(Exit::Invalid.because(message)),
+            .stdin(stdin)
+            .stdout(if self.stdout.is_some() { Stdio::piped() } else { Stdio::inherit() })
+            .stderr(stderr_writer.into_blocking_fd()?)
+            .process_group(0);
+        let mut processes = self.guard.watch(rustix::fs::fstat(&stderr)?.st_ino);
+        let mut child = command.spawn()?;
+        let id = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+        let id = id.expect("a child that has not been waited for has an id");
+        processes.started(id);
+        let stdout = child.stdout.take().zip(self.stdout.clone());
+        let stdout = stdout.map(|(pipe, to)| Relay::start(pipe, to));
+        let stderr = Relay::start(stderr, self.stderr.clone());
+        Ok((Started { child, id, stdout, stderr, _feeding: feeding }, processes))
+    }
+
+    async fn cannot_start(&self, event: &Delivery, error: io::Error) -> Failure {
+        let message = format!("cannot run {:?}: {error}", self.words[0]);
+        match Errno::from_io_error(&error) {
+            Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE | Errno::TXTBSY) => {
+                self.warn(event, &format!("{message}; if this goes on, lower --concurrency")).await;
+                Failure::postpone(SPAWN_RETRY)
             }
+            _ => self.halt.because(Exit::Invalid.because(message)),
+        }
+    }
+
+    /// Waits for the command to end and for its output to be written, and judges the event.
+    async fn finish(
+        &self,
+        event: &Delivery,
+        mut started: Started,
+        processes: &mut Guarded<'_>,
+    ) -> Result<(), Failure> {
+        let status = tokio::select! {
+            status = started.child.wait() => Some(status?),
+            () = stopped_by_terminal(started.id) => None,
+        };
+        let succeeded = status.is_some_and(|status| status.success());
+        if !succeeded {
+            processes.end(GRACE).await;
+        }
+        let stderr = started.stderr.flush().await?;
+        if let Some(stdout) = started.stdout {
+            stdout.flush().await?;
+        }
+        if succeeded {
+            return Ok(());
+        }
+        if status.is_some_and(was_told_to_stop)
+            && timeout(SIGNAL_LAG, self.halt.signals.draining()).await.is_ok()
+        {
+            return Err(hand_back());
+        }
+        let mut reason = describe(status);
+        self.warn(event, &reason).await;
+        if let Some(line) = last_line(&stderr).filter(|_| self.stderr_in_reason) {
+            reason = format!("{reason}: {line}");
+        }
+        Err(match status.and_then(|status| status.code()) {
+            Some(GIVE_UP) => Failure::give_up(reason),
+            _ => Failure::new(reason),
         })
     }
+
+    async fn warn(&self, event: &Delivery, what: &str) {
+        let _ = self.stderr.write(warning_line(event, what).as_bytes()).await;
+    }
 }
 
-fn warn(event: &Delivery, what: &str) {
+fn warning_line(event: &Delivery, what: &str) -> String {
     let (id, key, attempt) = (event.id(), event.key(), event.attempt());
-    output::note(format_args!("warning: event {id} of key {key:?}, attempt {attempt}: {what}"));
+    let line = format!("warning: event {id} of key {key:?}, attempt {attempt}: {what}");
+    format!("{}\n", text::harmless(&line))
 }
 
-/// Gives a command its payload, and passes its standard error on, until it exits.
-async fn converse(
-    child: &mut Child,
-    payload: &[u8],
-    complaint: &mut Complaint,
-) -> io::Result<ExitStatus> {
-    let stdin = child.stdin.take();
-    complaint.pipe = complaint.pipe.take().or(child.stderr.take());
-    let feed = async {
-        if let Some(mut stdin) = stdin {
-            // A command need not read it.
-            let _ = stdin.write_all(payload).await;
-        }
-    };
-    let talk = async {
-        tokio::join!(feed, complaint.follow());
-        std::future::pending().await
-    };
-    let status = tokio::select! {
-        status = child.wait() => status,
-        never = talk => never,
-    };
-    complaint.finish();
-    status
+/// Gives the event back with no attempt used.
+fn hand_back() -> Failure {
+    Failure::postpone(Duration::ZERO)
 }
 
-/// A command's standard error. Its end is kept, to tell operators why the event failed.
-#[derive(Default)]
-struct Complaint {
-    pipe: Option<ChildStderr>,
-    tail: Vec<u8>,
+/// How long a command whose lease is lost may take to act on SIGTERM.
+fn time_to_stop(event: &Delivery) -> Duration {
+    let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now() + KILL_MARGIN);
+    event.deadline().map_or(GRACE, left).min(GRACE)
 }
 
-impl Complaint {
-    async fn follow(&mut self) {
-        let mut buffer = vec![0; 8 * KIB];
-        while let Some(pipe) = &mut self.pipe {
-            match pipe.read(&mut buffer).await {
-                Ok(read @ 1..) => self.pass_on(&buffer[..read]),
-                _ => self.pipe = None,
-            }
+/// A command's standard input, and the task that fills it.
+fn feed(payload: Bytes) -> io::Result<(Stdio, AbortOnDropHandle<()>)> {
+    let (mut writer, reader) = pipe::pipe()?;
+    // What fits goes in first, so that a command never finds its input empty because the worker was killed.
+    let rest = payload.slice(rustix::io::write(&writer, &payload).unwrap_or(0)..);
+    // A command need not read it all.
+    let feeding = tokio::spawn(async move { _ = writer.write_all(&rest).await });
+    Ok((reader.into_blocking_fd()?.into(), AbortOnDropHandle::new(feeding)))
+}
+
+/// Waits until the system stops the command because it used the terminal from the background.
+async fn stopped_by_terminal(command: Pid) {
+    let signals = [Signal::TTIN, Signal::TTOU].map(|signal| Some(signal.as_raw()));
+    loop {
+        sleep(STOP_POLL).await;
+        let stop = waitid(WaitId::Pid(command), WaitIdOptions::STOPPED | WaitIdOptions::NOHANG);
+        if stop.ok().flatten().is_some_and(|stop| signals.contains(&stop.stopping_signal())) {
+            return;
         }
     }
+}
 
-    /// Takes what the command left in the pipe, without waiting for children that it left running.
-    fn finish(&mut self) {
-        let Some(mut pipe) = self.pipe.take() else { return };
-        let mut rest = vec![0; rustix::io::ioctl_fionread(&pipe).unwrap_or(0) as usize];
-        if let Ok(read) = rustix::io::read(&pipe, &mut rest[..]) {
-            self.pass_on(&rest[..read]);
-        }
-        tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::stderr()).await });
-    }
+/// Whether SIGINT or SIGTERM ended the command, or, as a shell reports it, its last child.
+fn was_told_to_stop(status: ExitStatus) -> bool {
+    let signal = status.signal().or(status.code().map(|code| code - 128));
+    [Signal::INT, Signal::TERM].iter().any(|it| signal == Some(it.as_raw()))
+}
 
-    fn pass_on(&mut self, bytes: &[u8]) {
-        // A slow reader must not hold up the task that renews leases.
-        let _ = tokio::task::block_in_place(|| io::stderr().write_all(bytes));
-        self.tail.extend_from_slice(bytes);
-        self.tail.drain(..self.tail.len().saturating_sub(REASON_BYTES));
+/// `None` stands for a command that was stopped by the terminal.
+fn describe(status: Option<ExitStatus>) -> String {
+    match status {
+        Some(it) => it.code().map_or(it.to_string(), |code| format!("exit status {code}")),
+        None => "the command tried to use the terminal (/dev/tty), which it cannot under `keylane \
+                 work`: make it run without prompts"
+            .into(),
     }
+}
 
-    fn last_line(&self) -> Option<String> {
-        let tail = String::from_utf8_lossy(&self.tail);
-        tail.lines().map(str::trim).rfind(|line| !line.is_empty()).map(Into::into)
-    }
+fn last_line(bytes: &[u8]) -> Option<String> {
+    let text = String::from_utf8_lossy(bytes);
+    text.lines().map(str::trim).rfind(|line| !line.is_empty()).map(Into::into)
 }

@@ -3,6 +3,9 @@
 mod command;
 pub(super) mod guard;
 mod print;
+mod processes;
+mod relay;
+mod sink;
 
 use std::{
     ffi::OsString,
@@ -13,6 +16,7 @@ use std::{
 
 use anyhow::Result;
 use futures_util::FutureExt;
+use tokio_util::task::TaskTracker;
 
 use self::{command::Command, print::Printer};
 use super::{connection::Connection, exit::Exit, prompt::Confirm};
@@ -25,12 +29,15 @@ use crate::{
 const EMPTY_POLL: Duration = Duration::from_millis(100);
 /// Events that are printed, and then acked, together.
 const PRINTED_TOGETHER: usize = 1000;
+/// How long a second signal waits for killed commands to be gone.
+const KILL_PATIENCE: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 COMMAND gets the payload on standard input, and KEYLANE_QUEUE, KEYLANE_KEY, KEYLANE_ID, KEYLANE_TYPE, \
-KEYLANE_ATTEMPT and KEYLANE_TOKEN (the lease's fencing token). Exit status 0 acks the event, 65 fails it \
-for good, and any other has it tried again.")]
+KEYLANE_ATTEMPT, KEYLANE_REDELIVERED (1 or 0) and KEYLANE_TOKEN (the lease's fencing token). It does not \
+get this worker's credentials. Exit status 0 acks the event, 65 fails it for good, and any other has it \
+tried again.")]
 pub struct Args {
     queue: String,
     /// The name that operators see [default: made up]
@@ -47,6 +54,10 @@ pub struct Args {
     /// End when the queue has nothing pending but held keys
     #[arg(long)]
     until_empty: bool,
+    /// Add the last line of a failed command's standard error to the reason, which the server keeps
+    /// in its history and shows on its web page
+    #[arg(long, requires = "command")]
+    stderr_in_reason: bool,
     #[command(flatten)]
     confirm: Confirm,
     /// Run once for each event. With none, each event is printed as a line of JSON, and acked
@@ -58,7 +69,7 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self) -> Result<()> {
-        let client = self.connection.connect().await?;
+        let client = self.connection.connect_patiently().await?;
         if self.until_empty {
             unless_outage(client.admin().queue(&self.queue).await)?;
         }
@@ -67,9 +78,9 @@ impl Args {
             self.confirm
                 .ask(&format!("print and consume the events of {queue:?} (`peek` only looks)"))?;
         }
-        let halt = Halt { stop: Stop::on_signals()?, error: Arc::default() };
+        let halt = Halt::on_signals()?;
         let mut worker = client.worker(&self.queue).min_priority(self.min_priority);
-        worker = worker.stop_with(halt.stop.clone());
+        worker = worker.stop_with(halt.worker.clone());
         if let Some(name) = &self.name {
             worker = worker.name(name);
         }
@@ -81,7 +92,9 @@ impl Args {
             let print = move |events| printer.clone().print(events);
             worker.concurrency(1).run_batches(PRINTED_TOGETHER, print).await?;
         } else {
-            let command = Arc::new(Command::new(self.command, self.queue, halt.clone())?);
+            let command =
+                Command::new(self.command, self.queue, self.stderr_in_reason, halt.clone())?;
+            let command = Arc::new(command);
             let run = move |event| command.clone().run(event);
             worker.concurrency(self.concurrency as usize).run(run).await?;
         }
@@ -89,23 +102,47 @@ impl Args {
     }
 }
 
-/// Stops the worker for a fault that is no event's.
+/// Stops the worker, at a signal or for a fault that is no event's.
 #[derive(Clone)]
 struct Halt {
-    stop: Stop,
+    signals: Stop,
+    worker: Stop,
+    /// Counts the commands that are running.
+    commands: TaskTracker,
     error: Arc<Mutex<Option<anyhow::Error>>>,
 }
 
 impl Halt {
+    /// A second signal reaches the worker only after the commands have been killed, since the
+    /// worker then gives their keys back.
+    fn on_signals() -> io::Result<Self> {
+        let halt = Self {
+            signals: Stop::on_signals()?,
+            worker: Stop::new(),
+            commands: TaskTracker::new(),
+            error: Arc::default(),
+        };
+        let Self { signals, worker, commands, .. } = halt.clone();
+        tokio::spawn(async move {
+            signals.draining().await;
+            worker.drain();
+            signals.cancelled().await;
+            commands.close();
+            let _ = tokio::time::timeout(KILL_PATIENCE, commands.wait()).await;
+            worker.cancel();
+        });
+        Ok(halt)
+    }
+
     /// Returns what hands the handler's events back, using no attempt.
     fn because(&self, error: anyhow::Error) -> Failure {
         self.error.lock().expect("no holder panics").get_or_insert(error);
-        self.stop.drain();
+        self.worker.drain();
         Failure::postpone(Duration::ZERO)
     }
 
     fn is_cancelled(&self) -> bool {
-        self.stop.cancelled().now_or_never().is_some()
+        self.signals.cancelled().now_or_never().is_some()
     }
 
     fn result(&self) -> Result<()> {
@@ -122,7 +159,7 @@ impl Halt {
 async fn stop_when_empty(admin: Admin, queue: String, halt: Halt) {
     loop {
         match unless_outage(admin.queue(&queue).await) {
-            Ok(Some(queue)) if queue.pending <= queue.held_events => return halt.stop.drain(),
+            Ok(Some(queue)) if queue.pending <= queue.held_events => return halt.worker.drain(),
             Ok(_) => tokio::time::sleep(EMPTY_POLL).await,
             Err(error) => return drop(halt.because(error)),
         }

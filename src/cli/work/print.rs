@@ -2,35 +2,27 @@
 //!
 //! Every write ends with a line, so that workers can share a file or a pipe.
 
-use std::{
-    fs::File,
-    io::{self, ErrorKind, Write},
-    os::fd::AsFd,
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, sync::Arc};
 
 use anyhow::Result;
 
-use super::Halt;
+use super::{
+    Halt,
+    sink::{ATOMIC_BYTES, Sink},
+};
 use crate::{
     Delivery, Failure,
     cli::{event, output},
 };
 
-/// `PIPE_BUF`: a write up to this size goes into a pipe whole or not at all.
-const ATOMIC_BYTES: usize = if cfg!(target_os = "linux") { 4096 } else { 512 };
-
 pub struct Printer {
-    /// Standard output, without the buffer that would choose where writes end.
-    out: File,
+    out: Sink,
     halt: Halt,
 }
 
 impl Printer {
     pub fn new(halt: Halt) -> Result<Self> {
-        let out = io::stdout().as_fd().try_clone_to_owned().map_err(output::failure)?;
-        Ok(Self { out: out.into(), halt })
+        Ok(Self { out: Sink::new(io::stdout()).map_err(output::failure)?, halt })
     }
 
     pub async fn print(self: Arc<Self>, events: Vec<Delivery>) -> Result<(), Failure> {
@@ -40,34 +32,23 @@ impl Printer {
     }
 
     fn write(&self, events: &[Delivery]) -> io::Result<()> {
-        let mut lines = Vec::with_capacity(2 * ATOMIC_BYTES);
-        // A slow reader can outlast a lease, and the key's next holder prints those events.
-        for event in events.iter().filter(|event| !event.is_lost()) {
-            let line = output::inert(serde_json::to_string(&event::Json::from(event))?);
-            if lines.len() + line.len() >= ATOMIC_BYTES {
-                self.write_all(&lines)?;
+        let (mut lines, mut bytes) = (Vec::new(), 0);
+        for event in events {
+            let line = output::inert(serde_json::to_string(&event::Json::from(event))?) + "\n";
+            if bytes + line.len() > ATOMIC_BYTES {
+                self.write_held(&lines)?;
                 lines.clear();
+                bytes = 0;
             }
-            lines.extend_from_slice(line.as_bytes());
-            lines.push(b'\n');
+            bytes += line.len();
+            lines.push((event, line));
         }
-        self.write_all(&lines)
+        self.write_held(&lines)
     }
 
-    fn write_all(&self, mut bytes: &[u8]) -> io::Result<()> {
-        while !bytes.is_empty() {
-            match (&self.out).write(bytes) {
-                Ok(0) => return Err(ErrorKind::WriteZero.into()),
-                Ok(written) => bytes = &bytes[written..],
-                // Some parents hand down a pipe that does not block.
-                Err(error)
-                    if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
-                {
-                    std::thread::sleep(Duration::from_millis(1));
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
+    /// A slow reader can outlast a lease, and the key's next holder prints those events.
+    fn write_held(&self, lines: &[(&Delivery, String)]) -> io::Result<()> {
+        let held = lines.iter().filter(|(event, _)| !event.is_lost());
+        self.out.write_lines(held.map(|(_, line)| line.as_str()).collect::<String>().as_bytes())
     }
 }

@@ -1,5 +1,7 @@
 //! The command line, through the real binary. This file is the means of running it.
 
+#[cfg(target_os = "linux")]
+mod commands;
 mod errors;
 mod input;
 mod key_show;

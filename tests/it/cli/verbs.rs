@@ -189,7 +189,8 @@ async fn a_command_under_work_authenticates_with_the_token_file() {
     site.ok("push q --key a --data 1 --token-file token").await;
 
     let mut work = site.command("work q --until-empty --");
-    work.arg(env!("CARGO_BIN_EXE_keylane")).args("push next --key a --data-file -".split(' '));
+    work.arg(env!("CARGO_BIN_EXE_keylane"));
+    work.args("push next --key a --data-file - --token-file token".split(' '));
     finish(work.env("KEYLANE_ACCESS_TOKEN", "secret").spawn().unwrap()).await.ok();
     assert_eq!(site.json("peek next --token secret").await[0]["payload"], "1");
     assert!(!site.ok("key show next a --token secret").await.contains("secret"));

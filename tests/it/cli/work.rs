@@ -1,10 +1,10 @@
-//! `keylane work` acks what was done, and never lets a command outlive its lease.
+//! `keylane work` acks what was done, and gives away no secret.
 
 use std::{collections::HashSet, process::Stdio};
 
 use rustix::process::Signal;
 use serde_json::json;
-use tokio::{io::AsyncReadExt, process::Child};
+use tokio::io::AsyncReadExt;
 
 use super::{Site, column, finish, has, json_lines, signal, until_file};
 use crate::support::within;
@@ -26,12 +26,12 @@ async fn a_command_gets_each_event_in_order_until_it_succeeds() {
 }
 
 #[tokio::test]
-async fn status_65_is_not_retried_and_the_last_complaint_is_the_reason() {
+async fn status_65_is_not_retried_and_standard_error_is_in_the_reason_on_request() {
     let site = Site::start().await;
     site.push("bad:1 bad:2 good:1").await;
     let script =
         r#"[ $KEYLANE_KEY = good ] || { printf 'one\nno such account\n\n' >&2; exit 65; }"#;
-    let ran = finish(site.work("--until-empty", script)).await;
+    let ran = finish(site.work("--until-empty --stderr-in-reason", script)).await;
     has(&ran.err, &["one\nno such account\n", "exit status 65"]);
     ran.ok();
     let key = site.json("key show q bad").await;
@@ -41,6 +41,38 @@ async fn status_65_is_not_retried_and_the_last_complaint_is_the_reason() {
     );
     assert_eq!(key["last_failure"], "exit status 65: no such account");
     assert!(site.pending("good").await.is_empty());
+}
+
+#[tokio::test]
+async fn standard_error_does_not_reach_the_server() {
+    let site = Site::start().await;
+    site.push("a:s3cret").await;
+    has(&finish(site.work("--until-empty", "cat >&2; exit 65")).await.err, &["s3cret"]);
+    assert_eq!(site.json("key show q a").await["last_failure"], "exit status 65");
+    let noted = async || Some(site.ok("history q").await).filter(|it| it.contains("status 65"));
+    let history = crate::support::eventually("the failure to be in the history", noted).await;
+    assert!(!(history + &site.server.log()).contains("s3cret"));
+}
+
+#[tokio::test]
+async fn a_command_gets_none_of_the_workers_credentials() {
+    let site = Site::start().await;
+    site.push("a:1").await;
+    site.write("s3cret.token", "s3cret");
+    let mut work = site.command("work q --until-empty -- env");
+    work.env("KEYLANE_ACCESS_TOKEN", "s3cret").env("KEYLANE_ACCESS_TOKEN_FILE", "s3cret.token");
+    work.env("KEYLANE_SERVE_TLS_KEY", "s3cret.pem").env("KEYLANE_MINE", "kept");
+    let out = finish(work.spawn().unwrap()).await.ok();
+    has(&out, &["KEYLANE_SERVER=", "KEYLANE_MINE=kept"]);
+    assert!(!out.contains("s3cret"));
+}
+
+#[tokio::test]
+async fn a_large_payload_passes_through_a_command_unchanged() {
+    let site = Site::start().await;
+    let payload: String = (0..1400).map(|n| format!("{}\n", "x".repeat(n))).collect();
+    site.pipe(&payload, "push q --key a --data-file -").await.ok();
+    assert!(site.ok("work q --until-empty -- cat").await == payload);
 }
 
 #[tokio::test]
@@ -78,48 +110,6 @@ async fn commands_run_side_by_side_and_keep_their_leases_past_the_timeout() {
     assert_eq!([site.read("a"), site.read("b")], ["1\n", "1\n"]);
 }
 
-/// A worker whose command has a child that ignores SIGTERM. Both hold the worker's standard output,
-/// which therefore ends only when all three have.
-async fn stubborn(site: &Site) -> Child {
-    site.push("a:1").await;
-    // The payload comes only once the worker's guard has been told of the command.
-    let child = format!("trap '' TERM; echo > started; {}", until_file("never"));
-    let worker = site.work("", &format!("cat > payload; ({child}) & wait"));
-    site.written("started").await;
-    worker
-}
-
-#[tokio::test]
-async fn a_lost_lease_ends_the_whole_process_group() {
-    let site = Site::start().await;
-    let worker = stubborn(&site).await;
-    site.ok("key purge q a --yes").await;
-    site.until("workers q", "/0/inbox", 0).await;
-    signal(&worker, Signal::TERM);
-    let ran = finish(worker).await;
-    has(&ran.err, &["lease is lost"]);
-    ran.ok();
-}
-
-#[tokio::test]
-async fn a_killed_worker_takes_its_commands_with_it() {
-    let site = Site::start().await;
-    let worker = stubborn(&site).await;
-    signal(&worker, Signal::KILL);
-    assert_eq!(finish(worker).await.status, None);
-}
-
-#[tokio::test]
-async fn a_second_signal_ends_commands_at_once() {
-    let site = Site::start().await;
-    let worker = stubborn(&site).await;
-    signal(&worker, Signal::TERM);
-    site.until("workers q", "/0/status", "draining").await;
-    signal(&worker, Signal::TERM);
-    finish(worker).await.fails(130, &["will come again"]);
-    assert_eq!(site.pending("a").await, ["1"]);
-}
-
 #[tokio::test]
 async fn sigterm_finishes_what_has_started_and_hands_back_the_rest() {
     let site = Site::start().await;
@@ -143,7 +133,7 @@ async fn until_empty_outlasts_a_restart_of_the_server() {
     site.written("started").await;
     site.server.restart().await;
     site.write("go", "");
-    assert!(finish(worker).await.ok().ends_with("12"));
+    assert_eq!(finish(worker).await.ok(), "12");
     assert_eq!(site.json("queue show q").await["pending"], 0);
 }
 
@@ -168,8 +158,8 @@ async fn printed_events_are_json_lines_that_cannot_steer_a_terminal() {
     let out = site.ok("work q --until-empty").await;
     assert!(!out.contains(['\u{1b}', '\u{9b}']));
     let expected = [
-        json!({"key": "k", "id": ids[0]["id"], "attempt": 1, "payload": "é\n\u{1b}\u{9b}"}),
-        json!({"key": "k", "id": ids[1]["id"], "attempt": 1, "payload_base64": "/w=="}),
+        json!({"key": "k", "id": ids[0]["id"], "attempt": 1, "redelivered": false, "payload": "é\n\u{1b}\u{9b}"}),
+        json!({"key": "k", "id": ids[1]["id"], "attempt": 1, "redelivered": false, "payload_base64": "/w=="}),
     ];
     assert_eq!(json_lines(&out), expected);
 }
