@@ -5,7 +5,7 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 
 /// The types that `keylane::admin` hands to users, which must be free to gain fields and values.
-const PUBLIC_TYPES: [&str; 19] = [
+const PUBLIC_TYPES: [&str; 20] = [
     "Assignment",
     "DeadLetter",
     "GetClusterResponse",
@@ -22,6 +22,7 @@ const PUBLIC_TYPES: [&str; 19] = [
     "QueueCounters",
     "Shard",
     "ShardMove",
+    "Source",
     "StoredEvent",
     "Worker",
     "WorkerStatus",

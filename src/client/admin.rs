@@ -7,7 +7,7 @@ pub use super::{history::HistoryFilter, pages::Pages};
 pub use crate::proto::{
     Assignment, DeadLetter, GetClusterResponse as Cluster, HistoryEntry, Key, KeyLease, KeyOrder,
     KeyStatus, ListShardsResponse as Pool, Member, Minute, Queue, QueueCounters, Shard, ShardMove,
-    StoredEvent, Worker, WorkerStatus, member::Role,
+    Source, StoredEvent, Worker, WorkerStatus, member::Role,
 };
 use crate::{
     limits::PAGE_SIZE,
@@ -303,6 +303,17 @@ impl Admin {
     pub async fn purge_dead_letters(&self, queue: &str, which: DeadLetters) -> Result<u64, Error> {
         let request = pb::PurgeDeadLettersRequest { queue: queue.into(), selection: select(which) };
         Ok(call_once!(self, purge_dead_letters, request)?.purged)
+    }
+
+    /// The highest [position](crate::Event::position) that each shard has stored of each source whose
+    /// name begins with `prefix`. A copier can go on after the lowest, if every shard has one.
+    pub fn sources(&self, queue: &str, prefix: &str) -> Pages<Source> {
+        pages!(
+            self,
+            list_sources,
+            sources,
+            ListSourcesRequest { queue: queue.into(), prefix: prefix.into() }
+        )
     }
 
     /// Moves to a server that serves, by way of a read. Any answer will do, even a refusal.

@@ -96,6 +96,11 @@ impl Queue {
         &self.dead
     }
 
+    /// The highest offset of each source.
+    pub fn sources(&self) -> &BTreeMap<CompactString, u64> {
+        &self.sources
+    }
+
     /// Unfinished events and dead letters: what `max_pending` limits.
     pub fn stored_events(&self) -> u64 {
         self.lanes.totals().events + self.dead.count()

@@ -61,6 +61,8 @@ impl Method {
 
             // A worker that stops at an empty queue has to ask whether it is.
             ("AdminService", "GetQueue") => on_queue(&[Read, Work], Load::Unary),
+            // Whoever copies a log into a queue has to ask where to go on.
+            ("AdminService", "ListSources") => on_queue(&[Read, Push], Load::Unary),
             ("HistoryService", "ListHistory" | "ListMinutes")
             | (
                 "AdminService",

@@ -64,6 +64,7 @@ admin_service! {
         list_workers(ListWorkersRequest) -> ListWorkersResponse;
         list_dead_letters(ListDeadLettersRequest) -> ListDeadLettersResponse;
         get_dead_letter(GetDeadLetterRequest) -> GetDeadLetterResponse;
+        list_sources(ListSourcesRequest) -> ListSourcesResponse;
     }
     actions {
         create_queue(CreateQueueRequest) -> CreateQueueResponse

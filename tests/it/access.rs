@@ -104,6 +104,7 @@ impl Rpc {
             ("ProducerService", _) => &["push", "admin"],
             ("WorkerService", _) => &["work", "admin"],
             (_, "GetQueue") => &["read", "work", "admin"],
+            (_, "ListSources") => &["read", "push", "admin"],
             _ if reads => &["read", "admin"],
             _ => &["admin"],
         }

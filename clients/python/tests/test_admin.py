@@ -4,12 +4,13 @@ import asyncio
 import dataclasses
 from datetime import datetime, timedelta, timezone
 
+import grpc
 import pytest
 from support import Gate, Workers, eventually, push
 
 import keylane
 from keylane import ErrorKind
-from keylane._proto import admin_pb2
+from keylane._proto import admin_pb2, producer_pb2
 
 
 def test_queues(client, admin):
@@ -82,6 +83,17 @@ def test_workers_and_held_keys(keylane_server, client, admin):
         eventually("state", lambda: admin.key("q", "stateful").state == b"s")
         admin.clear_key_state("q", "stateful")
         assert admin.key("q", "stateful").state == b""
+
+
+def test_sources(keylane_server, admin):
+    request = producer_pb2.PushRequest(queue="q")
+    for source, offset in [("a/0", 3), ("a/0", 8), ("b/0", 1)]:
+        request.events.add(position=producer_pb2.SourcePosition(source=source, offset=offset))
+    with grpc.insecure_channel(keylane_server.address) as channel:
+        channel.unary_unary("/keylane.v1.ProducerService/Push")(request.SerializeToString())
+    expected = keylane.admin.Source(name="a/0", offset=8, shard=0, shards=1)
+    assert list(admin.sources("q", "a/")) == [expected]
+    assert [source.name for source in admin.sources("q")] == ["a/0", "b/0"]
 
 
 def test_asyncio_has_the_same_calls(keylane_server, client):

@@ -255,6 +255,15 @@ impl AdminService for Gateway {
         self.page(&parts, it, |it| &mut it.page_token, |it| &mut it.next_page_token).await
     }
 
+    async fn list_sources(
+        &self,
+        request: Request<pb::ListSourcesRequest>,
+    ) -> Answer<pb::ListSourcesResponse> {
+        let it = request.into_inner();
+        let parts = self.parts(&it.queue).await?;
+        self.page(&parts, it, |it| &mut it.page_token, |it| &mut it.next_page_token).await
+    }
+
     async fn list_keys(
         &self,
         request: Request<pb::ListKeysRequest>,

@@ -104,6 +104,7 @@ calls! {
         evict_worker(EvictWorkerRequest) -> EvictWorkerResponse;
         list_dead_letters(ListDeadLettersRequest) -> ListDeadLettersResponse;
         get_dead_letter(GetDeadLetterRequest) -> GetDeadLetterResponse;
+        list_sources(ListSourcesRequest) -> ListSourcesResponse;
         redrive_dead_letters(RedriveDeadLettersRequest) -> RedriveDeadLettersResponse;
         purge_dead_letters(PurgeDeadLettersRequest) -> PurgeDeadLettersResponse;
     }

@@ -167,3 +167,24 @@ async fn metrics_show_one_queue() {
         assert!(metrics.lines().any(|it| it == line), "{line} in {metrics}");
     }
 }
+
+#[tokio::test]
+async fn each_shard_lists_its_highest_offset_of_each_source() {
+    let (_server, calls) = sharded(3, &[]).await;
+    let at = |shard, source: &str, offset| pb::Event {
+        position: Some(pb::SourcePosition { source: source.into(), offset }),
+        ..event(&super::keys_of(shard, 3).next().unwrap(), "")
+    };
+    let mut events = vec![at(0, "a/1", 4), at(2, "a/1", 5), at(0, "a/1", 9), at(1, "c", 1)];
+    events.extend((0..1500).map(|number| at(1, &format!("b:{number:04}"), number)));
+    calls.try_push(events).await.unwrap();
+
+    let listed = async |prefix| {
+        let sources = calls.admin.sources(QUEUE, prefix).all().await.unwrap().into_iter();
+        sources.map(|it| (it.name, it.offset, it.shard, it.shards)).collect::<Vec<_>>()
+    };
+    assert_eq!(listed("a/").await, [("a/1".into(), 9, 0, 3), ("a/1".into(), 5, 2, 3)]);
+    let paged: Vec<_> = (0..1500).map(|number| (format!("b:{number:04}"), number, 1, 3)).collect();
+    assert!(listed("b").await == paged);
+    assert_eq!((listed("").await.len(), listed("d").await.len()), (1503, 0));
+}

@@ -8,7 +8,7 @@ from ._calls import Calls, convert
 from ._errors import Error, ErrorKind
 from ._proto import admin_pb2 as pb
 from ._servers import Servers
-from .admin import Assignment, DeadLetter, Key, Queue, StoredEvent, Worker
+from .admin import Assignment, DeadLetter, Key, Queue, Source, StoredEvent, Worker
 
 
 class Admin:
@@ -167,6 +167,11 @@ class Admin:
         """Destroys one dead letter, a key's, or all. Returns how many."""
         request = pb.PurgeDeadLettersRequest(queue=queue, selection=_select(id, key, all))
         return int(self._calls.once(request).purged)
+
+    def sources(self, queue: str, prefix: str = "") -> Iterator[Source]:
+        """Each shard's highest offset of each source whose name begins with `prefix`."""
+        request = pb.ListSourcesRequest(queue=queue, prefix=prefix)
+        return self._calls.pages(request, "sources", Source)
 
 
 def _as_text(settings: Mapping[str, str | int]) -> dict[str, str]:

@@ -72,3 +72,4 @@ class AsyncAdmin:
     dead_letter = _awaitable(Admin.dead_letter)
     redrive_dead_letters = _awaitable(Admin.redrive_dead_letters)
     purge_dead_letters = _awaitable(Admin.purge_dead_letters)
+    sources = _iterable(Admin.sources)

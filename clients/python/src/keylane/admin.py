@@ -13,6 +13,7 @@ __all__ = [
     "KeyLease",
     "Queue",
     "QueueCounters",
+    "Source",
     "StoredEvent",
     "Worker",
 ]
@@ -140,3 +141,13 @@ class DeadLetter:
     reason: str
     dead_time: datetime
     bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """The highest offset that one shard has stored of a log that is copied into the queue."""
+
+    name: str
+    offset: int
+    shard: int
+    shards: int

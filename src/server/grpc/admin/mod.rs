@@ -5,6 +5,7 @@ mod describe;
 mod events;
 mod keys;
 pub mod page;
+mod sources;
 
 use prost::Message;
 use tonic::Request;
@@ -285,6 +286,13 @@ impl AdminService for Admin {
             })
         });
         Ok(page.await?.into())
+    }
+
+    async fn list_sources(
+        &self,
+        request: Request<pb::ListSourcesRequest>,
+    ) -> Response<pb::ListSourcesResponse> {
+        Ok(self.sources(request.into_inner()).await?.into())
     }
 
     async fn drain_worker(
