@@ -16,6 +16,8 @@ mod history;
 mod locator;
 mod pages;
 mod producer;
+#[cfg(feature = "kafka")]
+mod push;
 mod tls;
 mod trace;
 mod worker;

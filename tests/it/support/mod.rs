@@ -15,6 +15,8 @@ use std::{
 };
 
 pub use embedded::Embedded;
+#[cfg(feature = "kafka")]
+pub use port::Port;
 pub use process::{Process, keylane};
 
 /// Long enough for a loaded machine. A test that passes never waits this long.
