@@ -137,7 +137,9 @@ impl Fan {
 
     /// Every part gets a batch, if only an empty one, so that the numbers that each sees have no gaps.
     async fn send_split(&mut self, mut batch: pb::PushStreamRequest) -> Result<Pending, Status> {
-        grpc::check_push(&batch.queue, &batch.events, batch.acks, batch.batch.clone())?;
+        if !batch.events.is_empty() {
+            grpc::check_push(&batch.queue, &batch.events, batch.acks, batch.batch.clone())?;
+        }
         let (events, sequence) =
             (batch.events.len(), batch.batch.as_ref().map_or(0, |it| it.sequence));
         let portions =

@@ -38,7 +38,8 @@ impl Producer {
         Self { shard, part, fed: false }
     }
 
-    /// With no `choice`, a gateway has picked the events.
+    /// With no `choice`, a gateway has picked the events. A batch `on_stream` may be empty, to fence an
+    /// earlier one.
     fn prepare<'a>(
         &self,
         queue: &'a str,
@@ -46,9 +47,12 @@ impl Producer {
         acks: i32,
         number: Option<proto::BatchNumber>,
         choice: Option<ShardChoice>,
+        on_stream: bool,
     ) -> Result<PreparedPush, Refusal> {
-        let split = self.part.count > 1 && choice.is_none();
-        let (acks, number) = check_head(queue, events.len().max(split.into()), acks, number)?;
+        let (split, fences) =
+            (self.part.count > 1 && choice.is_none(), on_stream && events.len() == 0);
+        let count = events.len().max((split || fences).into());
+        let (acks, number) = check_head(queue, count, acks, number)?;
         let now = Time::ZERO + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let size =
             |event: NewEvent<'_>| event.payload.len() + event.kind.len() + event.dedup_id.len();
@@ -60,7 +64,7 @@ impl Producer {
             choice.iter().try_for_each(|it| check_shard(&event, it)).map_err(naming(position))?;
             push.add(event);
         }
-        Ok(push.finish(queue, number, acks).for_part(self.part.generation, split))
+        Ok(push.finish(queue, number, acks).for_part(self.part.generation, split || fences))
     }
 
     async fn submit(&self, push: PreparedPush, sequence: u64) -> Pending {
@@ -75,8 +79,8 @@ impl Feed for Producer {
             std::mem::take(&mut batch.request);
         let sequence = number.as_ref().map_or(0, |number| number.sequence);
         let push = match events.is_empty() {
-            true => self.prepare(&queue, batch.plain_events().map(Ok), acks, number, shard),
-            false => self.prepare(&queue, events.iter().map(new_event), acks, number, shard),
+            true => self.prepare(&queue, batch.plain_events().map(Ok), acks, number, shard, true),
+            false => self.prepare(&queue, events.iter().map(new_event), acks, number, shard, true),
         };
         drop((batch, events));
         let push = push?.following(std::mem::replace(&mut self.fed, true));
@@ -89,7 +93,7 @@ impl ProducerService for Producer {
     async fn push(&self, request: Request<PushRequest>) -> Response<PushResponse> {
         Caller::of(&request).check(&request.get_ref().queue)?;
         let PushRequest { queue, events, acks, batch } = request.into_inner();
-        let push = self.prepare(&queue, events.iter().map(new_event), acks, batch, None)?;
+        let push = self.prepare(&queue, events.iter().map(new_event), acks, batch, None, false)?;
         let count = events.len();
         drop(events);
         let answer = self.submit(push, 0).await.await?;
