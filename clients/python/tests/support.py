@@ -1,11 +1,14 @@
 """Waiting for conditions, and running a worker of either kind beside a test."""
 
 import asyncio
+import socket
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import keylane
@@ -35,6 +38,19 @@ def drained(client: keylane.Client) -> None:
     # It gives up only if the backlog stops shrinking: how long it all takes depends on the machine.
     while left := admin.queue("q").pending:
         eventually(f"fewer than {left} events", lambda: admin.queue("q").pending < left)
+
+
+def free_addresses(count: int) -> list[str]:
+    with ExitStack() as stack:
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
+
+
+def run_program(code: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    command = [sys.executable, "-c", code, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
 
 
 def by_key(events: list[tuple[str, T]]) -> dict[str, list[T]]:
@@ -70,7 +86,13 @@ class Workers:
         stop = self.stop = keylane.Stop()
 
         async def awaitable(event: Any) -> object:
-            return await asyncio.to_thread(handler, event)
+            running = asyncio.ensure_future(asyncio.to_thread(handler, event))
+            try:
+                return await asyncio.shield(running)
+            except asyncio.CancelledError:
+                # A thread cannot be cancelled, so the handler is not over until it returns.
+                await asyncio.wait([running])
+                raise
 
         def run() -> None:
             client = (keylane.aio.Client if self.use_asyncio else keylane.Client)(self.address)

@@ -38,5 +38,5 @@ def test_every_outcome_is_true(keylane_server, client, admin):
     assert 0 < len(confirmed) < len(sent)
     assert len({n for _, n, _ in events}) == len(events)
     assert {n: id for _, n, id in events if n not in unknown} == confirmed
-    lanes = by_key([(key, n) for key, n, _ in events if n not in unknown])
+    lanes = by_key([(key, n) for key, n, _ in events])
     assert all(lane == sorted(lane) for lane in lanes.values())

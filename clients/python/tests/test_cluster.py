@@ -1,21 +1,12 @@
 """Producers and workers follow a cluster's leader."""
 
 import contextlib
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
-from support import PATIENCE, Workers, drained, eventually
+from support import PATIENCE, Workers, drained, eventually, free_addresses
 
 import keylane
 from keylane.testing import Server
-
-
-def free_addresses(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
 
 
 def test_the_loss_of_each_node_in_turn_loses_and_repeats_nothing():

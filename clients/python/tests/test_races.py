@@ -20,10 +20,23 @@ OUTAGE = Error(ErrorKind.UNAVAILABLE, "gone")
 class Desk:
     """An inbox, with a clock and one handler that the test moves."""
 
-    def __init__(self):
+    def __init__(self, grace=0):
         self.now, self.inbox = 0.0, Inbox(pb.Hello(queue="q"), RunningKeys(), lambda: None)
+        self.connect(grace)
+
+    def connect(self, grace):
         self.inbox.opened()
-        self.requests()
+        requests = self.requests()
+        self.hear(grace=None if grace is None else {"seconds": grace})
+        return requests
+
+    def wait_until(self, time):
+        """Runs the timers on time, and returns what they sent."""
+        requests = self.requests()
+        while self.now < time:
+            self.now = min(self.now + 0.125, time)
+            requests += self.requests()
+        return requests
 
     def hear(self, **response):
         self.inbox.received(pb.WorkResponse(**response), self.now)
@@ -89,13 +102,18 @@ def test_leases_take_turns_but_for_the_one_that_keeps_running():
     assert not desk.inbox._leases
 
 
-def test_a_recall_takes_only_leases_that_are_not_running():
+def test_a_recall_takes_a_running_lease_when_its_handler_returns():
     desk = Desk()
-    desk.lease("a", 1, [10])
+    desk.lease("a", 1, [10, 11])
     desk.lease("b", 2, [20])
-    desk.take()
+    job = desk.take()
     desk.hear(recalled=[1, 2, 99])
     assert [release.token for release in desk.requests()[0].releases] == [2]
+    desk.inbox.finish(job, None)
+    assert desk.run() == []
+    [request] = desk.requests()
+    assert [ack.through_id for ack in request.acks] == [10]
+    assert [(it.token, it.unstarted) for it in request.releases] == [(1, True)]
 
 
 def test_only_a_confirmed_renewal_keeps_a_lease():
@@ -106,7 +124,7 @@ def test_only_a_confirmed_renewal_keeps_a_lease():
         [event] = desk.take()
         desk.now = 10
         [request] = desk.requests()
-        assert [renewal.token for renewal in request.renewals] == [1, 2]
+        assert {renewal.token for renewal in request.renewals} == {1, 2}
         desk.hear(confirmed=request.sequence if confirmed else 0)
         desk.now = 31
         assert bool(desk.take()) == confirmed
@@ -120,8 +138,12 @@ def test_a_lost_lease_is_answered_and_its_handler_acks_nothing():
     job = desk.take()
     desk.hear(lost=[7])
     desk.inbox.finish(job, None)
-    assert [list(request.acks) for request in desk.requests()] == [[]]
+    [request] = desk.requests()
+    assert not request.acks
+    assert [(it.token, it.unstarted) for it in request.releases] == [(7, False)]
     assert desk.run() == []
+    desk.hear(lost=[7])
+    assert not any(request.releases for request in desk.requests())
 
 
 def test_the_goodbye_waits_for_leases_that_were_under_way():
@@ -144,6 +166,105 @@ def test_last_acks_that_are_not_confirmed_are_an_error():
     desk.requests()
     desk.inbox.ended(OUTAGE)
     assert "not confirmed" in str(desk.inbox.error)
+
+
+def test_a_last_ack_that_was_stale_is_an_error():
+    desk = Desk(grace=5)
+    desk.lease("k", 7, [1])
+    desk.run()
+    desk.inbox.drain()
+    [request] = desk.requests()
+    desk.hear(lost=[7], confirmed=request.sequence)
+    assert "not confirmed" in str(desk.inbox.error)
+
+
+def test_a_new_stream_names_what_has_started_and_repeats_what_is_unconfirmed():
+    desk = Desk(grace=5)
+    desk.lease("a", 1, [10, 11, 12])
+    job = desk.take()
+    job[0].set_state(b"new")
+    desk.inbox.finish(job, None)
+    [running] = desk.take()
+    desk.lease("failed", 2, [20, 21])
+    desk.run(Failure("no"))
+    desk.lease("unstarted", 3, [30])
+    [before] = desk.requests()
+    desk.inbox.ended(OUTAGE)
+    desk.now = 0.1
+    hello, again = desk.connect(5)
+    resume = hello.hello.resume
+    assert (hello.sequence, resume.stream, len(resume.worker_id)) == (1, 2, 16)
+    assert {held.token: held.ids for held in resume.leases} == {1: [10, 11], 2: [20]}
+    assert (again.acks, again.nacks) == (before.acks, before.nacks)
+    assert again.acks[0].state == b"new"
+    desk.inbox.finish([running], None)
+    assert desk.run() == []
+    desk.lease("a", 1, [12], follows_id=11)
+    assert desk.run() == [12]
+
+
+def test_leases_are_lost_when_the_next_server_cannot_resume_them():
+    desk = Desk(grace=5)
+    desk.lease("k", 7, [1])
+    [event] = desk.take()
+    desk.inbox.ended(OUTAGE)
+    assert not event.is_lost
+    desk.connect(None)
+    assert event.is_lost
+
+
+def test_a_lease_from_a_quiet_shard_starts_when_that_shard_confirms_it():
+    desk = Desk(grace=5)
+    desk.hear(confirmed_by_shard=[1, 1], confirmed=1)
+    desk.now = 60
+    desk.lease("even", 2, [20])
+    desk.lease("odd", 3, [30])
+    assert desk.run() == []
+    [renewal] = desk.requests()
+    desk.hear(confirmed_by_shard=[1, renewal.sequence])
+    assert desk.run() == [30]
+
+
+def test_silence_moves_the_stream_and_then_stops_the_handler_within_the_grace():
+    desk = Desk(grace=5)
+    desk.lease("k", 7, [1])
+    [event] = desk.take()
+    assert len(desk.wait_until(2.875)) == 2
+    assert desk.inbox.wish() is Wish.OPEN
+    desk.wait_until(3)
+    assert desk.inbox.wish() is Wish.MOVE
+    desk.inbox.ended(OUTAGE)
+    desk.wait_until(4.375)
+    assert (event.is_lost, desk.inbox.holds_leases()) == (False, True)
+    desk.wait_until(4.5)
+    assert (event.is_lost, desk.inbox.holds_leases()) == (True, False)
+    [held] = desk.connect(5)[0].hello.resume.leases
+    assert (held.token, held.ids) == (7, [])
+
+
+def test_a_handler_that_never_heard_of_a_possible_loss_has_its_ack_judged_by_the_server():
+    for heard in (False, True):
+        desk = Desk(grace=5)
+        desk.lease("k", 7, [1])
+        job = desk.take()
+        desk.wait_until(4.5)
+        assert not heard or job[0].is_lost
+        desk.inbox.finish(job, None)
+        [request] = desk.requests()
+        assert (len(request.acks), len(request.releases)) == (not heard, heard)
+
+
+def test_a_process_that_stood_still_asks_before_it_stops_a_handler():
+    for confirmed in (True, False):
+        desk = Desk(grace=5)
+        desk.lease("k", 7, [1])
+        [event] = desk.take()
+        desk.now = 8
+        [renewal] = desk.requests()
+        desk.hear(confirmed=renewal.sequence if confirmed else 0)
+        desk.wait_until(9)
+        assert event.is_lost != confirmed
+        assert ["GIL" in cause for cause in desk.inbox.losses] == ([] if confirmed else [True])
 
 
 class Line:
@@ -233,6 +354,22 @@ def test_after_a_timeout_the_unstored_go_on_under_a_new_id():
     [new] = line.send()
     assert (payloads([new]), new.batch.sequence) == (["b1"], 1)
     assert new.batch.producer_id != old.batch.producer_id
+
+
+def test_nothing_new_is_sent_until_the_batches_that_timed_out_are_fenced():
+    line = Line()
+    old = line.send("a1", "a2")
+    line.now = 101
+    line.send()
+    for _ in range(2):
+        line.outbox.ended(OUTAGE)
+        line.connect()
+        fences = line.send("a3")
+        assert ([it.batch for it in fences], payloads(fences)) == ([it.batch for it in old], [])
+    line.answer(1)
+    assert line.send() == []
+    line.answer(2)
+    assert payloads(line.send()) == ["a3", "a3"]
 
 
 def test_a_timer_that_is_almost_due_still_wakes_the_link():

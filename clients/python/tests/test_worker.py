@@ -137,6 +137,7 @@ def test_leases_are_renewed_while_a_handler_runs(client, admin, workers):
 def test_a_key_does_not_run_twice_at_once_after_a_reconnection(
     keylane_server, client, admin, workers
 ):
+    admin.create_queue("q", {"handover": "on-disconnect"})
     push(client, [("k", 1)])
     gate, calls = Gate(), []
 
@@ -149,7 +150,6 @@ def test_a_key_does_not_run_twice_at_once_after_a_reconnection(
     with workers.running(handle):
         gate.wait_until_reached()
         keylane_server.restart()
-        eventually("the key to come again", lambda: admin.key("q", "k").status == "leased")
         push(client, [("other", 1)])
         eventually("a later key to pass it", lambda: "start other" in calls)
         gate.open()

@@ -26,6 +26,8 @@ class Entry:
     # Set once the interceptors have seen it.
     outcome: Receipt | Error | None = None
     callbacks: list[Callable[[], None]] | None = None
+    # Its failure has been raised to the code that sent it.
+    is_heard: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +35,7 @@ class Batch:
     """A numbered request. It is encoded once, so that a resend cannot differ."""
 
     sequence: int
+    seen: int
     entries: list[Entry]
     encoded: bytes
     # When its youngest event has waited for the whole delivery timeout.
@@ -43,11 +46,25 @@ class Batch:
     unanswered: bool = False
     # Its events were reported as of unknown fate. It stays while later numbers depend on it.
     abandoned: bool = False
+    # How many streams have broken while they carried nothing else.
+    breaks: int = 0
 
     @property
     def in_doubt(self) -> bool:
         """Whether the server may have stored it."""
         return self.unanswered or self.sent_at < math.inf
+
+
+@dataclass(slots=True, eq=False)
+class Fence:
+    """An empty batch under the number of one that was given up, and may still be on its way.
+
+    Once it is answered, that batch has been stored or never will be.
+    """
+
+    sequence: int
+    encoded: bytes
+    is_sent: bool = False
 
 
 @dataclass(slots=True, eq=False)

@@ -1,6 +1,7 @@
 """Unary calls to the admin service, and their answers as plain dataclasses."""
 
 import dataclasses
+import os
 import re
 import time
 import typing
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from . import _limits
+from . import _fork, _limits
 from ._errors import Error, ErrorKind, from_status, is_outage, with_fate
 from ._proto import admin_pb2
 from ._servers import Connection, Servers, backoff
@@ -25,6 +26,7 @@ class Calls:
     def __init__(self, servers: Servers) -> None:
         self._servers = servers
         self._connection: Connection | None = None
+        self._pid = os.getpid()
 
     def repeatable(self, request: Message) -> Any:
         """For a call that is safe to repeat. It waits out an election, but not dead servers."""
@@ -71,6 +73,9 @@ class Calls:
     def _call(self, request: Message, timeout: float) -> Any:
         name = request.DESCRIPTOR.name.removesuffix("Request")
         servers = self._servers
+        if self._pid != os.getpid():
+            _fork.keep(self._connection)
+            self._connection, self._pid = None, os.getpid()
         connection = self._connection = self._connection or servers.dial(servers.preferred)
         method: grpc.UnaryUnaryMultiCallable[bytes, Any] = connection.channel.unary_unary(
             f"/keylane.v1.AdminService/{name}",

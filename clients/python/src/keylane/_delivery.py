@@ -42,7 +42,8 @@ class Failure(Exception):  # noqa: N818 - the same word as in the Rust SDK
         failure._postpones = True
         return failure
 
-    def _ending(self, lease: Lease) -> pb.Nack | pb.Release:
+    def _ending(self, lease: Lease, shared: bool) -> pb.Nack | pb.Release:
+        """`shared` says that the call had other events, any of which may be the cause."""
         ending: pb.Nack | pb.Release = pb.Release(key=lease.key, token=lease.token)
         if not self._postpones:
             reason = str(self).encode(errors="backslashreplace")[: _limits.REASON_BYTES]
@@ -51,7 +52,8 @@ class Failure(Exception):  # noqa: N818 - the same word as in the Rust SDK
                 token=lease.token,
                 id=lease.events[0].id,
                 reason=reason.decode(errors="ignore"),
-                no_retry=self._gives_up,
+                no_retry=self._gives_up and not shared,
+                shared=shared,
             )
         if self._retry_in is not None:
             ending.delay.FromNanoseconds(int(self._retry_in * 1e9))
@@ -101,6 +103,11 @@ class Delivery:
         return self._event.attempt
 
     @property
+    def redelivered(self) -> bool:
+        """Whether a handler may have seen this event before, even if that used no attempt."""
+        return self._event.redelivered or self._event.attempt > 1
+
+    @property
     def token(self) -> int:
         """The fencing token: higher than that of every earlier lease of the key."""
         return self._lease.token
@@ -136,20 +143,25 @@ class Delivery:
 
     @property
     def is_lost(self) -> bool:
-        """Whether the lease is gone. Another worker may have the key, and no ack will be sent."""
-        return self._lease.lost
+        """Whether the lease is gone. If so, stop: the key moves on, and no ack is sent."""
+        if self._lease.lost:
+            self._lease.loss_seen = True
+        return self._lease.loss_seen
 
     def wait_lost(self, timeout: float | None = None) -> bool:
         """Blocks until the lease is lost, or for `timeout` seconds. Returns `is_lost`."""
         lost = threading.Event()
         with self._lease.watched(lost.set):
-            return lost.wait(timeout)
+            if lost.wait(timeout):
+                self._lease.loss_seen = True
+        return self.is_lost
 
     async def lost(self) -> None:
         """Returns once the lease is lost."""
         lost = asyncio.Event()
         with self._lease.watched(from_any_thread(lost.set)):
             await lost.wait()
+        self._lease.loss_seen = True
 
     @property
     def _is_traced(self) -> bool:

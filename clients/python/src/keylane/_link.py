@@ -32,8 +32,21 @@ Response_contra = TypeVar("Response_contra", bound=Message, contravariant=True)
 
 # A stream that lasted this long worked, even if it had nothing to say.
 _SETTLED_AFTER = 5.0
+# While leases are at stake: the longest pause between tries, and the time for a first answer.
+_URGENT_PAUSE = 0.25
+_URGENT_TIMEOUT = 1.0
+_FIRST_WINDOW = 256 * 1024
 # Ends the requests of a stream. No message is encoded as this.
 _LAST = b"\0"
+
+
+def send_window(confirmed: int) -> int:
+    """How many bytes may be unconfirmed on a stream that has had so many confirmed.
+
+    A proxy that limits a stream's size resets it, and drops the answers under way. A stream that
+    began with more than that limit would never get any. nginx allows 1 MiB by default.
+    """
+    return max(_FIRST_WINDOW, confirmed // 2)
 
 
 class Wish(enum.Enum):
@@ -42,6 +55,7 @@ class Wish(enum.Enum):
     OPEN = enum.auto()  # Keep it, or open one.
     REST = enum.auto()  # Keep it, but open none.
     RESET = enum.auto()  # Drop it, without calling `ended`.
+    MOVE = enum.auto()  # It is stuck: end it, and prefer another address.
     HANG_UP = enum.auto()  # Close the sending side, and read on.
     QUIT = enum.auto()  # Drop it, and end the thread.
 
@@ -75,6 +89,7 @@ class Link(Generic[Response]):
     """Drives `machine`, always under `lock`. The callbacks are called without the lock.
 
     Its stream goes to the leader of `shard`, or of any shard. `located` hears how many there are.
+    `is_urgent`, which is called with the lock, says that a broken stream must be replaced quickly.
     """
 
     def __init__(
@@ -90,17 +105,18 @@ class Link(Generic[Response]):
         shard: int | None = None,
         located: Callable[[int], None] = lambda _: None,
         not_before: float = 0.0,
+        is_urgent: Callable[[], bool] = lambda: False,
     ) -> None:
         self._locator, self._name, self._method, self._response = locator, name, method, response
         self._shard, self._located = shard, located
-        self._machine, self._lock = machine, lock
+        self._machine, self._lock, self._is_urgent = machine, lock, is_urgent
         self._after_round, self._when_over = after_round, when_over
         # Bounded by the protocols' credit.
         self._inputs: deque[tuple[_Stream, Response | Error]] = deque()
         self._bell = Bell()
         self._connection: Connection | None = None
         self._stream: _Stream | None = None
-        self._failures = 0
+        self._failures = self._timeouts = 0
         self._retry_at = not_before
         self._warned: ErrorKind | None = None
         self.thread = threading.Thread(target=self._run, name=f"keylane {name}", daemon=True)
@@ -129,7 +145,8 @@ class Link(Generic[Response]):
         """Sends what is due, and says when to come back. `None` means never."""
         stream, now = self._stream, monotonic()
         if stream and now >= stream.answer_by:
-            message = f"{stream.address} did not answer in {self._locator.servers.timeout} s"
+            message = f"{stream.address} did not answer in {stream.timeout} s"
+            self._timeouts += 1
             self._end(stream, Error(ErrorKind.TIMED_OUT, message))
             return now
         with self._lock:
@@ -139,6 +156,9 @@ class Link(Generic[Response]):
             return None
         if wish is Wish.RESET:
             self._drop(connection_too=False)
+            return now
+        if stream and wish is Wish.MOVE:
+            self._end(stream, Error(ErrorKind.TIMED_OUT, f"{stream.address} has stopped answering"))
             return now
         if stream:
             for request in requests:
@@ -154,15 +174,23 @@ class Link(Generic[Response]):
         return now
 
     def _open(self) -> None:
+        with self._lock:
+            is_urgent = self._is_urgent()
+        timeout = self._locator.servers.timeout
         # The old connection is let go last, so that it can serve again.
-        connection, count = self._locator.dial(self._shard)
+        if is_urgent:
+            # Asking for the leader would block this thread, and with it the leases' timers.
+            connection, count = self._locator.dial_any(), None
+            # Longer once every address has run out of time, since they may all be far away.
+            rounds = self._timeouts // len(self._locator.servers)
+            timeout = min(timeout, _URGENT_TIMEOUT * (1 + rounds / 2))
+        else:
+            connection, count = self._locator.dial(self._shard)
         self._drop(connection_too=True)
         self._connection = connection
         if count is not None:
             self._located(count)
-        stream = self._stream = _Stream(
-            connection.address, monotonic() + self._locator.servers.timeout
-        )
+        stream = self._stream = _Stream(connection.address, timeout)
         with self._lock:
             self._machine.opened()
         method: grpc.StreamStreamMultiCallable[bytes, Response] = connection.channel.stream_stream(
@@ -198,7 +226,7 @@ class Link(Generic[Response]):
         if stream.answered_at < math.inf:
             self._failures, self._warned = 0, None
         else:
-            stream.answered_at, stream.answer_by = now, math.inf
+            stream.answered_at, stream.answer_by, self._timeouts = now, math.inf, 0
         with self._lock:
             self._machine.received(response, now)
 
@@ -206,18 +234,22 @@ class Link(Generic[Response]):
         with self._lock:
             self._machine.ended(error)
             goes_on = self._machine.wish() is Wish.OPEN
+            is_urgent = self._is_urgent()
         now = monotonic()
         if now - stream.answered_at > _SETTLED_AFTER:
             self._failures, self._warned = 0, None
-        if (
-            goes_on
-            and self._warned is not error.kind
-            and error.kind is not ErrorKind.OUT_OF_SEQUENCE
-        ):
+        # Proxies end working streams as a matter of course.
+        is_routine = is_outage(error) and not self._failures and stream.answered_at < math.inf
+        if is_routine or error.kind is ErrorKind.OUT_OF_SEQUENCE:
+            log.debug("%s opens a new stream: %s", self._name, error)
+        elif goes_on and self._warned is not error.kind:
             self._warned = error.kind
             log.warning("%s keeps trying: %s", self._name, error)
         wait = backoff(self._failures // len(self._locator.servers))
-        self._retry_at = now + max(wait, min(error.retry_after or 0, 1.0))
+        wait = max(wait, min(error.retry_after or 0, 1.0))
+        if is_urgent:
+            wait = min(wait, _URGENT_PAUSE) if self._failures else 0
+        self._retry_at = now + wait
         self._failures += 1
         if is_outage(error) and self._connection:
             self._locator.servers.pass_over(self._connection, error)
@@ -237,9 +269,9 @@ class Link(Generic[Response]):
 class _Stream:
     """One call. gRPC takes its requests off the queue on a thread of its own."""
 
-    def __init__(self, address: str, answer_by: float) -> None:
-        self.address = address
-        self.answer_by = answer_by
+    def __init__(self, address: str, timeout: float) -> None:
+        self.address, self.timeout = address, timeout
+        self.answer_by = monotonic() + timeout
         self.answered_at = math.inf
         self.requests: SimpleQueue[bytes] = SimpleQueue()
         self.cancel: Callable[[], object] = lambda: None

@@ -1,7 +1,6 @@
 """Finding out how many shards a queue has, and connecting to the node that leads one of them.
 
-Any node would pass a stream on, but that costs a hop, and a worker counts as dead when that node
-stops.
+Any node would pass a stream on, but that costs a hop.
 """
 
 import random
@@ -34,7 +33,7 @@ class Locator:
         It leads to this shard's leader or, with `None`, to that of any shard. If no such leader is
         among the client's addresses, it leads to some other node.
         """
-        connection = self._take(self.servers.preferred)
+        connection = self.dial_any()
         if shard is None and len(self.servers) == 1:
             return connection, None
         ask: grpc.UnaryUnaryMultiCallable[bytes, pb.LocateQueueResponse]
@@ -54,6 +53,10 @@ class Locator:
             connection = self._take(index)
             self.servers.preferred = index
         return connection, len(leaders) or None
+
+    def dial_any(self) -> Connection:
+        """A connection to the preferred node, whatever it leads. Does not block."""
+        return self._take(self.servers.preferred)
 
     def release(self, connection: Connection, *, is_broken: bool = False) -> None:
         with self._lock:

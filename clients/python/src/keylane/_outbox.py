@@ -1,7 +1,8 @@
 """The producer's side of `PushStream`: batches, resends, refusals and timeouts. No I/O, no clock.
 
 Every event that is added comes out of `settled` exactly once. A key's events are stored in the
-order in which they were added, and when one fails, those that wait behind it fail too.
+order in which they were added, and when one fails, those that wait behind it fail too. A batch
+that is given up unanswered is fenced before anything newer is sent, so that it cannot land later.
 """
 
 import math
@@ -9,12 +10,13 @@ import os
 from collections import deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 from . import _limits
-from ._batch import FIRST_WINDOW, Batch, Entry, Stall, encode
+from ._batch import FIRST_WINDOW, Batch, Entry, Fence, Stall, encode
 from ._errors import Error, ErrorKind, from_refusal, is_outage, with_fate
 from ._event import Receipt
-from ._link import Wish
+from ._link import Wish, send_window
 from ._proto import producer_pb2 as pb
 
 # How often stalled keys are looked at. Timeouts are, at most, 100 times in their length.
@@ -26,6 +28,8 @@ _LONGEST_STALL = 5.0
 # Shards divide this number among them. With its share in flight, a shard's next batch goes on
 # filling, since each costs the server a sync however small it is.
 _BUSY_BATCHES = 4
+# A large event fails when this many streams have broken with nothing else to carry.
+_MOST_BREAKS = 5
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,9 @@ class Outbox:
         self._waiting_bytes = 0
         self._stalls: dict[str, Stall] = {}
         self._batches: deque[Batch] = deque()
+        self._fences: deque[Fence] = deque()
+        # What the present stream has had answered.
+        self._answered_bytes = 0
         self._producer_id = os.urandom(16)
         self._sequence = 0
         self._seen = 0
@@ -86,7 +93,7 @@ class Outbox:
     @property
     def awaits_answer(self) -> bool:
         """Whether the server may have stored a batch that it has not answered."""
-        return any(batch.in_doubt for batch in self._batches)
+        return bool(self._fences) or any(batch.in_doubt for batch in self._batches)
 
     def recall(self) -> list[Entry]:
         """Ends this outbox, which must await no answer. Gives its events, each key's in order."""
@@ -102,7 +109,9 @@ class Outbox:
         return bool(self._waiting) and not self._is_busy()
 
     def opened(self) -> None:
-        self._credit = 0
+        self._credit = self._answered_bytes = 0
+        for fence in self._fences:
+            fence.is_sent = False
 
     def received(self, response: pb.PushStreamResponse, now: float) -> None:
         if self.is_over:
@@ -110,24 +119,53 @@ class Outbox:
         self._credit = min(response.credit or self._credit, _limits.UNSEEN_BATCHES)
         if not response.sequence:
             return
-        if not self._batches or self._batches[0].sequence != response.sequence:
+        expected = self._fences or self._batches
+        if not expected or expected[0].sequence != response.sequence:
             raise ValueError(f"the server answered batch {response.sequence} out of turn")
-        batch = self._batches.popleft()
         self._last_error = None
+        if self._fences:
+            self._fences.popleft()
+            return
+        batch = self._batches.popleft()
+        self._answered_bytes += len(batch.encoded)
         if not batch.abandoned:
             self._settle(batch, response, now)
         self._seen = batch.sequence
 
     def ended(self, error: Error) -> None:
+        is_too_large = self._note_break(error)
         self._credit, self._last_error = 0, error
         for batch in self._batches:
             batch.unanswered |= batch.in_doubt and is_outage(error)
             batch.sent_at = math.inf
-        if error.kind is ErrorKind.OUT_OF_SEQUENCE:
+        if self._fences and error.kind in (ErrorKind.OUT_OF_SEQUENCE, ErrorKind.INVALID):
+            # The batches would be refused as their fences were, or the server knows no fences.
+            self._fences.clear()
+        elif error.kind is ErrorKind.OUT_OF_SEQUENCE:
             self._start_over(error)
+            self._fences.clear()
+            self._fail_followers()
+        elif is_too_large:
+            message = (
+                f"{_MOST_BREAKS} streams in a row broke while they carried only this event. If a "
+                f"proxy limits their size, raise that (nginx: client_max_body_size 0): {error}"
+            )
+            self._start_over(Error(ErrorKind.INVALID, message))
             self._fail_followers()
         elif not error.is_retryable:
             self._fail_all(error)
+
+    def _note_break(self, error: Error) -> bool:
+        """Says whether the first batch is one event that no stream can carry."""
+        sent = [batch for batch in self._batches if batch.sent_at < math.inf]
+        # Only Keylane itself says when to try again.
+        is_break = error.kind is ErrorKind.UNAVAILABLE and error.retry_after is None
+        if not (is_break and len(sent) == 1 and len(sent[0].entries) == 1):
+            return False
+        if self._answered_bytes or len(sent[0].encoded) <= send_window(0):
+            return False
+        sent[0].breaks += 1
+        return sent[0].breaks >= _MOST_BREAKS
 
     def crashed(self, error: Error) -> None:
         self._fail_all(error)
@@ -143,8 +181,16 @@ class Outbox:
         requests: list[bytes] = []
         if self.winds_down and not self.awaits_answer:
             return requests
-        for batch in list(self._batches)[: self._credit]:
+        for fence in islice(self._fences, self._credit):
+            if not fence.is_sent:
+                fence.is_sent = True
+                requests.append(fence.encoded)
+        room = send_window(self._answered_bytes)
+        for position, batch in enumerate(islice(self._batches, self._credit)):
+            room -= len(batch.encoded)
             if batch.sent_at == math.inf:
+                if room < 0 and position:
+                    break
                 batch.sent_at = now
                 requests.append(batch.encoded)
         return requests
@@ -154,7 +200,7 @@ class Outbox:
             return Wish.QUIT
         if self._reset:
             return Wish.RESET
-        return Wish.OPEN if self._holds_events() else Wish.REST
+        return Wish.OPEN if self._holds_events() or self._fences else Wish.REST
 
     def wake_at(self) -> float:
         tick = self._polled_at + _TICK
@@ -163,7 +209,7 @@ class Outbox:
         return tick if self._holds_events() else math.inf
 
     def _may_batch(self) -> bool:
-        has_credit = len(self._batches) < self._credit
+        has_credit = len(self._batches) < self._credit and not self._fences
         return has_credit and self._polled_at >= self._full_until and not self.winds_down
 
     def _is_busy(self) -> bool:
@@ -176,7 +222,8 @@ class Outbox:
         """The events of the next batch, if one is due."""
         options, waiting, stalls = self._options, self._waiting, self._stalls
         entries: list[Entry] = []
-        room = options.batch_bytes
+        # A batch is sent again as it is, so it must fit a new stream if this one is limited.
+        room = min(options.batch_bytes, send_window(self._answered_bytes))
         for key, stall in list(stalls.items()):
             if len(entries) == options.batch_events or room <= 0:
                 break
@@ -186,7 +233,7 @@ class Outbox:
                     stall.in_order(),
                     min(len(entries) + stall.window, options.batch_events),
                 )
-                while line and len(entries) < most and room > 0:
+                while line and len(entries) < most and (line[0].size <= room or not entries):
                     entries.append(line.popleft())
                     room -= entries[-1].size
                     stall.barrier = self._sequence + 1
@@ -194,7 +241,9 @@ class Outbox:
                 if not line:
                     del stalls[key]
         if entries or self._is_due(now):
-            while waiting and len(entries) < options.batch_events and room > 0:
+            while waiting and len(entries) < options.batch_events:
+                if entries and waiting[0].size > room:
+                    break
                 entry = self._next_waiting()
                 if stalls and entry.event.key in stalls:
                     stalls[entry.event.key].later.append(entry)
@@ -219,15 +268,15 @@ class Outbox:
 
     def _number(self, entries: list[Entry]) -> None:
         self._sequence += 1
-        options = self._options
-        number = pb.BatchNumber(
-            producer_id=self._producer_id, sequence=self._sequence, seen=self._seen
+        encoded = encode(self._request(self._sequence, self._seen, self._options.acks), entries)
+        deadline = max(entry.accepted_at for entry in entries) + self._options.delivery_timeout
+        self._batches.append(Batch(self._sequence, self._seen, entries, encoded, deadline))
+
+    def _request(self, sequence: int, seen: int, acks: pb.Acks) -> pb.PushStreamRequest:
+        number = pb.BatchNumber(producer_id=self._producer_id, sequence=sequence, seen=seen)
+        return pb.PushStreamRequest(
+            queue=self._options.queue, acks=acks, batch=number, shard=self._choice
         )
-        request = pb.PushStreamRequest(
-            queue=options.queue, acks=options.acks, batch=number, shard=self._choice
-        )
-        deadline = max(entry.accepted_at for entry in entries) + options.delivery_timeout
-        self._batches.append(Batch(self._sequence, entries, encode(request, entries), deadline))
 
     def _settle(self, batch: Batch, response: pb.PushStreamResponse, now: float) -> None:
         exceptions = {each.position: each.result for each in response.exceptions}
@@ -300,6 +349,11 @@ class Outbox:
 
     def _start_over(self, error: Error) -> None:
         """Goes on under a new id. Events that were surely not stored are batched anew."""
+        last = max((batch.sequence for batch in self._batches if batch.in_doubt), default=0)
+        for batch in self._batches:
+            if batch.sequence <= last:
+                request = self._request(batch.sequence, batch.seen, pb.ACKS_QUORUM)
+                self._fences.append(Fence(batch.sequence, request.SerializeToString()))
         back = []
         for batch in self._batches:
             if batch.in_doubt:

@@ -1,6 +1,7 @@
 """The producers for threads and for asyncio."""
 
 import asyncio
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -74,6 +75,7 @@ class AsyncProducer:
         self._sender = sender
         # For each key with tasks that wait for room: their turn, and how many they are.
         self._lines: dict[str, tuple[asyncio.Lock, list[None]]] = {}
+        self._pid = os.getpid()
 
     async def send(
         self,
@@ -92,12 +94,16 @@ class AsyncProducer:
         """
         key = key if group is None else in_group(group, key)
         entry = self._sender.prepare(key, value, type, headers, dedup_id, delay)
+        if self._lines and self._pid != os.getpid():
+            # The tasks that wait are the parent's.
+            self._lines = {}
         if key in self._lines or not self._sender.offer(entry):
             await self._wait_for_room(key, entry)
         return Confirmation(self._sender, entry)
 
     async def _wait_for_room(self, key: str, entry: Entry) -> None:
         # In line, so that a key's events keep the order of the calls.
+        self._pid = os.getpid()
         turn, waiting = self._lines.setdefault(key, (asyncio.Lock(), []))
         waiting.append(None)
         try:

@@ -1,17 +1,17 @@
 """What the producers for threads and for asyncio share: the buffer, its links, and outcomes."""
 
 import asyncio
-import atexit
 import os
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from . import _limits, _tracing
+from . import _exit, _fork, _limits, _tracing
 from ._batch import Entry
 from ._errors import Error, ErrorKind, with_fate
 from ._event import Event, Interceptor, Receipt, measure
+from ._handler_sends import is_own_send, note_send
 from ._link import Link, from_any_thread, log
 from ._locator import Locator
 from ._outbox import Options, Outbox
@@ -37,25 +37,34 @@ class Sender:
         self._serializer, self._interceptors = serializer, tuple(interceptors)
         for interceptor in self._interceptors:
             interceptor.configure(options.queue)
+        self._servers, self._options, self._buffer_bytes = servers, options, buffer_bytes
+        self._name = f"the producer of {options.queue!r}"
+        self._closed = False
+        # By process, since a lock that is held during a fork is never released in the child.
+        self._opening: dict[int, threading.Lock] = {}
+        self._open()
+
+    def _open(self) -> None:
+        """Starts with an empty buffer, in this process."""
+        options = self._options
         self._lock = threading.Lock()
         self._shards = Partitioner(options, monotonic())
         # Half is kept back until some key is refused, so that its events do not crowd out others.
-        self._room = self._reserve = buffer_bytes // 2
+        self._room = self._reserve = self._buffer_bytes // 2
         self._had_stalls = False
         self._room_callbacks: list[Callable[[], None]] = []
         self._unsettled: dict[Entry, None] = {}
         self._unheard: dict[Entry, Error] = {}
-        self._closed = False
-        self._pid = os.getpid()
-        self._name = f"the producer of {options.queue!r}"
-        self._locator = Locator(servers, options.queue)
+        self._locator = Locator(self._servers, options.queue)
         # Each shard's link has a thread. One at a time reports, and so runs the interceptors.
         self._reporting = threading.Lock()
         self._reporter: threading.Thread | None = None
         self._sortings = 0
         self._links = [self._new_link(0, 0.0)]
-        self._links[0].thread.start()
-        atexit.register(self._close_at_exit)
+        if not self._closed:
+            self._links[0].thread.start()
+            _exit.close_at_exit(self)
+        self._pid = os.getpid()
 
     def _new_link(self, shard: int, not_before: float) -> Link[producer_pb2.PushStreamResponse]:
         return Link(
@@ -122,10 +131,11 @@ class Sender:
                 self._unsettled[entry] = None
                 if outbox.add(entry, monotonic()):
                     self._links[shard].wake()
+                note_send(self, entry)
                 return True
             if on_room:
                 self._room_callbacks.append(on_room)
-        self._hurry()
+        self.hurry()
         return False
 
     def _may_use_reserve(self, key: str, outbox: Outbox) -> bool:
@@ -134,20 +144,28 @@ class Sender:
 
     def when_settled(self, entry: Entry, callback: Callable[[], None]) -> None:
         """Calls back once the event has its outcome, which may be now."""
+        if not self.call_when_settled(entry, callback):
+            callback()
+
+    def call_when_settled(self, entry: Entry, callback: Callable[[], None]) -> bool:
+        """Returns false, and never calls back, if the event already has its outcome."""
         self._check_process()
         with self._lock:
-            if entry.outcome is None:
-                entry.callbacks = entry.callbacks or []
-                entry.callbacks.append(callback)
-                return
-        callback()
+            if entry.outcome is not None:
+                return False
+            if entry not in self._unsettled:
+                message = "this event was sent before fork(): only the parent learns its outcome"
+                raise Error(ErrorKind.CLOSED, message, fate_unknown=True)
+            entry.callbacks = entry.callbacks or []
+            entry.callbacks.append(callback)
+            return True
 
     def wait(self, entry: Entry, timeout: float | None = None) -> None:
         """Blocks until the event has its outcome."""
         if entry.outcome is None:
             settled = self.new_signal()
             self.when_settled(entry, settled.set)
-            self._hurry()
+            self.hurry()
             if not settled.wait(timeout):
                 raise TimeoutError(f"no outcome in {timeout} s; the event is still being sent")
 
@@ -169,9 +187,18 @@ class Sender:
         if isinstance(entry.outcome, Receipt):
             return entry.outcome
         assert entry.outcome is not None
+        self._check_process()
+        self.take_failure(entry)
+        raise with_fate(entry.outcome, unknown=entry.outcome.fate_unknown)
+
+    def take_failure(self, entry: Entry) -> Error | None:
+        """The failure of a settled event, if it is news. `flush` will then not raise it."""
+        if entry.is_heard or not isinstance(entry.outcome, Error):
+            return None
         with self._lock:
             self._unheard.pop(entry, None)
-        raise with_fate(entry.outcome, unknown=entry.outcome.fate_unknown)
+        entry.is_heard = True
+        return entry.outcome
 
     def begin_flush(self, *, closing: bool) -> list[Entry]:
         """The events to wait for: youngest first, so that most need no wait of their own."""
@@ -179,14 +206,16 @@ class Sender:
         with self._lock:
             self._closed |= closing
             entries = list(reversed(self._unsettled))
-        self._hurry()
+        self.hurry()
         return entries
 
     def end_flush(self) -> None:
         """Raises the first failure that nobody has been told of."""
         with self._lock:
             unheard, self._unheard = self._unheard, {}
-        for error in unheard.values():
+        for entry, error in unheard.items():
+            # Another handler's send must still fail that handler's event.
+            entry.is_heard = is_own_send(entry)
             raise with_fate(error, unknown=error.fate_unknown)
 
     def flush(self) -> None:
@@ -204,8 +233,8 @@ class Sender:
 
     def shut_down(self) -> None:
         """Fails what is left, and ends the threads."""
-        atexit.unregister(self._close_at_exit)
         self._check_process()
+        _exit.forget(self)
         with self._lock:
             self._shards.shut_down(Error(ErrorKind.CLOSED, "the producer was closed"))
         for link in self._links:
@@ -217,17 +246,16 @@ class Sender:
         for interceptor in interceptors:
             interceptor.on_close()
 
-    def _close_at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            self.close()
-
     def _check_process(self) -> None:
-        if os.getpid() != self._pid:
-            raise Error(
-                ErrorKind.CLOSED, "a producer does not survive fork(): make it in the child"
-            )
+        """After a fork, leaves the buffer and the connections to the parent, and opens anew."""
+        if (pid := os.getpid()) != self._pid:
+            with self._opening.setdefault(pid, threading.Lock()):
+                if pid != self._pid:
+                    _fork.keep(vars(self).copy())
+                    self._open()
 
-    def _hurry(self) -> None:
+    def hurry(self) -> None:
+        """What has been accepted so far does not linger."""
         with self._lock:
             now = monotonic()
             for outbox, link in zip(self._shards.outboxes, self._links, strict=True):

@@ -117,7 +117,14 @@ class Servers:
         if error.retry_after is None:
             self._unreachable_at[connection.index] = monotonic()
         if self.preferred == connection.index:
-            self.preferred = (connection.index + 1) % len(self._targets)
+            count, since = len(self._targets), monotonic() - _UNREACHABLE_FOR
+            others = [(connection.index + step) % count for step in range(1, count)]
+            # Those that have just been unreachable come last, the most recent at the very end.
+            self.preferred = min(
+                others,
+                key=lambda index: max(self._unreachable_at.get(index, since), since),
+                default=connection.index,
+            )
 
 
 def _target(address: str, tls: Tls | None) -> tuple[str, Tls | None]:

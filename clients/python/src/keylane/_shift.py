@@ -11,6 +11,7 @@ from collections.abc import Callable
 from . import _limits
 from ._delivery import Delivery, Failure
 from ._errors import Error
+from ._handler_sends import HandlerSends
 from ._inbox import Inbox
 from ._lease import RunningKeys
 from ._link import Link, log
@@ -38,16 +39,17 @@ class WorkerOptions:
         if concurrency is not None:
             _limits.check_range("concurrency", concurrency, 1, max_inbox)
         _limits.check_range("min_priority", min_priority, 0, _limits.TOP_PRIORITY)
-        name = name or f"{socket.gethostname()}-{os.getpid()}"
-        _limits.check_text("the worker's name", name, _limits.NAME_BYTES)
+        _limits.check_text("the worker's name", name or "", _limits.NAME_BYTES)
         self.servers, self.queue, self.name, self.stop = servers, queue, name, stop
         self.concurrency, self.max_inbox, self.min_priority = concurrency, max_inbox, min_priority
 
-    def hello(self, keys_at_once: int) -> pb.Hello:
+    def hello(self, calls: int, max_events: int = 1, across_keys: bool = False) -> pb.Hello:
+        keys = max_events if across_keys else 1
         return pb.Hello(
             queue=self.queue,
-            worker=self.name,
-            concurrency=min(keys_at_once, self.max_inbox),
+            worker=self.name or f"{socket.gethostname()}-{os.getpid()}",
+            concurrency=min(calls * keys, self.max_inbox),
+            batch=pb.BatchSize(events=max_events, keys=keys) if max_events > 1 else None,
             max_inbox=self.max_inbox,
             min_priority=self.min_priority,
         )
@@ -88,15 +90,20 @@ class Shift:
         when_over: Callable[[], None] = lambda: None,
     ) -> None:
         self._lock, keys = shared or (Turnstile(), RunningKeys())
-        self._inbox = Inbox(hello, keys, ring)
+        self._inbox, self._ring = Inbox(hello, keys, ring), ring
+        self._name = f"the worker {hello.worker!r} of {hello.queue!r}"
+        # The jobs whose handlers have returned, and whose sends are not yet stored.
+        self._storing: dict[HandlerSends, list[Delivery]] = {}
         self._link = Link(
             Locator(servers, hello.queue),
-            f"the worker {hello.worker!r} of {hello.queue!r}",
+            self._name,
             "/keylane.v1.WorkerService/Work",
             pb.WorkResponse,
             self._inbox,
             self._lock,
+            after_round=self._log_losses,
             when_over=when_over,
+            is_urgent=self._inbox.holds_leases,
         )
 
     def start(self) -> None:
@@ -111,9 +118,47 @@ class Shift:
             urgent = inbox.finish(done, failure) if done else False
             job = inbox.take(time.monotonic(), max_events, across_keys)
             draining = inbox.is_draining
-        if urgent:
+        if urgent or inbox.wants_poll:
             self._link.wake()
         return None if draining else job
+
+    def finish_when_stored(
+        self, job: list[Delivery], failure: Failure | None, sends: HandlerSends
+    ) -> None:
+        """Hands in a job once its sends have their outcomes. Its keys wait; its handler is free."""
+
+        def stored(error: Error | None) -> None:
+            if error is None or failure is not None:
+                self._finish_stored(sends, failure)
+            else:
+                log.warning("a send failed in the handler of %r: %s", job[0], error)
+                self._finish_stored(sends, Failure(f"a send of the handler failed: {error}"))
+
+        with self._lock:
+            self._storing[sends] = job
+        sends.when_settled(stored)
+
+    def stop_waiting_for_sends(self) -> None:
+        """Hands back the jobs that wait for their sends."""
+        with self._lock:
+            waiting = list(self._storing)
+        for sends in waiting:
+            self._finish_stored(sends, Failure.postpone(0))
+
+    def _finish_stored(self, sends: HandlerSends, failure: Failure | None) -> None:
+        with self._lock:
+            urgent = self._inbox.finish(self._storing.pop(sends, []), failure)
+        if urgent:
+            self._link.wake()
+        self._ring()
+
+    def _log_losses(self) -> None:
+        # Only the link's thread adds to them, so they need no lock.
+        while self._inbox.losses:
+            cause, keys = self._inbox.losses.popitem()
+            more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
+            message = "%s lost the lease of key %r%s while a handler ran: %s"
+            log.warning(message, self._name, keys[0], more, cause)
 
     def drain(self, abandon: bool = False) -> None:
         with self._lock:

@@ -1,12 +1,15 @@
 """Stopping workers in two stages, by a call or by SIGTERM and SIGINT."""
 
 import _thread
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any
+
+from ._exit import flush_and_terminate
 
 
 class Stop:
@@ -42,6 +45,9 @@ class Stop:
 _signalled: list[Stop] = []
 _replaced: dict[int, Any] = {}
 _on_main_thread: list[Stop] = []
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+# The signal mask of each thread that is forking.
+_forking = threading.local()
 
 
 @contextmanager
@@ -69,14 +75,16 @@ def _by_signals() -> Iterator[Stop]:
     _signalled.append(stop)
     if on_main:
         _on_main_thread.append(stop)
-        for number in (signal.SIGTERM, signal.SIGINT):
+        for number in _SIGNALS:
             if number not in _replaced and signal.getsignal(number) not in (None, signal.SIG_IGN):
                 _replaced[number] = signal.signal(number, _on_signal)
     try:
         yield stop
     finally:
-        _signalled.remove(stop)
-        if on_main:
+        # Neither list has it in the child of a fork.
+        if stop in _signalled:
+            _signalled.remove(stop)
+        if stop in _on_main_thread:
             _on_main_thread.remove(stop)
             while _replaced and not _on_main_thread:
                 signal.signal(*_replaced.popitem())
@@ -88,9 +96,37 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
             stop.cancel()
         else:
             stop.drain()
-    # A framework that the worker runs in must hear of it too. The handlers of Python and of
-    # `asyncio.run` would only cut the drain short.
+    # A framework that the worker runs in must hear of it too. The handlers of Python, of
+    # `asyncio.run` and of our producers would only cut the drain short.
     earlier = _replaced.get(number)
     from_asyncio = getattr(getattr(earlier, "func", None), "__module__", "") == "asyncio.runners"
-    if callable(earlier) and earlier is not signal.default_int_handler and not from_asyncio:
+    is_final = from_asyncio or earlier in (signal.default_int_handler, flush_and_terminate)
+    if callable(earlier) and not is_final:
         earlier(number, frame)
+
+
+def _before_fork() -> None:
+    """A signal that reached the child before it has the old handlers back would be lost."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if _replaced else None
+
+
+def _after_fork() -> None:
+    if (mask := getattr(_forking, "mask", None)) is not None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _after_fork_in_child() -> None:
+    """The workers stay with the parent, so in the child the signals mean what they did before."""
+    _signalled.clear()
+    _on_main_thread.clear()
+    while _replaced:
+        number, earlier = _replaced.popitem()
+        if signal.getsignal(number) is _on_signal:
+            signal.signal(number, earlier)
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+    )

@@ -1,6 +1,7 @@
 """The worker whose handlers run on threads."""
 
 import contextlib
+import contextvars
 import inspect
 import threading
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 from . import _limits, _tracing
 from ._bell import Bell
 from ._delivery import Delivery, Failure
+from ._handler_sends import HandlerSends
 from ._lease import RunningKeys
 from ._listener import Guests, Listener
 from ._shift import Shift, Turnstile, WorkerOptions, WrongHandlerError, as_failure, check_result
@@ -41,8 +43,8 @@ class Worker:
     def run_per_key(self, max_events: int, handler: Callable[[list[Delivery]], object]) -> None:
         """Calls `handler` with up to `max_events` consecutive events of one key.
 
-        If it raises, none is acked, the first uses an attempt, and the next call gets a quarter as
-        many. `Delivery.fail` fails one event instead.
+        If it raises, none is acked and the next call gets a quarter as many. Only an event that
+        fails alone can be exhausted. `Delivery.fail` fails one event instead.
         """
         _check_handler(handler)
         self._run_pool(lambda job: handler(job.copy()), max_events, across_keys=False)
@@ -80,9 +82,7 @@ class Worker:
         options, bell = self._options, Bell()
         calls = options.calls(max_events, across_keys)
         _limits.check_range("concurrency", calls, 1, _THREADS)
-        shift = Shift(
-            options.servers, options.hello(calls * max_events if across_keys else calls), bell.ring
-        )
+        shift = Shift(options.servers, options.hello(calls, max_events, across_keys), bell.ring)
         self._supervise(
             [shift],
             calls,
@@ -105,16 +105,27 @@ class Worker:
             if not job:
                 bell.wait(when_idle())
                 continue
+            sends = HandlerSends()
             try:
-                with _tracing.span(self._options.queue, job):
-                    if (result := handler(job)) is not None:
-                        check_result(result)
+                # In a context of its own, so that no context variable reaches the next call.
+                contextvars.copy_context().run(self._call, handler, job, sends)
             except WrongHandlerError:
                 shift.drain()
                 shift.next_job(job, Failure.postpone(0), max_events, across_keys)
                 raise
             except BaseException as error:
                 failure = as_failure(error, job)
+            if sends.close():
+                shift.finish_when_stored(job, failure, sends)
+                job = []
+
+    def _call(
+        self, handler: Callable[[list[Delivery]], object], job: list[Delivery], sends: HandlerSends
+    ) -> None:
+        sends.collect()
+        with _tracing.span(self._options.queue, job):
+            if (result := handler(job)) is not None:
+                check_result(result)
 
     def _supervise(self, shifts: Sequence[Shift], count: int, work: Callable[[int], None]) -> None:
         """Runs `work` on `count` threads until the shifts are over."""

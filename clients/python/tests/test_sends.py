@@ -1,0 +1,197 @@
+"""No send vanishes: not a handler's, not a child process's, and none lands out of order."""
+
+import asyncio
+import socket
+
+import pytest
+from relay import Relay
+from support import PATIENCE, by_key, drained, eventually, in_background, push, run_program
+
+import keylane
+
+
+def stored(admin, queue="q"):
+    return [(event.key, int(event.payload)) for event in admin.peek(queue)]
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_batch_that_timed_out_cannot_land_after_later_events(
+    keylane_server, client, admin, shards
+):
+    admin.create_queue("q", {"shards": shards})
+    with Relay(keylane_server.address) as relay:
+        with keylane.Client(relay.address).producer("q", delivery_timeout=5) as producer:
+            producer.send("k", 1).result(PATIENCE)
+            slow = relay.hold()
+            late = producer.send("k", 2, type="the late one")
+            with pytest.raises(keylane.Error) as raised:
+                late.result(PATIENCE)
+            assert raised.value.fate_unknown
+            for connection in slow:
+                connection.client.shutdown(socket.SHUT_RDWR)
+            producer.send("k", 3)
+        # The batch arrives at last, ahead of the news that its stream was cancelled.
+        [connection] = [it for it in slow if b"the late one" in b"".join(it.held)]
+        answers, frames = len(connection.answers), b"".join(connection.held)
+        connection.server.sendall(frames[: end_of_frame(frames, b"the late one")])
+        eventually("its answer", lambda: has_answer(connection.answers[answers:]))
+    assert stored(admin) == [("k", 1), ("k", 3)]
+
+
+def http2_frames(data):
+    """The type and the end of each frame."""
+    end = 0
+    while end + 9 <= len(data):
+        kind, end = data[end + 3], end + 9 + int.from_bytes(data[end : end + 3], "big")
+        yield kind, end
+
+
+def end_of_frame(data, text):
+    return next(end for _, end in http2_frames(data) if text in data[:end])
+
+
+def has_answer(data):
+    """Whether there is a message or a status among the frames."""
+    return any(kind in (0, 1) for kind, _ in http2_frames(data))
+
+
+def test_an_ack_waits_for_its_handlers_sends_and_holds_up_no_other_key(client, admin, workers):
+    admin.create_queue("out", {"max_pending_per_key": 1})
+    push(client, [("full", 1), ("full", 2), ("full", 3)])
+    calls = []
+
+    def handle(event):
+        calls.append(event.json())
+        producer.send(event.key, event.json())
+
+    with client.producer("out") as producer, workers.running(handle, concurrency=2):
+        eventually("a send that must wait", lambda: admin.queue("out").counters.refused)
+        push(client, [("other", 4)])
+        eventually("the other key", lambda: 4 in calls and not admin.key("q", "other").pending)
+        assert (calls, stored(admin)) == ([1, 2, 4], [("full", 2), ("full", 3)])
+        admin.update_queue("out", {"max_pending_per_key": 10})
+        drained(client)
+    assert by_key(stored(admin, "out")) == {"full": [1, 2, 3], "other": [4]}
+
+
+def test_a_failed_send_fails_the_event_unless_its_handler_caught_that(
+    keylane_server, client, admin
+):
+    admin.create_queue("q", {"max_attempts": 1})
+    admin.create_queue("out")
+    keys = ["dropped", "in a subtask", "caught"]
+    for key in keys:
+        admin.ban_key("out", key)
+    push(client, [(key, 0) for key in keys])
+    stop = keylane.Stop()
+
+    async def main():
+        client = keylane.aio.Client(keylane_server.address)
+
+        async def handle(event):
+            if event.key == "dropped":
+                await producer.send(event.key, 0)
+            elif event.key == "in a subtask":
+                await asyncio.create_task(producer.send(event.key, 0))
+            else:
+                with pytest.raises(keylane.Error):
+                    await (await producer.send(event.key, 0))
+
+        async with client.producer("out") as producer:
+            await client.worker("q", stop=stop).run(handle)
+
+    with in_background(stop, lambda: asyncio.run(main())):
+        eventually("each to settle", lambda: admin.queue("q").held_keys == admin.queue("q").pending)
+    assert [admin.key("q", key).status for key in keys] == ["held", "held", "empty"]
+    assert "banned" in admin.key("q", "dropped").last_failure
+
+
+SENDS = """
+import keylane, multiprocessing, os, sys, threading
+client = keylane.Client(sys.argv[1])
+def send(key="k", producer=None):
+    producer = producer or client.producer("q", linger=50)
+    for n in range(1000):
+        producer.send(key, n)
+def send_late():
+    producer = client.producer("q", linger=50)
+    threading.Thread(target=lambda: (threading.main_thread().join(), send("k", producer))).start()
+def in_process(target):
+    process = multiprocessing.get_context("fork").Process(target=target)
+    process.start()
+    process.join()
+    sys.exit(process.exitcode)
+def in_pool():
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        pool.map(send, ["k"])
+"""
+
+
+@pytest.mark.parametrize("main", ["in_process(send)", "in_process(send_late)", "in_pool()"])
+def test_a_child_that_sends_and_returns_stores_everything(keylane_server, admin, main):
+    assert run_program(SENDS + main, keylane_server.address).returncode == 0
+    assert stored(admin) == [("k", n) for n in range(1000)]
+
+
+@pytest.mark.parametrize("main", ["in_process(send)", "send()"])
+def test_a_process_whose_sends_fail_exits_with_a_failure(keylane_server, admin, main):
+    admin.create_queue("q")
+    admin.ban_key("q", "k")
+    program = run_program(SENDS + main, keylane_server.address)
+    assert program.returncode == 1
+    assert "not stored" in program.stderr
+
+
+PRELOADED = """
+import keylane, os, sys
+client = keylane.Client(sys.argv[1])
+producer, admin = client.producer("q", linger=50), client.admin()
+producer.send("parent", 0).result()
+admin.queue("q")
+for child in range(1, 6):
+    unsettled = producer.send("parent", child)
+    if not os.fork():
+        try:
+            unsettled.result()
+        except keylane.Error as error:
+            assert "fork" in str(error)
+        admin.queue("q")
+        for n in range(100):
+            producer.send(f"child {child}", n)
+        sys.exit()
+    assert os.wait()[1] == 0
+    admin.queue("q")
+"""
+
+
+def test_a_producer_and_an_admin_made_before_a_fork_work_on_both_sides(keylane_server, admin):
+    program = run_program(PRELOADED, keylane_server.address)
+    assert program.returncode == 0, program.stderr
+    children = {f"child {n}": list(range(100)) for n in range(1, 6)}
+    assert by_key(stored(admin)) == {"parent": list(range(6)), **children}
+
+
+USES_A_POOL = """
+import asyncio, keylane, multiprocessing, os, signal, sys, time
+def handle(event):
+    # Leaving the block ends the children with SIGTERM, in whatever state they are.
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.apply_async(time.sleep, [600])
+        assert pool.apply(abs, [-1]) == 1
+    if event.json() == 4:
+        os.kill(os.getpid(), signal.SIGTERM)
+async def handle_async(event):
+    handle(event)
+if sys.argv[2] == "threads":
+    keylane.Client(sys.argv[1]).worker("q").run(handle)
+else:
+    asyncio.run(keylane.aio.Client(sys.argv[1]).worker("q").run(handle_async))
+"""
+
+
+@pytest.mark.parametrize("kind", ["threads", "asyncio"])
+def test_a_handler_can_use_a_pool_of_processes(keylane_server, client, admin, kind):
+    push(client, [("k", n) for n in range(5)])
+    program = run_program(USES_A_POOL, keylane_server.address, kind)
+    assert program.returncode == 0, program.stderr
+    assert (admin.queue("q").pending, admin.queue("q").counters.delivered) == (0, 5)
