@@ -52,8 +52,9 @@ impl Rig {
         let (balancer, worker, now, in_ledger, in_balancer) = Default::default();
         let mut rig = Self { ledger, balancer, context, worker, now, in_ledger, in_balancer };
         rig.commit();
-        let hello = Hello { name: "w".into(), concurrency: 16, max_inbox: 10_000, min_priority: 0 };
-        rig.worker = rig.turn(|turn| turn.join(hello)).unwrap();
+        let hello =
+            Hello { name: "w".into(), concurrency: 16, max_inbox: 10_000, ..Hello::default() };
+        rig.worker = rig.turn(|turn| turn.join(hello)).unwrap().worker;
         rig
     }
 

@@ -65,6 +65,8 @@ pub const INBOX_BYTES: usize = 64 * MIB;
 pub const WORKERS: usize = 20_000;
 /// Assignments of keys with nothing unfinished, per queue. Beyond this the longest idle go early.
 pub const IDLE_ASSIGNMENTS: usize = 100_000;
+/// Purges and resumes of a whole queue that are under way or wait their turn.
+pub const JOBS: usize = 64;
 
 // Backup and restore.
 

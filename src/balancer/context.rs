@@ -15,6 +15,8 @@ pub struct Context {
     pub draft: Draft,
     /// The sequence number of the last batch that was applied.
     pub applied: u64,
+    /// The ledger's version once the draft is applied. No record of a later one may be proposed.
+    pub version: u32,
     /// Reserved and not yet used.
     pub tokens: Range<u64>,
     /// Whether leases may be granted now: the leader has proof that it still leads.
@@ -40,8 +42,11 @@ pub enum Effect {
     Lost(WorkerId, Token),
     Recall(WorkerId, Token),
     Drain(WorkerId),
+    Grace(WorkerId, Duration),
     Appetite(WorkerId, Appetite),
     Disconnect(WorkerId, Refusal),
+    /// The oldest job is done and durable, with this count.
+    JobDone(u64),
 }
 
 /// Consecutive events of one key: a new lease, or more under an old one.
@@ -54,6 +59,8 @@ pub struct Run {
     pub events: SmallVec<[EventId; 2]>,
     /// Of the first event. Those behind it have never failed.
     pub attempt: u32,
+    /// How many of the first events a handler may have seen before.
+    pub redelivered: usize,
     pub follows: Option<EventId>,
     pub keep_running: bool,
     pub returning: bool,
@@ -91,6 +98,7 @@ impl Context {
         Self {
             draft,
             applied: 0,
+            version: 1,
             tokens: 0..0,
             mandated: false,
             effects: Vec::new(),

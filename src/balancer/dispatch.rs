@@ -3,16 +3,26 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::collections::binary_heap::PeekMut;
+use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::list::Place;
 use super::{Turn, Worker, WorkerId, WorkerStatus};
-use crate::ledger::{LaneId, OnOverflow, WARMED};
+use crate::ledger::{LaneId, OnOverflow, Queue, WARMED};
 
 /// A dispatch stops once it has met this many events that have run out, and goes on when their records are
 /// applied. Otherwise a whole backlog could end up in one batch.
 const EXPIRED_AT_ONCE: u64 = 16_384;
+
+/// How long other keys are kept out of an inbox to make room for a suspect, and again while it runs.
+///
+/// The time doubles with each loss. So an innocent event that is merely slow delays the others only briefly, while
+/// one that kills its worker, however slowly, is in the end alone when it does.
+pub(super) fn isolation_time(queue: &Queue, lane: LaneId) -> Duration {
+    let failures = queue.lanes()[lane].trouble().map_or(0, |trouble| trouble.failures);
+    Duration::from_millis(50) * (1 << failures.min(20))
+}
 
 /// Keeps lower priorities from starving while higher ones are ready.
 #[derive(Default)]
@@ -65,6 +75,7 @@ impl Turn<'_> {
         if self.is_open() && !self.is_stopped() {
             self.state.most_dead = self.state.counters.dead_lettered + EXPIRED_AT_ONCE;
             let clearing = self.serve_suspects();
+            self.state.clearing_until.take_if(|_| clearing.is_none());
             // A pressing lane goes ahead of the ready ones; any other takes only what they leave.
             extendable.retain(|token| !self.extend(*token, true, clearing));
             self.serve_ready(clearing);
@@ -88,7 +99,7 @@ impl Turn<'_> {
     }
 
     /// Sends suspects to inboxes that are small enough. If none is, returns the worker that gets nothing
-    /// else until its inbox has drained that far.
+    /// else until its inbox has drained that far, or until the suspect's [`isolation_time`] has passed.
     fn serve_suspects(&mut self) -> Option<WorkerId> {
         // Bounded, since those that no worker may take go to the back.
         for _ in 0..self.state.suspects.count().min(1024) {
@@ -113,9 +124,17 @@ impl Turn<'_> {
             // that always pulls before it acks would never take the suspect.
             let since = self.state.spots[id].time;
             let overdue = since + self.queue.settings().lease_timeout <= self.now;
+            let waited = self.state.clearing_until.is_some_and(|until| until <= self.now);
+            let target = self.queue.settings().inbox_target;
             match emptiest {
-                Some((worker, it)) if fits(it) => _ = self.grant(id, worker),
+                Some((worker, it)) if fits(it) || (waited && it.has_room(target)) => {
+                    self.state.clearing_until = None;
+                    self.grant(id, worker);
+                }
                 Some((worker, it)) if it.streaming || overdue => {
+                    self.state
+                        .clearing_until
+                        .get_or_insert(self.now + isolation_time(self.queue, id));
                     self.state.asking.clearing = Some(worker).filter(|_| company == 1);
                     return Some(worker);
                 }

@@ -2,11 +2,15 @@
 
 use std::time::Duration;
 
+use super::fence::Fence;
 use super::lease::Lease;
 use super::list::Place;
 use super::place::Pause;
-use super::{Effect, Note, Token, Turn, WorkerStatus};
-use crate::ledger::{LaneChange, LaneId, Mark, Marks, OnExhausted, Trouble, Wait};
+use super::{Effect, Note, Token, Turn, Worker, WorkerStatus};
+use crate::ledger::{
+    HANDOVER_VERSION, Handover, HolderChange, LaneChange, LaneId, Mark, Marks, OnExhausted, Time,
+    Trouble, Wait,
+};
 
 /// Each time that a suspect is lost again, its company shrinks by this factor.
 const COMPANY_DIVISOR: u32 = 8;
@@ -18,15 +22,19 @@ pub(super) enum Ending<'a> {
         delay: Option<Duration>,
         reason: &'a str,
         no_retry: bool,
+        /// Other events were in the call that failed.
+        shared: bool,
     },
     Released(Duration),
+    /// It was released, and no handler has seen what goes back.
+    Unstarted,
     /// It made no progress for `handler_timeout`.
     TimedOut,
     /// It expired or its worker died, for this reason. Nobody knows which event is to blame, if any.
     Lost(&'a str),
     /// Its worker was sent away, through no fault of its events.
     Evicted,
-    /// An operator is changing its lane.
+    /// An operator is changing its lane, or its worker has given it up under a running handler.
     Revoked,
     /// It could not be sent after all.
     Withdrawn,
@@ -55,8 +63,10 @@ impl Turn<'_> {
         worker.inbox_bytes -= unfinished.iter().map(|(_, size)| *size as usize).sum::<usize>();
         worker.inbox_bytes -= lease.head_bytes as usize;
         worker.acquit(lease.company);
-        let by_worker =
-            matches!(ending, Ending::Acked | Ending::Nacked { .. } | Ending::Released(_));
+        let by_worker = matches!(
+            ending,
+            Ending::Acked | Ending::Nacked { .. } | Ending::Released(_) | Ending::Unstarted
+        );
         if by_worker {
             worker.company = worker.inbox;
         } else if worker.streaming && lease.sent > 0 {
@@ -66,23 +76,29 @@ impl Turn<'_> {
 
         if let Some(&(first, _)) = lease.outstanding().first() {
             self.judge(&lease, first, ending, company);
-            if self.queue.settings().has_event_ttl() {
-                let seen = self.state.seen.entry(lane).or_default();
-                lease.outstanding().iter().for_each(|(event, _)| seen.pass(*event));
+            if !matches!(ending, Ending::Unstarted | Ending::Withdrawn) {
+                self.log_sent(lane, lease.outstanding().iter().map(|(event, _)| *event).collect());
             }
+        }
+        let fenced = !by_worker && ending != Ending::Withdrawn && self.fence(&lease);
+        if lease.logged && !fenced {
+            self.log_holders(HolderChange::Returned(lease.token.0));
         }
         if lease.taken && (ending != Ending::Acked || lease.cut_short) {
             self.record(lane, LaneChange::Take(Marks::default()));
         }
 
         let draining = self.state.workers[id].status == WorkerStatus::Draining;
-        let handed_back =
-            ending == Ending::Released(Duration::ZERO) && (lease.recalled.is_some() || draining);
+        let handed_back = ending == Ending::Unstarted
+            || (ending == Ending::Released(Duration::ZERO)
+                && (lease.recalled.is_some() || draining));
         let spot = &mut self.state.spots[lane];
         spot.eager =
             handed_back || matches!(ending, Ending::Lost(_) | Ending::Evicted | Ending::Withdrawn);
         spot.warm &= by_worker;
-        if spot.owner == Some(id) && (handed_back || ending == Ending::TimedOut) {
+        // A pause asks every lease back, and is no reason to move any key.
+        let moves = (handed_back && !self.queue.is_paused()) || ending == Ending::TimedOut;
+        if spot.owner == Some(id) && moves {
             let why =
                 if handed_back { "it was handed back unstarted" } else { "its handler timed out" };
             self.note(Note::MOVED, Some(lane), Some(id), why);
@@ -90,6 +106,39 @@ impl Turn<'_> {
         }
         self.place(lane);
         self.dismiss_if_done(id);
+    }
+
+    /// Fences the lane of a lease that was taken from its worker, unless the worker knows that already.
+    fn fence(&mut self, lease: &Lease) -> bool {
+        let worker = &self.state.workers[lease.worker];
+        let until = self.known_lost_by(lease, worker);
+        let needed = self.now < until || worker.releases_lost_leases();
+        if needed {
+            let (last, logged) = (lease.run[lease.sent - 1].0.id, lease.logged);
+            let fence = Fence { holder: lease.worker, until, last, finished: false, logged };
+            self.raise_fence(lease.lane, lease.token, fence);
+        }
+        needed
+    }
+
+    /// When the worker knows by its own clock that a lease is over, now that no renewal will be confirmed.
+    fn known_lost_by(&self, lease: &Lease, worker: &Worker) -> Time {
+        match self.queue.settings().handover {
+            Handover::AfterLease => lease.expires,
+            Handover::AfterGrace if !worker.streaming => lease.expires,
+            Handover::AfterGrace | Handover::OnDisconnect => {
+                lease.expires.min(self.now + worker.grace)
+            }
+        }
+    }
+
+    /// Logs that a handler may see, or may have seen, a lane's events before this position, if the log can hold that.
+    pub(super) fn log_sent(&mut self, lane: LaneId, position: Marks) -> bool {
+        let possible = self.context.version >= HANDOVER_VERSION;
+        if possible {
+            self.record(lane, LaneChange::Sent(position));
+        }
+        possible
     }
 
     /// Records what the ending means for the events that were sent and not acked.
@@ -103,8 +152,17 @@ impl Turn<'_> {
             Ending::TimedOut if lease.taken => self.drop_run(lease, timed_out),
             Ending::Evicted if lease.taken => self.drop_run(lease, "its worker was evicted"),
             Ending::Lost(reason) => self.lose(lease, trouble, reason, company),
-            Ending::Nacked { delay, reason, no_retry } => {
+            Ending::Nacked { delay, reason, shared: true, .. } => {
+                self.fail_together(lease, trouble, reason, delay)
+            }
+            Ending::Nacked { delay, reason, no_retry, .. } => {
                 self.fail(lease, trouble, reason, delay, no_retry)
+            }
+            Ending::TimedOut
+                if company > 1
+                    && self.state.workers[lease.worker].batch.is_shared_after(trouble.failures) =>
+            {
+                self.fail_together(lease, trouble, timed_out, None)
             }
             Ending::TimedOut => self.fail(lease, trouble, timed_out, None, false),
             Ending::Released(delay) if !delay.is_zero() => {
@@ -113,6 +171,7 @@ impl Turn<'_> {
             }
             Ending::Acked
             | Ending::Released(_)
+            | Ending::Unstarted
             | Ending::Evicted
             | Ending::Revoked
             | Ending::Withdrawn => {}
@@ -139,6 +198,20 @@ impl Turn<'_> {
                 until: self.now + delay.unwrap_or_else(|| self.backoff(trouble.strikes)),
             },
         };
+        self.record_failure(lease, trouble, reason);
+    }
+
+    /// The event was in a call that failed, with others. It is exhausted only by the failures that it has alone.
+    fn fail_together(
+        &mut self,
+        lease: &Lease,
+        mut trouble: Trouble,
+        reason: &str,
+        delay: Option<Duration>,
+    ) {
+        self.state.counters.nacked += 1;
+        let delay = delay.unwrap_or_else(|| self.backoff(trouble.failures.saturating_add(1)));
+        (trouble.company, trouble.wait) = (None, Wait::Backoff { until: self.now + delay });
         self.record_failure(lease, trouble, reason);
     }
 
@@ -238,11 +311,12 @@ impl Turn<'_> {
     /// Takes back the events of a lease that are not yet sent, but for the first `kept`.
     pub(super) fn cut_off(&mut self, at: u32, kept: usize) {
         let lease = &mut self.state.leases[at];
-        if lease.sent + kept == 0 {
+        let kept = lease.sent.saturating_add(kept);
+        if kept == 0 {
             return self.end_lease(at, Ending::Withdrawn);
         }
         let worker = &mut self.state.workers[lease.worker];
-        for (_, size) in lease.run.drain((lease.sent + kept).min(lease.run.len())..) {
+        for (_, size) in lease.run.drain(kept.min(lease.run.len())..) {
             worker.inbox -= 1;
             worker.inbox_bytes -= size as usize;
         }

@@ -8,20 +8,14 @@ use smallvec::SmallVec;
 use super::lease::Lease;
 use super::list::Place;
 use super::place::Pause;
-use super::{Effect, Note, Run, Token, Turn, WorkerId};
-use crate::ledger::{Handover, LaneChange, LaneId, Mark, Marks, OnLoss, Queue, Time};
+use super::{Effect, Note, Run, Token, Turn, Worker, WorkerId};
+use crate::ledger::{
+    HeldLease, HolderChange, LaneChange, LaneId, Mark, Marks, OnLoss, PulledLease,
+};
 use crate::limits::{RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
 
 /// A key with a `rate_per_key` is sent this much of its allowance at a time.
 const RATE_STEP: Duration = Duration::from_millis(50);
-
-/// When a new leader may grant its first lease of this queue.
-pub(super) fn opens_at(queue: &Queue) -> Time {
-    match queue.settings().handover {
-        Handover::OnDisconnect => Time::ZERO,
-        Handover::AfterLease => queue.old_leases_end(),
-    }
-}
 
 type Cut = SmallVec<[(Mark, u32); 1]>;
 
@@ -31,7 +25,9 @@ impl Turn<'_> {
         self.context.mandated
             && !self.queue.is_paused()
             && self.state.settles <= self.context.applied
-            && opens_at(self.queue) <= self.now
+            && !self.state.jobs.is_purging()
+            && self.state.takeover.is_none()
+            && self.state.opens_at(self.queue) <= self.now
     }
 
     pub(super) fn may_grant(&self) -> bool {
@@ -39,8 +35,12 @@ impl Turn<'_> {
     }
 
     /// Leases a ready lane to a worker with room, and returns the length of the run. Either way the lane
-    /// is no longer ready: with nothing to send, its first events have run out of time.
-    pub(super) fn grant(&mut self, lane: LaneId, worker: WorkerId) -> u32 {
+    /// is no longer ready: with nothing to send, its first events have run out of time, or no worker may have it.
+    pub(super) fn grant(&mut self, lane: LaneId, mut worker: WorkerId) -> u32 {
+        if self.state.fences.keeps_out(lane, worker) {
+            let Some(other) = self.substitute(lane) else { return 0 };
+            worker = other;
+        }
         let (settings, it) = (self.queue.settings(), &self.state.workers[worker]);
         let (target, ttl, rate) =
             (settings.inbox_target, settings.lease_timeout, settings.rate_per_key);
@@ -51,7 +51,9 @@ impl Turn<'_> {
         let pressing = self.state.spots[lane].pressing && it.streaming;
         // With a single event, a pressing lease would end before it could be extended.
         let room = if pressing { it.spare_credit() } else { it.room(target) };
-        let most = (it.run_length(target).min(room).min(settings.max_events_per_lease))
+        let whole_call = if it.has_free_handler() { self.batch_run(it) } else { 0 };
+        let most = (it.run_length(target).min(room).max(whole_call.min(it.spare_credit() + 1)))
+            .min(settings.max_events_per_lease)
             .min(company.map_or(u32::MAX, |company| company.saturating_sub(it.inbox)))
             .min(rate.map_or(u32::MAX, |rate| (rate.0 * RATE_STEP.as_secs_f64()) as u32));
         let run = self.cut(lane, worker, &Marks::default(), most.max(1));
@@ -69,49 +71,54 @@ impl Turn<'_> {
         let head_bytes = (self.queue.lanes()[lane].key().as_str().len() + state.len()) as u32;
         let token = Token(self.context.tokens.next().expect("a token is left"));
         let returning = self.claim(lane, worker);
-        let it = &mut self.state.workers[worker];
-        it.measure(self.now, target);
-        if it.leases == 0 {
-            it.progressed(self.now);
-        }
-        it.leases += 1;
-        it.pressing += u32::from(pressing);
-        it.suspects.extend(company);
-        it.inbox_bytes += head_bytes as usize;
-        let end: Marks = run.iter().map(|(event, _)| *event).collect();
+        let lease = Lease::new(lane, token, worker, ttl, self.now, run);
+        let logged = !self.state.workers[worker].streaming && self.logs_holders();
+        let (events, attempt) = (lease.run.len() as u32, failures.saturating_add(1));
         if taken {
-            self.record(lane, LaneChange::Take(end.clone()));
+            self.record(lane, LaneChange::Take(lease.end.clone()));
+        }
+        if logged {
+            let key = self.queue.lanes()[lane].key().as_str().to_owned();
+            let ids = lease.run.iter().map(|(event, _)| event.id).collect();
+            let lease = HeldLease { key, token: token.0, ids, attempt };
+            self.log_holders(HolderChange::Pulled(PulledLease { lease, ttl }));
+        }
+        if taken || logged {
+            self.state.workers[worker].logged_in = self.context.draft.sequence();
         }
         if let Some(rate) = rate {
-            let until = self.now + Duration::from_secs_f64(run.len() as f64 / rate.0);
+            let until = self.now + Duration::from_secs_f64(f64::from(events) / rate.0);
             self.state.pauses.insert(lane, Pause { until, damage: None });
         }
-        let events = run.len() as u32;
-        let at = self.state.leases.insert(Lease {
-            lane,
-            token,
-            worker,
-            ttl,
-            granted: self.now,
-            expires: Time::MAX,
-            progress: Time::MAX,
-            recalled: None,
-            run,
-            acked: 0,
-            sent: 0,
-            trimmed: None,
-            end,
-            head_bytes,
-            company,
-            taken,
-            pressing,
-            cut_short: false,
-            listed: false,
-        });
-        self.state.relink(lane, Place::Leased(at), self.now);
+        let at = self.start_lease(Lease { head_bytes, company, logged, taken, pressing, ..lease });
         self.state.counters.leases += 1;
-        self.post(at, state, failures.saturating_add(1), returning);
+        self.post(at, state, attempt, returning);
         events
+    }
+
+    /// Gives a lease its lane and its place among its worker's. Its events are for the caller to count.
+    pub(super) fn start_lease(&mut self, lease: Lease) -> u32 {
+        let (lane, worker) = (lease.lane, &mut self.state.workers[lease.worker]);
+        worker.measure(self.now, self.queue.settings().inbox_target);
+        if worker.leases == 0 {
+            worker.progressed(self.now);
+        }
+        worker.leases += 1;
+        worker.pressing += u32::from(lease.pressing);
+        worker.suspects.extend(lease.company);
+        worker.inbox_bytes += lease.head_bytes as usize;
+        let at = self.state.leases.insert(lease);
+        self.state.relink(lane, Place::Leased(at), self.now);
+        at
+    }
+
+    /// The events of one key that it takes to fill a call of the worker's handler, with the keys that there are.
+    fn batch_run(&self, worker: &Worker) -> u32 {
+        if worker.batch.events <= 1 {
+            return 0;
+        }
+        let keys = self.state.ready.count() as u32 + worker.leases;
+        worker.batch.events / keys.clamp(1, worker.batch.keys.max(1))
     }
 
     /// Assigns the lane to the worker that is getting it, and says whether that had its last lease too.
@@ -181,8 +188,10 @@ impl Turn<'_> {
         }
         let not_durable =
             self.queue.lanes()[lease.lane].events_after(settings.order, &lease.end).passed();
+        // The next call starts as this one returns, so its events must be there by then.
+        let ahead = worker.run_length(target).max(2 * self.batch_run(worker));
         let most = (settings.max_events_per_lease.saturating_sub(not_durable))
-            .min(worker.run_length(target).saturating_sub(lease.outstanding().len() as u32))
+            .min(ahead.saturating_sub(lease.outstanding().len() as u32))
             .min(worker.spare_credit());
         let more = self.cut(lease.lane, lease.worker, &lease.end, most);
         if !more.is_empty() {
@@ -223,9 +232,21 @@ impl Turn<'_> {
 
     /// Puts the part of a lease's run that is not yet sent in its worker's inbox.
     fn post(&mut self, at: u32, state: Bytes, attempt: u32, returning: bool) {
+        // An event that has been sent never runs out of time, so the log must know of it before the worker does.
+        if self.queue.settings().has_event_ttl() {
+            let lease = &self.state.leases[at];
+            let worker = lease.worker;
+            if self.log_sent(lease.lane, lease.end.clone()) {
+                self.state.workers[worker].logged_in = self.context.draft.sequence();
+            }
+        }
         let lease = &self.state.leases[at];
         let (id, events) = (lease.worker, &lease.run[lease.sent..]);
-        let key = self.queue.lanes()[lease.lane].key().as_str().to_owned();
+        let lane = &self.queue.lanes()[lease.lane];
+        let unknown = self.state.maybe_sent_below.max(self.queue.holders().maybe_sent_below);
+        let seen = |(event, _): &(Mark, u32)| event.id < unknown || lane.was_sent(*event);
+        let redelivered = events.iter().rposition(seen).map_or(0, |last| last + 1);
+        let key = lane.key().as_str().to_owned();
         let bytes = events.iter().map(|(_, size)| *size as usize).sum::<usize>();
         let worker = &mut self.state.workers[id];
         if worker.outgoing.is_empty() {
@@ -243,6 +264,7 @@ impl Turn<'_> {
             state,
             events: events.iter().map(|(event, _)| event.id).collect(),
             attempt,
+            redelivered,
             follows: lease.run[..lease.sent].last().map(|(event, _)| event.id),
             keep_running: lease.pressing,
             returning: returning && worker.streaming,
@@ -267,9 +289,7 @@ impl Turn<'_> {
         if let Some(pull) = &pull {
             self.state.pull_deadlines.remove(&(pull.deadline, pull.id));
         }
-        // With `on_loss = drop`, the log must know of an event before a worker does.
-        let taken = self.queue.settings().on_loss == OnLoss::Drop;
-        let after_batch = if taken { self.context.draft.sequence() } else { 0 };
+        let after_batch = worker.logged_in;
         self.emit(Effect::Deliver { to, pull: pull.map(|pull| pull.id), runs, after_batch });
     }
 

@@ -42,6 +42,8 @@ pub(super) struct Lease {
 
     /// For a suspect, the limit that it puts on its worker's inbox.
     pub company: Option<u32>,
+    /// It is from a pull, and in the ledger.
+    pub logged: bool,
     /// The ledger has its events as taken.
     pub taken: bool,
     pub pressing: bool,
@@ -52,6 +54,39 @@ pub(super) struct Lease {
 }
 
 impl Lease {
+    /// One that has not been sent.
+    pub fn new(
+        lane: LaneId,
+        token: Token,
+        worker: WorkerId,
+        ttl: Duration,
+        now: Time,
+        run: SmallVec<[(Mark, u32); 1]>,
+    ) -> Self {
+        Self {
+            lane,
+            token,
+            worker,
+            ttl,
+            granted: now,
+            expires: Time::MAX,
+            progress: Time::MAX,
+            recalled: None,
+            end: run.iter().map(|(event, _)| *event).collect(),
+            run,
+            acked: 0,
+            sent: 0,
+            trimmed: None,
+            head_bytes: 0,
+            company: None,
+            logged: false,
+            taken: false,
+            pressing: false,
+            cut_short: false,
+            listed: false,
+        }
+    }
+
     /// The events that are sent and not acked.
     pub fn outstanding(&self) -> &[(Mark, u32)] {
         &self.run[self.acked..self.sent]

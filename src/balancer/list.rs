@@ -29,7 +29,7 @@ pub(super) enum Place {
 
 const NIL: u32 = u32::MAX;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Spot {
     pub place: Place,
     pub time: Time,
@@ -49,27 +49,42 @@ pub(super) struct Spot {
     next: u32,
 }
 
+impl Spot {
+    /// Of a lane that the balancer has not seen.
+    pub const NEW: Self = Self {
+        place: Place::Nowhere,
+        time: Time::ZERO,
+        owner: None,
+        settles: 0,
+        warm: false,
+        eager: false,
+        deep: false,
+        pressing: false,
+        previous: 0,
+        next: 0,
+    };
+}
+
+const PAGE: usize = 128;
+
+/// In pages that are made when first written, so that millions of lanes never cost one long allocation or copy.
 #[derive(Default)]
-pub(super) struct Spots(Vec<Spot>);
+pub(super) struct Spots(Vec<Option<Box<[Spot; PAGE]>>>);
 
 impl Spots {
-    /// Makes room for the lanes below `bound`, and gives back what is far beyond.
+    /// Makes room for the lanes below `bound`, and gives back what is beyond.
     pub fn fit(&mut self, bound: usize) {
-        if bound > self.0.capacity() {
-            self.0.reserve_exact(bound + bound / 4 - self.0.len());
-        }
-        self.0.resize_with(bound, Spot::default);
-        if self.0.capacity() > 4 * bound + 1024 {
-            self.0.shrink_to(2 * bound);
-        }
+        self.0.resize(bound.div_ceil(PAGE), None);
     }
 
     pub fn get(&self, lane: LaneId) -> Option<&Spot> {
-        self.0.get(lane.0 as usize)
+        Some(&self.0.get(lane.0 as usize / PAGE)?.as_ref()?[lane.0 as usize % PAGE])
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (LaneId, &Spot)> {
-        (0..).map(LaneId).zip(&self.0)
+        let pages =
+            (0..).step_by(PAGE).zip(&self.0).filter_map(|(first, it)| Some((first, it.as_ref()?)));
+        pages.flat_map(|(first, page)| (first..).map(LaneId).zip(page.iter()))
     }
 }
 
@@ -77,13 +92,18 @@ impl Index<LaneId> for Spots {
     type Output = Spot;
 
     fn index(&self, lane: LaneId) -> &Spot {
-        &self.0[lane.0 as usize]
+        self.get(lane).unwrap_or(&Spot::NEW)
     }
 }
 
 impl IndexMut<LaneId> for Spots {
+    #[inline]
     fn index_mut(&mut self, lane: LaneId) -> &mut Spot {
-        &mut self.0[lane.0 as usize]
+        #[cold]
+        fn new_page() -> Box<[Spot; PAGE]> {
+            Box::new([Spot::NEW; PAGE])
+        }
+        &mut self.0[lane.0 as usize / PAGE].get_or_insert_with(new_page)[lane.0 as usize % PAGE]
     }
 }
 

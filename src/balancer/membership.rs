@@ -1,18 +1,45 @@
 //! Workers coming and going, and the pulls of those that have no stream.
 
+use std::time::Duration;
+
 use super::ending::Ending;
 use super::share::Share;
-use super::{Effect, Note, Turn, Worker, WorkerId, WorkerStatus};
-use crate::ledger::{Code, Handover, Refusal, Time};
+use super::{Effect, Note, Resume, Token, Turn, Worker, WorkerId, WorkerStatus};
+use crate::ledger::{Code, Handover, HolderChange, Refusal, Time};
 use crate::limits::{INBOX_BYTES, INBOX_EVENTS, WORKERS};
 
 /// A worker that opens a stream. Its counts are at least 1.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Hello {
     pub name: String,
     pub concurrency: u32,
     pub max_inbox: u32,
     pub min_priority: u8,
+    pub batch: BatchSize,
+    pub resume: Option<Resume>,
+}
+
+/// The most that one call of a worker's handler takes. 0 counts as 1.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BatchSize {
+    pub events: u32,
+    pub keys: u32,
+}
+
+impl BatchSize {
+    /// Whether an event that has failed so often may share its call with others.
+    pub(super) fn is_shared_after(self, failures: u32) -> bool {
+        self.events.checked_shr(failures.saturating_mul(2)).is_some_and(|events| events > 1)
+    }
+}
+
+/// What a worker is told in answer to its hello.
+#[derive(Debug, Default)]
+pub struct Joined {
+    pub worker: WorkerId,
+    pub grace: Duration,
+    /// Of the leases that it named.
+    pub lost: Vec<Token>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,26 +68,38 @@ pub enum Parting {
 }
 
 impl Turn<'_> {
-    pub fn join(&mut self, hello: Hello) -> Result<WorkerId, Refusal> {
-        let Hello { name, concurrency, max_inbox, min_priority } = hello;
+    /// A worker that resumes gets the id that it had, if it is still known. Its earlier stream is then to be closed.
+    pub fn join(&mut self, hello: Hello) -> Result<Joined, Refusal> {
+        let Hello { name, concurrency, max_inbox, min_priority, batch, resume } = hello;
+        resume.iter().try_for_each(|resume| self.check_order(resume))?;
+        let known = resume.as_ref().and_then(|resume| self.state.by_uid.get(&resume.uid));
+        let id = match known.copied() {
+            Some(id) => id,
+            None => self.admit(Worker { name, streaming: true, ..Worker::default() })?,
+        };
+        if self.state.workers[id].min_priority != min_priority {
+            self.take_keys(id, "its worker takes other priorities now");
+        }
         let concurrency = concurrency.min(max_inbox);
         let parts = self.queue.part().count() as usize;
-        let share = (parts > 1).then(|| Share { concurrency, ..Share::default() });
-        let (concurrency, max_inbox) = if parts > 1 { (0, 0) } else { (concurrency, max_inbox) };
-        let worker = self.admit(Worker {
-            name,
-            streaming: true,
-            concurrency,
-            max_inbox,
-            share,
-            bytes_elsewhere: INBOX_BYTES - INBOX_BYTES / parts,
-            min_priority,
-            ..Worker::default()
-        })?;
+        let worker = &mut self.state.workers[id];
+        worker.share = (parts > 1).then(|| Share { concurrency, ..Share::default() });
+        (worker.concurrency, worker.max_inbox) =
+            if parts > 1 { (0, 0) } else { (concurrency, max_inbox) };
+        worker.bytes_elsewhere = INBOX_BYTES - INBOX_BYTES / parts;
+        (worker.min_priority, worker.batch) = (min_priority, batch);
+        (worker.status, worker.cut) = (WorkerStatus::Active, false);
+        let lost = match resume {
+            Some(resume) => self.resume(id, resume),
+            None => {
+                self.enroll(id);
+                Vec::new()
+            }
+        };
         // With more handlers, other lanes may be pressing.
         self.state.next_tick = Some(self.now);
         self.state.asking.standing = true;
-        Ok(worker)
+        Ok(Joined { worker: id, grace: self.state.workers[id].grace, lost })
     }
 
     /// Opens a pull. It is answered by an [`Effect::Deliver`], with no runs if its deadline passes.
@@ -154,19 +193,32 @@ impl Turn<'_> {
         else {
             return;
         };
-        let goodbye = parting == Parting::Closed && worker.status == WorkerStatus::Draining;
-        let reason = format!(
-            "worker {:?} {}",
-            worker.name,
-            if goodbye { "left with the lease" } else { "died or lost its connection" }
-        );
-        let at_once = goodbye || self.queue.settings().handover == Handover::OnDisconnect;
-        let why = if goodbye { "it said goodbye" } else { "its stream broke" };
-        let (why, ending) = match parting {
-            Parting::Cut => ("the server ended its stream", Ending::Evicted),
-            _ => (why, Ending::Lost(&reason)),
+        // A proxy that gives up on a stream may close it cleanly, while handlers run.
+        let unfinished = worker.resumes && worker.leases > 0;
+        let goodbye =
+            parting == Parting::Closed && worker.status == WorkerStatus::Draining && !unfinished;
+        let why = match parting {
+            Parting::Cut => "the server ended its stream",
+            _ if goodbye => "it said goodbye",
+            _ => "its stream broke",
         };
-        self.dismiss(id, why, at_once.then_some(ending));
+        let deadline = match self.queue.settings().handover {
+            _ if goodbye => self.now,
+            Handover::AfterLease => Time::MAX,
+            Handover::AfterGrace | Handover::OnDisconnect => self.now + worker.grace,
+        };
+        let reason = format!("worker {:?} left with the lease", worker.name);
+        self.state.workers[id].cut = parting == Parting::Cut;
+        self.dismiss(id, why);
+        for at in self.state.leases.select(|lease| lease.worker == id) {
+            let lease = &mut self.state.leases[at];
+            lease.expires = lease.expires.min(deadline);
+            if goodbye {
+                self.end_lease(at, Ending::Lost(&reason));
+            } else if !self.end_if_overdue(at) {
+                self.cut_off(at, 0);
+            }
+        }
     }
 
     /// Disconnects a worker, and moves its inbox and keys to the others.
@@ -177,39 +229,52 @@ impl Turn<'_> {
                 Refusal::new(Code::Evicted, format!("this worker was disconnected: {why}")),
             ));
         }
-        self.dismiss(id, why, Some(Ending::Evicted));
+        self.dismiss(id, why);
+        for at in self.state.leases.select(|lease| lease.worker == id) {
+            self.end_lease(at, Ending::Evicted);
+        }
     }
 
-    /// With no ending, the leases that it has been sent are left to run out.
-    fn dismiss(&mut self, id: WorkerId, why: &str, ending: Option<Ending<'_>>) {
+    /// The worker gets nothing more. What becomes of its leases is for the caller to say.
+    fn dismiss(&mut self, id: WorkerId, why: &str) {
         if !self.state.workers[id].name.is_empty() {
             self.note(Note::LEFT, None, Some(id), why);
         }
         self.take_keys(id, "its worker left");
         let worker = &mut self.state.workers[id];
         if !worker.streaming {
-            self.state.pullers.remove(&(worker.name.clone(), worker.min_priority));
+            let identity = (worker.name.clone(), worker.min_priority);
+            if self.state.pullers.get(&identity) == Some(&id) {
+                self.state.pullers.remove(&identity);
+            }
         }
         worker.status = WorkerStatus::Gone;
         self.close_pulls(id);
-        for at in self.state.leases.select(|lease| lease.worker == id) {
-            match ending {
-                Some(ending) => self.end_lease(at, ending),
-                None => self.cut_off(at, 0),
-            }
-        }
+        // No release will come for these.
+        let fences = self.state.fences.iter().filter(|(_, _, fence)| fence.holder == id);
+        let fenced: std::collections::BTreeSet<_> = fences.map(|(lane, _, _)| lane).collect();
+        self.touch(fenced);
         self.dismiss_if_done(id);
     }
 
-    /// Forgets a worker that cannot come back, once it holds nothing.
+    /// Has a worker forgotten at the end of this step, if it has left and holds nothing by then.
     pub(super) fn dismiss_if_done(&mut self, id: WorkerId) {
-        let done = |it: &Worker| {
-            (it.status == WorkerStatus::Gone || (it.name.is_empty() && !it.streaming))
-                && it.leases == 0
-                && it.pulls.is_empty()
-        };
-        if self.state.workers.get(id).is_some_and(done) {
-            self.state.workers.remove(id);
+        if self.state.workers.get(id).is_some_and(Worker::is_done) {
+            self.state.leaving.push(id);
+        }
+    }
+
+    pub(super) fn forget_workers(&mut self) {
+        for id in std::mem::take(&mut self.state.leaving) {
+            if !self.state.workers.get(id).is_some_and(Worker::is_done) {
+                continue;
+            }
+            let worker = self.state.workers.remove(id).expect("it is there");
+            let Some(uid) = worker.uid else { continue };
+            self.state.by_uid.remove(&uid);
+            if worker.logged.is_some() {
+                self.log_holders(HolderChange::Left(uid));
+            }
         }
     }
 
@@ -226,7 +291,7 @@ impl Turn<'_> {
             .filter(|id| gone(&self.state.workers[*id]))
             .collect::<Vec<_>>()
         {
-            self.dismiss(id, "it stopped pulling", None);
+            self.dismiss(id, "it stopped pulling");
         }
     }
 

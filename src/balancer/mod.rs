@@ -1,6 +1,6 @@
 //! What a leader knows now about one queue: workers, assignments, leases, ready keys and timers.
 //!
-//! None of it is logged, and it starts empty with each leader. It does no I/O and reads no clock: inputs
+//! It starts empty with each leader, which takes over only the leases that may still be out (`handover`). It does no I/O and reads no clock: inputs
 //! and `now` go in through a [`Turn`]; records and [`Effect`]s come out. It reads the ledger, and changes it
 //! only by proposing records.
 //!
@@ -10,7 +10,10 @@
 mod context;
 mod dispatch;
 mod ending;
+mod fence;
 mod grant;
+mod handover;
+mod jobs;
 mod lease;
 mod list;
 mod membership;
@@ -18,6 +21,7 @@ mod operator;
 mod pace;
 mod place;
 mod report;
+mod rescan;
 mod settle;
 mod share;
 mod sweep;
@@ -29,15 +33,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use slotmap::SlotMap;
 
 pub use context::{Context, Effect, Note, Run};
+pub use handover::Resume;
+pub use jobs::Work;
 pub use lease::Token;
-pub use membership::{Hello, Parting, Pull, PullId};
+pub use membership::{BatchSize, Hello, Joined, Parting, Pull, PullId};
 pub use pace::Pace;
 pub use report::{Counters, KeyReport, KeyStatus};
 pub use settle::{Ack, Nack, Release, Renewal, Settlement, Stale};
 pub use share::{Allowance, Appetite};
 pub use worker::{Worker, WorkerId, WorkerStatus};
 
-use crate::ledger::{LaneChange, LaneId, Marks, Queue, Record, Time};
+use crate::ledger::{EventId, LaneChange, LaneId, Queue, Record, Time, WorkerUid};
 use lease::Leases;
 use list::{List, Ranks, Spots};
 use place::Pause;
@@ -49,7 +55,17 @@ pub struct Balancer {
     pullers: BTreeMap<(String, u8), WorkerId>,
     /// When each open pull is answered at the latest.
     pull_deadlines: BTreeMap<(Time, PullId), WorkerId>,
+    /// Workers that resume.
+    by_uid: BTreeMap<WorkerUid, WorkerId>,
+    /// How many uids have been made up for the others.
+    made_uids: u64,
+    /// Workers that may have nothing left, to be forgotten if so.
+    leaving: Vec<WorkerId>,
     leases: Leases,
+    fences: fence::Fences,
+    takeover: Option<handover::Takeover>,
+    /// As in the ledger, which hears of it later.
+    maybe_sent_below: EventId,
 
     /// For each lane: where it stands, and whose it is.
     spots: Spots,
@@ -62,8 +78,9 @@ pub struct Balancer {
     /// At most one for each lane.
     timers: BTreeSet<(Time, LaneId)>,
     pauses: BTreeMap<LaneId, Pause>,
-    /// What has been sent and came back unfinished. `event_ttl` spares it.
-    seen: BTreeMap<LaneId, Marks>,
+    placing: rescan::Pass,
+    unassigning: rescan::Pass,
+    jobs: jobs::Jobs,
 
     /// Leases whose lanes may have more to send.
     extendable: Vec<Token>,
@@ -74,6 +91,8 @@ pub struct Balancer {
     /// With `on_overflow = stop`: the worker whose full inbox the queue waits for.
     stopped_by: Option<WorkerId>,
     shares: dispatch::Shares,
+    /// While an inbox is kept from filling for a suspect: when the suspect is sent as things are.
+    clearing_until: Option<Time>,
     /// Nothing is granted until the batch with this sequence number is applied.
     settles: u64,
     /// The count of dead letters at which this dispatch stops.
@@ -109,21 +128,40 @@ impl Balancer {
     }
 
     /// When [`Turn::advance`] has something to do without any input.
-    pub fn next_wake(&self, queue: &Queue, now: Time) -> Option<Time> {
+    pub fn next_wake(&self, queue: &Queue, applied: u64, now: Time) -> Option<Time> {
         let lane = self.timers.first().map(|(due, _)| *due);
         let pull = self.pull_deadlines.first_key_value().map(|((due, _), _)| *due);
-        let handover = Some(grant::opens_at(queue)).filter(|opens| now < *opens);
-        [lane, pull, handover, self.next_tick, self.sweep.next, self.asking.again]
-            .into_iter()
-            .flatten()
-            .min()
+        let ahead = |time: &Time| now < *time;
+        let takeover = self.takeover.as_ref().map(handover::Takeover::until);
+        let opens = Some(self.opens_at(queue)).filter(ahead);
+        let busy = self.placing.is_due() || self.unassigning.is_due() || self.jobs.is_due(applied);
+        let (slice, clearing) = (busy.then_some(now), self.clearing_until.filter(ahead));
+        [
+            lane,
+            pull,
+            takeover,
+            opens,
+            slice,
+            clearing,
+            self.next_tick,
+            self.sweep.next,
+            self.asking.again,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 }
 
 impl Turn<'_> {
     /// Runs what is due, then hands out all the work that it can.
     pub fn advance(&mut self) {
-        while let Some(&(_, lane)) = self.state.timers.first().filter(|(due, _)| *due <= self.now) {
+        self.continue_passes();
+        self.continue_job();
+        self.end_takeover();
+        for _ in 0..rescan::SLICE {
+            let due = self.state.timers.first().filter(|(due, _)| *due <= self.now);
+            let Some(&(_, lane)) = due else { break };
             self.place(lane);
         }
         let ticked = self.state.next_tick.take_if(|due| *due <= self.now).is_some();
@@ -135,6 +173,7 @@ impl Turn<'_> {
         if ticked {
             self.relieve();
         }
+        self.forget_workers();
         self.ask_for_room();
         if self.state.next_tick.is_none() && !self.state.leases.is_empty() {
             self.state.next_tick = Some(self.now + self.tick_period());

@@ -40,14 +40,9 @@ impl Turn<'_> {
 
     /// Proposes a change to the queue, as the draft's last record.
     pub fn change_queue(&mut self, change: QueueChange<'_>) {
-        if matches!(change, QueueChange::Purge | QueueChange::Delete) {
-            for at in self.state.leases.select(|_| true) {
-                self.end_lease(at, Ending::Revoked);
-            }
+        if change == QueueChange::Delete {
+            self.revoke_all();
             self.state.settles = self.context.draft.sequence();
-        }
-        if change == QueueChange::ResumeAll {
-            self.retry_damaged(|_| true);
         }
         self.context.draft.add(&Record::Queue(self.queue.id(), change));
     }
@@ -107,7 +102,7 @@ impl Turn<'_> {
         lane
     }
 
-    fn retry_damaged(&mut self, chosen: impl Fn(LaneId) -> bool) {
+    pub(super) fn retry_damaged(&mut self, chosen: impl Fn(LaneId) -> bool) {
         let damaged = self
             .state
             .pauses

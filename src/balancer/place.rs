@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::list::{Place, Spot};
-use super::{Balancer, KeyStatus, Note, Turn, WorkerId};
+use super::{Balancer, KeyStatus, Turn, WorkerId};
 use crate::ledger::{Lane, LaneId, Mark, OnOverflow, Queue, Time, WARMED, Wait};
 use crate::limits::IDLE_ASSIGNMENTS;
 
@@ -41,13 +41,17 @@ impl Balancer {
         let delay =
             || lane.events(settings.order).next().map(|(_, slot)| (KeyStatus::Delayed, slot.due()));
         let pause = || {
-            let pause = self.pauses.get(&id)?;
+            let applies = |it: &&Pause| it.damage.is_some() || settings.rate_per_key.is_some();
+            let pause = self.pauses.get(&id).filter(applies)?;
             Some((
                 if pause.damage.is_some() { KeyStatus::Held } else { KeyStatus::RateLimited },
                 pause.until,
             ))
         };
-        trouble.filter(ahead).or_else(|| delay().filter(ahead)).or_else(|| pause().filter(ahead))
+        // First, so that the lane is placed again when the fence runs out.
+        let fence = self.fences.until(id).map(|until| (KeyStatus::Handover, until));
+        let logged = || trouble.filter(ahead).or_else(|| delay().filter(ahead));
+        fence.filter(ahead).or_else(logged).or_else(|| pause().filter(ahead))
     }
 
     /// Where a lane that is not leased belongs, and until when if it waits.
@@ -146,14 +150,6 @@ impl Turn<'_> {
         }
     }
 
-    /// The ledger may have changed any lane, or the settings.
-    pub fn touch_all(&mut self) {
-        if self.queue.settings().rate_per_key.is_none() {
-            self.state.pauses.retain(|_, pause| pause.damage.is_some());
-        }
-        self.touch((0..self.queue.lanes().bound() as u32).map(LaneId));
-    }
-
     /// Brings lanes that are about to be looked at into the processor's cache, many at a time.
     pub(super) fn warm(&self, lanes: &[LaneId]) {
         let spots = lanes.iter().filter_map(|lane| self.state.spots.get(*lane));
@@ -167,6 +163,9 @@ impl Turn<'_> {
 
     /// Puts a lane where it belongs. One that is there already keeps its turn.
     pub(super) fn place(&mut self, lane: LaneId) {
+        if !self.state.fences.is_empty() {
+            self.expire_fences(lane);
+        }
         let (state, lanes) = (&mut *self.state, self.queue.lanes());
         let (spot, depth) = (&mut state.spots[lane], lanes[lane].depth());
         if !spot.deep && is_deep(depth, lanes.totals().events) {
@@ -180,6 +179,7 @@ impl Turn<'_> {
             let first = || lanes[lane].events(self.queue.settings().order).next().map(|it| it.0);
             let over = |pause: &Pause| {
                 pause.until <= self.now
+                    || (pause.damage.is_none() && self.queue.settings().rate_per_key.is_none())
                     || pause.damage.as_ref().is_some_and(|(event, _)| Some(*event) != first())
             };
             if state.pauses.get(&lane).is_some_and(over) {
@@ -194,9 +194,8 @@ impl Turn<'_> {
         if depth > 0 || state.spots[lane].settles > self.context.applied {
             return;
         }
-        state.seen.remove(&lane);
-        if place == Place::Nowhere {
-            state.spots[lane] = Spot::default();
+        if place == Place::Nowhere && state.fences.until(lane).is_none() {
+            state.spots[lane] = Spot::NEW;
             self.queue.lanes_mut().forget(lane);
         } else if state.idle.count() > IDLE_ASSIGNMENTS {
             self.drop_longest_idle();
@@ -225,26 +224,10 @@ impl Turn<'_> {
         spot.warm = false;
         if let Some(old) = std::mem::replace(&mut spot.owner, owner) {
             self.state.workers[old].assigned -= 1;
+            self.dismiss_if_done(old);
         }
         if let Some(new) = owner {
             self.state.workers[new].assigned += 1;
-        }
-    }
-
-    /// Drops all of a worker's assignments.
-    pub(super) fn take_keys(&mut self, worker: WorkerId, why: &str) {
-        let assigned = self.state.workers[worker].assigned as usize;
-        let owned = self.state.spots.iter().filter(|(_, spot)| spot.owner == Some(worker));
-        for lane in owned.take(assigned).map(|(lane, _)| lane).collect::<Vec<_>>() {
-            // Placing one lane can forget another.
-            if self.state.spots[lane].owner.is_none() {
-                continue;
-            }
-            if self.state.spots[lane].place != Place::Idle {
-                self.note(Note::MOVED, Some(lane), Some(worker), why);
-            }
-            self.assign(lane, None);
-            self.place(lane);
         }
     }
 }

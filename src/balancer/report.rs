@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::list::Place;
-use super::{Balancer, Token, Worker, WorkerStatus, grant};
+use super::{Balancer, Token, Worker, WorkerStatus};
 use crate::ledger::{LaneId, OnOverflow, Queue, Time};
 
 /// Up to this many lanes, the oldest event is looked up when asked for; beyond, the sweep's answer stands.
@@ -78,7 +78,11 @@ impl Balancer {
             .min()
     }
 
-    pub fn ready_keys(&self) -> u64 {
+    /// The keys that wait only for a worker.
+    pub fn ready_keys(&self, queue: &Queue) -> u64 {
+        if queue.is_paused() {
+            return 0;
+        }
         let deferred: usize = self.workers().map(|it| it.deferred.count()).sum();
         (self.ready.count() + self.suspects.count() + deferred) as u64
     }
@@ -120,7 +124,7 @@ impl Balancer {
         lowest_taken: Option<u8>,
         now: Time,
     ) -> KeyReport<'_> {
-        let (lane, spot) = (&queue.lanes()[id], self.spots.get(id).copied().unwrap_or_default());
+        let (lane, spot) = (&queue.lanes()[id], self.spots[id]);
         let lease = if let Place::Leased(at) = spot.place { Some(&self.leases[at]) } else { None };
         // A lane is only moved to its worker's list once another worker could have had it.
         let full = |it: &Worker| it.streaming && !it.has_room(queue.settings().inbox_target);
@@ -135,7 +139,7 @@ impl Balancer {
             _ if lane.depth() == 0 => (KeyStatus::Empty, Time::MAX),
             (_, Some(obstacle)) => obstacle,
             _ if queue.is_paused() => (KeyStatus::Paused, Time::MAX),
-            _ if now < grant::opens_at(queue) => (KeyStatus::Handover, grant::opens_at(queue)),
+            _ if now < self.opens_at(queue) => (KeyStatus::Handover, self.opens_at(queue)),
             _ if lowest_taken.is_none_or(|lowest| lane.rank() < lowest) => {
                 (KeyStatus::NoWorker, Time::MAX)
             }
@@ -201,6 +205,10 @@ impl Balancer {
                 assert_eq!(self.leases[at].lane, id);
             }
         }
+        for (lane, token, fence) in self.fences.iter() {
+            assert!(queue.lanes().get(lane).is_some() && self.workers.contains_key(fence.holder));
+            assert_eq!(self.leases.find(token), None);
+        }
         for lease in self.leases.iter() {
             assert_eq!(
                 Some(self.spots[lease.lane].place),
@@ -234,8 +242,11 @@ impl Balancer {
                 worker.assigned as usize,
                 self.spots.iter().filter(|(_, spot)| spot.owner == Some(id)).count()
             );
-            // An allowance can be cut below what has been sent.
-            assert!(worker.inbox <= worker.max_inbox || worker.share.is_some());
+            let fences = self.fences.iter().filter(|(_, _, fence)| fence.holder == id);
+            assert_eq!(worker.fences as usize, fences.count());
+            assert!(!worker.is_done(), "{worker:?} is still known");
+            // An allowance can be cut below what has been sent, and so can the credit of a worker that resumes.
+            assert!(worker.inbox <= worker.max_inbox || worker.share.is_some() || worker.resumes);
             assert!(worker.outgoing.is_empty());
         }
     }

@@ -27,6 +27,7 @@ pub struct Nack {
     pub delay: Option<Duration>,
     pub reason: String,
     pub no_retry: bool,
+    pub shared: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -34,6 +35,7 @@ pub struct Release {
     pub key: String,
     pub token: Token,
     pub delay: Duration,
+    pub unstarted: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -90,19 +92,29 @@ impl Turn<'_> {
         for (position, (ack, reach)) in (0..).zip(acks.iter().zip(&reaches)) {
             match reach.filter(|(at, _)| self.state.leases.holds(*at, ack.token)) {
                 Some((at, count)) => self.ack(at, count, ack.state.as_deref()),
+                None if self.ack_fenced(ack) => {}
                 None => stale.push(Stale { position, token: ack.token }),
             }
         }
         for (position, (nack, reach)) in (0..).zip(nacks.iter().zip(&reaches[acks.len()..])) {
             match reach.filter(|(at, _)| self.state.leases.holds(*at, nack.token)) {
                 Some((at, count)) => self.nack(at, count, nack),
-                None => stale.push(Stale { position, token: nack.token }),
+                None => {
+                    self.give_back_fenced(&nack.key, nack.token);
+                    stale.push(Stale { position, token: nack.token });
+                }
             }
         }
-        for (position, Release { key, token, delay }) in (0..).zip(releases) {
+        // Such a worker releases each lease that it hears is lost, and need not hear that again.
+        let resumes = from.and_then(|it| self.state.workers.get(it)).is_some_and(|it| it.resumes);
+        for (position, Release { key, token, delay, unstarted }) in (0..).zip(releases) {
             match self.valid_lease(key, *token) {
+                Some(at) if *unstarted && delay.is_zero() => self.end_lease(at, Ending::Unstarted),
                 Some(at) => self.end_lease(at, Ending::Released(*delay)),
-                None => stale.push(Stale { position, token: *token }),
+                None => {
+                    self.give_back_fenced(key, *token);
+                    stale.extend((!resumes).then_some(Stale { position, token: *token }));
+                }
             }
         }
         for (position, Renewal { key, token }) in (0..).zip(renewals) {
@@ -120,7 +132,23 @@ impl Turn<'_> {
         Ok(stale)
     }
 
-    fn valid_lease(&mut self, key: &str, token: Token) -> Option<u32> {
+    /// Lifts the lease's fence if the ack is of its last event. Returns whether the ack only repeats one that counted.
+    fn ack_fenced(&mut self, ack: &Ack) -> bool {
+        let Some((_, &fence)) = self.state.fences.get(ack.token) else { return false };
+        if fence.last == ack.through {
+            self.give_back_fenced(&ack.key, ack.token);
+        }
+        fence.finished
+    }
+
+    fn give_back_fenced(&mut self, key: &str, token: Token) {
+        let lane = self.state.fences.get(token).map(|(lane, _)| lane);
+        if lane.is_some_and(|lane| self.queue.lanes()[lane].key().as_str() == key) {
+            self.lift_fence(token);
+        }
+    }
+
+    pub(super) fn valid_lease(&mut self, key: &str, token: Token) -> Option<u32> {
         let at = self.state.leases.find(token)?;
         let lease = &self.state.leases[at];
         let known = lease.sent > 0 && self.queue.lanes()[lease.lane].key().as_str() == key;
@@ -176,10 +204,8 @@ impl Turn<'_> {
         }
         self.finish(at, count - 1, None);
         self.state.workers[self.state.leases[at].worker].progressed(self.now);
-        self.end_lease(
-            at,
-            Ending::Nacked { delay: nack.delay, reason: &nack.reason, no_retry: nack.no_retry },
-        );
+        let Nack { delay, no_retry, shared, .. } = *nack;
+        self.end_lease(at, Ending::Nacked { delay, reason: &nack.reason, no_retry, shared });
     }
 
     fn renew(&mut self, at: u32) {

@@ -52,6 +52,7 @@ impl Balancer {
         let timer_pending = spot.place == Place::Waiting && spot.time <= now;
         !matches!(spot.place, Place::Leased(_))
             && !timer_pending
+            && !self.placing.is_due()
             && self.due_place(queue, lane, applied, now).0 != spot.place
     }
 }
@@ -189,9 +190,7 @@ impl Turn<'_> {
 
     /// Whether an event has outlived its `event_ttl` without ever being sent.
     pub(super) fn has_expired(&self, lane: LaneId, event: Mark, slot: Slot) -> bool {
-        self.queue.expiry(slot) <= self.now
-            && self.queue.lanes()[lane].trouble().is_none_or(|trouble| trouble.event != event)
-            && self.state.seen.get(&lane).is_none_or(|seen| !seen.covers(event))
+        self.queue.expiry(slot) <= self.now && !self.queue.lanes()[lane].was_sent(event)
     }
 
     /// Sends the expired events of a lane that is not leased to the dead letters. Returns how many it looked at.

@@ -5,11 +5,12 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use super::dispatch::isolation_time;
 use super::ending::Ending;
 use super::lease::Lease;
 use super::list::Place;
 use super::place::is_deep;
-use super::{Effect, Note, Turn, Worker, WorkerId, WorkerStatus};
+use super::{Effect, Note, Turn, WorkerId, WorkerStatus};
 use crate::ledger::{LaneChange, LaneId, OnOverflow};
 
 impl Turn<'_> {
@@ -25,7 +26,23 @@ impl Turn<'_> {
         for at in self.state.leases.select(|lease| self.is_overdue(lease)) {
             self.end_if_overdue(at);
         }
+        self.end_isolations();
         self.review_deep_lanes();
+    }
+
+    /// Lets other keys into the inboxes that have been kept small for a suspect for long enough.
+    fn end_isolations(&mut self) {
+        let over = |lease: &Lease| {
+            lease.company.is_some()
+                && self.state.workers[lease.worker].is_listening()
+                && lease.granted + isolation_time(self.queue, lease.lane) <= self.now
+        };
+        for at in self.state.leases.select(over) {
+            let lease = &mut self.state.leases[at];
+            self.state.workers[lease.worker].acquit(lease.company.take());
+            // If no other key comes, it stays alone.
+            self.cut_off(at, usize::MAX);
+        }
     }
 
     /// After a dispatch, when every inbox that can be filled is full.
@@ -77,26 +94,27 @@ impl Turn<'_> {
         let worker = &mut self.state.workers[id];
         let reason = match worker.name.as_str() {
             "" => "the lease expired".to_owned(),
+            name if worker.streaming && worker.status == WorkerStatus::Gone => {
+                format!("worker {name:?} died or lost its connection")
+            }
             name => format!("the lease of worker {name:?} expired"),
         };
         // An open pull is word enough that it is alive.
         if worker.status == WorkerStatus::Active && worker.pulls.is_empty() {
             worker.status = WorkerStatus::Silent;
         }
+        let ending = if worker.cut { Ending::Evicted } else { Ending::Lost(&reason) };
         self.take_keys(id, "its worker let a lease expire");
-        self.end_lease(at, Ending::Lost(&reason));
+        self.end_lease(at, ending);
         true
     }
 
     /// Asks for leases back that seem to sit unstarted: when another worker could start them now, when
     /// pressing lanes have every handler, and before `handler_timeout` would count that wait against them.
+    /// A paused queue asks for all of them.
     fn recall(&mut self) {
         let (settings, workers) = (self.queue.settings(), &self.state.workers);
-        let queued = |it: &Worker| it.streaming && it.leases > it.concurrency;
-        self.state.asking.crowded = workers.values().any(|it| queued(it) && it.stalled);
-        if !workers.values().any(queued) {
-            return;
-        }
+        self.state.asking.crowded = workers.values().any(|it| it.has_queued_leases() && it.stalled);
         let idle = workers.values().filter(|it| {
             it.has_room(settings.inbox_target) && (!it.streaming || it.has_free_handler())
         });
@@ -105,20 +123,20 @@ impl Turn<'_> {
         let wanted_from = idle.map(|it| it.min_priority).min().filter(|_| movable);
         let asked = self.state.leases.select(|lease| {
             let worker = &workers[lease.worker];
-            let wanted =
-                wanted_from.is_some_and(|rank| rank <= self.queue.lanes()[lease.lane].rank());
-            let crowded_out = !lease.pressing && worker.is_pressed();
-            let patience = if crowded_out && lease.recalled.is_none() {
+            let queued = worker.has_queued_leases();
+            let wanted = queued
+                && wanted_from.is_some_and(|rank| rank <= self.queue.lanes()[lease.lane].rank());
+            let urgent =
+                self.queue.is_paused() || (queued && !lease.pressing && worker.is_pressed());
+            let patience = if urgent && lease.recalled.is_none() {
                 Some(Duration::ZERO)
-            } else if wanted || crowded_out {
+            } else if wanted || urgent {
                 Some(settings.inbox_target)
             } else {
                 settings.handler_timeout.map(|it| it / 2)
             };
             let since = lease.recalled.unwrap_or(lease.progress);
-            worker.streaming
-                && worker.leases > worker.concurrency
-                && since.after(patience) <= self.now
+            worker.streaming && since.after(patience) <= self.now
         });
         for at in asked {
             let lease = &mut self.state.leases[at];

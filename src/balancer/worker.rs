@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::list::Ranks;
 use super::pace::Pace;
 use super::share::Share;
-use super::{Pull, Run};
-use crate::ledger::Time;
+use super::{BatchSize, Pull, Run};
+use crate::ledger::{LoggedWorker, StreamNumber, Time, WorkerUid};
 use crate::limits::{INBOX_BYTES, INBOX_EVENTS, RESPONSE_BYTES};
 
 slotmap::new_key_type! {
@@ -42,6 +42,24 @@ pub struct Worker {
     pub acked: u64,
     pub joined: Time,
 
+    /// It has sent a `Resume`, and keeps those promises.
+    pub(super) resumes: bool,
+    pub(super) uid: Option<WorkerUid>,
+    pub(super) stream: StreamNumber,
+    /// How long its leases outlast its stream.
+    pub(super) grace: Duration,
+    /// What the ledger has been told of it.
+    pub(super) logged: Option<LoggedWorker>,
+    /// The last batch with a record of it or of its leases. It is sent nothing until that is applied.
+    pub(super) logged_in: u64,
+    /// The server ended its stream or restarted, so no event is to blame if its leases run out.
+    pub(super) cut: bool,
+    /// Leases that it has lost and may still be running.
+    pub(super) fences: u32,
+    /// The pass over all lanes that takes its assignments away, and why.
+    pub(super) unassigned_by: (u64, &'static str),
+
+    pub(super) batch: BatchSize,
     pub(super) max_inbox: u32,
     pub(super) inbox_bytes: usize,
     /// Bytes of its inbox that are left to other shards.
@@ -109,8 +127,22 @@ impl Worker {
         ((self.pace() * target.as_secs_f64()) as u32).clamp(self.concurrency, self.max_inbox)
     }
 
+    pub(super) fn releases_lost_leases(&self) -> bool {
+        self.resumes && !self.grace.is_zero() && self.status != WorkerStatus::Gone
+    }
+
+    /// Its handlers that have not returned from a lease that is lost.
+    fn stuck(&self) -> u32 {
+        if self.fences > 0 && self.releases_lost_leases() { self.fences } else { 0 }
+    }
+
     pub(super) fn has_free_handler(&self) -> bool {
-        self.leases < self.concurrency
+        self.leases + self.stuck() < self.concurrency
+    }
+
+    /// Whether some of its leases wait for a handler.
+    pub(super) fn has_queued_leases(&self) -> bool {
+        self.streaming && self.leases > 0 && self.leases + self.stuck() > self.concurrency
     }
 
     pub(super) fn measure(&mut self, now: Time, target: Duration) {
@@ -122,6 +154,13 @@ impl Worker {
         (self.progress, self.stalled) = (now, false);
     }
 
+    /// Whether it has left, or never had a name to stay under, and nothing refers to it.
+    pub(super) fn is_done(&self) -> bool {
+        (self.status == WorkerStatus::Gone || (self.name.is_empty() && !self.streaming))
+            && (self.leases, self.fences, self.assigned) == (0, 0, 0)
+            && self.pulls.is_empty()
+    }
+
     /// Whether it is there to be given work, room or not.
     pub(super) fn is_listening(&self) -> bool {
         self.status == WorkerStatus::Active && (self.streaming || !self.pulls.is_empty())
@@ -131,7 +170,8 @@ impl Worker {
     pub(super) fn credit(&self) -> u32 {
         let most = self.suspects.iter().copied().fold(self.max_inbox, u32::min);
         let bytes_left = !self.streaming || self.inbox_bytes < self.most_bytes();
-        if self.is_listening() && bytes_left { most.saturating_sub(self.inbox) } else { 0 }
+        let able = self.is_listening() && self.stuck() < self.handlers().max(1);
+        if able && bytes_left { most.saturating_sub(self.inbox) } else { 0 }
     }
 
     /// The credit that extensions may use. They come first, so they must leave some for each free handler.

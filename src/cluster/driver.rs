@@ -151,6 +151,10 @@ impl Driver {
         }
 
         let shard = &mut group.machine.state().shard;
+        shard.set_members_version(
+            if is_alone(&metrics) { crate::ledger::VERSION } else { 1 },
+            Vec::new(),
+        );
         if let Some(tenure) = &self.tenure {
             let synced =
                 metrics.replication.as_ref().and_then(|nodes| nodes.get(&group.id)?.index());
@@ -183,6 +187,9 @@ impl Driver {
         let effects = shard.step(now);
         if let Some(tenure) = &self.tenure {
             effects.proposals.into_iter().for_each(|batch| tenure.propose(batch));
+        }
+        if !effects.garbage.is_empty() {
+            tokio::task::spawn_blocking(|| drop(effects.garbage));
         }
         for fetch in effects.fetches {
             let done = self.fetched.0.clone();

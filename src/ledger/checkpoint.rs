@@ -2,6 +2,7 @@
 //!
 //! The stream is a series of [`Item`]s, each in postcard's wire format behind its length as a little-endian
 //! `u32`. Storage adds the checksums. As with records, add variants at the end and never change one.
+//! A checkpoint holds only the items of its ledger's version, since it may be sent to a node that knows no others.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -16,8 +17,8 @@ use super::lanes::Page;
 use super::receipt::Producer;
 use super::record::append;
 use super::{
-    Clock, DeadLetter, DeadLetters, Digest, EventId, Lane, Ledger, Map, Paged, Part, Queue,
-    QueueId, Settings, Time,
+    Clock, DeadLetter, DeadLetters, Digest, EventId, HANDOVER_VERSION, HolderChange, Holders, Key,
+    Lane, Ledger, Map, Marks, Paged, Part, Queue, QueueId, Setting, Settings, Time, VERSION,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -33,12 +34,18 @@ enum Item<'a> {
     End,
     Map(Map),
     Part(Part),
+    Version(u32),
+    Settings(Vec<Setting>),
+    Holder(HolderChange),
+    /// Follows its lane.
+    Sent(#[serde(borrow)] Key<'a>, Cow<'a, Marks>),
 }
 
 #[derive(Serialize, Deserialize)]
 struct Head {
     id: QueueId,
     name: String,
+    /// Empty after version 1, which has no `Item::Settings`.
     settings: Vec<(String, String)>,
     paused: bool,
     classes: Vec<String>,
@@ -48,6 +55,7 @@ struct Head {
 
 /// The ledger as it was at one moment. It shares its memory with the live one.
 pub struct Frozen {
+    version: u32,
     clock: Clock,
     map: Map,
     queues: Vec<FrozenQueue>,
@@ -55,6 +63,8 @@ pub struct Frozen {
 
 struct FrozenQueue {
     head: Head,
+    settings: Vec<Setting>,
+    holders: Holders,
     part: Part,
     lanes: Vec<triomphe::Arc<Page>>,
     dead: DeadLetters,
@@ -80,12 +90,25 @@ impl Frozen {
             }
             io::Result::Ok(())
         };
+        if self.version > 1 {
+            put(Item::Version(self.version))?;
+        }
         put(Item::Clock(self.clock))?;
         if self.map != Map::default() {
             put(Item::Map(self.map))?;
         }
         for queue in self.queues {
-            put(Item::Queue(queue.head))?;
+            if self.version >= HANDOVER_VERSION {
+                put(Item::Queue(queue.head))?;
+                put(Item::Settings(queue.settings))?;
+            } else {
+                let known = queue.settings.iter().filter(|it| it.version() <= self.version);
+                put(Item::Queue(Head {
+                    settings: known.map(Setting::show).collect(),
+                    ..queue.head
+                }))?;
+            }
+            queue.holders.changes().try_for_each(|change| put(Item::Holder(change)))?;
             if !queue.part.is_whole() {
                 put(Item::Part(queue.part))?;
             }
@@ -94,6 +117,9 @@ impl Frozen {
                 for lane in page.lanes().filter(|lane| !lane.is_vacant()) {
                     lane.slots().for_each(|slot| live(slot.id().0, slot.size()));
                     put(Item::Lane(Cow::Borrowed(lane)))?;
+                    if let Some(sent) = lane.sent() {
+                        put(Item::Sent(lane.key(), Cow::Borrowed(sent)))?;
+                    }
                 }
             }
             for (id, letter) in queue.dead.iter() {
@@ -123,12 +149,14 @@ impl Ledger {
             head: Head {
                 id: queue.id,
                 name: queue.name.clone(),
-                settings: queue.settings.list(),
+                settings: Vec::new(),
                 paused: queue.paused,
                 classes: queue.classes.clone(),
                 longest_lease: queue.longest_lease,
                 old_leases_end: queue.old_leases_end,
             },
+            settings: queue.settings.all(),
+            holders: queue.holders.clone(),
             part: queue.part,
             lanes: queue.lanes.freeze(),
             dead: queue.dead.clone(),
@@ -136,7 +164,12 @@ impl Ledger {
             producers: queue.producers.clone(),
             sources: queue.sources.clone(),
         });
-        Frozen { clock: self.clock, map: self.map.clone(), queues: queues.collect() }
+        Frozen {
+            version: self.version,
+            clock: self.clock,
+            map: self.map.clone(),
+            queues: queues.collect(),
+        }
     }
 
     /// Reads what [`Frozen::write`] wrote, and no further.
@@ -151,6 +184,12 @@ impl Ledger {
             (&mut *input).take(u32::from_le_bytes(length).into()).read_to_end(&mut buffer)?;
             match postcard::from_bytes(&buffer).map_err(invalid)? {
                 Item::End => return Ok(ledger),
+                Item::Version(version @ 1..=VERSION) => ledger.version = version,
+                Item::Version(version) => {
+                    return Err(invalid(format!(
+                        "it needs version {version}, and this is {VERSION}: upgrade Keylane"
+                    )));
+                }
                 Item::Clock(clock) if current.is_none() => ledger.clock = clock,
                 Item::Map(map) if map.queues.values().all(|it| it.count() > 0) => ledger.map = map,
                 Item::Map(_) => return Err(invalid("a queue has no shards")),
@@ -193,6 +232,12 @@ impl Queue {
                 self.lanes.insert(lane.into_owned());
             }
             Item::Part(part) => self.part = part,
+            Item::Settings(all) => self.settings = self.settings.changed(all).map_err(invalid)?,
+            Item::Holder(change) => self.holders.change(change),
+            Item::Sent(key, sent) => {
+                let lane = self.lanes.find(key).ok_or_else(|| invalid("a lane is missing"))?;
+                self.lanes.edit(lane, |lane| lane.edit(|extra| extra.sent = sent.into_owned()));
+            }
             Item::Dead(letter) => self.dead.insert(letter.into_owned()),
             Item::Dedup(id, digest, stored) => self.dedup.insert(digest, id, stored),
             Item::Producer(id, producer) => {

@@ -44,6 +44,11 @@ impl Marks {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+
+    /// Moves the position past all that is before another.
+    pub(super) fn merge(&mut self, other: &Self) {
+        other.0.iter().for_each(|event| self.pass(*event));
+    }
 }
 
 impl FromIterator<Mark> for Marks {
@@ -115,6 +120,9 @@ pub(super) struct Extra {
     pub banned_until: Time,
     /// With `on_loss = drop`: the events that may have been sent.
     pub taken: Marks,
+    /// The events that a handler may have seen. A checkpoint has them in an item of their own.
+    #[serde(skip)]
+    pub sent: Marks,
 }
 
 impl Lane {
@@ -175,6 +183,17 @@ impl Lane {
         Some(&self.extra.as_ref()?.taken).filter(|taken| !taken.is_empty())
     }
 
+    pub(super) fn sent(&self) -> Option<&Marks> {
+        Some(&self.extra.as_ref()?.sent).filter(|sent| !sent.is_empty())
+    }
+
+    /// Whether the log says that a handler may have seen this event.
+    pub fn was_sent(&self, event: Mark) -> bool {
+        self.extra.as_ref().is_some_and(|extra| {
+            extra.sent.covers(event) || extra.trouble.as_ref().is_some_and(|it| it.event == event)
+        })
+    }
+
     /// Its state or its ban has run out, and still takes up memory.
     pub fn is_untidy(&self, state_ttl: Option<Duration>, now: Time) -> bool {
         self.extra.as_ref().is_some_and(|extra| {
@@ -197,6 +216,16 @@ impl Lane {
             }
         }
         events
+    }
+
+    /// The position behind all of its events up to this id.
+    pub fn through(&self, id: EventId) -> Marks {
+        (0..=self.rank()).map(|priority| Mark { id, priority }).collect()
+    }
+
+    pub fn contains(&self, id: EventId) -> bool {
+        let last = |list: &Slots| list.get(list.count_through(id).checked_sub(1)?);
+        self.lists().filter_map(last).any(|slot| slot.id() == id)
     }
 
     /// When the event that has waited longest became due.
@@ -310,7 +339,9 @@ impl Lane {
             _ => extra.urgent.get(usize::from(priority) - 1)?.front().map(|slot| slot.id()),
         };
         extra.trouble.take_if(|trouble| first(trouble.event.priority) != Some(trouble.event.id));
-        extra.taken.0.retain(|mark| first(mark.priority).is_some_and(|first| first <= mark.id));
+        for marks in [&mut extra.taken, &mut extra.sent] {
+            marks.0.retain(|mark| first(mark.priority).is_some_and(|first| first <= mark.id));
+        }
         self.extra = (*extra != Extra::default()).then_some(extra);
     }
 
@@ -363,6 +394,14 @@ impl Events<'_> {
     /// The highest priority among the events that are ahead of it.
     pub fn rank(&self) -> Option<u8> {
         (0..=self.lane.rank()).rev().find(|&priority| self.head(priority).is_some())
+    }
+
+    /// Steps past this event if it is the next of its priority, whatever the order says.
+    pub fn pass_event(&mut self, id: EventId) -> Option<(Mark, Slot)> {
+        let heads = (0..=self.lane.rank()).filter_map(|it| Some((it, self.head(it)?)));
+        let (priority, slot) = { heads }.find(|(_, slot)| slot.id() == id)?;
+        self.passed[usize::from(priority)] += 1;
+        Some((Mark { id, priority }, slot))
     }
 
     fn head(&self, priority: u8) -> Option<Slot> {

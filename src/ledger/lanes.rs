@@ -30,12 +30,25 @@ const PAGE: usize = u64::BITS as usize;
 #[derive(Clone)]
 pub(super) struct Page {
     lanes: [Option<Arc<Lane>>; PAGE],
+    /// A bit for each lane: that it is there, that it is vacant, and that it has taken events. With the last two,
+    /// a change of leader finds the few lanes that concern it without reading the rest.
     used: u64,
+    vacant: u64,
+    taken: u64,
 }
 
 impl Page {
     pub fn lanes(&self) -> impl Iterator<Item = &Lane> {
         self.lanes.iter().flatten().map(|lane| &**lane)
+    }
+
+    #[inline]
+    fn update_bits(&mut self, at: usize) {
+        let lane = self.lanes[at].as_deref();
+        let set = |bits: &mut u64, on: bool| *bits = *bits & !(1 << at) | u64::from(on) << at;
+        set(&mut self.used, lane.is_some());
+        set(&mut self.vacant, lane.is_some_and(Lane::is_vacant));
+        set(&mut self.taken, lane.is_some_and(|lane| lane.taken().is_some()));
     }
 }
 
@@ -48,7 +61,6 @@ pub struct Totals {
     pub keys: u64,
     pub held_keys: u64,
     pub held_events: u64,
-    pub(super) taken_keys: u64,
     pub(super) overhead: u64,
 }
 
@@ -61,7 +73,6 @@ impl Totals {
         self.keys = combine(self.keys, u64::from(depth > 0));
         self.held_keys = combine(self.held_keys, held);
         self.held_events = combine(self.held_events, held * depth);
-        self.taken_keys = combine(self.taken_keys, u64::from(lane.taken().is_some()));
         self.overhead = combine(self.overhead, lane.overhead() as u64);
     }
 
@@ -185,6 +196,23 @@ impl Lanes {
         (0..self.bound() as u32).filter_map(|id| Some((LaneId(id), self.get(LaneId(id))?)))
     }
 
+    pub(super) fn vacant(&self) -> Vec<LaneId> {
+        self.with_bit(|page| page.vacant)
+    }
+
+    /// The lanes that have [`Lane::taken`] events.
+    pub fn taken(&self) -> Vec<LaneId> {
+        self.with_bit(|page| page.taken)
+    }
+
+    fn with_bit(&self, bits: impl Fn(&Page) -> u64) -> Vec<LaneId> {
+        let pages = self.pages.iter().map(|page| bits(page)).enumerate();
+        let lanes = pages.filter(|(_, bits)| *bits != 0).flat_map(|(number, bits)| {
+            (0..PAGE).filter(move |at| bits >> at & 1 == 1).map(move |at| number * PAGE + at)
+        });
+        lanes.map(|id| LaneId(id as u32)).collect()
+    }
+
     /// The key's lane, which is made, vacant, if it has none. That changes nothing that is durable.
     pub fn open(&mut self, key: Key<'_>) -> LaneId {
         self.find(key).unwrap_or_else(|| self.insert(Lane::new(key)))
@@ -231,10 +259,10 @@ impl Lanes {
         if page.used == u64::MAX {
             self.open.insert(number);
         }
-        page.used &= !(1 << at);
         if let Some(lane) = page.lanes[at].take() {
             self.totals.subtract(&lane);
         }
+        page.update_bits(at);
         while self.pages.pop_if(|page| page.used == 0).is_some() {
             self.open.remove(&self.pages.len());
         }
@@ -248,7 +276,8 @@ impl Lanes {
     pub(super) fn insert(&mut self, lane: Lane) -> LaneId {
         if self.open.is_empty() {
             self.open.insert(self.pages.len());
-            self.pages.push(Arc::new(Page { lanes: [const { None }; PAGE], used: 0 }));
+            let lanes = [const { None }; PAGE];
+            self.pages.push(Arc::new(Page { lanes, used: 0, vacant: 0, taken: 0 }));
         }
         let number = *self.open.first().expect("a page has room");
         let hash = self.hash(lane.key());
@@ -256,7 +285,7 @@ impl Lanes {
         let page = Arc::make_mut(&mut self.pages[number]);
         let at = page.used.trailing_ones() as usize;
         page.lanes[at] = Some(Arc::new(lane));
-        page.used |= 1 << at;
+        page.update_bits(at);
         if page.used == u64::MAX {
             self.open.remove(&number);
         }
@@ -272,6 +301,7 @@ impl Lanes {
         self.totals.subtract(lane);
         let result = change(lane);
         self.totals.add(lane);
+        page.update_bits(id.0 as usize % PAGE);
         result
     }
 

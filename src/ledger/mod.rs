@@ -6,6 +6,7 @@
 mod checkpoint;
 mod dead;
 mod dedup;
+mod holders;
 mod key;
 mod lane;
 mod lanes;
@@ -22,6 +23,7 @@ mod slot;
 mod slots;
 mod time;
 pub(crate) mod units;
+mod version;
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -31,6 +33,9 @@ use serde::{Deserialize, Serialize};
 pub use checkpoint::Frozen;
 pub use dead::{DeadLetter, DeadLetters};
 pub use dedup::Digest;
+pub use holders::{
+    HeldLease, HolderChange, Holders, LoggedWorker, PulledLease, StreamNumber, WorkerUid,
+};
 pub use key::{EventId, Key, QueueId};
 pub use lane::{Events, Lane, Mark, Marks, PRIORITIES, Trouble, Wait};
 pub use lanes::{LaneId, Lanes, Totals, WARMED};
@@ -45,10 +50,11 @@ pub use record::{
     Selection, Terms, Unreadable, append,
 };
 pub use refusal::{Code, Refusal};
-pub use settings::Settings;
+pub use settings::{Setting, Settings};
 pub use slot::Slot;
 pub use time::Time;
 pub use units::{Handover, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size};
+pub use version::{HANDOVER_VERSION, VERSION};
 
 use crate::storage::Batch;
 
@@ -58,6 +64,7 @@ pub const TOKEN_BLOCK: u64 = 1 << 24;
 const TOKEN_LIMIT: u64 = 1 << 53;
 
 pub struct Ledger {
+    version: u32,
     clock: Clock,
     /// The time of the batch before the one that is being applied.
     earlier: Time,
@@ -67,6 +74,8 @@ pub struct Ledger {
     map: Map,
     /// For hash tables, so that users cannot choose keys that collide. Nothing durable depends on it.
     seed: u64,
+    /// Queues that have been deleted, until [`Self::take_deleted`].
+    deleted: Vec<Queue>,
 }
 
 /// Everything that only ever rises.
@@ -99,8 +108,18 @@ impl Ledger {
     pub fn new(seed: u64) -> Self {
         let clock =
             Clock { last: Header::default(), next_id: EventId(1), next_queue: 1, token_ceiling: 1 };
-        let (queues, names, map) = Default::default();
-        Self { clock, earlier: Time::ZERO, queues, names, map, seed }
+        let (queues, names, map, deleted) = Default::default();
+        Self { version: 1, clock, earlier: Time::ZERO, queues, names, map, seed, deleted }
+    }
+
+    /// What kinds of record its log may hold.
+    pub fn version(&self) -> u32 {
+        self.version
+    }
+
+    /// Freeing a large queue takes a second or so, which is best spent on another thread.
+    pub fn take_deleted(&mut self) -> Vec<Queue> {
+        std::mem::take(&mut self.deleted)
     }
 
     /// The time of the last batch.
@@ -173,7 +192,7 @@ impl Ledger {
                 self.forget_vacant();
             } else if let Some(queue) = applied.queue.and_then(|id| self.queues.get_mut(&id)) {
                 if applied.everything {
-                    touched.extend(queue.lanes.iter().map(|(id, _)| id));
+                    touched.extend(queue.lanes.vacant());
                 }
                 touched.iter().for_each(|lane| queue.lanes.forget(*lane));
             }
@@ -214,19 +233,19 @@ impl Ledger {
         let (mut queue, mut everything) = (None, false);
         let answer = match record {
             Record::Takeover => {
-                self.queues.values_mut().for_each(|queue| queue.take_over(self.earlier, now));
+                self.queues
+                    .values_mut()
+                    .for_each(|queue| queue.take_over(self.earlier, now, self.version));
                 Ok(self.reserve_tokens(TOKEN_BLOCK))
             }
             Record::Tokens => Ok(self.reserve_tokens(TOKEN_BLOCK)),
-            Record::Create { name, settings } => self.create(name, &settings).map(|id| {
-                queue = Some(id);
-                Answer::Count(1)
-            }),
-            Record::CreatePart { name, settings, part } => {
-                self.create(name, &settings).and_then(|id| {
-                    (queue, self.existing(id)?.part) = (Some(id), part);
-                    Ok(Answer::Count(1))
-                })
+            Record::Version(version) => Ok(self.raise_version(version)),
+            Record::Create { name, settings } => Setting::parse_all(&settings)
+                .and_then(|settings| self.create(name, settings, Part::WHOLE, &mut queue)),
+            Record::CreatePart { name, settings, part } => Setting::parse_all(&settings)
+                .and_then(|settings| self.create(name, settings, part, &mut queue)),
+            Record::CreateQueue { name, settings, part } => {
+                self.create(name, settings, part, &mut queue)
             }
             Record::Map(change) => self.change_map(change).map(Answer::Count),
             Record::Push(push) => {
@@ -240,7 +259,10 @@ impl Ledger {
                 queue = Some(id);
                 everything = matches!(
                     change,
-                    QueueChange::Configure(_) | QueueChange::Purge | QueueChange::ResumeAll
+                    QueueChange::Configure(_)
+                        | QueueChange::Set(_)
+                        | QueueChange::Purge
+                        | QueueChange::ResumeAll
                 );
                 self.change_queue(id, change, first_id, touched).map(Answer::Count)
             }
@@ -260,7 +282,7 @@ impl Ledger {
     pub fn forget_vacant(&mut self) {
         for queue in self.queues.values_mut() {
             queue.lanes.expect_nothing();
-            (0..queue.lanes.bound() as u32).for_each(|lane| queue.lanes.forget(LaneId(lane)));
+            queue.lanes.vacant().into_iter().for_each(|lane| queue.lanes.forget(lane));
         }
     }
 
@@ -276,7 +298,14 @@ impl Ledger {
         let gap = room.fold(gap, u64::min);
         self.clock.next_id.0 += gap;
         self.reserve_tokens(gap);
-        self.queues.values_mut().for_each(|queue| queue.paused = true);
+        for queue in self.queues.values_mut() {
+            queue.paused = true;
+            // No lease of the original is valid here, and it may have sent any of these events.
+            queue.holders = Holders::default();
+            if self.version >= HANDOVER_VERSION {
+                queue.holders.maybe_sent_below = self.clock.next_id;
+            }
+        }
     }
 
     pub fn check_invariants(&self) {
@@ -289,6 +318,18 @@ impl Ledger {
             );
             queue.lanes.check_invariants();
         }
+    }
+
+    fn raise_version(&mut self, version: u32) -> Answer {
+        if (self.version + 1..=version).contains(&HANDOVER_VERSION) {
+            // Version 1 stored its default like any other value, so there is no telling whether it was chosen.
+            let settings = self.queues.values_mut().map(|queue| &mut queue.settings);
+            for settings in settings.filter(|it| it.handover == Handover::OnDisconnect) {
+                settings.handover = Handover::AfterGrace;
+            }
+        }
+        self.version = self.version.max(version);
+        Answer::Count(self.version.into())
     }
 
     fn reserve_tokens(&mut self, count: u64) -> Answer {
@@ -323,15 +364,22 @@ impl Ledger {
         Ok(())
     }
 
-    fn create(&mut self, name: &str, settings: &[(String, String)]) -> Result<QueueId, Refusal> {
+    fn create(
+        &mut self,
+        name: &str,
+        settings: Vec<Setting>,
+        part: Part,
+        created: &mut Option<QueueId>,
+    ) -> Result<Answer, Refusal> {
         self.check_name_is_free(name)?;
         let id = QueueId(self.clock.next_queue);
-        let mut queue = Queue::new(id, name, self.seed);
-        queue.configure(settings)?;
+        let mut queue = Queue { part, ..Queue::new(id, name, self.seed) };
+        queue.configure(settings, self.version)?;
         self.clock.next_queue = id.0.saturating_add(1);
         self.names.insert(name.to_owned(), id);
         self.queues.insert(id, queue);
-        Ok(id)
+        *created = Some(id);
+        Ok(Answer::Count(1))
     }
 
     fn change_queue(
@@ -341,21 +389,25 @@ impl Ledger {
         first_id: EventId,
         touched: &mut Vec<LaneId>,
     ) -> Result<u64, Refusal> {
-        let now = self.time();
+        let (now, version) = (self.time(), self.version);
         let queue = self.existing(id)?;
         match change {
             QueueChange::Purge => return Ok(queue.purge()),
             QueueChange::ResumeAll => return Ok(queue.resume_all()),
             QueueChange::Redrive(ids) => return Ok(queue.redrive(&ids, first_id, now, touched)),
             QueueChange::PurgeDead(selection) => return Ok(queue.purge_dead(selection)),
-            QueueChange::Configure(changes) => queue.configure(&changes)?,
+            QueueChange::Configure(changes) => {
+                queue.configure(Setting::parse_all(&changes)?, version)?
+            }
+            QueueChange::Set(changes) => queue.configure(changes, version)?,
+            QueueChange::Holders(change) => queue.holders.change(change),
             QueueChange::Pause(paused) => queue.paused = paused,
             QueueChange::Retire => (queue.paused, queue.part.retired) = (true, true),
             QueueChange::Tidy => queue.tidy(now),
             QueueChange::Delete => {
                 let name = std::mem::take(&mut queue.name);
                 self.names.remove(&name);
-                self.queues.remove(&id);
+                self.deleted.extend(self.queues.remove(&id));
             }
         }
         Ok(1)

@@ -10,8 +10,8 @@ use compact_str::CompactString;
 use super::dedup::Dedup;
 use super::receipt::Producer;
 use super::{
-    DeadLetter, DeadLetters, EventId, Key, Lane, LaneChange, LaneId, Lanes, Mark, QueueId, Refusal,
-    Selection, Settings, Slot, Time, Wait,
+    DeadLetter, DeadLetters, EventId, HANDOVER_VERSION, Handover, Holders, Key, Lane, LaneChange,
+    LaneId, Lanes, Mark, QueueId, Refusal, Selection, Setting, Settings, Slot, Time, Wait,
 };
 use crate::limits::{PRODUCER_MEMORY, TYPE_SETTINGS};
 
@@ -30,6 +30,7 @@ pub struct Queue {
     pub(super) longest_lease: Duration,
     /// Until when a lease from before the last takeover may still be running.
     pub(super) old_leases_end: Time,
+    pub(super) holders: Holders,
     pub(super) lanes: Lanes,
     pub(super) dead: DeadLetters,
     pub(super) dedup: Dedup,
@@ -40,6 +41,9 @@ pub struct Queue {
 }
 
 impl Queue {
+    pub const DROPPED_AT_TAKEOVER: &str =
+        "it may have been sent before the server restarted, and on_loss is drop";
+
     pub(super) fn new(id: QueueId, name: &str, seed: u64) -> Self {
         Self {
             id,
@@ -50,6 +54,7 @@ impl Queue {
             classes: Vec::new(),
             longest_lease: Duration::ZERO,
             old_leases_end: Time::ZERO,
+            holders: Holders::default(),
             lanes: Lanes::new(seed),
             dead: DeadLetters::default(),
             dedup: Dedup::new(seed),
@@ -81,6 +86,10 @@ impl Queue {
 
     pub fn old_leases_end(&self) -> Time {
         self.old_leases_end
+    }
+
+    pub fn holders(&self) -> &Holders {
+        &self.holders
     }
 
     pub fn lanes(&self) -> &Lanes {
@@ -141,8 +150,12 @@ impl Queue {
         self.classes.iter().position(|class| class == kind).map_or(0, |class| class as u8 + 1)
     }
 
-    pub(super) fn configure(&mut self, changes: &[(String, String)]) -> Result<(), Refusal> {
-        let settings = self.settings.with(changes)?;
+    pub(super) fn configure(&mut self, changes: Vec<Setting>, version: u32) -> Result<(), Refusal> {
+        let mut settings = self.settings.changed(changes)?;
+        if version < HANDOVER_VERSION && settings.handover == Handover::AfterGrace {
+            // The default of version 1.
+            settings.handover = Handover::OnDisconnect;
+        }
         let mut classes = if self.stored_events() == 0 { Vec::new() } else { self.classes.clone() };
         let new: Vec<_> =
             settings.type_ttls.keys().filter(|kind| !classes.contains(kind)).cloned().collect();
@@ -158,7 +171,7 @@ impl Queue {
     }
 
     /// `earlier` is the last that was heard of the leader before.
-    pub(super) fn take_over(&mut self, earlier: Time, now: Time) {
+    pub(super) fn take_over(&mut self, earlier: Time, now: Time, version: u32) {
         // The time between two leaders is read off two wall clocks, so it shortens no wait.
         if earlier < self.old_leases_end {
             self.old_leases_end = now + self.old_leases_end.since(earlier);
@@ -167,24 +180,21 @@ impl Queue {
             self.old_leases_end = self.old_leases_end.max(now + self.longest_lease);
         }
         self.longest_lease = self.settings.lease_timeout;
-        if self.lanes.totals().taken_keys == 0 {
-            return;
+        // From that version on the leader does this, for the leases that no worker brings back.
+        if version < HANDOVER_VERSION {
+            for id in self.lanes.taken() {
+                self.bury(id, &self.taken_events(id), Self::DROPPED_AT_TAKEOVER, true, now);
+            }
         }
-        for id in self.lanes_where(|lane| lane.taken().is_some()) {
-            let (lane, order) = (&self.lanes[id], self.settings.order);
-            let taken: Vec<_> = lane
-                .events(order)
-                .map(|(mark, _)| mark)
-                .filter(|mark| lane.taken().is_some_and(|it| it.covers(*mark)))
-                .collect();
-            self.bury(
-                id,
-                &taken,
-                "it may have been sent before the server restarted, and on_loss is drop",
-                true,
-                now,
-            );
-        }
+    }
+
+    /// With `on_loss = drop`: the events of a lane that may have been sent.
+    pub fn taken_events(&self, id: LaneId) -> Vec<Mark> {
+        let lane = &self.lanes[id];
+        let Some(taken) = lane.taken() else { return Vec::new() };
+        let count = lane.events_after(self.settings.order, taken).passed() as usize;
+        let events = lane.events(self.settings.order).map(|(mark, _)| mark);
+        events.filter(|mark| taken.covers(*mark)).take(count).collect()
     }
 
     pub(super) fn purge(&mut self) -> u64 {
@@ -257,6 +267,7 @@ impl Queue {
                 self.bury(id, &events, reason, failed, now)
             }
             LaneChange::Take(position) => self.edit_extra(id, |extra| extra.taken = position),
+            LaneChange::Sent(position) => self.edit_extra(id, |extra| extra.sent.merge(&position)),
             LaneChange::Resume => self.resume(id),
             LaneChange::Skip => {
                 let lane = &self.lanes[id];

@@ -2,12 +2,16 @@
 //!
 //! A batch's records are a [`Header`] and then any number of [`Record`]s, each in postcard's wire format.
 //! That format goes by position: add variants at the end of an enum, and never change one.
+//! A new variant also needs a new [`VERSION`].
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Digest, EventId, Key, MapChange, Mark, Marks, Part, QueueId, Time, Trouble};
+use super::{
+    Digest, EventId, HolderChange, Key, MapChange, Mark, Marks, Part, QueueId, Setting, Time,
+    Trouble, VERSION,
+};
 use crate::storage::{Batch, Bodies};
 
 /// One unbroken stretch of leadership.
@@ -34,18 +38,28 @@ pub enum Record<'a> {
     /// The leader needs another block of tokens.
     Tokens,
     Push(#[serde(borrow)] Push<'a>),
+    /// Version 1's `CreateQueue`, for a queue on shard 0.
     Create {
         name: &'a str,
         settings: Vec<(String, String)>,
     },
     Queue(QueueId, #[serde(borrow)] QueueChange<'a>),
     Lane(QueueId, #[serde(borrow)] Key<'a>, #[serde(borrow)] LaneChange<'a>),
+    /// Version 1's `CreateQueue`, for a part.
     CreatePart {
         name: &'a str,
         settings: Vec<(String, String)>,
         part: Part,
     },
     Map(MapChange),
+    /// Every member can read this version, and the records that follow may use it.
+    Version(u32),
+    /// With every setting, so that it does not depend on the defaults.
+    CreateQueue {
+        name: &'a str,
+        settings: Vec<Setting>,
+        part: Part,
+    },
 }
 
 /// Its events' bodies are in the batch, in the same order.
@@ -87,11 +101,12 @@ pub struct Terms<'a> {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum QueueChange<'a> {
+    /// Version 1's `Set`.
     Configure(Vec<(String, String)>),
     Delete,
     Pause(bool),
+    /// Only in old logs, like `ResumeAll`: either can take seconds, so leaders log a record for each lane.
     Purge,
-    /// Resumes every held key.
     ResumeAll,
     /// Forgets dedup ids and producers that have run out.
     Tidy,
@@ -100,6 +115,8 @@ pub enum QueueChange<'a> {
     PurgeDead(#[serde(borrow)] Selection<'a>),
     /// A part is about to be deleted, and gives out no more ids or tokens.
     Retire,
+    Set(Vec<Setting>),
+    Holders(HolderChange),
 }
 
 /// Some of a queue's dead letters.
@@ -137,6 +154,8 @@ pub enum LaneChange<'a> {
     ClearState,
     /// Forgets state and a ban that have run out.
     Tidy,
+    /// A handler may have seen the events before the position.
+    Sent(Marks),
 }
 
 impl Record<'_> {
@@ -151,6 +170,21 @@ impl Record<'_> {
 
     pub fn encode(&self, bytes: &mut Vec<u8>) {
         append(self, bytes);
+    }
+
+    /// Fails if this build could only guess what the record means. Passing over it would make replicas differ.
+    fn check(&self) -> Result<(), Unreadable> {
+        match self {
+            Self::Version(version) if *version > VERSION => {
+                Err(Unreadable(format!("it needs version {version}, and this is {VERSION}")))
+            }
+            Self::Create { settings, .. }
+            | Self::CreatePart { settings, .. }
+            | Self::Queue(_, QueueChange::Configure(settings)) => {
+                Setting::parse_all(settings).map(drop).map_err(|it| Unreadable(it.message))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
@@ -200,6 +234,11 @@ impl Draft {
 
     pub fn size(&self) -> usize {
         self.records.len() + self.body_bytes
+    }
+
+    /// The id that the next body will get.
+    pub fn next_id(&self) -> EventId {
+        EventId(self.first_id + self.bodies.iter().map(|it| u64::from(it.count())).sum::<u64>())
     }
 
     /// Leaves out the ids below this one. The draft must have no bodies yet.
@@ -294,6 +333,7 @@ impl<'a> Records<'a> {
         }
         let (record, rest): (Record<'a>, _) =
             postcard::take_from_bytes(self.rest).map_err(|it| Unreadable(it.to_string()))?;
+        record.check()?;
         let first_id = EventId(self.next_id);
         (self.rest, self.next_id) = (rest, self.next_id + record.body_count());
         if self.next_id > self.end_id {

@@ -1,24 +1,34 @@
 //! A queue's settings: their names, defaults and ranges. `docs/settings.md` says what each does.
 //!
-//! Applying a record depends on the defaults, so they are part of the stored format.
+//! The leader parses what a user writes into [`Setting`]s and logs those, so no replica has anything to parse.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::Refusal;
+use serde::{Deserialize, Serialize};
+
 use super::units::{Handover, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size, Value};
+use super::{HANDOVER_VERSION, Refusal};
 use crate::limits::{NAME_BYTES, TOP_PRIORITY, TYPE_SETTINGS};
 
 /// The value that gives a setting its default back.
 const DEFAULT: &str = "default";
 
 macro_rules! settings {
-    ($($name:ident: $kind:ty = $default:literal $(, from $least:literal $(to $most:literal)?)?;)*) => {
+    ($($name:ident as $variant:ident: $kind:ty = $default:literal $(, from $least:literal $(to $most:literal)?)?;)*) => {
         #[derive(Clone, Debug, PartialEq)]
         pub struct Settings {
             $(pub $name: $kind,)*
             pub priorities: BTreeMap<String, u8>,
             pub type_ttls: BTreeMap<String, Option<Duration>>,
+        }
+
+        /// One setting with a value. For a type, `None` removes the type's own value.
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        pub enum Setting {
+            Priority(String, Option<u8>),
+            TypeTtl(String, Option<Option<Duration>>),
+            $($variant($kind),)*
         }
 
         impl Default for Settings {
@@ -32,80 +42,100 @@ macro_rules! settings {
         }
 
         impl Settings {
+            fn set(&mut self, setting: Setting) {
+                match setting {
+                    Setting::Priority(kind, value) => set_entry(&mut self.priorities, kind, value),
+                    Setting::TypeTtl(kind, value) => set_entry(&mut self.type_ttls, kind, value),
+                    $(Setting::$variant(value) => self.$name = value,)*
+                }
+            }
+
+            /// Every setting with its value.
+            pub fn all(&self) -> Vec<Setting> {
+                let priorities = self.priorities.iter().map(|(kind, it)| Setting::Priority(kind.clone(), Some(*it)));
+                let ttls = self.type_ttls.iter().map(|(kind, it)| Setting::TypeTtl(kind.clone(), Some(*it)));
+                [$(Setting::$variant(self.$name)),*].into_iter().chain(priorities).chain(ttls).collect()
+            }
+        }
+
+        impl Setting {
             const NAMES: &[&str] = &[$(stringify!($name),)* "priority.TYPE", "event_ttl.TYPE"];
 
             /// `None` if there is no such setting; otherwise an error says what was expected.
-            fn set_plain(&mut self, name: &str, text: &str) -> Option<Result<(), String>> {
+            fn parse_plain(name: &str, text: &str) -> Option<Result<Self, String>> {
                 match name {
                     $(stringify!($name) => Some((|| {
-                        self.$name = Value::parse(if text == DEFAULT { $default } else { text })?;
+                        let value: $kind = Value::parse(if text == DEFAULT { $default } else { text })?;
                         $(
-                            if text != "off" && self.$name < Value::parse($least)? {
+                            if text != "off" && value < Value::parse($least)? {
                                 return Err(concat!("at least ", $least).to_owned());
                             }
-                            $(if self.$name > Value::parse($most)? {
+                            $(if value > Value::parse($most)? {
                                 return Err(concat!("at most ", $most).to_owned());
                             })?
                         )?
-                        Ok(())
+                        Ok(Self::$variant(value))
                     })()),)*
                     _ => None,
                 }
             }
 
-            fn plain(&self) -> Vec<(String, String)> {
-                vec![$((stringify!($name).to_owned(), self.$name.show())),*]
+            /// Its name and value as users write them.
+            pub fn show(&self) -> (String, String) {
+                let or_default = |text: Option<String>| text.unwrap_or_else(|| DEFAULT.to_owned());
+                match self {
+                    Self::Priority(kind, it) => (format!("priority.{kind}"), or_default(it.map(|it| it.to_string()))),
+                    Self::TypeTtl(kind, it) => (format!("event_ttl.{kind}"), or_default(it.map(|it| it.show()))),
+                    $(Self::$variant(value) => (stringify!($name).to_owned(), value.show()),)*
+                }
             }
         }
     };
 }
 
+// Settings are logged by position: add new ones at the end. The records of version 1 rely on these defaults.
 settings! {
-    lease_timeout: Duration = "30s", from "10ms" to "1d";
-    handler_timeout: Option<Duration> = "15m", from "10ms";
-    max_events_per_lease: u32 = "4096", from "1" to "100000";
-    inbox_target: Duration = "100ms", from "1ms" to "1h";
-    affinity_idle: Duration = "60s";
-    handover: Handover = "on-disconnect";
-    max_attempts: u32 = "10", from "1";
-    retry_min: Duration = "100ms";
-    retry_max: Duration = "1m";
-    on_exhausted: OnExhausted = "hold";
-    hold_retry: Option<Duration> = "5m", from "10ms";
-    on_loss: OnLoss = "retry";
-    order: Order = "fifo";
-    low_priority_share: Percent = "10%", from "0%" to "50%";
-    on_overflow: OnOverflow = "move";
-    overflow_after: Duration = "30s", from "10ms";
-    ban_duration: Duration = "5m", from "10ms";
-    max_pending_per_key: u64 = "10000000", from "1" to "1000000000";
-    max_bytes_per_key: Size = "2GiB", from "1B";
-    max_pending: u64 = "200000000", from "1";
-    max_bytes: Size = "20GiB", from "1B";
-    rate_per_key: Option<Rate> = "off";
-    dedup_window: Duration = "10m";
-    max_dedup_ids: u64 = "10000000", from "1";
-    event_ttl: Option<Duration> = "off", from "1ms";
-    state_ttl: Option<Duration> = "off", from "1ms";
-    dead_ttl: Option<Duration> = "off", from "1ms";
-    shards: u32 = "1", from "1" to "64";
+    lease_timeout as LeaseTimeout: Duration = "30s", from "10ms" to "1d";
+    handler_timeout as HandlerTimeout: Option<Duration> = "15m", from "10ms";
+    max_events_per_lease as MaxEventsPerLease: u32 = "4096", from "1" to "100000";
+    inbox_target as InboxTarget: Duration = "100ms", from "1ms" to "1h";
+    affinity_idle as AffinityIdle: Duration = "60s";
+    handover as Handover: Handover = "after-grace";
+    max_attempts as MaxAttempts: u32 = "10", from "1";
+    retry_min as RetryMin: Duration = "100ms";
+    retry_max as RetryMax: Duration = "1m";
+    on_exhausted as OnExhausted: OnExhausted = "hold";
+    hold_retry as HoldRetry: Option<Duration> = "5m", from "10ms";
+    on_loss as OnLoss: OnLoss = "retry";
+    order as Order: Order = "fifo";
+    low_priority_share as LowPriorityShare: Percent = "10%", from "0%" to "50%";
+    on_overflow as OnOverflow: OnOverflow = "move";
+    overflow_after as OverflowAfter: Duration = "30s", from "10ms";
+    ban_duration as BanDuration: Duration = "5m", from "10ms";
+    max_pending_per_key as MaxPendingPerKey: u64 = "10000000", from "1" to "1000000000";
+    max_bytes_per_key as MaxBytesPerKey: Size = "2GiB", from "1B";
+    max_pending as MaxPending: u64 = "200000000", from "1";
+    max_bytes as MaxBytes: Size = "20GiB", from "1B";
+    rate_per_key as RatePerKey: Option<Rate> = "off";
+    dedup_window as DedupWindow: Duration = "10m";
+    max_dedup_ids as MaxDedupIds: u64 = "10000000", from "1";
+    event_ttl as EventTtl: Option<Duration> = "off", from "1ms";
+    state_ttl as StateTtl: Option<Duration> = "off", from "1ms";
+    dead_ttl as DeadTtl: Option<Duration> = "off", from "1ms";
+    shards as Shards: u32 = "1", from "1" to "64";
+    handover_grace as HandoverGrace: Duration = "5s", from "100ms" to "1h";
 }
 
 impl Settings {
     /// These settings with changes made, all or none.
     pub fn with(&self, changes: &[(String, String)]) -> Result<Self, Refusal> {
+        self.changed(Setting::parse_all(changes)?)
+    }
+
+    /// The same for changes that have been parsed.
+    pub fn changed(&self, changes: Vec<Setting>) -> Result<Self, Refusal> {
         let mut settings = self.clone();
-        for (name, text) in changes {
-            let text = text.trim();
-            let set = settings.set_plain(name, text).or_else(|| settings.set_for_type(name, text));
-            set.ok_or_else(|| unknown(name))?.map_err(|expected| {
-                Refusal::invalid(format!(
-                    "setting {:?} cannot be {:?}: it must be {expected}",
-                    brief(name),
-                    brief(text)
-                ))
-            })?;
-        }
+        changes.into_iter().for_each(|change| settings.set(change));
         if settings.priorities.len().max(settings.type_ttls.len()) > TYPE_SETTINGS {
             return Err(Refusal::invalid(format!(
                 "at most {TYPE_SETTINGS} types can have a priority, and as many an event_ttl: set some to {DEFAULT}"
@@ -116,14 +146,7 @@ impl Settings {
 
     /// Every setting with its value, such that [`Self::with`] reads them back.
     pub fn list(&self) -> Vec<(String, String)> {
-        let mut all = self.plain();
-        all.extend(
-            self.priorities.iter().map(|(kind, it)| (format!("priority.{kind}"), it.to_string())),
-        );
-        all.extend(
-            self.type_ttls.iter().map(|(kind, it)| (format!("event_ttl.{kind}"), it.show())),
-        );
-        all
+        self.all().iter().map(Setting::show).collect()
     }
 
     /// Whether any event can run out of time.
@@ -131,43 +154,71 @@ impl Settings {
         self.event_ttl.is_some() || !self.type_ttls.is_empty()
     }
 
-    fn set_for_type(&mut self, name: &str, text: &str) -> Option<Result<(), String>> {
-        let (family, kind) =
-            name.split_once('.').filter(|(_, kind)| (1..=NAME_BYTES).contains(&kind.len()))?;
-        match family {
-            "priority" => Some(set_entry(&mut self.priorities, kind, text, |text| {
-                let priority = text.parse().ok().filter(|priority| *priority <= TOP_PRIORITY);
-                priority.ok_or_else(|| format!("from 0 to {TOP_PRIORITY}"))
-            })),
-            "event_ttl" => Some(set_entry(&mut self.type_ttls, kind, text, |text| {
-                let mut scratch = Self::default();
-                scratch.set_plain("event_ttl", text).transpose().map(|_| scratch.event_ttl)
-            })),
-            _ => None,
+    /// How long a worker with a stream may go on with its leases after it last heard from the server.
+    pub fn grace(&self) -> Duration {
+        match self.handover {
+            Handover::OnDisconnect => Duration::ZERO,
+            Handover::AfterLease => self.lease_timeout,
+            Handover::AfterGrace => self.handover_grace,
         }
     }
 }
 
-fn set_entry<T>(
-    entries: &mut BTreeMap<String, T>,
-    kind: &str,
-    text: &str,
-    parse: impl FnOnce(&str) -> Result<T, String>,
-) -> Result<(), String> {
-    match text {
-        DEFAULT => entries.remove(kind),
-        _ => entries.insert(kind.to_owned(), parse(text)?),
+impl Setting {
+    pub fn parse_all(changes: &[(String, String)]) -> Result<Vec<Self>, Refusal> {
+        changes.iter().map(|(name, text)| Self::parse(name, text.trim())).collect()
+    }
+
+    /// The first version of the ledger that has it.
+    pub fn version(&self) -> u32 {
+        match self {
+            Self::Handover(Handover::AfterGrace) | Self::HandoverGrace(_) => HANDOVER_VERSION,
+            _ => 1,
+        }
+    }
+
+    fn parse(name: &str, text: &str) -> Result<Self, Refusal> {
+        let parsed = Self::parse_plain(name, text).or_else(|| Self::parse_for_type(name, text));
+        parsed.ok_or_else(|| unknown(name))?.map_err(|expected| {
+            let (name, text) = (brief(name), brief(text));
+            Refusal::invalid(format!("setting {name:?} cannot be {text:?}: it must be {expected}"))
+        })
+    }
+
+    fn parse_for_type(name: &str, text: &str) -> Option<Result<Self, String>> {
+        let (family, kind) =
+            name.split_once('.').filter(|(_, kind)| (1..=NAME_BYTES).contains(&kind.len()))?;
+        let kind = kind.to_owned();
+        Some(match (family, text) {
+            ("priority", DEFAULT) => Ok(Self::Priority(kind, None)),
+            ("priority", _) => match text.parse() {
+                Ok(priority @ ..=TOP_PRIORITY) => Ok(Self::Priority(kind, Some(priority))),
+                _ => Err(format!("from 0 to {TOP_PRIORITY}")),
+            },
+            ("event_ttl", DEFAULT) => Ok(Self::TypeTtl(kind, None)),
+            ("event_ttl", _) => Self::parse_plain(family, text)
+                .transpose()
+                .and_then(|_in_range| Value::parse(text))
+                .map(|ttl| Self::TypeTtl(kind, Some(ttl))),
+            _ => return None,
+        })
+    }
+}
+
+fn set_entry<T>(entries: &mut BTreeMap<String, T>, kind: String, value: Option<T>) {
+    match value {
+        Some(value) => entries.insert(kind, value),
+        None => entries.remove(&kind),
     };
-    Ok(())
 }
 
 fn unknown(name: &str) -> Refusal {
     let name = brief(name);
     let likeness = |known: &&&str| (strsim::jaro_winkler(known, &name) * 1000.0) as u32;
     let hint =
-        match Settings::NAMES.iter().max_by_key(likeness).filter(|known| likeness(known) > 800) {
+        match Setting::NAMES.iter().max_by_key(likeness).filter(|known| likeness(known) > 800) {
             Some(known) => format!("did you mean {known}?"),
-            None => format!("the settings are {}", Settings::NAMES.join(", ")),
+            None => format!("the settings are {}", Setting::NAMES.join(", ")),
         };
     Refusal::invalid(format!("there is no setting {name:?}: {hint}"))
 }

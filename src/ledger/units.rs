@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::limits::LONGEST_DURATION;
 
 /// A kind of value. An error says what was expected.
@@ -73,7 +75,7 @@ macro_rules! whole_numbers {
 whole_numbers!(u32, u64);
 
 /// A number of bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
 pub struct Size(pub u64);
 
 const BINARY: [(&str, u128); 4] =
@@ -119,7 +121,7 @@ impl std::fmt::Display for Size {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Serialize, Deserialize)]
 pub struct Percent(pub u32);
 
 impl Value for Percent {
@@ -137,7 +139,7 @@ impl Value for Percent {
 }
 
 /// Events per second.
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub struct Rate(pub f64);
 
 impl Value for Rate {
@@ -156,11 +158,11 @@ impl Value for Rate {
     }
 }
 
-/// Declares an enum whose variants are written as the given words.
+/// Declares an enum whose variants are written as the given words. They are logged by position.
 macro_rules! choice {
     ($(#[$doc:meta])* $name:ident { $($variant:ident = $word:literal),* }) => {
         $(#[$doc])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
         pub enum $name { $($variant),* }
 
         impl Value for $name {
@@ -178,7 +180,7 @@ macro_rules! choice {
     };
 }
 
-choice!(Handover { OnDisconnect = "on-disconnect", AfterLease = "after-lease" });
+choice!(Handover { OnDisconnect = "on-disconnect", AfterLease = "after-lease", AfterGrace = "after-grace" });
 choice!(OnExhausted { Hold = "hold", Skip = "skip" });
 choice!(OnLoss { Retry = "retry", Drop = "drop" });
 choice!(OnOverflow { Move = "move", Defer = "defer", Stop = "stop", Evict = "evict", Ban = "ban" });

@@ -5,8 +5,9 @@ use std::time::Duration;
 use super::journal::Asker;
 use super::leader::Reign;
 use super::{PartCommand, Reply};
+use crate::balancer::Work;
 use crate::ledger::{
-    Code, EventId, LaneChange, QueueChange, Record, Refusal, Selection, Settings, Time,
+    Code, EventId, LaneChange, Part, QueueChange, QueueId, Record, Refusal, Selection, Time,
 };
 use crate::storage::Bodies;
 
@@ -59,9 +60,12 @@ pub enum DeadSelection {
     Id(EventId),
 }
 
-/// Whether a command left a record, as the draft's last, that its answer must wait for.
+/// What a command's answer must wait for.
 enum Outcome {
+    /// The draft's last record.
     Proposed,
+    /// This queue's newest job.
+    Started(QueueId),
     Done,
 }
 
@@ -71,6 +75,9 @@ impl Reign<'_> {
             Ok(Outcome::Proposed) => {
                 self.leader.journal.ask(&self.leader.context.draft, Asker::Command(reply))
             }
+            Ok(Outcome::Started(queue)) => {
+                self.leader.desks.entry(queue).or_default().job_replies.push_back(reply)
+            }
             Ok(Outcome::Done) => _ = reply.send(Ok(1)),
             Err(refusal) => _ = reply.send(Err(refusal)),
         }
@@ -79,7 +86,7 @@ impl Reign<'_> {
     fn carry_out_command(&mut self, queue: &str, command: Command) -> Result<Outcome, Refusal> {
         let change = match &command {
             Command::Create(settings) => {
-                return self.create(queue, settings.clone()).map(|()| Outcome::Proposed);
+                return self.create(queue, settings).map(|()| Outcome::Proposed);
             }
             Command::Key(key, command) => return self.change_key(queue, key, *command),
             Command::Redrive(ids, bodies) => return self.redrive(queue, ids, bodies),
@@ -98,26 +105,20 @@ impl Reign<'_> {
                     .named_turn(queue, |turn| turn.evict_workers(worker))
                     .map(|_| Outcome::Done);
             }
-            Command::Configure(changes) => {
-                let queue = self.ledger.queue(self.ledger.find(queue)?).expect("it has a name");
-                if queue.settings().with(changes)?.shards != queue.settings().shards {
-                    return Err(Refusal::invalid(
-                        "a queue's shards cannot be changed, since its keys would move: make a new queue",
-                    ));
-                }
-                QueueChange::Configure(changes.clone())
-            }
+            Command::Configure(changes) => self.configuration(queue, changes)?,
             Command::Part(generation, command) => {
                 let proposed = self.change_part(queue, *generation, command)?;
                 return Ok(if proposed { Outcome::Proposed } else { Outcome::Done });
             }
             Command::Delete => QueueChange::Delete,
             Command::Pause(paused) => QueueChange::Pause(*paused),
-            Command::Purge => QueueChange::Purge,
-            Command::ResumeAll => QueueChange::ResumeAll,
-            Command::PurgeDead(DeadSelection::All) => QueueChange::PurgeDead(Selection::All),
+            Command::Purge => return self.start_job(queue, Work::Purge),
+            Command::ResumeAll => return self.start_job(queue, Work::ResumeAll),
+            Command::PurgeDead(DeadSelection::All) => {
+                return self.start_job(queue, Work::PurgeDead(None));
+            }
             Command::PurgeDead(DeadSelection::Key(key)) => {
-                QueueChange::PurgeDead(Selection::Key(key))
+                return self.start_job(queue, Work::PurgeDead(Some(key.clone())));
             }
             Command::PurgeDead(DeadSelection::Id(id)) => {
                 QueueChange::PurgeDead(Selection::Ids(vec![*id]))
@@ -128,19 +129,23 @@ impl Reign<'_> {
         Ok(Outcome::Proposed)
     }
 
+    fn start_job(&mut self, queue: &str, work: Work) -> Result<Outcome, Refusal> {
+        self.named_turn(queue, |turn| turn.start_job(work)).map(|(id, ())| Outcome::Started(id))
+    }
+
     /// Proposes a queue with the default settings, unless that has been done.
     pub fn create_for_push(&mut self, name: &str) -> Result<(), Refusal> {
         if self.leader.journal.new_queues().any(|new| new == name) {
             Ok(())
         } else {
-            self.create(name, Vec::new())
+            self.create(name, &[])
         }
     }
 
-    fn create(&mut self, name: &str, settings: Vec<(String, String)>) -> Result<(), Refusal> {
-        Settings::default().with(&settings)?;
+    fn create(&mut self, name: &str, settings: &[(String, String)]) -> Result<(), Refusal> {
+        let record = self.creation(name, settings, Part::WHOLE)?;
         self.check_room_for_queue(name)?;
-        self.leader.context.draft.add(&Record::Create { name, settings });
+        self.leader.context.draft.add(&record);
         self.leader.journal.next.new_queues.push(name.to_owned());
         Ok(())
     }

@@ -84,6 +84,13 @@ impl Reign<'_> {
                 write(worker, &|outbox| outbox.recall(show_token(&part, token)))
             }
             Effect::Drain(worker) => write(worker, &|outbox| outbox.ask_to_drain()),
+            Effect::Grace(worker, grace) => write(worker, &|outbox| outbox.grace(grace)),
+            Effect::JobDone(count) => {
+                let desk = self.leader.desks.get_mut(&queue);
+                if let Some(reply) = desk.and_then(|desk| desk.job_replies.pop_front()) {
+                    _ = reply.send(Ok(count));
+                }
+            }
             Effect::Appetite(worker, appetite) => write(worker, &|outbox| outbox.tell(appetite)),
             Effect::Disconnect(worker, refusal) => {
                 if let Some(session) = sessions.stream_of((queue, worker)) {

@@ -2,9 +2,9 @@
 
 use super::journal::{Asker, Follower};
 use super::leader::Reign;
-use super::parts::{own_settlement, show_token};
+use super::parts::{own_resume, own_settlement, show_token};
 use super::{Acks, Delivery, Outbox, PreparedPush, PullRequest, Reply, Request, SessionId, View};
-use crate::balancer::{Hello, Parting, Pull, PullId, Settlement, Stale, Turn};
+use crate::balancer::{Hello, Joined, Parting, Pull, PullId, Settlement, Stale, Turn};
 use crate::ledger::{Code, Demand, QueueId, Receipt, Refusal, Size};
 use crate::limits::BATCH_BYTES;
 
@@ -168,11 +168,25 @@ impl Reign<'_> {
         }
     }
 
-    fn join(&mut self, session: SessionId, queue: &str, hello: Hello, outbox: Outbox) {
-        match self.named_turn(queue, |turn| turn.join(hello)) {
-            Ok(seat) => self.leader.sessions.open_stream(session, seat, outbox),
-            Err(refusal) => outbox.close(refusal),
+    fn join(&mut self, session: SessionId, queue: &str, mut hello: Hello, mut outbox: Outbox) {
+        if let (Ok(id), Some(resume)) = (self.ledger.find(queue), &mut hello.resume) {
+            own_resume(&self.part(id), resume);
         }
+        let (queue, Joined { worker, grace, lost }) =
+            match self.named_turn(queue, |turn| turn.join(hello)) {
+                Ok(joined) => joined,
+                Err(refusal) => return outbox.close(refusal),
+            };
+        let (part, sessions) = (self.part(queue), &mut self.leader.sessions);
+        if let Some(earlier) = sessions.stream_of((queue, worker)) {
+            let replaced = Refusal::new(Code::Unavailable, "this worker has opened another stream");
+            sessions.close_stream(earlier, replaced);
+        }
+        outbox.grace(grace);
+        sessions.open_stream(session, (queue, worker), outbox);
+        sessions.write(session, |outbox| {
+            lost.into_iter().for_each(|token| outbox.lose(show_token(&part, token)))
+        });
     }
 
     fn report(

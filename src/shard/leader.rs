@@ -1,13 +1,14 @@
 //! A shard while it leads: applying its own batches, and stepping its balancers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::cache::Cache;
 use super::courier::Courier;
 use super::journal::{Asker, Follower, Journal};
 use super::promises::Promises;
 use super::session::Sessions;
-use super::{Effects, Options};
+use super::settings::Members;
+use super::{Effects, Options, Reply};
 use crate::balancer::{Balancer, Context, Effect, Turn};
 use crate::ledger::{
     Answer, Applied, Code, Draft, Epoch, EventId, Exception, LaneId, Ledger, MapChange, QueueId,
@@ -23,12 +24,20 @@ const PIPELINE: usize = 4;
 #[derive(Default)]
 pub(super) struct Desk {
     pub balancer: Balancer,
+    /// Who waits for each of its jobs, oldest first.
+    pub job_replies: VecDeque<Reply<u64>>,
     wake: Option<Time>,
     memory: u64,
     stirred: bool,
     /// What the batch that is being applied has changed.
     touched: Vec<LaneId>,
     everything: bool,
+}
+
+impl Desk {
+    fn fail_jobs(&mut self, refusal: &Refusal) {
+        self.job_replies.drain(..).for_each(|reply| _ = reply.send(Err(refusal.clone())));
+    }
 }
 
 pub(super) type Desks = BTreeMap<QueueId, Desk>;
@@ -49,6 +58,8 @@ pub(super) struct Leader {
     stirred: Vec<QueueId>,
     wakes: BTreeSet<(Time, QueueId)>,
     effects: Vec<(QueueId, Effect)>,
+    /// The balancers of deleted queues.
+    garbage: Vec<Box<dyn Send>>,
     asked_for_tokens: bool,
     last_step: Time,
     /// When the draft is due, if it is only waiting for company.
@@ -72,6 +83,7 @@ impl Leader {
             stirred: Vec::new(),
             wakes: BTreeSet::new(),
             effects: Vec::new(),
+            garbage: Vec::new(),
             asked_for_tokens: false,
             last_step: Time::ZERO,
             draft_due: None,
@@ -104,13 +116,16 @@ impl Leader {
             .min()
     }
 
-    pub fn abdicate(mut self, cause: &str) {
+    /// Fails all who wait, and returns the balancers for the caller to drop.
+    pub fn abdicate(mut self, cause: &str) -> Desks {
         let message = format!("{cause}. A write may or may not be stored: try again");
         let refusal = Refusal::new(Code::Unavailable, message);
         self.sessions.close_where(|_| true, &refusal);
         self.courier.fail(&refusal);
         self.promises.fail(&refusal);
         self.journal.fail(&refusal);
+        self.desks.values_mut().for_each(|desk| desk.fail_jobs(&refusal));
+        self.desks
     }
 
     pub fn check_invariants(&self, ledger: &Ledger) {
@@ -138,21 +153,12 @@ pub(super) struct Reign<'a> {
     pub leader: &'a mut Leader,
     pub ledger: &'a mut Ledger,
     pub options: &'a Options,
+    pub members: &'a Members,
     pub disk_room: u64,
     pub now: Time,
 }
 
-impl<'a> Reign<'a> {
-    pub fn new(
-        leader: &'a mut Leader,
-        ledger: &'a mut Ledger,
-        options: &'a Options,
-        disk_room: u64,
-        now: Time,
-    ) -> Self {
-        Self { leader, ledger, options, disk_room, now }
-    }
-
+impl Reign<'_> {
     /// Gives a queue's balancer input, to be followed up in the next step. `None` if the queue is gone.
     pub fn turn<T>(&mut self, id: QueueId, act: impl FnOnce(&mut Turn<'_>) -> T) -> Option<T> {
         self.ledger.queue(id)?;
@@ -184,6 +190,9 @@ impl<'a> Reign<'a> {
         let mandated = self.is_mandated();
         if !std::mem::replace(&mut self.leader.context.mandated, mandated) && mandated {
             self.stir_all();
+        }
+        if self.leader.is_serving() {
+            self.raise_version();
         }
         while let Some(&(_, id)) = self.leader.wakes.first().filter(|(due, _)| *due <= self.now) {
             self.leader.wakes.pop_first();
@@ -225,6 +234,7 @@ impl<'a> Reign<'a> {
             proposals: std::mem::take(&mut leader.journal.proposals),
             fetches: std::mem::take(&mut leader.courier.fetches),
             notes: std::mem::take(&mut leader.context.notes),
+            garbage: std::mem::take(&mut leader.garbage),
         }
     }
 
@@ -232,9 +242,9 @@ impl<'a> Reign<'a> {
         if self.quiet_turn(id, |turn| turn.advance()).is_none() {
             return;
         }
-        let Leader { desks, wakes, memory, .. } = &mut *self.leader;
+        let Leader { desks, wakes, memory, context, .. } = &mut *self.leader;
         let (Some(desk), Some(queue)) = (desks.get_mut(&id), self.ledger.queue(id)) else { return };
-        let wake = desk.balancer.next_wake(queue, self.now);
+        let wake = desk.balancer.next_wake(queue, context.applied, self.now);
         if wake != desk.wake {
             desk.wake.map(|old| wakes.remove(&(old, id)));
             wakes.extend(wake.map(|new| (new, id)));
@@ -259,9 +269,12 @@ impl<'a> Reign<'a> {
             let (takeover, tokens) =
                 (matches!(record, Record::Takeover), matches!(record, Record::Tokens));
             let raised = matches!(record, Record::Map(MapChange::Raise(_)));
+            let upgraded = matches!(record, Record::Version(_));
             let applied = self.ledger.apply(record, first_id, &mut touched);
             if takeover {
                 self.take_over();
+            } else if upgraded {
+                self.ledger.queues().for_each(|it| self.leader.stir(it.id()).everything = true);
             } else if raised {
                 self.start_token_block();
             } else if tokens {
@@ -284,10 +297,12 @@ impl<'a> Reign<'a> {
             let Some(desk) = self.leader.desks.get_mut(&id) else { continue };
             let (touched, everything) =
                 (std::mem::take(&mut desk.touched), std::mem::take(&mut desk.everything));
-            self.quiet_turn(
-                id,
-                |turn| if everything { turn.touch_all() } else { turn.touch(touched) },
-            );
+            self.quiet_turn(id, |turn| {
+                if everything {
+                    turn.touch_all();
+                }
+                turn.touch(touched);
+            });
         }
         self.release_held_deliveries();
         flight.followers.into_iter().for_each(|follower| self.tell(follower));
@@ -307,7 +322,12 @@ impl<'a> Reign<'a> {
         self.start_token_block();
         // Only now is it known which ids earlier leaders used.
         self.leader.context.draft = Draft::new(self.leader.epoch(), 2, self.ledger.next_id());
-        self.ledger.queues().for_each(|queue| self.leader.stir(queue.id()).everything = true);
+        self.leader.context.version = self.ledger.version();
+        for id in self.ledger.queues().map(|queue| queue.id()).collect::<Vec<_>>() {
+            self.turn(id, |turn| turn.take_over());
+            self.leader.stir(id).everything = true;
+        }
+        self.raise_version();
     }
 
     fn note_change(&mut self, id: QueueId, applied: &Applied, touched: &mut Vec<LaneId>) {
@@ -318,13 +338,13 @@ impl<'a> Reign<'a> {
             }
             desk.touched.append(touched);
             desk.everything |= applied.everything;
-        } else if let Some(desk) = self.leader.desks.remove(&id) {
+        } else if let Some(mut desk) = self.leader.desks.remove(&id) {
             self.leader.memory -= desk.memory;
             desk.wake.map(|wake| self.leader.wakes.remove(&(wake, id)));
-            self.leader.sessions.close_where(
-                |queue| queue == id,
-                &Refusal::new(Code::QueueNotFound, "the queue has been deleted"),
-            );
+            let deleted = Refusal::new(Code::QueueNotFound, "the queue has been deleted");
+            self.leader.sessions.close_where(|queue| queue == id, &deleted);
+            desk.fail_jobs(&deleted);
+            self.leader.garbage.push(Box::new(desk));
         }
     }
 

@@ -17,6 +17,7 @@ mod parts;
 mod promises;
 mod request;
 mod session;
+mod settings;
 
 use std::time::Duration;
 
@@ -34,6 +35,7 @@ pub use crate::balancer::Note;
 use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
 use crate::storage::{Batch, Damage};
 use leader::{Leader, Reign};
+use settings::Members;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -63,12 +65,14 @@ impl Default for Options {
 }
 
 /// What the driver must do next.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub struct Effects {
     /// To be appended in this order, and only in the term that they were made in.
     pub proposals: Vec<Batch>,
     pub fetches: Vec<Fetch>,
     pub notes: Vec<Note>,
+    /// To be dropped on another thread, since that can take a second.
+    pub garbage: Vec<Box<dyn Send>>,
 }
 
 /// Bodies to read from storage and hand to [`Shard::fetched`].
@@ -82,6 +86,8 @@ pub struct Shard {
     ledger: Ledger,
     options: Options,
     leader: Option<Box<Leader>>,
+    members: Members,
+    garbage: Vec<Box<dyn Send>>,
     /// How often it has begun to lead.
     runs: u64,
     disk_room: u64,
@@ -96,6 +102,8 @@ impl Shard {
             ledger,
             options,
             leader: None,
+            members: Members::default(),
+            garbage: Vec::new(),
             runs: 0,
             disk_room: u64::MAX,
             lead_over_clock: Duration::ZERO,
@@ -118,7 +126,7 @@ impl Shard {
     /// As [`Self::follow`], for a cause that those who wait are told.
     pub fn give_up(&mut self, cause: &str) {
         if let Some(leader) = self.leader.take() {
-            leader.abdicate(cause);
+            self.garbage.push(Box::new(leader.abdicate(cause)));
             self.ledger.forget_vacant();
         }
     }
@@ -128,6 +136,12 @@ impl Shard {
         if let Some(leader) = &mut self.leader {
             leader.mandate = until + self.lead_over_clock;
         }
+    }
+
+    /// The lowest version that the members of its group can read, and the names of those below this build's.
+    /// A leader raises the ledger's version that far. Until this is called, it uses no newer record.
+    pub fn set_members_version(&mut self, version: u32, outdated: Vec<String>) {
+        self.members = Members { version, outdated };
     }
 
     /// Answers the pushes whose `acks` this much progress satisfies.
@@ -196,7 +210,10 @@ impl Shard {
 
     /// Runs what is due and hands out work. To be called after each round of inputs, and at [`Self::next_wake`].
     pub fn step(&mut self, now: Time) -> Effects {
-        self.reign(now).map(|mut reign| reign.step()).unwrap_or_default()
+        let mut effects = self.reign(now).map(|mut reign| reign.step()).unwrap_or_default();
+        effects.garbage.append(&mut self.garbage);
+        effects.garbage.extend(self.ledger.take_deleted().into_iter().map(|it| Box::new(it) as _));
+        effects
     }
 
     pub fn next_wake(&self) -> Option<Time> {
@@ -228,7 +245,8 @@ impl Shard {
     }
 
     fn reign(&mut self, now: Time) -> Option<Reign<'_>> {
-        let Self { ledger, options, leader, disk_room, lead_over_clock, .. } = self;
-        Some(Reign::new(leader.as_mut()?, ledger, options, *disk_room, now + *lead_over_clock))
+        let Self { ledger, options, leader, members, disk_room, lead_over_clock, .. } = self;
+        let (leader, disk_room, now) = (leader.as_mut()?, *disk_room, now + *lead_over_clock);
+        Some(Reign { leader, ledger, options, members, disk_room, now })
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::mpsc;
@@ -33,6 +34,8 @@ pub struct Outgoing {
     pub drain: bool,
     /// If it has changed.
     pub appetite: Option<Appetite>,
+    /// If it has changed.
+    pub grace: Option<Duration>,
 }
 
 type Letter = (Result<Outgoing, Refusal>, usize);
@@ -88,6 +91,10 @@ impl Outbox {
 
     pub(super) fn tell(&mut self, appetite: Appetite) {
         self.with_room(TOKEN_BYTES).appetite = Some(appetite);
+    }
+
+    pub(super) fn grace(&mut self, grace: Duration) {
+        self.with_room(TOKEN_BYTES).grace = Some(grace);
     }
 
     pub(super) fn ask_to_drain(&mut self) {

@@ -2,10 +2,10 @@
 
 use super::leader::Reign;
 use super::{Delivery, Reply};
-use crate::balancer::{Settlement, Token};
+use crate::balancer::{Resume, Settlement, Token};
 use crate::ledger::{
     Code, EventId, Exception, Floor, MapChange, Part, QueueChange, QueueId, Receipt, Record,
-    Refusal, Settings,
+    Refusal,
 };
 
 /// Each names the generation of the queue that it means, so that a late one cannot harm a later queue.
@@ -46,23 +46,24 @@ impl Reign<'_> {
         command: &PartCommand,
     ) -> Result<bool, Refusal> {
         let found = self.ledger.find(name).ok().map(|id| (id, self.part(id).generation));
-        let mut change = |id, change| self.turn(id, |turn| turn.change_queue(change)).is_some();
+        let change =
+            |this: &mut Self, id, change| this.turn(id, |turn| turn.change_queue(change)).is_some();
         match (command, found) {
             (PartCommand::Retire, Some((id, it))) if it == generation => {
-                Ok(change(id, QueueChange::Retire))
+                Ok(change(self, id, QueueChange::Retire))
             }
             (PartCommand::Delete, Some((id, it))) if it == generation => {
-                Ok(change(id, QueueChange::Delete))
+                Ok(change(self, id, QueueChange::Delete))
             }
             (PartCommand::Create { index, count, floor, settings }, _)
                 if found.is_none_or(|(_, it)| it < generation) =>
             {
-                Settings::default().with(settings)?;
-                found.map(|(id, _)| change(id, QueueChange::Delete));
-                let context = &mut self.leader.context;
-                let next = Floor { id: self.ledger.next_id().0, token: context.tokens.start };
+                let next =
+                    Floor { id: self.ledger.next_id().0, token: self.leader.context.tokens.start };
                 let part = Part::new(generation, *index, *count, next, *floor);
-                context.draft.add(&Record::CreatePart { name, settings: settings.clone(), part });
+                let record = self.creation(name, settings, part)?;
+                found.map(|(id, _)| change(self, id, QueueChange::Delete));
+                self.leader.context.draft.add(&record);
                 Ok(true)
             }
             _ => Ok(false),
@@ -106,6 +107,14 @@ pub(super) fn show_receipt(part: &Part, receipt: &mut Receipt) {
         _ => None,
     });
     originals.chain([&mut receipt.first_id]).for_each(|id| id.0 = part.shown_id(*id));
+}
+
+/// Leaves out the leases that are not this part's.
+pub(super) fn own_resume(part: &Part, resume: &mut Resume) {
+    resume.leases.retain_mut(|lease| {
+        lease.ids.iter_mut().for_each(|id| *id = part.own_id(id.0));
+        part.tokens.inward(lease.token).map(|token| lease.token = token).is_some()
+    });
 }
 
 /// No lease has the token 0.

@@ -30,7 +30,7 @@ pub enum Request {
         settlement: Settlement,
         reply: Reply<Vec<Stale>>,
     },
-    /// Opens a worker's stream. The outbox gets an empty message, or a refusal.
+    /// Opens a worker's stream. The outbox gets a message with the grace, or a refusal.
     /// If the queue has other parts, the worker gets nothing until it is allowed to.
     Join {
         session: SessionId,

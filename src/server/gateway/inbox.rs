@@ -90,6 +90,10 @@ impl Inbox {
         self.0.remove(&token).map(|held| held.unfinished()).unwrap_or_default()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Also those whose last report is not confirmed.
     pub fn tokens(&self) -> Vec<u64> {
         self.0.keys().copied().collect()

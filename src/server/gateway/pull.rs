@@ -112,8 +112,12 @@ impl Gateway {
         let (this, first) =
             (self.clone(), pb::WorkRequest { hello: Some(hello), ..Default::default() });
         let tries = stream::repeat(()).flat_map(move |()| {
-            let news =
-                stream::once(this.clone().join(part, ELECTION, first.clone(), stream::pending()));
+            let news = stream::once(this.clone().join(
+                part,
+                ELECTION,
+                (first.clone(), 0),
+                stream::pending(),
+            ));
             let news =
                 news.try_flatten().filter_map(async |news| Some(news.ok()?.appetite?.waiting));
             news.chain(stream::iter([false])).chain(stream::once(sleep(5 * AGAIN)).map(|()| false))

@@ -1,8 +1,12 @@
 //! One worker's stream, joined to every part of its queue.
 //!
-//! When a part's leader changes, only that part's leases are lost, and the stream goes on.
+//! When a part's leader changes, the stream goes on, and what the worker held of that part is reported lost. But a
+//! worker that resumes has its stream ended instead, so that it names its leases to the new leader and keeps them.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{
+    collections::{HashSet, VecDeque},
+    time::Duration,
+};
 
 use futures_util::{
     FutureExt, StreamExt, TryStreamExt,
@@ -23,11 +27,14 @@ use super::{
     index_of, unavailable,
 };
 use crate::{
-    cluster::pb::{AttendRequest, AttendResponse, Parting, Target},
+    cluster::{
+        Whereabouts,
+        pb::{AttendRequest, AttendResponse, Parting, Target},
+    },
     ledger::{self, Refusal, Time},
     limits::{INBOX_EVENTS, UNCONFIRMED_BYTES},
     proto::{self as pb, WorkRequest, WorkResponse},
-    server::grpc::{self, WithLeases},
+    server::grpc::{self, WithLeases, field},
     shard::Handle,
 };
 
@@ -35,6 +42,8 @@ use crate::{
 const REDEAL: Duration = Duration::from_millis(50);
 /// Before a part is joined again.
 const REJOIN: Duration = Duration::from_millis(50);
+/// While a part has not answered a hello that names leases, its leader is looked up again this often.
+const LEADER_CHECK: Duration = Duration::from_millis(200);
 /// Messages that wait for the worker to read them. Beyond that, its parts' own outboxes fill.
 const UNREAD: usize = 8;
 
@@ -44,6 +53,7 @@ type Heard = (usize, Option<Result<AttendResponse, Status>>);
 
 struct Relay {
     gateway: Gateway,
+    /// Without the leases that it names.
     hello: pb::Hello,
     lines: Vec<Line>,
     news: SelectAll<BoxStream<'static, Heard>>,
@@ -55,6 +65,12 @@ struct Relay {
     unconfirmed_bytes: usize,
     /// For the worker, in order.
     outgoing: VecDeque<WithLeases<WorkResponse>>,
+    /// What it was last told: the shortest grace among its parts.
+    grace: Option<Duration>,
+    /// The leases that it has lost and is yet to release. Each may have a handler that has not returned.
+    stuck: HashSet<u64>,
+    /// What it lost before any part had answered.
+    lost_early: Vec<u64>,
     /// It has lost a lease, and has not been heard from since.
     silent: bool,
     draining: bool,
@@ -71,8 +87,34 @@ struct Line {
     /// It is to hear the worker's next request, even if that holds nothing for it.
     attentive: bool,
     inbox: Inbox,
-    /// Each round's size, and the tokens that may be forgotten after it.
-    unconfirmed: VecDeque<(u64, usize, Vec<u64>)>,
+    unconfirmed: VecDeque<Sent>,
+    /// The last of the worker's sequence numbers that it has confirmed.
+    confirmed: u64,
+    /// `None` until it has answered.
+    grace: Option<Duration>,
+    /// How often it has been joined.
+    attempts: u64,
+    /// The leases that the worker's hello names, until the part has answered that.
+    named: Vec<pb::HeldLease>,
+    /// What has been sent behind that hello, to be sent again with it.
+    replay: Vec<AttendRequest>,
+}
+
+impl Line {
+    /// Whether reports for it are to be answered as stale, and not kept until it is back.
+    fn is_unreachable(&self) -> bool {
+        self.down && self.named.is_empty()
+    }
+}
+
+/// A request to a part that awaits confirming.
+struct Sent {
+    round: u64,
+    /// Of the worker's request, if it holds a part of one.
+    sequence: u64,
+    bytes: usize,
+    /// The tokens that may be forgotten after it.
+    finished: Vec<u64>,
 }
 
 pub(super) fn start(
@@ -81,7 +123,8 @@ pub(super) fn start(
     mut first: WorkRequest,
     requests: Streaming<WorkRequest>,
 ) -> BoxStream<'static, Out> {
-    let hello = first.hello.take().unwrap_or_default();
+    let mut hello = first.hello.take().unwrap_or_default();
+    let named = hello.resume.as_mut().map(|it| std::mem::take(&mut it.leases)).unwrap_or_default();
     let (concurrency, max_inbox) = grpc::room(&hello);
     let line = |part| Line {
         part,
@@ -90,6 +133,11 @@ pub(super) fn start(
         attentive: false,
         inbox: Inbox::default(),
         unconfirmed: VecDeque::new(),
+        confirmed: 0,
+        grace: None,
+        attempts: 0,
+        named: Vec::new(),
+        replay: Vec::new(),
     };
     let mut relay = Relay {
         dealer: Dealer::new(parts.len(), concurrency, max_inbox, fastrand::usize(..)),
@@ -100,12 +148,20 @@ pub(super) fn start(
         round: 1,
         asked: VecDeque::new(),
         unconfirmed_bytes: 0,
-        outgoing: [plain(WorkResponse::default())].into(),
+        outgoing: VecDeque::new(),
+        grace: None,
+        stuck: HashSet::new(),
+        lost_early: Vec::new(),
         silent: false,
         draining: false,
         started: Instant::now(),
         dealt_afresh: Instant::now(),
     };
+    // The first response to a worker that resumes has the grace, which only a part can tell.
+    if relay.hello.resume.is_none() {
+        relay.outgoing.push_back(plain(WorkResponse::default()));
+    }
+    named.into_iter().for_each(|lease| relay.name(lease));
     let (out, responses) = mpsc::channel(UNREAD);
     tokio::spawn(async move {
         (0..relay.lines.len()).for_each(|index| relay.join(index, Duration::ZERO));
@@ -116,6 +172,21 @@ pub(super) fn start(
         }
     });
     ReceiverStream::new(responses).boxed()
+}
+
+/// Returns once the shard has another leader than it has now.
+async fn leader_change(gateway: &Gateway, shard: u32) {
+    let mut first = None;
+    loop {
+        if let Ok(found) = gateway.shards.find(shard, LEADER_CHECK).await {
+            let address = if let Whereabouts::At(address) = found { Some(address) } else { None };
+            if *first.get_or_insert_with(|| address.clone()) != address {
+                return;
+            }
+        }
+        sleep(LEADER_CHECK).await;
+        first.iter().flatten().for_each(|address| gateway.shards.doubt(shard, address));
+    }
 }
 
 fn plain(response: WorkResponse) -> WithLeases<WorkResponse> {
@@ -147,6 +218,7 @@ impl Relay {
                         let taken = request.map_err(grpc::unreadable).and_then(|it| self.take(it));
                         taken.map_err(|status| (status, Parting::Broken))?;
                     }
+                    None if self.lines.iter().any(|line| !line.named.is_empty()) => return Err(gone()),
                     None => {
                         open = false;
                         self.lines.iter_mut().for_each(|line| line.requests = None);
@@ -158,29 +230,50 @@ impl Relay {
                         due |= self.hear(heard)?;
                     }
                     if due {
-                        self.deal(Vec::new());
+                        self.deal(Vec::new(), 0);
                     }
                 }
-                () = sleep_until(redeal), if self.dealer.is_contested() && !behind => self.deal(Vec::new()),
+                () = sleep_until(redeal), if self.dealer.is_contested() && !behind => self.deal(Vec::new(), 0),
                 () = out.closed() => return Err(gone()),
             }
         }
         Ok(())
     }
 
+    /// Counts a lease that the worker brings with it as part of its inbox.
+    fn name(&mut self, lease: pb::HeldLease) {
+        let index = index_of(lease.token, self.lines.len());
+        let line = &mut self.lines[index];
+        let run = [&[lease.token, lease.ids.len() as u64], &lease.ids[..]].concat();
+        let held = line.inbox.deliver(&run);
+        self.dealer.sent(index, held.leases, held.events);
+        // Its confirmation tells the worker that the lease is renewed.
+        line.attentive = true;
+        self.stuck.extend(lease.ids.is_empty().then_some(lease.token));
+        line.named.push(lease);
+    }
+
     fn join(&mut self, index: usize, pause: Duration) {
-        let (requests, unsent) = mpsc::unbounded_channel();
-        let (gateway, part) = (self.gateway.clone(), self.lines[index].part);
-        let first = WorkRequest {
-            hello: Some(self.hello.clone()),
-            drain: self.draining,
-            ..Default::default()
-        };
+        let ((requests, unsent), line) = (mpsc::unbounded_channel(), &mut self.lines[index]);
+        let (gateway, part, mut hello) = (self.gateway.clone(), line.part, self.hello.clone());
+        hello.resume.iter_mut().for_each(|resume| resume.leases.clone_from(&line.named));
+        line.replay.iter().for_each(|request| _ = requests.send(request.clone()));
+        line.attempts += 1;
+        let first = WorkRequest { hello: Some(hello), drain: self.draining, ..Default::default() };
+        let (first, urgent) = ((first, line.attempts), !line.named.is_empty());
         let joined = async move {
             if !pause.is_zero() {
                 sleep(pause).await;
             }
-            gateway.join(part, ELECTION / 4, first, UnboundedReceiverStream::new(unsent)).await
+            let rest = UnboundedReceiverStream::new(unsent);
+            let join = gateway.clone().join(part, ELECTION / 4, first, rest);
+            // A leader that hangs closes nothing, and the grace is too short to wait for a keepalive.
+            tokio::select! {
+                news = join => news,
+                () = leader_change(&gateway, part.shard), if urgent => {
+                    Err(unavailable("the shard's leader has changed"))
+                }
+            }
         };
         // It ends with its first error.
         let news = stream::unfold(Some(stream::once(joined).try_flatten().boxed()), async |news| {
@@ -220,7 +313,10 @@ impl Relay {
         };
         let AttendResponse { leases, runs, news, appetite } = heard;
         let (mut news, line) = (news.unwrap_or_default(), &mut self.lines[index]);
-        line.down = false;
+        (line.down, line.named, line.replay) = (false, Vec::new(), Vec::new());
+        // A node that knows of no grace tells none.
+        let told = news.grace.take().and_then(|grace| grace.try_into().ok());
+        line.grace = told.or(line.grace).or(Some(Duration::ZERO));
         let mut due = self.dealer.open(index) || appetite.is_some() || !news.lost.is_empty();
         let sent = line.inbox.deliver(&runs);
         due |= self.dealer.sent(index, sent.leases, sent.events);
@@ -228,12 +324,26 @@ impl Relay {
             let lost = line.inbox.lose(*token);
             self.dealer.lost(index, lost.leases, lost.events);
             (line.attentive, self.silent) = (true, self.silent || lost.events > 0);
+            if lost.events > 0 && line.grace.is_some_and(|grace| !grace.is_zero()) {
+                self.stuck.insert(*token);
+            }
         }
-        while let Some((round, bytes, tokens)) =
-            line.unconfirmed.pop_front_if(|it| it.0 <= news.confirmed)
-        {
-            self.unconfirmed_bytes -= bytes;
-            tokens.into_iter().for_each(|token| line.inbox.confirm(token, round));
+        let before = line.confirmed;
+        while let Some(sent) = line.unconfirmed.pop_front_if(|it| it.round <= news.confirmed) {
+            self.unconfirmed_bytes -= sent.bytes;
+            line.confirmed = line.confirmed.max(sent.sequence);
+            sent.finished.into_iter().for_each(|token| line.inbox.confirm(token, sent.round));
+        }
+        let advanced = line.confirmed > before;
+        if self.hello.resume.is_some() {
+            if advanced {
+                news.confirmed_by_shard = self.lines.iter().map(|line| line.confirmed).collect();
+            }
+            let grace = self.lines.iter().filter_map(|line| line.grace).min();
+            if std::mem::replace(&mut self.grace, grace) != grace {
+                news.grace = grace.map(field::wire_duration);
+                news.lost.append(&mut self.lost_early);
+            }
         }
         due |= self.dealer.confirmed(index, news.confirmed);
         appetite.into_iter().for_each(|appetite| self.dealer.hear(index, appetite.into()));
@@ -244,20 +354,20 @@ impl Relay {
         Ok(due)
     }
 
-    /// A part's stream has ended, and its leases with it.
+    /// A part's stream has ended.
     fn lose(&mut self, index: usize) -> Result<(), Status> {
         let line = &mut self.lines[index];
-        let lost = line.inbox.tokens();
-        for token in &lost {
-            let lost = line.inbox.lose(*token);
-            self.dealer.lost(index, lost.leases, lost.events);
-        }
-        self.dealer.close(index);
-        self.unconfirmed_bytes -=
-            line.unconfirmed.drain(..).map(|(_, bytes, _)| bytes).sum::<usize>();
         line.down = true;
         let (again, generation) = (line.requests.is_some(), line.part.generation);
-        self.tell(lost);
+        let keeps_leases = line.grace.take().is_some_and(|grace| !grace.is_zero());
+        if again && keeps_leases && !line.inbox.is_empty() {
+            return Err(unavailable("a shard's leader has changed: resume on a new stream"));
+        }
+        // Once the grace has passed, the worker has lost the leases that it named, by its own clock.
+        let too_late = self.grace.is_some_and(|grace| self.started.elapsed() >= grace);
+        if line.named.is_empty() || too_late || !again {
+            self.drop_leases(index);
+        }
         let map = self.gateway.shards.map();
         if map.queues.get(&*self.hello.queue).is_none_or(|it| it.generation != generation) {
             return Err(
@@ -273,8 +383,26 @@ impl Relay {
         Ok(())
     }
 
+    /// Tells the worker that it has lost all that it held of a part, and all that it had reported there.
+    fn drop_leases(&mut self, index: usize) {
+        let line = &mut self.lines[index];
+        let lost = line.inbox.tokens();
+        for token in &lost {
+            let lost = line.inbox.lose(*token);
+            self.dealer.lost(index, lost.leases, lost.events);
+        }
+        self.dealer.close(index);
+        self.unconfirmed_bytes -= line.unconfirmed.drain(..).map(|it| it.bytes).sum::<usize>();
+        (line.named, line.replay) = (Vec::new(), Vec::new());
+        self.tell(lost);
+    }
+
     /// Reports leases as lost, and then whatever is confirmed.
     fn tell(&mut self, lost: Vec<u64>) {
+        if self.hello.resume.is_some() && self.grace.is_none() {
+            // Nothing may come before the grace.
+            return self.lost_early.extend(lost);
+        }
         let news = WorkResponse { lost, confirmed: self.confirmable(), ..Default::default() };
         if news != WorkResponse::default() {
             self.outgoing.push_back(plain(news));
@@ -283,7 +411,8 @@ impl Relay {
 
     /// The worker's last sequence number that has just been confirmed by every part, or 0.
     fn confirmable(&mut self) -> u64 {
-        let pending = self.lines.iter().filter_map(|line| Some(line.unconfirmed.front()?.0)).min();
+        let pending =
+            self.lines.iter().filter_map(|line| Some(line.unconfirmed.front()?.round)).min();
         let done = |(round, _): &mut (u64, u64)| pending.is_none_or(|pending| *round < pending);
         std::iter::from_fn(|| self.asked.pop_front_if(done))
             .last()
@@ -302,8 +431,9 @@ impl Relay {
         let mut sort =
             |token: u64, through: Option<u64>, end: bool, add: &mut dyn FnMut(&mut WorkRequest)| {
                 let index = index_of(token, self.lines.len());
-                if self.lines[index].down {
-                    return stale.push(token);
+                let given_back = end && self.stuck.remove(&token);
+                if self.lines[index].is_unreachable() {
+                    return stale.extend((!given_back).then_some(token));
                 }
                 let (Count { leases, events }, over) =
                     self.lines[index].inbox.report(token, through, end, round);
@@ -329,20 +459,21 @@ impl Relay {
         if sequence > 0 {
             self.asked.push_back((round, sequence));
         }
-        self.deal(reports);
+        self.deal(reports, sequence);
         self.tell(stale);
         Ok(())
     }
 
     /// Sends each part its allowance, if that has changed, and its report, if it has one.
-    fn deal(&mut self, reports: Vec<(WorkRequest, Vec<u64>)>) {
+    fn deal(&mut self, reports: Vec<(WorkRequest, Vec<u64>)>, worker_sequence: u64) {
         let (round, afresh) = (self.round, self.dealt_afresh.elapsed() >= REDEAL);
         self.round += 1;
         if afresh {
             self.now();
             self.dealt_afresh = Instant::now();
         }
-        let allowances = self.dealer.deal(round, !self.silent, afresh);
+        let has_handler = self.stuck.len() < grpc::room(&self.hello).0 as usize;
+        let allowances = self.dealer.deal(round, has_handler && !self.silent, afresh);
         let mut reports = reports.into_iter();
         for (line, allowance) in self.lines.iter_mut().zip(allowances) {
             let (report, tokens) = reports.next().unzip();
@@ -353,14 +484,25 @@ impl Relay {
             else {
                 continue;
             };
-            let confirm = !line.down && (report.is_some() || allowance.is_some_and(|(_, cut)| cut));
+            let confirm = !line.is_unreachable()
+                && (report.is_some() || allowance.is_some_and(|(_, cut)| cut));
+            let worker_sequence = if report.is_some() { worker_sequence } else { 0 };
             let allowance = allowance.map(|(allowance, _)| allowance.into());
             let sequence = if confirm { round } else { 0 };
             let request = AttendRequest { allowance, report, sequence, ..Default::default() };
             if confirm {
                 let bytes = request.encoded_len() + size_of::<AttendRequest>();
                 self.unconfirmed_bytes += bytes;
-                line.unconfirmed.push_back((round, bytes, tokens.unwrap_or_default()));
+                let finished = tokens.unwrap_or_default();
+                line.unconfirmed.push_back(Sent {
+                    round,
+                    sequence: worker_sequence,
+                    bytes,
+                    finished,
+                });
+            }
+            if !line.named.is_empty() {
+                line.replay.push(request.clone());
             }
             _ = requests.send(request);
         }

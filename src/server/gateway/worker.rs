@@ -30,10 +30,15 @@ impl Gateway {
         self,
         part: Target,
         patience: Duration,
-        first: pb::WorkRequest,
+        (first, attempt): (pb::WorkRequest, u64),
         rest: impl Stream<Item = AttendRequest> + Send + Unpin + 'static,
     ) -> Result<News, Status> {
-        let first = AttendRequest { target: Some(part), report: Some(first), ..Default::default() };
+        let first = AttendRequest {
+            target: Some(part),
+            report: Some(first),
+            attempt,
+            ..Default::default()
+        };
         match self.way(part.shard, patience).await? {
             Way::Here(shard) => grpc::Worker::new(shard).attend(first, rest.map(Ok)),
             Way::There(remote) => {
@@ -151,7 +156,7 @@ impl WorkerService for Gateway {
             Ok(report) => AttendRequest { report: Some(report), ..Default::default() },
             Err(_) => AttendRequest { parting: Parting::Broken.into(), ..Default::default() },
         });
-        let news = this.join(only, ELECTION, first, rest).await?;
+        let news = this.join(only, ELECTION, (first, 0), rest).await?;
         Ok(news.map_ok(grpc::work_response).boxed().into())
     }
 }

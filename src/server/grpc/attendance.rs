@@ -35,7 +35,10 @@ impl Worker {
         rest: impl Stream<Item = Result<AttendRequest, Status>> + Send + Unpin + 'static,
     ) -> Result<BoxStream<'static, Result<AttendResponse, Status>>, Status> {
         let Target { generation, count, .. } = first.target.unwrap_or_default();
-        let (queue, hello) = hello(first.report.as_mut().and_then(|report| report.hello.take()))?;
+        let (queue, mut hello) =
+            hello(first.report.as_mut().and_then(|report| report.hello.take()))?;
+        hello.resume.iter_mut().for_each(|resume| resume.stream.attempt = first.attempt);
+        let resumes = hello.resume.is_some();
         let ((outbox, mut mailbox), (failure, mut failed)) = (Outbox::new(), oneshot::channel());
         // On a task of its own, since this call can be dropped at any await and the shard must hear the end.
         tokio::spawn(async move {
@@ -45,9 +48,9 @@ impl Worker {
         });
         let responses = stream::poll_fn(move |context| {
             mailbox.poll_next(context).map(|message| match message {
-                Some(message) => {
-                    Some(message.and_then(|it| response(it, count > 1)).map_err(Status::from))
-                }
+                Some(message) => Some(
+                    message.and_then(|it| response(it, count > 1, resumes)).map_err(Status::from),
+                ),
                 None => failed.try_recv().ok().map(Err),
             })
         });
@@ -100,8 +103,8 @@ impl Worker {
 }
 
 /// `shared` is whether a gateway keeps track of the worker's inbox.
-fn response(outgoing: Outgoing, shared: bool) -> Result<AttendResponse, Refusal> {
-    let Outgoing { deliveries, lost, recalled, confirmed, drain, appetite } = outgoing;
+fn response(outgoing: Outgoing, shared: bool, resumes: bool) -> Result<AttendResponse, Refusal> {
+    let Outgoing { deliveries, lost, recalled, confirmed, drain, appetite, grace } = outgoing;
     let mut runs = Vec::with_capacity(if shared { 3 * deliveries.len() } else { 0 });
     for run in deliveries.iter().map(|delivery| &delivery.run).take_while(|_| shared) {
         runs.extend([run.token.0, run.events.len() as u64]);
@@ -109,8 +112,20 @@ fn response(outgoing: Outgoing, shared: bool) -> Result<AttendResponse, Refusal>
     }
     let numbers = |tokens: Vec<Token>| tokens.into_iter().map(|token| token.0).collect();
     let (lost, recalled) = (numbers(lost), numbers(recalled));
+    let grace = grace.filter(|_| resumes).map(field::wire_duration);
+    let confirmed_by_shard =
+        Vec::from_iter((resumes && !shared && confirmed > 0).then_some(confirmed));
+    let leases = Vec::new();
     Ok(AttendResponse {
-        news: Some(WorkResponse { lost, recalled, confirmed, drain, ..Default::default() }),
+        news: Some(WorkResponse {
+            leases,
+            lost,
+            recalled,
+            confirmed,
+            drain,
+            grace,
+            confirmed_by_shard,
+        }),
         appetite: appetite.map(Into::into),
         leases: leases::encode(&deliveries)?,
         runs,

@@ -66,9 +66,9 @@ impl Writer {
         self.time(3, run.ttl.as_secs(), run.ttl.subsec_nanos());
         self.bytes(4, &run.state);
         let mut attempt = run.attempt;
-        for (id, body) in run.events.iter().zip(bodies) {
+        for (at, (id, body)) in run.events.iter().zip(bodies).enumerate() {
             let body = BodyView::of(body).ok_or_else(|| field::unreadable_body(*id))?;
-            self.event(*id, std::mem::replace(&mut attempt, 1), body);
+            self.event(*id, std::mem::replace(&mut attempt, 1), at < run.redelivered, body);
         }
         self.number(6, run.follows.unwrap_or_default().0);
         self.number(7, run.keep_running.into());
@@ -78,7 +78,7 @@ impl Writer {
     }
 
     #[inline(always)]
-    fn event(&mut self, id: EventId, attempt: u32, body: BodyView<'_>) {
+    fn event(&mut self, id: EventId, attempt: u32, redelivered: bool, body: BodyView<'_>) {
         let start = self.open(5);
         self.number(1, id.0);
         self.bytes(2, body.payload);
@@ -93,6 +93,7 @@ impl Writer {
         let micros = body.pushed.as_micros();
         self.time(6, micros / 1_000_000, (micros % 1_000_000) as u32 * 1000);
         self.bytes(7, body.dedup_id.as_bytes());
+        self.number(8, redelivered.into());
         self.close(start);
     }
 

@@ -9,10 +9,12 @@ use tonic::{Request, Status, Streaming};
 use super::field::{self, at_most};
 use super::hot::worker_service_server::WorkerService;
 use super::{Response, WithLeases, leases, status};
-use crate::balancer::{Ack, Hello, Nack, Parting, Release, Renewal, Settlement, Token};
+use crate::balancer::{
+    Ack, BatchSize, Hello, Nack, Parting, Release, Renewal, Resume, Settlement, Token,
+};
 use crate::cluster::pb::{Leases, Target};
-use crate::ledger::{EventId, Refusal};
-use crate::limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS, PULL_WAIT, STATE_BYTES};
+use crate::ledger::{EventId, HeldLease, Refusal, StreamNumber, WorkerUid};
+use crate::limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS, KEY_BYTES, PULL_WAIT, STATE_BYTES};
 use crate::proto::{self, WorkRequest, WorkResponse};
 use crate::server::access::Caller;
 use crate::shard::{self, Handle, SessionId};
@@ -175,7 +177,26 @@ pub(super) fn hello(hello: Option<proto::Hello>) -> Result<(String, Hello), Refu
     field::worker_name(&hello.worker)?;
     let ((concurrency, max_inbox), min_priority) =
         (room(&hello), field::min_priority(hello.min_priority)?);
-    Ok((hello.queue, Hello { name: hello.worker, concurrency, max_inbox, min_priority }))
+    let proto::BatchSize { events, keys } = hello.batch.unwrap_or_default();
+    let batch = BatchSize { events: count(events, 1), keys: count(keys, 1) };
+    let (name, resume) = (hello.worker, hello.resume.map(resume).transpose()?);
+    Ok((hello.queue, Hello { name, concurrency, max_inbox, min_priority, batch, resume }))
+}
+
+fn resume(proto::Resume { worker_id, stream, leases }: proto::Resume) -> Result<Resume, Refusal> {
+    let uid = worker_id[..].try_into().map(u128::from_be_bytes).map_err(|_| {
+        Refusal::invalid(format!("a worker_id has 16 bytes, not {}", worker_id.len()))
+    })?;
+    let events = leases.iter().map(|lease| lease.ids.len().max(1)).sum();
+    let remedy = "name only the leases that this worker was sent";
+    at_most("the resumed leases", events, 2 * INBOX_EVENTS as usize, "events", remedy)?;
+    let longest_key = leases.iter().map(|lease| lease.key.len()).max().unwrap_or(0);
+    at_most("a resumed lease's key", longest_key, KEY_BYTES, "bytes", remedy)?;
+    let leases = leases.into_iter().map(|proto::HeldLease { key, token, ids, attempt }| {
+        HeldLease { key, token, ids: ids.into_iter().map(EventId).collect(), attempt }
+    });
+    let stream = StreamNumber { worker: stream, attempt: 0 };
+    Ok(Resume { uid: WorkerUid(uid), stream, leases: leases.collect() })
 }
 
 pub fn check_report(request: &WorkRequest) -> Result<(), Refusal> {
@@ -213,6 +234,7 @@ pub(super) fn settlement(request: WorkRequest) -> Result<Settlement, Refusal> {
             delay,
             reason,
             no_retry: it.no_retry,
+            shared: it.shared,
         })
     });
     let releases = releases.into_iter().map(|it| {
@@ -220,6 +242,7 @@ pub(super) fn settlement(request: WorkRequest) -> Result<Settlement, Refusal> {
             key: it.key,
             token: Token(it.token),
             delay: field::duration("a release's delay", it.delay)?.unwrap_or_default(),
+            unstarted: it.unstarted,
         })
     });
     Ok(Settlement {

@@ -1,6 +1,6 @@
 //! One key's part of a history, which is judged on its own.
 
-use super::{Act, At, History, Lane, Lease, Settlement, Tag, Terms, Word};
+use super::{Act, At, HandlerRun, History, Lane, Lease, Settlement, Tag, Terms, Word};
 
 /// All that happened to one key.
 #[derive(Default)]
@@ -9,6 +9,7 @@ pub(super) struct Story<'a> {
     /// By token.
     pub leases: Vec<&'a Lease>,
     pub settlements: Vec<&'a Settlement>,
+    pub runs: Vec<&'a HandlerRun>,
 }
 
 pub(super) struct Case<'a> {

@@ -56,8 +56,10 @@ impl Case<'_> {
         };
         let renewals = others().filter(|it| it.may_count() && it.sent <= settlement.sent);
         let renewed = renewals.map(|it| it.accepted().unwrap_or(settlement.sent));
+        let inherited =
+            self.history.takeovers.iter().any(|at| (lease.sent.0..=settlement.sent).contains(at));
         others().any(given_back)
-            || renewed.fold(lease.sent.1, At::max) + lease.ttl < settlement.sent
+            || (!inherited && renewed.fold(lease.sent.1, At::max) + lease.ttl < settlement.sent)
     }
 
     /// A lease brings the state of an earlier lease's ack, and of none before the last confirmed one.

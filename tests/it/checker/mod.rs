@@ -7,6 +7,7 @@
 
 mod case;
 mod fencing;
+mod handlers;
 mod order;
 mod proof;
 
@@ -29,6 +30,9 @@ pub struct History {
     events: Vec<Offered>,
     leases: Vec<Lease>,
     settlements: Vec<Settlement>,
+    runs: Vec<HandlerRun>,
+    /// When a leader was lost.
+    takeovers: Vec<At>,
     /// Dead letters, by id.
     dead: BTreeMap<u64, (Tag, At)>,
     purges: Vec<Act>,
@@ -50,6 +54,8 @@ pub struct Terms {
     pub at_most_once: bool,
     /// Delays may be cut short, by a clock that was set.
     pub loose_delays: bool,
+    /// `handover = on-disconnect` was chosen.
+    pub may_overlap: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -116,6 +122,14 @@ struct Settlement {
     sent: At,
     /// Whether it was accepted, and by when.
     answer: Option<(bool, At)>,
+}
+
+#[derive(Debug)]
+struct HandlerRun {
+    lane: Lane,
+    id: u64,
+    redelivered: bool,
+    between: (At, At),
 }
 
 /// Something done to one key, or to a whole queue.
@@ -245,6 +259,16 @@ impl History {
         self.settlements[settlement].answer = Some((accepted, at));
     }
 
+    /// A handler ran for exactly this time, until it returned or was cancelled.
+    pub fn ran(&mut self, queue: &str, key: &str, id: u64, redelivered: bool, between: (At, At)) {
+        self.runs.push(HandlerRun { lane: lane(queue, key), id, redelivered, between });
+    }
+
+    /// The leader has gone. The next one counts the time of the leases that it inherits afresh.
+    pub fn leader_lost(&mut self, at: At) {
+        self.takeovers.push(at);
+    }
+
     /// A dead letter was seen. Every one must be, before it is redriven or purged, or at the end.
     pub fn dead_letter(&mut self, queue: &str, key: &str, id: u64, payload: &Bytes, at: At) {
         if let Some(tag) = self.recognise(&lane(queue, key), id, payload) {
@@ -293,10 +317,14 @@ impl History {
         self.settlements
             .iter()
             .for_each(|it| lanes.entry(&it.lane).or_default().settlements.push(it));
+        self.runs.iter().for_each(|it| lanes.entry(&it.lane).or_default().runs.push(it));
         lanes.into_iter().try_for_each(|(lane, mut story)| {
             story.leases.sort_by_key(|lease| lease.token);
             let case = Case { history: self, lane, terms: &self.queues[&lane.queue], story };
-            let verdict = case.check_fencing().and_then(|()| case.check_events());
+            let verdict = case
+                .check_handlers()
+                .and_then(|()| case.check_fencing())
+                .and_then(|()| case.check_events());
             verdict.map_err(|broken| {
                 format!("{broken} (key {:?} of queue {:?})", lane.key, lane.queue)
             })

@@ -8,7 +8,9 @@
 //! KEYLANE_SEEDS=1234 cargo test --test it sim::every    # one seed, with a trace if it fails
 //! ```
 
+mod careful_worker;
 mod faults;
+mod link;
 mod operator;
 mod plan;
 mod process;
@@ -83,9 +85,10 @@ impl Log {
 }
 
 impl World {
-    fn new(seed: u64, log: Log) -> Self {
+    fn new(seed: u64, log: Log, tamper: fn(&mut Plan)) -> Self {
         let mut random = Rng::with_seed(seed);
-        let plan = Plan::new(&mut random);
+        let mut plan = Plan::new(&mut random);
+        tamper(&mut plan);
         let mut history = History::default();
         history.queues.extend(plan.queues.iter().map(|it| (it.name.clone(), it.terms.clone())));
         let server = Server::new(&plan, random.fork());
@@ -167,7 +170,8 @@ impl World {
                 self.server.turn(self.now, self.phase, &mut self.log)?;
             }
             if self.server.take_lost_leadership() {
-                let moving = self.plan.queues.iter().filter(|queue| !queue.after_lease);
+                self.history.leader_lost(self.now);
+                let moving = self.plan.queues.iter().filter(|it| it.grace == Some(Duration::ZERO));
                 moving.for_each(|it| self.history.upset(&it.name, None, (self.now, self.now)));
             }
             actors.iter_mut().for_each(|(_, actor)| actor.listen(self));
@@ -189,7 +193,12 @@ fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
 }
 
 fn simulate(seed: u64, traced: bool) -> (Result<(), String>, Log) {
-    let mut world = World::new(seed, Log { lines: traced.then(Vec::new), ..Log::default() });
+    simulate_with(seed, traced, |_| {})
+}
+
+fn simulate_with(seed: u64, traced: bool, tamper: fn(&mut Plan)) -> (Result<(), String>, Log) {
+    let log = Log { lines: traced.then(Vec::new), ..Log::default() };
+    let mut world = World::new(seed, log, tamper);
     let plan = world.plan.clone();
     world.note("plan", format_args!("{plan:?}"));
     let verdict = catch_unwind(AssertUnwindSafe(|| world.run()));
@@ -218,10 +227,23 @@ fn every_seed_keeps_the_promises() {
     // A simulator that has stopped reaching something would pass for the wrong reason.
     let reached = "power-loss kill stop death-in-write failed-sync full-disk push-refused-for-disk flip \
                    damaged-read deposed snapshot checkpoint compaction extension stale recalled \
-                   duplicate refused redrive purge probe";
+                   duplicate refused redrive purge probe resume ran";
     for kind in reached.split_whitespace().filter(|_| end - first >= 300) {
         assert!(counts.contains_key(kind), "no seed reached {kind}");
     }
+}
+
+#[test]
+fn handlers_overlap_if_the_default_is_on_disconnect() {
+    let old_default = |plan: &mut Plan| {
+        let settings = plan.queues.iter_mut().flat_map(|queue| &mut queue.settings);
+        for (_, value) in settings.filter(|it| it.0 == "handover" && it.1 == "default") {
+            *value = "on-disconnect".into();
+        }
+    };
+    let overlaps =
+        |seed| simulate_with(seed, false, old_default).0.is_err_and(|it| it.starts_with("overlap"));
+    assert!((0..300).any(overlaps));
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use keylane::{shard, storage};
 
+use super::careful_worker::CarefulWorker;
 use super::faults::{Fault, Faults};
 use super::producer::Producer;
 use super::worker::Worker;
@@ -55,7 +56,8 @@ pub struct Queue {
     pub name: String,
     pub settings: Vec<(String, String)>,
     pub terms: Terms,
-    pub after_lease: bool,
+    /// How long leases outlast their stream. `None` is until they run out.
+    pub grace: Option<Duration>,
     pub keeps_state: bool,
     /// The empty key may be among them.
     pub keys: Vec<String>,
@@ -102,7 +104,11 @@ impl Plan {
                 cast.push(Box::new(Producer::new(cast.len(), queue.clone(), random)));
             }
             cast.push(Box::new(Producer::probe(cast.len(), queue.clone())));
-            for number in 0..random.usize(1..=4) {
+            let careful = pick(random, &[0, 2, 2, 3]);
+            for number in 0..careful {
+                cast.push(Box::new(CarefulWorker::new(number, &queue.name, random)));
+            }
+            for number in careful..random.usize(1..=4) {
                 cast.push(Box::new(Worker::new(number, queue.clone(), random)));
             }
         }
@@ -123,7 +129,13 @@ impl Queue {
         let handler_timeout =
             humantime::parse_duration(choose("handler_timeout", &["off", "250ms", "15m"])).ok();
         let by_priority = choose("order", &["fifo", "fifo", "priority"]) == "priority";
-        let after_lease = choose("handover", &["on-disconnect", "after-lease"]) == "after-lease";
+        let grace = humantime::parse_duration(choose("handover_grace", &["100ms", "400ms"])).ok();
+        let grace =
+            match choose("handover", &["default", "default", "on-disconnect", "after-lease"]) {
+                "on-disconnect" => Some(Duration::ZERO),
+                "after-lease" => None,
+                _ => grace,
+            };
         let skips = choose("on_exhausted", &["hold", "hold", "skip"]) == "skip";
         let at_most_once =
             choose("on_loss", &["retry", "retry", "retry", "retry", "drop"]) == "drop";
@@ -147,8 +159,9 @@ impl Queue {
                 may_bury,
                 at_most_once,
                 loose_delays,
+                may_overlap: grace == Some(Duration::ZERO),
             },
-            after_lease,
+            grace,
             keeps_state: random.bool(),
             keys: keys.chain(keyless.then(String::new)).collect(),
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
-use keylane::ledger::{Code, Ledger, Refusal, Time};
+use keylane::ledger::{Code, Ledger, Refusal, Time, VERSION};
 use keylane::shard::{self, Fetch, Request, Shard};
 use keylane::storage::simulated::SimulatedDisk;
 use keylane::storage::{self, Checkpoint, Entry, Error, LogId, Payload, Store};
@@ -132,6 +132,7 @@ impl Server {
             chores: vec![(now, Chore::Tick)],
             exits: At::MAX,
         };
+        process.shard.set_members_version(VERSION, Vec::new());
         process.apply(now, u64::MAX)?;
         process.lead(now)?;
         (self.process, self.led_since) = (Some(process), now);

@@ -52,14 +52,11 @@ impl Worker {
                 Ok(Ok(message)) => self.read_message(message, world),
                 ended => {
                     world.note("stream-ended", format_args!("{} {ended:?}", self.hello.name));
-                    let at_once = |(_, how): &(At, Parting)| {
-                        *how == Parting::Closed || !self.queue.after_lease
-                    };
-                    if let Some((left, _)) = stream.left.filter(at_once) {
-                        stream
-                            .tokens
-                            .iter()
-                            .for_each(|token| world.history.upset_lease(*token, left));
+                    let (left, how) = stream.left.unwrap_or((world.now, Parting::Broken));
+                    let grace =
+                        if how == Parting::Closed { Some(At::ZERO) } else { self.queue.grace };
+                    for (token, grace) in stream.tokens.iter().zip(grace.iter().cycle()) {
+                        world.history.upset_lease(*token, left + *grace);
                     }
                     // Its handlers may go on, and report by unary calls.
                     self.held.retain(|_, _| world.mishap(3));

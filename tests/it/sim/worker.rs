@@ -41,6 +41,25 @@ pub struct Worker {
     calls: Vec<(usize, Answer<Vec<Stale>>)>,
 }
 
+pub fn wire_lease(Delivery { run, bodies }: &Delivery) -> pb::Lease {
+    let events =
+        run.events.iter().zip(bodies).enumerate().map(|(at, (id, body))| pb::LeasedEvent {
+            id: id.0,
+            payload: Body::decode(body.clone()).unwrap_or_default().payload,
+            attempt: if at == 0 { run.attempt } else { 1 },
+            ..Default::default()
+        });
+    pb::Lease {
+        key: run.key.clone(),
+        token: run.token.0,
+        ttl: run.ttl.try_into().ok(),
+        state: run.state.clone(),
+        events: events.collect(),
+        follows_id: run.follows.map_or(0, |id| id.0),
+        ..Default::default()
+    }
+}
+
 impl Worker {
     pub fn new(number: usize, queue: Queue, random: &mut Rng) -> Self {
         let streaming = random.u8(..3) > 0;
@@ -50,6 +69,7 @@ impl Worker {
             max_inbox: pick(random, &[1, 8, 1000]),
             // Somebody has to take the lowest priority.
             min_priority: if number == 0 { 0 } else { pick(random, &[0, 0, 0, 4]) },
+            ..Hello::default()
         };
         let (held, recalled, said, calls) = Default::default();
         let longest_pause = pick(random, &[10, 30, 200]);
@@ -68,24 +88,9 @@ impl Worker {
         }
     }
 
-    pub fn receive(&mut self, Delivery { run, bodies }: Delivery, world: &mut World) {
+    pub fn receive(&mut self, delivery: Delivery, world: &mut World) {
+        let (lease, run) = (wire_lease(&delivery), delivery.run);
         let (token, ids) = (run.token.0, run.events.iter().map(|id| id.0));
-        let events =
-            ids.clone().zip(bodies).enumerate().map(|(position, (id, body))| pb::LeasedEvent {
-                id,
-                payload: Body::decode(body).unwrap_or_default().payload,
-                attempt: if position == 0 { run.attempt } else { 1 },
-                ..Default::default()
-            });
-        let lease = pb::Lease {
-            key: run.key.clone(),
-            token,
-            ttl: run.ttl.try_into().ok(),
-            state: run.state.clone(),
-            events: events.collect(),
-            follows_id: run.follows.map_or(0, |id| id.0),
-            ..Default::default()
-        };
         let kind = if run.follows.is_some() { "extension" } else { "lease" };
         world.note(kind, format_args!("{} {} {run:?}", self.queue.name, self.hello.name));
         world.history.leased(&self.queue.name, &lease, (world.now, world.now));
@@ -187,6 +192,7 @@ impl Worker {
             Word::Nack { id, delay } => {
                 let (delay, no_retry) = (Some(delay).filter(|it| !it.is_zero()), world.mishap(15));
                 to.nacks.push(Nack {
+                    shared: false,
                     key,
                     token,
                     id: EventId(id),
@@ -197,7 +203,7 @@ impl Worker {
             }
             Word::Release => {
                 let delay = if world.mishap(4) { world.pause(100) } else { Duration::ZERO };
-                to.releases.push(Release { key, token, delay });
+                to.releases.push(Release { key, token, delay, unstarted: false });
             }
             Word::Renew => to.renewals.push(Renewal { key, token }),
         }

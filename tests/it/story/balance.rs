@@ -211,7 +211,13 @@ fn cold_key_is_served(rig: &mut Rig, crew: &mut [Hand]) -> bool {
 fn deep_lane_leaves_credit_for_the_free_handlers() {
     let mut rig = large("");
     rig.push_many("hot", 1000);
-    let hello = Hello { name: "w".into(), concurrency: 4, max_inbox: 8, min_priority: 0 };
+    let hello = Hello {
+        name: "w".into(),
+        concurrency: 4,
+        max_inbox: 8,
+        min_priority: 0,
+        ..Hello::default()
+    };
     let mut crew = [Hand::join_with(&mut rig, hello, ms(1))];
     assert!(cold_key_is_served(&mut rig, &mut crew));
 }
@@ -236,7 +242,13 @@ fn deep_lanes_get_half_of_only_the_handlers_that_take_any_key() {
     let mut rig = large("");
     rig.push_many("hot", 1000);
     rig.push_many("hotter", 1000);
-    let hello = Hello { name: "urgent".into(), concurrency: 8, max_inbox: 8, min_priority: 9 };
+    let hello = Hello {
+        name: "urgent".into(),
+        concurrency: 8,
+        max_inbox: 8,
+        min_priority: 9,
+        ..Hello::default()
+    };
     let mut crew = [Hand::join(&mut rig, "w", 2, ms(1)), Hand::join_with(&mut rig, hello, ms(1))];
     assert!(cold_key_is_served(&mut rig, &mut crew));
 }

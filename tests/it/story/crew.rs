@@ -26,7 +26,13 @@ pub struct Hand {
 
 impl Hand {
     pub fn join(rig: &mut Rig, name: &str, concurrency: u32, handler_time: Duration) -> Self {
-        let hello = Hello { name: name.into(), concurrency, max_inbox: 10_000, min_priority: 0 };
+        let hello = Hello {
+            name: name.into(),
+            concurrency,
+            max_inbox: 10_000,
+            min_priority: 0,
+            ..Hello::default()
+        };
         Self::join_with(rig, hello, handler_time)
     }
 

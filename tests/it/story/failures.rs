@@ -164,7 +164,7 @@ fn held_killer_is_not_tried_again_on_a_timer() {
 
 #[test]
 fn connection_that_flaps_does_not_exhaust_a_lone_event() {
-    let mut rig = Rig::new("");
+    let mut rig = Rig::new("handover=on-disconnect");
     rig.push("a:1");
     let mut delivered = Vec::new();
     for flap in 0..1000 {
@@ -186,6 +186,7 @@ fn one_death_does_not_make_a_large_inbox_drain_serially() {
     rig.push(&(0..100).map(|n| format!("k{n}:1 ")).collect::<String>());
     let first = rig.join("first", 100, 100);
     rig.kill(&first);
+    rig.pass(ms(5100));
     assert_eq!(rig.join("second", 100, 100).take().len(), 100);
 }
 
@@ -202,7 +203,7 @@ fn last_of_several_leases_to_expire_was_not_alone() {
 
 #[test]
 fn suspect_is_not_starved_by_a_busy_worker() {
-    let mut rig = Rig::new("");
+    let mut rig = Rig::new("handover=on-disconnect");
     rig.push("suspect:1");
     for _ in 0..2 {
         rig.command(Command::Pause(false)).unwrap();
@@ -232,10 +233,9 @@ fn on_loss_drop_never_sends_an_event_twice() {
         let lease = rig.pull_as("", 1, 3).remove(0);
         rig.say(lease.ack(1));
         if restart {
-            rig.restart()
-        } else {
-            rig.pass(secs(2))
+            rig.restart();
         }
+        rig.pass(secs(2));
         assert_eq!((show(&rig.pull()), rig.dead().join(" ")), ("a: 4".into(), "2 3".into()));
     }
 }

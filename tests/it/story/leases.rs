@@ -96,6 +96,7 @@ fn killed_workers_inbox_goes_to_the_others_first_and_in_order() {
     let doomed = rig.join("doomed", 3, 3);
     rig.push("a:1 b:1 c:1 d:1 e:1");
     rig.kill(&doomed);
+    rig.pass(ms(5100));
     assert_eq!(show(&rig.pull()), "a: 1 | b: 1 | c: 1 | d: 1 | e: 1");
 }
 
@@ -158,6 +159,7 @@ fn handler_timeout_takes_a_key_from_a_worker_that_only_renews() {
     }
     rig.pass(ms(600));
     assert!(rig.is_stale(lease.renew()));
+    rig.pass(secs(1));
     assert_eq!(rig.status("a"), KeyStatus::Held);
 }
 
@@ -196,7 +198,7 @@ fn after_lease_waits_for_a_broken_stream_but_not_for_a_goodbye() {
 fn after_lease_makes_a_restarted_server_wait_for_the_longest_lease() {
     let mut rig = Rig::new("handover=after-lease lease_timeout=10s");
     rig.push("a:1");
-    rig.pull_one();
+    let _old = rig.join("old", 1, 1);
     rig.set("lease_timeout=1s");
     rig.restart();
     rig.restart();
@@ -209,12 +211,12 @@ fn after_lease_makes_a_restarted_server_wait_for_the_longest_lease() {
 
 #[test]
 fn clock_that_is_set_forward_between_two_restarts_shortens_no_wait_for_old_leases() {
-    // The first restart either empties the queue, or takes on a shorter lease.
+    // The first restart may take on a shorter lease.
     for (on_loss, change) in [("drop", "lease_timeout=10s"), ("retry", "lease_timeout=1s")] {
         let mut rig =
             Rig::new(&format!("handover=after-lease lease_timeout=10s on_loss={on_loss}"));
         rig.push("a:1");
-        rig.pull_one();
+        let _old = rig.join("old", 1, 1);
         rig.set(change);
         rig.restart();
         rig.now = rig.now + secs(3600);

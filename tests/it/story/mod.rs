@@ -1,10 +1,13 @@
 //! Stories about one shard, on a clock that only the test moves: exact, and with no waiting.
 
 mod balance;
+mod blame;
 mod bounded;
 mod crew;
 mod duplicates;
 mod failures;
+mod handover;
+mod large;
 mod leases;
 mod limits;
 mod long_lanes;
@@ -19,3 +22,4 @@ mod rig;
 mod settings;
 mod stalls;
 mod time;
+mod versions;

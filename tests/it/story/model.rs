@@ -298,9 +298,7 @@ impl Model {
     pub fn restart(&mut self) {
         for key in self.lanes.keys().cloned().collect::<Vec<_>>() {
             self.drop_lease(&key);
-            let lane = self.lane(&key);
-            lane.paced_until = Time::ZERO;
-            lane.events.iter_mut().for_each(|event| event.sent = false);
+            self.lane(&key).paced_until = Time::ZERO;
         }
     }
 

@@ -70,9 +70,10 @@ fn skip_takes_the_first_event_from_under_its_lease() {
     let mut worker = rig.join("w", 1, 1);
     let lease = worker.take_one();
     assert_eq!(rig.on_key("a", KeyCommand::Skip), ids[0].0);
+    rig.report(&worker, lease.ack(1));
     assert_eq!(
         (show(&worker.take()), &worker.lost, rig.dead()),
-        ("a: 2".into(), &vec![lease.token], vec!["1".to_owned()])
+        ("a: 2".into(), &vec![lease.token; 2], vec!["1".to_owned()])
     );
     assert_eq!(rig.on_key("unknown", KeyCommand::Skip), 0);
 }
@@ -118,11 +119,12 @@ fn drained_worker_is_asked_to_leave_and_gets_no_more() {
 }
 
 #[test]
-fn evicted_worker_loses_its_leases_at_once_and_no_attempt_is_used() {
-    let mut rig = Rig::new("handover=after-lease");
+fn evicted_worker_loses_its_leases_and_no_attempt_is_used() {
+    let mut rig = Rig::new("");
     let mut worker = rig.join("w", 1, 1);
     rig.push("a:1");
     rig.command(Command::Evict("w".into())).unwrap();
+    rig.pass(secs(5));
     assert_eq!(
         (worker.read().error.clone().unwrap().code, rig.pull_one().attempt),
         (Code::Evicted, 1)
@@ -137,6 +139,7 @@ fn stopping_the_server_counts_no_lease_as_lost() {
     rig.shard.follow(rig.now);
     rig.kill(&worker);
     rig.restart();
+    rig.pass(secs(5));
     assert_eq!(rig.pull_one().attempt, 1);
 }
 

@@ -66,7 +66,10 @@ fn stop_delivers_nothing_until_that_inbox_has_room() {
 
 #[test]
 fn evict_disconnects_a_worker_that_stays_full_without_progress() {
-    assert_eq!(overflow("evict").3, outcome("quiet: 1 | new: 1", "flood: 0", true, false));
+    let (mut rig, _, mut other, seen) = overflow("evict");
+    assert_eq!(seen, outcome("quiet: 1 | new: 1", "", true, false));
+    rig.pass(secs(5));
+    assert_eq!(show(&other.take()), "flood: 0");
 }
 
 #[test]
@@ -110,7 +113,13 @@ fn keys_that_wait_for_a_worker_move_when_it_dies_or_the_policy_changes() {
 #[test]
 fn deferred_key_that_is_no_longer_urgent_leaves_a_worker_that_takes_only_urgent_ones() {
     let mut rig = Rig::new("on_overflow=defer priority.alarm=9");
-    let hello = Hello { name: "urgent".into(), concurrency: 1, max_inbox: 1, min_priority: 9 };
+    let hello = Hello {
+        name: "urgent".into(),
+        concurrency: 1,
+        max_inbox: 1,
+        min_priority: 9,
+        ..Hello::default()
+    };
     let mut urgent = rig.join_with(hello);
     rig.push("a:1:alarm");
     let first = urgent.take_one();

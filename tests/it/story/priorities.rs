@@ -20,6 +20,7 @@ fn with_priority_order_an_alarm_overtakes_and_through_means_position() {
     assert_eq!(lease.payloads, ["3", "5", "2", "1", "4"]);
     rig.say(lease.ack(3));
     rig.restart();
+    rig.say(lease.release(Default::default()));
     assert_eq!(show(&rig.pull()), "a: 1 4");
 }
 

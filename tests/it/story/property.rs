@@ -54,7 +54,8 @@ impl Game {
             &["handler_timeout=1500ms", "handler_timeout=off"],
             &["priority.high=9 priority.middle=4", "priority.middle=1", ""],
         ];
-        let fixed = "lease_timeout=1s retry_min=200ms retry_max=200ms dedup_window=2s overflow_after=300ms ban_duration=1s";
+        // The model leaves handover to the simulator, whose workers have handlers that take time.
+        let fixed = "handover=on-disconnect lease_timeout=1s retry_min=200ms retry_max=200ms dedup_window=2s overflow_after=300ms ban_duration=1s";
         let settings = choices.iter().fold(fixed.to_owned(), |all, choice| {
             format!("{all} {}", random.choice(*choice).unwrap())
         });
@@ -228,6 +229,7 @@ impl Game {
                 concurrency: self.random.u32(1..3),
                 max_inbox: self.random.u32(1..8),
                 min_priority,
+                ..Hello::default()
             };
             return self.streams.push(Some((self.rig.join_with(hello), min_priority)));
         };

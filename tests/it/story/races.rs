@@ -180,6 +180,7 @@ fn tokens_and_ids_rise_across_restarts_and_across_deleting_the_queue() {
         seen.push((id, rig.pull_one().token));
         if round % 2 == 0 {
             rig.restart();
+            rig.pass(secs(31));
         } else {
             rig.command(Command::Delete).unwrap();
         }
@@ -193,8 +194,8 @@ fn leader_without_proof_of_leadership_grants_nothing_and_confirms_no_renewal() {
     rig.push("a:1 b:1");
     let lease = rig.pull_one();
     rig.shard.mandate(rig.now);
-    rig.disk_stalled = true;
     let mut worker = rig.join("w", 1, 1);
+    rig.disk_stalled = true;
     assert!(worker.take().is_empty() && rig.begin_saying(lease.renew()).try_recv().is_err());
     rig.shard.mandate(Time::MAX);
     rig.run();
@@ -232,11 +233,15 @@ fn checkpoint_is_of_the_moment_that_it_was_taken() {
 fn key_is_held_for_a_damaged_body_only_while_that_event_is_first() {
     for purged in [true, false] {
         let options = Options { cache_bytes: 0, ..Options::default() };
-        let mut rig = Rig::with(options, "hold_retry=off event_ttl.brief=1s");
-        rig.damaged = rig.push("a:1:brief");
+        let mut rig = Rig::with(options, "hold_retry=off");
+        rig.damaged = rig.push("a:1");
         assert_eq!((show(&rig.pull()).as_str(), rig.status("a")), ("", KeyStatus::Held));
         rig.at_once(|rig| {
-            purged.then(|| rig.begin_command(Command::Purge));
+            rig.begin_command(if purged {
+                Command::Purge
+            } else {
+                Command::Key("a".into(), KeyCommand::Skip)
+            });
             rig.begin_push(&[event("a:2")], None);
         });
         rig.pass(secs(2));

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use keylane::balancer::{
     Ack, Counters, Hello, KeyStatus, Nack, Parting, Release, Renewal, Settlement, Stale, Token,
 };
-use keylane::ledger::{BatchNumber, EventId, Key, Ledger, Receipt, Refusal, Time};
+use keylane::ledger::{BatchNumber, EventId, Key, Ledger, Receipt, Refusal, Time, VERSION};
 use keylane::shard::{
     Acks, Body, Command, Delivery, KeyCommand, Mailbox, NewEvent, Options, Outbox, PullRequest,
     PushBuilder, Reply, Request, SessionId, Shard, View,
@@ -35,6 +35,7 @@ pub struct Lease {
     pub ids: Vec<EventId>,
     pub payloads: Vec<String>,
     pub attempt: u32,
+    pub redelivered: usize,
     pub state: Bytes,
     pub follows: Option<EventId>,
     pub keep_running: bool,
@@ -50,6 +51,7 @@ impl Lease {
             ids: run.events.to_vec(),
             payloads: bodies.into_iter().map(text).collect(),
             attempt: run.attempt,
+            redelivered: run.redelivered,
             state: run.state,
             follows: run.follows,
             keep_running: run.keep_running,
@@ -75,8 +77,15 @@ impl Lease {
     /// Fails the event at this position.
     pub fn nack(&self, position: usize, delay: Option<Duration>) -> Settlement {
         let (key, reason) = (self.key.clone(), "it broke".to_owned());
-        let nack =
-            Nack { key, token: self.token, id: self.ids[position], delay, reason, no_retry: false };
+        let nack = Nack {
+            key,
+            token: self.token,
+            id: self.ids[position],
+            delay,
+            reason,
+            no_retry: false,
+            shared: false,
+        };
         Settlement { nacks: vec![nack], ..Settlement::default() }
     }
 
@@ -88,7 +97,12 @@ impl Lease {
 
     pub fn release(&self, delay: Duration) -> Settlement {
         Settlement {
-            releases: vec![Release { key: self.key.clone(), token: self.token, delay }],
+            releases: vec![Release {
+                key: self.key.clone(),
+                token: self.token,
+                delay,
+                unstarted: false,
+            }],
             ..Settlement::default()
         }
     }
@@ -118,6 +132,7 @@ pub struct Stream {
     pub lost: Vec<Token>,
     pub recalled: Vec<Token>,
     pub asked_to_drain: bool,
+    pub grace: Option<Duration>,
     pub error: Option<Refusal>,
 }
 
@@ -131,6 +146,7 @@ impl Stream {
                     self.lost.extend(message.lost);
                     self.recalled.extend(message.recalled);
                     self.asked_to_drain |= message.drain;
+                    self.grace = message.grace.or(self.grace);
                 }
                 Err(refusal) => self.error = Some(refusal),
             }
@@ -162,6 +178,8 @@ pub struct Rig {
     pub log: Vec<Batch>,
     /// While set, a request is not followed by a step.
     pub gathering: bool,
+    /// The lowest among the members of the shard's group.
+    version: u32,
     options: Options,
     in_flight: VecDeque<Batch>,
     reads: VecDeque<keylane::shard::Fetch>,
@@ -182,6 +200,10 @@ impl Rig {
     }
 
     pub fn with_exactly(options: Options, settings: &str) -> Self {
+        Self::at_version(VERSION, options, settings)
+    }
+
+    pub fn at_version(version: u32, options: Options, settings: &str) -> Self {
         let mut rig = Self {
             shard: Shard::new(options.clone(), Ledger::new(1)),
             now: Time::ZERO + secs(1_800_000_000),
@@ -191,6 +213,7 @@ impl Rig {
             damaged: Vec::new(),
             log: Vec::new(),
             gathering: false,
+            version,
             options,
             in_flight: VecDeque::new(),
             reads: VecDeque::new(),
@@ -203,7 +226,14 @@ impl Rig {
         rig
     }
 
+    pub fn set_version(&mut self, version: u32) {
+        self.version = version;
+        let outdated = (version < VERSION).then(|| "old:7420".to_owned());
+        self.shard.set_members_version(version, outdated.into_iter().collect());
+    }
+
     fn lead(&mut self) {
+        self.set_version(self.version);
         self.term += 1;
         self.shard.lead(self.now, self.term);
         self.shard.mandate(Time::MAX);
@@ -366,7 +396,13 @@ impl Rig {
     }
 
     pub fn join(&mut self, name: &str, concurrency: u32, max_inbox: u32) -> Stream {
-        self.join_with(Hello { name: name.into(), concurrency, max_inbox, min_priority: 0 })
+        self.join_with(Hello {
+            name: name.into(),
+            concurrency,
+            max_inbox,
+            min_priority: 0,
+            ..Hello::default()
+        })
     }
 
     pub fn join_with(&mut self, hello: Hello) -> Stream {
@@ -379,6 +415,7 @@ impl Rig {
             lost: Vec::new(),
             recalled: Vec::new(),
             asked_to_drain: false,
+            grace: None,
             error: None,
         }
     }

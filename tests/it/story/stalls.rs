@@ -4,8 +4,8 @@
 //! replays to the leader's ledger, and that in the end everything drains and nothing is left.
 //! `KEYLANE_STALL_SEEDS=0..100000` runs other seeds.
 
-use keylane::balancer::{Hello, Parting, Settlement};
-use keylane::ledger::{EventId, Key, Ledger, Order, Time};
+use keylane::balancer::{BatchSize, Hello, Parting, Resume, Settlement};
+use keylane::ledger::{EventId, HeldLease, Key, Ledger, Order, StreamNumber, Time, WorkerUid};
 use keylane::shard::{
     Command, DeadSelection, Delivery, KeyCommand, NewEvent, Options, PullRequest, Request,
 };
@@ -19,7 +19,7 @@ const SETTINGS: [(&str, &[&str]); 15] = [
     ("on_exhausted", &["hold", "skip"]),
     ("on_loss", &["retry", "retry", "drop"]),
     ("on_overflow", &["move", "defer", "stop", "evict", "ban"]),
-    ("handover", &["on-disconnect", "after-lease"]),
+    ("handover", &["on-disconnect", "after-lease", "after-grace", "after-grace"]),
     ("max_attempts", &["1", "3", "10"]),
     ("hold_retry", &["off", "700ms"]),
     ("max_events_per_lease", &["1", "3", "100"]),
@@ -31,7 +31,7 @@ const SETTINGS: [(&str, &[&str]); 15] = [
     ("handler_timeout", &["500ms", "off"]),
     ("affinity_idle", &["0s", "1s", "1m"]),
 ];
-const FIXED: &str = "lease_timeout=1s retry_max=200ms overflow_after=300ms ban_duration=1s \
+const FIXED: &str = "lease_timeout=1s handover_grace=400ms retry_max=200ms overflow_after=300ms ban_duration=1s \
                      priority.high=9 priority.middle=4";
 
 struct Game {
@@ -103,12 +103,7 @@ impl Game {
                 let answer = rig.begin_pull(request);
                 self.pulls.extend((random.u32(..8) > 0).then_some(answer));
             }
-            30..34 if self.streams.len() < 4 => self.streams.push(rig.join_with(Hello {
-                name: format!("w{name}"),
-                concurrency: random.u32(1..5),
-                max_inbox: random.u32(1..20),
-                min_priority,
-            })),
+            30..34 if self.streams.len() < 4 => self.join(name, min_priority),
             34..38 if !self.streams.is_empty() => {
                 let at = random.usize(..self.streams.len());
                 let parting = random.choice([Parting::Closed, Parting::Broken]).unwrap();
@@ -120,6 +115,27 @@ impl Game {
             38..48 => self.operate(name),
             _ => self.speak(),
         }
+    }
+
+    /// Half of the workers resume, and name any recent runs, their own or not.
+    fn join(&mut self, name: &str, min_priority: u8) {
+        let random = &mut self.random;
+        let mut leases = Vec::new();
+        for run in &self.runs {
+            let ids = run.ids[..random.usize(..=run.ids.len())].to_vec();
+            let (key, token, attempt) = (run.key.clone(), run.token.0, run.attempt);
+            leases.extend(random.bool().then_some(HeldLease { key, token, ids, attempt }));
+        }
+        let stream = StreamNumber { worker: self.delivered as u64, attempt: random.u64(..) };
+        let resume = Resume { uid: WorkerUid(random.u128(..2)), stream, leases };
+        self.streams.push(self.rig.join_with(Hello {
+            name: format!("w{name}"),
+            concurrency: random.u32(1..5),
+            max_inbox: random.u32(1..20),
+            min_priority,
+            batch: BatchSize { events: random.choice([1, 1, 8]).unwrap(), keys: 2 },
+            resume: random.bool().then_some(resume),
+        }));
     }
 
     fn speak(&mut self) {
@@ -239,10 +255,11 @@ fn assert_replays(rig: &Rig) {
     let contents = |ledger: &Ledger| {
         let queue = ledger.queues().next().unwrap();
         let lanes = queue.lanes().iter().map(|(_, lane)| lane).filter(|lane| !lane.is_vacant());
-        let mut lanes: Vec<_> = lanes.map(|lane| format!("{lane:?}")).collect();
-        lanes.sort();
+        let mut lanes: Vec<_> = lanes.cloned().collect();
+        lanes.sort_by_key(|lane| format!("{:?}", lane.key()));
         let dead: Vec<_> = queue.dead().iter().map(|(_, letter)| letter.clone()).collect();
-        (lanes, dead, queue.settings().clone(), ledger.next_id(), ledger.token_ceiling())
+        let holders = format!("{:?}", queue.holders());
+        (lanes, dead, holders, queue.settings().clone(), ledger.next_id(), ledger.token_ceiling())
     };
     let (early, late) = rig.log.split_at(rig.log.len() / 2);
     let (mut ledger, mut checkpoint) = (Ledger::new(7), Vec::new());

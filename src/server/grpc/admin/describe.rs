@@ -42,7 +42,7 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         bytes: queue.stored_bytes(),
         dead: queue.dead().count(),
         keys: totals.keys,
-        ready_keys: balancer.ready_keys(),
+        ready_keys: balancer.ready_keys(queue),
         leased_keys: balancer.leased_keys(),
         held_keys,
         held_events,

@@ -1,0 +1,115 @@
+//! Keys whose lease the server has ended while a handler may still be running.
+//!
+//! The holder may not hear of the loss at once. So the key is fenced: it goes to no worker until the holder gives it
+//! back, or until the holder knows by its own clock that the lease is over.
+
+use std::collections::BTreeMap;
+
+use super::{Token, Turn, WorkerId};
+use crate::ledger::{EventId, HolderChange, LaneId, Time};
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Fence {
+    pub holder: WorkerId,
+    /// The key waits until then. If its holder releases lost leases, the fence stays for that worker alone.
+    pub until: Time,
+    /// The lease's last event. An ack of it shows that the handler has returned.
+    pub last: EventId,
+    /// The lease's events are finished, so that ack is a repeat and not stale.
+    pub finished: bool,
+    /// The lease is in the ledger, which keeps the key fenced through a restart.
+    pub logged: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Fences {
+    by_lane: BTreeMap<(LaneId, Token), Fence>,
+    lanes: BTreeMap<Token, LaneId>,
+}
+
+impl Fences {
+    pub fn is_empty(&self) -> bool {
+        self.lanes.is_empty()
+    }
+
+    pub fn get(&self, token: Token) -> Option<(LaneId, &Fence)> {
+        let lane = *self.lanes.get(&token)?;
+        Some((lane, &self.by_lane[&(lane, token)]))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (LaneId, Token, &Fence)> {
+        self.by_lane.iter().map(|((lane, token), fence)| (*lane, *token, fence))
+    }
+
+    pub fn on(&self, lane: LaneId) -> impl Iterator<Item = (Token, &Fence)> {
+        let all = self.by_lane.range((lane, Token(0))..=(lane, Token(u64::MAX)));
+        all.map(|((_, token), fence)| (*token, fence))
+    }
+
+    /// When the lane may be leased again.
+    pub fn until(&self, lane: LaneId) -> Option<Time> {
+        self.on(lane).map(|(_, fence)| fence.until).max()
+    }
+
+    /// Whether the worker may still have a handler on the lane.
+    pub fn keeps_out(&self, lane: LaneId, worker: WorkerId) -> bool {
+        self.on(lane).any(|(_, fence)| fence.holder == worker)
+    }
+}
+
+impl Turn<'_> {
+    /// The token has no fence yet. The lane must be placed afterwards.
+    pub(super) fn raise_fence(&mut self, lane: LaneId, token: Token, fence: Fence) {
+        self.state.workers[fence.holder].fences += 1;
+        self.state.fences.lanes.insert(token, lane);
+        self.state.fences.by_lane.insert((lane, token), fence);
+    }
+
+    /// The holder has said that its handler has returned.
+    pub(super) fn lift_fence(&mut self, token: Token) {
+        if let Some(lane) = self.remove_fence(token) {
+            self.place(lane);
+        }
+    }
+
+    /// Removes the lane's fences that have run out, unless a release is still to come.
+    pub(super) fn expire_fences(&mut self, lane: LaneId) {
+        let over = |fence: &Fence| {
+            fence.until <= self.now && !self.state.workers[fence.holder].releases_lost_leases()
+        };
+        let fences = self.state.fences.on(lane).filter(|(_, fence)| over(fence));
+        for token in fences.map(|(token, _)| token).collect::<Vec<_>>() {
+            self.remove_fence(token);
+        }
+    }
+
+    /// The worker that is to get a lane instead of one that is still busy with it. If there is none, the lane waits.
+    pub(super) fn substitute(&mut self, lane: LaneId) -> Option<WorkerId> {
+        let (target, rank) = (self.queue.settings().inbox_target, self.queue.lanes()[lane].rank());
+        let able = self.state.workers.iter().filter(|(id, it)| {
+            it.has_room(target)
+                && it.min_priority <= rank
+                && !self.state.fences.keeps_out(lane, *id)
+        });
+        let found = able.min_by_key(|(_, it)| it.load(target)).map(|(id, _)| id);
+        if found.is_none() {
+            let all = (lane, Token(0))..=(lane, Token(u64::MAX));
+            for (_, fence) in self.state.fences.by_lane.range_mut(all) {
+                fence.until = self.now + target;
+            }
+            self.place(lane);
+        }
+        found
+    }
+
+    fn remove_fence(&mut self, token: Token) -> Option<LaneId> {
+        let lane = self.state.fences.lanes.remove(&token)?;
+        let fence = self.state.fences.by_lane.remove(&(lane, token))?;
+        if fence.logged {
+            self.log_holders(HolderChange::Returned(token.0));
+        }
+        self.state.workers[fence.holder].fences -= 1;
+        self.dismiss_if_done(fence.holder);
+        Some(lane)
+    }
+}

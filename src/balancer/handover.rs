@@ -1,0 +1,339 @@
+//! Leases that outlast a stream or a leader.
+//!
+//! A worker whose stream breaks keeps its leases for its grace, and names them when it comes back. A new leader
+//! grants nothing until every worker in the ledger has done that, or has lost its leases by its own clock.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::ending::Ending;
+use super::fence::Fence;
+use super::lease::Lease;
+use super::list::Place;
+use super::{Balancer, Effect, Token, Turn, Worker, WorkerId, WorkerStatus};
+use crate::ledger::{
+    Code, EventId, HANDOVER_VERSION, Handover, HeldLease, HolderChange, Key, LaneChange, LaneId,
+    LoggedWorker, Marks, PulledLease, Queue, QueueChange, Record, Refusal, StreamNumber, Time,
+    WorkerUid,
+};
+
+/// See `Resume` in `worker.proto`.
+#[derive(Clone, Debug)]
+pub struct Resume {
+    pub uid: WorkerUid,
+    pub stream: StreamNumber,
+    pub leases: Vec<HeldLease>,
+}
+
+/// A new leader's wait for the workers of the leaders before it.
+pub(super) struct Takeover {
+    absent: BTreeMap<WorkerUid, LoggedWorker>,
+    until: Time,
+    /// Events may have been sent to workers that the ledger does not list.
+    unlisted: bool,
+    /// A worker is still running an event that it cannot name, so the wait does not end early.
+    unnamed: bool,
+    /// Earlier leaders used the tokens and ids below these.
+    first_token: Token,
+    first_id: EventId,
+}
+
+impl Takeover {
+    pub fn until(&self) -> Time {
+        self.until
+    }
+}
+
+impl Balancer {
+    /// When this leader may grant its first lease, unless all former workers are back before that.
+    pub(super) fn opens_at(&self, queue: &Queue) -> Time {
+        let workers_back = self.takeover.as_ref().map_or(Time::ZERO, Takeover::until);
+        match queue.settings().handover {
+            Handover::AfterLease => workers_back.max(queue.old_leases_end()),
+            Handover::AfterGrace | Handover::OnDisconnect => workers_back,
+        }
+    }
+}
+
+impl Turn<'_> {
+    /// This leader's takeover has been applied.
+    pub fn take_over(&mut self) {
+        let holders = self.queue.holders().clone();
+        let grace = holders.workers.values().map(|worker| worker.grace).max().unwrap_or_default();
+        // With no events, no lease can be out.
+        let grace = if self.queue.lanes().totals().events > 0 { grace } else { Duration::ZERO };
+        self.state.takeover = Some(Takeover {
+            absent: BTreeMap::clone(&holders.workers),
+            until: self.now + grace,
+            unlisted: !self.logs_holders(),
+            unnamed: false,
+            first_token: Token(self.context.tokens.start),
+            first_id: self.context.draft.next_id(),
+        });
+        if !holders.pulled.is_empty() {
+            self.inherit_pulls(holders.pulled.values().map(|pulled| &**pulled));
+        }
+    }
+
+    /// Renewals are not logged, so each lease gets its whole `ttl` again.
+    fn inherit_pulls<'a>(&mut self, pulls: impl Iterator<Item = &'a PulledLease>) {
+        let puller = Worker { concurrency: 1, max_inbox: u32::MAX, cut: true, ..Worker::default() };
+        let puller = self.state.workers.insert(puller);
+        for PulledLease { lease: held, ttl } in pulls {
+            let Some(lane) = self.lane_of(held) else { continue };
+            if let Some(at) = self.adopt(puller, lane, held, *ttl) {
+                self.state.leases[at].logged = true;
+            } else {
+                let fence = self.fence_for(puller, held, self.now + *ttl);
+                self.raise_fence(lane, Token(held.token), Fence { logged: true, ..fence });
+            }
+        }
+        self.dismiss_if_done(puller);
+    }
+
+    /// Ends the wait for former workers, if it is over.
+    pub(super) fn end_takeover(&mut self) {
+        let over =
+            |it: &mut Takeover| it.until <= self.now || (it.absent.is_empty() && !it.unnamed);
+        let Some(takeover) = self.state.takeover.take_if(over) else { return };
+        let unknown = takeover.unlisted || takeover.unnamed || !takeover.absent.is_empty();
+        if unknown && self.queue.lanes().totals().events > 0 {
+            self.state.maybe_sent_below = takeover.first_id;
+            self.log_maybe_sent();
+        }
+        takeover.absent.into_keys().for_each(|uid| self.log_holders(HolderChange::Left(uid)));
+        for lane in self.queue.lanes().taken() {
+            match self.state.spots[lane].place {
+                Place::Leased(_) => continue,
+                _ if unknown => self.drop_taken(lane),
+                _ => self.record(lane, LaneChange::Take(Marks::default())),
+            }
+            self.place(lane);
+        }
+    }
+
+    fn drop_taken(&mut self, lane: LaneId) {
+        self.bury(lane, self.queue.taken_events(lane), Queue::DROPPED_AT_TAKEOVER, true);
+    }
+
+    fn log_maybe_sent(&mut self) {
+        let below = self.state.maybe_sent_below;
+        if self.context.version >= HANDOVER_VERSION && self.queue.holders().maybe_sent_below < below
+        {
+            self.log_holders(HolderChange::MaybeSentBelow(below));
+        }
+    }
+
+    /// Whether the ledger is told who may hold leases.
+    pub(super) fn logs_holders(&self) -> bool {
+        self.context.version >= HANDOVER_VERSION && !self.queue.settings().grace().is_zero()
+    }
+
+    pub(super) fn log_holders(&mut self, change: HolderChange) {
+        self.context.draft.add(&Record::Queue(self.queue.id(), QueueChange::Holders(change)));
+    }
+
+    /// The settings or the ledger's version have changed.
+    pub(super) fn review_graces(&mut self) {
+        self.log_maybe_sent();
+        let streams = self.state.workers.iter().filter(|(_, it)| it.status != WorkerStatus::Gone);
+        for id in streams.filter(|(_, it)| it.streaming).map(|(id, _)| id).collect::<Vec<_>>() {
+            let before = self.state.workers[id].grace;
+            self.enroll(id);
+            if self.state.workers[id].grace != before {
+                self.emit(Effect::Grace(id, self.state.workers[id].grace));
+            }
+        }
+    }
+
+    /// Gives a worker with a stream its grace, and logs it before it is sent anything more.
+    pub(super) fn enroll(&mut self, id: WorkerId) {
+        let (worker, grace) = (&mut self.state.workers[id], self.queue.settings().grace());
+        // A worker that resumes counts on what it was told, and may not hear of a shorter grace in time.
+        worker.grace = if worker.resumes { worker.grace.max(grace) } else { grace };
+        let entry = LoggedWorker { stream: worker.stream, grace: worker.grace };
+        // A stream with no name only watches for keys, for a pull that waits.
+        let holds_leases = !worker.name.is_empty() && !worker.grace.is_zero();
+        if !holds_leases || self.context.version < HANDOVER_VERSION || worker.logged == Some(entry)
+        {
+            return;
+        }
+        // No other leader has this token, so no other worker has this uid.
+        let made_up =
+            u128::from(self.context.tokens.start) << 64 | u128::from(self.state.made_uids);
+        let uid = *worker.uid.get_or_insert(WorkerUid(made_up));
+        self.state.made_uids += 1;
+        (worker.logged, worker.logged_in) = (Some(entry), self.context.draft.sequence());
+        self.log_holders(HolderChange::Joined(uid, entry));
+    }
+
+    /// Refuses a hello that a later one has overtaken: it would give away leases that the worker now runs.
+    pub(super) fn check_order(&self, resume: &Resume) -> Result<(), Refusal> {
+        let here = self.state.by_uid.get(&resume.uid).map(|id| self.state.workers[*id].stream);
+        let logged = self.queue.holders().workers.get(&resume.uid).map(|worker| worker.stream);
+        if here.max(logged).is_some_and(|latest| resume.stream <= latest) {
+            let message =
+                "this worker has opened a later stream: raise `Resume.stream` with each one";
+            return Err(Refusal::new(Code::Unavailable, message));
+        }
+        Ok(())
+    }
+
+    /// Leaves a worker that has come back the leases that it names. Returns the tokens of those that it has lost.
+    pub(super) fn resume(&mut self, id: WorkerId, resume: Resume) -> Vec<Token> {
+        let Resume { uid, stream, leases } = resume;
+        self.state.by_uid.insert(uid, id);
+        let former = self.state.takeover.as_mut().and_then(|it| it.absent.remove(&uid));
+        let worker = &mut self.state.workers[id];
+        (worker.uid, worker.stream, worker.resumes) = (Some(uid), stream, true);
+        worker.grace = worker.grace.max(former.map(|it| it.grace).unwrap_or_default());
+        self.enroll(id);
+
+        let named: BTreeMap<_, _> = leases.into_iter().map(|it| (Token(it.token), it)).collect();
+        let unnamed = |lease: &Lease| lease.worker == id && !named.contains_key(&lease.token);
+        // With no grace it has dropped its reports, and may have handled what it does not name.
+        let forgetful = self.state.workers[id].grace.is_zero();
+        for at in self.state.leases.select(unnamed) {
+            self.end_lease(at, if forgetful { Ending::Evicted } else { Ending::Unstarted });
+        }
+        let fences = self.state.fences.iter().filter(|(_, _, fence)| fence.holder == id);
+        let given_back = fences.map(|(_, token, _)| token).filter(|it| !named.contains_key(it));
+        given_back.collect::<Vec<_>>().into_iter().for_each(|token| self.lift_fence(token));
+
+        let kept = |held: &HeldLease| self.resume_lease(id, held, former.is_some());
+        let kept: Vec<_> = named.values().map(kept).collect();
+        let worker = &mut self.state.workers[id];
+        worker.company = worker.inbox;
+        named.into_keys().zip(kept).filter(|(_, kept)| !kept).map(|(token, _)| token).collect()
+    }
+
+    /// `awaited` is whether this leader has been holding keys back for the worker.
+    fn resume_lease(&mut self, id: WorkerId, held: &HeldLease, awaited: bool) -> bool {
+        let token = Token(held.token);
+        if let Some(at) = self.valid_lease(&held.key, token) {
+            return self.state.leases[at].worker == id && self.keep_started(at, held);
+        }
+        let known = self.state.leases.find(token).is_some();
+        if let Some((_, fence)) = self.state.fences.get(token) {
+            return fence.finished;
+        } else if known || self.state.workers[id].grace.is_zero() {
+            return false;
+        }
+        let takeover = self.state.takeover.as_ref().filter(|it| awaited && token < it.first_token);
+        let first_id = takeover.map(|it| it.first_id);
+        let Some(lane) = self.lane_of(held) else {
+            // An event without a key, and no id to find it by.
+            self.state.takeover.iter_mut().for_each(|it| it.unnamed |= first_id.is_some());
+            return false;
+        };
+        let mut until = self.now;
+        if let Some(first_id) = first_id {
+            let grace = self.state.workers[id].grace;
+            let ttl = self.queue.settings().lease_timeout.max(grace);
+            if self.adopt(id, lane, held, ttl).is_some() {
+                return true;
+            }
+            until = self.now + grace;
+            self.give_up_on(lane, held, first_id);
+        }
+        let pending = |id: &EventId| {
+            self.queue.lanes()[lane].contains(*id) || self.queue.dead().get(*id).is_some()
+        };
+        let finished = !held.ids.is_empty() && !held.ids.iter().any(pending);
+        self.raise_fence(lane, token, Fence { finished, ..self.fence_for(id, held, until) });
+        self.place(lane);
+        finished
+    }
+
+    /// A lease of an earlier leader is over, and a handler has seen some of its events.
+    fn give_up_on(&mut self, lane: LaneId, held: &HeldLease, first_id: EventId) {
+        let it = &self.queue.lanes()[lane];
+        if matches!(self.state.spots[lane].place, Place::Leased(_)) || it.depth() == 0 {
+            return;
+        }
+        let last = held.ids.iter().copied().max().unwrap_or(EventId(first_id.0 - 1));
+        let (seen, taken) = (it.through(last), it.taken().is_some());
+        if taken && held.ids.is_empty() {
+            self.drop_taken(lane);
+        } else {
+            self.record(lane, LaneChange::Sent(seen));
+        }
+    }
+
+    /// Cuts a lease down to the events that its worker has started, and renews it.
+    fn keep_started(&mut self, at: u32, held: &HeldLease) -> bool {
+        let lease = &mut self.state.leases[at];
+        let Some(count) = held.ids.last().and_then(|last| lease.count_through(*last)) else {
+            self.end_lease(at, Ending::Revoked);
+            return false;
+        };
+        if count <= lease.acked {
+            // Its ack got through, and it had started nothing after that.
+            let (lane, token, id) = (lease.lane, lease.token, lease.worker);
+            let fence = Fence { finished: true, ..self.fence_for(id, held, self.now) };
+            self.raise_fence(lane, token, fence);
+            self.end_lease(at, Ending::Unstarted);
+            return true;
+        }
+        (lease.sent, lease.expires) = (count, self.now + lease.ttl);
+        self.cut_off(at, 0);
+        true
+    }
+
+    /// Makes a lease of an earlier leader one of this leader's, if its unfinished events still lead their lane.
+    fn adopt(
+        &mut self,
+        id: WorkerId,
+        lane: LaneId,
+        held: &HeldLease,
+        ttl: Duration,
+    ) -> Option<u32> {
+        let (spot, it) = (self.state.spots[lane], &self.queue.lanes()[lane]);
+        let (finished, rest) = held.ids.split_at(held.ids.iter().position(|id| it.contains(*id))?);
+        let mut events = it.events(self.queue.settings().order);
+        let run = rest.iter().map(|id| events.pass_event(*id).map(|(it, slot)| (it, slot.size())));
+        let run = run.collect::<Option<smallvec::SmallVec<[_; 1]>>>()?;
+        // If the event has failed since, the old leader had ended the lease.
+        let failures = it.trouble().filter(|it| it.event == run[0].0).map_or(0, |it| it.failures);
+        let attempt = if finished.is_empty() { held.attempt } else { 1 };
+        let changing = spot.settles > self.context.applied || self.state.jobs.is_purging();
+        if changing || failures.saturating_add(1) != attempt {
+            return None;
+        }
+        let (token, taken) = (Token(held.token), it.taken().is_some());
+        if let Place::Leased(other) = spot.place {
+            if token < self.state.leases[other].token {
+                return None;
+            }
+            self.end_lease(other, Ending::Withdrawn);
+        }
+        let lease = Lease {
+            expires: self.now + ttl,
+            progress: self.now,
+            sent: run.len(),
+            trimmed: finished.iter().copied().min().zip(finished.iter().copied().max()),
+            taken,
+            cut_short: true,
+            ..Lease::new(lane, token, id, ttl, self.now, run)
+        };
+        let worker = &mut self.state.workers[id];
+        worker.inbox += lease.run.len() as u32;
+        worker.inbox_bytes += lease.run.iter().map(|(_, size)| *size as usize).sum::<usize>();
+        Some(self.start_lease(lease))
+    }
+
+    fn lane_of(&mut self, held: &HeldLease) -> Option<LaneId> {
+        let key = match (held.key.as_str(), held.ids.first()) {
+            ("", None) => return None,
+            (key, id) => Key::of(key, id.copied().unwrap_or_default()),
+        };
+        let lane = self.queue.lanes_mut().open(key);
+        self.fit_spots();
+        Some(lane)
+    }
+
+    fn fence_for(&self, holder: WorkerId, held: &HeldLease, until: Time) -> Fence {
+        let last = held.ids.last().copied().unwrap_or_default();
+        Fence { holder, until, last, finished: false, logged: false }
+    }
+}

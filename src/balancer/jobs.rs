@@ -1,0 +1,149 @@
+//! Operators' commands that can concern millions of lanes or dead letters.
+//!
+//! One record for all of that would stop every replica for seconds. So a job logs a slice at a time, and starts
+//! each slice when the last has been applied.
+
+use std::collections::VecDeque;
+
+use super::ending::Ending;
+use super::rescan::SLICE;
+use super::{Effect, Turn};
+use crate::ledger::{
+    Code, EventId, LaneChange, LaneId, QueueChange, Record, Refusal, Selection, Time,
+};
+use crate::limits::JOBS;
+
+/// A slice of a purge ends once it has this many events.
+const SLICE_EVENTS: u64 = 500_000;
+
+#[derive(Clone, Debug)]
+pub enum Work {
+    /// Counts events.
+    Purge,
+    /// Counts keys.
+    ResumeAll,
+    /// Of one key, or of all. Counts dead letters.
+    PurgeDead(Option<String>),
+}
+
+struct Job {
+    work: Work,
+    /// What is pushed or dies after the command is left alone.
+    last_id: EventId,
+    started: Time,
+    /// The next lane, or the next dead letter's id. `None` once all have been visited.
+    cursor: Option<u64>,
+    count: u64,
+}
+
+/// They run one after another, and each ends with an [`Effect::JobDone`].
+#[derive(Default)]
+pub(super) struct Jobs {
+    waiting: VecDeque<Job>,
+    /// The batch with the last records of any.
+    settles: u64,
+}
+
+impl Jobs {
+    pub fn is_purging(&self) -> bool {
+        self.waiting.iter().any(|job| matches!(job.work, Work::Purge))
+    }
+
+    pub fn is_due(&self, applied: u64) -> bool {
+        !self.waiting.is_empty() && self.settles <= applied
+    }
+}
+
+impl Turn<'_> {
+    pub fn start_job(&mut self, work: Work) -> Result<(), Refusal> {
+        if self.state.jobs.waiting.len() >= JOBS {
+            let name = self.queue.name();
+            let message = format!(
+                "queue {name:?} has {JOBS} purges or resumes under way: try again when they are done"
+            );
+            return Err(Refusal::new(Code::ServerFull, message));
+        }
+        match work {
+            Work::Purge => self.revoke_all(),
+            Work::ResumeAll => self.retry_damaged(|_| true),
+            Work::PurgeDead(_) => {}
+        }
+        let last_id = EventId(self.context.draft.next_id().0 - 1);
+        let job = Job { work, last_id, started: Time::ZERO, cursor: Some(0), count: 0 };
+        self.state.jobs.waiting.push_back(job);
+        // Any record will do: once it is applied, so is all that was accepted before the command.
+        self.context.draft.add(&Record::Queue(self.queue.id(), QueueChange::Tidy));
+        self.state.jobs.settles = self.context.draft.sequence();
+        Ok(())
+    }
+
+    pub(super) fn revoke_all(&mut self) {
+        for at in self.state.leases.select(|_| true) {
+            self.end_lease(at, Ending::Revoked);
+        }
+    }
+
+    pub(super) fn continue_job(&mut self) {
+        if !self.state.jobs.is_due(self.context.applied) {
+            return;
+        }
+        let Some(mut job) = self.state.jobs.waiting.pop_front() else { return };
+        let (records, count) = (self.context.draft.record_count(), job.count);
+        if let Some(cursor) = job.cursor {
+            job.cursor = match job.work {
+                Work::PurgeDead(_) => self.purge_dead_slice(&mut job, cursor),
+                Work::Purge | Work::ResumeAll => self.change_lanes_slice(&mut job, cursor),
+            };
+        }
+        if self.context.draft.record_count() > records {
+            self.state.jobs.settles = self.context.draft.sequence();
+        } else if job.cursor.is_none() {
+            return self.emit(Effect::JobDone(count));
+        }
+        self.state.jobs.waiting.push_front(job);
+    }
+
+    fn change_lanes_slice(&mut self, job: &mut Job, cursor: u64) -> Option<u64> {
+        let (bound, most) = (self.queue.lanes().bound() as u64, job.count + SLICE_EVENTS);
+        let mut next = cursor;
+        while next < bound.min(cursor + SLICE as u64) && job.count < most {
+            let id = LaneId(next as u32);
+            next += 1;
+            let Some(lane) = self.queue.lanes().get(id) else { continue };
+            let (count, change) = match job.work {
+                Work::ResumeAll => (u32::from(lane.is_held()), LaneChange::Resume),
+                _ => {
+                    let through = lane.through(job.last_id);
+                    let count = lane.events_after(self.queue.settings().order, &through).passed();
+                    (count, LaneChange::Finish { through, state: None })
+                }
+            };
+            if count > 0 {
+                job.count += u64::from(count);
+                self.state.spots[id].warm &= matches!(job.work, Work::ResumeAll);
+                self.record(id, change);
+                self.place(id);
+            }
+        }
+        (next < bound).then_some(next)
+    }
+
+    fn purge_dead_slice(&mut self, job: &mut Job, cursor: u64) -> Option<u64> {
+        if cursor == 0 {
+            job.started = self.now;
+        }
+        let key = if let Work::PurgeDead(key) = &job.work { key.as_deref() } else { None };
+        let mut letters = self.queue.dead().starting_at(EventId(cursor));
+        let chosen = letters.by_ref().take(SLICE).filter(|(_, letter)| {
+            letter.died <= job.started && key.is_none_or(|key| letter.key == key)
+        });
+        let ids: Vec<_> = chosen.map(|(id, _)| id).collect();
+        let next = letters.next().map(|(id, _)| id.0);
+        if !ids.is_empty() {
+            job.count += ids.len() as u64;
+            let change = QueueChange::PurgeDead(Selection::Ids(ids));
+            self.context.draft.add(&Record::Queue(self.queue.id(), change));
+        }
+        next
+    }
+}

@@ -1,0 +1,98 @@
+//! Changes that concern every lane, made a slice at a time so that the shard goes on serving.
+
+use std::ops::Range;
+
+use super::list::Place;
+use super::{Note, Turn, WorkerId};
+use crate::ledger::LaneId;
+
+/// The lanes that are placed in one step: a few milliseconds, if none is in the processor's cache.
+pub(super) const SLICE: usize = 8192;
+
+/// A walk over all lanes. If it is asked for while under way, it finishes and then starts again.
+#[derive(Default)]
+pub(super) struct Pass {
+    cursor: usize,
+    finished: u64,
+    wanted: u64,
+}
+
+impl Pass {
+    pub fn is_due(&self) -> bool {
+        self.finished < self.wanted
+    }
+
+    /// Returns what `finished` will be once every lane has been visited from now on.
+    fn request(&mut self) -> u64 {
+        self.wanted = self.finished + 1 + u64::from(self.cursor > 0);
+        self.wanted
+    }
+
+    fn next_slice(&mut self, bound: usize) -> Range<usize> {
+        let slice = self.cursor.min(bound)..bound.min(self.cursor + SLICE);
+        self.cursor = if slice.end < bound { slice.end } else { 0 };
+        self.finished += u64::from(self.cursor == 0);
+        slice
+    }
+}
+
+fn lanes(slice: Range<usize>) -> impl Iterator<Item = LaneId> {
+    slice.map(|number| LaneId(number as u32))
+}
+
+impl Turn<'_> {
+    /// The ledger may have changed any lane, or the settings.
+    pub fn touch_all(&mut self) {
+        self.review_graces();
+        self.state.placing.request();
+        self.place_slice();
+    }
+
+    /// Drops all of a worker's assignments.
+    pub(super) fn take_keys(&mut self, worker: WorkerId, why: &'static str) {
+        let (bound, state) = (self.queue.lanes().bound(), &mut *self.state);
+        if state.workers[worker].assigned == 0 {
+            return;
+        }
+        if bound <= SLICE {
+            return self.unassign(0..bound, |_, owner| (owner == worker).then_some(why));
+        }
+        state.workers[worker].unassigned_by = (state.unassigning.request(), why);
+    }
+
+    pub(super) fn continue_passes(&mut self) {
+        if self.state.placing.is_due() {
+            self.place_slice();
+        }
+        if self.state.unassigning.is_due() {
+            let finished = self.state.unassigning.finished;
+            let slice = self.state.unassigning.next_slice(self.queue.lanes().bound());
+            self.unassign(slice, |turn, owner| {
+                let (pass, why) = turn.state.workers[owner].unassigned_by;
+                (finished < pass).then_some(why)
+            });
+        }
+    }
+
+    fn place_slice(&mut self) {
+        let slice = self.state.placing.next_slice(self.queue.lanes().bound());
+        self.touch(lanes(slice));
+    }
+
+    /// `why` says why a worker loses its keys, if it does.
+    fn unassign(
+        &mut self,
+        slice: Range<usize>,
+        why: impl Fn(&Self, WorkerId) -> Option<&'static str>,
+    ) {
+        for lane in lanes(slice) {
+            let Some(owner) = self.state.spots[lane].owner else { continue };
+            let Some(why) = why(self, owner) else { continue };
+            if self.state.spots[lane].place != Place::Idle {
+                self.note(Note::MOVED, Some(lane), Some(owner), why);
+            }
+            self.assign(lane, None);
+            self.place(lane);
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Making and changing queues, and the version gate: only records that every member can apply are proposed.
+
+use super::leader::Reign;
+use crate::ledger::{
+    Code, HANDOVER_VERSION, Part, QueueChange, Record, Refusal, Setting, Settings, VERSION,
+};
+
+/// What the members of a shard's group have announced.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Members {
+    /// The lowest version among them.
+    pub version: u32,
+    /// The names of those below [`VERSION`].
+    pub outdated: Vec<String>,
+}
+
+impl Reign<'_> {
+    /// Raises the ledger's version as far as all members allow.
+    pub fn raise_version(&mut self) {
+        let (context, version) = (&mut self.leader.context, self.members.version.min(VERSION));
+        if version > context.version {
+            context.draft.add(&Record::Version(version));
+            context.version = version;
+        }
+    }
+
+    /// Checks the settings of a new queue, and gives the record that makes it.
+    pub fn creation<'a>(
+        &self,
+        name: &'a str,
+        changes: &[(String, String)],
+        part: Part,
+    ) -> Result<Record<'a>, Refusal> {
+        let changes = self.parse(changes)?;
+        let all = Settings::default().changed(changes.clone())?.all();
+        let settings = changes.iter().map(Setting::show).collect();
+        Ok(match self.leader.context.version {
+            HANDOVER_VERSION.. => Record::CreateQueue { name, settings: all, part },
+            _ if part.is_whole() => Record::Create { name, settings },
+            _ => Record::CreatePart { name, settings, part },
+        })
+    }
+
+    /// The same for changes to a queue's settings.
+    pub fn configuration(
+        &self,
+        name: &str,
+        changes: &[(String, String)],
+    ) -> Result<QueueChange<'static>, Refusal> {
+        let settings =
+            self.ledger.queue(self.ledger.find(name)?).expect("it has a name").settings();
+        let changes = self.parse(changes)?;
+        if settings.changed(changes.clone())?.shards != settings.shards {
+            return Err(Refusal::invalid(
+                "a queue's shards cannot be changed, since its keys would move: make a new queue",
+            ));
+        }
+        Ok(match self.leader.context.version {
+            HANDOVER_VERSION.. => QueueChange::Set(changes),
+            _ => QueueChange::Configure(changes.iter().map(Setting::show).collect()),
+        })
+    }
+
+    fn parse(&self, changes: &[(String, String)]) -> Result<Vec<Setting>, Refusal> {
+        let (changes, version) = (Setting::parse_all(changes)?, self.leader.context.version);
+        for change in &changes {
+            // Raising the version takes `on-disconnect` for the old default, and would undo this choice.
+            let undone = version < HANDOVER_VERSION && matches!(change, Setting::Handover(_));
+            if change.version() > version || (undone && self.members.outdated.is_empty()) {
+                let (name, value) = change.show();
+                return Err(self.too_new(&format!("{name}={value}")));
+            }
+        }
+        Ok(changes)
+    }
+
+    fn too_new(&self, feature: &str) -> Refusal {
+        let needs = format!("{feature} needs every node to run this version of Keylane");
+        match self.members.outdated.join(", ") {
+            nodes if nodes.is_empty() => Refusal::new(
+                Code::Unavailable,
+                format!("{needs}, and not all have been heard from yet: try again"),
+            ),
+            nodes => Refusal::invalid(format!("{needs}: upgrade or start {nodes}")),
+        }
+    }
+}
