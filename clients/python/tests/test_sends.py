@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import subprocess
+import sys
 
 import pytest
 from relay import Relay
@@ -130,6 +132,30 @@ def in_pool():
 @pytest.mark.parametrize("main", ["in_process(send)", "in_process(send_late)", "in_pool()"])
 def test_a_child_that_sends_and_returns_stores_everything(keylane_server, admin, main):
     assert run_program(SENDS + main, keylane_server.address).returncode == 0
+    assert stored(admin) == [("k", n) for n in range(1000)]
+
+
+IMPORTED_ANEW = """
+import keylane, multiprocessing, sys
+producer = keylane.Client(sys.argv[1]).producer("q", linger=50)
+def send():
+    for n in range(1000):
+        producer.send("k", n)
+if __name__ == "__main__":
+    process = multiprocessing.get_context(sys.argv[2]).Process(target=send)
+    process.start()
+    process.join()
+    sys.exit(process.exitcode)
+"""
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_child_that_imports_its_producer_stores_everything(
+    keylane_server, admin, tmp_path, method
+):
+    (script := tmp_path / "program.py").write_text(IMPORTED_ANEW)
+    command = [sys.executable, script, keylane_server.address, method]
+    subprocess.run(command, check=True, timeout=PATIENCE)
     assert stored(admin) == [("k", n) for n in range(1000)]
 
 

@@ -28,37 +28,45 @@ class Buffered(Protocol):
 # The producers that are open, each with the process in which it was last used.
 _open: dict[Buffered, int] = {}
 _prepared_pid = 0
+_is_terminating = False
+_CLOSER = "keylane exit"
 
 
 def close_at_exit(producer: Buffered) -> None:
     """Call this again in each process that uses the producer."""
-    global _prepared_pid
     _open[producer] = os.getpid()
-    if _prepared_pid != os.getpid() and multiprocessing.parent_process() is not None:
-        _prepared_pid = os.getpid()
-        _prepare_child()
 
 
 def forget(producer: Buffered) -> None:
     _open.pop(producer, None)
 
 
-def _prepare_child() -> None:
-    closer = threading.Thread(target=_close_after_threads, name="keylane exit", daemon=False)
-    if multiprocessing.util.is_exiting():
-        closer.start()
-    else:
-        multiprocessing.util.Finalize(None, closer.start, exitpriority=0)
+def prepare() -> None:
+    """Call this when sending: a child may make its producers before it knows that it is one."""
+    global _prepared_pid
+    if multiprocessing.parent_process() is None or _is_terminating:
+        return
     on_main = threading.current_thread() is threading.main_thread()
     if on_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, flush_and_terminate)
+    if _prepared_pid != (pid := os.getpid()):
+        _prepared_pid = pid
+        closer = threading.Thread(target=_close_after_threads, name=_CLOSER, daemon=False)
+        if multiprocessing.util.is_exiting():
+            closer.start()
+        else:
+            multiprocessing.util.Finalize(None, closer.start, exitpriority=0)
 
 
 def _close_after_threads() -> None:
     """The child's main thread has returned, and waits for the others. They may still send."""
-    ours = (threading.main_thread(), threading.current_thread())
     while others := [
-        it for it in threading.enumerate() if it.is_alive() and not it.daemon and it not in ours
+        it
+        for it in threading.enumerate()
+        if it is not threading.main_thread()
+        and it.name != _CLOSER
+        and it.is_alive()
+        and not it.daemon
     ]:
         others[0].join()
     _close_all()
@@ -67,11 +75,14 @@ def _close_after_threads() -> None:
 def flush_and_terminate(number: int, _: FrameType | None) -> None:
     """A signal handler that lets the signal end the process, once its events are stored."""
 
+    global _is_terminating
+
     def flush() -> None:
         _store_all(close=False)
         os.kill(os.getpid(), number)
 
     signal.signal(number, signal.SIG_DFL)
+    _is_terminating = True
     # On a thread of its own: the signal may have interrupted code that holds a producer's lock.
     _thread.start_new_thread(flush, ())
 

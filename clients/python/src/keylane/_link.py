@@ -248,7 +248,7 @@ class Link(Generic[Response]):
         wait = backoff(self._failures // len(self._locator.servers))
         wait = max(wait, min(error.retry_after or 0, 1.0))
         if is_urgent:
-            wait = min(wait, _URGENT_PAUSE) if self._failures else 0
+            wait = min(wait, _URGENT_PAUSE) if self._failures else backoff(0)
         self._retry_at = now + wait
         self._failures += 1
         if is_outage(error) and self._connection:

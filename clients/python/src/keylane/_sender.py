@@ -120,6 +120,8 @@ class Sender:
     def offer(self, entry: Entry, on_room: Callable[[], None] | None = None) -> bool:
         """Accepts the event if there is room. If not, `on_room` is called when there may be."""
         self._check_process()
+        if not self._unsettled:
+            _exit.prepare()
         with self._lock:
             shard = self._shards.pick(entry)
             outbox = self._shards.outboxes[shard]

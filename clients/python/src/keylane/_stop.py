@@ -107,7 +107,8 @@ def _on_signal(number: int, frame: FrameType | None) -> None:
 
 def _before_fork() -> None:
     """A signal that reached the child before it has the old handlers back would be lost."""
-    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if _replaced else None
+    has_ours = _replaced or signal.getsignal(signal.SIGTERM) is flush_and_terminate
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS) if has_ours else None
 
 
 def _after_fork() -> None:
@@ -123,6 +124,8 @@ def _after_fork_in_child() -> None:
         number, earlier = _replaced.popitem()
         if signal.getsignal(number) is _on_signal:
             signal.signal(number, earlier)
+    if signal.getsignal(signal.SIGTERM) is flush_and_terminate:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _after_fork()
 
 
