@@ -1,14 +1,19 @@
 //! `keylane source`: copies another system's log into a queue.
 
 use std::{
-    fs,
+    fs, panic,
     path::{Path, PathBuf},
+    thread,
     time::Duration,
 };
 
 use anyhow::Result;
 use futures_util::{FutureExt, future::join};
-use tokio::{runtime::Handle, task::spawn_blocking, time::timeout};
+use tokio::{
+    runtime::Handle,
+    task::{JoinHandle, spawn_blocking},
+    time::timeout,
+};
 
 use super::{
     connection::Connection,
@@ -60,6 +65,9 @@ struct KafkaArgs {
     /// What to do when a key is full or banned
     #[arg(long, value_enum, default_value_t = OnRefused::Pause)]
     on_refused: OnRefused,
+    /// What to do with a record that is too large for an event
+    #[arg(long, value_enum, default_value_t = OnOversize::Pause)]
+    on_oversize: OnOversize,
     /// A setting of librdkafka's. Repeat it for several
     #[arg(short = 'X', long = "set", value_name = "NAME=VALUE", value_parser = text::pair)]
     settings: Vec<(String, String)>,
@@ -81,13 +89,21 @@ enum OnRefused {
     DeadLetter,
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum OnOversize {
+    /// Stop its partition at that record
+    Pause,
+    /// Store a dead letter without the record's content, and go on
+    Skip,
+}
+
 impl Args {
     pub async fn run(self) -> Result<()> {
         let System::Kafka(args) = self.system;
         let (options, client) = (args.options()?, self.connection.connect().await?);
-        let source = spawn_blocking(|| Source::connect(options)).await?.map_err(explain)?;
+        let source = on_own_thread(|| Source::connect(options)).await?.map_err(explain)?;
         let (monitor, stop) = (source.monitor(), Stop::on_signals()?);
-        let copying = spawn_blocking({
+        let copying = on_own_thread({
             let (runtime, stop) = (Handle::current(), stop.clone());
             move || source.run(&client, &runtime, &stop)
         });
@@ -124,12 +140,13 @@ impl KafkaArgs {
             queue: self.queue.clone(),
             mapping: Mapping { key: self.key_from.clone(), event_type: self.type_from.clone() },
             dead_letter_refused: self.on_refused == OnRefused::DeadLetter,
+            skip_oversize: self.on_oversize == OnOversize::Skip,
         })
     }
 
     async fn report(&self, monitor: &Monitor) -> Result<()> {
         let monitor = monitor.clone();
-        let report = spawn_blocking(move || monitor.report()).await?;
+        let report = on_own_thread(move || monitor.report()).await?;
         if self.format.json {
             return output::line(serde_json::to_string(&report)?);
         }
@@ -141,6 +158,14 @@ impl KafkaArgs {
         });
         output::line(format_args!("{stored} stored, {replayed} replayed, {dead} dead{behind}"))
     }
+}
+
+/// For calls into librdkafka. OpenSSL cleans up when a thread that used it ends, and crashes if the
+/// process is exiting just then. The runtime's threads end that late, and this one is waited for.
+fn on_own_thread<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    spawn_blocking(|| {
+        thread::spawn(call).join().unwrap_or_else(|cause| panic::resume_unwind(cause))
+    })
 }
 
 /// An error names the line and does not show it, since it may hold a password.

@@ -7,7 +7,7 @@ use std::sync::{
 
 use serde::Serialize;
 
-use super::consumer::Consumer;
+use super::group::Member;
 
 #[derive(Default)]
 pub(super) struct Counters {
@@ -49,18 +49,18 @@ pub struct Report {
 /// Watches a source from another thread, without keeping it in its group.
 #[derive(Clone)]
 pub struct Monitor {
-    consumer: Weak<Consumer>,
+    member: Weak<Member>,
     counters: Arc<Counters>,
 }
 
 impl Monitor {
-    pub(super) fn new(consumer: &Arc<Consumer>, counters: Arc<Counters>) -> Self {
-        Self { consumer: Arc::downgrade(consumer), counters }
+    pub(super) fn new(member: &Arc<Member>, counters: Arc<Counters>) -> Self {
+        Self { member: Arc::downgrade(member), counters }
     }
 
     /// Blocks while it asks the brokers.
     pub fn report(&self) -> Report {
-        let (partitions, lag) = self.consumer.upgrade().and_then(|it| it.lag().ok()).unzip();
+        let (partitions, lag) = self.member.upgrade().and_then(|it| it.lag().ok()).unzip();
         let Counters { stored, replayed, dead, paused } = &*self.counters;
         Report {
             stored: stored.load(Relaxed),

@@ -1,0 +1,290 @@
+//! The source's rounds: follow the group, start partitions, read, push and commit.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    time::{Duration, Instant},
+};
+
+use prost::Message as _;
+use rdkafka::{Message, error::KafkaError};
+use tokio::runtime::Handle;
+
+use super::{
+    Error, PartitionId, Source,
+    group::Change,
+    partition::{LONGEST_WAIT, Partition, WARNING_INTERVAL},
+    position::HIGHEST_OFFSET,
+    probe::Probe,
+    progress::Progress,
+    reader::{Polled, Reader},
+    resume::Planner,
+    settings::is_final,
+    sink::{Pushed, Sink},
+};
+use crate::{Client, ErrorKind, admin, limits::MIB};
+
+/// A round reads at most this much. A partition that has to wait keeps at most its share of one.
+const ROUND_RECORDS: usize = 10_000;
+const ROUND_BYTES: usize = 4 * MIB;
+/// A push has room for a round and for some records that have waited, within the request's limit.
+const PUSH_EVENTS: usize = 2 * ROUND_RECORDS;
+const PUSH_BYTES: usize = 2 * ROUND_BYTES;
+/// The longest wait for a record, and so how late a stop or a retry may be noticed.
+const POLL_WAIT: Duration = Duration::from_millis(50);
+/// How long a round goes on starting partitions, while those that have started wait.
+const START_TIME: Duration = Duration::from_millis(500);
+/// How often the queue's positions are checked, so that a restore is noticed with nothing to push.
+const CHECK_INTERVAL: Duration = Duration::from_secs(5);
+
+pub(super) struct Copier<'a> {
+    source: &'a Source,
+    runtime: &'a Handle,
+    reader: Reader,
+    probe: Probe,
+    sink: Sink,
+    /// Every partition of this member is in one of these two.
+    waiting: BTreeMap<PartitionId, Waiting>,
+    started: BTreeMap<PartitionId, Partition>,
+    /// After Keylane has failed, it is not asked again before this.
+    retry_at: Instant,
+    checked_at: Instant,
+    committed_at: Instant,
+    warned_at: Option<Instant>,
+}
+
+/// A partition that needs a plan.
+struct Waiting {
+    /// If this copy was reading it.
+    progress: Option<Progress>,
+    retry_at: Instant,
+}
+
+impl<'a> Copier<'a> {
+    pub fn new(source: &'a Source, client: &Client, runtime: &'a Handle) -> Result<Self, Error> {
+        let now = Instant::now();
+        Ok(Self {
+            source,
+            runtime,
+            reader: Reader::new(&source.settings)?,
+            probe: Probe::new(&source.settings, runtime.clone())?,
+            sink: Sink::new(client.clone(), source.options.queue.clone()),
+            waiting: BTreeMap::new(),
+            started: BTreeMap::new(),
+            retry_at: now,
+            checked_at: now,
+            committed_at: now,
+            warned_at: None,
+        })
+    }
+
+    pub fn round(&mut self) -> Result<(), Error> {
+        self.follow_group()?;
+        self.read()?;
+        if self.retry_at <= Instant::now() {
+            match self.push().and_then(|()| self.start_waiting()) {
+                Err(Error::Keylane(error)) if passes(&error) => {
+                    self.retry_at = Instant::now() + LONGEST_WAIT;
+                    self.warn(format_args!("waiting for Keylane: {error}"));
+                }
+                other => other?,
+            }
+        }
+        // Until what is left of a partition has been stored, nothing more of it is read.
+        for (id, partition) in &mut self.started {
+            if partition.paused != partition.has_records() {
+                partition.paused = partition.has_records();
+                self.reader.set_paused(id, partition.paused)?;
+            }
+        }
+        self.source.counters.set_paused(self.started.values().filter(|it| it.paused).count());
+        self.commit()
+    }
+
+    fn follow_group(&mut self) -> Result<(), Error> {
+        self.probe.poll();
+        for change in self.source.member.poll()? {
+            let (Change::Assigned(id) | Change::Revoked(id)) = &change;
+            self.restart(id)?;
+            self.waiting.remove(id);
+            if let Change::Assigned(id) = change {
+                self.waiting.insert(id, Waiting { progress: None, retry_at: Instant::now() });
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops reading a partition until it has a new plan, and forgets its unstored records.
+    fn restart(&mut self, id: &PartitionId) -> Result<(), Error> {
+        let Some(partition) = self.started.remove(id) else { return Ok(()) };
+        self.source.member.store(id, None);
+        let progress = Some(partition.into_progress());
+        self.waiting.insert(id.clone(), Waiting { progress, retry_at: Instant::now() });
+        Ok(self.reader.stop(id)?)
+    }
+
+    fn read(&mut self) -> Result<(), Error> {
+        let Source { options, counters, .. } = self.source;
+        let (mut bytes, mut changed, now) = (0, Vec::new(), Instant::now());
+        let busy = self.retry_at <= now && self.started.values().any(|it| it.is_due(now));
+        let mut wait = if busy { Duration::ZERO } else { POLL_WAIT };
+        for _ in 0..ROUND_RECORDS {
+            let message = match self.reader.poll(std::mem::take(&mut wait))? {
+                Polled::Record(message) => message,
+                Polled::Nothing => break,
+                Polled::LogChanged => {
+                    changed.extend(self.started.keys().cloned());
+                    break;
+                }
+            };
+            let id = PartitionId { topic: message.topic().into(), number: message.partition() };
+            let Some(partition) = self.started.get_mut(&id) else { continue };
+            if message.offset() > HIGHEST_OFFSET {
+                return Err(Error::Offset(format!(
+                    "{id} is past offset {HIGHEST_OFFSET}, the highest that the source can store: \
+                     move to a new topic"
+                )));
+            }
+            let mut record = options.mapping.read(&message);
+            if let Some(reason) = record.oversize().filter(|_| options.skip_oversize) {
+                let reason = reason.to_owned();
+                record.strip(&reason);
+            }
+            bytes += record.bytes();
+            if !partition.add(record, counters) {
+                changed.push(id);
+            }
+            if bytes >= ROUND_BYTES || !changed.is_empty() {
+                break;
+            }
+        }
+        changed.iter().try_for_each(|id| self.restart(id))
+    }
+
+    /// Lists the queue's sources, and restarts the partitions whose records it has lost.
+    fn check_queue(&mut self) -> Result<BTreeMap<String, Vec<admin::Source>>, Error> {
+        let sources = self.runtime.block_on(self.sink.sources(&self.source.options))?;
+        self.checked_at = Instant::now();
+        let lost = self.started.iter().filter(|(id, it)| it.is_ahead_of(of_topic(&sources, id)));
+        let lost: Vec<_> = lost.map(|(id, _)| id.clone()).collect();
+        lost.iter().try_for_each(|id| self.restart(id))?;
+        Ok(sources)
+    }
+
+    fn push(&mut self) -> Result<(), Error> {
+        let (now, chained) = (Instant::now(), self.sink.is_chained());
+        let has_events = |it: &Partition| it.is_due(now) && it.events().next().is_some();
+        if now - self.checked_at >= CHECK_INTERVAL
+            || (!chained && self.started.values().any(has_events))
+        {
+            self.check_queue()?;
+        }
+        let mut due: Vec<_> = self.started.values_mut().filter(|it| it.is_due(now)).collect();
+        due.sort_by_key(|partition| partition.retry_at);
+        let (mut events, mut counts, mut bytes) = (Vec::new(), Vec::new(), 0);
+        for partition in &due {
+            let before = events.len();
+            for event in partition.events() {
+                if events.len() >= PUSH_EVENTS || bytes >= PUSH_BYTES {
+                    break;
+                }
+                bytes += event.encoded_len();
+                events.push(event);
+            }
+            counts.push(events.len() - before);
+        }
+        let Pushed { results, shards } = match events.is_empty() {
+            true => Pushed { results: Vec::new(), shards: 1 },
+            false => self.runtime.block_on(self.sink.push(events, chained))?,
+        };
+        let (Source { options, counters, .. }, mut results) = (self.source, results.into_iter());
+        for (partition, count) in due.into_iter().zip(counts) {
+            partition.settle(results.by_ref().take(count), shards, options, counters)?;
+        }
+        Ok(())
+    }
+
+    fn start_waiting(&mut self) -> Result<(), Error> {
+        let (Source { options, settings, member, .. }, now) = (self.source, Instant::now());
+        let due = self.waiting.iter().filter(|(_, waiting)| waiting.retry_at <= now);
+        let due: Vec<_> = due.map(|(id, _)| id.clone()).collect();
+        if due.is_empty() {
+            return Ok(());
+        }
+        // The commits come first, so that the positions are at least as new.
+        let commits = match member.committed(&due) {
+            Ok(commits) => commits,
+            Err(error) => return due.iter().try_for_each(|id| self.postpone(id, now, &error)),
+        };
+        let sources = self.check_queue()?;
+        let until = Instant::now() + START_TIME;
+        for id in due.iter().take_while(|_| Instant::now() < until) {
+            let (began, sources) = (Instant::now(), of_topic(&sources, id));
+            let planner = Planner { options, settings, probe: &self.probe, id, sources };
+            let own = self.waiting.get(id).and_then(|waiting| waiting.progress.as_ref());
+            match planner.plan(commits.get(id), own) {
+                Ok(plan) => {
+                    let partition = Partition::new(plan);
+                    self.reader.start(id, partition.first_offset())?;
+                    self.waiting.remove(id);
+                    self.started.insert(id.clone(), partition);
+                }
+                Err(Error::Kafka(error)) => self.postpone(id, began, &error)?,
+                Err(other) => return Err(other),
+            }
+        }
+        Ok(())
+    }
+
+    /// The longer a failed try has held up the other partitions, the later the next one comes.
+    fn postpone(
+        &mut self,
+        id: &PartitionId,
+        began: Instant,
+        error: &KafkaError,
+    ) -> Result<(), Error> {
+        let code = error.rdkafka_error_code();
+        if code.is_some_and(|code| is_final(&KafkaError::MessageConsumption(code))) {
+            return Err(error.clone().into());
+        }
+        if let Some(waiting) = self.waiting.get_mut(id) {
+            waiting.retry_at = Instant::now() + began.elapsed().max(LONGEST_WAIT);
+        }
+        self.warn(format_args!("waiting for {id}: {error}"));
+        Ok(())
+    }
+
+    fn commit(&mut self) -> Result<(), Error> {
+        let Source { member, settings, .. } = self.source;
+        let positions = self.reader.positions()?;
+        for (id, partition) in &mut self.started {
+            if let Some(commit) = partition.next_commit(positions.get(id).copied()) {
+                member.store(id, Some(commit));
+            }
+        }
+        if settings.commit_every.is_some_and(|interval| self.committed_at.elapsed() >= interval) {
+            member.commit();
+            self.committed_at = Instant::now();
+        }
+        Ok(())
+    }
+
+    fn warn(&mut self, message: impl Display) {
+        if self.warned_at.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+            self.warned_at = Some(Instant::now());
+            tracing::warn!("{message}");
+        }
+    }
+}
+
+fn of_topic<'a>(
+    sources: &'a BTreeMap<String, Vec<admin::Source>>,
+    id: &PartitionId,
+) -> &'a [admin::Source] {
+    sources.get(&id.topic).map_or(&[], Vec::as_slice)
+}
+
+/// Whether the source can wait this out.
+fn passes(error: &crate::Error) -> bool {
+    error.is_retryable() || error.kind() == ErrorKind::OutOfSequence
+}

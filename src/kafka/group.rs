@@ -1,0 +1,182 @@
+//! The source as a member of its consumer group: which partitions it has, and their commits.
+//!
+//! The member reads nothing. librdkafka would start a partition at the group's offset, and where to
+//! start is known only once Keylane has been asked.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use rdkafka::{
+    ClientContext, Offset, TopicPartitionList,
+    config::RDKafkaLogLevel,
+    consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance},
+    error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
+};
+use tracing::debug;
+
+use super::{
+    Error, Options, PartitionId,
+    settings::{ANSWER_WAIT, Log, Settings, is_final},
+};
+
+pub(super) struct Member(BaseConsumer<Context>);
+
+pub(super) enum Change {
+    Assigned(PartitionId),
+    Revoked(PartitionId),
+}
+
+pub(super) struct Commit {
+    pub offset: i64,
+    pub metadata: String,
+}
+
+struct Context {
+    log: Arc<Log>,
+    changes: Mutex<Vec<Change>>,
+    uncommitted: Mutex<BTreeMap<PartitionId, Commit>>,
+}
+
+impl Member {
+    pub fn join(options: &Options, settings: &Settings) -> Result<Self, Error> {
+        let log = settings.log.clone();
+        let context = Context { log, changes: Mutex::default(), uncommitted: Mutex::default() };
+        let own = [("auto.offset.reset", "latest")];
+        let member = Self(settings.consumer(&own, settings.config.log_level, context)?);
+        options.topics.iter().try_for_each(|topic| member.check(topic, &options.brokers))?;
+        member.0.subscribe(&options.topics.iter().map(String::as_str).collect::<Vec<_>>())?;
+        Ok(member)
+    }
+
+    fn check(&self, topic: &str, brokers: &str) -> Result<(), Error> {
+        let metadata = self.0.fetch_metadata(Some(topic), ANSWER_WAIT).map_err(|error| {
+            // The cause, such as a refused password, is waiting to be logged.
+            while self.0.poll(Duration::from_millis(10)).is_some() {}
+            Error::Unreachable(format!(
+                "cannot reach Kafka at {brokers:?} ({error}): check the address, and the TLS and \
+                 SASL settings"
+            ))
+        })?;
+        match metadata.topics().iter().find_map(|topic| topic.error()).map(Code::from) {
+            None | Some(Code::LeaderNotAvailable) => Ok(()),
+            Some(code) => Err(Error::Topic(format!("cannot read the topic {topic:?}: {code}"))),
+        }
+    }
+
+    /// Takes part in a rebalance, if there is one, and says what changed.
+    pub fn poll(&self) -> KafkaResult<Vec<Change>> {
+        // With no wait it would take one event a round, and a rebalance could queue behind log lines.
+        match self.0.poll(Duration::from_millis(1)) {
+            Some(Err(error)) if is_final(&error) => return Err(error),
+            Some(Err(error)) => debug!("{error}"),
+            Some(Ok(_)) | None => {}
+        }
+        Ok(std::mem::take(&mut self.0.context().changes.lock()))
+    }
+
+    /// The group's offsets, of those partitions that have one.
+    pub fn committed(&self, ids: &[PartitionId]) -> KafkaResult<BTreeMap<PartitionId, Commit>> {
+        let mut list = TopicPartitionList::new();
+        for id in ids {
+            list.add_partition(&id.topic, id.number);
+        }
+        let mut commits = BTreeMap::new();
+        for element in self.0.committed_offsets(list, ANSWER_WAIT)?.elements() {
+            element.error()?;
+            if let Offset::Offset(offset) = element.offset() {
+                let metadata = element.metadata().into();
+                commits.insert(PartitionId::of(&element), Commit { offset, metadata });
+            }
+        }
+        Ok(commits)
+    }
+
+    /// Sets what the next commit says of a partition. With `None` it says nothing.
+    pub fn store(&self, id: &PartitionId, commit: Option<Commit>) {
+        let mut uncommitted = self.0.context().uncommitted.lock();
+        match commit {
+            Some(commit) => uncommitted.insert(id.clone(), commit),
+            None => uncommitted.remove(id),
+        };
+    }
+
+    pub fn commit(&self) {
+        self.0.context().commit(&self.0);
+    }
+
+    /// How many partitions this member has, and how many of their offsets are not committed.
+    pub fn lag(&self) -> KafkaResult<(usize, u64)> {
+        let assigned = self.0.assignment()?;
+        if assigned.count() == 0 {
+            return Ok((0, 0));
+        }
+        let edge = |which| {
+            let mut list = assigned.clone();
+            list.set_all_offsets(which)?;
+            self.0.offsets_for_times(list, ANSWER_WAIT)
+        };
+        let committed = self.0.committed_offsets(assigned.clone(), ANSWER_WAIT)?;
+        let (first, end) = (edge(Offset::Beginning)?, edge(Offset::End)?);
+        let lag = assigned.elements().into_iter().map(|partition| {
+            let of = |list: &TopicPartitionList| {
+                let found = list.find_partition(partition.topic(), partition.partition());
+                found.and_then(|found| found.offset().to_raw()).unwrap_or(0).max(0).unsigned_abs()
+            };
+            of(&end).saturating_sub(of(&committed).max(of(&first)))
+        });
+        Ok((assigned.count(), lag.sum()))
+    }
+}
+
+impl Context {
+    /// What fails stays for the next try.
+    fn commit(&self, consumer: &BaseConsumer<Self>) {
+        let mut uncommitted = self.uncommitted.lock();
+        if uncommitted.is_empty() {
+            return;
+        }
+        let mut list = TopicPartitionList::new();
+        let listed = uncommitted.iter().try_for_each(|(id, commit)| {
+            let mut element = list.add_partition(&id.topic, id.number);
+            element.set_metadata(&commit.metadata);
+            element.set_offset(Offset::Offset(commit.offset))
+        });
+        match listed.and_then(|()| consumer.commit(&list, CommitMode::Sync)) {
+            Ok(()) => uncommitted.clear(),
+            Err(error) => self.log.error(&error, &format!("{error}; no record is lost by it")),
+        }
+    }
+}
+
+impl ClientContext for Context {
+    fn log(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
+        self.log.line(level, facility, message);
+    }
+
+    fn error(&self, error: KafkaError, reason: &str) {
+        self.log.error(&error, reason);
+    }
+}
+
+impl ConsumerContext for Context {
+    fn pre_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        let Rebalance::Revoke(list) = rebalance else { return };
+        if !consumer.assignment_lost() {
+            self.commit(consumer);
+        }
+        for id in list.elements().iter().map(PartitionId::of) {
+            self.uncommitted.lock().remove(&id);
+            self.changes.lock().push(Change::Revoked(id));
+        }
+    }
+
+    fn post_rebalance(&self, consumer: &BaseConsumer<Self>, rebalance: &Rebalance<'_>) {
+        let Rebalance::Assign(list) = rebalance else { return };
+        if let Err(error) = consumer.pause(list) {
+            debug!("{error}");
+        }
+        self.changes
+            .lock()
+            .extend(list.elements().iter().map(PartitionId::of).map(Change::Assigned));
+    }
+}
