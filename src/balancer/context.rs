@@ -21,6 +21,8 @@ pub struct Context {
     pub tokens: Range<u64>,
     /// Whether leases may be granted now: the leader has proof that it still leads.
     pub mandated: bool,
+    /// Since when the shard has taken no requests, renewals included, because its disk is behind.
+    pub blocked_since: Option<Time>,
     pub effects: Vec<Effect>,
     pub notes: Vec<Note>,
     pub(super) random: fastrand::Rng,
@@ -101,6 +103,7 @@ impl Context {
             version: 1,
             tokens: 0..0,
             mandated: false,
+            blocked_since: None,
             effects: Vec::new(),
             notes: Vec::new(),
             random: fastrand::Rng::with_seed(seed),

@@ -86,8 +86,10 @@ impl Turn<'_> {
         if !self.is_overdue(lease) {
             return false;
         }
+        // The worker's renewal or ack may be among the requests that wait.
+        let unheard = self.context.blocked_since.is_some_and(|since| since + lease.ttl / 10 <= self.now);
         if self.now < lease.expires {
-            self.end_lease(at, Ending::TimedOut);
+            self.end_lease(at, if unheard { Ending::Evicted } else { Ending::TimedOut });
             return true;
         }
         let id = lease.worker;
@@ -103,7 +105,7 @@ impl Turn<'_> {
         if worker.status == WorkerStatus::Active && worker.pulls.is_empty() {
             worker.status = WorkerStatus::Silent;
         }
-        let ending = if worker.cut { Ending::Evicted } else { Ending::Lost(&reason) };
+        let ending = if worker.cut || unheard { Ending::Evicted } else { Ending::Lost(&reason) };
         self.take_keys(id, "its worker let a lease expire");
         self.end_lease(at, ending);
         true

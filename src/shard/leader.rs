@@ -191,6 +191,8 @@ impl Reign<'_> {
         if !std::mem::replace(&mut self.leader.context.mandated, mandated) && mandated {
             self.stir_all();
         }
+        let since = self.leader.context.blocked_since.unwrap_or(self.now);
+        self.leader.context.blocked_since = Some(since).filter(|_| !self.leader.has_room());
         if self.leader.is_serving() {
             self.raise_version();
         }

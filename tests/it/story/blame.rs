@@ -6,7 +6,7 @@ use keylane::balancer::{BatchSize, Hello};
 use keylane::shard::Command;
 
 use super::handover::hello;
-use super::rig::{Rig, ms, secs, show};
+use super::rig::{Rig, event, ms, secs, show};
 
 #[test]
 fn key_whose_handler_hangs_goes_to_another_worker() {
@@ -154,4 +154,21 @@ fn event_that_takes_long_to_kill_its_worker_is_still_exhausted_alone() {
         rig.kill(&worker);
     }
     assert_eq!(rig.dead(), ["suspect"]);
+}
+
+#[test]
+fn lease_that_runs_out_while_the_disk_keeps_renewals_waiting_uses_no_attempt() {
+    let mut rig = Rig::new("lease_timeout=1s");
+    rig.push("a:1");
+    rig.pull_one();
+    rig.disk_stalled = true;
+    let large = format!("b:{}", "x".repeat(1 << 20));
+    while rig.shard.has_room() {
+        rig.begin_push(&[event(&large)], None);
+    }
+    rig.pass(secs(2));
+    rig.disk_stalled = false;
+    rig.run();
+    let again = rig.pull_one();
+    assert_eq!((again.key.as_str(), again.attempt), ("a", 1));
 }
