@@ -25,7 +25,7 @@ AFTERMATH = 3.0
 
 @contextlib.contextmanager
 def probing(what: str, address: str) -> Iterator[None]:
-    admin, done, waits = keylane.Client(address).admin, threading.Event(), [0.0]
+    admin, done, waits = keylane.Client(address).admin(), threading.Event(), [0.0]
     admin.queue("other")
 
     def probe() -> None:
@@ -52,7 +52,7 @@ def fill(address: str) -> None:
 
 def main() -> None:
     with Server() as server:
-        admin = keylane.Client(server.address).admin
+        admin = keylane.Client(server.address).admin()
         admin.create_queue("other")
         fill(server.address)
         with probing("nothing", server.address):

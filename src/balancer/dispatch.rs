@@ -17,11 +17,11 @@ const EXPIRED_AT_ONCE: u64 = 16_384;
 
 /// How long other keys are kept out of an inbox to make room for a suspect, and again while it runs.
 ///
-/// The time doubles with each loss. So an innocent event that is merely slow delays the others only briefly, while
+/// The time doubles with each loss in company. So an innocent event that is merely slow delays the others only briefly, while
 /// one that kills its worker, however slowly, is in the end alone when it does.
 pub(super) fn isolation_time(queue: &Queue, lane: LaneId) -> Duration {
-    let failures = queue.lanes()[lane].trouble().map_or(0, |trouble| trouble.failures);
-    Duration::from_millis(50) * (1 << failures.min(20))
+    let losses = queue.lanes()[lane].trouble().map_or(0, |trouble| trouble.losses);
+    Duration::from_millis(100) * (1 << losses.min(20))
 }
 
 /// Keeps lower priorities from starving while higher ones are ready.

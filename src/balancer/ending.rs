@@ -32,9 +32,9 @@ pub(super) enum Ending<'a> {
     TimedOut,
     /// It expired or its worker died, for this reason. Nobody knows which event is to blame, if any.
     Lost(&'a str),
-    /// Its worker was sent away, through no fault of its events.
+    /// Its worker was sent away or cut off, through no fault of its events.
     Evicted,
-    /// An operator is changing its lane, or its worker has given it up under a running handler.
+    /// An operator is changing its lane.
     Revoked,
     /// It could not be sent after all.
     Withdrawn,
@@ -80,7 +80,11 @@ impl Turn<'_> {
                 self.log_sent(lane, lease.outstanding().iter().map(|(event, _)| *event).collect());
             }
         }
-        let fenced = !by_worker && ending != Ending::Withdrawn && self.fence(&lease);
+        let taken_away = !by_worker && ending != Ending::Withdrawn;
+        if taken_away {
+            self.state.last_taken_away = self.state.last_taken_away.max(lease.token);
+        }
+        let fenced = taken_away && self.fence(&lease);
         if lease.logged && !fenced {
             self.log_holders(HolderChange::Returned(lease.token.0));
         }
@@ -150,7 +154,9 @@ impl Turn<'_> {
         match ending {
             Ending::Lost(reason) if lease.taken => self.drop_run(lease, reason),
             Ending::TimedOut if lease.taken => self.drop_run(lease, timed_out),
-            Ending::Evicted if lease.taken => self.drop_run(lease, "its worker was evicted"),
+            Ending::Evicted if lease.taken => {
+                self.drop_run(lease, "its worker was evicted or cut off")
+            }
             Ending::Lost(reason) => self.lose(lease, trouble, reason, company),
             Ending::Nacked { delay, reason, shared: true, .. } => {
                 self.fail_together(lease, trouble, reason, delay)

@@ -11,7 +11,7 @@ use crate::ledger::{EventId, HolderChange, LaneId, Time};
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Fence {
     pub holder: WorkerId,
-    /// The key waits until then. If its holder releases lost leases, the fence stays for that worker alone.
+    /// The key waits until then. If its holder releases lost leases, the fence then keeps only that worker out.
     pub until: Time,
     /// The lease's last event. An ack of it shows that the handler has returned.
     pub last: EventId,

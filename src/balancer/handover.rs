@@ -33,6 +33,8 @@ pub(super) struct Takeover {
     unlisted: bool,
     /// A worker is still running an event that it cannot name, so the wait does not end early.
     unnamed: bool,
+    /// The lanes of the leases that workers have named and lost, with the last event that a handler may have seen.
+    given_up: Vec<(LaneId, EventId)>,
     /// Earlier leaders used the tokens and ids below these.
     first_token: Token,
     first_id: EventId,
@@ -60,13 +62,13 @@ impl Turn<'_> {
     pub fn take_over(&mut self) {
         let holders = self.queue.holders().clone();
         let grace = holders.workers.values().map(|worker| worker.grace).max().unwrap_or_default();
-        // With no events, no lease can be out.
-        let grace = if self.queue.lanes().totals().events > 0 { grace } else { Duration::ZERO };
+        self.state.last_taken_away = Token(self.context.tokens.start.saturating_sub(1));
         self.state.takeover = Some(Takeover {
             absent: BTreeMap::clone(&holders.workers),
             until: self.now + grace,
             unlisted: !self.logs_holders(),
             unnamed: false,
+            given_up: Vec::new(),
             first_token: Token(self.context.tokens.start),
             first_id: self.context.draft.next_id(),
         });
@@ -102,18 +104,24 @@ impl Turn<'_> {
             self.log_maybe_sent();
         }
         takeover.absent.into_keys().for_each(|uid| self.log_holders(HolderChange::Left(uid)));
+        // Only now is it known that no other worker has a later lease on these lanes.
+        let given_up: BTreeMap<_, _> = takeover.given_up.into_iter().collect();
+        for (&lane, &last) in &given_up {
+            if let Some(seen) = self.queue.lanes().get(lane).map(|lane| lane.through(last)) {
+                self.log_sent(lane, seen);
+                self.place(lane);
+            }
+        }
         for lane in self.queue.lanes().taken() {
             match self.state.spots[lane].place {
                 Place::Leased(_) => continue,
-                _ if unknown => self.drop_taken(lane),
+                _ if unknown || given_up.contains_key(&lane) => {
+                    self.bury(lane, self.queue.taken_events(lane), Queue::DROPPED_AT_TAKEOVER, true)
+                }
                 _ => self.record(lane, LaneChange::Take(Marks::default())),
             }
             self.place(lane);
         }
-    }
-
-    fn drop_taken(&mut self, lane: LaneId) {
-        self.bury(lane, self.queue.taken_events(lane), Queue::DROPPED_AT_TAKEOVER, true);
     }
 
     fn log_maybe_sent(&mut self) {
@@ -179,7 +187,7 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Leaves a worker that has come back the leases that it names. Returns the tokens of those that it has lost.
+    /// Keeps the leases that a returning worker names, and ends its others. Returns the tokens of those that it has lost.
     pub(super) fn resume(&mut self, id: WorkerId, resume: Resume) -> Vec<Token> {
         let Resume { uid, stream, leases } = resume;
         self.state.by_uid.insert(uid, id);
@@ -188,6 +196,11 @@ impl Turn<'_> {
         (worker.uid, worker.stream, worker.resumes) = (Some(uid), stream, true);
         worker.grace = worker.grace.max(former.map(|it| it.grace).unwrap_or_default());
         self.enroll(id);
+
+        if self.state.workers[id].asked_to_drain {
+            self.emit(Effect::Drain(id));
+            self.drain(id);
+        }
 
         let named: BTreeMap<_, _> = leases.into_iter().map(|it| (Token(it.token), it)).collect();
         let unnamed = |lease: &Lease| lease.worker == id && !named.contains_key(&lease.token);
@@ -213,58 +226,49 @@ impl Turn<'_> {
         if let Some(at) = self.valid_lease(&held.key, token) {
             return self.state.leases[at].worker == id && self.keep_started(at, held);
         }
-        let known = self.state.leases.find(token).is_some();
         if let Some((_, fence)) = self.state.fences.get(token) {
             return fence.finished;
-        } else if known || self.state.workers[id].grace.is_zero() {
+        }
+        let unsent =
+            self.state.leases.find(token).is_some() || token.0 >= self.context.tokens.start;
+        let grace = self.state.workers[id].grace;
+        if unsent || grace.is_zero() {
             return false;
         }
-        let takeover = self.state.takeover.as_ref().filter(|it| awaited && token < it.first_token);
-        let first_id = takeover.map(|it| it.first_id);
+        let inherited =
+            self.state.takeover.as_ref().is_some_and(|it| awaited && token < it.first_token);
         let Some(lane) = self.lane_of(held) else {
             // An event without a key, and no id to find it by.
-            self.state.takeover.iter_mut().for_each(|it| it.unnamed |= first_id.is_some());
+            self.state.takeover.iter_mut().for_each(|it| it.unnamed |= inherited);
             return false;
         };
-        let mut until = self.now;
-        if let Some(first_id) = first_id {
-            let grace = self.state.workers[id].grace;
-            let ttl = self.queue.settings().lease_timeout.max(grace);
-            if self.adopt(id, lane, held, ttl).is_some() {
-                return true;
-            }
-            until = self.now + grace;
-            self.give_up_on(lane, held, first_id);
+        let ttl = self.queue.settings().lease_timeout.max(grace);
+        if inherited && self.adopt(id, lane, held, ttl).is_some() {
+            return true;
         }
+        // If nothing took the lease away and its events are gone, the worker's own ack got through.
         let pending = |id: &EventId| {
             self.queue.lanes()[lane].contains(*id) || self.queue.dead().get(*id).is_some()
         };
-        let finished = !held.ids.is_empty() && !held.ids.iter().any(pending);
+        let finished = (inherited || token > self.state.last_taken_away)
+            && !held.ids.is_empty()
+            && !held.ids.iter().any(pending);
+        if let Some(takeover) = self.state.takeover.as_mut().filter(|_| inherited && !finished) {
+            let newest = EventId(takeover.first_id.0 - 1);
+            let last = held.ids.iter().copied().max().unwrap_or(newest).min(newest);
+            takeover.given_up.push((lane, last));
+        }
+        let until = if inherited { self.now + grace } else { self.now };
         self.raise_fence(lane, token, Fence { finished, ..self.fence_for(id, held, until) });
         self.place(lane);
         finished
-    }
-
-    /// A lease of an earlier leader is over, and a handler has seen some of its events.
-    fn give_up_on(&mut self, lane: LaneId, held: &HeldLease, first_id: EventId) {
-        let it = &self.queue.lanes()[lane];
-        if matches!(self.state.spots[lane].place, Place::Leased(_)) || it.depth() == 0 {
-            return;
-        }
-        let last = held.ids.iter().copied().max().unwrap_or(EventId(first_id.0 - 1));
-        let (seen, taken) = (it.through(last), it.taken().is_some());
-        if taken && held.ids.is_empty() {
-            self.drop_taken(lane);
-        } else {
-            self.record(lane, LaneChange::Sent(seen));
-        }
     }
 
     /// Cuts a lease down to the events that its worker has started, and renews it.
     fn keep_started(&mut self, at: u32, held: &HeldLease) -> bool {
         let lease = &mut self.state.leases[at];
         let Some(count) = held.ids.last().and_then(|last| lease.count_through(*last)) else {
-            self.end_lease(at, Ending::Revoked);
+            self.end_lease(at, Ending::Evicted);
             return false;
         };
         if count <= lease.acked {

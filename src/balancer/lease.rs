@@ -12,7 +12,7 @@ use crate::ledger::{EventId, LaneId, Mark, Marks, Time};
 use crate::serial_hash::SerialState;
 
 /// The fencing token of a lease.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Token(pub u64);
 
 #[derive(Debug)]

@@ -81,6 +81,7 @@ impl Spots {
         Some(&self.0.get(lane.0 as usize / PAGE)?.as_ref()?[lane.0 as usize % PAGE])
     }
 
+    /// Slow: only for checks.
     pub fn iter(&self) -> impl Iterator<Item = (LaneId, &Spot)> {
         let pages =
             (0..).step_by(PAGE).zip(&self.0).filter_map(|(first, it)| Some((first, it.as_ref()?)));

@@ -63,6 +63,8 @@ pub struct Balancer {
     leaving: Vec<WorkerId>,
     leases: Leases,
     fences: fence::Fences,
+    /// Every lease with a higher token that has ended was ended by its own worker.
+    last_taken_away: Token,
     takeover: Option<handover::Takeover>,
     /// As in the ledger, which hears of it later.
     maybe_sent_below: EventId,

@@ -64,6 +64,7 @@ impl Turn<'_> {
 
     pub fn drain_workers(&mut self, name: &str) -> Result<(), Refusal> {
         for worker in self.workers_named(name)? {
+            self.state.workers[worker].asked_to_drain = true;
             self.emit(Effect::Drain(worker));
             self.drain(worker);
         }

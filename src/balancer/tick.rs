@@ -3,6 +3,7 @@
 //! Leases are few next to events, so going over them all is cheaper than a timer for each.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::dispatch::isolation_time;
@@ -10,6 +11,7 @@ use super::ending::Ending;
 use super::lease::Lease;
 use super::list::Place;
 use super::place::is_deep;
+use super::rescan::SLICE;
 use super::{Effect, Note, Turn, WorkerId, WorkerStatus};
 use crate::ledger::{LaneChange, LaneId, OnOverflow};
 
@@ -87,7 +89,8 @@ impl Turn<'_> {
             return false;
         }
         // The worker's renewal or ack may be among the requests that wait.
-        let unheard = self.context.blocked_since.is_some_and(|since| since + lease.ttl / 10 <= self.now);
+        let unheard =
+            self.context.blocked_since.is_some_and(|since| since + lease.ttl / 10 <= self.now);
         if self.now < lease.expires {
             self.end_lease(at, if unheard { Ending::Evicted } else { Ending::TimedOut });
             return true;
@@ -150,11 +153,18 @@ impl Turn<'_> {
     /// Bans the key that makes up most of a worker's backlog, if one does.
     fn ban_flood(&mut self, worker: WorkerId) {
         self.state.workers[worker].full_since = None;
-        let owned = self.state.spots.iter().filter(|(_, spot)| spot.owner == Some(worker));
-        let depths: Vec<_> =
-            owned.map(|(lane, _)| (self.queue.lanes()[lane].depth(), lane)).collect();
-        let backlog: usize = depths.iter().map(|(depth, _)| depth).sum();
-        let Some((_, lane)) = depths.into_iter().find(|(depth, _)| 2 * depth > backlog) else {
+        let (lanes, spots) = (self.queue.lanes(), &self.state.spots);
+        // In a large queue, a sample stands for the lanes that are not deep.
+        let stride = lanes.bound().div_ceil(4 * SLICE).max(1);
+        let sample = (0..lanes.bound() as u32).step_by(stride).map(LaneId);
+        let sample = sample.filter(|lane| !spots[*lane].deep).map(|lane| (lane, stride));
+        let deep: BTreeSet<_> =
+            self.state.deep.iter().copied().filter(|it| spots[*it].deep).collect();
+        let all = sample.chain(deep.into_iter().map(|lane| (lane, 1)));
+        let owned: Vec<_> = all.filter(|(lane, _)| spots[*lane].owner == Some(worker)).collect();
+        let backlog: usize = owned.iter().map(|(lane, weight)| lanes[*lane].depth() * weight).sum();
+        let Some((lane, _)) = owned.into_iter().find(|(it, _)| 2 * lanes[*it].depth() > backlog)
+        else {
             return;
         };
         if self.queue.lanes()[lane].banned_until() <= self.now {

@@ -54,6 +54,8 @@ pub struct Worker {
     pub(super) logged_in: u64,
     /// The server ended its stream or restarted, so no event is to blame if its leases run out.
     pub(super) cut: bool,
+    /// By an operator. It is asked again when it resumes, since it may not have heard.
+    pub(super) asked_to_drain: bool,
     /// Leases that it has lost and may still be running.
     pub(super) fences: u32,
     /// The pass over all lanes that takes its assignments away, and why.

@@ -105,8 +105,9 @@ pub enum QueueChange<'a> {
     Configure(Vec<(String, String)>),
     Delete,
     Pause(bool),
-    /// Only in old logs, like `ResumeAll`: either can take seconds, so leaders log a record for each lane.
+    /// Empties every lane. Only old logs have it: it can take seconds, so leaders now log a record for each lane.
     Purge,
+    /// Resumes every held key. Only old logs have it, for the same reason.
     ResumeAll,
     /// Forgets dedup ids and producers that have run out.
     Tidy,

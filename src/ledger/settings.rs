@@ -93,7 +93,8 @@ macro_rules! settings {
     };
 }
 
-// Settings are logged by position: add new ones at the end. The records of version 1 rely on these defaults.
+// Settings are logged by position: add new ones at the end. Records of version 1 leave the defaults out, so a
+// default that changes needs its old value in `Queue::configure`, as `handover` has.
 settings! {
     lease_timeout as LeaseTimeout: Duration = "30s", from "10ms" to "1d";
     handler_timeout as HandlerTimeout: Option<Duration> = "15m", from "10ms";

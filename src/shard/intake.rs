@@ -170,6 +170,8 @@ impl Reign<'_> {
 
     fn join(&mut self, session: SessionId, queue: &str, mut hello: Hello, mut outbox: Outbox) {
         if let (Ok(id), Some(resume)) = (self.ledger.find(queue), &mut hello.resume) {
+            // What was meant for the worker's earlier stream must not reach this one.
+            self.carry_out_effects();
             own_resume(&self.part(id), resume);
         }
         let (queue, Joined { worker, grace, lost }) =

@@ -205,9 +205,7 @@ impl Reign<'_> {
             for id in std::mem::take(&mut self.leader.stirred) {
                 self.advance(id);
             }
-            for (queue, effect) in std::mem::take(&mut self.leader.effects) {
-                self.carry_out(queue, effect);
-            }
+            self.carry_out_effects();
             self.flush_outboxes();
             if self.leader.stirred.is_empty() {
                 break;
@@ -237,6 +235,12 @@ impl Reign<'_> {
             fetches: std::mem::take(&mut leader.courier.fetches),
             notes: std::mem::take(&mut leader.context.notes),
             garbage: std::mem::take(&mut leader.garbage),
+        }
+    }
+
+    pub fn carry_out_effects(&mut self) {
+        for (queue, effect) in std::mem::take(&mut self.leader.effects) {
+            self.carry_out(queue, effect);
         }
     }
 

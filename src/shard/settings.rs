@@ -2,7 +2,8 @@
 
 use super::leader::Reign;
 use crate::ledger::{
-    Code, HANDOVER_VERSION, Part, QueueChange, Record, Refusal, Setting, Settings, VERSION,
+    Code, HANDOVER_VERSION, Handover, Part, QueueChange, Record, Refusal, Setting, Settings,
+    VERSION,
 };
 
 /// What the members of a shard's group have announced.
@@ -65,7 +66,8 @@ impl Reign<'_> {
         let (changes, version) = (Setting::parse_all(changes)?, self.leader.context.version);
         for change in &changes {
             // Raising the version takes `on-disconnect` for the old default, and would undo this choice.
-            let undone = version < HANDOVER_VERSION && matches!(change, Setting::Handover(_));
+            let undone =
+                version < HANDOVER_VERSION && *change == Setting::Handover(Handover::OnDisconnect);
             if change.version() > version || (undone && self.members.outdated.is_empty()) {
                 let (name, value) = change.show();
                 return Err(self.too_new(&format!("{name}={value}")));

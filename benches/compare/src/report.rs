@@ -67,7 +67,8 @@ fn targets(figures: &Figures, kinds: &[Kind]) {
         ("steady p99, over the best peer that syncs", ratio(tail, best_tail), under, 1.0),
         ("steady p99, over the p99 of `fdatasync`", ratio(tail, machine(SyncTail)), under, 5.0),
         (Skewed.title(), own(Skewed), at_least, 95.0),
-        (Killed.title(), own(Killed), under, 100.0),
+        // The default `handover_grace`, and 100 ms.
+        (Killed.title(), own(Killed), under, 5100.0),
         (IdleMemory.title(), own(IdleMemory), under, 30.0),
         (IdleCpu.title(), own(IdleCpu), under, 0.5),
     ];

@@ -1,7 +1,7 @@
 //! One worker's stream, joined to every part of its queue.
 //!
-//! When a part's leader changes, the stream goes on, and what the worker held of that part is reported lost. But a
-//! worker that resumes has its stream ended instead, so that it names its leases to the new leader and keeps them.
+//! When a part's leader changes, the stream goes on, and what the worker held of that part is reported lost. But if a
+//! worker that resumes holds leases of that part, its stream is ended, so that it names them to the new leader.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -98,12 +98,14 @@ struct Line {
     named: Vec<pb::HeldLease>,
     /// What has been sent behind that hello, to be sent again with it.
     replay: Vec<AttendRequest>,
+    /// The named leases may still be valid, so reports of them wait for the part.
+    resuming: bool,
 }
 
 impl Line {
     /// Whether reports for it are to be answered as stale, and not kept until it is back.
     fn is_unreachable(&self) -> bool {
-        self.down && self.named.is_empty()
+        self.down && !self.resuming
     }
 }
 
@@ -138,6 +140,7 @@ pub(super) fn start(
         attempts: 0,
         named: Vec::new(),
         replay: Vec::new(),
+        resuming: false,
     };
     let mut relay = Relay {
         dealer: Dealer::new(parts.len(), concurrency, max_inbox, fastrand::usize(..)),
@@ -218,7 +221,7 @@ impl Relay {
                         let taken = request.map_err(grpc::unreadable).and_then(|it| self.take(it));
                         taken.map_err(|status| (status, Parting::Broken))?;
                     }
-                    None if self.lines.iter().any(|line| !line.named.is_empty()) => return Err(gone()),
+                    None if self.lines.iter().any(|line| line.resuming) => return Err(gone()),
                     None => {
                         open = false;
                         self.lines.iter_mut().for_each(|line| line.requests = None);
@@ -248,7 +251,7 @@ impl Relay {
         let held = line.inbox.deliver(&run);
         self.dealer.sent(index, held.leases, held.events);
         // Its confirmation tells the worker that the lease is renewed.
-        line.attentive = true;
+        (line.attentive, line.resuming) = (true, true);
         self.stuck.extend(lease.ids.is_empty().then_some(lease.token));
         line.named.push(lease);
     }
@@ -260,7 +263,7 @@ impl Relay {
         line.replay.iter().for_each(|request| _ = requests.send(request.clone()));
         line.attempts += 1;
         let first = WorkRequest { hello: Some(hello), drain: self.draining, ..Default::default() };
-        let (first, urgent) = ((first, line.attempts), !line.named.is_empty());
+        let (first, urgent) = ((first, line.attempts), line.resuming);
         let joined = async move {
             if !pause.is_zero() {
                 sleep(pause).await;
@@ -313,7 +316,7 @@ impl Relay {
         };
         let AttendResponse { leases, runs, news, appetite } = heard;
         let (mut news, line) = (news.unwrap_or_default(), &mut self.lines[index]);
-        (line.down, line.named, line.replay) = (false, Vec::new(), Vec::new());
+        (line.down, line.resuming, line.named, line.replay) = Default::default();
         // A node that knows of no grace tells none.
         let told = news.grace.take().and_then(|grace| grace.try_into().ok());
         line.grace = told.or(line.grace).or(Some(Duration::ZERO));
@@ -356,16 +359,17 @@ impl Relay {
 
     /// A part's stream has ended.
     fn lose(&mut self, index: usize) -> Result<(), Status> {
+        let stuck = self.stuck.iter().any(|token| index_of(*token, self.lines.len()) == index);
         let line = &mut self.lines[index];
         line.down = true;
         let (again, generation) = (line.requests.is_some(), line.part.generation);
         let keeps_leases = line.grace.take().is_some_and(|grace| !grace.is_zero());
-        if again && keeps_leases && !line.inbox.is_empty() {
+        if again && keeps_leases && (stuck || !line.inbox.is_empty()) {
             return Err(unavailable("a shard's leader has changed: resume on a new stream"));
         }
         // Once the grace has passed, the worker has lost the leases that it named, by its own clock.
         let too_late = self.grace.is_some_and(|grace| self.started.elapsed() >= grace);
-        if line.named.is_empty() || too_late || !again {
+        if !line.resuming || too_late || !again {
             self.drop_leases(index);
         }
         let map = self.gateway.shards.map();
@@ -393,7 +397,22 @@ impl Relay {
         }
         self.dealer.close(index);
         self.unconfirmed_bytes -= line.unconfirmed.drain(..).map(|it| it.bytes).sum::<usize>();
-        (line.named, line.replay) = (Vec::new(), Vec::new());
+        // The part must still hear that handlers have seen those events, or it would send them as new.
+        line.named.iter_mut().for_each(|lease| lease.ids.clear());
+        let release = |it: &pb::HeldLease| pb::Release {
+            key: it.key.clone(),
+            token: it.token,
+            ..Default::default()
+        };
+        let report = WorkRequest {
+            releases: line.named.iter().map(release).collect(),
+            ..Default::default()
+        };
+        let report = Some(report).filter(|_| !line.named.is_empty());
+        line.replay = Vec::from_iter(
+            report.map(|it| AttendRequest { report: Some(it), ..Default::default() }),
+        );
+        line.resuming = false;
         self.tell(lost);
     }
 
@@ -431,9 +450,13 @@ impl Relay {
         let mut sort =
             |token: u64, through: Option<u64>, end: bool, add: &mut dyn FnMut(&mut WorkRequest)| {
                 let index = index_of(token, self.lines.len());
-                let given_back = end && self.stuck.remove(&token);
+                if end {
+                    self.stuck.remove(&token);
+                }
                 if self.lines[index].is_unreachable() {
-                    return stale.extend((!given_back).then_some(token));
+                    // A worker that resumes answers `lost` with a release, and need not hear it again.
+                    let answered = end && through.is_none() && self.hello.resume.is_some();
+                    return stale.extend((!answered).then_some(token));
                 }
                 let (Count { leases, events }, over) =
                     self.lines[index].inbox.report(token, through, end, round);
@@ -501,7 +524,7 @@ impl Relay {
                     finished,
                 });
             }
-            if !line.named.is_empty() {
+            if line.resuming {
                 line.replay.push(request.clone());
             }
             _ = requests.send(request);

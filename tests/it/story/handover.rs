@@ -270,3 +270,60 @@ fn event_that_was_sent_never_runs_out_of_time_whatever_restarts() {
     rig.pass(secs(5));
     assert_eq!((show(&rig.pull()), rig.dead()), ("a: 1 2".into(), vec!["3".into()]));
 }
+
+#[test]
+fn ack_that_never_arrived_is_stale_once_another_worker_has_had_the_event() {
+    let (mut rig, first, lease, mut second) = two_workers("");
+    rig.kill(&first);
+    rig.pass(secs(6));
+    let again = second.take_one();
+    rig.report(&second, again.ack(1));
+    assert_eq!(rig.join_with(hello(1, 2, vec![started(&lease, 1)])).read().lost, [lease.token]);
+}
+
+#[test]
+fn lease_that_its_worker_gave_up_is_a_repeat_or_is_dropped() {
+    for (restart, drop) in [(false, false), (false, true), (true, false), (true, true)] {
+        let (mut rig, _first, lease, mut second) =
+            two_workers(if drop { "on_loss=drop" } else { "" });
+        if restart {
+            rig.restart();
+            second = rig.join_with(hello(2, 2, vec![]));
+        }
+        let mut first = rig.join_with(hello(1, 2, vec![started(&lease, 0)]));
+        assert_eq!((second.take().len(), first.read().lost[0]), (0, lease.token));
+        rig.report(&first, lease.release(Duration::ZERO));
+        let next = [first.take(), second.take()].concat().remove(0);
+        let expected = if drop { ("2", 1) } else { ("1", 1) };
+        assert_eq!((next.payloads[0].as_str(), next.attempt), expected);
+        assert!(drop || next.redelivered == 1);
+    }
+}
+
+#[test]
+fn old_lease_of_a_stuck_worker_does_not_cost_the_next_holder_its_own() {
+    let (mut rig, _first, stuck, mut second) = two_workers("handler_timeout=10s");
+    rig.pass(secs(16));
+    let lease = second.take_one();
+    rig.restart();
+    rig.disk_stalled = true;
+    let _first = rig.join_with(hello(1, 2, vec![started(&stuck, 0)]));
+    assert_eq!(rig.join_with(hello(2, 2, vec![started(&lease, 1)])).read().lost, []);
+}
+
+#[test]
+fn purged_key_waits_for_its_handler_also_across_a_restart() {
+    let (mut rig, ..) = two_workers("");
+    rig.command(Command::Purge).unwrap();
+    rig.restart();
+    rig.push("a:3");
+    assert!(rig.join_with(hello(2, 2, vec![])).take().is_empty());
+}
+
+#[test]
+fn drain_that_was_not_heard_is_asked_for_again() {
+    let (mut rig, first, lease, _second) = two_workers("");
+    rig.kill(&first);
+    rig.command(Command::Drain("w1".into())).unwrap();
+    assert!(rig.join_with(hello(1, 2, vec![started(&lease, 1)])).read().asked_to_drain);
+}
