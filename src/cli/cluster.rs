@@ -24,7 +24,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Verb {
-    /// Show the leader, the term, and how far each member is
+    /// Show the leader, the term, the versions, and how far each member is
     Status(Format),
     /// Take in a node that was started with --cluster and an empty data directory
     Add {
@@ -99,10 +99,13 @@ impl Args {
 
 fn status(cluster: &Cluster, format: Format) -> Result<()> {
     let leader = cluster.members.iter().find(|member| member.role() == Role::Leader);
+    // A node of the first version reports none.
+    let version = cluster.version.max(1);
     if format.json {
         return output::json(&json!({
             "id": cluster.id,
             "term": cluster.term,
+            "version": version,
             "leader": leader.map(|leader| &leader.address),
             "problem": Some(&cluster.problem).filter(|problem| !problem.is_empty()),
             "members": cluster.members.iter().map(Member::json).collect::<Vec<_>>(),
@@ -110,7 +113,12 @@ fn status(cluster: &Cluster, format: Format) -> Result<()> {
     }
     let leader = leader.map_or_else(|| format!("none: {}", cluster.problem), address);
     let id = if cluster.id.is_empty() { "none yet".into() } else { cluster.id.clone() };
-    output::fields([("cluster", id), ("term", cluster.term.to_string()), ("leader", leader)])?;
+    output::fields([
+        ("cluster", id),
+        ("term", cluster.term.to_string()),
+        ("leader", leader),
+        ("version", version.to_string()),
+    ])?;
     if !cluster.members.is_empty() {
         output::line("")?;
         output::table(Member::HEADING, cluster.members.iter().map(Member::row))?;
@@ -123,7 +131,7 @@ fn address(member: &Member) -> String {
 }
 
 impl Listed for Member {
-    const HEADING: &[&str] = &["ADDRESS", "ID", "ROLE", "IN SYNC", "LAG", "SILENT FOR"];
+    const HEADING: &[&str] = &["ADDRESS", "ID", "ROLE", "IN SYNC", "LAG", "SILENT FOR", "VERSION"];
 
     fn row(&self) -> Vec<String> {
         vec![
@@ -133,6 +141,7 @@ impl Listed for Member {
             if self.in_sync { "yes" } else { "no" }.into(),
             self.lag.map_or("-".into(), text::number),
             wire::span(self.silence),
+            self.version.map_or("-".into(), |version| version.to_string()),
         ]
     }
 
@@ -144,6 +153,7 @@ impl Listed for Member {
             "in_sync": self.in_sync,
             "lag": self.lag,
             "silence_seconds": wire::seconds(self.silence),
+            "version": self.version,
         })
     }
 }

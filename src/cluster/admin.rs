@@ -21,13 +21,15 @@ use super::{
     types::{Membership, NodeId},
 };
 use crate::{
-    ledger::{Code, Refusal},
+    ledger::{Code, Refusal, VERSION},
     limits,
     proto::{self, Member, cluster_service_server::ClusterService, member::Role},
 };
 
 /// How long a client that asks where a queue is waits for one shard's leader to be found.
 const LOCATE: Duration = Duration::from_millis(200);
+/// For the first call to a node that is being added, which may be far away and must first be connected to.
+const FIRST_HELLO: Duration = Duration::from_secs(4);
 
 /// Among a request's extensions: refuses a queue that its caller may not use.
 #[derive(Clone)]
@@ -106,7 +108,8 @@ fn at(members: &Membership, address: &str) -> Result<BTreeSet<NodeId>, Refusal> 
 
 async fn add(group: &Group, members: &Membership, address: &str) -> Result<(), Refusal> {
     endpoint(address, None).map_err(Refusal::invalid)?;
-    let hello = group.network.hello(address).await.map_err(|it| steward::silent(address, &it))?;
+    let hello = group.network.greet(address, 0, FIRST_HELLO).await;
+    let hello = hello.map_err(|it| steward::silent(address, &it))?;
     match members.get_node(&hello.node) {
         Some(known) if known == address => return Ok(()),
         Some(_) => return Err(Refusal::invalid(format!("{address} is a member already"))),
@@ -187,6 +190,8 @@ impl ClusterService for Admin {
         let end = |index: Option<u64>| index.map_or(0, |index| index + 1);
         let members = metrics.membership_config.nodes().map(|(id, address)| {
             let mut member = Member { id: hex(*id), address: address.clone(), ..Member::default() };
+            member.version =
+                if *id == group.id { Some(VERSION) } else { group.network.versions.lock().of(*id) };
             member.set_role(if voters.contains(id) { Role::Voter } else { Role::Learner });
             if *id == group.id && leader == Leader::Here {
                 member.set_role(Role::Leader);
@@ -205,6 +210,7 @@ impl ClusterService for Admin {
             id: if cluster == 0 { String::new() } else { hex(cluster) },
             term: metrics.current_term,
             members,
+            version: group.machine.version(),
             problem: if let Leader::Unknown(why) = leader { why.into() } else { String::new() },
         }))
     }

@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Weak};
 
-use openraft::ReadPolicy;
+use openraft::{LinearizerOption, ReadPolicy};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{Node, group::Group, host::Shards, service::stopped};
+use super::{Node, group::Group, host::Shards, service::stopped, types::LOYALTY};
 use crate::{
     limits::BACKUP_PATIENCE,
     proto::BackupResponse,
@@ -37,7 +37,9 @@ impl Copier {
         let group = self.0.upgrade().ok_or_else(|| stopped(()))?;
         let shard = group.options.number;
         // A leader that has been deposed may lack what its successor has confirmed.
-        group.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(|_| {
+        let check = LinearizerOption::from(ReadPolicy::ReadIndex)
+            .with_wait_timeout(LOYALTY + group.slack());
+        group.raft.ensure_linearizable(check).await.map_err(|_| {
             Status::unavailable("no backup can be made while no leader has a majority: try again")
         })?;
         let (chunks, stream) = mpsc::channel(2);

@@ -22,9 +22,14 @@ use super::{
     retention::Retention,
     status::{Leader, Status},
     tenure::Tenure,
-    types::{MANDATE, Metrics, SILENCE, Watch},
+    types::{Metrics, SILENCE, Watch},
+    versions,
 };
-use crate::{ledger::Time, shard::Request, storage::Damage};
+use crate::{
+    ledger::{Time, VERSION},
+    shard::Request,
+    storage::{Damage, Directory},
+};
 
 /// How often checkpoints and purges are considered. This is an idle driver's only timer.
 const CHORES: Duration = Duration::from_millis(250);
@@ -51,6 +56,12 @@ pub struct Driver {
     claim: Claim,
     /// The ledger's memory, and the entry through which that was counted.
     memory: (u64, Option<u64>),
+    /// The term that Raft has this node lead, and since when.
+    elected: (Option<u64>, Instant),
+    /// `None` on a simulated disk.
+    directory: Option<Directory>,
+    /// What the directory has been marked with.
+    version: u32,
 }
 
 impl Driver {
@@ -58,12 +69,16 @@ impl Driver {
         group: Arc<Group>,
         requests: mpsc::Receiver<Request>,
         status: watch::Sender<Status>,
+        directory: Option<Directory>,
     ) -> Self {
         Self {
             metrics: group.raft.metrics(),
             retention: Retention::new(group.options.log_kept),
             claim: group.options.commons.claim(),
             memory: (0, None),
+            elected: (None, Instant::now()),
+            directory,
+            version: versions::FIRST,
             group,
             requests,
             fetched: mpsc::unbounded_channel(),
@@ -80,6 +95,7 @@ impl Driver {
         loop {
             let (request, fetched) = self.wait(timer.as_mut()).await?;
             self.heed_raft()?;
+            self.heed_versions();
             self.step(request, fetched);
             self.publish();
             let roused = self.resting && !self.group.storage.is_resting();
@@ -130,43 +146,84 @@ impl Driver {
         group.replicas.lock().observe(&metrics);
 
         let (now, clock) = (Instant::now(), group.machine.clock);
+        let (alone, led) = (is_alone(&metrics), led_term(&metrics));
         let sole_voter = metrics.membership_config.voter_ids().eq([group.id]);
         let answered = metrics.last_quorum_acked.and_then(|at| now.checked_sub(at.elapsed()));
-        let backed = sole_voter || answered.is_some_and(|at| now < at + SILENCE);
+        let backed = sole_voter || answered.is_some_and(|at| now < at + SILENCE + group.slack());
         let leaving = group.leaving.lock().filter(|(term, _)| *term == metrics.current_term);
         let leaving = leaving.map(|(_, step)| step);
         // A leader that has been removed is handed over by Raft, whatever its mandate.
         let staying = leaving != Some(Leaving::Resigned)
             && metrics.membership_config.get_node(&group.id).is_some();
-        let term = led_term(&metrics).filter(|_| backed && staying);
+        let synced = metrics.replication.as_ref().and_then(|nodes| nodes.get(&group.id)?.index());
+        // Raft cannot go on while its metrics are borrowed, and the shard may take long.
+        drop(metrics);
+
+        let term = led.filter(|_| backed && staying);
         if self.tenure.as_ref().map(|tenure| tenure.term) != term {
             // The old one ends before the new one begins.
             self.tenure = None;
             self.tenure = term.map(|term| Tenure::begin(group.clone(), term));
         }
-        // A single server has no use for Raft's timer, which would keep it from idling.
-        let (timers, tick) = (group.raft.runtime_config(), !(is_alone(&metrics) && term.is_some()));
-        if timers.is_tick_enabled() != tick {
-            timers.tick(tick);
+        if self.elected.0 != led {
+            self.elected = (led, now);
         }
+        let last_backed = answered.unwrap_or(self.elected.1);
+        let unanswered = Some(now - last_backed).filter(|_| led.is_some() && !sole_voter);
+        // A single server has no use for heartbeats, which would keep it from idling.
+        self.set_timers(!(alone && term.is_some()), unanswered.unwrap_or_default());
 
         let shard = &mut group.machine.state().shard;
-        shard.set_members_version(
-            if is_alone(&metrics) { crate::ledger::VERSION } else { 1 },
-            Vec::new(),
-        );
         if let Some(tenure) = &self.tenure {
-            let synced =
-                metrics.replication.as_ref().and_then(|nodes| nodes.get(&group.id)?.index());
             shard.progress(tenure.progress(synced));
-            let proven = answered.map_or(Time::ZERO, |at| clock.time(at + MANDATE));
+            let proven = answered.map(|at| group.network.timing.lock().mandate(group.id, at));
+            let proven = proven.map_or(Time::ZERO, |until| clock.time(until));
             shard.mandate(if sole_voter { Time::MAX } else { proven });
         }
         self.holding = match leaving {
             Some(step) => step == Leaving::Draining,
-            None => !shard.is_serving() && (term.is_some() || is_alone(&metrics)),
+            None => !shard.is_serving() && (term.is_some() || alone),
         };
         Ok(())
+    }
+
+    /// `unanswered` is for how long this node has led without hearing from a majority.
+    fn set_timers(&self, heartbeats: bool, unanswered: Duration) {
+        let (timers, mut timing) =
+            (self.group.raft.runtime_config(), self.group.network.timing.lock());
+        timing.unanswered_for(unanswered);
+        // Setting either wakes Raft, even to the same value.
+        if timers.is_tick_enabled() != heartbeats {
+            timers.tick(heartbeats);
+        }
+        if timers.is_elect_enabled() != timing.may_campaign() {
+            timers.elect(timing.may_campaign());
+        }
+    }
+
+    /// Until the shard has this node's version, tells it how far the members would let it rise.
+    fn heed_versions(&mut self) {
+        let (group, version) = (&self.group, self.group.machine.version());
+        if version < VERSION && self.tenure.is_some() {
+            let members = self.metrics.borrow_watched().membership_config.clone();
+            let (mut lowest, mut outdated) =
+                group.network.versions.lock().lowest(group.id, members.membership());
+            // Any node may be given a replica, so a shard of the pool waits for the whole cluster.
+            if let Some(pooled) = &group.options.pooled {
+                let cluster = pooled.home.upgrade().map_or(version, |home| home.machine.version());
+                lowest = lowest.min(cluster);
+                if cluster < VERSION && outdated.is_empty() {
+                    outdated.push("the older nodes in `keylane cluster status`".into());
+                }
+            }
+            group.machine.state().shard.set_members_version(lowest, outdated);
+        }
+        // An older release then refuses the directory at once. It would stop at the first new record anyway.
+        if std::mem::replace(&mut self.version, version) < version
+            && let Some(Err(error)) = self.directory.as_ref().map(|it| it.raise_format(version))
+        {
+            tracing::warn!("cannot mark the data directory as version {version}: {error}");
+        }
     }
 
     fn step(&mut self, mut request: Option<Request>, mut fetched: Option<Fetched>) {
@@ -233,6 +290,9 @@ impl Driver {
         self.next_chores = Instant::now() + if self.resting { RESTING_CHORES } else { CHORES };
         self.share();
         let (group, metrics) = (&self.group, self.group.metrics());
+        let others = metrics.membership_config.nodes().filter(|(id, _)| **id != group.id);
+        let slack = others.map(|(_, address)| group.network.links.slack(address)).max();
+        group.network.timing.lock().set_slack(slack.unwrap_or_default());
         if let Some(failure) = group.storage.failure() {
             return Err(failure.into());
         }

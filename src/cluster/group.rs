@@ -15,6 +15,7 @@ use tokio::time::Instant;
 
 use super::{
     error::{Alarm, Error},
+    executor::Jobs,
     links::Links,
     log::Log,
     machine::Machine,
@@ -39,7 +40,6 @@ pub struct Group {
     pub storage: Storage,
     pub network: Network,
     pub alarm: Alarm,
-    pub started: Instant,
     /// The node's own, for work that must outlive a caller.
     pub runtime: tokio::runtime::Handle,
     /// When a leader last reached this node.
@@ -63,11 +63,16 @@ pub enum Leaving {
 
 impl Group {
     /// Loads the checkpoint, which blocks, and replays what is known to be committed.
-    pub async fn start(storage: Storage, mut options: NodeOptions) -> Result<Arc<Self>, Error> {
+    pub async fn start(
+        storage: Storage,
+        mut options: NodeOptions,
+        jobs: Jobs,
+    ) -> Result<Arc<Self>, Error> {
         options.seeds.sort();
         let alarm = Alarm::default();
         let mut log = Log::open(storage.clone(), alarm.clone())?;
-        let machine = Machine::open(storage.clone(), options.shard.clone(), alarm.clone())?;
+        let machine =
+            Machine::open(storage.clone(), options.shard.clone(), alarm.clone())?.with_jobs(jobs);
         // An empty replica of the pool waits for its group, even on a single server.
         let seeded = !options.seeds.is_empty() || (options.number > 0 && storage.last().is_none());
         origin::settle(&mut log, &storage, seeded).await?;
@@ -103,7 +108,6 @@ impl Group {
             storage,
             network,
             alarm,
-            started: Instant::now(),
             runtime: tokio::runtime::Handle::current(),
             heard: Mutex::default(),
             leaving: Mutex::default(),
@@ -132,6 +136,11 @@ impl Group {
         self.storage.room().saturating_sub(self.reserved_elsewhere.load(Relaxed))
     }
 
+    /// How much longer than usual things may take, because a member is far away.
+    pub fn slack(&self) -> Duration {
+        self.network.timing.lock().slack()
+    }
+
     /// Whether a member is this node, or is in touch with it as the leader.
     pub fn answers(&self, id: NodeId) -> bool {
         id == self.id || self.replicas.lock().get(id).is_some_and(|replica| replica.answers())
@@ -142,10 +151,10 @@ impl Group {
         let term = led_term(&self.metrics())?;
         self.leave(term, Leaving::Draining);
         let settled = |now: &Metrics| now.last_applied.index() == now.last_log_index;
-        let _ = self.raft.wait(Some(DRAIN)).metrics(settled, "drained").await;
+        let _ = self.raft.wait(Some(DRAIN + self.slack())).metrics(settled, "drained").await;
         self.leave(term, Leaving::Resigned);
         // At once, since a successor will not wait for this node's mandate to run out.
-        self.machine.follow();
+        self.machine.on_shard_thread(Machine::follow).await;
         Some(term)
     }
 
@@ -162,8 +171,12 @@ impl Group {
         let term = self.resign().await?;
         self.raft.trigger().transfer_leader(successor).await.ok()?;
         let succeeded = |now: &Metrics| now.current_term > term && now.current_leader.is_some();
-        let metrics =
-            self.raft.wait(Some(SUCCESSION)).metrics(succeeded, "succeeded").await.ok()?;
+        let metrics = self
+            .raft
+            .wait(Some(SUCCESSION + self.slack()))
+            .metrics(succeeded, "succeeded")
+            .await
+            .ok()?;
         tracing::info!(shard = self.pool_number(), "handed over the leadership");
         metrics.current_leader
     }

@@ -3,7 +3,10 @@
 use std::{
     collections::BTreeMap,
     convert::Infallible,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -19,6 +22,7 @@ use super::{
     leaders::Leaders,
     links::Links,
     mover::Pooled,
+    names,
     node::Node,
     options::NodeOptions,
     placer,
@@ -38,7 +42,7 @@ const LEAVE: Duration = Duration::from_millis(500);
 
 /// Dropping it stops every shard without a handover or a checkpoint.
 pub struct Host {
-    _chores: [AbortOnDropHandle<()>; 2],
+    _chores: [AbortOnDropHandle<()>; 3],
     shards: Arc<Shards>,
     home: Node,
 }
@@ -50,6 +54,7 @@ pub struct Shards {
     pub(super) leaders: Leaders,
     /// Held while the pool is grown or its plan is changed.
     pub(super) planning: tokio::sync::Mutex<()>,
+    pub(super) names_missing: AtomicBool,
     handle: Handle,
     status: watch::Receiver<Status>,
     map: watch::Receiver<Map>,
@@ -73,6 +78,7 @@ impl Host {
             options,
             leaders: Leaders::default(),
             planning: Default::default(),
+            names_missing: AtomicBool::new(false),
             handle: home.handle(),
             status: home.status(),
             map,
@@ -83,10 +89,11 @@ impl Host {
         directory.sweep()?;
         let numbers = directory.shards()?.into_iter().filter(|number| *number > 0);
         try_join_all(numbers.map(|number| shards.open(number))).await?;
-        let (keeper, planner) = (shards.clone(), shards.clone());
+        let (keeper, planner, resolver) = (shards.clone(), shards.clone(), shards.clone());
         let _chores = [
             tokio::spawn(async move { _ = keeper.keep_house().await }),
             tokio::spawn(async move { placer::run(&planner).await }),
+            tokio::spawn(async move { names::run(&resolver).await }),
         ];
         Ok(Self { _chores: _chores.map(AbortOnDropHandle::new), shards, home })
     }
@@ -172,6 +179,11 @@ impl Shards {
         self.status.clone()
     }
 
+    /// Whether this node has no leader, and can get none until more of the cluster's names resolve.
+    pub fn awaits_names(&self) -> bool {
+        self.names_missing.load(Relaxed)
+    }
+
     pub fn links(&self) -> &Links {
         self.options.links.as_ref().expect("the host makes them")
     }
@@ -202,9 +214,9 @@ impl Shards {
     }
 
     /// Whether shard 0 has a queue of this name, as far as this node knows.
-    pub fn is_at_home(&self, queue: &str) -> bool {
-        let home = self.home.upgrade();
-        home.is_some_and(|home| home.machine.state().shard.ledger().find(queue).is_ok())
+    pub async fn is_at_home(&self, queue: &str) -> bool {
+        let Some(home) = self.home.upgrade() else { return false };
+        home.machine.inspect(|state| state.shard.ledger().find(queue).is_ok()).await
     }
 
     pub(super) fn group(&self, number: u32) -> Option<Arc<Group>> {
@@ -275,10 +287,12 @@ impl Shards {
                 let elsewhere = |nodes: &Vec<String>| !nodes.is_empty() && !nodes.contains(&own);
                 let unwanted = !own.is_empty() && pool.plan.get(&number).is_some_and(elsewhere);
                 // A map that was repaired may have forgotten a shard that was in use.
-                let unused =
-                    |group: Arc<Group>| group.machine.state().shard.ledger().queues().len() == 0;
-                let abandoned =
-                    pool.has_abandoned(number) && self.group(number).is_some_and(unused);
+                let abandoned = match self.group(number).filter(|_| pool.has_abandoned(number)) {
+                    Some(group) => {
+                        group.machine.inspect(|it| it.shard.ledger().queues().len() == 0).await
+                    }
+                    None => false,
+                };
                 if abandoned || (unwanted && self.is_dismissed(number).await) {
                     if let Err(error) = self.discard(number).await {
                         tracing::warn!(shard = number, "cannot discard a replica: {error}");

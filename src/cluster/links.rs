@@ -6,13 +6,14 @@ use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
     sync::{Semaphore, mpsc, oneshot},
+    time::Instant,
 };
 use tonic::{
     Status,
     transport::{Channel, ClientTlsConfig, Endpoint},
 };
 
-use super::{pulse, wire::pb};
+use super::{pulse, timing::RoundTrip, wire::pb};
 use crate::limits::{self, MIB};
 
 /// Makes a channel to a `HOST:PORT`, which connects when it is first used.
@@ -57,6 +58,7 @@ struct Shared {
     runtime: Handle,
     channels: Mutex<HashMap<(String, Traffic), Channel>>,
     pulses: Mutex<HashMap<String, mpsc::Sender<pulse::Beat>>>,
+    round_trips: Mutex<HashMap<String, RoundTrip>>,
     snapshots: Semaphore,
 }
 
@@ -66,8 +68,8 @@ impl Links {
 
     pub fn new(dialer: Dialer) -> Self {
         let (runtime, snapshots) = (Handle::current(), Semaphore::new(limits::SNAPSHOTS));
-        let (channels, pulses) = Default::default();
-        Self(Arc::new(Shared { dialer, runtime, channels, pulses, snapshots }))
+        let (channels, pulses, round_trips) = Default::default();
+        Self(Arc::new(Shared { dialer, runtime, channels, pulses, round_trips, snapshots }))
     }
 
     /// The same way of connecting, with connections of its own.
@@ -100,13 +102,30 @@ impl Links {
         status
     }
 
+    /// Notes that a small request, sent at `sent`, has just been answered.
+    pub(super) fn answered(&self, address: &str, sent: Instant) {
+        let mut round_trips = self.0.round_trips.lock();
+        if let Some(round_trip) = round_trips.get_mut(address) {
+            return round_trip.record(sent.elapsed());
+        }
+        if round_trips.len() >= Self::REMEMBERED {
+            round_trips.clear();
+        }
+        round_trips.insert(address.into(), RoundTrip::new(sent.elapsed()));
+    }
+
+    /// How much longer to wait for this node than for one that is close.
+    pub(super) fn slack(&self, address: &str) -> Duration {
+        self.0.round_trips.lock().get(address).map_or(Duration::ZERO, RoundTrip::slack)
+    }
+
     /// Sends a heartbeat.
     pub(super) async fn beat(
         &self,
         address: &str,
         request: pb::AppendRequest,
     ) -> Result<pb::AppendResponse, Status> {
-        let (reply, answer) = oneshot::channel();
+        let ((reply, answer), sent) = (oneshot::channel(), Instant::now());
         {
             let mut pulses = self.0.pulses.lock();
             pulses.retain(|_, pulse| !pulse.is_closed());
@@ -117,7 +136,9 @@ impl Links {
             });
             _ = pulse.try_send((request, reply));
         }
-        answer.await.map_err(|_| Status::unavailable("it does not answer"))
+        let answer = answer.await.map_err(|_| Status::unavailable("it does not answer"))?;
+        self.answered(address, sent);
+        Ok(answer)
     }
 
     /// Waits for a turn to send a snapshot.

@@ -1,16 +1,19 @@
 //! Raft's state machine: the shard, and the checkpoints that serve as Raft's snapshots.
 //!
-//! Raft applies batches from a task of its own, on the driver's thread, so the lock that they share
-//! is never contended and never held across an await.
+//! The shard's lock may be held for long, so no task of a runtime waits for it, or does long work under it: that
+//! would hold up Raft's messages. Tasks use [`Machine::on_shard_thread`] and [`Machine::inspect`].
 
 use std::{
     io,
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
-use futures_util::{Stream, TryStreamExt};
+use futures_util::{Stream, StreamExt};
 use openraft::{
     EntryPayload, RaftSnapshotBuilder,
     storage::{EntryResponder, RaftStateMachine},
@@ -21,6 +24,7 @@ use tokio::sync::{Notify, OwnedMutexGuard, watch};
 use super::{
     clock::Clock,
     error::{Alarm, Error},
+    executor::Jobs,
     types::{Entry, LogId, Snapshot, SnapshotMeta, StoredMembership, Types},
     wire,
 };
@@ -32,6 +36,11 @@ use crate::{
 
 /// The rest after a checkpoint that failed.
 const CHECKPOINT_RETRY: Duration = Duration::from_secs(1);
+/// How long a task may block its thread for the shard's lock, and how long it then sleeps before it tries again.
+const LOCK_WAIT: Duration = Duration::from_millis(1);
+const LOCK_RETRY: Duration = Duration::from_millis(5);
+/// The most entries that are applied between two rounds of the driver.
+const APPLIED_AT_ONCE: usize = 64;
 
 #[derive(Clone)]
 pub struct Machine {
@@ -44,6 +53,9 @@ pub struct Machine {
     pub(super) changed: Arc<Notify>,
     /// The ledger's map, for other threads.
     pub(super) map: watch::Sender<Map>,
+    /// The ledger's version, likewise.
+    version: Arc<AtomicU32>,
+    jobs: Jobs,
     /// Held from freezing to writing, so that no checkpoint can replace a later one.
     checkpointing: Arc<tokio::sync::Mutex<()>>,
 }
@@ -72,18 +84,60 @@ impl Machine {
         let (changed, checkpointing) = Default::default();
         let (clock, map) =
             (Clock::start(), watch::Sender::new(state.lock().shard.ledger().map().clone()));
-        Ok(Self { storage, options, alarm, clock, state, changed, map, checkpointing })
+        let version = Arc::new(state.lock().shard.ledger().version().into());
+        let jobs = Jobs::default();
+        Ok(Self {
+            storage,
+            options,
+            alarm,
+            clock,
+            state,
+            changed,
+            map,
+            version,
+            jobs,
+            checkpointing,
+        })
     }
 
-    fn publish_map(&self, state: &State) {
+    pub(super) fn with_jobs(self, jobs: Jobs) -> Self {
+        Self { jobs, ..self }
+    }
+
+    pub(super) fn version(&self) -> u32 {
+        self.version.load(Relaxed)
+    }
+
+    fn publish(&self, state: &State) {
+        self.version.store(state.shard.ledger().version(), Relaxed);
         let map = state.shard.ledger().map();
         if !map.is_same(&self.map.borrow()) {
             self.map.send_replace(map.clone());
         }
     }
 
+    /// Only for the driver, and within [`Self::on_shard_thread`].
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock()
+    }
+
+    /// For work that may take long, from a task of the node's own runtime.
+    pub(super) async fn on_shard_thread<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> T {
+        let machine = self.clone();
+        self.jobs.run(move || work(&machine)).await
+    }
+
+    /// For a quick look, from any task.
+    pub(super) async fn inspect<T>(&self, look: impl FnOnce(&State) -> T) -> T {
+        loop {
+            if let Some(state) = self.state.try_lock_for(LOCK_WAIT) {
+                return look(&state);
+            }
+            tokio::time::sleep(LOCK_RETRY).await;
+        }
     }
 
     /// Does nothing if another leader's entries have been applied since.
@@ -106,6 +160,20 @@ impl Machine {
         }
     }
 
+    fn apply_all(&self, entries: Vec<io::Result<EntryResponder<Types>>>) -> io::Result<()> {
+        for entry in entries {
+            let (entry, responder) = entry?;
+            catch_unwind(AssertUnwindSafe(|| self.apply_one(entry)))
+                .unwrap_or_else(|_| Err(Error::Internal("applying the log panicked".into())))
+                .map_err(|error| self.alarm.raise(error))?;
+            if let Some(responder) = responder {
+                responder.send(());
+            }
+        }
+        self.changed.notify_one();
+        Ok(())
+    }
+
     fn apply_one(&self, entry: Entry) -> Result<(), Error> {
         if self.state().leading != Some(wire::term_of(entry.log_id)) {
             self.follow();
@@ -124,17 +192,17 @@ impl Machine {
             }
         }
         state.applied = Some(entry.log_id);
-        self.publish_map(&state);
+        self.publish(&state);
         Ok(())
     }
 
     /// Freezes the ledger as it stands. The rest of a checkpoint is done on another thread.
     pub(super) async fn freeze(&self) -> Checkpointer {
         let turn = self.checkpointing.clone().lock_owned().await;
-        let state = self.state();
-        let work = state
-            .applied
-            .map(|last| (wire::checkpoint(last, &state.membership), state.shard.freeze(), turn));
+        let freeze = |state: &State| {
+            Some((wire::checkpoint(state.applied?, &state.membership), state.shard.freeze(), turn))
+        };
+        let work = self.inspect(freeze).await;
         Checkpointer { machine: self.clone(), work: Mutex::new(work) }
     }
 
@@ -160,10 +228,13 @@ impl Machine {
         let options = self.options.clone();
         let mut loaded = self.storage.blocking(move |store| State::load(store, &options)).await??;
         tracing::info!("installed a snapshot");
-        self.follow();
-        loaded.applied_bytes = self.state().applied_bytes;
-        self.publish_map(&loaded);
-        let old = std::mem::replace(&mut *self.state(), loaded);
+        let replace = move |machine: &Self| {
+            machine.follow();
+            loaded.applied_bytes = machine.state().applied_bytes;
+            machine.publish(&loaded);
+            std::mem::replace(&mut *machine.state(), loaded)
+        };
+        let old = self.on_shard_thread(replace).await;
         self.changed.notify_one();
         // Freeing a large ledger would hold up heartbeats.
         Ok(self.storage.blocking(|_| drop(old)).await?)
@@ -199,23 +270,16 @@ impl RaftStateMachine<Types> for Machine {
     type SnapshotBuilder = Checkpointer;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
-        let state = self.state();
-        Ok((state.applied, state.membership.clone()))
+        Ok(self.inspect(|state| (state.applied, state.membership.clone())).await)
     }
 
-    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    async fn apply<S>(&mut self, entries: S) -> io::Result<()>
     where
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
-        while let Some((entry, responder)) = entries.try_next().await? {
-            // Nobody watches this task, so a panic would leave the server up and deaf.
-            catch_unwind(AssertUnwindSafe(|| self.apply_one(entry)))
-                .unwrap_or_else(|_| Err(Error::Internal("applying the log panicked".into())))
-                .map_err(|error| self.alarm.raise(error))?;
-            if let Some(responder) = responder {
-                responder.send(());
-            }
-            self.changed.notify_one();
+        let mut chunks = entries.ready_chunks(APPLIED_AT_ONCE);
+        while let Some(chunk) = chunks.next().await {
+            self.on_shard_thread(|machine| machine.apply_all(chunk)).await?;
             tokio::task::consume_budget().await;
         }
         Ok(())

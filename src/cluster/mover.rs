@@ -155,7 +155,8 @@ impl Mover<'_> {
     fn can_lead(&self, id: NodeId) -> bool {
         let replica = self.group.replicas.lock().get(id);
         replica.is_some_and(|it| {
-            it.can_lead() && it.heard.is_some_and(|at| at.elapsed() < 3 * HEARTBEAT)
+            it.can_lead()
+                && it.heard.is_some_and(|at| at.elapsed() < 3 * HEARTBEAT + self.group.slack())
         })
     }
 

@@ -4,13 +4,16 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use openraft::RaftNetworkFactory;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 use tonic::{Status, transport::Channel};
 
 use super::{
     links::{Links, Traffic},
     log::Log,
     peer::Peer,
+    timing::Timing,
     types::{NodeId, Types},
+    versions::Versions,
     wire::pb::{self, replication_service_client::ReplicationServiceClient},
 };
 
@@ -25,11 +28,19 @@ pub struct Network {
     pub links: Links,
     /// What each node has confirmed, to a leader of which term.
     pub confirmed: Arc<Mutex<HashMap<NodeId, (u64, pb::LogId)>>>,
+    pub timing: Arc<Mutex<Timing>>,
+    pub versions: Arc<Mutex<Versions>>,
 }
 
 impl Network {
     pub fn new(log: Log, shard: u32, links: Links) -> Self {
-        Self { log, shard, links, confirmed: Arc::default() }
+        let (mut timing, identity) = (Timing::default(), log.identity());
+        // The leader that it followed before a restart may still count on it.
+        if let Some(vote) = identity.vote {
+            timing.promise(vote.node, identity.slack_millis);
+        }
+        let (timing, (confirmed, versions)) = (Arc::new(Mutex::new(timing)), Default::default());
+        Self { log, shard, links, confirmed, timing, versions }
     }
 
     pub async fn hello(&self, address: &str) -> Result<pb::HelloResponse, Status> {
@@ -49,10 +60,13 @@ impl Network {
         patience: Duration,
     ) -> Result<pb::HelloResponse, Status> {
         let request = pb::HelloRequest { shard: self.shard, invited_by };
-        self.ask(address, patience, async |mut client| client.hello(request).await).await
+        let hello =
+            self.ask(address, patience, async |mut client| client.hello(request).await).await?;
+        self.versions.lock().announced(hello.node, hello.version);
+        Ok(hello)
     }
 
-    /// Makes a small call.
+    /// Makes a small call. A distant node gets more time than `patience`.
     pub async fn ask<T, F>(
         &self,
         address: &str,
@@ -62,9 +76,12 @@ impl Network {
     where
         F: Future<Output = Result<tonic::Response<T>, Status>>,
     {
+        let (sent, patience) = (Instant::now(), patience + self.links.slack(address));
         let answer = tokio::time::timeout(patience, call(self.to(address, Traffic::Control)?));
         let answer = answer.await.map_err(|_| Status::unavailable("it does not answer"))?;
-        Ok(answer.map_err(|status| self.links.failed(address, status))?.into_inner())
+        let answer = answer.map_err(|status| self.links.failed(address, status))?;
+        self.links.answered(address, sent);
+        Ok(answer.into_inner())
     }
 
     pub fn to(&self, address: &str, traffic: Traffic) -> Result<Client, Status> {

@@ -1,13 +1,15 @@
 //! A node's life: its thread, its start and its stop.
 //!
 //! The driver, Raft's core and its state machine share one thread, so that a push wakes only that
-//! thread and the log's writer.
+//! thread and the log's writer. `executor.rs` keeps Raft going while the shard is busy.
 
 use std::{
+    panic::AssertUnwindSafe,
     sync::{Arc, Weak},
     thread,
 };
 
+use futures_util::FutureExt;
 use tokio::sync::{oneshot, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
@@ -15,7 +17,9 @@ use super::{
     admin::Admin,
     driver::Driver,
     error::Error,
+    executor::{Executor, Jobs},
     group::{Group, is_alone},
+    links::Links,
     mover,
     options::NodeOptions,
     service::Replication,
@@ -37,6 +41,7 @@ pub struct Node {
     abandon: CancellationToken,
     ended: watch::Receiver<Option<Result<(), Error>>>,
     thread: Option<thread::JoinHandle<()>>,
+    _watchdog: Option<AbortOnDropHandle<()>>,
 }
 
 /// Tells a [`Node`] how it ended.
@@ -48,12 +53,18 @@ impl Node {
         Self::open_in(Directory::open(&options.data)?, options).await
     }
 
-    pub(super) async fn open_in(directory: Directory, options: NodeOptions) -> Result<Self, Error> {
+    pub(super) async fn open_in(
+        directory: Directory,
+        mut options: NodeOptions,
+    ) -> Result<Self, Error> {
+        options.links.get_or_insert_with(|| Links::new(options.dialer.clone()));
+        let executor = Executor::new().map_err(internal)?;
+        let watchdog = executor.watchdog();
         let (opened, node) = oneshot::channel();
         let run = move || {
             let (end, ended) = watch::channel(None);
             let mut opened = Some(opened);
-            let result = host(directory, options, ended, &mut opened);
+            let result = host(executor, directory, options, ended, &mut opened);
             match (opened, result) {
                 (Some(opened), Err(error)) => _ = opened.send(Err(error)),
                 (_, result) => _ = end.send(Some(result)),
@@ -62,32 +73,44 @@ impl Node {
         let thread = thread::Builder::new().name("shard".into()).spawn(run).map_err(internal)?;
         let mut node: Self = node.await.map_err(|_| internal("recovery panicked"))??;
         node.thread = Some(thread);
+        let mut status = node.status();
+        node._watchdog = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            // A single server has no election to fear, and stays asleep while it is idle.
+            if status.wait_for(|status| status.members > 1).await.is_ok() {
+                watchdog.run().await;
+            }
+        })));
         Ok(node)
     }
 
     /// Starts the node on the caller's runtime, which must have one thread. For simulations.
     pub async fn spawn(storage: Storage, options: NodeOptions) -> Result<Self, Error> {
         let (end, ended): (End, _) = watch::channel(None);
-        let (node, life) = Self::start(storage, options, ended).await?;
+        let (node, life) = Self::start(storage, None, options, Jobs::default(), ended).await?;
         tokio::spawn(async move { _ = end.send(Some(life.await)) });
         Ok(node)
     }
 
     async fn start(
         storage: Storage,
+        directory: Option<Directory>,
         options: NodeOptions,
+        jobs: Jobs,
         ended: watch::Receiver<Option<Result<(), Error>>>,
     ) -> Result<(Self, impl Future<Output = Result<(), Error>>), Error> {
-        let group = Group::start(storage, options).await?;
+        let group = Group::start(storage, options, jobs).await?;
         let (handle, requests) = shard::Handle::channel();
         let (publish, status) = watch::channel(Status::default());
         let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
-        let driver = Driver::new(group.clone(), requests, publish);
+        let driver = Driver::new(group.clone(), requests, publish, directory);
         let life = live(group.clone(), driver, stop.clone());
         let life = abandon.clone().run_until_cancelled_owned(life);
         let life = async { life.await.unwrap_or(Ok(())) };
         let group = Arc::downgrade(&group);
-        Ok((Self { handle, group, status, stop, abandon, ended, thread: None }, life))
+        Ok((
+            Self { handle, group, status, stop, abandon, ended, thread: None, _watchdog: None },
+            life,
+        ))
     }
 
     pub fn handle(&self) -> shard::Handle {
@@ -160,32 +183,29 @@ fn internal(cause: impl ToString) -> Error {
 
 /// The body of the node's thread. When it returns, the runtime and all that it held are gone.
 fn host(
+    executor: Executor,
     directory: Directory,
     options: NodeOptions,
     ended: watch::Receiver<Option<Result<(), Error>>>,
     opened: &mut Option<oneshot::Sender<Result<Node, Error>>>,
 ) -> Result<(), Error> {
     let storage = Storage::open(directory.shard(options.number)?, options.storage.clone())?;
-    // A round of the driver is long for a task, so other threads' wake-ups are looked for often.
-    let mut builder = tokio::runtime::Builder::new_current_thread();
-    builder.enable_all().global_queue_interval(1).event_interval(16);
-    let runtime = builder.build().map_err(internal)?;
-    let result = runtime.block_on(async {
-        let (node, life) = Node::start(storage.clone(), options, ended).await?;
+    let jobs = executor.jobs();
+    let result = executor.block_on(async {
+        let (node, life) =
+            Node::start(storage.clone(), Some(directory), options, jobs, ended).await?;
         opened.take().map(|opened| opened.send(Ok(node)));
         life.await
     });
-    // A look-up of another node's name may hang.
-    runtime.shutdown_background();
     storage.close();
     result
 }
 
 async fn live(group: Arc<Group>, driver: Driver, stop: CancellationToken) -> Result<(), Error> {
-    let mut driver = AbortOnDropHandle::new(tokio::spawn(driver.run()));
+    let mut driver = Box::pin(AssertUnwindSafe(driver.run()).catch_unwind());
     let failure = tokio::select! {
         error = group.alarm.raised() => Some(error),
-        ended = &mut driver => Some(ended.map_or_else(Error::from, |Err(error)| error)),
+        ended = &mut driver => Some(ended.map_or_else(|_| internal("the shard panicked"), |Err(error)| error)),
         () = async {
             match group.options.pooled.clone() {
                 Some(pooled) => stop.run_until_cancelled(mover::run(&group, pooled)).await,

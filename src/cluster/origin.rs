@@ -37,7 +37,7 @@ pub async fn settle(log: &mut Log, storage: &Storage, seeded: bool) -> Result<()
     match storage.last() {
         None if identity.vote.is_none() => {
             let cluster = if seeded { 0 } else { new_id() };
-            log.amend(|identity| *identity = pb::Identity { cluster, node, vote: None }).await
+            log.amend(|identity| *identity = pb::Identity { cluster, node, ..Default::default() }).await
         }
         Some(_) if identity.node == 0 && seeded => Err(Error::Refused(
             "the data directory was restored or repaired, and so belongs to no cluster: empty it to \
@@ -52,7 +52,8 @@ pub async fn settle(log: &mut Log, storage: &Storage, seeded: bool) -> Result<()
             let entry = Entry { log_id, payload: EntryPayload::Membership(alone) };
             log.blocking_append([entry]).await.map_err(|cause| Error::Internal(cause.to_string()))?;
             let vote = Some(pb::Vote { term: last.term + 1, node, won: false });
-            log.amend(|identity| *identity = pb::Identity { cluster: new_id(), node, vote }).await
+            let own = pb::Identity { cluster: new_id(), node, vote, ..Default::default() };
+            log.amend(|identity| *identity = own).await
         }
         _ => Ok(()),
     }

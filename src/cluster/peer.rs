@@ -32,6 +32,7 @@ use super::{
     machine::Image,
     network::{Client, Network},
     types::{LogId, NodeId, Snapshot, Types, Vote},
+    versions,
     wire::{
         self, Malformed,
         pb::{self, append_response::Outcome},
@@ -61,6 +62,13 @@ impl Peer {
         RPCError::Unreachable(Unreachable::new(&self.network.links.failed(&self.address, cause)))
     }
 
+    fn check_not_quiet(&self) -> Result<(), Status> {
+        match self.network.timing.lock().quiet {
+            true => Err(Status::unavailable("this leader hears from no majority")),
+            false => Ok(()),
+        }
+    }
+
     fn recipient(&self) -> Option<pb::Recipient> {
         let (cluster, shard) = (self.network.log.identity().cluster, self.network.shard);
         Some(pb::Recipient { cluster, node: self.id, shard })
@@ -71,6 +79,14 @@ impl Peer {
         request: VoteRequest<Types>,
         pre_vote: bool,
     ) -> Result<VoteResponse<Types>, Status> {
+        {
+            let mut timing = self.network.timing.lock();
+            let handed_over = request.leadership_transfer_from.is_some();
+            if !handed_over && !timing.may_elect(request.vote.leader_id.voted_for) {
+                return Err(Status::unavailable("this node still backs its leader"));
+            }
+            timing.postpone_campaign();
+        }
         let request = pb::ElectRequest {
             recipient: self.recipient(),
             vote: Some(request.vote.into()),
@@ -80,6 +96,7 @@ impl Peer {
         };
         let call = async |mut client: Client| client.elect(request).await;
         let answer = self.network.ask(&self.address, CALL, call).await?;
+        self.network.timing.lock().answered_without_promise();
         Ok(VoteResponse::new(wire::vote(answer.vote)?, answer.last.map(Into::into), answer.granted))
     }
 
@@ -93,10 +110,15 @@ impl Peer {
             committed: request.leader_commit.map(Into::into),
             entries: request.entries.into_iter().map(Into::into).collect(),
             confirmed: confirmed.filter(|(term, _)| *term == vote.term).map(|(_, last)| last),
+            slack_millis: self.network.timing.lock().slack().as_millis() as u32,
         }
     }
 
     fn append_result(&self, answer: pb::AppendResponse) -> Result<AppendResult<Types>, Status> {
+        self.network.versions.lock().announced(self.id, answer.version);
+        if answer.version <= versions::FIRST {
+            self.network.timing.lock().answered_without_promise();
+        }
         Ok(match answer.outcome.ok_or(Malformed("an outcome"))? {
             Outcome::Conflict(id) => Err(AppendError::Conflict { log_id: id.into(), hint: None }),
             Outcome::HigherVote(vote) => Err(AppendError::HigherVote(vote.into())),
@@ -119,6 +141,7 @@ impl Peer {
             tracing::error!("cannot send a snapshot to {}: {error}", self.address);
             Status::internal("the snapshot cannot be read")
         };
+        self.check_not_quiet()?;
         // Raft asks again and again while the node is down, and an export is not free.
         if self.network.hello(&self.address).await?.node != self.id {
             return Err(Status::unavailable("another node has its address"));
@@ -212,6 +235,7 @@ impl NetStreamAppend<Types> for Peer {
         Box::pin(async move {
             if this.traffic == Traffic::Control {
                 let beats = input.then(move |request| async move {
+                    this.check_not_quiet()?;
                     let beat = this.network.links.beat(&this.address, this.append_request(request));
                     let answer = tokio::time::timeout(BEAT, beat).await;
                     this.append_result(
@@ -244,6 +268,7 @@ impl NetStreamAppend<Types> for Peer {
                 }
             };
             let call = async move {
+                this.check_not_quiet()?;
                 let mut client = this.network.to(&this.address, this.traffic)?;
                 Ok::<_, Status>(client.append(body).await?.into_inner())
             };

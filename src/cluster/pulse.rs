@@ -1,6 +1,6 @@
 //! The heartbeats of all a node's groups to one other node, on one stream.
 //!
-//! A call for each would cost more than all else that an idle shard does. Worse, Raft gives a late one up, and
+//! A call for each would cost more than all else that an idle shard does. Worse, a late one is given up, and
 //! HTTP/2 takes many calls that are given up at once for an attack, and closes the connection.
 
 use std::{collections::BTreeMap, time::Duration};

@@ -31,7 +31,7 @@ use super::{
         },
     },
 };
-use crate::{limits, storage::Checkpoint};
+use crate::{ledger::VERSION, limits, storage::Checkpoint};
 
 #[derive(Clone)]
 pub struct Replication {
@@ -118,6 +118,7 @@ impl Replication {
                 return Err(disown(&group).await);
             }
             *group.heard.lock() = Some(Instant::now());
+            promise(&group, vote.into(), request.slack_millis).await?;
         }
         Ok(AppendEntriesRequest {
             vote,
@@ -134,7 +135,26 @@ fn append_response(result: AppendResult<Types>, term: u64) -> pb::AppendResponse
         Err(AppendError::Conflict { log_id, hint: _ }) => Outcome::Conflict(log_id.into()),
         Err(AppendError::HigherVote(vote)) => Outcome::HigherVote(vote.into()),
     };
-    pb::AppendResponse { outcome: Some(outcome) }
+    pb::AppendResponse { outcome: Some(outcome), version: VERSION }
+}
+
+/// Makes the promise that a distant leader asks for. The most that it has asked for is kept on disk.
+async fn promise(group: &Group, leader: pb::Vote, slack_millis: u32) -> Result<(), Status> {
+    let outdated = |stored: &pb::Identity| match leader.term.cmp(&stored.slack_term) {
+        std::cmp::Ordering::Less => false,
+        std::cmp::Ordering::Equal => slack_millis > stored.slack_millis,
+        std::cmp::Ordering::Greater => slack_millis > 0 || stored.slack_millis > 0,
+    };
+    if outdated(&group.log.identity()) {
+        let store = |identity: &mut pb::Identity| {
+            if outdated(identity) {
+                (identity.slack_millis, identity.slack_term) = (slack_millis, leader.term);
+            }
+        };
+        group.log.amend(store).await.map_err(stopped)?;
+    }
+    group.network.timing.lock().promise(leader.node, slack_millis);
+    Ok(())
 }
 
 /// The node has lost entries that it had confirmed, so it must not vote again under its id.
@@ -166,7 +186,7 @@ impl ReplicationService for Replication {
             }
         };
         let (cluster, seeds) = (group.log.identity().cluster, group.options.seeds.clone());
-        Ok(Response::new(pb::HelloResponse { node: group.id, cluster, seeds }))
+        Ok(Response::new(pb::HelloResponse { node: group.id, cluster, seeds, version: VERSION }))
     }
 
     async fn append(
@@ -225,11 +245,6 @@ impl ReplicationService for Replication {
     ) -> Result<Response<pb::ElectResponse>, Status> {
         let request = request.into_inner();
         let group = self.admit(request.recipient).await?;
-        // It may have backed a leader just before it restarted, and that leader counts on it.
-        let restarted = group.started.elapsed() < MANDATE;
-        if restarted && group.log.identity().vote.is_some() && !request.handed_over {
-            return Err(Status::unavailable("this node has only just started"));
-        }
         let vote = wire::vote(request.vote)?;
         // A successor stands in the term after its predecessor's, and a term has one leader.
         let predecessor = group.log.identity().vote.filter(|mine| {
@@ -240,11 +255,23 @@ impl ReplicationService for Replication {
             last_log_id: request.last.map(Into::into),
             leadership_transfer_from: predecessor.map(|it| pb::Vote { won: true, ..it }.into()),
         };
+        let check_free = || {
+            let free = predecessor.is_some()
+                || group.network.timing.lock().may_elect(vote.leader_id.voted_for);
+            free.then_some(())
+                .ok_or_else(|| Status::unavailable("this node still backs its leader"))
+        };
+        check_free()?;
         let answer = match request.pre_vote {
             true => group.raft.pre_vote(ballot).await,
             false => group.raft.vote(ballot).await,
         };
         let answer = answer.map_err(stopped)?;
+        if answer.vote_granted {
+            // It may have made a promise while the ballot was on its way to Raft.
+            check_free()?;
+            group.network.timing.lock().postpone_campaign();
+        }
         Ok(Response::new(pb::ElectResponse {
             vote: Some(answer.vote.into()),
             last: answer.last_log_id.map(Into::into),

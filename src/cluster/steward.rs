@@ -16,6 +16,7 @@ use super::{
     group::{Group, is_alone, led_term},
     origin,
     types::{Membership, NodeId},
+    versions,
     wire::pb::HelloResponse,
 };
 use crate::ledger::{Code, Refusal};
@@ -70,6 +71,7 @@ async fn muster(group: &Group) -> Result<BTreeMap<NodeId, String>, Refusal> {
     let mut nodes = BTreeMap::new();
     for (address, answer) in seeds.iter().zip(answers) {
         let answer = answer.map_err(|cause| silent(address, &cause))?;
+        check_version(group, address, &answer)?;
         // Otherwise two founders could each count the same node.
         if answer.seeds != *seeds {
             return wait(format!("{address} was started with another --cluster list"));
@@ -126,21 +128,38 @@ async fn tend(group: &Group) -> Result<(), Refusal> {
     if let [_, goal] = &before.get_joint_config()[..] {
         return change(group, ChangeMembers::ReplaceAllVoters(goal.clone())).await;
     }
+    // A node that is turned away must not hold up the others.
+    let mut refused = Ok(());
     for (address, hello) in missing.into_iter().zip(found) {
         if let Some(hello) = hello.ok().filter(|hello| before.get_node(&hello.node).is_none()) {
-            return enrol(group, &before, address, &hello).await;
+            match check_newcomer(group, address, &hello) {
+                Ok(()) => return enrol(group, &before, address, &hello).await,
+                refusal => refused = refusal,
+            }
         }
     }
-    promote(group, &before).await.map(drop)
+    promote(group, &before).await.and(refused)
 }
 
 pub fn check_newcomer(group: &Group, address: &str, hello: &HelloResponse) -> Result<(), Refusal> {
     if [0, group.log.identity().cluster].contains(&hello.cluster) {
-        return Ok(());
+        return check_version(group, address, hello);
     }
     Err(Refusal::invalid(format!(
         "{address} is a single server or in another cluster: start it with --cluster and an empty \
          data directory"
+    )))
+}
+
+/// Refuses a node that could not apply the log.
+fn check_version(group: &Group, address: &str, hello: &HelloResponse) -> Result<(), Refusal> {
+    let (known, needed) = (hello.version.max(versions::FIRST), group.machine.version());
+    if known >= needed {
+        return Ok(());
+    }
+    Err(Refusal::invalid(format!(
+        "{address} runs an older release, of version {known}, and cannot join a cluster of version \
+         {needed}: upgrade it first"
     )))
 }
 

@@ -1,4 +1,4 @@
-//! The types that openraft is set up with, and its timing.
+//! The types that openraft is set up with, and its timing. `timing.rs` lengthens that for distant nodes.
 
 use std::{fmt, time::Duration};
 
@@ -53,9 +53,9 @@ pub const HEARTBEAT: Duration = Duration::from_millis(200);
 /// A follower votes for nobody else for this long after it has heard from its leader. It then waits
 /// between [`LEAST_PATIENCE`] and as long again before it stands itself.
 pub const LOYALTY: Duration = Duration::from_millis(1000);
-const LEAST_PATIENCE: Duration = Duration::from_millis(700);
+pub const LEAST_PATIENCE: Duration = Duration::from_millis(700);
 /// How long after a majority's last answer no other node can have been elected. It is below
-/// [`LEAST_PATIENCE`] because a follower that restarts forgets its loyalty.
+/// [`LEAST_PATIENCE`] because a follower of version 1 forgets its loyalty when it restarts.
 pub const MANDATE: Duration = Duration::from_millis(650);
 /// A node that has not heard from its leader, or a leader from a majority, says so to its clients.
 pub const SILENCE: Duration = Duration::from_millis(2000);
@@ -67,8 +67,8 @@ pub fn config() -> openraft::Config {
         election_timeout_min: LEAST_PATIENCE.as_millis() as u64,
         election_timeout_max: LOYALTY.as_millis() as u64,
         backoff: Some("20ms ...200ms".into()),
-        // A leader that is heard but hears nothing falls silent, so that the others elect another.
-        quorum_loss_probe_interval: Some(3 * LOYALTY.as_millis() as u64),
+        // Raft stops when this is full, and each commit adds to it while the shard is busy.
+        state_machine_channel_size: Some(1 << 20),
         enable_pre_vote: Some(true),
         // A former leader that restarts would raise its term at once, and so depose its successor.
         enable_leader_restore: Some(false),

@@ -86,6 +86,7 @@ fn fill(
     };
     let shards = drafts.keys().copied().collect();
     for Draft { store, checkpoint, mut ledger } in drafts.into_values() {
+        directory.raise_format(ledger.version())?;
         // A later queue starts above shard 0's numbers, and must clear those of the ones that are left out.
         ledger.restore(leap(&ledger, now) + std::mem::take(&mut forgotten));
         store.checkpoint(checkpoint, |out, live| ledger.freeze().write(out, live))?;

@@ -8,8 +8,10 @@ use std::sync::Arc;
 
 use super::{Disk, Error, RealDisk, Result, private};
 
-/// The version of everything on disk, the ledger's records and checkpoints included.
+/// The version of the files' layout, and so of snapshots, backups and a new directory.
 pub const FORMAT: u32 = 1;
+/// A directory's format rises with the version of the ledger's records in it, up to this.
+pub const LATEST_FORMAT: u32 = 2;
 const FORMAT_FILE: &str = "format";
 const FORMAT_DRAFT: &str = "format.new";
 const FORMAT_PREFIX: &str = "keylane data format ";
@@ -28,24 +30,35 @@ pub struct Directory {
 impl Directory {
     /// Opens the directory, making it if need be.
     pub fn open(path: &Path) -> Result<Self> {
-        let formatted = check_format(path)?;
+        let formatted = check_format(path)?.is_some();
         private::create_folder(path).map_err(failed(path))?;
         let directory = Self::lock(path)?;
         if !formatted {
-            write_format(path).map_err(failed(path))?;
+            write_format(path, FORMAT).map_err(failed(path))?;
         }
         Ok(directory)
     }
 
     /// Opens a directory that a server has used before.
     pub fn open_existing(path: &Path) -> Result<Self> {
-        if !check_format(path)? {
+        if check_format(path)?.is_none() {
             return Err(Error::Refused(format!(
                 "{} is not a Keylane data directory: name the one given to `keylane serve --data`",
                 path.display()
             )));
         }
         Self::lock(path)
+    }
+
+    /// Makes releases that know only earlier formats refuse the directory.
+    pub fn raise_format(&self, format: u32) -> Result<()> {
+        // Every shard may do this, and all use one draft.
+        static WRITING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let _turn = WRITING.lock();
+        if check_format(&self.path)? < Some(format) {
+            write_format(&self.path, format).map_err(failed(&self.path))?;
+        }
+        Ok(())
     }
 
     pub fn path(&self) -> &Path {
@@ -145,18 +158,18 @@ fn is_ours(name: &str) -> bool {
         || [FORMAT_FILE, FORMAT_DRAFT, LOCK_FILE, "history", "history.damaged"].contains(&name)
 }
 
-/// Whether the directory has a format yet. Writes nothing.
-fn check_format(path: &Path) -> Result<bool> {
+/// The directory's format, if it has one yet. Writes nothing.
+fn check_format(path: &Path) -> Result<Option<u32>> {
     let name = path.join(FORMAT_FILE);
     let text = match fs::read(&name) {
         Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(failed(path)(cause)),
-        Err(_) if !path.join("shard-0").exists() => return Ok(false),
+        Err(_) if !path.join("shard-0").exists() => return Ok(None),
         read => String::from_utf8_lossy(&read.unwrap_or_default()).into_owned(),
     };
     match text.trim_end().strip_prefix(FORMAT_PREFIX).and_then(|rest| rest.parse().ok()) {
-        Some(1..=FORMAT) => Ok(true),
+        known @ Some(1..=LATEST_FORMAT) => Ok(known),
         Some(newer @ 1..) => Err(Error::Refused(format!(
-            "{} has data format {newer}, and this keylane reads up to {FORMAT}: use a newer keylane",
+            "{} has data format {newer}, and this keylane reads up to {LATEST_FORMAT}: use a newer keylane",
             path.display()
         ))),
         _ => Err(Error::Refused(format!(
@@ -167,10 +180,10 @@ fn check_format(path: &Path) -> Result<bool> {
     }
 }
 
-fn write_format(path: &Path) -> io::Result<()> {
+fn write_format(path: &Path, format: u32) -> io::Result<()> {
     let draft = path.join(FORMAT_DRAFT);
     let mut file = private::file_options().write(true).create(true).truncate(true).open(&draft)?;
-    file.write_all(format!("{FORMAT_PREFIX}{FORMAT}\n").as_bytes())?;
+    file.write_all(format!("{FORMAT_PREFIX}{format}\n").as_bytes())?;
     file.sync_all()?;
     fs::rename(draft, path.join(FORMAT_FILE))?;
     sync(path)?;

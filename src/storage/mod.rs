@@ -38,7 +38,7 @@ mod writer;
 
 pub use batch::{Batch, Bodies, BodiesBuilder, Damage};
 pub use checkpoint::{Checkpoint, CheckpointReader, Live};
-pub use directory::{Directory, FORMAT};
+pub use directory::{Directory, FORMAT, LATEST_FORMAT};
 pub use disk::{Disk, DiskFile, RealDisk, Space};
 pub use entry::{Entry, LogId, Payload};
 pub use error::{Error, Result};

@@ -48,7 +48,7 @@ impl Gateway {
         field::queue(&name)?;
         let count = Settings::default().with(&grpc::settings(request.settings.clone())?)?.shards;
         let _turn = self.lock(&name).lock().await;
-        let exists = self.clear(&name).await?.is_some() || self.shards.is_at_home(&name);
+        let exists = self.clear(&name).await?.is_some() || self.shards.is_at_home(&name).await;
         if exists || (count == 1 && self.common.pool == 0) {
             return request.run(self, HOME).await.map(drop);
         }
@@ -119,9 +119,10 @@ impl Gateway {
     /// the pool, nor meant to be.
     pub(super) async fn parts_for_push(&self, queue: &str) -> Result<Vec<Target>, Status> {
         let made_in_pool = self.common.pool > 0 && self.common.create_on_push;
-        let is_unknown = |parts: &[Target]| parts == [HOME] && !self.shards.is_at_home(queue);
+        let is_unknown =
+            async |parts: &[Target]| parts == [HOME] && !self.shards.is_at_home(queue).await;
         let parts = self.parts(queue).await?;
-        if !(made_in_pool || self.shards.has_pool()) || !is_unknown(&parts) {
+        if !(made_in_pool || self.shards.has_pool()) || !is_unknown(&parts).await {
             return Ok(parts);
         }
         if made_in_pool {
@@ -137,7 +138,7 @@ impl Gateway {
         let deadline = Instant::now() + MAKING;
         while Instant::now() < deadline {
             let parts = self.parts(queue).await?;
-            if !is_unknown(&parts) {
+            if !is_unknown(&parts).await {
                 return Ok(parts);
             }
             sleep(MAKING / 1000).await;

@@ -143,6 +143,10 @@ fn is_addressed_locally(headers: &HeaderMap) -> bool {
 async fn readiness(State(parts): State<Parts>) -> (StatusCode, &'static str) {
     match parts.is_ready() {
         true => (StatusCode::OK, "ready\n"),
+        // Where names are published only for nodes that are ready, it could otherwise never become so.
+        false if parts.shards.awaits_names() => {
+            (StatusCode::OK, "waiting for the cluster's names\n")
+        }
         false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
     }
 }

@@ -180,8 +180,8 @@ async fn a_damaged_copy_of_the_manifest_is_mended() {
 #[tokio::test]
 async fn a_newer_format_is_refused_by_every_command() {
     let server = stopped(true).await;
-    fs::write(server.data().join("format"), "keylane data format 2\n").unwrap();
-    let newer = ["has data format 2", "use a newer keylane"];
+    fs::write(server.data().join("format"), "keylane data format 99\n").unwrap();
+    let newer = ["has data format 99", "use a newer keylane"];
     serve(server.data()).await.expect(1, &newer);
     offline(&["data", "repair", "--yes"], server.data()).await.expect(1, &newer);
 }

@@ -359,7 +359,7 @@ async fn real_files_keep_what_was_flushed() {
 #[test]
 fn a_newer_format_is_refused_untouched() {
     let path = tempfile::tempdir().unwrap();
-    std::fs::write(path.path().join("format"), "keylane data format 2\n").unwrap();
+    std::fs::write(path.path().join("format"), "keylane data format 99\n").unwrap();
     assert!(Directory::open(path.path()).unwrap_err().to_string().contains("use a newer keylane"));
     assert_eq!(std::fs::read_dir(path.path()).unwrap().count(), 1);
 }

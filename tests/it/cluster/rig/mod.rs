@@ -97,6 +97,12 @@ impl Rig {
         }
     }
 
+    /// Delays what the nodes send each other, on the connections that they make from now on.
+    pub fn delay(&self, one_way: Duration) {
+        let Network::Relays(relays) = &self.network else { panic!("only relays can delay") };
+        relays.delay(one_way);
+    }
+
     /// Cuts what a node sends, what it receives, both, or neither.
     pub fn isolate(&self, node: usize, sending: bool, receiving: bool) {
         for other in self.others(node) {

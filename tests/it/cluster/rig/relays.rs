@@ -1,11 +1,12 @@
 //! A network that needs no root: each node is reached through a relay, which asks `/proc` which
-//! process is calling, and holds back the bytes of a link that is cut.
+//! process is calling, and holds back the bytes of a link that is cut or slow.
 
 use std::{
     collections::BTreeSet,
     fs,
     net::{IpAddr, Ipv4Addr},
-    sync::Arc,
+    sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use tokio::{
@@ -14,8 +15,9 @@ use tokio::{
         TcpListener, TcpStream,
         tcp::{OwnedReadHalf, OwnedWriteHalf},
     },
-    sync::{RwLock, watch},
+    sync::{RwLock, mpsc, watch},
     task::JoinSet,
+    time::Instant,
 };
 
 use crate::support::Process;
@@ -32,6 +34,7 @@ pub struct Relays {
 
 struct Shared {
     cuts: watch::Sender<BTreeSet<Link>>,
+    delay: Mutex<Duration>,
     /// Each node's process. Locked while one starts, since it may call before its id is known.
     pids: RwLock<Vec<u32>>,
 }
@@ -40,7 +43,7 @@ impl Relays {
     /// Also returns the relays' addresses.
     pub async fn start(nodes: &[Process]) -> (Self, Vec<String>) {
         let pids = RwLock::new(vec![0; nodes.len()]);
-        let shared = Arc::new(Shared { cuts: Default::default(), pids });
+        let shared = Arc::new(Shared { cuts: Default::default(), delay: Mutex::default(), pids });
         let (mut tasks, mut addresses) = (JoinSet::new(), Vec::new());
         for (node, process) in nodes.iter().enumerate() {
             let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -62,6 +65,10 @@ impl Relays {
         let mut pids = self.shared.pids.write().await;
         process.restart().await;
         pids[node] = process.pid();
+    }
+
+    pub fn delay(&self, one_way: Duration) {
+        *self.shared.delay.lock().unwrap() = one_way;
     }
 
     pub fn cut(&self, from: usize, to: usize, cut: bool) {
@@ -94,11 +101,38 @@ async fn carry(
     link: Option<Link>,
 ) -> Option<()> {
     let (mut buffer, mut cuts) = (vec![0; 64 << 10], shared.cuts.subscribe());
+    let delay = *shared.delay.lock().unwrap();
+    if link.is_some() && !delay.is_zero() {
+        return carry_late(from, to, delay).await;
+    }
     loop {
         let read = from.read(&mut buffer).await;
         cuts.wait_for(|cuts| link.is_none_or(|link| !cuts.contains(&link))).await.ok()?;
         to.write_all(&buffer[..read.ok().filter(|read| *read > 0)?]).await.ok()?;
     }
+}
+
+/// Each piece arrives `delay` after it was sent, however many are on their way. Such a link cannot be cut.
+async fn carry_late(
+    mut from: OwnedReadHalf,
+    mut to: OwnedWriteHalf,
+    delay: Duration,
+) -> Option<()> {
+    let (send, mut on_their_way) = mpsc::channel(1024);
+    let read = async move {
+        let mut buffer = vec![0; 64 << 10];
+        while let Ok(read @ 1..) = from.read(&mut buffer).await
+            && send.send((Instant::now() + delay, buffer[..read].to_vec())).await.is_ok()
+        {}
+    };
+    let write = async move {
+        loop {
+            let (due, piece): (_, Vec<u8>) = on_their_way.recv().await?;
+            tokio::time::sleep_until(due).await;
+            to.write_all(&piece).await.ok()?;
+        }
+    };
+    tokio::join!(read, write).1
 }
 
 /// Which of `pids` has the connection between these two local ports.

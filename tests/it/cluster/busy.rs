@@ -1,0 +1,89 @@
+//! A shard that is busy for seconds holds up none of Raft's messages.
+
+use std::{sync::mpsc, time::Duration};
+
+use keylane::{
+    cluster::{Leader, Node, NodeOptions},
+    proto::{Event, PushRequest},
+    server::grpc::{Producer, hot::producer_service_server::ProducerService},
+    shard::Request,
+};
+use tempfile::TempDir;
+use tokio::{net::TcpListener, sync::oneshot};
+use tonic::transport::{Server, server::TcpIncoming};
+
+use crate::support::{eventually, within};
+
+/// Twice the time after which a silent leader is replaced.
+const LONG: Duration = Duration::from_secs(4);
+
+/// Three nodes, the leader first.
+async fn cluster(data: &TempDir) -> Vec<Node> {
+    let mut listeners = Vec::new();
+    for _ in 0..3 {
+        listeners.push(TcpListener::bind("127.0.0.1:0").await.unwrap());
+    }
+    let seeds: Vec<_> = listeners.iter().map(|it| it.local_addr().unwrap().to_string()).collect();
+    let mut nodes = Vec::new();
+    for (number, listener) in listeners.into_iter().enumerate() {
+        let mut options = NodeOptions::new(data.path().join(number.to_string()));
+        options.seeds.clone_from(&seeds);
+        let node = Node::open(options).await.unwrap();
+        let server = Server::builder().add_service(node.replication().into_server());
+        let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
+        tokio::spawn(server.serve_with_incoming(connections));
+        nodes.push(node);
+    }
+    let ready = |node: &Node| node.status().borrow().ready;
+    let leader = eventually("a leader", async || {
+        let leader = nodes.iter().position(|node| node.status().borrow().leader == Leader::Here);
+        leader.filter(|_| nodes.iter().all(ready))
+    });
+    let leader = leader.await;
+    nodes.swap(0, leader);
+    nodes
+}
+
+/// Keeps the shard in one step, with its lock, until the result is dropped.
+async fn occupy(node: &Node) -> mpsc::Sender<()> {
+    let ((begun, has_begun), (release, released)) = (oneshot::channel(), mpsc::channel());
+    let work = Request::Inspect(Box::new(move |_| {
+        begun.send(()).unwrap();
+        _ = released.recv();
+    }));
+    node.handle().send(work).await;
+    within("the step to begin", has_begun).await.unwrap();
+    release
+}
+
+async fn push(node: &Node) {
+    let events = vec![Event { key: "k".into(), ..Default::default() }];
+    let request = PushRequest { queue: "q".into(), events, ..Default::default() };
+    let producer = Producer::new(node.handle());
+    within("a push", producer.push(tonic::Request::new(request))).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn long_step_causes_no_election_on_the_leader_or_on_its_followers() {
+    let data = TempDir::new().unwrap();
+    let nodes = cluster(&data).await;
+    push(&nodes[0]).await;
+    let mut status = nodes[0].status();
+    let term = status.borrow_and_update().term;
+
+    let busy = occupy(&nodes[0]).await;
+    tokio::time::sleep(LONG).await;
+    drop(busy);
+    push(&nodes[0]).await;
+
+    // Each push needs a follower to take its entry, while the entries before it wait to be applied there.
+    let busy = (occupy(&nodes[1]).await, occupy(&nodes[2]).await);
+    for _ in 0..3 {
+        push(&nodes[0]).await;
+    }
+    drop(busy);
+    push(&nodes[0]).await;
+    for node in &nodes {
+        assert_eq!(node.status().borrow().term, term);
+    }
+}
