@@ -52,6 +52,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         let files = ["replication", "shard"];
         let files = files.map(|name| format!("proto/keylane/replication/v1/{name}.proto"));
         let descriptors = protox::compile(files, ["proto"])?;
+        fs::write(out.join("keylane.replication.v1.bin"), descriptors.encode_to_vec())?;
         // Apart, since what they import is written too.
         fs::create_dir_all(out.join("nodes"))?;
         tonic_prost_build::configure()
@@ -70,6 +71,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             .build_client(false)
             .codec_path("crate::codec::Codec")
             .extern_path(".keylane.v1", "crate::proto")
+            .extern_path(".keylane.v1.PushRequest", "crate::server::grpc::StreamBatch")
             .extern_path(".keylane.v1.PushStreamRequest", "crate::server::grpc::StreamBatch")
             .extern_path(".keylane.v1.PullResponse", leases("PullResponse"))
             .extern_path(".keylane.v1.WorkResponse", leases("WorkResponse"))

@@ -199,7 +199,7 @@ async fn push(service: &Producer, numbers: std::ops::Range<usize>) {
     };
     let events = numbers.map(event).collect();
     let request = PushRequest { queue: "bench".into(), events, ..Default::default() };
-    service.push(Request::new(request)).await.unwrap();
+    service.push(Request::new(request.into())).await.unwrap();
 }
 
 /// Pulls and acks once, and returns how many events that was.

@@ -98,7 +98,7 @@ tests:
             exp_annotations: {summary: "Workers of q lose over 1% of their leases"}
   - interval: 1m
     input_series:
-      - {series: 'keylane_connections{instance="a"}', values: 50+0x9 95+0x40}
+      - {series: 'keylane_busy_connections{instance="a"}', values: 50+0x9 95+0x40}
       - {series: 'keylane_max_connections{instance="a"}', values: 100+0x50}
     alert_rule_test:
       - {alertname: KeylaneConnectionsHigh, eval_time: 9m}
@@ -107,6 +107,17 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations: {summary: "a is near its limit of connections"}
+  - interval: 1m
+    input_series:
+      - {series: 'keylane_connections_closed_total{instance="a",reason="idle"}', values: 0+1x50}
+      - {series: 'keylane_connections_closed_total{instance="a",reason="unread"}', values: 0+0x24 1+0x25}
+    alert_rule_test:
+      - {alertname: KeylaneRepliesUnread, eval_time: 9m}
+      - alertname: KeylaneRepliesUnread
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, reason: unread}
+            exp_annotations: {summary: "a disconnected clients that did not read their replies"}
   - interval: 1m
     input_series:
       - {series: 'keylane_sweep_wakes_total{queue="q"}', values: 0+0x24 1+0x25}

@@ -52,10 +52,14 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "Workers of {{ $labels.queue }} lose over 1% of their leases"}
       - alert: KeylaneConnectionsHigh
-        expr: keylane_connections > 0.9 * keylane_max_connections
+        expr: keylane_busy_connections > 0.9 * keylane_max_connections
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} is near its limit of connections"}
+      - alert: KeylaneRepliesUnread
+        expr: increase(keylane_connections_closed_total{reason="unread"}[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} disconnected clients that did not read their replies"}
       - alert: KeylaneSweepWokeLanes
         expr: increase(keylane_sweep_wakes_total[1h]) > 0
         labels: {severity: info}

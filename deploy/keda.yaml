@@ -1,7 +1,7 @@
 # Scales the Deployment `order-workers` with KEDA, on the queue `orders`.
 #
 # Only one worker can handle a key at a time, so the work that can be done side by side is the number
-# of ready and leased keys, however many events are pending.
+# of ready and leased keys, however many events are pending. A paused queue has no ready keys, so it scales down.
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:

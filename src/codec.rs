@@ -88,7 +88,7 @@ pub enum Value<'a> {
     Bytes(&'a [u8]),
 }
 
-/// Takes the next field off a message: its number, and its value. After `None`, prost must judge the message.
+/// Takes the next field off a message: its number, and its value. After `None`, prost must judge the field.
 #[inline(always)]
 pub fn field<'a>(rest: &mut &'a [u8]) -> Option<(u64, Value<'a>)> {
     let (key, number) = (varint(rest)?, varint(rest)?);

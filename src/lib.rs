@@ -39,6 +39,9 @@ pub mod ledger;
 #[doc(hidden)]
 pub mod offline;
 #[cfg(feature = "server")]
+#[doc(hidden)]
+pub mod reply_budget;
+#[cfg(feature = "server")]
 pub mod server;
 #[cfg(feature = "server")]
 #[doc(hidden)]

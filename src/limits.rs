@@ -26,6 +26,14 @@ pub const REASON_BYTES: usize = KIB;
 pub const BATCH_EVENTS: usize = 100_000;
 /// One request, encoded.
 pub const REQUEST_BYTES: usize = 16 * MIB;
+/// A request for health, reflection, the cluster or a backup. These are never refused for load.
+pub const PLAIN_REQUEST_BYTES: usize = 16 * KIB;
+/// What decoding any request may take, beyond four times its size: room for some thousands of tiny entries.
+pub const FREE_DECODING_BYTES: usize = MIB;
+/// What one may borrow beyond that: enough for the longest list of the smallest entries.
+pub const DECODING_BYTES: usize = 16 * MIB;
+/// What all may borrow together. Further ones wait.
+pub const SHARED_DECODING_BYTES: usize = 64 * MIB;
 /// Responses are filled to this, which keeps them under the 4 MiB that gRPC clients accept by default.
 pub const RESPONSE_BYTES: usize = 2 * MIB;
 /// Refused events of one push that get a whole message. With one for each, the answer could pass 4 MiB.
@@ -137,6 +145,19 @@ pub const CONNECTION_WINDOW: u32 = 16 * MIB as u32;
 pub const FRAME_BYTES: u32 = 256 * KIB as u32;
 /// Unary requests that have been read and not answered, together. Beyond this, large ones are shed.
 pub const WAITING_REQUEST_BYTES: usize = 256 * MIB;
+/// Acks and stream messages that have partly arrived, together. Beyond this, a connection may have only a batch or two.
+pub const ARRIVING_BYTES: usize = 256 * MIB;
+pub const ARRIVING_PER_CONNECTION: usize = 2 * MIB;
+/// Replies that have not been read get a quarter of the memory budget: at least room for a few whole responses,
+/// and at most for the inboxes of eight workers.
+pub const LEAST_REPLY_BYTES: usize = 8 * RESPONSE_BYTES;
+pub const MOST_REPLY_BYTES: usize = 8 * INBOX_BYTES;
+/// When that memory runs short, a client that has read nothing of a reply for this long is disconnected.
+pub const UNREAD_PATIENCE: Duration = Duration::from_secs(2);
+/// Lists and look-ups that are being put together, each of up to a whole response.
+pub const LISTS_AT_ONCE: usize = 16;
+/// Connections beyond `--max-connections`, for operators and other nodes, and to tell a client why it is refused.
+pub const SPARE_CONNECTIONS: usize = 256;
 /// For a TLS handshake, for the start of HTTP/2, and for a whole exchange on the HTTP port.
 pub const GREETING: Duration = Duration::from_secs(30);
 /// The HTTP port has a few scrapers, probes and people.
@@ -150,8 +171,11 @@ pub const SETTINGS_FILE_BYTES: usize = 4 * MIB;
 /// The highest value of a server setting that counts something.
 pub const SETTING_COUNT: usize = 10_000_000;
 
-// The history.
+// The log and the history.
 
+/// Lines a second about each kind of trouble with events, and how long's worth may come at once.
+pub const WARNING_RATE: u32 = 1;
+pub const WARNING_BURST: Duration = Duration::from_secs(10);
 /// Entries a second of one kind. At this rate a flood takes over an hour to push older entries out.
 pub const HISTORY_RATE: u32 = 100;
 /// After a quiet spell, this long's worth may come at once.

@@ -7,6 +7,7 @@ mod backlog;
 mod bounded;
 mod cluster;
 mod flow;
+mod overload;
 mod shards;
 mod site;
 #[allow(unused_imports)]
@@ -40,6 +41,8 @@ async fn main() {
         bounded::endless_nacks,
         bounded::deaf_clients,
         bounded::held_event,
+        overload::dense_requests,
+        overload::unread_replies,
         backlog::backlog,
         cluster::cluster_rate,
         cluster::failover,

@@ -36,7 +36,11 @@ impl Crew {
 
 impl Site {
     pub async fn start() -> Self {
-        let server = Process::start_with(&["--log-level", "warn"]).await;
+        Self::start_with(&[]).await
+    }
+
+    pub async fn start_with(flags: &[&str]) -> Self {
+        let server = Process::start_with(&[&["--log-level", "warn"], flags].concat()).await;
         Self { client: Client::connect(server.address()).await.unwrap(), server }
     }
 

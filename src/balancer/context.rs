@@ -91,6 +91,8 @@ impl Note {
     pub const HELD: &str = "held";
     pub const DEAD: &str = "dead";
     pub const BANNED: &str = "banned";
+    /// A payload could not be read. There is no queue if it was read for an operator.
+    pub const DAMAGED: &str = "damaged";
     /// Notes came too fast. The detail is how many were left out; there is no queue.
     pub const DROPPED: &str = "dropped";
 }
@@ -132,7 +134,8 @@ impl Context {
         }
         let allowance = match kind {
             Note::ASSIGNED | Note::MOVED => NOTES_PER_SECOND / 4,
-            Note::FAILED | Note::DEAD => NOTES_PER_SECOND / 2,
+            Note::FAILED => NOTES_PER_SECOND / 2,
+            Note::DEAD => NOTES_PER_SECOND * 3 / 4,
             _ => NOTES_PER_SECOND,
         };
         let room = self.notes_taken < allowance;

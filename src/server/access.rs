@@ -102,7 +102,7 @@ impl Access {
     }
 
     /// Whether a caller has to prove anything.
-    pub fn is_guarded(&self) -> bool {
+    fn is_guarded(&self) -> bool {
         self.tokens.is_some() || self.needs_certificate
     }
 
@@ -113,7 +113,7 @@ impl Access {
             Need::AdminOfAll => &[Right::Admin],
             Need::Nothing | Need::AnyToken | Need::Node => &[],
         };
-        let mut caller = Caller { address: Some(peer.address), token: None, rights };
+        let mut caller = Caller { address: Some(peer.activity.address), token: None, rights };
         if need == Need::Nothing {
             return Ok(caller);
         }

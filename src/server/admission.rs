@@ -21,16 +21,17 @@ use tonic::Status;
 use super::{
     Config,
     access::Caller,
+    connection::Peer,
     grpc,
     method::{Load, Method},
     pace::Pace,
-    upload::{Reservation, Upload},
+    upload::{Reservation, Upload, Uploads},
 };
 use crate::{limits, proto::ErrorCode};
 
 pub(super) struct Admission {
     calls: Semaphore,
-    bytes: Arc<Semaphore>,
+    uploads: Arc<Uploads>,
     rate: Option<NonZeroU32>,
     paces: DashMap<String, Pace>,
 }
@@ -39,7 +40,7 @@ impl Admission {
     pub fn new(config: &Config) -> Self {
         Self {
             calls: Semaphore::new(config.max_calls),
-            bytes: Arc::new(Semaphore::new(limits::WAITING_REQUEST_BYTES)),
+            uploads: Arc::new(Uploads::new(config)),
             rate: config.max_call_rate,
             paces: DashMap::new(),
         }
@@ -77,13 +78,13 @@ pub(super) fn overloaded(cause: &str) -> Status {
 pub(super) async fn layer(
     State(admission): State<Arc<Admission>>,
     Extension(caller): Extension<Caller>,
+    Extension(peer): Extension<Arc<Peer>>,
     request: Request,
     next: Next,
 ) -> Response {
     let load = Method::at(request.uri().path()).load;
     let _waiting = match load {
-        Load::Exempt => return next.run(request).await,
-        Load::Settles => None,
+        Load::Exempt | Load::Settles => None,
         Load::Unary | Load::Stream => {
             let full = |_| overloaded("as many calls are waiting as --max-calls allows");
             let turn = admission.check_rate(&caller);
@@ -94,7 +95,9 @@ pub(super) async fn layer(
         }
     };
     // The body is dropped once it has been decoded, but its bytes are in use until the answer.
-    let reservation =
-        (load == Load::Unary).then(|| Arc::new(Reservation::new(admission.bytes.clone())));
-    next.run(request.map(|body| Body::new(Upload::new(body, reservation.clone())))).await
+    let reservation = Arc::new(Reservation::new(admission.uploads.clone()));
+    let (head, body) = request.into_parts();
+    let body =
+        Body::new(Upload::new(body, head.uri.path(), peer.activity.clone(), reservation.clone()));
+    next.run(Request::from_parts(head, body)).await
 }

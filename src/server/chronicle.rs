@@ -1,4 +1,4 @@
-//! Feeds the history: the shard's notes as they come, and each queue's figures once a minute.
+//! Feeds the history and the log: the shard's notes as they come, and each queue's figures once a minute.
 
 use std::{
     collections::HashMap,
@@ -7,7 +7,11 @@ use std::{
 
 use tokio::sync::{mpsc, watch};
 
-use super::{Parts, pace::Pace};
+use super::{
+    Parts,
+    pace::Pace,
+    warnings::{SUMMARY, Warnings},
+};
 use crate::{
     cluster,
     history::{self, Entry, History, Minute, Record, What},
@@ -21,11 +25,31 @@ const GATHER: Duration = Duration::from_millis(20);
 /// Each kind of note has a pace of its own, so that a flood of one hides none of the others.
 pub(super) async fn notes(
     mut notes: mpsc::Receiver<Note>,
-    history: History,
+    history: Option<History>,
     status: watch::Receiver<cluster::Status>,
 ) {
-    let mut paces = HashMap::new();
-    while let Some(Note { at, queue, key, worker, kind, detail }) = next(&mut notes).await {
+    let (mut paces, mut warnings) = (HashMap::new(), Warnings::default());
+    let mut summary_due = None;
+    loop {
+        let note = match summary_due {
+            Some(due) if due <= tokio::time::Instant::now() => {
+                warnings.log_left_out();
+                summary_due = None;
+                continue;
+            }
+            Some(due) => match tokio::time::timeout_at(due, notes.recv()).await {
+                Ok(note) => note,
+                Err(_) => continue,
+            },
+            None => next(&mut notes).await,
+        };
+        let Some(note) = note else { return };
+        if !warnings.log(&note) {
+            summary_due.get_or_insert_with(|| tokio::time::Instant::now() + SUMMARY);
+        }
+        let Note { at, queue, key, worker, kind, detail } = note;
+        // The history has the hold that damage causes.
+        let Some(history) = history.as_ref().filter(|_| kind != Note::DAMAGED) else { continue };
         if kind == Note::DROPPED {
             history.count_dropped(detail.parse().unwrap_or(1));
             continue;

@@ -26,18 +26,20 @@ pub struct Config {
     pub listen: String,
     /// Where metrics, health routes and the web page are served.
     pub http: Http,
+    /// Without tokens, further host names that the page and the metrics answer to.
+    pub http_hosts: Vec<String>,
     /// A client that answers no ping for this long is disconnected, and its keys move.
     pub keepalive: Duration,
     /// Bytes of recent payloads to keep in memory.
     pub cache_size: u64,
-    /// Bytes of memory for lanes and their bookkeeping. Beyond this, pushes are refused. By
+    /// Bytes of memory for lanes, their bookkeeping and unread replies. Beyond this, pushes are refused. By
     /// default, half of what the machine or container has.
     pub memory_budget: u64,
     /// Whether a push to an unknown queue creates it.
     pub create_on_push: bool,
     /// The most queues.
     pub max_queues: usize,
-    /// The most gRPC connections. Further ones are closed at once.
+    /// The most gRPC connections that push or work at once. Idle ones are closed to make room for new ones.
     pub max_connections: usize,
     /// The most calls that one connection may have open. Further ones wait in the client.
     pub max_streams: u32,
@@ -100,6 +102,7 @@ impl Config {
             data: data.into(),
             listen: "127.0.0.1:7420".into(),
             http: Http::Auto,
+            http_hosts: Vec::new(),
             keepalive: Duration::from_secs(10),
             cache_size: share(16).unwrap_or(u64::MAX).min(shard.cache_bytes),
             memory_budget: share(2).unwrap_or(shard.memory_budget),
@@ -143,6 +146,13 @@ impl Config {
         }
         if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&self.keepalive) {
             return Err(Error::Config("--keepalive must be from 100ms to 1h".into()));
+        }
+        let is_name =
+            |name: &&String| !name.contains('*') && super::web::host_of(name.as_bytes()).is_some();
+        if let Some(name) = self.http_hosts.iter().find(|name| !is_name(name)) {
+            return Err(Error::Config(format!(
+                "--http-hosts takes whole host names, such as queue.example.com, and not {name:?}"
+            )));
         }
         self.check_cluster().map_err(Error::Config)
     }

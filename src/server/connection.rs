@@ -2,7 +2,6 @@
 
 use std::{
     io::{self, IoSlice},
-    net::SocketAddr,
     pin::Pin,
     sync::{Arc, OnceLock},
     task::{Context, Poll, ready},
@@ -11,13 +10,16 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    sync::OwnedSemaphorePermit,
     time::Sleep,
 };
-use tokio_util::sync::{CancellationToken, DropGuard, WaitForCancellationFutureOwned};
+use tokio_util::sync::WaitForCancellationFutureOwned;
 use tonic::transport::server::Connected;
 
-use super::{listener::Port, tokens::Token};
+use super::{
+    listener::Port,
+    slots::{Activity, Slot},
+    tokens::Token,
+};
 use crate::{cluster::Links, limits};
 
 /// The length of the bytes that an HTTP/2 client opens with. After them, keepalive takes over.
@@ -25,26 +27,23 @@ const HTTP2_PREFACE: usize = 24;
 
 /// The other end of a connection. Every request has an `Arc<Peer>` among its extensions.
 pub(crate) struct Peer {
-    pub address: SocketAddr,
+    pub activity: Arc<Activity>,
     /// It showed a certificate that the client authority signed.
     pub certified: bool,
     /// It showed a certificate that the cluster's authority signed.
     pub is_node: bool,
     upstream: OnceLock<Links>,
-    /// Cancelled once the connection has ended. Cancelling it cuts the connection.
-    closed: CancellationToken,
     /// The tokens that have been used on the connection.
     tokens: Mutex<Vec<Arc<Token>>>,
 }
 
 impl Peer {
-    pub fn new(address: SocketAddr, closed: CancellationToken) -> Self {
+    pub fn new(activity: Arc<Activity>) -> Self {
         Self {
-            address,
+            activity,
             certified: false,
             is_node: false,
             upstream: OnceLock::new(),
-            closed,
             tokens: Mutex::default(),
         }
     }
@@ -60,7 +59,7 @@ impl Peer {
         let mut tokens = self.tokens.lock();
         if !tokens.iter().any(|used| Arc::ptr_eq(used, token)) {
             tokens.push(token.clone());
-            let (closed, revoked) = (self.closed.clone(), token.revoked.clone());
+            let (closed, revoked) = (self.activity.closed.clone(), token.revoked.clone());
             tokio::spawn(async move {
                 closed.run_until_cancelled(revoked.cancelled()).await;
                 closed.cancel();
@@ -80,24 +79,17 @@ pub(super) struct Connection {
     /// back. On the HTTP port, where a connection carries one request, it never becomes 0.
     awaited_bytes: usize,
     deadline: Pin<Box<Sleep>>,
-    _slot: OwnedSemaphorePermit,
-    _closes: DropGuard,
+    _slot: Slot,
 }
 
 impl Connection {
-    pub fn new(
-        socket: Box<dyn Socket>,
-        peer: Peer,
-        port: Port,
-        slot: OwnedSemaphorePermit,
-    ) -> Self {
+    pub fn new(socket: Box<dyn Socket>, peer: Peer, port: Port, slot: Slot) -> Self {
         Self {
             socket,
-            cut: Box::pin(peer.closed.clone().cancelled_owned()),
+            cut: Box::pin(peer.activity.closed.clone().cancelled_owned()),
             awaited_bytes: if port == Port::Grpc { HTTP2_PREFACE } else { usize::MAX },
             deadline: Box::pin(tokio::time::sleep(limits::GREETING)),
             _slot: slot,
-            _closes: peer.closed.clone().drop_guard(),
             peer: Arc::new(peer),
         }
     }

@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// On a request: a node has passed it on already, and no other may.
-const FORWARDED: &str = "keylane-forwarded";
+pub(super) const FORWARDED: &str = "keylane-forwarded";
 /// How long a call waits for an election to end. A handover takes far less.
 const PATIENCE: Duration = Duration::from_millis(1000);
 /// A leader that hands over has sent its last answers, which may still be on their way.

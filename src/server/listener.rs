@@ -10,15 +10,13 @@ use std::{
 
 use futures_util::{Stream, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use rustix::process::{Resource, getrlimit};
-use tokio::{
-    net::{TcpListener, TcpStream},
-    sync::{OwnedSemaphorePermit, Semaphore},
-};
+use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Config, Error, Http,
     connection::{Connection, Peer},
+    slots::{Slot, Slots},
     tls::Tls,
     watched::Watched,
 };
@@ -64,8 +62,8 @@ pub(super) fn address(listener: &TcpListener, config: &Config) -> Result<SocketA
     Ok(address)
 }
 
-/// As many of `wanted` connections as leave the log enough file descriptors.
-pub(super) fn affordable(wanted: usize) -> usize {
+/// Slots for as many of `wanted` connections as leave the log enough file descriptors.
+pub(super) fn affordable(wanted: usize) -> Arc<Slots> {
     let files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| files as usize);
     let affordable = files.saturating_sub(limits::RESERVED_FILES).max(files / 4);
     if affordable < wanted {
@@ -73,14 +71,14 @@ pub(super) fn affordable(wanted: usize) -> usize {
             "only {files} files may be open, so connections are limited to {affordable}"
         );
     }
-    wanted.min(affordable)
+    Slots::new(wanted.min(affordable), limits::SPARE_CONNECTIONS.min(files / 8))
 }
 
 pub(super) struct Listener {
     socket: TcpListener,
     port: Port,
     tls: Option<Arc<Watched<Tls>>>,
-    slots: Arc<Semaphore>,
+    slots: Arc<Slots>,
     /// Cuts every connection.
     stopped: CancellationToken,
     handshakes: FuturesUnordered<BoxFuture<'static, Result<Connection, String>>>,
@@ -92,7 +90,7 @@ impl Listener {
         socket: TcpListener,
         port: Port,
         tls: Option<Arc<Watched<Tls>>>,
-        slots: Arc<Semaphore>,
+        slots: Arc<Slots>,
         stopped: CancellationToken,
     ) -> Self {
         Self { socket, port, tls, slots, stopped, handshakes: Default::default(), warned: None }
@@ -103,9 +101,9 @@ impl Listener {
         loop {
             tokio::select! {
                 accepted = self.socket.accept() => match accepted {
-                    Ok((stream, address)) => match self.slots.clone().try_acquire_owned() {
-                        Ok(slot) => self.greet(stream, address, slot),
-                        Err(_) => self.warn(&format!("refused {address}: too many connections are open")),
+                    Ok((stream, address)) => match self.slots.take(address, self.stopped.child_token()) {
+                        Some(slot) => self.greet(stream, address, slot),
+                        None => self.warn(&format!("refused {address}: too many connections have calls open")),
                     },
                     Err(cause) => {
                         self.warn(&format!("cannot accept a connection: {cause}"));
@@ -125,17 +123,19 @@ impl Listener {
         futures_util::stream::unfold(self, |mut this| async { Some((Ok(this.next().await), this)) })
     }
 
-    fn greet(&mut self, stream: TcpStream, address: SocketAddr, slot: OwnedSemaphorePermit) {
+    fn greet(&mut self, stream: TcpStream, address: SocketAddr, slot: Slot) {
         let (port, tls) = (self.port, self.tls.as_ref().map(|tls| tls.get()));
-        let mut peer = Peer::new(address, self.stopped.child_token());
+        let mut peer = Peer::new(slot.activity.clone());
         // This fails only on a connection that has broken already, which the first read reports.
         let _ = stream.set_nodelay(true);
         self.handshakes.push(Box::pin(async move {
             let Some(tls) = tls else {
                 return Ok(Connection::new(Box::new(stream), peer, port, slot));
             };
-            let stream = tokio::time::timeout(limits::GREETING, tls.acceptor(port).accept(stream))
-                .await
+            let handshake =
+                tokio::time::timeout(limits::GREETING, tls.acceptor(port).accept(stream));
+            let stream = (slot.activity.closed.run_until_cancelled(handshake).await)
+                .ok_or_else(|| format!("closed {address} during its TLS handshake, to make room"))?
                 .unwrap_or_else(|elapsed| Err(elapsed.into()))
                 .map_err(|cause| format!("the TLS handshake with {address} failed: {cause}"))?;
             let chain = stream.get_ref().1.peer_certificates();

@@ -1,6 +1,9 @@
 //! What each gRPC method needs and costs. A method that is not listed needs `admin` on every queue.
 
-use super::tokens::Right::{self, Admin, Push, Read, Work};
+use super::{
+    slots::Purpose,
+    tokens::Right::{self, Admin, Push, Read, Work},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Need {
@@ -80,5 +83,21 @@ impl Method {
             _ => (Need::AdminOfAll, Load::Exempt),
         };
         Self { need, load }
+    }
+
+    /// `None` for health and reflection, which do not keep a connection from counting as idle.
+    pub fn purpose(path: &str, forwarded: bool) -> Option<Purpose> {
+        let (service, name) = path.strip_prefix("/keylane.")?.split_once('/')?;
+        Some(match (service, name) {
+            ("replication.v1.ShardService", _) => Purpose::Forwarded,
+            ("v1.ProducerService", _) | ("v1.WorkerService", "Pull" | "Work") => {
+                if forwarded {
+                    Purpose::Forwarded
+                } else {
+                    Purpose::Events
+                }
+            }
+            _ => Purpose::Control,
+        })
     }
 }

@@ -3,7 +3,11 @@
 //! Queues are asked for their figures at each scrape, so deliveries pay nothing for them and a
 //! deleted queue's series end with it. No label holds a key, a worker or anything else unbounded.
 
-use std::{collections::HashSet, sync::Arc, time::Instant};
+use std::{
+    collections::HashSet,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Instant,
+};
 
 use axum::{
     extract::{Request, State},
@@ -16,7 +20,11 @@ use prost::Message;
 use tonic::Code;
 use tracing::{Instrument, field};
 
-use crate::proto::{self, Queue, QueueCounters};
+use super::slots::Slots;
+use crate::{
+    proto::{self, Queue, QueueCounters},
+    reply_budget::ReplyBudget,
+};
 
 const BUCKETS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 10.];
 
@@ -32,7 +40,7 @@ const GAUGES: &[Figure<Queue, f64>] = &[
     ("keylane_stored_bytes", "The size of unfinished events and dead letters.", |q| q.bytes as f64),
     ("keylane_dead_letters", "Dead letters.", |q| q.dead as f64),
     ("keylane_pending_keys", "Keys with unfinished events.", |q| q.keys as f64),
-    ("keylane_ready_keys", "Keys that wait only for a worker.", |q| q.ready_keys as f64),
+    ("keylane_ready_keys", "Keys that wait only for a worker. None while paused.", |q| q.ready_keys as f64),
     ("keylane_leased_keys", "Keys that a worker holds.", |q| q.leased_keys as f64),
     ("keylane_held_keys", "Keys that have stopped at an event.", |q| q.held_keys as f64),
     ("keylane_held_events", "The unfinished events of held keys.", |q| q.held_events as f64),
@@ -67,8 +75,8 @@ pub(super) struct Vitals {
     pub node: crate::cluster::Status,
     /// The replicas of the pool's shards that it holds.
     pub pool: Vec<crate::cluster::Status>,
-    pub connections: usize,
-    pub max_connections: usize,
+    pub slots: Arc<Slots>,
+    pub replies: ReplyBudget,
     pub history_dropped: u64,
 }
 
@@ -130,7 +138,7 @@ fn record_vitals(vitals: &Vitals) {
     let led = || vitals.pool.iter().filter(|it| it.leader == crate::cluster::Leader::Here);
     let disk_full = vitals.pool.iter().chain([&vitals.node]).any(|it| it.disk_full);
     let gauges = [
-        ("keylane_ready", "1 while the server can answer requests.", vitals.ready.into()),
+        ("keylane_ready", "1 while the server can serve a new client.", vitals.ready.into()),
         ("keylane_disk_full", "1 while pushes are refused for disk space.", disk_full.into()),
         (
             "keylane_leader",
@@ -151,12 +159,23 @@ fn record_vitals(vitals: &Vitals) {
             "Of those, the ones with a replica that is not in sync.",
             led().filter(|it| it.in_sync < it.members).count(),
         ),
-        ("keylane_connections", "Open gRPC connections.", vitals.connections),
-        ("keylane_max_connections", "The most gRPC connections.", vitals.max_connections),
+        ("keylane_connections", "Open gRPC connections.", vitals.slots.open()),
+        ("keylane_busy_connections", "Of those, the ones that push or work.", vitals.slots.busy()),
+        ("keylane_max_connections", "The most that may push or work.", vitals.slots.limit),
+        ("keylane_unread_bytes", "Replies that clients have not read.", vitals.replies.used()),
+        ("keylane_max_unread_bytes", "Beyond this, nothing is leased.", vitals.replies.limit()),
     ];
     for (name, help, value) in gauges {
         describe_gauge!(name, help);
         gauge!(name).set(value as f64);
+    }
+    let counters = &vitals.slots.counters;
+    describe_counter!("keylane_connections_refused_total", "Refusals at --max-connections.");
+    counter!("keylane_connections_refused_total").absolute(counters.refused.load(Relaxed));
+    describe_counter!("keylane_connections_closed_total", "Connections closed to make room.");
+    for (reason, count) in [("idle", &counters.closed_idle), ("unread", &counters.closed_unread)] {
+        counter!("keylane_connections_closed_total", "reason" => reason)
+            .absolute(count.load(Relaxed));
     }
     describe_gauge!("keylane_build_info", "Always 1.");
     gauge!("keylane_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);

@@ -27,27 +27,29 @@ mod history_service;
 mod listener;
 #[doc(hidden)]
 pub mod machine;
+mod meter;
 mod method;
 pub(crate) mod metrics;
 mod operator;
 mod pace;
 mod parts;
+mod replies;
 mod routes;
+mod shape;
+mod slots;
 mod test_server;
 mod tls;
 pub(crate) mod tokens;
 mod trace;
 mod upload;
+mod warnings;
 mod watched;
 #[doc(hidden)]
 pub mod web;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::{
-    net::TcpListener,
-    sync::{Semaphore, mpsc},
-};
+use tokio::{net::TcpListener, sync::mpsc};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
@@ -61,6 +63,8 @@ use self::{
     listener::{Listener, Port},
     metrics::Metrics,
     parts::Parts,
+    replies::Replies,
+    slots::Slots,
     tls::Tls,
 };
 pub use self::{
@@ -72,6 +76,7 @@ use crate::{
     cluster::Host,
     history::{self, History},
     limits,
+    reply_budget::ReplyBudget,
 };
 
 /// How long clients get to read their last answers, before their connections are cut.
@@ -109,7 +114,8 @@ impl Server {
 
         let (note_sender, notes) = mpsc::channel(limits::HISTORY_BACKLOG);
         let mut options = config.node_options();
-        options.notes = Some(note_sender).filter(|_| config.history_options().is_some());
+        options.notes = Some(note_sender);
+        let reply_budget = ReplyBudget::within(config.memory_budget);
         if let Some(tls) = tls.clone().filter(|_| config.tls_cluster_ca.is_some()) {
             options.dialer = Arc::new(move |address| tls.get().dial(address));
         }
@@ -120,10 +126,17 @@ impl Server {
             .unzip();
 
         let stopped = CancellationToken::new();
-        let max_connections = listener::affordable(config.max_connections);
+        let slots = listener::affordable(config.max_connections);
+        let replies = Arc::new(Replies::new(reply_budget, slots.clone()));
         let (stopping, historian) = (stopped.child_token(), Historian(history.clone()));
         let parts = Parts {
-            gateway: Gateway::new(host.shards(), &config, historian, stopping.clone()),
+            gateway: Gateway::new(
+                host.shards(),
+                &config,
+                historian,
+                replies.clone(),
+                stopping.clone(),
+            ),
             shards: host.shards(),
             status: host.home().status(),
             replication: host.replication(),
@@ -132,8 +145,8 @@ impl Server {
             access,
             admission: Arc::new(Admission::new(&config)),
             metrics: Arc::new(Metrics::new()),
-            slots: Arc::new(Semaphore::new(max_connections)),
-            max_connections,
+            slots,
+            replies,
             stopping,
             draining: stopped.child_token(),
         };
@@ -141,14 +154,20 @@ impl Server {
         let tasks = TaskTracker::new();
         let port =
             |socket, port, slots| Listener::new(socket, port, tls.clone(), slots, stopped.clone());
+        let hosts = config.tokens.is_none().then(|| web::Hosts::new(&config, tls.clone()));
         tasks.spawn(routes::serve(
             config,
             parts.clone(),
             port(listener, Port::Grpc, parts.slots.clone()),
         ));
-        if let (Some(http), Some(address)) = (http, http_address) {
-            let slots = Arc::new(Semaphore::new(limits::HTTP_CONNECTIONS));
-            tasks.spawn(web::serve(parts.clone(), port(http, Port::Http, slots), address));
+        if let Some(http) = http {
+            let slots = Slots::new(limits::HTTP_CONNECTIONS, 0);
+            tasks.spawn(web::serve(
+                parts.clone(),
+                port(http, Port::Http, slots.clone()),
+                slots,
+                hosts,
+            ));
         }
         let server = Self {
             address,
@@ -167,12 +186,10 @@ impl Server {
         if let Some(tokens) = server.parts.access.tokens.clone() {
             server.keep_running(tokens.follow());
         }
+        server.keep_running(server.parts.replies.clone().disconnect_stalled());
+        let (history, status) = (server.parts.history.clone(), server.parts.status.clone());
+        server.keep_running(chronicle::notes(notes, history, status));
         if let Some(history) = &server.parts.history {
-            server.keep_running(chronicle::notes(
-                notes,
-                history.clone(),
-                server.parts.status.clone(),
-            ));
             server.keep_running(chronicle::minutes(server.parts.clone(), history.clone()));
         }
         // A node of a cluster may have to wait for the others, who may be waiting for its start.

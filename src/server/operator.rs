@@ -30,11 +30,21 @@ macro_rules! admin_service {
                 &self,
                 request: Request<pb::ListQueuesRequest>,
             ) -> Result<Response<pb::ListQueuesResponse>, Status> {
+                let _turn = self.gateway.replies().turn_to_list(request.extensions()).await?;
                 self.visible_queues(&Caller::of(&request), request.into_inner()).await.map(Response::new)
+            }
+
+            async fn get_queue(
+                &self,
+                request: Request<pb::GetQueueRequest>,
+            ) -> Result<Response<pb::GetQueueResponse>, Status> {
+                Caller::of(&request).check(&request.get_ref().queue)?;
+                self.gateway.get_queue(request).await
             }
 
             $(async fn $read(&self, request: Request<pb::$Question>) -> Result<Response<pb::$Answer>, Status> {
                 Caller::of(&request).check(&request.get_ref().queue)?;
+                let _turn = self.gateway.replies().turn_to_list(request.extensions()).await?;
                 self.gateway.$read(request).await
             })*
 
@@ -56,7 +66,6 @@ macro_rules! admin_service {
 
 admin_service! {
     reads {
-        get_queue(GetQueueRequest) -> GetQueueResponse;
         peek(PeekRequest) -> PeekResponse;
         get_key(GetKeyRequest) -> GetKeyResponse;
         list_keys(ListKeysRequest) -> ListKeysResponse;

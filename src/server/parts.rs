@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
@@ -12,6 +12,8 @@ use super::{
     gateway::Gateway,
     metrics::{Metrics, Vitals},
     operator::Operator,
+    replies::Replies,
+    slots::Slots,
 };
 use crate::{
     cluster,
@@ -32,9 +34,9 @@ pub(super) struct Parts {
     pub access: Access,
     pub admission: Arc<Admission>,
     pub metrics: Arc<Metrics>,
-    /// A permit for each further gRPC connection, out of `max_connections`.
-    pub slots: Arc<Semaphore>,
-    pub max_connections: usize,
+    /// Of the gRPC port.
+    pub slots: Arc<Slots>,
+    pub replies: Arc<Replies>,
     /// The server has been told to stop, and reports itself not ready.
     pub stopping: CancellationToken,
     /// The shard has stopped. The ports close, and clients are asked to go.
@@ -44,6 +46,11 @@ pub(super) struct Parts {
 impl Parts {
     pub fn is_ready(&self) -> bool {
         self.status.borrow().ready && !self.stopping.is_cancelled()
+    }
+
+    /// Whether a client that connects now would be served. The probes report this.
+    pub fn takes_clients(&self) -> bool {
+        self.is_ready() && !self.slots.is_full()
     }
 
     pub fn admin(&self) -> Operator {
@@ -57,11 +64,11 @@ impl Parts {
 
     pub fn vitals(&self) -> Vitals {
         Vitals {
-            ready: self.is_ready(),
+            ready: self.takes_clients(),
             node: self.status.borrow().clone(),
             pool: self.shards.held(),
-            connections: self.max_connections - self.slots.available_permits(),
-            max_connections: self.max_connections,
+            slots: self.slots.clone(),
+            replies: self.replies.budget.clone(),
             history_dropped: self.history.as_ref().map_or(0, History::dropped),
         }
     }

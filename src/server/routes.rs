@@ -1,8 +1,6 @@
 //! The gRPC port: its services, the layers in front of them, and its HTTP/2 settings.
 
 use axum::middleware::from_fn_with_state;
-use tokio::sync::watch;
-use tokio_util::sync::CancellationToken;
 use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
@@ -12,10 +10,10 @@ use super::{
         producer_service_server::ProducerServiceServer, worker_service_server::WorkerServiceServer,
     },
     listener::Listener,
-    metrics,
+    metrics, replies,
 };
 use crate::{
-    cluster::{self, pb::shard_service_server::ShardServiceServer},
+    cluster::pb::shard_service_server::ShardServiceServer,
     limits,
     proto::{
         self, admin_service_server::AdminServiceServer, backup_service_server::BackupServiceServer,
@@ -26,7 +24,7 @@ use crate::{
 /// Serves until `draining`, and then until every connection has closed.
 pub(super) async fn serve(config: Config, parts: Parts, listener: Listener) {
     let (reporter, health) = tonic_health::server::health_reporter();
-    report(&reporter, parts.is_ready()).await;
+    report(&reporter, parts.takes_clients()).await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
@@ -55,6 +53,7 @@ pub(super) async fn serve(config: Config, parts: Parts, listener: Listener) {
         .into_axum_router()
         .layer(from_fn_with_state(parts.admission.clone(), admission::layer))
         .layer(from_fn_with_state(parts.shards.clone(), forward::layer))
+        .layer(from_fn_with_state(parts.replies.clone(), replies::layer))
         .layer(from_fn_with_state(parts.access.clone(), access::layer))
         .layer(from_fn_with_state(parts.metrics.clone(), metrics::layer));
 
@@ -74,24 +73,23 @@ pub(super) async fn serve(config: Config, parts: Parts, listener: Listener) {
             listener.into_stream(),
             parts.draining.clone().cancelled_owned(),
         );
-    let health = follow_status(&reporter, parts.status.clone(), &parts.stopping);
+    let health = follow_status(&reporter, &parts);
     if let (Err(error), ()) = tokio::join!(serving, health) {
         tracing::error!("the gRPC port failed: {error}");
     }
 }
 
-async fn follow_status(
-    reporter: &HealthReporter,
-    mut status: watch::Receiver<cluster::Status>,
-    stopping: &CancellationToken,
-) {
+async fn follow_status(reporter: &HealthReporter, parts: &Parts) {
+    let (mut status, mut connections) = (parts.status.clone(), parts.slots.changes());
     loop {
-        let ready = status.borrow_and_update().ready;
-        report(reporter, ready).await;
-        if !matches!(stopping.run_until_cancelled(status.changed()).await, Some(Ok(()))) {
-            return report(reporter, false).await;
+        report(reporter, parts.takes_clients()).await;
+        tokio::select! {
+            () = parts.stopping.cancelled() => break,
+            changed = status.changed() => if changed.is_err() { break },
+            _ = connections.changed() => {}
         }
     }
+    report(reporter, false).await;
 }
 
 async fn report(reporter: &HealthReporter, ready: bool) {

@@ -6,8 +6,8 @@ use tokio_rustls::{
     TlsAcceptor,
     rustls::{
         self, RootCertStore, ServerConfig,
-        pki_types::{CertificateDer, PrivateKeyDer, UnixTime, pem::PemObject},
-        server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+        pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+        server::{ParsedCertificate, WebPkiClientVerifier, danger::ClientCertVerifier},
     },
 };
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
@@ -22,6 +22,7 @@ use crate::cluster;
 pub(super) struct Tls {
     grpc: TlsAcceptor,
     http: TlsAcceptor,
+    certificate: CertificateDer<'static>,
     /// How to know another node when it calls, and how to call it.
     nodes: Option<(Arc<dyn ClientCertVerifier>, ClientTlsConfig)>,
 }
@@ -44,6 +45,13 @@ impl Tls {
         self.nodes.as_ref().zip(chain.split_first()).is_some_and(|((nodes, _), (own, rest))| {
             nodes.verify_client_cert(own, rest, UnixTime::now()).is_ok()
         })
+    }
+
+    /// Whether the server's own certificate names `host`.
+    pub fn is_valid_for(&self, host: &str) -> bool {
+        let certificate = ParsedCertificate::try_from(&self.certificate).ok();
+        let both = certificate.zip(ServerName::try_from(host).ok());
+        both.is_some_and(|(own, name)| rustls::client::verify_server_name(&own, &name).is_ok())
     }
 
     pub fn dial(&self, address: &str) -> Result<Channel, String> {
@@ -73,6 +81,7 @@ impl FromFiles for Tls {
         Ok(Self {
             grpc: acceptor(Port::Grpc)?,
             http: acceptor(Port::Http)?,
+            certificate: certificates(&files[0])?.swap_remove(0),
             nodes: nodes.transpose()?,
         })
     }

@@ -1,4 +1,5 @@
-//! A request's body, watched as it arrives.
+//! A request's body, watched as it arrives: a message reaches its decoder only once it is known to be within
+//! its limits, and there is memory for it.
 //!
 //! tonic answers an oversized message with `OUT_OF_RANGE` and no remedy. This sees the message's
 //! length first, and ends the body with the protocol's own error.
@@ -10,93 +11,250 @@ use std::{
         atomic::{AtomicUsize, Ordering},
     },
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use bytes::Bytes;
+use futures_util::{FutureExt, future::BoxFuture};
 use http_body::{Body, Frame};
-use tokio::sync::Semaphore;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Semaphore, oneshot},
+    time::{Instant, Sleep, sleep, timeout},
+};
 use tonic::Status;
 
-use super::{admission::overloaded, grpc};
+use super::{
+    Config,
+    admission::overloaded,
+    grpc,
+    meter::Meter,
+    method::{Load, Method, Need},
+    shape::{Input, PROTOCOL},
+    slots::Activity,
+};
 use crate::{limits, proto::ErrorCode};
 
 /// Before each gRPC message: a flag, and its length in four bytes.
 const PREFIX: usize = 5;
 /// A request this small is never refused for memory, so that an overloaded server can be inspected.
 const SMALL: usize = 4 * limits::KIB;
+/// A stream whose replies are not read never asks for its next message, and must not keep the others waiting.
+const LONGEST_DECODING: Duration = Duration::from_secs(10);
 
-/// One request's share of the memory for waiting requests.
+/// What the requests of all clients share.
+pub(super) struct Uploads {
+    waiting: Semaphore,
+    decoding: Arc<Semaphore>,
+    /// The bytes of messages that have partly arrived and that `waiting` does not count.
+    arriving: AtomicUsize,
+    /// How long a request may pause once it has begun.
+    longest_pause: Duration,
+}
+
+impl Uploads {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            waiting: Semaphore::new(limits::WAITING_REQUEST_BYTES),
+            decoding: Arc::new(Semaphore::new(limits::SHARED_DECODING_BYTES)),
+            arriving: AtomicUsize::new(0),
+            longest_pause: 3 * config.keepalive,
+        }
+    }
+}
+
+/// One request's share of the memory for requests.
 pub(super) struct Reservation {
-    pool: Arc<Semaphore>,
+    uploads: Arc<Uploads>,
     bytes: AtomicUsize,
+    /// Dropping this gives back the memory for decoding.
+    decoding: Mutex<Option<oneshot::Sender<()>>>,
 }
 
 impl Reservation {
-    pub fn new(pool: Arc<Semaphore>) -> Self {
-        Self { pool, bytes: AtomicUsize::new(0) }
+    pub fn new(uploads: Arc<Uploads>) -> Self {
+        Self { uploads, bytes: AtomicUsize::new(0), decoding: Mutex::new(None) }
     }
 
     fn grow(&self, bytes: usize) -> Result<(), Status> {
-        let share = self.pool.try_acquire_many(bytes.try_into().unwrap_or(u32::MAX));
+        let share = self.uploads.waiting.try_acquire_many(bytes.try_into().unwrap_or(u32::MAX));
         share.map_err(|_| overloaded("too many large requests are waiting"))?.forget();
         self.bytes.fetch_add(bytes, Ordering::Relaxed);
         Ok(())
+    }
+
+    async fn wait_to_decode(self: Arc<Self>, bytes: usize) {
+        let bytes = bytes.min(limits::SHARED_DECODING_BYTES) as u32;
+        let permit = self.uploads.decoding.clone().acquire_many_owned(bytes).await;
+        let (held, released) = oneshot::channel();
+        *self.decoding.lock() = Some(held);
+        tokio::spawn(async move {
+            _ = timeout(LONGEST_DECODING, released).await;
+            drop(permit);
+        });
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.pool.add_permits(*self.bytes.get_mut());
+        self.uploads.waiting.add_permits(*self.bytes.get_mut());
     }
 }
 
 pub(super) struct Upload {
     body: axum::body::Body,
-    reservation: Option<Arc<Reservation>>,
+    activity: Arc<Activity>,
+    method: Method,
+    input: Option<&'static Input>,
+    reservation: Arc<Reservation>,
     received: usize,
     /// As much of the next message's prefix as has come.
     prefix: Vec<u8>,
     /// What is still to come of the present message.
     left: usize,
+    /// The present message's size, and how much of it is counted as arriving.
+    size: usize,
+    arriving: usize,
+    meter: Option<Meter>,
+    /// The memory that the messages which ended in the last chunk must wait for.
+    excess: usize,
+    /// That chunk, once they have it.
+    withheld: Option<BoxFuture<'static, Frame<Bytes>>>,
+    /// Runs while `paused`.
+    deadline: Option<Pin<Box<Sleep>>>,
+    paused: bool,
     /// Held back for one poll, behind the good messages that came in the same chunk.
     fault: Option<Status>,
 }
 
 impl Upload {
-    pub fn new(body: axum::body::Body, reservation: Option<Arc<Reservation>>) -> Self {
-        Self { body, reservation, received: 0, prefix: Vec::new(), left: 0, fault: None }
+    pub fn new(
+        body: axum::body::Body,
+        path: &str,
+        activity: Arc<Activity>,
+        reservation: Arc<Reservation>,
+    ) -> Self {
+        Self {
+            body,
+            activity,
+            method: Method::at(path),
+            input: PROTOCOL.input(path),
+            reservation,
+            received: 0,
+            prefix: Vec::new(),
+            left: 0,
+            size: 0,
+            arriving: 0,
+            meter: None,
+            excess: 0,
+            withheld: None,
+            deadline: None,
+            paused: false,
+            fault: None,
+        }
     }
 
-    /// Follows the messages through `chunk`, and cuts it short before one that is too long.
+    fn is_stream(&self) -> bool {
+        self.input.is_none_or(|input| input.streaming)
+    }
+
+    /// Follows the messages through `chunk`, and cuts it short before one that is refused.
     fn scan(&mut self, chunk: &mut Bytes) -> Result<(), Status> {
-        let mut at = 0;
+        let (mut at, mut whole) = (0, 0);
         while at < chunk.len() {
-            if self.left > 0 {
-                let skipped = self.left.min(chunk.len() - at);
-                (at, self.left) = (at + skipped, self.left - skipped);
-                continue;
-            }
-            self.prefix.push(chunk[at]);
-            at += 1;
-            if let [_, a, b, c, d] = self.prefix[..] {
-                self.prefix.clear();
-                self.left = u32::from_be_bytes([a, b, c, d]) as usize;
-                if self.left > limits::REQUEST_BYTES {
-                    chunk.truncate(at.saturating_sub(PREFIX));
-                    return Err(too_large(self.left));
+            match self.advance(&chunk[at..]) {
+                Ok(taken) => at += taken,
+                Err(status) => {
+                    chunk.truncate(whole);
+                    return Err(status);
                 }
+            }
+            if self.left == 0 && self.prefix.is_empty() {
+                self.excess += self.meter.take().map_or(0, |meter| meter.excess());
+                whole = at;
             }
         }
         Ok(())
     }
+
+    /// Takes some of `bytes`, but none beyond the end of a message, and says how many.
+    fn advance(&mut self, bytes: &[u8]) -> Result<usize, Status> {
+        if self.left > 0 {
+            let taken = self.left.min(bytes.len());
+            self.left -= taken;
+            self.meter.as_mut().map_or(Ok(()), |meter| meter.read(&bytes[..taken]))?;
+            return Ok(taken);
+        }
+        let taken = bytes.len().min(PREFIX - self.prefix.len());
+        self.prefix.extend(&bytes[..taken]);
+        if let [compressed, a, b, c, d] = self.prefix[..] {
+            self.prefix.clear();
+            self.left = u32::from_be_bytes([a, b, c, d]) as usize;
+            self.size = self.left;
+            self.check_size(self.size)?;
+            // tonic refuses a compressed one.
+            let input = self.input.filter(|_| compressed == 0);
+            self.meter = input.map(|input| Meter::new(&input.shape, self.left));
+        }
+        Ok(taken)
+    }
+
+    fn check_size(&self, bytes: usize) -> Result<(), Status> {
+        let (limit, unit, name) = match self.method {
+            Method { need: Need::Node, .. } => (limits::REPLICATION_BYTES, limits::MIB, "MiB"),
+            Method { load: Load::Exempt, .. } => (limits::PLAIN_REQUEST_BYTES, limits::KIB, "KiB"),
+            _ => (limits::REQUEST_BYTES, limits::MIB, "MiB"),
+        };
+        if bytes <= limit {
+            return Ok(());
+        }
+        let message = format!(
+            "the request is {bytes} bytes, and the limit is {} {name}: send it in smaller batches",
+            limit / unit
+        );
+        Err(grpc::status(ErrorCode::Invalid, message, None))
+    }
+
+    fn set_arriving(&mut self, bytes: usize) {
+        let change = bytes.wrapping_sub(std::mem::replace(&mut self.arriving, bytes));
+        if change != 0 {
+            self.reservation.uploads.arriving.fetch_add(change, Ordering::Relaxed);
+            self.activity.arriving.fetch_add(change, Ordering::Relaxed);
+        }
+    }
+
+    /// When memory is short, it refuses only connections that hold much of it.
+    fn count_arriving(&mut self) -> Result<(), Status> {
+        self.set_arriving(if self.left > 0 { self.size - self.left } else { 0 });
+        if self.arriving > 0
+            && self.activity.arriving.load(Ordering::Relaxed) > limits::ARRIVING_PER_CONNECTION
+            && self.reservation.uploads.arriving.load(Ordering::Relaxed) > limits::ARRIVING_BYTES
+        {
+            return Err(overloaded("too many large requests have only partly arrived"));
+        }
+        Ok(())
+    }
+
+    /// Ready once a request that has begun has paused for too long. It would hold its memory for ever.
+    fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<Status> {
+        if self.is_stream() && self.left == 0 {
+            return Poll::Pending;
+        }
+        let pause = self.reservation.uploads.longest_pause;
+        let deadline = self.deadline.get_or_insert_with(|| Box::pin(sleep(pause)));
+        if !std::mem::replace(&mut self.paused, true) {
+            deadline.as_mut().reset(Instant::now() + pause);
+        }
+        ready!(deadline.as_mut().poll(cx));
+        let message = format!("the rest of the request did not come for {pause:?}: send it again");
+        Poll::Ready(grpc::status(ErrorCode::Unavailable, message, None))
+    }
 }
 
-fn too_large(bytes: usize) -> Status {
-    let message = format!(
-        "the request is {bytes} bytes, and the limit is {} MiB: send it in smaller batches",
-        limits::REQUEST_BYTES / limits::MIB
-    );
-    grpc::status(ErrorCode::Invalid, message, None)
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.set_arriving(0);
+    }
 }
 
 impl Body for Upload {
@@ -107,24 +265,44 @@ impl Body for Upload {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        if let Some(withheld) = &mut self.withheld {
+            let frame = ready!(withheld.poll_unpin(cx));
+            self.withheld = None;
+            return Poll::Ready(Some(Ok(frame)));
+        }
         if let Some(fault) = &self.fault {
             return Poll::Ready(Some(Err(fault.clone())));
         }
-        let Some(frame) = ready!(Pin::new(&mut self.body).poll_frame(cx)) else {
-            return Poll::Ready(None);
+        if self.is_stream() {
+            // Its reader asks for more, so it is done with the messages before.
+            self.reservation.decoding.lock().take();
+        }
+        let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) else {
+            return self.poll_overdue(cx).map(|status| Some(Err(status)));
         };
+        self.paused = false;
+        let Some(frame) = frame else { return Poll::Ready(None) };
         let mut frame = frame.map_err(|error| Status::from_error(error.into_inner()))?;
         if let Some(chunk) = frame.data_mut() {
             self.received = self.received.saturating_add(chunk.len());
-            if let Some(reservation) = self.reservation.as_ref().filter(|_| self.received > SMALL) {
-                reservation.grow(chunk.len())?;
+            if self.method.load == Load::Unary && self.received > SMALL {
+                self.reservation.grow(chunk.len())?;
             }
             self.fault = self.scan(chunk).err();
+            let exempt = self.method.load == Load::Unary || self.method.need == Need::Node;
+            if self.fault.is_none() && !exempt {
+                self.fault = self.count_arriving().err();
+            }
         }
-        Poll::Ready(Some(Ok(frame)))
+        if self.excess == 0 {
+            return Poll::Ready(Some(Ok(frame)));
+        }
+        let memory = self.reservation.clone().wait_to_decode(std::mem::take(&mut self.excess));
+        self.withheld = Some(memory.map(|()| frame).boxed());
+        self.poll_frame(cx)
     }
 
     fn is_end_stream(&self) -> bool {
-        self.fault.is_none() && self.body.is_end_stream()
+        self.fault.is_none() && self.withheld.is_none() && self.body.is_end_stream()
     }
 }

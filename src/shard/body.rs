@@ -70,7 +70,8 @@ pub struct NewEvent<'a> {
     pub key: &'a str,
     pub payload: &'a [u8],
     pub kind: &'a str,
-    pub headers: &'a BTreeMap<String, String>,
+    /// Sorted by name, with no name twice. That is encoded as a map is.
+    pub headers: Vec<(&'a str, &'a str)>,
     pub dedup_id: &'a str,
     pub delay: Duration,
     pub position: Option<(&'a str, u64)>,
@@ -79,12 +80,11 @@ pub struct NewEvent<'a> {
 
 impl<'a> NewEvent<'a> {
     pub fn new(key: &'a str, payload: &'a [u8]) -> Self {
-        static NONE: BTreeMap<String, String> = BTreeMap::new();
         Self {
             key,
             payload,
             kind: "",
-            headers: &NONE,
+            headers: Vec::new(),
             dedup_id: "",
             delay: Duration::ZERO,
             position: None,

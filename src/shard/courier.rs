@@ -8,7 +8,7 @@ use super::leader::Reign;
 use super::parts::{show_deliveries, show_token};
 use super::session::Seat;
 use super::{Delivery, Fetch, Reply, SessionId};
-use crate::balancer::{Effect, Parting, Run};
+use crate::balancer::{Effect, Note, Parting, Run};
 use crate::ledger::{Code, QueueId, Refusal};
 use crate::limits::FETCHES;
 use crate::storage::Damage;
@@ -143,7 +143,12 @@ impl Reign<'_> {
     pub fn fetched(&mut self, ticket: u64, bodies: Vec<Result<Bytes, Damage>>) {
         let mut parcel = match self.leader.courier.errands.remove(&ticket) {
             Some(Errand::Deliver(parcel)) => parcel,
-            Some(Errand::Read(reply)) => return drop(reply.send(Ok(bodies))),
+            Some(Errand::Read(reply)) => {
+                if let Some(damage) = bodies.iter().find_map(|body| body.as_ref().err()) {
+                    self.note_damage(damage, None);
+                }
+                return drop(reply.send(Ok(bodies)));
+            }
             None => return,
         };
         let mut bodies = bodies.into_iter();
@@ -156,6 +161,7 @@ impl Reign<'_> {
                 }
             }
             if let Some((sound, damage)) = first_damage {
+                self.note_damage(&damage, Some((parcel.seat.0, &run.key)));
                 self.turn(parcel.seat.0, |turn| {
                     turn.damaged(run.token, sound, &damage.to_string())
                 });
@@ -164,6 +170,22 @@ impl Reign<'_> {
             }
         }
         self.send(parcel);
+    }
+
+    fn note_damage(&mut self, damage: &Damage, lane: Option<(QueueId, &str)>) {
+        // An event may be finished, and its file gone, while it is being read.
+        if damage.is_absence() {
+            return;
+        }
+        let queue = lane.and_then(|(queue, _)| self.ledger.queue(queue));
+        self.leader.context.notes.push(Note {
+            at: self.now,
+            queue: queue.map(|queue| queue.name().to_owned()).unwrap_or_default(),
+            key: lane.map(|(_, key)| key.to_owned()),
+            worker: None,
+            kind: Note::DAMAGED,
+            detail: damage.to_string(),
+        });
     }
 
     fn with_cached_bodies(&mut self, runs: Vec<Run>) -> Vec<Delivery> {

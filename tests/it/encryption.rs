@@ -29,10 +29,12 @@ impl Authority {
         Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
     }
 
-    /// A certificate for 127.0.0.1 and its key, in PEM.
+    /// A certificate for 127.0.0.1 and queue.example, and its key, in PEM.
     pub fn issue(&self) -> (String, String) {
-        let (key, params) =
-            (KeyPair::generate().unwrap(), CertificateParams::new(["127.0.0.1".into()]));
+        let (key, params) = (
+            KeyPair::generate().unwrap(),
+            CertificateParams::new(["127.0.0.1".into(), "queue.example".into()]),
+        );
         (params.unwrap().signed_by(&key, &self.0).unwrap().pem(), key.serialize_pem())
     }
 
@@ -50,6 +52,16 @@ impl Authority {
 
     async fn https_status(
         &self,
+        address: &str,
+        path: &str,
+        identity: Option<(String, String)>,
+    ) -> u16 {
+        self.https_status_as("127.0.0.1", address, path, identity).await
+    }
+
+    async fn https_status_as(
+        &self,
+        host: &str,
         address: &str,
         path: &str,
         identity: Option<(String, String)>,
@@ -74,7 +86,7 @@ impl Authority {
         let stream = TlsConnector::from(Arc::new(config))
             .connect("127.0.0.1".try_into().unwrap(), socket)
             .await;
-        http_get_on(stream.unwrap(), path, &[]).await.status
+        http_get_on(stream.unwrap(), path, &[&format!("host: {host}")]).await.status
     }
 }
 
@@ -127,6 +139,9 @@ async fn mutual_tls_admits_only_the_authoritys_clients() {
 
     let http = server.http_address();
     assert_eq!(ours.https_status(&http, "/metrics", Some(ours.issue())).await, 200);
+    for (host, status) in [("queue.example", 200), ("site.example", 403)] {
+        assert_eq!(ours.https_status_as(host, &http, "/", Some(ours.issue())).await, status);
+    }
     assert_eq!(ours.https_status(&http, "/metrics", None).await, 401);
     assert_eq!(ours.https_status(&http, "/readyz", None).await, 200);
 }

@@ -39,7 +39,7 @@ async fn push(node: &Node, payload: impl Into<Vec<u8>>) -> Result<u64, Status> {
     let event = Event { key: "k".into(), payload: payload.into().into(), ..Default::default() };
     let request = PushRequest { queue: "q".into(), events: vec![event], ..Default::default() };
     let producer = Producer::new(node.handle());
-    Ok(within("a push", producer.push(Request::new(request))).await?.get_ref().results[0].id)
+    Ok(within("a push", producer.push(Request::new(request.into()))).await?.get_ref().results[0].id)
 }
 
 async fn pull(node: &Node) -> Lease {

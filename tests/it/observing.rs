@@ -94,14 +94,47 @@ async fn page_views_hold_keys_and_workers_but_no_payloads() {
 }
 
 #[tokio::test]
-async fn unguarded_page_does_not_answer_to_another_sites_name() {
-    let server = busy_server().await;
-    for (host, status) in
-        [("localhost:9420", 200), ("[::1]:9420", 200), ("127.0.0.1", 200), ("site.example", 403)]
-    {
-        let response =
-            http_get(&server.http_address(), "/page/queues", &[&format!("host: {host}")]).await;
-        assert_eq!(response.status, status, "{host}");
+async fn page_without_tokens_does_not_answer_to_another_sites_name() {
+    // The second has the flags of the compose file and its image.
+    for flags in ["", "--insecure --http 0.0.0.0:0"] {
+        let flags = format!("{flags} --http-hosts Queue.example,b.example");
+        let server = Process::start_with(&flags.split_whitespace().collect::<Vec<_>>()).await;
+        let address = server.http_address().replace("0.0.0.0", "127.0.0.1");
+        let own = ["localhost:9420", "[::1]:9420", "10.1.2.3", "server:9420", "queue.EXAMPLE:80"];
+        let own = own.into_iter().chain(["keylane.shop.svc", "keylane.shop.svc.cluster.local"]);
+        let others = ["site.example", "localhost.example", "127.0.0.1.example", "a.queue.example"];
+        for (host, status) in own.map(|it| (it, 200)).chain(others.map(|it| (it, 403))) {
+            let host = format!("host: {host}");
+            for path in ["/", "/page/queues", "/metrics"] {
+                assert_eq!(http_get(&address, path, &[&host]).await.status, status, "{host}");
+            }
+            assert_eq!(http_get(&address, "/readyz", &[&host]).await.status, 200);
+        }
+    }
+}
+
+#[tokio::test]
+async fn paused_queue_gives_the_keda_rule_nothing_to_scale_on() {
+    let server = Embedded::start_with(|config| config.http = Http::Auto).await;
+    let admin = Client::connect(server.address()).await.unwrap().admin();
+    let rule = include_str!("../../deploy/keda.yaml");
+    let query = rule.lines().find_map(|line| line.trim().strip_prefix("query: sum("));
+    let series: Vec<_> = query.unwrap().trim_end_matches(')').split(" + ").collect();
+    let evaluate = async || {
+        let metrics = http_get(&server.http_address(), "/metrics", &[]).await.body;
+        let value = |name| metrics.lines().find_map(|line| line.strip_prefix(name)).expect(name);
+        series.iter().map(|name| value(name).trim().parse::<u64>().unwrap()).sum::<u64>()
+    };
+    for shards in ["1", "3"] {
+        admin.create_queue("orders", &[("shards", shards)]).await.unwrap();
+        push(&server.channel().await, "orders", &["a", "b", "c"]).await.unwrap();
+        assert_eq!(evaluate().await, 3);
+        admin.pause_queue("orders").await.unwrap();
+        push(&server.channel().await, "orders", &["d"]).await.unwrap();
+        assert_eq!(evaluate().await, 0);
+        admin.resume_queue("orders").await.unwrap();
+        assert_eq!(evaluate().await, 4);
+        admin.delete_queue("orders").await.unwrap();
     }
 }
 

@@ -10,7 +10,6 @@ use keylane::{
         worker_service_client::WorkerServiceClient,
     },
 };
-use tokio::{io::AsyncReadExt, net::TcpStream};
 use tokio_stream::StreamExt;
 use tonic::{Code, Status, transport::Channel};
 use tonic_types::StatusExt;
@@ -42,19 +41,6 @@ async fn ack(channel: &Channel, lease: pb::Lease) {
             .stale
             .is_empty()
     );
-}
-
-#[tokio::test]
-async fn connection_beyond_the_limit_is_closed_until_another_ends() {
-    let server = Embedded::start_with(|config| config.max_connections = 1).await;
-    let first = server.channel().await;
-    push(&first, "q", &["a"]).await.unwrap();
-    let mut second = TcpStream::connect(server.address()).await.unwrap();
-    assert_eq!(within("the refusal", second.read(&mut [0; 9])).await.unwrap(), 0);
-
-    drop(first);
-    let next = Channel::from_shared(server.url()).unwrap().connect_lazy();
-    eventually("room for a connection", async || push(&next, "q", &["a"]).await.ok()).await;
 }
 
 #[tokio::test]

@@ -32,6 +32,9 @@ pub struct Flags {
     /// 7420, otherwise a free one]
     #[arg(long, env = "KEYLANE_SERVE_HTTP", value_name = "HOST:PORT|off")]
     http: Option<String>,
+    /// Without --tokens, further host names that the web page and the metrics answer to
+    #[arg(long, env = "KEYLANE_SERVE_HTTP_HOSTS", value_name = "NAME,...", value_delimiter = ',')]
+    http_hosts: Vec<String>,
     /// Disconnect a client that answers no ping for this long
     #[arg(long, env = "KEYLANE_SERVE_KEEPALIVE", value_name = "TIME")]
     #[arg(value_parser = parse::<Duration>, default_value = show(defaults().keepalive))]
@@ -46,7 +49,7 @@ pub struct Flags {
     #[arg(value_parser = parse::<Size>, default_value = show(Size(defaults().cache_size)))]
     #[arg(help_heading = LIMITS)]
     cache_size: Size,
-    /// Memory for lanes and their bookkeeping. Beyond it, pushes are refused
+    /// Memory for lanes, their bookkeeping and unread replies. Beyond it, pushes are refused
     #[arg(long, env = "KEYLANE_SERVE_MEMORY_BUDGET", value_name = "SIZE")]
     #[arg(value_parser = parse::<Size>, default_value = show(Size(defaults().memory_budget)))]
     #[arg(help_heading = LIMITS)]
@@ -56,7 +59,7 @@ pub struct Flags {
     #[arg(default_value_t = defaults().max_queues)]
     #[arg(help_heading = LIMITS)]
     max_queues: usize,
-    /// The most gRPC connections
+    /// The most gRPC connections that push or work at once
     #[arg(long, env = "KEYLANE_SERVE_MAX_CONNECTIONS", value_name = "N")]
     #[arg(default_value_t = defaults().max_connections)]
     #[arg(help_heading = LIMITS)]
@@ -170,6 +173,7 @@ impl Flags {
                 Some(off) if off == "off" => Http::Off,
                 Some(address) => Http::At(address),
             },
+            http_hosts: self.http_hosts.iter().map(|name| name.trim().into()).collect(),
             cache_size: self.cache_size.0,
             memory_budget: self.memory_budget.0,
             keepalive: self.keepalive,

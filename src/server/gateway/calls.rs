@@ -7,18 +7,22 @@ use tonic::{Request, Status};
 use super::Gateway;
 use crate::{
     cluster::pb::{self as inner, Target},
+    codec::{Decode, Encode},
     ledger::{Floor, Refusal},
     proto::{
         self as pb, admin_service_server::AdminService, history_service_server::HistoryService,
     },
-    server::grpc::{
-        self,
-        hot::{producer_service_server::ProducerService, worker_service_server::WorkerService},
+    server::{
+        grpc::{
+            self,
+            hot::{producer_service_server::ProducerService, worker_service_server::WorkerService},
+        },
+        meter,
     },
     shard::{self, Command, PartCommand},
 };
 
-pub(super) trait Call: Message + Default + Clone + 'static {
+pub(super) trait Call: Encode + Decode + Clone + Send + Sync + 'static {
     /// Names it to another node.
     const KIND: &str;
     type Answer: Message + Default + 'static;
@@ -67,9 +71,6 @@ macro_rules! calls {
 }
 
 calls! {
-    producer {
-        push(PushRequest) -> PushResponse;
-    }
     worker {
         ack(AckRequest) -> AckResponse;
         nack(NackRequest) -> NackResponse;
@@ -109,6 +110,7 @@ calls! {
         purge_dead_letters(PurgeDeadLettersRequest) -> PurgeDeadLettersResponse;
     }
     ;
+    push(grpc::PushRequest) -> pb::PushResponse;
     pull(inner::PullPart) -> inner::Leases;
     ensure_queue(inner::EnsureQueue) -> inner::Nothing;
     find_queue(inner::FindQueue) -> inner::Generation;
@@ -118,7 +120,8 @@ calls! {
 }
 
 async fn answer<C: Call>(gateway: &Gateway, part: Target, request: Bytes) -> Result<Bytes, Status> {
-    let request = C::decode(request).map_err(|cause| Refusal::invalid(cause.to_string()))?;
+    meter::check(C::KIND, &request)?;
+    let request = C::read(request).map_err(|cause| Refusal::invalid(cause.to_string()))?;
     // Boxed, or the future of every call would be as large as the largest.
     Ok(Box::pin(request.run(gateway, part)).await?.encode_to_vec().into())
 }
@@ -137,6 +140,14 @@ fn admin(gateway: &Gateway, part: Target) -> Result<grpc::Admin, Refusal> {
 
 fn historian(gateway: &Gateway, _: Target) -> Result<&impl HistoryService, Refusal> {
     Ok(&gateway.common.historian)
+}
+
+async fn push(
+    gateway: &Gateway,
+    part: Target,
+    batch: grpc::PushRequest,
+) -> Result<pb::PushResponse, Status> {
+    Ok(producer(gateway, part)?.push(Request::new(batch)).await?.into_inner())
 }
 
 async fn pull(

@@ -100,6 +100,7 @@ impl HistoryService for Gateway {
         &self,
         request: Request<pb::ListHistoryRequest>,
     ) -> Result<Response<pb::ListHistoryResponse>, Status> {
+        let _turn = self.replies().turn_to_list(request.extensions()).await?;
         let others = self.shards.others();
         if others.is_empty() || !self.shards.has_pool() {
             return self.common.historian.list_history(request).await;
@@ -112,6 +113,7 @@ impl HistoryService for Gateway {
         &self,
         request: Request<pb::ListMinutesRequest>,
     ) -> Result<Response<pb::ListMinutesResponse>, Status> {
+        let _turn = self.replies().turn_to_list(request.extensions()).await?;
         self.common.historian.list_minutes(request).await
     }
 }

@@ -27,7 +27,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Status, transport::Channel};
 
 use self::calls::Call;
-use super::{Config, connection::Peer, history_service::Historian};
+use super::{Config, connection::Peer, history_service::Historian, replies::Replies};
 use crate::{
     cluster::{
         Links, Shards, Traffic, Whereabouts,
@@ -55,6 +55,7 @@ struct Common {
     pool: u32,
     create_on_push: bool,
     historian: Historian,
+    replies: Arc<Replies>,
     stopping: CancellationToken,
     /// One of these is held while a queue is made or removed, by the hash of its name.
     names: [Mutex<()>; 64],
@@ -81,18 +82,24 @@ impl Gateway {
         shards: Arc<Shards>,
         config: &Config,
         historian: Historian,
+        replies: Arc<Replies>,
         stopping: CancellationToken,
     ) -> Self {
         let common = Common {
             pool: config.shard_pool,
             create_on_push: config.create_on_push,
             historian,
+            replies,
             stopping,
             names: std::array::from_fn(|_| Mutex::default()),
             totals: merge::Totals::default(),
             backup: Arc::new(Semaphore::new(1)),
         };
         Self { links: shards.links().clone(), shards, common: Arc::new(common) }
+    }
+
+    pub fn replies(&self) -> &Replies {
+        &self.common.replies
     }
 
     /// With the connections that the request's client has to itself.
@@ -164,7 +171,10 @@ impl Remote {
     }
 
     async fn call<C: Call>(&self, part: Target, request: C) -> Result<C::Answer, Status> {
-        let (kind, request) = (C::KIND.into(), request.encode_to_vec().into());
+        let mut encoded = Vec::with_capacity(request.size());
+        request.write(&mut encoded);
+        drop(request);
+        let (kind, request) = (C::KIND.into(), encoded.into());
         let answer = self
             .client(Traffic::Calls)?
             .call(CallRequest { target: Some(part), kind, request })

@@ -20,7 +20,6 @@ use crate::{
     ledger::{self, Refusal},
     limits::{EXPLAINED_REFUSALS, STREAM_CREDIT},
     proto as pb,
-    routing::Route,
     server::{
         access::Caller,
         grpc::{self, Feed, Pending, StreamBatch, hot::producer_service_server::ProducerService},
@@ -28,30 +27,33 @@ use crate::{
 };
 
 /// The events of a batch that go to one part, and where each stood in the batch.
-#[derive(Clone, Default)]
 struct Portion {
-    events: Vec<pb::Event>,
+    batch: StreamBatch,
     positions: Vec<usize>,
 }
 
 /// Events that may go anywhere take turns. In a numbered batch they go the same way each time that it is sent.
-fn split(events: Vec<pb::Event>, number: Option<&pb::BatchNumber>, parts: usize) -> Vec<Portion> {
-    let mut turn = number.map_or_else(
+fn split(batch: StreamBatch, parts: usize) -> Result<Vec<Portion>, Refusal> {
+    let mut turn = batch.request.batch.as_ref().map_or_else(
         || fastrand::usize(..parts),
         |it| {
             (u64::from(crc32fast::hash(&it.producer_id)).wrapping_add(it.sequence) % parts as u64)
                 as usize
         },
     );
-    let mut portions = vec![Portion::default(); parts];
-    for (position, event) in events.into_iter().enumerate() {
-        let index = Route::of(&event).shard(parts as u32).map(|index| index as usize);
-        turn += usize::from(index.is_none());
-        let portion = &mut portions[index.unwrap_or(turn % parts)];
-        portion.events.push(event);
-        portion.positions.push(position);
+    let (mut destinations, mut positions) = (Vec::new(), vec![Vec::new(); parts]);
+    // An empty batch fences an earlier one, on every part.
+    if batch.count() > 0 {
+        grpc::check_push(&batch, |route| {
+            let index = route.shard(parts as u32).map(|index| index as usize);
+            turn += usize::from(index.is_none());
+            let index = index.unwrap_or(turn % parts);
+            positions[index].push(destinations.len());
+            destinations.push(index);
+        })?;
     }
-    portions
+    let portions = batch.split(&destinations, parts).into_iter().zip(positions);
+    Ok(portions.map(|(batch, positions)| Portion { batch, positions }).collect())
 }
 
 /// Why a split batch fails as a whole, if it does. Once any part may be stored, nothing else is certain.
@@ -136,24 +138,19 @@ impl Fan {
     }
 
     /// Every part gets a batch, if only an empty one, so that the numbers that each sees have no gaps.
-    async fn send_split(&mut self, mut batch: pb::PushStreamRequest) -> Result<Pending, Status> {
-        if !batch.events.is_empty() {
-            grpc::check_push(&batch.queue, &batch.events, batch.acks, batch.batch.clone())?;
-        }
-        let (events, sequence) =
-            (batch.events.len(), batch.batch.as_ref().map_or(0, |it| it.sequence));
-        let portions =
-            split(std::mem::take(&mut batch.events), batch.batch.as_ref(), self.lines.len());
+    async fn send_split(&mut self, batch: StreamBatch) -> Result<Pending, Status> {
+        let (events, acks) = (batch.count(), batch.request.acks);
+        let sequence = batch.request.batch.as_ref().map_or(0, |it| it.sequence);
+        let portions = split(batch, self.lines.len())?;
         let (mut pending, mut places) = (Vec::<BoxFuture<_>>::new(), Vec::new());
-        for (index, Portion { events, positions }) in portions.into_iter().enumerate() {
-            let portion = pb::PushStreamRequest { events, ..batch.clone() };
-            let sent = self.send_to(index, portion.into()).await;
+        for (index, Portion { batch, positions }) in portions.into_iter().enumerate() {
+            let sent = self.send_to(index, batch).await;
             pending.push(sent.map_err(|status| unavailable(status.message()))?);
             places.push(positions);
         }
         Ok(Box::pin(async move {
             let answers = join_all(pending).await;
-            verdict(&answers, true, batch.acks)?;
+            verdict(&answers, true, acks)?;
             let mut results = vec![pb::PushResult::default(); events];
             for (answer, positions) in answers.into_iter().flatten().zip(places) {
                 for (result, position) in
@@ -186,7 +183,7 @@ impl Feed for Fan {
         let count = self.lines.len();
         match batch.request.shard {
             None if count == 1 => self.send_to(0, batch).await,
-            None => self.send_split(batch.into_request()).await,
+            None => self.send_split(batch).await,
             // Events of one source would come on several streams, and could overtake each other.
             Some(choice) if choice.count as usize != count => {
                 if !self.gateway.is_current(&batch.request.queue, self.lines[0].0).await? {
@@ -211,37 +208,28 @@ impl Feed for Fan {
 impl ProducerService for Gateway {
     async fn push(
         &self,
-        request: Request<pb::PushRequest>,
+        request: Request<StreamBatch>,
     ) -> Result<Response<pb::PushResponse>, Status> {
-        Caller::of(&request).check(&request.get_ref().queue)?;
-        let (this, mut request) = (self.serving(&request), request.into_inner());
-        let check = |it: &pb::PushRequest| {
-            grpc::check_push(&it.queue, &it.events, it.acks, it.batch.clone())
-        };
-        // Before a queue is made for it, or any part is stored.
+        Caller::of(&request).check(&request.get_ref().request.queue)?;
+        let (this, batch) = (self.serving(&request), request.into_inner());
+        // Before a queue is made for it.
         if this.shards.has_pool() || this.common.pool > 0 {
-            check(&request)?;
+            grpc::check_push(&batch, |_| {})?;
         }
-        let parts = this.parts_for_push(&request.queue).await?;
+        let parts = this.parts_for_push(&batch.request.queue).await?;
         if let [only] = parts[..] {
-            return this.call(only, request).await.map(Response::new);
+            return this.call(only, batch).await.map(Response::new);
         }
-        let (mut results, numbered) =
-            (vec![pb::PushResult::default(); request.events.len()], request.batch.is_some());
-        let portions =
-            split(std::mem::take(&mut request.events), request.batch.as_ref(), parts.len());
-        let portions =
-            portions.into_iter().zip(parts).filter(|(it, _)| numbered || !it.events.is_empty());
+        let (events, acks) = (batch.count(), batch.request.acks);
+        let numbered = batch.request.batch.is_some();
+        let portions = split(batch, parts.len())?.into_iter().zip(parts);
         let (calls, places): (Vec<_>, Vec<_>) = portions
-            .map(|(it, part)| {
-                (
-                    this.call(part, pb::PushRequest { events: it.events, ..request.clone() }),
-                    it.positions,
-                )
-            })
+            .filter(|(it, _)| numbered || !it.positions.is_empty())
+            .map(|(it, part)| (this.call(part, it.batch), it.positions))
             .unzip();
         let answers = join_all(calls).await;
-        verdict(&answers, numbered, request.acks)?;
+        verdict(&answers, numbered, acks)?;
+        let mut results = vec![pb::PushResult::default(); events];
         for (answer, positions) in answers.into_iter().zip(places) {
             let answered = answer.map(|it| it.results).unwrap_or_else(|status| {
                 vec![

@@ -21,6 +21,7 @@ pub(super) use producer::check_push;
 pub use status::status;
 pub(super) use status::{error_of, unreadable};
 pub use stream_batch::StreamBatch;
+pub(super) use stream_batch::StreamBatch as PushRequest;
 pub use worker::Worker;
 pub(super) use worker::{check_report, greeting, room};
 

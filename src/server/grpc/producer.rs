@@ -11,11 +11,11 @@ use super::{Feed, Pending, Response, StreamBatch, each_result, feed, with_credit
 use crate::cluster::pb::Target;
 use crate::ledger::{BatchNumber, Exception, Receipt, Refusal, Time};
 use crate::limits::{
-    EXPLAINED_REFUSALS, HEADER_BYTES, HEADERS, LEAST_STREAM_CREDIT, NAME_BYTES, PAYLOAD_BYTES,
+    EXPLAINED_REFUSALS, HEADER_BYTES, LEAST_STREAM_CREDIT, NAME_BYTES, PAYLOAD_BYTES,
     STREAM_CREDIT, UNSEEN_BATCHES,
 };
 use crate::proto::{
-    self, PushException, PushRequest, PushResponse, PushResult, PushStreamResponse, ShardChoice,
+    self, PushException, PushResponse, PushResult, PushStreamResponse, ShardChoice,
 };
 use crate::routing::Route;
 use crate::server::access::Caller;
@@ -40,31 +40,26 @@ impl Producer {
 
     /// With no `choice`, a gateway has picked the events. A batch `on_stream` may be empty, to fence an
     /// earlier one.
-    fn prepare<'a>(
+    fn prepare(
         &self,
-        queue: &'a str,
-        events: impl ExactSizeIterator<Item = Result<NewEvent<'a>, Refusal>> + Clone,
-        acks: i32,
-        number: Option<proto::BatchNumber>,
+        batch: StreamBatch,
         choice: Option<ShardChoice>,
         on_stream: bool,
     ) -> Result<PreparedPush, Refusal> {
-        let (split, fences) =
-            (self.part.count > 1 && choice.is_none(), on_stream && events.len() == 0);
-        let count = events.len().max((split || fences).into());
-        let (acks, number) = check_head(queue, count, acks, number)?;
+        let split = self.part.count > 1 && choice.is_none();
+        let may_be_empty = split || (on_stream && batch.count() == 0);
+        let (acks, number) = check_head(&batch.request, batch.count().max(may_be_empty.into()))?;
         let now = Time::ZERO + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let size =
-            |event: NewEvent<'_>| event.payload.len() + event.kind.len() + event.dedup_id.len();
-        let mut push =
-            PushBuilder::new(now, events.len(), events.clone().flatten().map(size).sum());
-        for (position, event) in events.enumerate() {
+        let mut push = PushBuilder::new(now, batch.count(), batch.body_bytes());
+        for (position, event) in batch.events().enumerate() {
             let event = event.map_err(naming(position))?;
             check(&event).map_err(naming(position))?;
             choice.iter().try_for_each(|it| check_shard(&event, it)).map_err(naming(position))?;
             push.add(event);
         }
-        Ok(push.finish(queue, number, acks).for_part(self.part.generation, split || fences))
+        Ok(push
+            .finish(&batch.request.queue, number, acks)
+            .for_part(self.part.generation, may_be_empty))
     }
 
     async fn submit(&self, push: PreparedPush, sequence: u64) -> Pending {
@@ -74,28 +69,21 @@ impl Producer {
 }
 
 impl Feed for Producer {
-    async fn send(&mut self, mut batch: StreamBatch) -> Result<Pending, Status> {
-        let proto::PushStreamRequest { queue, events, acks, batch: number, shard } =
-            std::mem::take(&mut batch.request);
-        let sequence = number.as_ref().map_or(0, |number| number.sequence);
-        let push = match events.is_empty() {
-            true => self.prepare(&queue, batch.plain_events().map(Ok), acks, number, shard, true),
-            false => self.prepare(&queue, events.iter().map(new_event), acks, number, shard, true),
-        };
-        drop((batch, events));
-        let push = push?.following(std::mem::replace(&mut self.fed, true));
+    async fn send(&mut self, batch: StreamBatch) -> Result<Pending, Status> {
+        let sequence = batch.request.batch.as_ref().map_or(0, |number| number.sequence);
+        let choice = batch.request.shard;
+        let push =
+            self.prepare(batch, choice, true)?.following(std::mem::replace(&mut self.fed, true));
         Ok(self.submit(push, sequence).await)
     }
 }
 
 #[tonic::async_trait]
 impl ProducerService for Producer {
-    async fn push(&self, request: Request<PushRequest>) -> Response<PushResponse> {
-        Caller::of(&request).check(&request.get_ref().queue)?;
-        let PushRequest { queue, events, acks, batch } = request.into_inner();
-        let push = self.prepare(&queue, events.iter().map(new_event), acks, batch, None, false)?;
-        let count = events.len();
-        drop(events);
+    async fn push(&self, request: Request<StreamBatch>) -> Response<PushResponse> {
+        Caller::of(&request).check(&request.get_ref().request.queue)?;
+        let count = request.get_ref().count();
+        let push = self.prepare(request.into_inner(), None, false)?;
         let answer = self.submit(push, 0).await.await?;
         Ok(PushResponse { results: each_result(answer, count) }.into())
     }
@@ -110,17 +98,20 @@ impl ProducerService for Producer {
     }
 }
 
-/// Whatever a shard would find invalid in a push.
-pub fn check_push(
-    queue: &str,
-    events: &[proto::Event],
-    acks: i32,
-    number: Option<proto::BatchNumber>,
-) -> Result<(), Refusal> {
-    check_head(queue, events.len(), acks, number)?;
-    events.iter().enumerate().try_for_each(|(position, event)| {
-        new_event(event).and_then(|event| check(&event)).map_err(naming(position))
-    })
+/// Finds whatever a shard would find invalid in a push, and shows `visit` the route of each event.
+pub fn check_push(batch: &StreamBatch, mut visit: impl FnMut(Route<'_>)) -> Result<(), Refusal> {
+    check_head(&batch.request, batch.count())?;
+    for (position, event) in batch.events().enumerate() {
+        let event = event.map_err(naming(position))?;
+        check(&event).map_err(naming(position))?;
+        visit(route(&event));
+    }
+    Ok(())
+}
+
+fn route<'a>(event: &NewEvent<'a>) -> Route<'a> {
+    let position = event.position.map(|(source, offset)| (source.as_bytes(), offset));
+    Route { key: event.key.as_bytes(), dedup_id: event.dedup_id.as_bytes(), position }
 }
 
 fn naming(position: usize) -> impl Fn(Refusal) -> Refusal {
@@ -128,12 +119,11 @@ fn naming(position: usize) -> impl Fn(Refusal) -> Refusal {
 }
 
 fn check_head(
-    queue: &str,
+    request: &proto::PushStreamRequest,
     events: usize,
-    acks: i32,
-    number: Option<proto::BatchNumber>,
 ) -> Result<(Acks, Option<BatchNumber>), Refusal> {
-    field::queue(queue)?;
+    let (acks, number) = (request.acks, request.batch.clone());
+    field::queue(&request.queue)?;
     field::batch(events, "events")?;
     if events == 0 {
         return Err(Refusal::invalid("the push has no events: send at least one"));
@@ -154,9 +144,7 @@ fn check_head(
 
 /// No client can put a key on a second shard.
 fn check_shard(event: &NewEvent<'_>, choice: &ShardChoice) -> Result<(), Refusal> {
-    let (key, dedup_id) = (event.key.as_bytes(), event.dedup_id.as_bytes());
-    let position = event.position.map(|(source, offset)| (source.as_bytes(), offset));
-    match (Route { key, dedup_id, position }).shard(choice.count.max(1)) {
+    match route(event).shard(choice.count.max(1)) {
         Some(index) if index != choice.index => Err(Refusal::invalid(format!(
             "it belongs to shard {index}, not {}: see docs/shards.md, or leave `shard` out",
             choice.index
@@ -186,36 +174,12 @@ fn check(event: &NewEvent<'_>) -> Result<(), Refusal> {
     )?;
     if !headers.is_empty() {
         let bytes = headers.iter().map(|(name, value)| name.len() + value.len()).sum();
-        at_most("it", headers.len(), HEADERS, "headers", "move some into the payload")?;
         at_most("it", bytes, HEADER_BYTES, "bytes of headers", "move some into the payload")?;
     }
     if let Some((source, _)) = position {
         at_most("the source", source.len(), NAME_BYTES, "bytes", "shorten it")?;
     }
     Ok(())
-}
-
-fn new_event(event: &proto::Event) -> Result<NewEvent<'_>, Refusal> {
-    let proto::Event {
-        key,
-        payload,
-        r#type: kind,
-        headers,
-        dedup_id,
-        delay,
-        position,
-        dead_reason,
-    } = event;
-    Ok(NewEvent {
-        key,
-        payload,
-        kind,
-        headers,
-        dedup_id,
-        delay: field::duration("the delay", *delay)?.unwrap_or_default(),
-        position: position.as_ref().map(|position| (position.source.as_str(), position.offset)),
-        dead_reason: Some(field::reason(dead_reason)).filter(|reason| !reason.is_empty()),
-    })
 }
 
 fn batch_number(batch: proto::BatchNumber) -> Result<BatchNumber, Refusal> {

@@ -1,87 +1,227 @@
-//! Reads a `PushStreamRequest`, leaving plain events where they are in the message.
+//! Reads a push, and leaves its events where they are in the message.
+//!
+//! A decoded `Event` is hundreds of bytes however small it was on the wire, so only one is decoded at a time.
 
-use std::ops::Range;
-
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
+use prost::encoding::{self, DecodeContext, WireType};
 use prost::{DecodeError, Message};
 
-use crate::codec::{Decode, Value, field};
-use crate::proto::{Event, PushStreamRequest};
+use super::field::{duration, reason};
+use crate::codec::{Decode, Encode, Value, field};
+use crate::ledger::Refusal;
+use crate::limits::HEADERS;
+use crate::proto::{self, PushStreamRequest};
 use crate::shard::NewEvent;
 
-/// If no event has more than a key, a payload and a type, they are in [`Self::plain_events`]. Otherwise
-/// they are all in the request.
+/// The number of the field `events`.
+const EVENTS: u32 = 2;
+
+/// A `PushStreamRequest`, or a `PushRequest`, which has the same fields but `shard`.
+#[derive(Clone)]
 pub struct StreamBatch {
+    /// Without its events.
     pub request: PushStreamRequest,
     bytes: Bytes,
-    /// Where each event's key, payload and type are.
-    plain: Vec<[Range<u32>; 3]>,
+    count: usize,
+    body_bytes: usize,
 }
 
 impl StreamBatch {
-    pub fn plain_events(&self) -> impl ExactSizeIterator<Item = NewEvent<'_>> + Clone {
-        let bytes = |at: &Range<u32>| &self.bytes[at.start as usize..at.end as usize];
-        let text = move |at| str::from_utf8(bytes(at)).expect("it was checked when it was read");
-        self.plain.iter().map(move |[key, payload, kind]| NewEvent {
-            kind: if kind.is_empty() { "" } else { text(kind) },
-            ..NewEvent::new(text(key), bytes(payload))
-        })
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// About the size of its events without their keys.
+    pub fn body_bytes(&self) -> usize {
+        self.body_bytes
+    }
+
+    pub fn events(&self) -> impl Iterator<Item = Result<NewEvent<'_>, Refusal>> {
+        self.encoded_events().map(read_event)
     }
 
     pub fn from_bytes(bytes: Bytes) -> Result<Self, tonic::Status> {
-        Self::read(bytes).map_err(|cause| tonic::Status::invalid_argument(cause.to_string()))
+        Self::read(bytes).map_err(|cause| Refusal::invalid(cause.to_string()).into())
     }
 
     pub fn into_bytes(self) -> Bytes {
-        if self.bytes.is_empty() { self.request.encode_to_vec().into() } else { self.bytes }
+        self.bytes
     }
 
-    /// With all its events.
-    pub fn into_request(mut self) -> PushStreamRequest {
-        let own = |event: NewEvent<'_>| Event {
-            key: event.key.into(),
-            payload: self.bytes.slice_ref(event.payload),
-            r#type: event.kind.into(),
-            ..Event::default()
-        };
-        let plain: Vec<_> = self.plain_events().map(own).collect();
-        self.request.events.extend(plain);
-        self.request
-    }
-
-    fn read_plain(bytes: &Bytes) -> Option<Self> {
-        let (mut request, mut plain, mut rest) = (PushStreamRequest::default(), vec![], &bytes[..]);
-        while !rest.is_empty() {
-            let before = rest;
-            let (2, Value::Bytes(mut event)) = field(&mut rest)? else {
-                request.merge(&before[..before.len() - rest.len()]).ok()?;
-                continue;
-            };
-            let mut parts = [0..0, 0..0, 0..0];
-            while !event.is_empty() {
-                let (number @ 1..=3, Value::Bytes(value)) = field(&mut event)? else { return None };
-                if number != 2 && !value.is_ascii() {
-                    str::from_utf8(value).ok()?;
-                }
-                let end = u32::try_from(bytes.len() - rest.len() - event.len()).ok()?;
-                parts[number as usize - 1] = end - value.len() as u32..end;
-            }
-            plain.push(parts);
+    /// One batch for each of `parts`. `destinations` names the part of each event.
+    pub fn split(self, destinations: &[usize], parts: usize) -> Vec<Self> {
+        let mut sizes = vec![self.request.encoded_len(); parts];
+        for (event, part) in self.encoded_events().zip(destinations) {
+            sizes[*part] += 1 + prost::length_delimiter_len(event.len()) + event.len();
         }
-        Some(Self { request, bytes: bytes.clone(), plain })
+        let mut messages: Vec<Vec<u8>> = sizes.into_iter().map(Vec::with_capacity).collect();
+        messages.iter_mut().for_each(|message| self.request.encode_raw(message));
+        for (event, part) in self.encoded_events().zip(destinations) {
+            let message = &mut messages[*part];
+            encoding::encode_key(EVENTS, WireType::LengthDelimited, message);
+            encoding::encode_varint(event.len() as u64, message);
+            message.extend_from_slice(event);
+        }
+        messages.into_iter().map(Self::of_encoded).collect()
+    }
+
+    fn of_encoded(message: Vec<u8>) -> Self {
+        Self::read(message.into()).expect("the server encoded it")
+    }
+
+    fn encoded_events(&self) -> impl Iterator<Item = &[u8]> {
+        let mut rest = &self.bytes[..];
+        std::iter::from_fn(move || {
+            while !rest.is_empty() {
+                if let (EVENTS, Some(Value::Bytes(event))) = next_field(&mut rest).ok()? {
+                    return Some(event);
+                }
+            }
+            None
+        })
     }
 }
 
 impl From<PushStreamRequest> for StreamBatch {
     fn from(request: PushStreamRequest) -> Self {
-        Self { request, bytes: Bytes::new(), plain: Vec::new() }
+        Self::of_encoded(request.encode_to_vec())
+    }
+}
+
+impl From<proto::PushRequest> for StreamBatch {
+    fn from(request: proto::PushRequest) -> Self {
+        Self::of_encoded(request.encode_to_vec())
     }
 }
 
 impl Decode for StreamBatch {
     fn read(bytes: Bytes) -> Result<Self, DecodeError> {
-        Self::read_plain(&bytes)
-            .map(Ok)
-            .unwrap_or_else(|| PushStreamRequest::decode(bytes).map(Self::from))
+        let (mut request, mut count, mut body_bytes) = (PushStreamRequest::default(), 0, 0);
+        let mut rest = &bytes[..];
+        while !rest.is_empty() {
+            let before = rest;
+            let (EVENTS, Some(Value::Bytes(event))) = next_field(&mut rest)? else {
+                request.merge(&before[..before.len() - rest.len()])?;
+                continue;
+            };
+            let mut after_key = event;
+            let keyed = matches!(field(&mut after_key), Some((1, _)));
+            body_bytes += if keyed { after_key.len() } else { event.len() };
+            count += 1;
+        }
+        Ok(Self { request, bytes, count, body_bytes })
     }
+}
+
+impl Encode for StreamBatch {
+    fn size(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn write(&self, buffer: &mut impl BufMut) {
+        buffer.put_slice(&self.bytes);
+    }
+}
+
+/// Takes a field off a message. It has no value if its wire type is one that the protocol does not use.
+#[inline(always)]
+fn next_field<'a>(rest: &mut &'a [u8]) -> Result<(u32, Option<Value<'a>>), DecodeError> {
+    let before = *rest;
+    if let Some((number @ 1..16, value)) = field(rest) {
+        return Ok((number as u32, Some(value)));
+    }
+    *rest = before;
+    skip_field(rest).map(|number| (number, None))
+}
+
+#[cold]
+fn skip_field(rest: &mut &[u8]) -> Result<u32, DecodeError> {
+    let (number, wire_type) = encoding::decode_key(rest)?;
+    encoding::skip_field(wire_type, number, rest, DecodeContext::default())?;
+    Ok(number)
+}
+
+/// `Event` in `producer.proto`.
+#[inline(always)]
+fn read_event(mut rest: &[u8]) -> Result<NewEvent<'_>, Refusal> {
+    let (mut event, mut delay) = (NewEvent::new("", &[]), None::<prost_types::Duration>);
+    while !rest.is_empty() {
+        match next_field(&mut rest).map_err(malformed)? {
+            (1, Some(Value::Bytes(key))) => event.key = text("its key", key)?,
+            (2, Some(Value::Bytes(payload))) => event.payload = payload,
+            (3, Some(Value::Bytes(kind))) => event.kind = text("its type", kind)?,
+            (4, Some(Value::Bytes(header))) => read_header(header, &mut event.headers)?,
+            (5, Some(Value::Bytes(id))) => event.dedup_id = text("its dedup_id", id)?,
+            (6, Some(Value::Bytes(span))) => {
+                delay.get_or_insert_default().merge(span).map_err(malformed)?
+            }
+            (7, Some(Value::Bytes(position))) => {
+                read_position(position, event.position.get_or_insert_default())?
+            }
+            (8, Some(Value::Bytes(why))) => {
+                event.dead_reason =
+                    Some(reason(text("its dead_reason", why)?)).filter(|why| !why.is_empty())
+            }
+            (number @ 1..=8, _) => return Err(mistyped(number)),
+            _ => {}
+        }
+    }
+    if delay.is_some() {
+        event.delay = duration("the delay", delay)?.unwrap_or_default();
+    }
+    Ok(event)
+}
+
+/// Keeps `headers` sorted by name. As in any protobuf map, a name's last value counts.
+fn read_header<'a>(
+    mut rest: &'a [u8],
+    headers: &mut Vec<(&'a str, &'a str)>,
+) -> Result<(), Refusal> {
+    let (mut name, mut value) = ("", "");
+    while !rest.is_empty() {
+        match next_field(&mut rest).map_err(malformed)? {
+            (1, Some(Value::Bytes(bytes))) => name = text("a header's name", bytes)?,
+            (2, Some(Value::Bytes(bytes))) => value = text("a header's value", bytes)?,
+            (number @ 1..=2, _) => return Err(mistyped(number)),
+            _ => {}
+        }
+    }
+    match headers.binary_search_by_key(&name, |(name, _)| name) {
+        Ok(at) => headers[at].1 = value,
+        Err(at) if headers.len() < HEADERS => headers.insert(at, (name, value)),
+        Err(_) => {
+            return Err(Refusal::invalid(format!(
+                "it has at least {} headers, and the limit is {HEADERS}: move some into the payload",
+                HEADERS + 1
+            )));
+        }
+    }
+    Ok(())
+}
+
+fn read_position<'a>(mut rest: &'a [u8], position: &mut (&'a str, u64)) -> Result<(), Refusal> {
+    while !rest.is_empty() {
+        match next_field(&mut rest).map_err(malformed)? {
+            (1, Some(Value::Bytes(source))) => position.0 = text("its source", source)?,
+            (2, Some(Value::Number(offset))) => position.1 = offset,
+            (number @ 1..=2, _) => return Err(mistyped(number)),
+            _ => {}
+        }
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn text<'a>(what: &str, bytes: &'a [u8]) -> Result<&'a str, Refusal> {
+    str::from_utf8(bytes).map_err(|_| Refusal::invalid(format!("{what} is not UTF-8")))
+}
+
+#[cold]
+fn mistyped(number: u32) -> Refusal {
+    malformed(format!("field {number} has the wrong wire type"))
+}
+
+#[cold]
+fn malformed(cause: impl std::fmt::Display) -> Refusal {
+    Refusal::invalid(format!("it is not a keylane.v1.Event: {cause}"))
 }

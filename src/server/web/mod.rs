@@ -3,13 +3,10 @@
 //! Everything but the two health routes needs the read right, and shows only the queues that the
 //! caller may read. The page is compiled in, and fetches nothing from elsewhere.
 
+mod hosts;
 mod views;
 
-use std::{
-    net::{IpAddr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Extension, Router,
@@ -23,12 +20,14 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderMap, HeaderValue, StatusCode, header};
 use tonic::{Code, Status};
 
+pub(super) use self::hosts::{Hosts, host_of};
 use super::{
     Parts,
     access::{Caller, credentials},
     connection::Peer,
     listener::Listener,
     method::Need,
+    slots::{Purpose, Slots},
     tokens::Right,
 };
 
@@ -71,10 +70,15 @@ pub fn paths() -> Vec<&'static str> {
     routes().into_iter().map(|(path, _)| path).collect()
 }
 
-pub(super) async fn serve(parts: Parts, listener: Listener, address: SocketAddr) {
+/// With `hosts`, the port answers only to those names.
+pub(super) async fn serve(
+    parts: Parts,
+    listener: Listener,
+    slots: Arc<Slots>,
+    hosts: Option<Hosts>,
+) {
     let router = routes().into_iter().fold(Router::new(), |all, (path, one)| all.route(path, one));
-    let local_only = address.ip().is_loopback() && !parts.access.is_guarded();
-    let router = router.layer(from_fn_with_state((parts.clone(), local_only), guard));
+    let router = router.layer(from_fn_with_state((parts.clone(), slots, Arc::new(hosts)), guard));
     let service = router.with_state(parts.clone()).into_make_service_with_connect_info::<Visitor>();
     let serving =
         axum::serve(listener, service).with_graceful_shutdown(parts.draining.cancelled_owned());
@@ -93,24 +97,23 @@ impl Connected<IncomingStream<'_, Listener>> for Visitor {
 }
 
 async fn guard(
-    State((parts, local_only)): State<(Parts, bool)>,
+    State((parts, slots, hosts)): State<(Parts, Arc<Slots>, Arc<Option<Hosts>>)>,
     ConnectInfo(Visitor(peer)): ConnectInfo<Visitor>,
     mut request: Request,
     next: Next,
 ) -> Response {
     let admitted = match request.uri().path() {
         "/livez" | "/readyz" => parts.access.admit(&peer, None, Need::Nothing),
-        _ if local_only && !is_addressed_locally(request.headers()) => {
-            Err(Status::permission_denied(
-                "a server without tokens answers only to `localhost` or an IP address",
-            ))
-        }
-        _ => (parts.access)
-            .admit(&peer, secret(request.headers()).as_deref(), Need::OnQueue(&[Right::Read]))
+        _ => (hosts.iter().try_for_each(|hosts| hosts.check(request.headers())))
+            .and_then(|()| {
+                let secret = secret(request.headers());
+                parts.access.admit(&peer, secret.as_deref(), Need::OnQueue(&[Right::Read]))
+            })
             .and_then(|caller| parts.admission.check_rate(&caller).map(|()| caller)),
     };
     let mut response = match admitted {
         Ok(caller) => {
+            let _open = slots.begin_call(&peer.activity, Purpose::Control);
             request.extensions_mut().insert(caller);
             next.run(request).await
         }
@@ -131,17 +134,12 @@ fn secret(headers: &HeaderMap) -> Option<Vec<u8>> {
     Some(login.splitn(2, |&byte| byte == b':').nth(1)?.into())
 }
 
-/// A web site can point its own name at 127.0.0.1, and so read this port through a visitor's browser.
-fn is_addressed_locally(headers: &HeaderMap) -> bool {
-    let Some(host) = headers.get(header::HOST) else { return true };
-    http::uri::Authority::try_from(host.as_bytes()).is_ok_and(|authority| {
-        let host = authority.host().trim_matches(['[', ']']);
-        host.eq_ignore_ascii_case("localhost") || host.parse::<IpAddr>().is_ok()
-    })
-}
-
 async fn readiness(State(parts): State<Parts>) -> (StatusCode, &'static str) {
     match parts.is_ready() {
+        true if parts.slots.is_full() => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "not ready: as many connections push or work as --max-connections allows\n",
+        ),
         true => (StatusCode::OK, "ready\n"),
         // Where names are published only for nodes that are ready, it could otherwise never become so.
         false if parts.shards.awaits_names() => {

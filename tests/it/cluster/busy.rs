@@ -60,7 +60,7 @@ async fn push(node: &Node) {
     let events = vec![Event { key: "k".into(), ..Default::default() }];
     let request = PushRequest { queue: "q".into(), events, ..Default::default() };
     let producer = Producer::new(node.handle());
-    within("a push", producer.push(tonic::Request::new(request))).await.unwrap();
+    within("a push", producer.push(tonic::Request::new(request.into()))).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]

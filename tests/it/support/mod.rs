@@ -7,6 +7,7 @@ pub mod calls;
 mod embedded;
 mod port;
 mod process;
+pub mod raw;
 
 use std::{
     fs,

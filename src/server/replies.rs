@@ -1,0 +1,210 @@
+//! Counts replies until they have been written to their socket, and disconnects clients that do not read them
+//! when the memory is needed.
+//!
+//! HTTP/2 keeps a reply for as long as the client's window is shut, and only closing the connection takes it back.
+
+use std::{
+    pin::Pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use axum::{
+    Extension,
+    body::Body,
+    extract::{Request, State},
+    middleware::Next,
+    response::Response,
+};
+use bytes::Bytes;
+use http_body::Frame;
+use parking_lot::Mutex;
+use slab::Slab;
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::Instant,
+};
+use tonic::Status;
+
+use super::{
+    admission::overloaded,
+    connection::Peer,
+    forward::FORWARDED,
+    method::{Method, Need},
+    slots::{Activity, Call, Purpose, Slots},
+};
+use crate::{
+    ledger::units::Size,
+    limits::{FRAME_BYTES, LISTS_AT_ONCE, STREAM_WINDOW, UNREAD_PATIENCE},
+    reply_budget::{ReplyBudget, keeping},
+};
+
+/// How often stalled connections are looked for.
+const CHECK: Duration = Duration::from_millis(500);
+/// A connection with more unwritten replies than this is behind with its reading.
+const FEW: usize = 4;
+
+pub(super) struct Replies {
+    pub budget: ReplyBudget,
+    slots: Arc<Slots>,
+    lists: Semaphore,
+}
+
+/// For each of a connection's replies that HTTP/2 holds some of: when it last moved.
+#[derive(Default)]
+pub(super) struct Unwritten(Mutex<Slab<Instant>>);
+
+impl Unwritten {
+    fn stalled(&self, now: Instant) -> usize {
+        self.0.lock().iter().filter(|(_, moved)| **moved + UNREAD_PATIENCE <= now).count()
+    }
+}
+
+impl Replies {
+    pub fn new(budget: ReplyBudget, slots: Arc<Slots>) -> Self {
+        Self { budget, slots, lists: Semaphore::new(LISTS_AT_ONCE) }
+    }
+
+    /// Waits for a turn to make a reply that may be megabytes long. The server's own requests need none.
+    pub async fn turn_to_list(
+        &self,
+        extensions: &http::Extensions,
+    ) -> Result<Option<SemaphorePermit<'_>>, Status> {
+        let Some(peer) = extensions.get::<Arc<Peer>>() else { return Ok(None) };
+        let turn = self.lists.acquire().await.ok();
+        let (used, limit) = (self.budget.used(), self.budget.limit());
+        if used > limit / 2 && peer.activity.unwritten.0.lock().len() > FEW {
+            return Err(overloaded("this connection has not read its earlier replies"));
+        }
+        // Deliveries stop at the limit, so the rest is kept for operators.
+        if used > limit + limit / 2 {
+            return Err(overloaded("too many replies have not been read"));
+        }
+        Ok(turn)
+    }
+
+    /// Runs until the future is dropped.
+    pub async fn disconnect_stalled(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(CHECK).await;
+            if self.budget.used() == 0 {
+                continue;
+            }
+            let (now, mut stalled, mut streams) = (Instant::now(), self.slots.activities(), 0);
+            stalled.retain(|activity| {
+                let own = activity.unwritten.stalled(now);
+                streams += own;
+                own > 0 && !activity.closed.is_cancelled()
+            });
+            // Behind a stalled stream there may be answers to pushes, or a window of what another node has sent.
+            let used = self.budget.used() + streams * STREAM_WINDOW as usize;
+            let Some(first) = stalled.first().filter(|_| used > self.budget.limit() / 2) else {
+                continue;
+            };
+            tracing::warn!(
+                connections = stalled.len(),
+                first = %first.address,
+                "disconnecting clients that do not read their replies, for which the server has {}",
+                Size(self.budget.limit() as u64),
+            );
+            self.slots.counters.closed_unread.fetch_add(stalled.len() as u64, Relaxed);
+            stalled.iter().for_each(|activity| activity.closed.cancel());
+        }
+    }
+}
+
+/// Keeps a call's connection from counting as idle, and its reply counted, until the reply has ended.
+pub(super) async fn layer(
+    State(replies): State<Arc<Replies>>,
+    Extension(peer): Extension<Arc<Peer>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let path = request.uri().path();
+    let (method, forwarded) = (Method::at(path), request.headers().contains_key(FORWARDED));
+    let purpose = Method::purpose(path, forwarded);
+    let call = purpose.map(|purpose| replies.slots.begin_call(&peer.activity, purpose));
+    let call = match call.transpose() {
+        Ok(call) => call,
+        Err(status) => return status.into_http(),
+    };
+    // Raft's answers are tiny, and a node must never be cut off over what clients do.
+    let counted = method.need != Need::Node || purpose != Some(Purpose::Control);
+    next.run(request).await.map(|body| {
+        let budget = counted.then(|| replies.budget.clone());
+        let activity = peer.activity.clone();
+        let (rest, progress) = Default::default();
+        Body::new(Download { body, budget, activity, rest, progress, _call: call })
+    })
+}
+
+/// A reply's body, which is handed to HTTP/2 in pieces that tell when they have been written.
+struct Download {
+    body: Body,
+    budget: Option<ReplyBudget>,
+    activity: Arc<Activity>,
+    /// Of the last frame from `body`.
+    rest: Bytes,
+    progress: std::sync::Weak<Progress>,
+    _call: Option<Call>,
+}
+
+/// A reply's entry in [`Unwritten`], which lasts for as long as HTTP/2 holds a piece of it.
+struct Progress {
+    activity: Arc<Activity>,
+    entry: usize,
+}
+
+struct Piece(Arc<Progress>);
+
+impl Download {
+    fn next_piece(&mut self) -> Bytes {
+        let progress = self.progress.upgrade().unwrap_or_else(|| {
+            let entry = self.activity.unwritten.0.lock().insert(Instant::now());
+            Arc::new(Progress { activity: self.activity.clone(), entry })
+        });
+        self.progress = Arc::downgrade(&progress);
+        let piece = match self.rest.len() > FRAME_BYTES as usize {
+            true => self.rest.split_to(FRAME_BYTES as usize),
+            false => std::mem::take(&mut self.rest),
+        };
+        keeping(Piece(progress), piece)
+    }
+}
+
+impl Drop for Piece {
+    fn drop(&mut self) {
+        self.0.activity.unwritten.0.lock()[self.0.entry] = Instant::now();
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.activity.unwritten.0.lock().remove(self.entry);
+    }
+}
+
+impl http_body::Body for Download {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        if self.rest.is_empty() {
+            let mut frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
+            let data = frame.as_mut().and_then(|frame| frame.as_mut().ok()?.data_mut());
+            let Some((data, budget)) = data.zip(self.budget.as_ref()) else {
+                return Poll::Ready(frame);
+            };
+            self.rest = budget.hold(std::mem::take(data));
+        }
+        Poll::Ready(Some(Ok(Frame::data(self.next_piece()))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.rest.is_empty() && self.body.is_end_stream()
+    }
+}
