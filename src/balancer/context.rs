@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::{Appetite, PullId, Token, WorkerId};
 use crate::ledger::{Draft, EventId, Refusal, Time};
 use crate::limits::NOTES_PER_SECOND;
+use crate::reply_budget::{Charge, ReplyBudget};
 
 pub struct Context {
     /// Records go here.
@@ -23,6 +24,7 @@ pub struct Context {
     pub mandated: bool,
     /// Since when the shard has taken no requests, renewals included, because its disk is behind.
     pub blocked_since: Option<Time>,
+    pub replies: ReplyBudget,
     pub effects: Vec<Effect>,
     pub notes: Vec<Note>,
     pub(super) random: fastrand::Rng,
@@ -40,6 +42,8 @@ pub enum Effect {
         pull: Option<PullId>,
         runs: Vec<Run>,
         after_batch: u64,
+        /// To be kept until the runs have left the shard's hands.
+        charge: Charge,
     },
     Lost(WorkerId, Token),
     Recall(WorkerId, Token),
@@ -106,6 +110,7 @@ impl Context {
             tokens: 0..0,
             mandated: false,
             blocked_since: None,
+            replies: ReplyBudget::default(),
             effects: Vec::new(),
             notes: Vec::new(),
             random: fastrand::Rng::with_seed(seed),

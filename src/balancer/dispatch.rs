@@ -72,6 +72,7 @@ impl Turn<'_> {
                 .is_some()
         });
         self.state.asking.clearing = None;
+        self.measure_reply_room();
         if self.is_open() && !self.is_stopped() {
             self.state.most_dead = self.state.counters.dead_lettered + EXPIRED_AT_ONCE;
             let clearing = self.serve_suspects();
@@ -87,6 +88,7 @@ impl Turn<'_> {
             self.deliver(worker);
         }
         self.answer_overdue_pulls();
+        self.await_reply_room();
     }
 
     fn is_stopped(&mut self) -> bool {

@@ -31,7 +31,9 @@ impl Turn<'_> {
     }
 
     pub(super) fn may_grant(&self) -> bool {
-        !self.context.tokens.is_empty() && self.state.counters.dead_lettered < self.state.most_dead
+        !self.context.tokens.is_empty()
+            && self.state.reply_room > 0
+            && self.state.counters.dead_lettered < self.state.most_dead
     }
 
     /// Leases a ready lane to a worker with room, and returns the length of the run. Either way the lane
@@ -183,7 +185,8 @@ impl Turn<'_> {
                         == 0
             }
         };
-        if !(plain && staying && fair && lease.sent == lease.run.len()) {
+        if !(plain && staying && fair && lease.sent == lease.run.len() && self.state.reply_room > 0)
+        {
             return true;
         }
         let not_durable =
@@ -255,8 +258,8 @@ impl Turn<'_> {
         worker.inbox += events.len() as u32;
         worker.inbox_bytes += bytes;
         worker.company = worker.inbox;
-        worker.outgoing_bytes +=
-            bytes + key.len() + state.len() + (events.len() + 1) * SENT_EVENT_OVERHEAD;
+        let size = bytes + key.len() + state.len() + (events.len() + 1) * SENT_EVENT_OVERHEAD;
+        worker.outgoing_bytes += size;
         worker.outgoing.push(Run {
             key,
             token: lease.token,
@@ -276,6 +279,7 @@ impl Turn<'_> {
         if worker.pulls.front().is_some_and(full) {
             self.deliver(id);
         }
+        self.use_reply_room(id, size);
     }
 
     /// Hands the shard what a worker has been granted. That answers its first open pull.
@@ -285,12 +289,19 @@ impl Turn<'_> {
             return;
         }
         let (runs, pull) = (std::mem::take(&mut worker.outgoing), worker.pulls.pop_front());
-        worker.outgoing_bytes = 0;
+        let bytes = std::mem::take(&mut worker.outgoing_bytes);
+        let charge = self.context.replies.charge(bytes).also_to(&worker.unread);
         if let Some(pull) = &pull {
             self.state.pull_deadlines.remove(&(pull.deadline, pull.id));
         }
         let after_batch = worker.logged_in;
-        self.emit(Effect::Deliver { to, pull: pull.map(|pull| pull.id), runs, after_batch });
+        self.emit(Effect::Deliver {
+            to,
+            pull: pull.map(|pull| pull.id),
+            runs,
+            after_batch,
+            charge,
+        });
     }
 
     /// A run's bodies are at hand. Returns whether it is still to be sent; if so, its lease's clock starts.

@@ -149,7 +149,13 @@ impl Turn<'_> {
         };
         worker.progress = self.now;
         self.state.pull_deadlines.remove(&(open.deadline, pull));
-        self.emit(Effect::Deliver { to, pull: Some(pull), runs: Vec::new(), after_batch: 0 });
+        self.emit(Effect::Deliver {
+            to,
+            pull: Some(pull),
+            runs: Vec::new(),
+            after_batch: 0,
+            charge: Default::default(),
+        });
         self.dismiss_if_done(to);
     }
 

@@ -26,6 +26,7 @@ mod settle;
 mod share;
 mod sweep;
 mod tick;
+mod unread;
 mod worker;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -99,6 +100,11 @@ pub struct Balancer {
     settles: u64,
     /// The count of dead letters at which this dispatch stops.
     most_dead: u64,
+    /// The bytes that this dispatch may still grant.
+    reply_room: usize,
+    /// Workers that are sent no more until they have read some.
+    backed_up: Vec<WorkerId>,
+    recheck_unread: Option<Time>,
 
     asking: share::Asking,
     next_tick: Option<Time>,
@@ -148,6 +154,7 @@ impl Balancer {
             self.next_tick,
             self.sweep.next,
             self.asking.again,
+            self.recheck_unread,
         ]
         .into_iter()
         .flatten()

@@ -69,7 +69,8 @@ impl Turn<'_> {
                 OnOverflow::Evict if stalled => {
                     self.evict(worker, "its inbox stayed full with no progress for overflow_after")
                 }
-                OnOverflow::Ban => self.ban_flood(worker),
+                // No key is to blame if the worker does not read.
+                OnOverflow::Ban if !self.state.workers[worker].backed_up => self.ban_flood(worker),
                 _ => {}
             }
         }

@@ -9,6 +9,7 @@ use super::share::Share;
 use super::{BatchSize, Pull, Run};
 use crate::ledger::{LoggedWorker, StreamNumber, Time, WorkerUid};
 use crate::limits::{INBOX_BYTES, INBOX_EVENTS, RESPONSE_BYTES};
+use crate::reply_budget::Unread;
 
 slotmap::new_key_type! {
     /// Within one balancer. Not used again.
@@ -87,6 +88,10 @@ pub struct Worker {
     /// What it has been granted in this dispatch, and roughly its size on the wire.
     pub(super) outgoing: Vec<Run>,
     pub(super) outgoing_bytes: usize,
+    /// What it was granted before, and its stream has not taken.
+    pub(super) unread: Unread,
+    /// That is so much that it is sent no more.
+    pub(super) backed_up: bool,
 }
 
 impl Worker {
@@ -171,7 +176,8 @@ impl Worker {
     /// How many more events it may have whatever its pace.
     pub(super) fn credit(&self) -> u32 {
         let most = self.suspects.iter().copied().fold(self.max_inbox, u32::min);
-        let bytes_left = !self.streaming || self.inbox_bytes < self.most_bytes();
+        let bytes_left =
+            !self.streaming || (self.inbox_bytes < self.most_bytes() && !self.backed_up);
         let able = self.is_listening() && self.stuck() < self.handlers().max(1);
         if able && bytes_left { most.saturating_sub(self.inbox) } else { 0 }
     }

@@ -6,6 +6,7 @@ use super::{Error, machine};
 use crate::{
     cluster::{self, NodeOptions},
     history, limits,
+    reply_budget::ReplyBudget,
 };
 
 /// The settings of a [`Server`](super::Server).
@@ -221,6 +222,7 @@ impl Config {
         let mut options = NodeOptions::new(&self.data);
         options.shard.cache_bytes = self.cache_size;
         options.shard.memory_budget = self.memory_budget;
+        options.shard.replies = ReplyBudget::within(self.memory_budget);
         options.shard.create_on_push = self.create_on_push && self.shard_pool == 0;
         options.shard.max_queues = self.max_queues;
         options.seeds.clone_from(&self.cluster);

@@ -76,7 +76,6 @@ use crate::{
     cluster::Host,
     history::{self, History},
     limits,
-    reply_budget::ReplyBudget,
 };
 
 /// How long clients get to read their last answers, before their connections are cut.
@@ -115,7 +114,7 @@ impl Server {
         let (note_sender, notes) = mpsc::channel(limits::HISTORY_BACKLOG);
         let mut options = config.node_options();
         options.notes = Some(note_sender);
-        let reply_budget = ReplyBudget::within(config.memory_budget);
+        let reply_budget = options.shard.replies.clone();
         if let Some(tls) = tls.clone().filter(|_| config.tls_cluster_ca.is_some()) {
             options.dialer = Arc::new(move |address| tls.get().dial(address));
         }

@@ -11,6 +11,7 @@ use super::{Delivery, Fetch, Reply, SessionId};
 use crate::balancer::{Effect, Note, Parting, Run};
 use crate::ledger::{Code, QueueId, Refusal};
 use crate::limits::FETCHES;
+use crate::reply_budget::{Charge, keeping};
 use crate::storage::Damage;
 
 /// Runs on their way to one worker. A body that is still missing is empty, which no real one is.
@@ -18,6 +19,7 @@ struct Parcel {
     seat: Seat,
     pull: Option<SessionId>,
     deliveries: Vec<Delivery>,
+    charge: Charge,
 }
 
 enum Errand {
@@ -97,12 +99,13 @@ impl Reign<'_> {
                     sessions.close_stream(session, refusal);
                 }
             }
-            Effect::Deliver { to, pull, runs, after_batch } => {
+            Effect::Deliver { to, pull, runs, after_batch, charge } => {
                 let deliveries = self.with_cached_bodies(runs);
                 let parcel = Parcel {
                     seat: (queue, to),
                     pull: pull.map(|pull| SessionId(pull.0)),
                     deliveries,
+                    charge,
                 };
                 if after_batch > self.leader.context.applied {
                     self.leader.courier.held.push_back((after_batch, parcel));
@@ -206,7 +209,12 @@ impl Reign<'_> {
         if parcel.pull.is_none() {
             let deliveries =
                 parcel.deliveries.extract_if(.., |delivery| !lacks(delivery)).collect();
-            self.send(Parcel { seat: parcel.seat, pull: None, deliveries });
+            self.send(Parcel {
+                seat: parcel.seat,
+                pull: None,
+                deliveries,
+                charge: Charge::default(),
+            });
         }
         let events = parcel
             .deliveries
@@ -217,7 +225,7 @@ impl Reign<'_> {
     }
 
     fn send(&mut self, parcel: Parcel) {
-        let Parcel { seat: seat @ (queue, _), pull, mut deliveries } = parcel;
+        let Parcel { seat: seat @ (queue, _), pull, mut deliveries, charge } = parcel;
         let reply = pull.and_then(|pull| self.leader.sessions.take_pull(pull));
         let stream = self.leader.sessions.stream_of(seat);
         if reply.is_none() && stream.is_none() {
@@ -228,6 +236,10 @@ impl Reign<'_> {
         }
         self.quiet_turn(queue, |turn| deliveries.retain(|delivery| turn.send(delivery.run.token)));
         show_deliveries(&self.part(queue), &mut deliveries);
+        // The last body is the last to be encoded, wherever the runs wait until then.
+        if let Some(last) = deliveries.last_mut().and_then(|it| it.bodies.last_mut()) {
+            *last = keeping(charge, std::mem::take(last));
+        }
         if let Some(reply) = reply {
             _ = reply.send(Ok(deliveries));
         } else if let Some(session) = stream {

@@ -102,7 +102,9 @@ impl Reign<'_> {
         })?;
         self.check_disk(push.size())?;
         self.leader.promises.check(push.acks)?;
-        let (used, budget) = (self.leader.memory, self.options.memory_budget);
+        let budget = self.options.memory_budget;
+        // Unread replies never take the lanes' three quarters.
+        let used = self.leader.memory + (self.options.replies.used() as u64).min(budget / 4);
         if used + self.leader.journal.memory() + memory > budget {
             let (used, budget) = (Size(used), Size(budget));
             let message = format!(

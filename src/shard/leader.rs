@@ -70,8 +70,10 @@ impl Leader {
     pub fn new(epoch: Epoch, options: &Options) -> Self {
         let mut draft = Draft::new(epoch, 1, EventId(0));
         draft.add(&Record::Takeover);
+        let mut context = Context::new(draft, options.seed ^ epoch.term);
+        context.replies = options.replies.clone();
         Self {
-            context: Context::new(draft, options.seed ^ epoch.term),
+            context,
             journal: Journal::default(),
             promises: Promises::default(),
             desks: Desks::new(),

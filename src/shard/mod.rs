@@ -33,6 +33,7 @@ pub use request::{Acks, PreparedPush, PullRequest, Reply, Request, SessionId, Vi
 
 pub use crate::balancer::Note;
 use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
+use crate::reply_budget::ReplyBudget;
 use crate::storage::{Batch, Damage};
 use leader::{Leader, Reign};
 use settings::Members;
@@ -45,6 +46,8 @@ pub struct Options {
     pub cache_bytes: u64,
     /// Pushes are refused while the ledger is estimated to use more than this.
     pub memory_budget: u64,
+    /// Shared by all of the node's shards. What it holds counts toward `memory_budget`.
+    pub replies: ReplyBudget,
     pub create_on_push: bool,
     pub max_queues: usize,
     /// Acks that no event waits for are kept for up to this long after the last batch, to share the next one's sync.
@@ -57,6 +60,7 @@ impl Default for Options {
             seed: 0,
             cache_bytes: 256 << 20,
             memory_budget: 4 << 30,
+            replies: ReplyBudget::default(),
             create_on_push: true,
             max_queues: 10_000,
             ack_gap: Duration::from_millis(50),

@@ -39,17 +39,21 @@ impl Gateway {
             attempt,
             ..Default::default()
         };
-        match self.way(part.shard, patience).await? {
-            Way::Here(shard) => grpc::Worker::new(shard).attend(first, rest.map(Ok)),
+        let news = match self.way(part.shard, patience).await? {
+            Way::Here(shard) => grpc::Worker::new(shard).attend(first, rest.map(Ok))?,
             Way::There(remote) => {
                 let news = remote
                     .client(Traffic::Workers)?
                     .attend(stream::iter([first]).chain(rest))
                     .await;
                 let news = news.map_err(|status| remote.failed(status))?.into_inner();
-                Ok(news.map_err(move |status| remote.failed(status)).boxed())
+                news.map_err(move |status| remote.failed(status)).boxed()
             }
-        }
+        };
+        let budget = self.replies().budget.clone();
+        Ok(news
+            .map_ok(move |news| AttendResponse { leases: budget.hold(news.leases), ..news })
+            .boxed())
     }
 
     /// Returns the positions of the stale entries.

@@ -55,8 +55,12 @@ async fn unread_worker(channel: &Channel) -> http::Response<Body> {
     open(channel, "v1.WorkerService/Work", requests).await.unwrap()
 }
 
-async fn disconnections(server: &Process, count: usize) {
-    let closed = async || (metric(server.http_address(), CLOSED).await >= count).then_some(());
+async fn disconnection(server: &Process) {
+    let closed = async || {
+        let unread = metric(server.http_address(), "keylane_unread_bytes").await;
+        assert!(unread < 2 * LEAST_REPLY_BYTES, "{unread}");
+        (metric(server.http_address(), CLOSED).await > 0).then_some(())
+    };
     eventually("a disconnection", closed).await;
     assert!(server.log().contains("clients that do not read their replies"));
 }
@@ -88,12 +92,11 @@ async fn workers_that_do_not_read_are_disconnected_and_one_that_reads_is_not() {
         let mut reader = OpenWorker::with_lease(reading.clone(), "other", None).await;
         let unread = join_all((0..20).map(|_| unread_worker(&narrow))).await;
 
-        disconnections(&server, 1).await;
+        disconnection(&server).await;
         for reply in unread {
             assert_ne!(within("its end", status_of(reply)).await.code(), Code::Ok);
         }
         all_freed(&server).await;
-        assert!(leased_bytes(&server).await < 2 * LEAST_REPLY_BYTES);
         let admin = Client::connect(server.address()).await.unwrap().admin();
         admin.drain_worker("other", "open").await.unwrap();
         while !reader.responses.message().await.unwrap().expect("an open stream").drain {}
@@ -113,7 +116,7 @@ async fn pulls_that_are_not_read_stop_at_the_budget_and_give_way() {
     let answered = unread.iter().filter(|reply| reply.is_ok()).count();
     assert!((1..=(LEAST_REPLY_BYTES + 2 * MIB) / PAYLOAD).contains(&answered), "{answered}");
 
-    disconnections(&server, 1).await;
+    disconnection(&server).await;
     pull(&server.channel().await, "q", "reader").await;
 }
 
@@ -139,7 +142,7 @@ async fn lists_that_are_not_read_are_refused_but_another_operators_are_not() {
 
     let reading = server.channel().await;
     assert_eq!(status_of(peek(&reading).await).await.code(), Code::Ok);
-    disconnections(&server, 1).await;
+    disconnection(&server).await;
     all_freed(&server).await;
 }
 
@@ -157,7 +160,7 @@ async fn producers_that_do_not_read_their_confirmations_are_disconnected() {
         let batches = stream::iter([framed(batch.encode_to_vec())]).chain(stream::pending());
         unread.push(open(&narrow, "v1.ProducerService/PushStream", batches).await.unwrap());
     }
-    disconnections(&server, 1).await;
+    disconnection(&server).await;
     all_freed(&server).await;
 }
 
