@@ -425,7 +425,8 @@ async fn restart_keeps_acks_attempts_due_times_holds_dead_letters_and_settings()
             (stubs.key("acked").await.state, stubs.queue().await.settings["hold_retry"].as_str()),
             ("state".into(), "off")
         );
-        assert_eq!(stubs.ack(vec![ack(&leased, 1)]).await.unwrap(), [0]);
+        // A pulled lease outlasts the restart.
+        assert!(stubs.ack(vec![ack(&leased, 1)]).await.unwrap().is_empty());
 
         let selection = Some(pb::DeadLetterSelection { which: Some(Which::All(true)) });
         stubs
@@ -436,7 +437,7 @@ async fn restart_keeps_acks_attempts_due_times_holds_dead_letters_and_settings()
         let again = stubs.pull(9).await;
         assert_eq!(
             again.iter().map(|lease| &lease.events[0].payload).collect::<Vec<_>>(),
-            ["leased", "dead"]
+            ["dead"]
         );
         assert!(again[0].token > leased.token && again[0].events[0].attempt == 1);
         assert_eq!(stubs.queue().await.counters.unwrap().sweep_wakes, 0);
