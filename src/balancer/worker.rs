@@ -195,6 +195,8 @@ impl Worker {
         self.credit() > 0
             && (!self.streaming
                 || self.has_free_handler()
+                // Its next call starts as the last one returns, so that call's keys must be there by then.
+                || (self.batch.keys > 1 && self.leases + self.stuck() < 2 * self.concurrency)
                 || (self.inbox < self.capacity(target) && !self.is_pressed()))
     }
 
