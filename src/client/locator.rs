@@ -2,12 +2,19 @@
 //!
 //! Any node would pass a stream on, but at the cost of a hop and of one more node that can fail.
 
-use std::sync::{Arc, Weak};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
-use tokio::{sync::Mutex, time::timeout};
+use futures_util::future::select_ok;
+use tokio::{
+    sync::Mutex,
+    time::{sleep, timeout},
+};
 
 use super::{
-    Client, Error,
+    Client, Error, ErrorKind,
     connection::{CONNECT_TIMEOUT, Connection, Link},
 };
 use crate::{
@@ -18,6 +25,8 @@ use crate::{
 /// So few streams share a connection that those that the server has stopped reading cannot use up
 /// the window of the others.
 const STREAMS_PER_LINK: usize = (CONNECTION_WINDOW / STREAM_WINDOW) as usize;
+/// When nodes race to answer, how much earlier one that leads no shard must be in order to win.
+const HANDICAP: Duration = Duration::from_millis(100);
 
 /// The connections of one producer or worker.
 pub(super) struct Locator {
@@ -50,7 +59,30 @@ impl Locator {
         Ok(located)
     }
 
-    /// The same, from a connection that is open. If its server cannot say, the stream will tell why.
+    /// Asks all addresses at once, so that a node that hangs costs no time. It prefers a shard's
+    /// leader, and takes the address at the place `avoided` last.
+    pub async fn dial_fastest(&self, avoided: Option<usize>) -> Result<Link, Error> {
+        let reach = |index| async move {
+            let link = self.link(index).await?;
+            let request = LocateQueueRequest { queue: self.queue.clone() };
+            let mut service = ClusterServiceClient::new(link.transport.clone());
+            let leaders = service.locate_queue(request).await.map(|it| it.into_inner().leaders);
+            let is_here = |leader: &String| self.client.index_of(leader) == Some(index);
+            match leaders {
+                Err(_) => sleep(3 * HANDICAP).await,
+                Ok(_) if avoided == Some(index) => sleep(2 * HANDICAP).await,
+                Ok(leaders) if !leaders.iter().any(is_here) => sleep(HANDICAP).await,
+                Ok(_) => {}
+            }
+            Ok::<_, String>(link)
+        };
+        let fastest = select_ok((0..self.links.len()).map(|index| Box::pin(reach(index)))).await;
+        fastest.map(|(link, _)| link).map_err(|cause| {
+            Error::new(ErrorKind::Unavailable, format!("cannot connect to any address ({cause})"))
+        })
+    }
+
+    /// As `dial`, from a connection that is open. If its server cannot say, the stream will tell why.
     pub async fn onward(&self, link: Link, shard: Option<usize>) -> Located {
         let request = LocateQueueRequest { queue: self.queue.clone() };
         let mut service = ClusterServiceClient::new(link.transport.clone());

@@ -18,6 +18,7 @@ mod pages;
 mod producer;
 #[cfg(feature = "kafka")]
 mod push;
+mod stream_size;
 mod tls;
 mod trace;
 mod worker;
@@ -55,6 +56,13 @@ fn to_wire(duration: Duration) -> prost_types::Duration {
 /// A duration from the wire, made safe to add to an instant.
 fn from_wire(duration: prost_types::Duration) -> Duration {
     Duration::try_from(duration).unwrap_or_default().min(2 * LONGEST_DURATION)
+}
+
+/// Two producers or workers with one id would lose events, so this does not rest on a seeded generator.
+fn random_id() -> Bytes {
+    let mut id = [0; 16];
+    getrandom::fill(&mut id).expect("the system has no source of randomness");
+    Bytes::copy_from_slice(&id)
 }
 
 fn cut_reason(mut reason: String) -> String {

@@ -145,12 +145,7 @@ impl Accumulator {
             }
             if !state.has_room(events, &self.options) {
                 // Lingering cannot fill a batch that nothing may be added to.
-                let now = Instant::now();
-                for (tray, work) in state.trays.iter_mut().zip(&self.work) {
-                    if tray.hurry(now) {
-                        work.notify_one();
-                    }
-                }
+                self.end_linger(state);
                 return None;
             }
             let append = |news, event| state.append(event, &self.options, &mut placed) | news;
@@ -158,6 +153,20 @@ impl Accumulator {
         });
         self.wake(appended.await?);
         Ok(())
+    }
+
+    /// Sends what is queued without lingering.
+    pub fn hurry(&self) {
+        self.end_linger(&mut lock(&self.state));
+    }
+
+    fn end_linger(&self, state: &mut State) {
+        let now = Instant::now();
+        for (tray, work) in state.trays.iter_mut().zip(&self.work) {
+            if tray.hurry(now) {
+                work.notify_one();
+            }
+        }
     }
 
     pub async fn flush(&self) {

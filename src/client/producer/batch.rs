@@ -62,6 +62,27 @@ impl Batch {
         Some(Self { encoded: encoded.into(), deadline, origin: Origin::Parts(parts) })
     }
 
+    /// Divides it into batches of at most this size. A larger event gets a batch to itself.
+    pub fn split(self, most_bytes: usize) -> Vec<Self> {
+        let (mut batches, mut parts) = (Vec::new(), self.into_parts().into_iter().peekable());
+        while let Some(first) = parts.next() {
+            let (mut bytes, mut batch) = (first.bytes, vec![first]);
+            while let Some(part) = parts.next_if(|part| bytes + part.bytes <= most_bytes) {
+                bytes += part.bytes;
+                batch.push(part);
+            }
+            batches.extend(Self::from_parts(batch));
+        }
+        batches
+    }
+
+    pub fn count(&self) -> usize {
+        match &self.origin {
+            Origin::Whole { count, .. } => *count,
+            Origin::Parts(parts) => parts.len(),
+        }
+    }
+
     pub fn first_ordinal(&self) -> u64 {
         match &self.origin {
             Origin::Whole { ticket, .. } => ticket.first_ordinal,

@@ -1,7 +1,7 @@
 //! The results of sent events. The events of a batch share one `Ticket`, so none needs a channel.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     ops::Range,
     pin::Pin,
     sync::{Arc, Mutex, OnceLock},
@@ -47,6 +47,8 @@ pub(super) struct Ticket {
     /// Set if all were stored at once, as they nearly always are.
     ids: OnceLock<Ids>,
     singly: Mutex<HashMap<usize, Result<Receipt, Error>>>,
+    /// The positions whose errors have been returned to the program.
+    errors_read: Mutex<HashSet<usize>>,
     changed: Arc<Notify>,
 }
 
@@ -63,6 +65,16 @@ impl Ticket {
     pub fn set(&self, position: usize, result: Result<Receipt, Error>) {
         lock(&self.singly).insert(position, result);
         self.changed.notify_waiters();
+    }
+
+    /// Whether the event is stored, or the program has read its error.
+    pub fn is_dealt_with(&self, position: usize) -> bool {
+        self.get(position)
+            .is_some_and(|result| result.is_ok() || lock(&self.errors_read).contains(&position))
+    }
+
+    fn note_error_read(&self, position: usize) {
+        lock(&self.errors_read).insert(position);
     }
 
     fn get(&self, position: usize) -> Option<Result<Receipt, Error>> {
@@ -109,6 +121,10 @@ impl Confirmation {
         Self { ticket, position, waiter: None }
     }
 
+    pub(super) fn span(&self) -> (&Arc<Ticket>, Range<usize>) {
+        (&self.ticket, self.position..self.position + 1)
+    }
+
     /// Whether awaiting this would return at once.
     pub fn is_ready(&self) -> bool {
         self.ticket.get(self.position).is_some()
@@ -120,7 +136,8 @@ impl Future for Confirmation {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { ticket, position, waiter } = self.get_mut();
-        ticket.poll(*position, waiter, cx)
+        let result = ready!(ticket.poll(*position, waiter, cx));
+        Poll::Ready(result.inspect_err(|_| ticket.note_error_read(*position)))
     }
 }
 
@@ -131,10 +148,16 @@ pub struct Confirmations {
     /// Each is a place in `tickets`, and positions in that ticket. With several shards, most are one event long.
     spans: VecDeque<(usize, Range<usize>)>,
     results: Vec<Result<Receipt, Error>>,
+    /// The errors among `results`: each is a place in `tickets`, and a position.
+    errors: Vec<(usize, usize)>,
     waiter: Waiter,
 }
 
 impl Confirmations {
+    pub(super) fn spans(&self) -> impl Iterator<Item = (&Arc<Ticket>, Range<usize>)> {
+        self.spans.iter().map(|(at, span)| (&self.tickets[*at], span.clone()))
+    }
+
     pub(super) fn push(&mut self, ticket: &Arc<Ticket>, position: usize) {
         let mut recent = self.tickets.iter().enumerate().rev().take(SHARDS as usize);
         let known = recent.find(|(_, it)| Arc::ptr_eq(it, ticket)).map(|(at, _)| at);
@@ -153,15 +176,17 @@ impl Future for Confirmations {
     type Output = Vec<Result<Receipt, Error>>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { tickets, spans, results, waiter } = self.get_mut();
+        let Self { tickets, spans, results, errors, waiter } = self.get_mut();
         while let Some((at, span)) = spans.front_mut() {
             results.reserve(span.len());
             while span.start < span.end {
-                results.push(ready!(tickets[*at].poll(span.start, waiter, cx)));
+                let result = ready!(tickets[*at].poll(span.start, waiter, cx));
+                results.push(result.inspect_err(|_| errors.push((*at, span.start))));
                 span.start += 1;
             }
             spans.pop_front();
         }
+        errors.drain(..).for_each(|(at, position)| tickets[at].note_error_read(position));
         Poll::Ready(std::mem::take(results))
     }
 }

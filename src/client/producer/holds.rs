@@ -65,8 +65,8 @@ impl Holds {
         None
     }
 
-    /// The events to try again in the batch with the serial `next`.
-    pub fn due(&mut self, now: Instant, answered: u64, next: u64) -> Vec<Part> {
+    /// The events to try again in the batch with the serial `next`: at most `most_bytes`, or one event.
+    pub fn due(&mut self, now: Instant, answered: u64, next: u64, most_bytes: usize) -> Vec<Part> {
         let options = &self.accumulator.options;
         let (mut parts, mut bytes) = (Vec::new(), 0);
         let is_due = |hold: &&mut Hold| hold.barrier <= answered && hold.retry_at <= now;
@@ -76,8 +76,10 @@ impl Holds {
         for hold in due {
             while parts.len() < options.batch_events
                 && bytes < options.batch_bytes
-                && let Some((_, part)) = hold.parts.pop_first()
+                && let Some(first) = hold.parts.first_entry()
+                && (parts.is_empty() || bytes + first.get().bytes <= most_bytes)
             {
+                let part = first.remove();
                 hold.barrier = next;
                 bytes += part.bytes;
                 parts.push(part);

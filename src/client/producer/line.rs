@@ -119,6 +119,13 @@ impl Line {
         self.leave_for(pause, None);
     }
 
+    /// Ends a stream that has no request unanswered. The next one uses the same connection.
+    pub fn reopen(&mut self) {
+        if let State::Up(up) = &self.state {
+            self.state = State::Down(Duration::ZERO, Some(up.stream.link().clone()));
+        }
+    }
+
     fn leave_for(&mut self, pause: Duration, link: Option<Link>) {
         if let State::Up(up) = &self.state {
             // What the server has not read of the stream may go on taking up the connection's window.

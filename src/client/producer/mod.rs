@@ -15,6 +15,7 @@ mod line;
 mod outbox;
 mod results;
 mod sender;
+mod sends;
 mod serializer;
 mod tray;
 
@@ -23,6 +24,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use self::accumulator::Accumulator;
+pub(super) use self::sends::Sends;
 pub use self::{
     builder::{Acks, ProducerBuilder},
     confirmation::{Confirmation, Confirmations, Receipt},
@@ -60,9 +62,13 @@ impl<T: 'static> Producer<T> {
     /// Queues an event, waiting while the buffer is full, and gives the future of its confirmation.
     ///
     /// On an error, or if this call is dropped before it returns, the event was not queued.
+    ///
+    /// In a worker's handler the confirmation may be dropped: the handler's ack waits for it.
     pub async fn send(&self, event: Event<T>) -> Result<Confirmation, Error> {
         let event = self.prepare(event)?;
-        self.0.accumulator.append_one(&event).await
+        let confirmation = self.0.accumulator.append_one(&event).await?;
+        sends::note(&self.0.accumulator, [confirmation.span()]);
+        Ok(confirmation)
     }
 
     /// Queues all of these events or, if one is invalid, none. Each is stored or refused singly.
@@ -77,7 +83,9 @@ impl<T: 'static> Producer<T> {
             let event = self.prepare(event).map_err(|error| named(error.into()))?;
             prepared.push(event);
         }
-        self.0.accumulator.append_all(&prepared).await
+        let confirmations = self.0.accumulator.append_all(&prepared).await?;
+        sends::note(&self.0.accumulator, confirmations.spans());
+        Ok(confirmations)
     }
 
     /// Sends without lingering, and waits until every event queued so far is confirmed or has failed.

@@ -2,6 +2,10 @@
 //!
 //! A batch that has a number never changes: it is sent again as it was until it is answered, or is
 //! given up together with the producer's id.
+//!
+//! A batch that is given up may still be on its way, so it is fenced: an empty batch is sent under its
+//! number, and nothing new follows until that is answered. Either the original was stored by then, or
+//! the server will take it for a repeat.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -18,7 +22,12 @@ use super::{
     line::Push,
     results::Results,
 };
-use crate::{Error, ErrorKind, limits::UNSEEN_BATCHES, proto as pb};
+use crate::{
+    Error, ErrorKind,
+    client::{random_id, stream_size::StreamSize},
+    limits::UNSEEN_BATCHES,
+    proto as pb,
+};
 
 /// With this many batches in flight, one that is not full goes on filling. Shards divide the number
 /// among them, since each batch costs the server a sync however small it is.
@@ -27,6 +36,10 @@ const BUSY_BATCHES: usize = 4;
 pub(super) const LONGEST_FILL: Duration = Duration::from_millis(100);
 /// The wait after a refusal that names none.
 const RETRY_WAIT: Duration = Duration::from_millis(50);
+/// The most that a request takes beyond its events.
+const HEAD_BYTES: usize = 256;
+/// An event is given up once this many streams were cut while they carried nothing else.
+const CUTS_PER_EVENT: u32 = 5;
 
 pub(super) struct Outbox {
     accumulator: Arc<Accumulator>,
@@ -34,8 +47,11 @@ pub(super) struct Outbox {
     shard_count: usize,
     ready: VecDeque<Batch>,
     flights: VecDeque<Flight>,
-    /// How many of `flights` have been written to the present stream.
+    /// The numbers of batches that were given up in doubt. While there are any, there are no flights.
+    fences: VecDeque<pb::BatchNumber>,
+    /// How many of `flights` or `fences` have been written to the present stream.
     written: usize,
+    size: StreamSize,
     /// Serials count the batches that were ever numbered. This many are answered or given up.
     answered: u64,
     producer_id: Bytes,
@@ -56,6 +72,17 @@ struct Flight {
     number: pb::BatchNumber,
     /// It was written to a stream that broke, so it may have been stored.
     in_doubt: bool,
+    /// Where it ends in the stream that it was last written to.
+    offset: usize,
+    /// Set for an event that is larger than any stream has carried: how many were cut under it. No
+    /// batch follows such an event until it is answered, so that it can fail alone.
+    cuts: Option<u32>,
+}
+
+impl Flight {
+    fn bytes(&self) -> usize {
+        self.batch.encoded.len() + HEAD_BYTES
+    }
 }
 
 impl Outbox {
@@ -70,9 +97,11 @@ impl Outbox {
             shard_count,
             ready: VecDeque::new(),
             flights: VecDeque::new(),
+            fences: VecDeque::new(),
             written: 0,
+            size: StreamSize::default(),
             answered: 0,
-            producer_id: new_id(),
+            producer_id: random_id(),
             id_since: 0,
             obstacle: None,
             full_until: None,
@@ -88,28 +117,71 @@ impl Outbox {
         if self.written >= credit.min(UNSEEN_BATCHES as usize) {
             return None;
         }
+        if !self.fences.is_empty() {
+            let number = self.fences.get(self.written)?.clone();
+            self.written += 1;
+            return Some(self.request(number, Acks::Quorum, Bytes::new()));
+        }
         if self.written == self.flights.len() {
+            if self.flights.back().is_some_and(|flight| flight.cuts.is_some()) {
+                return None;
+            }
             let batch = self.next_batch(now)?;
             let number = pb::BatchNumber {
                 producer_id: self.producer_id.clone(),
                 sequence: self.sent() + 1 - self.id_since,
                 seen: self.answered - self.id_since,
             };
-            self.flights.push_back(Flight { batch, number, in_doubt: false });
+            let cuts = (batch.encoded.len() > self.most_bytes()).then_some(0);
+            self.flights.push_back(Flight { batch, number, in_doubt: false, offset: 0, cuts });
         }
-        let Flight { batch, number, .. } = &self.flights[self.written];
+        if self.is_stream_full() {
+            return None;
+        }
+        let flight = &mut self.flights[self.written];
+        flight.offset = self.size.wrote(flight.bytes());
         self.written += 1;
+        let (number, events) = (flight.number.clone(), flight.batch.encoded.clone());
+        Some(self.request(number, self.accumulator.options.acks, events))
+    }
+
+    fn request(&self, number: pb::BatchNumber, acks: Acks, events: Bytes) -> Push {
         let head = pb::PushStreamRequest {
             queue: self.accumulator.options.queue.clone(),
             events: Vec::new(),
-            acks: self.accumulator.options.acks.to_wire().into(),
-            batch: Some(number.clone()),
+            acks: acks.to_wire().into(),
+            batch: Some(number),
             shard: (self.shard_count > 1).then_some(pb::ShardChoice {
                 index: self.shard as u32,
                 count: self.shard_count as u32,
             }),
         };
-        Some(Push { head, events: batch.encoded.clone() })
+        Push { head, events }
+    }
+
+    /// The size of events that is known to get through any proxy on the way.
+    fn most_bytes(&self) -> usize {
+        self.size.proven() - HEAD_BYTES
+    }
+
+    fn is_stream_full(&self) -> bool {
+        let next = self.flights.get(self.written);
+        !self.size.is_unused() && next.is_some_and(|next| next.bytes() > self.size.room())
+    }
+
+    /// True if the stream is full and all on it is answered. The caller must then open the next.
+    pub fn leaves_full_stream(&mut self) -> bool {
+        let leaves = self.written == 0 && self.is_stream_full();
+        if leaves {
+            self.size.filled();
+            self.size.restart();
+        }
+        leaves
+    }
+
+    /// Whether there are fences, and the server has not just refused them.
+    pub fn can_fence(&self) -> bool {
+        !self.fences.is_empty() && self.obstacle.as_ref().is_none_or(Error::is_outage)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -118,7 +190,8 @@ impl Outbox {
 
     /// Whether only sending a batch again can tell what became of it.
     pub fn owes_resend(&self) -> bool {
-        self.flights.iter().skip(self.written).any(|flight| flight.in_doubt)
+        self.fences.len() > self.written
+            || self.flights.iter().skip(self.written).any(|flight| flight.in_doubt)
     }
 
     pub fn awaits_answer(&self) -> bool {
@@ -161,7 +234,8 @@ impl Outbox {
         if self.full_until.is_some_and(|until| until > now || !self.flights.is_empty()) {
             return None;
         }
-        let retries = self.holds.due(now, self.answered, self.sent() + 1);
+        let most_bytes = self.most_bytes();
+        let retries = self.holds.due(now, self.answered, self.sent() + 1, most_bytes);
         if !retries.is_empty() {
             return Batch::from_parts(retries);
         }
@@ -169,7 +243,9 @@ impl Outbox {
             self.accumulator.take(self.shard, &mut self.ready, Duration::ZERO);
         }
         while let Some(batch) = self.ready.pop_front() {
-            if let Some(batch) = self.sift(batch) {
+            if batch.encoded.len() > most_bytes && batch.count() > 1 {
+                batch.split(most_bytes).into_iter().rev().for_each(|it| self.ready.push_front(it));
+            } else if let Some(batch) = self.sift(batch) {
                 return Some(batch);
             }
         }
@@ -191,13 +267,18 @@ impl Outbox {
 
     /// An error means that the stream can no longer be trusted.
     pub fn answer(&mut self, answer: pb::PushStreamResponse, now: Instant) -> Result<(), Error> {
+        if self.fences.pop_front_if(|number| number.sequence == answer.sequence).is_some() {
+            (self.written, self.obstacle) = (self.written.saturating_sub(1), None);
+            return Ok(());
+        }
         let expected = |flight: &mut Flight| flight.number.sequence == answer.sequence;
-        let Some(Flight { batch, .. }) = self.flights.pop_front_if(expected) else {
+        let Some(Flight { batch, offset, .. }) = self.flights.pop_front_if(expected) else {
             let message = format!("the server answered batch {} out of turn", answer.sequence);
             return Err(Error::new(ErrorKind::Unavailable, message));
         };
         self.written = self.written.saturating_sub(1);
         self.answered += 1;
+        self.size.answered(offset);
         self.obstacle = None;
         self.full_until.take_if(|until| *until <= now);
         let ids = Ids { first: answer.first_id, step: answer.id_step.max(1).into() };
@@ -243,9 +324,17 @@ impl Outbox {
     pub fn broke(&mut self, error: &Error) {
         let options = &self.accumulator.options;
         let (retry_refused, acks) = (options.retry_refused, options.acks);
+        let too_large = if error.is_from_server() { None } else { self.note_cut(error) };
         self.stream_ended(error.is_outage() || !error.is_from_server());
         self.obstacle = Some(error.clone());
-        if error.kind() == ErrorKind::OutOfSequence {
+        if let Some(too_large) = too_large {
+            self.start_over(&too_large);
+        } else if !self.fences.is_empty()
+            && matches!(error.kind(), ErrorKind::OutOfSequence | ErrorKind::Invalid)
+        {
+            // The server would refuse the originals too, or it is too old to take an empty batch.
+            self.fences.clear();
+        } else if error.kind() == ErrorKind::OutOfSequence {
             // With lesser acks the server may have lost what it confirmed, and so all that followed.
             if matches!(acks, Acks::None | Acks::Leader) {
                 self.flights.iter_mut().for_each(|flight| flight.in_doubt = false);
@@ -256,15 +345,36 @@ impl Outbox {
         }
     }
 
+    /// Gives an error if the one event on the stream seems too large ever to get through.
+    fn note_cut(&mut self, cause: &Error) -> Option<Error> {
+        self.size.cut();
+        let flight = self.flights.front_mut().filter(|_| self.written == 1)?;
+        let bytes = flight.batch.encoded.len();
+        let cuts = flight.cuts.as_mut()?;
+        *cuts += 1;
+        (*cuts >= CUTS_PER_EVENT).then(|| {
+            let message = format!(
+                "an event of {bytes} bytes does not reach the server: {cuts} streams in a row were \
+                 cut while they carried it. If a proxy limits the size of requests, raise its limit \
+                 (in nginx, client_max_body_size). The last error: {cause}"
+            );
+            Error::new(ErrorKind::Invalid, message)
+        })
+    }
+
     pub fn stream_ended(&mut self, in_doubt: bool) {
+        self.size.restart();
         let written = self.flights.iter_mut().take(std::mem::take(&mut self.written));
         written.for_each(|flight| flight.in_doubt |= in_doubt);
     }
 
-    /// Goes on under a new id. Batches in doubt fail, since the server could no longer tell a resend.
+    /// Goes on under a new id. Batches in doubt fail, and are fenced.
     fn start_over(&mut self, error: &Error) {
+        if self.flights.iter().any(|flight| flight.in_doubt) {
+            self.fences.extend(self.flights.iter().map(|flight| flight.number.clone()));
+        }
         self.answered = self.sent();
-        (self.producer_id, self.id_since) = (new_id(), self.answered);
+        (self.producer_id, self.id_since) = (random_id(), self.answered);
         let unknown = error.clone().with_unknown_fate();
         let mut unsent = VecDeque::new();
         for Flight { batch, in_doubt, .. } in std::mem::take(&mut self.flights) {
@@ -295,7 +405,10 @@ impl Outbox {
     pub fn sweep(&mut self, now: Instant) -> bool {
         self.accumulator.take(self.shard, &mut self.ready, LONGEST_FILL);
         self.results.follow_stop();
-        let overdue = self.flights.iter().any(|flight| flight.batch.deadline <= now);
+        let behind_fences =
+            self.ready.front().filter(|_| self.written > 0 && !self.fences.is_empty());
+        let mut waiting = self.flights.iter().map(|flight| &flight.batch).chain(behind_fences);
+        let overdue = waiting.any(|batch| batch.deadline <= now);
         if overdue {
             self.stream_ended(true);
             self.start_over(&self.timed_out(self.obstacle.as_ref()));
@@ -362,11 +475,4 @@ impl Outbox {
             self.holds.next_wake(now).into_iter().chain(self.full_until.filter(|at| *at > now));
         batches.map(|batch| batch.deadline).chain(retries).min()
     }
-}
-
-/// Two producers with one id would lose events, so this does not rest on a seeded generator.
-fn new_id() -> Bytes {
-    let mut id = [0; 16];
-    getrandom::fill(&mut id).expect("the system has no source of randomness");
-    Bytes::copy_from_slice(&id)
 }

@@ -101,6 +101,9 @@ async fn serve(accumulator: &Accumulator, shard: usize, outbox: &mut Outbox, mut
         {
             line.send(push);
         }
+        if outbox.leaves_full_stream() {
+            line.reopen();
+        }
 
         let outlook = accumulator.outlook(shard);
         let is_empty = outlook.is_empty && outbox.is_empty();
@@ -111,10 +114,11 @@ async fn serve(accumulator: &Accumulator, shard: usize, outbox: &mut Outbox, mut
         }
         let lingered = outlook.due.map(|at| if at > now { at } else { at + LONGEST_FILL });
         let wake = lingered.into_iter().chain(outbox.next_wake(now)).min();
+        let wants_stream = !rests && (!is_empty || winds_down || outbox.can_fence());
 
         let heard = tokio::select! {
             biased;
-            heard = line.next(!is_empty && !rests) => heard,
+            heard = line.next(wants_stream) => heard,
             () = accumulator.work[shard].notified() => continue,
             () = sleep_until(wake) => continue,
         };

@@ -97,21 +97,22 @@ impl Delivery {
         self.lease.fail(self.position, failure.into());
     }
 
-    /// Whether the lease is lost. If so, the handler's result will be ignored, and another worker
-    /// may have the event already.
+    /// Whether the lease is lost. If so, the handler's result will be ignored.
     pub fn is_lost(&self) -> bool {
         self.lease.is_lost()
     }
 
-    /// Waits until the lease is lost. Handlers are not interrupted then, unless they select on this.
+    /// Waits until the lease is lost. The handler then has until the [`deadline`](Self::deadline) to
+    /// stop by itself: 750 ms with a queue's default settings.
     pub async fn lost(&self) {
         self.lease.lost().await;
     }
 
-    /// Once the lease is lost, the time by which the handler must have stopped, because another worker
-    /// may get the key after it. `None` before that, and if the queue's `handover` is `on-disconnect`.
+    /// The time by which the handler must have stopped, because another worker may get the key after
+    /// it. An async handler that still runs then is dropped. It moves on with each renewal, until the
+    /// lease is lost. `None` if the queue's `handover` is `on-disconnect`.
     pub fn deadline(&self) -> Option<Instant> {
-        self.lease.deadline.get().map(|at| at.into_std())
+        self.lease.deadline().map(|at| at.into_std())
     }
 }
 

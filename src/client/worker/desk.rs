@@ -5,13 +5,14 @@ use std::{
     time::Duration,
 };
 
-use tokio::{sync::Notify, time::Instant};
+use tokio::{runtime::Handle, sync::Notify, time::Instant};
 
 use super::{
     Delivery, Failure,
     inbox::{Inbox, Shape, Turn},
+    interrupt::Interrupt,
 };
-use crate::client::lock;
+use crate::client::{lock, producer::Sends};
 
 /// With quick handlers, a key goes on for this long before the next has its turn. Its events lie together
 /// in memory, and one ack covers them.
@@ -35,6 +36,8 @@ impl Desk {
 /// One handler's place at the desk. If it is dropped during a turn, those events are handed back.
 pub(super) struct Seat {
     pub desk: Arc<Desk>,
+    pub interrupt: Arc<Interrupt>,
+    number: u32,
     shape: Shape,
     turn: Turn,
     /// When a key last had to give way.
@@ -45,7 +48,28 @@ pub(super) struct Seat {
 
 impl Seat {
     pub fn new(desk: Arc<Desk>, shape: Shape) -> Self {
-        Self { desk, shape, turn: Turn::default(), changed: Instant::now(), events: Vec::new() }
+        let interrupt = Arc::<Interrupt>::default();
+        let number = desk.inbox().add_seat(interrupt.clone());
+        let (turn, changed) = (Turn::default(), Instant::now());
+        Self { desk, interrupt, number, shape, turn, changed, events: Vec::new() }
+    }
+
+    /// Ends the present turn, whose handler has succeeded, once its `sends` are stored. Its keys wait
+    /// for that, and the seat does not.
+    pub fn finish_after(&mut self, sends: Sends, runtime: &Handle) {
+        let (desk, mut turn) = (self.desk.clone(), std::mem::take(&mut self.turn));
+        desk.inbox().detach(&turn);
+        runtime.spawn(async move {
+            let result = tokio::select! {
+                stored = sends.stored() => stored.map_err(|error| {
+                    Failure::new(format_args!("an event that the handler sent has failed: {error}"))
+                }),
+                () = turn.lost() => Err(Failure::postpone(Duration::ZERO)),
+            };
+            desk.inbox().finish(&mut turn, &result, false);
+            desk.news.notify_one();
+            desk.work.notify_one();
+        });
     }
 
     /// Ends the present turn, if any, with `result`, and starts the next. False if there is none.
@@ -56,10 +80,11 @@ impl Seat {
             self.changed = now;
         }
         let mut inbox = self.desk.inbox();
-        let was_due = inbox.reports.is_due();
+        let was_due = inbox.has_reports();
         inbox.finish(&mut self.turn, result, stays);
-        inbox.start(self.shape, &mut self.turn, &mut self.events, now);
-        let (is_due, has_more) = (inbox.reports.is_due(), inbox.has_ready());
+        self.interrupt.clear();
+        inbox.start(self.number, self.shape, &mut self.turn, &mut self.events, now);
+        let (is_due, has_more) = (inbox.has_reports(), inbox.has_ready());
         drop(inbox);
 
         // The session hears of the first outcome since its last report, and of running dry.

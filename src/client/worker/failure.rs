@@ -53,7 +53,19 @@ impl Failure {
 impl<E: Into<BoxError>> From<E> for Failure {
     fn from(error: E) -> Self {
         let error = error.into();
-        let causes = std::iter::successors(Some(&*error as &dyn std::error::Error), |e| e.source());
-        Self::new(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+        let first: &(dyn std::error::Error + 'static) = &*error;
+        let causes = std::iter::successors(Some(first), |cause| cause.source());
+        Self::new(causes.map(describe).collect::<Vec<_>>().join(": "))
+    }
+}
+
+/// A reason goes to the history, and serde's messages about data quote the payload.
+fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    match error.downcast_ref::<serde_json::Error>() {
+        Some(json) if json.is_data() => {
+            let (line, column) = (json.line(), json.column());
+            format!("the JSON does not fit its type at line {line} column {column}")
+        }
+        _ => error.to_string(),
     }
 }

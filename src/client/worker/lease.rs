@@ -3,8 +3,8 @@
 use std::{
     ops::Range,
     sync::{
-        Mutex, OnceLock,
-        atomic::{AtomicBool, Ordering::*},
+        Mutex,
+        atomic::{AtomicBool, AtomicU64, Ordering::*},
     },
 };
 
@@ -22,10 +22,10 @@ pub(super) struct Lease {
     pub lane: u64,
     /// The key's previous lease was on the same stream.
     pub returning: bool,
-    /// When the handler of a lost lease must have stopped.
-    pub deadline: OnceLock<Instant>,
     lost: AtomicBool,
     on_lost: Notify,
+    /// The position of the first event of the latest turn.
+    turn_start: AtomicU64,
     /// Whether `notes` has anything for `settle`, so that most events need not lock it.
     noted: AtomicBool,
     notes: Mutex<Notes>,
@@ -33,6 +33,8 @@ pub(super) struct Lease {
 
 #[derive(Default)]
 struct Notes {
+    /// When its handler must have stopped. It stays as it is once the lease is lost.
+    deadline: Option<Instant>,
     /// The state after the last event that succeeded.
     state: Bytes,
     /// What running events have set since, by rising position.
@@ -47,24 +49,44 @@ pub(super) struct Outcome {
     pub state: Option<Bytes>,
     /// Of the event after those.
     pub failure: Option<Failure>,
+    /// The failure is that of the whole call, and does not name this event.
+    pub failed_whole: bool,
 }
 
 impl Lease {
-    pub fn new(key: String, token: u64, lane: u64, state: Bytes, returning: bool) -> Self {
+    pub fn new(
+        key: String,
+        token: u64,
+        lane: u64,
+        state: Bytes,
+        returning: bool,
+        deadline: Option<Instant>,
+    ) -> Self {
         Self {
             key,
             token,
             lane,
             returning,
-            deadline: OnceLock::new(),
             lost: AtomicBool::new(false),
             on_lost: Notify::new(),
+            turn_start: AtomicU64::new(0),
             noted: AtomicBool::new(false),
-            notes: Mutex::new(Notes { state, ..Notes::default() }),
+            notes: Mutex::new(Notes { deadline, state, ..Notes::default() }),
         }
     }
 
-    pub fn lose(&self) {
+    pub fn deadline(&self) -> Option<Instant> {
+        lock(&self.notes).deadline
+    }
+
+    pub fn set_deadline(&self, deadline: Option<Instant>) {
+        if !self.is_lost() {
+            lock(&self.notes).deadline = deadline;
+        }
+    }
+
+    pub fn lose(&self, deadline: Option<Instant>) {
+        self.set_deadline(deadline);
         self.lost.store(true, Release);
         self.on_lost.notify_waiters();
     }
@@ -87,6 +109,9 @@ impl Lease {
     }
 
     pub fn set_state(&self, position: u64, state: Bytes) {
+        if position < self.turn_start.load(Acquire) {
+            return;
+        }
         let changes = &mut lock(&self.notes).changes;
         match changes.binary_search_by_key(&position, |(at, _)| *at) {
             Ok(index) => changes[index].1 = state,
@@ -100,8 +125,9 @@ impl Lease {
         self.noted.store(true, Release);
     }
 
-    /// Drops what was noted through a `Delivery` that outlived its handler.
-    pub fn begin(&self) {
+    /// Starts a turn at this position. A `Delivery` that outlived its handler has no effect on it.
+    pub fn begin(&self, position: u64) {
+        self.turn_start.store(position, Release);
         if self.noted.load(Acquire) {
             let mut notes = lock(&self.notes);
             self.noted.store(false, Release);
@@ -114,7 +140,12 @@ impl Lease {
     pub fn settle(&self, positions: Range<u64>, result: &Result<(), Failure>) -> Outcome {
         let Range { start, mut end } = positions;
         if let Err(failure) = result {
-            return Outcome { done: 0, state: None, failure: Some(failure.clone()) };
+            return Outcome {
+                done: 0,
+                state: None,
+                failure: Some(failure.clone()),
+                failed_whole: true,
+            };
         }
         let (mut state, mut failure) = (None, None);
         if self.noted.load(Acquire) {
@@ -128,6 +159,6 @@ impl Lease {
             let last = notes.changes.drain(..).rfind(|(at, _)| (start..end).contains(at));
             state = last.map(|(_, state)| state).inspect(|state| notes.state = state.clone());
         }
-        Outcome { done: (end - start) as usize, state, failure }
+        Outcome { done: (end - start) as usize, state, failure, failed_whole: false }
     }
 }

@@ -7,9 +7,9 @@ mod delivery;
 mod desk;
 mod failure;
 mod inbox;
+mod interrupt;
 mod lease;
 mod pool;
-mod report;
 mod response;
 mod session;
 mod stop;
@@ -28,7 +28,10 @@ use crate::{
 /// Handles a queue's events: each key's one after another, different keys' side by side.
 ///
 /// It renews leases, acks in batches, reconnects for as long as it takes, and waits for a queue that
-/// does not exist yet. Delivery is at least once. The `run` methods return `Ok` after a [`Stop`] or an
+/// does not exist yet. Handlers go on through a short outage, and are cancelled before another worker
+/// can get their keys: see [`Delivery::lost`]. An ack waits for the events that its handler has sent.
+///
+/// Delivery is at least once. The `run` methods return `Ok` after a [`Stop`] or an
 /// operator's drain, and an error if the server refuses this worker for good, or if its last acks
 /// could not be confirmed.
 ///
@@ -87,7 +90,8 @@ impl Worker {
         Self { concurrency: Some(calls), ..self }
     }
 
-    /// The most events to hold, started or not: by default 10,000, or one for each key that can run.
+    /// The most events to hold, started or not: by default 20,000, or two calls' worth for each
+    /// call that can run.
     /// Within that, the server sends about 100 ms of work.
     pub fn max_inbox(self, events: usize) -> Self {
         Self { max_inbox: Some(events), ..self }
@@ -103,7 +107,8 @@ impl Worker {
         Self { stop, ..self }
     }
 
-    /// Calls `hook` with a number of events whenever their acks have become durable. It must not block.
+    /// Calls `hook` with a number of events whenever their acks have become durable. An ack whose
+    /// lease was lost is never counted, even if it was stored. The hook must not block.
     pub fn on_confirm(self, hook: impl Fn(u64) + Send + Sync + 'static) -> Self {
         Self { on_confirm: Some(Arc::new(hook)), ..self }
     }
@@ -124,8 +129,7 @@ impl Worker {
     }
 
     /// Calls `handler` with up to `max_events` consecutive events of one key. Results count as in
-    /// [`run_batches`](Self::run_batches). Runs grow only if a call is shorter than the queue's
-    /// `inbox_target`.
+    /// [`run_batches`](Self::run_batches).
     pub async fn run_per_key<H, F>(self, max_events: usize, handler: H) -> Result<(), Error>
     where
         H: Fn(Vec<Delivery>) -> F + Send + Sync + 'static,
@@ -140,8 +144,8 @@ impl Worker {
     /// takes what is there, and does not wait for a batch to fill.
     ///
     /// `Ok` acks them all, but for those marked with [`Delivery::fail`]. An error acks none and
-    /// fails each key's first. Events that have failed come in ever smaller batches, so that one bad
-    /// event is soon alone.
+    /// fails each key's first. Events that have failed come in ever smaller batches, and only an
+    /// event that fails alone can be exhausted.
     pub async fn run_batches<H, F>(self, max_events: usize, handler: H) -> Result<(), Error>
     where
         H: Fn(Vec<Delivery>) -> F + Send + Sync + 'static,
@@ -164,12 +168,12 @@ impl Worker {
 
     fn hello(&self, calls: usize, shape: Shape) -> Result<pb::Hello, Error> {
         let calls = in_range("concurrency", calls, INBOX_EVENTS as usize)?;
-        in_range("batch size", shape.events, INBOX_EVENTS as usize)?;
+        let events = in_range("batch size", shape.events, INBOX_EVENTS as usize)?;
         // Keys, not events: the server cuts runs by the pace that it measures for each key in hand.
         let at_once = calls.saturating_mul(shape.keys as u32).min(INBOX_EVENTS);
         let max_inbox = match self.max_inbox {
             Some(events) => in_range("max_inbox", events, INBOX_EVENTS as usize)?,
-            None => at_once.max(DEFAULT_INBOX_EVENTS),
+            None => calls.saturating_mul(2 * events).clamp(DEFAULT_INBOX_EVENTS, INBOX_EVENTS),
         };
         Ok(pb::Hello {
             queue: self.queue.clone(),
@@ -177,7 +181,8 @@ impl Worker {
             concurrency: at_once.min(max_inbox),
             max_inbox,
             min_priority: self.min_priority.into(),
-            ..Default::default()
+            resume: None,
+            batch: (events > 1).then_some(pb::BatchSize { events, keys: shape.keys as u32 }),
         })
     }
 }

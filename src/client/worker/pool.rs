@@ -2,12 +2,13 @@
 
 use std::{
     panic::{AssertUnwindSafe, resume_unwind},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
 
 use futures_util::FutureExt;
-use tokio::{task::JoinSet, time::Instant};
+use tokio::{runtime::Handle, task::JoinSet, time::Instant};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::{Instrument, Span};
 
@@ -17,7 +18,7 @@ use super::{
     inbox::Shape,
     session::Session,
 };
-use crate::{Error, ErrorKind};
+use crate::{Error, ErrorKind, client::producer::Sends};
 
 /// Handlers that never wait must still let the session renew and ack.
 const LONGEST_STRETCH: Duration = Duration::from_micros(500);
@@ -37,7 +38,7 @@ where
     let (desk, call, stop) = (Arc::new(Desk::default()), Arc::new(call), worker.stop.clone());
     let mut handlers = JoinSet::new();
     for _ in 0..calls {
-        handlers.spawn(handle(Seat::new(desk.clone(), shape), call.clone()));
+        handlers.spawn(Sends::watch(handle(Seat::new(desk.clone(), shape), call.clone())));
     }
     // A task of its own, so that leases are renewed whatever else the caller's task does.
     let session = Session::new(worker, hello, desk.clone());
@@ -45,7 +46,7 @@ where
     let ended = tokio::select! {
         ended = &mut session => ended,
         () = stop.cancelled() => {
-            desk.inbox().cancel();
+            desk.inbox().cancel(Instant::now());
             handlers.abort_all();
             session.await
         }
@@ -76,9 +77,14 @@ where
         }
         let handler = async {
             let (future, span) = call(&mut seat.events);
-            future.instrument(span).await
+            let finished = seat.interrupt.run(pin!(future.instrument(span))).await;
+            // In a batch, the events of leases that are not lost go back with no attempt used.
+            finished.unwrap_or_else(|| Err(Failure::postpone(Duration::ZERO)))
         };
         let caught = AssertUnwindSafe(handler).catch_unwind().await;
         result = caught.unwrap_or_else(|panic| Err(Failure::from_panic(panic)));
+        if let Some(sends) = Sends::take().filter(|_| result.is_ok()) {
+            seat.finish_after(sends, &Handle::current());
+        }
     }
 }

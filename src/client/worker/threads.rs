@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     Error, ErrorKind,
-    client::{lock, trace},
+    client::{lock, producer::Sends, trace},
     limits::IDLE_ASSIGNMENTS,
 };
 
@@ -131,8 +131,13 @@ impl Thread {
             guests.sweep(now);
             match self.seat.events.pop() {
                 Some(event) => {
-                    result =
-                        self.lanes.exclusively(event.lease.lane, || guests.handle(&event, now));
+                    let handle = || (guests.handle(&event, now), Sends::take());
+                    let sends;
+                    (result, sends) =
+                        self.lanes.exclusively(event.lease.lane, || Sends::watch_blocking(handle));
+                    if let Some(sends) = sends.filter(|_| result.is_ok()) {
+                        self.seat.finish_after(sends, &self.runtime);
+                    }
                 }
                 None => self.runtime.block_on(async {
                     let work = tokio::time::timeout(KEY_IDLE, self.seat.desk.work.notified());

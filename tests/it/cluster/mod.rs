@@ -7,6 +7,7 @@ mod clients;
 mod distance;
 mod failover;
 mod faults;
+mod handover;
 mod members;
 mod pool;
 mod readiness;

@@ -58,44 +58,52 @@ async fn event_that_fails_within_a_batch_leaves_the_state_of_the_one_before() {
 
 #[tokio::test]
 async fn event_that_fails_whole_batches_is_the_only_one_exhausted() {
-    let setup =
-        Setup::new(&[("retry_min", "1ms"), ("retry_max", "2ms"), ("on_exhausted", "skip")]).await;
-    setup
-        .push(&('a'..='t').map(|key| format!("{key}1 {key}2 {key}3")).collect::<Vec<_>>().join(" "))
-        .await;
-    let write = async |rows: Vec<Delivery>| match rows.iter().any(|row| row.payload() == "k2") {
-        true => Err("the bulk write failed".into()),
-        false => Ok(()),
-    };
-    let worker =
-        Running::start(setup.client.worker(QUEUE), |worker| worker.run_batches(100, write));
-    assert_eq!(setup.emptied().await.dead, 1);
-    worker.drain().await;
-    let dead = setup.admin.dead_letters(QUEUE, None).all().await.unwrap();
-    assert_eq!(setup.admin.dead_letter(QUEUE, dead[0].id).await.unwrap().1.payload, "k2");
+    for (across, failure) in
+        [(true, Failure::new("no")), (false, Failure::new("no")), (true, Failure::give_up("no"))]
+    {
+        let backoff = [("retry_min", "1ms"), ("retry_max", "2ms")];
+        let exhaustion = [("max_attempts", "3"), ("on_exhausted", "skip")];
+        let setup = Setup::new(&[backoff, exhaustion].concat()).await;
+        let names = ('a'..='t').map(|key| format!("{key}1 {key}2 {key}3"));
+        setup.push(&names.collect::<Vec<_>>().join(" ")).await;
+        let write = move |rows: Vec<Delivery>| {
+            let is_bad = rows.iter().any(|row| row.payload() == "k2");
+            std::future::ready(if is_bad { Err(failure.clone()) } else { Ok(()) })
+        };
+        let worker = setup.client.worker(QUEUE);
+        let worker = match across {
+            true => Running::start(worker, |it| it.run_batches(1000, write)),
+            false => Running::start(worker, |it| it.run_per_key(1000, write)),
+        };
+        assert_eq!(setup.emptied().await.dead, 1);
+        worker.drain().await;
+        let dead = setup.admin.dead_letters(QUEUE, None).all().await.unwrap();
+        assert_eq!(setup.admin.dead_letter(QUEUE, dead[0].id).await.unwrap().1.payload, "k2");
+    }
 }
 
 #[tokio::test]
 async fn slow_handler_gets_full_batches_from_a_backlog() {
-    for across in [true, false] {
-        let setup = Setup::new(&[("inbox_target", "5s")]).await;
+    for (across, keys) in [(false, 1), (true, 1), (true, 100), (true, 5000)] {
+        let setup = Setup::new(&[]).await;
         let producer = setup.client.producer(QUEUE).build();
-        let backlog = (0..10_000).map(|n| Event::new((n % 100).to_string(), ""));
+        let backlog = (0..5000).map(|n| Event::new((n % keys).to_string(), ""));
         producer.send_batch(backlog).await.unwrap().await;
         let (mut calls, handler) = Calls::<Vec<Delivery>>::new();
-        let worker = setup.client.worker(QUEUE).concurrency(1);
+        let worker = setup.client.worker(QUEUE);
         let _worker = match across {
-            true => Running::start(worker, |it| it.run_batches(50, handler)),
-            false => Running::start(worker, |it| it.run_per_key(50, handler)),
+            true => Running::start(worker, |it| it.run_batches(1000, handler)),
+            false => Running::start(worker, |it| it.run_per_key(1000, handler)),
         };
-        for calls_made in 0.. {
+        let mut sizes = Vec::new();
+        while sizes.iter().sum::<usize>() < 5000 {
             let call = calls.next().await;
-            if call.given.len() == 50 {
-                break;
-            }
-            assert!(calls_made < 40, "batches do not grow");
-            tokio::time::sleep(ms(10)).await;
+            sizes.push(call.given.len());
+            // The first call takes what has arrived, and the last what is left.
+            assert!(sizes.len() <= 10, "batches of {keys} keys are not full: {sizes:?}");
+            tokio::time::sleep(ms(200)).await;
             call.ack();
         }
+        assert!(sizes.contains(&1000), "{keys} keys: {sizes:?}");
     }
 }

@@ -65,6 +65,8 @@ async fn counter_in_key_state_is_exact_after_100_kills_of_workers_and_20_of_the_
     let mut server = Process::start().await;
     let client = Client::connect(server.address()).await.unwrap();
     let settings = [("retry_min", "1ms"), ("retry_max", "5ms"), ("max_attempts", "1000")];
+    // So that the keys of each killed worker do not wait for it.
+    let settings = [&settings[..], &[("handover", "on-disconnect")]].concat();
     client.admin().create_queue(QUEUE, &settings).await.unwrap();
     let producer = client.producer(QUEUE).delivery_timeout(Duration::MAX).build();
 

@@ -5,11 +5,16 @@ mod bench;
 mod connection;
 mod crashes;
 mod examples;
+mod fencing;
+mod handover;
 mod leaders;
 mod producer;
+mod proxies;
 mod refusals;
 mod relay;
+pub mod runs;
 mod scripted;
+mod sends;
 mod shards;
 mod threads;
 mod trace;
@@ -85,7 +90,7 @@ fn ms(millis: u64) -> Duration {
 }
 
 /// A worker that runs until it is stopped.
-struct Running {
+pub struct Running {
     stop: Stop,
     task: JoinHandle<Result<(), Error>>,
 }

@@ -1,8 +1,8 @@
-//! A TCP relay in front of a test's own server, which can lose replies and break connections.
+//! A TCP relay in front of a test's own server, which can lose replies, and break or stall connections.
 
 use std::sync::{
     Arc,
-    atomic::{AtomicBool, Ordering::SeqCst},
+    atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
 };
 
 use keylane::Client;
@@ -20,7 +20,11 @@ pub struct Relay {
 #[derive(Default)]
 struct Faults {
     loses_replies: AtomicBool,
+    is_down: AtomicBool,
+    /// If not 0, a connection is cut when its requests pass this size.
+    most_bytes: AtomicUsize,
     cut: Notify,
+    stall: Notify,
 }
 
 impl Relay {
@@ -31,7 +35,9 @@ impl Relay {
         let (faults, server) = (relay.faults.clone(), server.to_owned());
         tokio::spawn(async move {
             while let Ok((near, _)) = listener.accept().await {
-                tokio::spawn(carry(near, server.clone(), faults.clone()));
+                if !faults.is_down.load(SeqCst) {
+                    tokio::spawn(carry(near, server.clone(), faults.clone()));
+                }
             }
         });
         relay
@@ -42,6 +48,23 @@ impl Relay {
         self.faults.loses_replies.store(true, SeqCst);
     }
 
+    /// While it is down, it breaks every connection.
+    pub fn set_down(&self, is_down: bool) {
+        self.faults.is_down.store(is_down, SeqCst);
+        if is_down {
+            self.cut();
+        }
+    }
+
+    /// The open connections stay open, and carry nothing more. New ones work.
+    pub fn stall(&self) {
+        self.faults.stall.notify_waiters();
+    }
+
+    pub fn limit_requests(&self, bytes: usize) {
+        self.faults.most_bytes.store(bytes, SeqCst);
+    }
+
     /// Breaks the open connections. New ones work.
     pub fn cut(&self) {
         self.faults.cut.notify_waiters();
@@ -50,7 +73,7 @@ impl Relay {
 }
 
 async fn carry(mut near: TcpStream, server: String, faults: Arc<Faults>) -> io::Result<()> {
-    let cut = faults.cut.notified();
+    let (cut, stall) = (faults.cut.notified(), faults.stall.notified());
     let mut far = TcpStream::connect(server).await?;
     near.set_nodelay(true).and(far.set_nodelay(true))?;
     let ((mut requests, mut to_client), (mut replies, mut to_server)) = (near.split(), far.split());
@@ -63,10 +86,22 @@ async fn carry(mut near: TcpStream, server: String, faults: Arc<Faults>) -> io::
         }
         Ok(())
     };
+    let forth = async {
+        let (mut buffer, mut carried) = (vec![0; 1 << 16], 0);
+        while let length @ 1.. = requests.read(&mut buffer).await? {
+            carried += length;
+            if (1..carried).contains(&faults.most_bytes.load(SeqCst)) {
+                break;
+            }
+            to_server.write_all(&buffer[..length]).await?;
+        }
+        Ok(())
+    };
     tokio::select! {
         biased;
         () = cut => Ok(()),
-        copied = io::copy(&mut requests, &mut to_server) => copied.map(drop),
+        () = stall => std::future::pending().await,
+        ended = forth => ended,
         ended = back => ended,
     }
 }

@@ -94,6 +94,11 @@ pub fn lease(token: u64, names: &str) -> pb::Lease {
     pb::Lease { key, token, events, ttl: ms(3_600_000).try_into().ok(), ..Default::default() }
 }
 
+/// Each release's token, and whether it says `unstarted`.
+fn releases(request: &pb::WorkRequest) -> Vec<(u64, bool)> {
+    request.releases.iter().map(|it| (it.token, it.unstarted)).collect()
+}
+
 fn extension(token: u64, follows_id: u64, names: &str) -> pb::Lease {
     pb::Lease { follows_id, ..lease(token, names) }
 }
@@ -149,31 +154,62 @@ async fn extension_that_crosses_a_nack_or_release_is_dropped_without_an_answer()
 }
 
 #[tokio::test]
-async fn recall_releases_only_what_is_not_running() {
+async fn recall_releases_a_running_lease_when_its_handler_returns() {
     let (mut script, (mut calls, _worker)) = Script::start(1).await;
     script.grant([lease(1, "a1 a2"), lease(2, "b1")]);
     let call = calls.expect("a1").await;
     script.send(pb::WorkResponse { recalled: vec![1, 2, 99], ..Default::default() });
-    let released: Vec<_> = script.next().await.releases.iter().map(|it| it.token).collect();
-    assert_eq!(released, [2]);
+    assert_eq!(releases(&script.next().await), [(2, true)]);
     call.ack();
-    calls.expect("a2").await;
+    let request = script.next().await;
+    assert_eq!((request.acks[0].through_id, releases(&request)), (1, vec![(1, true)]));
+    assert!(calls.0.is_empty());
 }
 
 #[tokio::test]
-async fn lost_lease_is_answered_with_a_request_and_its_key_waits_for_the_old_handler() {
+async fn lost_lease_is_released_once_and_its_key_waits_for_the_old_handler() {
     let (mut script, (mut calls, _worker)) = Script::start(4).await;
     script.grant([lease(1, "a1 a2")]);
     let old = calls.expect("a1").await;
     let leases = vec![lease(2, "a1"), lease(3, "b1")];
     script.send(pb::WorkResponse { leases, lost: vec![1], ..Default::default() });
-    assert!(script.next().await.acks.is_empty());
+    assert!(script.next().await.releases.is_empty());
     let _other = calls.expect("b1").await;
     assert!(old.given.is_lost());
     old.ack();
+    let request = script.next().await;
+    assert_eq!((request.acks.len(), releases(&request)), (0, vec![(1, false)]));
+
+    let confirmed = request.sequence;
+    script.send(pb::WorkResponse { lost: vec![1], confirmed, ..Default::default() });
+    assert!(script.next().await.releases.is_empty());
     calls.expect("a1").await.ack();
     let acked: Vec<_> = script.next().await.acks.iter().map(|ack| ack.token).collect();
     assert_eq!(acked, [2]);
+}
+
+#[tokio::test]
+async fn lease_that_counts_from_long_ago_starts_once_its_own_shard_confirms_a_renewal() {
+    let (mut script, (mut calls, _worker)) = Script::start(2).await;
+    let by_shard = |shards: [u64; 2]| pb::WorkResponse {
+        confirmed_by_shard: shards.into(),
+        ..Default::default()
+    };
+    script.send(pb::WorkResponse { grace: ms(4000).try_into().ok(), ..by_shard([1, 1]) });
+    // The hello becomes older than half of the grace.
+    tokio::time::sleep(ms(2100)).await;
+    script.grant([lease(2, "a1"), lease(3, "b1")]);
+    let (mut renewed, mut sequence) = (BTreeSet::new(), 0);
+    while renewed.len() < 2 {
+        let request = script.next().await;
+        renewed.extend(request.renewals.iter().map(|it| it.token));
+        sequence = request.sequence;
+    }
+    assert!(calls.0.is_empty());
+    script.send(by_shard([1, sequence]));
+    calls.expect("b1").await.ack();
+    while script.next().await.acks.is_empty() {}
+    assert!(calls.0.is_empty());
 }
 
 #[tokio::test]
@@ -182,8 +218,8 @@ async fn started_and_unstarted_leases_last_while_renewals_are_confirmed_and_no_l
     let ttl = ms(3000).try_into().ok();
     script.grant([pb::Lease { ttl, ..lease(1, "a1") }, pb::Lease { ttl, ..lease(2, "b1") }]);
     let call = calls.expect("a1").await;
-    // A renewal comes at each third of the ttl, so these outlast it.
-    for _ in 0..4 {
+    // A renewal comes at each fifth of the ttl, so these outlast it.
+    for _ in 0..6 {
         let request = script.next().await;
         assert_eq!(BTreeSet::from_iter(request.renewals.iter().map(|it| it.token)), [1, 2].into());
         script.send(pb::WorkResponse { confirmed: request.sequence, ..Default::default() });
@@ -230,13 +266,10 @@ async fn acks_with_large_states_are_split_to_fit_the_servers_limit() {
         (1..=1100).map(|n| pb::Lease { key: n.to_string(), ..lease(n, "a1") }),
     ));
     let mut acks = 0;
-    loop {
+    while acks < 1100 {
         let request = script.next().await;
         assert!(request.encoded_len() <= keylane::limits::REQUEST_BYTES);
         acks += request.acks.len();
-        if request.sequence != 0 {
-            break;
-        }
     }
     assert_eq!(acks, 1100);
 }

@@ -89,7 +89,7 @@ async fn key_stays_between_leases_and_leaves_when_the_worker_stops() {
 #[tokio::test]
 async fn key_does_not_run_on_two_threads_at_once_across_a_reconnection() {
     // One cut may use several attempts: the key can go to a stream that is not yet known to be dead.
-    let setup = Setup::new(&[("max_attempts", "1000")]).await;
+    let setup = Setup::new(&[("max_attempts", "1000"), ("handover", "on-disconnect")]).await;
     let relay = Relay::to(setup.server.address()).await;
     setup.push("a1").await;
     let (mut calls, worker) = Parrot::run(relay.client.worker(QUEUE), 3);

@@ -2,7 +2,11 @@
 
 use keylane::{ErrorKind, admin::KeyStatus};
 
-use super::{relay::Relay, *};
+use super::{
+    relay::Relay,
+    scripted::{Script, lease},
+    *,
+};
 
 #[tokio::test]
 async fn each_kind_of_failure_has_its_effect_and_the_event_keeps_its_place() {
@@ -68,6 +72,71 @@ async fn state_changes_only_with_the_ack_of_the_event_that_set_it() {
 }
 
 #[tokio::test]
+async fn delivery_that_outlives_its_handler_changes_nothing_for_the_next() {
+    let (mut calls, handler) = Calls::<Delivery>::new();
+    let (script, _worker) = Script::with(|it| Running::start(it, |it| it.run(handler))).await;
+    script.grant([lease(1, "a1 a2")]);
+    let Call { given: first, result } = calls.expect("a1").await;
+    result.send(Ok(())).unwrap();
+    let second = calls.expect("a2").await;
+    first.set_state("too late").unwrap();
+    assert_eq!(second.given.state(), "");
+}
+
+#[tokio::test]
+async fn reason_for_json_of_the_wrong_type_does_not_quote_the_payload() {
+    let setup = Setup::new(&[("max_attempts", "1")]).await;
+    let producer = setup.client.producer(QUEUE).build();
+    producer.send(Event::new("a", r#""secret""#)).await.unwrap();
+    let handler = async |event: Delivery| Ok(event.json::<u32>().map(drop)?);
+    let _worker = Running::start(setup.client.worker(QUEUE), |it| it.run(handler));
+    let failed = async || setup.admin.key(QUEUE, "a").await.ok().filter(|it| it.failures > 0);
+    let reason = eventually("the failure", failed).await.last_failure;
+    assert!(reason.contains("line 1 column 8") && !reason.contains("secret"), "{reason}");
+}
+
+#[tokio::test]
+async fn pause_recalls_the_events_behind_a_running_one() {
+    let setup = Setup::new(&[("inbox_target", "10s")]).await;
+    setup.push(&(0..2000).map(|n| format!("a{n} b{n}")).collect::<Vec<_>>().join(" ")).await;
+    let (mut calls, worker) = Calls::of(setup.client.worker(QUEUE).concurrency(1));
+    for _ in 0..200 {
+        calls.next().await.ack();
+    }
+    let running = calls.next().await;
+    setup.admin.pause_queue(QUEUE).await.unwrap();
+    let leased = async |key| setup.admin.key(QUEUE, key).await.unwrap().lease.is_some();
+    let (key, other) = if running.given.key() == "a" { ("a", "b") } else { ("b", "a") };
+    eventually("the recall", async || (!leased(other).await).then_some(())).await;
+    running.ack();
+    eventually("the release", async || (!leased(key).await).then_some(())).await;
+    assert!(calls.0.is_empty());
+
+    setup.admin.resume_queue(QUEUE).await.unwrap();
+    let next = calls.next().await;
+    assert_eq!((next.given.attempt(), next.given.redelivered()), (1, false));
+    worker.stop.cancel();
+}
+
+#[tokio::test]
+async fn event_behind_one_that_hangs_is_not_exhausted() {
+    let settings = [("handler_timeout", "2s"), ("max_attempts", "3"), ("on_exhausted", "skip")];
+    let setup = Setup::new(&settings).await;
+    setup.push("a-hang a-next").await;
+    let (seen, mut calls) = mpsc::unbounded_channel();
+    let handler = move |event: Delivery| {
+        let hangs = event.payload() == "a-hang" && event.attempt() == 1;
+        seen.send(text(event.payload())).unwrap();
+        async move { if hangs { std::future::pending().await } else { Ok(()) } }
+    };
+    let worker = Running::start(setup.client.worker(QUEUE).concurrency(1), |it| it.run(handler));
+    assert_eq!(setup.emptied().await.dead, 0);
+    worker.drain().await;
+    let calls: Vec<_> = std::iter::from_fn(|| calls.try_recv().ok()).collect();
+    assert_eq!(calls, ["a-hang", "a-hang", "a-next"]);
+}
+
+#[tokio::test]
 async fn hung_handler_learns_that_handler_timeout_took_its_key() {
     let setup = Setup::new(&[("handler_timeout", "300ms"), ("retry_min", "1ms")]).await;
     setup.push("a1").await;
@@ -84,20 +153,17 @@ async fn hung_handler_learns_that_handler_timeout_took_its_key() {
 }
 
 #[tokio::test]
-async fn key_does_not_run_twice_at_once_across_a_reconnection() {
-    let setup = Setup::new(&[("retry_min", "1ms")]).await;
+async fn key_does_not_run_twice_at_once_across_a_reconnection_without_a_grace() {
+    let setup = Setup::new(&[("retry_min", "1ms"), ("handover", "on-disconnect")]).await;
     let relay = Relay::to(setup.server.address()).await;
     setup.push("a1").await;
     let (mut calls, worker) = Calls::of(relay.client.worker(QUEUE));
     let old = calls.expect("a1").await;
     relay.cut();
     within("the loss", old.given.lost()).await;
-    let leased = async || {
-        setup.admin.key(QUEUE, "a").await.unwrap().lease.filter(|it| it.token > old.given.token())
-    };
-    eventually("a new lease", leased).await;
+    assert_eq!(old.given.deadline(), None);
 
-    // This arrives behind the new lease of `a`, so that would have started first.
+    // The new stream is served, and `a` would have come first.
     setup.push("b1").await;
     calls.expect("b1").await.ack();
     old.ack();
@@ -143,7 +209,7 @@ async fn cancel_drops_handlers_and_uses_no_attempt() {
 
 #[tokio::test]
 async fn stop_says_when_the_last_acks_were_not_confirmed() {
-    let setup = Setup::new(&[]).await;
+    let setup = Setup::new(&[("handover_grace", "3s")]).await;
     let relay = Relay::to(setup.server.address()).await;
     setup.push("a1").await;
     let (mut calls, worker) = Calls::of(relay.client.worker(QUEUE));
@@ -152,7 +218,7 @@ async fn stop_says_when_the_last_acks_were_not_confirmed() {
     worker.stop.drain();
     call.ack();
     setup.emptied().await;
-    relay.cut();
+    relay.set_down(true);
     assert!(worker.ended().await.unwrap_err().to_string().contains("delivered again"));
 }
 

@@ -4,11 +4,13 @@ use std::{hint::black_box, ops::Range, sync::Arc};
 
 use tokio::time::Instant;
 
-use super::{Held, Inbox};
+use super::{Activity, Ending, Held, Inbox};
 use crate::client::worker::{
     Delivery, Failure,
+    failure::Remedy,
     lease::{Lease, Outcome},
 };
+use crate::proto as pb;
 
 const WARMED: usize = 32;
 
@@ -33,13 +35,20 @@ impl Shape {
 #[derive(Default)]
 pub struct Turn {
     runs: Vec<(Arc<Lease>, Range<u64>)>,
-    /// The ids of all the runs, one run after another.
-    ids: Vec<u64>,
+    /// How many events the runs have together.
+    events: usize,
 }
 
 impl Turn {
     pub fn is_empty(&self) -> bool {
         self.runs.is_empty()
+    }
+
+    /// Waits until all its leases are lost.
+    pub async fn lost(&self) {
+        for (lease, _) in &self.runs {
+            lease.lost().await;
+        }
     }
 }
 
@@ -47,6 +56,7 @@ impl Inbox {
     /// Fills an empty turn, and `events`, from the leases that are next.
     pub fn start(
         &mut self,
+        seat: u32,
         shape: Shape,
         turn: &mut Turn,
         events: &mut Vec<Delivery>,
@@ -56,17 +66,20 @@ impl Inbox {
             self.warm();
         }
         let mut room = shape.events;
-        while turn.ids.len() < room
+        while turn.events < room
             && turn.runs.len() < shape.keys
             && let Some(token) = self.ready.pop_front()
         {
             let Some(held) = self.leases.get_mut(&token) else { continue };
-            if held.expires_at <= now {
-                self.abandon(token);
+            let next = held.events.get(held.index(held.started));
+            let (Some(next), Activity::Idle) = (next, held.activity) else { continue };
+            if held.term.start_by < now {
+                held.activity = Activity::AwaitsRenewal;
+                self.reports.renew(held, now);
                 continue;
             }
-            room = room.min(shape.events_at(held.events.front().map_or(1, |first| first.attempt)));
-            if turn.ids.len() >= room {
+            room = room.min(shape.events_at(next.attempt));
+            if turn.events >= room {
                 self.ready.push_front(token);
                 break;
             }
@@ -75,13 +88,16 @@ impl Inbox {
                 continue;
             }
             self.warm_leases = self.warm_leases.saturating_sub(usize::from(held.started == 0));
-            held.is_running = true;
-            held.lease.begin();
+            held.activity = Activity::Running(Some(seat));
             let first = held.started;
-            while turn.ids.len() < room
-                && let Some(event) = held.events.pop_front()
+            held.lease.begin(first);
+            while turn.events < room
+                && let Some(place) = held.events.get_mut((held.started - held.confirmed) as usize)
             {
-                turn.ids.push(event.id);
+                let kept =
+                    pb::LeasedEvent { id: place.id, attempt: place.attempt, ..Default::default() };
+                let event = std::mem::replace(place, kept);
+                turn.events += 1;
                 events.push(Delivery { lease: held.lease.clone(), position: held.started, event });
                 held.started += 1;
             }
@@ -104,19 +120,28 @@ impl Inbox {
         self.warm_leases = self.ready.len().min(WARMED);
     }
 
-    /// Empties a turn whose handler has returned `result`. If it `stays`, its lease is next again.
-    pub fn finish(&mut self, turn: &mut Turn, result: &Result<(), Failure>, stays: bool) {
-        let mut ids = &turn.ids[..];
-        for (lease, positions) in turn.runs.drain(..) {
-            let (run, rest) = ids.split_at((positions.end - positions.start) as usize);
-            ids = rest;
-            self.finish_run(&lease, run, lease.settle(positions, result), stays);
+    /// Notes that a turn's handler has returned and its seat goes on, though its result is not known yet.
+    pub fn detach(&mut self, turn: &Turn) {
+        for (lease, _) in &turn.runs {
+            if let Some(held) = self.leases.get_mut(&lease.token)
+                && Arc::ptr_eq(&held.lease, lease)
+            {
+                held.activity = Activity::Running(None);
+            }
         }
-        turn.ids.clear();
     }
 
-    fn finish_run(&mut self, lease: &Lease, ids: &[u64], outcome: Outcome, stays: bool) {
-        let Outcome { done, state, failure } = outcome;
+    /// Empties a turn whose handler has returned `result`. If it `stays`, its lease is next again.
+    pub fn finish(&mut self, turn: &mut Turn, result: &Result<(), Failure>, stays: bool) {
+        let is_batch = turn.events > 1;
+        for (lease, positions) in turn.runs.drain(..) {
+            self.finish_run(&lease, lease.settle(positions, result), is_batch, stays);
+        }
+        turn.events = 0;
+    }
+
+    fn finish_run(&mut self, lease: &Arc<Lease>, outcome: Outcome, is_batch: bool, stays: bool) {
+        let Outcome { done, state, failure, failed_whole } = outcome;
         self.running.remove(&lease.lane);
         if !self.blocked.is_empty() {
             let unblocked = self.blocked.remove(&lease.lane).unwrap_or_default();
@@ -124,25 +149,32 @@ impl Inbox {
         }
 
         // The token alone would not do: a server that was set up anew gives out old ones again.
-        let held = self.leases.get_mut(&lease.token).filter(|_| !lease.is_lost());
-        let Some(held) = held else {
-            if self.abandoned.remove(&lease.token) {
-                self.reports.release(lease);
-            }
-            return;
-        };
-        held.is_running = false;
-        if let Some(&through_id) = ids[..done].last() {
-            self.reports.ack(lease, &mut held.ack, done, through_id, state);
+        let held = self.leases.get_mut(&lease.token).filter(|it| Arc::ptr_eq(&it.lease, lease));
+        let Some(held) = held else { return };
+        held.activity = Activity::Idle;
+        self.reports.list(held);
+        if lease.is_lost() {
+            return held.release();
         }
-        if let Some(failure) = failure {
-            self.leases.remove(&lease.token);
-            self.reports.fail(lease, ids[done], failure);
-        } else if held.events.is_empty() {
-            self.reports.finished(lease.token);
-        } else {
-            let first = held.keep_running || stays;
-            self.enqueue(lease.token, first);
+        held.acked += done as u64;
+        held.predates_drain = false;
+        if state.is_some() {
+            (held.state, held.is_state_reported) = (state, false);
+        }
+        match failure {
+            Some(Failure { remedy: Remedy::Postpone, delay, .. }) => {
+                held.end(Ending::Release { delay, unstarted: false });
+            }
+            Some(failure) => {
+                let id = held.events[held.index(held.acked)].id;
+                held.end(Ending::Nack { id, failure, shared: failed_whole && is_batch });
+            }
+            None if !held.has_unstarted() => {}
+            None if held.is_recalled => held.release(),
+            None => {
+                let first = held.keep_running || stays;
+                self.enqueue(lease.token, first);
+            }
         }
     }
 }

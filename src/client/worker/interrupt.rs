@@ -1,0 +1,44 @@
+//! Cancelling an async handler that still runs when the deadline of its lost lease has come.
+
+use std::{
+    future::poll_fn,
+    pin::Pin,
+    sync::atomic::{AtomicBool, Ordering::*},
+    task::Poll,
+};
+
+use futures_util::task::AtomicWaker;
+
+/// Raised and cleared under the inbox's lock, so it never reaches a later turn than it was meant for.
+#[derive(Default)]
+pub(super) struct Interrupt {
+    is_raised: AtomicBool,
+    waker: AtomicWaker,
+}
+
+impl Interrupt {
+    pub fn raise(&self) {
+        self.is_raised.store(true, Release);
+        self.waker.wake();
+    }
+
+    pub fn clear(&self) {
+        self.is_raised.store(false, Relaxed);
+    }
+
+    /// The output of `future`, or `None` if it is interrupted. One that never waits costs nothing.
+    pub fn run<F: Future>(
+        &self,
+        mut future: Pin<&mut F>,
+    ) -> impl Future<Output = Option<F::Output>> {
+        poll_fn(move |cx| {
+            if !self.is_raised.load(Acquire)
+                && let Poll::Ready(output) = future.as_mut().poll(cx)
+            {
+                return Poll::Ready(Some(output));
+            }
+            self.waker.register(cx.waker());
+            if self.is_raised.load(Acquire) { Poll::Ready(None) } else { Poll::Pending }
+        })
+    }
+}
