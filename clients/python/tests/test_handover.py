@@ -150,7 +150,8 @@ def test_a_failover_disturbs_no_handler():
             return stack.enter_context(Server("--cluster", members, address=address))
 
         nodes = list(pool.map(start, addresses))
-        client.admin().create_queue("q", LONG_GRACE)
+        client.admin().create_queue("q")
+        client.admin().update_queue("q", LONG_GRACE)
         with two_workers(client, Workers(members, False), members) as runs:
             # A producer connects to the leader, and its client then prefers that node.
             probe = keylane.Client(members)
