@@ -245,11 +245,9 @@ impl Turn<'_> {
         }
         let lease = &self.state.leases[at];
         let (id, events) = (lease.worker, &lease.run[lease.sent..]);
-        let lane = &self.queue.lanes()[lease.lane];
-        let unknown = self.state.maybe_sent_below.max(self.queue.holders().maybe_sent_below);
-        let seen = |(event, _): &(Mark, u32)| event.id < unknown || lane.was_sent(*event);
+        let seen = |(event, _): &(Mark, u32)| self.may_have_been_seen(lease.lane, *event);
         let redelivered = events.iter().rposition(seen).map_or(0, |last| last + 1);
-        let key = lane.key().as_str().to_owned();
+        let key = self.queue.lanes()[lease.lane].key().as_str().to_owned();
         let bytes = events.iter().map(|(_, size)| *size as usize).sum::<usize>();
         let worker = &mut self.state.workers[id];
         if worker.outgoing.is_empty() {

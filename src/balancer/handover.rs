@@ -13,8 +13,8 @@ use super::list::Place;
 use super::{Balancer, Effect, Token, Turn, Worker, WorkerId, WorkerStatus};
 use crate::ledger::{
     Code, EventId, HANDOVER_VERSION, Handover, HeldLease, HolderChange, Key, LaneChange, LaneId,
-    LoggedWorker, Marks, PulledLease, Queue, QueueChange, Record, Refusal, StreamNumber, Time,
-    WorkerUid,
+    LoggedWorker, Mark, Marks, PulledLease, Queue, QueueChange, Record, Refusal, StreamNumber,
+    Time, WorkerUid,
 };
 
 /// See `Resume` in `worker.proto`.
@@ -33,8 +33,6 @@ pub(super) struct Takeover {
     unlisted: bool,
     /// A worker is still running an event that it cannot name, so the wait does not end early.
     unnamed: bool,
-    /// The lanes of the leases that workers have named and lost, with the last event that a handler may have seen.
-    given_up: Vec<(LaneId, EventId)>,
     /// Earlier leaders used the tokens and ids below these.
     first_token: Token,
     first_id: EventId,
@@ -68,7 +66,6 @@ impl Turn<'_> {
             until: self.now + grace,
             unlisted: !self.logs_holders(),
             unnamed: false,
-            given_up: Vec::new(),
             first_token: Token(self.context.tokens.start),
             first_id: self.context.draft.next_id(),
         });
@@ -97,31 +94,48 @@ impl Turn<'_> {
     pub(super) fn end_takeover(&mut self) {
         let over =
             |it: &mut Takeover| it.until <= self.now || (it.absent.is_empty() && !it.unnamed);
-        let Some(takeover) = self.state.takeover.take_if(over) else { return };
-        let unknown = takeover.unlisted || takeover.unnamed || !takeover.absent.is_empty();
-        if unknown && self.queue.lanes().totals().events > 0 {
-            self.state.maybe_sent_below = takeover.first_id;
-            self.log_maybe_sent();
+        let settled = self.state.settles <= self.context.applied;
+        let Some(takeover) = self.state.takeover.take_if(|it| settled && over(it)) else { return };
+        if takeover.unlisted || !takeover.absent.is_empty() {
+            self.doubt_events_below(takeover.first_id);
         }
         takeover.absent.into_keys().for_each(|uid| self.log_holders(HolderChange::Left(uid)));
-        // Only now is it known that no other worker has a later lease on these lanes.
-        let given_up: BTreeMap<_, _> = takeover.given_up.into_iter().collect();
-        for (&lane, &last) in &given_up {
-            if let Some(seen) = self.queue.lanes().get(lane).map(|lane| lane.through(last)) {
-                self.log_sent(lane, seen);
-                self.place(lane);
-            }
-        }
+        // With `on_loss = drop`, what no worker has brought back is dropped, unless no handler can have seen it.
         for lane in self.queue.lanes().taken() {
-            match self.state.spots[lane].place {
-                Place::Leased(_) => continue,
-                _ if unknown || given_up.contains_key(&lane) => {
-                    self.bury(lane, self.queue.taken_events(lane), Queue::DROPPED_AT_TAKEOVER, true)
-                }
-                _ => self.record(lane, LaneChange::Take(Marks::default())),
+            if matches!(self.state.spots[lane].place, Place::Leased(_)) {
+                continue;
+            }
+            let events = self.queue.taken_events(lane);
+            match events.iter().any(|event| self.may_have_been_seen(lane, *event)) {
+                true => self.bury(lane, events, Queue::DROPPED_AT_TAKEOVER, true),
+                false => self.record(lane, LaneChange::Take(Marks::default())),
             }
             self.place(lane);
         }
+    }
+
+    /// Whether a handler may have had this event under an earlier lease.
+    pub(super) fn may_have_been_seen(&self, lane: LaneId, event: Mark) -> bool {
+        event.id < self.state.maybe_sent_below.max(self.queue.holders().maybe_sent_below)
+            || self.queue.lanes()[lane].was_sent(event)
+    }
+
+    fn doubt_events_below(&mut self, id: EventId) {
+        if self.queue.lanes().totals().events > 0 {
+            self.state.maybe_sent_below = id;
+            self.log_maybe_sent();
+        }
+    }
+
+    /// Logs what a handler saw under an earlier leader's lease. The whole queue waits for that record, and not
+    /// the lane, since another worker may be about to name a later lease of it.
+    fn log_given_up(&mut self, lane: LaneId, held: &HeldLease, first_id: EventId) {
+        let newest = EventId(first_id.0 - 1);
+        let last = held.ids.iter().copied().max().unwrap_or(newest).min(newest);
+        let settles = self.state.spots[lane].settles;
+        self.log_sent(lane, self.queue.lanes()[lane].through(last));
+        self.state.spots[lane].settles = settles;
+        self.state.settles = self.context.draft.sequence();
     }
 
     fn log_maybe_sent(&mut self) {
@@ -235,11 +249,12 @@ impl Turn<'_> {
         if unsent || grace.is_zero() {
             return false;
         }
-        let inherited =
-            self.state.takeover.as_ref().is_some_and(|it| awaited && token < it.first_token);
+        let takeover = self.state.takeover.as_ref().filter(|it| awaited && token < it.first_token);
+        let (inherited, first_id) = (takeover.is_some(), takeover.map(|it| it.first_id));
         let Some(lane) = self.lane_of(held) else {
             // An event without a key, and no id to find it by.
             self.state.takeover.iter_mut().for_each(|it| it.unnamed |= inherited);
+            first_id.into_iter().for_each(|first_id| self.doubt_events_below(first_id));
             return false;
         };
         let ttl = self.queue.settings().lease_timeout.max(grace);
@@ -253,10 +268,8 @@ impl Turn<'_> {
         let finished = (inherited || token > self.state.last_taken_away)
             && !held.ids.is_empty()
             && !held.ids.iter().any(pending);
-        if let Some(takeover) = self.state.takeover.as_mut().filter(|_| inherited && !finished) {
-            let newest = EventId(takeover.first_id.0 - 1);
-            let last = held.ids.iter().copied().max().unwrap_or(newest).min(newest);
-            takeover.given_up.push((lane, last));
+        if let Some(first_id) = first_id.filter(|_| !finished) {
+            self.log_given_up(lane, held, first_id);
         }
         let until = if inherited { self.now + grace } else { self.now };
         self.raise_fence(lane, token, Fence { finished, ..self.fence_for(id, held, until) });

@@ -140,7 +140,11 @@ impl Balancer {
         let lane = self.timers.first().map(|(due, _)| *due);
         let pull = self.pull_deadlines.first_key_value().map(|((due, _), _)| *due);
         let ahead = |time: &Time| now < *time;
-        let takeover = self.takeover.as_ref().map(handover::Takeover::until);
+        let takeover = self
+            .takeover
+            .as_ref()
+            .filter(|_| self.settles <= applied)
+            .map(handover::Takeover::until);
         let opens = Some(self.opens_at(queue)).filter(ahead);
         let busy = self.placing.is_due() || self.unassigning.is_due() || self.jobs.is_due(applied);
         let (slice, clearing) = (busy.then_some(now), self.clearing_until.filter(ahead));
