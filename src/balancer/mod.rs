@@ -1,8 +1,8 @@
 //! What a leader knows now about one queue: workers, assignments, leases, ready keys and timers.
 //!
-//! It starts empty with each leader, which takes over only the leases that may still be out (`handover`). It does no I/O and reads no clock: inputs
-//! and `now` go in through a [`Turn`]; records and [`Effect`]s come out. It reads the ledger, and changes it
-//! only by proposing records.
+//! It starts empty with each leader, apart from the leases that may still be out (`takeover`). It does no I/O and
+//! reads no clock: inputs and `now` go in through a [`Turn`]; records and [`Effect`]s come out. It reads the ledger,
+//! and changes it only by proposing records.
 //!
 //! Two functions carry the invariants. `place` decides where a lane stands, after anything that may have
 //! changed that. `end_lease` is the only way that a lease ends.
@@ -25,6 +25,7 @@ mod rescan;
 mod settle;
 mod share;
 mod sweep;
+mod takeover;
 mod tick;
 mod unread;
 mod worker;
@@ -66,7 +67,7 @@ pub struct Balancer {
     fences: fence::Fences,
     /// Every lease with a higher token that has ended was ended by its own worker.
     last_taken_away: Token,
-    takeover: Option<handover::Takeover>,
+    takeover: Option<takeover::Takeover>,
     /// As in the ledger, which hears of it later.
     maybe_sent_below: EventId,
 
@@ -144,7 +145,7 @@ impl Balancer {
             .takeover
             .as_ref()
             .filter(|_| self.settles <= applied)
-            .map(handover::Takeover::until);
+            .map(takeover::Takeover::until);
         let opens = Some(self.opens_at(queue)).filter(ahead);
         let busy = self.placing.is_due() || self.unassigning.is_due() || self.jobs.is_due(applied);
         let (slice, clearing) = (busy.then_some(now), self.clearing_until.filter(ahead));

@@ -1,0 +1,136 @@
+//! A new leader's start: it grants nothing that an earlier leader's workers may still hold.
+//!
+//! It waits until every worker in the ledger has come back and named its leases, or has lost them by its own clock.
+//! The leases of pulls are in the ledger, so it takes those over at once.
+
+use std::collections::BTreeMap;
+
+use super::fence::Fence;
+use super::list::Place;
+use super::{Balancer, Token, Turn, Worker};
+use crate::ledger::{
+    EventId, HANDOVER_VERSION, Handover, HeldLease, HolderChange, LaneChange, LaneId, LoggedWorker,
+    Mark, Marks, PulledLease, Queue, Time, WorkerUid,
+};
+
+/// A new leader's wait for the workers of the leaders before it.
+pub(super) struct Takeover {
+    pub absent: BTreeMap<WorkerUid, LoggedWorker>,
+    until: Time,
+    /// Events may have been sent to workers that the ledger does not list.
+    unlisted: bool,
+    /// A worker is still running an event that it cannot name, so the wait does not end early.
+    pub unnamed: bool,
+    /// Earlier leaders used the tokens and ids below these.
+    pub first_token: Token,
+    pub first_id: EventId,
+}
+
+impl Takeover {
+    pub fn until(&self) -> Time {
+        self.until
+    }
+}
+
+impl Balancer {
+    /// When this leader may grant its first lease, unless all former workers are back before that.
+    pub(super) fn opens_at(&self, queue: &Queue) -> Time {
+        let workers_back = self.takeover.as_ref().map_or(Time::ZERO, Takeover::until);
+        match queue.settings().handover {
+            Handover::AfterLease => workers_back.max(queue.old_leases_end()),
+            Handover::AfterGrace | Handover::OnDisconnect => workers_back,
+        }
+    }
+}
+
+impl Turn<'_> {
+    /// This leader's takeover has been applied.
+    pub fn take_over(&mut self) {
+        let holders = self.queue.holders().clone();
+        let grace = holders.workers.values().map(|worker| worker.grace).max().unwrap_or_default();
+        self.state.last_taken_away = Token(self.context.tokens.start.saturating_sub(1));
+        self.state.takeover = Some(Takeover {
+            absent: BTreeMap::clone(&holders.workers),
+            until: self.now + grace,
+            unlisted: !self.logs_holders(),
+            unnamed: false,
+            first_token: Token(self.context.tokens.start),
+            first_id: self.context.draft.next_id(),
+        });
+        if !holders.pulled.is_empty() {
+            self.inherit_pulls(holders.pulled.values().map(|pulled| &**pulled));
+        }
+    }
+
+    /// Renewals are not logged, so each lease gets its whole `ttl` again.
+    fn inherit_pulls<'a>(&mut self, pulls: impl Iterator<Item = &'a PulledLease>) {
+        let puller = Worker { concurrency: 1, max_inbox: u32::MAX, cut: true, ..Worker::default() };
+        let puller = self.state.workers.insert(puller);
+        for PulledLease { lease: held, ttl } in pulls {
+            let Some(lane) = self.lane_of(held) else { continue };
+            if let Some(at) = self.adopt(puller, lane, held, *ttl) {
+                self.state.leases[at].logged = true;
+            } else {
+                let fence = self.fence_for(puller, held, self.now + *ttl);
+                self.raise_fence(lane, Token(held.token), Fence { logged: true, ..fence });
+            }
+        }
+        self.dismiss_if_done(puller);
+    }
+
+    /// Ends the wait for former workers, if it is over.
+    pub(super) fn end_takeover(&mut self) {
+        let over =
+            |it: &mut Takeover| it.until <= self.now || (it.absent.is_empty() && !it.unnamed);
+        let settled = self.state.settles <= self.context.applied;
+        let Some(takeover) = self.state.takeover.take_if(|it| settled && over(it)) else { return };
+        if takeover.unlisted || !takeover.absent.is_empty() {
+            self.doubt_events_below(takeover.first_id);
+        }
+        takeover.absent.into_keys().for_each(|uid| self.log_holders(HolderChange::Left(uid)));
+        // With `on_loss = drop`, what no worker has brought back is dropped, unless no handler can have seen it.
+        for lane in self.queue.lanes().taken() {
+            if matches!(self.state.spots[lane].place, Place::Leased(_)) {
+                continue;
+            }
+            let events = self.queue.taken_events(lane);
+            match events.iter().any(|event| self.may_have_been_seen(lane, *event)) {
+                true => self.bury(lane, events, Queue::DROPPED_AT_TAKEOVER, true),
+                false => self.record(lane, LaneChange::Take(Marks::default())),
+            }
+            self.place(lane);
+        }
+    }
+
+    /// Whether a handler may have had this event under an earlier lease.
+    pub(super) fn may_have_been_seen(&self, lane: LaneId, event: Mark) -> bool {
+        event.id < self.state.maybe_sent_below.max(self.queue.holders().maybe_sent_below)
+            || self.queue.lanes()[lane].was_sent(event)
+    }
+
+    pub(super) fn doubt_events_below(&mut self, id: EventId) {
+        if self.queue.lanes().totals().events > 0 {
+            self.state.maybe_sent_below = id;
+            self.log_maybe_sent();
+        }
+    }
+
+    /// Logs what a handler saw under an earlier leader's lease. The whole queue waits for that record, and not
+    /// the lane, since another worker may be about to name a later lease of it.
+    pub(super) fn log_given_up(&mut self, lane: LaneId, held: &HeldLease, first_id: EventId) {
+        let newest = EventId(first_id.0 - 1);
+        let last = held.ids.iter().copied().max().unwrap_or(newest).min(newest);
+        let settles = self.state.spots[lane].settles;
+        self.log_sent(lane, self.queue.lanes()[lane].through(last));
+        self.state.spots[lane].settles = settles;
+        self.state.settles = self.context.draft.sequence();
+    }
+
+    pub(super) fn log_maybe_sent(&mut self) {
+        let below = self.state.maybe_sent_below;
+        if self.context.version >= HANDOVER_VERSION && self.queue.holders().maybe_sent_below < below
+        {
+            self.log_holders(HolderChange::MaybeSentBelow(below));
+        }
+    }
+}
