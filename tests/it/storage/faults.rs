@@ -84,12 +84,12 @@ async fn a_failed_sync_confirms_nothing_more_and_a_retry_is_stored_once() {
         let disk = SimulatedDisk::new(2, 1 << 30);
         let host = Host::on(&disk).await;
         host.calls.push(&["a:1", "b:1"]).await.unwrap();
-        let lease = host.calls.pull().await.remove(0);
+        let leases = host.calls.pull().await;
         disk.fail_sync_after(Some(0));
         assert_eq!(host.calls.push(&["a:2"]).await.unwrap_err().code(), Code::Unavailable);
         // The disk works again, and is not trusted again.
         assert_eq!(host.calls.push(&["a:3"]).await.unwrap_err().code(), Code::Unavailable);
-        assert!(host.calls.ack(&lease, None).await.is_err());
+        assert!(host.calls.ack(&leases[0], None).await.is_err());
         let failure = within("the node to stop", host.node.failed()).await.to_string();
         assert!(failure.contains("fsync of"), "{failure}");
 
@@ -101,7 +101,11 @@ async fn a_failed_sync_confirms_nothing_more_and_a_retry_is_stored_once() {
         }
         Host::on(&disk).await.calls.push(&["a:2"]).await.unwrap();
         disk.lose_power();
-        assert_eq!(Host::on(&disk).await.calls.drain().await, ["a:1", "a:2", "b:1"]);
+        let Host { calls, .. } = &Host::on(&disk).await;
+        for lease in leases {
+            calls.release(lease).await;
+        }
+        assert_eq!(calls.drain().await, ["a:1", "a:2", "b:1"]);
     }
 }
 
