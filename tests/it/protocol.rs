@@ -391,12 +391,13 @@ async fn restart_keeps_acks_attempts_due_times_holds_dead_letters_and_settings()
             .push(keys.map(|key| event(key, key)).into_iter().chain([delayed]).collect())
             .await
             .unwrap();
-        let [acked, backoff, held, _, leased] = stubs.pull(9).await.try_into().unwrap();
+        let [acked, backoff, held, dead, leased] = stubs.pull(9).await.try_into().unwrap();
         stubs.ack(vec![pb::Ack { state: Some("state".into()), ..ack(&acked, 1) }]).await.unwrap();
         stubs
             .nack(vec![
                 pb::Nack { delay: seconds(3600), ..nack(&backoff) },
                 pb::Nack { no_retry: true, ..nack(&held) },
+                pb::Nack { no_retry: true, ..nack(&dead) },
             ])
             .await;
         stubs
