@@ -29,6 +29,7 @@ use tonic::{Code, Response, Status, transport::Channel};
 use crate::checker::{At, History, Terms, Word, state_of};
 
 const KEYS: usize = 100;
+const LEASE: Duration = Duration::from_secs(1);
 /// For a call. A node that is paused takes longer.
 const PATIENCE: Duration = Duration::from_millis(1500);
 
@@ -109,6 +110,9 @@ impl Clients {
         Client { shared: shared.clone(), rng: Rng::with_seed(0), node: 0 }.await_empty().await;
         shared.working.store(false, Relaxed);
         self.workers.join_all().await;
+        // A leader that came after a shard's last lease has shown no token.
+        let last_leased = shared.newest.lock().unwrap().iter().map(|(_, asked)| *asked).min();
+        shared.leader_lost_since(last_leased.unwrap_or_default());
         shared.history().check()?;
         Ok(Tally { confirmed: shared.confirmed.load(Relaxed), stale: shared.stale.load(Relaxed) })
     }
@@ -123,7 +127,14 @@ impl Shared {
         self.started.elapsed()
     }
 
-    /// A new leader is known by its new block of tokens. It ends the leases of the one before.
+    /// Clients cannot tell when exactly, so this notes a time within every lease that was out.
+    fn leader_lost_since(&self, since: At) {
+        let now = self.now();
+        let times = (0..).map(|step| since + step * LEASE / 2).take_while(|at| *at < now);
+        times.chain([now]).for_each(|at| self.history().leader_lost(at));
+    }
+
+    /// A new leader is known by its new block of tokens. It ends or inherits the leases of the one before.
     fn leased(&self, lease: &pb::Lease, asked: At) {
         let (now, mut newest) = (self.now(), self.newest.lock().unwrap());
         let shard =
@@ -134,6 +145,7 @@ impl Shared {
             for key in keys.filter(|key| shard(key) == shard(&lease.key)) {
                 self.history().upset(&self.queue, Some(&key), (newest.1.min(asked), now));
             }
+            self.leader_lost_since(newest.1.min(asked));
         }
         *newest = (*newest).max((lease.token, asked));
         self.history().leased(&self.queue, lease, (asked, now));
@@ -162,9 +174,9 @@ impl Client {
     }
 
     async fn create_queue(mut self) {
-        let shards = self.shared.shards.to_string();
+        let (shards, lease) = (self.shared.shards.to_string(), format!("{LEASE:?}"));
         let settings = [
-            ("lease_timeout", "1s"),
+            ("lease_timeout", &*lease),
             ("max_attempts", "1000"),
             ("retry_max", "100ms"),
             ("shards", &shards),

@@ -17,6 +17,9 @@ use tonic::Code;
 use super::rig::{QUEUE, Rig, payloads, served};
 use crate::support::{calls::OpenWorker, eventually, within};
 
+/// A new leader then ends the old one's leases, and only their tokens keep the holders out.
+const AT_ONCE: (&str, &str) = ("handover", "on-disconnect");
+
 #[tokio::test]
 async fn any_node_takes_any_call() {
     let rig = Rig::start(&[]).await;
@@ -39,7 +42,7 @@ async fn any_node_takes_any_call() {
 async fn new_leader_keeps_attempts_holds_dedup_and_state_and_fences_old_tokens() {
     let mut rig = Rig::start(&[]).await;
     let (old, admin) = (rig.settled(3).await, rig.client().admin());
-    let settings = [("max_attempts", "2"), ("retry_min", "1ms"), ("hold_retry", "off")];
+    let settings = [("max_attempts", "2"), ("retry_min", "1ms"), ("hold_retry", "off"), AT_ONCE];
     admin.create_queue(QUEUE, &settings).await.unwrap();
     let fail = async || {
         let lease = rig.pull(old).await;
@@ -75,8 +78,25 @@ async fn new_leader_keeps_attempts_holds_dedup_and_state_and_fences_old_tokens()
 }
 
 #[tokio::test]
+async fn pulled_lease_outlives_its_leader_and_holds_up_no_other_key() {
+    let mut rig = Rig::start(&[]).await;
+    let old = rig.settled(3).await;
+    let settings = [("handover", "after-grace"), ("lease_timeout", "10m")];
+    rig.client().admin().create_queue(QUEUE, &settings).await.unwrap();
+    rig.push(old, "leased", "1").await;
+    let lease = rig.pull(old).await;
+    rig.push(old, "free", "2").await;
+
+    rig.nodes[old].kill().await;
+    let node = rig.others(old)[0];
+    assert_eq!(rig.pull(node).await.key, "free");
+    assert!(served(async || rig.try_ack(node, &lease).await).await);
+}
+
+#[tokio::test]
 async fn leader_that_is_cut_off_confirms_nothing_and_has_the_lower_tokens() {
     let rig = Rig::start(&[]).await;
+    rig.client().admin().create_queue(QUEUE, &[AT_ONCE]).await.unwrap();
     for (round, (sending, receiving)) in
         [(true, true), (true, false), (false, true)].iter().enumerate()
     {
@@ -104,6 +124,7 @@ async fn leader_that_is_cut_off_confirms_nothing_and_has_the_lower_tokens() {
 #[tokio::test]
 async fn paused_leader_wakes_up_powerless_and_streams_through_others_end() {
     let rig = Rig::start(&[]).await;
+    rig.client().admin().create_queue(QUEUE, &[AT_ONCE]).await.unwrap();
     let old = rig.settled(3).await;
     let node = rig.others(old)[0];
     rig.push(old, "k", "1").await;

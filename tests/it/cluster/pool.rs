@@ -232,7 +232,8 @@ async fn single_server_takes_its_shards_into_a_cluster_and_out_again() {
     rig.nodes[0].args = vec!["--insecure".into()];
     rig.restart(0).await;
     let calls = rig.calls(0).await;
-    calls.create(3, &[]).await;
+    // So that the leases pulled below end with their servers.
+    calls.create(3, &[("handover", "on-disconnect")]).await;
     calls.push(0..30).await;
     for node in 1..3 {
         rig.seed(node, 0..3, &[]);
