@@ -68,8 +68,11 @@ impl Backup {
 
     async fn download(&self, out: impl Write, name: String) -> Result<String> {
         let copy = async {
-            let mut chunks = std::pin::pin!(self.connection.admin().await?.backup().await?);
-            let (mut archive, progress) = (ArchiveWriter::new(out, name.clone())?, progress());
+            let admin = self.connection.admin().await?;
+            let version = admin.cluster().await?.version;
+            let mut chunks = std::pin::pin!(admin.backup().await?);
+            let (mut archive, progress) =
+                (ArchiveWriter::new(out, name.clone(), version)?, progress());
             while let Some(piece) = chunks.try_next().await? {
                 archive.push(piece.shard, &piece.chunk)?;
                 progress.inc(piece.chunk.len() as u64);

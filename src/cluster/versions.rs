@@ -7,8 +7,11 @@ use std::{collections::HashMap, time::Duration};
 
 use tokio::time::Instant;
 
-use super::types::{Membership, NodeId};
-use crate::ledger::VERSION;
+use super::{
+    host::Shards,
+    types::{Membership, NodeId},
+};
+use crate::ledger::{Refusal, Setting, VERSION};
 
 /// Of the first release, which announces none.
 pub const FIRST: u32 = 1;
@@ -48,5 +51,28 @@ impl Versions {
         }
         outdated.sort();
         (lowest, outdated)
+    }
+}
+
+impl Shards {
+    /// Refuses settings that the cluster's version lacks, on shard 0's leader. Each shard does so too, but one that
+    /// an older node leads would only call them invalid.
+    pub fn check_version(&self, settings: &[(String, String)]) -> Result<(), Refusal> {
+        let Some(home) = self.home.upgrade() else { return Ok(()) };
+        let (settings, version) = (Setting::parse_all(settings)?, home.machine.version());
+        let Some(setting) = settings.iter().find(|it| it.version() > version) else {
+            return Ok(());
+        };
+        let members = home.metrics().membership_config;
+        let (_, outdated) = home.network.versions.lock().lowest(home.id, members.membership());
+        if outdated.is_empty() {
+            // The version is about to rise.
+            return Ok(());
+        }
+        let (name, value) = setting.show();
+        Err(Refusal::invalid(format!(
+            "{name}={value} needs every node to run this version of Keylane: upgrade or start {}",
+            outdated.join(", ")
+        )))
     }
 }

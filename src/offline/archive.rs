@@ -6,7 +6,7 @@ use std::io::{self, Read, Write};
 use bytes::Bytes;
 
 use crate::limits::MIB;
-use crate::storage::{ChunkCheck, Error, FORMAT, Result};
+use crate::storage::{ChunkCheck, Error, FORMAT, LATEST_FORMAT, Result};
 
 const PREFIX: &str = "keylane backup format ";
 /// Far above any chunk, which is about a mebibyte and one event.
@@ -24,8 +24,10 @@ pub struct ArchiveWriter<W> {
 }
 
 impl<W: Write> ArchiveWriter<W> {
-    pub fn new(mut out: W, name: String) -> Result<Self> {
-        writeln!(out, "{PREFIX}{FORMAT}").map_err(|cause| Error::io(name.clone(), cause))?;
+    /// `version` is the cluster's, so that a release that does not know it refuses the backup.
+    pub fn new(mut out: W, name: String, version: u32) -> Result<Self> {
+        writeln!(out, "{PREFIX}{}", version.max(FORMAT))
+            .map_err(|cause| Error::io(name.clone(), cause))?;
         Ok(Self { out, name, check: ChunkCheck::default(), shard: 0, events: 0 })
     }
 
@@ -63,11 +65,11 @@ pub(super) struct ArchiveReader<'a> {
 impl<'a> ArchiveReader<'a> {
     pub fn open(input: &'a mut dyn Read, name: &'a str) -> Result<Self> {
         let mut reader = Self { input, name, offset: 0, end: 0, shard: Some(0) };
-        let line = format!("{PREFIX}{FORMAT}\n");
-        match reader.read(line.len() as u32)? {
-            start if start == line.as_bytes() => Ok(reader),
+        let line = |format| format!("{PREFIX}{format}\n").into_bytes();
+        match reader.read(line(FORMAT).len() as u32)? {
+            start if (FORMAT..=LATEST_FORMAT).any(|format| start == line(format)) => Ok(reader),
             start if start.starts_with(PREFIX.as_bytes()) => Err(Error::Refused(format!(
-                "{name} has another format than {FORMAT}, which this keylane reads: use a newer keylane"
+                "{name} has a format beyond {LATEST_FORMAT}, the last that this keylane reads: use a newer keylane"
             ))),
             _ => Err(Error::Refused(format!("{name} was not made by `keylane backup`"))),
         }

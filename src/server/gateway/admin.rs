@@ -94,6 +94,7 @@ impl AdminService for Gateway {
         request: Request<pb::UpdateQueueRequest>,
     ) -> Answer<pb::UpdateQueueResponse> {
         let it = request.into_inner();
+        self.shards.check_version(&crate::server::grpc::settings(it.settings.clone())?)?;
         self.ask(&it.queue, Scope::All, &it).await?;
         Ok(pb::UpdateQueueResponse { queue: self.describe(it.queue, false).await? }.into())
     }

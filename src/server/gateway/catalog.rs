@@ -46,7 +46,9 @@ impl Gateway {
     pub(super) async fn create(&self, request: pb::CreateQueueRequest) -> Result<(), Status> {
         let name = request.queue.clone();
         field::queue(&name)?;
-        let count = Settings::default().with(&grpc::settings(request.settings.clone())?)?.shards;
+        let settings = grpc::settings(request.settings.clone())?;
+        let count = Settings::default().with(&settings)?.shards;
+        self.shards.check_version(&settings)?;
         let _turn = self.lock(&name).lock().await;
         let exists = self.clear(&name).await?.is_some() || self.shards.is_at_home(&name).await;
         if exists || (count == 1 && self.common.pool == 0) {

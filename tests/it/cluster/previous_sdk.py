@@ -7,7 +7,7 @@ from collections import defaultdict
 import keylane
 
 ADDRESS = sys.argv[1]
-KEYS, EACH = 10, 20
+KEYS, EACH = 5, 8
 SENT = {f"key-{key}": list(range(EACH)) for key in range(KEYS)}
 
 

@@ -83,7 +83,7 @@ async fn replica_stops_at_an_entry_that_it_cannot_apply() {
     let mut follower = ReplicationServiceClient::new(rig.channel(0));
     let node = follower.hello(pb::HelloRequest::default()).await.unwrap().get_ref().node;
     let id = Some(pb::LogId { term: 1, index: 0 });
-    let batch = pb::Batch { records: vec![0x7f; 16].into(), ..Default::default() };
+    let batch = pb::Batch { records: vec![0xff; 16].into(), ..Default::default() };
     let append = pb::AppendRequest {
         recipient: Some(pb::Recipient { cluster: 7, node, shard: 0 }),
         vote: Some(pb::Vote { term: 1, node: 1, won: true }),

@@ -87,7 +87,7 @@ async fn a_bad_backup_or_a_used_directory_is_refused_and_nothing_changes() {
         (&flipped[..], "cannot be restored"),
         (&whole[..whole.len() - 1], "cut short"),
         (&whole[..whole.len() - 11], "cut short"),
-        (b"keylane backup format 2\n", "use a newer keylane"),
+        (b"keylane backup format 9\n", "use a newer keylane"),
         (b"", "was not made by `keylane backup`"),
     ] {
         fs::write(&backup, bytes).unwrap();

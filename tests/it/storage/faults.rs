@@ -48,6 +48,9 @@ impl Host {
             .add_service(WorkerServiceServer::new(grpc::Worker::new(node.handle())))
             .add_service(AdminServiceServer::new(grpc::Admin::new(node.handle())))
             .add_service(BackupServiceServer::new(Backups(node.copier())))
+            .add_service(keylane::proto::cluster_service_server::ClusterServiceServer::new(
+                node.admin(),
+            ))
             .serve_with_incoming(incoming);
         let _serving = AbortOnDropHandle::new(tokio::spawn(serving));
         Self { node, calls: Calls::to(&address).await, address, _serving }
