@@ -68,8 +68,7 @@ pub fn sentence(queue: &Queue, key: &Key) -> String {
             ),
         },
         KeyStatus::Handover => format!(
-            "waits for a handover: an earlier worker's lease may run for {wait} more, and handover \
-             is after-lease"
+            "waits for a handover: an earlier worker may still be running it, for up to {wait} more"
         ),
         KeyStatus::Suspect => format!(
             "is a suspect: event {id} was lost with its worker {times}, and waits for a nearly \
@@ -121,12 +120,12 @@ pub fn remedies(connection: &Connection, queue: &Queue, key: &Key) -> Vec<Remedy
         KeyStatus::Deferred => {
             vec![set("let keys go to other workers", "queue update --set on_overflow=move")]
         }
-        KeyStatus::Handover => {
-            vec![set(
-                "hand keys over at once in future",
-                "queue update --set handover=on-disconnect",
-            )]
-        }
+        KeyStatus::Handover => match queue.settings.get("handover").map(String::as_str) {
+            Some("after-lease") => {
+                vec![set("wait less in future", "queue update --set handover=after-grace")]
+            }
+            _ => vec![],
+        },
         KeyStatus::Suspect => vec![add_worker(), skip()],
     };
     if key.banned {

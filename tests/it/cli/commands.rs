@@ -97,7 +97,7 @@ async fn a_worker_that_is_killed_while_it_starts_a_command_takes_that_too() {
 #[tokio::test]
 async fn a_suspended_worker_has_its_commands_suspended_too() {
     let site = Site::start().await;
-    site.ok("queue create q --set lease_timeout=5m").await;
+    site.ok("queue create q --set lease_timeout=5m --set handover_grace=5m").await;
     site.push("a:1").await;
     let worker = site.work("--until-empty", &format!("echo $$ >> id; {}", until_file("go")));
     site.written("id").await;

@@ -146,15 +146,17 @@ async fn deferred() {
 #[tokio::test]
 async fn handover() {
     let mut site = site("handover=after-lease lease_timeout=1h", "a:1").await;
-    site.lease("gone").await;
+    let _gone = stalled_worker(&site, "gone").await;
+    site.until("key show q a", "/status", "leased").await;
     site.server.restart().await;
     follow(&site, &shows(&site, "a", "handover", &["waits for a handover", "more"]).await).await;
-    assert_eq!(site.json("queue show q").await["settings"]["handover"], "on-disconnect");
+    assert_eq!(site.json("queue show q").await["settings"]["handover"], "after-grace");
 }
 
 #[tokio::test]
 async fn suspect() {
-    let site = site("retry_min=1ms retry_max=1ms max_attempts=100", "b:1").await;
+    let settings = "retry_min=1ms retry_max=1ms max_attempts=100 handover=on-disconnect";
+    let site = site(settings, "b:1").await;
     let _busy = stalled_worker(&site, "busy").await;
     site.until("key show q b", "/status", "leased").await;
     site.push("a:1").await;

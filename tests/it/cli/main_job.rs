@@ -1,6 +1,9 @@
 //! A file goes in and comes out whole and in order, though a worker and then the server are killed.
 
-use std::{collections::HashMap, process::Stdio};
+use std::{
+    collections::{HashMap, HashSet},
+    process::Stdio,
+};
 
 use rustix::process::Signal;
 use serde_json::Value;
@@ -39,13 +42,13 @@ fn check(expected: &HashMap<String, Vec<usize>>, seen: &[(String, usize)]) -> Re
 async fn every_row_comes_out_in_order_though_a_worker_and_the_server_are_killed() {
     let mut site = Site::start().await;
     let mut expected: HashMap<_, Vec<_>> = HashMap::new();
-    let mut file = String::from("row,plane\n");
+    let mut file = String::from("row,plane,carrier\n");
     for row in 0..ROWS {
         expected.entry(key_of(row)).or_default().push(row);
-        file.push_str(&format!("{row},{}\n", key_of(row)));
+        file.push_str(&format!("{row},{},c{}\n", key_of(row), row % 7));
     }
     site.write("rows.csv", file);
-    site.ok("push q rows.csv --key-field plane").await;
+    site.ok("push q rows.csv --key-field plane --type-field carrier").await;
 
     // One pipe gives the lines one order. While it is not read, the workers stall with leases.
     let (reader, writer) = std::io::pipe().unwrap();
@@ -56,10 +59,12 @@ async fn every_row_comes_out_in_order_though_a_worker_and_the_server_are_killed(
     drop(writer);
     site.until("queue show q", "/workers", 3).await;
     let mut lines = BufReader::new(pipe::Receiver::from_owned_fd(reader.into()).unwrap()).lines();
-    let mut seen = Vec::new();
+    let (mut seen, mut ids) = (Vec::new(), HashSet::new());
     while let Some(line) = within("a line", lines.next_line()).await.unwrap() {
         let event: Value = serde_json::from_str(&line).unwrap();
         let row: Value = serde_json::from_str(event["payload"].as_str().unwrap()).unwrap();
+        let is_repeat = !ids.insert(event["id"].as_u64().unwrap());
+        assert!(!is_repeat || event["redelivered"] == true, "{line}");
         seen.push((
             event["key"].as_str().unwrap().to_owned(),
             row["row"].as_str().unwrap().parse().unwrap(),

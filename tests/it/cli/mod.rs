@@ -3,6 +3,8 @@
 #[cfg(target_os = "linux")]
 mod commands;
 mod errors;
+#[cfg(target_os = "linux")]
+mod handover;
 mod input;
 mod key_show;
 mod main_job;

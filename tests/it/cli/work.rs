@@ -127,6 +127,7 @@ async fn sigterm_finishes_what_has_started_and_hands_back_the_rest() {
 #[tokio::test]
 async fn until_empty_outlasts_a_restart_of_the_server() {
     let mut site = Site::start().await;
+    site.ok("queue create q --set handover_grace=2m --set lease_timeout=2m").await;
     site.push("a:1 a:2").await;
     let script = format!("echo > started; {}; cat", until_file("go"));
     let worker = site.work("--until-empty", &script);
