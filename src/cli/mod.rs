@@ -17,6 +17,7 @@ mod health;
 mod history;
 pub mod input;
 mod key;
+mod log;
 pub mod output;
 mod peek;
 pub mod pool;
@@ -33,11 +34,10 @@ mod wire;
 mod work;
 mod worker;
 
-use std::{env, io, process::ExitCode};
+use std::{env, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
 
 /// A work queue in which every key is its own lane.
 #[derive(Parser)]
@@ -144,17 +144,11 @@ pub fn main() -> ExitCode {
 
 /// Runs a client command, with the client's warnings going to standard error.
 pub fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
-    let filter = EnvFilter::try_from_env("KEYLANE_LOG").unwrap_or_else(|_| "keylane=warn".into());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_ansi(false)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    let log = log::Log::start()?;
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(command);
     // Dropping it would wait for threads that are blocked on standard input or output.
     runtime.shutdown_background();
+    log.finish();
     result
 }

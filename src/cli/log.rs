@@ -1,0 +1,71 @@
+//! A client command's log, which a thread of its own writes to standard error.
+//!
+//! A worker logs from the task that renews its leases and ends its handlers, and that task must not
+//! wait for a reader that has stalled.
+
+use std::{
+    io::{self, Write},
+    sync::mpsc::{self, SyncSender},
+    thread,
+    time::Duration,
+};
+
+use tracing_subscriber::EnvFilter;
+
+/// While this many lines wait to be written, further ones are dropped.
+const WAITING_LINES: usize = 4096;
+/// How long a command that has ended waits for its last lines to be written.
+const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Log(SyncSender<Message>);
+
+enum Message {
+    Line(Vec<u8>),
+    Flush(mpsc::Sender<()>),
+}
+
+impl Log {
+    /// Becomes the process's `tracing` subscriber.
+    pub fn start() -> io::Result<Self> {
+        let (sender, messages) = mpsc::sync_channel(WAITING_LINES);
+        thread::Builder::new().name("log".into()).spawn(move || {
+            for message in messages {
+                match message {
+                    Message::Line(line) => _ = io::stderr().write_all(&line),
+                    Message::Flush(done) => _ = done.send(()),
+                }
+            }
+        })?;
+        let filter =
+            EnvFilter::try_from_env("KEYLANE_LOG").unwrap_or_else(|_| "keylane=warn".into());
+        let writer = Self(sender.clone());
+        tracing_subscriber::fmt()
+            .with_env_filter(filter)
+            .with_writer(move || writer.clone())
+            .with_ansi(false)
+            .with_target(false)
+            .log_internal_errors(false)
+            .init();
+        Ok(Self(sender))
+    }
+
+    /// Waits briefly for what has been logged to be written.
+    pub fn finish(self) {
+        let (done, flushed) = mpsc::channel();
+        if self.0.try_send(Message::Flush(done)).is_ok() {
+            let _ = flushed.recv_timeout(FLUSH_PATIENCE);
+        }
+    }
+}
+
+impl Write for Log {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let _ = self.0.try_send(Message::Line(line.to_vec()));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
