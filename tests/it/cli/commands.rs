@@ -99,7 +99,9 @@ async fn a_suspended_worker_has_its_commands_suspended_too() {
     let site = Site::start().await;
     site.ok("queue create q --set lease_timeout=5m --set handover_grace=5m").await;
     site.push("a:1").await;
-    let worker = site.work("--until-empty", &format!("echo $$ >> id; {}", until_file("go")));
+    // The loop is a child's: a shell that is in `vfork` does not show as stopped.
+    let script = format!("({}) & echo $$ >> id; wait", until_file("go"));
+    let worker = site.work("--until-empty", &script);
     site.written("id").await;
     signal(&worker, Signal::STOP);
     site.reaches("id", "T").await;
