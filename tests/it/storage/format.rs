@@ -1,12 +1,12 @@
 //! What each format version wrote is still read: `tests/formats/N` has a directory and a backup.
 //!
-//! They are never made again. For a new version, raise `FORMAT` and run
+//! They are never made again. For a new version, raise `LATEST_FORMAT` and run
 //! `cargo test --test it make_the_sample -- --ignored`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use keylane::storage::{Directory, FORMAT};
+use keylane::storage::{Directory, LATEST_FORMAT};
 
 use super::durability::{check_the_scene, set_the_scene};
 use super::faults::Host;
@@ -19,7 +19,7 @@ fn sample(version: u32) -> PathBuf {
 
 #[tokio::test]
 async fn every_version_is_still_read() {
-    for version in 1..=FORMAT {
+    for version in 1..=LATEST_FORMAT {
         let mut server = Process::reserve();
         copy_folder(&sample(version).join("data"), server.data());
         offline(&["data", "verify"], server.data()).await.expect(0, &["is sound: 6 events"]);
@@ -42,10 +42,12 @@ async fn every_version_is_still_read() {
 #[tokio::test]
 #[ignore = "writes to the repository"]
 async fn make_the_sample() {
-    let (sample, scratch) = (sample(FORMAT), tempfile::tempdir().unwrap());
+    let (sample, scratch) = (sample(LATEST_FORMAT), tempfile::tempdir().unwrap());
     assert!(!sample.exists(), "{sample:?} is there already");
     fs::create_dir_all(&sample).unwrap();
-    let disk = Directory::open(scratch.path()).unwrap().shard(0).unwrap();
+    let directory = Directory::open(scratch.path()).unwrap();
+    directory.raise_format(LATEST_FORMAT).unwrap();
+    let disk = directory.shard(0).unwrap();
     let Host { calls, address, .. } = &Host::start(disk.clone()).await;
     let finish = async |event: &str, state| {
         calls.push(&[event]).await.unwrap();
