@@ -5,12 +5,7 @@
 
 use std::io::BufRead;
 
-use super::{
-    Error, Format, Options,
-    cells::Cells,
-    field,
-    lines::{Lines, NOT_TEXT},
-};
+use super::{Error, Format, Options, cells::Cells, field, lines::Lines};
 use crate::{
     cli::text,
     limits::{TABLE_COLUMNS, TITLE_LINES},
@@ -64,8 +59,8 @@ pub fn find(
         let mut line = Header::of_line(lines, separators, wanted)?;
         if line.has_field && above.as_ref().is_none_or(|above| above.named < line.named) {
             // Once more, since a name in quotes may run over several lines.
-            let mut cells = Cells::new(line.separator);
-            cells.read(lines)?;
+            let mut cells = Cells::default();
+            cells.read(lines, line.separator)?;
             line = Header::new(line.line, &cells, line.separator, wanted);
             found = Some(line);
             continue;
@@ -102,10 +97,6 @@ impl Header {
         let line = lines.number();
         let stuck = |cause| Error::Input(format!("line {line}: {cause}"));
         let text = lines.text().map_err(stuck)?;
-        // UTF-32 and archives have these, and could otherwise pass for a header.
-        if text.contains('\0') {
-            return Err(stuck(format!("it has a NUL byte ({NOT_TEXT})")));
-        }
         let split =
             |&separator| Self::new(line, &Cells::of_line(text, separator), separator, wanted);
         let best = separators.iter().map(split).max_by_key(|it| (it.has_field, it.names.len()));

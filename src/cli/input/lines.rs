@@ -5,9 +5,6 @@ use std::io::{BufRead, ErrorKind};
 use super::Error;
 use crate::{cli::text, limits::PAYLOAD_BYTES};
 
-/// What to do about input that cannot be read as text.
-pub const NOT_TEXT: &str = "name the encoding, as in --encoding windows-1252, or convert the file to \
-    UTF-8; unpack a compressed file, and save a workbook as CSV";
 /// Files that were joined with `cat` have one at the start of each part.
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// Enough of a line to tell that it is too long.
@@ -93,7 +90,10 @@ impl<R: BufRead> Lines<R> {
             return Err(format!("it is longer than a payload may be ({limit})"));
         }
         str::from_utf8(self.bytes()).map_err(|error| {
-            format!("byte {} is not valid text ({NOT_TEXT})", error.valid_up_to() + 1)
+            format!(
+                "byte {} is not valid text (name the encoding, as in --encoding windows-1252)",
+                error.valid_up_to() + 1
+            )
         })
     }
 

@@ -13,14 +13,9 @@ mod table;
 
 use std::io::{self, Read};
 
-use encoding_rs::{Encoding, GB18030, GBK, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::Encoding;
 
-use self::{
-    decode::Decoded,
-    json::Json,
-    lines::{Lines, NOT_TEXT},
-    table::Table,
-};
+use self::{decode::Decoded, json::Json, lines::Lines, table::Table};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -82,8 +77,6 @@ impl Error {
 /// The rows of one input, in order.
 pub struct Reader<R> {
     lines: Lines<Decoded<R>>,
-    encoding: &'static Encoding,
-    noted_replacement: bool,
     /// `None` once there is nothing more to read.
     parser: Option<Parser>,
     /// The key field, if it may not be empty.
@@ -99,9 +92,7 @@ enum Parser {
 impl<R: Read> Reader<R> {
     /// Reads as far as the first row, to learn the encoding, the format and a table's header.
     pub fn open(input: R, options: &Options) -> Result<Self, Error> {
-        let (decoded, encoding) = decode::decode(input, options.encoding)
-            .map_err(|error| Error::Input(format!("cannot be read: {error}")))?;
-        let mut lines = Lines::new(decoded);
+        let mut lines = Lines::new(Decoded::new(input, options.encoding)?);
         let mut notes = Vec::new();
         let parser = match lines.advance_to_text()? {
             false => None,
@@ -117,7 +108,7 @@ impl<R: Read> Reader<R> {
         };
         lines.skip_to(options.from_line)?;
         let required_key = options.key_field.clone().filter(|_| !options.allow_empty_key);
-        Ok(Self { lines, encoding, noted_replacement: false, parser, required_key, notes })
+        Ok(Self { lines, parser, required_key, notes })
     }
 
     /// What the user should know about how the input was read. Each thing is said once.
@@ -131,7 +122,6 @@ impl<R: Read> Reader<R> {
             Some(Parser::Table(table)) => table.read(&mut self.lines, &mut self.notes)?,
             Some(Parser::Json(json)) => json.read(&mut self.lines, &mut self.notes)?,
         };
-        row.iter().try_for_each(|row| self.check_decoding(row))?;
         match (row, &self.required_key) {
             (Some(row), Some(field)) if row.key.is_empty() => Err(Error::Row {
                 line: row.line,
@@ -141,24 +131,6 @@ impl<R: Read> Reader<R> {
             }),
             (row, _) => Ok(row),
         }
-    }
-
-    /// The decoder puts U+FFFD for invalid bytes. Where the file may hold that character itself, the
-    /// row goes in with a note; otherwise it is bad.
-    fn check_decoding(&mut self, &Row { line, ref payload, .. }: &Row) -> Result<(), Error> {
-        if self.encoding == UTF_8 || memchr::memmem::find(payload, "\u{fffd}".as_bytes()).is_none()
-        {
-            return Ok(());
-        }
-        if ![UTF_16LE, UTF_16BE, GB18030, GBK].contains(&self.encoding) {
-            return Err(Error::Row { line, cause: format!("it is not valid text ({NOT_TEXT})") });
-        }
-        if !std::mem::replace(&mut self.noted_replacement, true) {
-            self.notes.push(format!(
-                "line {line} has U+FFFD, which stands for invalid text; such rows go in with it"
-            ));
-        }
-        Ok(())
     }
 }
 

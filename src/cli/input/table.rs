@@ -40,7 +40,7 @@ impl Table {
             most_cells: None,
             header_repeated: false,
             payload_bytes: 0,
-            cells: Cells::new(header.separator),
+            cells: Cells::default(),
             header,
         })
     }
@@ -52,7 +52,7 @@ impl Table {
     ) -> Result<Option<Row>, Error> {
         while lines.advance_to_text()? {
             let line = lines.number();
-            self.cells.read(lines)?;
+            self.cells.read(lines, self.header.separator)?;
             if self.cells.is_blank() {
                 continue;
             }

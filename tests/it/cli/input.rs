@@ -136,7 +136,7 @@ fn a_bad_row_is_named_by_line_and_cause() {
         (b"id,n\na,\"1\nb,\"2\"\n", &["line 2", "runs to line 3"]),
         (b"id,n\na,\"1\"2\n", &["line 2", "after its closing quote"]),
         (b"id,n\na,caf\xe9\n", &["line 2", "byte 6", "--encoding"]),
-        (b"\xff\xfe\0\0i\0\0\0d\0\0\0", &["line 1", "convert the file to UTF-8"]),
+        (b"\xff\xfei\0d\0\n\0\0\xd8x\0", &["line 2", "not valid text"]),
         (b"{\"id\":1}\n{\"id\":2,}\n", &["line 2", "not valid JSON", "column 9"]),
         (b"{\"id\":1}\n7\n", &["line 2", "not a JSON object"]),
         (b"{\"id\":null}", &["line 1", "is empty"]),
@@ -144,8 +144,8 @@ fn a_bad_row_is_named_by_line_and_cause() {
         (b"# export\n{\"id\":1}", &["--format jsonl --from-line 2"]),
         (b"[{\"id\":1}]", &["jq -c '.[]'"]),
         (b"{\n  \"id\": 1\n}", &["jq -c ."]),
-        (b"\x1f\x8b\x08\0", &["unpack a compressed file"]),
-        (b"PK\x03\x04\x14\0", &["save a workbook as CSV"]),
+        (b"\x1f\x8b\x08\0", &["gzip"]),
+        (b"PK\x03\x04", &["save it as CSV"]),
     ];
     for (input, parts) in cases {
         has(&first_error(input, "id"), parts);
@@ -161,19 +161,6 @@ fn a_named_encoding_or_format_is_used() {
         read("a,b,c\td\n1,2\t3", &options)[0].as_ref().unwrap().payload,
         br#"{"a,b,c":"1,2","d":"3"}"#
     );
-}
-
-#[test]
-fn text_that_is_invalid_in_its_encoding_is_never_changed_in_silence() {
-    let options = Options { encoding: Some(encoding_rs::SHIFT_JIS), ..keyed("id") };
-    let rows = read(b"id\na\xff\nb\n", &options);
-    has(rows[0].as_ref().unwrap_err(), &["line 2", "not valid text"]);
-    assert_eq!(rows[1].as_ref().unwrap().key, "b");
-
-    let half_a_pair = &b"\xff\xfei\0d\0\n\0\0\xd8x\0"[..];
-    let mut reader = Reader::open(half_a_pair, &keyed("id")).unwrap();
-    assert_eq!(reader.next().unwrap().unwrap().key, "\u{fffd}x");
-    has(&reader.take_notes().concat(), &["line 2", "invalid text"]);
 }
 
 #[test]
