@@ -5,7 +5,10 @@ use std::{path::Path, time::Duration};
 use keylane::{
     cluster::{Error, Node, NodeOptions},
     codec::{Decode, Encode},
-    proto::{Ack, AckRequest, Event, Lease, PullRequest, PullResponse, PushRequest},
+    proto::{
+        Ack, AckRequest, Event, Lease, PullRequest, PullResponse, PushRequest, Release,
+        ReleaseRequest,
+    },
     server::grpc::hot::{
         producer_service_server::ProducerService, worker_service_server::WorkerService,
     },
@@ -86,6 +89,10 @@ async fn restart_keeps_events_and_raises_tokens_with_or_without_a_checkpoint() {
         let node = open(&data).await;
         push(&node, payload).await.unwrap();
         expected.push(payload);
+        // The last lease has outlasted the restart.
+        let release = Release { key: last.key.clone(), token: last.token, ..Default::default() };
+        let request = Request::new(ReleaseRequest { queue: "q".into(), leases: vec![release] });
+        Worker::new(node.handle()).release(request).await.unwrap();
         let lease = pull(&node).await;
         assert_eq!(payloads(&lease), expected);
         assert!(lease.token > last.token);
