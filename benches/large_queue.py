@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """How long commands on a queue with millions of keys keep the shard from answering anyone else.
 
-    benches/large_queue.py target/dist/keylane [KEYS]
+    benches/large_queue.py target/release/keylane [KEYS]
 
-It needs the Python SDK. A thread asks the shard about another queue in a loop, and keeps the longest wait.
+It needs the Python SDK. A thread asks the shard about another queue in a loop, and keeps
+the longest wait.
 """
 
 import contextlib
@@ -41,7 +42,9 @@ def probing(what: str, address: str) -> Iterator[None]:
     time.sleep(AFTERMATH)
     done.set()
     thread.join()
-    print(f"{what}: took {took:.2f} s; others waited at most {1000 * max(waits):.0f} ms", flush=True)
+    print(
+        f"{what}: took {took:.2f} s; others waited at most {1000 * max(waits):.0f} ms", flush=True
+    )
 
 
 def fill(address: str) -> None:
