@@ -8,8 +8,8 @@ use super::list::Place;
 use super::place::Pause;
 use super::{Effect, Note, Token, Turn, Worker, WorkerStatus};
 use crate::ledger::{
-    HANDOVER_VERSION, Handover, HolderChange, LaneChange, LaneId, Mark, Marks, OnExhausted, Time,
-    Trouble, Wait,
+    HANDOVER_VERSION, Handover, HeldLease, HolderChange, LaneChange, LaneId, Mark, Marks,
+    OnExhausted, PulledLease, Time, Trouble, Wait,
 };
 
 /// Each time that a suspect is lost again, its company shrinks by this factor.
@@ -121,6 +121,12 @@ impl Turn<'_> {
             let (last, logged) = (lease.run[lease.sent - 1].0.id, lease.logged);
             let fence = Fence { holder: lease.worker, until, last, finished: false, logged };
             self.raise_fence(lease.lane, lease.token, fence);
+            if logged {
+                // No event has attempt 0, so a new leader keeps the fence and does not revive the lease.
+                let key = self.queue.lanes()[lease.lane].key().as_str().to_owned();
+                let held = HeldLease { key, token: lease.token.0, ids: vec![last], attempt: 0 };
+                self.log_holders(HolderChange::Pulled(PulledLease { lease: held, ttl: lease.ttl }));
+            }
         }
         needed
     }

@@ -141,9 +141,7 @@ impl Turn<'_> {
             return true;
         }
         // If nothing took the lease away and its events are gone, the worker's own ack got through.
-        let pending = |id: &EventId| {
-            self.queue.lanes()[lane].contains(*id) || self.queue.dead().get(*id).is_some()
-        };
+        let pending = |id: &EventId| self.queue.lanes()[lane].contains(*id) || self.was_buried(*id);
         let finished = (inherited || token > self.state.last_taken_away)
             && !held.ids.is_empty()
             && !held.ids.iter().any(pending);
@@ -193,7 +191,9 @@ impl Turn<'_> {
         let failures = it.trouble().filter(|it| it.event == run[0].0).map_or(0, |it| it.failures);
         let attempt = if finished.is_empty() { held.attempt } else { 1 };
         let changing = spot.settles > self.context.applied || self.state.jobs.is_purging();
-        if changing || failures.saturating_add(1) != attempt {
+        // The old leader had also ended it if one of its events is a dead letter.
+        let buried = finished.iter().any(|id| self.was_buried(*id));
+        if changing || buried || failures.saturating_add(1) != attempt {
             return None;
         }
         let (token, taken) = (Token(held.token), it.taken().is_some());

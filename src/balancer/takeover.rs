@@ -9,8 +9,8 @@ use super::fence::Fence;
 use super::list::Place;
 use super::{Balancer, Token, Turn, Worker};
 use crate::ledger::{
-    EventId, HANDOVER_VERSION, Handover, HeldLease, HolderChange, LaneChange, LaneId, LoggedWorker,
-    Mark, Marks, PulledLease, Queue, Time, WorkerUid,
+    DeadLetters, EventId, HANDOVER_VERSION, Handover, HeldLease, HolderChange, LaneChange, LaneId,
+    LoggedWorker, Mark, Marks, PulledLease, Queue, Time, WorkerUid,
 };
 
 /// A new leader's wait for the workers of the leaders before it.
@@ -21,6 +21,8 @@ pub(super) struct Takeover {
     unlisted: bool,
     /// A worker is still running an event that it cannot name, so the wait does not end early.
     pub unnamed: bool,
+    /// As they were at the start, since an operator may remove some before a worker names them.
+    dead: DeadLetters,
     /// Earlier leaders used the tokens and ids below these.
     pub first_token: Token,
     pub first_id: EventId,
@@ -54,6 +56,7 @@ impl Turn<'_> {
             until: self.now + grace,
             unlisted: !self.logs_holders(),
             unnamed: false,
+            dead: self.queue.dead().clone(),
             first_token: Token(self.context.tokens.start),
             first_id: self.context.draft.next_id(),
         });
@@ -100,6 +103,12 @@ impl Turn<'_> {
             }
             self.place(lane);
         }
+    }
+
+    /// Whether an event has left its lane for the dead letters, and so not through an ack.
+    pub(super) fn was_buried(&self, id: EventId) -> bool {
+        let at_takeover = self.state.takeover.as_ref().and_then(|takeover| takeover.dead.get(id));
+        at_takeover.or(self.queue.dead().get(id)).is_some()
     }
 
     /// Whether a handler may have had this event under an earlier lease.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use keylane::balancer::{Hello, KeyStatus, Parting, Resume};
 use keylane::ledger::{HeldLease, StreamNumber, WorkerUid};
-use keylane::shard::{Command, KeyCommand, Request};
+use keylane::shard::{Command, DeadSelection, KeyCommand, Request};
 
 use super::rig::{Lease, Rig, Stream, ms, secs, show};
 
@@ -326,4 +326,16 @@ fn drain_that_was_not_heard_is_asked_for_again() {
     rig.kill(&first);
     rig.command(Command::Drain("w1".into())).unwrap();
     assert!(rig.join_with(hello(1, 2, vec![started(&lease, 1)])).read().asked_to_drain);
+}
+
+#[test]
+fn pulled_lease_that_was_taken_away_stays_stale_after_a_restart() {
+    let mut rig = Rig::new("");
+    rig.push("a:1 a:2");
+    let lease = rig.pull_one();
+    rig.on_key("a", KeyCommand::Skip);
+    rig.command(Command::PurgeDead(DeadSelection::All)).unwrap();
+    rig.restart();
+    assert!(rig.pull().is_empty() && rig.is_stale(lease.ack_all()));
+    assert_eq!(show(&rig.pull()), "a: 2");
 }
