@@ -74,11 +74,11 @@ async fn example_settings_file_is_valid() {
 async fn manual_lists_every_setting() {
     let help =
         String::from_utf8(keylane().args(["serve", "-h"]).output().await.unwrap().stdout).unwrap();
-    let manual = include_str!("../../docs/operations.md");
+    let manual = include_str!("../../docs/server.md");
     let flags = help.lines().filter_map(|line| line.trim().strip_prefix("--")?.split(' ').next());
     let (listed, missing): (Vec<_>, Vec<_>) =
         flags.partition(|flag| manual.contains(&format!("| `{flag}`")));
-    assert!(listed.len() > 20 && missing.is_empty(), "docs/operations.md lacks {missing:?}");
+    assert!(listed.len() > 20 && missing.is_empty(), "docs/server.md lacks {missing:?}");
 }
 
 #[test]

@@ -21,7 +21,7 @@ use super::{
 };
 use crate::support::Process;
 
-const MANUAL: &str = include_str!("../../../docs/operations.md");
+const MANUAL: &str = include_str!("../../../docs/guides/proxy.md");
 
 /// A real proxy in front of a test's server.
 struct Proxy {
