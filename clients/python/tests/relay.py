@@ -1,89 +1,142 @@
-"""A TCP relay in front of a server, which a test can slow down, break and mend."""
+"""A TCP relay in front of a server, with which a test can stall or break connections.
+
+The client or the server may close a connection at any moment. For example, a producer may replace
+its first connection when it learns that its queue has several shards. So every method here also
+works on a connection that has just ended, and no socket is closed while a thread may still use it.
+"""
 
 import contextlib
 import socket
 import threading
+from typing import Literal
 
 
 class Relay:
+    """Listens on `address`, and forwards each connection to `target`."""
+
     def __init__(self, target: str) -> None:
         host, port = target.rsplit(":", 1)
         self._target = (host, int(port))
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        # What happens to new connections. "hold" accepts them and forwards nothing.
+        self._mode: Literal["forward", "refuse", "hold"] = "forward"
+        # Every connection that was accepted, including those that have ended.
         self.connections: list[Connection] = []
-        # What becomes of new connections: "pass", "refuse" or "swallow".
-        self.mode = "pass"
         self.refused = 0
-        threading.Thread(target=self._accept, daemon=True).start()
+        # Keeps a connection that is being accepted from escaping `hold` or `cut`.
+        self._lock = threading.Lock()
+        self._acceptor = threading.Thread(target=self._accept, daemon=True)
+        self._acceptor.start()
 
     def hold(self) -> list["Connection"]:
-        """The open connections go silent both ways, and the server does not see them close."""
-        held = self.connections.copy()
-        for connection in held:
-            connection.forwards.clear()
-        return held
+        """Stops forwarding on all connections, present and future, and returns the present ones.
+
+        When one side then closes a connection, the other side does not notice.
+        """
+        with self._lock:
+            self._mode = "hold"
+            for connection in self.connections:
+                connection.is_held = True
+            return self.connections.copy()
 
     def cut(self) -> None:
-        """Closes the open connections, and refuses new ones."""
-        self.mode = "refuse"
-        for connection in self.connections.copy():
-            connection.close()
+        """Ends all connections, and refuses new ones."""
+        with self._lock:
+            self._mode = "refuse"
+            for connection in self.connections:
+                connection.disconnect()
+
+    def resume(self) -> None:
+        """Forwards new connections again, and disconnects the clients of those that are held."""
+        with self._lock:
+            self._mode = "forward"
+            for connection in self.connections:
+                if connection.is_held:
+                    connection.disconnect_client()
 
     def _accept(self) -> None:
-        with contextlib.suppress(OSError):
-            while True:
+        while True:
+            try:
                 client, _ = self._listener.accept()
-                if self.mode == "refuse":
+            except ConnectionAbortedError:
+                continue
+            except OSError:
+                return
+            with self._lock:
+                if self._mode == "refuse":
                     client.close()
                     self.refused += 1
-                else:
+                    continue
+                try:
                     server = socket.create_connection(self._target)
-                    self.connections.append(Connection(client, server, self.mode == "pass"))
+                except OSError:
+                    client.close()
+                else:
+                    self.connections.append(Connection(client, server, self._mode == "hold"))
 
     def __enter__(self) -> "Relay":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.cut()
-        self._listener.shutdown(socket.SHUT_RDWR)
+        _shut_down(self._listener)
+        self._acceptor.join()
         self._listener.close()
+        for connection in self.connections:
+            connection.close()
 
 
 class Connection:
-    def __init__(self, client: socket.socket, server: socket.socket, forwards: bool) -> None:
-        self.client, self.server = client, server
-        self.forwards = threading.Event()
-        # What the client has sent while `forwards` was clear, as it was read.
-        self.held: list[bytes] = []
-        self.answers = b""
-        if forwards:
-            self.forwards.set()
-        for target in (self._upstream, self._downstream):
-            threading.Thread(target=target, daemon=True).start()
+    """One client's connection, and the relay's own connection to the server for it."""
+
+    def __init__(self, client: socket.socket, server: socket.socket, is_held: bool) -> None:
+        self._client, self._server = client, server
+        self.is_held = is_held
+        # What each side has sent while the connection was held.
+        self.from_client, self.from_server = bytearray(), bytearray()
+        self._threads = [
+            threading.Thread(target=self._forward, args=arguments, daemon=True)
+            for arguments in [
+                (client, server, self.from_client),
+                (server, client, self.from_server),
+            ]
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def send_to_server(self, data: bytes) -> None:
+        self._server.sendall(data)
+
+    def disconnect_client(self) -> None:
+        _shut_down(self._client)
+
+    def disconnect_server(self) -> None:
+        _shut_down(self._server)
+
+    def disconnect(self) -> None:
+        self.disconnect_client()
+        self.disconnect_server()
 
     def close(self) -> None:
-        for end in (self.client, self.server):
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-            end.close()
+        """Ends the threads, and only then frees the sockets that they use."""
+        self.disconnect()
+        for thread in self._threads:
+            thread.join()
+        self._client.close()
+        self._server.close()
 
-    def _upstream(self) -> None:
+    def _forward(self, source: socket.socket, target: socket.socket, held: bytearray) -> None:
         with contextlib.suppress(OSError):
-            while data := self.client.recv(1 << 16):
-                if self.forwards.is_set():
-                    self.server.sendall(data)
+            while data := source.recv(1 << 16):
+                if self.is_held:
+                    held += data
                 else:
-                    self.held.append(data)
-        if self.forwards.is_set():
-            self.close()
+                    target.sendall(data)
+        if not self.is_held:
+            self.disconnect()
 
-    def _downstream(self) -> None:
-        with contextlib.suppress(OSError):
-            while data := self.server.recv(1 << 16):
-                if self.forwards.is_set():
-                    self.client.sendall(data)
-                else:
-                    self.answers += data
-        if self.forwards.is_set():
-            self.close()
+
+def _shut_down(end: socket.socket) -> None:
+    # This fails if the peer has reset the connection, which has then ended already.
+    with contextlib.suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)

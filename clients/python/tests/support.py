@@ -40,6 +40,19 @@ def drained(client: keylane.Client) -> None:
         eventually(f"fewer than {left} events", lambda: admin.queue("q").pending < left)
 
 
+def wait_for_shard_count(producer: keylane.Producer, count: int) -> None:
+    """Sends events without a key until the producer has learned its queue's number of shards.
+
+    It usually learns that before its first batch, but gives up asking if the server is slow.
+    """
+
+    def has_learned() -> bool:
+        producer.send("", 0).result(PATIENCE)
+        return len(producer._sender._shards.outboxes) == count
+
+    eventually(f"the producer to use {count} shards", has_learned)
+
+
 def free_addresses(count: int) -> list[str]:
     with ExitStack() as stack:
         sockets = [

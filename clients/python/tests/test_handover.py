@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -113,7 +112,7 @@ def test_a_dropped_connection_disturbs_no_handler(
     with two_workers(client, workers, keylane_server.address) as runs:
         relay.cut()
         eventually("the worker to keep trying", lambda: relay.refused >= 8)
-        relay.mode = "pass"
+        relay.resume()
         wait_for_both(client)
     runs.assert_undisturbed()
 
@@ -123,10 +122,9 @@ def test_a_silent_connection_is_left_for_another_address(
 ):
     admin.create_queue("q", {"handover_grace": "10s"})
     with Relay(keylane_server.address) as hanging, Relay(keylane_server.address) as working:
-        hanging.mode = "swallow"
+        hanging.hold()
         workers.address = f"{relay.address},{hanging.address},{working.address}"
         with two_workers(client, workers, keylane_server.address) as runs:
-            relay.mode = "swallow"
             relay.hold()
             eventually("the third address", lambda: working.connections)
     runs.assert_undisturbed()
@@ -172,9 +170,8 @@ def test_a_worker_that_is_cut_off_stops_before_its_keys_move(
             relay.cut()
         else:
             # The worker sees nothing, and the server sees the end at once: the worst case.
-            relay.mode = "swallow"
             for connection in relay.hold():
-                connection.server.shutdown(socket.SHUT_RDWR)
+                connection.disconnect_server()
         drained(client)
     runs.assert_no_overlap()
     assert [run.was_lost for run in runs.all if run.worker == "first"] == [True] * len(KEYS)
@@ -216,7 +213,7 @@ def test_a_draining_worker_reconnects_to_store_its_last_ack(client, admin, worke
         relay.cut()
         gate.open()
         eventually("the worker to keep trying", lambda: relay.refused >= 3)
-        relay.mode = "pass"
+        relay.resume()
     assert [(event.payload, event.attempt) for event in admin.peek("q")] == [(b"2", 1)]
 
 
@@ -233,10 +230,10 @@ def test_a_last_ack_that_does_not_count_is_an_error(client, admin, workers, rela
             held = relay.hold()
             admin.purge_key("q", "k")
             gate.open()
-            eventually("a request", lambda: any(connection.held for connection in held))
+            eventually("a request", lambda: any(connection.from_client for connection in held))
             relay.cut()
             eventually("the worker to keep trying", lambda: relay.refused >= 3)
-            relay.mode = "pass"
+            relay.resume()
 
     with pytest.raises(keylane.Error, match="last acks were not confirmed"):
         stop_with_a_stale_ack()

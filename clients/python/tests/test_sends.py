@@ -1,15 +1,24 @@
 """No send vanishes: not a handler's, not a child process's, and none lands out of order."""
 
 import asyncio
-import socket
 import subprocess
 import sys
 
 import pytest
 from relay import Relay
-from support import PATIENCE, by_key, drained, eventually, in_background, push, run_program
+from support import (
+    PATIENCE,
+    by_key,
+    drained,
+    eventually,
+    in_background,
+    push,
+    run_program,
+    wait_for_shard_count,
+)
 
 import keylane
+from keylane.testing import Server
 
 
 def stored(admin, queue="q"):
@@ -17,27 +26,28 @@ def stored(admin, queue="q"):
 
 
 @pytest.mark.parametrize("shards", [1, 3])
-def test_a_batch_that_timed_out_cannot_land_after_later_events(
-    keylane_server, client, admin, shards
-):
-    admin.create_queue("q", {"shards": shards})
-    with Relay(keylane_server.address) as relay:
+def test_a_batch_that_timed_out_cannot_land_after_later_events(shards):
+    # With its default keepalive, the server would close the held connection after 10 s.
+    with Server("--keepalive=1h") as server, Relay(server.address) as relay:
+        admin = keylane.Client(server.address).admin()
+        admin.create_queue("q", {"shards": shards})
         with keylane.Client(relay.address).producer("q", delivery_timeout=5) as producer:
+            # Until then, the producer may still replace its streams.
+            wait_for_shard_count(producer, shards)
             producer.send("k", 1).result(PATIENCE)
-            slow = relay.hold()
+            held = relay.hold()
             late = producer.send("k", 2, type="the late one")
             with pytest.raises(keylane.Error) as raised:
                 late.result(PATIENCE)
             assert raised.value.fate_unknown
-            for connection in slow:
-                connection.client.shutdown(socket.SHUT_RDWR)
+            relay.resume()
             producer.send("k", 3)
-        # The batch arrives at last, ahead of the news that its stream was cancelled.
-        [connection] = [it for it in slow if b"the late one" in b"".join(it.held)]
-        answers, frames = len(connection.answers), b"".join(connection.held)
-        connection.server.sendall(frames[: end_of_frame(frames, b"the late one")])
-        eventually("its answer", lambda: has_answer(connection.answers[answers:]))
-    assert stored(admin) == [("k", 1), ("k", 3)]
+        # The batch arrives at last, ahead of the frame that cancels its stream.
+        [connection] = [it for it in held if b"the late one" in it.from_client]
+        frames, skipped = bytes(connection.from_client), len(connection.from_server)
+        connection.send_to_server(frames[: end_of_frame(frames, b"the late one")])
+        eventually("its answer", lambda: has_answer(connection.from_server[skipped:]))
+        assert by_key(stored(admin))["k"] == [1, 3]
 
 
 def http2_frames(data):
