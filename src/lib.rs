@@ -20,24 +20,15 @@ mod serial_hash;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod balancer;
-#[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod cli;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod cluster;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod history;
-#[cfg(feature = "kafka")]
-#[doc(hidden)]
-pub mod kafka;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod ledger;
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod offline;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod reply_budget;

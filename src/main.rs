@@ -1,8 +1,14 @@
-//! The `keylane` binary. All of it is in [`keylane::cli`].
+//! The `keylane` binary: the server and its command line client.
+//!
+//! These modules use only the public API of the `keylane` library and of its workspace crates.
+
+mod cli;
+mod connectors;
+mod offline;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
-    keylane::cli::main()
+    cli::main()
 }

@@ -1,9 +1,13 @@
 //! `keylane assignments`.
 
-use std::{collections::BTreeMap, time::Duration, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use anyhow::Result;
 use futures_util::TryStreamExt;
+use keylane::admin::{Assignment, Pages};
 use serde_json::json;
 
 use super::{
@@ -12,7 +16,6 @@ use super::{
     output::{self, Format, Listed},
     text, wire,
 };
-use crate::admin::{Assignment, Pages};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -88,7 +91,7 @@ impl Args {
 
 type Workers = BTreeMap<String, String>;
 
-async fn workers_by_key(list: Pages<Assignment>) -> Result<Workers, crate::Error> {
+async fn workers_by_key(list: Pages<Assignment>) -> Result<Workers, keylane::Error> {
     list.map_ok(|assignment| (assignment.key, assignment.worker)).try_collect().await
 }
 

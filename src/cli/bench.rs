@@ -2,9 +2,11 @@
 //!
 //! The clock runs from the first push to the last confirmed ack.
 
-pub mod checker;
+mod checker;
 mod load;
 mod report;
+#[cfg(test)]
+mod tests;
 
 use std::{
     sync::{
@@ -17,6 +19,12 @@ use std::{
 use anyhow::{Context, Result, bail};
 use clap::value_parser;
 use hdrhistogram::Histogram;
+use keylane::{
+    Admin, Client, Delivery, Failure, Stop,
+    admin::Queue,
+    limits::{BATCH_EVENTS, PAYLOAD_BYTES},
+    server::TestServer,
+};
 use tokio::{task::JoinSet, time::sleep};
 
 use self::{
@@ -25,12 +33,6 @@ use self::{
     report::Report,
 };
 use super::{connection::Connection, exit::Exit, output::Format, text};
-use crate::{
-    Admin, Client, Delivery, Failure, Stop,
-    admin::Queue,
-    limits::{BATCH_EVENTS, PAYLOAD_BYTES},
-    server::TestServer,
-};
 
 /// The checker and the load take about 30 bytes for each key.
 const KEYS: u32 = 100_000_000;

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use keylane::admin::{Cluster, Member, Role};
 use serde_json::json;
 
 use super::{
@@ -12,7 +13,6 @@ use super::{
     prompt::Confirm,
     text, wire,
 };
-use crate::admin::{Cluster, Member, Role};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -87,7 +87,7 @@ impl Args {
             Verb::Drain { address, moving } => moving.run(&admin().await?, Some(&address)).await,
             Verb::Recover { data, confirm } => {
                 confirm.ask("take the node out of its cluster for good, without what only the others stored")?;
-                crate::cluster::recover(&data).await?;
+                keylane::server::recover_cluster(&data).await?;
                 output::line(format_args!(
                     "{} is now a single server's: empty the other nodes, then start them all",
                     data.display()

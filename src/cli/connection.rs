@@ -9,9 +9,9 @@ use std::{
 };
 
 use anyhow::Result;
+use keylane::{Admin, Client, ClientBuilder, ErrorKind, Tls};
 
 use super::{exit::Exit, text};
-use crate::{Admin, Client, ClientBuilder, ErrorKind, Tls};
 
 pub const DEFAULT_SERVER: &str = "127.0.0.1:7420";
 const STARTUP_PATIENCE: Duration = Duration::from_secs(2);

@@ -7,6 +7,10 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail};
+use keylane::{
+    ledger::Time,
+    storage::{self, Directory},
+};
 use serde_json::json;
 
 use super::{
@@ -14,11 +18,7 @@ use super::{
     prompt::Confirm,
     text::{count, number, shell_word},
 };
-use crate::{
-    ledger::Time,
-    offline::{self, Examination, Finding},
-    storage::{self, Directory},
-};
+use crate::offline::{self, Examination, Finding};
 
 /// The findings, and the keys of each, that are shown to people. JSON has them all.
 const SHOWN: usize = 20;

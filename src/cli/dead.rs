@@ -2,6 +2,10 @@
 
 use anyhow::Result;
 use futures_util::TryStreamExt;
+use keylane::{
+    Admin,
+    admin::{DeadLetter, DeadLetters, StoredEvent},
+};
 use serde_json::json;
 
 use super::{
@@ -10,10 +14,6 @@ use super::{
     prompt::Confirm,
     text::{self, count},
     wire,
-};
-use crate::{
-    Admin,
-    admin::{DeadLetter, DeadLetters, StoredEvent},
 };
 
 #[derive(clap::Args)]

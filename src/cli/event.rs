@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use keylane::{Delivery, admin::StoredEvent};
 use serde::Serialize;
 
 use super::{output::Listed, text, wire};
-use crate::{Delivery, admin::StoredEvent};
 
 /// How much of a payload a table shows.
 const PREVIEW_CHARS: usize = 80;

@@ -2,8 +2,9 @@
 
 use std::process::ExitCode;
 
+use keylane::{ErrorKind, server};
+
 use super::output::{self, ClosedPipe};
-use crate::ErrorKind;
 
 /// The statuses of a command that failed. Scripts rely on the numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,9 +51,14 @@ impl Exit {
 
     /// The status that `error` ends a command with.
     pub fn of(error: &anyhow::Error) -> Self {
-        let known = error.chain().find_map(|cause| match cause.downcast_ref::<Failure>() {
-            Some(failure) => Some(failure.exit),
-            None => Some(cause.downcast_ref::<crate::Error>()?.kind().into()),
+        let known = error.chain().find_map(|cause| {
+            if let Some(server::Error::Config(_)) = cause.downcast_ref() {
+                return Some(Self::Invalid);
+            }
+            match cause.downcast_ref::<Failure>() {
+                Some(failure) => Some(failure.exit),
+                None => Some(cause.downcast_ref::<keylane::Error>()?.kind().into()),
+            }
         });
         known.unwrap_or(Self::Failed)
     }

@@ -4,6 +4,7 @@ use std::time::SystemTime;
 
 use anyhow::Result;
 use futures_util::StreamExt;
+use keylane::admin::{HistoryEntry, HistoryFilter, Minute, Pages};
 use serde_json::{Value, json};
 
 use super::{
@@ -11,7 +12,6 @@ use super::{
     output::{self, Format, Listed},
     text, wire,
 };
-use crate::admin::{HistoryEntry, HistoryFilter, Minute, Pages};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,31 +5,33 @@
 
 mod assignments;
 mod backup;
-pub mod bench;
+mod bench;
 mod cluster;
 mod completions;
-pub mod connection;
+mod connection;
 mod data;
 mod dead;
 mod event;
-pub mod exit;
+mod exit;
 mod health;
 mod history;
-pub mod input;
+mod input;
 mod key;
 mod log;
-pub mod output;
+mod output;
 mod peek;
-pub mod pool;
+mod pool;
 mod prompt;
 mod push;
 mod queue;
 mod serve;
 #[cfg(feature = "kafka")]
 mod source;
-pub mod text;
+#[cfg(test)]
+mod tests;
+mod text;
 mod token;
-pub mod top;
+mod top;
 mod wire;
 mod work;
 mod worker;
@@ -143,7 +145,7 @@ pub fn main() -> ExitCode {
 }
 
 /// Runs a client command, with the client's warnings going to standard error.
-pub fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
+fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
     let log = log::Log::start()?;
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(command);

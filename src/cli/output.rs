@@ -13,10 +13,10 @@ use std::{
 use anyhow::Result;
 use comfy_table::presets;
 use futures_util::{Stream, TryStreamExt};
+use keylane::storage::private;
 use serde::Serialize;
 
 use super::text::harmless;
-use crate::storage::private;
 
 /// A list is printed in blocks of this many rows, so that a long one needs little memory.
 const BLOCK_ROWS: usize = 1000;
@@ -124,7 +124,7 @@ pub trait Listed {
 /// Prints what a server lists, through a [`List`].
 pub async fn list<T: Listed>(
     format: Format,
-    mut items: impl Stream<Item = Result<T, crate::Error>> + Unpin,
+    mut items: impl Stream<Item = Result<T, keylane::Error>> + Unpin,
     if_empty: impl Display,
 ) -> Result<()> {
     let mut list = List::new(format);

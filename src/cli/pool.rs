@@ -3,6 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use keylane::{
+    Admin,
+    admin::{Shard, ShardMove},
+};
 use serde_json::json;
 
 use super::{
@@ -10,10 +14,6 @@ use super::{
     output::{self, Format, Listed},
     prompt::Confirm,
     text::{count, number},
-};
-use crate::{
-    Admin,
-    admin::{Shard, ShardMove},
 };
 
 const LOOK: Duration = Duration::from_millis(250);
@@ -78,7 +78,7 @@ impl Moving {
     }
 }
 
-fn describe(ShardMove { number, before, after }: &ShardMove) -> Vec<String> {
+fn describe(ShardMove { number, before, after, .. }: &ShardMove) -> Vec<String> {
     let only = |these: &[String], not: &[String]| {
         nodes(&these.iter().filter(|node| !not.contains(node)).cloned().collect::<Vec<_>>())
     };
@@ -143,7 +143,7 @@ impl Listed for Shard {
     }
 
     fn json(&self) -> serde_json::Value {
-        let Self { number, leader, voters, learners, lag, planned, settled, queues } = self;
+        let Self { number, leader, voters, learners, lag, planned, settled, queues, .. } = self;
         json!({
             "number": number,
             "queues": queues,

@@ -1,6 +1,7 @@
 //! `keylane queue`.
 
 use anyhow::Result;
+use keylane::admin::Queue;
 use serde_json::json;
 
 use super::{
@@ -10,7 +11,6 @@ use super::{
     text::{self, count, number},
     wire,
 };
-use crate::admin::Queue;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,7 +73,7 @@ impl Args {
                 return output::list(format, admin.queues(), "there are no queues").await;
             }
             Verb::Show { queue, format } => {
-                return show(&admin.get_queue(&queue, true).await?, format);
+                return show(&admin.partial_queue(&queue).await?, format);
             }
             Verb::Create(settings) => {
                 admin.create_queue(&settings.queue, &settings.pairs()).await?;

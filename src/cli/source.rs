@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::Result;
 use futures_util::{FutureExt, future::join};
+use keylane::Stop;
 use tokio::{
     runtime::Handle,
     task::{JoinHandle, spawn_blocking},
@@ -21,10 +22,7 @@ use super::{
     output::{self, Format},
     text,
 };
-use crate::{
-    Stop,
-    kafka::{self, Mapping, Monitor, Options, Origin, Report, Source},
-};
+use crate::connectors::kafka::{self, Mapping, Monitor, Options, Origin, Report, Source};
 
 /// Each report costs the brokers three requests.
 const SHORTEST_REPORT: Duration = Duration::from_millis(100);

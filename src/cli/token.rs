@@ -1,17 +1,11 @@
 //! `keylane token`: makes tokens for a server's tokens file. It speaks to no server.
 
-use std::{
-    io::{Read, Write},
-    path::PathBuf,
-};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use keylane::server::{Grant, create_token};
 
-use super::{exit::Exit, output};
-use crate::{
-    server::tokens::{self, File, Grant},
-    storage::private,
-};
+use super::output;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -47,26 +41,8 @@ pub struct Create {
 impl Command {
     pub fn run(self) -> Result<()> {
         let Self::Create(Create { name, tokens: path, push, work, read, admin }) = self;
-        let token = tokens::generate().context("the system gave no random numbers")?;
-        let grant = Grant { name, sha256: tokens::hash(token.as_bytes()), push, work, read, admin };
-        let mut entry = toml::to_string(&File { token: vec![grant] })?;
-        File::parse(&entry).map_err(|cause| Exit::Invalid.because(cause))?;
-
-        let cannot = || format!("cannot add to {}", path.display());
-        let mut file = private::file_options()
-            .read(true)
-            .append(true)
-            .create(true)
-            .open(&path)
-            .with_context(cannot)?;
-        let mut text = String::new();
-        file.lock().and_then(|()| file.read_to_string(&mut text)).with_context(cannot)?;
-        if !text.is_empty() {
-            entry.insert(0, '\n');
-        }
-        File::parse(&(text + &entry))
-            .map_err(|cause| Exit::Invalid.because(format!("{}: {cause}", cannot())))?;
-        file.write_all(entry.as_bytes()).and_then(|()| file.sync_all()).with_context(cannot)?;
+        let grant = Grant { name, push, work, read, admin, ..Grant::default() };
+        let token = create_token(&path, grant)?;
         output::make_private();
         output::line(token)
     }

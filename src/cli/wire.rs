@@ -3,10 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use keylane::admin::KeyStatus;
 use serde_json::Value;
 
 use super::text;
-use crate::admin::KeyStatus;
 
 pub fn duration(wire: Option<prost_types::Duration>) -> Option<Duration> {
     wire?.try_into().ok()

@@ -1,6 +1,7 @@
 //! `keylane workers` and `keylane worker`.
 
 use anyhow::Result;
+use keylane::admin::Worker;
 use serde_json::json;
 
 use super::{
@@ -8,7 +9,6 @@ use super::{
     output::{self, Format, Listed},
     text, wire,
 };
-use crate::admin::Worker;
 
 #[derive(clap::Args)]
 pub struct ListArgs {

@@ -100,8 +100,12 @@ impl Admin {
         self.get_queue(queue, false).await
     }
 
-    /// With `partial`, shards that cannot be reached are left out.
-    pub(crate) async fn get_queue(&self, queue: &str, partial: bool) -> Result<Queue, Error> {
+    /// Like [`queue`](Self::queue), but leaves out the shards that cannot be reached.
+    pub async fn partial_queue(&self, queue: &str) -> Result<Queue, Error> {
+        self.get_queue(queue, true).await
+    }
+
+    async fn get_queue(&self, queue: &str, partial: bool) -> Result<Queue, Error> {
         let request = pb::GetQueueRequest { queue: queue.into(), partial };
         Ok(call!(self, get_queue, request)?.queue.unwrap_or_default())
     }

@@ -6,9 +6,8 @@ use super::{Admin, Error};
 use crate::proto::{BackupRequest, BackupResponse, backup_service_client::BackupServiceClient};
 
 impl Admin {
-    /// The chunks of a backup. Only the command line knows how to make a file of them.
-    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
-    pub(crate) async fn backup(
+    /// Streams the chunks of a backup. `keylane backup` writes them to a file that can be restored.
+    pub async fn backup(
         &self,
     ) -> Result<impl Stream<Item = Result<BackupResponse, Error>> + use<>, Error> {
         let call = |transport| async {

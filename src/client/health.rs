@@ -8,7 +8,7 @@ use super::{Client, Error};
 
 impl Client {
     /// Whether the first server that accepts a connection can answer requests.
-    pub(crate) async fn is_serving(&self) -> Result<bool, Error> {
+    pub async fn is_serving(&self) -> Result<bool, Error> {
         let check = |transport| async {
             HealthClient::new(transport).check(HealthCheckRequest::default()).await
         };

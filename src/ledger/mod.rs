@@ -22,7 +22,7 @@ mod settings;
 mod slot;
 mod slots;
 mod time;
-pub(crate) mod units;
+pub mod units;
 mod version;
 
 use std::collections::BTreeMap;

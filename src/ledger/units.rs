@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::limits::LONGEST_DURATION;
 
 /// A kind of value. An error says what was expected.
-pub(crate) trait Value: Sized {
+pub trait Value: Sized {
     fn parse(text: &str) -> Result<Self, String>;
     fn show(&self) -> String;
 }

@@ -4,9 +4,10 @@
 use std::io::{self, Read, Write};
 
 use bytes::Bytes;
-
-use crate::limits::MIB;
-use crate::storage::{ChunkCheck, Error, FORMAT, LATEST_FORMAT, Result};
+use keylane::{
+    limits::MIB,
+    storage::{ChunkCheck, Error, FORMAT, LATEST_FORMAT, Result},
+};
 
 const PREFIX: &str = "keylane backup format ";
 /// Far above any chunk, which is about a mebibyte and one event.

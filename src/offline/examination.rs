@@ -1,17 +1,17 @@
 //! Reads a shard's every file, rebuilds its ledger from what is sound, and works out what the rest held.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
+use keylane::{
+    ledger::{
+        Code, Draft, Epoch, EventId, Header, Key, Ledger, Mark, Order, Push, QueueId, Record,
+        Unreadable,
+    },
+    storage::{
+        Batch, Damage, Disk, Error, Found, LiveSet, LiveSetBuilder, LogId, Payload, Result, Survey,
+    },
+};
 use serde::Serialize;
-
-use crate::ledger::{
-    Code, Draft, Epoch, EventId, Header, Key, Ledger, Mark, Order, Push, QueueId, Record,
-    Unreadable,
-};
-use crate::storage::{
-    Batch, Damage, Disk, Error, Found, LiveSet, LiveSetBuilder, LogId, Payload, Result, Survey,
-};
 
 /// One damaged place, and what is lost by it.
 #[derive(Debug, Default, Serialize)]

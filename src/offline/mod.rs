@@ -8,14 +8,16 @@ mod restore;
 
 use std::time::Duration;
 
-pub use archive::ArchiveWriter;
-pub use examination::{Affected, Examination, Finding};
-pub use repair::{disband, mismatches};
-pub use restore::{Restored, restore};
+use keylane::{
+    ledger::{Ledger, Time},
+    limits::{LONGEST_DURATION, RESTORE_LEAP, RESTORE_LEAP_PER_SECOND},
+    storage::Error,
+};
 
-use crate::ledger::{Ledger, Time};
-use crate::limits::{LONGEST_DURATION, RESTORE_LEAP, RESTORE_LEAP_PER_SECOND};
-use crate::storage::Error;
+pub use archive::ArchiveWriter;
+pub use examination::{Examination, Finding};
+pub use repair::{disband, mismatches};
+pub use restore::restore;
 
 /// How far ids and tokens must jump to clear all that a server may have given out since `ledger` was
 /// current. It grows with time, so that a second restore of one backup lands beyond the first.

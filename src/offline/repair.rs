@@ -1,14 +1,18 @@
 //! Builds a new store from all that is sound in a damaged one, which is kept as it is.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::path::PathBuf;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::PathBuf,
+};
 
+use keylane::{
+    ledger::{EventId, LaneChange, QueueChange, Record, Selection, Stage, Time},
+    storage::{Checkpoint, Directory, Options, Result, Store, private},
+};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::{Examination, failed, leap};
-use crate::ledger::{EventId, LaneChange, QueueChange, Record, Selection, Stage, Time};
-use crate::storage::{Checkpoint, Directory, Options, Result, Store, private};
 
 /// Where the map and the pool disagree after a loss: the queues that have lost a part, and those whose events are
 /// on a shard where the map no longer knows them.

@@ -1,14 +1,18 @@
 //! Makes a data directory from a backup.
 
-use std::collections::BTreeMap;
-use std::fs;
-use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::{
+    collections::BTreeMap,
+    fs,
+    io::Read,
+    path::{Path, PathBuf},
+};
 
-use super::archive::ArchiveReader;
-use super::{failed, leap};
-use crate::ledger::{EventId, Ledger, MapChange, Queue, QueueChange, Record, Stage, Time};
-use crate::storage::{Checkpoint, Directory, Error, Options, Result, Store};
+use keylane::{
+    ledger::{EventId, Ledger, MapChange, Queue, QueueChange, Record, Stage, Time},
+    storage::{Checkpoint, Directory, Error, Options, Result, Store},
+};
+
+use super::{archive::ArchiveReader, failed, leap};
 
 pub struct Restored {
     /// Of the last change that the backup holds.
@@ -60,7 +64,7 @@ fn fill(
 ) -> Result<(Restored, Vec<u32>)> {
     let mut drafts = BTreeMap::new();
     while let Some(shard) = archive.next_shard() {
-        if drafts.contains_key(&shard) || drafts.len() > crate::limits::SHARDS as usize {
+        if drafts.contains_key(&shard) || drafts.len() > keylane::limits::SHARDS as usize {
             return Err(archive.unusable("it is damaged"));
         }
         let path = draft_path(directory, shard);

@@ -29,7 +29,7 @@ use crate::{
 const BUCKETS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 10.];
 
 /// The target of the span that each call has. It is at the debug level.
-pub(crate) const CALL_SPANS: &str = "keylane::call";
+pub const CALL_SPANS: &str = "keylane::call";
 
 /// A name, its help text, and how to read it.
 type Figure<T, V> = (&'static str, &'static str, fn(&T) -> V);

@@ -39,7 +39,7 @@ mod shape;
 mod slots;
 mod test_server;
 mod tls;
-pub(crate) mod tokens;
+mod tokens;
 mod trace;
 mod upload;
 mod warnings;
@@ -70,7 +70,9 @@ use self::{
 pub use self::{
     config::{Config, Http},
     error::Error,
+    metrics::CALL_SPANS,
     test_server::TestServer,
+    tokens::{Grant, create_token},
 };
 use crate::{
     cluster::Host,
@@ -237,6 +239,12 @@ impl Server {
     fn keep_running(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.tasks.spawn(self.parts.draining.clone().run_until_cancelled_owned(task));
     }
+}
+
+/// Turns the data directory of a stopped cluster node into that of a single server. Use it only
+/// when the cluster's majority is lost for good.
+pub async fn recover_cluster(data: &std::path::Path) -> Result<(), Error> {
+    Ok(crate::cluster::recover(data).await?)
 }
 
 async fn sweep(parts: Parts) {

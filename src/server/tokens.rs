@@ -6,6 +6,8 @@
 use std::{
     collections::{HashMap, HashSet},
     fmt,
+    io::{Read, Write},
+    path::Path,
     sync::Arc,
 };
 
@@ -13,8 +15,11 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
 
-use super::watched::{FromFiles, Loaded};
-use crate::limits;
+use super::{
+    Error,
+    watched::{FromFiles, Loaded},
+};
+use crate::{limits, storage::private};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Right {
@@ -39,7 +44,7 @@ impl fmt::Display for Right {
 /// One `[[token]]` of the file. Each right has its patterns: a queue's name, or a prefix and `*`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Grant {
+pub struct Grant {
     pub name: String,
     pub sha256: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -60,7 +65,7 @@ pub(crate) struct File {
 
 impl Grant {
     /// The patterns of the queues on which it has `right`.
-    pub fn patterns(&self, right: Right) -> impl Iterator<Item = &str> {
+    pub(crate) fn patterns(&self, right: Right) -> impl Iterator<Item = &str> {
         let own = match right {
             Right::Push => &self.push[..],
             Right::Work => &self.work,
@@ -70,7 +75,7 @@ impl Grant {
         own.iter().chain(&self.admin).map(String::as_str)
     }
 
-    pub fn allows(&self, right: Right, queue: &str) -> bool {
+    pub(crate) fn allows(&self, right: Right, queue: &str) -> bool {
         self.patterns(right).any(|pattern| match pattern.strip_suffix('*') {
             Some(prefix) => queue.starts_with(prefix),
             None => queue == pattern,
@@ -118,7 +123,7 @@ impl File {
 }
 
 /// What is wrong with the TOML in `text`, in one line.
-pub(crate) fn toml_fault(text: &str, error: &toml::de::Error) -> String {
+fn toml_fault(text: &str, error: &toml::de::Error) -> String {
     let before = text.bytes().take(error.span().map_or(0, |span| span.start));
     let line = 1 + before.filter(|&byte| byte == b'\n').count();
     format!("line {line}: {}", error.message().trim().replace('\n', "; "))
@@ -129,12 +134,29 @@ pub(crate) fn hash(token: &[u8]) -> String {
     hex(&Sha256::digest(token))
 }
 
-/// A new token, or `None` if the system has no random numbers to give.
-#[cfg(feature = "cli")]
-pub(crate) fn generate() -> Option<String> {
-    let mut bytes = [0; 32];
-    super::tls::provider().secure_random.fill(&mut bytes).ok()?;
-    Some(format!("kl_{}", hex(&bytes)))
+/// Generates a token with the name and rights of `grant`, adds its hash to the tokens file at
+/// `path`, and returns the token. The file is created if it is missing.
+pub fn create_token(path: &Path, grant: Grant) -> Result<String, Error> {
+    let mut secret = [0; 32];
+    getrandom::fill(&mut secret)
+        .map_err(|_| Error::Data("the system gave no random numbers".into()))?;
+    let token = format!("kl_{}", hex(&secret));
+    let grant = Grant { sha256: hash(token.as_bytes()), ..grant };
+    grant.check().map_err(Error::Config)?;
+    let mut entry = toml::to_string(&File { token: vec![grant] }).expect("TOML holds any string");
+
+    let cannot_add = format!("cannot add to {}", path.display());
+    let failed = |cause| Error::Data(format!("{cannot_add}: {cause}"));
+    let file = private::file_options().read(true).append(true).create(true).open(path);
+    let (mut file, mut text) = (file.map_err(failed)?, String::new());
+    file.lock().and_then(|()| file.read_to_string(&mut text)).map_err(failed)?;
+    if !text.is_empty() {
+        entry.insert(0, '\n');
+    }
+    File::parse(&(text + &entry))
+        .map_err(|cause| Error::Config(format!("{cannot_add}: {cause}")))?;
+    file.write_all(entry.as_bytes()).and_then(|()| file.sync_all()).map_err(failed)?;
+    Ok(token)
 }
 
 fn hex(bytes: &[u8]) -> String {

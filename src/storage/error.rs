@@ -24,7 +24,7 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn io(file: String, cause: io::Error) -> Self {
+    pub fn io(file: String, cause: io::Error) -> Self {
         match cause.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::Full(file),
             _ => match cause.downcast::<Self>() {

@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::Result;
 use bytes::BytesMut;
+use keylane::{Event, Producer, limits::MIB};
 use tokio::{runtime::Handle, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
 
@@ -14,7 +15,6 @@ use super::{
     Args,
     checker::{STAMP_BYTES, Stamp},
 };
-use crate::{Event, Producer, limits::MIB};
 
 /// At a set rate, the sender sleeps at least this long, and then sends all that is due.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(100);

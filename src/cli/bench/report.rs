@@ -4,14 +4,12 @@ use std::time::Duration;
 
 use anyhow::Result;
 use hdrhistogram::Histogram;
+use keylane::admin::QueueCounters;
 use serde_json::json;
 
-use crate::{
-    admin::QueueCounters,
-    cli::{
-        output::{self, Format},
-        text::{count, number, rate, size},
-    },
+use crate::cli::{
+    output::{self, Format},
+    text::{count, number, rate, size},
 };
 
 const PERCENTILES: [(&str, f64); 5] =

@@ -5,8 +5,9 @@
 
 use std::io::BufRead;
 
+use keylane::limits::PAYLOAD_BYTES;
+
 use super::{Error, lines::Lines};
-use crate::limits::PAYLOAD_BYTES;
 
 /// The cells of one row. It is used again for the next, so that rows cost no allocation.
 #[derive(Default)]

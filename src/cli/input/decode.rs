@@ -3,9 +3,9 @@
 use std::io::{self, BufRead, BufReader, Chain, Cursor, Read};
 
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use keylane::limits::KIB;
 
 use super::Error;
-use crate::limits::KIB;
 
 const BUFFER_BYTES: usize = 64 * KIB;
 

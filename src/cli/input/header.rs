@@ -5,11 +5,10 @@
 
 use std::io::BufRead;
 
+use keylane::limits::{TABLE_COLUMNS, TITLE_LINES};
+
 use super::{Error, Format, Options, cells::Cells, field, lines::Lines};
-use crate::{
-    cli::text,
-    limits::{TABLE_COLUMNS, TITLE_LINES},
-};
+use crate::cli::text;
 
 /// Of those that split a line equally well, the last is taken.
 const SEPARATORS: &[u8] = b"|\t;,";

@@ -2,8 +2,10 @@
 
 use std::io::{BufRead, ErrorKind};
 
+use keylane::limits::PAYLOAD_BYTES;
+
 use super::Error;
-use crate::{cli::text, limits::PAYLOAD_BYTES};
+use crate::cli::text;
 
 /// Files that were joined with `cat` have one at the start of each part.
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();

@@ -10,6 +10,8 @@ mod header;
 mod json;
 mod lines;
 mod table;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, Read};
 

@@ -2,14 +2,12 @@
 
 use std::io::{self, Read};
 
-use keylane::{
-    cli::input::{Error, Format, Options, Reader, Row},
-    limits::PAYLOAD_BYTES,
-};
+use keylane::limits::PAYLOAD_BYTES;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::has;
+use super::{Error, Format, Options, Reader, Row};
+use crate::cli::tests::has;
 
 fn keyed(field: &str) -> Options {
     Options { key_field: Some(field.into()), ..Options::default() }

@@ -3,17 +3,17 @@
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use futures_util::{StreamExt, stream};
-use serde_json::json;
-
-use crate::{
+use keylane::{
     Admin,
     admin::{Key, KeyOrder, KeyStatus},
-    cli::{
-        exit::Exit,
-        output::{self, Format, Listed},
-        text, wire,
-    },
     limits::{DEFAULT_PAGE_SIZE, PAGE_SIZE},
+};
+use serde_json::json;
+
+use crate::cli::{
+    exit::Exit,
+    output::{self, Format, Listed},
+    text, wire,
 };
 
 #[derive(clap::Args)]

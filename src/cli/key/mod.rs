@@ -8,6 +8,7 @@ pub(super) mod story;
 use std::time::Duration;
 
 use anyhow::Result;
+use keylane::Admin;
 
 use super::{
     connection::Connection,
@@ -16,7 +17,6 @@ use super::{
     text::{self, count},
     wire,
 };
-use crate::Admin;
 
 #[derive(clap::Args)]
 pub struct Args {

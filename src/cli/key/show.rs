@@ -1,18 +1,18 @@
 //! `keylane key show`.
 
 use anyhow::Result;
+use keylane::{
+    Admin, ErrorKind,
+    admin::{HistoryEntry, HistoryFilter, Key, Queue, StoredEvent},
+};
 use serde_json::json;
 
 use super::{Target, story};
-use crate::{
-    Admin, ErrorKind,
-    admin::{HistoryEntry, HistoryFilter, Key, Queue, StoredEvent},
-    cli::{
-        connection::Connection,
-        event,
-        output::{self, Format, Listed},
-        text, wire,
-    },
+use crate::cli::{
+    connection::Connection,
+    event,
+    output::{self, Format, Listed},
+    text, wire,
 };
 
 /// How much of the key's history is shown.
@@ -25,7 +25,7 @@ pub async fn run(
     format: Format,
 ) -> Result<()> {
     let (queue, key) = tokio::try_join!(
-        admin.get_queue(&target.queue, true),
+        admin.partial_queue(&target.queue),
         admin.key(&target.queue, &target.key)
     )?;
     let (first, history) = tokio::join!(first_event(admin, target, &key), history(admin, target));

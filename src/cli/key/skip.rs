@@ -1,9 +1,10 @@
 //! `keylane key skip`, which takes no healthy event when it is typed twice.
 
 use anyhow::Result;
+use keylane::{Admin, admin::KeyStatus};
 
 use super::Target;
-use crate::{Admin, admin::KeyStatus, cli::prompt::Confirm};
+use crate::cli::prompt::Confirm;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,9 +1,8 @@
 //! Why a key waits, in a sentence, and the commands that would move it.
 
-use crate::{
-    admin::{Key, KeyStatus, Queue},
-    cli::{connection::Connection, text, wire},
-};
+use keylane::admin::{Key, KeyStatus, Queue};
+
+use crate::cli::{connection::Connection, text, wire};
 
 #[derive(serde::Serialize)]
 pub struct Remedy {
@@ -18,7 +17,6 @@ pub fn sentence(queue: &Queue, key: &Key) -> String {
     let setting = |name: &str| queue.settings.get(name).map_or("", String::as_str);
     let times = text::count(key.failures.into(), "time");
     let why = match key.status() {
-        KeyStatus::Unspecified => "has a status that this version does not know".into(),
         KeyStatus::Empty => "is empty: it has no unfinished events".into(),
         KeyStatus::Ready => format!(
             "is ready, and waits for its turn: the queue has {} for {}",
@@ -74,6 +72,7 @@ pub fn sentence(queue: &Queue, key: &Key) -> String {
             "is a suspect: event {id} was lost with its worker {times}, and waits for a nearly \
              empty inbox, where it can harm few others"
         ),
+        _ => "has a status that this version does not know".into(),
     };
     let ban = match (key.banned, key.ban_left) {
         (false, _) => String::new(),
@@ -102,7 +101,6 @@ pub fn remedies(connection: &Connection, queue: &Queue, key: &Key) -> Vec<Remedy
         remedy
     };
     let mut remedies = match key.status() {
-        KeyStatus::Unspecified | KeyStatus::Empty => vec![],
         KeyStatus::Ready | KeyStatus::NoWorker => vec![add_worker()],
         KeyStatus::Leased if key.worker.is_empty() => vec![skip()],
         KeyStatus::Leased => {
@@ -127,6 +125,7 @@ pub fn remedies(connection: &Connection, queue: &Queue, key: &Key) -> Vec<Remedy
             _ => vec![],
         },
         KeyStatus::Suspect => vec![add_worker(), skip()],
+        _ => vec![],
     };
     if key.banned {
         remedies.push(on_key("accept its pushes again", "key unban"));

@@ -11,8 +11,9 @@ use std::{
 };
 
 use anyhow::Result;
+use keylane::limits::MIB;
 
-use crate::{cli::exit::Exit, limits::MIB};
+use crate::cli::exit::Exit;
 
 /// Far more than the rows that can be under way would fill.
 const FILE_BYTES: usize = 64 * MIB;

@@ -11,6 +11,7 @@ use std::{
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use keylane::{Confirmation, Producer, Stop, limits::UNCOUNTED_ROWS};
 use tokio::{runtime::Handle, sync::mpsc};
 
 use super::{
@@ -18,11 +19,7 @@ use super::{
     done::Done,
     tally::{End, Tally},
 };
-use crate::{
-    Confirmation, Producer, Stop,
-    cli::{exit::Exit, input, output, text},
-    limits::UNCOUNTED_ROWS,
-};
+use crate::cli::{exit::Exit, input, output, text};
 
 /// What the thread tells the task, in the input's order.
 enum Step {

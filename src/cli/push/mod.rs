@@ -15,10 +15,10 @@ use std::{
 use anyhow::Result;
 use bytes::Bytes;
 use encoding_rs::Encoding;
+use keylane::{Event, Producer, limits::PAYLOAD_BYTES};
 use serde_json::json;
 
 use super::{connection::Connection, exit::Exit, input, output, text};
-use crate::{Event, Producer, limits::PAYLOAD_BYTES};
 
 #[derive(clap::Args)]
 #[command(
@@ -154,10 +154,10 @@ impl Args {
 
     async fn producer(&self) -> Result<Producer> {
         let acks = match self.acks {
-            Acks::None => crate::Acks::None,
-            Acks::Leader => crate::Acks::Leader,
-            Acks::Quorum => crate::Acks::Quorum,
-            Acks::All => crate::Acks::All,
+            Acks::None => keylane::Acks::None,
+            Acks::Leader => keylane::Acks::Leader,
+            Acks::Quorum => keylane::Acks::Quorum,
+            Acks::All => keylane::Acks::All,
         };
         let producer = self.connection.connect_patiently().await?.producer(&self.queue).acks(acks);
         let producer = producer.retry_refused(self.wait).delivery_timeout(self.timeout);

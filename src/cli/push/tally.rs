@@ -3,16 +3,14 @@
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
+use keylane::{Error, ErrorKind, Receipt};
 use serde_json::json;
 
 use super::{Args, done::Done};
-use crate::{
-    Error, ErrorKind, Receipt,
-    cli::{
-        exit::Exit,
-        input, output,
-        text::{count, shell_word},
-    },
+use crate::cli::{
+    exit::Exit,
+    input, output,
+    text::{count, shell_word},
 };
 
 /// Why reading ended.

@@ -3,13 +3,13 @@
 use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use clap::{ArgAction, builder::BoolishValueParser};
-use tracing::level_filters::LevelFilter;
-
-use super::logging::Format;
-use crate::{
+use keylane::{
     ledger::units::{Size, Value},
     server::{Config, Http},
 };
+use tracing::level_filters::LevelFilter;
+
+use super::logging::Format;
 
 const LIMITS: &str = "Limits";
 const CLUSTER: &str = "Cluster and shards";
@@ -165,39 +165,38 @@ pub struct Flags {
 
 impl Flags {
     pub fn config(self) -> Config {
-        Config {
-            data: self.data,
-            listen: self.listen,
-            http: match self.http {
-                None => Http::Auto,
-                Some(off) if off == "off" => Http::Off,
-                Some(address) => Http::At(address),
-            },
-            http_hosts: self.http_hosts.iter().map(|name| name.trim().into()).collect(),
-            cache_size: self.cache_size.0,
-            memory_budget: self.memory_budget.0,
-            keepalive: self.keepalive,
-            create_on_push: self.create_on_push,
-            max_queues: self.max_queues,
-            max_connections: self.max_connections,
-            max_streams: self.max_streams,
-            max_calls: self.max_calls,
-            max_call_rate: self.max_call_rate,
-            history_retention: self.history_retention,
-            history_entries: self.history_entries,
-            tokens: self.tokens,
-            tls_cert: self.tls_cert,
-            tls_key: self.tls_key,
-            tls_client_ca: self.tls_client_ca,
-            tls_cluster_ca: self.tls_cluster_ca,
-            cluster: self.cluster.iter().map(|address| address.trim().into()).collect(),
-            replica_lag_max: self.replica_lag_max,
-            min_in_sync: self.min_in_sync,
-            log_kept: self.log_kept.0,
-            shard_pool: self.shard_pool,
-            replicas: self.replicas,
-            insecure: self.insecure,
-        }
+        let mut config = Config::new(self.data);
+        config.listen = self.listen;
+        config.http = match self.http {
+            None => Http::Auto,
+            Some(off) if off == "off" => Http::Off,
+            Some(address) => Http::At(address),
+        };
+        config.http_hosts = self.http_hosts.iter().map(|name| name.trim().into()).collect();
+        config.cache_size = self.cache_size.0;
+        config.memory_budget = self.memory_budget.0;
+        config.keepalive = self.keepalive;
+        config.create_on_push = self.create_on_push;
+        config.max_queues = self.max_queues;
+        config.max_connections = self.max_connections;
+        config.max_streams = self.max_streams;
+        config.max_calls = self.max_calls;
+        config.max_call_rate = self.max_call_rate;
+        config.history_retention = self.history_retention;
+        config.history_entries = self.history_entries;
+        config.tokens = self.tokens;
+        config.tls_cert = self.tls_cert;
+        config.tls_key = self.tls_key;
+        config.tls_client_ca = self.tls_client_ca;
+        config.tls_cluster_ca = self.tls_cluster_ca;
+        config.cluster = self.cluster.iter().map(|address| address.trim().into()).collect();
+        config.replica_lag_max = self.replica_lag_max;
+        config.min_in_sync = self.min_in_sync;
+        config.log_kept = self.log_kept.0;
+        config.shard_pool = self.shard_pool;
+        config.replicas = self.replicas;
+        config.insecure = self.insecure;
+        config
     }
 }
 

@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
+use keylane::server::CALL_SPANS;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_otlp::{SpanExporter, WithExportConfig};
 use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
@@ -13,10 +14,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 use super::flags::Flags;
-use crate::{
-    cli::{exit::Exit, output, text},
-    server::metrics::CALL_SPANS,
-};
+use crate::cli::{exit::Exit, output, text};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {

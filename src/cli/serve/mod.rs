@@ -5,14 +5,19 @@ mod logging;
 mod sources;
 
 use anyhow::{Context, Result};
-use rustix::fs::Mode;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit, umask};
-use tokio::runtime::{Builder, Runtime};
-use tokio::signal::unix::{SignalKind, signal};
+use keylane::server::{Config, Server};
+use rustix::{
+    fs::Mode,
+    process::{Resource, Rlimit, getrlimit, setrlimit, umask},
+};
+use tokio::{
+    runtime::{Builder, Runtime},
+    signal::unix::{SignalKind, signal},
+};
+
+use super::output;
 
 pub use self::sources::Args;
-use super::{exit::Exit, output};
-use crate::server::{self, Config, Server};
 
 impl Args {
     pub fn run(self) -> Result<()> {
@@ -59,21 +64,14 @@ async fn serve(config: Config) -> Result<()> {
 
     let data = config.data.clone();
     let server = tokio::select! {
-        server = Server::start(config) => server.map_err(failure)?,
+        server = Server::start(config) => server?,
         () = told_to_stop() => return Ok(()),
     };
     tracing::info!(version = env!("CARGO_PKG_VERSION"), data = %data.display(), "serving");
     let http = server.http_address().map(|http| format!(" (http on {http})")).unwrap_or_default();
     // A server does not stop because nobody reads this.
     let _ = output::line(format_args!("keylane is listening on {}{http}", server.address()));
-    server.run_until(told_to_stop()).await.map_err(failure)
-}
-
-fn failure(error: server::Error) -> anyhow::Error {
-    match error {
-        server::Error::Config(message) => Exit::Invalid.because(message),
-        other => other.into(),
-    }
+    Ok(server.run_until(told_to_stop()).await?)
 }
 
 /// The allocator gives free memory back only while it is being used, so a server that has just worked off a

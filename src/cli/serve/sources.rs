@@ -3,13 +3,20 @@
 //! The file's entries are turned into flags and parsed with the others, so that a setting is
 //! declared once and means the same in every place.
 
-use std::{env, ffi::OsString, fs, io::Read, path::Path, path::PathBuf};
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    io::Read,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Result;
 use clap::{Arg, ArgMatches, Command, FromArgMatches, error::ContextKind, parser::ValueSource};
+use keylane::limits;
 
 use super::flags::Flags;
-use crate::{cli::exit::Exit, limits, server::tokens::toml_fault};
+use crate::cli::exit::Exit;
 
 const PREFIX: &str = "KEYLANE_SERVE_";
 
@@ -89,7 +96,11 @@ fn read(path: &Path) -> Result<toml::Table, String> {
     if read.map_err(|cause| cause.to_string())? > limit {
         return Err(format!("it is larger than {} MiB", limit / limits::MIB));
     }
-    text.parse().map_err(|error| toml_fault(&text, &error))
+    text.parse().map_err(|error: toml::de::Error| {
+        // The error's first line gives the position. The others draw the file's text.
+        let position = error.to_string().lines().next().unwrap_or_default().to_owned();
+        format!("{position}: {}", error.message().trim().replace('\n', "; "))
+    })
 }
 
 /// A value as a flag would have it. A list is joined with commas.

@@ -1,7 +1,9 @@
 //! `keylane top`: the loop that joins the keyboard, the server and the screen.
 
-pub mod model;
-pub mod view;
+mod model;
+#[cfg(test)]
+mod tests;
+mod view;
 
 use std::{
     io::{self, IsTerminal},
@@ -11,6 +13,7 @@ use std::{
 };
 
 use anyhow::Result;
+use keylane::{Admin, Stop};
 use ratatui::{
     DefaultTerminal,
     crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers},
@@ -19,7 +22,6 @@ use tokio::sync::mpsc;
 
 use self::model::{Model, Question};
 use super::{connection::Connection, exit::Exit};
-use crate::{Admin, Stop};
 
 /// Ranking keys costs the server a pass over them.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
@@ -44,7 +46,7 @@ impl Args {
         }
         let admin = self.connection.admin().await?;
         if let Some(queue) = &self.queue {
-            admin.get_queue(queue, true).await?;
+            admin.partial_queue(queue).await?;
         }
         let mut model = Model::new(self.connection.server(), self.queue);
         model.take(Ok(model.question().ask(&admin).await?));

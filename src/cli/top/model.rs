@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{
+use keylane::{
     Admin, Error, ErrorKind,
     admin::{Key, KeyOrder, Queue, Worker},
 };

@@ -1,12 +1,14 @@
 //! `top` shows what the server knows, at any size, and users' text stays text.
 
 use keylane::{
-    Client,
-    cli::top::{model::Model, view},
+    Client, Event,
+    proto::{Lease, Nack, NackRequest, PullRequest, worker_service_client::WorkerServiceClient},
+    server::TestServer,
 };
 use ratatui::{Terminal, backend::TestBackend};
 
-use super::{Site, has};
+use super::{model::Model, view};
+use crate::cli::tests::has;
 
 fn screen(model: &Model, width: u16, height: u16) -> String {
     let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
@@ -14,23 +16,38 @@ fn screen(model: &Model, width: u16, height: u16) -> String {
     terminal.backend().to_string()
 }
 
+/// Pushes `count` events of `key` to the queue `q`, and leases that key to `worker`.
+async fn push_and_lease(server: &TestServer, key: &str, count: usize, worker: &str) -> Lease {
+    let producer = Client::connect(server.address()).await.unwrap().producer("q").build();
+    producer.send_batch((0..count).map(|_| Event::new(key, "x"))).await.unwrap();
+    producer.close().await.unwrap();
+    let wait = Some(prost_types::Duration { seconds: 60, nanos: 0 });
+    let pull = PullRequest { queue: "q".into(), worker: worker.into(), wait, ..Default::default() };
+    worker_client(server).await.pull(pull).await.unwrap().into_inner().leases.remove(0)
+}
+
+async fn worker_client(server: &TestServer) -> WorkerServiceClient<tonic::transport::Channel> {
+    WorkerServiceClient::connect(format!("http://{}", server.address())).await.unwrap()
+}
+
 #[tokio::test]
-async fn queues_workers_and_the_selected_key_s_story_are_on_the_screen() {
-    let mut site = Site::start().await;
-    let admin = Client::connect(site.server.address()).await.unwrap().admin();
-    let mut model = Model::new(site.server.address(), None);
+async fn queues_workers_and_why_the_selected_key_waits_are_on_the_screen() {
+    let server = TestServer::start().await.unwrap();
+    let admin = Client::connect(server.address()).await.unwrap().admin();
+    let mut model = Model::new(server.address(), None);
     let look = async |model: &mut Model| {
         model.take(model.question().ask(&admin).await);
         screen(model, 100, 30)
     };
     has(&look(&mut model).await, &["there are none yet"]);
 
-    site.ok("queue create q --set max_attempts=1").await;
-    site.ok("queue create second").await;
-    site.push("stuck\u{1b}[2J:1").await;
-    site.fail_one("boom").await;
-    site.push("deep:1 deep:2").await;
-    site.lease("night-shift").await;
+    admin.create_queue("q", &[("max_attempts", "1")]).await.unwrap();
+    admin.create_queue("second", &[]).await.unwrap();
+    let Lease { key, token, events, .. } = push_and_lease(&server, "stuck\u{1b}[2J", 1, "").await;
+    let nack = Nack { key, token, id: events[0].id, reason: "boom".into(), ..Default::default() };
+    let nacks = NackRequest { queue: "q".into(), nacks: vec![nack] };
+    worker_client(&server).await.nack(nacks).await.unwrap();
+    push_and_lease(&server, "deep", 2, "night-shift").await;
     let deepest =
         ["second", "night-shift", r"stuck\u{1b}[2J", "boom", "Key \"deep\" has been leased"];
     has(&look(&mut model).await, &deepest);
@@ -42,6 +59,6 @@ async fn queues_workers_and_the_selected_key_s_story_are_on_the_screen() {
     has(&look(&mut model).await, &["oldest keys", "is held"]);
     model.step(1);
     has(&look(&mut model).await, &["workers of second", "nothing is pending"]);
-    site.server.kill().await;
+    server.stop().await.unwrap();
     has(&look(&mut model).await, &["not fresh", "second"]);
 }

@@ -1,5 +1,6 @@
 //! Drawing `top`. Every text from the server passes through [`harmless`].
 
+use keylane::admin::{Key, KeyOrder, KeyStatus, Queue, Worker, WorkerStatus};
 use ratatui::{
     Frame,
     layout::{
@@ -14,14 +15,11 @@ use ratatui::{
 };
 
 use super::model::{Model, Point};
-use crate::{
-    admin::{Key, KeyOrder, KeyStatus, Queue, Worker, WorkerStatus},
-    cli::{
-        key::story,
-        output::Listed,
-        queue,
-        text::{self, harmless, number},
-    },
+use crate::cli::{
+    key::story,
+    output::Listed,
+    queue,
+    text::{self, harmless, number},
 };
 
 const HELP: &str = "↑↓ select   tab queues/keys   s deepest/oldest   q quit";

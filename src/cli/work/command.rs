@@ -13,6 +13,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use keylane::{Delivery, Failure};
 use rustix::{
     io::Errno,
     process::{Pid, Signal, WaitId, WaitIdOptions, waitid},
@@ -30,10 +31,7 @@ use super::{
     guard::{Guard, Guarded},
     relay::{Destination, Relay},
 };
-use crate::{
-    Delivery, Failure,
-    cli::{exit::Exit, text},
-};
+use crate::cli::{exit::Exit, text};
 
 /// The variables that hold Keylane's credentials or say where they are. Commands do not get them.
 pub const CREDENTIALS: [&str; 7] = [

@@ -16,14 +16,14 @@ use std::{
 
 use anyhow::Result;
 use futures_util::FutureExt;
+use keylane::{
+    Admin, Failure, Stop,
+    limits::{INBOX_EVENTS, TOP_PRIORITY},
+};
 use tokio_util::task::TaskTracker;
 
 use self::{command::Command, print::Printer};
 use super::{connection::Connection, exit::Exit, prompt::Confirm};
-use crate::{
-    Admin, Failure, Stop,
-    limits::{INBOX_EVENTS, TOP_PRIORITY},
-};
 
 /// How often `--until-empty` looks at the queue.
 const EMPTY_POLL: Duration = Duration::from_millis(100);
@@ -167,7 +167,7 @@ async fn stop_when_empty(admin: Admin, queue: String, halt: Halt) {
 }
 
 /// The worker reports an outage itself, and waits it out.
-fn unless_outage<T>(answer: Result<T, crate::Error>) -> Result<Option<T>> {
+fn unless_outage<T>(answer: Result<T, keylane::Error>) -> Result<Option<T>> {
     match answer {
         Err(error) if error.is_retryable() => Ok(None),
         answer => Ok(Some(answer?)),

@@ -5,15 +5,13 @@
 use std::{io, sync::Arc};
 
 use anyhow::Result;
+use keylane::{Delivery, Failure};
 
 use super::{
     Halt,
     sink::{ATOMIC_BYTES, Sink},
 };
-use crate::{
-    Delivery, Failure,
-    cli::{event, output},
-};
+use crate::cli::{event, output};
 
 pub struct Printer {
     out: Sink,

@@ -5,6 +5,10 @@
 
 use std::{io, os::fd::AsFd, sync::Arc};
 
+use keylane::{
+    Failure,
+    limits::{KIB, REASON_BYTES},
+};
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
     sync::{Mutex, oneshot},
@@ -12,11 +16,7 @@ use tokio::{
 };
 
 use super::{Halt, sink::Sink};
-use crate::{
-    Failure,
-    cli::output,
-    limits::{KIB, REASON_BYTES},
-};
+use crate::cli::output;
 
 /// What a pipe holds. A read then empties it, and so ends where one of the command's writes did.
 const BUFFER_BYTES: usize = 64 * KIB;

@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use keylane::{Client, ErrorKind, admin, limits::MIB};
 use prost::Message as _;
 use rdkafka::{Message, error::KafkaError};
 use tokio::runtime::Handle;
@@ -22,7 +23,6 @@ use super::{
     settings::is_final,
     sink::{Pushed, Sink},
 };
-use crate::{Client, ErrorKind, admin, limits::MIB};
 
 /// A round reads at most this much. A partition that has to wait keeps at most its share of one.
 const ROUND_RECORDS: usize = 10_000;
@@ -285,6 +285,6 @@ fn of_topic<'a>(
 }
 
 /// Whether the source can wait this out.
-fn passes(error: &crate::Error) -> bool {
+fn passes(error: &keylane::Error) -> bool {
     error.is_retryable() || error.kind() == ErrorKind::OutOfSequence
 }

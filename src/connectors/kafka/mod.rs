@@ -25,6 +25,7 @@ mod sink;
 use std::{fmt, sync::Arc};
 
 use futures_util::FutureExt;
+use keylane::{Client, Stop};
 use rdkafka::{
     Offset, TopicPartitionList,
     error::{KafkaError, KafkaResult},
@@ -37,7 +38,6 @@ pub use self::{
     monitor::{Monitor, Report},
     record::{Mapping, Origin},
 };
-use crate::{Client, Stop};
 
 /// What to copy, and how.
 #[derive(Clone)]
@@ -69,7 +69,7 @@ pub enum Error {
     #[error("Kafka failed")]
     Kafka(#[from] KafkaError),
     #[error("cannot push to Keylane")]
-    Keylane(#[from] crate::Error),
+    Keylane(#[from] keylane::Error),
 }
 
 /// A member of the consumer group. Its calls block.

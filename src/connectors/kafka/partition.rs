@@ -6,6 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use keylane::{ErrorKind, admin::Source, proto as pb};
+
 use super::{
     Error, Options,
     group::Commit,
@@ -15,7 +17,6 @@ use super::{
     record::Record,
     resume::Plan,
 };
-use crate::{ErrorKind, admin::Source, proto as pb};
 
 /// The wait after a refusal. A ban may be lifted before its time, so none is longer.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
@@ -126,7 +127,7 @@ impl Partition {
     /// Takes the results of the first of [`events`](Self::events).
     pub fn settle(
         &mut self,
-        results: impl Iterator<Item = Result<bool, crate::Error>>,
+        results: impl Iterator<Item = Result<bool, keylane::Error>>,
         shards: u32,
         options: &Options,
         counters: &Counters,
@@ -157,7 +158,7 @@ impl Partition {
     }
 
     /// Decides what becomes of the first record, which failed with `error`.
-    fn refused(&mut self, error: crate::Error, options: &Options) -> Result<(), Error> {
+    fn refused(&mut self, error: keylane::Error, options: &Options) -> Result<(), Error> {
         let Some(first) = self.records.front_mut() else { return Ok(()) };
         let wait = error.retry_after().unwrap_or(LONGEST_WAIT);
         match error.kind() {

@@ -7,11 +7,10 @@
 
 use std::collections::BTreeMap;
 
+use keylane::admin::Source;
 use rdkafka::Message;
 use serde::{Deserialize, Serialize};
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
-
-use crate::admin::Source;
 
 const CHECKSUM_BITS: u32 = 20;
 /// The highest offset that leaves room for the checksum.

@@ -9,6 +9,11 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
+use keylane::{
+    limits::{HEADER_BYTES, HEADERS, KEY_BYTES, NAME_BYTES, PAYLOAD_BYTES},
+    proto as pb,
+    routing::Route,
+};
 use prost::Message as _;
 use rdkafka::{
     Message,
@@ -17,11 +22,6 @@ use rdkafka::{
 use serde_json::value::RawValue;
 
 use super::position::Fingerprint;
-use crate::{
-    limits::{HEADER_BYTES, HEADERS, KEY_BYTES, NAME_BYTES, PAYLOAD_BYTES},
-    proto as pb,
-    routing::Route,
-};
 
 /// Tells a tombstone from a record whose value is empty.
 const TOMBSTONE_HEADER: &str = "kafka-tombstone";

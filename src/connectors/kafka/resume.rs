@@ -7,6 +7,7 @@
 
 use std::ops::Range;
 
+use keylane::admin::Source;
 use rdkafka::error::KafkaResult;
 use tracing::warn;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
@@ -19,7 +20,6 @@ use super::{
     progress::Progress,
     settings::{Reset, Settings},
 };
-use crate::admin::Source;
 
 /// How to copy a partition from now on.
 pub(super) struct Plan {

@@ -10,9 +10,9 @@ use std::{
 };
 
 use bytes::Bytes;
+use keylane::{Client, Error, ErrorKind, admin::Source, proto as pb};
 
 use super::{Options, position};
-use crate::{Client, Error, ErrorKind, admin::Source, proto as pb};
 
 /// How long a push can be named by the next. The queue remembers it for much longer.
 const CHAIN_WAIT: Duration = Duration::from_secs(60);

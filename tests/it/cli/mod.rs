@@ -1,17 +1,16 @@
 //! The command line, through the real binary. This file is the means of running it.
 
+mod bench;
 #[cfg(target_os = "linux")]
 mod commands;
 mod errors;
 #[cfg(target_os = "linux")]
 mod handover;
-mod input;
 mod key_show;
 mod main_job;
 mod permissions;
 mod push;
 mod skip;
-mod top;
 mod verbs;
 mod work;
 

@@ -1,7 +1,6 @@
-//! The Rust client, and `keylane bench`.
+//! The Rust client.
 
 mod batches;
-mod bench;
 mod connection;
 mod crashes;
 mod examples;

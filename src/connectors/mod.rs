@@ -1,0 +1,4 @@
+//! Connectors, which copy events between Keylane and other systems through the Rust client.
+
+#[cfg(feature = "kafka")]
+pub mod kafka;
