@@ -5,11 +5,9 @@
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use keylane::balancer::{Ack, Balancer, Context, Effect, Hello, Settlement, Turn, WorkerId};
-use keylane::ledger::{Draft, Epoch, LaneId, Ledger, Push, Pushed, QueueId, Record, Time};
-use keylane::storage::{
-    self, Batch, Bodies, BodiesBuilder, Directory, Entry, LogId, Payload, Store,
-};
+use keylane_core::balancer::{Ack, Balancer, Context, Effect, Hello, Settlement, Turn, WorkerId};
+use keylane_core::ledger::{Draft, Epoch, LaneId, Ledger, Push, Pushed, QueueId, Record, Time};
+use keylane_storage::{Batch, Bodies, BodiesBuilder, Directory, Entry, LogId, Payload, Store};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -140,7 +138,7 @@ fn log(criterion: &mut Criterion) {
         let dir = tempfile::tempdir().unwrap();
         let disk = Directory::open(dir.path()).unwrap().shard(0).unwrap();
         let (store, began) =
-            (Store::open(disk, storage::Options::default()).unwrap(), Instant::now());
+            (Store::open(disk, keylane_storage::Options::default()).unwrap(), Instant::now());
         for index in 0..STORED {
             let (first_id, records, bodies) = (index * BATCH, record.clone(), vec![bodies.clone()]);
             let payload = Payload::Batch(Batch { first_id, records, bodies });

@@ -13,17 +13,20 @@ use std::{
 
 use bytes::Bytes;
 use keylane::{
+    cluster::Handle,
     cluster::{Node, NodeOptions},
     codec::{Decode, Encode},
-    ledger::{Ledger, Time},
     proto::{Ack, AckRequest, Event, PullRequest, PullResponse, PushRequest},
     server::grpc::hot::{
         producer_service_server::ProducerService, worker_service_server::WorkerService,
     },
     server::grpc::{Producer, Worker},
-    shard::{self, Handle, Shard},
-    storage::{Batch, Damage, Directory, Entry, LogId, Payload, Storage},
 };
+use keylane_core::{
+    ledger::{Ledger, Time},
+    shard::{self, Shard},
+};
+use keylane_storage::{Batch, Damage, Directory, Entry, LogId, Payload, Storage};
 use tempfile::TempDir;
 use tokio::{sync::mpsc, task::JoinSet};
 use tonic::Request;

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
-use keylane::storage::{
+use keylane_storage::{
     Batch, Bodies, BodiesBuilder, Checkpoint, Directory, Entry, LogId, Options, Payload, Storage,
 };
 
@@ -83,7 +83,7 @@ async fn main() {
     println!("append: {} (plain file: {})", rate(events, began.elapsed()), rate(events, plainly));
 
     let checkpoint = Checkpoint { last: storage.last().unwrap(), meta: Default::default() };
-    let all_live = move |_: &mut dyn Write, live: keylane::storage::Live<'_>| {
+    let all_live = move |_: &mut dyn Write, live: keylane_storage::Live<'_>| {
         (0..events).for_each(|id| live(id, EVENT_BYTES as u32));
         Ok(())
     };

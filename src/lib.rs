@@ -10,16 +10,8 @@ pub use client::*;
 #[doc(hidden)]
 pub mod codec;
 #[doc(hidden)]
-pub mod limits;
-#[doc(hidden)]
 pub mod proto;
-#[doc(hidden)]
-pub mod routing;
-mod serial_hash;
 
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod balancer;
 #[cfg(feature = "server")]
 #[doc(hidden)]
 pub mod cluster;
@@ -27,16 +19,4 @@ pub mod cluster;
 #[doc(hidden)]
 pub mod history;
 #[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod ledger;
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod reply_budget;
-#[cfg(feature = "server")]
 pub mod server;
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod shard;
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod storage;

@@ -38,8 +38,8 @@ use keylane::{
             worker_service_server::WorkerServiceServer,
         },
     },
-    storage::{Storage, simulated::SimulatedDisk},
 };
+use keylane_storage::{Storage, simulated::SimulatedDisk};
 use rand::{SeedableRng, rngs::StdRng};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tonic::transport::{Channel, Server, server::Connected};

@@ -5,8 +5,8 @@
 use std::time::Duration;
 
 use futures_util::{StreamExt, future::join_all, stream};
-use keylane::limits::{BATCH_EVENTS, REQUEST_BYTES};
 use keylane::proto as pb;
+use keylane_core::limits::{BATCH_EVENTS, REQUEST_BYTES};
 use prost::Message;
 
 use crate::site::{Site, ms, sized};

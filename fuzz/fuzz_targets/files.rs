@@ -4,10 +4,10 @@
 
 use std::io::IoSlice;
 
-use keylane::ledger::{Ledger, Push, Pushed, Record, Time};
+use keylane_core::{ledger::{Ledger, Push, Pushed, Record, Time}};
 use keylane::offline::Examination;
-use keylane::storage::simulated::SimulatedDisk;
-use keylane::storage::{Checkpoint, Entry, LogId, Options, Payload, Store};
+use keylane_storage::{simulated::SimulatedDisk};
+use keylane_storage::{Checkpoint, Entry, LogId, Options, Payload, Store};
 use keylane_fuzz::{batch, scene};
 
 const OPTIONS: Options = Options { segment_bytes: 500, tail_bytes: 0, salt: 7 };

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use keylane::ledger::{
+use keylane_core::{ledger::{
     BatchNumber, Digest, Draft, Epoch, EventId, Key, LaneChange, Ledger, Push, Pushed, QueueId,
     Record, Terms, Time,
-};
-use keylane::storage::{Batch, BodiesBuilder};
+}};
+use keylane_storage::{Batch, BodiesBuilder};
 
 /// A batch that any ledger will take, with these records and so many bodies.
 pub fn batch(ledger: &Ledger, records: &[u8], bodies: u8) -> Batch {
@@ -39,14 +39,14 @@ pub fn scene() -> Vec<u8> {
         Record::Create { name: "q", settings: settings.map(|(a, b)| (a.into(), b.into())).into() },
         Record::Push(Push { queue: "q", number, events }),
         lane(LaneChange::Ban { until: Time::from_micros(5) }),
-        lane(LaneChange::Trouble(keylane::ledger::Trouble::new(FIRST).into())),
+        lane(LaneChange::Trouble(keylane_core::ledger::Trouble::new(FIRST).into())),
     ] {
         record.encode(&mut bytes);
     }
     bytes
 }
 
-const FIRST: keylane::ledger::Mark = keylane::ledger::Mark { id: EventId(1), priority: 0 };
+const FIRST: keylane_core::ledger::Mark = keylane_core::ledger::Mark { id: EventId(1), priority: 0 };
 
 pub fn ledger() -> Ledger {
     let mut ledger = Ledger::new(0);

@@ -19,12 +19,8 @@ use std::{
 use anyhow::{Context, Result, bail};
 use clap::value_parser;
 use hdrhistogram::Histogram;
-use keylane::{
-    Admin, Client, Delivery, Failure, Stop,
-    admin::Queue,
-    limits::{BATCH_EVENTS, PAYLOAD_BYTES},
-    server::TestServer,
-};
+use keylane::{Admin, Client, Delivery, Failure, Stop, admin::Queue, server::TestServer};
+use keylane_core::limits::{BATCH_EVENTS, PAYLOAD_BYTES};
 use tokio::{task::JoinSet, time::sleep};
 
 use self::{

@@ -7,10 +7,8 @@ use std::{
 };
 
 use anyhow::{Result, anyhow, bail};
-use keylane::{
-    ledger::Time,
-    storage::{self, Directory},
-};
+use keylane_core::ledger::Time;
+use keylane_storage::Directory;
 use serde_json::json;
 
 use super::{
@@ -65,7 +63,7 @@ impl Args {
         for shard in directory.shards()? {
             let examination =
                 Examination::of(directory.shard(shard)?).map_err(|error| match error {
-                    storage::Error::Damaged(damage) => {
+                    keylane_storage::Error::Damaged(damage) => {
                         anyhow!("{damage}. Nothing can be read without it: restore from a backup")
                     }
                     other => other.into(),

@@ -13,7 +13,7 @@ use std::{
 use anyhow::Result;
 use comfy_table::presets;
 use futures_util::{Stream, TryStreamExt};
-use keylane::storage::private;
+use keylane_storage::private;
 use serde::Serialize;
 
 use super::text::harmless;

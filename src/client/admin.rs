@@ -2,16 +2,17 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use keylane_core::limits::PAGE_SIZE;
+
 use super::{Client, Error, ErrorKind, to_wire};
 pub use super::{history::HistoryFilter, pages::Pages};
+use crate::proto::{
+    self as pb, admin_service_client::AdminServiceClient, dead_letter_selection::Which,
+};
 pub use crate::proto::{
     Assignment, DeadLetter, GetClusterResponse as Cluster, HistoryEntry, Key, KeyLease, KeyOrder,
     KeyStatus, ListShardsResponse as Pool, Member, Minute, Queue, QueueCounters, Shard, ShardMove,
     Source, StoredEvent, Worker, WorkerStatus, member::Role,
-};
-use crate::{
-    limits::PAGE_SIZE,
-    proto::{self as pb, admin_service_client::AdminServiceClient, dead_letter_selection::Which},
 };
 
 /// The operator's calls. Made by [`Client::admin`], and cheap to clone.

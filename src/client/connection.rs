@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use keylane_core::limits::{KIB, LONGEST_DURATION, MIB};
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep, timeout},
@@ -21,10 +22,7 @@ use tonic::{
 };
 
 use super::{Admin, Error, ErrorKind, Tls, backoff::Backoff, error::root_cause};
-use crate::{
-    limits::{KIB, LONGEST_DURATION, MIB},
-    proto::{GetClusterRequest, cluster_service_client::ClusterServiceClient, member::Role},
-};
+use crate::proto::{GetClusterRequest, cluster_service_client::ClusterServiceClient, member::Role};
 
 /// For one address, so that one that swallows packets does not hide the others.
 pub(super) const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);

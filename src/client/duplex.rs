@@ -1,13 +1,13 @@
 //! A two-way stream to one server, as producers and workers both use.
 
 use http::uri::PathAndQuery;
+use keylane_core::limits::REQUEST_BYTES;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Status, Streaming, client::Grpc};
 
 use super::{Client, Error, connection::Link};
 use crate::codec::{Codec, Decode, Encode};
-use crate::limits::REQUEST_BYTES;
 
 pub(super) struct Duplex<Out, In> {
     client: Client,

@@ -150,7 +150,7 @@ impl Error {
             ),
         };
         let retry_after = details.retry_info().and_then(|info| info.retry_delay);
-        let retry_after = retry_after.map(|wait| wait.min(crate::limits::LONGEST_DURATION));
+        let retry_after = retry_after.map(|wait| wait.min(keylane_core::limits::LONGEST_DURATION));
         let from_server = named.is_some();
         Self(Arc::new(Details { kind, message, retry_after, fate_unknown: false, from_server }))
     }

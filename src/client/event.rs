@@ -3,9 +3,10 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
+use keylane_core::{limits, routing::Route};
 
 use super::{Error, ErrorKind, from_wire, to_wire};
-use crate::{limits, proto as pb, routing::Route};
+use crate::proto as pb;
 
 /// An event to send: a payload with a key, and whatever else it needs.
 #[derive(Clone, Debug)]
@@ -155,7 +156,7 @@ impl Event {
     }
 
     pub(super) fn route(&self) -> Route<'_> {
-        let extras = self.extras.as_deref().map(Route::of).unwrap_or_default();
+        let extras = self.extras.as_deref().map(route_of).unwrap_or_default();
         Route { key: self.key.as_bytes(), ..extras }
     }
 
@@ -170,4 +171,12 @@ pub(super) fn within(what: &str, bytes: usize, limit: usize) -> Result<(), Error
     }
     let message = format!("the {what} is {bytes} bytes long, and the limit is {limit}: shorten it");
     Err(Error::new(ErrorKind::Invalid, message))
+}
+
+fn route_of(event: &pb::Event) -> Route<'_> {
+    Route {
+        key: event.key.as_bytes(),
+        dedup_id: event.dedup_id.as_bytes(),
+        position: event.position.as_ref().map(|it| (it.source.as_bytes(), it.offset)),
+    }
 }

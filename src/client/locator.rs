@@ -8,6 +8,7 @@ use std::{
 };
 
 use futures_util::future::select_ok;
+use keylane_core::limits::{CONNECTION_WINDOW, STREAM_WINDOW};
 use tokio::{
     sync::Mutex,
     time::{sleep, timeout},
@@ -17,10 +18,7 @@ use super::{
     Client, Error, ErrorKind,
     connection::{CONNECT_TIMEOUT, Connection, Link},
 };
-use crate::{
-    limits::{CONNECTION_WINDOW, STREAM_WINDOW},
-    proto::{LocateQueueRequest, cluster_service_client::ClusterServiceClient},
-};
+use crate::proto::{LocateQueueRequest, cluster_service_client::ClusterServiceClient};
 
 /// So few streams share a connection that those that the server has stopped reading cannot use up
 /// the window of the others.

@@ -30,6 +30,8 @@ use std::{
 
 pub use bytes::Bytes;
 
+use keylane_core::limits::{LONGEST_DURATION, REASON_BYTES};
+
 pub use self::{
     admin::Admin,
     connection::{Client, ClientBuilder},
@@ -42,7 +44,6 @@ pub use self::{
     tls::Tls,
     worker::{Delivery, Failure, Listener, Stop, Worker},
 };
-use crate::limits::{LONGEST_DURATION, REASON_BYTES};
 
 /// A duration for the wire. One that is too long stays too long, so that it is refused.
 fn to_wire(duration: Duration) -> prost_types::Duration {

@@ -3,7 +3,7 @@
 //! No proxy announces its limit, so it is inferred from cuts. There is none until two streams have been
 //! cut with requests unanswered. A limit is doubled now and then, in case the cuts had another cause.
 
-use crate::limits::KIB;
+use keylane_core::limits::KIB;
 
 /// Any proxy is taken to pass this much.
 pub(super) const ASSUMED_BYTES: usize = 32 * KIB;

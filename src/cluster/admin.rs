@@ -7,6 +7,10 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use keylane_core::{
+    ledger::{Code, Refusal, VERSION},
+    limits,
+};
 use openraft::ChangeMembers;
 use tokio::sync::watch;
 use tonic::{Request, Response, Status};
@@ -20,11 +24,8 @@ use super::{
     steward,
     types::{Membership, NodeId},
 };
-use crate::{
-    ledger::{Code, Refusal, VERSION},
-    limits,
-    proto::{self, Member, cluster_service_server::ClusterService, member::Role},
-};
+use crate::proto::{self, Member, cluster_service_server::ClusterService, member::Role};
+use crate::server::grpc::refused;
 
 /// How long a client that asks where a queue is waits for one shard's leader to be found.
 const LOCATE: Duration = Duration::from_millis(200);
@@ -92,7 +93,7 @@ impl Admin {
                 .ok_or_else(|| Refusal::new(Code::Unavailable, "this node no longer leads"))?;
             change(group.clone(), metrics.membership_config.membership().clone()).await
         });
-        Ok(Response::new(task.await.map_err(stopped)??))
+        Ok(Response::new(task.await.map_err(stopped)?.map_err(refused)?))
     }
 }
 
@@ -221,7 +222,7 @@ impl ClusterService for Admin {
     ) -> Result<Response<proto::AddMemberResponse>, Status> {
         let address = request.into_inner().address;
         if let Some(shards) = self.shards.upgrade().filter(|it| it.has_pool()) {
-            shards.welcome(&address).await?;
+            shards.welcome(&address).await.map_err(refused)?;
         }
         let add = async move |group: Arc<_>, members| add(&group, &members, &address).await;
         Ok(self.change(add).await?.map(|()| proto::AddMemberResponse {}))
@@ -232,7 +233,7 @@ impl ClusterService for Admin {
         request: Request<proto::RemoveMemberRequest>,
     ) -> Result<Response<proto::RemoveMemberResponse>, Status> {
         let address = request.into_inner().address;
-        self.check_drained(&address).await?;
+        self.check_drained(&address).await.map_err(refused)?;
         let remove = async move |group: Arc<_>, members| remove(&group, &members, &address).await;
         Ok(self.change(remove).await?.map(|()| proto::RemoveMemberResponse {}))
     }
@@ -275,14 +276,14 @@ impl ClusterService for Admin {
         &self,
         _: Request<proto::ListShardsRequest>,
     ) -> Result<Response<proto::ListShardsResponse>, Status> {
-        Ok(Response::new(self.shards()?.list().await?))
+        Ok(Response::new(self.shards()?.list().await.map_err(refused)?))
     }
 
     async fn rebalance(
         &self,
         request: Request<proto::RebalanceRequest>,
     ) -> Result<Response<proto::RebalanceResponse>, Status> {
-        let moves = self.shards()?.rebalance(request.into_inner()).await?;
+        let moves = self.shards()?.rebalance(request.into_inner()).await.map_err(refused)?;
         Ok(Response::new(proto::RebalanceResponse { moves }))
     }
 }

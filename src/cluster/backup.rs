@@ -2,17 +2,15 @@
 
 use std::sync::{Arc, Weak};
 
+use keylane_core::limits::BACKUP_PATIENCE;
+use keylane_storage::{Export, Storage};
 use openraft::{LinearizerOption, ReadPolicy};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::{Node, group::Group, host::Shards, service::stopped, types::LOYALTY};
-use crate::{
-    limits::BACKUP_PATIENCE,
-    proto::BackupResponse,
-    storage::{self, Export, Storage},
-};
+use crate::proto::BackupResponse;
 
 type Chunk = Result<BackupResponse, Status>;
 
@@ -65,7 +63,7 @@ async fn send(
     shard: u32,
     mut export: Export,
     chunks: &mpsc::Sender<Chunk>,
-) -> storage::Result<()> {
+) -> keylane_storage::Result<()> {
     while let (Some(chunk), rest) = storage.blocking(|_| (export.next(), export)).await? {
         export = rest;
         if chunks
@@ -79,11 +77,11 @@ async fn send(
     Ok(())
 }
 
-fn status(error: &storage::Error) -> Status {
+fn status(error: &keylane_storage::Error) -> Status {
     let message = format!("no backup can be made: {error}");
     match error {
-        storage::Error::Damaged(_) => Status::data_loss(message),
-        storage::Error::Full(_) => Status::resource_exhausted(message),
+        keylane_storage::Error::Damaged(_) => Status::data_loss(message),
+        keylane_storage::Error::Full(_) => Status::resource_exhausted(message),
         _ => Status::unavailable(message),
     }
 }

@@ -3,9 +3,8 @@
 
 use std::time::{Duration, SystemTime};
 
+use keylane_core::ledger::Time;
 use tokio::time::Instant;
-
-use crate::ledger::Time;
 
 #[derive(Clone, Copy)]
 pub struct Clock {

@@ -9,6 +9,11 @@ use std::{
 };
 
 use bytes::Bytes;
+use keylane_core::{
+    ledger::{Time, VERSION},
+    shard::Request,
+};
+use keylane_storage::{Damage, Directory};
 use openraft::{Instant as _, LogIdOptionExt, async_runtime::WatchReceiver};
 use tokio::{
     sync::{mpsc, watch},
@@ -24,11 +29,6 @@ use super::{
     tenure::Tenure,
     types::{Metrics, SILENCE, Watch},
     versions,
-};
-use crate::{
-    ledger::{Time, VERSION},
-    shard::Request,
-    storage::{Damage, Directory},
 };
 
 /// How often checkpoints and purges are considered. This is an idle driver's only timer.

@@ -3,12 +3,11 @@
 use std::io;
 
 use super::{types::Types, wire::Malformed};
-use crate::storage;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Storage(#[from] storage::Error),
+    Storage(#[from] keylane_storage::Error),
     /// The bytes are as they were written, and yet make no sense.
     #[error("{0}: if a newer release of keylane wrote it, run that release")]
     Unreadable(String),

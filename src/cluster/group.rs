@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use keylane_storage::Storage;
 use openraft::{LogIdOptionExt, ServerState, async_runtime::WatchReceiver};
 use parking_lot::Mutex;
 use tokio::time::Instant;
@@ -25,7 +26,6 @@ use super::{
     replicas::Replicas,
     types::{self, Metrics, NodeId, Raft},
 };
-use crate::storage::Storage;
 
 /// How long a leader that gives way waits for what it has proposed, and then for its successor.
 const DRAIN: Duration = Duration::from_millis(1000);

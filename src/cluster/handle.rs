@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use tokio::sync::{Semaphore, mpsc, oneshot};
-
-use super::{PreparedPush, Reply, Request, SessionId, View};
-use crate::ledger::{Code, Receipt, Refusal};
-use crate::limits::{QUEUED_PUSH_BYTES, QUEUED_REQUESTS};
+use futures_channel::oneshot;
+use keylane_core::ledger::{Code, Receipt, Refusal};
+use keylane_core::limits::{QUEUED_PUSH_BYTES, QUEUED_REQUESTS};
+use keylane_core::shard::{PreparedPush, Reply, Request, SessionId, View};
+use tokio::sync::{Semaphore, mpsc};
 
 #[derive(Clone)]
 pub struct Handle {
@@ -30,11 +30,10 @@ impl Handle {
     /// Returns once the push is in line, with a future of its answer. It waits until the line has room for its bytes.
     pub async fn push(
         &self,
-        mut push: PreparedPush,
+        push: PreparedPush,
     ) -> impl Future<Output = Result<Receipt, Refusal>> + use<> {
         let permits = push.size().min(QUEUED_PUSH_BYTES) as u32;
-        push.place_in_line =
-            self.push_bytes.clone().acquire_many_owned(permits).await.ok().map(Arc::new);
+        let push = push.holding(self.push_bytes.clone().acquire_many_owned(permits).await);
         let (reply, answer) = oneshot::channel();
         self.send(Request::Push(push, reply)).await;
         Self::answer(answer)

@@ -11,10 +11,17 @@ use std::{
 };
 
 use futures_util::future::{join_all, try_join_all};
+use keylane_core::{
+    ledger::{Code, Map, MapChange, Refusal},
+    limits::MIB,
+    shard::Request,
+};
+use keylane_storage::Directory;
 use parking_lot::{Mutex, RwLock};
 use tokio::{sync::watch, task::spawn_blocking};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::Handle;
 use super::{
     admin::Admin,
     error::Error,
@@ -29,12 +36,6 @@ use super::{
     service::Replication,
     status::{Leader, Status},
     wire::pb,
-};
-use crate::{
-    ledger::{Code, Map, MapChange, Refusal},
-    limits::MIB,
-    shard::{Handle, Request},
-    storage::Directory,
 };
 
 /// Between looks at a replica that the map no longer wants here.

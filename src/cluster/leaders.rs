@@ -7,6 +7,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use keylane_core::ledger::{Code, Refusal};
 use openraft::LogIdOptionExt;
 use parking_lot::Mutex;
 use tokio::{
@@ -14,15 +15,12 @@ use tokio::{
     time::{Instant, sleep, timeout_at},
 };
 
+use super::Handle;
 use super::{
     Leader,
     group::Group,
     host::Shards,
     wire::pb::{self, Report},
-};
-use crate::{
-    ledger::{Code, Refusal},
-    shard::Handle,
 };
 
 /// For one node's answer.

@@ -2,6 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use keylane_core::limits::{self, MIB};
 use parking_lot::Mutex;
 use tokio::{
     runtime::Handle,
@@ -14,7 +15,6 @@ use tonic::{
 };
 
 use super::{pulse, timing::RoundTrip, wire::pb};
-use crate::limits::{self, MIB};
 
 /// Makes a channel to a `HOST:PORT`, which connects when it is first used.
 pub type Dialer = Arc<dyn Fn(&str) -> Result<Channel, String> + Send + Sync>;

@@ -8,6 +8,8 @@ use std::{
 };
 
 use futures_util::{Stream, TryStreamExt, stream};
+use keylane_core::limits::MIB;
+use keylane_storage::{Purpose, Storage};
 use openraft::{
     LogState, RaftLogReader,
     storage::{IOFlushed, RaftLogStorage},
@@ -19,10 +21,6 @@ use super::{
     error::{Alarm, Error},
     types::{Entry, LogId, Types, Vote},
     wire::{self, pb::Identity},
-};
-use crate::{
-    limits::MIB,
-    storage::{Purpose, Storage},
 };
 
 /// What is read at once, to be applied or sent to a follower.
@@ -66,7 +64,9 @@ impl Log {
     async fn read(&self, range: Range<u64>, purpose: Purpose) -> io::Result<Vec<Entry>> {
         let entries = self.storage.entries(range, READ_BYTES, purpose).await;
         let entries = entries.map_err(|error| self.alarm.raise(error))?.into_iter();
-        entries.map(|entry| entry.try_into().map_err(|error| self.alarm.raise(error))).collect()
+        entries
+            .map(|entry| wire::raft_entry(entry).map_err(|error| self.alarm.raise(error)))
+            .collect()
     }
 
     fn stream(&self, range: Range<u64>) -> impl Stream<Item = io::Result<Entry>> + Send {
@@ -132,8 +132,8 @@ impl RaftLogStorage<Types> for Log {
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         Ok(LogState {
-            last_purged_log_id: self.storage.purged().map(LogId::from),
-            last_log_id: self.storage.last().map(LogId::from),
+            last_purged_log_id: self.storage.purged().map(wire::raft_id),
+            last_log_id: self.storage.last().map(wire::raft_id),
         })
     }
 
@@ -147,12 +147,12 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
-        self.storage.set_committed(committed.map(Into::into));
+        self.storage.set_committed(committed.map(wire::stored_id));
         Ok(())
     }
 
     async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
-        Ok(self.storage.committed().map(LogId::from))
+        Ok(self.storage.committed().map(wire::raft_id))
     }
 
     async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
@@ -160,7 +160,8 @@ impl RaftLogStorage<Types> for Log {
         I: IntoIterator<Item = Entry> + Send,
         I::IntoIter: Send,
     {
-        let (entries, alarm) = (entries.into_iter().map(Into::into).collect(), self.alarm.clone());
+        let (entries, alarm) =
+            (entries.into_iter().map(wire::stored_entry).collect(), self.alarm.clone());
         let appended = self.storage.append(entries, move |result| {
             flushed.io_completed(result.map_err(|error| alarm.raise(error)));
         });
@@ -173,6 +174,6 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
-        self.storage.purge(last.into()).await.map_err(|error| self.alarm.raise(error))
+        self.storage.purge(wire::stored_id(last)).await.map_err(|error| self.alarm.raise(error))
     }
 }

@@ -14,6 +14,11 @@ use std::{
 };
 
 use futures_util::{Stream, StreamExt};
+use keylane_core::{
+    ledger::{Frozen, Ledger, Map},
+    shard::{self, Shard},
+};
+use keylane_storage::{Checkpoint, Import, Storage};
 use openraft::{
     EntryPayload, RaftSnapshotBuilder,
     storage::{EntryResponder, RaftStateMachine},
@@ -27,11 +32,6 @@ use super::{
     executor::Jobs,
     types::{Entry, LogId, Snapshot, SnapshotMeta, StoredMembership, Types},
     wire,
-};
-use crate::{
-    ledger::{Frozen, Ledger, Map},
-    shard::{self, Shard},
-    storage::{self, Checkpoint, Import, Storage},
 };
 
 /// The rest after a checkpoint that failed.
@@ -209,7 +209,7 @@ impl Machine {
     fn snapshot(&self) -> Result<Option<Snapshot>, Error> {
         let Some(checkpoint) = self.storage.last_checkpoint() else { return Ok(None) };
         let snapshot = Image::Stored(self.storage.clone());
-        Ok(Some(Snapshot { meta: checkpoint.try_into()?, snapshot }))
+        Ok(Some(Snapshot { meta: wire::snapshot_meta(checkpoint)?, snapshot }))
     }
 
     async fn install(&self, image: Image) -> Result<(), Error> {
@@ -242,7 +242,7 @@ impl Machine {
 }
 
 impl State {
-    fn load(store: &storage::Store, options: &shard::Options) -> Result<Self, Error> {
+    fn load(store: &keylane_storage::Store, options: &shard::Options) -> Result<Self, Error> {
         let (meta, ledger) = match store.read_checkpoint()? {
             None => (SnapshotMeta::default(), Ledger::new(options.seed)),
             Some((checkpoint, mut reader)) => {
@@ -252,7 +252,7 @@ impl State {
                         Error::Storage,
                     )
                 })?;
-                (checkpoint.try_into()?, ledger)
+                (wire::snapshot_meta(checkpoint)?, ledger)
             }
         };
         Ok(Self {
@@ -305,7 +305,7 @@ pub struct Checkpointer {
 }
 
 impl Checkpointer {
-    pub(super) async fn write(&mut self) -> storage::Result<()> {
+    pub(super) async fn write(&mut self) -> keylane_storage::Result<()> {
         let Some((checkpoint, frozen, _turn)) = self.work.get_mut().take() else { return Ok(()) };
         self.machine.storage.checkpoint(checkpoint, |out, live| frozen.write(out, live)).await
     }

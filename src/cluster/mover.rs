@@ -10,6 +10,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use keylane_core::ledger::{Map, Refusal};
 use openraft::{ChangeMembers, async_runtime::WatchReceiver};
 use tokio::{
     sync::watch,
@@ -21,7 +22,6 @@ use super::{
     steward::{PACE, change, enrol, promote, silent},
     types::{HEARTBEAT, Membership, NodeId},
 };
-use crate::ledger::{Map, Refusal};
 
 /// Between looks at a shard that is where it should be.
 const REST: Duration = Duration::from_secs(1);

@@ -10,6 +10,7 @@ use std::{
 };
 
 use futures_util::FutureExt;
+use keylane_storage::{Directory, Storage};
 use tokio::sync::{oneshot, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
@@ -26,14 +27,10 @@ use super::{
     status::Status,
     steward,
 };
-use crate::{
-    shard,
-    storage::{Directory, Storage},
-};
 
 /// Dropping it stops the node without a handover or a checkpoint.
 pub struct Node {
-    handle: shard::Handle,
+    handle: super::Handle,
     /// Weak, so that a node that has stopped holds its directory no longer.
     pub(super) group: Weak<Group>,
     status: watch::Receiver<Status>,
@@ -99,7 +96,7 @@ impl Node {
         ended: watch::Receiver<Option<Result<(), Error>>>,
     ) -> Result<(Self, impl Future<Output = Result<(), Error>>), Error> {
         let group = Group::start(storage, options, jobs).await?;
-        let (handle, requests) = shard::Handle::channel();
+        let (handle, requests) = super::Handle::channel();
         let (publish, status) = watch::channel(Status::default());
         let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
         let driver = Driver::new(group.clone(), requests, publish, directory);
@@ -113,7 +110,7 @@ impl Node {
         ))
     }
 
-    pub fn handle(&self) -> shard::Handle {
+    pub fn handle(&self) -> super::Handle {
         self.handle.clone()
     }
 

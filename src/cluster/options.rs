@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
+use keylane_core::{limits, shard};
 use tokio::sync::mpsc;
 
 use super::{
@@ -9,14 +10,13 @@ use super::{
     links::{Dialer, Links, endpoint},
     mover::Pooled,
 };
-use crate::{limits, shard, storage};
 
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct NodeOptions {
     pub data: PathBuf,
     pub shard: shard::Options,
-    pub storage: storage::Options,
+    pub storage: keylane_storage::Options,
     /// Where the shard's notes go. Those that find it full are dropped.
     pub notes: Option<mpsc::Sender<shard::Note>>,
     /// The addresses of a cluster's nodes, this one included. They matter only until the node is in
@@ -44,7 +44,7 @@ impl NodeOptions {
         Self {
             data: data.into(),
             shard: shard::Options::default(),
-            storage: storage::Options::default(),
+            storage: keylane_storage::Options::default(),
             notes: None,
             seeds: Vec::new(),
             dialer: Arc::new(|address| Ok(endpoint(address, None)?.connect_lazy())),

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
+use keylane_storage::{Directory, Storage};
 use openraft::{EntryPayload, storage::RaftLogStorageExt};
 
 use super::{
@@ -10,7 +11,6 @@ use super::{
     types::{Entry, Membership},
     wire::{self, pb},
 };
-use crate::storage::{Directory, Storage};
 
 /// A node's or a cluster's id. Never 0, which stands for none.
 pub fn new_id() -> u64 {

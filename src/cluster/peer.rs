@@ -13,6 +13,7 @@ use futures_util::{
     future::BoxFuture,
     stream::{self, BoxStream},
 };
+use keylane_storage::Storage;
 use openraft::{
     errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
     network::{
@@ -31,14 +32,13 @@ use super::{
     links::Traffic,
     machine::Image,
     network::{Client, Network},
-    types::{LogId, NodeId, Snapshot, Types, Vote},
+    types::{NodeId, Snapshot, Types, Vote},
     versions,
     wire::{
         self, Malformed,
         pb::{self, append_response::Outcome},
     },
 };
-use crate::storage::Storage;
 
 /// For a vote or a handover. The keepalive ends a call to a dead node sooner, without the reset that a deadline
 /// sends: HTTP/2 closes a connection on which many calls are reset.
@@ -152,7 +152,7 @@ impl Peer {
         let first = pb::InstallRequest {
             recipient: self.recipient(),
             vote: Some(vote.into()),
-            last: Some(LogId::from(export.checkpoint().last).into()),
+            last: Some(wire::raft_id(export.checkpoint().last).into()),
             meta: export.checkpoint().meta.clone(),
             ..Default::default()
         };

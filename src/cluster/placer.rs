@@ -7,16 +7,14 @@ use std::{
 };
 
 use futures_util::future::{join_all, try_join_all};
+use keylane_core::ledger::{Code, Map, MapChange, Plan, Pool, Refusal};
 use openraft::async_runtime::WatchReceiver;
 
 use super::{
     Leader, group::Group, host::Shards, network::Client, origin, placement, steward::silent,
     types::Metrics, wire::pb,
 };
-use crate::{
-    ledger::{Code, Map, MapChange, Plan, Pool, Refusal},
-    proto,
-};
+use crate::proto;
 
 /// For a new shard's replicas to be made and its first leader elected, while dozens of others are too.
 const FOUNDING: Duration = Duration::from_secs(20);
@@ -48,7 +46,7 @@ pub async fn run(shards: &Shards) {
 impl Shards {
     /// The voters of shard 0, those that answer first. A single server has no address, and so there are none.
     fn members(&self) -> Result<Vec<String>, Refusal> {
-        let home = self.home.upgrade().ok_or_else(crate::shard::Handle::stopped)?;
+        let home = self.home.upgrade().ok_or_else(crate::cluster::Handle::stopped)?;
         let members = home.metrics().membership_config;
         let voters = members.voter_ids().filter_map(|id| Some((id, members.get_node(&id)?)));
         let mut voters: Vec<_> = voters.map(|(id, at)| (!home.answers(id), at.clone())).collect();
@@ -181,7 +179,7 @@ impl Shards {
 
     /// Asks one node, once: two founders would make two groups.
     async fn have_founded(self: &Arc<Self>, shard: u32, nodes: &[String]) -> Result<(), Refusal> {
-        let home = self.home.upgrade().ok_or_else(crate::shard::Handle::stopped)?;
+        let home = self.home.upgrade().ok_or_else(crate::cluster::Handle::stopped)?;
         let (network, cluster) = (home.network.clone(), home.log.identity().cluster);
         let members = home.metrics().membership_config;
         let answers = |at: &&String| members.nodes().any(|it| it.1 == *at && home.answers(*it.0));
@@ -200,7 +198,7 @@ impl Shards {
         shard: u32,
         nodes: &[String],
     ) -> Result<(), Refusal> {
-        let home = self.home.upgrade().ok_or_else(crate::shard::Handle::stopped)?;
+        let home = self.home.upgrade().ok_or_else(crate::cluster::Handle::stopped)?;
         let (own, cluster) = (home.address(), home.log.identity().cluster);
         drop(home);
         let group = self.admit(shard).await.map_err(unavailable)?;

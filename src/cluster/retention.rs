@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::limits;
+use keylane_core::limits;
 
 pub struct Retention {
     kept: u64,

@@ -9,6 +9,8 @@ use futures_util::{
     StreamExt,
     stream::{self, BoxStream},
 };
+use keylane_core::{ledger::VERSION, limits};
+use keylane_storage::Checkpoint;
 use openraft::raft::{
     AppendEntriesRequest, AppendError, AppendResult, TransferLeaderRequest, VoteRequest,
 };
@@ -31,7 +33,7 @@ use super::{
         },
     },
 };
-use crate::{ledger::VERSION, limits, storage::Checkpoint};
+use crate::server::grpc::refused;
 
 #[derive(Clone)]
 pub struct Replication {
@@ -288,7 +290,8 @@ impl ReplicationService for Replication {
         let group = self.admit(first.recipient).await?;
         let vote = wire::vote(first.vote)?;
         let last = LogId::from(first.last.ok_or(Malformed("a snapshot"))?);
-        let meta = Checkpoint { last: last.into(), meta: first.meta }.try_into()?;
+        let meta =
+            wire::snapshot_meta(Checkpoint { last: wire::stored_id(last), meta: first.meta })?;
         let failed = |error| {
             tracing::warn!("cannot receive a snapshot: {error}");
             Status::aborted("the snapshot cannot be stored")
@@ -331,7 +334,7 @@ impl ReplicationService for Replication {
         if nodes.len() > limits::MEMBERS {
             return Err(Malformed("a shard's nodes").into());
         }
-        self.shards(cluster)?.found(shard, &nodes).await?;
+        self.shards(cluster)?.found(shard, &nodes).await.map_err(refused)?;
         Ok(Response::new(pb::FoundResponse {}))
     }
 

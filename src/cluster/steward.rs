@@ -10,6 +10,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use keylane_core::ledger::{Code, Refusal};
 use openraft::{ChangeMembers, async_runtime::WatchReceiver};
 
 use super::{
@@ -19,7 +20,6 @@ use super::{
     versions,
     wire::pb::HelloResponse,
 };
-use crate::ledger::{Code, Refusal};
 
 pub const PACE: Duration = Duration::from_millis(100);
 /// A change that takes longer has lost its majority. It may still be committed.

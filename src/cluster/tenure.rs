@@ -6,6 +6,8 @@
 use std::{collections::VecDeque, convert::Infallible, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
+use keylane_core::shard::Progress;
+use keylane_storage::Batch;
 use openraft::impls::ProgressResponder;
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -15,7 +17,6 @@ use super::{
     group::Group,
     types::{LogId, Proposal, Raft},
 };
-use crate::{shard::Progress, storage::Batch};
 
 const RETRY: Duration = Duration::from_millis(10);
 

@@ -2,13 +2,12 @@
 
 use std::{fmt, time::Duration};
 
+use keylane_storage::Batch;
 use openraft::{
     SnapshotPolicy,
     type_config::alias,
     vote::leader_id_std::{CommittedLeaderId, LeaderId},
 };
-
-use crate::storage::Batch;
 
 /// Random, and made with the data directory: a node that loses its disk comes back as another.
 pub type NodeId = u64;

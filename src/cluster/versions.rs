@@ -5,13 +5,13 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use keylane_core::ledger::{Refusal, Setting, VERSION};
 use tokio::time::Instant;
 
 use super::{
     host::Shards,
     types::{Membership, NodeId},
 };
-use crate::ledger::{Refusal, Setting, VERSION};
 
 /// Of the first release, which announces none.
 pub const FIRST: u32 = 1;
@@ -19,7 +19,7 @@ pub const FIRST: u32 = 1;
 const VALID_FOR: Duration = Duration::from_secs(10);
 
 const _: () = assert!(
-    crate::storage::LATEST_FORMAT == VERSION,
+    keylane_storage::LATEST_FORMAT == VERSION,
     "a directory's format is its ledgers' version"
 );
 

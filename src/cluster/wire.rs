@@ -1,11 +1,11 @@
 //! Translates openraft's types to and from our own, which alone define what is stored and sent.
 
 use bytes::Bytes;
+use keylane_storage::{Batch, Bodies, Checkpoint, Payload};
 use openraft::{EntryPayload, vote::RaftLeaderId};
 use prost::Message;
 
 use super::types::{Entry, LogId, Membership, Proposal, SnapshotMeta, StoredMembership, Vote};
-use crate::storage::{self, Batch, Bodies, Checkpoint, Payload};
 
 /// The types generated from `proto/keylane/replication/v1/`.
 #[allow(clippy::all)]
@@ -50,16 +50,12 @@ impl From<pb::LogId> for LogId {
     }
 }
 
-impl From<LogId> for storage::LogId {
-    fn from(id: LogId) -> Self {
-        Self { term: term_of(id), index: id.index }
-    }
+pub fn stored_id(id: LogId) -> keylane_storage::LogId {
+    keylane_storage::LogId { term: term_of(id), index: id.index }
 }
 
-impl From<storage::LogId> for LogId {
-    fn from(id: storage::LogId) -> Self {
-        log_id(id.term, id.index)
-    }
+pub fn raft_id(id: keylane_storage::LogId) -> LogId {
+    log_id(id.term, id.index)
 }
 
 impl From<Vote> for pb::Vote {
@@ -97,32 +93,26 @@ impl TryFrom<pb::Membership> for Membership {
     }
 }
 
-impl From<Entry> for storage::Entry {
-    fn from(entry: Entry) -> Self {
-        let payload = match entry.payload {
-            EntryPayload::Blank => Payload::Blank,
-            EntryPayload::Normal(Proposal(batch)) => Payload::Batch(batch),
-            EntryPayload::Membership(membership) => {
-                Payload::Membership(pb::Membership::from(&membership).encode_to_vec().into())
-            }
-        };
-        Self { id: entry.log_id.into(), payload }
-    }
+pub fn stored_entry(entry: Entry) -> keylane_storage::Entry {
+    let payload = match entry.payload {
+        EntryPayload::Blank => Payload::Blank,
+        EntryPayload::Normal(Proposal(batch)) => Payload::Batch(batch),
+        EntryPayload::Membership(membership) => {
+            Payload::Membership(pb::Membership::from(&membership).encode_to_vec().into())
+        }
+    };
+    keylane_storage::Entry { id: stored_id(entry.log_id), payload }
 }
 
-impl TryFrom<storage::Entry> for Entry {
-    type Error = Malformed;
-
-    fn try_from(entry: storage::Entry) -> Result<Self, Malformed> {
-        let payload = match entry.payload {
-            Payload::Blank => EntryPayload::Blank,
-            Payload::Batch(batch) => EntryPayload::Normal(Proposal(batch)),
-            Payload::Membership(bytes) => {
-                EntryPayload::Membership(decode::<pb::Membership>(bytes)?.try_into()?)
-            }
-        };
-        Ok(Self { log_id: entry.id.into(), payload })
-    }
+pub fn raft_entry(entry: keylane_storage::Entry) -> Result<Entry, Malformed> {
+    let payload = match entry.payload {
+        Payload::Blank => EntryPayload::Blank,
+        Payload::Batch(batch) => EntryPayload::Normal(Proposal(batch)),
+        Payload::Membership(bytes) => {
+            EntryPayload::Membership(decode::<pb::Membership>(bytes)?.try_into()?)
+        }
+    };
+    Ok(Entry { log_id: raft_id(entry.id), payload })
 }
 
 impl From<Entry> for pb::Entry {
@@ -166,20 +156,16 @@ pub fn checkpoint(last: LogId, membership: &StoredMembership) -> Checkpoint {
         membership_id: membership.log_id().map(Into::into),
         membership: Some(membership.membership().into()),
     };
-    Checkpoint { last: last.into(), meta: meta.encode_to_vec().into() }
+    Checkpoint { last: stored_id(last), meta: meta.encode_to_vec().into() }
 }
 
-impl TryFrom<Checkpoint> for SnapshotMeta {
-    type Error = Malformed;
-
-    fn try_from(checkpoint: Checkpoint) -> Result<Self, Malformed> {
-        let meta: pb::CheckpointMeta = decode(checkpoint.meta)?;
-        let membership = meta.membership.unwrap_or_default().try_into()?;
-        Ok(Self {
-            last_log_id: Some(checkpoint.last.into()),
-            last_membership: StoredMembership::new(meta.membership_id.map(Into::into), membership),
-        })
-    }
+pub fn snapshot_meta(checkpoint: Checkpoint) -> Result<SnapshotMeta, Malformed> {
+    let meta: pb::CheckpointMeta = decode(checkpoint.meta)?;
+    let membership = meta.membership.unwrap_or_default().try_into()?;
+    Ok(SnapshotMeta {
+        last_log_id: Some(raft_id(checkpoint.last)),
+        last_membership: StoredMembership::new(meta.membership_id.map(Into::into), membership),
+    })
 }
 
 pub fn decode<T: Message + Default>(bytes: Bytes) -> Result<T, Malformed> {

@@ -21,11 +21,11 @@ use std::{
 };
 
 use crossbeam_channel::{Receiver, Sender};
+use keylane_core::limits;
 use tokio::sync::oneshot;
 
 use self::keeper::{Job, Keeper};
 pub use self::record::{Entry, Minute, Page, Position, Query, Record, Subject, What};
-use crate::limits;
 
 /// The longest wait for the thread. A history that hangs must hang neither a caller nor a stop.
 const PATIENCE: Duration = Duration::from_secs(20);

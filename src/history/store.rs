@@ -10,13 +10,14 @@
 
 use std::{cmp::Reverse, collections::BTreeMap, io, path::Path};
 
+use keylane_core::limits;
+use keylane_storage::private;
 use sled::Batch;
 
 use super::{
     record::{Page, Position, Query, Record},
     summary::{SHELVES, Summary, shelf},
 };
-use crate::{limits, storage::private};
 
 const BLOCK: u8 = b'b';
 const SUMMARY: u8 = b's';

@@ -1,9 +1,9 @@
 //! What a block of records holds, in few enough bytes that every block's fits in memory.
 
+use keylane_core::limits::KIB;
 use serde::{Deserialize, Serialize};
 
 use super::record::{Query, Record, Subject, What};
-use crate::limits::KIB;
 
 /// A block that is still open is written again with each addition, so blocks are small.
 const BLOCK_BYTES: usize = 8 * KIB;

@@ -4,10 +4,8 @@
 use std::io::{self, Read, Write};
 
 use bytes::Bytes;
-use keylane::{
-    limits::MIB,
-    storage::{ChunkCheck, Error, FORMAT, LATEST_FORMAT, Result},
-};
+use keylane_core::limits::MIB;
+use keylane_storage::{ChunkCheck, Error, FORMAT, LATEST_FORMAT, Result};
 
 const PREFIX: &str = "keylane backup format ";
 /// Far above any chunk, which is about a mebibyte and one event.

@@ -2,14 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use keylane::{
-    ledger::{
-        Code, Draft, Epoch, EventId, Header, Key, Ledger, Mark, Order, Push, QueueId, Record,
-        Unreadable,
-    },
-    storage::{
-        Batch, Damage, Disk, Error, Found, LiveSet, LiveSetBuilder, LogId, Payload, Result, Survey,
-    },
+use keylane_core::ledger::{
+    Code, Draft, Epoch, EventId, Header, Key, Ledger, Mark, Order, Push, QueueId, Record,
+    Unreadable,
+};
+use keylane_storage::{
+    Batch, Damage, Disk, Error, Found, LiveSet, LiveSetBuilder, LogId, Payload, Result, Survey,
 };
 use serde::Serialize;
 

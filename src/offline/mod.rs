@@ -8,11 +8,11 @@ mod restore;
 
 use std::time::Duration;
 
-use keylane::{
+use keylane_core::{
     ledger::{Ledger, Time},
     limits::{LONGEST_DURATION, RESTORE_LEAP, RESTORE_LEAP_PER_SECOND},
-    storage::Error,
 };
+use keylane_storage::Error;
 
 pub use archive::ArchiveWriter;
 pub use examination::{Examination, Finding};

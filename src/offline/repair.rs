@@ -6,10 +6,8 @@ use std::{
     path::PathBuf,
 };
 
-use keylane::{
-    ledger::{EventId, LaneChange, QueueChange, Record, Selection, Stage, Time},
-    storage::{Checkpoint, Directory, Options, Result, Store, private},
-};
+use keylane_core::ledger::{EventId, LaneChange, QueueChange, Record, Selection, Stage, Time};
+use keylane_storage::{Checkpoint, Directory, Options, Result, Store, private};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::{Examination, failed, leap};

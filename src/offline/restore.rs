@@ -7,10 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use keylane::{
-    ledger::{EventId, Ledger, MapChange, Queue, QueueChange, Record, Stage, Time},
-    storage::{Checkpoint, Directory, Error, Options, Result, Store},
-};
+use keylane_core::ledger::{EventId, Ledger, MapChange, Queue, QueueChange, Record, Stage, Time};
+use keylane_storage::{Checkpoint, Directory, Error, Options, Result, Store};
 
 use super::{archive::ArchiveReader, failed, leap};
 
@@ -64,7 +62,7 @@ fn fill(
 ) -> Result<(Restored, Vec<u32>)> {
     let mut drafts = BTreeMap::new();
     while let Some(shard) = archive.next_shard() {
-        if drafts.contains_key(&shard) || drafts.len() > keylane::limits::SHARDS as usize {
+        if drafts.contains_key(&shard) || drafts.len() > keylane_core::limits::SHARDS as usize {
             return Err(archive.unusable("it is damaged"));
         }
         let path = draft_path(directory, shard);

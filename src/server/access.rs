@@ -60,7 +60,7 @@ impl Caller {
         if self.may_use(queue) {
             return Ok(());
         }
-        let queue: String = queue.chars().take(crate::limits::QUEUE_NAME_BYTES).collect();
+        let queue: String = queue.chars().take(keylane_core::limits::QUEUE_NAME_BYTES).collect();
         Err(self.forbidden(&format!("queue {queue:?}")))
     }
 

@@ -15,6 +15,7 @@ use axum::{
     response::Response,
 };
 use dashmap::DashMap;
+use keylane_core::limits;
 use tokio::sync::Semaphore;
 use tonic::Status;
 
@@ -27,7 +28,7 @@ use super::{
     pace::Pace,
     upload::{Reservation, Upload, Uploads},
 };
-use crate::{limits, proto::ErrorCode};
+use crate::proto::ErrorCode;
 
 pub(super) struct Admission {
     calls: Semaphore,

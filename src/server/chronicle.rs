@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use keylane_core::{limits, shard::Note};
 use tokio::sync::{mpsc, watch};
 
 use super::{
@@ -15,9 +16,7 @@ use super::{
 use crate::{
     cluster,
     history::{self, Entry, History, Minute, Record, What},
-    limits,
     proto::{Queue, QueueCounters},
-    shard::Note,
 };
 
 const GATHER: Duration = Duration::from_millis(20);

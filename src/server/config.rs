@@ -2,11 +2,12 @@
 
 use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
 
+use keylane_core::{limits, reply_budget::ReplyBudget};
+
 use super::{Error, machine};
 use crate::{
     cluster::{self, NodeOptions},
-    history, limits,
-    reply_budget::ReplyBudget,
+    history,
 };
 
 /// The settings of a [`Server`](super::Server).

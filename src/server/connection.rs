@@ -7,6 +7,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use keylane_core::limits;
 use parking_lot::Mutex;
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
@@ -20,7 +21,7 @@ use super::{
     slots::{Activity, Slot},
     tokens::Token,
 };
-use crate::{cluster::Links, limits};
+use crate::cluster::Links;
 
 /// The length of the bytes that an HTTP/2 client opens with. After them, keepalive takes over.
 const HTTP2_PREFACE: usize = 24;

@@ -19,15 +19,14 @@ use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
 use http::HeaderValue;
 use http_body::Frame;
+use keylane_core::ledger::{Code, Refusal};
 use tokio::sync::watch;
 use tonic::Status;
 use tower::ServiceExt;
 
 use super::connection::Peer;
-use crate::{
-    cluster::{self, Leader, Links, Shards, Traffic},
-    ledger::{Code, Refusal},
-};
+use crate::cluster::{self, Leader, Links, Shards, Traffic};
+use crate::server::grpc::refused;
 
 /// On a request: a node has passed it on already, and no other may.
 pub(super) const FORWARDED: &str = "keylane-forwarded";
@@ -98,7 +97,7 @@ async fn pass_on(
 
 fn unavailable(why: &str) -> Status {
     let message = format!("{why}: try again, or see `keylane cluster status`");
-    Refusal::new(Code::Unavailable, message).into()
+    refused(Refusal::new(Code::Unavailable, message))
 }
 
 fn moved() -> Status {

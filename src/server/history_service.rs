@@ -1,12 +1,12 @@
 //! `HistoryService`: the history over gRPC.
 
+use keylane_core::limits;
 use prost_types::Timestamp;
 use tonic::{Request, Response, Status};
 
 use super::{access::Caller, grpc};
 use crate::{
     history::{History, Query, Record, Subject, What},
-    limits,
     proto::{self, ErrorCode, history_service_server::HistoryService},
 };
 

@@ -9,6 +9,7 @@ use std::{
 };
 
 use futures_util::{Stream, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use keylane_core::limits;
 use rustix::process::{Resource, getrlimit};
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
@@ -20,7 +21,6 @@ use super::{
     tls::Tls,
     watched::Watched,
 };
-use crate::limits;
 
 /// Whoever can reach the port must not be able to fill the log.
 const WARNING_PACE: Duration = Duration::from_secs(10);

@@ -3,11 +3,12 @@
 //! An entry of a list can be two bytes on the wire and a hundred in memory. A message with too many is refused here,
 //! before any of it is decoded, and usually before all of it has come.
 
-use super::shape::{Field, PROTOCOL, Shape};
-use crate::{
+use keylane_core::{
     ledger::Refusal,
     limits::{BATCH_EVENTS, DECODING_BYTES, FREE_DECODING_BYTES, MIB},
 };
+
+use super::shape::{Field, PROTOCOL, Shape};
 
 /// The entries of a message may take this many times its size. The message itself, and the copies of its text,
 /// make that four.

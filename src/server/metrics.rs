@@ -14,6 +14,7 @@ use axum::{
     middleware::Next,
     response::Response,
 };
+use keylane_core::reply_budget::ReplyBudget;
 use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 use prost::Message;
@@ -21,10 +22,7 @@ use tonic::Code;
 use tracing::{Instrument, field};
 
 use super::slots::Slots;
-use crate::{
-    proto::{self, Queue, QueueCounters},
-    reply_budget::ReplyBudget,
-};
+use crate::proto::{self, Queue, QueueCounters};
 
 const BUCKETS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 10.];
 

@@ -49,6 +49,7 @@ pub mod web;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
+use keylane_core::limits;
 use tokio::{net::TcpListener, sync::mpsc};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
@@ -77,7 +78,6 @@ pub use self::{
 use crate::{
     cluster::Host,
     history::{self, History},
-    limits,
 };
 
 /// How long clients get to read their last answers, before their connections are cut.

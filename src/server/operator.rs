@@ -3,12 +3,12 @@
 
 use std::collections::BTreeMap;
 
+use keylane_core::limits;
 use tonic::{Request, Response, Status};
 
 use super::{access::Caller, gateway::Gateway};
 use crate::{
     history::{self, Entry, History, Record, What},
-    limits,
     proto::{self as pb, admin_service_server::AdminService, dead_letter_selection::Which},
 };
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use keylane_core::limits;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
@@ -18,7 +19,6 @@ use super::{
 use crate::{
     cluster,
     history::History,
-    limits,
     proto::{ListQueuesRequest, Queue, admin_service_server::AdminService},
 };
 

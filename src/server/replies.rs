@@ -19,6 +19,11 @@ use axum::{
 };
 use bytes::Bytes;
 use http_body::Frame;
+use keylane_core::{
+    ledger::Size,
+    limits::{FRAME_BYTES, LISTS_AT_ONCE, STREAM_WINDOW, UNREAD_PATIENCE},
+    reply_budget::{ReplyBudget, keeping},
+};
 use parking_lot::Mutex;
 use slab::Slab;
 use tokio::{
@@ -33,11 +38,6 @@ use super::{
     forward::FORWARDED,
     method::{Method, Need},
     slots::{Activity, Call, Purpose, Slots},
-};
-use crate::{
-    ledger::units::Size,
-    limits::{FRAME_BYTES, LISTS_AT_ONCE, STREAM_WINDOW, UNREAD_PATIENCE},
-    reply_budget::{ReplyBudget, keeping},
 };
 
 /// How often stalled connections are looked for.

@@ -1,6 +1,7 @@
 //! The gRPC port: its services, the layers in front of them, and its HTTP/2 settings.
 
 use axum::middleware::from_fn_with_state;
+use keylane_core::limits;
 use tonic::service::Routes;
 use tonic_health::{ServingStatus, server::HealthReporter};
 
@@ -14,7 +15,6 @@ use super::{
 };
 use crate::{
     cluster::pb::shard_service_server::ShardServiceServer,
-    limits,
     proto::{
         self, admin_service_server::AdminServiceServer, backup_service_server::BackupServiceServer,
         cluster_service_server::ClusterServiceServer, history_service_server::HistoryServiceServer,

@@ -11,6 +11,8 @@ use std::{
     sync::Arc,
 };
 
+use keylane_core::limits;
+use keylane_storage::private;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
@@ -19,7 +21,6 @@ use super::{
     Error,
     watched::{FromFiles, Loaded},
 };
-use crate::{limits, storage::private};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Right {

@@ -17,6 +17,7 @@ use std::{
 use bytes::Bytes;
 use futures_util::{FutureExt, future::BoxFuture};
 use http_body::{Body, Frame};
+use keylane_core::limits;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Semaphore, oneshot},
@@ -33,7 +34,8 @@ use super::{
     shape::{Input, PROTOCOL},
     slots::Activity,
 };
-use crate::{limits, proto::ErrorCode};
+use crate::proto::ErrorCode;
+use crate::server::grpc::refused;
 
 /// Before each gRPC message: a flag, and its length in four bytes.
 const PREFIX: usize = 5;
@@ -182,7 +184,10 @@ impl Upload {
         if self.left > 0 {
             let taken = self.left.min(bytes.len());
             self.left -= taken;
-            self.meter.as_mut().map_or(Ok(()), |meter| meter.read(&bytes[..taken]))?;
+            self.meter
+                .as_mut()
+                .map_or(Ok(()), |meter| meter.read(&bytes[..taken]))
+                .map_err(refused)?;
             return Ok(taken);
         }
         let taken = bytes.len().min(PREFIX - self.prefix.len());

@@ -5,11 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::pace::Pace;
-use crate::{
+use keylane_core::{
     limits::{WARNING_BURST, WARNING_RATE},
     shard::Note,
 };
+
+use super::pace::Pace;
 
 /// How long after a line is left out the log says how many were.
 pub(super) const SUMMARY: Duration = Duration::from_secs(5);

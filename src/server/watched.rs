@@ -6,9 +6,9 @@
 use std::{fs::File, io::Read, path::PathBuf, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwap;
+use keylane_core::limits;
 
 use super::Error;
-use crate::limits;
 
 const POLL: Duration = Duration::from_millis(500);
 

@@ -6,10 +6,10 @@ use keylane::{
     Admin, Client,
     admin::{HistoryEntry, HistoryFilter},
     history::{self, Entry, History, Minute, Options, Query, Record, Subject, What},
-    limits,
     proto::{self as pb, worker_service_client::WorkerServiceClient},
     server::{Http, chronicle::Minutes},
 };
+use keylane_core::limits;
 
 use crate::support::{
     Embedded,

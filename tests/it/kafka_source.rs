@@ -7,7 +7,7 @@ mod scene;
 
 use std::time::Duration;
 
-use keylane::routing::Route;
+use keylane_core::routing::Route;
 use rdkafka::{
     Offset,
     message::{Header, OwnedHeaders},

@@ -14,6 +14,7 @@ mod observing;
 mod overload;
 mod protocol;
 mod raft_log;
+mod reply;
 mod sdk;
 mod serving;
 mod shards;

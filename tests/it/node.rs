@@ -13,8 +13,8 @@ use keylane::{
         producer_service_server::ProducerService, worker_service_server::WorkerService,
     },
     server::grpc::{Producer, Worker},
-    storage::{self, Directory, Storage, simulated::SimulatedDisk},
 };
+use keylane_storage::{Directory, Storage, simulated::SimulatedDisk};
 use tempfile::TempDir;
 use tonic::{Code, Request, Status};
 
@@ -108,7 +108,7 @@ async fn directory_is_refused_to_a_second_node_until_the_first_has_stopped() {
     let data = TempDir::new().unwrap();
     let first = open(&data).await;
     let second = Node::open(options(data.path())).await;
-    assert!(matches!(second.err(), Some(Error::Storage(storage::Error::Refused(_)))));
+    assert!(matches!(second.err(), Some(Error::Storage(keylane_storage::Error::Refused(_)))));
     first.stop().await.unwrap();
     assert_eq!(push(&first, "late").await.unwrap_err().code(), Code::Unavailable);
     push(&open(&data).await, "again").await.unwrap();
@@ -149,7 +149,7 @@ async fn failed_sync_stops_the_node_and_confirms_nothing() {
         confirmed += 1;
     }
     let failure = within("the node to fail", node.failed()).await;
-    assert!(matches!(failure, Error::Storage(storage::Error::Stopped(_))), "{failure}");
+    assert!(matches!(failure, Error::Storage(keylane_storage::Error::Stopped(_))), "{failure}");
     let told = within("the pull to end", waiting).await.unwrap_err();
     assert!(told.message().starts_with(&failure.to_string()), "{told}");
     assert_eq!(push(&node, "after").await.unwrap_err().code(), Code::Unavailable);
@@ -181,7 +181,7 @@ async fn data_without_an_identity_becomes_a_single_server_but_never_a_member() {
     let data = TempDir::new().unwrap();
     push(&open(&data).await, "kept").await.unwrap();
     let disk = Directory::open(data.path()).unwrap().shard(0).unwrap();
-    let store = storage::Store::open(disk, Default::default()).unwrap();
+    let store = keylane_storage::Store::open(disk, Default::default()).unwrap();
     store.save_vote(Default::default()).unwrap();
     drop(store);
 

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use keylane::limits::{BATCH_EVENTS, KEY_BYTES, PAYLOAD_BYTES, STATE_BYTES};
 use keylane::proto::admin_service_client::AdminServiceClient;
 use keylane::proto::producer_service_client::ProducerServiceClient;
 use keylane::proto::worker_service_client::WorkerServiceClient;
 use keylane::proto::{self as pb, dead_letter_selection::Which};
+use keylane_core::limits::{BATCH_EVENTS, KEY_BYTES, PAYLOAD_BYTES, STATE_BYTES};
 use tonic::transport::Channel;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;

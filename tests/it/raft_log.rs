@@ -1,9 +1,7 @@
 //! Our log and state machine give Raft what it asks of them.
 
-use keylane::{
-    cluster::{Alarm, Log, Machine, Types},
-    storage::{Directory, Options, Storage},
-};
+use keylane::cluster::{Alarm, Log, Machine, Types};
+use keylane_storage::{Directory, Options, Storage};
 use openraft::{
     StorageError,
     testing::log::{StoreBuilder, Suite},

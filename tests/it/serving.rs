@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use keylane::{
-    limits,
     proto::{self as pb, producer_service_client::ProducerServiceClient},
     server::{Config, Error, Http, Server, TestServer},
 };
+use keylane_core::limits;
 use rustix::process::Signal;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_stream::StreamExt;

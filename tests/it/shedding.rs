@@ -3,13 +3,11 @@
 use std::num::NonZeroU32;
 
 use futures_util::FutureExt;
-use keylane::{
-    limits,
-    proto::{
-        self as pb, producer_service_client::ProducerServiceClient,
-        worker_service_client::WorkerServiceClient,
-    },
+use keylane::proto::{
+    self as pb, producer_service_client::ProducerServiceClient,
+    worker_service_client::WorkerServiceClient,
 };
+use keylane_core::limits;
 use tokio_stream::StreamExt;
 use tonic::{Code, Status, transport::Channel};
 use tonic_types::StatusExt;

@@ -116,6 +116,16 @@ pub struct Damage {
     pub what: String,
 }
 
+impl Damage {
+    /// The end of `what` for a body that is no longer stored.
+    pub const ABSENT: &str = "is in no file";
+
+    /// Whether the body is no longer stored, as opposed to stored and unreadable.
+    pub fn is_absence(&self) -> bool {
+        self.what.ends_with(Self::ABSENT)
+    }
+}
+
 impl fmt::Display for Damage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} is damaged at offset {}: {}", self.file, self.offset, self.what)

@@ -10,15 +10,7 @@ pub struct Route<'a> {
     pub position: Option<(&'a [u8], u64)>,
 }
 
-impl<'a> Route<'a> {
-    pub fn of(event: &'a crate::proto::Event) -> Self {
-        Self {
-            key: event.key.as_bytes(),
-            dedup_id: event.dedup_id.as_bytes(),
-            position: event.position.as_ref().map(|it| (it.source.as_bytes(), it.offset)),
-        }
-    }
-
+impl Route<'_> {
     /// From 0 to below `count`. `None` if any will do: nothing is kept in order with the event, and nothing can
     /// be its duplicate.
     pub fn shard(self, count: u32) -> Option<u32> {

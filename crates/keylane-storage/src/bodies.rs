@@ -12,15 +12,6 @@ use super::{Bodies, Damage, Error, Payload, Store};
 const NEAR: u64 = 4 << 10;
 const READ_BYTES: u64 = 256 << 10;
 
-const ABSENT: &str = "is in no file";
-
-impl Damage {
-    /// Whether the body is no longer stored, as opposed to stored and unreadable.
-    pub fn is_absence(&self) -> bool {
-        self.what.ends_with(ABSENT)
-    }
-}
-
 impl Store {
     /// One result for each id, in their order. A body that is no longer stored is an error too.
     pub fn bodies(&self, ids: &[u64]) -> Vec<Result<Bytes, Damage>> {
@@ -70,7 +61,8 @@ impl Store {
                 }
             });
         }
-        let missing = |id| Err(self.0.files.damage("", 0, format!("event {id} {ABSENT}")));
+        let missing =
+            |id| Err(self.0.files.damage("", 0, format!("event {id} {}", Damage::ABSENT)));
         let result = |id: &u64| found[sorted.partition_point(|other| other < id)].clone();
         ids.iter().map(|id| result(id).unwrap_or_else(|| missing(id))).collect()
     }

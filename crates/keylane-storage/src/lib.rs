@@ -10,7 +10,6 @@
 //! storage.append(entries, |flushed| ..).await?;                // threaded.rs has the rest
 //! ```
 
-mod batch;
 mod bodies;
 mod checkpoint;
 mod compaction;
@@ -36,12 +35,12 @@ mod survey;
 mod threaded;
 mod writer;
 
-pub use batch::{Batch, Bodies, BodiesBuilder, Damage};
 pub use checkpoint::{Checkpoint, CheckpointReader, Live};
 pub use directory::{Directory, FORMAT, LATEST_FORMAT};
 pub use disk::{Disk, DiskFile, RealDisk, Space};
 pub use entry::{Entry, LogId, Payload};
 pub use error::{Error, Result};
+pub use keylane_core::batch::{Batch, Bodies, BodiesBuilder, Damage};
 pub use live::{LiveSet, LiveSetBuilder};
 pub use snapshot::{ChunkCheck, Export, Import};
 pub use space::Usage;

@@ -7,7 +7,8 @@ use std::{
 
 use anyhow::Result;
 use bytes::BytesMut;
-use keylane::{Event, Producer, limits::MIB};
+use keylane::{Event, Producer};
+use keylane_core::limits::MIB;
 use tokio::{runtime::Handle, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
 

@@ -5,7 +5,7 @@
 
 use std::io::BufRead;
 
-use keylane::limits::PAYLOAD_BYTES;
+use keylane_core::limits::PAYLOAD_BYTES;
 
 use super::{Error, lines::Lines};
 

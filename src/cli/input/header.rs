@@ -5,7 +5,7 @@
 
 use std::io::BufRead;
 
-use keylane::limits::{TABLE_COLUMNS, TITLE_LINES};
+use keylane_core::limits::{TABLE_COLUMNS, TITLE_LINES};
 
 use super::{Error, Format, Options, cells::Cells, field, lines::Lines};
 use crate::cli::text;

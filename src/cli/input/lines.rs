@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, ErrorKind};
 
-use keylane::limits::PAYLOAD_BYTES;
+use keylane_core::limits::PAYLOAD_BYTES;
 
 use super::Error;
 use crate::cli::text;

@@ -114,7 +114,7 @@ impl Table {
             serde_json::to_writer(&mut payload, value).expect("memory takes any string");
         }
         payload.push(b'}');
-        self.payload_bytes = payload.len().min(keylane::limits::KIB);
+        self.payload_bytes = payload.len().min(keylane_core::limits::KIB);
         let [key, event_type, dedup_id] = self
             .columns
             .map(|column| column.map_or("", |column| self.cells.trimmed(column)).into());

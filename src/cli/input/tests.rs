@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 
-use keylane::limits::PAYLOAD_BYTES;
+use keylane_core::limits::PAYLOAD_BYTES;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 

@@ -6,8 +6,8 @@ use futures_util::{StreamExt, stream};
 use keylane::{
     Admin,
     admin::{Key, KeyOrder, KeyStatus},
-    limits::{DEFAULT_PAGE_SIZE, PAGE_SIZE},
 };
+use keylane_core::limits::{DEFAULT_PAGE_SIZE, PAGE_SIZE};
 use serde_json::json;
 
 use crate::cli::{

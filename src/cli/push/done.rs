@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::Result;
-use keylane::limits::MIB;
+use keylane_core::limits::MIB;
 
 use crate::cli::exit::Exit;
 

@@ -11,7 +11,8 @@ use std::{
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use keylane::{Confirmation, Producer, Stop, limits::UNCOUNTED_ROWS};
+use keylane::{Confirmation, Producer, Stop};
+use keylane_core::limits::UNCOUNTED_ROWS;
 use tokio::{runtime::Handle, sync::mpsc};
 
 use super::{

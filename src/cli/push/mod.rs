@@ -15,7 +15,8 @@ use std::{
 use anyhow::Result;
 use bytes::Bytes;
 use encoding_rs::Encoding;
-use keylane::{Event, Producer, limits::PAYLOAD_BYTES};
+use keylane::{Event, Producer};
+use keylane_core::limits::PAYLOAD_BYTES;
 use serde_json::json;
 
 use super::{connection::Connection, exit::Exit, input, output, text};

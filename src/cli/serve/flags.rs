@@ -3,10 +3,8 @@
 use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
 use clap::{ArgAction, builder::BoolishValueParser};
-use keylane::{
-    ledger::units::{Size, Value},
-    server::{Config, Http},
-};
+use keylane::server::{Config, Http};
+use keylane_core::ledger::{Size, Value};
 use tracing::level_filters::LevelFilter;
 
 use super::logging::Format;

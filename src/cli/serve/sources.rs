@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::Result;
 use clap::{Arg, ArgMatches, Command, FromArgMatches, error::ContextKind, parser::ValueSource};
-use keylane::limits;
+use keylane_core::limits;
 
 use super::flags::Flags;
 use crate::cli::exit::Exit;

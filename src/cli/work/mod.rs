@@ -16,10 +16,8 @@ use std::{
 
 use anyhow::Result;
 use futures_util::FutureExt;
-use keylane::{
-    Admin, Failure, Stop,
-    limits::{INBOX_EVENTS, TOP_PRIORITY},
-};
+use keylane::{Admin, Failure, Stop};
+use keylane_core::limits::{INBOX_EVENTS, TOP_PRIORITY};
 use tokio_util::task::TaskTracker;
 
 use self::{command::Command, print::Printer};

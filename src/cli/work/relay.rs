@@ -5,10 +5,8 @@
 
 use std::{io, os::fd::AsFd, sync::Arc};
 
-use keylane::{
-    Failure,
-    limits::{KIB, REASON_BYTES},
-};
+use keylane::Failure;
+use keylane_core::limits::{KIB, REASON_BYTES};
 use tokio::{
     io::{AsyncRead, AsyncReadExt},
     sync::{Mutex, oneshot},

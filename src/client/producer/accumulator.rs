@@ -8,6 +8,7 @@ use std::{
     time::Duration,
 };
 
+use keylane_core::limits::SHARDS;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
@@ -17,7 +18,7 @@ use super::{
     confirmation::Ticket,
     tray::Tray,
 };
-use crate::{Error, ErrorKind, Event, client::lock, limits::SHARDS};
+use crate::{Error, ErrorKind, Event, client::lock};
 
 /// A bit for each shard.
 type ShardSet = u64;

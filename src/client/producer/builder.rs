@@ -2,15 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
+use keylane_core::limits::{BATCH_EVENTS, LONGEST_DURATION, MIB, REQUEST_BYTES};
+
 use super::{
     Front, Interceptor, Producer, Raw, Serializer, accumulator::Accumulator, interceptor::Observer,
     sender::Sender,
 };
-use crate::{
-    Client,
-    limits::{BATCH_EVENTS, LONGEST_DURATION, MIB, REQUEST_BYTES},
-    proto as pb,
-};
+use crate::{Client, proto as pb};
 
 /// How durable an event must be before it is confirmed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -8,9 +8,10 @@ use std::{
     task::{Context, Poll, ready},
 };
 
+use keylane_core::limits::SHARDS;
 use tokio::sync::{Notify, futures::OwnedNotified};
 
-use crate::{Error, client::lock, limits::SHARDS};
+use crate::{Error, client::lock};
 
 /// An event has been stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -8,6 +8,7 @@ use futures_util::{
     future::{BoxFuture, OptionFuture},
 };
 use http::uri::PathAndQuery;
+use keylane_core::limits::SHARDS;
 use prost::{
     DecodeError, Message,
     encoding::{DecodeContext, WireType, skip_field},
@@ -22,7 +23,6 @@ use crate::{
         duplex::Duplex,
         locator::{Located, Locator},
     },
-    limits::SHARDS,
     proto as pb,
 };
 

@@ -10,6 +10,7 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use keylane_core::limits::UNSEEN_BATCHES;
 use tokio::time::Instant;
 
 use super::{
@@ -25,7 +26,6 @@ use super::{
 use crate::{
     Error, ErrorKind,
     client::{random_id, stream_size::StreamSize},
-    limits::UNSEEN_BATCHES,
     proto as pb,
 };
 

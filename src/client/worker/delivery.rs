@@ -8,9 +8,10 @@ use std::{
 };
 
 use bytes::Bytes;
+use keylane_core::limits::STATE_BYTES;
 
 use super::{Failure, lease::Lease};
-use crate::{Error, client::event::within, limits::STATE_BYTES, proto as pb};
+use crate::{Error, client::event::within, proto as pb};
 
 /// An event to handle, under a lease on its key.
 pub struct Delivery {

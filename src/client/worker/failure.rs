@@ -2,7 +2,9 @@
 
 use std::{any::Any, fmt, time::Duration};
 
-use crate::{BoxError, client::cut_reason, limits::LONGEST_DURATION};
+use keylane_core::limits::LONGEST_DURATION;
+
+use crate::{BoxError, client::cut_reason};
 
 /// What a handler returns when it has not finished an event. Its key's later events wait behind it.
 ///

@@ -17,13 +17,12 @@ mod threads;
 
 use std::sync::Arc;
 
+use keylane_core::limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS};
+
 use self::inbox::Shape;
 pub use self::{delivery::Delivery, failure::Failure, stop::Stop, threads::Listener};
 use super::{Client, Error, ErrorKind, trace};
-use crate::{
-    limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS},
-    proto as pb,
-};
+use crate::proto as pb;
 
 /// Handles a queue's events: each key's one after another, different keys' side by side.
 ///

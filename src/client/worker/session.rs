@@ -7,6 +7,7 @@ use std::{future::pending, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::uri::PathAndQuery;
+use keylane_core::limits::{LONGEST_DURATION, MIB, REQUEST_BYTES};
 use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -26,7 +27,6 @@ use crate::{
         random_id, sleep_until,
         stream_size::{ASSUMED_BYTES, StreamSize},
     },
-    limits::{LONGEST_DURATION, MIB, REQUEST_BYTES},
     proto as pb,
 };
 

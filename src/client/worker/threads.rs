@@ -12,6 +12,7 @@ use std::{
 };
 
 use futures_util::future::try_join_all;
+use keylane_core::limits::IDLE_ASSIGNMENTS;
 use tokio::{runtime::Handle, sync::oneshot, time::Instant};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
@@ -25,7 +26,6 @@ use super::{
 use crate::{
     Error, ErrorKind,
     client::{lock, producer::Sends, trace},
-    limits::IDLE_ASSIGNMENTS,
 };
 
 /// Each is a thread and a connection.

@@ -6,7 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use keylane::{Client, ErrorKind, admin, limits::MIB};
+use keylane::{Client, ErrorKind, admin};
+use keylane_core::limits::MIB;
 use prost::Message as _;
 use rdkafka::{Message, error::KafkaError};
 use tokio::runtime::Handle;

@@ -9,9 +9,9 @@ use std::{
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
-use keylane::{
+use keylane::proto as pb;
+use keylane_core::{
     limits::{HEADER_BYTES, HEADERS, KEY_BYTES, NAME_BYTES, PAYLOAD_BYTES},
-    proto as pb,
     routing::Route,
 };
 use prost::Message as _;

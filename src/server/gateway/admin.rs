@@ -3,13 +3,14 @@
 use std::cmp::Reverse;
 
 use futures_util::future::join_all;
+use keylane_core::routing::Route;
 use tonic::{Request, Response, Status};
 
 use super::{Gateway, calls::Call, index_of, lists::reachable, merge};
+use crate::server::grpc::refused;
 use crate::{
     cluster::pb::Target,
     proto::{self as pb, admin_service_server::AdminService, dead_letter_selection::Which},
-    routing::Route,
     server::grpc::page,
 };
 
@@ -94,7 +95,9 @@ impl AdminService for Gateway {
         request: Request<pb::UpdateQueueRequest>,
     ) -> Answer<pb::UpdateQueueResponse> {
         let it = request.into_inner();
-        self.shards.check_version(&crate::server::grpc::settings(it.settings.clone())?)?;
+        self.shards
+            .check_version(&crate::server::grpc::settings(it.settings.clone()).map_err(refused)?)
+            .map_err(refused)?;
         self.ask(&it.queue, Scope::All, &it).await?;
         Ok(pb::UpdateQueueResponse { queue: self.describe(it.queue, false).await? }.into())
     }
@@ -298,7 +301,8 @@ impl AdminService for Gateway {
         if let [only] = parts[..] {
             return self.call(only, it).await.map(Response::new);
         }
-        let (start, size) = (page::position(&it.page_token)?, page::size(it.page_size));
+        let (start, size) =
+            (page::position(&it.page_token).map_err(refused)?, page::size(it.page_size));
         let lists =
             reachable(join_all(parts.iter().map(|part| self.workers_of(*part, &it.queue))).await)?;
         let mut all = merge::workers(lists).into_iter().skip(start as usize);

@@ -1,6 +1,7 @@
 //! `BackupService`: one shard's snapshot after another. No key is on two, so each key is as it was at one moment.
 
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
+use keylane_core::limits::BACKUP_PATIENCE;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
@@ -8,7 +9,6 @@ use tonic::{Request, Response, Status};
 use super::{ELECTION, Gateway, Way};
 use crate::{
     cluster::{Traffic, pb::CopyRequest},
-    limits::BACKUP_PATIENCE,
     proto::{BackupRequest, BackupResponse, backup_service_server::BackupService},
 };
 

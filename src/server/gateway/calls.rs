@@ -1,14 +1,18 @@
 //! The unary calls that one shard can answer, and what it does with each.
 
 use bytes::Bytes;
+use keylane_core::{
+    ledger::{Floor, Refusal},
+    shard::{self, Command, PartCommand},
+};
 use prost::Message;
 use tonic::{Request, Status};
 
 use super::Gateway;
+use crate::server::grpc::refused;
 use crate::{
     cluster::pb::{self as inner, Target},
     codec::{Decode, Encode},
-    ledger::{Floor, Refusal},
     proto::{
         self as pb, admin_service_server::AdminService, history_service_server::HistoryService,
     },
@@ -19,7 +23,6 @@ use crate::{
         },
         meter,
     },
-    shard::{self, Command, PartCommand},
 };
 
 pub(super) trait Call: Encode + Decode + Clone + Send + Sync + 'static {
@@ -46,7 +49,7 @@ macro_rules! calls {
             type Answer = pb::$Answer;
 
             async fn run(self, gateway: &Gateway, part: Target) -> Result<pb::$Answer, Status> {
-                Ok($service(gateway, part)?.$method(Request::new(self)).await?.into_inner())
+                Ok($service(gateway, part).map_err(refused)?.$method(Request::new(self)).await?.into_inner())
             }
         })*)*
 
@@ -64,7 +67,7 @@ macro_rules! calls {
             match kind {
                 $($(stringify!($Question) => answer::<pb::$Question>(gateway, part, request).await,)*)*
                 $(stringify!($Order) => answer::<$module::$Order>(gateway, part, request).await,)*
-                _ => Err(Refusal::invalid("a node runs an older release, which lacks this call: upgrade it").into()),
+                _ => Err(refused(Refusal::invalid("a node runs an older release, which lacks this call: upgrade it"))),
             }
         }
     };
@@ -120,8 +123,9 @@ calls! {
 }
 
 async fn answer<C: Call>(gateway: &Gateway, part: Target, request: Bytes) -> Result<Bytes, Status> {
-    meter::check(C::KIND, &request)?;
-    let request = C::read(request).map_err(|cause| Refusal::invalid(cause.to_string()))?;
+    meter::check(C::KIND, &request).map_err(refused)?;
+    let request =
+        C::read(request).map_err(|cause| Refusal::invalid(cause.to_string())).map_err(refused)?;
     // Boxed, or the future of every call would be as large as the largest.
     Ok(Box::pin(request.run(gateway, part)).await?.encode_to_vec().into())
 }
@@ -147,7 +151,7 @@ async fn push(
     part: Target,
     batch: grpc::PushRequest,
 ) -> Result<pb::PushResponse, Status> {
-    Ok(producer(gateway, part)?.push(Request::new(batch)).await?.into_inner())
+    Ok(producer(gateway, part).map_err(refused)?.push(Request::new(batch)).await?.into_inner())
 }
 
 async fn pull(
@@ -155,7 +159,11 @@ async fn pull(
     part: Target,
     inner::PullPart { pull, accompanied }: inner::PullPart,
 ) -> Result<inner::Leases, Status> {
-    Ok(worker(gateway, part)?.lease(pull.unwrap_or_default(), accompanied).await?)
+    worker(gateway, part)
+        .map_err(refused)?
+        .lease(pull.unwrap_or_default(), accompanied)
+        .await
+        .map_err(refused)
 }
 
 async fn ensure_queue(
@@ -174,7 +182,7 @@ async fn find_queue(
     _: Target,
     inner::FindQueue { queue }: inner::FindQueue,
 ) -> Result<inner::Generation, Status> {
-    let map = gateway.shards.current_map().await?;
+    let map = gateway.shards.current_map().await.map_err(refused)?;
     Ok(inner::Generation { number: map.queues.get(&*queue).map_or(0, |it| it.generation) })
 }
 
@@ -197,7 +205,7 @@ async fn create_part(
     let inner::Floor { id, token } = floor.unwrap_or_default();
     let (floor, settings) = (Floor { id, token }, settings.into_iter().collect());
     let create = PartCommand::Create { index, count: part.count, floor, settings };
-    change(gateway, part, &queue, create).await?;
+    change(gateway, part, &queue, create).await.map_err(refused)?;
     Ok(inner::Nothing {})
 }
 
@@ -207,15 +215,15 @@ async fn retire_part(
     inner::RetirePart { queue }: inner::RetirePart,
 ) -> Result<inner::Floor, Status> {
     // The second time, its record follows every push that was admitted before the first was applied.
-    change(gateway, part, &queue, PartCommand::Retire).await?;
-    change(gateway, part, &queue, PartCommand::Retire).await?;
-    let shard = gateway.shards.handle(part.shard)?;
+    change(gateway, part, &queue, PartCommand::Retire).await.map_err(refused)?;
+    change(gateway, part, &queue, PartCommand::Retire).await.map_err(refused)?;
+    let shard = gateway.shards.handle(part.shard).map_err(refused)?;
     let floor = shard.inspect(move |view| {
         let found = view.queue(&queue).ok().map(|(queue, _)| *queue.part());
         let found = found.filter(|it| it.generation == part.generation);
         Ok(found.map(|it| view.ledger.floor(&it)).unwrap_or_default())
     });
-    let Floor { id, token } = floor.await?;
+    let Floor { id, token } = floor.await.map_err(refused)?;
     Ok(inner::Floor { id, token })
 }
 
@@ -224,6 +232,6 @@ async fn delete_part(
     part: Target,
     inner::DeletePart { queue }: inner::DeletePart,
 ) -> Result<inner::Nothing, Status> {
-    change(gateway, part, &queue, PartCommand::Delete).await?;
+    change(gateway, part, &queue, PartCommand::Delete).await.map_err(refused)?;
     Ok(inner::Nothing {})
 }

@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use keylane_core::ledger::{Floor, Layout, MapChange, Part, Settings, Stage};
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep},
@@ -13,12 +14,12 @@ use tokio::{
 use tonic::Status;
 
 use super::{Gateway, MAKING, calls::Call, targets, trailing};
+use crate::server::grpc::refused;
 use crate::{
     cluster::{
         Leader,
         pb::{self as inner, Target},
     },
-    ledger::{Floor, Layout, MapChange, Part, Settings, Stage},
     proto as pb,
     server::grpc::{self, field},
 };
@@ -34,7 +35,14 @@ impl Gateway {
 
     /// The queue's layout, once anything unfinished under its name is gone. The caller holds the name's lock.
     async fn clear(&self, name: &str) -> Result<Option<Layout>, Status> {
-        let layout = self.shards.current_map().await?.queues.get(name).map(|it| Layout::clone(it));
+        let layout = self
+            .shards
+            .current_map()
+            .await
+            .map_err(refused)?
+            .queues
+            .get(name)
+            .map(|it| Layout::clone(it));
         match layout {
             Some(layout) if layout.stage != Stage::Ready => {
                 self.remove(name, &layout).await.map(|()| None)
@@ -45,24 +53,31 @@ impl Gateway {
 
     pub(super) async fn create(&self, request: pb::CreateQueueRequest) -> Result<(), Status> {
         let name = request.queue.clone();
-        field::queue(&name)?;
-        let settings = grpc::settings(request.settings.clone())?;
-        let count = Settings::default().with(&settings)?.shards;
-        self.shards.check_version(&settings)?;
+        field::queue(&name).map_err(refused)?;
+        let settings = grpc::settings(request.settings.clone()).map_err(refused)?;
+        let count = Settings::default().with(&settings).map_err(refused)?.shards;
+        self.shards.check_version(&settings).map_err(refused)?;
         let _turn = self.lock(&name).lock().await;
         let exists = self.clear(&name).await?.is_some() || self.shards.is_at_home(&name).await;
         if exists || (count == 1 && self.common.pool == 0) {
             return request.run(self, HOME).await.map(drop);
         }
 
-        let mut tenants: Vec<_> =
-            self.shards.grow(count.max(self.common.pool)).await?.tenants().into_iter().collect();
+        let mut tenants: Vec<_> = self
+            .shards
+            .grow(count.max(self.common.pool))
+            .await
+            .map_err(refused)?
+            .tenants()
+            .into_iter()
+            .collect();
         tenants.sort_by_key(|(_, queues)| *queues);
         let shards: Vec<_> = tenants.iter().take(count as usize).map(|(shard, _)| *shard).collect();
         let begin = MapChange::Begin { name: name.clone(), shards: shards.clone() };
-        let generation = self.shards.change_map(begin).await?;
-        let home = self.shards.handle(0)?;
-        let Floor { id, token } = home.inspect(|view| Ok(view.ledger.floor(&Part::WHOLE))).await?;
+        let generation = self.shards.change_map(begin).await.map_err(refused)?;
+        let home = self.shards.handle(0).map_err(refused)?;
+        let Floor { id, token } =
+            home.inspect(|view| Ok(view.ledger.floor(&Part::WHOLE))).await.map_err(refused)?;
         let parts = targets(&Layout { generation, shards, stage: Stage::Making });
         try_join_all((0..).zip(parts).map(|(index, part)| {
             let (queue, settings) = (name.clone(), request.settings.clone());
@@ -75,7 +90,7 @@ impl Gateway {
 
     pub(super) async fn delete(&self, request: pb::DeleteQueueRequest) -> Result<(), Status> {
         let _turn = self.lock(&request.queue).lock().await;
-        match self.shards.current_map().await?.queues.get(&*request.queue) {
+        match self.shards.current_map().await.map_err(refused)?.queues.get(&*request.queue) {
             Some(layout) => self.remove(&request.queue, layout).await,
             None => request.run(self, HOME).await.map(drop),
         }
@@ -92,7 +107,7 @@ impl Gateway {
         let floors = try_join_all(retired).await?.into_iter();
         let floor = floors
             .fold(Floor::default(), |all, it| all.highest(Floor { id: it.id, token: it.token }));
-        self.shards.change_map(MapChange::Raise(floor)).await?;
+        self.shards.change_map(MapChange::Raise(floor)).await.map_err(refused)?;
         let deleted =
             parts.iter().map(|part| self.insist(*part, inner::DeletePart { queue: queue() }));
         try_join_all(deleted).await?;
@@ -100,7 +115,10 @@ impl Gateway {
     }
 
     async fn advance(&self, name: &str, generation: u64, to: Option<Stage>) -> Result<(), Status> {
-        self.shards.change_map(MapChange::Advance { name: name.into(), generation, to }).await?;
+        self.shards
+            .change_map(MapChange::Advance { name: name.into(), generation, to })
+            .await
+            .map_err(refused)?;
         Ok(())
     }
 

@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use crate::{
+use keylane_core::{
     balancer::{Allowance, Appetite, Pace},
     ledger::Time,
 };

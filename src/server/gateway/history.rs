@@ -4,14 +4,14 @@ use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use futures_util::future::join_all;
+use keylane_core::{ledger::Refusal, limits::RESPONSE_BYTES};
 use prost::Message;
 use tonic::{Request, Response, Status};
 
 use super::{Gateway, Remote, calls::Call};
+use crate::server::grpc::refused;
 use crate::{
     cluster::pb::Target,
-    ledger::Refusal,
-    limits::RESPONSE_BYTES,
     proto::{self as pb, history_service_server::HistoryService},
     server::{access::Caller, grpc::page},
 };
@@ -48,7 +48,8 @@ impl Gateway {
                 .decode(token)
                 .ok()
                 .and_then(|bytes| postcard::from_bytes(&bytes).ok()))
-            .ok_or_else(|| Refusal::invalid("page_token is not one that this list gave out"))?,
+            .ok_or_else(|| Refusal::invalid("page_token is not one that this list gave out"))
+            .map_err(refused)?,
         };
         // A token is a client's text, and must not choose whom this node calls.
         cursor.retain(|node, _| nodes.contains(node));

@@ -3,18 +3,17 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use futures_util::future::join_all;
+use keylane_core::{
+    ledger::Stage,
+    limits::{PAGE_SIZE, RESPONSE_BYTES},
+};
 use prost::Message;
 use tokio::time::timeout;
 use tonic::{Code, Response, Status};
 
 use super::{Gateway, calls::Call, catalog::HOME};
-use crate::{
-    cluster::pb::Target,
-    ledger::Stage,
-    limits::{PAGE_SIZE, RESPONSE_BYTES},
-    proto as pb,
-    server::grpc::page,
-};
+use crate::server::grpc::refused;
+use crate::{cluster::pb::Target, proto as pb, server::grpc::page};
 
 /// A list of queues goes without a shard of the pool that takes longer: metrics matter most when one is down.
 const LISTING: Duration = Duration::from_secs(2);
@@ -48,7 +47,8 @@ impl Gateway {
         }
         let given = std::mem::take(token(&mut request));
         let (index, own) = given.split_once(':').unwrap_or((&given, ""));
-        let mut index = page::position(index)?.min(parts.len() as u64 - 1) as usize;
+        let mut index =
+            page::position(index).map_err(refused)?.min(parts.len() as u64 - 1) as usize;
         *token(&mut request) = own.to_owned();
         loop {
             let mut answer = self.call(parts[index], request.clone()).await?;

@@ -21,6 +21,10 @@ mod worker;
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
+use keylane_core::{
+    ledger::{Code, Layout, Refusal, Stage},
+    limits,
+};
 use prost::Message;
 use tokio::sync::{Mutex, Semaphore};
 use tokio_util::sync::CancellationToken;
@@ -28,14 +32,13 @@ use tonic::{Request, Status, transport::Channel};
 
 use self::calls::Call;
 use super::{Config, connection::Peer, history_service::Historian, replies::Replies};
+use crate::server::grpc::refused;
 use crate::{
+    cluster::Handle,
     cluster::{
         Links, Shards, Traffic, Whereabouts,
         pb::{CallRequest, Target, shard_service_client::ShardServiceClient},
     },
-    ledger::{Code, Layout, Refusal, Stage},
-    limits,
-    shard::Handle,
 };
 
 /// How long a call waits for a shard's election. A handover takes far less.
@@ -121,7 +124,7 @@ impl Gateway {
     }
 
     async fn way(&self, shard: u32, patience: Duration) -> Result<Way, Status> {
-        Ok(match self.shards.find(shard, patience).await? {
+        Ok(match self.shards.find(shard, patience).await.map_err(refused)? {
             Whereabouts::Here(handle) => Way::Here(handle),
             Whereabouts::At(address) => {
                 Way::There(Remote { gateway: self.clone(), shard, address })
@@ -218,7 +221,7 @@ fn index_of(number: u64, parts: usize) -> usize {
 }
 
 fn unavailable(message: impl Into<String>) -> Status {
-    Refusal::new(Code::Unavailable, message).into()
+    refused(Refusal::new(Code::Unavailable, message))
 }
 
 fn trailing() -> Status {

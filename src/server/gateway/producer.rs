@@ -7,18 +7,21 @@ use futures_util::{
     future::{BoxFuture, join_all},
     stream::{self, BoxStream},
 };
+use keylane_core::{
+    ledger::{self, Refusal},
+    limits::{EXPLAINED_REFUSALS, STREAM_CREDIT},
+};
 use tokio::sync::{Mutex, mpsc};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Request, Response, Status, Streaming};
 
 use super::{ELECTION, Gateway, Way, trailing, unavailable};
+use crate::server::grpc::refused;
 use crate::{
     cluster::{
         Traffic,
         pb::{FeedRequest, Target},
     },
-    ledger::{self, Refusal},
-    limits::{EXPLAINED_REFUSALS, STREAM_CREDIT},
     proto as pb,
     server::{
         access::Caller,
@@ -141,7 +144,7 @@ impl Fan {
     async fn send_split(&mut self, batch: StreamBatch) -> Result<Pending, Status> {
         let (events, acks) = (batch.count(), batch.request.acks);
         let sequence = batch.request.batch.as_ref().map_or(0, |it| it.sequence);
-        let portions = split(batch, self.lines.len())?;
+        let portions = split(batch, self.lines.len()).map_err(refused)?;
         let (mut pending, mut places) = (Vec::<BoxFuture<_>>::new(), Vec::new());
         for (index, Portion { batch, positions }) in portions.into_iter().enumerate() {
             let sent = self.send_to(index, batch).await;
@@ -194,12 +197,12 @@ impl Feed for Fan {
                      producer_id",
                     choice.count
                 );
-                Err(Refusal::new(ledger::Code::OutOfSequence, message).into())
+                Err(refused(Refusal::new(ledger::Code::OutOfSequence, message)))
             }
             Some(choice) if choice.index < choice.count => {
                 self.send_to(choice.index as usize, batch).await
             }
-            Some(_) => Err(Refusal::invalid("a shard's index must be below its count").into()),
+            Some(_) => Err(refused(Refusal::invalid("a shard's index must be below its count"))),
         }
     }
 }
@@ -214,7 +217,7 @@ impl ProducerService for Gateway {
         let (this, batch) = (self.serving(&request), request.into_inner());
         // Before a queue is made for it.
         if this.shards.has_pool() || this.common.pool > 0 {
-            grpc::check_push(&batch, |_| {})?;
+            grpc::check_push(&batch, |_| {}).map_err(refused)?;
         }
         let parts = this.parts_for_push(&batch.request.queue).await?;
         if let [only] = parts[..] {
@@ -222,7 +225,7 @@ impl ProducerService for Gateway {
         }
         let (events, acks) = (batch.count(), batch.request.acks);
         let numbered = batch.request.batch.is_some();
-        let portions = split(batch, parts.len())?.into_iter().zip(parts);
+        let portions = split(batch, parts.len()).map_err(refused)?.into_iter().zip(parts);
         let (calls, places): (Vec<_>, Vec<_>) = portions
             .filter(|(it, _)| numbered || !it.positions.is_empty())
             .map(|(it, part)| (this.call(part, it.batch), it.positions))

@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use bytes::BytesMut;
 use futures_util::{StreamExt, TryStreamExt, stream};
+use keylane_core::limits::{INBOX_EVENTS, PULL_WAIT, RESPONSE_BYTES};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tonic::{Code, Status};
 
 use super::{ELECTION, Gateway};
+use crate::server::grpc::refused;
 use crate::{
     cluster::pb::{Leases, PullPart, Target},
-    limits::{INBOX_EVENTS, PULL_WAIT, RESPONSE_BYTES},
     proto as pb,
     server::grpc::field,
 };
@@ -29,7 +30,10 @@ impl Gateway {
         if let [only] = parts[..] {
             return self.call(only, PullPart { pull: Some(pull), accompanied: false }).await;
         }
-        let wait = field::duration("wait", pull.wait.take())?.unwrap_or_default().min(PULL_WAIT);
+        let wait = field::duration("wait", pull.wait.take())
+            .map_err(refused)?
+            .unwrap_or_default()
+            .min(PULL_WAIT);
         let deadline = Instant::now() + wait;
         fastrand::shuffle(&mut parts);
         let leases = self.gather(&parts, &pull).await?;

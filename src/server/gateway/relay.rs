@@ -12,6 +12,10 @@ use futures_util::{
     FutureExt, StreamExt, TryStreamExt,
     stream::{self, BoxStream, SelectAll},
 };
+use keylane_core::{
+    ledger::{self, Refusal, Time},
+    limits::{INBOX_EVENTS, UNCONFIRMED_BYTES},
+};
 use prost::Message;
 use tokio::{
     sync::mpsc,
@@ -26,16 +30,15 @@ use super::{
     inbox::{Count, Inbox},
     index_of, unavailable,
 };
+use crate::server::grpc::refused;
 use crate::{
+    cluster::Handle,
     cluster::{
         Whereabouts,
         pb::{AttendRequest, AttendResponse, Parting, Target},
     },
-    ledger::{self, Refusal, Time},
-    limits::{INBOX_EVENTS, UNCONFIRMED_BYTES},
     proto::{self as pb, WorkRequest, WorkResponse},
     server::grpc::{self, WithLeases, field},
-    shard::Handle,
 };
 
 /// While keys wait, room that lies unused is dealt again this often.
@@ -211,7 +214,7 @@ impl Relay {
             let redeal = self.dealt_afresh + REDEAL;
             tokio::select! {
                 biased;
-                () = &mut stopping => return Err((Handle::stopped().into(), Parting::Cut)),
+                () = &mut stopping => return Err((refused(Handle::stopped()), Parting::Cut)),
                 place = out.reserve(), if !self.outgoing.is_empty() => {
                     let (place, next) = (place.map_err(|_| gone())?, self.outgoing.pop_front());
                     next.into_iter().zip([place]).for_each(|(next, place)| place.send(Ok(next)));
@@ -374,9 +377,10 @@ impl Relay {
         }
         let map = self.gateway.shards.map();
         if map.queues.get(&*self.hello.queue).is_none_or(|it| it.generation != generation) {
-            return Err(
-                Refusal::new(ledger::Code::QueueNotFound, "the queue has been deleted").into()
-            );
+            return Err(refused(Refusal::new(
+                ledger::Code::QueueNotFound,
+                "the queue has been deleted",
+            )));
         }
         if again && self.lines.iter().all(|line| line.down) {
             return Err(unavailable("this node reaches none of the queue's shards: try another"));
@@ -440,7 +444,7 @@ impl Relay {
 
     /// Sorts a request of the worker's by part.
     fn take(&mut self, request: WorkRequest) -> Result<(), Status> {
-        grpc::check_report(&request)?;
+        grpc::check_report(&request).map_err(refused)?;
         self.now();
         let WorkRequest { sequence, acks, nacks, releases, renewals, drain, .. } = request;
         (self.silent, self.draining) = (false, self.draining || drain);

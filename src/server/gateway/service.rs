@@ -7,6 +7,7 @@ use futures_util::{
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{Gateway, calls};
+use crate::server::grpc::refused;
 use crate::{
     cluster::pb::{self, shard_service_server::ShardService},
     server::{access::Caller, grpc},
@@ -35,7 +36,7 @@ impl ShardService for Gateway {
     ) -> Result<Response<Self::FeedStream>, Status> {
         let (caller, mut requests) = (Caller::of(&request), request.into_inner());
         let first = requests.message().await?.unwrap_or_default();
-        let producer = calls::producer(self, first.target.unwrap_or_default())?;
+        let producer = calls::producer(self, first.target.unwrap_or_default()).map_err(refused)?;
         let batches = stream::iter([Ok(first)]).chain(requests);
         let batches = batches.map(|request| grpc::StreamBatch::from_bytes(request?.batch));
         let answers = grpc::feed(caller, batches, producer);
@@ -48,7 +49,7 @@ impl ShardService for Gateway {
     ) -> Result<Response<Self::AttendStream>, Status> {
         let mut requests = request.into_inner();
         let first = requests.message().await?.unwrap_or_default();
-        let worker = calls::worker(self, first.target.unwrap_or_default())?;
+        let worker = calls::worker(self, first.target.unwrap_or_default()).map_err(refused)?;
         Ok(worker.attend(first, requests)?.into())
     }
 

@@ -10,6 +10,7 @@ use futures_util::{
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{ELECTION, Gateway, Way, calls::Call, index_of, relay};
+use crate::server::grpc::refused;
 use crate::{
     cluster::{
         Traffic,
@@ -69,7 +70,7 @@ impl Gateway {
         if parts.len() == 1 || entries.is_empty() {
             return self.call(parts[0], request(queue.into(), entries)).await.map(stale);
         }
-        field::batch(entries.len(), "entries")?;
+        field::batch(entries.len(), "entries").map_err(refused)?;
         let mut portions: Vec<(Vec<u32>, Vec<Entry>)> =
             parts.iter().map(|_| Default::default()).collect();
         for (position, entry) in (0..).zip(entries) {

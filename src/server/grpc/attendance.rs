@@ -2,16 +2,17 @@
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
+use keylane_core::balancer::{Allowance, Appetite, Parting, Token};
+use keylane_core::ledger::Refusal;
+use keylane_core::shard::{Outbox, Outgoing, Request, SessionId};
 use tokio::sync::oneshot;
 use tonic::Status;
 
 use super::worker::{hello, settlement};
 use super::{WithLeases, Worker, field, leases, status};
-use crate::balancer::{Allowance, Appetite, Parting, Token};
 use crate::cluster::pb::{self, AttendRequest, AttendResponse, Target};
-use crate::ledger::Refusal;
 use crate::proto::{WorkRequest, WorkResponse};
-use crate::shard::{Outbox, Outgoing, Request, SessionId};
+use crate::server::grpc::refused;
 
 impl Worker {
     /// For a worker whose queue has only this part.
@@ -36,7 +37,7 @@ impl Worker {
     ) -> Result<BoxStream<'static, Result<AttendResponse, Status>>, Status> {
         let Target { generation, count, .. } = first.target.unwrap_or_default();
         let (queue, mut hello) =
-            hello(first.report.as_mut().and_then(|report| report.hello.take()))?;
+            hello(first.report.as_mut().and_then(|report| report.hello.take())).map_err(refused)?;
         hello.resume.iter_mut().for_each(|resume| resume.stream.attempt = first.attempt);
         let resumes = hello.resume.is_some();
         let ((outbox, mut mailbox), (failure, mut failed)) = (Outbox::new(), oneshot::channel());
@@ -48,9 +49,9 @@ impl Worker {
         });
         let responses = stream::poll_fn(move |context| {
             mailbox.poll_next(context).map(|message| match message {
-                Some(message) => Some(
-                    message.and_then(|it| response(it, count > 1, resumes)).map_err(Status::from),
-                ),
+                Some(message) => {
+                    Some(message.and_then(|it| response(it, count > 1, resumes)).map_err(refused))
+                }
                 None => failed.try_recv().ok().map(Err),
             })
         });
@@ -91,7 +92,7 @@ impl Worker {
                 Ok(settlement) => {
                     self.shard.send(Request::Report { session, sequence, settlement, drain }).await
                 }
-                Err(refusal) => break Err(refusal.into()),
+                Err(refusal) => break Err(refused(refusal)),
             }
         };
         let parting = outcome.unwrap_or_else(|status| {
@@ -139,7 +140,7 @@ pub fn work_response(response: AttendResponse) -> WithLeases<WorkResponse> {
 impl From<pb::Allowance> for Allowance {
     fn from(pb::Allowance { handlers, prefetch, credit, alone }: pb::Allowance) -> Self {
         let [handlers, prefetch, credit] =
-            [handlers, prefetch, credit].map(|it| it.min(crate::limits::INBOX_EVENTS));
+            [handlers, prefetch, credit].map(|it| it.min(keylane_core::limits::INBOX_EVENTS));
         Self { handlers, prefetch, credit, alone }
     }
 }

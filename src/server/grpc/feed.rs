@@ -2,15 +2,16 @@
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, Stream, StreamExt, future::BoxFuture};
+use keylane_core::ledger::Refusal;
+use keylane_core::limits::STREAM_CREDIT;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::{StreamBatch, status};
-use crate::ledger::Refusal;
-use crate::limits::STREAM_CREDIT;
 use crate::proto::{PushException, PushResult, PushStreamRequest, PushStreamResponse};
 use crate::server::access::Caller;
+use crate::server::grpc::refused;
 
 /// The answer to one batch, which may not have come yet.
 pub type Pending = BoxFuture<'static, Result<PushStreamResponse, Status>>;
@@ -40,7 +41,7 @@ pub(crate) fn feed(
             let sent = async {
                 let batch = batch.map_err(status::unreadable)?;
                 caller.check(&batch.request.queue)?;
-                check(&batch.request, &mut queue)?;
+                check(&batch.request, &mut queue).map_err(refused)?;
                 to.send(batch).await
             };
             match sent.await {

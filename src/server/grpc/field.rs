@@ -3,13 +3,12 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-
-use crate::ledger::{Code, EventId, Refusal, Time};
-use crate::limits::{
+use keylane_core::ledger::{Code, EventId, Refusal, Time};
+use keylane_core::limits::{
     BATCH_EVENTS, KEY_BYTES, LONGEST_DURATION, NAME_BYTES, QUEUE_NAME_BYTES, REASON_BYTES,
     TOP_PRIORITY,
 };
-use crate::shard::Body;
+use keylane_core::shard::Body;
 
 pub fn queue(name: &str) -> Result<(), Refusal> {
     at_most("the queue's name", name.len(), QUEUE_NAME_BYTES, "bytes", "shorten it")?;

@@ -1,12 +1,12 @@
 //! Writes leases as `worker.proto` describes them, straight from the stored bodies.
 
 use bytes::{BufMut, Bytes};
+use keylane_core::ledger::{EventId, Refusal};
+use keylane_core::shard::{BodyView, Delivery};
 use prost::Message;
 
 use super::field;
 use crate::codec::Encode;
-use crate::ledger::{EventId, Refusal};
-use crate::shard::{BodyView, Delivery};
 
 /// About what an event or a lease adds to its own bytes.
 const OVERHEAD: usize = 32;

@@ -3,23 +3,25 @@
 use std::time::SystemTime;
 
 use futures_util::{FutureExt, stream::BoxStream};
+use keylane_core::ledger::{BatchNumber, Exception, Receipt, Refusal, Time};
+use keylane_core::limits::{
+    EXPLAINED_REFUSALS, HEADER_BYTES, LEAST_STREAM_CREDIT, NAME_BYTES, PAYLOAD_BYTES,
+    STREAM_CREDIT, UNSEEN_BATCHES,
+};
+use keylane_core::routing::Route;
+use keylane_core::shard::{Acks, NewEvent, PreparedPush, PushBuilder};
 use tonic::{Request, Status, Streaming};
 
 use super::field::{self, at_most};
 use super::hot::producer_service_server::ProducerService;
 use super::{Feed, Pending, Response, StreamBatch, each_result, feed, with_credit};
+use crate::cluster::Handle;
 use crate::cluster::pb::Target;
-use crate::ledger::{BatchNumber, Exception, Receipt, Refusal, Time};
-use crate::limits::{
-    EXPLAINED_REFUSALS, HEADER_BYTES, LEAST_STREAM_CREDIT, NAME_BYTES, PAYLOAD_BYTES,
-    STREAM_CREDIT, UNSEEN_BATCHES,
-};
 use crate::proto::{
     self, PushException, PushResponse, PushResult, PushStreamResponse, ShardChoice,
 };
-use crate::routing::Route;
 use crate::server::access::Caller;
-use crate::shard::{Acks, Handle, NewEvent, PreparedPush, PushBuilder};
+use crate::server::grpc::refused;
 
 #[derive(Clone)]
 pub struct Producer {
@@ -64,7 +66,9 @@ impl Producer {
 
     async fn submit(&self, push: PreparedPush, sequence: u64) -> Pending {
         let (answer, id_step) = (self.shard.push(push).await, self.part.count);
-        answer.map(move |receipt| Ok(short_results(sequence, id_step, receipt?))).boxed()
+        answer
+            .map(move |receipt| Ok(short_results(sequence, id_step, receipt.map_err(refused)?)))
+            .boxed()
     }
 }
 
@@ -72,8 +76,10 @@ impl Feed for Producer {
     async fn send(&mut self, batch: StreamBatch) -> Result<Pending, Status> {
         let sequence = batch.request.batch.as_ref().map_or(0, |number| number.sequence);
         let choice = batch.request.shard;
-        let push =
-            self.prepare(batch, choice, true)?.following(std::mem::replace(&mut self.fed, true));
+        let push = self
+            .prepare(batch, choice, true)
+            .map_err(refused)?
+            .following(std::mem::replace(&mut self.fed, true));
         Ok(self.submit(push, sequence).await)
     }
 }
@@ -83,7 +89,7 @@ impl ProducerService for Producer {
     async fn push(&self, request: Request<StreamBatch>) -> Response<PushResponse> {
         Caller::of(&request).check(&request.get_ref().request.queue)?;
         let count = request.get_ref().count();
-        let push = self.prepare(request.into_inner(), None, false)?;
+        let push = self.prepare(request.into_inner(), None, false).map_err(refused)?;
         let answer = self.submit(push, 0).await.await?;
         Ok(PushResponse { results: each_result(answer, count) }.into())
     }

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use keylane_core::ledger::{Code, Refusal};
+use keylane_core::limits::REQUEST_BYTES;
 use tonic::Status;
 use tonic_types::{ErrorDetails, StatusExt};
 
 use super::field;
-use crate::ledger::{Code, Refusal};
-use crate::limits::REQUEST_BYTES;
 use crate::proto::{self, ErrorCode};
 
 /// A status with the details that clients read.
@@ -58,11 +58,10 @@ pub fn error_of(status: &Status) -> proto::Error {
 /// What to answer when a stream's next request cannot be read.
 pub fn unreadable(error: Status) -> Status {
     match error.code() {
-        tonic::Code::OutOfRange => Refusal::invalid(format!(
+        tonic::Code::OutOfRange => refused(Refusal::invalid(format!(
             "a request is over {} MiB: send fewer events at once",
             REQUEST_BYTES >> 20
-        ))
-        .into(),
+        ))),
         _ => error,
     }
 }
@@ -87,10 +86,8 @@ impl From<Code> for ErrorCode {
     }
 }
 
-impl From<Refusal> for Status {
-    fn from(refusal: Refusal) -> Self {
-        status(refusal.code.into(), refusal.message, refusal.retry_after)
-    }
+pub fn refused(refusal: Refusal) -> Status {
+    status(refusal.code.into(), refusal.message, refusal.retry_after)
 }
 
 impl From<Refusal> for proto::Error {

@@ -3,15 +3,16 @@
 //! A decoded `Event` is hundreds of bytes however small it was on the wire, so only one is decoded at a time.
 
 use bytes::{BufMut, Bytes};
+use keylane_core::ledger::Refusal;
+use keylane_core::limits::HEADERS;
+use keylane_core::shard::NewEvent;
 use prost::encoding::{self, DecodeContext, WireType};
 use prost::{DecodeError, Message};
 
 use super::field::{duration, reason};
 use crate::codec::{Decode, Encode, Value, field};
-use crate::ledger::Refusal;
-use crate::limits::HEADERS;
 use crate::proto::{self, PushStreamRequest};
-use crate::shard::NewEvent;
+use crate::server::grpc::refused;
 
 /// The number of the field `events`.
 const EVENTS: u32 = 2;
@@ -41,7 +42,7 @@ impl StreamBatch {
     }
 
     pub fn from_bytes(bytes: Bytes) -> Result<Self, tonic::Status> {
-        Self::read(bytes).map_err(|cause| Refusal::invalid(cause.to_string()).into())
+        Self::read(bytes).map_err(|cause| refused(Refusal::invalid(cause.to_string())))
     }
 
     pub fn into_bytes(self) -> Bytes {

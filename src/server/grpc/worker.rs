@@ -4,20 +4,22 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
+use keylane_core::balancer::{
+    Ack, BatchSize, Hello, Nack, Parting, Release, Renewal, Resume, Settlement, Token,
+};
+use keylane_core::ledger::{EventId, HeldLease, Refusal, StreamNumber, WorkerUid};
+use keylane_core::limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS, KEY_BYTES, PULL_WAIT, STATE_BYTES};
+use keylane_core::shard::{self, SessionId};
 use tonic::{Request, Status, Streaming};
 
 use super::field::{self, at_most};
 use super::hot::worker_service_server::WorkerService;
 use super::{Response, WithLeases, leases, status};
-use crate::balancer::{
-    Ack, BatchSize, Hello, Nack, Parting, Release, Renewal, Resume, Settlement, Token,
-};
+use crate::cluster::Handle;
 use crate::cluster::pb::{Leases, Target};
-use crate::ledger::{EventId, HeldLease, Refusal, StreamNumber, WorkerUid};
-use crate::limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS, KEY_BYTES, PULL_WAIT, STATE_BYTES};
 use crate::proto::{self, WorkRequest, WorkResponse};
 use crate::server::access::Caller;
-use crate::shard::{self, Handle, SessionId};
+use crate::server::grpc::refused;
 
 #[derive(Clone)]
 pub struct Worker {
@@ -87,7 +89,7 @@ impl WorkerService for Worker {
         request: Request<proto::PullRequest>,
     ) -> Response<WithLeases<proto::PullResponse>> {
         Caller::of(&request).check(&request.get_ref().queue)?;
-        let leases = self.lease(request.into_inner(), false).await?;
+        let leases = self.lease(request.into_inner(), false).await.map_err(refused)?;
         Ok(WithLeases::encoded(leases.encoded, proto::PullResponse::default()).into())
     }
 
@@ -95,7 +97,10 @@ impl WorkerService for Worker {
         Caller::of(&request).check(&request.get_ref().queue)?;
         let proto::AckRequest { queue, acks } = request.into_inner();
         Ok(proto::AckResponse {
-            stale: self.settle(queue, WorkRequest { acks, ..WorkRequest::default() }).await?,
+            stale: self
+                .settle(queue, WorkRequest { acks, ..WorkRequest::default() })
+                .await
+                .map_err(refused)?,
         }
         .into())
     }
@@ -104,7 +109,10 @@ impl WorkerService for Worker {
         Caller::of(&request).check(&request.get_ref().queue)?;
         let proto::NackRequest { queue, nacks } = request.into_inner();
         Ok(proto::NackResponse {
-            stale: self.settle(queue, WorkRequest { nacks, ..WorkRequest::default() }).await?,
+            stale: self
+                .settle(queue, WorkRequest { nacks, ..WorkRequest::default() })
+                .await
+                .map_err(refused)?,
         }
         .into())
     }
@@ -113,7 +121,10 @@ impl WorkerService for Worker {
         Caller::of(&request).check(&request.get_ref().queue)?;
         let proto::RenewRequest { queue, leases: renewals } = request.into_inner();
         Ok(proto::RenewResponse {
-            stale: self.settle(queue, WorkRequest { renewals, ..WorkRequest::default() }).await?,
+            stale: self
+                .settle(queue, WorkRequest { renewals, ..WorkRequest::default() })
+                .await
+                .map_err(refused)?,
         }
         .into())
     }
@@ -125,7 +136,10 @@ impl WorkerService for Worker {
         Caller::of(&request).check(&request.get_ref().queue)?;
         let proto::ReleaseRequest { queue, leases: releases } = request.into_inner();
         Ok(proto::ReleaseResponse {
-            stale: self.settle(queue, WorkRequest { releases, ..WorkRequest::default() }).await?,
+            stale: self
+                .settle(queue, WorkRequest { releases, ..WorkRequest::default() })
+                .await
+                .map_err(refused)?,
         }
         .into())
     }
@@ -147,7 +161,7 @@ pub(crate) async fn greeting(
 ) -> Result<WorkRequest, Status> {
     static UNNAMED: AtomicU64 = AtomicU64::new(0);
     let mut first = requests.message().await.map_err(status::unreadable)?.unwrap_or_default();
-    caller.check(&hello(first.hello.clone())?.0)?;
+    caller.check(&hello(first.hello.clone()).map_err(refused)?.0)?;
     for hello in first.hello.iter_mut().filter(|hello| hello.worker.is_empty()) {
         // Other nodes make names up too.
         hello.worker =

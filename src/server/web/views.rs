@@ -7,13 +7,14 @@ use axum::{
     Extension, Json,
     extract::{Query, State},
 };
+use keylane_core::limits;
 use prost_types::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Failure;
 use crate::{
-    history, limits,
+    history,
     proto::{
         self as pb, KeyOrder, admin_service_server::AdminService,
         history_service_server::HistoryService,

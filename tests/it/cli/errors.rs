@@ -1,6 +1,6 @@
 //! A mistake gets one clear line, and an exit status that scripts can rely on.
 
-use keylane::limits::{BATCH_EVENTS, KEY_BYTES, PAYLOAD_BYTES};
+use keylane_core::limits::{BATCH_EVENTS, KEY_BYTES, PAYLOAD_BYTES};
 
 use super::{SAMPLE, Site, finish, has};
 use crate::support::Process;

@@ -6,8 +6,8 @@ use keylane::{
     cluster::{Leader, Node, NodeOptions},
     proto::{Event, PushRequest},
     server::grpc::{Producer, hot::producer_service_server::ProducerService},
-    shard::Request,
 };
+use keylane_core::shard::Request;
 use tempfile::TempDir;
 use tokio::{net::TcpListener, sync::oneshot};
 use tonic::transport::{Server, server::TcpIncoming};

@@ -10,14 +10,11 @@ use std::{
 };
 
 use fastrand::Rng;
-use keylane::{
-    ledger::TOKEN_BLOCK,
-    proto::{
-        self as pb, admin_service_client::AdminServiceClient,
-        producer_service_client::ProducerServiceClient, worker_service_client::WorkerServiceClient,
-    },
-    routing::Route,
+use keylane::proto::{
+    self as pb, admin_service_client::AdminServiceClient,
+    producer_service_client::ProducerServiceClient, worker_service_client::WorkerServiceClient,
 };
+use keylane_core::{ledger::TOKEN_BLOCK, routing::Route};
 use tokio::{
     sync::mpsc,
     task::JoinSet,

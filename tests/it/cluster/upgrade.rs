@@ -7,9 +7,9 @@ use std::{env, fs, path::Path, time::Duration};
 
 use keylane::{
     cluster::pb::{self, replication_service_client::ReplicationServiceClient},
-    ledger::VERSION,
     proto::Acks,
 };
+use keylane_core::ledger::VERSION;
 use serde_json::Value;
 use tokio::process::Command;
 

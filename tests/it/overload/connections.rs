@@ -1,6 +1,7 @@
 //! `--max-connections` holds back producers and workers, and never an operator or another node.
 
-use keylane::{Client, limits};
+use keylane::Client;
+use keylane_core::limits;
 use tokio::{io::AsyncWriteExt, net::TcpStream};
 use tonic::Code;
 

@@ -5,9 +5,9 @@ use std::time::Duration;
 use futures_util::{StreamExt, future::join_all, stream};
 use keylane::{
     Client,
-    limits::{KIB, LEAST_REPLY_BYTES, MIB, UNREAD_PATIENCE},
     proto::{self as pb, producer_service_client::ProducerServiceClient},
 };
+use keylane_core::limits::{KIB, LEAST_REPLY_BYTES, MIB, UNREAD_PATIENCE};
 use prost::Message;
 use tonic::{Code, body::Body, transport::Channel};
 

@@ -10,9 +10,9 @@ use futures_util::{
 };
 use keylane::{
     Client,
-    limits::{ARRIVING_BYTES, BATCH_EVENTS, HEADERS, MIB},
     proto::{self as pb, producer_service_client::ProducerServiceClient},
 };
+use keylane_core::limits::{ARRIVING_BYTES, BATCH_EVENTS, HEADERS, MIB};
 use prost::Message;
 use tonic::{Code, Status};
 

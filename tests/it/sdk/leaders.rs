@@ -6,15 +6,13 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use keylane::{
-    limits::{CONNECTION_WINDOW, MIB, STREAM_CREDIT, STREAM_WINDOW},
-    proto::{
-        self as pb,
-        cluster_service_server::{ClusterService, ClusterServiceServer},
-        producer_service_server::{ProducerService, ProducerServiceServer},
-        worker_service_server::WorkerServiceServer,
-    },
+use keylane::proto::{
+    self as pb,
+    cluster_service_server::{ClusterService, ClusterServiceServer},
+    producer_service_server::{ProducerService, ProducerServiceServer},
+    worker_service_server::WorkerServiceServer,
 };
+use keylane_core::limits::{CONNECTION_WINDOW, MIB, STREAM_CREDIT, STREAM_WINDOW};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Status, Streaming, transport::server::TcpIncoming};
 

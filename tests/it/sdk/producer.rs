@@ -3,7 +3,8 @@
 use std::sync::{Arc, Mutex};
 
 use futures_util::FutureExt;
-use keylane::{Acks, BoxError, ErrorKind, Interceptor, Json, Protobuf, Receipt, limits};
+use keylane::{Acks, BoxError, ErrorKind, Interceptor, Json, Protobuf, Receipt};
+use keylane_core::limits;
 
 use super::{relay::Relay, *};
 use crate::support::Process;

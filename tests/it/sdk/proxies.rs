@@ -7,10 +7,8 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use keylane::{
-    ErrorKind,
-    limits::{KIB, MIB},
-};
+use keylane::ErrorKind;
+use keylane_core::limits::{KIB, MIB};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 

@@ -257,7 +257,7 @@ async fn lease_that_crosses_a_drain_is_released_before_the_goodbye() {
 #[tokio::test]
 async fn acks_with_large_states_are_split_to_fit_the_servers_limit() {
     let handler = async |events: Vec<Delivery>| {
-        let state = keylane::Bytes::from(vec![0; keylane::limits::STATE_BYTES]);
+        let state = keylane::Bytes::from(vec![0; keylane_core::limits::STATE_BYTES]);
         Ok(events.iter().try_for_each(|event| event.set_state(state.clone()))?)
     };
     let (mut script, _worker) =
@@ -268,7 +268,7 @@ async fn acks_with_large_states_are_split_to_fit_the_servers_limit() {
     let mut acks = 0;
     while acks < 1100 {
         let request = script.next().await;
-        assert!(request.encoded_len() <= keylane::limits::REQUEST_BYTES);
+        assert!(request.encoded_len() <= keylane_core::limits::REQUEST_BYTES);
         acks += request.acks.len();
     }
     assert_eq!(acks, 1100);

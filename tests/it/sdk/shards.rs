@@ -5,7 +5,8 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use keylane::{Confirmation, ErrorKind, Producer, limits::LEAST_STREAM_CREDIT, routing::Route};
+use keylane::{Confirmation, ErrorKind, Producer};
+use keylane_core::{limits::LEAST_STREAM_CREDIT, routing::Route};
 use serde_json::Value;
 
 use super::{relay::Relay, *};

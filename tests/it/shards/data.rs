@@ -3,10 +3,8 @@
 use std::{fs, path::Path, pin::pin, time::Duration};
 
 use futures_util::poll;
-use keylane::{
-    cluster::{Host, NodeOptions},
-    ledger::MapChange,
-};
+use keylane::cluster::{Host, NodeOptions};
+use keylane_core::ledger::MapChange;
 
 use super::{Calls, QUEUE, ack_of};
 use crate::support::{Process, copy_folder, eventually, keylane, within};
@@ -179,7 +177,7 @@ async fn a_repair_that_would_lose_the_map_is_refused() {
 
 #[test]
 fn no_restore_takes_a_parts_numbers_beyond_a_double() {
-    use keylane::ledger::{EventId, Floor, Ledger, Part, Record};
+    use keylane_core::ledger::{EventId, Floor, Ledger, Part, Record};
     let (mut ledger, start) = (Ledger::new(0), Floor { id: 1, token: 1 });
     let part = Part::new(1, 63, 64, start, start);
     ledger.apply(

@@ -2,10 +2,10 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use keylane::{
+use keylane::server::gateway::dealer::Dealer;
+use keylane_core::{
     balancer::{Allowance, Appetite},
     ledger::Time,
-    server::gateway::dealer::Dealer,
 };
 
 /// Each event is a lease of its own.

@@ -15,8 +15,8 @@ use keylane::{
         self as pb, producer_service_client::ProducerServiceClient,
         worker_service_client::WorkerServiceClient,
     },
-    routing::Route,
 };
+use keylane_core::routing::Route;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming, transport::Channel};

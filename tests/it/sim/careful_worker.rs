@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use fastrand::Rng;
-use keylane::balancer::{Ack, Hello, Nack, Release, Renewal, Resume, Settlement, Token};
-use keylane::ledger::{EventId, HeldLease, StreamNumber, WorkerUid};
-use keylane::shard::{Outgoing, Request, SessionId};
+use keylane_core::balancer::{Ack, Hello, Nack, Release, Renewal, Resume, Settlement, Token};
+use keylane_core::ledger::{EventId, HeldLease, StreamNumber, WorkerUid};
+use keylane_core::shard::{Outgoing, Request, SessionId};
 
 use super::link::Link;
 use super::{Actor, Phase, World, pick};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keylane::storage::{Error, Purpose, Store, simulated::SimulatedDisk};
+use keylane_storage::{Error, Purpose, Store, simulated::SimulatedDisk};
 
 use super::process::{Chore, Process};
 use super::server::Server;

@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
-use keylane::balancer::{Hello, Parting};
-use keylane::shard::{Mailbox, Outbox, Outgoing, Request, SessionId};
-use tokio::sync::mpsc::error::TryRecvError;
+use crate::reply::TryRecvError;
+use keylane_core::balancer::{Hello, Parting};
+use keylane_core::shard::{Mailbox, Outbox, Outgoing, Request, SessionId};
 
 use super::worker::wire_lease;
 use super::{Phase, World};

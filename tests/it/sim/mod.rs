@@ -25,7 +25,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use fastrand::Rng;
-use keylane::shard::{Request, SessionId};
+use keylane_core::shard::{Request, SessionId};
 
 use crate::checker::{At, History};
 use plan::Plan;

@@ -3,17 +3,17 @@
 
 use std::time::Duration;
 
+use crate::reply::{self, TryRecvError};
 use bytes::Bytes;
-use keylane::ledger::{EventId, Refusal};
-use keylane::shard::{Body, Command, DeadSelection, KeyCommand, Request};
-use keylane::storage::{BodiesBuilder, Damage};
-use tokio::sync::oneshot::{self, error::TryRecvError};
+use keylane_core::ledger::{EventId, Refusal};
+use keylane_core::shard::{Body, Command, DeadSelection, KeyCommand, Request};
+use keylane_storage::{BodiesBuilder, Damage};
 
 use super::plan::{Queue, TUNABLE};
 use super::{Actor, Phase, World, pick};
 use crate::checker::At;
 
-type Answer<T> = oneshot::Receiver<Result<T, Refusal>>;
+type Answer<T> = reply::Receiver<Result<T, Refusal>>;
 
 #[derive(Default)]
 pub struct Operator {
@@ -47,7 +47,7 @@ impl Operator {
             Command::Redrive(ids, _) => world.history.redriving(ids[0].0),
             _ => {}
         }
-        let (reply, answer) = oneshot::channel();
+        let (reply, answer) = reply::channel();
         world.send(Request::Command { queue: queue.into(), command: command.clone(), reply });
         self.commands.push((queue.into(), command, world.now, answer));
     }
@@ -75,7 +75,7 @@ impl Operator {
     }
 
     fn tend(&mut self, queue: &Queue, world: &mut World) {
-        let (name, (reply, mut answer)) = (queue.name.clone(), oneshot::channel());
+        let (name, (reply, mut answer)) = (queue.name.clone(), reply::channel());
         world.send(Request::Inspect(Box::new(move |view| {
             let status = view.and_then(|view| view.queue(&name)).map(|(queue, balancer)| Status {
                 paused: queue.is_paused(),
@@ -102,7 +102,7 @@ impl Operator {
             self.command(&queue.name, Command::ResumeAll, world);
         }
         if !status.dead.is_empty() {
-            let (reply, answer) = oneshot::channel();
+            let (reply, answer) = reply::channel();
             world.send(Request::Read(status.dead.iter().map(|(id, _)| *id).collect(), reply));
             self.readings.push(Reading { queue: queue.name.clone(), letters: status.dead, answer });
         }

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use keylane::{shard, storage};
+use keylane_core::shard;
 
 use super::careful_worker::CarefulWorker;
 use super::faults::{Fault, Faults};
@@ -41,7 +41,7 @@ pub struct Plan {
     pub queues: Vec<Queue>,
     pub storm: Duration,
     pub shard: shard::Options,
-    pub storage: storage::Options,
+    pub storage: keylane_storage::Options,
     pub capacity: u64,
     pub payload_bytes: usize,
     pub faults: Vec<Fault>,
@@ -83,7 +83,7 @@ impl Plan {
                 ack_gap: Duration::from_millis(pick(random, &[0, 5, 50])),
                 ..Default::default()
             },
-            storage: storage::Options {
+            storage: keylane_storage::Options {
                 segment_bytes,
                 tail_bytes: pick(random, &[0, 2000, 1 << 20]),
                 salt: random.u32(..),

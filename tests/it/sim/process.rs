@@ -1,9 +1,9 @@
 //! One run of the server, from a start to its end.
 
 use bytes::Bytes;
-use keylane::ledger::{Frozen, Time};
-use keylane::shard::{Fetch, Shard};
-use keylane::storage::{Damage, Entry, Error, LogId, Payload, Purpose, Store};
+use keylane_core::ledger::{Frozen, Time};
+use keylane_core::shard::{Fetch, Shard};
+use keylane_storage::{Damage, Entry, Error, LogId, Payload, Purpose, Store};
 
 use crate::checker::At;
 

@@ -4,11 +4,11 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use crate::reply::{self, TryRecvError};
 use fastrand::Rng;
-use keylane::ledger::{BatchNumber, Code, Exception, Receipt, Refusal, Time};
 use keylane::proto as pb;
-use keylane::shard::{Acks, NewEvent, PushBuilder, Request};
-use tokio::sync::oneshot::{self, error::TryRecvError};
+use keylane_core::ledger::{BatchNumber, Code, Exception, Receipt, Refusal, Time};
+use keylane_core::shard::{Acks, NewEvent, PushBuilder, Request};
 
 use super::plan::{LONGEST_INBOX_TARGET, Queue, TYPES};
 use super::{Actor, Phase, World, pick};
@@ -44,7 +44,7 @@ struct Batch {
 
 enum State {
     Unsent,
-    Sent(oneshot::Receiver<Result<Receipt, Refusal>>),
+    Sent(reply::Receiver<Result<Receipt, Refusal>>),
     Answered(Receipt),
 }
 
@@ -144,7 +144,7 @@ impl Batch {
             "push",
             format_args!("{queue} {events:?} {:?}", number.map(|it| (it.sequence, it.seen))),
         );
-        let (reply, answer) = oneshot::channel();
+        let (reply, answer) = reply::channel();
         world.send(Request::Push(push.finish(queue, number, Acks::Quorum), reply));
         self.state = State::Sent(answer);
     }

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fastrand::Rng;
-use keylane::ledger::{Code, Ledger, Refusal, Time, VERSION};
-use keylane::shard::{self, Fetch, Request, Shard};
-use keylane::storage::simulated::SimulatedDisk;
-use keylane::storage::{self, Checkpoint, Entry, Error, LogId, Payload, Store};
+use keylane_core::ledger::{Code, Ledger, Refusal, Time, VERSION};
+use keylane_core::shard::{self, Fetch, Request, Shard};
+use keylane_storage::simulated::SimulatedDisk;
+use keylane_storage::{Checkpoint, Entry, Error, LogId, Payload, Store};
 
 use super::plan::Plan;
 use super::process::{Chore, Process};
@@ -24,7 +24,7 @@ pub struct Server {
     pub unproven_until: At,
     pub led_since: At,
     pub random: Rng,
-    pub options: (shard::Options, storage::Options),
+    pub options: (shard::Options, keylane_storage::Options),
     pub capacity: u64,
     pub steps_per_check: u8,
     pub process: Option<Process>,

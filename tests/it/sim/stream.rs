@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
-use keylane::balancer::{Parting, Token};
-use keylane::shard::{Mailbox, Outgoing, SessionId};
-use tokio::sync::mpsc;
+use crate::reply;
+use keylane_core::balancer::{Parting, Token};
+use keylane_core::shard::{Mailbox, Outgoing, SessionId};
 
 use super::World;
 use super::worker::Worker;
@@ -48,7 +48,7 @@ impl Worker {
     pub fn read_stream(&mut self, world: &mut World) {
         while let Some(stream) = &mut self.stream {
             match stream.mailbox.try_next() {
-                Err(mpsc::error::TryRecvError::Empty) => break,
+                Err(reply::TryRecvError::Empty) => break,
                 Ok(Ok(message)) => self.read_message(message, world),
                 ended => {
                     world.note("stream-ended", format_args!("{} {ended:?}", self.hello.name));

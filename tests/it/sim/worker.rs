@@ -4,19 +4,21 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use crate::reply;
 use fastrand::Rng;
-use keylane::balancer::{Ack, Hello, Nack, Parting, Release, Renewal, Settlement, Stale, Token};
-use keylane::ledger::{EventId, Refusal};
 use keylane::proto as pb;
-use keylane::shard::{Body, Delivery, Outbox, PullRequest, Request, SessionId};
-use tokio::sync::oneshot;
+use keylane_core::balancer::{
+    Ack, Hello, Nack, Parting, Release, Renewal, Settlement, Stale, Token,
+};
+use keylane_core::ledger::{EventId, Refusal};
+use keylane_core::shard::{Body, Delivery, Outbox, PullRequest, Request, SessionId};
 
 use super::plan::Queue;
 use super::stream::Stream;
 use super::{Actor, Phase, World, pick};
 use crate::checker::{Word, state_of};
 
-type Answer<T> = oneshot::Receiver<Result<T, Refusal>>;
+type Answer<T> = reply::Receiver<Result<T, Refusal>>;
 
 #[derive(Clone, Debug)]
 struct Saying {
@@ -128,7 +130,7 @@ impl Worker {
                 min_priority: hello.min_priority,
                 wait: Duration::from_millis(if world.mishap(3) { 0 } else { 400 }),
             };
-            let (session, (reply, answer)) = (world.new_session(), oneshot::channel());
+            let (session, (reply, answer)) = (world.new_session(), reply::channel());
             world.send(Request::Pull(session, pull, reply));
             self.pull = Some((session, answer));
         }
@@ -211,7 +213,7 @@ impl Worker {
     }
 
     fn call(&mut self, saying: Saying, world: &mut World) {
-        let (mut settlement, (reply, answer)) = (Settlement::default(), oneshot::channel());
+        let (mut settlement, (reply, answer)) = (Settlement::default(), reply::channel());
         let number = self.say(saying, &mut settlement, world);
         world.send(Request::Settle { queue: self.queue.name.clone(), settlement, reply });
         self.calls.push((number, answer));
@@ -239,7 +241,7 @@ impl Actor for Worker {
     fn listen(&mut self, world: &mut World) {
         self.read_stream(world);
         match self.pull.as_mut().map(|(_, answer)| answer.try_recv()) {
-            None | Some(Err(oneshot::error::TryRecvError::Empty)) => {}
+            None | Some(Err(reply::TryRecvError::Empty)) => {}
             Some(answer) => {
                 self.pull = None;
                 answer.into_iter().flatten().flatten().for_each(|it| self.receive(it, world));
@@ -254,7 +256,7 @@ impl Actor for Worker {
                 );
                 world.history.answered(*number, stale.is_empty(), world.now);
             }
-            matches!(answer, Err(oneshot::error::TryRecvError::Empty))
+            matches!(answer, Err(reply::TryRecvError::Empty))
         });
     }
 

@@ -10,7 +10,7 @@ use keylane::server::grpc;
 use keylane::server::grpc::hot::{
     producer_service_server::ProducerServiceServer, worker_service_server::WorkerServiceServer,
 };
-use keylane::storage::{Disk, Options, Storage, simulated::SimulatedDisk};
+use keylane_storage::{Disk, Options, Storage, simulated::SimulatedDisk};
 use tokio_stream::wrappers::TcpListenerStream;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::Code;

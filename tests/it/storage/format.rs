@@ -6,7 +6,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use keylane::storage::{Directory, LATEST_FORMAT};
+use keylane_storage::{Directory, LATEST_FORMAT};
 
 use super::durability::{check_the_scene, set_the_scene};
 use super::faults::Host;

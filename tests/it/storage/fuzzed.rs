@@ -1,6 +1,6 @@
 //! What the fuzzers have found.
 
-use keylane::ledger::{EventId, Ledger, MapChange, Record};
+use keylane_core::ledger::{EventId, Ledger, MapChange, Record};
 
 fn checkpoint(ledger: &Ledger) -> Vec<u8> {
     let mut bytes = Vec::new();

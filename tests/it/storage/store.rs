@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::io::Read;
 
 use bytes::Bytes;
-use keylane::storage::simulated::SimulatedDisk;
-use keylane::storage::{
+use keylane_storage::simulated::SimulatedDisk;
+use keylane_storage::{
     Batch, BodiesBuilder, Checkpoint, Directory, Entry, Error, LogId, Options, Payload, Purpose,
     Storage, Store,
 };

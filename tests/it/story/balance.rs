@@ -1,7 +1,7 @@
 //! Shares, affinity and fairness, with handlers whose time is simulated.
 
-use keylane::balancer::{Hello, KeyStatus};
-use keylane::shard::{NewEvent, PullRequest};
+use keylane_core::balancer::{Hello, KeyStatus};
+use keylane_core::shard::{NewEvent, PullRequest};
 
 use super::crew::*;
 use super::rig::*;

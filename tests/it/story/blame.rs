@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use keylane::balancer::{BatchSize, Hello};
-use keylane::shard::Command;
+use keylane_core::balancer::{BatchSize, Hello};
+use keylane_core::shard::Command;
 
 use super::handover::hello;
 use super::rig::{Rig, event, ms, secs, show};

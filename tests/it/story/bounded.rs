@@ -1,8 +1,8 @@
 //! What must not pile up. The benchmarks show the same in bytes, at full size.
 
-use keylane::ledger::Code;
-use keylane::limits::{IDLE_ASSIGNMENTS, MIB, UNAPPLIED_BYTES};
-use keylane::shard::NewEvent;
+use keylane_core::ledger::Code;
+use keylane_core::limits::{IDLE_ASSIGNMENTS, MIB, UNAPPLIED_BYTES};
+use keylane_core::shard::NewEvent;
 
 use super::rig::*;
 
@@ -13,7 +13,7 @@ fn keys_that_are_used_once_leave_nothing_behind() {
     let mut worker = rig.join("w", 10_000, 10_000);
     for round in 0..IDLE_ASSIGNMENTS / 10_000 + 1 {
         rig.push(&(0..10_000).map(|n| format!("k{round}-{n}:1 ")).collect::<String>());
-        let mut acks = keylane::balancer::Settlement::default();
+        let mut acks = keylane_core::balancer::Settlement::default();
         acks.acks.extend(worker.take().iter().flat_map(|lease| lease.ack(1).acks));
         rig.report(&worker, acks);
     }

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use keylane::balancer::{Hello, Token};
-use keylane::ledger::Time;
+use keylane_core::balancer::{Hello, Token};
+use keylane_core::ledger::Time;
 
 use super::rig::*;
 

@@ -1,7 +1,7 @@
 //! Dedup ids, numbered batches and source positions.
 
-use keylane::ledger::{Code, EventId, Exception::*};
-use keylane::shard::{KeyCommand, NewEvent};
+use keylane_core::ledger::{Code, EventId, Exception::*};
+use keylane_core::shard::{KeyCommand, NewEvent};
 
 use super::limits::number;
 use super::rig::*;

@@ -1,7 +1,7 @@
 //! Backoff, holds, dead letters, and events that kill workers.
 
-use keylane::balancer::KeyStatus;
-use keylane::shard::{Command, DeadSelection, KeyCommand};
+use keylane_core::balancer::KeyStatus;
+use keylane_core::shard::{Command, DeadSelection, KeyCommand};
 
 use super::rig::*;
 

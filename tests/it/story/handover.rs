@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use keylane::balancer::{Hello, KeyStatus, Parting, Resume};
-use keylane::ledger::{HeldLease, StreamNumber, WorkerUid};
-use keylane::shard::{Command, DeadSelection, KeyCommand, Request};
+use keylane_core::balancer::{Hello, KeyStatus, Parting, Resume};
+use keylane_core::ledger::{HeldLease, StreamNumber, WorkerUid};
+use keylane_core::shard::{Command, DeadSelection, KeyCommand, Request};
 
 use super::rig::{Lease, Rig, Stream, ms, secs, show};
 

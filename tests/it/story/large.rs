@@ -1,6 +1,6 @@
 //! What concerns every lane is done in slices, between which the shard serves others.
 
-use keylane::shard::{Command, DeadSelection};
+use keylane_core::shard::{Command, DeadSelection};
 
 use super::rig::{Rig, ms, secs, show};
 
@@ -49,7 +49,7 @@ fn resuming_every_key_and_purging_dead_letters_go_in_slices() {
     let fail_all = |rig: &mut Rig| {
         for _ in 0..10 {
             let nacks = rig.pull().iter().flat_map(|lease| lease.give_up().nacks).collect();
-            rig.say(keylane::balancer::Settlement { nacks, ..Default::default() });
+            rig.say(keylane_core::balancer::Settlement { nacks, ..Default::default() });
         }
     };
     fail_all(&mut rig);
@@ -80,7 +80,7 @@ fn worker_with_many_keys_is_forgotten_once_it_has_lost_them_all() {
     let mut worker = rig.join("w", 10_000, 10_000);
     while rig.pending() > 0 {
         let acks = worker.take().iter().flat_map(|lease| lease.ack_all().acks).collect();
-        rig.report(&worker, keylane::balancer::Settlement { acks, ..Default::default() });
+        rig.report(&worker, keylane_core::balancer::Settlement { acks, ..Default::default() });
     }
     rig.kill(&worker);
     rig.pass(ms(1));

@@ -1,7 +1,7 @@
 //! Order and leases.
 
-use keylane::balancer::{KeyStatus, Parting, Settlement};
-use keylane::shard::{PullRequest, Request};
+use keylane_core::balancer::{KeyStatus, Parting, Settlement};
+use keylane_core::shard::{PullRequest, Request};
 
 use super::rig::*;
 

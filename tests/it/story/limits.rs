@@ -1,7 +1,7 @@
 //! Limits on queues, lanes and the server.
 
-use keylane::ledger::{BatchNumber, Code, Exception::*};
-use keylane::shard::{Command, KeyCommand, Options, Request};
+use keylane_core::ledger::{BatchNumber, Code, Exception::*};
+use keylane_core::shard::{Command, KeyCommand, Options, Request};
 
 use super::rig::*;
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use keylane::ledger::{Frozen, Key, Ledger, Order};
-use keylane::shard::{KeyCommand, NewEvent};
+use keylane_core::ledger::{Frozen, Key, Ledger, Order};
+use keylane_core::shard::{KeyCommand, NewEvent};
 
 use super::rig::*;
 

@@ -6,9 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use keylane::balancer::Token;
-use keylane::ledger::{EventId, Exception, OnExhausted, OnLoss, Order, Settings, Time};
-use keylane::shard::NewEvent;
+use keylane_core::balancer::Token;
+use keylane_core::ledger::{EventId, Exception, OnExhausted, OnLoss, Order, Settings, Time};
+use keylane_core::shard::NewEvent;
 
 use super::rig::Lease;
 

@@ -1,8 +1,8 @@
 //! What operators do to queues, keys and workers.
 
-use keylane::balancer::KeyStatus;
-use keylane::ledger::Code;
-use keylane::shard::{Command, KeyCommand, PullRequest, Request};
+use keylane_core::balancer::KeyStatus;
+use keylane_core::ledger::Code;
+use keylane_core::shard::{Command, KeyCommand, PullRequest, Request};
 
 use super::rig::*;
 

@@ -1,8 +1,8 @@
 //! One situation, and the five outcomes of `on_overflow`.
 
-use keylane::balancer::{Hello, KeyStatus};
-use keylane::ledger::{Code, Exception};
-use keylane::shard::Command;
+use keylane_core::balancer::{Hello, KeyStatus};
+use keylane_core::ledger::{Code, Exception};
+use keylane_core::shard::Command;
 
 use super::rig::*;
 

@@ -1,7 +1,7 @@
 //! Acks that share a later batch's sync, and those that must not wait for one.
 
-use keylane::balancer::{KeyStatus, Settlement};
-use keylane::shard::Options;
+use keylane_core::balancer::{KeyStatus, Settlement};
+use keylane_core::shard::Options;
 
 use super::rig::*;
 

@@ -1,6 +1,6 @@
 //! Priorities between keys and within one.
 
-use keylane::shard::PullRequest;
+use keylane_core::shard::PullRequest;
 
 use super::rig::*;
 

@@ -4,9 +4,9 @@
 
 use std::time::Duration;
 
-use keylane::balancer::{Hello, KeyStatus, Settlement, Token};
-use keylane::ledger::{Code, EventId, Exception, Key, OnLoss, OnOverflow, Settings, Time};
-use keylane::shard::{Command, DeadSelection, KeyCommand, NewEvent, Options, PullRequest};
+use keylane_core::balancer::{Hello, KeyStatus, Settlement, Token};
+use keylane_core::ledger::{Code, EventId, Exception, Key, OnLoss, OnOverflow, Settings, Time};
+use keylane_core::shard::{Command, DeadSelection, KeyCommand, NewEvent, Options, PullRequest};
 
 use super::model::Model;
 use super::rig::*;

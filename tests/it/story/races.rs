@@ -1,8 +1,8 @@
 //! What happens between a word being accepted and its record being applied, and across restarts.
 
-use keylane::balancer::KeyStatus;
-use keylane::ledger::{Code, EventId, Ledger, Time};
-use keylane::shard::{Command, KeyCommand, Options, Shard};
+use keylane_core::balancer::KeyStatus;
+use keylane_core::ledger::{Code, EventId, Ledger, Time};
+use keylane_core::shard::{Command, KeyCommand, Options, Shard};
 
 use super::rig::*;
 

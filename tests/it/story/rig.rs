@@ -3,21 +3,21 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use crate::reply;
 use bytes::Bytes;
-use keylane::balancer::{
+use keylane_core::balancer::{
     Ack, Counters, Hello, KeyStatus, Nack, Parting, Release, Renewal, Settlement, Stale, Token,
 };
-use keylane::ledger::{BatchNumber, EventId, Key, Ledger, Receipt, Refusal, Time, VERSION};
-use keylane::shard::{
+use keylane_core::ledger::{BatchNumber, EventId, Key, Ledger, Receipt, Refusal, Time, VERSION};
+use keylane_core::shard::{
     Acks, Body, Command, Delivery, KeyCommand, Mailbox, NewEvent, Options, Outbox, PullRequest,
     PushBuilder, Reply, Request, SessionId, Shard, View,
 };
-use keylane::storage::{Batch, BodiesBuilder, Damage};
-use tokio::sync::oneshot;
+use keylane_storage::{Batch, BodiesBuilder, Damage};
 
 pub const QUEUE: &str = "q";
 
-pub type Answer<T> = oneshot::Receiver<Result<T, Refusal>>;
+pub type Answer<T> = reply::Receiver<Result<T, Refusal>>;
 
 pub const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -182,7 +182,7 @@ pub struct Rig {
     version: u32,
     options: Options,
     in_flight: VecDeque<Batch>,
-    reads: VecDeque<keylane::shard::Fetch>,
+    reads: VecDeque<keylane_core::shard::Fetch>,
     bodies: BTreeMap<u64, Bytes>,
     sessions: u64,
     term: u64,
@@ -328,7 +328,7 @@ impl Rig {
     }
 
     pub fn begin<T>(&mut self, request: impl FnOnce(Reply<T>) -> Request) -> Answer<T> {
-        let (reply, answer) = oneshot::channel();
+        let (reply, answer) = reply::channel();
         self.request(request(reply));
         answer
     }
@@ -473,7 +473,7 @@ impl Rig {
         &mut self,
         look: impl FnOnce(View<'_>) -> T + Send + 'static,
     ) -> T {
-        let (sender, mut receiver) = oneshot::channel();
+        let (sender, mut receiver) = reply::channel();
         self.request(Request::Inspect(Box::new(|view| _ = sender.send(look(view.unwrap())))));
         receiver.try_recv().ok().unwrap()
     }
@@ -500,7 +500,7 @@ impl Rig {
         self.look(|view| view.queue(QUEUE).unwrap().1.counters)
     }
 
-    pub fn queue(&self) -> &keylane::ledger::Queue {
+    pub fn queue(&self) -> &keylane_core::ledger::Queue {
         self.shard.ledger().queue(self.shard.ledger().find(QUEUE).unwrap()).unwrap()
     }
 

@@ -1,6 +1,6 @@
 //! How settings are read and shown.
 
-use keylane::ledger::Settings;
+use keylane_core::ledger::Settings;
 
 use super::rig::*;
 

@@ -4,9 +4,9 @@
 //! replays to the leader's ledger, and that in the end everything drains and nothing is left.
 //! `KEYLANE_STALL_SEEDS=0..100000` runs other seeds.
 
-use keylane::balancer::{BatchSize, Hello, Parting, Resume, Settlement};
-use keylane::ledger::{EventId, HeldLease, Key, Ledger, Order, StreamNumber, Time, WorkerUid};
-use keylane::shard::{
+use keylane_core::balancer::{BatchSize, Hello, Parting, Resume, Settlement};
+use keylane_core::ledger::{EventId, HeldLease, Key, Ledger, Order, StreamNumber, Time, WorkerUid};
+use keylane_core::shard::{
     Command, DeadSelection, Delivery, KeyCommand, NewEvent, Options, PullRequest, Request,
 };
 
@@ -196,7 +196,7 @@ impl Game {
                 runs.extend(answer.into_iter().flatten().map(Lease::new));
                 false
             }
-            Err(error) => error == tokio::sync::oneshot::error::TryRecvError::Empty,
+            Err(error) => error == crate::reply::TryRecvError::Empty,
         });
         for run in runs {
             self.assert_in_order(run.clone());

@@ -1,8 +1,8 @@
 //! Delays, times to live, rates, and a wall clock that jumps.
 
-use keylane::balancer::KeyStatus;
-use keylane::ledger::Time;
-use keylane::shard::{KeyCommand, NewEvent};
+use keylane_core::balancer::KeyStatus;
+use keylane_core::ledger::Time;
+use keylane_core::shard::{KeyCommand, NewEvent};
 
 use super::rig::*;
 

@@ -1,10 +1,10 @@
 //! The version gate: no record is logged that some member could not apply.
 
-use keylane::ledger::{
+use keylane_core::ledger::{
     Draft, Epoch, EventId, Handover, LaneChange, Ledger, QueueChange, QueueId, Record, Records,
     Time, VERSION,
 };
-use keylane::shard::{Command, Options};
+use keylane_core::shard::{Command, Options};
 
 use super::handover::hello;
 use super::rig::{Rig, parse, secs};

@@ -22,7 +22,7 @@ mod settings;
 mod slot;
 mod slots;
 mod time;
-pub mod units;
+mod units;
 mod version;
 
 use std::collections::BTreeMap;
@@ -53,10 +53,10 @@ pub use refusal::{Code, Refusal};
 pub use settings::{Setting, Settings};
 pub use slot::Slot;
 pub use time::Time;
-pub use units::{Handover, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size};
+pub use units::{Handover, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size, Value};
 pub use version::{HANDOVER_VERSION, VERSION};
 
-use crate::storage::Batch;
+use crate::batch::Batch;
 
 /// The tokens that one record reserves: half a minute's worth at full speed.
 pub const TOKEN_BLOCK: u64 = 1 << 24;

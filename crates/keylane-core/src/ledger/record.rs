@@ -12,7 +12,7 @@ use super::{
     Digest, EventId, HolderChange, Key, MapChange, Mark, Marks, Part, QueueId, Setting, Time,
     Trouble, VERSION,
 };
-use crate::storage::{Batch, Bodies};
+use crate::batch::{Batch, Bodies};
 
 /// One unbroken stretch of leadership.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

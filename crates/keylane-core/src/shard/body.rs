@@ -10,8 +10,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Acks, PreparedPush};
+use crate::batch::{Bodies, BodiesBuilder};
 use crate::ledger::{BatchNumber, Demand, Digest, Push, Pushed, Record, Terms, Time};
-use crate::storage::{Bodies, BodiesBuilder};
 
 #[derive(Serialize, Deserialize)]
 struct Head<Text, Headers> {
@@ -134,7 +134,7 @@ impl<'a> PushBuilder<'a> {
             plain,
             record,
             bodies: self.bodies.finish(),
-            place_in_line: None,
+            _permit: None,
         }
     }
 }

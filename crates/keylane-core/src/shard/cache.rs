@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use crate::batch::Bodies;
 use crate::ledger::{EventId, Time};
-use crate::storage::Bodies;
 
 /// Events that wait longer than this are not in a hurry, or have been purged.
 const LONGEST_STAY: Duration = Duration::from_secs(30);

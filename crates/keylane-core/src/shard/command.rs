@@ -6,10 +6,10 @@ use super::journal::Asker;
 use super::leader::Reign;
 use super::{PartCommand, Reply};
 use crate::balancer::Work;
+use crate::batch::Bodies;
 use crate::ledger::{
     Code, EventId, LaneChange, Part, QueueChange, QueueId, Record, Refusal, Selection, Time,
 };
-use crate::storage::Bodies;
 
 /// Each is described with its call in `admin.proto`.
 #[derive(Clone, Debug)]

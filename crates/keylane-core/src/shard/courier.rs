@@ -9,10 +9,10 @@ use super::parts::{show_deliveries, show_token};
 use super::session::Seat;
 use super::{Delivery, Fetch, Reply, SessionId};
 use crate::balancer::{Effect, Note, Parting, Run};
+use crate::batch::Damage;
 use crate::ledger::{Code, QueueId, Refusal};
 use crate::limits::FETCHES;
 use crate::reply_budget::{Charge, keeping};
-use crate::storage::Damage;
 
 /// Runs on their way to one worker. A body that is still missing is empty, which no real one is.
 struct Parcel {

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use super::promises::Promise;
 use super::{Acks, Reply, SessionId};
 use crate::balancer::Stale;
+use crate::batch::{Batch, Bodies};
 use crate::ledger::{Draft, Receipt, Refusal, Time};
 use crate::limits::{UNAPPLIED_BYTES, UNAPPLIED_REPLIES};
-use crate::storage::{Batch, Bodies};
 
 /// Waits for the answer to one record.
 pub(super) enum Asker {

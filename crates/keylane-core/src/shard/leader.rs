@@ -10,12 +10,12 @@ use super::session::Sessions;
 use super::settings::Members;
 use super::{Effects, Options, Reply};
 use crate::balancer::{Balancer, Context, Effect, Turn};
+use crate::batch::Batch;
 use crate::ledger::{
     Answer, Applied, Code, Draft, Epoch, EventId, Exception, LaneId, Ledger, MapChange, QueueId,
     Record, Refusal, TOKEN_BLOCK, Time, Unreadable,
 };
 use crate::limits::BATCH_BYTES;
-use crate::storage::Batch;
 
 /// While this many batches are in flight, small ones wait and grow: each batch has a fixed cost.
 const PIPELINE: usize = 4;

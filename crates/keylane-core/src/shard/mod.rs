@@ -8,7 +8,6 @@ mod body;
 mod cache;
 mod command;
 mod courier;
-mod handle;
 mod intake;
 mod journal;
 mod leader;
@@ -25,16 +24,15 @@ use bytes::Bytes;
 
 pub use body::{Body, BodyView, NewEvent, PushBuilder};
 pub use command::{Command, DeadSelection, KeyCommand};
-pub use handle::Handle;
 pub use outbox::{Delivery, Mailbox, Outbox, Outgoing};
 pub use parts::PartCommand;
 pub use promises::Progress;
 pub use request::{Acks, PreparedPush, PullRequest, Reply, Request, SessionId, View};
 
 pub use crate::balancer::Note;
+use crate::batch::{Batch, Damage};
 use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
 use crate::reply_budget::ReplyBudget;
-use crate::storage::{Batch, Damage};
 use leader::{Leader, Reign};
 use settings::Members;
 

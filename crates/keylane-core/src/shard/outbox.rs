@@ -1,12 +1,14 @@
 //! What goes to a worker's stream: gathered during a step, and bounded if the worker does not read.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::mpsc;
+use futures_channel::mpsc;
+use futures_core::Stream;
 
 use crate::balancer::{Appetite, Run, Token};
 use crate::ledger::Refusal;
@@ -57,8 +59,7 @@ pub struct Mailbox {
 
 impl Outbox {
     pub fn new() -> (Self, Mailbox) {
-        let ((sender, receiver), unread) =
-            (mpsc::unbounded_channel(), Arc::<AtomicUsize>::default());
+        let ((sender, receiver), unread) = (mpsc::unbounded(), Arc::<AtomicUsize>::default());
         (
             Self { sender, unread: unread.clone(), next: Outgoing::default(), next_bytes: 0 },
             Mailbox { receiver, unread },
@@ -111,7 +112,7 @@ impl Outbox {
     pub(super) fn post(&mut self) {
         let bytes = std::mem::take(&mut self.next_bytes) + size_of::<Letter>();
         self.unread.fetch_add(bytes, Ordering::Relaxed);
-        _ = self.sender.send((Ok(std::mem::take(&mut self.next)), bytes));
+        _ = self.sender.unbounded_send((Ok(std::mem::take(&mut self.next)), bytes));
     }
 
     pub(super) fn is_overflowing(&self) -> bool {
@@ -121,7 +122,7 @@ impl Outbox {
     /// Ends the stream with an error.
     pub(super) fn close(mut self, refusal: Refusal) {
         self.flush();
-        _ = self.sender.send((Err(refusal), 0));
+        _ = self.sender.unbounded_send((Err(refusal), 0));
     }
 
     fn with_room(&mut self, bytes: usize) -> &mut Outgoing {
@@ -139,11 +140,13 @@ impl Mailbox {
         &mut self,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Outgoing, Refusal>>> {
-        self.receiver.poll_recv(context).map(|letter| letter.map(|letter| self.open(letter)))
+        Pin::new(&mut self.receiver)
+            .poll_next(context)
+            .map(|letter| letter.map(|letter| self.open(letter)))
     }
 
     /// For callers without a runtime.
-    pub fn try_next(&mut self) -> Result<Result<Outgoing, Refusal>, mpsc::error::TryRecvError> {
+    pub fn try_next(&mut self) -> Result<Result<Outgoing, Refusal>, mpsc::TryRecvError> {
         self.receiver.try_recv().map(|letter| self.open(letter))
     }
 

@@ -1,18 +1,19 @@
 //! What clients ask of a shard. Sizes and counts have been checked against their limits.
 
+use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use futures_channel::oneshot;
 
 use super::leader::Desks;
 use super::{Command, Delivery, Outbox};
 use crate::balancer::{Allowance, Balancer, Hello, Parting, Settlement, Stale};
+use crate::batch::{Bodies, Damage};
 use crate::ledger::{
     BatchNumber, Demand, EventId, Ledger, MapChange, Queue, Receipt, Refusal, Time,
 };
-use crate::storage::{Bodies, Damage};
 
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
@@ -104,8 +105,8 @@ pub struct PreparedPush {
     pub(super) plain: bool,
     pub(super) record: Vec<u8>,
     pub(super) bodies: Bodies,
-    /// Given up when the shard takes the push.
-    pub(super) place_in_line: Option<Arc<OwnedSemaphorePermit>>,
+    /// Dropped when the shard takes the push from its channel.
+    pub(super) _permit: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl PreparedPush {
@@ -117,6 +118,11 @@ impl PreparedPush {
 
     pub fn following(self, follows: bool) -> Self {
         Self { follows, ..self }
+    }
+
+    /// Keeps `permit` alive until the shard takes the push, so that the caller can bound the bytes that wait.
+    pub fn holding(self, permit: impl Any + Send + Sync) -> Self {
+        Self { _permit: Some(Arc::new(permit)), ..self }
     }
 
     pub fn size(&self) -> usize {

@@ -52,7 +52,7 @@ impl Sessions {
 
     /// The reply of a pull whose caller is still there.
     pub fn take_pull(&mut self, session: SessionId) -> Option<Reply<Vec<Delivery>>> {
-        self.pulls.remove(&session).map(|(_, reply)| reply).filter(|reply| !reply.is_closed())
+        self.pulls.remove(&session).map(|(_, reply)| reply).filter(|reply| !reply.is_canceled())
     }
 
     /// Sends what has been written. Returns the streams that are not being read.

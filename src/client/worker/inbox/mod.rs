@@ -13,6 +13,7 @@ mod turns;
 use std::{collections::VecDeque, hash::BuildHasher, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet, quality::FixedState};
+use keylane_core::{limits::LONGEST_DURATION, serial_hash::SerialState};
 use tokio::time::Instant;
 
 use self::{
@@ -26,7 +27,7 @@ pub(super) use self::{
     turns::{Shape, Turn},
 };
 use super::{interrupt::Interrupt, lease::Lease};
-use crate::{client::from_wire, limits::LONGEST_DURATION, proto as pb, serial_hash::SerialState};
+use crate::{client::from_wire, proto as pb};
 
 /// A lease that is due for renewal on arrival waits this long, in which a quick handler finishes it.
 const FIRST_RENEWAL_WAIT: Duration = Duration::from_millis(50);

@@ -5,12 +5,12 @@
 
 use std::{collections::VecDeque, mem::take, time::Duration};
 
+use keylane_core::limits::{KEY_BYTES, REASON_BYTES, STATE_BYTES};
 use tokio::time::Instant;
 
 use super::{Activity, Ending, Held, Inbox, Term};
 use crate::{
     client::{to_wire, worker::failure::Remedy},
-    limits::{KEY_BYTES, REASON_BYTES, STATE_BYTES},
     proto as pb,
 };
 

@@ -1,13 +1,14 @@
 //! Looking at dead letters, and putting them back.
 
+use keylane_core::ledger::{Code, DeadLetter, EventId, Queue, Refusal};
+use keylane_core::limits::{PAGE_SIZE, RESPONSE_BYTES};
+use keylane_core::shard::{Command, DeadSelection};
+use keylane_storage::BodiesBuilder;
+
 use super::super::field;
 use super::events::{Found, damaged, stored_event};
 use super::{Admin, page};
-use crate::ledger::{Code, DeadLetter, EventId, Queue, Refusal};
-use crate::limits::{PAGE_SIZE, RESPONSE_BYTES};
 use crate::proto::{self, dead_letter_selection::Which};
-use crate::shard::{Command, DeadSelection};
-use crate::storage::BodiesBuilder;
 
 impl Admin {
     pub(super) async fn dead_letters(

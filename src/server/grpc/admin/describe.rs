@@ -1,8 +1,9 @@
 //! Queues, keys and workers as the admin service shows them. All this runs on the shard's thread.
 
+use keylane_core::balancer::{Balancer, Counters, KeyReport, KeyStatus, Worker, WorkerStatus};
+use keylane_core::ledger::{Lane, Queue, Time};
+
 use super::super::field::{timestamp, wire_duration};
-use crate::balancer::{Balancer, Counters, KeyReport, KeyStatus, Worker, WorkerStatus};
-use crate::ledger::{Lane, Queue, Time};
 use crate::proto;
 
 pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {

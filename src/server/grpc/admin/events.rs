@@ -1,14 +1,14 @@
 //! Reading stored events without leasing them.
 
 use bytes::Bytes;
+use keylane_core::ledger::{Code, EventId, Key, LaneId, Queue, Refusal};
+use keylane_core::limits::{RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
+use keylane_core::shard::{Body, Request};
+use keylane_storage::Damage;
 
 use super::super::field;
 use super::{Admin, page};
-use crate::ledger::{Code, EventId, Key, LaneId, Queue, Refusal};
-use crate::limits::{RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
 use crate::proto;
-use crate::shard::{Body, Request};
-use crate::storage::Damage;
 
 /// An event whose body is still to be read.
 pub(super) struct Found {

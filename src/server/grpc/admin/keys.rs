@@ -1,8 +1,9 @@
 //! Looking at keys and their assignments, a slice of the lanes at a time.
 
+use keylane_core::balancer::KeyReport;
+use keylane_core::ledger::{Key, Lane, Refusal, Time};
+
 use super::{Admin, describe, page};
-use crate::balancer::KeyReport;
-use crate::ledger::{Key, Lane, Refusal, Time};
 use crate::proto::{self, KeyOrder, KeyStatus};
 
 impl Admin {

@@ -7,16 +7,18 @@ mod keys;
 pub mod page;
 mod sources;
 
+use keylane_core::balancer::Balancer;
+use keylane_core::ledger::{Queue, Refusal, Time};
+use keylane_core::limits::{PAGE_SIZE, RESPONSE_BYTES};
+use keylane_core::shard::{self, Command, KeyCommand};
 use prost::Message;
 use tonic::Request;
 
 use super::{Response, field};
-use crate::balancer::Balancer;
-use crate::ledger::{Queue, Refusal, Time};
-use crate::limits::{PAGE_SIZE, RESPONSE_BYTES};
+use crate::cluster::Handle;
 use crate::proto as pb;
 use crate::proto::admin_service_server::AdminService;
-use crate::shard::{self, Command, Handle, KeyCommand};
+use crate::server::grpc::refused;
 
 #[derive(Clone)]
 pub struct Admin {
@@ -90,8 +92,14 @@ impl AdminService for Admin {
         request: Request<pb::CreateQueueRequest>,
     ) -> Response<pb::CreateQueueResponse> {
         let request = request.into_inner();
-        self.command(request.queue.clone(), Command::Create(settings(request.settings)?)).await?;
-        Ok(pb::CreateQueueResponse { queue: self.queue(request.queue).await? }.into())
+        self.command(
+            request.queue.clone(),
+            Command::Create(settings(request.settings).map_err(refused)?),
+        )
+        .await
+        .map_err(refused)?;
+        Ok(pb::CreateQueueResponse { queue: self.queue(request.queue).await.map_err(refused)? }
+            .into())
     }
 
     async fn update_queue(
@@ -99,16 +107,24 @@ impl AdminService for Admin {
         request: Request<pb::UpdateQueueRequest>,
     ) -> Response<pb::UpdateQueueResponse> {
         let request = request.into_inner();
-        self.command(request.queue.clone(), Command::Configure(settings(request.settings)?))
-            .await?;
-        Ok(pb::UpdateQueueResponse { queue: self.queue(request.queue).await? }.into())
+        self.command(
+            request.queue.clone(),
+            Command::Configure(settings(request.settings).map_err(refused)?),
+        )
+        .await
+        .map_err(refused)?;
+        Ok(pb::UpdateQueueResponse { queue: self.queue(request.queue).await.map_err(refused)? }
+            .into())
     }
 
     async fn get_queue(
         &self,
         request: Request<pb::GetQueueRequest>,
     ) -> Response<pb::GetQueueResponse> {
-        Ok(pb::GetQueueResponse { queue: self.queue(request.into_inner().queue).await? }.into())
+        Ok(pb::GetQueueResponse {
+            queue: self.queue(request.into_inner().queue).await.map_err(refused)?,
+        }
+        .into())
     }
 
     async fn list_queues(
@@ -130,14 +146,14 @@ impl AdminService for Admin {
             }
             Ok(page)
         });
-        Ok(page.await?.into())
+        Ok(page.await.map_err(refused)?.into())
     }
 
     async fn delete_queue(
         &self,
         request: Request<pb::DeleteQueueRequest>,
     ) -> Response<pb::DeleteQueueResponse> {
-        self.command(request.into_inner().queue, Command::Delete).await?;
+        self.command(request.into_inner().queue, Command::Delete).await.map_err(refused)?;
         Ok(pb::DeleteQueueResponse {}.into())
     }
 
@@ -145,7 +161,7 @@ impl AdminService for Admin {
         &self,
         request: Request<pb::PauseQueueRequest>,
     ) -> Response<pb::PauseQueueResponse> {
-        self.command(request.into_inner().queue, Command::Pause(true)).await?;
+        self.command(request.into_inner().queue, Command::Pause(true)).await.map_err(refused)?;
         Ok(pb::PauseQueueResponse {}.into())
     }
 
@@ -153,7 +169,7 @@ impl AdminService for Admin {
         &self,
         request: Request<pb::ResumeQueueRequest>,
     ) -> Response<pb::ResumeQueueResponse> {
-        self.command(request.into_inner().queue, Command::Pause(false)).await?;
+        self.command(request.into_inner().queue, Command::Pause(false)).await.map_err(refused)?;
         Ok(pb::ResumeQueueResponse {}.into())
     }
 
@@ -162,25 +178,31 @@ impl AdminService for Admin {
         request: Request<pb::PurgeQueueRequest>,
     ) -> Response<pb::PurgeQueueResponse> {
         Ok(pb::PurgeQueueResponse {
-            purged: self.command(request.into_inner().queue, Command::Purge).await?,
+            purged: self
+                .command(request.into_inner().queue, Command::Purge)
+                .await
+                .map_err(refused)?,
         }
         .into())
     }
 
     async fn peek(&self, request: Request<pb::PeekRequest>) -> Response<pb::PeekResponse> {
-        Ok(self.peek_events(request.into_inner()).await?.into())
+        Ok(self.peek_events(request.into_inner()).await.map_err(refused)?.into())
     }
 
     async fn get_key(&self, request: Request<pb::GetKeyRequest>) -> Response<pb::GetKeyResponse> {
         let pb::GetKeyRequest { queue, key } = request.into_inner();
-        Ok(pb::GetKeyResponse { key: Some(self.key(queue, named_key(key)?).await?) }.into())
+        Ok(pb::GetKeyResponse {
+            key: Some(self.key(queue, named_key(key).map_err(refused)?).await.map_err(refused)?),
+        }
+        .into())
     }
 
     async fn list_keys(
         &self,
         request: Request<pb::ListKeysRequest>,
     ) -> Response<pb::ListKeysResponse> {
-        Ok(self.keys(request.into_inner()).await?.into())
+        Ok(self.keys(request.into_inner()).await.map_err(refused)?.into())
     }
 
     async fn resume_key(
@@ -191,9 +213,10 @@ impl AdminService for Admin {
         let command = if all {
             Command::ResumeAll
         } else {
-            Command::Key(named_key(key)?, KeyCommand::Resume)
+            Command::Key(named_key(key).map_err(refused)?, KeyCommand::Resume)
         };
-        Ok(pb::ResumeKeyResponse { resumed: self.command(queue, command).await? }.into())
+        Ok(pb::ResumeKeyResponse { resumed: self.command(queue, command).await.map_err(refused)? }
+            .into())
     }
 
     async fn skip_key(
@@ -202,8 +225,12 @@ impl AdminService for Admin {
     ) -> Response<pb::SkipKeyResponse> {
         let pb::SkipKeyRequest { queue, key, id } = request.into_inner();
         let id = match id {
-            None => self.key_command(queue, key, KeyCommand::Skip).await?,
-            Some(id) => match self.key_command(queue, key, KeyCommand::SkipEvent(id)).await? {
+            None => self.key_command(queue, key, KeyCommand::Skip).await.map_err(refused)?,
+            Some(id) => match self
+                .key_command(queue, key, KeyCommand::SkipEvent(id))
+                .await
+                .map_err(refused)?
+            {
                 0 => 0,
                 _ => id,
             },
@@ -216,8 +243,10 @@ impl AdminService for Admin {
         request: Request<pb::PurgeKeyRequest>,
     ) -> Response<pb::PurgeKeyResponse> {
         let pb::PurgeKeyRequest { queue, key } = request.into_inner();
-        Ok(pb::PurgeKeyResponse { purged: self.key_command(queue, key, KeyCommand::Purge).await? }
-            .into())
+        Ok(pb::PurgeKeyResponse {
+            purged: self.key_command(queue, key, KeyCommand::Purge).await.map_err(refused)?,
+        }
+        .into())
     }
 
     async fn ban_key(&self, request: Request<pb::BanKeyRequest>) -> Response<pb::BanKeyResponse> {
@@ -225,9 +254,10 @@ impl AdminService for Admin {
         self.key_command(
             queue,
             key,
-            KeyCommand::Ban(field::duration("the ban's duration", duration)?),
+            KeyCommand::Ban(field::duration("the ban's duration", duration).map_err(refused)?),
         )
-        .await?;
+        .await
+        .map_err(refused)?;
         Ok(pb::BanKeyResponse {}.into())
     }
 
@@ -236,7 +266,7 @@ impl AdminService for Admin {
         request: Request<pb::UnbanKeyRequest>,
     ) -> Response<pb::UnbanKeyResponse> {
         let pb::UnbanKeyRequest { queue, key } = request.into_inner();
-        self.key_command(queue, key, KeyCommand::Unban).await?;
+        self.key_command(queue, key, KeyCommand::Unban).await.map_err(refused)?;
         Ok(pb::UnbanKeyResponse {}.into())
     }
 
@@ -245,8 +275,15 @@ impl AdminService for Admin {
         request: Request<pb::MoveKeyRequest>,
     ) -> Response<pb::MoveKeyResponse> {
         let pb::MoveKeyRequest { queue, key, worker } = request.into_inner();
-        self.command(queue, Command::Move { key: named_key(key)?, worker: worker_name(worker)? })
-            .await?;
+        self.command(
+            queue,
+            Command::Move {
+                key: named_key(key).map_err(refused)?,
+                worker: worker_name(worker).map_err(refused)?,
+            },
+        )
+        .await
+        .map_err(refused)?;
         Ok(pb::MoveKeyResponse {}.into())
     }
 
@@ -255,7 +292,7 @@ impl AdminService for Admin {
         request: Request<pb::ClearKeyStateRequest>,
     ) -> Response<pb::ClearKeyStateResponse> {
         let pb::ClearKeyStateRequest { queue, key } = request.into_inner();
-        self.key_command(queue, key, KeyCommand::ClearState).await?;
+        self.key_command(queue, key, KeyCommand::ClearState).await.map_err(refused)?;
         Ok(pb::ClearKeyStateResponse {}.into())
     }
 
@@ -263,7 +300,7 @@ impl AdminService for Admin {
         &self,
         request: Request<pb::ListAssignmentsRequest>,
     ) -> Response<pb::ListAssignmentsResponse> {
-        Ok(self.assignments(request.into_inner()).await?.into())
+        Ok(self.assignments(request.into_inner()).await.map_err(refused)?.into())
     }
 
     async fn list_workers(
@@ -271,7 +308,7 @@ impl AdminService for Admin {
         request: Request<pb::ListWorkersRequest>,
     ) -> Response<pb::ListWorkersResponse> {
         let pb::ListWorkersRequest { queue, page_size, page_token } = request.into_inner();
-        let (start, size) = (page::position(&page_token)?, page::size(page_size));
+        let (start, size) = (page::position(&page_token).map_err(refused)?, page::size(page_size));
         let page = self.look(queue, move |queue, balancer, now| {
             let mut named =
                 balancer.workers().filter(|worker| !worker.name.is_empty()).skip(start as usize);
@@ -285,14 +322,14 @@ impl AdminService for Admin {
                 next_page_token: page::token(named.next().map(|_| start + size as u64)),
             })
         });
-        Ok(page.await?.into())
+        Ok(page.await.map_err(refused)?.into())
     }
 
     async fn list_sources(
         &self,
         request: Request<pb::ListSourcesRequest>,
     ) -> Response<pb::ListSourcesResponse> {
-        Ok(self.sources(request.into_inner()).await?.into())
+        Ok(self.sources(request.into_inner()).await.map_err(refused)?.into())
     }
 
     async fn drain_worker(
@@ -300,7 +337,9 @@ impl AdminService for Admin {
         request: Request<pb::DrainWorkerRequest>,
     ) -> Response<pb::DrainWorkerResponse> {
         let pb::DrainWorkerRequest { queue, worker } = request.into_inner();
-        self.command(queue, Command::Drain(worker_name(worker)?)).await?;
+        self.command(queue, Command::Drain(worker_name(worker).map_err(refused)?))
+            .await
+            .map_err(refused)?;
         Ok(pb::DrainWorkerResponse {}.into())
     }
 
@@ -309,7 +348,9 @@ impl AdminService for Admin {
         request: Request<pb::EvictWorkerRequest>,
     ) -> Response<pb::EvictWorkerResponse> {
         let pb::EvictWorkerRequest { queue, worker } = request.into_inner();
-        self.command(queue, Command::Evict(worker_name(worker)?)).await?;
+        self.command(queue, Command::Evict(worker_name(worker).map_err(refused)?))
+            .await
+            .map_err(refused)?;
         Ok(pb::EvictWorkerResponse {}.into())
     }
 
@@ -317,7 +358,7 @@ impl AdminService for Admin {
         &self,
         request: Request<pb::ListDeadLettersRequest>,
     ) -> Response<pb::ListDeadLettersResponse> {
-        Ok(self.dead_letters(request.into_inner()).await?.into())
+        Ok(self.dead_letters(request.into_inner()).await.map_err(refused)?.into())
     }
 
     async fn get_dead_letter(
@@ -325,7 +366,7 @@ impl AdminService for Admin {
         request: Request<pb::GetDeadLetterRequest>,
     ) -> Response<pb::GetDeadLetterResponse> {
         let pb::GetDeadLetterRequest { queue, id } = request.into_inner();
-        Ok(self.dead_letter(queue, id).await?.into())
+        Ok(self.dead_letter(queue, id).await.map_err(refused)?.into())
     }
 
     async fn redrive_dead_letters(
@@ -333,8 +374,10 @@ impl AdminService for Admin {
         request: Request<pb::RedriveDeadLettersRequest>,
     ) -> Response<pb::RedriveDeadLettersResponse> {
         let pb::RedriveDeadLettersRequest { queue, selection } = request.into_inner();
-        Ok(pb::RedriveDeadLettersResponse { redriven: self.redrive(queue, selection).await? }
-            .into())
+        Ok(pb::RedriveDeadLettersResponse {
+            redriven: self.redrive(queue, selection).await.map_err(refused)?,
+        }
+        .into())
     }
 
     async fn purge_dead_letters(
@@ -342,6 +385,9 @@ impl AdminService for Admin {
         request: Request<pb::PurgeDeadLettersRequest>,
     ) -> Response<pb::PurgeDeadLettersResponse> {
         let pb::PurgeDeadLettersRequest { queue, selection } = request.into_inner();
-        Ok(pb::PurgeDeadLettersResponse { purged: self.purge_dead(queue, selection).await? }.into())
+        Ok(pb::PurgeDeadLettersResponse {
+            purged: self.purge_dead(queue, selection).await.map_err(refused)?,
+        }
+        .into())
     }
 }

@@ -1,7 +1,7 @@
 //! Paging: how large a page is, and how much of the shard's time one look may take.
 
-use crate::ledger::{Lane, LaneId, Queue, Refusal};
-use crate::limits::{DEFAULT_PAGE_SIZE, PAGE_SIZE};
+use keylane_core::ledger::{Lane, LaneId, Queue, Refusal};
+use keylane_core::limits::{DEFAULT_PAGE_SIZE, PAGE_SIZE};
 
 /// The lanes or dead letters that one look goes over at most: about a millisecond.
 pub const LOOK: usize = 16_384;

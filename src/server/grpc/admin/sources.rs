@@ -2,8 +2,9 @@
 
 use std::ops::Bound;
 
+use keylane_core::ledger::Refusal;
+
 use super::{Admin, page};
-use crate::ledger::Refusal;
 use crate::proto as pb;
 
 impl Admin {
