@@ -1,129 +1,115 @@
-//! Finding a table's header and separator, below whatever title stands above them.
+//! Finds a table's header and its separator. There may be title lines above the header.
 //!
-//! The header is the first line that names the key field, unless a line as full stands above it:
-//! then the name is a value in a table that lacks the field.
-
-use std::io::BufRead;
+//! The header is the first line that names the key field. If an earlier line has at least as many
+//! filled cells, the name is only a value in a table that lacks the field, and that is an error.
 
 use keylane_core::limits::{TABLE_COLUMNS, TITLE_LINES};
 
-use super::{Error, Format, Options, cells::Cells, field, lines::Lines};
-use crate::cli::text;
+use super::{Error, Format, Options, field, lines::Lines, record::Record, text};
 
-/// Of those that split a line equally well, the last is taken.
+/// If several of these split a line equally well, the last one wins.
 const SEPARATORS: &[u8] = b"|\t;,";
 
+/// A line that is, or might be, the header.
 pub struct Header {
-    pub line: u64,
     pub separator: u8,
-    /// Without the spaces around them. Some may be empty.
+    /// The column names, without the spaces around them. Some may be empty.
     pub names: Vec<String>,
-    /// Spaces follow the separators, and so are not part of the values.
-    pub padded: bool,
+    /// Whether spaces follow the separators. If so, they are not part of the rows' values.
+    pub is_padded: bool,
     /// How many of the names are not empty.
-    named: usize,
+    filled: usize,
     has_field: bool,
 }
 
-/// Reads to the end of the header.
+/// Reads the lines up to and including the header.
 pub fn find(
-    lines: &mut Lines<impl BufRead>,
+    lines: &mut Lines,
     options: &Options,
     notes: &mut Vec<String>,
 ) -> Result<Header, Error> {
-    let fields = [&options.key_field, &options.type_field, &options.dedup_field];
-    let wanted = fields.into_iter().find_map(Option::as_deref);
+    let wanted = options.fields().into_iter().flatten().next();
     let separators = if options.format == Format::Tsv { b"\t" } else { SEPARATORS };
-    let mut above: Option<Header> = None;
-    let mut found: Option<Header> = None;
+    // The line that looks most like a header but lacks the field.
+    let mut without_field: Option<Header> = None;
+    let mut found: Option<(u64, Header)> = None;
     let mut titles = 0;
     while titles <= TITLE_LINES && lines.advance_to_text()? {
-        if let Some(header) = &found {
-            // A title may name the field too, as in "Sorted by:,customer".
-            let next = Header::of_line(lines, separators, wanted);
-            let may_be_title = wanted.is_some() || header.named == 1;
-            if !next.is_ok_and(|next| may_be_title && next.has_field && next.named > header.named) {
-                lines.hold();
+        let line = lines.number;
+        let candidate = lines.printable_text().map(|text| Header::guess(text, separators, wanted));
+        if let Some((_, header)) = &found {
+            // A title can name the field too, as in "Sorted by:,customer". A fuller line that also
+            // names it is then the real header.
+            let is_better = |next: &Header| next.has_field && next.filled > header.filled;
+            if wanted.is_none() && header.filled > 1 || !candidate.as_ref().is_ok_and(is_better) {
+                lines.unread();
                 break;
             }
             titles += 1;
         }
         if options.format == Format::Auto && lines.bytes().starts_with(b"{\"") {
-            let line = lines.number();
-            return Err(Error::Input(format!(
+            return Err(Error::Unusable(format!(
                 "line {line} is JSON, but what is above it is not: fix that, or pass over it with \
                  --format jsonl --from-line {line}"
             )));
         }
-        let mut line = Header::of_line(lines, separators, wanted)?;
-        if line.has_field && above.as_ref().is_none_or(|above| above.named < line.named) {
-            // Once more, since a name in quotes may run over several lines.
-            let mut cells = Cells::default();
-            cells.read(lines, line.separator)?;
-            line = Header::new(line.line, &cells, line.separator, wanted);
-            found = Some(line);
+        let candidate = candidate.map_err(|why| Error::Unusable(format!("line {line}: {why}")))?;
+        if candidate.has_field
+            && without_field.as_ref().is_none_or(|it| it.filled < candidate.filled)
+        {
+            // Read it again as a whole row, because a quoted name can span several lines.
+            let mut record = Record::new(candidate.separator);
+            record.read(lines)?;
+            found = Some((line, Header::new(&record, wanted)));
             continue;
         }
         titles += 1;
-        let is_remark = lines.bytes().starts_with(b"#") && line.named <= 2
+        let is_comment = lines.bytes().starts_with(b"#") && candidate.filled <= 2
             || lines.bytes().starts_with(b"sep=");
-        if !is_remark && above.as_ref().is_none_or(|above| above.is_title_of(&line)) {
-            above = Some(line);
+        if !is_comment && without_field.as_ref().is_none_or(|it| it.is_title_above(&candidate)) {
+            without_field = Some(candidate);
         }
     }
-    let Some(header) = found else {
-        let names = above.map_or_else(Vec::new, |above| above.names);
+    let Some((line, header)) = found else {
+        let names = without_field.map_or_else(Vec::new, |header| header.names);
         let missing = wanted.map(|wanted| field::missing(wanted, &names));
-        return Err(Error::Input(missing.unwrap_or_else(|| "there is no header".into())));
+        return Err(Error::Unusable(missing.unwrap_or_else(|| "there is no header".into())));
     };
     if header.names.len() > TABLE_COLUMNS {
         let limit = text::count(TABLE_COLUMNS as u64, "column");
-        return Err(Error::Input(format!("the header has more than {limit}")));
+        return Err(Error::Unusable(format!("the header has more than {limit}")));
     }
     if titles > 0 {
-        notes.push(format!("the header is on line {}; what is above it is left out", header.line));
+        notes.push(format!("the header is on line {line}; what is above it is left out"));
     }
     Ok(header)
 }
 
 impl Header {
-    /// The current line, split by the separator that suits it best.
-    fn of_line(
-        lines: &Lines<impl BufRead>,
-        separators: &[u8],
-        wanted: Option<&str>,
-    ) -> Result<Self, Error> {
-        let line = lines.number();
-        let stuck = |cause| Error::Input(format!("line {line}: {cause}"));
-        let text = lines.text().map_err(stuck)?;
-        let split =
-            |&separator| Self::new(line, &Cells::of_line(text, separator), separator, wanted);
-        let best = separators.iter().map(split).max_by_key(|it| (it.has_field, it.names.len()));
+    /// Splits `line` by the separator that reveals the wanted field, or else gives the most cells.
+    fn guess(line: &str, separators: &[u8], wanted: Option<&str>) -> Self {
+        let splits = separators.iter().map(|&it| Self::new(&Record::from_line(line, it), wanted));
+        let best = splits.max_by_key(|header| (header.has_field, header.names.len()));
         let mut best = best.expect("there are separators");
-        // Nothing but separators, split by another one.
-        if text.bytes().all(|byte| SEPARATORS.contains(&byte)) {
-            (best.named, best.has_field) = (0, false);
+        // A row of empty cells, such as ";;;", looks like one name when it is split by commas.
+        if line.trim_end_matches(['\r', '\n']).bytes().all(|byte| SEPARATORS.contains(&byte)) {
+            (best.filled, best.has_field) = (0, false);
         }
-        Ok(best)
+        best
     }
 
-    fn new(line: u64, cells: &Cells, separator: u8, wanted: Option<&str>) -> Self {
-        let names = cells.iter().take(TABLE_COLUMNS + 1).map(|name| name.trim().to_owned());
-        let names: Vec<_> = names.collect();
-        let named = names.iter().filter(|name| !name.is_empty()).count();
-        Self {
-            line,
-            separator,
-            padded: cells.iter().skip(1).any(|name| name.starts_with(' ')),
-            named,
-            has_field: named > 0
-                && wanted.is_none_or(|wanted| names.iter().any(|name| field::alike(name, wanted))),
-            names,
-        }
+    fn new(record: &Record, wanted: Option<&str>) -> Self {
+        let names: Vec<String> =
+            record.iter().take(TABLE_COLUMNS + 1).map(|name| name.trim().into()).collect();
+        let filled = names.iter().filter(|name| !name.is_empty()).count();
+        let has_field = filled > 0
+            && wanted.is_none_or(|wanted| names.iter().any(|name| field::is_similar(name, wanted)));
+        let is_padded = record.iter().skip(1).any(|name| name.starts_with(' '));
+        Self { separator: record.separator, names, is_padded, filled, has_field }
     }
 
-    /// Whether this is a title above `next`, and not a header with a name or two left out.
-    fn is_title_of(&self, next: &Self) -> bool {
-        self.named * 2 <= next.named || self.named <= 2 && self.names.len() < next.names.len()
+    /// Whether this line is a title above `next`, rather than a header that lacks a name or two.
+    fn is_title_above(&self, next: &Self) -> bool {
+        self.filled * 2 <= next.filled || self.filled <= 2 && self.names.len() < next.names.len()
     }
 }

@@ -1,6 +1,6 @@
-//! JSON Lines: each line is a payload as it stands, and is parsed only to find its fields.
+//! Reads JSON Lines. Each line becomes a payload unchanged, and is parsed only to find its fields.
 
-use std::{borrow::Cow, fmt, io::BufRead};
+use std::{borrow::Cow, fmt};
 
 use serde::{
     Deserialize, Deserializer,
@@ -8,74 +8,61 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::{Error, Options, Row, field, lines::Lines};
+use super::{Error, Options, Row, field, lines::Lines, text};
 
-/// How deep an error looks for fields to list.
+/// How many levels of nested fields an error message lists.
 const LISTED_DEPTH: usize = 3;
 
-pub struct Json {
-    key_field: Option<String>,
-    /// The type's and the dedup id's, which a row may lack.
-    optional_fields: [Option<String>; 2],
-    noted_missing: [bool; 2],
+#[derive(Default)]
+pub struct JsonLines {
+    /// Whether the user has been told of a row without the type field, and of one without the
+    /// dedup field.
+    has_noted_missing: [bool; 2],
 }
 
-impl Json {
-    pub fn new(options: &Options) -> Self {
-        Self {
-            key_field: options.key_field.clone(),
-            optional_fields: [options.type_field.clone(), options.dedup_field.clone()],
-            noted_missing: [false; 2],
-        }
-    }
-
+impl JsonLines {
+    /// Reads the current line as a row.
     pub fn read(
         &mut self,
-        lines: &mut Lines<impl BufRead>,
+        lines: &Lines,
+        options: &Options,
         notes: &mut Vec<String>,
-    ) -> Result<Option<Row>, Error> {
-        if !lines.advance_to_text()? {
-            return Ok(None);
-        }
-        let line = lines.number();
-        // The lines that follow these would be parts of a document, not rows.
-        let remedy = match lines.bytes().trim_ascii() {
+    ) -> Result<Row, Error> {
+        let line = lines.number;
+        // After one of these, the following lines are parts of one document and not rows.
+        let document = match lines.bytes().trim_ascii() {
             [b'[', ..] if line == 1 => Some("an array: convert it with `jq -c '.[]'`"),
             b"{" => Some("an object that spans lines: convert it with `jq -c .`"),
             _ => None,
         };
-        if let Some(remedy) = remedy {
-            let cause = format!("JSON Lines has an object on each line, but this is {remedy}");
-            return Err(Error::Stuck { line, cause });
+        if let Some(document) = document {
+            let cause = format!("JSON Lines has an object on each line, but this is {document}");
+            return Err(Error::Fatal { line, cause });
         }
-        let row = lines.text().and_then(|text| self.row(line, text, notes));
-        row.map(Some).map_err(|cause| Error::Row { line, cause })
-    }
-
-    fn row(&mut self, line: u64, text: &str, notes: &mut Vec<String>) -> Result<Row, String> {
-        let object = Members::parse(text)?;
-        let key = match &self.key_field {
-            Some(path) => object.text_at(path)?.ok_or_else(|| object.missing(path))?,
-            None => String::new(),
-        };
-        let mut optional = [String::new(), String::new()];
-        for (index, path) in self.optional_fields.iter().enumerate() {
+        let bad_row = |cause| Error::BadRow { line, cause };
+        let text = lines.printable_text().map_err(bad_row)?.trim_end_matches(['\r', '\n']);
+        let object = Members::parse(text).map_err(bad_row)?;
+        let mut values = <[String; 3]>::default();
+        for (index, path) in options.fields().into_iter().enumerate() {
             let Some(path) = path else { continue };
-            match object.text_at(path)? {
-                Some(value) => optional[index] = value,
-                None if std::mem::replace(&mut self.noted_missing[index], true) => {}
+            match object.text_at(path).map_err(bad_row)? {
+                Some(value) => values[index] = value,
+                // Only the key is required.
+                None if index == 0 => return Err(bad_row(object.missing(path))),
+                None if std::mem::replace(&mut self.has_noted_missing[index - 1], true) => {}
                 None => notes.push(format!(
                     "line {line}: {}; such rows go in without it",
                     object.missing(path)
                 )),
             }
         }
-        let [event_type, dedup_id] = optional;
+        let [key, event_type, dedup_id] = values;
         Ok(Row { line, last_line: line, key, event_type, dedup_id, payload: text.into() })
     }
 }
 
-/// One level of an object or array, with the values left unparsed.
+/// The members of one JSON object or array, with their values left unparsed. Unlike a map, it keeps
+/// repeated names, so that an ambiguous key field can be refused.
 #[derive(Default)]
 struct Members<'a> {
     names: Vec<Cow<'a, str>>,
@@ -94,8 +81,8 @@ impl<'a> Members<'a> {
         })
     }
 
-    /// What is within `value`. An array's members are named by their positions.
-    fn within(value: &'a RawValue) -> Self {
+    /// The members of a nested value. An array's elements are named by their positions.
+    fn inside(value: &'a RawValue) -> Self {
         if !value.get().starts_with('[') {
             return Self::parse(value.get()).unwrap_or_default();
         }
@@ -103,50 +90,48 @@ impl<'a> Members<'a> {
         Self { names: (0..values.len()).map(|index| index.to_string().into()).collect(), values }
     }
 
-    /// The value at a dotted path. A name may itself have dots in it.
-    fn at(&self, path: &str) -> Result<Option<&'a RawValue>, String> {
+    /// The value at a dotted path, such as `user.id`. A member's name may itself contain dots.
+    fn value_at(&self, path: &str) -> Result<Option<&'a RawValue>, String> {
         if let Some(index) = field::find(&self.names, path)? {
             return Ok(Some(self.values[index]));
         }
         for (dot, _) in path.match_indices('.') {
             if let Some(index) = field::find(&self.names, &path[..dot])? {
-                return Self::within(self.values[index]).at(&path[dot + 1..]);
+                return Self::inside(self.values[index]).value_at(&path[dot + 1..]);
             }
         }
         Ok(None)
     }
 
     fn text_at(&self, path: &str) -> Result<Option<String>, String> {
-        let Some(value) = self.at(path)? else { return Ok(None) };
+        let Some(value) = self.value_at(path)? else { return Ok(None) };
         Ok(Some(match value.get().as_bytes() {
             [b'"', ..] => serde_json::from_str(value.get())
                 .map_err(|_| format!("the field {path:?} has half of a surrogate pair"))?,
             [b'{' | b'[', ..] => {
+                let inner = Self::inside(value);
+                let example = format!("{path}.{}", inner.names.first().map_or("id", |name| name));
                 return Err(format!(
-                    "the field {path:?} is not a string or a number (name a part of it, as in {:?})",
-                    format!(
-                        "{path}.{}",
-                        Self::within(value).names.first().map_or("id", |name| name)
-                    )
+                    "the field {path:?} is not a string or a number (name a part of it, as in {example:?})"
                 ));
             }
             b"null" => String::new(),
-            _ => number(value.get()),
+            _ => normalize_number(value.get()),
         }))
     }
 
     fn missing(&self, path: &str) -> String {
         let mut paths = Vec::new();
-        self.list("", 1, &mut paths);
+        self.collect_paths("", 1, &mut paths);
         field::missing(path, &paths)
     }
 
-    fn list(&self, prefix: &str, depth: usize, paths: &mut Vec<String>) {
+    fn collect_paths(&self, prefix: &str, depth: usize, paths: &mut Vec<String>) {
         for (name, value) in self.names.iter().zip(&self.values) {
-            let path = format!("{prefix}{}", crate::cli::text::cut(name, 60));
+            let path = format!("{prefix}{}", text::cut(name, 60));
             match Self::parse(value.get()) {
                 Ok(inner) if depth < LISTED_DEPTH && !inner.names.is_empty() => {
-                    inner.list(&format!("{path}."), depth + 1, paths);
+                    inner.collect_paths(&format!("{path}."), depth + 1, paths);
                 }
                 _ => paths.push(path),
             }
@@ -154,8 +139,9 @@ impl<'a> Members<'a> {
     }
 }
 
-/// A number's digits as written, however many. But `12.0` and `1.2e1` are the same key as `12`.
-fn number(written: &str) -> String {
+/// Keeps a number's digits as written, so that long ids lose no precision. Whole numbers such as
+/// `12.0` and `1.2e1` become `12`.
+fn normalize_number(written: &str) -> String {
     if let Some((whole, fraction)) = written.split_once('.')
         && fraction.bytes().all(|digit| digit == b'0')
     {
@@ -181,7 +167,7 @@ impl<'de> Visitor<'de> for Members<'de> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        /// A bare `Cow` would always be copied.
+        /// Without `borrow`, serde would copy every name.
         #[derive(Deserialize)]
         struct Name<'a>(#[serde(borrow)] Cow<'a, str>);
 

@@ -1,135 +1,155 @@
-//! Numbered lines of bounded length, ended by LF, CRLF or CR.
+//! Reads the input as numbered lines of UTF-8, with a limit on their length.
+//!
+//! A line ends with LF, CRLF or CR. After a CR, the reader does not wait to see whether an LF
+//! follows, because that would hold up a row from a pipe. It returns such an LF as a blank line
+//! with the same number.
 
-use std::io::{BufRead, ErrorKind};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
 
+use encoding_rs::{Encoding, UTF_8};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use keylane_core::limits::PAYLOAD_BYTES;
 
-use super::Error;
-use crate::cli::text;
+use super::{Error, text};
 
-/// Files that were joined with `cat` have one at the start of each part.
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-/// Enough of a line to tell that it is too long.
-const KEPT_BYTES: usize = PAYLOAD_BYTES + BYTE_ORDER_MARK.len() + 1;
+/// The longest line that is kept: a byte-order mark, a payload and a line ending.
+const LINE_BYTES: usize = BYTE_ORDER_MARK.len() + PAYLOAD_BYTES + 1;
 
-/// A cursor that stands on one line.
-pub struct Lines<R> {
-    input: R,
+/// A cursor over the input's lines.
+pub struct Lines {
+    input: BufReader<Box<dyn Read>>,
+    /// Whether the input is converted from another encoding. The decoder replaces invalid bytes
+    /// with U+FFFD, so lines that have this character are then refused.
+    is_converted: bool,
+    /// The current line with its ending. It has no ending if it was cut off at [`LINE_BYTES`].
     line: Vec<u8>,
-    number: u64,
-    /// How this line and the one before it ended. That a CR has an LF shows only on the next read.
-    end: &'static str,
-    end_before: &'static str,
-    /// The rest of a line that is too long is passed over only if the next one is asked for.
-    cut: bool,
-    held: bool,
+    /// The current line's number, from 1.
+    pub number: u64,
+    is_unread: bool,
 }
 
-impl<R: BufRead> Lines<R> {
-    pub fn new(input: R) -> Self {
-        Self {
-            input,
-            line: Vec::new(),
-            number: 0,
-            end: "",
-            end_before: "",
-            cut: false,
-            held: false,
-        }
+impl Lines {
+    /// A byte-order mark overrides `encoding`. With neither, the input is UTF-8.
+    pub fn new(
+        input: impl Read + 'static,
+        encoding: Option<&'static Encoding>,
+    ) -> io::Result<Self> {
+        let (mut input, encoding) = (BufReader::new(input), encoding.filter(|it| *it != UTF_8));
+        let is_converted = encoding.is_some() || matches!(input.fill_buf()?, [0xfe | 0xff, ..]);
+        let decoded = DecodeReaderBytesBuilder::new()
+            .encoding(encoding)
+            .bom_override(true)
+            .strip_bom(true)
+            .utf8_passthru(!is_converted)
+            .build(input);
+        let input = BufReader::new(Box::new(decoded) as _);
+        Ok(Self { input, is_converted, line: Vec::new(), number: 0, is_unread: false })
     }
 
-    /// Moves to the next line, if there is one.
+    /// Moves to the next line. Returns false at the end of the input.
     pub fn advance(&mut self) -> Result<bool, Error> {
-        if std::mem::take(&mut self.held) {
+        if std::mem::take(&mut self.is_unread) {
             return Ok(true);
         }
-        while self.cut {
-            self.read_part()?;
+        loop {
+            let (was_cut_off, followed_cr) = (self.is_cut_off(), self.line.ends_with(b"\r"));
+            self.read_line().map_err(|error| Error::Fatal {
+                line: self.number + 1,
+                cause: format!("cannot be read: {error}"),
+            })?;
+            if self.line.is_empty() {
+                return Ok(false);
+            }
+            if !was_cut_off {
+                self.number += u64::from(!(followed_cr && self.line == b"\n"));
+                return Ok(true);
+            }
         }
-        let found = self.read_part()?;
-        self.number += u64::from(found);
-        Ok(found)
     }
 
-    /// Moves to the next line that is not blank, if there is one.
+    /// Moves to the next line that is not blank. Returns false at the end of the input.
     pub fn advance_to_text(&mut self) -> Result<bool, Error> {
         while self.advance()? {
-            if self.cut || !self.bytes().trim_ascii().is_empty() {
+            if self.is_cut_off() || !self.bytes().trim_ascii().is_empty() {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    /// Makes the next move stay on this line.
-    pub fn hold(&mut self) {
-        self.held = true;
+    /// Makes the next advance return the current line again.
+    pub fn unread(&mut self) {
+        self.is_unread = true;
     }
 
-    /// Makes the next move go to line `number`, unless that is behind.
+    /// Discards the lines before line `number`.
     pub fn skip_to(&mut self, number: u64) -> Result<(), Error> {
-        while self.number + u64::from(!self.held) < number && self.advance()? {}
+        while self.number + u64::from(!self.is_unread) < number && self.advance()? {}
         Ok(())
     }
 
-    pub fn number(&self) -> u64 {
-        self.number
-    }
-
-    /// What ended the line before this one.
-    pub fn end_before(&self) -> &'static str {
-        self.end_before
-    }
-
+    /// The current line. Files that were joined with `cat` have a byte-order mark at the start of
+    /// each part, so marks are removed from every line.
     pub fn bytes(&self) -> &[u8] {
-        self.line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.line)
+        let mut line = &self.line[..];
+        while let Some(rest) = line.strip_prefix(BYTE_ORDER_MARK) {
+            line = rest;
+        }
+        line
     }
 
-    /// The line, or why it cannot be used.
+    /// The current line with its ending, or the reason why it is not usable text.
     pub fn text(&self) -> Result<&str, String> {
-        if self.bytes().len() > PAYLOAD_BYTES {
+        if self.is_cut_off() {
             let limit = text::size(PAYLOAD_BYTES as u64);
             return Err(format!("it is longer than a payload may be ({limit})"));
         }
-        str::from_utf8(self.bytes()).map_err(|error| {
-            format!(
+        match str::from_utf8(self.bytes()) {
+            Ok(line) if self.is_converted && line.contains('\u{fffd}') => {
+                Err("it is not valid text in its encoding, or it has the character U+FFFD (check \
+                 --encoding, or convert the file to UTF-8 with iconv)"
+                    .into())
+            }
+            Ok(line) => Ok(line),
+            Err(error) => Err(format!(
                 "byte {} is not valid text (name the encoding, as in --encoding windows-1252)",
                 error.valid_up_to() + 1
-            )
-        })
+            )),
+        }
     }
 
-    /// Reads to the end of a line or of the room for it. False at the end of the input.
-    fn read_part(&mut self) -> Result<bool, Error> {
-        self.line.clear();
-        self.cut = false;
-        self.end_before = std::mem::take(&mut self.end);
-        loop {
-            let buffer = match self.input.fill_buf() {
-                Ok([]) => return Ok(!self.line.is_empty()),
-                Ok(buffer) => buffer,
-                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                Err(error) => return Err(Error::unreadable(self.number + 1, error)),
-            };
-            if self.line.is_empty() && self.end_before == "\r" && buffer[0] == b'\n' {
-                self.end_before = "\r\n";
-                self.input.consume(1);
-                continue;
-            }
-            let buffer = &buffer[..buffer.len().min(KEPT_BYTES - self.line.len())];
-            if let Some(at) = memchr::memchr2(b'\n', b'\r', buffer) {
-                self.line.extend_from_slice(&buffer[..at]);
-                self.end = if buffer[at] == b'\n' { "\n" } else { "\r" };
-                self.input.consume(at + 1);
-                return Ok(true);
-            }
-            self.line.extend_from_slice(buffer);
-            let read = buffer.len();
-            self.input.consume(read);
-            if self.line.len() == KEPT_BYTES {
-                self.cut = true;
-                return Ok(true);
-            }
+    /// Like [`text`](Self::text), for a header or JSON, where control bytes mean a binary file.
+    pub fn printable_text(&self) -> Result<&str, String> {
+        if self.line.iter().min().is_some_and(|&byte| byte < b'\t') {
+            return Err("it is not UTF-8 text (for UTF-16, add --encoding utf-16le or utf-16be; \
+                        unpack a compressed file first; if it is a workbook, save it as CSV)"
+                .into());
         }
+        self.text()
+    }
+
+    fn is_cut_off(&self) -> bool {
+        !matches!(self.line.last(), None | Some(b'\n' | b'\r'))
+    }
+
+    /// Reads up to the next line ending or the length limit. A last line with no ending gets one.
+    fn read_line(&mut self) -> io::Result<()> {
+        self.line.clear();
+        while self.line.is_empty() || self.is_cut_off() && self.line.len() < LINE_BYTES {
+            let buffer = match self.input.fill_buf() {
+                Err(error) if error.kind() == ErrorKind::Interrupted => continue,
+                buffer => buffer?,
+            };
+            if buffer.is_empty() {
+                self.line.extend(self.is_cut_off().then_some(b'\n'));
+                break;
+            }
+            let length = memchr::memchr2(b'\n', b'\r', buffer).map_or(buffer.len(), |at| at + 1);
+            let length = length.min(LINE_BYTES - self.line.len());
+            self.line.extend_from_slice(&buffer[..length]);
+            self.input.consume(length);
+        }
+        Ok(())
     }
 }

@@ -1,23 +1,23 @@
-//! The reader of `keylane push`: CSV, TSV and JSON Lines as people save them, turned into rows.
+//! Reads the rows that `keylane push` sends, from CSV, TSV or JSON Lines.
 //!
-//! It streams from any [`Read`], holds one row at a time, and never waits for more input than the
-//! row that it returns. Each layer feeds the next: `decode`, `lines`, then `table` or `json`.
+//! The reader holds one row at a time, and returns each row without waiting for further input.
+//! `lines` decodes the input into lines, and `table` or `json` turns those into rows.
 
-mod cells;
-mod decode;
 mod field;
 mod header;
 mod json;
 mod lines;
+mod record;
 mod table;
 #[cfg(test)]
 mod tests;
 
-use std::io::{self, Read};
+use std::io::Read;
 
 use encoding_rs::Encoding;
 
-use self::{decode::Decoded, json::Json, lines::Lines, table::Table};
+use self::{json::JsonLines, lines::Lines, table::Table};
+use super::text;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -32,23 +32,49 @@ pub enum Format {
     Jsonl,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, clap::Args)]
+#[group(id = "input")]
+#[command(next_help_heading = "An event for each row")]
 pub struct Options {
-    pub format: Format,
-    /// For input that has no byte-order mark. UTF-8 or UTF-16, if unset.
-    pub encoding: Option<&'static Encoding>,
+    /// The column or JSON field that holds the key. Name a nested field by its path: user.id
+    #[arg(long, value_name = "NAME")]
     pub key_field: Option<String>,
+    /// The column or JSON field that holds the type
+    #[arg(long, value_name = "NAME")]
     pub type_field: Option<String>,
+    /// The column or JSON field that holds the dedup id
+    #[arg(long, value_name = "NAME")]
     pub dedup_field: Option<String>,
+    /// The input's format
+    #[arg(long, default_value = "auto")]
+    pub format: Format,
+    /// The input's encoding, such as windows-1252. A byte-order mark overrides it [default: UTF-8]
+    #[arg(long, value_name = "NAME", value_parser = parse_encoding)]
+    pub encoding: Option<&'static Encoding>,
+    /// Push rows whose key is empty or null. Each is a lane of its own
+    #[arg(long)]
     pub allow_empty_key: bool,
-    /// Lines before this one are passed over, but for a table's header.
-    pub from_line: u64,
+    /// Start at this line, to go on after a push that stopped. The header is still read
+    #[arg(long, value_name = "N")]
+    pub from_line: Option<u64>,
 }
 
-/// One event to be. Fields that were not asked for are empty.
+impl Options {
+    /// The names of the key, type and dedup fields.
+    fn fields(&self) -> [Option<&str>; 3] {
+        [&self.key_field, &self.type_field, &self.dedup_field].map(Option::as_deref)
+    }
+}
+
+fn parse_encoding(label: &str) -> Result<&'static Encoding, &'static str> {
+    Encoding::for_label_no_replacement(label.as_bytes())
+        .ok_or("use a name such as utf-8, utf-16, windows-1252, shift_jis or gbk")
+}
+
+/// The parts of one event. A field that the options do not name is empty.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Row {
-    /// Where it starts and ends, from 1.
+    /// The row's first line, counted from 1.
     pub line: u64,
     pub last_line: u64,
     pub key: String,
@@ -59,89 +85,79 @@ pub struct Row {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// Nothing of the input is usable.
+    /// No row of the input can be read.
     #[error("{0}")]
-    Input(String),
-    /// A bad row of one line. Reading can go on behind it.
+    Unusable(String),
+    /// One row is bad. The rows after it can still be read.
     #[error("line {line}: {cause}")]
-    Row { line: u64, cause: String },
-    /// There is no telling where the next row starts, so reading ends here.
+    BadRow { line: u64, cause: String },
+    /// Reading must stop here, because the start of the next row is unknown.
     #[error("line {line}: {cause}")]
-    Stuck { line: u64, cause: String },
+    Fatal { line: u64, cause: String },
 }
 
-impl Error {
-    fn unreadable(line: u64, error: io::Error) -> Self {
-        Self::Stuck { line, cause: format!("cannot be read: {error}") }
-    }
-}
-
-/// The rows of one input, in order.
-pub struct Reader<R> {
-    lines: Lines<Decoded<R>>,
+/// An iterator over the rows of one input. It ends after any error but [`Error::BadRow`].
+pub struct Reader {
+    /// Messages for the user about how the input was read. The caller drains them.
+    pub notes: Vec<String>,
+    options: Options,
+    lines: Lines,
     /// `None` once there is nothing more to read.
     parser: Option<Parser>,
-    /// The key field, if it may not be empty.
-    required_key: Option<String>,
-    notes: Vec<String>,
 }
 
 enum Parser {
-    Table(Table),
-    Json(Json),
+    Table(Box<Table>),
+    Json(JsonLines),
 }
 
-impl<R: Read> Reader<R> {
-    /// Reads as far as the first row, to learn the encoding, the format and a table's header.
-    pub fn open(input: R, options: &Options) -> Result<Self, Error> {
-        let mut lines = Lines::new(Decoded::new(input, options.encoding)?);
-        let mut notes = Vec::new();
-        let parser = match lines.advance_to_text()? {
-            false => None,
-            true if is_json(options.format, lines.bytes()) => {
-                lines.hold();
-                Some(Parser::Json(Json::new(options)))
-            }
-            true => {
-                lines.hold();
-                let header = header::find(&mut lines, options, &mut notes)?;
-                Some(Parser::Table(Table::new(header, options, &mut notes)?))
-            }
-        };
-        lines.skip_to(options.from_line)?;
-        let required_key = options.key_field.clone().filter(|_| !options.allow_empty_key);
-        Ok(Self { lines, parser, required_key, notes })
-    }
-
-    /// What the user should know about how the input was read. Each thing is said once.
-    pub fn take_notes(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.notes)
+impl Reader {
+    /// Reads as far as the first row, to find the format and a table's header.
+    pub fn open(input: impl Read + 'static, options: Options) -> Result<Self, Error> {
+        let mut lines = Lines::new(input, options.encoding)
+            .map_err(|error| Error::Unusable(format!("cannot be read: {error}")))?;
+        let (mut notes, mut parser) = (Vec::new(), None);
+        if lines.advance_to_text()? {
+            lines.unread();
+            parser = Some(if is_json(options.format, lines.bytes()) {
+                Parser::Json(JsonLines::default())
+            } else {
+                let header = header::find(&mut lines, &options, &mut notes)?;
+                Parser::Table(Table::new(header, &options, &mut notes)?.into())
+            });
+        }
+        lines.skip_to(options.from_line.unwrap_or_default())?;
+        Ok(Self { notes, options, lines, parser })
     }
 
     fn read(&mut self) -> Result<Option<Row>, Error> {
-        let row = match &mut self.parser {
-            None => None,
-            Some(Parser::Table(table)) => table.read(&mut self.lines, &mut self.notes)?,
-            Some(Parser::Json(json)) => json.read(&mut self.lines, &mut self.notes)?,
-        };
-        match (row, &self.required_key) {
-            (Some(row), Some(field)) if row.key.is_empty() => Err(Error::Row {
-                line: row.line,
-                cause: format!(
-                    "the key field {field:?} is empty (--allow-empty-key pushes such rows, in no order)"
-                ),
-            }),
-            (row, _) => Ok(row),
+        let Self { notes, options, lines, parser: Some(parser) } = self else { return Ok(None) };
+        while lines.advance_to_text()? {
+            let row = match parser {
+                Parser::Table(table) => table.read(lines, notes)?,
+                Parser::Json(json) => Some(json.read(lines, options, notes)?),
+            };
+            match (row, &options.key_field) {
+                (None, _) => {}
+                (Some(row), Some(field)) if row.key.is_empty() && !options.allow_empty_key => {
+                    let cause = format!(
+                        "the key field {field:?} is empty (--allow-empty-key pushes such rows, in no order)"
+                    );
+                    return Err(Error::BadRow { line: row.line, cause });
+                }
+                (row, _) => return Ok(row),
+            }
         }
+        Ok(None)
     }
 }
 
-impl<R: Read> Iterator for Reader<R> {
+impl Iterator for Reader {
     type Item = Result<Row, Error>;
 
     fn next(&mut self) -> Option<Self::Item> {
         let row = self.read().transpose();
-        if !matches!(row, Some(Ok(_) | Err(Error::Row { .. }))) {
+        if !matches!(row, Some(Ok(_) | Err(Error::BadRow { .. }))) {
             self.parser = None;
         }
         row
@@ -151,7 +167,7 @@ impl<R: Read> Iterator for Reader<R> {
 fn is_json(format: Format, first_line: &[u8]) -> bool {
     match (format, first_line.trim_ascii()) {
         (Format::Jsonl, _) | (Format::Auto, [b'{', ..]) => true,
-        // An array, which has an error of its own, and not a title such as "[Report]".
+        // A JSON array gets a helpful error from the JSON parser. "[Report]" is a table's title.
         (Format::Auto, [b'[', rest @ ..]) => matches!(rest.trim_ascii(), [] | [b'{' | b']', ..]),
         _ => false,
     }

@@ -1,148 +1,125 @@
-//! The rows of a table, each made a JSON object of strings.
+//! Reads the rows of a CSV or TSV table, and turns each into a JSON object of strings.
 
-use std::{collections::HashSet, io::BufRead};
+use std::collections::HashSet;
 
-use super::{Error, Options, Row, cells::Cells, field, header::Header, lines::Lines};
-use crate::cli::text;
+use super::{Error, Options, Row, field, header::Header, lines::Lines, record::Record, text};
 
 pub struct Table {
     header: Header,
-    /// For each column, its `"name":`.
-    members: Vec<String>,
-    /// The columns of the key, the type and the dedup id.
-    columns: [Option<usize>; 3],
-    /// A row has cells as far as the last column that has a name.
-    least_cells: usize,
-    /// It may have empty ones beyond the header's only if the first row does: otherwise they show
-    /// that a separator within a value has moved the others along.
-    most_cells: Option<usize>,
-    header_repeated: bool,
-    payload_bytes: usize,
-    cells: Cells,
+    /// For each column, the `"name":` that precedes its value in a payload.
+    json_names: Vec<String>,
+    /// The columns that hold the key, the type and the dedup id.
+    field_columns: [Option<usize>; 3],
+    /// Every row must reach the last column that has a name.
+    min_cells: usize,
+    /// Set by the first row. Later rows may have extra empty cells only if that row has them.
+    /// Otherwise an extra cell shows that a separator inside a value has shifted the others.
+    max_cells: Option<usize>,
+    has_noted_repeated_header: bool,
+    record: Record,
+    /// The payload being built. It is reused for every row.
+    payload: Vec<u8>,
 }
 
 impl Table {
     pub fn new(header: Header, options: &Options, notes: &mut Vec<String>) -> Result<Self, Error> {
         let names = &header.names;
-        let column = |wanted: &Option<String>| {
-            let Some(wanted) = wanted else { return Ok(None) };
-            let found = field::find(names, wanted).map_err(Error::Input)?;
-            found.map(Some).ok_or_else(|| Error::Input(field::missing(wanted, names)))
-        };
+        let column =
+            |wanted| field::find(names, wanted)?.ok_or_else(|| field::missing(wanted, names));
+        let [key, event_type, dedup_id] =
+            options.fields().map(|field| field.map(column).transpose().map_err(Error::Unusable));
         Ok(Self {
-            members: members(names, notes),
-            columns: [
-                column(&options.key_field)?,
-                column(&options.type_field)?,
-                column(&options.dedup_field)?,
-            ],
-            least_cells: names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1),
-            most_cells: None,
-            header_repeated: false,
-            payload_bytes: 0,
-            cells: Cells::default(),
+            json_names: json_names(names, notes),
+            field_columns: [key?, event_type?, dedup_id?],
+            min_cells: names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1),
+            max_cells: None,
+            has_noted_repeated_header: false,
+            record: Record::new(header.separator),
+            payload: Vec::new(),
             header,
         })
     }
 
+    /// Reads the row that starts on the current line. Returns `None` if it holds no event.
     pub fn read(
         &mut self,
-        lines: &mut Lines<impl BufRead>,
+        lines: &mut Lines,
         notes: &mut Vec<String>,
     ) -> Result<Option<Row>, Error> {
-        while lines.advance_to_text()? {
-            let line = lines.number();
-            self.cells.read(lines, self.header.separator)?;
-            if self.cells.is_blank() {
-                continue;
-            }
-            if self.is_header() {
-                if !std::mem::replace(&mut self.header_repeated, true) {
-                    notes.push(format!("line {line} repeats the header; such lines are left out"));
-                }
-                continue;
-            }
-            return match self.check_width() {
-                Ok(()) => Ok(Some(self.row(line, lines.number()))),
-                Err(cause) if lines.number() == line => Err(Error::Row { line, cause }),
-                Err(cause) => {
-                    let cause =
-                        format!("{cause}; a quote runs from here to line {}", lines.number());
-                    Err(Error::Stuck { line, cause })
-                }
-            };
+        let line = lines.number;
+        self.record.read(lines)?;
+        let (last_line, cells) = (lines.number, || self.record.iter().map(str::trim));
+        if cells().all(str::is_empty) {
+            return Ok(None);
         }
-        Ok(None)
-    }
-
-    /// With a single column, a value may well equal the name.
-    fn is_header(&self) -> bool {
-        self.least_cells > 1 && self.cells.iter().map(str::trim).eq(&self.header.names)
+        // In a table of one column, a value may well equal the column's name.
+        if self.min_cells > 1 && cells().eq(&self.header.names) {
+            if !std::mem::replace(&mut self.has_noted_repeated_header, true) {
+                notes.push(format!("line {line} repeats the header; such lines are left out"));
+            }
+            return Ok(None);
+        }
+        self.check_width().map_err(|cause| match last_line == line {
+            true => Error::BadRow { line, cause },
+            false => Error::Fatal {
+                line,
+                cause: format!("{cause}; a quote runs from here to line {last_line}"),
+            },
+        })?;
+        let cell = |column| self.record.trimmed(column).to_owned();
+        let [key, event_type, dedup_id] =
+            self.field_columns.map(|column| column.map(cell).unwrap_or_default());
+        Ok(Some(Row { line, last_line, key, event_type, dedup_id, payload: self.encode() }))
     }
 
     fn check_width(&mut self) -> Result<(), String> {
-        let (cells, columns) = (self.cells.len(), self.members.len());
-        let fits = (self.least_cells..=self.most_cells.unwrap_or(cells)).contains(&cells)
-            && (columns..cells).all(|extra| self.cells.trimmed(extra).is_empty());
-        if fits {
-            self.most_cells.get_or_insert(cells.max(columns));
+        let (cells, columns) = (self.record.iter().len(), self.json_names.len());
+        if (self.min_cells..=self.max_cells.unwrap_or(cells)).contains(&cells)
+            && (columns..cells).all(|extra| self.record.trimmed(extra).is_empty())
+        {
+            self.max_cells.get_or_insert(cells.max(columns));
             return Ok(());
         }
         let separator = char::from(self.header.separator);
-        let hint = match cells > columns {
-            true => format!(" (a value with {separator:?} in it needs quotes)"),
-            false => String::new(),
-        };
-        Err(format!(
-            "it has {} but the header has {columns}{hint}",
-            text::count(cells as u64, "cell")
-        ))
+        let hint = format!(" (a value with {separator:?} in it needs quotes)");
+        let hint = if cells > columns { &hint } else { "" };
+        let cells = text::count(cells as u64, "cell");
+        Err(format!("it has {cells} but the header has {columns}{hint}"))
     }
 
-    fn row(&mut self, line: u64, last_line: u64) -> Row {
-        let mut payload = Vec::with_capacity(self.payload_bytes + 16);
-        for (column, member) in self.members.iter().enumerate() {
-            let value = match self.header.padded {
-                true => self.cells.trimmed(column),
-                false => self.cells.get(column),
-            };
-            if value.is_empty() && self.header.names[column].is_empty() {
-                continue;
+    /// Encodes the current row as JSON. An empty cell in a column without a name is left out.
+    fn encode(&mut self) -> Vec<u8> {
+        self.payload.clear();
+        for (column, (name, cell)) in self.json_names.iter().zip(self.record.iter()).enumerate() {
+            let value = if self.header.is_padded { self.record.trimmed(column) } else { cell };
+            if !value.is_empty() || !self.header.names[column].is_empty() {
+                self.payload.push(if self.payload.is_empty() { b'{' } else { b',' });
+                self.payload.extend_from_slice(name.as_bytes());
+                serde_json::to_writer(&mut self.payload, value).expect("writing to memory works");
             }
-            payload.push(if payload.is_empty() { b'{' } else { b',' });
-            payload.extend_from_slice(member.as_bytes());
-            serde_json::to_writer(&mut payload, value).expect("memory takes any string");
         }
-        payload.push(b'}');
-        self.payload_bytes = payload.len().min(keylane_core::limits::KIB);
-        let [key, event_type, dedup_id] = self
-            .columns
-            .map(|column| column.map_or("", |column| self.cells.trimmed(column)).into());
-        Row { line, last_line, key, event_type, dedup_id, payload }
+        self.payload.push(b'}');
+        self.payload.clone()
     }
 }
 
-/// Gives every column a name of its own, since a JSON parser would keep only one of two twins.
-fn members(names: &[String], notes: &mut Vec<String>) -> Vec<String> {
+/// Gives every column a unique name, because JSON parsers keep only one of two equal names.
+fn json_names(names: &[String], notes: &mut Vec<String>) -> Vec<String> {
     let mut taken: HashSet<_> = names.iter().cloned().collect();
-    let mut seen = HashSet::new();
-    let mut renamed = None;
-    let mut members = Vec::new();
+    let (mut seen, mut note, mut json_names) = (HashSet::new(), None, Vec::new());
     for (name, number) in names.iter().zip(1..) {
-        let mut member = name.clone();
+        let mut unique = name.clone();
         if name.is_empty() || !seen.insert(name) {
-            member = format!("{}_{number}", if name.is_empty() { "column" } else { name });
-            while !taken.insert(member.clone()) {
-                member.push('_');
+            unique = format!("{}_{number}", if name.is_empty() { "column" } else { name });
+            while !taken.insert(unique.clone()) {
+                unique.push('_');
             }
-            if !name.is_empty() {
-                renamed.get_or_insert(format!(
-                    "column {number} repeats a name, and is called {member:?}"
-                ));
+            if !name.is_empty() && note.is_none() {
+                note = Some(format!("column {number} repeats a name, and is called {unique:?}"));
             }
         }
-        members.push(format!("{}:", serde_json::Value::from(member)));
+        json_names.push(format!("{}:", serde_json::Value::from(unique)));
     }
-    notes.extend(renamed);
-    members
+    notes.extend(note);
+    json_names
 }

@@ -1,7 +1,8 @@
-//! Files are read as people save them, or refused by line and cause; never misread.
+//! Every input is either read correctly, or refused with its line number and the cause.
 
-use std::io::{self, Read};
+use std::io::{self, Cursor, Read};
 
+use encoding_rs::{UTF_16BE, UTF_16LE};
 use keylane_core::limits::PAYLOAD_BYTES;
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -13,22 +14,23 @@ fn keyed(field: &str) -> Options {
     Options { key_field: Some(field.into()), ..Options::default() }
 }
 
-/// Gives a byte at a time, so that every boundary of a buffer is met.
-struct Trickle<'a>(&'a [u8]);
+/// Returns one byte at a time, to exercise every buffer boundary.
+struct Trickle(Cursor<Vec<u8>>);
 
-impl Read for Trickle<'_> {
+impl Read for Trickle {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.0.read(&mut buffer[..1])
     }
 }
 
 fn read(input: impl AsRef<[u8]>, options: &Options) -> Vec<Result<Row, String>> {
-    let all = |input: &mut dyn Read| match Reader::open(input, options) {
+    let all = |input: Box<dyn Read>| match Reader::open(input, options.clone()) {
         Ok(reader) => reader.map(|row| row.map_err(|error| error.to_string())).collect(),
         Err(error) => vec![Err(error.to_string())],
     };
-    let rows: Vec<_> = all(&mut input.as_ref());
-    assert_eq!(rows, all(&mut Trickle(input.as_ref())));
+    let input = Cursor::new(input.as_ref().to_vec());
+    let rows: Vec<_> = all(Box::new(input.clone()));
+    assert_eq!(rows, all(Box::new(Trickle(input))));
     rows
 }
 
@@ -62,7 +64,10 @@ fn a_table_reads_the_same_however_it_was_saved() {
         plain.replace('\n', "\n\n  \n,,\n").into(),
         utf16(&format!("\u{feff}{plain}"), u16::to_le_bytes),
         utf16(&format!("\u{feff}{plain}"), u16::to_be_bytes),
-        utf16(&plain.replace(',', "\t").replace('\n', "\r\n"), u16::to_le_bytes),
+        utf16(
+            &format!("\u{feff}{plain}").replace(',', "\t").replace('\n', "\r\n"),
+            u16::to_le_bytes,
+        ),
         format!("Cities, by id\n\n{plain}").into(),
         format!("Report,,\n,,\n{plain}").into(),
         format!("[Report]\n# Exported: today\nSorted by,id,\n{plain}").into(),
@@ -142,7 +147,7 @@ fn a_bad_row_is_named_by_line_and_cause() {
         (b"# export\n{\"id\":1}", &["--format jsonl --from-line 2"]),
         (b"[{\"id\":1}]", &["jq -c '.[]'"]),
         (b"{\n  \"id\": 1\n}", &["jq -c ."]),
-        (b"\x1f\x8b\x08\0", &["gzip"]),
+        (b"\x1f\x8b\x08\0", &["unpack a compressed file"]),
         (b"PK\x03\x04", &["save it as CSV"]),
     ];
     for (input, parts) in cases {
@@ -162,8 +167,54 @@ fn a_named_encoding_or_format_is_used() {
 }
 
 #[test]
+fn a_byte_order_mark_overrides_the_named_encoding() {
+    let options = Options { encoding: Some(encoding_rs::WINDOWS_1252), ..keyed("id") };
+    let text = "\u{feff}id\ncafé";
+    for input in [text.into(), utf16(text, u16::to_be_bytes)] {
+        assert_eq!(read(input, &options)[0].as_ref().unwrap().key, "café");
+    }
+}
+
+#[test]
+fn utf16_without_a_byte_order_mark_is_refused_until_its_encoding_is_named() {
+    let orders = [(u16::to_le_bytes as fn(_) -> _, UTF_16LE), (u16::to_be_bytes, UTF_16BE)];
+    for text in ["id,n\na,1\n", "{\"id\":\"a\"}\n"] {
+        for (bytes, encoding) in orders {
+            let input = utf16(text, bytes);
+            for options in [keyed("id"), Options::default()] {
+                for row in read(&input, &options) {
+                    has(&row.unwrap_err(), &["--encoding utf-16le or utf-16be"]);
+                }
+            }
+            let options = Options { encoding: Some(encoding), ..keyed("id") };
+            assert_eq!(read(input, &options)[0].as_ref().unwrap().key, "a");
+        }
+    }
+}
+
+#[test]
+fn invalid_bytes_are_never_replaced_and_utf8_is_never_changed() {
+    for (input, encoding) in [
+        (&b"\xff\xfei\0d\0\n\0a\0b"[..], None),
+        (b"id\na\x82", Some(encoding_rs::SHIFT_JIS)),
+        (b"id\na\xff", Some(encoding_rs::UTF_8)),
+        (b"\xef\xbb\xbfid\na\xff", None),
+    ] {
+        let row = read(input, &Options { encoding, ..keyed("id") }).remove(0);
+        has(&row.unwrap_err(), &["line 2", "not valid text"]);
+    }
+    assert_eq!(rows("\u{feff}id\na\u{fffd}", "id")[0].0, "a\u{fffd}");
+}
+
+#[test]
+fn quotes_keep_spaces_and_separators_even_after_a_space() {
+    let expected = json!({"id": " a ", "x": "b, c", "y": "5\" disk"});
+    assert_eq!(rows("id, x, y\n\" a \" , \"b, c\", 5\" disk", "id"), [(" a ".into(), expected)]);
+}
+
+#[test]
 fn going_on_from_a_line_passes_over_whatever_is_before_it() {
-    let rows = read("id,n\na,\"open\nb,2\nc,3\n", &Options { from_line: 3, ..keyed("id") });
+    let rows = read("id,n\na,\"open\nb,2\nc,3\n", &Options { from_line: Some(3), ..keyed("id") });
     let rows: Vec<_> = rows.into_iter().flatten().map(|row| (row.line, row.key)).collect();
     assert_eq!(rows, [(3, "b".into()), (4, "c".into())]);
 }
@@ -172,12 +223,12 @@ fn going_on_from_a_line_passes_over_whatever_is_before_it() {
 fn an_endless_row_is_refused_without_being_held() {
     for (start, filler) in [("id\n", b'x'), ("{\"", b'x'), ("id\n\"", b'\n')] {
         let mut reader =
-            Reader::open(start.as_bytes().chain(io::repeat(filler)), &keyed("id")).unwrap();
+            Reader::open(start.as_bytes().chain(io::repeat(filler)), keyed("id")).unwrap();
         has(&reader.next().unwrap().unwrap_err().to_string(), &["payload"]);
     }
     let input = format!("id\n{}\nb\n", "x".repeat(3 * PAYLOAD_BYTES));
-    let mut reader = Reader::open(input.as_bytes(), &keyed("id")).unwrap();
-    assert!(matches!(reader.next(), Some(Err(Error::Row { line: 2, .. }))));
+    let mut reader = Reader::open(Cursor::new(input), keyed("id")).unwrap();
+    assert!(matches!(reader.next(), Some(Err(Error::BadRow { line: 2, .. }))));
     assert_eq!(reader.next().unwrap().unwrap().line, 3);
 }
 

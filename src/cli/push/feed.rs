@@ -100,24 +100,14 @@ struct Feeder {
 
 impl Feeder {
     /// Ends early once the task has stopped listening.
-    async fn run(self, input: impl io::Read) -> Option<()> {
-        let rows = &self.args.rows;
-        let options = input::Options {
-            format: rows.format,
-            encoding: rows.encoding,
-            key_field: rows.key_field.clone(),
-            type_field: rows.type_field.clone(),
-            dedup_field: rows.dedup_field.clone(),
-            allow_empty_key: rows.allow_empty_key,
-            from_line: rows.from_line.unwrap_or_default(),
-        };
-        let mut reader = match input::Reader::open(input, &options) {
+    async fn run(self, input: impl io::Read + 'static) -> Option<()> {
+        let mut reader = match input::Reader::open(input, self.args.input.clone()) {
             Ok(reader) => reader,
             Err(error) => return self.steps.send(Step::End(End::Bad(error))).await.ok(),
         };
         loop {
             let row = reader.next();
-            for note in reader.take_notes() {
+            for note in std::mem::take(&mut reader.notes) {
                 self.steps.send(Step::Note(note)).await.ok()?;
             }
             // Taken first, so that no row is sent whose outcome the task would not wait for.
@@ -146,7 +136,7 @@ impl Feeder {
             event = event.event_type(event_type);
         }
         if let Err(error) = event.check() {
-            return self.bad(input::Error::Row { line, cause: error.to_string() });
+            return self.bad(input::Error::BadRow { line, cause: error.to_string() });
         }
         match self.producer.send(event).await {
             Ok(confirmation) => Step::Sent { lines: line..=last_line, confirmation },
@@ -156,7 +146,7 @@ impl Feeder {
 
     fn bad(&self, error: input::Error) -> Step {
         match error {
-            input::Error::Row { .. } if self.args.rows.skip_bad_rows => Step::Skipped(error),
+            input::Error::BadRow { .. } if self.args.rows.skip_bad_rows => Step::Skipped(error),
             _ => Step::End(End::Bad(error)),
         }
     }

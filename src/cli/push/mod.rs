@@ -14,7 +14,6 @@ use std::{
 
 use anyhow::Result;
 use bytes::Bytes;
-use encoding_rs::Encoding;
 use keylane::{Event, Producer};
 use keylane_core::limits::PAYLOAD_BYTES;
 use serde_json::json;
@@ -26,7 +25,7 @@ use super::{connection::Connection, exit::Exit, input, output, text};
     override_usage = "keylane push [OPTIONS] <QUEUE> [FILE] --key-field <NAME>\n       \
                       keylane push [OPTIONS] <QUEUE> --key <KEY> --data <TEXT>",
     group = clap::ArgGroup::new("keyed").args(["key", "key_field"]).required(true),
-    group = clap::ArgGroup::new("single").args(["data", "data_file"]).conflicts_with_all(["Rows", "file"]),
+    group = clap::ArgGroup::new("single").args(["data", "data_file"]).conflicts_with_all(["input", "Rows", "file"]),
 )]
 pub struct Args {
     /// Created if it does not exist
@@ -59,6 +58,8 @@ pub struct Args {
     #[command(flatten)]
     one: One,
     #[command(flatten)]
+    input: input::Options,
+    #[command(flatten)]
     rows: Rows,
     #[command(flatten)]
     connection: Connection,
@@ -81,33 +82,12 @@ struct One {
 #[derive(clap::Args)]
 #[command(next_help_heading = "An event for each row")]
 struct Rows {
-    /// The column or JSON field that holds the key. Name a nested field by its path: user.id
-    #[arg(long, value_name = "NAME")]
-    key_field: Option<String>,
-    /// The one that holds the type
-    #[arg(long, value_name = "NAME")]
-    type_field: Option<String>,
-    /// The one that holds the dedup id
-    #[arg(long, value_name = "NAME")]
-    dedup_field: Option<String>,
-    /// What the input is
-    #[arg(long, default_value = "auto")]
-    format: input::Format,
-    /// Its encoding, such as windows-1252 [default: UTF-8 or UTF-16]
-    #[arg(long, value_name = "NAME", value_parser = encoding)]
-    encoding: Option<&'static Encoding>,
-    /// Start at this line, to go on after a push that stopped. The header is still read
-    #[arg(long, value_name = "N")]
-    from_line: Option<u64>,
     /// Leave out the lines in this list, which a push that was refused writes for going on
     #[arg(long, value_name = "FILE", requires = "from_line")]
     except: Option<PathBuf>,
     /// Name each bad row and leave it out, instead of stopping at the first
     #[arg(long)]
     skip_bad_rows: bool,
-    /// Push rows whose key is empty or null. Each is a lane of its own
-    #[arg(long)]
-    allow_empty_key: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -120,11 +100,6 @@ enum Acks {
     Quorum,
     /// Synced on a majority and every replica that is in sync
     All,
-}
-
-fn encoding(label: &str) -> Result<&'static Encoding, &'static str> {
-    Encoding::for_label_no_replacement(label.as_bytes())
-        .ok_or("use a name such as utf-8, utf-16, windows-1252, shift_jis or gbk")
 }
 
 impl Args {

@@ -41,7 +41,7 @@ pub struct Tally {
 
 impl Tally {
     pub fn new(source: String, args: &Args, done: Done) -> Self {
-        Self { source, done, next_line: args.rows.from_line.unwrap_or(1), ..Self::default() }
+        Self { source, done, next_line: args.input.from_line.unwrap_or(1), ..Self::default() }
     }
 
     pub fn count(&mut self, lines: RangeInclusive<u64>, outcome: Result<Receipt, Error>) {
@@ -75,15 +75,15 @@ impl Tally {
         let before = format!("{} went in before it", count(self.pushed, "event"));
         let (exit, message) = match end {
             Some(End::Complete) => return self.print(args),
-            Some(End::Bad(input::Error::Input(cause))) => (Exit::BadInput, cause),
-            Some(End::Bad(input::Error::Row { line, cause })) => (
+            Some(End::Bad(input::Error::Unusable(cause))) => (Exit::BadInput, cause),
+            Some(End::Bad(input::Error::BadRow { line, cause })) => (
                 Exit::BadInput,
                 format!(
                     "line {line}: {cause}; {before}; fix it and go on with --from-line {line}, or \
                      add --skip-bad-rows to that"
                 ),
             ),
-            Some(End::Bad(input::Error::Stuck { line, cause })) => (
+            Some(End::Bad(input::Error::Fatal { line, cause })) => (
                 Exit::BadInput,
                 format!("line {line}: {cause}; {before}; fix it and go on with --from-line {line}"),
             ),
@@ -131,7 +131,7 @@ impl Tally {
         if !args.wait && matches!(error.kind(), QueueFull | KeyFull | ServerFull) {
             how.push_str(", and --wait to wait for room");
         }
-        if repeats > 0 && args.rows.dedup_field.is_none() {
+        if repeats > 0 && args.input.dedup_field.is_none() {
             how.push_str(&format!("; that may repeat up to {}", count(repeats, "row")));
         }
         how
@@ -153,7 +153,7 @@ impl Tally {
         }
         if pushed + duplicates + skipped == 0 {
             line.push_str(&format!(": {} has no rows", self.source));
-            line.extend(args.rows.from_line.map(|from| format!(" from line {from} on")));
+            line.extend(args.input.from_line.map(|from| format!(" from line {from} on")));
         }
         output::line(line)
     }
