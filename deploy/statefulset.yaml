@@ -1,4 +1,4 @@
-# A cluster of three in the namespace `keylane`. See docs/cluster.md for its certificates and tokens.
+# A cluster of three in the namespace `keylane`. See docs/guides/secure.md for its certificates and tokens.
 #
 #   kubectl -n keylane create secret generic keylane \
 #     --from-file=node.pem --from-file=node-key.pem --from-file=cluster-ca.pem --from-file=tokens.toml
