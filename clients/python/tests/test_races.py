@@ -6,13 +6,13 @@ import time
 from support import PATIENCE
 
 from keylane import Error, ErrorKind, Event, Failure, Receipt
-from keylane._batch import Entry
-from keylane._inbox import Inbox
-from keylane._lease import RunningKeys
-from keylane._link import Link, Wish
-from keylane._outbox import Options, Outbox
+from keylane._producer.batch import Entry
+from keylane._producer.outbox import Options, Outbox
 from keylane._proto import error_pb2, producer_pb2
 from keylane._proto import worker_pb2 as pb
+from keylane._transport.stream import Link, Wish
+from keylane._worker.inbox import Inbox
+from keylane._worker.lease import RunningKeys
 
 OUTAGE = Error(ErrorKind.UNAVAILABLE, "gone")
 

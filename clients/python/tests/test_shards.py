@@ -10,12 +10,12 @@ from support import PATIENCE, by_key, drained, eventually
 
 import keylane
 from keylane import Error, ErrorKind, Event
-from keylane._batch import Entry
-from keylane._outbox import Options
-from keylane._partitioner import Partitioner
+from keylane._producer.batch import Entry
+from keylane._producer.outbox import Options
+from keylane._producer.partitioner import Partitioner
+from keylane._producer.routing import shard_of
 from keylane._proto import error_pb2
 from keylane._proto import producer_pb2 as pb
-from keylane._routing import shard_of
 
 KEYS = 40
 

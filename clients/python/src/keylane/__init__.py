@@ -11,17 +11,17 @@
 import pkgutil
 
 from . import admin, aio
-from ._admin import Admin
+from ._admin.threads import Admin
 from ._client import Client
-from ._delivery import Delivery, Failure
 from ._errors import Error, ErrorKind
-from ._event import Event, Interceptor, Receipt
-from ._listener import Listener
-from ._producer import Producer
-from ._sender import Confirmation
-from ._servers import Tls
-from ._stop import Stop
-from ._worker import Worker
+from ._producer.event import Event, Interceptor, Receipt
+from ._producer.producer import Producer
+from ._producer.sender import Confirmation
+from ._transport.servers import Tls
+from ._worker.delivery import Delivery, Failure
+from ._worker.listener import Listener
+from ._worker.stop import Stop
+from ._worker.threads import Worker
 
 # Stubs that a user generates from the .proto files are `keylane.v1`, which this would hide.
 __path__ = pkgutil.extend_path(__path__, __name__)

@@ -4,19 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, TypeVar
 
 from . import _limits
-from ._admin import Admin
-from ._async_admin import AsyncAdmin
-from ._async_worker import AsyncWorker
+from ._admin.aio import AsyncAdmin
+from ._admin.threads import Admin
 from ._errors import Error, ErrorKind
-from ._event import Interceptor, serialize
-from ._outbox import Options
-from ._producer import AsyncProducer, Producer
+from ._producer.event import Interceptor, serialize
+from ._producer.outbox import Options
+from ._producer.producer import AsyncProducer, Producer
+from ._producer.sender import Sender
 from ._proto import producer_pb2 as pb
-from ._sender import Sender
-from ._servers import Servers, Tls
-from ._shift import WorkerOptions
-from ._stop import Stop
-from ._worker import Worker
+from ._transport.servers import Servers, Tls
+from ._worker.aio import AsyncWorker
+from ._worker.session import WorkerOptions
+from ._worker.stop import Stop
+from ._worker.threads import Worker
 
 _ACKS = {
     "none": pb.ACKS_NONE,

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._delivery import Delivery
+    from ._worker.delivery import Delivery
 
 try:
     from opentelemetry import propagate, trace

@@ -4,9 +4,9 @@ async with keylane.aio.Client().producer("orders") as producer:
     await producer.send("customer-1", {"total": 42})
 """
 
-from ._async_admin import AsyncAdmin as Admin
-from ._async_worker import AsyncWorker as Worker
+from ._admin.aio import AsyncAdmin as Admin
 from ._client import AsyncClient as Client
-from ._producer import AsyncProducer as Producer
+from ._producer.producer import AsyncProducer as Producer
+from ._worker.aio import AsyncWorker as Worker
 
 __all__ = ["Admin", "Client", "Producer", "Worker"]

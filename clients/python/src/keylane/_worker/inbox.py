@@ -9,14 +9,14 @@ from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
 
-from . import _limits
-from ._delivery import Delivery, Failure
-from ._errors import Error, ErrorKind
-from ._lease import Lease, RunningKeys
-from ._lease_timing import LeaseTiming
-from ._link import Wish
-from ._proto import worker_pb2 as pb
-from ._unconfirmed import Mention, Unconfirmed
+from .. import _limits
+from .._errors import Error, ErrorKind
+from .._proto import worker_pb2 as pb
+from .._transport.stream import Wish
+from .delivery import Delivery, Failure
+from .lease import Lease, RunningKeys
+from .lease_timing import LeaseTiming
+from .unconfirmed import Mention, Unconfirmed
 
 # While there is more to do, acks gather for this long.
 _ACK_INTERVAL = 0.002

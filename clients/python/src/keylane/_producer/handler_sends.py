@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from ._batch import Entry
-from ._errors import Error
-from ._event import Receipt
+from .._errors import Error
+from .batch import Entry
+from .event import Receipt
 
 if TYPE_CHECKING:
-    from ._sender import Sender
+    from .sender import Sender
 
 _current: ContextVar["HandlerSends | None"] = ContextVar("keylane_handler_sends", default=None)
 # Stored events are dropped from the list when it has this many, or has doubled since.

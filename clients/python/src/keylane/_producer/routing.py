@@ -2,8 +2,8 @@
 
 from zlib import crc32
 
-from . import _limits
-from ._errors import Error, ErrorKind
+from .. import _limits
+from .._errors import Error, ErrorKind
 
 
 def shard_of(key: str, dedup_id: str, count: int) -> int | None:

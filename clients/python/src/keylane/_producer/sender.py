@@ -7,17 +7,18 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from . import _exit, _fork, _limits, _tracing
-from ._batch import Entry
-from ._errors import Error, ErrorKind, with_fate
-from ._event import Event, Interceptor, Receipt, measure
-from ._handler_sends import is_own_send, note_send
-from ._link import Link, from_any_thread, log
-from ._locator import Locator
-from ._outbox import Options, Outbox
-from ._partitioner import Partitioner
-from ._proto import producer_pb2
-from ._servers import Servers, backoff
+from .. import _fork, _limits, _tracing
+from .._errors import Error, ErrorKind, with_fate
+from .._proto import producer_pb2
+from .._transport.pool import Locator
+from .._transport.servers import Servers, backoff
+from .._transport.stream import Link, from_any_thread, log
+from . import exit_hooks
+from .batch import Entry
+from .event import Event, Interceptor, Receipt, measure
+from .handler_sends import is_own_send, note_send
+from .outbox import Options, Outbox
+from .partitioner import Partitioner
 
 # Failures that nobody has asked about are kept for `flush`, which raises only the first.
 _UNHEARD_FAILURES = 1000
@@ -63,7 +64,7 @@ class Sender:
         self._links = [self._new_link(0, 0.0)]
         if not self._closed:
             self._links[0].thread.start()
-            _exit.close_at_exit(self)
+            exit_hooks.close_at_exit(self)
         self._pid = os.getpid()
 
     def _new_link(self, shard: int, not_before: float) -> Link[producer_pb2.PushStreamResponse]:
@@ -121,7 +122,7 @@ class Sender:
         """Accepts the event if there is room. If not, `on_room` is called when there may be."""
         self._check_process()
         if not self._unsettled:
-            _exit.prepare()
+            exit_hooks.prepare()
         with self._lock:
             shard = self._shards.pick(entry)
             outbox = self._shards.outboxes[shard]
@@ -236,7 +237,7 @@ class Sender:
     def shut_down(self) -> None:
         """Fails what is left, and ends the threads."""
         self._check_process()
-        _exit.forget(self)
+        exit_hooks.forget(self)
         with self._lock:
             self._shards.shut_down(Error(ErrorKind.CLOSED, "the producer was closed"))
         for link in self._links:

@@ -20,10 +20,10 @@ from typing import Any, Generic, Protocol, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from ._bell import Bell
-from ._errors import Error, ErrorKind, from_status, is_outage
-from ._locator import Locator
-from ._servers import Connection, backoff
+from .._errors import Error, ErrorKind, from_status, is_outage
+from .._wakeup import Bell
+from .pool import Locator
+from .servers import Connection, backoff
 
 log = logging.getLogger("keylane")
 

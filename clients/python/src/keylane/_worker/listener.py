@@ -5,9 +5,9 @@ from collections import OrderedDict
 from time import monotonic
 from typing import NamedTuple
 
-from . import _limits
-from ._delivery import Delivery
-from ._link import log
+from .. import _limits
+from .._transport.stream import log
+from .delivery import Delivery
 
 # A key leaves after this long without an event: the default of the queue's `affinity_idle`.
 _IDLE = 60.0

@@ -10,10 +10,10 @@ from itertools import islice
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
-from ._proto import worker_pb2 as pb
+from .._proto import worker_pb2 as pb
 
 if TYPE_CHECKING:
-    from ._delivery import Failure
+    from .delivery import Failure
 
 _position = itemgetter(0)
 

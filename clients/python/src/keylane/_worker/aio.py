@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _tracing
-from ._delivery import Delivery, Failure
-from ._handler_sends import HandlerSends
-from ._link import from_any_thread
-from ._shift import Shift, WorkerOptions, WrongHandlerError, as_failure, check_result
-from ._stop import watching
+from .. import _tracing
+from .._producer.handler_sends import HandlerSends
+from .._transport.stream import from_any_thread
+from .delivery import Delivery, Failure
+from .session import Shift, WorkerOptions, WrongHandlerError, as_failure, check_result
+from .stop import watching
 
 
 class AsyncWorker:

@@ -16,7 +16,7 @@ import threading
 from types import FrameType
 from typing import Protocol
 
-from ._link import log
+from .._transport.stream import log
 
 
 class Buffered(Protocol):

@@ -5,9 +5,9 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ._lease import Lease
-from ._link import send_window
-from ._proto import worker_pb2 as pb
+from .._proto import worker_pb2 as pb
+from .._transport.stream import send_window
+from .lease import Lease
 
 
 class Mention(NamedTuple):

@@ -6,11 +6,11 @@ answered. Only then can events move to other streams without overtaking. No I/O,
 
 import random
 
-from ._batch import Entry
-from ._errors import Error
-from ._event import Receipt
-from ._outbox import Options, Outbox
-from ._routing import shard_of
+from .._errors import Error
+from .batch import Entry
+from .event import Receipt
+from .outbox import Options, Outbox
+from .routing import shard_of
 
 # While the server splits the batches, the queue is located again this often.
 _RELOCATE_WAIT = 1.0

@@ -6,8 +6,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from . import _limits
-from ._errors import Error, ErrorKind
+from .. import _limits
+from .._errors import Error, ErrorKind
 
 # What an event costs beyond its fields: its objects here, which also covers its framing.
 _OVERHEAD = 400

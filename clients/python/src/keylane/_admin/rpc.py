@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from . import _fork, _limits
-from ._errors import Error, ErrorKind, from_status, is_outage, with_fate
-from ._proto import admin_pb2
-from ._servers import Connection, Servers, backoff
+from .. import _fork, _limits
+from .._errors import Error, ErrorKind, from_status, is_outage, with_fate
+from .._proto import admin_pb2
+from .._transport.servers import Connection, Servers, backoff
 
 T = TypeVar("T")
 

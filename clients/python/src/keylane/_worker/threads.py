@@ -7,14 +7,14 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import _limits, _tracing
-from ._bell import Bell
-from ._delivery import Delivery, Failure
-from ._handler_sends import HandlerSends
-from ._lease import RunningKeys
-from ._listener import Guests, Listener
-from ._shift import Shift, Turnstile, WorkerOptions, WrongHandlerError, as_failure, check_result
-from ._stop import watching
+from .. import _limits, _tracing
+from .._producer.handler_sends import HandlerSends
+from .._wakeup import Bell
+from .delivery import Delivery, Failure
+from .lease import RunningKeys
+from .listener import Guests, Listener
+from .session import Shift, Turnstile, WorkerOptions, WrongHandlerError, as_failure, check_result
+from .stop import watching
 
 # Each is a thread of the operating system.
 _THREADS = 1024

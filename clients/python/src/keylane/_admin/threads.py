@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-from . import _limits
-from ._calls import Calls, convert
-from ._errors import Error, ErrorKind
-from ._proto import admin_pb2 as pb
-from ._servers import Servers
-from .admin import Assignment, DeadLetter, Key, Queue, Source, StoredEvent, Worker
+from .. import _limits
+from .._errors import Error, ErrorKind
+from .._proto import admin_pb2 as pb
+from .._transport.servers import Servers
+from ..admin import Assignment, DeadLetter, Key, Queue, Source, StoredEvent, Worker
+from .rpc import Calls, convert
 
 
 class Admin:

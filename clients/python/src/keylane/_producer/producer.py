@@ -5,10 +5,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ._batch import Entry
-from ._link import from_any_thread
-from ._routing import in_group
-from ._sender import Confirmation, Sender
+from .._transport.stream import from_any_thread
+from .batch import Entry
+from .routing import in_group
+from .sender import Confirmation, Sender
 
 
 class Producer:

@@ -9,8 +9,8 @@ from time import monotonic
 
 import grpc
 
-from . import _limits
-from ._errors import Error, ErrorKind
+from .. import _limits
+from .._errors import Error, ErrorKind
 
 _ADDRESS = re.compile(r"(?:(https?)://)?((?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):(\d{1,5}))/?", re.ASCII)
 _UNREACHABLE_FOR = 10.0

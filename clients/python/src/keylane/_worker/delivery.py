@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any
 
-from . import _limits
-from ._lease import Lease
-from ._link import from_any_thread
-from ._proto import worker_pb2 as pb
+from .. import _limits
+from .._proto import worker_pb2 as pb
+from .._transport.stream import from_any_thread
+from .lease import Lease
 
 
 class Failure(Exception):  # noqa: N818 - the same word as in the Rust SDK

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from . import _limits
-from ._admin import Admin
-from ._servers import Servers
+from .. import _limits
+from .._transport.servers import Servers
+from .threads import Admin
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
-from ._exit import flush_and_terminate
+from .._producer.exit_hooks import flush_and_terminate
 
 
 class Stop:

@@ -8,17 +8,17 @@ import time
 import traceback
 from collections.abc import Callable
 
-from . import _limits
-from ._delivery import Delivery, Failure
-from ._errors import Error
-from ._handler_sends import HandlerSends
-from ._inbox import Inbox
-from ._lease import RunningKeys
-from ._link import Link, log
-from ._locator import Locator
-from ._proto import worker_pb2 as pb
-from ._servers import Servers
-from ._stop import Stop
+from .. import _limits
+from .._errors import Error
+from .._producer.handler_sends import HandlerSends
+from .._proto import worker_pb2 as pb
+from .._transport.pool import Locator
+from .._transport.servers import Servers
+from .._transport.stream import Link, log
+from .delivery import Delivery, Failure
+from .inbox import Inbox
+from .lease import RunningKeys
+from .stop import Stop
 
 
 class WorkerOptions:

@@ -9,8 +9,8 @@ from collections import Counter
 
 import grpc
 
-from ._proto import cluster_pb2 as pb
-from ._servers import Connection, Servers
+from .._proto import cluster_pb2 as pb
+from .servers import Connection, Servers
 
 _LOCATE_TIMEOUT = 1.0
 # A connection's window at the server is that of four streams. With no more on it, those that the

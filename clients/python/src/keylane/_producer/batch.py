@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ._errors import Error
-from ._event import Event, Receipt
-from ._proto import producer_pb2
+from .._errors import Error
+from .._proto import producer_pb2
+from .event import Event, Receipt
 
 # How many of a stalled key's events are tried first. It doubles while they are accepted.
 FIRST_WINDOW = 16

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ._lease import Lease
+from .lease import Lease
 
 # A timer that is this late shows that the process was not running Python code.
 _PAUSE = 0.25

@@ -12,12 +12,12 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
-from . import _limits
-from ._batch import FIRST_WINDOW, Batch, Entry, Fence, Stall, encode
-from ._errors import Error, ErrorKind, from_refusal, is_outage, with_fate
-from ._event import Receipt
-from ._link import Wish, send_window
-from ._proto import producer_pb2 as pb
+from .. import _limits
+from .._errors import Error, ErrorKind, from_refusal, is_outage, with_fate
+from .._proto import producer_pb2 as pb
+from .._transport.stream import Wish, send_window
+from .batch import FIRST_WINDOW, Batch, Entry, Fence, Stall, encode
+from .event import Receipt
 
 # How often stalled keys are looked at. Timeouts are, at most, 100 times in their length.
 _TICK = 0.05

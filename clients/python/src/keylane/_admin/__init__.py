@@ -1,0 +1,1 @@
+"""The admin clients, for threads and for asyncio."""

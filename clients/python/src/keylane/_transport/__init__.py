@@ -1,0 +1,1 @@
+"""How the SDK reaches servers: addresses, connections, and streams that reconnect."""
