@@ -1,8 +1,10 @@
+import contextlib
 import socket
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import Workers
+from support import Workers, reserve_address
 
 import keylane
 from keylane.testing import Server
@@ -21,6 +23,18 @@ def admin(client: keylane.Client) -> keylane.Admin:
 @pytest.fixture(params=["threads", "asyncio"])
 def workers(request: pytest.FixtureRequest, keylane_server: Server) -> Workers:
     return Workers(keylane_server.address, request.param == "asyncio")
+
+
+@pytest.fixture
+def cluster() -> Iterator[list[Server]]:
+    """Three nodes."""
+    addresses = [reserve_address() for _ in range(3)]
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(3) as pool:
+
+        def start(address: str) -> Server:
+            return stack.enter_context(Server("--cluster", ",".join(addresses), address=address))
+
+        yield list(pool.map(start, addresses))
 
 
 @pytest.fixture

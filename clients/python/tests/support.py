@@ -1,4 +1,4 @@
-"""Waiting for conditions, and running a worker of either kind beside a test."""
+"""Helpers that wait for conditions, and that run a worker of either kind beside a test."""
 
 import asyncio
 import socket
@@ -8,20 +8,21 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import keylane
 
-PATIENCE = 60
+# How long a test waits for something that should happen at once, even on an overloaded machine.
+TIMEOUT = 60
 T = TypeVar("T")
 
 
 def eventually(what: str, probe: Callable[[], T]) -> T:
-    """The first true value of `probe`."""
-    deadline = time.monotonic() + PATIENCE
+    """Calls `probe` until it returns a true value, and returns that."""
+    deadline = time.monotonic() + TIMEOUT
     while not (value := probe()):
-        assert time.monotonic() < deadline, f"waited in vain for {what}"
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.01)
     return value
 
@@ -33,37 +34,49 @@ def push(client: keylane.Client, events: list[tuple[str, Any]]) -> None:
             producer.send(key, value)
 
 
-def drained(client: keylane.Client) -> None:
+def wait_until_empty(client: keylane.Client) -> None:
     admin = client.admin()
-    # It gives up only if the backlog stops shrinking: how long it all takes depends on the machine.
+    # This fails only if the backlog stops shrinking, since the total time depends on the machine.
     while left := admin.queue("q").pending:
         eventually(f"fewer than {left} events", lambda: admin.queue("q").pending < left)
 
 
-def wait_for_shard_count(producer: keylane.Producer, count: int) -> None:
-    """Sends events without a key until the producer has learned its queue's number of shards.
+def wait_until_draining(admin: keylane.Admin) -> None:
+    eventually("the drain", lambda: any(it.status == "draining" for it in admin.workers("q")))
 
-    It usually learns that before its first batch, but gives up asking if the server is slow.
+
+def wait_for_shard_count(producer: keylane.Producer, count: int) -> None:
+    """Sends events to keys named "probe N" until the producer knows its queue's number of shards.
+
+    It usually asks before its first batch. If the server is slow to answer, it goes ahead, and
+    asks again only after the server has had to split a batch.
     """
 
     def has_learned() -> bool:
-        producer.send("", 0).result(PATIENCE)
-        return len(producer._sender._shards.outboxes) == count
+        for n in range(20):
+            producer.send(f"probe {n}", 0)
+        producer.flush()
+        return len(producer._sender._partitioner.outboxes) == count
 
     eventually(f"the producer to use {count} shards", has_learned)
 
 
-def free_addresses(count: int) -> list[str]:
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
+def reserve_address() -> str:
+    """Returns an address for a server that must know it before it starts.
+
+    The port is left in TIME_WAIT. The system then gives it to nobody who asks for a free port, but
+    a server can still bind it by number.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        host, port = listener.getsockname()
+        with socket.create_connection((host, port)):
+            listener.accept()[0].close()
+    return f"{host}:{port}"
 
 
 def run_program(code: str, *arguments: str) -> subprocess.CompletedProcess[str]:
     command = [sys.executable, "-c", code, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE)
+    return subprocess.run(command, capture_output=True, text=True, timeout=2 * TIMEOUT)
 
 
 def by_key(events: list[tuple[str, T]]) -> dict[str, list[T]]:
@@ -81,7 +94,7 @@ def in_background(stop: keylane.Stop, run: Callable[[], None]) -> Iterator[Calla
         try:
             yield running.done
             stop.drain()
-            running.result(PATIENCE)
+            running.result(TIMEOUT)
         finally:
             stop.cancel()
 
@@ -119,17 +132,17 @@ class Workers:
 
 
 class Gate:
-    """Holds a handler until the test lets it go."""
+    """Blocks a handler until the test calls `open`."""
 
     def __init__(self) -> None:
         self._reached, self._open = threading.Event(), threading.Event()
 
-    def pass_through(self) -> None:
+    def block(self) -> None:
         self._reached.set()
-        assert self._open.wait(PATIENCE)
+        assert self._open.wait(TIMEOUT)
 
     def wait_until_reached(self) -> None:
-        assert self._reached.wait(PATIENCE)
+        assert self._reached.wait(TIMEOUT)
 
     def open(self) -> None:
         self._open.set()

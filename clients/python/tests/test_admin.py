@@ -60,14 +60,14 @@ def test_keys_and_dead_letters(client, admin):
 
 def test_workers_and_held_keys(keylane_server, client, admin):
     push(client, [("a", 1), ("b", 1), ("slow", 1), ("stateful", 1)])
-    gate, mended = Gate(), []
+    gate, repaired = Gate(), []
 
     def handle(event):
         if event.key == "slow":
-            gate.pass_through()
+            gate.block()
         elif event.key == "stateful":
             event.set_state(b"s")
-        elif not mended:
+        elif not repaired:
             raise keylane.Failure.give_up("broken")
 
     with Workers(keylane_server.address, False).running(handle, name="w", concurrency=4):
@@ -78,7 +78,7 @@ def test_workers_and_held_keys(keylane_server, client, admin):
         admin.move_key("q", "slow", "w")
         assert [each.worker for each in admin.assignments("q", key="slow")] == ["w"]
         gate.open()
-        mended.append(True)
+        repaired.append(True)
         assert (admin.resume_key("q", "a"), admin.resume_all_keys("q")) == (True, 1)
         eventually("state", lambda: admin.key("q", "stateful").state == b"s")
         admin.clear_key_state("q", "stateful")

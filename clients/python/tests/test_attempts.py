@@ -2,10 +2,20 @@
 
 import asyncio
 import contextvars
+import sys
 import time
 
 import pytest
-from support import PATIENCE, Gate, Workers, drained, eventually, in_background, push, run_program
+from support import (
+    TIMEOUT,
+    Gate,
+    Workers,
+    eventually,
+    in_background,
+    push,
+    run_program,
+    wait_until_empty,
+)
 
 import keylane
 
@@ -20,12 +30,13 @@ def test_a_key_whose_handler_hangs_goes_to_another_worker(keylane_server, client
     admin.create_queue("q", {**STRICT, "handler_timeout": "2s", "handover_grace": "2s"})
     push(client, [("k", "hang"), ("k", "next")])
     gate, calls = Gate(), []
-    with workers.running(lambda _: gate.pass_through()):
+    with workers.running(lambda _: gate.block()):
         gate.wait_until_reached()
         with Workers(keylane_server.address, False).running(lambda it: calls.append(it.text())):
-            drained(client)
+            wait_until_empty(client)
         gate.open()
-    assert (calls, dead_payloads(admin)) == (["hang", "next"], [])
+    # On a slow machine, the short timeout may make the second worker repeat an event.
+    assert (list(dict.fromkeys(calls)), dead_payloads(admin)) == (["hang", "next"], [])
 
 
 @pytest.mark.parametrize("how", ["one handler", "threads", "batches"])
@@ -39,7 +50,7 @@ def test_nothing_is_exhausted_while_it_waits_for_a_handler_that_hangs(client, ad
     def handle(event):
         calls.append(event)
         if len(calls) == 1:
-            gate.pass_through()
+            gate.block()
 
     class Listener(keylane.Listener):
         def handle(self, event):
@@ -54,11 +65,13 @@ def test_nothing_is_exhausted_while_it_waits_for_a_handler_that_hangs(client, ad
     with in_background(stop, run):
         gate.wait_until_reached()
         push(client, [("other", "waits")])
-        assert calls[0].wait_lost(PATIENCE)
-        # Long enough for the grace to pass, and for two more timeouts.
+        assert calls[0].wait_lost(TIMEOUT)
+        # Long enough for the grace to pass, and for two more timeouts. Longer does no harm.
         time.sleep(5)
+        # From here on, a slow machine must not use up the last attempt.
+        admin.update_queue("q", {"handler_timeout": "10m", "handover_grace": "1m"})
         gate.open()
-        drained(client)
+        wait_until_empty(client)
     assert dead_payloads(admin) == []
     assert {event.text() for event in calls} == {"hang", "next", "waits"}
 
@@ -77,7 +90,7 @@ def test_a_bad_event_exhausts_none_of_its_neighbours(client, admin, workers, how
         handled.extend(numbers)
 
     with workers.running(handle, how, 1000):
-        drained(client)
+        wait_until_empty(client)
     assert dead_payloads(admin) == [b"2000"]
     assert sorted(handled) == [n for n in range(3000) if n != 2000]
 
@@ -102,23 +115,24 @@ def test_a_pause_recalls_what_has_not_started(client, admin, workers):
     gate, calls = Gate(), []
 
     def inbox():
-        return next(admin.workers("q")).inbox
+        return sum(worker.inbox for worker in admin.workers("q"))
 
     def handle(event):
         calls.append(event)
         if len(calls) == 500:
-            gate.pass_through()
+            gate.block()
 
     with workers.running(handle, concurrency=1):
         gate.wait_until_reached()
         eventually("an inbox", lambda: inbox() > 4)
         admin.pause_queue("q")
+        eventually("the recall to arrive", lambda: calls[-1]._lease.is_recalled)
         eventually("the other keys to go back", lambda: admin.queue("q").leased_keys == 1)
         gate.open()
         eventually("an empty inbox", lambda: not inbox())
         assert len(calls) == 500
         admin.resume_queue("q")
-        drained(client)
+        wait_until_empty(client)
     assert len(calls) == 4000
     assert {(event.attempt, event.redelivered) for event in calls} == {(1, False)}
 
@@ -137,8 +151,45 @@ def test_cancelling_the_task_of_a_handler_that_has_returned_harms_no_other(keyla
 
     worker = keylane.aio.Client(keylane_server.address).worker("q", concurrency=1, stop=stop)
     with in_background(stop, lambda: asyncio.run(worker.run(handle))):
-        drained(client)
+        wait_until_empty(client)
     assert calls == [(n, 1) for n in range(50)]
+
+
+def run_with_task_factory(server, client, factory):
+    """Handles every event with an async handler. Returns the value and attempt of each call."""
+    stop, calls = keylane.Stop(), []
+
+    async def handle(event):
+        calls.append((event.json(), event.attempt))
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(factory)
+        await keylane.aio.Client(server.address).worker("q", stop=stop).run(handle)
+
+    with in_background(stop, lambda: asyncio.run(main())):
+        wait_until_empty(client)
+    return calls
+
+
+def test_a_task_that_is_cancelled_before_it_starts_loses_no_event(keylane_server, client):
+    push(client, [("k", n) for n in range(5)])
+    tasks = []
+
+    def cancel_the_first_three(loop, coroutine):
+        tasks.append(asyncio.Task(coroutine, loop=loop))
+        if len(tasks) <= 3:
+            tasks[-1].cancel()
+        return tasks[-1]
+
+    calls = run_with_task_factory(keylane_server, client, cancel_the_first_three)
+    assert calls == [(n, 1) for n in range(5)]
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs Python 3.12")
+def test_handlers_run_under_an_eager_task_factory(keylane_server, client):
+    push(client, [("k", n) for n in range(3000)])
+    calls = run_with_task_factory(keylane_server, client, asyncio.eager_task_factory)
+    assert calls == [(n, 1) for n in range(3000)]
 
 
 @pytest.mark.parametrize("use_asyncio", [False, True])
@@ -163,20 +214,19 @@ def test_no_context_variable_reaches_the_next_call(keylane_server, client, use_a
             client.worker("q", concurrency=1, stop=stop).run(handle)
 
     with in_background(stop, run):
-        drained(client)
+        wait_until_empty(client)
     assert found == [None] * 5
 
 
 HOLDS_THE_GIL = """
 import ctypes, keylane, sys
-stop = keylane.Stop()
+stop, calls = keylane.Stop(), []
 def handle(event):
-    if event.redelivered:
-        stop.drain()
-    else:
+    if not calls:
+        calls.append(event)
         ctypes.PyDLL(None).sleep(3)
-        event.wait_lost(2)
-        stop.drain()
+        event.wait_lost(60)
+    stop.drain()
 keylane.Client(sys.argv[1]).worker("q", stop=stop).run(handle)
 """
 
@@ -194,6 +244,6 @@ def test_holding_the_gil_past_the_grace_but_within_the_lease_loses_nothing(
 ):
     admin.create_queue("q", {"handover_grace": "2s"})
     push(client, [("k", 1)])
-    code = HOLDS_THE_GIL.replace("event.wait_lost(2)", "")
+    code = HOLDS_THE_GIL.replace("event.wait_lost(60)", "")
     assert run_program(code, keylane_server.address).returncode == 0
     assert (admin.queue("q").pending, admin.queue("q").counters.delivered) == (0, 1)

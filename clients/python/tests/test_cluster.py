@@ -1,17 +1,12 @@
 """Producers and workers follow a cluster's leader."""
 
-import contextlib
-from concurrent.futures import ThreadPoolExecutor
-
-from support import PATIENCE, Workers, drained, eventually, free_addresses
+from support import TIMEOUT, Workers, eventually, wait_until_empty
 
 import keylane
-from keylane.testing import Server
 
 
-def test_the_loss_of_each_node_in_turn_loses_and_repeats_nothing():
-    addresses = free_addresses(3)
-    members = ",".join(addresses)
+def test_the_loss_of_each_node_in_turn_loses_and_repeats_nothing(cluster):
+    members = ",".join(node.address for node in cluster)
     client, handled = keylane.Client(members), []
 
     def handle(event):
@@ -20,21 +15,14 @@ def test_the_loss_of_each_node_in_turn_loses_and_repeats_nothing():
             raise keylane.Failure.give_up("out of order")
         event.set_state(b"%d" % (event.json() + 1))
 
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(3) as pool:
-        nodes = list(
-            pool.map(
-                lambda address: stack.enter_context(Server("--cluster", members, address=address)),
-                addresses,
-            )
-        )
-        with Workers(members, False).running(handle), client.producer("q") as producer:
-            for turn, node in enumerate(nodes):
-                for n in range(turn * 2000, (turn + 1) * 2000):
-                    sent = producer.send(f"k{n % 10}", n // 10)
-                    if n % 2000 == 1000:
-                        eventually("progress", lambda turn=turn: len(handled) > turn * 2000)
-                        node.kill()
-                sent.result(PATIENCE)
-                node.restart()
-            drained(client)
-        assert [client.admin().key("q", f"k{n}").state for n in range(10)] == [b"600"] * 10
+    with Workers(members, False).running(handle), client.producer("q") as producer:
+        for turn, node in enumerate(cluster):
+            for n in range(turn * 2000, (turn + 1) * 2000):
+                sent = producer.send(f"k{n % 10}", n // 10)
+                if n % 2000 == 1000:
+                    eventually("progress", lambda turn=turn: len(handled) > turn * 2000)
+                    node.kill()
+            sent.result(TIMEOUT)
+            node.restart()
+        wait_until_empty(client)
+    assert [client.admin().key("q", f"k{n}").state for n in range(10)] == [b"600"] * 10

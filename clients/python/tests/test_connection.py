@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
-from support import PATIENCE, drained, in_background, push
+from support import TIMEOUT, in_background, push, wait_until_empty
 
 import keylane
 from keylane import ErrorKind, _limits
@@ -26,7 +26,7 @@ def round_trip(client):
     handled, stop = [], keylane.Stop()
     push(client, [("k", 1)])
     with in_background(stop, lambda: client.worker("q", stop=stop).run(handled.append)):
-        drained(client)
+        wait_until_empty(client)
     assert len(handled) == 1
 
 
@@ -44,7 +44,7 @@ def test_every_kind_of_call_moves_on_from_a_dead_address(keylane_server, dead_ad
     push(client(), [("k", 1)])
     stop = keylane.Stop()
     with in_background(stop, lambda: client().worker("q", stop=stop).run(lambda _: None)):
-        drained(client())
+        wait_until_empty(client())
 
 
 def test_an_admin_call_says_which_address_failed(dead_address):
@@ -135,7 +135,7 @@ def test_the_senders_span_is_the_parent_of_the_handlers(client, workers, tracer)
     push(client, [("untraced", 1)])
     spans = {}
     with workers.running(lambda event: spans.update({event.key: trace.get_current_span()})):
-        drained(client)
+        wait_until_empty(client)
     parent, sent = spans["traced"].parent, sender.get_span_context()
     assert (parent.trace_id, parent.span_id) == (sent.trace_id, sent.span_id)
     assert spans["untraced"] is trace.INVALID_SPAN
@@ -146,11 +146,15 @@ def test_a_users_own_stubs_load_beside_the_sdk(tmp_path):
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{REPOSITORY / 'proto'}"]
     subprocess.run([*protoc, f"--python_out={tmp_path}", *protos], check=True)
     code = "from keylane.v1 import producer_pb2; import keylane; producer_pb2.Event, keylane.Client"
-    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, timeout=PATIENCE)
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True, timeout=TIMEOUT)
 
 
 def test_the_limits_are_the_servers():
-    source = (REPOSITORY / "src/limits.rs").read_text().replace("Duration::from_secs", "")
+    source = (
+        (REPOSITORY / "crates/keylane-core/src/limits.rs")
+        .read_text()
+        .replace("Duration::from_secs", "")
+    )
     theirs = dict(re.findall(r"pub const (\w+): \w+ = (.*);", source))
     ours = {name: value for name, value in vars(_limits).items() if name.isupper()}
     assert ours == {name: eval(theirs[name], dict(ours)) for name in ours}

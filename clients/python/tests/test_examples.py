@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import PATIENCE
+from support import TIMEOUT
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 OUTPUT = {
@@ -20,5 +20,5 @@ OUTPUT = {
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_example(keylane_server, path):
     environment = {**os.environ, "KEYLANE_SERVER": keylane_server.address}
-    output = subprocess.check_output([sys.executable, path], env=environment, timeout=PATIENCE)
+    output = subprocess.check_output([sys.executable, path], env=environment, timeout=TIMEOUT)
     assert output.decode() == OUTPUT[path.stem]

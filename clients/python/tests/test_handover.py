@@ -1,27 +1,25 @@
-"""Under the default settings, no fault runs a key on two workers, judged by when handlers ran."""
+"""Under the default handover policy, no fault makes two workers run a key at the same time."""
 
 import asyncio
 import contextlib
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
 from relay import Relay
 from support import (
-    PATIENCE,
+    TIMEOUT,
     Gate,
     Workers,
-    drained,
     eventually,
-    free_addresses,
     in_background,
     push,
+    wait_until_draining,
+    wait_until_empty,
 )
 
 import keylane
-from keylane.testing import Server
 
 KEYS = [f"k{n}" for n in range(6)]
 # The default policy, with time for an election on a machine that is overloaded.
@@ -82,7 +80,7 @@ def two_workers(client, first, second_address):
                 eventually("the second worker", lambda: "second" in connected(client))
                 yield runs
                 runs.finish.set()
-                drained(client)
+                wait_until_empty(client)
         finally:
             runs.finish.set()
 
@@ -120,7 +118,7 @@ def test_a_dropped_connection_disturbs_no_handler(
 def test_a_silent_connection_is_left_for_another_address(
     keylane_server, client, admin, workers, relay
 ):
-    admin.create_queue("q", {"handover_grace": "10s"})
+    admin.create_queue("q", {"handover_grace": "15s"})
     with Relay(keylane_server.address) as hanging, Relay(keylane_server.address) as working:
         hanging.hold()
         workers.address = f"{relay.address},{hanging.address},{working.address}"
@@ -138,25 +136,19 @@ def test_a_restart_disturbs_no_handler(keylane_server, client, admin, workers):
     runs.assert_undisturbed()
 
 
-def test_a_failover_disturbs_no_handler():
-    addresses = free_addresses(3)
-    members = ",".join(addresses)
+def test_a_failover_disturbs_no_handler(cluster):
+    members = ",".join(node.address for node in cluster)
     client = keylane.Client(members)
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(3) as pool:
+    client.admin().create_queue("q")
+    client.admin().update_queue("q", LONG_GRACE)
+    with two_workers(client, Workers(members, False), members) as runs:
+        # A producer connects to the leader, and its client then prefers that node.
+        probe = keylane.Client(members)
+        with probe.producer("q") as producer:
+            producer.send("probe", 0)
+        cluster[probe._servers.preferred].kill()
+        wait_for_both(client)
 
-        def start(address):
-            return stack.enter_context(Server("--cluster", members, address=address))
-
-        nodes = list(pool.map(start, addresses))
-        client.admin().create_queue("q")
-        client.admin().update_queue("q", LONG_GRACE)
-        with two_workers(client, Workers(members, False), members) as runs:
-            # A producer connects to the leader, and its client then prefers that node.
-            probe = keylane.Client(members)
-            with probe.producer("q") as producer:
-                producer.send("probe", 0)
-            nodes[probe._servers.preferred].kill()
-            wait_for_both(client)
     runs.assert_undisturbed()
 
 
@@ -164,7 +156,8 @@ def test_a_failover_disturbs_no_handler():
 def test_a_worker_that_is_cut_off_stops_before_its_keys_move(
     keylane_server, client, admin, workers, relay, caplog, fault
 ):
-    admin.create_queue("q")
+    # The handlers have a tenth of the grace in which to stop.
+    admin.create_queue("q", {"handover_grace": "10s"})
     with two_workers(client, workers, keylane_server.address) as runs:
         if fault == "closed":
             relay.cut()
@@ -172,7 +165,7 @@ def test_a_worker_that_is_cut_off_stops_before_its_keys_move(
             # The worker sees nothing, and the server sees the end at once: the worst case.
             for connection in relay.hold():
                 connection.disconnect_server()
-        drained(client)
+        wait_until_empty(client)
     runs.assert_no_overlap()
     assert [run.was_lost for run in runs.all if run.worker == "first"] == [True] * len(KEYS)
     again = [run.event for run in runs.all if run.worker == "second"]
@@ -188,7 +181,7 @@ def test_an_async_handler_is_cancelled_when_its_lease_is_lost(keylane_server, cl
     async def handle(event):
         calls.append(event.json())
         try:
-            await asyncio.sleep(PATIENCE if event.json() == 1 else 0)
+            await asyncio.sleep(TIMEOUT if event.json() == 1 else 0)
         except asyncio.CancelledError:
             calls.append("cancelled")
             raise
@@ -198,18 +191,37 @@ def test_an_async_handler_is_cancelled_when_its_lease_is_lost(keylane_server, cl
         eventually("the handler", lambda: calls)
         admin.purge_key("q", "k")
         push(client, [("k", 3)])
-        drained(client)
+        wait_until_empty(client)
     assert calls == [1, "cancelled", 3]
+
+
+def test_an_async_handler_that_awaits_a_loss_resumes_before_it_is_cancelled(
+    keylane_server, client, admin
+):
+    push(client, [("k", 1)])
+    stop, calls = keylane.Stop(), []
+
+    async def handle(event):
+        # This runs once the handler has begun to wait.
+        asyncio.get_running_loop().call_soon(calls.append, "waiting")
+        await event.lost()
+        calls.append("lost")
+
+    worker = keylane.aio.Client(keylane_server.address).worker("q", stop=stop)
+    with in_background(stop, lambda: asyncio.run(worker.run(handle))):
+        eventually("the handler", lambda: calls)
+        admin.purge_key("q", "k")
+    assert calls == ["waiting", "lost"]
 
 
 def test_a_draining_worker_reconnects_to_store_its_last_ack(client, admin, workers, relay):
     admin.create_queue("q", LONG_GRACE)
     push(client, [("k", 1), ("k", 2)])
     gate = Gate()
-    with workers.running(lambda _: gate.pass_through()):
+    with workers.running(lambda _: gate.block()):
         gate.wait_until_reached()
         workers.stop.drain()
-        eventually("the drain", lambda: next(admin.workers("q")).status == "draining")
+        wait_until_draining(admin)
         relay.cut()
         gate.open()
         eventually("the worker to keep trying", lambda: relay.refused >= 3)
@@ -220,17 +232,17 @@ def test_a_draining_worker_reconnects_to_store_its_last_ack(client, admin, worke
 def test_a_last_ack_that_does_not_count_is_an_error(client, admin, workers, relay):
     admin.create_queue("q", LONG_GRACE)
     push(client, [("k", 1)])
-    gate = Gate()
+    gate, calls = Gate(), []
 
     def stop_with_a_stale_ack():
-        with workers.running(lambda _: gate.pass_through()):
+        with workers.running(lambda event: (calls.append(event), gate.block())):
             gate.wait_until_reached()
             workers.stop.drain()
-            eventually("the drain", lambda: next(admin.workers("q")).status == "draining")
-            held = relay.hold()
+            wait_until_draining(admin)
+            relay.hold()
             admin.purge_key("q", "k")
             gate.open()
-            eventually("a request", lambda: any(connection.from_client for connection in held))
+            eventually("the ack", lambda: calls[0]._lease.unconfirmed_acks)
             relay.cut()
             eventually("the worker to keep trying", lambda: relay.refused >= 3)
             relay.resume()
@@ -249,5 +261,5 @@ def test_a_repeat_says_so_even_if_it_used_no_attempt(client, workers):
             raise keylane.Failure.postpone(0)
 
     with workers.running(handle):
-        drained(client)
+        wait_until_empty(client)
     assert calls == [(1, False), (1, True)]

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from google.protobuf.wrappers_pb2 import StringValue
-from support import PATIENCE, Workers, by_key, drained, eventually
+from support import TIMEOUT, Workers, by_key, eventually, wait_until_empty
 
 import keylane
 from keylane import ErrorKind
@@ -21,7 +21,7 @@ def stored(admin):
 
 def failure(confirmation):
     with pytest.raises(keylane.Error) as raised:
-        confirmation.result(PATIENCE)
+        confirmation.result(TIMEOUT)
     return raised.value
 
 
@@ -128,7 +128,7 @@ def test_a_full_key_holds_up_no_other_and_keeps_its_order(client, admin):
     admin.create_queue("q", {"max_pending_per_key": 5})
     with client.producer("q", batch_events=8) as producer:
         full = [producer.send("full", n) for n in range(200)]
-        producer.send("other", 0).result(PATIENCE)
+        producer.send("other", 0).result(TIMEOUT)
         assert [each.is_ready for each in full] == [True] * 5 + [False] * 195
         admin.update_queue("q", {"max_pending_per_key": 1000})
         producer.send("full", 200)
@@ -156,14 +156,14 @@ def test_a_full_key_that_fills_the_buffer_leaves_room_for_others(keylane_server,
 def test_refusals_under_load_lose_and_reorder_nothing(keylane_server, client, admin, limit):
     admin.create_queue("q", {limit: 300 if limit == "max_pending" else 40})
     events, handled = [(f"k{n % 7}", n) for n in range(3000)], []
-    with Workers(keylane_server.address, False).running(
-        lambda e: handled.append((e.key, e.json()))
-    ):
-        with client.producer("q", batch_events=50) as producer:
-            for key, n in events:
-                producer.send(key, n)
-        drained(client)
-    assert admin.queue("q").counters.refused > 0
+    with client.producer("q", batch_events=50) as producer:
+        for key, n in events:
+            producer.send(key, n)
+        eventually("a refusal", lambda: admin.queue("q").counters.refused)
+        workers = Workers(keylane_server.address, False)
+        with workers.running(lambda event: handled.append((event.key, event.json()))):
+            producer.flush()
+            wait_until_empty(client)
     assert by_key(handled) == by_key(events)
 
 
@@ -198,7 +198,7 @@ def test_an_event_that_never_left_is_known_not_to_be_stored(dead_address):
 
 def test_an_event_that_went_unanswered_has_an_unknown_fate(keylane_server, client, admin):
     with client.producer("q", delivery_timeout=5) as producer:
-        producer.send("k", 1).result(PATIENCE)
+        producer.send("k", 1).result(TIMEOUT)
         os.kill(keylane_server.pid, signal.SIGSTOP)
         os.waitid(os.P_PID, keylane_server.pid, os.WSTOPPED)
         assert failure(producer.send("k", 2)).fate_unknown
@@ -209,7 +209,7 @@ def test_an_event_that_went_unanswered_has_an_unknown_fate(keylane_server, clien
 
 def test_a_producer_goes_on_when_its_queue_is_made_anew(client, admin):
     with client.producer("q") as producer:
-        producer.send("k", 1).result(PATIENCE)
+        producer.send("k", 1).result(TIMEOUT)
         admin.delete_queue("q")
         producer.send("k", 2)
     assert stored(admin) == [("k", 2)]
@@ -218,7 +218,7 @@ def test_a_producer_goes_on_when_its_queue_is_made_anew(client, admin):
 def test_a_forgotten_producer_is_flushed_at_exit(keylane_server, admin):
     code = "import keylane, sys; keylane.Client(sys.argv[1]).producer('q', linger=50).send('k', 1)"
     subprocess.run(
-        [sys.executable, "-c", code, keylane_server.address], check=True, timeout=PATIENCE
+        [sys.executable, "-c", code, keylane_server.address], check=True, timeout=TIMEOUT
     )
     assert stored(admin) == [("k", 1)]
 
@@ -231,7 +231,7 @@ def test_ten_kills_lose_repeat_and_reorder_nothing(keylane_server, client, admin
             sent.append(producer.send(f"k{n % 100}", n))
             if n % (count // 10) == count // 20:
                 # Once batches flow again, so that the kill finds some in every stage.
-                sent[n - count // 25].result(PATIENCE)
+                sent[n - count // 25].result(TIMEOUT)
                 keylane_server.restart()
     expected = [(f"k{n % 100}", (n, each.result().id)) for n, each in enumerate(sent)]
     found = [(event.key, (int(event.payload), event.id)) for event in admin.peek("q")]

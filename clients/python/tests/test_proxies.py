@@ -7,7 +7,7 @@ import socket
 import subprocess
 
 import pytest
-from support import by_key, drained, eventually, free_addresses
+from support import by_key, eventually, reserve_address, wait_until_empty
 
 import keylane
 
@@ -48,7 +48,7 @@ def proxy(program, folder, target):
     binary = shutil.which(program, path=f"{os.environ['PATH']}{os.pathsep}/usr/sbin")
     if binary is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
-    [address], config, log = free_addresses(1), folder / "config", folder / "log"
+    address, config, log = reserve_address(), folder / "config", folder / "log"
     template, flags = (NGINX, ["-e", "stderr", "-c"]) if program == "nginx" else (HAPROXY, ["-f"])
     config.write_text(template.format(folder=folder, address=address, target=target))
 
@@ -102,7 +102,7 @@ def test_a_worker_goes_on_when_nginx_ends_its_streams(client, admin, workers, tm
 
     with proxy("nginx", tmp_path, workers.address) as (workers.address, log):
         with workers.running(handle):
-            drained(client)
+            wait_until_empty(client)
         assert log().count("too large") >= 2
     assert by_key([(event.key, event.json()) for event in calls]) == by_key(events)
     assert {event.attempt for event in calls} == {1}
@@ -126,5 +126,5 @@ def test_both_go_on_when_haproxy_ends_their_streams(client, admin, workers, tmp_
         for n in range(3):
             producer.send("k", n).result()
             eventually("its stream to end", lambda n=n: log().count("PushStream") > n)
-        drained(client)
+        wait_until_empty(client)
     assert calls == [(n, 1, False) for n in range(3)]

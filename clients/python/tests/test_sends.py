@@ -1,4 +1,4 @@
-"""No send vanishes: not a handler's, not a child process's, and none lands out of order."""
+"""No event is lost or reordered when it is sent by a handler or a child process, or times out."""
 
 import asyncio
 import subprocess
@@ -7,14 +7,14 @@ import sys
 import pytest
 from relay import Relay
 from support import (
-    PATIENCE,
+    TIMEOUT,
     by_key,
-    drained,
     eventually,
     in_background,
     push,
     run_program,
     wait_for_shard_count,
+    wait_until_empty,
 )
 
 import keylane
@@ -34,11 +34,11 @@ def test_a_batch_that_timed_out_cannot_land_after_later_events(shards):
         with keylane.Client(relay.address).producer("q", delivery_timeout=5) as producer:
             # Until then, the producer may still replace its streams.
             wait_for_shard_count(producer, shards)
-            producer.send("k", 1).result(PATIENCE)
+            producer.send("k", 1).result(TIMEOUT)
             held = relay.hold()
             late = producer.send("k", 2, type="the late one")
             with pytest.raises(keylane.Error) as raised:
-                late.result(PATIENCE)
+                late.result(TIMEOUT)
             assert raised.value.fate_unknown
             relay.resume()
             producer.send("k", 3)
@@ -82,7 +82,7 @@ def test_an_ack_waits_for_its_handlers_sends_and_holds_up_no_other_key(client, a
         eventually("the other key", lambda: 4 in calls and not admin.key("q", "other").pending)
         assert (calls, stored(admin)) == ([1, 2, 4], [("full", 2), ("full", 3)])
         admin.update_queue("out", {"max_pending_per_key": 10})
-        drained(client)
+        wait_until_empty(client)
     assert by_key(stored(admin, "out")) == {"full": [1, 2, 3], "other": [4]}
 
 
@@ -145,7 +145,7 @@ def test_a_child_that_sends_and_returns_stores_everything(keylane_server, admin,
     assert stored(admin) == [("k", n) for n in range(1000)]
 
 
-IMPORTED_ANEW = """
+PRODUCER_AT_IMPORT = """
 import keylane, multiprocessing, sys
 producer = keylane.Client(sys.argv[1]).producer("q", linger=50)
 def send():
@@ -163,9 +163,9 @@ if __name__ == "__main__":
 def test_a_child_that_imports_its_producer_stores_everything(
     keylane_server, admin, tmp_path, method
 ):
-    (script := tmp_path / "program.py").write_text(IMPORTED_ANEW)
+    (script := tmp_path / "program.py").write_text(PRODUCER_AT_IMPORT)
     command = [sys.executable, script, keylane_server.address, method]
-    subprocess.run(command, check=True, timeout=PATIENCE)
+    subprocess.run(command, check=True, timeout=TIMEOUT)
     assert stored(admin) == [("k", n) for n in range(1000)]
 
 

@@ -1,4 +1,4 @@
-"""On a queue with several shards, the producer sorts its events and keeps all its promises."""
+"""On a queue with several shards, the producer partitions its events and keeps its guarantees."""
 
 import asyncio
 import json
@@ -6,12 +6,12 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from support import PATIENCE, by_key, drained, eventually
+from support import TIMEOUT, by_key, wait_for_shard_count, wait_until_empty
 
 import keylane
 from keylane import Error, ErrorKind, Event
 from keylane._producer.batch import Entry
-from keylane._producer.outbox import Options
+from keylane._producer.outbox import ProducerOptions
 from keylane._producer.partitioner import Partitioner
 from keylane._producer.routing import shard_of
 from keylane._proto import error_pb2
@@ -25,15 +25,11 @@ def stored(admin):
 
 
 def confirmed(sent):
-    return by_key([(key, (n, each.result(PATIENCE).id)) for key, n, each in sent])
+    return by_key([(key, (n, each.result(TIMEOUT).id)) for key, n, each in sent])
 
 
 def send(producer, numbers):
     return [(f"k{n % KEYS}", n, producer.send(f"k{n % KEYS}", n)) for n in numbers]
-
-
-def shards_of(producer):
-    return len(producer._sender._shards.outboxes)
 
 
 def test_the_hash_passes_the_shared_vectors():
@@ -50,11 +46,11 @@ def test_keys_keep_their_order_and_receipts_name_the_delivered_events(client, ad
     admin.create_queue("q", {"shards": 5})
     with client.producer("q", batch_events=50) as producer:
         sent = send(producer, range(3000))
-    assert shards_of(producer) == 5
+        wait_for_shard_count(producer, 5)
     got = []
     with workers.running(lambda event: got.append((event.key, (event.json(), event.id)))):
-        drained(client)
-    assert by_key(got) == confirmed(sent)
+        wait_until_empty(client)
+    assert by_key([it for it in got if not it[0].startswith("probe")]) == confirmed(sent)
 
 
 def test_a_group_is_part_of_the_key_and_a_bad_one_is_refused(keylane_server, client, admin):
@@ -103,7 +99,7 @@ def test_kills_of_the_server_lose_and_repeat_nothing(keylane_server, client, adm
     with client.producer("q", batch_events=20) as producer:
         for start in range(0, 6000, 1500):
             sent += send(producer, range(start, start + 1500))
-            sent[start + 300][2].result(PATIENCE)
+            sent[start + 300][2].result(TIMEOUT)
             keylane_server.restart()
     assert stored(admin) == confirmed(sent)
 
@@ -117,67 +113,64 @@ def test_a_producer_follows_its_queue_being_made_again_with_another_count(client
             admin.create_queue("q", {"shards": count})
             sent = send(producer, range(600))
             assert confirmed(sent) == stored(admin)
-
-            def has_followed(count=count):
-                producer.send("", 0).result(PATIENCE)
-                return shards_of(producer) == count
-
-            eventually("the new count", has_followed)
+            wait_for_shard_count(producer, count)
 
 
-class Bench:
-    """A partitioner whose streams the test plays."""
+class PartitionerHarness:
+    """A partitioner, for which the test plays the server."""
 
     def __init__(self, count):
-        self.shards = Partitioner(Options("q", pb.ACKS_QUORUM, 0, 1000, 1 << 20, 100), 0)
-        self.recount(count)
+        self.partitioner = Partitioner(
+            ProducerOptions("q", pb.ACKS_QUORUM, 0, 1000, 1 << 20, 100), 0
+        )
+        self.change_count(count)
 
-    def recount(self, count):
-        self.shards.located(count)
-        replaced = self.shards.sort_anew(0)
-        for outbox in self.shards.outboxes:
-            outbox.received(pb.PushStreamResponse(credit=16), 0)
+    def change_count(self, count):
+        self.partitioner.set_shard_count(count)
+        replaced = self.partitioner.repartition(0)
+        for outbox in self.partitioner.outboxes:
+            outbox.on_response(pb.PushStreamResponse(credit=16), 0)
         return replaced
 
     def send(self, *names):
         for name in names:
             entry = Entry(Event(name[:-1], name), name.encode(), 1)
-            self.shards.outboxes[self.shards.pick(entry)].add(entry, 0)
-        polled = [request for outbox in self.shards.outboxes for request in outbox.poll(0)]
+            self.partitioner.outboxes[self.partitioner.pick(entry)].add(entry, 0)
+        polled = [request for outbox in self.partitioner.outboxes for request in outbox.poll(0)]
         requests = map(pb.PushStreamRequest.FromString, polled)
         return {it.shard.index: [event.payload.decode() for event in it.events] for it in requests}
 
 
 def test_events_for_which_any_shard_will_do_spread_evenly():
-    sizes = Counter(map(len, Bench(8).send(*["0"] * 800).values()))
+    sizes = Counter(map(len, PartitionerHarness(8).send(*["0"] * 800).values()))
     assert sizes == {100: 8}
 
 
 def test_a_busy_shard_gathers_one_batch_and_holds_up_no_other():
-    bench = Bench(8)
-    assert bench.send("a1") == {3: ["a1"]}
-    assert bench.send("a2", "acme1") == {6: ["acme1"]}
-    assert bench.send("a3") == {}
-    bench.shards.outboxes[3].received(pb.PushStreamResponse(sequence=1, first_id=9), 0)
-    assert bench.send() == {3: ["a2", "a3"]}
+    harness = PartitionerHarness(8)
+    assert harness.send("a1") == {3: ["a1"]}
+    assert harness.send("a2", "acme1") == {6: ["acme1"]}
+    assert harness.send("a3") == {}
+    harness.partitioner.outboxes[3].on_response(pb.PushStreamResponse(sequence=1, first_id=9), 0)
+    assert harness.send() == {3: ["a2", "a3"]}
 
 
 def test_events_move_to_other_shards_only_once_all_under_way_are_answered():
-    bench = Bench(8)
-    bench.send("a1")
-    assert not bench.recount(2)
-    assert bench.send("a2", "acme1") == {}
+    harness = PartitionerHarness(8)
+    harness.send("a1")
+    assert not harness.change_count(2)
+    assert harness.send("a2", "acme1") == {}
     refusal = pb.PushStreamResponse(sequence=1)
     refusal.exceptions.add().result.error.code = error_pb2.ERROR_CODE_KEY_FULL
-    bench.shards.outboxes[3].received(refusal, 0)
-    assert bench.recount(2)
-    assert bench.send() == {1: ["a1", "a2"], 0: ["acme1"]}
+    harness.partitioner.outboxes[3].on_response(refusal, 0)
+    assert harness.change_count(2)
+    assert harness.send() == {1: ["a1", "a2"], 0: ["acme1"]}
 
 
 def test_a_split_batch_has_the_queue_located_again():
-    bench = Bench(1)
-    bench.send("a1")
+    harness = PartitionerHarness(1)
+    harness.send("a1")
     split = pb.PushStreamResponse(sequence=1, exceptions=[{"result": {"id": 7}}])
-    bench.shards.outboxes[0].received(split, 0)
-    assert bench.shards.sort_anew(5)
-    assert [receipt.id for _, receipt in bench.shards.take_settled()] == [7]
+    harness.partitioner.outboxes[0].on_response(split, 0)
+    assert harness.partitioner.repartition(5)
+    assert [receipt.id for _, receipt in harness.partitioner.take_outcomes()] == [7]

@@ -6,12 +6,12 @@ import subprocess
 import sys
 
 import pytest
-from support import PATIENCE, eventually, push
+from support import TIMEOUT, eventually, push, wait_until_draining
 
 import keylane
 
-# A test run in the background passes on that it ignores SIGINT.
-HEED_SIGINT = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+# A test run that was started in the background ignores SIGINT, and its children inherit that.
+RESTORE_SIGINT = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
 # Each serves two queues, and its handlers wait for a line on standard input.
 PROGRAMS = {
     "threads": """
@@ -46,7 +46,7 @@ def test_one_signal_drains_and_a_second_cancels(
 ):
     admin.create_queue("idle")
     push(client, [("k", 1), ("k", 2)])
-    command = [sys.executable, "-c", HEED_SIGINT + PROGRAMS[program], keylane_server.address]
+    command = [sys.executable, "-c", RESTORE_SIGINT + PROGRAMS[program], keylane_server.address]
     with subprocess.Popen(
         command,
         stdin=subprocess.PIPE,
@@ -56,13 +56,13 @@ def test_one_signal_drains_and_a_second_cancels(
             assert process.stdout.readline() == b"started\n"
             eventually("both workers", lambda: admin.queue("idle").workers)
             process.send_signal(number)
-            eventually("the drain", lambda: next(admin.workers("q")).status == "draining")
+            wait_until_draining(admin)
             if twice:
                 process.send_signal(number)
             else:
                 process.stdin.write(b"\n")
                 process.stdin.flush()
-            assert process.wait(PATIENCE) == 0
+            assert process.wait(TIMEOUT) == 0
         finally:
             process.kill()
     assert [event.payload for event in admin.peek("q")] == ([b"1", b"2"] if twice else [b"2"])

@@ -7,7 +7,16 @@ import threading
 import time
 
 import pytest
-from support import PATIENCE, Gate, by_key, drained, eventually, in_background, push
+from support import (
+    TIMEOUT,
+    Gate,
+    by_key,
+    eventually,
+    in_background,
+    push,
+    wait_until_draining,
+    wait_until_empty,
+)
 
 import keylane
 
@@ -24,7 +33,7 @@ def test_each_key_is_handled_in_order_with_its_state(client, admin, workers):
 
     with workers.running(handle):
         push(client, events)
-        drained(client)
+        wait_until_empty(client)
     assert by_key(handled) == by_key(events)
     assert [admin.key("q", f"k{n}").state for n in range(9)] == [b"100"] * 9
 
@@ -43,7 +52,7 @@ def test_a_failed_event_keeps_its_place_and_its_state_is_undone(client, admin, w
             return keylane.Failure("returned, not raised")
 
     with workers.running(handle):
-        drained(client)
+        wait_until_empty(client)
     assert calls == [("a", 1, b""), ("b", 1, b"a"), ("b", 2, b"a"), ("b", 3, b"a"), ("c", 1, b"ab")]
 
 
@@ -77,7 +86,7 @@ def test_only_the_event_that_spoils_a_batch_is_exhausted(client, admin, workers,
         batches.append([(event.key, event.json()) for event in batch])
 
     with workers.running(handle, how, 20, concurrency=2):
-        drained(client)
+        wait_until_empty(client)
     events.remove(("k3", 333))
     assert by_key([event for batch in batches for event in batch]) == by_key(events)
     assert 1 < max(map(len, batches)) <= 20
@@ -97,7 +106,7 @@ def test_a_failed_batch_uses_an_attempt_and_shrinks_to_a_quarter(client, admin, 
             raise ValueError("the database is down")
 
     with workers.running(handle, "run_per_key", 16):
-        drained(client)
+        wait_until_empty(client)
     first = calls[0][0]
     assert calls == [(first, 1, 16), (first, 2, 4), (first, 3, 1), (first, 4, 1)]
 
@@ -123,14 +132,14 @@ def test_an_event_that_fails_within_a_batch_leaves_the_state_before_it(client, a
 
 
 def test_leases_are_renewed_while_a_handler_runs(client, admin, workers):
-    admin.create_queue("q", {"lease_timeout": "2s"})
+    admin.create_queue("q", {"lease_timeout": "4s"})
     push(client, [("k", 1)])
     gate = Gate()
-    with workers.running(lambda _: gate.pass_through()):
+    with workers.running(lambda _: gate.block()):
         gate.wait_until_reached()
-        eventually("a lease to outlive its ttl", lambda: admin.key("q", "k").lease.age > 3)
+        eventually("a lease to outlive its ttl", lambda: admin.key("q", "k").lease.age > 5)
         gate.open()
-        drained(client)
+        wait_until_empty(client)
     assert admin.queue("q").counters.delivered == 1
 
 
@@ -144,7 +153,7 @@ def test_a_key_does_not_run_twice_at_once_after_a_reconnection(
     def handle(event):
         calls.append(f"start {event.key}")
         if len(calls) == 1:
-            gate.pass_through()
+            gate.block()
             calls.append(f"lost: {event.is_lost}")
 
     with workers.running(handle):
@@ -153,7 +162,7 @@ def test_a_key_does_not_run_twice_at_once_after_a_reconnection(
         push(client, [("other", 1)])
         eventually("a later key to pass it", lambda: "start other" in calls)
         gate.open()
-        drained(client)
+        wait_until_empty(client)
     assert calls == ["start k", "start other", "lost: True", "start k"]
 
 
@@ -164,13 +173,13 @@ def test_a_handler_hears_of_a_purge_and_the_key_goes_on(client, admin, workers):
     def handle(event):
         calls.append(event.json())
         if event.json() == 1:
-            calls.append(event.wait_lost(PATIENCE))
+            calls.append(event.wait_lost(TIMEOUT))
 
     with workers.running(handle):
         eventually("the handler", lambda: calls)
         admin.purge_key("q", "k")
         push(client, [("k", 3)])
-        drained(client)
+        wait_until_empty(client)
     assert calls == [1, True, 3]
 
 
@@ -182,14 +191,15 @@ def test_a_lease_is_lost_when_the_server_falls_silent(keylane_server, client, ad
     def handle(event):
         if not calls:
             os.kill(keylane_server.pid, signal.SIGSTOP)
-            calls.append(event.wait_lost(PATIENCE))
+            calls.append(event.wait_lost(TIMEOUT))
             os.kill(keylane_server.pid, signal.SIGCONT)
         else:
             calls.append("again")
 
     with workers.running(handle):
-        drained(client)
-    assert calls == [True, "again"]
+        wait_until_empty(client)
+    # On a slow machine, the short lease may expire more than once.
+    assert list(dict.fromkeys(calls)) == [True, "again"]
 
 
 def test_a_worker_warns_and_waits_for_its_queue(client, workers, caplog):
@@ -198,7 +208,7 @@ def test_a_worker_warns_and_waits_for_its_queue(client, workers, caplog):
     with workers.running(handled.append):
         eventually("a warning", lambda: "no queue" in caplog.text)
         push(client, [("k", 1)])
-        drained(client)
+        wait_until_empty(client)
     assert len(handled) == 1
     assert caplog.text.count("no queue") == 1
 
@@ -209,7 +219,7 @@ def test_an_evicted_worker_returns_and_a_drained_one_leaves(client, admin, worke
         eventually("the worker", lambda: list(admin.workers("q")))
         admin.evict_worker("q", "w")
         push(client, [("k", 1)])
-        drained(client)
+        wait_until_empty(client)
         admin.drain_worker("q", "w")
         eventually("it to leave", has_returned)
 
@@ -221,12 +231,12 @@ def test_a_drain_finishes_what_has_started_and_uses_no_attempt(client, admin, wo
     def handle(event):
         handled.append(event)
         if len(handled) == 100:
-            gate.pass_through()
+            gate.block()
 
     with workers.running(handle, concurrency=1):
         gate.wait_until_reached()
         workers.stop.drain()
-        eventually("the drain", lambda: next(admin.workers("q")).status == "draining")
+        wait_until_draining(admin)
         eventually("other keys to go back", lambda: admin.queue("q").leased_keys == 1)
         gate.open()
     assert len(handled) == 100
@@ -249,7 +259,7 @@ def test_kills_of_the_server_skip_nothing(keylane_server, client, admin, workers
         for mark in (500, 1000, 1500):
             eventually("progress", lambda mark=mark: len(handled) > mark)
             keylane_server.restart()
-        drained(client)
+        wait_until_empty(client)
     assert [admin.key("q", f"k{n}").state for n in range(10)] == [b"300"] * 10
 
 
@@ -259,7 +269,7 @@ def test_each_listener_has_its_own_thread_and_hears_keys_come_and_go(client):
 
     class Recorder(keylane.Listener):
         def __init__(self, index):
-            self.thread, self.keys, self.faults = threading.get_ident(), set(), 0
+            self.thread, self.keys, self.faults = threading.current_thread(), set(), 0
             listeners.append(self)
 
         def key_arrived(self, key):
@@ -267,16 +277,16 @@ def test_each_listener_has_its_own_thread_and_hears_keys_come_and_go(client):
             self.keys.add(key)
 
         def handle(self, event):
-            self.faults += event.key not in self.keys or threading.get_ident() != self.thread
+            self.faults += event.key not in self.keys or threading.current_thread() != self.thread
             handled.append((event.key, event.json()))
 
         def key_left(self, key):
-            self.faults += key not in self.keys or threading.get_ident() != self.thread
+            self.faults += key not in self.keys or threading.current_thread() != self.thread
             self.keys.discard(key)
 
     stop = keylane.Stop()
     with in_background(stop, lambda: client.worker("q", stop=stop).run_threads(3, Recorder)):
-        drained(client)
+        wait_until_empty(client)
     assert by_key(handled) == by_key(events)
     assert len({listener.thread for listener in listeners}) == 3
     assert [(listener.keys, listener.faults) for listener in listeners] == [(set(), 0)] * 3

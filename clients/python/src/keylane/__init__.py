@@ -23,7 +23,8 @@ from ._worker.listener import Listener
 from ._worker.stop import Stop
 from ._worker.threads import Worker
 
-# Stubs that a user generates from the .proto files are `keylane.v1`, which this would hide.
+# Stubs that users generate from the .proto files are named `keylane.v1`. Without this line, this
+# package would hide them.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The clients, which know the servers and make producers, workers and admins."""
+"""The clients, which hold the servers' addresses and make producers, workers and admins."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, TypeVar
@@ -8,13 +8,13 @@ from ._admin.aio import AsyncAdmin
 from ._admin.threads import Admin
 from ._errors import Error, ErrorKind
 from ._producer.event import Interceptor, serialize
-from ._producer.outbox import Options
+from ._producer.outbox import ProducerOptions
 from ._producer.producer import AsyncProducer, Producer
 from ._producer.sender import Sender
 from ._proto import producer_pb2 as pb
 from ._transport.servers import Servers, Tls
 from ._worker.aio import AsyncWorker
-from ._worker.session import WorkerOptions
+from ._worker.options import WorkerOptions
 from ._worker.stop import Stop
 from ._worker.threads import Worker
 
@@ -31,6 +31,8 @@ A = TypeVar("A")
 
 
 class _Client(Generic[P, W, A]):
+    """Everything that the two clients share. They differ only in these three classes."""
+
     _producer: Callable[[Sender], P]
     _worker: Callable[[WorkerOptions], W]
     _admin: Callable[[Servers], A]
@@ -43,7 +45,7 @@ class _Client(Generic[P, W, A]):
         tls: Tls | None = None,
         timeout: float = 30.0,
     ) -> None:
-        """Names a server, or a cluster's members. Nothing connects until it is used.
+        """Makes a client for a server or a cluster. It connects on first use.
 
         `addresses` is `HOST:PORT`, or several, in a list or separated by commas. It defaults to
         `$KEYLANE_SERVER`, and then to `127.0.0.1:7420`. `timeout` is how many seconds an admin
@@ -64,16 +66,16 @@ class _Client(Generic[P, W, A]):
         serializer: Callable[[Any], bytes] = serialize,
         interceptors: Sequence[Interceptor] = (),
     ) -> P:
-        """A producer for one queue. Keep it: each has threads and connections of its own.
+        """Makes a producer for one queue. Reuse it: each has its own threads and connections.
 
-        A batch leaves when it is full, or when its first event has waited `linger` seconds. `send`
-        waits while the buffer is full. Outages, full queues and full keys are retried
-        for `delivery_timeout` seconds.
+        A batch is sent when it is full, or when its first event has waited `linger` seconds. `send`
+        waits while the buffer is full. After an outage, or while the queue or the key is full, an
+        event is retried for up to `delivery_timeout` seconds.
         """
         _limits.check_queue(queue)
         if acks not in _ACKS:
             raise Error(ErrorKind.CONFIG, f"acks is {acks!r}, and must be one of {list(_ACKS)}")
-        # A resend is recognized only while the server remembers the producer.
+        # The server recognizes a resend only for as long as it remembers the producer.
         _limits.check_range(
             "delivery_timeout", delivery_timeout, 0.001, _limits.PRODUCER_MEMORY // 2
         )
@@ -81,7 +83,9 @@ class _Client(Generic[P, W, A]):
         _limits.check_range("batch_events", batch_events, 1, _limits.BATCH_EVENTS)
         _limits.check_range("batch_bytes", batch_bytes, 1, _limits.REQUEST_BYTES // 2)
         _limits.check_range("buffer_bytes", buffer_bytes, 2, 1 << 40)
-        options = Options(queue, _ACKS[acks], linger, batch_events, batch_bytes, delivery_timeout)
+        options = ProducerOptions(
+            queue, _ACKS[acks], linger, batch_events, batch_bytes, delivery_timeout
+        )
         return self._producer(
             Sender(self._servers, options, buffer_bytes, serializer, interceptors)
         )
@@ -96,7 +100,7 @@ class _Client(Generic[P, W, A]):
         min_priority: int = 0,
         stop: Stop | None = None,
     ) -> W:
-        """A worker for one queue.
+        """Makes a worker for one queue.
 
         It runs up to `concurrency` handlers at once: by default 16, or 1 with `run_batches`.
         Without `stop`, the first SIGTERM or SIGINT drains it and the second cancels it.
@@ -106,7 +110,7 @@ class _Client(Generic[P, W, A]):
         )
 
     def admin(self) -> A:
-        """Inspects and steers queues."""
+        """Makes an admin client, which inspects and manages queues."""
         return self._admin(self._servers)
 
 

@@ -1,4 +1,4 @@
-"""The SDK's one error type, and how a gRPC status becomes one."""
+"""The SDK's one error type, and its conversion from the server's statuses and refusals."""
 
 import enum
 from typing import Any
@@ -36,16 +36,16 @@ class ErrorKind(enum.Enum):
 
 
 _OUTAGES = {ErrorKind.UNAVAILABLE, ErrorKind.TIMED_OUT}
-_PASSING = _OUTAGES | {
+_TRANSIENT = _OUTAGES | {
     ErrorKind.QUEUE_FULL,
     ErrorKind.KEY_FULL,
     ErrorKind.SERVER_FULL,
     ErrorKind.EVICTED,
 }
 
-# For a status without Keylane's details: from gRPC itself, or from a proxy. Whatever may have
-# struck in the middle of a call counts as an outage, which claims nothing about what was stored.
-_GUESSES = {
+# The kinds for a status that has no details from Keylane, because gRPC or a proxy made it. Any
+# other code may have interrupted a call, so it counts as an outage: the call's effect is unknown.
+_KINDS_BY_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: ErrorKind.INVALID,
     grpc.StatusCode.OUT_OF_RANGE: ErrorKind.INVALID,
     grpc.StatusCode.UNAUTHENTICATED: ErrorKind.UNAUTHENTICATED,
@@ -56,10 +56,10 @@ _GUESSES = {
 
 
 class Error(Exception):
-    """What happened, to what, and what to do about it.
+    """A failure of a Keylane call or of an event.
 
-    `retry_after` is how many seconds the server asks to wait. `fate_unknown` says that the event
-    or change may have been stored all the same; if it is false, it was not.
+    `retry_after` is how many seconds the server asks you to wait. If `fate_unknown` is true, the
+    event or change may have been stored despite the error. If it is false, it was not stored.
     """
 
     def __init__(
@@ -77,25 +77,30 @@ class Error(Exception):
 
     @property
     def is_retryable(self) -> bool:
-        """Whether the same call may succeed later. Look at `fate_unknown` first."""
-        return self.retry_after is not None or self.kind in _PASSING
+        """Whether the same call may succeed later. Check `fate_unknown` before you repeat it."""
+        return self.retry_after is not None or self.kind in _TRANSIENT
 
     def __str__(self) -> str:
         return self.message + (" (it may or may not have been stored)" if self.fate_unknown else "")
 
 
 def is_outage(error: Error) -> bool:
-    """Whether a call that ended with this went unanswered, as opposed to being refused."""
+    """Whether the call went unanswered, as opposed to being refused."""
     return error.kind in _OUTAGES
 
 
+def is_network_failure(error: Error) -> bool:
+    """Whether an outage came from the network or a proxy. Keylane's own carry a `retry_after`."""
+    return error.retry_after is None
+
+
 def with_fate(error: Error, *, unknown: bool) -> Error:
-    """A copy, which also keeps one error's traceback from growing each time that it is raised."""
+    """Returns a copy with this `fate_unknown`. Raising copies also keeps tracebacks short."""
     return Error(error.kind, error.message, error.retry_after, unknown)
 
 
 def from_refusal(refusal: error_pb2.Error) -> Error:
-    """The error of one event of a push."""
+    """Converts the server's refusal of one event."""
     code = error_pb2.DESCRIPTOR.enum_types_by_name["ErrorCode"].values_by_number.get(refusal.code)
     kind = _kind(code.name.removeprefix("ERROR_CODE_") if code else "")
     wait = refusal.retry_after.ToNanoseconds() / 1e9 if refusal.HasField("retry_after") else None
@@ -103,7 +108,7 @@ def from_refusal(refusal: error_pb2.Error) -> Error:
 
 
 def from_status(failure: grpc.RpcError, address: str) -> Error:
-    """The error that a call to `address` ended with."""
+    """Converts the status with which a call to `address` ended."""
     info, retry, wait = ErrorInfo(), RetryInfo(), None
     metadata: Any = failure.trailing_metadata()
     for name, value in metadata or ():
@@ -119,7 +124,7 @@ def from_status(failure: grpc.RpcError, address: str) -> Error:
     message = f"the call to {address} ended with {failure.code().name} ({failure.details()})"
     if failure.code() is grpc.StatusCode.UNAVAILABLE:
         message += ": check that Keylane runs there, and that the TLS settings match"
-    return Error(_GUESSES.get(failure.code(), ErrorKind.UNAVAILABLE), message, wait)
+    return Error(_KINDS_BY_STATUS.get(failure.code(), ErrorKind.UNAVAILABLE), message, wait)
 
 
 def _kind(name: str) -> ErrorKind:

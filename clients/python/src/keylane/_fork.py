@@ -1,8 +1,11 @@
-"""What the child of a fork does with its parent's connections."""
+"""Keeps the child of a fork from closing its parent's connections."""
 
 _inherited: list[object] = []
 
 
-def keep(inherited: object) -> None:
-    """Keeps it from being collected, which would cancel calls on sockets that the parent uses."""
+def leak(inherited: object) -> None:
+    """Keeps an object that came from the parent alive for the life of the child.
+
+    Collecting it would cancel gRPC calls, on sockets that the parent still uses.
+    """
     _inherited.append(inherited)

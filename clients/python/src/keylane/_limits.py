@@ -1,6 +1,7 @@
-"""The server's limits that are checked here, so that one bad value fails alone and at once.
+"""The server's limits, and checks against them.
 
-They mirror src/limits.rs.
+Checking in the client makes a bad value fail at once, without failing the rest of its batch. The
+constants have the same names as in the server's limits.rs, and a test compares them.
 """
 
 import re
@@ -31,14 +32,14 @@ IDLE_ASSIGNMENTS = 100_000
 
 
 def check_size(what: str, size: int, limit: int) -> int:
-    """Returns `size`, if it is within the limit."""
+    """Returns `size`. Raises if it is over the limit."""
     if size > limit:
         raise Error(ErrorKind.INVALID, f"{what} is {size} bytes, and may be at most {limit}")
     return size
 
 
 def check_text(what: str, text: str, limit: int) -> int:
-    """Returns the size of `text` as UTF-8, if it is text and within the limit."""
+    """Returns the size of `text` as UTF-8. Raises if it is not valid text, or is over the limit."""
     if not isinstance(text, str):
         raise TypeError(f"{what} must be a str, not {type(text).__name__}")
     try:
@@ -51,18 +52,18 @@ def check_text(what: str, text: str, limit: int) -> int:
 def check_range(
     what: str, value: float, least: float, most: float, kind: ErrorKind = ErrorKind.CONFIG
 ) -> None:
-    """Refuses a number that is out of range, or NaN."""
+    """Raises if the number is out of range, or is NaN."""
     if not least <= value <= most:
         raise Error(kind, f"{what} is {value}, and must be from {least} to {most}")
 
 
 def check_delay(what: str, seconds: float) -> None:
-    """Refuses a duration that the server would refuse."""
+    """Raises if the server would refuse this duration."""
     check_range(f"{what}, in seconds,", seconds, 0, LONGEST_DURATION, ErrorKind.INVALID)
 
 
 def check_queue(name: str) -> None:
-    """Refuses a name that no queue can have."""
+    """Raises if this is not a valid queue name."""
     if not re.fullmatch(r"\w[\w.:-]*", name, re.ASCII) or len(name) > QUEUE_NAME_BYTES:
         rule = f"use up to {QUEUE_NAME_BYTES} letters, digits and _, and after the first also - . :"
         raise Error(ErrorKind.INVALID, f"{name[:200]!r} is not a queue name: {rule}")

@@ -1,4 +1,4 @@
-"""Carries the producer's trace to the handler, if OpenTelemetry is installed."""
+"""Carries the trace context from producer to handler, if OpenTelemetry is installed."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -28,12 +28,16 @@ def inject(headers: dict[str, str]) -> None:
 
 
 def span(queue: str, deliveries: Sequence["Delivery"]) -> AbstractContextManager[Any]:
-    """The span of one handler call: a child of its event's, or linked to those of a batch."""
+    """Returns a span for a handler's call: a child of one event's span, or linked to several."""
     if not _INSTALLED:
         return _NO_SPAN
-    parents = [propagate.extract(each.headers) for each in deliveries if each._is_traced]
-    if not parents:
+    # Most events have no trace. This loop finds that out faster than the list below would.
+    for each in deliveries:
+        if each._is_traced:
+            break
+    else:
         return _NO_SPAN
+    parents = [propagate.extract(each.headers) for each in deliveries if each._is_traced]
     alone = len(deliveries) == 1
     links = [trace.Link(trace.get_current_span(parent).get_span_context()) for parent in parents]
     return trace.get_tracer("keylane").start_as_current_span(

@@ -1,4 +1,4 @@
-"""What `Admin` returns. proto/keylane/v1/admin.proto describes each field.
+"""The results of `Admin`'s methods. proto/keylane/v1/admin.proto describes each field.
 
 Durations are in seconds. A status is the lower-case end of its name there, such as "held".
 """
@@ -21,7 +21,7 @@ __all__ = [
 
 @dataclass(frozen=True, kw_only=True)
 class QueueCounters:
-    """What has happened since this server began to lead the queue."""
+    """Counts since this server became the queue's leader."""
 
     pushed: int
     duplicates: int
@@ -38,7 +38,7 @@ class QueueCounters:
 
 @dataclass(frozen=True, kw_only=True)
 class Queue:
-    """A queue's settings and figures. `pending` counts unfinished events, leased ones included."""
+    """A queue's settings and statistics. `pending` counts unfinished events, even leased ones."""
 
     name: str
     settings: dict[str, str]
@@ -54,7 +54,7 @@ class Queue:
     workers: int
     oldest_age: float
     counters: QueueCounters
-    # Shards that did not answer, and are missing from the figures. Only in a list of queues.
+    # How many shards did not answer, and so are not counted. Only `Admin.queues` sets it.
     unavailable_shards: int
 
 
@@ -74,7 +74,7 @@ class StoredEvent:
 
 @dataclass(frozen=True, kw_only=True)
 class KeyLease:
-    """The lease that is out for a key."""
+    """A key's current lease."""
 
     token: int
     events: int
@@ -133,7 +133,7 @@ class Worker:
 
 @dataclass(frozen=True, kw_only=True)
 class DeadLetter:
-    """An event that was given up on, without its payload."""
+    """An event that was skipped or ran out of attempts. `Admin.dead_letter` gives its payload."""
 
     key: str
     id: int
@@ -145,7 +145,7 @@ class DeadLetter:
 
 @dataclass(frozen=True, kw_only=True)
 class Source:
-    """The highest offset that one shard has stored of a log that is copied into the queue."""
+    """For an external log that is copied into the queue, the highest offset on one shard."""
 
     name: str
     offset: int

@@ -14,14 +14,14 @@ from pathlib import Path
 
 __all__ = ["Server"]
 
-_PATIENCE = 60
+_START_TIMEOUT = 60
 
 
 class Server:
-    """`keylane serve` on a temporary directory and a free port, with `arguments` as more flags.
+    """Runs `keylane serve` on a temporary directory and a free port. `arguments` are more flags.
 
-    The binary is `$KEYLANE_BINARY`, or else `keylane` on the PATH. It serves once this returns.
-    Give `address` if it must be known beforehand, as for a cluster.
+    The binary is `$KEYLANE_BINARY`, or else `keylane` on the PATH. The server is ready when the
+    constructor returns. Pass `address` if it must be known beforehand, as in a cluster.
     """
 
     def __init__(self, *arguments: str, address: str = "127.0.0.1:0") -> None:
@@ -70,7 +70,7 @@ class Server:
                 text=True,
             )
         assert process.stdout is not None
-        watchdog = threading.Timer(_PATIENCE, process.kill)
+        watchdog = threading.Timer(_START_TIMEOUT, process.kill)
         watchdog.start()
         try:
             listening = re.search(r"listening on (\S+)", process.stdout.readline())
@@ -82,7 +82,7 @@ class Server:
         self.address = listening[1]
 
     def log(self) -> str:
-        """What the server has logged."""
+        """Returns what the server has logged."""
         return (self._directory / "log").read_text(errors="replace")
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""The pytest plugin. It is apart from `keylane`, so that other test runs do not import gRPC."""
+"""The pytest plugin. It is a separate package, so that unrelated test runs do not import gRPC."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @pytest.fixture
 def keylane_server() -> Iterator["Server"]:
-    """A Keylane server of this test's own, empty. Connect to its `address`."""
+    """An empty Keylane server for one test. Connect to its `address`."""
     from keylane.testing import Server
 
     with Server() as server:

@@ -1,4 +1,4 @@
-"""Unary calls to the admin service, and their answers as plain dataclasses."""
+"""Sends unary calls to the admin service, and converts their responses to dataclasses."""
 
 import dataclasses
 import os
@@ -13,70 +13,73 @@ import grpc
 from google.protobuf.message import Message
 
 from .. import _fork, _limits
-from .._errors import Error, ErrorKind, from_status, is_outage, with_fate
+from .._errors import Error, ErrorKind, from_status, is_network_failure, is_outage, with_fate
 from .._proto import admin_pb2
 from .._transport.servers import Connection, Servers, backoff
 
 T = TypeVar("T")
 
 
-class Calls:
-    """Calls one server after another. The answer to `FooRequest` is a `FooResponse`."""
+class AdminRpc:
+    """Sends requests, with failover. `FooRequest` goes to `Foo`, which returns `FooResponse`."""
 
     def __init__(self, servers: Servers) -> None:
         self._servers = servers
         self._connection: Connection | None = None
         self._pid = os.getpid()
 
-    def repeatable(self, request: Message) -> Any:
-        """For a call that is safe to repeat. It waits out an election, but not dead servers."""
+    def call(self, request: Message) -> Any:
+        """Sends a request that is safe to repeat.
+
+        It retries until the timeout while the cluster has no leader. If no server can be reached,
+        it gives up after trying each.
+        """
         deadline = time.monotonic() + self._servers.timeout
-        # One more than there are servers, since the connection may merely have been old.
-        breaks_left = len(self._servers) + 1
+        # One more than the number of servers, since the first connection may just be stale.
+        connections_left = len(self._servers) + 1
         tries = 0
         while True:
             try:
-                return self._call(request, deadline - time.monotonic())
+                return self._send(request, deadline - time.monotonic())
             except Error as error:
-                # Only Keylane itself says when to try again.
-                breaks_left -= error.retry_after is None
+                connections_left -= is_network_failure(error)
                 wait = backoff(tries)
                 late = time.monotonic() + wait >= deadline
-                if error.kind is not ErrorKind.UNAVAILABLE or not breaks_left or late:
+                if error.kind is not ErrorKind.UNAVAILABLE or not connections_left or late:
                     raise
             time.sleep(wait)
             tries += 1
 
-    def once(self, request: Message) -> Any:
-        """For a call that must not happen twice: a read finds a server, and it is sent there."""
+    def call_once(self, request: Message) -> Any:
+        """Sends a request that must not be repeated, after a read has found a working server."""
         try:
-            self.repeatable(admin_pb2.ListQueuesRequest(page_size=1))
+            self.call(admin_pb2.ListQueuesRequest(page_size=1))
         except Error as error:
             if is_outage(error):
                 raise
         try:
-            return self._call(request, self._servers.timeout)
+            return self._send(request, self._servers.timeout)
         except Error as error:
             raise with_fate(error, unknown=is_outage(error)) from None
 
     def pages(self, request: Any, field: str, kind: type[T]) -> Iterator[T]:
-        """Every entry of a list, fetched as it is needed."""
+        """Yields the entries of a list, and fetches each page when it is needed."""
         request.page_size = _limits.PAGE_SIZE
         while True:
-            page = self.repeatable(request)
+            page = self.call(request)
             for entry in getattr(page, field):
                 yield convert(entry, kind)
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
 
-    def _call(self, request: Message, timeout: float) -> Any:
+    def _send(self, request: Message, timeout: float) -> Any:
         name = request.DESCRIPTOR.name.removesuffix("Request")
         servers = self._servers
         if self._pid != os.getpid():
-            _fork.keep(self._connection)
+            _fork.leak(self._connection)
             self._connection, self._pid = None, os.getpid()
-        connection = self._connection = self._connection or servers.dial(servers.preferred)
+        connection = self._connection = self._connection or servers.connect(servers.preferred)
         method: grpc.UnaryUnaryMultiCallable[bytes, Any] = connection.channel.unary_unary(
             f"/keylane.v1.AdminService/{name}",
             response_deserializer=getattr(admin_pb2, f"{name}Response").FromString,
@@ -86,14 +89,14 @@ class Calls:
         except grpc.RpcError as failure:
             error = from_status(failure, connection.address)
         if is_outage(error):
-            self._servers.pass_over(connection, error)
-            # Not closed, since other threads may be using it. It closes when the last is done.
+            self._servers.mark_failed(connection, error)
+            # Other threads may still use the channel, so leave it to be closed when collected.
             self._connection = None
         raise error
 
 
 def convert(message: Message, kind: type[T]) -> T:
-    """The dataclass `kind`, filled from the message's fields of the same names."""
+    """Returns the dataclass `kind`, filled from the message's fields of the same names."""
     fields = dataclasses.fields(typing.cast(Any, kind))
     return kind(**{field.name: _value(message, field.name, field.type) for field in fields})
 

@@ -1,4 +1,4 @@
-"""Inspecting and steering queues: a method for each call of the admin service."""
+"""The admin client, with a method for each call of the admin service."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
@@ -8,73 +8,73 @@ from .._errors import Error, ErrorKind
 from .._proto import admin_pb2 as pb
 from .._transport.servers import Servers
 from ..admin import Assignment, DeadLetter, Key, Queue, Source, StoredEvent, Worker
-from .rpc import Calls, convert
+from .rpc import AdminRpc, convert
 
 
 class Admin:
-    """Made by `Client.admin`; safe to share among threads.
+    """Inspects and manages queues. `Client.admin` makes one, and threads may share it.
 
         admin = keylane.Client().admin()
         for key in admin.keys("orders", status="held"):
             print(key.key, key.last_failure)
 
-    Lists are fetched page by page as they are read, and are not one snapshot.
+    Lists are fetched page by page as they are read, so they are not a consistent snapshot.
     """
 
     def __init__(self, servers: Servers) -> None:
-        self._calls = Calls(servers)
+        self._rpc = AdminRpc(servers)
 
     def create_queue(self, queue: str, settings: Mapping[str, str | int] | None = None) -> Queue:
         """Makes a queue, with the settings that differ from the defaults."""
         request = pb.CreateQueueRequest(queue=queue, settings=_as_text(settings or {}))
-        return convert(self._calls.once(request).queue, Queue)
+        return convert(self._rpc.call_once(request).queue, Queue)
 
     def update_queue(self, queue: str, settings: Mapping[str, str | int]) -> Queue:
         """Changes settings. The value "default" resets one."""
         request = pb.UpdateQueueRequest(queue=queue, settings=_as_text(settings))
-        return convert(self._calls.repeatable(request).queue, Queue)
+        return convert(self._rpc.call(request).queue, Queue)
 
     def queue(self, queue: str) -> Queue:
-        """A queue's settings and figures."""
-        return convert(self._calls.repeatable(pb.GetQueueRequest(queue=queue)).queue, Queue)
+        """Returns a queue's settings and statistics."""
+        return convert(self._rpc.call(pb.GetQueueRequest(queue=queue)).queue, Queue)
 
     def queues(self) -> Iterator[Queue]:
-        """Every queue, by name."""
-        return self._calls.pages(pb.ListQueuesRequest(), "queues", Queue)
+        """Lists all queues, sorted by name."""
+        return self._rpc.pages(pb.ListQueuesRequest(), "queues", Queue)
 
     def delete_queue(self, queue: str) -> None:
         """Destroys a queue and all that is in it."""
-        self._calls.once(pb.DeleteQueueRequest(queue=queue))
+        self._rpc.call_once(pb.DeleteQueueRequest(queue=queue))
 
     def pause_queue(self, queue: str) -> None:
         """Stops deliveries. Pushes and acks go on."""
-        self._calls.repeatable(pb.PauseQueueRequest(queue=queue))
+        self._rpc.call(pb.PauseQueueRequest(queue=queue))
 
     def resume_queue(self, queue: str) -> None:
         """Undoes `pause_queue`."""
-        self._calls.repeatable(pb.ResumeQueueRequest(queue=queue))
+        self._rpc.call(pb.ResumeQueueRequest(queue=queue))
 
     def purge_queue(self, queue: str) -> int:
         """Destroys every unfinished event, and returns how many there were."""
-        return int(self._calls.once(pb.PurgeQueueRequest(queue=queue)).purged)
+        return int(self._rpc.call_once(pb.PurgeQueueRequest(queue=queue)).purged)
 
     def peek(self, queue: str, key: str | None = None) -> Iterator[StoredEvent]:
         """Reads unfinished events, of one key or of all, without leasing them."""
-        return self._calls.pages(pb.PeekRequest(queue=queue, key=key), "events", StoredEvent)
+        return self._rpc.pages(pb.PeekRequest(queue=queue, key=key), "events", StoredEvent)
 
     def key(self, queue: str, key: str) -> Key:
-        """What a key is waiting for."""
-        return convert(self._calls.repeatable(pb.GetKeyRequest(queue=queue, key=key)).key, Key)
+        """Returns a key's status, which says what it is waiting for."""
+        return convert(self._rpc.call(pb.GetKeyRequest(queue=queue, key=key)).key, Key)
 
     def keys(self, queue: str, status: str | None = None) -> Iterator[Key]:
-        """Keys with unfinished events, state or a ban, in no particular order."""
+        """Lists the keys with unfinished events, state or a ban, in no particular order."""
         request = pb.ListKeysRequest(queue=queue, status=_enum(pb.KeyStatus, "KEY_STATUS_", status))
-        return self._calls.pages(request, "keys", Key)
+        return self._rpc.pages(request, "keys", Key)
 
     def top_keys(
         self, queue: str, order: Literal["depth", "age"], count: int = 10, status: str | None = None
     ) -> list[Key]:
-        """The deepest or the oldest keys."""
+        """Returns the keys with the most events, or with the oldest."""
         _limits.check_range("count", count, 1, _limits.PAGE_SIZE, ErrorKind.INVALID)
         request = pb.ListKeysRequest(
             queue=queue,
@@ -82,30 +82,30 @@ class Admin:
             order=_enum(pb.KeyOrder, "KEY_ORDER_", order),
             page_size=count,
         )
-        return [convert(key, Key) for key in self._calls.repeatable(request).keys]
+        return [convert(key, Key) for key in self._rpc.call(request).keys]
 
     def resume_key(self, queue: str, key: str) -> bool:
-        """Tries a key that is held or backing off again now. Returns whether it was either."""
-        return bool(self._calls.once(pb.ResumeKeyRequest(queue=queue, key=key)).resumed)
+        """Retries a key now if it is held or backing off. Returns whether it was."""
+        return bool(self._rpc.call_once(pb.ResumeKeyRequest(queue=queue, key=key)).resumed)
 
     def resume_all_keys(self, queue: str) -> int:
         """Resumes every held key, and returns how many there were."""
-        return int(self._calls.once(pb.ResumeKeyRequest(queue=queue, all=True)).resumed)
+        return int(self._rpc.call_once(pb.ResumeKeyRequest(queue=queue, all=True)).resumed)
 
     def skip_key(self, queue: str, key: str) -> int | None:
         """Sends a key's first event to the dead letters, and returns its id if it had one."""
-        return int(self._calls.once(pb.SkipKeyRequest(queue=queue, key=key)).id) or None
+        return int(self._rpc.call_once(pb.SkipKeyRequest(queue=queue, key=key)).id) or None
 
     def skip_event(self, queue: str, key: str, id: int) -> bool:
         """Sends a key's first event to the dead letters only if it has this id.
 
         Returns whether it did. Unlike `skip_key`, it does no harm when it is called twice.
         """
-        return bool(self._calls.once(pb.SkipKeyRequest(queue=queue, key=key, id=id)).id)
+        return bool(self._rpc.call_once(pb.SkipKeyRequest(queue=queue, key=key, id=id)).id)
 
     def purge_key(self, queue: str, key: str) -> int:
         """Destroys a key's unfinished events, and returns how many there were."""
-        return int(self._calls.once(pb.PurgeKeyRequest(queue=queue, key=key)).purged)
+        return int(self._rpc.call_once(pb.PurgeKeyRequest(queue=queue, key=key)).purged)
 
     def ban_key(self, queue: str, key: str, duration: float | None = None) -> None:
         """Refuses a key's pushes, for `duration` seconds or until it is unbanned."""
@@ -113,65 +113,65 @@ class Admin:
         if duration is not None:
             _limits.check_delay("the duration", duration)
             request.duration.FromNanoseconds(int(duration * 1e9))
-        self._calls.repeatable(request)
+        self._rpc.call(request)
 
     def unban_key(self, queue: str, key: str) -> None:
         """Undoes `ban_key`."""
-        self._calls.repeatable(pb.UnbanKeyRequest(queue=queue, key=key))
+        self._rpc.call(pb.UnbanKeyRequest(queue=queue, key=key))
 
     def move_key(self, queue: str, key: str, worker: str) -> None:
-        """Assigns a key to a worker. A lease that is out runs to its end first."""
-        self._calls.repeatable(pb.MoveKeyRequest(queue=queue, key=key, worker=worker))
+        """Assigns a key to a worker. Its current lease, if it has one, finishes first."""
+        self._rpc.call(pb.MoveKeyRequest(queue=queue, key=key, worker=worker))
 
     def clear_key_state(self, queue: str, key: str) -> None:
         """Clears a key's state, ending its lease if it has one."""
-        self._calls.once(pb.ClearKeyStateRequest(queue=queue, key=key))
+        self._rpc.call_once(pb.ClearKeyStateRequest(queue=queue, key=key))
 
     def assignments(self, queue: str, *, worker: str = "", key: str = "") -> Iterator[Assignment]:
-        """Which worker each key belongs to; only one worker's or one key's, if it is named."""
+        """Lists which worker each key belongs to. `worker` and `key` filter the list."""
         request = pb.ListAssignmentsRequest(queue=queue, worker=worker, key=key)
-        return self._calls.pages(request, "assignments", Assignment)
+        return self._rpc.pages(request, "assignments", Assignment)
 
     def workers(self, queue: str) -> Iterator[Worker]:
-        """The queue's workers."""
-        return self._calls.pages(pb.ListWorkersRequest(queue=queue), "workers", Worker)
+        """Lists the queue's workers."""
+        return self._rpc.pages(pb.ListWorkersRequest(queue=queue), "workers", Worker)
 
     def drain_worker(self, queue: str, worker: str) -> None:
         """Asks every worker of this name to finish what it has started, and to leave."""
-        self._calls.once(pb.DrainWorkerRequest(queue=queue, worker=worker))
+        self._rpc.call_once(pb.DrainWorkerRequest(queue=queue, worker=worker))
 
     def evict_worker(self, queue: str, worker: str) -> None:
         """Disconnects every worker of this name, and ends its leases now."""
-        self._calls.once(pb.EvictWorkerRequest(queue=queue, worker=worker))
+        self._rpc.call_once(pb.EvictWorkerRequest(queue=queue, worker=worker))
 
     def dead_letters(self, queue: str, key: str | None = None) -> Iterator[DeadLetter]:
-        """The dead letters, of one key or of all, by id."""
+        """Lists the dead letters of one key or of all keys, sorted by id."""
         request = pb.ListDeadLettersRequest(queue=queue, key=key)
-        return self._calls.pages(request, "dead_letters", DeadLetter)
+        return self._rpc.pages(request, "dead_letters", DeadLetter)
 
     def dead_letter(self, queue: str, id: int) -> tuple[DeadLetter, StoredEvent]:
-        """One dead letter, with its event."""
-        answer = self._calls.repeatable(pb.GetDeadLetterRequest(queue=queue, id=id))
-        return convert(answer.dead_letter, DeadLetter), convert(answer.event, StoredEvent)
+        """Returns one dead letter, with its event."""
+        response = self._rpc.call(pb.GetDeadLetterRequest(queue=queue, id=id))
+        return convert(response.dead_letter, DeadLetter), convert(response.event, StoredEvent)
 
     def redrive_dead_letters(
         self, queue: str, *, id: int | None = None, key: str | None = None, all: bool = False
     ) -> int:
-        """Puts one dead letter, a key's, or all, back at their lanes' tails. Returns how many."""
+        """Appends dead letters to their lanes again: one, a key's, or all. Returns how many."""
         request = pb.RedriveDeadLettersRequest(queue=queue, selection=_select(id, key, all))
-        return int(self._calls.once(request).redriven)
+        return int(self._rpc.call_once(request).redriven)
 
     def purge_dead_letters(
         self, queue: str, *, id: int | None = None, key: str | None = None, all: bool = False
     ) -> int:
-        """Destroys one dead letter, a key's, or all. Returns how many."""
+        """Destroys dead letters: one, a key's, or all. Returns how many."""
         request = pb.PurgeDeadLettersRequest(queue=queue, selection=_select(id, key, all))
-        return int(self._calls.once(request).purged)
+        return int(self._rpc.call_once(request).purged)
 
     def sources(self, queue: str, prefix: str = "") -> Iterator[Source]:
-        """Each shard's highest offset of each source whose name begins with `prefix`."""
+        """Lists each shard's highest offset for the sources whose names begin with `prefix`."""
         request = pb.ListSourcesRequest(queue=queue, prefix=prefix)
-        return self._calls.pages(request, "sources", Source)
+        return self._rpc.pages(request, "sources", Source)
 
 
 def _as_text(settings: Mapping[str, str | int]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""The places where an event can be between `send` and its outcome: a batch, or a stalled key."""
+"""The records that an outbox keeps: events, the batches that carry them, and stalled keys."""
 
 import math
 from collections import deque
@@ -9,57 +9,62 @@ from .._errors import Error
 from .._proto import producer_pb2
 from .event import Event, Receipt
 
-# How many of a stalled key's events are tried first. It doubles while they are accepted.
-FIRST_WINDOW = 16
+# How many events of a stalled key go into its first retry. The number doubles with each batch.
+INITIAL_RETRY_SIZE = 16
 
 
 @dataclass(slots=True, eq=False)
 class Entry:
-    """One event that a producer has accepted."""
+    """An event that a producer has accepted, from `send` until its outcome."""
 
     event: Event
     payload: bytes
+    # What it counts for in the buffer and in a batch.
     size: int
     accepted_at: float = 0.0
-    # An earlier event of its key failed while this one was in a batch: it is not tried again.
-    behind: Error | None = None
-    # Set once the interceptors have seen it.
+    # Set if an earlier event of its key failed while this one was in a batch. If the server does
+    # not store this one, it fails with this error instead of being retried.
+    earlier_failure: Error | None = None
+    # Set after the interceptors have seen the outcome. The callbacks are called then.
     outcome: Receipt | Error | None = None
     callbacks: list[Callable[[], None]] | None = None
-    # Its failure has been raised to the code that sent it.
-    is_heard: bool = False
+    # Whether its failure has been raised to the code that sent it.
+    is_reported: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class Batch:
-    """A numbered request. It is encoded once, so that a resend cannot differ."""
+    """A numbered request. It is encoded once, so that a resend is identical."""
 
     sequence: int
+    # The last batch whose response the producer had read when it made this one.
     seen: int
     entries: list[Entry]
     encoded: bytes
-    # When its youngest event has waited for the whole delivery timeout.
+    # When the delivery timeout of its newest event expires.
     deadline: float
-    # When it was sent on the present stream, if it was.
+    # When it was sent on the current stream. Infinite if it has not been.
     sent_at: float = math.inf
-    # It was sent on an earlier stream that ended without an answer.
-    unanswered: bool = False
-    # Its events were reported as of unknown fate. It stays while later numbers depend on it.
-    abandoned: bool = False
-    # How many streams have broken while they carried nothing else.
+    # It was sent on an earlier stream, which ended without a response to it.
+    is_unanswered: bool = False
+    # Its events have failed with `fate_unknown`. It is kept, since the server accepts the later
+    # batches only after this one.
+    is_abandoned: bool = False
+    # How many streams have broken while this was the only batch on them.
     breaks: int = 0
 
     @property
     def in_doubt(self) -> bool:
         """Whether the server may have stored it."""
-        return self.unanswered or self.sent_at < math.inf
+        return self.is_unanswered or self.sent_at < math.inf
 
 
 @dataclass(slots=True, eq=False)
 class Fence:
-    """An empty batch under the number of one that was given up, and may still be on its way.
+    """An empty batch with the number of an abandoned batch, which may still be in the network.
 
-    Once it is answered, that batch has been stored or never will be.
+    The server stores each number once. So when it has answered the fence, the abandoned batch is
+    either stored already or never will be.
     """
 
     sequence: int
@@ -68,23 +73,24 @@ class Fence:
 
 
 @dataclass(slots=True, eq=False)
-class Stall:
-    """A key of which an event was refused. Its events wait here, out of other keys' way."""
+class StalledKey:
+    """The events of a key that the server has refused. They wait here while other keys go on."""
 
-    # Those that came back from batches, in order. They are all ahead of `later`.
+    # Events that came back from batches, in order. All of them precede those in `queued`.
     refused: list[Entry] = field(default_factory=list)
-    later: deque[Entry] = field(default_factory=deque)
-    # Nothing is sent until this batch is answered, since up to it more may come back.
+    queued: deque[Entry] = field(default_factory=deque)
+    # The last batch that may hold events of this key. Those may come back too, so nothing is
+    # retried until that batch is answered.
     barrier: int = 0
     retry_at: float = 0.0
-    window: int = FIRST_WINDOW
+    retry_size: int = INITIAL_RETRY_SIZE
     cause: Error | None = None
 
     def in_order(self) -> deque[Entry]:
-        """All of its events. Only once the barrier is passed may some be taken."""
-        self.later.extendleft(reversed(self.refused))
+        """Returns all of its events. Take some only after the barrier has been answered."""
+        self.queued.extendleft(reversed(self.refused))
         self.refused.clear()
-        return self.later
+        return self.queued
 
 
 def encode(request: producer_pb2.PushStreamRequest, entries: list[Entry]) -> bytes:
@@ -93,6 +99,7 @@ def encode(request: producer_pb2.PushStreamRequest, entries: list[Entry]) -> byt
     for entry in entries:
         event = entry.event
         added = add(key=event.key, payload=entry.payload)
+        # Testing a field is much faster than setting it to its default.
         if event.type:
             added.type = event.type
         if event.headers:

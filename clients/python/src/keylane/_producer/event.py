@@ -1,4 +1,4 @@
-"""An event on its way to the server, and what comes back for it."""
+"""The producer's public types, the default serializer, and the checks on an event's size."""
 
 import json
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 from .. import _limits
 from .._errors import Error, ErrorKind
 
-# What an event costs beyond its fields: its objects here, which also covers its framing.
+# The memory that an event's Python objects take. It is also more than its framing on the wire.
 _OVERHEAD = 400
 _HEADER_OVERHEAD = 16
 
@@ -30,7 +30,7 @@ class Event:
 
 @dataclass(frozen=True, slots=True)
 class Receipt:
-    """An event was stored. `id` is 0 if `acks` is too weak for the server to know it yet."""
+    """Confirms that an event was stored. `id` is 0 if the server answered before assigning it."""
 
     id: int
     duplicate: bool = False
@@ -40,20 +40,20 @@ class Interceptor:
     """Sees every event of a producer. Override the hooks that you need."""
 
     def configure(self, queue: str) -> None:
-        """The producer is being made."""
+        """Called once, when the producer is made."""
 
     def on_send(self, event: Event) -> None:
-        """May change the event, or raise to keep it from being sent. Runs inside `send`."""
+        """Called inside `send`. It may change the event, or raise to keep it from being sent."""
 
     def on_acknowledgement(self, event: Event, outcome: Receipt | Error) -> None:
-        """The event was stored or has failed. Runs on the producer's thread: do not block."""
+        """Called on a producer's thread when the event is stored or fails. It must not block."""
 
     def on_close(self) -> None:
-        """The producer has closed, and every event has been acknowledged."""
+        """Called when the producer has closed, after the last `on_acknowledgement`."""
 
 
 def serialize(value: Any) -> bytes:
-    """The default: bytes as they are, str as UTF-8, protobuf encoded, and the rest as JSON."""
+    """Passes bytes on, and encodes str as UTF-8, messages as protobuf, and the rest as JSON."""
     if isinstance(value, (bytes, bytearray, memoryview)):
         return bytes(value)
     if isinstance(value, str):
@@ -63,8 +63,8 @@ def serialize(value: Any) -> bytes:
     return _to_json(value).encode()
 
 
-def measure(event: Event, payload: bytes) -> int:
-    """The room that an event takes in a buffer. Raises if it is over a limit."""
+def buffer_size(event: Event, payload: bytes) -> int:
+    """Returns how many bytes an event counts for in the buffer. Raises if it is over a limit."""
     if not isinstance(payload, bytes):
         raise TypeError(f"the serializer must return bytes, not {type(payload).__name__}")
     size = _OVERHEAD + _limits.check_size("the payload", len(payload), _limits.PAYLOAD_BYTES)
@@ -76,11 +76,11 @@ def measure(event: Event, payload: bytes) -> int:
     if event.delay:
         _limits.check_delay("the delay", event.delay)
     if event.headers:
-        size += _measure_headers(event.headers)
+        size += _headers_size(event.headers)
     return size
 
 
-def _measure_headers(headers: dict[str, str]) -> int:
+def _headers_size(headers: dict[str, str]) -> int:
     limit = _limits.HEADER_BYTES
     count = len(headers)
     _limits.check_range("the number of headers", count, 0, _limits.HEADERS, ErrorKind.INVALID)

@@ -1,6 +1,10 @@
-"""Storing what producers hold when their process ends, or else ending it with status 1.
+"""Flushes open producers when their process ends. If an event then fails, the exit status is 1.
 
-A `multiprocessing` child runs no `atexit` hooks, and a `Pool` ends its children with SIGTERM.
+There are three ways for a process to end, and each needs its own hook:
+
+- An ordinary process runs `atexit` hooks.
+- A `multiprocessing` child skips those, but runs the finalizers of `multiprocessing.util`.
+- A `multiprocessing.Pool` ends its children with SIGTERM.
 """
 
 import _thread
@@ -14,44 +18,45 @@ import signal
 import sys
 import threading
 from types import FrameType
-from typing import Protocol
+from typing import TYPE_CHECKING
 
-from .._transport.stream import log
+from .._log import log
 
+if TYPE_CHECKING:
+    from .sender import Sender
 
-class Buffered(Protocol):
-    def flush(self) -> None: ...
+_CLOSER_THREAD = "keylane exit"
 
-    def close(self) -> None: ...
-
-
-# The producers that are open, each with the process in which it was last used.
-_open: dict[Buffered, int] = {}
-_prepared_pid = 0
+# Each open producer, with the id of the process that last used it.
+_open: dict["Sender", int] = {}
+_installed_in_pid = 0
 _is_terminating = False
-_CLOSER = "keylane exit"
 
 
-def close_at_exit(producer: Buffered) -> None:
-    """Call this again in each process that uses the producer."""
-    _open[producer] = os.getpid()
+def register(sender: "Sender") -> None:
+    """Closes the producer when this process ends. A forked child must register it again."""
+    _open[sender] = os.getpid()
 
 
-def forget(producer: Buffered) -> None:
-    _open.pop(producer, None)
+def unregister(sender: "Sender") -> None:
+    _open.pop(sender, None)
 
 
-def prepare() -> None:
-    """Call this when sending: a child may make its producers before it knows that it is one."""
-    global _prepared_pid
+def install_in_child() -> None:
+    """Installs the hooks for a `multiprocessing` child, if this process is one.
+
+    Call it when sending. A spawned child may make its producers while it imports the main module,
+    and at that point `multiprocessing` does not yet say that it is a child.
+    """
+    global _installed_in_pid
     if multiprocessing.parent_process() is None or _is_terminating:
         return
     on_main = threading.current_thread() is threading.main_thread()
     if on_main and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, flush_and_terminate)
-    if _prepared_pid != (pid := os.getpid()):
-        _prepared_pid = pid
-        closer = threading.Thread(target=_close_after_threads, name=_CLOSER, daemon=False)
+    if _installed_in_pid != (pid := os.getpid()):
+        _installed_in_pid = pid
+        closer = threading.Thread(target=_close_after_threads, name=_CLOSER_THREAD, daemon=False)
         if multiprocessing.util.is_exiting():
             closer.start()
         else:
@@ -59,12 +64,12 @@ def prepare() -> None:
 
 
 def _close_after_threads() -> None:
-    """The child's main thread has returned, and waits for the others. They may still send."""
+    """Closes the producers once the child's other threads have ended, since those may send."""
     while others := [
         it
         for it in threading.enumerate()
         if it is not threading.main_thread()
-        and it.name != _CLOSER
+        and it.name != _CLOSER_THREAD
         and it.is_alive()
         and not it.daemon
     ]:
@@ -73,36 +78,36 @@ def _close_after_threads() -> None:
 
 
 def flush_and_terminate(number: int, _: FrameType | None) -> None:
-    """A signal handler that lets the signal end the process, once its events are stored."""
-
+    """A signal handler that flushes the producers, and then lets the signal end the process."""
     global _is_terminating
 
     def flush() -> None:
-        _store_all(close=False)
+        _flush_all(closing=False)
         os.kill(os.getpid(), number)
 
     signal.signal(number, signal.SIG_DFL)
     _is_terminating = True
-    # On a thread of its own: the signal may have interrupted code that holds a producer's lock.
+    # It needs its own thread: the signal may have interrupted code that holds a producer's lock.
     _thread.start_new_thread(flush, ())
 
 
-def _store_all(*, close: bool) -> bool:
-    stored = True
-    for producer, pid in _open.copy().items():
+def _flush_all(*, closing: bool) -> bool:
+    """Returns whether every event was stored."""
+    all_stored = True
+    for sender, pid in _open.copy().items():
         try:
             if pid == os.getpid():
-                producer.close() if close else producer.flush()
+                sender.flush(closing=closing)
         except Exception as error:
             log.error("the process ends with events that were not stored: %s", error)
-            stored = False
-    return stored
+            all_stored = False
+    return all_stored
 
 
 def _close_all() -> None:
-    if _store_all(close=True):
+    if _flush_all(closing=True):
         return
-    # Python has no other way to change the status at this point.
+    # Only `os._exit` can still change the exit status. It flushes no output, so do that first.
     logging.shutdown()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
@@ -110,5 +115,6 @@ def _close_all() -> None:
     os._exit(1)
 
 
-# On import, so that it runs after the hooks that the program registers, which may send.
+# Hooks run in reverse order. Registering on import puts this one after the program's own hooks,
+# which may send.
 atexit.register(_close_all)

@@ -1,4 +1,7 @@
-"""The events that one call of a handler has sent. Its ack waits for them."""
+"""Tracks the events that a handler sends, so that its ack can wait until they are stored.
+
+A context variable says which handler call is running. Every producer records its events there.
+"""
 
 import os
 import threading
@@ -14,14 +17,15 @@ if TYPE_CHECKING:
     from .sender import Sender
 
 _current: ContextVar["HandlerSends | None"] = ContextVar("keylane_handler_sends", default=None)
-# Stored events are dropped from the list when it has this many, or has doubled since.
+# A handler may send without end, so stored events are forgotten: first when there are this many
+# events, and then whenever their number has doubled.
 _PRUNE_AT = 1024
-# A handler's tasks and threads may send at once, or while it returns.
+# A handler's tasks and threads may send at the same time, or while the handler returns.
 _lock = threading.Lock()
 
 
 class HandlerSends:
-    """Collects what any producer accepts in a handler's context, until the handler returns."""
+    """The events that one call of a handler has sent, with any producer."""
 
     __slots__ = ("_is_closed", "_prune_at", "_sent")
 
@@ -30,36 +34,39 @@ class HandlerSends:
         self._prune_at = _PRUNE_AT
         self._is_closed = False
 
-    def collect(self) -> None:
-        """Call this in the handler's own context, before the handler."""
+    def activate(self) -> None:
+        """Starts recording the sends of the current context. Call it just before the handler."""
         _current.set(self)
 
     def close(self) -> bool:
-        """The handler has returned. Says whether it has sent anything."""
+        """Stops recording, because the handler has returned. Returns whether it sent anything."""
         self._is_closed = True
         return bool(self._sent)
 
-    def when_settled(self, callback: Callable[[Error | None], None]) -> None:
-        """Calls back once all have outcomes, with the first failure that the handler missed."""
+    def when_done(self, callback: Callable[[Error | None], None]) -> None:
+        """Calls back once every event has its outcome, which may be at once.
+
+        The callback gets the first failure that was not raised to the handler.
+        """
         with _lock:
             sent, self._sent = self._sent, {}
-        unsettled = list(sent)
+        remaining = list(sent)
 
         def advance() -> None:
-            while unsettled:
-                entry = unsettled.pop()
-                if sent[entry].call_when_settled(entry, advance):
+            while remaining:
+                entry = remaining.pop()
+                if sent[entry].subscribe(entry, advance):
                     return
             errors = [sender.take_failure(entry) for entry, sender in sent.items()]
             callback(next(filter(None, errors), None))
 
         for sender in set(sent.values()):
-            sender.hurry()
+            sender.skip_linger()
         advance()
 
 
-def note_send(sender: "Sender", entry: Entry) -> None:
-    """Has the running handler's ack, if there is one, wait for this event."""
+def record(sender: "Sender", entry: Entry) -> None:
+    """If a handler is running in this context, makes its ack wait for the event."""
     if (sends := _current.get()) is None:
         return
     with _lock:
@@ -72,16 +79,15 @@ def note_send(sender: "Sender", entry: Entry) -> None:
             sends._prune_at = max(_PRUNE_AT, 2 * len(sends._sent))
 
 
-def is_own_send(entry: Entry) -> bool:
-    """Whether the running handler sent this event."""
+def is_from_current_handler(entry: Entry) -> bool:
     return (sends := _current.get()) is not None and entry in sends._sent
 
 
-def _after_fork() -> None:
+def _after_fork_in_child() -> None:
     global _lock
     _lock = threading.Lock()
     _current.set(None)
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_after_fork_in_child)

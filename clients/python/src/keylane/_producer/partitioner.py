@@ -1,7 +1,10 @@
-"""An outbox for each of a queue's shards: one, until a server has said how many there are.
+"""Assigns a producer's events to outboxes, one for each of the queue's shards.
 
-When the count turns out to be another, nothing new is sent until every batch under way has been
-answered. Only then can events move to other streams without overtaking. No I/O, no clock.
+A producer starts with one outbox, because it does not yet know the number of shards. When a server
+reports a different number, the outboxes stop sending new batches. Once every batch in flight is
+answered, their events move to new outboxes. Moving earlier could reorder a key's events.
+
+This module does no I/O and reads no clock.
 """
 
 import random
@@ -9,79 +12,82 @@ import random
 from .._errors import Error
 from .batch import Entry
 from .event import Receipt
-from .outbox import Options, Outbox
+from .outbox import Outbox, ProducerOptions
 from .routing import shard_of
 
-# While the server splits the batches, the queue is located again this often.
-_RELOCATE_WAIT = 1.0
+# While the server has to split batches, the producer asks for the number of shards this often.
+_RELOCATE_INTERVAL = 1.0
 
 
 class Partitioner:
-    """Sorts a producer's events by shard."""
+    """Owns a producer's outboxes, and replaces them when the number of shards changes."""
 
-    def __init__(self, options: Options, now: float) -> None:
+    def __init__(self, options: ProducerOptions, now: float) -> None:
         self._options = options
         self.outboxes = [Outbox(options)]
-        self._sorted_at = now
-        self._recount: int | None = None
-        self._turn = 0
-        self._settled: list[tuple[Entry, Receipt | Error]] = []
-        self._is_over = False
+        self._partitioned_at = now
+        # The number of outboxes to change to, while the present ones are retiring.
+        self._next_count: int | None = None
+        self._round_robin = 0
+        # What outboxes that were replaced had not yet reported.
+        self._outcomes: list[tuple[Entry, Receipt | Error]] = []
+        self._is_closed = False
 
     def pick(self, entry: Entry) -> int:
-        """The event's shard. Those for which any will do take turns."""
+        """Returns the event's shard. Events that may go to any shard are spread round-robin."""
         count = len(self.outboxes)
         if count == 1:
             return 0
         shard = shard_of(entry.event.key, entry.event.dedup_id, count)
         if shard is None:
-            shard = self._turn = (self._turn + 1) % count
+            shard = self._round_robin = (self._round_robin + 1) % count
         return shard
 
-    def located(self, count: int) -> None:
-        """A server says that the queue has this many shards."""
+    def set_shard_count(self, count: int) -> None:
+        """Records the number of shards that a server has reported."""
         if count != len(self.outboxes):
-            self._wind_down(count)
+            self._retire(count)
 
-    def _wind_down(self, count: int) -> None:
-        self._recount = count
+    def _retire(self, next_count: int) -> None:
+        self._next_count = next_count
         for outbox in self.outboxes:
-            outbox.winds_down = True
+            outbox.is_retiring = True
 
-    def sort_anew(self, now: float) -> bool:
-        """Replaces the outboxes if that is called for and safe, and says whether it did."""
+    def repartition(self, now: float) -> bool:
+        """Replaces the outboxes if that is needed and safe. Returns whether it did."""
         old = self.outboxes
-        may_relocate = self._recount is None and now >= self._sorted_at + _RELOCATE_WAIT
+        may_relocate = self._next_count is None and now >= self._partitioned_at + _RELOCATE_INTERVAL
         if may_relocate and any(outbox.was_split for outbox in old):
-            # New outboxes get new streams, and each of those begins by locating the queue.
-            self._wind_down(len(old))
-        count = self._recount
-        if count is None or self._is_over or any(outbox.awaits_answer for outbox in old):
+            # New outboxes get new streams, and each stream first asks for the number of shards.
+            self._retire(len(old))
+        count = self._next_count
+        if count is None or self._is_closed or any(outbox.in_doubt for outbox in old):
             return False
-        entries = [entry for outbox in old for entry in outbox.recall()]
-        self._settled = self.take_settled()
+        entries = [entry for outbox in old for entry in outbox.take_events()]
+        self._outcomes = self.take_outcomes()
         self.outboxes = [Outbox(self._options, shard, count) for shard in range(count)]
-        # At random, or else producers that send only one event would all pick the same shard.
-        self._recount, self._sorted_at, self._turn = None, now, random.randrange(count)
-        # The sort is stable, and a key's events all come from one outbox.
+        self._next_count, self._partitioned_at = None, now
+        # Without a random start, all producers that send only one event would pick the same shard.
+        self._round_robin = random.randrange(count)
+        # This keeps each key's order: the sort is stable, and a key's events come from one outbox.
         for entry in sorted(entries, key=lambda entry: entry.accepted_at):
             self.outboxes[self.pick(entry)].add(entry, entry.accepted_at)
         for outbox in self.outboxes:
-            outbox.hurry(now)
+            outbox.skip_linger(now)
         return True
 
-    def has_stalls(self) -> bool:
-        """Whether any key's events wait after a refusal."""
+    def has_stalled_keys(self) -> bool:
         return any(outbox.stalled_keys for outbox in self.outboxes)
 
-    def take_settled(self) -> list[tuple[Entry, Receipt | Error]]:
-        settled, self._settled = self._settled, []
+    def take_outcomes(self) -> list[tuple[Entry, Receipt | Error]]:
+        outcomes, self._outcomes = self._outcomes, []
         for outbox in self.outboxes:
-            settled += outbox.settled
-            outbox.settled.clear()
-        return settled
+            outcomes += outbox.outcomes
+            outbox.outcomes.clear()
+        return outcomes
 
     def shut_down(self, error: Error) -> None:
-        self._is_over = True
+        """Fails every event with `error`, and closes the outboxes."""
+        self._is_closed = True
         for outbox in self.outboxes:
-            outbox.crashed(error)
+            outbox.shut_down(error)

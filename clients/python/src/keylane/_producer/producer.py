@@ -1,24 +1,24 @@
-"""The producers for threads and for asyncio."""
+"""The public producers, for threads and for asyncio. They differ only in how they wait."""
 
 import asyncio
 import os
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakValueDictionary
 
-from .._transport.stream import from_any_thread
+from .._wakeup import on_running_loop
 from .batch import Entry
-from .routing import in_group
 from .sender import Confirmation, Sender
 
 
 class Producer:
-    """Sends events to one queue. Made by `Client.producer`; safe to share among threads.
+    """Sends events to one queue. `Client.producer` makes one, and threads may share it.
 
         with keylane.Client().producer("orders") as producer:
             producer.send("customer-1", {"total": 42})
 
-    A key's events are stored once each, in the order of the `send` calls, through outages and
-    refusals, until the delivery timeout.
+    A key's events are stored once each, in the order of the `send` calls. The producer retries
+    through outages and refusals until the delivery timeout.
     """
 
     def __init__(self, sender: Sender) -> None:
@@ -35,26 +35,25 @@ class Producer:
         delay: float = 0.0,
         group: str | None = None,
     ) -> Confirmation:
-        """Queues an event. Blocks only while the buffer is full; raises if it is over a limit.
+        """Queues an event. Blocks only while the buffer is full.
 
-        A `group` puts `{group}` before the key. Keys of one group share a shard.
+        Raises if the event is over a limit. With `group="acme"`, the key `k` becomes `{acme}k`.
+        The keys of one group are stored on the same shard.
         """
-        sender, key = self._sender, key if group is None else in_group(group, key)
-        entry = sender.prepare(key, value, type, headers, dedup_id, delay)
-        accepted = sender.offer(entry)
-        while not accepted:
-            room = sender.new_signal()
-            if not (accepted := sender.offer(entry, room.set)):
+        sender = self._sender
+        entry = sender.prepare(key, value, type, headers, dedup_id, delay, group)
+        if not sender.offer(entry):
+            while not sender.offer(entry, (room := sender.new_waiter()).set):
                 room.wait()
         return Confirmation(sender, entry)
 
     def flush(self) -> None:
-        """Waits for all that has been sent. Raises the first failure that nobody asked about."""
+        """Waits for every event sent so far. Raises the first failure that nobody has read."""
         self._sender.flush()
 
     def close(self) -> None:
-        """Flushes, and ends the producer's threads. It happens at exit too, if it is forgotten."""
-        self._sender.close()
+        """Flushes, and stops the producer's threads. An open producer is also closed at exit."""
+        self._sender.flush(closing=True)
 
     def __enter__(self) -> "Producer":
         return self
@@ -64,18 +63,20 @@ class Producer:
 
 
 class AsyncProducer:
-    """`keylane.Producer` for asyncio. Made by `aio.Client.producer`; for the tasks of one loop.
+    """`keylane.Producer` for asyncio. `aio.Client.producer` makes one.
 
-    async with keylane.aio.Client().producer("orders") as producer:
-        confirmation = await producer.send("customer-1", {"total": 42})
-        receipt = await confirmation
+        async with keylane.aio.Client().producer("orders") as producer:
+            confirmation = await producer.send("customer-1", {"total": 42})
+            receipt = await confirmation
+
+    The tasks of one event loop may share it.
     """
 
     def __init__(self, sender: Sender) -> None:
         self._sender = sender
-        # For each key with tasks that wait for room: their turn, and how many they are.
-        self._lines: dict[str, tuple[asyncio.Lock, list[None]]] = {}
-        self._pid = os.getpid()
+        # A lock for each key whose events wait for room. asyncio's locks are fair, so the events
+        # keep their order. The process id keeps a forked child from queuing behind its parent.
+        self._key_locks: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
 
     async def send(
         self,
@@ -88,49 +89,25 @@ class AsyncProducer:
         delay: float = 0.0,
         group: str | None = None,
     ) -> Confirmation:
-        """Queues an event. Waits only while the buffer is full; raises if it is over a limit.
-
-        A `group` puts `{group}` before the key. Keys of one group share a shard.
-        """
-        key = key if group is None else in_group(group, key)
-        entry = self._sender.prepare(key, value, type, headers, dedup_id, delay)
-        if self._lines and self._pid != os.getpid():
-            # The tasks that wait are the parent's.
-            self._lines = {}
-        if key in self._lines or not self._sender.offer(entry):
-            await self._wait_for_room(key, entry)
+        """Queues an event, as `keylane.Producer.send` does. Waits only while the buffer is full."""
+        entry = self._sender.prepare(key, value, type, headers, dedup_id, delay, group)
+        is_behind = self._key_locks and (os.getpid(), entry.event.key) in self._key_locks
+        if is_behind or not self._sender.offer(entry):
+            await self._wait_for_room(entry)
         return Confirmation(self._sender, entry)
 
-    async def _wait_for_room(self, key: str, entry: Entry) -> None:
-        # In line, so that a key's events keep the order of the calls.
-        self._pid = os.getpid()
-        turn, waiting = self._lines.setdefault(key, (asyncio.Lock(), []))
-        waiting.append(None)
-        try:
-            async with turn:
-                room = asyncio.Event()
-                while not self._sender.offer(entry, from_any_thread(room.set)):
-                    await room.wait()
-                    room.clear()
-        finally:
-            waiting.pop()
-            if not waiting:
-                del self._lines[key]
+    async def _wait_for_room(self, entry: Entry) -> None:
+        async with self._key_locks.setdefault((os.getpid(), entry.event.key), asyncio.Lock()):
+            while not self._sender.offer(entry, on_running_loop((room := asyncio.Event()).set)):
+                await room.wait()
 
     async def flush(self) -> None:
-        """Waits for all that has been sent. Raises the first failure that nobody asked about."""
-        for entry in self._sender.begin_flush(closing=False):
-            await self._sender.wait_async(entry)
-        self._sender.end_flush()
+        """Waits for every event sent so far. Raises the first failure that nobody has read."""
+        await self._sender.flush_async()
 
     async def close(self) -> None:
-        """Flushes, and ends the producer's threads."""
-        try:
-            for entry in self._sender.begin_flush(closing=True):
-                await self._sender.wait_async(entry)
-        finally:
-            await asyncio.to_thread(self._sender.shut_down)
-        self._sender.end_flush()
+        """Flushes, and stops the producer's threads. An open producer is also closed at exit."""
+        await self._sender.flush_async(closing=True)
 
     async def __aenter__(self) -> "AsyncProducer":
         return self

@@ -1,4 +1,7 @@
-"""What the producers for threads and for asyncio share: the buffer, its links, and outcomes."""
+"""The core of both producers: it buffers events, runs their streams, and reports their outcomes.
+
+Callers and the stream drivers share the outboxes under one lock. Each shard's driver has a thread.
+"""
 
 import asyncio
 import os
@@ -9,28 +12,30 @@ from typing import Any
 
 from .. import _fork, _limits, _tracing
 from .._errors import Error, ErrorKind, with_fate
-from .._proto import producer_pb2
-from .._transport.pool import Locator
+from .._log import log
+from .._proto import producer_pb2 as pb
+from .._transport.pool import ConnectionPool
 from .._transport.servers import Servers, backoff
-from .._transport.stream import Link, from_any_thread, log
-from . import exit_hooks
+from .._transport.stream import StreamDriver
+from .._wakeup import on_running_loop
+from . import exit_hooks, handler_sends
 from .batch import Entry
-from .event import Event, Interceptor, Receipt, measure
-from .handler_sends import is_own_send, note_send
-from .outbox import Options, Outbox
+from .event import Event, Interceptor, Receipt, buffer_size
+from .outbox import Outbox, ProducerOptions
 from .partitioner import Partitioner
+from .routing import with_group
 
-# Failures that nobody has asked about are kept for `flush`, which raises only the first.
-_UNHEARD_FAILURES = 1000
+# How many unreported failures are kept for `flush`, which raises only the first.
+_MAX_UNREPORTED = 1000
 
 
 class Sender:
-    """Accepts events while its buffer has room, and gives each an outcome."""
+    """Accepts events while its buffer has room, and gives each of them an outcome."""
 
     def __init__(
         self,
         servers: Servers,
-        options: Options,
+        options: ProducerOptions,
         buffer_bytes: int,
         serializer: Callable[[Any], bytes],
         interceptors: Sequence[Interceptor],
@@ -40,66 +45,44 @@ class Sender:
             interceptor.configure(options.queue)
         self._servers, self._options, self._buffer_bytes = servers, options, buffer_bytes
         self._name = f"the producer of {options.queue!r}"
-        self._closed = False
-        # By process, since a lock that is held during a fork is never released in the child.
-        self._opening: dict[int, threading.Lock] = {}
-        self._open()
+        self._is_closed = False
+        # One for each process id, since a lock that is held during a fork stays held in the child.
+        self._start_locks: dict[int, threading.Lock] = {}
+        self._start()
 
-    def _open(self) -> None:
-        """Starts with an empty buffer, in this process."""
-        options = self._options
+    def _start(self) -> None:
+        """Sets up an empty buffer and a first stream, for the current process."""
         self._lock = threading.Lock()
-        self._shards = Partitioner(options, monotonic())
-        # Half is kept back until some key is refused, so that its events do not crowd out others.
+        self._partitioner = Partitioner(self._options, monotonic())
+        self._repartitions = 0
+        # Half of the buffer is a reserve. While some key is stalled, only the other keys may use
+        # it, so that the stalled key's events cannot block them by filling the buffer.
         self._room = self._reserve = self._buffer_bytes // 2
-        self._had_stalls = False
+        self._had_stalled_keys = False
         self._room_callbacks: list[Callable[[], None]] = []
-        self._unsettled: dict[Entry, None] = {}
-        self._unheard: dict[Entry, Error] = {}
-        self._locator = Locator(self._servers, options.queue)
-        # Each shard's link has a thread. One at a time reports, and so runs the interceptors.
-        self._reporting = threading.Lock()
-        self._reporter: threading.Thread | None = None
-        self._sortings = 0
-        self._links = [self._new_link(0, 0.0)]
-        if not self._closed:
-            self._links[0].thread.start()
-            exit_hooks.close_at_exit(self)
+        # The events that have no outcome yet, oldest first.
+        self._pending: dict[Entry, None] = {}
+        # The failures that have not been raised to anyone.
+        self._unreported: dict[Entry, Error] = {}
+        # Only one driver thread at a time reports outcomes, and so runs the interceptors.
+        self._report_lock = threading.Lock()
+        self._reporting_thread: threading.Thread | None = None
+        self._pool = ConnectionPool(self._servers, self._options.queue)
+        self._drivers = self._new_drivers(not_before=0.0)
+        if not self._is_closed:
+            self._drivers[0].thread.start()
+            exit_hooks.register(self)
         self._pid = os.getpid()
 
-    def _new_link(self, shard: int, not_before: float) -> Link[producer_pb2.PushStreamResponse]:
-        return Link(
-            self._locator,
-            self._name,
-            "/keylane.v1.ProducerService/PushStream",
-            producer_pb2.PushStreamResponse,
-            self._shards.outboxes[shard],
-            self._lock,
-            self._report,
-            shard=shard,
-            located=self._located,
-            not_before=not_before,
-        )
+    def _restart_if_forked(self) -> None:
+        """In the child of a fork, leaves the buffer and the connections to the parent."""
+        if (pid := os.getpid()) != self._pid:
+            with self._start_locks.setdefault(pid, threading.Lock()):
+                if pid != self._pid:
+                    _fork.leak(vars(self).copy())
+                    self._start()
 
-    def _located(self, count: int) -> None:
-        with self._lock:
-            # A queue with more shards than are worth a thread each is left to the server to split.
-            self._shards.located(count if count <= _limits.SHARDS else 1)
-
-    def _replace_links(self) -> None:
-        """Under the lock, once the outboxes are new."""
-        for link in self._links:
-            link.wake()
-        # For as long as nodes disagree about the count, it goes back and forth.
-        not_before = monotonic() + backoff(self._sortings) if self._sortings else 0.0
-        self._sortings += 1
-        outboxes = self._shards.outboxes
-        self._links = [self._new_link(shard, not_before) for shard in range(len(outboxes))]
-        try:
-            for link in self._links:
-                link.thread.start()
-        except RuntimeError as error:
-            self._shards.shut_down(Error(ErrorKind.OTHER, f"{self._name} stopped: {error!r}"))
+    # Sending.
 
     def prepare(
         self,
@@ -109,54 +92,68 @@ class Sender:
         headers: Mapping[str, str] | None,
         dedup_id: str,
         delay: float,
+        group: str | None,
     ) -> Entry:
         """Runs the interceptors and the serializer, and checks the limits."""
+        if group is not None:
+            key = with_group(group, key)
         event = Event(key, value, type, dict(headers) if headers else {}, dedup_id, delay)
         _tracing.inject(event.headers)
         for interceptor in self._interceptors:
             interceptor.on_send(event)
         payload = self._serializer(event.value)
-        return Entry(event, payload, measure(event, payload))
+        return Entry(event, payload, buffer_size(event, payload))
 
     def offer(self, entry: Entry, on_room: Callable[[], None] | None = None) -> bool:
-        """Accepts the event if there is room. If not, `on_room` is called when there may be."""
-        self._check_process()
-        if not self._unsettled:
-            exit_hooks.prepare()
+        """Accepts the event if the buffer has room, and returns whether it did.
+
+        If it did not, `on_room` is called when it is worth trying again.
+        """
+        self._restart_if_forked()
+        if not self._pending:
+            exit_hooks.install_in_child()
         with self._lock:
-            shard = self._shards.pick(entry)
-            outbox = self._shards.outboxes[shard]
-            if self._closed or outbox.is_over:
+            shard = self._partitioner.pick(entry)
+            outbox = self._partitioner.outboxes[shard]
+            if self._is_closed or outbox.is_closed:
                 raise Error(ErrorKind.CLOSED, "the producer is closed: make a new one")
-            # The last event may overshoot, so that small events cannot starve a large one.
+            # Any room at all is enough. Otherwise small events could starve a large one.
             if self._room > 0 or self._may_use_reserve(entry.event.key, outbox):
                 self._room -= entry.size
-                self._unsettled[entry] = None
+                self._pending[entry] = None
                 if outbox.add(entry, monotonic()):
-                    self._links[shard].wake()
-                note_send(self, entry)
+                    self._drivers[shard].wake()
+                handler_sends.record(self, entry)
                 return True
             if on_room:
                 self._room_callbacks.append(on_room)
-        self.hurry()
+        self.skip_linger()
         return False
 
     def _may_use_reserve(self, key: str, outbox: Outbox) -> bool:
         has_room = self._room + self._reserve > 0
-        return has_room and key not in outbox.stalled_keys and self._shards.has_stalls()
+        return has_room and key not in outbox.stalled_keys and self._partitioner.has_stalled_keys()
 
-    def when_settled(self, entry: Entry, callback: Callable[[], None]) -> None:
-        """Calls back once the event has its outcome, which may be now."""
-        if not self.call_when_settled(entry, callback):
-            callback()
+    def skip_linger(self) -> None:
+        """Sends the events accepted so far without waiting for their batches to fill."""
+        with self._lock:
+            now = monotonic()
+            for outbox, driver in zip(self._partitioner.outboxes, self._drivers, strict=True):
+                if outbox.skip_linger(now):
+                    driver.wake()
 
-    def call_when_settled(self, entry: Entry, callback: Callable[[], None]) -> bool:
-        """Returns false, and never calls back, if the event already has its outcome."""
-        self._check_process()
+    # Waiting for outcomes.
+
+    def subscribe(self, entry: Entry, callback: Callable[[], None]) -> bool:
+        """Arranges for `callback` to be called when the event gets its outcome.
+
+        If it has one already, this returns false and the callback is never called.
+        """
+        self._restart_if_forked()
         with self._lock:
             if entry.outcome is not None:
                 return False
-            if entry not in self._unsettled:
+            if entry not in self._pending:
                 message = "this event was sent before fork(): only the parent learns its outcome"
                 raise Error(ErrorKind.CLOSED, message, fate_unknown=True)
             entry.callbacks = entry.callbacks or []
@@ -165,143 +162,172 @@ class Sender:
 
     def wait(self, entry: Entry, timeout: float | None = None) -> None:
         """Blocks until the event has its outcome."""
-        if entry.outcome is None:
-            settled = self.new_signal()
-            self.when_settled(entry, settled.set)
-            self.hurry()
-            if not settled.wait(timeout):
+        if entry.outcome is None and self.subscribe(entry, (done := self.new_waiter()).set):
+            self.skip_linger()
+            if not done.wait(timeout):
                 raise TimeoutError(f"no outcome in {timeout} s; the event is still being sent")
 
     async def wait_async(self, entry: Entry) -> None:
-        """Returns when the event has its outcome."""
+        """Returns when the event has its outcome. It still lingers, since other tasks may send."""
         if entry.outcome is None:
-            settled = asyncio.Event()
-            self.when_settled(entry, from_any_thread(settled.set))
-            await settled.wait()
+            done = asyncio.Event()
+            if self.subscribe(entry, on_running_loop(done.set)):
+                await done.wait()
 
-    def new_signal(self) -> threading.Event:
-        """Something to block on, unless this is the thread that would have to set it."""
-        if threading.current_thread() is self._reporter:
+    def new_waiter(self) -> threading.Event:
+        """Returns an event to block on. Raises if this thread is the one that would set it."""
+        if threading.current_thread() is self._reporting_thread:
             raise RuntimeError("on_acknowledgement must not wait for its own producer")
         return threading.Event()
 
-    def hear(self, entry: Entry) -> Receipt:
-        """The outcome of a settled event."""
+    def result(self, entry: Entry) -> Receipt:
+        """Returns the receipt, or raises the failure, of an event that has its outcome."""
         if isinstance(entry.outcome, Receipt):
             return entry.outcome
         assert entry.outcome is not None
-        self._check_process()
+        self._restart_if_forked()
         self.take_failure(entry)
         raise with_fate(entry.outcome, unknown=entry.outcome.fate_unknown)
 
     def take_failure(self, entry: Entry) -> Error | None:
-        """The failure of a settled event, if it is news. `flush` will then not raise it."""
-        if entry.is_heard or not isinstance(entry.outcome, Error):
+        """Returns the event's failure if it is unreported. `flush` then does not raise it."""
+        if entry.is_reported or not isinstance(entry.outcome, Error):
             return None
         with self._lock:
-            self._unheard.pop(entry, None)
-        entry.is_heard = True
+            self._unreported.pop(entry, None)
+        entry.is_reported = True
         return entry.outcome
 
-    def begin_flush(self, *, closing: bool) -> list[Entry]:
-        """The events to wait for: youngest first, so that most need no wait of their own."""
-        self._check_process()
+    # Flushing and closing.
+
+    def _begin_flush(self, *, closing: bool) -> list[Entry]:
+        """Returns the events to wait for, newest first: after that one, most are done already."""
+        self._restart_if_forked()
         with self._lock:
-            self._closed |= closing
-            entries = list(reversed(self._unsettled))
-        self.hurry()
+            self._is_closed |= closing
+            entries = list(reversed(self._pending))
+        self.skip_linger()
         return entries
 
-    def end_flush(self) -> None:
-        """Raises the first failure that nobody has been told of."""
+    def _raise_unreported(self) -> None:
+        """Raises the first failure that has not been raised to anyone, and forgets the others."""
         with self._lock:
-            unheard, self._unheard = self._unheard, {}
-        for entry, error in unheard.items():
-            # Another handler's send must still fail that handler's event.
-            entry.is_heard = is_own_send(entry)
+            unreported, self._unreported = self._unreported, {}
+        for entry, error in unreported.items():
+            # If another handler sent this event, the failure must still fail that handler's call.
+            entry.is_reported = handler_sends.is_from_current_handler(entry)
             raise with_fate(error, unknown=error.fate_unknown)
 
-    def flush(self) -> None:
-        for entry in self.begin_flush(closing=False):
-            self.wait(entry)
-        self.end_flush()
-
-    def close(self) -> None:
+    def flush(self, *, closing: bool = False) -> None:
+        """Blocks until every event has its outcome. With `closing`, also shuts down."""
         try:
-            for entry in self.begin_flush(closing=True):
+            for entry in self._begin_flush(closing=closing):
                 self.wait(entry)
         finally:
-            self.shut_down()
-        self.end_flush()
+            if closing:
+                self._shut_down()
+        self._raise_unreported()
 
-    def shut_down(self) -> None:
-        """Fails what is left, and ends the threads."""
-        self._check_process()
-        exit_hooks.forget(self)
+    async def flush_async(self, *, closing: bool = False) -> None:
+        """Does what `flush` does, without blocking the event loop."""
+        try:
+            for entry in self._begin_flush(closing=closing):
+                await self.wait_async(entry)
+        finally:
+            if closing:
+                await asyncio.to_thread(self._shut_down)
+        self._raise_unreported()
+
+    def _shut_down(self) -> None:
+        """Fails the events that are left, and waits for the threads to end."""
+        self._restart_if_forked()
+        exit_hooks.unregister(self)
         with self._lock:
-            self._shards.shut_down(Error(ErrorKind.CLOSED, "the producer was closed"))
-        for link in self._links:
-            link.wake()
-        for link in self._links:
-            if link.thread.is_alive():
-                link.thread.join()
+            self._partitioner.shut_down(Error(ErrorKind.CLOSED, "the producer was closed"))
+        for driver in self._drivers:
+            driver.wake()
+        for driver in self._drivers:
+            if driver.thread.is_alive():
+                driver.thread.join()
         interceptors, self._interceptors = self._interceptors, ()
         for interceptor in interceptors:
             interceptor.on_close()
 
-    def _check_process(self) -> None:
-        """After a fork, leaves the buffer and the connections to the parent, and opens anew."""
-        if (pid := os.getpid()) != self._pid:
-            with self._opening.setdefault(pid, threading.Lock()):
-                if pid != self._pid:
-                    _fork.keep(vars(self).copy())
-                    self._open()
+    # The stream drivers, and what runs on their threads.
 
-    def hurry(self) -> None:
-        """What has been accepted so far does not linger."""
+    def _new_drivers(self, not_before: float) -> list[StreamDriver[pb.PushStreamResponse]]:
+        return [
+            StreamDriver(
+                self._pool,
+                self._name,
+                outbox,
+                self._lock,
+                shard=shard,
+                not_before=not_before,
+                after_poll=self._after_poll,
+                on_shard_count=self._set_shard_count,
+            )
+            for shard, outbox in enumerate(self._partitioner.outboxes)
+        ]
+
+    def _set_shard_count(self, count: int) -> None:
         with self._lock:
-            now = monotonic()
-            for outbox, link in zip(self._shards.outboxes, self._links, strict=True):
-                if outbox.hurry(now):
-                    link.wake()
+            # More shards would need too many threads, so the server then splits the batches.
+            self._partitioner.set_shard_count(count if count <= _limits.SHARDS else 1)
 
-    def _report(self) -> None:
-        with self._reporting:
-            self._reporter = threading.current_thread()
-            self._give_outcomes()
+    def _replace_drivers(self) -> None:
+        """Stops the drivers of the old outboxes, and starts new ones. Needs the lock."""
+        for driver in self._drivers:
+            driver.wake()
+        # Back off, because this repeats for as long as nodes disagree about the number of shards.
+        not_before = monotonic() + backoff(self._repartitions) if self._repartitions else 0.0
+        self._repartitions += 1
+        self._drivers = self._new_drivers(not_before)
+        try:
+            for driver in self._drivers:
+                driver.thread.start()
+        except RuntimeError as error:
+            self._partitioner.shut_down(Error(ErrorKind.OTHER, f"{self._name} stopped: {error!r}"))
 
-    def _give_outcomes(self) -> None:
-        with self._lock:
-            if self._shards.sort_anew(monotonic()):
-                self._replace_links()
-            settled = self._shards.take_settled()
-            had_stalls, self._had_stalls = self._had_stalls, self._shards.has_stalls()
-        if not settled and had_stalls == self._had_stalls:
-            return
+    def _after_poll(self) -> None:
+        with self._report_lock:
+            self._reporting_thread = threading.current_thread()
+            with self._lock:
+                if self._partitioner.repartition(monotonic()):
+                    self._replace_drivers()
+                outcomes = self._partitioner.take_outcomes()
+                has_stalled_keys = self._partitioner.has_stalled_keys()
+            # The first stalled key opens the reserve, which waiting senders must hear of too.
+            if outcomes or has_stalled_keys != self._had_stalled_keys:
+                self._had_stalled_keys = has_stalled_keys
+                self._report(outcomes)
+
+    def _report(self, outcomes: list[tuple[Entry, Receipt | Error]]) -> None:
+        """Shows the outcomes to the interceptors, and then wakes whoever waits."""
         for interceptor in self._interceptors:
-            for entry, outcome in settled:
+            for entry, outcome in outcomes:
                 try:
                     interceptor.on_acknowledgement(entry.event, outcome)
                 except Exception:
                     log.exception("an interceptor's on_acknowledgement failed")
         with self._lock:
             callbacks, self._room_callbacks = self._room_callbacks, []
-            for entry, outcome in settled:
+            for entry, outcome in outcomes:
                 entry.outcome = outcome
                 self._room += entry.size
-                del self._unsettled[entry]
+                del self._pending[entry]
                 callbacks += entry.callbacks or ()
-                if isinstance(outcome, Error) and len(self._unheard) < _UNHEARD_FAILURES:
-                    self._unheard[entry] = outcome
+                if isinstance(outcome, Error) and len(self._unreported) < _MAX_UNREPORTED:
+                    self._unreported[entry] = outcome
         for callback in callbacks:
             callback()
 
 
 class Confirmation:
-    """The outcome of one `send`, once there is one. Call `result`, or await it.
+    """The future outcome of one `send`. Call `result`, or await it.
 
-    Dropping it cancels nothing, and hides nothing: a failure that nobody has asked about is raised
-    by the next `flush` or `close`.
+    You may drop it unread. That does not cancel the event, and the next `flush` or `close` raises
+    the failure, if there is one.
     """
 
     __slots__ = ("_entry", "_sender")
@@ -317,11 +343,11 @@ class Confirmation:
     def result(self, timeout: float | None = None) -> Receipt:
         """Blocks until the event is stored. Raises `Error` if it failed.
 
-        After `timeout` seconds it raises `TimeoutError`, and the event is still being sent.
+        After `timeout` seconds this raises `TimeoutError`, but the producer goes on trying.
         """
         self._sender.wait(self._entry, timeout)
-        return self._sender.hear(self._entry)
+        return self._sender.result(self._entry)
 
     def __await__(self) -> Generator[Any, None, Receipt]:
         yield from self._sender.wait_async(self._entry).__await__()
-        return self._sender.hear(self._entry)
+        return self._sender.result(self._entry)

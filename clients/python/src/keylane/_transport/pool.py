@@ -1,6 +1,6 @@
-"""Finding out how many shards a queue has, and connecting to the node that leads one of them.
+"""The connections of one producer or worker, and the choice of node for each of its streams.
 
-Any node would pass a stream on, but that costs a hop.
+Any node forwards a stream to the shard's leader, but connecting to the leader saves that hop.
 """
 
 import random
@@ -13,69 +13,68 @@ from .._proto import cluster_pb2 as pb
 from .servers import Connection, Servers
 
 _LOCATE_TIMEOUT = 1.0
-# A connection's window at the server is that of four streams. With no more on it, those that the
-# server has stopped reading cannot hold back the others.
+# The server gives a connection the flow-control window of four streams. With more streams on it,
+# those that the server has stopped reading could use up the window and block the others.
 _STREAMS_PER_CONNECTION = 4
 
 
-class Locator:
-    """The connections of one producer or worker. Each that is dialled must be released."""
+class ConnectionPool:
+    """Shares connections among the streams to one queue. Release each one that you acquire."""
 
     def __init__(self, servers: Servers, queue: str) -> None:
         self.servers, self._queue = servers, queue
         self._lock = threading.Lock()
-        self._users: Counter[Connection] = Counter()
+        self._streams: Counter[Connection] = Counter()
+        # Connections that still have streams, but must get no new ones.
         self._broken: set[Connection] = set()
 
-    def dial(self, shard: int | None) -> tuple[Connection, int | None]:
-        """A connection, and the count of shards if a server said it. Blocks while it asks.
+    def acquire(self, index: int) -> Connection:
+        """Returns a connection to the server with this index. Does not block."""
+        with self._lock:
+            usable = (
+                it
+                for it, count in self._streams.items()
+                if it.index == index and count < _STREAMS_PER_CONNECTION and it not in self._broken
+            )
+            connection = next(usable, None) or self.servers.connect(index)
+            self._streams[connection] += 1
+            return connection
 
-        It leads to this shard's leader or, with `None`, to that of any shard. If no such leader is
-        among the client's addresses, it leads to some other node.
+    def acquire_leader(self, shard: int | None) -> tuple[Connection, int | None]:
+        """Returns a connection to the leader of `shard`, and the queue's number of shards if known.
+
+        With `None`, any shard's leader will do. If no suitable leader is among the client's
+        addresses, the connection goes to the preferred server. Blocks while it asks that server.
         """
-        connection = self.dial_any()
+        connection = self.acquire(self.servers.preferred)
         if shard is None and len(self.servers) == 1:
             return connection, None
-        ask: grpc.UnaryUnaryMultiCallable[bytes, pb.LocateQueueResponse]
-        ask = connection.channel.unary_unary(
+        locate: grpc.UnaryUnaryMultiCallable[bytes, pb.LocateQueueResponse]
+        locate = connection.channel.unary_unary(
             "/keylane.v1.ClusterService/LocateQueue", None, pb.LocateQueueResponse.FromString
         )
         request = pb.LocateQueueRequest(queue=self._queue).SerializeToString()
         try:
-            leaders = list(ask(request, _LOCATE_TIMEOUT, self.servers.metadata).leaders)
+            leaders = list(locate(request, _LOCATE_TIMEOUT, self.servers.metadata).leaders)
         except grpc.RpcError:
-            # The stream will tell why.
+            # If the cause persists, the stream fails too and reports it.
             return connection, None
         wanted = leaders if shard is None else leaders[shard : shard + 1]
         index = random.choice(self.servers.reachable(wanted) or [connection.index])
         if index != connection.index:
             self.release(connection)
-            connection = self._take(index)
+            connection = self.acquire(index)
             self.servers.preferred = index
         return connection, len(leaders) or None
 
-    def dial_any(self) -> Connection:
-        """A connection to the preferred node, whatever it leads. Does not block."""
-        return self._take(self.servers.preferred)
-
     def release(self, connection: Connection, *, is_broken: bool = False) -> None:
+        """Gives a connection back. It closes when its last stream has released it."""
         with self._lock:
-            self._users[connection] -= 1
-            if self._users[connection]:
+            self._streams[connection] -= 1
+            if self._streams[connection]:
                 if is_broken:
                     self._broken.add(connection)
                 return
-            del self._users[connection]
+            del self._streams[connection]
             self._broken.discard(connection)
         connection.channel.close()
-
-    def _take(self, index: int) -> Connection:
-        with self._lock:
-            shared = (
-                it
-                for it, users in self._users.items()
-                if it.index == index and users < _STREAMS_PER_CONNECTION and it not in self._broken
-            )
-            connection = next(shared, None) or self.servers.dial(index)
-            self._users[connection] += 1
-            return connection

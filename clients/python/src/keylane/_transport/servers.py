@@ -1,4 +1,4 @@
-"""Which server to speak to, and how: addresses, TLS, the token, and waiting between tries."""
+"""A client's servers: their addresses and credentials, and which of them to try first."""
 
 import os
 import random
@@ -10,19 +10,20 @@ from time import monotonic
 import grpc
 
 from .. import _limits
-from .._errors import Error, ErrorKind
+from .._errors import Error, ErrorKind, is_network_failure
 
 _ADDRESS = re.compile(r"(?:(https?)://)?((?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):(\d{1,5}))/?", re.ASCII)
+# How long a server is avoided after a failure to reach it.
 _UNREACHABLE_FOR = 10.0
-_OPTIONS = (
+_CHANNEL_OPTIONS = (
     ("grpc.keepalive_time_ms", 5_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
     ("grpc.http2.max_pings_without_data", 0),
-    # Despite its name this is the time allowed for connecting. An address that swallows packets
-    # must not hide the others.
+    # Despite its name, this is the connect timeout. It is short, so that an address that drops
+    # packets does not keep the client from trying the others.
     ("grpc.min_reconnect_backoff_ms", 3_000),
-    # A connection for each channel, so that a push that is held back never holds back an ack.
+    # Each channel gets its own TCP connection, so backpressure on a push never delays an ack.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_retries", 0),
     ("grpc.enable_http_proxy", 0),
@@ -35,7 +36,8 @@ class Tls:
     """How to connect with TLS. Certificates and keys are PEM, as bytes.
 
     `ca` replaces the authorities that gRPC trusts by default. `cert` and `key` identify this
-    client for mutual TLS. `domain` is the name to expect, if it is not the address's host.
+    client for mutual TLS. `domain` is the name in the server's certificate, if that is not the
+    address's host.
     """
 
     ca: bytes | None = field(default=None, repr=False)
@@ -54,7 +56,7 @@ class Tls:
 
 @dataclass(frozen=True, eq=False)
 class Connection:
-    """A channel to one server."""
+    """A gRPC channel to the server that has this index among the client's addresses."""
 
     index: int
     address: str
@@ -62,7 +64,7 @@ class Connection:
 
 
 class Servers:
-    """A server or a cluster's members, and which of them to try first."""
+    """A server or a cluster's members. `preferred` is the index of the one to try first."""
 
     def __init__(
         self,
@@ -74,7 +76,7 @@ class Servers:
         if addresses is None:
             addresses = os.environ.get("KEYLANE_SERVER") or "127.0.0.1:7420"
         listed = addresses if isinstance(addresses, str) else ",".join(addresses)
-        self._targets = [_target(address.strip(), tls) for address in listed.split(",")]
+        self._targets = [_parse_address(address.strip(), tls) for address in listed.split(",")]
         self.preferred = 0
         self._unreachable_at: dict[int, float] = {}
         if token is not None and not re.fullmatch(r"[ -~]+", token.strip()):
@@ -86,40 +88,39 @@ class Servers:
     def __len__(self) -> int:
         return len(self._targets)
 
-    def dial(self, index: int) -> Connection:
-        """A new channel to one of the servers. It connects on first use."""
+    def connect(self, index: int) -> Connection:
+        """Returns a new channel to one of the servers. It does no I/O until it is used."""
         address, tls = self._targets[index]
         # Without the scheme, gRPC would read a host called "unix" as a socket's path.
         target = f"dns:///{address}"
         if tls is None:
-            return Connection(index, address, grpc.insecure_channel(target, _OPTIONS))
+            return Connection(index, address, grpc.insecure_channel(target, _CHANNEL_OPTIONS))
         name = [("grpc.ssl_target_name_override", tls.domain)] if tls.domain else []
         credentials = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
-        channel = grpc.secure_channel(target, credentials, [*_OPTIONS, *name])
+        channel = grpc.secure_channel(target, credentials, [*_CHANNEL_OPTIONS, *name])
         return Connection(index, address, channel)
 
     def reachable(self, members: Sequence[str]) -> list[int]:
-        """The places of these members among the addresses.
+        """Returns the indexes of those `members` that are among the client's addresses.
 
-        One that this client has just failed to reach is left out, to be reached through the others.
+        It leaves out a member that was recently unreachable. The other nodes can forward to it.
         """
         since = monotonic() - _UNREACHABLE_FOR
-        places = {
+        indexes = {
             address: index
             for index, (address, _) in enumerate(self._targets)
             if self._unreachable_at.get(index, since) <= since
         }
-        return [places[member] for member in members if member in places]
+        return [indexes[member] for member in members if member in indexes]
 
-    def pass_over(self, connection: Connection, error: Error) -> None:
-        """Prefers the next server. Of several calls that fail together, only the first moves on."""
-        # Only Keylane itself says when to try again.
-        if error.retry_after is None:
+    def mark_failed(self, connection: Connection, error: Error) -> None:
+        """Prefers the next server after an outage, unless another call has already moved on."""
+        if is_network_failure(error):
             self._unreachable_at[connection.index] = monotonic()
         if self.preferred == connection.index:
             count, since = len(self._targets), monotonic() - _UNREACHABLE_FOR
             others = [(connection.index + step) % count for step in range(1, count)]
-            # Those that have just been unreachable come last, the most recent at the very end.
+            # Recently unreachable servers come last, in the order in which they failed.
             self.preferred = min(
                 others,
                 key=lambda index: max(self._unreachable_at.get(index, since), since),
@@ -127,7 +128,7 @@ class Servers:
             )
 
 
-def _target(address: str, tls: Tls | None) -> tuple[str, Tls | None]:
+def _parse_address(address: str, tls: Tls | None) -> tuple[str, Tls | None]:
     match = _ADDRESS.fullmatch(address)
     if match is None or not 0 < int(match[3]) < 1 << 16:
         message = f"{address!r} is not an address: write HOST:PORT, as in 127.0.0.1:7420"
@@ -136,5 +137,5 @@ def _target(address: str, tls: Tls | None) -> tuple[str, Tls | None]:
 
 
 def backoff(failures: int) -> float:
-    """Doubling waits with jitter, so that clients that failed together do not return together."""
+    """Returns an exponential delay, with jitter so that clients do not all retry together."""
     return min(0.01 * 2.0 ** min(failures, 10), 1.0) * random.uniform(0.5, 1.0)

@@ -1,30 +1,30 @@
 """The worker whose handlers run on an asyncio event loop."""
 
 import asyncio
+import contextvars
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import replace
 
 from .. import _tracing
-from .._producer.handler_sends import HandlerSends
-from .._transport.stream import from_any_thread
-from .delivery import Delivery, Failure
-from .session import Shift, WorkerOptions, WrongHandlerError, as_failure, check_result
-from .stop import watching
+from .._wakeup import on_running_loop
+from .delivery import Delivery
+from .options import WorkerOptions
+from .session import Call, Session, WrongHandlerError, check_result
+from .stop import watch
 
 
 class AsyncWorker:
-    """Handles a queue's events, each key's in order. Made by `aio.Client.worker`.
+    """Handles a queue's events, each key's in order. `aio.Client.worker` makes one.
 
         async def handle(event: keylane.Delivery) -> None:
             print(event.key, event.json())
 
         await keylane.aio.Client().worker("orders").run(handle)
 
-    The methods mean the same as those of `keylane.Worker`. Cancelling one cancels the handlers,
-    and hands their events back. A handler whose lease is lost is cancelled too.
+    The methods work like those of `keylane.Worker`. Cancelling one cancels the running handlers,
+    and hands their events back. A handler is also cancelled when its lease is lost.
     """
 
     def __init__(self, options: WorkerOptions) -> None:
@@ -32,167 +32,132 @@ class AsyncWorker:
 
     async def run(self, handler: Callable[[Delivery], Awaitable[object]]) -> None:
         """Awaits `handler` for each event, up to `concurrency` at once."""
-        await _Pool(self._options, lambda job: handler(job[0]), 1, across_keys=False).run()
+        await _TaskPool(self._options, lambda events: handler(events[0])).run()
 
     async def run_per_key(
         self, max_events: int, handler: Callable[[list[Delivery]], Awaitable[object]]
     ) -> None:
         """Awaits `handler` with up to `max_events` consecutive events of one key."""
-        await _Pool(
-            self._options, lambda job: handler(job.copy()), max_events, across_keys=False
-        ).run()
+        options = replace(self._options, max_events=max_events)
+        await _TaskPool(options, lambda events: handler(events.copy())).run()
 
     async def run_batches(
         self, max_events: int, handler: Callable[[list[Delivery]], Awaitable[object]]
     ) -> None:
-        """As `run_per_key`, but a batch holds events of several keys, each key's in order."""
-        await _Pool(
-            self._options, lambda job: handler(job.copy()), max_events, across_keys=True
-        ).run()
+        """Like `run_per_key`, but a list holds events of several keys, each key's in order."""
+        options = replace(self._options, max_events=max_events, across_keys=True)
+        await _TaskPool(options, lambda events: handler(events.copy())).run()
 
 
-@dataclass(slots=True, eq=False)
-class _Call:
-    """One call of the handler."""
+class _TaskPool:
+    """Runs each call of the handler in a new task, so that cancelling one cannot hit a later one.
 
-    job: list[Delivery]
-    sends: HandlerSends = field(default_factory=HandlerSends)
-    has_returned: bool = False
-    error: BaseException | None = None
-    # It was cancelled because one of its leases was lost.
-    is_stopped: bool = False
-
-
-class _Pool:
-    """One run. Each call of the handler gets a new task, so that none can affect a later one."""
+    A task whose handler returns starts the next task itself. That costs one turn of the event loop
+    for each call. Every other ending goes through the task's done callback, which also runs if the
+    task was cancelled before it started.
+    """
 
     def __init__(
-        self,
-        options: WorkerOptions,
-        handler: Callable[[list[Delivery]], Any],
-        max_events: int,
-        across_keys: bool,
+        self, options: WorkerOptions, handler: Callable[[list[Delivery]], Awaitable[object]]
     ) -> None:
-        self._options, self._handler = options, handler
-        self._max_events, self._across_keys = max_events, across_keys
-        self._thread = threading.get_ident()
-        self._wakeup = asyncio.Event()
-        self._wake_soon = from_any_thread(self._wakeup.set)
-        self._on_loss = from_any_thread(self._note_loss)
-        self._calls: dict[asyncio.Task[None], _Call] = {}
-        self._ended: list[asyncio.Task[None]] = []
-        self._has_loss = self._cancelled = self._is_over = False
-        self._mistake: TypeError | None = None
-        self._most_calls = options.calls(max_events, across_keys)
-        hello = options.hello(self._most_calls, max_events, across_keys)
-        when_over = from_any_thread(self._note_over)
-        self._shift = Shift(options.servers, hello, self._ring, when_over=when_over)
+        self._options, self._handler, self._max_calls = options, handler, options.max_calls
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
+        # Each task gets a copy of the context in which `run` was called.
+        self._context = contextvars.copy_context()
+        self._calls: dict[asyncio.Task[None], Call] = {}
+        self._start_calls_soon = on_running_loop(self._start_calls)
+        # The extra turn lets a handler that awaits `Delivery.lost` resume before it is cancelled.
+        self._cancel_lost_soon = on_running_loop(lambda: self._loop.call_soon(self._cancel_lost))
+        self._has_loss = self._is_cancelled = False
+        self._error: Exception | None = None
+        self._stopped = asyncio.Event()
+        self._session = Session(
+            options, self._wake, on_loss=self._on_loss, on_stop=on_running_loop(self._stopped.set)
+        )
 
     async def run(self) -> None:
-        cancel_soon = from_any_thread(self._cancel)
+        cancel_soon = on_running_loop(self._cancel_all)
 
         def stop(cancel: bool) -> None:
-            self._shift.drain()
+            self._session.drain()
             if cancel:
                 cancel_soon()
 
-        with watching(self._options.stop, stop):
-            self._shift.start()
+        with watch(self._options.stop, stop):
+            self._session.start()
             try:
-                await self._dispatch(lambda: self._is_over)
+                await self._stopped.wait()
             finally:
-                self._cancel()
-                await self._dispatch(lambda: self._is_over and not self._calls)
-        if error := self._mistake or self._shift.error:
+                self._cancel_all()
+                if self._calls:
+                    await asyncio.wait(list(self._calls))
+                await self._stopped.wait()
+        if error := self._error or self._session.error:
             raise error
 
-    async def _dispatch(self, is_done: Callable[[], bool]) -> None:
-        """Starts the tasks, which so get copies of the context in which `run` was called."""
-        while not is_done():
-            await self._wakeup.wait()
-            while self._ended:
-                self._hand_in(self._calls.pop(self._ended.pop()))
-            while len(self._calls) < self._most_calls and self._next([], None):
-                pass
-            if self._has_loss:
-                self._cancel_lost()
-            # Last, since the steps above ring too, and have done all that there is to do.
-            self._wakeup.clear()
+    def _wake(self) -> None:
+        # On the loop's thread, only `_start_calls` makes events ready, and it takes them itself.
+        if threading.get_ident() != self._loop_thread:
+            self._start_calls_soon()
 
-    def _next(self, done: list[Delivery], failure: Failure | None) -> bool:
-        """Hands in one job, and starts another if there is one."""
-        job = self._shift.next_job(done, failure, self._max_events, self._across_keys)
-        if not job:
-            return False
-        call = _Call(job)
-        task = asyncio.create_task(self._handle(call))
-        task.add_done_callback(self._note_end)
-        self._calls[task] = call
-        for lease in {delivery._lease for delivery in job}:
-            lease.on_loss = self._on_loss
-            if lease.lost:
-                self._note_loss()
-        return True
-
-    def _hand_in(self, call: _Call) -> None:
-        error, failure = call.error, None
-        # A CancelledError may also come out of something that the handler awaited.
-        stopped = isinstance(error, asyncio.CancelledError) and self._shift.is_draining
-        if isinstance(error, WrongHandlerError):
-            self._mistake, failure = error, Failure.postpone(0)
-            self._shift.drain()
-        elif call.is_stopped or stopped or not (error is not None or call.has_returned):
-            failure = Failure.postpone(0)
-        elif error is not None:
-            failure = as_failure(error, call.job)
-        if call.sends.close():
-            self._shift.finish_when_stored(call.job, failure, call.sends)
-            if self._cancelled:
-                self._shift.stop_waiting_for_sends()
-        else:
-            self._next(call.job, failure)
-
-    async def _handle(self, call: _Call) -> None:
-        call.sends.collect()
+    def _start_calls(self, finished: Call | None = None) -> None:
+        """Records the result of `finished`, and starts as many calls as may run."""
+        calls = self._calls
         try:
-            with _tracing.span(self._options.queue, call.job):
-                running = self._handler(call.job)
+            while len(calls) < self._max_calls and (call := self._session.next_call(finished)):
+                finished = None
+                task = self._context.copy().run(self._loop.create_task, self._run_call(call))
+                task.add_done_callback(self._on_task_done, context=self._context)
+                calls[task] = call
+        except Exception as error:
+            # Nobody awaits this function, so `run` must raise the error.
+            self._error = error
+            self._session.drain(abandon_running=True)
+            self._cancel_all()
+
+    async def _run_call(self, call: Call) -> None:
+        call.sends.activate()
+        try:
+            with _tracing.span(self._options.queue, call.events):
+                running = self._handler(call.events)
                 if not inspect.isawaitable(running):
                     raise WrongHandlerError("the handler must be async: or use keylane.Client")
                 if (result := await running) is not None:
                     check_result(result)
-            call.has_returned = True
         except BaseException as error:
             call.error = error
+            return
+        call.has_returned = True
+        # With an eager task factory, the task may get here before it is in `_calls`.
+        if (task := asyncio.current_task(self._loop)) and self._calls.pop(task, None):
+            task.remove_done_callback(self._on_task_done)
+            self._start_calls(call)
 
-    def _ring(self) -> None:
-        if threading.get_ident() == self._thread:
-            self._wakeup.set()
-        else:
-            self._wake_soon()
+    def _on_task_done(self, task: "asyncio.Task[None]") -> None:
+        call = self._calls.pop(task)
+        never_ran = call.error is None and not call.has_returned
+        # Outside a drain, a `CancelledError` may come from something that the handler awaited.
+        # That is an ordinary failure.
+        was_stopped = isinstance(call.error, asyncio.CancelledError) and self._session.is_draining
+        call.is_interrupted |= was_stopped or never_ran
+        self._start_calls(call)
 
-    def _note_end(self, task: "asyncio.Task[None]") -> None:
-        self._ended.append(task)
-        self._wakeup.set()
-
-    def _note_loss(self) -> None:
-        self._has_loss = True
-        self._wakeup.set()
-
-    def _note_over(self) -> None:
-        self._is_over = True
-        self._wakeup.set()
+    def _on_loss(self) -> None:
+        # Many leases may be lost at once, and one pass over the tasks is enough for all.
+        if not self._has_loss:
+            self._has_loss = True
+            self._cancel_lost_soon()
 
     def _cancel_lost(self) -> None:
         self._has_loss = False
         for task, call in self._calls.items():
-            if not call.is_stopped and any(each._lease.lost for each in call.job):
-                call.is_stopped = task.cancel()
+            if not call.is_interrupted and any(event._lease.is_lost for event in call.events):
+                call.is_interrupted = task.cancel()
 
-    def _cancel(self) -> None:
-        self._shift.drain()
-        if not self._cancelled:
-            self._cancelled = True
-            self._shift.stop_waiting_for_sends()
+    def _cancel_all(self) -> None:
+        self._session.drain()
+        if not self._is_cancelled:
+            self._is_cancelled = True
+            self._session.stop_waiting_for_sends()
             for task in self._calls:
                 task.cancel()

@@ -1,4 +1,4 @@
-"""What a handler is given, and how it says that it failed."""
+"""The event that a handler is given, and the exception with which it fails that event."""
 
 import asyncio
 import json
@@ -9,12 +9,12 @@ from typing import Any
 
 from .. import _limits
 from .._proto import worker_pb2 as pb
-from .._transport.stream import from_any_thread
+from .._wakeup import on_running_loop
 from .lease import Lease
 
 
 class Failure(Exception):  # noqa: N818 - the same word as in the Rust SDK
-    """Raise this to choose what becomes of an event. Any other exception is `Failure(its text)`.
+    """Raise this to choose what becomes of an event. Other exceptions act as a plain `Failure`.
 
     The event uses an attempt, keeps its place, and comes again after the queue's backoff, or after
     `retry_in` seconds.
@@ -30,20 +30,20 @@ class Failure(Exception):  # noqa: N818 - the same word as in the Rust SDK
 
     @classmethod
     def give_up(cls, reason: str) -> "Failure":
-        """No retry: the queue's `on_exhausted` applies at once."""
+        """Fails the event without a retry. The queue's `on_exhausted` applies at once."""
         failure = cls(reason)
         failure._gives_up = True
         return failure
 
     @classmethod
     def postpone(cls, seconds: float) -> "Failure":
-        """The event comes again after this long, and uses no attempt."""
+        """Has the event delivered again after this long, without using an attempt."""
         failure = cls("postponed", seconds)
         failure._postpones = True
         return failure
 
     def _ending(self, lease: Lease, shared: bool) -> pb.Nack | pb.Release:
-        """`shared` says that the call had other events, any of which may be the cause."""
+        """Returns the report. `shared` says that another event of the call may be the cause."""
         ending: pb.Nack | pb.Release = pb.Release(key=lease.key, token=lease.token)
         if not self._postpones:
             reason = str(self).encode(errors="backslashreplace")[: _limits.REASON_BYTES]
@@ -74,7 +74,7 @@ class Delivery:
 
     @property
     def id(self) -> int:
-        """Rises within the key, with gaps. Skip ids that you have applied to make replays safe."""
+        """Increases within a key, with gaps. To make repeats harmless, skip ids already applied."""
         return self._event.id
 
     @property
@@ -99,7 +99,7 @@ class Delivery:
 
     @property
     def attempt(self) -> int:
-        """From 1."""
+        """The number of this attempt. The first is 1."""
         return self._event.attempt
 
     @property
@@ -122,7 +122,7 @@ class Delivery:
 
     @property
     def state(self) -> bytes:
-        """The key's state, empty if it has none. In a batch, as the events so far have set it."""
+        """The key's state, or empty. In a list, it includes what the earlier events have set."""
         return self._lease.state_before(self._position + 1)
 
     def set_state(self, state: bytes) -> None:
@@ -133,9 +133,9 @@ class Delivery:
         self._lease.set_state(self._position, state)
 
     def fail(self, failure: Failure | str) -> None:
-        """Fails this event alone, in a batch whose handler then returns.
+        """Fails only this event of a list. The handler must then return normally.
 
-        Its key's earlier events are acked. Its key's later ones come again, so skip them.
+        The key's earlier events are acked. Its later events are delivered again, so skip them.
         """
         if self._lease.is_running(self._position):
             failure = failure if isinstance(failure, Failure) else Failure(str(failure))
@@ -144,14 +144,14 @@ class Delivery:
     @property
     def is_lost(self) -> bool:
         """Whether the lease is gone. If so, stop: the key moves on, and no ack is sent."""
-        if self._lease.lost:
+        if self._lease.is_lost:
             self._lease.loss_seen = True
         return self._lease.loss_seen
 
     def wait_lost(self, timeout: float | None = None) -> bool:
         """Blocks until the lease is lost, or for `timeout` seconds. Returns `is_lost`."""
         lost = threading.Event()
-        with self._lease.watched(lost.set):
+        with self._lease.watch_loss(lost.set):
             if lost.wait(timeout):
                 self._lease.loss_seen = True
         return self.is_lost
@@ -159,7 +159,7 @@ class Delivery:
     async def lost(self) -> None:
         """Returns once the lease is lost."""
         lost = asyncio.Event()
-        with self._lease.watched(from_any_thread(lost.set)):
+        with self._lease.watch_loss(on_running_loop(lost.set)):
             await lost.wait()
         self._lease.loss_seen = True
 

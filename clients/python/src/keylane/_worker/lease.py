@@ -1,4 +1,4 @@
-"""A lease as the worker holds it, and the guard that keeps one key from running twice at once."""
+"""A lease as the worker holds it: its events, its key's state, and what to report about them."""
 
 import math
 from bisect import bisect_left, insort
@@ -20,161 +20,166 @@ _position = itemgetter(0)
 
 @dataclass(slots=True, eq=False)
 class Lease:
-    """One key's unfinished events, and what the server has yet to be told of them."""
+    """The right to handle one key, with the events that the server has sent under it.
+
+    An event's position counts from the first event of the lease, which is at 0.
+    """
 
     key: str
     token: int
     ttl: float
-    # The key's state as of the last event that succeeded.
+    # The key's state after the last event that succeeded.
     state: bytes
-    # The server's clock for it started no earlier than this.
-    since: float = -math.inf
-    # When a renewal was last due. It may not have been confirmed.
+    # No other worker has had the key since this worker last did.
+    is_returning: bool = False
+    # The server started or renewed the lease no earlier than this. Its deadlines count from here.
+    valid_from: float = -math.inf
+    # When a renewal was last due. That renewal may not be confirmed.
     renewed_at: float = -math.inf
-    # No other worker has had the key since this one last did.
-    returning: bool = False
+
+    # The events that have not succeeded yet.
     events: deque[pb.LeasedEvent] = field(default_factory=deque)
-    # The last event that it was sent, which an extension must follow.
+    # The id of the last event received, which the next extension must follow.
     last_id: int = 0
+    # The server wants this lease to go ahead of the others.
     keep_running: bool = False
-    # How many of its first events a handler has now.
+    # How many events have succeeded, which is the position of `events[0]`.
+    succeeded: int = 0
+
+    # How many of `events` a handler has now, and what it has set and failed, by position.
     running: int = 0
-    # How many have succeeded, which is the position of the first of `events`.
-    done: int = 0
-    # What the running handler has set and failed, by position. The changes are sorted.
-    changes: list[tuple[int, bytes]] = field(default_factory=list)
+    state_changes: list[tuple[int, bytes]] = field(default_factory=list)
     failures: dict[int, "Failure"] = field(default_factory=dict)
-    # None of its events may start.
-    recalled: bool = False
-    # It is not, or may not be, valid any more.
-    lost: bool = False
-    # Its handler has heard so, and its result does not count.
+
+    # The server wants it back, so no more of its events may start.
+    is_recalled: bool = False
+    # It may be invalid. A confirmed renewal clears this, unless `loss_seen` is set.
+    is_lost: bool = False
+    # The handler has learned of the loss and may have stopped early, so its result does not count.
     loss_seen: bool = False
-    # It is surely not valid.
-    revoked: bool = False
-    # Nothing more is run or said under it, beyond what is noted below.
-    over: bool = False
-    watchers: list[Callable[[], None]] = field(default_factory=list)
-    # Cancels its handler, if that can be done.
-    on_loss: Callable[[], None] | None = None
+    # It is certainly invalid.
+    is_revoked: bool = False
+    # It was nacked, released or abandoned, so it accepts no more events or results.
+    is_ended: bool = False
+    loss_watchers: list[Callable[[], None]] = field(default_factory=list)
 
-    # The id and attempt of each event whose ack is not confirmed,
-    finished: deque[tuple[int, int]] = field(default_factory=deque)
-    # and of each that a handler has seen and that goes back.
-    started: list[tuple[int, int]] = field(default_factory=list)
+    # The id and attempt of each event that a handler has seen. A new stream must name them.
+    unconfirmed_acks: deque[tuple[int, int]] = field(default_factory=deque)
+    handed_back: list[tuple[int, int]] = field(default_factory=list)
+    # Some ack has changed the state, so a repeated ack must carry the state too.
     has_new_state: bool = False
-    # Those acks were all sent on a stream that broke before the worker began to stop.
-    has_old_acks: bool = False
+    # All of `unconfirmed_acks` went out on a stream that broke before the worker began to drain.
+    # Losing them is then an ordinary redelivery, and `run` does not raise.
+    acks_predate_drain: bool = False
 
-    # For the next request.
-    acked_through: int = 0
-    state_changed: bool = False
+    # What the next request must report.
+    ack_through: int = 0
+    must_send_state: bool = False
     ending: pb.Nack | pb.Release | None = None
     ending_is_sent: bool = False
-    # The last request that reported on it.
-    sequence: int = 0
+    # The sequence number of the last request that reported on it.
+    reported_in: int = 0
 
     def state_before(self, position: int) -> bytes:
-        after = bisect_left(self.changes, position, key=_position)
-        return self.changes[after - 1][1] if after else self.state
+        """Returns the state as the events before this position have left it."""
+        count = bisect_left(self.state_changes, position, key=_position)
+        return self.state_changes[count - 1][1] if count else self.state
 
     def is_running(self, position: int) -> bool:
-        """False for a `Delivery` that has outlived its handler."""
-        return self.done <= position < self.done + self.running
+        """Whether a handler has this event now. A `Delivery` may outlive its handler."""
+        return self.succeeded <= position < self.succeeded + self.running
 
     def set_state(self, position: int, state: bytes) -> None:
         if self.is_running(position):
-            insort(self.changes, (position, state), key=_position)
+            insort(self.state_changes, (position, state), key=_position)
 
-    def succeed(self, count: int) -> None:
-        """Notes an ack of its first `count` events, with the state that they leave."""
+    def ack(self, count: int) -> None:
+        """Records that the first `count` events have succeeded, with the state that they leave."""
         for _ in range(count):
             last = self.events.popleft()
-            self.finished.append((last.id, last.attempt))
-        self.acked_through, self.has_old_acks = last.id, False
-        self.done += count
-        if self.changes:
-            state = self.state_before(self.done)
-            self.state_changed |= state is not self.state
-            self.has_new_state |= self.state_changed
+            self.unconfirmed_acks.append((last.id, last.attempt))
+        self.ack_through, self.acks_predate_drain = last.id, False
+        self.succeeded += count
+        if self.state_changes:
+            state = self.state_before(self.succeeded)
+            self.must_send_state |= state is not self.state
+            self.has_new_state |= self.must_send_state
             self.state = state
-            self.changes.clear()
+            self.state_changes.clear()
 
-    def note_started(self, count: int) -> None:
-        """Its first `count` events were given to a handler, and will not be acked."""
-        self.started += [(event.id, event.attempt) for event in islice(self.events, count)]
+    def hand_back(self, count: int) -> None:
+        """Records that a handler has seen the first `count` events, which will not be acked."""
+        self.handed_back += [(event.id, event.attempt) for event in islice(self.events, count)]
 
-    def confirm(self, done: int) -> None:
-        """The acks of its first `done` events are durable."""
-        while len(self.finished) > self.done - done:
-            self.finished.popleft()
+    def confirm(self, succeeded: int) -> None:
+        """Records that the acks of the events before this position are durable."""
+        while len(self.unconfirmed_acks) > self.succeeded - succeeded:
+            self.unconfirmed_acks.popleft()
 
     def mark_lost(self) -> None:
-        self.lost = True
-        for callback in self.watchers.copy():
+        self.is_lost = True
+        for callback in self.loss_watchers.copy():
             callback()
-        # Last, so that a handler that waits for the loss hears of it before it is cancelled.
-        if self.running and self.on_loss:
-            self.on_loss()
+
+    @contextmanager
+    def watch_loss(self, callback: Callable[[], None]) -> Iterator[None]:
+        """Calls back at least once if the lease is lost before the block ends. Needs no lock."""
+        self.loss_watchers.append(callback)
+        try:
+            if self.is_lost:
+                callback()
+            yield
+        finally:
+            self.loss_watchers.remove(callback)
 
     def revoke(self) -> None:
-        """Forgets its acks and its nack, which may or may not have counted."""
-        self.revoked = True
-        self.started += self.finished
-        self.finished.clear()
-        self.acked_through = 0
+        """Drops the unconfirmed acks and nack, which the server may or may not have applied."""
+        self.is_revoked = True
+        self.handed_back += self.unconfirmed_acks
+        self.unconfirmed_acks.clear()
+        self.ack_through = 0
         if isinstance(self.ending, pb.Nack):
             self.ending = None
 
-    def rewind(self) -> bool:
-        """The stream has broken: drops what has not started, and has the rest reported again.
+    def reset_for_new_stream(self) -> bool:
+        """Drops the events that have not started, and marks unconfirmed reports to be sent again.
 
-        Returns whether anything is left for the next stream.
+        Returns whether the next stream needs the lease at all.
         """
         while len(self.events) > self.running:
             self.events.pop()
-        if self.finished:
-            self.last_id = self.acked_through = self.finished[-1][0]
-            self.state_changed = self.has_new_state
+        if self.unconfirmed_acks:
+            self.last_id = self.ack_through = self.unconfirmed_acks[-1][0]
+            self.must_send_state = self.has_new_state
         if self.events:
             self.last_id = self.events[-1].id
-        if self.ending is not None and not self.started:
-            # The events that it would release are dropped with the stream.
-            self.ending, self.over = None, self.revoked
-        self.ending_is_sent, self.sequence = False, 0
-        return bool(self.running or self.finished or self.started)
+        if self.ending is not None and not self.handed_back:
+            # It would release only unstarted events, which the server takes back by itself.
+            self.ending, self.is_ended = None, self.is_revoked
+        self.ending_is_sent, self.reported_in = False, 0
+        return bool(self.running or self.unconfirmed_acks or self.handed_back)
 
     def as_held(self) -> pb.HeldLease:
+        """Describes the lease for the hello of a new stream."""
         held = pb.HeldLease(key=self.key, token=self.token)
         running = [(event.id, event.attempt) for event in self.events]
-        seen = [*self.finished, *(self.started or running)]
-        if seen and not self.revoked:
+        seen = [*self.unconfirmed_acks, *(self.handed_back or running)]
+        if seen and not self.is_revoked:
             held.ids.extend(id for id, _ in seen)
             held.attempt = seen[0][1]
         return held
 
     @property
-    def has_news(self) -> bool:
-        """Whether `report` has anything to say."""
-        return bool(self.acked_through) or not (self.ending is None or self.ending_is_sent)
-
-    @contextmanager
-    def watched(self, callback: Callable[[], None]) -> Iterator[None]:
-        """Meanwhile, calls back at least once if the lease is lost. Needs no lock."""
-        self.watchers.append(callback)
-        try:
-            if self.lost:
-                callback()
-            yield
-        finally:
-            self.watchers.remove(callback)
+    def has_report(self) -> bool:
+        """Whether `report` would add anything."""
+        return bool(self.ack_through) or not (self.ending is None or self.ending_is_sent)
 
     def report(self, request: pb.WorkRequest) -> int:
-        """Moves what is noted into `request`, and returns about how many bytes that took."""
+        """Adds the unsent ack and ending to `request`. Returns an estimate of their size."""
         size = 64 + 8 * len(self.key)
-        if self.acked_through:
-            ack = request.acks.add(key=self.key, token=self.token, through_id=self.acked_through)
-            if self.state_changed:
+        if self.ack_through:
+            ack = request.acks.add(key=self.key, token=self.token, through_id=self.ack_through)
+            if self.must_send_state:
                 ack.state = self.state
                 size += len(self.state)
         ending = None if self.ending_is_sent else self.ending
@@ -183,27 +188,6 @@ class Lease:
             size += ending.ByteSize()
         elif ending is not None:
             request.releases.append(ending)
-        self.acked_through, self.state_changed, self.ending_is_sent = 0, False, True
-        self.sequence = request.sequence
+        self.ack_through, self.must_send_state, self.ending_is_sent = 0, False, True
+        self.reported_in = request.sequence
         return size
-
-
-class RunningKeys:
-    """The keys that a worker's handlers have now.
-
-    After a lease is lost, the same key may come again while its old handler still runs.
-    """
-
-    def __init__(self) -> None:
-        self._keys: set[str] = set()
-
-    def claim(self, key: str) -> bool:
-        """Whether a handler may start on the key. If so, call `free` afterwards."""
-        if key in self._keys:
-            return False
-        if key:
-            self._keys.add(key)
-        return True
-
-    def free(self, key: str) -> None:
-        self._keys.discard(key)

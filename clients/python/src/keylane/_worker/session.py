@@ -1,194 +1,49 @@
-"""What the workers for threads and for asyncio share: one run of an inbox with its link."""
+"""The core of both workers: it hands out calls, and turns their results into acks and nacks.
+
+A session owns one inbox, the stream driver that feeds it, and the lock that handlers share with
+that driver. How a handler is run is left to `threads` and `aio`.
+"""
 
 import inspect
-import os
-import socket
 import threading
 import time
 import traceback
 from collections.abc import Callable
 
-from .. import _limits
 from .._errors import Error
+from .._log import log
 from .._producer.handler_sends import HandlerSends
-from .._proto import worker_pb2 as pb
-from .._transport.pool import Locator
-from .._transport.servers import Servers
-from .._transport.stream import Link, log
+from .._transport.pool import ConnectionPool
+from .._transport.stream import StreamDriver
 from .delivery import Delivery, Failure
 from .inbox import Inbox
-from .lease import RunningKeys
-from .stop import Stop
+from .options import WorkerOptions
 
 
-class WorkerOptions:
-    """How one worker runs. docs/python.md describes the fields."""
+class Call:
+    """One call of a handler: its events, and how it went."""
 
-    def __init__(
-        self,
-        servers: Servers,
-        queue: str,
-        name: str | None,
-        concurrency: int | None,
-        max_inbox: int,
-        min_priority: int,
-        stop: Stop | None,
-    ) -> None:
-        _limits.check_queue(queue)
-        _limits.check_range("max_inbox", max_inbox, 1, _limits.INBOX_EVENTS)
-        if concurrency is not None:
-            _limits.check_range("concurrency", concurrency, 1, max_inbox)
-        _limits.check_range("min_priority", min_priority, 0, _limits.TOP_PRIORITY)
-        _limits.check_text("the worker's name", name or "", _limits.NAME_BYTES)
-        self.servers, self.queue, self.name, self.stop = servers, queue, name, stop
-        self.concurrency, self.max_inbox, self.min_priority = concurrency, max_inbox, min_priority
+    __slots__ = ("error", "events", "has_returned", "is_interrupted", "sends")
 
-    def hello(self, calls: int, max_events: int = 1, across_keys: bool = False) -> pb.Hello:
-        keys = max_events if across_keys else 1
-        return pb.Hello(
-            queue=self.queue,
-            worker=self.name or f"{socket.gethostname()}-{os.getpid()}",
-            concurrency=min(calls * keys, self.max_inbox),
-            batch=pb.BatchSize(events=max_events, keys=keys) if max_events > 1 else None,
-            max_inbox=self.max_inbox,
-            min_priority=self.min_priority,
-        )
-
-    def calls(self, max_events: int, across_keys: bool) -> int:
-        """How many calls of a handler that takes `max_events` events may run at once."""
-        _limits.check_range("the size of a batch", max_events, 1, self.max_inbox)
-        return self.concurrency or (1 if across_keys else 16)
-
-
-class Turnstile:
-    """A lock for which nobody queues.
-
-    With a plain lock, a waiter gets it while it lacks the interpreter's lock, so that the running
-    thread blocks on its next event, and so on: threads then switch at every event.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> None:
-        while not self._lock.acquire(False):
-            time.sleep(0.0002)
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-
-class Shift:
-    """An inbox, its link, and the lock between them and the handlers."""
-
-    def __init__(
-        self,
-        servers: Servers,
-        hello: pb.Hello,
-        ring: Callable[[], None],
-        shared: tuple[Turnstile, RunningKeys] | None = None,
-        when_over: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._lock, keys = shared or (Turnstile(), RunningKeys())
-        self._inbox, self._ring = Inbox(hello, keys, ring), ring
-        self._name = f"the worker {hello.worker!r} of {hello.queue!r}"
-        # The jobs whose handlers have returned, and whose sends are not yet stored.
-        self._storing: dict[HandlerSends, list[Delivery]] = {}
-        self._link = Link(
-            Locator(servers, hello.queue),
-            self._name,
-            "/keylane.v1.WorkerService/Work",
-            pb.WorkResponse,
-            self._inbox,
-            self._lock,
-            after_round=self._log_losses,
-            when_over=when_over,
-            is_urgent=self._inbox.holds_leases,
-        )
-
-    def start(self) -> None:
-        self._link.thread.start()
-
-    def next_job(
-        self, done: list[Delivery], failure: Failure | None, max_events: int, across_keys: bool
-    ) -> list[Delivery] | None:
-        """Hands in one job and takes another. Empty means wait for the ring, and `None` go home."""
-        inbox = self._inbox
-        with self._lock:
-            urgent = inbox.finish(done, failure) if done else False
-            job = inbox.take(time.monotonic(), max_events, across_keys)
-            draining = inbox.is_draining
-        if urgent or inbox.wants_poll:
-            self._link.wake()
-        return None if draining else job
-
-    def finish_when_stored(
-        self, job: list[Delivery], failure: Failure | None, sends: HandlerSends
-    ) -> None:
-        """Hands in a job once its sends have their outcomes. Its keys wait; its handler is free."""
-
-        def stored(error: Error | None) -> None:
-            if error is None or failure is not None:
-                self._finish_stored(sends, failure)
-            else:
-                log.warning("a send failed in the handler of %r: %s", job[0], error)
-                self._finish_stored(sends, Failure(f"a send of the handler failed: {error}"))
-
-        with self._lock:
-            self._storing[sends] = job
-        sends.when_settled(stored)
-
-    def stop_waiting_for_sends(self) -> None:
-        """Hands back the jobs that wait for their sends."""
-        with self._lock:
-            waiting = list(self._storing)
-        for sends in waiting:
-            self._finish_stored(sends, Failure.postpone(0))
-
-    def _finish_stored(self, sends: HandlerSends, failure: Failure | None) -> None:
-        with self._lock:
-            urgent = self._inbox.finish(self._storing.pop(sends, []), failure)
-        if urgent:
-            self._link.wake()
-        self._ring()
-
-    def _log_losses(self) -> None:
-        # Only the link's thread adds to them, so they need no lock.
-        while self._inbox.losses:
-            cause, keys = self._inbox.losses.popitem()
-            more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-            message = "%s lost the lease of key %r%s while a handler ran: %s"
-            log.warning(message, self._name, keys[0], more, cause)
-
-    def drain(self, abandon: bool = False) -> None:
-        with self._lock:
-            if abandon:
-                self._inbox.abandon()
-            self._inbox.drain()
-        self._link.wake()
-
-    def join(self) -> Error | None:
-        """Blocks until the goodbye is over, and returns why the worker failed, if it did."""
-        while self._link.thread.is_alive():
-            # Not without a timeout: on Windows that would keep signals out.
-            self._link.thread.join(1)
-        return self.error
-
-    @property
-    def is_draining(self) -> bool:
-        return self._inbox.is_draining
-
-    @property
-    def error(self) -> Error | None:
-        return self._inbox.error
+    def __init__(self, events: list[Delivery]) -> None:
+        self.events = events
+        self.sends = HandlerSends()
+        # What the handler raised.
+        self.error: BaseException | None = None
+        self.has_returned = False
+        # The handler was cancelled. Its events go back, and use no attempt.
+        self.is_interrupted = False
 
 
 class WrongHandlerError(TypeError):
-    """The program is at fault and not the event: the worker stops, and uses no attempt."""
+    """The handler is of the wrong kind, such as `async def` under the worker for threads.
+
+    That is no fault of the event, so the worker stops and the event uses no attempt.
+    """
 
 
 def check_result(result: object) -> None:
-    """Keeps a handler that has not really run, or that returns its failure, from being acked."""
+    """Raises if a handler returned an exception, or returned work that it has not done."""
     if isinstance(result, BaseException):
         raise result
     if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
@@ -199,9 +54,161 @@ def check_result(result: object) -> None:
         )
 
 
-def as_failure(error: BaseException, job: list[Delivery]) -> Failure:
-    """What an exception out of a handler means for its events."""
-    if isinstance(error, Failure):
-        return error
-    log.warning("the handler failed at %r, of %d events", job[0], len(job), exc_info=error)
-    return Failure("".join(traceback.format_exception_only(error)).strip())
+class PollingLock:
+    """A lock whose waiters sleep and try again, instead of queuing.
+
+    A plain lock causes a convoy here. It passes to a waiter that does not have the GIL, so the
+    running thread blocks at its next event, and from then on threads switch at every event.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        while not self._lock.acquire(False):
+            time.sleep(0.0002)
+
+    def __exit__(self, _type: object, _error: object, _traceback: object) -> None:
+        self._lock.release()
+
+
+class Session:
+    """One worker as the server sees it, from the first stream until it has drained.
+
+    The callbacks may be called on any thread, and with the lock held:
+
+    - `wake_handler`, when an idle handler should call `next_call`.
+    - `on_loss`, when the lease of a running call is lost.
+    - `on_stop`, when the last stream has ended.
+
+    Sessions that are given the same `shared` never run one key at the same time.
+    """
+
+    def __init__(
+        self,
+        options: WorkerOptions,
+        wake_handler: Callable[[], None],
+        *,
+        on_loss: Callable[[], None] = lambda: None,
+        on_stop: Callable[[], None] = lambda: None,
+        shared: tuple[PollingLock, set[str]] | None = None,
+    ) -> None:
+        hello = options.hello()
+        self._options, self._wake_handler = options, wake_handler
+        self._name = f"the worker {hello.worker!r} of {hello.queue!r}"
+        self._lock, running_keys = shared or (PollingLock(), set())
+        self._inbox = Inbox(hello, running_keys, wake_handler, on_loss)
+        # The calls that have returned, and whose sends are not stored yet.
+        self._awaiting_sends: set[Call] = set()
+        self._waits_for_sends = True
+        self.wrong_handler: WrongHandlerError | None = None
+        self._driver = StreamDriver(
+            ConnectionPool(options.servers, options.queue),
+            self._name,
+            self._inbox,
+            self._lock,
+            is_urgent=self._inbox.has_valid_leases,
+            after_poll=self._log_losses,
+            on_stop=on_stop,
+        )
+
+    def start(self) -> None:
+        self._driver.thread.start()
+
+    def next_call(self, finished: Call | None) -> Call | None:
+        """Records the result of `finished`, and returns another call if events are ready.
+
+        Doing both in one step takes the lock only once for each event.
+        """
+        inbox, options, failure = self._inbox, self._options, None
+        if finished is not None:
+            if finished.error is not None or finished.is_interrupted:
+                failure = self._failure_of(finished)
+            if finished.sends.close():
+                self._finish_after_sends(finished, failure)
+                finished = None
+        with self._lock:
+            needs_poll = finished is not None and inbox.finish(finished.events, failure)
+            events = inbox.take(time.monotonic(), options.max_events, options.across_keys)
+        if needs_poll or inbox.must_send:
+            self._driver.wake()
+        return Call(events) if events else None
+
+    def _failure_of(self, call: Call) -> Failure:
+        error = call.error
+        if isinstance(error, WrongHandlerError):
+            self.wrong_handler = error
+            self.drain()
+            return Failure.postpone(0)
+        if call.is_interrupted or error is None:
+            return Failure.postpone(0)
+        if isinstance(error, Failure):
+            return error
+        first, count = call.events[0], len(call.events)
+        log.warning("the handler failed at %r, of %d events", first, count, exc_info=error)
+        return Failure("".join(traceback.format_exception_only(error)).strip())
+
+    def _finish_after_sends(self, call: Call, failure: Failure | None) -> None:
+        """Finishes a call once its sends have outcomes. Its keys wait, but its handler is free."""
+
+        def sends_are_done(error: Error | None) -> None:
+            if error is None or failure is not None:
+                self._finish_awaiting(call, failure)
+            else:
+                log.warning("a send failed in the handler of %r: %s", call.events[0], error)
+                self._finish_awaiting(call, Failure(f"a send of the handler failed: {error}"))
+
+        with self._lock:
+            self._awaiting_sends.add(call)
+        call.sends.when_done(sends_are_done)
+        if not self._waits_for_sends:
+            self._finish_awaiting(call, Failure.postpone(0))
+
+    def stop_waiting_for_sends(self) -> None:
+        """Hands back the events of every call that waits for its sends, now or later."""
+        with self._lock:
+            self._waits_for_sends = False
+            calls = list(self._awaiting_sends)
+        for call in calls:
+            self._finish_awaiting(call, Failure.postpone(0))
+
+    def _finish_awaiting(self, call: Call, failure: Failure | None) -> None:
+        with self._lock:
+            if call not in self._awaiting_sends:
+                return
+            self._awaiting_sends.remove(call)
+            needs_poll = self._inbox.finish(call.events, failure)
+        if needs_poll:
+            self._driver.wake()
+        self._wake_handler()
+
+    def _log_losses(self) -> None:
+        # This needs no lock, because only the driver's thread adds to `losses`.
+        while self._inbox.losses:
+            cause, keys = self._inbox.losses.popitem()
+            more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
+            message = "%s lost the lease of key %r%s while a handler ran: %s"
+            log.warning(message, self._name, keys[0], more, cause)
+
+    def drain(self, *, abandon_running: bool = False) -> None:
+        """Starts no more calls. The session stops when the running ones finish or are abandoned."""
+        with self._lock:
+            if abandon_running:
+                self._inbox.abandon_running()
+            self._inbox.drain()
+        self._driver.wake()
+
+    def join(self) -> None:
+        """Blocks until the session has stopped."""
+        while self._driver.thread.is_alive():
+            # On Windows, a join without a timeout would block signals.
+            self._driver.thread.join(1)
+
+    @property
+    def is_draining(self) -> bool:
+        return self._inbox.is_draining
+
+    @property
+    def error(self) -> Exception | None:
+        """What `run` must raise once the session has stopped."""
+        return self.wrong_handler or self._inbox.error

@@ -1,4 +1,8 @@
-"""What a worker has said on one stream, and its shards have yet to confirm. No I/O, no clock."""
+"""Tracks the reports and renewals that a worker has sent on one stream, until they are confirmed.
+
+Each shard confirms on its own, so that a slow shard does not delay the leases of the others. This
+module does no I/O and reads no clock.
+"""
 
 import math
 from collections import defaultdict, deque
@@ -10,71 +14,75 @@ from .._transport.stream import send_window
 from .lease import Lease
 
 
-class Mention(NamedTuple):
-    """What one request says of one lease."""
+class Update(NamedTuple):
+    """The part of one request that concerns one lease: a report or a renewal."""
 
     lease: Lease
     sequence: int
     sent_at: float
-    size: int
-    # For a report, how many of the lease's events had succeeded. `None` for a renewal.
-    done: int | None = None
+    size: int = 0
+    # For a report, `Lease.succeeded` when it was sent. `None` for a renewal.
+    succeeded: int | None = None
 
 
 class Unconfirmed:
-    """Numbers a stream's requests, and matches the server's confirmations to them."""
+    """Numbers a stream's requests, and matches the server's confirmations to their updates."""
 
     def __init__(self) -> None:
-        self.sequence = 0
-        self.hello_at = -math.inf
-        self._confirmed = 0
+        self.hello_sent_at = -math.inf
+        # The numbers of the last request that was sent, and of the last that all shards confirmed.
+        self._sequence = self._confirmed = 0
         self._shards = 1
-        self._mentions: defaultdict[int, deque[Mention]] = defaultdict(deque)
-        self._confirmed_at: dict[int, float] = {}
+        # By shard. A lease's shard is its token modulo the number of shards.
+        self._updates: defaultdict[int, deque[Update]] = defaultdict(deque)
+        self._last_confirmed: dict[int, float] = {}
         self._unconfirmed_bytes = self._confirmed_bytes = 0
 
     def new_request(self, drain: bool) -> pb.WorkRequest:
-        self.sequence += 1
-        return pb.WorkRequest(sequence=self.sequence, drain=drain)
+        self._sequence += 1
+        return pb.WorkRequest(sequence=self._sequence, drain=drain)
 
-    def add(self, mention: Mention) -> None:
-        self._mentions[mention.lease.token % self._shards].append(mention)
-        self._unconfirmed_bytes += mention.size
+    def add(self, update: Update) -> None:
+        self._updates[update.lease.token % self._shards].append(update)
+        self._unconfirmed_bytes += update.size
 
-    def confirm(self, response: pb.WorkResponse) -> Iterator[Mention]:
-        """Takes out what the response confirms."""
+    def confirm(self, response: pb.WorkResponse) -> Iterator[Update]:
+        """Removes and yields the updates that the response confirms."""
         by_shard = response.confirmed_by_shard
         if by_shard and len(by_shard) != self._shards:
-            self._divide(len(by_shard))
+            self._set_shard_count(len(by_shard))
         self._confirmed = max(self._confirmed, response.confirmed)
-        for shard, mentions in self._mentions.items():
+        for shard, updates in self._updates.items():
             through = max(self._confirmed, by_shard[shard] if by_shard else 0)
-            while mentions and mentions[0].sequence <= through:
-                mention = mentions.popleft()
-                self._confirmed_at[shard] = mention.sent_at
-                self._unconfirmed_bytes -= mention.size
-                self._confirmed_bytes += mention.size
-                yield mention
+            while updates and updates[0].sequence <= through:
+                update = updates.popleft()
+                self._last_confirmed[shard] = update.sent_at
+                self._unconfirmed_bytes -= update.size
+                self._confirmed_bytes += update.size
+                yield update
 
-    def confirmed_at(self, token: int) -> float:
-        """When the last request was sent that this token's shard has confirmed, or the hello."""
-        return self._confirmed_at.get(token % self._shards, self.hello_at)
+    def last_confirmed(self, token: int) -> float:
+        """Returns the send time of the last request that this token's shard has confirmed.
+
+        If the shard has confirmed none, that is the send time of the hello.
+        """
+        return self._last_confirmed.get(token % self._shards, self.hello_sent_at)
 
     @property
     def is_empty(self) -> bool:
-        return self._confirmed >= self.sequence
+        return self._confirmed >= self._sequence
 
     @property
     def has_room(self) -> bool:
+        """Whether the stream's window allows more reports."""
         return self._unconfirmed_bytes < send_window(self._confirmed_bytes)
 
     @property
-    def oldest(self) -> float:
-        """When the mention was sent that has waited longest."""
-        return min((it[0].sent_at for it in self._mentions.values() if it), default=math.inf)
+    def oldest_sent_at(self) -> float:
+        return min((it[0].sent_at for it in self._updates.values() if it), default=math.inf)
 
-    def _divide(self, shards: int) -> None:
-        mentions = [mention for each in self._mentions.values() for mention in each]
-        self._shards, self._mentions, self._confirmed_at = shards, defaultdict(deque), {}
-        for mention in sorted(mentions, key=lambda mention: mention.sequence):
-            self._mentions[mention.lease.token % shards].append(mention)
+    def _set_shard_count(self, shards: int) -> None:
+        updates = [update for each in self._updates.values() for update in each]
+        self._shards, self._updates, self._last_confirmed = shards, defaultdict(deque), {}
+        for update in sorted(updates, key=lambda update: update.sequence):
+            self._updates[update.lease.token % shards].append(update)

@@ -1,0 +1,5 @@
+"""The SDK's logger."""
+
+import logging
+
+log = logging.getLogger("keylane")
