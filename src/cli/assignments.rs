@@ -1,4 +1,4 @@
-//! `keylane assignments`.
+//! `keylane assignments`: shows which worker each key is assigned to.
 
 use std::{
     collections::BTreeMap,
@@ -13,8 +13,8 @@ use serde_json::json;
 use super::{
     connection::Connection,
     exit::Exit,
-    output::{self, Format, Listed},
-    text, wire,
+    output::{self, Format, ListItem},
+    render, text,
 };
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -56,7 +56,7 @@ impl Args {
                     return Err(error.into());
                 }
                 Err(error) if std::mem::take(&mut reachable) => {
-                    output::note(format_args!("warning: {error}"));
+                    output::stderr_line(format_args!("warning: {error}"));
                 }
                 Err(_) => {}
             }
@@ -64,10 +64,9 @@ impl Args {
         }
     }
 
-    fn print_changes(&self, before: &Workers, now: &Workers) -> Result<()> {
+    fn print_changes(&self, before: &WorkersByKey, now: &WorkersByKey) -> Result<()> {
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let gone = before.keys().filter(|key| !now.contains_key(*key));
-        let mut lines = String::new();
         for key in now.keys().chain(gone) {
             let (previous, worker) = (before.get(key), now.get(key));
             let change = match (previous, worker) {
@@ -75,36 +74,35 @@ impl Args {
                 _ if self.format.json => {
                     let change =
                         json!({"time": time, "key": key, "worker": worker, "previous": previous});
-                    output::inert(change.to_string())
+                    text::escape_json(&change.to_string()).into_owned()
                 }
                 (Some(from), Some(to)) => format!("{time}  {key}  moved from {from} to {to}"),
                 (None, Some(to)) => format!("{time}  {key}  assigned to {to}"),
                 (Some(from), None) => format!("{time}  {key}  left {from}"),
                 (None, None) => continue,
             };
-            lines.push_str(&text::harmless(&change));
-            lines.push('\n');
+            output::line(change)?;
         }
-        output::bytes(lines.as_bytes())
+        Ok(())
     }
 }
 
-type Workers = BTreeMap<String, String>;
+type WorkersByKey = BTreeMap<String, String>;
 
-async fn workers_by_key(list: Pages<Assignment>) -> Result<Workers, keylane::Error> {
+async fn workers_by_key(list: Pages<Assignment>) -> Result<WorkersByKey, keylane::Error> {
     list.map_ok(|assignment| (assignment.key, assignment.worker)).try_collect().await
 }
 
-impl Listed for Assignment {
+impl ListItem for Assignment {
     const HEADING: &[&str] = &["KEY", "WORKER", "STATUS", "PENDING"];
 
     fn row(&self) -> Vec<String> {
-        let status = wire::status(self.status().as_str_name());
+        let status = render::status(self.status().as_str_name());
         vec![self.key.clone(), self.worker.clone(), status, text::number(self.pending)]
     }
 
     fn json(&self) -> serde_json::Value {
-        let status = wire::status(self.status().as_str_name());
+        let status = render::status(self.status().as_str_name());
         json!({"key": self.key, "worker": self.worker, "status": status, "pending": self.pending})
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufReader, IsTerminal, Read, Write},
+    io::{self, BufReader, IsTerminal, Write},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
 };
@@ -10,12 +10,13 @@ use std::{
 use anyhow::{Context, Result};
 use futures_util::TryStreamExt;
 use indicatif::{ProgressBar, ProgressStyle};
-use tokio::signal::unix::{SignalKind, signal};
+use keylane::Stop;
 
 use super::{
     connection::Connection,
     data::{DataDirectory, now},
     exit::Exit,
+    file::InputFile,
     output,
     text::{count, size},
 };
@@ -42,27 +43,26 @@ impl Backup {
         let (path, name) = (&self.file, self.file.display());
         if path == "-" {
             if io::stdout().is_terminal() {
-                return Err(
-                    Exit::Invalid.because("a backup is not text: name a file, or use a pipe")
-                );
+                return Err(Exit::Invalid.error("a backup is not text: name a file, or use a pipe"));
             }
             output::make_private();
             let summary = self.download(io::stdout(), "standard output".into()).await?;
-            output::note(format_args!("backed up {summary}"));
+            output::stderr_line(format_args!("backed up {summary}"));
             return Ok(());
         }
         if path.exists() {
-            return Err(Exit::Invalid.because(format!("{name} exists already: name a new file")));
+            return Err(Exit::Invalid.error(format!("{name} exists already: name a new file")));
         }
-        // The name appears only once the backup is whole and durable. Only its owner may read it.
+        // The file gets its name only once it is complete and synced. Only its owner can read it.
         let folder = path.parent().filter(|it| *it != "").unwrap_or(Path::new("."));
-        let cannot = |cause: io::Error| anyhow::anyhow!("cannot write {name}: {}", cause.kind());
-        let draft =
-            tempfile::NamedTempFile::with_prefix_in(".keylane-backup-", folder).map_err(cannot)?;
-        let summary = self.download(draft.as_file(), name.to_string()).await?;
-        draft.as_file().sync_all().map_err(cannot)?;
-        draft.persist_noclobber(path).map_err(|error| cannot(error.error))?;
-        File::open(folder).and_then(|folder| folder.sync_all()).map_err(cannot)?;
+        let write_error =
+            |cause: io::Error| anyhow::anyhow!("cannot write {name}: {}", cause.kind());
+        let temporary = tempfile::NamedTempFile::with_prefix_in(".keylane-backup-", folder)
+            .map_err(write_error)?;
+        let summary = self.download(temporary.as_file(), name.to_string()).await?;
+        temporary.as_file().sync_all().map_err(write_error)?;
+        temporary.persist_noclobber(path).map_err(|error| write_error(error.error))?;
+        File::open(folder).and_then(|folder| folder.sync_all()).map_err(write_error)?;
         output::line(format_args!("backed up {summary} to {name}"))
     }
 
@@ -81,26 +81,18 @@ impl Backup {
             out.flush().with_context(|| format!("cannot write {name}"))?;
             Ok(format!("{} ({})", count(events, "event"), size(progress.position())))
         };
-        let mut terminated = signal(SignalKind::terminate())?;
-        let interrupted = || Err(Exit::Interrupted.because("stopped: no backup was made"));
+        let stop = Stop::on_signals()?;
         tokio::select! {
             copied = copy => copied,
-            _ = tokio::signal::ctrl_c() => interrupted(),
-            _ = terminated.recv() => interrupted(),
+            () = stop.draining() => Err(Exit::Interrupted.error("stopped: no backup was made")),
         }
     }
 }
 
 impl Restore {
     pub fn run(self) -> Result<()> {
-        let (name, input): (_, Box<dyn Read>) = if self.file == Path::new("-") {
-            ("standard input".into(), Box::new(io::stdin()))
-        } else {
-            let name = self.file.display().to_string();
-            let cannot = |cause| Exit::BadInput.because(format!("cannot read {name}: {cause}"));
-            (name.clone(), Box::new(File::open(&self.file).map_err(cannot)?))
-        };
-        let mut input = BufReader::new(progress().wrap_read(input));
+        let InputFile { name, reader, .. } = InputFile::open(&self.file)?;
+        let mut input = BufReader::new(progress().wrap_read(reader));
         let restored = offline::restore(&mut input, &name, &self.data.path, now())?;
         drop(input);
         let micros = restored.time.as_micros().min(now().as_micros());
@@ -119,7 +111,7 @@ impl Restore {
     }
 }
 
-/// Drawn only on a terminal, and gone when it is dropped.
+/// A progress bar that is drawn only on a terminal, and erased when it is dropped.
 fn progress() -> ProgressBar {
     let style = ProgressStyle::with_template("{binary_bytes} at {binary_bytes_per_sec}");
     ProgressBar::no_length().with_style(style.expect("a valid template"))

@@ -1,4 +1,4 @@
-//! `keylane completions`.
+//! `keylane completions`: prints a shell's completion script.
 
 use anyhow::Result;
 use clap::CommandFactory;

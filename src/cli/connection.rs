@@ -1,4 +1,4 @@
-//! The flags that say which server a command speaks to, and as whom.
+//! The flags that tell a command which server to connect to, and with which credentials.
 
 use std::{
     env,
@@ -13,8 +13,8 @@ use keylane::{Admin, Client, ClientBuilder, ErrorKind, Tls};
 
 use super::{exit::Exit, text};
 
-pub const DEFAULT_SERVER: &str = "127.0.0.1:7420";
-const STARTUP_PATIENCE: Duration = Duration::from_secs(2);
+const DEFAULT_SERVER: &str = "127.0.0.1:7420";
+const STARTUP_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args, Clone)]
 #[command(next_help_heading = "Connection")]
@@ -50,15 +50,15 @@ impl Connection {
         Ok(self.builder()?.connect().await?)
     }
 
-    /// Waits briefly for a server that is starting, as after `keylane serve &` in a script.
-    pub async fn connect_patiently(&self) -> Result<Client> {
-        let deadline = Instant::now() + STARTUP_PATIENCE;
+    /// Connects, but waits briefly for a server that is starting, as after `keylane serve &`.
+    pub async fn connect_with_wait(&self) -> Result<Client> {
+        let deadline = Instant::now() + STARTUP_WAIT;
         loop {
             match self.builder()?.connect().await {
                 Err(error)
                     if error.kind() == ErrorKind::Unavailable && Instant::now() < deadline =>
                 {
-                    tokio::time::sleep(STARTUP_PATIENCE / 40).await;
+                    tokio::time::sleep(STARTUP_WAIT / 40).await;
                 }
                 outcome => return Ok(outcome?),
             }
@@ -69,7 +69,7 @@ impl Connection {
         Ok(self.connect().await?.admin())
     }
 
-    pub fn builder(&self) -> Result<ClientBuilder> {
+    fn builder(&self) -> Result<ClientBuilder> {
         let mut builder = Client::builder(self.server());
         if let Some(token) = self.token()? {
             builder = builder.token(token);
@@ -80,12 +80,13 @@ impl Connection {
         Ok(builder)
     }
 
-    /// A command to paste into a shell, which reaches the same server. It never shows a token.
-    pub fn command(&self, verb: &str, arguments: &[&str]) -> String {
+    /// Builds a command line that reaches the same server, for the user to paste. It omits
+    /// `--token`.
+    pub fn shell_command(&self, verb: &str, arguments: &[&str]) -> String {
         let mut flags = Vec::new();
         let mut add = |flag: &str, variable: &str, value: Option<String>| {
             if let Some(value) = value.filter(|value| env::var(variable).as_ref() != Ok(value)) {
-                flags.push(format!("--{flag} {}", text::shell_word(&value)));
+                flags.push(format!("--{flag} {}", text::shell_quote(&value)));
             }
         };
         let path = |path: &Option<PathBuf>| path.as_ref().map(|path| path.display().to_string());
@@ -97,7 +98,7 @@ impl Connection {
         if arguments.iter().any(|argument| argument.starts_with('-')) {
             flags.push("--".into());
         }
-        flags.extend(arguments.iter().map(|argument| text::shell_word(argument).into_owned()));
+        flags.extend(arguments.iter().map(|argument| text::shell_quote(argument).into_owned()));
         format!("keylane {verb} {}", flags.join(" "))
     }
 
@@ -110,24 +111,26 @@ impl Connection {
     }
 
     fn tls(&self) -> Result<Option<Tls>> {
-        let tls = match &self.tls_ca {
-            Some(ca) => Some(Tls::new().ca(read("--tls-ca", ca)?)),
-            None => None,
-        };
+        let tls = self
+            .tls_ca
+            .as_ref()
+            .map(|ca| read("--tls-ca", ca))
+            .transpose()?
+            .map(|ca| Tls::new().ca(ca));
         match (&self.tls_cert, &self.tls_key) {
             (None, None) => Ok(tls),
             (Some(cert), Some(key)) => {
                 let (cert, key) = (read("--tls-cert", cert)?, read("--tls-key", key)?);
                 Ok(Some(tls.unwrap_or_default().identity(cert, key)))
             }
-            _ => Err(Exit::Invalid.because("--tls-cert and --tls-key go together: give both")),
+            _ => Err(Exit::Invalid.error("--tls-cert and --tls-key go together: give both")),
         }
     }
 }
 
-/// Moves connection flags from before the command's name to after it, where they are defined:
-/// commands that connect to nothing do not have them.
-pub(super) fn after_command(mut arguments: Vec<OsString>) -> Vec<OsString> {
+/// Turns `keylane --server X queue list` into `keylane queue --server X list`. The flags are not
+/// defined at the top level, because some commands connect to nothing.
+pub(super) fn move_flags_after_command(mut arguments: Vec<OsString>) -> Vec<OsString> {
     let flags = <Connection as clap::Args>::augment_args(clap::Command::new(""));
     let is_flag = |name: &str| flags.get_arguments().any(|flag| flag.get_long() == Some(name));
     let mut at = 1;
@@ -146,5 +149,5 @@ pub(super) fn after_command(mut arguments: Vec<OsString>) -> Vec<OsString> {
 
 fn read(flag: &str, path: &Path) -> Result<String> {
     fs::read_to_string(path)
-        .map_err(|error| Exit::Invalid.because(format!("cannot read {flag} {path:?}: {error}")))
+        .map_err(|error| Exit::Invalid.error(format!("cannot read {flag} {path:?}: {error}")))
 }

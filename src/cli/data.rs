@@ -14,12 +14,12 @@ use serde_json::json;
 use super::{
     output::{self, Format},
     prompt::Confirm,
-    text::{count, number, shell_word},
+    text::{count, number, shell_quote},
 };
-use crate::offline::{self, Examination, Finding};
+use crate::offline::{self, Finding, Verification};
 
-/// The findings, and the keys of each, that are shown to people. JSON has them all.
-const SHOWN: usize = 20;
+/// The most findings, and keys for each finding, that are printed. The JSON output has them all.
+const MAX_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,25 +59,26 @@ pub struct DataDirectory {
 impl Args {
     pub fn run(self) -> Result<()> {
         let directory = Directory::open_existing(&self.data.path)?;
-        let mut examined = BTreeMap::new();
+        let mut shards = BTreeMap::new();
         for shard in directory.shards()? {
-            let examination =
-                Examination::of(directory.shard(shard)?).map_err(|error| match error {
+            let verification =
+                Verification::run(directory.shard(shard)?).map_err(|error| match error {
                     keylane_storage::Error::Damaged(damage) => {
                         anyhow!("{damage}. Nothing can be read without it: restore from a backup")
                     }
                     other => other.into(),
                 })?;
-            examined.extend(examination.map(|examination| (shard, examination)));
+            shards.extend(verification.map(|verification| (shard, verification)));
         }
-        // A member of a cluster holds only some. A single server holds all, and so must one that is repaired.
-        let whole = matches!(self.command, Command::Repair { .. })
-            && examined.values().any(Examination::needs_repair);
-        let pool = examined.get(&0).map(Examination::pool).unwrap_or_default();
-        if let Some((shard, single)) =
-            pool.iter().find(|(shard, single)| (*single || whole) && !examined.contains_key(shard))
-        {
-            let remedy = match single {
+        // A cluster member holds only some shards. A single server needs all of them, and a repair
+        // turns the directory into a single server's.
+        let needs_all_shards = matches!(self.command, Command::Repair { .. })
+            && shards.values().any(Verification::needs_repair);
+        let pool = shards.get(&0).map(Verification::pool).unwrap_or_default();
+        if let Some((shard, is_single_server)) = pool.iter().find(|(shard, is_single_server)| {
+            (*is_single_server || needs_all_shards) && !shards.contains_key(shard)
+        }) {
+            let remedy = match is_single_server {
                 true => "restore from a backup",
                 false => {
                     "empty this node and let it rejoin its cluster, or copy that folder from another"
@@ -86,19 +87,19 @@ impl Args {
             bail!("{} is missing: {remedy}", directory.shard_path(*shard).display());
         }
         match self.command {
-            Command::Verify { format } => verify(&examined, directory.path(), format),
-            Command::Repair { confirm } => repair(examined, &directory, confirm),
+            Command::Verify { format } => verify(&shards, directory.path(), format),
+            Command::Repair { confirm } => repair(shards, &directory, confirm),
         }
     }
 }
 
-/// By shard.
-type Examined = BTreeMap<u32, Examination>;
+/// Each shard's verification, by shard number.
+type Verifications = BTreeMap<u32, Verification>;
 
-fn verify(examined: &Examined, path: &Path, format: Format) -> Result<()> {
-    let findings = &findings(examined);
-    let damaged = examined.values().any(Examination::needs_repair);
-    let events: u64 = examined.values().map(Examination::sound_events).sum();
+fn verify(shards: &Verifications, path: &Path, format: Format) -> Result<()> {
+    let findings = &findings(shards);
+    let damaged = shards.values().any(Verification::needs_repair);
+    let events: u64 = shards.values().map(Verification::sound_events).sum();
     if format.json {
         output::json(&json!({ "damaged": damaged, "sound_events": events, "findings": findings }))?;
     } else {
@@ -111,62 +112,64 @@ fn verify(examined: &Examined, path: &Path, format: Format) -> Result<()> {
         bail!(
             "{} is damaged: restore a backup, or give up what is listed with `keylane data repair --data {}`",
             path.display(),
-            shell_word(&path.to_string_lossy())
+            shell_quote(&path.to_string_lossy())
         );
     }
     Ok(())
 }
 
-fn repair(examined: Examined, directory: &Directory, confirm: Confirm) -> Result<()> {
+fn repair(shards: Verifications, directory: &Directory, confirm: Confirm) -> Result<()> {
     let path = directory.path().display();
-    if !examined.values().any(Examination::needs_repair) {
+    if !shards.values().any(Verification::needs_repair) {
         return output::line(format_args!("{path} needs no repair: nothing was changed"));
     }
-    show(&findings(&examined))?;
-    let (torn, orphans) = offline::mismatches(&examined);
+    show(&findings(&shards))?;
+    let (incomplete, orphans) = offline::mismatches(&shards);
     if let Some(queue) = orphans.first() {
         bail!(
             "the map has lost queue {queue:?}, so a repair could not reach its events: restore from a backup"
         );
     }
-    for queue in torn {
+    for queue in incomplete {
         output::line(format_args!(
             "  lost: a whole shard of queue {queue:?}. Drain the others, then delete it and create it again"
         ))?;
     }
-    let kept = count(examined.values().map(Examination::sound_events).sum(), "event");
+    let kept = count(shards.values().map(Verification::sound_events).sum(), "event");
     confirm
         .ask(&format!("give up what is listed, keep {kept}, and make {path} a single server's"))?;
-    let mut asides = Vec::new();
-    // Shard 0 first: from then on the directory is refused as a cluster's member.
-    for (shard, examination) in examined {
-        if examination.needs_repair() {
-            asides.push(examination.repair(directory, shard, now())?.display().to_string());
+    let mut damaged_folders = Vec::new();
+    // Shard 0 goes first. Once it is changed, the directory can no longer start as a cluster
+    // member.
+    for (shard, verification) in shards {
+        if verification.needs_repair() {
+            damaged_folders
+                .push(verification.repair(directory, shard, now())?.display().to_string());
         } else {
-            drop(examination);
-            offline::disband(directory, shard)?;
+            drop(verification);
+            offline::leave_cluster(directory, shard)?;
         }
     }
     output::line(format_args!("repaired {path}: kept {kept}"))?;
     output::line(format_args!(
         "the damaged files and given-up.json are in {}",
-        asides.join(" and ")
+        damaged_folders.join(" and ")
     ))
 }
 
-fn findings(examined: &Examined) -> Vec<&Finding> {
-    examined.values().flat_map(|examination| &examination.findings).collect()
+fn findings(shards: &Verifications) -> Vec<&Finding> {
+    shards.values().flat_map(|verification| &verification.findings).collect()
 }
 
 fn show(findings: &[&Finding]) -> Result<()> {
-    let more = |all: usize, indent: &str, what: &str| match all.saturating_sub(SHOWN) {
+    let more = |all: usize, indent: &str, what: &str| match all.saturating_sub(MAX_SHOWN) {
         0 => Ok(()),
         more => output::line(format_args!(
             "{indent}and {} more {what}: see verify --json",
             number(more as u64)
         )),
     };
-    for finding in findings.iter().take(SHOWN) {
+    for finding in findings.iter().take(MAX_SHOWN) {
         let Finding { file, offset, what, keys, .. } = finding;
         output::line(format_args!("{file} is damaged at offset {offset}: {what}"))?;
         if finding.harmless {
@@ -184,7 +187,7 @@ fn show(findings: &[&Finding]) -> Result<()> {
         } else if keys.is_empty() {
             output::line("  no unfinished event is lost")?;
         }
-        for key in keys.iter().take(SHOWN) {
+        for key in keys.iter().take(MAX_SHOWN) {
             let events = match key.ids[..] {
                 [id] => format!("event {id}"),
                 _ => format!("{} from id {}", count(key.ids.len() as u64, "event"), key.ids[0]),

@@ -1,4 +1,4 @@
-//! `keylane dead`.
+//! `keylane dead`: lists, shows, redrives and purges dead letters.
 
 use anyhow::Result;
 use futures_util::TryStreamExt;
@@ -10,22 +10,14 @@ use serde_json::json;
 
 use super::{
     connection::Connection,
-    output::{self, Format, Listed},
+    output::{self, Format, ListItem},
     prompt::Confirm,
+    render,
     text::{self, count},
-    wire,
 };
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    verb: Verb,
-    #[command(flatten)]
-    connection: Connection,
-}
-
 #[derive(clap::Subcommand)]
-enum Verb {
+pub enum Verb {
     /// List dead letters by id
     List {
         queue: String,
@@ -47,14 +39,14 @@ enum Verb {
     Redrive {
         queue: String,
         #[command(flatten)]
-        which: Which,
+        selection: Selection,
     },
     /// Destroy dead letters
     #[command(override_usage = "keylane dead purge [OPTIONS] <QUEUE> <ID|--key <KEY>|--all>")]
     Purge {
         queue: String,
         #[command(flatten)]
-        which: Which,
+        selection: Selection,
         #[command(flatten)]
         confirm: Confirm,
     },
@@ -62,7 +54,7 @@ enum Verb {
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
-struct Which {
+pub struct Selection {
     /// The one with this id
     id: Option<u64>,
     /// Those of this key
@@ -73,8 +65,8 @@ struct Which {
     all: bool,
 }
 
-impl Which {
-    fn selection(self) -> DeadLetters {
+impl Selection {
+    fn into_request(self) -> DeadLetters {
         let by_key = || self.key.map_or(DeadLetters::All, DeadLetters::Key);
         self.id.map_or_else(by_key, DeadLetters::Id)
     }
@@ -92,28 +84,28 @@ impl Which {
     }
 }
 
-impl Args {
-    pub async fn run(self) -> Result<()> {
-        let admin = self.connection.admin().await?;
-        match self.verb {
-            Verb::List { queue, key, format } => {
+impl Verb {
+    pub async fn run(self, connection: Connection) -> Result<()> {
+        let admin = connection.admin().await?;
+        match self {
+            Self::List { queue, key, format } => {
                 let letters = admin.dead_letters(&queue, key.as_deref());
                 output::list(format, letters, "there are no dead letters").await
             }
-            Verb::Show { queue, id, format } => {
+            Self::Show { queue, id, format } => {
                 let (letter, event) = admin.dead_letter(&queue, id).await?;
                 show(&letter, &event, format)
             }
-            Verb::Redrive { queue, which } => {
-                let redriven = admin.redrive_dead_letters(&queue, which.selection()).await?;
+            Self::Redrive { queue, selection } => {
+                let redriven = admin.redrive_dead_letters(&queue, selection.into_request()).await?;
                 output::line(format_args!("redrove {}", count(redriven, "dead letter")))
             }
-            Verb::Purge { queue, which, confirm } => {
+            Self::Purge { queue, selection, confirm } => {
                 if !confirm.yes {
-                    let letters = which.describe(&admin, &queue).await?;
+                    let letters = selection.describe(&admin, &queue).await?;
                     confirm.ask(&format!("destroy {letters} in queue {queue:?}"))?;
                 }
-                let purged = admin.purge_dead_letters(&queue, which.selection()).await?;
+                let purged = admin.purge_dead_letters(&queue, selection.into_request()).await?;
                 output::line(format_args!("purged {}", count(purged, "dead letter")))
             }
         }
@@ -131,18 +123,18 @@ fn show(letter: &DeadLetter, event: &StoredEvent, format: Format) -> Result<()> 
         ("key", letter.key.clone()),
         ("type", event.r#type.clone()),
         ("dedup id", event.dedup_id.clone()),
-        ("pushed", wire::time(event.push_time).unwrap_or_default()),
-        ("died", wire::time(letter.dead_time).unwrap_or_default()),
+        ("pushed", render::time(event.push_time).unwrap_or_default()),
+        ("died", render::time(letter.dead_time).unwrap_or_default()),
         ("attempts", letter.attempts.to_string()),
         ("reason", letter.reason.clone()),
     ];
     fields.extend(event.headers.iter().map(|(name, value)| ("header", format!("{name}={value}"))));
     output::fields(fields.into_iter().filter(|(_, value)| !value.is_empty()))?;
     output::line("")?;
-    output::line(wire::bytes_text(&event.payload))
+    output::line(render::bytes(&event.payload))
 }
 
-impl Listed for DeadLetter {
+impl ListItem for DeadLetter {
     const HEADING: &[&str] = &["ID", "KEY", "ATTEMPTS", "DIED", "SIZE", "REASON"];
 
     fn row(&self) -> Vec<String> {
@@ -150,9 +142,9 @@ impl Listed for DeadLetter {
             self.id.to_string(),
             self.key.clone(),
             self.attempts.to_string(),
-            wire::time(self.dead_time).unwrap_or_default(),
+            render::time(self.dead_time).unwrap_or_default(),
             text::size(self.bytes.into()),
-            text::cut(&self.reason, 80).into(),
+            text::truncate(&self.reason, 80).into(),
         ]
     }
 
@@ -162,7 +154,7 @@ impl Listed for DeadLetter {
             "key": self.key,
             "attempts": self.attempts,
             "reason": self.reason,
-            "dead_time": wire::time(self.dead_time),
+            "dead_time": render::time(self.dead_time),
             "bytes": self.bytes,
         })
     }

@@ -1,4 +1,4 @@
-//! An event as `peek`, `work`, `key show` and `dead show` print it.
+//! Formats an event for `peek`, `work`, `key show` and `dead show`.
 
 use std::collections::BTreeMap;
 
@@ -6,18 +6,18 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use keylane::{Delivery, admin::StoredEvent};
 use serde::Serialize;
 
-use super::{output::Listed, text, wire};
+use super::{output::ListItem, render, text};
 
-/// How much of a payload a table shows.
+/// How many characters of a payload a table shows.
 const PREVIEW_CHARS: usize = 80;
 
-/// Members that would be empty are left out, but for the key and the payload.
+/// An event as JSON. Empty members are left out, except for the key and the payload.
 #[derive(Serialize)]
 pub struct Json<'a> {
     key: &'a str,
     id: u64,
     attempt: u32,
-    /// Only a delivery has it.
+    /// Set for deliveries, and not for stored events.
     #[serde(skip_serializing_if = "Option::is_none")]
     redelivered: Option<bool>,
     #[serde(rename = "type", skip_serializing_if = "str::is_empty")]
@@ -63,7 +63,7 @@ impl<'a> From<&'a Delivery> for Json<'a> {
     }
 }
 
-impl Listed for StoredEvent {
+impl ListItem for StoredEvent {
     const HEADING: &[&str] = &["KEY", "ID", "ATTEMPT", "TYPE", "PUSHED", "PAYLOAD"];
 
     fn row(&self) -> Vec<String> {
@@ -72,7 +72,7 @@ impl Listed for StoredEvent {
             self.id.to_string(),
             self.attempt.to_string(),
             self.r#type.clone(),
-            wire::time(self.push_time).unwrap_or_default(),
+            render::time(self.push_time).unwrap_or_default(),
             preview(&self.payload),
         ]
     }
@@ -86,13 +86,13 @@ impl Listed for StoredEvent {
             event_type: &self.r#type,
             headers: &self.headers,
             dedup_id: &self.dedup_id,
-            push_time: wire::time(self.push_time),
+            push_time: render::time(self.push_time),
             payload: Payload::new(&self.payload),
         })
     }
 }
 
-/// The start of a payload or a state.
+/// The first characters of a payload or of a key's state.
 pub fn preview(bytes: &[u8]) -> String {
-    text::cut(&wire::bytes_text(bytes), PREVIEW_CHARS).into_owned()
+    text::truncate(&render::bytes(bytes), PREVIEW_CHARS).into_owned()
 }

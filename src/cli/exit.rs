@@ -1,4 +1,4 @@
-//! How a command ends: its exit status, and the one line that an error becomes.
+//! Turns a command's result into its exit status, and an error into one line on standard error.
 
 use std::process::ExitCode;
 
@@ -6,7 +6,7 @@ use keylane::{ErrorKind, server};
 
 use super::output::{self, ClosedPipe};
 
-/// The statuses of a command that failed. Scripts rely on the numbers.
+/// The exit statuses of a command that failed. Scripts rely on these numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     Failed = 1,
@@ -35,27 +35,27 @@ Exit statuses:
     9  the command was not confirmed, and changed nothing
   130  a signal stopped the command before it was done";
 
-/// An error that knows its exit status. Other errors end with [`Exit::Failed`].
+/// An error with an explicit exit status.
 #[derive(Debug, thiserror::Error)]
 #[error("{message}")]
-struct Failure {
+struct ExitError {
     exit: Exit,
     message: String,
 }
 
 impl Exit {
-    /// An error that ends the command with this status.
-    pub fn because(self, message: impl Into<String>) -> anyhow::Error {
-        Failure { exit: self, message: message.into() }.into()
+    /// Makes an error that ends the command with this status.
+    pub fn error(self, message: impl Into<String>) -> anyhow::Error {
+        ExitError { exit: self, message: message.into() }.into()
     }
 
-    /// The status that `error` ends a command with.
+    /// The exit status for `error`. It is [`Exit::Failed`] if no cause implies another.
     pub fn of(error: &anyhow::Error) -> Self {
         let known = error.chain().find_map(|cause| {
             if let Some(server::Error::Config(_)) = cause.downcast_ref() {
                 return Some(Self::Invalid);
             }
-            match cause.downcast_ref::<Failure>() {
+            match cause.downcast_ref::<ExitError>() {
                 Some(failure) => Some(failure.exit),
                 None => Some(cause.downcast_ref::<keylane::Error>()?.kind().into()),
             }
@@ -82,10 +82,10 @@ impl From<ErrorKind> for Exit {
 pub(super) fn report(result: anyhow::Result<()>) -> ExitCode {
     match result {
         Ok(()) => ExitCode::SUCCESS,
-        // The reader has all that it wants, as with `| head`.
+        // The reader needs no more output, as with `| head`.
         Err(error) if error.is::<ClosedPipe>() => ExitCode::SUCCESS,
         Err(error) => {
-            output::note(format_args!("error: {error:#}"));
+            output::stderr_line(format_args!("error: {error:#}"));
             ExitCode::from(Exit::of(&error) as u8)
         }
     }

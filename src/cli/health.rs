@@ -17,6 +17,6 @@ impl Args {
         }
         let server = self.connection.server();
         Err(Exit::Unreachable
-            .because(format!("{server} is running, but cannot serve now: see its log")))
+            .error(format!("{server} is running, but cannot serve now: see its log")))
     }
 }

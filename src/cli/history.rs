@@ -1,4 +1,4 @@
-//! `keylane history`: what has happened in a queue.
+//! `keylane history`: lists what has happened in a queue.
 
 use std::time::SystemTime;
 
@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::{
     connection::Connection,
-    output::{self, Format, Listed},
-    text, wire,
+    output::{self, Format, ListItem},
+    render, text,
 };
 
 #[derive(clap::Args)]
@@ -23,10 +23,10 @@ pub struct Args {
     #[arg(long)]
     worker: Option<String>,
     /// From this time on: how long ago (90m), or in UTC (2031-05-01T14:00:00Z)
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<SystemTime>,
     /// Before this time
-    #[arg(long, value_name = "TIME", value_parser = moment)]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
     until: Option<SystemTime>,
     /// Show the figures for each minute instead
     #[arg(long, conflicts_with_all = ["key", "worker"])]
@@ -54,13 +54,13 @@ impl Args {
         self.print(admin.history(&self.queue, filter)).await
     }
 
-    async fn print<T: Listed>(&self, rows: Pages<T>) -> Result<()> {
+    async fn print<T: ListItem>(&self, rows: Pages<T>) -> Result<()> {
         let if_empty = format!("the history has nothing like that for queue {:?}", self.queue);
         output::list(self.format, rows.take(self.limit), if_empty).await
     }
 }
 
-fn moment(text: &str) -> Result<SystemTime, &'static str> {
+fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
     let ago = |ago| SystemTime::now().checked_sub(ago).unwrap_or(SystemTime::UNIX_EPOCH);
     let completed = ["", ":00", "T00:00:00"].map(|rest| format!("{text}{rest}"));
     let time = completed.iter().find_map(|time| humantime::parse_rfc3339_weak(time).ok());
@@ -68,7 +68,7 @@ fn moment(text: &str) -> Result<SystemTime, &'static str> {
         .ok_or("expected how long ago, such as 90m, or a time in UTC, such as 2031-05-01T14:00:00Z")
 }
 
-impl Listed for HistoryEntry {
+impl ListItem for HistoryEntry {
     const HEADING: &[&str] = &["TIME", "WHAT", "KEY", "WORKER", "DETAIL"];
 
     fn row(&self) -> Vec<String> {
@@ -79,7 +79,7 @@ impl Listed for HistoryEntry {
         };
         let key = self.key.clone().unwrap_or_default();
         vec![
-            wire::time(self.time).unwrap_or_default(),
+            render::time(self.time).unwrap_or_default(),
             self.kind.clone(),
             key,
             self.worker.clone(),
@@ -88,41 +88,41 @@ impl Listed for HistoryEntry {
     }
 
     fn json(&self) -> Value {
-        let given = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
+        let non_empty = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
         json!({
-            "time": wire::time(self.time),
+            "time": render::time(self.time),
             "kind": self.kind,
             "key": self.key,
-            "worker": given(&self.worker),
+            "worker": non_empty(&self.worker),
             "detail": self.detail,
-            "actor": given(&self.actor),
+            "actor": non_empty(&self.actor),
         })
     }
 }
 
-impl Listed for Minute {
+impl ListItem for Minute {
     const HEADING: &[&str] =
         &["UNTIL", "PUSHED", "ACKED", "NACKED", "LOST", "DEAD", "PENDING", "OLDEST", "WORKERS"];
 
     fn row(&self) -> Vec<String> {
         let counts =
             [self.pushed, self.acked, self.nacked, self.lost, self.dead_lettered, self.pending];
-        let mut row = vec![wire::time(self.time).unwrap_or_default().replace(".000", "")];
+        let mut row = vec![render::time(self.time).unwrap_or_default().replace(".000", "")];
         row.extend(counts.map(text::number));
-        row.extend([wire::span(self.oldest_age), self.workers.to_string()]);
+        row.extend([render::duration(self.oldest_age), self.workers.to_string()]);
         row
     }
 
     fn json(&self) -> Value {
         json!({
-            "time": wire::time(self.time),
+            "time": render::time(self.time),
             "pushed": self.pushed,
             "acked": self.acked,
             "nacked": self.nacked,
             "lost": self.lost,
             "dead_lettered": self.dead_lettered,
             "pending": self.pending,
-            "oldest_age_seconds": wire::seconds(self.oldest_age),
+            "oldest_age_seconds": render::seconds(self.oldest_age),
             "workers": self.workers,
         })
     }

@@ -1,7 +1,6 @@
-//! A client command's log, which a thread of its own writes to standard error.
+//! Writes a client command's log to standard error, from a thread of its own.
 //!
-//! A worker logs from the task that renews its leases and ends its handlers, and that task must not
-//! wait for a reader that has stalled.
+//! A worker logs from the task that renews its leases. That task must never block on a slow reader.
 
 use std::{
     io::{self, Write},
@@ -13,9 +12,9 @@ use std::{
 use tracing_subscriber::EnvFilter;
 
 /// While this many lines wait to be written, further ones are dropped.
-const WAITING_LINES: usize = 4096;
+const MAX_QUEUED_LINES: usize = 4096;
 /// How long a command that has ended waits for its last lines to be written.
-const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Log(SyncSender<Message>);
@@ -26,9 +25,9 @@ enum Message {
 }
 
 impl Log {
-    /// Becomes the process's `tracing` subscriber.
+    /// Installs the log as the process's `tracing` subscriber.
     pub fn start() -> io::Result<Self> {
-        let (sender, messages) = mpsc::sync_channel(WAITING_LINES);
+        let (sender, messages) = mpsc::sync_channel(MAX_QUEUED_LINES);
         thread::Builder::new().name("log".into()).spawn(move || {
             for message in messages {
                 match message {
@@ -50,11 +49,11 @@ impl Log {
         Ok(Self(sender))
     }
 
-    /// Waits briefly for what has been logged to be written.
+    /// Waits briefly for the queued lines to be written.
     pub fn finish(self) {
         let (done, flushed) = mpsc::channel();
         if self.0.try_send(Message::Flush(done)).is_ok() {
-            let _ = flushed.recv_timeout(FLUSH_PATIENCE);
+            let _ = flushed.recv_timeout(FLUSH_TIMEOUT);
         }
     }
 }

@@ -1,7 +1,7 @@
-//! The command line: a file per noun, each with its arguments and a `run`.
+//! The command line. Each command has a module with its arguments and a `run` function.
 //!
-//! Commands speak to a server only through `client`. They print results through
-//! [`output`], and return errors, which [`main`] turns into one line and an [`exit::Exit`].
+//! Commands reach a server only through the Rust client. They print through [`output`] and return
+//! errors, which [`main`] turns into one line on standard error and an exit status.
 
 mod assignments;
 mod backup;
@@ -13,6 +13,7 @@ mod data;
 mod dead;
 mod event;
 mod exit;
+mod file;
 mod health;
 mod history;
 mod input;
@@ -20,19 +21,18 @@ mod key;
 mod log;
 mod output;
 mod peek;
-mod pool;
 mod prompt;
 mod push;
 mod queue;
+mod render;
 mod serve;
 #[cfg(feature = "kafka")]
 mod source;
 #[cfg(test)]
 mod tests;
-mod text;
+pub mod text;
 mod token;
 mod top;
-mod wire;
 mod work;
 mod worker;
 
@@ -49,10 +49,19 @@ struct Cli {
     command: Command,
 }
 
+// The arguments of a command that has subcommands, such as `keylane queue pause`.
+#[derive(clap::Args)]
+struct Verbs<V: Subcommand> {
+    #[command(subcommand)]
+    verb: V,
+    #[command(flatten)]
+    connection: connection::Connection,
+}
+
 #[derive(Subcommand)]
 enum Command {
     /// Run a server
-    Serve(serve::Args),
+    Serve(Box<serve::Flags>),
     /// Push one event, or one for each row of a CSV, TSV or JSON Lines file
     Push(Box<push::Args>),
     /// Handle events: run a command for each, or print them
@@ -60,17 +69,17 @@ enum Command {
     /// Show unfinished events without leasing them
     Peek(peek::Args),
     /// Create, inspect and steer queues
-    Queue(queue::Args),
+    Queue(Verbs<queue::Verb>),
     /// See why a key waits, and move it along
-    Key(key::Args),
+    Key(Verbs<key::Verb>),
     /// Inspect, redrive and purge dead letters
-    Dead(dead::Args),
+    Dead(Verbs<dead::Verb>),
     /// Show which worker each key belongs to
     Assignments(assignments::Args),
     /// List a queue's workers
     Workers(worker::ListArgs),
     /// Drain or evict a worker
-    Worker(worker::Args),
+    Worker(Verbs<worker::Verb>),
     /// Watch queues, workers and keys live
     Top(top::Args),
     /// Measure throughput or latency, checking order and count on the way
@@ -78,7 +87,7 @@ enum Command {
     /// Show what has happened in a queue, newest first
     History(history::Args),
     /// Inspect a cluster, and change its members or its leader
-    Cluster(cluster::Args),
+    Cluster(Verbs<cluster::Verb>),
     /// Check that a server can answer requests
     Health(health::Args),
     /// Make access tokens
@@ -86,7 +95,7 @@ enum Command {
     Token(token::Command),
     /// Copy another system's log into a queue
     #[cfg(feature = "kafka")]
-    Source(Box<source::Args>),
+    Source(Box<Verbs<source::Verb>>),
     #[cfg(not(feature = "kafka"))]
     #[command(hide = true, disable_help_flag = true)]
     Source {
@@ -109,24 +118,24 @@ impl Command {
             Self::Push(args) => block_on(args.run()),
             Self::Work(args) => block_on(args.run()),
             Self::Peek(args) => block_on(args.run()),
-            Self::Queue(args) => block_on(args.run()),
-            Self::Key(args) => block_on(args.run()),
-            Self::Dead(args) => block_on(args.run()),
+            Self::Queue(args) => block_on(args.verb.run(args.connection)),
+            Self::Key(args) => block_on(args.verb.run(args.connection)),
+            Self::Dead(args) => block_on(args.verb.run(args.connection)),
             Self::Assignments(args) => block_on(args.run()),
             Self::Workers(args) => block_on(args.run()),
-            Self::Worker(args) => block_on(args.run()),
+            Self::Worker(args) => block_on(args.verb.run(args.connection)),
             Self::Top(args) => block_on(args.run()),
             Self::Bench(args) => block_on(args.run()),
-            Self::Serve(args) => args.run(),
+            Self::Serve(flags) => serve::run(*flags),
             Self::History(args) => block_on(args.run()),
-            Self::Cluster(args) => block_on(args.run()),
+            Self::Cluster(args) => block_on(args.verb.run(args.connection)),
             Self::Health(args) => block_on(args.run()),
             Self::Token(command) => command.run(),
             #[cfg(feature = "kafka")]
-            Self::Source(args) => block_on(args.run()),
+            Self::Source(args) => block_on(args.verb.run(args.connection)),
             #[cfg(not(feature = "kafka"))]
             Self::Source { .. } => Err(exit::Exit::Invalid
-                .because("this build has no Kafka source: build it with `--features kafka`")),
+                .error("this build has no Kafka source: build it with `--features kafka`")),
             Self::Backup(args) => block_on(args.run()),
             Self::Restore(args) => args.run(),
             Self::Data(args) => args.run(),
@@ -141,15 +150,19 @@ pub fn main() -> ExitCode {
         work::guard::main();
         return ExitCode::SUCCESS;
     }
-    exit::report(Cli::parse_from(connection::after_command(env::args_os().collect())).command.run())
+    exit::report(
+        Cli::parse_from(connection::move_flags_after_command(env::args_os().collect()))
+            .command
+            .run(),
+    )
 }
 
-/// Runs a client command, with the client's warnings going to standard error.
+/// Runs a command that talks to a server. The client's warnings go to standard error.
 fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
     let log = log::Log::start()?;
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(command);
-    // Dropping it would wait for threads that are blocked on standard input or output.
+    // Dropping the runtime would wait for threads that are blocked on standard input or output.
     runtime.shutdown_background();
     log.finish();
     result

@@ -1,4 +1,4 @@
-//! `keylane peek`.
+//! `keylane peek`: shows unfinished events without leasing them.
 
 use anyhow::Result;
 use futures_util::StreamExt;

@@ -1,4 +1,4 @@
-//! Asking before something is destroyed.
+//! Asks the user to confirm a destructive action.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -20,16 +20,14 @@ impl Confirm {
             return Ok(());
         }
         if !io::stdin().is_terminal() {
-            return Err(
-                Exit::Unconfirmed.because(format!("this would {action}: add --yes to do so"))
-            );
+            return Err(Exit::Unconfirmed.error(format!("this would {action}: add --yes to do so")));
         }
-        write!(io::stderr(), "This will {}. Go on? [y/N] ", text::harmless(action))?;
+        write!(io::stderr(), "This will {}. Go on? [y/N] ", text::escape(action))?;
         let mut answer = String::new();
         io::stdin().read_line(&mut answer)?;
         match answer.trim().to_lowercase().as_str() {
             "y" | "yes" => Ok(()),
-            _ => Err(Exit::Unconfirmed.because("not confirmed: nothing was changed")),
+            _ => Err(Exit::Unconfirmed.error("not confirmed: nothing was changed")),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `keylane queue`.
+//! `keylane queue`: creates, shows, changes and deletes queues.
 
 use anyhow::Result;
 use keylane::admin::Queue;
@@ -6,22 +6,14 @@ use serde_json::json;
 
 use super::{
     connection::Connection,
-    output::{self, Format, Listed},
+    output::{self, Format, ListItem},
     prompt::Confirm,
+    render,
     text::{self, count, number},
-    wire,
 };
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    verb: Verb,
-    #[command(flatten)]
-    connection: Connection,
-}
-
 #[derive(clap::Subcommand)]
-enum Verb {
+pub enum Verb {
     /// List the queues
     List(Format),
     /// Create a queue
@@ -45,7 +37,7 @@ enum Verb {
 }
 
 #[derive(clap::Args)]
-struct Settings {
+pub struct Settings {
     queue: String,
     /// A setting, such as lease_timeout=10s; `queue show` lists them. The value `default` resets one
     #[arg(long, value_name = "NAME=VALUE", value_parser = text::pair)]
@@ -59,47 +51,47 @@ impl Settings {
 }
 
 #[derive(clap::Args)]
-struct Destroy {
+pub struct Destroy {
     queue: String,
     #[command(flatten)]
     confirm: Confirm,
 }
 
-impl Args {
-    pub async fn run(self) -> Result<()> {
-        let admin = self.connection.admin().await?;
-        let done = match self.verb {
-            Verb::List(format) => {
+impl Verb {
+    pub async fn run(self, connection: Connection) -> Result<()> {
+        let admin = connection.admin().await?;
+        let done = match self {
+            Self::List(format) => {
                 return output::list(format, admin.queues(), "there are no queues").await;
             }
-            Verb::Show { queue, format } => {
+            Self::Show { queue, format } => {
                 return show(&admin.partial_queue(&queue).await?, format);
             }
-            Verb::Create(settings) => {
+            Self::Create(settings) => {
                 admin.create_queue(&settings.queue, &settings.pairs()).await?;
                 format!("created queue {:?}", settings.queue)
             }
-            Verb::Update(settings) => {
+            Self::Update(settings) => {
                 admin.update_queue(&settings.queue, &settings.pairs()).await?;
                 let changed = count(settings.set.len() as u64, "setting");
                 format!("updated {changed} of queue {:?}", settings.queue)
             }
-            Verb::Pause { queue } => {
+            Self::Pause { queue } => {
                 admin.pause_queue(&queue).await?;
                 format!("paused queue {queue:?}")
             }
-            Verb::Resume { queue } => {
+            Self::Resume { queue } => {
                 admin.resume_queue(&queue).await?;
                 format!("resumed queue {queue:?}")
             }
-            Verb::Purge(Destroy { queue, confirm }) => {
+            Self::Purge(Destroy { queue, confirm }) => {
                 if !confirm.yes {
                     let events = count(admin.queue(&queue).await?.pending, "event");
                     confirm.ask(&format!("destroy the {events} of queue {queue:?}"))?;
                 }
                 format!("purged {}", count(admin.purge_queue(&queue).await?, "event"))
             }
-            Verb::Delete(Destroy { queue, confirm }) => {
+            Self::Delete(Destroy { queue, confirm }) => {
                 if !confirm.yes {
                     let Queue { pending, dead, .. } = admin.queue(&queue).await?;
                     let (events, dead) = (count(pending, "event"), count(dead, "dead letter"));
@@ -164,10 +156,10 @@ pub(super) fn status(queue: &Queue) -> String {
 }
 
 pub(super) fn oldest(queue: &Queue) -> String {
-    if queue.pending == 0 { "-".into() } else { wire::span(queue.oldest_age) }
+    if queue.pending == 0 { "-".into() } else { render::duration(queue.oldest_age) }
 }
 
-impl Listed for Queue {
+impl ListItem for Queue {
     const HEADING: &[&str] = &[
         "QUEUE", "STATUS", "PENDING", "OLDEST", "KEYS", "READY", "LEASED", "HELD", "DEAD",
         "WORKERS", "SIZE",
@@ -196,7 +188,7 @@ impl Listed for Queue {
             "held_events": self.held_events,
             "workers": self.workers,
             "unavailable_shards": self.unavailable_shards,
-            "oldest_age_seconds": wire::seconds(self.oldest_age),
+            "oldest_age_seconds": render::seconds(self.oldest_age),
             "counters": {
                 "pushed": counters.pushed,
                 "duplicates": counters.duplicates,

@@ -22,53 +22,21 @@ use super::{
     output::{self, Format},
     text,
 };
-use crate::connectors::kafka::{self, Mapping, Monitor, Options, Origin, Report, Source};
+use crate::connectors::kafka::{self, Monitor, Options, Report, Source};
 
 /// Each report costs the brokers three requests.
 const SHORTEST_REPORT: Duration = Duration::from_millis(100);
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    system: System,
-    #[command(flatten)]
-    connection: Connection,
-}
-
 #[derive(clap::Subcommand)]
-enum System {
+pub enum Verb {
     /// Copy Kafka topics into a queue, each record once and in order
     Kafka(KafkaArgs),
 }
 
 #[derive(clap::Args)]
-struct KafkaArgs {
-    /// The queue to push to
-    queue: String,
-    /// Kafka's bootstrap servers, separated by commas
-    #[arg(long, env = "KEYLANE_KAFKA_BROKERS", value_name = "HOST:PORT")]
-    brokers: String,
-    /// A topic to read. Repeat it for several
-    #[arg(long = "topic", required = true, value_name = "TOPIC")]
-    topics: Vec<String>,
-    /// The consumer group. A new one reads everything again [default: keylane-QUEUE]
-    #[arg(long)]
-    group: Option<String>,
-    /// Where an event's key is: key, key-hex, topic, header:NAME or field:NAME
-    #[arg(long, default_value = "key", value_name = "ORIGIN")]
-    key_from: Origin,
-    /// Where an event's type is, as for --key-from
-    #[arg(long, value_name = "ORIGIN")]
-    type_from: Option<Origin>,
-    /// What to do when a key is full or banned
-    #[arg(long, value_enum, default_value_t = OnRefused::Pause)]
-    on_refused: OnRefused,
-    /// What to do with a record that is too large for an event
-    #[arg(long, value_enum, default_value_t = OnOversize::Pause)]
-    on_oversize: OnOversize,
-    /// A setting of librdkafka's. Repeat it for several
-    #[arg(short = 'X', long = "set", value_name = "NAME=VALUE", value_parser = text::pair)]
-    settings: Vec<(String, String)>,
+pub struct KafkaArgs {
+    #[command(flatten)]
+    options: Options,
     /// A file of such settings, one on each line. Use it for passwords
     #[arg(long, value_name = "FILE")]
     settings_file: Option<PathBuf>,
@@ -79,44 +47,29 @@ struct KafkaArgs {
     format: Format,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum OnRefused {
-    /// Stop its partition until the key takes events again
-    Pause,
-    /// Send the refused records to the dead letters, and go on
-    DeadLetter,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum OnOversize {
-    /// Stop its partition at that record
-    Pause,
-    /// Store a dead letter without the record's content, and go on
-    Skip,
-}
-
-impl Args {
-    pub async fn run(self) -> Result<()> {
-        let System::Kafka(args) = self.system;
-        let (options, client) = (args.options()?, self.connection.connect().await?);
-        let source = on_own_thread(|| Source::connect(options)).await?.map_err(explain)?;
+impl Verb {
+    pub async fn run(self, connection: Connection) -> Result<()> {
+        let Self::Kafka(args) = self;
+        let (options, client) = (args.options()?, connection.connect().await?);
+        let source = on_own_thread(|| Source::connect(options)).await?.map_err(with_exit_status)?;
         let (monitor, stop) = (source.monitor(), Stop::on_signals()?);
         let copying = on_own_thread({
             let (runtime, stop) = (Handle::current(), stop.clone());
             move || source.run(&client, &runtime, &stop)
         });
         let copying = copying.inspect(|_| stop.drain());
-        // Awaited too, since the group is left only once a report under way lets go of the consumer.
+        // Wait for this too. The consumer leaves its group only after a running report has released
+        // it.
         let reporting = async {
             while timeout(args.report_every, stop.draining()).await.is_err() {
-                // Copying goes on whether or not anybody reads the reports.
+                // Keep copying even if standard output is closed.
                 let _ = args.report(&monitor).await;
             }
         };
         tokio::select! {
-            (copied, ()) = join(copying, reporting) => copied?.map_err(explain)?,
+            (copied, ()) = join(copying, reporting) => copied?.map_err(with_exit_status)?,
             () = stop.cancelled() => {
-                return Err(Exit::Interrupted.because("stopped before the last commit: nothing is lost"));
+                return Err(Exit::Interrupted.error("stopped before the last commit: nothing is lost"));
             }
         }
         args.report(&monitor).await
@@ -125,21 +78,15 @@ impl Args {
 
 impl KafkaArgs {
     fn options(&self) -> Result<Options> {
-        let mut settings = self.settings_file.as_deref().map_or(Ok(Vec::new()), read_settings)?;
-        settings.extend(self.settings.iter().cloned());
-        if self.report_every < SHORTEST_REPORT {
-            return Err(Exit::Invalid.because("--report-every must be at least 100ms"));
+        let mut options = self.options.clone();
+        if let Some(path) = &self.settings_file {
+            // The file's settings go first, so that the flags override them.
+            options.settings.splice(..0, read_settings(path)?);
         }
-        Ok(Options {
-            brokers: self.brokers.clone(),
-            group: self.group.clone().unwrap_or_else(|| format!("keylane-{}", self.queue)),
-            topics: self.topics.clone(),
-            settings,
-            queue: self.queue.clone(),
-            mapping: Mapping { key: self.key_from.clone(), event_type: self.type_from.clone() },
-            dead_letter_refused: self.on_refused == OnRefused::DeadLetter,
-            skip_oversize: self.on_oversize == OnOversize::Skip,
-        })
+        if self.report_every < SHORTEST_REPORT {
+            return Err(Exit::Invalid.error("--report-every must be at least 100ms"));
+        }
+        Ok(options)
     }
 
     async fn report(&self, monitor: &Monitor) -> Result<()> {
@@ -158,31 +105,32 @@ impl KafkaArgs {
     }
 }
 
-/// For calls into librdkafka. OpenSSL cleans up when a thread that used it ends, and crashes if the
-/// process is exiting just then. The runtime's threads end that late, and this one is waited for.
+/// Runs a librdkafka call on a new thread, and joins that thread. OpenSSL cleans up when a thread
+/// that used it ends, and crashes if the process is exiting at that moment. Tokio's threads end
+/// that late.
 fn on_own_thread<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
     spawn_blocking(|| {
         thread::spawn(call).join().unwrap_or_else(|cause| panic::resume_unwind(cause))
     })
 }
 
-/// An error names the line and does not show it, since it may hold a password.
+/// Reads a file of settings. An error gives only the line's number, because it may hold a password.
 fn read_settings(path: &Path) -> Result<Vec<(String, String)>> {
     let text = fs::read_to_string(path)
-        .map_err(|error| Exit::Invalid.because(format!("cannot read {path:?}: {error}")))?;
+        .map_err(|error| Exit::Invalid.error(format!("cannot read {path:?}: {error}")))?;
     let lines = (1..).zip(text.lines().map(str::trim));
     let setting = |(number, line): (u32, &str)| match line.split_once('=') {
         Some((name, value)) => Ok((name.trim().into(), value.trim().into())),
-        None => Err(Exit::Invalid.because(format!("line {number} of {path:?} is not NAME=VALUE"))),
+        None => Err(Exit::Invalid.error(format!("line {number} of {path:?} is not NAME=VALUE"))),
     };
     lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#')).map(setting).collect()
 }
 
-fn explain(error: kafka::Error) -> anyhow::Error {
+fn with_exit_status(error: kafka::Error) -> anyhow::Error {
     match error {
-        kafka::Error::Setting(message) => Exit::Invalid.because(message),
-        kafka::Error::Unreachable(message) => Exit::Unreachable.because(message),
-        kafka::Error::Topic(message) => Exit::NotFound.because(message),
+        kafka::Error::Setting(message) => Exit::Invalid.error(message),
+        kafka::Error::Unreachable(message) => Exit::Unreachable.error(message),
+        kafka::Error::Topic(message) => Exit::NotFound.error(message),
         other => other.into(),
     }
 }

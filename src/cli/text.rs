@@ -1,35 +1,45 @@
-//! Values as people read them, and users' text made safe for a terminal or a shell.
+//! Formats numbers for people, and makes users' text safe to print in a terminal or paste in a
+//! shell.
 
 use std::{borrow::Cow, time::Duration};
 
-/// Whether `c` acts on a terminal, breaks a line or reorders the text around it.
-pub fn is_control(c: char) -> bool {
+/// Whether `c` can control a terminal, break a line or reorder the text around it.
+fn is_control(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
-/// `text` with its control characters written as escapes, such as `\n` and `\u{1b}`.
-pub fn harmless(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_control) {
+/// Writes the control characters in `text` as escapes, such as `\n` and `\u{1b}`.
+pub fn escape(text: &str) -> Cow<'_, str> {
+    replace_chars(text, is_control, |c| c.escape_default().to_string())
+}
+
+/// Escapes the control characters that JSON allows in a string. The JSON's value stays the same.
+pub fn escape_json(json: &str) -> Cow<'_, str> {
+    replace_chars(json, |c| c >= '\x7f' && is_control(c), |c| format!("\\u{:04x}", c as u32))
+}
+
+fn replace_chars(
+    text: &str,
+    matches: impl Fn(char) -> bool,
+    with: fn(char) -> String,
+) -> Cow<'_, str> {
+    if !text.contains(&matches) {
         return text.into();
     }
-    let mut shown = String::with_capacity(text.len());
-    for c in text.chars() {
-        if is_control(c) { shown.extend(c.escape_default()) } else { shown.push(c) }
-    }
-    shown.into()
+    text.chars().map(|c| if matches(c) { with(c) } else { c.into() }).collect()
 }
 
 /// The first `chars` characters of `text`, with an ellipsis if there are more.
-pub fn cut(text: &str, chars: usize) -> Cow<'_, str> {
+pub fn truncate(text: &str, chars: usize) -> Cow<'_, str> {
     match text.char_indices().nth(chars) {
         Some((end, _)) => format!("{}…", &text[..end]).into(),
         None => text.into(),
     }
 }
 
-/// `word` as a shell must be given it. The result has no control characters.
-pub fn shell_word(word: &str) -> Cow<'_, str> {
+/// Quotes `word` for bash and zsh. Unlike the quoting of `shlex`, it escapes control characters.
+pub fn shell_quote(word: &str) -> Cow<'_, str> {
     let plain = |c: char| c.is_ascii_alphanumeric() || "-_./:,@+".contains(c);
     if !word.is_empty() && word.chars().all(plain) {
         return word.into();
@@ -62,7 +72,7 @@ pub fn size(bytes: u64) -> String {
 
 /// `250ms`, `4.2s`, `3m 20s`, `2d 4h`.
 pub fn duration(duration: Duration) -> String {
-    let two = |large: u64, unit: &str, small: u64, small_unit: &str| match small {
+    let two_units = |large: u64, unit: &str, small: u64, small_unit: &str| match small {
         0 => format!("{large}{unit}"),
         _ => format!("{large}{unit} {small}{small_unit}"),
     };
@@ -70,9 +80,9 @@ pub fn duration(duration: Duration) -> String {
         0 => format!("{}ms", duration.as_millis()),
         1..10 => format!("{:.1}s", duration.as_secs_f64()),
         s @ 10..60 => format!("{s}s"),
-        s @ 60..3600 => two(s / 60, "m", s % 60, "s"),
-        s @ 3600..86400 => two(s / 3600, "h", s / 60 % 60, "m"),
-        s => two(s / 86400, "d", s / 3600 % 24, "h"),
+        s @ 60..3600 => two_units(s / 60, "m", s % 60, "s"),
+        s @ 3600..86400 => two_units(s / 3600, "h", s / 60 % 60, "m"),
+        s => two_units(s / 86400, "d", s / 3600 % 24, "h"),
     }
 }
 

@@ -1,4 +1,4 @@
-//! `keylane token`: makes tokens for a server's tokens file. It speaks to no server.
+//! `keylane token`: adds tokens to a server's tokens file. It does not connect to a server.
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-//! `keylane workers` and `keylane worker`.
+//! `keylane workers` lists workers, and `keylane worker` drains or evicts one.
 
 use anyhow::Result;
 use keylane::admin::Worker;
@@ -6,8 +6,8 @@ use serde_json::json;
 
 use super::{
     connection::Connection,
-    output::{self, Format, Listed},
-    text, wire,
+    output::{self, Format, ListItem},
+    render, text,
 };
 
 #[derive(clap::Args)]
@@ -26,31 +26,23 @@ impl ListArgs {
     }
 }
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    verb: Verb,
-    #[command(flatten)]
-    connection: Connection,
-}
-
 #[derive(clap::Subcommand)]
-enum Verb {
+pub enum Verb {
     /// Ask every worker of this name to finish what it has started, and leave
     Drain { queue: String, worker: String },
     /// Disconnect every worker of this name and end its leases now, using no attempts
     Evict { queue: String, worker: String },
 }
 
-impl Args {
-    pub async fn run(self) -> Result<()> {
-        let admin = self.connection.admin().await?;
-        match self.verb {
-            Verb::Drain { queue, worker } => {
+impl Verb {
+    pub async fn run(self, connection: Connection) -> Result<()> {
+        let admin = connection.admin().await?;
+        match self {
+            Self::Drain { queue, worker } => {
                 admin.drain_worker(&queue, &worker).await?;
                 output::line(format_args!("asked worker {worker:?} to drain"))
             }
-            Verb::Evict { queue, worker } => {
+            Self::Evict { queue, worker } => {
                 admin.evict_worker(&queue, &worker).await?;
                 output::line(format_args!("evicted worker {worker:?}; it may connect again"))
             }
@@ -58,28 +50,28 @@ impl Args {
     }
 }
 
-impl Listed for Worker {
+impl ListItem for Worker {
     const HEADING: &[&str] =
         &["WORKER", "STATUS", "HANDLERS", "INBOX", "LEASED", "KEYS", "ACKED", "PACE/S", "AGE"];
 
     fn row(&self) -> Vec<String> {
         vec![
             self.name.clone(),
-            wire::status(self.status().as_str_name()),
+            render::status(self.status().as_str_name()),
             self.concurrency.to_string(),
             format!("{}/{}", self.inbox, self.inbox_capacity),
             text::number(self.leased_keys.into()),
             text::number(self.assigned_keys),
             text::number(self.acked),
             text::rate(self.pace),
-            wire::span(self.age),
+            render::duration(self.age),
         ]
     }
 
     fn json(&self) -> serde_json::Value {
         json!({
             "name": self.name,
-            "status": wire::status(self.status().as_str_name()),
+            "status": render::status(self.status().as_str_name()),
             "streaming": self.streaming,
             "concurrency": self.concurrency,
             "min_priority": self.min_priority,
@@ -89,7 +81,7 @@ impl Listed for Worker {
             "assigned_keys": self.assigned_keys,
             "acked": self.acked,
             "pace": self.pace,
-            "age_seconds": wire::seconds(self.age),
+            "age_seconds": render::seconds(self.age),
         })
     }
 }

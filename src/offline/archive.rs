@@ -1,5 +1,8 @@
-//! A backup file: a line that names the format, then shard 0's snapshot as chunks, each behind its length. Each
-//! further shard follows behind a length of all ones, and its number.
+//! The backup file format.
+//!
+//! The first line names the format. Shard 0's snapshot follows as chunks, each with its length in
+//! front. Each further shard starts with the length `u32::MAX` and its number, and then has its
+//! chunks.
 
 use std::io::{self, Read, Write};
 
@@ -8,22 +11,22 @@ use keylane_core::limits::MIB;
 use keylane_storage::{ChunkCheck, Error, FORMAT, LATEST_FORMAT, Result};
 
 const PREFIX: &str = "keylane backup format ";
-/// Far above any chunk, which is about a mebibyte and one event.
+/// Far larger than any real chunk, which is about 1 MiB plus one event.
 const LARGEST_CHUNK: u32 = 64 * MIB as u32;
 const NEXT_SHARD: u32 = u32::MAX;
 
-/// Takes only whole snapshots whose every chunk is sound.
+/// Writes a backup. It checks every chunk, and refuses an incomplete snapshot.
 pub struct ArchiveWriter<W> {
     out: W,
     name: String,
     check: ChunkCheck,
     shard: u32,
-    /// In the shards before this one.
+    /// The number of events in the shards before the current one.
     events: u64,
 }
 
 impl<W: Write> ArchiveWriter<W> {
-    /// `version` is the cluster's, so that a release that does not know it refuses the backup.
+    /// `version` is the cluster's version. Releases older than that will refuse the backup.
     pub fn new(mut out: W, name: String, version: u32) -> Result<Self> {
         writeln!(out, "{PREFIX}{}", version.max(FORMAT))
             .map_err(|cause| Error::io(name.clone(), cause))?;
@@ -45,7 +48,7 @@ impl<W: Write> ArchiveWriter<W> {
         written.map_err(|cause| Error::io(self.name.clone(), cause))
     }
 
-    /// Gives the writer back, with the number of events.
+    /// Returns the writer and the number of events in the backup.
     pub fn finish(self) -> Result<(W, u64)> {
         Ok((self.out, self.events + self.check.finish()?))
     }
@@ -54,7 +57,7 @@ impl<W: Write> ArchiveWriter<W> {
 pub(super) struct ArchiveReader<'a> {
     input: &'a mut dyn Read,
     name: &'a str,
-    /// Of the chunk that was read last.
+    /// The offset of the last chunk that was read, and the number of bytes read so far.
     offset: u64,
     end: u64,
     /// The shard whose chunks come next.
@@ -74,7 +77,7 @@ impl<'a> ArchiveReader<'a> {
         }
     }
 
-    /// To be called before the first chunk, and after each shard's last.
+    /// The shard whose chunks come next. Call it at the start, and after each shard's last chunk.
     pub fn next_shard(&mut self) -> Option<u32> {
         self.shard.take()
     }
@@ -106,7 +109,7 @@ impl<'a> ArchiveReader<'a> {
         ))
     }
 
-    /// Fewer bytes only at the end.
+    /// Reads `most` bytes, or fewer at the end of the input.
     fn read(&mut self, most: u32) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         let read = (&mut *self.input).take(most.into()).read_to_end(&mut bytes);

@@ -1,10 +1,12 @@
-//! Work on the data directory of a stopped server: verifying, repairing and restoring. It joins the
-//! ledger, which knows keys, to storage, which knows files.
+//! Verifies, repairs and restores the data directory of a stopped server.
+//!
+//! It combines the ledger, which knows keys and events, with storage, which knows only files and
+//! ids.
 
 mod archive;
-mod examination;
 mod repair;
 mod restore;
+mod verify;
 
 use std::time::Duration;
 
@@ -15,17 +17,17 @@ use keylane_core::{
 use keylane_storage::Error;
 
 pub use archive::ArchiveWriter;
-pub use examination::{Examination, Finding};
-pub use repair::{disband, mismatches};
+pub use repair::{leave_cluster, mismatches};
 pub use restore::restore;
+pub use verify::{Finding, Verification};
 
-/// How far ids and tokens must jump to clear all that a server may have given out since `ledger` was
-/// current. It grows with time, so that a second restore of one backup lands beyond the first.
-fn leap(ledger: &Ledger, now: Time) -> u64 {
+/// How far ids and tokens must jump, to pass every one that a server may have issued after `ledger`
+/// was saved. It grows with time, so a second restore of one backup jumps past the first.
+fn id_jump(ledger: &Ledger, now: Time) -> u64 {
     let age = if ledger.time() == Time::ZERO { Duration::ZERO } else { now.since(ledger.time()) };
     RESTORE_LEAP + age.min(LONGEST_DURATION).as_millis() as u64 * (RESTORE_LEAP_PER_SECOND / 1000)
 }
 
-fn failed(path: &std::path::Path) -> impl Fn(std::io::Error) -> Error {
+fn io_error(path: &std::path::Path) -> impl Fn(std::io::Error) -> Error {
     move |cause| Error::io(path.display().to_string(), cause)
 }

@@ -1,4 +1,4 @@
-//! Builds a new store from all that is sound in a damaged one, which is kept as it is.
+//! Builds a new store from the intact data of a damaged one. The damaged files are kept.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,12 +10,12 @@ use keylane_core::ledger::{EventId, LaneChange, QueueChange, Record, Selection, 
 use keylane_storage::{Checkpoint, Directory, Options, Result, Store, private};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::{Examination, failed, leap};
+use super::{Verification, id_jump, io_error};
 
-/// Where the map and the pool disagree after a loss: the queues that have lost a part, and those whose events are
-/// on a shard where the map no longer knows them.
-pub fn mismatches(shards: &BTreeMap<u32, Examination>) -> (BTreeSet<String>, BTreeSet<String>) {
-    let map = shards.get(&0).map(|home| home.ledger.map().clone()).unwrap_or_default();
+/// Compares the shard map with the shards. Returns the queues that have lost a part, and the queues
+/// that have events on a shard but are missing from the map.
+pub fn mismatches(shards: &BTreeMap<u32, Verification>) -> (BTreeSet<String>, BTreeSet<String>) {
+    let map = shards.get(&0).map(|shard_zero| shard_zero.ledger.map().clone()).unwrap_or_default();
     let parts = shards.iter().filter(|(shard, _)| **shard > 0);
     let parts = parts.flat_map(|(shard, it)| it.ledger.queues().map(move |queue| (*shard, queue)));
     let (mut found, mut orphans) = (BTreeSet::new(), BTreeSet::new());
@@ -26,46 +26,48 @@ pub fn mismatches(shards: &BTreeMap<u32, Examination>) -> (BTreeSet<String>, BTr
             orphans.insert(queue.name().to_owned());
         }
     }
-    let torn = map.queues.iter().filter(|(name, it)| {
+    let incomplete = map.queues.iter().filter(|(name, it)| {
         it.stage == Stage::Ready && !it.shards.iter().all(|shard| found.contains(&(name, *shard)))
     });
-    (torn.map(|(name, _)| name.to_string()).collect(), orphans)
+    (incomplete.map(|(name, _)| name.to_string()).collect(), orphans)
 }
 
-/// Makes a sound shard forget its cluster, as a repaired one does.
-pub fn disband(directory: &Directory, shard: u32) -> Result<()> {
+/// Makes an undamaged shard forget its cluster, as a repair does for a damaged one.
+pub fn leave_cluster(directory: &Directory, shard: u32) -> Result<()> {
     Store::open(directory.shard(shard)?, Options::default())?.save_vote(Default::default())
 }
 
-impl Examination {
-    /// Replaces the shard's folder, in one step, and returns where the damaged one now is. That also
-    /// gets the findings, as `given-up.json`.
+impl Verification {
+    /// Atomically replaces the shard's folder with a repaired one. Returns the new path of the
+    /// damaged folder, to which it adds the findings as `given-up.json`.
     pub fn repair(self, directory: &Directory, shard: u32, now: Time) -> Result<PathBuf> {
         let shard = directory.shard_path(shard);
         let named = |what| shard.with_extension(format!("{what}-{}", now.as_micros()));
-        let (draft, kept) = (named("repairing"), named("damaged"));
+        let (new, kept) = (named("repairing"), named("damaged"));
         let findings =
             serde_json::to_vec_pretty(&self.findings).expect("plain data can be encoded");
-        let filled = directory.folder(draft.clone()).and_then(|disk| {
+        let filled = directory.folder(new.clone()).and_then(|disk| {
             self.salvage(&Store::open(disk, Options::default())?, now)?;
             let list = shard.join("given-up.json");
-            fs::write(&list, findings).map_err(failed(&list))?;
+            fs::write(&list, findings).map_err(io_error(&list))?;
             private::tighten(&list);
-            // With two renames, a crash between them would leave a server to start empty.
-            renameat_with(CWD, &draft, CWD, &shard, RenameFlags::EXCHANGE)
-                .map_err(|cause| failed(&shard)(cause.into()))
+            // Swap atomically. After a crash between two renames, the server would start with no
+            // data.
+            renameat_with(CWD, &new, CWD, &shard, RenameFlags::EXCHANGE)
+                .map_err(|cause| io_error(&shard)(cause.into()))
         });
-        filled.inspect_err(|_| drop(fs::remove_dir_all(&draft)))?;
-        fs::rename(&draft, &kept).map_err(failed(&kept))?;
+        filled.inspect_err(|_| drop(fs::remove_dir_all(&new)))?;
+        fs::rename(&new, &kept).map_err(io_error(&kept))?;
         directory.sync()?;
         Ok(kept)
     }
 
-    /// Fills an empty store with what is sound. It has no vote, so it will start as a single server.
+    /// Copies the intact data into an empty store. That has no vote, so it starts as a single
+    /// server.
     pub fn salvage(self, into: &Store, now: Time) -> Result<()> {
-        let Self { survey, mut ledger, last, casualties, id_bound, findings } = self;
+        let Self { survey, mut ledger, last, lost_events, id_bound, findings } = self;
         let mut records = Vec::new();
-        let lanes = casualties.chunk_by(|a, b| (a.queue, a.lane()) == (b.queue, b.lane()));
+        let lanes = lost_events.chunk_by(|a, b| (a.queue, a.lane()) == (b.queue, b.lane()));
         for lane in lanes {
             let (queue, events) = (lane[0].queue, lane.iter().filter_map(|it| it.mark).collect());
             let bury = LaneChange::Bury { events, reason: "", failed: false };
@@ -75,12 +77,13 @@ impl Examination {
                 .extend([Record::Lane(queue, lane[0].lane(), bury), Record::Queue(queue, purge)]);
         }
         if findings.iter().any(|finding| finding.lost_entries > 0 || finding.lost_checkpoint) {
-            // What was lost may have used ids and tokens. Earlier leaps show in the ids that were seen.
+            // The lost records may have used ids and tokens, so jump past them. Without a
+            // checkpoint, only the ids in the files show how far earlier restores jumped.
             let unknown = findings.iter().any(|finding| finding.lost_checkpoint);
             let running = ledger.queues().filter(|queue| !queue.is_paused());
             records
                 .extend(running.map(|queue| Record::Queue(queue.id(), QueueChange::Pause(false))));
-            ledger.restore(leap(&ledger, now) + if unknown { id_bound } else { 0 });
+            ledger.restore(id_jump(&ledger, now) + if unknown { id_bound } else { 0 });
         }
         for record in records {
             ledger.apply(record, EventId(0), &mut Vec::new());

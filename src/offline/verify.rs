@@ -1,4 +1,5 @@
-//! Reads a shard's every file, rebuilds its ledger from what is sound, and works out what the rest held.
+//! Verifies one shard. It reads every file, rebuilds the ledger from the intact data, and works out
+//! what the damaged data held.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -11,31 +12,31 @@ use keylane_storage::{
 };
 use serde::Serialize;
 
-/// One damaged place, and what is lost by it.
+/// One damaged place in a file, and what was lost there.
 #[derive(Debug, Default, Serialize)]
 pub struct Finding {
     pub file: String,
     pub offset: u64,
     pub what: String,
-    /// A server mends it when it starts.
+    /// Whether a server fixes this by itself when it starts.
     pub harmless: bool,
-    /// It took the checkpoint, and so all that is not in the log as well.
+    /// Whether the checkpoint is lost, and with it everything that is no longer in the log.
     pub lost_checkpoint: bool,
-    /// Log entries whose pushes, acks and other changes are unknown.
+    /// How many log entries are lost. Their pushes, acks and other changes are unknown.
     pub lost_entries: u64,
-    /// Unfinished events and dead letters whose payloads it took.
-    pub keys: Vec<Affected>,
+    /// The unfinished events and dead letters whose payloads are lost.
+    pub keys: Vec<AffectedKey>,
 }
 
 #[derive(Debug, Serialize)]
-pub struct Affected {
+pub struct AffectedKey {
     pub queue: String,
     pub key: String,
     pub ids: Vec<u64>,
 }
 
 /// An event whose body is gone.
-pub(super) struct Casualty {
+pub(super) struct LostEvent {
     pub queue: QueueId,
     pub key: String,
     pub id: EventId,
@@ -43,25 +44,25 @@ pub(super) struct Casualty {
     pub mark: Option<Mark>,
 }
 
-pub struct Examination {
+pub struct Verification {
     pub findings: Vec<Finding>,
     pub(super) survey: Survey,
     pub(super) ledger: Ledger,
     pub(super) last: LogId,
-    pub(super) casualties: Vec<Casualty>,
-    /// Above every id that was seen.
+    pub(super) lost_events: Vec<LostEvent>,
+    /// A number above every event id in the files.
     pub(super) id_bound: u64,
 }
 
-impl Examination {
-    /// `None` if the shard has never held anything.
-    pub fn of(disk: Arc<dyn Disk>) -> Result<Option<Self>> {
+impl Verification {
+    /// Verifies the shard on `disk`. Returns `None` if the shard has never held anything.
+    pub fn run(disk: Arc<dyn Disk>) -> Result<Option<Self>> {
         let Some(survey) = Survey::open(disk.clone())? else { return Ok(None) };
         let mut findings: Vec<_> =
             survey.harmless.iter().map(|it| Finding { harmless: true, ..it.into() }).collect();
         findings.extend(survey.lost_vote.as_ref().map(Finding::from));
         let mut last = survey.checkpoint().map(|it| it.last).unwrap_or_default();
-        let mut replay = Replay { ledger: Ledger::new(0), next: 0, certain_queues: None };
+        let mut replay = Replay { ledger: Ledger::new(0), next: 0, last_queue_before_gap: None };
         let mut lost_checkpoint = None;
         match survey.read_checkpoint()? {
             Ok(None) => {}
@@ -107,14 +108,14 @@ impl Examination {
             Ok(())
         })?;
         if let Some(finding) = lost_checkpoint {
-            // A log that is whole from its start makes up for it.
+            // The checkpoint is not needed if the log is complete from its first entry.
             findings[finding].lost_checkpoint =
-                replay.certain_queues.is_some() || replay.next <= last.index;
+                replay.last_queue_before_gap.is_some() || replay.next <= last.index;
         }
 
-        let casualties = casualties(&replay.ledger, &sound.finish());
+        let lost_events = lost_events(&replay.ledger, &sound.finish());
         let mut by_key = BTreeMap::<_, Vec<_>>::new();
-        for Casualty { queue, key, id, .. } in &casualties {
+        for LostEvent { queue, key, id, .. } in &lost_events {
             let before = &first_ids[..first_ids.partition_point(|(first, _)| *first <= id.0)];
             let id = replay.ledger.queue(*queue).map_or(id.0, |it| it.part().shown_id(*id));
             by_key.entry((before.last().map(|it| it.1), *queue, key)).or_default().push(id);
@@ -127,16 +128,16 @@ impl Examination {
             }
             let queue =
                 replay.ledger.queue(queue).map(|it| it.name().to_owned()).unwrap_or_default();
-            findings[finding.unwrap_or(unexplained)].keys.push(Affected {
+            findings[finding.unwrap_or(unexplained)].keys.push(AffectedKey {
                 queue,
                 key: key.clone(),
                 ids,
             });
         }
-        Ok(Some(Self { findings, survey, ledger: replay.ledger, last, casualties, id_bound }))
+        Ok(Some(Self { findings, survey, ledger: replay.ledger, last, lost_events, id_bound }))
     }
 
-    /// For shard 0: each shard of the pool, and whether it is a single server's.
+    /// The pool's shards, and whether each belongs to a single server. Only shard 0 knows these.
     pub fn pool(&self) -> Vec<(u32, bool)> {
         let plan = self.ledger.map().pool.plan.iter();
         plan.map(|(shard, nodes)| (*shard, nodes.is_empty())).collect()
@@ -146,10 +147,10 @@ impl Examination {
         self.findings.iter().any(|finding| !finding.harmless)
     }
 
-    /// The unfinished events and dead letters that are sound.
+    /// The number of unfinished events and dead letters that are intact.
     pub fn sound_events(&self) -> u64 {
         self.ledger.queues().map(|it| it.stored_events()).sum::<u64>()
-            - self.casualties.len() as u64
+            - self.lost_events.len() as u64
     }
 }
 
@@ -160,12 +161,12 @@ impl From<&Damage> for Finding {
     }
 }
 
-fn casualties(ledger: &Ledger, sound: &LiveSet) -> Vec<Casualty> {
-    let mut casualties = Vec::new();
+fn lost_events(ledger: &Ledger, sound: &LiveSet) -> Vec<LostEvent> {
+    let mut lost_events = Vec::new();
     for queue in ledger.queues() {
         let mut check = |key: &str, id: EventId, mark| {
             if !sound.contains(id.0) {
-                casualties.push(Casualty { queue: queue.id(), key: key.into(), id, mark });
+                lost_events.push(LostEvent { queue: queue.id(), key: key.into(), id, mark });
             }
         };
         for (_, lane) in queue.lanes().iter() {
@@ -174,42 +175,51 @@ fn casualties(ledger: &Ledger, sound: &LiveSet) -> Vec<Casualty> {
         }
         queue.dead().iter().for_each(|(id, letter)| check(&letter.key, id, None));
     }
-    casualties
+    lost_events
 }
 
-impl Casualty {
+impl LostEvent {
     pub fn lane(&self) -> Key<'_> {
         Key::of(&self.key, self.id)
     }
 }
 
-/// Folds entries into a ledger, as recovery does until it meets a gap.
+/// Applies log entries to a ledger as recovery does, but continues past gaps in the log.
 struct Replay {
     ledger: Ledger,
     next: u64,
-    /// After a gap: the highest queue id from before it. Later ones are counted, and the count is lost.
-    certain_queues: Option<QueueId>,
+    /// The highest queue id at the first gap. Ids are assigned in sequence, so after a gap a higher
+    /// id could refer to the wrong queue.
+    last_queue_before_gap: Option<QueueId>,
 }
 
 impl Replay {
     fn apply(&mut self, index: u64, payload: &Payload) -> Result<(), Unreadable> {
         if index > std::mem::replace(&mut self.next, index + 1) {
             let highest = self.ledger.queues().map(|queue| queue.id()).max();
-            self.certain_queues.get_or_insert(highest.unwrap_or(QueueId(0)));
+            self.last_queue_before_gap.get_or_insert(highest.unwrap_or(QueueId(0)));
         }
-        match (payload, self.certain_queues) {
+        match (payload, self.last_queue_before_gap) {
             (Payload::Batch(batch), None) => self.ledger.apply_batch(batch),
-            (Payload::Batch(batch), Some(certain)) => self.apply_after_gap(batch, certain),
+            (Payload::Batch(batch), Some(last_known_queue)) => {
+                self.apply_after_gap(batch, last_known_queue)
+            }
             _ => Ok(()),
         }
     }
 
-    /// Errs on the side of keeping events: some may be delivered again.
-    fn apply_after_gap(&mut self, batch: &Batch, certain: QueueId) -> Result<(), Unreadable> {
+    /// Applies a batch that follows a gap. In doubt it keeps events, so some may be delivered
+    /// again.
+    fn apply_after_gap(
+        &mut self,
+        batch: &Batch,
+        last_known_queue: QueueId,
+    ) -> Result<(), Unreadable> {
         let Ok((header, records)) = postcard::take_from_bytes::<Header>(&batch.records) else {
             return self.ledger.apply_batch(batch);
         };
-        // The ledger passes over a batch that does not follow the last, unless it is an epoch's first.
+        // The ledger ignores a batch that does not follow the previous one, so make it an epoch's
+        // first.
         let mut first = Draft::new(Epoch::default(), 1, EventId(batch.first_id));
         first.add_encoded(records, Default::default());
         let batch = Batch { bodies: batch.bodies.clone(), ..first.finish(header.time) };
@@ -217,12 +227,12 @@ impl Replay {
         while let Some((record, first_id)) = records.read()? {
             let mut apply = |record| self.ledger.apply(record, first_id, &mut Vec::new()).answer;
             match record {
-                Record::Queue(queue, _) | Record::Lane(queue, ..) if queue > certain => {}
+                Record::Queue(queue, _) | Record::Lane(queue, ..) if queue > last_known_queue => {}
                 Record::Push(push) => {
-                    // Refused, unless the queue was made in the gap.
+                    // This is refused unless the queue's creation was lost in the gap.
                     let _ = apply(Record::Create { name: push.queue, settings: Vec::new() });
                     let answer = apply(Record::Push(push.clone()));
-                    // Its producer's previous batch was in the gap.
+                    // The producer's previous batch was lost in the gap.
                     if answer.is_err_and(|refusal| refusal.code == Code::OutOfSequence) {
                         let _ = apply(Record::Push(Push { number: None, ..push }));
                     }

@@ -9,10 +9,10 @@ use bytes::{Buf, BufMut};
 
 pub const STAMP_BYTES: usize = 16;
 
-/// What a payload begins with.
+/// The first bytes of every payload. They identify the event.
 #[derive(Clone, Copy, Debug)]
 pub struct Stamp {
-    /// The key, which is this number in decimal.
+    /// The event's key is this number, in decimal.
     pub key: u32,
     /// How many events of the key came before.
     pub sequence: u32,
@@ -33,7 +33,7 @@ impl Stamp {
     }
 }
 
-/// A broken promise.
+/// A delivery guarantee that the server did not keep.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
     #[error("key {key} got its event {got} when {expected} was next")]
@@ -41,13 +41,13 @@ pub enum Violation {
     #[error("event {sequence} of key {key} was stored twice")]
     StoredTwice { key: u32, sequence: u32 },
     #[error("key {key} got {got} events of the {sent} that were sent")]
-    Miscounted { key: u32, got: u32, sent: u32 },
+    WrongCount { key: u32, got: u32, sent: u32 },
     #[error("key {key:?} got a payload that was not sent to it")]
-    Foreign { key: String },
+    WrongPayload { key: String },
 }
 
 pub struct Checker {
-    /// By key. A key's events are handled one at a time, so these are never raced for.
+    /// Indexed by key. A key's events are handled one at a time, so relaxed ordering is enough.
     lanes: Vec<Lane>,
     repeats: AtomicU64,
     violation: OnceLock<Violation>,
@@ -65,19 +65,19 @@ impl Checker {
         Self { lanes, repeats: AtomicU64::new(0), violation: OnceLock::new() }
     }
 
-    /// Notes a delivery, and gives its stamp if it is the next of its key.
-    pub fn see(&self, key: &str, id: u64, payload: &[u8]) -> Option<Stamp> {
-        self.judge(key, id, payload).unwrap_or_else(|violation| {
+    /// Records a delivery. Returns its stamp if it is the next event of its key.
+    pub fn observe(&self, key: &str, id: u64, payload: &[u8]) -> Option<Stamp> {
+        self.check(key, id, payload).unwrap_or_else(|violation| {
             let _ = self.violation.set(violation);
             None
         })
     }
 
-    fn judge(&self, key: &str, id: u64, payload: &[u8]) -> Result<Option<Stamp>, Violation> {
+    fn check(&self, key: &str, id: u64, payload: &[u8]) -> Result<Option<Stamp>, Violation> {
         let (stamp, lane) = Stamp::read(payload)
             .filter(|stamp| key.parse() == Ok(stamp.key))
             .and_then(|stamp| Some((stamp, self.lanes.get(stamp.key as usize)?)))
-            .ok_or_else(|| Violation::Foreign { key: key.into() })?;
+            .ok_or_else(|| Violation::WrongPayload { key: key.into() })?;
         let (Stamp { key, sequence, .. }, expected) = (stamp, lane.next.load(Relaxed));
         if sequence == expected {
             lane.next.store(expected.saturating_add(1), Relaxed);
@@ -94,15 +94,16 @@ impl Checker {
         }
     }
 
-    /// Given how many events each key was sent: the first violation, or how many deliveries were repeats.
-    pub fn verdict(&self, sent: &[u32]) -> Result<u64, Violation> {
+    /// Returns the number of redeliveries, or the first violation. `sent` has each key's event
+    /// count.
+    pub fn finish(&self, sent: &[u32]) -> Result<u64, Violation> {
         if let Some(violation) = self.violation.get() {
             return Err(violation.clone());
         }
         for (key, (lane, &sent)) in (0..).zip(self.lanes.iter().zip(sent)) {
             let got = lane.next.load(Relaxed);
             if got != sent {
-                return Err(Violation::Miscounted { key, got, sent });
+                return Err(Violation::WrongCount { key, got, sent });
             }
         }
         Ok(self.repeats.load(Relaxed))

@@ -1,4 +1,4 @@
-//! The events that a benchmark sends, and when.
+//! Generates a benchmark's events, and sends them on schedule.
 
 use std::{
     thread,
@@ -17,7 +17,7 @@ use super::{
     checker::{STAMP_BYTES, Stamp},
 };
 
-/// At a set rate, the sender sleeps at least this long, and then sends all that is due.
+/// With `--rate`, the sender sleeps at least this long, and then sends every event that is due.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
 
 pub struct Load {
@@ -42,10 +42,10 @@ enum Keys {
     Zipf(Vec<f64>),
 }
 
-/// Times are since the epoch.
+/// What was sent. The times are measured from the benchmark's epoch.
 pub struct Sent {
     pub per_key: Vec<u32>,
-    pub began: Duration,
+    pub started: Duration,
     pub confirmed: Duration,
 }
 
@@ -75,8 +75,8 @@ impl Load {
         }
     }
 
-    /// Sends it all, and waits for the confirmations. It has a thread of its own, because a
-    /// runtime's timers are too coarse to keep a schedule: they would add to every latency.
+    /// Sends every event, and waits for the confirmations. It runs on its own thread, because
+    /// Tokio's timers are too coarse for the schedule and would add to every latency.
     pub async fn send(self, producer: Producer, epoch: Instant) -> Result<Sent> {
         let (runtime, dropped) = (Handle::current(), CancellationToken::new());
         let _guard = dropped.clone().drop_guard();
@@ -89,13 +89,13 @@ impl Load {
         epoch: Instant,
         dropped: CancellationToken,
     ) -> Result<Sent> {
-        let began = epoch.elapsed();
+        let started = epoch.elapsed();
         let mut payloads = BytesMut::new();
         let mut next = 0;
         while next < self.events && !dropped.is_cancelled() {
             let mut end = self.events.min(next.saturating_add(self.step));
             if let Some(rate) = self.rate {
-                let elapsed = epoch.elapsed() - began;
+                let elapsed = epoch.elapsed() - started;
                 end = end.min((elapsed.as_secs_f64() * f64::from(rate) + 1.0) as u32);
                 if end <= next {
                     thread::sleep(self.due(next).saturating_sub(elapsed).max(SHORTEST_SLEEP));
@@ -104,7 +104,7 @@ impl Load {
             }
             payloads.reserve((end - next) as usize * (STAMP_BYTES + self.filler.len()));
             let one_by_one = self.one_by_one;
-            let events = (next..end).map(|index| self.event(index, began, &mut payloads));
+            let events = (next..end).map(|index| self.event(index, started, &mut payloads));
             if one_by_one {
                 for event in events {
                     producer.send(event).await?;
@@ -115,16 +115,16 @@ impl Load {
             next = end;
         }
         producer.close().await?;
-        Ok(Sent { per_key: self.per_key, began, confirmed: epoch.elapsed() })
+        Ok(Sent { per_key: self.per_key, started, confirmed: epoch.elapsed() })
     }
 
-    /// When an event is due, since the first. Latency counts from then, not from when it was sent,
-    /// so that a stall counts against every event that it delays.
+    /// When an event is due, measured from the first. Latency counts from this time and not from
+    /// the actual send, so that a stall counts against every event that it delays.
     fn due(&self, index: u32) -> Duration {
         self.rate.map_or(Duration::ZERO, |rate| Duration::from_secs(index.into()) / rate)
     }
 
-    fn event(&mut self, index: u32, began: Duration, payloads: &mut BytesMut) -> Event {
+    fn event(&mut self, index: u32, started: Duration, payloads: &mut BytesMut) -> Event {
         let key = match &self.keys {
             Keys::Unique => index,
             Keys::Uniform => self.random.u32(..self.per_key.len() as u32),
@@ -135,7 +135,7 @@ impl Load {
         };
         let sequence = self.per_key[key as usize];
         self.per_key[key as usize] += 1;
-        Stamp { key, sequence, scheduled: (began + self.due(index)).as_nanos() as u64 }
+        Stamp { key, sequence, scheduled: (started + self.due(index)).as_nanos() as u64 }
             .write(payloads);
         payloads.extend_from_slice(&self.filler);
         Event::new(key.to_string(), payloads.split().freeze())

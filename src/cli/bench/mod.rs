@@ -1,6 +1,6 @@
-//! `keylane bench`: pushes, handles and acks through real gRPC, and checks what arrives.
+//! `keylane bench`: pushes, handles and acks events over gRPC, and checks what arrives.
 //!
-//! The clock runs from the first push to the last confirmed ack.
+//! The measured time runs from the first push to the last confirmed ack.
 
 mod checker;
 mod load;
@@ -31,8 +31,8 @@ use self::{
 use super::{connection::Connection, exit::Exit, output::Format, text};
 
 /// The checker and the load take about 30 bytes for each key.
-const KEYS: u32 = 100_000_000;
-const POLL: Duration = Duration::from_millis(20);
+const MAX_KEYS: u32 = 100_000_000;
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,7 +40,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     events: Option<u32>,
     /// How many keys to spread them over, at random
-    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u32).range(1..=KEYS.into()))]
+    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u32).range(1..=MAX_KEYS.into()))]
     keys: u32,
     /// The size of a payload
     #[arg(long, value_name = "BYTES", default_value_t = 128, value_parser = value_parser!(u32).range(STAMP_BYTES as i64..=PAYLOAD_BYTES as i64))]
@@ -49,7 +49,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     rate: Option<u32>,
     /// Skew the keys: the nth is picked in proportion to 1/n^EXPONENT
-    #[arg(long, value_name = "EXPONENT", num_args = 0..=1, default_missing_value = "1", value_parser = exponent)]
+    #[arg(long, value_name = "EXPONENT", num_args = 0..=1, default_missing_value = "1", value_parser = parse_exponent)]
     zipf: Option<f64>,
     /// Give every event a key of its own
     #[arg(long, conflicts_with_all = ["keys", "zipf"])]
@@ -78,24 +78,22 @@ pub struct Args {
     connection: Connection,
 }
 
-fn exponent(text: &str) -> Result<f64, &'static str> {
+fn parse_exponent(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|it| (0.0..=10.0).contains(it)).ok_or("give a number from 0 to 10")
 }
 
 impl Args {
     pub async fn run(self) -> Result<()> {
-        if self.keys() > KEYS {
-            let limit = text::number(KEYS.into());
-            return Err(
-                Exit::Invalid.because(format!("--unique-keys takes at most {limit} events"))
-            );
+        if self.keys() > MAX_KEYS {
+            let limit = text::number(MAX_KEYS.into());
+            return Err(Exit::Invalid.error(format!("--unique-keys takes at most {limit} events")));
         }
         let interrupt = Stop::on_signals()?;
         if self.connection.server.is_some() {
-            return self.on(self.connection.connect().await?, &interrupt).await;
+            return self.run_with(self.connection.connect().await?, &interrupt).await;
         }
         let server = TestServer::start().await.context("cannot start a server to measure")?;
-        let result = self.on(Client::connect(server.address()).await?, &interrupt).await;
+        let result = self.run_with(Client::connect(server.address()).await?, &interrupt).await;
         let stopped = server.stop().await;
         result.and(stopped.map_err(Into::into))
     }
@@ -108,15 +106,15 @@ impl Args {
         if self.unique_keys { self.events() } else { self.keys }
     }
 
-    /// Measures in a queue of its own, which it deletes however the run ends.
-    async fn on(&self, client: Client, interrupt: &Stop) -> Result<()> {
+    /// Runs the benchmark in a new queue, and deletes that queue however the run ends.
+    async fn run_with(&self, client: Client, interrupt: &Stop) -> Result<()> {
         let (admin, queue) = (client.admin(), format!("bench-{:012x}", fastrand::u64(..1 << 48)));
         let settings: Vec<_> =
             self.settings.iter().map(|(name, value)| (&**name, &**value)).collect();
         admin.create_queue(&queue, &settings).await?;
         let report = tokio::select! {
             report = self.measure(&client, &queue) => report,
-            () = interrupt.draining() => Err(Exit::Interrupted.because("the benchmark was stopped")),
+            () = interrupt.draining() => Err(Exit::Interrupted.error("the benchmark was stopped")),
         };
         let deleted = admin.delete_queue(&queue).await;
         report?.print(self.format)?;
@@ -125,7 +123,7 @@ impl Args {
 
     async fn measure(&self, client: &Client, queue: &str) -> Result<Report> {
         let (admin, load, stop) = (client.admin(), Load::new(self), Stop::new());
-        let tally = Arc::new(Tally {
+        let observer = Arc::new(Observer {
             checker: Checker::new(self.keys()),
             epoch: Instant::now(),
             latencies: self.rate.map(|_| Histogram::new(3)).transpose()?.map(Mutex::new),
@@ -135,7 +133,7 @@ impl Args {
         });
         let mut workers = JoinSet::new();
         for index in 0..self.workers as usize {
-            let (confirmed, handled) = (tally.clone(), tally.clone());
+            let (confirmed, handled) = (observer.clone(), observer.clone());
             let worker = (client.worker(queue).name(format!("bench-{index}")))
                 .concurrency(self.concurrency)
                 .stop_with(stop.clone())
@@ -144,10 +142,10 @@ impl Args {
         }
 
         let run = async {
-            poll(&admin, queue, |queue| queue.workers >= self.workers).await?;
+            wait_for(&admin, queue, |queue| queue.workers >= self.workers).await?;
             let producer = client.producer(queue).batch_events(self.batch as usize).build();
-            let sent = load.send(producer, tally.epoch).await?;
-            let queue = poll(&admin, queue, |queue| queue.pending == queue.held_events).await?;
+            let sent = load.send(producer, observer.epoch).await?;
+            let queue = wait_for(&admin, queue, |queue| queue.pending == queue.held_events).await?;
             anyhow::Ok((sent, queue))
         };
         let (sent, queue) = tokio::select! {
@@ -160,53 +158,53 @@ impl Args {
         stop.drain();
         workers.join_all().await.into_iter().collect::<Result<(), _>>()?;
 
-        let repeats = tally.checker.verdict(&sent.per_key).context("the check failed")?;
-        let last_ack = Duration::from_nanos(tally.last_ack.load(Relaxed));
+        let repeats = observer.checker.finish(&sent.per_key).context("the check failed")?;
+        let last_ack = Duration::from_nanos(observer.last_ack.load(Relaxed));
         Ok(Report {
             events: self.events().into(),
             keys: self.keys().into(),
             size: self.size.into(),
-            elapsed: last_ack.saturating_sub(sent.began),
-            pushing: sent.confirmed - sent.began,
+            elapsed: last_ack.saturating_sub(sent.started),
+            pushing: sent.confirmed - sent.started,
             repeats,
             counters: queue.counters.unwrap_or_default(),
-            acked: tally.acked.iter().map(|events| events.load(Relaxed)).collect(),
-            latencies: tally.latencies.as_ref().and_then(|it| Some(it.lock().ok()?.clone())),
+            acked: observer.acked.iter().map(|events| events.load(Relaxed)).collect(),
+            latencies: observer.latencies.as_ref().and_then(|it| Some(it.lock().ok()?.clone())),
         })
     }
 }
 
-async fn poll(admin: &Admin, queue: &str, until: impl Fn(&Queue) -> bool) -> Result<Queue> {
+async fn wait_for(admin: &Admin, queue: &str, until: impl Fn(&Queue) -> bool) -> Result<Queue> {
     loop {
         match admin.queue(queue).await? {
             queue if until(&queue) => return Ok(queue),
-            _ => sleep(POLL).await,
+            _ => sleep(POLL_INTERVAL).await,
         }
     }
 }
 
-/// What the workers see. Times are nanoseconds since `epoch`.
-struct Tally {
+/// The measurements that the workers share. Times are nanoseconds since `epoch`.
+struct Observer {
     checker: Checker,
     epoch: Instant,
     latencies: Option<Mutex<Histogram<u64>>>,
     handler_time: Option<Duration>,
-    /// By worker.
+    /// How many events each worker has acked.
     acked: Vec<AtomicU64>,
     last_ack: AtomicU64,
 }
 
-impl Tally {
+impl Observer {
     fn now(&self) -> u64 {
         self.epoch.elapsed().as_nanos() as u64
     }
 
     fn handle(&self, event: &Delivery) -> impl Future<Output = Result<(), Failure>> + use<> {
-        let fresh = self.checker.see(event.key(), event.id(), event.payload());
+        let first_delivery = self.checker.observe(event.key(), event.id(), event.payload());
         if let (Some(stamp), Some(Ok(mut latencies))) =
-            (fresh, self.latencies.as_ref().map(Mutex::lock))
+            (first_delivery, self.latencies.as_ref().map(Mutex::lock))
         {
-            // It fails only for a histogram that cannot grow.
+            // Recording fails only for a histogram of fixed size, and this one grows.
             let _ = latencies.record(self.now().saturating_sub(stamp.scheduled));
         }
         let handler_time = self.handler_time;

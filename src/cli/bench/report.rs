@@ -1,4 +1,4 @@
-//! A benchmark's figures, for people and for scripts.
+//! Prints a benchmark's results, as text or as JSON.
 
 use std::time::Duration;
 
@@ -19,12 +19,12 @@ pub struct Report {
     pub events: u64,
     pub keys: u64,
     pub size: u64,
-    /// From the first push to the last confirmed ack, and to the last confirmed push.
+    /// The time from the first push to the last confirmed ack, and to the last confirmed push.
     pub elapsed: Duration,
     pub pushing: Duration,
     pub repeats: u64,
     pub counters: QueueCounters,
-    /// By worker.
+    /// How many events each worker acked.
     pub acked: Vec<u64>,
     /// In nanoseconds, from an event's scheduled time to the start of its handler.
     pub latencies: Option<Histogram<u64>>,

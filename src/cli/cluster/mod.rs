@@ -1,4 +1,6 @@
-//! `keylane cluster`.
+//! `keylane cluster`: shows a cluster's state, and changes its members or its leader.
+
+mod shards;
 
 use std::path::PathBuf;
 
@@ -6,24 +8,16 @@ use anyhow::Result;
 use keylane::admin::{Cluster, Member, Role};
 use serde_json::json;
 
+use self::shards::MoveFlags;
 use super::{
     connection::Connection,
-    output::{self, Format, Listed},
-    pool::{self, Moving},
+    output::{self, Format, ListItem},
     prompt::Confirm,
-    text, wire,
+    render, text,
 };
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    verb: Verb,
-    #[command(flatten)]
-    connection: Connection,
-}
-
 #[derive(clap::Subcommand)]
-enum Verb {
+pub enum Verb {
     /// Show the leader, the term, the versions, and how far each member is
     Status(Format),
     /// Take in a node that was started with --cluster and an empty data directory
@@ -45,13 +39,13 @@ enum Verb {
     /// List the pool's shards, with their leaders and replicas
     Shards(Format),
     /// Spread the pool's replicas and leaders evenly over the members
-    Rebalance(Moving),
+    Rebalance(MoveFlags),
     /// Move every shard of the pool off a member
     Drain {
         #[arg(value_name = "HOST:PORT")]
         address: String,
         #[command(flatten)]
-        moving: Moving,
+        flags: MoveFlags,
     },
     /// When the majority is lost for good: make a stopped node a single server, with its data
     Recover {
@@ -63,29 +57,29 @@ enum Verb {
     },
 }
 
-impl Args {
-    pub async fn run(self) -> Result<()> {
-        let admin = async || self.connection.admin().await;
-        match self.verb {
-            Verb::Status(format) => status(&admin().await?.cluster().await?, format),
-            Verb::Add { address } => {
+impl Verb {
+    pub async fn run(self, connection: Connection) -> Result<()> {
+        let admin = async || connection.admin().await;
+        match self {
+            Self::Status(format) => status(&admin().await?.cluster().await?, format),
+            Self::Add { address } => {
                 admin().await?.add_member(&address).await?;
                 output::line(format_args!(
                     "added {address}: it votes once it has caught up (see `keylane cluster status`)"
                 ))
             }
-            Verb::Remove { address } => {
+            Self::Remove { address } => {
                 admin().await?.remove_member(&address).await?;
                 output::line(format_args!("removed {address}: it can be stopped"))
             }
-            Verb::Transfer { address } => {
+            Self::Transfer { address } => {
                 let leader = admin().await?.transfer_leadership(address.as_deref()).await?;
                 output::line(format_args!("{leader} leads"))
             }
-            Verb::Shards(format) => pool::list(&admin().await?, format).await,
-            Verb::Rebalance(moving) => moving.run(&admin().await?, None).await,
-            Verb::Drain { address, moving } => moving.run(&admin().await?, Some(&address)).await,
-            Verb::Recover { data, confirm } => {
+            Self::Shards(format) => shards::list(&admin().await?, format).await,
+            Self::Rebalance(flags) => flags.run(&admin().await?, None).await,
+            Self::Drain { address, flags } => flags.run(&admin().await?, Some(&address)).await,
+            Self::Recover { data, confirm } => {
                 confirm.ask("take the node out of its cluster for good, without what only the others stored")?;
                 keylane::server::recover_cluster(&data).await?;
                 output::line(format_args!(
@@ -99,7 +93,7 @@ impl Args {
 
 fn status(cluster: &Cluster, format: Format) -> Result<()> {
     let leader = cluster.members.iter().find(|member| member.role() == Role::Leader);
-    // A node of the first version reports none.
+    // Nodes of version 1 do not report a version.
     let version = cluster.version.max(1);
     if format.json {
         return output::json(&json!({
@@ -130,7 +124,7 @@ fn address(member: &Member) -> String {
     if member.address.is_empty() { "(a single server)".into() } else { member.address.clone() }
 }
 
-impl Listed for Member {
+impl ListItem for Member {
     const HEADING: &[&str] = &["ADDRESS", "ID", "ROLE", "IN SYNC", "LAG", "SILENT FOR", "VERSION"];
 
     fn row(&self) -> Vec<String> {
@@ -140,7 +134,7 @@ impl Listed for Member {
             role(self),
             if self.in_sync { "yes" } else { "no" }.into(),
             self.lag.map_or("-".into(), text::number),
-            wire::span(self.silence),
+            render::duration(self.silence),
             self.version.map_or("-".into(), |version| version.to_string()),
         ]
     }
@@ -152,7 +146,7 @@ impl Listed for Member {
             "role": role(self),
             "in_sync": self.in_sync,
             "lag": self.lag,
-            "silence_seconds": wire::seconds(self.silence),
+            "silence_seconds": render::seconds(self.silence),
             "version": self.version,
         })
     }

@@ -1,4 +1,4 @@
-//! `keylane cluster shards`, `rebalance` and `drain`.
+//! `keylane cluster shards`, `rebalance` and `drain`: shows the pool's shards, and moves them.
 
 use std::time::Duration;
 
@@ -9,17 +9,17 @@ use keylane::{
 };
 use serde_json::json;
 
-use super::{
+use crate::cli::{
     exit::Exit,
-    output::{self, Format, Listed},
+    output::{self, Format, ListItem},
     prompt::Confirm,
     text::{count, number},
 };
 
-const LOOK: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
-pub struct Moving {
+pub struct MoveFlags {
     /// Only show the plan
     #[arg(long)]
     dry_run: bool,
@@ -45,7 +45,7 @@ pub async fn list(admin: &Admin, format: Format) -> Result<()> {
     pool.drained.iter().try_for_each(|address| output::line(format_args!("{address} is drained")))
 }
 
-impl Moving {
+impl MoveFlags {
     pub async fn run(self, admin: &Admin, drain: Option<&str>) -> Result<()> {
         let moves = admin.plan_rebalance(drain).await?;
         if moves.is_empty() {
@@ -67,9 +67,9 @@ impl Moving {
             return output::line("the nodes carry the plan out: see `keylane cluster shards`");
         }
         tokio::select! {
-            followed = follow(admin) => followed?,
+            moved = wait_until_moved(admin) => moved?,
             _ = tokio::signal::ctrl_c() => {
-                return Err(Exit::Interrupted.because("stopped watching: the shards go on moving"));
+                return Err(Exit::Interrupted.error("stopped watching: the shards go on moving"));
             }
         }
         drain.into_iter().try_for_each(|address| {
@@ -79,16 +79,23 @@ impl Moving {
 }
 
 fn describe(ShardMove { number, before, after, .. }: &ShardMove) -> Vec<String> {
-    let only = |these: &[String], not: &[String]| {
-        nodes(&these.iter().filter(|node| !not.contains(node)).cloned().collect::<Vec<_>>())
+    let difference = |nodes_in: &[String], nodes_out: &[String]| {
+        nodes(
+            &nodes_in.iter().filter(|node| !nodes_out.contains(node)).cloned().collect::<Vec<_>>(),
+        )
     };
     let leader = after.first().filter(|leader| Some(*leader) != before.first()).cloned();
-    vec![number.to_string(), only(after, before), only(before, after), nodes(leader.as_slice())]
+    vec![
+        number.to_string(),
+        difference(after, before),
+        difference(before, after),
+        nodes(leader.as_slice()),
+    ]
 }
 
-/// Says how far the shards are whenever that changes, until all are in place.
-async fn follow(admin: &Admin) -> Result<()> {
-    let mut said = String::new();
+/// Prints the progress whenever it changes, until every shard is in place.
+async fn wait_until_moved(admin: &Admin) -> Result<()> {
+    let mut last_printed = String::new();
     loop {
         let shards = admin.pool().await?.shards;
         let moving: Vec<_> = shards.iter().filter(|shard| !shard.settled).collect();
@@ -99,10 +106,10 @@ async fn follow(admin: &Admin) -> Result<()> {
             }
             None => return output::line(format_args!("{done} of {all} in place")),
         };
-        if std::mem::replace(&mut said, progress) != said {
-            output::note(format_args!("{said}"));
+        if std::mem::replace(&mut last_printed, progress) != last_printed {
+            output::stderr_line(format_args!("{last_printed}"));
         }
-        tokio::time::sleep(LOOK).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
@@ -128,7 +135,7 @@ fn state(shard: &Shard) -> String {
     }
 }
 
-impl Listed for Shard {
+impl ListItem for Shard {
     const HEADING: &[&str] = &["SHARD", "QUEUES", "LEADER", "VOTERS", "LAG", "STATE"];
 
     fn row(&self) -> Vec<String> {

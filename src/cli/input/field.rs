@@ -35,7 +35,8 @@ pub fn find(names: &[impl AsRef<str>], wanted: &str) -> Result<Option<usize>, St
 /// The error message for a missing field. It lists the fields that do exist.
 pub fn missing(wanted: &str, names: &[impl AsRef<str>]) -> String {
     let names: Vec<_> = names.iter().map(AsRef::as_ref).filter(|name| !name.is_empty()).collect();
-    let listed: Vec<_> = names.iter().take(LISTED_NAMES).map(|name| text::cut(name, 60)).collect();
+    let listed: Vec<_> =
+        names.iter().take(LISTED_NAMES).map(|name| text::truncate(name, 60)).collect();
     let listed = listed.join(", ");
     match names.len() {
         0 => format!("there is no field {wanted:?}, nor any other"),

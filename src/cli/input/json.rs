@@ -128,7 +128,7 @@ impl<'a> Members<'a> {
 
     fn collect_paths(&self, prefix: &str, depth: usize, paths: &mut Vec<String>) {
         for (name, value) in self.names.iter().zip(&self.values) {
-            let path = format!("{prefix}{}", text::cut(name, 60));
+            let path = format!("{prefix}{}", text::truncate(name, 60));
             match Self::parse(value.get()) {
                 Ok(inner) if depth < LISTED_DEPTH && !inner.names.is_empty() => {
                     inner.collect_paths(&format!("{path}."), depth + 1, paths);

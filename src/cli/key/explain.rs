@@ -1,19 +1,19 @@
-//! Why a key waits, in a sentence, and the commands that would move it.
+//! Explains in one sentence why a key waits, and lists the commands that would unblock it.
 
 use keylane::admin::{Key, KeyStatus, Queue};
 
-use crate::cli::{connection::Connection, text, wire};
+use crate::cli::{connection::Connection, render, text};
 
 #[derive(serde::Serialize)]
 pub struct Remedy {
-    /// What the command is for, as it would follow "To".
+    /// What the command does. It is printed after the word "To".
     pub purpose: &'static str,
     pub command: String,
 }
 
 pub fn sentence(queue: &Queue, key: &Key) -> String {
     let Key { worker, first_id: id, .. } = key;
-    let wait = wire::span(key.wait);
+    let wait = render::duration(key.wait);
     let setting = |name: &str| queue.settings.get(name).map_or("", String::as_str);
     let times = text::count(key.failures.into(), "time");
     let why = match key.status() {
@@ -31,7 +31,7 @@ pub fn sentence(queue: &Queue, key: &Key) -> String {
             };
             format!(
                 "has been leased by {holder} for {}, and waits for it to finish event {id}",
-                wire::span(lease.age)
+                render::duration(lease.age)
             )
         }
         KeyStatus::Backoff => {
@@ -78,7 +78,7 @@ pub fn sentence(queue: &Queue, key: &Key) -> String {
         (false, _) => String::new(),
         (true, None) => " It is banned: its pushes are refused.".into(),
         (true, left) => {
-            format!(" It is banned: its pushes are refused for {} more.", wire::span(left))
+            format!(" It is banned: its pushes are refused for {} more.", render::duration(left))
         }
     };
     format!("Key {:?} {why}.{ban}", key.key)
@@ -88,15 +88,15 @@ pub fn remedies(connection: &Connection, queue: &Queue, key: &Key) -> Vec<Remedy
     let name = queue.name.as_str();
     let remedy = |purpose, verb: &str, arguments: &[&str]| Remedy {
         purpose,
-        command: connection.command(verb, arguments),
+        command: connection.shell_command(verb, arguments),
     };
     let on_key = |purpose, verb: &str| remedy(purpose, verb, &[name, &key.key]);
-    let set = |purpose, verb| remedy(purpose, verb, &[name]);
+    let on_queue = |purpose, verb| remedy(purpose, verb, &[name]);
     let skip_verb = format!("key skip --id {}", key.first_id);
     let skip = || on_key("send the event to the dead letters", &skip_verb);
     let add_worker = || {
-        // `work` needs a command: with none, it would consume the events.
-        let mut remedy = remedy("start a worker", "work", &[name]);
+        // Without a command, `work` would print the events and ack them.
+        let mut remedy = on_queue("start a worker", "work");
         remedy.command.push_str(" -- COMMAND");
         remedy
     };
@@ -112,15 +112,15 @@ pub fn remedies(connection: &Connection, queue: &Queue, key: &Key) -> Vec<Remedy
         KeyStatus::Backoff | KeyStatus::Held => vec![on_key("try again now", "key resume"), skip()],
         KeyStatus::Delayed => vec![skip()],
         KeyStatus::RateLimited => {
-            vec![set("lift the limit", "queue update --set rate_per_key=off")]
+            vec![on_queue("lift the limit", "queue update --set rate_per_key=off")]
         }
-        KeyStatus::Paused => vec![remedy("let deliveries go on", "queue resume", &[name])],
+        KeyStatus::Paused => vec![on_queue("let deliveries go on", "queue resume")],
         KeyStatus::Deferred => {
-            vec![set("let keys go to other workers", "queue update --set on_overflow=move")]
+            vec![on_queue("let keys go to other workers", "queue update --set on_overflow=move")]
         }
         KeyStatus::Handover => match queue.settings.get("handover").map(String::as_str) {
             Some("after-lease") => {
-                vec![set("wait less in future", "queue update --set handover=after-grace")]
+                vec![on_queue("wait less in future", "queue update --set handover=after-grace")]
             }
             _ => vec![],
         },

@@ -1,4 +1,4 @@
-//! `keylane key list`, and a key as a row and as JSON.
+//! `keylane key list`, and the table row and JSON of a key.
 
 use anyhow::Result;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -12,8 +12,8 @@ use serde_json::json;
 
 use crate::cli::{
     exit::Exit,
-    output::{self, Format, Listed},
-    text, wire,
+    output::{self, Format, ListItem},
+    render, text,
 };
 
 #[derive(clap::Args)]
@@ -41,12 +41,11 @@ enum Sort {
 }
 
 fn status_parser() -> impl TypedValueParser<Value = KeyStatus> {
-    let name = |status: KeyStatus| wire::status(status.as_str_name());
-    // clap wants names that live for ever, and builds this once.
-    let names = wire::key_statuses().map(|status| &*name(status).leak());
-    PossibleValuesParser::new(names).map(move |given| {
-        wire::key_statuses().find(|&status| name(status) == given).unwrap_or_default()
-    })
+    let name = |status: KeyStatus| render::status(status.as_str_name());
+    let statuses = || (1..).map_while(|number| KeyStatus::try_from(number).ok());
+    // clap needs static strings. This runs once, so the leak is small.
+    PossibleValuesParser::new(statuses().map(|status| &*name(status).leak()))
+        .map(move |given| statuses().find(|&status| name(status) == given).unwrap_or_default())
 }
 
 impl Args {
@@ -64,27 +63,27 @@ impl Args {
         let limit = self.limit.unwrap_or(DEFAULT_PAGE_SIZE as u32);
         if limit as usize > PAGE_SIZE {
             let message = format!("--sort ranks at most {PAGE_SIZE} keys: lower --limit");
-            return Err(Exit::Invalid.because(message));
+            return Err(Exit::Invalid.error(message));
         }
         let keys = admin.top_keys(&self.queue, self.status, order, limit).await?;
         output::list(self.format, stream::iter(keys).map(Ok), none).await
     }
 }
 
-impl Listed for Key {
+impl ListItem for Key {
     const HEADING: &[&str] =
         &["KEY", "STATUS", "PENDING", "AGE", "WORKER", "FAILURES", "LAST FAILURE"];
 
     fn row(&self) -> Vec<String> {
-        let status = wire::status(self.status().as_str_name());
+        let status = render::status(self.status().as_str_name());
         vec![
             self.key.clone(),
             if self.banned { format!("{status}, banned") } else { status },
             text::number(self.pending),
-            wire::span(self.age),
+            render::duration(self.age),
             self.worker.clone(),
             self.failures.to_string(),
-            text::cut(&self.last_failure, 60).into(),
+            text::truncate(&self.last_failure, 60).into(),
         ]
     }
 
@@ -93,25 +92,25 @@ impl Listed for Key {
             json!({
                 "token": lease.token,
                 "events": lease.events,
-                "age_seconds": wire::seconds(lease.age),
-                "expires_in_seconds": wire::seconds(lease.expires_in),
+                "age_seconds": render::seconds(lease.age),
+                "expires_in_seconds": render::seconds(lease.expires_in),
             })
         });
         json!({
             "key": self.key,
-            "status": wire::status(self.status().as_str_name()),
+            "status": render::status(self.status().as_str_name()),
             "pending": self.pending,
             "bytes": self.bytes,
             "first_id": (self.first_id != 0).then_some(self.first_id),
-            "age_seconds": wire::seconds(self.age),
+            "age_seconds": render::seconds(self.age),
             "failures": self.failures,
             "last_failure": (!self.last_failure.is_empty()).then_some(&self.last_failure),
             "worker": (!self.worker.is_empty()).then_some(&self.worker),
             "lease": lease,
-            "wait_seconds": wire::seconds(self.wait),
+            "wait_seconds": render::seconds(self.wait),
             "priority": self.priority,
             "banned": self.banned,
-            "ban_left_seconds": wire::seconds(self.ban_left),
+            "ban_left_seconds": render::seconds(self.ban_left),
         })
     }
 }

@@ -1,9 +1,9 @@
-//! `keylane key`.
+//! `keylane key`: shows why a key waits, and resumes, skips, purges, bans or moves it.
 
+pub(super) mod explain;
 mod list;
 mod show;
 mod skip;
-pub(super) mod story;
 
 use std::time::Duration;
 
@@ -14,20 +14,12 @@ use super::{
     connection::Connection,
     output::{self, Format},
     prompt::Confirm,
+    render,
     text::{self, count},
-    wire,
 };
 
-#[derive(clap::Args)]
-pub struct Args {
-    #[command(subcommand)]
-    verb: Verb,
-    #[command(flatten)]
-    connection: Connection,
-}
-
 #[derive(clap::Subcommand)]
-enum Verb {
+pub enum Verb {
     /// Say what a key is waiting for, and what would move it
     Show {
         #[command(flatten)]
@@ -89,24 +81,24 @@ enum Verb {
 }
 
 #[derive(clap::Args)]
-struct Target {
+pub struct Target {
     queue: String,
     #[arg(allow_negative_numbers = true)]
     key: String,
 }
 
-impl Args {
-    pub async fn run(self) -> Result<()> {
-        let admin = self.connection.admin().await?;
-        let done = match self.verb {
-            Verb::Show { target, format } => {
-                return show::run(&admin, &self.connection, &target, format).await;
+impl Verb {
+    pub async fn run(self, connection: Connection) -> Result<()> {
+        let admin = connection.admin().await?;
+        let done = match self {
+            Self::Show { target, format } => {
+                return show::run(&admin, &connection, &target, format).await;
             }
-            Verb::List(args) => return args.run(&admin).await,
-            Verb::Resume { queue, key: None, .. } => {
+            Self::List(args) => return args.run(&admin).await,
+            Self::Resume { queue, key: None, .. } => {
                 format!("resumed {}", count(admin.resume_all_keys(&queue).await?, "key"))
             }
-            Verb::Resume { queue, key: Some(key), .. } => {
+            Self::Resume { queue, key: Some(key), .. } => {
                 match admin.resume_key(&queue, &key).await? {
                     true => format!("resumed key {key:?}"),
                     false => {
@@ -114,15 +106,15 @@ impl Args {
                     }
                 }
             }
-            Verb::Skip(args) => args.run(&admin).await?,
-            Verb::Purge { target: Target { queue, key }, confirm } => {
+            Self::Skip(args) => args.run(&admin).await?,
+            Self::Purge { target: Target { queue, key }, confirm } => {
                 if !confirm.yes {
                     let events = count(admin.key(&queue, &key).await?.pending, "event");
                     confirm.ask(&format!("destroy the {events} of key {key:?}"))?;
                 }
                 format!("purged {}", count(admin.purge_key(&queue, &key).await?, "event"))
             }
-            Verb::Ban { target: Target { queue, key }, duration } => {
+            Self::Ban { target: Target { queue, key }, duration } => {
                 admin.ban_key(&queue, &key, duration).await?;
                 match duration {
                     Some(duration) => {
@@ -131,18 +123,18 @@ impl Args {
                     None => format!("banned key {key:?} until it is unbanned"),
                 }
             }
-            Verb::Unban(Target { queue, key }) => {
+            Self::Unban(Target { queue, key }) => {
                 admin.unban_key(&queue, &key).await?;
                 format!("unbanned key {key:?}")
             }
-            Verb::Move { target: Target { queue, key }, worker } => {
+            Self::Move { target: Target { queue, key }, worker } => {
                 admin.move_key(&queue, &key, &worker).await?;
                 format!("assigned key {key:?} to worker {worker:?}")
             }
-            Verb::State { target, clear: false, format, .. } => {
+            Self::State { target, clear: false, format, .. } => {
                 return show_state(&admin, &target, format).await;
             }
-            Verb::State { target: Target { queue, key }, confirm, .. } => {
+            Self::State { target: Target { queue, key }, confirm, .. } => {
                 confirm.ask(&format!("destroy the state of key {key:?}"))?;
                 admin.clear_key_state(&queue, &key).await?;
                 format!("cleared the state of key {key:?}")
@@ -155,12 +147,12 @@ impl Args {
 async fn show_state(admin: &Admin, Target { queue, key }: &Target, format: Format) -> Result<()> {
     let state = admin.key(queue, key).await?.state;
     if format.json {
-        let members = [("key".into(), key.as_str().into()), wire::bytes_member("state", &state)];
+        let members = [("key".into(), key.as_str().into()), render::json_bytes("state", &state)];
         return output::json(&serde_json::Map::from_iter(members));
     }
     if state.is_empty() {
-        output::note(format_args!("key {key:?} has no state"));
+        output::stderr_line(format_args!("key {key:?} has no state"));
         return Ok(());
     }
-    output::line(wire::bytes_text(&state))
+    output::line(render::bytes(&state))
 }

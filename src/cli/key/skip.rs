@@ -1,4 +1,7 @@
-//! `keylane key skip`, which takes no healthy event when it is typed twice.
+//! `keylane key skip`: sends a key's first event to the dead letters.
+//!
+//! It asks before it skips an event that never failed, in case the command was run twice by
+//! mistake.
 
 use anyhow::Result;
 use keylane::{Admin, admin::KeyStatus};
@@ -18,7 +21,7 @@ pub struct Args {
 }
 
 impl Args {
-    /// Returns what to tell the user.
+    /// Returns the message for the user.
     pub async fn run(self, admin: &Admin) -> Result<String> {
         let Target { queue, key } = &self.target;
         let found = admin.key(queue, key).await?;
@@ -32,7 +35,7 @@ impl Args {
                 "send event {id} of key {key:?}, which has never failed, to the dead letters"
             ))?;
         }
-        // The server checks the id too, since the key may have moved on meanwhile.
+        // The server checks the id too, because the first event may have changed by now.
         Ok(if id == found.first_id && admin.skip_event(queue, key, id).await? {
             format!("sent event {id} of key {key:?} to the dead letters")
         } else {

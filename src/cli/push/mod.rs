@@ -1,13 +1,12 @@
-//! `keylane push`: one event from the arguments, or one for each row of a file.
+//! `keylane push`: sends one event from the arguments, or one event for each row of a file.
 
-mod done;
-mod feed;
-mod tally;
+mod line_set;
+mod rows;
+mod summary;
 
 use std::{
     ffi::OsString,
-    fs::File,
-    io::{self, Read},
+    io::Read,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -18,7 +17,7 @@ use keylane::{Event, Producer};
 use keylane_core::limits::PAYLOAD_BYTES;
 use serde_json::json;
 
-use super::{connection::Connection, exit::Exit, input, output, text};
+use super::{connection::Connection, exit::Exit, file::InputFile, input, output, text};
 
 #[derive(clap::Args)]
 #[command(
@@ -56,7 +55,7 @@ pub struct Args {
     #[command(flatten)]
     output: output::Format,
     #[command(flatten)]
-    one: One,
+    single: SingleEvent,
     #[command(flatten)]
     input: input::Options,
     #[command(flatten)]
@@ -67,7 +66,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "One event")]
-struct One {
+struct SingleEvent {
     /// Push one event, with this payload
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     data: Option<OsString>,
@@ -104,15 +103,15 @@ enum Acks {
 
 impl Args {
     pub async fn run(self) -> Result<()> {
-        // What all events share is checked once, so that it is not blamed on a row.
+        // Check the parts that all events share, so that a mistake in them is not blamed on a row.
         self.event(String::new(), Bytes::new()).check()?;
-        let payload = match (&self.one.data, &self.one.data_file) {
+        let payload = match (&self.single.data, &self.single.data_file) {
             (Some(data), _) => data.as_encoded_bytes().to_vec(),
-            (_, Some(path)) => whole_file(path)?,
-            _ => return feed::run(self).await,
+            (_, Some(path)) => read_payload(path)?,
+            _ => return rows::run(self).await,
         };
         let mut event = self.event(String::new(), payload.into());
-        if let Some(id) = &self.one.dedup_id {
+        if let Some(id) = &self.single.dedup_id {
             event = event.dedup_id(id);
         }
         event.check()?;
@@ -135,12 +134,12 @@ impl Args {
             Acks::Quorum => keylane::Acks::Quorum,
             Acks::All => keylane::Acks::All,
         };
-        let producer = self.connection.connect_patiently().await?.producer(&self.queue).acks(acks);
+        let producer = self.connection.connect_with_wait().await?.producer(&self.queue).acks(acks);
         let producer = producer.retry_refused(self.wait).delivery_timeout(self.timeout);
         Ok(producer.stop_on_failure(true).build())
     }
 
-    /// An event with all that the flags give it. `key` is used if they give none.
+    /// Builds an event with the type, delay and headers from the flags. `--key` overrides `key`.
     fn event(&self, key: String, payload: Bytes) -> Event {
         let mut event = Event::new(self.key.clone().unwrap_or(key), payload);
         if let Some(event_type) = &self.event_type {
@@ -153,38 +152,13 @@ impl Args {
     }
 }
 
-/// A file, or standard input.
-struct Source {
-    name: String,
-    /// Unknown for a pipe.
-    bytes: Option<u64>,
-    read: Box<dyn Read + Send>,
-}
-
-impl Source {
-    fn open(path: Option<&Path>) -> Result<Self> {
-        let Some(path) = path.filter(|path| *path != Path::new("-")) else {
-            return Ok(Self {
-                name: "standard input".into(),
-                bytes: None,
-                read: Box::new(io::stdin()),
-            });
-        };
-        let name = path.display().to_string();
-        let file = File::open(path)
-            .map_err(|error| Exit::BadInput.because(format!("cannot open {name}: {error}")))?;
-        let bytes = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
-        Ok(Self { name, bytes, read: Box::new(file) })
-    }
-}
-
-fn whole_file(path: &Path) -> Result<Vec<u8>> {
-    let Source { name, read, .. } = Source::open(Some(path))?;
+fn read_payload(path: &Path) -> Result<Vec<u8>> {
+    let InputFile { name, reader, .. } = InputFile::open(path)?;
     let mut payload = Vec::new();
-    let read = read.take(PAYLOAD_BYTES as u64 + 1).read_to_end(&mut payload);
-    read.map_err(|error| Exit::BadInput.because(format!("cannot read {name}: {error}")))?;
+    let read = reader.take(PAYLOAD_BYTES as u64 + 1).read_to_end(&mut payload);
+    read.map_err(|error| Exit::BadInput.error(format!("cannot read {name}: {error}")))?;
     if payload.len() > PAYLOAD_BYTES {
-        return Err(Exit::Invalid.because(format!(
+        return Err(Exit::Invalid.error(format!(
             "{name} is larger than a payload may be ({}): store it elsewhere, and push its address",
             text::size(PAYLOAD_BYTES as u64)
         )));

@@ -1,6 +1,6 @@
-//! Pushing a file: one thread reads and sends rows, while a task counts what becomes of them.
+//! Pushes the rows of a file. A thread reads and sends the rows, and a task counts their results.
 //!
-//! The thread may block on its input for ever, so the task decides when the push is over.
+//! The thread can block on its input for ever, so it is the task that decides when the push ends.
 
 use std::{
     io::{self, IsTerminal},
@@ -16,14 +16,14 @@ use keylane_core::limits::UNCOUNTED_ROWS;
 use tokio::{runtime::Handle, sync::mpsc};
 
 use super::{
-    Args, Source,
-    done::Done,
-    tally::{End, Tally},
+    Args,
+    line_set::LineSet,
+    summary::{End, Summary},
 };
-use crate::cli::{exit::Exit, input, output, text};
+use crate::cli::{exit::Exit, file::InputFile, input, output, text};
 
-/// What the thread tells the task, in the input's order.
-enum Step {
+/// A message from the reading thread to the counting task. They arrive in the input's order.
+enum Message {
     Sent { lines: RangeInclusive<u64>, confirmation: Confirmation },
     Skipped(input::Error),
     Note(String),
@@ -31,57 +31,61 @@ enum Step {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let source = Source::open(args.file.as_deref())?;
+    let file = InputFile::open(args.file.as_deref().unwrap_or("-".as_ref()))?;
     if args.file.is_none() && io::stdin().is_terminal() {
-        return Err(Exit::Invalid.because("name a FILE, pipe rows in, or give --data"));
+        return Err(Exit::Invalid.error("name a FILE, pipe rows in, or give --data"));
     }
-    let done = args.rows.except.as_deref().map(Done::load).transpose()?.unwrap_or_default();
+    let pushed_lines =
+        args.rows.except.as_deref().map(LineSet::load).transpose()?.unwrap_or_default();
     let producer = args.producer().await?;
     let stop = Stop::on_signals()?;
-    let progress = progress_bar(source.bytes);
-    let mut tally = Tally::new(source.name, &args, done.clone());
+    let progress = progress_bar(file.size);
+    let mut summary = Summary::new(file.name, &args, pushed_lines.clone());
 
     let args = Arc::new(args);
-    let (steps, mut received) = mpsc::channel(UNCOUNTED_ROWS);
-    let feeder = Feeder { args: args.clone(), done, producer, steps };
-    let (runtime, input) = (Handle::current(), progress.wrap_read(source.read));
-    thread::spawn(move || runtime.block_on(feeder.run(input)));
+    let (messages, mut received) = mpsc::channel(UNCOUNTED_ROWS);
+    let sender = RowSender { args: args.clone(), pushed_lines, producer, messages };
+    let (runtime, input) = (Handle::current(), progress.wrap_read(file.reader));
+    thread::spawn(move || runtime.block_on(sender.run(input)));
 
     let mut batch = Vec::new();
     loop {
         tokio::select! {
             biased;
-            // The rows that are under way are still counted, so that the user can go on exactly.
+            // Rows in flight are still counted, so that the user can resume at the exact line.
             () = stop.draining(), if !received.is_closed() => received.close(),
             count = received.recv_many(&mut batch, UNCOUNTED_ROWS / 16) => if count == 0 { break },
         }
-        for step in batch.drain(..) {
-            match step {
-                Step::Sent { lines, confirmation } if confirmation.is_ready() => {
-                    tally.count(lines, confirmation.await);
+        for message in batch.drain(..) {
+            match message {
+                Message::Sent { lines, confirmation } if confirmation.is_ready() => {
+                    summary.record(lines, confirmation.await);
                 }
-                Step::Sent { lines, confirmation } => tokio::select! {
-                    outcome = confirmation => tally.count(lines, outcome),
-                    () = stop.cancelled() => return Err(tally.abandon()),
+                Message::Sent { lines, confirmation } => tokio::select! {
+                    outcome = confirmation => summary.record(lines, outcome),
+                    () = stop.cancelled() => return Err(summary.abort_error()),
                 },
-                Step::Skipped(error) => {
-                    tally.skipped += 1;
-                    progress.suspend(|| output::note(format_args!("warning: left out {error}")));
+                Message::Skipped(error) => {
+                    summary.skipped += 1;
+                    progress
+                        .suspend(|| output::stderr_line(format_args!("warning: left out {error}")));
                 }
-                Step::Note(note) => progress.suspend(|| output::note(format_args!("note: {note}"))),
-                Step::End(end) => tally.end = Some(end),
+                Message::Note(note) => {
+                    progress.suspend(|| output::stderr_line(format_args!("note: {note}")))
+                }
+                Message::End(end) => summary.end = Some(end),
             }
         }
-        if tally.has_failed() {
+        if summary.has_failed() {
             received.close();
         }
-        progress.set_message(text::count(tally.pushed, "event"));
+        progress.set_message(text::count(summary.pushed, "event"));
     }
     progress.finish_and_clear();
-    tally.report(&args)
+    summary.report(&args)
 }
 
-/// Drawn only if standard error is a terminal.
+/// The bar is drawn only if standard error is a terminal.
 fn progress_bar(bytes: Option<u64>) -> ProgressBar {
     let (bar, template) = match bytes {
         Some(bytes) => (ProgressBar::new(bytes), "{bar:30} {percent:>3}%  {msg}  {eta} left"),
@@ -91,42 +95,43 @@ fn progress_bar(bytes: Option<u64>) -> ProgressBar {
     bar.with_style(style).with_finish(ProgressFinish::AndClear)
 }
 
-struct Feeder {
+struct RowSender {
     args: Arc<Args>,
-    done: Done,
+    pushed_lines: LineSet,
     producer: Producer,
-    steps: mpsc::Sender<Step>,
+    messages: mpsc::Sender<Message>,
 }
 
-impl Feeder {
-    /// Ends early once the task has stopped listening.
+impl RowSender {
+    /// Sends every row. Stops early if the counting task closes the channel.
     async fn run(self, input: impl io::Read + 'static) -> Option<()> {
         let mut reader = match input::Reader::open(input, self.args.input.clone()) {
             Ok(reader) => reader,
-            Err(error) => return self.steps.send(Step::End(End::Bad(error))).await.ok(),
+            Err(error) => return self.messages.send(Message::End(End::Bad(error))).await.ok(),
         };
         loop {
             let row = reader.next();
             for note in std::mem::take(&mut reader.notes) {
-                self.steps.send(Step::Note(note)).await.ok()?;
+                self.messages.send(Message::Note(note)).await.ok()?;
             }
-            // Taken first, so that no row is sent whose outcome the task would not wait for.
-            let place = self.steps.reserve().await.ok()?;
-            let step = match row {
-                Some(Ok(row)) if self.done.has(row.line) => continue,
+            // Reserve a slot first, so that the task waits for the result of every row that is
+            // sent.
+            let permit = self.messages.reserve().await.ok()?;
+            let message = match row {
+                Some(Ok(row)) if self.pushed_lines.contains(row.line) => continue,
                 Some(Ok(row)) => self.send(row).await,
-                Some(Err(error)) => self.bad(error),
-                None => Step::End(End::Complete),
+                Some(Err(error)) => self.on_error(error),
+                None => Message::End(End::Complete),
             };
-            let last = matches!(step, Step::End(_));
-            place.send(step);
+            let last = matches!(message, Message::End(_));
+            permit.send(message);
             if last {
                 return None;
             }
         }
     }
 
-    async fn send(&self, row: input::Row) -> Step {
+    async fn send(&self, row: input::Row) -> Message {
         let input::Row { line, last_line, key, event_type, dedup_id, payload } = row;
         let mut event = self.args.event(key, payload.into());
         if !dedup_id.is_empty() {
@@ -136,18 +141,18 @@ impl Feeder {
             event = event.event_type(event_type);
         }
         if let Err(error) = event.check() {
-            return self.bad(input::Error::BadRow { line, cause: error.to_string() });
+            return self.on_error(input::Error::BadRow { line, cause: error.to_string() });
         }
         match self.producer.send(event).await {
-            Ok(confirmation) => Step::Sent { lines: line..=last_line, confirmation },
-            Err(error) => Step::End(End::Unsent { line, error }),
+            Ok(confirmation) => Message::Sent { lines: line..=last_line, confirmation },
+            Err(error) => Message::End(End::Unsent { line, error }),
         }
     }
 
-    fn bad(&self, error: input::Error) -> Step {
+    fn on_error(&self, error: input::Error) -> Message {
         match error {
-            input::Error::BadRow { .. } if self.args.rows.skip_bad_rows => Step::Skipped(error),
-            _ => Step::End(End::Bad(error)),
+            input::Error::BadRow { .. } if self.args.rows.skip_bad_rows => Message::Skipped(error),
+            _ => Message::End(End::Bad(error)),
         }
     }
 }

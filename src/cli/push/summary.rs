@@ -1,4 +1,4 @@
-//! What became of a file's rows, and how to go on if not all went in.
+//! Counts the results of a file's rows, and tells the user how to resume a push that stopped.
 
 use std::ops::RangeInclusive;
 
@@ -6,11 +6,11 @@ use anyhow::Result;
 use keylane::{Error, ErrorKind, Receipt};
 use serde_json::json;
 
-use super::{Args, done::Done};
+use super::{Args, line_set::LineSet};
 use crate::cli::{
     exit::Exit,
     input, output,
-    text::{count, shell_word},
+    text::{count, shell_quote},
 };
 
 /// Why reading ended.
@@ -21,34 +21,39 @@ pub enum End {
 }
 
 #[derive(Default)]
-pub struct Tally {
+pub struct Summary {
     source: String,
     pub pushed: u64,
     duplicates: u64,
     pub skipped: u64,
-    /// `None` if a signal or a failure came first.
+    /// `None` if a signal or a refused row stopped the push first.
     pub end: Option<End>,
-    /// The first row that failed.
+    /// The line and the error of the first row that failed.
     failure: Option<(u64, Error)>,
-    /// Rows behind that one that were under way, and were stored, or may have been.
+    /// How many rows after the failed one were stored, and how many have an unknown result.
     stored_later: u64,
     unknown_later: u64,
-    /// The lines of those that were, in this push and in those that it goes on from.
-    done: Done,
-    /// Where to go on if the push ends now.
+    /// The lines that were stored after a failed row, by this push or by those that it resumes.
+    pushed_lines: LineSet,
+    /// The line to resume from if the push stops now.
     next_line: u64,
 }
 
-impl Tally {
-    pub fn new(source: String, args: &Args, done: Done) -> Self {
-        Self { source, done, next_line: args.input.from_line.unwrap_or(1), ..Self::default() }
+impl Summary {
+    pub fn new(source: String, args: &Args, pushed_lines: LineSet) -> Self {
+        Self {
+            source,
+            pushed_lines,
+            next_line: args.input.from_line.unwrap_or(1),
+            ..Self::default()
+        }
     }
 
-    pub fn count(&mut self, lines: RangeInclusive<u64>, outcome: Result<Receipt, Error>) {
+    pub fn record(&mut self, lines: RangeInclusive<u64>, outcome: Result<Receipt, Error>) {
         match outcome {
             Ok(_) if self.has_failed() => {
                 self.stored_later += 1;
-                self.done.add(lines);
+                self.pushed_lines.add(lines);
             }
             Err(error) if self.has_failed() => {
                 self.unknown_later += u64::from(error.fate_unknown())
@@ -66,7 +71,7 @@ impl Tally {
         self.failure.is_some()
     }
 
-    /// Prints the outcome, and fails unless every row was dealt with.
+    /// Prints the summary. Fails unless every row was pushed or skipped.
     pub fn report(mut self, args: &Args) -> Result<()> {
         let end = match self.failure.take() {
             Some((line, error)) => Some(End::Unsent { line, error }),
@@ -76,65 +81,59 @@ impl Tally {
         let (exit, message) = match end {
             Some(End::Complete) => return self.print(args),
             Some(End::Bad(input::Error::Unusable(cause))) => (Exit::BadInput, cause),
-            Some(End::Bad(input::Error::BadRow { line, cause })) => (
-                Exit::BadInput,
-                format!(
-                    "line {line}: {cause}; {before}; fix it and go on with --from-line {line}, or \
-                     add --skip-bad-rows to that"
-                ),
-            ),
-            Some(End::Bad(input::Error::Fatal { line, cause })) => (
-                Exit::BadInput,
-                format!("line {line}: {cause}; {before}; fix it and go on with --from-line {line}"),
-            ),
+            Some(End::Bad(
+                ref error @ (input::Error::BadRow { line, .. } | input::Error::Fatal { line, .. }),
+            )) => {
+                let mut advice = format!("fix it and go on with --from-line {line}");
+                if matches!(error, input::Error::BadRow { .. }) {
+                    advice.push_str(", or add --skip-bad-rows to that");
+                }
+                (Exit::BadInput, format!("{error}; {before}; {advice}"))
+            }
             Some(End::Unsent { line, error }) => {
-                let how = self.how_to_go_on(line, &error, args);
-                (error.kind().into(), format!("line {line}: {error}; {before}; {how}"))
+                let advice = self.resume_advice(line, &error, args);
+                (error.kind().into(), format!("line {line}: {error}; {before}; {advice}"))
             }
-            None => {
-                let (events, line) = (count(self.pushed, "event"), self.next_line);
-                (
-                    Exit::Interrupted,
-                    format!("stopped after {events}; go on with --from-line {line}"),
-                )
-            }
+            None => (Exit::Interrupted, self.stopped()),
         };
-        Err(exit.because(format!("{}: {message}", self.source)))
+        Err(exit.error(format!("{}: {message}", self.source)))
     }
 
-    /// The error for a push that is not allowed to wait for the rows under way.
-    pub fn abandon(&self) -> anyhow::Error {
-        Exit::Interrupted.because(format!(
-            "{}: stopped after {}; go on with --from-line {}, which may repeat rows that were under way",
-            self.source,
-            count(self.pushed, "event"),
-            self.next_line
-        ))
+    /// The error after a second signal, when the push does not wait for the rows in flight.
+    pub fn abort_error(&self) -> anyhow::Error {
+        let (source, stopped) = (&self.source, self.stopped());
+        Exit::Interrupted
+            .error(format!("{source}: {stopped}, which may repeat rows that were under way"))
     }
 
-    fn how_to_go_on(&self, line: u64, error: &Error, args: &Args) -> String {
+    fn stopped(&self) -> String {
+        let events = count(self.pushed, "event");
+        format!("stopped after {events}; go on with --from-line {}", self.next_line)
+    }
+
+    fn resume_advice(&self, line: u64, error: &Error, args: &Args) -> String {
         use ErrorKind::{KeyFull, QueueFull, ServerFull};
-        let mut how = format!("go on with --from-line {line}");
+        let mut advice = format!("go on with --from-line {line}");
         let mut repeats = self.unknown_later + u64::from(error.fate_unknown());
         if self.stored_later > 0 {
-            match self.done.save() {
-                Ok(path) => how.push_str(&format!(
+            match self.pushed_lines.save() {
+                Ok(path) => advice.push_str(&format!(
                     " --except {} (it lists {} that went in meanwhile)",
-                    shell_word(&path.to_string_lossy()),
+                    shell_quote(&path.to_string_lossy()),
                     count(self.stored_later, "later row")
                 )),
                 Err(_) => repeats += self.stored_later,
             }
         } else if let Some(path) = &args.rows.except {
-            how.push_str(&format!(" --except {}", shell_word(&path.to_string_lossy())));
+            advice.push_str(&format!(" --except {}", shell_quote(&path.to_string_lossy())));
         }
         if !args.wait && matches!(error.kind(), QueueFull | KeyFull | ServerFull) {
-            how.push_str(", and --wait to wait for room");
+            advice.push_str(", and --wait to wait for room");
         }
         if repeats > 0 && args.input.dedup_field.is_none() {
-            how.push_str(&format!("; that may repeat up to {}", count(repeats, "row")));
+            advice.push_str(&format!("; that may repeat up to {}", count(repeats, "row")));
         }
-        how
+        advice
     }
 
     fn print(&self, args: &Args) -> Result<()> {

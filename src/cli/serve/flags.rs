@@ -1,168 +1,143 @@
-//! The server's settings as flags. Each is also a variable, and a name in the settings file.
+//! The server's settings, declared as flags.
+//!
+//! Each flag is also an environment variable and an entry of the settings file. For example,
+//! `--max-queues` is `KEYLANE_SERVE_MAX_QUEUES` and `max_queues`.
 
 use std::{num::NonZeroU32, path::PathBuf, time::Duration};
 
-use clap::{ArgAction, builder::BoolishValueParser};
+use clap::{Arg, ArgAction, builder::BoolishValueParser};
 use keylane::server::{Config, Http};
 use keylane_core::ledger::{Size, Value};
 use tracing::level_filters::LevelFilter;
 
 use super::logging::Format;
 
+pub const VARIABLE_PREFIX: &str = "KEYLANE_SERVE_";
 const LIMITS: &str = "Limits";
 const CLUSTER: &str = "Cluster and shards";
 const SECURITY: &str = "Security";
 const HISTORY: &str = "History, logs and traces";
 
 #[derive(clap::Args)]
+#[command(mut_args = add_variable)]
 pub struct Flags {
     /// A TOML file of these settings, under the same names
-    #[arg(long, env = "KEYLANE_SERVE_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
     /// The directory for everything durable
-    #[arg(long, env = "KEYLANE_SERVE_DATA", value_name = "DIR", default_value = "keylane-data")]
+    #[arg(long, value_name = "DIR", default_value = "keylane-data")]
     data: PathBuf,
     /// The address for gRPC. Port 0 picks a free one
-    #[arg(long, env = "KEYLANE_SERVE_LISTEN", value_name = "HOST:PORT")]
-    #[arg(default_value_t = defaults().listen)]
+    #[arg(long, value_name = "HOST:PORT", default_value_t = defaults().listen)]
     listen: String,
     /// The address for metrics, health routes and the web page [default: port 9420 beside gRPC on
     /// 7420, otherwise a free one]
-    #[arg(long, env = "KEYLANE_SERVE_HTTP", value_name = "HOST:PORT|off")]
+    #[arg(long, value_name = "HOST:PORT|off")]
     http: Option<String>,
     /// Without --tokens, further host names that the web page and the metrics answer to
-    #[arg(long, env = "KEYLANE_SERVE_HTTP_HOSTS", value_name = "NAME,...", value_delimiter = ',')]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     http_hosts: Vec<String>,
     /// Disconnect a client that answers no ping for this long
-    #[arg(long, env = "KEYLANE_SERVE_KEEPALIVE", value_name = "TIME")]
+    #[arg(long, value_name = "TIME")]
     #[arg(value_parser = parse::<Duration>, default_value = show(defaults().keepalive))]
     keepalive: Duration,
     /// Whether a push to an unknown queue creates it
-    #[arg(long, env = "KEYLANE_SERVE_CREATE_ON_PUSH", value_name = "BOOL", action = ArgAction::Set)]
+    #[arg(long, value_name = "BOOL", action = ArgAction::Set)]
     #[arg(default_value_t = defaults().create_on_push)]
     create_on_push: bool,
 
     /// Memory for recent payloads
-    #[arg(long, env = "KEYLANE_SERVE_CACHE_SIZE", value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", help_heading = LIMITS)]
     #[arg(value_parser = parse::<Size>, default_value = show(Size(defaults().cache_size)))]
-    #[arg(help_heading = LIMITS)]
     cache_size: Size,
     /// Memory for lanes, their bookkeeping and unread replies. Beyond it, pushes are refused
-    #[arg(long, env = "KEYLANE_SERVE_MEMORY_BUDGET", value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", help_heading = LIMITS)]
     #[arg(value_parser = parse::<Size>, default_value = show(Size(defaults().memory_budget)))]
-    #[arg(help_heading = LIMITS)]
     memory_budget: Size,
     /// The most queues
-    #[arg(long, env = "KEYLANE_SERVE_MAX_QUEUES", value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
     #[arg(default_value_t = defaults().max_queues)]
-    #[arg(help_heading = LIMITS)]
     max_queues: usize,
     /// The most gRPC connections that push or work at once
-    #[arg(long, env = "KEYLANE_SERVE_MAX_CONNECTIONS", value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
     #[arg(default_value_t = defaults().max_connections)]
-    #[arg(help_heading = LIMITS)]
     max_connections: usize,
     /// The most open calls on one connection
-    #[arg(long, env = "KEYLANE_SERVE_MAX_STREAMS", value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
     #[arg(default_value_t = defaults().max_streams)]
-    #[arg(help_heading = LIMITS)]
     max_streams: u32,
     /// The most calls waiting for their answers. Beyond it, new ones are refused
-    #[arg(long, env = "KEYLANE_SERVE_MAX_CALLS", value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
     #[arg(default_value_t = defaults().max_calls)]
-    #[arg(help_heading = LIMITS)]
     max_calls: usize,
     /// The most calls a second from one token or address [default: no limit]
-    #[arg(long, env = "KEYLANE_SERVE_MAX_CALL_RATE", value_name = "N")]
-    #[arg(help_heading = LIMITS)]
+    #[arg(long, value_name = "N", help_heading = LIMITS)]
     max_call_rate: Option<NonZeroU32>,
 
     /// The addresses of a new cluster's nodes, this one included
-    #[arg(
-        long,
-        env = "KEYLANE_SERVE_CLUSTER",
-        value_name = "HOST:PORT,...",
-        value_delimiter = ','
-    )]
-    #[arg(help_heading = CLUSTER)]
+    #[arg(long, value_name = "HOST:PORT,...", value_delimiter = ',', help_heading = CLUSTER)]
     cluster: Vec<String>,
     /// A node that lags for this long is no longer in sync
-    #[arg(long, env = "KEYLANE_SERVE_REPLICA_LAG_MAX", value_name = "TIME")]
+    #[arg(long, value_name = "TIME", help_heading = CLUSTER)]
     #[arg(value_parser = parse::<Duration>, default_value = show(defaults().replica_lag_max))]
-    #[arg(help_heading = CLUSTER)]
     replica_lag_max: Duration,
     /// Refuse pushes with acks=all while fewer nodes are in sync
-    #[arg(long, env = "KEYLANE_SERVE_MIN_IN_SYNC", value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = CLUSTER)]
     #[arg(default_value_t = defaults().min_in_sync)]
-    #[arg(help_heading = CLUSTER)]
     min_in_sync: usize,
     /// Log to keep, so that a node that was away needs no snapshot
-    #[arg(long, env = "KEYLANE_SERVE_LOG_KEPT", value_name = "SIZE")]
+    #[arg(long, value_name = "SIZE", help_heading = CLUSTER)]
     #[arg(value_parser = parse::<Size>, default_value = show(Size(defaults().log_kept)))]
-    #[arg(help_heading = CLUSTER)]
     log_kept: Size,
     /// Spread all new queues over at least this many shards. With 0, only those that ask for several are
-    #[arg(long, env = "KEYLANE_SERVE_SHARD_POOL", value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = CLUSTER)]
     #[arg(default_value_t = defaults().shard_pool)]
-    #[arg(help_heading = CLUSTER)]
     shard_pool: u32,
     /// How many nodes hold each shard of the pool
-    #[arg(long, env = "KEYLANE_SERVE_REPLICAS", value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = CLUSTER)]
     #[arg(default_value_t = defaults().replicas)]
-    #[arg(help_heading = CLUSTER)]
     replicas: usize,
 
     /// The server's certificate chain, in PEM. Turns TLS on
-    #[arg(long, env = "KEYLANE_SERVE_TLS_CERT", value_name = "FILE")]
-    #[arg(help_heading = SECURITY)]
+    #[arg(long, value_name = "FILE", help_heading = SECURITY)]
     tls_cert: Option<PathBuf>,
     /// The private key of --tls-cert
-    #[arg(long, env = "KEYLANE_SERVE_TLS_KEY", value_name = "FILE")]
-    #[arg(help_heading = SECURITY)]
+    #[arg(long, value_name = "FILE", help_heading = SECURITY)]
     tls_key: Option<PathBuf>,
     /// Require client certificates that these authorities signed
-    #[arg(long, env = "KEYLANE_SERVE_TLS_CLIENT_CA", value_name = "FILE")]
-    #[arg(help_heading = SECURITY)]
+    #[arg(long, value_name = "FILE", help_heading = SECURITY)]
     tls_client_ca: Option<PathBuf>,
     /// The authorities that sign the certificates of a cluster's nodes, and no others
-    #[arg(long, env = "KEYLANE_SERVE_TLS_CLUSTER_CA", value_name = "FILE")]
-    #[arg(help_heading = SECURITY)]
+    #[arg(long, value_name = "FILE", help_heading = SECURITY)]
     tls_cluster_ca: Option<PathBuf>,
     /// Require the tokens in this file, which `keylane token create` writes
-    #[arg(long, env = "KEYLANE_SERVE_TOKENS", value_name = "FILE")]
-    #[arg(help_heading = SECURITY)]
+    #[arg(long, value_name = "FILE", help_heading = SECURITY)]
     tokens: Option<PathBuf>,
     /// Allow listening beyond loopback without TLS and authentication
-    #[arg(long, env = "KEYLANE_SERVE_INSECURE", value_parser = BoolishValueParser::new())]
-    #[arg(help_heading = SECURITY)]
+    #[arg(long, value_parser = BoolishValueParser::new(), help_heading = SECURITY)]
     insecure: bool,
 
     /// How long the history is kept. 0s turns it off
-    #[arg(long, env = "KEYLANE_SERVE_HISTORY_RETENTION", value_name = "TIME")]
+    #[arg(long, value_name = "TIME", help_heading = HISTORY)]
     #[arg(value_parser = parse::<Duration>, default_value = show(defaults().history_retention))]
-    #[arg(help_heading = HISTORY)]
     history_retention: Duration,
     /// The most history entries of each sort
-    #[arg(long, env = "KEYLANE_SERVE_HISTORY_ENTRIES", value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = HISTORY)]
     #[arg(default_value_t = defaults().history_entries)]
-    #[arg(help_heading = HISTORY)]
     history_entries: u64,
     /// off, error, warn, info or debug
-    #[arg(long, env = "KEYLANE_SERVE_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
-    #[arg(help_heading = HISTORY)]
+    #[arg(long, value_name = "LEVEL", default_value = "info", help_heading = HISTORY)]
     pub log_level: LevelFilter,
     /// How log lines are written to standard error
-    #[arg(long, env = "KEYLANE_SERVE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
-    #[arg(help_heading = HISTORY)]
+    #[arg(long, value_name = "FORMAT", default_value = "text", help_heading = HISTORY)]
     pub log_format: Format,
     /// Export a span for each call to this OTLP/gRPC collector
-    #[arg(long, env = "KEYLANE_SERVE_OTLP_ENDPOINT", value_name = "URL")]
-    #[arg(help_heading = HISTORY)]
+    #[arg(long, value_name = "URL", help_heading = HISTORY)]
     pub otlp_endpoint: Option<String>,
 }
 
 impl Flags {
-    pub fn config(self) -> Config {
+    pub fn into_config(self) -> Config {
         let mut config = Config::new(self.data);
         config.listen = self.listen;
         config.http = match self.http {
@@ -198,6 +173,11 @@ impl Flags {
     }
 }
 
+fn add_variable(flag: Arg) -> Arg {
+    let name = format!("{VARIABLE_PREFIX}{}", flag.get_id().as_str().to_uppercase());
+    flag.env(&*name.leak())
+}
+
 fn defaults() -> Config {
     Config::new("")
 }
@@ -206,7 +186,7 @@ fn parse<T: Value>(text: &str) -> Result<T, String> {
     T::parse(text).map_err(|expected| format!("expected {expected}"))
 }
 
-/// clap keeps a default for as long as the process runs.
+/// Formats a default value. clap needs a static string.
 fn show(value: impl Value) -> &'static str {
     value.show().leak()
 }

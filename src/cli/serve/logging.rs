@@ -1,4 +1,4 @@
-//! The server's log, on standard error, and its traces.
+//! Sets up the server's log on standard error, and the export of its traces.
 
 use std::{
     io::{self, Write},
@@ -14,7 +14,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 use super::flags::Flags;
-use crate::cli::{exit::Exit, output, text};
+use crate::cli::{exit::Exit, text};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
@@ -25,21 +25,21 @@ pub enum Format {
 pub(super) struct Log(Option<SdkTracerProvider>);
 
 impl Log {
-    /// Sends the last spans, unless the collector is slow to take them.
+    /// Exports the remaining spans, and waits briefly for the collector to accept them.
     pub fn finish(self) {
         let _ = self.0.map(|traces| traces.shutdown_with_timeout(Duration::from_secs(2)));
     }
 }
 
 pub(super) fn start(flags: &Flags) -> Result<Log> {
-    // Libraries stay at warnings whatever the level: below that, they log headers and frames.
+    // Libraries log only warnings and errors. At lower levels they would log headers and frames.
     let filter = Targets::new()
         .with_default(flags.log_level.min(LevelFilter::WARN))
         .with_target("keylane", flags.log_level)
         .with_target("openraft", LevelFilter::OFF);
     let format = flags.log_format;
     let lines = tracing_subscriber::fmt::layer()
-        .with_writer(move || Line(format))
+        .with_writer(move || EscapingWriter(format))
         .with_ansi(false)
         .log_internal_errors(false);
     let lines = match format {
@@ -57,7 +57,7 @@ pub(super) fn start(flags: &Flags) -> Result<Log> {
 }
 
 fn exporter(endpoint: &str) -> Result<SdkTracerProvider> {
-    let invalid = || Exit::Invalid.because("--otlp-endpoint must be written http://HOST:PORT");
+    let invalid = || Exit::Invalid.error("--otlp-endpoint must be written http://HOST:PORT");
     if !endpoint.starts_with("http://") {
         return Err(invalid());
     }
@@ -70,17 +70,17 @@ fn exporter(endpoint: &str) -> Result<SdkTracerProvider> {
     Ok(SdkTracerProvider::builder().with_batch_exporter(exporter).with_resource(resource).build())
 }
 
-/// Writes an event as exactly one line, whatever the keys and reasons in it hold.
-struct Line(Format);
+/// Writes each log event as exactly one line, whatever characters its keys and reasons contain.
+struct EscapingWriter(Format);
 
-impl Write for Line {
+impl Write for EscapingWriter {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let text = String::from_utf8_lossy(event.strip_suffix(b"\n").unwrap_or(event));
         let line = match self.0 {
-            Format::Text => text::harmless(&text).into_owned(),
-            Format::Json => output::inert(text.into_owned()),
+            Format::Text => text::escape(&text),
+            Format::Json => text::escape_json(&text),
         };
-        io::stderr().write_all((line + "\n").as_bytes())?;
+        io::stderr().write_all(format!("{line}\n").as_bytes())?;
         Ok(event.len())
     }
 

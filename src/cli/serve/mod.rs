@@ -1,8 +1,8 @@
-//! `keylane serve`: the process around a [`Server`].
+//! `keylane serve`: sets up the process (limits, logging and signals), and runs a [`Server`] in it.
 
+mod config_file;
 mod flags;
 mod logging;
-mod sources;
 
 use anyhow::{Context, Result};
 use keylane::server::{Config, Server};
@@ -15,31 +15,27 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use super::output;
+use super::{exit::Exit, output};
+use keylane::Stop;
 
-pub use self::sources::Args;
+pub use self::flags::Flags;
 
-impl Args {
-    pub fn run(self) -> Result<()> {
-        let flags = self.resolve()?;
-        // sled, which keeps the history, offers no other way to make its files private.
-        umask(Mode::RWXG | Mode::RWXO);
-        let runtime = runtime()?;
-        let log = {
-            let _inside = runtime.enter();
-            logging::start(&flags)?
-        };
-        raise_file_limit();
-        runtime.spawn(return_free_memory());
-        let result = runtime.block_on(serve(flags.config()));
-        log.finish();
-        // A signal during recovery must not wait for it to finish.
-        runtime.shutdown_background();
-        result
-    }
+pub fn run(flags: Flags) -> Result<()> {
+    let flags = config_file::apply(flags).map_err(|cause| Exit::Invalid.error(cause))?;
+    // sled, which stores the history, offers no other way to make its files private.
+    umask(Mode::RWXG | Mode::RWXO);
+    let runtime = runtime()?;
+    let log = runtime.block_on(async { logging::start(&flags) })?;
+    raise_file_limit();
+    runtime.spawn(return_free_memory());
+    let result = runtime.block_on(serve(flags.into_config()));
+    log.finish();
+    // After a signal during recovery, do not wait for the recovery to finish.
+    runtime.shutdown_background();
+    result
 }
 
-/// One core is left to the shard. On two cores, a second thread for connections only gets in its way.
+/// Leaves one core to the shard. On two cores, a second thread for connections slows it down.
 fn runtime() -> std::io::Result<Runtime> {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let mut builder = Builder::new_multi_thread();
@@ -50,32 +46,30 @@ fn runtime() -> std::io::Result<Runtime> {
 }
 
 async fn serve(config: Config) -> Result<()> {
-    let listen = |kind| signal(kind).context("cannot listen for signals");
-    let (mut terminate, mut interrupt) =
-        (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
-    let mut told_to_stop = async || {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    let stop = Stop::on_signals().context("cannot listen for signals")?;
+    let stop_signal = async || {
+        stop.draining().await;
         tracing::info!("stopping");
     };
-    // These files reload by themselves. Whoever sends the customary signal anyway must do no harm.
+    // These files are reloaded automatically. Ignore SIGHUP, which operators send out of habit.
     if config.tokens.is_some() || config.tls_cert.is_some() {
-        drop(listen(SignalKind::hangup())?);
+        drop(signal(SignalKind::hangup())?);
     }
 
     let data = config.data.clone();
     let server = tokio::select! {
         server = Server::start(config) => server?,
-        () = told_to_stop() => return Ok(()),
+        () = stop_signal() => return Ok(()),
     };
     tracing::info!(version = env!("CARGO_PKG_VERSION"), data = %data.display(), "serving");
     let http = server.http_address().map(|http| format!(" (http on {http})")).unwrap_or_default();
-    // A server does not stop because nobody reads this.
+    // Keep serving even if standard output is closed.
     let _ = output::line(format_args!("keylane is listening on {}{http}", server.address()));
-    Ok(server.run_until(told_to_stop()).await?)
+    Ok(server.run_until(stop_signal()).await?)
 }
 
-/// The allocator gives free memory back only while it is being used, so a server that has just worked off a
-/// backlog and fallen idle would keep it all.
+/// mimalloc returns free memory to the system only while it is allocating. Without this task, a
+/// server that goes idle after a large backlog would keep all of that memory.
 async fn return_free_memory() {
     loop {
         tokio::time::sleep(std::time::Duration::from_secs(1)).await;
@@ -83,9 +77,9 @@ async fn return_free_memory() {
     }
 }
 
-/// The usual soft limit of 1,024 open files is fewer than a server has connections.
+/// Raises the limit on open files. The usual 1,024 is fewer than a server's connections.
 fn raise_file_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
-    // If this fails, the server allows fewer connections and says so.
+    // If this fails, the server allows fewer connections and logs a warning.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.or(Some(10_240)), maximum });
 }

@@ -1,4 +1,4 @@
-//! `keylane top`: the loop that joins the keyboard, the server and the screen.
+//! `keylane top`: the event loop that reads the keyboard, polls the server and redraws the screen.
 
 mod model;
 #[cfg(test)]
@@ -20,10 +20,10 @@ use ratatui::{
 };
 use tokio::sync::mpsc;
 
-use self::model::{Model, Question};
+use self::model::{Model, Query};
 use super::{connection::Connection, exit::Exit};
 
-/// Ranking keys costs the server a pass over them.
+/// The server scans all of a queue's keys for each refresh.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
@@ -41,7 +41,7 @@ impl Args {
     pub async fn run(self) -> Result<()> {
         if !io::stdout().is_terminal() {
             return Err(
-                Exit::Invalid.because("top needs a terminal: scripts can use `queue list --json`")
+                Exit::Invalid.error("top needs a terminal: scripts can use `queue list --json`")
             );
         }
         let admin = self.connection.admin().await?;
@@ -49,7 +49,7 @@ impl Args {
             admin.partial_queue(queue).await?;
         }
         let mut model = Model::new(self.connection.server(), self.queue);
-        model.take(Ok(model.question().ask(&admin).await?));
+        model.update(Ok(model.query().fetch(&admin).await?));
         let stop = Stop::on_signals()?;
         let mut terminal = ratatui::try_init()?;
         let result = tokio::select! {
@@ -72,45 +72,45 @@ async fn watch(
     thread::spawn(
         move || while event::read().is_ok_and(|event| pressed.blocking_send(event).is_ok()) {},
     );
-    let look = async |question: Question, after| {
+    let refresh = async |query: Query, after| {
         tokio::time::sleep(after).await;
-        question.ask(admin).await
+        query.fetch(admin).await
     };
-    let mut answer = pin!(look(model.question(), interval));
+    let mut response = pin!(refresh(model.query(), interval));
     loop {
         terminal.draw(|frame| view::draw(frame, &model))?;
         tokio::select! {
-            snapshot = &mut answer => {
-                model.take(snapshot);
-                answer.set(look(model.question(), interval));
+            snapshot = &mut response => {
+                model.update(snapshot);
+                response.set(refresh(model.query(), interval));
             }
             event = events.recv() => {
-                let before = model.question();
+                let before = model.query();
                 match event {
                     None => return Ok(()),
-                    Some(Event::Key(key)) if quits(key) => return Ok(()),
-                    Some(Event::Key(key)) => press(&mut model, key.code),
+                    Some(Event::Key(key)) if is_quit(key) => return Ok(()),
+                    Some(Event::Key(key)) => handle_key(&mut model, key.code),
                     Some(_) => {}
                 }
-                if model.question() != before {
-                    answer.set(look(model.question(), Duration::ZERO));
+                if model.query() != before {
+                    response.set(refresh(model.query(), Duration::ZERO));
                 }
             }
         }
     }
 }
 
-fn quits(key: KeyEvent) -> bool {
+fn is_quit(key: KeyEvent) -> bool {
     matches!(key.code, KeyCode::Char('q') | KeyCode::Esc)
         || key.code == KeyCode::Char('c') && key.modifiers.contains(KeyModifiers::CONTROL)
 }
 
-fn press(model: &mut Model, key: KeyCode) {
+fn handle_key(model: &mut Model, key: KeyCode) {
     match key {
-        KeyCode::Up | KeyCode::Char('k') => model.step(-1),
-        KeyCode::Down | KeyCode::Char('j') => model.step(1),
-        KeyCode::Tab | KeyCode::BackTab => model.on_keys = !model.on_keys,
-        KeyCode::Char('s') => model.flip_order(),
+        KeyCode::Up | KeyCode::Char('k') => model.move_selection(-1),
+        KeyCode::Down | KeyCode::Char('j') => model.move_selection(1),
+        KeyCode::Tab | KeyCode::BackTab => model.keys_focused = !model.keys_focused,
+        KeyCode::Char('s') => model.toggle_order(),
         _ => {}
     }
 }

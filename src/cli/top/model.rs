@@ -1,4 +1,4 @@
-//! What `top` knows: the server's last answer, each queue's recent past, and what is selected.
+//! The state of `top`: the server's last response, each queue's recent rates, and the selection.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -10,16 +10,16 @@ use keylane::{
     admin::{Key, KeyOrder, Queue, Worker},
 };
 
-/// Points in a plot: more than a screen is wide.
+/// How many points a plot keeps. It is more than a screen is wide.
 const POINTS: usize = 256;
-/// Workers and keys that are fetched: more than a screen is high.
+/// How many workers and keys are fetched. It is more than a screen is high.
 const ROWS: u32 = 100;
 /// A rate over less time than this would be mostly noise.
 const SHORTEST_SAMPLE: Duration = Duration::from_millis(90);
 
-/// What to fetch, given what is selected.
+/// What to fetch from the server for the current selection.
 #[derive(PartialEq)]
-pub struct Question {
+pub struct Query {
     queue: Option<String>,
     order: KeyOrder,
 }
@@ -33,12 +33,12 @@ pub struct Snapshot {
     keys: Vec<Key>,
 }
 
-impl Question {
-    pub async fn ask(self, admin: &Admin) -> Result<Snapshot, Error> {
+impl Query {
+    pub async fn fetch(self, admin: &Admin) -> Result<Snapshot, Error> {
         let queues = admin.queues().all().await?;
         let at = Instant::now();
-        let asked = queues.iter().find(|queue| Some(&queue.name) == self.queue.as_ref());
-        let queue = asked.or(queues.first()).map(|queue| queue.name.clone());
+        let selected = queues.iter().find(|queue| Some(&queue.name) == self.queue.as_ref());
+        let queue = selected.or(queues.first()).map(|queue| queue.name.clone());
         let details = match &queue {
             None => Ok(Default::default()),
             Some(queue) => tokio::try_join!(
@@ -56,86 +56,77 @@ impl Question {
 
 #[derive(Clone, Copy, Default)]
 pub struct Point {
-    /// Per second.
+    /// Events pushed and acked per second.
     pub pushed: f64,
     pub acked: f64,
     pub pending: u64,
 }
 
-/// A queue's points, newest first, and the counters that the next is measured from.
-struct Past {
+/// A queue's points, newest first, and the counters from which the next point is measured.
+struct Series {
     points: VecDeque<Point>,
     at: Instant,
     pushed: u64,
     acked: u64,
 }
 
+#[derive(Default)]
 pub struct Model {
     pub server: String,
     pub queues: Vec<Queue>,
     pub workers: Vec<Worker>,
     pub keys: Vec<Key>,
     pub order: KeyOrder,
-    /// The arrows move among keys, not among queues.
-    pub on_keys: bool,
-    /// Why the figures are not fresh.
-    pub trouble: Option<String>,
-    /// Selections are names, so that they follow their rows when the order changes.
+    /// Whether the arrow keys move the selection among keys, rather than among queues.
+    pub keys_focused: bool,
+    /// Why the last refresh failed, if it did.
+    pub error: Option<String>,
+    /// The selection is kept by name, so that it follows its row when the order changes.
     queue: Option<String>,
     key: Option<String>,
-    pasts: HashMap<String, Past>,
+    series_by_queue: HashMap<String, Series>,
 }
 
 impl Model {
     pub fn new(server: &str, queue: Option<String>) -> Self {
-        Self {
-            server: server.into(),
-            queues: Vec::new(),
-            workers: Vec::new(),
-            keys: Vec::new(),
-            order: KeyOrder::Depth,
-            on_keys: false,
-            trouble: None,
-            queue,
-            key: None,
-            pasts: HashMap::new(),
-        }
+        Self { server: server.into(), queue, order: KeyOrder::Depth, ..Self::default() }
     }
 
-    pub fn question(&self) -> Question {
-        Question { queue: self.queue.clone(), order: self.order }
+    pub fn query(&self) -> Query {
+        Query { queue: self.queue.clone(), order: self.order }
     }
 
-    pub fn take(&mut self, answer: Result<Snapshot, Error>) {
-        self.trouble = answer.as_ref().err().map(Error::to_string);
-        let Ok(Snapshot { at, queues, queue, workers, keys }) = answer else { return };
-        let mut pasts = std::mem::take(&mut self.pasts);
+    pub fn update(&mut self, response: Result<Snapshot, Error>) {
+        self.error = response.as_ref().err().map(Error::to_string);
+        let Ok(Snapshot { at, queues, queue, workers, keys }) = response else { return };
+        let mut series_by_queue = std::mem::take(&mut self.series_by_queue);
         for queue in &queues {
             let counters = queue.counters.unwrap_or_default();
             let (pushed, acked) = (counters.pushed, counters.acked);
-            let new = || Past { points: VecDeque::new(), at, pushed, acked };
-            let mut past = pasts.remove(&queue.name).unwrap_or_else(new);
-            if at - past.at >= SHORTEST_SAMPLE {
-                // Counters start again from zero when the server does.
-                let rate =
-                    |now: u64, then| now.saturating_sub(then) as f64 / (at - past.at).as_secs_f64();
+            let new = || Series { points: VecDeque::new(), at, pushed, acked };
+            let mut series = series_by_queue.remove(&queue.name).unwrap_or_else(new);
+            if at - series.at >= SHORTEST_SAMPLE {
+                // The counters return to zero when the server restarts.
+                let rate = |now: u64, then| {
+                    now.saturating_sub(then) as f64 / (at - series.at).as_secs_f64()
+                };
                 let point = Point {
-                    pushed: rate(pushed, past.pushed),
-                    acked: rate(acked, past.acked),
+                    pushed: rate(pushed, series.pushed),
+                    acked: rate(acked, series.acked),
                     pending: queue.pending,
                 };
-                past.points.truncate(POINTS - 1);
-                past.points.push_front(point);
-                (past.at, past.pushed, past.acked) = (at, pushed, acked);
+                series.points.truncate(POINTS - 1);
+                series.points.push_front(point);
+                (series.at, series.pushed, series.acked) = (at, pushed, acked);
             }
-            self.pasts.insert(queue.name.clone(), past);
+            self.series_by_queue.insert(queue.name.clone(), series);
         }
         (self.queues, self.queue, self.workers, self.keys) = (queues, queue, workers, keys);
     }
 
-    /// Newest first.
+    /// A queue's points, newest first.
     pub fn points(&self, queue: &str) -> impl Iterator<Item = Point> {
-        self.pasts.get(queue).into_iter().flat_map(|past| past.points.iter().copied())
+        self.series_by_queue.get(queue).into_iter().flat_map(|series| series.points.iter().copied())
     }
 
     pub fn queue_row(&self) -> usize {
@@ -147,8 +138,8 @@ impl Model {
     }
 
     /// Moves the selection by `rows`, unless that leaves the table.
-    pub fn step(&mut self, rows: isize) {
-        if self.on_keys {
+    pub fn move_selection(&mut self, rows: isize) {
+        if self.keys_focused {
             if let Some(key) = self.keys.get(self.key_row().wrapping_add_signed(rows)) {
                 self.key = Some(key.key.clone());
             }
@@ -158,7 +149,7 @@ impl Model {
         }
     }
 
-    pub fn flip_order(&mut self) {
+    pub fn toggle_order(&mut self) {
         self.order = if self.order == KeyOrder::Depth { KeyOrder::Age } else { KeyOrder::Depth };
         self.key = None;
     }

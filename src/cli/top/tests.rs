@@ -1,4 +1,4 @@
-//! `top` shows what the server knows, at any size, and users' text stays text.
+//! `top` shows the server's state at any screen size, and escapes users' text.
 
 use keylane::{
     Client, Event,
@@ -35,11 +35,11 @@ async fn queues_workers_and_why_the_selected_key_waits_are_on_the_screen() {
     let server = TestServer::start().await.unwrap();
     let admin = Client::connect(server.address()).await.unwrap().admin();
     let mut model = Model::new(server.address(), None);
-    let look = async |model: &mut Model| {
-        model.take(model.question().ask(&admin).await);
+    let refresh = async |model: &mut Model| {
+        model.update(model.query().fetch(&admin).await);
         screen(model, 100, 30)
     };
-    has(&look(&mut model).await, &["there are none yet"]);
+    has(&refresh(&mut model).await, &["there are none yet"]);
 
     admin.create_queue("q", &[("max_attempts", "1")]).await.unwrap();
     admin.create_queue("second", &[]).await.unwrap();
@@ -50,15 +50,15 @@ async fn queues_workers_and_why_the_selected_key_waits_are_on_the_screen() {
     push_and_lease(&server, "deep", 2, "night-shift").await;
     let deepest =
         ["second", "night-shift", r"stuck\u{1b}[2J", "boom", "Key \"deep\" has been leased"];
-    has(&look(&mut model).await, &deepest);
+    has(&refresh(&mut model).await, &deepest);
     for (width, height) in [(1, 0), (1, 1), (20, 5), (300, 100)] {
         assert!(!screen(&model, width, height).contains('\u{1b}'));
     }
 
-    model.flip_order();
-    has(&look(&mut model).await, &["oldest keys", "is held"]);
-    model.step(1);
-    has(&look(&mut model).await, &["workers of second", "nothing is pending"]);
+    model.toggle_order();
+    has(&refresh(&mut model).await, &["oldest keys", "is held"]);
+    model.move_selection(1);
+    has(&refresh(&mut model).await, &["workers of second", "nothing is pending"]);
     server.stop().await.unwrap();
-    has(&look(&mut model).await, &["not fresh", "second"]);
+    has(&refresh(&mut model).await, &["not fresh", "second"]);
 }

@@ -1,4 +1,4 @@
-//! Drawing `top`. Every text from the server passes through [`harmless`].
+//! Draws the screen of `top`. All text from the server passes through [`escape`].
 
 use keylane::admin::{Key, KeyOrder, KeyStatus, Queue, Worker, WorkerStatus};
 use ratatui::{
@@ -16,29 +16,30 @@ use ratatui::{
 
 use super::model::{Model, Point};
 use crate::cli::{
-    key::story,
-    output::Listed,
+    key::explain,
+    output::ListItem,
     queue,
-    text::{self, harmless, number},
+    text::{self, escape, number},
 };
 
 const HELP: &str = "↑↓ select   tab queues/keys   s deepest/oldest   q quit";
-/// A long name is cut, so that the figures beside it stay on the screen.
+/// Longer names are truncated, so that the figures beside them stay on the screen.
 const NAME_CHARS: usize = 24;
 
 pub fn draw(frame: &mut Frame, model: &Model) {
     let height = frame.area().height;
     let rows = |rows: usize| (rows.max(1) + 2).min(usize::from(height / 4).max(3)) as u16;
-    let [queues, plots, workers, keys, story, footer] = frame.area().layout(&Layout::vertical([
-        Length(rows(model.queues.len())),
-        Length(if height < 20 { 0 } else { height / 7 }),
-        Length(rows(model.workers.len())),
-        Fill(1),
-        Length(3),
-        Length(1),
-    ]));
-    let footer_line = match &model.trouble {
-        Some(trouble) => Line::from(format!("not fresh: {}", harmless(trouble))).red().bold(),
+    let [queues, plots, workers, keys, explanation, footer] =
+        frame.area().layout(&Layout::vertical([
+            Length(rows(model.queues.len())),
+            Length(if height < 20 { 0 } else { height / 7 }),
+            Length(rows(model.workers.len())),
+            Fill(1),
+            Length(3),
+            Length(1),
+        ]));
+    let footer_line = match &model.error {
+        Some(error) => Line::from(format!("not fresh: {}", escape(error))).red().bold(),
         None => Line::from(HELP).dim(),
     };
     frame.render_widget(footer_line, footer);
@@ -57,15 +58,15 @@ pub fn draw(frame: &mut Frame, model: &Model) {
 
     let key_rows = model.keys.iter().map(|key| (key.row(), key.status() == KeyStatus::Held));
     let title = if model.order == KeyOrder::Age { "oldest keys" } else { "deepest keys" };
-    let cursor = Some((model.key_row(), model.on_keys));
+    let cursor = Some((model.key_row(), model.keys_focused));
     Pane { title: title.into(), heading: Key::HEADING, empty: "nothing is pending", cursor }
         .draw(frame, keys, key_rows);
 
     if let Some(key) = model.keys.get(model.key_row()) {
-        let sentence = harmless(&story::sentence(queue, key)).into_owned();
+        let sentence = escape(&explain::sentence(queue, key)).into_owned();
         frame.render_widget(
-            Paragraph::new(sentence).wrap(Wrap { trim: true }).block(rule("why")),
-            story,
+            Paragraph::new(sentence).wrap(Wrap { trim: true }).block(titled_block("why")),
+            explanation,
         );
     }
 }
@@ -86,7 +87,7 @@ fn draw_queues(frame: &mut Frame, area: Rect, model: &Model) {
             "STATUS",
         ],
         empty: "there are none yet: a push makes one",
-        cursor: Some((model.queue_row(), !model.on_keys)),
+        cursor: Some((model.queue_row(), !model.keys_focused)),
     }
     .draw(frame, area, rows);
 }
@@ -98,44 +99,52 @@ fn draw_plots(frame: &mut Frame, area: Rect, model: &Model, queue: &Queue) {
         let values: Vec<_> = points.map(|point| measure(point).ceil() as u64).collect();
         let peak = number(values.iter().copied().max().unwrap_or(0));
         let plot = Sparkline::default().data(values).direction(RenderDirection::RightToLeft);
-        frame.render_widget(plot.fg(color).block(rule(&format!("{name}, peak {peak}"))), area);
+        frame.render_widget(
+            plot.fg(color).block(titled_block(&format!("{name}, peak {peak}"))),
+            area,
+        );
     };
     plot(areas[0], "push/s", Color::Cyan, |point| point.pushed);
     plot(areas[1], "ack/s", Color::Green, |point| point.acked);
     plot(areas[2], "pending", Color::Magenta, |point| point.pending as f64);
 }
 
-fn rule(title: &str) -> Block<'static> {
-    let title = Line::from(format!("{} ", harmless(title))).bold().not_dim();
+fn titled_block(title: &str) -> Block<'static> {
+    let title = Line::from(format!("{} ", escape(title))).bold().not_dim();
     Block::new().borders(Borders::TOP).border_style(Style::new().dim()).title(title)
 }
 
-/// A table under a titled rule.
+/// A table with a title above it.
 struct Pane {
     title: String,
     heading: &'static [&'static str],
     empty: &'static str,
-    /// The selected row, and whether the arrows move it.
+    /// The selected row, and whether this pane has the keyboard focus.
     cursor: Option<(usize, bool)>,
 }
 
 impl Pane {
-    /// Each row comes with whether it needs attention.
+    /// Each row is its cells, and whether to highlight it as needing attention.
     fn draw(self, frame: &mut Frame, area: Rect, rows: impl Iterator<Item = (Vec<String>, bool)>) {
         let mut widths: Vec<_> = self.heading.iter().map(|name| name.len()).collect();
         let last = widths.len() - 1;
         let mut shown = Vec::new();
-        for (cells, alarming) in rows {
+        for (cells, needs_attention) in rows {
             let cells = cells.iter().zip(&mut widths).enumerate().map(|(column, (cell, width))| {
                 let chars = if column == last { usize::MAX } else { NAME_CHARS };
-                let cell = Line::from(text::cut(&harmless(cell), chars).into_owned());
+                let cell = Line::from(text::truncate(&escape(cell), chars).into_owned());
                 *width = cell.width().max(*width);
                 cell
             });
-            shown.push(Row::new(cells).fg(if alarming { Color::Yellow } else { Color::Reset }));
+            shown.push(Row::new(cells).fg(if needs_attention {
+                Color::Yellow
+            } else {
+                Color::Reset
+            }));
         }
         if shown.is_empty() {
-            return frame.render_widget(Paragraph::new(self.empty).block(rule(&self.title)), area);
+            return frame
+                .render_widget(Paragraph::new(self.empty).block(titled_block(&self.title)), area);
         }
         let widths = widths[..last].iter().map(|&width| Length(width as u16)).chain([Fill(1)]);
         let focused = self.cursor.is_some_and(|(_, focused)| focused);
@@ -147,7 +156,7 @@ impl Pane {
             } else {
                 Style::new().bold()
             })
-            .block(rule(&self.title));
+            .block(titled_block(&self.title));
         let mut state = TableState::new().with_selected(self.cursor.map(|(row, _)| row));
         frame.render_stateful_widget(table, area, &mut state);
     }

@@ -1,6 +1,6 @@
-//! Running the user's command for one event, and judging how it ended.
+//! Runs the user's command for one event, and turns its exit status into an ack or a failure.
 //!
-//! Unless the event is acked, no process of the command is left when its handler returns.
+//! Unless the event is acked, every process of the command has ended when the handler returns.
 
 use std::{
     ffi::OsString,
@@ -27,9 +27,9 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Halt,
-    guard::{Guard, Guarded},
-    relay::{Destination, Relay},
+    Shutdown,
+    forward::{Destination, Forwarder},
+    guard::{Guard, GuardedProcesses},
 };
 use crate::cli::{exit::Exit, text};
 
@@ -50,31 +50,30 @@ const GIVE_UP: i32 = 65;
 const GRACE: Duration = Duration::from_secs(2);
 /// How long before a lost lease's deadline SIGKILL is sent.
 const KILL_MARGIN: Duration = Duration::from_millis(100);
-/// How long an event is put off when the system has no room for another process.
+/// How long an event is postponed when the system cannot start another process.
 const SPAWN_RETRY: Duration = Duration::from_secs(1);
-/// How often to look whether a command has been stopped for using the terminal.
+/// How often to check whether a command has been stopped for using the terminal.
 const STOP_POLL: Duration = Duration::from_millis(200);
-/// How much later than a command the worker may get a signal that was sent to both.
-const SIGNAL_LAG: Duration = Duration::from_millis(500);
+/// When one signal is sent to both, how much later than the command the worker may receive it.
+const SIGNAL_DELAY: Duration = Duration::from_millis(500);
 
 pub struct Command {
     words: Vec<OsString>,
     queue: String,
     stderr_in_reason: bool,
-    /// `None` for a terminal, to which commands write directly.
+    /// `None` if standard output is a terminal. Commands then write to it directly.
     stdout: Option<Destination>,
     stderr: Destination,
     guard: Arc<Guard>,
-    halt: Halt,
+    shutdown: Shutdown,
 }
 
-/// A command that has been started.
-struct Started {
+struct RunningCommand {
     child: Child,
     id: Pid,
-    stdout: Option<Relay>,
-    stderr: Relay,
-    _feeding: AbortOnDropHandle<()>,
+    stdout: Option<Forwarder>,
+    stderr: Forwarder,
+    _stdin_writer: AbortOnDropHandle<()>,
 }
 
 impl Command {
@@ -82,13 +81,13 @@ impl Command {
         words: Vec<OsString>,
         queue: String,
         stderr_in_reason: bool,
-        halt: Halt,
+        shutdown: Shutdown,
     ) -> Result<Self> {
         let guard = Guard::start().context("cannot start the process that guards commands")?;
-        let relayed = !io::stdout().is_terminal();
-        let stdout = relayed.then(|| Destination::stdout(halt.clone())).transpose()?;
+        let is_forwarded = !io::stdout().is_terminal();
+        let stdout = is_forwarded.then(|| Destination::stdout(shutdown.clone())).transpose()?;
         let stderr = Destination::stderr()?;
-        Ok(Self { words, queue, stderr_in_reason, stdout, stderr, guard, halt })
+        Ok(Self { words, queue, stderr_in_reason, stdout, stderr, guard, shutdown })
     }
 
     pub async fn run(self: Arc<Self>, event: Delivery) -> Result<(), Failure> {
@@ -97,20 +96,20 @@ impl Command {
             self.warn(&event, reason).await;
             return Err(Failure::give_up(reason));
         }
-        let _running = self.halt.commands.token();
+        let _running = self.shutdown.commands.token();
         let (started, mut processes) = match self.start(&event) {
             Ok(started) => started,
             Err(error) => return Err(self.cannot_start(&event, error).await),
         };
-        let (failure, patience) = tokio::select! {
+        let (failure, grace) = tokio::select! {
             biased;
-            () = self.halt.signals.cancelled() => (hand_back(), Duration::ZERO),
+            () = self.shutdown.signals.cancelled() => (return_event(), Duration::ZERO),
             () = event.lost() => {
-                // The warning may have to wait for a slow reader, and the signals must not.
+                // Write the warning from another task, so that a slow reader cannot delay the kill.
                 let line = warning_line(&event, "its lease is lost, so the command is ended");
                 let stderr = self.stderr.clone();
                 tokio::spawn(async move { stderr.write(line.as_bytes()).await });
-                (Failure::new("the lease was lost"), time_to_stop(&event))
+                (Failure::new("the lease was lost"), grace_after_lost_lease(&event))
             }
             outcome = self.finish(&event, started, &mut processes) => match outcome {
                 Ok(()) => {
@@ -120,12 +119,12 @@ impl Command {
                 Err(failure) => (failure, GRACE),
             },
         };
-        processes.end(patience).await;
+        processes.end(grace).await;
         Err(failure)
     }
 
-    fn start(&self, event: &Delivery) -> io::Result<(Started, Guarded<'_>)> {
-        let (stdin, feeding) = feed(event.payload().clone())?;
+    fn start(&self, event: &Delivery) -> io::Result<(RunningCommand, GuardedProcesses<'_>)> {
+        let (stdin, stdin_writer) = stdin_pipe(event.payload().clone())?;
         let (stderr_writer, stderr) = pipe::pipe()?;
         let mut command = tokio::process::Command::new(&self.words[0]);
         CREDENTIALS.iter().for_each(|name| _ = command.env_remove(name));
@@ -148,9 +147,9 @@ impl Command {
         let id = id.expect("a child that has not been waited for has an id");
         processes.started(id);
         let stdout = child.stdout.take().zip(self.stdout.clone());
-        let stdout = stdout.map(|(pipe, to)| Relay::start(pipe, to));
-        let stderr = Relay::start(stderr, self.stderr.clone());
-        Ok((Started { child, id, stdout, stderr, _feeding: feeding }, processes))
+        let stdout = stdout.map(|(pipe, to)| Forwarder::start(pipe, to));
+        let stderr = Forwarder::start(stderr, self.stderr.clone());
+        Ok((RunningCommand { child, id, stdout, stderr, _stdin_writer: stdin_writer }, processes))
     }
 
     async fn cannot_start(&self, event: &Delivery, error: io::Error) -> Failure {
@@ -160,16 +159,16 @@ impl Command {
                 self.warn(event, &format!("{message}; if this goes on, lower --concurrency")).await;
                 Failure::postpone(SPAWN_RETRY)
             }
-            _ => self.halt.because(Exit::Invalid.because(message)),
+            _ => self.shutdown.fail(Exit::Invalid.error(message)),
         }
     }
 
-    /// Waits for the command to end and for its output to be written, and judges the event.
+    /// Waits for the command to exit and for its output to be written. Returns the event's outcome.
     async fn finish(
         &self,
         event: &Delivery,
-        mut started: Started,
-        processes: &mut Guarded<'_>,
+        mut started: RunningCommand,
+        processes: &mut GuardedProcesses<'_>,
     ) -> Result<(), Failure> {
         let status = tokio::select! {
             status = started.child.wait() => Some(status?),
@@ -186,10 +185,10 @@ impl Command {
         if succeeded {
             return Ok(());
         }
-        if status.is_some_and(was_told_to_stop)
-            && timeout(SIGNAL_LAG, self.halt.signals.draining()).await.is_ok()
+        if status.is_some_and(ended_by_stop_signal)
+            && timeout(SIGNAL_DELAY, self.shutdown.signals.draining()).await.is_ok()
         {
-            return Err(hand_back());
+            return Err(return_event());
         }
         let mut reason = describe(status);
         self.warn(event, &reason).await;
@@ -210,28 +209,28 @@ impl Command {
 fn warning_line(event: &Delivery, what: &str) -> String {
     let (id, key, attempt) = (event.id(), event.key(), event.attempt());
     let line = format!("warning: event {id} of key {key:?}, attempt {attempt}: {what}");
-    format!("{}\n", text::harmless(&line))
+    format!("{}\n", text::escape(&line))
 }
 
-/// Gives the event back with no attempt used.
-fn hand_back() -> Failure {
+/// Returns the event to the queue without using an attempt.
+fn return_event() -> Failure {
     Failure::postpone(Duration::ZERO)
 }
 
 /// How long a command whose lease is lost may take to act on SIGTERM.
-fn time_to_stop(event: &Delivery) -> Duration {
+fn grace_after_lost_lease(event: &Delivery) -> Duration {
     let left = |deadline: Instant| deadline.saturating_duration_since(Instant::now() + KILL_MARGIN);
     event.deadline().map_or(GRACE, left).min(GRACE)
 }
 
-/// A command's standard input, and the task that fills it.
-fn feed(payload: Bytes) -> io::Result<(Stdio, AbortOnDropHandle<()>)> {
+/// Creates a command's standard input, and the task that writes the payload to it.
+fn stdin_pipe(payload: Bytes) -> io::Result<(Stdio, AbortOnDropHandle<()>)> {
     let (mut writer, reader) = pipe::pipe()?;
-    // What fits goes in first, so that a command never finds its input empty because the worker was killed.
+    // Write as much as fits now, so that the input is never empty if the worker is killed.
     let rest = payload.slice(rustix::io::write(&writer, &payload).unwrap_or(0)..);
-    // A command need not read it all.
-    let feeding = tokio::spawn(async move { _ = writer.write_all(&rest).await });
-    Ok((reader.into_blocking_fd()?.into(), AbortOnDropHandle::new(feeding)))
+    // A write error is fine, because a command need not read its whole input.
+    let stdin_writer = tokio::spawn(async move { _ = writer.write_all(&rest).await });
+    Ok((reader.into_blocking_fd()?.into(), AbortOnDropHandle::new(stdin_writer)))
 }
 
 /// Waits until the system stops the command because it used the terminal from the background.
@@ -246,13 +245,13 @@ async fn stopped_by_terminal(command: Pid) {
     }
 }
 
-/// Whether SIGINT or SIGTERM ended the command, or, as a shell reports it, its last child.
-fn was_told_to_stop(status: ExitStatus) -> bool {
+/// Whether SIGINT or SIGTERM ended the command. A shell reports a child's signal as 128 + signal.
+fn ended_by_stop_signal(status: ExitStatus) -> bool {
     let signal = status.signal().or(status.code().map(|code| code - 128));
     [Signal::INT, Signal::TERM].iter().any(|it| signal == Some(it.as_raw()))
 }
 
-/// `None` stands for a command that was stopped by the terminal.
+/// The reason for a failure. `status` is `None` if the command was stopped for using the terminal.
 fn describe(status: Option<ExitStatus>) -> String {
     match status {
         Some(it) => it.code().map_or(it.to_string(), |code| format!("exit status {code}")),

@@ -1,7 +1,7 @@
-//! Passing on what a command writes.
+//! Forwards a command's output to the worker's own standard output or error.
 //!
-//! `work` does the writing itself, so that it can tell a closed pipe or a full disk from an event's
-//! failure. Each stream has a task of its own: a slow reader must not keep a command from being ended.
+//! The worker does the writing, so that a closed pipe or a full disk is not taken for an event's
+//! failure. Each stream has its own task, so that a slow reader cannot delay ending a command.
 
 use std::{io, os::fd::AsFd, sync::Arc};
 
@@ -13,72 +13,77 @@ use tokio::{
     task::block_in_place,
 };
 
-use super::{Halt, sink::Sink};
+use super::{Shutdown, line_writer::LineWriter};
 use crate::cli::output;
 
-/// What a pipe holds. A read then empties it, and so ends where one of the command's writes did.
+/// A pipe's capacity. One read then empties the pipe, and never splits one of the command's writes.
 const BUFFER_BYTES: usize = 64 * KIB;
 
-/// One of the worker's own streams, which all its commands share.
+/// The worker's standard output or error, which all its commands share.
 #[derive(Clone)]
 pub struct Destination {
-    sink: Arc<Mutex<Sink>>,
-    /// Stops the worker when a write fails. Without it, such bytes are dropped.
-    halt: Option<Halt>,
+    writer: Arc<Mutex<LineWriter>>,
+    /// If set, a failed write stops the worker. Otherwise the bytes are dropped.
+    shutdown: Option<Shutdown>,
 }
 
 impl Destination {
-    pub fn stdout(halt: Halt) -> io::Result<Self> {
-        Ok(Self { sink: Arc::new(Sink::new(io::stdout())?.into()), halt: Some(halt) })
+    pub fn stdout(shutdown: Shutdown) -> io::Result<Self> {
+        Ok(Self {
+            writer: Arc::new(LineWriter::new(io::stdout())?.into()),
+            shutdown: Some(shutdown),
+        })
     }
 
     pub fn stderr() -> io::Result<Self> {
-        Ok(Self { sink: Arc::new(Sink::new(io::stderr())?.into()), halt: None })
+        Ok(Self { writer: Arc::new(LineWriter::new(io::stderr())?.into()), shutdown: None })
     }
 
     pub async fn write(&self, bytes: &[u8]) -> Result<(), Failure> {
         if bytes.is_empty() {
             return Ok(());
         }
-        let sink = self.sink.lock().await;
-        match (block_in_place(|| sink.write_lines(bytes)), &self.halt) {
-            (Err(error), Some(halt)) => Err(halt.because(output::failure(error))),
+        let writer = self.writer.lock().await;
+        match (block_in_place(|| writer.write_lines(bytes)), &self.shutdown) {
+            (Err(error), Some(shutdown)) => Err(shutdown.fail(output::write_error(error))),
             _ => Ok(()),
         }
     }
 }
 
-/// Copies one of a command's streams, also for the children that the command leaves running.
-pub struct Relay {
+/// Copies one of a command's streams, including what its background processes write later.
+pub struct Forwarder {
     flush: oneshot::Sender<()>,
     flushed: oneshot::Receiver<Result<Vec<u8>, Failure>>,
 }
 
-impl Relay {
+impl Forwarder {
     pub fn start(
         mut pipe: impl AsyncRead + AsFd + Send + Unpin + 'static,
         to: Destination,
     ) -> Self {
-        let ((flush, asked), (answer, flushed)) = (oneshot::channel(), oneshot::channel());
+        let ((flush, flush_requested), (result, flushed)) =
+            (oneshot::channel(), oneshot::channel());
         tokio::spawn(async move {
-            let copied = copy_until(&mut pipe, &to, asked).await;
-            let can_go_on = copied.is_ok();
-            let _ = answer.send(copied);
-            if can_go_on {
+            let copied = copy_until(&mut pipe, &to, flush_requested).await;
+            let succeeded = copied.is_ok();
+            let _ = result.send(copied);
+            if succeeded {
                 let _ = copy_until(&mut pipe, &to, std::future::pending::<()>()).await;
             }
         });
         Self { flush, flushed }
     }
 
-    /// Waits until all that has been written to the pipe is passed on, and returns the end of that.
+    /// Waits until everything written so far has been forwarded, and returns the last bytes of it.
     pub async fn flush(self) -> Result<Vec<u8>, Failure> {
         drop(self.flush);
         self.flushed.await?
     }
 }
 
-/// Copies until the pipe closes, or else what it holds when `stop` ends. Returns the last bytes.
+/// Copies until the pipe closes, or until `stop` resolves and the pipe has been emptied once more.
+/// Returns the last bytes, for use in a failure's reason.
 async fn copy_until(
     pipe: &mut (impl AsyncRead + AsFd + Unpin),
     to: &Destination,

@@ -1,9 +1,9 @@
-//! Keeping commands from running on when the worker itself is killed or suspended.
+//! The guard process, which stops commands when the worker itself is killed or suspended.
 //!
-//! A second process hears through a pipe which commands are running. It kills them when the pipe
-//! closes, and suspends them while the pipe is silent. Each message is a line: `+PIPE` before a
-//! command starts, `+PIPE GROUP` once it has, `-PIPE` when it is over, and an empty line as a
-//! heartbeat.
+//! The worker tells the guard through a pipe which commands are running. The guard kills them when
+//! the pipe closes, and suspends them while no heartbeats arrive. Each message is one line: `+PIPE`
+//! before a command starts, `+PIPE GROUP` after it has started, `-PIPE` when it has ended, and an
+//! empty line as a heartbeat. `PIPE` is the inode of the command's standard error.
 
 use std::{
     collections::HashMap,
@@ -26,14 +26,15 @@ use super::{
     processes::{Processes, parse_id},
 };
 
-/// The only argument of the guarding process.
+/// The argument that makes this binary run as the guard.
 pub const ARGUMENT: &str = "--guard-commands";
-/// Not "keylane", so that `pkill -9 keylane` leaves the guard to do its job.
+/// The guard's process name. It avoids "keylane", so that `pkill -9 keylane` does not kill it.
 const NAME: &str = "command-guard";
 const HEARTBEAT: Duration = Duration::from_millis(250);
-/// A worker that is silent for this long is suspended, as by Ctrl-Z, and renews no leases.
-const SILENCE: Duration = Duration::from_secs(2);
-/// After that, commands go on at this heartbeat. By then the worker has ended those whose leases are lost.
+/// After this long without a message, the worker is taken to be suspended, as by Ctrl-Z.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(2);
+/// Commands continue after this many heartbeats. By then the worker has ended those with lost
+/// leases.
 const HEARTBEATS_TO_CONTINUE: u32 = 3;
 
 pub struct Guard(Child);
@@ -44,24 +45,28 @@ impl Guard {
         command.arg0(NAME).arg(ARGUMENT);
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         CREDENTIALS.iter().for_each(|name| _ = command.env_remove(name));
-        // In a group of its own, it is spared by a signal to the worker's.
+        // With its own process group, the guard gets no signal that is sent to the worker's group.
         let guard = Arc::new(Self(command.process_group(0).spawn()?));
-        let beating = Arc::downgrade(&guard);
+        let weak = Arc::downgrade(&guard);
         tokio::spawn(async move {
-            while beating.upgrade().map(|guard| guard.tell("")).is_some() {
+            while weak.upgrade().map(|guard| guard.send("")).is_some() {
                 tokio::time::sleep(HEARTBEAT).await;
             }
         });
         Ok(guard)
     }
 
-    /// Guards the command that is about to be started with the pipe of this inode as its standard error.
-    pub fn watch(&self, pipe: u64) -> Guarded<'_> {
-        self.tell(&format!("+{pipe}"));
-        Guarded { guard: self, processes: Processes { pipe, group: None }, kill_on_drop: false }
+    /// Registers a command that is about to start. `pipe` is the inode of its standard error.
+    pub fn watch(&self, pipe: u64) -> GuardedProcesses<'_> {
+        self.send(&format!("+{pipe}"));
+        GuardedProcesses {
+            guard: self,
+            processes: Processes { pipe, group: None },
+            kill_on_drop: false,
+        }
     }
 
-    fn tell(&self, message: &str) {
+    fn send(&self, message: &str) {
         if let Some(mut pipe) = self.0.stdin.as_ref() {
             // If the guard has been killed, the worker still ends commands itself.
             let _ = pipe.write_all(format!("{message}\n").as_bytes());
@@ -70,42 +75,42 @@ impl Guard {
 }
 
 /// A command's processes. Dropping this kills them, unless they were ended or released.
-pub struct Guarded<'a> {
+pub struct GuardedProcesses<'a> {
     guard: &'a Guard,
     processes: Processes,
     kill_on_drop: bool,
 }
 
-impl Guarded<'_> {
+impl GuardedProcesses<'_> {
     pub fn started(&mut self, leader: Pid) {
         (self.processes.group, self.kill_on_drop) = (Some(leader), true);
-        self.guard.tell(&format!("+{} {}", self.processes.pipe, leader.as_raw_nonzero()));
+        self.guard.send(&format!("+{} {}", self.processes.pipe, leader.as_raw_nonzero()));
     }
 
     /// See [`Processes::end`].
-    pub async fn end(&mut self, patience: Duration) {
+    pub async fn end(&mut self, grace: Duration) {
         if self.kill_on_drop {
-            self.processes.end(patience).await;
+            self.processes.end(grace).await;
             self.kill_on_drop = false;
         }
     }
 
-    /// The command has succeeded. What it chose to leave running is its own affair.
+    /// Leaves the processes alone. A command that succeeded may keep background processes running.
     pub fn release(mut self) {
         self.kill_on_drop = false;
     }
 }
 
-impl Drop for Guarded<'_> {
+impl Drop for GuardedProcesses<'_> {
     fn drop(&mut self) {
         if self.kill_on_drop {
             self.processes.signal(&[Signal::KILL]);
         }
-        self.guard.tell(&format!("-{}", self.processes.pipe));
+        self.guard.send(&format!("-{}", self.processes.pipe));
     }
 }
 
-/// The whole life of the guarding process.
+/// The guard process's main loop.
 pub fn main() {
     let _ = fs::write("/proc/self/comm", NAME);
     let (sender, messages) = mpsc::channel();
@@ -118,7 +123,7 @@ pub fn main() {
     };
     let mut heartbeats_awaited = 0;
     loop {
-        match messages.recv_timeout(SILENCE) {
+        match messages.recv_timeout(HEARTBEAT_TIMEOUT) {
             Ok(line) if line.is_empty() => {
                 if heartbeats_awaited == 1 {
                     signal(&commands, Signal::CONT);
@@ -137,7 +142,8 @@ pub fn main() {
             Err(RecvTimeoutError::Disconnected) => break,
         }
     }
-    // A process outside the group can start another between being found and being killed.
+    // Kill twice, because a process outside the group can fork between being found and being
+    // killed.
     for _ in 0..2 {
         signal(&commands, Signal::KILL);
     }
@@ -146,6 +152,6 @@ pub fn main() {
 fn parse(line: &str) -> Option<Processes> {
     let mut words = line.get(1..)?.split(' ');
     let pipe = words.next()?.parse().ok()?;
-    // To `kill`, the group 1 means every process.
+    // Never use group 1, which `kill` takes to mean every process.
     Some(Processes { pipe, group: words.next().and_then(parse_id).filter(|id| !id.is_init()) })
 }

@@ -1,4 +1,4 @@
-//! Standard output or error, written so that workers can share a file or a pipe.
+//! Writes whole lines to standard output or error, so that workers can share a file or a pipe.
 
 use std::{
     fs::File,
@@ -7,18 +7,19 @@ use std::{
     time::Duration,
 };
 
-/// `PIPE_BUF`: a write up to this size goes into a pipe whole or not at all.
+/// `PIPE_BUF`: a write of up to this size to a pipe is never interleaved with other writes.
 pub const ATOMIC_BYTES: usize = if cfg!(target_os = "linux") { 4096 } else { 512 };
 
-/// It has no buffer that would choose where writes end.
-pub struct Sink(File);
+/// An unbuffered writer. A buffer would split lines across writes.
+pub struct LineWriter(File);
 
-impl Sink {
+impl LineWriter {
     pub fn new(stream: impl AsFd) -> io::Result<Self> {
         Ok(Self(stream.as_fd().try_clone_to_owned()?.into()))
     }
 
-    /// Splits `bytes` only at the ends of lines, into writes that are atomic if the lines allow it.
+    /// Writes `bytes` in pieces that end with a line, and that are atomic unless a line is too
+    /// long.
     pub fn write_lines(&self, mut bytes: &[u8]) -> io::Result<()> {
         while bytes.len() > ATOMIC_BYTES {
             let last_that_fits = memchr::memrchr(b'\n', &bytes[..ATOMIC_BYTES]);
@@ -34,7 +35,7 @@ impl Sink {
             match (&self.0).write(bytes) {
                 Ok(0) => return Err(ErrorKind::WriteZero.into()),
                 Ok(written) => bytes = &bytes[written..],
-                // Some parents hand down a pipe that does not block.
+                // The parent process may have made the pipe non-blocking.
                 Err(error)
                     if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
                 {

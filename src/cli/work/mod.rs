@@ -1,11 +1,11 @@
 //! `keylane work`: a worker that runs a command for each event, or prints events.
 
 mod command;
+mod forward;
 pub(super) mod guard;
+mod line_writer;
 mod print;
 mod processes;
-mod relay;
-mod sink;
 
 use std::{
     ffi::OsString,
@@ -23,12 +23,12 @@ use tokio_util::task::TaskTracker;
 use self::{command::Command, print::Printer};
 use super::{connection::Connection, exit::Exit, prompt::Confirm};
 
-/// How often `--until-empty` looks at the queue.
+/// How often `--until-empty` checks the queue.
 const EMPTY_POLL: Duration = Duration::from_millis(100);
-/// Events that are printed, and then acked, together.
-const PRINTED_TOGETHER: usize = 1000;
-/// How long a second signal waits for killed commands to be gone.
-const KILL_PATIENCE: Duration = Duration::from_secs(2);
+/// The most events that are printed and then acked together.
+const PRINT_BATCH_EVENTS: usize = 1000;
+/// After a second signal, how long to wait for the killed commands to exit.
+const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -67,42 +67,42 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self) -> Result<()> {
-        let client = self.connection.connect_patiently().await?;
+        let client = self.connection.connect_with_wait().await?;
         if self.until_empty {
-            unless_outage(client.admin().queue(&self.queue).await)?;
+            ignore_outage(client.admin().queue(&self.queue).await)?;
         }
         if self.command.is_empty() && io::stdout().is_terminal() {
             let queue = &self.queue;
             self.confirm
                 .ask(&format!("print and consume the events of {queue:?} (`peek` only looks)"))?;
         }
-        let halt = Halt::on_signals()?;
+        let shutdown = Shutdown::on_signals()?;
         let mut worker = client.worker(&self.queue).min_priority(self.min_priority);
-        worker = worker.stop_with(halt.worker.clone());
+        worker = worker.stop_with(shutdown.worker.clone());
         if let Some(name) = &self.name {
             worker = worker.name(name);
         }
         if self.until_empty {
-            tokio::spawn(stop_when_empty(client.admin(), self.queue.clone(), halt.clone()));
+            tokio::spawn(stop_when_empty(client.admin(), self.queue.clone(), shutdown.clone()));
         }
         if self.command.is_empty() {
-            let printer = Arc::new(Printer::new(halt.clone())?);
+            let printer = Arc::new(Printer::new(shutdown.clone())?);
             let print = move |events| printer.clone().print(events);
-            worker.concurrency(1).run_batches(PRINTED_TOGETHER, print).await?;
+            worker.concurrency(1).run_batches(PRINT_BATCH_EVENTS, print).await?;
         } else {
             let command =
-                Command::new(self.command, self.queue, self.stderr_in_reason, halt.clone())?;
+                Command::new(self.command, self.queue, self.stderr_in_reason, shutdown.clone())?;
             let command = Arc::new(command);
             let run = move |event| command.clone().run(event);
             worker.concurrency(self.concurrency as usize).run(run).await?;
         }
-        halt.result()
+        shutdown.result()
     }
 }
 
-/// Stops the worker, at a signal or for a fault that is no event's.
+/// Stops the worker, after a signal or after an error that no event caused.
 #[derive(Clone)]
-struct Halt {
+struct Shutdown {
     signals: Stop,
     worker: Stop,
     /// Counts the commands that are running.
@@ -110,30 +110,31 @@ struct Halt {
     error: Arc<Mutex<Option<anyhow::Error>>>,
 }
 
-impl Halt {
-    /// A second signal reaches the worker only after the commands have been killed, since the
-    /// worker then gives their keys back.
+impl Shutdown {
+    /// Passes signals on to the worker. A cancelled worker releases its keys, so a second signal is
+    /// passed on only after the commands have been killed.
     fn on_signals() -> io::Result<Self> {
-        let halt = Self {
+        let shutdown = Self {
             signals: Stop::on_signals()?,
             worker: Stop::new(),
             commands: TaskTracker::new(),
             error: Arc::default(),
         };
-        let Self { signals, worker, commands, .. } = halt.clone();
+        let Self { signals, worker, commands, .. } = shutdown.clone();
         tokio::spawn(async move {
             signals.draining().await;
             worker.drain();
             signals.cancelled().await;
             commands.close();
-            let _ = tokio::time::timeout(KILL_PATIENCE, commands.wait()).await;
+            let _ = tokio::time::timeout(KILL_TIMEOUT, commands.wait()).await;
             worker.cancel();
         });
-        Ok(halt)
+        Ok(shutdown)
     }
 
-    /// Returns what hands the handler's events back, using no attempt.
-    fn because(&self, error: anyhow::Error) -> Failure {
+    /// Stops the worker with `error`. Returns a failure that requeues the event and uses no
+    /// attempt.
+    fn fail(&self, error: anyhow::Error) -> Failure {
         self.error.lock().expect("no holder panics").get_or_insert(error);
         self.worker.drain();
         Failure::postpone(Duration::ZERO)
@@ -147,27 +148,29 @@ impl Halt {
         match self.error.lock().expect("no holder panics").take() {
             Some(error) => Err(error),
             None if self.is_cancelled() => {
-                Err(Exit::Interrupted.because("stopped at once: unfinished events will come again"))
+                Err(Exit::Interrupted.error("stopped at once: unfinished events will come again"))
             }
             None => Ok(()),
         }
     }
 }
 
-async fn stop_when_empty(admin: Admin, queue: String, halt: Halt) {
+async fn stop_when_empty(admin: Admin, queue: String, shutdown: Shutdown) {
     loop {
-        match unless_outage(admin.queue(&queue).await) {
-            Ok(Some(queue)) if queue.pending <= queue.held_events => return halt.worker.drain(),
+        match ignore_outage(admin.queue(&queue).await) {
+            Ok(Some(queue)) if queue.pending <= queue.held_events => {
+                return shutdown.worker.drain();
+            }
             Ok(_) => tokio::time::sleep(EMPTY_POLL).await,
-            Err(error) => return drop(halt.because(error)),
+            Err(error) => return drop(shutdown.fail(error)),
         }
     }
 }
 
-/// The worker reports an outage itself, and waits it out.
-fn unless_outage<T>(answer: Result<T, keylane::Error>) -> Result<Option<T>> {
-    match answer {
+/// Turns a retryable error into `None`. The worker itself reports an outage and waits for its end.
+fn ignore_outage<T>(result: Result<T, keylane::Error>) -> Result<Option<T>> {
+    match result {
         Err(error) if error.is_retryable() => Ok(None),
-        answer => Ok(Some(answer?)),
+        result => Ok(Some(result?)),
     }
 }

@@ -1,7 +1,8 @@
-//! Finding and ending the processes of one command.
+//! Finds and ends the processes of one command.
 //!
-//! They are its process group. On Linux they are also those that have left the group but not the
-//! session and still write to the command's standard error, as the children of `timeout` do.
+//! These are the members of its process group. On Linux they also include processes of the same
+//! session that left the group but share the command's standard error, as `timeout` and its child
+//! do.
 
 use std::{fs, path::Path, time::Duration};
 
@@ -11,7 +12,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-/// How often to look whether signalled processes have ended.
+/// How often to check whether signalled processes have ended.
 const POLL: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
@@ -23,11 +24,11 @@ pub struct Processes {
 }
 
 impl Processes {
-    /// Sends SIGTERM, and SIGKILL after `patience`. Returns when none is left.
-    pub async fn end(self, patience: Duration) {
+    /// Sends SIGTERM, and SIGKILL after `grace`. Returns when no process is left.
+    pub async fn end(self, grace: Duration) {
         // A stopped process acts on SIGTERM only once it is continued.
         let terminate = self.signal_until_ended(&[Signal::TERM, Signal::CONT], &[]);
-        if patience.is_zero() || timeout(patience, terminate).await.is_err() {
+        if grace.is_zero() || timeout(grace, terminate).await.is_err() {
             self.signal_until_ended(&[Signal::KILL], &[Signal::KILL]).await;
         }
     }
@@ -40,7 +41,7 @@ impl Processes {
         }
     }
 
-    /// Sends `signals` to each process once, and says whether any was running.
+    /// Sends `signals` to each process once. Returns whether any process was running.
     pub fn signal(self, signals: &[Signal]) -> bool {
         // A signal fails only for a process that has ended or is another user's.
         let to_group = |group| signals.iter().for_each(|&it| _ = kill_process_group(group, it));
@@ -58,18 +59,18 @@ impl Processes {
         !running.is_empty()
     }
 
-    /// `None` on a system without `/proc`. Unlike `kill`, it tells zombies from the living: in a
-    /// container, nothing may ever reap them.
+    /// The command's live processes, or `None` on a system without `/proc`. Unlike `kill`, this
+    /// leaves out zombies, which may never be reaped in a container.
     fn running(self) -> Option<Vec<Process>> {
         let session = Process::read(Path::new("/proc/self"))?.session;
         let pipe = format!("pipe:[{}]", self.pipe);
-        let ours = |entry: fs::DirEntry| {
+        let of_command = |entry: fs::DirEntry| {
             let path = entry.path();
             let process = Process::read(&path).filter(|process| process.session == session)?;
             let has_pipe = || fs::read_link(path.join("fd/2")).is_ok_and(|link| link == *pipe);
             (Some(process.group) == self.group || has_pipe()).then_some(process)
         };
-        Some(fs::read_dir("/proc").ok()?.flatten().filter_map(ours).collect())
+        Some(fs::read_dir("/proc").ok()?.flatten().filter_map(of_command).collect())
     }
 }
 

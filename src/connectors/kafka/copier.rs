@@ -1,4 +1,5 @@
-//! The source's rounds: follow the group, start partitions, read, push and commit.
+//! The source's main loop. Each round handles rebalances, reads records, pushes them, starts newly
+//! assigned partitions and commits offsets.
 
 use std::{
     collections::BTreeMap,
@@ -15,27 +16,28 @@ use tokio::runtime::Handle;
 use super::{
     Error, PartitionId, Source,
     group::Change,
-    partition::{LONGEST_WAIT, Partition, WARNING_INTERVAL},
+    partition::{MAX_RETRY_DELAY, Partition, WARNING_INTERVAL},
     position::HIGHEST_OFFSET,
     probe::Probe,
     progress::Progress,
     reader::{Polled, Reader},
+    record::Record,
     resume::Planner,
-    settings::is_final,
+    settings::is_fatal,
     sink::{Pushed, Sink},
 };
 
-/// A round reads at most this much. A partition that has to wait keeps at most its share of one.
+/// The most that one round reads. This also bounds what a paused partition keeps in memory.
 const ROUND_RECORDS: usize = 10_000;
 const ROUND_BYTES: usize = 4 * MIB;
-/// A push has room for a round and for some records that have waited, within the request's limit.
+/// The most that one push holds: a round plus earlier unstored records, within the request limit.
 const PUSH_EVENTS: usize = 2 * ROUND_RECORDS;
 const PUSH_BYTES: usize = 2 * ROUND_BYTES;
-/// The longest wait for a record, and so how late a stop or a retry may be noticed.
-const POLL_WAIT: Duration = Duration::from_millis(50);
-/// How long a round goes on starting partitions, while those that have started wait.
+/// The longest wait for a record. A stop or a retry can be this late.
+const POLL_TIMEOUT: Duration = Duration::from_millis(50);
+/// The longest that one round spends on starting partitions. The running ones wait meanwhile.
 const START_TIME: Duration = Duration::from_millis(500);
-/// How often the queue's positions are checked, so that a restore is noticed with nothing to push.
+/// How often the queue's positions are checked, so that even an idle source notices a restore.
 const CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 pub(super) struct Copier<'a> {
@@ -44,19 +46,19 @@ pub(super) struct Copier<'a> {
     reader: Reader,
     probe: Probe,
     sink: Sink,
-    /// Every partition of this member is in one of these two.
+    /// Every assigned partition is in exactly one of these two maps.
     waiting: BTreeMap<PartitionId, Waiting>,
     started: BTreeMap<PartitionId, Partition>,
-    /// After Keylane has failed, it is not asked again before this.
+    /// After a call to Keylane has failed, the earliest time for the next.
     retry_at: Instant,
     checked_at: Instant,
     committed_at: Instant,
     warned_at: Option<Instant>,
 }
 
-/// A partition that needs a plan.
+/// An assigned partition whose starting point has not been planned yet.
 struct Waiting {
-    /// If this copy was reading it.
+    /// Its progress, if this process was reading it before.
     progress: Option<Progress>,
     retry_at: Instant,
 }
@@ -84,14 +86,14 @@ impl<'a> Copier<'a> {
         self.read()?;
         if self.retry_at <= Instant::now() {
             match self.push().and_then(|()| self.start_waiting()) {
-                Err(Error::Keylane(error)) if passes(&error) => {
-                    self.retry_at = Instant::now() + LONGEST_WAIT;
+                Err(Error::Keylane(error)) if is_transient(&error) => {
+                    self.retry_at = Instant::now() + MAX_RETRY_DELAY;
                     self.warn(format_args!("waiting for Keylane: {error}"));
                 }
                 other => other?,
             }
         }
-        // Until what is left of a partition has been stored, nothing more of it is read.
+        // Pause each partition until the records that were already read from it are stored.
         for (id, partition) in &mut self.started {
             if partition.paused != partition.has_records() {
                 partition.paused = partition.has_records();
@@ -115,7 +117,7 @@ impl<'a> Copier<'a> {
         Ok(())
     }
 
-    /// Stops reading a partition until it has a new plan, and forgets its unstored records.
+    /// Stops reading a partition until it has a new plan, and discards its unstored records.
     fn restart(&mut self, id: &PartitionId) -> Result<(), Error> {
         let Some(partition) = self.started.remove(id) else { return Ok(()) };
         self.source.member.store(id, None);
@@ -128,7 +130,7 @@ impl<'a> Copier<'a> {
         let Source { options, counters, .. } = self.source;
         let (mut bytes, mut changed, now) = (0, Vec::new(), Instant::now());
         let busy = self.retry_at <= now && self.started.values().any(|it| it.is_due(now));
-        let mut wait = if busy { Duration::ZERO } else { POLL_WAIT };
+        let mut wait = if busy { Duration::ZERO } else { POLL_TIMEOUT };
         for _ in 0..ROUND_RECORDS {
             let message = match self.reader.poll(std::mem::take(&mut wait))? {
                 Polled::Record(message) => message,
@@ -146,11 +148,7 @@ impl<'a> Copier<'a> {
                      move to a new topic"
                 )));
             }
-            let mut record = options.mapping.read(&message);
-            if let Some(reason) = record.oversize().filter(|_| options.skip_oversize) {
-                let reason = reason.to_owned();
-                record.strip(&reason);
-            }
+            let record = Record::new(&message, options);
             bytes += record.bytes();
             if !partition.add(record, counters) {
                 changed.push(id);
@@ -162,7 +160,7 @@ impl<'a> Copier<'a> {
         changed.iter().try_for_each(|id| self.restart(id))
     }
 
-    /// Lists the queue's sources, and restarts the partitions whose records it has lost.
+    /// Fetches the queue's positions, and restarts each partition whose records the queue has lost.
     fn check_queue(&mut self) -> Result<BTreeMap<String, Vec<admin::Source>>, Error> {
         let sources = self.runtime.block_on(self.sink.sources(&self.source.options))?;
         self.checked_at = Instant::now();
@@ -200,7 +198,7 @@ impl<'a> Copier<'a> {
         };
         let (Source { options, counters, .. }, mut results) = (self.source, results.into_iter());
         for (partition, count) in due.into_iter().zip(counts) {
-            partition.settle(results.by_ref().take(count), shards, options, counters)?;
+            partition.apply_results(results.by_ref().take(count), shards, options, counters)?;
         }
         Ok(())
     }
@@ -212,7 +210,8 @@ impl<'a> Copier<'a> {
         if due.is_empty() {
             return Ok(());
         }
-        // The commits come first, so that the positions are at least as new.
+        // Fetch the commits before the queue's positions, so that the positions are at least as
+        // new.
         let commits = match member.committed(&due) {
             Ok(commits) => commits,
             Err(error) => return due.iter().try_for_each(|id| self.postpone(id, now, &error)),
@@ -220,7 +219,7 @@ impl<'a> Copier<'a> {
         let sources = self.check_queue()?;
         let until = Instant::now() + START_TIME;
         for id in due.iter().take_while(|_| Instant::now() < until) {
-            let (began, sources) = (Instant::now(), of_topic(&sources, id));
+            let (started_at, sources) = (Instant::now(), of_topic(&sources, id));
             let planner = Planner { options, settings, probe: &self.probe, id, sources };
             let own = self.waiting.get(id).and_then(|waiting| waiting.progress.as_ref());
             match planner.plan(commits.get(id), own) {
@@ -230,26 +229,27 @@ impl<'a> Copier<'a> {
                     self.waiting.remove(id);
                     self.started.insert(id.clone(), partition);
                 }
-                Err(Error::Kafka(error)) => self.postpone(id, began, &error)?,
+                Err(Error::Kafka(error)) => self.postpone(id, started_at, &error)?,
                 Err(other) => return Err(other),
             }
         }
         Ok(())
     }
 
-    /// The longer a failed try has held up the other partitions, the later the next one comes.
+    /// Schedules another try to start a partition. The longer this try took, the later the next is,
+    /// so that the other partitions still get time.
     fn postpone(
         &mut self,
         id: &PartitionId,
-        began: Instant,
+        started_at: Instant,
         error: &KafkaError,
     ) -> Result<(), Error> {
         let code = error.rdkafka_error_code();
-        if code.is_some_and(|code| is_final(&KafkaError::MessageConsumption(code))) {
+        if code.is_some_and(|code| is_fatal(&KafkaError::MessageConsumption(code))) {
             return Err(error.clone().into());
         }
         if let Some(waiting) = self.waiting.get_mut(id) {
-            waiting.retry_at = Instant::now() + began.elapsed().max(LONGEST_WAIT);
+            waiting.retry_at = Instant::now() + started_at.elapsed().max(MAX_RETRY_DELAY);
         }
         self.warn(format_args!("waiting for {id}: {error}"));
         Ok(())
@@ -285,7 +285,7 @@ fn of_topic<'a>(
     sources.get(&id.topic).map_or(&[], Vec::as_slice)
 }
 
-/// Whether the source can wait this out.
-fn passes(error: &keylane::Error) -> bool {
+/// Whether the source should wait and try again after this error.
+fn is_transient(error: &keylane::Error) -> bool {
     error.is_retryable() || error.kind() == ErrorKind::OutOfSequence
 }

@@ -1,7 +1,7 @@
-//! The source as a member of its consumer group: which partitions it has, and their commits.
+//! The source's membership of its consumer group: its assigned partitions and their commits.
 //!
-//! The member reads nothing. librdkafka would start a partition at the group's offset, and where to
-//! start is known only once Keylane has been asked.
+//! This consumer reads no records. librdkafka would start each partition at the group's offset, but
+//! the right starting point is known only after asking Keylane. `reader` does the reading.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -16,7 +16,7 @@ use tracing::debug;
 
 use super::{
     Error, Options, PartitionId,
-    settings::{ANSWER_WAIT, Log, Settings, is_final},
+    settings::{ClientLog, REQUEST_TIMEOUT, Settings, is_fatal},
 };
 
 pub(super) struct Member(BaseConsumer<Context>);
@@ -32,7 +32,7 @@ pub(super) struct Commit {
 }
 
 struct Context {
-    log: Arc<Log>,
+    log: Arc<ClientLog>,
     changes: Mutex<Vec<Change>>,
     uncommitted: Mutex<BTreeMap<PartitionId, Commit>>,
 }
@@ -41,16 +41,16 @@ impl Member {
     pub fn join(options: &Options, settings: &Settings) -> Result<Self, Error> {
         let log = settings.log.clone();
         let context = Context { log, changes: Mutex::default(), uncommitted: Mutex::default() };
-        let own = [("auto.offset.reset", "latest")];
-        let member = Self(settings.consumer(&own, settings.config.log_level, context)?);
+        let overrides = [("auto.offset.reset", "latest")];
+        let member = Self(settings.consumer(&overrides, settings.config.log_level, context)?);
         options.topics.iter().try_for_each(|topic| member.check(topic, &options.brokers))?;
         member.0.subscribe(&options.topics.iter().map(String::as_str).collect::<Vec<_>>())?;
         Ok(member)
     }
 
     fn check(&self, topic: &str, brokers: &str) -> Result<(), Error> {
-        let metadata = self.0.fetch_metadata(Some(topic), ANSWER_WAIT).map_err(|error| {
-            // The cause, such as a refused password, is waiting to be logged.
+        let metadata = self.0.fetch_metadata(Some(topic), REQUEST_TIMEOUT).map_err(|error| {
+            // Poll so that librdkafka logs the cause, such as a refused password.
             while self.0.poll(Duration::from_millis(10)).is_some() {}
             Error::Unreachable(format!(
                 "cannot reach Kafka at {brokers:?} ({error}): check the address, and the TLS and \
@@ -63,25 +63,25 @@ impl Member {
         }
     }
 
-    /// Takes part in a rebalance, if there is one, and says what changed.
+    /// Handles a pending rebalance, and returns the changes to this member's partitions.
     pub fn poll(&self) -> KafkaResult<Vec<Change>> {
-        // With no wait it would take one event a round, and a rebalance could queue behind log lines.
+        // With a zero timeout, a poll takes one event, and a rebalance could wait behind log lines.
         match self.0.poll(Duration::from_millis(1)) {
-            Some(Err(error)) if is_final(&error) => return Err(error),
+            Some(Err(error)) if is_fatal(&error) => return Err(error),
             Some(Err(error)) => debug!("{error}"),
             Some(Ok(_)) | None => {}
         }
         Ok(std::mem::take(&mut self.0.context().changes.lock()))
     }
 
-    /// The group's offsets, of those partitions that have one.
+    /// The group's committed offsets, for those of the partitions that have one.
     pub fn committed(&self, ids: &[PartitionId]) -> KafkaResult<BTreeMap<PartitionId, Commit>> {
         let mut list = TopicPartitionList::new();
         for id in ids {
             list.add_partition(&id.topic, id.number);
         }
         let mut commits = BTreeMap::new();
-        for element in self.0.committed_offsets(list, ANSWER_WAIT)?.elements() {
+        for element in self.0.committed_offsets(list, REQUEST_TIMEOUT)?.elements() {
             element.error()?;
             if let Offset::Offset(offset) = element.offset() {
                 let metadata = element.metadata().into();
@@ -91,7 +91,7 @@ impl Member {
         Ok(commits)
     }
 
-    /// Sets what the next commit says of a partition. With `None` it says nothing.
+    /// Sets the offset that the next commit sends for a partition. `None` leaves the partition out.
     pub fn store(&self, id: &PartitionId, commit: Option<Commit>) {
         let mut uncommitted = self.0.context().uncommitted.lock();
         match commit {
@@ -113,9 +113,9 @@ impl Member {
         let edge = |which| {
             let mut list = assigned.clone();
             list.set_all_offsets(which)?;
-            self.0.offsets_for_times(list, ANSWER_WAIT)
+            self.0.offsets_for_times(list, REQUEST_TIMEOUT)
         };
-        let committed = self.0.committed_offsets(assigned.clone(), ANSWER_WAIT)?;
+        let committed = self.0.committed_offsets(assigned.clone(), REQUEST_TIMEOUT)?;
         let (first, end) = (edge(Offset::Beginning)?, edge(Offset::End)?);
         let lag = assigned.elements().into_iter().map(|partition| {
             let of = |list: &TopicPartitionList| {
@@ -129,7 +129,7 @@ impl Member {
 }
 
 impl Context {
-    /// What fails stays for the next try.
+    /// Commits the stored offsets. If that fails, they are kept for the next try.
     fn commit(&self, consumer: &BaseConsumer<Self>) {
         let mut uncommitted = self.uncommitted.lock();
         if uncommitted.is_empty() {

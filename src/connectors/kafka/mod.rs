@@ -1,17 +1,20 @@
-//! The Kafka source: copies topics into a queue, each record once and in its partition's order.
+//! The Kafka source. It copies topics into a queue, each record once and in its partition's order.
 //!
-//! Two rules give that. Each shard of the queue remembers a partition's highest position and drops
-//! what is at or below it, so a record may be pushed any number of times, by any copy of the source,
-//! as long as none is pushed ahead of an earlier one that is not stored. And whoever takes up a
-//! partition starts from those positions, once it has checked that they belong to the log that Kafka
-//! has now (`resume`). It does so again whenever Kafka's log or the queue may have changed under it.
+//! Each shard of the queue remembers the highest position that it has stored from a partition, and
+//! drops records at or below it. So any source process may push a record again, as long as no
+//! record is pushed ahead of an earlier one that is not yet stored.
 //!
-//! The source works in rounds (`copier`): read what has arrived, push it, and wait for the results.
-//! Nothing is in flight between rounds, which is when partitions change hands.
+//! A process that takes over a partition starts from those positions, after checking that they
+//! belong to the log that Kafka has now (`resume`). It checks again whenever either side may have
+//! changed.
+//!
+//! The source works in rounds (`copier`): it reads what has arrived, pushes it, and waits for the
+//! results. Partitions change owners only between rounds, when nothing is in flight.
 
 mod copier;
 mod group;
 mod monitor;
+mod options;
 mod partition;
 mod position;
 mod probe;
@@ -36,26 +39,10 @@ use tokio::runtime::Handle;
 use self::{copier::Copier, group::Member, monitor::Counters, settings::Settings};
 pub use self::{
     monitor::{Monitor, Report},
-    record::{Mapping, Origin},
+    options::Options,
 };
 
-/// What to copy, and how.
-#[derive(Clone)]
-pub struct Options {
-    pub brokers: String,
-    pub group: String,
-    pub topics: Vec<String>,
-    /// librdkafka's own settings. Of two with one name, the later wins.
-    pub settings: Vec<(String, String)>,
-    pub queue: String,
-    pub mapping: Mapping,
-    /// Whether the records of a full or banned key go to the dead letters, instead of waiting.
-    pub dead_letter_refused: bool,
-    /// Whether a record that Keylane cannot hold becomes an empty dead letter, instead of waiting.
-    pub skip_oversize: bool,
-}
-
-/// Why the source cannot start, or cannot go on.
+/// Why the source cannot start or continue.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{0}")]
@@ -72,7 +59,7 @@ pub enum Error {
     Keylane(#[from] keylane::Error),
 }
 
-/// A member of the consumer group. Its calls block.
+/// A source that has joined its consumer group. All its methods block.
 pub struct Source {
     options: Options,
     settings: Settings,
@@ -88,12 +75,12 @@ impl Source {
         Ok(Self { options, settings, member, counters: Arc::default() })
     }
 
-    /// Tells another thread how the source is doing.
+    /// A handle with which another thread can report the source's progress.
     pub fn monitor(&self) -> Monitor {
-        Monitor::new(&self.member, self.counters.clone())
+        Monitor { member: Arc::downgrade(&self.member), counters: self.counters.clone() }
     }
 
-    /// Copies until `stop` says so, then commits and leaves the group.
+    /// Copies until `stop` fires, then commits its offsets and leaves the group.
     pub fn run(self, client: &Client, runtime: &Handle, stop: &Stop) -> Result<(), Error> {
         let mut copier = Copier::new(&self, client, runtime)?;
         while stop.draining().now_or_never().is_none() {
@@ -115,7 +102,7 @@ impl PartitionId {
         Self { topic: element.topic().into(), number: element.partition() }
     }
 
-    /// A list of this partition alone.
+    /// A partition list that holds only this partition.
     fn list(&self, offset: Offset) -> KafkaResult<TopicPartitionList> {
         let mut list = TopicPartitionList::new();
         list.add_partition_offset(&self.topic, self.number, offset).map(|()| list)

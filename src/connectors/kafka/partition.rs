@@ -1,5 +1,5 @@
-//! One partition that is being copied: the records that have been read and are not yet durable, and
-//! what is done when one is refused.
+//! One partition that is being copied. It holds the records that were read but are not yet stored,
+//! and decides what happens when Keylane refuses one.
 
 use std::{
     collections::VecDeque,
@@ -12,30 +12,31 @@ use super::{
     Error, Options,
     group::Commit,
     monitor::Counters,
+    options::{OnOversize, OnRefused},
     position::{Fingerprint, Generation},
     progress::Progress,
     record::Record,
     resume::Plan,
 };
 
-/// The wait after a refusal. A ban may be lifted before its time, so none is longer.
-const SHORTEST_WAIT: Duration = Duration::from_millis(100);
-pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(1);
-/// Trouble that goes on is logged this often.
+/// Bounds on the delay after a refusal. The maximum is short because a ban can be lifted early.
+const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
+pub(super) const MAX_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// How often a lasting problem is logged.
 pub(super) const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(super) struct Partition {
     pub paused: bool,
-    /// Since when its records have been due, or when they will be.
+    /// The earliest time at which its records may be pushed.
     pub retry_at: Instant,
     plan: Plan,
-    /// Its name among the queue's sources.
+    /// The source name under which the queue stores its positions.
     source: String,
-    /// The last record of the plan, until the reader has met it again.
+    /// The last record that was copied. It is cleared once the reader has read that record again.
     expected: Option<Fingerprint>,
     /// The offset after the last record that was read.
     read_until: i64,
-    /// The offset of the last commit that it gave out.
+    /// The offset that [`next_commit`](Self::next_commit) last returned.
     committed: Option<i64>,
     records: VecDeque<Record>,
     warned_at: Option<Instant>,
@@ -57,8 +58,9 @@ impl Partition {
         }
     }
 
-    /// Where the reader starts. By reading the last record again it shows that the log is still the
-    /// one that was planned for, and learns the leader epoch by which it will notice a truncation.
+    /// The offset at which the reader starts. It reads the last copied record again, which proves
+    /// that the log is unchanged, and gives librdkafka the leader epoch that it needs to detect
+    /// truncation.
     pub fn first_offset(&self) -> i64 {
         self.expected.map_or(self.read_until, |expected| expected.offset)
     }
@@ -73,14 +75,14 @@ impl Partition {
         self.plan.progress.lost_from(stored.values().next_back()).is_some()
     }
 
-    /// Takes the next record. False if it shows that the log has changed.
+    /// Adds the next record. Returns false if the record shows that Kafka's log has changed.
     pub fn add(&mut self, mut record: Record, counters: &Counters) -> bool {
         let offset = record.fingerprint.offset;
         if let Some(expected) = self.expected.take() {
             if offset <= expected.offset {
                 return record.fingerprint == expected;
             }
-            // It may have been compacted away. The next plan finds out, and does not expect it.
+            // Compaction may have removed the expected record. The next plan checks that.
             return false;
         }
         if offset < self.read_until {
@@ -102,7 +104,7 @@ impl Partition {
         let offset = record.fingerprint.offset;
         self.plan.stored.iter().filter(|stored| offset <= stored.highest()).any(|stored| {
             let position = match stored.generation {
-                Generation::PLAIN => (self.plan.names.plain.as_str(), offset.cast_unsigned()),
+                Generation::LEGACY => (self.plan.names.legacy.as_str(), offset.cast_unsigned()),
                 _ => (self.source.as_str(), record.fingerprint.position()),
             };
             offset < stored.next_on(record.shard(position, stored.shards))
@@ -117,15 +119,15 @@ impl Partition {
         self.has_records() && self.retry_at <= now
     }
 
-    /// What to push next, in order: all that is not stored, up to a record that Keylane cannot hold.
+    /// The unstored records as events, in order, up to the first that is too large for Keylane.
     pub fn events(&self) -> impl Iterator<Item = pb::Event> {
         let unstored = self.records.iter().filter(|record| !record.is_stored);
         let fitting = unstored.take_while(|record| record.oversize().is_none());
-        fitting.map(|record| record.to_event(&self.source, &self.plan.names.plain))
+        fitting.map(|record| record.to_event(&self.source, &self.plan.names.legacy))
     }
 
-    /// Takes the results of the first of [`events`](Self::events).
-    pub fn settle(
+    /// Applies the results of a push, which held a prefix of [`events`](Self::events).
+    pub fn apply_results(
         &mut self,
         results: impl Iterator<Item = Result<bool, keylane::Error>>,
         shards: u32,
@@ -147,53 +149,59 @@ impl Partition {
         let durable = self.records.iter().take_while(|record| record.is_stored).count();
         progress.advance(self.records.drain(..durable).map(|record| record.fingerprint));
         match (failure, self.records.front().and_then(Record::oversize)) {
-            (Some(error), _) => self.refused(error, options)?,
+            (Some(error), _) => self.handle_refusal(error, options)?,
             (None, Some(reason)) => {
                 let remedy = "to go on without its content, use --on-oversize skip";
-                self.wait(LONGEST_WAIT, &format!("{reason}: {remedy}"));
+                self.retry_after(MAX_RETRY_DELAY, &format!("{reason}: {remedy}"));
             }
             (None, None) => {}
         }
         Ok(())
     }
 
-    /// Decides what becomes of the first record, which failed with `error`.
-    fn refused(&mut self, error: keylane::Error, options: &Options) -> Result<(), Error> {
+    /// Decides what happens to the first record, which failed with `error`.
+    fn handle_refusal(&mut self, error: keylane::Error, options: &Options) -> Result<(), Error> {
         let Some(first) = self.records.front_mut() else { return Ok(()) };
-        let wait = error.retry_after().unwrap_or(LONGEST_WAIT);
+        let wait = error.retry_after().unwrap_or(MAX_RETRY_DELAY);
         match error.kind() {
-            ErrorKind::KeyFull | ErrorKind::KeyBanned if options.dead_letter_refused => {
-                // All at once: one by one, each would cost a round.
+            ErrorKind::KeyFull | ErrorKind::KeyBanned
+                if options.on_refused == OnRefused::DeadLetter =>
+            {
+                // Handle all of the key's records now. One by one, each would cost a round.
                 let key = first.key().to_owned();
                 let of_key = self.records.iter_mut().filter(|record| record.key() == key);
-                of_key.for_each(|record| record.condemn(&error));
+                of_key.for_each(|record| record.dead_letter(&error));
             }
-            // It does not fit the queue's present limits.
-            ErrorKind::Invalid if options.skip_oversize && !first.is_bare() => first.strip(&error),
+            // The record exceeds the queue's current limits.
+            ErrorKind::Invalid
+                if options.on_oversize == OnOversize::Skip && !first.is_stripped() =>
+            {
+                first.strip(&error)
+            }
             ErrorKind::Invalid | ErrorKind::KeyBanned | ErrorKind::BehindRefused => {
-                self.wait(wait, &error.to_string());
+                self.retry_after(wait, &error.to_string());
             }
-            _ if error.is_retryable() => self.wait(wait, &error.to_string()),
+            _ if error.is_retryable() => self.retry_after(wait, &error.to_string()),
             _ => return Err(error.into()),
         }
         Ok(())
     }
 
-    fn wait(&mut self, wait: Duration, reason: &str) {
+    fn retry_after(&mut self, wait: Duration, reason: &str) {
         let now = Instant::now();
-        self.retry_at = now + wait.clamp(SHORTEST_WAIT, LONGEST_WAIT);
+        self.retry_at = now + wait.clamp(MIN_RETRY_DELAY, MAX_RETRY_DELAY);
         if let Some(first) = self.records.front()
             && self.warned_at.is_none_or(|at| now - at >= WARNING_INTERVAL)
         {
             self.warned_at = Some(now);
             let (name, offset, key) =
-                (&self.plan.names.plain, first.fingerprint.offset, first.key());
+                (&self.plan.names.legacy, first.fingerprint.offset, first.key());
             tracing::warn!("{name:?} is paused at offset {offset}, of the key {key:?}: {reason}");
         }
     }
 
-    /// What to commit, if that has changed. `position` is the reader's, which is also past the
-    /// offsets that hold no record.
+    /// The offset to commit, if it has changed. `position` is the reader's position, which also
+    /// passes offsets that hold no record, such as transaction markers.
     pub fn next_commit(&mut self, position: Option<i64>) -> Option<Commit> {
         let first_unstored = self.records.front().map(|record| record.fingerprint.offset);
         let position = position.filter(|_| self.expected.is_none());

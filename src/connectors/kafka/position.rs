@@ -1,9 +1,9 @@
 //! The source names and positions under which a queue stores a partition's records.
 //!
-//! Kafka reuses offsets: in another cluster, in a topic that was made again, and after a log is
-//! truncated. So a name stands for one *generation* of a partition, within which an offset always
-//! means the same record, and the record always goes to the same shard. A position also holds a
-//! checksum of its record, by which the source can later tell whether Kafka still has that record.
+//! Kafka reuses offsets in another cluster, in a recreated topic and after a truncation. So a
+//! source name stands for one *generation* of a partition. Within a generation, an offset always
+//! means the same record, and that record always goes to the same shard. A position also holds its
+//! record's checksum, so that the source can check later whether Kafka still has that record.
 
 use std::collections::BTreeMap;
 
@@ -15,10 +15,10 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 const CHECKSUM_BITS: u32 = 20;
 /// The highest offset that leaves room for the checksum.
 pub(super) const HIGHEST_OFFSET: i64 = (1 << (u64::BITS - CHECKSUM_BITS)) - 1;
-/// How much of `GROUP/TOPIC/` a name keeps. The rest of a name takes at most 80 bytes.
+/// How many bytes of `GROUP/TOPIC/` a source name keeps. The rest of it takes at most 80.
 const PREFIX_BYTES: usize = 170;
 
-/// Identifies one record.
+/// Identifies one record by its offset and a checksum of its content.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Fingerprint {
     pub offset: i64,
@@ -44,7 +44,7 @@ impl Fingerprint {
     }
 }
 
-/// A stretch of a partition that is stored under one source name. Later ones compare greater.
+/// A range of a partition that is stored under one source name. Later generations compare greater.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) struct Generation {
     pub number: u32,
@@ -55,24 +55,25 @@ pub(super) struct Generation {
 }
 
 impl Generation {
-    /// Stands for the name `GROUP/TOPIC/PARTITION`, whose positions are plain offsets.
-    pub const PLAIN: Self = Self { number: 0, start: 0, key_from: 0 };
+    /// The generation with the name `GROUP/TOPIC/PARTITION`. The first release stored positions
+    /// under that name, as offsets without checksums.
+    pub const LEGACY: Self = Self { number: 0, start: 0, key_from: 0 };
 }
 
 /// The highest stored offset on each shard that has one.
 pub(super) type ShardOffsets = BTreeMap<u32, i64>;
 
-/// What a queue holds of one generation.
+/// The positions that a queue has stored for one generation.
 #[derive(Debug)]
-pub(super) struct Stored {
+pub(super) struct StoredPositions {
     pub generation: Generation,
     pub shards: u32,
     pub offsets: ShardOffsets,
-    /// The records at those offsets. Unknown for [`Generation::PLAIN`].
+    /// The records at those offsets. Unknown for [`Generation::LEGACY`].
     pub fingerprints: Vec<Fingerprint>,
 }
 
-impl Stored {
+impl StoredPositions {
     /// The first offset that this shard may lack.
     pub fn next_on(&self, shard: u32) -> i64 {
         self.offsets.get(&shard).map_or(self.generation.start, |offset| offset + 1)
@@ -90,23 +91,24 @@ impl Stored {
 
 /// The source names of one partition of one cluster.
 #[derive(Clone)]
-pub(super) struct Names {
-    /// `GROUP/TOPIC/PARTITION`. The group is in it since, as in Kafka, a new group reads everything.
-    pub plain: String,
-    /// The start of this partition's other names, in any cluster.
+pub(super) struct SourceNames {
+    /// `GROUP/TOPIC/PARTITION`. It includes the group so that, as in Kafka, a new group reads it
+    /// all.
+    pub legacy: String,
+    /// The prefix of this partition's other names, in any Kafka cluster.
     any_cluster: String,
-    /// The same, in this cluster.
+    /// The prefix of those names in the current Kafka cluster.
     pub this_cluster: String,
 }
 
-/// What all the source names of a topic begin with.
+/// The prefix that all source names of a topic share.
 pub(super) fn prefix(group: &str, topic: &str) -> String {
     let mut prefix = format!("{group}/{topic}/");
     prefix.truncate(prefix.floor_char_boundary(PREFIX_BYTES));
     prefix
 }
 
-impl Names {
+impl SourceNames {
     pub fn new(group: &str, topic: &str, partition: i32, cluster: &str) -> Self {
         let (whole, mut prefix) = (format!("{group}/{topic}/"), prefix(group, topic));
         if prefix != whole {
@@ -114,7 +116,7 @@ impl Names {
         }
         let any_cluster = format!("{prefix}{partition}@");
         let this_cluster = format!("{any_cluster}{:016x}-", xxh3_64(cluster.as_bytes()));
-        Self { plain: format!("{whole}{partition}"), any_cluster, this_cluster }
+        Self { legacy: format!("{whole}{partition}"), any_cluster, this_cluster }
     }
 
     pub fn of(&self, Generation { number, start, key_from }: Generation) -> String {
@@ -122,8 +124,8 @@ impl Names {
     }
 
     fn generation(&self, name: &str) -> Option<Generation> {
-        if name == self.plain {
-            return Some(Generation::PLAIN);
+        if name == self.legacy {
+            return Some(Generation::LEGACY);
         }
         let (number, rest) = name.strip_prefix(&self.this_cluster)?.split_once('-')?;
         let (start, key_from) = rest.split_once('-')?;
@@ -131,18 +133,18 @@ impl Names {
         Some(Generation { number: number.parse().ok()?, start: start.parse().ok()?, key_from })
     }
 
-    /// What `sources` say of this partition, by generation.
-    pub fn stored(&self, sources: &[Source]) -> BTreeMap<Generation, Stored> {
+    /// This partition's positions among the queue's `sources`, by generation.
+    pub fn stored(&self, sources: &[Source]) -> BTreeMap<Generation, StoredPositions> {
         let mut all = BTreeMap::new();
         for source in sources {
             let Some(generation) = self.generation(&source.name) else { continue };
-            let stored = all.entry(generation).or_insert_with(|| Stored {
+            let stored = all.entry(generation).or_insert_with(|| StoredPositions {
                 generation,
                 shards: source.shards.max(1),
                 offsets: ShardOffsets::new(),
                 fingerprints: Vec::new(),
             });
-            let offset = if generation == Generation::PLAIN {
+            let offset = if generation == Generation::LEGACY {
                 source.offset.min(HIGHEST_OFFSET.cast_unsigned()).cast_signed()
             } else {
                 let fingerprint = Fingerprint::from_position(source.offset);

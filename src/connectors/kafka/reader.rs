@@ -1,4 +1,4 @@
-//! Reads partitions from the offsets that it is given, and says when a log may have changed.
+//! Reads partitions from given offsets, and reports when a partition's log may have changed.
 
 use std::{
     collections::BTreeMap,
@@ -20,36 +20,36 @@ use tracing::debug;
 
 use super::{
     Error, PartitionId,
-    settings::{Log, Settings, is_final},
+    settings::{ClientLog, Settings, is_fatal},
 };
 
-/// When a topic is made again, librdkafka goes on at the old offset in the new topic. It tells of
-/// that only in this debug line, which it queues ahead of the new topic's records.
+/// When a topic is recreated, librdkafka continues at the old offset in the new topic. It reports
+/// that only in a debug line with this text, which it queues ahead of the new topic's records.
 const NEW_TOPIC_ID: &str = " changed id from ";
-/// The same line when it first learns the id.
+/// The same debug line, when librdkafka learns a topic's id for the first time.
 const FIRST_TOPIC_ID: &str = " changed id from AAAAAAAAAAAAAAAAAAAAAA";
 
 pub(super) struct Reader(BaseConsumer<Context>);
 
 pub(super) enum Polled<'a> {
     Record(BorrowedMessage<'a>),
-    /// An offset is out of range, a new leader's epoch shows a truncation, or a topic has a new id.
-    /// librdkafka does not say in which partition, so all must be started again.
+    /// An offset is out of range, a log was truncated, or a topic was recreated. librdkafka does
+    /// not say in which partition, so all of them must be restarted.
     LogChanged,
     Nothing,
 }
 
 struct Context {
-    log: Arc<Log>,
+    log: Arc<ClientLog>,
     topic_replaced: AtomicBool,
 }
 
 impl Reader {
     pub fn new(settings: &Settings) -> Result<Self, Error> {
         let debug = settings.config.get("debug").map_or("topic".into(), |it| format!("{it},topic"));
-        let own = [("auto.offset.reset", "error"), ("debug", debug.as_str())];
+        let overrides = [("auto.offset.reset", "error"), ("debug", debug.as_str())];
         let context = Context { log: settings.log.clone(), topic_replaced: AtomicBool::new(false) };
-        settings.consumer(&own, RDKafkaLogLevel::Debug, context).map(Self)
+        settings.consumer(&overrides, RDKafkaLogLevel::Debug, context).map(Self)
     }
 
     pub fn start(&self, id: &PartitionId, offset: i64) -> KafkaResult<()> {
@@ -57,7 +57,7 @@ impl Reader {
     }
 
     pub fn stop(&self, id: &PartitionId) -> KafkaResult<()> {
-        // A pause would outlast the assignment.
+        // Resume first, or the partition would still be paused when it is next assigned.
         self.set_paused(id, false)?;
         self.0.incremental_unassign(&id.list(Offset::Invalid)?)
     }
@@ -77,7 +77,7 @@ impl Reader {
             Some(Err(KafkaError::MessageConsumption(
                 Code::AutoOffsetReset | Code::LogTruncation,
             ))) => Ok(Polled::LogChanged),
-            Some(Err(error)) if is_final(&error) => Err(error),
+            Some(Err(error)) if is_fatal(&error) => Err(error),
             Some(Err(error)) => {
                 debug!("{error}");
                 Ok(Polled::Nothing)
@@ -86,7 +86,7 @@ impl Reader {
         }
     }
 
-    /// The offset after all that has been polled, including the markers that end transactions.
+    /// Each partition's offset after everything polled so far, including transaction markers.
     pub fn positions(&self) -> KafkaResult<BTreeMap<PartitionId, i64>> {
         let list = self.0.position()?;
         let known = list.elements().into_iter().filter_map(|element| match element.offset() {

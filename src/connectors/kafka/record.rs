@@ -1,4 +1,4 @@
-//! How a Kafka record becomes an event, or a dead letter if it cannot be read.
+//! Converts a Kafka record into an event, or into a dead letter if its key or type cannot be read.
 
 use std::{
     collections::HashMap,
@@ -21,16 +21,19 @@ use rdkafka::{
 };
 use serde_json::value::RawValue;
 
-use super::position::Fingerprint;
+use super::{
+    options::{OnOversize, Options},
+    position::Fingerprint,
+};
 
-/// Tells a tombstone from a record whose value is empty.
+/// The header that distinguishes a tombstone from a record with an empty value.
 const TOMBSTONE_HEADER: &str = "kafka-tombstone";
-/// Holds the key of a record that could not be read.
+/// The header that keeps the Kafka key of a record that could not be read.
 const KEY_HEADER: &str = "kafka-key";
 
-/// Where in a record a key or a type is found.
+/// Selects the part of a record that gives an event its key or type.
 #[derive(Clone, Debug)]
-pub enum Origin {
+pub enum Selector {
     /// The record's key, as text.
     Key,
     /// The record's key, in hexadecimal.
@@ -41,7 +44,7 @@ pub enum Origin {
     Field(String),
 }
 
-impl FromStr for Origin {
+impl FromStr for Selector {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -56,105 +59,182 @@ impl FromStr for Origin {
     }
 }
 
-/// Where events get their keys and types.
-#[derive(Clone, Debug)]
-pub struct Mapping {
-    pub key: Origin,
-    pub event_type: Option<Origin>,
-}
-
 /// A record, ready to be pushed.
 pub(super) struct Record {
     pub fingerprint: Fingerprint,
-    /// It is durable, and stays only because an earlier record, for another shard, is not.
+    /// Whether it is stored. It stays in memory while an earlier record for another shard is not.
     pub is_stored: bool,
     event: pb::Event,
-    fate: Fate,
+    disposition: Disposition,
 }
 
-enum Fate {
+enum Disposition {
     Live,
     Dead(String),
-    /// No event can hold all of it.
+    /// It is too large for an event, and cannot be pushed.
     Oversize(String),
-    /// Dead, and with nothing left but its key, because it was too large.
-    Bare(String),
+    /// It was too large, and is pushed as a dead letter that has only its key.
+    Stripped(String),
 }
 
 type RawHeaders<'a> = Vec<(&'a str, &'a [u8])>;
 
-impl Mapping {
-    pub(super) fn read(&self, message: &BorrowedMessage<'_>) -> Record {
+impl Record {
+    pub fn new(message: &BorrowedMessage<'_>, options: &Options) -> Self {
+        let mut record = Self::convert(message, options);
+        if options.on_oversize == OnOversize::Skip
+            && let Some(reason) = record.oversize().map(str::to_owned)
+        {
+            record.strip(&reason);
+        }
+        record
+    }
+
+    fn convert(message: &BorrowedMessage<'_>, options: &Options) -> Self {
         let payload = Bytes::copy_from_slice(message.payload().unwrap_or_default());
-        let mut record = Record {
+        let mut record = Self {
             fingerprint: Fingerprint::of(message),
             is_stored: false,
             event: pb::Event { payload, ..Default::default() },
-            fate: Fate::Live,
+            disposition: Disposition::Live,
         };
         let Some(headers) = headers(message) else {
-            record.fate = Fate::Oversize("a header's name is not UTF-8".into());
+            record.disposition = Disposition::Oversize("a header's name is not UTF-8".into());
             return record;
         };
-        // Backwards, so that the last header of a name keeps that name.
+        // Go backwards, so that the last of several headers with one name keeps that name.
         for (name, value) in headers.iter().rev().take(HEADERS + 1) {
             record.add_header(name, value);
         }
         if message.payload().is_none() {
             record.add_header(TOMBSTONE_HEADER, b"true");
         }
-        if let Err(reason) = self.fill(&mut record.event, message, &headers) {
-            record.condemn(&reason);
+        if let Err(reason) = record.set_key_and_type(message, &headers, options) {
+            record.dead_letter(&reason);
             if let Some(key) = message.key().filter(|key| *key != record.key().as_bytes()) {
                 record.add_header(KEY_HEADER, key);
             }
         }
         if let Err(reason) = check_content(&record.event) {
-            record.fate = Fate::Oversize(reason);
+            record.disposition = Disposition::Oversize(reason);
         }
         record
     }
 
-    fn fill(
-        &self,
-        event: &mut pb::Event,
+    fn set_key_and_type(
+        &mut self,
         message: &BorrowedMessage<'_>,
         headers: &RawHeaders<'_>,
+        options: &Options,
     ) -> Result<(), String> {
-        let key = match (self.key.find(message, headers)?, &self.key) {
+        let key = match (options.key_from.find(message, headers)?, &options.key_from) {
             (Some(key), _) => key,
-            // A tombstone is about its record key, and often has nothing else.
+            // A tombstone often has nothing but its Kafka key, so use that.
             (None, _) if message.payload().is_none() => {
                 let key = message.key().unwrap_or_default();
                 str::from_utf8(key).map_or_else(|_| hex(key), Into::into)
             }
-            (None, Origin::Header(name)) => return Err(format!("it has no header {name:?}")),
-            (None, Origin::Field(name)) => return Err(format!("it has no field {name:?}")),
+            (None, Selector::Header(name)) => return Err(format!("it has no header {name:?}")),
+            (None, Selector::Field(name)) => return Err(format!("it has no field {name:?}")),
             // Kafka promises no order for a record without a key, either.
             (None, _) => String::new(),
         };
-        within("key", key.len(), KEY_BYTES)?;
-        event.key = key;
-        if let Some(origin) = &self.event_type
-            && let Some(name) = origin.find(message, headers)?
+        check_size("key", key.len(), KEY_BYTES)?;
+        self.event.key = key;
+        if let Some(selector) = &options.type_from
+            && let Some(name) = selector.find(message, headers)?
         {
-            within("type", name.len(), NAME_BYTES)?;
-            event.r#type = name;
+            check_size("type", name.len(), NAME_BYTES)?;
+            self.event.r#type = name;
         }
         Ok(())
+    }
+
+    pub fn key(&self) -> &str {
+        &self.event.key
+    }
+
+    /// Its approximate size in memory.
+    pub fn bytes(&self) -> usize {
+        self.event.encoded_len()
+    }
+
+    /// The shard that it goes to when it is pushed with this source name and position.
+    pub fn shard(&self, (source, position): (&str, u64), shards: u32) -> u32 {
+        let position = Some((source.as_bytes(), position));
+        let route = Route { key: self.key().as_bytes(), position, ..Route::default() };
+        route.shard(shards).unwrap_or_default()
+    }
+
+    pub fn is_dead(&self) -> bool {
+        !matches!(self.disposition, Disposition::Live)
+    }
+
+    pub fn is_stripped(&self) -> bool {
+        matches!(self.disposition, Disposition::Stripped(_))
+    }
+
+    /// The reason why it is too large to push, if it is.
+    pub fn oversize(&self) -> Option<&str> {
+        if let Disposition::Oversize(reason) = &self.disposition { Some(reason) } else { None }
+    }
+
+    /// Adds a header without loss. A binary value is base64-encoded, and a repeated name is
+    /// numbered.
+    fn add_header(&mut self, name: &str, value: &[u8]) {
+        let (name, value) = match str::from_utf8(value) {
+            Ok(text) => (name.to_owned(), text.to_owned()),
+            Err(_) => (format!("{name}-bin"), BASE64_STANDARD.encode(value)),
+        };
+        let (mut free, mut number) = (name.clone(), 0);
+        while self.event.headers.contains_key(&free) {
+            number += 1;
+            free = format!("{name}.{number}");
+        }
+        self.event.headers.insert(free, value);
+    }
+
+    /// Marks it as a dead letter. If it is one already, it keeps its first reason.
+    pub fn dead_letter(&mut self, reason: &impl Display) {
+        if !self.is_dead() {
+            self.disposition = Disposition::Dead(reason.to_string());
+        }
+    }
+
+    /// Marks it as a dead letter and drops all of its content. A truncated payload could be
+    /// mistaken for a complete one after a redrive.
+    pub fn strip(&mut self, reason: &impl Display) {
+        self.event = pb::Event { key: self.key().into(), ..Default::default() };
+        self.disposition =
+            Disposition::Stripped(format!("its content is only in Kafka, since {reason}"));
+    }
+
+    /// Builds the event to push. `partition` tells the reader of a dead letter where it came from.
+    pub fn to_event(&self, source: &str, partition: &str) -> pb::Event {
+        let (source, offset) = (source.into(), self.fingerprint.position());
+        let dead_reason = match &self.disposition {
+            Disposition::Live => String::new(),
+            Disposition::Dead(reason)
+            | Disposition::Oversize(reason)
+            | Disposition::Stripped(reason) => {
+                format!("{partition} at offset {}: {reason}", self.fingerprint.offset)
+            }
+        };
+        let position = Some(pb::SourcePosition { source, offset });
+        pb::Event { position, dead_reason, ..self.event.clone() }
     }
 }
 
 fn check_content(event: &pb::Event) -> Result<(), String> {
-    within("value", event.payload.len(), PAYLOAD_BYTES)?;
+    check_size("value", event.payload.len(), PAYLOAD_BYTES)?;
     if event.headers.len() > HEADERS {
         return Err(format!("it has more than {HEADERS} headers"));
     }
     let bytes = event.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
-    within("set of headers", bytes, HEADER_BYTES)
+    check_size("set of headers", bytes, HEADER_BYTES)
 }
 
-fn within(what: &str, bytes: usize, limit: usize) -> Result<(), String> {
+fn check_size(what: &str, bytes: usize, limit: usize) -> Result<(), String> {
     if bytes > limit {
         return Err(format!("the {what} is {bytes} bytes long, and the limit is {limit}"));
     }
@@ -165,16 +245,16 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// `None` if a name is not UTF-8, which Kafka's protocol forbids.
+/// The record's headers. `None` if a name is not UTF-8, which Kafka's protocol forbids.
 fn headers<'a>(message: &'a BorrowedMessage<'_>) -> Option<RawHeaders<'a>> {
     let Some(headers) = message.headers() else { return Some(Vec::new()) };
     let read = || headers.iter().map(|it| (it.key, it.value.unwrap_or_default())).collect();
-    // rdkafka panics at such a name, and offers no other way to look at it.
+    // rdkafka panics on such a name, and has no other way to read it.
     catch_unwind(AssertUnwindSafe(read)).ok()
 }
 
-impl Origin {
-    /// It is part of stored names, so it never changes.
+impl Selector {
+    /// A hash of the selector. It is part of stored source names, so it must never change.
     pub(super) fn checksum(&self) -> u32 {
         let text = match self {
             Self::Key => "key".into(),
@@ -207,7 +287,7 @@ impl Origin {
     }
 }
 
-/// A number keeps its digits: read as a float, two long ones could become one key.
+/// Reads a JSON field. A number keeps its digits, since two long ones can be equal as floats.
 fn field(json: &[u8], path: &str) -> Result<Option<String>, String> {
     let fields: HashMap<String, &RawValue> =
         serde_json::from_slice(json).map_err(|_| format!("{path:?} is not in a JSON object"))?;
@@ -220,76 +300,5 @@ fn field(json: &[u8], path: &str) -> Result<Option<String>, String> {
         Some(b'{' | b'[') => Err(format!("{path:?} is not a string or a number")),
         Some(b'n') => Ok(None),
         _ => Ok(Some(value.into())),
-    }
-}
-
-impl Record {
-    pub fn key(&self) -> &str {
-        &self.event.key
-    }
-
-    /// About how much memory it takes.
-    pub fn bytes(&self) -> usize {
-        self.event.encoded_len()
-    }
-
-    /// Its shard, if it is pushed with this position.
-    pub fn shard(&self, (source, position): (&str, u64), shards: u32) -> u32 {
-        let position = Some((source.as_bytes(), position));
-        let route = Route { key: self.key().as_bytes(), position, ..Route::default() };
-        route.shard(shards).unwrap_or_default()
-    }
-
-    pub fn is_dead(&self) -> bool {
-        !matches!(self.fate, Fate::Live)
-    }
-
-    pub fn is_bare(&self) -> bool {
-        matches!(self.fate, Fate::Bare(_))
-    }
-
-    /// Why it cannot be pushed, if so.
-    pub fn oversize(&self) -> Option<&str> {
-        if let Fate::Oversize(reason) = &self.fate { Some(reason) } else { None }
-    }
-
-    /// Keeps every byte: a value that is not text is encoded, and a name that is taken is numbered.
-    fn add_header(&mut self, name: &str, value: &[u8]) {
-        let (name, value) = match str::from_utf8(value) {
-            Ok(text) => (name.to_owned(), text.to_owned()),
-            Err(_) => (format!("{name}-bin"), BASE64_STANDARD.encode(value)),
-        };
-        let (mut free, mut number) = (name.clone(), 0);
-        while self.event.headers.contains_key(&free) {
-            number += 1;
-            free = format!("{name}.{number}");
-        }
-        self.event.headers.insert(free, value);
-    }
-
-    /// Has it go to the dead letters. The first reason stands.
-    pub fn condemn(&mut self, reason: &impl Display) {
-        if !self.is_dead() {
-            self.fate = Fate::Dead(reason.to_string());
-        }
-    }
-
-    /// Has it go to the dead letters empty. A cut payload, once redriven, could pass for a whole one.
-    pub fn strip(&mut self, reason: &impl Display) {
-        self.event = pb::Event { key: self.key().into(), ..Default::default() };
-        self.fate = Fate::Bare(format!("its content is only in Kafka, since {reason}"));
-    }
-
-    /// `partition` names the record's place to whoever reads a dead letter.
-    pub fn to_event(&self, source: &str, partition: &str) -> pb::Event {
-        let (source, offset) = (source.into(), self.fingerprint.position());
-        let dead_reason = match &self.fate {
-            Fate::Live => String::new(),
-            Fate::Dead(reason) | Fate::Oversize(reason) | Fate::Bare(reason) => {
-                format!("{partition} at offset {}: {reason}", self.fingerprint.offset)
-            }
-        };
-        let position = Some(pb::SourcePosition { source, offset });
-        pb::Event { position, dead_reason, ..self.event.clone() }
     }
 }

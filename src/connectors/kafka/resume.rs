@@ -1,9 +1,9 @@
-//! Where to go on reading a partition, and under which generation.
+//! Decides at which offset to resume a partition, and in which generation.
 //!
-//! First, what does the queue hold? Its own positions decide, not the group's offset. Second, is
-//! Kafka's log still the one that those positions came from? The records at known offsets are read
-//! again and compared. If one differs, a new generation begins after the newest that does not.
-//! Every doubt is settled in favour of reading more.
+//! The queue's positions, and not the group's offset, say what has been copied. The planner then
+//! checks that Kafka's log is still the one that those positions came from, by reading the records
+//! at known offsets again. If one differs, a new generation begins after the newest that is
+//! unchanged. When in doubt, it resumes from the earlier offset.
 
 use std::ops::Range;
 
@@ -15,7 +15,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 use super::{
     Error, Options, PartitionId,
     group::Commit,
-    position::{Fingerprint, Generation, Names, Stored},
+    position::{Fingerprint, Generation, SourceNames, StoredPositions},
     probe::Probe,
     progress::Progress,
     settings::{Reset, Settings},
@@ -23,12 +23,12 @@ use super::{
 
 /// How to copy a partition from now on.
 pub(super) struct Plan {
-    pub names: Names,
+    pub names: SourceNames,
     pub generation: Generation,
-    /// Reading goes on at its `next`.
+    /// Reading resumes at `progress.next`.
     pub progress: Progress,
     /// Records up to these offsets need not be pushed.
-    pub stored: Vec<Stored>,
+    pub stored: Vec<StoredPositions>,
 }
 
 pub(super) struct Planner<'a> {
@@ -41,33 +41,38 @@ pub(super) struct Planner<'a> {
 }
 
 /// How Kafka's log compares with what was copied from it.
-enum Log {
+enum LogComparison {
     Same,
-    /// With the offset up to which it is known to be the same, if any.
+    /// Holds the offset up to which the log is known to be unchanged, if there is one.
     Changed(Option<i64>),
 }
 
 impl Planner<'_> {
-    /// `own` is this copy's progress, if it has been reading the partition.
-    pub fn plan(&self, commit: Option<&Commit>, own: Option<&Progress>) -> Result<Plan, Error> {
+    /// `own_progress` is this process's progress, if it was reading the partition before.
+    pub fn plan(
+        &self,
+        commit: Option<&Commit>,
+        own_progress: Option<&Progress>,
+    ) -> Result<Plan, Error> {
         let Self { options, probe, id, sources, .. } = self;
         let range = probe.range(id)?;
-        let names = Names::new(&options.group, &id.topic, id.number, &probe.cluster());
+        let names = SourceNames::new(&options.group(), &id.topic, id.number, &probe.cluster());
         let owner =
             xxh3_64_with_seed(names.this_cluster.as_bytes(), xxh3_64(options.queue.as_bytes()));
         let committed = commit.and_then(|commit| Progress::decode(&commit.metadata));
-        let known = own.cloned().into_iter().chain(committed).find(|it| it.owner == owner);
-        // Set by an operator, or by the consumers that the source takes over from.
-        let foreign = commit.map(|it| it.offset).filter(|it| known.is_none() && *it <= range.end);
+        let known = own_progress.cloned().into_iter().chain(committed).find(|it| it.owner == owner);
+        // An offset that was committed by an operator, or by consumers that the source replaces.
+        let external_offset =
+            commit.map(|it| it.offset).filter(|it| known.is_none() && *it <= range.end);
 
-        let moved = names.is_in_another_cluster(sources);
+        let changed_cluster = names.is_in_another_cluster(sources);
         let mut generations = names.stored(sources);
-        let plain = generations.remove(&Generation::PLAIN).filter(|_| !moved);
+        let legacy = generations.remove(&Generation::LEGACY).filter(|_| !changed_cluster);
         let latest = generations.pop_last().map(|(_, stored)| stored);
-        let stored = latest.as_ref().or(plain.as_ref());
+        let stored = latest.as_ref().or(legacy.as_ref());
 
         let lost_from = known.as_ref().and_then(|known| known.lost_from(stored));
-        // Progress in another generation than the queue's says nothing of what the queue holds.
+        // Progress from another generation says nothing about what the queue holds now.
         let current = known.as_ref().filter(|it| it.generation() == stored.map(|it| it.generation));
         let next = match (current, stored) {
             (Some(current), _) => {
@@ -75,13 +80,14 @@ impl Planner<'_> {
                 stored.map_or(next, |stored| next.max(stored.next()))
             }
             (None, Some(stored)) => {
-                // An offset that is past every plain position was committed before a restore.
+                // An offset beyond every legacy position was committed before the queue was
+                // restored.
                 let valid = |it: &i64| latest.is_some() || *it <= stored.highest() + 1;
-                foreign.filter(valid).unwrap_or_default().max(stored.next())
+                external_offset.filter(valid).unwrap_or_default().max(stored.next())
             }
-            (None, None) => match lost_from.or(foreign) {
+            (None, None) => match lost_from.or(external_offset) {
                 Some(next) => next,
-                None if moved => range.start,
+                None if changed_cluster => range.start,
                 None => self.first_offset(&range)?,
             },
         };
@@ -90,17 +96,24 @@ impl Planner<'_> {
         samples.extend(stored.iter().flat_map(|stored| &stored.fingerprints));
         samples.sort_unstable();
         samples.dedup();
-        // Plain positions have no checksums. But Kafka deletes a topic's commits with the topic.
-        let follows_plain = plain.as_ref().is_some_and(|plain| plain.highest() < range.end)
-            && known.as_ref().map_or(latest.is_none() && foreign.is_some(), |it| it.follows_plain);
+        // Legacy positions have no checksums. But Kafka deletes commits along with their topic, so
+        // a commit shows that the topic is still the same.
+        let follows_legacy = legacy.as_ref().is_some_and(|legacy| legacy.highest() < range.end)
+            && known
+                .as_ref()
+                .map_or(latest.is_none() && external_offset.is_some(), |it| it.follows_legacy);
         let log = match self.compare(&samples, &range, current.is_some())? {
-            _ if latest.is_none() && plain.is_some() && !follows_plain => Log::Changed(None),
-            Log::Same if next > range.end => Log::Changed(samples.last().map(|it| it.offset + 1)),
+            _ if latest.is_none() && legacy.is_some() && !follows_legacy => {
+                LogComparison::Changed(None)
+            }
+            LogComparison::Same if next > range.end => {
+                LogComparison::Changed(samples.last().map(|it| it.offset + 1))
+            }
             log => log,
         };
 
         let next = match log {
-            Log::Same => {
+            LogComparison::Same => {
                 if lost_from.is_some() {
                     warn!("the queue has lost records of {id}: reading again from offset {next}");
                 }
@@ -108,8 +121,8 @@ impl Planner<'_> {
                 self.check_retention(next.max(passed), range.start)?;
                 next.max(range.start)
             }
-            Log::Changed(same_until) => {
-                let fallback = foreign.filter(|_| latest.is_some()).unwrap_or_default();
+            LogComparison::Changed(same_until) => {
+                let fallback = external_offset.filter(|_| latest.is_some()).unwrap_or_default();
                 let next = same_until.map_or(fallback, |until| until.min(next)).max(range.start);
                 warn!(
                     "{id} no longer has the records that were copied from it. It was truncated or \
@@ -119,7 +132,7 @@ impl Planner<'_> {
             }
         };
 
-        let (is_same, key_from) = (matches!(log, Log::Same), options.mapping.key.checksum());
+        let (is_same, key_from) = (matches!(log, LogComparison::Same), options.key_from.checksum());
         let generation = match stored.map(|stored| stored.generation) {
             Some(old) if is_same && latest.is_some() && old.key_from == key_from => old,
             old => {
@@ -128,10 +141,10 @@ impl Planner<'_> {
             }
         };
         samples.retain(|sample| (range.start..next).contains(&sample.offset));
-        if let Log::Changed(None) = log {
+        if let LogComparison::Changed(None) = log {
             samples.clear();
         }
-        // The reader will expect this one, so it must not have been compacted away.
+        // The reader must find the last sample again, so drop it if compaction has removed it.
         if samples.last().is_some_and(|last| last.offset + 1 == next)
             && probe.read(id, next - 1)?.is_none()
         {
@@ -140,35 +153,35 @@ impl Planner<'_> {
         if samples.is_empty() {
             samples.extend(self.record_before(next, range.start)?);
         }
-        let origin = known.map(|it| it.origin).or(stored.map(|it| it.generation.start));
+        let first_offset = known.map(|it| it.first_offset).or(stored.map(|it| it.generation.start));
         let progress = Progress {
             owner,
-            origin: origin.unwrap_or(next).min(next),
+            first_offset: first_offset.unwrap_or(next).min(next),
             next,
             confirmed: stored.map(|stored| (stored.generation, stored.offsets.clone())),
             samples,
-            follows_plain: follows_plain && is_same,
+            follows_legacy: follows_legacy && is_same,
         };
-        let plain = plain.filter(|_| progress.follows_plain);
-        let stored = latest.filter(|it| it.generation == generation).into_iter().chain(plain);
+        let legacy = legacy.filter(|_| progress.follows_legacy);
+        let stored = latest.filter(|it| it.generation == generation).into_iter().chain(legacy);
         Ok(Plan { names, generation, progress, stored: stored.collect() })
     }
 
-    /// Reads the samples again, newest first.
+    /// Reads the sampled records again, newest first, and compares them with the samples.
     ///
-    /// `has_commit` says that the topic has not been deleted since they were taken, as far as the
-    /// group's offsets show. Then compaction can explain a record that is missing.
+    /// `has_commit` means that the group's offsets show no deletion of the topic since the samples
+    /// were taken. Only then can compaction explain a missing record.
     fn compare(
         &self,
         samples: &[Fingerprint],
         range: &Range<i64>,
         has_commit: bool,
-    ) -> KafkaResult<Log> {
+    ) -> KafkaResult<LogComparison> {
         let (mut changed, mut same_until, mut is_compacted) = (false, None, None);
         for sample in samples.iter().rev().take_while(|sample| sample.offset >= range.start) {
             let in_range = sample.offset < range.end;
             match in_range.then(|| self.probe.read(self.id, sample.offset)).transpose()? {
-                // Among many samples one may match by chance, so after a change it takes two.
+                // One of many samples can match by chance, so after a change two must match.
                 Some(Some(found)) if found == *sample && changed && same_until.is_none() => {
                     same_until = Some(sample.offset + 1);
                 }
@@ -181,11 +194,11 @@ impl Planner<'_> {
                 _ => (changed, same_until) = (true, None),
             }
         }
-        Ok(if changed { Log::Changed(same_until) } else { Log::Same })
+        Ok(if changed { LogComparison::Changed(same_until) } else { LogComparison::Same })
     }
 
-    /// A record by which to know the log until one has been copied. The last offset of a
-    /// transaction holds none, so it tries two.
+    /// A sample that identifies the log until a record has been copied. It tries two offsets,
+    /// because a transaction's last offset holds a marker and no record.
     fn record_before(&self, next: i64, first: i64) -> KafkaResult<Option<Fingerprint>> {
         let offsets = (first..next).rev().take(2);
         offsets.filter_map(|offset| self.probe.read(self.id, offset).transpose()).next().transpose()

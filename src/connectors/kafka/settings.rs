@@ -1,4 +1,4 @@
-//! The user's librdkafka settings, checked, and what the source's Kafka clients have in common.
+//! Validates the user's librdkafka settings, and holds what the source's Kafka clients share.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,16 +13,16 @@ use tracing::warn;
 
 use super::{Error, Options};
 
-/// For a question to the brokers.
-pub(super) const ANSWER_WAIT: Duration = Duration::from_secs(10);
-/// Those that a user may change.
+/// The timeout for a request to the brokers.
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// Default settings, which the user may override.
 const DEFAULTS: [(&str, &str); 5] = [
     ("client.id", "keylane"),
     ("auto.offset.reset", "earliest"),
     ("auto.commit.interval.ms", "1000"),
     // After its prefetch buffer has been full, librdkafka would otherwise idle for a second.
     ("fetch.queue.backoff.ms", "10"),
-    // The group would otherwise take five minutes to notice a new partition, or a topic made again.
+    // The group would otherwise take five minutes to notice a new partition or a recreated topic.
     ("topic.metadata.refresh.interval.ms", "10000"),
 ];
 
@@ -37,16 +37,17 @@ pub(super) enum Reset {
 pub(super) struct Settings {
     pub config: ClientConfig,
     pub reset: Reset,
-    /// With none, offsets are committed only at a rebalance and at the end.
+    /// If `None`, offsets are committed only at a rebalance and when the source stops.
     pub commit_every: Option<Duration>,
-    pub log: Arc<Log>,
+    pub log: Arc<ClientLog>,
 }
 
 impl Settings {
     pub fn new(options: &Options) -> Result<Self, Error> {
+        let group = options.group();
         let fixed = [
             ("bootstrap.servers", options.brokers.as_str()),
-            ("group.id", options.group.as_str()),
+            ("group.id", group.as_str()),
             ("enable.auto.commit", "false"),
             ("enable.auto.offset.store", "false"),
         ];
@@ -58,11 +59,11 @@ impl Settings {
             if name == "metadata.broker.list" || fixed.iter().any(|(fixed, _)| fixed == name) {
                 return Err(Error::Setting(format!("the source sets {name} itself: leave it out")));
             }
-            // librdkafka knows this one by two names, and the source's own value must win.
+            // This setting has two names. Use one, so that the source can override it.
             config.set(name.replace("topic.auto.offset.reset", "auto.offset.reset"), value);
         }
-        let debugs = config.get("debug").is_some();
-        config.set_log_level(if debugs {
+        let is_debug = config.get("debug").is_some();
+        config.set_log_level(if is_debug {
             RDKafkaLogLevel::Debug
         } else {
             RDKafkaLogLevel::Warning
@@ -83,23 +84,23 @@ impl Settings {
             config,
             reset,
             commit_every,
-            log: Arc::new(Log { debugs, last: Mutex::default() }),
+            log: Arc::new(ClientLog { is_debug, last: Mutex::default() }),
         })
     }
 
-    /// A consumer with the user's settings, and these on top.
+    /// Creates a consumer with the user's settings and then `overrides`.
     pub fn consumer<C: ConsumerContext>(
         &self,
-        own: &[(&str, &str)],
+        overrides: &[(&str, &str)],
         level: RDKafkaLogLevel,
         context: C,
     ) -> Result<BaseConsumer<C>, Error> {
         let mut config = self.config.clone();
-        for (name, value) in own {
+        for (name, value) in overrides {
             config.set(*name, *value);
         }
         config.set_log_level(level).create_with_context(context).map_err(|error| match error {
-            // Without the value, which may be a password.
+            // Leave out the value, which may be a password.
             KafkaError::ClientConfig(_, why, name, _) => {
                 Error::Setting(format!("librdkafka refuses the setting {name:?}: {why}"))
             }
@@ -108,17 +109,17 @@ impl Settings {
     }
 }
 
-/// Passes on what librdkafka says.
-pub(super) struct Log {
-    debugs: bool,
-    /// What it last complained of, so that it is not said again and again.
+/// Forwards librdkafka's log lines and errors to `tracing`.
+pub(super) struct ClientLog {
+    is_debug: bool,
+    /// The last error, so that repeats of it are not logged.
     last: Mutex<String>,
 }
 
-impl Log {
+impl ClientLog {
     pub fn line(&self, level: RDKafkaLogLevel, facility: &str, message: &str) {
-        let is_wanted = self.debugs || level as i32 <= RDKafkaLogLevel::Warning as i32;
-        // A failed connection comes as an error as well.
+        let is_wanted = self.is_debug || level as i32 <= RDKafkaLogLevel::Warning as i32;
+        // A failed connection is also reported as an error, so skip its log line.
         if is_wanted && facility != "FAIL" {
             warn!("Kafka: {message:?}");
         }
@@ -132,9 +133,9 @@ impl Log {
     }
 }
 
-/// librdkafka gets over most errors of a poll by itself. After these it would stand still or,
-/// worse, go on behind records that it could not decode.
-pub(super) fn is_final(error: &KafkaError) -> bool {
+/// Whether the source must stop after this error. librdkafka recovers from most errors by itself.
+/// After these it would stall, or skip records that it could not decode.
+pub(super) fn is_fatal(error: &KafkaError) -> bool {
     match error {
         KafkaError::PartitionEOF(_) => false,
         KafkaError::MessageConsumption(code) => matches!(

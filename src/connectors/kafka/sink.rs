@@ -1,8 +1,8 @@
-//! The queue, as the source uses it: one push at a time, and none sent twice.
+//! Pushes to the queue, one batch at a time and without retries.
 //!
-//! The SDK's producer retries through an outage. If the server came back from a backup, that would
-//! move the positions past records that are gone. Here a push either names the one before it, so
-//! that a restored server refuses it, or directly follows a look at the positions.
+//! The client's producer would retry through an outage. If the server came back from a backup, that
+//! would move the positions past records that were lost. So each push either refers to the previous
+//! one, which makes a restored server refuse it, or directly follows a check of the positions.
 
 use std::{
     collections::BTreeMap,
@@ -14,14 +14,14 @@ use keylane::{Client, Error, ErrorKind, admin::Source, proto as pb};
 
 use super::{Options, position};
 
-/// How long a push can be named by the next. The queue remembers it for much longer.
-const CHAIN_WAIT: Duration = Duration::from_secs(60);
+/// How long the next push may refer to a push. The queue remembers it for much longer.
+const CHAIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Sink {
     client: Client,
     queue: String,
     producer_id: Bytes,
-    /// Of the last push under that id.
+    /// The sequence number of the last push with that producer id.
     sequence: u64,
     /// When the last push was answered, if nothing in it was refused.
     stored_at: Option<Instant>,
@@ -47,7 +47,7 @@ impl Sink {
     pub async fn sources(&self, options: &Options) -> Result<BTreeMap<String, Vec<Source>>, Error> {
         let mut all = BTreeMap::new();
         for topic in &options.topics {
-            all.insert(topic.clone(), self.list(&position::prefix(&options.group, topic)).await?);
+            all.insert(topic.clone(), self.list(&position::prefix(&options.group(), topic)).await?);
         }
         Ok(all)
     }
@@ -59,16 +59,17 @@ impl Sink {
         }
     }
 
-    /// Whether the next push can name the last. If not, the positions must be checked first.
+    /// Whether the next push can refer to the last. If not, check the queue's positions first.
     pub fn is_chained(&self) -> bool {
-        self.stored_at.is_some_and(|at| at.elapsed() < CHAIN_WAIT)
+        self.stored_at.is_some_and(|at| at.elapsed() < CHAIN_TIMEOUT)
     }
 
-    /// `chained` is what [`is_chained`](Self::is_chained) said.
+    /// `chained` must be the value that [`is_chained`](Self::is_chained) returned.
     pub async fn push(&mut self, events: Vec<pb::Event>, chained: bool) -> Result<Pushed, Error> {
         let pushed = self.try_push(events, chained).await;
         if pushed.is_err() {
-            // Whatever became of that batch, its positions make it harmless.
+            // Start over with a new producer id. If the batch was stored, its positions stop
+            // repeats.
             *self = Self::new(self.client.clone(), self.queue.clone());
         }
         pushed

@@ -1,0 +1,33 @@
+//! Opens the file that a command reads, where `-` means standard input.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
+
+use anyhow::Result;
+
+use super::exit::Exit;
+
+pub struct InputFile {
+    /// What messages call it.
+    pub name: String,
+    /// Its size in bytes. `None` for a pipe.
+    pub size: Option<u64>,
+    pub reader: Box<dyn Read + Send>,
+}
+
+impl InputFile {
+    pub fn open(path: &Path) -> Result<Self> {
+        if path == "-" {
+            let name = "standard input".into();
+            return Ok(Self { name, size: None, reader: Box::new(io::stdin()) });
+        }
+        let name = path.display().to_string();
+        let file = File::open(path)
+            .map_err(|error| Exit::BadInput.error(format!("cannot open {name}: {error}")))?;
+        let size = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
+        Ok(Self { name, size, reader: Box::new(file) })
+    }
+}
