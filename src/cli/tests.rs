@@ -1,7 +1,7 @@
 //! Assertions that the commands' unit tests share.
 
 #[track_caller]
-pub fn has(text: &str, parts: &[&str]) {
+pub fn assert_contains(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "{part:?} is not in:\n{text}");
     }

@@ -3,12 +3,12 @@
 use std::collections::HashMap;
 
 use crate::systems::Kind;
-use crate::workloads::Flat;
+use crate::workloads::ThroughputLoad;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Measure {
     /// Events a second.
-    Rate(Flat),
+    Rate(ThroughputLoad),
     /// Milliseconds.
     SteadyMedian,
     SteadyTail,
@@ -28,10 +28,10 @@ pub enum Measure {
 impl Measure {
     pub fn title(self) -> &'static str {
         match self {
-            Self::Rate(Flat::ManyKeys) => "10,000 keys",
-            Self::Rate(Flat::OneKey) => "one key",
-            Self::Rate(Flat::NewKeys) => "a new key each",
-            Self::Rate(Flat::Large) => "16 KiB payloads",
+            Self::Rate(ThroughputLoad::ManyKeys) => "10,000 keys",
+            Self::Rate(ThroughputLoad::OneKey) => "one key",
+            Self::Rate(ThroughputLoad::NewKeys) => "a new key each",
+            Self::Rate(ThroughputLoad::Large) => "16 KiB payloads",
             Self::SteadyMedian => "steady p50, ms",
             Self::SteadyTail => "steady p99, ms",
             Self::Killed => "killed worker, ms",

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use crate::event::{Event, FAILING_KEY, STAMP_BYTES, Stamp};
-use crate::tally::Tally;
+use crate::recorder::Recorder;
 
 pub const BATCH_EVENTS: usize = 1000;
 const BATCH_BYTES: usize = 1 << 20;
@@ -19,7 +19,7 @@ const BATCH_BYTES: usize = 1 << 20;
 const FAILING_EVERY: u32 = 200;
 
 /// Batches, in the order in which they must be stored.
-pub type Feed = BoxStream<'static, Vec<Event>>;
+pub type BatchStream = BoxStream<'static, Vec<Event>>;
 
 #[derive(Clone)]
 pub struct Load {
@@ -74,12 +74,12 @@ impl Load {
         BATCH_EVENTS.min(BATCH_BYTES / self.size.end())
     }
 
-    /// The tally's clock starts when the first batch is asked for, so connecting is not timed.
-    pub fn feed(&self, tally: Arc<Tally>) -> Feed {
+    /// The recorder's clock starts when the first batch is requested, so connecting is not timed.
+    pub fn stream(&self, recorder: Arc<Recorder>) -> BatchStream {
         let (load, mut fault) = (self.clone(), self.fault);
         let batches = stream::once(async move {
             let (mut events, most) = (load.events(), load.batch_events());
-            let started = tally.start();
+            let started = recorder.start();
             if load.rate.is_none() {
                 let batch = move || {
                     let mut batch = Vec::with_capacity(most);

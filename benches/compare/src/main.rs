@@ -8,10 +8,10 @@ mod load;
 mod machine;
 mod plot;
 mod process;
+mod recorder;
 mod report;
 mod rounds;
 mod systems;
-mod tally;
 mod workloads;
 
 use std::path::PathBuf;
@@ -67,7 +67,7 @@ enum Workload {
     Steady,
     Skewed,
     Killed,
-    Flat,
+    ThroughputLoad,
     OneKey,
     NewKeys,
     Large,
@@ -78,7 +78,7 @@ impl Args {
         Duration::from_secs_f64(self.seconds)
     }
 
-    /// Says all that is missing before anything is measured.
+    /// Reports every missing program before anything is measured.
     fn check(&mut self) -> Result<()> {
         ensure!((0.1..=20.0).contains(&self.seconds), "--seconds must be from 0.1 to 20");
         let dir = self.dir.display();
@@ -119,7 +119,7 @@ async fn run(mut args: Args) -> Result<()> {
     for kind in &args.systems {
         println!("- {}: {}", kind.title(), kind.version(&args.keylane)?);
     }
-    // Returning, unlike dying, stops the servers and removes their files.
+    // Return instead of exiting, so that destructors stop the servers and remove their files.
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let figures = tokio::select! {

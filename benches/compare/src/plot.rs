@@ -2,13 +2,13 @@
 
 use crate::figures::{Figures, Measure, Spread, number};
 use crate::systems::Kind;
-use crate::workloads::Flat;
+use crate::workloads::ThroughputLoad;
 
 const PANELS: [(Measure, &str); 6] = [
-    (Measure::Rate(Flat::ManyKeys), "Flat out, 10,000 keys: events/s"),
-    (Measure::Rate(Flat::Large), "Flat out, 16 KiB payloads: events/s"),
-    (Measure::Rate(Flat::OneKey), "Flat out, one key: events/s"),
-    (Measure::Rate(Flat::NewKeys), "Flat out, a new key for each event: events/s"),
+    (Measure::Rate(ThroughputLoad::ManyKeys), "Flat out, 10,000 keys: events/s"),
+    (Measure::Rate(ThroughputLoad::Large), "Flat out, 16 KiB payloads: events/s"),
+    (Measure::Rate(ThroughputLoad::OneKey), "Flat out, one key: events/s"),
+    (Measure::Rate(ThroughputLoad::NewKeys), "Flat out, a new key for each event: events/s"),
     (Measure::SteadyTail, "At 5,000 events/s: p99 in ms (less is better)"),
     (Measure::Skewed, "Skewed keys: % of the ideal schedule"),
 ];

@@ -30,7 +30,7 @@ pub fn output(command: &mut Command) -> Result<String> {
 /// A server's process, which ends with its children when this is dropped.
 pub struct Process {
     child: Child,
-    /// For one that has to tidy up outside its directory.
+    /// Set for a server that must clean up outside its directory.
     pub stop_signal: Option<Signal>,
 }
 

@@ -23,7 +23,7 @@ pub enum Handler {
 /// The runtime's timer rounds this up by a millisecond.
 const SLOW: Duration = Duration::from_millis(9);
 
-pub struct Tally {
+pub struct Recorder {
     pub checker: Checker,
     /// When the last handler returned, and when the last ack was confirmed.
     pub all_handled: SetOnce<Instant>,
@@ -37,7 +37,7 @@ pub struct Tally {
     times: Mutex<Vec<(Stamp, Duration)>>,
 }
 
-impl Tally {
+impl Recorder {
     pub fn new(handler: Handler, keys: u32, expected: u64) -> Self {
         Self {
             checker: Checker::new(keys),
@@ -63,8 +63,8 @@ impl Tally {
             self.checker.fail("a payload was cut short".into());
             return true;
         };
-        let sound = stamp.key != FAILING_KEY;
-        if sound {
+        let succeeds = stamp.key != FAILING_KEY;
+        if succeeds {
             self.checker.begin(stamp);
         }
         match self.handler {
@@ -80,13 +80,13 @@ impl Tally {
                 std::future::pending::<()>().await;
             }
         }
-        if sound {
+        if succeeds {
             self.checker.end(stamp);
             if self.handled.fetch_add(1, Relaxed) + 1 == self.expected {
                 let _ = self.all_handled.set(Instant::now());
             }
         }
-        sound
+        succeeds
     }
 
     /// The system has confirmed the acks of this many more events.

@@ -2,10 +2,16 @@
 
 use crate::figures::{Figures, Measure, Measure::*, Spread, number};
 use crate::systems::Kind;
-use crate::workloads::{Flat, LARGE_PAYLOAD};
+use crate::workloads::{LARGE_PAYLOAD, ThroughputLoad};
 
 pub fn print(figures: &Figures, kinds: &[Kind]) {
-    let rates = [Flat::ManyKeys, Flat::OneKey, Flat::NewKeys, Flat::Large].map(Rate);
+    let rates = [
+        ThroughputLoad::ManyKeys,
+        ThroughputLoad::OneKey,
+        ThroughputLoad::NewKeys,
+        ThroughputLoad::Large,
+    ]
+    .map(Rate);
     let systems: Vec<_> = kinds.iter().copied().map(Some).collect();
     table(figures, "events/s", &systems, &rates);
     table(figures, "", &systems, &[SteadyMedian, SteadyTail, Skewed, Killed]);
@@ -45,9 +51,10 @@ fn targets(figures: &Figures, kinds: &[Kind]) {
         peers.filter_map(move |peer| median(Some(*peer), measure))
     };
     let ratio = |above: Option<f64>, below: Option<f64>| Some(above? / below?);
-    let flat = own(Rate(Flat::ManyKeys));
-    let fastest = |unsynced_too| peers(Rate(Flat::ManyKeys), unsynced_too).reduce(f64::max);
-    let large = own(Rate(Flat::Large)).map(|rate| rate * LARGE_PAYLOAD as f64 / 1e6);
+    let flat = own(Rate(ThroughputLoad::ManyKeys));
+    let fastest =
+        |unsynced_too| peers(Rate(ThroughputLoad::ManyKeys), unsynced_too).reduce(f64::max);
+    let large = own(Rate(ThroughputLoad::Large)).map(|rate| rate * LARGE_PAYLOAD as f64 / 1e6);
     let ceiling =
         machine(DiskRate).zip(machine(StreamRate)).map(|(disk, grpc)| disk.min(grpc / 3.0));
     let (tail, best_tail) = (own(SteadyTail), peers(SteadyTail, false).reduce(f64::min));
@@ -56,8 +63,13 @@ fn targets(figures: &Figures, kinds: &[Kind]) {
     let targets = [
         ("flat out, over the fastest peer that syncs", ratio(flat, fastest(false)), at_least, 5.0),
         ("flat out, over the fastest of all peers", ratio(flat, fastest(true)), at_least, 5.0),
-        ("one key, over flat out", ratio(own(Rate(Flat::OneKey)), flat), at_least, 0.5),
-        ("a new key each, over flat out", ratio(own(Rate(Flat::NewKeys)), flat), at_least, 0.5),
+        ("one key, over flat out", ratio(own(Rate(ThroughputLoad::OneKey)), flat), at_least, 0.5),
+        (
+            "a new key each, over flat out",
+            ratio(own(Rate(ThroughputLoad::NewKeys)), flat),
+            at_least,
+            0.5,
+        ),
         (
             "16 KiB, over the lower of the disk and a third of a stream",
             ratio(large, ceiling),

@@ -1,5 +1,5 @@
-//! The order of a run. In each round every system has a turn on a fresh server, so that a slow spell of
-//! the machine falls on all of them.
+//! Runs the benchmark in rounds. Each round measures every system on a fresh server, so that a slow
+//! period of the machine affects them all.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -9,17 +9,17 @@ use tokio::time::sleep;
 
 use crate::figures::{Figures, Measure};
 use crate::systems::{Kind, Server};
-use crate::workloads::{Bench, Flat};
+use crate::workloads::{Bench, ThroughputLoad};
 use crate::{Args, Workload, machine};
 
-/// Flat out, each system gets whichever of these numbers of consumers it was fastest with.
+/// For throughput, each system uses whichever of these consumer counts made it fastest.
 const CONSUMERS: [usize; 3] = [1, 2, 4];
 
 pub struct Rounds<'a> {
     args: &'a Args,
     figures: Figures,
-    /// From a system's first turn: its consumers, and its last rate, by which the next run is sized.
-    plans: HashMap<(Kind, Flat), (usize, f64)>,
+    /// Each system's best consumer count, and its last rate, which sets the size of its next run.
+    plans: HashMap<(Kind, ThroughputLoad), (usize, f64)>,
 }
 
 fn milliseconds(sorted: &[Duration], part: f64) -> f64 {
@@ -53,7 +53,7 @@ impl<'a> Rounds<'a> {
         Ok(())
     }
 
-    /// All at once, since idle servers are not in each other's way.
+    /// Measures all idle servers at once, since they do not disturb each other.
     async fn idle(&mut self) -> Result<()> {
         let mut servers = Vec::new();
         for &kind in &self.args.systems {
@@ -88,17 +88,17 @@ impl<'a> Rounds<'a> {
                 Workload::Killed => {
                     self.figures.add(of, Measure::Killed, bench.killed().await?.as_secs_f64() * 1e3)
                 }
-                Workload::Flat => self.flat(&bench, Flat::ManyKeys).await?,
-                Workload::OneKey => self.flat(&bench, Flat::OneKey).await?,
-                Workload::NewKeys => self.flat(&bench, Flat::NewKeys).await?,
-                Workload::Large => self.flat(&bench, Flat::Large).await?,
+                Workload::ThroughputLoad => self.flat(&bench, ThroughputLoad::ManyKeys).await?,
+                Workload::OneKey => self.flat(&bench, ThroughputLoad::OneKey).await?,
+                Workload::NewKeys => self.flat(&bench, ThroughputLoad::NewKeys).await?,
+                Workload::Large => self.flat(&bench, ThroughputLoad::Large).await?,
                 Workload::Idle => {}
             }
         }
         Ok(())
     }
 
-    async fn flat(&mut self, bench: &Bench<'_>, shape: Flat) -> Result<()> {
+    async fn flat(&mut self, bench: &Bench<'_>, shape: ThroughputLoad) -> Result<()> {
         let kind = bench.server.kind;
         let (consumers, rate) = match self.plans.get(&(kind, shape)) {
             Some(plan) => *plan,
@@ -111,10 +111,10 @@ impl<'a> Rounds<'a> {
         Ok(())
     }
 
-    async fn plan(&self, bench: &Bench<'_>, shape: Flat) -> Result<(usize, f64)> {
+    async fn plan(&self, bench: &Bench<'_>, shape: ThroughputLoad) -> Result<(usize, f64)> {
         let kind = bench.server.kind;
-        let choices = match (shape, self.plans.get(&(kind, Flat::ManyKeys))) {
-            (Flat::OneKey, _) => &[1][..],
+        let choices = match (shape, self.plans.get(&(kind, ThroughputLoad::ManyKeys))) {
+            (ThroughputLoad::OneKey, _) => &[1][..],
             (_, Some((consumers, _))) => std::slice::from_ref(consumers),
             (_, None) => &CONSUMERS,
         };
@@ -131,7 +131,7 @@ impl<'a> Rounds<'a> {
 
     async fn start(&self, kind: Kind) -> Result<Server> {
         let server = Server::start(kind, &self.args.keylane, &self.args.dir).await?;
-        // What starting wrote, and what the last server left, is not this one's to wait for.
+        // Flush earlier writes now, so that this measurement does not wait for them.
         rustix::fs::syncfs(std::fs::File::open(&self.args.dir)?)?;
         Ok(server)
     }

@@ -26,7 +26,6 @@ use tokio::{task::JoinSet, time::sleep};
 use self::{
     checker::{Checker, STAMP_BYTES},
     load::Load,
-    report::Report,
 };
 use super::{connection::Connection, exit::Exit, output::Format, text};
 
@@ -112,16 +111,16 @@ impl Args {
         let settings: Vec<_> =
             self.settings.iter().map(|(name, value)| (&**name, &**value)).collect();
         admin.create_queue(&queue, &settings).await?;
-        let report = tokio::select! {
-            report = self.measure(&client, &queue) => report,
+        let measured = tokio::select! {
+            measured = self.measure(&client, &queue) => measured,
             () = interrupt.draining() => Err(Exit::Interrupted.error("the benchmark was stopped")),
         };
         let deleted = admin.delete_queue(&queue).await;
-        report?.print(self.format)?;
+        measured?;
         deleted.with_context(|| format!("cannot delete the benchmark's queue {queue}"))
     }
 
-    async fn measure(&self, client: &Client, queue: &str) -> Result<Report> {
+    async fn measure(&self, client: &Client, queue: &str) -> Result<()> {
         let (admin, load, stop) = (client.admin(), Load::new(self), Stop::new());
         let observer = Arc::new(Observer {
             checker: Checker::new(self.keys()),
@@ -159,18 +158,7 @@ impl Args {
         workers.join_all().await.into_iter().collect::<Result<(), _>>()?;
 
         let repeats = observer.checker.finish(&sent.per_key).context("the check failed")?;
-        let last_ack = Duration::from_nanos(observer.last_ack.load(Relaxed));
-        Ok(Report {
-            events: self.events().into(),
-            keys: self.keys().into(),
-            size: self.size.into(),
-            elapsed: last_ack.saturating_sub(sent.started),
-            pushing: sent.confirmed - sent.started,
-            repeats,
-            counters: queue.counters.unwrap_or_default(),
-            acked: observer.acked.iter().map(|events| events.load(Relaxed)).collect(),
-            latencies: observer.latencies.as_ref().and_then(|it| Some(it.lock().ok()?.clone())),
-        })
+        report::print(self, &observer, &sent, queue.counters.unwrap_or_default(), repeats)
     }
 }
 
@@ -187,6 +175,7 @@ async fn wait_for(admin: &Admin, queue: &str, until: impl Fn(&Queue) -> bool) ->
 struct Observer {
     checker: Checker,
     epoch: Instant,
+    /// The times from each event's scheduled send to the start of its handler.
     latencies: Option<Mutex<Histogram<u64>>>,
     handler_time: Option<Duration>,
     /// How many events each worker has acked.

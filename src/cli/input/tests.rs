@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::{Error, Format, Options, Reader, Row};
-use crate::cli::tests::has;
+use crate::cli::tests::assert_contains;
 
 fn keyed(field: &str) -> Options {
     Options { key_field: Some(field.into()), ..Options::default() }
@@ -93,7 +93,7 @@ fn a_field_is_found_in_any_letter_case_but_never_guessed() {
     );
     assert_eq!(rows("ID,id\na,b", "id")[0].0, "b");
     assert_eq!(rows(r#"{"UserId":"a"}"#, "user_id")[0].0, "a");
-    has(&first_error("ID,Id\na,b", "id"), &[r#"could be "ID" or "Id""#]);
+    assert_contains(&first_error("ID,Id\na,b", "id"), &[r#"could be "ID" or "Id""#]);
 }
 
 #[test]
@@ -119,13 +119,13 @@ fn json_keys_may_be_nested_or_numbers_and_the_line_is_the_payload() {
 
 #[test]
 fn a_missing_field_lists_those_that_exist() {
-    has(
+    assert_contains(
         &first_error("Title\n\nname,role\nbo,admin\n", "user"),
         &[r#"no field "user""#, "name, role"],
     );
     // Here the name is a value, and must not be taken for a header.
-    has(&first_error("name,role\nbo,user\ncy,admin\n", "user"), &["name, role"]);
-    has(&first_error(r#"{"n":1,"who":{"id":2}}"#, "id"), &["line 1", "n, who.id"]);
+    assert_contains(&first_error("name,role\nbo,user\ncy,admin\n", "user"), &["name, role"]);
+    assert_contains(&first_error(r#"{"n":1,"who":{"id":2}}"#, "id"), &["line 1", "n, who.id"]);
 }
 
 #[test]
@@ -151,7 +151,7 @@ fn a_bad_row_is_named_by_line_and_cause() {
         (b"PK\x03\x04", &["save it as CSV"]),
     ];
     for (input, parts) in cases {
-        has(&first_error(input, "id"), parts);
+        assert_contains(&first_error(input, "id"), parts);
     }
 }
 
@@ -183,7 +183,7 @@ fn utf16_without_a_byte_order_mark_is_refused_until_its_encoding_is_named() {
             let input = utf16(text, bytes);
             for options in [keyed("id"), Options::default()] {
                 for row in read(&input, &options) {
-                    has(&row.unwrap_err(), &["--encoding utf-16le or utf-16be"]);
+                    assert_contains(&row.unwrap_err(), &["--encoding utf-16le or utf-16be"]);
                 }
             }
             let options = Options { encoding: Some(encoding), ..keyed("id") };
@@ -201,7 +201,7 @@ fn invalid_bytes_are_never_replaced_and_utf8_is_never_changed() {
         (b"\xef\xbb\xbfid\na\xff", None),
     ] {
         let row = read(input, &Options { encoding, ..keyed("id") }).remove(0);
-        has(&row.unwrap_err(), &["line 2", "not valid text"]);
+        assert_contains(&row.unwrap_err(), &["line 2", "not valid text"]);
     }
     assert_eq!(rows("\u{feff}id\na\u{fffd}", "id")[0].0, "a\u{fffd}");
 }
@@ -224,7 +224,7 @@ fn an_endless_row_is_refused_without_being_held() {
     for (start, filler) in [("id\n", b'x'), ("{\"", b'x'), ("id\n\"", b'\n')] {
         let mut reader =
             Reader::open(start.as_bytes().chain(io::repeat(filler)), keyed("id")).unwrap();
-        has(&reader.next().unwrap().unwrap_err().to_string(), &["payload"]);
+        assert_contains(&reader.next().unwrap().unwrap_err().to_string(), &["payload"]);
     }
     let input = format!("id\n{}\nb\n", "x".repeat(3 * PAYLOAD_BYTES));
     let mut reader = Reader::open(Cursor::new(input), keyed("id")).unwrap();

@@ -8,7 +8,7 @@ use keylane::{
 use ratatui::{Terminal, backend::TestBackend};
 
 use super::{model::Model, view};
-use crate::cli::tests::has;
+use crate::cli::tests::assert_contains;
 
 fn screen(model: &Model, width: u16, height: u16) -> String {
     let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
@@ -39,7 +39,7 @@ async fn queues_workers_and_why_the_selected_key_waits_are_on_the_screen() {
         model.update(model.query().fetch(&admin).await);
         screen(model, 100, 30)
     };
-    has(&refresh(&mut model).await, &["there are none yet"]);
+    assert_contains(&refresh(&mut model).await, &["there are none yet"]);
 
     admin.create_queue("q", &[("max_attempts", "1")]).await.unwrap();
     admin.create_queue("second", &[]).await.unwrap();
@@ -50,15 +50,15 @@ async fn queues_workers_and_why_the_selected_key_waits_are_on_the_screen() {
     push_and_lease(&server, "deep", 2, "night-shift").await;
     let deepest =
         ["second", "night-shift", r"stuck\u{1b}[2J", "boom", "Key \"deep\" has been leased"];
-    has(&refresh(&mut model).await, &deepest);
+    assert_contains(&refresh(&mut model).await, &deepest);
     for (width, height) in [(1, 0), (1, 1), (20, 5), (300, 100)] {
         assert!(!screen(&model, width, height).contains('\u{1b}'));
     }
 
     model.toggle_order();
-    has(&refresh(&mut model).await, &["oldest keys", "is held"]);
+    assert_contains(&refresh(&mut model).await, &["oldest keys", "is held"]);
     model.move_selection(1);
-    has(&refresh(&mut model).await, &["workers of second", "nothing is pending"]);
+    assert_contains(&refresh(&mut model).await, &["workers of second", "nothing is pending"]);
     server.stop().await.unwrap();
-    has(&refresh(&mut model).await, &["not fresh", "second"]);
+    assert_contains(&refresh(&mut model).await, &["not fresh", "second"]);
 }

@@ -2,12 +2,12 @@
 
 use keylane::Client;
 
-use super::{Site, finish, has};
+use super::{Fixture, assert_contains, finish};
 use crate::support::{eventually, keylane, within};
 
 #[tokio::test]
 async fn bench_measures_each_kind_of_load_and_leaves_no_queue_behind() {
-    let site = Site::start().await;
+    let fixture = Fixture::start().await;
     for flags in [
         "--keys 50 --size 16",
         "--zipf --workers 3 --one-by-one --batch 100",
@@ -15,7 +15,7 @@ async fn bench_measures_each_kind_of_load_and_leaves_no_queue_behind() {
         "--set shards=4 --workers 2",
         "--rate 20000 --set max_events_per_lease=4",
     ] {
-        let report = site.json(&format!("bench --events 2000 {flags}")).await;
+        let report = fixture.json(&format!("bench --events 2000 {flags}")).await;
         let acked = report["acked_by_worker"]
             .as_array()
             .unwrap()
@@ -25,7 +25,7 @@ async fn bench_measures_each_kind_of_load_and_leaves_no_queue_behind() {
         assert!(report["events_per_second"].as_f64().unwrap() > 0.0);
         assert_eq!(report["latency_ms"]["p99"].is_f64(), flags.contains("--rate"));
     }
-    assert_eq!(site.json("queue list").await, serde_json::json!([]));
+    assert_eq!(fixture.json("queue list").await, serde_json::json!([]));
 }
 
 #[tokio::test]
@@ -34,18 +34,18 @@ async fn bench_starts_a_server_when_none_is_named() {
     let output = within("the benchmark", bench.args(["bench", "--events", "500"]).output()).await;
     let output = output.unwrap();
     assert!(output.status.success(), "{output:?}");
-    has(&String::from_utf8_lossy(&output.stdout), &["in order, none missing"]);
+    assert_contains(&String::from_utf8_lossy(&output.stdout), &["in order, none missing"]);
 }
 
 #[tokio::test]
 async fn bench_fails_when_the_server_loses_events() {
-    let site = Site::start().await;
-    let admin = Client::connect(site.server.address()).await.unwrap().admin();
-    let bench = site.command("bench --events 50 --keys 1 --handler-time 1s").spawn().unwrap();
+    let fixture = Fixture::start().await;
+    let admin = Client::connect(fixture.server.address()).await.unwrap().admin();
+    let bench = fixture.command("bench --events 50 --keys 1 --handler-time 1s").spawn().unwrap();
     let filled = async || admin.queues().all().await.unwrap().into_iter().find(|it| it.pending > 0);
     let queue = eventually("the benchmark's events", filled).await;
     admin.purge_queue(&queue.name).await.unwrap();
-    let ran = finish(bench).await;
-    assert!(ran.status == Some(1) && ran.out.is_empty(), "{ran:?}");
-    has(&ran.err, &["the check failed"]);
+    let finished = finish(bench).await;
+    assert!(finished.status == Some(1) && finished.out.is_empty(), "{finished:?}");
+    assert_contains(&finished.err, &["the check failed"]);
 }

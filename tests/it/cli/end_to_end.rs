@@ -1,4 +1,4 @@
-//! A file goes in and comes out whole and in order, though a worker and then the server are killed.
+//! Every row of a file is delivered in order, even though a worker and the server are killed.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -12,7 +12,7 @@ use tokio::{
     net::unix::pipe,
 };
 
-use super::{Site, column, finish, signal};
+use super::{Fixture, column, finish, signal};
 use crate::support::within;
 
 const ROWS: usize = 20_000;
@@ -40,24 +40,25 @@ fn check(expected: &HashMap<String, Vec<usize>>, seen: &[(String, usize)]) -> Re
 
 #[tokio::test]
 async fn every_row_comes_out_in_order_though_a_worker_and_the_server_are_killed() {
-    let mut site = Site::start().await;
+    let mut fixture = Fixture::start().await;
     let mut expected: HashMap<_, Vec<_>> = HashMap::new();
     let mut file = String::from("row,plane,carrier\n");
     for row in 0..ROWS {
         expected.entry(key_of(row)).or_default().push(row);
         file.push_str(&format!("{row},{},c{}\n", key_of(row), row % 7));
     }
-    site.write("rows.csv", file);
-    site.ok("push q rows.csv --key-field plane --type-field carrier").await;
+    fixture.write("rows.csv", file);
+    fixture.ok("push q rows.csv --key-field plane --type-field carrier").await;
 
-    // One pipe gives the lines one order. While it is not read, the workers stall with leases.
+    // A shared pipe puts the lines in one order. While nobody reads it, the workers block with
+    // leases.
     let (reader, writer) = std::io::pipe().unwrap();
     let [victim, survivors @ ..] = ["a", "b", "c"].map(|name| {
         let out = Stdio::from(writer.try_clone().unwrap());
-        site.command(&format!("work q --until-empty --name {name}")).stdout(out).spawn().unwrap()
+        fixture.command(&format!("work q --until-empty --name {name}")).stdout(out).spawn().unwrap()
     });
     drop(writer);
-    site.until("queue show q", "/workers", 3).await;
+    fixture.until("queue show q", "/workers", 3).await;
     let mut lines = BufReader::new(pipe::Receiver::from_owned_fd(reader.into()).unwrap()).lines();
     let (mut seen, mut ids) = (Vec::new(), HashSet::new());
     while let Some(line) = within("a line", lines.next_line()).await.unwrap() {
@@ -70,17 +71,17 @@ async fn every_row_comes_out_in_order_though_a_worker_and_the_server_are_killed(
             row["row"].as_str().unwrap().parse().unwrap(),
         ));
         if seen.len() == ROWS / 4 {
-            assert!(!column(&site.json("assignments q").await, "worker").is_empty());
+            assert!(!column(&fixture.json("assignments q").await, "worker").is_empty());
             signal(&victim, Signal::KILL);
         } else if seen.len() == ROWS / 2 {
-            site.server.restart().await;
+            fixture.server.restart().await;
         }
     }
     for survivor in survivors {
         finish(survivor).await.ok();
     }
     assert_eq!(check(&expected, &seen), Ok(()));
-    assert_eq!(site.json("queue show q").await["pending"], 0);
+    assert_eq!(fixture.json("queue show q").await["pending"], 0);
 
     let without = |row| seen.iter().filter(|seen| seen.1 != row).cloned().collect::<Vec<_>>();
     assert!(check(&expected, &without(10)).is_err(), "the check misses a gap");

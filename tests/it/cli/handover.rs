@@ -9,13 +9,13 @@ use tokio::{
 };
 
 use super::{
-    Site,
+    Fixture, assert_contains,
     commands::{is_alive, stubborn_script},
-    finish, has, json_lines, signal, until_file,
+    finish, json_lines, signal, until_file,
 };
 use crate::support::{Process, eventually};
 
-/// Long enough that a loaded machine outlasts no lease.
+/// A timeout so long that no lease expires, even on a loaded machine.
 const PATIENT_QUEUE: &str = "queue create q --set handover_grace=2m --set lease_timeout=2m";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -27,11 +27,11 @@ enum Link {
     Silent,
 }
 
-/// A proxy in front of the site's server: its address, and its switch.
-async fn proxy(site: &Site) -> (String, watch::Sender<Link>) {
+/// Starts a proxy in front of the server. Returns its address, and a switch for its link.
+async fn proxy(fixture: &Fixture) -> (String, watch::Sender<Link>) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
-    let (server, (switch, link)) = (site.server.address().to_owned(), watch::channel(Link::Up));
+    let (server, (switch, link)) = (fixture.server.address().to_owned(), watch::channel(Link::Up));
     tokio::spawn(async move {
         while let Ok((mut near, _)) = listener.accept().await {
             let (server, mut link) = (server.clone(), link.clone());
@@ -50,55 +50,55 @@ async fn proxy(site: &Site) -> (String, watch::Sender<Link>) {
 }
 
 /// A worker whose commands note their start and end in the file `log`, and last until `go` exists.
-fn slow_worker(site: &Site, flags: &str) -> Child {
+fn slow_worker(fixture: &Fixture, flags: &str) -> Child {
     let script =
         format!("echo start $(cat) $KEYLANE_ATTEMPT >> log; {}; echo end >> log", until_file("go"));
-    site.work(&format!("--until-empty {flags}"), &script)
+    fixture.work(&format!("--until-empty {flags}"), &script)
 }
 
 /// Lets the commands end, and checks that each of the events 1 and 2 had a single, whole run.
-async fn assert_undisturbed(site: &Site, workers: [Child; 2]) {
-    site.write("go", "");
+async fn assert_undisturbed(fixture: &Fixture, workers: [Child; 2]) {
+    fixture.write("go", "");
     for worker in workers {
         finish(worker).await.ok();
     }
-    assert_eq!(site.read("log"), "start 1 1\nend\nstart 2 1\nend\n");
+    assert_eq!(fixture.read("log"), "start 1 1\nend\nstart 2 1\nend\n");
 }
 
 /// Starts a worker that takes the key `a`, and then one that is idle.
-async fn busy_and_idle(site: &Site, busy_flags: &str, idle_flags: &str) -> [Child; 2] {
-    site.ok(PATIENT_QUEUE).await;
-    site.push("a:1 a:2").await;
-    let busy = slow_worker(site, &format!("--name busy {busy_flags}"));
-    site.written("log").await;
-    let idle = slow_worker(site, idle_flags);
-    site.until("queue show q", "/workers", 2).await;
+async fn busy_and_idle(fixture: &Fixture, busy_flags: &str, idle_flags: &str) -> [Child; 2] {
+    fixture.ok(PATIENT_QUEUE).await;
+    fixture.push("a:1 a:2").await;
+    let busy = slow_worker(fixture, &format!("--name busy {busy_flags}"));
+    fixture.written("log").await;
+    let idle = slow_worker(fixture, idle_flags);
+    fixture.until("queue show q", "/workers", 2).await;
     [busy, idle]
 }
 
 #[tokio::test]
 async fn a_dropped_connection_ends_no_command() {
-    let site = Site::start().await;
-    let (address, link) = proxy(&site).await;
-    let mut workers = busy_and_idle(&site, &format!("--server {address}"), "").await;
+    let fixture = Fixture::start().await;
+    let (address, link) = proxy(&fixture).await;
+    let mut workers = busy_and_idle(&fixture, &format!("--server {address}"), "").await;
     link.send_replace(Link::Down);
     let warning = tokio::io::AsyncReadExt::read_u8(workers[0].stderr.as_mut().unwrap());
     crate::support::within("the worker to notice", warning).await.unwrap();
     link.send_replace(Link::Up);
-    assert_undisturbed(&site, workers).await;
+    assert_undisturbed(&fixture, workers).await;
 }
 
 #[tokio::test]
 async fn a_restart_of_the_server_ends_no_command() {
     for clean in [true, false] {
-        let mut site = Site::start().await;
-        let workers = busy_and_idle(&site, "", "").await;
+        let mut fixture = Fixture::start().await;
+        let workers = busy_and_idle(&fixture, "", "").await;
         if clean {
-            site.server.terminate().await;
+            fixture.server.terminate().await;
         }
-        site.server.restart().await;
-        site.until("key show q a", "/status", "leased").await;
-        assert_undisturbed(&site, workers).await;
+        fixture.server.restart().await;
+        fixture.until("key show q a", "/status", "leased").await;
+        assert_undisturbed(&fixture, workers).await;
     }
 }
 
@@ -110,78 +110,80 @@ async fn a_failover_ends_no_command() {
         node.args = ["--http", "off", "--insecure", "--cluster", &members].map(Into::into).into();
         node.restart().await;
     }
-    let mut site = Site { server: nodes.remove(0), directory: tempfile::tempdir().unwrap() };
-    let leader = async |site: &Site| {
-        let status = site.run("cluster status --json").await.out;
+    let mut fixture = Fixture { server: nodes.remove(0), directory: tempfile::tempdir().unwrap() };
+    let leader = async |fixture: &Fixture| {
+        let status = fixture.run("cluster status --json").await.out;
         let status: serde_json::Value = serde_json::from_str(&status).ok()?;
         let voters = status["members"].as_array()?.iter().filter(|it| it["role"] != "learner");
         status["leader"].as_str().filter(|_| voters.count() == 3).map(String::from)
     };
-    eventually("the cluster to form", async || leader(&site).await).await;
+    eventually("the cluster to form", async || leader(&fixture).await).await;
     let flags = format!("--server {members}");
-    let workers = busy_and_idle(&site, &flags, &flags).await;
+    let workers = busy_and_idle(&fixture, &flags, &flags).await;
 
-    let old = eventually("a leader", async || leader(&site).await).await;
-    if old == site.server.address() {
-        std::mem::swap(&mut site.server, &mut nodes[0]);
+    let old = eventually("a leader", async || leader(&fixture).await).await;
+    if old == fixture.server.address() {
+        std::mem::swap(&mut fixture.server, &mut nodes[0]);
     }
     nodes.iter_mut().find(|node| node.address() == old).unwrap().kill().await;
-    eventually("another leader", async || leader(&site).await.filter(|new| *new != old)).await;
-    site.until("key show q a", "/status", "leased").await;
-    assert_undisturbed(&site, workers).await;
+    eventually("another leader", async || leader(&fixture).await.filter(|new| *new != old)).await;
+    fixture.until("key show q a", "/status", "leased").await;
+    assert_undisturbed(&fixture, workers).await;
 }
 
 /// Under the default settings, with a command that only SIGKILL ends.
 #[tokio::test]
 async fn a_worker_that_is_cut_off_ends_its_command_before_another_gets_the_key() {
     let check = async |cut| {
-        let site = Site::start().await;
+        let fixture = Fixture::start().await;
         if cut == Link::Silent {
-            site.ok("queue create q --set lease_timeout=5s").await;
+            fixture.ok("queue create q --set lease_timeout=5s").await;
         }
-        site.push("a:1").await;
-        site.write("child.sh", stubborn_script("child"));
-        let (address, link) = proxy(&site).await;
+        fixture.push("a:1").await;
+        fixture.write("child.sh", stubborn_script("child"));
+        let (address, link) = proxy(&fixture).await;
         let script = "trap 'echo > terminated' TERM; sh child.sh & wait";
-        let _cut_off = site.work(&format!("--server {address}"), script);
-        site.written("child").await;
+        let _cut_off = fixture.work(&format!("--server {address}"), script);
+        fixture.written("child").await;
         let script = format!(
             "if {}; then echo overlap; else echo alone $KEYLANE_REDELIVERED; fi",
             is_alive("child")
         );
-        let successor = site.work("--until-empty", &script);
-        site.until("queue show q", "/workers", 2).await;
+        let successor = fixture.work("--until-empty", &script);
+        fixture.until("queue show q", "/workers", 2).await;
         link.send_replace(cut);
         assert_eq!(finish(successor).await.ok(), "alone 1\n");
-        assert!(site.path("terminated").exists());
+        assert!(fixture.path("terminated").exists());
     };
     tokio::join!(check(Link::Down), check(Link::Silent));
 }
 
 #[tokio::test]
 async fn a_command_that_outlasts_the_handler_timeout_is_gone_before_the_retry() {
-    let site = Site::start().await;
-    site.ok("queue create q --set handler_timeout=2s --set retry_min=1ms --set retry_max=1ms")
+    let fixture = Fixture::start().await;
+    fixture
+        .ok("queue create q --set handler_timeout=2s --set retry_min=1ms --set retry_max=1ms")
         .await;
-    site.push("a:1").await;
-    site.write("child.sh", stubborn_script("child"));
+    fixture.push("a:1").await;
+    fixture.write("child.sh", stubborn_script("child"));
     let script = format!(
         "[ -s child ] || exec sh child.sh; if {}; then echo overlap; else echo alone; fi",
         is_alive("child")
     );
-    let ran = finish(site.work("--until-empty --concurrency 2", &script)).await;
-    has(&ran.err, &["lease is lost"]);
-    assert!(ran.ok().lines().eq(["alone"]));
+    let finished = finish(fixture.work("--until-empty --concurrency 2", &script)).await;
+    assert_contains(&finished.err, &["lease is lost"]);
+    assert!(finished.ok().lines().eq(["alone"]));
 }
 
 #[tokio::test]
 async fn until_empty_waits_for_the_keys_of_a_dead_worker_and_marks_them() {
-    let site = Site::start().await;
-    site.ok("queue create q --set handover_grace=2s").await;
-    site.push("a:1").await;
-    let dead = site.work("", &format!("echo $KEYLANE_REDELIVERED > seen; {}", until_file("never")));
-    assert_eq!(site.written("seen").await, "0\n");
+    let fixture = Fixture::start().await;
+    fixture.ok("queue create q --set handover_grace=2s").await;
+    fixture.push("a:1").await;
+    let dead =
+        fixture.work("", &format!("echo $KEYLANE_REDELIVERED > seen; {}", until_file("never")));
+    assert_eq!(fixture.written("seen").await, "0\n");
     signal(&dead, Signal::KILL);
-    let lines = json_lines(&site.ok("work q --until-empty").await);
+    let lines = json_lines(&fixture.ok("work q --until-empty").await);
     assert_eq!((lines.len(), &lines[0]["redelivered"]), (1, &true.into()), "{lines:?}");
 }

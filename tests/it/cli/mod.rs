@@ -1,13 +1,13 @@
-//! The command line, through the real binary. This file is the means of running it.
+//! Tests of the command line, through the real binary. This file has the helpers that run it.
 
 mod bench;
 #[cfg(target_os = "linux")]
 mod commands;
+mod end_to_end;
 mod errors;
 #[cfg(target_os = "linux")]
 mod handover;
 mod key_show;
-mod main_job;
 mod permissions;
 mod push;
 mod skip;
@@ -36,19 +36,20 @@ use crate::support::{Process, eventually, keylane, within};
 
 const SAMPLE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/orders.csv");
 
-/// A server, and a directory in which commands that speak to it are run.
-struct Site {
+/// A server, and a temporary directory in which its client commands run.
+struct Fixture {
     server: Process,
     directory: TempDir,
 }
 
-impl Site {
+impl Fixture {
     async fn start() -> Self {
         let server = Process::start_with(&["--http", "off"]).await;
         Self { server, directory: TempDir::new().unwrap() }
     }
 
-    /// `words` are split at spaces. Add arguments that have spaces to the result.
+    /// Builds a command from `words`, split at spaces. Add arguments that contain spaces to the
+    /// result.
     fn command(&self, words: &str) -> Command {
         let mut command = keylane();
         command.args(words.split_whitespace()).env("KEYLANE_SERVER", self.server.address());
@@ -57,18 +58,18 @@ impl Site {
         command
     }
 
-    async fn run(&self, words: &str) -> Ran {
+    async fn run(&self, words: &str) -> Finished {
         finish(self.command(words).spawn().unwrap()).await
     }
 
-    async fn run_with(&self, words: &str, more: &[&str]) -> Ran {
+    async fn run_with(&self, words: &str, more: &[&str]) -> Finished {
         finish(self.command(words).args(more).spawn().unwrap()).await
     }
 
-    async fn pipe(&self, input: impl AsRef<[u8]>, words: &str) -> Ran {
+    async fn pipe(&self, input: impl AsRef<[u8]>, words: &str) -> Finished {
         let mut child = self.command(words).stdin(Stdio::piped()).spawn().unwrap();
         let mut stdin = child.stdin.take().unwrap();
-        // It may stop reading at a bad row.
+        // The write can fail, because the command stops reading at a bad row.
         let feed = async move { stdin.write_all(input.as_ref()).await.ok() };
         tokio::join!(feed, finish(child)).1
     }
@@ -150,13 +151,13 @@ impl Site {
 
 /// A command that has ended.
 #[derive(Debug)]
-struct Ran {
+struct Finished {
     status: Option<i32>,
     out: String,
     err: String,
 }
 
-impl Ran {
+impl Finished {
     #[track_caller]
     fn ok(self) -> String {
         assert_eq!(self.status, Some(0), "{self:?}");
@@ -168,15 +169,15 @@ impl Ran {
     fn fails(&self, status: i32, parts: &[&str]) {
         assert_eq!((self.status, self.err.lines().count()), (Some(status), 1), "{self:?}");
         assert!(self.err.starts_with("error: "), "{self:?}");
-        has(&self.err, parts);
+        assert_contains(&self.err, parts);
     }
 }
 
-async fn finish(child: Child) -> Ran {
+async fn finish(child: Child) -> Finished {
     let output = within("a command to end", child.wait_with_output()).await;
     let Output { status, stdout, stderr } = output.unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    Ran { status: status.code(), out: text(stdout), err: text(stderr) }
+    Finished { status: status.code(), out: text(stdout), err: text(stderr) }
 }
 
 fn signal(child: &Child, signal: Signal) {
@@ -184,7 +185,7 @@ fn signal(child: &Child, signal: Signal) {
 }
 
 #[track_caller]
-fn has(text: &str, parts: &[&str]) {
+fn assert_contains(text: &str, parts: &[&str]) {
     for part in parts {
         assert!(text.contains(part), "{part:?} is not in:\n{text}");
     }

@@ -1,4 +1,4 @@
-//! Whatever holds payloads or secrets is for its owner alone.
+//! Files that hold payloads or secrets can be read only by their owner.
 
 use std::{
     fs::{self, File, Permissions},
@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Site, finish};
+use super::{Fixture, finish};
 use crate::support::{Process, eventually};
 
 fn mode(path: &Path) -> u32 {
@@ -30,60 +30,62 @@ fn assert_private(path: &Path) {
     }
 }
 
-/// As earlier releases left a data directory.
+/// Gives a data directory the loose permissions that earlier releases used.
 fn open_to_all(path: &Path) {
     tree(path).iter().for_each(|path| set_mode(path, if path.is_dir() { 0o755 } else { 0o644 }));
 }
 
 /// Waits until the history is open, and stops the server.
-async fn stop(site: &mut Site) {
-    site.ok("history q").await;
-    assert!(site.server.terminate().await.success());
+async fn stop(fixture: &mut Fixture) {
+    fixture.ok("history q").await;
+    assert!(fixture.server.terminate().await.success());
 }
 
 #[tokio::test]
 async fn a_data_directory_is_made_private_and_an_old_one_is_tightened() {
-    let mut site = Site::start().await;
-    site.ok("queue create q --set shards=2").await;
-    site.push("a:1").await;
-    stop(&mut site).await;
-    let data = site.server.data().to_owned();
+    let mut fixture = Fixture::start().await;
+    fixture.ok("queue create q --set shards=2").await;
+    fixture.push("a:1").await;
+    stop(&mut fixture).await;
+    let data = fixture.server.data().to_owned();
     assert!(data.join("history/db").exists() && data.join("shard-1/manifest").exists());
     assert_private(&data);
 
     fs::create_dir(data.join("shard-0.damaged-1")).unwrap();
     fs::write(data.join("shard-0.damaged-1/log-1"), "payload").unwrap();
     open_to_all(&data);
-    site.server.restart().await;
-    assert_eq!(site.pending("a").await, ["1"]);
-    stop(&mut site).await;
+    fixture.server.restart().await;
+    assert_eq!(fixture.pending("a").await, ["1"]);
+    stop(&mut fixture).await;
     assert_private(&data);
 }
 
 #[tokio::test]
 async fn what_is_not_keylanes_keeps_its_permissions() {
-    let mut site = Site::start().await;
-    site.push("a:1").await;
-    stop(&mut site).await;
-    let data = site.server.data().to_owned();
+    let mut fixture = Fixture::start().await;
+    fixture.push("a:1").await;
+    stop(&mut fixture).await;
+    let data = fixture.server.data().to_owned();
     fs::write(data.join("notes.txt"), "").unwrap();
-    site.write("elsewhere", "");
-    symlink(site.path("elsewhere"), data.join("history/link")).unwrap();
+    fixture.write("elsewhere", "");
+    symlink(fixture.path("elsewhere"), data.join("history/link")).unwrap();
     open_to_all(&data);
-    site.server.restart().await;
-    stop(&mut site).await;
-    let modes = [data.clone(), data.join("notes.txt"), site.path("elsewhere")].map(|it| mode(&it));
+    fixture.server.restart().await;
+    stop(&mut fixture).await;
+    let modes =
+        [data.clone(), data.join("notes.txt"), fixture.path("elsewhere")].map(|it| mode(&it));
     assert_eq!(modes, [0o755, 0o644, 0o644]);
     assert_private(&data.join("shard-0"));
 }
 
-/// As Kubernetes mounts a volume: it is root's, and the server may only write in it.
+/// Kubernetes mounts volumes like this: root owns the folder, and the server may write in it.
 #[tokio::test]
 async fn a_volume_of_another_user_is_left_as_it_is_and_the_data_in_it_is_private() {
     let mut server = Process::reserve();
     fs::create_dir(server.data()).unwrap();
     set_mode(server.data(), 0o777);
-    // Only root can give a folder away. For anyone else, a sticky one counts as shared too.
+    // Only root can change a folder's owner. Other users test with a sticky folder, which also
+    // counts as shared.
     if std::os::unix::fs::chown(server.data(), Some(u32::from(u16::MAX - 1)), None).is_err() {
         set_mode(server.data(), 0o1777);
     }
@@ -98,18 +100,18 @@ async fn a_volume_of_another_user_is_left_as_it_is_and_the_data_in_it_is_private
 
 #[tokio::test]
 async fn backups_restores_and_tokens_are_private() {
-    let site = Site::start().await;
-    site.push("a:1").await;
-    site.ok("backup named.klb").await;
+    let fixture = Fixture::start().await;
+    fixture.push("a:1").await;
+    fixture.ok("backup named.klb").await;
     for (words, name) in
         [("backup -", "piped.klb"), ("token create a --tokens tokens.toml --push q", "a.token")]
     {
-        let out = File::create(site.path(name)).unwrap();
-        set_mode(&site.path(name), 0o644);
-        finish(site.command(words).stdout(out).spawn().unwrap()).await.ok();
+        let out = File::create(fixture.path(name)).unwrap();
+        set_mode(&fixture.path(name), 0o644);
+        finish(fixture.command(words).stdout(out).spawn().unwrap()).await.ok();
     }
-    site.ok("restore piped.klb --data new/restored").await;
+    fixture.ok("restore piped.klb --data new/restored").await;
     for name in ["named.klb", "piped.klb", "tokens.toml", "a.token", "new/restored"] {
-        assert_private(&site.path(name));
+        assert_private(&fixture.path(name));
     }
 }

@@ -1,4 +1,4 @@
-//! A server with the queue "q", a Kafka with a topic, and the source between them.
+//! The fixture of the Kafka tests: a server with the queue "q", a Kafka topic, and sources.
 
 use std::{collections::BTreeMap, ops::Range, process::Stdio};
 
@@ -18,7 +18,7 @@ use tokio::{
 
 use crate::support::{LastSeen, PATIENCE, Process, eventually, keylane, within};
 
-pub struct Scene {
+pub struct Fixture {
     pub server: Process,
     pub admin: Admin,
     pub brokers: String,
@@ -30,13 +30,13 @@ pub struct Scene {
 pub type Record<'a> = BaseRecord<'a, [u8], [u8]>;
 pub type Lanes = BTreeMap<String, Vec<String>>;
 
-/// [`Scene::produce`] sets its topic.
+/// [`Fixture::produce`] sets its topic.
 pub fn record<'a>(partition: i32, key: &'a [u8], value: &'a [u8]) -> Record<'a> {
     BaseRecord::to("").partition(partition).key(key).payload(value)
 }
 
-impl Scene {
-    /// The topic is the caller's to make.
+impl Fixture {
+    /// The caller must create the topic.
     pub async fn new(brokers: &str, topic: &str, settings: &[(&str, &str)]) -> Self {
         let server = Process::start().await;
         let admin = Client::connect(server.address()).await.unwrap().admin();
@@ -51,12 +51,12 @@ impl Scene {
         }
     }
 
-    /// With the topic "t".
+    /// Uses librdkafka's mock cluster, with the topic "t".
     pub async fn on_mock(partitions: i32, settings: &[(&str, &str)]) -> Self {
         let mock = MockCluster::new(1).unwrap();
         mock.create_topic("t", partitions, 1).unwrap();
-        let scene = Self::new(&mock.bootstrap_servers(), "t", settings).await;
-        Self { partitions, mock: Some(mock), ..scene }
+        let fixture = Self::new(&mock.bootstrap_servers(), "t", settings).await;
+        Self { partitions, mock: Some(mock), ..fixture }
     }
 
     /// Tests that share a broker need a group each.
@@ -167,7 +167,7 @@ impl Scene {
     }
 }
 
-/// The lanes that [`Scene::produce_numbers`] makes of `0..count`.
+/// The lanes that [`Fixture::produce_numbers`] makes of `0..count`.
 pub fn numbers(count: i32, keys: i32) -> Lanes {
     let lane = |key| (key..count).step_by(keys as usize).map(|n| n.to_string()).collect();
     (0..keys).map(|key| (key.to_string(), lane(key))).collect()

@@ -10,9 +10,9 @@ use futures_util::StreamExt;
 use keylane::{Client, Delivery, Event, Failure};
 
 use super::{Queue, System};
-use crate::load::Feed;
+use crate::load::BatchStream;
 use crate::process::Process;
-use crate::tally::{Handler, Tally};
+use crate::recorder::{Handler, Recorder};
 
 pub fn start(program: &Path, dir: &Path, port: u16) -> Result<Process> {
     let listen = format!("127.0.0.1:{port}");
@@ -37,27 +37,27 @@ impl System for Keylane {
         Ok(())
     }
 
-    async fn produce(&self, queue: &Queue, mut feed: Feed) -> Result<()> {
+    async fn produce(&self, queue: &Queue, mut stream: BatchStream) -> Result<()> {
         let producer =
             self.connect().await?.producer(&queue.name).batch_events(queue.batch).build();
-        while let Some(batch) = feed.next().await {
+        while let Some(batch) = stream.next().await {
             let events = batch.into_iter().map(|it| Event::new(it.key.to_string(), it.payload));
             producer.send_batch(events).await?;
         }
         Ok(producer.close().await?)
     }
 
-    async fn consume(&self, queue: &Queue, _: usize, tally: Arc<Tally>) -> Result<()> {
-        let confirmed = tally.clone();
+    async fn consume(&self, queue: &Queue, _: usize, recorder: Arc<Recorder>) -> Result<()> {
+        let confirmed = recorder.clone();
         let worker = (self.connect().await?.worker(&queue.name))
             .on_confirm(move |events| confirmed.acked(events as usize));
         if queue.handler == Handler::Instant {
             // Flat out, it takes events in batches, as the others' consumers do.
             let handler = move |events: Vec<Delivery>| {
-                let tally = tally.clone();
+                let recorder = recorder.clone();
                 async move {
                     for event in events {
-                        tally.handle(event.payload()).await;
+                        recorder.handle(event.payload()).await;
                     }
                     Ok(())
                 }
@@ -67,9 +67,9 @@ impl System for Keylane {
         // Where handlers take time, it has as many as the others: one for each consumer.
         let worker = if queue.handler == Handler::Slow { worker.concurrency(1) } else { worker };
         let handler = move |event: Delivery| {
-            let tally = tally.clone();
+            let recorder = recorder.clone();
             async move {
-                let succeeded = tally.handle(event.payload()).await;
+                let succeeded = recorder.handle(event.payload()).await;
                 if succeeded { Ok(()) } else { Err(Failure::new("it always fails")) }
             }
         };

@@ -18,13 +18,13 @@ use anyhow::{Context, Result, bail};
 use async_trait::async_trait;
 use tempfile::TempDir;
 
-use crate::load::Feed;
+use crate::load::BatchStream;
 use crate::process::{self, Process};
-use crate::tally::{Handler, Tally};
+use crate::recorder::{Handler, Recorder};
 
 /// Batches that a producer may have unconfirmed, where its client leaves that to the caller.
 const IN_FLIGHT: usize = 4;
-const STARTING: Duration = Duration::from_secs(120);
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, clap::ValueEnum)]
 pub enum Kind {
@@ -40,9 +40,9 @@ pub enum Kind {
 #[derive(Clone)]
 pub struct Queue {
     pub name: String,
-    /// And so partitions, where there are any.
+    /// The number of consumers, and also of partitions in systems that have them.
     pub consumers: usize,
-    /// What consumers will do, since those who know would tune for it.
+    /// The consumers' handler. A system may be tuned for it, as its users would do.
     pub handler: Handler,
     /// The most events in a batch.
     pub batch: usize,
@@ -65,10 +65,10 @@ pub trait System: Send + Sync {
     async fn create(&self, queue: &Queue) -> Result<()>;
 
     /// Returns once every event is confirmed.
-    async fn produce(&self, queue: &Queue, feed: Feed) -> Result<()>;
+    async fn produce(&self, queue: &Queue, stream: BatchStream) -> Result<()>;
 
-    /// Hands events to the tally and acks them, until it is dropped.
-    async fn consume(&self, queue: &Queue, number: usize, tally: Arc<Tally>) -> Result<()>;
+    /// Passes events to the recorder and acks them, until the future is dropped.
+    async fn consume(&self, queue: &Queue, number: usize, recorder: Arc<Recorder>) -> Result<()>;
 
     async fn delete(&self, queue: &Queue) -> Result<()>;
 }
@@ -161,7 +161,9 @@ impl Server {
             Queue { name: "probe".into(), consumers: 1, handler: Handler::Instant, batch: 1 };
         let began = Instant::now();
         while let Err(error) = server.system.create(&queue).await {
-            if began.elapsed() > STARTING || server.processes.iter_mut().any(Process::has_ended) {
+            if began.elapsed() > STARTUP_TIMEOUT
+                || server.processes.iter_mut().any(Process::has_ended)
+            {
                 let log = std::fs::read_to_string(server.dir.path().join("log"))?;
                 bail!("{} did not start: {error:#}\n{log}", kind.title());
             }

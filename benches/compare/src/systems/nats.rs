@@ -17,9 +17,9 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::{IN_FLIGHT, Queue, System};
-use crate::load::Feed;
+use crate::load::BatchStream;
 use crate::process::Process;
-use crate::tally::Tally;
+use crate::recorder::Recorder;
 
 pub fn start(dir: &Path, port: u16, syncs: bool) -> Result<Process> {
     let sync = if syncs { "sync_interval: always" } else { "" };
@@ -68,14 +68,14 @@ impl System for Nats {
         Ok(())
     }
 
-    async fn produce(&self, queue: &Queue, mut feed: Feed) -> Result<()> {
+    async fn produce(&self, queue: &Queue, mut stream: BatchStream) -> Result<()> {
         let context = self.connect().await?;
         let subjects: Vec<Subject> =
             (0..queue.consumers).map(|number| queue.partition(number).into()).collect();
         let (unconfirmed, mut confirming) = mpsc::channel(IN_FLIGHT - 1);
         let sending = async {
             let (client, unconfirmed, mut sent) = (context.client(), unconfirmed, 0);
-            while let Some(batch) = feed.next().await {
+            while let Some(batch) = stream.next().await {
                 // With syncs, a batch is atomic, which lets its events share them.
                 let (id, count) = (sent, batch.len());
                 let atomic = self.syncs && count > 1;
@@ -111,7 +111,7 @@ impl System for Nats {
         tokio::try_join!(sending, confirming).map(drop)
     }
 
-    async fn consume(&self, queue: &Queue, number: usize, tally: Arc<Tally>) -> Result<()> {
+    async fn consume(&self, queue: &Queue, number: usize, recorder: Arc<Recorder>) -> Result<()> {
         let context = self.connect().await?;
         let consumer: PullConsumer =
             context.get_consumer_from_stream(number.to_string(), &queue.name).await?;
@@ -121,7 +121,7 @@ impl System for Nats {
             let mut batches = messages.try_ready_chunks(queue.batch);
             while let Some(mut batch) = batches.try_next().await? {
                 for message in &batch {
-                    tally.handle(&message.payload).await;
+                    recorder.handle(&message.payload).await;
                 }
                 handled.send((batch.len(), batch.pop())).await?;
             }
@@ -133,7 +133,7 @@ impl System for Nats {
                 if let Some((_, Some(last))) = batches.last() {
                     last.double_ack().await.map_err(|error| anyhow!(error))?;
                 }
-                tally.acked(batches.iter().map(|(events, _)| events).sum());
+                recorder.acked(batches.iter().map(|(events, _)| events).sum());
             }
             Ok(())
         };

@@ -21,9 +21,9 @@ use tokio_postgres::types::Type;
 use tokio_postgres::{Client, NoTls};
 
 use super::{Queue, System};
-use crate::load::Feed;
+use crate::load::BatchStream;
 use crate::process::{self, Process};
-use crate::tally::{Handler, Tally};
+use crate::recorder::{Handler, Recorder};
 
 /// Commits stay synchronous. The planner is kept to indexes, since it sees the tables while they are empty.
 const SETTINGS: &str = "
@@ -41,7 +41,7 @@ const SETTINGS: &str = "
 const NOBODY: u32 = 65534;
 /// `COPY` takes more round trips than `INSERT`, and pays from about this many rows.
 const COPY_ROWS: usize = 50;
-/// Nothing tells a consumer that a lock has been let go.
+/// Consumers poll, because PostgreSQL sends no notification when a lock is released.
 const POLL: Duration = Duration::from_millis(10);
 
 pub fn start(dir: &Path, port: u16) -> Result<Process> {
@@ -67,7 +67,7 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// Also gives what its notifications wake.
+    /// Connects, and also returns the handle that the connection's notifications wake.
     async fn connect(&self) -> Result<(Client, Arc<Notify>)> {
         let address = format!("host=127.0.0.1 port={} user=compare dbname=postgres", self.port);
         let (client, mut connection) = tokio_postgres::connect(&address, NoTls).await?;
@@ -82,7 +82,7 @@ impl Postgres {
         Ok((client, news))
     }
 
-    async fn read_partition(&self, queue: &Queue, number: i32, tally: &Tally) -> Result<()> {
+    async fn read_partition(&self, queue: &Queue, number: i32, recorder: &Recorder) -> Result<()> {
         let (Queue { name, batch, .. }, (client, news)) = (queue, self.connect().await?);
         let lock = format!("LISTEN {name}; SELECT pg_advisory_lock(hashtext('{name}'), {number})");
         client.batch_execute(&lock).await?;
@@ -99,7 +99,7 @@ impl Postgres {
             loop {
                 let rows = client.query(&read, &[&last]).await?;
                 for row in &rows {
-                    tally.handle(row.get(1)).await;
+                    recorder.handle(row.get(1)).await;
                 }
                 if let Some(row) = rows.last() {
                     last = row.get(0);
@@ -114,7 +114,7 @@ impl Postgres {
             let (mut acked, mut ends) = (0i64, Vec::new());
             while unacked.recv_many(&mut ends, usize::MAX).await > 0 {
                 let through = ends.drain(..).max().unwrap_or(acked);
-                tally.acked(acks.execute(&delete, &[&acked, &through]).await? as usize);
+                recorder.acked(acks.execute(&delete, &[&acked, &through]).await? as usize);
                 acked = through;
             }
             Ok(())
@@ -122,7 +122,7 @@ impl Postgres {
         tokio::select! { ended = reading => ended, ended = acking => ended }
     }
 
-    async fn lock_keys(&self, queue: &Queue, tally: &Tally) -> Result<()> {
+    async fn lock_keys(&self, queue: &Queue, recorder: &Recorder) -> Result<()> {
         let (Queue { name, batch, .. }, (mut client, news)) = (queue, self.connect().await?);
         client.batch_execute(&format!("LISTEN {name}")).await?;
         // Slow handlers take one key and 100 ms of its work at a time.
@@ -157,10 +157,10 @@ impl Postgres {
             let run = (events / claimed.len()).max(10) as i64;
             let rows = transaction.query(&take, &[&claimed, &run]).await?;
             for row in &rows {
-                tally.handle(row.get(0)).await;
+                recorder.handle(row.get(0)).await;
             }
             transaction.commit().await?;
-            tally.acked(rows.len());
+            recorder.acked(rows.len());
         }
     }
 }
@@ -183,14 +183,14 @@ impl System for Postgres {
         Ok(self.connect().await?.0.batch_execute(&schema).await?)
     }
 
-    async fn produce(&self, queue: &Queue, mut feed: Feed) -> Result<()> {
+    async fn produce(&self, queue: &Queue, mut stream: BatchStream) -> Result<()> {
         let (table, (client, _)) =
             (format!("{} (part, key, payload)", queue.name), self.connect().await?);
         let copy = client.prepare(&format!("COPY {table} FROM STDIN BINARY")).await?;
         let insert =
             format!("INSERT INTO {table} SELECT * FROM unnest($1::int[], $2::text[], $3::bytea[])");
         let insert = client.prepare(&insert).await?;
-        while let Some(batch) = feed.next().await {
+        while let Some(batch) = stream.next().await {
             let parts: Vec<_> =
                 batch.iter().map(|it| it.partition(queue.consumers) as i32).collect();
             let keys: Vec<_> = batch.iter().map(|it| it.key.to_string()).collect();
@@ -209,10 +209,10 @@ impl System for Postgres {
         Ok(())
     }
 
-    async fn consume(&self, queue: &Queue, number: usize, tally: Arc<Tally>) -> Result<()> {
+    async fn consume(&self, queue: &Queue, number: usize, recorder: Arc<Recorder>) -> Result<()> {
         match self.locks {
-            true => self.lock_keys(queue, &tally).await,
-            false => self.read_partition(queue, number as i32, &tally).await,
+            true => self.lock_keys(queue, &recorder).await,
+            false => self.read_partition(queue, number as i32, &recorder).await,
         }
     }
 

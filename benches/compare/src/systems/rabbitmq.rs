@@ -15,9 +15,9 @@ use lapin::{BasicProperties, Channel, Connection, ConnectionProperties};
 use tokio::sync::mpsc;
 
 use super::{IN_FLIGHT, Queue, System};
-use crate::load::Feed;
+use crate::load::BatchStream;
 use crate::process::{self, Process, free_port};
-use crate::tally::Tally;
+use crate::recorder::Recorder;
 
 const PERSISTENT: u8 = 2;
 
@@ -91,13 +91,13 @@ impl System for Rabbitmq {
         Ok(())
     }
 
-    async fn produce(&self, queue: &Queue, mut feed: Feed) -> Result<()> {
+    async fn produce(&self, queue: &Queue, mut stream: BatchStream) -> Result<()> {
         let ((_connection, channel), names) = (self.connect().await?, partitions(queue));
         channel.confirm_select(Default::default()).await?;
         let (unconfirmed, mut confirming) = mpsc::channel(IN_FLIGHT * queue.batch);
         let sending = async {
             let unconfirmed = unconfirmed;
-            while let Some(batch) = feed.next().await {
+            while let Some(batch) = stream.next().await {
                 // A publish returns once it is written, so a batch's are started together, in order.
                 let publishes = batch.iter().map(|event| {
                     let name = names[event.partition(names.len())].clone();
@@ -126,7 +126,7 @@ impl System for Rabbitmq {
         tokio::try_join!(sending, confirming).map(drop)
     }
 
-    async fn consume(&self, queue: &Queue, number: usize, tally: Arc<Tally>) -> Result<()> {
+    async fn consume(&self, queue: &Queue, number: usize, recorder: Arc<Recorder>) -> Result<()> {
         let (_connection, channel) = self.connect().await?;
         channel.basic_qos(2 * queue.batch as u16, Default::default()).await?;
         let name = queue.partition(number).into();
@@ -135,12 +135,12 @@ impl System for Rabbitmq {
         let mut batches = consumer.try_ready_chunks(queue.batch);
         while let Some(batch) = batches.try_next().await? {
             for delivery in &batch {
-                tally.handle(&delivery.data).await;
+                recorder.handle(&delivery.data).await;
             }
             if let Some(last) = batch.last() {
                 last.ack(BasicAckOptions { multiple: true }).await?;
             }
-            tally.acked(batch.len());
+            recorder.acked(batch.len());
         }
         Ok(())
     }

@@ -16,9 +16,9 @@ use tokio::task::coop::unconstrained;
 
 use super::{IN_FLIGHT, Queue, System};
 use crate::event::Event;
-use crate::load::Feed;
+use crate::load::BatchStream;
 use crate::process::Process;
-use crate::tally::Tally;
+use crate::recorder::Recorder;
 
 const POLL: Duration = Duration::from_millis(10);
 
@@ -62,7 +62,7 @@ impl System for Redis {
         Ok(commands.exec_async(&mut self.connect().await?).await?)
     }
 
-    async fn produce(&self, queue: &Queue, feed: Feed) -> Result<()> {
+    async fn produce(&self, queue: &Queue, stream: BatchStream) -> Result<()> {
         let connection = self.connect().await?;
         let streams: Vec<_> = (0..queue.consumers).map(|number| queue.partition(number)).collect();
         let add = |batch: Vec<Event>| {
@@ -75,10 +75,10 @@ impl System for Redis {
             let mut connection = connection.clone();
             async move { commands.exec_async(&mut connection).await }
         };
-        Ok(pipelined(feed.map(add)).await?)
+        Ok(pipelined(stream.map(add)).await?)
     }
 
-    async fn consume(&self, queue: &Queue, number: usize, tally: Arc<Tally>) -> Result<()> {
+    async fn consume(&self, queue: &Queue, number: usize, recorder: Arc<Recorder>) -> Result<()> {
         let (mut connection, stream) = (self.connect().await?, queue.partition(number));
         let (owner, timeout) = (format!("{stream}.owner"), queue.timeout());
         let mut own = cmd("SET");
@@ -104,9 +104,9 @@ impl System for Redis {
             }
             commands.arg(&["STREAMS", &stream, from]);
             let (reply,): (Reply,) = commands.query_async(&mut connection).await?;
-            tally.acked(handled.drain(..).count());
+            recorder.acked(handled.drain(..).count());
             for (id, (_, payload)) in reply.into_iter().flatten().flat_map(|(_, entries)| entries) {
-                tally.handle(&payload).await;
+                recorder.handle(&payload).await;
                 handled.push(id);
             }
             if handled.is_empty() {
