@@ -2,13 +2,18 @@
 
 #![no_main]
 
+// This is a module of the `keylane` binary, which no crate can depend on.
+#[allow(dead_code, unused_imports)]
+#[path = "../../src/offline/mod.rs"]
+mod offline;
+
 use std::io::IoSlice;
 
-use keylane_core::{ledger::{Ledger, Push, Pushed, Record, Time}};
-use keylane::offline::Examination;
-use keylane_storage::{simulated::SimulatedDisk};
-use keylane_storage::{Checkpoint, Entry, LogId, Options, Payload, Store};
+use keylane_core::ledger::{Ledger, Push, Pushed, Record, Time};
 use keylane_fuzz::{batch, scene};
+use keylane_storage::simulated::SimulatedDisk;
+use keylane_storage::{Checkpoint, Entry, LogId, Options, Payload, Store};
+use offline::Verification;
 
 const OPTIONS: Options = Options { segment_bytes: 500, tail_bytes: 0, salt: 7 };
 
@@ -48,11 +53,11 @@ libfuzzer_sys::fuzz_target!(|edits: Vec<(u8, u16, &[u8])>| {
         }
     }
     let mut sound = false;
-    if let Ok(Some(examination)) = Examination::of(disk.mount()) {
-        let (repaired, events) = (SimulatedDisk::new(0, 1 << 30), examination.sound_events());
-        sound = !examination.needs_repair();
-        examination.salvage(&Store::open(repaired.mount(), OPTIONS).unwrap(), Time::ZERO).unwrap();
-        let again = Examination::of(repaired.mount()).unwrap().unwrap();
+    if let Ok(Some(verification)) = Verification::run(disk.mount()) {
+        let (repaired, events) = (SimulatedDisk::new(0, 1 << 30), verification.sound_events());
+        sound = !verification.needs_repair();
+        verification.salvage(&Store::open(repaired.mount(), OPTIONS).unwrap(), Time::ZERO).unwrap();
+        let again = Verification::run(repaired.mount()).unwrap().unwrap();
         assert!(
             again.findings.is_empty() && again.sound_events() == events,
             "{:?}",

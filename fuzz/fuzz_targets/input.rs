@@ -2,7 +2,17 @@
 
 #![no_main]
 
-use keylane::cli::input::{Format, Options, Reader};
+// These are modules of the `keylane` binary, which no crate can depend on.
+#[allow(dead_code)]
+#[path = "../../src/cli/input/mod.rs"]
+mod input;
+#[allow(dead_code)]
+#[path = "../../src/cli/text.rs"]
+mod text;
+
+use std::io::Cursor;
+
+use input::{Format, Options, Reader};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((choices, file)) = data.split_first() else { return };
@@ -13,10 +23,10 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         type_field: chosen(3).then(|| "t".into()),
         dedup_field: chosen(4).then(|| "d".into()),
         allow_empty_key: chosen(5),
-        from_line: if chosen(6) { 3 } else { 0 },
+        from_line: chosen(6).then_some(3),
         ..Options::default()
     };
-    let Ok(reader) = Reader::open(file, &options) else { return };
+    let Ok(reader) = Reader::open(Cursor::new(file.to_vec()), options.clone()) else { return };
     let mut last_line = 0;
     for (count, row) in reader.enumerate() {
         assert!(count <= file.len(), "more rows than bytes");
