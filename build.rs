@@ -1,8 +1,9 @@
 //! Compiles `proto/` with protox, so that building needs no `protoc`.
 
-use std::{env, error::Error, fs, path::PathBuf};
+use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 
 use prost::Message;
+use protox::prost_reflect::{DescriptorPool, prost_types::FileDescriptorSet};
 
 /// The types that `keylane::admin` hands to users, which must be free to gain fields and values.
 const PUBLIC_TYPES: [&str; 20] = [
@@ -38,6 +39,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("keylane.v1.bin"), descriptors.encode_to_vec())?;
+    fs::write(out.join("keylane.v1.rpc.rs"), rpc_impls(&descriptors)?)?;
     let mut generator = tonic_prost_build::configure();
     for name in PUBLIC_TYPES {
         generator = generator.type_attribute(format!("keylane.v1.{name}"), "#[non_exhaustive]");
@@ -78,4 +80,25 @@ fn main() -> Result<(), Box<dyn Error>> {
             .compile_fds(protox::compile(files, ["proto"])?)?;
     }
     Ok(())
+}
+
+/// Implements `proto::Rpc` for the request of every unary method, and `proto::Paged` for lists.
+fn rpc_impls(descriptors: &FileDescriptorSet) -> Result<String, Box<dyn Error>> {
+    let pool = DescriptorPool::from_file_descriptor_set(descriptors.clone())?;
+    let methods = pool.services().flat_map(|service| service.methods().collect::<Vec<_>>());
+    let mut code = String::new();
+    for method in methods.filter(|it| !it.is_client_streaming() && !it.is_server_streaming()) {
+        let (input, output) = (method.input(), method.output());
+        let (request, response) = (input.name(), output.name());
+        let path = format!("/{}/{}", method.parent_service().full_name(), method.name());
+        let queue = input.get_field_by_name("queue").map_or("", |_| ", queue");
+        writeln!(code, "rpc!({path:?}, {request}, {response}{queue});")?;
+        if input.get_field_by_name("page_token").is_some() {
+            let items =
+                output.fields().find(|field| field.is_list()).ok_or("a page has no list")?;
+            let item = items.kind().as_message().cloned().ok_or("a page must list messages")?;
+            writeln!(code, "paged!({request}, {}, {});", items.name(), item.name())?;
+        }
+    }
+    Ok(code)
 }

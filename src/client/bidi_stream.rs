@@ -1,27 +1,28 @@
-//! A two-way stream to one server, as producers and workers both use.
+//! A bidirectional gRPC stream to one server, used by producers and workers.
+
+use std::sync::Arc;
 
 use http::uri::PathAndQuery;
-use keylane_core::limits::REQUEST_BYTES;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{Request, Status, Streaming, client::Grpc};
+use tonic::{Request, Status, Streaming};
 
-use super::{Client, Error, connection::Link};
+use super::{Client, Error, connection::Connection};
 use crate::codec::{Codec, Decode, Encode};
 
-pub(super) struct Duplex<Out, In> {
+pub(super) struct BidiStream<Out, In> {
     client: Client,
-    link: Link,
-    /// Bounded by the protocol: a producer's credit, or a worker's inbox.
+    pub connection: Arc<Connection>,
+    /// The protocol bounds this channel, by the producer's credit or the size of the worker's inbox.
     requests: Option<mpsc::UnboundedSender<Out>>,
     responses: Streaming<In>,
 }
 
-impl<Out: Encode + Send + Sync + 'static, In: Decode + Send + Sync + 'static> Duplex<Out, In> {
-    /// Opens a stream, and reads its first response.
+impl<Out: Encode + Send + Sync + 'static, In: Decode + Send + Sync + 'static> BidiStream<Out, In> {
+    /// Opens a stream, sends `first`, and returns the stream with its first response.
     pub async fn open(
         client: Client,
-        link: Link,
+        connection: Arc<Connection>,
         path: PathAndQuery,
         first: Option<Out>,
     ) -> Result<(Self, In), Error> {
@@ -30,25 +31,16 @@ impl<Out: Encode + Send + Sync + 'static, In: Decode + Send + Sync + 'static> Du
             let _ = requests.send(first);
         }
         let open = async {
-            // The answer to a batch of refused events may be larger than gRPC's default allows.
-            let mut grpc =
-                Grpc::new(link.transport.clone()).max_decoding_message_size(4 * REQUEST_BYTES);
-            grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
             let request = Request::new(UnboundedReceiverStream::new(outgoing));
-            let codec = Codec::<Out, In>::default();
-            let mut responses = grpc.streaming(request, path, codec).await?.into_inner();
-            let first = responses.message().await?.ok_or_else(ended)?;
-            Ok((responses, first))
+            let mut grpc = connection.grpc().await?;
+            let mut responses = grpc.streaming(request, path, Codec::default()).await?.into_inner();
+            Ok((read(&mut responses).await?, responses))
         };
-        let (responses, first) = client.answer(&link, open).await?;
-        Ok((Self { client, link, requests: Some(requests), responses }, first))
+        let (first, responses) = client.await_response(&connection, open).await?;
+        Ok((Self { client, connection, requests: Some(requests), responses }, first))
     }
 
-    pub fn link(&self) -> &Link {
-        &self.link
-    }
-
-    /// If the stream has ended, `next` says why.
+    /// Does nothing if the stream has ended. `next` then returns the cause.
     pub fn send(&self, request: Out) {
         if let Some(requests) = &self.requests {
             let _ = requests.send(request);
@@ -59,13 +51,13 @@ impl<Out: Encode + Send + Sync + 'static, In: Decode + Send + Sync + 'static> Du
         self.requests = None;
     }
 
-    /// The end of the stream is an error too. Safe to cancel.
+    /// Returns the next response. A clean end of the stream is an error too. Cancel safe.
     pub async fn next(&mut self) -> Result<In, Error> {
-        let response = self.responses.message().await.and_then(|next| next.ok_or_else(ended));
-        response.map_err(|status| self.client.failed(&self.link, &status))
+        let response = read(&mut self.responses).await;
+        response.map_err(|status| self.client.handle_status(&self.connection, &status))
     }
 }
 
-fn ended() -> Status {
-    Status::unavailable("the stream has ended")
+async fn read<T>(responses: &mut Streaming<T>) -> Result<T, Status> {
+    responses.message().await?.ok_or_else(|| Status::unavailable("the stream has ended"))
 }

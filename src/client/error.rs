@@ -1,13 +1,14 @@
-//! The client's one error type, and how a gRPC status becomes one.
+//! The SDK's error type, and the conversion of a gRPC status to it.
 
 use std::{error::Error as _, fmt, sync::Arc, time::Duration};
 
+use keylane_core::limits::LONGEST_DURATION;
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
 use crate::proto::{self as pb, ErrorCode};
 
-/// Any error, as serializers and interceptors return them.
+/// The error type that serializers and interceptors return.
 pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
 /// The cause of an [`Error`].
@@ -18,17 +19,17 @@ pub enum ErrorKind {
     Invalid,
     /// There is no such queue.
     QueueNotFound,
-    /// A queue has this name already.
+    /// A queue with this name already exists.
     QueueExists,
     /// The queue is at one of its limits.
     QueueFull,
     /// The key's lane is at one of its limits.
     KeyFull,
-    /// The key's pushes are refused.
+    /// The key is banned, so its pushes are refused.
     KeyBanned,
     /// An earlier event of the same key or source failed, and this one may not overtake it.
     BehindRefused,
-    /// The server does not know the producer's earlier batches.
+    /// The batch's number does not follow the last one that the server has from this producer.
     OutOfSequence,
     /// The server is out of disk or memory, or at a limit of its own.
     ServerFull,
@@ -42,19 +43,19 @@ pub enum ErrorKind {
     Damaged,
     /// The token is missing or wrong.
     Unauthenticated,
-    /// The token lacks the right.
+    /// The token does not have the right that this call needs.
     Forbidden,
     /// An address, a certificate or an option of the client is unusable.
     Config,
     /// There was no answer in time.
     TimedOut,
-    /// The producer has been closed, or has stopped at a failure.
+    /// The producer has been closed, by the program or by `stop_on_failure`.
     Closed,
-    /// Anything else. The message says what.
+    /// Any other cause. See the message.
     Other,
 }
 
-/// What happened, to what, and what to do about it. Cheap to clone.
+/// An error from the server or the SDK. Its text says what to do about it. Cheap to clone.
 #[derive(Clone)]
 pub struct Error(Arc<Details>);
 
@@ -69,66 +70,66 @@ struct Details {
 
 impl Error {
     pub(super) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        let message = message.into();
         Self(Arc::new(Details {
             kind,
-            message,
+            message: message.into(),
             retry_after: None,
             fate_unknown: false,
             from_server: false,
         }))
     }
 
-    /// The cause, for programs.
+    fn with(mut self, change: impl FnOnce(&mut Details)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+
+    /// The cause, for programs to match on.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
 
-    /// How long the server asks to wait before trying again.
+    /// How long the server asks the client to wait before retrying.
     pub fn retry_after(&self) -> Option<Duration> {
         self.0.retry_after
     }
 
-    /// Whether the same call may succeed later. See [`fate_unknown`](Self::fate_unknown) first.
+    /// Whether the same call may succeed later. Check [`fate_unknown`](Self::fate_unknown) first.
     pub fn is_retryable(&self) -> bool {
         let overloaded = self.kind() == ErrorKind::ServerFull && !self.is_from_server();
         self.0.retry_after.is_some() || self.is_outage() || overloaded
     }
 
-    /// Whether the event or change may have been stored all the same. If false, it was not.
+    /// Whether the event or change may have been stored despite the error. If false, it was not.
     pub fn fate_unknown(&self) -> bool {
         self.0.fate_unknown
     }
 
-    /// Whether a call that ended with this went unanswered, as opposed to being refused.
+    /// Whether the call failed because no server could serve it, rather than being refused.
     pub(super) fn is_outage(&self) -> bool {
         matches!(self.kind(), ErrorKind::Unavailable | ErrorKind::TimedOut)
     }
 
-    /// Whether Keylane itself said this, and not the network or a proxy.
+    /// Whether the error came from Keylane, rather than from the network or a proxy.
     pub(super) fn is_from_server(&self) -> bool {
         self.0.from_server
     }
 
-    pub(super) fn with_unknown_fate(mut self) -> Self {
-        Arc::make_mut(&mut self.0).fate_unknown = true;
-        self
+    pub(super) fn with_unknown_fate(self) -> Self {
+        self.with(|details| details.fate_unknown = true)
     }
 
-    /// Why one event of a push was refused.
+    /// Converts the server's reason for refusing one event of a push.
     pub(super) fn from_refusal(refusal: pb::Error) -> Self {
-        Self(Arc::new(Details {
-            kind: kind_of(refusal.code()),
-            message: refusal.message,
-            retry_after: refusal.retry_after.map(super::from_wire),
-            fate_unknown: false,
-            from_server: true,
-        }))
+        Self::new(kind_of(refusal.code()), refusal.message).with(|details| {
+            details.retry_after = refusal.retry_after.map(super::from_wire);
+            details.from_server = true;
+        })
     }
 
-    /// The error that a call to `address` ended with.
+    /// Converts the status of a failed call to `address`.
     pub(super) fn from_status(status: &Status, address: &str) -> Self {
-        // Only a status that was made on this side, from a transport error, has a source.
+        // A status has a source only if tonic created it locally, from a transport error.
         if let Some(source) = status.source() {
             let message = format!(
                 "the connection to {address} broke ({}): check that Keylane runs there, and that \
@@ -138,21 +139,22 @@ impl Error {
             return Self::new(ErrorKind::Unavailable, message);
         }
         let details = status.get_error_details();
-        let named = details
+        let code = details
             .error_info()
             .filter(|info| info.domain == "keylane")
             .and_then(|info| ErrorCode::from_str_name(&format!("ERROR_CODE_{}", info.reason)));
-        let (kind, message) = match named {
-            Some(code) => (kind_of(code), status.message().to_owned()),
-            None => (
+        let error = match code {
+            Some(code) => Self::new(kind_of(code), status.message()),
+            None => Self::new(
                 guess_kind(status.code()),
                 format!("{address} answered {:?}: {}", status.code(), status.message()),
             ),
         };
         let retry_after = details.retry_info().and_then(|info| info.retry_delay);
-        let retry_after = retry_after.map(|wait| wait.min(keylane_core::limits::LONGEST_DURATION));
-        let from_server = named.is_some();
-        Self(Arc::new(Details { kind, message, retry_after, fate_unknown: false, from_server }))
+        error.with(|details| {
+            details.retry_after = retry_after.map(|delay| delay.min(LONGEST_DURATION));
+            details.from_server = code.is_some();
+        })
     }
 }
 
@@ -166,7 +168,7 @@ impl fmt::Display for Error {
     }
 }
 
-/// Reads well as the last words of a `main` that returns it.
+/// Readable, because this is what a `main` that returns the error prints.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}: {self}", self.kind())
@@ -175,7 +177,7 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-/// The innermost cause: the layers around it only say "transport error".
+/// The innermost cause of an error. The outer layers only say "transport error".
 pub(super) fn root_cause(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;
@@ -204,7 +206,7 @@ fn kind_of(code: ErrorCode) -> ErrorKind {
     }
 }
 
-/// For a status without Keylane's details: from gRPC itself, or from a proxy.
+/// Classifies a status that has no Keylane details, which comes from gRPC itself or a proxy.
 fn guess_kind(code: Code) -> ErrorKind {
     match code {
         Code::InvalidArgument | Code::OutOfRange => ErrorKind::Invalid,

@@ -1,4 +1,4 @@
-//! An event as a producer makes it, and the limits that it must keep.
+//! [`Event`], which producers send: its builder, its limits and its encoding.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -8,25 +8,25 @@ use keylane_core::{limits, routing::Route};
 use super::{Error, ErrorKind, from_wire, to_wire};
 use crate::proto as pb;
 
-/// An event to send: a payload with a key, and whatever else it needs.
+/// An event to send: a key, a payload and optional metadata.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Event<T = Bytes> {
-    /// What order is kept for. An event with an empty key is a lane of its own.
+    /// Events with the same key are handled in order. An empty key is ordered with no other event.
     pub key: String,
-    /// What the handler gets, once it has been serialized.
+    /// The content. The producer's serializer turns it into bytes.
     pub payload: T,
-    /// Boxed, because most events have none of it and are moved several times.
+    /// The other fields. Boxed, because most events have none and an event is moved several times.
     extras: Option<Box<pb::Event>>,
 }
 
 impl<T> Event<T> {
-    /// An event with nothing but a key and a payload.
+    /// Creates an event with only a key and a payload.
     pub fn new(key: impl Into<String>, payload: impl Into<T>) -> Self {
         Self { key: key.into(), payload: payload.into(), extras: None }
     }
 
-    /// Puts `{group}` before the key. Keys of one group share a shard, and are still lanes of their own.
+    /// Prefixes the key with `{group}`. Keys of one group share a shard, but remain separate lanes.
     ///
     /// ```
     /// let event: keylane::Event = keylane::Event::new("order-1", "paid").group("acme")?;
@@ -34,7 +34,7 @@ impl<T> Event<T> {
     /// # Ok::<_, keylane::Error>(())
     /// ```
     pub fn group(mut self, group: &str) -> Result<Self, Error> {
-        let fault = if group.is_empty() {
+        let problem = if group.is_empty() {
             "the group is empty: name one, or leave it out"
         } else if group.contains('}') {
             "the group has a `}`, which would end it: take that out"
@@ -44,10 +44,10 @@ impl<T> Event<T> {
             self.key = format!("{{{group}}}{}", self.key);
             return Ok(self);
         };
-        Err(Error::new(ErrorKind::Invalid, fault))
+        Err(Error::new(ErrorKind::Invalid, problem))
     }
 
-    /// Selects the queue's `priority.TYPE` and `event_ttl.TYPE`.
+    /// Sets the event's type, which selects the queue's `priority.TYPE` and `event_ttl.TYPE`.
     pub fn event_type(mut self, name: impl Into<String>) -> Self {
         self.extras().r#type = name.into();
         self
@@ -59,20 +59,20 @@ impl<T> Event<T> {
         self
     }
 
-    /// Drops the event if its key has had one with this id within the queue's `dedup_window`.
+    /// The server drops the event if its key had one with this id within the queue's `dedup_window`.
     pub fn dedup_id(mut self, id: impl Into<String>) -> Self {
         self.extras().dedup_id = id.into();
         self
     }
 
-    /// Holds the event back for this long. Its key's later events wait behind it.
+    /// Delays the event's delivery. The key's later events wait behind it.
     pub fn delay(mut self, delay: Duration) -> Self {
         self.extras().delay = Some(to_wire(delay));
         self
     }
 
-    /// Says where the event stood in the log that it is copied from. The queue drops an event at or
-    /// below its source's highest offset, so such events are kept in order by source, not by key.
+    /// Sets the event's position in the log that it is copied from. The server drops an event at or
+    /// below the highest offset of its source, so the producer keeps such events in order by source.
     pub fn position(mut self, source: impl Into<String>, offset: u64) -> Self {
         self.extras().position = Some(pb::SourcePosition { source: source.into(), offset });
         self
@@ -80,7 +80,7 @@ impl<T> Event<T> {
 
     /// Sends the event straight to the dead letters, with this reason.
     pub fn dead_reason(mut self, reason: impl Into<String>) -> Self {
-        self.extras().dead_reason = super::cut_reason(reason.into());
+        self.extras().dead_reason = super::truncate_reason(reason.into());
         self
     }
 
@@ -101,13 +101,13 @@ impl<T> Event<T> {
 impl Event {
     /// Checks the event against the server's limits, as sending it does.
     pub fn check(&self) -> Result<(), Error> {
-        within("key", self.key.len(), limits::KEY_BYTES)?;
-        within("payload", self.payload.len(), limits::PAYLOAD_BYTES)?;
+        check_size("key", self.key.len(), limits::KEY_BYTES)?;
+        check_size("payload", self.payload.len(), limits::PAYLOAD_BYTES)?;
         let Some(extras) = &self.extras else { return Ok(()) };
-        within("type", extras.r#type.len(), limits::NAME_BYTES)?;
-        within("dedup id", extras.dedup_id.len(), limits::NAME_BYTES)?;
+        check_size("type", extras.r#type.len(), limits::NAME_BYTES)?;
+        check_size("dedup id", extras.dedup_id.len(), limits::NAME_BYTES)?;
         let headers = extras.headers.iter().map(|(name, value)| name.len() + value.len());
-        within("set of headers", headers.sum(), limits::HEADER_BYTES)?;
+        check_size("set of headers", headers.sum(), limits::HEADER_BYTES)?;
         let invalid = |message: String| Err(Error::new(ErrorKind::Invalid, message));
         if extras.headers.len() > limits::HEADERS {
             let (count, limit) = (extras.headers.len(), limits::HEADERS);
@@ -118,24 +118,22 @@ impl Event {
         }
         match &extras.position {
             Some(at) if at.source.is_empty() => invalid("the position's source has no name".into()),
-            Some(at) => within("source's name", at.source.len(), limits::NAME_BYTES),
+            Some(at) => check_size("source's name", at.source.len(), limits::NAME_BYTES),
             None => Ok(()),
         }
     }
 
-    /// The length of this event's `events` field in a push, without the field's own tag and length.
-    pub(super) fn encoded_len(&self) -> usize {
-        use prost::{Message, encoding::*};
-        string::encoded_len(1, &self.key)
-            + bytes::encoded_len(2, &self.payload)
-            + self.extras.as_ref().map_or(0, |extras| extras.encoded_len())
-    }
-
-    /// Appends the event to a push. Encoded messages add up, so the extras simply follow.
+    /// Appends the event to an encoded push request, as one entry of its `events` field.
+    ///
+    /// This avoids building a `pb::Event` for each event. Protobuf merges concatenated messages, so
+    /// `extras` can simply follow the key and the payload.
     pub(super) fn encode(&self, push: &mut Vec<u8>) {
         use prost::{Message, encoding::*};
+        let length = string::encoded_len(1, &self.key)
+            + bytes::encoded_len(2, &self.payload)
+            + self.extras.as_ref().map_or(0, |extras| extras.encoded_len());
         encode_key(2, WireType::LengthDelimited, push);
-        encode_varint(self.encoded_len() as u64, push);
+        encode_varint(length as u64, push);
         string::encode(1, &self.key, push);
         encode_key(2, WireType::LengthDelimited, push);
         encode_varint(self.payload.len() as u64, push);
@@ -145,7 +143,7 @@ impl Event {
         }
     }
 
-    /// Takes the first event off what `encode` wrote.
+    /// Removes the first event from bytes that `encode` wrote.
     pub(super) fn decode(push: &mut Bytes) -> Self {
         use prost::{Message, encoding::decode_key};
         let mut extras = decode_key(push)
@@ -156,8 +154,10 @@ impl Event {
     }
 
     pub(super) fn route(&self) -> Route<'_> {
-        let extras = self.extras.as_deref().map(route_of).unwrap_or_default();
-        Route { key: self.key.as_bytes(), ..extras }
+        let dedup_id = self.extras.as_ref().map_or("", |extras| &extras.dedup_id).as_bytes();
+        let position = self.extras.as_ref().and_then(|extras| extras.position.as_ref());
+        let position = position.map(|at| (at.source.as_bytes(), at.offset));
+        Route { key: self.key.as_bytes(), dedup_id, position }
     }
 
     pub(super) fn source(&self) -> Option<&str> {
@@ -165,18 +165,10 @@ impl Event {
     }
 }
 
-pub(super) fn within(what: &str, bytes: usize, limit: usize) -> Result<(), Error> {
+pub(super) fn check_size(what: &str, bytes: usize, limit: usize) -> Result<(), Error> {
     if bytes <= limit {
         return Ok(());
     }
     let message = format!("the {what} is {bytes} bytes long, and the limit is {limit}: shorten it");
     Err(Error::new(ErrorKind::Invalid, message))
-}
-
-fn route_of(event: &pb::Event) -> Route<'_> {
-    Route {
-        key: event.key.as_bytes(),
-        dedup_id: event.dedup_id.as_bytes(),
-        position: event.position.as_ref().map(|it| (it.source.as_bytes(), it.offset)),
-    }
 }

@@ -1,6 +1,6 @@
-//! Finding out how many shards a queue has, and connecting to the node that leads one of them.
+//! Finds out how many shards a queue has, and connects to the node that leads one of them.
 //!
-//! Any node would pass a stream on, but at the cost of a hop and of one more node that can fail.
+//! Any node would forward a stream to the leader, but that adds a hop and one more node that can fail.
 
 use std::{
     sync::{Arc, Weak},
@@ -16,102 +16,100 @@ use tokio::{
 
 use super::{
     Client, Error, ErrorKind,
-    connection::{CONNECT_TIMEOUT, Connection, Link},
+    connection::{CONNECT_TIMEOUT, Connection, REDIRECT_TIMEOUT},
 };
-use crate::proto::{LocateQueueRequest, cluster_service_client::ClusterServiceClient};
+use crate::proto::LocateQueueRequest;
 
-/// So few streams share a connection that those that the server has stopped reading cannot use up
-/// the window of the others.
-const STREAMS_PER_LINK: usize = (CONNECTION_WINDOW / STREAM_WINDOW) as usize;
-/// When nodes race to answer, how much earlier one that leads no shard must be in order to win.
-const HANDICAP: Duration = Duration::from_millis(100);
+/// With no more streams than this, those that the server has stopped reading cannot use up the
+/// connection's flow-control window.
+const STREAMS_PER_CONNECTION: usize = (CONNECTION_WINDOW / STREAM_WINDOW) as usize;
+/// `connect_fastest` delays the answers of less suitable nodes by multiples of this.
+const PENALTY: Duration = Duration::from_millis(100);
 
-/// The connections of one producer or worker.
+/// The connection pool of one producer or worker.
 pub(super) struct Locator {
     pub client: Client,
     queue: String,
-    /// For each of the client's addresses. Each stream keeps its connection alive.
-    links: Vec<Mutex<Vec<Weak<Connection>>>>,
+    /// The open connections to each of the client's addresses. Their streams keep them alive.
+    pool: Vec<Mutex<Vec<Weak<Connection>>>>,
 }
 
-pub(super) struct Located {
-    pub link: Link,
-    /// The number of shards, if a server said it.
-    pub count: Option<usize>,
-    /// Whether asking again could not give a better connection.
+pub(super) struct Location {
+    pub connection: Arc<Connection>,
+    /// `None` if no server reported it.
+    pub shard_count: Option<usize>,
+    /// False if locating the shard again later could give a better connection.
     pub is_best: bool,
 }
 
 impl Locator {
     pub fn new(client: Client, queue: String) -> Self {
-        let links = (0..client.address_count()).map(|_| Mutex::default()).collect();
-        Self { client, queue, links }
+        let pool = (0..client.address_count()).map(|_| Mutex::default()).collect();
+        Self { client, queue, pool }
     }
 
-    /// A connection to this shard's leader or, with `None`, to that of any shard. If no such leader
-    /// is among the client's addresses, or it does not accept, one to some other node.
-    pub async fn dial(&self, shard: Option<usize>) -> Result<Located, Error> {
-        let reach = |index| async move { Ok(self.onward(self.link(index).await?, shard).await) };
-        let located = self.client.first_to_accept(reach).await?;
-        self.client.prefer(&located.link);
-        Ok(located)
+    /// Connects to the leader of `shard`, or with `None` to the leader of a random shard. Falls back
+    /// to another node if that leader is unreachable or not among the client's addresses.
+    pub async fn connect(&self, shard: Option<usize>) -> Result<Location, Error> {
+        let connect = |index| async move { Ok(self.locate(self.get(index).await?, shard).await) };
+        let location = self.client.try_addresses(connect).await?;
+        self.client.prefer(&location.connection);
+        Ok(location)
     }
 
-    /// Asks all addresses at once, so that a node that hangs costs no time. It prefers a shard's
-    /// leader, and takes the address at the place `avoided` last.
-    pub async fn dial_fastest(&self, avoided: Option<usize>) -> Result<Link, Error> {
-        let reach = |index| async move {
-            let link = self.link(index).await?;
-            let request = LocateQueueRequest { queue: self.queue.clone() };
-            let mut service = ClusterServiceClient::new(link.transport.clone());
-            let leaders = service.locate_queue(request).await.map(|it| it.into_inner().leaders);
-            let is_here = |leader: &String| self.client.index_of(leader) == Some(index);
-            match leaders {
-                Err(_) => sleep(3 * HANDICAP).await,
-                Ok(_) if avoided == Some(index) => sleep(2 * HANDICAP).await,
-                Ok(leaders) if !leaders.iter().any(is_here) => sleep(HANDICAP).await,
-                Ok(_) => {}
+    /// Connects to all addresses at once and takes the first to answer, so that a hung node costs no
+    /// time. Shard leaders are preferred, and the address at index `avoid` is the last choice.
+    pub async fn connect_fastest(&self, avoid: Option<usize>) -> Result<Arc<Connection>, Error> {
+        let connect = |index| async move {
+            let connection = self.get(index).await?;
+            let is_this_node = |leader: &String| self.client.index_of(leader) == Some(index);
+            match self.leaders(&connection).await {
+                None => sleep(3 * PENALTY).await,
+                Some(_) if avoid == Some(index) => sleep(2 * PENALTY).await,
+                Some(leaders) if !leaders.iter().any(is_this_node) => sleep(PENALTY).await,
+                Some(_) => {}
             }
-            Ok::<_, String>(link)
+            Ok::<_, String>(connection)
         };
-        let fastest = select_ok((0..self.links.len()).map(|index| Box::pin(reach(index)))).await;
-        fastest.map(|(link, _)| link).map_err(|cause| {
+        let fastest = select_ok((0..self.pool.len()).map(|index| Box::pin(connect(index)))).await;
+        fastest.map(|(connection, _)| connection).map_err(|cause| {
             Error::new(ErrorKind::Unavailable, format!("cannot connect to any address ({cause})"))
         })
     }
 
-    /// As `dial`, from a connection that is open. If its server cannot say, the stream will tell why.
-    pub async fn onward(&self, link: Link, shard: Option<usize>) -> Located {
-        let request = LocateQueueRequest { queue: self.queue.clone() };
-        let mut service = ClusterServiceClient::new(link.transport.clone());
-        let Ok(Ok(answer)) = timeout(CONNECT_TIMEOUT * 2, service.locate_queue(request)).await
+    /// Like `connect`, starting from an open connection. If the lookup fails, that connection is
+    /// returned, and the stream that is opened on it will report the error.
+    pub async fn locate(&self, connection: Arc<Connection>, shard: Option<usize>) -> Location {
+        let Ok(Some(leaders)) = timeout(CONNECT_TIMEOUT * 2, self.leaders(&connection)).await
         else {
-            return Located { link, count: None, is_best: false };
+            return Location { connection, shard_count: None, is_best: false };
         };
-        let leaders = answer.into_inner().leaders;
-        let count = Some(leaders.len()).filter(|count| *count > 0);
+        let shard_count = Some(leaders.len()).filter(|count| *count > 0);
         let wanted = shard.map_or(&leaders[..], |shard| leaders.get(shard..=shard).unwrap_or(&[]));
         let listed: Vec<_> = wanted.iter().filter_map(|it| self.client.index_of(it)).collect();
-        let (link, is_best) = match fastrand::choice(listed) {
-            None => (link, self.links.len() == 1 || wanted.iter().all(|it| !it.is_empty())),
-            Some(index) if index == link.index => (link, true),
-            Some(index) => match timeout(CONNECT_TIMEOUT / 6, self.link(index)).await {
+        let (connection, is_best) = match fastrand::choice(listed) {
+            None => (connection, self.pool.len() == 1 || wanted.iter().all(|it| !it.is_empty())),
+            Some(index) if index == connection.index => (connection, true),
+            Some(index) => match timeout(REDIRECT_TIMEOUT, self.get(index)).await {
                 Ok(Ok(direct)) => (direct, true),
-                _ => (link, false),
+                _ => (connection, false),
             },
         };
-        Located { link, count, is_best }
+        Location { connection, shard_count, is_best }
     }
 
-    async fn link(&self, index: usize) -> Result<Link, String> {
-        let mut links = self.links[index].lock().await;
-        links.retain(|link| link.upgrade().is_some_and(|link| !link.is_retired()));
-        let has_room = |link: &&Weak<Connection>| link.strong_count() < STREAMS_PER_LINK;
-        if let Some(link) = links.iter().filter(has_room).find_map(Weak::upgrade) {
-            return Ok(link);
+    async fn leaders(&self, connection: &Connection) -> Option<Vec<String>> {
+        Some(connection.unary(LocateQueueRequest { queue: self.queue.clone() }).await.ok()?.leaders)
+    }
+
+    /// A connection to the address at `index` that has room for another stream.
+    async fn get(&self, index: usize) -> Result<Arc<Connection>, String> {
+        let mut open = self.pool[index].lock().await;
+        open.retain(|weak| weak.upgrade().is_some_and(|connection| !connection.is_retired()));
+        let has_room = |weak: &&Weak<Connection>| weak.strong_count() < STREAMS_PER_CONNECTION;
+        if let Some(connection) = open.iter().filter(has_room).find_map(Weak::upgrade) {
+            return Ok(connection);
         }
-        let link = self.client.link(index).await?;
-        links.push(Arc::downgrade(&link));
-        Ok(link)
+        self.client.connect_to(index).await.inspect(|new| open.push(Arc::downgrade(new)))
     }
 }

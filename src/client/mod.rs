@@ -1,26 +1,19 @@
-//! The Rust client: a connection, and the producer, worker and admin client that are made from it.
+//! The Rust SDK: [`Client`], and the producer, worker and admin client that it creates.
 //!
-//! It speaks only the public protocol, and builds without the server.
+//! The SDK uses only the public protocol, so it builds without the server.
 
 pub mod admin;
 mod backoff;
-mod backup;
-mod cluster;
+mod bidi_stream;
 mod connection;
-mod duplex;
 mod error;
 mod event;
-#[cfg(feature = "cli")]
-mod health;
-mod history;
 mod locator;
-mod pages;
 mod producer;
-#[cfg(feature = "kafka")]
-mod push;
-mod stream_size;
+mod stream_limit;
 mod tls;
 mod trace;
+mod unary;
 mod worker;
 
 use std::{
@@ -29,8 +22,8 @@ use std::{
 };
 
 pub use bytes::Bytes;
-
 use keylane_core::limits::{LONGEST_DURATION, REASON_BYTES};
+use tokio::time::Instant;
 
 pub use self::{
     admin::Admin,
@@ -45,40 +38,36 @@ pub use self::{
     worker::{Delivery, Failure, Listener, Stop, Worker},
 };
 
-/// A duration for the wire. One that is too long stays too long, so that it is refused.
+/// Converts a duration to protobuf. One over the limit stays over it, so the server refuses it.
 fn to_wire(duration: Duration) -> prost_types::Duration {
-    let duration = duration.min(2 * LONGEST_DURATION);
-    prost_types::Duration {
-        seconds: duration.as_secs() as i64,
-        nanos: duration.subsec_nanos() as i32,
-    }
+    duration.min(2 * LONGEST_DURATION).try_into().unwrap_or_default()
 }
 
-/// A duration from the wire, made safe to add to an instant.
+/// Converts a duration from protobuf, capped so that adding it to an `Instant` cannot overflow.
 fn from_wire(duration: prost_types::Duration) -> Duration {
     Duration::try_from(duration).unwrap_or_default().min(2 * LONGEST_DURATION)
 }
 
-/// Two producers or workers with one id would lose events, so this does not rest on a seeded generator.
+/// A new producer or worker id. A collision would lose events, so it comes from the operating system.
 fn random_id() -> Bytes {
     let mut id = [0; 16];
     getrandom::fill(&mut id).expect("the system has no source of randomness");
     Bytes::copy_from_slice(&id)
 }
 
-fn cut_reason(mut reason: String) -> String {
+fn truncate_reason(mut reason: String) -> String {
     reason.truncate(reason.floor_char_boundary(REASON_BYTES));
     reason
 }
 
-/// No user's code runs under the client's locks, and destructors need them even after a panic.
+/// Locks a mutex and ignores poisoning, because destructors need the lock even after a panic.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// With no deadline, sleeps for ever.
-async fn sleep_until(deadline: Option<tokio::time::Instant>) {
-    match deadline {
+/// Sleeps until the earliest of the deadlines that are set, or forever if none is.
+async fn sleep_until_first<const N: usize>(deadlines: [Option<Instant>; N]) {
+    match deadlines.into_iter().flatten().min() {
         Some(deadline) => tokio::time::sleep_until(deadline).await,
         None => std::future::pending().await,
     }

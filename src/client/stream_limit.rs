@@ -1,52 +1,39 @@
-//! Learns how many bytes one stream may carry, for proxies that cut a stream at some size.
+//! Detects a proxy that cuts streams at a certain size, such as nginx with `client_max_body_size`.
 //!
-//! No proxy announces its limit, so it is inferred from cuts. There is none until two streams have been
-//! cut with requests unanswered. A limit is doubled now and then, in case the cuts had another cause.
+//! Proxies do not announce such a limit. It is inferred once two streams have been cut with requests
+//! unanswered, and doubled from time to time in case those cuts had another cause.
 
 use keylane_core::limits::KIB;
 
-/// Any proxy is taken to pass this much.
+/// Every proxy is assumed to pass this many bytes.
 pub(super) const ASSUMED_BYTES: usize = 32 * KIB;
-/// How many streams must reach the limit before it is doubled: at first, and at most.
-const FIRST_PATIENCE: u32 = 4;
-const LONGEST_PATIENCE: u32 = 1024;
+/// The limit is doubled after this many streams have reached it. The number doubles with each cut.
+const MIN_PROBE_INTERVAL: u32 = 4;
+const MAX_PROBE_INTERVAL: u32 = 1024;
 
-pub(super) struct StreamSize {
-    /// The bytes written to the present stream, and how many of them the server has answered.
+#[derive(Default)]
+pub(super) struct StreamLimit {
+    /// The bytes written to the current stream, and how many of them the server has answered.
     written: usize,
     answered: usize,
-    /// The most that a stream has carried to the server.
+    /// The most bytes that one stream has carried to the server.
     proven: usize,
     limit: Option<usize>,
-    /// What had been written at the last cut, until a stream carries more than that.
+    /// The size of the last stream that was cut, until another stream carries more.
     last_cut: Option<usize>,
-    /// How many streams have reached the present limit, and how many must.
-    filled: u32,
-    patience: u32,
+    /// How many streams have reached the current limit, and how many must before it is doubled.
+    full_streams: u32,
+    probe_interval: u32,
 }
 
-impl Default for StreamSize {
-    fn default() -> Self {
-        Self {
-            written: 0,
-            answered: 0,
-            proven: ASSUMED_BYTES,
-            limit: None,
-            last_cut: None,
-            filled: 0,
-            patience: FIRST_PATIENCE,
-        }
-    }
-}
-
-impl StreamSize {
-    /// A request of this size gets through, if it is the first of its stream.
+impl StreamLimit {
+    /// The largest request that is known to get through as the first of its stream.
     pub fn proven(&self) -> usize {
-        self.proven
+        self.proven.max(ASSUMED_BYTES)
     }
 
-    /// How much more the present stream may carry.
-    pub fn room(&self) -> usize {
+    /// How many more bytes the current stream may carry.
+    pub fn remaining(&self) -> usize {
         self.limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.written))
     }
 
@@ -54,44 +41,43 @@ impl StreamSize {
         self.written == 0
     }
 
-    /// Counts a request, and gives the offset of its end in the stream.
-    pub fn wrote(&mut self, bytes: usize) -> usize {
+    /// Counts a request, and returns the stream offset at which it ends.
+    pub fn on_write(&mut self, bytes: usize) -> usize {
         self.written = self.written.saturating_add(bytes);
         self.written
     }
 
-    /// The server has answered the request that ends at this offset.
-    pub fn answered(&mut self, offset: usize) {
+    /// The server has answered the request that ends at `offset`.
+    pub fn on_response(&mut self, offset: usize) {
         self.answered = offset;
         self.proven = self.proven.max(offset);
         self.last_cut.take_if(|cut| *cut <= offset);
     }
 
-    /// The stream has ended, and it was not the server that ended it.
-    pub fn cut(&mut self) {
-        if self.written <= self.answered.max(ASSUMED_BYTES) {
-            return;
-        }
-        if self.last_cut.replace(self.written).is_some() {
+    /// Something other than the server has ended the stream.
+    pub fn on_cut(&mut self) {
+        if self.written > self.answered.max(ASSUMED_BYTES)
+            && self.last_cut.replace(self.written).is_some()
+        {
             if self.written <= self.proven {
-                // The way to the server has changed.
-                self.proven = self.answered.max(self.written / 2).max(ASSUMED_BYTES);
+                // This much used to get through, so the route or the proxy's limit has changed.
+                self.proven = self.answered.max(self.written / 2);
             }
-            self.limit = Some(self.proven);
-            (self.filled, self.patience) = (0, LONGEST_PATIENCE.min(2 * self.patience));
+            (self.limit, self.full_streams) = (Some(self.proven()), 0);
+            self.probe_interval =
+                MAX_PROBE_INTERVAL.min(2 * self.probe_interval.max(MIN_PROBE_INTERVAL));
         }
     }
 
-    /// The stream is being left because it has no more room.
-    pub fn filled(&mut self) {
-        self.filled += 1;
-        if self.filled >= self.patience {
-            (self.filled, self.limit) = (0, self.limit.map(|limit| limit.saturating_mul(2)));
+    /// The client is closing the stream because it has reached the limit.
+    pub fn on_full(&mut self) {
+        self.full_streams += 1;
+        if self.full_streams >= self.probe_interval {
+            (self.full_streams, self.limit) = (0, self.limit.map(|limit| limit.saturating_mul(2)));
         }
     }
 
-    /// Goes on with the next stream.
-    pub fn restart(&mut self) {
+    pub fn on_new_stream(&mut self) {
         (self.written, self.answered) = (0, 0);
     }
 }

@@ -1,4 +1,4 @@
-//! What a client trusts, and how it proves who it is.
+//! The client's TLS settings.
 
 use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 
@@ -11,7 +11,7 @@ pub struct Tls {
 }
 
 impl Tls {
-    /// Trusts the system's root certificates, and presents none.
+    /// Trusts the system's root certificates, and presents no client certificate.
     pub fn new() -> Self {
         Self::default()
     }
@@ -21,7 +21,7 @@ impl Tls {
         Self { ca: Some(Certificate::from_pem(pem)), ..self }
     }
 
-    /// Presents this certificate, for mutual TLS. Both are PEM text.
+    /// Presents this client certificate, for mutual TLS. Both arguments are PEM text.
     pub fn identity(self, certificate: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
         Self { identity: Some(Identity::from_pem(certificate, key)), ..self }
     }

@@ -9,23 +9,23 @@ use super::{Delivery, Event};
 
 const TRACEPARENT: &str = "traceparent";
 
-/// The span to handle an event in. Events that are not traced cost nothing.
+/// Creates the span in which an event is handled. An event without a trace context gets none.
 pub(super) fn span(event: &Delivery) -> Span {
     let Some(traceparent) = event.headers().get(TRACEPARENT) else { return Span::none() };
     let (key, id, attempt) = (event.key(), event.id(), event.attempt());
     let span = tracing::info_span!(parent: None, "handle", key, id, attempt, traceparent);
     #[cfg(feature = "opentelemetry")]
-    w3c::adopt(&span, event.headers());
+    w3c::set_parent(&span, event.headers());
     span
 }
 
-/// Gives an event the present trace context, if there is one and the event has none.
+/// Adds the current trace context to an event's headers, unless the event already has one.
 pub(super) fn inject<T>(_event: &mut Event<T>) {
     #[cfg(feature = "opentelemetry")]
     w3c::inject(_event);
 }
 
-/// OpenTelemetry's own propagator is in its SDK, which is too much for a client to depend on.
+/// Reads and writes the headers directly, so that the client need not depend on `opentelemetry_sdk`.
 #[cfg(feature = "opentelemetry")]
 mod w3c {
     use std::collections::BTreeMap;
@@ -41,13 +41,15 @@ mod w3c {
     const TRACESTATE: &str = "tracestate";
 
     pub fn inject<T>(event: &mut Event<T>) {
-        let of = |context: &Context| {
+        let valid_span = |context: &Context| {
             let span = context.has_active_span().then(|| context.span().span_context().clone());
             span.filter(SpanContext::is_valid)
         };
         let span = Span::current();
-        let from_tracing = if span.is_none() { None } else { of(&span.context()) };
-        let Some(parent) = from_tracing.or_else(|| Context::map_current(of)) else { return };
+        let from_tracing = if span.is_none() { None } else { valid_span(&span.context()) };
+        let Some(parent) = from_tracing.or_else(|| Context::map_current(valid_span)) else {
+            return;
+        };
         let headers = event.headers_mut();
         if headers.contains_key(TRACEPARENT) {
             return;
@@ -60,9 +62,9 @@ mod w3c {
         }
     }
 
-    pub fn adopt(span: &Span, headers: &BTreeMap<String, String>) {
+    pub fn set_parent(span: &Span, headers: &BTreeMap<String, String>) {
         if let Some(parent) = parse(headers).filter(SpanContext::is_valid) {
-            // It fails only if the subscriber has no OpenTelemetry layer.
+            // This fails only if the subscriber has no OpenTelemetry layer.
             let _ = span.set_parent(Context::new().with_remote_span_context(parent));
         }
     }

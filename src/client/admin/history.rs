@@ -1,11 +1,9 @@
-//! Reading a queue's history.
+//! The methods of [`Admin`] that read a queue's history.
 
 use std::time::SystemTime;
 
-use super::{Admin, pages::Pages};
-use crate::proto::{
-    self as pb, HistoryEntry, Minute, history_service_client::HistoryServiceClient,
-};
+use super::{Admin, Pages};
+use crate::proto::{self as pb, HistoryEntry, Minute};
 
 /// Which entries [`Admin::history`] lists. By default, all of them.
 #[derive(Clone, Debug, Default)]
@@ -13,52 +11,33 @@ use crate::proto::{
 pub struct HistoryFilter(pb::ListHistoryRequest);
 
 impl HistoryFilter {
-    /// Only those about this key.
+    /// Only the entries about this key.
     pub fn key(mut self, key: impl Into<String>) -> Self {
         self.0.key = Some(key.into());
         self
     }
 
-    /// Only those about this worker.
+    /// Only the entries about this worker.
     pub fn worker(mut self, worker: impl Into<String>) -> Self {
         self.0.worker = worker.into();
         self
     }
 
-    /// Only those from this time on.
+    /// Only the entries at or after this time.
     pub fn since(mut self, time: SystemTime) -> Self {
         self.0.since = Some(time.into());
         self
     }
 
-    /// Only those before this time.
+    /// Only the entries before this time.
     pub fn until(mut self, time: SystemTime) -> Self {
         self.0.until = Some(time.into());
         self
     }
 }
 
-/// Lists the `$items` of a request's pages.
-macro_rules! pages {
-    ($admin:expr, $method:ident, $items:ident, $request:expr) => {{
-        let (client, first) = ($admin.client.clone(), $request);
-        Pages::new(move |page_token| {
-            let (client, mut request) = (client.clone(), first.clone());
-            request.page_token = page_token;
-            async move {
-                let call = |transport| {
-                    let request = request.clone();
-                    async move { HistoryServiceClient::new(transport).$method(request).await }
-                };
-                let page = client.call(call).await?;
-                Ok((page.$items, page.next_page_token))
-            }
-        })
-    }};
-}
-
 impl Admin {
-    /// What has happened in a queue, newest first.
+    /// Lists what has happened in a queue, newest first.
     ///
     /// ```no_run
     /// # async fn example(admin: keylane::Admin) -> Result<(), keylane::Error> {
@@ -71,11 +50,10 @@ impl Admin {
     /// # }
     /// ```
     pub fn history(&self, queue: &str, filter: HistoryFilter) -> Pages<HistoryEntry> {
-        let request = pb::ListHistoryRequest { queue: queue.into(), ..filter.0 };
-        pages!(self, list_history, entries, request)
+        self.list(pb::ListHistoryRequest { queue: queue.into(), ..filter.0 })
     }
 
-    /// A queue's figures for each minute in which it was not idle, newest first.
+    /// Lists a queue's statistics for each minute in which it was not idle, newest first.
     pub fn minutes(
         &self,
         queue: &str,
@@ -83,7 +61,6 @@ impl Admin {
         until: Option<SystemTime>,
     ) -> Pages<Minute> {
         let (queue, since, until) = (queue.into(), since.map(Into::into), until.map(Into::into));
-        let request = pb::ListMinutesRequest { queue, since, until, ..Default::default() };
-        pages!(self, list_minutes, minutes, request)
+        self.list(pb::ListMinutesRequest { queue, since, until, ..Default::default() })
     }
 }

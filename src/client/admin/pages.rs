@@ -1,4 +1,4 @@
-//! A paged list as a stream.
+//! Reads a paged list as a stream.
 
 use std::{
     pin::Pin,
@@ -6,38 +6,41 @@ use std::{
 };
 
 use futures_util::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
+use keylane_core::limits::PAGE_SIZE;
 
-use super::Error;
+use super::Admin;
+use crate::{Error, proto::Paged};
 
-/// A list that is fetched a page at a time, as it is read. Pages are not one snapshot: what changes
-/// meanwhile may be missed.
+/// A list that is fetched one page at a time, as it is read. The pages are not a snapshot, so items
+/// that change in the meantime can be missed.
 #[must_use = "a list is fetched only as it is read"]
 pub struct Pages<T>(BoxStream<'static, Result<T, Error>>);
 
-impl<T: Send + 'static> Pages<T> {
-    /// `fetch` turns a page token into that page and the next token.
-    pub(super) fn new<F>(mut fetch: impl FnMut(String) -> F + Send + 'static) -> Self
-    where
-        F: Future<Output = Result<(Vec<T>, String), Error>> + Send + 'static,
-    {
+impl Admin {
+    /// Returns the items on all pages of a list request. The request's paging fields are ignored.
+    pub fn list<R: Paged>(&self, request: R) -> Pages<R::Item> {
+        let admin = self.clone();
         let pages = stream::try_unfold(Some(String::new()), move |token| {
-            let page = token.map(&mut fetch);
+            let (admin, request) = (admin.clone(), request.clone());
             async move {
-                let Some(page) = page else { return Ok(None) };
-                let (items, next) = page.await?;
-                let next = (!next.is_empty()).then_some(next);
-                Ok(Some((stream::iter(items).map(Ok), next)))
+                let Some(token) = token else { return Ok(None) };
+                let page = admin.call(request.with_page(PAGE_SIZE as u32, token)).await?;
+                let (items, next_token) = R::split_page(page);
+                let next_token = Some(next_token).filter(|token| !token.is_empty());
+                Ok(Some((stream::iter(items).map(Ok), next_token)))
             }
         });
-        Self(pages.try_flatten().boxed())
+        Pages(pages.try_flatten().boxed())
     }
+}
 
+impl<T: Send + 'static> Pages<T> {
     /// Reads the whole list.
     pub async fn all(self) -> Result<Vec<T>, Error> {
         self.0.try_collect().await
     }
 
-    /// Reads at most `count` entries.
+    /// Reads at most `count` items.
     pub async fn first(self, count: usize) -> Result<Vec<T>, Error> {
         self.0.take(count).try_collect().await
     }

@@ -1,6 +1,6 @@
-//! The bounded buffer between `send` and the background task, and all that the two share.
+//! The bounded buffer between `send` and the background task, and the state that they share.
 //!
-//! It has a tray for each of the queue's shards: one, until a server has said how many there are.
+//! There is a `BatchBuffer` for each shard. Until a server reports the shard count, there is only one.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -12,11 +12,11 @@ use keylane_core::limits::SHARDS;
 use tokio::{sync::Notify, time::Instant};
 
 use super::{
-    Confirmation, Confirmations,
-    batch::{Batch, Lane},
+    batch::{Batch, OrderingKey},
+    batch_buffer::BatchBuffer,
     builder::Options,
-    confirmation::Ticket,
-    tray::Tray,
+    confirmation::BatchResults,
+    interceptor::Observer,
 };
 use crate::{Error, ErrorKind, Event, client::lock};
 
@@ -26,158 +26,151 @@ const _: () = assert!(SHARDS <= ShardSet::BITS);
 
 pub(super) struct Accumulator {
     pub options: Options,
-    /// Wakes a shard's part of the background task.
-    pub work: [Notify; SHARDS as usize],
-    /// Wakes those that wait for room, for a flush or for the end.
+    /// The interceptors, if there are any.
+    pub observer: Option<Arc<dyn Observer>>,
+    /// Wakes the background task's loop for a shard.
+    pub wake_shard: [Notify; SHARDS as usize],
+    /// Wakes the callers that wait for room, for a flush or for the producer to close.
     progress: Notify,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    trays: Vec<Tray>,
-    /// Picks the shard of the next event for which any will do.
-    turn: usize,
-    /// How many shards the queue has, once that is known to differ from the number of trays.
-    recount: Option<usize>,
-    /// The shards that have since got all their answers, and send nothing more.
-    resting: ShardSet,
-    /// How many events have ever been queued.
-    queued: u64,
-    /// For each ticket with an event that has no result, by its first ordinal: how many have one.
-    unsettled: BTreeMap<u64, usize>,
-    /// The size of all events without a result.
+    buffers: Vec<BatchBuffer>,
+    /// The shard of the last event that could go to any shard.
+    round_robin: usize,
+    /// The queue's shard count, if a server has reported one that differs from `buffers.len()`.
+    new_shard_count: Option<usize>,
+    /// The shards that have nothing in flight, and wait for the resharding.
+    idle: ShardSet,
+    /// The number of events queued so far.
+    next_ordinal: u64,
+    /// The batches that still lack results, by first ordinal, with the number of results they have.
+    incomplete: BTreeMap<u64, usize>,
+    /// The size of all events that have no result yet.
     bytes: usize,
-    /// The lanes that wait after a refusal, each with on how many shards, and their part of `bytes`.
-    held_lanes: HashMap<Lane, usize>,
-    held_bytes: usize,
+    /// The keys in retry queues, with the number of shards on which they are, and their total size.
+    retrying_keys: HashMap<OrderingKey, usize>,
+    retry_bytes: usize,
     closed: Option<Error>,
-    /// Once `stop_on_failure` has taken effect: from which ordinal, and what events fail with.
+    /// Set by `stop_on_failure`: unsent events from this ordinal on fail with this error.
     stop: Option<(u64, Error)>,
     first_failure: Option<Error>,
-    ended: bool,
+    finished: bool,
 }
 
 impl State {
+    /// Ordinary events may fill half of the buffer. Events that wait for a retry may use the other
+    /// half, so that a refused key does not block the others.
     fn has_room(&self, events: &[Event], options: &Options) -> bool {
         let half = options.buffer_bytes / 2;
         self.bytes < half
-            || (self.bytes - self.held_bytes.min(half).min(self.bytes) < half
-                && !events.iter().any(|event| self.held_lanes.contains_key(&Lane::of(event))))
+            || (self.bytes - self.retry_bytes.min(half).min(self.bytes) < half
+                && !events
+                    .iter()
+                    .any(|event| self.retrying_keys.contains_key(&OrderingKey::of(event))))
     }
 
-    /// Also says which shard has something new to look at, if one has.
+    /// Returns the event's shard if it must be woken, because a batch was opened or sealed.
     fn append(
         &mut self,
         event: &Event,
         options: &Options,
-        placed: impl FnOnce(&Arc<Ticket>, usize),
+        on_placed: impl FnOnce(&Arc<BatchResults>, usize),
     ) -> ShardSet {
-        let shard = shard_of(event, self.trays.len(), &mut self.turn);
-        let tray = &mut self.trays[shard];
-        let opens = tray.due().is_none();
+        let shard = shard_of(event, self.buffers.len(), &mut self.round_robin);
+        let buffer = &mut self.buffers[shard];
+        let opens = buffer.linger_end().is_none();
         if opens {
-            self.unsettled.insert(self.queued, 0);
+            self.incomplete.insert(self.next_ordinal, 0);
         }
-        self.bytes += tray.add(event, self.queued, options, placed);
-        self.queued += 1;
-        ShardSet::from(opens || tray.due().is_none()) << shard
+        self.bytes += buffer.add(event, self.next_ordinal, options, on_placed);
+        self.next_ordinal += 1;
+        ShardSet::from(opens || buffer.linger_end().is_none()) << shard
     }
 
     fn seal(&mut self, options: &Options) {
-        self.trays.iter_mut().for_each(|tray| tray.seal(options));
+        self.buffers.iter_mut().for_each(|buffer| buffer.seal(options));
     }
 
     fn all_shards(&self) -> ShardSet {
-        ShardSet::MAX >> (ShardSet::BITS as usize - self.trays.len())
+        ShardSet::MAX >> (ShardSet::BITS as usize - self.buffers.len())
     }
 
-    /// Every event before this one has its result.
-    fn settled_below(&self) -> u64 {
-        self.unsettled.keys().next().copied().unwrap_or(self.queued)
+    /// The ordinal below which every event has a result.
+    fn first_incomplete(&self) -> u64 {
+        self.incomplete.keys().next().copied().unwrap_or(self.next_ordinal)
     }
 }
 
-/// Events for which any shard will do take turns.
-pub(super) fn shard_of(event: &Event, count: usize, turn: &mut usize) -> usize {
+/// Picks an event's shard. Events that can go to any shard are spread round-robin.
+pub(super) fn shard_of(event: &Event, count: usize, round_robin: &mut usize) -> usize {
     if count == 1 {
         return 0;
     }
-    let next_turn = || {
-        *turn = (*turn + 1) % count;
-        *turn
+    let next_in_turn = || {
+        *round_robin = (*round_robin + 1) % count;
+        *round_robin
     };
-    event.route().shard(count as u32).map_or_else(next_turn, |shard| shard as usize)
+    event.route().shard(count as u32).map_or_else(next_in_turn, |shard| shard as usize)
 }
 
-/// The side of `Producer`.
+/// The methods that `Producer` calls.
 impl Accumulator {
-    pub fn new(options: Options) -> Self {
-        let state = State { trays: vec![Tray::default()], ..State::default() };
-        let work = [const { Notify::const_new() }; SHARDS as usize];
-        Self { options, work, progress: Notify::new(), state: Mutex::new(state) }
+    pub fn new(options: Options, observer: Option<Arc<dyn Observer>>) -> Self {
+        let state = State { buffers: vec![BatchBuffer::default()], ..State::default() };
+        let wake_shard = [const { Notify::const_new() }; SHARDS as usize];
+        Self { options, observer, wake_shard, progress: Notify::new(), state: Mutex::new(state) }
     }
 
-    pub async fn append_one(&self, event: &Event) -> Result<Confirmation, Error> {
-        let mut confirmation = None;
-        self.append(std::slice::from_ref(event), |ticket, position| {
-            confirmation = Some(Confirmation::new(ticket.clone(), position));
-        })
-        .await?;
-        Ok(confirmation.expect("an appended event has a place"))
-    }
-
-    pub async fn append_all(&self, events: &[Event]) -> Result<Confirmations, Error> {
-        let mut confirmations = Confirmations::default();
-        self.append(events, |ticket, position| confirmations.push(ticket, position)).await?;
-        Ok(confirmations)
-    }
-
-    async fn append(
+    /// Waits for room, and queues all of `events`. `on_placed` gets the batch and position of each.
+    pub async fn append(
         &self,
         events: &[Event],
-        mut placed: impl FnMut(&Arc<Ticket>, usize),
+        mut on_placed: impl FnMut(&Arc<BatchResults>, usize),
     ) -> Result<(), Error> {
-        // A loop of sends that never wait must still let the background task run.
+        // Yield now and then, so that a loop of sends cannot starve the background task.
         tokio::task::coop::consume_budget().await;
         let appended = self.wait_for(|state| {
             if let Some(closed) = &state.closed {
                 return Some(Err(closed.clone()));
             }
             if !state.has_room(events, &self.options) {
-                // Lingering cannot fill a batch that nothing may be added to.
+                // Nothing can be added to the open batches, so lingering would only waste time.
                 self.end_linger(state);
                 return None;
             }
-            let append = |news, event| state.append(event, &self.options, &mut placed) | news;
+            let append =
+                |to_wake, event| state.append(event, &self.options, &mut on_placed) | to_wake;
             Some(Ok(events.iter().fold(0, append)))
         });
         self.wake(appended.await?);
         Ok(())
     }
 
-    /// Sends what is queued without lingering.
-    pub fn hurry(&self) {
+    /// Ends the linger of all open batches.
+    pub fn flush_soon(&self) {
         self.end_linger(&mut lock(&self.state));
     }
 
     fn end_linger(&self, state: &mut State) {
         let now = Instant::now();
-        for (tray, work) in state.trays.iter_mut().zip(&self.work) {
-            if tray.hurry(now) {
-                work.notify_one();
+        for (buffer, wake_shard) in state.buffers.iter_mut().zip(&self.wake_shard) {
+            if buffer.end_linger(now) {
+                wake_shard.notify_one();
             }
         }
     }
 
     pub async fn flush(&self) {
-        let (queued, shards) = {
+        let (next_ordinal, shards) = {
             let mut state = lock(&self.state);
             state.seal(&self.options);
-            (state.queued, state.all_shards())
+            (state.next_ordinal, state.all_shards())
         };
         self.wake(shards);
-        self.wait_for(|state| (state.settled_below() >= queued).then_some(())).await;
+        self.wait_for(|state| (state.first_incomplete() >= next_ordinal).then_some(())).await;
     }
 
     pub fn close(&self) {
@@ -192,14 +185,16 @@ impl Accumulator {
         self.progress.notify_waiters();
     }
 
-    pub async fn ended(&self) -> Result<(), Error> {
-        let failure = self.wait_for(|state| state.ended.then(|| state.first_failure.clone())).await;
+    /// Waits for the background task to end, and returns the first failure of any event.
+    pub async fn finished(&self) -> Result<(), Error> {
+        let failure =
+            self.wait_for(|state| state.finished.then(|| state.first_failure.clone())).await;
         failure.map_or(Ok(()), Err)
     }
 
     fn wake(&self, mut shards: ShardSet) {
         while shards != 0 {
-            self.work[shards.trailing_zeros() as usize].notify_one();
+            self.wake_shard[shards.trailing_zeros() as usize].notify_one();
             shards &= shards - 1;
         }
     }
@@ -218,86 +213,92 @@ impl Accumulator {
     }
 }
 
-/// What a shard's part of the background task needs to know before it sleeps.
-pub(super) struct Outlook {
-    /// The ordinal of the first event in its tray, or of the next to be queued.
-    pub waiting_from: u64,
+/// A snapshot of one shard's buffer.
+pub(super) struct BufferStatus {
+    /// The ordinal of the buffer's first event, or the next ordinal if it is empty.
+    pub first_ordinal: u64,
     pub is_empty: bool,
     pub is_closed: bool,
-    /// When the batch that is being filled has lingered.
-    pub due: Option<Instant>,
+    /// When the linger of the open batch ends.
+    pub linger_end: Option<Instant>,
 }
 
-/// The side of the background task.
+/// The methods that the background task calls.
 impl Accumulator {
-    /// Moves a shard's sealed batches to `ready`, and the open one too once it is `late` past its linger.
-    pub fn take(&self, shard: usize, ready: &mut VecDeque<Batch>, late: Duration) {
-        let tray = &mut lock(&self.state).trays[shard];
-        if tray.due().is_some_and(|due| due + late <= Instant::now()) {
-            tray.seal(&self.options);
+    /// Moves a shard's sealed batches to `ready`. The open batch follows `extra_time` after its linger.
+    pub fn take(&self, shard: usize, ready: &mut VecDeque<Batch>, extra_time: Duration) {
+        let buffer = &mut lock(&self.state).buffers[shard];
+        if buffer.linger_end().is_some_and(|end| end + extra_time <= Instant::now()) {
+            buffer.seal(&self.options);
         }
-        ready.append(&mut tray.sealed);
+        ready.append(&mut buffer.sealed);
     }
 
     pub fn take_all(&self, shard: usize, ready: &mut VecDeque<Batch>) {
-        let tray = &mut lock(&self.state).trays[shard];
-        tray.seal(&self.options);
-        ready.append(&mut tray.sealed);
+        let buffer = &mut lock(&self.state).buffers[shard];
+        buffer.seal(&self.options);
+        ready.append(&mut buffer.sealed);
     }
 
-    pub fn outlook(&self, shard: usize) -> Outlook {
+    pub fn status(&self, shard: usize) -> BufferStatus {
         let state = lock(&self.state);
-        let tray = &state.trays[shard];
-        Outlook {
-            waiting_from: tray.first_ordinal().unwrap_or(state.queued),
-            is_empty: tray.first_ordinal().is_none(),
+        let buffer = &state.buffers[shard];
+        BufferStatus {
+            first_ordinal: buffer.first_ordinal().unwrap_or(state.next_ordinal),
+            is_empty: buffer.first_ordinal().is_none(),
             is_closed: state.closed.is_some(),
-            due: tray.due(),
+            linger_end: buffer.linger_end(),
         }
     }
 
-    /// Notes how many shards a server says that the queue has.
-    pub fn located(&self, count: usize) {
+    /// Records the shard count that a server has reported.
+    pub fn set_shard_count(&self, count: usize) {
+        // A later server may allow more shards than this client. It then splits the batches itself.
+        let count = if count > SHARDS as usize { 1 } else { count };
         let mut state = lock(&self.state);
-        if count != state.trays.len() {
-            state.recount = Some(count);
+        if count != state.buffers.len() {
+            state.new_shard_count = Some(count);
             self.wake(state.all_shards());
         }
     }
 
-    pub fn recount(&self) -> Option<usize> {
-        lock(&self.state).recount
+    pub fn new_shard_count(&self) -> Option<usize> {
+        lock(&self.state).new_shard_count
     }
 
-    /// Notes that a shard will send nothing more, and says whether that now holds for all.
-    pub fn rest(&self, shard: usize) -> bool {
+    /// Records that a shard has stopped sending, and returns whether all shards have.
+    pub fn set_idle(&self, shard: usize) -> bool {
         let mut state = lock(&self.state);
-        let (before, all) = (state.resting, state.all_shards());
-        state.resting |= 1 << shard;
-        if state.resting == all && before != all {
+        let (before, all) = (state.idle, state.all_shards());
+        state.idle |= 1 << shard;
+        if state.idle == all && before != all {
             self.wake(all);
         }
-        state.resting == all
+        state.idle == all
     }
 
-    /// Goes on with `count` empty trays, and gives what was in each of the old ones.
-    pub fn replace_trays(&self, count: usize) -> Vec<VecDeque<Batch>> {
+    /// Replaces the buffers with `count` empty ones, and returns the batches of the old ones.
+    pub fn replace_buffers(&self, count: usize) -> Vec<VecDeque<Batch>> {
         let mut state = lock(&self.state);
         state.seal(&self.options);
-        // At random, or else producers that send only one event would all pick the same shard.
-        (state.turn, state.recount, state.resting) = (fastrand::usize(..count), None, 0);
-        let trays = (0..count).map(|_| Tray::new(count > 1)).collect();
-        std::mem::replace(&mut state.trays, trays).into_iter().map(|tray| tray.sealed).collect()
+        // Start at a random shard, or all producers that send only one event would pick the same one.
+        (state.round_robin, state.new_shard_count, state.idle) =
+            (fastrand::usize(..count), None, 0);
+        let buffers = (0..count).map(|_| BatchBuffer::new(count > 1)).collect();
+        std::mem::replace(&mut state.buffers, buffers)
+            .into_iter()
+            .map(|buffer| buffer.sealed)
+            .collect()
     }
 
-    /// Notes a failure, and says how many events had been queued by then.
-    pub fn failed(&self, error: &Error) -> u64 {
+    /// Records a failure, and returns the ordinal that the next event will get.
+    pub fn on_failure(&self, error: &Error) -> u64 {
         let mut state = lock(&self.state);
         state.first_failure.get_or_insert_with(|| error.clone());
-        state.queued
+        state.next_ordinal
     }
 
-    /// Closes the producer, and has every shard fail its unsent events from this ordinal on.
+    /// Closes the producer, and makes every shard fail its unsent events from this ordinal on.
     pub fn stop(&self, from: u64, error: &Error) {
         let mut state = lock(&self.state);
         if state.stop.as_ref().is_none_or(|(earlier, _)| from < *earlier) {
@@ -311,39 +312,42 @@ impl Accumulator {
         lock(&self.state).stop.clone()
     }
 
-    /// This many more of a ticket's events have their results.
-    pub fn settle(&self, ticket: &Ticket, count: usize, bytes: usize) {
+    /// Records that `count` more events of a batch have their results, which frees `bytes`.
+    pub fn on_complete(&self, results: &BatchResults, count: usize, bytes: usize) {
         let mut state = lock(&self.state);
         state.bytes -= bytes;
-        let settled = state.unsettled.entry(ticket.first_ordinal).or_default();
-        *settled += count;
-        if ticket.count.get() == Some(settled) {
-            state.unsettled.remove(&ticket.first_ordinal);
+        let completed = state.incomplete.entry(results.first_ordinal).or_default();
+        *completed += count;
+        if results.count.get() == Some(completed) {
+            state.incomplete.remove(&results.first_ordinal);
         }
         self.progress.notify_waiters();
     }
 
-    pub fn set_held(&self, lane: &Lane, held: bool) {
-        let lanes = &mut lock(&self.state).held_lanes;
-        let shards = lanes.entry(lane.clone()).or_default();
-        *shards = if held { *shards + 1 } else { *shards - 1 };
+    /// Records that a key has entered or left one shard's retry queue.
+    pub fn set_retrying(&self, key: &OrderingKey, is_retrying: bool) {
+        let keys = &mut lock(&self.state).retrying_keys;
+        let shards = keys.entry(key.clone()).or_default();
+        *shards = if is_retrying { *shards + 1 } else { *shards - 1 };
         if *shards == 0 {
-            lanes.remove(lane);
+            keys.remove(key);
             self.progress.notify_waiters();
         }
     }
 
-    /// What one shard holds back has changed in size.
-    pub fn set_held_bytes(&self, before: usize, bytes: usize) {
+    /// Records that the size of one shard's retry queue has changed.
+    pub fn update_retry_bytes(&self, before: usize, bytes: usize) {
         let mut state = lock(&self.state);
-        state.held_bytes = state.held_bytes - before + bytes;
+        state.retry_bytes = state.retry_bytes - before + bytes;
         if before < bytes {
             self.progress.notify_waiters();
         }
     }
 
-    pub fn end(&self) {
-        lock(&self.state).ended = true;
+    /// The background task has ended.
+    pub fn finish(&self) {
+        self.observer.iter().for_each(|observer| observer.closed());
+        lock(&self.state).finished = true;
         self.progress.notify_waiters();
     }
 }

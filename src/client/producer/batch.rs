@@ -1,50 +1,54 @@
-//! Events on their way to the server: together as they were queued, or singly after a refusal.
+//! Batches of queued events.
+//!
+//! A batch normally stays encoded from `send` until it is confirmed. It is unpacked into single
+//! events only when they need different treatment, such as after a refusal.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::confirmation::Ticket;
+use super::confirmation::BatchResults;
 use crate::Event;
 
-/// The events of one push.
+/// The events of one push request.
 pub(super) struct Batch {
-    /// Their encoding, as a request's `events`.
+    /// The request's `events` field.
     pub encoded: Bytes,
-    /// When the first of them is given up.
+    /// When `delivery_timeout` expires for the oldest event.
     pub deadline: Instant,
-    pub origin: Origin,
+    pub contents: Contents,
 }
 
-pub(super) enum Origin {
-    /// All the events of this ticket. If their ordinals have no gaps, those may be left out.
-    Whole { ticket: Arc<Ticket>, count: usize, ordinals: Vec<u64> },
-    /// By ordinal.
-    Parts(Vec<Part>),
+pub(super) enum Contents {
+    /// Exactly the events of `results`. `ordinals` may be empty if they are consecutive.
+    Original { results: Arc<BatchResults>, count: usize, ordinals: Vec<u64> },
+    /// Events from any number of original batches, sorted by ordinal.
+    Repacked(Vec<QueuedEvent>),
 }
 
-/// One event, taken out of its batch.
-pub(super) struct Part {
+/// One event that has been unpacked from its batch.
+pub(super) struct QueuedEvent {
     pub event: Event,
-    pub ticket: Arc<Ticket>,
+    /// The results of its original batch, and its position in that batch.
+    pub results: Arc<BatchResults>,
     pub position: usize,
-    /// Its place among all the events that the producer has queued.
+    /// How many events the producer had queued before this one.
     pub ordinal: u64,
     pub deadline: Instant,
-    /// What it counts for in the producer's buffer.
+    /// Its encoded size, which counts toward `buffer_bytes`.
     pub bytes: usize,
 }
 
-/// What an event is kept in order with.
+/// Events with the same ordering key must be stored in the order in which they were queued.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) enum Lane {
+pub(super) enum OrderingKey {
     Key(String),
-    /// A later offset that overtook would make the server drop the earlier one, whatever its key.
+    /// If a later offset were stored first, the server would drop the earlier one as a duplicate.
     Source(String),
 }
 
-impl Lane {
+impl OrderingKey {
     pub fn of(event: &Event) -> Self {
         match event.source() {
             Some(source) => Self::Source(source.to_owned()),
@@ -54,64 +58,62 @@ impl Lane {
 }
 
 impl Batch {
-    /// `None` if there are no parts.
-    pub fn from_parts(parts: Vec<Part>) -> Option<Self> {
-        let deadline = parts.iter().map(|part| part.deadline).min()?;
-        let mut encoded = Vec::with_capacity(parts.iter().map(|part| part.bytes).sum());
-        parts.iter().for_each(|part| part.event.encode(&mut encoded));
-        Some(Self { encoded: encoded.into(), deadline, origin: Origin::Parts(parts) })
+    /// Returns `None` if there are no events.
+    pub fn pack(events: Vec<QueuedEvent>) -> Option<Self> {
+        let deadline = events.iter().map(|queued| queued.deadline).min()?;
+        let mut encoded = Vec::with_capacity(events.iter().map(|queued| queued.bytes).sum());
+        events.iter().for_each(|queued| queued.event.encode(&mut encoded));
+        Some(Self { encoded: encoded.into(), deadline, contents: Contents::Repacked(events) })
     }
 
-    /// Divides it into batches of at most this size. A larger event gets a batch to itself.
-    pub fn split(self, most_bytes: usize) -> Vec<Self> {
-        let (mut batches, mut parts) = (Vec::new(), self.into_parts().into_iter().peekable());
-        while let Some(first) = parts.next() {
+    /// Packs events into as many batches as it takes. `fits` gets the events of the current batch
+    /// and their size, and decides whether the next event joins them.
+    pub fn pack_while(
+        events: Vec<QueuedEvent>,
+        fits: impl Fn(&[QueuedEvent], usize, &QueuedEvent) -> bool,
+    ) -> Vec<Self> {
+        let (mut batches, mut events) = (Vec::new(), events.into_iter().peekable());
+        while let Some(first) = events.next() {
             let (mut bytes, mut batch) = (first.bytes, vec![first]);
-            while let Some(part) = parts.next_if(|part| bytes + part.bytes <= most_bytes) {
-                bytes += part.bytes;
-                batch.push(part);
+            while let Some(next) = events.next_if(|next| fits(&batch, bytes, next)) {
+                bytes += next.bytes;
+                batch.push(next);
             }
-            batches.extend(Self::from_parts(batch));
+            batches.extend(Self::pack(batch));
         }
         batches
     }
 
     pub fn count(&self) -> usize {
-        match &self.origin {
-            Origin::Whole { count, .. } => *count,
-            Origin::Parts(parts) => parts.len(),
+        match &self.contents {
+            Contents::Original { count, .. } => *count,
+            Contents::Repacked(events) => events.len(),
         }
     }
 
     pub fn first_ordinal(&self) -> u64 {
-        match &self.origin {
-            Origin::Whole { ticket, .. } => ticket.first_ordinal,
-            Origin::Parts(parts) => parts.first().map_or(0, |part| part.ordinal),
+        match &self.contents {
+            Contents::Original { results, .. } => results.first_ordinal,
+            Contents::Repacked(events) => events.first().map_or(0, |queued| queued.ordinal),
         }
     }
 
-    pub fn into_parts(self) -> Vec<Part> {
-        let Self { mut encoded, deadline, origin } = self;
-        let (ticket, count, ordinals) = match origin {
-            Origin::Parts(parts) => return parts,
-            Origin::Whole { ticket, count, ordinals } => (ticket, count, ordinals),
+    pub fn unpack(self) -> Vec<QueuedEvent> {
+        let Self { mut encoded, deadline, contents } = self;
+        let (results, count, ordinals) = match contents {
+            Contents::Repacked(events) => return events,
+            Contents::Original { results, count, ordinals } => (results, count, ordinals),
         };
-        let part = |position: usize| {
+        let unpack = |position: usize| {
             let before = encoded.len();
             let mut event = Event::decode(&mut encoded);
-            // Or else one event that is held back would keep its whole batch in memory.
+            // Without a copy, one event that waits for a retry would keep its whole batch in memory.
             event.payload = Bytes::copy_from_slice(&event.payload);
-            Part {
-                event,
-                ticket: ticket.clone(),
-                position,
-                ordinal: *ordinals
-                    .get(position)
-                    .unwrap_or(&(ticket.first_ordinal + position as u64)),
-                deadline,
-                bytes: before - encoded.len(),
-            }
+            let consecutive = results.first_ordinal + position as u64;
+            let ordinal = ordinals.get(position).copied().unwrap_or(consecutive);
+            let bytes = before - encoded.len();
+            QueuedEvent { event, results: results.clone(), position, ordinal, deadline, bytes }
         };
-        (0..count).map(part).collect()
+        (0..count).map(unpack).collect()
     }
 }

@@ -1,63 +1,63 @@
-//! The events for one shard that have been queued, and not yet taken by the background task.
+//! Collects one shard's events into batches, until the background task takes them.
 
 use std::{collections::VecDeque, sync::Arc};
 
 use tokio::time::Instant;
 
 use super::{
-    batch::{Batch, Origin},
+    batch::{Batch, Contents},
     builder::Options,
-    confirmation::Ticket,
+    confirmation::BatchResults,
 };
 use crate::Event;
 
 #[derive(Default)]
-pub(super) struct Tray {
-    open: Option<Open>,
+pub(super) struct BatchBuffer {
+    open: Option<OpenBatch>,
     pub sealed: VecDeque<Batch>,
-    /// Whether there are other trays, so that its events' ordinals have gaps.
+    /// True if there are other shards, so that the ordinals in a batch are not consecutive.
     has_gaps: bool,
-    /// The size of the last batch: a good guess at the next one's.
+    /// The capacity to allocate for the next batch, estimated from the last one.
     last_size: usize,
 }
 
 /// The batch that is being filled.
-struct Open {
+struct OpenBatch {
     encoded: Vec<u8>,
     count: usize,
     ordinals: Vec<u64>,
-    ticket: Arc<Ticket>,
-    since: Instant,
-    due: Instant,
+    results: Arc<BatchResults>,
+    created: Instant,
+    linger_end: Instant,
 }
 
-impl Tray {
+impl BatchBuffer {
     pub fn new(has_gaps: bool) -> Self {
         Self { has_gaps, ..Self::default() }
     }
 
-    /// Gives the size of the event.
+    /// Adds an event and returns its encoded size. `on_placed` gets the event's batch and position.
     pub fn add(
         &mut self,
         event: &Event,
         ordinal: u64,
         options: &Options,
-        placed: impl FnOnce(&Arc<Ticket>, usize),
+        on_placed: impl FnOnce(&Arc<BatchResults>, usize),
     ) -> usize {
         let open = self.open.get_or_insert_with(|| {
-            let since = Instant::now();
-            Open {
+            let created = Instant::now();
+            OpenBatch {
                 encoded: Vec::with_capacity(self.last_size),
                 count: 0,
                 ordinals: Vec::new(),
-                ticket: Ticket::new(ordinal),
-                since,
-                due: since + options.linger,
+                results: BatchResults::new(ordinal),
+                created,
+                linger_end: created + options.linger,
             }
         });
         let before = open.encoded.len();
         event.encode(&mut open.encoded);
-        placed(&open.ticket, open.count);
+        on_placed(&open.results, open.count);
         open.count += 1;
         if self.has_gaps {
             open.ordinals.push(ordinal);
@@ -70,7 +70,8 @@ impl Tray {
     }
 
     pub fn seal(&mut self, options: &Options) {
-        let Some(Open { mut encoded, count, ordinals, ticket, since, .. }) = self.open.take()
+        let Some(OpenBatch { mut encoded, count, ordinals, results, created, .. }) =
+            self.open.take()
         else {
             return;
         };
@@ -78,27 +79,31 @@ impl Tray {
         if encoded.capacity() > 2 * encoded.len() {
             encoded.shrink_to_fit();
         }
-        let _ = ticket.count.set(count);
+        let _ = results.count.set(count);
         self.sealed.push_back(Batch {
             encoded: encoded.into(),
-            deadline: since + options.delivery_timeout,
-            origin: Origin::Whole { ticket, count, ordinals },
+            deadline: created + options.delivery_timeout,
+            contents: Contents::Original { results, count, ordinals },
         });
     }
 
-    /// When the open batch has lingered, if there is one.
-    pub fn due(&self) -> Option<Instant> {
-        self.open.as_ref().map(|open| open.due)
+    /// When the open batch's `linger` ends, if there is an open batch.
+    pub fn linger_end(&self) -> Option<Instant> {
+        self.open.as_ref().map(|open| open.linger_end)
     }
 
-    /// Ends the open batch's linger, and says whether it had any left. It is not sealed: while its
-    /// shard is busy it can still grow, as room is freed.
-    pub fn hurry(&mut self, now: Instant) -> bool {
-        self.open.as_mut().filter(|open| open.due > now).map(|open| open.due = now).is_some()
+    /// Ends the open batch's linger now, and returns false if it had already ended. The batch is not
+    /// sealed, so that it can still grow while the shard is busy.
+    pub fn end_linger(&mut self, now: Instant) -> bool {
+        self.open
+            .as_mut()
+            .filter(|open| open.linger_end > now)
+            .map(|open| open.linger_end = now)
+            .is_some()
     }
 
     pub fn first_ordinal(&self) -> Option<u64> {
-        let open = || self.open.as_ref().map(|open| open.ticket.first_ordinal);
+        let open = || self.open.as_ref().map(|open| open.results.first_ordinal);
         self.sealed.front().map(Batch::first_ordinal).or_else(open)
     }
 }

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use keylane_core::limits::{BATCH_EVENTS, LONGEST_DURATION, MIB, REQUEST_BYTES};
 
 use super::{
-    Front, Interceptor, Producer, Raw, Serializer, accumulator::Accumulator, interceptor::Observer,
-    sender::Sender,
+    Interceptor, Producer, ProducerInner, Raw, Serializer, accumulator::Accumulator,
+    interceptor::Observer, sender::Sender,
 };
 use crate::{Client, proto as pb};
 
@@ -14,11 +14,11 @@ use crate::{Client, proto as pb};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Acks {
-    /// Confirmed on receipt, with no id. Neither a crash nor a later refusal is reported.
+    /// Confirmed when the server receives it, without an id. A crash or a later refusal is not reported.
     None,
     /// Synced at least on the leader. The receipt may carry no id.
     Leader,
-    /// Synced on a majority: on a single server, on that server.
+    /// Synced on a majority of the replicas, or on the server if there is only one.
     #[default]
     Quorum,
     /// Synced on a majority and on every replica that is in sync.
@@ -48,7 +48,7 @@ pub(super) struct Options {
     pub stop_on_failure: bool,
 }
 
-/// Options for a [`Producer`]. A value beyond its limit is taken as that limit.
+/// Options for a [`Producer`]. A value beyond its limit is clamped to the limit.
 #[must_use]
 pub struct ProducerBuilder<T = bytes::Bytes> {
     client: Client,
@@ -63,7 +63,7 @@ impl Client {
         self.producer_with(queue, Raw)
     }
 
-    /// A producer of whatever `serializer` takes, such as [`Json`](crate::Json).
+    /// A producer of any payload type that `serializer` accepts, such as [`Json`](crate::Json).
     pub fn producer_with<T>(
         &self,
         queue: impl Into<String>,
@@ -92,48 +92,49 @@ impl<T: 'static> ProducerBuilder<T> {
         self
     }
 
-    /// How long a batch that is not full waits for more events. By default not at all: batches
-    /// still fill under load, while earlier ones are in flight.
+    /// How long a batch that is not full waits for more events. The default is 0. Under load,
+    /// batches fill anyway while earlier ones are in flight.
     pub fn linger(mut self, linger: Duration) -> Self {
         self.options.linger = linger.min(LONGEST_DURATION);
         self
     }
 
-    /// A batch is full at this many events: 2,000 by default, and at most 100,000.
+    /// The most events in a batch. The default is 2,000, and the limit is 100,000.
     pub fn batch_events(mut self, events: usize) -> Self {
         self.options.batch_events = events.clamp(1, BATCH_EVENTS);
         self
     }
 
-    /// A batch is full once it has this size: 1 MiB by default, and at most 8 MiB.
+    /// The size at which a batch is full. The default is 1 MiB, and the limit is 8 MiB.
     pub fn batch_bytes(mut self, bytes: usize) -> Self {
         self.options.batch_bytes = bytes.clamp(1, REQUEST_BYTES / 2);
         self
     }
 
-    /// The most that unconfirmed events may take up before `send` waits: 32 MiB by default. Half
-    /// is set aside for keys that the server refuses, so that they do not hold up the others.
+    /// The size of unconfirmed events at which `send` waits. The default is 32 MiB. Half of it is
+    /// reserved for keys that the server refuses, so that they do not block other keys.
     pub fn buffer_bytes(mut self, bytes: usize) -> Self {
         self.options.buffer_bytes = bytes.max(2);
         self
     }
 
-    /// How long after `send` an event is given up. Two minutes by default; `Duration::MAX` is never.
+    /// How long after `send` an unconfirmed event fails. The default is two minutes, and
+    /// `Duration::MAX` means never.
     pub fn delivery_timeout(mut self, timeout: Duration) -> Self {
         self.options.delivery_timeout = timeout.min(LONGEST_DURATION);
         self
     }
 
-    /// Whether to try again when a queue or key is full, or a key is banned for a time, as by
-    /// default. If not, such events fail at once. Outages are waited out either way.
+    /// Whether to retry when a queue or key is full, or a key is banned temporarily. The default is
+    /// true. If false, such events fail at once. The producer retries through outages either way.
     pub fn retry_refused(mut self, retry: bool) -> Self {
         self.options.retry_refused = retry;
         self
     }
 
-    /// Whether the first event that fails closes the producer. Batches in flight still get their
-    /// results; all other events fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed). On a
-    /// queue with several shards, the other shards still send what was queued before that event.
+    /// Whether the first failed event closes the producer. Batches in flight still get their results,
+    /// and all other events fail with [`ErrorKind::Closed`](crate::ErrorKind::Closed). On a queue
+    /// with several shards, the other shards still send what was queued before the failed event.
     pub fn stop_on_failure(mut self, stop: bool) -> Self {
         self.options.stop_on_failure = stop;
         self
@@ -155,8 +156,8 @@ impl<T: 'static> ProducerBuilder<T> {
         let interceptors = Arc::new(self.interceptors);
         let observer =
             (!interceptors.is_empty()).then(|| interceptors.clone() as Arc<dyn Observer>);
-        let accumulator = Arc::new(Accumulator::new(self.options));
-        tokio::spawn(Sender::new(accumulator.clone(), observer).run(self.client));
-        Producer(Arc::new(Front { interceptors, serializer: self.serializer, accumulator }))
+        let accumulator = Arc::new(Accumulator::new(self.options, observer));
+        tokio::spawn(Sender::new(accumulator.clone()).run(self.client));
+        Producer(Arc::new(ProducerInner { interceptors, serializer: self.serializer, accumulator }))
     }
 }

@@ -1,4 +1,5 @@
-//! The results of sent events. The events of a batch share one `Ticket`, so none needs a channel.
+//! The futures that `send` returns. A batch's events share one `BatchResults`, so that no event
+//! needs a channel of its own.
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
@@ -13,13 +14,14 @@ use tokio::sync::{Notify, futures::OwnedNotified};
 
 use crate::{Error, client::lock};
 
-/// An event has been stored.
+/// The confirmation that an event has been stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Receipt {
-    /// Rises within a key, with gaps. 0 if the producer's [`Acks`](crate::Acks) do not wait for it.
+    /// Ids increase within a key, but are not consecutive. The id is 0 if the producer's
+    /// [`Acks`](crate::Acks) setting confirms the event before it has one.
     pub id: u64,
-    /// Its `dedup_id` or position had been stored before, so it was not stored again.
+    /// The event was not stored again, because its `dedup_id` or position had been stored before.
     pub duplicate: bool,
 }
 
@@ -38,22 +40,22 @@ impl Ids {
     }
 }
 
-/// The results of events that were queued together.
+/// The results of the events that were queued in one batch.
 #[derive(Default)]
-pub(super) struct Ticket {
+pub(super) struct BatchResults {
     /// How many events the producer had queued before the first of these.
     pub first_ordinal: u64,
-    /// Set once no more are added.
+    /// The number of events. Set when the batch is sealed.
     pub count: OnceLock<usize>,
-    /// Set if all were stored at once, as they nearly always are.
+    /// Set if the whole batch was stored, which is the usual case. Otherwise `per_event` is used.
     ids: OnceLock<Ids>,
-    singly: Mutex<HashMap<usize, Result<Receipt, Error>>>,
+    per_event: Mutex<HashMap<usize, Result<Receipt, Error>>>,
     /// The positions whose errors have been returned to the program.
     errors_read: Mutex<HashSet<usize>>,
     changed: Arc<Notify>,
 }
 
-impl Ticket {
+impl BatchResults {
     pub fn new(first_ordinal: u64) -> Arc<Self> {
         Arc::new(Self { first_ordinal, ..Self::default() })
     }
@@ -64,24 +66,24 @@ impl Ticket {
     }
 
     pub fn set(&self, position: usize, result: Result<Receipt, Error>) {
-        lock(&self.singly).insert(position, result);
+        lock(&self.per_event).insert(position, result);
         self.changed.notify_waiters();
     }
 
-    /// Whether the event is stored, or the program has read its error.
-    pub fn is_dealt_with(&self, position: usize) -> bool {
+    /// Whether the event has been stored, or has failed and the program has read the error.
+    pub fn is_resolved(&self, position: usize) -> bool {
         self.get(position)
             .is_some_and(|result| result.is_ok() || lock(&self.errors_read).contains(&position))
     }
 
-    fn note_error_read(&self, position: usize) {
+    fn mark_error_read(&self, position: usize) {
         lock(&self.errors_read).insert(position);
     }
 
     fn get(&self, position: usize) -> Option<Result<Receipt, Error>> {
         match self.ids.get() {
             Some(ids) => Some(Ok(ids.receipt(position))),
-            None => lock(&self.singly).get(&position).cloned(),
+            None => lock(&self.per_event).get(&position).cloned(),
         }
     }
 
@@ -96,7 +98,7 @@ impl Ticket {
                 *waiter = None;
                 return Poll::Ready(result);
             }
-            // A waiter hears of every change since it was made, so look once more after making it.
+            // A waiter sees only the changes after its creation, so check the result again after that.
             match waiter {
                 None => *waiter = Some(Box::pin(self.changed.clone().notified_owned())),
                 Some(changed) => {
@@ -110,25 +112,25 @@ impl Ticket {
 
 type Waiter = Option<Pin<Box<OwnedNotified>>>;
 
-/// The future of one event's result. Dropping it does not stop the event.
+/// A future of one event's result. Dropping it does not cancel the event.
 pub struct Confirmation {
-    ticket: Arc<Ticket>,
+    batch: Arc<BatchResults>,
     position: usize,
     waiter: Waiter,
 }
 
 impl Confirmation {
-    pub(super) fn new(ticket: Arc<Ticket>, position: usize) -> Self {
-        Self { ticket, position, waiter: None }
+    pub(super) fn new(batch: Arc<BatchResults>, position: usize) -> Self {
+        Self { batch, position, waiter: None }
     }
 
-    pub(super) fn span(&self) -> (&Arc<Ticket>, Range<usize>) {
-        (&self.ticket, self.position..self.position + 1)
+    pub(super) fn range(&self) -> (&Arc<BatchResults>, Range<usize>) {
+        (&self.batch, self.position..self.position + 1)
     }
 
     /// Whether awaiting this would return at once.
     pub fn is_ready(&self) -> bool {
-        self.ticket.get(self.position).is_some()
+        self.batch.get(self.position).is_some()
     }
 }
 
@@ -136,39 +138,40 @@ impl Future for Confirmation {
     type Output = Result<Receipt, Error>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { ticket, position, waiter } = self.get_mut();
-        let result = ready!(ticket.poll(*position, waiter, cx));
-        Poll::Ready(result.inspect_err(|_| ticket.note_error_read(*position)))
+        let Self { batch, position, waiter } = self.get_mut();
+        let result = ready!(batch.poll(*position, waiter, cx));
+        Poll::Ready(result.inspect_err(|_| batch.mark_error_read(*position)))
     }
 }
 
-/// The future of a batch's results, one for each event, in order. Dropping it stops none.
+/// A future of the results of `send_batch`, one for each event, in order. Dropping it cancels nothing.
 #[derive(Default)]
 pub struct Confirmations {
-    tickets: Vec<Arc<Ticket>>,
-    /// Each is a place in `tickets`, and positions in that ticket. With several shards, most are one event long.
-    spans: VecDeque<(usize, Range<usize>)>,
+    batches: Vec<Arc<BatchResults>>,
+    /// An index into `batches`, and positions in that batch. With several shards, most ranges have
+    /// only one event.
+    ranges: VecDeque<(usize, Range<usize>)>,
     results: Vec<Result<Receipt, Error>>,
-    /// The errors among `results`: each is a place in `tickets`, and a position.
+    /// The errors in `results`, each as an index into `batches` and a position.
     errors: Vec<(usize, usize)>,
     waiter: Waiter,
 }
 
 impl Confirmations {
-    pub(super) fn spans(&self) -> impl Iterator<Item = (&Arc<Ticket>, Range<usize>)> {
-        self.spans.iter().map(|(at, span)| (&self.tickets[*at], span.clone()))
+    pub(super) fn ranges(&self) -> impl Iterator<Item = (&Arc<BatchResults>, Range<usize>)> {
+        self.ranges.iter().map(|(index, range)| (&self.batches[*index], range.clone()))
     }
 
-    pub(super) fn push(&mut self, ticket: &Arc<Ticket>, position: usize) {
-        let mut recent = self.tickets.iter().enumerate().rev().take(SHARDS as usize);
-        let known = recent.find(|(_, it)| Arc::ptr_eq(it, ticket)).map(|(at, _)| at);
-        let at = known.unwrap_or_else(|| {
-            self.tickets.push(ticket.clone());
-            self.tickets.len() - 1
+    pub(super) fn push(&mut self, batch: &Arc<BatchResults>, position: usize) {
+        let mut recent = self.batches.iter().enumerate().rev().take(SHARDS as usize);
+        let known = recent.find(|(_, it)| Arc::ptr_eq(it, batch)).map(|(index, _)| index);
+        let index = known.unwrap_or_else(|| {
+            self.batches.push(batch.clone());
+            self.batches.len() - 1
         });
-        match self.spans.back_mut() {
-            Some((last, span)) if *last == at => span.end += 1,
-            _ => self.spans.push_back((at, position..position + 1)),
+        match self.ranges.back_mut() {
+            Some((last, range)) if *last == index => range.end += 1,
+            _ => self.ranges.push_back((index, position..position + 1)),
         }
     }
 }
@@ -177,17 +180,17 @@ impl Future for Confirmations {
     type Output = Vec<Result<Receipt, Error>>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Self { tickets, spans, results, errors, waiter } = self.get_mut();
-        while let Some((at, span)) = spans.front_mut() {
-            results.reserve(span.len());
-            while span.start < span.end {
-                let result = ready!(tickets[*at].poll(span.start, waiter, cx));
-                results.push(result.inspect_err(|_| errors.push((*at, span.start))));
-                span.start += 1;
+        let Self { batches, ranges, results, errors, waiter } = self.get_mut();
+        while let Some((index, range)) = ranges.front_mut() {
+            results.reserve(range.len());
+            while range.start < range.end {
+                let result = ready!(batches[*index].poll(range.start, waiter, cx));
+                results.push(result.inspect_err(|_| errors.push((*index, range.start))));
+                range.start += 1;
             }
-            spans.pop_front();
+            ranges.pop_front();
         }
-        errors.drain(..).for_each(|(at, position)| tickets[at].note_error_read(position));
+        errors.drain(..).for_each(|(index, position)| batches[index].mark_error_read(position));
         Poll::Ready(std::mem::take(results))
     }
 }

@@ -1,56 +1,56 @@
-//! Notes the events that a handler sends on any producer, so that its ack can wait for them.
+//! Tracks the events that a worker's handler sends on any producer, so that its ack can wait for them.
 
 use std::{cell::RefCell, collections::VecDeque, ops::Range, sync::Arc};
 
-use super::{Confirmation, accumulator::Accumulator, confirmation::Ticket};
+use super::{Confirmation, accumulator::Accumulator, confirmation::BatchResults};
 use crate::Error;
 
 tokio::task_local! {
-    static NOTED: RefCell<Noted>;
+    static TRACKED: RefCell<Tracked>;
 }
 
 #[derive(Default)]
-struct Noted {
-    /// Each is a ticket, and positions in it.
-    spans: VecDeque<(Arc<Ticket>, Range<usize>)>,
-    /// Those of their producers that linger.
+struct Tracked {
+    /// The sent events, as ranges of positions in batches.
+    ranges: VecDeque<(Arc<BatchResults>, Range<usize>)>,
+    /// The producers of those events that have a `linger`.
     lingering: Vec<Arc<Accumulator>>,
 }
 
-/// The events that a handler has sent, and that are not known to be stored. If the handler has read
-/// an event's error, that event is not among them: the handler has decided what the error means.
-pub(in crate::client) struct Sends(Vec<Confirmation>);
+/// The events that a handler has sent and that are not confirmed yet. An event whose error the handler
+/// has read is left out, because the handler has already decided what that error means.
+pub(in crate::client) struct HandlerSends(Vec<Confirmation>);
 
-impl Sends {
-    /// Runs `future`, and notes what it sends.
-    pub fn watch<F: Future>(future: F) -> impl Future<Output = F::Output> {
-        NOTED.scope(RefCell::default(), future)
+impl HandlerSends {
+    /// Runs `future`, and tracks what it sends.
+    pub fn track<F: Future>(future: F) -> impl Future<Output = F::Output> {
+        TRACKED.scope(RefCell::default(), future)
     }
 
-    /// Runs `work`, and notes what it sends on this thread.
-    pub fn watch_blocking<T>(work: impl FnOnce() -> T) -> T {
-        NOTED.sync_scope(RefCell::default(), work)
+    /// Runs `work`, and tracks what it sends on this thread.
+    pub fn track_blocking<T>(work: impl FnOnce() -> T) -> T {
+        TRACKED.sync_scope(RefCell::default(), work)
     }
 
-    /// What the watched code has sent since the last call. Its producers stop lingering.
+    /// Takes what the tracked code has sent since the last call, and ends the linger of its producers.
     #[inline]
     pub fn take() -> Option<Self> {
-        let noted = NOTED.with(|noted| {
-            let is_empty = noted.borrow().spans.is_empty();
-            (!is_empty).then(|| noted.take())
+        let tracked = TRACKED.with(|tracked| {
+            let is_empty = tracked.borrow().ranges.is_empty();
+            (!is_empty).then(|| tracked.take())
         })?;
-        let mut open = Vec::new();
-        for (ticket, positions) in noted.spans {
-            let positions = positions.filter(|position| !ticket.is_dealt_with(*position));
-            open.extend(positions.map(|position| Confirmation::new(ticket.clone(), position)));
+        let mut pending = Vec::new();
+        for (batch, positions) in tracked.ranges {
+            let positions = positions.filter(|position| !batch.is_resolved(*position));
+            pending.extend(positions.map(|position| Confirmation::new(batch.clone(), position)));
         }
-        (!open.is_empty()).then(|| {
-            noted.lingering.iter().for_each(|accumulator| accumulator.hurry());
-            Self(open)
+        (!pending.is_empty()).then(|| {
+            tracked.lingering.iter().for_each(|accumulator| accumulator.flush_soon());
+            Self(pending)
         })
     }
 
-    /// Waits until all are stored, or have failed. Gives the first failure.
+    /// Waits for the results of all events, and returns the first failure.
     pub async fn stored(self) -> Result<(), Error> {
         let mut result = Ok(());
         for confirmation in self.0 {
@@ -60,26 +60,26 @@ impl Sends {
     }
 }
 
-/// Notes events that have just been queued, if the caller is being watched.
-pub(super) fn note<'a>(
+/// Records events that were just queued, if the caller is a tracked handler.
+pub(super) fn record<'a>(
     accumulator: &Arc<Accumulator>,
-    sent: impl IntoIterator<Item = (&'a Arc<Ticket>, Range<usize>)>,
+    sent: impl IntoIterator<Item = (&'a Arc<BatchResults>, Range<usize>)>,
 ) {
-    let _ = NOTED.try_with(|noted| {
-        let Noted { spans, lingering } = &mut *noted.borrow_mut();
-        // A handler may send for hours, so what is settled must not pile up.
-        while let Some((ticket, positions)) = spans.front_mut()
-            && ticket.is_dealt_with(positions.start)
+    let _ = TRACKED.try_with(|tracked| {
+        let Tracked { ranges, lingering } = &mut *tracked.borrow_mut();
+        // A handler can keep sending for hours, so forget the events that are resolved.
+        while let Some((batch, positions)) = ranges.front_mut()
+            && batch.is_resolved(positions.start)
         {
             positions.start += 1;
-            spans.pop_front_if(|(_, positions)| positions.start == positions.end);
+            ranges.pop_front_if(|(_, positions)| positions.start == positions.end);
         }
-        for (ticket, positions) in sent {
-            match spans.back_mut() {
-                Some((last, span)) if Arc::ptr_eq(last, ticket) && span.end == positions.start => {
-                    span.end = positions.end;
+        for (batch, positions) in sent {
+            match ranges.back_mut() {
+                Some((last, range)) if Arc::ptr_eq(last, batch) && range.end == positions.start => {
+                    range.end = positions.end;
                 }
-                _ => spans.push_back((ticket.clone(), positions)),
+                _ => ranges.push_back((batch.clone(), positions)),
             }
         }
         if !accumulator.options.linger.is_zero()

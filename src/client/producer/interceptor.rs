@@ -1,4 +1,4 @@
-//! Hooks into the life of a producer and its events.
+//! Hooks that observe or change a producer's events.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::Receipt;
 use crate::{BoxError, Error, Event};
 
-/// Sees every event on its way out, and its result. Interceptors run in the order of adding.
+/// Sees each event before it is sent, and then its result. Interceptors run in the order added.
 #[allow(unused_variables)]
 pub trait Interceptor<T = Bytes>: Send + Sync + 'static {
     /// Called once, when the producer is built.
@@ -26,7 +26,7 @@ pub trait Interceptor<T = Bytes>: Send + Sync + 'static {
     fn on_close(&self) {}
 }
 
-/// The hooks that the background task calls, free of the payload's type.
+/// The hooks that the background task calls. Unlike `Interceptor`, it has no payload type.
 pub(super) trait Observer: Send + Sync {
     fn acknowledged(&self, event: &Event, result: &Result<Receipt, Error>);
     fn closed(&self);
@@ -34,16 +34,16 @@ pub(super) trait Observer: Send + Sync {
 
 impl<T: 'static> Observer for Vec<Box<dyn Interceptor<T>>> {
     fn acknowledged(&self, event: &Event, result: &Result<Receipt, Error>) {
-        self.iter().for_each(|each| contain(|| each.on_acknowledgement(event, result)));
+        self.iter().for_each(|each| catch_panic(|| each.on_acknowledgement(event, result)));
     }
 
     fn closed(&self) {
-        self.iter().for_each(|each| contain(|| each.on_close()));
+        self.iter().for_each(|each| catch_panic(|| each.on_close()));
     }
 }
 
-/// A hook that panics must not take other events with it.
-fn contain(hook: impl FnOnce()) {
+/// A panic in a hook must not end the background task, which would fail other events.
+fn catch_panic(hook: impl FnOnce()) {
     if catch_unwind(AssertUnwindSafe(hook)).is_err() {
         tracing::error!("an interceptor panicked");
     }

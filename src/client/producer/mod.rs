@@ -1,30 +1,32 @@
 //! Sending events: [`Producer`] and its options.
 //!
-//! `send` encodes an event into its shard's `tray` in the `accumulator`. One background task, the
-//! `sender`, takes batches from there through that shard's `outbox`, which numbers them and decides
-//! what is sent again, to its `line`.
-//! The cost of locks, wakings and timers is by the batch; only refused events are handled singly.
+//! `send` encodes an event into a batch in the `accumulator`. A background task, the `sender`, moves
+//! each shard's batches to a `send_queue`, which numbers them, and from there to a `push_stream`.
+//! When the server answers, the `completer` sets the results that `confirmation`s wait for. Events
+//! that the server refuses wait in a `retry_queue`.
+//!
+//! Locks, wake-ups and timers are per batch. Only refused events are handled one by one.
 
 mod accumulator;
 mod batch;
+mod batch_buffer;
 mod builder;
+mod completer;
 mod confirmation;
-mod holds;
+mod handler_sends;
 mod interceptor;
-mod line;
-mod outbox;
-mod results;
+mod push_stream;
+mod retry_queue;
+mod send_queue;
 mod sender;
-mod sends;
 mod serializer;
-mod tray;
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use self::accumulator::Accumulator;
-pub(super) use self::sends::Sends;
+pub(super) use self::handler_sends::HandlerSends;
+use self::{accumulator::Accumulator, confirmation::BatchResults};
 pub use self::{
     builder::{Acks, ProducerBuilder},
     confirmation::{Confirmation, Confirmations, Receipt},
@@ -33,11 +35,11 @@ pub use self::{
 };
 use super::{BoxError, Error, ErrorKind, Event};
 
-/// Sends events to one queue, in batches, each stored once and in its key's order.
+/// Sends events to one queue in batches. Each event is stored once, in the order of its key.
 ///
-/// Made by [`Client::producer`](crate::Client::producer). Clones share one buffer and its
-/// connections. When the last is dropped, what was sent is still delivered, for as long as the
-/// runtime lives; [`close`](Self::close) waits for that.
+/// Created by [`Client::producer`](crate::Client::producer). Clones share one buffer and the same
+/// connections. After the last clone is dropped, queued events are still sent for as long as the
+/// runtime lives. Call [`close`](Self::close) to wait for them.
 ///
 /// ```no_run
 /// # async fn example(client: keylane::Client) -> Result<(), keylane::Error> {
@@ -49,29 +51,35 @@ use super::{BoxError, Error, ErrorKind, Event};
 /// producer.close().await
 /// # }
 /// ```
-pub struct Producer<T = Bytes>(Arc<Front<T>>);
+pub struct Producer<T = Bytes>(Arc<ProducerInner<T>>);
 
-/// What the clones share, and the background task does not: dropping it closes the producer.
-struct Front<T> {
+/// Shared by the clones but not by the background task, so that dropping it closes the producer.
+struct ProducerInner<T> {
     interceptors: Arc<Vec<Box<dyn Interceptor<T>>>>,
     serializer: Box<dyn Serializer<T>>,
     accumulator: Arc<Accumulator>,
 }
 
 impl<T: 'static> Producer<T> {
-    /// Queues an event, waiting while the buffer is full, and gives the future of its confirmation.
+    /// Queues an event, and returns a future of its result. Waits while the buffer is full.
     ///
-    /// On an error, or if this call is dropped before it returns, the event was not queued.
+    /// If this call fails, or is dropped before it returns, the event was not queued.
     ///
-    /// In a worker's handler the confirmation may be dropped: the handler's ack waits for it.
+    /// A worker's handler may drop the confirmation, because the handler's ack waits for the event.
     pub async fn send(&self, event: Event<T>) -> Result<Confirmation, Error> {
         let event = self.prepare(event)?;
-        let confirmation = self.0.accumulator.append_one(&event).await?;
-        sends::note(&self.0.accumulator, [confirmation.span()]);
+        let mut confirmation = None;
+        let on_placed = |batch: &Arc<BatchResults>, position| {
+            confirmation = Some(Confirmation::new(batch.clone(), position));
+        };
+        self.0.accumulator.append(std::slice::from_ref(&event), on_placed).await?;
+        let confirmation = confirmation.expect("the event has been placed");
+        handler_sends::record(&self.0.accumulator, [confirmation.range()]);
         Ok(confirmation)
     }
 
-    /// Queues all of these events or, if one is invalid, none. Each is stored or refused singly.
+    /// Queues all of these events, or none if one is invalid. The server stores or refuses each
+    /// event separately.
     pub async fn send_batch(
         &self,
         events: impl IntoIterator<Item = Event<T>>,
@@ -79,12 +87,14 @@ impl<T: 'static> Producer<T> {
         let events = events.into_iter();
         let mut prepared = Vec::with_capacity(events.size_hint().0);
         for event in events {
-            let named = |error| invalid(format!("event {} of the batch", prepared.len()), error);
-            let event = self.prepare(event).map_err(|error| named(error.into()))?;
+            let with_index =
+                |error| invalid(format!("event {} of the batch", prepared.len()), error);
+            let event = self.prepare(event).map_err(|error| with_index(error.into()))?;
             prepared.push(event);
         }
-        let confirmations = self.0.accumulator.append_all(&prepared).await?;
-        sends::note(&self.0.accumulator, confirmations.spans());
+        let mut confirmations = Confirmations::default();
+        self.0.accumulator.append(&prepared, |batch, at| confirmations.push(batch, at)).await?;
+        handler_sends::record(&self.0.accumulator, confirmations.ranges());
         Ok(confirmations)
     }
 
@@ -93,18 +103,18 @@ impl<T: 'static> Producer<T> {
         self.0.accumulator.flush().await;
     }
 
-    /// Flushes, and ends this producer and its clones. If any event that it ever queued has failed,
-    /// this gives the first such error, so that confirmations may be dropped unread.
+    /// Flushes, and closes this producer and its clones. Returns the first error of any event that
+    /// the producer has queued, so a program that calls this need not await each confirmation.
     pub async fn close(&self) -> Result<(), Error> {
         self.0.accumulator.close();
-        self.0.accumulator.ended().await
+        self.0.accumulator.finished().await
     }
 
     fn prepare(&self, mut event: Event<T>) -> Result<Event, Error> {
         super::trace::inject(&mut event);
         for interceptor in self.0.interceptors.iter() {
-            let verdict = interceptor.on_send(&mut event);
-            verdict.map_err(|error| invalid("an interceptor refused the event", error))?;
+            let result = interceptor.on_send(&mut event);
+            result.map_err(|error| invalid("an interceptor refused the event", error))?;
         }
         let event = event
             .try_map(|payload| self.0.serializer.serialize(payload))
@@ -124,7 +134,7 @@ impl<T> Clone for Producer<T> {
     }
 }
 
-impl<T> Drop for Front<T> {
+impl<T> Drop for ProducerInner<T> {
     fn drop(&mut self) {
         self.accumulator.close();
     }

@@ -1,232 +1,206 @@
-//! The producer's stream to one shard: opened when it is wanted, and again after a pause when it ends.
+//! The producer's `PushStream` to one shard. It is opened on demand, and reopened with backoff.
 
 use std::{future::pending, sync::Arc, time::Duration};
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{BufMut, Bytes};
 use futures_util::{
     FutureExt,
     future::{BoxFuture, OptionFuture},
 };
 use http::uri::PathAndQuery;
-use keylane_core::limits::SHARDS;
-use prost::{
-    DecodeError, Message,
-    encoding::{DecodeContext, WireType, skip_field},
-};
 use tokio::time::sleep;
 
 use crate::{
     Error,
     client::{
         backoff::Backoff,
-        connection::Link,
-        duplex::Duplex,
-        locator::{Located, Locator},
+        bidi_stream::BidiStream,
+        connection::Connection,
+        locator::{Location, Locator},
     },
+    codec::Encode,
     proto as pb,
 };
 
 const PATH: PathAndQuery = PathAndQuery::from_static("/keylane.v1.ProducerService/PushStream");
-/// While a server passes the stream on or splits its batches, the queue is located this often.
-const RELOCATE_WAIT: Duration = Duration::from_secs(1);
+/// How often the shard is located again while the server forwards the stream or splits its batches.
+const RELOCATE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A `PushStreamRequest` whose events are encoded already.
+/// A `PushStreamRequest` whose events are already encoded.
 pub(super) struct Push {
-    pub head: pb::PushStreamRequest,
+    pub header: pb::PushStreamRequest,
     pub events: Bytes,
 }
 
-impl Message for Push {
-    fn encode_raw(&self, buf: &mut impl BufMut) {
-        self.head.encode_raw(buf);
-        buf.put_slice(&self.events);
+impl Encode for Push {
+    fn size(&self) -> usize {
+        self.header.size() + self.events.len()
     }
 
-    fn encoded_len(&self) -> usize {
-        self.head.encoded_len() + self.events.len()
+    fn write(&self, buffer: &mut impl BufMut) {
+        self.header.write(buffer);
+        buffer.put_slice(&self.events);
     }
-
-    fn merge_field(
-        &mut self,
-        tag: u32,
-        wire_type: WireType,
-        buf: &mut impl Buf,
-        context: DecodeContext,
-    ) -> Result<(), DecodeError> {
-        skip_field(wire_type, tag, buf, context)
-    }
-
-    fn clear(&mut self) {}
 }
 
-type Stream = Duplex<Push, pb::PushStreamResponse>;
-
-pub(super) struct Line {
+pub(super) struct PushStream {
     locator: Arc<Locator>,
     shard: usize,
     state: State,
     backoff: Backoff,
 }
 
-pub(super) enum Heard {
-    Answer(pb::PushStreamResponse),
-    /// How many shards the queue has, if a server has said so, and whether the stream was given up for a
-    /// better one.
+pub(super) enum Update {
+    Response(pb::PushStreamResponse),
+    /// The shard has been located. If `moved`, the stream was abandoned for one to another node.
     Located {
-        count: Option<usize>,
-        hung_up: bool,
+        shard_count: Option<usize>,
+        moved: bool,
     },
 }
 
 enum State {
-    /// With the pause to make first, and the connection if it is still good.
-    Down(Duration, Option<Link>),
+    /// Holds the delay before the next attempt, and the connection if it can be reused.
+    Closed(Duration, Option<Arc<Connection>>),
     Opening(BoxFuture<'static, Result<Opened, Error>>),
-    Up(Box<Up>),
+    Open(Box<Open>),
 }
 
-/// With the count of shards.
-type Opened = (Box<Up>, Option<usize>);
+/// A new stream, and the queue's shard count.
+type Opened = (Box<Open>, Option<usize>);
 
-struct Up {
-    stream: Stream,
+struct Open {
+    stream: BidiStream<Push, pb::PushStreamResponse>,
     credit: usize,
+    /// See [`Location::is_best`].
     is_best: bool,
-    relocating: Option<BoxFuture<'static, Located>>,
+    relocating: Option<BoxFuture<'static, Location>>,
 }
 
-impl Line {
-    pub fn new(locator: Arc<Locator>, shard: usize, pause: Duration) -> Self {
-        Self { locator, shard, state: State::Down(pause, None), backoff: Backoff::default() }
+impl PushStream {
+    pub fn new(locator: Arc<Locator>, shard: usize, delay: Duration) -> Self {
+        Self { locator, shard, state: State::Closed(delay, None), backoff: Backoff::default() }
     }
 
-    /// How many batches may be unanswered.
+    /// How many batches may be in flight.
     pub fn credit(&self) -> usize {
-        match &self.state {
-            State::Up(up) => up.credit,
-            _ => 0,
-        }
+        if let State::Open(open) = &self.state { open.credit } else { 0 }
     }
 
     pub fn send(&self, push: Push) {
-        if let State::Up(up) = &self.state {
-            up.stream.send(push);
+        if let State::Open(open) = &self.state {
+            open.stream.send(push);
         }
     }
 
-    pub fn hang_up(&mut self) {
-        let pause = self.backoff.next();
-        self.leave_for(pause, None);
+    /// Abandons the stream and its connection.
+    pub fn abort(&mut self) {
+        let delay = self.backoff.next();
+        self.abandon(delay, None);
     }
 
-    /// Ends a stream that has no request unanswered. The next one uses the same connection.
+    /// Closes a stream that has nothing in flight. The next stream uses the same connection.
     pub fn reopen(&mut self) {
-        if let State::Up(up) = &self.state {
-            self.state = State::Down(Duration::ZERO, Some(up.stream.link().clone()));
+        if let State::Open(open) = &self.state {
+            self.state = State::Closed(Duration::ZERO, Some(open.stream.connection.clone()));
         }
     }
 
-    fn leave_for(&mut self, pause: Duration, link: Option<Link>) {
-        if let State::Up(up) = &self.state {
-            // What the server has not read of the stream may go on taking up the connection's window.
-            up.stream.link().retire();
+    fn abandon(&mut self, delay: Duration, next: Option<Arc<Connection>>) {
+        if let State::Open(open) = &self.state {
+            // Requests that the server has not read can keep occupying the connection's window.
+            open.stream.connection.retire();
         }
-        self.state = State::Down(pause, link);
+        self.state = State::Closed(delay, next);
     }
 
-    /// Safe to cancel.
-    pub async fn next(&mut self, wanted: bool) -> Result<Heard, Error> {
-        if let State::Down(pause, link) = &mut self.state {
-            if !wanted {
-                return pending().await;
-            }
-            let opening = open(self.locator.clone(), self.shard, *pause, link.take());
-            self.state = State::Opening(opening.boxed());
-        }
-        let (error, link) = match &mut self.state {
-            State::Down(..) => unreachable!("it has just begun to open"),
-            State::Opening(opening) => match opening.await {
-                Ok((up, count)) => {
-                    self.state = State::Up(up);
-                    return Ok(located(count, false));
+    /// Waits for the next update, and opens the stream first if it is `needed`. Cancel safe.
+    pub async fn next(&mut self, needed: bool) -> Result<Update, Error> {
+        let (error, reusable) = loop {
+            let open = match &mut self.state {
+                State::Closed(..) if !needed => return pending().await,
+                State::Closed(delay, connection) => {
+                    let opening = open(self.locator.clone(), self.shard, *delay, connection.take());
+                    self.state = State::Opening(opening.boxed());
+                    continue;
                 }
-                Err(error) => (error, None),
-            },
-            State::Up(up) => {
-                let answer = tokio::select! {
-                    biased;
-                    Some(found) = OptionFuture::from(up.relocating.as_mut()) => {
-                        let moves = found.link.index != up.stream.link().index;
-                        (up.relocating, up.is_best) = (None, found.is_best);
-                        if moves {
-                            self.leave_for(Duration::ZERO, Some(found.link));
-                        }
-                        return Ok(located(found.count, moves));
+                State::Opening(opening) => match opening.await {
+                    Ok((open, shard_count)) => {
+                        self.state = State::Open(open);
+                        return Ok(Update::Located { shard_count, moved: false });
                     }
-                    answer = up.stream.next() => answer,
-                };
-                match answer {
-                    Ok(answer) => {
-                        self.backoff = Backoff::default();
-                        return Ok(up.heard(answer, &self.locator, self.shard));
+                    Err(error) => break (error, None),
+                },
+                State::Open(open) => open,
+            };
+            let response = tokio::select! {
+                biased;
+                Some(location) = OptionFuture::from(open.relocating.as_mut()) => {
+                    let moved = location.connection.index != open.stream.connection.index;
+                    (open.relocating, open.is_best) = (None, location.is_best);
+                    if moved {
+                        self.abandon(Duration::ZERO, Some(location.connection));
                     }
-                    Err(error) => {
-                        let link = (!error.is_outage()).then(|| up.stream.link().clone());
-                        (error, link)
-                    }
+                    return Ok(Update::Located { shard_count: location.shard_count, moved });
                 }
+                response = open.stream.next() => response,
+            };
+            match response {
+                Ok(response) => {
+                    self.backoff = Backoff::default();
+                    return Ok(open.on_response(response, &self.locator, self.shard));
+                }
+                Err(error) if error.is_outage() => break (error, None),
+                Err(error) => break (error, Some(open.stream.connection.clone())),
             }
         };
-        self.state = State::Down(self.backoff.after(&error), link);
+        self.state = State::Closed(self.backoff.after(&error), reusable);
         Err(error)
     }
 }
 
-impl Up {
-    fn heard(
+impl Open {
+    fn on_response(
         &mut self,
-        answer: pb::PushStreamResponse,
+        response: pb::PushStreamResponse,
         locator: &Arc<Locator>,
         shard: usize,
-    ) -> Heard {
-        if answer.credit != 0 {
-            self.credit = answer.credit as usize;
+    ) -> Update {
+        if response.credit != 0 {
+            self.credit = response.credit as usize;
         }
-        // Only the answer to a split batch lists an event that was simply stored.
-        let mut results = answer.exceptions.iter().filter_map(|it| it.result.as_ref());
+        // An ordinary stored event is listed as an exception only if the server split the batch.
+        let mut results = response.exceptions.iter().filter_map(|it| it.result.as_ref());
         let was_split = results.any(|result| !result.duplicate && result.error.is_none());
         if (was_split || !self.is_best) && self.relocating.is_none() {
-            let (locator, link) = (locator.clone(), self.stream.link().clone());
-            let relocate = async move {
-                sleep(RELOCATE_WAIT).await;
-                locator.onward(link, Some(shard)).await
-            };
-            self.relocating = Some(relocate.boxed());
+            let (locator, connection) = (locator.clone(), self.stream.connection.clone());
+            self.relocating = Some(Box::pin(async move {
+                sleep(RELOCATE_INTERVAL).await;
+                locator.locate(connection, Some(shard)).await
+            }));
         }
-        if answer.sequence == 0 { located(None, false) } else { Heard::Answer(answer) }
+        match response.sequence {
+            0 => Update::Located { shard_count: None, moved: false },
+            _ => Update::Response(response),
+        }
     }
-}
-
-/// A queue with more shards than the producer can sort for is left to the server to split.
-fn located(count: Option<usize>, hung_up: bool) -> Heard {
-    let count = count.map(|count| if count > SHARDS as usize { 1 } else { count });
-    Heard::Located { count, hung_up }
 }
 
 async fn open(
     locator: Arc<Locator>,
     shard: usize,
-    pause: Duration,
-    link: Option<Link>,
+    delay: Duration,
+    connection: Option<Arc<Connection>>,
 ) -> Result<Opened, Error> {
-    if !pause.is_zero() {
-        sleep(pause).await;
+    if !delay.is_zero() {
+        sleep(delay).await;
     }
-    let Located { link, count, is_best } = match link {
-        Some(link) => locator.onward(link, Some(shard)).await,
-        None => locator.dial(Some(shard)).await?,
+    let Location { connection, shard_count, is_best } = match connection {
+        Some(connection) => locator.locate(connection, Some(shard)).await,
+        None => locator.connect(Some(shard)).await?,
     };
-    let (stream, first) = Stream::open(locator.client.clone(), link, PATH, None).await?;
+    let (stream, first): (_, pb::PushStreamResponse) =
+        BidiStream::open(locator.client.clone(), connection, PATH, None).await?;
     let credit = first.credit.max(1) as usize;
-    Ok((Box::new(Up { stream, credit, is_best, relocating: None }), count))
+    Ok((Box::new(Open { stream, credit, is_best, relocating: None }), shard_count))
 }

@@ -1,8 +1,8 @@
-//! Lanes that wait after a refusal, while the others go on.
+//! The events of keys that the server has refused, waiting for a retry while other keys go on.
 //!
-//! Once a lane is held, its events are kept out of new batches and gather here in their order. When
-//! every batch that was in flight has been answered, none is missing, and they go out again: one batch
-//! at a time, until the lane has caught up.
+//! After a refusal, the key's later events are diverted here too. Once every batch that was in flight
+//! has been answered, none of the key's events is missing. They are then retried in order, one batch
+//! at a time, until the key has caught up.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -13,129 +13,135 @@ use tokio::time::Instant;
 
 use super::{
     accumulator::Accumulator,
-    batch::{Lane, Part},
+    batch::{OrderingKey, QueuedEvent},
 };
 use crate::Error;
 
-pub(super) struct Holds {
+pub(super) struct RetryQueue {
     accumulator: Arc<Accumulator>,
-    lanes: HashMap<Lane, Hold>,
+    keys: HashMap<OrderingKey, RefusedKey>,
     bytes: usize,
-    /// What the accumulator was last told of `bytes`.
-    told: usize,
+    /// The value of `bytes` that the accumulator was last given.
+    reported_bytes: usize,
 }
 
-struct Hold {
+struct RefusedKey {
     /// By ordinal.
-    parts: BTreeMap<u64, Part>,
-    /// The serial of the last batch that may hold events of this lane.
-    barrier: u64,
+    events: BTreeMap<u64, QueuedEvent>,
+    /// The serial of the last batch that may contain events of this key.
+    last_batch: u64,
     retry_at: Instant,
     refusal: Error,
 }
 
-impl Holds {
+impl RefusedKey {
+    fn first(&self) -> Option<&QueuedEvent> {
+        self.events.values().next()
+    }
+}
+
+impl RetryQueue {
     pub fn new(accumulator: Arc<Accumulator>) -> Self {
-        Self { accumulator, lanes: HashMap::new(), bytes: 0, told: 0 }
+        Self { accumulator, keys: HashMap::new(), bytes: 0, reported_bytes: 0 }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.lanes.is_empty()
+        self.keys.is_empty()
     }
 
-    /// Keeps a refused event. `sent` is the serial of the last batch that has been sent.
-    pub fn refused(&mut self, part: Part, refusal: Error, retry_at: Instant, sent: u64) {
-        let hold = self.lanes.entry(Lane::of(&part.event)).or_insert_with_key(|lane| {
-            self.accumulator.set_held(lane, true);
-            Hold { parts: BTreeMap::new(), barrier: sent, retry_at, refusal: refusal.clone() }
+    /// Adds a refused event. `last_batch` is the serial of the last batch that has been sent.
+    pub fn add(&mut self, queued: QueuedEvent, refusal: Error, retry_at: Instant, last_batch: u64) {
+        let key = self.keys.entry(OrderingKey::of(&queued.event)).or_insert_with_key(|key| {
+            self.accumulator.set_retrying(key, true);
+            RefusedKey { events: BTreeMap::new(), last_batch, retry_at, refusal: refusal.clone() }
         });
-        // The lane's first event says why it waits, and for how long.
-        if hold.parts.keys().next().is_none_or(|&first| part.ordinal < first) {
-            (hold.retry_at, hold.refusal) = (retry_at, refusal);
+        // The refusal of the key's first event decides why the key waits, and for how long.
+        if key.first().is_none_or(|first| queued.ordinal < first.ordinal) {
+            (key.retry_at, key.refusal) = (retry_at, refusal);
         }
-        self.bytes += part.bytes;
-        hold.parts.insert(part.ordinal, part);
+        self.bytes += queued.bytes;
+        key.events.insert(queued.ordinal, queued);
     }
 
-    /// Keeps an unsent event if its lane is held, and otherwise gives it back.
-    pub fn divert(&mut self, lane: &Lane, part: Part) -> Option<Part> {
-        let Some(hold) = self.lanes.get_mut(lane) else { return Some(part) };
-        self.bytes += part.bytes;
-        hold.parts.insert(part.ordinal, part);
+    /// Keeps an unsent event if its key is waiting for a retry, and otherwise returns it.
+    pub fn divert(&mut self, queued: QueuedEvent) -> Option<QueuedEvent> {
+        let Some(key) = self.keys.get_mut(&OrderingKey::of(&queued.event)) else {
+            return Some(queued);
+        };
+        self.bytes += queued.bytes;
+        key.events.insert(queued.ordinal, queued);
         None
     }
 
-    /// The events to try again in the batch with the serial `next`: at most `most_bytes`, or one event.
-    pub fn due(&mut self, now: Instant, answered: u64, next: u64, most_bytes: usize) -> Vec<Part> {
+    /// Takes the events to retry in the batch with the serial `next`: up to `max_bytes`, or one event.
+    pub fn take_due(
+        &mut self,
+        now: Instant,
+        answered: u64,
+        next: u64,
+        max_bytes: usize,
+    ) -> Vec<QueuedEvent> {
         let options = &self.accumulator.options;
-        let (mut parts, mut bytes) = (Vec::new(), 0);
-        let is_due = |hold: &&mut Hold| hold.barrier <= answered && hold.retry_at <= now;
-        let mut due: Vec<_> = self.lanes.values_mut().filter(is_due).collect();
-        // Oldest first, or some lanes would never get their share of a queue that stays full.
-        due.sort_by_cached_key(|hold| hold.parts.keys().next().copied());
-        for hold in due {
-            while parts.len() < options.batch_events
+        let (mut taken, mut bytes) = (Vec::new(), 0);
+        let is_due = |key: &&mut RefusedKey| key.last_batch <= answered && key.retry_at <= now;
+        let mut due: Vec<_> = self.keys.values_mut().filter(is_due).collect();
+        // Oldest first, so that no key starves while the queue stays full.
+        due.sort_by_cached_key(|key| key.first().map(|first| first.ordinal));
+        for key in due {
+            while taken.len() < options.batch_events
                 && bytes < options.batch_bytes
-                && let Some(first) = hold.parts.first_entry()
-                && (parts.is_empty() || bytes + first.get().bytes <= most_bytes)
+                && let Some(first) = key.events.first_entry()
+                && (taken.is_empty() || bytes + first.get().bytes <= max_bytes)
             {
-                let part = first.remove();
-                hold.barrier = next;
-                bytes += part.bytes;
-                parts.push(part);
+                key.last_batch = next;
+                bytes += first.get().bytes;
+                taken.push(first.remove());
             }
         }
         self.bytes -= bytes;
-        parts.sort_by_key(|part| part.ordinal);
-        parts
-    }
-
-    /// Takes all the events of each lane whose first event meets `test`, with that lane's refusal.
-    pub fn take_if(&mut self, test: impl Fn(&Lane, &Part) -> bool) -> Vec<(Part, Error)> {
-        let mut taken = Vec::new();
-        for (lane, hold) in &mut self.lanes {
-            if hold.parts.values().next().is_some_and(|first| test(lane, first)) {
-                let parts = std::mem::take(&mut hold.parts).into_values();
-                taken.extend(parts.map(|part| (part, hold.refusal.clone())));
-            }
-        }
-        self.bytes -= taken.iter().map(|(part, _)| part.bytes).sum::<usize>();
-        taken.sort_by_key(|(part, _)| part.ordinal);
+        taken.sort_by_key(|queued| queued.ordinal);
         taken
     }
 
-    /// Takes the events from this ordinal on.
-    pub fn take_from(&mut self, ordinal: u64) -> Vec<Part> {
-        let later = |hold: &mut Hold| hold.parts.split_off(&ordinal).into_values();
-        let mut taken: Vec<_> = self.lanes.values_mut().flat_map(later).collect();
-        self.bytes -= taken.iter().map(|part| part.bytes).sum::<usize>();
-        taken.sort_by_key(|part| part.ordinal);
+    /// Takes events in ordinal order, each with its key's refusal. `from` gets a key's first event,
+    /// and returns the ordinal from which to take that key's events, if any.
+    pub fn take(
+        &mut self,
+        from: impl Fn(&QueuedEvent) -> Option<u64>,
+    ) -> Vec<(QueuedEvent, Error)> {
+        let mut taken = Vec::new();
+        for key in self.keys.values_mut() {
+            let Some(ordinal) = key.first().and_then(&from) else { continue };
+            let events = key.events.split_off(&ordinal).into_values();
+            taken.extend(events.map(|queued| (queued, key.refusal.clone())));
+        }
+        self.bytes -= taken.iter().map(|(queued, _)| queued.bytes).sum::<usize>();
+        taken.sort_by_key(|(queued, _)| queued.ordinal);
         taken
     }
 
     pub fn first_ordinal(&self) -> Option<u64> {
-        self.lanes.values().filter_map(|hold| hold.parts.keys().next().copied()).min()
+        self.keys.values().filter_map(|key| Some(key.first()?.ordinal)).min()
     }
 
-    /// Lets go of the lanes that have caught up.
-    pub fn tidy(&mut self, answered: u64) {
+    /// Forgets the keys that have caught up, and reports the queue's size to the accumulator.
+    pub fn prune(&mut self, answered: u64) {
         if self.is_empty() {
             return;
         }
         let caught_up =
-            |_: &Lane, hold: &mut Hold| hold.parts.is_empty() && hold.barrier <= answered;
-        for (lane, _) in self.lanes.extract_if(caught_up) {
-            self.accumulator.set_held(&lane, false);
-        }
-        self.accumulator.set_held_bytes(std::mem::replace(&mut self.told, self.bytes), self.bytes);
+            self.keys.extract_if(|_, key| key.events.is_empty() && key.last_batch <= answered);
+        caught_up.for_each(|(key, _)| self.accumulator.set_retrying(&key, false));
+        let before = std::mem::replace(&mut self.reported_bytes, self.bytes);
+        self.accumulator.update_retry_bytes(before, self.bytes);
     }
 
-    /// When the next lane is to be tried again or given up.
-    pub fn next_wake(&self, now: Instant) -> Option<Instant> {
-        let wake = |hold: &Hold| {
-            let deadline = hold.parts.values().next()?.deadline;
-            Some(if hold.retry_at > now { hold.retry_at.min(deadline) } else { deadline })
+    /// When the next key is due for a retry or times out.
+    pub fn next_timer(&self, now: Instant) -> Option<Instant> {
+        let timer = |key: &RefusedKey| {
+            let deadline = key.first()?.deadline;
+            Some(if key.retry_at > now { key.retry_at.min(deadline) } else { deadline })
         };
-        self.lanes.values().filter_map(wake).min()
+        self.keys.values().filter_map(timer).min()
     }
 }

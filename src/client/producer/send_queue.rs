@@ -1,11 +1,11 @@
-//! What is sent next to one shard, under which number, and what each answer means. It does no I/O.
+//! Decides what to send to one shard next, numbers the batches, and handles responses. It does no I/O.
 //!
-//! A batch that has a number never changes: it is sent again as it was until it is answered, or is
-//! given up together with the producer's id.
+//! A numbered batch never changes. It is resent as it is until the server answers it, or until it
+//! times out and the producer id is abandoned with it.
 //!
-//! A batch that is given up may still be on its way, so it is fenced: an empty batch is sent under its
-//! number, and nothing new follows until that is answered. Either the original was stored by then, or
-//! the server will take it for a repeat.
+//! A batch that has timed out may still reach the server, so it is fenced: an empty batch is sent
+//! under its number, and nothing new follows until that is answered. By then the original either has
+//! been stored, or will be dropped as a duplicate.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
@@ -16,104 +16,111 @@ use tokio::time::Instant;
 use super::{
     Acks, Receipt,
     accumulator::Accumulator,
-    batch::{Batch, Lane, Part},
+    batch::{Batch, QueuedEvent},
+    completer::Completer,
     confirmation::Ids,
-    holds::Holds,
-    interceptor::Observer,
-    line::Push,
-    results::Results,
+    push_stream::Push,
+    retry_queue::RetryQueue,
 };
 use crate::{
     Error, ErrorKind,
-    client::{random_id, stream_size::StreamSize},
+    client::{random_id, stream_limit::StreamLimit},
     proto as pb,
 };
 
-/// With this many batches in flight, one that is not full goes on filling. Shards divide the number
-/// among them, since each batch costs the server a sync however small it is.
+/// While this many batches are in flight, the open batch keeps filling. The number is divided among
+/// the shards, because each batch costs the server a sync however small it is.
 const BUSY_BATCHES: usize = 4;
-/// But it is sealed this long after its linger, so that its events have about the same deadline.
-pub(super) const LONGEST_FILL: Duration = Duration::from_millis(100);
-/// The wait after a refusal that names none.
-const RETRY_WAIT: Duration = Duration::from_millis(50);
-/// The most that a request takes beyond its events.
-const HEAD_BYTES: usize = 256;
-/// An event is given up once this many streams were cut while they carried nothing else.
-const CUTS_PER_EVENT: u32 = 5;
+/// The open batch is sealed at most this long after its linger, because its events share one deadline.
+pub(super) const MAX_FILL_TIME: Duration = Duration::from_millis(100);
+/// The delay after a refusal that has no `retry_after`.
+const RETRY_DELAY: Duration = Duration::from_millis(50);
+/// An upper bound on the size of a request without its events.
+const HEADER_BYTES: usize = 256;
+/// An event fails after this many streams were cut while they carried only that event.
+const MAX_CUTS: u32 = 5;
 
-pub(super) struct Outbox {
+pub(super) struct SendQueue {
     accumulator: Arc<Accumulator>,
     shard: usize,
     shard_count: usize,
     ready: VecDeque<Batch>,
-    flights: VecDeque<Flight>,
-    /// The numbers of batches that were given up in doubt. While there are any, there are no flights.
+    in_flight: VecDeque<InFlight>,
+    /// The numbers of timed-out batches that must be fenced. Until that is done, `in_flight` is empty.
     fences: VecDeque<pb::BatchNumber>,
-    /// How many of `flights` or `fences` have been written to the present stream.
+    /// How many entries of `in_flight` or `fences` have been written to the current stream.
     written: usize,
-    size: StreamSize,
-    /// Serials count the batches that were ever numbered. This many are answered or given up.
+    limit: StreamLimit,
+    /// How many batches have been answered or abandoned. A batch's serial is its position in this
+    /// count, which unlike its sequence does not restart with a new producer id.
     answered: u64,
     producer_id: Bytes,
-    /// The serial after which `producer_id` came into use.
-    id_since: u64,
-    /// Why nothing moves, for those that time out.
-    obstacle: Option<Error>,
-    /// Set while the queue is full: one batch at a time is tried, and none before this.
+    /// The serial of the last batch under an earlier producer id.
+    id_start: u64,
+    /// Why the queue is not making progress. Events that time out report it.
+    last_error: Option<Error>,
+    /// Set while the server's queue is full. From this time on, one batch at a time is tried.
     full_until: Option<Instant>,
-    /// From which ordinal a stopped producer's events have been cleared out.
-    cleared_from: Option<u64>,
-    holds: Holds,
-    results: Results,
+    /// The ordinal from which `fail_stopped` has already failed all events.
+    failed_from: Option<u64>,
+    retries: RetryQueue,
+    completer: Completer,
 }
 
-struct Flight {
+struct InFlight {
     batch: Batch,
     number: pb::BatchNumber,
     /// It was written to a stream that broke, so it may have been stored.
     in_doubt: bool,
-    /// Where it ends in the stream that it was last written to.
+    /// The offset at which it ends in the stream that it was last written to.
     offset: usize,
-    /// Set for an event that is larger than any stream has carried: how many were cut under it. No
-    /// batch follows such an event until it is answered, so that it can fail alone.
+    /// Set for a single event that is larger than any stream has carried: how many streams were cut
+    /// while sending it. No batch follows it until it is answered, so that it can fail alone.
     cuts: Option<u32>,
 }
 
-impl Flight {
+impl InFlight {
     fn bytes(&self) -> usize {
-        self.batch.encoded.len() + HEAD_BYTES
+        self.batch.encoded.len() + HEADER_BYTES
     }
 }
 
-impl Outbox {
+impl SendQueue {
+    /// Starts with `events`, which come from a resharding and are sorted by ordinal.
     pub fn new(
         accumulator: Arc<Accumulator>,
-        observer: Option<Arc<dyn Observer>>,
         shard: usize,
         shard_count: usize,
+        events: Vec<QueuedEvent>,
     ) -> Self {
+        let options = &accumulator.options;
+        let ready = Batch::pack_while(events, |batch, bytes, next| {
+            batch.len() < options.batch_events
+                && bytes < options.batch_bytes
+                && next.deadline <= batch[0].deadline + options.linger + MAX_FILL_TIME
+        });
         Self {
             shard,
             shard_count,
-            ready: VecDeque::new(),
-            flights: VecDeque::new(),
+            ready: ready.into(),
+            in_flight: VecDeque::new(),
             fences: VecDeque::new(),
             written: 0,
-            size: StreamSize::default(),
+            limit: StreamLimit::default(),
             answered: 0,
             producer_id: random_id(),
-            id_since: 0,
-            obstacle: None,
+            id_start: 0,
+            last_error: None,
             full_until: None,
-            cleared_from: None,
-            holds: Holds::new(accumulator.clone()),
-            results: Results::new(accumulator.clone(), observer),
+            failed_from: None,
+            retries: RetryQueue::new(accumulator.clone()),
+            completer: Completer::new(accumulator.clone()),
             accumulator,
         }
     }
 
-    /// The next request for a stream that allows `credit` unanswered ones.
-    pub fn next(&mut self, credit: usize, now: Instant) -> Option<Push> {
+    /// The next request to write to a stream that allows `credit` requests in flight.
+    pub fn next_request(&mut self, credit: usize, now: Instant) -> Option<Push> {
         if self.written >= credit.min(UNSEEN_BATCHES as usize) {
             return None;
         }
@@ -122,31 +129,31 @@ impl Outbox {
             self.written += 1;
             return Some(self.request(number, Acks::Quorum, Bytes::new()));
         }
-        if self.written == self.flights.len() {
-            if self.flights.back().is_some_and(|flight| flight.cuts.is_some()) {
+        if self.written == self.in_flight.len() {
+            if self.in_flight.back().is_some_and(|sent| sent.cuts.is_some()) {
                 return None;
             }
             let batch = self.next_batch(now)?;
             let number = pb::BatchNumber {
                 producer_id: self.producer_id.clone(),
-                sequence: self.sent() + 1 - self.id_since,
-                seen: self.answered - self.id_since,
+                sequence: self.last_serial() + 1 - self.id_start,
+                seen: self.answered - self.id_start,
             };
-            let cuts = (batch.encoded.len() > self.most_bytes()).then_some(0);
-            self.flights.push_back(Flight { batch, number, in_doubt: false, offset: 0, cuts });
+            let cuts = (batch.encoded.len() > self.max_batch_bytes()).then_some(0);
+            self.in_flight.push_back(InFlight { batch, number, in_doubt: false, offset: 0, cuts });
         }
         if self.is_stream_full() {
             return None;
         }
-        let flight = &mut self.flights[self.written];
-        flight.offset = self.size.wrote(flight.bytes());
+        let sent = &mut self.in_flight[self.written];
+        sent.offset = self.limit.on_write(sent.bytes());
         self.written += 1;
-        let (number, events) = (flight.number.clone(), flight.batch.encoded.clone());
+        let (number, events) = (sent.number.clone(), sent.batch.encoded.clone());
         Some(self.request(number, self.accumulator.options.acks, events))
     }
 
     fn request(&self, number: pb::BatchNumber, acks: Acks, events: Bytes) -> Push {
-        let head = pb::PushStreamRequest {
+        let header = pb::PushStreamRequest {
             queue: self.accumulator.options.queue.clone(),
             events: Vec::new(),
             acks: acks.to_wire().into(),
@@ -156,233 +163,218 @@ impl Outbox {
                 count: self.shard_count as u32,
             }),
         };
-        Push { head, events }
+        Push { header, events }
     }
 
-    /// The size of events that is known to get through any proxy on the way.
-    fn most_bytes(&self) -> usize {
-        self.size.proven() - HEAD_BYTES
+    /// The largest batch that is known to get through any proxy on the way.
+    fn max_batch_bytes(&self) -> usize {
+        self.limit.proven() - HEADER_BYTES
     }
 
     fn is_stream_full(&self) -> bool {
-        let next = self.flights.get(self.written);
-        !self.size.is_unused() && next.is_some_and(|next| next.bytes() > self.size.room())
+        let next = self.in_flight.get(self.written);
+        !self.limit.is_unused() && next.is_some_and(|next| next.bytes() > self.limit.remaining())
     }
 
-    /// True if the stream is full and all on it is answered. The caller must then open the next.
-    pub fn leaves_full_stream(&mut self) -> bool {
-        let leaves = self.written == 0 && self.is_stream_full();
-        if leaves {
-            self.size.filled();
-            self.size.restart();
+    /// Returns true if the stream has reached a proxy's limit and has nothing in flight. The caller
+    /// must then open a new stream.
+    pub fn close_if_full(&mut self) -> bool {
+        let closes = self.written == 0 && self.is_stream_full();
+        if closes {
+            self.limit.on_full();
+            self.limit.on_new_stream();
         }
-        leaves
+        closes
     }
 
-    /// Whether there are fences, and the server has not just refused them.
+    /// Whether there are fences to send, and the server has not just refused them.
     pub fn can_fence(&self) -> bool {
-        !self.fences.is_empty() && self.obstacle.as_ref().is_none_or(Error::is_outage)
+        !self.fences.is_empty() && self.last_error.as_ref().is_none_or(Error::is_outage)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.flights.is_empty() && self.ready.is_empty() && self.holds.first_ordinal().is_none()
+        self.in_flight.is_empty() && self.ready.is_empty() && self.retries.first_ordinal().is_none()
     }
 
-    /// Whether only sending a batch again can tell what became of it.
-    pub fn owes_resend(&self) -> bool {
+    /// Whether a batch must be sent again to find out if it was stored.
+    pub fn must_resend(&self) -> bool {
         self.fences.len() > self.written
-            || self.flights.iter().skip(self.written).any(|flight| flight.in_doubt)
+            || self.in_flight.iter().skip(self.written).any(|sent| sent.in_doubt)
     }
 
-    pub fn awaits_answer(&self) -> bool {
-        self.written > 0 || self.owes_resend()
+    pub fn awaits_response(&self) -> bool {
+        self.written > 0 || self.must_resend()
     }
 
-    /// Gives up all its events, and those of its tray, to be sorted anew. It must await no answer.
-    pub fn recall(mut self, tray: VecDeque<Batch>) -> Vec<Part> {
-        let mut parts = self.holds.take_from(0);
-        self.holds.tidy(u64::MAX);
-        let batches = self.flights.into_iter().map(|flight| flight.batch);
-        parts.extend(batches.chain(self.ready).chain(tray).flat_map(Batch::into_parts));
-        let vet = |part: Part| self.results.vet(&Lane::of(&part.event), part);
-        parts.into_iter().filter_map(vet).collect()
+    /// Returns all unconfirmed events, followed by those of `buffered`, for a resharding. No response
+    /// may be outstanding.
+    pub fn into_events(mut self, buffered: VecDeque<Batch>) -> Vec<QueuedEvent> {
+        let refused = self.retries.take(|_| Some(0)).into_iter().map(|(queued, _)| queued);
+        self.retries.prune(u64::MAX);
+        let batches = self.in_flight.into_iter().map(|sent| sent.batch);
+        let others = batches.chain(self.ready).chain(buffered).flat_map(Batch::unpack);
+        refused.chain(others).filter_map(|queued| self.completer.filter(queued)).collect()
     }
 
-    /// Takes on recalled events, which are by ordinal.
-    pub fn adopt(&mut self, parts: Vec<Part>) {
-        let options = &self.accumulator.options;
-        let mut parts = parts.into_iter().peekable();
-        while let Some(first) = parts.next() {
-            let latest = first.deadline + options.linger + LONGEST_FILL;
-            let (mut bytes, mut batch) = (first.bytes, vec![first]);
-            while batch.len() < options.batch_events
-                && bytes < options.batch_bytes
-                && let Some(part) = parts.next_if(|part| part.deadline <= latest)
-            {
-                bytes += part.bytes;
-                batch.push(part);
-            }
-            self.ready.extend(Batch::from_parts(batch));
-        }
-    }
-
-    fn sent(&self) -> u64 {
-        self.answered + self.flights.len() as u64
+    fn last_serial(&self) -> u64 {
+        self.answered + self.in_flight.len() as u64
     }
 
     fn next_batch(&mut self, now: Instant) -> Option<Batch> {
-        if self.full_until.is_some_and(|until| until > now || !self.flights.is_empty()) {
+        if self.full_until.is_some_and(|until| until > now || !self.in_flight.is_empty()) {
             return None;
         }
-        let most_bytes = self.most_bytes();
-        let retries = self.holds.due(now, self.answered, self.sent() + 1, most_bytes);
+        let max_bytes = self.max_batch_bytes();
+        let retries = self.retries.take_due(now, self.answered, self.last_serial() + 1, max_bytes);
         if !retries.is_empty() {
-            return Batch::from_parts(retries);
+            return Batch::pack(retries);
         }
-        if self.ready.is_empty() && self.flights.len() < BUSY_BATCHES.div_ceil(self.shard_count) {
+        if self.ready.is_empty() && self.in_flight.len() < BUSY_BATCHES.div_ceil(self.shard_count) {
             self.accumulator.take(self.shard, &mut self.ready, Duration::ZERO);
         }
         while let Some(batch) = self.ready.pop_front() {
-            if batch.encoded.len() > most_bytes && batch.count() > 1 {
-                batch.split(most_bytes).into_iter().rev().for_each(|it| self.ready.push_front(it));
-            } else if let Some(batch) = self.sift(batch) {
+            if batch.encoded.len() > max_bytes && batch.count() > 1 {
+                let smaller = Batch::pack_while(batch.unpack(), |_, bytes, next| {
+                    bytes + next.bytes <= max_bytes
+                });
+                smaller.into_iter().rev().for_each(|batch| self.ready.push_front(batch));
+            } else if let Some(batch) = self.filter(batch) {
                 return Some(batch);
             }
         }
         None
     }
 
-    /// Takes out of an unnumbered batch the events that would overtake a refused or failed one.
-    fn sift(&mut self, batch: Batch) -> Option<Batch> {
-        if self.holds.is_empty() && !self.results.has_failures() {
+    /// Removes the events that would overtake a refused or failed event from an unnumbered batch.
+    fn filter(&mut self, batch: Batch) -> Option<Batch> {
+        if self.retries.is_empty() && !self.completer.has_failures() {
             return Some(batch);
         }
-        let keep = |part: Part| {
-            let lane = Lane::of(&part.event);
-            let part = self.results.vet(&lane, part)?;
-            self.holds.divert(&lane, part)
-        };
-        Batch::from_parts(batch.into_parts().into_iter().filter_map(keep).collect())
+        let keep = |queued| self.retries.divert(self.completer.filter(queued)?);
+        Batch::pack(batch.unpack().into_iter().filter_map(keep).collect())
     }
 
-    /// An error means that the stream can no longer be trusted.
-    pub fn answer(&mut self, answer: pb::PushStreamResponse, now: Instant) -> Result<(), Error> {
-        if self.fences.pop_front_if(|number| number.sequence == answer.sequence).is_some() {
-            (self.written, self.obstacle) = (self.written.saturating_sub(1), None);
+    /// If this returns an error, the caller must abort the stream.
+    pub fn on_response(
+        &mut self,
+        response: pb::PushStreamResponse,
+        now: Instant,
+    ) -> Result<(), Error> {
+        if self.fences.pop_front_if(|number| number.sequence == response.sequence).is_some() {
+            (self.written, self.last_error) = (self.written.saturating_sub(1), None);
             return Ok(());
         }
-        let expected = |flight: &mut Flight| flight.number.sequence == answer.sequence;
-        let Some(Flight { batch, offset, .. }) = self.flights.pop_front_if(expected) else {
-            let message = format!("the server answered batch {} out of turn", answer.sequence);
+        let expected = |sent: &mut InFlight| sent.number.sequence == response.sequence;
+        let Some(InFlight { batch, offset, .. }) = self.in_flight.pop_front_if(expected) else {
+            let message = format!("the server answered batch {} out of turn", response.sequence);
             return Err(Error::new(ErrorKind::Unavailable, message));
         };
         self.written = self.written.saturating_sub(1);
         self.answered += 1;
-        self.size.answered(offset);
-        self.obstacle = None;
+        self.limit.on_response(offset);
+        self.last_error = None;
         self.full_until.take_if(|until| *until <= now);
-        let ids = Ids { first: answer.first_id, step: answer.id_step.max(1).into() };
-        if answer.exceptions.is_empty() {
-            self.results.stored(batch, ids);
+        let ids = Ids { first: response.first_id, step: response.id_step.max(1).into() };
+        if response.exceptions.is_empty() {
+            self.completer.complete_batch(batch, ids);
             return Ok(());
         }
-        let mut exceptions = answer.exceptions.into_iter().peekable();
-        for (position, part) in batch.into_parts().into_iter().enumerate() {
+        let mut exceptions = response.exceptions.into_iter().peekable();
+        for (position, queued) in batch.unpack().into_iter().enumerate() {
             let exception = exceptions.next_if(|next| next.position as usize == position);
             match exception.and_then(|exception| exception.result) {
-                None => self.results.settle(part, Ok(ids.receipt(position))),
+                None => self.completer.complete(queued, Ok(ids.receipt(position))),
                 Some(pb::PushResult { id, duplicate, error: None }) => {
-                    self.results.settle(part, Ok(Receipt { id, duplicate }));
+                    self.completer.complete(queued, Ok(Receipt { id, duplicate }));
                 }
                 Some(pb::PushResult { error: Some(error), .. }) => {
-                    self.refused(part, Error::from_refusal(error), now);
+                    self.on_refusal(queued, Error::from_refusal(error), now);
                 }
             }
         }
         Ok(())
     }
 
-    fn refused(&mut self, part: Part, error: Error, now: Instant) {
-        if let Some(error) = self.results.verdict(&Lane::of(&part.event), &part) {
-            return self.results.settle(part, Err(error));
-        }
-        let retry_at = now + error.retry_after().unwrap_or(RETRY_WAIT);
+    fn on_refusal(&mut self, queued: QueuedEvent, error: Error, now: Instant) {
+        let Some(queued) = self.completer.filter(queued) else { return };
+        let retry_at = now + error.retry_after().unwrap_or(RETRY_DELAY);
         let retry = self.accumulator.options.retry_refused && error.is_retryable();
-        // A ban that outlasts the event's time is reported now, though it may be lifted early.
-        let in_time = retry_at < part.deadline;
+        // If a ban ends after the event's deadline, fail now, although it might be lifted early.
+        let in_time = retry_at < queued.deadline;
         if (retry && in_time) || error.kind() == ErrorKind::BehindRefused {
             if error.kind() == ErrorKind::QueueFull {
-                (self.full_until, self.obstacle) = (Some(retry_at), Some(error.clone()));
+                (self.full_until, self.last_error) = (Some(retry_at), Some(error.clone()));
             }
-            self.holds.refused(part, error, retry_at, self.sent());
+            self.retries.add(queued, error, retry_at, self.last_serial());
         } else {
-            self.results.fail(part, &error);
+            self.completer.fail(queued, &error);
         }
     }
 
-    /// The stream has ended with this error, or could not be opened.
-    pub fn broke(&mut self, error: &Error) {
+    /// Handles the error with which the stream ended or failed to open.
+    pub fn on_stream_error(&mut self, error: &Error) {
         let options = &self.accumulator.options;
         let (retry_refused, acks) = (options.retry_refused, options.acks);
-        let too_large = if error.is_from_server() { None } else { self.note_cut(error) };
-        self.stream_ended(error.is_outage() || !error.is_from_server());
-        self.obstacle = Some(error.clone());
+        let too_large = if error.is_from_server() { None } else { self.on_cut(error) };
+        self.on_stream_end(error.is_outage() || !error.is_from_server());
+        self.last_error = Some(error.clone());
         if let Some(too_large) = too_large {
-            self.start_over(&too_large);
+            self.reset_producer_id(&too_large);
         } else if !self.fences.is_empty()
             && matches!(error.kind(), ErrorKind::OutOfSequence | ErrorKind::Invalid)
         {
-            // The server would refuse the originals too, or it is too old to take an empty batch.
+            // The server would refuse the fenced batches too, or is too old to accept an empty batch.
             self.fences.clear();
         } else if error.kind() == ErrorKind::OutOfSequence {
-            // With lesser acks the server may have lost what it confirmed, and so all that followed.
+            // With these acks the server can lose a confirmed batch. It then stored no later one either.
             if matches!(acks, Acks::None | Acks::Leader) {
-                self.flights.iter_mut().for_each(|flight| flight.in_doubt = false);
+                self.in_flight.iter_mut().for_each(|sent| sent.in_doubt = false);
             }
-            self.start_over(error);
+            self.reset_producer_id(error);
         } else if !(error.is_outage() || (retry_refused && error.is_retryable())) {
             self.fail_all(error);
         }
     }
 
-    /// Gives an error if the one event on the stream seems too large ever to get through.
-    fn note_cut(&mut self, cause: &Error) -> Option<Error> {
-        self.size.cut();
-        let flight = self.flights.front_mut().filter(|_| self.written == 1)?;
-        let bytes = flight.batch.encoded.len();
-        let cuts = flight.cuts.as_mut()?;
+    /// Returns an error if the only event on the stream seems too large to ever get through.
+    fn on_cut(&mut self, cause: &Error) -> Option<Error> {
+        self.limit.on_cut();
+        let sent = self.in_flight.front_mut().filter(|_| self.written == 1)?;
+        let bytes = sent.batch.encoded.len();
+        let cuts = sent.cuts.as_mut()?;
         *cuts += 1;
-        (*cuts >= CUTS_PER_EVENT).then(|| {
+        (*cuts >= MAX_CUTS).then(|| {
             let message = format!(
                 "an event of {bytes} bytes does not reach the server: {cuts} streams in a row were \
-                 cut while they carried it. If a proxy limits the size of requests, raise its limit \
+                 on_cut while they carried it. If a proxy limits the limit of requests, raise its limit \
                  (in nginx, client_max_body_size). The last error: {cause}"
             );
             Error::new(ErrorKind::Invalid, message)
         })
     }
 
-    pub fn stream_ended(&mut self, in_doubt: bool) {
-        self.size.restart();
-        let written = self.flights.iter_mut().take(std::mem::take(&mut self.written));
-        written.for_each(|flight| flight.in_doubt |= in_doubt);
+    /// If `in_doubt`, the server may have stored the batches that were written to the stream.
+    pub fn on_stream_end(&mut self, in_doubt: bool) {
+        self.limit.on_new_stream();
+        let written = self.in_flight.iter_mut().take(std::mem::take(&mut self.written));
+        written.for_each(|sent| sent.in_doubt |= in_doubt);
     }
 
-    /// Goes on under a new id. Batches in doubt fail, and are fenced.
-    fn start_over(&mut self, error: &Error) {
-        if self.flights.iter().any(|flight| flight.in_doubt) {
-            self.fences.extend(self.flights.iter().map(|flight| flight.number.clone()));
+    /// Switches to a new producer id. Batches that may have been stored fail and are fenced.
+    fn reset_producer_id(&mut self, error: &Error) {
+        if self.in_flight.iter().any(|sent| sent.in_doubt) {
+            self.fences.extend(self.in_flight.iter().map(|sent| sent.number.clone()));
         }
-        self.answered = self.sent();
-        (self.producer_id, self.id_since) = (random_id(), self.answered);
+        self.answered = self.last_serial();
+        (self.producer_id, self.id_start) = (random_id(), self.answered);
         let unknown = error.clone().with_unknown_fate();
         let mut unsent = VecDeque::new();
-        for Flight { batch, in_doubt, .. } in std::mem::take(&mut self.flights) {
+        for InFlight { batch, in_doubt, .. } in std::mem::take(&mut self.in_flight) {
             if in_doubt {
-                self.results.fail_batch(batch, &unknown);
+                self.completer.fail_batch(batch, &unknown);
             } else {
-                // Sifted now, before a held lane can be tried again without its events in here.
-                unsent.extend(self.sift(batch));
+                // Filter now, or a refused key could be retried without its events from this batch.
+                unsent.extend(self.filter(batch));
             }
         }
         unsent.append(&mut self.ready);
@@ -390,89 +382,85 @@ impl Outbox {
     }
 
     pub fn fail_all(&mut self, error: &Error) {
-        // Taken first: whatever is sent by one who has seen the failure gets a try of its own.
+        // Take the buffer first, so that events which are sent after seeing the error get their own try.
         self.accumulator.take_all(self.shard, &mut self.ready);
-        self.start_over(error);
-        for (part, _) in self.holds.take_if(|_, _| true) {
-            self.results.fail(part, error);
+        self.reset_producer_id(error);
+        for (queued, _) in self.retries.take(|_| Some(0)) {
+            self.completer.fail(queued, error);
         }
         while let Some(batch) = self.ready.pop_front() {
-            self.results.fail_batch(batch, error);
+            self.completer.fail_batch(batch, error);
         }
     }
 
-    /// Gives up what is out of time or behind a failure. True if the stream must be given up too.
-    pub fn sweep(&mut self, now: Instant) -> bool {
-        self.accumulator.take(self.shard, &mut self.ready, LONGEST_FILL);
-        self.results.follow_stop();
+    /// Fails the events that have timed out or are behind a failure. Returns true if the caller must
+    /// abort the stream.
+    pub fn expire(&mut self, now: Instant) -> bool {
+        self.accumulator.take(self.shard, &mut self.ready, MAX_FILL_TIME);
+        self.completer.sync_stop();
         let behind_fences =
             self.ready.front().filter(|_| self.written > 0 && !self.fences.is_empty());
-        let mut waiting = self.flights.iter().map(|flight| &flight.batch).chain(behind_fences);
+        let mut waiting = self.in_flight.iter().map(|sent| &sent.batch).chain(behind_fences);
         let overdue = waiting.any(|batch| batch.deadline <= now);
         if overdue {
-            self.stream_ended(true);
-            self.start_over(&self.timed_out(self.obstacle.as_ref()));
+            self.on_stream_end(true);
+            self.reset_producer_id(&self.timeout_error());
         }
-        for (part, refusal) in self.holds.take_if(|_, first| first.deadline <= now) {
-            let error = self.results.verdict(&Lane::of(&part.event), &part);
-            self.results.fail(part, &error.unwrap_or(refusal));
-        }
-        self.clear_stopped();
+        self.completer
+            .fail_refused(self.retries.take(|first| (first.deadline <= now).then_some(0)));
+        self.fail_stopped();
         while let Some(batch) = self.ready.pop_front_if(|batch| batch.deadline <= now) {
-            self.results.fail_batch(batch, &self.timed_out(self.obstacle.as_ref()));
-            self.clear_stopped();
+            self.completer.fail_batch(batch, &self.timeout_error());
+            self.fail_stopped();
         }
-        if self.results.has_failures() {
+        if self.completer.has_failures() {
             let behind =
-                self.holds.take_if(|lane, first| self.results.verdict(lane, first).is_some());
-            for (part, refusal) in behind {
-                let error = self.results.verdict(&Lane::of(&part.event), &part);
-                self.results.fail(part, &error.unwrap_or(refusal));
-            }
-            self.results.tidy(self.settled_below());
+                self.retries.take(|first| self.completer.inherited_error(first).map(|_| 0));
+            self.completer.fail_refused(behind);
+            self.completer.prune(self.first_incomplete());
         }
-        self.holds.tidy(self.answered);
+        self.retries.prune(self.answered);
         overdue
     }
 
-    /// Fails at once what a stop keeps from being sent, without waiting for a stream.
-    fn clear_stopped(&mut self) {
-        let stopped = self.results.stopped_from();
-        let Some(from) = stopped.filter(|_| stopped != self.cleared_from) else { return };
-        self.cleared_from = stopped;
+    /// Fails the events that `stop_on_failure` keeps from being sent, without waiting for a stream.
+    fn fail_stopped(&mut self) {
+        let stopped = self.completer.stopped_from();
+        let Some(from) = stopped.filter(|_| stopped != self.failed_from) else { return };
+        self.failed_from = stopped;
         self.accumulator.take_all(self.shard, &mut self.ready);
-        for part in self.holds.take_from(from) {
-            self.results.vet(&Lane::of(&part.event), part);
+        for (queued, _) in self.retries.take(|_| Some(from)) {
+            self.completer.filter(queued);
         }
         let ready = std::mem::take(&mut self.ready);
-        self.ready = ready.into_iter().filter_map(|batch| self.sift(batch)).collect();
+        self.ready = ready.into_iter().filter_map(|batch| self.filter(batch)).collect();
     }
 
-    /// Every event of this shard before this one has its result.
-    fn settled_below(&self) -> u64 {
-        let batches = self.flights.iter().map(|flight| &flight.batch).chain(&self.ready);
-        let firsts = batches.map(Batch::first_ordinal).chain(self.holds.first_ordinal());
-        firsts.fold(self.accumulator.outlook(self.shard).waiting_from, u64::min)
+    /// The ordinal below which every event of this shard has a result.
+    fn first_incomplete(&self) -> u64 {
+        let batches = self.in_flight.iter().map(|sent| &sent.batch).chain(&self.ready);
+        let firsts = batches.map(Batch::first_ordinal).chain(self.retries.first_ordinal());
+        firsts.fold(self.accumulator.status(self.shard).first_ordinal, u64::min)
     }
 
-    /// A refusal keeps its kind: it says more than that time ran out.
-    fn timed_out(&self, obstacle: Option<&Error>) -> Error {
+    /// If the last error was a refusal, returns that, because it says more than `TimedOut`.
+    fn timeout_error(&self) -> Error {
         let timeout = self.accumulator.options.delivery_timeout;
         let message = format!("not confirmed within {timeout:?}");
-        match obstacle {
+        match &self.last_error {
             Some(refusal) if !refusal.is_outage() => refusal.clone(),
             Some(outage) => Error::new(ErrorKind::TimedOut, format!("{message}: {outage}")),
             None => Error::new(ErrorKind::TimedOut, message),
         }
     }
 
-    /// When `sweep` or `next` may have something to do, if nothing else happens.
-    pub fn next_wake(&mut self, now: Instant) -> Option<Instant> {
-        // Sifting may have added to the holds since the sweep.
-        self.holds.tidy(self.answered);
-        let batches = self.flights.iter().map(|flight| &flight.batch).chain(self.ready.front());
+    /// When `expire` or `next_request` next has something to do, unless something else happens first.
+    pub fn next_timer(&mut self, now: Instant) -> Option<Instant> {
+        // `filter` may have added to the retry queue since `expire` ran.
+        self.retries.prune(self.answered);
+        let batches = self.in_flight.iter().map(|sent| &sent.batch).chain(self.ready.front());
         let retries =
-            self.holds.next_wake(now).into_iter().chain(self.full_until.filter(|at| *at > now));
+            self.retries.next_timer(now).into_iter().chain(self.full_until.filter(|at| *at > now));
         batches.map(|batch| batch.deadline).chain(retries).min()
     }
 }

@@ -1,7 +1,8 @@
-//! The producer's background task: for each shard, it joins a tray, an outbox and a line.
+//! The producer's background task. For each shard, it moves batches from the accumulator through a
+//! `SendQueue` to a `PushStream`.
 //!
-//! When the queue turns out to have another number of shards, nothing new is sent until every batch
-//! under way has been answered. Only then can events move to other streams without overtaking.
+//! When a server reports a different shard count, the task stops sending until every batch in flight
+//! has been answered. Only then can events move to other streams without being reordered.
 
 use std::{sync::Arc, time::Duration};
 
@@ -10,136 +11,128 @@ use tokio::time::Instant;
 
 use super::{
     accumulator::{Accumulator, shard_of},
-    batch::Part,
-    interceptor::Observer,
-    line::{Heard, Line},
-    outbox::{LONGEST_FILL, Outbox},
+    push_stream::{PushStream, Update},
+    send_queue::{MAX_FILL_TIME, SendQueue},
 };
 use crate::{
     Client, Error, ErrorKind,
-    client::{backoff::Backoff, locator::Locator, sleep_until},
+    client::{backoff::Backoff, locator::Locator, sleep_until_first},
 };
 
 pub(super) struct Sender {
     accumulator: Arc<Accumulator>,
-    observer: Option<Arc<dyn Observer>>,
-    /// By shard.
-    outboxes: Vec<Outbox>,
+    /// Indexed by shard.
+    queues: Vec<SendQueue>,
 }
 
 impl Sender {
-    pub fn new(accumulator: Arc<Accumulator>, observer: Option<Arc<dyn Observer>>) -> Self {
-        let outbox = Outbox::new(accumulator.clone(), observer.clone(), 0, 1);
-        Self { accumulator, observer, outboxes: vec![outbox] }
+    pub fn new(accumulator: Arc<Accumulator>) -> Self {
+        Self { queues: vec![SendQueue::new(accumulator.clone(), 0, 1, Vec::new())], accumulator }
     }
 
     pub async fn run(mut self, client: Client) {
         let locator = Arc::new(Locator::new(client, self.accumulator.options.queue.clone()));
-        // For as long as nodes disagree about the count, it goes back and forth.
-        let (mut backoff, mut pause, mut is_first) = (Backoff::default(), Duration::ZERO, true);
-        loop {
+        // The first change of the count is expected. Back off from more, since nodes may disagree.
+        let mut backoff = Backoff::default();
+        let delays = [Duration::ZERO; 2].into_iter();
+        for delay in delays.chain(std::iter::repeat_with(|| backoff.next())) {
             let shards = FuturesUnordered::new();
-            for (shard, outbox) in self.outboxes.iter_mut().enumerate() {
-                let line = Line::new(locator.clone(), shard, pause);
-                shards.push(serve(&self.accumulator, shard, outbox, line));
+            for (shard, queue) in self.queues.iter_mut().enumerate() {
+                let stream = PushStream::new(locator.clone(), shard, delay);
+                shards.push(run_shard(&self.accumulator, shard, queue, stream));
             }
             shards.collect::<()>().await;
-            let Some(count) = self.accumulator.recount() else { return };
-            self.sort_anew(count);
-            if !std::mem::take(&mut is_first) {
-                pause = backoff.next();
-            }
+            let Some(count) = self.accumulator.new_shard_count() else { return };
+            self.reshard(count);
         }
     }
 
-    fn sort_anew(&mut self, count: usize) {
-        let trays = self.accumulator.replace_trays(count);
-        let old = self.outboxes.drain(..).zip(trays);
-        let mut parts: Vec<_> = old.flat_map(|(outbox, tray)| outbox.recall(tray)).collect();
-        parts.sort_by_key(|part| part.ordinal);
-        let mut sorted: Vec<Vec<Part>> = (0..count).map(|_| Vec::new()).collect();
-        let mut turn = fastrand::usize(..count);
-        for part in parts {
-            sorted[shard_of(&part.event, count, &mut turn)].push(part);
+    /// Redistributes all unconfirmed events among `count` shards.
+    fn reshard(&mut self, count: usize) {
+        let old = self.queues.drain(..).zip(self.accumulator.replace_buffers(count));
+        let mut events: Vec<_> = old.flat_map(|(queue, rest)| queue.into_events(rest)).collect();
+        events.sort_by_key(|queued| queued.ordinal);
+        let mut by_shard: Vec<_> = (0..count).map(|_| Vec::new()).collect();
+        let mut round_robin = fastrand::usize(..count);
+        for queued in events {
+            by_shard[shard_of(&queued.event, count, &mut round_robin)].push(queued);
         }
-        for (shard, parts) in sorted.into_iter().enumerate() {
-            let mut outbox =
-                Outbox::new(self.accumulator.clone(), self.observer.clone(), shard, count);
-            outbox.adopt(parts);
-            self.outboxes.push(outbox);
+        for (shard, events) in by_shard.into_iter().enumerate() {
+            self.queues.push(SendQueue::new(self.accumulator.clone(), shard, count, events));
         }
     }
 }
 
-/// If the runtime shuts down, nobody is left waiting for a result.
+/// Fails the remaining events, so that nobody waits forever if the runtime shuts down.
 impl Drop for Sender {
     fn drop(&mut self) {
         self.accumulator.close();
         let error = Error::new(ErrorKind::Closed, "the producer's runtime has shut down");
-        for outbox in &mut self.outboxes {
-            outbox.stream_ended(true);
-            outbox.fail_all(&error);
+        for queue in &mut self.queues {
+            queue.on_stream_end(true);
+            queue.fail_all(&error);
         }
-        if let Some(observer) = &self.observer {
-            observer.closed();
-        }
-        self.accumulator.end();
+        self.accumulator.finish();
     }
 }
 
-/// Returns when the shard has sent its last event, or when all shards are ready for a new count.
-async fn serve(accumulator: &Accumulator, shard: usize, outbox: &mut Outbox, mut line: Line) {
-    let queue = &accumulator.options.queue;
+/// Returns when the closed producer has nothing left for this shard, or when all shards are idle and
+/// ready to be resharded.
+async fn run_shard(
+    accumulator: &Accumulator,
+    shard: usize,
+    queue: &mut SendQueue,
+    mut stream: PushStream,
+) {
     let mut warned = false;
     loop {
-        let (now, winds_down) = (Instant::now(), accumulator.recount().is_some());
-        if outbox.sweep(now) {
-            line.hang_up();
+        let (now, is_resharding) = (Instant::now(), accumulator.new_shard_count().is_some());
+        if queue.expire(now) {
+            stream.abort();
         }
-        while (!winds_down || outbox.owes_resend())
-            && let Some(push) = outbox.next(line.credit(), now)
+        while (!is_resharding || queue.must_resend())
+            && let Some(push) = queue.next_request(stream.credit(), now)
         {
-            line.send(push);
+            stream.send(push);
         }
-        if outbox.leaves_full_stream() {
-            line.reopen();
+        if queue.close_if_full() {
+            stream.reopen();
         }
 
-        let outlook = accumulator.outlook(shard);
-        let is_empty = outlook.is_empty && outbox.is_empty();
-        let is_done = outlook.is_closed && is_empty;
-        let rests = is_done || (winds_down && !outbox.awaits_answer());
-        if rests && (accumulator.rest(shard) || is_done) {
+        let buffer = accumulator.status(shard);
+        let is_empty = buffer.is_empty && queue.is_empty();
+        let is_done = buffer.is_closed && is_empty;
+        let is_idle = is_done || (is_resharding && !queue.awaits_response());
+        if is_idle && (accumulator.set_idle(shard) || is_done) {
             return;
         }
-        let lingered = outlook.due.map(|at| if at > now { at } else { at + LONGEST_FILL });
-        let wake = lingered.into_iter().chain(outbox.next_wake(now)).min();
-        let wants_stream = !rests && (!is_empty || winds_down || outbox.can_fence());
+        let seal_at = buffer.linger_end.map(|at| if at > now { at } else { at + MAX_FILL_TIME });
+        let timers = [seal_at, queue.next_timer(now)];
+        let needs_stream = !is_idle && (!is_empty || is_resharding || queue.can_fence());
 
-        let heard = tokio::select! {
+        let update = tokio::select! {
             biased;
-            heard = line.next(wants_stream) => heard,
-            () = accumulator.work[shard].notified() => continue,
-            () = sleep_until(wake) => continue,
+            update = stream.next(needs_stream) => update,
+            () = accumulator.wake_shard[shard].notified() => continue,
+            () = sleep_until_first(timers) => continue,
         };
-        let outcome = heard.and_then(|heard| match heard {
-            Heard::Answer(answer) => {
+        let result = update.and_then(|update| match update {
+            Update::Response(response) => {
                 warned = false;
-                outbox.answer(answer, Instant::now()).inspect_err(|_| line.hang_up())
+                queue.on_response(response, Instant::now()).inspect_err(|_| stream.abort())
             }
-            Heard::Located { count, hung_up } => {
-                if hung_up {
-                    outbox.stream_ended(true);
+            Update::Located { shard_count, moved } => {
+                if moved {
+                    queue.on_stream_end(true);
                 }
-                if let Some(count) = count {
-                    accumulator.located(count);
-                }
+                shard_count.into_iter().for_each(|count| accumulator.set_shard_count(count));
                 Ok(())
             }
         });
-        if let Err(error) = outcome {
-            outbox.broke(&error);
+        if let Err(error) = result {
+            queue.on_stream_error(&error);
             if error.is_outage() && !is_empty && !std::mem::replace(&mut warned, true) {
+                let queue = &accumulator.options.queue;
                 tracing::warn!(queue, "cannot push, and will try again: {error}");
             }
         }

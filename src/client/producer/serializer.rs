@@ -1,10 +1,10 @@
-//! Turning payloads into bytes.
+//! The [`Serializer`] trait and the built-in serializers.
 
 use bytes::Bytes;
 
 use crate::BoxError;
 
-/// Turns a payload into bytes. Any `Fn(T) -> Result<Bytes, BoxError>` is one.
+/// Turns a payload into bytes. Any `Fn(T) -> Result<Bytes, BoxError>` is a serializer.
 pub trait Serializer<T>: Send + Sync + 'static {
     /// An error fails the `send`, with nothing queued.
     fn serialize(&self, payload: T) -> Result<Bytes, BoxError>;

@@ -1,4 +1,4 @@
-//! An event as a handler gets it.
+//! [`Delivery`]: an event as a handler receives it.
 
 use std::{
     collections::BTreeMap,
@@ -11,7 +11,7 @@ use bytes::Bytes;
 use keylane_core::limits::STATE_BYTES;
 
 use super::{Failure, lease::Lease};
-use crate::{Error, client::event::within, proto as pb};
+use crate::{Error, client::event::check_size, proto as pb};
 
 /// An event to handle, under a lease on its key.
 pub struct Delivery {
@@ -21,79 +21,80 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    /// Empty if the event was pushed without a key.
+    /// The event's key. Empty if it was pushed without one.
     pub fn key(&self) -> &str {
         &self.lease.key
     }
 
-    /// The same on every delivery of this event, so it tells a replay. Rises within a key, with gaps.
+    /// The event's id. It is the same on every delivery, so it can be used to detect repeats. Ids
+    /// increase within a key, but are not consecutive.
     pub fn id(&self) -> u64 {
         self.event.id
     }
 
-    /// The bytes that were pushed. A clone keeps the server's whole response in memory, so copy
-    /// what is to be kept for long.
+    /// The bytes that were pushed. A clone keeps the server's whole response in memory, so copy the
+    /// bytes if you keep them for long.
     pub fn payload(&self) -> &Bytes {
         &self.event.payload
     }
 
-    /// The payload, read as JSON.
+    /// Parses the payload as JSON.
     pub fn json<'a, T: serde::Deserialize<'a>>(&'a self) -> Result<T, serde_json::Error> {
         serde_json::from_slice(self.payload())
     }
 
-    /// Empty if it has none.
+    /// The event's type. Empty if it has none.
     pub fn event_type(&self) -> &str {
         &self.event.r#type
     }
 
-    /// The headers that it was pushed with.
+    /// The headers that the event was pushed with.
     pub fn headers(&self) -> &BTreeMap<String, String> {
         &self.event.headers
     }
 
-    /// Empty if it has none.
+    /// The event's `dedup_id`. Empty if it has none.
     pub fn dedup_id(&self) -> &str {
         &self.event.dedup_id
     }
 
-    /// From 1.
+    /// The number of this attempt, starting at 1.
     pub fn attempt(&self) -> u32 {
         self.event.attempt
     }
 
-    /// Whether a handler may have seen this event before, even if that used no attempt. If false,
-    /// none has.
+    /// Whether a handler may have seen this event before, even if that used no attempt. If this is
+    /// false, no handler has seen it.
     pub fn redelivered(&self) -> bool {
         self.event.redelivered
     }
 
-    /// When it was stored, by the server's clock.
+    /// When the event was stored, by the server's clock.
     pub fn push_time(&self) -> SystemTime {
         self.event.push_time.and_then(|time| time.try_into().ok()).unwrap_or(UNIX_EPOCH)
     }
 
-    /// The fencing token: higher than that of every earlier lease of this key.
+    /// The lease's fencing token. It is higher than that of every earlier lease of this key.
     pub fn token(&self) -> u64 {
         self.lease.token
     }
 
-    /// The key's state, as this event and those before it have left it. Empty if it has none.
+    /// The key's state, including the changes made by this and earlier events. Empty if it has none.
     pub fn state(&self) -> Bytes {
         self.lease.state(self.position)
     }
 
-    /// Replaces the key's state if and only if this event is acked. Empty clears it. Fails if it is
-    /// over 16 KiB. Once the handler has returned, it has no effect.
+    /// Replaces the key's state, provided that this event is acked. An empty value clears the state.
+    /// Fails if the value is over 16 KiB. It has no effect after the handler has returned.
     pub fn set_state(&self, state: impl Into<Bytes>) -> Result<(), Error> {
         let state = state.into();
-        within("key's state", state.len(), STATE_BYTES)?;
+        check_size("key's state", state.len(), STATE_BYTES)?;
         self.lease.set_state(self.position, state);
         Ok(())
     }
 
-    /// Fails this event alone, in a batch whose handler returns `Ok`. Its key's earlier events are
-    /// acked. Its key's later ones come again, so skip them.
+    /// Fails only this event, in a batch whose handler returns `Ok`. The key's earlier events are
+    /// acked. Its later events will be delivered again, so the handler should skip them.
     pub fn fail(&self, failure: impl Into<Failure>) {
         self.lease.fail(self.position, failure.into());
     }
@@ -110,8 +111,8 @@ impl Delivery {
     }
 
     /// The time by which the handler must have stopped, because another worker may get the key after
-    /// it. An async handler that still runs then is dropped. It moves on with each renewal, until the
-    /// lease is lost. `None` if the queue's `handover` is `on-disconnect`.
+    /// that. An async handler that is still running then is dropped. Each renewal extends the
+    /// deadline, until the lease is lost. `None` if the queue's `handover` is `on-disconnect`.
     pub fn deadline(&self) -> Option<Instant> {
         self.lease.deadline().map(|at| at.into_std())
     }

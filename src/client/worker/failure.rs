@@ -4,45 +4,50 @@ use std::{any::Any, fmt, time::Duration};
 
 use keylane_core::limits::LONGEST_DURATION;
 
-use crate::{BoxError, client::cut_reason};
+use crate::{BoxError, client::truncate_reason};
 
-/// What a handler returns when it has not finished an event. Its key's later events wait behind it.
+/// What a handler returns when it could not finish an event. The key's later events wait behind it.
 ///
-/// Any error or string converts into one, so `?` works in a handler, and means [`Failure::new`].
+/// Any error or string converts into a [`Failure::new`], so `?` works in a handler.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Failure {
-    pub(super) remedy: Remedy,
+    pub(super) action: Action,
     pub(super) reason: String,
     pub(super) delay: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Remedy {
+pub(super) enum Action {
     Retry,
     GiveUp,
     Postpone,
 }
 
 impl Failure {
-    /// Uses an attempt. The event comes again after the queue's backoff, up to `max_attempts`.
+    /// Uses an attempt. The event is retried after the queue's backoff, up to `max_attempts`.
     pub fn new(reason: impl fmt::Display) -> Self {
-        Self { remedy: Remedy::Retry, reason: cut_reason(reason.to_string()), delay: None }
+        Self { action: Action::Retry, reason: truncate_reason(reason.to_string()), delay: None }
     }
 
-    /// Does not try again: the queue's `on_exhausted` applies at once.
+    /// Does not retry the event. The queue's `on_exhausted` applies at once.
     pub fn give_up(reason: impl fmt::Display) -> Self {
-        Self { remedy: Remedy::GiveUp, ..Self::new(reason) }
+        Self { action: Action::GiveUp, ..Self::new(reason) }
     }
 
-    /// Uses no attempt. The event comes again after `delay`.
+    /// Uses no attempt. The event is delivered again after `delay`.
     pub fn postpone(delay: Duration) -> Self {
-        Self { remedy: Remedy::Postpone, ..Self::new("") }.retry_in(delay)
+        Self { action: Action::Postpone, ..Self::new("") }.retry_in(delay)
     }
 
-    /// Tries again after `delay` instead of the queue's backoff.
+    /// Retries after `delay` instead of the queue's backoff.
     pub fn retry_in(self, delay: Duration) -> Self {
         Self { delay: Some(delay.min(LONGEST_DURATION)), ..self }
+    }
+
+    /// Gives the event back at once, without using an attempt.
+    pub(super) fn release() -> Self {
+        Self::postpone(Duration::ZERO)
     }
 
     pub(super) fn from_panic(panic: Box<dyn Any + Send>) -> Self {
@@ -61,7 +66,7 @@ impl<E: Into<BoxError>> From<E> for Failure {
     }
 }
 
-/// A reason goes to the history, and serde's messages about data quote the payload.
+/// Reasons are stored in the history, so this avoids serde's messages that quote the payload.
 fn describe(error: &(dyn std::error::Error + 'static)) -> String {
     match error.downcast_ref::<serde_json::Error>() {
         Some(json) if json.is_data() => {

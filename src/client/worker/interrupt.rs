@@ -1,4 +1,4 @@
-//! Cancelling an async handler that still runs when the deadline of its lost lease has come.
+//! Cancels an async handler that is still running at the deadline of its lost lease.
 
 use std::{
     future::poll_fn,
@@ -9,7 +9,7 @@ use std::{
 
 use futures_util::task::AtomicWaker;
 
-/// Raised and cleared under the inbox's lock, so it never reaches a later turn than it was meant for.
+/// Raised and cleared only under the inbox's lock, so that it cannot cancel a later call by mistake.
 #[derive(Default)]
 pub(super) struct Interrupt {
     is_raised: AtomicBool,
@@ -26,7 +26,8 @@ impl Interrupt {
         self.is_raised.store(false, Relaxed);
     }
 
-    /// The output of `future`, or `None` if it is interrupted. One that never waits costs nothing.
+    /// Runs `future`, and returns `None` if it is interrupted. The waker is registered only if the
+    /// future has to wait, which keeps fast handlers cheap.
     pub fn run<F: Future>(
         &self,
         mut future: Pin<&mut F>,

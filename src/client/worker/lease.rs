@@ -1,6 +1,7 @@
-//! The part of a lease that its handlers see: its key, its state, and whether it is lost.
+//! The part of a lease that handlers can see: its key, the key's state, and whether it is lost.
 
 use std::{
+    hash::BuildHasher,
     ops::Range,
     sync::{
         Mutex,
@@ -9,79 +10,77 @@ use std::{
 };
 
 use bytes::Bytes;
+use foldhash::quality::FixedState;
 use tokio::{sync::Notify, time::Instant};
 
 use super::Failure;
-use crate::client::lock;
+use crate::{client::lock, proto as pb};
 
-/// Events are named by their position under the lease, from 0: with priorities, ids are in no order.
+/// Events are identified by their position in the lease, from 0. With `order = priority`, their ids
+/// are not in order.
 pub(super) struct Lease {
     pub key: String,
     pub token: u64,
-    /// Stands for the key among those that are running. A collision would only make one wait.
-    pub lane: u64,
+    /// Identifies the key in the set of running keys. A collision only makes one key wait for another.
+    pub key_hash: u64,
     /// The key's previous lease was on the same stream.
     pub returning: bool,
     lost: AtomicBool,
     on_lost: Notify,
-    /// The position of the first event of the latest turn.
-    turn_start: AtomicU64,
-    /// Whether `notes` has anything for `settle`, so that most events need not lock it.
-    noted: AtomicBool,
-    notes: Mutex<Notes>,
+    /// The position of the first event of the latest handler call.
+    call_start: AtomicU64,
+    /// Whether there are `changes` or `failures`. Most calls have neither, and so need not lock.
+    is_dirty: AtomicBool,
+    mutable: Mutex<Mutable>,
 }
 
 #[derive(Default)]
-struct Notes {
-    /// When its handler must have stopped. It stays as it is once the lease is lost.
+struct Mutable {
+    /// When the handler must have stopped. It no longer changes once the lease is lost.
     deadline: Option<Instant>,
     /// The state after the last event that succeeded.
     state: Bytes,
-    /// What running events have set since, by rising position.
+    /// The states that running events have set since then, sorted by position.
     changes: Vec<(u64, Bytes)>,
     failures: Vec<(u64, Failure)>,
 }
 
-/// What became of a handler's events of one lease.
+/// The result of one handler call for the events of one lease.
 pub(super) struct Outcome {
-    /// How many succeeded, and the state that they left if they changed it.
+    /// How many events succeeded, and the key's new state if they changed it.
     pub done: usize,
     pub state: Option<Bytes>,
-    /// Of the event after those.
+    /// The failure of the next event, if any.
     pub failure: Option<Failure>,
-    /// The failure is that of the whole call, and does not name this event.
-    pub failed_whole: bool,
+    /// The handler returned an error, so in a batch this event may not be the cause.
+    pub whole_call_failed: bool,
 }
 
 impl Lease {
-    pub fn new(
-        key: String,
-        token: u64,
-        lane: u64,
-        state: Bytes,
-        returning: bool,
-        deadline: Option<Instant>,
-    ) -> Self {
+    /// `last_id` stands in for the key of an event that has none.
+    pub fn new(lease: pb::Lease, last_id: u64, deadline: Option<Instant>) -> Self {
+        let pb::Lease { key, token, state, returning, .. } = lease;
+        let hasher = FixedState::default();
         Self {
+            key_hash: if key.is_empty() { hasher.hash_one(last_id) } else { hasher.hash_one(&key) },
             key,
             token,
-            lane,
             returning,
             lost: AtomicBool::new(false),
             on_lost: Notify::new(),
-            turn_start: AtomicU64::new(0),
-            noted: AtomicBool::new(false),
-            notes: Mutex::new(Notes { deadline, state, ..Notes::default() }),
+            call_start: AtomicU64::new(0),
+            is_dirty: AtomicBool::new(false),
+            mutable: Mutex::new(Mutable { deadline, state, ..Mutable::default() }),
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        lock(&self.notes).deadline
+        lock(&self.mutable).deadline
     }
 
     pub fn set_deadline(&self, deadline: Option<Instant>) {
         if !self.is_lost() {
-            lock(&self.notes).deadline = deadline;
+            lock(&self.mutable).deadline = deadline;
         }
     }
 
@@ -103,62 +102,58 @@ impl Lease {
     }
 
     pub fn state(&self, position: u64) -> Bytes {
-        let notes = lock(&self.notes);
-        let after = notes.changes.partition_point(|(at, _)| *at <= position);
-        notes.changes[..after].last().map_or(&notes.state, |(_, state)| state).clone()
+        let mutable = lock(&self.mutable);
+        let after = mutable.changes.partition_point(|(at, _)| *at <= position);
+        mutable.changes[..after].last().map_or(&mutable.state, |(_, state)| state).clone()
     }
 
     pub fn set_state(&self, position: u64, state: Bytes) {
-        if position < self.turn_start.load(Acquire) {
+        if position < self.call_start.load(Acquire) {
             return;
         }
-        let changes = &mut lock(&self.notes).changes;
+        let changes = &mut lock(&self.mutable).changes;
         match changes.binary_search_by_key(&position, |(at, _)| *at) {
             Ok(index) => changes[index].1 = state,
             Err(index) => changes.insert(index, (position, state)),
         }
-        self.noted.store(true, Release);
+        self.is_dirty.store(true, Release);
     }
 
     pub fn fail(&self, position: u64, failure: Failure) {
-        lock(&self.notes).failures.push((position, failure));
-        self.noted.store(true, Release);
+        lock(&self.mutable).failures.push((position, failure));
+        self.is_dirty.store(true, Release);
     }
 
-    /// Starts a turn at this position. A `Delivery` that outlived its handler has no effect on it.
+    /// Starts a call at this position. A `Delivery` from an earlier call has no effect on it.
     pub fn begin(&self, position: u64) {
-        self.turn_start.store(position, Release);
-        if self.noted.load(Acquire) {
-            let mut notes = lock(&self.notes);
-            self.noted.store(false, Release);
-            notes.changes.clear();
-            notes.failures.clear();
+        self.call_start.store(position, Release);
+        if self.is_dirty.load(Acquire) {
+            let mut mutable = lock(&self.mutable);
+            self.is_dirty.store(false, Release);
+            mutable.changes.clear();
+            mutable.failures.clear();
         }
     }
 
-    /// Sums up the events at `positions`, whose handler returned `result`.
-    pub fn settle(&self, positions: Range<u64>, result: &Result<(), Failure>) -> Outcome {
+    /// Works out the outcome of the events at `positions`, whose handler returned `result`.
+    pub fn outcome(&self, positions: Range<u64>, result: &Result<(), Failure>) -> Outcome {
         let Range { start, mut end } = positions;
         if let Err(failure) = result {
-            return Outcome {
-                done: 0,
-                state: None,
-                failure: Some(failure.clone()),
-                failed_whole: true,
-            };
+            let failure = Some(failure.clone());
+            return Outcome { done: 0, state: None, failure, whole_call_failed: true };
         }
         let (mut state, mut failure) = (None, None);
-        if self.noted.load(Acquire) {
-            let notes = &mut *lock(&self.notes);
-            self.noted.store(false, Release);
-            for (at, noted) in notes.failures.drain(..) {
+        if self.is_dirty.load(Acquire) {
+            let mutable = &mut *lock(&self.mutable);
+            self.is_dirty.store(false, Release);
+            for (at, failed) in mutable.failures.drain(..) {
                 if (start..end).contains(&at) {
-                    (end, failure) = (at, Some(noted));
+                    (end, failure) = (at, Some(failed));
                 }
             }
-            let last = notes.changes.drain(..).rfind(|(at, _)| (start..end).contains(at));
-            state = last.map(|(_, state)| state).inspect(|state| notes.state = state.clone());
+            let last = mutable.changes.drain(..).rfind(|(at, _)| (start..end).contains(at));
+            state = last.map(|(_, state)| state).inspect(|state| mutable.state = state.clone());
         }
-        Outcome { done: (end - start) as usize, state, failure, failed_whole: false }
+        Outcome { done: (end - start) as usize, state, failure, whole_call_failed: false }
     }
 }

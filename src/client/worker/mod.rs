@@ -1,10 +1,10 @@
-//! Handling events: [`Worker`] and its ways to run.
+//! Handling events: [`Worker`] and its `run` methods.
 //!
-//! A `session` keeps a stream to the server, and fills the `inbox`. Handlers (the tasks of a `pool`,
-//! or `threads`) take turns from the inbox and put their outcomes back, which the session reports.
+//! A `session` keeps a stream to the server open, and puts the leases that arrive in the `inbox`.
+//! Handlers, which are the tasks of a `pool` or `threads`, take events from the inbox and put their
+//! outcomes back. The session then reports those outcomes to the server.
 
 mod delivery;
-mod desk;
 mod failure;
 mod inbox;
 mod interrupt;
@@ -12,6 +12,7 @@ mod lease;
 mod pool;
 mod response;
 mod session;
+mod shared;
 mod stop;
 mod threads;
 
@@ -19,20 +20,21 @@ use std::sync::Arc;
 
 use keylane_core::limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS};
 
-use self::inbox::Shape;
+use self::inbox::BatchSize;
 pub use self::{delivery::Delivery, failure::Failure, stop::Stop, threads::Listener};
 use super::{Client, Error, ErrorKind, trace};
 use crate::proto as pb;
 
-/// Handles a queue's events: each key's one after another, different keys' side by side.
+/// Handles a queue's events: those of one key in order, and different keys concurrently.
 ///
-/// It renews leases, acks in batches, reconnects for as long as it takes, and waits for a queue that
-/// does not exist yet. Handlers go on through a short outage, and are cancelled before another worker
-/// can get their keys: see [`Delivery::lost`]. An ack waits for the events that its handler has sent.
+/// The worker renews leases, acks in batches, reconnects indefinitely, and waits for a queue that
+/// does not exist yet. Handlers keep running through a short outage, and are cancelled before another
+/// worker can get their keys: see [`Delivery::lost`]. An ack waits until the events that its handler
+/// sent are stored.
 ///
-/// Delivery is at least once. The `run` methods return `Ok` after a [`Stop`] or an
-/// operator's drain, and an error if the server refuses this worker for good, or if its last acks
-/// could not be confirmed.
+/// Delivery is at least once. The `run` methods return `Ok` after a [`Stop`] or an operator's drain.
+/// They return an error if the server refuses the worker permanently, or if its last acks could not
+/// be confirmed.
 ///
 /// ```no_run
 /// # async fn example(client: keylane::Client) -> Result<(), Box<dyn std::error::Error>> {
@@ -79,7 +81,7 @@ impl Client {
 }
 
 impl Worker {
-    /// The name that operators see. The server makes one up by default.
+    /// The name that operators see. By default the server generates one.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: name.into(), ..self }
     }
@@ -89,9 +91,8 @@ impl Worker {
         Self { concurrency: Some(calls), ..self }
     }
 
-    /// The most events to hold, started or not: by default 20,000, or two calls' worth for each
-    /// call that can run.
-    /// Within that, the server sends about 100 ms of work.
+    /// The most events to hold, whether started or not. The default is 20,000, or two batches for
+    /// each concurrent call if that is more. Within this limit, the server sends about 100 ms of work.
     pub fn max_inbox(self, events: usize) -> Self {
         Self { max_inbox: Some(events), ..self }
     }
@@ -106,8 +107,8 @@ impl Worker {
         Self { stop, ..self }
     }
 
-    /// Calls `hook` with a number of events whenever their acks have become durable. An ack whose
-    /// lease was lost is never counted, even if it was stored. The hook must not block.
+    /// Calls `hook` with the number of events whose acks have just become durable. An ack under a
+    /// lost lease is never counted, even if it was stored. The hook must not block.
     pub fn on_confirm(self, hook: impl Fn(u64) + Send + Sync + 'static) -> Self {
         Self { on_confirm: Some(Arc::new(hook)), ..self }
     }
@@ -120,15 +121,15 @@ impl Worker {
     {
         let calls = self.concurrency.unwrap_or(16);
         let call = move |events: &mut Vec<Delivery>| {
-            let event = events.pop().expect("a turn has an event");
+            let event = events.pop().expect("a call has an event");
             let span = trace::span(&event);
             (span.in_scope(|| handler(event)), span)
         };
-        pool::run(self, calls, Shape::SINGLE, call).await
+        pool::run(self, calls, BatchSize::SINGLE, call).await
     }
 
-    /// Calls `handler` with up to `max_events` consecutive events of one key. Results count as in
-    /// [`run_batches`](Self::run_batches).
+    /// Calls `handler` with up to `max_events` consecutive events of one key. The result has the
+    /// same meaning as in [`run_batches`](Self::run_batches).
     pub async fn run_per_key<H, F>(self, max_events: usize, handler: H) -> Result<(), Error>
     where
         H: Fn(Vec<Delivery>) -> F + Send + Sync + 'static,
@@ -136,15 +137,15 @@ impl Worker {
     {
         let calls = self.concurrency.unwrap_or(16);
         let call = move |events: &mut _| (handler(std::mem::take(events)), tracing::Span::none());
-        pool::run(self, calls, Shape { events: max_events, keys: 1 }, call).await
+        pool::run(self, calls, BatchSize { events: max_events, keys: 1 }, call).await
     }
 
-    /// Calls `handler` with up to `max_events` events of any keys, each key's together and in order. It
-    /// takes what is there, and does not wait for a batch to fill.
+    /// Calls `handler` with up to `max_events` events of any keys. Each key's events are adjacent and
+    /// in order. The worker takes the events that have arrived, and does not wait for a batch to fill.
     ///
-    /// `Ok` acks them all, but for those marked with [`Delivery::fail`]. An error acks none and
-    /// fails each key's first. Events that have failed come in ever smaller batches, and only an
-    /// event that fails alone can be exhausted.
+    /// `Ok` acks all events except those marked with [`Delivery::fail`]. An error acks none, and
+    /// fails the first event of each key. Failed events are retried in smaller and smaller batches,
+    /// and only an event that fails alone can run out of attempts.
     pub async fn run_batches<H, F>(self, max_events: usize, handler: H) -> Result<(), Error>
     where
         H: Fn(Vec<Delivery>) -> F + Send + Sync + 'static,
@@ -152,11 +153,11 @@ impl Worker {
     {
         let calls = self.concurrency.unwrap_or(1);
         let call = move |events: &mut _| (handler(std::mem::take(events)), tracing::Span::none());
-        pool::run(self, calls, Shape { events: max_events, keys: max_events }, call).await
+        pool::run(self, calls, BatchSize { events: max_events, keys: max_events }, call).await
     }
 
-    /// Runs `threads` threads, for handlers that block or keep caches. Each makes its own listener
-    /// by calling `make` with its number, and has its own connection and its own keys.
+    /// Runs handlers on `threads` threads, for code that blocks or keeps caches. Each thread creates
+    /// its listener by calling `make` with its index, and has its own connection and its own keys.
     pub async fn run_threads<L: Listener>(
         self,
         threads: usize,
@@ -165,13 +166,13 @@ impl Worker {
         threads::run(self, threads, make).await
     }
 
-    fn hello(&self, calls: usize, shape: Shape) -> Result<pb::Hello, Error> {
-        let calls = in_range("concurrency", calls, INBOX_EVENTS as usize)?;
-        let events = in_range("batch size", shape.events, INBOX_EVENTS as usize)?;
-        // Keys, not events: the server cuts runs by the pace that it measures for each key in hand.
-        let at_once = calls.saturating_mul(shape.keys as u32).min(INBOX_EVENTS);
+    fn hello(&self, calls: usize, size: BatchSize) -> Result<pb::Hello, Error> {
+        let calls = check_range("concurrency", calls, INBOX_EVENTS as usize)?;
+        let events = check_range("batch size", size.events, INBOX_EVENTS as usize)?;
+        // The server's `concurrency` counts keys, because it measures the pace for each running key.
+        let at_once = calls.saturating_mul(size.keys as u32).min(INBOX_EVENTS);
         let max_inbox = match self.max_inbox {
-            Some(events) => in_range("max_inbox", events, INBOX_EVENTS as usize)?,
+            Some(events) => check_range("max_inbox", events, INBOX_EVENTS as usize)?,
             None => calls.saturating_mul(2 * events).clamp(DEFAULT_INBOX_EVENTS, INBOX_EVENTS),
         };
         Ok(pb::Hello {
@@ -181,12 +182,12 @@ impl Worker {
             max_inbox,
             min_priority: self.min_priority.into(),
             resume: None,
-            batch: (events > 1).then_some(pb::BatchSize { events, keys: shape.keys as u32 }),
+            batch: (events > 1).then_some(pb::BatchSize { events, keys: size.keys as u32 }),
         })
     }
 }
 
-fn in_range(what: &str, value: usize, limit: usize) -> Result<u32, Error> {
+fn check_range(what: &str, value: usize, limit: usize) -> Result<u32, Error> {
     if (1..=limit).contains(&value) {
         return Ok(value as u32);
     }

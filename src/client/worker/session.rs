@@ -1,127 +1,135 @@
-//! A worker's streams to the server, from the first hello to the goodbye.
+//! Owns a worker's stream to the server: connects, sends reports, receives leases and reconnects.
 //!
-//! When a stream breaks, handlers go on, and the next stream resumes their leases. The inbox's timers
-//! run all the while, so handlers learn of a loss even if no server can be reached.
+//! When a stream breaks, handlers keep running, and the next stream resumes their leases. The inbox's
+//! timers run the whole time, so handlers learn of a lost lease even if no server can be reached.
 
-use std::{future::pending, pin::pin, sync::Arc, time::Duration};
+use std::{future::pending, panic::resume_unwind, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::uri::PathAndQuery;
 use keylane_core::limits::{LONGEST_DURATION, MIB, REQUEST_BYTES};
 use prost::Message;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Stop, Worker,
-    desk::Desk,
-    inbox::{Inbox, LONGEST_REPORT, Trouble},
+    inbox::{Inbox, LossCause, MAX_REPORT_BYTES, Problems},
     response::Response,
+    shared::Shared,
 };
 use crate::{
     Client, Error, ErrorKind,
     client::{
         backoff::Backoff,
-        connection::Link,
-        duplex::Duplex,
+        bidi_stream::BidiStream,
+        connection::Connection,
         locator::Locator,
-        random_id, sleep_until,
-        stream_size::{ASSUMED_BYTES, StreamSize},
+        random_id, sleep_until_first,
+        stream_limit::{ASSUMED_BYTES, StreamLimit},
     },
     proto as pb,
 };
 
 const PATH: PathAndQuery = PathAndQuery::from_static("/keylane.v1.WorkerService/Work");
-/// While handlers have work left, their outcomes gather for this long between requests.
-const REPORT_GAP: Duration = Duration::from_millis(1);
-/// Requests are filled to this, which keeps them within the server's limits on size and entries.
-const REPORT_BYTES: usize = MIB;
-/// How long a goodbye waits for the server once no handler runs, and how long after a cancel.
-const DRAIN_GRACE: Duration = Duration::from_secs(30);
-const CANCEL_GRACE: Duration = Duration::from_secs(2);
-/// While leases are held: the longest pause between tries, and the least that a dial or hello may take.
-const RESUME_PAUSE: Duration = Duration::from_millis(250);
+/// While handlers still have work, outcomes are batched for this long between requests.
+const REPORT_INTERVAL: Duration = Duration::from_millis(1);
+/// Requests are filled to about this size, which keeps them within the server's limits.
+const REQUEST_TARGET_BYTES: usize = MIB;
+/// How long a stopping worker waits for the server: after its last handler returns, or after a cancel.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+const CANCEL_TIMEOUT: Duration = Duration::from_secs(2);
+/// While leases are held: the longest delay between reconnects, and the shortest timeout for one.
+const RESUME_DELAY: Duration = Duration::from_millis(250);
 const RESUME_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a stream that is full waits for its confirmations before the next one takes over.
+/// How long a stream that has reached a proxy's limit waits for confirmations before it is replaced.
 const FULL_STREAM_WAIT: Duration = Duration::from_millis(250);
-/// A timer that is this late shows that the process was not running.
-const LATE: Duration = Duration::from_millis(500);
+/// A timer that fires this late shows that the process was suspended or the runtime was blocked.
+const SUSPENDED_AFTER: Duration = Duration::from_millis(500);
 
-type Stream = Duplex<pb::WorkRequest, Response>;
+type Stream = BidiStream<pb::WorkRequest, Response>;
 
-/// Why the worker has left a stream, or has not got one.
-enum End {
+/// Why a stream has ended, or could not be opened.
+enum StreamEnd {
     Goodbye,
-    /// It was told to stop, and waits no longer.
+    /// The worker is stopping, and no longer waits for the server.
     Stopped,
     /// A proxy would cut the stream if it carried more.
-    Full(Link),
+    Full(Arc<Connection>),
     Broken(Error),
 }
 
 pub(super) struct Session {
     worker: Worker,
     hello: pb::Hello,
-    desk: Arc<Desk>,
+    shared: Arc<Shared>,
     worker_id: Bytes,
-    /// How many streams it has begun.
+    /// The number of streams opened so far.
     streams: u64,
-    size: StreamSize,
+    stream_limit: StreamLimit,
     backoff: Backoff,
-    /// The place among the client's addresses of the node that was last tried.
+    /// The index of the address that was tried last.
     last_node: Option<usize>,
     /// Why there is no stream.
     outage: Option<Error>,
     /// The kind of outage that was last logged, so that each is logged once.
     logged: Option<ErrorKind>,
-    /// When a worker that is stopping no longer waits for the server.
-    give_up_at: Option<Instant>,
+    /// When a stopping worker gives up waiting for the server.
+    stop_deadline: Option<Instant>,
 }
 
 impl Session {
-    pub fn new(worker: Worker, hello: pb::Hello, desk: Arc<Desk>) -> Self {
+    pub fn new(worker: Worker, hello: pb::Hello, shared: Arc<Shared>) -> Self {
         Self {
             worker,
             hello,
-            desk,
+            shared,
             worker_id: random_id(),
             streams: 0,
-            size: StreamSize::default(),
+            stream_limit: StreamLimit::default(),
             backoff: Backoff::default(),
             last_node: None,
             outage: None,
             logged: None,
-            give_up_at: None,
+            stop_deadline: None,
         }
     }
 
-    pub async fn run(mut self) -> Result<(), Error> {
-        let (stop, desk) = (self.worker.stop.clone(), self.desk.clone());
-        tokio::select! {
-            biased;
-            never = obey(&stop, &desk) => never,
-            result = self.work() => result,
-        }
+    /// Runs on a task of its own, so that leases are renewed whatever else the caller's task does.
+    pub async fn spawn(mut self) -> Result<(), Error> {
+        let (stop, shared) = (self.worker.stop.clone(), self.shared.clone());
+        let task = tokio::spawn(async move {
+            tokio::select! {
+                biased;
+                never = forward_stop(&stop, &shared) => never,
+                result = self.run() => result,
+            }
+        });
+        AbortOnDropHandle::new(task).await.unwrap_or_else(|error| match error.try_into_panic() {
+            Ok(panic) => resume_unwind(panic),
+            Err(_) => Err(Error::new(ErrorKind::Closed, "the worker's runtime has shut down")),
+        })
     }
 
-    async fn work(&mut self) -> Result<(), Error> {
+    async fn run(&mut self) -> Result<(), Error> {
         let refusal = self.keep_connected().await.err();
-        self.desk.inbox().close(Instant::now());
+        self.shared.inbox().close(Instant::now());
         // Handlers whose leases were lost may still be running.
         loop {
-            self.check(Instant::now());
-            let next_check = {
-                let inbox = self.desk.inbox();
+            self.run_timers(Instant::now());
+            let next_timer = {
+                let inbox = self.shared.inbox();
                 if !inbox.has_running() || inbox.is_cancelled() {
                     break;
                 }
-                inbox.next_check()
+                inbox.next_timer()
             };
             tokio::select! {
-                () = self.desk.news.notified() => {}
-                () = sleep_until(next_check) => {}
+                () = self.shared.wake_session.notified() => {}
+                () = sleep_until_first([next_timer]) => {}
             }
         }
-        match (refusal, self.desk.inbox().in_doubt()) {
+        match (refusal, self.shared.inbox().in_doubt()) {
             (Some(refusal), _) => Err(refusal),
             (None, 0) => Ok(()),
             (None, in_doubt) => {
@@ -133,31 +141,31 @@ impl Session {
         }
     }
 
-    /// Returns when the worker has stopped, or the server refuses it for good.
+    /// Returns when the worker has stopped, or when the server refuses it permanently.
     async fn keep_connected(&mut self) -> Result<(), Error> {
-        let (mut pause, mut link) = (Duration::ZERO, None);
+        let (mut delay, mut connection) = (Duration::ZERO, None);
         loop {
-            let (end, lasted) = match self.open(pause, link.take()).await {
+            let (end, lasted) = match self.open(delay, connection.take()).await {
                 Ok((stream, first)) => {
                     let began = Instant::now();
-                    (self.serve(stream, first).await, began.elapsed() >= RESUME_PAUSE)
+                    (self.serve(stream, first).await, began.elapsed() >= RESUME_DELAY)
                 }
                 Err(end) => (end, false),
             };
             let error = match end {
-                End::Goodbye | End::Stopped => return Ok(()),
-                End::Full(same) => {
-                    self.size.filled();
-                    self.desk.inbox().disconnect(Instant::now());
-                    (pause, link) = (Duration::ZERO, Some(same));
+                StreamEnd::Goodbye | StreamEnd::Stopped => return Ok(()),
+                StreamEnd::Full(same) => {
+                    self.stream_limit.on_full();
+                    self.shared.inbox().disconnect(Instant::now());
+                    (delay, connection) = (Duration::ZERO, Some(same));
                     continue;
                 }
-                End::Broken(error) => self.outage.insert(error).clone(),
+                StreamEnd::Broken(error) => self.outage.insert(error).clone(),
             };
             let (is_draining, is_urgent) = {
-                let (mut inbox, now) = (self.desk.inbox(), Instant::now());
+                let (mut inbox, now) = (self.shared.inbox(), Instant::now());
                 inbox.disconnect(now);
-                (inbox.is_draining(), inbox.urgency(now).is_some())
+                (inbox.is_draining(), inbox.renewal_interval(now).is_some())
             };
             if !error.is_retryable()
                 && !matches!(error.kind(), ErrorKind::QueueNotFound | ErrorKind::Evicted)
@@ -165,17 +173,18 @@ impl Session {
                 return if is_draining { Ok(()) } else { Err(error) };
             }
             if !error.is_from_server() {
-                self.size.cut();
+                self.stream_limit.on_cut();
             }
-            pause = self.pause_after(&error, lasted);
+            delay = self.reconnect_delay(&error, lasted);
             if is_urgent {
-                pause = pause.min(RESUME_PAUSE);
+                delay = delay.min(RESUME_DELAY);
             }
         }
     }
 
-    /// A stream that has `lasted` is followed at once, and with no warning: proxies end such streams.
-    fn pause_after(&mut self, error: &Error, lasted: bool) -> Duration {
+    /// If the stream `lasted` a while, reconnects at once and without a warning, because proxies
+    /// routinely end long streams.
+    fn reconnect_delay(&mut self, error: &Error, lasted: bool) -> Duration {
         if lasted {
             self.backoff = Backoff::default();
             if error.is_outage() {
@@ -189,262 +198,259 @@ impl Session {
         self.backoff.after(error)
     }
 
-    /// Connects, unless there is a `link` already, and says hello.
+    /// Connects, unless `connection` is given, and sends the hello.
     async fn open(
         &mut self,
-        pause: Duration,
-        link: Option<Link>,
-    ) -> Result<(Stream, Response), End> {
-        self.size.restart();
+        delay: Duration,
+        connection: Option<Arc<Connection>>,
+    ) -> Result<(Stream, Response), StreamEnd> {
+        self.stream_limit.on_new_stream();
         let (client, queue) = (self.worker.client.clone(), self.hello.queue.clone());
-        let patience = self.desk.inbox().urgency(Instant::now()).map(|it| it.max(RESUME_TIMEOUT));
-        let avoided = self.last_node;
-        let dialing = async {
-            if let Some(link) = link {
-                return Ok(link);
+        let limit =
+            self.shared.inbox().renewal_interval(Instant::now()).map(|it| it.max(RESUME_TIMEOUT));
+        let avoid = self.last_node;
+        let connecting = async {
+            if let Some(connection) = connection {
+                return Ok(connection);
             }
-            if !pause.is_zero() {
-                sleep(pause).await;
+            if !delay.is_zero() {
+                sleep(delay).await;
             }
-            within(patience, dial(&client, queue, patience.is_some(), avoided)).await
+            with_timeout(limit, connect(&client, queue, limit.is_some(), avoid)).await
         };
-        let link = self.while_offline(dialing, false).await?;
+        let connection = self.while_offline(connecting, false).await?;
 
-        (self.streams, self.last_node) = (self.streams + 1, Some(link.index));
-        let leases = self.desk.inbox().resume(Instant::now());
+        (self.streams, self.last_node) = (self.streams + 1, Some(connection.index));
+        let leases = self.shared.inbox().resume(Instant::now());
         let resume = pb::Resume { worker_id: self.worker_id.clone(), stream: self.streams, leases };
         let hello = Some(pb::Hello { resume: Some(resume), ..self.hello.clone() });
         let request = pb::WorkRequest { hello, sequence: 1, ..Default::default() };
         let bytes = request.encoded_len();
-        let opening = within(patience, Duplex::open(client, link, PATH, Some(request)));
+        let opening =
+            with_timeout(limit, BidiStream::open(client, connection, PATH, Some(request)));
         let opened = self.while_offline(opening, true).await;
-        if matches!(opened, Err(End::Broken(_)))
-            && (bytes > REQUEST_BYTES || (bytes > self.size.room().min(MIB) && patience.is_none()))
+        if matches!(opened, Err(StreamEnd::Broken(_)))
+            && (bytes > REQUEST_BYTES
+                || (bytes > self.stream_limit.remaining().min(MIB) && limit.is_none()))
         {
-            // So long a hello may never get through, and its leases have run out or will.
-            self.desk.inbox().close(Instant::now());
+            // A hello of this size may never get through, and its leases have expired or will expire.
+            self.shared.inbox().close(Instant::now());
             let message =
                 format!("a hello that names {bytes} bytes of leases failed: lower max_inbox");
-            return Err(End::Broken(Error::new(ErrorKind::Unavailable, message)));
+            return Err(StreamEnd::Broken(Error::new(ErrorKind::Unavailable, message)));
         }
         let opened = opened?;
-        let offset = self.size.wrote(bytes);
-        self.size.answered(offset);
+        let offset = self.stream_limit.on_write(bytes);
+        self.stream_limit.on_response(offset);
         Ok(opened)
     }
 
-    /// Awaits a step of connecting, and sees to the timers meanwhile. Once the worker has `said_hello`,
-    /// leases may be under way, and it does not hang up on them at once even if it is stopping.
+    /// Awaits one step of connecting, and runs the timers meanwhile. After the hello has been sent,
+    /// leases may be on their way, so even a stopping worker waits briefly for them.
     async fn while_offline<T>(
         &mut self,
         step: impl Future<Output = Result<T, Error>>,
         said_hello: bool,
-    ) -> Result<T, End> {
-        let (mut step, desk) = (pin!(step), self.desk.clone());
+    ) -> Result<T, StreamEnd> {
+        let (mut step, shared) = (pin!(step), self.shared.clone());
         loop {
             let now = Instant::now();
-            self.check(now);
+            self.run_timers(now);
             let wake = {
-                let inbox = desk.inbox();
-                let patience = match inbox.can_resume() {
-                    true => inbox.grace().clamp(CANCEL_GRACE, DRAIN_GRACE),
-                    false if inbox.is_draining() && !said_hello => return Err(End::Stopped),
-                    false => CANCEL_GRACE,
+                let inbox = shared.inbox();
+                let limit = match inbox.can_resume() {
+                    true => inbox.grace().clamp(CANCEL_TIMEOUT, DRAIN_TIMEOUT),
+                    false if inbox.is_draining() && !said_hello => return Err(StreamEnd::Stopped),
+                    false => CANCEL_TIMEOUT,
                 };
-                if self.gives_up(&inbox, patience, now) {
-                    return Err(End::Stopped);
+                if self.has_timed_out(&inbox, limit, now) {
+                    return Err(StreamEnd::Stopped);
                 }
-                [inbox.next_check(), self.give_up_at]
+                [inbox.next_timer(), self.stop_deadline]
             };
             tokio::select! {
                 biased;
-                result = &mut step => return result.map_err(End::Broken),
-                () = desk.news.notified() => {}
-                () = sleep_until(wake.into_iter().flatten().min()) => {}
+                result = &mut step => return result.map_err(StreamEnd::Broken),
+                () = shared.wake_session.notified() => {}
+                () = sleep_until_first(wake) => {}
             }
         }
     }
 
-    /// Whether a worker that is stopping has waited long enough since its last handler returned.
-    fn gives_up(&mut self, inbox: &Inbox, patience: Duration, now: Instant) -> bool {
+    /// Whether a stopping worker has waited for `limit` since its last handler returned.
+    fn has_timed_out(&mut self, inbox: &Inbox, limit: Duration, now: Instant) -> bool {
         let at = match inbox.is_cancelled() {
-            true => now + CANCEL_GRACE,
-            false if inbox.is_draining() && !inbox.has_running() => now + patience,
+            true => now + CANCEL_TIMEOUT,
+            false if inbox.is_draining() && !inbox.has_running() => now + limit,
             false => return false,
         };
-        *self.give_up_at.insert(self.give_up_at.map_or(at, |earlier| earlier.min(at))) <= now
+        *self.stop_deadline.insert(self.stop_deadline.map_or(at, |earlier| earlier.min(at))) <= now
     }
 
-    async fn serve(&mut self, mut stream: Stream, Response(mut first): Response) -> End {
+    async fn serve(&mut self, mut stream: Stream, Response(mut first): Response) -> StreamEnd {
         self.outage = None;
         if self.logged.take().is_some() {
-            tracing::info!(queue = self.hello.queue, "connected to {}", stream.link().address);
+            tracing::info!(queue = self.hello.queue, "connected to {}", stream.connection.address);
         }
-        // A server that names no grace has none.
+        // An older server sends no grace, and its leases end with the stream.
         first.grace.get_or_insert_default();
         self.receive(first);
-        let desk = self.desk.clone();
+        let shared = self.shared.clone();
         let mut report_at = Instant::now();
-        let mut leave_at = None;
-        // A request whose confirmation will show how much the stream has carried: its sequence and end.
-        let mut marker = None;
-        // Each stream carries some reports, however long its hello was.
-        let mut least_room = ASSUMED_BYTES;
+        let mut close_at = None;
+        // The sequence and end offset of a request whose confirmation shows how much the stream carries.
+        let mut probe = None;
+        // Every stream may carry some reports, however large its hello was.
+        let mut min_room = ASSUMED_BYTES;
         loop {
             let now = Instant::now();
-            if self.check(now) {
-                let message = format!("{} confirms nothing", stream.link().address);
-                return End::Broken(Error::new(ErrorKind::TimedOut, message));
+            if self.run_timers(now) {
+                let message = format!("{} confirms nothing", stream.connection.address);
+                return StreamEnd::Broken(Error::new(ErrorKind::TimedOut, message));
             }
             let (request, wake) = {
-                let mut inbox = desk.inbox();
+                let mut inbox = shared.inbox();
                 let is_idle = !inbox.has_running() && !inbox.has_reports();
                 if inbox.is_draining() && is_idle && inbox.is_confirmed() {
                     break;
                 }
-                if self.gives_up(&inbox, DRAIN_GRACE, now) {
+                if self.has_timed_out(&inbox, DRAIN_TIMEOUT, now) {
                     let late = Error::new(ErrorKind::TimedOut, "the worker could not stop in time");
                     self.outage = Some(late);
-                    return End::Stopped;
+                    return StreamEnd::Stopped;
                 }
-                // Without a grace, leaving the stream would cost the leases just as a cut does.
-                let room = if inbox.grace().is_zero() { usize::MAX } else { self.size.room() };
-                let room = room.max(least_room).saturating_sub(LONGEST_REPORT).min(REPORT_BYTES);
+                // Without a grace, replacing the stream would lose the leases just as a cut does.
+                let room = if inbox.grace().is_zero() {
+                    usize::MAX
+                } else {
+                    self.stream_limit.remaining()
+                };
+                let room =
+                    room.max(min_room).saturating_sub(MAX_REPORT_BYTES).min(REQUEST_TARGET_BYTES);
                 if room == 0 && inbox.has_reports() {
-                    let at = *leave_at.get_or_insert(now + FULL_STREAM_WAIT);
+                    let at = *close_at.get_or_insert(now + FULL_STREAM_WAIT);
                     if inbox.is_confirmed() || at <= now {
-                        return End::Full(stream.link().clone());
+                        return StreamEnd::Full(stream.connection.clone());
                     }
                 }
-                let gathers = inbox.has_reports() && inbox.has_ready() && now < report_at;
+                let is_batching = inbox.has_reports() && inbox.has_ready() && now < report_at;
                 let request =
-                    if gathers || room == 0 { None } else { inbox.take_request(room, now) };
+                    if is_batching || room == 0 { None } else { inbox.take_request(room, now) };
                 let more = (inbox.has_reports() && room > 0).then_some(report_at);
-                (request, [inbox.next_check(), more, leave_at, self.give_up_at])
+                (request, [inbox.next_timer(), more, close_at, self.stop_deadline])
             };
             if let Some((request, bytes)) = request {
-                let offset = self.size.wrote(bytes);
-                marker.get_or_insert((request.sequence, offset));
+                let offset = self.stream_limit.on_write(bytes);
+                probe.get_or_insert((request.sequence, offset));
                 stream.send(request);
-                (report_at, least_room) = (now + REPORT_GAP, 0);
+                (report_at, min_room) = (now + REPORT_INTERVAL, 0);
             }
             tokio::select! {
                 biased;
                 response = stream.next() => {
                     let Response(response) = match response {
                         Ok(response) => response,
-                        Err(error) => return End::Broken(error),
+                        Err(error) => return StreamEnd::Broken(error),
                     };
-                    if let Some((_, offset)) = marker.take_if(|it| it.0 <= response.confirmed) {
-                        self.size.answered(offset);
+                    if let Some((_, offset)) = probe.take_if(|it| it.0 <= response.confirmed) {
+                        self.stream_limit.on_response(offset);
                     }
                     self.receive(response);
                 }
-                () = desk.news.notified() => {}
-                () = sleep_until(wake.into_iter().flatten().min()) => {}
+                () = shared.wake_session.notified() => {}
+                () = sleep_until_first(wake) => {}
             }
         }
-        // Everything is confirmed. Waiting for the end only lets the server see a goodbye, not a death.
+        // Everything is confirmed. Wait for the end only so that the server sees a goodbye, not a crash.
         stream.close_sending();
-        let _ = timeout(CANCEL_GRACE, async { while stream.next().await.is_ok() {} }).await;
-        End::Goodbye
+        let _ = timeout(CANCEL_TIMEOUT, async { while stream.next().await.is_ok() {} }).await;
+        StreamEnd::Goodbye
     }
 
     fn receive(&self, response: pb::WorkResponse) {
-        let mut inbox = self.desk.inbox();
+        let mut inbox = self.shared.inbox();
         let confirmed = inbox.receive(response, Instant::now());
         let has_ready = inbox.has_ready();
         drop(inbox);
         if has_ready {
-            self.desk.work.notify_one();
+            self.shared.wake_handler.notify_one();
         }
         if let (Some(hook), 1..) = (&self.worker.on_confirm, confirmed) {
             hook(confirmed);
         }
     }
 
-    /// Runs the inbox's timers and logs what has gone wrong. True if the stream confirms nothing.
-    fn check(&self, now: Instant) -> bool {
-        let Some(trouble) = self.desk.inbox().check(now) else { return false };
-        let Trouble { taken, disconnected, expired, overdue, lateness, is_stalled } = trouble;
-        let outage = || self.outage.as_ref().map_or("the server is slow".into(), Error::to_string);
-        let warn = |count: usize, key: &str, what: &str| {
-            tracing::warn!(queue = self.hello.queue, leases = count, key, "{what}");
-        };
-        let lost = "lost the lease of a running handler";
-        if let Some((count, lease)) = taken.0 {
-            let cause =
-                "the server took the key away, for handler_timeout, lease_timeout or an operator";
-            warn(count, &lease.key, &format!("{lost}: {cause}"));
-        }
-        if let Some((count, lease)) = disconnected.0 {
-            warn(count, &lease.key, &format!("{lost}: {}", outage()));
-        }
-        if let Some((count, lease)) = expired.0 {
-            let cause = match lateness > LATE {
-                true => format!(
-                    "the worker did not run for {lateness:.1?}, so it was suspended or a handler \
-                     blocks the runtime (use run_threads for such handlers)"
+    /// Runs the inbox's timers and logs lost leases. Returns true if the stream has stalled.
+    fn run_timers(&self, now: Instant) -> bool {
+        let Some(problems) = self.shared.inbox().run_timers(now) else { return false };
+        let Problems { losses, lateness, is_stalled } = problems;
+        for (cause, (leases, example)) in losses {
+            let lost = "lost the lease of a running handler";
+            let expired = "as no renewal was confirmed in time";
+            let outage = self.outage.as_ref().map_or("the server is slow".into(), Error::to_string);
+            let message = match cause {
+                LossCause::Revoked => format!(
+                    "{lost}: the server took the key away, for handler_timeout, lease_timeout or \
+                     an operator"
                 ),
-                false => outage(),
+                LossCause::Disconnected => format!("{lost}: {outage}"),
+                LossCause::Expired if lateness > SUSPENDED_AFTER => format!(
+                    "{lost}, {expired}: the worker did not run for {lateness:.1?}, so it was \
+                     suspended or a handler blocks the runtime (use run_threads for such handlers)"
+                ),
+                LossCause::Expired => format!("{lost}, {expired}: {outage}"),
+                LossCause::Overdue => "a handler still runs at the deadline of its lost lease: an \
+                    async one is cancelled now, but a thread may overlap with the key's next worker"
+                    .into(),
             };
-            warn(
-                count,
-                &lease.key,
-                &format!("{lost}, as no renewal was confirmed in time: {cause}"),
-            );
-        }
-        if let Some((count, lease)) = overdue.0 {
-            let what = "a handler still runs at the deadline of its lost lease: an async one is \
-                        cancelled now, but a thread may overlap with the key's next worker";
-            warn(count, &lease.key, what);
+            tracing::warn!(queue = self.hello.queue, leases, key = example.key, "{message}");
         }
         is_stalled
     }
 }
 
-/// Handlers learn that their leases are lost even if the worker is dropped.
+/// Tells handlers that their leases are lost, even if the worker's future is dropped.
 impl Drop for Session {
     fn drop(&mut self) {
-        self.desk.inbox().close(Instant::now());
+        self.shared.inbox().close(Instant::now());
     }
 }
 
-/// Passes the stages of a stop on to the inbox. It never returns.
-async fn obey<T>(stop: &Stop, desk: &Desk) -> T {
+/// Passes a drain and then a cancel on to the inbox. Never returns.
+async fn forward_stop<T>(stop: &Stop, shared: &Shared) -> T {
     stop.draining().await;
-    desk.inbox().drain();
-    desk.news.notify_one();
+    shared.inbox().drain();
+    shared.wake_session.notify_one();
     stop.cancelled().await;
-    desk.inbox().cancel(Instant::now());
-    desk.news.notify_one();
+    shared.inbox().cancel(Instant::now());
+    shared.wake_session.notify_one();
     pending().await
 }
 
-async fn dial(
+async fn connect(
     client: &Client,
     queue: String,
     is_urgent: bool,
-    avoided: Option<usize>,
-) -> Result<Link, Error> {
+    avoid: Option<usize>,
+) -> Result<Arc<Connection>, Error> {
     if client.address_count() == 1 {
-        return client.dial().await;
+        return client.connect_to_leader().await;
     }
     let locator = Locator::new(client.clone(), queue);
     match is_urgent {
-        true => locator.dial_fastest(avoided).await,
-        // Any shard's leader, so that workers spread over the nodes.
-        false => Ok(locator.dial(None).await?.link),
+        true => locator.connect_fastest(avoid).await,
+        // A random shard's leader, so that workers are spread over the nodes.
+        false => Ok(locator.connect(None).await?.connection),
     }
 }
 
-/// Without a `patience`, only the client's own timeouts apply.
-async fn within<T>(
-    patience: Option<Duration>,
+/// Without a `limit`, only the client's own timeouts apply.
+async fn with_timeout<T>(
+    limit: Option<Duration>,
     step: impl Future<Output = Result<T, Error>>,
 ) -> Result<T, Error> {
-    let patience = patience.unwrap_or(LONGEST_DURATION);
-    timeout(patience, step).await.unwrap_or_else(|_| {
-        Err(Error::new(ErrorKind::TimedOut, format!("no server answered in {patience:?}")))
+    let limit = limit.unwrap_or(LONGEST_DURATION);
+    timeout(limit, step).await.unwrap_or_else(|_| {
+        Err(Error::new(ErrorKind::TimedOut, format!("no server answered in {limit:?}")))
     })
 }

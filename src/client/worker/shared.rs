@@ -1,4 +1,4 @@
-//! Where a session and its handlers meet: the inbox behind its lock, and who wakes whom.
+//! The state that a worker's session shares with its handlers, and how they wake each other.
 
 use std::{
     sync::{Arc, Mutex, MutexGuard},
@@ -9,98 +9,98 @@ use tokio::{runtime::Handle, sync::Notify, time::Instant};
 
 use super::{
     Delivery, Failure,
-    inbox::{Inbox, Shape, Turn},
+    inbox::{BatchSize, Call, Inbox},
     interrupt::Interrupt,
 };
-use crate::client::{lock, producer::Sends};
+use crate::client::{lock, producer::HandlerSends};
 
-/// With quick handlers, a key goes on for this long before the next has its turn. Its events lie together
-/// in memory, and one ack covers them.
-const STAY: Duration = Duration::from_micros(100);
+/// A fast handler stays on one key for this long before it moves to the next. The key's events are
+/// adjacent in memory, and one ack covers them all.
+const TIME_SLICE: Duration = Duration::from_micros(100);
 
 #[derive(Default)]
-pub(super) struct Desk {
+pub(super) struct Shared {
     inbox: Mutex<Inbox>,
-    /// Wakes one idle handler, which wakes the next if it leaves something.
-    pub work: Notify,
-    /// Wakes the session.
-    pub news: Notify,
+    /// Wakes one idle handler, which wakes another if more leases are ready.
+    pub wake_handler: Notify,
+    pub wake_session: Notify,
 }
 
-impl Desk {
+impl Shared {
     pub fn inbox(&self) -> MutexGuard<'_, Inbox> {
         lock(&self.inbox)
     }
 }
 
-/// One handler's place at the desk. If it is dropped during a turn, those events are handed back.
-pub(super) struct Seat {
-    pub desk: Arc<Desk>,
+/// One unit of the worker's concurrency, which makes one handler call at a time. Dropping it during
+/// a call releases that call's events.
+pub(super) struct Slot {
+    pub shared: Arc<Shared>,
     pub interrupt: Arc<Interrupt>,
-    number: u32,
-    shape: Shape,
-    turn: Turn,
-    /// When a key last had to give way.
-    changed: Instant,
-    /// The events of the present turn, for the handler to take.
+    index: u32,
+    size: BatchSize,
+    call: Call,
+    slice_start: Instant,
+    /// The events of the current call, for the handler to take.
     pub events: Vec<Delivery>,
 }
 
-impl Seat {
-    pub fn new(desk: Arc<Desk>, shape: Shape) -> Self {
+impl Slot {
+    pub fn new(shared: Arc<Shared>, size: BatchSize) -> Self {
         let interrupt = Arc::<Interrupt>::default();
-        let number = desk.inbox().add_seat(interrupt.clone());
-        let (turn, changed) = (Turn::default(), Instant::now());
-        Self { desk, interrupt, number, shape, turn, changed, events: Vec::new() }
+        let index = shared.inbox().add_slot(interrupt.clone());
+        let (call, slice_start) = (Call::default(), Instant::now());
+        Self { shared, interrupt, index, size, call, slice_start, events: Vec::new() }
     }
 
-    /// Ends the present turn, whose handler has succeeded, once its `sends` are stored. Its keys wait
-    /// for that, and the seat does not.
-    pub fn finish_after(&mut self, sends: Sends, runtime: &Handle) {
-        let (desk, mut turn) = (self.desk.clone(), std::mem::take(&mut self.turn));
-        desk.inbox().detach(&turn);
+    /// Finishes a successful call in the background, once the events that it sent are stored. The
+    /// call's keys wait for that, but the slot is free for other keys.
+    pub fn finish_after(&mut self, sends: HandlerSends, runtime: &Handle) {
+        let (shared, mut call) = (self.shared.clone(), std::mem::take(&mut self.call));
+        shared.inbox().detach(&call);
         runtime.spawn(async move {
             let result = tokio::select! {
                 stored = sends.stored() => stored.map_err(|error| {
                     Failure::new(format_args!("an event that the handler sent has failed: {error}"))
                 }),
-                () = turn.lost() => Err(Failure::postpone(Duration::ZERO)),
+                () = call.lost() => Err(Failure::release()),
             };
-            desk.inbox().finish(&mut turn, &result, false);
-            desk.news.notify_one();
-            desk.work.notify_one();
+            shared.inbox().finish(&mut call, &result, false);
+            shared.wake_session.notify_one();
+            shared.wake_handler.notify_one();
         });
     }
 
-    /// Ends the present turn, if any, with `result`, and starts the next. False if there is none.
-    pub fn next_turn(&mut self, result: &Result<(), Failure>, now: Instant) -> bool {
-        let had_turn = !self.turn.is_empty();
-        let stays = had_turn && self.shape.keys == 1 && now < self.changed + STAY;
-        if !stays {
-            self.changed = now;
+    /// Finishes the current call, if any, with `result`, and starts the next one. Returns false if no
+    /// event is ready.
+    pub fn next_call(&mut self, result: &Result<(), Failure>, now: Instant) -> bool {
+        let was_busy = !self.call.is_empty();
+        let same_key = was_busy && self.size.keys == 1 && now < self.slice_start + TIME_SLICE;
+        if !same_key {
+            self.slice_start = now;
         }
-        let mut inbox = self.desk.inbox();
-        let was_due = inbox.has_reports();
-        inbox.finish(&mut self.turn, result, stays);
+        let mut inbox = self.shared.inbox();
+        let had_reports = inbox.has_reports();
+        inbox.finish(&mut self.call, result, same_key);
         self.interrupt.clear();
-        inbox.start(self.number, self.shape, &mut self.turn, &mut self.events, now);
-        let (is_due, has_more) = (inbox.has_reports(), inbox.has_ready());
+        inbox.start(self.index, self.size, &mut self.call, &mut self.events, now);
+        let (has_reports, has_ready) = (inbox.has_reports(), inbox.has_ready());
         drop(inbox);
 
-        // The session hears of the first outcome since its last report, and of running dry.
-        if (is_due && !was_due) || (had_turn && self.turn.is_empty()) {
-            self.desk.news.notify_one();
+        // Wake the session only for the first outcome since its last request, or when work runs out.
+        if (has_reports && !had_reports) || (was_busy && self.call.is_empty()) {
+            self.shared.wake_session.notify_one();
         }
-        if has_more {
-            self.desk.work.notify_one();
+        if has_ready {
+            self.shared.wake_handler.notify_one();
         }
-        !self.turn.is_empty()
+        !self.call.is_empty()
     }
 }
 
-impl Drop for Seat {
+impl Drop for Slot {
     fn drop(&mut self) {
-        self.desk.inbox().finish(&mut self.turn, &Err(Failure::postpone(Duration::ZERO)), false);
-        self.desk.news.notify_one();
+        self.shared.inbox().finish(&mut self.call, &Err(Failure::release()), false);
+        self.shared.wake_session.notify_one();
     }
 }

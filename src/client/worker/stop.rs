@@ -1,10 +1,10 @@
-//! Stopping workers, in two stages.
+//! [`Stop`], which stops workers in two stages: drain, then cancel.
 
 use std::io;
 
 use tokio_util::sync::CancellationToken;
 
-/// Tells workers to stop: see [`Worker::stop_with`](crate::Worker::stop_with). Clones are one switch.
+/// Tells workers to stop: see [`Worker::stop_with`](crate::Worker::stop_with). Clones share their state.
 #[derive(Clone, Debug)]
 pub struct Stop {
     drain: CancellationToken,
@@ -12,14 +12,14 @@ pub struct Stop {
 }
 
 impl Stop {
-    /// A switch that has not been thrown.
+    /// Creates a `Stop` that has not been triggered.
     pub fn new() -> Self {
         let cancel = CancellationToken::new();
         Self { drain: cancel.child_token(), cancel }
     }
 
-    /// Drains at the first SIGINT or SIGTERM, and cancels at the second. From now on, neither ends
-    /// the process by itself. Needs a Tokio runtime.
+    /// Drains at the first SIGINT or SIGTERM, and cancels at the second. After this call, neither
+    /// signal terminates the process. It must be called within a Tokio runtime.
     pub fn on_signals() -> io::Result<Self> {
         #[cfg(unix)]
         let (mut interrupt, mut terminate) = {
@@ -43,22 +43,22 @@ impl Stop {
         Ok(stop)
     }
 
-    /// Lets running handlers finish, hands the other events back, and waits for the last acks.
+    /// Lets running handlers finish, releases the other events, and waits for the last acks.
     pub fn drain(&self) {
         self.drain.cancel();
     }
 
-    /// Drops running handlers at their next `await`, and hands their events back with no attempt used.
+    /// Drops running handlers at their next `await`, and releases their events without using an attempt.
     pub fn cancel(&self) {
         self.cancel.cancel();
     }
 
-    /// Waits for either stage.
+    /// Waits until `drain` or `cancel` has been called.
     pub async fn draining(&self) {
         self.drain.cancelled().await;
     }
 
-    /// Waits for the second stage.
+    /// Waits until `cancel` has been called.
     pub async fn cancelled(&self) {
         self.cancel.cancelled().await;
     }

@@ -1,7 +1,7 @@
-//! Blocking handlers: a group of threads, each with its own listener, stream and keys.
+//! Runs blocking handlers on a group of threads, each with its own listener, stream and keys.
 //!
-//! To the server each thread is a worker, so it is the balancer that keeps a key with its thread,
-//! and moves it when that thread is busy.
+//! The server sees each thread as a separate worker. So it is the server that keeps a key on one
+//! thread, and moves the key when that thread is busy.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -14,39 +14,38 @@ use std::{
 use futures_util::future::try_join_all;
 use keylane_core::limits::IDLE_ASSIGNMENTS;
 use tokio::{runtime::Handle, sync::oneshot, time::Instant};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use tokio_util::sync::CancellationToken;
 
 use super::{
-    Delivery, Failure, Worker,
-    desk::{Desk, Seat},
-    in_range,
-    inbox::Shape,
+    Delivery, Failure, Worker, check_range,
+    inbox::BatchSize,
     session::Session,
+    shared::{Shared, Slot},
 };
 use crate::{
     Error, ErrorKind,
-    client::{lock, producer::Sends, trace},
+    client::{lock, producer::HandlerSends, trace},
 };
 
-/// Each is a thread and a connection.
-const THREADS: usize = 1024;
-/// A key leaves after this long without an event: the default of the queue's `affinity_idle`.
+/// Each thread also has its own connection.
+const MAX_THREADS: usize = 1024;
+/// `key_left` is called after this long without an event. It matches the default `affinity_idle`.
 const KEY_IDLE: Duration = Duration::from_secs(60);
 
 /// One thread's handler, for [`Worker::run_threads`]. It may block, and need not be `Send`.
 ///
-/// Between `key_arrived` and `key_left`, every event of the key that is handled anywhere is handled
-/// here, once. So what is cached about a key in between is never out of date.
+/// Between `key_arrived` and `key_left`, this listener handles every event of the key, and sees each
+/// one once. So a cache of the key that is kept for that time is never out of date.
 #[allow(unused_variables)]
 pub trait Listener: 'static {
     /// `Ok` acks the event; an error or a panic nacks it.
     fn handle(&mut self, event: &Delivery) -> Result<(), Failure>;
 
-    /// Called before the first event of a key's stay.
+    /// Called before the first event of a key, and again after each `key_left`.
     fn key_arrived(&mut self, key: &str) {}
 
-    /// Called when the key has been idle for a minute or two, or the worker stops; and before it
-    /// arrives again, if it has been elsewhere or an event is repeated.
+    /// Called when the key has been idle for a minute or two, or when the worker stops. It is also
+    /// called just before `key_arrived` if the key was handled elsewhere or an event is repeated.
     fn key_left(&mut self, key: &str) {}
 }
 
@@ -55,18 +54,18 @@ pub(super) async fn run<L: Listener>(
     threads: usize,
     make: impl Fn(usize) -> L + Send + Sync + 'static,
 ) -> Result<(), Error> {
-    in_range("number of threads", threads, THREADS)?;
-    let hello = worker.hello(1, Shape::SINGLE)?;
-    let (make, lanes) = (Arc::new(make), Arc::new(Lanes::default()));
-    let members = (0..threads).map(|index| {
-        let (desk, closed) = (Arc::new(Desk::default()), CancellationToken::new());
+    check_range("number of threads", threads, MAX_THREADS)?;
+    let hello = worker.hello(1, BatchSize::SINGLE)?;
+    let (make, key_locks) = (Arc::new(make), Arc::new(KeyLocks::default()));
+    let workers = (0..threads).map(|index| {
+        let (shared, closed) = (Arc::new(Shared::default()), CancellationToken::new());
         let thread = Thread {
-            seat: Seat::new(desk.clone(), Shape::SINGLE),
-            lanes: lanes.clone(),
+            slot: Slot::new(shared.clone(), BatchSize::SINGLE),
+            key_locks: key_locks.clone(),
             closed: closed.clone(),
             runtime: Handle::current(),
         };
-        let (session, make) = (Session::new(worker.clone(), hello.clone(), desk), make.clone());
+        let (session, make) = (Session::new(worker.clone(), hello.clone(), shared), make.clone());
         let stop = &worker.stop;
         async move {
             let failed =
@@ -83,128 +82,133 @@ pub(super) async fn run<L: Listener>(
             spawned.map_err(|error| failed(format!("cannot start: {error}")))?;
             is_started.await.map_err(|_| failed("panicked while making its listener".into()))?;
 
-            let result = AbortOnDropHandle::new(tokio::spawn(session.run())).await;
+            let result = session.spawn().await;
             drop(close);
-            // A thread cannot be cancelled, only left behind.
+            // A thread cannot be cancelled, so after a cancel it is left running.
             tokio::select! {
                 _ = ended => {}
                 () = stop.cancelled() => {}
             }
-            result.map_err(|error| failed(format!("lost its session: {error}")))?
+            result
         }
     });
-    try_join_all(members).await.map(drop)
+    try_join_all(workers).await.map(drop)
 }
 
-/// The lanes that the group is running. A lost lease may come back to another of its threads.
+/// The keys that the threads are running. The key of a lost lease can come back on another thread,
+/// which must then wait for the first.
 #[derive(Default)]
-struct Lanes {
+struct KeyLocks {
     running: Mutex<HashSet<u64>>,
     freed: Condvar,
 }
 
-impl Lanes {
-    fn exclusively<T>(&self, lane: u64, work: impl FnOnce() -> T) -> T {
-        let claimed = self.freed.wait_while(lock(&self.running), |running| !running.insert(lane));
+impl KeyLocks {
+    fn with_lock<T>(&self, key_hash: u64, work: impl FnOnce() -> T) -> T {
+        let claimed =
+            self.freed.wait_while(lock(&self.running), |running| !running.insert(key_hash));
         drop(claimed.unwrap_or_else(PoisonError::into_inner));
         let result = work();
-        lock(&self.running).remove(&lane);
+        lock(&self.running).remove(&key_hash);
         self.freed.notify_all();
         result
     }
 }
 
 struct Thread {
-    seat: Seat,
-    lanes: Arc<Lanes>,
+    slot: Slot,
+    key_locks: Arc<KeyLocks>,
     closed: CancellationToken,
     runtime: Handle,
 }
 
 impl Thread {
     fn run(mut self, listener: impl Listener) {
-        let mut guests = Guests { listener, stays: HashMap::new(), swept: Instant::now() };
+        let mut tracker =
+            KeyTracker { listener, keys: HashMap::new(), last_eviction: Instant::now() };
         let mut result = Ok(());
         while !self.closed.is_cancelled() {
             let now = Instant::now();
-            self.seat.next_turn(&result, now);
-            guests.sweep(now);
-            match self.seat.events.pop() {
+            self.slot.next_call(&result, now);
+            tracker.evict_idle(now);
+            match self.slot.events.pop() {
                 Some(event) => {
-                    let handle = || (guests.handle(&event, now), Sends::take());
+                    let handle = || (tracker.handle(&event, now), HandlerSends::take());
                     let sends;
-                    (result, sends) =
-                        self.lanes.exclusively(event.lease.lane, || Sends::watch_blocking(handle));
+                    (result, sends) = self
+                        .key_locks
+                        .with_lock(event.lease.key_hash, || HandlerSends::track_blocking(handle));
                     if let Some(sends) = sends.filter(|_| result.is_ok()) {
-                        self.seat.finish_after(sends, &self.runtime);
+                        self.slot.finish_after(sends, &self.runtime);
                     }
                 }
                 None => self.runtime.block_on(async {
-                    let work = tokio::time::timeout(KEY_IDLE, self.seat.desk.work.notified());
+                    let work =
+                        tokio::time::timeout(KEY_IDLE, self.slot.shared.wake_handler.notified());
                     self.closed.run_until_cancelled(work).await;
                 }),
             }
         }
-        guests.dismiss(|_| true);
+        tracker.evict(|_| true);
     }
 }
 
-/// A listener, and the keys that it has been told are with it.
-struct Guests<L> {
+/// A listener, and the keys for which it has had `key_arrived` and no `key_left`.
+struct KeyTracker<L> {
     listener: L,
-    stays: HashMap<String, Stay>,
-    swept: Instant,
+    keys: HashMap<String, KeyUse>,
+    last_eviction: Instant,
 }
 
-struct Stay {
+struct KeyUse {
     token: u64,
     highest_id: u64,
     used: Instant,
 }
 
-impl<L: Listener> Guests<L> {
+impl<L: Listener> KeyTracker<L> {
     fn handle(&mut self, event: &Delivery, now: Instant) -> Result<(), Failure> {
         if event.is_lost() {
-            return Err(Failure::postpone(Duration::ZERO));
+            return Err(Failure::release());
         }
         let call = AssertUnwindSafe(|| {
             if !event.key().is_empty() {
-                self.welcome(event, now);
+                self.on_event(event, now);
             }
             trace::span(event).in_scope(|| self.listener.handle(event))
         });
         catch_unwind(call).unwrap_or_else(|panic| Err(Failure::from_panic(panic)))
     }
 
-    fn welcome(&mut self, event: &Delivery, used: Instant) {
+    fn on_event(&mut self, event: &Delivery, used: Instant) {
         let (key, token, id) = (event.key(), event.token(), event.id());
-        if let Some(stay) = self.stays.get_mut(key) {
-            if stay.token == token || (event.lease.returning && id > stay.highest_id) {
-                *stay = Stay { token, highest_id: stay.highest_id.max(id), used };
+        if let Some(last) = self.keys.get_mut(key) {
+            if last.token == token || (event.lease.returning && id > last.highest_id) {
+                *last = KeyUse { token, highest_id: last.highest_id.max(id), used };
                 return;
             }
-            self.stays.remove(key);
+            self.keys.remove(key);
             self.listener.key_left(key);
         }
         self.listener.key_arrived(key);
-        self.stays.insert(key.to_owned(), Stay { token, highest_id: id, used });
+        self.keys.insert(key.to_owned(), KeyUse { token, highest_id: id, used });
     }
 
-    fn sweep(&mut self, now: Instant) {
-        let idle = if self.stays.len() >= IDLE_ASSIGNMENTS {
-            let mut ages: Vec<_> = self.stays.values().map(|stay| now - stay.used).collect();
+    fn evict_idle(&mut self, now: Instant) {
+        let idle = if self.keys.len() >= IDLE_ASSIGNMENTS {
+            let mut ages: Vec<_> = self.keys.values().map(|last| now - last.used).collect();
             *ages.select_nth_unstable(IDLE_ASSIGNMENTS / 2).1
-        } else if now - self.swept >= KEY_IDLE {
+        } else if now - self.last_eviction >= KEY_IDLE {
             KEY_IDLE
         } else {
             return;
         };
-        self.swept = now;
-        self.dismiss(|stay| now - stay.used >= idle);
+        self.last_eviction = now;
+        self.evict(|last| now - last.used >= idle);
     }
 
-    fn dismiss(&mut self, leaves: impl Fn(&Stay) -> bool) {
-        for (key, _) in self.stays.extract_if(|_, stay| leaves(stay)) {
+    fn evict(&mut self, should_evict: impl Fn(&KeyUse) -> bool) {
+        for (key, _) in self.keys.extract_if(|_, last| should_evict(last)) {
             if catch_unwind(AssertUnwindSafe(|| self.listener.key_left(&key))).is_err() {
                 tracing::error!(key, "a listener panicked in key_left");
             }

@@ -1,45 +1,45 @@
-//! Which events a handler gets next, and what its result means.
+//! Picks the events for each handler call, and turns the call's result into acks, nacks and releases.
 
 use std::{hint::black_box, ops::Range, sync::Arc};
 
 use tokio::time::Instant;
 
-use super::{Activity, Ending, Held, Inbox};
+use super::{Activity, EndReport, Inbox, LeaseEntry};
 use crate::client::worker::{
     Delivery, Failure,
-    failure::Remedy,
+    failure::Action,
     lease::{Lease, Outcome},
 };
 use crate::proto as pb;
 
-const WARMED: usize = 32;
+const PREFETCHED: usize = 32;
 
-/// The most that one call of a handler takes.
+/// The most events and keys that one handler call takes.
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct BatchSize {
     pub events: usize,
     pub keys: usize,
 }
 
-impl Shape {
+impl BatchSize {
     pub const SINGLE: Self = Self { events: 1, keys: 1 };
 
-    /// A quarter as many for each failed attempt, so that a bad event soon fails alone.
+    /// The limit shrinks to a quarter with each failed attempt, so that a bad event soon fails alone.
     fn events_at(self, attempt: u32) -> usize {
         let shift = attempt.saturating_sub(1).saturating_mul(2);
         self.events.checked_shr(shift).unwrap_or(0).max(1)
     }
 }
 
-/// What one call of a handler was given. A handler keeps one and uses it again and again.
+/// The events of one handler call, as a range of positions for each lease. A slot reuses its `Call`.
 #[derive(Default)]
-pub struct Turn {
+pub struct Call {
     runs: Vec<(Arc<Lease>, Range<u64>)>,
-    /// How many events the runs have together.
+    /// The total number of events in `runs`.
     events: usize,
 }
 
-impl Turn {
+impl Call {
     pub fn is_empty(&self) -> bool {
         self.runs.is_empty()
     }
@@ -53,126 +53,131 @@ impl Turn {
 }
 
 impl Inbox {
-    /// Fills an empty turn, and `events`, from the leases that are next.
+    /// Fills an empty `call`, and `events`, from the leases at the front of the ready queue.
     pub fn start(
         &mut self,
-        seat: u32,
-        shape: Shape,
-        turn: &mut Turn,
+        slot: u32,
+        size: BatchSize,
+        call: &mut Call,
         events: &mut Vec<Delivery>,
         now: Instant,
     ) {
-        if self.warm_leases == 0 {
-            self.warm();
+        if self.prefetched == 0 {
+            self.prefetch();
         }
-        let mut room = shape.events;
-        while turn.events < room
-            && turn.runs.len() < shape.keys
+        let mut room = size.events;
+        while call.events < room
+            && call.runs.len() < size.keys
             && let Some(token) = self.ready.pop_front()
         {
-            let Some(held) = self.leases.get_mut(&token) else { continue };
-            let next = held.events.get(held.index(held.started));
-            let (Some(next), Activity::Idle) = (next, held.activity) else { continue };
-            if held.term.start_by < now {
-                held.activity = Activity::AwaitsRenewal;
-                self.reports.renew(held, now);
+            let Some(entry) = self.leases.get_mut(&token) else { continue };
+            let next = entry.events.get(entry.index(entry.started));
+            let (Some(next), Activity::Idle) = (next, entry.activity) else { continue };
+            if entry.validity.start_by < now {
+                entry.activity = Activity::AwaitsRenewal;
+                self.reports.renew(entry, now);
                 continue;
             }
-            room = room.min(shape.events_at(next.attempt));
-            if turn.events >= room {
+            room = room.min(size.events_at(next.attempt));
+            if call.events >= room {
                 self.ready.push_front(token);
                 break;
             }
-            if !self.running.insert(held.lease.lane) {
-                self.blocked.entry(held.lease.lane).or_default().push(token);
+            if !self.running.insert(entry.lease.key_hash) {
+                self.blocked.entry(entry.lease.key_hash).or_default().push(token);
                 continue;
             }
-            self.warm_leases = self.warm_leases.saturating_sub(usize::from(held.started == 0));
-            held.activity = Activity::Running(Some(seat));
-            let first = held.started;
-            held.lease.begin(first);
-            while turn.events < room
-                && let Some(place) = held.events.get_mut((held.started - held.confirmed) as usize)
+            self.prefetched = self.prefetched.saturating_sub(usize::from(entry.started == 0));
+            entry.activity = Activity::Running(Some(slot));
+            let first = entry.started;
+            entry.lease.begin(first);
+            while call.events < room
+                && let Some(place) =
+                    entry.events.get_mut((entry.started - entry.confirmed) as usize)
             {
                 let kept =
                     pb::LeasedEvent { id: place.id, attempt: place.attempt, ..Default::default() };
                 let event = std::mem::replace(place, kept);
-                turn.events += 1;
-                events.push(Delivery { lease: held.lease.clone(), position: held.started, event });
-                held.started += 1;
+                call.events += 1;
+                events.push(Delivery {
+                    lease: entry.lease.clone(),
+                    position: entry.started,
+                    event,
+                });
+                entry.started += 1;
             }
-            turn.runs.push((held.lease.clone(), first..held.started));
+            call.runs.push((entry.lease.clone(), first..entry.started));
         }
     }
 
-    /// Brings the leases that are next into the processor's cache. In loops that do little else, their
-    /// misses overlap.
-    fn warm(&mut self) {
-        let mut next = [None; WARMED];
-        for (held, token) in next.iter_mut().zip(&self.ready) {
-            *held = self.leases.get(token).map(|held| &**held);
+    /// Loads the next ready leases into the CPU cache. In these tight loops the cache misses overlap,
+    /// which is faster than one miss in each handler call.
+    fn prefetch(&mut self) {
+        let mut next = [None; PREFETCHED];
+        for (entry, token) in next.iter_mut().zip(&self.ready) {
+            *entry = self.leases.get(token).map(|entry| &**entry);
         }
-        let read = |held: &&Held| {
-            let event = held.events.front().map_or(0, |it| it.id ^ it.payload.len() as u64);
-            event ^ held.lease.lane ^ Arc::strong_count(&held.lease) as u64
+        let read = |entry: &&LeaseEntry| {
+            let event = entry.events.front().map_or(0, |it| it.id ^ it.payload.len() as u64);
+            event ^ entry.lease.key_hash ^ Arc::strong_count(&entry.lease) as u64
         };
         black_box(next.iter().flatten().map(read).fold(0, |all, part| all ^ part));
-        self.warm_leases = self.ready.len().min(WARMED);
+        self.prefetched = self.ready.len().min(PREFETCHED);
     }
 
-    /// Notes that a turn's handler has returned and its seat goes on, though its result is not known yet.
-    pub fn detach(&mut self, turn: &Turn) {
-        for (lease, _) in &turn.runs {
-            if let Some(held) = self.leases.get_mut(&lease.token)
-                && Arc::ptr_eq(&held.lease, lease)
+    /// Frees the slot of a call whose handler has returned, but whose result is not known yet.
+    pub fn detach(&mut self, call: &Call) {
+        for (lease, _) in &call.runs {
+            if let Some(entry) = self.leases.get_mut(&lease.token)
+                && Arc::ptr_eq(&entry.lease, lease)
             {
-                held.activity = Activity::Running(None);
+                entry.activity = Activity::Running(None);
             }
         }
     }
 
-    /// Empties a turn whose handler has returned `result`. If it `stays`, its lease is next again.
-    pub fn finish(&mut self, turn: &mut Turn, result: &Result<(), Failure>, stays: bool) {
-        let is_batch = turn.events > 1;
-        for (lease, positions) in turn.runs.drain(..) {
-            self.finish_run(&lease, lease.settle(positions, result), is_batch, stays);
+    /// Applies a handler's result and empties `call`. With `same_key`, its lease goes first again.
+    pub fn finish(&mut self, call: &mut Call, result: &Result<(), Failure>, same_key: bool) {
+        let is_batch = call.events > 1;
+        for (lease, positions) in call.runs.drain(..) {
+            self.finish_run(&lease, lease.outcome(positions, result), is_batch, same_key);
         }
-        turn.events = 0;
+        call.events = 0;
     }
 
-    fn finish_run(&mut self, lease: &Arc<Lease>, outcome: Outcome, is_batch: bool, stays: bool) {
-        let Outcome { done, state, failure, failed_whole } = outcome;
-        self.running.remove(&lease.lane);
+    fn finish_run(&mut self, lease: &Arc<Lease>, outcome: Outcome, is_batch: bool, same_key: bool) {
+        let Outcome { done, state, failure, whole_call_failed } = outcome;
+        self.running.remove(&lease.key_hash);
         if !self.blocked.is_empty() {
-            let unblocked = self.blocked.remove(&lease.lane).unwrap_or_default();
+            let unblocked = self.blocked.remove(&lease.key_hash).unwrap_or_default();
             unblocked.into_iter().for_each(|token| self.ready.push_front(token));
         }
 
-        // The token alone would not do: a server that was set up anew gives out old ones again.
-        let held = self.leases.get_mut(&lease.token).filter(|it| Arc::ptr_eq(&it.lease, lease));
-        let Some(held) = held else { return };
-        held.activity = Activity::Idle;
-        self.reports.list(held);
+        // Compare more than the token, because a server whose data was wiped issues old tokens again.
+        let entry = self.leases.get_mut(&lease.token).filter(|it| Arc::ptr_eq(&it.lease, lease));
+        let Some(entry) = entry else { return };
+        entry.activity = Activity::Idle;
+        self.reports.enqueue(entry);
         if lease.is_lost() {
-            return held.release();
+            return entry.release();
         }
-        held.acked += done as u64;
-        held.predates_drain = false;
+        entry.acked += done as u64;
+        entry.predates_drain = false;
         if state.is_some() {
-            (held.state, held.is_state_reported) = (state, false);
+            (entry.state, entry.is_state_reported) = (state, false);
         }
         match failure {
-            Some(Failure { remedy: Remedy::Postpone, delay, .. }) => {
-                held.end(Ending::Release { delay, unstarted: false });
+            Some(Failure { action: Action::Postpone, delay, .. }) => {
+                entry.end(EndReport::Release { delay, unstarted: false });
             }
             Some(failure) => {
-                let id = held.events[held.index(held.acked)].id;
-                held.end(Ending::Nack { id, failure, shared: failed_whole && is_batch });
+                let id = entry.events[entry.index(entry.acked)].id;
+                entry.end(EndReport::Nack { id, failure, shared: whole_call_failed && is_batch });
             }
-            None if !held.has_unstarted() => {}
-            None if held.is_recalled => held.release(),
+            None if !entry.has_unstarted() => {}
+            None if entry.is_recalled => entry.release(),
             None => {
-                let first = held.keep_running || stays;
+                let first = entry.keep_running || same_key;
                 self.enqueue(lease.token, first);
             }
         }

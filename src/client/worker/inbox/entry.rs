@@ -1,72 +1,119 @@
-//! One lease in the inbox, from its arrival until the server has confirmed the last report on it.
+//! One lease in the inbox, from its arrival until the server confirms the last report about it.
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use keylane_core::limits::LONGEST_DURATION;
 use tokio::time::Instant;
 
-use super::term::Term;
+use super::validity::Validity;
 use crate::{
-    client::worker::{Failure, lease::Lease},
+    client::{
+        from_wire,
+        worker::{Failure, lease::Lease},
+    },
     proto as pb,
 };
 
-pub struct Held {
+/// A lease that arrives due for renewal waits this long first, since a fast handler may finish it.
+const FIRST_RENEWAL_DELAY: Duration = Duration::from_millis(50);
+
+pub struct LeaseEntry {
     pub lease: Arc<Lease>,
-    /// The events whose acks are not confirmed. Those that have started keep only their id and attempt.
+    /// The events whose acks are not confirmed yet. A started event keeps only its id and attempt.
     pub events: VecDeque<pb::LeasedEvent>,
-    /// How many of the lease's events have reached each stage. `reported` is for the present stream.
+    /// How many of the lease's events have reached each stage. `reported` restarts with each stream.
     pub started: u64,
     pub acked: u64,
     pub reported: u64,
     pub confirmed: u64,
     /// The id that an extension must follow.
     pub last_id: u64,
-    /// The key's state, if an ack that is not confirmed changed it.
+    /// The key's new state, if an unconfirmed ack changes it.
     pub state: Option<Bytes>,
     pub is_state_reported: bool,
     pub activity: Activity,
     pub keep_running: bool,
-    /// Nothing more starts, and the lease is released if it has events left.
+    /// The server wants it back: no more events start, and any that are left are released.
     pub is_recalled: bool,
-    /// The server no longer honours it.
-    pub is_void: bool,
-    /// Its unconfirmed acks went out on a stream that broke before any drain began.
+    /// The server no longer accepts reports under this lease.
+    pub is_revoked: bool,
+    /// Its unconfirmed acks were sent on a stream that broke before the drain began. If they turn out
+    /// to be stale, the drain does not count as failed.
     pub predates_drain: bool,
-    pub ending: Option<Box<Ending>>,
-    /// The request that holds `ending`, or 0 if that is still to be sent.
-    pub ending_sequence: u64,
+    pub end_report: Option<Box<EndReport>>,
+    /// The sequence of the request that carried `end_report`, or 0 if it has not been sent.
+    pub end_sequence: u64,
     pub wants_renewal: bool,
-    /// It is among the leases that have something to report.
-    pub is_listed: bool,
+    /// It is in the queue of leases that have something to report.
+    pub is_queued: bool,
     pub ttl: Duration,
-    pub term: Term,
+    pub validity: Validity,
     pub renew_at: Instant,
-    /// If no renewal is confirmed by then, the stream is taken for broken.
-    pub stalls_at: Instant,
+    /// If no renewal is confirmed by this time, the stream counts as stalled.
+    pub confirm_by: Instant,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Activity {
     /// It waits for a handler, or has no events to start.
     Idle,
-    /// It is too old to start, until a renewal is confirmed.
+    /// Too little of its validity is left to start an event, so it waits for a confirmed renewal.
     AwaitsRenewal,
-    /// With the seat whose handler can be interrupted, if there is one.
+    /// Holds the handler's slot, unless the handler has already returned or been interrupted.
     Running(Option<u32>),
 }
 
-pub enum Ending {
+/// The report that ends a lease which has unfinished events.
+pub enum EndReport {
     Release { delay: Option<Duration>, unstarted: bool },
     Nack { id: u64, failure: Failure, shared: bool },
 }
 
-impl Held {
+impl LeaseEntry {
+    /// The lease's validity counts from `since`. Returns `None` if the lease has no events.
+    pub fn new(
+        mut lease: pb::Lease,
+        since: Instant,
+        grace: Duration,
+        now: Instant,
+    ) -> Option<Self> {
+        let last_id = lease.events.last()?.id;
+        let ttl = lease.ttl.map_or(LONGEST_DURATION, from_wire).min(LONGEST_DURATION);
+        let validity = Validity::new(since, ttl, grace);
+        let interval = validity.renewal_interval();
+        let renew_at = (since + interval).max(now + FIRST_RENEWAL_DELAY.min(interval / 4));
+        Some(Self {
+            events: std::mem::take(&mut lease.events).into(),
+            keep_running: lease.keep_running,
+            lease: Arc::new(Lease::new(lease, last_id, validity.deadline())),
+            started: 0,
+            acked: 0,
+            reported: 0,
+            confirmed: 0,
+            last_id,
+            state: None,
+            is_state_reported: false,
+            activity: Activity::Idle,
+            is_recalled: false,
+            is_revoked: false,
+            predates_drain: false,
+            end_report: None,
+            end_sequence: 0,
+            wants_renewal: false,
+            is_queued: false,
+            ttl,
+            validity,
+            renew_at,
+            confirm_by: renew_at + validity.confirm_timeout(),
+        })
+    }
+
     pub fn is_running(&self) -> bool {
         matches!(self.activity, Activity::Running(_))
     }
 
-    /// The place in `events` of the event at this position under the lease.
+    /// Converts a position in the lease to an index into `events`.
     pub fn index(&self, position: u64) -> usize {
         (position - self.confirmed) as usize
     }
@@ -79,39 +126,40 @@ impl Held {
         self.events.truncate(self.index(self.started));
     }
 
-    /// Whether the server has unfinished events under it, so that it can be renewed.
+    /// Whether the server still has unfinished events under this lease, so that it can be renewed.
     pub fn is_open(&self) -> bool {
-        !self.is_void && self.ending.is_none() && (self.is_running() || self.has_unstarted())
+        !self.is_revoked && self.end_report.is_none() && (self.is_running() || self.has_unstarted())
     }
 
     /// Tells its handler that the lease is lost. The handler's result will be ignored.
     pub fn lose(&mut self, now: Instant) {
         self.drop_unstarted();
-        self.lease.lose(self.term.deadline().map(|at| at.min(now + self.term.notice())));
+        self.lease.lose(self.validity.deadline().map(|at| at.min(now + self.validity.stop_time())));
     }
 
-    /// Forgets its events, and says how many had acks that may not have counted.
-    pub fn void(&mut self, now: Instant) -> u64 {
+    /// Drops all events, and returns how many of them had acks that may not have counted.
+    pub fn revoke(&mut self, now: Instant) -> u64 {
         let in_doubt = self.acked - self.confirmed;
         self.lose(now);
         self.events.clear();
         (self.acked, self.reported, self.confirmed) = (self.started, self.started, self.started);
-        self.is_void = true;
+        self.is_revoked = true;
         in_doubt
     }
 
-    pub fn end(&mut self, ending: Ending) {
+    pub fn end(&mut self, end_report: EndReport) {
         self.drop_unstarted();
-        (self.ending, self.ending_sequence) = (Some(Box::new(ending)), 0);
+        (self.end_report, self.end_sequence) = (Some(Box::new(end_report)), 0);
     }
 
     /// Gives the lease back. No handler may be running on it.
     pub fn release(&mut self) {
-        let unstarted = if self.is_void { self.started == 0 } else { self.started == self.acked };
-        self.end(Ending::Release { delay: None, unstarted });
+        let unstarted =
+            if self.is_revoked { self.started == 0 } else { self.started == self.acked };
+        self.end(EndReport::Release { delay: None, unstarted });
     }
 
-    /// How the next stream's hello names it.
+    /// Describes the lease for the hello of the next stream.
     pub fn to_resume(&self) -> pb::HeldLease {
         pb::HeldLease {
             key: self.lease.key.clone(),

@@ -1,65 +1,62 @@
-//! The leases that a worker holds. This file takes in what the server sends; `turns` gives events to
-//! handlers, `reports` tells the server of outcomes, and `timers` renews leases and gives them up.
+//! The leases that a worker holds. This file handles what the server sends. `calls` gives events to
+//! handlers, `reports` builds the requests to the server, and `timers` renews and expires leases.
 //!
-//! It does no I/O and reads no clock. It promises that no key runs twice at once, whatever becomes
-//! of its lease, and that nothing starts under a lease that may soon be over.
+//! The inbox does no I/O and reads no clock. It guarantees that no key runs twice at once, even after
+//! its lease is lost, and that no event starts under a lease that is about to expire.
 
-mod held;
+mod calls;
+mod entry;
 mod reports;
-mod term;
 mod timers;
-mod turns;
+mod validity;
 
-use std::{collections::VecDeque, hash::BuildHasher, sync::Arc, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use foldhash::{HashMap, HashSet, quality::FixedState};
-use keylane_core::{limits::LONGEST_DURATION, serial_hash::SerialState};
+use foldhash::{HashMap, HashSet};
+use keylane_core::serial_hash::SerialState;
 use tokio::time::Instant;
 
-use self::{
-    held::{Activity, Ending, Held},
-    reports::Reports,
-    term::Term,
-};
 pub(super) use self::{
-    reports::LONGEST_REPORT,
-    timers::Trouble,
-    turns::{Shape, Turn},
+    calls::{BatchSize, Call},
+    reports::MAX_REPORT_BYTES,
+    timers::{LossCause, Problems},
+};
+use self::{
+    entry::{Activity, EndReport, LeaseEntry},
+    reports::Reports,
+    validity::Validity,
 };
 use super::{interrupt::Interrupt, lease::Lease};
 use crate::{client::from_wire, proto as pb};
 
-/// A lease that is due for renewal on arrival waits this long, in which a quick handler finishes it.
-const FIRST_RENEWAL_WAIT: Duration = Duration::from_millis(50);
-
 #[derive(Default)]
 pub(super) struct Inbox {
     /// By token.
-    leases: std::collections::HashMap<u64, Box<Held>, SerialState>,
-    /// The tokens that wait for a handler, in turn. Some may have ended since.
+    leases: std::collections::HashMap<u64, Box<LeaseEntry>, SerialState>,
+    /// The tokens of the leases that wait for a handler, in order. Some may have ended since.
     ready: VecDeque<u64>,
-    /// How many of them were brought into the processor's cache, and have not started since.
-    warm_leases: usize,
-    /// The lanes on which a handler runs, even if its lease is lost.
+    /// How many leases at the front of `ready` have been loaded into the CPU cache.
+    prefetched: usize,
+    /// The hashes of the keys on which a handler is running, even under a lost lease.
     running: HashSet<u64>,
-    /// By lane, the tokens that wait for the handler of an earlier lease to return.
+    /// By key hash, the tokens that wait for the handler of an earlier lease to return.
     blocked: HashMap<u64, Vec<u64>>,
-    /// By seat.
+    /// Indexed by slot.
     interrupts: Vec<Arc<Interrupt>>,
     /// How long leases outlast a broken stream.
     grace: Duration,
     /// No timer of any lease is due before this.
-    next_check: Option<Instant>,
+    next_timer: Option<Instant>,
     draining: bool,
     cancelled: bool,
-    /// How many events that the drain was to finish may come again.
+    /// How many events were handled during the drain and may still be delivered again.
     in_doubt: u64,
-    trouble: Trouble,
+    problems: Problems,
     reports: Reports,
 }
 
 impl Inbox {
-    /// Takes in a response, and says how many events' acks it confirms.
+    /// Handles a response, and returns the number of events whose acks it confirms.
     pub fn receive(&mut self, response: pb::WorkResponse, now: Instant) -> u64 {
         if let Some(grace) = response.grace {
             self.set_grace(from_wire(grace), now);
@@ -74,64 +71,36 @@ impl Inbox {
                 _ => self.extend(lease, now),
             }
         }
-        response.lost.into_iter().for_each(|token| self.lost(token, now));
+        response.lost.into_iter().for_each(|token| self.on_lost(token, now));
         response.recalled.into_iter().for_each(|token| self.recall(token));
         self.confirm(response.confirmed, &response.confirmed_by_shard)
     }
 
-    /// A shorter grace counts at once, and a longer one from each lease's next renewal.
+    /// A shorter grace applies at once. A longer one applies from each lease's next renewal.
     fn set_grace(&mut self, grace: Duration, now: Instant) {
         if std::mem::replace(&mut self.grace, grace) == grace || grace.is_zero() {
             return;
         }
-        for held in self.leases.values_mut().filter(|held| held.term.hold > grace) {
-            held.term = Term::new(held.term.since, held.ttl, grace);
-            held.lease.set_deadline(held.term.deadline());
-            (held.renew_at, held.stalls_at) = (now, now + held.term.patience());
+        for entry in self.leases.values_mut().filter(|entry| entry.validity.duration > grace) {
+            entry.validity = Validity::new(entry.validity.since, entry.ttl, grace);
+            entry.lease.set_deadline(entry.validity.deadline());
+            (entry.renew_at, entry.confirm_by) = (now, now + entry.validity.confirm_timeout());
         }
-        self.check_by(now);
+        self.schedule_check(now);
     }
 
     fn admit(&mut self, lease: pb::Lease, now: Instant) {
-        let pb::Lease { key, token, ttl, state, events, keep_running, returning, .. } = lease;
-        let Some(last_id) = events.last().map(|event| event.id) else { return };
-        let hasher = FixedState::default();
-        let lane = if key.is_empty() { hasher.hash_one(last_id) } else { hasher.hash_one(&key) };
-        let ttl = ttl.map_or(LONGEST_DURATION, from_wire).min(LONGEST_DURATION);
+        let (token, keep_running) = (lease.token, lease.keep_running);
         let since = self.reports.last_confirmed(token).filter(|_| !self.grace.is_zero());
-        let term = Term::new(since.unwrap_or(now), ttl, self.grace);
-        let renew_at =
-            (term.since + term.step()).max(now + FIRST_RENEWAL_WAIT.min(term.step() / 4));
-        let held = Held {
-            lease: Arc::new(Lease::new(key, token, lane, state, returning, term.deadline())),
-            events: events.into(),
-            started: 0,
-            acked: 0,
-            reported: 0,
-            confirmed: 0,
-            last_id,
-            state: None,
-            is_state_reported: false,
-            activity: Activity::Idle,
-            keep_running,
-            is_recalled: false,
-            is_void: false,
-            predates_drain: false,
-            ending: None,
-            ending_sequence: 0,
-            wants_renewal: false,
-            is_listed: false,
-            ttl,
-            term,
-            renew_at,
-            stalls_at: renew_at + term.patience(),
+        let Some(entry) = LeaseEntry::new(lease, since.unwrap_or(now), self.grace, now) else {
+            return;
         };
-        self.check_by(renew_at);
-        if let Some(old) = self.leases.insert(token, Box::new(held)) {
-            // A server that was set up anew gives out old tokens again.
-            old.lease.lose(old.term.has_grace.then_some(now));
-            if let (Activity::Running(Some(seat)), true) = (old.activity, old.term.has_grace) {
-                self.interrupts[seat as usize].raise();
+        self.schedule_check(entry.renew_at);
+        if let Some(old) = self.leases.insert(token, Box::new(entry)) {
+            // A server whose data was wiped issues old tokens again.
+            old.lease.lose(old.validity.has_grace.then_some(now));
+            if let (Activity::Running(Some(slot)), true) = (old.activity, old.validity.has_grace) {
+                self.interrupts[slot as usize].raise();
             }
         }
         self.enqueue(token, keep_running);
@@ -139,22 +108,29 @@ impl Inbox {
 
     fn extend(&mut self, extension: pb::Lease, now: Instant) {
         let token = extension.token;
-        // An extension of a lease that was nacked, released or lost is void.
-        let is_valid = |held: &&mut Box<Held>| held.ending.is_none() && !held.lease.is_lost();
-        let Some(held) = self.leases.get_mut(&token).filter(is_valid) else { return };
-        if held.last_id != extension.follows_id {
-            return self.give_up(token, now);
+        // Ignore an extension of a lease that was nacked, released or lost.
+        let is_valid =
+            |entry: &&mut Box<LeaseEntry>| entry.end_report.is_none() && !entry.lease.is_lost();
+        let Some(entry) = self.leases.get_mut(&token).filter(is_valid) else { return };
+        if entry.last_id != extension.follows_id {
+            // Events are missing, so give the lease up although the server may still honour it.
+            entry.lose(now);
+            return if entry.is_running() {
+                self.schedule_check(now)
+            } else {
+                self.reports.release(entry)
+            };
         }
         let Some(last) = extension.events.last() else { return };
-        (held.last_id, held.keep_running) = (last.id, extension.keep_running);
-        let was_finished = !held.is_open();
-        held.events.extend(extension.events);
+        (entry.last_id, entry.keep_running) = (last.id, extension.keep_running);
+        let was_finished = !entry.is_open();
+        entry.events.extend(extension.events);
         if was_finished {
-            if held.renew_at <= now {
-                self.reports.renew(held, now);
+            if entry.renew_at <= now {
+                self.reports.renew(entry, now);
             }
-            let (renew_at, is_recalled) = (held.renew_at, held.is_recalled);
-            self.check_by(renew_at);
+            let (renew_at, is_recalled) = (entry.renew_at, entry.is_recalled);
+            self.schedule_check(renew_at);
             if is_recalled {
                 self.recall(token)
             } else {
@@ -163,7 +139,7 @@ impl Inbox {
         }
     }
 
-    /// Lines up a lease that has events and no handler.
+    /// Queues a lease that has unstarted events and no running handler.
     fn enqueue(&mut self, token: u64, first: bool) {
         if self.draining {
             self.recall(token);
@@ -176,46 +152,34 @@ impl Inbox {
 
     /// Starts no more of a lease's events, and releases it as soon as no handler runs on it.
     fn recall(&mut self, token: u64) {
-        let Some(held) = self.leases.get_mut(&token) else { return };
-        held.is_recalled = true;
-        if !held.is_running() && held.has_unstarted() {
-            held.release();
-            self.reports.list(held);
+        let Some(entry) = self.leases.get_mut(&token) else { return };
+        entry.is_recalled = true;
+        if !entry.is_running() && entry.has_unstarted() {
+            self.reports.release(entry);
         }
     }
 
-    /// The server says that a token is no longer valid. Its key waits for the release.
-    fn lost(&mut self, token: u64, now: Instant) {
+    /// The server has reported a token as lost. It keeps the key until the worker releases the lease.
+    fn on_lost(&mut self, token: u64, now: Instant) {
         self.reports.ping();
-        let Some(held) = self.leases.get_mut(&token).filter(|held| !held.is_void) else { return };
-        if held.is_running() && !held.lease.is_lost() {
-            self.trouble.taken.add(&held.lease);
+        let Some(entry) = self.leases.get_mut(&token).filter(|entry| !entry.is_revoked) else {
+            return;
+        };
+        if entry.is_running() && !entry.lease.is_lost() {
+            self.problems.add(LossCause::Revoked, &entry.lease);
         }
-        let in_doubt = held.void(now);
-        if self.draining && !held.predates_drain {
+        let in_doubt = entry.revoke(now);
+        if self.draining && !entry.predates_drain {
             self.in_doubt += in_doubt;
         }
-        if held.is_running() {
-            self.check_by(now);
-        } else if !matches!(held.ending.as_deref(), Some(Ending::Release { .. })) {
-            held.release();
-            self.reports.list(held);
+        if entry.is_running() {
+            self.schedule_check(now);
+        } else if !matches!(entry.end_report.as_deref(), Some(EndReport::Release { .. })) {
+            self.reports.release(entry);
         }
     }
 
-    /// Gives up a lease that the server may still honour.
-    fn give_up(&mut self, token: u64, now: Instant) {
-        let Some(held) = self.leases.get_mut(&token) else { return };
-        held.lose(now);
-        if held.is_running() {
-            self.check_by(now);
-        } else {
-            held.release();
-            self.reports.list(held);
-        }
-    }
-
-    /// Starts nothing more, and hands back all that is not running.
+    /// Starts no more events, and releases every lease that is not running.
     pub fn drain(&mut self) {
         if !std::mem::replace(&mut self.draining, true) {
             self.reports.drain();
@@ -225,64 +189,67 @@ impl Inbox {
         }
     }
 
-    /// Drains, and gives up what is running too.
+    /// Drains, and also marks the running leases as lost.
     pub fn cancel(&mut self, now: Instant) {
         self.drain();
         self.cancelled = true;
-        self.leases.values_mut().filter(|held| held.is_running()).for_each(|held| held.lose(now));
+        self.leases
+            .values_mut()
+            .filter(|entry| entry.is_running())
+            .for_each(|entry| entry.lose(now));
     }
 
-    /// The stream has ended. Only running handlers and unconfirmed reports keep their leases, and
-    /// without a grace not even they do.
+    /// The stream has ended. Only leases with a running handler or an unconfirmed report are kept,
+    /// and without a grace none are.
     pub fn disconnect(&mut self, now: Instant) {
         if self.grace.is_zero() {
             return self.close(now);
         }
         self.ready.clear();
         self.blocked.clear();
-        self.leases.retain(|_, held| {
-            held.drop_unstarted();
-            held.last_id = held.events.back().map_or(0, |event| event.id);
-            held.is_recalled = false;
-            held.predates_drain = !self.draining && held.reported > held.confirmed;
-            held.is_running() || !held.events.is_empty() || held.is_void
+        self.leases.retain(|_, entry| {
+            entry.drop_unstarted();
+            entry.last_id = entry.events.back().map_or(0, |event| event.id);
+            entry.is_recalled = false;
+            entry.predates_drain = !self.draining && entry.reported > entry.confirmed;
+            entry.is_running() || !entry.events.is_empty() || entry.is_revoked
         });
     }
 
-    /// Ends every lease. Those with a running handler are kept, so that their keys can wait for it.
+    /// Ends every lease. Entries with a running handler stay, so that their keys wait for that handler.
     pub fn close(&mut self, now: Instant) {
         self.ready.clear();
         self.blocked.clear();
-        self.leases.retain(|_, held| {
-            let was_running = held.is_running() && !held.lease.is_lost();
+        self.leases.retain(|_, entry| {
+            let was_running = entry.is_running() && !entry.lease.is_lost();
             if was_running {
-                self.trouble.disconnected.add(&held.lease);
+                self.problems.add(LossCause::Disconnected, &entry.lease);
             }
-            let in_doubt = held.void(now) + u64::from(was_running);
+            let in_doubt = entry.revoke(now) + u64::from(was_running);
             self.in_doubt += if self.draining { in_doubt } else { 0 };
-            held.is_running()
+            entry.is_running()
         });
-        self.check_by(now);
+        self.schedule_check(now);
     }
 
-    /// Begins a stream whose hello is sent now, and gives the leases for that to name.
+    /// Prepares for a new stream whose hello is sent now, and returns the leases to list in it.
     pub fn resume(&mut self, now: Instant) -> Vec<pb::HeldLease> {
         self.reports = Reports::after_hello(now);
         if self.draining {
             self.reports.drain();
         }
-        for held in self.leases.values_mut() {
-            (held.reported, held.ending_sequence) = (held.confirmed, 0);
-            (held.is_state_reported, held.is_listed) = (false, false);
-            held.stalls_at = now + held.term.patience();
-            // The hello renews it too, but only a server that knows of resuming would say if it is lost.
-            self.reports.renew(held, now);
+        for entry in self.leases.values_mut() {
+            (entry.reported, entry.end_sequence) = (entry.confirmed, 0);
+            (entry.is_state_reported, entry.is_queued) = (false, false);
+            entry.confirm_by = now + entry.validity.confirm_timeout();
+            // The hello also renews the lease, but an older server would not say if it is lost.
+            self.reports.renew(entry, now);
         }
-        self.leases.values().map(|held| held.to_resume()).collect()
+        self.leases.values().map(|entry| entry.to_resume()).collect()
     }
 
-    /// Adds a handler's place, and gives its number.
-    pub fn add_seat(&mut self, interrupt: Arc<Interrupt>) -> u32 {
+    /// Registers a slot, and returns its index.
+    pub fn add_slot(&mut self, interrupt: Arc<Interrupt>) -> u32 {
         self.interrupts.push(interrupt);
         self.interrupts.len() as u32 - 1
     }
@@ -296,10 +263,11 @@ impl Inbox {
         !self.grace.is_zero() && !self.leases.is_empty()
     }
 
-    /// While a lease is still valid, the time between its renewals.
-    pub fn urgency(&self, now: Instant) -> Option<Duration> {
-        let valid = self.leases.values().filter(|held| !held.is_void && now < held.term.end());
-        valid.map(|held| held.term.step()).min()
+    /// The shortest renewal interval among the leases that are still valid, if there are any.
+    pub fn renewal_interval(&self, now: Instant) -> Option<Duration> {
+        let valid =
+            self.leases.values().filter(|entry| !entry.is_revoked && now < entry.validity.end());
+        valid.map(|entry| entry.validity.renewal_interval()).min()
     }
 
     pub fn in_doubt(&self) -> u64 {

@@ -1,56 +1,56 @@
-//! What a worker has yet to tell the server, and what it has told and awaits confirmation of.
+//! Builds a worker's requests (acks, nacks, releases and renewals), and tracks their confirmation.
 //!
-//! A request is made from the leases as they stand when it is sent. So a lease's acks become one, and
-//! a new stream sends again whatever the last one left unconfirmed.
+//! A request is built from the leases' current state at the moment it is sent. So several acks of one
+//! lease are merged into one, and a new stream resends whatever the last one left unconfirmed.
 
 use std::{collections::VecDeque, mem::take, time::Duration};
 
 use keylane_core::limits::{KEY_BYTES, REASON_BYTES, STATE_BYTES};
 use tokio::time::Instant;
 
-use super::{Activity, Ending, Held, Inbox, Term};
+use super::{Activity, EndReport, Inbox, LeaseEntry, Validity};
 use crate::{
-    client::{to_wire, worker::failure::Remedy},
+    client::{to_wire, worker::failure::Action},
     proto as pb,
 };
 
-/// The most that an ack, nack, release or renewal takes beyond its key, state and reason.
+/// An upper bound on the size of an ack, nack, release or renewal, without its key, state and reason.
 const ENTRY_BYTES: usize = 32;
 /// The most that one lease adds to a request.
-pub const LONGEST_REPORT: usize = 2 * (KEY_BYTES + ENTRY_BYTES) + STATE_BYTES + REASON_BYTES;
-/// A renewal is never due again sooner than this, however short the lease.
-const SHORTEST_STEP: Duration = Duration::from_millis(1);
+pub const MAX_REPORT_BYTES: usize = 2 * (KEY_BYTES + ENTRY_BYTES) + STATE_BYTES + REASON_BYTES;
+/// The least time between renewals, however short the lease.
+const MIN_RENEWAL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// The reports of one stream.
 #[derive(Default)]
 pub struct Reports {
     /// The tokens that have something to report.
-    listed: VecDeque<u64>,
-    /// A request is to be sent, even if it is empty.
-    is_due: bool,
+    queued: VecDeque<u64>,
+    /// A request must be sent, even if it is empty.
+    has_pending: bool,
     wants_drain: bool,
-    /// The sequences of the last request, and of the last that every shard has confirmed.
+    /// The sequence of the last request sent, and of the last one that every shard has confirmed.
     sent: u64,
     confirmed: u64,
     hello_at: Option<Instant>,
-    /// There is one, until the server has said how many.
+    /// Has one entry until the server reports the shard count.
     shards: Vec<Shard>,
 }
 
 #[derive(Default)]
 struct Shard {
-    /// By sequence.
+    /// Sorted by sequence.
     unconfirmed: VecDeque<Report>,
-    /// When the last report that it has confirmed was sent.
+    /// When the last report that the shard has confirmed was sent.
     confirmed_at: Option<Instant>,
 }
 
-/// What one request says of one lease.
+/// What one request reported about one lease.
 struct Report {
     sequence: u64,
     sent_at: Instant,
     token: u64,
-    /// How many of the lease's events are acked once it is confirmed.
+    /// How many of the lease's events will be acked in total once this is confirmed.
     acked: u64,
     renews: bool,
 }
@@ -61,35 +61,40 @@ impl Reports {
         Self { sent: 1, hello_at: Some(now), shards: vec![Shard::default()], ..Self::default() }
     }
 
-    /// Notes that a lease has something to report.
-    pub fn list(&mut self, held: &mut Held) {
-        if !std::mem::replace(&mut held.is_listed, true) {
-            self.listed.push_back(held.lease.token);
-            self.is_due = true;
+    /// Records that a lease has something to report.
+    pub fn enqueue(&mut self, entry: &mut LeaseEntry) {
+        if !std::mem::replace(&mut entry.is_queued, true) {
+            self.queued.push_back(entry.lease.token);
+            self.has_pending = true;
         }
     }
 
-    pub fn renew(&mut self, held: &mut Held, now: Instant) {
-        held.wants_renewal = true;
-        held.renew_at = now + held.term.step().max(SHORTEST_STEP);
-        self.list(held);
+    pub fn renew(&mut self, entry: &mut LeaseEntry, now: Instant) {
+        entry.wants_renewal = true;
+        entry.renew_at = now + entry.validity.renewal_interval().max(MIN_RENEWAL_INTERVAL);
+        self.enqueue(entry);
+    }
+
+    pub fn release(&mut self, entry: &mut LeaseEntry) {
+        entry.release();
+        self.enqueue(entry);
     }
 
     pub fn drain(&mut self) {
-        (self.is_due, self.wants_drain) = (true, true);
+        (self.has_pending, self.wants_drain) = (true, true);
     }
 
-    /// Shows the server that this worker is alive.
+    /// Sends a request even if it is empty, to show the server that the worker is alive.
     pub fn ping(&mut self) {
-        self.is_due = true;
+        self.has_pending = true;
     }
 
-    /// When the last request that this token's shard has confirmed was sent, or else the hello.
+    /// The send time of the last request that this token's shard has confirmed, or else of the hello.
     pub fn last_confirmed(&self, token: u64) -> Option<Instant> {
         self.shards.get(self.shard_of(token))?.confirmed_at.or(self.hello_at)
     }
 
-    /// 0 means that a response does not say.
+    /// A `count` of 0 means that the response did not include it.
     pub fn set_shard_count(&mut self, count: usize) {
         if count == 0 || count == self.shards.len() {
             return;
@@ -112,7 +117,7 @@ impl Reports {
 
 impl Inbox {
     pub fn has_reports(&self) -> bool {
-        self.reports.is_due
+        self.reports.has_pending
     }
 
     /// Whether every request that was sent is confirmed.
@@ -120,25 +125,26 @@ impl Inbox {
         self.reports.confirmed >= self.reports.sent
     }
 
-    /// The request to send now, if any, and a bound on its size. No lease is added once it has `bytes`.
+    /// Returns the request to send now, if any, and an upper bound on its size. It adds no more leases
+    /// once the size reaches `bytes`.
     pub fn take_request(&mut self, bytes: usize, now: Instant) -> Option<(pb::WorkRequest, usize)> {
         let reports = &mut self.reports;
-        if !reports.is_due {
+        if !reports.has_pending {
             return None;
         }
         reports.sent += 1;
         let (sequence, drain) = (reports.sent, take(&mut reports.wants_drain));
-        let acks = Vec::with_capacity(reports.listed.len().min(bytes / ENTRY_BYTES));
+        let acks = Vec::with_capacity(reports.queued.len().min(bytes / ENTRY_BYTES));
         let mut request = pb::WorkRequest { sequence, drain, acks, ..Default::default() };
         let mut size = ENTRY_BYTES;
-        while let Some(token) = reports.listed.pop_front() {
-            let Some(held) = self.leases.get_mut(&token) else { continue };
-            held.is_listed = false;
-            // Behind a lease's last ack, a renewal would be stale.
-            let renews = take(&mut held.wants_renewal) && held.is_open();
-            let added = add_entries(&mut request, held, renews);
+        while let Some(token) = reports.queued.pop_front() {
+            let Some(entry) = self.leases.get_mut(&token) else { continue };
+            entry.is_queued = false;
+            // After a lease's last ack, the server would report a renewal as stale.
+            let renews = take(&mut entry.wants_renewal) && entry.is_open();
+            let added = add_entries(&mut request, entry, renews);
             if added > 0 {
-                let acked = held.acked;
+                let acked = entry.acked;
                 reports.await_confirmation(Report { sequence, sent_at: now, token, acked, renews });
             }
             size += added;
@@ -146,11 +152,11 @@ impl Inbox {
                 break;
             }
         }
-        reports.is_due = !reports.listed.is_empty();
+        reports.has_pending = !reports.queued.is_empty();
         Some((request, size))
     }
 
-    /// Acts on what the shards have confirmed, and says how many events' acks that makes durable.
+    /// Applies the shards' confirmations, and returns the number of events whose acks are now durable.
     pub(super) fn confirm(&mut self, by_all: u64, by_shard: &[u64]) -> u64 {
         self.reports.confirmed = self.reports.confirmed.max(by_all);
         let mut durable = 0;
@@ -168,27 +174,29 @@ impl Inbox {
     }
 
     fn confirm_report(&mut self, report: &Report) -> u64 {
-        let Some(held) = self.leases.get_mut(&report.token) else { return 0 };
-        // This is 0 for a lease that the server has called lost: its acks may have been stale.
-        let durable = report.acked.min(held.reported).saturating_sub(held.confirmed);
-        held.events.drain(..durable as usize);
-        held.confirmed += durable;
-        if held.confirmed == held.acked {
-            (held.state, held.predates_drain) = (None, false);
+        let Some(entry) = self.leases.get_mut(&report.token) else { return 0 };
+        // This is 0 for a lease that the server reported as lost, because its acks may have been stale.
+        let durable = report.acked.min(entry.reported).saturating_sub(entry.confirmed);
+        entry.events.drain(..durable as usize);
+        entry.confirmed += durable;
+        if entry.confirmed == entry.acked {
+            (entry.state, entry.predates_drain) = (None, false);
         }
-        let is_over = match held.ending {
-            Some(_) => held.ending_sequence == report.sequence,
-            None => held.events.is_empty() && !held.is_running(),
+        let is_over = match entry.end_report {
+            Some(_) => entry.end_sequence == report.sequence,
+            None => entry.events.is_empty() && !entry.is_running(),
         };
         if is_over {
             self.leases.remove(&report.token);
-        } else if report.renews && !held.is_void {
-            held.term = Term::new(report.sent_at, held.ttl, self.grace);
-            held.stalls_at = report.sent_at + held.term.step() + held.term.patience();
-            held.lease.set_deadline(held.term.deadline());
-            if held.activity == Activity::AwaitsRenewal {
-                held.activity = Activity::Idle;
-                let first = held.keep_running;
+        } else if report.renews && !entry.is_revoked {
+            entry.validity = Validity::new(report.sent_at, entry.ttl, self.grace);
+            entry.confirm_by = report.sent_at
+                + entry.validity.renewal_interval()
+                + entry.validity.confirm_timeout();
+            entry.lease.set_deadline(entry.validity.deadline());
+            if entry.activity == Activity::AwaitsRenewal {
+                entry.activity = Activity::Idle;
+                let first = entry.keep_running;
                 self.enqueue(report.token, first);
             }
         }
@@ -196,34 +204,34 @@ impl Inbox {
     }
 }
 
-/// Adds what a lease has to report, and gives a bound on its size.
-fn add_entries(request: &mut pb::WorkRequest, held: &mut Held, renews: bool) -> usize {
-    let (token, mut bytes) = (held.lease.token, 0);
+/// Adds a lease's pending reports to the request, and returns an upper bound on their size.
+fn add_entries(request: &mut pb::WorkRequest, entry: &mut LeaseEntry, renews: bool) -> usize {
+    let (token, mut bytes) = (entry.lease.token, 0);
     let mut key = |extra: usize| {
-        bytes += ENTRY_BYTES + held.lease.key.len() + extra;
-        held.lease.key.clone()
+        bytes += ENTRY_BYTES + entry.lease.key.len() + extra;
+        entry.lease.key.clone()
     };
-    if held.reported < held.acked {
-        let through_id = held.events[held.index(held.acked) - 1].id;
-        let state = held.state.clone().filter(|_| !held.is_state_reported);
-        (held.reported, held.is_state_reported) = (held.acked, true);
+    if entry.reported < entry.acked {
+        let through_id = entry.events[entry.index(entry.acked) - 1].id;
+        let state = entry.state.clone().filter(|_| !entry.is_state_reported);
+        (entry.reported, entry.is_state_reported) = (entry.acked, true);
         let key = key(state.as_ref().map_or(0, |state| state.len()));
         request.acks.push(pb::Ack { key, token, through_id, state });
     }
-    if let (Some(ending), 0) = (held.ending.as_deref(), held.ending_sequence) {
-        held.ending_sequence = request.sequence;
-        match *ending {
-            Ending::Release { delay, unstarted } => {
+    if let (Some(end_report), 0) = (entry.end_report.as_deref(), entry.end_sequence) {
+        entry.end_sequence = request.sequence;
+        match *end_report {
+            EndReport::Release { delay, unstarted } => {
                 let (key, delay) = (key(0), delay.map(to_wire));
                 request.releases.push(pb::Release { key, token, delay, unstarted });
             }
-            Ending::Nack { id, ref failure, shared } => request.nacks.push(pb::Nack {
+            EndReport::Nack { id, ref failure, shared } => request.nacks.push(pb::Nack {
                 key: key(failure.reason.len()),
                 token,
                 id,
                 delay: failure.delay.map(to_wire),
                 reason: failure.reason.clone(),
-                no_retry: failure.remedy == Remedy::GiveUp && !shared,
+                no_retry: failure.action == Action::GiveUp && !shared,
                 shared,
             }),
         }

@@ -1,94 +1,96 @@
-//! What time does to leases: renewals, the loss of those that could not be renewed, and deadlines.
+//! The timers of leases: when to renew them, when they are lost, and when to cancel their handlers.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{Activity, Inbox, Lease};
 
-/// What has gone wrong since the session last asked.
+/// What has gone wrong since the timers last ran, for the session to log or act on.
 #[derive(Default)]
-pub struct Trouble {
-    /// Leases that were lost under a running handler: the server took them, their stream ended, or
-    /// no renewal was confirmed in time.
-    pub taken: Tally,
-    pub disconnected: Tally,
-    pub expired: Tally,
-    /// Lost leases whose handlers still ran at the deadline.
-    pub overdue: Tally,
-    /// How long after its time the last check came.
+pub struct Problems {
+    /// For each cause, the number of leases with a running handler, and one of them as an example.
+    pub losses: BTreeMap<LossCause, (usize, Arc<Lease>)>,
+    /// How late the timers ran.
     pub lateness: Duration,
-    /// Reports have gone unconfirmed for so long that another stream should be tried.
+    /// Reports have been unconfirmed for so long that another stream should be tried.
     pub is_stalled: bool,
 }
 
-/// A number of leases, and one of them as an example.
-#[derive(Default)]
-pub struct Tally(pub Option<(usize, Arc<Lease>)>);
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub enum LossCause {
+    /// The server reported the lease as lost.
+    Revoked,
+    /// The stream ended, and the lease could not be resumed.
+    Disconnected,
+    /// No renewal was confirmed in time.
+    Expired,
+    /// The lease was lost earlier, and its handler is still running at the deadline.
+    Overdue,
+}
 
-impl Tally {
-    pub fn add(&mut self, lease: &Arc<Lease>) {
-        self.0.get_or_insert_with(|| (0, lease.clone())).0 += 1;
+impl Problems {
+    pub(super) fn add(&mut self, cause: LossCause, lease: &Arc<Lease>) {
+        self.losses.entry(cause).or_insert_with(|| (0, lease.clone())).0 += 1;
     }
 }
 
 impl Inbox {
-    pub(super) fn check_by(&mut self, at: Instant) {
-        self.next_check = Some(self.next_check.map_or(at, |next| next.min(at)));
+    pub(super) fn schedule_check(&mut self, at: Instant) {
+        self.next_timer = Some(self.next_timer.map_or(at, |next| next.min(at)));
     }
 
-    pub fn next_check(&self) -> Option<Instant> {
-        self.next_check
+    pub fn next_timer(&self) -> Option<Instant> {
+        self.next_timer
     }
 
-    /// Acts on the timers that are due. If any could be, it also says what has gone wrong.
-    pub fn check(&mut self, now: Instant) -> Option<Trouble> {
-        self.trouble.lateness = now - self.next_check.filter(|at| *at <= now)?;
+    /// Acts on the timers that are due, and returns the problems so far. `None` if no timer is due.
+    pub fn run_timers(&mut self, now: Instant) -> Option<Problems> {
+        self.problems.lateness = now - self.next_timer.filter(|at| *at <= now)?;
         let mut next: Option<Instant> = None;
-        // Says whether a time has come, and otherwise sees to a check at that time.
-        let mut has_come = |at: Instant| {
+        // Returns whether `at` has passed. If not, it schedules the next check for no later than `at`.
+        let mut is_due = |at: Instant| {
             if at > now {
                 next = Some(next.map_or(at, |next| next.min(at)));
             }
             at <= now
         };
-        for held in self.leases.values_mut() {
-            let term = held.term;
-            if held.is_open() && !held.lease.is_lost() && has_come(term.lost_at()) {
-                if held.is_running() {
-                    held.lose(now);
-                    self.trouble.expired.add(&held.lease);
+        for entry in self.leases.values_mut() {
+            let validity = entry.validity;
+            if entry.is_open() && !entry.lease.is_lost() && is_due(validity.lost_at()) {
+                if entry.is_running() {
+                    entry.lose(now);
+                    self.problems.add(LossCause::Expired, &entry.lease);
                     self.in_doubt += u64::from(self.draining);
-                } else if !term.has_grace {
-                    held.release();
-                    self.reports.list(held);
+                } else if !validity.has_grace {
+                    self.reports.release(entry);
                 }
             }
-            // A lease that was given up is renewed too: its key is best kept until its handler stops.
-            if held.is_open() {
-                // Those that are nearly due go along, so that leases are renewed in few requests.
-                if held.renew_at <= now + term.step() / 2 {
-                    self.reports.renew(held, now);
+            // Renew even a lease that the worker has given up, to keep the key until its handler stops.
+            if entry.is_open() {
+                // Include leases that are nearly due, so that renewals share requests.
+                if entry.renew_at <= now + validity.renewal_interval() / 2 {
+                    self.reports.renew(entry, now);
                 }
-                has_come(held.renew_at);
+                is_due(entry.renew_at);
             }
-            if term.has_grace && held.started > held.confirmed && now < term.end() {
-                self.trouble.is_stalled |= has_come(held.stalls_at);
+            if validity.has_grace && entry.started > entry.confirmed && now < validity.end() {
+                self.problems.is_stalled |= is_due(entry.confirm_by);
             }
-            if let Activity::Running(Some(seat)) = held.activity
-                && held.lease.is_lost()
-                && held.lease.deadline().is_some_and(&mut has_come)
+            if let Activity::Running(Some(slot)) = entry.activity
+                && entry.lease.is_lost()
+                && entry.lease.deadline().is_some_and(&mut is_due)
             {
-                held.activity = Activity::Running(None);
-                self.interrupts[seat as usize].raise();
-                self.trouble.overdue.add(&held.lease);
+                entry.activity = Activity::Running(None);
+                self.interrupts[slot as usize].raise();
+                self.problems.add(LossCause::Overdue, &entry.lease);
             }
         }
-        self.next_check = next;
-        // Ended leases pile up in these while every handler is stuck.
-        let waits = |token: &u64| self.leases.get(token).is_some_and(|held| held.has_unstarted());
+        self.next_timer = next;
+        // While all handlers are stuck, nothing else removes ended leases from these lists.
+        let waits = |token: &u64| self.leases.get(token).is_some_and(|entry| entry.has_unstarted());
         self.ready.retain(waits);
         self.blocked.values_mut().for_each(|tokens| tokens.retain(waits));
-        Some(std::mem::take(&mut self.trouble))
+        Some(std::mem::take(&mut self.problems))
     }
 }

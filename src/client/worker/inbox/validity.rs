@@ -1,54 +1,53 @@
-//! For how long the worker may rely on a lease, by its own clock.
+//! How long the worker may rely on a lease, measured by its own clock.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// The server keeps the key for this worker until at least `since + hold`.
+/// The server keeps the key for this worker until at least `since + duration`.
 #[derive(Clone, Copy)]
-pub struct Term {
+pub struct Validity {
     pub since: Instant,
-    pub hold: Duration,
-    /// Whether that is so even if the stream breaks.
+    pub duration: Duration,
+    /// Whether that holds even if the stream breaks.
     pub has_grace: bool,
-    /// A handler that started after this would have too little time to see a renewal through.
+    /// No event starts after this, because a renewal might not be confirmed before the lease is lost.
     pub start_by: Instant,
 }
 
-impl Term {
+impl Validity {
     pub fn new(since: Instant, ttl: Duration, grace: Duration) -> Self {
         let has_grace = !grace.is_zero();
-        let hold = if has_grace { ttl.min(grace) } else { ttl };
-        Self { since, hold, has_grace, start_by: since + hold / 2 }
+        let duration = if has_grace { ttl.min(grace) } else { ttl };
+        Self { since, duration, has_grace, start_by: since + duration / 2 }
     }
 
-    /// The time between renewals.
-    pub fn step(&self) -> Duration {
-        self.hold / 5
+    pub fn renewal_interval(&self) -> Duration {
+        self.duration / 5
     }
 
-    /// For how long a report may go unconfirmed before another stream is tried.
-    pub fn patience(&self) -> Duration {
-        self.step() * 2
+    /// How long a report may stay unconfirmed before another stream is tried.
+    pub fn confirm_timeout(&self) -> Duration {
+        self.renewal_interval() * 2
     }
 
     /// When a running handler is told that the lease is lost.
     pub fn lost_at(&self) -> Instant {
-        if self.has_grace { self.end() - self.step() } else { self.end() }
+        if self.has_grace { self.end() - self.renewal_interval() } else { self.end() }
     }
 
-    /// How long a handler has to stop, once it has been told.
-    pub fn notice(&self) -> Duration {
-        self.hold / 20 * 3
+    /// How long a handler has to stop, after it is told that the lease is lost.
+    pub fn stop_time(&self) -> Duration {
+        self.duration / 20 * 3
     }
 
-    /// When the handler must have stopped. Without a grace there is no such time, since the server
-    /// may give the key away before the worker knows.
+    /// When the handler must have stopped. Without a grace there is no such time, because the server
+    /// can give the key to another worker before this one knows.
     pub fn deadline(&self) -> Option<Instant> {
-        self.has_grace.then(|| self.since + self.hold / 20 * 19)
+        self.has_grace.then(|| self.since + self.duration / 20 * 19)
     }
 
     pub fn end(&self) -> Instant {
-        self.since + self.hold
+        self.since + self.duration
     }
 }
