@@ -1,7 +1,7 @@
 //! Handlers that take many events at once.
 
 use super::{
-    scripted::{Script, lease},
+    scripted::{ScriptedStream, lease},
     *,
 };
 
@@ -15,7 +15,7 @@ async fn batch_spans_keys_and_a_run_does_not() {
         [(true, ["a1 a2 b1", "b2 c1"].as_slice()), (false, &["a1 a2", "b1 b2", "c1"])]
     {
         let (mut calls, handler) = Calls::new();
-        let (script, _worker) = Script::with(|worker| match across {
+        let (script, _worker) = ScriptedStream::with(|worker| match across {
             true => Running::start(worker, |it| it.run_batches(3, handler)),
             false => Running::start(worker, |it| it.concurrency(1).run_per_key(3, handler)),
         })
@@ -35,7 +35,7 @@ async fn batch_spans_keys_and_a_run_does_not() {
 async fn event_that_fails_within_a_batch_leaves_the_state_of_the_one_before() {
     let (mut calls, handler) = Calls::<Vec<Delivery>>::new();
     let (mut script, _worker) =
-        Script::with(|it| Running::start(it, |it| it.run_batches(9, handler))).await;
+        ScriptedStream::with(|it| Running::start(it, |it| it.run_batches(9, handler))).await;
     script.grant([lease(1, "a1 a2 a3"), lease(2, "b1")]);
     let call = calls.next().await;
     for event in &call.given {

@@ -1,4 +1,4 @@
-//! A batch that the producer has given up never lands behind its key's later events.
+//! A batch that has timed out is never stored behind later events of its key.
 
 use keylane::ErrorKind;
 use tokio::{
@@ -8,7 +8,7 @@ use tokio::{
 
 use super::*;
 
-/// HTTP/2 frames of a higher type than this hold neither a message nor a status.
+/// The type of an HTTP/2 HEADERS frame. Higher types carry neither a message nor a status.
 const HEADERS_FRAME: u8 = 1;
 
 #[tokio::test]
@@ -19,15 +19,17 @@ async fn batch_that_timed_out_in_a_slow_relay_is_not_stored_after_later_ones() {
         let client = Client::builder(listener.local_addr().unwrap().to_string()).connect_lazy();
         let producer = client.unwrap().producer(QUEUE).delivery_timeout(ms(3000)).build();
 
-        // Carries connections, but for the one that brings `a-late`: that it hands to the test.
+        // Forwards connections, but hands the one that carries `a-late` to the test.
         let (server, (stalled, mut stalls)) = (setup.server.address().to_owned(), mpsc::channel(1));
         tokio::spawn(async move {
-            while let Ok((mut near, _)) = listener.accept().await {
-                let (mut far, stalled) =
+            while let Ok((mut downstream, _)) = listener.accept().await {
+                let (mut upstream, stalled) =
                     (TcpStream::connect(&server).await.unwrap(), stalled.clone());
                 tokio::spawn(async move {
-                    if let Some(held) = carry_until(&mut near, &mut far, b"a-late").await {
-                        _ = stalled.send((near, far, held)).await;
+                    if let Some(held) =
+                        forward_until(&mut downstream, &mut upstream, b"a-late").await
+                    {
+                        _ = stalled.send((downstream, upstream, held)).await;
                     }
                 });
             }
@@ -35,31 +37,35 @@ async fn batch_that_timed_out_in_a_slow_relay_is_not_stored_after_later_ones() {
 
         producer.send(event("a1")).await.unwrap().await.unwrap();
         let late = producer.send(event("a-late")).await.unwrap();
-        let (_near, mut far, held) = within("the batch", stalls.recv()).await.unwrap();
+        let (_downstream, mut upstream, held) = within("the batch", stalls.recv()).await.unwrap();
         let error = within("the timeout", late).await.unwrap_err();
         assert_eq!((error.kind(), error.fate_unknown()), (ErrorKind::TimedOut, true));
         producer.send(event("a3")).await.unwrap().await.unwrap();
 
-        far.write_all(&held).await.unwrap();
-        within("the server to answer the late batch", read_answer(&mut far)).await;
+        upstream.write_all(&held).await.unwrap();
+        within("the server to answer the late batch", read_answer(&mut upstream)).await;
         assert_eq!(setup.stored("a").await, ["a1", "a3"]);
     }
 }
 
-/// Gives the first piece of a request that holds `marker`, instead of passing it on.
-async fn carry_until(near: &mut TcpStream, far: &mut TcpStream, marker: &[u8]) -> Option<Vec<u8>> {
+/// Forwards requests until one contains `marker`, and returns that chunk instead of forwarding it.
+async fn forward_until(
+    downstream: &mut TcpStream,
+    upstream: &mut TcpStream,
+    marker: &[u8],
+) -> Option<Vec<u8>> {
     let (mut request, mut reply) = (vec![0; 1 << 16], vec![0; 1 << 16]);
     loop {
         tokio::select! {
-            read = near.read(&mut request) => {
+            read = downstream.read(&mut request) => {
                 let piece = &request[..read.ok().filter(|length| *length > 0)?];
                 if piece.windows(marker.len()).any(|window| window == marker) {
                     return Some(piece.into());
                 }
-                far.write_all(piece).await.ok()?;
+                upstream.write_all(piece).await.ok()?;
             }
-            read = far.read(&mut reply) => {
-                near.write_all(&reply[..read.ok().filter(|length| *length > 0)?]).await.ok()?;
+            read = upstream.read(&mut reply) => {
+                downstream.write_all(&reply[..read.ok().filter(|length| *length > 0)?]).await.ok()?;
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Where the streams of a sharded queue go, seen by nodes that follow a script.
+//! Which node the SDK sends each shard's stream to. The nodes are scripted fakes.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -17,17 +17,17 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Request, Status, Streaming, transport::server::TcpIncoming};
 
 use super::{
-    scripted::{Answer, Script, Stage},
+    scripted::{Answer, ScriptedService, ScriptedStream},
     shards::{shard_of, vectors},
     *,
 };
 
 #[derive(Default)]
-struct World {
+struct ClusterState {
     leaders: Vec<String>,
     /// Shards whose streams are not read past their first batch.
     stalled: BTreeSet<u32>,
-    /// Nodes that end every stream, as one does that has lost its lead.
+    /// Nodes that end every stream, as a node does after losing its leadership.
     deposed: BTreeSet<usize>,
     pushes: Vec<Push>,
 }
@@ -39,7 +39,7 @@ struct Push {
 }
 
 #[derive(Clone)]
-struct Node(usize, Arc<Mutex<World>>);
+struct Node(usize, Arc<Mutex<ClusterState>>);
 
 #[tonic::async_trait]
 impl ProducerService for Node {
@@ -49,7 +49,7 @@ impl ProducerService for Node {
         &self,
         request: Request<Streaming<pb::PushStreamRequest>>,
     ) -> Answer<Self::PushStreamStream> {
-        let (Self(node, world), connection) = (self.clone(), request.remote_addr().unwrap());
+        let (Self(node, state), connection) = (self.clone(), request.remote_addr().unwrap());
         let (mut requests, (answers, stream)) = (request.into_inner(), mpsc::unbounded_channel());
         let _ = answers
             .send(Ok(pb::PushStreamResponse { credit: STREAM_CREDIT, ..Default::default() }));
@@ -58,18 +58,18 @@ impl ProducerService for Node {
                 let sequence = request.batch.as_ref().unwrap().sequence;
                 let mut answer = pb::PushStreamResponse { sequence, ..Default::default() };
                 let stalls = {
-                    let mut world = world.lock().unwrap();
-                    if world.deposed.contains(&node) {
+                    let mut state = state.lock().unwrap();
+                    if state.deposed.contains(&node) {
                         return drop(
                             answers.send(Err(Status::unavailable("no longer the leader"))),
                         );
                     }
-                    if request.shard.is_none() && world.leaders.len() > 1 {
+                    if request.shard.is_none() && state.leaders.len() > 1 {
                         let result = Some(pb::PushResult::default());
                         answer.exceptions.push(pb::PushException { position: 0, result });
                     }
-                    let stalls = request.shard.is_some_and(|it| world.stalled.contains(&it.index));
-                    world.pushes.push(Push { node, connection, request });
+                    let stalls = request.shard.is_some_and(|it| state.stalled.contains(&it.index));
+                    state.pushes.push(Push { node, connection, request });
                     stalls
                 };
                 if stalls {
@@ -130,45 +130,45 @@ impl ClusterService for Node {
 struct Nodes {
     client: Client,
     addresses: Vec<String>,
-    world: Arc<Mutex<World>>,
-    /// By node, the streams of its workers.
-    workers: Vec<mpsc::UnboundedReceiver<Script>>,
+    state: Arc<Mutex<ClusterState>>,
+    /// The worker streams that each node receives.
+    workers: Vec<mpsc::UnboundedReceiver<ScriptedStream>>,
 }
 
 impl Nodes {
-    /// With the node that leads each shard.
+    /// `leaders` has the node that leads each shard.
     fn start(count: usize, leaders: &[usize]) -> Self {
-        let (world, mut addresses, mut workers) = (Arc::default(), Vec::new(), Vec::new());
+        let (state, mut addresses, mut workers) = (Arc::default(), Vec::new(), Vec::new());
         for index in 0..count {
             let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
             addresses.push(incoming.local_addr().unwrap().to_string());
-            let (node, (stage, scripts)) =
-                (Node(index, Arc::clone(&world)), mpsc::unbounded_channel());
+            let (node, (streams, scripts)) =
+                (Node(index, Arc::clone(&state)), mpsc::unbounded_channel());
             workers.push(scripts);
             let server = tonic::transport::Server::builder()
                 .initial_stream_window_size(STREAM_WINDOW)
                 .initial_connection_window_size(CONNECTION_WINDOW)
                 .add_service(ClusterServiceServer::new(node.clone()))
                 .add_service(ProducerServiceServer::new(node))
-                .add_service(WorkerServiceServer::new(Stage(stage)));
+                .add_service(WorkerServiceServer::new(ScriptedService(streams)));
             tokio::spawn(server.serve_with_incoming(incoming.with_nodelay(Some(true))));
         }
         let client = Client::builder(addresses.join(",")).connect_lazy().unwrap();
-        let nodes = Self { client, addresses, world, workers };
+        let nodes = Self { client, addresses, state, workers };
         nodes.lead(leaders);
         nodes
     }
 
     fn lead(&self, leaders: &[usize]) {
         let leaders = leaders.iter().map(|node| self.addresses[*node].clone());
-        self.world.lock().unwrap().leaders = leaders.collect();
+        self.state.lock().unwrap().leaders = leaders.collect();
     }
 
     fn take_pushes(&self) -> Vec<Push> {
-        std::mem::take(&mut self.world.lock().unwrap().pushes)
+        std::mem::take(&mut self.state.lock().unwrap().pushes)
     }
 
-    /// Sends to every shard, and says which went to which node.
+    /// Sends an event to every shard, and returns which node received each.
     async fn routes(&self, producer: &keylane::Producer) -> BTreeSet<(Option<u32>, usize)> {
         let events = (0..100).map(|n| Event::new(n.to_string(), ""));
         let results = within("the results", producer.send_batch(events).await.unwrap()).await;
@@ -207,14 +207,14 @@ async fn each_shards_events_go_to_its_leader_and_follow_it() {
     let producer = nodes.client.producer(QUEUE).build();
     assert_eq!(nodes.routes(&producer).await, routes(&[2, 1, 0, 1]));
     nodes.lead(&[2, 0, 0, 2]);
-    nodes.world.lock().unwrap().deposed.insert(1);
+    nodes.state.lock().unwrap().deposed.insert(1);
     assert_eq!(nodes.routes(&producer).await, routes(&[2, 0, 0, 2]));
 }
 
 #[tokio::test]
 async fn stream_that_was_opened_during_an_election_moves_to_the_winner() {
     let nodes = Nodes::start(2, &[]);
-    nodes.world.lock().unwrap().leaders = vec![String::new(); 2];
+    nodes.state.lock().unwrap().leaders = vec![String::new(); 2];
     let producer = nodes.client.producer(QUEUE).build();
     assert_eq!(nodes.routes(&producer).await, routes(&[0, 0]));
     nodes.lead(&[1, 0]);
@@ -245,7 +245,7 @@ async fn stalled_shards_hold_up_no_other_though_they_share_connections() {
     assert!((2..=3).contains(&connections.len()), "{connections:?}");
 
     // Each stalled stream is sent more than its window.
-    nodes.world.lock().unwrap().stalled = (1..8).collect();
+    nodes.state.lock().unwrap().stalled = (1..8).collect();
     let large = |shard| Event::new(&keys[&shard], vec![0; MIB]);
     producer.send_batch((1..8).flat_map(|shard| [shard; 6]).map(large)).await.unwrap();
     for _ in 0..20 {

@@ -1,4 +1,4 @@
-//! The Rust client.
+//! Tests of the Rust SDK, and the helpers that they share.
 
 mod batches;
 mod connection;
@@ -46,7 +46,7 @@ impl Setup {
         Self { server, admin: client.admin(), client }
     }
 
-    /// Pushes events named like `a1`: that is the payload, and its first letter is the key.
+    /// Pushes events named like `a1`. The name is the payload, and its first letter is the key.
     async fn push(&self, names: &str) {
         let producer = self.client.producer(QUEUE).build();
         producer.send_batch(names.split(' ').map(event)).await.unwrap();
@@ -63,7 +63,7 @@ impl Setup {
     }
 }
 
-/// Gives up only if the backlog stops shrinking: how long it all takes depends on the machine.
+/// Waits until the queue is empty. It fails only if the backlog stops shrinking, so a slow machine passes.
 async fn emptied(admin: &Admin) -> Queue {
     let (mut least, mut seen) = (u64::MAX, LastSeen::default());
     loop {
@@ -129,7 +129,7 @@ impl<T> Call<T> {
     }
 }
 
-/// The calls of a handler that does what the test tells it to.
+/// The calls of a handler whose results the test decides.
 struct Calls<T = Delivery>(mpsc::UnboundedReceiver<Call<T>>);
 
 type Reply = futures_util::future::BoxFuture<'static, Result<(), Failure>>;
@@ -156,7 +156,7 @@ impl Calls {
         (calls, Running::start(worker, |worker| worker.run(handler)))
     }
 
-    /// The next call, which must be for the event of this name.
+    /// Returns the next call, and checks that it is for the event with this name.
     async fn expect(&mut self, name: &str) -> Call {
         let call = self.next().await;
         assert_eq!(text(call.given.payload()), name);

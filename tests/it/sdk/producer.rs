@@ -126,7 +126,7 @@ async fn event_that_times_out_unanswered_has_an_unknown_fate() {
     let error = within("the timeout", producer.send(event("a2")).await.unwrap()).await.unwrap_err();
     assert_eq!((error.kind(), error.fate_unknown()), (ErrorKind::TimedOut, true));
 
-    // Under the old id and number, this would be taken for a resend and dropped.
+    // Under the old id and number, the server would drop this as a duplicate.
     relay.cut();
     producer.send(event("a3")).await.unwrap().await.unwrap();
     assert_eq!(setup.stored("a").await, ["a1", "a2", "a3"]);
@@ -227,7 +227,7 @@ impl Interceptor<u32> for Doubler {
 }
 
 #[tokio::test]
-async fn interceptors_run_before_the_serializer_and_hear_every_result() {
+async fn interceptors_run_before_the_serializer_and_see_every_result() {
     let (setup, log) = (Setup::new(&[]).await, Arc::default());
     setup.admin.ban_key(QUEUE, "b", None).await.unwrap();
     let producer =

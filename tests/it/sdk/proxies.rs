@@ -46,7 +46,7 @@ impl Proxy {
         Self::start(server, &config, &["haproxy", "-W", "-q", "-f"], Signal::USR2).await
     }
 
-    /// `config` listens on port 7430 and passes to 7420, as the manual's do.
+    /// `config` listens on port 7430 and forwards to 7420, like the configurations in the manual.
     async fn start(server: &str, config: &str, command: &[&str], reload: Signal) -> Self {
         let (port, directory) = (Process::reserve(), TempDir::new().unwrap());
         let config = config.replace("127.0.0.1:7430", port.address());
@@ -73,7 +73,7 @@ impl Drop for Proxy {
     }
 }
 
-/// The manual's block of code in this language.
+/// Returns the manual's code block in this language.
 fn documented(language: &str) -> &'static str {
     let (_, rest) = MANUAL.split_once(&format!("```{language}\n")).unwrap();
     rest.split_once("```").unwrap().0
@@ -82,8 +82,8 @@ fn documented(language: &str) -> &'static str {
 const NGINX_DEFAULTS: &str =
     "server { listen 127.0.0.1:7430 http2; location / { grpc_pass grpc://127.0.0.1:7420; } }";
 
-/// Sends and handles some MiB of events and of acks, and checks that each event came once, in order and
-/// at its first attempt. `midway` is called once during the sends and once during the handling.
+/// Sends and handles several MiB of events and acks. Checks that each event arrived once, in order and
+/// at its first attempt. `midway` is called once while sending and once while handling.
 async fn pass_events(setup: &Setup, client: &Client, midway: impl Fn()) {
     const EVENTS: usize = 20_000;
     const KEYS: usize = 2000;
@@ -111,7 +111,7 @@ async fn pass_events(setup: &Setup, client: &Client, midway: impl Fn()) {
     midway();
     setup.emptied().await;
     worker.stop.drain();
-    // A cut may have taken the confirmation of the last acks, which the worker then reports.
+    // A cut can lose the confirmation of the last acks, which the worker then reports as an error.
     let _ = worker.ended().await;
     let mut next = HashMap::new();
     for (n, attempt) in handled.lock().unwrap().iter().copied() {

@@ -1,4 +1,4 @@
-//! What the producer does when the server refuses events: none is ever overtaken.
+//! When the server refuses an event, no later event of its key overtakes it.
 
 use std::{
     collections::BTreeMap,
@@ -13,8 +13,8 @@ fn kinds(results: Vec<Result<Receipt, Error>>) -> Vec<Option<ErrorKind>> {
     results.into_iter().map(|result| Some(result.err()?.kind())).collect()
 }
 
-/// Sends 600 events through a queue with these limits, and checks that each key gets all its own, in order.
-async fn squeeze_through(settings: &[(&str, &str)], make: fn(&str, u64) -> Event) {
+/// Sends 600 events through a queue with these limits, and checks that each key's all arrive in order.
+async fn push_through_limits(settings: &[(&str, &str)], make: fn(&str, u64) -> Event) {
     let setup = Setup::new(settings).await;
     let relay = Relay::to(setup.server.address()).await;
     let got = Arc::new(Mutex::new(BTreeMap::<String, Vec<String>>::new()));
@@ -49,26 +49,26 @@ async fn squeeze_through(settings: &[(&str, &str)], make: fn(&str, u64) -> Event
 
 #[tokio::test]
 async fn full_keys_are_retried_in_order() {
-    squeeze_through(&[("max_pending_per_key", "25")], |key, n| Event::new(key, n.to_string()))
+    push_through_limits(&[("max_pending_per_key", "25")], |key, n| Event::new(key, n.to_string()))
         .await;
 }
 
 #[tokio::test]
 async fn full_queue_is_retried_in_order() {
-    squeeze_through(&[("max_pending", "40")], |key, n| Event::new(key, n.to_string())).await;
+    push_through_limits(&[("max_pending", "40")], |key, n| Event::new(key, n.to_string())).await;
 }
 
 #[tokio::test]
 async fn refused_event_of_a_source_is_not_overtaken_by_other_keys() {
     let copied = |key: &str, n: u64| Event::new(key, n.to_string()).position("partition", n);
-    squeeze_through(&[("max_pending_per_key", "25")], copied).await;
+    push_through_limits(&[("max_pending_per_key", "25")], copied).await;
 }
 
 #[tokio::test]
 async fn full_keys_and_shards_are_retried_in_order_and_by_source() {
     let copied = |key: &str, n: u64| Event::new(key, n.to_string()).position("partition", n);
-    squeeze_through(&[("shards", "2"), ("max_pending_per_key", "25")], copied).await;
-    squeeze_through(&[("shards", "2"), ("max_pending", "40")], copied).await;
+    push_through_limits(&[("shards", "2"), ("max_pending_per_key", "25")], copied).await;
+    push_through_limits(&[("shards", "2"), ("max_pending", "40")], copied).await;
 }
 
 #[tokio::test]
@@ -161,16 +161,16 @@ async fn batch_that_is_refused_whole_fails_with_the_reason_and_leaves_the_produc
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn results_tell_the_truth_through_refusals_lost_replies_and_timeouts() {
+async fn results_match_what_is_stored_through_refusals_lost_replies_and_timeouts() {
     send_through_faults("1").await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn results_tell_the_truth_on_several_shards() {
+async fn results_match_what_is_stored_on_several_shards() {
     send_through_faults("3").await;
 }
 
-/// What happens depends on timing, but what is checked must hold whatever happens.
+/// The outcome depends on timing, but the checks must hold for every outcome.
 async fn send_through_faults(shards: &str) {
     let settings = [("shards", shards), ("max_pending_per_key", "150"), ("max_pending", "700")];
     let setup = Setup::new(&settings).await;

@@ -1,4 +1,4 @@
-//! A TCP relay in front of a test's own server, which can lose replies, and break or stall connections.
+//! A TCP proxy in front of a test's server. It can drop replies, and break or stall connections.
 
 use std::sync::{
     Arc,
@@ -22,7 +22,7 @@ struct Faults {
     loses_replies: AtomicBool,
     is_down: AtomicBool,
     /// If not 0, a connection is cut when its requests pass this size.
-    most_bytes: AtomicUsize,
+    max_bytes: AtomicUsize,
     cut: Notify,
     stall: Notify,
 }
@@ -34,21 +34,21 @@ impl Relay {
         let relay = Self { client: client.unwrap(), faults: Arc::default() };
         let (faults, server) = (relay.faults.clone(), server.to_owned());
         tokio::spawn(async move {
-            while let Ok((near, _)) = listener.accept().await {
+            while let Ok((downstream, _)) = listener.accept().await {
                 if !faults.is_down.load(SeqCst) {
-                    tokio::spawn(carry(near, server.clone(), faults.clone()));
+                    tokio::spawn(forward_connection(downstream, server.clone(), faults.clone()));
                 }
             }
         });
         relay
     }
 
-    /// Requests still reach the server.
+    /// Drops replies from now on. Requests still reach the server.
     pub fn lose_replies(&self) {
         self.faults.loses_replies.store(true, SeqCst);
     }
 
-    /// While it is down, it breaks every connection.
+    /// While the relay is down, it breaks every connection.
     pub fn set_down(&self, is_down: bool) {
         self.faults.is_down.store(is_down, SeqCst);
         if is_down {
@@ -56,13 +56,13 @@ impl Relay {
         }
     }
 
-    /// The open connections stay open, and carry nothing more. New ones work.
+    /// Stops forwarding on the open connections, without closing them. New connections work.
     pub fn stall(&self) {
         self.faults.stall.notify_waiters();
     }
 
     pub fn limit_requests(&self, bytes: usize) {
-        self.faults.most_bytes.store(bytes, SeqCst);
+        self.faults.max_bytes.store(bytes, SeqCst);
     }
 
     /// Breaks the open connections. New ones work.
@@ -72,12 +72,17 @@ impl Relay {
     }
 }
 
-async fn carry(mut near: TcpStream, server: String, faults: Arc<Faults>) -> io::Result<()> {
+async fn forward_connection(
+    mut downstream: TcpStream,
+    server: String,
+    faults: Arc<Faults>,
+) -> io::Result<()> {
     let (cut, stall) = (faults.cut.notified(), faults.stall.notified());
-    let mut far = TcpStream::connect(server).await?;
-    near.set_nodelay(true).and(far.set_nodelay(true))?;
-    let ((mut requests, mut to_client), (mut replies, mut to_server)) = (near.split(), far.split());
-    let back = async {
+    let mut upstream = TcpStream::connect(server).await?;
+    downstream.set_nodelay(true).and(upstream.set_nodelay(true))?;
+    let ((mut requests, mut to_client), (mut replies, mut to_server)) =
+        (downstream.split(), upstream.split());
+    let replies_side = async {
         let mut buffer = vec![0; 1 << 16];
         while let length @ 1.. = replies.read(&mut buffer).await? {
             if !faults.loses_replies.load(SeqCst) {
@@ -86,11 +91,11 @@ async fn carry(mut near: TcpStream, server: String, faults: Arc<Faults>) -> io::
         }
         Ok(())
     };
-    let forth = async {
+    let requests_side = async {
         let (mut buffer, mut carried) = (vec![0; 1 << 16], 0);
         while let length @ 1.. = requests.read(&mut buffer).await? {
             carried += length;
-            if (1..carried).contains(&faults.most_bytes.load(SeqCst)) {
+            if (1..carried).contains(&faults.max_bytes.load(SeqCst)) {
                 break;
             }
             to_server.write_all(&buffer[..length]).await?;
@@ -101,7 +106,7 @@ async fn carry(mut near: TcpStream, server: String, faults: Arc<Faults>) -> io::
         biased;
         () = cut => Ok(()),
         () = stall => std::future::pending().await,
-        ended = forth => ended,
-        ended = back => ended,
+        ended = requests_side => ended,
+        ended = replies_side => ended,
     }
 }

@@ -28,7 +28,7 @@ pub struct Run {
     pub ended: Option<Instant>,
 }
 
-/// Ends a run when it is dropped.
+/// Records the end of a run when it is dropped.
 struct Interval(Runs, usize);
 
 impl Drop for Interval {
@@ -68,7 +68,7 @@ impl Runs {
         Ok(())
     }
 
-    /// Waits until so many handlers have started.
+    /// Waits until `count` handlers have started.
     pub async fn started(&self, count: usize) -> Vec<Run> {
         let enough = async || Some(self.log.lock().unwrap().clone()).filter(|it| it.len() >= count);
         eventually("handlers to start", enough).await
@@ -78,8 +78,8 @@ impl Runs {
         self.finished.cancel();
     }
 
-    /// Lets the handlers finish, and checks that so many events ran: each once, at its first attempt,
-    /// and after its key's previous one had ended.
+    /// Lets the handlers finish, and checks that `count` events ran. Each must have run once, at its first
+    /// attempt, and after the previous event of its key had ended.
     pub async fn finish_with_no_repeat(&self, admin: &Admin, count: usize) {
         self.finish();
         emptied(admin).await;

@@ -1,4 +1,4 @@
-//! The worker against a server that follows a script, for orders of messages that are rare in life.
+//! The worker against a scripted server, for message orders that a real server rarely produces.
 
 use std::collections::BTreeSet;
 
@@ -13,22 +13,22 @@ use tonic::{Request, Response, Status, Streaming, transport::server::TcpIncoming
 use super::*;
 
 /// The server's end of a worker's stream.
-pub struct Script {
+pub struct ScriptedStream {
     requests: Streaming<pb::WorkRequest>,
     responses: mpsc::UnboundedSender<Result<pb::WorkResponse, Status>>,
 }
 
-pub struct Stage(pub mpsc::UnboundedSender<Script>);
+pub struct ScriptedService(pub mpsc::UnboundedSender<ScriptedStream>);
 
 pub type Answer<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
-impl WorkerService for Stage {
+impl WorkerService for ScriptedService {
     type WorkStream = UnboundedReceiverStream<Result<pb::WorkResponse, Status>>;
 
     async fn work(&self, request: Request<Streaming<pb::WorkRequest>>) -> Answer<Self::WorkStream> {
         let (responses, stream) = mpsc::unbounded_channel();
-        let _ = self.0.send(Script { requests: request.into_inner(), responses });
+        let _ = self.0.send(ScriptedStream { requests: request.into_inner(), responses });
         Ok(Response::new(stream.into()))
     }
 
@@ -49,14 +49,15 @@ impl WorkerService for Stage {
     }
 }
 
-impl Script {
-    /// Gives `start` a worker to run, and waits for its hello.
+impl ScriptedStream {
+    /// Calls `start` with a worker to run, and waits for that worker's hello.
     pub async fn with<T>(start: impl FnOnce(Worker) -> T) -> (Self, T) {
         let incoming =
             TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap().with_nodelay(Some(true));
         let client = Client::builder(incoming.local_addr().unwrap().to_string()).connect_lazy();
-        let (stage, mut scripts) = mpsc::unbounded_channel();
-        let service = WorkerServiceServer::new(Stage(stage)).max_decoding_message_size(usize::MAX);
+        let (opened, mut scripts) = mpsc::unbounded_channel();
+        let service =
+            WorkerServiceServer::new(ScriptedService(opened)).max_decoding_message_size(usize::MAX);
         tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(service, incoming));
         let started = start(client.unwrap().worker(QUEUE));
         let mut script = within("a stream", scripts.recv()).await.unwrap();
@@ -82,7 +83,7 @@ impl Script {
     }
 }
 
-/// A lease on events named like `a1`: its letter is the key, and its number the id.
+/// A lease on events named like `a1`, where the letter is the key and the number is the id.
 pub fn lease(token: u64, names: &str) -> pb::Lease {
     let event = |name: &str| pb::LeasedEvent {
         id: name[1..].parse().unwrap(),
@@ -105,12 +106,12 @@ fn extension(token: u64, follows_id: u64, names: &str) -> pb::Lease {
 
 #[tokio::test]
 async fn leases_take_turns_event_by_event_but_for_one_that_must_keep_running() {
-    let (script, (mut calls, _worker)) = Script::start(1).await;
+    let (script, (mut calls, _worker)) = ScriptedStream::start(1).await;
     let deep = pb::Lease { keep_running: true, ..lease(3, "c1 c2") };
     script.grant([lease(1, "a1 a2 a3"), lease(2, "b1 b2"), deep]);
     for name in "c1 c2 a1 b1 a2 b2 a3".split(' ') {
         let call = calls.expect(name).await;
-        // A key keeps a handler that is faster than this.
+        // A faster handler would stay on one key for its time slice.
         tokio::time::sleep(ms(1)).await;
         call.ack();
     }
@@ -118,7 +119,7 @@ async fn leases_take_turns_event_by_event_but_for_one_that_must_keep_running() {
 
 #[tokio::test]
 async fn extension_that_crosses_the_last_ack_goes_on_with_the_current_state() {
-    let (mut script, (mut calls, _worker)) = Script::start(1).await;
+    let (mut script, (mut calls, _worker)) = ScriptedStream::start(1).await;
     script.grant([pb::Lease { state: "old".into(), ..lease(1, "a1") }]);
     let call = calls.expect("a1").await;
     call.given.set_state("new").unwrap();
@@ -140,7 +141,7 @@ async fn extension_that_crosses_the_last_ack_goes_on_with_the_current_state() {
 #[tokio::test]
 async fn extension_that_crosses_a_nack_or_release_is_dropped_without_an_answer() {
     for failure in [Failure::new("no"), Failure::postpone(ms(1))] {
-        let (mut script, (mut calls, _worker)) = Script::start(1).await;
+        let (mut script, (mut calls, _worker)) = ScriptedStream::start(1).await;
         script.grant([lease(1, "a1")]);
         calls.expect("a1").await.fail(failure);
         let request = script.next().await;
@@ -155,7 +156,7 @@ async fn extension_that_crosses_a_nack_or_release_is_dropped_without_an_answer()
 
 #[tokio::test]
 async fn recall_releases_a_running_lease_when_its_handler_returns() {
-    let (mut script, (mut calls, _worker)) = Script::start(1).await;
+    let (mut script, (mut calls, _worker)) = ScriptedStream::start(1).await;
     script.grant([lease(1, "a1 a2"), lease(2, "b1")]);
     let call = calls.expect("a1").await;
     script.send(pb::WorkResponse { recalled: vec![1, 2, 99], ..Default::default() });
@@ -168,7 +169,7 @@ async fn recall_releases_a_running_lease_when_its_handler_returns() {
 
 #[tokio::test]
 async fn lost_lease_is_released_once_and_its_key_waits_for_the_old_handler() {
-    let (mut script, (mut calls, _worker)) = Script::start(4).await;
+    let (mut script, (mut calls, _worker)) = ScriptedStream::start(4).await;
     script.grant([lease(1, "a1 a2")]);
     let old = calls.expect("a1").await;
     let leases = vec![lease(2, "a1"), lease(3, "b1")];
@@ -190,7 +191,7 @@ async fn lost_lease_is_released_once_and_its_key_waits_for_the_old_handler() {
 
 #[tokio::test]
 async fn lease_that_counts_from_long_ago_starts_once_its_own_shard_confirms_a_renewal() {
-    let (mut script, (mut calls, _worker)) = Script::start(2).await;
+    let (mut script, (mut calls, _worker)) = ScriptedStream::start(2).await;
     let by_shard = |shards: [u64; 2]| pb::WorkResponse {
         confirmed_by_shard: shards.into(),
         ..Default::default()
@@ -214,7 +215,7 @@ async fn lease_that_counts_from_long_ago_starts_once_its_own_shard_confirms_a_re
 
 #[tokio::test]
 async fn started_and_unstarted_leases_last_while_renewals_are_confirmed_and_no_longer() {
-    let (mut script, (mut calls, _worker)) = Script::start(1).await;
+    let (mut script, (mut calls, _worker)) = ScriptedStream::start(1).await;
     let ttl = ms(3000).try_into().ok();
     script.grant([pb::Lease { ttl, ..lease(1, "a1") }, pb::Lease { ttl, ..lease(2, "b1") }]);
     let call = calls.expect("a1").await;
@@ -239,7 +240,7 @@ async fn started_and_unstarted_leases_last_while_renewals_are_confirmed_and_no_l
 
 #[tokio::test]
 async fn lease_that_crosses_a_drain_is_released_before_the_goodbye() {
-    let (mut script, (calls, worker)) = Script::start(1).await;
+    let (mut script, (calls, worker)) = ScriptedStream::start(1).await;
     worker.stop.drain();
     let drain = script.next().await;
     assert!(drain.drain);
@@ -261,7 +262,8 @@ async fn acks_with_large_states_are_split_to_fit_the_servers_limit() {
         Ok(events.iter().try_for_each(|event| event.set_state(state.clone()))?)
     };
     let (mut script, _worker) =
-        Script::with(|worker| Running::start(worker, |it| it.run_batches(2000, handler))).await;
+        ScriptedStream::with(|worker| Running::start(worker, |it| it.run_batches(2000, handler)))
+            .await;
     script.grant(Vec::from_iter(
         (1..=1100).map(|n| pb::Lease { key: n.to_string(), ..lease(n, "a1") }),
     ));

@@ -7,7 +7,7 @@ use super::{relay::Relay, *};
 
 const OUT: &str = "out";
 
-/// Sends each event but those of the key `z` on, and does not wait for the confirmation.
+/// Forwards every event except those of the key `z`, without waiting for the confirmation.
 #[derive(Clone)]
 struct Forwarder {
     producer: Producer,
@@ -27,7 +27,7 @@ impl Forwarder {
         Ok(())
     }
 
-    /// Runs a worker in one of the four ways. Also gives the payloads whose handlers have returned.
+    /// Starts a worker with one of the four `run` methods. Also returns the payloads that it has handled.
     fn run(
         way: u8,
         worker: Worker,

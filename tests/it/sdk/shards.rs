@@ -76,7 +76,7 @@ fn hash_passes_the_shared_vectors() {
 async fn keys_keep_their_order_and_receipts_name_the_delivered_events() {
     let setup = Setup::new(&[("shards", "5")]).await;
     let producer = setup.client.producer(QUEUE).batch_events(50).build();
-    // The first are queued before the count is known, and the rest after.
+    // Some events are queued before the shard count is known, and the rest after.
     let mut sent = send(&producer, 0..500).await;
     within("the flush", producer.flush()).await;
     assert!(sent.iter().all(|(_, confirmation)| confirmation.is_ready()));
@@ -111,7 +111,7 @@ async fn group_is_part_of_the_key_and_a_bad_one_is_refused() {
     let producer = setup.client.producer(QUEUE).build();
     let events = (0..KEYS).map(|n| numbered(n).group("acme").unwrap());
     let results = within("the results", producer.send_batch(events).await.unwrap()).await;
-    // A shard's ids are a step of the count apart.
+    // Consecutive ids of one shard differ by the shard count.
     let residues: Vec<_> = results.into_iter().map(|result| result.unwrap().id % 8).collect();
     assert_eq!(residues, [residues[0]; KEYS as usize]);
     assert_eq!(setup.stored("{acme}k7").await, ["7"]);
@@ -121,7 +121,7 @@ async fn group_is_part_of_the_key_and_a_bad_one_is_refused() {
 async fn events_without_a_key_spread_evenly_and_their_duplicates_are_found() {
     let setup = Setup::new(&[("shards", "4")]).await;
     let producer = setup.client.producer(QUEUE).build();
-    // Before the count is known, and after.
+    // Once before the shard count is known, and once after.
     for _ in 0..2 {
         let results = producer.send_batch((0..400).map(|_| Event::new("", ""))).await.unwrap();
         let mut shares = [0; 4];
@@ -176,7 +176,7 @@ async fn stop_at_a_failure_spares_what_was_queued_before_it_on_other_shards() {
     let setup = Setup::new(&[("shards", "4")]).await;
     setup.admin.ban_key(QUEUE, "b", None).await.unwrap();
     let producer = setup.client.producer(QUEUE).stop_on_failure(true).batch_events(1).build();
-    // So many that they are far from sent when the refusal comes.
+    // Enough events that most are still unsent when the refusal arrives.
     let before = (0..2000).filter(|n| shard_of(&numbered(*n).key, 4) != shard_of("b", 4));
     let before: Vec<_> = before.map(numbered).collect();
     let events = before.iter().cloned().chain([event("b")]).chain((2000..4000).map(numbered));
@@ -203,7 +203,7 @@ async fn lingering_batches_go_when_the_buffer_is_full_or_flushed() {
 async fn producer_follows_its_queue_being_made_again_with_another_count() {
     let setup = Setup::new(&[("shards", "8")]).await;
     let producer = setup.client.producer(QUEUE).batch_events(5).build();
-    // Only one of the eight streams has been used, so the server knows no better of the others.
+    // Only one of the eight streams has been used, so the server does not know the other producer ids.
     confirmed(send(&producer, 0..1).await).await;
     for count in ["3", "1", "4", "6"] {
         setup.admin.delete_queue(QUEUE).await.unwrap();

@@ -10,46 +10,46 @@ use keylane::{Listener, proto as pb};
 
 use super::{
     relay::Relay,
-    scripted::{Script, lease},
+    scripted::{ScriptedStream, lease},
     *,
 };
 
-/// Tells the test what it is told, and blocks in `handle` until the test replies.
-struct Parrot {
+/// Reports each call to the test, and blocks in `handle` until the test replies.
+struct ReportingListener {
     said: mpsc::UnboundedSender<Call<String>>,
     _not_send: Rc<()>,
 }
 
-impl Parrot {
+impl ReportingListener {
     fn run(worker: Worker, threads: usize) -> (Calls<String>, Running) {
         let (said, heard) = mpsc::unbounded_channel();
         let make = move |_| Self { said: said.clone(), _not_send: Rc::new(()) };
         (Calls(heard), Running::start(worker, |worker| worker.run_threads(threads, make)))
     }
 
-    fn say(&self, given: String) -> oneshot::Receiver<Result<(), Failure>> {
+    fn report(&self, given: String) -> oneshot::Receiver<Result<(), Failure>> {
         let (result, reply) = oneshot::channel();
         let _ = self.said.send(Call { given, result });
         reply
     }
 }
 
-impl Listener for Parrot {
+impl Listener for ReportingListener {
     fn handle(&mut self, event: &Delivery) -> Result<(), Failure> {
-        self.say(text(event.payload())).blocking_recv().unwrap_or(Ok(()))
+        self.report(text(event.payload())).blocking_recv().unwrap_or(Ok(()))
     }
 
     fn key_arrived(&mut self, key: &str) {
-        self.say(format!("+{key}"));
+        self.report(format!("+{key}"));
     }
 
     fn key_left(&mut self, key: &str) {
-        self.say(format!("-{key}"));
+        self.report(format!("-{key}"));
     }
 }
 
-/// Lets each call but the last succeed.
-async fn hear(calls: &mut Calls<String>, expected: &str) -> Call<String> {
+/// Lets every call succeed except the last.
+async fn next_reports(calls: &mut Calls<String>, expected: &str) -> Call<String> {
     let mut last = None;
     for word in expected.split(' ') {
         drop(last);
@@ -60,7 +60,8 @@ async fn hear(calls: &mut Calls<String>, expected: &str) -> Call<String> {
 
 #[tokio::test]
 async fn key_leaves_and_arrives_again_if_it_has_been_elsewhere_or_is_replayed() {
-    let (script, (mut calls, _worker)) = Script::with(|worker| Parrot::run(worker, 1)).await;
+    let (script, (mut calls, _worker)) =
+        ScriptedStream::with(|worker| ReportingListener::run(worker, 1)).await;
     let returning = |token, names| pb::Lease { returning: true, ..lease(token, names) };
     for (lease, expected) in [
         (lease(1, "a1 a2"), "+a a1 a2"),
@@ -69,21 +70,21 @@ async fn key_leaves_and_arrives_again_if_it_has_been_elsewhere_or_is_replayed() 
         (returning(4, "a7"), "-a +a a7"),
     ] {
         script.grant([lease]);
-        hear(&mut calls, expected).await;
+        next_reports(&mut calls, expected).await;
     }
 }
 
 #[tokio::test]
 async fn key_stays_between_leases_and_leaves_when_the_worker_stops() {
     let setup = Setup::new(&[]).await;
-    let (mut calls, worker) = Parrot::run(setup.client.worker(QUEUE), 3);
+    let (mut calls, worker) = ReportingListener::run(setup.client.worker(QUEUE), 3);
     for (name, expected) in [("a1", "+a a1"), ("a2", "a2"), ("a3", "a3")] {
         setup.push(name).await;
-        hear(&mut calls, expected).await;
+        next_reports(&mut calls, expected).await;
         setup.emptied().await;
     }
     worker.drain().await;
-    hear(&mut calls, "-a").await;
+    next_reports(&mut calls, "-a").await;
 }
 
 #[tokio::test]
@@ -92,8 +93,8 @@ async fn key_does_not_run_on_two_threads_at_once_across_a_reconnection() {
     let setup = Setup::new(&[("max_attempts", "1000"), ("handover", "on-disconnect")]).await;
     let relay = Relay::to(setup.server.address()).await;
     setup.push("a1").await;
-    let (mut calls, worker) = Parrot::run(relay.client.worker(QUEUE), 3);
-    let old = hear(&mut calls, "+a a1").await;
+    let (mut calls, worker) = ReportingListener::run(relay.client.worker(QUEUE), 3);
+    let old = next_reports(&mut calls, "+a a1").await;
     let token = async || Some(setup.admin.key(QUEUE, "a").await.unwrap().lease?.token);
     // Each time, the key may come back to any of the threads.
     for _ in 0..8 {

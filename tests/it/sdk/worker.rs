@@ -4,7 +4,7 @@ use keylane::{ErrorKind, admin::KeyStatus};
 
 use super::{
     relay::Relay,
-    scripted::{Script, lease},
+    scripted::{ScriptedStream, lease},
     *,
 };
 
@@ -74,7 +74,8 @@ async fn state_changes_only_with_the_ack_of_the_event_that_set_it() {
 #[tokio::test]
 async fn delivery_that_outlives_its_handler_changes_nothing_for_the_next() {
     let (mut calls, handler) = Calls::<Delivery>::new();
-    let (script, _worker) = Script::with(|it| Running::start(it, |it| it.run(handler))).await;
+    let (script, _worker) =
+        ScriptedStream::with(|it| Running::start(it, |it| it.run(handler))).await;
     script.grant([lease(1, "a1 a2")]);
     let Call { given: first, result } = calls.expect("a1").await;
     result.send(Ok(())).unwrap();
@@ -163,7 +164,7 @@ async fn key_does_not_run_twice_at_once_across_a_reconnection_without_a_grace() 
     within("the loss", old.given.lost()).await;
     assert_eq!(old.given.deadline(), None);
 
-    // The new stream is served, and `a` would have come first.
+    // The new stream is working. If `a` could have started, it would have come first.
     setup.push("b1").await;
     calls.expect("b1").await.ack();
     old.ack();
