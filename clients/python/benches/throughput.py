@@ -1,6 +1,7 @@
-"""Events a second through one Python process: pushed one by one, then handled one by one.
+"""Measures how fast one Python process pushes events one by one, and then handles them.
 
-It starts a server of its own, from $KEYLANE_BINARY or the PATH. Use a release build.
+It starts its own server, from $KEYLANE_BINARY or the PATH. Use a release build. On a busy machine,
+compare the processor time per event, which varies less than the rate.
 """
 
 import argparse
@@ -60,10 +61,11 @@ async def handle_async(address: str) -> None:
 
 with Server() as server:
     for step in (push, handle, push_async, handle_async):
-        start = time.perf_counter()
+        start, cpu_start = time.perf_counter(), time.process_time()
         if (running := step(server.address)) is not None:
             asyncio.run(running)
         rate = args.events / (time.perf_counter() - start)
+        cpu = (time.process_time() - cpu_start) / args.events
         pending = keylane.Client(server.address).admin().queue("bench").pending
         assert pending == (args.events if step in (push, push_async) else 0)
-        print(f"{step.__name__:12} {rate:9,.0f} events/s")
+        print(f"{step.__name__:12} {rate:9,.0f} events/s {cpu * 1e6:6.1f} us of CPU each")

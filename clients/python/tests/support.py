@@ -56,7 +56,7 @@ def wait_for_shard_count(producer: keylane.Producer, count: int) -> None:
         for n in range(20):
             producer.send(f"probe {n}", 0)
         producer.flush()
-        return len(producer._sender._partitioner.outboxes) == count
+        return len(producer._sender._partitioner.send_queues) == count
 
     eventually(f"the producer to use {count} shards", has_learned)
 

@@ -11,9 +11,9 @@ from support import TIMEOUT, by_key, wait_for_shard_count, wait_until_empty
 import keylane
 from keylane import Error, ErrorKind, Event
 from keylane._producer.batch import Entry
-from keylane._producer.outbox import ProducerOptions
 from keylane._producer.partitioner import Partitioner
 from keylane._producer.routing import shard_of
+from keylane._producer.send_queue import ProducerOptions
 from keylane._proto import error_pb2
 from keylane._proto import producer_pb2 as pb
 
@@ -128,15 +128,17 @@ class PartitionerHarness:
     def change_count(self, count):
         self.partitioner.set_shard_count(count)
         replaced = self.partitioner.repartition(0)
-        for outbox in self.partitioner.outboxes:
-            outbox.on_response(pb.PushStreamResponse(credit=16), 0)
+        for send_queue in self.partitioner.send_queues:
+            send_queue.on_response(pb.PushStreamResponse(credit=16), 0)
         return replaced
 
     def send(self, *names):
         for name in names:
             entry = Entry(Event(name[:-1], name), name.encode(), 1)
-            self.partitioner.outboxes[self.partitioner.pick(entry)].add(entry, 0)
-        polled = [request for outbox in self.partitioner.outboxes for request in outbox.poll(0)]
+            self.partitioner.send_queues[self.partitioner.pick(entry)].add(entry, 0)
+        polled = [
+            request for send_queue in self.partitioner.send_queues for request in send_queue.poll(0)
+        ]
         requests = map(pb.PushStreamRequest.FromString, polled)
         return {it.shard.index: [event.payload.decode() for event in it.events] for it in requests}
 
@@ -151,7 +153,7 @@ def test_a_busy_shard_gathers_one_batch_and_holds_up_no_other():
     assert harness.send("a1") == {3: ["a1"]}
     assert harness.send("a2", "acme1") == {6: ["acme1"]}
     assert harness.send("a3") == {}
-    harness.partitioner.outboxes[3].on_response(pb.PushStreamResponse(sequence=1, first_id=9), 0)
+    harness.partitioner.send_queues[3].on_response(pb.PushStreamResponse(sequence=1, first_id=9), 0)
     assert harness.send() == {3: ["a2", "a3"]}
 
 
@@ -162,7 +164,7 @@ def test_events_move_to_other_shards_only_once_all_under_way_are_answered():
     assert harness.send("a2", "acme1") == {}
     refusal = pb.PushStreamResponse(sequence=1)
     refusal.exceptions.add().result.error.code = error_pb2.ERROR_CODE_KEY_FULL
-    harness.partitioner.outboxes[3].on_response(refusal, 0)
+    harness.partitioner.send_queues[3].on_response(refusal, 0)
     assert harness.change_count(2)
     assert harness.send() == {1: ["a1", "a2"], 0: ["acme1"]}
 
@@ -171,6 +173,6 @@ def test_a_split_batch_has_the_queue_located_again():
     harness = PartitionerHarness(1)
     harness.send("a1")
     split = pb.PushStreamResponse(sequence=1, exceptions=[{"result": {"id": 7}}])
-    harness.partitioner.outboxes[0].on_response(split, 0)
+    harness.partitioner.send_queues[0].on_response(split, 0)
     assert harness.partitioner.repartition(5)
     assert [receipt.id for _, receipt in harness.partitioner.take_outcomes()] == [7]

@@ -1,4 +1,4 @@
-"""The inbox and the outbox, fed messages in orders that a real server produces only by chance."""
+"""The inbox and the send queue, fed messages in orders that a real server gives only by chance."""
 
 import threading
 import time
@@ -8,7 +8,7 @@ from support import TIMEOUT
 
 from keylane import Error, ErrorKind, Event, Failure, Receipt
 from keylane._producer.batch import Entry
-from keylane._producer.outbox import Outbox, ProducerOptions
+from keylane._producer.send_queue import ProducerOptions, SendQueue
 from keylane._proto import error_pb2, producer_pb2
 from keylane._proto import worker_pb2 as pb
 from keylane._transport.stream import Action, StreamDriver
@@ -281,35 +281,37 @@ def test_a_process_that_was_paused_asks_before_it_stops_a_handler():
         assert ["GIL" in cause for cause in worker.inbox.losses] == ([] if confirmed else [True])
 
 
-class OutboxHarness:
-    """An outbox that sends each event in a batch of its own."""
+class SendQueueHarness:
+    """A send queue that sends each event in a batch of its own."""
 
     def __init__(self):
-        self.now, self.outbox = (
+        self.now, self.send_queue = (
             0.0,
-            Outbox(ProducerOptions("q", producer_pb2.ACKS_QUORUM, 0, 1, 1000, 100)),
+            SendQueue(ProducerOptions("q", producer_pb2.ACKS_QUORUM, 0, 1, 1000, 100)),
         )
         self.connect()
 
     def connect(self):
-        self.outbox.on_connect()
-        self.outbox.on_response(producer_pb2.PushStreamResponse(credit=16), self.now)
+        self.send_queue.on_connect()
+        self.send_queue.on_response(producer_pb2.PushStreamResponse(credit=16), self.now)
 
     def send(self, *names):
         for name in names:
-            self.outbox.add(Entry(Event(name[0], name), name.encode(), 1), self.now)
-        return [producer_pb2.PushStreamRequest.FromString(r) for r in self.outbox.poll(self.now)]
+            self.send_queue.add(Entry(Event(name[0], name), name.encode(), 1), self.now)
+        return [
+            producer_pb2.PushStreamRequest.FromString(r) for r in self.send_queue.poll(self.now)
+        ]
 
     def answer(self, sequence, code=None):
         response = producer_pb2.PushStreamResponse(sequence=sequence, first_id=sequence)
         if code:
             response.exceptions.add().result.error.code = code
-        self.outbox.on_response(response, self.now)
+        self.send_queue.on_response(response, self.now)
 
     def outcomes(self):
         return {
             entry.event.value: "ok" if isinstance(it, Receipt) else (it.kind.name, it.fate_unknown)
-            for entry, it in self.outbox.outcomes
+            for entry, it in self.send_queue.outcomes
         }
 
 
@@ -318,16 +320,16 @@ def payloads(requests):
 
 
 def test_a_resend_is_the_same_request():
-    producer = OutboxHarness()
+    producer = SendQueueHarness()
     first = producer.send("a1", "a2")
     producer.answer(1)
-    producer.outbox.on_disconnect(OUTAGE)
+    producer.send_queue.on_disconnect(OUTAGE)
     producer.connect()
     assert producer.send() == first[1:]
 
 
 def test_a_refused_key_waits_for_its_events_in_flight_and_no_other_key_does():
-    producer = OutboxHarness()
+    producer = SendQueueHarness()
     producer.send("a1", "a2")
     producer.answer(1, error_pb2.ERROR_CODE_KEY_FULL)
     assert payloads(producer.send("a3", "b1")) == ["b1"]
@@ -337,17 +339,17 @@ def test_a_refused_key_waits_for_its_events_in_flight_and_no_other_key_does():
 
 
 def test_a_later_refusal_does_not_clear_up_an_unanswered_batch():
-    producer = OutboxHarness()
+    producer = SendQueueHarness()
     producer.send("a1")
-    producer.outbox.on_disconnect(OUTAGE)
+    producer.send_queue.on_disconnect(OUTAGE)
     producer.connect()
     producer.send("b1")
-    producer.outbox.on_disconnect(Error(ErrorKind.FORBIDDEN, "no"))
+    producer.send_queue.on_disconnect(Error(ErrorKind.FORBIDDEN, "no"))
     assert producer.outcomes() == {"a1": ("FORBIDDEN", True), "b1": ("FORBIDDEN", False)}
 
 
 def test_one_batch_timing_out_does_not_cut_a_younger_one_short():
-    producer = OutboxHarness()
+    producer = SendQueueHarness()
     producer.send("a1")
     producer.now = 90
     producer.send("b1")
@@ -359,11 +361,11 @@ def test_one_batch_timing_out_does_not_cut_a_younger_one_short():
 
 
 def test_after_a_timeout_the_unstored_go_on_under_a_new_id():
-    producer = OutboxHarness()
+    producer = SendQueueHarness()
     [old] = producer.send("a1")
     producer.now = 90
     producer.send("a2", "b1")
-    producer.outbox.on_disconnect(Error(ErrorKind.SERVER_FULL, "full"))
+    producer.send_queue.on_disconnect(Error(ErrorKind.SERVER_FULL, "full"))
     producer.now = 101
     producer.send()
     assert producer.outcomes() == {"a1": ("SERVER_FULL", False), "a2": ("BEHIND_REFUSED", False)}
@@ -374,12 +376,12 @@ def test_after_a_timeout_the_unstored_go_on_under_a_new_id():
 
 
 def test_nothing_new_is_sent_until_the_batches_that_timed_out_are_fenced():
-    producer = OutboxHarness()
+    producer = SendQueueHarness()
     old = producer.send("a1", "a2")
     producer.now = 101
     producer.send()
     for _ in range(2):
-        producer.outbox.on_disconnect(OUTAGE)
+        producer.send_queue.on_disconnect(OUTAGE)
         producer.connect()
         fences = producer.send("a3")
         assert ([it.batch for it in fences], payloads(fences)) == ([it.batch for it in old], [])

@@ -8,8 +8,8 @@ from ._admin.aio import AsyncAdmin
 from ._admin.threads import Admin
 from ._errors import Error, ErrorKind
 from ._producer.event import Interceptor, serialize
-from ._producer.outbox import ProducerOptions
 from ._producer.producer import AsyncProducer, Producer
+from ._producer.send_queue import ProducerOptions
 from ._producer.sender import Sender
 from ._proto import producer_pb2 as pb
 from ._transport.servers import Servers, Tls

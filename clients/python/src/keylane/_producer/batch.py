@@ -1,4 +1,4 @@
-"""The records that an outbox keeps: events, the batches that carry them, and stalled keys."""
+"""The records that a send queue keeps: events, the batches that carry them, and refused keys."""
 
 import math
 from collections import deque
@@ -9,7 +9,7 @@ from .._errors import Error
 from .._proto import producer_pb2
 from .event import Event, Receipt
 
-# How many events of a stalled key go into its first retry. The number doubles with each batch.
+# How many events of a refused key go into its first retry. The number doubles with each batch.
 INITIAL_RETRY_SIZE = 16
 
 
@@ -73,11 +73,11 @@ class Fence:
 
 
 @dataclass(slots=True, eq=False)
-class StalledKey:
+class RefusedKey:
     """The events of a key that the server has refused. They wait here while other keys go on."""
 
     # Events that came back from batches, in order. All of them precede those in `queued`.
-    refused: list[Entry] = field(default_factory=list)
+    returned: list[Entry] = field(default_factory=list)
     queued: deque[Entry] = field(default_factory=deque)
     # The last batch that may hold events of this key. Those may come back too, so nothing is
     # retried until that batch is answered.
@@ -88,8 +88,8 @@ class StalledKey:
 
     def in_order(self) -> deque[Entry]:
         """Returns all of its events. Take some only after the barrier has been answered."""
-        self.queued.extendleft(reversed(self.refused))
-        self.refused.clear()
+        self.queued.extendleft(reversed(self.returned))
+        self.returned.clear()
         return self.queued
 
 

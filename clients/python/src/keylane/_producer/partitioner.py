@@ -1,8 +1,8 @@
-"""Assigns a producer's events to outboxes, one for each of the queue's shards.
+"""Assigns a producer's events to send queues, one for each of the queue's shards.
 
-A producer starts with one outbox, because it does not yet know the number of shards. When a server
-reports a different number, the outboxes stop sending new batches. Once every batch in flight is
-answered, their events move to new outboxes. Moving earlier could reorder a key's events.
+A producer starts with one send queue, because it does not yet know the number of shards. When a
+server reports a different number, the send queues stop making batches. Once every batch in flight
+is answered, their events move to new send queues. Moving earlier could reorder a key's events.
 
 This module does no I/O and reads no clock.
 """
@@ -12,30 +12,30 @@ import random
 from .._errors import Error
 from .batch import Entry
 from .event import Receipt
-from .outbox import Outbox, ProducerOptions
 from .routing import shard_of
+from .send_queue import ProducerOptions, SendQueue
 
 # While the server has to split batches, the producer asks for the number of shards this often.
 _RELOCATE_INTERVAL = 1.0
 
 
 class Partitioner:
-    """Owns a producer's outboxes, and replaces them when the number of shards changes."""
+    """Owns a producer's send queues, and replaces them when the number of shards changes."""
 
     def __init__(self, options: ProducerOptions, now: float) -> None:
         self._options = options
-        self.outboxes = [Outbox(options)]
+        self.send_queues = [SendQueue(options)]
         self._partitioned_at = now
-        # The number of outboxes to change to, while the present ones are retiring.
+        # The number of send queues to change to, while the present ones are retiring.
         self._next_count: int | None = None
         self._round_robin = 0
-        # What outboxes that were replaced had not yet reported.
+        # What send queues that were replaced had not yet reported.
         self._outcomes: list[tuple[Entry, Receipt | Error]] = []
         self._is_closed = False
 
     def pick(self, entry: Entry) -> int:
         """Returns the event's shard. Events that may go to any shard are spread round-robin."""
-        count = len(self.outboxes)
+        count = len(self.send_queues)
         if count == 1:
             return 0
         shard = shard_of(entry.event.key, entry.event.dedup_id, count)
@@ -45,49 +45,49 @@ class Partitioner:
 
     def set_shard_count(self, count: int) -> None:
         """Records the number of shards that a server has reported."""
-        if count != len(self.outboxes):
+        if count != len(self.send_queues):
             self._retire(count)
 
     def _retire(self, next_count: int) -> None:
         self._next_count = next_count
-        for outbox in self.outboxes:
-            outbox.is_retiring = True
+        for send_queue in self.send_queues:
+            send_queue.is_retiring = True
 
     def repartition(self, now: float) -> bool:
-        """Replaces the outboxes if that is needed and safe. Returns whether it did."""
-        old = self.outboxes
+        """Replaces the send queues if that is needed and safe. Returns whether it did."""
+        old = self.send_queues
         may_relocate = self._next_count is None and now >= self._partitioned_at + _RELOCATE_INTERVAL
-        if may_relocate and any(outbox.was_split for outbox in old):
-            # New outboxes get new streams, and each stream first asks for the number of shards.
+        if may_relocate and any(send_queue.was_split for send_queue in old):
+            # New send queues get new streams, and each stream first asks for the number of shards.
             self._retire(len(old))
         count = self._next_count
-        if count is None or self._is_closed or any(outbox.in_doubt for outbox in old):
+        if count is None or self._is_closed or any(send_queue.in_doubt for send_queue in old):
             return False
-        entries = [entry for outbox in old for entry in outbox.take_events()]
+        entries = [entry for send_queue in old for entry in send_queue.take_events()]
         self._outcomes = self.take_outcomes()
-        self.outboxes = [Outbox(self._options, shard, count) for shard in range(count)]
+        self.send_queues = [SendQueue(self._options, shard, count) for shard in range(count)]
         self._next_count, self._partitioned_at = None, now
         # Without a random start, all producers that send only one event would pick the same shard.
         self._round_robin = random.randrange(count)
-        # This keeps each key's order: the sort is stable, and a key's events come from one outbox.
+        # Keys stay in order: the sort is stable, and a key's events come from one send queue.
         for entry in sorted(entries, key=lambda entry: entry.accepted_at):
-            self.outboxes[self.pick(entry)].add(entry, entry.accepted_at)
-        for outbox in self.outboxes:
-            outbox.skip_linger(now)
+            self.send_queues[self.pick(entry)].add(entry, entry.accepted_at)
+        for send_queue in self.send_queues:
+            send_queue.skip_linger(now)
         return True
 
-    def has_stalled_keys(self) -> bool:
-        return any(outbox.stalled_keys for outbox in self.outboxes)
+    def has_refused_keys(self) -> bool:
+        return any(send_queue.refused_keys for send_queue in self.send_queues)
 
     def take_outcomes(self) -> list[tuple[Entry, Receipt | Error]]:
         outcomes, self._outcomes = self._outcomes, []
-        for outbox in self.outboxes:
-            outcomes += outbox.outcomes
-            outbox.outcomes.clear()
+        for send_queue in self.send_queues:
+            outcomes += send_queue.outcomes
+            send_queue.outcomes.clear()
         return outcomes
 
     def shut_down(self, error: Error) -> None:
-        """Fails every event with `error`, and closes the outboxes."""
+        """Fails every event with `error`, and closes the send queues."""
         self._is_closed = True
-        for outbox in self.outboxes:
-            outbox.shut_down(error)
+        for send_queue in self.send_queues:
+            send_queue.shut_down(error)

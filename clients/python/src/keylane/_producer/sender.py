@@ -1,6 +1,6 @@
 """The core of both producers: it buffers events, runs their streams, and reports their outcomes.
 
-Callers and the stream drivers share the outboxes under one lock. Each shard's driver has a thread.
+Callers and the stream drivers share the send queues under one lock. Each driver has a thread.
 """
 
 import asyncio
@@ -21,9 +21,9 @@ from .._wakeup import on_running_loop
 from . import exit_hooks, handler_sends
 from .batch import Entry
 from .event import Event, Interceptor, Receipt, buffer_size
-from .outbox import Outbox, ProducerOptions
 from .partitioner import Partitioner
 from .routing import with_group
+from .send_queue import ProducerOptions, SendQueue
 
 # How many unreported failures are kept for `flush`, which raises only the first.
 _MAX_UNREPORTED = 1000
@@ -55,10 +55,10 @@ class Sender:
         self._lock = threading.Lock()
         self._partitioner = Partitioner(self._options, monotonic())
         self._repartitions = 0
-        # Half of the buffer is a reserve. While some key is stalled, only the other keys may use
-        # it, so that the stalled key's events cannot block them by filling the buffer.
+        # Half of the buffer is a reserve. While some key is refused, only the other keys may use
+        # it, so that the refused key's events cannot block them by filling the buffer.
         self._room = self._reserve = self._buffer_bytes // 2
-        self._had_stalled_keys = False
+        self._had_refused_keys = False
         self._room_callbacks: list[Callable[[], None]] = []
         # The events that have no outcome yet, oldest first.
         self._pending: dict[Entry, None] = {}
@@ -114,14 +114,14 @@ class Sender:
             exit_hooks.install_in_child()
         with self._lock:
             shard = self._partitioner.pick(entry)
-            outbox = self._partitioner.outboxes[shard]
-            if self._is_closed or outbox.is_closed:
+            send_queue = self._partitioner.send_queues[shard]
+            if self._is_closed or send_queue.is_closed:
                 raise Error(ErrorKind.CLOSED, "the producer is closed: make a new one")
             # Any room at all is enough. Otherwise small events could starve a large one.
-            if self._room > 0 or self._may_use_reserve(entry.event.key, outbox):
+            if self._room > 0 or self._may_use_reserve(entry.event.key, send_queue):
                 self._room -= entry.size
                 self._pending[entry] = None
-                if outbox.add(entry, monotonic()):
+                if send_queue.add(entry, monotonic()):
                     self._drivers[shard].wake()
                 handler_sends.record(self, entry)
                 return True
@@ -130,16 +130,20 @@ class Sender:
         self.skip_linger()
         return False
 
-    def _may_use_reserve(self, key: str, outbox: Outbox) -> bool:
+    def _may_use_reserve(self, key: str, send_queue: SendQueue) -> bool:
         has_room = self._room + self._reserve > 0
-        return has_room and key not in outbox.stalled_keys and self._partitioner.has_stalled_keys()
+        return (
+            has_room and key not in send_queue.refused_keys and self._partitioner.has_refused_keys()
+        )
 
     def skip_linger(self) -> None:
         """Sends the events accepted so far without waiting for their batches to fill."""
         with self._lock:
             now = monotonic()
-            for outbox, driver in zip(self._partitioner.outboxes, self._drivers, strict=True):
-                if outbox.skip_linger(now):
+            for send_queue, driver in zip(
+                self._partitioner.send_queues, self._drivers, strict=True
+            ):
+                if send_queue.skip_linger(now):
                     driver.wake()
 
     # Waiting for outcomes.
@@ -260,14 +264,14 @@ class Sender:
             StreamDriver(
                 self._pool,
                 self._name,
-                outbox,
+                send_queue,
                 self._lock,
                 shard=shard,
                 not_before=not_before,
                 after_poll=self._after_poll,
                 on_shard_count=self._set_shard_count,
             )
-            for shard, outbox in enumerate(self._partitioner.outboxes)
+            for shard, send_queue in enumerate(self._partitioner.send_queues)
         ]
 
     def _set_shard_count(self, count: int) -> None:
@@ -276,7 +280,7 @@ class Sender:
             self._partitioner.set_shard_count(count if count <= _limits.SHARDS else 1)
 
     def _replace_drivers(self) -> None:
-        """Stops the drivers of the old outboxes, and starts new ones. Needs the lock."""
+        """Stops the drivers of the old send queues, and starts new ones. Needs the lock."""
         for driver in self._drivers:
             driver.wake()
         # Back off, because this repeats for as long as nodes disagree about the number of shards.
@@ -296,10 +300,10 @@ class Sender:
                 if self._partitioner.repartition(monotonic()):
                     self._replace_drivers()
                 outcomes = self._partitioner.take_outcomes()
-                has_stalled_keys = self._partitioner.has_stalled_keys()
-            # The first stalled key opens the reserve, which waiting senders must hear of too.
-            if outcomes or has_stalled_keys != self._had_stalled_keys:
-                self._had_stalled_keys = has_stalled_keys
+                has_refused_keys = self._partitioner.has_refused_keys()
+            # The first refused key opens the reserve, which waiting senders must hear of too.
+            if outcomes or has_refused_keys != self._had_refused_keys:
+                self._had_refused_keys = has_refused_keys
                 self._report(outcomes)
 
     def _report(self, outcomes: list[tuple[Entry, Receipt | Error]]) -> None:

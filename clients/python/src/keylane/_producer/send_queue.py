@@ -19,14 +19,14 @@ from .. import _limits
 from .._errors import Error, ErrorKind, from_refusal, is_network_failure, is_outage, with_fate
 from .._proto import producer_pb2 as pb
 from .._transport.stream import Action, send_window
-from .batch import INITIAL_RETRY_SIZE, Batch, Entry, Fence, StalledKey, encode
+from .batch import INITIAL_RETRY_SIZE, Batch, Entry, Fence, RefusedKey, encode
 from .event import Receipt
 
-# How often an outbox that holds events is polled, to retry stalled keys and check timeouts.
+# How often a send queue that holds events is polled, to retry refused keys and check timeouts.
 _POLL_INTERVAL = 0.05
 # A batch that was just sent gets this long for its response, even past its deadline.
 _RESPONSE_GRACE = 5.0
-# A stalled key is retried at least this often, since an operator may lift a ban early.
+# A refused key is retried at least this often, since an operator may lift a ban early.
 _MAX_RETRY_DELAY = 5.0
 # The shards of a queue divide this number of batches in flight among them. A shard that has used
 # its share sends only full batches, because even a small one costs the server a disk sync.
@@ -37,7 +37,7 @@ _MAX_BREAKS = 5
 
 @dataclass(frozen=True)
 class ProducerOptions:
-    """The options of `Client.producer` that an outbox needs. docs/python.md describes them."""
+    """The options of `Client.producer` that a send queue needs. docs/python.md describes them."""
 
     queue: str
     acks: pb.Acks
@@ -47,7 +47,7 @@ class ProducerOptions:
     delivery_timeout: float
 
 
-class Outbox:
+class SendQueue:
     """Holds the events for one of `count` shards until they have an outcome."""
 
     METHOD = "/keylane.v1.ProducerService/PushStream"
@@ -61,7 +61,7 @@ class Outbox:
         # An event is in exactly one of these three.
         self._waiting: deque[Entry] = deque()
         self._batches: deque[Batch] = deque()
-        self._stalled: dict[str, StalledKey] = {}
+        self._refused_keys: dict[str, RefusedKey] = {}
         self._waiting_bytes = 0
         self._fences: deque[Fence] = deque()
 
@@ -82,7 +82,7 @@ class Outbox:
         self._failed_keys: dict[str, Error] = {}
 
         self.is_closed = False
-        # Set by the partitioner. The outbox then only finishes the batches that are in doubt.
+        # Set by the partitioner. The send queue then only finishes the batches that are in doubt.
         self.is_retiring = False
         # The server had to split a batch among shards, so the number of shards here is wrong.
         self.was_split = False
@@ -92,7 +92,7 @@ class Outbox:
     # For the sender and the partitioner.
 
     def add(self, entry: Entry, now: float) -> bool:
-        """Queues an event. Returns whether the outbox now needs a poll."""
+        """Queues an event. Returns whether the send queue now needs a poll."""
         entry.accepted_at = now
         self._waiting.append(entry)
         self._waiting_bytes += entry.size
@@ -106,9 +106,9 @@ class Outbox:
         return bool(self._waiting) and self._may_send_partial_batch()
 
     @property
-    def stalled_keys(self) -> Collection[str]:
+    def refused_keys(self) -> Collection[str]:
         """The keys whose events wait after a refusal."""
-        return self._stalled
+        return self._refused_keys
 
     @property
     def in_doubt(self) -> bool:
@@ -116,7 +116,7 @@ class Outbox:
         return bool(self._fences) or any(batch.in_doubt for batch in self._batches)
 
     def take_events(self) -> list[Entry]:
-        """Closes the outbox, which must not be in doubt. Returns each key's events in order."""
+        """Closes the send queue, which must not be in doubt. Returns each key's events in order."""
         self._start_over(Error(ErrorKind.OTHER, "the queue has another number of shards"))
         self.is_closed = True
         return self._take_unbatched()
@@ -216,7 +216,7 @@ class Outbox:
     # Making batches.
 
     def _has_events(self) -> bool:
-        return bool(self._waiting or self._batches or self._stalled)
+        return bool(self._waiting or self._batches or self._refused_keys)
 
     def _may_batch(self) -> bool:
         has_credit = len(self._batches) < self._credit and not self._fences
@@ -227,31 +227,31 @@ class Outbox:
 
     def _gather(self, now: float) -> list[Entry]:
         """Takes the events of the next batch, if one is due: first retries, then new events."""
-        options, waiting, stalled = self._options, self._waiting, self._stalled
+        options, waiting, refused_keys = self._options, self._waiting, self._refused_keys
         entries: list[Entry] = []
         # A resend is identical, so the batch must be small enough to pass a proxy on a new stream.
         room = min(options.batch_bytes, send_window(self._answered_bytes))
-        for key, stall in list(stalled.items()):
+        for key, refused in list(refused_keys.items()):
             if len(entries) == options.batch_events or room <= 0:
                 break
-            if stall.barrier <= self._seen and stall.retry_at <= now:
+            if refused.barrier <= self._seen and refused.retry_at <= now:
                 # Only a few at first. If the key is still full, all of them are refused again.
-                limit = min(len(entries) + stall.retry_size, options.batch_events)
-                events = stall.in_order()
+                limit = min(len(entries) + refused.retry_size, options.batch_events)
+                events = refused.in_order()
                 while events and len(entries) < limit and (events[0].size <= room or not entries):
                     entries.append(events.popleft())
                     room -= entries[-1].size
-                    stall.barrier = self._sequence + 1
-                stall.retry_size = min(2 * stall.retry_size, options.batch_events)
+                    refused.barrier = self._sequence + 1
+                refused.retry_size = min(2 * refused.retry_size, options.batch_events)
                 if not events:
-                    del stalled[key]
+                    del refused_keys[key]
         if entries or self._is_batch_due(now):
             while waiting and len(entries) < options.batch_events:
                 if entries and waiting[0].size > room:
                     break
                 entry = self._pop_waiting()
-                if stalled and entry.event.key in stalled:
-                    stalled[entry.event.key].queued.append(entry)
+                if refused_keys and entry.event.key in refused_keys:
+                    refused_keys[entry.event.key].queued.append(entry)
                 else:
                     entries.append(entry)
                     room -= entry.size
@@ -272,9 +272,9 @@ class Outbox:
         return entry
 
     def _take_unbatched(self) -> list[Entry]:
-        entries = [entry for stall in self._stalled.values() for entry in stall.in_order()]
+        entries = [entry for refused in self._refused_keys.values() for entry in refused.in_order()]
         entries += self._waiting
-        self._stalled, self._waiting, self._waiting_bytes = {}, deque(), 0
+        self._refused_keys, self._waiting, self._waiting_bytes = {}, deque(), 0
         return entries
 
     def _add_batch(self, entries: list[Entry]) -> None:
@@ -306,21 +306,21 @@ class Outbox:
         self._fail_followers()
 
     def _record_refusal(self, entry: Entry, error: Error, now: float) -> None:
-        """Stalls the event's key, and either keeps the event for a retry or fails it."""
-        stall = self._stalled.get(entry.event.key)
-        if stall is None:
-            stall = self._stalled[entry.event.key] = StalledKey(barrier=self._sequence)
-        stall.retry_size = INITIAL_RETRY_SIZE
+        """Marks the key as refused, and either keeps the event for a retry or fails it."""
+        refused = self._refused_keys.get(entry.event.key)
+        if refused is None:
+            refused = self._refused_keys[entry.event.key] = RefusedKey(barrier=self._sequence)
+        refused.retry_size = INITIAL_RETRY_SIZE
         delay = error.retry_after or 0
         if entry.earlier_failure:
             self.outcomes.append((entry, entry.earlier_failure))
         elif error.kind is ErrorKind.BEHIND_REFUSED:
-            stall.refused.append(entry)
+            refused.returned.append(entry)
         elif error.is_retryable and now + delay < self._deadline(entry):
-            stall.refused.append(entry)
-            stall.retry_at, stall.cause = now + min(delay, _MAX_RETRY_DELAY), error
+            refused.returned.append(entry)
+            refused.retry_at, refused.cause = now + min(delay, _MAX_RETRY_DELAY), error
             if error.kind is ErrorKind.QUEUE_FULL:
-                self._full_until, self._last_error = stall.retry_at, error
+                self._full_until, self._last_error = refused.retry_at, error
         else:
             self._fail([entry], error)
 
@@ -357,11 +357,11 @@ class Outbox:
             self._start_over(self._timeout_error())
         while self._waiting and self._deadline(self._waiting[0]) <= now:
             self._fail([self._pop_waiting()], self._timeout_error())
-        for stall in self._stalled.values():
-            while stall.barrier <= self._seen and stall.in_order():
-                if self._deadline(stall.queued[0]) > now:
+        for refused in self._refused_keys.values():
+            while refused.barrier <= self._seen and refused.in_order():
+                if self._deadline(refused.queued[0]) > now:
                     break
-                self._fail([stall.queued.popleft()], self._timeout_error(stall.cause))
+                self._fail([refused.queued.popleft()], self._timeout_error(refused.cause))
         self._fail_followers()
 
     def _timeout_error(self, cause: Error | None = None) -> Error:
@@ -396,8 +396,8 @@ class Outbox:
             for entry in batch.entries:
                 if entry.earlier_failure:
                     self.outcomes.append((entry, entry.earlier_failure))
-                elif entry.event.key in self._stalled:
-                    self._stalled[entry.event.key].refused.append(entry)
+                elif entry.event.key in self._refused_keys:
+                    self._refused_keys[entry.event.key].returned.append(entry)
                 else:
                     unsent.append(entry)
         self._waiting.extendleft(reversed(unsent))
@@ -405,8 +405,8 @@ class Outbox:
         self._batches.clear()
         self._producer_id, self._sequence, self._seen = os.urandom(16), 0, 0
         self._credit, self._must_reset = 0, True
-        for stall in self._stalled.values():
-            stall.barrier = 0
+        for refused in self._refused_keys.values():
+            refused.barrier = 0
 
     def _fail_all(self, error: Error) -> None:
         self._start_over(error)
@@ -431,8 +431,8 @@ class Outbox:
         for batch in self._batches:
             for entry in batch.entries:
                 entry.earlier_failure = entry.earlier_failure or errors.get(entry.event.key)
-        for key in errors.keys() & self._stalled.keys():
-            events = self._stalled[key].in_order()
+        for key in errors.keys() & self._refused_keys.keys():
+            events = self._refused_keys[key].in_order()
             self.outcomes += [(entry, errors[key]) for entry in events]
             events.clear()
         self.outcomes += [(e, errors[e.event.key]) for e in self._waiting if e.event.key in errors]
