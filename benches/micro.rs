@@ -5,8 +5,12 @@
 use std::time::{Duration, Instant};
 
 use criterion::{Criterion, Throughput, criterion_group, criterion_main};
-use keylane_core::balancer::{Ack, Balancer, Context, Effect, Hello, Settlement, Turn, WorkerId};
-use keylane_core::ledger::{Draft, Epoch, LaneId, Ledger, Push, Pushed, QueueId, Record, Time};
+use keylane_core::balancer::{
+    Ack, ActiveBalancer, Balancer, Context, Effect, Hello, Settlement, WorkerId,
+};
+use keylane_core::ledger::{
+    BatchBuilder, Epoch, LaneId, Ledger, Push, Pushed, QueueId, Record, Time,
+};
 use keylane_storage::{Batch, Bodies, BodiesBuilder, Directory, Entry, LogId, Payload, Store};
 
 #[global_allocator]
@@ -24,7 +28,7 @@ fn push(round: u64, keys: u64) -> (Vec<u8>, Bodies) {
         key,
         kind: "",
         size: bodies.push(|body| body.extend([7; 128])),
-        terms: None,
+        options: None,
     });
     Record::Push(Push { queue: "q", number: None, events: events.collect() }).encode(&mut record);
     (record, bodies.finish())
@@ -44,8 +48,8 @@ struct Rig {
 impl Rig {
     fn new() -> Self {
         let ledger = Ledger::new(1);
-        let mut context = Context::new(Draft::new(Epoch::default(), 1, ledger.next_id()), 1);
-        (context.tokens, context.mandated) = (1..1 << 50, true);
+        let mut context = Context::new(BatchBuilder::new(Epoch::default(), 1, ledger.next_id()), 1);
+        (context.tokens, context.has_leader_lease) = (1..1 << 50, true);
         context.draft.add(&Record::Create { name: "q", settings: Vec::new() });
         let (balancer, worker, now, in_ledger, in_balancer) = Default::default();
         let mut rig = Self { ledger, balancer, context, worker, now, in_ledger, in_balancer };
@@ -60,9 +64,9 @@ impl Rig {
         self.ledger.find("q").unwrap()
     }
 
-    fn turn<T>(&mut self, act: impl FnOnce(&mut Turn<'_>) -> T) -> T {
+    fn turn<T>(&mut self, act: impl FnOnce(&mut ActiveBalancer<'_>) -> T) -> T {
         let (queue, began) = (self.ledger.queue_mut(self.queue()).unwrap(), Instant::now());
-        let result = act(&mut self.balancer.turn(queue, &mut self.context, self.now));
+        let result = act(&mut self.balancer.activate(queue, &mut self.context, self.now));
         self.in_balancer += began.elapsed();
         result
     }

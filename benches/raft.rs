@@ -119,7 +119,7 @@ async fn drive(storage: Storage, mut requests: mpsc::Receiver<shard::Request>) {
     let (finish, mut finished) = mpsc::unbounded_channel();
     let mut index = 0;
     shard.lead(now(), 1);
-    shard.mandate(Time::MAX);
+    shard.set_leader_lease(Time::MAX);
     loop {
         let effects = shard.step(now());
         for batch in effects.proposals {

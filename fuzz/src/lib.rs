@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use keylane_core::{ledger::{
-    BatchNumber, Digest, Draft, Epoch, EventId, Key, LaneChange, Ledger, Push, Pushed, QueueId,
-    Record, Terms, Time,
+    BatchNumber, Digest, BatchBuilder, Epoch, EventId, Key, LaneChange, Ledger, Push, Pushed, QueueId,
+    Record, PushOptions, Time,
 }};
 use keylane_storage::{Batch, BodiesBuilder};
 
@@ -15,7 +15,7 @@ pub fn batch(ledger: &Ledger, records: &[u8], bodies: u8) -> Batch {
     for id in (first_id.0..).take(bodies.into()) {
         builder.push(|body| body.extend(id.to_le_bytes()));
     }
-    let mut draft = Draft::new(Epoch::default(), 1, first_id);
+    let mut draft = BatchBuilder::new(Epoch::default(), 1, first_id);
     draft.add_encoded(records, builder.finish());
     draft.finish(ledger.time() + Duration::from_secs(1))
 }
@@ -23,12 +23,12 @@ pub fn batch(ledger: &Ledger, records: &[u8], bodies: u8) -> Batch {
 /// Records that leave something of every kind in a ledger. They take four bodies.
 pub fn scene() -> Vec<u8> {
     let event =
-        |key, kind, terms: Terms<'static>| Pushed { key, kind, size: 8, terms: Some(terms.into()) };
+        |key, kind, options: PushOptions<'static>| Pushed { key, kind, size: 8, options: Some(options.into()) };
     let events = vec![
-        event("a", "", Terms { dedup: Some(Digest::new("a", "1")), ..Terms::default() }),
-        event("a", "t", Terms { delay: Duration::from_secs(9), ..Terms::default() }),
-        event("", "", Terms { position: Some(("source", 7)), ..Terms::default() }),
-        event("b", "", Terms { dead_reason: Some("why"), ..Terms::default() }),
+        event("a", "", PushOptions { dedup: Some(Digest::new("a", "1")), ..PushOptions::default() }),
+        event("a", "t", PushOptions { delay: Duration::from_secs(9), ..PushOptions::default() }),
+        event("", "", PushOptions { position: Some(("source", 7)), ..PushOptions::default() }),
+        event("b", "", PushOptions { dead_reason: Some("why"), ..PushOptions::default() }),
     ];
     let number = Some(BatchNumber { producer: [1; 16], sequence: 1, seen: 0 });
     let settings = [("priority.t", "3"), ("event_ttl.t", "1h")];
@@ -39,14 +39,14 @@ pub fn scene() -> Vec<u8> {
         Record::Create { name: "q", settings: settings.map(|(a, b)| (a.into(), b.into())).into() },
         Record::Push(Push { queue: "q", number, events }),
         lane(LaneChange::Ban { until: Time::from_micros(5) }),
-        lane(LaneChange::Trouble(keylane_core::ledger::Trouble::new(FIRST).into())),
+        lane(LaneChange::Retry(keylane_core::ledger::RetryState::new(FIRST).into())),
     ] {
         record.encode(&mut bytes);
     }
     bytes
 }
 
-const FIRST: keylane_core::ledger::Mark = keylane_core::ledger::Mark { id: EventId(1), priority: 0 };
+const FIRST: keylane_core::ledger::EventRef = keylane_core::ledger::EventRef { id: EventId(1), priority: 0 };
 
 pub fn ledger() -> Ledger {
     let mut ledger = Ledger::new(0);

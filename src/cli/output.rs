@@ -13,7 +13,7 @@ use std::{
 use anyhow::Result;
 use comfy_table::presets;
 use futures_util::{Stream, TryStreamExt};
-use keylane_storage::private;
+use keylane_storage::permissions;
 use serde::Serialize;
 
 use super::text::{escape, escape_json};
@@ -51,7 +51,7 @@ pub fn bytes(bytes: &[u8]) -> Result<()> {
 pub fn make_private() {
     let Ok(file) = io::stdout().as_fd().try_clone_to_owned().map(File::from) else { return };
     let new = file.metadata().ok().filter(|metadata| metadata.is_file() && metadata.len() == 0);
-    if let Some(permissions) = new.as_ref().and_then(private::tightened)
+    if let Some(permissions) = new.as_ref().and_then(permissions::private_permissions)
         && let Err(error) = file.set_permissions(permissions)
     {
         stderr_line(format_args!(

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use keylane_core::limits::BACKUP_PATIENCE;
+use keylane_core::limits::BACKUP_READ_TIMEOUT;
 use keylane_storage::{Export, Storage};
 use openraft::{LinearizerOption, ReadPolicy};
 use tokio::sync::mpsc;
@@ -50,7 +50,7 @@ impl Copier {
                 send(&storage, shard, export.expect("a leader has applied an entry"), &chunks).await
             };
             if let Err(error) = backup.await {
-                let _ = chunks.send_timeout(Err(status(&error)), BACKUP_PATIENCE).await;
+                let _ = chunks.send_timeout(Err(status(&error)), BACKUP_READ_TIMEOUT).await;
             }
         });
         Ok(ReceiverStream::new(stream))
@@ -67,7 +67,7 @@ async fn send(
     while let (Some(chunk), rest) = storage.blocking(|_| (export.next(), export)).await? {
         export = rest;
         if chunks
-            .send_timeout(Ok(BackupResponse { chunk: chunk?, shard }), BACKUP_PATIENCE)
+            .send_timeout(Ok(BackupResponse { chunk: chunk?, shard }), BACKUP_READ_TIMEOUT)
             .await
             .is_err()
         {

@@ -98,7 +98,7 @@ impl Driver {
             self.heed_versions();
             self.step(request, fetched);
             self.publish();
-            let roused = self.resting && !self.group.storage.is_resting();
+            let roused = self.resting && !self.group.storage.is_idle();
             if roused || Instant::now() >= self.next_chores {
                 self.do_chores().await?;
             }
@@ -178,7 +178,7 @@ impl Driver {
             shard.progress(tenure.progress(synced));
             let proven = answered.map(|at| group.network.timing.lock().mandate(group.id, at));
             let proven = proven.map_or(Time::ZERO, |until| clock.time(until));
-            shard.mandate(if sole_voter { Time::MAX } else { proven });
+            shard.set_leader_lease(if sole_voter { Time::MAX } else { proven });
         }
         self.holding = match leaving {
             Some(step) => step == Leaving::Draining,
@@ -286,7 +286,7 @@ impl Driver {
     }
 
     async fn do_chores(&mut self) -> Result<(), Error> {
-        self.resting = self.group.storage.is_resting() && is_alone(&self.group.metrics());
+        self.resting = self.group.storage.is_idle() && is_alone(&self.group.metrics());
         self.next_chores = Instant::now() + if self.resting { RESTING_CHORES } else { CHORES };
         self.share();
         let (group, metrics) = (&self.group, self.group.metrics());

@@ -12,7 +12,8 @@ use std::{
 
 use futures_util::future::{join_all, try_join_all};
 use keylane_core::{
-    ledger::{Code, Map, MapChange, Refusal},
+    catalog::{Catalog, CatalogChange},
+    ledger::{Code, Refusal},
     limits::MIB,
     shard::Request,
 };
@@ -58,7 +59,7 @@ pub struct Shards {
     pub(super) names_missing: AtomicBool,
     handle: Handle,
     status: watch::Receiver<Status>,
-    map: watch::Receiver<Map>,
+    map: watch::Receiver<Catalog>,
     pool: RwLock<BTreeMap<u32, Node>>,
     /// `None` once the server is stopping.
     directory: Mutex<Option<Directory>>,
@@ -87,7 +88,7 @@ impl Host {
             directory: Mutex::new(Some(directory.clone())),
             opening: Default::default(),
         });
-        directory.sweep()?;
+        directory.remove_discarded()?;
         let numbers = directory.shards()?.into_iter().filter(|number| *number > 0);
         try_join_all(numbers.map(|number| shards.open(number))).await?;
         let (keeper, planner, resolver) = (shards.clone(), shards.clone(), shards.clone());
@@ -153,11 +154,11 @@ fn stopping() -> Error {
 
 impl Shards {
     /// This node's copy, which may trail.
-    pub fn map(&self) -> Map {
+    pub fn map(&self) -> Catalog {
         self.map.borrow().clone()
     }
 
-    pub fn map_changes(&self) -> watch::Receiver<Map> {
+    pub fn map_changes(&self) -> watch::Receiver<Catalog> {
         self.map.clone()
     }
 
@@ -166,13 +167,13 @@ impl Shards {
     }
 
     /// Only shard 0's leader can tell.
-    pub async fn current_map(&self) -> Result<Map, Refusal> {
-        self.handle.inspect(|view| Ok(view.ledger.map().clone())).await
+    pub async fn current_map(&self) -> Result<Catalog, Refusal> {
+        self.handle.inspect(|view| Ok(view.ledger.catalog().clone())).await
     }
 
     /// Only shard 0's leader can.
-    pub async fn change_map(&self, change: MapChange) -> Result<u64, Refusal> {
-        self.handle.call(|reply| Request::ChangeMap(change, reply)).await
+    pub async fn change_map(&self, change: CatalogChange) -> Result<u64, Refusal> {
+        self.handle.call(|reply| Request::ChangeCatalog(change, reply)).await
     }
 
     /// Of shard 0.

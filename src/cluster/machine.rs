@@ -15,7 +15,8 @@ use std::{
 
 use futures_util::{Stream, StreamExt};
 use keylane_core::{
-    ledger::{Frozen, Ledger, Map},
+    catalog::Catalog,
+    ledger::{Frozen, Ledger},
     shard::{self, Shard},
 };
 use keylane_storage::{Checkpoint, Import, Storage};
@@ -52,7 +53,7 @@ pub struct Machine {
     /// Tells the driver that the shard has something to do.
     pub(super) changed: Arc<Notify>,
     /// The ledger's map, for other threads.
-    pub(super) map: watch::Sender<Map>,
+    pub(super) map: watch::Sender<Catalog>,
     /// The ledger's version, likewise.
     version: Arc<AtomicU32>,
     jobs: Jobs,
@@ -83,7 +84,7 @@ impl Machine {
         let state = Arc::new(Mutex::new(State::load(&storage, &options)?));
         let (changed, checkpointing) = Default::default();
         let (clock, map) =
-            (Clock::start(), watch::Sender::new(state.lock().shard.ledger().map().clone()));
+            (Clock::start(), watch::Sender::new(state.lock().shard.ledger().catalog().clone()));
         let version = Arc::new(state.lock().shard.ledger().version().into());
         let jobs = Jobs::default();
         Ok(Self {
@@ -110,7 +111,7 @@ impl Machine {
 
     fn publish(&self, state: &State) {
         self.version.store(state.shard.ledger().version(), Relaxed);
-        let map = state.shard.ledger().map();
+        let map = state.shard.ledger().catalog();
         if !map.is_same(&self.map.borrow()) {
             self.map.send_replace(map.clone());
         }
@@ -154,7 +155,7 @@ impl Machine {
         let mut state = self.state();
         if state.leading.take().is_some() {
             match self.alarm.cause().or_else(|| self.storage.failure().map(Error::from)) {
-                Some(cause) => state.shard.give_up(&cause.to_string()),
+                Some(cause) => state.shard.step_down(&cause.to_string()),
                 None => state.shard.follow(self.clock.now()),
             }
         }

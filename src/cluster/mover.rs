@@ -10,7 +10,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
-use keylane_core::ledger::{Map, Refusal};
+use keylane_core::{catalog::Catalog, ledger::Refusal};
 use openraft::{ChangeMembers, async_runtime::WatchReceiver};
 use tokio::{
     sync::watch,
@@ -33,7 +33,7 @@ const TENURE: Duration = Duration::from_secs(3);
 pub struct Pooled {
     /// Shard 0.
     pub(super) home: Weak<Group>,
-    pub(super) map: watch::Receiver<Map>,
+    pub(super) map: watch::Receiver<Catalog>,
 }
 
 /// Never returns.

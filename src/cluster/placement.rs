@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use keylane_core::ledger::Plan;
+use keylane_core::catalog::Plan;
 
 /// The least change that puts each shard on `replicas` of `nodes`, or on all of them if they are fewer.
 /// Among nodes that hold equally many, the earlier is chosen.

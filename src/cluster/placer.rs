@@ -7,7 +7,10 @@ use std::{
 };
 
 use futures_util::future::{join_all, try_join_all};
-use keylane_core::ledger::{Code, Map, MapChange, Plan, Pool, Refusal};
+use keylane_core::{
+    catalog::{Catalog, CatalogChange, Plan, Pool},
+    ledger::{Code, Refusal},
+};
 use openraft::async_runtime::WatchReceiver;
 
 use super::{
@@ -74,7 +77,7 @@ impl Shards {
         drained: BTreeSet<String>,
     ) -> Result<(), Refusal> {
         if (&plan, &drained) != (&pool.plan, &pool.drained) {
-            self.change_map(MapChange::Place { plan, drained }).await?;
+            self.change_map(CatalogChange::SetPlan { plan, drained }).await?;
         }
         Ok(())
     }
@@ -134,7 +137,7 @@ impl Shards {
 
     pub(super) async fn list(&self) -> Result<proto::ListShardsResponse, Refusal> {
         let map = self.current_map().await?;
-        let (mut reports, tenants) = (self.survey().await, map.tenants());
+        let (mut reports, tenants) = (self.survey().await, map.partitions_per_shard());
         let shards = map.pool.plan.iter().map(|(number, planned)| {
             let report = reports.remove(number);
             let leader = report.as_ref().map(|report| report.leader.clone());
@@ -152,8 +155,8 @@ impl Shards {
     }
 
     /// Returns the map once the pool has at least `size` shards. A shard enters it only when it is replicated.
-    pub async fn grow(self: &Arc<Self>, size: u32) -> Result<Map, Refusal> {
-        let lacking = |map: &Map| size.saturating_sub(map.pool.plan.len() as u32);
+    pub async fn grow(self: &Arc<Self>, size: u32) -> Result<Catalog, Refusal> {
+        let lacking = |map: &Catalog| size.saturating_sub(map.pool.plan.len() as u32);
         let map = self.current_map().await?;
         if lacking(&map) == 0 {
             return Ok(map);
@@ -161,7 +164,7 @@ impl Shards {
         let _turn = self.planning.lock().await;
         let map = self.current_map().await?;
         if lacking(&map) > 0 {
-            let first = self.change_map(MapChange::Reserve(lacking(&map))).await? as u32;
+            let first = self.change_map(CatalogChange::ReserveShards(lacking(&map))).await? as u32;
             let mut plan = map.pool.plan.clone();
             plan.extend((first..first + lacking(&map)).map(|number| (number, Vec::new())));
             let (nodes, _) = self.eligible(&map.pool)?;
@@ -172,7 +175,7 @@ impl Shards {
             };
             try_join_all(plan.iter().map(|(number, nodes)| self.have_founded(*number, nodes)))
                 .await?;
-            self.change_map(MapChange::Found(plan)).await?;
+            self.change_map(CatalogChange::AddShards(plan)).await?;
         }
         self.current_map().await
     }

@@ -11,7 +11,7 @@
 use std::{cmp::Reverse, collections::BTreeMap, io, path::Path};
 
 use keylane_core::limits;
-use keylane_storage::private;
+use keylane_storage::permissions;
 use sled::Batch;
 
 use super::{
@@ -56,7 +56,7 @@ pub(super) struct Store {
 
 impl Store {
     pub fn open(path: &Path) -> Result<Self, Fault> {
-        private::create_folder(path).map_err(Fault::Passing)?;
+        permissions::create_folder(path).map_err(Fault::Passing)?;
         let config = sled::Config::new().cache_capacity(limits::HISTORY_CACHE_BYTES as u64);
         let db = config.path(path).flush_every_ms(Some(2000)).open()?;
         let mut summaries = BTreeMap::new();

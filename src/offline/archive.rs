@@ -8,7 +8,7 @@ use std::io::{self, Read, Write};
 
 use bytes::Bytes;
 use keylane_core::limits::MIB;
-use keylane_storage::{ChunkCheck, Error, FORMAT, LATEST_FORMAT, Result};
+use keylane_storage::{ChunkVerifier, Error, FORMAT, LATEST_FORMAT, Result};
 
 const PREFIX: &str = "keylane backup format ";
 /// Far larger than any real chunk, which is about 1 MiB plus one event.
@@ -19,7 +19,7 @@ const NEXT_SHARD: u32 = u32::MAX;
 pub struct ArchiveWriter<W> {
     out: W,
     name: String,
-    check: ChunkCheck,
+    check: ChunkVerifier,
     shard: u32,
     /// The number of events in the shards before the current one.
     events: u64,
@@ -30,7 +30,7 @@ impl<W: Write> ArchiveWriter<W> {
     pub fn new(mut out: W, name: String, version: u32) -> Result<Self> {
         writeln!(out, "{PREFIX}{}", version.max(FORMAT))
             .map_err(|cause| Error::io(name.clone(), cause))?;
-        Ok(Self { out, name, check: ChunkCheck::default(), shard: 0, events: 0 })
+        Ok(Self { out, name, check: ChunkVerifier::default(), shard: 0, events: 0 })
     }
 
     pub fn push(&mut self, shard: u32, chunk: &[u8]) -> Result<()> {

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use keylane_core::{
     ledger::{Ledger, Time},
-    limits::{LONGEST_DURATION, RESTORE_LEAP, RESTORE_LEAP_PER_SECOND},
+    limits::{LONGEST_DURATION, RESTORE_GAP, RESTORE_GAP_PER_SECOND},
 };
 use keylane_storage::Error;
 
@@ -25,7 +25,7 @@ pub use verify::{Finding, Verification};
 /// was saved. It grows with time, so a second restore of one backup jumps past the first.
 fn id_jump(ledger: &Ledger, now: Time) -> u64 {
     let age = if ledger.time() == Time::ZERO { Duration::ZERO } else { now.since(ledger.time()) };
-    RESTORE_LEAP + age.min(LONGEST_DURATION).as_millis() as u64 * (RESTORE_LEAP_PER_SECOND / 1000)
+    RESTORE_GAP + age.min(LONGEST_DURATION).as_millis() as u64 * (RESTORE_GAP_PER_SECOND / 1000)
 }
 
 fn io_error(path: &std::path::Path) -> impl Fn(std::io::Error) -> Error {

@@ -6,8 +6,11 @@ use std::{
     path::PathBuf,
 };
 
-use keylane_core::ledger::{EventId, LaneChange, QueueChange, Record, Selection, Stage, Time};
-use keylane_storage::{Checkpoint, Directory, Options, Result, Store, private};
+use keylane_core::{
+    catalog::Stage,
+    ledger::{EventId, LaneChange, QueueChange, Record, Selection, Time},
+};
+use keylane_storage::{Checkpoint, Directory, Options, Result, Store, permissions};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::{Verification, id_jump, io_error};
@@ -15,14 +18,19 @@ use super::{Verification, id_jump, io_error};
 /// Compares the shard map with the shards. Returns the queues that have lost a part, and the queues
 /// that have events on a shard but are missing from the map.
 pub fn mismatches(shards: &BTreeMap<u32, Verification>) -> (BTreeSet<String>, BTreeSet<String>) {
-    let map = shards.get(&0).map(|shard_zero| shard_zero.ledger.map().clone()).unwrap_or_default();
+    let map =
+        shards.get(&0).map(|shard_zero| shard_zero.ledger.catalog().clone()).unwrap_or_default();
     let parts = shards.iter().filter(|(shard, _)| **shard > 0);
     let parts = parts.flat_map(|(shard, it)| it.ledger.queues().map(move |queue| (*shard, queue)));
     let (mut found, mut orphans) = (BTreeSet::new(), BTreeSet::new());
     for (shard, queue) in parts {
-        if map.queues.get(queue.name()).is_some_and(|it| it.generation == queue.part().generation) {
+        if map
+            .queues
+            .get(queue.name())
+            .is_some_and(|it| it.generation == queue.partition().generation)
+        {
             found.insert((queue.name(), shard));
-        } else if queue.stored_events() > 0 && !queue.part().retired {
+        } else if queue.stored_events() > 0 && !queue.partition().retired {
             orphans.insert(queue.name().to_owned());
         }
     }
@@ -50,7 +58,7 @@ impl Verification {
             self.salvage(&Store::open(disk, Options::default())?, now)?;
             let list = shard.join("given-up.json");
             fs::write(&list, findings).map_err(io_error(&list))?;
-            private::tighten(&list);
+            permissions::make_private(&list);
             // Swap atomically. After a crash between two renames, the server would start with no
             // data.
             renameat_with(CWD, &new, CWD, &shard, RenameFlags::EXCHANGE)
@@ -70,7 +78,7 @@ impl Verification {
         let lanes = lost_events.chunk_by(|a, b| (a.queue, a.lane()) == (b.queue, b.lane()));
         for lane in lanes {
             let (queue, events) = (lane[0].queue, lane.iter().filter_map(|it| it.mark).collect());
-            let bury = LaneChange::Bury { events, reason: "", failed: false };
+            let bury = LaneChange::DeadLetter { events, reason: "", failed: false };
             let purge =
                 QueueChange::PurgeDead(Selection::Ids(lane.iter().map(|it| it.id).collect()));
             records

@@ -7,7 +7,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use keylane_core::ledger::{EventId, Ledger, MapChange, Queue, QueueChange, Record, Stage, Time};
+use keylane_core::{
+    catalog::{CatalogChange, Stage},
+    ledger::{EventId, Ledger, Queue, QueueChange, Record, Time},
+};
 use keylane_storage::{Checkpoint, Directory, Error, Options, Result, Store};
 
 use super::{archive::ArchiveReader, id_jump, io_error};
@@ -74,7 +77,7 @@ fn stage_shards(
         let store = Store::open(directory.folder(path)?, Options::default())?;
         staged.insert(shard, read(store, &mut archive)?);
     }
-    let pool = staged[&0].ledger.map().pool.clone();
+    let pool = staged[&0].ledger.catalog().pool.clone();
     staged.retain(|shard, _| *shard == 0 || pool.plan.contains_key(shard));
     if staged.len() <= pool.plan.len() {
         return Err(archive.unusable("a shard is missing"));
@@ -82,7 +85,7 @@ fn stage_shards(
     let mut highest_dropped = reconcile(&mut staged);
 
     let shard_zero = &staged[&0].ledger;
-    let spread = shard_zero.map().queues.values().filter(|layout| layout.stage == Stage::Ready);
+    let spread = shard_zero.catalog().queues.values().filter(|layout| layout.stage == Stage::Ready);
     let ledgers = || staged.values().map(|it| &it.ledger);
     let restored = Restored {
         time: ledgers().map(Ledger::time).max().unwrap_or_default(),
@@ -120,26 +123,26 @@ fn read(store: Store, archive: &mut ArchiveReader<'_>) -> Result<StagedShard> {
 /// or deleted in between, and returns a number above all their ids and tokens.
 fn reconcile(staged: &mut BTreeMap<u32, StagedShard>) -> u64 {
     let mut highest = 0;
-    let mut queues = (*staged[&0].ledger.map().queues).clone();
+    let mut queues = (*staged[&0].ledger.catalog().queues).clone();
     let has_part = |shard: &u32, name: &str, generation: u64| {
         let ledger = staged.get(shard).map(|it| &it.ledger);
         let queue = ledger.and_then(|ledger| ledger.queue(ledger.find(name).ok()?));
-        queue.is_some_and(|it| it.part().generation == generation && !it.part().retired)
+        queue.is_some_and(|it| it.partition().generation == generation && !it.partition().retired)
     };
     let incomplete = queues.extract_if(.., |name, it| {
         it.stage != Stage::Ready || !it.shards.iter().all(|at| has_part(at, name, it.generation))
     });
     let incomplete: Vec<_> = incomplete
-        .map(|(name, it)| MapChange::Advance {
+        .map(|(name, it)| CatalogChange::SetStage {
             name: name.to_string(),
             generation: it.generation,
             to: None,
         })
-        .map(Record::Map)
+        .map(Record::Catalog)
         .collect();
     for (shard, StagedShard { ledger, .. }) in staged {
         let is_unmapped = |queue: &&Queue| {
-            queues.get(queue.name()).is_none_or(|it| it.generation != queue.part().generation)
+            queues.get(queue.name()).is_none_or(|it| it.generation != queue.partition().generation)
         };
         let unmapped = ledger
             .queues()
@@ -147,7 +150,7 @@ fn reconcile(staged: &mut BTreeMap<u32, StagedShard>) -> u64 {
             .map(|it| Record::Queue(it.id(), QueueChange::Delete));
         let unmapped: Vec<_> = unmapped.collect();
         for queue in ledger.queues().filter(is_unmapped).filter(|_| *shard > 0) {
-            let floor = ledger.floor(queue.part());
+            let floor = ledger.floor(queue.partition());
             highest = highest.max(floor.id).max(floor.token);
         }
         for record in if *shard == 0 { incomplete.clone() } else { unmapped } {

@@ -4,11 +4,12 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use keylane_core::ledger::{
-    Code, Draft, Epoch, EventId, Header, Key, Ledger, Mark, Order, Push, QueueId, Record,
-    Unreadable,
+    BatchBuilder, Code, Epoch, EventId, EventRef, Header, Key, Ledger, Order, Push, QueueId,
+    Record, Unreadable,
 };
 use keylane_storage::{
-    Batch, Damage, Disk, Error, Found, LiveSet, LiveSetBuilder, LogId, Payload, Result, Survey,
+    Batch, Damage, Disk, Error, LiveSet, LiveSetBuilder, LogId, OfflineReader, Payload, Result,
+    ScanItem,
 };
 use serde::Serialize;
 
@@ -41,12 +42,12 @@ pub(super) struct LostEvent {
     pub key: String,
     pub id: EventId,
     /// `None` for a dead letter.
-    pub mark: Option<Mark>,
+    pub mark: Option<EventRef>,
 }
 
 pub struct Verification {
     pub findings: Vec<Finding>,
-    pub(super) survey: Survey,
+    pub(super) survey: OfflineReader,
     pub(super) ledger: Ledger,
     pub(super) last: LogId,
     pub(super) lost_events: Vec<LostEvent>,
@@ -57,9 +58,9 @@ pub struct Verification {
 impl Verification {
     /// Verifies the shard on `disk`. Returns `None` if the shard has never held anything.
     pub fn run(disk: Arc<dyn Disk>) -> Result<Option<Self>> {
-        let Some(survey) = Survey::open(disk.clone())? else { return Ok(None) };
+        let Some(survey) = OfflineReader::open(disk.clone())? else { return Ok(None) };
         let mut findings: Vec<_> =
-            survey.harmless.iter().map(|it| Finding { harmless: true, ..it.into() }).collect();
+            survey.repairable.iter().map(|it| Finding { harmless: true, ..it.into() }).collect();
         findings.extend(survey.lost_vote.as_ref().map(Finding::from));
         let mut last = survey.checkpoint().map(|it| it.last).unwrap_or_default();
         let mut replay = Replay { ledger: Ledger::new(0), next: 0, last_queue_before_gap: None };
@@ -80,20 +81,20 @@ impl Verification {
         let (mut sound, mut id_bound, mut first_ids) = (LiveSetBuilder::default(), 0, Vec::new());
         survey.walk(&mut |found| {
             match found {
-                Found::Bodies(bodies) => {
+                ScanItem::Bodies(bodies) => {
                     bodies.iter().for_each(|(id, _)| sound.insert(*id));
                     id_bound = bodies.last().map_or(id_bound, |(id, _)| id.saturating_add(1));
                 }
-                Found::Damage(damage, first_id) => {
+                ScanItem::Damage(damage, first_id) => {
                     first_ids.push((first_id, findings.len()));
                     findings.push(Finding::from(&damage));
                 }
-                Found::Lost(entries) => {
+                ScanItem::Lost(entries) => {
                     let needed = entries.end.saturating_sub(entries.start.max(replay.next));
                     findings.last_mut().expect("damage comes before its loss").lost_entries +=
                         needed;
                 }
-                Found::Entry(entry) if entry.id.index >= replay.next => {
+                ScanItem::Entry(entry) if entry.id.index >= replay.next => {
                     last = if entry.id.index > last.index { entry.id } else { last };
                     replay.apply(entry.id.index, &entry.payload).map_err(|cause| {
                         Error::Refused(format!(
@@ -103,7 +104,7 @@ impl Verification {
                         ))
                     })?;
                 }
-                Found::Entry(_) => {}
+                ScanItem::Entry(_) => {}
             }
             Ok(())
         })?;
@@ -117,7 +118,7 @@ impl Verification {
         let mut by_key = BTreeMap::<_, Vec<_>>::new();
         for LostEvent { queue, key, id, .. } in &lost_events {
             let before = &first_ids[..first_ids.partition_point(|(first, _)| *first <= id.0)];
-            let id = replay.ledger.queue(*queue).map_or(id.0, |it| it.part().shown_id(*id));
+            let id = replay.ledger.queue(*queue).map_or(id.0, |it| it.partition().external_id(*id));
             by_key.entry((before.last().map(|it| it.1), *queue, key)).or_default().push(id);
         }
         let unexplained = findings.len();
@@ -139,7 +140,7 @@ impl Verification {
 
     /// The pool's shards, and whether each belongs to a single server. Only shard 0 knows these.
     pub fn pool(&self) -> Vec<(u32, bool)> {
-        let plan = self.ledger.map().pool.plan.iter();
+        let plan = self.ledger.catalog().pool.plan.iter();
         plan.map(|(shard, nodes)| (*shard, nodes.is_empty())).collect()
     }
 
@@ -220,7 +221,7 @@ impl Replay {
         };
         // The ledger ignores a batch that does not follow the previous one, so make it an epoch's
         // first.
-        let mut first = Draft::new(Epoch::default(), 1, EventId(batch.first_id));
+        let mut first = BatchBuilder::new(Epoch::default(), 1, EventId(batch.first_id));
         first.add_encoded(records, Default::default());
         let batch = Batch { bodies: batch.bodies.clone(), ..first.finish(header.time) };
         let (_, Some(mut records)) = self.ledger.begin(&batch)? else { return Ok(()) };

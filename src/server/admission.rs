@@ -51,7 +51,7 @@ impl Admission {
         let Some(rate) = self.rate else { return Ok(()) };
         let now = Instant::now();
         let mut name = caller.token_name().map_or_else(|| caller.to_string(), str::to_owned);
-        if self.paces.len() >= limits::PACED_CALLERS && !self.paces.contains_key(&name) {
+        if self.paces.len() >= limits::RATE_LIMITED_CALLERS && !self.paces.contains_key(&name) {
             // Those who do not fit share one allowance.
             name.clear();
         }

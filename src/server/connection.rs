@@ -89,7 +89,7 @@ impl Connection {
             socket,
             cut: Box::pin(peer.activity.closed.clone().cancelled_owned()),
             awaited_bytes: if port == Port::Grpc { HTTP2_PREFACE } else { usize::MAX },
-            deadline: Box::pin(tokio::time::sleep(limits::GREETING)),
+            deadline: Box::pin(tokio::time::sleep(limits::HANDSHAKE_TIMEOUT)),
             _slot: slot,
             peer: Arc::new(peer),
         }

@@ -133,7 +133,7 @@ impl Listener {
                 return Ok(Connection::new(Box::new(stream), peer, port, slot));
             };
             let handshake =
-                tokio::time::timeout(limits::GREETING, tls.acceptor(port).accept(stream));
+                tokio::time::timeout(limits::HANDSHAKE_TIMEOUT, tls.acceptor(port).accept(stream));
             let stream = (slot.activity.closed.run_until_cancelled(handshake).await)
                 .ok_or_else(|| format!("closed {address} during its TLS handshake, to make room"))?
                 .unwrap_or_else(|elapsed| Err(elapsed.into()))

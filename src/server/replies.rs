@@ -21,8 +21,8 @@ use bytes::Bytes;
 use http_body::Frame;
 use keylane_core::{
     ledger::Size,
-    limits::{FRAME_BYTES, LISTS_AT_ONCE, STREAM_WINDOW, UNREAD_PATIENCE},
-    reply_budget::{ReplyBudget, keeping},
+    limits::{FRAME_BYTES, LISTS_AT_ONCE, STREAM_WINDOW, UNREAD_REPLY_TIMEOUT},
+    reply_budget::{ReplyBudget, with_guard},
 };
 use parking_lot::Mutex;
 use slab::Slab;
@@ -57,7 +57,7 @@ pub(super) struct Unwritten(Mutex<Slab<Instant>>);
 
 impl Unwritten {
     fn stalled(&self, now: Instant) -> usize {
-        self.0.lock().iter().filter(|(_, moved)| **moved + UNREAD_PATIENCE <= now).count()
+        self.0.lock().iter().filter(|(_, moved)| **moved + UNREAD_REPLY_TIMEOUT <= now).count()
     }
 }
 
@@ -169,7 +169,7 @@ impl Download {
             true => self.rest.split_to(FRAME_BYTES as usize),
             false => std::mem::take(&mut self.rest),
         };
-        keeping(Piece(progress), piece)
+        with_guard(Piece(progress), piece)
     }
 }
 

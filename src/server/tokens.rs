@@ -12,7 +12,7 @@ use std::{
 };
 
 use keylane_core::limits;
-use keylane_storage::private;
+use keylane_storage::permissions;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
@@ -148,7 +148,7 @@ pub fn create_token(path: &Path, grant: Grant) -> Result<String, Error> {
 
     let cannot_add = format!("cannot add to {}", path.display());
     let failed = |cause| Error::Data(format!("{cannot_add}: {cause}"));
-    let file = private::file_options().read(true).append(true).create(true).open(path);
+    let file = permissions::file_options().read(true).append(true).create(true).open(path);
     let (mut file, mut text) = (file.map_err(failed)?, String::new());
     file.lock().and_then(|()| file.read_to_string(&mut text)).map_err(failed)?;
     if !text.is_empty() {

@@ -207,7 +207,9 @@ impl Upload {
     fn check_size(&self, bytes: usize) -> Result<(), Status> {
         let (limit, unit, name) = match self.method {
             Method { need: Need::Node, .. } => (limits::REPLICATION_BYTES, limits::MIB, "MiB"),
-            Method { load: Load::Exempt, .. } => (limits::PLAIN_REQUEST_BYTES, limits::KIB, "KiB"),
+            Method { load: Load::Exempt, .. } => {
+                (limits::CONTROL_REQUEST_BYTES, limits::KIB, "KiB")
+            }
             _ => (limits::REQUEST_BYTES, limits::MIB, "MiB"),
         };
         if bytes <= limit {

@@ -15,6 +15,8 @@ pub mod serial_hash;
 #[cfg(feature = "engine")]
 pub mod balancer;
 #[cfg(feature = "engine")]
+pub mod catalog;
+#[cfg(feature = "engine")]
 pub mod ledger;
 #[cfg(feature = "engine")]
 pub mod reply_budget;

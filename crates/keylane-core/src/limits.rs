@@ -27,7 +27,7 @@ pub const BATCH_EVENTS: usize = 100_000;
 /// One request, encoded.
 pub const REQUEST_BYTES: usize = 16 * MIB;
 /// A request for health, reflection, the cluster or a backup. These are never refused for load.
-pub const PLAIN_REQUEST_BYTES: usize = 16 * KIB;
+pub const CONTROL_REQUEST_BYTES: usize = 16 * KIB;
 /// What decoding any request may take, beyond four times its size: room for some thousands of tiny entries.
 pub const FREE_DECODING_BYTES: usize = MIB;
 /// What one may borrow beyond that: enough for the longest list of the smallest entries.
@@ -55,7 +55,7 @@ pub const UNSEEN_BATCHES: u64 = 64;
 /// Batches that a stream may have unanswered: enough to keep the disk busy.
 pub const STREAM_CREDIT: u32 = 16;
 /// The streams to a queue's shards divide that credit, down to this.
-pub const LEAST_STREAM_CREDIT: u32 = 4;
+pub const MIN_STREAM_CREDIT: u32 = 4;
 /// Numbered producers that one queue remembers, and for how long after their last batch.
 pub const PRODUCERS: usize = 100_000;
 pub const PRODUCER_MEMORY: Duration = Duration::from_secs(3600);
@@ -79,11 +79,11 @@ pub const JOBS: usize = 64;
 // Backup and restore.
 
 /// A backup whose caller reads nothing for this long is given up, and lets go of its files.
-pub const BACKUP_PATIENCE: Duration = Duration::from_secs(60);
+pub const BACKUP_READ_TIMEOUT: Duration = Duration::from_secs(60);
 /// How far a restore moves ids and tokens ahead: twelve days' worth at a million a second, and further
 /// for each second of the backup's age. Some thousands of restores still leave them below 2^53.
-pub const RESTORE_LEAP: u64 = 1 << 40;
-pub const RESTORE_LEAP_PER_SECOND: u64 = 4_000_000;
+pub const RESTORE_GAP: u64 = 1 << 40;
+pub const RESTORE_GAP_PER_SECOND: u64 = 4_000_000;
 
 // Files that `keylane push` reads.
 
@@ -150,22 +150,22 @@ pub const ARRIVING_BYTES: usize = 256 * MIB;
 pub const ARRIVING_PER_CONNECTION: usize = 2 * MIB;
 /// Replies that have not been read get a quarter of the memory budget: at least room for a few whole responses,
 /// and at most for the inboxes of eight workers.
-pub const LEAST_REPLY_BYTES: usize = 8 * RESPONSE_BYTES;
-pub const MOST_REPLY_BYTES: usize = 8 * INBOX_BYTES;
+pub const MIN_REPLY_BYTES: usize = 8 * RESPONSE_BYTES;
+pub const MAX_REPLY_BYTES: usize = 8 * INBOX_BYTES;
 /// When that memory runs short, a client that has read nothing of a reply for this long is disconnected.
-pub const UNREAD_PATIENCE: Duration = Duration::from_secs(2);
+pub const UNREAD_REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 /// Lists and look-ups that are being put together, each of up to a whole response.
 pub const LISTS_AT_ONCE: usize = 16;
 /// Connections beyond `--max-connections`, for operators and other nodes, and to tell a client why it is refused.
 pub const SPARE_CONNECTIONS: usize = 256;
 /// For a TLS handshake, for the start of HTTP/2, and for a whole exchange on the HTTP port.
-pub const GREETING: Duration = Duration::from_secs(30);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
 /// The HTTP port has a few scrapers, probes and people.
 pub const HTTP_CONNECTIONS: usize = 256;
 /// File descriptors that gRPC connections leave for the log, the history and the HTTP port.
 pub const RESERVED_FILES: usize = 1024;
 /// Tokens or addresses that each have a call rate of their own at one time.
-pub const PACED_CALLERS: usize = 100_000;
+pub const RATE_LIMITED_CALLERS: usize = 100_000;
 /// The settings, the tokens and each TLS file.
 pub const SETTINGS_FILE_BYTES: usize = 4 * MIB;
 /// The highest value of a server setting that counts something.

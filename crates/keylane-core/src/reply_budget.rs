@@ -11,7 +11,7 @@ use std::sync::{
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use crate::limits::{LEAST_REPLY_BYTES, MOST_REPLY_BYTES};
+use crate::limits::{MAX_REPLY_BYTES, MIN_REPLY_BYTES};
 
 /// A count of bytes that have not been read.
 #[derive(Clone, Debug, Default)]
@@ -39,7 +39,7 @@ impl Default for ReplyBudget {
 impl ReplyBudget {
     /// The replies' share of a node's memory budget.
     pub fn within(memory_budget: u64) -> Self {
-        let limit = (memory_budget / 4).clamp(LEAST_REPLY_BYTES as u64, MOST_REPLY_BYTES as u64);
+        let limit = (memory_budget / 4).clamp(MIN_REPLY_BYTES as u64, MAX_REPLY_BYTES as u64);
         Self { unread: Unread::default(), limit: limit as usize }
     }
 
@@ -61,7 +61,7 @@ impl ReplyBudget {
 
     /// The same bytes, which are charged until their last slice is dropped.
     pub fn hold(&self, bytes: Bytes) -> Bytes {
-        if bytes.is_empty() { bytes } else { keeping(self.charge(bytes.len()), bytes) }
+        if bytes.is_empty() { bytes } else { with_guard(self.charge(bytes.len()), bytes) }
     }
 }
 
@@ -87,7 +87,7 @@ impl Drop for Charge {
 }
 
 /// The same bytes, which keep `guard` until their last slice is dropped.
-pub fn keeping(guard: impl Send + 'static, bytes: Bytes) -> Bytes {
+pub fn with_guard(guard: impl Send + 'static, bytes: Bytes) -> Bytes {
     struct Owner<G> {
         bytes: Bytes,
         _guard: G,

@@ -2,14 +2,14 @@
 
 use bytes::Bytes;
 
-use super::entry::is_sound;
+use super::entry::has_valid_checksum;
 use super::files::File;
 use super::index::{Block, Frame};
 use super::state::State;
 use super::{Bodies, Damage, Error, Payload, Store};
 
 /// Blocks this near to each other share a read, up to `READ_BYTES`.
-const NEAR: u64 = 4 << 10;
+const MAX_READ_GAP: u64 = 4 << 10;
 const READ_BYTES: u64 = 256 << 10;
 
 impl Store {
@@ -23,14 +23,14 @@ impl Store {
         let _reading = self.0.reading.read();
         let state = self.state();
         let (mut reads, mut start) = (Vec::new(), 0);
-        for volume in state.layout.volumes() {
-            let Some(last_id) = volume.index.last_id else { continue };
+        for data_file in state.layout.data_files() {
+            let Some(last_id) = data_file.index.last_id else { continue };
             let end = start + sorted[start..].partition_point(|id| *id <= last_id);
-            let blocks = sorted[start..end].iter().filter_map(|id| volume.index.block_of(*id));
+            let blocks = sorted[start..end].iter().filter_map(|id| data_file.index.block_of(*id));
             let mut blocks: Vec<_> = blocks.collect();
             blocks.dedup();
             if !blocks.is_empty() {
-                reads.push((volume.claim.clone(), blocks, start..end));
+                reads.push((data_file.file_ref.clone(), blocks, start..end));
             }
             start = end;
         }
@@ -39,12 +39,12 @@ impl Store {
         }
         drop(state);
 
-        for (claim, blocks, range) in reads {
+        for (file_ref, blocks, range) in reads {
             let (ids, found) = (&sorted[range.clone()], &mut found[range]);
-            let file = match claim.open() {
+            let file = match file_ref.open() {
                 Ok(file) => file,
                 Err(error) => {
-                    found.fill(Some(Err(self.as_damage(claim.name, error))));
+                    found.fill(Some(Err(self.as_damage(file_ref.name, error))));
                     continue;
                 }
             };
@@ -105,7 +105,7 @@ impl ReadBlock<'_> {
         let (bytes, offset) = (&self.bytes[frame.bytes.clone()], frame.bytes.start as u64);
         let damage =
             || self.file.damage(self.offset + offset, format!("event {id} fails its checksum"));
-        Some(if is_sound(bytes) { Ok(bytes) } else { Err(damage()) })
+        Some(if has_valid_checksum(bytes) { Ok(bytes) } else { Err(damage()) })
     }
 }
 
@@ -120,7 +120,8 @@ pub(super) fn read_blocks(
     while let Some(block) = blocks.get(first) {
         let start = u64::from(block.offset);
         let joins = |pair: &&[Block]| {
-            u64::from(pair[1].offset) <= pair[0].end() + NEAR && pair[1].end() <= start + READ_BYTES
+            u64::from(pair[1].offset) <= pair[0].end() + MAX_READ_GAP
+                && pair[1].end() <= start + READ_BYTES
         };
         let last = first + blocks[first..].windows(2).take_while(joins).count();
         let size = (blocks[last].end() - start) as usize;

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
 
-use super::files::{Appender, Claim, File, Name};
-use super::live::{LiveSet, LiveSetBuilder, Tally};
-use super::manifest::Volume;
+use super::files::{Appender, File, FileRef, Name};
+use super::live::{LiveSet, LiveSetBuilder, LiveSize};
+use super::manifest::DataFile;
 use super::state::next_index;
 use super::{Error, LogId, Result, Store};
 
@@ -31,7 +31,7 @@ pub type Live<'a> = &'a mut dyn FnMut(u64, u32);
 
 /// A checkpoint as the manifest lists it.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Stored {
+pub(super) struct StoredCheckpoint {
     pub checkpoint: Checkpoint,
     pub name: Name,
     /// Where the state ends and the live ids start.
@@ -39,7 +39,7 @@ pub(super) struct Stored {
     pub size: u64,
 }
 
-impl Stored {
+impl StoredCheckpoint {
     pub fn state(&self, file: File) -> CheckpointReader {
         CheckpointReader { file, offset: 0, end: self.state_end, chunk: Bytes::new() }
     }
@@ -58,8 +58,10 @@ impl Store {
 
     /// The checkpoint, and a reader of the state in it.
     pub fn read_checkpoint(&self) -> Result<Option<(Checkpoint, CheckpointReader)>> {
-        let Some((stored, claim)) = self.state().layout.checkpoint.clone() else { return Ok(None) };
-        let state = stored.state(claim.open()?);
+        let Some((stored, file_ref)) = self.state().layout.checkpoint.clone() else {
+            return Ok(None);
+        };
+        let state = stored.state(file_ref.open()?);
         Ok(Some((stored.checkpoint, state)))
     }
 
@@ -70,14 +72,14 @@ impl Store {
         checkpoint: Checkpoint,
         write: impl FnOnce(&mut dyn Write, Live<'_>) -> io::Result<()>,
     ) -> Result<()> {
-        let mut keeper = self.0.keeper.lock();
+        let mut compactor = self.0.compactor.lock();
         if checkpoint.last.index < self.state().layout.checkpointed().map_or(0, |it| it.index) {
             return Ok(());
         }
         // A compaction goes by one checkpoint from start to end. If it fails, it is tried again later.
-        while keeper.is_compacting() && self.compact_with(&mut keeper).is_ok() {}
+        while compactor.is_compacting() && self.compact_with(&mut compactor).is_ok() {}
         let result = self.write_checkpoint(checkpoint, write);
-        keeper.forget_checkpoint();
+        compactor.forget_checkpoint();
         self.state().room.checkpointed(result.is_ok());
         result
     }
@@ -87,36 +89,36 @@ impl Store {
         checkpoint: Checkpoint,
         write: impl FnOnce(&mut dyn Write, Live<'_>) -> io::Result<()>,
     ) -> Result<()> {
-        let behind = self.finish_volumes_through(checkpoint.last)?;
+        let behind = self.finish_files_through(checkpoint.last)?;
         let holders = behind.iter().filter_map(|it| Some((it.index.last_id?, it.name())));
         let (last_ids, names): (Vec<_>, Vec<_>) = holders.unzip();
         // One more, for the bodies in later segments.
-        let mut tallies = vec![Tally::default(); last_ids.len() + 1];
+        let mut live_sizes = vec![LiveSize::default(); last_ids.len() + 1];
 
         let (mut out, mut live) = (CheckpointWriter::create(self)?, LiveSetBuilder::default());
         let written = write(&mut out, &mut |id, bytes| {
             live.insert(id);
-            tallies[last_ids.partition_point(|last| *last < id)].add(bytes);
+            live_sizes[last_ids.partition_point(|last| *last < id)].add(bytes);
         });
         written.map_err(|cause| out.failure(cause))?;
         let stored = out.finish(checkpoint, &live.finish())?;
 
-        for volume in behind.iter().filter(|volume| volume.live.is_none()) {
-            volume.index.save(&self.0.files, volume.name())?;
+        for data_file in behind.iter().filter(|data_file| data_file.live.is_none()) {
+            data_file.index.save(&self.0.files, data_file.name())?;
         }
         let mut measured: foldhash::HashMap<_, _> =
-            behind.iter().map(|volume| (volume.name(), Tally::default())).collect();
-        measured.extend(names.into_iter().zip(tallies));
+            behind.iter().map(|data_file| (data_file.name(), LiveSize::default())).collect();
+        measured.extend(names.into_iter().zip(live_sizes));
         self.change_layout(|layout| {
             layout.checkpoint = Some(stored.clone());
-            for volume in layout.sealed.iter_mut().chain(&mut layout.log) {
-                volume.live = measured.get(&volume.name()).copied();
+            for data_file in layout.sealed.iter_mut().chain(&mut layout.log) {
+                data_file.live = measured.get(&data_file.name()).copied();
             }
         })
     }
 
     /// Makes the log durable through `last`, and lists the files that hold nothing later.
-    pub(super) fn finish_volumes_through(&self, last: LogId) -> Result<Vec<Volume>> {
+    pub(super) fn finish_files_through(&self, last: LogId) -> Result<Vec<DataFile>> {
         self.flush_through(last.index)?;
         if last.index >= next_index(self.last()) {
             // Only a log that was never given the state's entries lacks them.
@@ -125,7 +127,7 @@ impl Store {
         // A segment can be freed only once it is ended, and a quiet or full server may never end it.
         let mut writer = self.0.writer.lock();
         let state = self.state();
-        let large = state.layout.active().index.size >= self.least_worth_freeing();
+        let large = state.layout.active().index.size >= self.min_bytes_to_free();
         let end_it = large && (state.last == Some(last) || state.room.is_full());
         drop(state);
         if end_it {
@@ -154,18 +156,18 @@ impl CheckpointWriter {
         mut self,
         checkpoint: Checkpoint,
         live: &LiveSet,
-    ) -> Result<(Stored, Arc<Claim>)> {
+    ) -> Result<(StoredCheckpoint, Arc<FileRef>)> {
         self.end_chunk()?;
         let state_end = self.file.size;
         live.write(&mut self).map_err(|cause| self.failure(cause))?;
         self.end_chunk()?;
         self.file.sync()?;
-        let Appender { claim, size, .. } = self.file;
-        Ok((Stored { checkpoint, name: claim.name, state_end, size }, claim))
+        let Appender { file_ref, size, .. } = self.file;
+        Ok((StoredCheckpoint { checkpoint, name: file_ref.name, state_end, size }, file_ref))
     }
 
     pub fn failure(&self, cause: io::Error) -> Error {
-        Error::io(self.store.0.files.disk.path(&self.file.claim.name.to_string()), cause)
+        Error::io(self.store.0.files.disk.path(&self.file.file_ref.name.to_string()), cause)
     }
 
     fn end_chunk(&mut self) -> Result<()> {

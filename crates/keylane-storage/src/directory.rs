@@ -6,14 +6,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Disk, Error, RealDisk, Result, private};
+use super::{Disk, Error, RealDisk, Result, permissions};
 
 /// The version of the files' layout, and so of snapshots, backups and a new directory.
 pub const FORMAT: u32 = 1;
 /// A directory's format rises with the version of the ledger's records in it, up to this.
 pub const LATEST_FORMAT: u32 = 2;
 const FORMAT_FILE: &str = "format";
-const FORMAT_DRAFT: &str = "format.new";
+const FORMAT_TEMPORARY: &str = "format.new";
 const FORMAT_PREFIX: &str = "keylane data format ";
 const LOCK_FILE: &str = "lock";
 const DISCARDED: &str = "discarded";
@@ -31,7 +31,7 @@ impl Directory {
     /// Opens the directory, making it if need be.
     pub fn open(path: &Path) -> Result<Self> {
         let formatted = check_format(path)?.is_some();
-        private::create_folder(path).map_err(failed(path))?;
+        permissions::create_folder(path).map_err(failed(path))?;
         let directory = Self::lock(path)?;
         if !formatted {
             write_format(path, FORMAT).map_err(failed(path))?;
@@ -90,11 +90,11 @@ impl Directory {
         let path = self.shard_path(shard);
         fs::rename(&path, path.with_extension(DISCARDED)).map_err(failed(&path))?;
         self.sync()?;
-        self.sweep()
+        self.remove_discarded()
     }
 
     /// Finishes [`Self::discard`].
-    pub fn sweep(&self) -> Result<()> {
+    pub fn remove_discarded(&self) -> Result<()> {
         let entries = fs::read_dir(&self.path).map_err(failed(&self.path))?;
         let ours = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with("shard-");
         let paths = entries.flatten().filter(ours).map(|entry| entry.path());
@@ -104,7 +104,7 @@ impl Directory {
 
     /// Any folder of this directory, as a disk.
     pub fn folder(&self, path: PathBuf) -> Result<Arc<dyn Disk>> {
-        private::create_folder(&path).map_err(failed(&path))?;
+        permissions::create_folder(&path).map_err(failed(&path))?;
         self.sync()?;
         Ok(Arc::new(RealDisk::new(path.clone(), self.lock.clone()).map_err(failed(&path))?))
     }
@@ -116,11 +116,11 @@ impl Directory {
 
     fn lock(path: &Path) -> Result<Self> {
         let name = path.join(LOCK_FILE);
-        let file = private::file_options().append(true).create(true).open(&name);
+        let file = permissions::file_options().append(true).create(true).open(&name);
         let file = file.map_err(failed(&name))?;
         match file.try_lock() {
             Ok(()) => {
-                make_private(path).map_err(failed(path))?;
+                make_directory_private(path).map_err(failed(path))?;
                 Ok(Self { path: path.to_owned(), lock: Arc::new(file) })
             }
             Err(TryLockError::WouldBlock) => Err(Error::Refused(format!(
@@ -134,18 +134,20 @@ impl Directory {
 
 /// Tightens what Keylane keeps in the directory, and the directory too unless it has other uses,
 /// as with `--data .` or `--data /tmp`.
-fn make_private(path: &Path) -> io::Result<()> {
+fn make_directory_private(path: &Path) -> io::Result<()> {
     let metadata = fs::metadata(path)?;
     let mut has_other_uses = metadata.mode() & STICKY != 0;
     for entry in fs::read_dir(path)? {
         let entry = entry?;
         match entry.file_name().to_str() {
-            Some(name) if is_ours(name) => private::tighten(&entry.path()),
+            Some(name) if is_ours(name) => permissions::make_private(&entry.path()),
             Some("lost+found") => {}
             _ => has_other_uses = true,
         }
     }
-    if let Some(permissions) = private::tightened(&metadata).filter(|_| !has_other_uses) {
+    if let Some(permissions) =
+        permissions::private_permissions(&metadata).filter(|_| !has_other_uses)
+    {
         // Where this fails, so has the tightening of the files in it, which has been logged.
         let _ = fs::set_permissions(path, permissions);
     }
@@ -155,7 +157,7 @@ fn make_private(path: &Path) -> io::Result<()> {
 fn is_ours(name: &str) -> bool {
     let shard = name.strip_prefix("shard-").and_then(|rest| rest.split('.').next());
     shard.is_some_and(|number| number.parse::<u32>().is_ok())
-        || [FORMAT_FILE, FORMAT_DRAFT, LOCK_FILE, "history", "history.damaged"].contains(&name)
+        || [FORMAT_FILE, FORMAT_TEMPORARY, LOCK_FILE, "history", "history.damaged"].contains(&name)
 }
 
 /// The directory's format, if it has one yet. Writes nothing.
@@ -181,11 +183,12 @@ fn check_format(path: &Path) -> Result<Option<u32>> {
 }
 
 fn write_format(path: &Path, format: u32) -> io::Result<()> {
-    let draft = path.join(FORMAT_DRAFT);
-    let mut file = private::file_options().write(true).create(true).truncate(true).open(&draft)?;
+    let temporary = path.join(FORMAT_TEMPORARY);
+    let mut file =
+        permissions::file_options().write(true).create(true).truncate(true).open(&temporary)?;
     file.write_all(format!("{FORMAT_PREFIX}{format}\n").as_bytes())?;
     file.sync_all()?;
-    fs::rename(draft, path.join(FORMAT_FILE))?;
+    fs::rename(temporary, path.join(FORMAT_FILE))?;
     sync(path)?;
     // The directory and its parents may be new too. One that cannot be opened was not made here.
     let parents = path.canonicalize()?;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-/// One flat directory. New, renamed and removed names are durable only after [`Disk::sync_names`].
+/// One flat directory. New, renamed and removed names are durable only after [`Disk::sync_directory`].
 pub trait Disk: Send + Sync {
     /// Makes an empty file, or empties one.
     fn create(&self, name: &str) -> io::Result<Box<dyn DiskFile>>;
@@ -16,7 +16,7 @@ pub trait Disk: Send + Sync {
     fn list(&self) -> io::Result<Vec<String>>;
     fn rename(&self, from: &str, to: &str) -> io::Result<()>;
     fn remove(&self, name: &str) -> io::Result<()>;
-    fn sync_names(&self) -> io::Result<()>;
+    fn sync_directory(&self) -> io::Result<()>;
     fn space(&self) -> io::Result<Space>;
     /// What to call a file in a message.
     fn path(&self, name: &str) -> String;
@@ -53,7 +53,7 @@ impl RealDisk {
     }
 
     fn file(&self, name: &str, create: bool) -> io::Result<Box<dyn DiskFile>> {
-        let mut options = super::private::file_options();
+        let mut options = super::permissions::file_options();
         options.read(true).write(true).create(create).truncate(create);
         Ok(Box::new(options.open(self.path.join(name))?))
     }
@@ -81,7 +81,7 @@ impl Disk for RealDisk {
         fs::remove_file(self.path.join(name))
     }
 
-    fn sync_names(&self) -> io::Result<()> {
+    fn sync_directory(&self) -> io::Result<()> {
         self.directory.sync_all()
     }
 

@@ -86,8 +86,8 @@ pub(super) struct Header {
     pub records_crc: u32,
     pub count: u32,
     pub bodies_len: u32,
-    /// The [`shape`] of the bodies' lengths.
-    pub shape: u32,
+    /// The [`layout_hash`] of the bodies' lengths.
+    pub layout_hash: u32,
 }
 
 impl Header {
@@ -104,7 +104,7 @@ impl Header {
             records_crc: crc32fast::hash(records),
             count: pieces.iter().map(Bodies::count).sum(),
             bodies_len: pieces.iter().map(|piece| piece.framed().len() as u32).sum(),
-            shape: lengths(pieces).fold(0, |so_far, length| shape(so_far, 0, length)),
+            layout_hash: lengths(pieces).fold(0, |so_far, length| layout_hash(so_far, 0, length)),
         }
     }
 
@@ -121,8 +121,8 @@ impl Header {
         for field in [self.id.index, self.id.term, self.first_id] {
             out.put_u64_le(field);
         }
-        let Self { unsynced, records_len, records_crc, count, bodies_len, shape, .. } = *self;
-        for field in [unsynced, records_len, records_crc, count, bodies_len, shape] {
+        let Self { unsynced, records_len, records_crc, count, bodies_len, layout_hash, .. } = *self;
+        for field in [unsynced, records_len, records_crc, count, bodies_len, layout_hash] {
             out.put_u32_le(field);
         }
         let crc = salted_crc(&bytes[..Self::BYTES - 4], salt);
@@ -148,7 +148,7 @@ impl Header {
             records_crc: fields.get_u32_le(),
             count: fields.get_u32_le(),
             bodies_len: fields.get_u32_le(),
-            shape: fields.get_u32_le(),
+            layout_hash: fields.get_u32_le(),
         };
         let fits = header.first_id.checked_add(header.count.into()).is_some()
             && header.count <= header.bodies_len / Bodies::FRAME as u32;
@@ -164,7 +164,7 @@ fn salted_crc(bytes: &[u8], salt: u32) -> u32 {
 
 /// Folds a body's id and length into a hash. A body's own checksum covers neither, so without this a
 /// damaged length could lead a reader to the sound body of another event.
-pub(super) fn shape(so_far: u32, id: u64, length: u32) -> u32 {
+pub(super) fn layout_hash(so_far: u32, id: u64, length: u32) -> u32 {
     (so_far.rotate_left(5) ^ length ^ (id as u32).rotate_left(16))
         .wrapping_add(1)
         .wrapping_mul(0x9E37_79B1)
@@ -186,6 +186,6 @@ pub(super) fn frames(framed: &[u8]) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// Whether a whole frame's body matches its checksum.
-pub(super) fn is_sound(frame: &[u8]) -> bool {
+pub(super) fn has_valid_checksum(frame: &[u8]) -> bool {
     crc32fast::hash(&frame[Bodies::FRAME..]) == (&frame[4..]).get_u32_le()
 }

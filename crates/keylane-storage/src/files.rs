@@ -92,10 +92,10 @@ impl Files {
     /// Opens a file that must be there.
     pub fn open(&self, name: impl ToString) -> Result<File> {
         let name = name.to_string();
-        self.open_if_there(&name)?.ok_or_else(|| self.damage(name, 0, "the file is missing").into())
+        self.open_optional(&name)?.ok_or_else(|| self.damage(name, 0, "the file is missing").into())
     }
 
-    pub fn open_if_there(&self, name: &str) -> Result<Option<File>> {
+    pub fn open_optional(&self, name: &str) -> Result<Option<File>> {
         match self.disk.open(name) {
             Ok(file) => Ok(Some(File { files: self.clone(), name: name.into(), file })),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -107,39 +107,39 @@ impl Files {
         self.change(name, || self.disk.remove(name))
     }
 
-    pub fn sync_names(&self) -> Result<()> {
-        self.sync("", || self.disk.sync_names())
+    pub fn sync_directory(&self) -> Result<()> {
+        self.sync("", || self.disk.sync_directory())
     }
 
     /// Replaces a small file, atomically and durably. It holds its value twice, since nothing else
     /// could make up for it.
     pub fn replace(&self, name: &str, value: &impl Serialize) -> Result<()> {
-        let (draft, bytes) = (format!("{name}.new"), seal(value));
-        let file = self.create(&draft)?;
+        let (temporary, bytes) = (format!("{name}.new"), encode_checked(value));
+        let file = self.create(&temporary)?;
         file.write(0, &[&bytes, &bytes])?;
         file.sync()?;
-        match self.change(name, || self.disk.rename(&draft, name)) {
+        match self.change(name, || self.disk.rename(&temporary, name)) {
             Err(error @ Error::Io { .. }) => Err(self.stop(error)),
-            renamed => renamed.and_then(|()| self.sync_names()),
+            renamed => renamed.and_then(|()| self.sync_directory()),
         }
     }
 
-    /// Reads what [`Self::replace`] wrote. A damaged copy beside a sound one goes to `mended`.
+    /// Reads what [`Self::replace`] wrote. A damaged copy beside a sound one goes to `repairable`.
     pub fn read_replaced<T: DeserializeOwned>(
         &self,
         name: &str,
-        mended: &mut Vec<Damage>,
+        repairable: &mut Vec<Damage>,
     ) -> Result<Option<T>> {
-        let Some(file) = self.open_if_there(name)? else { return Ok(None) };
+        let Some(file) = self.open_optional(name)? else { return Ok(None) };
         let bytes = file.read_all()?;
         let (first, second) = bytes.split_at(bytes.len() / 2);
-        let (value, bad_copy) = match (unseal(first), unseal(second)) {
+        let (value, bad_copy) = match (decode_checked(first), decode_checked(second)) {
             (Some(value), Some(_)) => return Ok(Some(value)),
             (Some(value), None) => (value, first.len()),
             (None, Some(value)) => (value, 0),
             (None, None) => return Err(file.damage(0, "neither of its copies is sound").into()),
         };
-        mended.push(file.damage(bad_copy as u64, "one of its two copies fails its checksum"));
+        repairable.push(file.damage(bad_copy as u64, "one of its two copies fails its checksum"));
         Ok(Some(value))
     }
 
@@ -149,7 +149,7 @@ impl Files {
         match attempt() {
             Err(Error::Full(_)) if self.disk.remove(BALLAST).is_ok() => {
                 // A journalling file system reuses the space only once the removal is durable.
-                self.sync_names()?;
+                self.sync_directory()?;
                 attempt()
             }
             result => result,
@@ -165,13 +165,13 @@ impl Files {
 }
 
 /// A value, followed by its CRC-32.
-pub(super) fn seal(value: &impl Serialize) -> Vec<u8> {
+pub(super) fn encode_checked(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = postcard::to_stdvec(value).expect("plain data can be encoded");
     bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
     bytes
 }
 
-pub(super) fn unseal<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
+pub(super) fn decode_checked<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Option<T> {
     let (value, crc) = bytes.split_last_chunk()?;
     (crc32fast::hash(value) == u32::from_le_bytes(*crc))
         .then(|| postcard::from_bytes(value).ok())?
@@ -230,13 +230,13 @@ impl File {
 }
 
 /// A claim on a numbered file. One that the manifest does not list goes with its last claim.
-pub(super) struct Claim {
+pub(super) struct FileRef {
     pub name: Name,
     files: Files,
     listed: AtomicBool,
 }
 
-impl Claim {
+impl FileRef {
     pub fn new(files: &Files, name: Name, listed: bool) -> Arc<Self> {
         Arc::new(Self { name, files: files.clone(), listed: listed.into() })
     }
@@ -250,7 +250,7 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for FileRef {
     fn drop(&mut self) {
         // What cannot be removed now is removed by the next recovery.
         if !*self.listed.get_mut() {
@@ -263,7 +263,7 @@ impl Drop for Claim {
 /// Writes a new file from start to end, syncing as it goes, so that the log's own syncs never queue
 /// behind much of it.
 pub(super) struct Appender {
-    pub claim: Arc<Claim>,
+    pub file_ref: Arc<FileRef>,
     pub size: u64,
     synced: u64,
     file: File,
@@ -274,7 +274,7 @@ impl Appender {
 
     pub fn create(files: &Files, name: Name) -> Result<Self> {
         let file = files.create(name)?;
-        Ok(Self { claim: Claim::new(files, name, false), size: 0, synced: 0, file })
+        Ok(Self { file_ref: FileRef::new(files, name, false), size: 0, synced: 0, file })
     }
 
     pub fn write(&mut self, parts: &[&[u8]]) -> Result<()> {

@@ -8,12 +8,12 @@ use std::ops::Range;
 use bytes::Buf;
 use serde::{Deserialize, Serialize};
 
-use super::entry::{Header, Kind, lengths, shape};
-use super::files::{Files, Name, seal, unseal};
+use super::entry::{Header, Kind, layout_hash, lengths};
+use super::files::{Files, Name, decode_checked, encode_checked};
 use super::{Bodies, LogId, Result};
 
 /// The distance between noted entries, and the most that is read to find one small body.
-const FAR: u32 = 64 << 10;
+const MAX_SPAN: u32 = 64 << 10;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Index {
@@ -23,7 +23,7 @@ pub(super) struct Index {
     /// The first entry of each run with one term.
     pub terms: Vec<LogId>,
     /// Some entries' indexes and offsets, the first entry's among them.
-    stops: Vec<(u64, u32)>,
+    entry_offsets: Vec<(u64, u32)>,
     pub blocks: Vec<Block>,
     pub bodies: u64,
     pub last_id: Option<u64>,
@@ -38,23 +38,23 @@ pub(super) struct Block {
     /// How many bodies of its first entry lie at or after `offset`; 0 if a header does.
     left: u32,
     count: u32,
-    shape: u32,
+    layout_hash: u32,
 }
 
 /// Whether `count` bodies in `size` bytes make a block, which `more` bytes would otherwise join.
 pub(super) fn is_whole_block(count: u32, size: u32, more: u32) -> bool {
-    (count >= 48 && size >= 2 << 10) || size.saturating_add(more) > FAR
+    (count >= 48 && size >= 2 << 10) || size.saturating_add(more) > MAX_SPAN
 }
 
 impl Index {
     pub fn first_index(&self) -> Option<u64> {
-        self.stops.first().map(|stop| stop.0)
+        self.entry_offsets.first().map(|entry| entry.0)
     }
 
     /// The offset of an entry at or before `index`.
-    pub fn stop_before(&self, index: u64) -> u64 {
-        let after = self.stops.partition_point(|stop| stop.0 <= index);
-        self.stops[..after].last().map_or(0, |stop| stop.1.into())
+    pub fn offset_before(&self, index: u64) -> u64 {
+        let after = self.entry_offsets.partition_point(|entry| entry.0 <= index);
+        self.entry_offsets[..after].last().map_or(0, |entry| entry.1.into())
     }
 
     /// The block that has `id`, if any has.
@@ -65,8 +65,8 @@ impl Index {
     /// Notes the log entry that comes next in the file.
     pub fn add_entry(&mut self, header: &Header, pieces: &[Bodies]) {
         let start = self.size as u32;
-        if self.stops.last().is_none_or(|stop| start - stop.1 >= FAR) {
-            self.stops.push((header.id.index, start));
+        if self.entry_offsets.last().is_none_or(|entry| start - entry.1 >= MAX_SPAN) {
+            self.entry_offsets.push((header.id.index, start));
         }
         add_term(&mut self.terms, header.id);
         self.last = Some(header.id);
@@ -94,27 +94,27 @@ impl Index {
     }
 
     fn open_block(&mut self, first_id: u64, offset: u32, left: u32) {
-        self.blocks.push(Block { first_id, offset, size: 0, left, count: 0, shape: 0 });
+        self.blocks.push(Block { first_id, offset, size: 0, left, count: 0, layout_hash: 0 });
     }
 
     fn add_body(&mut self, id: u64, length: u32, end: u32) {
         let block = self.blocks.last_mut().expect("a block was opened");
         block.size = end - block.offset;
         block.count += 1;
-        block.shape = shape(block.shape, id, length);
+        block.layout_hash = layout_hash(block.layout_hash, id, length);
         self.bodies += 1;
         self.last_id = Some(id);
     }
 
     pub fn save(&self, files: &Files, name: Name) -> Result<()> {
         let file = files.create(name.index())?;
-        file.write(0, &[&seal(self)])?;
+        file.write(0, &[&encode_checked(self)])?;
         file.sync()
     }
 
     /// `None` if it is missing or damaged.
     pub fn load(files: &Files, name: Name) -> Option<Self> {
-        let mut index: Self = unseal(&files.open(name.index()).ok()?.read_all().ok()?)?;
+        let mut index: Self = decode_checked(&files.open(name.index()).ok()?.read_all().ok()?)?;
         index.blocks.shrink_to_fit();
         Some(index)
     }
@@ -162,10 +162,10 @@ impl Block {
             let length = (&bytes[at..]).try_get_u32_le().ok()?;
             let end = at + Bodies::FRAME + length as usize;
             frames.push(Frame { id, bytes: at..end });
-            seen = shape(seen, id, length);
+            seen = layout_hash(seen, id, length);
             (at, id, left) = (end, id.checked_add(1)?, left - 1);
         }
-        (at == bytes.len() && frames.len() == self.count as usize && seen == self.shape)
+        (at == bytes.len() && frames.len() == self.count as usize && seen == self.layout_hash)
             .then_some(())
     }
 }

@@ -12,12 +12,12 @@ type Page = [u64; WORDS];
 
 /// How much of a file is live.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Tally {
+pub(super) struct LiveSize {
     pub bodies: u64,
     pub bytes: u64,
 }
 
-impl Tally {
+impl LiveSize {
     pub fn add(&mut self, bytes: u32) {
         self.bodies += 1;
         self.bytes += u64::from(bytes);

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::checkpoint::Stored;
-use super::files::{Claim, Name};
+use super::checkpoint::StoredCheckpoint;
+use super::files::{FileRef, Name};
 use super::index::Index;
-use super::live::Tally;
+use super::live::LiveSize;
 use super::state::next_index;
 use super::{LogId, Result, Store};
 
@@ -17,56 +17,56 @@ pub(super) const MANIFEST: &str = "manifest";
 #[derive(Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub salt: u32,
-    pub checkpoint: Option<Stored>,
+    pub checkpoint: Option<StoredCheckpoint>,
     pub purged: Option<LogId>,
     /// The log is this segment and all that follow it, listed or not.
     pub first_segment: u64,
     /// The index of that segment's first entry, which may be purged or yet to come.
     pub first_entry: u64,
     /// The files that will not change again, in the order of their ids.
-    pub finished: Vec<Listed>,
+    pub finished: Vec<ListedFile>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Listed {
+pub(super) struct ListedFile {
     pub name: Name,
     pub size: u64,
-    pub live: Option<Tally>,
+    pub live: Option<LiveSize>,
 }
 
 /// A segment or a pack.
 #[derive(Clone)]
-pub(super) struct Volume {
-    pub claim: Arc<Claim>,
+pub(super) struct DataFile {
+    pub file_ref: Arc<FileRef>,
     pub index: Arc<Index>,
     /// What the checkpoint needs of it, once it is wholly behind one. By then its index is saved.
-    pub live: Option<Tally>,
+    pub live: Option<LiveSize>,
 }
 
-impl Volume {
+impl DataFile {
     pub fn name(&self) -> Name {
-        self.claim.name
+        self.file_ref.name
     }
 }
 
 /// The manifest, as the running store holds it.
 #[derive(Clone, Default)]
 pub(super) struct Layout {
-    pub checkpoint: Option<(Stored, Arc<Claim>)>,
+    pub checkpoint: Option<(StoredCheckpoint, Arc<FileRef>)>,
     pub purged: Option<LogId>,
     /// Packs, and segments that have left the log: kept only for their bodies.
-    pub sealed: Vec<Volume>,
+    pub sealed: Vec<DataFile>,
     /// Never empty. The last is being written.
-    pub log: Vec<Volume>,
+    pub log: Vec<DataFile>,
 }
 
 impl Layout {
     /// In the order of their ids.
-    pub fn volumes(&self) -> impl DoubleEndedIterator<Item = &Volume> {
+    pub fn data_files(&self) -> impl DoubleEndedIterator<Item = &DataFile> {
         self.sealed.iter().chain(&self.log)
     }
 
-    pub fn active(&self) -> &Volume {
+    pub fn active(&self) -> &DataFile {
         self.log.last().expect("the log has a segment")
     }
 
@@ -82,15 +82,16 @@ impl Layout {
         self.checkpoint.as_ref().map_or(0, |(stored, _)| stored.size)
     }
 
-    fn claims(&self) -> Vec<Arc<Claim>> {
-        let checkpoint = self.checkpoint.iter().map(|(_, claim)| claim);
-        self.volumes().map(|volume| &volume.claim).chain(checkpoint).cloned().collect()
+    fn file_refs(&self) -> Vec<Arc<FileRef>> {
+        let checkpoint = self.checkpoint.iter().map(|(_, file_ref)| file_ref);
+        self.data_files().map(|data_file| &data_file.file_ref).chain(checkpoint).cloned().collect()
     }
 
     fn manifest(&self, salt: u32) -> Manifest {
         let measured = self.log.iter().filter(|segment| segment.live.is_some());
         let first_entry = self.log.iter().find_map(|segment| segment.index.first_index());
-        let list = |it: &Volume| Listed { name: it.name(), size: it.index.size, live: it.live };
+        let list =
+            |it: &DataFile| ListedFile { name: it.name(), size: it.index.size, live: it.live };
         Manifest {
             salt,
             checkpoint: self.checkpoint.as_ref().map(|(stored, _)| stored.clone()),
@@ -112,14 +113,14 @@ impl Store {
             change(&mut layout);
             layout.manifest(self.0.salt)
         };
-        self.0.files.sync_names()?;
+        self.0.files.sync_directory()?;
         self.0.files.replace(MANIFEST, &manifest)?;
 
         let mut state = self.state();
-        let before = state.layout.claims();
+        let before = state.layout.file_refs();
         change(&mut state.layout);
-        before.iter().for_each(|claim| claim.set_listed(false));
-        state.layout.claims().iter().for_each(|claim| claim.set_listed(true));
+        before.iter().for_each(|file_ref| file_ref.set_listed(false));
+        state.layout.file_refs().iter().for_each(|file_ref| file_ref.set_listed(true));
         // Dropping `before` removes files, which must not happen under this lock.
         drop(state);
         Ok(())

@@ -7,32 +7,32 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::bodies::read_blocks;
-use super::entry::{Header, Kind, frames, is_sound};
+use super::entry::{Header, Kind, frames, has_valid_checksum};
 use super::files::{File, Files, Name};
 use super::index::{Index, packed_ids};
-use super::manifest::{Listed, Manifest};
-use super::mark::Mark;
-use super::pack::Run;
+use super::manifest::{ListedFile, Manifest};
+use super::pack::BodyRun;
 use super::recovery::{read_manifest, was_synced};
-use super::scan::{Raw, Scanned, Scanner};
+use super::scan::{RawEntry, ScannedEntry, Scanner};
+use super::watermark::Watermark;
 use super::writer::VOTE;
 use super::{
     Bodies, Checkpoint, CheckpointReader, Damage, Disk, Entry, Error, Live, LiveSetBuilder, Result,
     Store,
 };
 
-pub struct Survey {
+pub struct OfflineReader {
     files: Files,
     manifest: Manifest,
     synced: u64,
     /// Damage that loses nothing, and that a server mends when it starts.
-    pub harmless: Vec<Damage>,
+    pub repairable: Vec<Damage>,
     /// Damage to the vote.
     pub lost_vote: Option<Damage>,
 }
 
 /// What a survey comes across. Entries and bodies are each in their order.
-pub enum Found {
+pub enum ScanItem {
     /// An entry of the log. Its bodies are only stand-ins.
     Entry(Entry),
     /// Entries that the last damage took.
@@ -43,19 +43,19 @@ pub enum Found {
     Damage(Damage, u64),
 }
 
-impl Survey {
+impl OfflineReader {
     /// `None` if the store has never held anything.
     pub fn open(disk: Arc<dyn Disk>) -> Result<Option<Self>> {
-        let (files, mut harmless) = (Files::new(disk), Vec::new());
-        let Some(manifest) = read_manifest(&files, &mut harmless)? else { return Ok(None) };
-        let synced = manifest.synced(Mark::read(&files, &mut harmless)?);
-        let lost_vote = damage_of(files.read_replaced::<Bytes>(VOTE, &mut harmless))?.err();
+        let (files, mut repairable) = (Files::new(disk), Vec::new());
+        let Some(manifest) = read_manifest(&files, &mut repairable)? else { return Ok(None) };
+        let synced = manifest.synced(Watermark::read(&files, &mut repairable)?);
+        let lost_vote = damage_of(files.read_replaced::<Bytes>(VOTE, &mut repairable))?.err();
         for listed in manifest.finished.iter().filter(|listed| listed.live.is_some()) {
             if Index::load(&files, listed.name).is_none() {
-                harmless.push(files.damage(listed.name.index(), 0, "it is missing or unsound"));
+                repairable.push(files.damage(listed.name.index(), 0, "it is missing or unsound"));
             }
         }
-        Ok(Some(Self { files, manifest, synced, harmless, lost_vote }))
+        Ok(Some(Self { files, manifest, synced, repairable, lost_vote }))
     }
 
     pub fn checkpoint(&self) -> Option<&Checkpoint> {
@@ -80,13 +80,13 @@ impl Survey {
     }
 
     /// Goes through every segment and pack.
-    pub fn walk(&self, visit: &mut dyn FnMut(Found) -> Result<()>) -> Result<()> {
+    pub fn walk(&self, visit: &mut dyn FnMut(ScanItem) -> Result<()>) -> Result<()> {
         let manifest = &self.manifest;
         let last_segment = manifest.last_segment(&self.files)?;
         let sealed =
             manifest.finished.iter().map(|it| it.name).filter(|it| !manifest.is_in_log(*it));
         let mut walk = Walk {
-            survey: self,
+            reader: self,
             visit,
             next_entry: manifest.first_entry,
             next_id: 0,
@@ -116,11 +116,11 @@ impl Survey {
             .map_err(|it| import.state.failure(it))?;
         let live = live.finish();
         self.walk(&mut |found| {
-            let Found::Bodies(mut bodies) = found else { return Ok(()) };
+            let ScanItem::Bodies(mut bodies) = found else { return Ok(()) };
             bodies.retain(|(id, _)| live.contains(*id));
             let (ids, frames): (Vec<_>, Vec<_>) = bodies.into_iter().unzip();
             let bodies = Bodies::from_framed(frames.concat().into()).expect("whole frames");
-            if ids.is_empty() { Ok(()) } else { import.add(&Run { ids, bodies }) }
+            if ids.is_empty() { Ok(()) } else { import.add(&BodyRun { ids, bodies }) }
         })?;
         import.checkpoint = Some(checkpoint);
         import.end(live.count())?;
@@ -137,8 +137,8 @@ fn damage_of<T>(result: Result<T>) -> Result<Result<T, Damage>> {
 }
 
 struct Walk<'a> {
-    survey: &'a Survey,
-    visit: &'a mut dyn FnMut(Found) -> Result<()>,
+    reader: &'a OfflineReader,
+    visit: &'a mut dyn FnMut(ScanItem) -> Result<()>,
     next_entry: u64,
     next_id: u64,
     /// Whether damage was found since the last entry.
@@ -148,19 +148,25 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn file(&mut self, file: &File, name: Name, listed: Option<&Listed>, last: bool) -> Result<()> {
-        let (salt, in_log) = (self.survey.manifest.salt, self.survey.manifest.is_in_log(name));
+    fn file(
+        &mut self,
+        file: &File,
+        name: Name,
+        listed: Option<&ListedFile>,
+        last: bool,
+    ) -> Result<()> {
+        let (salt, in_log) = (self.reader.manifest.salt, self.reader.manifest.is_in_log(name));
         let (size, mut whole) = (file.size()?, true);
         let mut scanner = Scanner::new(file, salt, 0, listed.map_or(size, |it| it.size.min(size)));
         loop {
             let offset = scanner.offset;
             let read = damage_of(scanner.next_raw())?;
-            let sound =
+            let valid =
                 read.as_ref().is_ok_and(|raw| raw.as_ref().is_none_or(|it| is_whole(it, file)));
-            if !sound && last && self.is_torn(file, offset)? {
+            if !valid && last && self.is_torn(file, offset)? {
                 break;
             }
-            whole &= sound;
+            whole &= valid;
             match read {
                 Ok(Some(raw)) => self.entry(file, raw, in_log)?,
                 Ok(None) => break,
@@ -180,20 +186,20 @@ impl Walk<'_> {
         }
         if !whole
             && listed.is_some()
-            && let Some(index) = Index::load(&self.survey.files, name)
+            && let Some(index) = Index::load(&self.reader.files, name)
         {
             self.read_by_index(file, &index);
         }
         let bodies = std::mem::take(&mut self.bodies);
-        (self.visit)(Found::Bodies(bodies))
+        (self.visit)(ScanItem::Bodies(bodies))
     }
 
     fn is_torn(&self, file: &File, offset: u64) -> Result<bool> {
-        let (salt, next) = (self.survey.manifest.salt, self.next_entry);
-        Ok(next >= self.survey.synced && !was_synced(file, salt, offset, next)?)
+        let (salt, next) = (self.reader.manifest.salt, self.next_entry);
+        Ok(next >= self.reader.synced && !was_synced(file, salt, offset, next)?)
     }
 
-    fn entry(&mut self, file: &File, raw: Raw, in_log: bool) -> Result<()> {
+    fn entry(&mut self, file: &File, raw: RawEntry, in_log: bool) -> Result<()> {
         let (header, records) = (raw.header, raw.check_records(file));
         if in_log {
             self.reach(header.id.index, || {
@@ -209,13 +215,13 @@ impl Walk<'_> {
         let found = match records {
             Err(damage) => {
                 self.damage(damage, None)?;
-                Found::Lost(header.id.index..header.id.index + 1)
+                ScanItem::Lost(header.id.index..header.id.index + 1)
             }
             Ok(()) => {
                 let empty = vec![0; header.count as usize * Bodies::FRAME];
                 let bodies = Bodies::from_framed(empty.into()).expect("zeros are empty frames");
                 let (offset, records) = (raw.offset, raw.records.clone());
-                Found::Entry(Scanned { offset, header, records, bodies }.into_entry())
+                ScanItem::Entry(ScannedEntry { offset, header, records, bodies }.into_entry())
             }
         };
         if in_log {
@@ -224,7 +230,7 @@ impl Walk<'_> {
         self.keep_bodies(file, &raw, &ids.unwrap_or_default())
     }
 
-    fn keep_bodies(&mut self, file: &File, raw: &Raw, ids: &[u64]) -> Result<()> {
+    fn keep_bodies(&mut self, file: &File, raw: &RawEntry, ids: &[u64]) -> Result<()> {
         let start = raw.offset + (Header::BYTES + raw.records.len()) as u64;
         let lengths_hold = raw.bodies(file).is_ok();
         let mut frames = frames(&raw.framed);
@@ -233,8 +239,9 @@ impl Walk<'_> {
             let frame = frames.next().map(|frame| raw.framed.slice(frame));
             let length = frame.as_ref().map_or(0, Bytes::len);
             // Where a length is wrong, an empty frame is more likely a hole than an event.
-            match frame.filter(|frame| is_sound(frame) && (lengths_hold || length > Bodies::FRAME))
-            {
+            match frame.filter(|frame| {
+                has_valid_checksum(frame) && (lengths_hold || length > Bodies::FRAME)
+            }) {
                 Some(frame) => self.bodies.push((*id, frame)),
                 None if lengths_hold => {
                     self.damage(
@@ -258,10 +265,10 @@ impl Walk<'_> {
 
     /// A saved index finds the bodies behind a damaged header or length.
     fn read_by_index(&mut self, file: &File, index: &Index) {
-        read_blocks(file, self.survey.manifest.salt, &index.blocks, |_, read| {
+        read_blocks(file, self.reader.manifest.salt, &index.blocks, |_, read| {
             let Ok(read) = read else { return };
-            let sound = read.frames.iter().filter_map(|it| Some((it.id, read.frame(it.id)?.ok()?)));
-            self.bodies.extend(sound.map(|(id, frame)| (id, Bytes::copy_from_slice(frame))));
+            let valid = read.frames.iter().filter_map(|it| Some((it.id, read.frame(it.id)?.ok()?)));
+            self.bodies.extend(valid.map(|(id, frame)| (id, Bytes::copy_from_slice(frame))));
         });
         self.bodies.sort_by_key(|(id, _)| *id);
         self.bodies.dedup_by_key(|(id, _)| *id);
@@ -275,17 +282,17 @@ impl Walk<'_> {
         if !self.explained {
             self.damage(missing(), None)?;
         }
-        (self.visit)(Found::Lost(self.next_entry..index))
+        (self.visit)(ScanItem::Lost(self.next_entry..index))
     }
 
     fn damage(&mut self, damage: Damage, id: Option<u64>) -> Result<()> {
         self.explained = true;
-        (self.visit)(Found::Damage(damage, id.unwrap_or(self.next_id)))
+        (self.visit)(ScanItem::Damage(damage, id.unwrap_or(self.next_id)))
     }
 }
 
-fn is_whole(raw: &Raw, file: &File) -> bool {
+fn is_whole(raw: &RawEntry, file: &File) -> bool {
     raw.check_records(file).is_ok()
         && raw.bodies(file).is_ok()
-        && frames(&raw.framed).all(|frame| is_sound(&raw.framed[frame]))
+        && frames(&raw.framed).all(|frame| has_valid_checksum(&raw.framed[frame]))
 }

@@ -1,5 +1,5 @@
 //! Packs: sealed files of the bodies that outlived their segment. Compaction and snapshots both read
-//! [`Survivors`] and write them with a [`PackWriter`].
+//! [`LiveBodies`] and write them with a [`PackWriter`].
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,45 +8,46 @@ use super::bodies::read_blocks;
 use super::entry::{Header, Kind, lengths};
 use super::files::{Appender, Files, Name};
 use super::index::{Index, is_whole_block};
-use super::live::{LiveSet, Tally};
-use super::manifest::Volume;
+use super::live::{LiveSet, LiveSize};
+use super::manifest::DataFile;
 use super::{Bodies, Result, Store};
 
 /// Bodies in the order of their ids.
-pub(super) struct Run {
+pub(super) struct BodyRun {
     pub ids: Vec<u64>,
     pub bodies: Bodies,
 }
 
 /// Reads the live bodies of some files, and only the blocks that hold any.
-pub(super) struct Survivors {
-    volumes: VecDeque<Volume>,
+pub(super) struct LiveBodies {
+    data_files: VecDeque<DataFile>,
     /// The next block of the first volume.
     block: usize,
     live: Arc<LiveSet>,
     salt: u32,
 }
 
-impl Survivors {
-    pub fn new(volumes: Vec<Volume>, live: Arc<LiveSet>, salt: u32) -> Self {
-        Self { volumes: volumes.into(), block: 0, live, salt }
+impl LiveBodies {
+    pub fn new(data_files: Vec<DataFile>, live: Arc<LiveSet>, salt: u32) -> Self {
+        Self { data_files: data_files.into(), block: 0, live, salt }
     }
 
     /// The file that is being read.
     pub fn reading(&self) -> Option<Name> {
-        self.volumes.front().map(Volume::name)
+        self.data_files.front().map(DataFile::name)
     }
 
     /// Reads about `bytes`, which may yield no body at all.
-    pub fn next(&mut self, bytes: u64) -> Result<Option<Run>> {
-        let Some(volume) = self.volumes.front() else { return Ok(None) };
+    pub fn next(&mut self, bytes: u64) -> Result<Option<BodyRun>> {
+        let Some(data_file) = self.data_files.front() else { return Ok(None) };
         let (mut blocks, mut ends, mut size) = (Vec::new(), Vec::new(), 0);
         while size < bytes
-            && let Some(block) = volume.index.blocks.get(self.block)
+            && let Some(block) = data_file.index.blocks.get(self.block)
         {
             self.block += 1;
-            let next = volume.index.blocks.get(self.block).map(|next| next.first_id);
-            let end = next.or(volume.index.last_id.map(|last| last.saturating_add(1))).unwrap_or(0);
+            let next = data_file.index.blocks.get(self.block).map(|next| next.first_id);
+            let end =
+                next.or(data_file.index.last_id.map(|last| last.saturating_add(1))).unwrap_or(0);
             if self.live.from(block.first_id).next().is_some_and(|id| id < end) {
                 size += u64::from(block.size);
                 blocks.push(*block);
@@ -55,7 +56,7 @@ impl Survivors {
         }
         let (mut ids, mut framed, mut result) = (Vec::new(), Vec::new(), Ok(()));
         if !blocks.is_empty() {
-            read_blocks(&volume.claim.open()?, self.salt, &blocks, |number, read| {
+            read_blocks(&data_file.file_ref.open()?, self.salt, &blocks, |number, read| {
                 let live = self.live.from(blocks[number].first_id);
                 let copied = read.and_then(|read| {
                     for id in live.take_while(|id| *id < ends[number]) {
@@ -70,12 +71,12 @@ impl Survivors {
             });
         }
         result?;
-        if self.block == volume.index.blocks.len() {
-            self.volumes.pop_front();
+        if self.block == data_file.index.blocks.len() {
+            self.data_files.pop_front();
             self.block = 0;
         }
         let bodies = Bodies::from_framed(framed.into()).expect("whole frames were copied");
-        Ok(Some(Run { ids, bodies }))
+        Ok(Some(BodyRun { ids, bodies }))
     }
 }
 
@@ -84,14 +85,14 @@ pub(super) struct PackWriter {
     salt: u32,
     file: Appender,
     index: Index,
-    pub tally: Tally,
+    pub live_size: LiveSize,
 }
 
 impl PackWriter {
     pub fn create(store: &Store) -> Result<Self> {
         let file = Appender::create(&store.0.files, Name::Pack(store.next_number()))?;
         let (files, salt) = (store.0.files.clone(), store.0.salt);
-        Ok(Self { files, salt, file, index: Index::default(), tally: Tally::default() })
+        Ok(Self { files, salt, file, index: Index::default(), live_size: LiveSize::default() })
     }
 
     pub fn size(&self) -> u64 {
@@ -99,7 +100,7 @@ impl PackWriter {
     }
 
     /// Adds bodies whose ids are above all earlier ones. After an error the pack is of no use.
-    pub fn write(&mut self, run: &Run) -> Result<()> {
+    pub fn write(&mut self, run: &BodyRun) -> Result<()> {
         let mut out = Vec::with_capacity(run.bodies.framed().len() * 9 / 8);
         let (mut first, mut start, mut end) = (0, 0, 0);
         for (position, length) in lengths(std::slice::from_ref(&run.bodies)).enumerate() {
@@ -113,7 +114,7 @@ impl PackWriter {
                 (first, start) = (position, end);
             }
             end += Bodies::FRAME + length as usize;
-            self.tally.add(length);
+            self.live_size.add(length);
         }
         if end > start {
             self.encode(&run.ids[first..], run.bodies.framed().slice(start..), &mut out);
@@ -132,10 +133,14 @@ impl PackWriter {
         self.index.add_packed(&header, ids, &pieces);
     }
 
-    pub fn finish(mut self) -> Result<Volume> {
+    pub fn finish(mut self) -> Result<DataFile> {
         self.file.sync()?;
         self.index.blocks.shrink_to_fit();
-        self.index.save(&self.files, self.file.claim.name)?;
-        Ok(Volume { claim: self.file.claim, index: Arc::new(self.index), live: Some(self.tally) })
+        self.index.save(&self.files, self.file.file_ref.name)?;
+        Ok(DataFile {
+            file_ref: self.file.file_ref,
+            index: Arc::new(self.index),
+            live: Some(self.live_size),
+        })
     }
 }

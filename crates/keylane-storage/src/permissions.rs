@@ -26,7 +26,7 @@ pub fn create_folder(path: &Path) -> io::Result<()> {
 }
 
 /// The permissions that make a file or folder private, if it is this user's and needs them.
-pub fn tightened(metadata: &Metadata) -> Option<Permissions> {
+pub fn private_permissions(metadata: &Metadata) -> Option<Permissions> {
     let is_ours = metadata.uid() == rustix::process::geteuid().as_raw();
     (is_ours && metadata.mode() & SHARED != 0)
         .then(|| Permissions::from_mode(metadata.mode() & !SHARED))
@@ -35,9 +35,9 @@ pub fn tightened(metadata: &Metadata) -> Option<Permissions> {
 /// Makes a file, or a folder and all that it holds, private. Links inside it are not followed.
 ///
 /// A failure is only logged: some file systems have no permissions, and their data must still open.
-pub fn tighten(path: &Path) {
+pub fn make_private(path: &Path) {
     let Ok(metadata) = fs::metadata(path) else { return };
-    let outcome = match tightened(&metadata) {
+    let outcome = match private_permissions(&metadata) {
         Some(permissions) => fs::set_permissions(path, permissions),
         None if metadata.is_dir() && metadata.mode() & EVERYONE != 0 => {
             Err(io::Error::other("it belongs to another user"))
@@ -52,7 +52,7 @@ pub fn tighten(path: &Path) {
     }
     for entry in fs::read_dir(path).into_iter().flatten().flatten() {
         if entry.file_type().is_ok_and(|kind| !kind.is_symlink()) {
-            tighten(&entry.path());
+            make_private(&entry.path());
         }
     }
 }

@@ -9,13 +9,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::files::{Claim, File, Files, Name};
+use super::files::{File, FileRef, Files, Name};
 use super::index::Index;
-use super::manifest::{Layout, Listed, MANIFEST, Manifest, Volume};
-use super::mark::{MARK, Mark};
+use super::manifest::{DataFile, Layout, ListedFile, MANIFEST, Manifest};
 use super::scan::{Scanner, index_file};
-use super::state::{LARGEST_FILE_PART, State, next_index};
+use super::state::{MAX_ENTRY_BYTES, State, next_index};
 use super::store::Shared;
+use super::watermark::{WATERMARK, Watermark};
 use super::writer::{VOTE, Writer};
 use super::{Damage, Disk, Error, Options, Result, Store};
 
@@ -24,45 +24,53 @@ impl Store {
     pub fn open(disk: Arc<dyn Disk>, mut options: Options) -> Result<Self> {
         let files = Files::new(disk);
         // The last run may have ended between a rename and its sync.
-        files.sync_names()?;
-        let mut mended = Vec::new();
-        let manifest = match read_manifest(&files, &mut mended)? {
+        files.sync_directory()?;
+        let mut repairable = Vec::new();
+        let manifest = match read_manifest(&files, &mut repairable)? {
             Some(manifest) => manifest,
             None => create(&files, options.salt)?,
         };
-        let vote = files.read_replaced(VOTE, &mut mended)?;
-        let mark = Mark::read(&files, &mut mended)?;
-        let (layout, unsure_from) = read_layout(&files, &manifest, mark)?;
+        let vote = files.read_replaced(VOTE, &mut repairable)?;
+        let watermark = Watermark::read(&files, &mut repairable)?;
+        let (layout, unsynced_from) = read_layout(&files, &manifest, watermark)?;
 
-        if !mended.is_empty() {
-            mended.iter().for_each(|damage| tracing::warn!("{damage}; nothing is lost by it"));
+        if !repairable.is_empty() {
+            repairable.iter().for_each(|damage| tracing::warn!("{damage}; nothing is lost by it"));
             files.replace(MANIFEST, &manifest)?;
             vote.iter().try_for_each(|vote| files.replace(VOTE, vote))?;
         }
-        let next_number = remove_strays(&files, &layout)?;
-        let (file, filled) = (layout.active().claim.open()?, layout.active().index.size);
-        settle(&file, unsure_from, filled)?;
+        let next_number = remove_orphans(&files, &layout)?;
+        let (file, filled) = (layout.active().file_ref.open()?, layout.active().index.size);
+        rewrite_unsynced(&file, unsynced_from, filled)?;
 
         let mut state = State::default();
         (state.layout, state.vote) = (layout, vote);
         state.reset();
-        let marked = mark.committed.checked_sub(1).and_then(|index| state.log_id(index));
+        let marked = watermark.committed.checked_sub(1).and_then(|index| state.log_id(index));
         state.committed =
             marked.into_iter().chain(state.layout.checkpointed()).max_by_key(|id| id.index);
-        let mark = Mark { synced: state.synced(), committed: next_index(state.committed) };
-        let mark_file = files.open_if_there(MARK)?.map_or_else(|| files.create(MARK), Ok)?;
-        mark.write(&mark_file)?;
+        let watermark =
+            Watermark { synced: state.synced(), committed: next_index(state.committed) };
+        let watermark_file =
+            files.open_optional(WATERMARK)?.map_or_else(|| files.create(WATERMARK), Ok)?;
+        watermark.write(&watermark_file)?;
 
         let total = files.disk.space().map_or(u64::MAX, |space| space.total);
         options.segment_bytes =
-            options.segment_bytes.min(total / 32).clamp(256, LARGEST_FILE_PART as u64);
+            options.segment_bytes.min(total / 32).clamp(256, MAX_ENTRY_BYTES as u64);
         let store = Self(Arc::new(Shared {
-            keeper: Mutex::default(),
-            writer: Mutex::new(Writer { file, filled, doubts: 0, mark, mark_is_synced: false }),
+            compactor: Mutex::default(),
+            writer: Mutex::new(Writer {
+                file,
+                filled,
+                small_groups_needed: 0,
+                watermark,
+                watermark_is_synced: false,
+            }),
             reading: Default::default(),
             state: Mutex::new(state),
             files,
-            mark: mark_file,
+            watermark: watermark_file,
             options,
             salt: manifest.salt,
             next_number: next_number.into(),
@@ -74,8 +82,11 @@ impl Store {
 }
 
 /// `None` if the store has never held anything.
-pub(super) fn read_manifest(files: &Files, mended: &mut Vec<Damage>) -> Result<Option<Manifest>> {
-    let manifest = files.read_replaced(MANIFEST, mended)?;
+pub(super) fn read_manifest(
+    files: &Files,
+    repairable: &mut Vec<Damage>,
+) -> Result<Option<Manifest>> {
+    let manifest = files.read_replaced(MANIFEST, repairable)?;
     if manifest.is_none() {
         for name in files.list()? {
             if (name == VOTE || Name::parse(&name).is_some()) && files.open(&name)?.size()? > 0 {
@@ -88,8 +99,8 @@ pub(super) fn read_manifest(files: &Files, mended: &mut Vec<Damage>) -> Result<O
 
 fn create(files: &Files, salt: u32) -> Result<Manifest> {
     files.create(Name::Log(1))?;
-    files.create(MARK)?;
-    files.sync_names()?;
+    files.create(WATERMARK)?;
+    files.sync_directory()?;
     let manifest = Manifest {
         salt,
         checkpoint: None,
@@ -115,29 +126,29 @@ impl Manifest {
     }
 
     /// The index of the first entry that is not known to have been synced.
-    pub fn synced(&self, mark: Mark) -> u64 {
-        mark.synced.max(next_index(self.checkpoint.as_ref().map(|it| it.checkpoint.last)))
+    pub fn synced(&self, watermark: Watermark) -> u64 {
+        watermark.synced.max(next_index(self.checkpoint.as_ref().map(|it| it.checkpoint.last)))
     }
 }
 
 /// Also gives the offset in the last segment from which its entries may not have been synced.
-fn read_layout(files: &Files, manifest: &Manifest, mark: Mark) -> Result<(Layout, u64)> {
+fn read_layout(files: &Files, manifest: &Manifest, watermark: Watermark) -> Result<(Layout, u64)> {
     let mut layout = Layout { purged: manifest.purged, ..Layout::default() };
     if let Some(stored) = &manifest.checkpoint {
-        layout.checkpoint = Some((stored.clone(), Claim::new(files, stored.name, true)));
+        layout.checkpoint = Some((stored.clone(), FileRef::new(files, stored.name, true)));
     }
-    let volume = |name, index, live| Volume {
-        claim: Claim::new(files, name, true),
+    let data_file = |name, index, live| DataFile {
+        file_ref: FileRef::new(files, name, true),
         index: Arc::new(index),
         live,
     };
     for listed in manifest.finished.iter().filter(|listed| !manifest.is_in_log(listed.name)) {
         let index = read_finished(files, manifest.salt, listed)?;
-        layout.sealed.push(volume(listed.name, index, listed.live));
+        layout.sealed.push(data_file(listed.name, index, listed.live));
     }
 
     let last_segment = manifest.last_segment(files)?;
-    let (mut next, mut unsure_from) = (manifest.first_entry, 0);
+    let (mut next, mut unsynced_from) = (manifest.first_entry, 0);
     for number in manifest.first_segment..=last_segment {
         let name = Name::Log(number);
         let listed = manifest.finished.iter().find(|listed| listed.name == name);
@@ -149,8 +160,9 @@ fn read_layout(files: &Files, manifest: &Manifest, mark: Mark) -> Result<(Layout
             }
             (None, false) => index_file(&file, manifest.salt, file.size()?, u64::MAX)?,
             (None, true) => {
-                let (index, unsure) = read_last(&file, manifest.salt, next, manifest.synced(mark))?;
-                unsure_from = unsure;
+                let (index, unsynced) =
+                    read_last(&file, manifest.salt, next, manifest.synced(watermark))?;
+                unsynced_from = unsynced;
                 index
             }
         };
@@ -159,12 +171,12 @@ fn read_layout(files: &Files, manifest: &Manifest, mark: Mark) -> Result<(Layout
             return Err(file.damage(0, format!("it starts at entry {first}, not {next}")).into());
         }
         next = next.max(next_index(index.last));
-        layout.log.push(volume(name, index, listed.and_then(|listed| listed.live)));
+        layout.log.push(data_file(name, index, listed.and_then(|listed| listed.live)));
     }
-    Ok((layout, unsure_from))
+    Ok((layout, unsynced_from))
 }
 
-fn read_finished(files: &Files, salt: u32, listed: &Listed) -> Result<Index> {
+fn read_finished(files: &Files, salt: u32, listed: &ListedFile) -> Result<Index> {
     let file = files.open(listed.name)?;
     let size = file.size()?;
     if size < listed.size {
@@ -187,7 +199,7 @@ fn read_finished(files: &Files, salt: u32, listed: &Listed) -> Result<Index> {
 
 /// Indexes the last segment, which starts with entry `next`, as far as it is whole.
 fn read_last(file: &File, salt: u32, mut next: u64, synced: u64) -> Result<(Index, u64)> {
-    let (mut index, mut unsure_from) = (Index::default(), 0);
+    let (mut index, mut unsynced_from) = (Index::default(), 0);
     let mut scanner = Scanner::new(file, salt, 0, file.size()?);
     let fault = loop {
         let entry = match scanner.next() {
@@ -197,7 +209,7 @@ fn read_last(file: &File, salt: u32, mut next: u64, synced: u64) -> Result<(Inde
             Err(error) => return Err(error),
         };
         if entry.header.id.index < synced {
-            unsure_from = scanner.offset;
+            unsynced_from = scanner.offset;
         } else if let Err(damage) = entry.check_bodies(file) {
             break damage;
         }
@@ -208,7 +220,7 @@ fn read_last(file: &File, salt: u32, mut next: u64, synced: u64) -> Result<(Inde
         let what = format!("{}, but entry {next} had been synced", fault.what);
         return Err(Damage { what, ..fault }.into());
     }
-    Ok((index, unsure_from))
+    Ok((index, unsynced_from))
 }
 
 /// Whether any header after `offset` was written when the entry at `index` was already durable.
@@ -224,9 +236,9 @@ pub(super) fn was_synced(file: &File, salt: u32, offset: u64, index: u64) -> Res
 
 /// Cuts the last segment at `end` and syncs it. What is not known to be durable is written again
 /// first: after a failed sync, Linux still serves pages that it will never write.
-fn settle(file: &File, unsure_from: u64, end: u64) -> Result<()> {
+fn rewrite_unsynced(file: &File, unsynced_from: u64, end: u64) -> Result<()> {
     const STEP: usize = 1 << 20;
-    for offset in (unsure_from..end).step_by(STEP) {
+    for offset in (unsynced_from..end).step_by(STEP) {
         file.write(offset, &[&file.read(offset, STEP.min((end - offset) as usize))?])?;
     }
     file.truncate(end)?;
@@ -234,9 +246,9 @@ fn settle(file: &File, unsure_from: u64, end: u64) -> Result<()> {
 }
 
 /// Removes what unfinished work left behind, and gives a number that no pack or checkpoint has.
-fn remove_strays(files: &Files, layout: &Layout) -> Result<u64> {
+fn remove_orphans(files: &Files, layout: &Layout) -> Result<u64> {
     let checkpoint = layout.checkpoint.iter().map(|(stored, _)| stored.name);
-    let mut listed: Vec<_> = layout.volumes().map(Volume::name).chain(checkpoint).collect();
+    let mut listed: Vec<_> = layout.data_files().map(DataFile::name).chain(checkpoint).collect();
     listed.sort_unstable();
     let mut highest = 0;
     for file in files.list()? {

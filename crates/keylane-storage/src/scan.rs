@@ -2,7 +2,7 @@
 
 use bytes::{Buf, Bytes};
 
-use super::entry::{Header, Kind, frames, is_sound, lengths, shape};
+use super::entry::{Header, Kind, frames, has_valid_checksum, layout_hash, lengths};
 use super::files::File;
 use super::index::{Index, packed_ids};
 use super::{Batch, Bodies, Damage, Entry, Payload, Result};
@@ -20,7 +20,7 @@ pub(super) struct Scanner<'a> {
 }
 
 /// An entry of which only the header has been checked.
-pub(super) struct Raw {
+pub(super) struct RawEntry {
     pub offset: u64,
     pub header: Header,
     pub records: Bytes,
@@ -28,7 +28,7 @@ pub(super) struct Raw {
 }
 
 /// An entry in which all but the bodies' own bytes has been checked.
-pub(super) struct Scanned {
+pub(super) struct ScannedEntry {
     pub offset: u64,
     pub header: Header,
     pub records: Bytes,
@@ -41,15 +41,20 @@ impl<'a> Scanner<'a> {
         Self { file, salt, offset, end: end.min(u32::MAX.into()), ahead: Bytes::new() }
     }
 
-    pub fn next(&mut self) -> Result<Option<Scanned>> {
+    pub fn next(&mut self) -> Result<Option<ScannedEntry>> {
         let Some(raw) = self.next_raw()? else { return Ok(None) };
         raw.check_records(self.file)?;
         let bodies = raw.bodies(self.file)?;
-        Ok(Some(Scanned { offset: raw.offset, header: raw.header, records: raw.records, bodies }))
+        Ok(Some(ScannedEntry {
+            offset: raw.offset,
+            header: raw.header,
+            records: raw.records,
+            bodies,
+        }))
     }
 
     /// After an error the offset stays where it was.
-    pub fn next_raw(&mut self) -> Result<Option<Raw>> {
+    pub fn next_raw(&mut self) -> Result<Option<RawEntry>> {
         if self.offset >= self.end {
             return Ok(None);
         }
@@ -62,7 +67,7 @@ impl<'a> Scanner<'a> {
         let mut framed = self.ahead.slice(Header::BYTES..header.entry_len() as usize);
         let records = framed.split_to(header.records_len as usize);
         self.skip(header.entry_len());
-        Ok(Some(Raw { offset, header, records, framed }))
+        Ok(Some(RawEntry { offset, header, records, framed }))
     }
 
     /// Moves to the next sound header after the present offset, and returns it.
@@ -101,7 +106,7 @@ impl<'a> Scanner<'a> {
     }
 }
 
-impl Raw {
+impl RawEntry {
     pub fn check_records(&self, file: &File) -> Result<(), Damage> {
         if crc32fast::hash(&self.records) == self.header.records_crc {
             return Ok(());
@@ -111,8 +116,9 @@ impl Raw {
 
     pub fn bodies(&self, file: &File) -> Result<Bodies, Damage> {
         let as_written = |bodies: &Bodies| {
-            let seen = lengths(std::slice::from_ref(bodies)).fold(0, |it, len| shape(it, 0, len));
-            (bodies.count(), seen) == (self.header.count, self.header.shape)
+            let seen =
+                lengths(std::slice::from_ref(bodies)).fold(0, |it, len| layout_hash(it, 0, len));
+            (bodies.count(), seen) == (self.header.count, self.header.layout_hash)
         };
         let bodies = Bodies::from_framed(self.framed.clone()).filter(as_written);
         bodies
@@ -120,11 +126,11 @@ impl Raw {
     }
 }
 
-impl Scanned {
+impl ScannedEntry {
     pub fn check_bodies(&self, file: &File) -> Result<(), Damage> {
         let start = self.offset + Header::BYTES as u64 + self.records.len() as u64;
         let framed = self.bodies.framed();
-        match frames(framed).find(|frame| !is_sound(&framed[frame.clone()])) {
+        match frames(framed).find(|frame| !has_valid_checksum(&framed[frame.clone()])) {
             Some(frame) => {
                 Err(file.damage(start + frame.start as u64, "an event fails its checksum"))
             }

@@ -31,7 +31,7 @@ struct Machine {
     foreign: u64,
     /// Handles of an earlier process no longer work.
     process: u64,
-    changes_until_death: Option<u64>,
+    changes_until_kill: Option<u64>,
     syncs_until_failure: Option<u64>,
     failed_syncs: u64,
 }
@@ -57,7 +57,7 @@ impl SimulatedDisk {
             capacity,
             foreign: 0,
             process: 0,
-            changes_until_death: None,
+            changes_until_kill: None,
             syncs_until_failure: None,
             failed_syncs: 0,
         })))
@@ -89,7 +89,7 @@ impl SimulatedDisk {
 
     /// Ends the process in the middle of its work, after so many more changes to the disk.
     pub fn kill_after(&self, changes: Option<u64>) {
-        self.0.lock().changes_until_death = changes;
+        self.0.lock().changes_until_kill = changes;
     }
 
     /// Fails one sync, after so many more.
@@ -134,7 +134,7 @@ impl SimulatedDisk {
 impl Machine {
     fn kill(&mut self) {
         self.process += 1;
-        self.changes_until_death = None;
+        self.changes_until_kill = None;
     }
 
     fn free(&self) -> u64 {
@@ -226,7 +226,7 @@ impl Handle {
 
     fn change(&self) -> io::Result<MutexGuard<'_, Machine>> {
         let mut machine = self.look()?;
-        if count_down(&mut machine.changes_until_death) {
+        if count_down(&mut machine.changes_until_kill) {
             machine.kill();
         }
         drop(machine);
@@ -277,7 +277,7 @@ impl Disk for Handle {
         Ok(())
     }
 
-    fn sync_names(&self) -> io::Result<()> {
+    fn sync_directory(&self) -> io::Result<()> {
         let mut machine = self.change()?;
         machine.sync()?;
         machine.renamings.clear();

@@ -8,10 +8,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::checkpoint::CheckpointWriter;
-use super::files::{Claim, seal, unseal};
+use super::files::{FileRef, decode_checked, encode_checked};
 use super::live::{LiveSet, LiveSetBuilder};
-use super::manifest::Volume;
-use super::pack::{PackWriter, Run, Survivors};
+use super::manifest::DataFile;
+use super::pack::{BodyRun, LiveBodies, PackWriter};
 use super::{Bodies, Checkpoint, CheckpointReader, Error, FORMAT, Result, Store};
 
 const CHUNK_BYTES: u64 = 1 << 20;
@@ -29,10 +29,10 @@ pub struct Export {
     store: Store,
     checkpoint: Checkpoint,
     state: CheckpointReader,
-    _claim: Arc<Claim>,
-    survivors: Survivors,
+    _file_ref: Arc<FileRef>,
+    live_bodies: LiveBodies,
     live: Arc<LiveSet>,
-    cuts: u64,
+    truncations: u64,
     sent_chunks: u64,
     sent_bodies: u64,
     ended: bool,
@@ -44,9 +44,9 @@ pub struct Import {
     pub(super) checkpoint: Option<Checkpoint>,
     pub(super) state: CheckpointWriter,
     live: LiveSetBuilder,
-    packs: Vec<Volume>,
+    packs: Vec<DataFile>,
     pack: Option<PackWriter>,
-    check: ChunkCheck,
+    check: ChunkVerifier,
     bodies: u64,
     last_id: Option<u64>,
     ended: bool,
@@ -56,18 +56,19 @@ impl Store {
     /// A snapshot of the last checkpoint, if there is one.
     pub fn export(&self) -> Result<Option<Export>> {
         let state = self.state();
-        let Some((stored, claim)) = state.layout.checkpoint.clone() else { return Ok(None) };
-        let (volumes, cuts) = (state.layout.volumes().cloned().collect(), state.cuts);
+        let Some((stored, file_ref)) = state.layout.checkpoint.clone() else { return Ok(None) };
+        let (data_files, truncations) =
+            (state.layout.data_files().cloned().collect(), state.truncations);
         drop(state);
-        let live = Arc::new(stored.live_set(claim.open()?)?);
+        let live = Arc::new(stored.live_set(file_ref.open()?)?);
         Ok(Some(Export {
             store: self.clone(),
-            state: stored.state(claim.open()?),
+            state: stored.state(file_ref.open()?),
             checkpoint: stored.checkpoint,
-            _claim: claim,
-            survivors: Survivors::new(volumes, live.clone(), self.0.salt),
+            _file_ref: file_ref,
+            live_bodies: LiveBodies::new(data_files, live.clone(), self.0.salt),
             live,
-            cuts,
+            truncations,
             sent_chunks: 0,
             sent_bodies: 0,
             ended: false,
@@ -82,7 +83,7 @@ impl Store {
             live: LiveSetBuilder::default(),
             packs: Vec::new(),
             pack: None,
-            check: ChunkCheck::default(),
+            check: ChunkVerifier::default(),
             bodies: 0,
             last_id: None,
             ended: false,
@@ -98,11 +99,11 @@ impl Store {
             return Err(refuse("is cut short"));
         };
         let (last, stored) = (checkpoint.last, state.finish(checkpoint.clone(), &live.finish())?);
-        let mut keeper = self.0.keeper.lock();
+        let mut compactor = self.0.compactor.lock();
         if self.state().layout.checkpointed().is_some_and(|ours| ours.index > last.index) {
             return Err(refuse("is older than the checkpoint"));
         }
-        keeper.forget_checkpoint();
+        compactor.forget_checkpoint();
         if self.log_id(last.index) == Some(last) {
             self.flush_through(last.index)?;
             self.change_layout(|layout| {
@@ -137,7 +138,7 @@ impl Export {
         if let Some(state) = self.state.next_chunk()? {
             return Ok(Chunk::State(state));
         }
-        while let Some(Run { ids, bodies }) = self.survivors.next(CHUNK_BYTES)? {
+        while let Some(BodyRun { ids, bodies }) = self.live_bodies.next(CHUNK_BYTES)? {
             if !ids.is_empty() {
                 self.sent_bodies += ids.len() as u64;
                 return Ok(Chunk::Bodies { ids, framed: bodies.framed().clone() });
@@ -162,8 +163,8 @@ impl Iterator for Export {
         self.sent_chunks += 1;
         self.ended = matches!(chunk, Err(_) | Ok(Chunk::End { .. }));
         Some(match chunk {
-            Ok(chunk) => Ok(seal(&(number, chunk)).into()),
-            Err(_) if self.store.state().cuts != self.cuts => {
+            Ok(chunk) => Ok(encode_checked(&(number, chunk)).into()),
+            Err(_) if self.store.state().truncations != self.truncations => {
                 Err(Error::Refused("the log changed under the snapshot: try again".into()))
             }
             Err(error) => Err(error),
@@ -173,14 +174,14 @@ impl Iterator for Export {
 
 /// Checks that chunks are sound, in order and all there.
 #[derive(Default)]
-pub struct ChunkCheck {
+pub struct ChunkVerifier {
     /// How many have passed.
     chunks: u64,
     /// What the last one counted.
     bodies: Option<u64>,
 }
 
-impl ChunkCheck {
+impl ChunkVerifier {
     const FAILED: Self = Self { chunks: 0, bodies: Some(0) };
 
     pub fn push(&mut self, chunk: &[u8]) -> Result<()> {
@@ -194,7 +195,7 @@ impl ChunkCheck {
 
     fn open(&mut self, chunk: &[u8]) -> Result<Chunk> {
         let (number, chunk): (u64, Chunk) =
-            unseal(chunk).ok_or_else(|| refuse("has a chunk that fails its checksum"))?;
+            decode_checked(chunk).ok_or_else(|| refuse("has a chunk that fails its checksum"))?;
         let starts = matches!(chunk, Chunk::Start { .. });
         if number != self.chunks || starts != (number == 0) || self.bodies.is_some() {
             return Err(refuse("has a chunk out of order"));
@@ -225,7 +226,7 @@ impl Import {
     /// Takes the next chunk. After an error the import is of no use.
     pub fn push(&mut self, chunk: Bytes) -> Result<()> {
         // Every later chunk is refused unless this one goes well.
-        let mut check = std::mem::replace(&mut self.check, ChunkCheck::FAILED);
+        let mut check = std::mem::replace(&mut self.check, ChunkVerifier::FAILED);
         match check.open(&chunk)? {
             Chunk::Start { checkpoint, .. } => self.checkpoint = Some(checkpoint),
             Chunk::State(bytes) => {
@@ -236,7 +237,7 @@ impl Import {
                 let bodies = Bodies::from_framed(framed)
                     .filter(|bodies| rising && bodies.count() as usize == ids.len())
                     .ok_or_else(|| refuse("has events that do not match their ids"))?;
-                self.add(&Run { ids, bodies })?;
+                self.add(&BodyRun { ids, bodies })?;
             }
             Chunk::End { bodies } => self.end(bodies)?,
         }
@@ -253,7 +254,7 @@ impl Import {
         Ok(())
     }
 
-    pub(super) fn add(&mut self, run: &Run) -> Result<()> {
+    pub(super) fn add(&mut self, run: &BodyRun) -> Result<()> {
         run.ids.iter().for_each(|id| self.live.insert(*id));
         self.bodies += run.ids.len() as u64;
         self.last_id = run.ids.last().copied();

@@ -10,7 +10,7 @@ use super::state::next_index;
 use super::{Result, Store};
 
 /// Ticks without an append after which a store is idle, and between tries of a failing checkpoint.
-const QUIET_TICKS: u32 = 8;
+const IDLE_TICKS: u32 = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
@@ -29,27 +29,27 @@ pub struct Usage {
 }
 
 #[derive(Default)]
-pub(super) struct Room {
+pub(super) struct FreeSpace {
     free: u64,
     /// What may still be appended before the reserve is reached.
     spare: u64,
-    quiet_ticks: u32,
+    idle_ticks: u32,
     /// Ticks until a checkpoint may be due again.
-    rest_ticks: u32,
+    checkpoint_delay_ticks: u32,
 }
 
-impl Room {
+impl FreeSpace {
     pub fn is_full(&self) -> bool {
         self.spare == 0
     }
 
     pub fn take(&mut self, bytes: u64) {
         self.spare = self.spare.saturating_sub(bytes);
-        self.quiet_ticks = 0;
+        self.idle_ticks = 0;
     }
 
     pub fn checkpointed(&mut self, succeeded: bool) {
-        self.rest_ticks = if succeeded { 1 } else { QUIET_TICKS };
+        self.checkpoint_delay_ticks = if succeeded { 1 } else { IDLE_TICKS };
     }
 }
 
@@ -60,9 +60,9 @@ impl Store {
     }
 
     /// Whether nothing has been appended for some seconds, so that whatever that left to do is done.
-    pub fn is_resting(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         let room = &self.state().room;
-        room.quiet_ticks >= 2 * QUIET_TICKS && room.rest_ticks == 0 && !room.is_full()
+        room.idle_ticks >= 2 * IDLE_TICKS && room.checkpoint_delay_ticks == 0 && !room.is_full()
     }
 
     /// How many more bytes may be appended before it is full.
@@ -73,10 +73,11 @@ impl Store {
     pub fn usage(&self) -> Usage {
         let state = self.state();
         let layout = &state.layout;
-        let blocks = layout.volumes().map(|volume| size_of_val(&volume.index.blocks[..]) as u64);
+        let blocks =
+            layout.data_files().map(|data_file| size_of_val(&data_file.index.blocks[..]) as u64);
         Usage {
             data_bytes: data_bytes(layout),
-            data_files: layout.volumes().count() as u64,
+            data_files: layout.data_files().count() as u64,
             checkpoint_bytes: layout.checkpoint_bytes(),
             replay_bytes: replay_bytes(layout),
             free_bytes: state.room.free,
@@ -90,16 +91,18 @@ impl Store {
     pub fn checkpoint_due(&self, live_bytes: u64) -> bool {
         let state = self.state();
         let (layout, room) = (&state.layout, &state.room);
-        if room.rest_ticks > 0 || next_index(state.last) <= next_index(layout.checkpointed()) {
+        if room.checkpoint_delay_ticks > 0
+            || next_index(state.last) <= next_index(layout.checkpointed())
+        {
             return false;
         }
         let (segment, cost) = (self.0.options.segment_bytes, layout.checkpoint_bytes());
-        let kept = layout.volumes().map(|it| it.live.map_or(it.index.size, |live| live.bytes));
+        let kept = layout.data_files().map(|it| it.live.map_or(it.index.size, |live| live.bytes));
         let dead = kept.sum::<u64>().saturating_sub(live_bytes);
         let worth_freeing = if room.is_full() {
-            self.least_worth_freeing().max(cost / 8)
-        } else if room.quiet_ticks >= QUIET_TICKS {
-            self.least_worth_freeing().max(live_bytes / 3)
+            self.min_bytes_to_free().max(cost / 8)
+        } else if room.idle_ticks >= IDLE_TICKS {
+            self.min_bytes_to_free().max(live_bytes / 3)
         } else {
             (3 * segment).max(live_bytes / 3).max(cost)
         };
@@ -108,14 +111,14 @@ impl Store {
 
     /// Measures the free space and syncs the mark. Call it a few times a second.
     pub fn tick(&self) -> Result<()> {
-        self.sync_mark()?;
+        self.sync_watermark()?;
         let state = self.state();
         let (reserve, stored) = (self.reserve(&state.layout), data_bytes(&state.layout));
         let segment = self.0.options.segment_bytes;
-        let heaviest = 3 * segment + state.layout.checkpoint_bytes();
+        let max_ballast = 3 * segment + state.layout.checkpoint_bytes();
         drop(state);
         let ballast = |data: u64| {
-            (data.min(2 * heaviest).next_power_of_two() / 2).max(segment / 128).min(heaviest)
+            (data.min(2 * max_ballast).next_power_of_two() / 2).max(segment / 128).min(max_ballast)
         };
 
         // A disk that cannot say is taken to have room, until a write finds none.
@@ -132,16 +135,16 @@ impl Store {
         // The margin keeps a disk at the brink from going back and forth with every push.
         room.spare = if room.is_full() && spare < segment / 4 { 0 } else { spare };
         room.free = free;
-        room.quiet_ticks = room.quiet_ticks.saturating_add(1);
-        room.rest_ticks = room.rest_ticks.saturating_sub(1);
-        if room.quiet_ticks == QUIET_TICKS {
+        room.idle_ticks = room.idle_ticks.saturating_add(1);
+        room.checkpoint_delay_ticks = room.checkpoint_delay_ticks.saturating_sub(1);
+        if room.idle_ticks == IDLE_TICKS {
             // Whoever has not read the newest entries by now is in no hurry.
             state.written(&[], 0);
         }
         Ok(())
     }
 
-    pub(super) fn least_worth_freeing(&self) -> u64 {
+    pub(super) fn min_bytes_to_free(&self) -> u64 {
         self.0.options.segment_bytes / 16
     }
 
@@ -166,7 +169,7 @@ impl Store {
 }
 
 fn data_bytes(layout: &Layout) -> u64 {
-    layout.volumes().map(|volume| volume.index.size).sum()
+    layout.data_files().map(|data_file| data_file.index.size).sum()
 }
 
 fn replay_bytes(layout: &Layout) -> u64 {

@@ -7,11 +7,11 @@ use bytes::Bytes;
 
 use super::index::add_term;
 use super::manifest::Layout;
-use super::space::Room;
+use super::space::FreeSpace;
 use super::{Entry, Error, LogId, Payload, Result};
 
 /// With a segment of the largest size, an entry of this one still ends at an offset that fits a `u32`.
-pub(super) const LARGEST_FILE_PART: usize = 1 << 30;
+pub(super) const MAX_ENTRY_BYTES: usize = 1 << 30;
 
 #[derive(Default)]
 pub(super) struct State {
@@ -26,9 +26,9 @@ pub(super) struct State {
     terms: Vec<LogId>,
     pub committed: Option<LogId>,
     pub vote: Option<Bytes>,
-    pub room: Room,
+    pub room: FreeSpace,
     /// How often the log has been cut short.
-    pub cuts: u64,
+    pub truncations: u64,
 }
 
 /// The index after `id`, or the first of all.
@@ -44,9 +44,9 @@ impl State {
         let layout = &self.layout;
         let written = layout.log.iter().rev().find_map(|segment| segment.index.last);
         self.last = written.into_iter().chain(layout.purged).max_by_key(|id| id.index);
-        self.last_id = layout.volumes().rev().find_map(|volume| volume.index.last_id);
+        self.last_id = layout.data_files().rev().find_map(|data_file| data_file.index.last_id);
         self.terms = layout.log.iter().flat_map(|it| &it.index.terms).copied().collect();
-        self.cuts += 1;
+        self.truncations += 1;
     }
 
     pub fn append(&mut self, entry: Entry) -> Result<()> {
@@ -55,8 +55,8 @@ impl State {
         if index == u64::MAX || (self.last.is_some() && index != next_index(self.last)) {
             return refuse(format!("is not the next, which is {}", next_index(self.last)));
         }
-        if size > LARGEST_FILE_PART {
-            return refuse(format!("has {size} bytes, more than {LARGEST_FILE_PART}"));
+        if size > MAX_ENTRY_BYTES {
+            return refuse(format!("has {size} bytes, more than {MAX_ENTRY_BYTES}"));
         }
         if let Payload::Batch(batch) = &entry.payload
             && let count @ 1.. = batch.body_count()

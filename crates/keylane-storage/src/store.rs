@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard, RwLock};
 
-use super::compaction::Keeper;
+use super::compaction::Compactor;
 use super::files::{File, Files};
 use super::scan::Scanner;
 use super::state::State;
@@ -49,13 +49,13 @@ pub struct Store(pub(super) Arc<Shared>);
 
 /// Locks are taken in the order of their fields.
 pub(super) struct Shared {
-    pub keeper: Mutex<Keeper>,
+    pub compactor: Mutex<Compactor>,
     pub writer: Mutex<Writer>,
     /// Shared by reads of files, and held alone to cut the log short.
     pub reading: RwLock<()>,
     pub state: Mutex<State>,
     pub files: Files,
-    pub mark: File,
+    pub watermark: File,
     pub options: Options,
     pub salt: u32,
     /// For the next pack or checkpoint.
@@ -141,11 +141,11 @@ impl Store {
                     segment.index.last.is_some_and(|last| last.index >= range.start)
                 });
             let segment = segment.expect("an entry that is not in memory is in a segment");
-            let (claim, end) = (segment.claim.clone(), segment.index.size);
-            let (start, first) = (segment.index.stop_before(range.start), range.start);
+            let (file_ref, end) = (segment.file_ref.clone(), segment.index.size);
+            let (start, first) = (segment.index.offset_before(range.start), range.start);
             drop(state);
 
-            let file = claim.open()?;
+            let file = file_ref.open()?;
             let mut scanner = Scanner::new(&file, self.0.salt, start, end);
             while !range.is_empty()
                 && let Some(scanned) = scanner.next()?

@@ -19,7 +19,7 @@ const READERS: usize = 2;
 /// How often free space is measured and the mark is synced.
 const TICK: Duration = Duration::from_millis(250);
 /// The same for a store that is resting, until its next append.
-const RESTING_TICK: Duration = Duration::from_secs(4);
+const IDLE_TICK: Duration = Duration::from_secs(4);
 /// Appends wait while this much is not yet written.
 const UNWRITTEN_BYTES: usize = 64 << 20;
 
@@ -40,7 +40,7 @@ struct Threads {
     // The callers bound these queues: by `UNWRITTEN_BYTES`, by awaiting, or by the shard's cache.
     writer: Sender<Message<Flushed>>,
     readers: Sender<Message<Job>>,
-    keeper: Sender<Message<Job>>,
+    maintenance: Sender<Message<Job>>,
     handles: Mutex<Vec<JoinHandle<()>>>,
 }
 
@@ -54,11 +54,11 @@ impl Storage {
         let written = Arc::new(Notify::new());
         let (writer, flushes) = crossbeam_channel::unbounded();
         let (readers, reads) = crossbeam_channel::unbounded::<Message<Job>>();
-        let (keeper, chores) = crossbeam_channel::unbounded();
+        let (maintenance, jobs) = crossbeam_channel::unbounded();
         let notify = written.clone();
         let mut handles = vec![
             spawn("log-writer", &store, move |store| write(store, &flushes, &notify))?,
-            spawn("log-keeper", &store, move |store| keep(store, &chores))?,
+            spawn("log-keeper", &store, move |store| maintain(store, &jobs))?,
         ];
         for _ in 0..READERS {
             let reads = reads.clone();
@@ -67,7 +67,7 @@ impl Storage {
             })?);
         }
         let handles = Mutex::new(handles);
-        Ok(Self(Arc::new(Threads { store, written, writer, readers, keeper, handles })))
+        Ok(Self(Arc::new(Threads { store, written, writer, readers, maintenance, handles })))
     }
 
     /// For a simulation, where time is not real. Each call of the closure does the work that is waiting
@@ -80,14 +80,15 @@ impl Storage {
         let store = Store::open(disk, options)?;
         let (writer, flushes) = crossbeam_channel::unbounded::<Message<Flushed>>();
         let (readers, jobs) = crossbeam_channel::unbounded::<Message<Job>>();
-        let (keeper, written, handles) = (readers.clone(), Arc::default(), Mutex::default());
-        let threads = Threads { store: store.clone(), written, writer, readers, keeper, handles };
+        let (maintenance, written, handles) = (readers.clone(), Arc::default(), Mutex::default());
+        let threads =
+            Threads { store: store.clone(), written, writer, readers, maintenance, handles };
         let work = move |timer| {
             jobs.try_iter().flatten().for_each(|job| job(&store));
             if !flushes.is_empty() {
                 let result = store.flush();
                 flushes.try_iter().flatten().for_each(|flushed| flushed(result.clone()));
-                store.write_mark();
+                store.write_watermark();
             }
             if timer {
                 let _ = store.tick().and_then(|()| store.compact());
@@ -106,10 +107,10 @@ impl Storage {
         while self.unwritten_bytes() > UNWRITTEN_BYTES && self.failure().is_none() {
             let _ = tokio::time::timeout(TICK, self.0.written.notified()).await;
         }
-        let was_resting = self.is_resting();
+        let was_idle = self.is_idle();
         self.0.store.append(entries)?;
-        if was_resting {
-            let _ = self.0.keeper.send(Some(Box::new(|_| {})));
+        if was_idle {
+            let _ = self.0.maintenance.send(Some(Box::new(|_| {})));
         }
         self.0.writer.send(Some(Box::new(flushed))).map_err(|_| closed())
     }
@@ -132,18 +133,18 @@ impl Storage {
 
     /// Durably removes the entries after `index`, or all of them.
     pub async fn truncate_after(&self, index: Option<u64>) -> Result<()> {
-        self.patiently(move |store| store.truncate_after(index)).await
+        self.retry_while_full(move |store| store.truncate_after(index)).await
     }
 
     /// Forgets the entries through `last`, which may lie beyond the log's end. Disk space comes back
     /// only for what is both purged and covered by a checkpoint.
     pub async fn purge(&self, last: LogId) -> Result<()> {
-        self.patiently(move |store| store.purge(last)).await
+        self.retry_while_full(move |store| store.purge(last)).await
     }
 
     /// Durably replaces the vote, after all earlier appends.
     pub async fn save_vote(&self, vote: Bytes) -> Result<()> {
-        self.patiently(move |store| store.save_vote(vote.clone())).await
+        self.retry_while_full(move |store| store.save_vote(vote.clone())).await
     }
 
     /// Reads bodies on a reader's thread, and calls `done` there with one result for each id.
@@ -162,12 +163,12 @@ impl Storage {
         checkpoint: Checkpoint,
         write: impl FnOnce(&mut dyn Write, Live<'_>) -> io::Result<()> + Send + 'static,
     ) -> Result<()> {
-        run(&self.0.keeper, move |store| store.checkpoint(checkpoint, write)).await
+        run(&self.0.maintenance, move |store| store.checkpoint(checkpoint, write)).await
     }
 
     /// Makes a snapshot that has arrived whole the checkpoint. See [`Store::install`].
     pub async fn install(&self, import: Import) -> Result<Checkpoint> {
-        run(&self.0.keeper, move |store| store.install(import)).await
+        run(&self.0.maintenance, move |store| store.install(import)).await
     }
 
     /// Runs work that blocks on a reader's thread.
@@ -185,7 +186,7 @@ impl Storage {
     }
 
     /// Runs a change that Raft cannot do without, waiting for room on the disk if it must.
-    async fn patiently(
+    async fn retry_while_full(
         &self,
         change: impl Fn(&Store) -> Result<()> + Clone + Send + 'static,
     ) -> Result<()> {
@@ -210,7 +211,7 @@ impl Threads {
     fn close(&self) {
         self.store.begin_closing();
         let _ = self.writer.send(None);
-        let _ = self.keeper.send(None);
+        let _ = self.maintenance.send(None);
         for _ in 0..READERS {
             let _ = self.readers.send(None);
         }
@@ -266,15 +267,15 @@ fn write(store: &Store, flushes: &Receiver<Message<Flushed>>, written: &Notify) 
         };
         group.into_iter().flatten().for_each(|flushed| flushed(result.clone()));
         written.notify_waiters();
-        store.write_mark();
+        store.write_watermark();
     }
     let _ = store.tick();
 }
 
-fn keep(store: &Store, chores: &Receiver<Message<Job>>) {
-    let (mut next_tick, mut pause, mut complaint) = (Instant::now(), TICK, None);
+fn maintain(store: &Store, jobs: &Receiver<Message<Job>>) {
+    let (mut next_tick, mut pause, mut last_error) = (Instant::now(), TICK, None);
     loop {
-        match chores.recv_timeout(pause) {
+        match jobs.recv_timeout(pause) {
             Ok(Some(job)) => job(store),
             Err(RecvTimeoutError::Timeout) => {}
             Ok(None) | Err(RecvTimeoutError::Disconnected) => return,
@@ -288,13 +289,13 @@ fn keep(store: &Store, chores: &Receiver<Message<Job>>) {
         pause = match ticked.and_then(|()| store.compact()) {
             // Resting as long as it worked leaves the log at least half of the disk's time.
             Ok(true) => began.elapsed().min(TICK),
-            Ok(false) if store.is_resting() => RESTING_TICK,
+            Ok(false) if store.is_idle() => IDLE_TICK,
             Ok(false) => TICK,
             Err(error) => {
-                if complaint.as_ref() != Some(&error) {
+                if last_error.as_ref() != Some(&error) {
                     tracing::warn!("cannot reclaim disk space: {error}");
                 }
-                complaint = Some(error);
+                last_error = Some(error);
                 TICK
             }
         };

@@ -6,24 +6,24 @@
 
 use bytes::{Buf, BufMut};
 
-use super::files::{File, Files, seal, unseal};
+use super::files::{File, Files, decode_checked, encode_checked};
 use super::{Damage, Result};
 
-pub(super) const MARK: &str = "mark";
+pub(super) const WATERMARK: &str = "mark";
 
 /// Each is the index of the first entry of which it is not known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Mark {
+pub(super) struct Watermark {
     pub synced: u64,
     pub committed: u64,
 }
 
-impl Mark {
-    pub fn read(files: &Files, mended: &mut Vec<Damage>) -> Result<Self> {
-        let Some(file) = files.open_if_there(MARK)? else { return Ok(Self::default()) };
+impl Watermark {
+    pub fn read(files: &Files, repairable: &mut Vec<Damage>) -> Result<Self> {
+        let Some(file) = files.open_optional(WATERMARK)? else { return Ok(Self::default()) };
         let bytes = file.read_all()?;
-        let Some(fields) = unseal::<[u8; 16]>(&bytes) else {
-            mended.extend((!bytes.is_empty()).then(|| file.damage(0, "it fails its checksum")));
+        let Some(fields) = decode_checked::<[u8; 16]>(&bytes) else {
+            repairable.extend((!bytes.is_empty()).then(|| file.damage(0, "it fails its checksum")));
             return Ok(Self::default());
         };
         let mut fields = &fields[..];
@@ -35,6 +35,6 @@ impl Mark {
         let mut fields = &mut bytes[..];
         fields.put_u64_le(self.synced);
         fields.put_u64_le(self.committed.min(self.synced));
-        file.write(0, &[&seal(&bytes)])
+        file.write(0, &[&encode_checked(&bytes)])
     }
 }

@@ -8,11 +8,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::files::{Claim, File, Name};
-use super::manifest::{Layout, Volume};
-use super::mark::Mark;
+use super::files::{File, FileRef, Name};
+use super::manifest::{DataFile, Layout};
 use super::scan::index_file;
-use super::state::{LARGEST_FILE_PART, next_index};
+use super::state::{MAX_ENTRY_BYTES, next_index};
+use super::watermark::Watermark;
 use super::{Entry, Error, LogId, Result, Store};
 
 pub(super) const VOTE: &str = "vote";
@@ -22,7 +22,7 @@ pub(super) const VOTE: &str = "vote";
 const ZEROS_AHEAD: u64 = 128 << 10;
 const SMALL_GROUP: u64 = 32 << 10;
 /// A large group would soon use the zeros up, so there are none until this many small ones have followed it.
-const SMALL_STREAK: u8 = 8;
+const SMALL_GROUPS_BEFORE_ZEROS: u8 = 8;
 /// Written at once, they would be cached in large pieces, which every later sync has to go through.
 static ZEROS: [u8; 4 << 10] = [0; _];
 
@@ -31,10 +31,10 @@ pub(super) struct Writer {
     pub file: File,
     /// How far it has been written, with entries or with zeros.
     pub filled: u64,
-    /// What is left of [`SMALL_STREAK`].
-    pub doubts: u8,
-    pub mark: Mark,
-    pub mark_is_synced: bool,
+    /// What is left of [`SMALL_GROUPS_BEFORE_ZEROS`].
+    pub small_groups_needed: u8,
+    pub watermark: Watermark,
+    pub watermark_is_synced: bool,
 }
 
 impl Store {
@@ -58,8 +58,8 @@ impl Store {
             return Err(Error::Refused(format!("log entry {} is in a checkpoint", cut.start)));
         }
         drop(state);
-        self.lower_mark(&mut writer, cut.start)?;
-        self.cut(&mut writer, cut.start).map_err(|error| self.stop_on(error))
+        self.lower_watermark(&mut writer, cut.start)?;
+        self.truncate_files(&mut writer, cut.start).map_err(|error| self.stop_on(error))
     }
 
     /// Forgets the entries through `last`. If that is beyond the end, the log goes on from there.
@@ -68,7 +68,7 @@ impl Store {
             return Ok(());
         }
         if last.index >= next_index(self.last()) {
-            let _keeper = self.0.keeper.lock();
+            let _keeper = self.0.compactor.lock();
             return self.restart_log(&mut self.0.writer.lock(), last, |_| {});
         }
         self.flush_through(last.index)?;
@@ -86,20 +86,21 @@ impl Store {
     }
 
     /// Brings the mark up to date, without waiting for the disk. Call it after a flush is reported.
-    pub fn write_mark(&self) {
+    pub fn write_watermark(&self) {
         let mut writer = self.0.writer.lock();
         let state = self.state();
-        let mark = Mark { synced: state.synced(), committed: next_index(state.committed) };
+        let watermark =
+            Watermark { synced: state.synced(), committed: next_index(state.committed) };
         drop(state);
-        if mark != writer.mark && mark.write(&self.0.mark).is_ok() {
-            (writer.mark, writer.mark_is_synced) = (mark, false);
+        if watermark != writer.watermark && watermark.write(&self.0.watermark).is_ok() {
+            (writer.watermark, writer.watermark_is_synced) = (watermark, false);
         }
     }
 
-    pub(super) fn sync_mark(&self) -> Result<()> {
-        self.write_mark();
-        let was_synced = std::mem::replace(&mut self.0.writer.lock().mark_is_synced, true);
-        if was_synced { Ok(()) } else { self.0.mark.sync() }
+    pub(super) fn sync_watermark(&self) -> Result<()> {
+        self.write_watermark();
+        let was_synced = std::mem::replace(&mut self.0.writer.lock().watermark_is_synced, true);
+        if was_synced { Ok(()) } else { self.0.watermark.sync() }
     }
 
     pub(super) fn flush_through(&self, index: u64) -> Result<()> {
@@ -126,7 +127,7 @@ impl Store {
         if size >= segment_bytes {
             // Running out of file descriptors for a moment is no reason to stop.
             match self.roll(writer) {
-                Err(Error::Io { .. }) if size < LARGEST_FILE_PART as u64 => {}
+                Err(Error::Io { .. }) if size < MAX_ENTRY_BYTES as u64 => {}
                 rolled => rolled?,
             }
         }
@@ -153,13 +154,18 @@ impl Store {
         }
         writer.file.write(start, &parts)?;
         let is_small = end - start < SMALL_GROUP;
-        writer.doubts = if is_small { writer.doubts.saturating_sub(1) } else { SMALL_STREAK };
+        writer.small_groups_needed = if is_small {
+            writer.small_groups_needed.saturating_sub(1)
+        } else {
+            SMALL_GROUPS_BEFORE_ZEROS
+        };
         if end > writer.filled {
             // A new server's files stay small: the zeros at most double them.
             let filled = (end + end.clamp(4 << 10, ZEROS_AHEAD)).min(segment_bytes).max(end);
             let zero =
                 |at| writer.file.try_write(at, &ZEROS[..ZEROS.len().min((filled - at) as usize)]);
-            let zeroed = writer.doubts == 0 && (end..filled).step_by(ZEROS.len()).all(zero);
+            let zeroed =
+                writer.small_groups_needed == 0 && (end..filled).step_by(ZEROS.len()).all(zero);
             writer.filled = if zeroed { filled } else { end };
         }
         writer.file.sync()?;
@@ -183,13 +189,13 @@ impl Store {
             writer.file.sync()?;
         }
         let file = self.0.files.create(name)?;
-        self.0.files.sync_names()?;
+        self.0.files.sync_directory()?;
         (writer.file, writer.filled) = (file, 0);
 
-        let claim = Claim::new(&self.0.files, name, true);
+        let file_ref = FileRef::new(&self.0.files, name, true);
         let layout = &mut self.state().layout;
         layout.active_index().blocks.shrink_to_fit();
-        layout.log.push(Volume { claim, index: Arc::default(), live: None });
+        layout.log.push(DataFile { file_ref, index: Arc::default(), live: None });
         Ok(())
     }
 
@@ -202,7 +208,7 @@ impl Store {
         change: impl Fn(&mut Layout),
     ) -> Result<()> {
         self.flush_before(writer, u64::MAX)?;
-        self.lower_mark(writer, last.index)?;
+        self.lower_watermark(writer, last.index)?;
         self.roll(writer)?;
         let _reading = self.0.reading.write();
         self.change_layout(|layout| {
@@ -214,24 +220,24 @@ impl Store {
         Ok(())
     }
 
-    fn lower_mark(&self, writer: &mut Writer, synced: u64) -> Result<()> {
-        writer.mark.synced = writer.mark.synced.min(synced);
-        writer.mark.write(&self.0.mark)?;
-        self.0.mark.sync()
+    fn lower_watermark(&self, writer: &mut Writer, synced: u64) -> Result<()> {
+        writer.watermark.synced = writer.watermark.synced.min(synced);
+        writer.watermark.write(&self.0.watermark)?;
+        self.0.watermark.sync()
     }
 
     /// Removes the entries from `first` on, last first, so that a crash leaves no hole.
-    fn cut(&self, writer: &mut Writer, first: u64) -> Result<()> {
+    fn truncate_files(&self, writer: &mut Writer, first: u64) -> Result<()> {
         let _reading = self.0.reading.write();
         let mut log = self.state().layout.log.clone();
-        let holds_first = |it: &Volume| it.index.last.is_some_and(|last| last.index >= first);
+        let holds_first = |it: &DataFile| it.index.last.is_some_and(|last| last.index >= first);
         let position = log.iter().position(holds_first).expect("the entry is in the log");
         let later = log.split_off(position + 1);
         for segment in later.iter().rev() {
             self.0.files.remove(&segment.name().to_string())?;
-            self.0.files.sync_names()?;
+            self.0.files.sync_directory()?;
         }
-        let file = log[position].claim.open()?;
+        let file = log[position].file_ref.open()?;
         let index = index_file(&file, self.0.salt, log[position].index.size, first)?;
         file.truncate(index.size)?;
         file.sync()?;

@@ -1,7 +1,7 @@
 //! `BackupService`: one shard's snapshot after another. No key is on two, so each key is as it was at one moment.
 
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
-use keylane_core::limits::BACKUP_PATIENCE;
+use keylane_core::limits::BACKUP_READ_TIMEOUT;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
@@ -44,7 +44,7 @@ async fn pass_on(
     out: &mpsc::Sender<Piece>,
 ) -> Result<(), Status> {
     while let Some(piece) = pieces.try_next().await? {
-        let sent = out.send_timeout(Ok(piece), BACKUP_PATIENCE).await;
+        let sent = out.send_timeout(Ok(piece), BACKUP_READ_TIMEOUT).await;
         sent.map_err(|_| Status::aborted("the backup was not read, and has been given up"))?;
     }
     Ok(())

@@ -2,8 +2,9 @@
 
 use bytes::Bytes;
 use keylane_core::{
-    ledger::{Floor, Refusal},
-    shard::{self, Command, PartCommand},
+    catalog::Floor,
+    ledger::Refusal,
+    shard::{self, Command, PartitionCommand},
 };
 use prost::Message;
 use tonic::{Request, Status};
@@ -190,9 +191,9 @@ async fn change(
     gateway: &Gateway,
     part: Target,
     queue: &str,
-    change: PartCommand,
+    change: PartitionCommand,
 ) -> Result<(), Refusal> {
-    let (queue, command) = (queue.to_owned(), Command::Part(part.generation, change));
+    let (queue, command) = (queue.to_owned(), Command::Partition(part.generation, change));
     let shard = gateway.shards.handle(part.shard)?;
     shard.call(|reply| shard::Request::Command { queue, command, reply }).await.map(drop)
 }
@@ -204,7 +205,7 @@ async fn create_part(
 ) -> Result<inner::Nothing, Status> {
     let inner::Floor { id, token } = floor.unwrap_or_default();
     let (floor, settings) = (Floor { id, token }, settings.into_iter().collect());
-    let create = PartCommand::Create { index, count: part.count, floor, settings };
+    let create = PartitionCommand::Create { index, count: part.count, floor, settings };
     change(gateway, part, &queue, create).await.map_err(refused)?;
     Ok(inner::Nothing {})
 }
@@ -215,11 +216,11 @@ async fn retire_part(
     inner::RetirePart { queue }: inner::RetirePart,
 ) -> Result<inner::Floor, Status> {
     // The second time, its record follows every push that was admitted before the first was applied.
-    change(gateway, part, &queue, PartCommand::Retire).await.map_err(refused)?;
-    change(gateway, part, &queue, PartCommand::Retire).await.map_err(refused)?;
+    change(gateway, part, &queue, PartitionCommand::Retire).await.map_err(refused)?;
+    change(gateway, part, &queue, PartitionCommand::Retire).await.map_err(refused)?;
     let shard = gateway.shards.handle(part.shard).map_err(refused)?;
     let floor = shard.inspect(move |view| {
-        let found = view.queue(&queue).ok().map(|(queue, _)| *queue.part());
+        let found = view.queue(&queue).ok().map(|(queue, _)| *queue.partition());
         let found = found.filter(|it| it.generation == part.generation);
         Ok(found.map(|it| view.ledger.floor(&it)).unwrap_or_default())
     });
@@ -232,6 +233,6 @@ async fn delete_part(
     part: Target,
     inner::DeletePart { queue }: inner::DeletePart,
 ) -> Result<inner::Nothing, Status> {
-    change(gateway, part, &queue, PartCommand::Delete).await.map_err(refused)?;
+    change(gateway, part, &queue, PartitionCommand::Delete).await.map_err(refused)?;
     Ok(inner::Nothing {})
 }

@@ -6,7 +6,10 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use keylane_core::ledger::{Floor, Layout, MapChange, Part, Settings, Stage};
+use keylane_core::{
+    catalog::{CatalogChange, Floor, Layout, Stage},
+    ledger::{Partition, Settings},
+};
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep},
@@ -68,17 +71,19 @@ impl Gateway {
             .grow(count.max(self.common.pool))
             .await
             .map_err(refused)?
-            .tenants()
+            .partitions_per_shard()
             .into_iter()
             .collect();
         tenants.sort_by_key(|(_, queues)| *queues);
         let shards: Vec<_> = tenants.iter().take(count as usize).map(|(shard, _)| *shard).collect();
-        let begin = MapChange::Begin { name: name.clone(), shards: shards.clone() };
+        let begin = CatalogChange::BeginCreate { name: name.clone(), shards: shards.clone() };
         let generation = self.shards.change_map(begin).await.map_err(refused)?;
         let home = self.shards.handle(0).map_err(refused)?;
-        let Floor { id, token } =
-            home.inspect(|view| Ok(view.ledger.floor(&Part::WHOLE))).await.map_err(refused)?;
-        let parts = targets(&Layout { generation, shards, stage: Stage::Making });
+        let Floor { id, token } = home
+            .inspect(|view| Ok(view.ledger.floor(&Partition::UNPARTITIONED)))
+            .await
+            .map_err(refused)?;
+        let parts = targets(&Layout { generation, shards, stage: Stage::Creating });
         try_join_all((0..).zip(parts).map(|(index, part)| {
             let (queue, settings) = (name.clone(), request.settings.clone());
             let floor = Some(inner::Floor { id, token });
@@ -99,15 +104,15 @@ impl Gateway {
     /// What the parts have given out is on record before any of them goes.
     async fn remove(&self, name: &str, layout: &Layout) -> Result<(), Status> {
         let (parts, queue) = (targets(layout), || name.to_owned());
-        if layout.stage != Stage::Removing {
-            self.advance(name, layout.generation, Some(Stage::Removing)).await?;
+        if layout.stage != Stage::Deleting {
+            self.advance(name, layout.generation, Some(Stage::Deleting)).await?;
         }
         let retired =
             parts.iter().map(|part| self.insist(*part, inner::RetirePart { queue: queue() }));
         let floors = try_join_all(retired).await?.into_iter();
         let floor = floors
             .fold(Floor::default(), |all, it| all.highest(Floor { id: it.id, token: it.token }));
-        self.shards.change_map(MapChange::Raise(floor)).await.map_err(refused)?;
+        self.shards.change_map(CatalogChange::RaiseFloor(floor)).await.map_err(refused)?;
         let deleted =
             parts.iter().map(|part| self.insist(*part, inner::DeletePart { queue: queue() }));
         try_join_all(deleted).await?;
@@ -116,7 +121,7 @@ impl Gateway {
 
     async fn advance(&self, name: &str, generation: u64, to: Option<Stage>) -> Result<(), Status> {
         self.shards
-            .change_map(MapChange::Advance { name: name.into(), generation, to })
+            .change_map(CatalogChange::SetStage { name: name.into(), generation, to })
             .await
             .map_err(refused)?;
         Ok(())

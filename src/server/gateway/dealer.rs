@@ -8,7 +8,7 @@
 use std::time::Duration;
 
 use keylane_core::{
-    balancer::{Allowance, Appetite, Pace},
+    balancer::{Allowance, CreditRequest, Throughput},
     ledger::Time,
 };
 
@@ -16,7 +16,7 @@ pub struct Dealer {
     concurrency: u32,
     max_inbox: u32,
     target: Duration,
-    pace: Pace,
+    pace: Throughput,
     seats: Vec<Seat>,
     handlers: Pot,
     prefetch: Pot,
@@ -29,7 +29,7 @@ pub struct Dealer {
 #[derive(Clone, Default)]
 struct Seat {
     open: bool,
-    appetite: Appetite,
+    appetite: CreditRequest,
     /// What it was last told.
     allowance: Allowance,
     /// Events that the worker has finished or given back, and that the part has not been told of.
@@ -124,7 +124,7 @@ impl Dealer {
             concurrency: concurrency.min(max_inbox),
             max_inbox,
             target: Duration::ZERO,
-            pace: Pace::default(),
+            pace: Throughput::default(),
             seats: vec![Seat::default(); parts],
             handlers: Pot::new(parts, turn % parts),
             prefetch: Pot::new(parts, turn % parts),
@@ -155,7 +155,7 @@ impl Dealer {
         self.seats[part] = Seat::default();
     }
 
-    pub fn hear(&mut self, part: usize, appetite: Appetite) {
+    pub fn hear(&mut self, part: usize, appetite: CreditRequest) {
         (self.seats[part].appetite, self.target) = (appetite, appetite.inbox_target);
     }
 

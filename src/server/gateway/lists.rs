@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use futures_util::future::join_all;
 use keylane_core::{
-    ledger::Stage,
+    catalog::Stage,
     limits::{PAGE_SIZE, RESPONSE_BYTES},
 };
 use prost::Message;

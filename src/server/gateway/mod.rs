@@ -22,7 +22,8 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use keylane_core::{
-    ledger::{Code, Layout, Refusal, Stage},
+    catalog::{Layout, Stage},
+    ledger::{Code, Refusal},
     limits,
 };
 use prost::Message;
@@ -118,7 +119,9 @@ impl Gateway {
         let settled =
             map.wait_for(|it| it.queues.get(queue).is_none_or(|it| it.stage == Stage::Ready));
         match tokio::time::timeout(MAKING, settled).await {
-            Ok(Ok(map)) => Ok(targets(map.queues.get(queue).map_or(&Layout::home(), |it| it))),
+            Ok(Ok(map)) => {
+                Ok(targets(map.queues.get(queue).map_or(&Layout::on_shard_zero(), |it| it)))
+            }
             _ => Err(unavailable(format!("queue {queue:?} is being made or deleted: try again"))),
         }
     }

@@ -2,7 +2,7 @@
 
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use keylane_core::balancer::{Allowance, Appetite, Parting, Token};
+use keylane_core::balancer::{Allowance, CreditRequest, StreamEnd, Token};
 use keylane_core::ledger::Refusal;
 use keylane_core::shard::{Outbox, Outgoing, Request, SessionId};
 use tokio::sync::oneshot;
@@ -69,17 +69,17 @@ impl Worker {
             let request = tokio::select! {
                 biased;
                 request = requests.next() => request,
-                () = failure.closed() => break Ok(Parting::Broken),
+                () = failure.closed() => break Ok(StreamEnd::Broken),
             };
             let request = match request {
                 Some(Ok(request)) => request,
                 Some(Err(error)) => break Err(status::unreadable(error)),
-                None => break Ok(Parting::Closed),
+                None => break Ok(StreamEnd::Closed),
             };
             match request.parting() {
                 pb::Parting::Unspecified => {}
-                pb::Parting::Broken => break Ok(Parting::Broken),
-                pb::Parting::Cut => break Ok(Parting::Cut),
+                pb::Parting::Broken => break Ok(StreamEnd::Broken),
+                pb::Parting::Cut => break Ok(StreamEnd::ByServer),
             }
             let AttendRequest { allowance, report, sequence, .. } = request;
             if let Some(allowance) = allowance {
@@ -97,7 +97,7 @@ impl Worker {
         };
         let parting = outcome.unwrap_or_else(|status| {
             _ = failure.send(status);
-            Parting::Broken
+            StreamEnd::Broken
         });
         self.shard.send(Request::Leave(session, parting)).await;
     }
@@ -105,7 +105,8 @@ impl Worker {
 
 /// `shared` is whether a gateway keeps track of the worker's inbox.
 fn response(outgoing: Outgoing, shared: bool, resumes: bool) -> Result<AttendResponse, Refusal> {
-    let Outgoing { deliveries, lost, recalled, confirmed, drain, appetite, grace } = outgoing;
+    let Outgoing { deliveries, lost, recalled, confirmed, drain, credit_request: appetite, grace } =
+        outgoing;
     let mut runs = Vec::with_capacity(if shared { 3 * deliveries.len() } else { 0 });
     for run in deliveries.iter().map(|delivery| &delivery.run).take_while(|_| shared) {
         runs.extend([run.token.0, run.events.len() as u64]);
@@ -151,15 +152,15 @@ impl From<Allowance> for pb::Allowance {
     }
 }
 
-impl From<pb::Appetite> for Appetite {
+impl From<pb::Appetite> for CreditRequest {
     fn from(pb::Appetite { waiting, alone, inbox_target }: pb::Appetite) -> Self {
         let inbox_target = inbox_target.and_then(|it| it.try_into().ok()).unwrap_or_default();
         Self { waiting, alone, inbox_target }
     }
 }
 
-impl From<Appetite> for pb::Appetite {
-    fn from(Appetite { waiting, alone, inbox_target }: Appetite) -> Self {
+impl From<CreditRequest> for pb::Appetite {
+    fn from(CreditRequest { waiting, alone, inbox_target }: CreditRequest) -> Self {
         Self { waiting, alone, inbox_target: Some(field::wire_duration(inbox_target)) }
     }
 }

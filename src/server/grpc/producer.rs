@@ -3,10 +3,10 @@
 use std::time::SystemTime;
 
 use futures_util::{FutureExt, stream::BoxStream};
-use keylane_core::ledger::{BatchNumber, Exception, Receipt, Refusal, Time};
+use keylane_core::ledger::{BatchNumber, NotStored, Receipt, Refusal, Time};
 use keylane_core::limits::{
-    EXPLAINED_REFUSALS, HEADER_BYTES, LEAST_STREAM_CREDIT, NAME_BYTES, PAYLOAD_BYTES,
-    STREAM_CREDIT, UNSEEN_BATCHES,
+    EXPLAINED_REFUSALS, HEADER_BYTES, MIN_STREAM_CREDIT, NAME_BYTES, PAYLOAD_BYTES, STREAM_CREDIT,
+    UNSEEN_BATCHES,
 };
 use keylane_core::routing::Route;
 use keylane_core::shard::{Acks, NewEvent, PreparedPush, PushBuilder};
@@ -61,7 +61,7 @@ impl Producer {
         }
         Ok(push
             .finish(&batch.request.queue, number, acks)
-            .for_part(self.part.generation, may_be_empty))
+            .for_partition(self.part.generation, may_be_empty))
     }
 
     async fn submit(&self, push: PreparedPush, sequence: u64) -> Pending {
@@ -202,19 +202,19 @@ fn batch_number(batch: proto::BatchNumber) -> Result<BatchNumber, Refusal> {
 }
 
 fn short_results(sequence: u64, id_step: u32, receipt: Receipt) -> PushStreamResponse {
-    let exceptions = exception_results(receipt.exceptions)
+    let exceptions = exception_results(receipt.not_stored)
         .map(|(position, it)| PushException { position, result: Some(it) });
     PushStreamResponse {
         sequence,
         first_id: receipt.first_id.0,
         exceptions: exceptions.collect(),
         // A producer has a stream to each shard. With full credit on all, its pushes would crowd out the workers.
-        credit: (STREAM_CREDIT / id_step.max(1)).max(LEAST_STREAM_CREDIT),
+        credit: (STREAM_CREDIT / id_step.max(1)).max(MIN_STREAM_CREDIT),
         id_step,
     }
 }
 
-fn exception_results(exceptions: Vec<(u32, Exception)>) -> impl Iterator<Item = (u32, PushResult)> {
+fn exception_results(exceptions: Vec<(u32, NotStored)>) -> impl Iterator<Item = (u32, PushResult)> {
     let mut refusals = 0;
     exceptions.into_iter().map(move |(position, exception)| {
         let mut result = PushResult::from(exception);
@@ -228,10 +228,10 @@ fn exception_results(exceptions: Vec<(u32, Exception)>) -> impl Iterator<Item = 
     })
 }
 
-impl From<Exception> for PushResult {
-    fn from(exception: Exception) -> Self {
+impl From<NotStored> for PushResult {
+    fn from(exception: NotStored) -> Self {
         match exception {
-            Exception::Duplicate(original) => {
+            NotStored::Duplicate(original) => {
                 Self { id: original.unwrap_or_default().0, duplicate: true, error: None }
             }
             refused => Self { id: 0, duplicate: false, error: refused.refusal().map(Into::into) },

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use bytes::Bytes;
 use futures_util::stream::BoxStream;
 use keylane_core::balancer::{
-    Ack, BatchSize, Hello, Nack, Parting, Release, Renewal, Resume, Settlement, Token,
+    Ack, BatchSize, Hello, Nack, Release, Renewal, Resume, Settlement, StreamEnd, Token,
 };
 use keylane_core::ledger::{EventId, HeldLease, Refusal, StreamNumber, WorkerUid};
 use keylane_core::limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS, KEY_BYTES, PULL_WAIT, STATE_BYTES};
@@ -54,7 +54,7 @@ impl Worker {
             worker,
             max_keys: count(max_keys, 1),
             max_events_per_key: count(max_events_per_key, INBOX_EVENTS),
-            accompanied,
+            has_other_leases: accompanied,
             min_priority: field::min_priority(min_priority)?,
             wait: field::duration("wait", wait)?.unwrap_or_default().min(PULL_WAIT),
         };
@@ -78,7 +78,8 @@ struct OpenPull<'a>(&'a Handle, Option<SessionId>);
 impl Drop for OpenPull<'_> {
     fn drop(&mut self) {
         // If this does not get through, the shard finds out when it has something to send.
-        self.1.inspect(|session| self.0.try_send(shard::Request::Leave(*session, Parting::Broken)));
+        self.1
+            .inspect(|session| self.0.try_send(shard::Request::Leave(*session, StreamEnd::Broken)));
     }
 }
 

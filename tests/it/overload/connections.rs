@@ -13,7 +13,7 @@ use crate::support::{
 };
 
 /// What an HTTP/2 client opens with, and empty settings.
-const GREETING: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
+const HANDSHAKE_TIMEOUT: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
 async fn idle_connections(address: &str, count: usize, greeting: &[u8]) -> Vec<TcpStream> {
     let mut connections = Vec::new();
@@ -34,7 +34,7 @@ async fn idle_connections_give_way_on_both_ports() {
     let mut worker = OpenWorker::with_lease(server.channel().await, "q", None).await;
 
     let most = 2 + limits::SPARE_CONNECTIONS;
-    let idle = idle_connections(server.address(), most + 10, GREETING).await;
+    let idle = idle_connections(server.address(), most + 10, HANDSHAKE_TIMEOUT).await;
     let admin = Client::connect(server.address()).await.unwrap().admin();
     assert_eq!(admin.queue("q").await.unwrap().workers, 1);
     push(&server.channel().await, "q", &["b"]).await.unwrap();

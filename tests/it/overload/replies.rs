@@ -7,7 +7,7 @@ use keylane::{
     Client,
     proto::{self as pb, producer_service_client::ProducerServiceClient},
 };
-use keylane_core::limits::{KIB, LEAST_REPLY_BYTES, MIB, UNREAD_PATIENCE};
+use keylane_core::limits::{KIB, MIB, MIN_REPLY_BYTES, UNREAD_REPLY_TIMEOUT};
 use prost::Message;
 use tonic::{Code, body::Body, transport::Channel};
 
@@ -23,9 +23,9 @@ use crate::support::{
 const CLOSED: &str = r#"keylane_connections_closed_total{reason="unread"}"#;
 const PAYLOAD: usize = 256 * KIB;
 /// Three times what the replies may take.
-const EVENTS: usize = 3 * LEAST_REPLY_BYTES / PAYLOAD;
+const EVENTS: usize = 3 * MIN_REPLY_BYTES / PAYLOAD;
 
-/// A server whose replies have [`LEAST_REPLY_BYTES`], and whose queue `q` has [`EVENTS`] keys.
+/// A server whose replies have [`MIN_REPLY_BYTES`], and whose queue `q` has [`EVENTS`] keys.
 async fn backlog(shards: &str) -> Process {
     let server = Process::start_with(&["--memory-budget", "64MiB", "--keepalive", "1h"]).await;
     let admin = Client::connect(server.address()).await.unwrap().admin();
@@ -58,7 +58,7 @@ async fn unread_worker(channel: &Channel) -> http::Response<Body> {
 async fn disconnection(server: &Process) {
     let closed = async || {
         let unread = metric(server.http_address(), "keylane_unread_bytes").await;
-        assert!(unread < 2 * LEAST_REPLY_BYTES, "{unread}");
+        assert!(unread < 2 * MIN_REPLY_BYTES, "{unread}");
         (metric(server.http_address(), CLOSED).await > 0).then_some(())
     };
     eventually("a disconnection", closed).await;
@@ -80,7 +80,7 @@ async fn a_worker_that_does_not_read_is_sent_little_and_the_others_get_the_rest(
     for _ in 0..EVENTS / 2 {
         pull(&channel, "q", "reader").await;
     }
-    assert!(leased_bytes(&server).await - EVENTS / 2 * PAYLOAD < LEAST_REPLY_BYTES / 2);
+    assert!(leased_bytes(&server).await - EVENTS / 2 * PAYLOAD < MIN_REPLY_BYTES / 2);
 }
 
 #[tokio::test]
@@ -114,7 +114,7 @@ async fn pulls_that_are_not_read_stop_at_the_budget_and_give_way() {
     let pulls = (0..EVENTS).map(|_| open(&narrow, "v1.WorkerService/Pull", request()));
     let unread = within("the pulls", join_all(pulls)).await;
     let answered = unread.iter().filter(|reply| reply.is_ok()).count();
-    assert!((1..=(LEAST_REPLY_BYTES + 2 * MIB) / PAYLOAD).contains(&answered), "{answered}");
+    assert!((1..=(MIN_REPLY_BYTES + 2 * MIB) / PAYLOAD).contains(&answered), "{answered}");
 
     disconnection(&server).await;
     pull(&server.channel().await, "q", "reader").await;
@@ -171,7 +171,7 @@ async fn a_late_reader_loses_nothing_while_there_is_room() {
     let request = pb::PullRequest { queue: "q".into(), ..Default::default() };
     let request = stream::iter([framed(request.encode_to_vec())]);
     let reply = open(&narrow, "v1.WorkerService/Pull", request).await.unwrap();
-    tokio::time::sleep(UNREAD_PATIENCE + Duration::from_secs(1)).await;
+    tokio::time::sleep(UNREAD_REPLY_TIMEOUT + Duration::from_secs(1)).await;
 
     assert!(metric(server.http_address(), "keylane_unread_bytes").await >= PAYLOAD);
     assert_eq!(within("the reply", status_of(reply)).await.code(), Code::Ok);

@@ -6,7 +6,7 @@ use std::{
 };
 
 use keylane::{Confirmation, ErrorKind, Producer};
-use keylane_core::{limits::LEAST_STREAM_CREDIT, routing::Route};
+use keylane_core::{limits::MIN_STREAM_CREDIT, routing::Route};
 use serde_json::Value;
 
 use super::{relay::Relay, *};
@@ -226,7 +226,7 @@ async fn batches_whose_replies_are_lost_are_stored_once() {
     within("the flush", producer.flush()).await;
     relay.lose_replies();
     sent.extend(send(&producer, KEYS..10 * KEYS).await);
-    let unanswered = 6 * u64::from(LEAST_STREAM_CREDIT);
+    let unanswered = 6 * u64::from(MIN_STREAM_CREDIT);
     let pushed =
         async || setup.admin.queue(QUEUE).await.ok().filter(|it| it.pending >= KEYS + unanswered);
     eventually("the pushes", pushed).await;

@@ -4,7 +4,7 @@ use std::{fs, path::Path, pin::pin, time::Duration};
 
 use futures_util::poll;
 use keylane::cluster::{Host, NodeOptions};
-use keylane_core::ledger::MapChange;
+use keylane_core::catalog::CatalogChange;
 
 use super::{Calls, QUEUE, ack_of};
 use crate::support::{Process, copy_folder, eventually, keylane, within};
@@ -140,7 +140,7 @@ async fn a_start_does_not_wait_for_shards_that_it_discards() {
     host.shards().grow(1).await.unwrap();
     // What a kill leaves of shards 2 to 5: founded, never in the plan, and given up by the next growth.
     for count in [4, 1] {
-        host.shards().change_map(MapChange::Reserve(count)).await.unwrap();
+        host.shards().change_map(CatalogChange::ReserveShards(count)).await.unwrap();
     }
     host.stop().await.unwrap();
     drop(host);
@@ -177,11 +177,14 @@ async fn a_repair_that_would_lose_the_map_is_refused() {
 
 #[test]
 fn no_restore_takes_a_parts_numbers_beyond_a_double() {
-    use keylane_core::ledger::{EventId, Floor, Ledger, Part, Record};
+    use keylane_core::{
+        catalog::Floor,
+        ledger::{EventId, Ledger, Partition, Record},
+    };
     let (mut ledger, start) = (Ledger::new(0), Floor { id: 1, token: 1 });
-    let part = Part::new(1, 63, 64, start, start);
+    let part = Partition::new(1, 63, 64, start, start);
     ledger.apply(
-        Record::CreatePart { name: QUEUE, settings: Vec::new(), part },
+        Record::CreatePartition { name: QUEUE, settings: Vec::new(), partition: part },
         EventId(0),
         &mut Vec::new(),
     );

@@ -4,7 +4,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use keylane::server::gateway::dealer::Dealer;
 use keylane_core::{
-    balancer::{Allowance, Appetite},
+    balancer::{Allowance, CreditRequest},
     ledger::Time,
 };
 
@@ -61,7 +61,7 @@ fn play(seed: u64, greed: u32) -> i64 {
                     dealer.confirmed(at, confirmed);
                     dealer.hear(
                         at,
-                        Appetite {
+                        CreditRequest {
                             waiting,
                             alone: false,
                             inbox_target: Duration::from_millis(100),
@@ -122,7 +122,7 @@ fn a_part_that_asks_for_a_little_leaves_the_others_some_handlers() {
     };
     (0..4).for_each(|at| _ = dealer.open(at));
     assert_eq!(deal(&mut dealer), [4; 4]);
-    dealer.hear(0, Appetite { waiting: true, ..Appetite::default() });
+    dealer.hear(0, CreditRequest { waiting: true, ..CreditRequest::default() });
     assert_eq!(deal(&mut dealer), [4; 4]);
     for (leases, expected) in [(4, [10, 2, 2, 2]), (6, [13, 1, 1, 1]), (3, [16, 0, 0, 0])] {
         assert!(dealer.sent(0, leases, leases));
@@ -137,7 +137,7 @@ fn a_fast_worker_is_served_by_a_few_parts_at_a_time_and_by_all_alike() {
     for at in 0..16 {
         dealer.open(at);
         let inbox_target = Duration::from_millis(100);
-        dealer.hear(at, Appetite { waiting: true, alone: false, inbox_target });
+        dealer.hear(at, CreditRequest { waiting: true, alone: false, inbox_target });
     }
     for round in 1..=1000 {
         dealer.advance(Time::ZERO + Duration::from_millis(20 * round));

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use crate::reply::TryRecvError;
-use keylane_core::balancer::{Hello, Parting};
-use keylane_core::shard::{Mailbox, Outbox, Outgoing, Request, SessionId};
+use keylane_core::balancer::{Hello, StreamEnd};
+use keylane_core::shard::{Outbox, OutboxReceiver, Outgoing, Request, SessionId};
 
 use super::worker::wire_lease;
 use super::{Phase, World};
@@ -14,7 +14,7 @@ pub struct Link {
     pub session: SessionId,
     queue: String,
     /// `None` once the server has ended the stream.
-    mailbox: Option<Mailbox>,
+    mailbox: Option<OutboxReceiver>,
     to_server: VecDeque<(At, Request)>,
     /// `None` is the end.
     to_worker: VecDeque<(At, Option<Outgoing>)>,
@@ -56,7 +56,7 @@ impl Link {
         }
         self.to_server.truncate(world.random.usize(..=self.to_server.len()));
         self.to_worker.truncate(world.random.usize(..=self.to_worker.len()));
-        let leave = Request::Leave(self.session, Parting::Broken);
+        let leave = Request::Leave(self.session, StreamEnd::Broken);
         self.to_server.push_back((world.now + world.pause(200), leave));
         self.to_worker.push_back((world.now + world.pause(200), None));
         self.excuse_leases(world);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::reply::{self, TryRecvError};
 use fastrand::Rng;
 use keylane::proto as pb;
-use keylane_core::ledger::{BatchNumber, Code, Exception, Receipt, Refusal, Time};
+use keylane_core::ledger::{BatchNumber, Code, NotStored, Receipt, Refusal, Time};
 use keylane_core::shard::{Acks, NewEvent, PushBuilder, Request};
 
 use super::plan::{LONGEST_INBOX_TARGET, Queue, TYPES};
@@ -114,9 +114,9 @@ impl Producer {
             self.unanswered.pop_front_if(|it| matches!(it.state, State::Answered(_)))
         {
             let State::Answered(receipt) = &batch.state else { unreachable!() };
-            for (position, exception) in &receipt.exceptions {
+            for (position, exception) in &receipt.not_stored {
                 let given_up = world.mishap(10);
-                if !matches!(exception, Exception::Duplicate(_)) && !given_up {
+                if !matches!(exception, NotStored::Duplicate(_)) && !given_up {
                     self.waiting.extend([batch.events[*position as usize].clone()]);
                 }
             }
@@ -152,10 +152,10 @@ impl Batch {
     fn hear(&self, receipt: &Receipt, world: &mut World) {
         world.note("pushed", format_args!("from #{}: {receipt:?}", self.events[0].0));
         for (position, (tag, event)) in (0..).zip(&self.events) {
-            let exception = receipt.exceptions.iter().find(|(at, _)| *at == position);
+            let exception = receipt.not_stored.iter().find(|(at, _)| *at == position);
             let id = match exception.map(|(_, exception)| exception) {
                 None => receipt.first_id.0 + u64::from(position),
-                Some(Exception::Duplicate(original)) => {
+                Some(NotStored::Duplicate(original)) => {
                     world.note("duplicate", format_args!("#{tag}"));
                     original.map_or(0, |id| id.0)
                 }

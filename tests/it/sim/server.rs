@@ -151,7 +151,7 @@ impl Server {
                 let flushed = process.store.flush();
                 let next = if flushed.is_ok() { Chore::Apply(end) } else { Chore::Flush };
                 process.chores.push((soon, next));
-                process.store.write_mark();
+                process.store.write_watermark();
                 return flushed;
             }
             Chore::Apply(end) => {
@@ -202,7 +202,7 @@ impl Server {
         }
 
         let proven = now >= self.unproven_until;
-        process.shard.mandate(if proven { Time::MAX } else { Time::ZERO });
+        process.shard.set_leader_lease(if proven { Time::MAX } else { Time::ZERO });
         if !proven {
             process.schedule(self.unproven_until, Chore::Step);
         }

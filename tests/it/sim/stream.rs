@@ -3,8 +3,8 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use crate::reply;
-use keylane_core::balancer::{Parting, Token};
-use keylane_core::shard::{Mailbox, Outgoing, SessionId};
+use keylane_core::balancer::{StreamEnd, Token};
+use keylane_core::shard::{OutboxReceiver, Outgoing, SessionId};
 
 use super::World;
 use super::worker::Worker;
@@ -12,7 +12,7 @@ use crate::checker::At;
 
 pub struct Stream {
     pub session: SessionId,
-    pub mailbox: Mailbox,
+    pub mailbox: OutboxReceiver,
     pub tokens: Vec<u64>,
     /// Leases that are known to have ended, or that it gave back.
     pub lost: BTreeSet<u64>,
@@ -22,11 +22,11 @@ pub struct Stream {
     pub unconfirmed: VecDeque<(u64, u64, usize)>,
     pub must_speak: bool,
     pub draining: bool,
-    pub left: Option<(At, Parting)>,
+    pub left: Option<(At, StreamEnd)>,
 }
 
 impl Stream {
-    pub fn new(session: SessionId, mailbox: Mailbox) -> Self {
+    pub fn new(session: SessionId, mailbox: OutboxReceiver) -> Self {
         let (tokens, lost, given_back, sequence, unconfirmed, must_speak, draining, left) =
             Default::default();
         Self {
@@ -52,9 +52,9 @@ impl Worker {
                 Ok(Ok(message)) => self.read_message(message, world),
                 ended => {
                     world.note("stream-ended", format_args!("{} {ended:?}", self.hello.name));
-                    let (left, how) = stream.left.unwrap_or((world.now, Parting::Broken));
+                    let (left, how) = stream.left.unwrap_or((world.now, StreamEnd::Broken));
                     let grace =
-                        if how == Parting::Closed { Some(At::ZERO) } else { self.queue.grace };
+                        if how == StreamEnd::Closed { Some(At::ZERO) } else { self.queue.grace };
                     for (token, grace) in stream.tokens.iter().zip(grace.iter().cycle()) {
                         world.history.upset_lease(*token, left + *grace);
                     }

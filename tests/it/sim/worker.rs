@@ -8,7 +8,7 @@ use crate::reply;
 use fastrand::Rng;
 use keylane::proto as pb;
 use keylane_core::balancer::{
-    Ack, Hello, Nack, Parting, Release, Renewal, Settlement, Stale, Token,
+    Ack, Hello, Nack, Release, Renewal, Settlement, Stale, StreamEnd, Token,
 };
 use keylane_core::ledger::{EventId, Refusal};
 use keylane_core::shard::{Body, Delivery, Outbox, PullRequest, Request, SessionId};
@@ -117,7 +117,7 @@ impl Worker {
             self.stream = Some(Stream::new(session, mailbox));
         } else if !self.streaming && self.pull.is_none() && self.held.len() < 4 {
             let pull = PullRequest {
-                accompanied: false,
+                has_other_leases: false,
                 queue,
                 // A pull cannot be told that it is drained, so in the calm it starts afresh.
                 worker: if world.phase == Phase::Storm {
@@ -136,7 +136,7 @@ impl Worker {
         }
     }
 
-    fn leave(&mut self, parting: Parting, world: &mut World) {
+    fn leave(&mut self, parting: StreamEnd, world: &mut World) {
         if let Some(stream) = self.stream.as_mut().filter(|stream| stream.left.is_none()) {
             world.note("leave", format_args!("{} {parting:?}", self.hello.name));
             stream.left = Some((world.now, parting));
@@ -292,9 +292,9 @@ impl Actor for Worker {
         }
 
         if world.mishap(80) {
-            self.leave(Parting::Broken, world);
+            self.leave(StreamEnd::Broken, world);
         } else if draining && (self.held.is_empty() || world.mishap(10)) {
-            self.leave(Parting::Closed, world);
+            self.leave(StreamEnd::Closed, world);
         }
         let hangs = world.mishap(80);
         match world.phase {

@@ -1,6 +1,9 @@
 //! What the fuzzers have found.
 
-use keylane_core::ledger::{EventId, Ledger, MapChange, Record};
+use keylane_core::{
+    catalog::CatalogChange,
+    ledger::{EventId, Ledger, Record},
+};
 
 fn checkpoint(ledger: &Ledger) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -23,7 +26,8 @@ fn a_checkpoint_cannot_set_its_clock_back_behind_a_queue() {
 #[test]
 fn a_queue_without_shards_is_refused_and_spoils_no_checkpoint() {
     let mut ledger = Ledger::new(0);
-    let begin = Record::Map(MapChange::Begin { name: "q".into(), shards: Vec::new() });
+    let begin =
+        Record::Catalog(CatalogChange::BeginCreate { name: "q".into(), shards: Vec::new() });
     assert!(ledger.apply(begin, EventId(1), &mut Vec::new()).answer.is_err());
-    assert!(Ledger::read(&mut &checkpoint(&ledger)[..], 0).unwrap().map().queues.is_empty());
+    assert!(Ledger::read(&mut &checkpoint(&ledger)[..], 0).unwrap().catalog().queues.is_empty());
 }

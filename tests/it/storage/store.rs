@@ -101,7 +101,7 @@ impl Model {
             10..14 => {
                 store.flush()?;
                 self.synced = next;
-                store.write_mark();
+                store.write_watermark();
             }
             14 => {
                 let first = self.random.u64(self.fixed..=next);

@@ -1,6 +1,6 @@
 //! Dedup ids, numbered batches and source positions.
 
-use keylane_core::ledger::{Code, EventId, Exception::*};
+use keylane_core::ledger::{Code, EventId, NotStored::*};
 use keylane_core::shard::{KeyCommand, NewEvent};
 
 use super::limits::number;
@@ -20,7 +20,7 @@ fn duplicate_is_dropped_from_the_middle_of_a_push_and_the_rest_is_delivered() {
     let receipt = rig
         .try_push(&[once("a:1", "x"), once("a:again", "x"), once("b:1", "x"), event("a:2")], None)
         .unwrap();
-    assert_eq!(receipt.exceptions, [(1, Duplicate(Some(receipt.first_id)))]);
+    assert_eq!(receipt.not_stored, [(1, Duplicate(Some(receipt.first_id)))]);
     assert_eq!(show(&rig.pull()), "a: 1 2 | b: 1");
 }
 
@@ -33,11 +33,11 @@ fn dedup_id_outlives_its_event_and_a_restart_but_not_its_window() {
     rig.restart();
     rig.pass(ms(9999));
     assert_eq!(
-        rig.try_push(&[once("a:1", "x")], None).unwrap().exceptions,
+        rig.try_push(&[once("a:1", "x")], None).unwrap().not_stored,
         [(0, Duplicate(Some(lease.ids[0])))]
     );
     rig.pass(ms(1));
-    assert_eq!(rig.try_push(&[once("a:1", "x")], None).unwrap().exceptions, []);
+    assert_eq!(rig.try_push(&[once("a:1", "x")], None).unwrap().not_stored, []);
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn retry_of_a_write_that_failed_or_was_refused_is_stored_once() {
     rig.begin_push(&[once("a:1", "x")], None);
     rig.restart();
     rig.on_key("a", KeyCommand::Ban(None));
-    assert_eq!(rig.try_push(&[once("a:1", "x")], None).unwrap().exceptions, [(0, KeyBanned(None))]);
+    assert_eq!(rig.try_push(&[once("a:1", "x")], None).unwrap().not_stored, [(0, KeyBanned(None))]);
     rig.on_key("a", KeyCommand::Unban);
     rig.disk_stalled = true;
     let mut tries = [(); 2].map(|()| rig.begin_push(&[once("a:1", "x")], None));
@@ -71,11 +71,11 @@ fn full_dedup_memory_refuses_instead_of_forgetting_early() {
     rig.try_push(&[once("a:1", "x")], None).unwrap();
     assert_eq!(rig.try_push(&[once("a:2", "y")], None).unwrap_err().code, Code::QueueFull);
     assert!(matches!(
-        rig.try_push(&[once("a:1", "x")], None).unwrap().exceptions[..],
+        rig.try_push(&[once("a:1", "x")], None).unwrap().not_stored[..],
         [(0, Duplicate(_))]
     ));
     rig.pass(secs(10));
-    assert_eq!(rig.try_push(&[once("a:2", "y")], None).unwrap().exceptions, []);
+    assert_eq!(rig.try_push(&[once("a:2", "y")], None).unwrap().not_stored, []);
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn replay_from_a_source_is_dropped_however_late_and_gaps_are_fine() {
     rig.pass(secs(5));
     rig.restart();
     let receipt = rig.try_push(&[at("a:1", 0), at("b:1", 7), at("a:2", 20)], None).unwrap();
-    assert_eq!(receipt.exceptions, [(0, Duplicate(None)), (1, Duplicate(None))]);
+    assert_eq!(receipt.not_stored, [(0, Duplicate(None)), (1, Duplicate(None))]);
 }
 
 #[test]
@@ -104,10 +104,10 @@ fn source_never_moves_past_an_event_that_was_refused() {
     let mut rig = Rig::new("");
     rig.on_key("a", KeyCommand::Ban(None));
     let receipt = rig.try_push(&[at("a:1", 1), at("b:1", 2)], None).unwrap();
-    assert_eq!(receipt.exceptions, [(0, KeyBanned(None)), (1, BehindRefused)]);
+    assert_eq!(receipt.not_stored, [(0, KeyBanned(None)), (1, BehindRefused)]);
     let receipt = rig
         .try_push(&[NewEvent { dead_reason: Some("banned"), ..at("a:1", 1) }, at("b:1", 2)], None)
         .unwrap();
-    assert_eq!((receipt.exceptions, rig.pending()), (vec![], 1));
+    assert_eq!((receipt.not_stored, rig.pending()), (vec![], 1));
     assert_eq!(&*rig.queue().dead().get(EventId(receipt.first_id.0)).unwrap().reason, "banned");
 }

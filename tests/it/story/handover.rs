@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keylane_core::balancer::{Hello, KeyStatus, Parting, Resume};
+use keylane_core::balancer::{Hello, KeyStatus, Resume, StreamEnd};
 use keylane_core::ledger::{HeldLease, StreamNumber, WorkerUid};
 use keylane_core::shard::{Command, DeadSelection, KeyCommand, Request};
 
@@ -64,7 +64,7 @@ fn key_moves_when_the_grace_is_over_and_says_it_is_a_repeat() {
 #[test]
 fn stream_that_the_server_ended_uses_no_attempt() {
     let (mut rig, first, _, mut second) = two_workers("");
-    rig.request(Request::Leave(first.session, Parting::Cut));
+    rig.request(Request::Leave(first.session, StreamEnd::ByServer));
     rig.pass(ms(5100));
     let again = second.take_one();
     assert_eq!((again.attempt, again.redelivered), (1, 1));
@@ -92,7 +92,7 @@ fn delayed_hello_does_not_replace_a_later_one() {
 fn stream_that_is_closed_on_a_draining_worker_is_no_goodbye() {
     let (mut rig, first, lease, mut second) = two_workers("");
     rig.drain(&first, Default::default());
-    rig.request(Request::Leave(first.session, Parting::Closed));
+    rig.request(Request::Leave(first.session, StreamEnd::Closed));
     assert!(second.take().is_empty());
     rig.say(lease.ack(1));
     assert_eq!(show(&second.take()), "a: 2");

@@ -1,6 +1,6 @@
 //! Order and leases.
 
-use keylane_core::balancer::{KeyStatus, Parting, Settlement};
+use keylane_core::balancer::{KeyStatus, Settlement, StreamEnd};
 use keylane_core::shard::{PullRequest, Request};
 
 use super::rig::*;
@@ -182,9 +182,9 @@ fn after_lease_waits_for_a_broken_stream_but_not_for_a_goodbye() {
     let mut rig = Rig::new("handover=after-lease lease_timeout=10s");
     rig.push("a:1 b:1");
     let (broken, polite) = (rig.join("broken", 1, 1), rig.join("polite", 1, 1));
-    rig.request(Request::Leave(broken.session, Parting::Closed));
+    rig.request(Request::Leave(broken.session, StreamEnd::Closed));
     rig.drain(&polite, Settlement::default());
-    rig.request(Request::Leave(polite.session, Parting::Closed));
+    rig.request(Request::Leave(polite.session, StreamEnd::Closed));
     let b = rig.pull();
     assert_eq!((show(&b).as_str(), rig.status("a")), ("b: 1", KeyStatus::Handover));
     rig.say(b[0].ack(1));

@@ -1,6 +1,6 @@
 //! Limits on queues, lanes and the server.
 
-use keylane_core::ledger::{BatchNumber, Code, Exception::*};
+use keylane_core::ledger::{BatchNumber, Code, NotStored::*};
 use keylane_core::shard::{Command, KeyCommand, Options, Request};
 
 use super::rig::*;
@@ -31,7 +31,7 @@ fn push_that_can_never_fit_is_told_not_to_retry() {
     let mut rig = Rig::new("max_pending=1 max_bytes_per_key=20B");
     assert_eq!(rig.try_push(&["a:1", "b:1"].map(event), None).unwrap_err().retry_after, None);
     assert_eq!(
-        rig.try_push(&[event("a:far-more-than-twenty-bytes")], None).unwrap().exceptions,
+        rig.try_push(&[event("a:far-more-than-twenty-bytes")], None).unwrap().not_stored,
         [(0, TooLarge)]
     );
 }
@@ -40,14 +40,14 @@ fn push_that_can_never_fit_is_told_not_to_retry() {
 fn numbered_batch_is_stored_as_far_as_it_fits() {
     let mut rig = Rig::new("max_pending=2");
     let receipt = rig.try_push(&["a:1", "b:1", "c:1", "d:1"].map(event), number(1, 0)).unwrap();
-    assert_eq!(receipt.exceptions, [(2, QueueFull), (3, QueueFull)]);
+    assert_eq!(receipt.not_stored, [(2, QueueFull), (3, QueueFull)]);
 }
 
 #[test]
 fn full_lane_refuses_only_its_own_key_and_nothing_of_it_overtakes() {
     let mut rig = Rig::new("max_bytes_per_key=30B");
     let receipt = rig.try_push(&["a:1", "a:too-long", "b:1", "a:3"].map(event), None).unwrap();
-    assert_eq!(receipt.exceptions, [(1, KeyFull), (3, BehindRefused)]);
+    assert_eq!(receipt.not_stored, [(1, KeyFull), (3, BehindRefused)]);
     assert_eq!(show(&rig.pull()), "a: 1 | b: 1");
 }
 
@@ -55,21 +55,21 @@ fn full_lane_refuses_only_its_own_key_and_nothing_of_it_overtakes() {
 fn refused_key_stays_refused_until_the_producer_has_seen_that_even_across_a_restart() {
     let mut rig = Rig::new("max_pending_per_key=1");
     assert_eq!(
-        rig.try_push(&["a:1", "a:2"].map(event), number(1, 0)).unwrap().exceptions,
+        rig.try_push(&["a:1", "a:2"].map(event), number(1, 0)).unwrap().not_stored,
         [(1, KeyFull)]
     );
     let lease = rig.pull_one();
     rig.say(lease.ack(1));
     rig.restart();
     assert_eq!(
-        rig.try_push(&["a:3", "b:1"].map(event), number(2, 0)).unwrap().exceptions,
+        rig.try_push(&["a:3", "b:1"].map(event), number(2, 0)).unwrap().not_stored,
         [(0, BehindRefused)]
     );
     assert_eq!(
-        rig.try_push(&[event("a:4")], number(3, 1)).unwrap().exceptions,
+        rig.try_push(&[event("a:4")], number(3, 1)).unwrap().not_stored,
         [(0, BehindRefused)]
     );
-    assert_eq!(rig.try_push(&[event("a:2")], number(4, 3)).unwrap().exceptions, []);
+    assert_eq!(rig.try_push(&[event("a:2")], number(4, 3)).unwrap().not_stored, []);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use keylane_core::balancer::Token;
-use keylane_core::ledger::{EventId, Exception, OnExhausted, OnLoss, Order, Settings, Time};
+use keylane_core::ledger::{EventId, NotStored, OnExhausted, OnLoss, Order, Settings, Time};
 use keylane_core::shard::NewEvent;
 
 use super::rig::Lease;
@@ -19,7 +19,7 @@ pub struct Event {
     pub kind: String,
     pub due: Time,
     pub failures: u32,
-    strikes: u32,
+    own_failures: u32,
     /// It has failed or been put off, so it stays first.
     pub pinned: bool,
     pub sent: bool,
@@ -97,7 +97,7 @@ impl Model {
         events: &[NewEvent<'_>],
         first_id: EventId,
         now: Time,
-    ) -> Option<Vec<(u32, Exception)>> {
+    ) -> Option<Vec<(u32, NotStored)>> {
         let stored =
             self.dead.len() + self.lanes.values().map(|lane| lane.events.len()).sum::<usize>();
         let new = events.iter().filter(|event| self.original(event, now).is_none()).count();
@@ -110,10 +110,10 @@ impl Model {
                 (EventId(first_id.0 + u64::from(position)), self.settings.max_pending_per_key);
             let (original, lane) = (self.original(event, now), self.lane(event.key));
             let exception = match () {
-                () if original.is_some() => Exception::Duplicate(original),
-                () if refused.contains(event.key) => Exception::BehindRefused,
-                () if now < lane.banned_until => Exception::KeyBanned(None),
-                () if lane.events.len() as u64 >= most => Exception::KeyFull,
+                () if original.is_some() => NotStored::Duplicate(original),
+                () if refused.contains(event.key) => NotStored::BehindRefused,
+                () if now < lane.banned_until => NotStored::KeyBanned(None),
+                () if lane.events.len() as u64 >= most => NotStored::KeyFull,
                 () => {
                     let payload = String::from_utf8(event.payload.to_vec()).unwrap();
                     lane.events.push(Event::new(
@@ -220,8 +220,8 @@ impl Model {
         let (most, hold_retry) =
             (self.settings.max_attempts, self.settings.hold_retry.filter(|_| !no_retry));
         let event = self.count_failure(key);
-        event.strikes += 1;
-        let (id, exhausted) = (event.id, no_retry || event.strikes >= most);
+        event.own_failures += 1;
+        let (id, exhausted) = (event.id, no_retry || event.own_failures >= most);
         self.lane(key).waits_until = now + delay;
         if exhausted {
             self.exhaust(key, id, now.after(hold_retry));
@@ -230,19 +230,19 @@ impl Model {
 
     /// The key's lease has expired or its worker has died. Whether an event that was `alone` is blamed depends
     /// on what the server last heard, so the model is told whether that counted against it, and whether for good.
-    pub fn lose(&mut self, key: &str, alone: bool, strikes: u32, exhausted: bool, now: Time) {
+    pub fn lose(&mut self, key: &str, alone: bool, own_failures: u32, exhausted: bool, now: Time) {
         if self.settings.on_loss == OnLoss::Drop {
             return self.drop_lease(key);
         }
         let (most, backoff) = (self.settings.max_attempts, self.settings.retry_max);
         let event = self.count_failure(key);
         assert!(
-            alone || (!exhausted && strikes == event.strikes),
+            alone || (!exhausted && own_failures == event.own_failures),
             "a bystander was blamed: {event:?}"
         );
         assert!(!exhausted || event.failures >= most, "exhausted early: {event:?}");
-        let backs_off = strikes > event.strikes && strikes > 1;
-        event.strikes = strikes;
+        let backs_off = own_failures > event.own_failures && own_failures > 1;
+        event.own_failures = own_failures;
         let id = event.id;
         self.lane(key).waits_until = now + if backs_off { backoff } else { Duration::ZERO };
         if exhausted {
@@ -267,7 +267,7 @@ impl Model {
     pub fn resume(&mut self, key: &str) {
         let lane = self.lane(key);
         if std::mem::take(&mut lane.held) {
-            lane.events.iter_mut().for_each(|event| event.strikes = 0);
+            lane.events.iter_mut().for_each(|event| event.own_failures = 0);
         }
         lane.waits_until = Time::ZERO;
     }
@@ -334,7 +334,7 @@ impl Event {
         let due = Time::from_micros(
             1000 * if delay.is_zero() { micros / 1000 } else { micros.div_ceil(1000) },
         );
-        Self { id, payload, kind, due, failures: 0, strikes: 0, pinned: false, sent: false }
+        Self { id, payload, kind, due, failures: 0, own_failures: 0, pinned: false, sent: false }
     }
 }
 

@@ -1,7 +1,7 @@
 //! One situation, and the five outcomes of `on_overflow`.
 
 use keylane_core::balancer::{Hello, KeyStatus};
-use keylane_core::ledger::{Code, Exception};
+use keylane_core::ledger::{Code, NotStored};
 use keylane_core::shard::Command;
 
 use super::rig::*;
@@ -30,8 +30,8 @@ fn overflow(policy: &str) -> (Rig, Stream, Stream, Outcome) {
         show(&other.take()),
         stuck.read().error.as_ref().is_some_and(|it| it.code == Code::Evicted),
     );
-    let exceptions = rig.try_push(&[event("flood:more")], None).unwrap().exceptions;
-    let flood_banned = matches!(exceptions[..], [(0, Exception::KeyBanned(_))]);
+    let exceptions = rig.try_push(&[event("flood:more")], None).unwrap().not_stored;
+    let flood_banned = matches!(exceptions[..], [(0, NotStored::KeyBanned(_))]);
     (rig, stuck, other, Outcome { at_once, later, evicted, flood_banned })
 }
 
@@ -92,7 +92,7 @@ fn ban_refuses_the_flooding_key_for_a_while_and_keeps_what_it_accepted() {
     rig.kill(&stuck);
     rig.kill(&other);
     rig.restart();
-    assert_eq!(rig.try_push(&[event("flood:more")], None).unwrap().exceptions.len(), 1);
+    assert_eq!(rig.try_push(&[event("flood:more")], None).unwrap().not_stored.len(), 1);
     rig.pass(secs(60));
     rig.push("flood:welcome");
     assert_eq!(rig.pending(), 13);

@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use keylane_core::balancer::{Hello, KeyStatus, Settlement, Token};
-use keylane_core::ledger::{Code, EventId, Exception, Key, OnLoss, OnOverflow, Settings, Time};
+use keylane_core::ledger::{Code, EventId, Key, NotStored, OnLoss, OnOverflow, Settings, Time};
 use keylane_core::shard::{Command, DeadSelection, KeyCommand, NewEvent, Options, PullRequest};
 
 use super::model::Model;
@@ -108,9 +108,9 @@ impl Game {
         let events: Vec<_> = events.collect();
         let expected = self.model.push(&events, self.rig.shard.ledger().next_id(), self.rig.now);
         let mut exceptions =
-            self.rig.try_push(&events, None).ok().map(|receipt| receipt.exceptions);
+            self.rig.try_push(&events, None).ok().map(|receipt| receipt.not_stored);
         for (_, exception) in exceptions.iter_mut().flatten() {
-            if let Exception::KeyBanned(left) = exception {
+            if let NotStored::KeyBanned(left) = exception {
                 *left = None;
             }
         }
@@ -379,8 +379,9 @@ impl Game {
                 let lane = queue.lanes().find(Key::Named(&key)).map(|lane| &queue.lanes()[lane]);
                 let exhausted = queue.dead().get(held.ids[0]).is_some()
                     || lane.is_some_and(|lane| lane.is_held());
-                let strikes =
-                    lane.and_then(|lane| lane.trouble()).map_or(0, |trouble| trouble.strikes);
+                let strikes = lane
+                    .and_then(|lane| lane.retry_state())
+                    .map_or(0, |trouble| trouble.own_failures);
                 let company = before.values().filter(|it| {
                     it.lease
                         .as_ref()

@@ -193,11 +193,11 @@ fn leader_without_proof_of_leadership_grants_nothing_and_confirms_no_renewal() {
     let mut rig = Rig::new("");
     rig.push("a:1 b:1");
     let lease = rig.pull_one();
-    rig.shard.mandate(rig.now);
+    rig.shard.set_leader_lease(rig.now);
     let mut worker = rig.join("w", 1, 1);
     rig.disk_stalled = true;
     assert!(worker.take().is_empty() && rig.begin_saying(lease.renew()).try_recv().is_err());
-    rig.shard.mandate(Time::MAX);
+    rig.shard.set_leader_lease(Time::MAX);
     rig.run();
     assert_eq!(show(&worker.take()), "b: 1");
 }

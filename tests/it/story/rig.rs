@@ -6,12 +6,12 @@ use std::time::Duration;
 use crate::reply;
 use bytes::Bytes;
 use keylane_core::balancer::{
-    Ack, Counters, Hello, KeyStatus, Nack, Parting, Release, Renewal, Settlement, Stale, Token,
+    Ack, Counters, Hello, KeyStatus, Nack, Release, Renewal, Settlement, Stale, StreamEnd, Token,
 };
 use keylane_core::ledger::{BatchNumber, EventId, Key, Ledger, Receipt, Refusal, Time, VERSION};
 use keylane_core::shard::{
-    Acks, Body, Command, Delivery, KeyCommand, Mailbox, NewEvent, Options, Outbox, PullRequest,
-    PushBuilder, Reply, Request, SessionId, Shard, View,
+    Acks, Body, Command, Delivery, KeyCommand, NewEvent, Options, Outbox, OutboxReceiver,
+    PullRequest, PushBuilder, Reply, Request, SessionId, Shard, View,
 };
 use keylane_storage::{Batch, BodiesBuilder, Damage};
 
@@ -127,7 +127,7 @@ pub fn show(leases: &[Lease]) -> String {
 /// A worker's end of its stream.
 pub struct Stream {
     pub session: SessionId,
-    mailbox: Mailbox,
+    mailbox: OutboxReceiver,
     leases: Vec<Lease>,
     pub lost: Vec<Token>,
     pub recalled: Vec<Token>,
@@ -236,7 +236,7 @@ impl Rig {
         self.set_version(self.version);
         self.term += 1;
         self.shard.lead(self.now, self.term);
-        self.shard.mandate(Time::MAX);
+        self.shard.set_leader_lease(Time::MAX);
         self.run();
     }
 
@@ -337,7 +337,7 @@ impl Rig {
     pub fn push(&mut self, events: &str) -> Vec<EventId> {
         let events: Vec<_> = events.split_whitespace().map(event).collect();
         let receipt = self.try_push(&events, None).unwrap();
-        assert_eq!(receipt.exceptions, []);
+        assert_eq!(receipt.not_stored, []);
         (receipt.first_id.0..).take(events.len()).map(EventId).collect()
     }
 
@@ -439,7 +439,7 @@ impl Rig {
     }
 
     pub fn kill(&mut self, stream: &Stream) {
-        self.request(Request::Leave(stream.session, Parting::Broken));
+        self.request(Request::Leave(stream.session, StreamEnd::Broken));
     }
 
     pub fn command(&mut self, command: Command) -> Result<u64, Refusal> {
@@ -535,7 +535,7 @@ pub fn event(text: &str) -> NewEvent<'_> {
 pub fn pull(worker: &str) -> PullRequest {
     let (queue, worker) = (QUEUE.into(), worker.into());
     PullRequest {
-        accompanied: false,
+        has_other_leases: false,
         queue,
         worker,
         max_keys: 1,

@@ -4,7 +4,7 @@
 //! replays to the leader's ledger, and that in the end everything drains and nothing is left.
 //! `KEYLANE_STALL_SEEDS=0..100000` runs other seeds.
 
-use keylane_core::balancer::{BatchSize, Hello, Parting, Resume, Settlement};
+use keylane_core::balancer::{BatchSize, Hello, Resume, Settlement, StreamEnd};
 use keylane_core::ledger::{EventId, HeldLease, Key, Ledger, Order, StreamNumber, Time, WorkerUid};
 use keylane_core::shard::{
     Command, DeadSelection, Delivery, KeyCommand, NewEvent, Options, PullRequest, Request,
@@ -67,7 +67,9 @@ impl Game {
                 rig.restart();
                 self.streams.clear();
             }
-            39 => rig.shard.mandate(random.choice([Time::ZERO, Time::MAX, Time::MAX]).unwrap()),
+            39 => rig
+                .shard
+                .set_leader_lease(random.choice([Time::ZERO, Time::MAX, Time::MAX]).unwrap()),
             _ => {
                 rig.gathering = true;
                 (0..random.u32(1..4)).for_each(|_| self.request());
@@ -106,7 +108,7 @@ impl Game {
             30..34 if self.streams.len() < 4 => self.join(name, min_priority),
             34..38 if !self.streams.is_empty() => {
                 let at = random.usize(..self.streams.len());
-                let parting = random.choice([Parting::Closed, Parting::Broken]).unwrap();
+                let parting = random.choice([StreamEnd::Closed, StreamEnd::Broken]).unwrap();
                 match random.u32(..3) {
                     0 => rig.drain(&self.streams[at], Settlement::default()),
                     _ => rig.request(Request::Leave(self.streams.remove(at).session, parting)),
@@ -231,7 +233,7 @@ impl Game {
         let rig = &mut self.rig;
         (rig.disk_stalled, rig.reads_stalled) = (false, false);
         rig.damaged.clear();
-        rig.shard.mandate(Time::MAX);
+        rig.shard.set_leader_lease(Time::MAX);
         self.pulls.clear();
         self.streams.drain(..).for_each(|stream| rig.kill(&stream));
         rig.set("rate_per_key=off state_ttl=1s affinity_idle=0s");

@@ -1,8 +1,8 @@
 //! The version gate: no record is logged that some member could not apply.
 
 use keylane_core::ledger::{
-    Draft, Epoch, EventId, Handover, LaneChange, Ledger, QueueChange, QueueId, Record, Records,
-    Time, VERSION,
+    BatchBuilder, Epoch, EventId, Handover, LaneChange, Ledger, QueueChange, QueueId, Record,
+    Records, Time, VERSION,
 };
 use keylane_core::shard::{Command, Options};
 
@@ -80,7 +80,7 @@ fn upgrade_gives_old_queues_and_their_workers_the_safe_default() {
 fn replica_stops_at_a_record_that_it_cannot_apply() {
     let unknown = QueueChange::Configure(parse("from_the_future=1"));
     for record in [Record::Version(VERSION + 1), Record::Queue(QueueId(1), unknown)] {
-        let mut draft = Draft::new(Epoch::default(), 1, EventId(1));
+        let mut draft = BatchBuilder::new(Epoch::default(), 1, EventId(1));
         draft.add(&record);
         let error = Ledger::new(0).apply_batch(&draft.finish(Time::ZERO)).unwrap_err();
         assert!(error.to_string().contains("newer version of Keylane"), "{error}");

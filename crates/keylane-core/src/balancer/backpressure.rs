@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Turn, WorkerId};
+use super::{ActiveBalancer, WorkerId};
 use crate::limits::KIB;
 
 /// Nothing tells a balancer when a reply has been read, so while it waits for that it looks this often.
@@ -10,9 +10,9 @@ const RECHECK: Duration = Duration::from_millis(10);
 /// One worker may have unread this fraction of what is free, so that a few that do not read leave room for the rest.
 const SHARES: usize = 8;
 /// However little is free, a worker that has read everything is sent this much.
-const LEAST_WINDOW: usize = 256 * KIB;
+const MIN_WINDOW: usize = 256 * KIB;
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// Before a dispatch.
     pub(super) fn measure_reply_room(&mut self) {
         self.state.reply_room = self.context.replies.free();
@@ -38,7 +38,7 @@ impl Turn<'_> {
     }
 
     fn check_unread(&mut self, id: WorkerId) {
-        let window = (self.state.reply_room / SHARES).max(LEAST_WINDOW);
+        let window = (self.state.reply_room / SHARES).max(MIN_WINDOW);
         let Some(worker) = self.state.workers.get_mut(id) else { return };
         worker.backed_up =
             worker.streaming && worker.unread.bytes() + worker.outgoing_bytes >= window;

@@ -6,14 +6,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{Appetite, PullId, Token, WorkerId};
-use crate::ledger::{Draft, EventId, Refusal, Time};
+use super::{CreditRequest, PullId, Token, WorkerId};
+use crate::ledger::{BatchBuilder, EventId, Refusal, Time};
 use crate::limits::NOTES_PER_SECOND;
 use crate::reply_budget::{Charge, ReplyBudget};
 
 pub struct Context {
     /// Records go here.
-    pub draft: Draft,
+    pub draft: BatchBuilder,
     /// The sequence number of the last batch that was applied.
     pub applied: u64,
     /// The ledger's version once the draft is applied. No record of a later one may be proposed.
@@ -21,7 +21,7 @@ pub struct Context {
     /// Reserved and not yet used.
     pub tokens: Range<u64>,
     /// Whether leases may be granted now: the leader has proof that it still leads.
-    pub mandated: bool,
+    pub has_leader_lease: bool,
     /// Since when the shard has taken no requests, renewals included, because its disk is behind.
     pub blocked_since: Option<Time>,
     pub replies: ReplyBudget,
@@ -36,7 +36,7 @@ pub struct Context {
 /// Something for the shard to do.
 #[derive(Debug)]
 pub enum Effect {
-    /// Fetch the bodies and send the runs, asking [`super::Turn::send`] about each as it goes out.
+    /// Fetch the bodies and send the runs, asking [`super::ActiveBalancer::send`] about each as it goes out.
     Deliver {
         to: WorkerId,
         pull: Option<PullId>,
@@ -49,7 +49,7 @@ pub enum Effect {
     Recall(WorkerId, Token),
     Drain(WorkerId),
     Grace(WorkerId, Duration),
-    Appetite(WorkerId, Appetite),
+    CreditRequest(WorkerId, CreditRequest),
     Disconnect(WorkerId, Refusal),
     /// The oldest job is done and durable, with this count.
     JobDone(u64),
@@ -102,13 +102,13 @@ impl Note {
 }
 
 impl Context {
-    pub fn new(draft: Draft, seed: u64) -> Self {
+    pub fn new(draft: BatchBuilder, seed: u64) -> Self {
         Self {
             draft,
             applied: 0,
             version: 1,
             tokens: 0..0,
-            mandated: false,
+            has_leader_lease: false,
             blocked_since: None,
             replies: ReplyBudget::default(),
             effects: Vec::new(),

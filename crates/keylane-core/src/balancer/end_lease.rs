@@ -3,20 +3,20 @@
 use std::time::Duration;
 
 use super::fence::Fence;
+use super::lane_state::Place;
 use super::lease::Lease;
-use super::list::Place;
 use super::place::Pause;
-use super::{Effect, Note, Token, Turn, Worker, WorkerStatus};
+use super::{ActiveBalancer, Effect, Note, Token, Worker, WorkerStatus};
 use crate::ledger::{
-    HANDOVER_VERSION, Handover, HeldLease, HolderChange, LaneChange, LaneId, Mark, Marks,
-    OnExhausted, PulledLease, Time, Trouble, Wait,
+    EventRef, HANDOVER_VERSION, Handover, HeldLease, HolderChange, LaneChange, LaneId,
+    LanePosition, OnExhausted, PulledLease, RetryState, Time, Wait,
 };
 
 /// Each time that a suspect is lost again, its company shrinks by this factor.
-const COMPANY_DIVISOR: u32 = 8;
+const ISOLATION_DIVISOR: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Ending<'a> {
+pub(super) enum EndReason<'a> {
     Acked,
     Nacked {
         delay: Option<Duration>,
@@ -40,47 +40,51 @@ pub(super) enum Ending<'a> {
     Withdrawn,
 }
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// The one way that a lease ends.
-    pub(super) fn end_lease(&mut self, at: u32, ending: Ending<'_>) {
+    pub(super) fn end_lease(&mut self, at: u32, ending: EndReason<'_>) {
         let lease = self.state.leases.remove(at);
         let (lane, id) = (lease.lane, lease.worker);
         // Nothing can have happened to events that were never sent.
-        let ending = if lease.sent == 0 { Ending::Withdrawn } else { ending };
+        let ending = if lease.sent == 0 { EndReason::Withdrawn } else { ending };
 
         let worker = &mut self.state.workers[id];
         // A pull may go on to other shards, unless it has got a suspect that is to be tried alone.
-        let strangers = match worker.streaming {
-            true => worker.has_strangers(),
-            false => self.queue.part().count() > 1 && lease.company != Some(1),
+        let shares_inbox = match worker.streaming {
+            true => worker.shares_inbox(),
+            false => self.queue.partition().count() > 1 && lease.isolation_limit != Some(1),
         };
-        let company = if strangers { worker.company.max(2) } else { worker.company };
+        let inbox_size =
+            if shares_inbox { worker.reported_inbox.max(2) } else { worker.reported_inbox };
         let unfinished = &lease.run[lease.acked..];
         worker.measure(self.now, self.queue.settings().inbox_target);
         worker.leases -= 1;
-        worker.pressing -= u32::from(lease.pressing);
+        worker.critical -= u32::from(lease.critical);
         worker.inbox -= unfinished.len() as u32;
         worker.inbox_bytes -= unfinished.iter().map(|(_, size)| *size as usize).sum::<usize>();
         worker.inbox_bytes -= lease.head_bytes as usize;
-        worker.acquit(lease.company);
+        worker.lift_isolation(lease.isolation_limit);
         let by_worker = matches!(
             ending,
-            Ending::Acked | Ending::Nacked { .. } | Ending::Released(_) | Ending::Unstarted
+            EndReason::Acked
+                | EndReason::Nacked { .. }
+                | EndReason::Released(_)
+                | EndReason::Unstarted
         );
         if by_worker {
-            worker.company = worker.inbox;
+            worker.reported_inbox = worker.inbox;
         } else if worker.streaming && lease.sent > 0 {
             self.emit(Effect::Lost(id, lease.token));
         }
         self.state.relink(lane, Place::Nowhere, self.now);
 
         if let Some(&(first, _)) = lease.outstanding().first() {
-            self.judge(&lease, first, ending, company);
-            if !matches!(ending, Ending::Unstarted | Ending::Withdrawn) {
+            self.record_outcome(&lease, first, ending, inbox_size);
+            if !matches!(ending, EndReason::Unstarted | EndReason::Withdrawn) {
                 self.log_sent(lane, lease.outstanding().iter().map(|(event, _)| *event).collect());
             }
         }
-        let taken_away = !by_worker && ending != Ending::Withdrawn;
+        let taken_away = !by_worker && ending != EndReason::Withdrawn;
         if taken_away {
             self.state.last_taken_away = self.state.last_taken_away.max(lease.token);
         }
@@ -88,28 +92,28 @@ impl Turn<'_> {
         if lease.logged && !fenced {
             self.log_holders(HolderChange::Returned(lease.token.0));
         }
-        if lease.taken && (ending != Ending::Acked || lease.cut_short) {
-            self.record(lane, LaneChange::Take(Marks::default()));
+        if lease.taken && (ending != EndReason::Acked || lease.truncated) {
+            self.record(lane, LaneChange::Take(LanePosition::default()));
         }
 
         let draining = self.state.workers[id].status == WorkerStatus::Draining;
-        let handed_back = ending == Ending::Unstarted
-            || (ending == Ending::Released(Duration::ZERO)
+        let handed_back = ending == EndReason::Unstarted
+            || (ending == EndReason::Released(Duration::ZERO)
                 && (lease.recalled.is_some() || draining));
-        let spot = &mut self.state.spots[lane];
-        spot.eager =
-            handed_back || matches!(ending, Ending::Lost(_) | Ending::Evicted | Ending::Withdrawn);
-        spot.warm &= by_worker;
+        let lane_state = &mut self.state.lane_states[lane];
+        lane_state.to_front = handed_back
+            || matches!(ending, EndReason::Lost(_) | EndReason::Evicted | EndReason::Withdrawn);
+        lane_state.returning &= by_worker;
         // A pause asks every lease back, and is no reason to move any key.
-        let moves = (handed_back && !self.queue.is_paused()) || ending == Ending::TimedOut;
-        if spot.owner == Some(id) && moves {
-            let why =
+        let moves = (handed_back && !self.queue.is_paused()) || ending == EndReason::TimedOut;
+        if lane_state.owner == Some(id) && moves {
+            let reason =
                 if handed_back { "it was handed back unstarted" } else { "its handler timed out" };
-            self.note(Note::MOVED, Some(lane), Some(id), why);
+            self.note(Note::MOVED, Some(lane), Some(id), reason);
             self.assign(lane, None);
         }
         self.place(lane);
-        self.dismiss_if_done(id);
+        self.remove_if_unused(id);
     }
 
     /// Fences the lane of a lease that was taken from its worker, unless the worker knows that already.
@@ -120,7 +124,7 @@ impl Turn<'_> {
         if needed {
             let (last, logged) = (lease.run[lease.sent - 1].0.id, lease.logged);
             let fence = Fence { holder: lease.worker, until, last, finished: false, logged };
-            self.raise_fence(lease.lane, lease.token, fence);
+            self.add_fence(lease.lane, lease.token, fence);
             if logged {
                 // No event has attempt 0, so a new leader keeps the fence and does not revive the lease.
                 let key = self.queue.lanes()[lease.lane].key().as_str().to_owned();
@@ -143,7 +147,7 @@ impl Turn<'_> {
     }
 
     /// Logs that a handler may see, or may have seen, a lane's events before this position, if the log can hold that.
-    pub(super) fn log_sent(&mut self, lane: LaneId, position: Marks) -> bool {
+    pub(super) fn log_sent(&mut self, lane: LaneId, position: LanePosition) -> bool {
         let possible = self.context.version >= HANDOVER_VERSION;
         if possible {
             self.record(lane, LaneChange::Sent(position));
@@ -152,41 +156,50 @@ impl Turn<'_> {
     }
 
     /// Records what the ending means for the events that were sent and not acked.
-    fn judge(&mut self, lease: &Lease, first: Mark, ending: Ending<'_>, company: u32) {
-        let known =
-            self.queue.lanes()[lease.lane].trouble().filter(|trouble| trouble.event == first);
-        let mut trouble = known.cloned().unwrap_or_else(|| Trouble::new(first));
+    fn record_outcome(
+        &mut self,
+        lease: &Lease,
+        first: EventRef,
+        ending: EndReason<'_>,
+        inbox_size: u32,
+    ) {
+        let known = self.queue.lanes()[lease.lane]
+            .retry_state()
+            .filter(|retry_state| retry_state.event == first);
+        let mut retry_state = known.cloned().unwrap_or_else(|| RetryState::new(first));
         let timed_out = "the handler made no progress within handler_timeout";
         match ending {
-            Ending::Lost(reason) if lease.taken => self.drop_run(lease, reason),
-            Ending::TimedOut if lease.taken => self.drop_run(lease, timed_out),
-            Ending::Evicted if lease.taken => {
+            EndReason::Lost(reason) if lease.taken => self.drop_run(lease, reason),
+            EndReason::TimedOut if lease.taken => self.drop_run(lease, timed_out),
+            EndReason::Evicted if lease.taken => {
                 self.drop_run(lease, "its worker was evicted or cut off")
             }
-            Ending::Lost(reason) => self.lose(lease, trouble, reason, company),
-            Ending::Nacked { delay, reason, shared: true, .. } => {
-                self.fail_together(lease, trouble, reason, delay)
+            EndReason::Lost(reason) => self.lose(lease, retry_state, reason, inbox_size),
+            EndReason::Nacked { delay, reason, shared: true, .. } => {
+                self.fail_together(lease, retry_state, reason, delay)
             }
-            Ending::Nacked { delay, reason, no_retry, .. } => {
-                self.fail(lease, trouble, reason, delay, no_retry)
+            EndReason::Nacked { delay, reason, no_retry, .. } => {
+                self.fail(lease, retry_state, reason, delay, no_retry)
             }
-            Ending::TimedOut
-                if company > 1
-                    && self.state.workers[lease.worker].batch.is_shared_after(trouble.failures) =>
+            EndReason::TimedOut
+                if inbox_size > 1
+                    && self.state.workers[lease.worker]
+                        .batch
+                        .is_shared_after(retry_state.failures) =>
             {
-                self.fail_together(lease, trouble, timed_out, None)
+                self.fail_together(lease, retry_state, timed_out, None)
             }
-            Ending::TimedOut => self.fail(lease, trouble, timed_out, None, false),
-            Ending::Released(delay) if !delay.is_zero() => {
-                trouble.wait = Wait::Delay { until: self.now + delay };
-                self.record(lease.lane, LaneChange::Trouble(Box::new(trouble)));
+            EndReason::TimedOut => self.fail(lease, retry_state, timed_out, None, false),
+            EndReason::Released(delay) if !delay.is_zero() => {
+                retry_state.wait = Wait::Delay { until: self.now + delay };
+                self.record(lease.lane, LaneChange::Retry(Box::new(retry_state)));
             }
-            Ending::Acked
-            | Ending::Released(_)
-            | Ending::Unstarted
-            | Ending::Evicted
-            | Ending::Revoked
-            | Ending::Withdrawn => {}
+            EndReason::Acked
+            | EndReason::Released(_)
+            | EndReason::Unstarted
+            | EndReason::Evicted
+            | EndReason::Revoked
+            | EndReason::Withdrawn => {}
         }
     }
 
@@ -194,68 +207,71 @@ impl Turn<'_> {
     fn fail(
         &mut self,
         lease: &Lease,
-        mut trouble: Trouble,
+        mut retry_state: RetryState,
         reason: &str,
         delay: Option<Duration>,
         no_retry: bool,
     ) {
         self.state.counters.nacked += 1;
-        trouble.strikes = trouble.strikes.saturating_add(1);
+        retry_state.own_failures = retry_state.own_failures.saturating_add(1);
         // Its worker lived to tell.
-        trouble.company = None;
-        let exhausted = no_retry || trouble.strikes >= self.queue.settings().max_attempts;
-        trouble.wait = match exhausted {
+        retry_state.isolation_limit = None;
+        let exhausted = no_retry || retry_state.own_failures >= self.queue.settings().max_attempts;
+        retry_state.wait = match exhausted {
             true => Wait::Hold { since: self.now, retry: !no_retry },
             false => Wait::Backoff {
-                until: self.now + delay.unwrap_or_else(|| self.backoff(trouble.strikes)),
+                until: self.now + delay.unwrap_or_else(|| self.backoff(retry_state.own_failures)),
             },
         };
-        self.record_failure(lease, trouble, reason);
+        self.record_failure(lease, retry_state, reason);
     }
 
     /// The event was in a call that failed, with others. It is exhausted only by the failures that it has alone.
     fn fail_together(
         &mut self,
         lease: &Lease,
-        mut trouble: Trouble,
+        mut retry_state: RetryState,
         reason: &str,
         delay: Option<Duration>,
     ) {
         self.state.counters.nacked += 1;
-        let delay = delay.unwrap_or_else(|| self.backoff(trouble.failures.saturating_add(1)));
-        (trouble.company, trouble.wait) = (None, Wait::Backoff { until: self.now + delay });
-        self.record_failure(lease, trouble, reason);
+        let delay = delay.unwrap_or_else(|| self.backoff(retry_state.failures.saturating_add(1)));
+        (retry_state.isolation_limit, retry_state.wait) =
+            (None, Wait::Backoff { until: self.now + delay });
+        self.record_failure(lease, retry_state, reason);
     }
 
     /// The event was in an inbox of `company` events that was lost.
-    fn lose(&mut self, lease: &Lease, mut trouble: Trouble, reason: &str, company: u32) {
+    fn lose(&mut self, lease: &Lease, mut retry_state: RetryState, reason: &str, inbox_size: u32) {
         self.state.counters.lost += 1;
-        let alone = company <= 1;
+        let alone = inbox_size <= 1;
         // One loss says nothing, and must not slow a large inbox down.
-        if alone || trouble.losses > 0 || trouble.company.is_some() {
-            let smaller = (company / COMPANY_DIVISOR).max(1);
-            trouble.company = Some(smaller.min(trouble.company.unwrap_or(u32::MAX)))
-                .filter(|_| trouble.failures > 0);
+        if alone || retry_state.shared_losses > 0 || retry_state.isolation_limit.is_some() {
+            let smaller = (inbox_size / ISOLATION_DIVISOR).max(1);
+            retry_state.isolation_limit =
+                Some(smaller.min(retry_state.isolation_limit.unwrap_or(u32::MAX)))
+                    .filter(|_| retry_state.failures > 0);
         }
-        let count = if alone { &mut trouble.strikes } else { &mut trouble.losses };
+        let count =
+            if alone { &mut retry_state.own_failures } else { &mut retry_state.shared_losses };
         *count = count.saturating_add(1);
-        let attempts = trouble.strikes.saturating_add(trouble.losses);
-        trouble.wait = if !alone {
+        let attempts = retry_state.own_failures.saturating_add(retry_state.shared_losses);
+        retry_state.wait = if !alone {
             Wait::None
         } else if attempts >= self.queue.settings().max_attempts {
             // Trying a killer again on a timer would go on killing workers for ever.
             Wait::Hold { since: self.now, retry: false }
-        } else if trouble.strikes > 1 {
+        } else if retry_state.own_failures > 1 {
             // A connection that keeps breaking must not use up the attempts in a moment.
             Wait::Backoff { until: self.now + self.backoff(attempts) }
         } else {
             Wait::None
         };
-        self.record_failure(lease, trouble, reason);
+        self.record_failure(lease, retry_state, reason);
     }
 
-    fn record_failure(&mut self, lease: &Lease, mut trouble: Trouble, reason: &str) {
-        let exhausted = matches!(trouble.wait, Wait::Hold { .. });
+    fn record_failure(&mut self, lease: &Lease, mut retry_state: RetryState, reason: &str) {
+        let exhausted = matches!(retry_state.wait, Wait::Hold { .. });
         let skip = exhausted && self.queue.settings().on_exhausted == OnExhausted::Skip;
         let kind = if skip {
             Note::DEAD
@@ -266,11 +282,11 @@ impl Turn<'_> {
         };
         self.note(kind, Some(lease.lane), Some(lease.worker), reason);
         if skip {
-            return self.bury(lease.lane, vec![trouble.event], reason, true);
+            return self.dead_letter(lease.lane, vec![retry_state.event], reason, true);
         }
-        trouble.failures = trouble.failures.saturating_add(1);
-        reason.clone_into(&mut trouble.reason);
-        self.record(lease.lane, LaneChange::Trouble(Box::new(trouble)));
+        retry_state.failures = retry_state.failures.saturating_add(1);
+        reason.clone_into(&mut retry_state.reason);
+        self.record(lease.lane, LaneChange::Retry(Box::new(retry_state)));
     }
 
     /// With `on_loss = drop`, what a worker may have started is never sent again.
@@ -278,7 +294,7 @@ impl Turn<'_> {
         self.state.counters.lost += 1;
         let reason = format!("{reason}, and on_loss is drop");
         self.note(Note::DEAD, Some(lease.lane), Some(lease.worker), &reason);
-        self.bury(
+        self.dead_letter(
             lease.lane,
             lease.outstanding().iter().map(|(event, _)| *event).collect(),
             &reason,
@@ -286,52 +302,58 @@ impl Turn<'_> {
         );
     }
 
-    pub(super) fn bury(&mut self, lane: LaneId, events: Vec<Mark>, reason: &str, failed: bool) {
+    pub(super) fn dead_letter(
+        &mut self,
+        lane: LaneId,
+        events: Vec<EventRef>,
+        reason: &str,
+        failed: bool,
+    ) {
         self.state.counters.dead_lettered += events.len() as u64;
-        self.record(lane, LaneChange::Bury { events, reason, failed });
+        self.record(lane, LaneChange::DeadLetter { events, reason, failed });
     }
 
     /// Doubles from `retry_min` to `retry_max`, with jitter so that keys that failed together do not return together.
-    fn backoff(&mut self, strikes: u32) -> Duration {
-        let (least, most) = (self.queue.settings().retry_min, self.queue.settings().retry_max);
-        let step = least.saturating_mul(2u32.saturating_pow(strikes - 1)).min(most);
-        step.mul_f64(0.75 + self.context.random.f64() / 2.0).min(most).max(least)
+    fn backoff(&mut self, own_failures: u32) -> Duration {
+        let (least, limit) = (self.queue.settings().retry_min, self.queue.settings().retry_max);
+        let step = least.saturating_mul(2u32.saturating_pow(own_failures - 1)).min(limit);
+        step.mul_f64(0.75 + self.context.random.f64() / 2.0).min(limit).max(least)
     }
 
     /// A run that was granted cannot be sent: its pull or stream has gone. What was sent before it may
     /// still be running, so that part of the lease stays.
     pub fn withdraw(&mut self, token: Token) {
         if let Some(at) = self.state.leases.find(token) {
-            self.cut_off(at, 0);
+            self.truncate_lease(at, 0);
         }
     }
 
     /// Only the first `sound` events of a run could be read. Those are sent; once the damaged one is
     /// first, its key is held, and no attempt is used.
-    pub fn damaged(&mut self, token: Token, sound: usize, damage: &str) {
+    pub fn damaged(&mut self, token: Token, readable: usize, damage: &str) {
         let Some(at) = self.state.leases.find(token) else { return };
         let lease = &self.state.leases[at];
-        if lease.sent + sound == 0 {
+        if lease.sent + readable == 0 {
             let (lane, until) = (lease.lane, self.now.after(self.queue.settings().hold_retry));
             let pause = Pause { until, damage: Some((lease.run[0].0, damage.to_owned())) };
             self.state.pauses.insert(lane, pause);
             self.note(Note::HELD, Some(lane), None, damage);
         }
-        self.cut_off(at, sound);
+        self.truncate_lease(at, readable);
     }
 
     /// Takes back the events of a lease that are not yet sent, but for the first `kept`.
-    pub(super) fn cut_off(&mut self, at: u32, kept: usize) {
+    pub(super) fn truncate_lease(&mut self, at: u32, kept: usize) {
         let lease = &mut self.state.leases[at];
         let kept = lease.sent.saturating_add(kept);
         if kept == 0 {
-            return self.end_lease(at, Ending::Withdrawn);
+            return self.end_lease(at, EndReason::Withdrawn);
         }
         let worker = &mut self.state.workers[lease.worker];
         for (_, size) in lease.run.drain(kept.min(lease.run.len())..) {
             worker.inbox -= 1;
             worker.inbox_bytes -= size as usize;
         }
-        lease.cut_short = true;
+        lease.truncated = true;
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Token, Turn, WorkerId};
+use super::{ActiveBalancer, Token, WorkerId};
 use crate::ledger::{EventId, HolderChange, LaneId, Time};
 
 #[derive(Clone, Copy, Debug)]
@@ -57,9 +57,9 @@ impl Fences {
     }
 }
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// The token has no fence yet. The lane must be placed afterwards.
-    pub(super) fn raise_fence(&mut self, lane: LaneId, token: Token, fence: Fence) {
+    pub(super) fn add_fence(&mut self, lane: LaneId, token: Token, fence: Fence) {
         self.state.workers[fence.holder].fences += 1;
         self.state.fences.lanes.insert(token, lane);
         self.state.fences.by_lane.insert((lane, token), fence);
@@ -85,13 +85,14 @@ impl Turn<'_> {
 
     /// The worker that is to get a lane instead of one that is still busy with it. If there is none, the lane waits.
     pub(super) fn substitute(&mut self, lane: LaneId) -> Option<WorkerId> {
-        let (target, rank) = (self.queue.settings().inbox_target, self.queue.lanes()[lane].rank());
-        let able = self.state.workers.iter().filter(|(id, it)| {
+        let (target, priority) =
+            (self.queue.settings().inbox_target, self.queue.lanes()[lane].top_priority());
+        let eligible = self.state.workers.iter().filter(|(id, it)| {
             it.has_room(target)
-                && it.min_priority <= rank
+                && it.min_priority <= priority
                 && !self.state.fences.keeps_out(lane, *id)
         });
-        let found = able.min_by_key(|(_, it)| it.load(target)).map(|(id, _)| id);
+        let found = eligible.min_by_key(|(_, it)| it.load(target)).map(|(id, _)| id);
         if found.is_none() {
             let all = (lane, Token(0))..=(lane, Token(u64::MAX));
             for (_, fence) in self.state.fences.by_lane.range_mut(all) {
@@ -109,7 +110,7 @@ impl Turn<'_> {
             self.log_holders(HolderChange::Returned(token.0));
         }
         self.state.workers[fence.holder].fences -= 1;
-        self.dismiss_if_done(fence.holder);
+        self.remove_if_unused(fence.holder);
         Some(lane)
     }
 }

@@ -5,26 +5,26 @@ use std::time::Duration;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
+use super::lane_state::Place;
 use super::lease::Lease;
-use super::list::Place;
 use super::place::Pause;
-use super::{Effect, Note, Run, Token, Turn, Worker, WorkerId};
+use super::{ActiveBalancer, Effect, Note, Run, Token, Worker, WorkerId};
 use crate::ledger::{
-    HeldLease, HolderChange, LaneChange, LaneId, Mark, Marks, OnLoss, PulledLease,
+    EventRef, HeldLease, HolderChange, LaneChange, LaneId, LanePosition, OnLoss, PulledLease,
 };
 use crate::limits::{RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
 
 /// A key with a `rate_per_key` is sent this much of its allowance at a time.
 const RATE_STEP: Duration = Duration::from_millis(50);
 
-type Cut = SmallVec<[(Mark, u32); 1]>;
+type RunEvents = SmallVec<[(EventRef, u32); 1]>;
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// Whether anything may be granted now.
     pub(super) fn is_open(&self) -> bool {
-        self.context.mandated
+        self.context.has_leader_lease
             && !self.queue.is_paused()
-            && self.state.settles <= self.context.applied
+            && self.state.pending_batch <= self.context.applied
             && !self.state.jobs.is_purging()
             && self.state.takeover.is_none()
             && self.state.opens_at(self.queue) <= self.now
@@ -33,7 +33,7 @@ impl Turn<'_> {
     pub(super) fn may_grant(&self) -> bool {
         !self.context.tokens.is_empty()
             && self.state.reply_room > 0
-            && self.state.counters.dead_lettered < self.state.most_dead
+            && self.state.counters.dead_lettered < self.state.dead_letter_limit
     }
 
     /// Leases a ready lane to a worker with room, and returns the length of the run. Either way the lane
@@ -47,18 +47,21 @@ impl Turn<'_> {
         let (target, ttl, rate) =
             (settings.inbox_target, settings.lease_timeout, settings.rate_per_key);
         let taken = settings.on_loss == OnLoss::Drop;
-        let trouble = self.queue.lanes()[lane].trouble();
-        let (company, failures) =
-            trouble.map_or((None, 0), |trouble| (trouble.company, trouble.failures));
-        let pressing = self.state.spots[lane].pressing && it.streaming;
+        let retry_state = self.queue.lanes()[lane].retry_state();
+        let (isolation_limit, failures) = retry_state
+            .map_or((None, 0), |retry_state| (retry_state.isolation_limit, retry_state.failures));
+        let critical = self.state.lane_states[lane].critical && it.streaming;
         // With a single event, a pressing lease would end before it could be extended.
-        let room = if pressing { it.spare_credit() } else { it.room(target) };
+        let room = if critical { it.spare_credit() } else { it.room(target) };
         let whole_call = if it.has_free_handler() { self.batch_run(it) } else { 0 };
-        let most = (it.run_length(target).min(room).max(whole_call.min(it.spare_credit() + 1)))
+        let limit = (it.run_length(target).min(room).max(whole_call.min(it.spare_credit() + 1)))
             .min(settings.max_events_per_lease)
-            .min(company.map_or(u32::MAX, |company| company.saturating_sub(it.inbox)))
+            .min(
+                isolation_limit
+                    .map_or(u32::MAX, |isolation_limit| isolation_limit.saturating_sub(it.inbox)),
+            )
             .min(rate.map_or(u32::MAX, |rate| (rate.0 * RATE_STEP.as_secs_f64()) as u32));
-        let run = self.cut(lane, worker, &Marks::default(), most.max(1));
+        let run = self.select_run(lane, worker, &LanePosition::default(), limit.max(1));
         if run.is_empty() {
             // Out of line first, so that no bug can make a dispatch try it for ever.
             self.state.relink(lane, Place::Nowhere, self.now);
@@ -72,7 +75,7 @@ impl Turn<'_> {
             .unwrap_or_default();
         let head_bytes = (self.queue.lanes()[lane].key().as_str().len() + state.len()) as u32;
         let token = Token(self.context.tokens.next().expect("a token is left"));
-        let returning = self.claim(lane, worker);
+        let returning = self.assign_on_grant(lane, worker);
         let lease = Lease::new(lane, token, worker, ttl, self.now, run);
         let logged = !self.state.workers[worker].streaming && self.logs_holders();
         let (events, attempt) = (lease.run.len() as u32, failures.saturating_add(1));
@@ -86,15 +89,22 @@ impl Turn<'_> {
             self.log_holders(HolderChange::Pulled(PulledLease { lease, ttl }));
         }
         if taken || logged {
-            self.state.workers[worker].logged_in = self.context.draft.sequence();
+            self.state.workers[worker].logged_batch = self.context.draft.sequence();
         }
         if let Some(rate) = rate {
             let until = self.now + Duration::from_secs_f64(f64::from(events) / rate.0);
             self.state.pauses.insert(lane, Pause { until, damage: None });
         }
-        let at = self.start_lease(Lease { head_bytes, company, logged, taken, pressing, ..lease });
+        let at = self.start_lease(Lease {
+            head_bytes,
+            isolation_limit,
+            logged,
+            taken,
+            critical,
+            ..lease
+        });
         self.state.counters.leases += 1;
-        self.post(at, state, attempt, returning);
+        self.enqueue_run(at, state, attempt, returning);
         events
     }
 
@@ -106,8 +116,8 @@ impl Turn<'_> {
             worker.progressed(self.now);
         }
         worker.leases += 1;
-        worker.pressing += u32::from(lease.pressing);
-        worker.suspects.extend(lease.company);
+        worker.critical += u32::from(lease.critical);
+        worker.suspects.extend(lease.isolation_limit);
         worker.inbox_bytes += lease.head_bytes as usize;
         let at = self.state.leases.insert(lease);
         self.state.relink(lane, Place::Leased(at), self.now);
@@ -124,21 +134,22 @@ impl Turn<'_> {
     }
 
     /// Assigns the lane to the worker that is getting it, and says whether that had its last lease too.
-    fn claim(&mut self, lane: LaneId, worker: WorkerId) -> bool {
-        let (spot, named) = (self.state.spots[lane], !self.state.workers[worker].name.is_empty());
-        let kept = spot.owner == Some(worker);
+    fn assign_on_grant(&mut self, lane: LaneId, worker: WorkerId) -> bool {
+        let (lane_state, named) =
+            (self.state.lane_states[lane], !self.state.workers[worker].name.is_empty());
+        let kept = lane_state.owner == Some(worker);
         if !kept {
             let keyed = !self.queue.lanes()[lane].key().as_str().is_empty();
             self.assign(lane, Some(worker).filter(|_| named && keyed));
-            if spot.owner.is_some() {
+            if lane_state.owner.is_some() {
                 self.state.counters.moves += 1;
                 self.note(Note::MOVED, Some(lane), Some(worker), "its worker had no room");
             } else if named && keyed {
                 self.note(Note::ASSIGNED, Some(lane), Some(worker), "it was the least loaded");
             }
         }
-        self.state.spots[lane].warm = true;
-        kept && spot.warm
+        self.state.lane_states[lane].returning = true;
+        kept && lane_state.returning
     }
 
     /// Notes that a lease's lane may have more for it.
@@ -155,11 +166,11 @@ impl Turn<'_> {
     pub(super) fn extend(
         &mut self,
         token: Token,
-        pressing: bool,
-        clearing: Option<WorkerId>,
+        critical: bool,
+        isolating: Option<WorkerId>,
     ) -> bool {
         let Some(at) =
-            self.state.leases.find(token).filter(|at| self.state.leases[*at].pressing == pressing)
+            self.state.leases.find(token).filter(|at| self.state.leases[*at].critical == critical)
         else {
             return false;
         };
@@ -168,18 +179,18 @@ impl Turn<'_> {
         let plain = !lease.taken
             && settings.on_loss == OnLoss::Retry
             && settings.rate_per_key.is_none()
-            && lease.company.is_none();
-        let staying = !lease.cut_short
+            && lease.isolation_limit.is_none();
+        let staying = !lease.truncated
             && lease.recalled.is_none()
-            && self.state.spots[lease.lane].owner == Some(lease.worker);
+            && self.state.lane_states[lease.lane].owner == Some(lease.worker);
         // A lease that never ends must not keep other keys waiting, in this inbox or outside it.
-        let unopposed = worker.leases <= worker.concurrency;
-        let fair = match pressing {
-            _ if clearing == Some(lease.worker) => false,
+        let has_handler_each = worker.leases <= worker.concurrency;
+        let fair = match critical {
+            _ if isolating == Some(lease.worker) => false,
             // What a pressing lane crowds out is asked back.
-            true => unopposed || worker.pressing <= worker.concurrency,
+            true => has_handler_each || worker.critical <= worker.concurrency,
             false => {
-                unopposed
+                has_handler_each
                     && (self.state.ready.occupied() | worker.deferred.occupied())
                         >> worker.min_priority
                         == 0
@@ -193,59 +204,65 @@ impl Turn<'_> {
             self.queue.lanes()[lease.lane].events_after(settings.order, &lease.end).passed();
         // The next call starts as this one returns, so its events must be there by then.
         let ahead = worker.run_length(target).max(2 * self.batch_run(worker));
-        let most = (settings.max_events_per_lease.saturating_sub(not_durable))
+        let limit = (settings.max_events_per_lease.saturating_sub(not_durable))
             .min(ahead.saturating_sub(lease.outstanding().len() as u32))
             .min(worker.spare_credit());
-        let more = self.cut(lease.lane, lease.worker, &lease.end, most);
+        let more = self.select_run(lease.lane, lease.worker, &lease.end, limit);
         if !more.is_empty() {
             let lease = &mut self.state.leases[at];
             lease.trim();
             more.iter().for_each(|(event, _)| lease.end.pass(*event));
             lease.run.extend(more);
-            self.post(at, Bytes::new(), 1, true);
+            self.enqueue_run(at, Bytes::new(), 1, true);
         }
         true
     }
 
     /// The events from a position on that may be sent now, with their sizes.
-    fn cut(&self, id: LaneId, worker: WorkerId, from: &Marks, most: u32) -> Cut {
+    fn select_run(
+        &self,
+        id: LaneId,
+        worker: WorkerId,
+        from: &LanePosition,
+        limit: u32,
+    ) -> RunEvents {
         let (lane, settings, worker) =
             (&self.queue.lanes()[id], self.queue.settings(), &self.state.workers[worker]);
         let mut events = lane.events_after(settings.order, from);
-        events.warm(most as usize);
-        let mut cut =
-            Cut::with_capacity((most as usize).min(lane.depth() - events.passed() as usize));
-        let (mut bytes, room, mortal) = (0, worker.room_bytes(), settings.has_event_ttl());
+        events.warm(limit as usize);
+        let mut run =
+            RunEvents::with_capacity((limit as usize).min(lane.depth() - events.passed() as usize));
+        let (mut bytes, room, has_ttl) = (0, worker.room_bytes(), settings.has_event_ttl());
         // A worker with a `min_priority` takes lesser events only to get at the ones that it wants.
-        while cut.len() < most as usize
-            && (worker.min_priority == 0 || events.rank() >= Some(worker.min_priority))
+        while run.len() < limit as usize
+            && (worker.min_priority == 0 || events.top_priority() >= Some(worker.min_priority))
         {
             let Some((event, slot)) = events.next() else { break };
             bytes += slot.size() as usize + SENT_EVENT_OVERHEAD;
             if self.now < slot.due()
-                || (bytes > room && !cut.is_empty())
-                || (mortal && self.has_expired(id, event, slot))
+                || (bytes > room && !run.is_empty())
+                || (has_ttl && self.has_expired(id, event, slot))
             {
                 break;
             }
-            cut.push((event, slot.size()));
+            run.push((event, slot.size()));
         }
-        cut
+        run
     }
 
     /// Puts the part of a lease's run that is not yet sent in its worker's inbox.
-    fn post(&mut self, at: u32, state: Bytes, attempt: u32, returning: bool) {
+    fn enqueue_run(&mut self, at: u32, state: Bytes, attempt: u32, returning: bool) {
         // An event that has been sent never runs out of time, so the log must know of it before the worker does.
         if self.queue.settings().has_event_ttl() {
             let lease = &self.state.leases[at];
             let worker = lease.worker;
             if self.log_sent(lease.lane, lease.end.clone()) {
-                self.state.workers[worker].logged_in = self.context.draft.sequence();
+                self.state.workers[worker].logged_batch = self.context.draft.sequence();
             }
         }
         let lease = &self.state.leases[at];
         let (id, events) = (lease.worker, &lease.run[lease.sent..]);
-        let seen = |(event, _): &(Mark, u32)| self.may_have_been_seen(lease.lane, *event);
+        let seen = |(event, _): &(EventRef, u32)| self.may_have_been_seen(lease.lane, *event);
         let redelivered = events.iter().rposition(seen).map_or(0, |last| last + 1);
         let key = self.queue.lanes()[lease.lane].key().as_str().to_owned();
         let bytes = events.iter().map(|(_, size)| *size as usize).sum::<usize>();
@@ -255,7 +272,7 @@ impl Turn<'_> {
         }
         worker.inbox += events.len() as u32;
         worker.inbox_bytes += bytes;
-        worker.company = worker.inbox;
+        worker.reported_inbox = worker.inbox;
         let size = bytes + key.len() + state.len() + (events.len() + 1) * SENT_EVENT_OVERHEAD;
         worker.outgoing_bytes += size;
         worker.outgoing.push(Run {
@@ -267,7 +284,7 @@ impl Turn<'_> {
             attempt,
             redelivered,
             follows: lease.run[..lease.sent].last().map(|(event, _)| event.id),
-            keep_running: lease.pressing,
+            keep_running: lease.critical,
             returning: returning && worker.streaming,
         });
         let full = |pull: &super::Pull| {
@@ -292,7 +309,7 @@ impl Turn<'_> {
         if let Some(pull) = &pull {
             self.state.pull_deadlines.remove(&(pull.deadline, pull.id));
         }
-        let after_batch = worker.logged_in;
+        let after_batch = worker.logged_batch;
         self.emit(Effect::Deliver {
             to,
             pull: pull.map(|pull| pull.id),

@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::ending::Ending;
+use super::end_lease::EndReason;
 use super::fence::Fence;
+use super::lane_state::Place;
 use super::lease::Lease;
-use super::list::Place;
-use super::{Effect, Token, Turn, WorkerId, WorkerStatus};
+use super::{ActiveBalancer, Effect, Token, WorkerId, WorkerStatus};
 use crate::ledger::{
     Code, EventId, HANDOVER_VERSION, HeldLease, HolderChange, Key, LaneId, LoggedWorker,
     QueueChange, Record, Refusal, StreamNumber, Time, WorkerUid,
@@ -24,7 +24,7 @@ pub struct Resume {
     pub leases: Vec<HeldLease>,
 }
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// Whether the ledger is told who may hold leases.
     pub(super) fn logs_holders(&self) -> bool {
         self.context.version >= HANDOVER_VERSION && !self.queue.settings().grace().is_zero()
@@ -35,12 +35,12 @@ impl Turn<'_> {
     }
 
     /// The settings or the ledger's version have changed.
-    pub(super) fn review_graces(&mut self) {
+    pub(super) fn update_graces(&mut self) {
         self.log_maybe_sent();
         let streams = self.state.workers.iter().filter(|(_, it)| it.status != WorkerStatus::Gone);
         for id in streams.filter(|(_, it)| it.streaming).map(|(id, _)| id).collect::<Vec<_>>() {
             let before = self.state.workers[id].grace;
-            self.enroll(id);
+            self.register(id);
             if self.state.workers[id].grace != before {
                 self.emit(Effect::Grace(id, self.state.workers[id].grace));
             }
@@ -48,7 +48,7 @@ impl Turn<'_> {
     }
 
     /// Gives a worker with a stream its grace, and logs it before it is sent anything more.
-    pub(super) fn enroll(&mut self, id: WorkerId) {
+    pub(super) fn register(&mut self, id: WorkerId) {
         let (worker, grace) = (&mut self.state.workers[id], self.queue.settings().grace());
         // A worker that resumes counts on what it was told, and may not hear of a shorter grace in time.
         worker.grace = if worker.resumes { worker.grace.max(grace) } else { grace };
@@ -60,11 +60,11 @@ impl Turn<'_> {
             return;
         }
         // No other leader has this token, so no other worker has this uid.
-        let made_up =
-            u128::from(self.context.tokens.start) << 64 | u128::from(self.state.made_uids);
-        let uid = *worker.uid.get_or_insert(WorkerUid(made_up));
-        self.state.made_uids += 1;
-        (worker.logged, worker.logged_in) = (Some(entry), self.context.draft.sequence());
+        let generated =
+            u128::from(self.context.tokens.start) << 64 | u128::from(self.state.generated_uids);
+        let uid = *worker.uid.get_or_insert(WorkerUid(generated));
+        self.state.generated_uids += 1;
+        (worker.logged, worker.logged_batch) = (Some(entry), self.context.draft.sequence());
         self.log_holders(HolderChange::Joined(uid, entry));
     }
 
@@ -88,7 +88,7 @@ impl Turn<'_> {
         let worker = &mut self.state.workers[id];
         (worker.uid, worker.stream, worker.resumes) = (Some(uid), stream, true);
         worker.grace = worker.grace.max(former.map(|it| it.grace).unwrap_or_default());
-        self.enroll(id);
+        self.register(id);
 
         if self.state.workers[id].asked_to_drain {
             self.emit(Effect::Drain(id));
@@ -98,9 +98,12 @@ impl Turn<'_> {
         let named: BTreeMap<_, _> = leases.into_iter().map(|it| (Token(it.token), it)).collect();
         let unnamed = |lease: &Lease| lease.worker == id && !named.contains_key(&lease.token);
         // With no grace it has dropped its reports, and may have handled what it does not name.
-        let forgetful = self.state.workers[id].grace.is_zero();
+        let dropped_reports = self.state.workers[id].grace.is_zero();
         for at in self.state.leases.select(unnamed) {
-            self.end_lease(at, if forgetful { Ending::Evicted } else { Ending::Unstarted });
+            self.end_lease(
+                at,
+                if dropped_reports { EndReason::Evicted } else { EndReason::Unstarted },
+            );
         }
         let fences = self.state.fences.iter().filter(|(_, _, fence)| fence.holder == id);
         let given_back = fences.map(|(_, token, _)| token).filter(|it| !named.contains_key(it));
@@ -109,7 +112,7 @@ impl Turn<'_> {
         let kept = |held: &HeldLease| self.resume_lease(id, held, former.is_some());
         let kept: Vec<_> = named.values().map(kept).collect();
         let worker = &mut self.state.workers[id];
-        worker.company = worker.inbox;
+        worker.reported_inbox = worker.inbox;
         named.into_keys().zip(kept).filter(|(_, kept)| !kept).map(|(token, _)| token).collect()
     }
 
@@ -133,7 +136,7 @@ impl Turn<'_> {
         let Some(lane) = self.lane_of(held) else {
             // An event without a key, and no id to find it by.
             self.state.takeover.iter_mut().for_each(|it| it.unnamed |= inherited);
-            first_id.into_iter().for_each(|first_id| self.doubt_events_below(first_id));
+            first_id.into_iter().for_each(|first_id| self.mark_maybe_sent_below(first_id));
             return false;
         };
         let ttl = self.queue.settings().lease_timeout.max(grace);
@@ -141,7 +144,8 @@ impl Turn<'_> {
             return true;
         }
         // If nothing took the lease away and its events are gone, the worker's own ack got through.
-        let pending = |id: &EventId| self.queue.lanes()[lane].contains(*id) || self.was_buried(*id);
+        let pending =
+            |id: &EventId| self.queue.lanes()[lane].contains(*id) || self.is_dead_letter(*id);
         let finished = (inherited || token > self.state.last_taken_away)
             && !held.ids.is_empty()
             && !held.ids.iter().any(pending);
@@ -149,7 +153,7 @@ impl Turn<'_> {
             self.log_given_up(lane, held, first_id);
         }
         let until = if inherited { self.now + grace } else { self.now };
-        self.raise_fence(lane, token, Fence { finished, ..self.fence_for(id, held, until) });
+        self.add_fence(lane, token, Fence { finished, ..self.fence_for(id, held, until) });
         self.place(lane);
         finished
     }
@@ -158,19 +162,19 @@ impl Turn<'_> {
     fn keep_started(&mut self, at: u32, held: &HeldLease) -> bool {
         let lease = &mut self.state.leases[at];
         let Some(count) = held.ids.last().and_then(|last| lease.count_through(*last)) else {
-            self.end_lease(at, Ending::Evicted);
+            self.end_lease(at, EndReason::Evicted);
             return false;
         };
         if count <= lease.acked {
             // Its ack got through, and it had started nothing after that.
             let (lane, token, id) = (lease.lane, lease.token, lease.worker);
             let fence = Fence { finished: true, ..self.fence_for(id, held, self.now) };
-            self.raise_fence(lane, token, fence);
-            self.end_lease(at, Ending::Unstarted);
+            self.add_fence(lane, token, fence);
+            self.end_lease(at, EndReason::Unstarted);
             return true;
         }
         (lease.sent, lease.expires) = (count, self.now + lease.ttl);
-        self.cut_off(at, 0);
+        self.truncate_lease(at, 0);
         true
     }
 
@@ -182,26 +186,28 @@ impl Turn<'_> {
         held: &HeldLease,
         ttl: Duration,
     ) -> Option<u32> {
-        let (spot, it) = (self.state.spots[lane], &self.queue.lanes()[lane]);
+        let (lane_state, it) = (self.state.lane_states[lane], &self.queue.lanes()[lane]);
         let (finished, rest) = held.ids.split_at(held.ids.iter().position(|id| it.contains(*id))?);
         let mut events = it.events(self.queue.settings().order);
         let run = rest.iter().map(|id| events.pass_event(*id).map(|(it, slot)| (it, slot.size())));
         let run = run.collect::<Option<smallvec::SmallVec<[_; 1]>>>()?;
         // If the event has failed since, the old leader had ended the lease.
-        let failures = it.trouble().filter(|it| it.event == run[0].0).map_or(0, |it| it.failures);
+        let failures =
+            it.retry_state().filter(|it| it.event == run[0].0).map_or(0, |it| it.failures);
         let attempt = if finished.is_empty() { held.attempt } else { 1 };
-        let changing = spot.settles > self.context.applied || self.state.jobs.is_purging();
+        let changing =
+            lane_state.pending_batch > self.context.applied || self.state.jobs.is_purging();
         // The old leader had also ended it if one of its events is a dead letter.
-        let buried = finished.iter().any(|id| self.was_buried(*id));
-        if changing || buried || failures.saturating_add(1) != attempt {
+        let has_dead_letter = finished.iter().any(|id| self.is_dead_letter(*id));
+        if changing || has_dead_letter || failures.saturating_add(1) != attempt {
             return None;
         }
         let (token, taken) = (Token(held.token), it.taken().is_some());
-        if let Place::Leased(other) = spot.place {
+        if let Place::Leased(other) = lane_state.place {
             if token < self.state.leases[other].token {
                 return None;
             }
-            self.end_lease(other, Ending::Withdrawn);
+            self.end_lease(other, EndReason::Withdrawn);
         }
         let lease = Lease {
             expires: self.now + ttl,
@@ -209,7 +215,7 @@ impl Turn<'_> {
             sent: run.len(),
             trimmed: finished.iter().copied().min().zip(finished.iter().copied().max()),
             taken,
-            cut_short: true,
+            truncated: true,
             ..Lease::new(lane, token, id, ttl, self.now, run)
         };
         let worker = &mut self.state.workers[id];
@@ -224,7 +230,7 @@ impl Turn<'_> {
             (key, id) => Key::of(key, id.copied().unwrap_or_default()),
         };
         let lane = self.queue.lanes_mut().open(key);
-        self.fit_spots();
+        self.fit_lane_states();
         Some(lane)
     }
 

@@ -5,9 +5,9 @@
 
 use std::collections::VecDeque;
 
-use super::ending::Ending;
+use super::end_lease::EndReason;
 use super::rescan::SLICE;
-use super::{Effect, Turn};
+use super::{ActiveBalancer, Effect};
 use crate::ledger::{
     Code, EventId, LaneChange, LaneId, QueueChange, Record, Refusal, Selection, Time,
 };
@@ -17,7 +17,7 @@ use crate::limits::JOBS;
 const SLICE_EVENTS: u64 = 500_000;
 
 #[derive(Clone, Debug)]
-pub enum Work {
+pub enum JobKind {
     /// Counts events.
     Purge,
     /// Counts keys.
@@ -27,7 +27,7 @@ pub enum Work {
 }
 
 struct Job {
-    work: Work,
+    kind: JobKind,
     /// What is pushed or dies after the command is left alone.
     last_id: EventId,
     started: Time,
@@ -41,21 +41,21 @@ struct Job {
 pub(super) struct Jobs {
     waiting: VecDeque<Job>,
     /// The batch with the last records of any.
-    settles: u64,
+    pending_batch: u64,
 }
 
 impl Jobs {
     pub fn is_purging(&self) -> bool {
-        self.waiting.iter().any(|job| matches!(job.work, Work::Purge))
+        self.waiting.iter().any(|job| matches!(job.kind, JobKind::Purge))
     }
 
     pub fn is_due(&self, applied: u64) -> bool {
-        !self.waiting.is_empty() && self.settles <= applied
+        !self.waiting.is_empty() && self.pending_batch <= applied
     }
 }
 
-impl Turn<'_> {
-    pub fn start_job(&mut self, work: Work) -> Result<(), Refusal> {
+impl ActiveBalancer<'_> {
+    pub fn start_job(&mut self, kind: JobKind) -> Result<(), Refusal> {
         if self.state.jobs.waiting.len() >= JOBS {
             let name = self.queue.name();
             let message = format!(
@@ -63,23 +63,23 @@ impl Turn<'_> {
             );
             return Err(Refusal::new(Code::ServerFull, message));
         }
-        match work {
-            Work::Purge => self.revoke_all(),
-            Work::ResumeAll => self.retry_damaged(|_| true),
-            Work::PurgeDead(_) => {}
+        match kind {
+            JobKind::Purge => self.revoke_all(),
+            JobKind::ResumeAll => self.retry_damaged(|_| true),
+            JobKind::PurgeDead(_) => {}
         }
         let last_id = EventId(self.context.draft.next_id().0 - 1);
-        let job = Job { work, last_id, started: Time::ZERO, cursor: Some(0), count: 0 };
+        let job = Job { kind, last_id, started: Time::ZERO, cursor: Some(0), count: 0 };
         self.state.jobs.waiting.push_back(job);
         // Any record will do: once it is applied, so is all that was accepted before the command.
-        self.context.draft.add(&Record::Queue(self.queue.id(), QueueChange::Tidy));
-        self.state.jobs.settles = self.context.draft.sequence();
+        self.context.draft.add(&Record::Queue(self.queue.id(), QueueChange::Cleanup));
+        self.state.jobs.pending_batch = self.context.draft.sequence();
         Ok(())
     }
 
     pub(super) fn revoke_all(&mut self) {
         for at in self.state.leases.select(|_| true) {
-            self.end_lease(at, Ending::Revoked);
+            self.end_lease(at, EndReason::Revoked);
         }
     }
 
@@ -90,13 +90,13 @@ impl Turn<'_> {
         let Some(mut job) = self.state.jobs.waiting.pop_front() else { return };
         let (records, count) = (self.context.draft.record_count(), job.count);
         if let Some(cursor) = job.cursor {
-            job.cursor = match job.work {
-                Work::PurgeDead(_) => self.purge_dead_slice(&mut job, cursor),
-                Work::Purge | Work::ResumeAll => self.change_lanes_slice(&mut job, cursor),
+            job.cursor = match job.kind {
+                JobKind::PurgeDead(_) => self.purge_dead_slice(&mut job, cursor),
+                JobKind::Purge | JobKind::ResumeAll => self.change_lanes_slice(&mut job, cursor),
             };
         }
         if self.context.draft.record_count() > records {
-            self.state.jobs.settles = self.context.draft.sequence();
+            self.state.jobs.pending_batch = self.context.draft.sequence();
         } else if job.cursor.is_none() {
             return self.emit(Effect::JobDone(count));
         }
@@ -104,14 +104,14 @@ impl Turn<'_> {
     }
 
     fn change_lanes_slice(&mut self, job: &mut Job, cursor: u64) -> Option<u64> {
-        let (bound, most) = (self.queue.lanes().bound() as u64, job.count + SLICE_EVENTS);
+        let (bound, limit) = (self.queue.lanes().bound() as u64, job.count + SLICE_EVENTS);
         let mut next = cursor;
-        while next < bound.min(cursor + SLICE as u64) && job.count < most {
+        while next < bound.min(cursor + SLICE as u64) && job.count < limit {
             let id = LaneId(next as u32);
             next += 1;
             let Some(lane) = self.queue.lanes().get(id) else { continue };
-            let (count, change) = match job.work {
-                Work::ResumeAll => (u32::from(lane.is_held()), LaneChange::Resume),
+            let (count, change) = match job.kind {
+                JobKind::ResumeAll => (u32::from(lane.is_held()), LaneChange::Resume),
                 _ => {
                     let through = lane.through(job.last_id);
                     let count = lane.events_after(self.queue.settings().order, &through).passed();
@@ -120,7 +120,7 @@ impl Turn<'_> {
             };
             if count > 0 {
                 job.count += u64::from(count);
-                self.state.spots[id].warm &= matches!(job.work, Work::ResumeAll);
+                self.state.lane_states[id].returning &= matches!(job.kind, JobKind::ResumeAll);
                 self.record(id, change);
                 self.place(id);
             }
@@ -132,7 +132,7 @@ impl Turn<'_> {
         if cursor == 0 {
             job.started = self.now;
         }
-        let key = if let Work::PurgeDead(key) = &job.work { key.as_deref() } else { None };
+        let key = if let JobKind::PurgeDead(key) = &job.kind { key.as_deref() } else { None };
         let mut letters = self.queue.dead().starting_at(EventId(cursor));
         let chosen = letters.by_ref().take(SLICE).filter(|(_, letter)| {
             letter.died <= job.started && key.is_none_or(|key| letter.key == key)

@@ -13,7 +13,7 @@ pub(super) enum Place {
     /// It has no events and no worker, or waits for a record to be applied.
     #[default]
     Nowhere,
-    /// It has no events, and has been so since [`Spot::time`].
+    /// It has no events, and has been so since [`LaneState::time`].
     Idle,
     /// It waits for a worker, at this priority.
     Ready(u8),
@@ -21,7 +21,7 @@ pub(super) enum Place {
     Deferred(u8),
     /// It waits for a worker with a small enough inbox.
     Suspect,
-    /// It waits until [`Spot::time`], which may be never.
+    /// It waits until [`LaneState::time`], which may be never.
     Waiting,
     /// The lease has this position in the table of leases.
     Leased(u32),
@@ -30,36 +30,36 @@ pub(super) enum Place {
 const NIL: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Spot {
+pub(super) struct LaneState {
     pub place: Place,
     pub time: Time,
     /// The assignment.
     pub owner: Option<WorkerId>,
     /// The sequence number of the last batch with a record for this lane.
-    pub settles: u64,
+    pub pending_batch: u64,
     /// Its last lease was its owner's.
-    pub warm: bool,
+    pub returning: bool,
     /// It had its turn and lost it through no fault of its own, so it goes to the front.
-    pub eager: bool,
+    pub to_front: bool,
     /// It is among [`super::Balancer::deep`].
     pub deep: bool,
     /// It is so deep that it decides when the queue is done.
-    pub pressing: bool,
+    pub critical: bool,
     previous: u32,
     next: u32,
 }
 
-impl Spot {
+impl LaneState {
     /// Of a lane that the balancer has not seen.
     pub const NEW: Self = Self {
         place: Place::Nowhere,
         time: Time::ZERO,
         owner: None,
-        settles: 0,
-        warm: false,
-        eager: false,
+        pending_batch: 0,
+        returning: false,
+        to_front: false,
         deep: false,
-        pressing: false,
+        critical: false,
         previous: 0,
         next: 0,
     };
@@ -69,40 +69,40 @@ const PAGE: usize = 128;
 
 /// In pages that are made when first written, so that millions of lanes never cost one long allocation or copy.
 #[derive(Default)]
-pub(super) struct Spots(Vec<Option<Box<[Spot; PAGE]>>>);
+pub(super) struct LaneStates(Vec<Option<Box<[LaneState; PAGE]>>>);
 
-impl Spots {
+impl LaneStates {
     /// Makes room for the lanes below `bound`, and gives back what is beyond.
     pub fn fit(&mut self, bound: usize) {
         self.0.resize(bound.div_ceil(PAGE), None);
     }
 
-    pub fn get(&self, lane: LaneId) -> Option<&Spot> {
+    pub fn get(&self, lane: LaneId) -> Option<&LaneState> {
         Some(&self.0.get(lane.0 as usize / PAGE)?.as_ref()?[lane.0 as usize % PAGE])
     }
 
     /// Slow: only for checks.
-    pub fn iter(&self) -> impl Iterator<Item = (LaneId, &Spot)> {
+    pub fn iter(&self) -> impl Iterator<Item = (LaneId, &LaneState)> {
         let pages =
             (0..).step_by(PAGE).zip(&self.0).filter_map(|(first, it)| Some((first, it.as_ref()?)));
         pages.flat_map(|(first, page)| (first..).map(LaneId).zip(page.iter()))
     }
 }
 
-impl Index<LaneId> for Spots {
-    type Output = Spot;
+impl Index<LaneId> for LaneStates {
+    type Output = LaneState;
 
-    fn index(&self, lane: LaneId) -> &Spot {
-        self.get(lane).unwrap_or(&Spot::NEW)
+    fn index(&self, lane: LaneId) -> &LaneState {
+        self.get(lane).unwrap_or(&LaneState::NEW)
     }
 }
 
-impl IndexMut<LaneId> for Spots {
+impl IndexMut<LaneId> for LaneStates {
     #[inline]
-    fn index_mut(&mut self, lane: LaneId) -> &mut Spot {
+    fn index_mut(&mut self, lane: LaneId) -> &mut LaneState {
         #[cold]
-        fn new_page() -> Box<[Spot; PAGE]> {
-            Box::new([Spot::NEW; PAGE])
+        fn new_page() -> Box<[LaneState; PAGE]> {
+            Box::new([LaneState::NEW; PAGE])
         }
         &mut self.0[lane.0 as usize / PAGE].get_or_insert_with(new_page)[lane.0 as usize % PAGE]
     }
@@ -130,40 +130,42 @@ impl List {
         (self.first != NIL).then_some(LaneId(self.first))
     }
 
-    pub fn push(&mut self, spots: &mut Spots, lane: LaneId, at_front: bool) {
+    pub fn push(&mut self, lane_states: &mut LaneStates, lane: LaneId, at_front: bool) {
         let (previous, next) = if at_front { (NIL, self.first) } else { (self.last, NIL) };
-        self.link(spots, previous, lane.0);
-        self.link(spots, lane.0, next);
+        self.link(lane_states, previous, lane.0);
+        self.link(lane_states, lane.0, next);
         self.count += 1;
     }
 
-    pub fn remove(&mut self, spots: &mut Spots, lane: LaneId) {
-        let Spot { previous, next, .. } = spots[lane];
-        self.link(spots, previous, next);
+    pub fn remove(&mut self, lane_states: &mut LaneStates, lane: LaneId) {
+        let LaneState { previous, next, .. } = lane_states[lane];
+        self.link(lane_states, previous, next);
         self.count -= 1;
     }
 
-    pub fn iter<'a>(&self, spots: &'a Spots) -> impl Iterator<Item = LaneId> + use<'a> {
+    pub fn iter<'a>(&self, lane_states: &'a LaneStates) -> impl Iterator<Item = LaneId> + use<'a> {
         std::iter::successors(self.first(), |lane| {
-            Some(spots[*lane].next).filter(|next| *next != NIL).map(LaneId)
+            Some(lane_states[*lane].next).filter(|next| *next != NIL).map(LaneId)
         })
     }
 
-    fn link(&mut self, spots: &mut Spots, before: u32, after: u32) {
-        *(if before == NIL { &mut self.first } else { &mut spots[LaneId(before)].next }) = after;
-        *(if after == NIL { &mut self.last } else { &mut spots[LaneId(after)].previous }) = before;
+    fn link(&mut self, lane_states: &mut LaneStates, before: u32, after: u32) {
+        *(if before == NIL { &mut self.first } else { &mut lane_states[LaneId(before)].next }) =
+            after;
+        *(if after == NIL { &mut self.last } else { &mut lane_states[LaneId(after)].previous }) =
+            before;
     }
 }
 
 /// A list for each priority.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Ranks {
+pub(super) struct PriorityLists {
     lists: [List; PRIORITIES],
     /// A bit for each list that is not empty.
     occupied: u16,
 }
 
-impl Ranks {
+impl PriorityLists {
     pub fn occupied(&self) -> u16 {
         self.occupied
     }
@@ -172,19 +174,25 @@ impl Ranks {
         self.lists.iter().map(List::count).sum()
     }
 
-    pub fn list(&self, rank: u8) -> &List {
-        &self.lists[usize::from(rank)]
+    pub fn list(&self, priority: u8) -> &List {
+        &self.lists[usize::from(priority)]
     }
 
-    pub fn push(&mut self, spots: &mut Spots, rank: u8, lane: LaneId, at_front: bool) {
-        self.lists[usize::from(rank)].push(spots, lane, at_front);
-        self.occupied |= 1 << rank;
+    pub fn push(
+        &mut self,
+        lane_states: &mut LaneStates,
+        priority: u8,
+        lane: LaneId,
+        at_front: bool,
+    ) {
+        self.lists[usize::from(priority)].push(lane_states, lane, at_front);
+        self.occupied |= 1 << priority;
     }
 
-    pub fn remove(&mut self, spots: &mut Spots, rank: u8, lane: LaneId) {
-        self.lists[usize::from(rank)].remove(spots, lane);
-        if self.list(rank).count == 0 {
-            self.occupied &= !(1 << rank);
+    pub fn remove(&mut self, lane_states: &mut LaneStates, priority: u8, lane: LaneId) {
+        self.lists[usize::from(priority)].remove(lane_states, lane);
+        if self.list(priority).count == 0 {
+            self.occupied &= !(1 << priority);
         }
     }
 }

@@ -8,7 +8,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::WorkerId;
-use crate::ledger::{EventId, LaneId, Mark, Marks, Time};
+use crate::ledger::{EventId, EventRef, LaneId, LanePosition, Time};
 use crate::serial_hash::SerialState;
 
 /// The fencing token of a lease.
@@ -30,25 +30,25 @@ pub(super) struct Lease {
     pub recalled: Option<Time>,
 
     /// Its events with their sizes: first the acked, then the sent, then those whose bodies are on the way.
-    pub run: SmallVec<[(Mark, u32); 1]>,
+    pub run: SmallVec<[(EventRef, u32); 1]>,
     pub acked: usize,
     pub sent: usize,
     /// The lowest and highest ids among the acked events that have been dropped from `run`.
     pub trimmed: Option<(EventId, EventId)>,
     /// Where the run ends in its lane.
-    pub end: Marks,
+    pub end: LanePosition,
     /// The size of its key and state, which take room in the inbox as its events do.
     pub head_bytes: u32,
 
     /// For a suspect, the limit that it puts on its worker's inbox.
-    pub company: Option<u32>,
+    pub isolation_limit: Option<u32>,
     /// It is from a pull, and in the ledger.
     pub logged: bool,
     /// The ledger has its events as taken.
     pub taken: bool,
-    pub pressing: bool,
+    pub critical: bool,
     /// Part of its run was taken back, so `end` is too far and it is never extended.
-    pub cut_short: bool,
+    pub truncated: bool,
     /// It is in [`super::Balancer::extendable`].
     pub listed: bool,
 }
@@ -61,7 +61,7 @@ impl Lease {
         worker: WorkerId,
         ttl: Duration,
         now: Time,
-        run: SmallVec<[(Mark, u32); 1]>,
+        run: SmallVec<[(EventRef, u32); 1]>,
     ) -> Self {
         Self {
             lane,
@@ -78,22 +78,22 @@ impl Lease {
             sent: 0,
             trimmed: None,
             head_bytes: 0,
-            company: None,
+            isolation_limit: None,
             logged: false,
             taken: false,
-            pressing: false,
-            cut_short: false,
+            critical: false,
+            truncated: false,
             listed: false,
         }
     }
 
     /// The events that are sent and not acked.
-    pub fn outstanding(&self) -> &[(Mark, u32)] {
+    pub fn outstanding(&self) -> &[(EventRef, u32)] {
         &self.run[self.acked..self.sent]
     }
 
     /// A meaningless sum of fields from all over it, to bring it into the processor's cache.
-    pub fn scattered(&self) -> u64 {
+    pub fn touch_memory(&self) -> u64 {
         self.token.0
             ^ self.ttl.as_secs()
             ^ (self.run.len() ^ self.sent) as u64
@@ -102,7 +102,7 @@ impl Lease {
 
     /// How many of the run's events are up to and including `id`. `None` if that was never sent.
     pub fn count_through(&self, id: EventId) -> Option<usize> {
-        let among = |events: &[(Mark, u32)]| {
+        let among = |events: &[(EventRef, u32)]| {
             events.iter().position(|(event, _)| event.id == id).map(|at| at + 1)
         };
         let outstanding = among(self.outstanding()).map(|count| self.acked + count);

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::ending::Ending;
-use super::share::Share;
-use super::{Effect, Note, Resume, Token, Turn, Worker, WorkerId, WorkerStatus};
+use super::allowance::SharedWorker;
+use super::end_lease::EndReason;
+use super::{ActiveBalancer, Effect, Note, Resume, Token, Worker, WorkerId, WorkerStatus};
 use crate::ledger::{Code, Handover, HolderChange, Refusal, Time};
 use crate::limits::{INBOX_BYTES, INBOX_EVENTS, WORKERS};
 
@@ -53,21 +53,21 @@ pub struct Pull {
     pub max_events_per_key: u32,
     pub deadline: Time,
     /// Other shards have granted it leases.
-    pub accompanied: bool,
+    pub has_other_leases: bool,
 }
 
 /// How a stream ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Parting {
+pub enum StreamEnd {
     /// The worker's side ended without an error. A client that resets its stream looks the same, so this is
     /// a goodbye only from a worker that was draining.
     Closed,
     Broken,
     /// The server has ended it, so its leases use no attempt.
-    Cut,
+    ByServer,
 }
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// A worker that resumes gets the id that it had, if it is still known. Its earlier stream is then to be closed.
     pub fn join(&mut self, hello: Hello) -> Result<Joined, Refusal> {
         let Hello { name, concurrency, max_inbox, min_priority, batch, resume } = hello;
@@ -75,30 +75,31 @@ impl Turn<'_> {
         let known = resume.as_ref().and_then(|resume| self.state.by_uid.get(&resume.uid));
         let id = match known.copied() {
             Some(id) => id,
-            None => self.admit(Worker { name, streaming: true, ..Worker::default() })?,
+            None => self.add_worker(Worker { name, streaming: true, ..Worker::default() })?,
         };
         if self.state.workers[id].min_priority != min_priority {
-            self.take_keys(id, "its worker takes other priorities now");
+            self.unassign_all(id, "its worker takes other priorities now");
         }
         let concurrency = concurrency.min(max_inbox);
-        let parts = self.queue.part().count() as usize;
+        let partitions = self.queue.partition().count() as usize;
         let worker = &mut self.state.workers[id];
-        worker.share = (parts > 1).then(|| Share { concurrency, ..Share::default() });
+        worker.share =
+            (partitions > 1).then(|| SharedWorker { concurrency, ..SharedWorker::default() });
         (worker.concurrency, worker.max_inbox) =
-            if parts > 1 { (0, 0) } else { (concurrency, max_inbox) };
-        worker.bytes_elsewhere = INBOX_BYTES - INBOX_BYTES / parts;
+            if partitions > 1 { (0, 0) } else { (concurrency, max_inbox) };
+        worker.bytes_elsewhere = INBOX_BYTES - INBOX_BYTES / partitions;
         (worker.min_priority, worker.batch) = (min_priority, batch);
-        (worker.status, worker.cut) = (WorkerStatus::Active, false);
+        (worker.status, worker.ended_by_server) = (WorkerStatus::Active, false);
         let lost = match resume {
             Some(resume) => self.resume(id, resume),
             None => {
-                self.enroll(id);
+                self.register(id);
                 Vec::new()
             }
         };
         // With more handlers, other lanes may be pressing.
         self.state.next_tick = Some(self.now);
-        self.state.asking.standing = true;
+        self.state.credit_requests.outstanding = true;
         Ok(Joined { worker: id, grace: self.state.workers[id].grace, lost })
     }
 
@@ -117,7 +118,7 @@ impl Turn<'_> {
             Some(known) => *known,
             None => {
                 let name = name.to_owned();
-                self.admit(Worker {
+                self.add_worker(Worker {
                     name,
                     concurrency: 1,
                     max_inbox: INBOX_EVENTS,
@@ -156,7 +157,7 @@ impl Turn<'_> {
             after_batch: 0,
             charge: Default::default(),
         });
-        self.dismiss_if_done(to);
+        self.remove_if_unused(to);
     }
 
     fn close_pulls(&mut self, id: WorkerId) {
@@ -185,16 +186,16 @@ impl Turn<'_> {
             worker.progress = self.now;
         }
         self.close_pulls(id);
-        self.take_keys(id, "its worker is draining");
+        self.unassign_all(id, "its worker is draining");
         // Nothing may reach it after its drain is confirmed.
         for at in
             self.state.leases.select(|lease| lease.worker == id && lease.sent < lease.run.len())
         {
-            self.cut_off(at, 0);
+            self.truncate_lease(at, 0);
         }
     }
 
-    pub fn leave(&mut self, id: WorkerId, parting: Parting) {
+    pub fn leave(&mut self, id: WorkerId, end: StreamEnd) {
         let Some(worker) = self.state.workers.get(id).filter(|it| it.status != WorkerStatus::Gone)
         else {
             return;
@@ -202,9 +203,9 @@ impl Turn<'_> {
         // A proxy that gives up on a stream may close it cleanly, while handlers run.
         let unfinished = worker.resumes && worker.leases > 0;
         let goodbye =
-            parting == Parting::Closed && worker.status == WorkerStatus::Draining && !unfinished;
-        let why = match parting {
-            Parting::Cut => "the server ended its stream",
+            end == StreamEnd::Closed && worker.status == WorkerStatus::Draining && !unfinished;
+        let reason = match end {
+            StreamEnd::ByServer => "the server ended its stream",
             _ if goodbye => "it said goodbye",
             _ => "its stream broke",
         };
@@ -213,40 +214,40 @@ impl Turn<'_> {
             Handover::AfterLease => Time::MAX,
             Handover::AfterGrace | Handover::OnDisconnect => self.now + worker.grace,
         };
-        let reason = format!("worker {:?} left with the lease", worker.name);
-        self.state.workers[id].cut = parting == Parting::Cut;
-        self.dismiss(id, why);
+        let loss = format!("worker {:?} left with the lease", worker.name);
+        self.state.workers[id].ended_by_server = end == StreamEnd::ByServer;
+        self.mark_gone(id, reason);
         for at in self.state.leases.select(|lease| lease.worker == id) {
             let lease = &mut self.state.leases[at];
             lease.expires = lease.expires.min(deadline);
             if goodbye {
-                self.end_lease(at, Ending::Lost(&reason));
+                self.end_lease(at, EndReason::Lost(&loss));
             } else if !self.end_if_overdue(at) {
-                self.cut_off(at, 0);
+                self.truncate_lease(at, 0);
             }
         }
     }
 
     /// Disconnects a worker, and moves its inbox and keys to the others.
-    pub(super) fn evict(&mut self, id: WorkerId, why: &str) {
+    pub(super) fn evict(&mut self, id: WorkerId, reason: &str) {
         if self.state.workers[id].streaming {
             self.emit(Effect::Disconnect(
                 id,
-                Refusal::new(Code::Evicted, format!("this worker was disconnected: {why}")),
+                Refusal::new(Code::Evicted, format!("this worker was disconnected: {reason}")),
             ));
         }
-        self.dismiss(id, why);
+        self.mark_gone(id, reason);
         for at in self.state.leases.select(|lease| lease.worker == id) {
-            self.end_lease(at, Ending::Evicted);
+            self.end_lease(at, EndReason::Evicted);
         }
     }
 
     /// The worker gets nothing more. What becomes of its leases is for the caller to say.
-    fn dismiss(&mut self, id: WorkerId, why: &str) {
+    fn mark_gone(&mut self, id: WorkerId, reason: &str) {
         if !self.state.workers[id].name.is_empty() {
-            self.note(Note::LEFT, None, Some(id), why);
+            self.note(Note::LEFT, None, Some(id), reason);
         }
-        self.take_keys(id, "its worker left");
+        self.unassign_all(id, "its worker left");
         let worker = &mut self.state.workers[id];
         if !worker.streaming {
             let identity = (worker.name.clone(), worker.min_priority);
@@ -260,19 +261,19 @@ impl Turn<'_> {
         let fences = self.state.fences.iter().filter(|(_, _, fence)| fence.holder == id);
         let fenced: std::collections::BTreeSet<_> = fences.map(|(lane, _, _)| lane).collect();
         self.touch(fenced);
-        self.dismiss_if_done(id);
+        self.remove_if_unused(id);
     }
 
     /// Has a worker forgotten at the end of this step, if it has left and holds nothing by then.
-    pub(super) fn dismiss_if_done(&mut self, id: WorkerId) {
-        if self.state.workers.get(id).is_some_and(Worker::is_done) {
+    pub(super) fn remove_if_unused(&mut self, id: WorkerId) {
+        if self.state.workers.get(id).is_some_and(Worker::is_unused) {
             self.state.leaving.push(id);
         }
     }
 
-    pub(super) fn forget_workers(&mut self) {
+    pub(super) fn remove_unused_workers(&mut self) {
         for id in std::mem::take(&mut self.state.leaving) {
-            if !self.state.workers.get(id).is_some_and(Worker::is_done) {
+            if !self.state.workers.get(id).is_some_and(Worker::is_unused) {
                 continue;
             }
             let worker = self.state.workers.remove(id).expect("it is there");
@@ -285,7 +286,7 @@ impl Turn<'_> {
     }
 
     /// Forgets the named workers that have not pulled for `affinity_idle`.
-    pub(super) fn dismiss_idle_pullers(&mut self) {
+    pub(super) fn expire_idle_pullers(&mut self) {
         let idle = self.queue.settings().affinity_idle;
         let gone =
             |it: &Worker| it.leases == 0 && it.pulls.is_empty() && it.progress + idle <= self.now;
@@ -297,11 +298,11 @@ impl Turn<'_> {
             .filter(|id| gone(&self.state.workers[*id]))
             .collect::<Vec<_>>()
         {
-            self.dismiss(id, "it stopped pulling");
+            self.mark_gone(id, "it stopped pulling");
         }
     }
 
-    fn admit(&mut self, worker: Worker) -> Result<WorkerId, Refusal> {
+    fn add_worker(&mut self, worker: Worker) -> Result<WorkerId, Refusal> {
         self.check_room_for_worker()?;
         let named = !worker.name.is_empty();
         let id =

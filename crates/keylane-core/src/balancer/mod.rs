@@ -1,53 +1,53 @@
 //! What a leader knows now about one queue: workers, assignments, leases, ready keys and timers.
 //!
 //! It starts empty with each leader, apart from the leases that may still be out (`takeover`). It does no I/O and
-//! reads no clock: inputs and `now` go in through a [`Turn`]; records and [`Effect`]s come out. It reads the ledger,
+//! reads no clock: inputs and `now` go in through a [`ActiveBalancer`]; records and [`Effect`]s come out. It reads the ledger,
 //! and changes it only by proposing records.
 //!
 //! Two functions carry the invariants. `place` decides where a lane stands, after anything that may have
 //! changed that. `end_lease` is the only way that a lease ends.
 
+mod allowance;
+mod backpressure;
 mod context;
 mod dispatch;
-mod ending;
+mod end_lease;
 mod fence;
 mod grant;
 mod handover;
 mod jobs;
+mod lane_state;
 mod lease;
-mod list;
 mod membership;
 mod operator;
-mod pace;
 mod place;
 mod report;
 mod rescan;
 mod settle;
-mod share;
 mod sweep;
 mod takeover;
+mod throughput;
 mod tick;
-mod unread;
 mod worker;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use slotmap::SlotMap;
 
+pub use allowance::{Allowance, CreditRequest};
 pub use context::{Context, Effect, Note, Run};
 pub use handover::Resume;
-pub use jobs::Work;
+pub use jobs::JobKind;
 pub use lease::Token;
-pub use membership::{BatchSize, Hello, Joined, Parting, Pull, PullId};
-pub use pace::Pace;
+pub use membership::{BatchSize, Hello, Joined, Pull, PullId, StreamEnd};
 pub use report::{Counters, KeyReport, KeyStatus};
 pub use settle::{Ack, Nack, Release, Renewal, Settlement, Stale};
-pub use share::{Allowance, Appetite};
+pub use throughput::Throughput;
 pub use worker::{Worker, WorkerId, WorkerStatus};
 
 use crate::ledger::{EventId, LaneChange, LaneId, Queue, Record, Time, WorkerUid};
+use lane_state::{LaneStates, List, PriorityLists};
 use lease::Leases;
-use list::{List, Ranks, Spots};
 use place::Pause;
 
 #[derive(Default)]
@@ -60,7 +60,7 @@ pub struct Balancer {
     /// Workers that resume.
     by_uid: BTreeMap<WorkerUid, WorkerId>,
     /// How many uids have been made up for the others.
-    made_uids: u64,
+    generated_uids: u64,
     /// Workers that may have nothing left, to be forgotten if so.
     leaving: Vec<WorkerId>,
     leases: Leases,
@@ -72,8 +72,8 @@ pub struct Balancer {
     maybe_sent_below: EventId,
 
     /// For each lane: where it stands, and whose it is.
-    spots: Spots,
-    ready: Ranks,
+    lane_states: LaneStates,
+    ready: PriorityLists,
     suspects: List,
     /// Lanes with no events that are kept for their assignment, longest idle first.
     idle: List,
@@ -94,20 +94,20 @@ pub struct Balancer {
     served: Vec<WorkerId>,
     /// With `on_overflow = stop`: the worker whose full inbox the queue waits for.
     stopped_by: Option<WorkerId>,
-    shares: dispatch::Shares,
+    priority_shares: dispatch::PriorityShares,
     /// While an inbox is kept from filling for a suspect: when the suspect is sent as things are.
-    clearing_until: Option<Time>,
+    isolating_until: Option<Time>,
     /// Nothing is granted until the batch with this sequence number is applied.
-    settles: u64,
+    pending_batch: u64,
     /// The count of dead letters at which this dispatch stops.
-    most_dead: u64,
+    dead_letter_limit: u64,
     /// The bytes that this dispatch may still grant.
     reply_room: usize,
     /// Workers that are sent no more until they have read some.
     backed_up: Vec<WorkerId>,
     recheck_unread: Option<Time>,
 
-    asking: share::Asking,
+    credit_requests: allowance::CreditRequests,
     next_tick: Option<Time>,
     sweep: sweep::Sweep,
     pub counters: Counters,
@@ -116,7 +116,7 @@ pub struct Balancer {
 }
 
 /// A balancer at work, with everything that it may touch.
-pub struct Turn<'a> {
+pub struct ActiveBalancer<'a> {
     state: &'a mut Balancer,
     queue: &'a mut Queue,
     context: &'a mut Context,
@@ -124,19 +124,19 @@ pub struct Turn<'a> {
 }
 
 impl Balancer {
-    pub fn turn<'a>(
+    pub fn activate<'a>(
         &'a mut self,
         queue: &'a mut Queue,
         context: &'a mut Context,
         now: Time,
-    ) -> Turn<'a> {
+    ) -> ActiveBalancer<'a> {
         if self.since == Time::ZERO {
             self.since = now;
         }
-        Turn { state: self, queue, context, now }
+        ActiveBalancer { state: self, queue, context, now }
     }
 
-    /// When [`Turn::advance`] has something to do without any input.
+    /// When [`ActiveBalancer::advance`] has something to do without any input.
     pub fn next_wake(&self, queue: &Queue, applied: u64, now: Time) -> Option<Time> {
         let lane = self.timers.first().map(|(due, _)| *due);
         let pull = self.pull_deadlines.first_key_value().map(|((due, _), _)| *due);
@@ -144,21 +144,21 @@ impl Balancer {
         let takeover = self
             .takeover
             .as_ref()
-            .filter(|_| self.settles <= applied)
+            .filter(|_| self.pending_batch <= applied)
             .map(takeover::Takeover::until);
         let opens = Some(self.opens_at(queue)).filter(ahead);
         let busy = self.placing.is_due() || self.unassigning.is_due() || self.jobs.is_due(applied);
-        let (slice, clearing) = (busy.then_some(now), self.clearing_until.filter(ahead));
+        let (slice, isolating) = (busy.then_some(now), self.isolating_until.filter(ahead));
         [
             lane,
             pull,
             takeover,
             opens,
             slice,
-            clearing,
+            isolating,
             self.next_tick,
             self.sweep.next,
-            self.asking.again,
+            self.credit_requests.again,
             self.recheck_unread,
         ]
         .into_iter()
@@ -167,7 +167,7 @@ impl Balancer {
     }
 }
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// Runs what is due, then hands out all the work that it can.
     pub fn advance(&mut self) {
         self.continue_passes();
@@ -185,10 +185,10 @@ impl Turn<'_> {
         self.sweep();
         self.dispatch();
         if ticked {
-            self.relieve();
+            self.handle_full_inboxes();
         }
-        self.forget_workers();
-        self.ask_for_room();
+        self.remove_unused_workers();
+        self.request_credit();
         if self.state.next_tick.is_none() && !self.state.leases.is_empty() {
             self.state.next_tick = Some(self.now + self.tick_period());
         }
@@ -202,7 +202,7 @@ impl Turn<'_> {
             change,
         ));
         self.queue.lanes_mut().expect(lane);
-        self.state.spots[lane].settles = self.context.draft.sequence();
+        self.state.lane_states[lane].pending_batch = self.context.draft.sequence();
     }
 
     fn emit(&mut self, effect: Effect) {
@@ -218,7 +218,7 @@ impl Turn<'_> {
         detail: &str,
     ) {
         // Every part of a queue sees its workers come and go.
-        let repeated = lane.is_none() && self.queue.part().index() > 0;
+        let repeated = lane.is_none() && self.queue.partition().index() > 0;
         if !repeated && self.context.may_note(kind, self.now) {
             self.context.notes.push(Note {
                 at: self.now,

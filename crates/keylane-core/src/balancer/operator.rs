@@ -1,24 +1,24 @@
 //! What operators do to keys and workers.
 
-use super::ending::Ending;
-use super::list::Place;
-use super::{Effect, Note, Turn, WorkerId};
+use super::end_lease::EndReason;
+use super::lane_state::Place;
+use super::{ActiveBalancer, Effect, Note, WorkerId};
 use crate::ledger::{Code, Key, LaneChange, LaneId, QueueChange, Record, Refusal};
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// Proposes a change to a key, as the draft's last record. A lease that it would pull the ground from
     /// under ends first.
     pub fn change_key(&mut self, key: &str, change: LaneChange<'_>) {
         let lane = self.open(key);
         let ends_lease = match &change {
-            LaneChange::Bury { events, .. } => !events.is_empty(),
+            LaneChange::DeadLetter { events, .. } => !events.is_empty(),
             other => matches!(other, LaneChange::Skip | LaneChange::Purge | LaneChange::ClearState),
         };
         if ends_lease {
-            if let Place::Leased(at) = self.state.spots[lane].place {
-                self.end_lease(at, Ending::Revoked);
+            if let Place::Leased(at) = self.state.lane_states[lane].place {
+                self.end_lease(at, EndReason::Revoked);
             }
-            self.state.spots[lane].warm = false;
+            self.state.lane_states[lane].returning = false;
         }
         if change == LaneChange::Resume {
             self.retry_damaged(|it| it == lane);
@@ -29,30 +29,30 @@ impl Turn<'_> {
 
     /// Proposes to skip a key's first event, if users know it by the id `shown`. The record names the event, so
     /// it takes no other if that one is finished or skipped before the record is applied.
-    pub fn skip_event(&mut self, key: &str, shown: u64) {
+    pub fn skip_event(&mut self, key: &str, external_id: u64) {
         let lane = self.open(key);
-        let (lane, id) = (&self.queue.lanes()[lane], self.queue.part().own_id(shown));
+        let (lane, id) = (&self.queue.lanes()[lane], self.queue.partition().local_id(external_id));
         let first = lane.events(self.queue.settings().order).next().map(|(event, _)| event);
         let events = first.into_iter().filter(|event| event.id == id).collect();
         let reason = lane.skip_reason();
-        self.change_key(key, LaneChange::Bury { events, reason: &reason, failed: false });
+        self.change_key(key, LaneChange::DeadLetter { events, reason: &reason, failed: false });
     }
 
     /// Proposes a change to the queue, as the draft's last record.
     pub fn change_queue(&mut self, change: QueueChange<'_>) {
         if change == QueueChange::Delete {
             self.revoke_all();
-            self.state.settles = self.context.draft.sequence();
+            self.state.pending_batch = self.context.draft.sequence();
         }
         self.context.draft.add(&Record::Queue(self.queue.id(), change));
     }
 
     pub fn move_key(&mut self, key: &str, name: &str) -> Result<(), Refusal> {
         let named = self.workers_named(name)?;
-        let able = named
+        let eligible = named
             .into_iter()
             .find(|id| self.state.workers[*id].status == super::WorkerStatus::Active);
-        let worker = able.ok_or_else(|| {
+        let worker = eligible.ok_or_else(|| {
             Refusal::invalid(format!("worker {name:?} takes no keys now: pick an active one"))
         })?;
         let lane = self.open(key);
@@ -99,7 +99,7 @@ impl Turn<'_> {
     /// A key's lane, even if it has none yet: a push for it may be on its way through the log.
     fn open(&mut self, key: &str) -> LaneId {
         let lane = self.queue.lanes_mut().open(Key::Named(key));
-        self.fit_spots();
+        self.fit_lane_states();
         lane
     }
 

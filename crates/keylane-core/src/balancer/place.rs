@@ -2,9 +2,9 @@
 
 use smallvec::SmallVec;
 
-use super::list::{Place, Spot};
-use super::{Balancer, KeyStatus, Turn, WorkerId};
-use crate::ledger::{Lane, LaneId, Mark, OnOverflow, Queue, Time, WARMED, Wait};
+use super::lane_state::{LaneState, Place};
+use super::{ActiveBalancer, Balancer, KeyStatus, WorkerId};
+use crate::ledger::{EventRef, Lane, LaneId, OnOverflow, Queue, Time, WARM_BATCH, Wait};
 use crate::limits::IDLE_ASSIGNMENTS;
 
 /// A lane is watched as deep from this many events, if that is at least this part of the backlog.
@@ -16,12 +16,12 @@ const DEEP_PART: u64 = 512;
 pub(super) struct Pause {
     pub until: Time,
     /// The first event, and what is wrong with its body. `None` if the wait is for `rate_per_key`.
-    pub damage: Option<(Mark, String)>,
+    pub damage: Option<(EventRef, String)>,
 }
 
 impl Balancer {
     /// Why a lane may not be leased now, and until when.
-    pub(super) fn obstacle(
+    pub(super) fn blocked_by(
         &self,
         queue: &Queue,
         id: LaneId,
@@ -29,7 +29,7 @@ impl Balancer {
         now: Time,
     ) -> Option<(KeyStatus, Time)> {
         let settings = queue.settings();
-        let trouble = lane.trouble().map(|trouble| match trouble.wait {
+        let retry_state = lane.retry_state().map(|retry_state| match retry_state.wait {
             Wait::None => (KeyStatus::Ready, Time::ZERO),
             Wait::Backoff { until } => (KeyStatus::Backoff, until),
             Wait::Delay { until } => (KeyStatus::Delayed, until),
@@ -50,7 +50,7 @@ impl Balancer {
         };
         // First, so that the lane is placed again when the fence runs out.
         let fence = self.fences.until(id).map(|until| (KeyStatus::Handover, until));
-        let logged = || trouble.filter(ahead).or_else(|| delay().filter(ahead));
+        let logged = || retry_state.filter(ahead).or_else(|| delay().filter(ahead));
         fence.filter(ahead).or_else(logged).or_else(|| pause().filter(ahead))
     }
 
@@ -62,77 +62,88 @@ impl Balancer {
         applied: u64,
         now: Time,
     ) -> (Place, Option<Time>) {
-        let (lane, spot) = (&queue.lanes()[id], &self.spots[id]);
-        if spot.settles > applied {
+        let (lane, lane_state) = (&queue.lanes()[id], &self.lane_states[id]);
+        if lane_state.pending_batch > applied {
             return (Place::Nowhere, None);
         }
-        if let Some((_, until)) = self.obstacle(queue, id, lane, now) {
+        if let Some((_, until)) = self.blocked_by(queue, id, lane, now) {
             return (Place::Waiting, Some(until));
         }
         // Its worker may not take it at a lower priority.
-        let deferring = matches!(spot.place, Place::Deferred(rank) if rank <= lane.rank())
+        let deferring = matches!(lane_state.place, Place::Deferred(priority) if priority <= lane.top_priority())
             && queue.settings().on_overflow == OnOverflow::Defer;
         let place = match lane.depth() {
-            0 if spot.owner.is_some() => Place::Idle,
+            0 if lane_state.owner.is_some() => Place::Idle,
             0 => Place::Nowhere,
-            _ if lane.trouble().is_some_and(|trouble| trouble.company.is_some()) => Place::Suspect,
-            _ if deferring => Place::Deferred(lane.rank()),
-            _ => Place::Ready(lane.rank()),
+            _ if lane
+                .retry_state()
+                .is_some_and(|retry_state| retry_state.isolation_limit.is_some()) =>
+            {
+                Place::Suspect
+            }
+            _ if deferring => Place::Deferred(lane.top_priority()),
+            _ => Place::Ready(lane.top_priority()),
         };
         (place, None)
     }
 
     /// Whether more lanes are in line at this one's priority than are leased.
     pub(super) fn has_long_wait(&self, queue: &Queue, lane: LaneId) -> bool {
-        !self.spots[lane].pressing
-            && self.ready.list(queue.lanes()[lane].rank()).count() > self.leases.count()
+        !self.lane_states[lane].critical
+            && self.ready.list(queue.lanes()[lane].top_priority()).count() > self.leases.count()
     }
 
     /// Of the lanes that a push has added to, drops those that stay in line just as they were.
-    pub fn pass_over_waiting(&self, queue: &Queue, pushed: &mut Vec<LaneId>) {
+    pub fn drop_unchanged(&self, queue: &Queue, pushed: &mut Vec<LaneId>) {
         let (lanes, backlog) = (queue.lanes(), queue.lanes().totals().events);
         pushed.retain(|id| {
-            self.spots.get(*id).is_none_or(|spot| {
-                spot.place != Place::Ready(lanes[*id].rank())
-                    || (!spot.deep && is_deep(lanes[*id].depth(), backlog))
+            self.lane_states.get(*id).is_none_or(|lane_state| {
+                lane_state.place != Place::Ready(lanes[*id].top_priority())
+                    || (!lane_state.deep && is_deep(lanes[*id].depth(), backlog))
             })
         });
     }
 
     /// Takes a lane out of whichever list it is in, and puts it in another.
     pub(super) fn relink(&mut self, lane: LaneId, place: Place, time: Time) {
-        let Self { spots, ready, idle, suspects, timers, workers, .. } = self;
-        let spot = spots[lane];
-        let owner = || spot.owner.expect("a deferred lane has an owner");
-        match spot.place {
+        let Self { lane_states, ready, idle, suspects, timers, workers, .. } = self;
+        let lane_state = lane_states[lane];
+        let owner = || lane_state.owner.expect("a deferred lane has an owner");
+        match lane_state.place {
             Place::Nowhere | Place::Leased(_) => {}
-            Place::Idle => idle.remove(spots, lane),
-            Place::Ready(rank) => ready.remove(spots, rank, lane),
-            Place::Deferred(rank) => workers[owner()].deferred.remove(spots, rank, lane),
-            Place::Suspect => suspects.remove(spots, lane),
-            Place::Waiting => drop(timers.remove(&(spot.time, lane))),
+            Place::Idle => idle.remove(lane_states, lane),
+            Place::Ready(priority) => ready.remove(lane_states, priority, lane),
+            Place::Deferred(priority) => {
+                workers[owner()].deferred.remove(lane_states, priority, lane)
+            }
+            Place::Suspect => suspects.remove(lane_states, lane),
+            Place::Waiting => drop(timers.remove(&(lane_state.time, lane))),
         }
         match place {
             Place::Nowhere | Place::Leased(_) => {}
-            Place::Idle => idle.push(spots, lane, false),
-            Place::Ready(rank) => ready.push(spots, rank, lane, spot.eager || spot.pressing),
-            Place::Deferred(rank) => workers[owner()].deferred.push(spots, rank, lane, false),
-            Place::Suspect => suspects.push(spots, lane, false),
+            Place::Idle => idle.push(lane_states, lane, false),
+            Place::Ready(priority) => {
+                ready.push(lane_states, priority, lane, lane_state.to_front || lane_state.critical)
+            }
+            Place::Deferred(priority) => {
+                workers[owner()].deferred.push(lane_states, priority, lane, false)
+            }
+            Place::Suspect => suspects.push(lane_states, lane, false),
             Place::Waiting => timers.extend(time.finite().map(|time| (time, lane))),
         }
-        let spot = &mut spots[lane];
-        (spot.place, spot.time) = (place, time);
-        spot.eager &= place == Place::Nowhere;
+        let lane_state = &mut lane_states[lane];
+        (lane_state.place, lane_state.time) = (place, time);
+        lane_state.to_front &= place == Place::Nowhere;
     }
 }
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// The ledger has changed these lanes.
     pub fn touch(&mut self, lanes: impl IntoIterator<Item = LaneId>) {
-        self.fit_spots();
+        self.fit_lane_states();
         let mut lanes = lanes.into_iter().peekable();
         while lanes.peek().is_some() {
-            let some: SmallVec<[_; WARMED]> = lanes.by_ref().take(WARMED).collect();
+            let some: SmallVec<[_; WARM_BATCH]> = lanes.by_ref().take(WARM_BATCH).collect();
             self.warm(&some);
             for lane in some {
                 // One that is listed twice may have been forgotten the first time.
@@ -140,10 +151,10 @@ impl Turn<'_> {
                     continue;
                 }
                 // What has just come may be waiting for an ack that was in no hurry.
-                if self.state.spots[lane].settles == self.context.draft.sequence()
+                if self.state.lane_states[lane].pending_batch == self.context.draft.sequence()
                     && !self.state.has_long_wait(self.queue, lane)
                 {
-                    self.context.draft.hurry();
+                    self.context.draft.cancel_delay();
                 }
                 self.place(lane);
             }
@@ -152,13 +163,15 @@ impl Turn<'_> {
 
     /// Brings lanes that are about to be looked at into the processor's cache, many at a time.
     pub(super) fn warm(&self, lanes: &[LaneId]) {
-        let spots = lanes.iter().filter_map(|lane| self.state.spots.get(*lane));
-        std::hint::black_box(spots.fold(0, |all, spot| all ^ spot.settles ^ u64::from(spot.deep)));
+        let lane_states = lanes.iter().filter_map(|lane| self.state.lane_states.get(*lane));
+        std::hint::black_box(lane_states.fold(0, |all, lane_state| {
+            all ^ lane_state.pending_batch ^ u64::from(lane_state.deep)
+        }));
         self.queue.lanes().warm_fronts(lanes);
     }
 
-    pub(super) fn fit_spots(&mut self) {
-        self.state.spots.fit(self.queue.lanes().bound());
+    pub(super) fn fit_lane_states(&mut self) {
+        self.state.lane_states.fit(self.queue.lanes().bound());
     }
 
     /// Puts a lane where it belongs. One that is there already keeps its turn.
@@ -167,12 +180,12 @@ impl Turn<'_> {
             self.expire_fences(lane);
         }
         let (state, lanes) = (&mut *self.state, self.queue.lanes());
-        let (spot, depth) = (&mut state.spots[lane], lanes[lane].depth());
-        if !spot.deep && is_deep(depth, lanes.totals().events) {
-            spot.deep = true;
+        let (lane_state, depth) = (&mut state.lane_states[lane], lanes[lane].depth());
+        if !lane_state.deep && is_deep(depth, lanes.totals().events) {
+            lane_state.deep = true;
             state.deep.push(lane);
         }
-        if let Place::Leased(at) = spot.place {
+        if let Place::Leased(at) = lane_state.place {
             return self.offer_more(at);
         }
         if !state.pauses.is_empty() {
@@ -187,15 +200,15 @@ impl Turn<'_> {
             }
         }
         let (place, until) = state.due_place(self.queue, lane, self.context.applied, self.now);
-        let spot = &state.spots[lane];
-        if place != spot.place || until.is_some_and(|until| until != spot.time) {
+        let lane_state = &state.lane_states[lane];
+        if place != lane_state.place || until.is_some_and(|until| until != lane_state.time) {
             state.relink(lane, place, until.unwrap_or(self.now));
         }
-        if depth > 0 || state.spots[lane].settles > self.context.applied {
+        if depth > 0 || state.lane_states[lane].pending_batch > self.context.applied {
             return;
         }
         if place == Place::Nowhere && state.fences.until(lane).is_none() {
-            state.spots[lane] = Spot::NEW;
+            state.lane_states[lane] = LaneState::NEW;
             self.queue.lanes_mut().forget(lane);
         } else if state.idle.count() > IDLE_ASSIGNMENTS {
             self.drop_longest_idle();
@@ -206,8 +219,9 @@ impl Turn<'_> {
     pub(super) fn drop_longest_idle(&mut self) {
         let state = &mut *self.state;
         let Some(lane) = state.idle.first() else { return };
-        if state.idle_dropped.is_multiple_of(WARMED) {
-            let next: SmallVec<[_; WARMED]> = state.idle.iter(&state.spots).take(WARMED).collect();
+        if state.idle_dropped.is_multiple_of(WARM_BATCH) {
+            let next: SmallVec<[_; WARM_BATCH]> =
+                state.idle.iter(&state.lane_states).take(WARM_BATCH).collect();
             self.queue.lanes().warm_entries(&next);
         }
         state.idle_dropped += 1;
@@ -217,14 +231,14 @@ impl Turn<'_> {
 
     /// Changes a lane's worker. Unless it is being leased, it must be placed afterwards.
     pub(super) fn assign(&mut self, lane: LaneId, owner: Option<WorkerId>) {
-        if matches!(self.state.spots[lane].place, Place::Deferred(_)) {
+        if matches!(self.state.lane_states[lane].place, Place::Deferred(_)) {
             self.state.relink(lane, Place::Nowhere, self.now);
         }
-        let spot = &mut self.state.spots[lane];
-        spot.warm = false;
-        if let Some(old) = std::mem::replace(&mut spot.owner, owner) {
+        let lane_state = &mut self.state.lane_states[lane];
+        lane_state.returning = false;
+        if let Some(old) = std::mem::replace(&mut lane_state.owner, owner) {
             self.state.workers[old].assigned -= 1;
-            self.dismiss_if_done(old);
+            self.remove_if_unused(old);
         }
         if let Some(new) = owner {
             self.state.workers[new].assigned += 1;

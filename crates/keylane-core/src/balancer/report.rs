@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::list::Place;
+use super::lane_state::Place;
 use super::{Balancer, Token, Worker, WorkerStatus};
 use crate::ledger::{LaneId, OnOverflow, Queue, Time};
 
@@ -67,7 +67,7 @@ impl Balancer {
 
     /// The worker that a lane is assigned to.
     pub fn owner(&self, lane: LaneId) -> Option<&Worker> {
-        self.spots.get(lane)?.owner.map(|owner| &self.workers[owner])
+        self.lane_states.get(lane)?.owner.map(|owner| &self.workers[owner])
     }
 
     /// The lowest priority that some worker takes.
@@ -110,7 +110,7 @@ impl Balancer {
             return None;
         }
         // A question about a queue goes to all its parts.
-        if lanes.bound() > (EXACT_AGE_LANES / queue.part().count() as usize).max(64) {
+        if lanes.bound() > (EXACT_AGE_LANES / queue.partition().count() as usize).max(64) {
             return self.sweep.oldest;
         }
         lanes.iter().filter_map(|(_, lane)| lane.oldest()).min()
@@ -124,26 +124,27 @@ impl Balancer {
         lowest_taken: Option<u8>,
         now: Time,
     ) -> KeyReport<'_> {
-        let (lane, spot) = (&queue.lanes()[id], self.spots[id]);
-        let lease = if let Place::Leased(at) = spot.place { Some(&self.leases[at]) } else { None };
+        let (lane, lane_state) = (&queue.lanes()[id], self.lane_states[id]);
+        let lease =
+            if let Place::Leased(at) = lane_state.place { Some(&self.leases[at]) } else { None };
         // A lane is only moved to its worker's list once another worker could have had it.
         let full = |it: &Worker| it.streaming && !it.has_room(queue.settings().inbox_target);
-        let deferred = matches!(spot.place, Place::Deferred(_))
+        let deferred = matches!(lane_state.place, Place::Deferred(_))
             || (queue.settings().on_overflow == OnOverflow::Defer
                 && self.owner(id).is_some_and(full));
-        let (status, until) = match (lease, self.obstacle(queue, id, lane, now)) {
+        let (status, until) = match (lease, self.blocked_by(queue, id, lane, now)) {
             (Some(lease), _) if self.workers[lease.worker].status == WorkerStatus::Gone => {
                 (KeyStatus::Handover, lease.expires)
             }
             (Some(_), _) => (KeyStatus::Leased, Time::MAX),
             _ if lane.depth() == 0 => (KeyStatus::Empty, Time::MAX),
-            (_, Some(obstacle)) => obstacle,
+            (_, Some(blocked_by)) => blocked_by,
             _ if queue.is_paused() => (KeyStatus::Paused, Time::MAX),
             _ if now < self.opens_at(queue) => (KeyStatus::Handover, self.opens_at(queue)),
-            _ if lowest_taken.is_none_or(|lowest| lane.rank() < lowest) => {
+            _ if lowest_taken.is_none_or(|lowest| lane.top_priority() < lowest) => {
                 (KeyStatus::NoWorker, Time::MAX)
             }
-            _ if spot.place == Place::Suspect => (KeyStatus::Suspect, Time::MAX),
+            _ if lane_state.place == Place::Suspect => (KeyStatus::Suspect, Time::MAX),
             _ if deferred || self.stopped_by.is_some() => (KeyStatus::Deferred, Time::MAX),
             _ => (KeyStatus::Ready, Time::MAX),
         };
@@ -165,27 +166,29 @@ impl Balancer {
     /// Panics unless every list, count and lease agrees with the ledger.
     pub fn check_invariants(&self, queue: &Queue, applied: u64, now: Time) {
         assert_eq!(self.counters.sweep_wakes, 0, "the sweep had to wake a lane");
-        let count =
-            |place: Place| self.spots.iter().filter(|(_, spot)| spot.place == place).count();
+        let count = |place: Place| {
+            self.lane_states.iter().filter(|(_, lane_state)| lane_state.place == place).count()
+        };
         let mut lists = vec![(&self.idle, Place::Idle), (&self.suspects, Place::Suspect)];
         lists.extend(
             (0..=crate::limits::TOP_PRIORITY)
-                .map(|rank| (self.ready.list(rank), Place::Ready(rank))),
+                .map(|priority| (self.ready.list(priority), Place::Ready(priority))),
         );
         for (list, place) in lists {
-            assert!(list.iter(&self.spots).all(|lane| self.spots[lane].place == place));
+            assert!(list.iter(&self.lane_states).all(|lane| self.lane_states[lane].place == place));
             assert_eq!(
-                (list.iter(&self.spots).count(), list.count()),
+                (list.iter(&self.lane_states).count(), list.count()),
                 (count(place), count(place)),
                 "{place:?}"
             );
         }
-        let timed = self
-            .spots
-            .iter()
-            .filter(|(_, spot)| spot.place == Place::Waiting && spot.time != Time::MAX);
+        let timed = self.lane_states.iter().filter(|(_, lane_state)| {
+            lane_state.place == Place::Waiting && lane_state.time != Time::MAX
+        });
         assert_eq!(
-            timed.map(|(lane, spot)| (spot.time, lane)).collect::<std::collections::BTreeSet<_>>(),
+            timed
+                .map(|(lane, lane_state)| (lane_state.time, lane))
+                .collect::<std::collections::BTreeSet<_>>(),
             self.timers
         );
 
@@ -193,15 +196,15 @@ impl Balancer {
             assert!(
                 !self.is_misplaced(queue, id, applied, now),
                 "{lane:?} stands at {:?}",
-                self.spots[id]
+                self.lane_states[id]
             );
         }
-        for (id, spot) in self.spots.iter() {
+        for (id, lane_state) in self.lane_states.iter() {
             assert!(
                 queue.lanes().get(id).is_some()
-                    || (spot.place == Place::Nowhere && spot.owner.is_none())
+                    || (lane_state.place == Place::Nowhere && lane_state.owner.is_none())
             );
-            if let Place::Leased(at) = spot.place {
+            if let Place::Leased(at) = lane_state.place {
                 assert_eq!(self.leases[at].lane, id);
             }
         }
@@ -211,7 +214,7 @@ impl Balancer {
         }
         for lease in self.leases.iter() {
             assert_eq!(
-                Some(self.spots[lease.lane].place),
+                Some(self.lane_states[lease.lane].place),
                 self.leases.find(lease.token).map(Place::Leased)
             );
             let mut pending =
@@ -233,18 +236,21 @@ impl Balancer {
                 lease.run[lease.acked..].iter().map(|(_, size)| *size).chain([lease.head_bytes])
             });
             assert_eq!(worker.inbox_bytes, bytes.map(|size| size as usize).sum::<usize>());
-            assert_eq!(worker.pressing as usize, held().filter(|lease| lease.pressing).count());
+            assert_eq!(worker.critical as usize, held().filter(|lease| lease.critical).count());
             assert_eq!(
                 worker.suspects.len(),
-                held().filter(|lease| lease.company.is_some()).count()
+                held().filter(|lease| lease.isolation_limit.is_some()).count()
             );
             assert_eq!(
                 worker.assigned as usize,
-                self.spots.iter().filter(|(_, spot)| spot.owner == Some(id)).count()
+                self.lane_states
+                    .iter()
+                    .filter(|(_, lane_state)| lane_state.owner == Some(id))
+                    .count()
             );
             let fences = self.fences.iter().filter(|(_, _, fence)| fence.holder == id);
             assert_eq!(worker.fences as usize, fences.count());
-            assert!(!worker.is_done(), "{worker:?} is still known");
+            assert!(!worker.is_unused(), "{worker:?} is still known");
             // An allowance can be cut below what has been sent, and so can the credit of a worker that resumes.
             assert!(worker.inbox <= worker.max_inbox || worker.share.is_some() || worker.resumes);
             assert!(worker.outgoing.is_empty());

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::list::Place;
-use super::{Note, Turn, WorkerId};
+use super::lane_state::Place;
+use super::{ActiveBalancer, Note, WorkerId};
 use crate::ledger::LaneId;
 
 /// The lanes that are placed in one step: a few milliseconds, if none is in the processor's cache.
@@ -40,24 +40,24 @@ fn lanes(slice: Range<usize>) -> impl Iterator<Item = LaneId> {
     slice.map(|number| LaneId(number as u32))
 }
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// The ledger may have changed any lane, or the settings.
     pub fn touch_all(&mut self) {
-        self.review_graces();
+        self.update_graces();
         self.state.placing.request();
         self.place_slice();
     }
 
     /// Drops all of a worker's assignments.
-    pub(super) fn take_keys(&mut self, worker: WorkerId, why: &'static str) {
+    pub(super) fn unassign_all(&mut self, worker: WorkerId, reason: &'static str) {
         let (bound, state) = (self.queue.lanes().bound(), &mut *self.state);
         if state.workers[worker].assigned == 0 {
             return;
         }
         if bound <= SLICE {
-            return self.unassign(0..bound, |_, owner| (owner == worker).then_some(why));
+            return self.unassign(0..bound, |_, owner| (owner == worker).then_some(reason));
         }
-        state.workers[worker].unassigned_by = (state.unassigning.request(), why);
+        state.workers[worker].unassigned_by = (state.unassigning.request(), reason);
     }
 
     pub(super) fn continue_passes(&mut self) {
@@ -67,9 +67,9 @@ impl Turn<'_> {
         if self.state.unassigning.is_due() {
             let finished = self.state.unassigning.finished;
             let slice = self.state.unassigning.next_slice(self.queue.lanes().bound());
-            self.unassign(slice, |turn, owner| {
-                let (pass, why) = turn.state.workers[owner].unassigned_by;
-                (finished < pass).then_some(why)
+            self.unassign(slice, |balancer, owner| {
+                let (pass, reason) = balancer.state.workers[owner].unassigned_by;
+                (finished < pass).then_some(reason)
             });
         }
     }
@@ -83,13 +83,13 @@ impl Turn<'_> {
     fn unassign(
         &mut self,
         slice: Range<usize>,
-        why: impl Fn(&Self, WorkerId) -> Option<&'static str>,
+        reason: impl Fn(&Self, WorkerId) -> Option<&'static str>,
     ) {
         for lane in lanes(slice) {
-            let Some(owner) = self.state.spots[lane].owner else { continue };
-            let Some(why) = why(self, owner) else { continue };
-            if self.state.spots[lane].place != Place::Idle {
-                self.note(Note::MOVED, Some(lane), Some(owner), why);
+            let Some(owner) = self.state.lane_states[lane].owner else { continue };
+            let Some(reason) = reason(self, owner) else { continue };
+            if self.state.lane_states[lane].place != Place::Idle {
+                self.note(Note::MOVED, Some(lane), Some(owner), reason);
             }
             self.assign(lane, None);
             self.place(lane);

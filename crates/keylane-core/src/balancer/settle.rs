@@ -7,9 +7,9 @@ use std::time::Duration;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::ending::Ending;
-use super::{Token, Turn, WorkerId, WorkerStatus};
-use crate::ledger::{EventId, Key, LaneChange, Refusal, WARMED};
+use super::end_lease::EndReason;
+use super::{ActiveBalancer, Token, WorkerId, WorkerStatus};
+use crate::ledger::{EventId, Key, LaneChange, Refusal, WARM_BATCH};
 
 #[derive(Clone, Debug)]
 pub struct Ack {
@@ -64,7 +64,7 @@ pub struct Stale {
 /// A valid lease's position in the table, and how many of its run's events an entry reaches.
 type Reach = Option<(u32, usize)>;
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// If an entry names an event that its lease never had, nothing in the settlement takes effect.
     pub fn settle(
         &mut self,
@@ -72,12 +72,14 @@ impl Turn<'_> {
         settlement: &Settlement,
     ) -> Result<Vec<Stale>, Refusal> {
         let Settlement { acks, nacks, releases, renewals } = settlement;
-        for acks in acks.chunks(WARMED) {
+        for acks in acks.chunks(WARM_BATCH) {
             let leases = &self.state.leases;
-            let found: SmallVec<[_; WARMED]> =
+            let found: SmallVec<[_; WARM_BATCH]> =
                 acks.iter().filter_map(|it| leases.find(it.token)).collect();
-            std::hint::black_box(found.iter().fold(0, |all, at| all ^ leases[*at].scattered()));
-            self.warm(&found.iter().map(|at| leases[*at].lane).collect::<SmallVec<[_; WARMED]>>());
+            std::hint::black_box(found.iter().fold(0, |all, at| all ^ leases[*at].touch_memory()));
+            self.warm(
+                &found.iter().map(|at| leases[*at].lane).collect::<SmallVec<[_; WARM_BATCH]>>(),
+            );
         }
         let mut reaches = Vec::with_capacity(acks.len() + nacks.len());
         for (key, token, id) in acks
@@ -109,8 +111,10 @@ impl Turn<'_> {
         let resumes = from.and_then(|it| self.state.workers.get(it)).is_some_and(|it| it.resumes);
         for (position, Release { key, token, delay, unstarted }) in (0..).zip(releases) {
             match self.valid_lease(key, *token) {
-                Some(at) if *unstarted && delay.is_zero() => self.end_lease(at, Ending::Unstarted),
-                Some(at) => self.end_lease(at, Ending::Released(*delay)),
+                Some(at) if *unstarted && delay.is_zero() => {
+                    self.end_lease(at, EndReason::Unstarted)
+                }
+                Some(at) => self.end_lease(at, EndReason::Released(*delay)),
                 None => {
                     self.give_back_fenced(key, *token);
                     stale.extend((!resumes).then_some(Stale { position, token: *token }));
@@ -124,7 +128,7 @@ impl Turn<'_> {
             }
         }
         if let Some(worker) = from.and_then(|worker| self.state.workers.get_mut(worker)) {
-            worker.company = worker.inbox;
+            worker.reported_inbox = worker.inbox;
             if worker.status == WorkerStatus::Silent {
                 worker.status = WorkerStatus::Active;
             }
@@ -159,8 +163,8 @@ impl Turn<'_> {
     fn reach(&mut self, key: &str, token: Token, id: EventId) -> Result<Reach, Refusal> {
         let Some(at) = self.valid_lease(key, token) else { return Ok(None) };
         let count = self.state.leases[at].count_through(id).ok_or_else(|| {
-            let part = self.queue.part();
-            let (id, token) = (part.shown_id(id), part.tokens.outward(token.0));
+            let partition = self.queue.partition();
+            let (id, token) = (partition.external_id(id), partition.tokens.to_external(token.0));
             Refusal::invalid(format!("event {id} was not sent under the lease of key {key:?} with token {token}: name one that was"))
         })?;
         Ok(Some((at, count)))
@@ -170,9 +174,9 @@ impl Turn<'_> {
         if !self.finish(at, count, state) {
             return;
         }
-        self.context.draft.allow_wait(self.patience(at));
+        self.context.draft.allow_delay(self.max_ack_delay(at));
         if self.state.leases[at].outstanding().is_empty() {
-            return self.end_lease(at, Ending::Acked);
+            return self.end_lease(at, EndReason::Acked);
         }
         let lease = &mut self.state.leases[at];
         (lease.progress, lease.recalled) = (self.now, None);
@@ -182,16 +186,16 @@ impl Turn<'_> {
 
     /// How long an ack can wait for other records to share its sync: briefly if its lane has nothing more to send,
     /// and longer if the lane is far from its next turn.
-    fn patience(&self, at: u32) -> Duration {
+    fn max_ack_delay(&self, at: u32) -> Duration {
         let (lease, settings) = (&self.state.leases[at], self.queue.settings());
         let rest = || self.queue.lanes()[lease.lane].events_after(settings.order, &lease.end);
-        let most = (settings.inbox_target / 2).min(lease.ttl / 10);
-        if self.state.workers[lease.worker].status != WorkerStatus::Active || lease.cut_short {
+        let limit = (settings.inbox_target / 2).min(lease.ttl / 10);
+        if self.state.workers[lease.worker].status != WorkerStatus::Active || lease.truncated {
             Duration::ZERO
         } else if self.state.has_long_wait(self.queue, lease.lane) {
-            most
+            limit
         } else if rest().next().is_none() {
-            most / 10
+            limit / 10
         } else {
             Duration::ZERO
         }
@@ -200,12 +204,12 @@ impl Turn<'_> {
     fn nack(&mut self, at: u32, count: usize, nack: &Nack) {
         if count <= self.state.leases[at].acked {
             // The event is acked, and an ack is never undone.
-            return self.end_lease(at, Ending::Released(Duration::ZERO));
+            return self.end_lease(at, EndReason::Released(Duration::ZERO));
         }
         self.finish(at, count - 1, None);
         self.state.workers[self.state.leases[at].worker].progressed(self.now);
         let Nack { delay, no_retry, shared, .. } = *nack;
-        self.end_lease(at, Ending::Nacked { delay, reason: &nack.reason, no_retry, shared });
+        self.end_lease(at, EndReason::Nacked { delay, reason: &nack.reason, no_retry, shared });
     }
 
     fn renew(&mut self, at: u32) {
@@ -223,16 +227,16 @@ impl Turn<'_> {
         let (lane, through) = (lease.lane, events.iter().map(|(event, _)| *event).collect());
         let worker = &mut self.state.workers[lease.worker];
         worker.measure(self.now, self.queue.settings().inbox_target);
-        worker.pace.finished(events.len() as u32);
+        worker.throughput.finished(events.len() as u32);
         worker.inbox -= events.len() as u32;
         worker.inbox_bytes -= events.iter().map(|(_, size)| *size as usize).sum::<usize>();
         worker.acked += events.len() as u64;
-        worker.company = worker.inbox;
+        worker.reported_inbox = worker.inbox;
         worker.progressed(self.now);
         self.state.counters.acked += events.len() as u64;
         lease.acked = count;
         // Only the first event was under suspicion.
-        worker.acquit(lease.company.take());
+        worker.lift_isolation(lease.isolation_limit.take());
         // An event without a key has no next lease that could read a state.
         let state = state.filter(|_| matches!(self.queue.lanes()[lane].key(), Key::Named(_)));
         self.record(lane, LaneChange::Finish { through, state });

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use super::lane_state::Place;
 use super::lease::Leases;
-use super::list::Place;
-use super::{Balancer, Note, Turn};
+use super::{ActiveBalancer, Balancer, Note};
 use crate::ledger::{
-    LaneChange, LaneId, Mark, Queue, QueueChange, Record, Selection, Slot, Time, WARMED,
+    EventRef, LaneChange, LaneId, Queue, QueueChange, Record, Selection, Slot, Time, WARM_BATCH,
 };
 
 /// The lanes and events that one slice looks at: about a millisecond, if none is in the processor's cache.
@@ -16,7 +16,7 @@ const SLICE_PAUSE: Duration = Duration::from_micros(300);
 const ROUND_PAUSE: Duration = Duration::from_millis(250);
 const SLICES_PER_PAUSE: usize = 16;
 /// The assignments that are dropped at once.
-const LAPSES: usize = 16_384;
+const EXPIRED_ASSIGNMENTS: usize = 16_384;
 /// The pause of a queue without events, which has only things to forget.
 const EMPTY_PAUSE: Duration = Duration::from_secs(2);
 /// The events of each lane that every round checks against `event_ttl`.
@@ -36,7 +36,7 @@ pub(super) struct Sweep {
     pauses: usize,
     oldest_so_far: Option<Time>,
     /// The batch that holds the last round's records.
-    settles: u64,
+    pending_batch: u64,
 }
 
 impl Balancer {
@@ -48,16 +48,16 @@ impl Balancer {
         applied: u64,
         now: Time,
     ) -> bool {
-        let spot = &self.spots[lane];
-        let timer_pending = spot.place == Place::Waiting && spot.time <= now;
-        !matches!(spot.place, Place::Leased(_))
+        let lane_state = &self.lane_states[lane];
+        let timer_pending = lane_state.place == Place::Waiting && lane_state.time <= now;
+        !matches!(lane_state.place, Place::Leased(_))
             && !timer_pending
             && !self.placing.is_due()
-            && self.due_place(queue, lane, applied, now).0 != spot.place
+            && self.due_place(queue, lane, applied, now).0 != lane_state.place
     }
 }
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     pub(super) fn sweep(&mut self) {
         match self.state.sweep.next {
             Some(due) if due <= self.now => {
@@ -69,56 +69,62 @@ impl Turn<'_> {
                     + self.queue.lanes().totals().events as usize)
                     / (SLICES_PER_PAUSE * SLICE);
                 self.state.sweep.pauses = self.state.sweep.pauses.saturating_sub(1).min(earned);
-                if self.state.sweep.pauses == 0 { self.sweep_slice() } else { self.rest() }
+                if self.state.sweep.pauses == 0 {
+                    self.sweep_slice()
+                } else {
+                    self.schedule_sweep()
+                }
             }
-            Some(due) if due > self.now + ROUND_PAUSE && self.has_things_in_hand() => self.rest(),
-            None if self.has_things_to_sweep() => self.rest(),
+            Some(due) if due > self.now + ROUND_PAUSE && self.needs_frequent_sweeps() => {
+                self.schedule_sweep()
+            }
+            None if self.needs_sweep() => self.schedule_sweep(),
             _ => {}
         }
     }
 
     fn drop_idle_assignments(&mut self) {
         let idle = self.queue.settings().affinity_idle;
-        for _ in 0..LAPSES {
-            let lapsed = |lane: &LaneId| self.state.spots[*lane].time + idle <= self.now;
-            if self.state.idle.first().filter(lapsed).is_none() {
+        for _ in 0..EXPIRED_ASSIGNMENTS {
+            let expired = |lane: &LaneId| self.state.lane_states[*lane].time + idle <= self.now;
+            if self.state.idle.first().filter(expired).is_none() {
                 return;
             }
             self.drop_longest_idle();
         }
     }
 
-    fn has_things_to_sweep(&self) -> bool {
-        self.has_things_in_hand()
+    fn needs_sweep(&self) -> bool {
+        self.needs_frequent_sweeps()
             || self.queue.lanes().count() > 0
             || self.queue.remembers_senders()
     }
 
-    fn has_things_in_hand(&self) -> bool {
-        let idle_since = self.state.idle.first().map(|lane| self.state.spots[lane].time);
-        let lapses = idle_since.map(|since| since + self.queue.settings().affinity_idle);
+    fn needs_frequent_sweeps(&self) -> bool {
+        let idle_since = self.state.idle.first().map(|lane| self.state.lane_states[lane].time);
+        let expires = idle_since.map(|since| since + self.queue.settings().affinity_idle);
         let aging_dead = self.queue.dead().count() > 0 && self.queue.settings().dead_ttl.is_some();
         self.queue.lanes().totals().events > 0
             || self.state.sweep.oldest.is_some()
-            || lapses.is_some_and(|at| at < self.now + EMPTY_PAUSE)
+            || expires.is_some_and(|at| at < self.now + EMPTY_PAUSE)
             || !self.state.pullers.is_empty()
             || aging_dead
     }
 
     /// On a whole multiple of the pause, so that many queues share one wake-up.
-    fn rest(&mut self) {
-        let pause = if self.has_things_in_hand() { ROUND_PAUSE } else { EMPTY_PAUSE };
+    fn schedule_sweep(&mut self) {
+        let pause = if self.needs_frequent_sweeps() { ROUND_PAUSE } else { EMPTY_PAUSE };
         let step = pause.as_micros() as u64;
         self.state.sweep.next = Some(Time::from_micros((self.now.as_micros() / step + 1) * step));
     }
 
     fn sweep_slice(&mut self) {
-        self.fit_spots();
+        self.fit_lane_states();
         let (mut work, bound) = (0, self.queue.lanes().bound() as u32);
         while work < SLICE && self.state.sweep.cursor < bound {
             let next = self.state.sweep.cursor;
-            if (next as usize).is_multiple_of(WARMED) {
-                self.warm(&std::array::from_fn::<_, WARMED, _>(|at| LaneId(next + at as u32)));
+            if (next as usize).is_multiple_of(WARM_BATCH) {
+                self.warm(&std::array::from_fn::<_, WARM_BATCH, _>(|at| LaneId(next + at as u32)));
             }
             self.state.sweep.cursor += 1;
             work += self.sweep_lane(LaneId(next));
@@ -132,30 +138,30 @@ impl Turn<'_> {
         (sweep.cursor, sweep.oldest, sweep.next) = (0, sweep.oldest_so_far.take(), None);
         sweep.pauses = std::mem::take(&mut sweep.slices).div_ceil(SLICES_PER_PAUSE);
         self.end_round();
-        if self.has_things_to_sweep() {
-            self.rest();
+        if self.needs_sweep() {
+            self.schedule_sweep();
         }
     }
 
     /// Returns how much it looked at.
     fn sweep_lane(&mut self, id: LaneId) -> usize {
         let Some(lane) = self.queue.lanes().get(id) else { return 1 };
-        let (settings, spot) = (self.queue.settings(), self.state.spots[id]);
+        let (settings, lane_state) = (self.queue.settings(), self.state.lane_states[id]);
         let sweep = &mut self.state.sweep;
         sweep.oldest_so_far = [sweep.oldest_so_far, lane.oldest()].into_iter().flatten().min();
-        if matches!(spot.place, Place::Leased(_))
-            || spot.settles.max(self.state.settles) > self.context.applied
+        if matches!(lane_state.place, Place::Leased(_))
+            || lane_state.pending_batch.max(self.state.pending_batch) > self.context.applied
         {
             return 1;
         }
         if self.state.is_misplaced(self.queue, id, self.context.applied, self.now) {
             self.state.counters.sweep_wakes += 1;
-        } else if lane.is_untidy(settings.state_ttl, self.now) {
-            self.record(id, LaneChange::Tidy);
+        } else if lane.needs_cleanup(settings.state_ttl, self.now) {
+            self.record(id, LaneChange::Cleanup);
             self.expire_events(id);
         } else if settings.has_event_ttl() && lane.depth() > 0 {
             return 1 + self.expire_events(id);
-        } else if !lane.is_vacant() || spot.place != Place::Nowhere {
+        } else if !lane.is_vacant() || lane_state.place != Place::Nowhere {
             return 1;
         }
         self.place(id);
@@ -163,12 +169,12 @@ impl Turn<'_> {
     }
 
     fn end_round(&mut self) {
-        self.dismiss_idle_pullers();
+        self.expire_idle_pullers();
         if self.state.leases.is_empty() {
             self.state.leases = Leases::default();
         }
-        self.fit_spots();
-        if self.state.sweep.settles > self.context.applied {
+        self.fit_lane_states();
+        if self.state.sweep.pending_batch > self.context.applied {
             return;
         }
         let ttl = self.queue.settings().dead_ttl;
@@ -181,15 +187,15 @@ impl Turn<'_> {
             .take(RECORD_EVENTS)
             .collect();
         let purge = (!old.is_empty()).then_some(QueueChange::PurgeDead(Selection::Ids(old)));
-        let tidy = (self.queue.next_tidy() <= self.now).then_some(QueueChange::Tidy);
-        for change in purge.into_iter().chain(tidy) {
+        let clean_up = (self.queue.next_cleanup() <= self.now).then_some(QueueChange::Cleanup);
+        for change in purge.into_iter().chain(clean_up) {
             self.context.draft.add(&Record::Queue(self.queue.id(), change));
-            self.state.sweep.settles = self.context.draft.sequence();
+            self.state.sweep.pending_batch = self.context.draft.sequence();
         }
     }
 
     /// Whether an event has outlived its `event_ttl` without ever being sent.
-    pub(super) fn has_expired(&self, lane: LaneId, event: Mark, slot: Slot) -> bool {
+    pub(super) fn has_expired(&self, lane: LaneId, event: EventRef, slot: Slot) -> bool {
         self.queue.expiry(slot) <= self.now && !self.queue.lanes()[lane].was_sent(event)
     }
 
@@ -199,9 +205,9 @@ impl Turn<'_> {
         let shortest =
             settings.type_ttls.values().copied().chain([settings.event_ttl]).flatten().min();
         // Events stand roughly by age, so the front of a deep lane tells whether to look at the rest.
-        let telling = |due: Time| due.after(shortest) <= self.now || self.now < due;
+        let needs_full_scan = |due: Time| due.after(shortest) <= self.now || self.now < due;
         let front = lane.events(settings.order).take(FRONT_EVENTS).map(|(_, slot)| slot.due());
-        if !front.chain(lane.oldest()).any(telling) {
+        if !front.chain(lane.oldest()).any(needs_full_scan) {
             return lane.depth().min(FRONT_EVENTS);
         }
         let looked_at = lane.depth().min(10 * RECORD_EVENTS);
@@ -211,7 +217,7 @@ impl Turn<'_> {
         if !expired.is_empty() {
             let reason = "it was not sent within its event_ttl";
             self.note(Note::DEAD, Some(id), None, reason);
-            self.bury(id, expired, reason, false);
+            self.dead_letter(id, expired, reason, false);
             self.place(id);
         }
         looked_at

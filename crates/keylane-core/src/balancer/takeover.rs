@@ -6,11 +6,11 @@
 use std::collections::BTreeMap;
 
 use super::fence::Fence;
-use super::list::Place;
-use super::{Balancer, Token, Turn, Worker};
+use super::lane_state::Place;
+use super::{ActiveBalancer, Balancer, Token, Worker};
 use crate::ledger::{
-    DeadLetters, EventId, HANDOVER_VERSION, Handover, HeldLease, HolderChange, LaneChange, LaneId,
-    LoggedWorker, Mark, Marks, PulledLease, Queue, Time, WorkerUid,
+    DeadLetters, EventId, EventRef, HANDOVER_VERSION, Handover, HeldLease, HolderChange,
+    LaneChange, LaneId, LanePosition, LoggedWorker, PulledLease, Queue, Time, WorkerUid,
 };
 
 /// A new leader's wait for the workers of the leaders before it.
@@ -45,7 +45,7 @@ impl Balancer {
     }
 }
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     /// This leader's takeover has been applied.
     pub fn take_over(&mut self) {
         let holders = self.queue.holders().clone();
@@ -67,7 +67,12 @@ impl Turn<'_> {
 
     /// Renewals are not logged, so each lease gets its whole `ttl` again.
     fn inherit_pulls<'a>(&mut self, pulls: impl Iterator<Item = &'a PulledLease>) {
-        let puller = Worker { concurrency: 1, max_inbox: u32::MAX, cut: true, ..Worker::default() };
+        let puller = Worker {
+            concurrency: 1,
+            max_inbox: u32::MAX,
+            ended_by_server: true,
+            ..Worker::default()
+        };
         let puller = self.state.workers.insert(puller);
         for PulledLease { lease: held, ttl } in pulls {
             let Some(lane) = self.lane_of(held) else { continue };
@@ -75,49 +80,49 @@ impl Turn<'_> {
                 self.state.leases[at].logged = true;
             } else {
                 let fence = self.fence_for(puller, held, self.now + *ttl);
-                self.raise_fence(lane, Token(held.token), Fence { logged: true, ..fence });
+                self.add_fence(lane, Token(held.token), Fence { logged: true, ..fence });
             }
         }
-        self.dismiss_if_done(puller);
+        self.remove_if_unused(puller);
     }
 
     /// Ends the wait for former workers, if it is over.
     pub(super) fn end_takeover(&mut self) {
         let over =
             |it: &mut Takeover| it.until <= self.now || (it.absent.is_empty() && !it.unnamed);
-        let settled = self.state.settles <= self.context.applied;
+        let settled = self.state.pending_batch <= self.context.applied;
         let Some(takeover) = self.state.takeover.take_if(|it| settled && over(it)) else { return };
         if takeover.unlisted || !takeover.absent.is_empty() {
-            self.doubt_events_below(takeover.first_id);
+            self.mark_maybe_sent_below(takeover.first_id);
         }
         takeover.absent.into_keys().for_each(|uid| self.log_holders(HolderChange::Left(uid)));
         // With `on_loss = drop`, what no worker has brought back is dropped, unless no handler can have seen it.
         for lane in self.queue.lanes().taken() {
-            if matches!(self.state.spots[lane].place, Place::Leased(_)) {
+            if matches!(self.state.lane_states[lane].place, Place::Leased(_)) {
                 continue;
             }
             let events = self.queue.taken_events(lane);
             match events.iter().any(|event| self.may_have_been_seen(lane, *event)) {
-                true => self.bury(lane, events, Queue::DROPPED_AT_TAKEOVER, true),
-                false => self.record(lane, LaneChange::Take(Marks::default())),
+                true => self.dead_letter(lane, events, Queue::DROPPED_AT_TAKEOVER, true),
+                false => self.record(lane, LaneChange::Take(LanePosition::default())),
             }
             self.place(lane);
         }
     }
 
     /// Whether an event has left its lane for the dead letters, and so not through an ack.
-    pub(super) fn was_buried(&self, id: EventId) -> bool {
+    pub(super) fn is_dead_letter(&self, id: EventId) -> bool {
         let at_takeover = self.state.takeover.as_ref().and_then(|takeover| takeover.dead.get(id));
         at_takeover.or(self.queue.dead().get(id)).is_some()
     }
 
     /// Whether a handler may have had this event under an earlier lease.
-    pub(super) fn may_have_been_seen(&self, lane: LaneId, event: Mark) -> bool {
+    pub(super) fn may_have_been_seen(&self, lane: LaneId, event: EventRef) -> bool {
         event.id < self.state.maybe_sent_below.max(self.queue.holders().maybe_sent_below)
             || self.queue.lanes()[lane].was_sent(event)
     }
 
-    pub(super) fn doubt_events_below(&mut self, id: EventId) {
+    pub(super) fn mark_maybe_sent_below(&mut self, id: EventId) {
         if self.queue.lanes().totals().events > 0 {
             self.state.maybe_sent_below = id;
             self.log_maybe_sent();
@@ -129,10 +134,10 @@ impl Turn<'_> {
     pub(super) fn log_given_up(&mut self, lane: LaneId, held: &HeldLease, first_id: EventId) {
         let newest = EventId(first_id.0 - 1);
         let last = held.ids.iter().copied().max().unwrap_or(newest).min(newest);
-        let settles = self.state.spots[lane].settles;
+        let pending_batch = self.state.lane_states[lane].pending_batch;
         self.log_sent(lane, self.queue.lanes()[lane].through(last));
-        self.state.spots[lane].settles = settles;
-        self.state.settles = self.context.draft.sequence();
+        self.state.lane_states[lane].pending_batch = pending_batch;
+        self.state.pending_batch = self.context.draft.sequence();
     }
 
     pub(super) fn log_maybe_sent(&mut self) {

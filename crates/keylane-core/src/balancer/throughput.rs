@@ -7,13 +7,13 @@ use crate::ledger::Time;
 /// Decaying sums of events finished and of the time that handlers were occupied. Counting by handler, not
 /// by worker, tells how long one key's run will take, and is right even when most handlers are free.
 #[derive(Clone, Debug, Default)]
-pub struct Pace {
+pub struct Throughput {
     events: f64,
     handler_seconds: f64,
     until: Time,
 }
 
-impl Pace {
+impl Throughput {
     /// Accounts for the time since the last call, during which `busy` handlers had work.
     pub fn advance(&mut self, now: Time, busy: u32, target: Duration) {
         if now > self.until && busy > 0 {

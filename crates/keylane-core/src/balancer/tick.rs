@@ -7,15 +7,15 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::dispatch::isolation_time;
-use super::ending::Ending;
+use super::end_lease::EndReason;
+use super::lane_state::Place;
 use super::lease::Lease;
-use super::list::Place;
 use super::place::is_deep;
 use super::rescan::SLICE;
-use super::{Effect, Note, Turn, WorkerId, WorkerStatus};
+use super::{ActiveBalancer, Effect, Note, WorkerId, WorkerStatus};
 use crate::ledger::{LaneChange, LaneId, OnOverflow};
 
-impl Turn<'_> {
+impl ActiveBalancer<'_> {
     pub(super) fn tick_period(&self) -> Duration {
         (self.queue.settings().inbox_target / 8)
             .clamp(Duration::from_millis(2), Duration::from_millis(25))
@@ -35,23 +35,23 @@ impl Turn<'_> {
     /// Lets other keys into the inboxes that have been kept small for a suspect for long enough.
     fn end_isolations(&mut self) {
         let over = |lease: &Lease| {
-            lease.company.is_some()
+            lease.isolation_limit.is_some()
                 && self.state.workers[lease.worker].is_listening()
                 && lease.granted + isolation_time(self.queue, lease.lane) <= self.now
         };
         for at in self.state.leases.select(over) {
             let lease = &mut self.state.leases[at];
-            self.state.workers[lease.worker].acquit(lease.company.take());
+            self.state.workers[lease.worker].lift_isolation(lease.isolation_limit.take());
             // If no other key comes, it stays alone.
-            self.cut_off(at, usize::MAX);
+            self.truncate_lease(at, usize::MAX);
         }
     }
 
     /// After a dispatch, when every inbox that can be filled is full.
-    pub(super) fn relieve(&mut self) {
+    pub(super) fn handle_full_inboxes(&mut self) {
         self.recall();
         let settings = self.queue.settings();
-        let (target, policy, patience) =
+        let (target, policy, timeout) =
             (settings.inbox_target, settings.on_overflow, settings.overflow_after);
         let mut overflowing = Vec::new();
         for (id, worker) in &mut self.state.workers {
@@ -60,8 +60,8 @@ impl Turn<'_> {
                 && worker.is_listening()
                 && !worker.has_room(target);
             worker.full_since = full.then(|| worker.full_since.unwrap_or(self.now));
-            if worker.full_since.is_some_and(|since| since + patience <= self.now) {
-                overflowing.push((id, worker.progress + patience <= self.now));
+            if worker.full_since.is_some_and(|since| since + timeout <= self.now) {
+                overflowing.push((id, worker.progress + timeout <= self.now));
             }
         }
         for (worker, stalled) in overflowing {
@@ -70,7 +70,9 @@ impl Turn<'_> {
                     self.evict(worker, "its inbox stayed full with no progress for overflow_after")
                 }
                 // No key is to blame if the worker does not read.
-                OnOverflow::Ban if !self.state.workers[worker].backed_up => self.ban_flood(worker),
+                OnOverflow::Ban if !self.state.workers[worker].backed_up => {
+                    self.ban_dominant_key(worker)
+                }
                 _ => {}
             }
         }
@@ -90,10 +92,13 @@ impl Turn<'_> {
             return false;
         }
         // The worker's renewal or ack may be among the requests that wait.
-        let unheard =
+        let server_blocked =
             self.context.blocked_since.is_some_and(|since| since + lease.ttl / 10 <= self.now);
         if self.now < lease.expires {
-            self.end_lease(at, if unheard { Ending::Evicted } else { Ending::TimedOut });
+            self.end_lease(
+                at,
+                if server_blocked { EndReason::Evicted } else { EndReason::TimedOut },
+            );
             return true;
         }
         let id = lease.worker;
@@ -109,8 +114,12 @@ impl Turn<'_> {
         if worker.status == WorkerStatus::Active && worker.pulls.is_empty() {
             worker.status = WorkerStatus::Silent;
         }
-        let ending = if worker.cut || unheard { Ending::Evicted } else { Ending::Lost(&reason) };
-        self.take_keys(id, "its worker let a lease expire");
+        let ending = if worker.ended_by_server || server_blocked {
+            EndReason::Evicted
+        } else {
+            EndReason::Lost(&reason)
+        };
+        self.unassign_all(id, "its worker let a lease expire");
         self.end_lease(at, ending);
         true
     }
@@ -120,7 +129,8 @@ impl Turn<'_> {
     /// A paused queue asks for all of them.
     fn recall(&mut self) {
         let (settings, workers) = (self.queue.settings(), &self.state.workers);
-        self.state.asking.crowded = workers.values().any(|it| it.has_queued_leases() && it.stalled);
+        self.state.credit_requests.has_unstarted =
+            workers.values().any(|it| it.has_queued_leases() && it.stalled);
         let idle = workers.values().filter(|it| {
             it.has_room(settings.inbox_target) && (!it.streaming || it.has_free_handler())
         });
@@ -131,10 +141,12 @@ impl Turn<'_> {
             let worker = &workers[lease.worker];
             let queued = worker.has_queued_leases();
             let wanted = queued
-                && wanted_from.is_some_and(|rank| rank <= self.queue.lanes()[lease.lane].rank());
-            let urgent =
-                self.queue.is_paused() || (queued && !lease.pressing && worker.is_pressed());
-            let patience = if urgent && lease.recalled.is_none() {
+                && wanted_from.is_some_and(|priority| {
+                    priority <= self.queue.lanes()[lease.lane].top_priority()
+                });
+            let urgent = self.queue.is_paused()
+                || (queued && !lease.critical && worker.has_only_critical_leases());
+            let timeout = if urgent && lease.recalled.is_none() {
                 Some(Duration::ZERO)
             } else if wanted || urgent {
                 Some(settings.inbox_target)
@@ -142,7 +154,7 @@ impl Turn<'_> {
                 settings.handler_timeout.map(|it| it / 2)
             };
             let since = lease.recalled.unwrap_or(lease.progress);
-            worker.streaming && since.after(patience) <= self.now
+            worker.streaming && since.after(timeout) <= self.now
         });
         for at in asked {
             let lease = &mut self.state.leases[at];
@@ -152,17 +164,18 @@ impl Turn<'_> {
     }
 
     /// Bans the key that makes up most of a worker's backlog, if one does.
-    fn ban_flood(&mut self, worker: WorkerId) {
+    fn ban_dominant_key(&mut self, worker: WorkerId) {
         self.state.workers[worker].full_since = None;
-        let (lanes, spots) = (self.queue.lanes(), &self.state.spots);
+        let (lanes, lane_states) = (self.queue.lanes(), &self.state.lane_states);
         // In a large queue, a sample stands for the lanes that are not deep.
         let stride = lanes.bound().div_ceil(4 * SLICE).max(1);
         let sample = (0..lanes.bound() as u32).step_by(stride).map(LaneId);
-        let sample = sample.filter(|lane| !spots[*lane].deep).map(|lane| (lane, stride));
+        let sample = sample.filter(|lane| !lane_states[*lane].deep).map(|lane| (lane, stride));
         let deep: BTreeSet<_> =
-            self.state.deep.iter().copied().filter(|it| spots[*it].deep).collect();
+            self.state.deep.iter().copied().filter(|it| lane_states[*it].deep).collect();
         let all = sample.chain(deep.into_iter().map(|lane| (lane, 1)));
-        let owned: Vec<_> = all.filter(|(lane, _)| spots[*lane].owner == Some(worker)).collect();
+        let owned: Vec<_> =
+            all.filter(|(lane, _)| lane_states[*lane].owner == Some(worker)).collect();
         let backlog: usize = owned.iter().map(|(lane, weight)| lanes[*lane].depth() * weight).sum();
         let Some((lane, _)) = owned.into_iter().find(|(it, _)| 2 * lanes[*it].depth() > backlog)
         else {
@@ -188,12 +201,12 @@ impl Turn<'_> {
     /// of the handlers, so that other keys are not kept waiting.
     fn review_deep_lanes(&mut self) {
         let mut deep = std::mem::take(&mut self.state.deep);
-        let (lanes, spots) = (self.queue.lanes(), &mut self.state.spots);
-        deep.retain(|lane| lanes.get(*lane).is_some() && spots[*lane].deep);
+        let (lanes, lane_states) = (self.queue.lanes(), &mut self.state.lane_states);
+        deep.retain(|lane| lanes.get(*lane).is_some() && lane_states[*lane].deep);
         deep.sort_unstable_by_key(|lane| (Reverse(lanes[*lane].depth()), *lane));
         deep.dedup();
 
-        let waiting = |lane: &LaneId| spots[*lane].place == Place::Waiting;
+        let waiting = |lane: &LaneId| lane_states[*lane].place == Place::Waiting;
         let backlog = lanes.totals().events;
         let moving = backlog
             - deep
@@ -208,28 +221,29 @@ impl Turn<'_> {
         let handlers: u64 = streams.map(|it| u64::from(it.concurrency)).sum();
         let strict =
             matches!(self.queue.settings().on_overflow, OnOverflow::Defer | OnOverflow::Stop);
-        let mut seats = if strict { 0 } else { handlers / 2 };
+        let mut handlers_left = if strict { 0 } else { handlers / 2 };
 
         for lane in deep {
-            let (depth, spot) = (self.queue.lanes()[lane].depth(), &mut self.state.spots[lane]);
-            spot.deep = is_deep(depth, backlog);
-            let pressing = spot.deep
-                && seats > 0
-                && spot.place != Place::Waiting
+            let (depth, lane_state) =
+                (self.queue.lanes()[lane].depth(), &mut self.state.lane_states[lane]);
+            lane_state.deep = is_deep(depth, backlog);
+            let critical = lane_state.deep
+                && handlers_left > 0
+                && lane_state.place != Place::Waiting
                 && 5 * depth as u64 * handlers >= 4 * moving;
-            seats -= u64::from(pressing);
-            self.state.deep.extend(spot.deep.then_some(lane));
-            if std::mem::replace(&mut spot.pressing, pressing) == pressing {
+            handlers_left -= u64::from(critical);
+            self.state.deep.extend(lane_state.deep.then_some(lane));
+            if std::mem::replace(&mut lane_state.critical, critical) == critical {
                 continue;
             }
-            match spot.place {
-                place @ Place::Ready(_) if pressing => self.state.relink(lane, place, self.now),
+            match lane_state.place {
+                place @ Place::Ready(_) if critical => self.state.relink(lane, place, self.now),
                 Place::Leased(at) => {
                     let lease = &mut self.state.leases[at];
                     let worker = &mut self.state.workers[lease.worker];
-                    worker.pressing -= u32::from(lease.pressing);
-                    lease.pressing = pressing && worker.streaming;
-                    worker.pressing += u32::from(lease.pressing);
+                    worker.critical -= u32::from(lease.critical);
+                    lease.critical = critical && worker.streaming;
+                    worker.critical += u32::from(lease.critical);
                 }
                 _ => {}
             }

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::list::Ranks;
-use super::pace::Pace;
-use super::share::Share;
+use super::allowance::SharedWorker;
+use super::lane_state::PriorityLists;
+use super::throughput::Throughput;
 use super::{BatchSize, Pull, Run};
 use crate::ledger::{LoggedWorker, StreamNumber, Time, WorkerUid};
 use crate::limits::{INBOX_BYTES, INBOX_EVENTS, RESPONSE_BYTES};
@@ -52,9 +52,9 @@ pub struct Worker {
     /// What the ledger has been told of it.
     pub(super) logged: Option<LoggedWorker>,
     /// The last batch with a record of it or of its leases. It is sent nothing until that is applied.
-    pub(super) logged_in: u64,
+    pub(super) logged_batch: u64,
     /// The server ended its stream or restarted, so no event is to blame if its leases run out.
-    pub(super) cut: bool,
+    pub(super) ended_by_server: bool,
     /// By an operator. It is asked again when it resumes, since it may not have heard.
     pub(super) asked_to_drain: bool,
     /// Leases that it has lost and may still be running.
@@ -67,8 +67,8 @@ pub struct Worker {
     pub(super) inbox_bytes: usize,
     /// Bytes of its inbox that are left to other shards.
     pub(super) bytes_elsewhere: usize,
-    pub(super) share: Option<Share>,
-    pub(super) pace: Pace,
+    pub(super) share: Option<SharedWorker>,
+    pub(super) throughput: Throughput,
     /// When it last finished or failed an event, or began to pull or to have work.
     pub(super) progress: Time,
     /// It has work, and has finished none for `inbox_target`. Whatever its pace was, more would only wait.
@@ -76,12 +76,12 @@ pub struct Worker {
     pub(super) full_since: Option<Time>,
     /// Its inbox when it was last heard from or sent to. Expiry leaves this alone: the last lease to run
     /// out was not the only one that it had.
-    pub(super) company: u32,
+    pub(super) reported_inbox: u32,
     /// For each suspect that it holds, the most events that its inbox may have.
     pub(super) suspects: Vec<u32>,
     /// Leases that each keep a handler for themselves.
-    pub(super) pressing: u32,
-    pub(super) deferred: Ranks,
+    pub(super) critical: u32,
+    pub(super) deferred: PriorityLists,
     /// The first one is being filled.
     pub(super) pulls: VecDeque<Pull>,
 
@@ -96,8 +96,8 @@ pub struct Worker {
 
 impl Worker {
     /// The events per second that it finishes with every handler busy.
-    pub fn pace(&self) -> f64 {
-        self.pace.per_handler() * f64::from(self.concurrency.max(1))
+    pub fn rate(&self) -> f64 {
+        self.throughput.per_handler() * f64::from(self.concurrency.max(1))
     }
 
     /// Its concurrency over all shards.
@@ -106,17 +106,17 @@ impl Worker {
     }
 
     /// Whether other shards may have events in its inbox.
-    pub(super) fn has_strangers(&self) -> bool {
+    pub(super) fn shares_inbox(&self) -> bool {
         self.share.as_ref().is_some_and(|share| !share.allowance.alone)
-            || self.pulls.front().is_some_and(|pull| pull.accompanied)
+            || self.pulls.front().is_some_and(|pull| pull.has_other_leases)
     }
 
     /// Whether pressing leases have all of its handlers.
-    pub(super) fn is_pressed(&self) -> bool {
-        self.pressing >= self.concurrency.max(1)
+    pub(super) fn has_only_critical_leases(&self) -> bool {
+        self.critical >= self.concurrency.max(1)
     }
 
-    fn most_bytes(&self) -> usize {
+    fn max_inbox_bytes(&self) -> usize {
         INBOX_BYTES - self.bytes_elsewhere
     }
 
@@ -131,7 +131,7 @@ impl Worker {
         if let Some(share) = &self.share {
             return share.allowance.prefetch.max(self.concurrency);
         }
-        ((self.pace() * target.as_secs_f64()) as u32).clamp(self.concurrency, self.max_inbox)
+        ((self.rate() * target.as_secs_f64()) as u32).clamp(self.concurrency, self.max_inbox)
     }
 
     pub(super) fn releases_lost_leases(&self) -> bool {
@@ -153,7 +153,7 @@ impl Worker {
     }
 
     pub(super) fn measure(&mut self, now: Time, target: Duration) {
-        self.pace.advance(now, self.leases.min(self.concurrency.max(1)), target);
+        self.throughput.advance(now, self.leases.min(self.concurrency.max(1)), target);
         self.stalled = self.leases > 0 && self.progress + target <= now;
     }
 
@@ -162,7 +162,7 @@ impl Worker {
     }
 
     /// Whether it has left, or never had a name to stay under, and nothing refers to it.
-    pub(super) fn is_done(&self) -> bool {
+    pub(super) fn is_unused(&self) -> bool {
         (self.status == WorkerStatus::Gone || (self.name.is_empty() && !self.streaming))
             && (self.leases, self.fences, self.assigned) == (0, 0, 0)
             && self.pulls.is_empty()
@@ -175,16 +175,16 @@ impl Worker {
 
     /// How many more events it may have whatever its pace.
     pub(super) fn credit(&self) -> u32 {
-        let most = self.suspects.iter().copied().fold(self.max_inbox, u32::min);
+        let limit = self.suspects.iter().copied().fold(self.max_inbox, u32::min);
         let bytes_left =
-            !self.streaming || (self.inbox_bytes < self.most_bytes() && !self.backed_up);
-        let able = self.is_listening() && self.stuck() < self.handlers().max(1);
-        if able && bytes_left { most.saturating_sub(self.inbox) } else { 0 }
+            !self.streaming || (self.inbox_bytes < self.max_inbox_bytes() && !self.backed_up);
+        let eligible = self.is_listening() && self.stuck() < self.handlers().max(1);
+        if eligible && bytes_left { limit.saturating_sub(self.inbox) } else { 0 }
     }
 
     /// The credit that extensions may use. They come first, so they must leave some for each free handler.
     pub(super) fn spare_credit(&self) -> u32 {
-        if self.inbox_bytes >= self.most_bytes() / 2 {
+        if self.inbox_bytes >= self.max_inbox_bytes() / 2 {
             return 0;
         }
         self.credit().saturating_sub(self.concurrency.saturating_sub(self.leases))
@@ -197,14 +197,14 @@ impl Worker {
                 || self.has_free_handler()
                 // Its next call starts as the last one returns, so that call's keys must be there by then.
                 || (self.batch.keys > 1 && self.leases + self.stuck() < 2 * self.concurrency)
-                || (self.inbox < self.capacity(target) && !self.is_pressed()))
+                || (self.inbox < self.capacity(target) && !self.has_only_critical_leases()))
     }
 
     /// The most events of one key to have in its inbox: what one handler does in `target`.
     pub(super) fn run_length(&self, target: Duration) -> u32 {
         match self.pulls.front() {
             Some(pull) => pull.max_events_per_key,
-            None => ((self.pace.per_handler() * target.as_secs_f64()) as u32).max(1),
+            None => ((self.throughput.per_handler() * target.as_secs_f64()) as u32).max(1),
         }
     }
 
@@ -235,9 +235,9 @@ impl Worker {
     }
 
     /// A lease no longer holds the suspect that put this limit on the inbox.
-    pub(super) fn acquit(&mut self, company: Option<u32>) {
-        if let Some(at) =
-            company.and_then(|company| self.suspects.iter().position(|it| *it == company))
+    pub(super) fn lift_isolation(&mut self, isolation_limit: Option<u32>) {
+        if let Some(at) = isolation_limit
+            .and_then(|isolation_limit| self.suspects.iter().position(|it| *it == isolation_limit))
         {
             self.suspects.swap_remove(at);
         }

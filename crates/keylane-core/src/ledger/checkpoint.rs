@@ -18,8 +18,9 @@ use super::receipt::Producer;
 use super::record::append;
 use super::{
     Clock, DeadLetter, DeadLetters, Digest, EventId, HANDOVER_VERSION, HolderChange, Holders, Key,
-    Lane, Ledger, Map, Marks, Paged, Part, Queue, QueueId, Setting, Settings, Time, VERSION,
+    Lane, LanePosition, Ledger, Paged, Partition, Queue, QueueId, Setting, Settings, Time, VERSION,
 };
+use crate::catalog::Catalog;
 
 #[derive(Serialize, Deserialize)]
 enum Item<'a> {
@@ -32,13 +33,13 @@ enum Item<'a> {
     Producer([u8; 16], Arc<Producer>),
     Source(CompactString, u64),
     End,
-    Map(Map),
-    Part(Part),
+    Catalog(Catalog),
+    Partition(Partition),
     Version(u32),
     Settings(Vec<Setting>),
     Holder(HolderChange),
     /// Follows its lane.
-    Sent(#[serde(borrow)] Key<'a>, Cow<'a, Marks>),
+    Sent(#[serde(borrow)] Key<'a>, Cow<'a, LanePosition>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,7 +58,7 @@ struct Head {
 pub struct Frozen {
     version: u32,
     clock: Clock,
-    map: Map,
+    catalog: Catalog,
     queues: Vec<FrozenQueue>,
 }
 
@@ -65,7 +66,7 @@ struct FrozenQueue {
     head: Head,
     settings: Vec<Setting>,
     holders: Holders,
-    part: Part,
+    partition: Partition,
     lanes: Vec<triomphe::Arc<Page>>,
     dead: DeadLetters,
     dedup: Paged<(Digest, Time)>,
@@ -94,8 +95,8 @@ impl Frozen {
             put(Item::Version(self.version))?;
         }
         put(Item::Clock(self.clock))?;
-        if self.map != Map::default() {
-            put(Item::Map(self.map))?;
+        if self.catalog != Catalog::default() {
+            put(Item::Catalog(self.catalog))?;
         }
         for queue in self.queues {
             if self.version >= HANDOVER_VERSION {
@@ -109,8 +110,8 @@ impl Frozen {
                 }))?;
             }
             queue.holders.changes().try_for_each(|change| put(Item::Holder(change)))?;
-            if !queue.part.is_whole() {
-                put(Item::Part(queue.part))?;
+            if !queue.partition.is_unpartitioned() {
+                put(Item::Partition(queue.partition))?;
             }
             // Each page is let go as soon as it is written, so that the shard need not copy it.
             for page in queue.lanes {
@@ -157,7 +158,7 @@ impl Ledger {
             },
             settings: queue.settings.all(),
             holders: queue.holders.clone(),
-            part: queue.part,
+            partition: queue.partition,
             lanes: queue.lanes.freeze(),
             dead: queue.dead.clone(),
             dedup: queue.dedup.entries.clone(),
@@ -167,7 +168,7 @@ impl Ledger {
         Frozen {
             version: self.version,
             clock: self.clock,
-            map: self.map.clone(),
+            catalog: self.catalog.clone(),
             queues: queues.collect(),
         }
     }
@@ -191,8 +192,10 @@ impl Ledger {
                     )));
                 }
                 Item::Clock(clock) if current.is_none() => ledger.clock = clock,
-                Item::Map(map) if map.queues.values().all(|it| it.count() > 0) => ledger.map = map,
-                Item::Map(_) => return Err(invalid("a queue has no shards")),
+                Item::Catalog(catalog) if catalog.queues.values().all(|it| it.count() > 0) => {
+                    ledger.catalog = catalog
+                }
+                Item::Catalog(_) => return Err(invalid("a queue has no shards")),
                 Item::Queue(head) => current = Some(ledger.read_queue(head)?),
                 item => {
                     let queue = current.and_then(|id| ledger.queues.get_mut(&id));
@@ -228,10 +231,10 @@ impl Ledger {
 impl Queue {
     fn read_item(&mut self, item: Item<'_>) -> io::Result<()> {
         match item {
-            Item::Lane(lane) if lane.is_sound() && self.lanes.find(lane.key()).is_none() => {
+            Item::Lane(lane) if lane.is_consistent() && self.lanes.find(lane.key()).is_none() => {
                 self.lanes.insert(lane.into_owned());
             }
-            Item::Part(part) => self.part = part,
+            Item::Partition(partition) => self.partition = partition,
             Item::Settings(all) => self.settings = self.settings.changed(all).map_err(invalid)?,
             Item::Holder(change) => self.holders.change(change),
             Item::Sent(key, sent) => {

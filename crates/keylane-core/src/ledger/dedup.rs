@@ -49,9 +49,9 @@ impl Dedup {
     }
 
     /// Forgets at most `most` entries that have run out.
-    pub fn expire(&mut self, window: Duration, now: Time, most: usize) {
+    pub fn expire(&mut self, window: Duration, now: Time, limit: usize) {
         let expired =
-            self.entries.iter().take(most).take_while(|(_, (_, stored))| *stored + window <= now);
+            self.entries.iter().take(limit).take_while(|(_, (_, stored))| *stored + window <= now);
         for (id, digest) in expired.map(|(id, (digest, _))| (id, *digest)).collect::<Vec<_>>() {
             self.entries.remove(id);
             self.index.remove(&digest);

@@ -91,7 +91,7 @@ impl Holders {
     pub(super) fn changes(&self) -> impl Iterator<Item = HolderChange> {
         let workers = self.workers.iter().map(|(uid, worker)| HolderChange::Joined(*uid, *worker));
         let pulled = self.pulled.values().map(|it| HolderChange::Pulled(PulledLease::clone(it)));
-        let doubt = Some(self.maybe_sent_below).filter(|id| *id > EventId(0));
-        workers.chain(pulled).chain(doubt.map(HolderChange::MaybeSentBelow))
+        let maybe_sent = Some(self.maybe_sent_below).filter(|id| *id > EventId(0));
+        workers.chain(pulled).chain(maybe_sent.map(HolderChange::MaybeSentBelow))
     }
 }

@@ -1,7 +1,7 @@
 //! The unfinished events of one key, and what else is kept for that key.
 //!
 //! Events are in one list for each priority. Whichever `order` the queue has, a run takes a prefix of
-//! each list, so a position in a lane is one id for each priority: [`Marks`].
+//! each list, so a position in a lane is one id for each priority: [`LanePosition`].
 
 use std::time::Duration;
 
@@ -18,18 +18,18 @@ pub const PRIORITIES: usize = TOP_PRIORITY as usize + 1;
 
 /// Where to find an event in its lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Mark {
+pub struct EventRef {
     pub id: EventId,
     pub priority: u8,
 }
 
 /// A position in a lane: of each priority, the last event that is before it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Marks(SmallVec<[Mark; 1]>);
+pub struct LanePosition(SmallVec<[EventRef; 1]>);
 
-impl Marks {
+impl LanePosition {
     /// Moves the position past this event.
-    pub fn pass(&mut self, event: Mark) {
+    pub fn pass(&mut self, event: EventRef) {
         match self.0.iter_mut().find(|mark| mark.priority == event.priority) {
             Some(mark) => mark.id = mark.id.max(event.id),
             None => self.0.push(event),
@@ -37,7 +37,7 @@ impl Marks {
     }
 
     /// Whether this event is before the position.
-    pub fn covers(&self, event: Mark) -> bool {
+    pub fn covers(&self, event: EventRef) -> bool {
         self.0.iter().any(|mark| mark.priority == event.priority && event.id <= mark.id)
     }
 
@@ -51,8 +51,8 @@ impl Marks {
     }
 }
 
-impl FromIterator<Mark> for Marks {
-    fn from_iter<I: IntoIterator<Item = Mark>>(events: I) -> Self {
+impl FromIterator<EventRef> for LanePosition {
+    fn from_iter<I: IntoIterator<Item = EventRef>>(events: I) -> Self {
         let mut marks = Self::default();
         events.into_iter().for_each(|event| marks.pass(event));
         marks
@@ -61,16 +61,16 @@ impl FromIterator<Mark> for Marks {
 
 /// What has gone wrong with a lane's first event. It stays first until it is finished or dead.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Trouble {
-    pub event: Mark,
+pub struct RetryState {
+    pub event: EventRef,
     /// Every failure and loss: the next delivery is attempt `failures + 1`.
     pub failures: u32,
     /// Nacks, and losses as the only event in an inbox, since an operator last resumed it.
-    pub strikes: u32,
+    pub own_failures: u32,
     /// Losses in company since then. They may have been another event's fault.
-    pub losses: u32,
+    pub shared_losses: u32,
     /// For a suspect: the most events that its worker's inbox may hold, itself included.
-    pub company: Option<u32>,
+    pub isolation_limit: Option<u32>,
     pub wait: Wait,
     pub reason: String,
 }
@@ -92,11 +92,19 @@ pub enum Wait {
     },
 }
 
-impl Trouble {
+impl RetryState {
     /// For an event that has had none so far.
-    pub fn new(event: Mark) -> Self {
+    pub fn new(event: EventRef) -> Self {
         let reason = String::new();
-        Self { event, failures: 0, strikes: 0, losses: 0, company: None, wait: Wait::None, reason }
+        Self {
+            event,
+            failures: 0,
+            own_failures: 0,
+            shared_losses: 0,
+            isolation_limit: None,
+            wait: Wait::None,
+            reason,
+        }
     }
 }
 
@@ -113,16 +121,16 @@ pub struct Lane {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Extra {
     /// The events of priority 1 and up. The last list is never empty.
-    urgent: Vec<Slots>,
-    pub trouble: Option<Box<Trouble>>,
+    higher: Vec<Slots>,
+    pub retry_state: Option<Box<RetryState>>,
     /// The key's state, and when it was set.
     pub state: Option<(Bytes, Time)>,
     pub banned_until: Time,
     /// With `on_loss = drop`: the events that may have been sent.
-    pub taken: Marks,
+    pub taken: LanePosition,
     /// The events that a handler may have seen. A checkpoint has them in an item of their own.
     #[serde(skip)]
-    pub sent: Marks,
+    pub sent: LanePosition,
 }
 
 impl Lane {
@@ -136,7 +144,7 @@ impl Lane {
 
     /// How many events are unfinished.
     pub fn depth(&self) -> usize {
-        self.events.len() + self.urgent().iter().map(|list| list.len()).sum::<usize>()
+        self.events.len() + self.higher().iter().map(|list| list.len()).sum::<usize>()
     }
 
     pub fn bytes(&self) -> u64 {
@@ -144,8 +152,8 @@ impl Lane {
     }
 
     /// The highest priority among its events.
-    pub fn rank(&self) -> u8 {
-        self.urgent().len() as u8
+    pub fn top_priority(&self) -> u8 {
+        self.higher().len() as u8
     }
 
     /// It holds nothing, so it is as if it did not exist.
@@ -153,20 +161,20 @@ impl Lane {
         self.events.is_empty() && self.extra.is_none()
     }
 
-    pub fn trouble(&self) -> Option<&Trouble> {
-        self.extra.as_ref()?.trouble.as_deref()
+    pub fn retry_state(&self) -> Option<&RetryState> {
+        self.extra.as_ref()?.retry_state.as_deref()
     }
 
     /// The dead letter's reason, if an operator skips the first event now.
     pub fn skip_reason(&self) -> String {
-        match self.trouble().filter(|trouble| !trouble.reason.is_empty()) {
-            Some(trouble) => format!("skipped by an operator, after: {}", trouble.reason),
+        match self.retry_state().filter(|retry_state| !retry_state.reason.is_empty()) {
+            Some(retry_state) => format!("skipped by an operator, after: {}", retry_state.reason),
             None => "skipped by an operator".to_owned(),
         }
     }
 
     pub fn is_held(&self) -> bool {
-        self.trouble().is_some_and(|trouble| matches!(trouble.wait, Wait::Hold { .. }))
+        self.retry_state().is_some_and(|retry_state| matches!(retry_state.wait, Wait::Hold { .. }))
     }
 
     /// The key's state, unless it is older than `ttl`.
@@ -179,23 +187,24 @@ impl Lane {
         self.extra.as_ref().map_or(Time::ZERO, |extra| extra.banned_until)
     }
 
-    pub fn taken(&self) -> Option<&Marks> {
+    pub fn taken(&self) -> Option<&LanePosition> {
         Some(&self.extra.as_ref()?.taken).filter(|taken| !taken.is_empty())
     }
 
-    pub(super) fn sent(&self) -> Option<&Marks> {
+    pub(super) fn sent(&self) -> Option<&LanePosition> {
         Some(&self.extra.as_ref()?.sent).filter(|sent| !sent.is_empty())
     }
 
     /// Whether the log says that a handler may have seen this event.
-    pub fn was_sent(&self, event: Mark) -> bool {
+    pub fn was_sent(&self, event: EventRef) -> bool {
         self.extra.as_ref().is_some_and(|extra| {
-            extra.sent.covers(event) || extra.trouble.as_ref().is_some_and(|it| it.event == event)
+            extra.sent.covers(event)
+                || extra.retry_state.as_ref().is_some_and(|it| it.event == event)
         })
     }
 
     /// Its state or its ban has run out, and still takes up memory.
-    pub fn is_untidy(&self, state_ttl: Option<Duration>, now: Time) -> bool {
+    pub fn needs_cleanup(&self, state_ttl: Option<Duration>, now: Time) -> bool {
         self.extra.as_ref().is_some_and(|extra| {
             (extra.state.is_some() && self.state(state_ttl, now).is_none())
                 || (Time::ZERO < extra.banned_until && extra.banned_until <= now)
@@ -208,7 +217,7 @@ impl Lane {
     }
 
     /// The same, from a position on.
-    pub fn events_after(&self, order: Order, position: &Marks) -> Events<'_> {
+    pub fn events_after(&self, order: Order, position: &LanePosition) -> Events<'_> {
         let mut events = self.events(order);
         for mark in &position.0 {
             if let Some(list) = self.list(mark.priority) {
@@ -219,8 +228,8 @@ impl Lane {
     }
 
     /// The position behind all of its events up to this id.
-    pub fn through(&self, id: EventId) -> Marks {
-        (0..=self.rank()).map(|priority| Mark { id, priority }).collect()
+    pub fn through(&self, id: EventId) -> LanePosition {
+        (0..=self.top_priority()).map(|priority| EventRef { id, priority }).collect()
     }
 
     pub fn contains(&self, id: EventId) -> bool {
@@ -244,7 +253,7 @@ impl Lane {
     }
 
     /// A meaningless sum of fields from all over it, read without a branch.
-    pub(super) fn scattered(&self) -> u64 {
+    pub(super) fn touch_memory(&self) -> u64 {
         self.bytes ^ self.events.len() as u64 ^ u64::from(self.extra.is_some())
     }
 
@@ -258,22 +267,25 @@ impl Lane {
         let key = self.key().as_str().len();
         let extra = self.extra.as_ref().map_or(0, |extra| {
             size_of::<Extra>()
-                + extra.urgent.len() * size_of::<Slots>()
+                + extra.higher.len() * size_of::<Slots>()
                 + extra.state.as_ref().map_or(0, |(state, _)| state.len())
-                + extra.trouble.as_ref().map_or(0, |it| size_of::<Trouble>() + it.reason.len())
+                + extra
+                    .retry_state
+                    .as_ref()
+                    .map_or(0, |it| size_of::<RetryState>() + it.reason.len())
         });
         extra + if key > size_of::<OwnedKey>() { key } else { 0 }
     }
 
     /// Whether it is as this module leaves lanes. One that is read from a file may not be.
-    pub(super) fn is_sound(&self) -> bool {
-        let leads = |mark: Mark| {
+    pub(super) fn is_consistent(&self) -> bool {
+        let leads = |mark: EventRef| {
             self.list(mark.priority).and_then(|list| list.front()).map(|slot| slot.id())
                 == Some(mark.id)
         };
-        self.urgent().len() < PRIORITIES
-            && self.urgent().last().is_none_or(|list| !list.is_empty())
-            && self.trouble().is_none_or(|trouble| leads(trouble.event))
+        self.higher().len() < PRIORITIES
+            && self.higher().last().is_none_or(|list| !list.is_empty())
+            && self.retry_state().is_none_or(|retry_state| leads(retry_state.event))
             && self.bytes == self.slots().map(|slot| u64::from(slot.size())).sum::<u64>()
     }
 
@@ -282,15 +294,15 @@ impl Lane {
         let Some(index) = usize::from(priority.min(TOP_PRIORITY)).checked_sub(1) else {
             return self.events.push(slot);
         };
-        let urgent = &mut self.extra.get_or_insert_default().urgent;
-        if urgent.len() <= index {
-            urgent.resize_with(index + 1, Slots::default);
+        let higher = &mut self.extra.get_or_insert_default().higher;
+        if higher.len() <= index {
+            higher.resize_with(index + 1, Slots::default);
         }
-        urgent[index].push(slot);
+        higher[index].push(slot);
     }
 
     /// Removes the events before a position, and returns how many there were.
-    pub(super) fn finish(&mut self, position: &Marks) -> usize {
+    pub(super) fn finish(&mut self, position: &LanePosition) -> usize {
         let (mut count, mut bytes) = (0, 0);
         for mark in &position.0 {
             let Some(list) = self.list_mut(mark.priority) else { continue };
@@ -300,14 +312,14 @@ impl Lane {
             });
         }
         self.bytes -= bytes;
-        self.settle();
+        self.normalize();
         count
     }
 
     /// Removes these events from wherever they are, and returns them with their priorities.
-    pub(super) fn remove(&mut self, events: &[Mark]) -> Vec<(u8, Slot)> {
+    pub(super) fn remove(&mut self, events: &[EventRef]) -> Vec<(u8, Slot)> {
         let mut removed = Vec::new();
-        for priority in 0..=self.rank() {
+        for priority in 0..=self.top_priority() {
             let mut ids: Vec<_> =
                 events.iter().filter(|it| it.priority == priority).map(|it| it.id).collect();
             ids.sort_unstable();
@@ -316,54 +328,56 @@ impl Lane {
             }
         }
         self.bytes -= removed.iter().map(|(_, slot)| u64::from(slot.size())).sum::<u64>();
-        self.settle();
+        self.normalize();
         removed
     }
 
     pub(super) fn clear(&mut self) {
         (self.events, self.bytes) = (Slots::default(), 0);
-        self.edit(|extra| extra.urgent.clear());
+        self.edit(|extra| extra.higher.clear());
     }
 
     pub(super) fn edit(&mut self, change: impl FnOnce(&mut Extra)) {
         change(self.extra.get_or_insert_default());
-        self.settle();
+        self.normalize();
     }
 
     /// Drops what is kept about events that are gone.
-    fn settle(&mut self) {
+    fn normalize(&mut self) {
         let Some(mut extra) = self.extra.take() else { return };
-        while extra.urgent.pop_if(|list| list.is_empty()).is_some() {}
+        while extra.higher.pop_if(|list| list.is_empty()).is_some() {}
         let first = |priority: u8| match priority {
             0 => self.events.front().map(|slot| slot.id()),
-            _ => extra.urgent.get(usize::from(priority) - 1)?.front().map(|slot| slot.id()),
+            _ => extra.higher.get(usize::from(priority) - 1)?.front().map(|slot| slot.id()),
         };
-        extra.trouble.take_if(|trouble| first(trouble.event.priority) != Some(trouble.event.id));
+        extra
+            .retry_state
+            .take_if(|retry_state| first(retry_state.event.priority) != Some(retry_state.event.id));
         for marks in [&mut extra.taken, &mut extra.sent] {
             marks.0.retain(|mark| first(mark.priority).is_some_and(|first| first <= mark.id));
         }
         self.extra = (*extra != Extra::default()).then_some(extra);
     }
 
-    fn urgent(&self) -> &[Slots] {
-        self.extra.as_ref().map_or(&[], |extra| &extra.urgent)
+    fn higher(&self) -> &[Slots] {
+        self.extra.as_ref().map_or(&[], |extra| &extra.higher)
     }
 
     fn lists(&self) -> impl Iterator<Item = &Slots> {
-        std::iter::once(&self.events).chain(self.urgent())
+        std::iter::once(&self.events).chain(self.higher())
     }
 
     fn list(&self, priority: u8) -> Option<&Slots> {
         match priority {
             0 => Some(&self.events),
-            _ => self.urgent().get(usize::from(priority) - 1),
+            _ => self.higher().get(usize::from(priority) - 1),
         }
     }
 
     fn list_mut(&mut self, priority: u8) -> Option<&mut Slots> {
         match priority {
             0 => Some(&mut self.events),
-            _ => self.extra.as_mut()?.urgent.get_mut(usize::from(priority) - 1),
+            _ => self.extra.as_mut()?.higher.get_mut(usize::from(priority) - 1),
         }
     }
 }
@@ -392,16 +406,16 @@ impl Events<'_> {
     }
 
     /// The highest priority among the events that are ahead of it.
-    pub fn rank(&self) -> Option<u8> {
-        (0..=self.lane.rank()).rev().find(|&priority| self.head(priority).is_some())
+    pub fn top_priority(&self) -> Option<u8> {
+        (0..=self.lane.top_priority()).rev().find(|&priority| self.head(priority).is_some())
     }
 
     /// Steps past this event if it is the next of its priority, whatever the order says.
-    pub fn pass_event(&mut self, id: EventId) -> Option<(Mark, Slot)> {
-        let heads = (0..=self.lane.rank()).filter_map(|it| Some((it, self.head(it)?)));
+    pub fn pass_event(&mut self, id: EventId) -> Option<(EventRef, Slot)> {
+        let heads = (0..=self.lane.top_priority()).filter_map(|it| Some((it, self.head(it)?)));
         let (priority, slot) = { heads }.find(|(_, slot)| slot.id() == id)?;
         self.passed[usize::from(priority)] += 1;
-        Some((Mark { id, priority }, slot))
+        Some((EventRef { id, priority }, slot))
     }
 
     fn head(&self, priority: u8) -> Option<Slot> {
@@ -409,17 +423,17 @@ impl Events<'_> {
     }
 
     fn next_priority(&self) -> Option<u8> {
-        if self.lane.rank() == 0 {
+        if self.lane.top_priority() == 0 {
             return Some(0);
         }
         // A failed event keeps its place, whatever has come since.
-        let failed = self.lane.trouble().map(|trouble| trouble.event.priority);
+        let failed = self.lane.retry_state().map(|retry_state| retry_state.event.priority);
         failed.filter(|&priority| self.passed[usize::from(priority)] == 0).or_else(|| {
             match self.order {
-                Order::Priority => self.rank(),
+                Order::Priority => self.top_priority(),
                 Order::Fifo => {
-                    let heads =
-                        (0..=self.lane.rank()).filter_map(|it| Some((self.head(it)?.id(), it)));
+                    let heads = (0..=self.lane.top_priority())
+                        .filter_map(|it| Some((self.head(it)?.id(), it)));
                     heads.min().map(|(_, priority)| priority)
                 }
             }
@@ -428,13 +442,13 @@ impl Events<'_> {
 }
 
 impl Iterator for Events<'_> {
-    type Item = (Mark, Slot);
+    type Item = (EventRef, Slot);
 
     #[inline]
     fn next(&mut self) -> Option<Self::Item> {
         let priority = self.next_priority()?;
         let slot = self.head(priority)?;
         self.passed[usize::from(priority)] += 1;
-        Some((Mark { id: slot.id(), priority }, slot))
+        Some((EventRef { id: slot.id(), priority }, slot))
     }
 }

@@ -18,9 +18,9 @@ use super::{EventId, Key, Lane};
 pub struct LaneId(pub u32);
 
 /// The most lanes that are warmed at once.
-pub const WARMED: usize = 128;
+pub const WARM_BATCH: usize = 128;
 
-pub(super) type Guesses = SmallVec<[LaneId; WARMED]>;
+pub(super) type Guesses = SmallVec<[LaneId; WARM_BATCH]>;
 
 /// An index of this many keys no longer stays in the processor's cache.
 const COLD_INDEX: usize = 1 << 15;
@@ -77,11 +77,11 @@ impl Totals {
     }
 
     fn add(&mut self, lane: &Lane) {
-        self.count(lane, |sum, part| sum + part);
+        self.count(lane, |sum, value| sum + value);
     }
 
     fn subtract(&mut self, lane: &Lane) {
-        self.count(lane, |sum, part| sum - part);
+        self.count(lane, |sum, value| sum - value);
     }
 }
 
@@ -144,8 +144,8 @@ impl Lanes {
     /// Brings these keys' lanes into the processor's cache. Each is several loads away, and in loops that do
     /// nothing else the misses of different keys overlap. Returns a guess at each, for [`Self::open_guessed`].
     pub(super) fn warm<'a>(&self, keys: impl Iterator<Item = &'a str>) -> Guesses {
-        let hashes: SmallVec<[u32; WARMED]> =
-            keys.take(WARMED).map(|key| self.hash(Key::Named(key))).collect();
+        let hashes: SmallVec<[u32; WARM_BATCH]> =
+            keys.take(WARM_BATCH).map(|key| self.hash(Key::Named(key))).collect();
         self.warm_index(&hashes);
         let find =
             |hash: &u32| self.index.find(spread(*hash), |(it, _)| it == hash).map(|(_, id)| *id);
@@ -163,9 +163,9 @@ impl Lanes {
     /// The same for lanes that are about to be forgotten.
     pub fn warm_entries(&self, ids: &[LaneId]) {
         self.warm_fronts(ids);
-        let lanes = ids.iter().take(WARMED).filter_map(|id| self.get(*id));
+        let lanes = ids.iter().take(WARM_BATCH).filter_map(|id| self.get(*id));
         self.warm_index(
-            &lanes.map(|lane| self.hash(lane.key())).collect::<SmallVec<[_; WARMED]>>(),
+            &lanes.map(|lane| self.hash(lane.key())).collect::<SmallVec<[_; WARM_BATCH]>>(),
         );
     }
 
@@ -173,10 +173,10 @@ impl Lanes {
         let held = |id: &LaneId| {
             self.pages.get(id.0 as usize / PAGE)?.lanes[id.0 as usize % PAGE].as_ref()
         };
-        let lanes: SmallVec<[&Arc<Lane>; WARMED]> =
-            ids.iter().take(WARMED).filter_map(held).collect();
-        let heads = lanes.iter().map(|lane| Arc::strong_count(lane) as u64 ^ lane.scattered());
-        black_box(heads.fold(0, |all, part| all ^ part));
+        let lanes: SmallVec<[&Arc<Lane>; WARM_BATCH]> =
+            ids.iter().take(WARM_BATCH).filter_map(held).collect();
+        let heads = lanes.iter().map(|lane| Arc::strong_count(lane) as u64 ^ lane.touch_memory());
+        black_box(heads.fold(0, |all, value| all ^ value));
         black_box(lanes.iter().fold(0, |all, lane| all ^ event(lane).0));
     }
 
@@ -188,7 +188,7 @@ impl Lanes {
         let mask = self.index.num_buckets() - 1;
         let bucket = |hash: &u32| self.index.get_bucket(spread(*hash) as usize & mask);
         black_box(hashes.iter().filter(|hash| bucket(hash).is_some()).count());
-        let entries: SmallVec<[_; WARMED]> = hashes.iter().filter_map(bucket).collect();
+        let entries: SmallVec<[_; WARM_BATCH]> = hashes.iter().filter_map(bucket).collect();
         black_box(entries.iter().fold(0, |all, (hash, _)| all ^ hash));
     }
 
@@ -226,7 +226,8 @@ impl Lanes {
     /// As `open`, for a record's key. Records come in the order in which they were expected, if they were.
     pub(super) fn open_expected(&mut self, key: Key<'_>) -> LaneId {
         if self.expected_warm == 0 {
-            let next: SmallVec<[_; WARMED]> = self.expected.iter().take(WARMED).copied().collect();
+            let next: SmallVec<[_; WARM_BATCH]> =
+                self.expected.iter().take(WARM_BATCH).copied().collect();
             self.warm_fronts(&next);
             self.expected_warm = next.len();
         }
@@ -312,7 +313,7 @@ impl Lanes {
     pub(super) fn check_invariants(&self) {
         let mut totals = Totals::default();
         for (id, lane) in self.iter() {
-            assert!(lane.is_sound(), "{lane:?}");
+            assert!(lane.is_consistent(), "{lane:?}");
             assert_eq!(self.find(lane.key()), Some(id));
             totals.add(lane);
         }

@@ -10,9 +10,8 @@ mod holders;
 mod key;
 mod lane;
 mod lanes;
-mod map;
 mod paged;
-mod part;
+mod partition;
 mod push;
 mod queue;
 mod receipt;
@@ -37,17 +36,16 @@ pub use holders::{
     HeldLease, HolderChange, Holders, LoggedWorker, PulledLease, StreamNumber, WorkerUid,
 };
 pub use key::{EventId, Key, QueueId};
-pub use lane::{Events, Lane, Mark, Marks, PRIORITIES, Trouble, Wait};
-pub use lanes::{LaneId, Lanes, Totals, WARMED};
-pub use map::{Layout, Map, MapChange, Plan, Pool, Stage};
+pub use lane::{EventRef, Events, Lane, LanePosition, PRIORITIES, RetryState, Wait};
+pub use lanes::{LaneId, Lanes, Totals, WARM_BATCH};
 pub use paged::Paged;
-pub use part::{Floor, Part};
-pub use push::Demand;
+pub use partition::Partition;
+pub use push::PushSize;
 pub use queue::Queue;
-pub use receipt::{Exception, Receipt};
+pub use receipt::{NotStored, Receipt};
 pub use record::{
-    BatchNumber, Draft, Epoch, Header, LaneChange, Push, Pushed, QueueChange, Record, Records,
-    Selection, Terms, Unreadable, append,
+    BatchBuilder, BatchNumber, Epoch, Header, LaneChange, Push, PushOptions, Pushed, QueueChange,
+    Record, Records, Selection, Unreadable, append,
 };
 pub use refusal::{Code, Refusal};
 pub use settings::{Setting, Settings};
@@ -57,6 +55,7 @@ pub use units::{Handover, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate,
 pub use version::{HANDOVER_VERSION, VERSION};
 
 use crate::batch::Batch;
+use crate::catalog::{Catalog, CatalogChange, CatalogError, Floor};
 
 /// The tokens that one record reserves: half a minute's worth at full speed.
 pub const TOKEN_BLOCK: u64 = 1 << 24;
@@ -71,7 +70,7 @@ pub struct Ledger {
     queues: BTreeMap<QueueId, Queue>,
     names: BTreeMap<String, QueueId>,
     /// Empty but on shard 0.
-    map: Map,
+    catalog: Catalog,
     /// For hash tables, so that users cannot choose keys that collide. Nothing durable depends on it.
     seed: u64,
     /// Queues that have been deleted, until [`Self::take_deleted`].
@@ -108,8 +107,8 @@ impl Ledger {
     pub fn new(seed: u64) -> Self {
         let clock =
             Clock { last: Header::default(), next_id: EventId(1), next_queue: 1, token_ceiling: 1 };
-        let (queues, names, map, deleted) = Default::default();
-        Self { version: 1, clock, earlier: Time::ZERO, queues, names, map, seed, deleted }
+        let (queues, names, catalog, deleted) = Default::default();
+        Self { version: 1, clock, earlier: Time::ZERO, queues, names, catalog, seed, deleted }
     }
 
     /// What kinds of record its log may hold.
@@ -141,7 +140,7 @@ impl Ledger {
     }
 
     pub fn find(&self, name: &str) -> Result<QueueId, Refusal> {
-        self.names.get(name).copied().ok_or_else(|| match self.map.queues.contains_key(name) {
+        self.names.get(name).copied().ok_or_else(|| match self.catalog.queues.contains_key(name) {
             true => Refusal::new(
                 Code::Unavailable,
                 format!("queue {name:?} is being made or deleted: try again"),
@@ -150,15 +149,15 @@ impl Ledger {
         })
     }
 
-    pub fn map(&self) -> &Map {
-        &self.map
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
     }
 
     /// What is above every id and token of a part, as users see them.
-    pub fn floor(&self, part: &Part) -> Floor {
+    pub fn floor(&self, partition: &Partition) -> Floor {
         Floor {
-            id: part.shown_id(self.next_id()),
-            token: part.tokens.outward(self.token_ceiling()),
+            id: partition.external_id(self.next_id()),
+            token: partition.tokens.to_external(self.token_ceiling()),
         }
     }
 
@@ -240,14 +239,17 @@ impl Ledger {
             }
             Record::Tokens => Ok(self.reserve_tokens(TOKEN_BLOCK)),
             Record::Version(version) => Ok(self.raise_version(version)),
-            Record::Create { name, settings } => Setting::parse_all(&settings)
-                .and_then(|settings| self.create(name, settings, Part::WHOLE, &mut queue)),
-            Record::CreatePart { name, settings, part } => Setting::parse_all(&settings)
-                .and_then(|settings| self.create(name, settings, part, &mut queue)),
-            Record::CreateQueue { name, settings, part } => {
-                self.create(name, settings, part, &mut queue)
+            Record::Create { name, settings } => {
+                Setting::parse_all(&settings).and_then(|settings| {
+                    self.create(name, settings, Partition::UNPARTITIONED, &mut queue)
+                })
             }
-            Record::Map(change) => self.change_map(change).map(Answer::Count),
+            Record::CreatePartition { name, settings, partition } => Setting::parse_all(&settings)
+                .and_then(|settings| self.create(name, settings, partition, &mut queue)),
+            Record::CreateQueue { name, settings, partition } => {
+                self.create(name, settings, partition, &mut queue)
+            }
+            Record::Catalog(change) => self.change_catalog(change).map(Answer::Count),
             Record::Push(push) => {
                 let found = self.find(push.queue);
                 queue = found.as_ref().ok().copied();
@@ -292,7 +294,8 @@ impl Ledger {
     /// Parts use numbers up faster than their shard does, and the jump leaves each half of those that it has left.
     pub fn restore(&mut self, gap: u64) {
         let room = self.queues().map(|queue| {
-            let (Floor { id, token }, step) = (self.floor(queue.part()), queue.part().count());
+            let (Floor { id, token }, step) =
+                (self.floor(queue.partition()), queue.partition().count());
             TOKEN_LIMIT.saturating_sub(id.max(token)) / u64::from(step) / 2
         });
         let gap = room.fold(gap, u64::min);
@@ -343,20 +346,23 @@ impl Ledger {
             .ok_or_else(|| Refusal::new(Code::QueueNotFound, "the queue has just been deleted"))
     }
 
-    fn change_map(&mut self, change: MapChange) -> Result<u64, Refusal> {
+    fn change_catalog(&mut self, change: CatalogChange) -> Result<u64, Refusal> {
         let generation = self.clock.next_queue;
-        if let MapChange::Begin { name, .. } = &change {
+        if let CatalogChange::BeginCreate { name, .. } = &change {
             self.check_name_is_free(name)?;
             self.clock.next_queue = generation.saturating_add(1);
-        } else if let MapChange::Raise(floor) = change {
+        } else if let CatalogChange::RaiseFloor(floor) = change {
             let short = floor.token.saturating_sub(self.token_ceiling());
             self.reserve_tokens(short.saturating_add(TOKEN_BLOCK));
         }
-        self.map.change(change, generation)
+        self.catalog.apply(change, generation).map_err(|error| match error {
+            CatalogError::Superseded => Refusal::new(Code::Unavailable, error.to_string()),
+            CatalogError::NoShards => Refusal::invalid(error.to_string()),
+        })
     }
 
     fn check_name_is_free(&self, name: &str) -> Result<(), Refusal> {
-        if self.names.contains_key(name) || self.map.queues.contains_key(name) {
+        if self.names.contains_key(name) || self.catalog.queues.contains_key(name) {
             let message =
                 format!("queue {name:?} exists already: change it with `keylane queue update`");
             return Err(Refusal::new(Code::QueueExists, message));
@@ -368,12 +374,12 @@ impl Ledger {
         &mut self,
         name: &str,
         settings: Vec<Setting>,
-        part: Part,
+        partition: Partition,
         created: &mut Option<QueueId>,
     ) -> Result<Answer, Refusal> {
         self.check_name_is_free(name)?;
         let id = QueueId(self.clock.next_queue);
-        let mut queue = Queue { part, ..Queue::new(id, name, self.seed) };
+        let mut queue = Queue { partition, ..Queue::new(id, name, self.seed) };
         queue.configure(settings, self.version)?;
         self.clock.next_queue = id.0.saturating_add(1);
         self.names.insert(name.to_owned(), id);
@@ -402,8 +408,8 @@ impl Ledger {
             QueueChange::Set(changes) => queue.configure(changes, version)?,
             QueueChange::Holders(change) => queue.holders.change(change),
             QueueChange::Pause(paused) => queue.paused = paused,
-            QueueChange::Retire => (queue.paused, queue.part.retired) = (true, true),
-            QueueChange::Tidy => queue.tidy(now),
+            QueueChange::Retire => (queue.paused, queue.partition.retired) = (true, true),
+            QueueChange::Cleanup => queue.clean_up(now),
             QueueChange::Delete => {
                 let name = std::mem::take(&mut queue.name);
                 self.names.remove(&name);

@@ -6,40 +6,28 @@
 use serde::{Deserialize, Serialize};
 
 use super::EventId;
-
-/// An id and a token that are above all that were used.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Floor {
-    pub id: u64,
-    pub token: u64,
-}
-
-impl Floor {
-    pub fn highest(self, other: Self) -> Self {
-        Self { id: self.id.max(other.id), token: self.token.max(other.token) }
-    }
-}
+use crate::catalog::Floor;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Part {
+pub struct Partition {
     /// As in the map.
     pub generation: u64,
     /// The queue is being removed, and takes no more pushes or workers.
     pub retired: bool,
-    pub ids: Scale,
-    pub tokens: Scale,
+    pub ids: Numbering,
+    pub tokens: Numbering,
 }
 
 /// Turns a shard's own numbers into those that users see, and back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Scale {
+pub struct Numbering {
     step: std::num::NonZeroU32,
     /// Wraps, since it may be below zero.
     offset: u64,
 }
 
-impl Scale {
-    const SAME: Self = Self { step: std::num::NonZeroU32::MIN, offset: 0 };
+impl Numbering {
+    const IDENTITY: Self = Self { step: std::num::NonZeroU32::MIN, offset: 0 };
 
     /// Shows `next` as the first number of the part from `floor` on.
     fn new(index: u32, count: u32, next: u64, floor: u64) -> Self {
@@ -49,29 +37,33 @@ impl Scale {
         Self { step, offset: first.wrapping_sub(next.wrapping_mul(stride)) }
     }
 
-    pub fn outward(self, own: u64) -> u64 {
-        own.wrapping_mul(self.step.get().into()).wrapping_add(self.offset)
+    pub fn to_external(self, local: u64) -> u64 {
+        local.wrapping_mul(self.step.get().into()).wrapping_add(self.offset)
     }
 
     /// `None` if the number is another part's.
-    pub fn inward(self, shown: u64) -> Option<u64> {
-        let (stretched, step) = (shown.wrapping_sub(self.offset) as i64, self.step.get().into());
-        (stretched.rem_euclid(step) == 0).then(|| stretched.div_euclid(step) as u64)
+    pub fn to_local(self, external: u64) -> Option<u64> {
+        let (scaled, step) = (external.wrapping_sub(self.offset) as i64, self.step.get().into());
+        (scaled.rem_euclid(step) == 0).then(|| scaled.div_euclid(step) as u64)
     }
 }
 
-impl Part {
+impl Partition {
     /// A queue that is all on shard 0.
-    pub const WHOLE: Self =
-        Self { generation: 0, retired: false, ids: Scale::SAME, tokens: Scale::SAME };
+    pub const UNPARTITIONED: Self = Self {
+        generation: 0,
+        retired: false,
+        ids: Numbering::IDENTITY,
+        tokens: Numbering::IDENTITY,
+    };
 
     /// `next` is the shard's next id and token, and `floor` what users must see at least.
     pub fn new(generation: u64, index: u32, count: u32, next: Floor, floor: Floor) -> Self {
         Self {
             generation,
             retired: false,
-            ids: Scale::new(index, count, next.id, floor.id),
-            tokens: Scale::new(index, count, next.token, floor.token),
+            ids: Numbering::new(index, count, next.id, floor.id),
+            tokens: Numbering::new(index, count, next.token, floor.token),
         }
     }
 
@@ -83,16 +75,16 @@ impl Part {
         (self.ids.offset as i64).rem_euclid(self.count().into()) as u32
     }
 
-    pub fn is_whole(&self) -> bool {
+    pub fn is_unpartitioned(&self) -> bool {
         self.generation == 0
     }
 
-    pub fn shown_id(&self, id: EventId) -> u64 {
-        self.ids.outward(id.0)
+    pub fn external_id(&self, id: EventId) -> u64 {
+        self.ids.to_external(id.0)
     }
 
     /// No event has the id 0.
-    pub fn own_id(&self, shown: u64) -> EventId {
-        EventId(self.ids.inward(shown).unwrap_or(0))
+    pub fn local_id(&self, external: u64) -> EventId {
+        EventId(self.ids.to_local(external).unwrap_or(0))
     }
 }

@@ -5,51 +5,51 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::lanes::{Guesses, WARMED};
+use super::lanes::{Guesses, WARM_BATCH};
 use super::receipt::Producer;
 use super::{
-    BatchNumber, Code, DeadLetter, EventId, Exception, Key, LaneId, Push, Pushed, Queue, Receipt,
+    BatchNumber, Code, DeadLetter, EventId, Key, LaneId, NotStored, Push, Pushed, Queue, Receipt,
     Refusal, Size, Slot, Time,
 };
 use crate::limits::{PRODUCERS, SOURCES};
 
 /// What a push would add to a queue.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Demand {
+pub struct PushSize {
     pub events: u64,
     pub bytes: u64,
     pub dedup_ids: u64,
 }
 
-impl Demand {
+impl PushSize {
     pub fn of<'a>(events: impl IntoIterator<Item = &'a Pushed<'a>>) -> Self {
         events.into_iter().fold(Self::default(), |sum, event| Self {
             events: sum.events + 1,
             bytes: sum.bytes + u64::from(event.size),
             dedup_ids: sum.dedup_ids
-                + u64::from(event.terms.as_ref().is_some_and(|it| it.dedup.is_some())),
+                + u64::from(event.options.as_ref().is_some_and(|it| it.dedup.is_some())),
         })
     }
 }
 
 /// Stand-ins for the key and the source whose later events must not overtake this one. Two that share a
 /// hash cost only a needless retry.
-fn orders(event: &Pushed<'_>) -> impl Iterator<Item = u64> {
+fn ordering_hashes(event: &Pushed<'_>) -> impl Iterator<Item = u64> {
     let key = Some(event.key)
         .filter(|key| !key.is_empty())
         .map(|key| xxh3_64_with_seed(key.as_bytes(), 0));
-    let source = event.terms.as_ref().and_then(|terms| terms.position);
+    let source = event.options.as_ref().and_then(|options| options.position);
     key.into_iter().chain(source.map(|(source, _)| xxh3_64_with_seed(source.as_bytes(), 1)))
 }
 
 impl Queue {
     /// Says which limit this demand would break.
-    pub fn check_room(&self, demand: Demand) -> Result<(), Refusal> {
+    pub fn check_room(&self, demand: PushSize) -> Result<(), Refusal> {
         if self.has_room(demand) {
             return Ok(());
         }
         let (settings, events, bytes) = (&self.settings, self.stored_events(), self.stored_bytes());
-        let (usage, limit, hopeless) = if events + demand.events > settings.max_pending {
+        let (usage, limit, never_fits) = if events + demand.events > settings.max_pending {
             (
                 format!("{events} of {} events", settings.max_pending),
                 "max_pending",
@@ -67,7 +67,7 @@ impl Queue {
             (usage, "max_dedup_ids", demand.dedup_ids > settings.max_dedup_ids)
         };
         let remedy = match limit {
-            _ if hopeless => "push less at once",
+            _ if never_fits => "push less at once",
             "max_dedup_ids" => "shorten dedup_window",
             _ if self.dead.count() > 0 => "add workers, purge its dead letters",
             _ => "add workers",
@@ -75,7 +75,7 @@ impl Queue {
         let message =
             format!("queue {:?} is full ({usage}): {remedy}, or raise {limit}", self.name);
         let refusal = Refusal::new(Code::QueueFull, message);
-        Err(Refusal { retry_after: refusal.retry_after.filter(|_| !hopeless), ..refusal })
+        Err(Refusal { retry_after: refusal.retry_after.filter(|_| !never_fits), ..refusal })
     }
 
     /// Whether this batch was stored before, so that it needs no room.
@@ -88,7 +88,7 @@ impl Queue {
         self.producers.get(&producer).map(|producer| producer.sequence)
     }
 
-    fn has_room(&self, demand: Demand) -> bool {
+    fn has_room(&self, demand: PushSize) -> bool {
         self.stored_events() + demand.events <= self.settings.max_pending
             && self.stored_bytes() + demand.bytes <= self.settings.max_bytes.0
             && (demand.dedup_ids == 0
@@ -119,12 +119,12 @@ impl Queue {
             blocked.extend(producer.into_iter().flat_map(|it| it.refused_since(number.seen)));
         } else {
             // All or nothing. A numbered batch is stored as far as it fits, since its sender can go on from there.
-            self.check_room(Demand::of(
+            self.check_room(PushSize::of(
                 push.events.iter().filter(|event| self.duplicate(event, now).is_none()),
             ))?;
         }
         let sources =
-            push.events.iter().filter_map(|event| Some(event.terms.as_ref()?.position?.0));
+            push.events.iter().filter_map(|event| Some(event.options.as_ref()?.position?.0));
         let new_sources: BTreeSet<_> =
             sources.filter(|source| !self.sources.contains_key(*source)).collect();
         if self.sources.len() + new_sources.len() > SOURCES {
@@ -133,29 +133,31 @@ impl Queue {
             );
         }
 
-        let mut receipt = Receipt { first_id, exceptions: Vec::new() };
+        let mut receipt = Receipt { first_id, not_stored: Vec::new() };
         let (mut refused, mut full, mut guesses) = (BTreeSet::new(), false, Guesses::new());
         for (position, event) in (0..).zip(&push.events) {
-            if (position as usize).is_multiple_of(WARMED) {
+            if (position as usize).is_multiple_of(WARM_BATCH) {
                 guesses =
                     self.lanes.warm(push.events[position as usize..].iter().map(|event| event.key));
             }
             let outcome = if let Some(duplicate) = self.duplicate(event, now) {
                 Err(duplicate)
-            } else if !blocked.is_empty() && orders(event).any(|order| blocked.contains(&order)) {
-                Err(Exception::BehindRefused)
+            } else if !blocked.is_empty()
+                && ordering_hashes(event).any(|order| blocked.contains(&order))
+            {
+                Err(NotStored::BehindRefused)
             } else if full {
-                Err(Exception::QueueFull)
+                Err(NotStored::QueueFull)
             } else {
-                let guess = guesses[position as usize % WARMED];
+                let guess = guesses[position as usize % WARM_BATCH];
                 self.store(event, EventId(first_id.0 + u64::from(position)), guess, now, touched)
             };
-            let Err(exception) = outcome else { continue };
-            receipt.exceptions.push((position, exception));
-            full |= exception == Exception::QueueFull;
-            if !matches!(exception, Exception::Duplicate(_)) {
-                blocked.extend(orders(event));
-                refused.extend(orders(event));
+            let Err(reason) = outcome else { continue };
+            receipt.not_stored.push((position, reason));
+            full |= reason == NotStored::QueueFull;
+            if !matches!(reason, NotStored::Duplicate(_)) {
+                blocked.extend(ordering_hashes(event));
+                refused.extend(ordering_hashes(event));
             }
         }
         if let Some(number) = push.number {
@@ -175,15 +177,15 @@ impl Queue {
         )
     }
 
-    fn duplicate(&self, event: &Pushed<'_>, now: Time) -> Option<Exception> {
-        let terms = event.terms.as_ref()?;
-        let original = terms
+    fn duplicate(&self, event: &Pushed<'_>, now: Time) -> Option<NotStored> {
+        let options = event.options.as_ref()?;
+        let original = options
             .dedup
             .and_then(|digest| self.dedup.original(digest, self.settings.dedup_window, now));
-        let replayed = terms.position.is_some_and(|(source, offset)| {
+        let replayed = options.position.is_some_and(|(source, offset)| {
             self.sources.get(source).is_some_and(|last| offset <= *last)
         });
-        (original.is_some() || replayed).then_some(Exception::Duplicate(original))
+        (original.is_some() || replayed).then_some(NotStored::Duplicate(original))
     }
 
     fn store(
@@ -193,19 +195,19 @@ impl Queue {
         guess: LaneId,
         now: Time,
         touched: &mut Vec<LaneId>,
-    ) -> Result<(), Exception> {
-        let (terms, size) = (event.terms.as_deref(), u64::from(event.size));
+    ) -> Result<(), NotStored> {
+        let (options, size) = (event.options.as_deref(), u64::from(event.size));
         if size > self.settings.max_bytes.0.min(self.settings.max_bytes_per_key.0) {
-            return Err(Exception::TooLarge);
+            return Err(NotStored::TooLarge);
         }
-        if !self.has_room(Demand::of([event])) {
-            return Err(Exception::QueueFull);
+        if !self.has_room(PushSize::of([event])) {
+            return Err(NotStored::QueueFull);
         }
         let priority = self.settings.priorities.get(event.kind).copied().unwrap_or(0);
-        let delay = terms.map(|terms| terms.delay).unwrap_or_default();
+        let delay = options.map(|options| options.delay).unwrap_or_default();
         let slot = Slot::new(id, self.class_of(event.kind), event.size, now, delay);
 
-        if let Some(reason) = terms.and_then(|terms| terms.dead_reason) {
+        if let Some(reason) = options.and_then(|options| options.dead_reason) {
             let (key, reason) = (event.key.into(), reason.into());
             self.dead.insert(DeadLetter { key, slot, priority, attempts: 0, reason, died: now });
         } else {
@@ -216,12 +218,12 @@ impl Queue {
                     .banned_until()
                     .finite()
                     .map(|until| until.since(now).as_millis() as u64 + 1);
-                return Err(Exception::KeyBanned(left));
+                return Err(NotStored::KeyBanned(left));
             }
             if lane.depth() as u64 >= self.settings.max_pending_per_key
                 || lane.bytes() + size > self.settings.max_bytes_per_key.0
             {
-                return Err(Exception::KeyFull);
+                return Err(NotStored::KeyFull);
             }
             self.lanes.edit(lane_id, |lane| lane.push(priority, slot));
             if touched.last() != Some(&lane_id) {
@@ -229,10 +231,10 @@ impl Queue {
             }
         }
 
-        if let Some(digest) = terms.and_then(|terms| terms.dedup) {
+        if let Some(digest) = options.and_then(|options| options.dedup) {
             self.dedup.insert(digest, id, now);
         }
-        if let Some((source, offset)) = terms.and_then(|terms| terms.position) {
+        if let Some((source, offset)) = options.and_then(|options| options.position) {
             Arc::make_mut(&mut self.sources).insert(source.into(), offset);
         }
         Ok(())

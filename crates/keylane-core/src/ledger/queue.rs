@@ -10,19 +10,19 @@ use compact_str::CompactString;
 use super::dedup::Dedup;
 use super::receipt::Producer;
 use super::{
-    DeadLetter, DeadLetters, EventId, HANDOVER_VERSION, Handover, Holders, Key, Lane, LaneChange,
-    LaneId, Lanes, Mark, QueueId, Refusal, Selection, Setting, Settings, Slot, Time, Wait,
+    DeadLetter, DeadLetters, EventId, EventRef, HANDOVER_VERSION, Handover, Holders, Key, Lane,
+    LaneChange, LaneId, Lanes, QueueId, Refusal, Selection, Setting, Settings, Slot, Time, Wait,
 };
 use crate::limits::{PRODUCER_MEMORY, TYPE_SETTINGS};
 
 /// The dedup ids that one `Tidy` forgets at most: a few milliseconds of work.
-const TIDY_DEDUP_IDS: usize = 50_000;
+const CLEANUP_DEDUP_IDS: usize = 50_000;
 
 pub struct Queue {
     pub(super) id: QueueId,
     pub(super) name: String,
     pub(super) settings: Settings,
-    pub(super) part: super::Part,
+    pub(super) partition: super::Partition,
     pub(super) paused: bool,
     /// The types that have had an `event_ttl` of their own. A slot's class is a position here, from 1.
     pub(super) classes: Vec<String>,
@@ -49,7 +49,7 @@ impl Queue {
             id,
             name: name.to_owned(),
             settings: Settings::default(),
-            part: super::Part::WHOLE,
+            partition: super::Partition::UNPARTITIONED,
             paused: false,
             classes: Vec::new(),
             longest_lease: Duration::ZERO,
@@ -64,8 +64,8 @@ impl Queue {
         }
     }
 
-    pub fn part(&self) -> &super::Part {
-        &self.part
+    pub fn partition(&self) -> &super::Partition {
+        &self.partition
     }
 
     pub fn id(&self) -> QueueId {
@@ -141,8 +141,9 @@ impl Queue {
     }
 
     /// When a `Tidy` will next find something to forget.
-    pub fn next_tidy(&self) -> Time {
-        let producers = self.producers.values().map(|producer| producer.heard + PRODUCER_MEMORY);
+    pub fn next_cleanup(&self) -> Time {
+        let producers =
+            self.producers.values().map(|producer| producer.last_seen + PRODUCER_MEMORY);
         producers.fold(self.dedup.next_expiry(self.settings.dedup_window), Time::min)
     }
 
@@ -183,13 +184,13 @@ impl Queue {
         // From that version on the leader does this, for the leases that no worker brings back.
         if version < HANDOVER_VERSION {
             for id in self.lanes.taken() {
-                self.bury(id, &self.taken_events(id), Self::DROPPED_AT_TAKEOVER, true, now);
+                self.dead_letter(id, &self.taken_events(id), Self::DROPPED_AT_TAKEOVER, true, now);
             }
         }
     }
 
     /// With `on_loss = drop`: the events of a lane that may have been sent.
-    pub fn taken_events(&self, id: LaneId) -> Vec<Mark> {
+    pub fn taken_events(&self, id: LaneId) -> Vec<EventRef> {
         let lane = &self.lanes[id];
         let Some(taken) = lane.taken() else { return Vec::new() };
         let count = lane.events_after(self.settings.order, taken).passed() as usize;
@@ -209,9 +210,9 @@ impl Queue {
         self.lanes_where(Lane::is_held).into_iter().map(|id| self.resume(id)).sum()
     }
 
-    pub(super) fn tidy(&mut self, now: Time) {
-        self.dedup.expire(self.settings.dedup_window, now, TIDY_DEDUP_IDS);
-        self.producers.retain(|_, producer| now < producer.heard + PRODUCER_MEMORY);
+    pub(super) fn clean_up(&mut self, now: Time) {
+        self.dedup.expire(self.settings.dedup_window, now, CLEANUP_DEDUP_IDS);
+        self.producers.retain(|_, producer| now < producer.last_seen + PRODUCER_MEMORY);
         self.producer_memory = self.producers.values().map(|producer| producer.memory()).sum();
     }
 
@@ -260,11 +261,11 @@ impl Queue {
                 }
                 finished as u64
             }),
-            LaneChange::Trouble(trouble) => {
-                self.edit_extra(id, |extra| extra.trouble = Some(trouble))
+            LaneChange::Retry(retry_state) => {
+                self.edit_extra(id, |extra| extra.retry_state = Some(retry_state))
             }
-            LaneChange::Bury { events, reason, failed } => {
-                self.bury(id, &events, reason, failed, now)
+            LaneChange::DeadLetter { events, reason, failed } => {
+                self.dead_letter(id, &events, reason, failed, now)
             }
             LaneChange::Take(position) => self.edit_extra(id, |extra| extra.taken = position),
             LaneChange::Sent(position) => self.edit_extra(id, |extra| extra.sent.merge(&position)),
@@ -273,8 +274,8 @@ impl Queue {
                 let lane = &self.lanes[id];
                 let Some((first, _)) = lane.events(self.settings.order).next() else { return 0 };
                 let reason = lane.skip_reason();
-                self.bury(id, &[first], &reason, false, now);
-                self.part.shown_id(first.id)
+                self.dead_letter(id, &[first], &reason, false, now);
+                self.partition.external_id(first.id)
             }
             LaneChange::Purge => {
                 let purged = self.lanes[id].depth() as u64;
@@ -283,7 +284,7 @@ impl Queue {
             }
             LaneChange::Ban { until } => self.edit_extra(id, |extra| extra.banned_until = until),
             LaneChange::ClearState => self.edit_extra(id, |extra| extra.state = None),
-            LaneChange::Tidy => self.edit_extra(id, |extra| {
+            LaneChange::Cleanup => self.edit_extra(id, |extra| {
                 extra.state.take_if(|(_, set)| set.after(state_ttl) <= now);
                 if extra.banned_until <= now {
                     extra.banned_until = Time::ZERO;
@@ -298,25 +299,33 @@ impl Queue {
     }
 
     fn resume(&mut self, id: LaneId) -> u64 {
-        if self.lanes[id].trouble().is_none_or(|trouble| trouble.wait == Wait::None) {
+        if self.lanes[id].retry_state().is_none_or(|retry_state| retry_state.wait == Wait::None) {
             return 0;
         }
         self.edit_extra(id, |extra| {
-            let Some(trouble) = &mut extra.trouble else { return };
-            if matches!(trouble.wait, Wait::Hold { .. }) {
-                (trouble.strikes, trouble.losses) = (0, 0);
+            let Some(retry_state) = &mut extra.retry_state else { return };
+            if matches!(retry_state.wait, Wait::Hold { .. }) {
+                (retry_state.own_failures, retry_state.shared_losses) = (0, 0);
             }
-            trouble.wait = Wait::None;
+            retry_state.wait = Wait::None;
         })
     }
 
-    fn bury(&mut self, id: LaneId, events: &[Mark], reason: &str, failed: bool, now: Time) -> u64 {
+    fn dead_letter(
+        &mut self,
+        id: LaneId,
+        events: &[EventRef],
+        reason: &str,
+        failed: bool,
+        now: Time,
+    ) -> u64 {
         let lane = &self.lanes[id];
         let (key, reason) = (CompactString::from(lane.key().as_str()), Arc::<str>::from(reason));
-        let troubled = lane.trouble().map(|trouble| (trouble.event.id, trouble.failures));
+        let retried =
+            lane.retry_state().map(|retry_state| (retry_state.event.id, retry_state.failures));
         let removed = self.lanes.edit(id, |lane| lane.remove(events));
         for &(priority, slot) in &removed {
-            let before = troubled
+            let before = retried
                 .filter(|(event, _)| *event == slot.id())
                 .map_or(0, |(_, failures)| failures);
             let attempts = before.saturating_add(u32::from(failed && events[0].id == slot.id()));

@@ -12,12 +12,12 @@ use crate::limits::UNSEEN_BATCHES;
 pub struct Receipt {
     pub first_id: EventId,
     /// By rising position.
-    pub exceptions: Vec<(u32, Exception)>,
+    pub not_stored: Vec<(u32, NotStored)>,
 }
 
 /// Why an event was not stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Exception {
+pub enum NotStored {
     /// Of this event, or of one whose id is no longer known.
     Duplicate(Option<EventId>),
     QueueFull,
@@ -29,7 +29,7 @@ pub enum Exception {
     BehindRefused,
 }
 
-impl Exception {
+impl NotStored {
     /// `None` for a duplicate, which is no refusal.
     pub fn refusal(self) -> Option<Refusal> {
         Some(match self {
@@ -63,7 +63,7 @@ impl Exception {
 pub(super) struct Producer {
     /// The number of the last batch that was stored.
     pub sequence: u64,
-    pub heard: Time,
+    pub last_seen: Time,
     /// The last batches, whose results the producer may not have seen, each with the hashes of the keys
     /// and sources that it refused.
     unseen: VecDeque<(Receipt, Vec<u64>)>,
@@ -97,7 +97,7 @@ impl Producer {
     }
 
     pub fn stored(&mut self, number: BatchNumber, receipt: Receipt, refused: Vec<u64>, now: Time) {
-        (self.sequence, self.heard) = (number.sequence, now);
+        (self.sequence, self.last_seen) = (number.sequence, now);
         self.unseen.push_back((receipt, refused));
         let seen = self.unseen.len().saturating_sub((number.sequence - number.seen) as usize);
         self.unseen.drain(..seen);
@@ -107,7 +107,7 @@ impl Producer {
         let batches = self
             .unseen
             .iter()
-            .map(|(receipt, refused)| 64 + 24 * receipt.exceptions.len() + 8 * refused.len());
+            .map(|(receipt, refused)| 64 + 24 * receipt.not_stored.len() + 8 * refused.len());
         (128 + batches.sum::<usize>()) as u64
     }
 }

@@ -9,10 +9,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Digest, EventId, HolderChange, Key, MapChange, Mark, Marks, Part, QueueId, Setting, Time,
-    Trouble, VERSION,
+    Digest, EventId, EventRef, HolderChange, Key, LanePosition, Partition, QueueId, RetryState,
+    Setting, Time, VERSION,
 };
 use crate::batch::{Batch, Bodies};
+use crate::catalog::CatalogChange;
 
 /// One unbroken stretch of leadership.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,19 +47,19 @@ pub enum Record<'a> {
     Queue(QueueId, #[serde(borrow)] QueueChange<'a>),
     Lane(QueueId, #[serde(borrow)] Key<'a>, #[serde(borrow)] LaneChange<'a>),
     /// Version 1's `CreateQueue`, for a part.
-    CreatePart {
+    CreatePartition {
         name: &'a str,
         settings: Vec<(String, String)>,
-        part: Part,
+        partition: Partition,
     },
-    Map(MapChange),
+    Catalog(CatalogChange),
     /// Every member can read this version, and the records that follow may use it.
     Version(u32),
     /// With every setting, so that it does not depend on the defaults.
     CreateQueue {
         name: &'a str,
         settings: Vec<Setting>,
-        part: Part,
+        partition: Partition,
     },
 }
 
@@ -86,12 +87,12 @@ pub struct Pushed<'a> {
     /// The length of its body.
     pub size: u32,
     #[serde(borrow)]
-    pub terms: Option<Box<Terms<'a>>>,
+    pub options: Option<Box<PushOptions<'a>>>,
 }
 
 /// What most events do without.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Terms<'a> {
+pub struct PushOptions<'a> {
     pub dedup: Option<Digest>,
     pub delay: Duration,
     /// A source, and an offset in it.
@@ -110,7 +111,7 @@ pub enum QueueChange<'a> {
     /// Resumes every held key. Only old logs have it, for the same reason.
     ResumeAll,
     /// Forgets dedup ids and producers that have run out.
-    Tidy,
+    Cleanup,
     /// These dead letters join their lanes again. Copies of their bodies are in the batch.
     Redrive(Vec<EventId>),
     PurgeDead(#[serde(borrow)] Selection<'a>),
@@ -132,19 +133,19 @@ pub enum Selection<'a> {
 pub enum LaneChange<'a> {
     /// The events before the position are done. If there were any, the state is replaced.
     Finish {
-        through: Marks,
+        through: LanePosition,
         state: Option<&'a [u8]>,
     },
     /// The first event has failed or is put off.
-    Trouble(Box<Trouble>),
+    Retry(Box<RetryState>),
     /// These events go to the dead letters. `failed` counts as one more failure of the first of them.
-    Bury {
-        events: Vec<Mark>,
+    DeadLetter {
+        events: Vec<EventRef>,
         reason: &'a str,
         failed: bool,
     },
     /// With `on_loss = drop`: the events before the position are about to be sent.
-    Take(Marks),
+    Take(LanePosition),
     Resume,
     /// The first event goes to the dead letters.
     Skip,
@@ -154,9 +155,9 @@ pub enum LaneChange<'a> {
     },
     ClearState,
     /// Forgets state and a ban that have run out.
-    Tidy,
+    Cleanup,
     /// A handler may have seen the events before the position.
-    Sent(Marks),
+    Sent(LanePosition),
 }
 
 impl Record<'_> {
@@ -180,7 +181,7 @@ impl Record<'_> {
                 Err(Unreadable(format!("it needs version {version}, and this is {VERSION}")))
             }
             Self::Create { settings, .. }
-            | Self::CreatePart { settings, .. }
+            | Self::CreatePartition { settings, .. }
             | Self::Queue(_, QueueChange::Configure(settings)) => {
                 Setting::parse_all(settings).map(drop).map_err(|it| Unreadable(it.message))
             }
@@ -196,18 +197,18 @@ pub fn append(value: &impl Serialize, bytes: &mut Vec<u8>) {
 
 /// The batch that a leader is putting together.
 #[derive(Debug)]
-pub struct Draft {
+pub struct BatchBuilder {
     header: Header,
     first_id: u64,
     records: Vec<u8>,
     record_count: usize,
     /// How many of them can wait, and for how long all of those can.
-    unhurried: (usize, Duration),
+    delayable: (usize, Duration),
     bodies: Vec<Bodies>,
     body_bytes: usize,
 }
 
-impl Draft {
+impl BatchBuilder {
     pub fn new(epoch: Epoch, sequence: u64, first_id: EventId) -> Self {
         let header = Header { epoch, sequence, time: Time::ZERO };
         Self {
@@ -215,7 +216,7 @@ impl Draft {
             first_id: first_id.0,
             records: Vec::new(),
             record_count: 0,
-            unhurried: (0, Duration::MAX),
+            delayable: (0, Duration::MAX),
             bodies: Vec::new(),
             body_bytes: 0,
         }
@@ -253,19 +254,19 @@ impl Draft {
     }
 
     /// Says of the record just added that it can wait this long.
-    pub fn allow_wait(&mut self, patience: Duration) {
-        self.unhurried = (self.unhurried.0 + 1, self.unhurried.1.min(patience));
+    pub fn allow_delay(&mut self, max_delay: Duration) {
+        self.delayable = (self.delayable.0 + 1, self.delayable.1.min(max_delay));
     }
 
     /// Something waits for the records so far after all.
-    pub fn hurry(&mut self) {
-        self.unhurried.0 = 0;
+    pub fn cancel_delay(&mut self) {
+        self.delayable.0 = 0;
     }
 
     /// How long its records can wait.
-    pub fn patience(&self) -> Duration {
-        let (count, patience) = self.unhurried;
-        if count > 0 && count == self.record_count { patience } else { Duration::ZERO }
+    pub fn max_delay(&self) -> Duration {
+        let (count, max_delay) = self.delayable;
+        if count > 0 && count == self.record_count { max_delay } else { Duration::ZERO }
     }
 
     /// Adds one record that was encoded elsewhere, and its bodies.

@@ -34,7 +34,7 @@ impl Refusal {
     pub const RETRY: Duration = Duration::from_millis(100);
 
     pub fn new(code: Code, message: impl Into<String>) -> Self {
-        let passing = matches!(
+        let transient = matches!(
             code,
             Code::QueueFull
                 | Code::KeyFull
@@ -43,7 +43,7 @@ impl Refusal {
                 | Code::Unavailable
                 | Code::Evicted
         );
-        Self { code, message: message.into(), retry_after: passing.then_some(Self::RETRY) }
+        Self { code, message: message.into(), retry_after: transient.then_some(Self::RETRY) }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

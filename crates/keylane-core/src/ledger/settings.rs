@@ -15,7 +15,7 @@ use crate::limits::{NAME_BYTES, TOP_PRIORITY, TYPE_SETTINGS};
 const DEFAULT: &str = "default";
 
 macro_rules! settings {
-    ($($name:ident as $variant:ident: $kind:ty = $default:literal $(, from $least:literal $(to $most:literal)?)?;)*) => {
+    ($($name:ident as $variant:ident: $kind:ty = $default:literal $(, from $least:literal $(to $limit:literal)?)?;)*) => {
         #[derive(Clone, Debug, PartialEq)]
         pub struct Settings {
             $(pub $name: $kind,)*
@@ -70,8 +70,8 @@ macro_rules! settings {
                             if text != "off" && value < Value::parse($least)? {
                                 return Err(concat!("at least ", $least).to_owned());
                             }
-                            $(if value > Value::parse($most)? {
-                                return Err(concat!("at most ", $most).to_owned());
+                            $(if value > Value::parse($limit)? {
+                                return Err(concat!("at most ", $limit).to_owned());
                             })?
                         )?
                         Ok(Self::$variant(value))
@@ -181,7 +181,7 @@ impl Setting {
     fn parse(name: &str, text: &str) -> Result<Self, Refusal> {
         let parsed = Self::parse_plain(name, text).or_else(|| Self::parse_for_type(name, text));
         parsed.ok_or_else(|| unknown(name))?.map_err(|expected| {
-            let (name, text) = (brief(name), brief(text));
+            let (name, text) = (abbreviate(name), abbreviate(text));
             Refusal::invalid(format!("setting {name:?} cannot be {text:?}: it must be {expected}"))
         })
     }
@@ -214,17 +214,20 @@ fn set_entry<T>(entries: &mut BTreeMap<String, T>, kind: String, value: Option<T
 }
 
 fn unknown(name: &str) -> Refusal {
-    let name = brief(name);
-    let likeness = |known: &&&str| (strsim::jaro_winkler(known, &name) * 1000.0) as u32;
-    let hint =
-        match Setting::NAMES.iter().max_by_key(likeness).filter(|known| likeness(known) > 800) {
-            Some(known) => format!("did you mean {known}?"),
-            None => format!("the settings are {}", Setting::NAMES.join(", ")),
-        };
+    let name = abbreviate(name);
+    let similarity = |known: &&&str| (strsim::jaro_winkler(known, &name) * 1000.0) as u32;
+    let hint = match Setting::NAMES
+        .iter()
+        .max_by_key(similarity)
+        .filter(|known| similarity(known) > 800)
+    {
+        Some(known) => format!("did you mean {known}?"),
+        None => format!("the settings are {}", Setting::NAMES.join(", ")),
+    };
     Refusal::invalid(format!("there is no setting {name:?}: {hint}"))
 }
 
 /// Enough of a user's text to recognise it by.
-fn brief(text: &str) -> String {
+fn abbreviate(text: &str) -> String {
     text.chars().take(64).collect()
 }

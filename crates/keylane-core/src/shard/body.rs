@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Acks, PreparedPush};
 use crate::batch::{Bodies, BodiesBuilder};
-use crate::ledger::{BatchNumber, Demand, Digest, Push, Pushed, Record, Terms, Time};
+use crate::ledger::{BatchNumber, Digest, Push, PushOptions, PushSize, Pushed, Record, Time};
 
 #[derive(Serialize, Deserialize)]
 struct Head<Text, Headers> {
@@ -114,14 +114,14 @@ impl<'a> PushBuilder<'a> {
             body.extend_from_slice(payload);
         });
         let dedup = (!dedup_id.is_empty()).then(|| Digest::new(key, dedup_id));
-        let terms = Some(Terms { dedup, delay, position, dead_reason })
-            .filter(|terms| *terms != Terms::default());
-        self.events.push(Pushed { key, kind, size, terms: terms.map(Box::new) });
+        let options = Some(PushOptions { dedup, delay, position, dead_reason })
+            .filter(|options| *options != PushOptions::default());
+        self.events.push(Pushed { key, kind, size, options: options.map(Box::new) });
     }
 
     pub fn finish(self, queue: &'a str, number: Option<BatchNumber>, acks: Acks) -> PreparedPush {
-        let demand = Demand::of(&self.events);
-        let plain = self.events.iter().all(|event| event.terms.is_none());
+        let demand = PushSize::of(&self.events);
+        let has_no_options = self.events.iter().all(|event| event.options.is_none());
         let mut record = Vec::with_capacity(64 + 24 * self.events.len());
         Record::Push(Push { queue, number, events: self.events }).encode(&mut record);
         PreparedPush {
@@ -131,7 +131,7 @@ impl<'a> PushBuilder<'a> {
             number,
             acks,
             demand,
-            plain,
+            has_no_options,
             record,
             bodies: self.bodies.finish(),
             _permit: None,

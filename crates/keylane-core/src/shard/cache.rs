@@ -9,18 +9,18 @@ use crate::batch::Bodies;
 use crate::ledger::{EventId, Time};
 
 /// Events that wait longer than this are not in a hurry, or have been purged.
-const LONGEST_STAY: Duration = Duration::from_secs(30);
+const MAX_AGE: Duration = Duration::from_secs(30);
 
 /// The bodies of one push.
-struct Piece {
+struct Entry {
     bodies: Bodies,
     /// Counts down as bodies are taken. One that is taken twice lets the piece go early, which costs a read.
     unsent: u32,
     added: Time,
 }
 
-impl Piece {
-    fn weight(&self) -> u64 {
+impl Entry {
+    fn size(&self) -> u64 {
         (self.bodies.framed().len() + 4 * self.bodies.ends().len()) as u64
     }
 }
@@ -33,19 +33,19 @@ struct Span {
 }
 
 /// What a place in the cache costs, full or not.
-const PLACE_BYTES: u64 = 128;
+const SLOT_BYTES: u64 = 128;
 
 pub(super) struct Cache {
     /// The id of each piece's first body, rising. Apart from the pieces, so that a search reads little.
     first_ids: VecDeque<u64>,
-    pieces: VecDeque<Option<Piece>>,
+    entries: VecDeque<Option<Entry>>,
     bytes: u64,
     capacity: u64,
 }
 
 impl Cache {
     pub fn new(capacity: u64) -> Self {
-        Self { first_ids: VecDeque::new(), pieces: VecDeque::new(), bytes: 0, capacity }
+        Self { first_ids: VecDeque::new(), entries: VecDeque::new(), bytes: 0, capacity }
     }
 
     pub fn resize(&mut self, capacity: u64) {
@@ -57,10 +57,10 @@ impl Cache {
         if wanted == 0 {
             return;
         }
-        let piece = Piece { bodies, unsent: wanted, added: now };
-        self.bytes += piece.weight() + PLACE_BYTES;
+        let entry = Entry { bodies, unsent: wanted, added: now };
+        self.bytes += entry.size() + SLOT_BYTES;
         self.first_ids.push_back(first_id.0);
-        self.pieces.push_back(Some(piece));
+        self.entries.push_back(Some(entry));
         self.trim(now);
     }
 
@@ -76,39 +76,39 @@ impl Cache {
 
     fn find(&self, id: EventId) -> Option<(u32, &u32, &u32)> {
         let at = self.first_ids.partition_point(|first| *first <= id.0).checked_sub(1)?;
-        let ends = self.pieces[at].as_ref()?.bodies.ends();
+        let ends = self.entries[at].as_ref()?.bodies.ends();
         let (end, earlier) = ends.get(..=(id.0 - self.first_ids[at]) as usize)?.split_last()?;
         Some((at as u32, earlier.last().unwrap_or(&0), end))
     }
 
     fn take_span(&mut self, Span { at, start, end }: Span) -> Option<Bytes> {
-        let place = &mut self.pieces[at as usize];
-        let piece = place.as_mut()?;
-        let body = piece.bodies.framed().slice(start as usize + Bodies::FRAME..end as usize);
-        piece.unsent -= 1;
-        if let Some(spent) = place.take_if(|piece| piece.unsent == 0) {
-            self.bytes -= spent.weight();
+        let slot = &mut self.entries[at as usize];
+        let entry = slot.as_mut()?;
+        let body = entry.bodies.framed().slice(start as usize + Bodies::FRAME..end as usize);
+        entry.unsent -= 1;
+        if let Some(finished) = slot.take_if(|entry| entry.unsent == 0) {
+            self.bytes -= finished.size();
         }
         Some(body)
     }
 
     /// Lets the oldest go: those that are spent, too old, or over the capacity.
     pub fn trim(&mut self, now: Time) {
-        let stale = |place: &mut Option<Piece>| {
-            place.as_ref().is_none_or(|piece| piece.added + LONGEST_STAY <= now)
+        let stale = |slot: &mut Option<Entry>| {
+            slot.as_ref().is_none_or(|entry| entry.added + MAX_AGE <= now)
         };
-        while let Some(place) =
-            self.pieces.pop_front_if(|place| self.bytes > self.capacity || stale(place))
+        while let Some(slot) =
+            self.entries.pop_front_if(|slot| self.bytes > self.capacity || stale(slot))
         {
             self.first_ids.pop_front();
-            self.bytes -= place.map_or(0, |piece| piece.weight()) + PLACE_BYTES;
+            self.bytes -= slot.map_or(0, |entry| entry.size()) + SLOT_BYTES;
         }
-        if self.pieces.is_empty() && self.pieces.capacity() > 4096 {
+        if self.entries.is_empty() && self.entries.capacity() > 4096 {
             *self = Self::new(self.capacity);
         }
     }
 
     pub fn next_trim(&self) -> Option<Time> {
-        Some(self.pieces.front()?.as_ref()?.added + LONGEST_STAY)
+        Some(self.entries.front()?.as_ref()?.added + MAX_AGE)
     }
 }

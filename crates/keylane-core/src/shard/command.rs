@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::journal::Asker;
-use super::leader::Reign;
-use super::{PartCommand, Reply};
-use crate::balancer::Work;
+use super::leader::ActiveLeader;
+use super::proposals::RecordWaiter;
+use super::{PartitionCommand, Reply};
+use crate::balancer::JobKind;
 use crate::batch::Bodies;
 use crate::ledger::{
-    Code, EventId, LaneChange, Part, QueueChange, QueueId, Record, Refusal, Selection, Time,
+    Code, EventId, LaneChange, Partition, QueueChange, QueueId, Record, Refusal, Selection, Time,
 };
 
 /// Each is described with its call in `admin.proto`.
@@ -35,7 +35,7 @@ pub enum Command {
     /// Counts dead letters.
     PurgeDead(DeadSelection),
     /// With the queue's generation.
-    Part(u64, PartCommand),
+    Partition(u64, PartitionCommand),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -69,21 +69,22 @@ enum Outcome {
     Done,
 }
 
-impl Reign<'_> {
+impl ActiveLeader<'_> {
     pub fn command(&mut self, queue: &str, command: Command, reply: Reply<u64>) {
-        match self.carry_out_command(queue, command) {
-            Ok(Outcome::Proposed) => {
-                self.leader.journal.ask(&self.leader.context.draft, Asker::Command(reply))
-            }
+        match self.execute_command(queue, command) {
+            Ok(Outcome::Proposed) => self
+                .leader
+                .proposals
+                .await_record(&self.leader.context.draft, RecordWaiter::Command(reply)),
             Ok(Outcome::Started(queue)) => {
-                self.leader.desks.entry(queue).or_default().job_replies.push_back(reply)
+                self.leader.queues.entry(queue).or_default().job_replies.push_back(reply)
             }
             Ok(Outcome::Done) => _ = reply.send(Ok(1)),
             Err(refusal) => _ = reply.send(Err(refusal)),
         }
     }
 
-    fn carry_out_command(&mut self, queue: &str, command: Command) -> Result<Outcome, Refusal> {
+    fn execute_command(&mut self, queue: &str, command: Command) -> Result<Outcome, Refusal> {
         let change = match &command {
             Command::Create(settings) => {
                 return self.create(queue, settings).map(|()| Outcome::Proposed);
@@ -92,50 +93,51 @@ impl Reign<'_> {
             Command::Redrive(ids, bodies) => return self.redrive(queue, ids, bodies),
             Command::Move { key, worker } => {
                 return self
-                    .named_turn(queue, |turn| turn.move_key(key, worker))
+                    .with_named_balancer(queue, |balancer| balancer.move_key(key, worker))
                     .map(|_| Outcome::Done);
             }
             Command::Drain(worker) => {
                 return self
-                    .named_turn(queue, |turn| turn.drain_workers(worker))
+                    .with_named_balancer(queue, |balancer| balancer.drain_workers(worker))
                     .map(|_| Outcome::Done);
             }
             Command::Evict(worker) => {
                 return self
-                    .named_turn(queue, |turn| turn.evict_workers(worker))
+                    .with_named_balancer(queue, |balancer| balancer.evict_workers(worker))
                     .map(|_| Outcome::Done);
             }
-            Command::Configure(changes) => self.configuration(queue, changes)?,
-            Command::Part(generation, command) => {
-                let proposed = self.change_part(queue, *generation, command)?;
+            Command::Configure(changes) => self.configure_change(queue, changes)?,
+            Command::Partition(generation, command) => {
+                let proposed = self.change_partition(queue, *generation, command)?;
                 return Ok(if proposed { Outcome::Proposed } else { Outcome::Done });
             }
             Command::Delete => QueueChange::Delete,
             Command::Pause(paused) => QueueChange::Pause(*paused),
-            Command::Purge => return self.start_job(queue, Work::Purge),
-            Command::ResumeAll => return self.start_job(queue, Work::ResumeAll),
+            Command::Purge => return self.start_job(queue, JobKind::Purge),
+            Command::ResumeAll => return self.start_job(queue, JobKind::ResumeAll),
             Command::PurgeDead(DeadSelection::All) => {
-                return self.start_job(queue, Work::PurgeDead(None));
+                return self.start_job(queue, JobKind::PurgeDead(None));
             }
             Command::PurgeDead(DeadSelection::Key(key)) => {
-                return self.start_job(queue, Work::PurgeDead(Some(key.clone())));
+                return self.start_job(queue, JobKind::PurgeDead(Some(key.clone())));
             }
             Command::PurgeDead(DeadSelection::Id(id)) => {
                 QueueChange::PurgeDead(Selection::Ids(vec![*id]))
             }
         };
         let id = self.ledger.find(queue)?;
-        self.turn(id, |turn| turn.change_queue(change));
+        self.with_balancer(id, |balancer| balancer.change_queue(change));
         Ok(Outcome::Proposed)
     }
 
-    fn start_job(&mut self, queue: &str, work: Work) -> Result<Outcome, Refusal> {
-        self.named_turn(queue, |turn| turn.start_job(work)).map(|(id, ())| Outcome::Started(id))
+    fn start_job(&mut self, queue: &str, kind: JobKind) -> Result<Outcome, Refusal> {
+        self.with_named_balancer(queue, |balancer| balancer.start_job(kind))
+            .map(|(id, ())| Outcome::Started(id))
     }
 
     /// Proposes a queue with the default settings, unless that has been done.
     pub fn create_for_push(&mut self, name: &str) -> Result<(), Refusal> {
-        if self.leader.journal.new_queues().any(|new| new == name) {
+        if self.leader.proposals.new_queues().any(|new| new == name) {
             Ok(())
         } else {
             self.create(name, &[])
@@ -143,22 +145,22 @@ impl Reign<'_> {
     }
 
     fn create(&mut self, name: &str, settings: &[(String, String)]) -> Result<(), Refusal> {
-        let record = self.creation(name, settings, Part::WHOLE)?;
+        let record = self.create_record(name, settings, Partition::UNPARTITIONED)?;
         self.check_room_for_queue(name)?;
         self.leader.context.draft.add(&record);
-        self.leader.journal.next.new_queues.push(name.to_owned());
+        self.leader.proposals.next.new_queues.push(name.to_owned());
         Ok(())
     }
 
     pub fn check_room_for_queue(&self, name: &str) -> Result<(), Refusal> {
-        let (most, spread) = (self.options.max_queues, &self.ledger.map().queues);
-        let count = self.ledger.queues().len() + spread.len();
+        let (limit, partitioned) = (self.options.max_queues, &self.ledger.catalog().queues);
+        let count = self.ledger.queues().len() + partitioned.len();
         if self.ledger.find(name).is_err()
-            && !spread.contains_key(name)
-            && count + self.leader.journal.new_queues().count() >= most
+            && !partitioned.contains_key(name)
+            && count + self.leader.proposals.new_queues().count() >= limit
         {
             let message = format!(
-                "the server has {most} queues, which is its limit: delete one, or raise --max-queues"
+                "the server has {limit} queues, which is its limit: delete one, or raise --max-queues"
             );
             return Err(Refusal { retry_after: None, ..Refusal::new(Code::ServerFull, message) });
         }
@@ -176,7 +178,7 @@ impl Reign<'_> {
             KeyCommand::Resume => LaneChange::Resume,
             KeyCommand::Skip => LaneChange::Skip,
             KeyCommand::SkipEvent(event) => {
-                self.turn(id, |turn| turn.skip_event(key, event));
+                self.with_balancer(id, |balancer| balancer.skip_event(key, event));
                 return Ok(Outcome::Proposed);
             }
             KeyCommand::Purge => LaneChange::Purge,
@@ -184,7 +186,7 @@ impl Reign<'_> {
             KeyCommand::Unban => LaneChange::Ban { until: Time::ZERO },
             KeyCommand::ClearState => LaneChange::ClearState,
         };
-        self.turn(id, |turn| turn.change_key(key, change));
+        self.with_balancer(id, |balancer| balancer.change_key(key, change));
         Ok(Outcome::Proposed)
     }
 

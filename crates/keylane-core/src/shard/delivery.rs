@@ -4,74 +4,74 @@ use std::collections::{BTreeMap, VecDeque};
 
 use bytes::Bytes;
 
-use super::leader::Reign;
-use super::parts::{show_deliveries, show_token};
-use super::session::Seat;
+use super::leader::ActiveLeader;
+use super::partitions::{deliveries_to_external, token_to_external};
+use super::session::WorkerRef;
 use super::{Delivery, Fetch, Reply, SessionId};
-use crate::balancer::{Effect, Note, Parting, Run};
+use crate::balancer::{Effect, Note, Run, StreamEnd};
 use crate::batch::Damage;
 use crate::ledger::{Code, QueueId, Refusal};
 use crate::limits::FETCHES;
-use crate::reply_budget::{Charge, keeping};
+use crate::reply_budget::{Charge, with_guard};
 
 /// Runs on their way to one worker. A body that is still missing is empty, which no real one is.
-struct Parcel {
-    seat: Seat,
+struct PendingDelivery {
+    worker_ref: WorkerRef,
     pull: Option<SessionId>,
     deliveries: Vec<Delivery>,
     charge: Charge,
 }
 
-enum Errand {
-    Deliver(Parcel),
+enum FetchTarget {
+    Deliver(PendingDelivery),
     Read(Reply<Vec<Result<Bytes, Damage>>>),
 }
 
-pub(super) struct Courier {
+pub(super) struct DeliveryQueue {
     pub fetches: Vec<Fetch>,
-    errands: BTreeMap<u64, Errand>,
+    fetch_targets: BTreeMap<u64, FetchTarget>,
     next_ticket: u64,
     /// Parcels that wait for the batch with this number to be applied.
-    held: VecDeque<(u64, Parcel)>,
+    held: VecDeque<(u64, PendingDelivery)>,
 }
 
-impl Courier {
+impl DeliveryQueue {
     /// Tickets differ by `run`, so that an answer to an earlier leader's fetch finds nobody.
     pub fn new(run: u64) -> Self {
         Self {
             fetches: Vec::new(),
-            errands: BTreeMap::new(),
+            fetch_targets: BTreeMap::new(),
             next_ticket: run << 40,
             held: VecDeque::new(),
         }
     }
 
     pub fn has_room(&self) -> bool {
-        self.errands.len() < FETCHES
+        self.fetch_targets.len() < FETCHES
     }
 
     pub fn read(&mut self, ids: Vec<u64>, reply: Reply<Vec<Result<Bytes, Damage>>>) {
-        self.fetch(ids, Errand::Read(reply));
+        self.fetch(ids, FetchTarget::Read(reply));
     }
 
     pub fn fail(self, refusal: &Refusal) {
-        for errand in self.errands.into_values() {
-            if let Errand::Read(reply) = errand {
+        for target in self.fetch_targets.into_values() {
+            if let FetchTarget::Read(reply) = target {
                 _ = reply.send(Err(refusal.clone()));
             }
         }
     }
 
-    fn fetch(&mut self, ids: Vec<u64>, errand: Errand) {
+    fn fetch(&mut self, ids: Vec<u64>, target: FetchTarget) {
         self.next_ticket += 1;
-        self.errands.insert(self.next_ticket, errand);
+        self.fetch_targets.insert(self.next_ticket, target);
         self.fetches.push(Fetch { ticket: self.next_ticket, ids });
     }
 }
 
-impl Reign<'_> {
-    pub fn carry_out(&mut self, queue: QueueId, effect: Effect) {
-        let part = self.part(queue);
+impl ActiveLeader<'_> {
+    pub fn execute_effect(&mut self, queue: QueueId, effect: Effect) {
+        let partition = self.partition(queue);
         let sessions = &mut self.leader.sessions;
         let mut write = |worker, write: &dyn Fn(&mut super::Outbox)| {
             if let Some(session) = sessions.stream_of((queue, worker)) {
@@ -80,20 +80,22 @@ impl Reign<'_> {
         };
         match effect {
             Effect::Lost(worker, token) => {
-                write(worker, &|outbox| outbox.lose(show_token(&part, token)))
+                write(worker, &|outbox| outbox.lose(token_to_external(&partition, token)))
             }
             Effect::Recall(worker, token) => {
-                write(worker, &|outbox| outbox.recall(show_token(&part, token)))
+                write(worker, &|outbox| outbox.recall(token_to_external(&partition, token)))
             }
             Effect::Drain(worker) => write(worker, &|outbox| outbox.ask_to_drain()),
             Effect::Grace(worker, grace) => write(worker, &|outbox| outbox.grace(grace)),
             Effect::JobDone(count) => {
-                let desk = self.leader.desks.get_mut(&queue);
-                if let Some(reply) = desk.and_then(|desk| desk.job_replies.pop_front()) {
+                let state = self.leader.queues.get_mut(&queue);
+                if let Some(reply) = state.and_then(|state| state.job_replies.pop_front()) {
                     _ = reply.send(Ok(count));
                 }
             }
-            Effect::Appetite(worker, appetite) => write(worker, &|outbox| outbox.tell(appetite)),
+            Effect::CreditRequest(worker, credit_request) => {
+                write(worker, &|outbox| outbox.request_credit(credit_request))
+            }
             Effect::Disconnect(worker, refusal) => {
                 if let Some(session) = sessions.stream_of((queue, worker)) {
                     sessions.close_stream(session, refusal);
@@ -101,16 +103,16 @@ impl Reign<'_> {
             }
             Effect::Deliver { to, pull, runs, after_batch, charge } => {
                 let deliveries = self.with_cached_bodies(runs);
-                let parcel = Parcel {
-                    seat: (queue, to),
+                let pending = PendingDelivery {
+                    worker_ref: (queue, to),
                     pull: pull.map(|pull| SessionId(pull.0)),
                     deliveries,
                     charge,
                 };
                 if after_batch > self.leader.context.applied {
-                    self.leader.courier.held.push_back((after_batch, parcel));
+                    self.leader.delivery.held.push_back((after_batch, pending));
                 } else {
-                    self.complete(parcel);
+                    self.complete(pending);
                 }
             }
         }
@@ -118,10 +120,10 @@ impl Reign<'_> {
 
     pub fn release_held_deliveries(&mut self) {
         let applied = self.leader.context.applied;
-        while let Some((_, parcel)) =
-            self.leader.courier.held.pop_front_if(|(batch, _)| *batch <= applied)
+        while let Some((_, pending)) =
+            self.leader.delivery.held.pop_front_if(|(batch, _)| *batch <= applied)
         {
-            self.complete(parcel);
+            self.complete(pending);
         }
     }
 
@@ -137,16 +139,16 @@ impl Reign<'_> {
 
     /// Ends a stream with an error, as if it had broken.
     pub fn break_stream(&mut self, session: SessionId, refusal: Refusal) {
-        if let Some((queue, worker)) = self.leader.sessions.stream_seat(session) {
+        if let Some((queue, worker)) = self.leader.sessions.stream_worker(session) {
             self.leader.sessions.close_stream(session, refusal);
-            self.turn(queue, |turn| turn.leave(worker, Parting::Broken));
+            self.with_balancer(queue, |balancer| balancer.leave(worker, StreamEnd::Broken));
         }
     }
 
     pub fn fetched(&mut self, ticket: u64, bodies: Vec<Result<Bytes, Damage>>) {
-        let mut parcel = match self.leader.courier.errands.remove(&ticket) {
-            Some(Errand::Deliver(parcel)) => parcel,
-            Some(Errand::Read(reply)) => {
+        let mut pending = match self.leader.delivery.fetch_targets.remove(&ticket) {
+            Some(FetchTarget::Deliver(pending)) => pending,
+            Some(FetchTarget::Read(reply)) => {
                 if let Some(damage) = bodies.iter().find_map(|body| body.as_ref().err()) {
                     self.note_damage(damage, None);
                 }
@@ -155,24 +157,24 @@ impl Reign<'_> {
             None => return,
         };
         let mut bodies = bodies.into_iter();
-        for Delivery { run, bodies: places } in &mut parcel.deliveries {
+        for Delivery { run, bodies: slots } in &mut pending.deliveries {
             let mut first_damage = None;
-            for (at, place) in places.iter_mut().enumerate().filter(|(_, place)| place.is_empty()) {
+            for (at, slot) in slots.iter_mut().enumerate().filter(|(_, slot)| slot.is_empty()) {
                 match bodies.next().expect("an answer for each id") {
-                    Ok(body) => *place = body,
+                    Ok(body) => *slot = body,
                     Err(damage) => _ = first_damage.get_or_insert((at, damage)),
                 }
             }
-            if let Some((sound, damage)) = first_damage {
-                self.note_damage(&damage, Some((parcel.seat.0, &run.key)));
-                self.turn(parcel.seat.0, |turn| {
-                    turn.damaged(run.token, sound, &damage.to_string())
+            if let Some((readable, damage)) = first_damage {
+                self.note_damage(&damage, Some((pending.worker_ref.0, &run.key)));
+                self.with_balancer(pending.worker_ref.0, |balancer| {
+                    balancer.damaged(run.token, readable, &damage.to_string())
                 });
-                run.events.truncate(sound);
-                places.truncate(sound);
+                run.events.truncate(readable);
+                slots.truncate(readable);
             }
         }
-        self.send(parcel);
+        self.send(pending);
     }
 
     fn note_damage(&mut self, damage: &Damage, lane: Option<(QueueId, &str)>) {
@@ -200,45 +202,48 @@ impl Reign<'_> {
     }
 
     /// Sends what has its bodies, and fetches the rest.
-    fn complete(&mut self, mut parcel: Parcel) {
-        let lacks = |delivery: &Delivery| delivery.bodies.iter().any(Bytes::is_empty);
-        if !parcel.deliveries.iter().any(lacks) {
-            return self.send(parcel);
+    fn complete(&mut self, mut pending: PendingDelivery) {
+        let is_incomplete = |delivery: &Delivery| delivery.bodies.iter().any(Bytes::is_empty);
+        if !pending.deliveries.iter().any(is_incomplete) {
+            return self.send(pending);
         }
         // A pull has one answer, but on a stream no key need wait for another's disk.
-        if parcel.pull.is_none() {
+        if pending.pull.is_none() {
             let deliveries =
-                parcel.deliveries.extract_if(.., |delivery| !lacks(delivery)).collect();
-            self.send(Parcel {
-                seat: parcel.seat,
+                pending.deliveries.extract_if(.., |delivery| !is_incomplete(delivery)).collect();
+            self.send(PendingDelivery {
+                worker_ref: pending.worker_ref,
                 pull: None,
                 deliveries,
                 charge: Charge::default(),
             });
         }
-        let events = parcel
+        let events = pending
             .deliveries
             .iter()
             .flat_map(|delivery| delivery.run.events.iter().zip(&delivery.bodies));
         let ids = events.filter(|(_, body)| body.is_empty()).map(|(id, _)| id.0).collect();
-        self.leader.courier.fetch(ids, Errand::Deliver(parcel));
+        self.leader.delivery.fetch(ids, FetchTarget::Deliver(pending));
     }
 
-    fn send(&mut self, parcel: Parcel) {
-        let Parcel { seat: seat @ (queue, _), pull, mut deliveries, charge } = parcel;
+    fn send(&mut self, pending: PendingDelivery) {
+        let PendingDelivery { worker_ref: worker_ref @ (queue, _), pull, mut deliveries, charge } =
+            pending;
         let reply = pull.and_then(|pull| self.leader.sessions.take_pull(pull));
-        let stream = self.leader.sessions.stream_of(seat);
+        let stream = self.leader.sessions.stream_of(worker_ref);
         if reply.is_none() && stream.is_none() {
-            self.turn(queue, |turn| {
-                deliveries.iter().for_each(|delivery| turn.withdraw(delivery.run.token))
+            self.with_balancer(queue, |balancer| {
+                deliveries.iter().for_each(|delivery| balancer.withdraw(delivery.run.token))
             });
             return;
         }
-        self.quiet_turn(queue, |turn| deliveries.retain(|delivery| turn.send(delivery.run.token)));
-        show_deliveries(&self.part(queue), &mut deliveries);
+        self.with_balancer_unscheduled(queue, |balancer| {
+            deliveries.retain(|delivery| balancer.send(delivery.run.token))
+        });
+        deliveries_to_external(&self.partition(queue), &mut deliveries);
         // The last body is the last to be encoded, wherever the runs wait until then.
         if let Some(last) = deliveries.last_mut().and_then(|it| it.bodies.last_mut()) {
-            *last = keeping(charge, std::mem::take(last));
+            *last = with_guard(charge, std::mem::take(last));
         }
         if let Some(reply) = reply {
             _ = reply.send(Ok(deliveries));

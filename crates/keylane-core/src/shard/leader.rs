@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::cache::Cache;
-use super::courier::Courier;
-use super::journal::{Asker, Follower, Journal};
-use super::promises::Promises;
+use super::delivery::DeliveryQueue;
+use super::proposals::{DurabilityWaiter, Proposals, RecordWaiter};
+use super::push_acks::PushAcks;
 use super::session::Sessions;
 use super::settings::Members;
 use super::{Effects, Options, Reply};
-use crate::balancer::{Balancer, Context, Effect, Turn};
+use crate::balancer::{ActiveBalancer, Balancer, Context, Effect};
 use crate::batch::Batch;
+use crate::catalog::CatalogChange;
 use crate::ledger::{
-    Answer, Applied, Code, Draft, Epoch, EventId, Exception, LaneId, Ledger, MapChange, QueueId,
+    Answer, Applied, BatchBuilder, Code, Epoch, EventId, LaneId, Ledger, NotStored, QueueId,
     Record, Refusal, TOKEN_BLOCK, Time, Unreadable,
 };
 use crate::limits::BATCH_BYTES;
@@ -22,40 +23,40 @@ const PIPELINE: usize = 4;
 
 /// A queue's balancer, and what the shard keeps track of for it.
 #[derive(Default)]
-pub(super) struct Desk {
+pub(super) struct QueueState {
     pub balancer: Balancer,
     /// Who waits for each of its jobs, oldest first.
     pub job_replies: VecDeque<Reply<u64>>,
     wake: Option<Time>,
     memory: u64,
-    stirred: bool,
+    dirty: bool,
     /// What the batch that is being applied has changed.
     touched: Vec<LaneId>,
     everything: bool,
 }
 
-impl Desk {
+impl QueueState {
     fn fail_jobs(&mut self, refusal: &Refusal) {
         self.job_replies.drain(..).for_each(|reply| _ = reply.send(Err(refusal.clone())));
     }
 }
 
-pub(super) type Desks = BTreeMap<QueueId, Desk>;
+pub(super) type QueueStates = BTreeMap<QueueId, QueueState>;
 
 pub(super) struct Leader {
     pub context: Context,
-    pub journal: Journal,
-    pub promises: Promises,
-    pub desks: Desks,
+    pub proposals: Proposals,
+    pub push_acks: PushAcks,
+    pub queues: QueueStates,
     pub sessions: Sessions,
-    pub courier: Courier,
+    pub delivery: DeliveryQueue,
     pub cache: Cache,
     /// Until when it has proof that it leads.
-    pub mandate: Time,
+    pub lease_until: Time,
     /// The sum over the desks.
     pub memory: u64,
     /// The queues that have had input since the last step.
-    stirred: Vec<QueueId>,
+    dirty: Vec<QueueId>,
     wakes: BTreeSet<(Time, QueueId)>,
     effects: Vec<(QueueId, Effect)>,
     /// The balancers of deleted queues.
@@ -68,21 +69,21 @@ pub(super) struct Leader {
 
 impl Leader {
     pub fn new(epoch: Epoch, options: &Options) -> Self {
-        let mut draft = Draft::new(epoch, 1, EventId(0));
+        let mut draft = BatchBuilder::new(epoch, 1, EventId(0));
         draft.add(&Record::Takeover);
         let mut context = Context::new(draft, options.seed ^ epoch.term);
         context.replies = options.replies.clone();
         Self {
             context,
-            journal: Journal::default(),
-            promises: Promises::default(),
-            desks: Desks::new(),
+            proposals: Proposals::default(),
+            push_acks: PushAcks::default(),
+            queues: QueueStates::new(),
             sessions: Sessions::default(),
-            courier: Courier::new(epoch.run),
+            delivery: DeliveryQueue::new(epoch.run),
             cache: Cache::new(options.cache_bytes),
-            mandate: Time::ZERO,
+            lease_until: Time::ZERO,
             memory: 0,
-            stirred: Vec::new(),
+            dirty: Vec::new(),
             wakes: BTreeSet::new(),
             effects: Vec::new(),
             garbage: Vec::new(),
@@ -106,9 +107,9 @@ impl Leader {
     }
 
     pub fn has_room(&self) -> bool {
-        self.journal.has_room(&self.context.draft)
-            && self.courier.has_room()
-            && self.promises.has_room()
+        self.proposals.has_room(&self.context.draft)
+            && self.delivery.has_room()
+            && self.push_acks.has_room()
     }
 
     pub fn next_wake(&self) -> Option<Time> {
@@ -119,39 +120,39 @@ impl Leader {
     }
 
     /// Fails all who wait, and returns the balancers for the caller to drop.
-    pub fn abdicate(mut self, cause: &str) -> Desks {
+    pub fn step_down(mut self, cause: &str) -> QueueStates {
         let message = format!("{cause}. A write may or may not be stored: try again");
         let refusal = Refusal::new(Code::Unavailable, message);
         self.sessions.close_where(|_| true, &refusal);
-        self.courier.fail(&refusal);
-        self.promises.fail(&refusal);
-        self.journal.fail(&refusal);
-        self.desks.values_mut().for_each(|desk| desk.fail_jobs(&refusal));
-        self.desks
+        self.delivery.fail(&refusal);
+        self.push_acks.fail(&refusal);
+        self.proposals.fail(&refusal);
+        self.queues.values_mut().for_each(|state| state.fail_jobs(&refusal));
+        self.queues
     }
 
     pub fn check_invariants(&self, ledger: &Ledger) {
-        for (id, desk) in self.desks.iter().filter(|(_, desk)| !desk.stirred) {
-            desk.balancer.check_invariants(
+        for (id, state) in self.queues.iter().filter(|(_, state)| !state.dirty) {
+            state.balancer.check_invariants(
                 ledger.queue(*id).expect("a desk's queue"),
                 self.context.applied,
                 self.last_step,
             );
         }
-        assert!(!self.is_serving() || self.desks.len() == ledger.queues().len());
+        assert!(!self.is_serving() || self.queues.len() == ledger.queues().len());
     }
 
-    fn stir(&mut self, id: QueueId) -> &mut Desk {
-        let desk = self.desks.entry(id).or_default();
-        if !std::mem::replace(&mut desk.stirred, true) {
-            self.stirred.push(id);
+    fn mark_dirty(&mut self, id: QueueId) -> &mut QueueState {
+        let state = self.queues.entry(id).or_default();
+        if !std::mem::replace(&mut state.dirty, true) {
+            self.dirty.push(id);
         }
-        desk
+        state
     }
 }
 
 /// A leader at work, with everything that it may touch.
-pub(super) struct Reign<'a> {
+pub(super) struct ActiveLeader<'a> {
     pub leader: &'a mut Leader,
     pub ledger: &'a mut Ledger,
     pub options: &'a Options,
@@ -160,22 +161,26 @@ pub(super) struct Reign<'a> {
     pub now: Time,
 }
 
-impl Reign<'_> {
+impl ActiveLeader<'_> {
     /// Gives a queue's balancer input, to be followed up in the next step. `None` if the queue is gone.
-    pub fn turn<T>(&mut self, id: QueueId, act: impl FnOnce(&mut Turn<'_>) -> T) -> Option<T> {
+    pub fn with_balancer<T>(
+        &mut self,
+        id: QueueId,
+        act: impl FnOnce(&mut ActiveBalancer<'_>) -> T,
+    ) -> Option<T> {
         self.ledger.queue(id)?;
-        self.leader.stir(id);
-        self.quiet_turn(id, act)
+        self.leader.mark_dirty(id);
+        self.with_balancer_unscheduled(id, act)
     }
 
     /// The same for input that cannot make anything ready.
-    pub fn quiet_turn<T>(
+    pub fn with_balancer_unscheduled<T>(
         &mut self,
         id: QueueId,
-        act: impl FnOnce(&mut Turn<'_>) -> T,
+        act: impl FnOnce(&mut ActiveBalancer<'_>) -> T,
     ) -> Option<T> {
-        let Leader { desks, context, effects, .. } = &mut *self.leader;
-        let result = act(&mut desks.get_mut(&id)?.balancer.turn(
+        let Leader { queues, context, effects, .. } = &mut *self.leader;
+        let result = act(&mut queues.get_mut(&id)?.balancer.activate(
             self.ledger.queue_mut(id)?,
             context,
             self.now,
@@ -184,14 +189,16 @@ impl Reign<'_> {
         Some(result)
     }
 
-    pub fn is_mandated(&self) -> bool {
-        self.now < self.leader.mandate
+    pub fn has_leader_lease(&self) -> bool {
+        self.now < self.leader.lease_until
     }
 
     pub fn step(&mut self) -> Effects {
-        let mandated = self.is_mandated();
-        if !std::mem::replace(&mut self.leader.context.mandated, mandated) && mandated {
-            self.stir_all();
+        let has_leader_lease = self.has_leader_lease();
+        if !std::mem::replace(&mut self.leader.context.has_leader_lease, has_leader_lease)
+            && has_leader_lease
+        {
+            self.mark_all_dirty();
         }
         let since = self.leader.context.blocked_since.unwrap_or(self.now);
         self.leader.context.blocked_since = Some(since).filter(|_| !self.leader.has_room());
@@ -200,16 +207,16 @@ impl Reign<'_> {
         }
         while let Some(&(_, id)) = self.leader.wakes.first().filter(|(due, _)| *due <= self.now) {
             self.leader.wakes.pop_first();
-            self.leader.stir(id).wake = None;
+            self.leader.mark_dirty(id).wake = None;
         }
         // Sending can fail and free a lane, and a worker that does not read is dropped: both make more to do.
         loop {
-            for id in std::mem::take(&mut self.leader.stirred) {
+            for id in std::mem::take(&mut self.leader.dirty) {
                 self.advance(id);
             }
-            self.carry_out_effects();
+            self.execute_effects();
             self.flush_outboxes();
-            if self.leader.stirred.is_empty() {
+            if self.leader.dirty.is_empty() {
                 break;
             }
         }
@@ -223,47 +230,50 @@ impl Reign<'_> {
             leader.context.draft.add(&Record::Tokens);
             leader.asked_for_tokens = true;
         }
-        let (journal, draft) = (&mut leader.journal, &mut leader.context.draft);
-        leader.draft_due = Some(journal.proposed + draft.patience().min(self.options.ack_gap))
-            .filter(|due| self.now < *due && !journal.forced);
-        let waits = leader.draft_due.is_some() || journal.in_flight() >= PIPELINE;
+        let (proposals, draft) = (&mut leader.proposals, &mut leader.context.draft);
+        leader.draft_due =
+            Some(proposals.last_proposed + draft.max_delay().min(self.options.ack_gap))
+                .filter(|due| self.now < *due && !proposals.forced);
+        let waits = leader.draft_due.is_some() || proposals.in_flight() >= PIPELINE;
         if !waits || draft.size() >= BATCH_BYTES {
-            journal.propose(draft, self.now);
+            proposals.propose(draft, self.now);
         }
         leader.cache.trim(self.now);
         leader.last_step = self.now;
         Effects {
-            proposals: std::mem::take(&mut leader.journal.proposals),
-            fetches: std::mem::take(&mut leader.courier.fetches),
+            proposals: std::mem::take(&mut leader.proposals.unsubmitted),
+            fetches: std::mem::take(&mut leader.delivery.fetches),
             notes: std::mem::take(&mut leader.context.notes),
             garbage: std::mem::take(&mut leader.garbage),
         }
     }
 
-    pub fn carry_out_effects(&mut self) {
+    pub fn execute_effects(&mut self) {
         for (queue, effect) in std::mem::take(&mut self.leader.effects) {
-            self.carry_out(queue, effect);
+            self.execute_effect(queue, effect);
         }
     }
 
     fn advance(&mut self, id: QueueId) {
-        if self.quiet_turn(id, |turn| turn.advance()).is_none() {
+        if self.with_balancer_unscheduled(id, |balancer| balancer.advance()).is_none() {
             return;
         }
-        let Leader { desks, wakes, memory, context, .. } = &mut *self.leader;
-        let (Some(desk), Some(queue)) = (desks.get_mut(&id), self.ledger.queue(id)) else { return };
-        let wake = desk.balancer.next_wake(queue, context.applied, self.now);
-        if wake != desk.wake {
-            desk.wake.map(|old| wakes.remove(&(old, id)));
+        let Leader { queues, wakes, memory, context, .. } = &mut *self.leader;
+        let (Some(state), Some(queue)) = (queues.get_mut(&id), self.ledger.queue(id)) else {
+            return;
+        };
+        let wake = state.balancer.next_wake(queue, context.applied, self.now);
+        if wake != state.wake {
+            state.wake.map(|old| wakes.remove(&(old, id)));
             wakes.extend(wake.map(|new| (new, id)));
         }
-        *memory = *memory + queue.memory() - desk.memory;
-        (desk.wake, desk.memory, desk.stirred) = (wake, queue.memory(), false);
+        *memory = *memory + queue.memory() - state.memory;
+        (state.wake, state.memory, state.dirty) = (wake, queue.memory(), false);
     }
 
-    fn stir_all(&mut self) {
-        for id in self.leader.desks.keys().copied().collect::<Vec<_>>() {
-            self.leader.stir(id);
+    fn mark_all_dirty(&mut self) {
+        for id in self.leader.queues.keys().copied().collect::<Vec<_>>() {
+            self.leader.mark_dirty(id);
         }
     }
 
@@ -271,49 +281,53 @@ impl Reign<'_> {
     pub fn commit(&mut self, batch: &Batch) -> Result<(), Unreadable> {
         let (header, records) = self.ledger.begin(batch)?;
         let mut records = records.expect("its own batches follow each other");
-        let mut flight = self.leader.journal.land();
+        let mut proposal = self.leader.proposals.pop_committed();
         let (mut position, mut touched) = (0, Vec::new());
         while let Some((record, first_id)) = records.read()? {
             let (takeover, tokens) =
                 (matches!(record, Record::Takeover), matches!(record, Record::Tokens));
-            let raised = matches!(record, Record::Map(MapChange::Raise(_)));
+            let raised = matches!(record, Record::Catalog(CatalogChange::RaiseFloor(_)));
             let upgraded = matches!(record, Record::Version(_));
             let applied = self.ledger.apply(record, first_id, &mut touched);
             if takeover {
                 self.take_over();
             } else if upgraded {
-                self.ledger.queues().for_each(|it| self.leader.stir(it.id()).everything = true);
+                self.ledger
+                    .queues()
+                    .for_each(|it| self.leader.mark_dirty(it.id()).everything = true);
             } else if raised {
                 self.start_token_block();
             } else if tokens {
                 self.leader.context.tokens.end = self.ledger.token_ceiling();
                 // With no tokens left to reserve, asking again would never end.
                 self.leader.asked_for_tokens = self.ledger.tokens_are_spent();
-                self.stir_all();
+                self.mark_all_dirty();
             } else if let Some(id) = applied.queue {
                 self.note_change(id, &applied, &mut touched);
             }
-            if let Some((_, asker)) = flight.askers.pop_front_if(|(at, _)| *at == position) {
-                self.answer(asker, applied, first_id);
+            if let Some((_, waiter)) =
+                proposal.record_waiters.pop_front_if(|(at, _)| *at == position)
+            {
+                self.answer(waiter, applied, first_id);
             }
             position += 1;
         }
 
         // Only now, with the whole batch applied, may its lanes move.
         self.leader.context.applied = header.sequence;
-        for id in self.leader.stirred.clone() {
-            let Some(desk) = self.leader.desks.get_mut(&id) else { continue };
+        for id in self.leader.dirty.clone() {
+            let Some(state) = self.leader.queues.get_mut(&id) else { continue };
             let (touched, everything) =
-                (std::mem::take(&mut desk.touched), std::mem::take(&mut desk.everything));
-            self.quiet_turn(id, |turn| {
+                (std::mem::take(&mut state.touched), std::mem::take(&mut state.everything));
+            self.with_balancer_unscheduled(id, |balancer| {
                 if everything {
-                    turn.touch_all();
+                    balancer.touch_all();
                 }
-                turn.touch(touched);
+                balancer.touch(touched);
             });
         }
         self.release_held_deliveries();
-        flight.followers.into_iter().for_each(|follower| self.tell(follower));
+        proposal.durability_waiters.into_iter().for_each(|waiter| self.notify(waiter));
         Ok(())
     }
 
@@ -329,41 +343,42 @@ impl Reign<'_> {
     fn take_over(&mut self) {
         self.start_token_block();
         // Only now is it known which ids earlier leaders used.
-        self.leader.context.draft = Draft::new(self.leader.epoch(), 2, self.ledger.next_id());
+        self.leader.context.draft =
+            BatchBuilder::new(self.leader.epoch(), 2, self.ledger.next_id());
         self.leader.context.version = self.ledger.version();
         for id in self.ledger.queues().map(|queue| queue.id()).collect::<Vec<_>>() {
-            self.turn(id, |turn| turn.take_over());
-            self.leader.stir(id).everything = true;
+            self.with_balancer(id, |balancer| balancer.take_over());
+            self.leader.mark_dirty(id).everything = true;
         }
         self.raise_version();
     }
 
     fn note_change(&mut self, id: QueueId, applied: &Applied, touched: &mut Vec<LaneId>) {
         if let Some(queue) = self.ledger.queue(id) {
-            let desk = self.leader.stir(id);
+            let state = self.leader.mark_dirty(id);
             if matches!(applied.answer, Ok(Answer::Pushed(_))) {
-                desk.balancer.pass_over_waiting(queue, touched);
+                state.balancer.drop_unchanged(queue, touched);
             }
-            desk.touched.append(touched);
-            desk.everything |= applied.everything;
-        } else if let Some(mut desk) = self.leader.desks.remove(&id) {
-            self.leader.memory -= desk.memory;
-            desk.wake.map(|wake| self.leader.wakes.remove(&(wake, id)));
+            state.touched.append(touched);
+            state.everything |= applied.everything;
+        } else if let Some(mut state) = self.leader.queues.remove(&id) {
+            self.leader.memory -= state.memory;
+            state.wake.map(|wake| self.leader.wakes.remove(&(wake, id)));
             let deleted = Refusal::new(Code::QueueNotFound, "the queue has been deleted");
             self.leader.sessions.close_where(|queue| queue == id, &deleted);
-            desk.fail_jobs(&deleted);
-            self.leader.garbage.push(Box::new(desk));
+            state.fail_jobs(&deleted);
+            self.leader.garbage.push(Box::new(state));
         }
     }
 
-    fn answer(&mut self, asker: Asker, applied: Applied, first_id: EventId) {
-        match (asker, applied.answer) {
-            (Asker::Command(reply), answer) => {
+    fn answer(&mut self, waiter: RecordWaiter, applied: Applied, first_id: EventId) {
+        match (waiter, applied.answer) {
+            (RecordWaiter::Command(reply), answer) => {
                 _ = reply.send(
                     answer.map(|answer| if let Answer::Count(count) = answer { count } else { 0 }),
                 );
             }
-            (Asker::Push { reply, bodies, promise }, answer) => {
+            (RecordWaiter::Push { reply, bodies, ack }, answer) => {
                 let mut receipt = answer.map(|answer| {
                     if let Answer::Pushed(receipt) = answer { receipt } else { <_>::default() }
                 });
@@ -373,53 +388,53 @@ impl Reign<'_> {
                     Ok(receipt) if receipt.first_id != first_id => (count, 0),
                     Ok(receipt) => {
                         let duplicates = receipt
-                            .exceptions
+                            .not_stored
                             .iter()
-                            .filter(|(_, it)| matches!(it, Exception::Duplicate(_)))
+                            .filter(|(_, it)| matches!(it, NotStored::Duplicate(_)))
                             .count();
-                        (duplicates as u32, (receipt.exceptions.len() - duplicates) as u32)
+                        (duplicates as u32, (receipt.not_stored.len() - duplicates) as u32)
                     }
                     Err(_) => (0, count),
                 };
-                if let Some(desk) = applied.queue.and_then(|id| self.leader.desks.get_mut(&id)) {
-                    let counters = &mut desk.balancer.counters;
+                if let Some(state) = applied.queue.and_then(|id| self.leader.queues.get_mut(&id)) {
+                    let counters = &mut state.balancer.counters;
                     counters.pushed += u64::from(count - duplicates - refused);
                     counters.duplicates += u64::from(duplicates);
                     counters.refused += u64::from(refused);
                 }
                 self.leader.cache.insert(first_id, bodies, count - duplicates - refused, self.now);
                 if let (Ok(receipt), Some(queue)) = (&mut receipt, applied.queue) {
-                    super::parts::show_receipt(&self.part(queue), receipt);
+                    super::partitions::receipt_to_external(&self.partition(queue), receipt);
                 }
-                let proposal = self.leader.context.applied + 1;
-                self.leader.promises.keep(promise, proposal, reply, receipt);
+                let sequence = self.leader.context.applied + 1;
+                self.leader.push_acks.applied(ack, sequence, reply, receipt);
             }
         }
     }
 
     /// Tells a follower once all that has been accepted so far is durable.
-    pub fn when_durable(&mut self, follower: Follower) {
-        self.leader.context.draft.hurry();
-        self.in_due_course(follower);
+    pub fn when_durable(&mut self, waiter: DurabilityWaiter) {
+        self.leader.context.draft.cancel_delay();
+        self.when_durable_lazily(waiter);
     }
 
     /// The same for one who goes on working meanwhile.
-    pub fn in_due_course(&mut self, follower: Follower) {
+    pub fn when_durable_lazily(&mut self, waiter: DurabilityWaiter) {
         let leader = &mut *self.leader;
         // Without proof of leadership, committing a batch is that proof.
-        leader.journal.forced |= leader.mandate <= self.now;
-        if let Some(follower) = leader.journal.follow(&leader.context.draft, follower) {
-            self.tell(follower);
+        leader.proposals.forced |= leader.lease_until <= self.now;
+        if let Some(waiter) = leader.proposals.await_durable(&leader.context.draft, waiter) {
+            self.notify(waiter);
         }
     }
 
-    fn tell(&mut self, follower: Follower) {
-        match follower {
-            Follower::Settled(reply, stale) => _ = reply.send(Ok(stale)),
-            Follower::Confirm(session, sequence) => {
+    fn notify(&mut self, waiter: DurabilityWaiter) {
+        match waiter {
+            DurabilityWaiter::Settled(reply, stale) => _ = reply.send(Ok(stale)),
+            DurabilityWaiter::Confirm(session, sequence) => {
                 self.leader.sessions.write(session, |outbox| outbox.confirm(sequence))
             }
-            Follower::Goodbye(session) => self.leader.sessions.end_stream(session),
+            DurabilityWaiter::Goodbye(session) => self.leader.sessions.end_stream(session),
         }
     }
 }

@@ -7,14 +7,14 @@
 mod body;
 mod cache;
 mod command;
-mod courier;
-mod intake;
-mod journal;
+mod delivery;
 mod leader;
 mod outbox;
-mod parts;
-mod promises;
+mod partitions;
+mod proposals;
+mod push_acks;
 mod request;
+mod request_handling;
 mod session;
 mod settings;
 
@@ -24,16 +24,16 @@ use bytes::Bytes;
 
 pub use body::{Body, BodyView, NewEvent, PushBuilder};
 pub use command::{Command, DeadSelection, KeyCommand};
-pub use outbox::{Delivery, Mailbox, Outbox, Outgoing};
-pub use parts::PartCommand;
-pub use promises::Progress;
+pub use outbox::{Delivery, Outbox, OutboxReceiver, Outgoing};
+pub use partitions::PartitionCommand;
+pub use push_acks::Progress;
 pub use request::{Acks, PreparedPush, PullRequest, Reply, Request, SessionId, View};
 
 pub use crate::balancer::Note;
 use crate::batch::{Batch, Damage};
 use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
 use crate::reply_budget::ReplyBudget;
-use leader::{Leader, Reign};
+use leader::{ActiveLeader, Leader};
 use settings::Members;
 
 #[derive(Clone, Debug)]
@@ -91,11 +91,11 @@ pub struct Shard {
     members: Members,
     garbage: Vec<Box<dyn Send>>,
     /// How often it has begun to lead.
-    runs: u64,
+    takeovers: u64,
     disk_room: u64,
     /// How far the ledger's time was ahead of the driver's at the last takeover. Adding it keeps time from
     /// running backwards when the wall clock has been set back.
-    lead_over_clock: Duration,
+    clock_offset: Duration,
 }
 
 impl Shard {
@@ -106,37 +106,38 @@ impl Shard {
             leader: None,
             members: Members::default(),
             garbage: Vec::new(),
-            runs: 0,
+            takeovers: 0,
             disk_room: u64::MAX,
-            lead_over_clock: Duration::ZERO,
+            clock_offset: Duration::ZERO,
         }
     }
 
     /// Proposes a takeover, and serves once that is applied. `term` must differ after each restart.
     pub fn lead(&mut self, now: Time, term: u64) {
         self.follow(now);
-        self.runs += 1;
-        self.lead_over_clock = self.ledger.time().since(now);
-        self.leader = Some(Box::new(Leader::new(Epoch { term, run: self.runs }, &self.options)));
+        self.takeovers += 1;
+        self.clock_offset = self.ledger.time().since(now);
+        self.leader =
+            Some(Box::new(Leader::new(Epoch { term, run: self.takeovers }, &self.options)));
     }
 
     /// Drops the balancers, and fails everything that waits.
     pub fn follow(&mut self, _now: Time) {
-        self.give_up("this server is no longer the leader");
+        self.step_down("this server is no longer the leader");
     }
 
     /// As [`Self::follow`], for a cause that those who wait are told.
-    pub fn give_up(&mut self, cause: &str) {
+    pub fn step_down(&mut self, cause: &str) {
         if let Some(leader) = self.leader.take() {
-            self.garbage.push(Box::new(leader.abdicate(cause)));
+            self.garbage.push(Box::new(leader.step_down(cause)));
             self.ledger.forget_vacant();
         }
     }
 
     /// Leases may be granted until this time: the proof of leadership holds that long.
-    pub fn mandate(&mut self, until: Time) {
+    pub fn set_leader_lease(&mut self, until: Time) {
         if let Some(leader) = &mut self.leader {
-            leader.mandate = until + self.lead_over_clock;
+            leader.lease_until = until + self.clock_offset;
         }
     }
 
@@ -149,9 +150,9 @@ impl Shard {
     /// Answers the pushes whose `acks` this much progress satisfies.
     pub fn progress(&mut self, progress: Progress) {
         if let Some(leader) = &mut self.leader {
-            let (before, applied) = (leader.promises.advance(progress), leader.context.applied);
+            let (before, applied) = (leader.push_acks.advance(progress), leader.context.applied);
             let in_flight = |proposals: u64| proposals.saturating_sub(applied);
-            leader.journal.synced(in_flight(before)..in_flight(progress.on_leader));
+            leader.proposals.synced(in_flight(before)..in_flight(progress.on_leader));
         }
     }
 
@@ -176,8 +177,8 @@ impl Shard {
     }
 
     pub fn request(&mut self, now: Time, request: Request) {
-        match self.reign(now).filter(|reign| reign.leader.is_serving()) {
-            Some(mut reign) => reign.request(request),
+        match self.active_leader(now).filter(|leader| leader.leader.is_serving()) {
+            Some(mut leader) => leader.request(request),
             None => request.refuse(Refusal::new(
                 Code::Unavailable,
                 "this server is starting, or is not the leader: try again",
@@ -188,15 +189,16 @@ impl Shard {
     /// Takes every committed batch, in order.
     pub fn committed(&mut self, now: Time, batch: &Batch) -> Result<(), Unreadable> {
         let Some(leader) = &self.leader else { return self.ledger.apply_batch(batch) };
-        let (epoch, mandate, (header, _)) = (leader.epoch(), leader.mandate, Records::open(batch)?);
+        let (epoch, lease_until, (header, _)) =
+            (leader.epoch(), leader.lease_until, Records::open(batch)?);
         if header.epoch == epoch && leader.awaits(header.sequence) {
-            return self.reign(now).expect("a leader").commit(batch);
+            return self.active_leader(now).expect("a leader").commit(batch);
         }
         // Batches of earlier epochs may still come before its takeover. Anything else means that one of its
         // proposals went missing, or that another node leads.
         if header.epoch == epoch {
             self.lead(now, epoch.term);
-            self.leader.iter_mut().for_each(|leader| leader.mandate = mandate);
+            self.leader.iter_mut().for_each(|leader| leader.lease_until = lease_until);
         } else if leader.is_serving() {
             self.follow(now);
         }
@@ -205,14 +207,15 @@ impl Shard {
 
     /// Answers a [`Fetch`], in the order of its ids.
     pub fn fetched(&mut self, now: Time, ticket: u64, bodies: Vec<Result<Bytes, Damage>>) {
-        if let Some(mut reign) = self.reign(now) {
-            reign.fetched(ticket, bodies);
+        if let Some(mut leader) = self.active_leader(now) {
+            leader.fetched(ticket, bodies);
         }
     }
 
     /// Runs what is due and hands out work. To be called after each round of inputs, and at [`Self::next_wake`].
     pub fn step(&mut self, now: Time) -> Effects {
-        let mut effects = self.reign(now).map(|mut reign| reign.step()).unwrap_or_default();
+        let mut effects =
+            self.active_leader(now).map(|mut leader| leader.step()).unwrap_or_default();
         effects.garbage.append(&mut self.garbage);
         effects.garbage.extend(self.ledger.take_deleted().into_iter().map(|it| Box::new(it) as _));
         effects
@@ -221,7 +224,7 @@ impl Shard {
     pub fn next_wake(&self) -> Option<Time> {
         let wake = self.leader.as_ref()?.next_wake()?;
         Some(Time::from_micros(
-            wake.as_micros().saturating_sub(self.lead_over_clock.as_micros() as u64),
+            wake.as_micros().saturating_sub(self.clock_offset.as_micros() as u64),
         ))
     }
 
@@ -246,9 +249,9 @@ impl Shard {
         }
     }
 
-    fn reign(&mut self, now: Time) -> Option<Reign<'_>> {
-        let Self { ledger, options, leader, members, disk_room, lead_over_clock, .. } = self;
-        let (leader, disk_room, now) = (leader.as_mut()?, *disk_room, now + *lead_over_clock);
-        Some(Reign { leader, ledger, options, members, disk_room, now })
+    fn active_leader(&mut self, now: Time) -> Option<ActiveLeader<'_>> {
+        let Self { ledger, options, leader, members, disk_room, clock_offset, .. } = self;
+        let (leader, disk_room, now) = (leader.as_mut()?, *disk_room, now + *clock_offset);
+        Some(ActiveLeader { leader, ledger, options, members, disk_room, now })
     }
 }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_channel::mpsc;
 use futures_core::Stream;
 
-use crate::balancer::{Appetite, Run, Token};
+use crate::balancer::{CreditRequest, Run, Token};
 use crate::ledger::Refusal;
 use crate::limits::{OUTBOX_BYTES, SENT_EVENT_OVERHEAD};
 
@@ -35,16 +35,16 @@ pub struct Outgoing {
     pub confirmed: u64,
     pub drain: bool,
     /// If it has changed.
-    pub appetite: Option<Appetite>,
+    pub credit_request: Option<CreditRequest>,
     /// If it has changed.
     pub grace: Option<Duration>,
 }
 
-type Letter = (Result<Outgoing, Refusal>, usize);
+type Envelope = (Result<Outgoing, Refusal>, usize);
 
 /// The shard's end. Dropping it ends the stream without an error.
 pub struct Outbox {
-    sender: mpsc::UnboundedSender<Letter>,
+    sender: mpsc::UnboundedSender<Envelope>,
     /// The bytes that have been posted and not read. They, not a count, bound the channel.
     unread: Arc<AtomicUsize>,
     next: Outgoing,
@@ -52,24 +52,24 @@ pub struct Outbox {
 }
 
 /// The stream's end.
-pub struct Mailbox {
-    receiver: mpsc::UnboundedReceiver<Letter>,
+pub struct OutboxReceiver {
+    receiver: mpsc::UnboundedReceiver<Envelope>,
     unread: Arc<AtomicUsize>,
 }
 
 impl Outbox {
-    pub fn new() -> (Self, Mailbox) {
+    pub fn new() -> (Self, OutboxReceiver) {
         let ((sender, receiver), unread) = (mpsc::unbounded(), Arc::<AtomicUsize>::default());
         (
             Self { sender, unread: unread.clone(), next: Outgoing::default(), next_bytes: 0 },
-            Mailbox { receiver, unread },
+            OutboxReceiver { receiver, unread },
         )
     }
 
     pub(super) fn deliver(&mut self, delivery: Delivery) {
         // A worker reads leases first, and must not hear of a key's new lease before the loss of its old one.
         if !self.next.lost.is_empty() {
-            self.post();
+            self.send_message();
         }
         let Delivery { run, bodies } = &delivery;
         let bodies = bodies.iter().map(|body| body.len() + SENT_EVENT_OVERHEAD).sum::<usize>();
@@ -90,8 +90,8 @@ impl Outbox {
         self.with_room(TOKEN_BYTES).confirmed = sequence;
     }
 
-    pub(super) fn tell(&mut self, appetite: Appetite) {
-        self.with_room(TOKEN_BYTES).appetite = Some(appetite);
+    pub(super) fn request_credit(&mut self, credit_request: CreditRequest) {
+        self.with_room(TOKEN_BYTES).credit_request = Some(credit_request);
     }
 
     pub(super) fn grace(&mut self, grace: Duration) {
@@ -105,12 +105,12 @@ impl Outbox {
     /// Sends what has been gathered, if anything has.
     pub(super) fn flush(&mut self) {
         if self.next_bytes > 0 {
-            self.post();
+            self.send_message();
         }
     }
 
-    pub(super) fn post(&mut self) {
-        let bytes = std::mem::take(&mut self.next_bytes) + size_of::<Letter>();
+    pub(super) fn send_message(&mut self) {
+        let bytes = std::mem::take(&mut self.next_bytes) + size_of::<Envelope>();
         self.unread.fetch_add(bytes, Ordering::Relaxed);
         _ = self.sender.unbounded_send((Ok(std::mem::take(&mut self.next)), bytes));
     }
@@ -134,7 +134,7 @@ impl Outbox {
     }
 }
 
-impl Mailbox {
+impl OutboxReceiver {
     /// `None` once the stream is to end.
     pub fn poll_next(
         &mut self,
@@ -142,15 +142,15 @@ impl Mailbox {
     ) -> Poll<Option<Result<Outgoing, Refusal>>> {
         Pin::new(&mut self.receiver)
             .poll_next(context)
-            .map(|letter| letter.map(|letter| self.open(letter)))
+            .map(|envelope| envelope.map(|envelope| self.open(envelope)))
     }
 
     /// For callers without a runtime.
     pub fn try_next(&mut self) -> Result<Result<Outgoing, Refusal>, mpsc::TryRecvError> {
-        self.receiver.try_recv().map(|letter| self.open(letter))
+        self.receiver.try_recv().map(|envelope| self.open(envelope))
     }
 
-    fn open(&self, (message, bytes): Letter) -> Result<Outgoing, Refusal> {
+    fn open(&self, (message, bytes): Envelope) -> Result<Outgoing, Refusal> {
         self.unread.fetch_sub(bytes, Ordering::Relaxed);
         message
     }

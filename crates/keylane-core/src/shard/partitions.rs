@@ -1,16 +1,16 @@
 //! Queues that are parts of larger ones: making and removing them, and their ids and tokens as users see them.
 
-use super::leader::Reign;
+use super::leader::ActiveLeader;
 use super::{Delivery, Reply};
 use crate::balancer::{Resume, Settlement, Token};
+use crate::catalog::{CatalogChange, Floor};
 use crate::ledger::{
-    Code, EventId, Exception, Floor, MapChange, Part, QueueChange, QueueId, Receipt, Record,
-    Refusal,
+    Code, EventId, NotStored, Partition, QueueChange, QueueId, Receipt, Record, Refusal,
 };
 
 /// Each names the generation of the queue that it means, so that a late one cannot harm a later queue.
 #[derive(Clone, Debug)]
-pub enum PartCommand {
+pub enum PartitionCommand {
     /// Takes the place of what is left of an earlier generation.
     Create {
         index: u32,
@@ -23,15 +23,16 @@ pub enum PartCommand {
     Delete,
 }
 
-impl Reign<'_> {
-    pub fn part(&self, queue: QueueId) -> Part {
-        self.ledger.queue(queue).map_or(Part::WHOLE, |queue| *queue.part())
+impl ActiveLeader<'_> {
+    pub fn partition(&self, queue: QueueId) -> Partition {
+        self.ledger.queue(queue).map_or(Partition::UNPARTITIONED, |queue| *queue.partition())
     }
 
     /// Refuses a request that was routed by a map that is out of date, which could put a key on a second shard.
     pub fn check_generation(&self, name: &str, generation: u64) -> Result<(), Refusal> {
-        let part = self.ledger.find(name).map_or(Part::WHOLE, |id| self.part(id));
-        if part.generation == generation && !part.retired {
+        let partition =
+            self.ledger.find(name).map_or(Partition::UNPARTITIONED, |id| self.partition(id));
+        if partition.generation == generation && !partition.retired {
             return Ok(());
         }
         let message = format!("queue {name:?} has just been deleted or made again: try again");
@@ -39,29 +40,30 @@ impl Reign<'_> {
     }
 
     /// Returns whether it proposed anything.
-    pub fn change_part(
+    pub fn change_partition(
         &mut self,
         name: &str,
         generation: u64,
-        command: &PartCommand,
+        command: &PartitionCommand,
     ) -> Result<bool, Refusal> {
-        let found = self.ledger.find(name).ok().map(|id| (id, self.part(id).generation));
-        let change =
-            |this: &mut Self, id, change| this.turn(id, |turn| turn.change_queue(change)).is_some();
+        let found = self.ledger.find(name).ok().map(|id| (id, self.partition(id).generation));
+        let change = |this: &mut Self, id, change| {
+            this.with_balancer(id, |balancer| balancer.change_queue(change)).is_some()
+        };
         match (command, found) {
-            (PartCommand::Retire, Some((id, it))) if it == generation => {
+            (PartitionCommand::Retire, Some((id, it))) if it == generation => {
                 Ok(change(self, id, QueueChange::Retire))
             }
-            (PartCommand::Delete, Some((id, it))) if it == generation => {
+            (PartitionCommand::Delete, Some((id, it))) if it == generation => {
                 Ok(change(self, id, QueueChange::Delete))
             }
-            (PartCommand::Create { index, count, floor, settings }, _)
+            (PartitionCommand::Create { index, count, floor, settings }, _)
                 if found.is_none_or(|(_, it)| it < generation) =>
             {
                 let next =
                     Floor { id: self.ledger.next_id().0, token: self.leader.context.tokens.start };
-                let part = Part::new(generation, *index, *count, next, *floor);
-                let record = self.creation(name, settings, part)?;
+                let partition = Partition::new(generation, *index, *count, next, *floor);
+                let record = self.create_record(name, settings, partition)?;
                 found.map(|(id, _)| change(self, id, QueueChange::Delete));
                 self.leader.context.draft.add(&record);
                 Ok(true)
@@ -70,67 +72,69 @@ impl Reign<'_> {
         }
     }
 
-    pub fn change_map(&mut self, change: MapChange, reply: Reply<u64>) {
-        if let MapChange::Begin { name, .. } = &change
+    pub fn change_catalog(&mut self, change: CatalogChange, reply: Reply<u64>) {
+        if let CatalogChange::BeginCreate { name, .. } = &change
             && let Err(refusal) = self.check_room_for_queue(name)
         {
             return drop(reply.send(Err(refusal)));
         }
         let leader = &mut *self.leader;
-        if let MapChange::Raise(floor) = change {
+        if let CatalogChange::RaiseFloor(floor) = change {
             // The leader stamps ids, and a batch's follow each other.
-            leader.journal.propose(&mut leader.context.draft, self.now);
+            leader.proposals.propose(&mut leader.context.draft, self.now);
             leader.context.draft.skip_to(EventId(floor.id));
         }
-        leader.context.draft.add(&Record::Map(change));
-        leader.journal.ask(&leader.context.draft, super::journal::Asker::Command(reply));
+        leader.context.draft.add(&Record::Catalog(change));
+        leader
+            .proposals
+            .await_record(&leader.context.draft, super::proposals::RecordWaiter::Command(reply));
     }
 }
 
-pub(super) fn show_token(part: &Part, token: Token) -> Token {
-    Token(part.tokens.outward(token.0))
+pub(super) fn token_to_external(partition: &Partition, token: Token) -> Token {
+    Token(partition.tokens.to_external(token.0))
 }
 
-pub(super) fn show_deliveries(part: &Part, deliveries: &mut [Delivery]) {
-    for Delivery { run, .. } in deliveries.iter_mut().filter(|_| !part.is_whole()) {
-        run.token = show_token(part, run.token);
+pub(super) fn deliveries_to_external(partition: &Partition, deliveries: &mut [Delivery]) {
+    for Delivery { run, .. } in deliveries.iter_mut().filter(|_| !partition.is_unpartitioned()) {
+        run.token = token_to_external(partition, run.token);
         for id in run.events.iter_mut().chain(&mut run.follows) {
-            id.0 = part.shown_id(*id);
+            id.0 = partition.external_id(*id);
         }
     }
 }
 
-/// The ids after the first are then [`Part::count`] apart.
-pub(super) fn show_receipt(part: &Part, receipt: &mut Receipt) {
-    let originals = receipt.exceptions.iter_mut().filter_map(|(_, exception)| match exception {
-        Exception::Duplicate(original) => original.as_mut(),
+/// The ids after the first are then [`Partition::count`] apart.
+pub(super) fn receipt_to_external(partition: &Partition, receipt: &mut Receipt) {
+    let originals = receipt.not_stored.iter_mut().filter_map(|(_, reason)| match reason {
+        NotStored::Duplicate(original) => original.as_mut(),
         _ => None,
     });
-    originals.chain([&mut receipt.first_id]).for_each(|id| id.0 = part.shown_id(*id));
+    originals.chain([&mut receipt.first_id]).for_each(|id| id.0 = partition.external_id(*id));
 }
 
 /// Leaves out the leases that are not this part's.
-pub(super) fn own_resume(part: &Part, resume: &mut Resume) {
+pub(super) fn resume_to_local(partition: &Partition, resume: &mut Resume) {
     resume.leases.retain_mut(|lease| {
-        lease.ids.iter_mut().for_each(|id| *id = part.own_id(id.0));
-        part.tokens.inward(lease.token).map(|token| lease.token = token).is_some()
+        lease.ids.iter_mut().for_each(|id| *id = partition.local_id(id.0));
+        partition.tokens.to_local(lease.token).map(|token| lease.token = token).is_some()
     });
 }
 
 /// No lease has the token 0.
-pub(super) fn own_settlement(part: &Part, settlement: &mut Settlement) {
-    if part.is_whole() {
+pub(super) fn settlement_to_local(partition: &Partition, settlement: &mut Settlement) {
+    if partition.is_unpartitioned() {
         return;
     }
-    let own = |token: &mut Token| token.0 = part.tokens.inward(token.0).unwrap_or(0);
+    let to_local = |token: &mut Token| token.0 = partition.tokens.to_local(token.0).unwrap_or(0);
     for ack in &mut settlement.acks {
-        own(&mut ack.token);
-        ack.through = part.own_id(ack.through.0);
+        to_local(&mut ack.token);
+        ack.through = partition.local_id(ack.through.0);
     }
     for nack in &mut settlement.nacks {
-        own(&mut nack.token);
-        nack.id = part.own_id(nack.id.0);
+        to_local(&mut nack.token);
+        nack.id = partition.local_id(nack.id.0);
     }
-    settlement.releases.iter_mut().for_each(|it| own(&mut it.token));
-    settlement.renewals.iter_mut().for_each(|it| own(&mut it.token));
+    settlement.releases.iter_mut().for_each(|it| to_local(&mut it.token));
+    settlement.renewals.iter_mut().for_each(|it| to_local(&mut it.token));
 }

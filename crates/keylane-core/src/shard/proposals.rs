@@ -2,31 +2,31 @@
 
 use std::collections::VecDeque;
 
-use super::promises::Promise;
+use super::push_acks::PushAck;
 use super::{Acks, Reply, SessionId};
 use crate::balancer::Stale;
 use crate::batch::{Batch, Bodies};
-use crate::ledger::{Draft, Receipt, Refusal, Time};
+use crate::ledger::{BatchBuilder, Receipt, Refusal, Time};
 use crate::limits::{UNAPPLIED_BYTES, UNAPPLIED_REPLIES};
 
 /// Waits for the answer to one record.
-pub(super) enum Asker {
-    Push { reply: Option<Reply<Receipt>>, bodies: Bodies, promise: Promise },
+pub(super) enum RecordWaiter {
+    Push { reply: Option<Reply<Receipt>>, bodies: Bodies, ack: PushAck },
     Command(Reply<u64>),
 }
 
 /// Waits until all that was accepted before it is durable.
-pub(super) enum Follower {
+pub(super) enum DurabilityWaiter {
     Settled(Reply<Vec<Stale>>, Vec<Stale>),
     Confirm(SessionId, u64),
     Goodbye(SessionId),
 }
 
 #[derive(Default)]
-pub(super) struct Flight {
+pub(super) struct Proposal {
     /// With the position of each one's record in the batch.
-    pub askers: VecDeque<(usize, Asker)>,
-    pub followers: Vec<Follower>,
+    pub record_waiters: VecDeque<(usize, RecordWaiter)>,
+    pub durability_waiters: Vec<DurabilityWaiter>,
     /// The most memory that applying it can take.
     pub memory: u64,
     /// The queues that it may create.
@@ -34,22 +34,22 @@ pub(super) struct Flight {
     bytes: usize,
 }
 
-impl Flight {
+impl Proposal {
     fn waiting(&self) -> usize {
-        self.askers.len() + self.followers.len()
+        self.record_waiters.len() + self.durability_waiters.len()
     }
 
     fn fail(self, refusal: &Refusal) {
-        for (_, asker) in self.askers {
-            match asker {
-                Asker::Push { reply, .. } => {
+        for (_, waiter) in self.record_waiters {
+            match waiter {
+                RecordWaiter::Push { reply, .. } => {
                     _ = reply.map(|reply| reply.send(Err(refusal.clone())))
                 }
-                Asker::Command(reply) => _ = reply.send(Err(refusal.clone())),
+                RecordWaiter::Command(reply) => _ = reply.send(Err(refusal.clone())),
             }
         }
-        for follower in self.followers {
-            if let Follower::Settled(reply, _) = follower {
+        for waiter in self.durability_waiters {
+            if let DurabilityWaiter::Settled(reply, _) = waiter {
                 _ = reply.send(Err(refusal.clone()));
             }
         }
@@ -57,28 +57,28 @@ impl Flight {
 }
 
 #[derive(Default)]
-pub(super) struct Journal {
+pub(super) struct Proposals {
     /// For the batch that is being drafted.
-    pub next: Flight,
+    pub next: Proposal,
     /// Propose the draft even if it has no records.
     pub forced: bool,
     /// When the last batch was.
-    pub proposed: Time,
-    flights: VecDeque<Flight>,
-    pub proposals: Vec<Batch>,
+    pub last_proposed: Time,
+    uncommitted: VecDeque<Proposal>,
+    pub unsubmitted: Vec<Batch>,
     /// Sums over `flights`.
     bytes: usize,
     waiting: usize,
     memory: u64,
 }
 
-impl Journal {
+impl Proposals {
     /// The size of all that is not yet applied.
-    pub fn bytes(&self, draft: &Draft) -> usize {
+    pub fn bytes(&self, draft: &BatchBuilder) -> usize {
         self.bytes + draft.size()
     }
 
-    pub fn has_room(&self, draft: &Draft) -> bool {
+    pub fn has_room(&self, draft: &BatchBuilder) -> bool {
         self.bytes(draft) < UNAPPLIED_BYTES
             && self.waiting + self.next.waiting() < UNAPPLIED_REPLIES
     }
@@ -88,66 +88,75 @@ impl Journal {
     }
 
     pub fn in_flight(&self) -> usize {
-        self.flights.len()
+        self.uncommitted.len()
     }
 
     pub fn new_queues(&self) -> impl Iterator<Item = &String> {
-        self.flights.iter().chain([&self.next]).flat_map(|flight| &flight.new_queues)
+        self.uncommitted.iter().chain([&self.next]).flat_map(|proposal| &proposal.new_queues)
     }
 
     /// The asker's record is the draft's last.
-    pub fn ask(&mut self, draft: &Draft, asker: Asker) {
-        self.next.askers.push_back((draft.record_count() - 1, asker));
+    pub fn await_record(&mut self, draft: &BatchBuilder, waiter: RecordWaiter) {
+        self.next.record_waiters.push_back((draft.record_count() - 1, waiter));
     }
 
     /// Gives the follower back if there is nothing to wait for.
-    pub fn follow(&mut self, draft: &Draft, follower: Follower) -> Option<Follower> {
+    pub fn await_durable(
+        &mut self,
+        draft: &BatchBuilder,
+        waiter: DurabilityWaiter,
+    ) -> Option<DurabilityWaiter> {
         if self.forced || draft.record_count() > 0 {
-            self.next.followers.push(follower);
-        } else if let Some(last) = self.flights.back_mut() {
-            last.followers.push(follower);
+            self.next.durability_waiters.push(waiter);
+        } else if let Some(last) = self.uncommitted.back_mut() {
+            last.durability_waiters.push(waiter);
             self.waiting += 1;
         } else {
-            return Some(follower);
+            return Some(waiter);
         }
         None
     }
 
     /// Proposes the draft, if there is anything in it.
-    pub fn propose(&mut self, draft: &mut Draft, now: Time) {
+    pub fn propose(&mut self, draft: &mut BatchBuilder, now: Time) {
         if !std::mem::take(&mut self.forced) && draft.record_count() == 0 {
             return;
         }
-        let flight = Flight { bytes: draft.size(), ..std::mem::take(&mut self.next) };
-        self.bytes += flight.bytes;
-        self.waiting += flight.waiting();
-        self.memory += flight.memory;
-        self.flights.push_back(flight);
-        self.proposed = now;
-        self.proposals.push(draft.finish(now));
+        let proposal = Proposal { bytes: draft.size(), ..std::mem::take(&mut self.next) };
+        self.bytes += proposal.bytes;
+        self.waiting += proposal.waiting();
+        self.memory += proposal.memory;
+        self.uncommitted.push_back(proposal);
+        self.last_proposed = now;
+        self.unsubmitted.push(draft.finish(now));
     }
 
     /// Answers the pushes that need only the leader's disk, in these of the proposals in flight.
-    pub fn synced(&mut self, flights: std::ops::Range<u64>) {
-        let flights =
-            self.flights.iter_mut().take(flights.end as usize).skip(flights.start as usize);
-        for (_, asker) in flights.flat_map(|flight| &mut flight.askers) {
-            if let Asker::Push { reply, promise: Promise { acks: Acks::Leader, .. }, .. } = asker {
+    pub fn synced(&mut self, uncommitted: std::ops::Range<u64>) {
+        let uncommitted = self
+            .uncommitted
+            .iter_mut()
+            .take(uncommitted.end as usize)
+            .skip(uncommitted.start as usize);
+        for (_, waiter) in uncommitted.flat_map(|proposal| &mut proposal.record_waiters) {
+            if let RecordWaiter::Push { reply, ack: PushAck { acks: Acks::Leader, .. }, .. } =
+                waiter
+            {
                 _ = reply.take().map(|reply| reply.send(Ok(Receipt::default())));
             }
         }
     }
 
     /// The oldest proposal has been committed.
-    pub fn land(&mut self) -> Flight {
-        let flight = self.flights.pop_front().unwrap_or_default();
-        self.bytes -= flight.bytes;
-        self.waiting -= flight.waiting();
-        self.memory -= flight.memory;
-        flight
+    pub fn pop_committed(&mut self) -> Proposal {
+        let proposal = self.uncommitted.pop_front().unwrap_or_default();
+        self.bytes -= proposal.bytes;
+        self.waiting -= proposal.waiting();
+        self.memory -= proposal.memory;
+        proposal
     }
 
     pub fn fail(self, refusal: &Refusal) {
-        self.flights.into_iter().chain([self.next]).for_each(|flight| flight.fail(refusal));
+        self.uncommitted.into_iter().chain([self.next]).for_each(|proposal| proposal.fail(refusal));
     }
 }

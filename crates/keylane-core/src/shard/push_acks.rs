@@ -26,24 +26,24 @@ impl Default for Progress {
 }
 
 /// When a push is to be answered.
-pub(super) struct Promise {
+pub(super) struct PushAck {
     pub acks: Acks,
     /// Its queue and number, if it is answered early.
-    ahead: Option<(String, BatchNumber)>,
+    early: Option<(String, BatchNumber)>,
 }
 
 #[derive(Default)]
-pub(super) struct Promises {
+pub(super) struct PushAcks {
     progress: Progress,
     /// Each producer's last batch that is answered early and not yet applied.
-    ahead: BTreeMap<(String, [u8; 16]), u64>,
+    early: BTreeMap<(String, [u8; 16]), u64>,
     /// Applied, and waiting for the other nodes. With the number of each one's proposal.
-    behind: VecDeque<(u64, Reply<Receipt>, Receipt)>,
+    awaiting_replicas: VecDeque<(u64, Reply<Receipt>, Receipt)>,
 }
 
-impl Promises {
+impl PushAcks {
     pub fn has_room(&self) -> bool {
-        self.behind.len() < UNAPPLIED_REPLIES
+        self.awaiting_replicas.len() < UNAPPLIED_REPLIES
     }
 
     pub fn check(&self, acks: Acks) -> Result<(), Refusal> {
@@ -59,43 +59,43 @@ impl Promises {
 
     /// A batch that may be out of sequence gets the ledger's own answer. Otherwise a producer that has
     /// lost one batch to a crash would lose all the later ones too, and never learn of it.
-    pub fn make(
+    pub fn register(
         &mut self,
         acks: Acks,
         name: String,
         queue: Option<&Queue>,
         number: Option<BatchNumber>,
-    ) -> Promise {
+    ) -> PushAck {
         let (Acks::None | Acks::Leader, Some(number)) = (acks, number) else {
-            return Promise { acks, ahead: None };
+            return PushAck { acks, early: None };
         };
         let producer = (name, number.producer);
         let stored = || queue.and_then(|queue| queue.last_batch(number.producer));
-        let last = self.ahead.get(&producer).copied().or_else(stored).unwrap_or(number.seen);
+        let last = self.early.get(&producer).copied().or_else(stored).unwrap_or(number.seen);
         if number.sequence.checked_sub(1) != Some(last) {
-            return Promise { acks: Acks::Quorum, ahead: None };
+            return PushAck { acks: Acks::Quorum, early: None };
         }
-        self.ahead.insert(producer.clone(), number.sequence);
-        Promise { acks, ahead: Some((producer.0, number)) }
+        self.early.insert(producer.clone(), number.sequence);
+        PushAck { acks, early: Some((producer.0, number)) }
     }
 
     /// The push has been applied, in that proposal.
-    pub fn keep(
+    pub fn applied(
         &mut self,
-        promise: Promise,
+        ack: PushAck,
         proposal: u64,
         reply: Option<Reply<Receipt>>,
         outcome: Result<Receipt, Refusal>,
     ) {
-        if let Some((queue, number)) = promise.ahead {
+        if let Some((queue, number)) = ack.early {
             let producer = (queue, number.producer);
-            if outcome.is_err() || self.ahead.get(&producer) == Some(&number.sequence) {
-                self.ahead.remove(&producer);
+            if outcome.is_err() || self.early.get(&producer) == Some(&number.sequence) {
+                self.early.remove(&producer);
             }
         }
         match (reply, outcome) {
-            (Some(reply), Ok(receipt)) if promise.acks == Acks::All => {
-                self.behind.push_back((proposal, reply, receipt));
+            (Some(reply), Ok(receipt)) if ack.acks == Acks::All => {
+                self.awaiting_replicas.push_back((proposal, reply, receipt));
                 self.advance(self.progress);
             }
             (reply, outcome) => _ = reply.map(|reply| reply.send(outcome)),
@@ -105,10 +105,11 @@ impl Promises {
     /// Returns how many proposals were known to be on the leader's disk before.
     pub fn advance(&mut self, progress: Progress) -> u64 {
         let before = std::mem::replace(&mut self.progress, progress);
-        if !self.behind.is_empty() {
+        if !self.awaiting_replicas.is_empty() {
             self.check(Acks::All).unwrap_or_else(|refusal| self.fail(&refusal));
         }
-        while let Some((_, reply, receipt)) = self.behind.pop_front_if(|it| it.0 <= progress.on_all)
+        while let Some((_, reply, receipt)) =
+            self.awaiting_replicas.pop_front_if(|it| it.0 <= progress.on_all)
         {
             _ = reply.send(Ok(receipt));
         }
@@ -116,6 +117,8 @@ impl Promises {
     }
 
     pub fn fail(&mut self, refusal: &Refusal) {
-        self.behind.drain(..).for_each(|(_, reply, _)| _ = reply.send(Err(refusal.clone())));
+        self.awaiting_replicas
+            .drain(..)
+            .for_each(|(_, reply, _)| _ = reply.send(Err(refusal.clone())));
     }
 }

@@ -7,13 +7,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_channel::oneshot;
 
-use super::leader::Desks;
+use super::leader::QueueStates;
 use super::{Command, Delivery, Outbox};
-use crate::balancer::{Allowance, Balancer, Hello, Parting, Settlement, Stale};
+use crate::balancer::{Allowance, Balancer, Hello, Settlement, Stale, StreamEnd};
 use crate::batch::{Bodies, Damage};
-use crate::ledger::{
-    BatchNumber, Demand, EventId, Ledger, MapChange, Queue, Receipt, Refusal, Time,
-};
+use crate::catalog::CatalogChange;
+use crate::ledger::{BatchNumber, EventId, Ledger, PushSize, Queue, Receipt, Refusal, Time};
 
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
@@ -50,14 +49,14 @@ pub enum Request {
         drain: bool,
     },
     /// A worker's stream has ended, or a pull's caller has gone.
-    Leave(SessionId, Parting),
+    Leave(SessionId, StreamEnd),
     /// Answered with the count that the command defines.
     Command {
         queue: String,
         command: Command,
         reply: Reply<u64>,
     },
-    ChangeMap(MapChange, Reply<u64>),
+    ChangeCatalog(CatalogChange, Reply<u64>),
     /// Reads bodies for an operator.
     Read(Vec<EventId>, Reply<Vec<Result<Bytes, Damage>>>),
     /// Runs on the shard's thread, so it must be brief.
@@ -73,7 +72,9 @@ impl Request {
             Self::Pull(_, _, reply) => _ = reply.send(Err(refusal)),
             Self::Settle { reply, .. } => _ = reply.send(Err(refusal)),
             Self::Join { outbox, .. } => outbox.close(refusal),
-            Self::Command { reply, .. } | Self::ChangeMap(_, reply) => _ = reply.send(Err(refusal)),
+            Self::Command { reply, .. } | Self::ChangeCatalog(_, reply) => {
+                _ = reply.send(Err(refusal))
+            }
             Self::Read(_, reply) => _ = reply.send(Err(refusal)),
             Self::Inspect(inspect) => inspect(Err(refusal)),
             Self::Report { .. } | Self::Allow(..) | Self::Leave(..) => {}
@@ -100,9 +101,9 @@ pub struct PreparedPush {
     pub(super) follows: bool,
     pub(super) number: Option<BatchNumber>,
     pub(super) acks: Acks,
-    pub(super) demand: Demand,
+    pub(super) demand: PushSize,
     /// None of its events can turn out to be a duplicate.
-    pub(super) plain: bool,
+    pub(super) has_no_options: bool,
     pub(super) record: Vec<u8>,
     pub(super) bodies: Bodies,
     /// Dropped when the shard takes the push from its channel.
@@ -112,8 +113,12 @@ pub struct PreparedPush {
 impl PreparedPush {
     /// For a part of that generation of the queue. `split` is whether other parts get the rest of its batch, so
     /// that it must not be refused whole for want of room.
-    pub fn for_part(self, generation: u64, split: bool) -> Self {
-        Self { generation, plain: self.plain && !(split && self.number.is_some()), ..self }
+    pub fn for_partition(self, generation: u64, split: bool) -> Self {
+        Self {
+            generation,
+            has_no_options: self.has_no_options && !(split && self.number.is_some()),
+            ..self
+        }
     }
 
     pub fn following(self, follows: bool) -> Self {
@@ -140,7 +145,7 @@ pub struct PullRequest {
     pub min_priority: u8,
     pub wait: Duration,
     /// Other shards have granted it leases.
-    pub accompanied: bool,
+    pub has_other_leases: bool,
 }
 
 /// A leader's ledger and balancers, to read.
@@ -148,7 +153,7 @@ pub struct PullRequest {
 pub struct View<'a> {
     pub ledger: &'a Ledger,
     pub now: Time,
-    pub(super) desks: &'a Desks,
+    pub(super) queues: &'a QueueStates,
 }
 
 impl<'a> View<'a> {
@@ -158,6 +163,6 @@ impl<'a> View<'a> {
     }
 
     pub fn balancer(&self, queue: &Queue) -> &'a Balancer {
-        &self.desks[&queue.id()].balancer
+        &self.queues[&queue.id()].balancer
     }
 }

@@ -7,38 +7,43 @@ use crate::balancer::WorkerId;
 use crate::ledger::{QueueId, Refusal};
 
 /// A worker, among those of all queues.
-pub(super) type Seat = (QueueId, WorkerId);
+pub(super) type WorkerRef = (QueueId, WorkerId);
 
 #[derive(Default)]
 pub(super) struct Sessions {
-    streams: BTreeMap<SessionId, (Seat, Outbox)>,
-    by_seat: BTreeMap<Seat, SessionId>,
-    pulls: BTreeMap<SessionId, (Seat, Reply<Vec<Delivery>>)>,
+    streams: BTreeMap<SessionId, (WorkerRef, Outbox)>,
+    by_worker: BTreeMap<WorkerRef, SessionId>,
+    pulls: BTreeMap<SessionId, (WorkerRef, Reply<Vec<Delivery>>)>,
     /// Streams that have been written to since they were last flushed.
     written: Vec<SessionId>,
 }
 
 impl Sessions {
-    pub fn open_stream(&mut self, session: SessionId, seat: Seat, mut outbox: Outbox) {
-        outbox.post();
-        self.by_seat.insert(seat, session);
-        self.streams.insert(session, (seat, outbox));
+    pub fn open_stream(&mut self, session: SessionId, worker_ref: WorkerRef, mut outbox: Outbox) {
+        outbox.send_message();
+        self.by_worker.insert(worker_ref, session);
+        self.streams.insert(session, (worker_ref, outbox));
     }
 
-    pub fn open_pull(&mut self, session: SessionId, seat: Seat, reply: Reply<Vec<Delivery>>) {
-        self.pulls.insert(session, (seat, reply));
+    pub fn open_pull(
+        &mut self,
+        session: SessionId,
+        worker_ref: WorkerRef,
+        reply: Reply<Vec<Delivery>>,
+    ) {
+        self.pulls.insert(session, (worker_ref, reply));
     }
 
-    pub fn stream_seat(&self, session: SessionId) -> Option<Seat> {
-        self.streams.get(&session).map(|(seat, _)| *seat)
+    pub fn stream_worker(&self, session: SessionId) -> Option<WorkerRef> {
+        self.streams.get(&session).map(|(worker_ref, _)| *worker_ref)
     }
 
-    pub fn pull_seat(&self, session: SessionId) -> Option<Seat> {
-        self.pulls.get(&session).map(|(seat, _)| *seat)
+    pub fn pull_worker(&self, session: SessionId) -> Option<WorkerRef> {
+        self.pulls.get(&session).map(|(worker_ref, _)| *worker_ref)
     }
 
-    pub fn stream_of(&self, seat: Seat) -> Option<SessionId> {
-        self.by_seat.get(&seat).copied()
+    pub fn stream_of(&self, worker_ref: WorkerRef) -> Option<SessionId> {
+        self.by_worker.get(&worker_ref).copied()
     }
 
     /// Does nothing if the stream has ended.
@@ -80,9 +85,10 @@ impl Sessions {
 
     /// Ends the streams and pulls of some queues.
     pub fn close_where(&mut self, chosen: impl Fn(QueueId) -> bool, refusal: &Refusal) {
-        for (_, (seat, outbox)) in self.streams.extract_if(.., |_, ((queue, _), _)| chosen(*queue))
+        for (_, (worker_ref, outbox)) in
+            self.streams.extract_if(.., |_, ((queue, _), _)| chosen(*queue))
         {
-            self.by_seat.remove(&seat);
+            self.by_worker.remove(&worker_ref);
             outbox.close(refusal.clone());
         }
         for (_, (_, reply)) in self.pulls.extract_if(.., |_, ((queue, _), _)| chosen(*queue)) {
@@ -91,8 +97,8 @@ impl Sessions {
     }
 
     fn remove_stream(&mut self, session: SessionId) -> Option<Outbox> {
-        let (seat, outbox) = self.streams.remove(&session)?;
-        self.by_seat.remove(&seat);
+        let (worker_ref, outbox) = self.streams.remove(&session)?;
+        self.by_worker.remove(&worker_ref);
         Some(outbox)
     }
 }

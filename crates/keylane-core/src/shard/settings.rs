@@ -1,8 +1,8 @@
 //! Making and changing queues, and the version gate: only records that every member can apply are proposed.
 
-use super::leader::Reign;
+use super::leader::ActiveLeader;
 use crate::ledger::{
-    Code, HANDOVER_VERSION, Handover, Part, QueueChange, Record, Refusal, Setting, Settings,
+    Code, HANDOVER_VERSION, Handover, Partition, QueueChange, Record, Refusal, Setting, Settings,
     VERSION,
 };
 
@@ -15,7 +15,7 @@ pub(super) struct Members {
     pub outdated: Vec<String>,
 }
 
-impl Reign<'_> {
+impl ActiveLeader<'_> {
     /// Raises the ledger's version as far as all members allow.
     pub fn raise_version(&mut self) {
         let (context, version) = (&mut self.leader.context, self.members.version.min(VERSION));
@@ -26,24 +26,24 @@ impl Reign<'_> {
     }
 
     /// Checks the settings of a new queue, and gives the record that makes it.
-    pub fn creation<'a>(
+    pub fn create_record<'a>(
         &self,
         name: &'a str,
         changes: &[(String, String)],
-        part: Part,
+        partition: Partition,
     ) -> Result<Record<'a>, Refusal> {
         let changes = self.parse(changes)?;
         let all = Settings::default().changed(changes.clone())?.all();
         let settings = changes.iter().map(Setting::show).collect();
         Ok(match self.leader.context.version {
-            HANDOVER_VERSION.. => Record::CreateQueue { name, settings: all, part },
-            _ if part.is_whole() => Record::Create { name, settings },
-            _ => Record::CreatePart { name, settings, part },
+            HANDOVER_VERSION.. => Record::CreateQueue { name, settings: all, partition },
+            _ if partition.is_unpartitioned() => Record::Create { name, settings },
+            _ => Record::CreatePartition { name, settings, partition },
         })
     }
 
     /// The same for changes to a queue's settings.
-    pub fn configuration(
+    pub fn configure_change(
         &self,
         name: &str,
         changes: &[(String, String)],

@@ -28,12 +28,12 @@ impl Admin {
     pub(super) async fn dead_letter(
         &self,
         queue: String,
-        shown_id: u64,
+        external_id: u64,
     ) -> Result<proto::GetDeadLetterResponse, Refusal> {
-        let (id, letter) = self.find_dead_letter(queue, shown_id).await?;
+        let (id, letter) = self.find_dead_letter(queue, external_id).await?;
         let body =
-            self.read(vec![id]).await?.remove(0).map_err(|damage| damaged(shown_id, &damage))?;
-        let found = Found { key: letter.key.clone(), id, shown_id, attempt: letter.attempts };
+            self.read(vec![id]).await?.remove(0).map_err(|damage| damaged(external_id, &damage))?;
+        let found = Found { key: letter.key.clone(), id, external_id, attempt: letter.attempts };
         let event = stored_event(found, body)?;
         Ok(proto::GetDeadLetterResponse { dead_letter: Some(letter), event: Some(event) })
     }
@@ -95,7 +95,8 @@ impl Admin {
 
     async fn find_dead_letter(&self, queue: String, id: u64) -> Result<Letter, Refusal> {
         self.look(queue, move |queue, _, _| {
-            let letter = queue.dead().get(queue.part().own_id(id)).map(|it| describe(queue, it));
+            let letter =
+                queue.dead().get(queue.partition().local_id(id)).map(|it| describe(queue, it));
             letter.ok_or_else(|| {
                 let name = queue.name();
                 let message =
@@ -144,7 +145,7 @@ fn find(
 fn describe(queue: &Queue, letter: &DeadLetter) -> Letter {
     let described = proto::DeadLetter {
         key: letter.key.to_string(),
-        id: queue.part().shown_id(letter.slot.id()),
+        id: queue.partition().external_id(letter.slot.id()),
         attempts: letter.attempts,
         reason: letter.reason.to_string(),
         dead_time: Some(field::timestamp(letter.died)),

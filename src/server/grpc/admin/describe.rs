@@ -63,12 +63,12 @@ pub fn key(queue: &Queue, lane: &Lane, report: &KeyReport<'_>, now: Time) -> pro
         status: key_status(report.status).into(),
         pending: lane.depth() as u64,
         bytes: lane.bytes(),
-        first_id: first.map_or(0, |slot| queue.part().shown_id(slot.id())),
+        first_id: first.map_or(0, |slot| queue.partition().external_id(slot.id())),
         age: first.map(|slot| wire_duration(now.since(slot.due()))),
-        failures: lane.trouble().map_or(0, |trouble| trouble.failures),
+        failures: lane.retry_state().map_or(0, |trouble| trouble.failures),
         last_failure: report
             .damage
-            .or(lane.trouble().map(|trouble| trouble.reason.as_str()))
+            .or(lane.retry_state().map(|trouble| trouble.reason.as_str()))
             .unwrap_or_default()
             .to_owned(),
         worker: report
@@ -79,13 +79,13 @@ pub fn key(queue: &Queue, lane: &Lane, report: &KeyReport<'_>, now: Time) -> pro
             .map(|it| it.name.clone())
             .unwrap_or_default(),
         lease: report.lease.as_ref().map(|lease| proto::KeyLease {
-            token: queue.part().tokens.outward(lease.token.0),
+            token: queue.partition().tokens.to_external(lease.token.0),
             events: lease.events,
             age: Some(wire_duration(lease.age)),
             expires_in: Some(wire_duration(lease.expires_in)),
         }),
         wait: report.until.map(|until| wire_duration(until.since(now))),
-        priority: lane.rank().into(),
+        priority: lane.top_priority().into(),
         banned,
         ban_left: lane
             .banned_until()
@@ -131,7 +131,7 @@ pub fn worker(queue: &Queue, worker: &Worker, now: Time) -> proto::Worker {
         leased_keys: worker.leases,
         assigned_keys: worker.assigned,
         acked: worker.acked,
-        pace: worker.pace(),
+        pace: worker.rate(),
         age: Some(wire_duration(now.since(worker.joined))),
     }
 }

@@ -15,7 +15,7 @@ pub(super) struct Found {
     pub key: String,
     pub id: EventId,
     /// Its id as users see it.
-    pub shown_id: u64,
+    pub external_id: u64,
     pub attempt: u32,
 }
 
@@ -36,7 +36,7 @@ impl Admin {
                 Ok(body) => events.push(stored_event(event, body)?),
                 // It may have been finished, and its file deleted, since it was found.
                 Err(_) if !self.is_unfinished(&queue, &event).await? => {}
-                Err(damage) => return Err(damaged(event.shown_id, &damage)),
+                Err(damage) => return Err(damaged(event.external_id, &damage)),
             }
         }
         Ok(proto::PeekResponse { events, next_page_token: page::token(next) })
@@ -90,13 +90,13 @@ fn find(queue: &Queue, key: Option<&str>, start: u64, size: usize) -> (Vec<Found
             }
             bytes += slot.size() as usize + name.len() + SENT_EVENT_OVERHEAD;
             let failures = lane
-                .trouble()
+                .retry_state()
                 .filter(|trouble| trouble.event == event)
                 .map_or(0, |trouble| trouble.failures);
             found.push(Found {
                 key: name.to_owned(),
                 id: event.id,
-                shown_id: queue.part().shown_id(event.id),
+                external_id: queue.partition().external_id(event.id),
                 attempt: failures.saturating_add(1),
             });
         }
@@ -107,8 +107,8 @@ fn find(queue: &Queue, key: Option<&str>, start: u64, size: usize) -> (Vec<Found
 pub(super) fn stored_event(event: Found, body: Bytes) -> Result<proto::StoredEvent, Refusal> {
     let (
         Body { pushed, kind, dedup_id, headers, payload },
-        Found { key, shown_id: id, attempt, .. },
-    ) = (field::body(EventId(event.shown_id), body)?, event);
+        Found { key, external_id: id, attempt, .. },
+    ) = (field::body(EventId(event.external_id), body)?, event);
     Ok(proto::StoredEvent {
         key,
         id,

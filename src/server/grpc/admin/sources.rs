@@ -15,7 +15,7 @@ impl Admin {
     ) -> Result<pb::ListSourcesResponse, Refusal> {
         let pb::ListSourcesRequest { queue, prefix, page_size, page_token } = request;
         self.look(queue, move |queue, _, _| {
-            let (shard, shards) = (queue.part().index(), queue.part().count());
+            let (shard, shards) = (queue.partition().index(), queue.partition().count());
             let from = Bound::Included(page_token.as_str().max(prefix.as_str()));
             let all = queue.sources().range::<str, _>((from, Bound::Unbounded));
             let mut matching = all.take_while(|(name, _)| name.starts_with(&prefix));
