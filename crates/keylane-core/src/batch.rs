@@ -1,17 +1,21 @@
-//! What one log entry carries: records for the ledger, and the bodies of new events.
+//! The payload of one log entry: records for the ledger, and the bodies of new events.
+//!
+//! The shard builds these and storage writes them, so both crates use this module.
 
 use std::fmt;
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes};
 
-/// One proposal of a shard. Storage reads neither the records nor the bodies.
+/// One proposal of a shard. Storage treats the records and the bodies as opaque bytes.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Batch {
-    /// The id of the first body; the others count up from it. Ids rise through the log, with gaps.
+    /// The id of the first body. The other bodies have consecutive ids. Ids increase through the log, with gaps
+    /// between batches.
     pub first_id: u64,
     pub records: Bytes,
-    /// In pieces only so that joining pushes copies nothing: where they are cut has no meaning.
+    /// The bodies are kept in several pieces so that adding a push to a batch copies nothing. The boundaries
+    /// between pieces have no meaning.
     pub bodies: Vec<Bodies>,
 }
 
@@ -25,19 +29,21 @@ impl Batch {
     }
 }
 
-/// Bodies back to back, each behind its length and its CRC-32, both little-endian `u32`.
+/// A sequence of framed bodies. A frame is the body's length and CRC-32, both little-endian `u32`, and then the
+/// body.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Bodies {
-    /// Where each frame ends. Finding that by the lengths would miss the processor's cache at every step.
+    /// The end offset of each frame. Following the lengths instead would cause a CPU cache miss for every body.
     ends: Arc<[u32]>,
     framed: Bytes,
 }
 
 impl Bodies {
-    /// The bytes in front of each body.
+    /// The size of a frame's header.
     pub const FRAME: usize = 8;
 
-    /// Takes bytes from a file or a peer. `None` unless they are whole frames; checksums are not read.
+    /// Parses bytes from a file or another node. Returns `None` unless they are whole frames. Checksums are not
+    /// verified.
     pub fn from_framed(framed: Bytes) -> Option<Self> {
         let (mut ends, mut at) = (Vec::new(), 0);
         while at < framed.len() {
@@ -65,7 +71,7 @@ impl Bodies {
         [0].iter().chain(self.ends()).take(self.ends.len()).map(|at| *at as usize)
     }
 
-    /// The body whose frame starts at `offset`, one of [`Self::offsets`].
+    /// The body whose frame starts at `offset`, which must be one of [`Self::offsets`].
     pub fn body_at(&self, offset: usize) -> Bytes {
         let end = frame_end(&self.framed, offset).expect("an offset of these bodies");
         self.framed.slice(offset + Self::FRAME..end)

@@ -1,7 +1,10 @@
-//! Where everything is: the pool's shards with their nodes, and the queues that are spread over them.
+//! The catalog: the pool of shards, the nodes that should hold each shard, and the shards of each queue.
 //!
-//! Shard 0's ledger keeps it. That shard is on every node, so every node has a copy, which may trail. A queue
-//! that is not in the map is on shard 0 itself.
+//! It is a state machine of its own, whose only input is [`CatalogChange`]. Its changes are records in shard 0's
+//! log, and its state is part of shard 0's checkpoint. Every node holds shard 0, so every node has a copy of the
+//! catalog, which may lag behind the leader's. A queue that is not in the catalog lives on shard 0.
+//!
+//! These types are encoded by position: add variants at the end, and never reorder fields.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -9,8 +12,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// For each shard, the addresses of the nodes that are meant to hold it, the leader first. On a single server
-/// there are none.
+/// For each shard, the addresses of the nodes that should hold it, with the intended leader first. The lists are
+/// empty on a single server.
 pub type Plan = BTreeMap<u32, Vec<String>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -22,22 +25,24 @@ pub struct Catalog {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pool {
     pub plan: Plan,
-    /// Members that are to hold none of it.
+    /// Members that an operator has drained. They should hold no shard of the pool.
     pub drained: BTreeSet<String>,
-    /// The numbers of shards that are being founded. No number is given out twice.
+    /// The numbers of the shards that are being created. A number is never used twice.
     reserved: Range<u32>,
 }
 
+/// Where a queue's partitions are.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
-    /// Tells the queue from earlier ones of its name. 0 for a queue on shard 0.
+    /// Distinguishes the queue from earlier queues with the same name. It is 0 for a queue on shard 0.
     pub generation: u64,
-    /// The shard of each part.
+    /// The shard of each partition.
     pub shards: Vec<u32>,
     pub stage: Stage,
 }
 
-/// Making and removing take a step on each shard. Whoever finds either unfinished removes the queue.
+/// Creating or deleting a queue takes one step on each of its shards. A leader that finds either unfinished deletes
+/// the queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stage {
     Creating,
@@ -47,30 +52,22 @@ pub enum Stage {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum CatalogChange {
-    /// Sets so many numbers aside, gives up those that were before, and answers with the first.
+    /// Reserves this many shard numbers, and abandons any earlier reservation. Returns the first number.
     ReserveShards(u32),
-    /// The shards that were reserved last have been founded.
+    /// Adds the reserved shards to the pool, now that they exist.
     AddShards(Plan),
-    SetPlan {
-        plan: Plan,
-        drained: BTreeSet<String>,
-    },
-    /// Starts making a queue, and answers with its generation.
-    BeginCreate {
-        name: String,
-        shards: Vec<u32>,
-    },
-    /// Moves a queue on to a later stage or, with `None`, out of the map.
-    SetStage {
-        name: String,
-        generation: u64,
-        to: Option<Stage>,
-    },
-    /// Shard 0 goes on above the ids and tokens of a queue that is being removed, and so does every later queue.
+    /// Changes which nodes should hold existing shards.
+    SetPlan { plan: Plan, drained: BTreeSet<String> },
+    /// Starts creating a queue. Returns its generation.
+    BeginCreate { name: String, shards: Vec<u32> },
+    /// Moves a queue to a later stage, or removes it from the catalog if `to` is `None`.
+    SetStage { name: String, generation: u64, to: Option<Stage> },
+    /// Raises shard 0's ids and tokens above those of a queue that is being deleted. Later queues start from shard
+    /// 0's, so a queue that reuses the name never repeats an id or a token.
     RaiseFloor(Floor),
 }
 
-/// An id and a token that are above all that were used.
+/// A lower bound for new ids and tokens: it is above all that have been used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Floor {
     pub id: u64,
@@ -94,14 +91,14 @@ pub enum CatalogError {
 }
 
 impl Pool {
-    /// Whether a shard with this number was begun and never finished. It has held nothing, and never will.
+    /// Whether this shard number was reserved and never added. Such a shard has no data, and never will.
     pub fn has_abandoned(&self, number: u32) -> bool {
         number < self.reserved.start && !self.plan.contains_key(&number)
     }
 }
 
 impl Layout {
-    /// Of a queue that is on shard 0.
+    /// The layout of a queue that lives on shard 0.
     pub fn on_shard_zero() -> Self {
         Self { generation: 0, shards: vec![0], stage: Stage::Ready }
     }
@@ -117,7 +114,7 @@ impl Catalog {
         Arc::ptr_eq(&self.pool, &earlier.pool) && Arc::ptr_eq(&self.queues, &earlier.queues)
     }
 
-    /// How many queues have a part on each shard of the pool.
+    /// The number of partitions on each shard of the pool.
     pub fn partitions_per_shard(&self) -> BTreeMap<u32, u32> {
         let mut counts: BTreeMap<_, _> = self.pool.plan.keys().map(|it| (*it, 0)).collect();
         for shard in self.queues.values().flat_map(|layout| &layout.shards) {
@@ -126,7 +123,7 @@ impl Catalog {
         counts
     }
 
-    /// `generation` is for a queue that it begins.
+    /// Applies a committed change. `generation` is given to the queue if the change creates one.
     pub(crate) fn apply(
         &mut self,
         change: CatalogChange,
@@ -152,7 +149,7 @@ impl Catalog {
                 pool.plan.extend(plan);
                 pool.drained = drained;
             }
-            // No checkpoint could hold it.
+            // A checkpoint with such a queue would be rejected when it is read.
             CatalogChange::BeginCreate { shards, .. } if shards.is_empty() => {
                 return Err(CatalogError::NoShards);
             }

@@ -9,7 +9,7 @@ pub const MIB: usize = 1 << 20;
 
 /// Queue names appear in metrics, paths of URLs and access patterns, so they are short and plain.
 pub const QUEUE_NAME_BYTES: usize = 128;
-/// Every live key is held in memory, and repeated in each lease and ack.
+/// Every key with unfinished events is held in memory, and is repeated in each lease and ack.
 pub const KEY_BYTES: usize = KIB;
 /// Event types, dedup ids, worker names and source names.
 pub const NAME_BYTES: usize = 256;
@@ -20,27 +20,29 @@ pub const HEADERS: usize = 64;
 pub const HEADER_BYTES: usize = 16 * KIB;
 /// Key state is held in memory and sent with every lease.
 pub const STATE_BYTES: usize = 16 * KIB;
-/// A failure's reason is kept in memory. Longer ones are cut, since a nack must not fail for it.
+/// A failure's reason is kept in memory. A longer one is truncated, because a nack must not fail over its reason.
 pub const REASON_BYTES: usize = KIB;
-/// Events in a push, and entries in an ack or the like: a few milliseconds of the shard's time.
+/// Events in a push, and entries in an ack, nack, release or renewal. This many take the shard a few milliseconds.
 pub const BATCH_EVENTS: usize = 100_000;
 /// One request, encoded.
 pub const REQUEST_BYTES: usize = 16 * MIB;
-/// A request for health, reflection, the cluster or a backup. These are never refused for load.
+/// A health, reflection, cluster or backup request. These are small because they are never refused under load.
 pub const CONTROL_REQUEST_BYTES: usize = 16 * KIB;
-/// What decoding any request may take, beyond four times its size: room for some thousands of tiny entries.
+/// The memory that decoding any request may use, on top of four times its size. It fits some thousands of tiny
+/// entries.
 pub const FREE_DECODING_BYTES: usize = MIB;
-/// What one may borrow beyond that: enough for the longest list of the smallest entries.
+/// The extra memory that decoding one request may borrow: enough for the longest list of the smallest entries.
 pub const DECODING_BYTES: usize = 16 * MIB;
-/// What all may borrow together. Further ones wait.
+/// The extra memory that all requests may borrow together. Further requests wait.
 pub const SHARED_DECODING_BYTES: usize = 64 * MIB;
 /// Responses are filled to this, which keeps them under the 4 MiB that gRPC clients accept by default.
 pub const RESPONSE_BYTES: usize = 2 * MIB;
-/// Refused events of one push that get a whole message. With one for each, the answer could pass 4 MiB.
+/// The number of refused events in one push that get a full error message. Without a limit, the response could
+/// exceed 4 MiB.
 pub const EXPLAINED_REFUSALS: usize = 1000;
-/// Delays and durations in settings. Far enough for any plan, near enough that no sum overflows.
+/// Delays, and durations in settings. Ten years is enough for any use, and no sum of such durations overflows.
 pub const LONGEST_DURATION: Duration = Duration::from_secs(10 * 366 * 24 * 3600);
-/// A pull that asks to wait longer is answered, empty, after this.
+/// The longest wait of a pull. One that asks for more gets an empty response after this time.
 pub const PULL_WAIT: Duration = Duration::from_secs(300);
 /// Priorities run from 0 to this.
 pub const TOP_PRIORITY: u8 = 9;
@@ -50,11 +52,11 @@ pub const DEFAULT_PAGE_SIZE: usize = 100;
 
 // Producers.
 
-/// How far a batch's `sequence` may be ahead of its `seen`: the ledger keeps that many results.
+/// How far a batch's `sequence` may be ahead of its `seen`. The ledger keeps that many results for each producer.
 pub const UNSEEN_BATCHES: u64 = 64;
 /// Batches that a stream may have unanswered: enough to keep the disk busy.
 pub const STREAM_CREDIT: u32 = 16;
-/// The streams to a queue's shards divide that credit, down to this.
+/// A producer's streams to the shards of a queue share that credit, but each gets at least this much.
 pub const MIN_STREAM_CREDIT: u32 = 4;
 /// Numbered producers that one queue remembers, and for how long after their last batch.
 pub const PRODUCERS: usize = 100_000;
@@ -71,23 +73,23 @@ pub const DEFAULT_INBOX_EVENTS: u32 = 20_000;
 pub const INBOX_BYTES: usize = 64 * MIB;
 /// Workers and open pulls of one queue.
 pub const WORKERS: usize = 20_000;
-/// Assignments of keys with nothing unfinished, per queue. Beyond this the longest idle go early.
+/// Assignments of keys that have no unfinished events, per queue. Beyond this, the longest idle are dropped early.
 pub const IDLE_ASSIGNMENTS: usize = 100_000;
-/// Purges and resumes of a whole queue that are under way or wait their turn.
+/// Purges and resumes of a whole queue that are running or waiting.
 pub const JOBS: usize = 64;
 
 // Backup and restore.
 
-/// A backup whose caller reads nothing for this long is given up, and lets go of its files.
+/// A backup whose caller reads nothing for this long is aborted, which releases its files.
 pub const BACKUP_READ_TIMEOUT: Duration = Duration::from_secs(60);
-/// How far a restore moves ids and tokens ahead: twelve days' worth at a million a second, and further
-/// for each second of the backup's age. Some thousands of restores still leave them below 2^53.
+/// How far a restore moves ids and tokens ahead: twelve days' worth at a million a second, plus more for each
+/// second of the backup's age. They stay below 2^53 through some thousands of restores.
 pub const RESTORE_GAP: u64 = 1 << 40;
 pub const RESTORE_GAP_PER_SECOND: u64 = 4_000_000;
 
 // Files that `keylane push` reads.
 
-/// Lines of title above a table's header. Beyond this, the key field is taken to be missing.
+/// Title lines above a table's header. If there is no header within these, the key field is reported as missing.
 pub const TITLE_LINES: usize = 100;
 /// Columns of a table: as many as a spreadsheet can have.
 pub const TABLE_COLUMNS: usize = 16_384;
@@ -95,91 +97,97 @@ pub const TABLE_COLUMNS: usize = 16_384;
 pub const UNCOUNTED_ROWS: usize = 65_536;
 // Queues.
 
-/// Types with a priority, and types with a time to live: an event in memory has one byte to name its type.
+/// Event types with a priority, and types with a time to live. An event in memory identifies its type with one
+/// byte.
 pub const TYPE_SETTINGS: usize = 255;
 
 // The shard.
 
-/// What an event or a lease adds to a response, at most, beyond its own bytes.
+/// The most that an event or a lease adds to a response, beyond its own bytes.
 pub const SENT_EVENT_OVERHEAD: usize = 192;
-/// Requests that wait for the shard. Their senders wait beyond this.
+/// Requests that wait for the shard. Beyond this, their senders wait.
 pub const QUEUED_REQUESTS: usize = 256;
-/// The shard takes no more requests while this much is proposed and not applied: bytes, and replies.
+/// The shard takes no more requests while this many bytes, or this many replies, wait for a proposal to be applied.
 pub const UNAPPLIED_BYTES: usize = 32 * MIB;
 pub const UNAPPLIED_REPLIES: usize = 65_536;
 /// The bytes of the pushes among the requests that wait for the shard.
 pub const QUEUED_PUSH_BYTES: usize = 32 * MIB;
-/// A batch is closed once it is this large, so that one entry is never long in writing or sending.
+/// A batch is proposed once it is this large, so that no single entry takes long to write or send.
 pub const BATCH_BYTES: usize = 2 * MIB;
-/// Reads of bodies that are under way.
+/// Reads of event bodies that are in progress.
 pub const FETCHES: usize = 4096;
-/// What may wait to be read by one worker. One that reads never comes near; one that does not is disconnected.
+/// The bytes that may wait to be read by one worker. Only a worker that has stopped reading reaches this, and it is
+/// disconnected.
 pub const OUTBOX_BYTES: usize = 2 * INBOX_BYTES;
-/// Notes for the history. More are counted, not kept.
+/// Notes for the history. Further notes are counted and dropped.
 pub const NOTES_PER_SECOND: u32 = 2000;
 
 // The cluster.
 
-/// Members of a cluster. Each more slows every push, and seven already survive the loss of three.
+/// Members of a cluster. Each additional member slows every push, and seven already survive the loss of three.
 pub const MEMBERS: usize = 9;
 /// One message between nodes: far above the largest entry of the log.
 pub const REPLICATION_BYTES: usize = 256 * MIB;
 /// The log that a node keeps behind its checkpoint, so that one that restarts needs no snapshot.
 pub const LOG_KEPT: u64 = 256 * MIB as u64;
-/// What a leader keeps beyond that, and beyond twice the backlog, for a node that is catching up.
+/// The additional log that a leader keeps for a node that is catching up, on top of `LOG_KEPT` and twice the
+/// backlog.
 pub const LOG_HELD: u64 = 1024 * MIB as u64;
-/// Shards of one queue, and of the pool. Each is five threads and a Raft group on every node that holds it.
+/// Shards of one queue, and of the pool. Each costs five threads and a Raft group on every node that holds it.
 pub const SHARDS: u32 = 64;
-/// Snapshots that a node sends at once, so that moving many shards leaves the disk to the queues.
+/// Snapshots that a node sends at once, so that moving many shards does not saturate the disk.
 pub const SNAPSHOTS: usize = 2;
-/// What a worker has reported and its shards have not confirmed. Beyond this its stream is not read.
+/// Bytes of a worker's reports that its shards have not confirmed. Beyond this, the server stops reading its
+/// stream.
 pub const UNCONFIRMED_BYTES: usize = 32 * MIB;
 
 // The server's ports.
 
-/// HTTP/2 windows: what a client may send ahead of the server's reading, which is also the memory
-/// that it can hold. At 150 MB/s a stream's window lasts 25 ms. One stalled stream leaves room for others.
+/// HTTP/2 windows: how much a client may send ahead of the server's reading, and so how much memory it can occupy.
+/// At 150 MB/s a stream's window lasts 25 ms. The connection's window is larger, so that one stalled stream does
+/// not block others.
 pub const STREAM_WINDOW: u32 = 4 * MIB as u32;
 pub const CONNECTION_WINDOW: u32 = 16 * MIB as u32;
 /// A batch of a thousand small events fits one HTTP/2 frame.
 pub const FRAME_BYTES: u32 = 256 * KIB as u32;
-/// Unary requests that have been read and not answered, together. Beyond this, large ones are shed.
+/// The total size of unary requests that have been read and not answered. Beyond this, large requests are refused.
 pub const WAITING_REQUEST_BYTES: usize = 256 * MIB;
-/// Acks and stream messages that have partly arrived, together. Beyond this, a connection may have only a batch or two.
+/// The total size of acks and stream messages that have partly arrived. Beyond this, each connection is limited to
+/// a batch or two.
 pub const ARRIVING_BYTES: usize = 256 * MIB;
 pub const ARRIVING_PER_CONNECTION: usize = 2 * MIB;
-/// Replies that have not been read get a quarter of the memory budget: at least room for a few whole responses,
-/// and at most for the inboxes of eight workers.
+/// Unread replies get a quarter of the memory budget, but at least a few whole responses, and at most the inboxes
+/// of eight workers.
 pub const MIN_REPLY_BYTES: usize = 8 * RESPONSE_BYTES;
 pub const MAX_REPLY_BYTES: usize = 8 * INBOX_BYTES;
 /// When that memory runs short, a client that has read nothing of a reply for this long is disconnected.
 pub const UNREAD_REPLY_TIMEOUT: Duration = Duration::from_secs(2);
-/// Lists and look-ups that are being put together, each of up to a whole response.
+/// List and look-up responses that are being built at one time. Each can be as large as a whole response.
 pub const LISTS_AT_ONCE: usize = 16;
 /// Connections beyond `--max-connections`, for operators and other nodes, and to tell a client why it is refused.
 pub const SPARE_CONNECTIONS: usize = 256;
-/// For a TLS handshake, for the start of HTTP/2, and for a whole exchange on the HTTP port.
+/// The timeout for a TLS handshake, for the start of HTTP/2, and for a whole exchange on the HTTP port.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
-/// The HTTP port has a few scrapers, probes and people.
+/// Connections to the HTTP port, which serves only a few scrapers, probes and browsers.
 pub const HTTP_CONNECTIONS: usize = 256;
 /// File descriptors that gRPC connections leave for the log, the history and the HTTP port.
 pub const RESERVED_FILES: usize = 1024;
-/// Tokens or addresses that each have a call rate of their own at one time.
+/// Tokens or addresses whose call rate is tracked separately at one time.
 pub const RATE_LIMITED_CALLERS: usize = 100_000;
-/// The settings, the tokens and each TLS file.
+/// The size of the settings file, the tokens file and each TLS file.
 pub const SETTINGS_FILE_BYTES: usize = 4 * MIB;
 /// The highest value of a server setting that counts something.
 pub const SETTING_COUNT: usize = 10_000_000;
 
 // The log and the history.
 
-/// Lines a second about each kind of trouble with events, and how long's worth may come at once.
+/// Warnings per second for each kind of problem with events, and the size of a burst, in seconds at that rate.
 pub const WARNING_RATE: u32 = 1;
 pub const WARNING_BURST: Duration = Duration::from_secs(10);
-/// Entries a second of one kind. At this rate a flood takes over an hour to push older entries out.
+/// History entries per second of one kind. At this rate, a flood takes over an hour to push out older entries.
 pub const HISTORY_RATE: u32 = 100;
-/// After a quiet spell, this long's worth may come at once.
+/// The size of a burst of history entries, in seconds at that rate.
 pub const HISTORY_BURST: Duration = Duration::from_secs(10);
-/// Entries on their way to the disk: room for a minute's figures of every queue.
+/// History entries that wait to be written: enough for the per-minute statistics of every queue.
 pub const HISTORY_BACKLOG: usize = 16_384;
 pub const HISTORY_CACHE_BYTES: usize = 8 * MIB;

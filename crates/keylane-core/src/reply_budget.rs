@@ -1,7 +1,7 @@
-//! The memory for replies that have been made and not yet written to a socket, shared by all of a node's clients.
+//! Limits the memory used by replies that have not yet been written to a socket. All clients of a node share it.
 //!
-//! A run is charged from the moment it is granted, before its payloads are read. Each stage that it then passes
-//! holds a [`Charge`] for as long as it holds the bytes.
+//! A run of events is charged from the moment it is granted, before its payloads are read. Each later stage holds a
+//! [`Charge`] for as long as it holds the bytes.
 
 use std::sync::{
     Arc,
@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use crate::limits::{MAX_REPLY_BYTES, MIN_REPLY_BYTES};
 
-/// A count of bytes that have not been read.
+/// A shared counter of reply bytes that clients have not read.
 #[derive(Clone, Debug, Default)]
 pub struct Unread(Arc<AtomicUsize>);
 
@@ -29,7 +29,7 @@ pub struct ReplyBudget {
     limit: usize,
 }
 
-/// One without a limit.
+/// The default budget is unlimited.
 impl Default for ReplyBudget {
     fn default() -> Self {
         Self { unread: Unread::default(), limit: usize::MAX }
@@ -37,7 +37,7 @@ impl Default for ReplyBudget {
 }
 
 impl ReplyBudget {
-    /// The replies' share of a node's memory budget.
+    /// A budget of a quarter of the node's memory budget, within fixed bounds.
     pub fn within(memory_budget: u64) -> Self {
         let limit = (memory_budget / 4).clamp(MIN_REPLY_BYTES as u64, MAX_REPLY_BYTES as u64);
         Self { unread: Unread::default(), limit: limit as usize }
@@ -59,7 +59,7 @@ impl ReplyBudget {
         Charge { bytes, counts: SmallVec::new() }.also_to(&self.unread)
     }
 
-    /// The same bytes, which are charged until their last slice is dropped.
+    /// Charges `bytes` to the budget until their last slice is dropped.
     pub fn hold(&self, bytes: Bytes) -> Bytes {
         if bytes.is_empty() { bytes } else { with_guard(self.charge(bytes.len()), bytes) }
     }
@@ -73,6 +73,7 @@ pub struct Charge {
 }
 
 impl Charge {
+    /// Counts the same bytes in a second counter, such as that of one worker.
     pub fn also_to(mut self, count: &Unread) -> Self {
         count.0.fetch_add(self.bytes, Relaxed);
         self.counts.push(count.clone());
@@ -86,7 +87,7 @@ impl Drop for Charge {
     }
 }
 
-/// The same bytes, which keep `guard` until their last slice is dropped.
+/// Wraps `bytes` so that `guard` is dropped together with their last slice.
 pub fn with_guard(guard: impl Send + 'static, bytes: Bytes) -> Bytes {
     struct Owner<G> {
         bytes: Bytes,

@@ -1,7 +1,9 @@
-//! Which of a queue's shards an event belongs to. Stored data and other languages' clients depend on it, so it
-//! never changes: `docs/shards.md` defines it, and `tests/routing.json` holds the cases that all must pass.
+//! Decides which of a queue's shards an event belongs to.
+//!
+//! Stored data and the clients in other languages depend on this function, so it must never change.
+//! `docs/shards.md` defines it, and `tests/routing.json` holds the cases that every implementation must pass.
 
-/// What decides an event's shard.
+/// The fields of an event that decide its shard.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Route<'a> {
     pub key: &'a [u8],
@@ -11,8 +13,8 @@ pub struct Route<'a> {
 }
 
 impl Route<'_> {
-    /// From 0 to below `count`. `None` if any will do: nothing is kept in order with the event, and nothing can
-    /// be its duplicate.
+    /// The index of the shard, in `0..count`. Returns `None` if any shard will do, because the event has no key and
+    /// cannot have a duplicate.
     pub fn shard(self, count: u32) -> Option<u32> {
         let hash = match self {
             Self { key: key @ [_, ..], .. } => crc32fast::hash(group(key)),
@@ -26,7 +28,7 @@ impl Route<'_> {
     }
 }
 
-/// The group is part of the key, so one key cannot be in two.
+/// The `name` of a key that starts with `{name}`, or else the whole key.
 fn group(key: &[u8]) -> &[u8] {
     let Some(rest) = key.strip_prefix(b"{") else { return key };
     match rest.iter().position(|byte| *byte == b'}') {

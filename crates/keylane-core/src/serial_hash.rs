@@ -1,11 +1,11 @@
-//! A hash for tokens, which are handed out in a row and mostly end in a row.
+//! A hasher for lease tokens, which are consecutive numbers and are mostly removed in the order they were added.
 
 use std::hash::{BuildHasherDefault, Hasher};
 
 pub type SerialState = BuildHasherDefault<SerialHasher>;
 
-/// Puts each eight numbers in a row side by side in a table, so that they share their misses of the
-/// processor's cache. Tables take the bucket from the low bits of a hash, and a tag from the top seven.
+/// Maps each group of eight consecutive numbers to adjacent buckets, so that they share CPU cache lines. It relies
+/// on the table taking the bucket from the low bits of a hash, and the tag from the top seven.
 #[derive(Default)]
 pub struct SerialHasher(u64);
 

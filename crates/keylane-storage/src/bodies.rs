@@ -1,4 +1,5 @@
-//! Reads bodies by id: in the order of the files, with neighbours in one read, each checked.
+//! Reads event bodies by id. Reads go in file order, neighbouring blocks share one read, and every body's checksum
+//! is verified.
 
 use bytes::Bytes;
 
@@ -8,12 +9,12 @@ use super::index::{Block, Frame};
 use super::state::State;
 use super::{Bodies, Damage, Error, Payload, Store};
 
-/// Blocks this near to each other share a read, up to `READ_BYTES`.
+/// Blocks that are at most this far apart share one read of up to `READ_BYTES`.
 const MAX_READ_GAP: u64 = 4 << 10;
 const READ_BYTES: u64 = 256 << 10;
 
 impl Store {
-    /// One result for each id, in their order. A body that is no longer stored is an error too.
+    /// Returns one result for each id, in the same order. A body that is no longer stored is an error too.
     pub fn bodies(&self, ids: &[u64]) -> Vec<Result<Bytes, Damage>> {
         let mut sorted = ids.to_vec();
         sorted.sort_unstable();
@@ -55,7 +56,7 @@ impl Store {
                     let frame = read
                         .as_ref()
                         .map_or_else(|it| Some(Err(it.clone())), |it| it.frame(ids[at]));
-                    // A copy, so that a cached body does not keep its neighbours in memory.
+                    // Copy the body, so that it does not keep the whole read buffer in memory.
                     let body = |frame: &[u8]| Bytes::copy_from_slice(&frame[Bodies::FRAME..]);
                     found[at] = frame.map(|frame| frame.map(body));
                 }
@@ -75,7 +76,8 @@ impl Store {
     }
 }
 
-/// A majority may commit an entry before this replica has written it.
+/// Finds a body in the entries that are only in memory. A majority can commit an entry before this replica has
+/// written it.
 fn unwritten_body(state: &State, id: u64) -> Option<Bytes> {
     state.unwritten().find_map(|entry| {
         let Payload::Batch(batch) = &entry.payload else { return None };
@@ -90,7 +92,7 @@ fn unwritten_body(state: &State, id: u64) -> Option<Bytes> {
     })
 }
 
-/// A block whose frames are where the index says.
+/// A block that was read, and whose layout matches the index.
 pub(super) struct ReadBlock<'a> {
     file: &'a File,
     offset: u64,
@@ -99,7 +101,7 @@ pub(super) struct ReadBlock<'a> {
 }
 
 impl ReadBlock<'_> {
-    /// The checked frame of `id`, if it is in this block.
+    /// The frame of `id` with its checksum verified, if it is in this block.
     pub fn frame(&self, id: u64) -> Option<Result<&[u8], Damage>> {
         let frame = &self.frames[self.frames.binary_search_by_key(&id, |frame| frame.id).ok()?];
         let (bytes, offset) = (&self.bytes[frame.bytes.clone()], frame.bytes.start as u64);
@@ -109,7 +111,7 @@ impl ReadBlock<'_> {
     }
 }
 
-/// Reads `blocks`, which are in order, and gives each to `visit` with its position among them.
+/// Reads `blocks`, which must be in file order, and passes each to `visit` with its index.
 pub(super) fn read_blocks(
     file: &File,
     salt: u32,
@@ -130,7 +132,8 @@ pub(super) fn read_blocks(
         for (number, block) in blocks.iter().enumerate().take(last + 1).skip(first) {
             let offset = u64::from(block.offset);
             let bytes = &mut buffer[(offset - start) as usize..][..block.size as usize];
-            // One unreadable sector should cost no more than its own block.
+            // If the combined read failed, read each block separately, so that a bad sector affects only its own
+            // block.
             if !whole && let Err(Error::Damaged(damage)) = file.read_into(offset, bytes) {
                 visit(number, Err(damage));
             } else if block.walk(bytes, salt, &mut frames).is_some() {

@@ -1,6 +1,6 @@
-//! Checkpoints: the ledger's state as of one entry, and the ids of the bodies that it still needs.
+//! Writes and reads checkpoints: the ledger's state as of one log entry, and the ids of the bodies that it needs.
 //!
-//! The file is two streams of checked chunks, one after the other. The manifest says where each ends.
+//! The file holds two streams of checksummed chunks, one after the other. The manifest records where each ends.
 
 use std::io::{self, BufRead, Read, Write};
 use std::sync::Arc;
@@ -15,18 +15,18 @@ use super::state::next_index;
 use super::{Error, LogId, Result, Store};
 
 const CHUNK_BYTES: usize = 256 << 10;
-/// A chunk's length and checksum.
+/// The size of a chunk's header: its length and checksum.
 const FRAME: usize = 8;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Checkpoint {
     /// The last entry that it includes.
     pub last: LogId,
-    /// The caller's own; small.
+    /// A small value that the caller stores with the checkpoint.
     pub meta: Bytes,
 }
 
-/// Told the id and the length of every body that a checkpoint needs, once each, in any order.
+/// A callback that receives the id and length of every body that a checkpoint needs, once each and in any order.
 pub type Live<'a> = &'a mut dyn FnMut(u64, u32);
 
 /// A checkpoint as the manifest lists it.
@@ -65,8 +65,8 @@ impl Store {
         Ok(Some((stored.checkpoint, state)))
     }
 
-    /// Durably replaces the checkpoint with the state that `write` writes, unless the one in place is
-    /// later. After [`Error::Full`] the old one stands.
+    /// Durably replaces the checkpoint with the state that `write` produces, unless the current checkpoint is
+    /// newer. After [`Error::Full`] the old checkpoint remains valid.
     pub fn checkpoint(
         &self,
         checkpoint: Checkpoint,
@@ -76,7 +76,7 @@ impl Store {
         if checkpoint.last.index < self.state().layout.checkpointed().map_or(0, |it| it.index) {
             return Ok(());
         }
-        // A compaction goes by one checkpoint from start to end. If it fails, it is tried again later.
+        // A compaction uses one checkpoint from start to end, so finish it first. If it fails, it is retried later.
         while compactor.is_compacting() && self.compact_with(&mut compactor).is_ok() {}
         let result = self.write_checkpoint(checkpoint, write);
         compactor.forget_checkpoint();
@@ -92,7 +92,7 @@ impl Store {
         let behind = self.finish_files_through(checkpoint.last)?;
         let holders = behind.iter().filter_map(|it| Some((it.index.last_id?, it.name())));
         let (last_ids, names): (Vec<_>, Vec<_>) = holders.unzip();
-        // One more, for the bodies in later segments.
+        // The extra element counts the bodies in later segments.
         let mut live_sizes = vec![LiveSize::default(); last_ids.len() + 1];
 
         let (mut out, mut live) = (CheckpointWriter::create(self)?, LiveSetBuilder::default());
@@ -117,14 +117,15 @@ impl Store {
         })
     }
 
-    /// Makes the log durable through `last`, and lists the files that hold nothing later.
+    /// Makes the log durable through `last`, and returns the closed files that hold no later entry.
     pub(super) fn finish_files_through(&self, last: LogId) -> Result<Vec<DataFile>> {
         self.flush_through(last.index)?;
         if last.index >= next_index(self.last()) {
-            // Only a log that was never given the state's entries lacks them.
+            // The state is ahead of the log, which happens only if it came from elsewhere. Restart the log after
+            // it.
             self.restart_log(&mut self.0.writer.lock(), last, |_| {})?;
         }
-        // A segment can be freed only once it is ended, and a quiet or full server may never end it.
+        // Only a closed segment can be freed, and an idle or full server might never fill the active one.
         let mut writer = self.0.writer.lock();
         let state = self.state();
         let large = state.layout.active().index.size >= self.min_bytes_to_free();
@@ -199,7 +200,7 @@ impl Write for CheckpointWriter {
     }
 }
 
-/// Covers the offset too, so that neither zeros nor a chunk from elsewhere will pass.
+/// The checksum includes the offset, so that neither zeros nor a misplaced chunk can pass it.
 fn chunk_crc(offset: u64, chunk: &[u8]) -> u32 {
     let mut hasher = crc32fast::Hasher::new();
     hasher.update(&offset.to_le_bytes());
@@ -207,7 +208,8 @@ fn chunk_crc(offset: u64, chunk: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-/// Gives only bytes that have passed their checksum. Its errors hold an [`Error`].
+/// Reads one stream of a checkpoint, and returns only bytes that passed their checksum. Its I/O errors wrap an
+/// [`Error`].
 pub struct CheckpointReader {
     file: File,
     offset: u64,
@@ -220,7 +222,7 @@ impl CheckpointReader {
         if self.offset >= self.end {
             return Ok(None);
         }
-        // Every chunk of a stream is full, but for the last.
+        // Every chunk of a stream is full, except the last.
         let size = (self.end - self.offset).min((FRAME + CHUNK_BYTES) as u64);
         let mut chunk = Bytes::from(self.file.read(self.offset, size as usize)?);
         let frame = (chunk.try_get_u32_le().ok(), chunk.try_get_u32_le().ok());

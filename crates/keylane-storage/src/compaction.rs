@@ -1,8 +1,8 @@
-//! Gives disk space back, in small steps, any of which may be the last.
+//! Reclaims disk space in small steps. A crash between any two steps is safe.
 //!
-//! A segment that is behind both the checkpoint and the purge leaves the log and is sealed. A sealed
-//! file with nothing live is removed. One that is mostly dead is replaced, with its like neighbours, by
-//! a pack of their survivors. Only the manifest makes any of this take effect.
+//! A segment that is both checkpointed and purged leaves the log, and is then called *sealed*. A sealed file
+//! without live bodies is deleted. One with few live bodies is rewritten into a pack, together with similar
+//! neighbours. Each change takes effect only when the manifest is replaced.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,18 +17,18 @@ use super::{Bodies, Error, Result, Store};
 /// How much one step reads.
 const STEP_BYTES: u64 = 1 << 20;
 
-/// Whoever holds its lock may replace the manifest.
+/// The state of compaction. Its lock also guards the manifest: only the holder may replace that.
 #[derive(Default)]
 pub(super) struct Compactor {
     job: Option<Job>,
-    /// The checkpoint's, while there is work for it.
+    /// The checkpoint's live ids, cached while there are files to compact.
     live: Option<Arc<LiveSet>>,
-    /// Files with a live body that cannot be read. They stay as they are.
+    /// Files with a live body that cannot be read. They are never compacted.
     damaged: Vec<Name>,
 }
 
 struct Job {
-    /// Positions among the sealed files.
+    /// The files being rewritten, as indexes into the sealed files.
     sources: Range<usize>,
     expected: u64,
     live_bodies: LiveBodies,
@@ -40,14 +40,14 @@ impl Compactor {
         self.job.is_some()
     }
 
-    /// Drops all that was worked out from the checkpoint.
+    /// Drops everything that was derived from the previous checkpoint.
     pub fn forget_checkpoint(&mut self) {
         *self = Self::default();
     }
 }
 
 impl Store {
-    /// Takes one step towards less disk use. `false` if there was none to take.
+    /// Runs one step of compaction. Returns false if there was nothing to do.
     pub fn compact(&self) -> Result<bool> {
         self.0.files.check()?;
         self.compact_with(&mut self.0.compactor.lock())
@@ -127,10 +127,10 @@ fn leaving_log(layout: &Layout) -> usize {
     layout.log.iter().take_while(leaves).count()
 }
 
-/// The first file that is worth rewriting, and the neighbours that can share its pack.
+/// Chooses the first file that is worth rewriting, and the neighbours that fit in the same pack.
 ///
-/// Files stay two thirds live, and a checkpoint is due before a quarter of what the last one kept has
-/// died. Together that holds the files to twice the live data.
+/// A file is rewritten when it is less than two thirds live. A checkpoint is due before a quarter of what the last
+/// one kept is dead. Together, these rules keep the files within twice the size of the live data.
 fn choose(sealed: &[DataFile], damaged: &[Name], segment: u64, full: bool) -> Option<Range<usize>> {
     // A body's frame, its id and its share of a header.
     const OVERHEAD: u64 = Bodies::FRAME as u64 + 3;

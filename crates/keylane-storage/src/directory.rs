@@ -8,16 +8,17 @@ use std::sync::Arc;
 
 use super::{Disk, Error, RealDisk, Result, permissions};
 
-/// The version of the files' layout, and so of snapshots, backups and a new directory.
+/// The version of the file layout. Snapshots, backups and a new directory have this format.
 pub const FORMAT: u32 = 1;
-/// A directory's format rises with the version of the ledger's records in it, up to this.
+/// The highest format that this build opens. A directory's format is raised to the version of the ledger records in
+/// it.
 pub const LATEST_FORMAT: u32 = 2;
 const FORMAT_FILE: &str = "format";
 const FORMAT_TEMPORARY: &str = "format.new";
 const FORMAT_PREFIX: &str = "keylane data format ";
 const LOCK_FILE: &str = "lock";
 const DISCARDED: &str = "discarded";
-/// The mode bit of a folder in which many users keep files.
+/// The sticky bit, which marks a folder that many users share, such as `/tmp`.
 const STICKY: u32 = 0o1000;
 
 /// A locked data directory. The lock lasts until this and every disk made from it are dropped.
@@ -28,7 +29,7 @@ pub struct Directory {
 }
 
 impl Directory {
-    /// Opens the directory, making it if need be.
+    /// Opens and locks the directory, and creates it if necessary.
     pub fn open(path: &Path) -> Result<Self> {
         let formatted = check_format(path)?.is_some();
         permissions::create_folder(path).map_err(failed(path))?;
@@ -50,9 +51,9 @@ impl Directory {
         Self::lock(path)
     }
 
-    /// Makes releases that know only earlier formats refuse the directory.
+    /// Raises the directory's format, so that releases that know only earlier formats refuse to open it.
     pub fn raise_format(&self, format: u32) -> Result<()> {
-        // Every shard may do this, and all use one draft.
+        // Every shard may call this, and they all use the same temporary file.
         static WRITING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
         let _turn = WRITING.lock();
         if check_format(&self.path)? < Some(format) {
@@ -80,12 +81,12 @@ impl Directory {
         Ok(shards)
     }
 
-    /// A shard's folder, which is made if need be.
+    /// Opens a shard's folder, and creates it if necessary.
     pub fn shard(&self, shard: u32) -> Result<Arc<dyn Disk>> {
         self.folder(self.shard_path(shard))
     }
 
-    /// Destroys a shard's folder. Its name goes first, so that a crash leaves no part of a shard.
+    /// Deletes a shard's folder. It is renamed first, so that a crash cannot leave a partial shard.
     pub fn discard(&self, shard: u32) -> Result<()> {
         let path = self.shard_path(shard);
         fs::rename(&path, path.with_extension(DISCARDED)).map_err(failed(&path))?;
@@ -93,7 +94,7 @@ impl Directory {
         self.remove_discarded()
     }
 
-    /// Finishes [`Self::discard`].
+    /// Deletes the folders that [`Self::discard`] renamed, including any that a crash left behind.
     pub fn remove_discarded(&self) -> Result<()> {
         let entries = fs::read_dir(&self.path).map_err(failed(&self.path))?;
         let ours = |entry: &fs::DirEntry| entry.file_name().to_string_lossy().starts_with("shard-");
@@ -132,8 +133,8 @@ impl Directory {
     }
 }
 
-/// Tightens what Keylane keeps in the directory, and the directory too unless it has other uses,
-/// as with `--data .` or `--data /tmp`.
+/// Makes Keylane's files in the directory private. The directory itself is made private too, unless it has other
+/// uses, as with `--data .` or `--data /tmp`.
 fn make_directory_private(path: &Path) -> io::Result<()> {
     let metadata = fs::metadata(path)?;
     let mut has_other_uses = metadata.mode() & STICKY != 0;
@@ -148,7 +149,7 @@ fn make_directory_private(path: &Path) -> io::Result<()> {
     if let Some(permissions) =
         permissions::private_permissions(&metadata).filter(|_| !has_other_uses)
     {
-        // Where this fails, so has the tightening of the files in it, which has been logged.
+        // If this fails, the same has failed for the files inside, and that was logged.
         let _ = fs::set_permissions(path, permissions);
     }
     Ok(())
@@ -190,7 +191,8 @@ fn write_format(path: &Path, format: u32) -> io::Result<()> {
     file.sync_all()?;
     fs::rename(temporary, path.join(FORMAT_FILE))?;
     sync(path)?;
-    // The directory and its parents may be new too. One that cannot be opened was not made here.
+    // The directory and its parents may be new too, so sync them. A parent that cannot be opened was not created by
+    // this process.
     let parents = path.canonicalize()?;
     parents.ancestors().skip(1).for_each(|parent| drop(sync(parent)));
     Ok(())

@@ -1,4 +1,4 @@
-//! The little that storage asks of a file system, and the real one.
+//! The file system operations that storage needs, as traits, and their implementation on real files.
 
 use std::fs;
 use std::io::{self, IoSlice};
@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-/// One flat directory. New, renamed and removed names are durable only after [`Disk::sync_directory`].
+/// One flat directory. Creating, renaming or removing a file is durable only after [`Disk::sync_directory`].
 pub trait Disk: Send + Sync {
-    /// Makes an empty file, or empties one.
+    /// Creates an empty file, or truncates an existing one.
     fn create(&self, name: &str) -> io::Result<Box<dyn DiskFile>>;
     fn open(&self, name: &str) -> io::Result<Box<dyn DiskFile>>;
     fn list(&self) -> io::Result<Vec<String>>;
@@ -18,7 +18,7 @@ pub trait Disk: Send + Sync {
     fn remove(&self, name: &str) -> io::Result<()>;
     fn sync_directory(&self) -> io::Result<()>;
     fn space(&self) -> io::Result<Space>;
-    /// What to call a file in a message.
+    /// The file's name for use in messages.
     fn path(&self, name: &str) -> String;
 }
 
@@ -30,7 +30,7 @@ pub trait DiskFile: Send + Sync {
     fn write(&self, offset: u64, parts: &mut [IoSlice<'_>]) -> io::Result<()>;
     fn size(&self) -> io::Result<u64>;
     fn truncate(&self, size: u64) -> io::Result<()>;
-    /// Grows to `size`, taking the space from the disk now.
+    /// Grows the file to `size`, and allocates the disk space now.
     fn allocate(&self, size: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
 }

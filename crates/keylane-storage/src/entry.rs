@@ -1,4 +1,4 @@
-//! A log entry, and its form in a file: a header, then records, then framed bodies.
+//! A log entry, and its encoding in a file: a header, then records, then framed bodies.
 
 use std::ops::Range;
 
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Batch, Bodies};
 
-/// Names an entry in the log of any replica.
+/// Identifies an entry in the log of any replica.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogId {
     pub index: u64,
@@ -71,7 +71,7 @@ pub(super) enum Kind {
     Blank = 1,
     Membership = 2,
     Batch = 3,
-    /// Survivors of compaction. In place of records it has the gaps between their ids.
+    /// Live bodies that compaction has copied. In place of records, it holds the differences between their ids.
     Packed = 4,
 }
 
@@ -112,7 +112,8 @@ impl Header {
         Self::BYTES as u64 + u64::from(self.records_len) + u64::from(self.bodies_len)
     }
 
-    /// The checksum starts from the store's secret `salt`, so that no payload can pass for a header.
+    /// The checksum is seeded with the store's secret `salt`, so that a user's payload cannot be mistaken for a
+    /// header.
     pub fn encode(&self, salt: u32) -> [u8; Self::BYTES] {
         let mut bytes = [0; Self::BYTES];
         let mut out = &mut bytes[..];
@@ -130,7 +131,7 @@ impl Header {
         bytes
     }
 
-    /// Reads the header that `bytes` start with, if they start with a sound one.
+    /// Decodes the header at the start of `bytes`, if there is a valid one.
     pub fn decode(bytes: &[u8], salt: u32) -> Option<Self> {
         let (checked, crc) = bytes.get(..Self::BYTES)?.split_last_chunk()?;
         let mut fields = checked.strip_prefix(&Self::MAGIC)?;
@@ -162,8 +163,8 @@ fn salted_crc(bytes: &[u8], salt: u32) -> u32 {
     hasher.finalize()
 }
 
-/// Folds a body's id and length into a hash. A body's own checksum covers neither, so without this a
-/// damaged length could lead a reader to the sound body of another event.
+/// Adds a body's id and length to a hash. A body's own checksum covers neither. Without this hash, a damaged length
+/// could lead a reader to the valid body of another event.
 pub(super) fn layout_hash(so_far: u32, id: u64, length: u32) -> u32 {
     (so_far.rotate_left(5) ^ length ^ (id as u32).rotate_left(16))
         .wrapping_add(1)
@@ -176,7 +177,7 @@ pub(super) fn lengths(pieces: &[Bodies]) -> impl Iterator<Item = u32> {
     pieces.iter().flat_map(move |piece| piece.offsets().zip(piece.ends()).map(length))
 }
 
-/// Where each frame is, for as long as their lengths fit.
+/// The byte range of each frame. It stops at a frame whose length does not fit.
 pub(super) fn frames(framed: &[u8]) -> impl Iterator<Item = Range<usize>> {
     let frame_at = |start: usize| {
         let end = start + Bodies::FRAME + (&framed[start..]).try_get_u32_le().ok()? as usize;

@@ -1,4 +1,4 @@
-//! What can go wrong in storage.
+//! The errors of storage.
 
 use std::io;
 
@@ -10,10 +10,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("{0}: stop the server and run `keylane data verify`")]
     Damaged(Damage),
-    /// Nothing was lost, and the call may be made again.
+    /// The disk is full. Nothing was lost, and the call may be retried.
     #[error("the disk that holds {0} is full: free some space")]
     Full(String),
-    /// A sync or a write of the log failed. What is on the disk is unknown until it is read again.
+    /// A sync or a write of the log failed. The contents of the disk are unknown until the store is opened again.
     #[error("storage has stopped because {0}: check the disk, then restart the server")]
     Stopped(String),
     #[error("cannot use {file}: {cause}")]

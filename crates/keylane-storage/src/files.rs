@@ -1,5 +1,5 @@
-//! A [`Disk`] with the store's rules on top: errors name their file, a failed sync stops everything,
-//! a full disk gives up the ballast, and a file is removed when its last user is done with it.
+//! Wraps a [`Disk`] with the store's rules. Errors name their file, and a failed sync stops the store. A full disk
+//! frees the ballast, and an obsolete file is deleted when its last reader is done.
 
 use std::fmt;
 use std::io::{self, IoSlice};
@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{Damage, Disk, DiskFile, Error, Result};
 
-/// Holds space back for the day that something else fills the disk.
+/// A file that reserves disk space, in case another program fills the disk.
 pub(super) const BALLAST: &str = "ballast";
 
 /// The numbered files.
@@ -22,7 +22,7 @@ pub(super) enum Name {
 }
 
 impl Name {
-    /// The name of a file, or of the file whose index it is.
+    /// Parses the name of a numbered file, or of its index.
     pub fn parse(text: &str) -> Option<Self> {
         let (kind, number) = text.strip_suffix(".index").unwrap_or(text).split_once('-')?;
         let number = number.parse().ok().filter(|number| *number < u64::MAX / 2)?;
@@ -111,8 +111,8 @@ impl Files {
         self.sync("", || self.disk.sync_directory())
     }
 
-    /// Replaces a small file, atomically and durably. It holds its value twice, since nothing else
-    /// could make up for it.
+    /// Replaces a small file, atomically and durably. The file holds two copies of the value, because it cannot be
+    /// rebuilt from anything else.
     pub fn replace(&self, name: &str, value: &impl Serialize) -> Result<()> {
         let (temporary, bytes) = (format!("{name}.new"), encode_checked(value));
         let file = self.create(&temporary)?;
@@ -124,7 +124,7 @@ impl Files {
         }
     }
 
-    /// Reads what [`Self::replace`] wrote. A damaged copy beside a sound one goes to `repairable`.
+    /// Reads what [`Self::replace`] wrote. If only one copy is damaged, that damage is added to `repairable`.
     pub fn read_replaced<T: DeserializeOwned>(
         &self,
         name: &str,
@@ -156,7 +156,7 @@ impl Files {
         }
     }
 
-    /// A second try could report success for pages that the kernel dropped after the first.
+    /// A failed sync stops the store. A retry could report success for pages that the kernel has already dropped.
     fn sync(&self, name: &str, sync: impl FnOnce() -> io::Result<()>) -> Result<()> {
         self.check()?;
         let path = || self.disk.path(name);
@@ -164,7 +164,7 @@ impl Files {
     }
 }
 
-/// A value, followed by its CRC-32.
+/// Encodes a value, followed by its CRC-32.
 pub(super) fn encode_checked(value: &impl Serialize) -> Vec<u8> {
     let mut bytes = postcard::to_stdvec(value).expect("plain data can be encoded");
     bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
@@ -215,7 +215,7 @@ impl File {
         })
     }
 
-    /// A write that can be done without, and so is not worth the ballast.
+    /// An optional write, which does not free the ballast if the disk is full. Returns whether it succeeded.
     pub fn try_write(&self, offset: u64, bytes: &[u8]) -> bool {
         self.file.write(offset, &mut [IoSlice::new(bytes)]).is_ok()
     }
@@ -229,7 +229,8 @@ impl File {
     }
 }
 
-/// A claim on a numbered file. One that the manifest does not list goes with its last claim.
+/// A shared reference to a numbered file. If the manifest no longer lists the file, dropping the last reference
+/// deletes it.
 pub(super) struct FileRef {
     pub name: Name,
     files: Files,
@@ -260,8 +261,8 @@ impl Drop for FileRef {
     }
 }
 
-/// Writes a new file from start to end, syncing as it goes, so that the log's own syncs never queue
-/// behind much of it.
+/// Writes a new file sequentially. It syncs every few megabytes, so that the log's own syncs never wait behind a
+/// large one.
 pub(super) struct Appender {
     pub file_ref: Arc<FileRef>,
     pub size: u64,

@@ -1,7 +1,7 @@
-//! The sparse index of a segment or pack: where its entries and its bodies are.
+//! The sparse index of a segment or pack, which locates its entries and bodies.
 //!
-//! It notes one place for some dozens of bodies, and a reader walks from there. Once a file is behind
-//! a checkpoint its index is saved beside it, so that recovery need not read the file.
+//! The index has one block for every few dozen bodies, and a reader scans from the start of the block. Once a
+//! checkpoint covers a file, its index is saved beside it, so that recovery need not read the file.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use super::entry::{Header, Kind, layout_hash, lengths};
 use super::files::{Files, Name, decode_checked, encode_checked};
 use super::{Bodies, LogId, Result};
 
-/// The distance between noted entries, and the most that is read to find one small body.
+/// The distance between indexed entries, and the most that is read to find one small body.
 const MAX_SPAN: u32 = 64 << 10;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -20,28 +20,28 @@ pub(super) struct Index {
     /// The bytes of the file that are entries.
     pub size: u64,
     pub last: Option<LogId>,
-    /// The first entry of each run with one term.
+    /// The first entry of each term.
     pub terms: Vec<LogId>,
-    /// Some entries' indexes and offsets, the first entry's among them.
+    /// The log index and file offset of some entries, always including the first.
     entry_offsets: Vec<(u64, u32)>,
     pub blocks: Vec<Block>,
     pub bodies: u64,
     pub last_id: Option<u64>,
 }
 
-/// A stretch of a file that ends with a body, and is read as one.
+/// A range of a file that is read as a unit. It ends with a body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Block {
     pub first_id: u64,
     pub offset: u32,
     pub size: u32,
-    /// How many bodies of its first entry lie at or after `offset`; 0 if a header does.
+    /// How many bodies of its first entry lie at or after `offset`. It is 0 if the block starts with a header.
     left: u32,
     count: u32,
     layout_hash: u32,
 }
 
-/// Whether `count` bodies in `size` bytes make a block, which `more` bytes would otherwise join.
+/// Whether a block of `count` bodies and `size` bytes should be closed before `more` bytes are added.
 pub(super) fn is_whole_block(count: u32, size: u32, more: u32) -> bool {
     (count >= 48 && size >= 2 << 10) || size.saturating_add(more) > MAX_SPAN
 }
@@ -57,12 +57,12 @@ impl Index {
         self.entry_offsets[..after].last().map_or(0, |entry| entry.1.into())
     }
 
-    /// The block that has `id`, if any has.
+    /// The only block that can contain `id`.
     pub fn block_of(&self, id: u64) -> Option<Block> {
         self.blocks[..self.blocks.partition_point(|block| block.first_id <= id)].last().copied()
     }
 
-    /// Notes the log entry that comes next in the file.
+    /// Adds the next log entry of the file.
     pub fn add_entry(&mut self, header: &Header, pieces: &[Bodies]) {
         let start = self.size as u32;
         if self.entry_offsets.last().is_none_or(|entry| start - entry.1 >= MAX_SPAN) {
@@ -84,7 +84,7 @@ impl Index {
         self.size += header.entry_len();
     }
 
-    /// Notes the packed entry that comes next in the file, which is a block of its own.
+    /// Adds the next packed entry of the file, as a block of its own.
     pub fn add_packed(&mut self, header: &Header, ids: &[u64], pieces: &[Bodies]) {
         self.open_block(header.first_id, self.size as u32, 0);
         self.size += header.entry_len();
@@ -126,7 +126,7 @@ pub(super) fn add_term(terms: &mut Vec<LogId>, id: LogId) {
     }
 }
 
-/// The ids of a packed entry's bodies, from the gaps that it holds in place of records.
+/// Decodes the ids of a packed entry's bodies.
 pub(super) fn packed_ids(header: &Header, records: &[u8]) -> Option<Vec<u64>> {
     let mut ids: Vec<u64> = postcard::from_bytes(records).ok()?;
     let mut previous = header.first_id;
@@ -142,7 +142,7 @@ impl Block {
         u64::from(self.offset) + u64::from(self.size)
     }
 
-    /// Lists the id and the place in `bytes` of each frame. `None` if they are not as they were indexed.
+    /// Lists the id and byte range of each frame in `bytes`. Returns `None` if they do not match the index.
     pub fn walk(&self, bytes: &[u8], salt: u32, frames: &mut Vec<Frame>) -> Option<()> {
         frames.clear();
         let (mut at, mut id, mut left, mut seen) = (0, self.first_id, self.left, 0);

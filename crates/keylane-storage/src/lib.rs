@@ -1,14 +1,13 @@
-//! The log, checkpoints and compaction. Knows only bytes and ids.
+//! The storage engine of Keylane: a Raft log, checkpoints and compaction. It knows only bytes and ids. This crate
+//! is internal to `keylane`, and its API may change in any release.
 //!
-//! [`Store`] is the synchronous core, which the simulator and the offline tools drive directly.
-//! [`Storage`] runs one on threads of its own, for a server. `docs/storage.md` has the format.
+//! [`Store`] is the synchronous engine, which the simulator and the offline tools call directly. [`Storage`] runs a
+//! store on background threads, for a server. [`Directory`] locks a data directory, and gives each shard a
+//! [`Disk`].
 //!
-//! ```text
-//! let directory = Directory::open(path)?;                      // format and lock
-//! let storage = Storage::open(directory.shard(0)?, Options::default())?;
-//! if let Some((checkpoint, mut state)) = storage.read_checkpoint()? { /* Ledger::read */ }
-//! storage.append(entries, |flushed| ..).await?;                // threaded.rs has the rest
-//! ```
+//! The log is a series of *segment* files, which also hold the bodies of events. A *checkpoint* holds the ledger's
+//! state, and the ids of the bodies that are still needed, or *live*. Compaction copies the live bodies of old
+//! segments into *packs*. The *manifest* lists the current files. `docs/storage.md` describes the formats.
 
 mod bodies;
 mod checkpoint;

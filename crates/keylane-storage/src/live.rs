@@ -1,4 +1,4 @@
-//! The ids of the bodies that a checkpoint still needs: a bit for each, in pages.
+//! The set of live bodies: those that a checkpoint still needs. It is a sparse bitmap of their ids.
 
 use std::io::{self, Read, Write};
 

@@ -1,5 +1,5 @@
-//! Which files make up the store. Replacing the manifest is what makes a checkpoint, a compaction or
-//! an installed snapshot take effect, all at once.
+//! The manifest lists the files of the store. A checkpoint, a compaction or an installed snapshot takes effect
+//! atomically, when the manifest is replaced.
 
 use std::sync::Arc;
 
@@ -19,9 +19,9 @@ pub(super) struct Manifest {
     pub salt: u32,
     pub checkpoint: Option<StoredCheckpoint>,
     pub purged: Option<LogId>,
-    /// The log is this segment and all that follow it, listed or not.
+    /// The log consists of this segment and all later ones, even those that the manifest does not list.
     pub first_segment: u64,
-    /// The index of that segment's first entry, which may be purged or yet to come.
+    /// The index of that segment's first entry, which may be purged or not yet written.
     pub first_entry: u64,
     /// The files that will not change again, in the order of their ids.
     pub finished: Vec<ListedFile>,
@@ -39,7 +39,8 @@ pub(super) struct ListedFile {
 pub(super) struct DataFile {
     pub file_ref: Arc<FileRef>,
     pub index: Arc<Index>,
-    /// What the checkpoint needs of it, once it is wholly behind one. By then its index is saved.
+    /// How much of it the checkpoint needs. This is set once a checkpoint covers the whole file, and its index has
+    /// been saved.
     pub live: Option<LiveSize>,
 }
 
@@ -54,7 +55,7 @@ impl DataFile {
 pub(super) struct Layout {
     pub checkpoint: Option<(StoredCheckpoint, Arc<FileRef>)>,
     pub purged: Option<LogId>,
-    /// Packs, and segments that have left the log: kept only for their bodies.
+    /// Packs, and segments that have left the log. They are kept only for their bodies.
     pub sealed: Vec<DataFile>,
     /// Never empty. The last is being written.
     pub log: Vec<DataFile>,
@@ -104,8 +105,8 @@ impl Layout {
 }
 
 impl Store {
-    /// Makes `change` durable, and then makes it. Files that it adds must be synced already; those that
-    /// it drops are removed. The caller holds the keeper's lock.
+    /// Writes a manifest with `change` applied, and then applies it in memory. Files that it adds must already be
+    /// synced. Files that it drops are deleted. The caller must hold the compactor's lock.
     pub(super) fn change_layout(&self, change: impl Fn(&mut Layout)) -> Result<()> {
         let manifest = {
             let state = self.state();

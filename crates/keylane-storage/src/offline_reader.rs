@@ -1,4 +1,5 @@
-//! Reads every byte of a stopped store, changes none, and goes on past damage.
+//! Reads every byte of a stopped store without changing it, and continues past damage. `keylane data verify` and
+//! `keylane data repair` use this.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -25,21 +26,21 @@ pub struct OfflineReader {
     files: Files,
     manifest: Manifest,
     synced: u64,
-    /// Damage that loses nothing, and that a server mends when it starts.
+    /// Damage that loses no data, and that a server repairs when it starts.
     pub repairable: Vec<Damage>,
     /// Damage to the vote.
     pub lost_vote: Option<Damage>,
 }
 
-/// What a survey comes across. Entries and bodies are each in their order.
+/// An item that [`OfflineReader::walk`] finds. Entries come in log order, and bodies in id order.
 pub enum ScanItem {
-    /// An entry of the log. Its bodies are only stand-ins.
+    /// A log entry. Its bodies are empty placeholders.
     Entry(Entry),
-    /// Entries that the last damage took.
+    /// The entries that were lost to the preceding damage.
     Lost(Range<u64>),
-    /// Sound bodies, each with its id and in its frame.
+    /// Undamaged bodies, each with its id and its frame header.
     Bodies(Vec<(u64, Bytes)>),
-    /// With the lowest id that it may have taken.
+    /// Damage, with the lowest event id that it may affect.
     Damage(Damage, u64),
 }
 
@@ -62,7 +63,7 @@ impl OfflineReader {
         self.manifest.checkpoint.as_ref().map(|stored| &stored.checkpoint)
     }
 
-    /// The state in the checkpoint, once the whole file has been found sound.
+    /// Verifies the checkpoint's state, and then returns a reader for it.
     pub fn read_checkpoint(&self) -> Result<Result<Option<CheckpointReader>, Damage>> {
         let Some(stored) = &self.manifest.checkpoint else { return Ok(Ok(None)) };
         let read = || {
@@ -73,13 +74,13 @@ impl OfflineReader {
         damage_of(read())
     }
 
-    /// Damage to the checkpoint's list of live ids, which its state can give again.
+    /// Verifies the checkpoint's list of live ids. That list can be rebuilt from the state.
     pub fn check_live_ids(&self) -> Result<Option<Damage>> {
         let Some(stored) = &self.manifest.checkpoint else { return Ok(None) };
         Ok(damage_of(self.files.open(stored.name).and_then(|file| stored.live_set(file)))?.err())
     }
 
-    /// Goes through every segment and pack.
+    /// Reads every segment and pack, and passes what it finds to `visit`.
     pub fn walk(&self, visit: &mut dyn FnMut(ScanItem) -> Result<()>) -> Result<()> {
         let manifest = &self.manifest;
         let last_segment = manifest.last_segment(&self.files)?;
@@ -104,7 +105,7 @@ impl OfflineReader {
         walk.reach(self.synced, end)
     }
 
-    /// Fills an empty store with a checkpoint, and with the bodies from here that it names.
+    /// Fills an empty store with a checkpoint, and copies the bodies that it needs from this store.
     pub fn salvage(
         &self,
         into: &Store,
@@ -128,7 +129,7 @@ impl OfflineReader {
     }
 }
 
-/// Tells damage from the errors that end a survey.
+/// Separates damage, after which reading continues, from other errors.
 fn damage_of<T>(result: Result<T>) -> Result<Result<T, Damage>> {
     match result {
         Err(Error::Damaged(damage)) => Ok(Err(damage)),
@@ -143,7 +144,7 @@ struct Walk<'a> {
     next_id: u64,
     /// Whether damage was found since the last entry.
     explained: bool,
-    /// Of the present file.
+    /// The undamaged bodies of the current file.
     bodies: Vec<(u64, Bytes)>,
 }
 
@@ -238,7 +239,7 @@ impl Walk<'_> {
         for id in ids {
             let frame = frames.next().map(|frame| raw.framed.slice(frame));
             let length = frame.as_ref().map_or(0, Bytes::len);
-            // Where a length is wrong, an empty frame is more likely a hole than an event.
+            // If the lengths are damaged, an empty frame is more likely to be zeroed bytes than an event.
             match frame.filter(|frame| {
                 has_valid_checksum(frame) && (lengths_hold || length > Bodies::FRAME)
             }) {
@@ -263,7 +264,7 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// A saved index finds the bodies behind a damaged header or length.
+    /// Uses a saved index to find the bodies that come after a damaged header or length.
     fn read_by_index(&mut self, file: &File, index: &Index) {
         read_blocks(file, self.reader.manifest.salt, &index.blocks, |_, read| {
             let Ok(read) = read else { return };

@@ -1,5 +1,5 @@
-//! Packs: sealed files of the bodies that outlived their segment. Compaction and snapshots both read
-//! [`LiveBodies`] and write them with a [`PackWriter`].
+//! Packs: files that hold the live bodies from deleted segments. Compaction and snapshots both read bodies with
+//! [`LiveBodies`], and write them with a [`PackWriter`].
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ pub(super) struct BodyRun {
     pub bodies: Bodies,
 }
 
-/// Reads the live bodies of some files, and only the blocks that hold any.
+/// Reads the live bodies of some files, and skips the blocks that have none.
 pub(super) struct LiveBodies {
     data_files: VecDeque<DataFile>,
     /// The next block of the first volume.
@@ -37,7 +37,8 @@ impl LiveBodies {
         self.data_files.front().map(DataFile::name)
     }
 
-    /// Reads about `bytes`, which may yield no body at all.
+    /// Reads about `bytes` from the current file. The result may have no bodies. Returns `None` after the last
+    /// file.
     pub fn next(&mut self, bytes: u64) -> Result<Option<BodyRun>> {
         let Some(data_file) = self.data_files.front() else { return Ok(None) };
         let (mut blocks, mut ends, mut size) = (Vec::new(), Vec::new(), 0);
@@ -99,7 +100,7 @@ impl PackWriter {
         self.file.size
     }
 
-    /// Adds bodies whose ids are above all earlier ones. After an error the pack is of no use.
+    /// Adds bodies whose ids are above all earlier ones. After an error the pack must be discarded.
     pub fn write(&mut self, run: &BodyRun) -> Result<()> {
         let mut out = Vec::with_capacity(run.bodies.framed().len() * 9 / 8);
         let (mut first, mut start, mut end) = (0, 0, 0);

@@ -1,7 +1,7 @@
-//! Keeps stored data from the machine's other users: folders are 0700, and files 0600.
+//! Keeps stored data private to the user that runs Keylane: folders have mode 0700, and files 0600.
 //!
-//! Only what this user owns is changed. A mounted volume may belong to another, and then the
-//! folders that are made inside it protect the data.
+//! Only files that this user owns are changed. A mounted volume may belong to another user, and then the folders
+//! created inside it protect the data.
 
 use std::fs::{self, DirBuilder, Metadata, OpenOptions, Permissions};
 use std::io;
@@ -12,7 +12,7 @@ use std::path::Path;
 const SHARED: u32 = 0o077;
 const EVERYONE: u32 = 0o007;
 
-/// Options under which a new file is private.
+/// Options that create a file with mode 0600.
 pub fn file_options() -> OpenOptions {
     let mut options = OpenOptions::new();
     options.mode(0o600);
@@ -25,7 +25,8 @@ pub fn create_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
 
-/// The permissions that make a file or folder private, if it is this user's and needs them.
+/// The permissions that would make a file or folder private. Returns `None` if it already is, or if another user
+/// owns it.
 pub fn private_permissions(metadata: &Metadata) -> Option<Permissions> {
     let is_ours = metadata.uid() == rustix::process::geteuid().as_raw();
     (is_ours && metadata.mode() & SHARED != 0)

@@ -1,9 +1,8 @@
-//! Opens a store: finds where the log ends, and makes all that it found durable.
+//! Opens a store: finds the end of the log, and makes everything that it found durable.
 //!
-//! An unreadable entry in the last segment is a torn write, and is cut off with all behind it, unless
-//! something shows that it had been synced: the mark, the checkpoint, or the header of any later
-//! entry, each of which says how far the log was synced when it was written. Then it is damage, as is
-//! anything unreadable in any other file. Nothing is changed in a store that turns out to be damaged.
+//! An unreadable entry in the last segment is normally a torn write, so the log is truncated there. But the
+//! watermark, the checkpoint or the header of a later entry may show that the entry had been synced. Then it is
+//! damage, as is anything unreadable in any other file. A damaged store is left unchanged.
 
 use std::sync::Arc;
 
@@ -23,7 +22,7 @@ impl Store {
     /// Opens the store on `disk`, or makes an empty one.
     pub fn open(disk: Arc<dyn Disk>, mut options: Options) -> Result<Self> {
         let files = Files::new(disk);
-        // The last run may have ended between a rename and its sync.
+        // The previous process may have stopped between a rename and its sync.
         files.sync_directory()?;
         let mut repairable = Vec::new();
         let manifest = match read_manifest(&files, &mut repairable)? {
@@ -131,7 +130,8 @@ impl Manifest {
     }
 }
 
-/// Also gives the offset in the last segment from which its entries may not have been synced.
+/// Reads the index of every file. Also returns the offset in the last segment from which entries may not have been
+/// synced.
 fn read_layout(files: &Files, manifest: &Manifest, watermark: Watermark) -> Result<(Layout, u64)> {
     let mut layout = Layout { purged: manifest.purged, ..Layout::default() };
     if let Some(stored) = &manifest.checkpoint {
@@ -197,7 +197,7 @@ fn read_finished(files: &Files, salt: u32, listed: &ListedFile) -> Result<Index>
     }
 }
 
-/// Indexes the last segment, which starts with entry `next`, as far as it is whole.
+/// Indexes the last segment, which starts with entry `next`, up to its first torn entry.
 fn read_last(file: &File, salt: u32, mut next: u64, synced: u64) -> Result<(Index, u64)> {
     let (mut index, mut unsynced_from) = (Index::default(), 0);
     let mut scanner = Scanner::new(file, salt, 0, file.size()?);
@@ -234,8 +234,8 @@ pub(super) fn was_synced(file: &File, salt: u32, offset: u64, index: u64) -> Res
     Ok(false)
 }
 
-/// Cuts the last segment at `end` and syncs it. What is not known to be durable is written again
-/// first: after a failed sync, Linux still serves pages that it will never write.
+/// Truncates the last segment at `end`, and syncs it. The part that may not be durable is rewritten first, because
+/// after a failed sync Linux still serves cached pages that it will never write.
 fn rewrite_unsynced(file: &File, unsynced_from: u64, end: u64) -> Result<()> {
     const STEP: usize = 1 << 20;
     for offset in (unsynced_from..end).step_by(STEP) {
@@ -245,7 +245,7 @@ fn rewrite_unsynced(file: &File, unsynced_from: u64, end: u64) -> Result<()> {
     file.sync()
 }
 
-/// Removes what unfinished work left behind, and gives a number that no pack or checkpoint has.
+/// Deletes the files that the manifest does not list. Returns a number that no pack or checkpoint has.
 fn remove_orphans(files: &Files, layout: &Layout) -> Result<u64> {
     let checkpoint = layout.checkpoint.iter().map(|(stored, _)| stored.name);
     let mut listed: Vec<_> = layout.data_files().map(DataFile::name).chain(checkpoint).collect();

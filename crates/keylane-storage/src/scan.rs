@@ -27,7 +27,7 @@ pub(super) struct RawEntry {
     pub framed: Bytes,
 }
 
-/// An entry in which all but the bodies' own bytes has been checked.
+/// An entry of which everything has been checked except the checksums of its bodies.
 pub(super) struct ScannedEntry {
     pub offset: u64,
     pub header: Header,
@@ -37,7 +37,7 @@ pub(super) struct ScannedEntry {
 
 impl<'a> Scanner<'a> {
     pub fn new(file: &'a File, salt: u32, offset: u64, end: u64) -> Self {
-        // No file that was written here is longer than its index can say.
+        // The index stores `u32` offsets, so no valid file is longer than this.
         Self { file, salt, offset, end: end.min(u32::MAX.into()), ahead: Bytes::new() }
     }
 
@@ -53,7 +53,7 @@ impl<'a> Scanner<'a> {
         }))
     }
 
-    /// After an error the offset stays where it was.
+    /// Reads the next entry. After an error the offset is unchanged.
     pub fn next_raw(&mut self) -> Result<Option<RawEntry>> {
         if self.offset >= self.end {
             return Ok(None);
@@ -70,7 +70,7 @@ impl<'a> Scanner<'a> {
         Ok(Some(RawEntry { offset, header, records, framed }))
     }
 
-    /// Moves to the next sound header after the present offset, and returns it.
+    /// Searches for the next valid header after the current offset, and moves to it.
     pub fn next_header(&mut self) -> Result<Option<Header>> {
         while self.fill(Header::BYTES as u64 + 1)? {
             let start = self.ahead[1..].iter().position(|byte| *byte == Header::MAGIC[0]);
@@ -92,7 +92,7 @@ impl<'a> Scanner<'a> {
         self.offset += bytes;
     }
 
-    /// Whether the file has `bytes` more.
+    /// Reads ahead until `bytes` are buffered. Returns false if the file ends first.
     fn fill(&mut self, bytes: u64) -> Result<bool> {
         let left = self.end.saturating_sub(self.offset);
         if bytes <= left && (self.ahead.len() as u64) < bytes {

@@ -1,8 +1,8 @@
-//! A disk in memory that keeps no promise but those of [`Disk`], and whose faults follow a seed.
+//! An in-memory disk for tests. It gives only the guarantees of [`Disk`], and its faults are chosen by a seed.
 //!
-//! At a power loss each sector that was not synced ends up old, new or part new, each file has one of
-//! the sizes that it has had since its sync, and each change of a name is kept or not. As on Linux, a
-//! failed sync forgets that the sectors were dirty: they can be read, but will never be written.
+//! At a power loss, each unsynced sector ends up old, new or partly new. Each file has one of the sizes that it had
+//! since its last sync, and each unsynced directory change is kept or lost. As on Linux, a failed sync marks the
+//! sectors as clean: they can be read, but will never be written.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind, IoSlice};
@@ -14,7 +14,7 @@ use super::{Disk, DiskFile, Space};
 
 const SECTOR: usize = 128;
 
-/// The test's side of the disk.
+/// The handle through which a test mounts the disk and injects faults.
 #[derive(Clone)]
 pub struct SimulatedDisk(Arc<Mutex<Machine>>);
 
@@ -24,12 +24,12 @@ struct Machine {
     next_inode: u64,
     names: BTreeMap<String, u64>,
     durable_names: BTreeMap<String, u64>,
-    /// Changes of names since their sync. Each is atomic.
+    /// Directory changes since the last sync. Each is atomic.
     renamings: Vec<Vec<(String, Option<u64>)>>,
     capacity: u64,
-    /// Space taken by others.
+    /// Space that other programs use.
     foreign: u64,
-    /// Handles of an earlier process no longer work.
+    /// Identifies the current process. The handles of earlier ones fail.
     process: u64,
     changes_until_kill: Option<u64>,
     syncs_until_failure: Option<u64>,
@@ -87,12 +87,12 @@ impl SimulatedDisk {
         machine.inodes.values_mut().for_each(|inode| inode.lose_power(&mut machine.random, kept));
     }
 
-    /// Ends the process in the middle of its work, after so many more changes to the disk.
+    /// Kills the process after this many more changes to the disk.
     pub fn kill_after(&self, changes: Option<u64>) {
         self.0.lock().changes_until_kill = changes;
     }
 
-    /// Fails one sync, after so many more.
+    /// Makes one sync fail, after this many more have succeeded.
     pub fn fail_sync_after(&self, syncs: Option<u64>) {
         self.0.lock().syncs_until_failure = syncs;
     }
@@ -101,12 +101,12 @@ impl SimulatedDisk {
         self.0.lock().failed_syncs
     }
 
-    /// Counts the ends of processes.
+    /// How many times the process has been killed.
     pub fn process(&self) -> u64 {
         self.0.lock().process
     }
 
-    /// Lets others take all but `free` bytes, or makes them give everything back.
+    /// Simulates other programs using all but `free` bytes. `None` frees that space again.
     pub fn leave_free(&self, free: Option<u64>) {
         let mut machine = self.0.lock();
         machine.foreign = 0;
@@ -341,7 +341,7 @@ impl DiskFile for Handle {
         let inode = machine.inode(self.inode);
         let dirty = std::mem::take(&mut inode.dirty);
         synced?;
-        // What was cut off is gone, even if the file has grown again.
+        // Truncated bytes are gone, even if the file has grown again.
         inode.durable.truncate(inode.sizes.drain(..).min().unwrap_or(usize::MAX));
         inode.durable.resize(inode.bytes.len(), 0);
         dirty.into_iter().for_each(|sector| inode.persist(sector, SECTOR));

@@ -1,5 +1,5 @@
-//! A snapshot is a checkpoint and the bodies that it needs, as a stream of numbered, checked chunks.
-//! It brings a replica up to date, and it is what a backup holds.
+//! Exports and imports snapshots. A snapshot is a checkpoint and the bodies that it needs, as a stream of numbered,
+//! checksummed chunks. It is used to bring a replica up to date, and as the content of a backup.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -90,9 +90,10 @@ impl Store {
         })
     }
 
-    /// Makes a snapshot that has arrived whole the checkpoint, atomically. If the log holds the
-    /// snapshot's last entry, it stays, since it has the same bodies. Otherwise the snapshot replaces
-    /// everything but the vote. Nothing may be appended meanwhile.
+    /// Atomically makes a complete import the checkpoint. Nothing may be appended meanwhile.
+    ///
+    /// If the log contains the snapshot's last entry, the log is kept, because it has the same bodies. Otherwise
+    /// the snapshot replaces everything except the vote.
     pub fn install(&self, import: Import) -> Result<Checkpoint> {
         let Import { checkpoint: Some(checkpoint), ended: true, state, live, packs, .. } = import
         else {
@@ -108,7 +109,7 @@ impl Store {
             self.flush_through(last.index)?;
             self.change_layout(|layout| {
                 layout.checkpoint = Some(stored.clone());
-                // What is live in each file is worked out again by the next checkpoint.
+                // The next checkpoint measures the live size of each file again.
                 layout.sealed.iter_mut().chain(&mut layout.log).for_each(|it| it.live = None);
             })?;
         } else {
@@ -172,12 +173,12 @@ impl Iterator for Export {
     }
 }
 
-/// Checks that chunks are sound, in order and all there.
+/// Verifies that a snapshot's chunks are undamaged, in order and complete.
 #[derive(Default)]
 pub struct ChunkVerifier {
-    /// How many have passed.
+    /// How many chunks have been verified.
     chunks: u64,
-    /// What the last one counted.
+    /// The number of bodies that the final chunk declared.
     bodies: Option<u64>,
 }
 
@@ -223,9 +224,9 @@ impl Import {
         self.ended
     }
 
-    /// Takes the next chunk. After an error the import is of no use.
+    /// Adds the next chunk. After an error the import must be discarded.
     pub fn push(&mut self, chunk: Bytes) -> Result<()> {
-        // Every later chunk is refused unless this one goes well.
+        // If this chunk fails, `FAILED` stays in place and refuses all later chunks.
         let mut check = std::mem::replace(&mut self.check, ChunkVerifier::FAILED);
         match check.open(&chunk)? {
             Chunk::Start { checkpoint, .. } => self.checkpoint = Some(checkpoint),

@@ -1,15 +1,16 @@
-//! When the disk counts as full, and when a checkpoint is due.
+//! Decides when the disk counts as full, and when a checkpoint is due.
 //!
-//! Pushes are refused while less than the reserve is free: enough for a segment of acks, a pack and a
-//! checkpoint, which is all that draining needs. In case something else takes that too, a ballast
-//! file holds more, and is given up when a write finds no room. Time is counted in ticks.
+//! Pushes are refused while less than the *reserve* is free. The reserve fits a segment of acks, a pack and a
+//! checkpoint, which is all that draining a queue needs. If another program uses that space too, the store deletes
+//! its *ballast* file to get more. This module counts time in calls of [`Store::tick`].
 
 use super::files::BALLAST;
 use super::manifest::Layout;
 use super::state::next_index;
 use super::{Result, Store};
 
-/// Ticks without an append after which a store is idle, and between tries of a failing checkpoint.
+/// The ticks without an append after which a store is idle. It is also the delay before a failed checkpoint is
+/// retried.
 const IDLE_TICKS: u32 = 8;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,11 +21,11 @@ pub struct Usage {
     pub checkpoint_bytes: u64,
     /// What a restart would read again.
     pub replay_bytes: u64,
-    /// Of the disk, at the last tick.
+    /// The free space of the disk, at the last tick.
     pub free_bytes: u64,
     /// Pushes are refused when less than this is free.
     pub reserve_bytes: u64,
-    /// The memory that finding bodies takes.
+    /// The memory that the indexes use.
     pub index_bytes: u64,
 }
 
@@ -54,12 +55,12 @@ impl FreeSpace {
 }
 
 impl Store {
-    /// Whether pushes should be refused. It ends by itself once there is room again.
+    /// Whether pushes should be refused. This clears by itself once there is space again.
     pub fn is_full(&self) -> bool {
         self.state().room.is_full()
     }
 
-    /// Whether nothing has been appended for some seconds, so that whatever that left to do is done.
+    /// Whether nothing has been appended for some seconds, so that background work can run less often.
     pub fn is_idle(&self) -> bool {
         let room = &self.state().room;
         room.idle_ticks >= 2 * IDLE_TICKS && room.checkpoint_delay_ticks == 0 && !room.is_full()
@@ -86,8 +87,8 @@ impl Store {
         }
     }
 
-    /// Whether a checkpoint would now pay for itself, in recovery time or in disk space. `live_bytes`
-    /// is the size of the bodies that are still needed.
+    /// Whether a checkpoint would now save enough recovery time or disk space to be worth writing. `live_bytes` is
+    /// the size of the bodies that are still needed.
     pub fn checkpoint_due(&self, live_bytes: u64) -> bool {
         let state = self.state();
         let (layout, room) = (&state.layout, &state.room);
@@ -109,7 +110,7 @@ impl Store {
         dead >= worth_freeing || replay_bytes(layout) >= (4 * segment).max(2 * cost)
     }
 
-    /// Measures the free space and syncs the mark. Call it a few times a second.
+    /// Measures the free space, and syncs the watermark. Call it a few times a second.
     pub fn tick(&self) -> Result<()> {
         self.sync_watermark()?;
         let state = self.state();
@@ -121,24 +122,24 @@ impl Store {
             (data.min(2 * max_ballast).next_power_of_two() / 2).max(segment / 128).min(max_ballast)
         };
 
-        // A disk that cannot say is taken to have room, until a write finds none.
+        // If the free space is unknown, assume that there is enough until a write fails.
         let free = || self.0.files.disk.space().map_or(u64::MAX, |space| space.free);
         let held = self.resize_ballast(ballast(stored), free().saturating_sub(reserve));
-        // Space that the ballast gave up is for draining, so pushes wait until it is back. They may fill the
-        // disk before the next tick, so they also leave what the ballast of a full disk needs.
+        // Space that the ballast freed is for draining, so pushes wait until the ballast is restored. Pushes may
+        // fill the disk before the next tick, so reserve the ballast that a full disk would need.
         let free = free();
         let reserve = reserve + ballast(stored.saturating_add(free)).saturating_sub(held);
 
         let state = &mut *self.state();
         let spare = free.saturating_sub(reserve + state.unwritten_bytes as u64);
         let room = &mut state.room;
-        // The margin keeps a disk at the brink from going back and forth with every push.
+        // The margin keeps a nearly full disk from switching between full and not full with every push.
         room.spare = if room.is_full() && spare < segment / 4 { 0 } else { spare };
         room.free = free;
         room.idle_ticks = room.idle_ticks.saturating_add(1);
         room.checkpoint_delay_ticks = room.checkpoint_delay_ticks.saturating_sub(1);
         if room.idle_ticks == IDLE_TICKS {
-            // Whoever has not read the newest entries by now is in no hurry.
+            // The store is idle, so drop the cached entries. A late reader can get them from the disk.
             state.written(&[], 0);
         }
         Ok(())
@@ -148,12 +149,12 @@ impl Store {
         self.0.options.segment_bytes / 16
     }
 
-    /// The next checkpoint may be larger than the last by some of what was logged since.
+    /// The next checkpoint may be larger than the last one, by a part of what was logged since.
     fn reserve(&self, layout: &Layout) -> u64 {
         3 * self.0.options.segment_bytes + layout.checkpoint_bytes() + replay_bytes(layout) / 2
     }
 
-    /// Returns the size that it has afterwards.
+    /// Returns the new size of the ballast.
     fn resize_ballast(&self, wanted: u64, spare: u64) -> u64 {
         let disk = &self.0.files.disk;
         let size = disk.open(BALLAST).and_then(|file| file.size()).unwrap_or(0);

@@ -1,4 +1,4 @@
-//! What the store knows without asking the disk. Its lock is never held across I/O.
+//! The store's in-memory state. Its lock is never held during I/O.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -10,13 +10,13 @@ use super::manifest::Layout;
 use super::space::FreeSpace;
 use super::{Entry, Error, LogId, Payload, Result};
 
-/// With a segment of the largest size, an entry of this one still ends at an offset that fits a `u32`.
+/// The limit for both an entry and a segment, so that the end of the last entry still fits a `u32` offset.
 pub(super) const MAX_ENTRY_BYTES: usize = 1 << 30;
 
 #[derive(Default)]
 pub(super) struct State {
     pub layout: Layout,
-    /// The newest entries. The last `unwritten` of them are nowhere else.
+    /// The newest entries. The last `unwritten` of them are not on the disk yet.
     tail: VecDeque<Entry>,
     tail_bytes: usize,
     unwritten: usize,
@@ -27,17 +27,17 @@ pub(super) struct State {
     pub committed: Option<LogId>,
     pub vote: Option<Bytes>,
     pub room: FreeSpace,
-    /// How often the log has been cut short.
+    /// How many times the log has been truncated or restarted.
     pub truncations: u64,
 }
 
-/// The index after `id`, or the first of all.
+/// The index after `id`, or 0 for `None`.
 pub(super) fn next_index(id: Option<LogId>) -> u64 {
     id.map_or(0, |id| id.index.saturating_add(1))
 }
 
 impl State {
-    /// Takes the log to be what the layout's files hold.
+    /// Drops the cached entries, and recomputes the state from the layout's files.
     pub fn reset(&mut self) {
         self.tail.clear();
         (self.tail_bytes, self.unwritten, self.unwritten_bytes) = (0, 0, 0);
@@ -90,7 +90,7 @@ impl State {
         self.unwritten().next().map_or(next_index(self.last), |entry| entry.id.index)
     }
 
-    /// Notes that `entries` are durable, and forgets old ones beyond `keep` bytes.
+    /// Marks `entries` as durable, and keeps at most `keep` bytes of durable entries in memory.
     pub fn written(&mut self, entries: &[Entry], keep: usize) {
         self.unwritten -= entries.len();
         self.unwritten_bytes -= entries.iter().map(Entry::size).sum::<usize>();

@@ -1,7 +1,8 @@
-//! The synchronous core: no threads, no clock, and no I/O but through its [`Disk`](super::Disk).
+//! The synchronous storage engine. It starts no thread, reads no clock, and does all I/O through its
+//! [`Disk`](super::Disk).
 //!
-//! This file has the calls that read the log. Those that change it are in `writer`, and the rest in
-//! the module of their noun.
+//! This file has the methods that append to the log and read it. Flushing and truncation are in `writer.rs`, and
+//! the other methods are in the module for their topic.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -19,12 +20,12 @@ use super::{Entry, Error, LogId, Result};
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// The size at which the log moves on to a new file, and the unit of every other size: of the
-    /// reserve, of packs and of the log between checkpoints. On a small disk it is lowered to fit.
+    /// The size at which the log starts a new segment. The reserve, the packs and the distance between checkpoints
+    /// are all sized from it. It is reduced on a small disk.
     pub segment_bytes: u64,
     /// How much of the written log stays in memory, for applying and replicating.
     pub tail_bytes: usize,
-    /// Starts the checksums of a new store's headers. Must not be known to producers.
+    /// Seeds the header checksums of a new store. Producers must not know it.
     pub salt: u32,
 }
 
@@ -37,7 +38,8 @@ impl Default for Options {
 /// What entries are read for, which decides how much of them is checked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
-    /// Their bodies are only counted, so a damaged one costs its own key and not the whole start.
+    /// Bodies are not verified, so that a damaged body holds only its own key, and does not stop the server from
+    /// starting.
     Apply,
     /// Every byte is checked.
     Send,
@@ -51,14 +53,14 @@ pub struct Store(pub(super) Arc<Shared>);
 pub(super) struct Shared {
     pub compactor: Mutex<Compactor>,
     pub writer: Mutex<Writer>,
-    /// Shared by reads of files, and held alone to cut the log short.
+    /// Readers of files share this lock. Truncating the log takes it exclusively.
     pub reading: RwLock<()>,
     pub state: Mutex<State>,
     pub files: Files,
     pub watermark: File,
     pub options: Options,
     pub salt: u32,
-    /// For the next pack or checkpoint.
+    /// The number of the next pack or checkpoint.
     pub next_number: AtomicU64,
     pub closing: AtomicBool,
 }
@@ -69,7 +71,8 @@ impl Store {
         self.state().last
     }
 
-    /// After a restart this may be earlier than it was, and the entries since then are back.
+    /// The last purged entry. After a restart it may be an earlier one, and the entries after that are in the log
+    /// again.
     pub fn purged(&self) -> Option<LogId> {
         self.state().layout.purged
     }
@@ -83,7 +86,7 @@ impl Store {
         self.state().vote.clone()
     }
 
-    /// After a restart this may be earlier than it was, but not earlier than the checkpoint.
+    /// The last committed entry. After a restart it may be an earlier one, but never earlier than the checkpoint.
     pub fn committed(&self) -> Option<LogId> {
         self.state().committed
     }
@@ -108,15 +111,15 @@ impl Store {
         self.state().unwritten_bytes
     }
 
-    /// [`Self::entries`], if that needs no disk.
+    /// Like [`Self::entries`], but returns `None` unless the entries are in memory.
     pub fn recent_entries(&self, range: Range<u64>, max_bytes: usize) -> Option<Vec<Entry>> {
         let (state, mut page) = (self.state(), Page::new(max_bytes));
         state.recent(state.clamp(range))?.all(|entry| page.add(entry.clone()));
         Some(page.entries)
     }
 
-    /// The entries from the start of `range` that fit `max_bytes`, and at least one if there is one.
-    /// What is purged or not yet appended is left out.
+    /// Reads entries from the start of `range`, up to `max_bytes` but at least one. Entries that are purged or not
+    /// yet appended are left out.
     pub fn entries(
         &self,
         mut range: Range<u64>,
@@ -174,7 +177,7 @@ impl Store {
         self.0.next_number.fetch_add(1, Relaxed)
     }
 
-    /// Makes long work give up.
+    /// Makes long-running work, such as writing a checkpoint, stop early.
     pub(super) fn begin_closing(&self) {
         self.0.closing.store(true, Relaxed);
     }

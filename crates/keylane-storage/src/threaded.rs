@@ -1,4 +1,4 @@
-//! A [`Store`] on threads of its own: one writes the log, a few read, one keeps house.
+//! Runs a [`Store`] on background threads: one writes the log, two read, and one writes checkpoints and compacts.
 
 use std::io::{self, Write};
 use std::ops::{Deref, Range};
@@ -16,9 +16,9 @@ use super::{
 };
 
 const READERS: usize = 2;
-/// How often free space is measured and the mark is synced.
+/// How often free space is measured and the watermark is synced.
 const TICK: Duration = Duration::from_millis(250);
-/// The same for a store that is resting, until its next append.
+/// The tick of an idle store, until its next append.
 const IDLE_TICK: Duration = Duration::from_secs(4);
 /// Appends wait while this much is not yet written.
 const UNWRITTEN_BYTES: usize = 64 << 20;
@@ -26,18 +26,18 @@ const UNWRITTEN_BYTES: usize = 64 << 20;
 type Job = Box<dyn FnOnce(&Store) + Send>;
 type Flushed = Box<dyn FnOnce(Result<()>) + Send>;
 
-/// A shard's storage. Cheap to clone.
+/// A shard's storage. It is cheap to clone.
 ///
-/// It dereferences to the [`Store`], for the calls that touch no disk: `last`, `purged`, `log_id`,
-/// `vote`, `committed`, `set_committed`, `last_checkpoint`, `checkpoint_due`, `is_full`, `is_resting`,
-/// `usage` and `failure`; and for `read_checkpoint`, `export` and `import`, which block.
+/// It dereferences to the [`Store`], whose getters do no I/O. Note that `read_checkpoint`, `export` and `import`
+/// block.
 #[derive(Clone)]
 pub struct Storage(Arc<Threads>);
 
 struct Threads {
     store: Store,
     written: Arc<Notify>,
-    // The callers bound these queues: by `UNWRITTEN_BYTES`, by awaiting, or by the shard's cache.
+    // These channels are bounded by their callers: by `UNWRITTEN_BYTES`, by awaiting the result, or by the shard's
+    // limit on fetches.
     writer: Sender<Message<Flushed>>,
     readers: Sender<Message<Job>>,
     maintenance: Sender<Message<Job>>,
@@ -70,8 +70,8 @@ impl Storage {
         Ok(Self(Arc::new(Threads { store, written, writer, readers, maintenance, handles })))
     }
 
-    /// For a simulation, where time is not real. Each call of the closure does the work that is waiting
-    /// and, if it is given `true`, what is otherwise done on a timer.
+    /// Opens a store without threads, for tests with a simulated clock. Each call of the returned closure runs the
+    /// waiting work. If its argument is true, it also runs the periodic work.
     #[cfg(feature = "simulation")]
     pub fn without_threads(
         disk: Arc<dyn Disk>,
@@ -97,8 +97,8 @@ impl Storage {
         Ok((Self(Arc::new(threads)), work))
     }
 
-    /// Adds entries, which are readable on return. `flushed` is called on the writer's thread once
-    /// they are durable, in the order of the appends. Waits only while the disk is far behind.
+    /// Appends entries, which can be read as soon as this returns. The writer thread calls `flushed` once they are
+    /// durable, in the order of the appends. This waits only while the disk is far behind.
     pub async fn append(
         &self,
         entries: Vec<Entry>,
@@ -115,8 +115,7 @@ impl Storage {
         self.0.writer.send(Some(Box::new(flushed))).map_err(|_| closed())
     }
 
-    /// The entries from the start of `range` that fit `max_bytes`, and at least one if there is one.
-    /// What is purged or not yet appended is left out.
+    /// Like [`Store::entries`], on a reader thread if the entries are not in memory.
     pub async fn entries(
         &self,
         range: Range<u64>,
@@ -136,8 +135,8 @@ impl Storage {
         self.retry_while_full(move |store| store.truncate_after(index)).await
     }
 
-    /// Forgets the entries through `last`, which may lie beyond the log's end. Disk space comes back
-    /// only for what is both purged and covered by a checkpoint.
+    /// Purges the entries through `last`, which may be beyond the end of the log. Disk space is reclaimed only for
+    /// entries that a checkpoint also covers.
     pub async fn purge(&self, last: LogId) -> Result<()> {
         self.retry_while_full(move |store| store.purge(last)).await
     }
@@ -156,8 +155,8 @@ impl Storage {
         let _ = self.0.readers.send(Some(Box::new(move |store| done(store.bodies(&ids)))));
     }
 
-    /// Durably replaces the checkpoint: `write` is `|out, live| frozen.write(out, live)`, for the state
-    /// with everything through `checkpoint.last` applied. After [`Error::Full`] the old one stands.
+    /// Runs [`Store::checkpoint`] on the maintenance thread. `write` must produce the state with every entry
+    /// through `checkpoint.last` applied.
     pub async fn checkpoint(
         &self,
         checkpoint: Checkpoint,
@@ -166,7 +165,7 @@ impl Storage {
         run(&self.0.maintenance, move |store| store.checkpoint(checkpoint, write)).await
     }
 
-    /// Makes a snapshot that has arrived whole the checkpoint. See [`Store::install`].
+    /// Runs [`Store::install`] on the maintenance thread.
     pub async fn install(&self, import: Import) -> Result<Checkpoint> {
         run(&self.0.maintenance, move |store| store.install(import)).await
     }
@@ -185,7 +184,7 @@ impl Storage {
         self.0.close();
     }
 
-    /// Runs a change that Raft cannot do without, waiting for room on the disk if it must.
+    /// Runs a change that Raft needs in order to continue. If the disk is full, it waits and retries.
     async fn retry_while_full(
         &self,
         change: impl Fn(&Store) -> Result<()> + Clone + Send + 'static,
@@ -253,7 +252,7 @@ async fn run<T: Send + 'static>(
     result.await.map_err(|_| closed())?
 }
 
-/// Group commit: whatever was appended during one sync shares the next.
+/// The writer thread. It does group commit: all entries that were appended during one sync share the next sync.
 fn write(store: &Store, flushes: &Receiver<Message<Flushed>>, written: &Notify) {
     let mut open = true;
     while open && let Ok(first) = flushes.recv() {
@@ -272,6 +271,7 @@ fn write(store: &Store, flushes: &Receiver<Message<Flushed>>, written: &Notify) 
     let _ = store.tick();
 }
 
+/// The maintenance thread. It runs checkpoint jobs, the tick and compaction.
 fn maintain(store: &Store, jobs: &Receiver<Message<Job>>) {
     let (mut next_tick, mut pause, mut last_error) = (Instant::now(), TICK, None);
     loop {
@@ -287,7 +287,7 @@ fn maintain(store: &Store, jobs: &Receiver<Message<Job>>) {
             ticked = store.tick();
         }
         pause = match ticked.and_then(|()| store.compact()) {
-            // Resting as long as it worked leaves the log at least half of the disk's time.
+            // Pausing for as long as the step took leaves at least half of the disk's time to the log.
             Ok(true) => began.elapsed().min(TICK),
             Ok(false) if store.is_idle() => IDLE_TICK,
             Ok(false) => TICK,

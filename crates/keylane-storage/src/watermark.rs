@@ -1,8 +1,8 @@
-//! The mark: how far the log is known to be synced, and to be committed.
+//! The watermark file, `mark`: how far the log is known to be synced and committed.
 //!
-//! It is rewritten after every flush and synced a few times a second, so it costs a commit nothing.
-//! It may say too little, or be unreadable after a power loss. It never says too much, and that is
-//! what lets recovery tell damage to the last entries from a write that never finished.
+//! It is rewritten after every flush, but synced only a few times a second, so it adds no latency to a commit.
+//! After a power loss it may be too low, or unreadable, but it is never too high. Recovery uses it to distinguish
+//! damage to the last entries from a torn write.
 
 use bytes::{Buf, BufMut};
 
@@ -11,7 +11,7 @@ use super::{Damage, Result};
 
 pub(super) const WATERMARK: &str = "mark";
 
-/// Each is the index of the first entry of which it is not known.
+/// Each field is the index of the first entry that is not known to be synced, or committed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Watermark {
     pub synced: u64,

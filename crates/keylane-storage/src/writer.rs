@@ -1,8 +1,7 @@
-//! Changes to the log: flushing, moving to a new segment, cutting short, purging, and the vote.
+//! Writes the log: flushing, starting a new segment, truncating, purging, and saving the vote.
 //!
-//! A group of entries is written only once the group before it is synced, and a segment is made only
-//! once the one before it is whole. So all that a power loss can tear is the last group of the last
-//! segment.
+//! A group of entries is written only after the previous group is synced, and a segment is created only after the
+//! previous one is complete. So a power loss can tear only the last group of the last segment.
 
 use std::sync::Arc;
 
@@ -17,13 +16,14 @@ use super::{Entry, Error, LogId, Result, Store};
 
 pub(super) const VOTE: &str = "vote";
 
-/// A sync is cheapest when it changes neither a file's size nor its blocks. So small groups go into
-/// space that was filled with zeros beforehand; for large ones that would cost more than it saves.
+/// A sync is cheapest when it changes neither the size of a file nor its blocks. So the writer fills this much
+/// space ahead with zeros, for small groups. For large groups, that would cost more than it saves.
 const ZEROS_AHEAD: u64 = 128 << 10;
 const SMALL_GROUP: u64 = 32 << 10;
-/// A large group would soon use the zeros up, so there are none until this many small ones have followed it.
+/// After a large group, no zeros are written until this many small groups have followed.
 const SMALL_GROUPS_BEFORE_ZEROS: u8 = 8;
-/// Written at once, they would be cached in large pieces, which every later sync has to go through.
+/// Zeros are written one page at a time. Larger writes get larger units in the page cache, which slows every later
+/// sync.
 static ZEROS: [u8; 4 << 10] = [0; _];
 
 pub(super) struct Writer {
@@ -31,7 +31,7 @@ pub(super) struct Writer {
     pub file: File,
     /// How far it has been written, with entries or with zeros.
     pub filled: u64,
-    /// What is left of [`SMALL_GROUPS_BEFORE_ZEROS`].
+    /// How many more small groups must be written before zeros are written again.
     pub small_groups_needed: u8,
     pub watermark: Watermark,
     pub watermark_is_synced: bool,
@@ -62,7 +62,7 @@ impl Store {
         self.truncate_files(&mut writer, cut.start).map_err(|error| self.stop_on(error))
     }
 
-    /// Forgets the entries through `last`. If that is beyond the end, the log goes on from there.
+    /// Purges the entries through `last`. If that is beyond the end of the log, the log restarts after it.
     pub fn purge(&self, last: LogId) -> Result<()> {
         if last.index < next_index(self.purged()) {
             return Ok(());
@@ -85,7 +85,7 @@ impl Store {
         Ok(())
     }
 
-    /// Brings the mark up to date, without waiting for the disk. Call it after a flush is reported.
+    /// Writes the watermark, without syncing it. Call this after reporting a flush.
     pub fn write_watermark(&self) {
         let mut writer = self.0.writer.lock();
         let state = self.state();
@@ -125,7 +125,8 @@ impl Store {
         let segment_bytes = self.0.options.segment_bytes;
         let size = self.state().layout.active().index.size;
         if size >= segment_bytes {
-            // Running out of file descriptors for a moment is no reason to stop.
+            // If the new segment cannot be created, for example for lack of file descriptors, keep using the old
+            // one.
             match self.roll(writer) {
                 Err(Error::Io { .. }) if size < MAX_ENTRY_BYTES as u64 => {}
                 rolled => rolled?,
@@ -160,7 +161,7 @@ impl Store {
             SMALL_GROUPS_BEFORE_ZEROS
         };
         if end > writer.filled {
-            // A new server's files stay small: the zeros at most double them.
+            // The zeros at most double the file, so that a new server's files stay small.
             let filled = (end + end.clamp(4 << 10, ZEROS_AHEAD)).min(segment_bytes).max(end);
             let zero =
                 |at| writer.file.try_write(at, &ZEROS[..ZEROS.len().min((filled - at) as usize)]);
@@ -177,7 +178,7 @@ impl Store {
         Ok(())
     }
 
-    /// Ends the last segment and starts the next.
+    /// Closes the active segment, and starts a new one.
     pub(super) fn roll(&self, writer: &mut Writer) -> Result<()> {
         let state = self.state();
         let size = state.layout.active().index.size;
@@ -199,8 +200,8 @@ impl Store {
         Ok(())
     }
 
-    /// Starts an empty log after `last`, with one more `change` in the same step. The old segments are
-    /// sealed. The caller holds the keeper's lock.
+    /// Starts an empty log after `last`, and applies `change` in the same manifest. The old segments are sealed.
+    /// The caller must hold the compactor's lock.
     pub(super) fn restart_log(
         &self,
         writer: &mut Writer,
@@ -226,7 +227,7 @@ impl Store {
         self.0.watermark.sync()
     }
 
-    /// Removes the entries from `first` on, last first, so that a crash leaves no hole.
+    /// Removes the entries from `first` on. Later segments are deleted first, so that a crash leaves no gap.
     fn truncate_files(&self, writer: &mut Writer, first: u64) -> Result<()> {
         let _reading = self.0.reading.write();
         let mut log = self.state().layout.log.clone();

@@ -1,53 +1,56 @@
-//! Workers that other shards serve too. Whoever joins them to the queue's parts divides their room: a balancer
-//! says when it could use more, and keeps within what it is allowed.
+//! Shares a worker among the partitions of a queue.
+//!
+//! The node that serves the worker's stream divides its handlers and credit. Each balancer stays within its
+//! [`Allowance`], and sends a [`CreditRequest`] when it could use more.
 
 use std::time::Duration;
 
 use super::{ActiveBalancer, Effect, Worker, WorkerId};
 use crate::ledger::{OnOverflow, Time};
 
-/// While keys go on waiting, the number of workers that have been asked doubles this often.
+/// While keys keep waiting, the number of workers that are asked for credit doubles this often.
 const ASK_MORE: Duration = Duration::from_millis(4);
 
 /// How much of a worker one shard may use.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Allowance {
-    /// Leases that count as having a handler.
+    /// The handlers that this shard may keep busy.
     pub handlers: u32,
-    /// Events that suit the worker's pace.
+    /// How many events the shard should keep in the inbox, given the worker's speed.
     pub prefetch: u32,
-    /// Events, whatever its pace.
+    /// The most events that the shard may have in the inbox.
     pub credit: u32,
     /// No other shard has events in the inbox, or may send any.
     pub alone: bool,
 }
 
-/// What a shard would like of a worker.
+/// What a shard needs from a worker.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CreditRequest {
-    /// Keys wait that the worker could take.
+    /// Keys that the worker could take are waiting.
     pub waiting: bool,
-    /// A suspect is to be tried, or is being tried, with no other event in the inbox.
+    /// The shard needs the whole inbox, to try a suspect with no other event.
     pub alone: bool,
     pub inbox_target: Duration,
 }
 
+/// The state of a worker that other partitions use too.
 #[derive(Debug, Default)]
 pub(super) struct SharedWorker {
     pub allowance: Allowance,
     pub last_request: CreditRequest,
-    /// The worker's whole concurrency.
+    /// The worker's concurrency over all partitions.
     pub concurrency: u32,
 }
 
 #[derive(Default)]
 pub(super) struct CreditRequests {
-    /// How many workers are to have been asked by now, and when that doubles.
+    /// How many workers should have been asked for credit by now, and when that number doubles.
     quota: usize,
     pub again: Option<Time>,
-    /// Some worker has been told of an appetite that still stands, or is yet to be told anything.
+    /// Whether some worker has a request that is still open, or has not been sent its first one.
     pub outstanding: bool,
-    /// Leases sit unstarted, and would be recalled if this shard knew of a free handler.
+    /// Whether some leases wait for a handler, and would be recalled if this shard had a free one.
     pub has_unstarted: bool,
     /// The worker that the next suspect waits for.
     pub isolating: Option<WorkerId>,
@@ -63,7 +66,8 @@ impl ActiveBalancer<'_> {
         (worker.concurrency, worker.max_inbox) = (allowance.handlers, allowance.credit);
     }
 
-    /// After a dispatch. A few keys are no reason to ask a thousand workers, so it begins with as many as wait.
+    /// Updates each worker's credit request after a dispatch. It starts by asking one worker for each waiting key,
+    /// so that a few keys do not cause requests to a thousand workers.
     pub(super) fn request_credit(&mut self) {
         if self.queue.partition().count() == 1 {
             return;
@@ -101,7 +105,7 @@ impl ActiveBalancer<'_> {
         for (id, worker) in &mut state.workers {
             let mut waiting = eligible(worker);
             if waiting && !asked(worker) {
-                // Each of those that are left is as likely to be chosen.
+                // Choose uniformly among the workers that have not been asked.
                 waiting = self.context.random.usize(..fresh) < more;
                 (fresh, more) = (fresh - 1, more - usize::from(waiting));
             }

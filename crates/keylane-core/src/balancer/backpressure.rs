@@ -1,19 +1,20 @@
-//! Holds grants back while earlier ones have not been read, so that they stay within the node's reply budget.
+//! Stops granting while workers have not read earlier grants, so that replies stay within the node's budget.
 
 use std::time::Duration;
 
 use super::{ActiveBalancer, WorkerId};
 use crate::limits::KIB;
 
-/// Nothing tells a balancer when a reply has been read, so while it waits for that it looks this often.
+/// A balancer is not notified when a reply is read, so it polls at this interval while it waits.
 const RECHECK: Duration = Duration::from_millis(10);
-/// One worker may have unread this fraction of what is free, so that a few that do not read leave room for the rest.
+/// One worker may use `1 / SHARES` of the free budget, so that a few workers that do not read cannot block the
+/// rest.
 const SHARES: usize = 8;
-/// However little is free, a worker that has read everything is sent this much.
+/// A worker that has read everything may be sent this much, even if the budget is almost used up.
 const MIN_WINDOW: usize = 256 * KIB;
 
 impl ActiveBalancer<'_> {
-    /// Before a dispatch.
+    /// Reads the free budget, and rechecks the workers that were backed up. It runs before each dispatch.
     pub(super) fn measure_reply_room(&mut self) {
         self.state.reply_room = self.context.replies.free();
         for id in std::mem::take(&mut self.state.backed_up) {
@@ -29,7 +30,7 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// After a dispatch.
+    /// Sets the timer for the next check, if the dispatch was held back.
     pub(super) fn await_reply_room(&mut self) {
         let waits = self.state.reply_room == 0 || !self.state.backed_up.is_empty();
         let has_work =

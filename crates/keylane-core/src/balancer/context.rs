@@ -1,4 +1,4 @@
-//! What the balancers of one shard share, and what they ask of it.
+//! The state that the balancers of one shard share, and the effects that they ask the shard to perform.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -12,17 +12,17 @@ use crate::limits::NOTES_PER_SECOND;
 use crate::reply_budget::{Charge, ReplyBudget};
 
 pub struct Context {
-    /// Records go here.
+    /// The batch that new records are added to.
     pub draft: BatchBuilder,
     /// The sequence number of the last batch that was applied.
     pub applied: u64,
-    /// The ledger's version once the draft is applied. No record of a later one may be proposed.
+    /// The ledger's version once `draft` is applied. Records of a later version must not be proposed.
     pub version: u32,
-    /// Reserved and not yet used.
+    /// Fencing tokens that are reserved and not yet used.
     pub tokens: Range<u64>,
-    /// Whether leases may be granted now: the leader has proof that it still leads.
+    /// Whether the Raft leader lease is valid. Leases are granted to workers only while it is.
     pub has_leader_lease: bool,
-    /// Since when the shard has taken no requests, renewals included, because its disk is behind.
+    /// Set while the shard takes no requests because its disk is behind. Workers' renewals are delayed too.
     pub blocked_since: Option<Time>,
     pub replies: ReplyBudget,
     pub effects: Vec<Effect>,
@@ -36,13 +36,14 @@ pub struct Context {
 /// Something for the shard to do.
 #[derive(Debug)]
 pub enum Effect {
-    /// Fetch the bodies and send the runs, asking [`super::ActiveBalancer::send`] about each as it goes out.
+    /// Fetch the bodies and send the runs, once batch `after_batch` is applied. Call
+    /// [`super::ActiveBalancer::send`] for each run as it goes out.
     Deliver {
         to: WorkerId,
         pull: Option<PullId>,
         runs: Vec<Run>,
         after_batch: u64,
-        /// To be kept until the runs have left the shard's hands.
+        /// The shard holds this until the runs have been written to the client.
         charge: Charge,
     },
     Lost(WorkerId, Token),
@@ -55,7 +56,7 @@ pub enum Effect {
     JobDone(u64),
 }
 
-/// Consecutive events of one key: a new lease, or more under an old one.
+/// Consecutive events of one key, sent either as a new lease or as an extension of an existing one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Run {
     pub key: String,
@@ -63,7 +64,7 @@ pub struct Run {
     pub ttl: Duration,
     pub state: Bytes,
     pub events: SmallVec<[EventId; 2]>,
-    /// Of the first event. Those behind it have never failed.
+    /// The attempt number of the first event. The events after it have never failed.
     pub attempt: u32,
     /// How many of the first events a handler may have seen before.
     pub redelivered: usize,
@@ -97,7 +98,7 @@ impl Note {
     pub const BANNED: &str = "banned";
     /// A payload could not be read. There is no queue if it was read for an operator.
     pub const DAMAGED: &str = "damaged";
-    /// Notes came too fast. The detail is how many were left out; there is no queue.
+    /// Notes exceeded their rate limit. The detail is the number that were dropped, and there is no queue.
     pub const DROPPED: &str = "dropped";
 }
 
@@ -120,7 +121,8 @@ impl Context {
         }
     }
 
-    /// Paces notes, the everyday kinds first, so that they cannot crowd out the rare ones.
+    /// Applies the rate limit for notes. Common kinds reach their limit first, so that they cannot crowd out rare
+    /// ones.
     pub(super) fn may_note(&mut self, kind: &'static str, now: Time) -> bool {
         let second = now.as_micros() / 1_000_000;
         if second != self.note_second {

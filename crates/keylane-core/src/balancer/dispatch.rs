@@ -1,4 +1,4 @@
-//! Which lane goes next, and to which worker.
+//! Chooses which ready lane is leased next, and to which worker.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -11,14 +11,14 @@ use super::lane_state::Place;
 use super::{ActiveBalancer, Worker, WorkerId, WorkerStatus};
 use crate::ledger::{LaneId, OnOverflow, Queue, WARM_BATCH};
 
-/// A dispatch stops once it has met this many events that have run out, and goes on when their records are
-/// applied. Otherwise a whole backlog could end up in one batch.
+/// A dispatch stops after it finds this many expired events, and continues once their records are applied.
+/// Otherwise a whole backlog could end up in one batch.
 const EXPIRED_AT_ONCE: u64 = 16_384;
 
-/// How long other keys are kept out of an inbox to make room for a suspect, and again while it runs.
+/// How long other keys are kept out of an inbox to make room for a suspect, and again while the suspect runs.
 ///
-/// The time doubles with each loss in company. So an innocent event that is merely slow delays the others only briefly, while
-/// one that kills its worker, however slowly, is in the end alone when it does.
+/// The time doubles each time the suspect is lost together with other events. So an event that is merely slow
+/// delays the others only briefly, while one that slowly kills its worker is eventually alone when it does.
 pub(super) fn isolation_time(queue: &Queue, lane: LaneId) -> Duration {
     let shared_losses =
         queue.lanes()[lane].retry_state().map_or(0, |retry_state| retry_state.shared_losses);
@@ -28,14 +28,14 @@ pub(super) fn isolation_time(queue: &Queue, lane: LaneId) -> Duration {
 /// Keeps lower priorities from starving while higher ones are ready.
 #[derive(Default)]
 pub(super) struct PriorityShares {
-    /// What the lower priorities are owed, in hundredths of an event.
+    /// The share that the lower priorities have earned and not used, in hundredths of an event.
     owed: i64,
     /// The lower priority that was served last. They take turns.
     last: u8,
 }
 
 impl PriorityShares {
-    /// Picks one of the priorities whose bits are set.
+    /// Picks the priority to serve next. `priorities` has a bit set for each one with ready lanes.
     fn pick(&self, priorities: u16, share: u32) -> Option<u8> {
         let top = priorities.checked_ilog2()?;
         let lower = priorities & !(1 << top);
@@ -58,8 +58,8 @@ impl PriorityShares {
     }
 }
 
-/// The workers that have room, least loaded first, in one heap for each `min_priority`. Entries go stale
-/// as inboxes fill, and are corrected when they reach the top.
+/// The workers that have room, least loaded first, in one heap for each `min_priority`. Entries become stale as
+/// inboxes fill, and are corrected when they reach the top.
 type Pools = Vec<(u8, BinaryHeap<Reverse<((u64, u64), WorkerId)>>)>;
 
 impl ActiveBalancer<'_> {
@@ -78,7 +78,8 @@ impl ActiveBalancer<'_> {
             self.state.dead_letter_limit = self.state.counters.dead_lettered + EXPIRED_AT_ONCE;
             let isolating = self.serve_suspects();
             self.state.isolating_until.take_if(|_| isolating.is_none());
-            // A pressing lane goes ahead of the ready ones; any other takes only what they leave.
+            // Critical lanes are extended before ready lanes are served. Other leases get only the room that is
+            // left.
             extendable.retain(|token| !self.extend(*token, true, isolating));
             self.serve_ready(isolating);
             if self.state.stopped_by.is_none() && isolating.is_none() {
@@ -101,10 +102,10 @@ impl ActiveBalancer<'_> {
         self.state.stopped_by.is_some()
     }
 
-    /// Sends suspects to inboxes that are small enough. If none is, returns the worker that gets nothing
-    /// else until its inbox has drained that far, or until the suspect's [`isolation_time`] has passed.
+    /// Sends suspects to inboxes that are small enough. If there is no such inbox, it returns a worker that must
+    /// get nothing else until its inbox has shrunk, or until the suspect's [`isolation_time`] has passed.
     fn serve_suspects(&mut self) -> Option<WorkerId> {
-        // Bounded, since those that no worker may take go to the back.
+        // The loop needs a bound, because a suspect that no worker may take goes to the back of the list.
         for _ in 0..self.state.suspects.count().min(1024) {
             let id = self.state.suspects.first().filter(|_| self.may_grant())?;
             let lane = &self.queue.lanes()[id];
@@ -115,7 +116,8 @@ impl ActiveBalancer<'_> {
                 .workers
                 .iter()
                 .filter(|(_, it)| it.is_listening() && it.min_priority <= lane.top_priority())
-                // A stream with no name only watches for keys, for a pull that waits.
+                // A stream without a name takes no leases. It only watches for ready keys on behalf of a waiting
+                // pull.
                 .filter(|(_, it)| !(it.streaming && it.name.is_empty()));
             let fits = |it: &Worker| {
                 it.inbox < isolation_limit
@@ -124,11 +126,11 @@ impl ActiveBalancer<'_> {
             };
             let asked =
                 |it: &Worker| it.share.as_ref().is_some_and(|share| share.last_request.alone);
-            // One that holds a suspect already would make this one wait for it.
+            // Prefer a worker without a suspect, because this suspect would have to wait for that one.
             let emptiest = eligible
                 .min_by_key(|(_, it)| (!fits(it), !it.suspects.is_empty(), !asked(it), it.inbox));
-            // A worker that pulls decides for itself when its inbox drains, so holding back idles it. But one
-            // that always pulls before it acks would never take the suspect.
+            // Holding keys back from a pulling worker would only idle it, so that is done only once the suspect is
+            // overdue. Otherwise a worker that always pulls before it acks would never get the suspect.
             let since = self.state.lane_states[id].time;
             let overdue = since + self.queue.settings().lease_timeout <= self.now;
             let waited = self.state.isolating_until.is_some_and(|until| until <= self.now);
@@ -171,7 +173,7 @@ impl ActiveBalancer<'_> {
             let Some(priority) = self.state.priority_shares.pick(priorities, share) else { break };
             let lane = self.state.ready.list(priority).first().expect("an occupied list");
 
-            // Ever more at a time, since there is no telling how many will be granted.
+            // Warm twice as many lanes each time, because the number that will be granted is unknown.
             if warm == 0 {
                 let next =
                     self.state.ready.list(priority).iter(&self.state.lane_states).take(ahead);
@@ -216,7 +218,8 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Gives each worker the lanes that have waited for it, unless more urgent ones are ready.
+    /// With `on_overflow = defer`: gives each worker the lanes that waited for it, unless lanes of higher priority
+    /// are ready.
     fn serve_deferred(&mut self, isolating: Option<WorkerId>) {
         let settings = self.queue.settings();
         let (target, share) = (settings.inbox_target, settings.low_priority_share.0);
@@ -243,8 +246,8 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// The deferred lane to serve when it is the turn of a priority of which this worker has none: its most
-    /// urgent one, unless the next ready lane of that priority could use the room.
+    /// Chooses a lane when it is `priority`'s turn and the worker has no deferred lane of that priority. It returns
+    /// the next ready lane of that priority if the worker may take it, or else the worker's highest deferred lane.
     fn fallback(&self, worker: WorkerId, priority: u8) -> Option<LaneId> {
         let it = &self.state.workers[worker];
         let next = self.state.ready.list(priority).first()?;

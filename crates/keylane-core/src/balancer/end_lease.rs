@@ -1,4 +1,4 @@
-//! The end of a lease, whatever the cause, and what that means for its first event.
+//! Ends a lease, whatever the cause, and decides what that means for its first unfinished event.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use crate::ledger::{
     LanePosition, OnExhausted, PulledLease, RetryState, Time, Wait,
 };
 
-/// Each time that a suspect is lost again, its company shrinks by this factor.
+/// Each time a suspect is lost again, its isolation limit shrinks by this factor.
 const ISOLATION_DIVISOR: u32 = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,26 +22,26 @@ pub(super) enum EndReason<'a> {
         delay: Option<Duration>,
         reason: &'a str,
         no_retry: bool,
-        /// Other events were in the call that failed.
+        /// The handler call that failed had other events too.
         shared: bool,
     },
     Released(Duration),
-    /// It was released, and no handler has seen what goes back.
+    /// The worker released it, and no handler has seen the released events.
     Unstarted,
     /// It made no progress for `handler_timeout`.
     TimedOut,
-    /// It expired or its worker died, for this reason. Nobody knows which event is to blame, if any.
+    /// It expired or its worker died, with this explanation. It is unknown whether one of its events was the cause.
     Lost(&'a str),
-    /// Its worker was sent away or cut off, through no fault of its events.
+    /// The server evicted or disconnected its worker. Its events are not the cause.
     Evicted,
     /// An operator is changing its lane.
     Revoked,
-    /// It could not be sent after all.
+    /// It was granted, but could not be sent.
     Withdrawn,
 }
 
 impl ActiveBalancer<'_> {
-    /// The one way that a lease ends.
+    /// Ends a lease. Every lease ends through this function.
     pub(super) fn end_lease(&mut self, at: u32, ending: EndReason<'_>) {
         let lease = self.state.leases.remove(at);
         let (lane, id) = (lease.lane, lease.worker);
@@ -49,7 +49,7 @@ impl ActiveBalancer<'_> {
         let ending = if lease.sent == 0 { EndReason::Withdrawn } else { ending };
 
         let worker = &mut self.state.workers[id];
-        // A pull may go on to other shards, unless it has got a suspect that is to be tried alone.
+        // A pull may also have got leases from other shards, unless it got a suspect that is tried alone.
         let shares_inbox = match worker.streaming {
             true => worker.shares_inbox(),
             false => self.queue.partition().count() > 1 && lease.isolation_limit != Some(1),
@@ -104,7 +104,7 @@ impl ActiveBalancer<'_> {
         lane_state.to_front = handed_back
             || matches!(ending, EndReason::Lost(_) | EndReason::Evicted | EndReason::Withdrawn);
         lane_state.returning &= by_worker;
-        // A pause asks every lease back, and is no reason to move any key.
+        // Pausing a queue recalls every lease, but it should not move any key.
         let moves = (handed_back && !self.queue.is_paused()) || ending == EndReason::TimedOut;
         if lane_state.owner == Some(id) && moves {
             let reason =
@@ -135,7 +135,8 @@ impl ActiveBalancer<'_> {
         needed
     }
 
-    /// When the worker knows by its own clock that a lease is over, now that no renewal will be confirmed.
+    /// When the worker will know by its own clock that the lease is over, given that no more renewals are
+    /// confirmed.
     fn known_lost_by(&self, lease: &Lease, worker: &Worker) -> Time {
         match self.queue.settings().handover {
             Handover::AfterLease => lease.expires,
@@ -146,7 +147,8 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Logs that a handler may see, or may have seen, a lane's events before this position, if the log can hold that.
+    /// Logs that a handler may have seen a lane's events before `position`. Returns false if the ledger's version
+    /// has no such record.
     pub(super) fn log_sent(&mut self, lane: LaneId, position: LanePosition) -> bool {
         let possible = self.context.version >= HANDOVER_VERSION;
         if possible {
@@ -155,7 +157,8 @@ impl ActiveBalancer<'_> {
         possible
     }
 
-    /// Records what the ending means for the events that were sent and not acked.
+    /// Proposes the record, if any, for the events that were sent and not acked. `inbox_size` is how many events
+    /// the worker held.
     fn record_outcome(
         &mut self,
         lease: &Lease,
@@ -203,7 +206,7 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// The event itself failed.
+    /// Handles a failure that this event certainly caused.
     fn fail(
         &mut self,
         lease: &Lease,
@@ -214,7 +217,7 @@ impl ActiveBalancer<'_> {
     ) {
         self.state.counters.nacked += 1;
         retry_state.own_failures = retry_state.own_failures.saturating_add(1);
-        // Its worker lived to tell.
+        // The worker survived to report the failure, so the event is no longer a suspect.
         retry_state.isolation_limit = None;
         let exhausted = no_retry || retry_state.own_failures >= self.queue.settings().max_attempts;
         retry_state.wait = match exhausted {
@@ -226,7 +229,8 @@ impl ActiveBalancer<'_> {
         self.record_failure(lease, retry_state, reason);
     }
 
-    /// The event was in a call that failed, with others. It is exhausted only by the failures that it has alone.
+    /// Handles the failure of a handler call with several events. It uses no attempt: an event is exhausted only by
+    /// failing alone.
     fn fail_together(
         &mut self,
         lease: &Lease,
@@ -241,11 +245,11 @@ impl ActiveBalancer<'_> {
         self.record_failure(lease, retry_state, reason);
     }
 
-    /// The event was in an inbox of `company` events that was lost.
+    /// Handles an event whose lease was lost while its worker's inbox held `inbox_size` events.
     fn lose(&mut self, lease: &Lease, mut retry_state: RetryState, reason: &str, inbox_size: u32) {
         self.state.counters.lost += 1;
         let alone = inbox_size <= 1;
-        // One loss says nothing, and must not slow a large inbox down.
+        // A single loss is no evidence against the event, and must not slow down a large inbox.
         if alone || retry_state.shared_losses > 0 || retry_state.isolation_limit.is_some() {
             let smaller = (inbox_size / ISOLATION_DIVISOR).max(1);
             retry_state.isolation_limit =
@@ -259,7 +263,7 @@ impl ActiveBalancer<'_> {
         retry_state.wait = if !alone {
             Wait::None
         } else if attempts >= self.queue.settings().max_attempts {
-            // Trying a killer again on a timer would go on killing workers for ever.
+            // Do not retry on a timer, or the event would keep crashing workers.
             Wait::Hold { since: self.now, retry: false }
         } else if retry_state.own_failures > 1 {
             // A connection that keeps breaking must not use up the attempts in a moment.
@@ -289,7 +293,7 @@ impl ActiveBalancer<'_> {
         self.record(lease.lane, LaneChange::Retry(Box::new(retry_state)));
     }
 
-    /// With `on_loss = drop`, what a worker may have started is never sent again.
+    /// With `on_loss = drop`: moves the events that a worker may have started to the dead letters.
     fn drop_run(&mut self, lease: &Lease, reason: &str) {
         self.state.counters.lost += 1;
         let reason = format!("{reason}, and on_loss is drop");
@@ -313,23 +317,24 @@ impl ActiveBalancer<'_> {
         self.record(lane, LaneChange::DeadLetter { events, reason, failed });
     }
 
-    /// Doubles from `retry_min` to `retry_max`, with jitter so that keys that failed together do not return together.
+    /// The retry delay. It doubles from `retry_min` to `retry_max`, with jitter so that keys that failed together
+    /// are not retried together.
     fn backoff(&mut self, own_failures: u32) -> Duration {
         let (least, limit) = (self.queue.settings().retry_min, self.queue.settings().retry_max);
         let step = least.saturating_mul(2u32.saturating_pow(own_failures - 1)).min(limit);
         step.mul_f64(0.75 + self.context.random.f64() / 2.0).min(limit).max(least)
     }
 
-    /// A run that was granted cannot be sent: its pull or stream has gone. What was sent before it may
-    /// still be running, so that part of the lease stays.
+    /// Takes back a run that cannot be sent because its pull or stream has gone. Events sent earlier under the same
+    /// lease may still be running, so that part of the lease stays.
     pub fn withdraw(&mut self, token: Token) {
         if let Some(at) = self.state.leases.find(token) {
             self.truncate_lease(at, 0);
         }
     }
 
-    /// Only the first `sound` events of a run could be read. Those are sent; once the damaged one is
-    /// first, its key is held, and no attempt is used.
+    /// Handles a run of which only the first `readable` events could be read. Those are sent. Once the damaged
+    /// event is first in its lane, the key is held, and no attempt is used.
     pub fn damaged(&mut self, token: Token, readable: usize, damage: &str) {
         let Some(at) = self.state.leases.find(token) else { return };
         let lease = &self.state.leases[at];
@@ -342,7 +347,7 @@ impl ActiveBalancer<'_> {
         self.truncate_lease(at, readable);
     }
 
-    /// Takes back the events of a lease that are not yet sent, but for the first `kept`.
+    /// Takes back the unsent events of a lease, except for the first `kept` of them.
     pub(super) fn truncate_lease(&mut self, at: u32, kept: usize) {
         let lease = &mut self.state.leases[at];
         let kept = lease.sent.saturating_add(kept);

@@ -1,7 +1,7 @@
-//! Keys whose lease the server has ended while a handler may still be running.
+//! Fences: keys whose lease the server has ended while a handler may still be running.
 //!
-//! The holder may not hear of the loss at once. So the key is fenced: it goes to no worker until the holder gives it
-//! back, or until the holder knows by its own clock that the lease is over.
+//! The worker may not learn of the loss at once. So the key goes to no worker until the old one releases it, or
+//! until the old one knows by its own clock that the lease is over.
 
 use std::collections::BTreeMap;
 
@@ -11,11 +11,12 @@ use crate::ledger::{EventId, HolderChange, LaneId, Time};
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Fence {
     pub holder: WorkerId,
-    /// The key waits until then. If its holder releases lost leases, the fence then keeps only that worker out.
+    /// No worker gets the key before this time. If the holder is one that releases lost leases, the fence then
+    /// stays until that release, and excludes only the holder.
     pub until: Time,
     /// The lease's last event. An ack of it shows that the handler has returned.
     pub last: EventId,
-    /// The lease's events are finished, so that ack is a repeat and not stale.
+    /// The lease's events are already finished, so such an ack is a repeat and is not reported as stale.
     pub finished: bool,
     /// The lease is in the ledger, which keeps the key fenced through a restart.
     pub logged: bool,
@@ -58,21 +59,21 @@ impl Fences {
 }
 
 impl ActiveBalancer<'_> {
-    /// The token has no fence yet. The lane must be placed afterwards.
+    /// Adds a fence for a token that has none. The caller must place the lane afterwards.
     pub(super) fn add_fence(&mut self, lane: LaneId, token: Token, fence: Fence) {
         self.state.workers[fence.holder].fences += 1;
         self.state.fences.lanes.insert(token, lane);
         self.state.fences.by_lane.insert((lane, token), fence);
     }
 
-    /// The holder has said that its handler has returned.
+    /// Removes a fence because its holder has reported that the handler returned.
     pub(super) fn lift_fence(&mut self, token: Token) {
         if let Some(lane) = self.remove_fence(token) {
             self.place(lane);
         }
     }
 
-    /// Removes the lane's fences that have run out, unless a release is still to come.
+    /// Removes the lane's expired fences, except those whose holder will still send a release.
     pub(super) fn expire_fences(&mut self, lane: LaneId) {
         let over = |fence: &Fence| {
             fence.until <= self.now && !self.state.workers[fence.holder].releases_lost_leases()
@@ -83,7 +84,7 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// The worker that is to get a lane instead of one that is still busy with it. If there is none, the lane waits.
+    /// Finds another worker for a lane whose chosen worker is fenced out. If there is none, the lane waits.
     pub(super) fn substitute(&mut self, lane: LaneId) -> Option<WorkerId> {
         let (target, priority) =
             (self.queue.settings().inbox_target, self.queue.lanes()[lane].top_priority());

@@ -1,4 +1,4 @@
-//! Cutting a run from a lane, for a new lease or for more under an old one.
+//! Grants a lease on a run of events from a lane, or extends a lease with more events.
 
 use std::time::Duration;
 
@@ -14,9 +14,10 @@ use crate::ledger::{
 };
 use crate::limits::{RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
 
-/// A key with a `rate_per_key` is sent this much of its allowance at a time.
+/// With `rate_per_key`, one run holds the events that the rate allows in this time.
 const RATE_STEP: Duration = Duration::from_millis(50);
 
+/// The events of a run, each with the size of its body.
 type RunEvents = SmallVec<[(EventRef, u32); 1]>;
 
 impl ActiveBalancer<'_> {
@@ -36,8 +37,10 @@ impl ActiveBalancer<'_> {
             && self.state.counters.dead_lettered < self.state.dead_letter_limit
     }
 
-    /// Leases a ready lane to a worker with room, and returns the length of the run. Either way the lane
-    /// is no longer ready: with nothing to send, its first events have run out of time, or no worker may have it.
+    /// Leases a ready lane to a worker with room, and returns the length of the run.
+    ///
+    /// It returns 0 if the lane's first events have expired, or if every worker with room is fenced out. In all
+    /// cases the lane is no longer ready afterwards.
     pub(super) fn grant(&mut self, lane: LaneId, mut worker: WorkerId) -> u32 {
         if self.state.fences.keeps_out(lane, worker) {
             let Some(other) = self.substitute(lane) else { return 0 };
@@ -51,7 +54,7 @@ impl ActiveBalancer<'_> {
         let (isolation_limit, failures) = retry_state
             .map_or((None, 0), |retry_state| (retry_state.isolation_limit, retry_state.failures));
         let critical = self.state.lane_states[lane].critical && it.streaming;
-        // With a single event, a pressing lease would end before it could be extended.
+        // A critical lease gets extra events, because with a single one it would end before it could be extended.
         let room = if critical { it.spare_credit() } else { it.room(target) };
         let whole_call = if it.has_free_handler() { self.batch_run(it) } else { 0 };
         let limit = (it.run_length(target).min(room).max(whole_call.min(it.spare_credit() + 1)))
@@ -63,7 +66,7 @@ impl ActiveBalancer<'_> {
             .min(rate.map_or(u32::MAX, |rate| (rate.0 * RATE_STEP.as_secs_f64()) as u32));
         let run = self.select_run(lane, worker, &LanePosition::default(), limit.max(1));
         if run.is_empty() {
-            // Out of line first, so that no bug can make a dispatch try it for ever.
+            // Unlink the lane first, so that even a bug cannot make the dispatch retry it forever.
             self.state.relink(lane, Place::Nowhere, self.now);
             self.expire_events(lane);
             return 0;
@@ -108,7 +111,7 @@ impl ActiveBalancer<'_> {
         events
     }
 
-    /// Gives a lease its lane and its place among its worker's. Its events are for the caller to count.
+    /// Adds a lease to the table, its lane and its worker. The caller adds its events to the worker's inbox.
     pub(super) fn start_lease(&mut self, lease: Lease) -> u32 {
         let (lane, worker) = (lease.lane, &mut self.state.workers[lease.worker]);
         worker.measure(self.now, self.queue.settings().inbox_target);
@@ -124,7 +127,8 @@ impl ActiveBalancer<'_> {
         at
     }
 
-    /// The events of one key that it takes to fill a call of the worker's handler, with the keys that there are.
+    /// How many events of each key are needed to fill one call of a batch handler, given the number of available
+    /// keys.
     fn batch_run(&self, worker: &Worker) -> u32 {
         if worker.batch.events <= 1 {
             return 0;
@@ -133,7 +137,7 @@ impl ActiveBalancer<'_> {
         worker.batch.events / keys.clamp(1, worker.batch.keys.max(1))
     }
 
-    /// Assigns the lane to the worker that is getting it, and says whether that had its last lease too.
+    /// Assigns the lane to the worker that is getting it. Returns whether that worker also had its previous lease.
     fn assign_on_grant(&mut self, lane: LaneId, worker: WorkerId) -> bool {
         let (lane_state, named) =
             (self.state.lane_states[lane], !self.state.workers[worker].name.is_empty());
@@ -152,7 +156,7 @@ impl ActiveBalancer<'_> {
         kept && lane_state.returning
     }
 
-    /// Notes that a lease's lane may have more for it.
+    /// Marks a lease for extension in the next dispatch, because its lane may have more events.
     pub(super) fn offer_more(&mut self, at: u32) {
         let lease = &mut self.state.leases[at];
         if !lease.listed && self.state.workers[lease.worker].streaming {
@@ -161,8 +165,8 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Sends more of a lane under its lease, so that a hot key is not held to a run for each round trip.
-    /// Returns false if the lease is not of the kind asked for.
+    /// Sends more events under an existing lease, so that a busy key is not limited to one run per round trip.
+    /// Returns false if the lease has ended, or if whether it is critical differs from `critical`.
     pub(super) fn extend(
         &mut self,
         token: Token,
@@ -187,7 +191,7 @@ impl ActiveBalancer<'_> {
         let has_handler_each = worker.leases <= worker.concurrency;
         let fair = match critical {
             _ if isolating == Some(lease.worker) => false,
-            // What a pressing lane crowds out is asked back.
+            // The leases that a critical lane keeps from starting are recalled.
             true => has_handler_each || worker.critical <= worker.concurrency,
             false => {
                 has_handler_each
@@ -202,7 +206,7 @@ impl ActiveBalancer<'_> {
         }
         let not_durable =
             self.queue.lanes()[lease.lane].events_after(settings.order, &lease.end).passed();
-        // The next call starts as this one returns, so its events must be there by then.
+        // The next handler call starts when this one returns, so its events must have arrived by then.
         let ahead = worker.run_length(target).max(2 * self.batch_run(worker));
         let limit = (settings.max_events_per_lease.saturating_sub(not_durable))
             .min(ahead.saturating_sub(lease.outstanding().len() as u32))
@@ -218,7 +222,7 @@ impl ActiveBalancer<'_> {
         true
     }
 
-    /// The events from a position on that may be sent now, with their sizes.
+    /// Selects up to `limit` events after a position that may be sent now.
     fn select_run(
         &self,
         id: LaneId,
@@ -233,7 +237,7 @@ impl ActiveBalancer<'_> {
         let mut run =
             RunEvents::with_capacity((limit as usize).min(lane.depth() - events.passed() as usize));
         let (mut bytes, room, has_ttl) = (0, worker.room_bytes(), settings.has_event_ttl());
-        // A worker with a `min_priority` takes lesser events only to get at the ones that it wants.
+        // A worker with a `min_priority` takes lower events only if they are ahead of events that it wants.
         while run.len() < limit as usize
             && (worker.min_priority == 0 || events.top_priority() >= Some(worker.min_priority))
         {
@@ -250,9 +254,9 @@ impl ActiveBalancer<'_> {
         run
     }
 
-    /// Puts the part of a lease's run that is not yet sent in its worker's inbox.
+    /// Adds the unsent part of a lease's run to its worker's inbox and outgoing runs.
     fn enqueue_run(&mut self, at: u32, state: Bytes, attempt: u32, returning: bool) {
-        // An event that has been sent never runs out of time, so the log must know of it before the worker does.
+        // An event that has been sent never expires, so the log must record the send before the worker gets it.
         if self.queue.settings().has_event_ttl() {
             let lease = &self.state.leases[at];
             let worker = lease.worker;
@@ -297,7 +301,7 @@ impl ActiveBalancer<'_> {
         self.use_reply_room(id, size);
     }
 
-    /// Hands the shard what a worker has been granted. That answers its first open pull.
+    /// Passes a worker's granted runs to the shard. For a pulling worker, this answers its oldest open pull.
     pub(super) fn deliver(&mut self, to: WorkerId) {
         let worker = &mut self.state.workers[to];
         if worker.outgoing.is_empty() {
@@ -319,7 +323,8 @@ impl ActiveBalancer<'_> {
         });
     }
 
-    /// A run's bodies are at hand. Returns whether it is still to be sent; if so, its lease's clock starts.
+    /// The shard calls this when it has a run's bodies. Returns whether the run should still be sent. The timeout
+    /// of a new lease starts now.
     pub fn send(&mut self, token: Token) -> bool {
         let Some(at) = self.state.leases.find(token) else { return false };
         let lease = &mut self.state.leases[at];

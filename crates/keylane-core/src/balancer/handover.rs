@@ -1,7 +1,7 @@
-//! Leases that outlast a stream.
+//! Lets leases outlive a stream.
 //!
-//! A worker whose stream breaks keeps its leases for its grace, and names them when it comes back, to the same
-//! leader or to a new one.
+//! A worker whose stream breaks keeps its leases for the grace period. When it reconnects, to the same leader or to
+//! a new one, it lists the leases that it still holds.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -25,7 +25,7 @@ pub struct Resume {
 }
 
 impl ActiveBalancer<'_> {
-    /// Whether the ledger is told who may hold leases.
+    /// Whether the workers and pulls that may hold leases are logged.
     pub(super) fn logs_holders(&self) -> bool {
         self.context.version >= HANDOVER_VERSION && !self.queue.settings().grace().is_zero()
     }
@@ -34,7 +34,7 @@ impl ActiveBalancer<'_> {
         self.context.draft.add(&Record::Queue(self.queue.id(), QueueChange::Holders(change)));
     }
 
-    /// The settings or the ledger's version have changed.
+    /// Updates every worker's grace period, after a change to the settings or the ledger's version.
     pub(super) fn update_graces(&mut self) {
         self.log_maybe_sent();
         let streams = self.state.workers.iter().filter(|(_, it)| it.status != WorkerStatus::Gone);
@@ -47,19 +47,21 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Gives a worker with a stream its grace, and logs it before it is sent anything more.
+    /// Sets a streaming worker's grace period, and logs the worker. It is sent nothing more until that record is
+    /// applied.
     pub(super) fn register(&mut self, id: WorkerId) {
         let (worker, grace) = (&mut self.state.workers[id], self.queue.settings().grace());
-        // A worker that resumes counts on what it was told, and may not hear of a shorter grace in time.
+        // Never shorten the grace of a worker that resumes. It relies on the old value, and may not learn of the
+        // new one in time.
         worker.grace = if worker.resumes { worker.grace.max(grace) } else { grace };
         let entry = LoggedWorker { stream: worker.stream, grace: worker.grace };
-        // A stream with no name only watches for keys, for a pull that waits.
+        // A stream without a name takes no leases. It only watches for ready keys on behalf of a waiting pull.
         let holds_leases = !worker.name.is_empty() && !worker.grace.is_zero();
         if !holds_leases || self.context.version < HANDOVER_VERSION || worker.logged == Some(entry)
         {
             return;
         }
-        // No other leader has this token, so no other worker has this uid.
+        // No other leader has this token, so a uid that contains it is unique.
         let generated =
             u128::from(self.context.tokens.start) << 64 | u128::from(self.state.generated_uids);
         let uid = *worker.uid.get_or_insert(WorkerUid(generated));
@@ -68,7 +70,8 @@ impl ActiveBalancer<'_> {
         self.log_holders(HolderChange::Joined(uid, entry));
     }
 
-    /// Refuses a hello that a later one has overtaken: it would give away leases that the worker now runs.
+    /// Refuses a hello that arrives after a later one from the same worker. Its outdated list would end leases that
+    /// the worker is running.
     pub(super) fn check_order(&self, resume: &Resume) -> Result<(), Refusal> {
         let here = self.state.by_uid.get(&resume.uid).map(|id| self.state.workers[*id].stream);
         let logged = self.queue.holders().workers.get(&resume.uid).map(|worker| worker.stream);
@@ -80,7 +83,8 @@ impl ActiveBalancer<'_> {
         Ok(())
     }
 
-    /// Keeps the leases that a returning worker names, and ends its others. Returns the tokens of those that it has lost.
+    /// Keeps the leases that a reconnecting worker lists, and ends its others. Returns the listed tokens that are
+    /// no longer valid.
     pub(super) fn resume(&mut self, id: WorkerId, resume: Resume) -> Vec<Token> {
         let Resume { uid, stream, leases } = resume;
         self.state.by_uid.insert(uid, id);
@@ -97,7 +101,8 @@ impl ActiveBalancer<'_> {
 
         let named: BTreeMap<_, _> = leases.into_iter().map(|it| (Token(it.token), it)).collect();
         let unnamed = |lease: &Lease| lease.worker == id && !named.contains_key(&lease.token);
-        // With no grace it has dropped its reports, and may have handled what it does not name.
+        // Without a grace period the worker has discarded its unsent reports, so it may have handled leases that it
+        // does not list.
         let dropped_reports = self.state.workers[id].grace.is_zero();
         for at in self.state.leases.select(unnamed) {
             self.end_lease(
@@ -116,7 +121,8 @@ impl ActiveBalancer<'_> {
         named.into_keys().zip(kept).filter(|(_, kept)| !kept).map(|(token, _)| token).collect()
     }
 
-    /// `awaited` is whether this leader has been holding keys back for the worker.
+    /// Resumes one lease, and returns whether the worker may keep it. `awaited` is whether this leader's takeover
+    /// was waiting for the worker.
     fn resume_lease(&mut self, id: WorkerId, held: &HeldLease, awaited: bool) -> bool {
         let token = Token(held.token);
         if let Some(at) = self.valid_lease(&held.key, token) {
@@ -134,7 +140,7 @@ impl ActiveBalancer<'_> {
         let takeover = self.state.takeover.as_ref().filter(|it| awaited && token < it.first_token);
         let (inherited, first_id) = (takeover.is_some(), takeover.map(|it| it.first_id));
         let Some(lane) = self.lane_of(held) else {
-            // An event without a key, and no id to find it by.
+            // The event has no key, and the worker gave no id, so its lane is unknown.
             self.state.takeover.iter_mut().for_each(|it| it.unnamed |= inherited);
             first_id.into_iter().for_each(|first_id| self.mark_maybe_sent_below(first_id));
             return false;
@@ -143,7 +149,7 @@ impl ActiveBalancer<'_> {
         if inherited && self.adopt(id, lane, held, ttl).is_some() {
             return true;
         }
-        // If nothing took the lease away and its events are gone, the worker's own ack got through.
+        // If the server did not end the lease and its events are gone, the worker's own ack must have arrived.
         let pending =
             |id: &EventId| self.queue.lanes()[lane].contains(*id) || self.is_dead_letter(*id);
         let finished = (inherited || token > self.state.last_taken_away)
@@ -158,7 +164,7 @@ impl ActiveBalancer<'_> {
         finished
     }
 
-    /// Cuts a lease down to the events that its worker has started, and renews it.
+    /// Shortens a lease to the events that its worker has started, and renews it.
     fn keep_started(&mut self, at: u32, held: &HeldLease) -> bool {
         let lease = &mut self.state.leases[at];
         let Some(count) = held.ids.last().and_then(|last| lease.count_through(*last)) else {
@@ -166,7 +172,7 @@ impl ActiveBalancer<'_> {
             return false;
         };
         if count <= lease.acked {
-            // Its ack got through, and it had started nothing after that.
+            // The worker's ack arrived, and it had started nothing after that.
             let (lane, token, id) = (lease.lane, lease.token, lease.worker);
             let fence = Fence { finished: true, ..self.fence_for(id, held, self.now) };
             self.add_fence(lane, token, fence);
@@ -178,7 +184,7 @@ impl ActiveBalancer<'_> {
         true
     }
 
-    /// Makes a lease of an earlier leader one of this leader's, if its unfinished events still lead their lane.
+    /// Recreates a lease that an earlier leader granted, if its unfinished events are still first in their lane.
     pub(super) fn adopt(
         &mut self,
         id: WorkerId,

@@ -1,7 +1,7 @@
-//! Operators' commands that can concern millions of lanes or dead letters.
+//! Jobs: operators' commands that can affect millions of lanes or dead letters.
 //!
-//! One record for all of that would stop every replica for seconds. So a job logs a slice at a time, and starts
-//! each slice when the last has been applied.
+//! Applying one record for all of them would stall every replica for seconds. So a job logs one slice at a time,
+//! and starts each slice when the previous one is applied.
 
 use std::collections::VecDeque;
 
@@ -18,17 +18,17 @@ const SLICE_EVENTS: u64 = 500_000;
 
 #[derive(Clone, Debug)]
 pub enum JobKind {
-    /// Counts events.
+    /// Returns the number of events.
     Purge,
-    /// Counts keys.
+    /// Returns the number of keys.
     ResumeAll,
-    /// Of one key, or of all. Counts dead letters.
+    /// Purges the dead letters of one key, or of all keys. Returns how many.
     PurgeDead(Option<String>),
 }
 
 struct Job {
     kind: JobKind,
-    /// What is pushed or dies after the command is left alone.
+    /// Events after `last_id`, and dead letters that are newer than `started`, are not affected.
     last_id: EventId,
     started: Time,
     /// The next lane, or the next dead letter's id. `None` once all have been visited.
@@ -36,11 +36,11 @@ struct Job {
     count: u64,
 }
 
-/// They run one after another, and each ends with an [`Effect::JobDone`].
+/// A queue's jobs. They run one at a time, and each ends with an [`Effect::JobDone`].
 #[derive(Default)]
 pub(super) struct Jobs {
     waiting: VecDeque<Job>,
-    /// The batch with the last records of any.
+    /// The batch with the newest records of a job. The next slice waits until it is applied.
     pending_batch: u64,
 }
 
@@ -71,7 +71,7 @@ impl ActiveBalancer<'_> {
         let last_id = EventId(self.context.draft.next_id().0 - 1);
         let job = Job { kind, last_id, started: Time::ZERO, cursor: Some(0), count: 0 };
         self.state.jobs.waiting.push_back(job);
-        // Any record will do: once it is applied, so is all that was accepted before the command.
+        // This record is only a barrier. Once it is applied, so is everything that was accepted before the command.
         self.context.draft.add(&Record::Queue(self.queue.id(), QueueChange::Cleanup));
         self.state.jobs.pending_batch = self.context.draft.sequence();
         Ok(())

@@ -1,23 +1,23 @@
-//! What the balancer keeps for each lane, and the lists that are threaded through it.
+//! The balancer's state for each lane, and the intrusive linked lists that run through it.
 //!
-//! A lane is in at most one list, and leaves it in constant time, so no list ever holds a stale entry.
+//! A lane is in at most one list, and is removed in constant time, so a list never holds a stale entry.
 
 use std::ops::{Index, IndexMut};
 
 use super::WorkerId;
 use crate::ledger::{LaneId, PRIORITIES, Time};
 
-/// Where a lane stands.
+/// The scheduling state of a lane, which decides the list that it is in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Place {
     /// It has no events and no worker, or waits for a record to be applied.
     #[default]
     Nowhere,
-    /// It has no events, and has been so since [`LaneState::time`].
+    /// It is assigned to a worker, and has had no events since [`LaneState::time`].
     Idle,
     /// It waits for a worker, at this priority.
     Ready(u8),
-    /// The same, but only for its own worker.
+    /// It waits for its assigned worker, at this priority.
     Deferred(u8),
     /// It waits for a worker with a small enough inbox.
     Suspect,
@@ -33,24 +33,24 @@ const NIL: u32 = u32::MAX;
 pub(super) struct LaneState {
     pub place: Place,
     pub time: Time,
-    /// The assignment.
+    /// The worker that the lane is assigned to.
     pub owner: Option<WorkerId>,
     /// The sequence number of the last batch with a record for this lane.
     pub pending_batch: u64,
     /// Its last lease was its owner's.
     pub returning: bool,
-    /// It had its turn and lost it through no fault of its own, so it goes to the front.
+    /// Its lease ended without being worked on, so it goes to the front of the ready list.
     pub to_front: bool,
     /// It is among [`super::Balancer::deep`].
     pub deep: bool,
-    /// It is so deep that it decides when the queue is done.
+    /// It is so deep that it decides when the backlog is done.
     pub critical: bool,
     previous: u32,
     next: u32,
 }
 
 impl LaneState {
-    /// Of a lane that the balancer has not seen.
+    /// The state of a lane that the balancer has not seen.
     pub const NEW: Self = Self {
         place: Place::Nowhere,
         time: Time::ZERO,
@@ -67,12 +67,13 @@ impl LaneState {
 
 const PAGE: usize = 128;
 
-/// In pages that are made when first written, so that millions of lanes never cost one long allocation or copy.
+/// The state of every lane. Pages are allocated on first write, so that millions of lanes never need one large
+/// allocation or copy.
 #[derive(Default)]
 pub(super) struct LaneStates(Vec<Option<Box<[LaneState; PAGE]>>>);
 
 impl LaneStates {
-    /// Makes room for the lanes below `bound`, and gives back what is beyond.
+    /// Resizes the table to hold the lanes below `bound`.
     pub fn fit(&mut self, bound: usize) {
         self.0.resize(bound.div_ceil(PAGE), None);
     }
@@ -81,7 +82,7 @@ impl LaneStates {
         Some(&self.0.get(lane.0 as usize / PAGE)?.as_ref()?[lane.0 as usize % PAGE])
     }
 
-    /// Slow: only for checks.
+    /// This is slow, and only for checking invariants.
     pub fn iter(&self) -> impl Iterator<Item = (LaneId, &LaneState)> {
         let pages =
             (0..).step_by(PAGE).zip(&self.0).filter_map(|(first, it)| Some((first, it.as_ref()?)));

@@ -20,16 +20,17 @@ pub(super) struct Lease {
     pub lane: LaneId,
     pub token: Token,
     pub worker: WorkerId,
-    /// Fixed when it is granted, since the worker renews by the one that it was told.
+    /// Fixed at the grant, because the worker schedules its renewals by the value that it was sent.
     pub ttl: Duration,
     pub granted: Time,
-    /// Never, until it has been sent.
+    /// `Time::MAX` until the lease is sent.
     pub expires: Time,
     /// When it was sent, or last finished an event.
     pub progress: Time,
     pub recalled: Option<Time>,
 
-    /// Its events with their sizes: first the acked, then the sent, then those whose bodies are on the way.
+    /// Its events with their sizes: first those that are acked, then those that are sent, then those that wait for
+    /// their bodies.
     pub run: SmallVec<[(EventRef, u32); 1]>,
     pub acked: usize,
     pub sent: usize,
@@ -37,24 +38,25 @@ pub(super) struct Lease {
     pub trimmed: Option<(EventId, EventId)>,
     /// Where the run ends in its lane.
     pub end: LanePosition,
-    /// The size of its key and state, which take room in the inbox as its events do.
+    /// The size of its key and state, which count toward the inbox's bytes.
     pub head_bytes: u32,
 
     /// For a suspect, the limit that it puts on its worker's inbox.
     pub isolation_limit: Option<u32>,
-    /// It is from a pull, and in the ledger.
+    /// It was granted to a pull, and is logged in the ledger.
     pub logged: bool,
-    /// The ledger has its events as taken.
+    /// With `on_loss = drop`: the ledger records its events as taken.
     pub taken: bool,
+    /// Its lane is critical, so it keeps its handler and is extended first.
     pub critical: bool,
-    /// Part of its run was taken back, so `end` is too far and it is never extended.
+    /// Part of its run was taken back. `end` is then too far ahead, so the lease is never extended.
     pub truncated: bool,
     /// It is in [`super::Balancer::extendable`].
     pub listed: bool,
 }
 
 impl Lease {
-    /// One that has not been sent.
+    /// A lease that has not been sent yet.
     pub fn new(
         lane: LaneId,
         token: Token,
@@ -92,7 +94,7 @@ impl Lease {
         &self.run[self.acked..self.sent]
     }
 
-    /// A meaningless sum of fields from all over it, to bring it into the processor's cache.
+    /// Reads fields from every part of the lease, to load it into the CPU cache. The result has no meaning.
     pub fn touch_memory(&self) -> u64 {
         self.token.0
             ^ self.ttl.as_secs()
@@ -111,7 +113,7 @@ impl Lease {
         outstanding.or_else(|| among(&self.run[..self.acked])).or(trimmed)
     }
 
-    /// Drops the acked events, so that a lease that is extended for ever stays small.
+    /// Drops the acked events, so that a lease that is extended indefinitely stays small.
     pub fn trim(&mut self) {
         for (event, _) in self.run.drain(..self.acked) {
             let (lowest, highest) = self.trimmed.unwrap_or((event.id, event.id));
@@ -149,7 +151,8 @@ impl Leases {
         self.table.iter().map(|(_, lease)| lease)
     }
 
-    /// The positions of some leases, newest first: lanes that go to the front one by one end up in order.
+    /// The positions of the leases that pass `test`, newest first. If the caller moves each lane to the front of a
+    /// list, the oldest ends up first.
     pub fn select(&self, test: impl Fn(&Lease) -> bool) -> Vec<u32> {
         let mut found: Vec<_> =
             self.table.iter().filter(|(_, lease)| test(lease)).map(|(at, _)| at as u32).collect();

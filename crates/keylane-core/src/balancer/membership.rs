@@ -1,4 +1,4 @@
-//! Workers coming and going, and the pulls of those that have no stream.
+//! Adds and removes workers, and keeps the open pulls of workers that have no stream.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use super::{ActiveBalancer, Effect, Note, Resume, Token, Worker, WorkerId, Worke
 use crate::ledger::{Code, Handover, HolderChange, Refusal, Time};
 use crate::limits::{INBOX_BYTES, INBOX_EVENTS, WORKERS};
 
-/// A worker that opens a stream. Its counts are at least 1.
+/// What a worker says when it opens a stream. Its counts are at least 1.
 #[derive(Clone, Debug, Default)]
 pub struct Hello {
     pub name: String,
@@ -19,7 +19,7 @@ pub struct Hello {
     pub resume: Option<Resume>,
 }
 
-/// The most that one call of a worker's handler takes. 0 counts as 1.
+/// The most events and keys that one call of a worker's handler takes. 0 counts as 1.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct BatchSize {
     pub events: u32,
@@ -27,18 +27,18 @@ pub struct BatchSize {
 }
 
 impl BatchSize {
-    /// Whether an event that has failed so often may share its call with others.
+    /// Whether an event with this many failures may still share a handler call with other events.
     pub(super) fn is_shared_after(self, failures: u32) -> bool {
         self.events.checked_shr(failures.saturating_mul(2)).is_some_and(|events| events > 1)
     }
 }
 
-/// What a worker is told in answer to its hello.
+/// The answer to a worker's hello.
 #[derive(Debug, Default)]
 pub struct Joined {
     pub worker: WorkerId,
     pub grace: Duration,
-    /// Of the leases that it named.
+    /// The leases that the worker listed and no longer has.
     pub lost: Vec<Token>,
 }
 
@@ -52,23 +52,24 @@ pub struct Pull {
     pub max_keys: u32,
     pub max_events_per_key: u32,
     pub deadline: Time,
-    /// Other shards have granted it leases.
+    /// Whether other shards have already granted leases to this pull.
     pub has_other_leases: bool,
 }
 
 /// How a stream ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StreamEnd {
-    /// The worker's side ended without an error. A client that resets its stream looks the same, so this is
-    /// a goodbye only from a worker that was draining.
+    /// The worker's side ended without an error. A reset stream looks the same, so this counts as a goodbye only if
+    /// the worker was draining.
     Closed,
     Broken,
-    /// The server has ended it, so its leases use no attempt.
+    /// The server ended the stream, so the worker's events use no attempt.
     ByServer,
 }
 
 impl ActiveBalancer<'_> {
-    /// A worker that resumes gets the id that it had, if it is still known. Its earlier stream is then to be closed.
+    /// Adds a streaming worker. A worker that resumes gets its old id if that is still known, and the caller must
+    /// then close its earlier stream.
     pub fn join(&mut self, hello: Hello) -> Result<Joined, Refusal> {
         let Hello { name, concurrency, max_inbox, min_priority, batch, resume } = hello;
         resume.iter().try_for_each(|resume| self.check_order(resume))?;
@@ -97,7 +98,7 @@ impl ActiveBalancer<'_> {
                 Vec::new()
             }
         };
-        // With more handlers, other lanes may be pressing.
+        // The number of handlers decides which lanes are critical, so review them now.
         self.state.next_tick = Some(self.now);
         self.state.credit_requests.outstanding = true;
         Ok(Joined { worker: id, grace: self.state.workers[id].grace, lost })
@@ -108,7 +109,8 @@ impl ActiveBalancer<'_> {
         self.check_room_for_worker()?;
         let identity = (name.to_owned(), min_priority);
         let id = match self.state.pullers.get(&identity) {
-            // This is the only way to tell it. It does not count as pulling, so the name is free in time.
+            // A refusal is the only way to tell a pulling worker to drain. It does not count as activity, so the
+            // name eventually expires.
             Some(known) if self.state.workers[*known].status == WorkerStatus::Draining => {
                 let message = format!(
                     "an operator has drained worker {name:?}: finish its leases and stop. The name gets work again after affinity_idle, or `keylane worker evict`"
@@ -140,7 +142,7 @@ impl ActiveBalancer<'_> {
         Ok(id)
     }
 
-    /// Ends a pull that nothing has been granted to.
+    /// Answers an open pull with no leases.
     pub fn close_pull(&mut self, to: WorkerId, pull: PullId) {
         let Some(worker) = self.state.workers.get_mut(to) else { return };
         let Some(open) =
@@ -174,7 +176,7 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// The worker gets no more work, and keeps what it has been sent.
+    /// Stops granting to a worker. It keeps what it has been sent.
     pub fn drain(&mut self, id: WorkerId) {
         let Some(worker) =
             self.state.workers.get_mut(id).filter(|it| it.status != WorkerStatus::Gone)
@@ -242,7 +244,7 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// The worker gets nothing more. What becomes of its leases is for the caller to say.
+    /// Marks a worker as gone, and drops its assignments and pulls. The caller decides what happens to its leases.
     fn mark_gone(&mut self, id: WorkerId, reason: &str) {
         if !self.state.workers[id].name.is_empty() {
             self.note(Note::LEFT, None, Some(id), reason);
@@ -257,14 +259,14 @@ impl ActiveBalancer<'_> {
         }
         worker.status = WorkerStatus::Gone;
         self.close_pulls(id);
-        // No release will come for these.
+        // The worker will send no release for its fences, so they can now expire.
         let fences = self.state.fences.iter().filter(|(_, _, fence)| fence.holder == id);
         let fenced: std::collections::BTreeSet<_> = fences.map(|(lane, _, _)| lane).collect();
         self.touch(fenced);
         self.remove_if_unused(id);
     }
 
-    /// Has a worker forgotten at the end of this step, if it has left and holds nothing by then.
+    /// Schedules a worker for removal at the end of this step, if it is unused.
     pub(super) fn remove_if_unused(&mut self, id: WorkerId) {
         if self.state.workers.get(id).is_some_and(Worker::is_unused) {
             self.state.leaving.push(id);
@@ -285,7 +287,7 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Forgets the named workers that have not pulled for `affinity_idle`.
+    /// Removes the named workers that have not pulled for `affinity_idle`.
     pub(super) fn expire_idle_pullers(&mut self) {
         let idle = self.queue.settings().affinity_idle;
         let gone =

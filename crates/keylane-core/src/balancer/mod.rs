@@ -1,11 +1,16 @@
-//! What a leader knows now about one queue: workers, assignments, leases, ready keys and timers.
+//! The leader's in-memory state for one queue: workers, assignments of keys, leases, ready lanes and timers.
 //!
-//! It starts empty with each leader, apart from the leases that may still be out (`takeover`). It does no I/O and
-//! reads no clock: inputs and `now` go in through a [`ActiveBalancer`]; records and [`Effect`]s come out. It reads the ledger,
-//! and changes it only by proposing records.
+//! A balancer starts empty with each leader, except for the leases that workers may still hold (`takeover.rs`). It
+//! does no I/O and reads no clock. Its inputs are the methods of [`ActiveBalancer`], and its outputs are records
+//! and [`Effect`]s. It reads the ledger, and changes it only by proposing records.
 //!
-//! Two functions carry the invariants. `place` decides where a lane stands, after anything that may have
-//! changed that. `end_lease` is the only way that a lease ends.
+//! An event passes through `place.rs` (its lane becomes ready), `dispatch.rs` (a worker is chosen), `grant.rs` (a
+//! lease is made) and `settle.rs` (the worker acks it). Two functions keep the invariants: `place` puts a lane in
+//! the right list after every change, and `end_lease` is the only way that a lease ends.
+//!
+//! A *suspect* is an event that may be crashing its workers. It is delivered with fewer and fewer other events,
+//! until it is clear whether it is the cause. A *critical* lane is so deep that it decides when the backlog is
+//! done, so it keeps a handler instead of taking turns.
 
 mod allowance;
 mod backpressure;
@@ -55,31 +60,31 @@ pub struct Balancer {
     workers: SlotMap<WorkerId, Worker>,
     /// Workers that pull, by name and `min_priority`.
     pullers: BTreeMap<(String, u8), WorkerId>,
-    /// When each open pull is answered at the latest.
+    /// The deadline of each open pull.
     pull_deadlines: BTreeMap<(Time, PullId), WorkerId>,
-    /// Workers that resume.
+    /// The workers that can resume their leases, by the uid that they sent.
     by_uid: BTreeMap<WorkerUid, WorkerId>,
-    /// How many uids have been made up for the others.
+    /// How many uids have been generated for workers that sent none.
     generated_uids: u64,
-    /// Workers that may have nothing left, to be forgotten if so.
+    /// Workers to remove at the end of this step, if nothing refers to them then.
     leaving: Vec<WorkerId>,
     leases: Leases,
     fences: fence::Fences,
-    /// Every lease with a higher token that has ended was ended by its own worker.
+    /// The highest token of a lease that the server ended. Any later lease that has ended was ended by its worker.
     last_taken_away: Token,
     takeover: Option<takeover::Takeover>,
-    /// As in the ledger, which hears of it later.
+    /// Like `Holders::maybe_sent_below`, but set before the record is applied.
     maybe_sent_below: EventId,
 
-    /// For each lane: where it stands, and whose it is.
+    /// The place and the assigned worker of each lane.
     lane_states: LaneStates,
     ready: PriorityLists,
     suspects: List,
     /// Lanes with no events that are kept for their assignment, longest idle first.
     idle: List,
-    /// How many have left it by its front.
+    /// How many lanes have been dropped from the front of `idle`.
     idle_dropped: usize,
-    /// At most one for each lane.
+    /// When each waiting lane must be placed again.
     timers: BTreeSet<(Time, LaneId)>,
     pauses: BTreeMap<LaneId, Pause>,
     placing: rescan::Pass,
@@ -95,15 +100,16 @@ pub struct Balancer {
     /// With `on_overflow = stop`: the worker whose full inbox the queue waits for.
     stopped_by: Option<WorkerId>,
     priority_shares: dispatch::PriorityShares,
-    /// While an inbox is kept from filling for a suspect: when the suspect is sent as things are.
+    /// Set while an inbox is being emptied for a suspect. After this time the suspect is sent even if the inbox is
+    /// not small enough.
     isolating_until: Option<Time>,
     /// Nothing is granted until the batch with this sequence number is applied.
     pending_batch: u64,
-    /// The count of dead letters at which this dispatch stops.
+    /// This dispatch stops when `counters.dead_lettered` reaches this value.
     dead_letter_limit: u64,
     /// The bytes that this dispatch may still grant.
     reply_room: usize,
-    /// Workers that are sent no more until they have read some.
+    /// Workers that get nothing more until they have read some of what they were sent.
     backed_up: Vec<WorkerId>,
     recheck_unread: Option<Time>,
 
@@ -111,11 +117,11 @@ pub struct Balancer {
     next_tick: Option<Time>,
     sweep: sweep::Sweep,
     pub counters: Counters,
-    /// When it began to count.
+    /// When the counters started.
     pub since: Time,
 }
 
-/// A balancer at work, with everything that it may touch.
+/// A balancer, together with its queue, the shared context and the current time, for the length of one call.
 pub struct ActiveBalancer<'a> {
     state: &'a mut Balancer,
     queue: &'a mut Queue,
@@ -168,7 +174,7 @@ impl Balancer {
 }
 
 impl ActiveBalancer<'_> {
-    /// Runs what is due, then hands out all the work that it can.
+    /// Runs the timers and background work that are due, and then grants as many leases as it can.
     pub fn advance(&mut self) {
         self.continue_passes();
         self.continue_job();
@@ -194,7 +200,7 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Proposes a change. The lane gets no new lease until it is applied.
+    /// Proposes a change to a lane. The lane gets no new lease until the change is applied.
     fn record(&mut self, lane: LaneId, change: LaneChange<'_>) {
         self.context.draft.add(&Record::Lane(
             self.queue.id(),
@@ -209,7 +215,7 @@ impl ActiveBalancer<'_> {
         self.context.effects.push(effect);
     }
 
-    /// Tells the history, if it has room.
+    /// Adds a note for the history, unless the rate limit is reached.
     fn note(
         &mut self,
         kind: &'static str,
@@ -217,7 +223,7 @@ impl ActiveBalancer<'_> {
         worker: Option<WorkerId>,
         detail: &str,
     ) {
-        // Every part of a queue sees its workers come and go.
+        // Every partition sees a worker join and leave, so only the first one records that.
         let repeated = lane.is_none() && self.queue.partition().index() > 0;
         if !repeated && self.context.may_note(kind, self.now) {
             self.context.notes.push(Note {

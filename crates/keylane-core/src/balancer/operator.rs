@@ -1,4 +1,4 @@
-//! What operators do to keys and workers.
+//! Operators' commands for one key or one worker.
 
 use super::end_lease::EndReason;
 use super::lane_state::Place;
@@ -6,8 +6,8 @@ use super::{ActiveBalancer, Effect, Note, WorkerId};
 use crate::ledger::{Code, Key, LaneChange, LaneId, QueueChange, Record, Refusal};
 
 impl ActiveBalancer<'_> {
-    /// Proposes a change to a key, as the draft's last record. A lease that it would pull the ground from
-    /// under ends first.
+    /// Proposes a change to a key, as the last record of the next batch. If the change removes the leased events or
+    /// their state, the lease is ended first.
     pub fn change_key(&mut self, key: &str, change: LaneChange<'_>) {
         let lane = self.open(key);
         let ends_lease = match &change {
@@ -27,8 +27,8 @@ impl ActiveBalancer<'_> {
         self.place(lane);
     }
 
-    /// Proposes to skip a key's first event, if users know it by the id `shown`. The record names the event, so
-    /// it takes no other if that one is finished or skipped before the record is applied.
+    /// Proposes to skip a key's first event, if it has this external id. The record names the event, so it skips
+    /// nothing else if that event is finished before the record is applied.
     pub fn skip_event(&mut self, key: &str, external_id: u64) {
         let lane = self.open(key);
         let (lane, id) = (&self.queue.lanes()[lane], self.queue.partition().local_id(external_id));
@@ -38,7 +38,7 @@ impl ActiveBalancer<'_> {
         self.change_key(key, LaneChange::DeadLetter { events, reason: &reason, failed: false });
     }
 
-    /// Proposes a change to the queue, as the draft's last record.
+    /// Proposes a change to the queue, as the last record of the next batch.
     pub fn change_queue(&mut self, change: QueueChange<'_>) {
         if change == QueueChange::Delete {
             self.revoke_all();
@@ -96,7 +96,7 @@ impl ActiveBalancer<'_> {
         Ok(named)
     }
 
-    /// A key's lane, even if it has none yet: a push for it may be on its way through the log.
+    /// Finds or creates a key's lane. A key without one may still have a push that is not yet applied.
     fn open(&mut self, key: &str) -> LaneId {
         let lane = self.queue.lanes_mut().open(Key::Named(key));
         self.fit_lane_states();

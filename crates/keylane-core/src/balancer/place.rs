@@ -1,4 +1,4 @@
-//! Where a lane stands: ready, waiting or idle. And whose it is.
+//! Decides whether a lane is ready, waiting or idle, and keeps track of the worker that it is assigned to.
 
 use smallvec::SmallVec;
 
@@ -7,11 +7,12 @@ use super::{ActiveBalancer, Balancer, KeyStatus, WorkerId};
 use crate::ledger::{EventRef, Lane, LaneId, OnOverflow, Queue, Time, WARM_BATCH, Wait};
 use crate::limits::IDLE_ASSIGNMENTS;
 
-/// A lane is watched as deep from this many events, if that is at least this part of the backlog.
+/// A lane is deep if it has at least `DEEP_EVENTS` events and at least `1 / DEEP_PART` of the backlog. Only deep
+/// lanes can become critical.
 const DEEP_EVENTS: usize = 16;
 const DEEP_PART: u64 = 512;
 
-/// A wait that only this leader knows of.
+/// A wait that is not logged, and so ends with this leader.
 #[derive(Clone, Debug)]
 pub(super) struct Pause {
     pub until: Time,
@@ -48,7 +49,7 @@ impl Balancer {
                 pause.until,
             ))
         };
-        // First, so that the lane is placed again when the fence runs out.
+        // A fence takes precedence, so that the lane is placed again when the fence expires.
         let fence = self.fences.until(id).map(|until| (KeyStatus::Handover, until));
         let logged = || retry_state.filter(ahead).or_else(|| delay().filter(ahead));
         fence.filter(ahead).or_else(logged).or_else(|| pause().filter(ahead))
@@ -69,7 +70,8 @@ impl Balancer {
         if let Some((_, until)) = self.blocked_by(queue, id, lane, now) {
             return (Place::Waiting, Some(until));
         }
-        // Its worker may not take it at a lower priority.
+        // A deferred lane whose priority has dropped becomes ready again, because its worker may not take that
+        // priority.
         let deferring = matches!(lane_state.place, Place::Deferred(priority) if priority <= lane.top_priority())
             && queue.settings().on_overflow == OnOverflow::Defer;
         let place = match lane.depth() {
@@ -87,13 +89,14 @@ impl Balancer {
         (place, None)
     }
 
-    /// Whether more lanes are in line at this one's priority than are leased.
+    /// Whether the lane will wait a long time for its next turn: more lanes are ready at its priority than are
+    /// leased.
     pub(super) fn has_long_wait(&self, queue: &Queue, lane: LaneId) -> bool {
         !self.lane_states[lane].critical
             && self.ready.list(queue.lanes()[lane].top_priority()).count() > self.leases.count()
     }
 
-    /// Of the lanes that a push has added to, drops those that stay in line just as they were.
+    /// Removes from `pushed` the lanes that need no placing, because they are already in the right ready list.
     pub fn drop_unchanged(&self, queue: &Queue, pushed: &mut Vec<LaneId>) {
         let (lanes, backlog) = (queue.lanes(), queue.lanes().totals().events);
         pushed.retain(|id| {
@@ -138,7 +141,7 @@ impl Balancer {
 }
 
 impl ActiveBalancer<'_> {
-    /// The ledger has changed these lanes.
+    /// Places these lanes again, after the ledger has changed them.
     pub fn touch(&mut self, lanes: impl IntoIterator<Item = LaneId>) {
         self.fit_lane_states();
         let mut lanes = lanes.into_iter().peekable();
@@ -146,11 +149,11 @@ impl ActiveBalancer<'_> {
             let some: SmallVec<[_; WARM_BATCH]> = lanes.by_ref().take(WARM_BATCH).collect();
             self.warm(&some);
             for lane in some {
-                // One that is listed twice may have been forgotten the first time.
+                // A lane that is listed twice may have been freed the first time.
                 if self.queue.lanes().get(lane).is_none() {
                     continue;
                 }
-                // What has just come may be waiting for an ack that was in no hurry.
+                // The new events may be waiting for an ack whose record is being delayed.
                 if self.state.lane_states[lane].pending_batch == self.context.draft.sequence()
                     && !self.state.has_long_wait(self.queue, lane)
                 {
@@ -161,7 +164,7 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Brings lanes that are about to be looked at into the processor's cache, many at a time.
+    /// Loads lanes and their states into the CPU cache, ahead of their use.
     pub(super) fn warm(&self, lanes: &[LaneId]) {
         let lane_states = lanes.iter().filter_map(|lane| self.state.lane_states.get(*lane));
         std::hint::black_box(lane_states.fold(0, |all, lane_state| {
@@ -174,7 +177,7 @@ impl ActiveBalancer<'_> {
         self.state.lane_states.fit(self.queue.lanes().bound());
     }
 
-    /// Puts a lane where it belongs. One that is there already keeps its turn.
+    /// Moves a lane to the list where it belongs. A lane that is already there keeps its position.
     pub(super) fn place(&mut self, lane: LaneId) {
         if !self.state.fences.is_empty() {
             self.expire_fences(lane);

@@ -1,4 +1,4 @@
-//! The balancer as operators and tests see it. Nothing here changes it.
+//! Read-only views of a balancer, for operators.
 
 use std::time::Duration;
 
@@ -6,7 +6,8 @@ use super::lane_state::Place;
 use super::{Balancer, Token, Worker, WorkerStatus};
 use crate::ledger::{LaneId, OnOverflow, Queue, Time};
 
-/// Up to this many lanes, the oldest event is looked up when asked for; beyond, the sweep's answer stands.
+/// With up to this many lanes, the oldest event is found on demand. With more, the result of the last sweep is
+/// used.
 const EXACT_AGE_LANES: usize = 1024;
 
 /// Described in `admin.proto`.
@@ -91,7 +92,7 @@ impl Balancer {
         self.leases.count() as u64
     }
 
-    /// The keys that have stopped, for an exhausted or a damaged event, and their events.
+    /// The number of keys that are held for an exhausted or damaged event, and the number of their events.
     pub fn held(&self, queue: &Queue) -> (u64, u64) {
         let (lanes, totals) = (queue.lanes(), queue.lanes().totals());
         let damaged = self
@@ -109,14 +110,15 @@ impl Balancer {
         if lanes.totals().events == 0 {
             return None;
         }
-        // A question about a queue goes to all its parts.
+        // Every partition answers the same request, so they share the limit.
         if lanes.bound() > (EXACT_AGE_LANES / queue.partition().count() as usize).max(64) {
             return self.sweep.oldest;
         }
         lanes.iter().filter_map(|(_, lane)| lane.oldest()).min()
     }
 
-    /// `lowest_taken` is [`Self::lowest_priority_taken`], which a caller with many keys works out once.
+    /// Describes one key. `lowest_taken` is [`Self::lowest_priority_taken`], which the caller computes once for
+    /// many keys.
     pub fn key(
         &self,
         queue: &Queue,
@@ -127,7 +129,8 @@ impl Balancer {
         let (lane, lane_state) = (&queue.lanes()[id], self.lane_states[id]);
         let lease =
             if let Place::Leased(at) = lane_state.place { Some(&self.leases[at]) } else { None };
-        // A lane is only moved to its worker's list once another worker could have had it.
+        // A lane moves to its worker's deferred list only when another worker has room, so also check whether its
+        // worker is full.
         let full = |it: &Worker| it.streaming && !it.has_room(queue.settings().inbox_target);
         let deferred = matches!(lane_state.place, Place::Deferred(_))
             || (queue.settings().on_overflow == OnOverflow::Defer

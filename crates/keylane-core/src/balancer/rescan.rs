@@ -1,4 +1,4 @@
-//! Changes that concern every lane, made a slice at a time so that the shard goes on serving.
+//! Changes that affect every lane. They are made one slice at a time, so that the shard keeps serving requests.
 
 use std::ops::Range;
 
@@ -6,10 +6,10 @@ use super::lane_state::Place;
 use super::{ActiveBalancer, Note, WorkerId};
 use crate::ledger::LaneId;
 
-/// The lanes that are placed in one step: a few milliseconds, if none is in the processor's cache.
+/// The lanes that one step visits. This takes a few milliseconds if none of them is in the CPU cache.
 pub(super) const SLICE: usize = 8192;
 
-/// A walk over all lanes. If it is asked for while under way, it finishes and then starts again.
+/// A pass over all lanes. If another pass is requested while one is running, it starts when that one finishes.
 #[derive(Default)]
 pub(super) struct Pass {
     cursor: usize,
@@ -22,7 +22,7 @@ impl Pass {
         self.finished < self.wanted
     }
 
-    /// Returns what `finished` will be once every lane has been visited from now on.
+    /// Requests a full pass. Returns the value that `finished` will have when it is complete.
     fn request(&mut self) -> u64 {
         self.wanted = self.finished + 1 + u64::from(self.cursor > 0);
         self.wanted
@@ -41,7 +41,7 @@ fn lanes(slice: Range<usize>) -> impl Iterator<Item = LaneId> {
 }
 
 impl ActiveBalancer<'_> {
-    /// The ledger may have changed any lane, or the settings.
+    /// Starts placing every lane again, after a change to the settings or to an unknown set of lanes.
     pub fn touch_all(&mut self) {
         self.update_graces();
         self.state.placing.request();
@@ -79,7 +79,7 @@ impl ActiveBalancer<'_> {
         self.touch(lanes(slice));
     }
 
-    /// `why` says why a worker loses its keys, if it does.
+    /// Drops the assignments in `slice` for which `reason` returns an explanation.
     fn unassign(
         &mut self,
         slice: Range<usize>,

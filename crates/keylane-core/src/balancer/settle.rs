@@ -1,6 +1,6 @@
-//! What workers say about their leases: acks, nacks, releases and renewals.
+//! Handles workers' acks, nacks, releases and renewals.
 //!
-//! Each is judged once, here, when it is accepted.
+//! Each is checked against its lease once, when it arrives. Its record is then applied unconditionally.
 
 use std::time::Duration;
 
@@ -44,7 +44,7 @@ pub struct Renewal {
     pub token: Token,
 }
 
-/// Takes effect in the order of its fields.
+/// A worker's report on its leases. The lists take effect in the order of the fields.
 #[derive(Clone, Debug, Default)]
 pub struct Settlement {
     pub acks: Vec<Ack>,
@@ -56,16 +56,17 @@ pub struct Settlement {
 /// An entry whose lease was not valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stale {
-    /// Among the entries of its kind.
+    /// Its index among the entries of its kind.
     pub position: u32,
     pub token: Token,
 }
 
-/// A valid lease's position in the table, and how many of its run's events an entry reaches.
+/// For a valid lease: its position in the table, and how many events of its run an ack or nack covers.
 type Reach = Option<(u32, usize)>;
 
 impl ActiveBalancer<'_> {
-    /// If an entry names an event that its lease never had, nothing in the settlement takes effect.
+    /// Applies a settlement, and returns its stale entries. If an entry names an event that its lease never had,
+    /// the whole settlement is refused.
     pub fn settle(
         &mut self,
         from: Option<WorkerId>,
@@ -107,7 +108,8 @@ impl ActiveBalancer<'_> {
                 }
             }
         }
-        // Such a worker releases each lease that it hears is lost, and need not hear that again.
+        // A worker that resumes releases every lease that it is told is lost, so such a release is not reported as
+        // stale.
         let resumes = from.and_then(|it| self.state.workers.get(it)).is_some_and(|it| it.resumes);
         for (position, Release { key, token, delay, unstarted }) in (0..).zip(releases) {
             match self.valid_lease(key, *token) {
@@ -136,7 +138,8 @@ impl ActiveBalancer<'_> {
         Ok(stale)
     }
 
-    /// Lifts the lease's fence if the ack is of its last event. Returns whether the ack only repeats one that counted.
+    /// Handles an ack for a fenced lease, and lifts the fence if the ack covers its last event. Returns whether the
+    /// ack repeats one that was accepted.
     fn ack_fenced(&mut self, ack: &Ack) -> bool {
         let Some((_, &fence)) = self.state.fences.get(ack.token) else { return false };
         if fence.last == ack.through {
@@ -156,7 +159,7 @@ impl ActiveBalancer<'_> {
         let at = self.state.leases.find(token)?;
         let lease = &self.state.leases[at];
         let known = lease.sent > 0 && self.queue.lanes()[lease.lane].key().as_str() == key;
-        // The tick may not have come round to it yet.
+        // The lease may have expired since the last tick.
         (known && !self.end_if_overdue(at)).then_some(at)
     }
 
@@ -184,8 +187,8 @@ impl ActiveBalancer<'_> {
         self.offer_more(at);
     }
 
-    /// How long an ack can wait for other records to share its sync: briefly if its lane has nothing more to send,
-    /// and longer if the lane is far from its next turn.
+    /// How long an ack's record may be delayed to share a sync with other records. It may wait briefly if its lane
+    /// has nothing more to send, and longer if the lane is far from its next turn.
     fn max_ack_delay(&self, at: u32) -> Duration {
         let (lease, settings) = (&self.state.leases[at], self.queue.settings());
         let rest = || self.queue.lanes()[lease.lane].events_after(settings.order, &lease.end);
@@ -235,7 +238,7 @@ impl ActiveBalancer<'_> {
         worker.progressed(self.now);
         self.state.counters.acked += events.len() as u64;
         lease.acked = count;
-        // Only the first event was under suspicion.
+        // Only the first event was a suspect.
         worker.lift_isolation(lease.isolation_limit.take());
         // An event without a key has no next lease that could read a state.
         let state = state.filter(|_| matches!(self.queue.lanes()[lane].key(), Key::Named(_)));

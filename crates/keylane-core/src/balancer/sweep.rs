@@ -1,4 +1,5 @@
-//! The slow round over every lane, a slice at a time: what has run out of time, and lanes that stand still.
+//! The sweep: a slow background pass over every lane. It removes what has expired, finds the oldest event, and
+//! repairs a lane that a bug has misplaced.
 
 use std::time::Duration;
 
@@ -9,15 +10,15 @@ use crate::ledger::{
     EventRef, LaneChange, LaneId, Queue, QueueChange, Record, Selection, Slot, Time, WARM_BATCH,
 };
 
-/// The lanes and events that one slice looks at: about a millisecond, if none is in the processor's cache.
+/// The lanes and events that one slice visits. This takes about a millisecond if none of them is in the CPU cache.
 const SLICE: usize = 1024;
 const SLICE_PAUSE: Duration = Duration::from_micros(300);
-/// The pause between rounds, for every so many slices that a round took.
+/// Between rounds, the sweep pauses for `ROUND_PAUSE` for every `SLICES_PER_PAUSE` slices that the last round took.
 const ROUND_PAUSE: Duration = Duration::from_millis(250);
 const SLICES_PER_PAUSE: usize = 16;
-/// The assignments that are dropped at once.
+/// The most idle assignments that are dropped at once.
 const EXPIRED_ASSIGNMENTS: usize = 16_384;
-/// The pause of a queue without events, which has only things to forget.
+/// The pause between rounds for a queue that has no events, and only old state to remove.
 const EMPTY_PAUSE: Duration = Duration::from_secs(2);
 /// The events of each lane that every round checks against `event_ttl`.
 const FRONT_EVENTS: usize = 64;
@@ -26,7 +27,7 @@ const RECORD_EVENTS: usize = 10_000;
 
 #[derive(Default)]
 pub(super) struct Sweep {
-    /// `None` while the queue holds nothing to look at.
+    /// When the sweep runs next. It is `None` while the queue has nothing to sweep.
     pub next: Option<Time>,
     /// When the oldest event became due, as of the last whole round.
     pub oldest: Option<Time>,
@@ -40,7 +41,7 @@ pub(super) struct Sweep {
 }
 
 impl Balancer {
-    /// Whether a lane is anywhere but where it belongs. Only a bug can make it so.
+    /// Whether a lane is in the wrong list. Only a bug can cause that.
     pub(super) fn is_misplaced(
         &self,
         queue: &Queue,
@@ -64,7 +65,7 @@ impl ActiveBalancer<'_> {
                 if self.state.sweep.slices.is_multiple_of(SLICES_PER_PAUSE) {
                     self.drop_idle_assignments();
                 }
-                // A queue that has shrunk since the last round need not rest as long.
+                // Shorten the pause if the queue has shrunk since the last round.
                 let earned = (self.queue.lanes().bound()
                     + self.queue.lanes().totals().events as usize)
                     / (SLICES_PER_PAUSE * SLICE);
@@ -111,7 +112,7 @@ impl ActiveBalancer<'_> {
             || aging_dead
     }
 
-    /// On a whole multiple of the pause, so that many queues share one wake-up.
+    /// Schedules the next run at a multiple of the pause, so that many queues share one wake-up.
     fn schedule_sweep(&mut self) {
         let pause = if self.needs_frequent_sweeps() { ROUND_PAUSE } else { EMPTY_PAUSE };
         let step = pause.as_micros() as u64;
@@ -143,7 +144,7 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Returns how much it looked at.
+    /// Returns the number of lanes and events that it examined.
     fn sweep_lane(&mut self, id: LaneId) -> usize {
         let Some(lane) = self.queue.lanes().get(id) else { return 1 };
         let (settings, lane_state) = (self.queue.settings(), self.state.lane_states[id]);
@@ -178,7 +179,8 @@ impl ActiveBalancer<'_> {
             return;
         }
         let ttl = self.queue.settings().dead_ttl;
-        // Ids are in order of push, not of death, so the young are passed over, up to a point.
+        // Ids follow the order of pushes, and not the order in which events died. So look past unexpired dead
+        // letters, up to a limit.
         let dead =
             self.queue.dead().iter().take(if ttl.is_some() { 10 * RECORD_EVENTS } else { 0 });
         let old: Vec<_> = dead
@@ -204,7 +206,7 @@ impl ActiveBalancer<'_> {
         let (lane, settings) = (&self.queue.lanes()[id], self.queue.settings());
         let shortest =
             settings.type_ttls.values().copied().chain([settings.event_ttl]).flatten().min();
-        // Events stand roughly by age, so the front of a deep lane tells whether to look at the rest.
+        // Events are roughly in order of age, so the front of a deep lane shows whether the rest is worth checking.
         let needs_full_scan = |due: Time| due.after(shortest) <= self.now || self.now < due;
         let front = lane.events(settings.order).take(FRONT_EVENTS).map(|(_, slot)| slot.due());
         if !front.chain(lane.oldest()).any(needs_full_scan) {

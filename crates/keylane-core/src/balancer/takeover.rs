@@ -1,7 +1,7 @@
-//! A new leader's start: it grants nothing that an earlier leader's workers may still hold.
+//! The start of a new leader, which must not grant a key that an earlier leader's worker may still hold.
 //!
-//! It waits until every worker in the ledger has come back and named its leases, or has lost them by its own clock.
-//! The leases of pulls are in the ledger, so it takes those over at once.
+//! The leader waits until every logged worker has reconnected and listed its leases, or until the grace period has
+//! passed. The leases of pulls are logged themselves, so the leader adopts those at once.
 
 use std::collections::BTreeMap;
 
@@ -15,13 +15,14 @@ use crate::ledger::{
 
 /// A new leader's wait for the workers of the leaders before it.
 pub(super) struct Takeover {
+    /// The logged workers that have not reconnected yet.
     pub absent: BTreeMap<WorkerUid, LoggedWorker>,
     until: Time,
     /// Events may have been sent to workers that the ledger does not list.
     unlisted: bool,
-    /// A worker is still running an event that it cannot name, so the wait does not end early.
+    /// A worker is running an event whose lane is unknown, so the wait must not end early.
     pub unnamed: bool,
-    /// As they were at the start, since an operator may remove some before a worker names them.
+    /// The dead letters at the takeover. An operator may remove some before a worker lists them in a lease.
     dead: DeadLetters,
     /// Earlier leaders used the tokens and ids below these.
     pub first_token: Token,
@@ -46,7 +47,7 @@ impl Balancer {
 }
 
 impl ActiveBalancer<'_> {
-    /// This leader's takeover has been applied.
+    /// Starts the wait, once this leader's takeover record is applied.
     pub fn take_over(&mut self) {
         let holders = self.queue.holders().clone();
         let grace = holders.workers.values().map(|worker| worker.grace).max().unwrap_or_default();
@@ -65,7 +66,7 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Renewals are not logged, so each lease gets its whole `ttl` again.
+    /// Adopts the logged leases of pulls. Renewals are not logged, so each lease gets its whole `ttl` again.
     fn inherit_pulls<'a>(&mut self, pulls: impl Iterator<Item = &'a PulledLease>) {
         let puller = Worker {
             concurrency: 1,
@@ -96,7 +97,8 @@ impl ActiveBalancer<'_> {
             self.mark_maybe_sent_below(takeover.first_id);
         }
         takeover.absent.into_keys().for_each(|uid| self.log_holders(HolderChange::Left(uid)));
-        // With `on_loss = drop`, what no worker has brought back is dropped, unless no handler can have seen it.
+        // With `on_loss = drop`, taken events that no worker resumed become dead letters, unless no handler can
+        // have seen them.
         for lane in self.queue.lanes().taken() {
             if matches!(self.state.lane_states[lane].place, Place::Leased(_)) {
                 continue;
@@ -110,7 +112,7 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Whether an event has left its lane for the dead letters, and so not through an ack.
+    /// Whether an event left its lane as a dead letter, as opposed to being acked.
     pub(super) fn is_dead_letter(&self, id: EventId) -> bool {
         let at_takeover = self.state.takeover.as_ref().and_then(|takeover| takeover.dead.get(id));
         at_takeover.or(self.queue.dead().get(id)).is_some()
@@ -129,8 +131,10 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Logs what a handler saw under an earlier leader's lease. The whole queue waits for that record, and not
-    /// the lane, since another worker may be about to name a later lease of it.
+    /// Logs that a handler saw these events under an earlier leader's lease.
+    ///
+    /// The whole queue waits for this record. The lane itself is not marked as pending, because that would stop
+    /// another worker from resuming a later lease on it.
     pub(super) fn log_given_up(&mut self, lane: LaneId, held: &HeldLease, first_id: EventId) {
         let newest = EventId(first_id.0 - 1);
         let last = held.ids.iter().copied().max().unwrap_or(newest).min(newest);

@@ -1,11 +1,13 @@
-//! How fast a worker finishes events, measured only while it has some.
+//! Estimates how fast a worker finishes events. Only the time during which it has work counts.
 
 use std::time::Duration;
 
 use crate::ledger::Time;
 
-/// Decaying sums of events finished and of the time that handlers were occupied. Counting by handler, not
-/// by worker, tells how long one key's run will take, and is right even when most handlers are free.
+/// Exponentially decaying sums of finished events and of busy handler time.
+///
+/// The rate is per handler, and not per worker. That predicts how long one key's run takes, even when most handlers
+/// are idle.
 #[derive(Clone, Debug, Default)]
 pub struct Throughput {
     events: f64,
@@ -17,7 +19,7 @@ impl Throughput {
     /// Accounts for the time since the last call, during which `busy` handlers had work.
     pub fn advance(&mut self, now: Time, busy: u32, target: Duration) {
         if now > self.until && busy > 0 {
-            // Long enough to span a few inboxes, short enough that a stalled worker soon gets no more.
+            // The window covers a few inboxes, but is short enough that a stalled worker soon gets no more events.
             let memory = 3.0 * target.as_secs_f64();
             let kept = (-now.since(self.until).as_secs_f64() / memory).exp();
             self.events *= kept;
@@ -33,7 +35,7 @@ impl Throughput {
 
     /// Events per second, for one handler.
     pub fn per_handler(&self) -> f64 {
-        // One lucky round trip is no proof of great speed.
+        // The lower bound keeps one very fast event from inflating the estimate.
         self.events / self.handler_seconds.max(0.001)
     }
 }

@@ -1,6 +1,6 @@
-//! What is looked at many times a second while leases are out: their deadlines, and the workers' inboxes.
+//! The periodic checks that run while leases exist: lease deadlines, recalls, full inboxes and critical lanes.
 //!
-//! Leases are few next to events, so going over them all is cheaper than a timer for each.
+//! There are few leases compared with events, so scanning them all is cheaper than a timer for each.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -21,7 +21,7 @@ impl ActiveBalancer<'_> {
             .clamp(Duration::from_millis(2), Duration::from_millis(25))
     }
 
-    /// Before a dispatch.
+    /// The checks that run before a dispatch.
     pub(super) fn tick(&mut self) {
         let target = self.queue.settings().inbox_target;
         self.state.workers.values_mut().for_each(|worker| worker.measure(self.now, target));
@@ -32,7 +32,7 @@ impl ActiveBalancer<'_> {
         self.review_deep_lanes();
     }
 
-    /// Lets other keys into the inboxes that have been kept small for a suspect for long enough.
+    /// Lifts the inbox limit of each suspect whose isolation time has passed.
     fn end_isolations(&mut self) {
         let over = |lease: &Lease| {
             lease.isolation_limit.is_some()
@@ -42,12 +42,13 @@ impl ActiveBalancer<'_> {
         for at in self.state.leases.select(over) {
             let lease = &mut self.state.leases[at];
             self.state.workers[lease.worker].lift_isolation(lease.isolation_limit.take());
-            // If no other key comes, it stays alone.
+            // Never extend the lease, so that the suspect stays alone if no other key arrives.
             self.truncate_lease(at, usize::MAX);
         }
     }
 
-    /// After a dispatch, when every inbox that can be filled is full.
+    /// Recalls leases and applies `on_overflow`. It runs after a dispatch, when every inbox is as full as it can
+    /// be.
     pub(super) fn handle_full_inboxes(&mut self) {
         self.recall();
         let settings = self.queue.settings();
@@ -69,14 +70,14 @@ impl ActiveBalancer<'_> {
                 OnOverflow::Evict if stalled => {
                     self.evict(worker, "its inbox stayed full with no progress for overflow_after")
                 }
-                // No key is to blame if the worker does not read.
+                // If the worker is not reading its stream, no key is the cause.
                 OnOverflow::Ban if !self.state.workers[worker].backed_up => {
                     self.ban_dominant_key(worker)
                 }
                 _ => {}
             }
         }
-        // What an eviction freed goes out now.
+        // Grant the keys that an eviction freed.
         if policy == OnOverflow::Evict {
             self.dispatch();
         }
@@ -91,7 +92,7 @@ impl ActiveBalancer<'_> {
         if !self.is_overdue(lease) {
             return false;
         }
-        // The worker's renewal or ack may be among the requests that wait.
+        // If the shard has been blocked, the worker's renewal or ack may be among the waiting requests.
         let server_blocked =
             self.context.blocked_since.is_some_and(|since| since + lease.ttl / 10 <= self.now);
         if self.now < lease.expires {
@@ -110,7 +111,7 @@ impl ActiveBalancer<'_> {
             }
             name => format!("the lease of worker {name:?} expired"),
         };
-        // An open pull is word enough that it is alive.
+        // An open pull shows that the worker is alive.
         if worker.status == WorkerStatus::Active && worker.pulls.is_empty() {
             worker.status = WorkerStatus::Silent;
         }
@@ -124,9 +125,10 @@ impl ActiveBalancer<'_> {
         true
     }
 
-    /// Asks for leases back that seem to sit unstarted: when another worker could start them now, when
-    /// pressing lanes have every handler, and before `handler_timeout` would count that wait against them.
-    /// A paused queue asks for all of them.
+    /// Asks workers to return leases that seem not to have started.
+    ///
+    /// That happens when another worker could start them now, when critical lanes occupy every handler, or when
+    /// half of `handler_timeout` has passed. A paused queue recalls all leases.
     fn recall(&mut self) {
         let (settings, workers) = (self.queue.settings(), &self.state.workers);
         self.state.credit_requests.has_unstarted =
@@ -167,7 +169,7 @@ impl ActiveBalancer<'_> {
     fn ban_dominant_key(&mut self, worker: WorkerId) {
         self.state.workers[worker].full_since = None;
         let (lanes, lane_states) = (self.queue.lanes(), &self.state.lane_states);
-        // In a large queue, a sample stands for the lanes that are not deep.
+        // In a large queue, estimate the lanes that are not deep from a sample.
         let stride = lanes.bound().div_ceil(4 * SLICE).max(1);
         let sample = (0..lanes.bound() as u32).step_by(stride).map(LaneId);
         let sample = sample.filter(|lane| !lane_states[*lane].deep).map(|lane| (lane, stride));
@@ -196,9 +198,11 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Finds the pressing lanes: those that take about as long as the whole backlog takes all handlers.
-    /// If they only had their turn, they would still be running when all else is done. They get at most half
-    /// of the handlers, so that other keys are not kept waiting.
+    /// Finds the critical lanes. A lane is critical if one handler needs about as long for it as all handlers need
+    /// for the whole backlog.
+    ///
+    /// If such a lane only took turns, it would still be running when everything else was done. Critical lanes get
+    /// at most half of the handlers, so that other keys do not wait.
     fn review_deep_lanes(&mut self) {
         let mut deep = std::mem::take(&mut self.state.deep);
         let (lanes, lane_states) = (self.queue.lanes(), &mut self.state.lane_states);
@@ -215,7 +219,7 @@ impl ActiveBalancer<'_> {
                 .map(|lane| lanes[*lane].depth() as u64)
                 .sum::<u64>();
         let streams = self.state.workers.values().filter(|it| it.streaming && it.is_listening());
-        // Handlers that take only urgent keys are no help to the rest.
+        // Handlers that take only high priorities do not help with the rest of the backlog.
         let lowest = streams.clone().map(|it| it.min_priority).min();
         let streams = streams.filter(|it| Some(it.min_priority) == lowest);
         let handlers: u64 = streams.map(|it| u64::from(it.concurrency)).sum();

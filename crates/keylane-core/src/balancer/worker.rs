@@ -1,4 +1,4 @@
-//! A worker as the balancer sees it: its inbox, and how much more that may take.
+//! The balancer's record of one worker, and the rules for how many more events its inbox may take.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use crate::limits::{INBOX_BYTES, INBOX_EVENTS, RESPONSE_BYTES};
 use crate::reply_budget::Unread;
 
 slotmap::new_key_type! {
-    /// Within one balancer. Not used again.
+    /// Identifies a worker within one balancer. An id is never reused.
     pub struct WorkerId;
 }
 
@@ -28,69 +28,70 @@ pub enum WorkerStatus {
 
 #[derive(Debug, Default)]
 pub struct Worker {
-    /// Empty for one that pulled without a name. It gets no assignments, and lasts as long as its leases.
+    /// Empty for a worker that pulled without a name. Such a worker gets no assignments, and is removed when its
+    /// leases end.
     pub name: String,
     pub status: WorkerStatus,
     pub streaming: bool,
-    /// If other shards serve it too, this one's share of its handlers, which may be none.
+    /// Its number of handlers. If other shards use the worker too, this is only this shard's share, which may be 0.
     pub concurrency: u32,
     pub min_priority: u8,
     /// Events that it has been granted and has not finished.
     pub inbox: u32,
     pub leases: u32,
-    /// Keys.
+    /// The number of keys assigned to it.
     pub assigned: u64,
     pub acked: u64,
     pub joined: Time,
 
-    /// It has sent a `Resume`, and keeps those promises.
+    /// It sent a `Resume`, so it follows the handover rules in `worker.proto`.
     pub(super) resumes: bool,
     pub(super) uid: Option<WorkerUid>,
     pub(super) stream: StreamNumber,
     /// How long its leases outlast its stream.
     pub(super) grace: Duration,
-    /// What the ledger has been told of it.
+    /// The last entry that was logged for it.
     pub(super) logged: Option<LoggedWorker>,
-    /// The last batch with a record of it or of its leases. It is sent nothing until that is applied.
+    /// The last batch with a record about it or its leases. It is sent nothing until that batch is applied.
     pub(super) logged_batch: u64,
-    /// The server ended its stream or restarted, so no event is to blame if its leases run out.
+    /// The server ended its stream or restarted, so its events use no attempt if its leases expire.
     pub(super) ended_by_server: bool,
-    /// By an operator. It is asked again when it resumes, since it may not have heard.
+    /// An operator asked it to drain. The request is repeated when it resumes, because it may have been lost.
     pub(super) asked_to_drain: bool,
     /// Leases that it has lost and may still be running.
     pub(super) fences: u32,
-    /// The pass over all lanes that takes its assignments away, and why.
+    /// The pass over all lanes that drops its assignments, and the reason for that.
     pub(super) unassigned_by: (u64, &'static str),
 
     pub(super) batch: BatchSize,
     pub(super) max_inbox: u32,
     pub(super) inbox_bytes: usize,
-    /// Bytes of its inbox that are left to other shards.
+    /// The bytes of its inbox that are reserved for other shards.
     pub(super) bytes_elsewhere: usize,
     pub(super) share: Option<SharedWorker>,
     pub(super) throughput: Throughput,
-    /// When it last finished or failed an event, or began to pull or to have work.
+    /// When it last finished or failed an event, pulled, or went from idle to busy.
     pub(super) progress: Time,
-    /// It has work, and has finished none for `inbox_target`. Whatever its pace was, more would only wait.
+    /// It has work and has finished nothing for `inbox_target`, so more events would only wait.
     pub(super) stalled: bool,
     pub(super) full_since: Option<Time>,
-    /// Its inbox when it was last heard from or sent to. Expiry leaves this alone: the last lease to run
-    /// out was not the only one that it had.
+    /// The size of its inbox when it last reported or was sent events. Expiring leases do not reduce this, so that
+    /// the last lease to expire is not mistaken for the only one it had.
     pub(super) reported_inbox: u32,
     /// For each suspect that it holds, the most events that its inbox may have.
     pub(super) suspects: Vec<u32>,
-    /// Leases that each keep a handler for themselves.
+    /// The number of its leases that are critical.
     pub(super) critical: u32,
     pub(super) deferred: PriorityLists,
-    /// The first one is being filled.
+    /// Its open pulls. Grants go to the first one.
     pub(super) pulls: VecDeque<Pull>,
 
     /// What it has been granted in this dispatch, and roughly its size on the wire.
     pub(super) outgoing: Vec<Run>,
     pub(super) outgoing_bytes: usize,
-    /// What it was granted before, and its stream has not taken.
+    /// The bytes of earlier grants that its stream has not taken yet.
     pub(super) unread: Unread,
-    /// That is so much that it is sent no more.
+    /// It has so many unread bytes that it is granted nothing more.
     pub(super) backed_up: bool,
 }
 
@@ -111,7 +112,7 @@ impl Worker {
             || self.pulls.front().is_some_and(|pull| pull.has_other_leases)
     }
 
-    /// Whether pressing leases have all of its handlers.
+    /// Whether critical leases occupy all of its handlers.
     pub(super) fn has_only_critical_leases(&self) -> bool {
         self.critical >= self.concurrency.max(1)
     }
@@ -120,7 +121,8 @@ impl Worker {
         INBOX_BYTES - self.bytes_elsewhere
     }
 
-    /// How many events its inbox may hold: `target` of work, within its concurrency and its credit.
+    /// How many events its inbox should hold: `target` of work, but at least one for each handler, and at most its
+    /// `max_inbox`.
     pub fn capacity(&self, target: Duration) -> u32 {
         if !self.streaming {
             return INBOX_EVENTS;
@@ -138,7 +140,7 @@ impl Worker {
         self.resumes && !self.grace.is_zero() && self.status != WorkerStatus::Gone
     }
 
-    /// Its handlers that have not returned from a lease that is lost.
+    /// The number of its handlers that are still running a lost lease.
     fn stuck(&self) -> u32 {
         if self.fences > 0 && self.releases_lost_leases() { self.fences } else { 0 }
     }
@@ -161,19 +163,20 @@ impl Worker {
         (self.progress, self.stalled) = (now, false);
     }
 
-    /// Whether it has left, or never had a name to stay under, and nothing refers to it.
+    /// Whether it can be removed: it has left or is anonymous, and no lease, fence, assignment or pull refers to
+    /// it.
     pub(super) fn is_unused(&self) -> bool {
         (self.status == WorkerStatus::Gone || (self.name.is_empty() && !self.streaming))
             && (self.leases, self.fences, self.assigned) == (0, 0, 0)
             && self.pulls.is_empty()
     }
 
-    /// Whether it is there to be given work, room or not.
+    /// Whether it is active and can receive events, regardless of room.
     pub(super) fn is_listening(&self) -> bool {
         self.status == WorkerStatus::Active && (self.streaming || !self.pulls.is_empty())
     }
 
-    /// How many more events it may have whatever its pace.
+    /// How many more events its hard limits allow, regardless of its speed.
     pub(super) fn credit(&self) -> u32 {
         let limit = self.suspects.iter().copied().fold(self.max_inbox, u32::min);
         let bytes_left =
@@ -182,7 +185,8 @@ impl Worker {
         if eligible && bytes_left { limit.saturating_sub(self.inbox) } else { 0 }
     }
 
-    /// The credit that extensions may use. They come first, so they must leave some for each free handler.
+    /// The credit that extensions may use. They can be granted before new leases, so they must leave an event for
+    /// each free handler.
     pub(super) fn spare_credit(&self) -> u32 {
         if self.inbox_bytes >= self.max_inbox_bytes() / 2 {
             return 0;
@@ -195,7 +199,8 @@ impl Worker {
         self.credit() > 0
             && (!self.streaming
                 || self.has_free_handler()
-                // Its next call starts as the last one returns, so that call's keys must be there by then.
+                // A batch handler's next call starts when the last returns, so the keys for it must have arrived by
+                // then.
                 || (self.batch.keys > 1 && self.leases + self.stuck() < 2 * self.concurrency)
                 || (self.inbox < self.capacity(target) && !self.has_only_critical_leases()))
     }
@@ -223,18 +228,19 @@ impl Worker {
         }
     }
 
-    /// Lower is emptier. Among empty inboxes, the one with fewer keys goes first.
+    /// A sort key: the worker with the lowest value gets the next key. Ties go to the worker with fewer assigned
+    /// keys.
     pub(super) fn load(&self, target: Duration) -> (u64, u64) {
         let (used, size) = match self.pulls.front() {
             Some(pull) => (self.outgoing.len() as u32, pull.max_keys),
             None => (self.inbox, self.capacity(target)),
         };
-        // A free handler starts a key at once, however long the runs that the others have.
+        // Prefer a worker with a free handler, because it starts the key at once however full its inbox is.
         let queued = u64::from(self.streaming && !self.has_free_handler()) << 32;
         (queued + (u64::from(used) << 16) / u64::from(size.max(1)), self.assigned)
     }
 
-    /// A lease no longer holds the suspect that put this limit on the inbox.
+    /// Removes the limit that one suspect put on the inbox.
     pub(super) fn lift_isolation(&mut self, isolation_limit: Option<u32>) {
         if let Some(at) = isolation_limit
             .and_then(|isolation_limit| self.suspects.iter().position(|it| *it == isolation_limit))

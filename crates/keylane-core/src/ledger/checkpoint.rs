@@ -1,8 +1,11 @@
-//! The whole ledger as a stream of bytes, written on another thread while the shard goes on.
+//! Writes the ledger to a checkpoint, and reads it back. Another thread does the writing while the shard keeps
+//! running.
 //!
-//! The stream is a series of [`Item`]s, each in postcard's wire format behind its length as a little-endian
-//! `u32`. Storage adds the checksums. As with records, add variants at the end and never change one.
-//! A checkpoint holds only the items of its ledger's version, since it may be sent to a node that knows no others.
+//! A checkpoint is a series of `Item`s. Each is a little-endian `u32` length followed by the item in postcard's
+//! wire format. Storage adds the checksums. As with records, add variants at the end and never change one.
+//!
+//! A checkpoint holds only the items of its ledger's version, because it may be sent to a node that knows no newer
+//! ones.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -38,7 +41,7 @@ enum Item<'a> {
     Version(u32),
     Settings(Vec<Setting>),
     Holder(HolderChange),
-    /// Follows its lane.
+    /// Comes after the `Lane` item with this key.
     Sent(#[serde(borrow)] Key<'a>, Cow<'a, LanePosition>),
 }
 
@@ -46,7 +49,7 @@ enum Item<'a> {
 struct Head {
     id: QueueId,
     name: String,
-    /// Empty after version 1, which has no `Item::Settings`.
+    /// Used only by version 1. Later versions write an `Item::Settings` instead.
     settings: Vec<(String, String)>,
     paused: bool,
     classes: Vec<String>,
@@ -54,7 +57,7 @@ struct Head {
     old_leases_end: Time,
 }
 
-/// The ledger as it was at one moment. It shares its memory with the live one.
+/// A copy-on-write view of the ledger at one moment.
 pub struct Frozen {
     version: u32,
     clock: Clock,
@@ -113,7 +116,7 @@ impl Frozen {
             if !queue.partition.is_unpartitioned() {
                 put(Item::Partition(queue.partition))?;
             }
-            // Each page is let go as soon as it is written, so that the shard need not copy it.
+            // Each page is dropped as soon as it is written, so that the shard can change it without copying it.
             for page in queue.lanes {
                 for lane in page.lanes().filter(|lane| !lane.is_vacant()) {
                     lane.slots().for_each(|slot| live(slot.id().0, slot.size()));
@@ -173,7 +176,7 @@ impl Ledger {
         }
     }
 
-    /// Reads what [`Frozen::write`] wrote, and no further.
+    /// Reads what [`Frozen::write`] wrote, and nothing after it.
     pub fn read(input: &mut dyn Read, seed: u64) -> io::Result<Self> {
         let mut ledger = Self::new(seed);
         let (mut buffer, mut current) = (Vec::new(), None);
@@ -181,7 +184,7 @@ impl Ledger {
             let mut length = [0; 4];
             input.read_exact(&mut length)?;
             buffer.clear();
-            // Grows with what is really there, whatever the length claims.
+            // The buffer grows only with the bytes that are present, so a corrupt length cannot exhaust memory.
             (&mut *input).take(u32::from_le_bytes(length).into()).read_to_end(&mut buffer)?;
             match postcard::from_bytes(&buffer).map_err(invalid)? {
                 Item::End => return Ok(ledger),

@@ -1,4 +1,4 @@
-//! Dead letters: events that have left their lanes unfinished. Their bodies stay in storage.
+//! A queue's dead letters: events that were removed from their lanes unfinished. Their bodies stay in storage.
 
 use std::sync::Arc;
 

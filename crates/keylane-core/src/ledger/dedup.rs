@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::{EventId, Paged, Time};
 
-/// A key and a `dedup_id`, in a fixed size. At 128 bits, two never meet by chance.
+/// A hash of a key and a `dedup_id`. At 128 bits, accidental collisions do not happen in practice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Digest([u8; 16]);
 
@@ -20,7 +20,7 @@ impl Digest {
 }
 
 pub(super) struct Dedup {
-    /// Ids rise with time, so the first are the oldest.
+    /// Ids increase with time, so the first entries are the oldest.
     pub entries: Paged<(Digest, Time)>,
     index: HashMap<Digest, EventId, FixedState>,
 }
@@ -43,12 +43,12 @@ impl Dedup {
         self.entries.insert(id, (digest, stored));
     }
 
-    /// When the oldest entry runs out.
+    /// When the oldest entry expires.
     pub fn next_expiry(&self, window: Duration) -> Time {
         self.entries.iter().next().map_or(Time::MAX, |(_, (_, stored))| *stored + window)
     }
 
-    /// Forgets at most `most` entries that have run out.
+    /// Removes up to `limit` expired entries.
     pub fn expire(&mut self, window: Duration, now: Time, limit: usize) {
         let expired =
             self.entries.iter().take(limit).take_while(|(_, (_, stored))| *stored + window <= now);

@@ -1,7 +1,7 @@
-//! Who may hold a queue's leases, which a new leader must know before it grants any.
+//! Records who may hold leases on a queue. A new leader needs to know this before it grants any.
 //!
-//! A worker with a stream is logged once, and names its own leases when it comes back. A lease from a pull has no
-//! connection to come back on, so it is logged itself.
+//! A streaming worker is logged once, and reports its own leases when it reconnects. A pull has no connection to
+//! come back on, so each of its leases is logged.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,23 +11,23 @@ use serde::{Deserialize, Serialize};
 
 use super::EventId;
 
-/// Names a worker on all of its streams.
+/// Identifies a worker across all of its streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct WorkerUid(pub u128);
 
 /// Orders a worker's streams, so that a hello that was delayed cannot replace a later one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct StreamNumber {
-    /// As the worker counts them.
+    /// The worker's own count of its streams.
     pub worker: u64,
-    /// A gateway may join one stream to a shard several times.
+    /// Counts how often the node that serves the stream has attached it to this shard.
     pub attempt: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LoggedWorker {
     pub stream: StreamNumber,
-    /// How long it may go on with its leases after it last heard from the server.
+    /// How long the worker may keep running its leases after it last heard from the server.
     pub grace: Duration,
 }
 
@@ -37,7 +37,7 @@ pub struct HeldLease {
     pub key: String,
     pub token: u64,
     pub ids: Vec<EventId>,
-    /// Of the first event.
+    /// The attempt number of the first event.
     pub attempt: u32,
 }
 
@@ -49,19 +49,19 @@ pub struct PulledLease {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum HolderChange {
-    /// Applied before the worker is sent a lease on this stream.
+    /// A worker has opened a stream. This is applied before the worker is sent a lease on it.
     Joined(WorkerUid, LoggedWorker),
     /// The worker has gone, and holds nothing.
     Left(WorkerUid),
-    /// Applied before the pull is answered.
+    /// A pull was granted a lease. This is applied before the pull is answered.
     Pulled(PulledLease),
     /// The pulled lease with this token has ended.
     Returned(u64),
-    /// Nobody knows which of the events below this id had been sent when the leader changed.
+    /// Any event below this id may have been sent before the leader changed.
     MaybeSentBelow(EventId),
 }
 
-/// Cheap to clone, for checkpoints.
+/// The logged workers and pulled leases of a queue. It is cheap to clone, for checkpoints.
 #[derive(Clone, Debug, Default)]
 pub struct Holders {
     pub workers: Arc<BTreeMap<WorkerUid, LoggedWorker>>,
@@ -87,7 +87,7 @@ impl Holders {
         }
     }
 
-    /// The changes that build it from nothing.
+    /// The changes that rebuild this value from an empty one.
     pub(super) fn changes(&self) -> impl Iterator<Item = HolderChange> {
         let workers = self.workers.iter().map(|(uid, worker)| HolderChange::Joined(*uid, *worker));
         let pulled = self.pulled.values().map(|it| HolderChange::Pulled(PulledLease::clone(it)));

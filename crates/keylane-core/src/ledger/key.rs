@@ -1,4 +1,4 @@
-//! What names an event, a lane and a queue.
+//! The identifiers of events, lanes and queues.
 
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 )]
 pub struct EventId(pub u64);
 
-/// Never used twice, so a record for a deleted queue cannot reach a new one of the same name.
+/// A queue id is never reused, so a record for a deleted queue cannot affect a new queue with the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct QueueId(pub u64);
 
@@ -26,7 +26,7 @@ impl<'a> Key<'a> {
         if key.is_empty() { Self::Solo(id) } else { Self::Named(key) }
     }
 
-    /// As users know it.
+    /// The key as users see it. It is empty for an event without a key.
     pub fn as_str(self) -> &'a str {
         match self {
             Self::Named(key) => key,

@@ -1,7 +1,7 @@
-//! The unfinished events of one key, and what else is kept for that key.
+//! A lane: the unfinished events of one key, with that key's state, ban and retry state.
 //!
-//! Events are in one list for each priority. Whichever `order` the queue has, a run takes a prefix of
-//! each list, so a position in a lane is one id for each priority: [`LanePosition`].
+//! A lane has one list of events for each priority. Under either `order` setting, a run takes a prefix of each
+//! list. So a position in a lane is one id for each priority: see [`LanePosition`].
 
 use std::time::Duration;
 
@@ -16,14 +16,14 @@ use crate::limits::TOP_PRIORITY;
 
 pub const PRIORITIES: usize = TOP_PRIORITY as usize + 1;
 
-/// Where to find an event in its lane.
+/// Locates an event within its lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EventRef {
     pub id: EventId,
     pub priority: u8,
 }
 
-/// A position in a lane: of each priority, the last event that is before it.
+/// A position in a lane. For each priority, it holds the last event before the position.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LanePosition(SmallVec<[EventRef; 1]>);
 
@@ -45,7 +45,7 @@ impl LanePosition {
         self.0.is_empty()
     }
 
-    /// Moves the position past all that is before another.
+    /// Moves the position past every event that is before `other`.
     pub(super) fn merge(&mut self, other: &Self) {
         other.0.iter().for_each(|event| self.pass(*event));
     }
@@ -59,33 +59,38 @@ impl FromIterator<EventRef> for LanePosition {
     }
 }
 
-/// What has gone wrong with a lane's first event. It stays first until it is finished or dead.
+/// The failures of a lane's first event, and when it may be retried. The event stays first until it is finished or
+/// becomes a dead letter.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RetryState {
     pub event: EventRef,
-    /// Every failure and loss: the next delivery is attempt `failures + 1`.
+    /// Counts all failures and lost leases. The next delivery is attempt `failures + 1`.
     pub failures: u32,
-    /// Nacks, and losses as the only event in an inbox, since an operator last resumed it.
+    /// Failures that this event certainly caused: nacks, and lost leases while it was alone in the inbox. An
+    /// operator's resume resets the count.
     pub own_failures: u32,
-    /// Losses in company since then. They may have been another event's fault.
+    /// Lost leases while other events were in the same inbox, so that another event may be the cause. A resume
+    /// resets this too.
     pub shared_losses: u32,
-    /// For a suspect: the most events that its worker's inbox may hold, itself included.
+    /// Set if the event is a suspect, which means that it may be crashing workers. Its worker's inbox may then hold
+    /// at most this many events, including this one.
     pub isolation_limit: Option<u32>,
     pub wait: Wait,
     pub reason: String,
 }
 
+/// Why a lane's first event must wait before its next delivery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wait {
     None,
     Backoff {
         until: Time,
     },
-    /// It was released with a delay.
+    /// A worker released the event with a delay.
     Delay {
         until: Time,
     },
-    /// It is exhausted. `hold_retry` applies only with `retry`.
+    /// The event has used all its attempts. If `retry` is set, it is tried again after `hold_retry`.
     Hold {
         since: Time,
         retry: bool,
@@ -93,7 +98,7 @@ pub enum Wait {
 }
 
 impl RetryState {
-    /// For an event that has had none so far.
+    /// The state of an event that has not failed yet.
     pub fn new(event: EventRef) -> Self {
         let reason = String::new();
         Self {
@@ -117,7 +122,7 @@ pub struct Lane {
     extra: Option<Box<Extra>>,
 }
 
-/// What most lanes do without.
+/// The fields that most lanes do not need. They are boxed to keep a plain lane small.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Extra {
     /// The events of priority 1 and up. The last list is never empty.
@@ -128,7 +133,7 @@ pub(super) struct Extra {
     pub banned_until: Time,
     /// With `on_loss = drop`: the events that may have been sent.
     pub taken: LanePosition,
-    /// The events that a handler may have seen. A checkpoint has them in an item of their own.
+    /// The events that a handler may have seen. A checkpoint stores this in a separate item.
     #[serde(skip)]
     pub sent: LanePosition,
 }
@@ -156,7 +161,7 @@ impl Lane {
         self.higher().len() as u8
     }
 
-    /// It holds nothing, so it is as if it did not exist.
+    /// Whether the lane holds nothing at all, so that it can be freed.
     pub fn is_vacant(&self) -> bool {
         self.events.is_empty() && self.extra.is_none()
     }
@@ -203,7 +208,7 @@ impl Lane {
         })
     }
 
-    /// Its state or its ban has run out, and still takes up memory.
+    /// Whether the lane still holds an expired state or ban.
     pub fn needs_cleanup(&self, state_ttl: Option<Duration>, now: Time) -> bool {
         self.extra.as_ref().is_some_and(|extra| {
             (extra.state.is_some() && self.state(state_ttl, now).is_none())
@@ -216,7 +221,7 @@ impl Lane {
         Events { lane: self, order, passed: [0; PRIORITIES] }
     }
 
-    /// The same, from a position on.
+    /// The lane's events after `position`, in the order that they are delivered.
     pub fn events_after(&self, order: Order, position: &LanePosition) -> Events<'_> {
         let mut events = self.events(order);
         for mark in &position.0 {
@@ -227,7 +232,7 @@ impl Lane {
         events
     }
 
-    /// The position behind all of its events up to this id.
+    /// The position just after all events with an id up to `id`.
     pub fn through(&self, id: EventId) -> LanePosition {
         (0..=self.top_priority()).map(|priority| EventRef { id, priority }).collect()
     }
@@ -242,17 +247,17 @@ impl Lane {
         self.lists().filter_map(|list| list.front()).map(|slot| slot.due()).min()
     }
 
-    /// Of its newest event of priority 0.
+    /// The id of its newest event of priority 0.
     pub(super) fn last_id(&self) -> EventId {
         self.events.back().map_or(EventId(0), |slot| slot.id())
     }
 
-    /// Of its oldest event of priority 0.
+    /// The id of its oldest event of priority 0.
     pub(super) fn first_id(&self) -> EventId {
         self.events.front().map_or(EventId(0), |slot| slot.id())
     }
 
-    /// A meaningless sum of fields from all over it, read without a branch.
+    /// Reads fields from every part of the lane, to load it into the CPU cache. The result has no meaning.
     pub(super) fn touch_memory(&self) -> u64 {
         self.bytes ^ self.events.len() as u64 ^ u64::from(self.extra.is_some())
     }
@@ -262,7 +267,7 @@ impl Lane {
         self.lists().flat_map(|list| list.iter())
     }
 
-    /// An estimate of the heap that it uses beyond its slots and the fixed cost of a lane.
+    /// Estimates the heap memory that the lane uses beyond its slots and its fixed size.
     pub(super) fn overhead(&self) -> usize {
         let key = self.key().as_str().len();
         let extra = self.extra.as_ref().map_or(0, |extra| {
@@ -277,7 +282,7 @@ impl Lane {
         extra + if key > size_of::<OwnedKey>() { key } else { 0 }
     }
 
-    /// Whether it is as this module leaves lanes. One that is read from a file may not be.
+    /// Checks the lane's invariants. A lane that was read from a file may violate them.
     pub(super) fn is_consistent(&self) -> bool {
         let leads = |mark: EventRef| {
             self.list(mark.priority).and_then(|list| list.front()).map(|slot| slot.id())
@@ -342,7 +347,7 @@ impl Lane {
         self.normalize();
     }
 
-    /// Drops what is kept about events that are gone.
+    /// Drops the retry state and positions of events that have left the lane, and frees `extra` if it is empty.
     fn normalize(&mut self) {
         let Some(mut extra) = self.extra.take() else { return };
         while extra.higher.pop_if(|list| list.is_empty()).is_some() {}
@@ -382,7 +387,7 @@ impl Lane {
     }
 }
 
-/// A walk along a lane.
+/// An iterator over a lane's events, in delivery order.
 #[derive(Clone)]
 pub struct Events<'a> {
     lane: &'a Lane,
@@ -391,12 +396,12 @@ pub struct Events<'a> {
 }
 
 impl Events<'_> {
-    /// How many events are behind it.
+    /// How many events the iterator has passed.
     pub fn passed(&self) -> u32 {
         self.passed.iter().sum()
     }
 
-    /// Brings the next `count` events of priority 0 into the processor's cache, all at once.
+    /// Loads the next `count` events of priority 0 into the CPU cache.
     pub fn warm(&self, count: usize) {
         let (slots, first) = (&self.lane.events, self.passed[0] as usize);
         let lines = (first..slots.len().min(first + count)).step_by(64 / size_of::<Slot>());
@@ -405,12 +410,12 @@ impl Events<'_> {
         );
     }
 
-    /// The highest priority among the events that are ahead of it.
+    /// The highest priority among the remaining events.
     pub fn top_priority(&self) -> Option<u8> {
         (0..=self.lane.top_priority()).rev().find(|&priority| self.head(priority).is_some())
     }
 
-    /// Steps past this event if it is the next of its priority, whatever the order says.
+    /// Skips this event if it is the next one of its priority, even if it is not next in delivery order.
     pub fn pass_event(&mut self, id: EventId) -> Option<(EventRef, Slot)> {
         let heads = (0..=self.lane.top_priority()).filter_map(|it| Some((it, self.head(it)?)));
         let (priority, slot) = { heads }.find(|(_, slot)| slot.id() == id)?;
@@ -426,7 +431,7 @@ impl Events<'_> {
         if self.lane.top_priority() == 0 {
             return Some(0);
         }
-        // A failed event keeps its place, whatever has come since.
+        // A failed event stays first, even if an event of higher priority has arrived since.
         let failed = self.lane.retry_state().map(|retry_state| retry_state.event.priority);
         failed.filter(|&priority| self.passed[usize::from(priority)] == 0).or_else(|| {
             match self.order {

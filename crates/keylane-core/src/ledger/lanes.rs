@@ -1,6 +1,9 @@
-//! A queue's lanes, found by key or by number, and their totals.
+//! The table of a queue's lanes, indexed by key and by id, with totals over all of them.
 //!
-//! Pages and lanes are shared with a checkpoint that is being written, and copied when they change.
+//! Pages and lanes are copy-on-write, so that a checkpoint can be written from them while they change.
+//!
+//! With millions of lanes, most of the cost of a look-up is CPU cache misses. The `warm` functions read a batch of
+//! lanes ahead of their use, in tight loops in which those misses overlap.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
@@ -13,16 +16,16 @@ use triomphe::Arc;
 
 use super::{EventId, Key, Lane};
 
-/// A lane's number in its queue. It is local to this process, and used again once the lane is forgotten.
+/// A lane's index in its queue. It is local to this process, and is reused once the lane is freed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LaneId(pub u32);
 
-/// The most lanes that are warmed at once.
+/// The most lanes that are loaded into the CPU cache at once.
 pub const WARM_BATCH: usize = 128;
 
 pub(super) type Guesses = SmallVec<[LaneId; WARM_BATCH]>;
 
-/// An index of this many keys no longer stays in the processor's cache.
+/// An index with at least this many keys no longer fits in the CPU cache.
 const COLD_INDEX: usize = 1 << 15;
 
 const PAGE: usize = u64::BITS as usize;
@@ -30,8 +33,8 @@ const PAGE: usize = u64::BITS as usize;
 #[derive(Clone)]
 pub(super) struct Page {
     lanes: [Option<Arc<Lane>>; PAGE],
-    /// A bit for each lane: that it is there, that it is vacant, and that it has taken events. With the last two,
-    /// a change of leader finds the few lanes that concern it without reading the rest.
+    /// Bitmaps of the lanes that exist, that are vacant, and that have taken events. The last two let a new leader
+    /// find those few lanes without reading the others.
     used: u64,
     vacant: u64,
     taken: u64,
@@ -87,18 +90,19 @@ impl Totals {
 
 pub struct Lanes {
     pages: Vec<Arc<Page>>,
-    /// Pages with room. Filling the lowest first lets the last ones go when the queue shrinks.
+    /// The pages with a free place. The lowest is filled first, so that the last pages can be freed when the queue
+    /// shrinks.
     open: BTreeSet<usize>,
-    /// Holds each key's hash too, so that growing it reads no lane.
+    /// Stores each key's hash beside its lane, so that growing the table reads no lane.
     index: HashTable<(u32, LaneId)>,
     hasher: FixedState,
     totals: Totals,
-    /// The lanes of the records in flight, and how many of the first have been warmed.
+    /// The lanes of the proposed records, in order, and how many at the front are already in the CPU cache.
     expected: VecDeque<LaneId>,
     expected_warm: usize,
 }
 
-/// The table wants bits at both ends of a hash.
+/// Widens a hash, because the table uses both its highest and its lowest bits.
 fn spread(hash: u32) -> u64 {
     u64::from(hash).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
@@ -121,12 +125,12 @@ impl Lanes {
         &self.totals
     }
 
-    /// How many there are, vacant ones included.
+    /// The number of lanes, including vacant ones.
     pub fn count(&self) -> usize {
         self.index.len()
     }
 
-    /// Every lane's number is below this.
+    /// Every lane's id is below this.
     pub fn bound(&self) -> usize {
         self.pages.len() * PAGE
     }
@@ -141,8 +145,8 @@ impl Lanes {
         found.map(|&(_, id)| id)
     }
 
-    /// Brings these keys' lanes into the processor's cache. Each is several loads away, and in loops that do
-    /// nothing else the misses of different keys overlap. Returns a guess at each, for [`Self::open_guessed`].
+    /// Loads the lanes of these keys into the CPU cache. Returns the probable id of each, for
+    /// [`Self::open_guessed`].
     pub(super) fn warm<'a>(&self, keys: impl Iterator<Item = &'a str>) -> Guesses {
         let hashes: SmallVec<[u32; WARM_BATCH]> =
             keys.take(WARM_BATCH).map(|key| self.hash(Key::Named(key))).collect();
@@ -155,12 +159,12 @@ impl Lanes {
         ids
     }
 
-    /// The same for lanes that are known, with their first events.
+    /// Loads these lanes and their first events into the CPU cache.
     pub fn warm_fronts(&self, ids: &[LaneId]) {
         self.warm_lanes(ids, Lane::first_id);
     }
 
-    /// The same for lanes that are about to be forgotten.
+    /// Loads these lanes and their index entries into the CPU cache, before they are freed.
     pub fn warm_entries(&self, ids: &[LaneId]) {
         self.warm_fronts(ids);
         let lanes = ids.iter().take(WARM_BATCH).filter_map(|id| self.get(*id));
@@ -180,7 +184,8 @@ impl Lanes {
         black_box(lanes.iter().fold(0, |all, lane| all ^ event(lane).0));
     }
 
-    /// A search branches on what it loads, which stalls it. This only loads the bucket where each would start.
+    /// Loads the bucket where each search would start. A real search would branch on what it loads, and so wait for
+    /// each miss.
     fn warm_index(&self, hashes: &[u32]) {
         if self.index.len() < COLD_INDEX {
             return;
@@ -213,17 +218,19 @@ impl Lanes {
         lanes.map(|id| LaneId(id as u32)).collect()
     }
 
-    /// The key's lane, which is made, vacant, if it has none. That changes nothing that is durable.
+    /// Finds the key's lane, or creates a vacant one. Creating a vacant lane changes no durable state.
     pub fn open(&mut self, key: Key<'_>) -> LaneId {
         self.find(key).unwrap_or_else(|| self.insert(Lane::new(key)))
     }
 
-    /// Says that a record for this lane is on its way, which spares looking its key up again.
+    /// Notes that a record for this lane has been proposed, which saves looking up its key when the record is
+    /// applied.
     pub fn expect(&mut self, id: LaneId) {
         self.expected.push_back(id);
     }
 
-    /// As `open`, for a record's key. Records come in the order in which they were expected, if they were.
+    /// Like [`Self::open`], for the key of a record. It is faster if the record was announced with
+    /// [`Self::expect`].
     pub(super) fn open_expected(&mut self, key: Key<'_>) -> LaneId {
         if self.expected_warm == 0 {
             let next: SmallVec<[_; WARM_BATCH]> =
@@ -236,19 +243,19 @@ impl Lanes {
         self.open_guessed(key, next)
     }
 
-    /// As `open`, and quicker if the guess is right.
+    /// Like [`Self::open`], but faster if `guess` is the key's lane.
     pub(super) fn open_guessed(&mut self, key: Key<'_>, guess: Option<LaneId>) -> LaneId {
         let is_it = |id: &LaneId| self.get(*id).is_some_and(|lane| lane.key() == key);
         guess.filter(is_it).unwrap_or_else(|| self.open(key))
     }
 
-    /// The records that were expected may never come.
+    /// Forgets the expected records, which may never be committed after a change of leader.
     pub(super) fn expect_nothing(&mut self) {
         (self.expected, self.expected_warm) = (VecDeque::new(), 0);
     }
 
-    /// Frees the lane if it is vacant. Vacant lanes stay until then, so that the balancer can keep a key's
-    /// assignment under the lane's number.
+    /// Frees the lane if it is vacant. Lanes are not freed automatically, because the balancer keeps a key's
+    /// assignment under the lane's id.
     pub fn forget(&mut self, id: LaneId) {
         let Some(lane) = self.get(id).filter(|lane| lane.is_vacant()) else { return };
         let hash = self.hash(lane.key());
@@ -273,7 +280,7 @@ impl Lanes {
         }
     }
 
-    /// The key must have no lane yet.
+    /// Adds a lane for a key that has none.
     pub(super) fn insert(&mut self, lane: Lane) -> LaneId {
         if self.open.is_empty() {
             self.open.insert(self.pages.len());
@@ -295,7 +302,7 @@ impl Lanes {
         id
     }
 
-    /// The one way to change a lane, so that the totals are always right.
+    /// Changes a lane. Every change goes through this function, which keeps the totals correct.
     pub(super) fn edit<T>(&mut self, id: LaneId, change: impl FnOnce(&mut Lane) -> T) -> T {
         let page = Arc::make_mut(&mut self.pages[id.0 as usize / PAGE]);
         let lane = Arc::make_mut(page.lanes[id.0 as usize % PAGE].as_mut().expect("a lane in use"));

@@ -1,7 +1,7 @@
-//! What must survive: queues and their settings, lanes, attempts, key state, dead letters, dedup memory.
+//! The durable state of a shard: queues and their settings, lanes, attempts, key state, dead letters and dedup ids.
 //!
-//! The ledger changes only by applying committed records, so recovery and replication are the same fold.
-//! It does no I/O and reads no clock: times are in the records. It holds ids, never bodies.
+//! The ledger changes only by applying committed records, so recovery and replication run the same code. It reads
+//! no clock, because the records carry the time. It holds the ids of events, and storage holds their bodies.
 
 mod checkpoint;
 mod dead;
@@ -57,7 +57,7 @@ pub use version::{HANDOVER_VERSION, VERSION};
 use crate::batch::Batch;
 use crate::catalog::{Catalog, CatalogChange, CatalogError, Floor};
 
-/// The tokens that one record reserves: half a minute's worth at full speed.
+/// The number of fencing tokens that one record reserves: enough for half a minute at full speed.
 pub const TOKEN_BLOCK: u64 = 1 << 24;
 /// Tokens stay below this, so that they are exact in JSON and in a double.
 const TOKEN_LIMIT: u64 = 1 << 53;
@@ -65,22 +65,22 @@ const TOKEN_LIMIT: u64 = 1 << 53;
 pub struct Ledger {
     version: u32,
     clock: Clock,
-    /// The time of the batch before the one that is being applied.
+    /// The time of the previous batch.
     earlier: Time,
     queues: BTreeMap<QueueId, Queue>,
     names: BTreeMap<String, QueueId>,
-    /// Empty but on shard 0.
+    /// Empty on every shard except shard 0.
     catalog: Catalog,
-    /// For hash tables, so that users cannot choose keys that collide. Nothing durable depends on it.
+    /// Seeds the hash tables, so that users cannot choose keys that collide. Nothing durable depends on it.
     seed: u64,
-    /// Queues that have been deleted, until [`Self::take_deleted`].
+    /// Deleted queues that wait for [`Self::take_deleted`].
     deleted: Vec<Queue>,
 }
 
-/// Everything that only ever rises.
+/// The ledger's counters. None of them ever decreases.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Clock {
-    /// Of the last batch that was applied.
+    /// The header of the last batch that was applied.
     last: Header,
     next_id: EventId,
     next_queue: u64,
@@ -88,17 +88,17 @@ struct Clock {
     token_ceiling: u64,
 }
 
-/// What applying a record came to.
+/// The result of a record that was applied successfully.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Answer {
-    /// How many things it affected, as its record defines them.
+    /// How many events, keys or dead letters the record affected.
     Count(u64),
     Pushed(Receipt),
 }
 
 pub struct Applied {
     pub queue: Option<QueueId>,
-    /// Any lane of the queue may have changed, beyond those that are listed as touched.
+    /// Whether any lane of the queue may have changed, and not only those added to `touched`.
     pub everything: bool,
     pub answer: Result<Answer, Refusal>,
 }
@@ -111,12 +111,13 @@ impl Ledger {
         Self { version: 1, clock, earlier: Time::ZERO, queues, names, catalog, seed, deleted }
     }
 
-    /// What kinds of record its log may hold.
+    /// The version that decides which kinds of record the log may hold.
     pub fn version(&self) -> u32 {
         self.version
     }
 
-    /// Freeing a large queue takes a second or so, which is best spent on another thread.
+    /// Takes the deleted queues, so that the caller can drop them on another thread. Freeing a large queue takes
+    /// about a second.
     pub fn take_deleted(&mut self) -> Vec<Queue> {
         std::mem::take(&mut self.deleted)
     }
@@ -134,7 +135,7 @@ impl Ledger {
         self.clock.token_ceiling
     }
 
-    /// There are no more tokens to reserve, which takes centuries at full speed.
+    /// Whether all tokens have been reserved. That takes centuries at full speed.
     pub fn tokens_are_spent(&self) -> bool {
         self.clock.token_ceiling >= TOKEN_LIMIT
     }
@@ -153,7 +154,7 @@ impl Ledger {
         &self.catalog
     }
 
-    /// What is above every id and token of a part, as users see them.
+    /// A bound above every external id and token that a partition has used.
     pub fn floor(&self, partition: &Partition) -> Floor {
         Floor {
             id: partition.external_id(self.next_id()),
@@ -173,14 +174,14 @@ impl Ledger {
         self.queues.values()
     }
 
-    /// By name, starting after the given one.
+    /// The queues whose names come after `name`, in order of name.
     pub fn queues_after(&self, name: &str) -> impl Iterator<Item = &Queue> {
         self.names
             .range::<str, _>((Bound::Excluded(name), Bound::Unbounded))
             .map(|(_, id)| &self.queues[id])
     }
 
-    /// Applies a whole batch, where no balancer needs to hear of it.
+    /// Applies a whole batch. This is for followers and recovery, which have no balancer to notify.
     pub fn apply_batch(&mut self, batch: &Batch) -> Result<(), Unreadable> {
         let (_, Some(mut records)) = self.begin(batch)? else { return Ok(()) };
         let mut touched = Vec::new();
@@ -200,7 +201,10 @@ impl Ledger {
         Ok(())
     }
 
-    /// Starts on a batch. Its records are `None` if it is to be passed over; otherwise each goes to [`Self::apply`].
+    /// Starts applying a batch. The caller passes each returned record to [`Self::apply`].
+    ///
+    /// The records are `None` if the batch must be ignored, because an earlier batch of its leader is missing from
+    /// the log.
     pub fn begin<'a>(
         &mut self,
         batch: &'a Batch,
@@ -221,7 +225,7 @@ impl Ledger {
         Ok((header, follows.then_some(records)))
     }
 
-    /// Applies one record, and adds the lanes that it names or changes to `touched`. They may now be vacant.
+    /// Applies one record, and adds the lanes that it names or changes to `touched`. Those lanes may now be vacant.
     pub fn apply(
         &mut self,
         record: Record<'_>,
@@ -280,7 +284,7 @@ impl Ledger {
         Applied { queue, everything, answer }
     }
 
-    /// Frees every vacant lane, once no balancer knows their numbers.
+    /// Frees every vacant lane. No balancer may still refer to their ids.
     pub fn forget_vacant(&mut self) {
         for queue in self.queues.values_mut() {
             queue.lanes.expect_nothing();
@@ -288,10 +292,11 @@ impl Ledger {
         }
     }
 
-    /// Readies a ledger that comes from a backup. The original may have gone on after that was taken, so
-    /// ids and tokens jump `gap` ahead of it, and the queues are paused.
+    /// Prepares a ledger that was read from a backup. The original server may have kept running after the backup,
+    /// so ids and tokens jump ahead by `gap`, and the queues are paused.
     ///
-    /// Parts use numbers up faster than their shard does, and the jump leaves each half of those that it has left.
+    /// A partition uses external numbers faster than its shard uses local ones. The gap is reduced if necessary, so
+    /// that each partition keeps at least half of its remaining numbers.
     pub fn restore(&mut self, gap: u64) {
         let room = self.queues().map(|queue| {
             let (Floor { id, token }, step) =
@@ -303,7 +308,7 @@ impl Ledger {
         self.reserve_tokens(gap);
         for queue in self.queues.values_mut() {
             queue.paused = true;
-            // No lease of the original is valid here, and it may have sent any of these events.
+            // The original server's leases are not valid here, but it may have sent any of these events.
             queue.holders = Holders::default();
             if self.version >= HANDOVER_VERSION {
                 queue.holders.maybe_sent_below = self.clock.next_id;
@@ -325,7 +330,7 @@ impl Ledger {
 
     fn raise_version(&mut self, version: u32) -> Answer {
         if (self.version + 1..=version).contains(&HANDOVER_VERSION) {
-            // Version 1 stored its default like any other value, so there is no telling whether it was chosen.
+            // Version 1 stored its default like a chosen value, so `on-disconnect` is assumed to be that default.
             let settings = self.queues.values_mut().map(|queue| &mut queue.settings);
             for settings in settings.filter(|it| it.handover == Handover::OnDisconnect) {
                 settings.handover = Handover::AfterGrace;

@@ -1,4 +1,4 @@
-//! A map by event id that is cheap to clone: its pages are shared, and copied when they change.
+//! A copy-on-write map by event id. Clones share their pages until a page changes, so cloning is cheap.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,7 +28,7 @@ impl<V: Clone> Paged<V> {
         self.pages.get(&(id.0 / PAGE_IDS))?.get(&id)
     }
 
-    /// By rising id, from `first` on.
+    /// The entries from id `first` on, in order of id.
     pub fn starting_at(&self, first: EventId) -> impl Iterator<Item = (EventId, &V)> {
         let pages = self.pages.range(first.0 / PAGE_IDS..);
         pages.flat_map(move |(_, page)| page.range(first..)).map(|(id, value)| (*id, value))

@@ -1,7 +1,8 @@
-//! What makes a queue of a ledger one part of a queue that has several.
+//! Partitions: a queue with `n` shards is stored as `n` separate queues, one in each shard's ledger.
 //!
-//! Each shard counts its own ids and tokens. Users see them stretched, so that part `i` of `n` has those that
-//! leave `i` when divided by `n`: they are unique in the queue, and each says where it belongs.
+//! Each shard counts its own *local* ids and tokens. Users see *external* ones. Partition `i` of `n` uses the
+//! external numbers for which `number % n == i`. So they are unique within the queue, and each identifies its
+//! partition.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,26 +11,26 @@ use crate::catalog::Floor;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Partition {
-    /// As in the map.
+    /// The queue's generation in the catalog.
     pub generation: u64,
-    /// The queue is being removed, and takes no more pushes or workers.
+    /// The queue is being deleted, and accepts no more pushes or workers.
     pub retired: bool,
     pub ids: Numbering,
     pub tokens: Numbering,
 }
 
-/// Turns a shard's own numbers into those that users see, and back.
+/// Converts between local and external numbers: `external = local * step + offset`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Numbering {
     step: std::num::NonZeroU32,
-    /// Wraps, since it may be below zero.
+    /// This may be negative, so the arithmetic wraps.
     offset: u64,
 }
 
 impl Numbering {
     const IDENTITY: Self = Self { step: std::num::NonZeroU32::MIN, offset: 0 };
 
-    /// Shows `next` as the first number of the part from `floor` on.
+    /// Maps the local number `next` to the first external number of partition `index` that is at least `floor`.
     fn new(index: u32, count: u32, next: u64, floor: u64) -> Self {
         let step = count.try_into().unwrap_or(std::num::NonZeroU32::MIN);
         let stride = u64::from(step.get());
@@ -41,7 +42,7 @@ impl Numbering {
         local.wrapping_mul(self.step.get().into()).wrapping_add(self.offset)
     }
 
-    /// `None` if the number is another part's.
+    /// Returns `None` if the number belongs to another partition.
     pub fn to_local(self, external: u64) -> Option<u64> {
         let (scaled, step) = (external.wrapping_sub(self.offset) as i64, self.step.get().into());
         (scaled.rem_euclid(step) == 0).then(|| scaled.div_euclid(step) as u64)
@@ -49,7 +50,7 @@ impl Numbering {
 }
 
 impl Partition {
-    /// A queue that is all on shard 0.
+    /// A queue that lives entirely on shard 0. Its local and external numbers are the same.
     pub const UNPARTITIONED: Self = Self {
         generation: 0,
         retired: false,
@@ -57,7 +58,7 @@ impl Partition {
         tokens: Numbering::IDENTITY,
     };
 
-    /// `next` is the shard's next id and token, and `floor` what users must see at least.
+    /// `next` holds the shard's next local id and token. External ids and tokens start at `floor` or above.
     pub fn new(generation: u64, index: u32, count: u32, next: Floor, floor: Floor) -> Self {
         Self {
             generation,
@@ -83,7 +84,7 @@ impl Partition {
         self.ids.to_external(id.0)
     }
 
-    /// No event has the id 0.
+    /// Returns the id 0, which no event has, for an id of another partition.
     pub fn local_id(&self, external: u64) -> EventId {
         EventId(self.ids.to_local(external).unwrap_or(0))
     }

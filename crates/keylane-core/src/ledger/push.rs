@@ -1,4 +1,4 @@
-//! Applying a push: which events are duplicates, which are refused, and the ids of the rest.
+//! Applies a push: detects duplicates, refuses events that do not fit, and stores the rest.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -32,8 +32,8 @@ impl PushSize {
     }
 }
 
-/// Stand-ins for the key and the source whose later events must not overtake this one. Two that share a
-/// hash cost only a needless retry.
+/// Hashes of the event's key and source. If the event is refused, later events with one of these hashes are refused
+/// too, so that they cannot overtake it. A hash collision only causes a needless retry.
 fn ordering_hashes(event: &Pushed<'_>) -> impl Iterator<Item = u64> {
     let key = Some(event.key)
         .filter(|key| !key.is_empty())
@@ -43,7 +43,7 @@ fn ordering_hashes(event: &Pushed<'_>) -> impl Iterator<Item = u64> {
 }
 
 impl Queue {
-    /// Says which limit this demand would break.
+    /// Checks that the queue has room for a push. The error names the limit that it would exceed.
     pub fn check_room(&self, demand: PushSize) -> Result<(), Refusal> {
         if self.has_room(demand) {
             return Ok(());
@@ -102,7 +102,7 @@ impl Queue {
         now: Time,
         touched: &mut Vec<LaneId>,
     ) -> Result<Receipt, Refusal> {
-        // Forgetting twice as fast as it learns keeps the work for each push in proportion.
+        // Expiring two dedup ids for each new event keeps up with them, and bounds the work of one push.
         self.dedup.expire(self.settings.dedup_window, now, 2 * push.events.len());
         let mut blocked = BTreeSet::new();
         if let Some(number) = push.number {
@@ -118,7 +118,8 @@ impl Queue {
             }
             blocked.extend(producer.into_iter().flat_map(|it| it.refused_since(number.seen)));
         } else {
-            // All or nothing. A numbered batch is stored as far as it fits, since its sender can go on from there.
+            // A push without a batch number is all or nothing. A numbered batch is stored as far as it fits,
+            // because its producer can resend the rest.
             self.check_room(PushSize::of(
                 push.events.iter().filter(|event| self.duplicate(event, now).is_none()),
             ))?;

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::limits::{PRODUCER_MEMORY, TYPE_SETTINGS};
 
-/// The dedup ids that one `Tidy` forgets at most: a few milliseconds of work.
+/// The most dedup ids that one `Cleanup` record removes. This many take a few milliseconds.
 const CLEANUP_DEDUP_IDS: usize = 50_000;
 
 pub struct Queue {
@@ -24,11 +24,12 @@ pub struct Queue {
     pub(super) settings: Settings,
     pub(super) partition: super::Partition,
     pub(super) paused: bool,
-    /// The types that have had an `event_ttl` of their own. A slot's class is a position here, from 1.
+    /// The event types that have had their own `event_ttl`. A slot's class is an index into this list, counted from
+    /// 1.
     pub(super) classes: Vec<String>,
     /// The longest `lease_timeout` since the last takeover.
     pub(super) longest_lease: Duration,
-    /// Until when a lease from before the last takeover may still be running.
+    /// When the last lease from before the last takeover expires, at the latest.
     pub(super) old_leases_end: Time,
     pub(super) holders: Holders,
     pub(super) lanes: Lanes,
@@ -96,7 +97,8 @@ impl Queue {
         &self.lanes
     }
 
-    /// For [`Lanes::open`], [`Lanes::expect`] and [`Lanes::forget`]: nothing durable can be changed through this.
+    /// For [`Lanes::open`], [`Lanes::expect`] and [`Lanes::forget`]. The public methods of [`Lanes`] change no
+    /// durable state.
     pub fn lanes_mut(&mut self) -> &mut Lanes {
         &mut self.lanes
     }
@@ -119,7 +121,7 @@ impl Queue {
         self.lanes.totals().bytes + self.dead.bytes()
     }
 
-    /// An estimate, on the high side, of the memory that ledger and balancer use for this queue.
+    /// A generous estimate of the memory that the ledger and the balancer use for this queue.
     pub fn memory(&self) -> u64 {
         let totals = self.lanes.totals();
         let lanes = 24 * totals.events + 200 * self.lanes.count() as u64 + totals.overhead;
@@ -135,12 +137,12 @@ impl Queue {
         slot.due().after(own.copied().unwrap_or(self.settings.event_ttl))
     }
 
-    /// Whether it has dedup ids or producers, which run out in time.
+    /// Whether the queue remembers any dedup ids or producers. Both expire.
     pub fn remembers_senders(&self) -> bool {
         self.dedup.entries.count() > 0 || !self.producers.is_empty()
     }
 
-    /// When a `Tidy` will next find something to forget.
+    /// When the next dedup id or producer expires.
     pub fn next_cleanup(&self) -> Time {
         let producers =
             self.producers.values().map(|producer| producer.last_seen + PRODUCER_MEMORY);
@@ -171,9 +173,9 @@ impl Queue {
         Ok(())
     }
 
-    /// `earlier` is the last that was heard of the leader before.
+    /// Applies a change of leader. `earlier` is the time of the previous leader's last batch.
     pub(super) fn take_over(&mut self, earlier: Time, now: Time, version: u32) {
-        // The time between two leaders is read off two wall clocks, so it shortens no wait.
+        // The gap between two leaders is measured on two different clocks, so it does not count toward the wait.
         if earlier < self.old_leases_end {
             self.old_leases_end = now + self.old_leases_end.since(earlier);
         }
@@ -181,7 +183,7 @@ impl Queue {
             self.old_leases_end = self.old_leases_end.max(now + self.longest_lease);
         }
         self.longest_lease = self.settings.lease_timeout;
-        // From that version on the leader does this, for the leases that no worker brings back.
+        // In later versions the leader does this itself, and only for the leases that no worker resumes.
         if version < HANDOVER_VERSION {
             for id in self.lanes.taken() {
                 self.dead_letter(id, &self.taken_events(id), Self::DROPPED_AT_TAKEOVER, true, now);
@@ -216,7 +218,8 @@ impl Queue {
         self.producer_memory = self.producers.values().map(|producer| producer.memory()).sum();
     }
 
-    /// The lanes' own limits do not apply: the queue holds no more than before.
+    /// Moves dead letters back to their lanes under new ids. The per-key limits do not apply, because the queue
+    /// does not grow.
     pub(super) fn redrive(
         &mut self,
         ids: &[EventId],
@@ -247,7 +250,7 @@ impl Queue {
         ids.into_iter().filter_map(|id| self.dead.remove(id)).count() as u64
     }
 
-    /// Returns how many events or keys it affected; for `Skip`, the event's id.
+    /// Returns how many events or keys the change affected. For `Skip`, it returns the event's external id.
     pub(super) fn change_lane(&mut self, id: LaneId, change: LaneChange<'_>, now: Time) -> u64 {
         let state_ttl = self.settings.state_ttl;
         match change {

@@ -1,4 +1,4 @@
-//! What became of a push, and what a queue remembers of a producer that numbers its batches.
+//! The result of a push, and what a queue remembers about a producer so that it can answer a repeated batch.
 
 use std::collections::VecDeque;
 
@@ -7,30 +7,31 @@ use serde::{Deserialize, Serialize};
 use super::{BatchNumber, Code, EventId, Refusal, Time};
 use crate::limits::UNSEEN_BATCHES;
 
-/// The event at position `n` has the id `first_id + n`, unless it is among the exceptions.
+/// The result of a push. The event at position `n` has the id `first_id + n`, unless it is listed in `not_stored`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Receipt {
     pub first_id: EventId,
-    /// By rising position.
+    /// Sorted by position.
     pub not_stored: Vec<(u32, NotStored)>,
 }
 
 /// Why an event was not stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NotStored {
-    /// Of this event, or of one whose id is no longer known.
+    /// It is a duplicate of the event with this id. The id is `None` if it is no longer known.
     Duplicate(Option<EventId>),
     QueueFull,
     KeyFull,
     /// It is larger than `max_bytes` or `max_bytes_per_key`, so it can never fit.
     TooLarge,
-    /// For this many more milliseconds, or until the key is unbanned.
+    /// The key is banned for this many more milliseconds, or until an operator unbans it.
     KeyBanned(Option<u64>),
+    /// An earlier event of the same key or source was refused.
     BehindRefused,
 }
 
 impl NotStored {
-    /// `None` for a duplicate, which is no refusal.
+    /// The error to report for the event. Returns `None` for a duplicate, which counts as a success.
     pub fn refusal(self) -> Option<Refusal> {
         Some(match self {
             Self::Duplicate(_) => return None,
@@ -64,16 +65,17 @@ pub(super) struct Producer {
     /// The number of the last batch that was stored.
     pub sequence: u64,
     pub last_seen: Time,
-    /// The last batches, whose results the producer may not have seen, each with the hashes of the keys
-    /// and sources that it refused.
+    /// The results of recent batches that the producer may not have seen. Each comes with the hashes of the keys
+    /// and sources that were refused in it.
     unseen: VecDeque<(Receipt, Vec<u64>)>,
 }
 
 impl Producer {
-    /// The first answer, if the batch has been stored before.
+    /// Checks a batch's sequence number. Returns the original receipt if the batch has been stored before.
     pub fn check(known: Option<&Self>, number: BatchNumber) -> Result<Option<&Receipt>, Refusal> {
         let BatchNumber { sequence, seen, .. } = number;
-        // All that an unknown producer has sent before must have been answered, or this would overtake it.
+        // An unknown producer must have seen the results of all its earlier batches. Otherwise this batch could
+        // overtake one.
         let last = known.map_or(seen, |producer| producer.sequence);
         if sequence.checked_sub(1) == Some(last)
             && seen <= last
@@ -90,7 +92,7 @@ impl Producer {
         })
     }
 
-    /// What was refused in the batches after `seen`.
+    /// The hashes of the keys and sources that were refused in the batches after `seen`.
     pub fn refused_since(&self, seen: u64) -> impl Iterator<Item = u64> {
         let count = self.sequence.saturating_sub(seen) as usize;
         self.unseen.iter().rev().take(count).flat_map(|(_, refused)| refused.iter().copied())

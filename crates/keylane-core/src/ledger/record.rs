@@ -1,8 +1,8 @@
-//! The records of the log, and how a batch of them is written.
+//! The records of the log, and the encoding of a batch of them.
 //!
-//! A batch's records are a [`Header`] and then any number of [`Record`]s, each in postcard's wire format.
-//! That format goes by position: add variants at the end of an enum, and never change one.
-//! A new variant also needs a new [`VERSION`].
+//! A batch's records are a [`Header`] followed by any number of [`Record`]s, each in postcard's wire format. That
+//! format is positional: add variants at the end of an enum, and never change one. A new variant also needs a new
+//! [`VERSION`].
 
 use std::time::Duration;
 
@@ -15,19 +15,19 @@ use super::{
 use crate::batch::{Batch, Bodies};
 use crate::catalog::CatalogChange;
 
-/// One unbroken stretch of leadership.
+/// Identifies one uninterrupted period of leadership.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Epoch {
     pub term: u64,
-    /// A leader may start over within its term.
+    /// Counts restarts within the term. A leader starts a new epoch if one of its proposals is lost.
     pub run: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Header {
     pub epoch: Epoch,
-    /// 1 for an epoch's takeover, then one more for each batch. A batch builds on those before it, so one
-    /// that does not follow the last is passed over.
+    /// 1 for the batch with the epoch's takeover, and one higher for each later batch. A batch depends on those
+    /// before it, so the ledger ignores a batch that follows a gap.
     pub sequence: u64,
     pub time: Time,
 }
@@ -46,7 +46,7 @@ pub enum Record<'a> {
     },
     Queue(QueueId, #[serde(borrow)] QueueChange<'a>),
     Lane(QueueId, #[serde(borrow)] Key<'a>, #[serde(borrow)] LaneChange<'a>),
-    /// Version 1's `CreateQueue`, for a part.
+    /// Version 1's `CreateQueue`, for a partition.
     CreatePartition {
         name: &'a str,
         settings: Vec<(String, String)>,
@@ -55,7 +55,7 @@ pub enum Record<'a> {
     Catalog(CatalogChange),
     /// Every member can read this version, and the records that follow may use it.
     Version(u32),
-    /// With every setting, so that it does not depend on the defaults.
+    /// Creates a queue. It lists every setting, so that its meaning does not depend on the defaults of a release.
     CreateQueue {
         name: &'a str,
         settings: Vec<Setting>,
@@ -63,7 +63,7 @@ pub enum Record<'a> {
     },
 }
 
-/// Its events' bodies are in the batch, in the same order.
+/// Events to add to a queue. Their bodies are in the batch, in the same order.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Push<'a> {
     pub queue: &'a str,
@@ -90,7 +90,7 @@ pub struct Pushed<'a> {
     pub options: Option<Box<PushOptions<'a>>>,
 }
 
-/// What most events do without.
+/// The options of an event. Most events have none.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PushOptions<'a> {
     pub dedup: Option<Digest>,
@@ -106,16 +106,17 @@ pub enum QueueChange<'a> {
     Configure(Vec<(String, String)>),
     Delete,
     Pause(bool),
-    /// Empties every lane. Only old logs have it: it can take seconds, so leaders now log a record for each lane.
+    /// Empties every lane. Only old logs contain it. It can take seconds, so leaders now log one record for each
+    /// lane.
     Purge,
-    /// Resumes every held key. Only old logs have it, for the same reason.
+    /// Resumes every held key. Only old logs contain it, for the same reason as `Purge`.
     ResumeAll,
-    /// Forgets dedup ids and producers that have run out.
+    /// Removes expired dedup ids and producers.
     Cleanup,
     /// These dead letters join their lanes again. Copies of their bodies are in the batch.
     Redrive(Vec<EventId>),
     PurgeDead(#[serde(borrow)] Selection<'a>),
-    /// A part is about to be deleted, and gives out no more ids or tokens.
+    /// The partition is about to be deleted, and issues no more ids or tokens.
     Retire,
     Set(Vec<Setting>),
     Holders(HolderChange),
@@ -131,14 +132,15 @@ pub enum Selection<'a> {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum LaneChange<'a> {
-    /// The events before the position are done. If there were any, the state is replaced.
+    /// Finishes the events before the position. If there were any and `state` is given, it replaces the key's
+    /// state.
     Finish {
         through: LanePosition,
         state: Option<&'a [u8]>,
     },
-    /// The first event has failed or is put off.
+    /// The first event has failed, or was released with a delay.
     Retry(Box<RetryState>),
-    /// These events go to the dead letters. `failed` counts as one more failure of the first of them.
+    /// Moves these events to the dead letters. If `failed` is set, the first of them counts one more attempt.
     DeadLetter {
         events: Vec<EventRef>,
         reason: &'a str,
@@ -154,14 +156,14 @@ pub enum LaneChange<'a> {
         until: Time,
     },
     ClearState,
-    /// Forgets state and a ban that have run out.
+    /// Removes the key's state and ban, if they have expired.
     Cleanup,
     /// A handler may have seen the events before the position.
     Sent(LanePosition),
 }
 
 impl Record<'_> {
-    /// How many of the batch's bodies are this record's.
+    /// How many of the batch's bodies belong to this record.
     pub fn body_count(&self) -> u64 {
         match self {
             Self::Push(push) => push.events.len() as u64,
@@ -174,7 +176,7 @@ impl Record<'_> {
         append(self, bytes);
     }
 
-    /// Fails if this build could only guess what the record means. Passing over it would make replicas differ.
+    /// Fails if this build does not understand the record. Skipping it instead would make the replicas diverge.
     fn check(&self) -> Result<(), Unreadable> {
         match self {
             Self::Version(version) if *version > VERSION => {
@@ -195,14 +197,14 @@ pub fn append(value: &impl Serialize, bytes: &mut Vec<u8>) {
     *bytes = postcard::to_extend(value, std::mem::take(bytes)).expect("a vector has room");
 }
 
-/// The batch that a leader is putting together.
+/// Collects a leader's records and bodies for its next proposal.
 #[derive(Debug)]
 pub struct BatchBuilder {
     header: Header,
     first_id: u64,
     records: Vec<u8>,
     record_count: usize,
-    /// How many of them can wait, and for how long all of those can.
+    /// How many of the records may be delayed, and the shortest delay that any of those allows.
     delayable: (usize, Duration),
     bodies: Vec<Bodies>,
     body_bytes: usize,
@@ -243,7 +245,7 @@ impl BatchBuilder {
         EventId(self.first_id + self.bodies.iter().map(|it| u64::from(it.count())).sum::<u64>())
     }
 
-    /// Leaves out the ids below this one. The draft must have no bodies yet.
+    /// Skips the ids below `id`. The batch must have no bodies yet.
     pub fn skip_to(&mut self, id: EventId) {
         self.first_id = self.first_id.max(id.0);
     }
@@ -253,17 +255,17 @@ impl BatchBuilder {
         self.record_count += 1;
     }
 
-    /// Says of the record just added that it can wait this long.
+    /// Allows the last record to be delayed this long, so that it can share a sync with later records.
     pub fn allow_delay(&mut self, max_delay: Duration) {
         self.delayable = (self.delayable.0 + 1, self.delayable.1.min(max_delay));
     }
 
-    /// Something waits for the records so far after all.
+    /// Cancels any delay, because something now waits for the records added so far.
     pub fn cancel_delay(&mut self) {
         self.delayable.0 = 0;
     }
 
-    /// How long its records can wait.
+    /// How long the batch may be delayed. It is zero unless every record allows a delay.
     pub fn max_delay(&self) -> Duration {
         let (count, max_delay) = self.delayable;
         if count > 0 && count == self.record_count { max_delay } else { Duration::ZERO }

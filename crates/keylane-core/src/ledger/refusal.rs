@@ -1,8 +1,8 @@
-//! Why a request was not carried out, in words that say what to do next.
+//! The error for a request that was not carried out. Its message tells the user what to do next.
 
 use std::time::Duration;
 
-/// The core's side of `ErrorCode` in `error.proto`, where each is described.
+/// Mirrors `ErrorCode` in `error.proto`, which describes each code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
     Invalid,
@@ -30,7 +30,7 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    /// What a client is told to wait when nothing better is known.
+    /// The default for `retry_after`.
     pub const RETRY: Duration = Duration::from_millis(100);
 
     pub fn new(code: Code, message: impl Into<String>) -> Self {

@@ -1,6 +1,6 @@
-//! A queue's settings: their names, defaults and ranges. `docs/settings.md` says what each does.
+//! A queue's settings: their names, defaults and ranges. `docs/settings.md` describes each one.
 //!
-//! The leader parses what a user writes into [`Setting`]s and logs those, so no replica has anything to parse.
+//! The leader parses the user's text into [`Setting`]s and logs those, so that replicas do not parse anything.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use super::units::{Handover, OnExhausted, OnLoss, OnOverflow, Order, Percent, Ra
 use super::{HANDOVER_VERSION, Refusal};
 use crate::limits::{NAME_BYTES, TOP_PRIORITY, TYPE_SETTINGS};
 
-/// The value that gives a setting its default back.
+/// The value that resets a setting to its default.
 const DEFAULT: &str = "default";
 
 macro_rules! settings {
@@ -23,7 +23,7 @@ macro_rules! settings {
             pub type_ttls: BTreeMap<String, Option<Duration>>,
         }
 
-        /// One setting with a value. For a type, `None` removes the type's own value.
+        /// One setting with its value. In a setting for an event type, `None` removes that type's value.
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         pub enum Setting {
             Priority(String, Option<u8>),
@@ -61,7 +61,7 @@ macro_rules! settings {
         impl Setting {
             const NAMES: &[&str] = &[$(stringify!($name),)* "priority.TYPE", "event_ttl.TYPE"];
 
-            /// `None` if there is no such setting; otherwise an error says what was expected.
+            /// Returns `None` if there is no such setting. An error says what kind of value was expected.
             fn parse_plain(name: &str, text: &str) -> Option<Result<Self, String>> {
                 match name {
                     $(stringify!($name) => Some((|| {
@@ -93,8 +93,8 @@ macro_rules! settings {
     };
 }
 
-// Settings are logged by position: add new ones at the end. Records of version 1 leave the defaults out, so a
-// default that changes needs its old value in `Queue::configure`, as `handover` has.
+// Settings are logged by position, so add new ones at the end. Records of version 1 omit default values. If a
+// default changes, `Queue::configure` must keep the old one for version 1, as it does for `handover`.
 settings! {
     lease_timeout as LeaseTimeout: Duration = "30s", from "10ms" to "1d";
     handler_timeout as HandlerTimeout: Option<Duration> = "15m", from "10ms";
@@ -128,12 +128,12 @@ settings! {
 }
 
 impl Settings {
-    /// These settings with changes made, all or none.
+    /// Returns a copy with these changes parsed and applied. If one change is invalid, none is applied.
     pub fn with(&self, changes: &[(String, String)]) -> Result<Self, Refusal> {
         self.changed(Setting::parse_all(changes)?)
     }
 
-    /// The same for changes that have been parsed.
+    /// Like [`Self::with`], for changes that are already parsed.
     pub fn changed(&self, changes: Vec<Setting>) -> Result<Self, Refusal> {
         let mut settings = self.clone();
         changes.into_iter().for_each(|change| settings.set(change));
@@ -150,12 +150,12 @@ impl Settings {
         self.all().iter().map(Setting::show).collect()
     }
 
-    /// Whether any event can run out of time.
+    /// Whether any event can expire.
     pub fn has_event_ttl(&self) -> bool {
         self.event_ttl.is_some() || !self.type_ttls.is_empty()
     }
 
-    /// How long a worker with a stream may go on with its leases after it last heard from the server.
+    /// How long a streaming worker may keep running its leases after it last heard from the server.
     pub fn grace(&self) -> Duration {
         match self.handover {
             Handover::OnDisconnect => Duration::ZERO,
@@ -170,7 +170,7 @@ impl Setting {
         changes.iter().map(|(name, text)| Self::parse(name, text.trim())).collect()
     }
 
-    /// The first version of the ledger that has it.
+    /// The first ledger version that supports this setting and value.
     pub fn version(&self) -> u32 {
         match self {
             Self::Handover(Handover::AfterGrace) | Self::HandoverGrace(_) => HANDOVER_VERSION,
@@ -227,7 +227,7 @@ fn unknown(name: &str) -> Refusal {
     Refusal::invalid(format!("there is no setting {name:?}: {hint}"))
 }
 
-/// Enough of a user's text to recognise it by.
+/// Shortens a user's text for an error message.
 fn abbreviate(text: &str) -> String {
     text.chars().take(64).collect()
 }

@@ -1,4 +1,4 @@
-//! What memory holds of an unfinished event: 16 bytes.
+//! The 16 bytes that memory holds for each unfinished event: its id, due time, body size and TTL class.
 
 use std::time::Duration;
 
@@ -22,7 +22,8 @@ impl Slot {
     pub(super) const MAX_ID: u64 = u64::MAX >> CLASS_BITS;
 
     pub(super) fn new(id: EventId, class: u8, size: u32, pushed: Time, delay: Duration) -> Self {
-        // Rounded so that a delay is never short, and no delay is never a wait.
+        // Round up if there is a delay, so that it is never too short. Otherwise round down, so that the event is
+        // due at once.
         let due = (pushed + delay).as_micros();
         let due = if delay.is_zero() { due / 1000 } else { due.div_ceil(1000) };
         Self::pack(id.0, class, size, due)
@@ -40,7 +41,7 @@ impl Slot {
         EventId(self.id_and_class >> CLASS_BITS)
     }
 
-    /// Which of the queue's types with a time to live of their own this event has; 0 for none.
+    /// The event's type, as an index into `Queue::classes`. It is 0 if the type has no `event_ttl` of its own.
     pub(super) fn class(self) -> u8 {
         self.id_and_class as u8
     }

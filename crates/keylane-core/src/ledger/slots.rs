@@ -1,7 +1,8 @@
-//! The slots of one list of a lane, by rising id.
+//! The list of a lane's events of one priority, sorted by id.
 //!
-//! A lane that changes while a checkpoint is written is copied. A short list is one piece of memory, copied whole.
-//! A long one is in chunks that the copies share, so that a large backlog is never held twice.
+//! A lane is copied if it changes while a checkpoint is being written. A short list is one allocation, and is
+//! copied whole. A long list consists of chunks that the copies share, so that a large backlog is never in memory
+//! twice.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -14,7 +15,7 @@ use super::{EventId, Slot};
 
 /// With its reference count, a chunk fits 256 bytes.
 const CHUNK: usize = 15;
-/// A list is long above the first length, and short again below the second.
+/// A list becomes long above `LONG` slots, and becomes short again below `SHORT`.
 const LONG: usize = 48;
 const SHORT: usize = 40;
 
@@ -27,9 +28,9 @@ pub(super) enum Slots {
 #[derive(Clone, Debug)]
 pub(super) struct Chunks {
     sealed: VecDeque<Arc<[Slot; CHUNK]>>,
-    /// Not shared, so that a push touches nothing else.
+    /// The chunk that is being filled. It is not shared, so that a push needs no reference count.
     last: Box<[Slot; CHUNK]>,
-    /// The places that are spent in the first chunk, and filled in the last.
+    /// How many slots have been removed from the first chunk, and how many are in use in the last.
     skipped: u8,
     filled: u8,
 }
@@ -39,7 +40,7 @@ impl Chunks {
         self.sealed.len() * CHUNK + usize::from(self.filled) - usize::from(self.skipped)
     }
 
-    /// The chunk, and the place in it.
+    /// The chunk that holds slot `at`, and the index within that chunk.
     fn locate(&self, at: usize) -> (usize, usize) {
         let at = at + usize::from(self.skipped);
         (at / CHUNK, at % CHUNK)
@@ -116,7 +117,7 @@ impl Slots {
     /// How many have an id up to `id`.
     pub fn count_through(&self, id: EventId) -> usize {
         let is_reached = |at: usize| self.get(at).is_some_and(|slot| slot.id() <= id);
-        // The answer is small next to a deep lane, so look near the front first.
+        // In a deep lane the answer is usually near the front, so search exponentially from there.
         let mut bound = 1;
         while is_reached(bound - 1) {
             bound *= 2;
@@ -142,7 +143,7 @@ impl Slots {
     /// Removes those among `ids`, which are sorted.
     pub fn remove(&mut self, ids: &[EventId], removed: impl FnMut(Slot)) {
         let Some(&last) = ids.last() else { return };
-        // Only the part up to the last id is touched: what stays of it moves to the back of that part.
+        // Shift the slots that stay toward the last removed one, and then drop the front. Later slots do not move.
         let mut gone = Vec::new();
         for at in (0..self.count_through(last)).rev() {
             let slot = self.get(at).expect("a place that was counted");
@@ -202,7 +203,8 @@ impl PartialEq for Slots {
 
 impl Eq for Slots {}
 
-/// A slot as a checkpoint holds it: id and due time as steps from the slot before, then size and class.
+/// A slot as a checkpoint stores it: the differences in id and due time from the previous slot, the size and the
+/// class.
 type Step = (u64, i64, u32, u8);
 
 impl Serialize for Slots {

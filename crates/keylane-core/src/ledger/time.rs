@@ -1,4 +1,4 @@
-//! The time that records carry and that the balancer is told.
+//! The timestamps that records carry and that the caller passes to the shard.
 
 use std::ops::Add;
 use std::time::Duration;
@@ -22,17 +22,17 @@ impl Time {
         self.0
     }
 
-    /// Zero if `earlier` is not.
+    /// The time since `earlier`, or zero if `earlier` is later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))
     }
 
-    /// This time after a span that may be `off`.
+    /// This time plus `span`. A span of `None`, which users write as `off`, gives [`Self::MAX`].
     pub fn after(self, span: Option<Duration>) -> Self {
         span.map_or(Self::MAX, |span| self + span)
     }
 
-    /// `None` for never.
+    /// Returns `None` for [`Self::MAX`].
     pub fn finite(self) -> Option<Self> {
         (self != Self::MAX).then_some(self)
     }

@@ -1,4 +1,4 @@
-//! How the values of settings are written: `250ms`, `64KiB`, `10%`, `off`.
+//! Parses and prints the values of settings, such as `250ms`, `64KiB`, `10%` and `off`.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::limits::LONGEST_DURATION;
 
-/// A kind of value. An error says what was expected.
+/// A type that a setting can have. A parse error describes the expected input.
 pub trait Value: Sized {
     fn parse(text: &str) -> Result<Self, String>;
     fn show(&self) -> String;
@@ -109,7 +109,7 @@ impl Value for Size {
     }
 }
 
-/// Rounded, for people.
+/// Prints a rounded size, for messages.
 impl std::fmt::Display for Size {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match BINARY.iter().find(|(_, size)| u128::from(self.0) >= *size) {

@@ -1,7 +1,7 @@
-//! An event's body, which the ledger never sees, and a push made ready for the log.
+//! Encodes and decodes event bodies, and prepares a push for the log.
 //!
-//! A body is a [`Head`] in postcard's wire format, and then the payload. All this runs on the listener's
-//! threads, so the shard only moves finished bytes.
+//! A body is a `Head` in postcard's wire format, followed by the payload. The ledger never sees it. This code runs
+//! on the listener's threads, so that the shard's thread only moves finished bytes.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -41,7 +41,7 @@ impl Body {
     }
 }
 
-/// The same, borrowed.
+/// A [`Body`] that borrows from the encoded bytes.
 pub struct BodyView<'a> {
     pub pushed: Time,
     pub kind: &'a str,
@@ -64,13 +64,13 @@ impl<'a> BodyView<'a> {
     }
 }
 
-/// An event that is within its limits.
+/// An event to push. The caller has checked it against the limits.
 #[derive(Clone, Debug)]
 pub struct NewEvent<'a> {
     pub key: &'a str,
     pub payload: &'a [u8],
     pub kind: &'a str,
-    /// Sorted by name, with no name twice. That is encoded as a map is.
+    /// Sorted by name, with no duplicates, so that it has the same encoding as a map.
     pub headers: Vec<(&'a str, &'a str)>,
     pub dedup_id: &'a str,
     pub delay: Duration,
@@ -100,7 +100,7 @@ pub struct PushBuilder<'a> {
 }
 
 impl<'a> PushBuilder<'a> {
-    /// `events` and `bytes` say how much to make room for.
+    /// `events` and `bytes` are the expected number of events and their size, for preallocation.
     pub fn new(pushed: Time, events: usize, bytes: usize) -> Self {
         let bodies = BodiesBuilder::with_capacity(bytes + events * (Bodies::FRAME + 12));
         Self { pushed, events: Vec::with_capacity(events), bodies }

@@ -1,4 +1,5 @@
-//! The bodies of recent pushes, kept until they are first sent, so that a queue that keeps up never reads.
+//! Caches the bodies of recent pushes until they are first sent. A queue whose workers keep up never reads from
+//! disk.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -8,13 +9,14 @@ use bytes::Bytes;
 use crate::batch::Bodies;
 use crate::ledger::{EventId, Time};
 
-/// Events that wait longer than this are not in a hurry, or have been purged.
+/// Bodies are evicted after this time. Their events are in a backlog by then, or have been purged.
 const MAX_AGE: Duration = Duration::from_secs(30);
 
 /// The bodies of one push.
 struct Entry {
     bodies: Bodies,
-    /// Counts down as bodies are taken. One that is taken twice lets the piece go early, which costs a read.
+    /// How many bodies have not been taken yet. If one is taken twice, the entry is evicted early, which costs a
+    /// disk read.
     unsent: u32,
     added: Time,
 }
@@ -25,18 +27,19 @@ impl Entry {
     }
 }
 
-/// A piece, and a frame in it.
+/// The index of an entry, and the byte range of one frame in it.
 struct Span {
     at: u32,
     start: u32,
     end: u32,
 }
 
-/// What a place in the cache costs, full or not.
+/// The memory that one slot of the cache uses, even when it is empty.
 const SLOT_BYTES: u64 = 128;
 
 pub(super) struct Cache {
-    /// The id of each piece's first body, rising. Apart from the pieces, so that a search reads little.
+    /// The id of each entry's first body, in ascending order. They are stored apart from the entries so that a
+    /// search reads little memory.
     first_ids: VecDeque<u64>,
     entries: VecDeque<Option<Entry>>,
     bytes: u64,
@@ -64,10 +67,10 @@ impl Cache {
         self.trim(now);
     }
 
-    /// The bodies of these events. One that is not here is empty.
+    /// Returns the bodies of these events. A body that is not cached is returned empty.
     pub fn take(&mut self, ids: &[EventId]) -> impl Iterator<Item = Bytes> {
-        // A lane's events lie far apart, so nearly every look misses the processor's cache. Those misses
-        // overlap only in a loop that neither searches nor counts references.
+        // A lane's events are far apart, so nearly every look-up misses the CPU cache. Reading the offsets in a
+        // loop of their own lets those misses overlap.
         let found: Vec<_> = ids.iter().map(|id| self.find(*id)).collect();
         let span = |(at, start, end): (u32, &u32, &u32)| Span { at, start: *start, end: *end };
         let spans: Vec<_> = found.into_iter().map(|found| found.map(span)).collect();
@@ -92,7 +95,7 @@ impl Cache {
         Some(body)
     }
 
-    /// Lets the oldest go: those that are spent, too old, or over the capacity.
+    /// Evicts entries from the front while they are fully sent or too old, or while the cache is over its capacity.
     pub fn trim(&mut self, now: Time) {
         let stale = |slot: &mut Option<Entry>| {
             slot.as_ref().is_none_or(|entry| entry.added + MAX_AGE <= now)

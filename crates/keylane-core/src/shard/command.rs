@@ -1,4 +1,4 @@
-//! What operators ask for, and the records that it becomes.
+//! Operators' commands, and the records or jobs that they become.
 
 use std::time::Duration;
 
@@ -11,16 +11,16 @@ use crate::ledger::{
     Code, EventId, LaneChange, Partition, QueueChange, QueueId, Record, Refusal, Selection, Time,
 };
 
-/// Each is described with its call in `admin.proto`.
+/// An operator's command for a queue. `admin.proto` describes each one with its RPC.
 #[derive(Clone, Debug)]
 pub enum Command {
     Create(Vec<(String, String)>),
     Configure(Vec<(String, String)>),
     Delete,
     Pause(bool),
-    /// Counts events.
+    /// Returns the number of events.
     Purge,
-    /// Counts keys.
+    /// Returns the number of keys.
     ResumeAll,
     /// The key is not empty.
     Key(String, KeyCommand),
@@ -30,23 +30,24 @@ pub enum Command {
     },
     Drain(String),
     Evict(String),
-    /// Dead letters, with a copy of each one's body. Counts those that were still there.
+    /// Dead letters to put back in their lanes, with a copy of each body. Returns how many of them still existed.
     Redrive(Vec<EventId>, Bodies),
-    /// Counts dead letters.
+    /// Returns the number of dead letters.
     PurgeDead(DeadSelection),
-    /// With the queue's generation.
+    /// Applies only to this generation of the queue, so that a delayed command cannot harm a later queue with the
+    /// same name.
     Partition(u64, PartitionCommand),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum KeyCommand {
-    /// Counts 1 if the key was waiting.
+    /// Returns 1 if the key was waiting.
     Resume,
-    /// Answered with the event's id, or 0.
+    /// Returns the id of the skipped event, or 0.
     Skip,
-    /// Skips the first event only if users know it by this id. Counts 1 if it was skipped.
+    /// Skips the first event only if it has this external id. Returns 1 if it was skipped.
     SkipEvent(u64),
-    /// Counts events.
+    /// Returns the number of events.
     Purge,
     Ban(Option<Duration>),
     Unban,
@@ -60,9 +61,9 @@ pub enum DeadSelection {
     Id(EventId),
 }
 
-/// What a command's answer must wait for.
+/// What the reply to a command must wait for.
 enum Outcome {
-    /// The draft's last record.
+    /// The last record of the next batch.
     Proposed,
     /// This queue's newest job.
     Started(QueueId),
@@ -135,7 +136,7 @@ impl ActiveLeader<'_> {
             .map(|(id, ())| Outcome::Started(id))
     }
 
-    /// Proposes a queue with the default settings, unless that has been done.
+    /// Proposes a queue with the default settings, unless it has already been proposed.
     pub fn create_for_push(&mut self, name: &str) -> Result<(), Refusal> {
         if self.leader.proposals.new_queues().any(|new| new == name) {
             Ok(())

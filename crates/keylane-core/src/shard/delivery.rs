@@ -1,4 +1,5 @@
-//! Carrying out what balancers ask: above all, finding the bodies for runs and sending them.
+//! Executes the balancers' effects. Most of the work is finding the bodies for granted runs, and sending them to
+//! workers.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -14,7 +15,7 @@ use crate::ledger::{Code, QueueId, Refusal};
 use crate::limits::FETCHES;
 use crate::reply_budget::{Charge, with_guard};
 
-/// Runs on their way to one worker. A body that is still missing is empty, which no real one is.
+/// Runs that are being prepared for one worker. A body that has not been read yet is empty; a real body never is.
 struct PendingDelivery {
     worker_ref: WorkerRef,
     pull: Option<SessionId>,
@@ -22,21 +23,24 @@ struct PendingDelivery {
     charge: Charge,
 }
 
+/// Who needs the bodies of a fetch.
 enum FetchTarget {
     Deliver(PendingDelivery),
     Read(Reply<Vec<Result<Bytes, Damage>>>),
 }
 
+/// The deliveries and reads that wait for storage or for a batch.
 pub(super) struct DeliveryQueue {
     pub fetches: Vec<Fetch>,
     fetch_targets: BTreeMap<u64, FetchTarget>,
     next_ticket: u64,
-    /// Parcels that wait for the batch with this number to be applied.
+    /// Deliveries that wait until the batch with this sequence number is applied.
     held: VecDeque<(u64, PendingDelivery)>,
 }
 
 impl DeliveryQueue {
-    /// Tickets differ by `run`, so that an answer to an earlier leader's fetch finds nobody.
+    /// Each `run` of leadership has its own range of tickets, so that a late answer to an earlier run's fetch is
+    /// ignored.
     pub fn new(run: u64) -> Self {
         Self {
             fetches: Vec::new(),
@@ -178,7 +182,7 @@ impl ActiveLeader<'_> {
     }
 
     fn note_damage(&mut self, damage: &Damage, lane: Option<(QueueId, &str)>) {
-        // An event may be finished, and its file gone, while it is being read.
+        // This is not damage: an event can be finished, and its file deleted, while it is being read.
         if damage.is_absence() {
             return;
         }
@@ -201,13 +205,13 @@ impl ActiveLeader<'_> {
             .collect()
     }
 
-    /// Sends what has its bodies, and fetches the rest.
+    /// Sends the runs that have all their bodies, and fetches the bodies of the others.
     fn complete(&mut self, mut pending: PendingDelivery) {
         let is_incomplete = |delivery: &Delivery| delivery.bodies.iter().any(Bytes::is_empty);
         if !pending.deliveries.iter().any(is_incomplete) {
             return self.send(pending);
         }
-        // A pull has one answer, but on a stream no key need wait for another's disk.
+        // A pull has a single reply. On a stream, cached runs need not wait for the disk reads of other keys.
         if pending.pull.is_none() {
             let deliveries =
                 pending.deliveries.extract_if(.., |delivery| !is_incomplete(delivery)).collect();
@@ -241,7 +245,7 @@ impl ActiveLeader<'_> {
             deliveries.retain(|delivery| balancer.send(delivery.run.token))
         });
         deliveries_to_external(&self.partition(queue), &mut deliveries);
-        // The last body is the last to be encoded, wherever the runs wait until then.
+        // Attach the charge to the last body, because that one is dropped last when the response is encoded.
         if let Some(last) = deliveries.last_mut().and_then(|it| it.bodies.last_mut()) {
             *last = with_guard(charge, std::mem::take(last));
         }

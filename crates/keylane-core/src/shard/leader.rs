@@ -1,4 +1,4 @@
-//! A shard while it leads: applying its own batches, and stepping its balancers.
+//! The state of a shard while it leads. It applies the leader's own batches, and runs the balancers.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -18,19 +18,20 @@ use crate::ledger::{
 };
 use crate::limits::BATCH_BYTES;
 
-/// While this many batches are in flight, small ones wait and grow: each batch has a fixed cost.
+/// While this many batches are uncommitted, a small batch is held back to grow, because each batch has a fixed
+/// cost.
 const PIPELINE: usize = 4;
 
-/// A queue's balancer, and what the shard keeps track of for it.
+/// A queue's balancer, and the leader's bookkeeping for it.
 #[derive(Default)]
 pub(super) struct QueueState {
     pub balancer: Balancer,
-    /// Who waits for each of its jobs, oldest first.
+    /// The reply for each of the balancer's jobs, oldest first.
     pub job_replies: VecDeque<Reply<u64>>,
     wake: Option<Time>,
     memory: u64,
     dirty: bool,
-    /// What the batch that is being applied has changed.
+    /// The lanes that the current batch has changed.
     touched: Vec<LaneId>,
     everything: bool,
 }
@@ -51,9 +52,9 @@ pub(super) struct Leader {
     pub sessions: Sessions,
     pub delivery: DeliveryQueue,
     pub cache: Cache,
-    /// Until when it has proof that it leads.
+    /// The end of the Raft leader lease.
     pub lease_until: Time,
-    /// The sum over the desks.
+    /// The estimated memory of all queues.
     pub memory: u64,
     /// The queues that have had input since the last step.
     dirty: Vec<QueueId>,
@@ -63,7 +64,7 @@ pub(super) struct Leader {
     garbage: Vec<Box<dyn Send>>,
     asked_for_tokens: bool,
     last_step: Time,
-    /// When the draft is due, if it is only waiting for company.
+    /// When the next batch must be proposed, if it is being delayed to share a sync.
     draft_due: Option<Time>,
 }
 
@@ -97,7 +98,7 @@ impl Leader {
         self.context.draft.epoch()
     }
 
-    /// Whether this is the number of its oldest batch in flight.
+    /// Whether `sequence` is that of the oldest uncommitted batch.
     pub fn awaits(&self, sequence: u64) -> bool {
         sequence == self.context.applied + 1
     }
@@ -119,7 +120,7 @@ impl Leader {
             .min()
     }
 
-    /// Fails all who wait, and returns the balancers for the caller to drop.
+    /// Fails every waiting request, and returns the balancers for the caller to drop.
     pub fn step_down(mut self, cause: &str) -> QueueStates {
         let message = format!("{cause}. A write may or may not be stored: try again");
         let refusal = Refusal::new(Code::Unavailable, message);
@@ -151,7 +152,7 @@ impl Leader {
     }
 }
 
-/// A leader at work, with everything that it may touch.
+/// A leader, together with the ledger, the options and the current time, for the length of one call.
 pub(super) struct ActiveLeader<'a> {
     pub leader: &'a mut Leader,
     pub ledger: &'a mut Ledger,
@@ -162,7 +163,8 @@ pub(super) struct ActiveLeader<'a> {
 }
 
 impl ActiveLeader<'_> {
-    /// Gives a queue's balancer input, to be followed up in the next step. `None` if the queue is gone.
+    /// Calls `act` on a queue's balancer, and schedules the balancer to run in the next step. Returns `None` if the
+    /// queue no longer exists.
     pub fn with_balancer<T>(
         &mut self,
         id: QueueId,
@@ -173,7 +175,7 @@ impl ActiveLeader<'_> {
         self.with_balancer_unscheduled(id, act)
     }
 
-    /// The same for input that cannot make anything ready.
+    /// Like [`Self::with_balancer`], for a call that cannot make a lane ready, and so needs no further run.
     pub fn with_balancer_unscheduled<T>(
         &mut self,
         id: QueueId,
@@ -209,7 +211,8 @@ impl ActiveLeader<'_> {
             self.leader.wakes.pop_first();
             self.leader.mark_dirty(id).wake = None;
         }
-        // Sending can fail and free a lane, and a worker that does not read is dropped: both make more to do.
+        // Repeat until nothing is dirty. A failed send frees a lane, and so does disconnecting a worker that does
+        // not read.
         loop {
             for id in std::mem::take(&mut self.leader.dirty) {
                 self.advance(id);
@@ -277,7 +280,7 @@ impl ActiveLeader<'_> {
         }
     }
 
-    /// Applies its oldest batch in flight, and answers those who waited for it.
+    /// Applies the oldest uncommitted batch, and answers the requests that waited for it.
     pub fn commit(&mut self, batch: &Batch) -> Result<(), Unreadable> {
         let (header, records) = self.ledger.begin(batch)?;
         let mut records = records.expect("its own batches follow each other");
@@ -313,7 +316,7 @@ impl ActiveLeader<'_> {
             position += 1;
         }
 
-        // Only now, with the whole batch applied, may its lanes move.
+        // Lanes are placed only after the whole batch is applied, because a later record may change them again.
         self.leader.context.applied = header.sequence;
         for id in self.leader.dirty.clone() {
             let Some(state) = self.leader.queues.get_mut(&id) else { continue };
@@ -342,7 +345,7 @@ impl ActiveLeader<'_> {
 
     fn take_over(&mut self) {
         self.start_token_block();
-        // Only now is it known which ids earlier leaders used.
+        // The ids that earlier leaders used are known only once the takeover is applied.
         self.leader.context.draft =
             BatchBuilder::new(self.leader.epoch(), 2, self.ledger.next_id());
         self.leader.context.version = self.ledger.version();
@@ -384,7 +387,7 @@ impl ActiveLeader<'_> {
                 });
                 let count = bodies.count();
                 let (duplicates, refused) = match &receipt {
-                    // A batch that was sent again is answered with the ids of its first time.
+                    // A repeated batch is answered with its original ids, so all of its events are duplicates.
                     Ok(receipt) if receipt.first_id != first_id => (count, 0),
                     Ok(receipt) => {
                         let duplicates = receipt
@@ -412,16 +415,16 @@ impl ActiveLeader<'_> {
         }
     }
 
-    /// Tells a follower once all that has been accepted so far is durable.
+    /// Notifies `waiter` once everything accepted so far is durable.
     pub fn when_durable(&mut self, waiter: DurabilityWaiter) {
         self.leader.context.draft.cancel_delay();
         self.when_durable_lazily(waiter);
     }
 
-    /// The same for one who goes on working meanwhile.
+    /// Like [`Self::when_durable`], but the batch may still be delayed, because the waiter keeps working meanwhile.
     pub fn when_durable_lazily(&mut self, waiter: DurabilityWaiter) {
         let leader = &mut *self.leader;
-        // Without proof of leadership, committing a batch is that proof.
+        // Without a leader lease, this node must commit a batch to prove that it still leads.
         leader.proposals.forced |= leader.lease_until <= self.now;
         if let Some(waiter) = leader.proposals.await_durable(&leader.context.draft, waiter) {
             self.notify(waiter);

@@ -1,8 +1,11 @@
-//! One ledger, its balancers, and the requests and batches that move them.
+//! A shard: one ledger, a balancer for each queue, and the requests and batches that drive them.
 //!
-//! A shard does no I/O and reads no clock. Its driver gives it requests, committed batches and fetched
-//! bodies, then calls [`Shard::step`] and does what that returns. So the same code runs under Raft and
-//! under the simulator.
+//! A shard does no I/O and reads no clock. Its driver passes in requests, committed batches and fetched bodies. The
+//! driver then calls [`Shard::step`], and performs the [`Effects`] that it returns.
+//!
+//! A push enters in `request_handling.rs` and joins the next batch. When that batch is committed, `leader.rs`
+//! applies it and runs the queue's balancer. `delivery.rs` sends the events that the balancer grants to the
+//! worker's outbox.
 
 mod body;
 mod cache;
@@ -38,17 +41,18 @@ use settings::Members;
 
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// For backoff's jitter.
+    /// Seeds the jitter of retry delays.
     pub seed: u64,
     /// The most bytes of recent bodies to keep until they are sent.
     pub cache_bytes: u64,
     /// Pushes are refused while the ledger is estimated to use more than this.
     pub memory_budget: u64,
-    /// Shared by all of the node's shards. What it holds counts toward `memory_budget`.
+    /// Shared by all shards of the node. The bytes charged to it count toward `memory_budget`.
     pub replies: ReplyBudget,
     pub create_on_push: bool,
     pub max_queues: usize,
-    /// Acks that no event waits for are kept for up to this long after the last batch, to share the next one's sync.
+    /// An ack that no event waits for may be delayed until this long after the last batch, to share the next
+    /// batch's sync.
     pub ack_gap: Duration,
 }
 
@@ -69,11 +73,11 @@ impl Default for Options {
 /// What the driver must do next.
 #[derive(Default)]
 pub struct Effects {
-    /// To be appended in this order, and only in the term that they were made in.
+    /// Batches to append to the log, in this order, and only in the term in which they were made.
     pub proposals: Vec<Batch>,
     pub fetches: Vec<Fetch>,
     pub notes: Vec<Note>,
-    /// To be dropped on another thread, since that can take a second.
+    /// Values to drop on another thread, because dropping them can take a second.
     pub garbage: Vec<Box<dyn Send>>,
 }
 
@@ -90,11 +94,11 @@ pub struct Shard {
     leader: Option<Box<Leader>>,
     members: Members,
     garbage: Vec<Box<dyn Send>>,
-    /// How often it has begun to lead.
+    /// How many times this replica has started to lead.
     takeovers: u64,
     disk_room: u64,
-    /// How far the ledger's time was ahead of the driver's at the last takeover. Adding it keeps time from
-    /// running backwards when the wall clock has been set back.
+    /// How far the ledger's time was ahead of the driver's clock at the last takeover. It is added to every `now`,
+    /// so that time does not run backwards after the wall clock was set back.
     clock_offset: Duration,
 }
 
@@ -112,7 +116,8 @@ impl Shard {
         }
     }
 
-    /// Proposes a takeover, and serves once that is applied. `term` must differ after each restart.
+    /// Starts leading. The shard proposes a takeover, and serves requests once that is applied. `term` must be
+    /// different after each restart.
     pub fn lead(&mut self, now: Time, term: u64) {
         self.follow(now);
         self.takeovers += 1;
@@ -121,12 +126,12 @@ impl Shard {
             Some(Box::new(Leader::new(Epoch { term, run: self.takeovers }, &self.options)));
     }
 
-    /// Drops the balancers, and fails everything that waits.
+    /// Stops leading. This drops the balancers, and fails every waiting request.
     pub fn follow(&mut self, _now: Time) {
         self.step_down("this server is no longer the leader");
     }
 
-    /// As [`Self::follow`], for a cause that those who wait are told.
+    /// Like [`Self::follow`], but the waiting requests fail with this cause.
     pub fn step_down(&mut self, cause: &str) {
         if let Some(leader) = self.leader.take() {
             self.garbage.push(Box::new(leader.step_down(cause)));
@@ -134,20 +139,22 @@ impl Shard {
         }
     }
 
-    /// Leases may be granted until this time: the proof of leadership holds that long.
+    /// Sets the end of the Raft leader lease. No other node can lead before then, so the shard may grant leases to
+    /// workers.
     pub fn set_leader_lease(&mut self, until: Time) {
         if let Some(leader) = &mut self.leader {
             leader.lease_until = until + self.clock_offset;
         }
     }
 
-    /// The lowest version that the members of its group can read, and the names of those below this build's.
-    /// A leader raises the ledger's version that far. Until this is called, it uses no newer record.
+    /// Sets the lowest version that all members of the group can read, and the names of the members that are older
+    /// than this build. A leader raises the ledger's version that far. Until this is called, it proposes no newer
+    /// kind of record.
     pub fn set_members_version(&mut self, version: u32, outdated: Vec<String>) {
         self.members = Members { version, outdated };
     }
 
-    /// Answers the pushes whose `acks` this much progress satisfies.
+    /// Reports the progress of replication, and answers the pushes whose `acks` level it satisfies.
     pub fn progress(&mut self, progress: Progress) {
         if let Some(leader) = &mut self.leader {
             let (before, applied) = (leader.push_acks.advance(progress), leader.context.applied);
@@ -156,12 +163,12 @@ impl Shard {
         }
     }
 
-    /// How many more bytes the log may take before pushes are refused.
+    /// Sets how many more bytes the log may take before pushes are refused.
     pub fn set_disk_room(&mut self, bytes: u64) {
         self.disk_room = bytes;
     }
 
-    /// What is left of the server's memory budget and cache, beside its other shards.
+    /// Sets the memory budget and cache size that the node's other shards leave for this one.
     pub fn set_memory(&mut self, budget: u64, cache_bytes: u64) {
         (self.options.memory_budget, self.options.cache_bytes) = (budget, cache_bytes);
         self.leader.iter_mut().for_each(|leader| leader.cache.resize(cache_bytes));
@@ -171,7 +178,8 @@ impl Shard {
         self.leader.as_ref().is_some_and(|leader| leader.is_serving())
     }
 
-    /// While this is false, requests are to be left in their channel, which slows their senders down.
+    /// Whether the shard can take more requests. If not, the driver leaves them in their channel, which slows their
+    /// senders down.
     pub fn has_room(&self) -> bool {
         self.leader.as_ref().is_none_or(|leader| leader.has_room())
     }
@@ -186,7 +194,7 @@ impl Shard {
         }
     }
 
-    /// Takes every committed batch, in order.
+    /// Applies a committed batch. The driver must pass in every batch, in order.
     pub fn committed(&mut self, now: Time, batch: &Batch) -> Result<(), Unreadable> {
         let Some(leader) = &self.leader else { return self.ledger.apply_batch(batch) };
         let (epoch, lease_until, (header, _)) =
@@ -194,8 +202,8 @@ impl Shard {
         if header.epoch == epoch && leader.awaits(header.sequence) {
             return self.active_leader(now).expect("a leader").commit(batch);
         }
-        // Batches of earlier epochs may still come before its takeover. Anything else means that one of its
-        // proposals went missing, or that another node leads.
+        // This is not the batch that the leader expects. Before its takeover, that is normal for a batch of an
+        // earlier epoch. Otherwise one of its own proposals was lost, or another node leads.
         if header.epoch == epoch {
             self.lead(now, epoch.term);
             self.leader.iter_mut().for_each(|leader| leader.lease_until = lease_until);
@@ -212,7 +220,8 @@ impl Shard {
         }
     }
 
-    /// Runs what is due and hands out work. To be called after each round of inputs, and at [`Self::next_wake`].
+    /// Runs the timers that are due, and grants leases. Call it after each group of inputs, and at
+    /// [`Self::next_wake`].
     pub fn step(&mut self, now: Time) -> Effects {
         let mut effects =
             self.active_leader(now).map(|mut leader| leader.step()).unwrap_or_default();
@@ -241,7 +250,7 @@ impl Shard {
         self.ledger.queues().map(|queue| queue.stored_bytes()).sum()
     }
 
-    /// Panics if anything disagrees with anything else. Holds after each [`Self::step`].
+    /// Panics if the ledger and the balancers are inconsistent. They are consistent after each [`Self::step`].
     pub fn check_invariants(&self) {
         self.ledger.check_invariants();
         if let Some(leader) = &self.leader {

@@ -1,4 +1,5 @@
-//! What goes to a worker's stream: gathered during a step, and bounded if the worker does not read.
+//! The channel from the shard to a worker's stream. Messages are gathered during a step and sent at its end. The
+//! channel counts unread bytes, so that the shard can disconnect a worker that does not read.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use crate::balancer::{CreditRequest, Run, Token};
 use crate::ledger::Refusal;
 use crate::limits::{OUTBOX_BYTES, SENT_EVENT_OVERHEAD};
 
-/// A message is filled to this, so that it stays in the processor's cache while it is encoded and decoded.
+/// A message is filled to this size, so that it stays in the CPU cache while it is encoded and decoded.
 const MESSAGE_BYTES: usize = 256 << 10;
 /// What a token adds to a message, at most.
 const TOKEN_BYTES: usize = 10;
@@ -40,18 +41,19 @@ pub struct Outgoing {
     pub grace: Option<Duration>,
 }
 
+/// A message, and the bytes that it counts as while it is unread.
 type Envelope = (Result<Outgoing, Refusal>, usize);
 
-/// The shard's end. Dropping it ends the stream without an error.
+/// The sending half. Dropping it ends the stream without an error.
 pub struct Outbox {
     sender: mpsc::UnboundedSender<Envelope>,
-    /// The bytes that have been posted and not read. They, not a count, bound the channel.
+    /// The bytes that have been sent and not read. The channel is bounded by this, and not by a number of messages.
     unread: Arc<AtomicUsize>,
     next: Outgoing,
     next_bytes: usize,
 }
 
-/// The stream's end.
+/// The receiving half.
 pub struct OutboxReceiver {
     receiver: mpsc::UnboundedReceiver<Envelope>,
     unread: Arc<AtomicUsize>,
@@ -67,7 +69,8 @@ impl Outbox {
     }
 
     pub(super) fn deliver(&mut self, delivery: Delivery) {
-        // A worker reads leases first, and must not hear of a key's new lease before the loss of its old one.
+        // A worker processes a message's leases before its losses. It must learn that a lease is lost before it
+        // gets the key's next one.
         if !self.next.lost.is_empty() {
             self.send_message();
         }
@@ -135,7 +138,7 @@ impl Outbox {
 }
 
 impl OutboxReceiver {
-    /// `None` once the stream is to end.
+    /// Returns `None` when the stream has ended.
     pub fn poll_next(
         &mut self,
         context: &mut Context<'_>,
@@ -145,7 +148,7 @@ impl OutboxReceiver {
             .map(|envelope| envelope.map(|envelope| self.open(envelope)))
     }
 
-    /// For callers without a runtime.
+    /// Like [`Self::poll_next`], for callers without a runtime.
     pub fn try_next(&mut self) -> Result<Result<Outgoing, Refusal>, mpsc::TryRecvError> {
         self.receiver.try_recv().map(|envelope| self.open(envelope))
     }

@@ -1,4 +1,4 @@
-//! Queues that are parts of larger ones: making and removing them, and their ids and tokens as users see them.
+//! Creates and deletes partitions, changes the catalog, and converts between local and external ids and tokens.
 
 use super::leader::ActiveLeader;
 use super::{Delivery, Reply};
@@ -8,10 +8,10 @@ use crate::ledger::{
     Code, EventId, NotStored, Partition, QueueChange, QueueId, Receipt, Record, Refusal,
 };
 
-/// Each names the generation of the queue that it means, so that a late one cannot harm a later queue.
+/// A step in creating or deleting one partition of a queue.
 #[derive(Clone, Debug)]
 pub enum PartitionCommand {
-    /// Takes the place of what is left of an earlier generation.
+    /// Creates the partition. It replaces any partition that an earlier generation left behind.
     Create {
         index: u32,
         count: u32,
@@ -28,7 +28,7 @@ impl ActiveLeader<'_> {
         self.ledger.queue(queue).map_or(Partition::UNPARTITIONED, |queue| *queue.partition())
     }
 
-    /// Refuses a request that was routed by a map that is out of date, which could put a key on a second shard.
+    /// Refuses a request that was routed by an outdated catalog, because it could put a key on a second shard.
     pub fn check_generation(&self, name: &str, generation: u64) -> Result<(), Refusal> {
         let partition =
             self.ledger.find(name).map_or(Partition::UNPARTITIONED, |id| self.partition(id));
@@ -80,7 +80,7 @@ impl ActiveLeader<'_> {
         }
         let leader = &mut *self.leader;
         if let CatalogChange::RaiseFloor(floor) = change {
-            // The leader stamps ids, and a batch's follow each other.
+            // The ids within a batch are consecutive, so the jump needs a new batch.
             leader.proposals.propose(&mut leader.context.draft, self.now);
             leader.context.draft.skip_to(EventId(floor.id));
         }
@@ -104,7 +104,7 @@ pub(super) fn deliveries_to_external(partition: &Partition, deliveries: &mut [De
     }
 }
 
-/// The ids after the first are then [`Partition::count`] apart.
+/// Converts the ids in a receipt. The external ids of consecutive events are [`Partition::count`] apart.
 pub(super) fn receipt_to_external(partition: &Partition, receipt: &mut Receipt) {
     let originals = receipt.not_stored.iter_mut().filter_map(|(_, reason)| match reason {
         NotStored::Duplicate(original) => original.as_mut(),
@@ -113,7 +113,7 @@ pub(super) fn receipt_to_external(partition: &Partition, receipt: &mut Receipt) 
     originals.chain([&mut receipt.first_id]).for_each(|id| id.0 = partition.external_id(*id));
 }
 
-/// Leaves out the leases that are not this part's.
+/// Converts a worker's leases, and drops those of other partitions.
 pub(super) fn resume_to_local(partition: &Partition, resume: &mut Resume) {
     resume.leases.retain_mut(|lease| {
         lease.ids.iter_mut().for_each(|id| *id = partition.local_id(id.0));
@@ -121,7 +121,7 @@ pub(super) fn resume_to_local(partition: &Partition, resume: &mut Resume) {
     });
 }
 
-/// No lease has the token 0.
+/// Converts a settlement. A token of another partition becomes 0, which no lease has.
 pub(super) fn settlement_to_local(partition: &Partition, settlement: &mut Settlement) {
     if partition.is_unpartitioned() {
         return;

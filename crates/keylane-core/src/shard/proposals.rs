@@ -1,4 +1,4 @@
-//! The batches that a leader has proposed, and who waits for each.
+//! Tracks the batches that a leader has proposed and not yet applied, and the requests that wait for each.
 
 use std::collections::VecDeque;
 
@@ -9,22 +9,23 @@ use crate::batch::{Batch, Bodies};
 use crate::ledger::{BatchBuilder, Receipt, Refusal, Time};
 use crate::limits::{UNAPPLIED_BYTES, UNAPPLIED_REPLIES};
 
-/// Waits for the answer to one record.
+/// A request that waits for the result of one record.
 pub(super) enum RecordWaiter {
     Push { reply: Option<Reply<Receipt>>, bodies: Bodies, ack: PushAck },
     Command(Reply<u64>),
 }
 
-/// Waits until all that was accepted before it is durable.
+/// A request that waits until everything accepted before it is durable.
 pub(super) enum DurabilityWaiter {
     Settled(Reply<Vec<Stale>>, Vec<Stale>),
     Confirm(SessionId, u64),
     Goodbye(SessionId),
 }
 
+/// The bookkeeping for one batch.
 #[derive(Default)]
 pub(super) struct Proposal {
-    /// With the position of each one's record in the batch.
+    /// Each with the position of its record in the batch.
     pub record_waiters: VecDeque<(usize, RecordWaiter)>,
     pub durability_waiters: Vec<DurabilityWaiter>,
     /// The most memory that applying it can take.
@@ -58,22 +59,23 @@ impl Proposal {
 
 #[derive(Default)]
 pub(super) struct Proposals {
-    /// For the batch that is being drafted.
+    /// The bookkeeping for the batch that is being built.
     pub next: Proposal,
-    /// Propose the draft even if it has no records.
+    /// Whether to propose the next batch even if it has no records.
     pub forced: bool,
-    /// When the last batch was.
+    /// When the last batch was proposed.
     pub last_proposed: Time,
     uncommitted: VecDeque<Proposal>,
+    /// The batches that the next step hands to the driver.
     pub unsubmitted: Vec<Batch>,
-    /// Sums over `flights`.
+    /// Sums over `uncommitted`.
     bytes: usize,
     waiting: usize,
     memory: u64,
 }
 
 impl Proposals {
-    /// The size of all that is not yet applied.
+    /// The size of all records and bodies that have not been applied.
     pub fn bytes(&self, draft: &BatchBuilder) -> usize {
         self.bytes + draft.size()
     }
@@ -95,12 +97,12 @@ impl Proposals {
         self.uncommitted.iter().chain([&self.next]).flat_map(|proposal| &proposal.new_queues)
     }
 
-    /// The asker's record is the draft's last.
+    /// Makes `waiter` wait for the last record of `draft`.
     pub fn await_record(&mut self, draft: &BatchBuilder, waiter: RecordWaiter) {
         self.next.record_waiters.push_back((draft.record_count() - 1, waiter));
     }
 
-    /// Gives the follower back if there is nothing to wait for.
+    /// Makes `waiter` wait for the newest batch. Returns it if there is nothing to wait for.
     pub fn await_durable(
         &mut self,
         draft: &BatchBuilder,
@@ -117,7 +119,7 @@ impl Proposals {
         None
     }
 
-    /// Proposes the draft, if there is anything in it.
+    /// Proposes the batch, unless it is empty and not forced.
     pub fn propose(&mut self, draft: &mut BatchBuilder, now: Time) {
         if !std::mem::take(&mut self.forced) && draft.record_count() == 0 {
             return;
@@ -131,7 +133,8 @@ impl Proposals {
         self.unsubmitted.push(draft.finish(now));
     }
 
-    /// Answers the pushes that need only the leader's disk, in these of the proposals in flight.
+    /// Answers the pushes with `acks = leader` in this range of the uncommitted proposals, which are now on the
+    /// leader's disk.
     pub fn synced(&mut self, uncommitted: std::ops::Range<u64>) {
         let uncommitted = self
             .uncommitted
@@ -147,7 +150,7 @@ impl Proposals {
         }
     }
 
-    /// The oldest proposal has been committed.
+    /// Removes the oldest proposal, which has been committed.
     pub fn pop_committed(&mut self) -> Proposal {
         let proposal = self.uncommitted.pop_front().unwrap_or_default();
         self.bytes -= proposal.bytes;

@@ -1,4 +1,7 @@
-//! Pushes that are answered before or after they are applied: those with `acks` other than `quorum`.
+//! Decides when a push is answered, according to its `acks` level.
+//!
+//! `none` and `leader` are answered before the push is applied, `quorum` when it is applied, and `all` once every
+//! replica that is in sync has it.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -6,19 +9,19 @@ use super::{Acks, Reply};
 use crate::ledger::{BatchNumber, Code, Queue, Receipt, Refusal};
 use crate::limits::UNAPPLIED_REPLIES;
 
-/// How far a leader's proposals have come. They count from 1 in each stretch of leading.
+/// How far a leader's proposals have been replicated. Proposals are numbered from 1 in each epoch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Progress {
-    /// So many are on the leader's disk.
+    /// How many proposals are on the leader's disk.
     pub on_leader: u64,
-    /// So many are on the disk of every node that is in sync.
+    /// How many proposals are on the disk of every node that is in sync.
     pub on_all: u64,
     /// How many nodes are in sync, the leader included, and how many `acks = all` needs.
     pub in_sync: usize,
     pub min_in_sync: usize,
 }
 
-/// With no other node, every push but one with `acks = none` is answered when it is applied.
+/// By default there is no other node, so every push except one with `acks = none` is answered when it is applied.
 impl Default for Progress {
     fn default() -> Self {
         Self { on_leader: 0, on_all: u64::MAX, in_sync: 1, min_in_sync: 1 }
@@ -28,7 +31,7 @@ impl Default for Progress {
 /// When a push is to be answered.
 pub(super) struct PushAck {
     pub acks: Acks,
-    /// Its queue and number, if it is answered early.
+    /// The push's queue and batch number, if it is answered before it is applied.
     early: Option<(String, BatchNumber)>,
 }
 
@@ -37,7 +40,7 @@ pub(super) struct PushAcks {
     progress: Progress,
     /// Each producer's last batch that is answered early and not yet applied.
     early: BTreeMap<(String, [u8; 16]), u64>,
-    /// Applied, and waiting for the other nodes. With the number of each one's proposal.
+    /// Pushes that are applied and wait for the other nodes, each with the number of its proposal.
     awaiting_replicas: VecDeque<(u64, Reply<Receipt>, Receipt)>,
 }
 
@@ -57,8 +60,10 @@ impl PushAcks {
         Err(Refusal::new(Code::Unavailable, message))
     }
 
-    /// A batch that may be out of sequence gets the ledger's own answer. Otherwise a producer that has
-    /// lost one batch to a crash would lose all the later ones too, and never learn of it.
+    /// Decides when to answer a push.
+    ///
+    /// A batch that may be out of sequence is not answered early, so that the producer sees the ledger's refusal.
+    /// Otherwise a producer that lost one batch in a crash would lose all later batches too, and never find out.
     pub fn register(
         &mut self,
         acks: Acks,
@@ -79,7 +84,7 @@ impl PushAcks {
         PushAck { acks, early: Some((producer.0, number)) }
     }
 
-    /// The push has been applied, in that proposal.
+    /// Answers a push that was applied in this proposal, or makes it wait for the other nodes.
     pub fn applied(
         &mut self,
         ack: PushAck,
@@ -102,7 +107,7 @@ impl PushAcks {
         }
     }
 
-    /// Returns how many proposals were known to be on the leader's disk before.
+    /// Answers the pushes that now have all their replicas. Returns the previous value of `on_leader`.
     pub fn advance(&mut self, progress: Progress) -> u64 {
         let before = std::mem::replace(&mut self.progress, progress);
         if !self.awaiting_replicas.is_empty() {

@@ -1,4 +1,4 @@
-//! What clients ask of a shard. Sizes and counts have been checked against their limits.
+//! The requests that a shard accepts. The caller has already checked their sizes and counts against the limits.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::ledger::{BatchNumber, EventId, Ledger, PushSize, Queue, Receipt, Refu
 
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
-/// Names a worker's stream or a pull. The caller picks it, and never uses it again.
+/// Identifies a worker's stream or a pull. The caller chooses it, and never reuses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SessionId(pub u64);
 
@@ -24,14 +24,14 @@ pub enum Request {
     /// With [`Acks::None`] the receipt is empty, and its first id is 0.
     Push(PreparedPush, Reply<Receipt>),
     Pull(SessionId, PullRequest, Reply<Vec<Delivery>>),
-    /// Answered once it is durable.
+    /// Acks, nacks, releases or renewals from a unary call. It is answered once they are durable.
     Settle {
         queue: String,
         settlement: Settlement,
         reply: Reply<Vec<Stale>>,
     },
-    /// Opens a worker's stream. The outbox gets a message with the grace, or a refusal.
-    /// If the queue has other parts, the worker gets nothing until it is allowed to.
+    /// Opens a worker's stream. The outbox receives a message with the grace period, or a refusal. If the queue has
+    /// other partitions, the worker gets no events until it has an allowance.
     Join {
         session: SessionId,
         queue: String,
@@ -39,7 +39,7 @@ pub enum Request {
         hello: Hello,
         outbox: Outbox,
     },
-    /// With a sequence number to confirm, or 0.
+    /// Sets a worker's allowance. The last field is a sequence number to confirm, or 0.
     Allow(SessionId, Allowance, u64),
     /// A request on a worker's stream.
     Report {
@@ -50,7 +50,7 @@ pub enum Request {
     },
     /// A worker's stream has ended, or a pull's caller has gone.
     Leave(SessionId, StreamEnd),
-    /// Answered with the count that the command defines.
+    /// An operator's command. It is answered with the number that the command defines.
     Command {
         queue: String,
         command: Command,
@@ -59,7 +59,7 @@ pub enum Request {
     ChangeCatalog(CatalogChange, Reply<u64>),
     /// Reads bodies for an operator.
     Read(Vec<EventId>, Reply<Vec<Result<Bytes, Damage>>>),
-    /// Runs on the shard's thread, so it must be brief.
+    /// Reads the shard's state. The function runs on the shard's thread, so it must be quick.
     Inspect(Inspection),
 }
 
@@ -97,12 +97,12 @@ pub enum Acks {
 pub struct PreparedPush {
     pub(super) queue: String,
     pub(super) generation: u64,
-    /// An earlier batch of its stream went the same way.
+    /// Whether an earlier batch of the same stream was sent to this partition.
     pub(super) follows: bool,
     pub(super) number: Option<BatchNumber>,
     pub(super) acks: Acks,
     pub(super) demand: PushSize,
-    /// None of its events can turn out to be a duplicate.
+    /// Whether the push can be refused as a whole if the queue is full. It cannot if an event might be a duplicate.
     pub(super) has_no_options: bool,
     pub(super) record: Vec<u8>,
     pub(super) bodies: Bodies,
@@ -111,8 +111,8 @@ pub struct PreparedPush {
 }
 
 impl PreparedPush {
-    /// For a part of that generation of the queue. `split` is whether other parts get the rest of its batch, so
-    /// that it must not be refused whole for want of room.
+    /// Addresses the push to a partition of this generation of the queue. `split` says that the rest of its batch
+    /// goes to other partitions, so that it must not be refused as a whole when the queue is full.
     pub fn for_partition(self, generation: u64, split: bool) -> Self {
         Self {
             generation,
@@ -135,7 +135,7 @@ impl PreparedPush {
     }
 }
 
-/// Its counts are at least 1.
+/// A pull. Its counts are at least 1.
 #[derive(Clone, Debug)]
 pub struct PullRequest {
     pub queue: String,
@@ -144,11 +144,11 @@ pub struct PullRequest {
     pub max_events_per_key: u32,
     pub min_priority: u8,
     pub wait: Duration,
-    /// Other shards have granted it leases.
+    /// Whether other shards have already granted leases to this pull.
     pub has_other_leases: bool,
 }
 
-/// A leader's ledger and balancers, to read.
+/// Read-only access to a leader's ledger and balancers.
 #[derive(Clone, Copy)]
 pub struct View<'a> {
     pub ledger: &'a Ledger,

@@ -1,4 +1,4 @@
-//! Taking in a request: refusing it, answering it, or putting it in the next batch.
+//! Handles a request on the leader: refuses it, answers it, or adds it to the next batch.
 
 use super::leader::ActiveLeader;
 use super::partitions::{resume_to_local, settlement_to_local, token_to_external};
@@ -51,7 +51,7 @@ impl ActiveLeader<'_> {
         }
     }
 
-    /// Gives the balancer of a queue that is named input.
+    /// Like [`Self::with_balancer`], for a queue given by name.
     pub fn with_named_balancer<T>(
         &mut self,
         name: &str,
@@ -86,7 +86,7 @@ impl ActiveLeader<'_> {
             .await_record(&leader.context.draft, RecordWaiter::Push { reply, bodies, ack });
     }
 
-    /// Refuses a push that was routed here before its queue was deleted, or was made in the pool.
+    /// Refuses a push that was routed here before its queue was deleted, or before it was created on other shards.
     fn check_route(&self, push: &PreparedPush) -> Result<(), Refusal> {
         self.check_generation(&push.queue, push.generation)?;
         match self.ledger.find(&push.queue) {
@@ -95,19 +95,21 @@ impl ActiveLeader<'_> {
         }
     }
 
-    /// Refuses what only this server can judge, and spares the log what the ledger is sure to refuse.
+    /// Refuses a push if this server lacks disk, memory or replicas for it. It also refuses a push that the ledger
+    /// is certain to refuse, which keeps that push out of the log.
     fn admit(&mut self, push: &PreparedPush, memory: u64) -> Result<(), Refusal> {
         self.check_route(push).map_err(|stale| match push.follows {
-            // The stream's route was right, so the producer's numbers went with the old queue. UNAVAILABLE would
-            // leave it in doubt of this batch.
+            // Earlier batches of this stream were routed correctly, so the producer's sequence numbers were deleted
+            // with the old queue. UNAVAILABLE would leave the producer unsure whether this batch is stored.
             true => Refusal::new(Code::OutOfSequence, format!("{stale}, under a new producer_id")),
-            // The gateway's map may only trail, while the queue has this very batch: a new id would repeat it.
+            // The sender's catalog may just be lagging, and the queue may already have this batch. A new producer
+            // id would store it twice.
             false => stale,
         })?;
         self.check_disk(push.size())?;
         self.leader.push_acks.check(push.acks)?;
         let budget = self.options.memory_budget;
-        // Unread replies never take the lanes' three quarters.
+        // Unread replies count for at most a quarter of the budget, which leaves the rest to the lanes.
         let used = self.leader.memory + (self.options.replies.used() as u64).min(budget / 4);
         if used + self.leader.proposals.memory() + memory > budget {
             let (used, budget) = (Size(used), Size(budget));
@@ -129,7 +131,8 @@ impl ActiveLeader<'_> {
         }
     }
 
-    /// What is in flight counts too: the log must write it before any ack that could make room.
+    /// Checks that the disk has room. Proposed batches count too, because the log must write them before any ack
+    /// that could free space.
     pub fn check_disk(&self, bytes: usize) -> Result<(), Refusal> {
         let in_flight = self.leader.proposals.bytes(&self.leader.context.draft);
         match (in_flight + bytes) as u64 > self.disk_room {
@@ -178,7 +181,7 @@ impl ActiveLeader<'_> {
 
     fn join(&mut self, session: SessionId, queue: &str, mut hello: Hello, mut outbox: Outbox) {
         if let (Ok(id), Some(resume)) = (self.ledger.find(queue), &mut hello.resume) {
-            // What was meant for the worker's earlier stream must not reach this one.
+            // Send pending effects first, so that those for the worker's previous stream do not reach this one.
             self.execute_effects();
             resume_to_local(&self.partition(id), resume);
         }
@@ -210,7 +213,7 @@ impl ActiveLeader<'_> {
         let partition = self.partition(queue);
         settlement_to_local(&partition, &mut settlement);
         let settled = self.with_balancer(queue, |balancer| {
-            // First, so that the releases that come with it count as handed back.
+            // Drain first, so that the releases in the same report count as handed back.
             if drain {
                 balancer.drain(worker);
             }

@@ -1,4 +1,4 @@
-//! The streams and pulls that are open, and the way from a balancer's worker to its stream.
+//! The open streams and pulls of a shard, and the mapping from a balancer's workers to their streams.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use super::{Delivery, Outbox, Reply, SessionId};
 use crate::balancer::WorkerId;
 use crate::ledger::{QueueId, Refusal};
 
-/// A worker, among those of all queues.
+/// Identifies a worker across all queues of the shard.
 pub(super) type WorkerRef = (QueueId, WorkerId);
 
 #[derive(Default)]
@@ -55,12 +55,12 @@ impl Sessions {
         }
     }
 
-    /// The reply of a pull whose caller is still there.
+    /// Removes a pull, and returns its reply channel unless the caller has gone.
     pub fn take_pull(&mut self, session: SessionId) -> Option<Reply<Vec<Delivery>>> {
         self.pulls.remove(&session).map(|(_, reply)| reply).filter(|reply| !reply.is_canceled())
     }
 
-    /// Sends what has been written. Returns the streams that are not being read.
+    /// Sends what has been written. Returns the streams that have too many unread bytes.
     pub fn flush(&mut self) -> Vec<SessionId> {
         let mut overflowing = std::mem::take(&mut self.written);
         overflowing.retain(|session| {

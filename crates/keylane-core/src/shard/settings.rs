@@ -1,4 +1,5 @@
-//! Making and changing queues, and the version gate: only records that every member can apply are proposed.
+//! Builds the records that create and configure queues. It uses only records that every member of the group can
+//! apply.
 
 use super::leader::ActiveLeader;
 use crate::ledger::{
@@ -25,7 +26,7 @@ impl ActiveLeader<'_> {
         }
     }
 
-    /// Checks the settings of a new queue, and gives the record that makes it.
+    /// Validates the settings of a new queue, and returns the record that creates it.
     pub fn create_record<'a>(
         &self,
         name: &'a str,
@@ -42,7 +43,7 @@ impl ActiveLeader<'_> {
         })
     }
 
-    /// The same for changes to a queue's settings.
+    /// Validates changes to a queue's settings, and returns the change to propose.
     pub fn configure_change(
         &self,
         name: &str,
@@ -65,7 +66,8 @@ impl ActiveLeader<'_> {
     fn parse(&self, changes: &[(String, String)]) -> Result<Vec<Setting>, Refusal> {
         let (changes, version) = (Setting::parse_all(changes)?, self.leader.context.version);
         for change in &changes {
-            // Raising the version takes `on-disconnect` for the old default, and would undo this choice.
+            // Raising the version treats `on-disconnect` as the old default and replaces it, which would undo this
+            // choice.
             let undone =
                 version < HANDOVER_VERSION && *change == Setting::Handover(Handover::OnDisconnect);
             if change.version() > version || (undone && self.members.outdated.is_empty()) {
