@@ -1,242 +1,335 @@
-//! A node's life: its thread, its start and its stop.
-//!
-//! The driver, Raft's core and its state machine share one thread, so that a push wakes only that
-//! thread and the log's writer. `executor.rs` keeps Raft going while the shard is busy.
+//! All the shards that one server holds: shard 0, and its replicas of the pool's.
 
 use std::{
-    panic::AssertUnwindSafe,
-    sync::{Arc, Weak},
-    thread,
+    collections::BTreeMap,
+    convert::Infallible,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
-use futures_util::FutureExt;
-use keylane_storage::{Directory, Storage};
-use tokio::sync::{oneshot, watch};
-use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+use futures_util::future::{join_all, try_join_all};
+use keylane_core::{
+    ledger::{Code, Map, MapChange, Refusal},
+    limits::MIB,
+    shard::Request,
+};
+use keylane_storage::Directory;
+use parking_lot::{Mutex, RwLock};
+use tokio::{sync::watch, task::spawn_blocking};
+use tokio_util::task::AbortOnDropHandle;
 
+use super::Handle;
 use super::{
     admin::Admin,
-    driver::Driver,
     error::Error,
-    executor::{Executor, Jobs},
-    group::{Group, is_alone},
+    group::Group,
+    leaders::Leaders,
     links::Links,
-    mover,
+    mover::Pooled,
+    names,
+    node::Node,
     options::NodeOptions,
+    placer,
     service::Replication,
-    status::Status,
-    steward,
+    status::{Leader, Status},
+    wire::pb,
 };
 
-/// Dropping it stops the node without a handover or a checkpoint.
-pub struct Node {
-    handle: super::Handle,
-    /// Weak, so that a node that has stopped holds its directory no longer.
-    pub(super) group: Weak<Group>,
-    status: watch::Receiver<Status>,
-    stop: CancellationToken,
-    abandon: CancellationToken,
-    ended: watch::Receiver<Option<Result<(), Error>>>,
-    thread: Option<thread::JoinHandle<()>>,
-    _watchdog: Option<AbortOnDropHandle<()>>,
+/// Between looks at a replica that the map no longer wants here.
+const LEAVE: Duration = Duration::from_millis(500);
+
+/// Dropping it stops every shard without a handover or a checkpoint.
+pub struct Host {
+    _chores: [AbortOnDropHandle<()>; 3],
+    shards: Arc<Shards>,
+    home: Node,
 }
 
-/// Tells a [`Node`] how it ended.
-type End = watch::Sender<Option<Result<(), Error>>>;
+/// The way to a server's shards, and to the leaders of all others.
+pub struct Shards {
+    pub(super) home: Weak<Group>,
+    pub(super) options: NodeOptions,
+    pub(super) leaders: Leaders,
+    /// Held while the pool is grown or its plan is changed.
+    pub(super) planning: tokio::sync::Mutex<()>,
+    pub(super) names_missing: AtomicBool,
+    handle: Handle,
+    status: watch::Receiver<Status>,
+    map: watch::Receiver<Map>,
+    pool: RwLock<BTreeMap<u32, Node>>,
+    /// `None` once the server is stopping.
+    directory: Mutex<Option<Directory>>,
+    /// Held while a replica is opened or discarded.
+    opening: tokio::sync::Mutex<()>,
+}
 
-impl Node {
-    /// Locks the directory, recovers shard 0, and starts it on a thread of its own.
-    pub async fn open(options: NodeOptions) -> Result<Self, Error> {
-        Self::open_in(Directory::open(&options.data)?, options).await
+impl Host {
+    /// Locks the directory, and recovers every shard in it.
+    pub async fn open(mut options: NodeOptions) -> Result<Self, Error> {
+        let path = options.data.clone();
+        let directory = spawn_blocking(move || Directory::open(&path)).await??;
+        options.links = Some(Links::new(options.dialer.clone()));
+        let home = Node::open_in(directory.clone(), options.clone()).await?;
+        let map = home.group.upgrade().ok_or_else(stopping)?.machine.map.subscribe();
+        let shards = Arc::new(Shards {
+            home: home.group.clone(),
+            options,
+            leaders: Leaders::default(),
+            planning: Default::default(),
+            names_missing: AtomicBool::new(false),
+            handle: home.handle(),
+            status: home.status(),
+            map,
+            pool: RwLock::default(),
+            directory: Mutex::new(Some(directory.clone())),
+            opening: Default::default(),
+        });
+        directory.sweep()?;
+        let numbers = directory.shards()?.into_iter().filter(|number| *number > 0);
+        try_join_all(numbers.map(|number| shards.open(number))).await?;
+        let (keeper, planner, resolver) = (shards.clone(), shards.clone(), shards.clone());
+        let _chores = [
+            tokio::spawn(async move { _ = keeper.keep_house().await }),
+            tokio::spawn(async move { placer::run(&planner).await }),
+            tokio::spawn(async move { names::run(&resolver).await }),
+        ];
+        Ok(Self { _chores: _chores.map(AbortOnDropHandle::new), shards, home })
     }
 
-    pub(super) async fn open_in(
-        directory: Directory,
-        mut options: NodeOptions,
-    ) -> Result<Self, Error> {
-        options.links.get_or_insert_with(|| Links::new(options.dialer.clone()));
-        let executor = Executor::new().map_err(internal)?;
-        let watchdog = executor.watchdog();
-        let (opened, node) = oneshot::channel();
-        let run = move || {
-            let (end, ended) = watch::channel(None);
-            let mut opened = Some(opened);
-            let result = host(executor, directory, options, ended, &mut opened);
-            match (opened, result) {
-                (Some(opened), Err(error)) => _ = opened.send(Err(error)),
-                (_, result) => _ = end.send(Some(result)),
-            }
-        };
-        let thread = thread::Builder::new().name("shard".into()).spawn(run).map_err(internal)?;
-        let mut node: Self = node.await.map_err(|_| internal("recovery panicked"))??;
-        node.thread = Some(thread);
-        let mut status = node.status();
-        node._watchdog = Some(AbortOnDropHandle::new(tokio::spawn(async move {
-            // A single server has no election to fear, and stays asleep while it is idle.
-            if status.wait_for(|status| status.members > 1).await.is_ok() {
-                watchdog.run().await;
-            }
-        })));
-        Ok(node)
+    /// Shard 0, which also fails when any other does.
+    pub fn home(&self) -> &Node {
+        &self.home
     }
 
-    /// Starts the node on the caller's runtime, which must have one thread. For simulations.
-    pub async fn spawn(storage: Storage, options: NodeOptions) -> Result<Self, Error> {
-        let (end, ended): (End, _) = watch::channel(None);
-        let (node, life) = Self::start(storage, None, options, Jobs::default(), ended).await?;
-        tokio::spawn(async move { _ = end.send(Some(life.await)) });
-        Ok(node)
-    }
-
-    async fn start(
-        storage: Storage,
-        directory: Option<Directory>,
-        options: NodeOptions,
-        jobs: Jobs,
-        ended: watch::Receiver<Option<Result<(), Error>>>,
-    ) -> Result<(Self, impl Future<Output = Result<(), Error>>), Error> {
-        let group = Group::start(storage, options, jobs).await?;
-        let (handle, requests) = super::Handle::channel();
-        let (publish, status) = watch::channel(Status::default());
-        let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
-        let driver = Driver::new(group.clone(), requests, publish, directory);
-        let life = live(group.clone(), driver, stop.clone());
-        let life = abandon.clone().run_until_cancelled_owned(life);
-        let life = async { life.await.unwrap_or(Ok(())) };
-        let group = Arc::downgrade(&group);
-        Ok((
-            Self { handle, group, status, stop, abandon, ended, thread: None, _watchdog: None },
-            life,
-        ))
-    }
-
-    pub fn handle(&self) -> super::Handle {
-        self.handle.clone()
-    }
-
-    pub fn status(&self) -> watch::Receiver<Status> {
-        self.status.clone()
-    }
-
-    /// Whether it is a cluster by itself, and so is ready soon after it starts.
-    pub fn is_single(&self) -> bool {
-        self.group.upgrade().is_none_or(|group| is_alone(&group.metrics()))
+    pub fn shards(&self) -> Arc<Shards> {
+        self.shards.clone()
     }
 
     /// What the other nodes call.
     pub fn replication(&self) -> Replication {
-        Replication { home: self.group.clone(), shards: Weak::new() }
+        Replication { home: self.home.group.clone(), shards: Arc::downgrade(&self.shards) }
     }
 
     /// What operators call.
     pub fn admin(&self) -> Admin {
-        Admin { group: self.group.clone(), shards: Weak::new(), status: self.status() }
+        Admin { shards: Arc::downgrade(&self.shards), ..self.home.admin() }
     }
 
-    /// Returns once it can answer, or has ended without ever doing so.
-    pub(super) fn ready(&self) -> impl Future<Output = Result<(), Error>> + use<> {
-        let (mut status, ended) = (self.status(), self.ended());
-        async move {
-            let served = status.wait_for(|status| status.ready).await.is_ok();
-            if served { Ok(()) } else { ended.await }
+    /// Returns once every shard can answer, or has been discarded. For a single server.
+    pub async fn ready(&self) -> Result<(), Error> {
+        let single = |node: &&Node| node.is_single();
+        let mut shards = vec![self.home.ready()];
+        shards.extend(self.shards.pool.read().values().filter(single).map(Node::ready));
+        tokio::select! {
+            ready = try_join_all(shards) => ready.map(drop),
+            failure = self.home.failed() => Err(failure),
         }
     }
 
-    /// Returns only if the node stops on an error. Cancel-safe.
-    pub async fn failed(&self) -> Error {
-        match self.ended().await {
-            Err(error) => error,
-            Ok(()) => std::future::pending().await,
-        }
-    }
-
-    /// Hands leadership over, writes a checkpoint, and lets go of the directory.
-    pub fn stop(&self) -> impl Future<Output = Result<(), Error>> + use<> {
-        self.stop.cancel();
-        self.ended()
-    }
-
-    pub(super) fn ended(&self) -> impl Future<Output = Result<(), Error>> + use<> {
-        let mut ended = self.ended.clone();
-        async move {
-            let result = ended.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
-            result.unwrap_or_else(|| Err(internal("the shard's thread panicked")))
-        }
+    /// Hands every leadership over, writes checkpoints, and lets go of the directory.
+    pub async fn stop(&self) -> Result<(), Error> {
+        self.shards.directory.lock().take();
+        let _opened = self.shards.opening.lock().await;
+        let pool: Vec<_> = self.shards.pool.read().values().map(Node::stop).collect();
+        let (pool, home) = tokio::join!(join_all(pool), self.home.stop());
+        home.and(pool.into_iter().collect())
     }
 }
 
-impl Drop for Node {
+impl Drop for Host {
     fn drop(&mut self) {
-        self.abandon.cancel();
-        if let Some(thread) = self.thread.take() {
-            let _ = thread.join();
+        self.shards.directory.lock().take();
+        let pool = std::mem::take(&mut *self.shards.pool.write());
+        drop(pool);
+    }
+}
+
+fn stopping() -> Error {
+    Error::Refused("this node is stopping".into())
+}
+
+impl Shards {
+    /// This node's copy, which may trail.
+    pub fn map(&self) -> Map {
+        self.map.borrow().clone()
+    }
+
+    pub fn map_changes(&self) -> watch::Receiver<Map> {
+        self.map.clone()
+    }
+
+    pub fn has_pool(&self) -> bool {
+        !self.map.borrow().pool.plan.is_empty()
+    }
+
+    /// Only shard 0's leader can tell.
+    pub async fn current_map(&self) -> Result<Map, Refusal> {
+        self.handle.inspect(|view| Ok(view.ledger.map().clone())).await
+    }
+
+    /// Only shard 0's leader can.
+    pub async fn change_map(&self, change: MapChange) -> Result<u64, Refusal> {
+        self.handle.call(|reply| Request::ChangeMap(change, reply)).await
+    }
+
+    /// Of shard 0.
+    pub fn status(&self) -> watch::Receiver<Status> {
+        self.status.clone()
+    }
+
+    /// Whether this node has no leader, and can get none until more of the cluster's names resolve.
+    pub fn awaits_names(&self) -> bool {
+        self.names_missing.load(Relaxed)
+    }
+
+    pub fn links(&self) -> &Links {
+        self.options.links.as_ref().expect("the host makes them")
+    }
+
+    /// This node's replica, whether it leads or not.
+    pub fn handle(&self, number: u32) -> Result<Handle, Refusal> {
+        let pooled = || self.pool.read().get(&number).map(Node::handle);
+        let handle = if number == 0 { Some(self.handle.clone()) } else { pooled() };
+        handle.ok_or_else(|| {
+            Refusal::new(Code::Unavailable, format!("shard {number} has moved: try again"))
+        })
+    }
+
+    /// The status of each replica of the pool that this node holds.
+    pub fn held(&self) -> Vec<Status> {
+        self.pool.read().values().map(|node| node.status().borrow().clone()).collect()
+    }
+
+    /// The addresses of the cluster's other members.
+    pub fn others(&self) -> Vec<String> {
+        let Some(home) = self.home.upgrade() else { return Vec::new() };
+        let (own, metrics) = (home.address(), home.metrics());
+        let mut others: Vec<_> = metrics.membership_config.nodes().map(|it| it.1.clone()).collect();
+        others.retain(|address| *address != own);
+        others.sort();
+        others.dedup();
+        others
+    }
+
+    /// Whether shard 0 has a queue of this name, as far as this node knows.
+    pub async fn is_at_home(&self, queue: &str) -> bool {
+        let Some(home) = self.home.upgrade() else { return false };
+        home.machine.inspect(|state| state.shard.ledger().find(queue).is_ok()).await
+    }
+
+    pub(super) fn group(&self, number: u32) -> Option<Arc<Group>> {
+        if number == 0 {
+            self.home.upgrade()
+        } else {
+            self.pool.read().get(&number)?.group.upgrade()
         }
     }
-}
 
-fn internal(cause: impl ToString) -> Error {
-    Error::Internal(cause.to_string())
-}
-
-/// The body of the node's thread. When it returns, the runtime and all that it held are gone.
-fn host(
-    executor: Executor,
-    directory: Directory,
-    options: NodeOptions,
-    ended: watch::Receiver<Option<Result<(), Error>>>,
-    opened: &mut Option<oneshot::Sender<Result<Node, Error>>>,
-) -> Result<(), Error> {
-    let storage = Storage::open(directory.shard(options.number)?, options.storage.clone())?;
-    let jobs = executor.jobs();
-    let result = executor.block_on(async {
-        let (node, life) =
-            Node::start(storage.clone(), Some(directory), options, jobs, ended).await?;
-        opened.take().map(|opened| opened.send(Ok(node)));
-        life.await
-    });
-    storage.close();
-    result
-}
-
-async fn live(group: Arc<Group>, driver: Driver, stop: CancellationToken) -> Result<(), Error> {
-    let mut driver = Box::pin(AssertUnwindSafe(driver.run()).catch_unwind());
-    let failure = tokio::select! {
-        error = group.alarm.raised() => Some(error),
-        ended = &mut driver => Some(ended.map_or_else(|_| internal("the shard panicked"), |Err(error)| error)),
-        () = async {
-            match group.options.pooled.clone() {
-                Some(pooled) => stop.run_until_cancelled(mover::run(&group, pooled)).await,
-                None => stop.run_until_cancelled(steward::run(&group)).await,
-            };
-            give_way(&group).await;
-        } => None,
-    };
-    drop(driver);
-    match failure {
-        Some(error) => Err(group.alarm.cause().unwrap_or(error)),
-        None => close(&group).await,
+    /// Who leads a shard and in which term, as this node's replica sees it.
+    pub(super) fn view(&self, number: u32) -> Option<(u64, Leader)> {
+        let pool = self.pool.read();
+        let status = if number == 0 { self.status() } else { pool.get(&number)?.status() };
+        let status = status.borrow();
+        Some((status.term, status.leader.clone()))
     }
-}
 
-async fn give_way(group: &Group) {
-    let successor = group.replicas.lock().successor();
-    match successor {
-        Some(successor) => _ = group.hand_over(successor).await,
-        None => _ = group.resign().await,
+    /// The replica of a shard, which is made, empty, if there is none.
+    pub(super) async fn admit(self: Arc<Self>, number: u32) -> Result<Arc<Group>, Error> {
+        if let Some(group) = self.group(number).filter(|_| self.directory.lock().is_some()) {
+            return Ok(group);
+        }
+        // A caller that hangs up must not leave a shard's thread running unowned.
+        let opened = tokio::spawn(async move {
+            let _turn = self.opening.lock().await;
+            if self.group(number).is_none() {
+                self.open(number).await?;
+            }
+            self.group(number).filter(|_| self.directory.lock().is_some()).ok_or_else(stopping)
+        });
+        opened.await?
     }
-}
 
-/// Leaves a checkpoint, so that the next start has nothing to replay.
-async fn close(group: &Group) -> Result<(), Error> {
-    group.raft.runtime_config().elect(false);
-    match group.machine.freeze().await.write().await {
-        Ok(()) => {}
-        Err(error) if group.storage.failure().is_some() => return Err(error.into()),
-        Err(error) => tracing::warn!("stopping without a checkpoint: {error}"),
+    async fn open(&self, number: u32) -> Result<(), Error> {
+        let directory = self.directory.lock().clone().ok_or_else(stopping)?;
+        let mut options = self.options.clone();
+        options.number = number;
+        options.pooled = Some(Pooled { home: self.home.clone(), map: self.map.clone() });
+        options.shard.create_on_push = false;
+        // A server may hold dozens, and each keeps some segments of disk and a tail of memory in hand.
+        options.storage.segment_bytes = options.storage.segment_bytes.min(16 * MIB as u64);
+        options.storage.tail_bytes = options.storage.tail_bytes.min(4 * MIB);
+        options.storage.salt = fastrand::u32(..);
+        options.log_kept /= 4;
+        let node = Node::open_in(directory, options).await?;
+        let (ended, home) = (node.ended(), self.home.clone());
+        tokio::spawn(async move {
+            if let (Err(error), Some(home)) = (ended.await, home.upgrade()) {
+                home.alarm.raise(error);
+            }
+        });
+        let mut pool = self.pool.write();
+        self.directory.lock().as_ref().ok_or_else(stopping)?;
+        pool.insert(number, node);
+        Ok(())
     }
-    let checkpoint = group.storage.last_checkpoint().filter(|_| !group.storage.is_full());
-    if let Some(checkpoint) = checkpoint.filter(|_| is_alone(&group.metrics())) {
-        group.storage.purge(checkpoint.last).await?;
+
+    /// Discards the replicas that are of no more use.
+    async fn keep_house(self: Arc<Self>) -> Option<Infallible> {
+        let mut map = self.map.clone();
+        loop {
+            let (pool, own) =
+                (map.borrow_and_update().pool.clone(), self.home.upgrade()?.address());
+            let (held, mut waiting): (Vec<_>, _) =
+                (self.pool.read().keys().copied().collect(), false);
+            for number in held {
+                let elsewhere = |nodes: &Vec<String>| !nodes.is_empty() && !nodes.contains(&own);
+                let unwanted = !own.is_empty() && pool.plan.get(&number).is_some_and(elsewhere);
+                // A map that was repaired may have forgotten a shard that was in use.
+                let abandoned = match self.group(number).filter(|_| pool.has_abandoned(number)) {
+                    Some(group) => {
+                        group.machine.inspect(|it| it.shard.ledger().queues().len() == 0).await
+                    }
+                    None => false,
+                };
+                if abandoned || (unwanted && self.is_dismissed(number).await) {
+                    if let Err(error) = self.discard(number).await {
+                        tracing::warn!(shard = number, "cannot discard a replica: {error}");
+                    }
+                } else {
+                    waiting |= unwanted;
+                }
+            }
+            // A leader whose map trails may bring a replica here at any time.
+            let pause = if waiting { LEAVE } else { 20 * LEAVE };
+            match pool.plan.is_empty() {
+                true => map.changed().await.ok()?,
+                false => drop(tokio::time::timeout(pause, map.changed()).await),
+            }
+        }
     }
-    Ok(())
+
+    /// Whether the shard's leader has committed all that this node's replica knows, and does without it.
+    async fn is_dismissed(self: &Arc<Self>, number: u32) -> bool {
+        let Some(report) = self.report_on(number).await else { return false };
+        let Some(group) = self.group(number) else { return false };
+        let committed = report.committed.map(|pb::LogId { term, index }| (term, index));
+        !report.nodes.contains(&group.id)
+            && group.storage.last().map(|last| (last.term, last.index)) <= committed
+    }
+
+    async fn discard(&self, number: u32) -> Result<(), Error> {
+        let _turn = self.opening.lock().await;
+        let directory = self.directory.lock().clone().ok_or_else(stopping)?;
+        let node = self.pool.write().remove(&number);
+        spawn_blocking(move || {
+            drop(node);
+            directory.discard(number)
+        })
+        .await??;
+        tracing::info!(shard = number, "this node no longer holds a replica");
+        Ok(())
+    }
 }
