@@ -2,6 +2,7 @@
 
 use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 
+use heck::ToSnakeCase;
 use prost::Message;
 use protox::prost_reflect::{DescriptorPool, prost_types::FileDescriptorSet};
 
@@ -29,6 +30,8 @@ const PUBLIC_TYPES: [&str; 20] = [
     "WorkerStatus",
 ];
 
+const ADMIN_SERVICES: [&str; 3] = ["AdminService", "ClusterService", "HistoryService"];
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let mut files = fs::read_dir("proto/keylane/v1")?
@@ -39,7 +42,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("keylane.v1.bin"), descriptors.encode_to_vec())?;
-    fs::write(out.join("keylane.v1.rpc.rs"), rpc_impls(&descriptors)?)?;
+    fs::write(out.join("admin_calls.rs"), admin_calls(&descriptors)?)?;
     let mut generator = tonic_prost_build::configure();
     for name in PUBLIC_TYPES {
         generator = generator.type_attribute(format!("keylane.v1.{name}"), "#[non_exhaustive]");
@@ -66,15 +69,15 @@ fn main() -> Result<(), Box<dyn Error>> {
 
         // The services that carry events, once more: with `src/codec.rs`, and the server's own hot messages.
         let files = ["proto/keylane/v1/producer.proto", "proto/keylane/v1/worker.proto"];
-        let leases = |name| format!("crate::server::grpc::WithLeases<crate::proto::{name}>");
-        fs::create_dir_all(out.join("hot"))?;
+        let leases = |name| format!("crate::wire::WithLeases<crate::proto::{name}>");
+        fs::create_dir_all(out.join("events"))?;
         tonic_prost_build::configure()
-            .out_dir(out.join("hot"))
+            .out_dir(out.join("events"))
             .build_client(false)
             .codec_path("crate::codec::Codec")
             .extern_path(".keylane.v1", "crate::proto")
-            .extern_path(".keylane.v1.PushRequest", "crate::server::grpc::StreamBatch")
-            .extern_path(".keylane.v1.PushStreamRequest", "crate::server::grpc::StreamBatch")
+            .extern_path(".keylane.v1.PushRequest", "crate::wire::PushBatch")
+            .extern_path(".keylane.v1.PushStreamRequest", "crate::wire::PushBatch")
             .extern_path(".keylane.v1.PullResponse", leases("PullResponse"))
             .extern_path(".keylane.v1.WorkResponse", leases("WorkResponse"))
             .compile_fds(protox::compile(files, ["proto"])?)?;
@@ -82,23 +85,37 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Implements `proto::Rpc` for the request of every unary method, and `proto::Paged` for lists.
-fn rpc_impls(descriptors: &FileDescriptorSet) -> Result<String, Box<dyn Error>> {
+/// Writes the macro `with_admin_calls!`, which passes a list of the admin RPCs to another macro:
+///
+/// ```text
+/// admin_service_server::AdminService {
+///     list_keys "ListKeys" (ListKeysRequest) -> ListKeysResponse [queue] [keys: Key];
+/// }
+/// ```
+///
+/// The first brackets are empty if the request names no queue, and the second if the response is not a page.
+fn admin_calls(descriptors: &FileDescriptorSet) -> Result<String, Box<dyn Error>> {
     let pool = DescriptorPool::from_file_descriptor_set(descriptors.clone())?;
-    let methods = pool.services().flat_map(|service| service.methods().collect::<Vec<_>>());
-    let mut code = String::new();
-    for method in methods.filter(|it| !it.is_client_streaming() && !it.is_server_streaming()) {
-        let (input, output) = (method.input(), method.output());
-        let (request, response) = (input.name(), output.name());
-        let path = format!("/{}/{}", method.parent_service().full_name(), method.name());
-        let queue = input.get_field_by_name("queue").map_or("", |_| ", queue");
-        writeln!(code, "rpc!({path:?}, {request}, {response}{queue});")?;
-        if input.get_field_by_name("page_token").is_some() {
-            let items =
-                output.fields().find(|field| field.is_list()).ok_or("a page has no list")?;
-            let item = items.kind().as_message().cloned().ok_or("a page must list messages")?;
-            writeln!(code, "paged!({request}, {}, {});", items.name(), item.name())?;
+    let mut list = String::new();
+    for service in pool.services().filter(|service| ADMIN_SERVICES.contains(&service.name())) {
+        writeln!(list, "{}_server::{} {{", service.name().to_snake_case(), service.name())?;
+        for method in service.methods() {
+            let (name, input, output) = (method.name(), method.input(), method.output());
+            let (request, response) = (input.name(), output.name());
+            let queue = input.get_field_by_name("queue").map_or("", |_| "queue");
+            write!(
+                list,
+                "{} {name:?} ({request}) -> {response} [{queue}] [",
+                name.to_snake_case()
+            )?;
+            if input.get_field_by_name("page_token").is_some() {
+                let items = output.fields().find(|it| it.is_list()).ok_or("a page has no list")?;
+                let item = items.kind().as_message().cloned().ok_or("a page must list messages")?;
+                write!(list, "{}: {}", items.name(), item.name())?;
+            }
+            writeln!(list, "];")?;
         }
+        writeln!(list, "}}")?;
     }
-    Ok(code)
+    Ok(format!("macro_rules! with_admin_calls {{ ($then:ident) => {{ $then! {{ {list} }} }}; }}"))
 }

@@ -1,22 +1,34 @@
 //! Keylane is an ordered work queue without partitions: workers handle each key's events in order and
 //! one at a time, and a key that is stuck holds up no other.
-//!
-//! Modules that are hidden from these pages are public only for the project's own tests and
-//! benchmarks, and may change in any release.
 
 mod client;
+mod codec;
+pub mod proto;
 pub use client::*;
 
-#[doc(hidden)]
-pub mod codec;
-#[doc(hidden)]
-pub mod proto;
-
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod cluster;
-#[cfg(feature = "server")]
-#[doc(hidden)]
-pub mod history;
+// The server, from the outside in. Each module uses only those below it.
 #[cfg(feature = "server")]
 pub mod server;
+
+#[cfg(feature = "server")]
+mod api;
+
+#[cfg(feature = "server")]
+mod broker;
+
+#[cfg(feature = "server")]
+mod cluster;
+
+#[cfg(feature = "server")]
+mod raft;
+
+#[cfg(feature = "server")]
+mod history;
+#[cfg(feature = "server")]
+mod wire;
+
+/// Compiles the Rust samples of the README and the manual.
+#[cfg(all(doctest, feature = "server"))]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/rust.md")]
+struct ManualSamples;

@@ -11,7 +11,7 @@ tonic::include_proto!("keylane.v1");
 /// The encoded `FileDescriptorSet` of the protocol, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/keylane.v1.bin"));
 
-/// The request of a unary method. [`Admin::call`](crate::Admin::call) can send any of them.
+/// The request of an admin RPC, or of `Push`. [`Admin::call`](crate::Admin::call) can send any of them.
 pub trait Rpc: prost::Message + Clone + 'static {
     /// The method's gRPC path.
     const PATH: &str;
@@ -36,31 +36,43 @@ pub trait Paged: Rpc {
     fn split_page(response: Self::Response) -> (Vec<Self::Item>, String);
 }
 
-macro_rules! rpc {
-    ($path:literal, $request:ident, $response:ident $(, $queue:ident)?) => {
-        impl Rpc for $request {
-            const PATH: &str = $path;
-            type Response = $response;
+// Defines `with_admin_calls!`, which passes a list of the admin RPCs to another macro. See `build.rs`.
+include!(concat!(env!("OUT_DIR"), "/admin_calls.rs"));
+#[cfg(feature = "server")]
+pub(crate) use with_admin_calls;
+
+macro_rules! rpcs {
+    ($($module:ident::$Service:ident {
+        $($method:ident $name:literal ($Request:ident) -> $Response:ident
+            [$($queue:ident)?] [$($items:ident: $Item:ident)?];)*
+    })*) => {$($(
+        impl Rpc for $Request {
+            const PATH: &str = concat!("/keylane.v1.", stringify!($Service), "/", $name);
+            type Response = $Response;
             $(fn queue(&self) -> &str { &self.$queue })?
         }
-    };
-}
 
-macro_rules! paged {
-    ($request:ident, $items:ident, $item:ident) => {
-        impl Paged for $request {
-            type Item = $item;
+        $(impl Paged for $Request {
+            type Item = $Item;
 
             fn with_page(self, page_size: u32, page_token: String) -> Self {
                 Self { page_size, page_token, ..self }
             }
 
-            fn split_page(response: Self::Response) -> (Vec<$item>, String) {
+            fn split_page(response: Self::Response) -> (Vec<$Item>, String) {
                 (response.$items, response.next_page_token)
             }
-        }
-    };
+        })?
+    )*)*};
 }
 
-// `build.rs` writes a call of `rpc!` for each unary method, and of `paged!` for each list.
-include!(concat!(env!("OUT_DIR"), "/keylane.v1.rpc.rs"));
+with_admin_calls!(rpcs);
+
+impl Rpc for PushRequest {
+    const PATH: &str = "/keylane.v1.ProducerService/Push";
+    type Response = PushResponse;
+
+    fn queue(&self) -> &str {
+        &self.queue
+    }
+}

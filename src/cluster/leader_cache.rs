@@ -8,33 +8,34 @@ use std::{
 
 use futures_util::future::join_all;
 use keylane_core::ledger::{Code, Refusal};
-use openraft::LogIdOptionExt;
 use parking_lot::Mutex;
 use tokio::{
     sync::watch,
     time::{Instant, sleep, timeout_at},
 };
 
-use super::Handle;
-use super::{
-    Leader,
-    group::Group,
-    host::Shards,
-    wire::pb::{self, Report},
+use super::Shards;
+use crate::{
+    raft::{Groups, Leader},
+    wire::internal::{self as pb, Report},
 };
 
-/// For one node's answer.
-const SURVEY: Duration = Duration::from_secs(1);
+/// How long a client that asks where a queue is waits for each shard to have a leader.
+const LOCATE_TIMEOUT: Duration = Duration::from_millis(200);
 /// Between two questions to one node.
 const GAP: Duration = Duration::from_millis(25);
 
-pub enum Whereabouts {
-    Here(Handle),
+/// How often a leader is looked up again while a change is awaited.
+const LEADER_CHECK: Duration = Duration::from_millis(200);
+
+#[derive(Clone, PartialEq)]
+pub enum Location {
+    Here,
     At(String),
 }
 
 #[derive(Default)]
-pub struct Leaders {
+pub struct LeaderCache {
     /// What other nodes have claimed, with the term.
     claims: watch::Sender<BTreeMap<u32, (u64, String)>>,
     /// The nodes that are being asked.
@@ -43,25 +44,25 @@ pub struct Leaders {
 
 impl Shards {
     /// Waits so long for an election.
-    pub async fn find(
+    pub async fn find_leader(
         self: &Arc<Self>,
         number: u32,
         patience: Duration,
-    ) -> Result<Whereabouts, Refusal> {
+    ) -> Result<Location, Refusal> {
         let mut deadline = None;
         loop {
             let view = self.view(number);
             if let Some((_, Leader::Here)) = view {
-                return self.handle(number).map(Whereabouts::Here);
+                return Ok(Location::Here);
             }
             let mut claims = self.leaders.claims.subscribe();
             let claim = claims.borrow().get(&number).cloned();
             match (claim, view) {
                 (_, Some((_, Leader::At(address)))) if number == 0 => {
-                    return Ok(Whereabouts::At(address));
+                    return Ok(Location::At(address));
                 }
                 (Some((term, address)), view) if view.as_ref().is_none_or(|it| it.0 <= term) => {
-                    return Ok(Whereabouts::At(address));
+                    return Ok(Location::At(address));
                 }
                 _ if number > 0 => self.ask_around(),
                 _ => {}
@@ -69,9 +70,15 @@ impl Shards {
             let (now, deadline) =
                 (Instant::now(), *deadline.get_or_insert(Instant::now() + patience));
             if now >= deadline {
-                let message = format!(
-                    "shard {number} has no leader that this node can reach: try again, or see `keylane cluster shards`"
-                );
+                let message = match self.view(number) {
+                    Some((_, Leader::Unknown(why))) if number == 0 => {
+                        format!("{why}: try again, or see `keylane cluster status`")
+                    }
+                    _ => format!(
+                        "shard {number} has no leader that this node can reach: try again, or see \
+                         `keylane cluster shards`"
+                    ),
+                };
                 return Err(Refusal::new(Code::Unavailable, message));
             }
             drop(timeout_at(deadline.min(now + GAP), claims.changed()).await);
@@ -79,7 +86,7 @@ impl Shards {
     }
 
     /// The node at this address did not serve the shard.
-    pub fn doubt(&self, number: u32, address: &str) {
+    pub fn forget_leader(&self, number: u32, address: &str) {
         self.leaders.claims.send_if_modified(|claims| {
             claims.retain(|of, (_, by)| (*of, &**by) != (number, address));
             false
@@ -88,7 +95,7 @@ impl Shards {
 
     /// In the background, so that a node that hangs holds up nobody.
     pub(super) fn ask_around(self: &Arc<Self>) {
-        for address in self.others() {
+        for address in self.other_nodes() {
             if self.leaders.asking.lock().insert(address.clone()) {
                 let this = self.clone();
                 tokio::spawn(async move {
@@ -101,15 +108,10 @@ impl Shards {
     }
 
     async fn survey_of(&self, address: &str) -> pb::SurveyResponse {
-        let Some((network, cluster)) =
-            self.home.upgrade().map(|home| (home.network.clone(), home.log.identity().cluster))
-        else {
+        let Ok(survey) = self.home().map(|home| home.survey(address.into())) else {
             return pb::SurveyResponse::default();
         };
-        let call = async |mut client: super::network::Client| {
-            client.survey(pb::SurveyRequest { cluster }).await
-        };
-        let answer = network.ask(address, SURVEY, call).await.unwrap_or_default();
+        let answer = survey.await;
         self.leaders.claims.send_modify(|claims| {
             claims.retain(|_, (_, by)| by != address);
             for Report { shard, term, .. } in &answer.reports {
@@ -122,10 +124,10 @@ impl Shards {
     }
 
     /// What each shard's leader says of it, for those whose leader answers.
-    pub(super) async fn survey(&self) -> BTreeMap<u32, Report> {
-        let others = self.others();
+    pub(super) async fn survey_all(&self) -> BTreeMap<u32, Report> {
+        let others = self.other_nodes();
         let mut answers = join_all(others.iter().map(|address| self.survey_of(address))).await;
-        answers.push(self.own_survey());
+        answers.push(Groups::survey(self));
         let running: HashSet<_> = answers.iter().flat_map(|it| &it.replicas).copied().collect();
         let mut reports: Vec<_> = answers.into_iter().flat_map(|it| it.reports).collect();
         // A leader takes seconds to miss a replica, and an operator may go on to the next disk sooner.
@@ -137,42 +139,43 @@ impl Shards {
     }
 
     pub(super) async fn report_on(self: &Arc<Self>, number: u32) -> Option<Report> {
-        let Ok(Whereabouts::At(address)) = self.find(number, 4 * GAP).await else { return None };
+        let Ok(Location::At(address)) = self.find_leader(number, 4 * GAP).await else {
+            return None;
+        };
         self.survey_of(&address).await.reports.into_iter().find(|report| report.shard == number)
     }
 
-    /// The replicas of the pool that this node runs, with a report from each that leads.
-    pub(super) fn own_survey(&self) -> pb::SurveyResponse {
-        let mut answer = pb::SurveyResponse::default();
-        for status in self.held() {
-            let Some(group) = self.group(status.shard) else { continue };
-            answer.replicas.push(group.id);
-            answer.reports.extend((status.leader == Leader::Here).then(|| report(&group)));
+    /// The address of the leader of each of the queue's partitions. It is empty if none is known.
+    pub async fn leaders_of(self: &Arc<Self>, queue: &str) -> Vec<String> {
+        let own = self.home().map(|home| home.address()).unwrap_or_default();
+        let shards =
+            self.catalog().queues.get(queue).map_or(vec![0], |layout| layout.shards.clone());
+        // The cache may be out of date. Refreshing it now gives a client that asks again a better answer.
+        if shards != [0] {
+            self.ask_around();
         }
-        answer
+        let found = join_all(shards.iter().map(|shard| self.find_leader(*shard, LOCATE_TIMEOUT)));
+        let address = |found| match found {
+            Ok(Location::Here) => own.clone(),
+            Ok(Location::At(address)) => address,
+            Err(_) => String::new(),
+        };
+        found.await.into_iter().map(address).collect()
     }
-}
 
-fn report(group: &Group) -> Report {
-    let metrics = group.metrics();
-    let (members, committed) = (&metrics.membership_config, &metrics.committed_membership_config);
-    let at = |id| members.get_node(&id).cloned();
-    let followers = members.nodes().filter(|(id, _)| **id != group.id);
-    let followers: Vec<_> = followers.map(|(id, _)| group.replicas.lock().get(*id)).collect();
-    let behind =
-        followers.iter().map(|it| it.and_then(|it| it.matched).map_or(0, |at| at + 1)).min();
-    let end = metrics.last_log_index.map_or(0, |index| index + 1);
-    Report {
-        shard: group.options.number,
-        term: metrics.current_term,
-        leader: group.address(),
-        voters: members.voter_ids().filter_map(at).collect(),
-        learners: members.membership().non_write_voter_ids().filter_map(at).collect(),
-        nodes: members.nodes().chain(committed.nodes()).map(|(id, _)| *id).collect(),
-        lag: behind.map_or(0, |behind| end.saturating_sub(behind)),
-        committed: metrics.last_applied.map(Into::into),
-        steady: members.log_id().index() == committed.log_id().index()
-            && members.membership().get_joint_config().len() == 1
-            && followers.iter().all(|it| it.is_some_and(|it| it.can_lead())),
+    /// Returns once the shard has another leader than it has now.
+    pub async fn leader_change(self: &Arc<Self>, shard: u32) {
+        let mut first = None;
+        loop {
+            if let Ok(found) = self.find_leader(shard, LEADER_CHECK).await
+                && *first.get_or_insert_with(|| found.clone()) != found
+            {
+                return;
+            }
+            sleep(LEADER_CHECK).await;
+            if let Some(Location::At(address)) = &first {
+                self.forget_leader(shard, address);
+            }
+        }
     }
 }

@@ -7,7 +7,7 @@ use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use futures_util::future::join_all;
 
-use super::host::Shards;
+use super::Shards;
 
 const PAUSE: Duration = Duration::from_secs(1);
 
@@ -31,10 +31,9 @@ pub async fn run(shards: &Shards) {
 
 /// The addresses that do not resolve, if they are what keeps this node out of a working cluster.
 async fn missing(shards: &Shards) -> Option<Vec<String>> {
-    let (own, members) = shards.home.upgrade().map(|home| (home.address(), home.metrics()))?;
-    let members = members.membership_config;
+    let (own, members) = shards.home().ok().map(|home| (home.address(), home.members()))?;
     let mut addresses: Vec<_> =
-        members.voter_ids().filter_map(|id| members.get_node(&id).cloned()).collect();
+        members.into_iter().filter(|it| it.voter).map(|it| it.address).collect();
     if own.is_empty() {
         addresses.clone_from(&shards.options.seeds);
     } else if !addresses.contains(&own) {

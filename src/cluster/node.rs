@@ -12,7 +12,8 @@ use std::{
 
 use futures_util::future::{join_all, try_join_all};
 use keylane_core::{
-    ledger::{Code, Map, MapChange, Refusal},
+    catalog::{Catalog, CatalogChange},
+    ledger::{Code, Refusal},
     limits::MIB,
     shard::Request,
 };
@@ -21,86 +22,102 @@ use parking_lot::{Mutex, RwLock};
 use tokio::{sync::watch, task::spawn_blocking};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Handle;
-use super::{
-    admin::Admin,
-    error::Error,
-    group::Group,
-    leaders::Leaders,
-    links::Links,
-    mover::Pooled,
-    names,
-    node::Node,
-    options::NodeOptions,
-    placer,
-    service::Replication,
-    status::{Leader, Status},
-    wire::pb,
+use super::{LocalShard, leader_cache::LeaderCache, names, planner};
+use crate::{
+    raft::{
+        self, ConnectionPool, Error, Group, Groups, Leader, Pooled, Replica, ReplicaOptions,
+        ShardHandle, Status,
+    },
+    wire::internal::{self as pb, Target},
 };
 
 /// Between looks at a replica that the map no longer wants here.
 const LEAVE: Duration = Duration::from_millis(500);
 
 /// Dropping it stops every shard without a handover or a checkpoint.
-pub struct Host {
-    _chores: [AbortOnDropHandle<()>; 3],
+pub struct Node {
+    tasks: Vec<AbortOnDropHandle<()>>,
     shards: Arc<Shards>,
-    home: Node,
+    home: Replica,
 }
 
 /// The way to a server's shards, and to the leaders of all others.
 pub struct Shards {
-    pub(super) home: Weak<Group>,
-    pub(super) options: NodeOptions,
-    pub(super) leaders: Leaders,
+    home: Weak<Group>,
+    pub(super) options: ReplicaOptions,
+    pub(super) leaders: LeaderCache,
     /// Held while the pool is grown or its plan is changed.
     pub(super) planning: tokio::sync::Mutex<()>,
     pub(super) names_missing: AtomicBool,
-    handle: Handle,
+    handle: ShardHandle,
     status: watch::Receiver<Status>,
-    map: watch::Receiver<Map>,
-    pool: RwLock<BTreeMap<u32, Node>>,
+    map: watch::Receiver<Catalog>,
+    pool: RwLock<BTreeMap<u32, Replica>>,
     /// `None` once the server is stopping.
     directory: Mutex<Option<Directory>>,
     /// Held while a replica is opened or discarded.
     opening: tokio::sync::Mutex<()>,
 }
 
-impl Host {
+impl Node {
     /// Locks the directory, and recovers every shard in it.
-    pub async fn open(mut options: NodeOptions) -> Result<Self, Error> {
+    pub async fn open(mut options: ReplicaOptions) -> Result<Self, Error> {
         let path = options.data.clone();
         let directory = spawn_blocking(move || Directory::open(&path)).await??;
-        options.links = Some(Links::new(options.dialer.clone()));
-        let home = Node::open_in(directory.clone(), options.clone()).await?;
-        let map = home.group.upgrade().ok_or_else(stopping)?.machine.map.subscribe();
+        options.connections = Some(ConnectionPool::new(options.dialer.clone()));
+        let home = Replica::open(directory.clone(), options.clone()).await?;
+        let node = Self::around(home, Some(directory.clone()), options)?;
+        directory.remove_discarded()?;
+        let numbers = directory.shards()?.into_iter().filter(|number| *number > 0);
+        try_join_all(numbers.map(|number| node.shards.open(number))).await?;
+        Ok(node.start_tasks())
+    }
+
+    /// A node that has only shard 0, on this storage and on the caller's runtime, which must have one thread.
+    #[cfg(any(test, feature = "simulation"))]
+    pub async fn spawn(
+        storage: keylane_storage::Storage,
+        mut options: ReplicaOptions,
+    ) -> Result<Self, Error> {
+        options.connections = Some(ConnectionPool::new(options.dialer.clone()));
+        Self::around(Replica::spawn(storage, options.clone()).await?, None, options)
+    }
+
+    fn around(
+        home: Replica,
+        directory: Option<Directory>,
+        options: ReplicaOptions,
+    ) -> Result<Self, Error> {
+        let map = home.group.upgrade().ok_or_else(stopping)?.catalog();
         let shards = Arc::new(Shards {
             home: home.group.clone(),
             options,
-            leaders: Leaders::default(),
+            leaders: LeaderCache::default(),
             planning: Default::default(),
             names_missing: AtomicBool::new(false),
             handle: home.handle(),
             status: home.status(),
             map,
             pool: RwLock::default(),
-            directory: Mutex::new(Some(directory.clone())),
+            directory: Mutex::new(directory),
             opening: Default::default(),
         });
-        directory.sweep()?;
-        let numbers = directory.shards()?.into_iter().filter(|number| *number > 0);
-        try_join_all(numbers.map(|number| shards.open(number))).await?;
-        let (keeper, planner, resolver) = (shards.clone(), shards.clone(), shards.clone());
-        let _chores = [
-            tokio::spawn(async move { _ = keeper.keep_house().await }),
-            tokio::spawn(async move { placer::run(&planner).await }),
-            tokio::spawn(async move { names::run(&resolver).await }),
+        Ok(Self { tasks: Vec::new(), shards, home })
+    }
+
+    fn start_tasks(mut self) -> Self {
+        let [a, b, c] = std::array::from_fn(|_| self.shards());
+        let tasks = [
+            tokio::spawn(async move { _ = a.keep_house().await }),
+            tokio::spawn(async move { planner::run(&b).await }),
+            tokio::spawn(async move { names::run(&c).await }),
         ];
-        Ok(Self { _chores: _chores.map(AbortOnDropHandle::new), shards, home })
+        self.tasks = tasks.map(AbortOnDropHandle::new).into();
+        self
     }
 
     /// Shard 0, which also fails when any other does.
-    pub fn home(&self) -> &Node {
+    pub fn home(&self) -> &Replica {
         &self.home
     }
 
@@ -108,21 +125,11 @@ impl Host {
         self.shards.clone()
     }
 
-    /// What the other nodes call.
-    pub fn replication(&self) -> Replication {
-        Replication { home: self.home.group.clone(), shards: Arc::downgrade(&self.shards) }
-    }
-
-    /// What operators call.
-    pub fn admin(&self) -> Admin {
-        Admin { shards: Arc::downgrade(&self.shards), ..self.home.admin() }
-    }
-
     /// Returns once every shard can answer, or has been discarded. For a single server.
     pub async fn ready(&self) -> Result<(), Error> {
-        let single = |node: &&Node| node.is_single();
+        let single = |node: &&Replica| node.is_single();
         let mut shards = vec![self.home.ready()];
-        shards.extend(self.shards.pool.read().values().filter(single).map(Node::ready));
+        shards.extend(self.shards.pool.read().values().filter(single).map(Replica::ready));
         tokio::select! {
             ready = try_join_all(shards) => ready.map(drop),
             failure = self.home.failed() => Err(failure),
@@ -133,13 +140,13 @@ impl Host {
     pub async fn stop(&self) -> Result<(), Error> {
         self.shards.directory.lock().take();
         let _opened = self.shards.opening.lock().await;
-        let pool: Vec<_> = self.shards.pool.read().values().map(Node::stop).collect();
+        let pool: Vec<_> = self.shards.pool.read().values().map(Replica::stop).collect();
         let (pool, home) = tokio::join!(join_all(pool), self.home.stop());
         home.and(pool.into_iter().collect())
     }
 }
 
-impl Drop for Host {
+impl Drop for Node {
     fn drop(&mut self) {
         self.shards.directory.lock().take();
         let pool = std::mem::take(&mut *self.shards.pool.write());
@@ -153,11 +160,11 @@ fn stopping() -> Error {
 
 impl Shards {
     /// This node's copy, which may trail.
-    pub fn map(&self) -> Map {
+    pub fn catalog(&self) -> Catalog {
         self.map.borrow().clone()
     }
 
-    pub fn map_changes(&self) -> watch::Receiver<Map> {
+    pub fn catalog_changes(&self) -> watch::Receiver<Catalog> {
         self.map.clone()
     }
 
@@ -166,13 +173,13 @@ impl Shards {
     }
 
     /// Only shard 0's leader can tell.
-    pub async fn current_map(&self) -> Result<Map, Refusal> {
-        self.handle.inspect(|view| Ok(view.ledger.map().clone())).await
+    pub async fn current_catalog(&self) -> Result<Catalog, Refusal> {
+        self.handle.inspect(|view| Ok(view.ledger.catalog().clone())).await
     }
 
     /// Only shard 0's leader can.
-    pub async fn change_map(&self, change: MapChange) -> Result<u64, Refusal> {
-        self.handle.call(|reply| Request::ChangeMap(change, reply)).await
+    pub async fn change_catalog(&self, change: CatalogChange) -> Result<u64, Refusal> {
+        self.handle.call(|reply| Request::ChangeCatalog(change, reply)).await
     }
 
     /// Of shard 0.
@@ -185,17 +192,29 @@ impl Shards {
         self.names_missing.load(Relaxed)
     }
 
-    pub fn links(&self) -> &Links {
-        self.options.links.as_ref().expect("the host makes them")
+    pub fn connections(&self) -> &ConnectionPool {
+        self.options.connections.as_ref().expect("the host makes them")
     }
 
-    /// This node's replica, whether it leads or not.
-    pub fn handle(&self, number: u32) -> Result<Handle, Refusal> {
-        let pooled = || self.pool.read().get(&number).map(Node::handle);
-        let handle = if number == 0 { Some(self.handle.clone()) } else { pooled() };
-        handle.ok_or_else(|| {
-            Refusal::new(Code::Unavailable, format!("shard {number} has moved: try again"))
-        })
+    /// This node's replica of shard 0.
+    pub fn home(&self) -> Result<Arc<Group>, Refusal> {
+        self.home.upgrade().ok_or_else(ShardHandle::stopped)
+    }
+
+    /// A partition on this node's replica of its shard, whether that leads or not.
+    pub fn local(&self, target: Target) -> Result<LocalShard, Refusal> {
+        let found = match target.shard {
+            0 => Some((self.handle.clone(), self.home.clone())),
+            shard => self.pool.read().get(&shard).map(|it| (it.handle(), it.group.clone())),
+        };
+        let moved = || format!("shard {} has moved: try again", target.shard);
+        let (handle, group) = found.ok_or_else(|| Refusal::new(Code::Unavailable, moved()))?;
+        Ok(LocalShard { handle, group, target })
+    }
+
+    /// The gRPC service through which other nodes replicate to this one.
+    pub fn replication_service(self: &Arc<Self>) -> raft::ReplicationServer {
+        raft::replication_server(self.clone())
     }
 
     /// The status of each replica of the pool that this node holds.
@@ -204,10 +223,10 @@ impl Shards {
     }
 
     /// The addresses of the cluster's other members.
-    pub fn others(&self) -> Vec<String> {
+    pub fn other_nodes(&self) -> Vec<String> {
         let Some(home) = self.home.upgrade() else { return Vec::new() };
-        let (own, metrics) = (home.address(), home.metrics());
-        let mut others: Vec<_> = metrics.membership_config.nodes().map(|it| it.1.clone()).collect();
+        let own = home.address();
+        let mut others: Vec<_> = home.members().into_iter().map(|it| it.address).collect();
         others.retain(|address| *address != own);
         others.sort();
         others.dedup();
@@ -217,15 +236,7 @@ impl Shards {
     /// Whether shard 0 has a queue of this name, as far as this node knows.
     pub async fn is_at_home(&self, queue: &str) -> bool {
         let Some(home) = self.home.upgrade() else { return false };
-        home.machine.inspect(|state| state.shard.ledger().find(queue).is_ok()).await
-    }
-
-    pub(super) fn group(&self, number: u32) -> Option<Arc<Group>> {
-        if number == 0 {
-            self.home.upgrade()
-        } else {
-            self.pool.read().get(&number)?.group.upgrade()
-        }
+        home.inspect_ledger(|ledger| ledger.find(queue).is_ok()).await
     }
 
     /// Who leads a shard and in which term, as this node's replica sees it.
@@ -234,22 +245,6 @@ impl Shards {
         let status = if number == 0 { self.status() } else { pool.get(&number)?.status() };
         let status = status.borrow();
         Some((status.term, status.leader.clone()))
-    }
-
-    /// The replica of a shard, which is made, empty, if there is none.
-    pub(super) async fn admit(self: Arc<Self>, number: u32) -> Result<Arc<Group>, Error> {
-        if let Some(group) = self.group(number).filter(|_| self.directory.lock().is_some()) {
-            return Ok(group);
-        }
-        // A caller that hangs up must not leave a shard's thread running unowned.
-        let opened = tokio::spawn(async move {
-            let _turn = self.opening.lock().await;
-            if self.group(number).is_none() {
-                self.open(number).await?;
-            }
-            self.group(number).filter(|_| self.directory.lock().is_some()).ok_or_else(stopping)
-        });
-        opened.await?
     }
 
     async fn open(&self, number: u32) -> Result<(), Error> {
@@ -263,7 +258,7 @@ impl Shards {
         options.storage.tail_bytes = options.storage.tail_bytes.min(4 * MIB);
         options.storage.salt = fastrand::u32(..);
         options.log_kept /= 4;
-        let node = Node::open_in(directory, options).await?;
+        let node = Replica::open(directory, options).await?;
         let (ended, home) = (node.ended(), self.home.clone());
         tokio::spawn(async move {
             if let (Err(error), Some(home)) = (ended.await, home.upgrade()) {
@@ -289,9 +284,7 @@ impl Shards {
                 let unwanted = !own.is_empty() && pool.plan.get(&number).is_some_and(elsewhere);
                 // A map that was repaired may have forgotten a shard that was in use.
                 let abandoned = match self.group(number).filter(|_| pool.has_abandoned(number)) {
-                    Some(group) => {
-                        group.machine.inspect(|it| it.shard.ledger().queues().len() == 0).await
-                    }
+                    Some(group) => group.inspect_ledger(|ledger| ledger.queues().len() == 0).await,
                     None => false,
                 };
                 if abandoned || (unwanted && self.is_dismissed(number).await) {
@@ -331,5 +324,41 @@ impl Shards {
         .await??;
         tracing::info!(shard = number, "this node no longer holds a replica");
         Ok(())
+    }
+}
+
+#[tonic::async_trait]
+impl Groups for Shards {
+    fn group(&self, number: u32) -> Option<Arc<Group>> {
+        if number == 0 {
+            self.home.upgrade()
+        } else {
+            self.pool.read().get(&number)?.group.upgrade()
+        }
+    }
+
+    async fn admit(self: Arc<Self>, number: u32) -> Result<Arc<Group>, Error> {
+        if let Some(group) = self.group(number).filter(|_| self.directory.lock().is_some()) {
+            return Ok(group);
+        }
+        // A caller that hangs up must not leave a shard's thread running unowned.
+        let opened = tokio::spawn(async move {
+            let _turn = self.opening.lock().await;
+            if self.group(number).is_none() {
+                self.open(number).await?;
+            }
+            self.group(number).filter(|_| self.directory.lock().is_some()).ok_or_else(stopping)
+        });
+        opened.await?
+    }
+
+    fn survey(&self) -> pb::SurveyResponse {
+        let mut answer = pb::SurveyResponse::default();
+        for status in self.held() {
+            let Some(group) = self.group(status.shard) else { continue };
+            answer.replicas.push(group.id);
+            answer.reports.extend((status.leader == Leader::Here).then(|| group.report()));
+        }
+        answer
     }
 }

@@ -1,45 +1,30 @@
 //! What shard 0's leader does for the pool: it founds shards, and keeps the plan of where they belong.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::try_join_all;
 use keylane_core::{
     catalog::{Catalog, CatalogChange, Plan, Pool},
     ledger::{Code, Refusal},
 };
-use openraft::async_runtime::WatchReceiver;
 
-use super::{
-    Leader, group::Group, host::Shards, network::Client, origin, placement, steward::silent,
-    types::Metrics, wire::pb,
+use super::{Shards, placement};
+use crate::{
+    proto,
+    raft::{self, Leader},
+    wire::internal as pb,
 };
-use crate::proto;
 
-/// For a new shard's replicas to be made and its first leader elected, while dozens of others are too.
-const FOUNDING: Duration = Duration::from_secs(20);
-
-fn unavailable(why: impl std::fmt::Display) -> Refusal {
-    Refusal::new(Code::Unavailable, format!("a shard cannot be founded now ({why}): try again"))
-}
-
-/// Mends the plan whenever the members change. Returns when the node stops.
+/// Repairs the plan whenever the members change. Returns when the node stops.
 pub async fn run(shards: &Shards) {
-    let Some(mut members) = shards.home.upgrade().map(|home| home.raft.server_metrics()) else {
-        return;
-    };
-    let (mut map, mut status) = (shards.map_changes(), shards.status());
-    loop {
-        drop(members.borrow_and_update());
+    let (mut map, mut status) = (shards.catalog_changes(), shards.status());
+    while let Ok(members_changed) = shards.home().map(|home| home.members_changed()) {
         map.mark_unchanged();
         let leads = status.borrow_and_update().leader == Leader::Here;
         let failed = leads && shards.has_pool() && shards.mend().await.is_err();
         tokio::select! {
             () = tokio::time::sleep(Duration::from_millis(200)), if failed => {}
-            Ok(()) = members.changed() => {}
+            () = members_changed => {}
             Ok(()) = map.changed() => {}
             changed = status.changed() => if changed.is_err() { return },
         }
@@ -49,10 +34,8 @@ pub async fn run(shards: &Shards) {
 impl Shards {
     /// The voters of shard 0, those that answer first. A single server has no address, and so there are none.
     fn members(&self) -> Result<Vec<String>, Refusal> {
-        let home = self.home.upgrade().ok_or_else(crate::cluster::Handle::stopped)?;
-        let members = home.metrics().membership_config;
-        let voters = members.voter_ids().filter_map(|id| Some((id, members.get_node(&id)?)));
-        let mut voters: Vec<_> = voters.map(|(id, at)| (!home.answers(id), at.clone())).collect();
+        let voters = self.home()?.members().into_iter().filter(|member| member.voter);
+        let mut voters: Vec<_> = voters.map(|voter| (!voter.answers, voter.address)).collect();
         voters.sort();
         let mut seen = BTreeSet::from([String::new()]);
         Ok(voters.into_iter().map(|(_, at)| at).filter(|at| seen.insert(at.clone())).collect())
@@ -77,32 +60,35 @@ impl Shards {
         drained: BTreeSet<String>,
     ) -> Result<(), Refusal> {
         if (&plan, &drained) != (&pool.plan, &pool.drained) {
-            self.change_map(CatalogChange::SetPlan { plan, drained }).await?;
+            self.change_catalog(CatalogChange::SetPlan { plan, drained }).await?;
         }
         Ok(())
     }
 
     async fn mend(&self) -> Result<(), Refusal> {
         let _turn = self.planning.lock().await;
-        let pool = self.current_map().await?.pool;
+        let pool = self.current_catalog().await?.pool;
         let (nodes, drained) = self.eligible(&pool)?;
         self.place(&pool, placement::mend(&pool.plan, &nodes, self.options.replicas), drained).await
     }
 
     /// Lets a member that was drained hold shards again.
-    pub(super) async fn welcome(&self, address: &str) -> Result<(), Refusal> {
+    pub async fn undrain(&self, address: &str) -> Result<(), Refusal> {
+        if !self.has_pool() {
+            return Ok(());
+        }
         let _turn = self.planning.lock().await;
-        let pool = self.current_map().await?.pool;
+        let pool = self.current_catalog().await?.pool;
         let drained = pool.drained.iter().filter(|it| *it != address).cloned().collect();
         self.place(&pool, pool.plan.clone(), drained).await
     }
 
-    pub(super) async fn rebalance(
+    pub async fn rebalance(
         &self,
         proto::RebalanceRequest { drain, apply }: proto::RebalanceRequest,
     ) -> Result<Vec<proto::ShardMove>, Refusal> {
         let _turn = self.planning.lock().await;
-        let pool = self.current_map().await?.pool;
+        let pool = self.current_catalog().await?.pool;
         let (mut nodes, mut drained) = self.eligible(&pool)?;
         if !drain.is_empty() {
             if !self.members()?.contains(&drain) {
@@ -135,9 +121,9 @@ impl Shards {
         Ok(moves)
     }
 
-    pub(super) async fn list(&self) -> Result<proto::ListShardsResponse, Refusal> {
-        let map = self.current_map().await?;
-        let (mut reports, tenants) = (self.survey().await, map.partitions_per_shard());
+    pub async fn list(&self) -> Result<proto::ListShardsResponse, Refusal> {
+        let map = self.current_catalog().await?;
+        let (mut reports, tenants) = (self.survey_all().await, map.partitions_per_shard());
         let shards = map.pool.plan.iter().map(|(number, planned)| {
             let report = reports.remove(number);
             let leader = report.as_ref().map(|report| report.leader.clone());
@@ -157,14 +143,15 @@ impl Shards {
     /// Returns the map once the pool has at least `size` shards. A shard enters it only when it is replicated.
     pub async fn grow(self: &Arc<Self>, size: u32) -> Result<Catalog, Refusal> {
         let lacking = |map: &Catalog| size.saturating_sub(map.pool.plan.len() as u32);
-        let map = self.current_map().await?;
+        let map = self.current_catalog().await?;
         if lacking(&map) == 0 {
             return Ok(map);
         }
         let _turn = self.planning.lock().await;
-        let map = self.current_map().await?;
+        let map = self.current_catalog().await?;
         if lacking(&map) > 0 {
-            let first = self.change_map(CatalogChange::ReserveShards(lacking(&map))).await? as u32;
+            let first =
+                self.change_catalog(CatalogChange::ReserveShards(lacking(&map))).await? as u32;
             let mut plan = map.pool.plan.clone();
             plan.extend((first..first + lacking(&map)).map(|number| (number, Vec::new())));
             let (nodes, _) = self.eligible(&map.pool)?;
@@ -173,58 +160,39 @@ impl Shards {
                 true => placement::even_out(&plan, &nodes, replicas),
                 false => placement::mend(&plan, &nodes, replicas).split_off(&first),
             };
-            try_join_all(plan.iter().map(|(number, nodes)| self.have_founded(*number, nodes)))
-                .await?;
-            self.change_map(CatalogChange::AddShards(plan)).await?;
+            try_join_all(
+                plan.iter()
+                    .map(|(number, nodes)| raft::request_founding(self.clone(), *number, nodes)),
+            )
+            .await?;
+            self.change_catalog(CatalogChange::AddShards(plan)).await?;
         }
-        self.current_map().await
+        self.current_catalog().await
     }
 
-    /// Asks one node, once: two founders would make two groups.
-    async fn have_founded(self: &Arc<Self>, shard: u32, nodes: &[String]) -> Result<(), Refusal> {
-        let home = self.home.upgrade().ok_or_else(crate::cluster::Handle::stopped)?;
-        let (network, cluster) = (home.network.clone(), home.log.identity().cluster);
-        let members = home.metrics().membership_config;
-        let answers = |at: &&String| members.nodes().any(|it| it.1 == *at && home.answers(*it.0));
-        let founder = nodes.iter().find(answers).or(nodes.first());
-        drop(home);
-        let Some(founder) = founder else { return self.clone().found(shard, nodes).await };
-        let request = pb::FoundRequest { cluster, shard, nodes: nodes.to_vec() };
-        let call = async |mut client: Client| client.found(request).await;
-        let founded = network.ask(founder, FOUNDING, call).await;
-        founded.map(drop).map_err(|cause| unavailable(silent(founder, &cause)))
-    }
-
-    /// Founds a shard with this node as its leader, among those of `nodes` that answer.
-    pub(super) async fn found(
-        self: Arc<Self>,
-        shard: u32,
-        nodes: &[String],
-    ) -> Result<(), Refusal> {
-        let home = self.home.upgrade().ok_or_else(crate::cluster::Handle::stopped)?;
-        let (own, cluster) = (home.address(), home.log.identity().cluster);
-        drop(home);
-        let group = self.admit(shard).await.map_err(unavailable)?;
-        let others = nodes.iter().filter(|at| **at != own);
-        let answers = join_all(others.clone().map(|at| invite(&group, at, cluster))).await;
-        let mut voters = BTreeMap::from([(group.id, own.clone())]);
-        voters.extend(others.zip(answers).filter_map(|(at, id)| Some((id?, at.clone()))));
-        if voters.len() <= nodes.len() / 2 || group.log.identity().cluster != 0 {
-            return Err(unavailable(format!("too few of {} answer", nodes.join(", "))));
+    /// A member that runs can hand its shards on first, so that none is ever short of a replica.
+    pub async fn check_drained(&self, address: &str) -> Result<(), Refusal> {
+        if !self.has_pool() {
+            return Ok(());
         }
-        let id = origin::new_id();
-        group.log.amend(|identity| identity.cluster = id).await.map_err(unavailable)?;
-        group.raft.initialize(voters).await.map_err(unavailable)?;
-        let elected = |now: &Metrics| {
-            now.last_applied.is_some_and(|it| it.index > 0) && now.current_leader.is_some()
+        let runs = self.home()?.members().iter().any(|it| it.address == address && it.answers);
+        let holds = |shard: &&proto::Shard| {
+            [&shard.planned, &shard.voters].iter().any(|nodes| nodes.iter().any(|at| at == address))
         };
-        let elected = group.raft.wait(Some(FOUNDING)).metrics(elected, "founded").await;
-        elected.map(drop).map_err(|_| unavailable("no leader was elected"))
+        let pool = self.list().await?.shards;
+        let held: Vec<_> = pool.iter().filter(holds).collect();
+        if let Some(proto::Shard { number, .. }) = held.iter().find(|shard| shard.leader.is_none())
+        {
+            return Err(Refusal::invalid(format!(
+                "shard {number} has no majority without {address}: first start the nodes that hold it"
+            )));
+        }
+        if runs && !held.is_empty() {
+            return Err(Refusal::invalid(format!(
+                "{address} still holds {} of the pool's shards: first run `keylane cluster drain {address}`",
+                held.len()
+            )));
+        }
+        Ok(())
     }
-}
-
-/// The id of a node's new replica. A node that is making many takes its time.
-async fn invite(group: &Group, address: &str, cluster: u64) -> Option<u64> {
-    let hello = group.network.greet(address, cluster, FOUNDING / 2).await.ok()?;
-    (hello.cluster == 0).then_some(hello.node)
 }

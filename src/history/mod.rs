@@ -25,7 +25,7 @@ use keylane_core::limits;
 use tokio::sync::oneshot;
 
 use self::keeper::{Job, Keeper};
-pub use self::record::{Entry, Minute, Page, Position, Query, Record, Subject, What};
+pub use self::record::{Entry, Minute, Page, Query, Record, Subject, What};
 
 /// The longest wait for the thread. A history that hangs must hang neither a caller nor a stop.
 const PATIENCE: Duration = Duration::from_secs(20);

@@ -1,7 +1,8 @@
 //! Streams a snapshot of a fresh checkpoint of one shard.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
+use futures_util::StreamExt;
 use keylane_core::limits::BACKUP_READ_TIMEOUT;
 use keylane_storage::{Export, Storage};
 use openraft::{LinearizerOption, ReadPolicy};
@@ -9,31 +10,18 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{Node, group::Group, host::Shards, service::stopped, types::LOYALTY};
-use crate::proto::BackupResponse;
+use super::{group::Group, types::LOYALTY};
+use crate::{
+    proto::BackupResponse,
+    wire::{Responses, Result},
+};
 
-type Chunk = Result<BackupResponse, Status>;
+type Chunk = Result<BackupResponse>;
 
-#[derive(Clone)]
-pub struct Copier(Weak<Group>);
-
-impl Node {
-    pub fn copier(&self) -> Copier {
-        Copier(self.group.clone())
-    }
-}
-
-impl Shards {
-    pub fn copier(&self, shard: u32) -> Copier {
-        Copier(self.group(shard).as_ref().map(Arc::downgrade).unwrap_or_default())
-    }
-}
-
-impl Copier {
-    /// Only the shard's leader can.
-    pub async fn copy(self) -> Result<ReceiverStream<Chunk>, Status> {
-        let group = self.0.upgrade().ok_or_else(|| stopped(()))?;
-        let shard = group.options.number;
+impl Group {
+    /// Fails unless this replica leads.
+    pub async fn backup(self: Arc<Self>) -> Result<Responses<BackupResponse>> {
+        let (shard, group) = (self.options.number, self);
         // A leader that has been deposed may lack what its successor has confirmed.
         let check = LinearizerOption::from(ReadPolicy::ReadIndex)
             .with_wait_timeout(LOYALTY + group.slack());
@@ -50,10 +38,10 @@ impl Copier {
                 send(&storage, shard, export.expect("a leader has applied an entry"), &chunks).await
             };
             if let Err(error) = backup.await {
-                let _ = chunks.send_timeout(Err(status(&error)), BACKUP_READ_TIMEOUT).await;
+                let _ = chunks.send_timeout(Err(status(&error).into()), BACKUP_READ_TIMEOUT).await;
             }
         });
-        Ok(ReceiverStream::new(stream))
+        Ok(ReceiverStream::new(stream).boxed())
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::{
 };
 
 #[derive(Clone, Default)]
-pub struct Commons(Arc<[AtomicU64; 3]>);
+pub struct Budget(Arc<[AtomicU64; 3]>);
 
 /// What some shards take.
 #[derive(Clone, Copy, Debug, Default)]
@@ -20,13 +20,13 @@ pub struct Usage {
 
 /// One shard's usage, which counts until this is dropped.
 pub struct Claim {
-    commons: Commons,
+    budget: Budget,
     own: [u64; 3],
 }
 
-impl Commons {
+impl Budget {
     pub fn claim(&self) -> Claim {
-        Claim { commons: self.clone(), own: [0; 3] }
+        Claim { budget: self.clone(), own: [0; 3] }
     }
 }
 
@@ -36,7 +36,7 @@ impl Claim {
         let now = [usage.shards, usage.memory, usage.reserve];
         let before = std::mem::replace(&mut self.own, now);
         let [shards, memory, reserve] = std::array::from_fn(|at| {
-            self.commons.0[at].fetch_add(now[at].wrapping_sub(before[at]), Relaxed) - before[at]
+            self.budget.0[at].fetch_add(now[at].wrapping_sub(before[at]), Relaxed) - before[at]
         });
         Usage { shards, memory, reserve }
     }

@@ -14,7 +14,7 @@ use tonic::{
     transport::{Channel, ClientTlsConfig, Endpoint},
 };
 
-use super::{pulse, timing::RoundTrip, wire::pb};
+use super::{convert::pb, heartbeat, timing::RoundTrip};
 
 /// Makes a channel to a `HOST:PORT`, which connects when it is first used.
 pub type Dialer = Arc<dyn Fn(&str) -> Result<Channel, String> + Send + Sync>;
@@ -50,26 +50,26 @@ pub enum Traffic {
 }
 
 #[derive(Clone)]
-pub struct Links(Arc<Shared>);
+pub struct ConnectionPool(Arc<Shared>);
 
 struct Shared {
     dialer: Dialer,
     /// Runs the connections, which must outlive the shard that first uses one.
     runtime: Handle,
     channels: Mutex<HashMap<(String, Traffic), Channel>>,
-    pulses: Mutex<HashMap<String, mpsc::Sender<pulse::Beat>>>,
+    heartbeats: Mutex<HashMap<String, mpsc::Sender<heartbeat::Beat>>>,
     round_trips: Mutex<HashMap<String, RoundTrip>>,
     snapshots: Semaphore,
 }
 
-impl Links {
+impl ConnectionPool {
     /// More than a cluster needs: beyond it, old ones are forgotten.
     const REMEMBERED: usize = 128;
 
     pub fn new(dialer: Dialer) -> Self {
         let (runtime, snapshots) = (Handle::current(), Semaphore::new(limits::SNAPSHOTS));
-        let (channels, pulses, round_trips) = Default::default();
-        Self(Arc::new(Shared { dialer, runtime, channels, pulses, round_trips, snapshots }))
+        let (channels, heartbeats, round_trips) = Default::default();
+        Self(Arc::new(Shared { dialer, runtime, channels, heartbeats, round_trips, snapshots }))
     }
 
     /// The same way of connecting, with connections of its own.
@@ -127,14 +127,14 @@ impl Links {
     ) -> Result<pb::AppendResponse, Status> {
         let ((reply, answer), sent) = (oneshot::channel(), Instant::now());
         {
-            let mut pulses = self.0.pulses.lock();
-            pulses.retain(|_, pulse| !pulse.is_closed());
-            let pulse = pulses.entry(address.into()).or_insert_with(|| {
-                let (pulse, beats) = mpsc::channel(pulse::BEATS);
-                self.0.runtime.spawn(pulse::run(self.clone(), address.into(), beats));
-                pulse
+            let mut heartbeats = self.0.heartbeats.lock();
+            heartbeats.retain(|_, heartbeat| !heartbeat.is_closed());
+            let heartbeat = heartbeats.entry(address.into()).or_insert_with(|| {
+                let (heartbeat, beats) = mpsc::channel(heartbeat::BEATS);
+                self.0.runtime.spawn(heartbeat::run(self.clone(), address.into(), beats));
+                heartbeat
             });
-            _ = pulse.try_send((request, reply));
+            _ = heartbeat.try_send((request, reply));
         }
         let answer = answer.await.map_err(|_| Status::unavailable("it does not answer"))?;
         self.answered(address, sent);

@@ -6,12 +6,7 @@ use openraft::{EntryPayload, vote::RaftLeaderId};
 use prost::Message;
 
 use super::types::{Entry, LogId, Membership, Proposal, SnapshotMeta, StoredMembership, Vote};
-
-/// The types generated from `proto/keylane/replication/v1/`.
-#[allow(clippy::all)]
-pub mod pb {
-    include!(concat!(env!("OUT_DIR"), "/nodes/keylane.replication.v1.rs"));
-}
+pub use crate::wire::internal as pb;
 
 /// A message, or a stored value, that lacks a part or contradicts itself.
 #[derive(Clone, Copy, Debug, thiserror::Error)]

@@ -21,12 +21,12 @@ use tokio::{
 };
 
 use super::{
-    commons::{Claim, Usage},
+    budget::{Claim, Usage},
     error::Error,
     group::{Group, Leaving, is_alone, led_term},
+    proposer::Proposer,
     retention::Retention,
     status::{Leader, Status},
-    tenure::Tenure,
     types::{Metrics, SILENCE, Watch},
     versions,
 };
@@ -47,7 +47,7 @@ pub struct Driver {
     /// The shard bounds the fetches that it has out.
     fetched: (mpsc::UnboundedSender<Fetched>, mpsc::UnboundedReceiver<Fetched>),
     status: watch::Sender<Status>,
-    tenure: Option<Tenure>,
+    proposer: Option<Proposer>,
     /// Requests wait in their channel, because the shard is about to serve or about to stop.
     holding: bool,
     retention: Retention,
@@ -74,7 +74,7 @@ impl Driver {
         Self {
             metrics: group.raft.metrics(),
             retention: Retention::new(group.options.log_kept),
-            claim: group.options.commons.claim(),
+            claim: group.options.budget.claim(),
             memory: (0, None),
             elected: (None, Instant::now()),
             directory,
@@ -83,7 +83,7 @@ impl Driver {
             requests,
             fetched: mpsc::unbounded_channel(),
             status,
-            tenure: None,
+            proposer: None,
             holding: true,
             next_chores: Instant::now(),
             resting: false,
@@ -123,10 +123,10 @@ impl Driver {
         if !due && timer.deadline() != wake {
             timer.as_mut().reset(wake);
         }
-        let tenure = async { Some(self.tenure.as_mut()?.run().await) };
+        let proposer = async { Some(self.proposer.as_mut()?.run().await) };
         tokio::select! {
             biased;
-            Some(error) = tenure => return Err(error),
+            Some(error) = proposer => return Err(error),
             Some(request) = self.requests.recv(), if open => return Ok((Some(request), None)),
             Some(fetched) = self.fetched.1.recv() => return Ok((None, Some(fetched))),
             () = machine.changed.notified() => {}
@@ -139,11 +139,11 @@ impl Driver {
         Ok((None, None))
     }
 
-    /// Begins or ends the tenure, and passes the proof of leadership on.
+    /// Begins or ends the proposer, and passes the proof of leadership on.
     fn heed_raft(&mut self) -> Result<(), Error> {
         let (group, metrics) = (&self.group, self.metrics.borrow_and_update());
         metrics.running_state.clone()?;
-        group.replicas.lock().observe(&metrics);
+        group.followers.lock().observe(&metrics);
 
         let (now, clock) = (Instant::now(), group.machine.clock);
         let (alone, led) = (is_alone(&metrics), led_term(&metrics));
@@ -160,10 +160,10 @@ impl Driver {
         drop(metrics);
 
         let term = led.filter(|_| backed && staying);
-        if self.tenure.as_ref().map(|tenure| tenure.term) != term {
+        if self.proposer.as_ref().map(|proposer| proposer.term) != term {
             // The old one ends before the new one begins.
-            self.tenure = None;
-            self.tenure = term.map(|term| Tenure::begin(group.clone(), term));
+            self.proposer = None;
+            self.proposer = term.map(|term| Proposer::begin(group.clone(), term));
         }
         if self.elected.0 != led {
             self.elected = (led, now);
@@ -174,8 +174,8 @@ impl Driver {
         self.set_timers(!(alone && term.is_some()), unanswered.unwrap_or_default());
 
         let shard = &mut group.machine.state().shard;
-        if let Some(tenure) = &self.tenure {
-            shard.progress(tenure.progress(synced));
+        if let Some(proposer) = &self.proposer {
+            shard.progress(proposer.progress(synced));
             let proven = answered.map(|at| group.network.timing.lock().mandate(group.id, at));
             let proven = proven.map_or(Time::ZERO, |until| clock.time(until));
             shard.set_leader_lease(if sole_voter { Time::MAX } else { proven });
@@ -204,7 +204,7 @@ impl Driver {
     /// Until the shard has this node's version, tells it how far the members would let it rise.
     fn heed_versions(&mut self) {
         let (group, version) = (&self.group, self.group.machine.version());
-        if version < VERSION && self.tenure.is_some() {
+        if version < VERSION && self.proposer.is_some() {
             let members = self.metrics.borrow_watched().membership_config.clone();
             let (mut lowest, mut outdated) =
                 group.network.versions.lock().lowest(group.id, members.membership());
@@ -242,8 +242,8 @@ impl Driver {
         }
 
         let effects = shard.step(now);
-        if let Some(tenure) = &self.tenure {
-            effects.proposals.into_iter().for_each(|batch| tenure.propose(batch));
+        if let Some(proposer) = &self.proposer {
+            effects.proposals.into_iter().for_each(|batch| proposer.propose(batch));
         }
         if !effects.garbage.is_empty() {
             tokio::task::spawn_blocking(|| drop(effects.garbage));
@@ -260,7 +260,7 @@ impl Driver {
     fn publish(&self) {
         let (group, metrics) = (&self.group, self.metrics.borrow_watched());
         let serving = group.machine.state().shard.is_serving() && !self.holding;
-        let status = Status::of(group, &metrics, serving, self.tenure.is_some());
+        let status = Status::of(group, &metrics, serving, self.proposer.is_some());
         self.status.send_if_modified(|old| {
             if old.leader != status.leader && !is_alone(&metrics) {
                 status.log();
@@ -277,7 +277,7 @@ impl Driver {
             self.memory = (memory, state.applied.index());
         }
         let reserve = group.storage.usage().reserve_bytes;
-        let shards = u64::from(self.tenure.is_some() && state.shard.live_bytes() > 0);
+        let shards = u64::from(self.proposer.is_some() && state.shard.live_bytes() > 0);
         let others = self.claim.update(Usage { shards, memory: self.memory.0, reserve });
         group.reserved_elsewhere.store(others.reserve, Relaxed);
         let whole = &group.options.shard;
@@ -291,7 +291,7 @@ impl Driver {
         self.share();
         let (group, metrics) = (&self.group, self.group.metrics());
         let others = metrics.membership_config.nodes().filter(|(id, _)| **id != group.id);
-        let slack = others.map(|(_, address)| group.network.links.slack(address)).max();
+        let slack = others.map(|(_, address)| group.network.connections.slack(address)).max();
         group.network.timing.lock().set_slack(slack.unwrap_or_default());
         if let Some(failure) = group.storage.failure() {
             return Err(failure.into());
@@ -310,7 +310,7 @@ impl Driver {
         let spare = if is_alone(&metrics) || group.storage.is_full() {
             Some(u64::MAX)
         } else {
-            self.retention.spare(group.replicas.lock().needs(), live)
+            self.retention.spare(group.followers.lock().needs(), live)
         };
         if let Some(index) = spare.min(metrics.snapshot.index())
             && Some(index) > metrics.purged.index()

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{types::Types, wire::Malformed};
+use super::{convert::Malformed, types::Types};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

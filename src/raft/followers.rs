@@ -14,14 +14,14 @@ use super::{
 /// also presumed in sync for this long after an election.
 const CLOSE_BEHIND: Duration = Duration::from_secs(1);
 
-pub struct Replicas {
+pub struct Followers {
     lag_max: Duration,
     term: Option<u64>,
-    nodes: BTreeMap<NodeId, Replica>,
+    nodes: BTreeMap<NodeId, Follower>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Replica {
+pub struct Follower {
     pub voter: bool,
     /// The last entry that it has synced.
     pub matched: Option<u64>,
@@ -32,7 +32,7 @@ pub struct Replica {
     in_sync_until: Instant,
 }
 
-impl Replica {
+impl Follower {
     pub fn in_sync(&self) -> bool {
         Instant::now() < self.in_sync_until
     }
@@ -46,7 +46,7 @@ impl Replica {
     }
 }
 
-impl Replicas {
+impl Followers {
     pub fn new(lag_max: Duration) -> Self {
         Self { lag_max, term: None, nodes: BTreeMap::new() }
     }
@@ -63,7 +63,7 @@ impl Replicas {
         for (id, matched) in progress.iter().filter(|(id, _)| **id != metrics.id) {
             let now = Instant::now();
             let voter = metrics.membership_config.voter_ids().any(|voter| voter == *id);
-            let replica = self.nodes.entry(*id).or_insert(Replica {
+            let replica = self.nodes.entry(*id).or_insert(Follower {
                 voter,
                 matched: None,
                 heard: None,
@@ -83,7 +83,7 @@ impl Replicas {
         }
     }
 
-    pub fn get(&self, id: NodeId) -> Option<Replica> {
+    pub fn get(&self, id: NodeId) -> Option<Follower> {
         self.nodes.get(&id).copied()
     }
 

@@ -9,21 +9,22 @@ use std::{
     time::Duration,
 };
 
+use keylane_core::{catalog::Catalog, ledger::Ledger};
 use keylane_storage::Storage;
 use openraft::{LogIdOptionExt, ServerState, async_runtime::WatchReceiver};
 use parking_lot::Mutex;
-use tokio::time::Instant;
+use tokio::{sync::watch, time::Instant};
 
 use super::{
+    connection_pool::ConnectionPool,
     error::{Alarm, Error},
     executor::Jobs,
-    links::Links,
+    followers::Followers,
+    identity,
     log::Log,
     machine::Machine,
     network::Network,
-    options::NodeOptions,
-    origin,
-    replicas::Replicas,
+    options::ReplicaOptions,
     types::{self, Metrics, NodeId, Raft},
 };
 
@@ -33,8 +34,8 @@ const SUCCESSION: Duration = Duration::from_secs(3);
 
 pub struct Group {
     pub id: NodeId,
-    pub options: NodeOptions,
-    pub raft: Raft,
+    pub options: ReplicaOptions,
+    pub(super) raft: Raft,
     pub log: Log,
     pub machine: Machine,
     pub storage: Storage,
@@ -45,7 +46,7 @@ pub struct Group {
     /// When a leader last reached this node.
     pub heard: Mutex<Option<Instant>>,
     /// The other nodes, while this one leads.
-    pub replicas: Mutex<Replicas>,
+    pub followers: Mutex<Followers>,
     /// The last term in which this node began to give way, and how far it is.
     pub leaving: Mutex<Option<(u64, Leaving)>>,
     /// Held for a change of members or of the leader.
@@ -61,11 +62,20 @@ pub enum Leaving {
     Resigned,
 }
 
+/// A member of a group, as this replica sees it.
+pub struct Member {
+    /// Empty for a single server.
+    pub address: String,
+    pub voter: bool,
+    /// It is this node, or this node leads and is in touch with it.
+    pub answers: bool,
+}
+
 impl Group {
     /// Loads the checkpoint, which blocks, and replays what is known to be committed.
     pub async fn start(
         storage: Storage,
-        mut options: NodeOptions,
+        mut options: ReplicaOptions,
         jobs: Jobs,
     ) -> Result<Arc<Self>, Error> {
         options.seeds.sort();
@@ -75,11 +85,14 @@ impl Group {
             Machine::open(storage.clone(), options.shard.clone(), alarm.clone())?.with_jobs(jobs);
         // An empty replica of the pool waits for its group, even on a single server.
         let seeded = !options.seeds.is_empty() || (options.number > 0 && storage.last().is_none());
-        origin::settle(&mut log, &storage, seeded).await?;
+        identity::settle(&mut log, &storage, seeded).await?;
 
         let (id, config) = (log.identity().node, Arc::new(types::config()));
-        let links = options.links.clone().unwrap_or_else(|| Links::new(options.dialer.clone()));
-        let network = Network::new(log.clone(), options.number, links);
+        let connections = options
+            .connections
+            .clone()
+            .unwrap_or_else(|| ConnectionPool::new(options.dialer.clone()));
+        let network = Network::new(log.clone(), options.number, connections);
         let raft = Raft::new(id, config, network.clone(), log.clone(), machine.clone()).await;
         let raft =
             raft.map_err(|cause| alarm.cause().unwrap_or(Error::Internal(cause.to_string())))?;
@@ -100,7 +113,7 @@ impl Group {
         }
         Ok(Arc::new(Self {
             id,
-            replicas: Mutex::new(Replicas::new(options.replica_lag_max)),
+            followers: Mutex::new(Followers::new(options.replica_lag_max)),
             options,
             raft,
             log,
@@ -116,8 +129,44 @@ impl Group {
         }))
     }
 
-    pub fn metrics(&self) -> Metrics {
+    pub(super) fn metrics(&self) -> Metrics {
         self.raft.metrics().borrow_watched().clone()
+    }
+
+    pub fn members(&self) -> Vec<Member> {
+        let members = self.metrics().membership_config;
+        let member = |(id, address): (&NodeId, &String)| Member {
+            address: address.clone(),
+            voter: members.voter_ids().any(|voter| voter == *id),
+            answers: self.answers(*id),
+        };
+        members.nodes().map(member).collect()
+    }
+
+    /// Returns a future that completes when the members or the leader next change.
+    pub fn members_changed(&self) -> impl Future<Output = ()> + use<> {
+        let mut changes = self.raft.server_metrics();
+        drop(changes.borrow_and_update());
+        async move {
+            if changes.changed().await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
+
+    /// Reads this replica's ledger, which may be behind the leader's. `inspect` must be brief.
+    pub async fn inspect_ledger<T>(&self, inspect: impl FnOnce(&Ledger) -> T) -> T {
+        self.machine.inspect(|state| inspect(state.shard.ledger())).await
+    }
+
+    /// On shard 0: this replica's copy of the catalog.
+    pub fn catalog(&self) -> watch::Receiver<Catalog> {
+        self.machine.map.subscribe()
+    }
+
+    /// 0 until the replica belongs to a group.
+    pub fn cluster_id(&self) -> u64 {
+        self.log.identity().cluster
     }
 
     /// For the log, which names no shard when it means the cluster.
@@ -143,7 +192,7 @@ impl Group {
 
     /// Whether a member is this node, or is in touch with it as the leader.
     pub fn answers(&self, id: NodeId) -> bool {
-        id == self.id || self.replicas.lock().get(id).is_some_and(|replica| replica.answers())
+        id == self.id || self.followers.lock().get(id).is_some_and(|replica| replica.answers())
     }
 
     /// Stops serving, once the requests that were taken are answered. `None` if it did not lead.

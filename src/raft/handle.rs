@@ -10,13 +10,13 @@ use keylane_core::shard::{PreparedPush, Reply, Request, SessionId, View};
 use tokio::sync::{Semaphore, mpsc};
 
 #[derive(Clone)]
-pub struct Handle {
+pub struct ShardHandle {
     requests: mpsc::Sender<Request>,
     sessions: Arc<AtomicU64>,
     push_bytes: Arc<Semaphore>,
 }
 
-impl Handle {
+impl ShardHandle {
     pub fn channel() -> (Self, mpsc::Receiver<Request>) {
         let (requests, receiver) = mpsc::channel(QUEUED_REQUESTS);
         let push_bytes = Arc::new(Semaphore::new(QUEUED_PUSH_BYTES));

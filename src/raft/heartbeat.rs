@@ -10,9 +10,9 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::{
-    links::{Links, Traffic},
+    connection_pool::{ConnectionPool, Traffic},
+    convert::pb::{AppendRequest, AppendResponse, BeatRequest},
     network::Client,
-    wire::pb::{AppendRequest, AppendResponse, BeatRequest},
 };
 
 /// Heartbeats that are unsent, and that are unanswered. Beyond this they are dropped.
@@ -23,10 +23,10 @@ const IDLE: Duration = Duration::from_secs(3);
 pub type Beat = (AppendRequest, oneshot::Sender<AppendResponse>);
 
 /// Runs until the stream breaks or falls idle.
-pub async fn run(links: Links, address: String, mut beats: mpsc::Receiver<Beat>) {
+pub async fn run(connections: ConnectionPool, address: String, mut beats: mpsc::Receiver<Beat>) {
     let carry = async {
         let (requests, unsent) = mpsc::channel(BEATS);
-        let mut client = Client::new(links.to(&address, Traffic::Control)?);
+        let mut client = Client::new(connections.to(&address, Traffic::Control)?);
         let mut answers = client.beat(ReceiverStream::new(unsent)).await?.into_inner();
         let (mut waiting, mut number) = (BTreeMap::new(), 0);
         loop {
@@ -52,6 +52,6 @@ pub async fn run(links: Links, address: String, mut beats: mpsc::Receiver<Beat>)
         }
     };
     if let Err(status) = carry.await {
-        links.failed(&address, status);
+        connections.failed(&address, status);
     }
 }

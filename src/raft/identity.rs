@@ -6,10 +6,10 @@ use keylane_storage::{Directory, Storage};
 use openraft::{EntryPayload, storage::RaftLogStorageExt};
 
 use super::{
+    convert::{self, pb},
     error::{Alarm, Error},
     log::Log,
     types::{Entry, Membership},
-    wire::{self, pb},
 };
 
 /// A node's or a cluster's id. Never 0, which stands for none.
@@ -48,7 +48,7 @@ pub async fn settle(log: &mut Log, storage: &Storage, seeded: bool) -> Result<()
         // identity is written last: after a crash, this is simply done again.
         Some(last) if identity.node == 0 => {
             let alone = Membership::from(BTreeMap::from([(node, String::new())]));
-            let log_id = wire::log_id(last.term + 1, last.index + 1);
+            let log_id = convert::log_id(last.term + 1, last.index + 1);
             let entry = Entry { log_id, payload: EntryPayload::Membership(alone) };
             log.blocking_append([entry]).await.map_err(|cause| Error::Internal(cause.to_string()))?;
             let vote = Some(pb::Vote { term: last.term + 1, node, won: false });

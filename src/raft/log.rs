@@ -18,9 +18,9 @@ use parking_lot::Mutex;
 use prost::Message;
 
 use super::{
+    convert::{self, pb::Identity},
     error::{Alarm, Error},
     types::{Entry, LogId, Types, Vote},
-    wire::{self, pb::Identity},
 };
 
 /// What is read at once, to be applied or sent to a follower.
@@ -37,7 +37,7 @@ pub struct Log {
 impl Log {
     /// The identity is all zeros if none is stored.
     pub fn open(storage: Storage, alarm: Alarm) -> Result<Self, Error> {
-        let identity = wire::decode(storage.vote().unwrap_or_default())?;
+        let identity = convert::decode(storage.vote().unwrap_or_default())?;
         Ok(Self {
             storage,
             alarm,
@@ -65,7 +65,7 @@ impl Log {
         let entries = self.storage.entries(range, READ_BYTES, purpose).await;
         let entries = entries.map_err(|error| self.alarm.raise(error))?.into_iter();
         entries
-            .map(|entry| wire::raft_entry(entry).map_err(|error| self.alarm.raise(error)))
+            .map(|entry| convert::raft_entry(entry).map_err(|error| self.alarm.raise(error)))
             .collect()
     }
 
@@ -132,8 +132,8 @@ impl RaftLogStorage<Types> for Log {
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         Ok(LogState {
-            last_purged_log_id: self.storage.purged().map(wire::raft_id),
-            last_log_id: self.storage.last().map(wire::raft_id),
+            last_purged_log_id: self.storage.purged().map(convert::raft_id),
+            last_log_id: self.storage.last().map(convert::raft_id),
         })
     }
 
@@ -147,12 +147,12 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
-        self.storage.set_committed(committed.map(wire::stored_id));
+        self.storage.set_committed(committed.map(convert::stored_id));
         Ok(())
     }
 
     async fn read_committed(&mut self) -> io::Result<Option<LogId>> {
-        Ok(self.storage.committed().map(wire::raft_id))
+        Ok(self.storage.committed().map(convert::raft_id))
     }
 
     async fn append<I>(&mut self, entries: I, flushed: IOFlushed<Types>) -> io::Result<()>
@@ -161,7 +161,7 @@ impl RaftLogStorage<Types> for Log {
         I::IntoIter: Send,
     {
         let (entries, alarm) =
-            (entries.into_iter().map(wire::stored_entry).collect(), self.alarm.clone());
+            (entries.into_iter().map(convert::stored_entry).collect(), self.alarm.clone());
         let appended = self.storage.append(entries, move |result| {
             flushed.io_completed(result.map_err(|error| alarm.raise(error)));
         });
@@ -174,6 +174,6 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
-        self.storage.purge(wire::stored_id(last)).await.map_err(|error| self.alarm.raise(error))
+        self.storage.purge(convert::stored_id(last)).await.map_err(|error| self.alarm.raise(error))
     }
 }

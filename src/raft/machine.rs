@@ -29,10 +29,10 @@ use tokio::sync::{Notify, OwnedMutexGuard, watch};
 
 use super::{
     clock::Clock,
+    convert,
     error::{Alarm, Error},
     executor::Jobs,
     types::{Entry, LogId, Snapshot, SnapshotMeta, StoredMembership, Types},
-    wire,
 };
 
 /// The rest after a checkpoint that failed.
@@ -144,7 +144,7 @@ impl Machine {
     /// Does nothing if another leader's entries have been applied since.
     pub(super) fn lead(&self, term: u64) {
         let mut state = self.state();
-        if state.applied.map(wire::term_of) == Some(term) {
+        if state.applied.map(convert::term_of) == Some(term) {
             state.leading = Some(term);
             state.shard.lead(self.clock.now(), term);
             self.changed.notify_one();
@@ -176,7 +176,7 @@ impl Machine {
     }
 
     fn apply_one(&self, entry: Entry) -> Result<(), Error> {
-        if self.state().leading != Some(wire::term_of(entry.log_id)) {
+        if self.state().leading != Some(convert::term_of(entry.log_id)) {
             self.follow();
         }
         let mut state = self.state();
@@ -201,7 +201,11 @@ impl Machine {
     pub(super) async fn freeze(&self) -> Checkpointer {
         let turn = self.checkpointing.clone().lock_owned().await;
         let freeze = |state: &State| {
-            Some((wire::checkpoint(state.applied?, &state.membership), state.shard.freeze(), turn))
+            Some((
+                convert::checkpoint(state.applied?, &state.membership),
+                state.shard.freeze(),
+                turn,
+            ))
         };
         let work = self.inspect(freeze).await;
         Checkpointer { machine: self.clone(), work: Mutex::new(work) }
@@ -210,7 +214,7 @@ impl Machine {
     fn snapshot(&self) -> Result<Option<Snapshot>, Error> {
         let Some(checkpoint) = self.storage.last_checkpoint() else { return Ok(None) };
         let snapshot = Image::Stored(self.storage.clone());
-        Ok(Some(Snapshot { meta: wire::snapshot_meta(checkpoint)?, snapshot }))
+        Ok(Some(Snapshot { meta: convert::snapshot_meta(checkpoint)?, snapshot }))
     }
 
     async fn install(&self, image: Image) -> Result<(), Error> {
@@ -253,7 +257,7 @@ impl State {
                         Error::Storage,
                     )
                 })?;
-                (wire::snapshot_meta(checkpoint)?, ledger)
+                (convert::snapshot_meta(checkpoint)?, ledger)
             }
         };
         Ok(Self {

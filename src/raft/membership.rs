@@ -11,14 +11,14 @@ use std::{
 
 use futures_util::future::join_all;
 use keylane_core::ledger::{Code, Refusal};
-use openraft::{ChangeMembers, async_runtime::WatchReceiver};
+use openraft::ChangeMembers;
 
 use super::{
+    convert::pb::HelloResponse,
     group::{Group, is_alone, led_term},
-    origin,
+    identity,
     types::{Membership, NodeId},
     versions,
-    wire::pb::HelloResponse,
 };
 
 pub const PACE: Duration = Duration::from_millis(100);
@@ -29,21 +29,18 @@ const CHANGE: Duration = Duration::from_secs(10);
 pub async fn run(group: &Group) {
     let mut complaint = None;
     loop {
-        let mut changes = group.raft.server_metrics();
-        drop(changes.borrow_and_update());
+        let changed = group.members_changed();
         let metrics = group.metrics();
         let members = metrics.membership_config.membership();
         let unknown = members.get_node(&group.id).is_some_and(String::is_empty);
-        let done = if group.log.identity().cluster == 0 {
+        let done = if group.cluster_id() == 0 {
             found(group).await
         } else if led_term(&metrics).is_some() && unknown && !group.options.seeds.is_empty() {
             grow(group).await
         } else if led_term(&metrics).is_some() && !is_alone(&metrics) {
             tend(group).await
         } else {
-            if changes.changed().await.is_err() {
-                return std::future::pending().await;
-            }
+            changed.await;
             continue;
         };
         let problem = done.err().map(|refusal| refusal.message);
@@ -97,7 +94,7 @@ pub fn silent(address: &str, cause: &tonic::Status) -> Refusal {
 async fn found(group: &Group) -> Result<(), Refusal> {
     let nodes = muster(group).await?;
     if nodes[&group.id] == group.options.seeds[0] {
-        let cluster = origin::new_id();
+        let cluster = identity::new_id();
         group.log.amend(|identity| identity.cluster = cluster).await.map_err(failed)?;
         group.raft.initialize(nodes).await.map_err(failed)?;
         tracing::info!("formed the cluster {cluster:016x}");
@@ -142,7 +139,7 @@ async fn tend(group: &Group) -> Result<(), Refusal> {
 }
 
 pub fn check_newcomer(group: &Group, address: &str, hello: &HelloResponse) -> Result<(), Refusal> {
-    if [0, group.log.identity().cluster].contains(&hello.cluster) {
+    if [0, group.cluster_id()].contains(&hello.cluster) {
         return check_version(group, address, hello);
     }
     Err(Refusal::invalid(format!(
@@ -189,7 +186,7 @@ pub async fn enrol(
 /// Returns whether any learner was ready.
 pub async fn promote(group: &Group, members: &Membership) -> Result<bool, Refusal> {
     let ready =
-        |id: &_| group.replicas.lock().get(*id).is_some_and(|it| it.in_sync() && it.answers());
+        |id: &_| group.followers.lock().get(*id).is_some_and(|it| it.in_sync() && it.answers());
     let ready: BTreeSet<_> = members.non_write_voter_ids().filter(ready).collect();
     if ready.is_empty() {
         return Ok(false);

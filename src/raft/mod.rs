@@ -1,62 +1,53 @@
-//! Runs each shard as one node of a Raft group, and places the groups. On a single server they are groups of one.
+//! Runs one replica of a shard as a member of a Raft group. On a single server the group has one member.
 //!
-//! The only user of openraft. A [`Host`] has a [`Node`] for each shard that it holds; `driver.rs` has a node's loop.
+//! This is the only module that uses openraft. `replica.rs` starts a replica's thread, and `driver.rs` is its loop:
 //!
 //! ```text
-//! requests -> driver -> shard -> tenure -> Raft -> log -> storage
-//!                         ^                 |  \-> peer -> another node's service
-//!                         +---- machine <---+
+//! requests -> driver -> shard -> proposer -> Raft -> log -> storage
+//!                         ^                   |  \-> peer -> another node's service
+//!                         +----- machine <----+
 //! ```
 
 mod admin;
 mod backup;
+mod budget;
 mod clock;
-mod commons;
+mod connection_pool;
+mod convert;
 mod driver;
 mod error;
 mod executor;
+mod followers;
 mod group;
 mod handle;
-mod host;
-mod leaders;
-mod links;
+mod heartbeat;
+mod identity;
 mod log;
 mod machine;
-mod mover;
-mod names;
+mod membership;
 mod network;
-mod node;
 mod options;
-mod origin;
 mod peer;
-pub mod placement;
-mod placer;
-mod pulse;
-mod replicas;
+mod pool;
+mod proposer;
+mod reconciler;
+mod replica;
 mod retention;
 mod service;
 mod status;
-mod steward;
-mod tenure;
 mod timing;
 mod types;
 mod versions;
-mod wire;
 
-pub use admin::{Admin, Permit};
-pub use backup::Copier;
-pub use error::{Alarm, Error};
-pub use handle::Handle;
-pub use host::{Host, Shards};
-pub use leaders::Whereabouts;
-pub use links::{Dialer, Links, Traffic, endpoint};
-pub use log::Log;
-pub use machine::Machine;
-pub use node::Node;
-pub use options::NodeOptions;
-pub use origin::recover;
-pub use service::Replication;
+pub use connection_pool::{ConnectionPool, Traffic, endpoint};
+pub use error::Error;
+pub use group::Group;
+pub use handle::ShardHandle;
+pub use identity::recover;
+use machine::Machine;
+pub use options::ReplicaOptions;
+pub use pool::request_founding;
+pub use reconciler::Pooled;
+pub use replica::Replica;
+pub use service::{Groups, ReplicationServer, replication_server};
 pub use status::{Leader, Status};
-pub use timing::Timing;
-pub use types::Types;
-pub use wire::pb;

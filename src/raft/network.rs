@@ -8,13 +8,13 @@ use tokio::time::Instant;
 use tonic::{Status, transport::Channel};
 
 use super::{
-    links::{Links, Traffic},
+    connection_pool::{ConnectionPool, Traffic},
+    convert::pb::{self, replication_service_client::ReplicationServiceClient},
     log::Log,
     peer::Peer,
     timing::Timing,
     types::{NodeId, Types},
     versions::Versions,
-    wire::pb::{self, replication_service_client::ReplicationServiceClient},
 };
 
 pub type Client = ReplicationServiceClient<Channel>;
@@ -25,7 +25,7 @@ const HELLO: Duration = Duration::from_secs(1);
 pub struct Network {
     pub log: Log,
     pub shard: u32,
-    pub links: Links,
+    pub connections: ConnectionPool,
     /// What each node has confirmed, to a leader of which term.
     pub confirmed: Arc<Mutex<HashMap<NodeId, (u64, pb::LogId)>>>,
     pub timing: Arc<Mutex<Timing>>,
@@ -33,14 +33,14 @@ pub struct Network {
 }
 
 impl Network {
-    pub fn new(log: Log, shard: u32, links: Links) -> Self {
+    pub fn new(log: Log, shard: u32, connections: ConnectionPool) -> Self {
         let (mut timing, identity) = (Timing::default(), log.identity());
         // The leader that it followed before a restart may still count on it.
         if let Some(vote) = identity.vote {
             timing.promise(vote.node, identity.slack_millis);
         }
         let (timing, (confirmed, versions)) = (Arc::new(Mutex::new(timing)), Default::default());
-        Self { log, shard, links, confirmed, timing, versions }
+        Self { log, shard, connections, confirmed, timing, versions }
     }
 
     pub async fn hello(&self, address: &str) -> Result<pb::HelloResponse, Status> {
@@ -76,16 +76,16 @@ impl Network {
     where
         F: Future<Output = Result<tonic::Response<T>, Status>>,
     {
-        let (sent, patience) = (Instant::now(), patience + self.links.slack(address));
+        let (sent, patience) = (Instant::now(), patience + self.connections.slack(address));
         let answer = tokio::time::timeout(patience, call(self.to(address, Traffic::Control)?));
         let answer = answer.await.map_err(|_| Status::unavailable("it does not answer"))?;
-        let answer = answer.map_err(|status| self.links.failed(address, status))?;
-        self.links.answered(address, sent);
+        let answer = answer.map_err(|status| self.connections.failed(address, status))?;
+        self.connections.answered(address, sent);
         Ok(answer.into_inner())
     }
 
     pub fn to(&self, address: &str, traffic: Traffic) -> Result<Client, Status> {
-        self.links.to(address, traffic).map(Client::new)
+        self.connections.to(address, traffic).map(Client::new)
     }
 
     fn peer(&self, id: NodeId, address: &str, traffic: Traffic) -> Peer {

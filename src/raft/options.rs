@@ -6,14 +6,14 @@ use keylane_core::{limits, shard};
 use tokio::sync::mpsc;
 
 use super::{
-    commons::Commons,
-    links::{Dialer, Links, endpoint},
-    mover::Pooled,
+    budget::Budget,
+    connection_pool::{ConnectionPool, Dialer, endpoint},
+    reconciler::Pooled,
 };
 
 #[derive(Clone)]
 #[non_exhaustive]
-pub struct NodeOptions {
+pub struct ReplicaOptions {
     pub data: PathBuf,
     pub shard: shard::Options,
     pub storage: keylane_storage::Options,
@@ -32,14 +32,14 @@ pub struct NodeOptions {
     /// How many nodes hold each shard of the pool.
     pub replicas: usize,
     /// Which shard.
-    pub(super) number: u32,
-    pub(super) pooled: Option<Pooled>,
+    pub number: u32,
+    pub pooled: Option<Pooled>,
     /// Made from `dialer` if there are none.
-    pub(super) links: Option<Links>,
-    pub(super) commons: Commons,
+    pub connections: Option<ConnectionPool>,
+    pub(super) budget: Budget,
 }
 
-impl NodeOptions {
+impl ReplicaOptions {
     pub fn new(data: impl Into<PathBuf>) -> Self {
         Self {
             data: data.into(),
@@ -54,8 +54,8 @@ impl NodeOptions {
             replicas: 3,
             number: 0,
             pooled: None,
-            links: None,
-            commons: Commons::default(),
+            connections: None,
+            budget: Budget::default(),
         }
     }
 }

@@ -29,15 +29,15 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::{
-    links::Traffic,
+    connection_pool::Traffic,
+    convert::{
+        self, Malformed,
+        pb::{self, append_response::Outcome},
+    },
     machine::Image,
     network::{Client, Network},
     types::{NodeId, Snapshot, Types, Vote},
     versions,
-    wire::{
-        self, Malformed,
-        pb::{self, append_response::Outcome},
-    },
 };
 
 /// For a vote or a handover. The keepalive ends a call to a dead node sooner, without the reset that a deadline
@@ -59,7 +59,9 @@ pub struct Peer {
 
 impl Peer {
     fn unreachable(&self, cause: Status) -> RPCError<Types> {
-        RPCError::Unreachable(Unreachable::new(&self.network.links.failed(&self.address, cause)))
+        RPCError::Unreachable(Unreachable::new(
+            &self.network.connections.failed(&self.address, cause),
+        ))
     }
 
     fn check_not_quiet(&self) -> Result<(), Status> {
@@ -97,7 +99,11 @@ impl Peer {
         let call = async |mut client: Client| client.elect(request).await;
         let answer = self.network.ask(&self.address, CALL, call).await?;
         self.network.timing.lock().answered_without_promise();
-        Ok(VoteResponse::new(wire::vote(answer.vote)?, answer.last.map(Into::into), answer.granted))
+        Ok(VoteResponse::new(
+            convert::vote(answer.vote)?,
+            answer.last.map(Into::into),
+            answer.granted,
+        ))
     }
 
     fn append_request(&self, request: AppendEntriesRequest<Types>) -> pb::AppendRequest {
@@ -146,13 +152,13 @@ impl Peer {
         if self.network.hello(&self.address).await?.node != self.id {
             return Err(Status::unavailable("another node has its address"));
         }
-        let _turn = self.network.links.snapshot_turn().await;
+        let _turn = self.network.connections.snapshot_turn().await;
         let export = storage.blocking(|store| store.export()).await.flatten().map_err(failed)?;
         let mut export = export.ok_or_else(|| Status::internal("there is no checkpoint"))?;
         let first = pb::InstallRequest {
             recipient: self.recipient(),
             vote: Some(vote.into()),
-            last: Some(wire::raft_id(export.checkpoint().last).into()),
+            last: Some(convert::raft_id(export.checkpoint().last).into()),
             meta: export.checkpoint().meta.clone(),
             ..Default::default()
         };
@@ -170,10 +176,10 @@ impl Peer {
             }
         };
         // On a connection of its own, since it would fill a shared one for minutes.
-        let mut client = Client::new(self.network.links.dial(&self.address)?);
+        let mut client = Client::new(self.network.connections.dial(&self.address)?);
         let requests = stream::iter([first]).chain(ReceiverStream::new(requests));
         let (answer, ()) = tokio::try_join!(client.install(requests), send)?;
-        Ok(wire::vote(answer.into_inner().vote)?)
+        Ok(convert::vote(answer.into_inner().vote)?)
     }
 }
 
@@ -236,7 +242,8 @@ impl NetStreamAppend<Types> for Peer {
             if this.traffic == Traffic::Control {
                 let beats = input.then(move |request| async move {
                     this.check_not_quiet()?;
-                    let beat = this.network.links.beat(&this.address, this.append_request(request));
+                    let beat =
+                        this.network.connections.beat(&this.address, this.append_request(request));
                     let answer = tokio::time::timeout(BEAT, beat).await;
                     this.append_result(
                         answer.map_err(|_| Status::unavailable("it does not answer"))??,

@@ -21,7 +21,7 @@ use super::{
 const RETRY: Duration = Duration::from_millis(10);
 
 /// Dropping it makes the shard a follower.
-pub struct Tenure {
+pub struct Proposer {
     pub term: u64,
     group: Arc<Group>,
     /// The shard bounds what it has proposed and not seen applied.
@@ -45,7 +45,7 @@ impl Placed {
     }
 }
 
-impl Tenure {
+impl Proposer {
     pub fn begin(group: Arc<Group>, term: u64) -> Self {
         let (proposals, proposed) = mpsc::unbounded_channel();
         let placed = Arc::<Mutex<Placed>>::default();
@@ -55,7 +55,7 @@ impl Tenure {
 
     /// How far the proposals have come, when the log is on the leader's disk through `synced`.
     pub fn progress(&self, synced: Option<u64>) -> Progress {
-        let (others, everywhere) = self.group.replicas.lock().in_sync(synced);
+        let (others, everywhere) = self.group.followers.lock().in_sync(synced);
         let mut placed = self.placed.lock();
         let (on_leader, on_all) = (placed.through(synced), placed.through(everywhere));
         let newly = on_all - std::mem::replace(&mut placed.passed, on_all);
@@ -80,7 +80,7 @@ impl Tenure {
     }
 }
 
-impl Drop for Tenure {
+impl Drop for Proposer {
     fn drop(&mut self) {
         self.group.machine.follow();
     }

@@ -11,7 +11,7 @@ use std::{
 
 use futures_util::future::join_all;
 use keylane_core::{catalog::Catalog, ledger::Refusal};
-use openraft::{ChangeMembers, async_runtime::WatchReceiver};
+use openraft::ChangeMembers;
 use tokio::{
     sync::watch,
     time::{Instant, sleep},
@@ -19,7 +19,7 @@ use tokio::{
 
 use super::{
     group::{Group, is_alone, led_term},
-    steward::{PACE, change, enrol, promote, silent},
+    membership::{PACE, change, enrol, promote, silent},
     types::{HEARTBEAT, Membership, NodeId},
 };
 
@@ -32,26 +32,25 @@ const TENURE: Duration = Duration::from_secs(3);
 #[derive(Clone)]
 pub struct Pooled {
     /// Shard 0.
-    pub(super) home: Weak<Group>,
-    pub(super) map: watch::Receiver<Catalog>,
+    pub home: Weak<Group>,
+    pub map: watch::Receiver<Catalog>,
 }
 
 /// Never returns.
 pub async fn run(group: &Group, Pooled { home, mut map }: Pooled) {
     let (mut troubled, mut since) = (false, (None, Instant::now()));
     loop {
-        let mut changes = group.raft.server_metrics();
-        drop(changes.borrow_and_update());
+        let changed = group.members_changed();
         let plan = map.borrow_and_update().pool.plan.get(&group.options.number).cloned();
         let metrics = group.metrics();
         if since.0 != led_term(&metrics) {
             since = (led_term(&metrics), Instant::now());
         }
-        let home = home.upgrade().map(|home| (home.address(), home.log.identity().cluster));
+        let home = home.upgrade().map(|home| (home.address(), home.cluster_id()));
         let pause = match (plan.filter(|plan| since.0.is_some() && !plan.is_empty()), home) {
             (Some(plan), Some((own, cluster))) if !own.is_empty() => {
-                let mover = Mover { group, plan: &plan, own: &own, cluster };
-                let done = mover.step(since.1.elapsed() >= TENURE).await;
+                let reconciler = Reconciler { group, plan: &plan, own: &own, cluster };
+                let done = reconciler.step(since.1.elapsed() >= TENURE).await;
                 // Once for each spell of trouble: dozens of shards may have the same.
                 if let (Err(problem), false) =
                     (&done, std::mem::replace(&mut troubled, done.is_err()))
@@ -62,7 +61,7 @@ pub async fn run(group: &Group, Pooled { home, mut map }: Pooled) {
             }
             // A node that has been removed knows no address of its own, and must not go on leading.
             (Some(_), _) if !is_alone(&metrics) => {
-                let successor = group.replicas.lock().successor();
+                let successor = group.followers.lock().successor();
                 if let Some(successor) = successor.filter(|_| since.1.elapsed() >= TENURE) {
                     group.hand_over(successor).await;
                 }
@@ -72,21 +71,20 @@ pub async fn run(group: &Group, Pooled { home, mut map }: Pooled) {
         };
         tokio::select! {
             () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
-            Ok(()) = changes.changed() => {}
+            () = changed => {}
             Ok(()) = map.changed(), if pause != Some(PACE) => {}
-            else => return std::future::pending().await,
         }
     }
 }
 
-struct Mover<'a> {
+struct Reconciler<'a> {
     group: &'a Group,
     plan: &'a [String],
     own: &'a str,
     cluster: u64,
 }
 
-impl Mover<'_> {
+impl Reconciler<'_> {
     /// Returns whether there is nothing left to do.
     async fn step(&self, may_give_way: bool) -> Result<bool, Refusal> {
         let Self { group, plan, own, cluster } = *self;
@@ -153,7 +151,7 @@ impl Mover<'_> {
     }
 
     fn can_lead(&self, id: NodeId) -> bool {
-        let replica = self.group.replicas.lock().get(id);
+        let replica = self.group.followers.lock().get(id);
         replica.is_some_and(|it| {
             it.can_lead()
                 && it.heard.is_some_and(|at| at.elapsed() < 3 * HEARTBEAT + self.group.slack())

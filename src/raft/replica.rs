@@ -15,24 +15,22 @@ use tokio::sync::{oneshot, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
-    admin::Admin,
+    connection_pool::ConnectionPool,
     driver::Driver,
     error::Error,
     executor::{Executor, Jobs},
     group::{Group, is_alone},
-    links::Links,
-    mover,
-    options::NodeOptions,
-    service::Replication,
+    membership,
+    options::ReplicaOptions,
+    reconciler,
     status::Status,
-    steward,
 };
 
 /// Dropping it stops the node without a handover or a checkpoint.
-pub struct Node {
-    handle: super::Handle,
+pub struct Replica {
+    handle: super::ShardHandle,
     /// Weak, so that a node that has stopped holds its directory no longer.
-    pub(super) group: Weak<Group>,
+    pub group: Weak<Group>,
     status: watch::Receiver<Status>,
     stop: CancellationToken,
     abandon: CancellationToken,
@@ -41,20 +39,10 @@ pub struct Node {
     _watchdog: Option<AbortOnDropHandle<()>>,
 }
 
-/// Tells a [`Node`] how it ended.
-type End = watch::Sender<Option<Result<(), Error>>>;
-
-impl Node {
-    /// Locks the directory, recovers shard 0, and starts it on a thread of its own.
-    pub async fn open(options: NodeOptions) -> Result<Self, Error> {
-        Self::open_in(Directory::open(&options.data)?, options).await
-    }
-
-    pub(super) async fn open_in(
-        directory: Directory,
-        mut options: NodeOptions,
-    ) -> Result<Self, Error> {
-        options.links.get_or_insert_with(|| Links::new(options.dialer.clone()));
+impl Replica {
+    /// Recovers the shard from `directory`, and starts it on a thread of its own.
+    pub async fn open(directory: Directory, mut options: ReplicaOptions) -> Result<Self, Error> {
+        options.connections.get_or_insert_with(|| ConnectionPool::new(options.dialer.clone()));
         let executor = Executor::new().map_err(internal)?;
         let watchdog = executor.watchdog();
         let (opened, node) = oneshot::channel();
@@ -81,8 +69,9 @@ impl Node {
     }
 
     /// Starts the node on the caller's runtime, which must have one thread. For simulations.
-    pub async fn spawn(storage: Storage, options: NodeOptions) -> Result<Self, Error> {
-        let (end, ended): (End, _) = watch::channel(None);
+    #[cfg(any(test, feature = "simulation"))]
+    pub async fn spawn(storage: Storage, options: ReplicaOptions) -> Result<Self, Error> {
+        let (end, ended) = watch::channel(None);
         let (node, life) = Self::start(storage, None, options, Jobs::default(), ended).await?;
         tokio::spawn(async move { _ = end.send(Some(life.await)) });
         Ok(node)
@@ -91,12 +80,12 @@ impl Node {
     async fn start(
         storage: Storage,
         directory: Option<Directory>,
-        options: NodeOptions,
+        options: ReplicaOptions,
         jobs: Jobs,
         ended: watch::Receiver<Option<Result<(), Error>>>,
     ) -> Result<(Self, impl Future<Output = Result<(), Error>>), Error> {
         let group = Group::start(storage, options, jobs).await?;
-        let (handle, requests) = super::Handle::channel();
+        let (handle, requests) = super::ShardHandle::channel();
         let (publish, status) = watch::channel(Status::default());
         let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
         let driver = Driver::new(group.clone(), requests, publish, directory);
@@ -110,7 +99,7 @@ impl Node {
         ))
     }
 
-    pub fn handle(&self) -> super::Handle {
+    pub fn handle(&self) -> super::ShardHandle {
         self.handle.clone()
     }
 
@@ -123,18 +112,8 @@ impl Node {
         self.group.upgrade().is_none_or(|group| is_alone(&group.metrics()))
     }
 
-    /// What the other nodes call.
-    pub fn replication(&self) -> Replication {
-        Replication { home: self.group.clone(), shards: Weak::new() }
-    }
-
-    /// What operators call.
-    pub fn admin(&self) -> Admin {
-        Admin { group: self.group.clone(), shards: Weak::new(), status: self.status() }
-    }
-
     /// Returns once it can answer, or has ended without ever doing so.
-    pub(super) fn ready(&self) -> impl Future<Output = Result<(), Error>> + use<> {
+    pub fn ready(&self) -> impl Future<Output = Result<(), Error>> + use<> {
         let (mut status, ended) = (self.status(), self.ended());
         async move {
             let served = status.wait_for(|status| status.ready).await.is_ok();
@@ -156,7 +135,7 @@ impl Node {
         self.ended()
     }
 
-    pub(super) fn ended(&self) -> impl Future<Output = Result<(), Error>> + use<> {
+    pub fn ended(&self) -> impl Future<Output = Result<(), Error>> + use<> {
         let mut ended = self.ended.clone();
         async move {
             let result = ended.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
@@ -165,7 +144,7 @@ impl Node {
     }
 }
 
-impl Drop for Node {
+impl Drop for Replica {
     fn drop(&mut self) {
         self.abandon.cancel();
         if let Some(thread) = self.thread.take() {
@@ -182,15 +161,15 @@ fn internal(cause: impl ToString) -> Error {
 fn host(
     executor: Executor,
     directory: Directory,
-    options: NodeOptions,
+    options: ReplicaOptions,
     ended: watch::Receiver<Option<Result<(), Error>>>,
-    opened: &mut Option<oneshot::Sender<Result<Node, Error>>>,
+    opened: &mut Option<oneshot::Sender<Result<Replica, Error>>>,
 ) -> Result<(), Error> {
     let storage = Storage::open(directory.shard(options.number)?, options.storage.clone())?;
     let jobs = executor.jobs();
     let result = executor.block_on(async {
         let (node, life) =
-            Node::start(storage.clone(), Some(directory), options, jobs, ended).await?;
+            Replica::start(storage.clone(), Some(directory), options, jobs, ended).await?;
         opened.take().map(|opened| opened.send(Ok(node)));
         life.await
     });
@@ -205,8 +184,8 @@ async fn live(group: Arc<Group>, driver: Driver, stop: CancellationToken) -> Res
         ended = &mut driver => Some(ended.map_or_else(|_| internal("the shard panicked"), |Err(error)| error)),
         () = async {
             match group.options.pooled.clone() {
-                Some(pooled) => stop.run_until_cancelled(mover::run(&group, pooled)).await,
-                None => stop.run_until_cancelled(steward::run(&group)).await,
+                Some(pooled) => stop.run_until_cancelled(reconciler::run(&group, pooled)).await,
+                None => stop.run_until_cancelled(membership::run(&group)).await,
             };
             give_way(&group).await;
         } => None,
@@ -219,7 +198,7 @@ async fn live(group: Arc<Group>, driver: Driver, stop: CancellationToken) -> Res
 }
 
 async fn give_way(group: &Group) {
-    let successor = group.replicas.lock().successor();
+    let successor = group.followers.lock().successor();
     match successor {
         Some(successor) => _ = group.hand_over(successor).await,
         None => _ = group.resign().await,

@@ -1,7 +1,7 @@
 //! Answers other nodes. Whether a caller may speak as one is for the server to decide.
 
 use std::sync::{
-    Arc, Weak,
+    Arc,
     atomic::{AtomicU64, Ordering},
 };
 
@@ -18,13 +18,7 @@ use tokio::time::Instant;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::{
-    error::Error,
-    group::Group,
-    host::Shards,
-    machine::Image,
-    origin, pulse,
-    types::{Entry, LogId, MANDATE, Snapshot, Types},
-    wire::{
+    convert::{
         self, Malformed,
         pb::{
             self,
@@ -32,38 +26,54 @@ use super::{
             replication_service_server::{ReplicationService, ReplicationServiceServer},
         },
     },
+    error::Error,
+    group::Group,
+    heartbeat, identity,
+    machine::Image,
+    pool,
+    types::{Entry, LEADER_LEASE, LogId, Snapshot, Types},
 };
-use crate::server::grpc::refused;
+
+/// The groups of one node, as the other nodes need them.
+#[tonic::async_trait]
+pub trait Groups: Send + Sync {
+    /// This node's replica of a shard.
+    fn group(&self, shard: u32) -> Option<Arc<Group>>;
+
+    /// As [`Self::group`], but creates an empty replica if there is none.
+    async fn admit(self: Arc<Self>, shard: u32) -> Result<Arc<Group>, Error>;
+
+    /// The replicas of the pool that this node runs, with a report from each that leads.
+    fn survey(&self) -> pb::SurveyResponse;
+}
+
+pub type ReplicationServer = ReplicationServiceServer<Replication>;
+
+pub fn replication_server(groups: Arc<dyn Groups>) -> ReplicationServer {
+    ReplicationServer::new(Replication(groups)).max_decoding_message_size(limits::REPLICATION_BYTES)
+}
 
 #[derive(Clone)]
-pub struct Replication {
-    pub(super) home: Weak<Group>,
-    pub(super) shards: Weak<Shards>,
-}
+pub struct Replication(Arc<dyn Groups>);
 
 pub fn stopped<E>(_: E) -> Status {
     Status::unavailable("this node is stopping")
 }
 
 impl Replication {
-    pub fn into_server(self) -> ReplicationServiceServer<Self> {
-        ReplicationServiceServer::new(self).max_decoding_message_size(limits::REPLICATION_BYTES)
-    }
-
     fn group(&self, shard: u32) -> Result<Arc<Group>, Status> {
-        if shard == 0 {
-            return self.home.upgrade().ok_or_else(|| stopped(()));
-        }
-        let group = self.shards.upgrade().and_then(|shards| shards.group(shard));
-        group.ok_or_else(|| Status::unavailable("this node has no replica of the shard"))
+        self.0.group(shard).ok_or_else(|| match shard {
+            0 => stopped(()),
+            _ => Status::unavailable("this node has no replica of the shard"),
+        })
     }
 
-    /// For a caller from this node's cluster.
-    fn shards(&self, cluster: u64) -> Result<Arc<Shards>, Status> {
-        if cluster == 0 || cluster != self.group(0)?.log.identity().cluster {
+    /// Refuses a caller from another cluster.
+    fn groups(&self, cluster: u64) -> Result<Arc<dyn Groups>, Status> {
+        if cluster == 0 || cluster != self.group(0)?.cluster_id() {
             return Err(Status::failed_precondition("this node belongs to another cluster"));
         }
-        self.shards.upgrade().ok_or_else(|| stopped(()))
+        Ok(self.0.clone())
     }
 
     /// Refuses what is meant for another. A new node belongs to the first cluster that names it.
@@ -76,14 +86,14 @@ impl Replication {
         if to.node != group.id {
             return Err(Status::failed_precondition("another node has this address now"));
         }
-        if group.log.identity().cluster == 0 {
+        if group.cluster_id() == 0 {
             let join = |identity: &mut pb::Identity| {
                 identity.cluster =
                     if identity.cluster == 0 { to.cluster } else { identity.cluster };
             };
             group.log.amend(join).await.map_err(stopped)?;
         }
-        if to.cluster == 0 || to.cluster != group.log.identity().cluster {
+        if to.cluster == 0 || to.cluster != group.cluster_id() {
             return Err(Status::failed_precondition("this node belongs to another cluster"));
         }
         Ok(group)
@@ -106,7 +116,7 @@ impl Replication {
         shard: u32,
     ) -> Result<AppendEntriesRequest<Types>, Status> {
         let group = self.admit(request.recipient.filter(|to| to.shard == shard)).await?;
-        let vote = wire::vote(request.vote)?;
+        let vote = convert::vote(request.vote)?;
         let entries: Vec<Entry> =
             request.entries.into_iter().map(Entry::try_from).collect::<Result<_, _>>()?;
         let first = request.previous.map_or(0, |previous| previous.index.saturating_add(1));
@@ -161,7 +171,7 @@ async fn promise(group: &Group, leader: pb::Vote, slack_millis: u32) -> Result<(
 
 /// The node has lost entries that it had confirmed, so it must not vote again under its id.
 async fn disown(group: &Group) -> Status {
-    let renamed = group.log.amend(|identity| identity.node = origin::new_id()).await;
+    let renamed = group.log.amend(|identity| identity.node = identity::new_id()).await;
     group.alarm.raise(renamed.err().unwrap_or(Error::Refused(
         "the data directory lacks entries that this node had confirmed, as an old copy would: start \
          the server again, and it rejoins the cluster as a new member"
@@ -183,11 +193,11 @@ impl ReplicationService for Replication {
         let group = match invited_by {
             0 => self.group(shard)?,
             cluster => {
-                let admitted = self.shards(cluster)?.admit(shard).await;
+                let admitted = self.groups(cluster)?.admit(shard).await;
                 admitted.map_err(|error| Status::unavailable(error.to_string()))?
             }
         };
-        let (cluster, seeds) = (group.log.identity().cluster, group.options.seeds.clone());
+        let (cluster, seeds) = (group.cluster_id(), group.options.seeds.clone());
         Ok(Response::new(pb::HelloResponse { node: group.id, cluster, seeds, version: VERSION }))
     }
 
@@ -233,12 +243,14 @@ impl ReplicationService for Replication {
             async move {
                 let pb::BeatRequest { number, append } = request?;
                 // A group that is stuck must not take up the places of the others.
-                let answer =
-                    tokio::time::timeout(MANDATE, this.answer_beat(append.unwrap_or_default()));
+                let answer = tokio::time::timeout(
+                    LEADER_LEASE,
+                    this.answer_beat(append.unwrap_or_default()),
+                );
                 Ok(pb::BeatResponse { number, append: answer.await.ok().flatten() })
             }
         });
-        Ok(Response::new(answers.buffer_unordered(pulse::BEATS).boxed()))
+        Ok(Response::new(answers.buffer_unordered(heartbeat::BEATS).boxed()))
     }
 
     async fn elect(
@@ -247,7 +259,7 @@ impl ReplicationService for Replication {
     ) -> Result<Response<pb::ElectResponse>, Status> {
         let request = request.into_inner();
         let group = self.admit(request.recipient).await?;
-        let vote = wire::vote(request.vote)?;
+        let vote = convert::vote(request.vote)?;
         // A successor stands in the term after its predecessor's, and a term has one leader.
         let predecessor = group.log.identity().vote.filter(|mine| {
             request.handed_over && mine.term.checked_add(1) == Some(vote.leader_id.term)
@@ -288,10 +300,12 @@ impl ReplicationService for Replication {
         let mut requests = requests.into_inner();
         let first = requests.message().await?.ok_or(Malformed("a snapshot"))?;
         let group = self.admit(first.recipient).await?;
-        let vote = wire::vote(first.vote)?;
+        let vote = convert::vote(first.vote)?;
         let last = LogId::from(first.last.ok_or(Malformed("a snapshot"))?);
-        let meta =
-            wire::snapshot_meta(Checkpoint { last: wire::stored_id(last), meta: first.meta })?;
+        let meta = convert::snapshot_meta(Checkpoint {
+            last: convert::stored_id(last),
+            meta: first.meta,
+        })?;
         let failed = |error| {
             tracing::warn!("cannot receive a snapshot: {error}");
             Status::aborted("the snapshot cannot be stored")
@@ -319,7 +333,7 @@ impl ReplicationService for Replication {
         let pb::HandOverRequest { recipient, vote, successor, last } = request.into_inner();
         let group = self.admit(recipient).await?;
         let request =
-            TransferLeaderRequest::new(wire::vote(vote)?, successor, last.map(Into::into));
+            TransferLeaderRequest::new(convert::vote(vote)?, successor, last.map(Into::into));
         match group.raft.handle_transfer_leader(request).await.map_err(stopped)? {
             Ok(()) => Ok(Response::new(pb::HandOverResponse {})),
             Err(cause) => Err(Status::failed_precondition(cause.to_string())),
@@ -334,7 +348,8 @@ impl ReplicationService for Replication {
         if nodes.len() > limits::MEMBERS {
             return Err(Malformed("a shard's nodes").into());
         }
-        self.shards(cluster)?.found(shard, &nodes).await.map_err(refused)?;
+        let founded = pool::found(self.groups(cluster)?, shard, &nodes).await;
+        founded.map_err(crate::wire::Error::from)?;
         Ok(Response::new(pb::FoundResponse {}))
     }
 
@@ -342,6 +357,6 @@ impl ReplicationService for Replication {
         &self,
         request: Request<pb::SurveyRequest>,
     ) -> Result<Response<pb::SurveyResponse>, Status> {
-        Ok(Response::new(self.shards(request.get_ref().cluster)?.own_survey()))
+        Ok(Response::new(self.groups(request.get_ref().cluster)?.survey()))
     }
 }

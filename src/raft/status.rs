@@ -37,7 +37,7 @@ impl Default for Leader {
 }
 
 impl Status {
-    /// `elected` is whether the node has a tenure, and `serving` whether that takes requests.
+    /// `elected` is whether the node has a proposer, and `serving` whether that takes requests.
     pub(super) fn of(group: &Group, metrics: &Metrics, serving: bool, elected: bool) -> Self {
         let members = &metrics.membership_config;
         let heard = group.heard.lock().is_some_and(|at| at.elapsed() < SILENCE);
@@ -59,7 +59,7 @@ impl Status {
             leader,
             term: metrics.current_term,
             members: members.nodes().count(),
-            in_sync: if serving { 1 + group.replicas.lock().in_sync(None).0 } else { 0 },
+            in_sync: if serving { 1 + group.followers.lock().in_sync(None).0 } else { 0 },
         }
     }
 

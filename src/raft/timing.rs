@@ -2,14 +2,14 @@
 //!
 //! openraft's timeouts are fixed, and suit nodes that are close. For distant ones, a leader derives a *slack* from
 //! the round trips that it measures, and sends it with every append. A follower that takes the append promises to
-//! help elect nobody else for [`LOYALTY`] and that slack. The leader adds the slack to its [`MANDATE`] only for answers
+//! help elect nobody else for [`LOYALTY`] and that slack. The leader adds the slack to its [`LEADER_LEASE`] only for answers
 //! that came with the promise, so the mandate is safe whatever the other nodes have measured.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::types::{LEAST_PATIENCE, LOYALTY, MANDATE, NodeId};
+use super::types::{LEADER_LEASE, LEAST_PATIENCE, LOYALTY, NodeId};
 
 /// The fixed timeouts have room for a round trip of this length.
 const CLOSE: Duration = Duration::from_millis(100);
@@ -99,10 +99,10 @@ impl Timing {
     /// `answered`. The leader is one of that majority, so it makes the same promise.
     pub fn mandate(&mut self, leader: NodeId, answered: Instant) -> Instant {
         if self.slack.is_zero() || answered <= self.promised_since {
-            return answered + MANDATE;
+            return answered + LEADER_LEASE;
         }
         self.stay_loyal(leader, answered + LOYALTY + self.slack);
-        answered + MANDATE + self.slack
+        answered + LEADER_LEASE + self.slack
     }
 
     /// To be called before Raft answers the leader.

@@ -55,7 +55,7 @@ pub const LOYALTY: Duration = Duration::from_millis(1000);
 pub const LEAST_PATIENCE: Duration = Duration::from_millis(700);
 /// How long after a majority's last answer no other node can have been elected. It is below
 /// [`LEAST_PATIENCE`] because a follower of version 1 forgets its loyalty when it restarts.
-pub const MANDATE: Duration = Duration::from_millis(650);
+pub const LEADER_LEASE: Duration = Duration::from_millis(650);
 /// A node that has not heard from its leader, or a leader from a majority, says so to its clients.
 pub const SILENCE: Duration = Duration::from_millis(2000);
 

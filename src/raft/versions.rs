@@ -9,7 +9,7 @@ use keylane_core::ledger::{Refusal, Setting, VERSION};
 use tokio::time::Instant;
 
 use super::{
-    host::Shards,
+    group::Group,
     types::{Membership, NodeId},
 };
 
@@ -54,17 +54,16 @@ impl Versions {
     }
 }
 
-impl Shards {
+impl Group {
     /// Refuses settings that the cluster's version lacks, on shard 0's leader. Each shard does so too, but one that
     /// an older node leads would only call them invalid.
     pub fn check_version(&self, settings: &[(String, String)]) -> Result<(), Refusal> {
-        let Some(home) = self.home.upgrade() else { return Ok(()) };
-        let (settings, version) = (Setting::parse_all(settings)?, home.machine.version());
+        let (settings, version) = (Setting::parse_all(settings)?, self.machine.version());
         let Some(setting) = settings.iter().find(|it| it.version() > version) else {
             return Ok(());
         };
-        let members = home.metrics().membership_config;
-        let (_, outdated) = home.network.versions.lock().lowest(home.id, members.membership());
+        let members = self.metrics().membership_config;
+        let (_, outdated) = self.network.versions.lock().lowest(self.id, members.membership());
         if outdated.is_empty() {
             // The version is about to rise.
             return Ok(());

@@ -4,10 +4,10 @@ use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
 
 use keylane_core::{limits, reply_budget::ReplyBudget};
 
-use super::{Error, machine};
+use super::{Error, memory};
 use crate::{
-    cluster::{self, NodeOptions},
     history,
+    raft::{self, ReplicaOptions},
 };
 
 /// The settings of a [`Server`](super::Server).
@@ -97,9 +97,9 @@ pub enum Http {
 impl Config {
     /// The default settings, with this data directory.
     pub fn new(data: impl Into<PathBuf>) -> Self {
-        let NodeOptions { shard, replica_lag_max, min_in_sync, log_kept, replicas, .. } =
-            NodeOptions::new("");
-        let share = |divisor: u64| machine::MEMORY.map(|memory| (memory / divisor) >> 20 << 20);
+        let ReplicaOptions { shard, replica_lag_max, min_in_sync, log_kept, replicas, .. } =
+            ReplicaOptions::new("");
+        let share = |divisor: u64| memory::MEMORY.map(|memory| (memory / divisor) >> 20 << 20);
         Self {
             data: data.into(),
             listen: "127.0.0.1:7420".into(),
@@ -149,8 +149,9 @@ impl Config {
         if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&self.keepalive) {
             return Err(Error::Config("--keepalive must be from 100ms to 1h".into()));
         }
-        let is_name =
-            |name: &&String| !name.contains('*') && super::web::host_of(name.as_bytes()).is_some();
+        let is_name = |name: &&String| {
+            !name.contains('*') && super::hosts::host_of(name.as_bytes()).is_some()
+        };
         if let Some(name) = self.http_hosts.iter().find(|name| !is_name(name)) {
             return Err(Error::Config(format!(
                 "--http-hosts takes whole host names, such as queue.example.com, and not {name:?}"
@@ -161,7 +162,7 @@ impl Config {
 
     fn check_cluster(&self) -> Result<(), String> {
         for (at, address) in self.cluster.iter().enumerate() {
-            cluster::endpoint(address, None).map_err(|cause| format!("--cluster: {cause}"))?;
+            raft::endpoint(address, None).map_err(|cause| format!("--cluster: {cause}"))?;
             if self.cluster[..at].contains(address) {
                 return Err(format!("--cluster names {address} twice"));
             }
@@ -219,8 +220,8 @@ impl Config {
         })
     }
 
-    pub(super) fn node_options(&self) -> NodeOptions {
-        let mut options = NodeOptions::new(&self.data);
+    pub(super) fn node_options(&self) -> ReplicaOptions {
+        let mut options = ReplicaOptions::new(&self.data);
         options.shard.cache_bytes = self.cache_size;
         options.shard.memory_budget = self.memory_budget;
         options.shard.replies = ReplyBudget::within(self.memory_budget);

@@ -21,7 +21,7 @@ use super::{
     slots::{Activity, Slot},
     tokens::Token,
 };
-use crate::cluster::Links;
+use crate::{broker, raft::ConnectionPool};
 
 /// The length of the bytes that an HTTP/2 client opens with. After them, keepalive takes over.
 const HTTP2_PREFACE: usize = 24;
@@ -33,7 +33,7 @@ pub(crate) struct Peer {
     pub certified: bool,
     /// It showed a certificate that the cluster's authority signed.
     pub is_node: bool,
-    upstream: OnceLock<Links>,
+    upstream: OnceLock<ConnectionPool>,
     /// The tokens that have been used on the connection.
     tokens: Mutex<Vec<Arc<Token>>>,
 }
@@ -49,12 +49,6 @@ impl Peer {
         }
     }
 
-    /// A client's connection has its own to other nodes, so that limits and flow control hold it back just as
-    /// if it were connected there, and hold back nobody else.
-    pub fn upstream(&self, links: &Links) -> &Links {
-        self.upstream.get_or_init(|| links.apart())
-    }
-
     /// A stream is checked only when it opens, so it must not outlast its token's rights.
     pub fn close_when_revoked(&self, token: &Arc<Token>) {
         let mut tokens = self.tokens.lock();
@@ -66,6 +60,16 @@ impl Peer {
                 closed.cancel();
             });
         }
+    }
+}
+
+impl broker::Connection for Peer {
+    fn upstream(&self, shared: &ConnectionPool) -> ConnectionPool {
+        self.upstream.get_or_init(|| shared.apart()).clone()
+    }
+
+    fn unread_responses(&self) -> usize {
+        self.activity.unwritten.lock().len()
     }
 }
 

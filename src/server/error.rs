@@ -34,8 +34,8 @@ impl Error {
     }
 }
 
-impl From<crate::cluster::Error> for Error {
-    fn from(error: crate::cluster::Error) -> Self {
+impl From<crate::raft::Error> for Error {
+    fn from(error: crate::raft::Error) -> Self {
         Self::Data(error.to_string())
     }
 }

@@ -9,14 +9,14 @@ use keylane_core::{limits, shard::Note};
 use tokio::sync::{mpsc, watch};
 
 use super::{
-    Parts,
-    pace::Pace,
+    Shared,
+    rate_limit::RateLimit,
     warnings::{SUMMARY, Warnings},
 };
 use crate::{
-    cluster,
     history::{self, Entry, History, Minute, Record, What},
     proto::{Queue, QueueCounters},
+    raft,
 };
 
 const GATHER: Duration = Duration::from_millis(20);
@@ -25,7 +25,7 @@ const GATHER: Duration = Duration::from_millis(20);
 pub(super) async fn notes(
     mut notes: mpsc::Receiver<Note>,
     history: Option<History>,
-    status: watch::Receiver<cluster::Status>,
+    status: watch::Receiver<raft::Status>,
 ) {
     let (mut paces, mut warnings) = (HashMap::new(), Warnings::default());
     let mut summary_due = None;
@@ -54,7 +54,7 @@ pub(super) async fn notes(
             continue;
         }
         let now = Instant::now();
-        let pace = paces.entry(kind).or_insert_with(|| Pace::new(now));
+        let pace = paces.entry(kind).or_insert_with(|| RateLimit::new(now));
         // The last of the disk is kept for acks.
         if status.borrow().disk_full
             || pace.take(now, limits::HISTORY_RATE, limits::HISTORY_BURST).is_err()
@@ -77,17 +77,17 @@ async fn next(notes: &mut mpsc::Receiver<Note>) -> Option<Note> {
     Some(note)
 }
 
-pub(super) async fn minutes(parts: Parts, history: History) {
+pub(super) async fn minutes(shared: Shared, history: History) {
     let length = Duration::from_secs(60).as_micros() as u64;
     let mut minutes = Minutes::default();
     loop {
         let end = (history::now() / length + 1) * length;
         tokio::time::sleep(Duration::from_micros(end.saturating_sub(history::now()))).await;
         // A server that does not lead has no figures, and counts from 0 when it next does.
-        let queues = if parts.leads() { parts.queues(None).await } else { Ok(Vec::new()) };
+        let queues = if shared.leads() { shared.broker.all_queues().await } else { Ok(Vec::new()) };
         let queues = queues.unwrap_or_default();
         for (queue, minute) in minutes.close(queues) {
-            let disk_full = parts.status.borrow().disk_full;
+            let disk_full = shared.status.borrow().disk_full;
             match disk_full {
                 true => history.count_dropped(1),
                 false => history.add(Record { at: end, queue, what: What::Minute(minute) }),

@@ -8,12 +8,13 @@ use std::{net::IpAddr, sync::Arc};
 use http::{HeaderMap, header, uri::Authority};
 use tonic::Status;
 
-use crate::server::{Config, Http, tls::Tls, watched::Watched};
+use super::{Config, Http, tls::Tls, watched::Watched};
+use crate::wire;
 
 /// Domains in which nobody can register a name on the Internet. The last two are Kubernetes's.
 const PRIVATE_DOMAINS: [&str; 4] = [".localhost", ".internal", ".svc", ".cluster.local"];
 
-pub(in crate::server) struct Hosts {
+pub(super) struct Hosts {
     /// In lower case.
     given: Vec<String>,
     tls: Option<Arc<Watched<Tls>>>,
@@ -27,7 +28,7 @@ impl Hosts {
         Self { given: given.collect(), tls }
     }
 
-    pub fn check(&self, headers: &HeaderMap) -> Result<(), Status> {
+    pub fn check(&self, headers: &HeaderMap) -> wire::Result<()> {
         // Every browser sends it.
         let Some(host) = headers.get(header::HOST) else { return Ok(()) };
         if host_of(host.as_bytes()).is_some_and(|host| self.knows(&host)) {
@@ -36,7 +37,8 @@ impl Hosts {
         Err(Status::permission_denied(
             "a server without tokens does not answer to this name: use `localhost` or an IP \
              address, or add the name to the server's --http-hosts",
-        ))
+        )
+        .into())
     }
 
     fn knows(&self, host: &str) -> bool {
@@ -49,7 +51,7 @@ impl Hosts {
 }
 
 /// The host of `HOST` or `HOST:PORT`, in lower case.
-pub(in crate::server) fn host_of(authority: &[u8]) -> Option<String> {
+pub(super) fn host_of(authority: &[u8]) -> Option<String> {
     let authority = Authority::try_from(authority).ok()?;
     Some(authority.host().trim_matches(['[', ']']).to_ascii_lowercase())
 }

@@ -22,7 +22,10 @@ use tonic::Code;
 use tracing::{Instrument, field};
 
 use super::slots::Slots;
-use crate::proto::{self, Queue, QueueCounters};
+use crate::{
+    proto::{self, Queue, QueueCounters},
+    wire::field::seconds,
+};
 
 const BUCKETS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1., 2.5, 10.];
 
@@ -63,16 +66,12 @@ const COUNTERS: &[Figure<QueueCounters, u64>] = &[
     ("keylane_sweep_wakes_total", "Lanes found standing without cause. Any is a bug.", |c| c.sweep_wakes),
 ];
 
-pub(super) fn seconds(duration: Option<prost_types::Duration>) -> f64 {
-    duration.map_or(0., |duration| duration.seconds as f64 + f64::from(duration.nanos) / 1e9)
-}
-
 /// How the server itself stands.
 pub(super) struct Vitals {
     pub ready: bool,
-    pub node: crate::cluster::Status,
+    pub node: crate::raft::Status,
     /// The replicas of the pool's shards that it holds.
-    pub pool: Vec<crate::cluster::Status>,
+    pub pool: Vec<crate::raft::Status>,
     pub slots: Arc<Slots>,
     pub replies: ReplyBudget,
     pub history_dropped: u64,
@@ -133,7 +132,7 @@ impl Metrics {
 }
 
 fn record_vitals(vitals: &Vitals) {
-    let led = || vitals.pool.iter().filter(|it| it.leader == crate::cluster::Leader::Here);
+    let led = || vitals.pool.iter().filter(|it| it.leader == crate::raft::Leader::Here);
     let disk_full = vitals.pool.iter().chain([&vitals.node]).any(|it| it.disk_full);
     let gauges = [
         ("keylane_ready", "1 while the server can serve a new client.", vitals.ready.into()),
@@ -141,7 +140,7 @@ fn record_vitals(vitals: &Vitals) {
         (
             "keylane_leader",
             "1 while this node leads.",
-            (vitals.node.leader == crate::cluster::Leader::Here).into(),
+            (vitals.node.leader == crate::raft::Leader::Here).into(),
         ),
         ("keylane_term", "Rises with each election.", vitals.node.term as usize),
         ("keylane_members", "The cluster's voters and learners.", vitals.node.members),

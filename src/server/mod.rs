@@ -11,41 +11,26 @@
 //!
 //! For tests there is [`TestServer`].
 
-mod access;
-mod admission;
-#[doc(hidden)]
-pub mod chronicle;
 mod config;
 mod connection;
 mod error;
-mod forward;
-#[doc(hidden)]
-pub mod gateway;
-#[doc(hidden)]
-pub mod grpc;
-mod history_service;
+mod grpc_port;
+mod history_recorder;
+mod hosts;
+mod http_port;
+mod layers;
 mod listener;
-#[doc(hidden)]
-pub mod machine;
-mod meter;
-mod method;
-pub(crate) mod metrics;
-mod operator;
-mod pace;
-mod parts;
-mod replies;
-mod routes;
-mod shape;
+mod memory;
+mod metrics;
+mod rate_limit;
+mod shared;
 mod slots;
 mod test_server;
 mod tls;
 mod tokens;
 mod trace;
-mod upload;
 mod warnings;
 mod watched;
-#[doc(hidden)]
-pub mod web;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -56,27 +41,26 @@ use tokio_util::{
     task::TaskTracker,
 };
 
-use self::{
-    access::Access,
-    admission::Admission,
-    gateway::Gateway,
-    history_service::Historian,
-    listener::{Listener, Port},
-    metrics::Metrics,
-    parts::Parts,
-    replies::Replies,
-    slots::Slots,
-    tls::Tls,
-};
 pub use self::{
     config::{Config, Http},
     error::Error,
     metrics::CALL_SPANS,
     test_server::TestServer,
-    tokens::{Grant, create_token},
+    tokens::create_token,
 };
+use self::{
+    hosts::Hosts,
+    layers::{access::Access, admission::Admission, replies::Replies},
+    listener::{Listener, Port},
+    metrics::Metrics,
+    shared::Shared,
+    slots::Slots,
+    tls::Tls,
+};
+pub use crate::broker::Grant;
 use crate::{
-    cluster::Host,
+    broker::{self, Broker},
+    cluster::Node,
     history::{self, History},
 };
 
@@ -88,11 +72,11 @@ const SWEEP: Duration = Duration::from_secs(5);
 pub struct Server {
     address: SocketAddr,
     http_address: Option<SocketAddr>,
-    host: Host,
+    node: Node,
     /// Cuts the connections and ends the tasks.
     stopped: DropGuard,
     tasks: TaskTracker,
-    parts: Parts,
+    shared: Shared,
     history: Option<history::Thread>,
 }
 
@@ -120,7 +104,7 @@ impl Server {
         if let Some(tls) = tls.clone().filter(|_| config.tls_cluster_ca.is_some()) {
             options.dialer = Arc::new(move |address| tls.get().dial(address));
         }
-        let host = Host::open(options).await?;
+        let node = Node::open(options).await?;
         // Only now is the directory this server's own.
         let (history, history_thread) = (config.history_options().map(History::start).transpose())
             .map_err(|cause| Error::Data(format!("cannot start the history's thread: {cause}")))?
@@ -128,20 +112,18 @@ impl Server {
 
         let stopped = CancellationToken::new();
         let slots = listener::affordable(config.max_connections);
-        let replies = Arc::new(Replies::new(reply_budget, slots.clone()));
-        let (stopping, historian) = (stopped.child_token(), Historian(history.clone()));
-        let parts = Parts {
-            gateway: Gateway::new(
-                host.shards(),
-                &config,
-                historian,
-                replies.clone(),
-                stopping.clone(),
-            ),
-            shards: host.shards(),
-            status: host.home().status(),
-            replication: host.replication(),
-            members: host.admin(),
+        let replies = Arc::new(Replies::new(reply_budget.clone(), slots.clone()));
+        let stopping = stopped.child_token();
+        let options = broker::Options {
+            shard_pool: config.shard_pool,
+            create_on_push: config.create_on_push,
+            history: history.clone(),
+            reply_budget,
+            stopping: stopping.clone(),
+        };
+        let shared = Shared {
+            broker: Broker::new(node.shards(), options),
+            status: node.home().status(),
             history,
             access,
             admission: Arc::new(Admission::new(&config)),
@@ -155,16 +137,16 @@ impl Server {
         let tasks = TaskTracker::new();
         let port =
             |socket, port, slots| Listener::new(socket, port, tls.clone(), slots, stopped.clone());
-        let hosts = config.tokens.is_none().then(|| web::Hosts::new(&config, tls.clone()));
-        tasks.spawn(routes::serve(
+        let hosts = config.tokens.is_none().then(|| Hosts::new(&config, tls.clone()));
+        tasks.spawn(grpc_port::serve(
             config,
-            parts.clone(),
-            port(listener, Port::Grpc, parts.slots.clone()),
+            shared.clone(),
+            port(listener, Port::Grpc, shared.slots.clone()),
         ));
         if let Some(http) = http {
             let slots = Slots::new(limits::HTTP_CONNECTIONS, 0);
-            tasks.spawn(web::serve(
-                parts.clone(),
+            tasks.spawn(http_port::serve(
+                shared.clone(),
                 port(http, Port::Http, slots.clone()),
                 slots,
                 hosts,
@@ -175,27 +157,27 @@ impl Server {
             http_address,
             stopped: stopped.drop_guard(),
             tasks,
-            parts,
+            shared,
             history: history_thread,
-            host,
+            node,
         };
-        server.keep_running(sweep(server.parts.clone()));
-        server.keep_running(server.parts.gateway.clone().tidy());
+        server.keep_running(sweep(server.shared.clone()));
+        server.keep_running(server.shared.broker.clone().clean_up());
         if let Some(tls) = tls {
             server.keep_running(tls.follow());
         }
-        if let Some(tokens) = server.parts.access.tokens.clone() {
+        if let Some(tokens) = server.shared.access.tokens.clone() {
             server.keep_running(tokens.follow());
         }
-        server.keep_running(server.parts.replies.clone().disconnect_stalled());
-        let (history, status) = (server.parts.history.clone(), server.parts.status.clone());
-        server.keep_running(chronicle::notes(notes, history, status));
-        if let Some(history) = &server.parts.history {
-            server.keep_running(chronicle::minutes(server.parts.clone(), history.clone()));
+        server.keep_running(server.shared.replies.clone().disconnect_stalled());
+        let (history, status) = (server.shared.history.clone(), server.shared.status.clone());
+        server.keep_running(history_recorder::notes(notes, history, status));
+        if let Some(history) = &server.shared.history {
+            server.keep_running(history_recorder::minutes(server.shared.clone(), history.clone()));
         }
         // A node of a cluster may have to wait for the others, who may be waiting for its start.
-        if server.host.home().is_single() {
-            server.host.ready().await?;
+        if server.node.home().is_single() {
+            server.node.ready().await?;
         }
         Ok(server)
     }
@@ -214,7 +196,7 @@ impl Server {
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let failure = tokio::select! {
             () = shutdown => None,
-            failure = self.host.home().failed() => Some(failure),
+            failure = self.node.home().failed() => Some(failure),
         };
         let stopped = self.stop().await;
         failure.map_or(stopped, |failure| Err(failure.into()))
@@ -222,10 +204,10 @@ impl Server {
 
     /// Stops cleanly, without waiting for clients, and frees the ports and the directory.
     pub async fn stop(self) -> Result<(), Error> {
-        self.parts.stopping.cancel();
+        self.shared.stopping.cancel();
         // The shards go first: they must not take the end of their workers' streams for their death.
-        let result = self.host.stop().await;
-        self.parts.draining.cancel();
+        let result = self.node.stop().await;
+        self.shared.draining.cancel();
         self.tasks.close();
         let _ = tokio::time::timeout(GRACE, self.tasks.wait()).await;
         drop(self.stopped);
@@ -237,20 +219,20 @@ impl Server {
 
     /// Runs `task` for as long as the shard does.
     fn keep_running(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.tasks.spawn(self.parts.draining.clone().run_until_cancelled_owned(task));
+        self.tasks.spawn(self.shared.draining.clone().run_until_cancelled_owned(task));
     }
 }
 
 /// Turns the data directory of a stopped cluster node into that of a single server. Use it only
 /// when the cluster's majority is lost for good.
 pub async fn recover_cluster(data: &std::path::Path) -> Result<(), Error> {
-    Ok(crate::cluster::recover(data).await?)
+    Ok(crate::raft::recover(data).await?)
 }
 
-async fn sweep(parts: Parts) {
+async fn sweep(shared: Shared) {
     loop {
         tokio::time::sleep(SWEEP).await;
-        parts.admission.sweep();
-        parts.metrics.sweep();
+        shared.admission.sweep();
+        shared.metrics.sweep();
     }
 }

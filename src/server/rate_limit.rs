@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 /// Allows a steady rate, and after a quiet spell a burst of several seconds' worth.
-pub(super) struct Pace {
+pub(super) struct RateLimit {
     /// When all that has been allowed would have been done at the steady rate.
     caught_up: Instant,
 }
 
-impl Pace {
+impl RateLimit {
     pub fn new(now: Instant) -> Self {
         Self { caught_up: now }
     }

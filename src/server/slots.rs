@@ -15,19 +15,21 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use slab::Slab;
 use tokio::{sync::watch, time::Instant};
 use tokio_util::sync::CancellationToken;
-use tonic::Status;
 
-use super::{grpc, replies::Unwritten};
-use crate::proto::ErrorCode;
+use crate::{
+    proto::ErrorCode,
+    wire::{Error, Result},
+};
 
 /// A connection this new may be about to make its first call.
 const NEW: Duration = Duration::from_secs(2);
 
 /// What a call is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub enum Purpose {
     /// A client's pushes or leases.
     Events,
     /// The same from another node, which has admitted the client already.
@@ -36,7 +38,7 @@ pub(super) enum Purpose {
     Control,
 }
 
-pub(super) struct Slots {
+pub struct Slots {
     pub limit: usize,
     spare: usize,
     open: Mutex<HashMap<u64, Arc<Activity>>>,
@@ -47,18 +49,19 @@ pub(super) struct Slots {
 }
 
 #[derive(Default)]
-pub(super) struct Counters {
+pub struct Counters {
     pub refused: AtomicU64,
     pub closed_idle: AtomicU64,
     pub closed_unread: AtomicU64,
 }
 
 /// What is going on on one connection.
-pub(crate) struct Activity {
+pub struct Activity {
     pub(super) address: SocketAddr,
     /// Cancelled once the connection has ended. Cancelling it cuts the connection.
     pub(super) closed: CancellationToken,
-    pub(super) unwritten: Unwritten,
+    /// For each reply that HTTP/2 still holds some of: when it last moved.
+    pub(super) unwritten: Mutex<Slab<Instant>>,
     /// The bytes of messages that have partly arrived.
     pub(super) arriving: AtomicUsize,
     calls: Mutex<Calls>,
@@ -73,14 +76,14 @@ struct Calls {
 }
 
 /// One connection's place, which is given up when this is dropped.
-pub(super) struct Slot {
+pub struct Slot {
     slots: Arc<Slots>,
     id: u64,
     pub activity: Arc<Activity>,
 }
 
 /// An open call.
-pub(super) struct Call {
+pub struct Call {
     slots: Arc<Slots>,
     activity: Arc<Activity>,
     for_events: bool,
@@ -130,7 +133,7 @@ impl Slots {
         let activity = Arc::new(Activity {
             address,
             closed,
-            unwritten: Unwritten::default(),
+            unwritten: Mutex::default(),
             arriving: 0.into(),
             calls,
         });
@@ -143,7 +146,7 @@ impl Slots {
         self: &Arc<Self>,
         activity: &Arc<Activity>,
         purpose: Purpose,
-    ) -> Result<Call, Status> {
+    ) -> Result<Call> {
         let (mut calls, for_events) = (activity.calls.lock(), purpose != Purpose::Control);
         if for_events && calls.for_events == 0 {
             let extra = if purpose == Purpose::Forwarded { self.spare / 2 } else { 0 };
@@ -164,13 +167,13 @@ impl Slots {
         Ok(Call { slots: self.clone(), activity: activity.clone(), for_events })
     }
 
-    fn full(&self) -> Status {
+    fn full(&self) -> Error {
         let message = format!(
             "the server has as many connections that push or work as it allows ({}): close some \
              producers or workers, or raise the server's --max-connections",
             self.limit
         );
-        grpc::status(ErrorCode::ServerFull, message, Some(Duration::from_millis(500)))
+        Error::new(ErrorCode::ServerFull, message, Some(Duration::from_millis(500)))
     }
 }
 

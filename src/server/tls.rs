@@ -17,7 +17,7 @@ use super::{
     listener::Port,
     watched::{FromFiles, Loaded, Watched},
 };
-use crate::cluster;
+use crate::raft;
 
 pub(super) struct Tls {
     grpc: TlsAcceptor,
@@ -56,7 +56,7 @@ impl Tls {
 
     pub fn dial(&self, address: &str) -> Result<Channel, String> {
         let tls = self.nodes.as_ref().map(|(_, tls)| tls.clone());
-        Ok(cluster::endpoint(address, tls)?.connect_lazy())
+        Ok(raft::endpoint(address, tls)?.connect_lazy())
     }
 
     pub fn acceptor(&self, port: Port) -> &TlsAcceptor {

@@ -5,13 +5,11 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    fmt,
     io::{Read, Write},
     path::Path,
     sync::Arc,
 };
 
-use keylane_core::limits;
 use keylane_storage::permissions;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -21,88 +19,12 @@ use super::{
     Error,
     watched::{FromFiles, Loaded},
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Right {
-    Push,
-    Work,
-    Read,
-    /// Includes the others.
-    Admin,
-}
-
-impl fmt::Display for Right {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Push => "push",
-            Self::Work => "work",
-            Self::Read => "read",
-            Self::Admin => "admin",
-        })
-    }
-}
-
-/// One `[[token]]` of the file. Each right has its patterns: a queue's name, or a prefix and `*`.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Grant {
-    pub name: String,
-    pub sha256: String,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub push: Vec<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub work: Vec<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub read: Vec<String>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub admin: Vec<String>,
-}
+use crate::broker::Grant;
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct File {
     pub token: Vec<Grant>,
-}
-
-impl Grant {
-    /// The patterns of the queues on which it has `right`.
-    pub(crate) fn patterns(&self, right: Right) -> impl Iterator<Item = &str> {
-        let own = match right {
-            Right::Push => &self.push[..],
-            Right::Work => &self.work,
-            Right::Read => &self.read,
-            Right::Admin => &[],
-        };
-        own.iter().chain(&self.admin).map(String::as_str)
-    }
-
-    pub(crate) fn allows(&self, right: Right, queue: &str) -> bool {
-        self.patterns(right).any(|pattern| match pattern.strip_suffix('*') {
-            Some(prefix) => queue.starts_with(prefix),
-            None => queue == pattern,
-        })
-    }
-
-    fn check(&self) -> Result<(), String> {
-        let name = &self.name;
-        if name.is_empty() || name.len() > limits::NAME_BYTES || name.contains(char::is_control) {
-            return Err(format!("every token needs a name of 1 to {} bytes", limits::NAME_BYTES));
-        }
-        if self.sha256.len() != 64 || !self.sha256.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-            return Err(format!("token {name:?}: sha256 must be 64 hexadecimal digits"));
-        }
-        let mut patterns = [&self.push, &self.work, &self.read, &self.admin].into_iter().flatten();
-        let odd = |pattern: &&String| {
-            let stem = pattern.strip_suffix('*').unwrap_or(pattern);
-            pattern.is_empty() || stem.contains(['*', '?', '[', ',', ' '])
-        };
-        match patterns.find(odd) {
-            Some(pattern) => Err(format!(
-                "token {name:?}: {pattern:?} is neither a queue's name nor a prefix followed by *"
-            )),
-            None => Ok(()),
-        }
-    }
 }
 
 impl File {
@@ -166,7 +88,7 @@ fn hex(bytes: &[u8]) -> String {
 }
 
 pub(crate) struct Token {
-    pub grant: Grant,
+    pub grant: Arc<Grant>,
     /// Cancelled when the token is removed or its rights change.
     pub revoked: CancellationToken,
 }
@@ -190,9 +112,10 @@ impl FromFiles for Tokens {
         let mut tokens = HashMap::new();
         for grant in file.token {
             let hash = grant.sha256.to_ascii_lowercase();
-            let unchanged = old.get(&hash).is_some_and(|token| token.grant == grant);
+            let unchanged = old.get(&hash).is_some_and(|token| *token.grant == grant);
             let kept = if unchanged { old.remove(&hash) } else { None };
-            let new = || Arc::new(Token { grant, revoked: CancellationToken::new() });
+            let new =
+                || Arc::new(Token { grant: Arc::new(grant), revoked: CancellationToken::new() });
             tokens.insert(hash, kept.unwrap_or_else(new));
         }
         old.values().for_each(|token| token.revoked.cancel());

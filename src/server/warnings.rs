@@ -10,14 +10,14 @@ use keylane_core::{
     shard::Note,
 };
 
-use super::pace::Pace;
+use super::rate_limit::RateLimit;
 
 /// How long after a line is left out the log says how many were.
 pub(super) const SUMMARY: Duration = Duration::from_secs(5);
 
 /// Each kind of note has a pace of its own, and a count of those that were left out.
 #[derive(Default)]
-pub(super) struct Warnings(HashMap<&'static str, (Pace, u64)>);
+pub(super) struct Warnings(HashMap<&'static str, (RateLimit, u64)>);
 
 impl Warnings {
     /// Returns false if the note's line was left out.
@@ -26,7 +26,7 @@ impl Warnings {
             return true;
         }
         let now = Instant::now();
-        let (pace, left_out) = self.0.entry(note.kind).or_insert_with(|| (Pace::new(now), 0));
+        let (pace, left_out) = self.0.entry(note.kind).or_insert_with(|| (RateLimit::new(now), 0));
         if pace.take(now, WARNING_RATE, WARNING_BURST).is_err() {
             *left_out += 1;
             return false;

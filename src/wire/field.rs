@@ -1,14 +1,12 @@
 //! Checking and converting the fields that several requests have.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
-use bytes::Bytes;
 use keylane_core::ledger::{Code, EventId, Refusal, Time};
 use keylane_core::limits::{
-    BATCH_EVENTS, KEY_BYTES, LONGEST_DURATION, NAME_BYTES, QUEUE_NAME_BYTES, REASON_BYTES,
-    TOP_PRIORITY,
+    BATCH_EVENTS, KEY_BYTES, LONGEST_DURATION, NAME_BYTES, PAGE_SIZE, QUEUE_NAME_BYTES,
+    REASON_BYTES, TOP_PRIORITY,
 };
-use keylane_core::shard::Body;
 
 pub fn queue(name: &str) -> Result<(), Refusal> {
     at_most("the queue's name", name.len(), QUEUE_NAME_BYTES, "bytes", "shorten it")?;
@@ -47,6 +45,11 @@ pub fn batch(entries: usize, unit: &str) -> Result<(), Refusal> {
     at_most("the batch", entries, BATCH_EVENTS, unit, "send fewer at once")
 }
 
+pub fn settings(given: &BTreeMap<String, String>) -> Result<Vec<(String, String)>, Refusal> {
+    at_most("the request", given.len(), PAGE_SIZE, "settings", "send fewer at once")?;
+    Ok(given.clone().into_iter().collect())
+}
+
 pub fn min_priority(priority: u32) -> Result<u8, Refusal> {
     let valid = u8::try_from(priority).ok().filter(|priority| *priority <= TOP_PRIORITY);
     valid.ok_or_else(|| {
@@ -79,13 +82,13 @@ pub fn wire_duration(span: Duration) -> prost_types::Duration {
     prost_types::Duration { seconds: span.as_secs() as i64, nanos: span.subsec_nanos() as i32 }
 }
 
+pub fn seconds(duration: Option<prost_types::Duration>) -> f64 {
+    duration.map_or(0., |duration| duration.seconds as f64 + f64::from(duration.nanos) / 1e9)
+}
+
 pub fn timestamp(time: Time) -> prost_types::Timestamp {
     let prost_types::Duration { seconds, nanos } = wire_duration(time.since(Time::ZERO));
     prost_types::Timestamp { seconds, nanos }
-}
-
-pub fn body(id: EventId, bytes: Bytes) -> Result<Body, Refusal> {
-    Body::decode(bytes).ok_or_else(|| unreadable_body(id))
 }
 
 pub fn unreadable_body(id: EventId) -> Refusal {

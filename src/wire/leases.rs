@@ -19,13 +19,13 @@ pub struct WithLeases<M> {
 }
 
 impl<M> WithLeases<M> {
-    /// `leases` is from [`encode`].
-    pub fn encoded(leases: Bytes, rest: M) -> Self {
+    /// `leases` is from [`encode_leases`].
+    pub fn new(leases: Bytes, rest: M) -> Self {
         Self { leases, rest }
     }
 }
 
-pub(super) fn encode(deliveries: &[Delivery]) -> Result<Bytes, Refusal> {
+pub fn encode_leases(deliveries: &[Delivery]) -> Result<Bytes, Refusal> {
     warm(deliveries);
     let bodies = deliveries.iter().flat_map(|delivery| &delivery.bodies).map(|it| it.len());
     let heads = deliveries.iter().map(|it| it.run.key.len() + it.run.state.len());

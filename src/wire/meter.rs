@@ -14,7 +14,7 @@ use super::shape::{Field, PROTOCOL, Shape};
 /// make that four.
 const ENTRY_FACTOR: usize = 2;
 
-pub(super) struct Meter {
+pub struct Meter {
     size: usize,
     /// Bytes that have been read.
     at: usize,
@@ -40,7 +40,7 @@ enum Next {
 }
 
 /// Checks a message that one node has wrapped in another. `name` is without its package.
-pub(super) fn check(name: &str, message: &[u8]) -> Result<(), Refusal> {
+pub fn check(name: &str, message: &[u8]) -> Result<(), Refusal> {
     PROTOCOL.message(name).map_or(Ok(()), |shape| Meter::new(shape, message.len()).read(message))
 }
 

@@ -11,15 +11,14 @@ use prost::{DecodeError, Message};
 
 use super::field::{duration, reason};
 use crate::codec::{Decode, Encode, Value, field};
-use crate::proto::{self, PushStreamRequest};
-use crate::server::grpc::refused;
+use crate::proto::PushStreamRequest;
 
 /// The number of the field `events`.
 const EVENTS: u32 = 2;
 
 /// A `PushStreamRequest`, or a `PushRequest`, which has the same fields but `shard`.
 #[derive(Clone)]
-pub struct StreamBatch {
+pub struct PushBatch {
     /// Without its events.
     pub request: PushStreamRequest,
     bytes: Bytes,
@@ -27,7 +26,7 @@ pub struct StreamBatch {
     body_bytes: usize,
 }
 
-impl StreamBatch {
+impl PushBatch {
     pub fn count(&self) -> usize {
         self.count
     }
@@ -41,8 +40,8 @@ impl StreamBatch {
         self.encoded_events().map(read_event)
     }
 
-    pub fn from_bytes(bytes: Bytes) -> Result<Self, tonic::Status> {
-        Self::read(bytes).map_err(|cause| refused(Refusal::invalid(cause.to_string())))
+    pub fn from_bytes(bytes: Bytes) -> super::Result<Self> {
+        Self::read(bytes).map_err(|cause| super::Error::invalid(cause.to_string()))
     }
 
     pub fn into_bytes(self) -> Bytes {
@@ -83,19 +82,7 @@ impl StreamBatch {
     }
 }
 
-impl From<PushStreamRequest> for StreamBatch {
-    fn from(request: PushStreamRequest) -> Self {
-        Self::of_encoded(request.encode_to_vec())
-    }
-}
-
-impl From<proto::PushRequest> for StreamBatch {
-    fn from(request: proto::PushRequest) -> Self {
-        Self::of_encoded(request.encode_to_vec())
-    }
-}
-
-impl Decode for StreamBatch {
+impl Decode for PushBatch {
     fn read(bytes: Bytes) -> Result<Self, DecodeError> {
         let (mut request, mut count, mut body_bytes) = (PushStreamRequest::default(), 0, 0);
         let mut rest = &bytes[..];
@@ -114,7 +101,7 @@ impl Decode for StreamBatch {
     }
 }
 
-impl Encode for StreamBatch {
+impl Encode for PushBatch {
     fn size(&self) -> usize {
         self.bytes.len()
     }

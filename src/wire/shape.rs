@@ -14,16 +14,16 @@ use prost_types::{
 const NODE_DESCRIPTORS: &[u8] =
     include_bytes!(concat!(env!("OUT_DIR"), "/keylane.replication.v1.bin"));
 
-/// Events are never decoded together (see `grpc/stream_batch.rs`), so one costs only its place in the log's record.
+/// Events are never decoded together (see `push_batch.rs`), so one costs only its place in the log's record.
 const EVENT: (&str, usize) = (".keylane.v1.Event", 128);
 /// A string, and the least that the allocator gives its text.
 const STRING_BYTES: usize = size_of::<String>() + 16;
 /// The nodes of a `BTreeMap` may be half empty.
 const MAP_ENTRY_BYTES: usize = 2 * size_of::<String>();
 
-pub(super) static PROTOCOL: LazyLock<Protocol> = LazyLock::new(Protocol::new);
+pub static PROTOCOL: LazyLock<Protocol> = LazyLock::new(Protocol::new);
 
-pub(super) struct Protocol {
+pub struct Protocol {
     /// By path.
     methods: HashMap<String, Input>,
     /// By full name, with its leading dot.
@@ -31,17 +31,17 @@ pub(super) struct Protocol {
 }
 
 /// What a method takes.
-pub(super) struct Input {
+pub struct Input {
     pub shape: Shape,
     pub streaming: bool,
 }
 
 /// The fields of a message that are lists or maps, or that lead to one.
 #[derive(Clone, Default)]
-pub(super) struct Shape(Vec<Field>);
+pub struct Shape(Vec<Field>);
 
 #[derive(Clone)]
-pub(super) struct Field {
+pub struct Field {
     number: u64,
     pub name: String,
     /// The memory that each entry takes, beyond its text. 0 if the field does not repeat.

@@ -6,7 +6,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use keylane::{
     Client,
     proto::{self as pb, producer_service_client::ProducerServiceClient},
-    server::{Http, web},
+    server::Http,
 };
 use prost::Message;
 use sha2::{Digest, Sha256};
@@ -182,7 +182,11 @@ async fn every_route_needs_the_read_right() {
     let (server, _file) = guarded_server().await;
     assert_eq!(push_as(&server.channel().await, "push").await, Code::Ok);
     let address = server.http_address();
-    for route in web::paths() {
+    let views = ["queues", "queue", "keys", "minutes", "key", "page.js", "draw.js", "style.css"];
+    let views = views.map(|view| format!("/page/{view}"));
+    // One guard covers the whole port, and so also any route that is not listed here.
+    assert_eq!(http_get(&address, "/no-such-route", &[]).await.status, 401);
+    for route in views.iter().map(String::as_str).chain(["/", "/metrics", "/livez", "/readyz"]) {
         let path = format!("{route}?queue=mine&key=a");
         let get = async |token: &str| {
             http_get(&address, &path, &[&format!("authorization: Bearer {token}")]).await

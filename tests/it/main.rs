@@ -4,16 +4,12 @@ mod checker;
 mod cli;
 #[cfg(target_os = "linux")]
 mod cluster;
-mod configuration;
 mod encryption;
-mod history;
 #[cfg(feature = "kafka")]
 mod kafka_source;
-mod node;
 mod observing;
 mod overload;
 mod protocol;
-mod raft_log;
 mod reply;
 mod sdk;
 mod serving;
@@ -24,3 +20,6 @@ mod storage;
 mod story;
 mod support;
 mod warnings;
+
+// The generated code in `support::internal` expects it here.
+use keylane::proto;

@@ -1,32 +1,26 @@
 //! The JSON that the page is drawn from. It is the page's own, and no public interface.
 //!
-//! Each view calls the gRPC services in the visitor's name, so that they check the rights. None
+//! Each view calls the broker in the visitor's name, so that it checks the rights. None
 //! shows a payload or a key's state.
 
-use axum::{
-    Extension, Json,
-    extract::{Query, State},
-};
+use axum::{Extension, Json, extract::Query};
 use keylane_core::limits;
 use prost_types::Timestamp;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Failure;
 use crate::{
+    broker::Broker,
     history,
-    proto::{
-        self as pb, KeyOrder, admin_service_server::AdminService,
-        history_service_server::HistoryService,
-    },
-    server::{Parts, access::Caller, metrics::seconds},
+    proto::{self as pb, KeyOrder},
+    wire::{Result, field::seconds},
 };
 
 const TOP_KEYS: u32 = 10;
 const WORKERS: u32 = 200;
 const ENTRIES: u32 = 30;
 
-type View = Result<Json<Value>, Failure>;
+type View = Result<Json<Value>>;
 
 #[derive(Deserialize)]
 pub(super) struct Subject {
@@ -38,36 +32,31 @@ pub(super) struct Subject {
     hours: u8,
 }
 
-pub(super) async fn queues(
-    State(parts): State<Parts>,
-    Extension(caller): Extension<Caller>,
-) -> View {
-    Ok(Json(parts.queues(Some(&caller)).await?.iter().map(figures).collect()))
+pub(super) async fn queues(Extension(broker): Extension<Broker>) -> View {
+    Ok(Json(broker.all_queues().await?.iter().map(figures).collect()))
 }
 
 pub(super) async fn queue(
-    State(parts): State<Parts>,
-    Extension(caller): Extension<Caller>,
+    Extension(broker): Extension<Broker>,
     Query(Subject { queue, .. }): Query<Subject>,
 ) -> View {
     let request = pb::GetQueueRequest { queue: queue.clone(), partial: true };
-    let found = parts.admin().get_queue(caller.request(request)).await?.into_inner();
+    let found = broker.admin(request).await?;
     let found = found.queue.unwrap_or_default();
     let request =
         pb::ListWorkersRequest { queue: queue.clone(), page_size: WORKERS, ..Default::default() };
-    let workers = parts.admin().list_workers(caller.request(request)).await?.into_inner().workers;
+    let workers = broker.admin(request).await?.workers;
     Ok(Json(json!({
         "figures": figures(&found),
         "settings": found.settings,
         "workers": workers.iter().map(worker).collect::<Value>(),
-        "history": entries(&parts, &caller, queue, None).await,
+        "history": entries(&broker, queue, None).await,
     })))
 }
 
 /// Apart from the rest, since ranking looks at every key and is asked for less often.
 pub(super) async fn keys(
-    State(parts): State<Parts>,
-    Extension(caller): Extension<Caller>,
+    Extension(broker): Extension<Broker>,
     Query(Subject { queue, .. }): Query<Subject>,
 ) -> View {
     let mut view = json!({});
@@ -75,15 +64,14 @@ pub(super) async fn keys(
         let (queue, order) = (queue.clone(), order.into());
         let request =
             pb::ListKeysRequest { queue, order, page_size: TOP_KEYS, ..Default::default() };
-        let keys = parts.admin().list_keys(caller.request(request)).await?.into_inner().keys;
+        let keys = broker.admin(request).await?.keys;
         view[name] = keys.iter().filter(|key| key.pending > 0).map(lane).collect();
     }
     Ok(Json(view))
 }
 
 pub(super) async fn minutes(
-    State(parts): State<Parts>,
-    Extension(caller): Extension<Caller>,
+    Extension(broker): Extension<Broker>,
     Query(Subject { queue, hours, .. }): Query<Subject>,
 ) -> View {
     let since = (history::now() / 1_000_000) as i64 - 3600 * i64::from(hours.clamp(1, 24));
@@ -95,7 +83,7 @@ pub(super) async fn minutes(
     };
     let mut minutes = Vec::new();
     loop {
-        let page = parts.gateway.list_minutes(caller.request(request.clone())).await?.into_inner();
+        let page = broker.admin(request.clone()).await?;
         minutes.extend(page.minutes);
         if page.next_page_token.is_empty() {
             return Ok(Json(minutes.iter().rev().map(minute).collect()));
@@ -105,20 +93,19 @@ pub(super) async fn minutes(
 }
 
 pub(super) async fn key(
-    State(parts): State<Parts>,
-    Extension(caller): Extension<Caller>,
+    Extension(broker): Extension<Broker>,
     Query(Subject { queue, key, .. }): Query<Subject>,
 ) -> View {
     let request = pb::GetKeyRequest { queue: queue.clone(), key: key.clone() };
-    let found = parts.admin().get_key(caller.request(request)).await?.into_inner();
+    let found = broker.admin(request).await?;
     Ok(Json(json!({
         "key": lane(&found.key.unwrap_or_default()),
-        "history": entries(&parts, &caller, queue, Some(key)).await,
+        "history": entries(&broker, queue, Some(key)).await,
     })))
 }
 
 /// Null if the history cannot be read, which is no reason to hide the rest.
-async fn entries(parts: &Parts, caller: &Caller, queue: String, key: Option<String>) -> Value {
+async fn entries(broker: &Broker, queue: String, key: Option<String>) -> Value {
     let request = pb::ListHistoryRequest { queue, key, page_size: ENTRIES, ..Default::default() };
     let entry = |entry: pb::HistoryEntry| {
         json!({
@@ -126,8 +113,8 @@ async fn entries(parts: &Parts, caller: &Caller, queue: String, key: Option<Stri
             "worker": entry.worker, "detail": entry.detail, "actor": entry.actor,
         })
     };
-    let page = parts.gateway.list_history(caller.request(request)).await;
-    page.map_or(Value::Null, |page| page.into_inner().entries.into_iter().map(entry).collect())
+    let page = broker.admin(request).await;
+    page.map_or(Value::Null, |page| page.entries.into_iter().map(entry).collect())
 }
 
 fn figures(queue: &pb::Queue) -> Value {

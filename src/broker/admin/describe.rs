@@ -3,8 +3,8 @@
 use keylane_core::balancer::{Balancer, Counters, KeyReport, KeyStatus, Worker, WorkerStatus};
 use keylane_core::ledger::{Lane, Queue, Time};
 
-use super::super::field::{timestamp, wire_duration};
 use crate::proto;
+use crate::wire::field::{timestamp, wire_duration};
 
 pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
     let (totals, (held_keys, held_events)) = (queue.lanes().totals(), balancer.held(queue));

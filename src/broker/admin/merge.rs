@@ -9,7 +9,7 @@ use crate::proto::{Queue, QueueCounters, Worker};
 /// Each part counts from when its leader began. Adding up what each has gained keeps a queue's totals from
 /// falling when one of them begins again, which monitoring would take for a burst.
 #[derive(Default)]
-pub(super) struct Totals(DashMap<String, Tally>);
+pub struct Totals(DashMap<String, Tally>);
 
 #[derive(Default)]
 struct Tally {
@@ -21,7 +21,7 @@ struct Tally {
 }
 
 impl Totals {
-    pub fn keep(&self, wanted: impl Fn(&str) -> bool) {
+    pub fn retain(&self, wanted: impl Fn(&str) -> bool) {
         self.0.retain(|name, _| wanted(name));
     }
 
@@ -41,7 +41,8 @@ impl Totals {
             all.held_keys += part.held_keys;
             all.held_events += part.held_events;
             all.workers = all.workers.max(part.workers);
-            all.oldest_age = std::cmp::max_by_key(all.oldest_age, part.oldest_age, |it| span(*it));
+            all.oldest_age =
+                std::cmp::max_by_key(all.oldest_age, part.oldest_age, |it| comparable(*it));
             all
         })?;
         Some(Queue { counters: counters.or(whole.counters), unavailable_shards, ..whole })
@@ -56,7 +57,7 @@ impl Totals {
             let now = part.counters.unwrap_or_default();
             let before = tally.last.get(shard).copied().unwrap_or_default();
             // Answers can overtake each other, so only a later start shows that it began again.
-            if span(now.since.map(as_span)) > span(before.since.map(as_span)) {
+            if comparable(now.since.map(as_span)) > comparable(before.since.map(as_span)) {
                 tally.earlier = combine(tally.earlier, before, u64::saturating_add);
                 tally.last.insert(*shard, now);
             } else if now.since == before.since {
@@ -77,7 +78,7 @@ fn as_span(time: prost_types::Timestamp) -> prost_types::Duration {
 }
 
 /// Something to compare by.
-pub(super) fn span(span: Option<prost_types::Duration>) -> Option<(i64, i32)> {
+pub(super) fn comparable(span: Option<prost_types::Duration>) -> Option<(i64, i32)> {
     span.map(|span| (span.seconds, span.nanos))
 }
 
@@ -102,7 +103,7 @@ fn combine(a: QueueCounters, b: QueueCounters, with: fn(u64, u64) -> u64) -> Que
 pub(super) fn workers(parts: Vec<Vec<Worker>>) -> Vec<Worker> {
     let mut all = BTreeMap::<(String, usize), Worker>::new();
     for mut workers in parts {
-        workers.sort_by_key(|it| (it.name.clone(), std::cmp::Reverse(span(it.age))));
+        workers.sort_by_key(|it| (it.name.clone(), std::cmp::Reverse(comparable(it.age))));
         for namesakes in workers.chunk_by(|a, b| a.name == b.name) {
             for (rank, part) in namesakes.iter().enumerate() {
                 let add = |all: &mut Worker| {
@@ -116,7 +117,7 @@ pub(super) fn workers(parts: Vec<Vec<Worker>>) -> Vec<Worker> {
                     all.assigned_keys += part.assigned_keys;
                     all.acked += part.acked;
                     all.pace += part.pace;
-                    all.age = std::cmp::max_by_key(all.age, part.age, |it| span(*it));
+                    all.age = std::cmp::max_by_key(all.age, part.age, |it| comparable(*it));
                 };
                 all.entry((part.name.clone(), rank))
                     .and_modify(add)

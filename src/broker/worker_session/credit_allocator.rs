@@ -12,7 +12,7 @@ use keylane_core::{
     ledger::Time,
 };
 
-pub struct Dealer {
+pub struct CreditAllocator {
     concurrency: u32,
     max_inbox: u32,
     target: Duration,
@@ -117,7 +117,7 @@ impl Pot {
     }
 }
 
-impl Dealer {
+impl CreditAllocator {
     /// Workers that begin with different `turn`s offer their handlers to different parts.
     pub fn new(parts: usize, concurrency: u32, max_inbox: u32, turn: usize) -> Self {
         Self {

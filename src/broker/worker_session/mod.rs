@@ -3,6 +3,9 @@
 //! When a part's leader changes, the stream goes on, and what the worker held of that part is reported lost. But if a
 //! worker that resumes holds leases of that part, its stream is ended, so that it names them to the new leader.
 
+mod credit_allocator;
+mod inbox;
+
 use std::{
     collections::{HashSet, VecDeque},
     time::Duration,
@@ -13,6 +16,7 @@ use futures_util::{
     stream::{self, BoxStream, SelectAll},
 };
 use keylane_core::{
+    balancer::Hello,
     ledger::{self, Refusal, Time},
     limits::{INBOX_EVENTS, UNCONFIRMED_BYTES},
 };
@@ -22,45 +26,42 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout},
 };
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
-use tonic::{Code, Status, Streaming};
+use tonic::{Code, Status};
 
-use super::{
-    ELECTION, Gateway,
-    dealer::Dealer,
+use self::{
+    credit_allocator::CreditAllocator,
     inbox::{Count, Inbox},
-    index_of, unavailable,
 };
-use crate::server::grpc::refused;
+use super::{Broker, partition_of};
 use crate::{
-    cluster::Handle,
-    cluster::{
-        Whereabouts,
-        pb::{AttendRequest, AttendResponse, Parting, Target},
-    },
+    cluster::ELECTION_TIMEOUT,
     proto::{self as pb, WorkRequest, WorkResponse},
-    server::grpc::{self, WithLeases, field},
+    raft::ShardHandle,
+    wire::{
+        self, Error, Responses, Result, WithLeases, field,
+        internal::{AttendRequest, AttendResponse, Parting, Target},
+    },
 };
 
 /// While keys wait, room that lies unused is dealt again this often.
 const REDEAL: Duration = Duration::from_millis(50);
 /// Before a part is joined again.
 const REJOIN: Duration = Duration::from_millis(50);
-/// While a part has not answered a hello that names leases, its leader is looked up again this often.
-const LEADER_CHECK: Duration = Duration::from_millis(200);
 /// Messages that wait for the worker to read them. Beyond that, its parts' own outboxes fill.
 const UNREAD: usize = 8;
 
-type Out = Result<WithLeases<WorkResponse>, Status>;
+type Out = Result<WithLeases<WorkResponse>>;
 /// From a part. `None` is the end of its stream.
-type Heard = (usize, Option<Result<AttendResponse, Status>>);
+type Heard = (usize, Option<Result<AttendResponse>>);
 
-struct Relay {
-    gateway: Gateway,
+struct WorkerSession {
+    broker: Broker,
     /// Without the leases that it names.
     hello: pb::Hello,
-    lines: Vec<Line>,
+    concurrency: u32,
+    lines: Vec<PartitionStream>,
     news: SelectAll<BoxStream<'static, Heard>>,
-    dealer: Dealer,
+    allocator: CreditAllocator,
     /// Numbers each round of messages to the parts.
     round: u64,
     /// The worker's sequence numbers that await confirming, each with its round.
@@ -81,7 +82,7 @@ struct Relay {
     dealt_afresh: Instant,
 }
 
-struct Line {
+struct PartitionStream {
     part: Target,
     /// `None` once the worker has closed its side. `unconfirmed_bytes` bounds it.
     requests: Option<mpsc::UnboundedSender<AttendRequest>>,
@@ -105,7 +106,7 @@ struct Line {
     resuming: bool,
 }
 
-impl Line {
+impl PartitionStream {
     /// Whether reports for it are to be answered as stale, and not kept until it is back.
     fn is_unreachable(&self) -> bool {
         self.down && !self.resuming
@@ -123,15 +124,15 @@ struct Sent {
 }
 
 pub(super) fn start(
-    gateway: Gateway,
+    broker: Broker,
     parts: Vec<Target>,
+    &Hello { concurrency, max_inbox, .. }: &Hello,
     mut first: WorkRequest,
-    requests: Streaming<WorkRequest>,
-) -> BoxStream<'static, Out> {
+    requests: Responses<WorkRequest>,
+) -> Responses<WithLeases<WorkResponse>> {
     let mut hello = first.hello.take().unwrap_or_default();
     let named = hello.resume.as_mut().map(|it| std::mem::take(&mut it.leases)).unwrap_or_default();
-    let (concurrency, max_inbox) = grpc::room(&hello);
-    let line = |part| Line {
+    let line = |part| PartitionStream {
         part,
         requests: None,
         down: false,
@@ -145,11 +146,12 @@ pub(super) fn start(
         replay: Vec::new(),
         resuming: false,
     };
-    let mut relay = Relay {
-        dealer: Dealer::new(parts.len(), concurrency, max_inbox, fastrand::usize(..)),
+    let mut session = WorkerSession {
+        allocator: CreditAllocator::new(parts.len(), concurrency, max_inbox, fastrand::usize(..)),
         lines: parts.into_iter().map(line).collect(),
-        gateway,
+        broker,
         hello,
+        concurrency,
         news: SelectAll::new(),
         round: 1,
         asked: VecDeque::new(),
@@ -164,49 +166,34 @@ pub(super) fn start(
         dealt_afresh: Instant::now(),
     };
     // The first response to a worker that resumes has the grace, which only a part can tell.
-    if relay.hello.resume.is_none() {
-        relay.outgoing.push_back(plain(WorkResponse::default()));
+    if session.hello.resume.is_none() {
+        session.outgoing.push_back(plain(WorkResponse::default()));
     }
-    named.into_iter().for_each(|lease| relay.name(lease));
+    named.into_iter().for_each(|lease| session.name(lease));
     let (out, responses) = mpsc::channel(UNREAD);
     tokio::spawn(async move {
-        (0..relay.lines.len()).for_each(|index| relay.join(index, Duration::ZERO));
+        (0..session.lines.len()).for_each(|index| session.join(index, Duration::ZERO));
         let requests = stream::iter([Ok(first)]).chain(requests);
-        if let Err((status, parting)) = relay.run(requests.boxed(), &out).await {
-            relay.leave(parting).await;
+        if let Err((status, parting)) = session.run(requests.boxed(), &out).await {
+            session.leave(parting).await;
             drop(out.send(Err(status)).await);
         }
     });
     ReceiverStream::new(responses).boxed()
 }
 
-/// Returns once the shard has another leader than it has now.
-async fn leader_change(gateway: &Gateway, shard: u32) {
-    let mut first = None;
-    loop {
-        if let Ok(found) = gateway.shards.find(shard, LEADER_CHECK).await {
-            let address = if let Whereabouts::At(address) = found { Some(address) } else { None };
-            if *first.get_or_insert_with(|| address.clone()) != address {
-                return;
-            }
-        }
-        sleep(LEADER_CHECK).await;
-        first.iter().flatten().for_each(|address| gateway.shards.doubt(shard, address));
-    }
-}
-
 fn plain(response: WorkResponse) -> WithLeases<WorkResponse> {
-    WithLeases::encoded(Default::default(), response)
+    WithLeases::new(Default::default(), response)
 }
 
-impl Relay {
+impl WorkerSession {
     async fn run(
         &mut self,
-        mut requests: BoxStream<'_, Result<WorkRequest, Status>>,
+        mut requests: BoxStream<'_, Result<WorkRequest>>,
         out: &mpsc::Sender<Out>,
-    ) -> Result<(), (Status, Parting)> {
-        let gone = || (Status::cancelled("the stream has ended"), Parting::Broken);
-        let (stopping, mut open) = (self.gateway.common.stopping.clone(), true);
+    ) -> Result<(), (Error, Parting)> {
+        let gone = || (Status::cancelled("the stream has ended").into(), Parting::Broken);
+        let (stopping, mut open) = (self.broker.shared.options.stopping.clone(), true);
         let mut stopping = std::pin::pin!(stopping.cancelled());
         while open || !self.news.is_empty() || !self.outgoing.is_empty() {
             let behind = self.unconfirmed_bytes > UNCONFIRMED_BYTES
@@ -214,14 +201,14 @@ impl Relay {
             let redeal = self.dealt_afresh + REDEAL;
             tokio::select! {
                 biased;
-                () = &mut stopping => return Err((refused(Handle::stopped()), Parting::Cut)),
+                () = &mut stopping => return Err((ShardHandle::stopped().into(), Parting::Cut)),
                 place = out.reserve(), if !self.outgoing.is_empty() => {
                     let (place, next) = (place.map_err(|_| gone())?, self.outgoing.pop_front());
                     next.into_iter().zip([place]).for_each(|(next, place)| place.send(Ok(next)));
                 }
                 request = requests.next(), if open && !behind => match request {
                     Some(request) => {
-                        let taken = request.map_err(grpc::unreadable).and_then(|it| self.take(it));
+                        let taken = request.and_then(|it| self.take(it));
                         taken.map_err(|status| (status, Parting::Broken))?;
                     }
                     None if self.lines.iter().any(|line| line.resuming) => return Err(gone()),
@@ -239,7 +226,7 @@ impl Relay {
                         self.deal(Vec::new(), 0);
                     }
                 }
-                () = sleep_until(redeal), if self.dealer.is_contested() && !behind => self.deal(Vec::new(), 0),
+                () = sleep_until(redeal), if self.allocator.is_contested() && !behind => self.deal(Vec::new(), 0),
                 () = out.closed() => return Err(gone()),
             }
         }
@@ -248,11 +235,11 @@ impl Relay {
 
     /// Counts a lease that the worker brings with it as part of its inbox.
     fn name(&mut self, lease: pb::HeldLease) {
-        let index = index_of(lease.token, self.lines.len());
+        let index = partition_of(lease.token, self.lines.len());
         let line = &mut self.lines[index];
         let run = [&[lease.token, lease.ids.len() as u64], &lease.ids[..]].concat();
         let held = line.inbox.deliver(&run);
-        self.dealer.sent(index, held.leases, held.events);
+        self.allocator.sent(index, held.leases, held.events);
         // Its confirmation tells the worker that the lease is renewed.
         (line.attentive, line.resuming) = (true, true);
         self.stuck.extend(lease.ids.is_empty().then_some(lease.token));
@@ -261,23 +248,24 @@ impl Relay {
 
     fn join(&mut self, index: usize, pause: Duration) {
         let ((requests, unsent), line) = (mpsc::unbounded_channel(), &mut self.lines[index]);
-        let (gateway, part, mut hello) = (self.gateway.clone(), line.part, self.hello.clone());
+        let (broker, part, mut hello) = (self.broker.clone(), line.part, self.hello.clone());
         hello.resume.iter_mut().for_each(|resume| resume.leases.clone_from(&line.named));
         line.replay.iter().for_each(|request| _ = requests.send(request.clone()));
         line.attempts += 1;
         let first = WorkRequest { hello: Some(hello), drain: self.draining, ..Default::default() };
-        let (first, urgent) = ((first, line.attempts), line.resuming);
+        let (first, urgent) =
+            (AttendRequest { attempt: line.attempts, ..first.into() }, line.resuming);
         let joined = async move {
             if !pause.is_zero() {
                 sleep(pause).await;
             }
             let rest = UnboundedReceiverStream::new(unsent);
-            let join = gateway.clone().join(part, ELECTION / 4, first, rest);
+            let join = broker.clone().join(part, ELECTION_TIMEOUT / 4, first, rest);
             // A leader that hangs closes nothing, and the grace is too short to wait for a keepalive.
             tokio::select! {
                 news = join => news,
-                () = leader_change(&gateway, part.shard), if urgent => {
-                    Err(unavailable("the shard's leader has changed"))
+                () = broker.shards().leader_change(part.shard), if urgent => {
+                    Err(Error::unavailable("the shard's leader has changed"))
                 }
             }
         };
@@ -295,17 +283,17 @@ impl Relay {
     /// Tells the parts how the worker went, and gives that time to arrive.
     async fn leave(&mut self, parting: Parting) {
         for requests in self.lines.iter_mut().filter_map(|line| line.requests.take()) {
-            _ = requests.send(AttendRequest { parting: parting.into(), ..Default::default() });
+            _ = requests.send(parting.into());
         }
-        _ = timeout(ELECTION / 4, self.news.by_ref().count()).await;
+        _ = timeout(ELECTION_TIMEOUT / 4, self.news.by_ref().count()).await;
     }
 
     fn now(&mut self) {
-        self.dealer.advance(Time::ZERO + self.started.elapsed());
+        self.allocator.advance(Time::ZERO + self.started.elapsed());
     }
 
     /// Takes in what a part says, and returns whether room should be dealt again.
-    fn hear(&mut self, (index, heard): Heard) -> Result<bool, (Status, Parting)> {
+    fn hear(&mut self, (index, heard): Heard) -> Result<bool, (Error, Parting)> {
         self.now();
         let heard = match heard {
             Some(Ok(heard)) => heard,
@@ -323,12 +311,12 @@ impl Relay {
         // A node that knows of no grace tells none.
         let told = news.grace.take().and_then(|grace| grace.try_into().ok());
         line.grace = told.or(line.grace).or(Some(Duration::ZERO));
-        let mut due = self.dealer.open(index) || appetite.is_some() || !news.lost.is_empty();
+        let mut due = self.allocator.open(index) || appetite.is_some() || !news.lost.is_empty();
         let sent = line.inbox.deliver(&runs);
-        due |= self.dealer.sent(index, sent.leases, sent.events);
+        due |= self.allocator.sent(index, sent.leases, sent.events);
         for token in &news.lost {
             let lost = line.inbox.lose(*token);
-            self.dealer.lost(index, lost.leases, lost.events);
+            self.allocator.lost(index, lost.leases, lost.events);
             (line.attentive, self.silent) = (true, self.silent || lost.events > 0);
             if lost.events > 0 && line.grace.is_some_and(|grace| !grace.is_zero()) {
                 self.stuck.insert(*token);
@@ -351,39 +339,40 @@ impl Relay {
                 news.lost.append(&mut self.lost_early);
             }
         }
-        due |= self.dealer.confirmed(index, news.confirmed);
-        appetite.into_iter().for_each(|appetite| self.dealer.hear(index, appetite.into()));
+        due |= self.allocator.confirmed(index, news.confirmed);
+        appetite.into_iter().for_each(|appetite| self.allocator.hear(index, appetite.into()));
         news.confirmed = self.confirmable();
         if !leases.is_empty() || news != WorkResponse::default() {
-            self.outgoing.push_back(WithLeases::encoded(leases, news));
+            self.outgoing.push_back(WithLeases::new(leases, news));
         }
         Ok(due)
     }
 
     /// A part's stream has ended.
-    fn lose(&mut self, index: usize) -> Result<(), Status> {
-        let stuck = self.stuck.iter().any(|token| index_of(*token, self.lines.len()) == index);
+    fn lose(&mut self, index: usize) -> Result<()> {
+        let stuck = self.stuck.iter().any(|token| partition_of(*token, self.lines.len()) == index);
         let line = &mut self.lines[index];
         line.down = true;
         let (again, generation) = (line.requests.is_some(), line.part.generation);
         let keeps_leases = line.grace.take().is_some_and(|grace| !grace.is_zero());
         if again && keeps_leases && (stuck || !line.inbox.is_empty()) {
-            return Err(unavailable("a shard's leader has changed: resume on a new stream"));
+            return Err(Error::unavailable("a shard's leader has changed: resume on a new stream"));
         }
         // Once the grace has passed, the worker has lost the leases that it named, by its own clock.
         let too_late = self.grace.is_some_and(|grace| self.started.elapsed() >= grace);
         if !line.resuming || too_late || !again {
             self.drop_leases(index);
         }
-        let map = self.gateway.shards.map();
+        let map = self.broker.shards().catalog();
         if map.queues.get(&*self.hello.queue).is_none_or(|it| it.generation != generation) {
-            return Err(refused(Refusal::new(
-                ledger::Code::QueueNotFound,
-                "the queue has been deleted",
-            )));
+            return Err(
+                Refusal::new(ledger::Code::QueueNotFound, "the queue has been deleted").into()
+            );
         }
         if again && self.lines.iter().all(|line| line.down) {
-            return Err(unavailable("this node reaches none of the queue's shards: try another"));
+            return Err(Error::unavailable(
+                "this node reaches none of the queue's shards: try another",
+            ));
         }
         if again {
             self.join(index, REJOIN);
@@ -397,9 +386,9 @@ impl Relay {
         let lost = line.inbox.tokens();
         for token in &lost {
             let lost = line.inbox.lose(*token);
-            self.dealer.lost(index, lost.leases, lost.events);
+            self.allocator.lost(index, lost.leases, lost.events);
         }
-        self.dealer.close(index);
+        self.allocator.close(index);
         self.unconfirmed_bytes -= line.unconfirmed.drain(..).map(|it| it.bytes).sum::<usize>();
         // The part must still hear that handlers have seen those events, or it would send them as new.
         line.named.iter_mut().for_each(|lease| lease.ids.clear());
@@ -413,9 +402,7 @@ impl Relay {
             ..Default::default()
         };
         let report = Some(report).filter(|_| !line.named.is_empty());
-        line.replay = Vec::from_iter(
-            report.map(|it| AttendRequest { report: Some(it), ..Default::default() }),
-        );
+        line.replay = Vec::from_iter(report.map(AttendRequest::from));
         line.resuming = false;
         self.tell(lost);
     }
@@ -443,8 +430,8 @@ impl Relay {
     }
 
     /// Sorts a request of the worker's by part.
-    fn take(&mut self, request: WorkRequest) -> Result<(), Status> {
-        grpc::check_report(&request).map_err(refused)?;
+    fn take(&mut self, request: WorkRequest) -> Result<()> {
+        wire::work::check_report(&request)?;
         self.now();
         let WorkRequest { sequence, acks, nacks, releases, renewals, drain, .. } = request;
         (self.silent, self.draining) = (false, self.draining || drain);
@@ -453,7 +440,7 @@ impl Relay {
         let (mut stale, round) = (Vec::new(), self.round);
         let mut sort =
             |token: u64, through: Option<u64>, end: bool, add: &mut dyn FnMut(&mut WorkRequest)| {
-                let index = index_of(token, self.lines.len());
+                let index = partition_of(token, self.lines.len());
                 if end {
                     self.stuck.remove(&token);
                 }
@@ -465,7 +452,7 @@ impl Relay {
                 let (Count { leases, events }, over) =
                     self.lines[index].inbox.report(token, through, end, round);
                 let finished = if end { u32::from(through.is_some()).min(events) } else { events };
-                self.dealer.freed(index, leases, events, finished);
+                self.allocator.freed(index, leases, events, finished);
                 reports[index].1.extend(over.then_some(token));
                 add(&mut reports[index].0);
             };
@@ -499,8 +486,8 @@ impl Relay {
             self.now();
             self.dealt_afresh = Instant::now();
         }
-        let has_handler = self.stuck.len() < grpc::room(&self.hello).0 as usize;
-        let allowances = self.dealer.deal(round, has_handler && !self.silent, afresh);
+        let has_handler = self.stuck.len() < self.concurrency as usize;
+        let allowances = self.allocator.deal(round, has_handler && !self.silent, afresh);
         let mut reports = reports.into_iter();
         for (line, allowance) in self.lines.iter_mut().zip(allowances) {
             let (report, tokens) = reports.next().unzip();

@@ -17,24 +17,23 @@ use axum::{
 use dashmap::DashMap;
 use keylane_core::limits;
 use tokio::sync::Semaphore;
-use tonic::Status;
 
 use super::{
-    Config,
-    access::Caller,
-    connection::Peer,
-    grpc,
     method::{Load, Method},
-    pace::Pace,
     upload::{Reservation, Upload, Uploads},
 };
-use crate::proto::ErrorCode;
+use crate::{
+    broker::Caller,
+    proto::ErrorCode,
+    server::{Config, connection::Peer, rate_limit::RateLimit},
+    wire::{Error, Result},
+};
 
-pub(super) struct Admission {
+pub struct Admission {
     calls: Semaphore,
     uploads: Arc<Uploads>,
     rate: Option<NonZeroU32>,
-    paces: DashMap<String, Pace>,
+    paces: DashMap<String, RateLimit>,
 }
 
 impl Admission {
@@ -47,7 +46,7 @@ impl Admission {
         }
     }
 
-    pub fn check_rate(&self, caller: &Caller) -> Result<(), Status> {
+    pub fn check_rate(&self, caller: &Caller) -> Result<()> {
         let Some(rate) = self.rate else { return Ok(()) };
         let now = Instant::now();
         let mut name = caller.token_name().map_or_else(|| caller.to_string(), str::to_owned);
@@ -55,12 +54,12 @@ impl Admission {
             // Those who do not fit share one allowance.
             name.clear();
         }
-        let mut pace = self.paces.entry(name).or_insert_with(|| Pace::new(now));
+        let mut pace = self.paces.entry(name).or_insert_with(|| RateLimit::new(now));
         pace.take(now, rate.get(), Duration::from_secs(1)).map_err(|wait| {
             let message = format!(
                 "more than {rate} calls a second: send larger batches, or raise the server's --max-call-rate"
             );
-            grpc::status(ErrorCode::ServerFull, message, Some(wait))
+            Error::new(ErrorCode::ServerFull, message, Some(wait))
         })
     }
 
@@ -71,12 +70,7 @@ impl Admission {
     }
 }
 
-pub(super) fn overloaded(cause: &str) -> Status {
-    let message = format!("the server is overloaded ({cause}): try again shortly");
-    grpc::status(ErrorCode::ServerFull, message, Some(Duration::from_millis(100)))
-}
-
-pub(super) async fn layer(
+pub async fn layer(
     State(admission): State<Arc<Admission>>,
     Extension(caller): Extension<Caller>,
     Extension(peer): Extension<Arc<Peer>>,
@@ -87,7 +81,7 @@ pub(super) async fn layer(
     let _waiting = match load {
         Load::Exempt | Load::Settles => None,
         Load::Unary | Load::Stream => {
-            let full = |_| overloaded("as many calls are waiting as --max-calls allows");
+            let full = |_| Error::overloaded("as many calls are waiting as --max-calls allows");
             let turn = admission.check_rate(&caller);
             match turn.and_then(|()| admission.calls.try_acquire().map_err(full)) {
                 Ok(waiting) => Some(waiting),

@@ -1,23 +1,24 @@
 //! What each gRPC method needs and costs. A method that is not listed needs `admin` on every queue.
 
-use super::{
-    slots::Purpose,
-    tokens::Right::{self, Admin, Push, Read, Work},
+use crate::{
+    broker::Right::{self, Admin, Push, Read, Work},
+    server::slots::Purpose,
+    wire::is_read,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Need {
+pub enum Need {
     Nothing,
     AnyToken,
-    /// One of these rights on the queue that the request names. The method itself checks the name.
+    /// One of these rights on the queue that the request names. The broker checks the name.
     OnQueue(&'static [Right]),
     AdminOfAll,
-    /// To be a node of the cluster, which no token shows.
+    /// To be a node of the raft, which no token shows.
     Node,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Load {
+pub enum Load {
     /// Refused when the server is overloaded.
     Unary,
     /// Refused likewise. Once it is open, its credit bounds it.
@@ -29,7 +30,7 @@ pub(super) enum Load {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Method {
+pub struct Method {
     pub need: Need,
     pub load: Load,
 }
@@ -66,19 +67,10 @@ impl Method {
             ("AdminService", "GetQueue") => on_queue(&[Read, Work], Load::Unary),
             // Whoever copies a log into a queue has to ask where to go on.
             ("AdminService", "ListSources") => on_queue(&[Read, Push], Load::Unary),
-            ("HistoryService", "ListHistory" | "ListMinutes")
-            | (
-                "AdminService",
-                "ListQueues" | "Peek" | "GetKey" | "ListKeys" | "ListAssignments" | "ListWorkers"
-                | "ListDeadLetters" | "GetDeadLetter",
-            ) => on_queue(&[Read], Load::Unary),
-            (
-                "AdminService",
-                "CreateQueue" | "UpdateQueue" | "DeleteQueue" | "PauseQueue" | "ResumeQueue"
-                | "PurgeQueue" | "ResumeKey" | "SkipKey" | "PurgeKey" | "BanKey" | "UnbanKey"
-                | "MoveKey" | "ClearKeyState" | "DrainWorker" | "EvictWorker"
-                | "RedriveDeadLetters" | "PurgeDeadLetters",
-            ) => on_queue(&[Admin], Load::Unary),
+            ("AdminService" | "HistoryService", _) if is_read(name) => {
+                on_queue(&[Read], Load::Unary)
+            }
+            ("AdminService" | "HistoryService", _) => on_queue(&[Admin], Load::Unary),
 
             _ => (Need::AdminOfAll, Load::Exempt),
         };
@@ -86,17 +78,11 @@ impl Method {
     }
 
     /// `None` for health and reflection, which do not keep a connection from counting as idle.
-    pub fn purpose(path: &str, forwarded: bool) -> Option<Purpose> {
+    pub fn purpose(path: &str) -> Option<Purpose> {
         let (service, name) = path.strip_prefix("/keylane.")?.split_once('/')?;
         Some(match (service, name) {
             ("replication.v1.ShardService", _) => Purpose::Forwarded,
-            ("v1.ProducerService", _) | ("v1.WorkerService", "Pull" | "Work") => {
-                if forwarded {
-                    Purpose::Forwarded
-                } else {
-                    Purpose::Events
-                }
-            }
+            ("v1.ProducerService", _) | ("v1.WorkerService", "Pull" | "Work") => Purpose::Events,
             _ => Purpose::Control,
         })
     }

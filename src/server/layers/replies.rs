@@ -21,67 +21,28 @@ use bytes::Bytes;
 use http_body::Frame;
 use keylane_core::{
     ledger::Size,
-    limits::{FRAME_BYTES, LISTS_AT_ONCE, STREAM_WINDOW, UNREAD_REPLY_TIMEOUT},
+    limits::{FRAME_BYTES, STREAM_WINDOW, UNREAD_REPLY_TIMEOUT},
     reply_budget::{ReplyBudget, with_guard},
 };
-use parking_lot::Mutex;
-use slab::Slab;
-use tokio::{
-    sync::{Semaphore, SemaphorePermit},
-    time::Instant,
-};
-use tonic::Status;
+use tokio::time::Instant;
 
-use super::{
-    admission::overloaded,
+use super::method::{Method, Need};
+use crate::server::{
     connection::Peer,
-    forward::FORWARDED,
-    method::{Method, Need},
     slots::{Activity, Call, Purpose, Slots},
 };
 
 /// How often stalled connections are looked for.
 const CHECK: Duration = Duration::from_millis(500);
-/// A connection with more unwritten replies than this is behind with its reading.
-const FEW: usize = 4;
 
-pub(super) struct Replies {
+pub struct Replies {
     pub budget: ReplyBudget,
     slots: Arc<Slots>,
-    lists: Semaphore,
-}
-
-/// For each of a connection's replies that HTTP/2 holds some of: when it last moved.
-#[derive(Default)]
-pub(super) struct Unwritten(Mutex<Slab<Instant>>);
-
-impl Unwritten {
-    fn stalled(&self, now: Instant) -> usize {
-        self.0.lock().iter().filter(|(_, moved)| **moved + UNREAD_REPLY_TIMEOUT <= now).count()
-    }
 }
 
 impl Replies {
     pub fn new(budget: ReplyBudget, slots: Arc<Slots>) -> Self {
-        Self { budget, slots, lists: Semaphore::new(LISTS_AT_ONCE) }
-    }
-
-    /// Waits for a turn to make a reply that may be megabytes long. The server's own requests need none.
-    pub async fn turn_to_list(
-        &self,
-        extensions: &http::Extensions,
-    ) -> Result<Option<SemaphorePermit<'_>>, Status> {
-        let Some(peer) = extensions.get::<Arc<Peer>>() else { return Ok(None) };
-        let turn = self.lists.acquire().await.ok();
-        let (used, limit) = (self.budget.used(), self.budget.limit());
-        if used > limit / 2 && peer.activity.unwritten.0.lock().len() > FEW {
-            return Err(overloaded("this connection has not read its earlier replies"));
-        }
-        // Deliveries stop at the limit, so the rest is kept for operators.
-        if used > limit + limit / 2 {
-            return Err(overloaded("too many replies have not been read"));
-        }
-        Ok(turn)
+        Self { budget, slots }
     }
 
     /// Runs until the future is dropped.
@@ -93,7 +54,7 @@ impl Replies {
             }
             let (now, mut stalled, mut streams) = (Instant::now(), self.slots.activities(), 0);
             stalled.retain(|activity| {
-                let own = activity.unwritten.stalled(now);
+                let own = stalled_replies(activity, now);
                 streams += own;
                 own > 0 && !activity.closed.is_cancelled()
             });
@@ -114,16 +75,24 @@ impl Replies {
     }
 }
 
+fn stalled_replies(activity: &Activity, now: Instant) -> usize {
+    activity
+        .unwritten
+        .lock()
+        .iter()
+        .filter(|(_, moved)| **moved + UNREAD_REPLY_TIMEOUT <= now)
+        .count()
+}
+
 /// Keeps a call's connection from counting as idle, and its reply counted, until the reply has ended.
-pub(super) async fn layer(
+pub async fn layer(
     State(replies): State<Arc<Replies>>,
     Extension(peer): Extension<Arc<Peer>>,
     request: Request,
     next: Next,
 ) -> Response {
     let path = request.uri().path();
-    let (method, forwarded) = (Method::at(path), request.headers().contains_key(FORWARDED));
-    let purpose = Method::purpose(path, forwarded);
+    let (method, purpose) = (Method::at(path), Method::purpose(path));
     let call = purpose.map(|purpose| replies.slots.begin_call(&peer.activity, purpose));
     let call = match call.transpose() {
         Ok(call) => call,
@@ -150,7 +119,7 @@ struct Download {
     _call: Option<Call>,
 }
 
-/// A reply's entry in [`Unwritten`], which lasts for as long as HTTP/2 holds a piece of it.
+/// A reply's entry in [`Activity::unwritten`], which lasts for as long as HTTP/2 holds a piece of it.
 struct Progress {
     activity: Arc<Activity>,
     entry: usize,
@@ -161,7 +130,7 @@ struct Piece(Arc<Progress>);
 impl Download {
     fn next_piece(&mut self) -> Bytes {
         let progress = self.progress.upgrade().unwrap_or_else(|| {
-            let entry = self.activity.unwritten.0.lock().insert(Instant::now());
+            let entry = self.activity.unwritten.lock().insert(Instant::now());
             Arc::new(Progress { activity: self.activity.clone(), entry })
         });
         self.progress = Arc::downgrade(&progress);
@@ -175,13 +144,13 @@ impl Download {
 
 impl Drop for Piece {
     fn drop(&mut self) {
-        self.0.activity.unwritten.0.lock()[self.0.entry] = Instant::now();
+        self.0.activity.unwritten.lock()[self.0.entry] = Instant::now();
     }
 }
 
 impl Drop for Progress {
     fn drop(&mut self) {
-        self.activity.unwritten.0.lock().remove(self.entry);
+        self.activity.unwritten.lock().remove(self.entry);
     }
 }
 

@@ -25,17 +25,16 @@ use tokio::{
 };
 use tonic::Status;
 
-use super::{
-    Config,
-    admission::overloaded,
-    grpc,
-    meter::Meter,
-    method::{Load, Method, Need},
-    shape::{Input, PROTOCOL},
-    slots::Activity,
+use super::method::{Load, Method, Need};
+use crate::{
+    proto::ErrorCode,
+    server::{Config, slots::Activity},
+    wire::{
+        Error, Result,
+        meter::Meter,
+        shape::{Input, PROTOCOL},
+    },
 };
-use crate::proto::ErrorCode;
-use crate::server::grpc::refused;
 
 /// Before each gRPC message: a flag, and its length in four bytes.
 const PREFIX: usize = 5;
@@ -45,7 +44,7 @@ const SMALL: usize = 4 * limits::KIB;
 const LONGEST_DECODING: Duration = Duration::from_secs(10);
 
 /// What the requests of all clients share.
-pub(super) struct Uploads {
+pub struct Uploads {
     waiting: Semaphore,
     decoding: Arc<Semaphore>,
     /// The bytes of messages that have partly arrived and that `waiting` does not count.
@@ -66,7 +65,7 @@ impl Uploads {
 }
 
 /// One request's share of the memory for requests.
-pub(super) struct Reservation {
+pub struct Reservation {
     uploads: Arc<Uploads>,
     bytes: AtomicUsize,
     /// Dropping this gives back the memory for decoding.
@@ -78,9 +77,9 @@ impl Reservation {
         Self { uploads, bytes: AtomicUsize::new(0), decoding: Mutex::new(None) }
     }
 
-    fn grow(&self, bytes: usize) -> Result<(), Status> {
+    fn grow(&self, bytes: usize) -> Result<()> {
         let share = self.uploads.waiting.try_acquire_many(bytes.try_into().unwrap_or(u32::MAX));
-        share.map_err(|_| overloaded("too many large requests are waiting"))?.forget();
+        share.map_err(|_| Error::overloaded("too many large requests are waiting"))?.forget();
         self.bytes.fetch_add(bytes, Ordering::Relaxed);
         Ok(())
     }
@@ -103,7 +102,7 @@ impl Drop for Reservation {
     }
 }
 
-pub(super) struct Upload {
+pub struct Upload {
     body: axum::body::Body,
     activity: Arc<Activity>,
     method: Method,
@@ -126,7 +125,7 @@ pub(super) struct Upload {
     deadline: Option<Pin<Box<Sleep>>>,
     paused: bool,
     /// Held back for one poll, behind the good messages that came in the same chunk.
-    fault: Option<Status>,
+    fault: Option<Error>,
 }
 
 impl Upload {
@@ -161,7 +160,7 @@ impl Upload {
     }
 
     /// Follows the messages through `chunk`, and cuts it short before one that is refused.
-    fn scan(&mut self, chunk: &mut Bytes) -> Result<(), Status> {
+    fn scan(&mut self, chunk: &mut Bytes) -> Result<()> {
         let (mut at, mut whole) = (0, 0);
         while at < chunk.len() {
             match self.advance(&chunk[at..]) {
@@ -180,14 +179,11 @@ impl Upload {
     }
 
     /// Takes some of `bytes`, but none beyond the end of a message, and says how many.
-    fn advance(&mut self, bytes: &[u8]) -> Result<usize, Status> {
+    fn advance(&mut self, bytes: &[u8]) -> Result<usize> {
         if self.left > 0 {
             let taken = self.left.min(bytes.len());
             self.left -= taken;
-            self.meter
-                .as_mut()
-                .map_or(Ok(()), |meter| meter.read(&bytes[..taken]))
-                .map_err(refused)?;
+            self.meter.as_mut().map_or(Ok(()), |meter| meter.read(&bytes[..taken]))?;
             return Ok(taken);
         }
         let taken = bytes.len().min(PREFIX - self.prefix.len());
@@ -204,7 +200,7 @@ impl Upload {
         Ok(taken)
     }
 
-    fn check_size(&self, bytes: usize) -> Result<(), Status> {
+    fn check_size(&self, bytes: usize) -> Result<()> {
         let (limit, unit, name) = match self.method {
             Method { need: Need::Node, .. } => (limits::REPLICATION_BYTES, limits::MIB, "MiB"),
             Method { load: Load::Exempt, .. } => {
@@ -219,7 +215,7 @@ impl Upload {
             "the request is {bytes} bytes, and the limit is {} {name}: send it in smaller batches",
             limit / unit
         );
-        Err(grpc::status(ErrorCode::Invalid, message, None))
+        Err(Error::new(ErrorCode::Invalid, message, None))
     }
 
     fn set_arriving(&mut self, bytes: usize) {
@@ -231,19 +227,19 @@ impl Upload {
     }
 
     /// When memory is short, it refuses only connections that hold much of it.
-    fn count_arriving(&mut self) -> Result<(), Status> {
+    fn count_arriving(&mut self) -> Result<()> {
         self.set_arriving(if self.left > 0 { self.size - self.left } else { 0 });
         if self.arriving > 0
             && self.activity.arriving.load(Ordering::Relaxed) > limits::ARRIVING_PER_CONNECTION
             && self.reservation.uploads.arriving.load(Ordering::Relaxed) > limits::ARRIVING_BYTES
         {
-            return Err(overloaded("too many large requests have only partly arrived"));
+            return Err(Error::overloaded("too many large requests have only partly arrived"));
         }
         Ok(())
     }
 
     /// Ready once a request that has begun has paused for too long. It would hold its memory for ever.
-    fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<Status> {
+    fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         if self.is_stream() && self.left == 0 {
             return Poll::Pending;
         }
@@ -254,7 +250,7 @@ impl Upload {
         }
         ready!(deadline.as_mut().poll(cx));
         let message = format!("the rest of the request did not come for {pause:?}: send it again");
-        Poll::Ready(grpc::status(ErrorCode::Unavailable, message, None))
+        Poll::Ready(Error::new(ErrorCode::Unavailable, message, None))
     }
 }
 
@@ -278,14 +274,14 @@ impl Body for Upload {
             return Poll::Ready(Some(Ok(frame)));
         }
         if let Some(fault) = &self.fault {
-            return Poll::Ready(Some(Err(fault.clone())));
+            return Poll::Ready(Some(Err(fault.clone().into())));
         }
         if self.is_stream() {
             // Its reader asks for more, so it is done with the messages before.
             self.reservation.decoding.lock().take();
         }
         let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) else {
-            return self.poll_overdue(cx).map(|status| Some(Err(status)));
+            return self.poll_overdue(cx).map(|error| Some(Err(error.into())));
         };
         self.paused = false;
         let Some(frame) = frame else { return Poll::Ready(None) };

@@ -1,10 +1,8 @@
 //! Clusters of real processes, on a network that the tests can cut.
 
 mod acks;
-mod busy;
 mod catching_up;
 mod clients;
-mod distance;
 mod failover;
 mod faults;
 mod handover;

@@ -2,11 +2,7 @@
 
 use std::{fs, path::Path};
 
-use keylane::{
-    Client, Event, Tls,
-    admin::Role,
-    cluster::pb::{self, replication_service_client::ReplicationServiceClient},
-};
+use keylane::{Client, Event, Tls, admin::Role};
 use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 use tonic::{
@@ -15,6 +11,7 @@ use tonic::{
 };
 
 use super::rig::{QUEUE, Rig};
+use crate::support::internal::{self as pb, replication_service_client::ReplicationServiceClient};
 use crate::{
     encryption::Authority,
     support::{Process, calls::with_token, eventually},

@@ -5,15 +5,13 @@
 
 use std::{env, fs, path::Path, time::Duration};
 
-use keylane::{
-    cluster::pb::{self, replication_service_client::ReplicationServiceClient},
-    proto::Acks,
-};
+use keylane::proto::Acks;
 use keylane_core::ledger::VERSION;
 use serde_json::Value;
 use tokio::process::Command;
 
 use super::{clients::Clients, rig::Rig};
+use crate::support::internal::{self as pb, replication_service_client::ReplicationServiceClient};
 use crate::support::{LastSeen, Process, eventually, keylane, within};
 
 /// So that a node that is away soon needs a snapshot, from either release.

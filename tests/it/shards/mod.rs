@@ -1,9 +1,6 @@
 //! Queues with several shards, on a single server. `cluster/pool.rs` has them on several.
 
 mod admin;
-mod data;
-mod dealer;
-mod placement;
 mod pushes;
 mod workers;
 

@@ -3,8 +3,6 @@
 mod backup;
 mod damage;
 mod durability;
-mod faults;
-mod format;
 mod fuzzed;
 mod store;
 

@@ -9,6 +9,12 @@ mod port;
 mod process;
 pub mod raw;
 
+/// The messages and clients with which nodes call each other.
+#[allow(clippy::all)]
+pub mod internal {
+    include!(concat!(env!("OUT_DIR"), "/nodes/keylane.replication.v1.rs"));
+}
+
 use std::{
     fs,
     path::Path,

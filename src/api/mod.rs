@@ -1,0 +1,5 @@
+//! The APIs. Each translates one wire format into calls on the [`Broker`](crate::broker::Broker), and holds no
+//! queue logic.
+
+pub mod grpc;
+pub mod web;

@@ -1,0 +1,166 @@
+//! The admin calls: `AdminService`, `HistoryService` and `ClusterService`.
+//!
+//! Each RPC has one method here, with the RPC's name in snake case. To add an RPC, declare it in its `.proto` file
+//! and write that method; `pause_queue` in `queues.rs` is a short example. Everything else is generated from the
+//! `.proto` files: the gRPC adapter, the check of rights, and the forwarding between nodes.
+//!
+//! A method runs on the controller, the node that leads shard 0. It passes a handler for one partition to
+//! [`Broker::on_all`], [`Broker::on_one`] or [`Broker::page`], and merges the responses. For a partition on another
+//! node, that node runs the same method on a [pinned](Broker::pinned_to) broker, for which the queue has only that
+//! partition.
+
+mod audit;
+mod cluster;
+mod dead_letters;
+mod describe;
+mod history;
+mod keys;
+mod merge;
+mod page;
+mod peek;
+mod queues;
+mod workers;
+
+use bytes::Bytes;
+use futures_util::{TryStreamExt, future::BoxFuture};
+use keylane_core::routing::Route;
+use prost::Message;
+
+pub(super) use self::merge::Totals;
+use super::{Broker, HOME, node_calls::answer, partition_of};
+use crate::{
+    cluster::{ELECTION_TIMEOUT, LocalShard, RemoteShard, ShardClient, leader_changed},
+    proto::{self as pb, with_admin_calls},
+    wire::{self, Call, Error, Result, internal::Target},
+};
+
+/// The request of an admin RPC.
+pub trait AdminCall: Call + Message {
+    /// `/keylane.v1.AdminService/PauseQueue`
+    const PATH: &str;
+    /// `PauseQueue`
+    const NAME: &str;
+    /// `pause_queue`
+    const METHOD: &str;
+
+    /// The queue that the request names, if it has that field.
+    fn queue(&self) -> Option<&str> {
+        None
+    }
+
+    /// Calls the broker's method for this request.
+    fn run(self, broker: Broker) -> BoxFuture<'static, Result<Self::Response>>;
+}
+
+macro_rules! admin_calls {
+    ($($module:ident::$Service:ident {
+        $($method:ident $name:literal ($Request:ident) -> $Response:ident [$($queue:ident)?] $token:tt;)*
+    })*) => {
+        $($(impl AdminCall for pb::$Request {
+            const PATH: &str = <Self as pb::Rpc>::PATH;
+            const NAME: &str = $name;
+            const METHOD: &str = stringify!($method);
+
+            $(fn queue(&self) -> Option<&str> {
+                Some(&self.$queue)
+            })?
+
+            fn run(self, broker: Broker) -> BoxFuture<'static, Result<pb::$Response>> {
+                Box::pin(async move { broker.$method(self).await })
+            }
+        })*)*
+
+        impl Broker {
+            pub(super) async fn answer_admin_call(&self, kind: &str, request: Bytes) -> Result<Bytes> {
+                match kind {
+                    $($(pb::$Request::KIND => answer(request, |it: pb::$Request| it.run(self.clone())).await,)*)*
+                    _ => Err(Error::invalid("a node runs an older release, which lacks this call: upgrade it")),
+                }
+            }
+        }
+    };
+}
+
+with_admin_calls!(admin_calls);
+
+/// Which of a queue's partitions a call concerns.
+#[derive(Clone, Copy)]
+enum Scope<'a> {
+    All,
+    /// The partition of this key, or all of them if the key is empty.
+    Key(&'a str),
+    /// The partition that gave out this event id.
+    Id(u64),
+}
+
+impl Broker {
+    /// Checks the caller's rights, and runs an admin call on the controller.
+    pub async fn admin<C: AdminCall>(&self, request: C) -> Result<C::Response> {
+        request.queue().map_or(Ok(()), |queue| self.caller.check(queue))?;
+        let controller = match C::NAME {
+            // Events in the pool flow without the controller, so clients must be able to route without it.
+            "LocateQueue" if self.shards().has_pool() => None,
+            // When there is no controller, this is the call that tells an operator why.
+            "GetCluster" => self.remote_controller().await.unwrap_or(None),
+            _ => self.remote_controller().await?,
+        };
+        if let Some(controller) = controller {
+            let mut responses = controller.forward(C::PATH, self.caller.forward(request)).await?;
+            return responses.try_next().await?.ok_or_else(leader_changed);
+        }
+        let call = request.run(self.clone());
+        // A change runs in a task of its own, so that it is finished and recorded even if the caller hangs up.
+        if wire::is_read(C::NAME) { call.await } else { tokio::spawn(call).await? }
+    }
+
+    /// The controller, unless it is this node.
+    pub(super) async fn remote_controller(&self) -> Result<Option<RemoteShard>> {
+        match self.client(HOME, ELECTION_TIMEOUT).await? {
+            ShardClient::Local(_) => Ok(None),
+            ShardClient::Remote(_) if self.caller.forwarded => Err(leader_changed()),
+            ShardClient::Remote(controller) => Ok(Some(controller)),
+        }
+    }
+
+    async fn targets(&self, request: &impl AdminCall, scope: Scope<'_>) -> Result<Vec<Target>> {
+        let partitions = self.partitions(request.queue().unwrap_or_default()).await?;
+        let index = match scope {
+            Scope::All => None,
+            Scope::Key(key) => {
+                let route = Route { key: key.as_bytes(), ..Route::default() };
+                route.shard(partitions.len() as u32).map(|index| index as usize)
+            }
+            Scope::Id(id) => Some(partition_of(id, partitions.len())),
+        };
+        Ok(index.map(|index| vec![partitions[index]]).unwrap_or(partitions))
+    }
+
+    /// Runs `handler` on every partition in `scope`, and fails if any of them fails.
+    async fn on_all<C: AdminCall>(
+        &self,
+        request: &C,
+        scope: Scope<'_>,
+        handler: impl AsyncFnOnce(LocalShard, C) -> Result<C::Response> + Copy,
+    ) -> Result<Vec<C::Response>> {
+        let targets = self.targets(request, scope).await?;
+        self.call_each(&targets, request, handler).await.into_iter().collect()
+    }
+
+    /// As [`Self::on_all`], for a call that concerns one partition, or that all partitions answer alike.
+    async fn on_one<C: AdminCall>(
+        &self,
+        request: &C,
+        scope: Scope<'_>,
+        handler: impl AsyncFnOnce(LocalShard, C) -> Result<C::Response> + Copy,
+    ) -> Result<C::Response> {
+        Ok(self.on_all(request, scope, handler).await?.swap_remove(0))
+    }
+}
+
+/// Leaves out the partitions that cannot be reached, unless none can.
+fn reachable<T>(mut responses: Vec<Result<T>>) -> Result<Vec<T>> {
+    if responses.iter().any(Result::is_ok) {
+        responses.retain(|response| !response.as_ref().is_err_and(Error::is_unavailable));
+    }
+    responses.into_iter().collect()
+}

@@ -1,0 +1,110 @@
+//! Paging: the size of a page, page tokens, and how much of a shard's time one step of a listing may take.
+
+use keylane_core::{
+    ledger::{Lane, LaneId, Queue},
+    limits::{DEFAULT_PAGE_SIZE, PAGE_SIZE},
+};
+use prost::Message;
+use tokio::sync::SemaphorePermit;
+
+use super::{AdminCall, Scope};
+use crate::{
+    broker::Broker,
+    cluster::LocalShard,
+    wire::{Error, Paged, Result},
+};
+
+/// The most lanes or dead letters that one step visits on the shard's thread. That takes about a millisecond.
+pub const STEP: usize = 16_384;
+/// A client with more unread responses than this is behind with its reading.
+const FEW_RESPONSES: usize = 4;
+
+impl Broker {
+    /// Waits for permission to build a response that may be megabytes long. The server's own calls need none.
+    pub(super) async fn permit_to_list(&self) -> Result<Option<SemaphorePermit<'_>>> {
+        let Some(connection) = &self.caller.connection else { return Ok(None) };
+        let permit = self.shared.lists.acquire().await.ok();
+        let budget = &self.shared.options.reply_budget;
+        let (used, limit) = (budget.used(), budget.limit());
+        if used > limit / 2 && connection.unread_responses() > FEW_RESPONSES {
+            return Err(Error::overloaded("this connection has not read its earlier replies"));
+        }
+        // Deliveries stop at the limit, so what is allowed beyond it is for operators.
+        if used > limit.saturating_add(limit / 2) {
+            return Err(Error::overloaded("too many replies have not been read"));
+        }
+        Ok(permit)
+    }
+
+    /// Lists one partition after another. A page token is a partition's index and that partition's own token.
+    pub(super) async fn page<C: AdminCall + Paged>(
+        &self,
+        request: &C,
+        scope: Scope<'_>,
+        handler: impl AsyncFnOnce(LocalShard, C) -> Result<C::Response> + Copy,
+    ) -> Result<C::Response> {
+        let _permit = self.permit_to_list().await?;
+        let (targets, mut request) = (self.targets(request, scope).await?, request.clone());
+        if let [only] = targets[..] {
+            return self.call(only, request, handler).await;
+        }
+        let given = std::mem::take(request.page_token());
+        let (index, own) = given.split_once(':').unwrap_or((&given, ""));
+        let mut index = position(index)?.min(targets.len() as u64 - 1) as usize;
+        *request.page_token() = own.to_owned();
+        loop {
+            let mut response = self.call(targets[index], request.clone(), handler).await?;
+            let is_empty = response.encoded_len() == 0;
+            let next = C::next_page_token(&mut response);
+            index += usize::from(next.is_empty());
+            if index < targets.len() {
+                *next = format!("{index}:{next}");
+            }
+            if !is_empty || index == targets.len() {
+                return Ok(response);
+            }
+            request.page_token().clear();
+        }
+    }
+}
+
+pub fn size(asked: u32) -> usize {
+    if asked == 0 { DEFAULT_PAGE_SIZE } else { PAGE_SIZE.min(asked as usize) }
+}
+
+/// Reads a page token that holds a position. The empty token is the start.
+pub fn position(token: &str) -> Result<u64> {
+    if token.is_empty() { Ok(0) } else { token.parse().map_err(|_| unknown_token()) }
+}
+
+pub fn unknown_token() -> Error {
+    Error::invalid("the page_token is not one that this list gave out: start again without it")
+}
+
+pub fn token(next: Option<u64>) -> String {
+    next.map(|position| position.to_string()).unwrap_or_default()
+}
+
+/// Takes `size` items from position `start` on. Also returns the next page's token.
+pub fn slice<T>(items: impl Iterator<Item = T>, start: u64, size: usize) -> (Vec<T>, String) {
+    let mut items = items.skip(start as usize);
+    let page = items.by_ref().take(size).collect();
+    (page, token(items.next().map(|_| start + size as u64)))
+}
+
+/// One step over a queue's lanes from `start` on. Returns what `pick` found, and where to continue.
+pub fn scan_lanes<T>(
+    queue: &Queue,
+    start: u64,
+    size: usize,
+    mut pick: impl FnMut(LaneId, &Lane) -> Option<T>,
+) -> (Vec<T>, Option<u64>) {
+    let bound = queue.lanes().bound() as u64;
+    let (mut found, mut next) = (Vec::new(), start);
+    while next < bound && next - start < STEP as u64 && found.len() < size {
+        let id = LaneId(next as u32);
+        found.extend(queue.lanes().get(id).and_then(|lane| pick(id, lane)));
+        next += 1;
+    }
+    (found, (next < bound).then_some(next))
+}

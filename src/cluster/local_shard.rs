@@ -1,0 +1,275 @@
+//! A shard on this node. Each method checks a request, sends it to the shard's thread, and converts the reply.
+
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use futures_util::{FutureExt, Stream, StreamExt, stream};
+use keylane_core::{
+    balancer::{Balancer, StreamEnd},
+    catalog::Floor,
+    ledger::{EventId, Queue, Refusal, Time},
+    shard::{Command, Outbox, PartitionCommand, PreparedPush, Request, SessionId, View},
+};
+use keylane_storage::Damage;
+use tokio::sync::oneshot;
+
+use super::shard_client::PendingPush;
+use crate::{
+    proto::{self as pb, WorkRequest},
+    raft::{Group, ShardHandle},
+    wire::{
+        self, Error, PushBatch, Responses, Result, field,
+        internal::{self, AttendRequest, AttendResponse, Leases, Nothing, PullPart, Target},
+    },
+};
+
+/// One partition of a queue, on this node's replica of its shard. Calls fail unless that replica leads.
+pub struct LocalShard {
+    pub(super) handle: ShardHandle,
+    pub(super) group: Weak<Group>,
+    pub(super) target: Target,
+}
+
+/// Pushing.
+impl LocalShard {
+    pub async fn push(self, batch: PushBatch) -> Result<pb::PushResponse> {
+        // The broker sends every partition its share of a numbered batch, even if that is nothing.
+        let (events, may_be_empty) = (batch.count(), self.target.count > 1);
+        let push = wire::push::prepare(&batch, None, may_be_empty)?;
+        drop(batch);
+        let pending =
+            self.submit(push.for_partition(self.target.generation, may_be_empty), 0).await;
+        Ok(pb::PushResponse { results: wire::push::each_result(pending.await?, events) })
+    }
+
+    /// Returns once the batch is queued. `follows` is whether its stream has had a batch before.
+    pub(super) async fn push_on_stream(
+        &self,
+        batch: PushBatch,
+        follows: bool,
+    ) -> Result<PendingPush> {
+        let sequence = batch.request.batch.as_ref().map_or(0, |number| number.sequence);
+        let split = self.target.count > 1 && batch.request.shard.is_none();
+        // A producer sends an empty batch to fence an earlier one whose outcome it does not know.
+        let may_be_empty = split || batch.count() == 0;
+        let push = wire::push::prepare(&batch, batch.request.shard, may_be_empty)?;
+        drop(batch);
+        let push = push.for_partition(self.target.generation, may_be_empty).following(follows);
+        Ok(self.submit(push, sequence).await)
+    }
+
+    async fn submit(&self, push: PreparedPush, sequence: u64) -> PendingPush {
+        let (receipt, partitions) = (self.handle.push(push).await, self.target.count);
+        receipt.map(move |receipt| Ok(wire::push::response(sequence, partitions, receipt?))).boxed()
+    }
+}
+
+/// Leasing events, and settling leases.
+impl LocalShard {
+    pub async fn pull(self, request: PullPart) -> Result<Leases> {
+        let (pull, session) = (wire::work::pull(request)?, self.handle.new_session());
+        let mut open = OpenPull { handle: &self.handle, session: Some(session) };
+        let deliveries = self.handle.call(|reply| Request::Pull(session, pull, reply)).await;
+        open.session = None;
+        let deliveries = deliveries?;
+        Ok(Leases {
+            encoded: wire::encode_leases(&deliveries)?,
+            count: deliveries.len() as u32,
+            retried: deliveries.iter().any(|delivery| delivery.run.attempt > 1),
+        })
+    }
+
+    pub async fn ack(self, request: pb::AckRequest) -> Result<pb::AckResponse> {
+        let entries = WorkRequest { acks: request.acks, ..Default::default() };
+        Ok(pb::AckResponse { stale: self.settle(request.queue, entries).await? })
+    }
+
+    pub async fn nack(self, request: pb::NackRequest) -> Result<pb::NackResponse> {
+        let entries = WorkRequest { nacks: request.nacks, ..Default::default() };
+        Ok(pb::NackResponse { stale: self.settle(request.queue, entries).await? })
+    }
+
+    pub async fn renew(self, request: pb::RenewRequest) -> Result<pb::RenewResponse> {
+        let entries = WorkRequest { renewals: request.leases, ..Default::default() };
+        Ok(pb::RenewResponse { stale: self.settle(request.queue, entries).await? })
+    }
+
+    pub async fn release(self, request: pb::ReleaseRequest) -> Result<pb::ReleaseResponse> {
+        let entries = WorkRequest { releases: request.leases, ..Default::default() };
+        Ok(pb::ReleaseResponse { stale: self.settle(request.queue, entries).await? })
+    }
+
+    /// Returns the positions of the stale entries.
+    async fn settle(&self, queue: String, entries: WorkRequest) -> Result<Vec<u32>> {
+        field::queue(&queue)?;
+        let settlement = wire::work::settlement(entries)?;
+        let stale = self.handle.call(|reply| Request::Settle { queue, settlement, reply }).await?;
+        Ok(stale.iter().map(|stale| stale.position).collect())
+    }
+
+    /// Opens a worker's stream. `first` holds its hello.
+    pub(super) fn work(
+        self,
+        mut first: AttendRequest,
+        rest: impl Stream<Item = AttendRequest> + Send + Unpin + 'static,
+    ) -> Result<Responses<AttendResponse>> {
+        let hello = first.report.as_mut().and_then(|report| report.hello.take());
+        let (queue, mut hello) = wire::work::hello(hello)?;
+        hello.resume.iter_mut().for_each(|resume| resume.stream.attempt = first.attempt);
+        let (partitioned, resumes) = (self.target.count > 1, hello.resume.is_some());
+        let ((outbox, mut mailbox), (failure, mut failed)) = (Outbox::new(), oneshot::channel());
+        // The caller may drop the responses at any time, and the shard must still hear that the stream has ended.
+        tokio::spawn(async move {
+            let (session, generation) = (self.handle.new_session(), self.target.generation);
+            self.handle.send(Request::Join { session, queue, generation, hello, outbox }).await;
+            let parting = self.pass_on(session, stream::iter([first]).chain(rest), failure).await;
+            self.handle.send(Request::Leave(session, parting)).await;
+        });
+        let encode = move |outgoing| wire::work::response(outgoing, partitioned, resumes);
+        let responses = stream::poll_fn(move |context| {
+            mailbox.poll_next(context).map(|message| match message {
+                Some(message) => Some(message.and_then(encode).map_err(Error::from)),
+                None => failed.try_recv().ok().map(Err),
+            })
+        });
+        Ok(responses.boxed())
+    }
+
+    /// Passes a worker's requests to the shard, and returns how its stream ended. The error for an invalid request
+    /// goes to `failure`, which is closed once nobody reads the responses.
+    async fn pass_on(
+        &self,
+        session: SessionId,
+        mut requests: impl Stream<Item = AttendRequest> + Unpin,
+        mut failure: oneshot::Sender<Error>,
+    ) -> StreamEnd {
+        loop {
+            let request = tokio::select! {
+                biased;
+                request = requests.next() => request,
+                () = failure.closed() => return StreamEnd::Broken,
+            };
+            let Some(request) = request else { return StreamEnd::Closed };
+            match request.parting() {
+                internal::Parting::Unspecified => {}
+                internal::Parting::Broken => return StreamEnd::Broken,
+                internal::Parting::Cut => return StreamEnd::ByServer,
+            }
+            let AttendRequest { allowance, report, sequence, .. } = request;
+            if let Some(allowance) = allowance {
+                let sequence = if report.is_some() { 0 } else { sequence };
+                self.handle.send(Request::Allow(session, allowance.into(), sequence)).await;
+            }
+            let Some(report) = report else { continue };
+            let (sequence, drain) = (sequence.max(report.sequence), report.drain);
+            match wire::work::settlement(report) {
+                Ok(settlement) => {
+                    self.handle.send(Request::Report { session, sequence, settlement, drain }).await
+                }
+                Err(refusal) => {
+                    _ = failure.send(refusal.into());
+                    return StreamEnd::Broken;
+                }
+            }
+        }
+    }
+}
+
+/// Tells the shard when a pull's caller has gone, so that nothing is granted to it.
+struct OpenPull<'a> {
+    handle: &'a ShardHandle,
+    session: Option<SessionId>,
+}
+
+impl Drop for OpenPull<'_> {
+    fn drop(&mut self) {
+        if let Some(session) = self.session {
+            // If the shard is too busy to take this, it finds out when it has something to send.
+            self.handle.try_send(Request::Leave(session, StreamEnd::Broken));
+        }
+    }
+}
+
+/// What the admin calls are built from.
+impl LocalShard {
+    /// Returns once the command has been applied, with the count that the command defines.
+    pub async fn command(&self, queue: String, command: Command) -> Result<u64> {
+        field::queue(&queue)?;
+        Ok(self.handle.call(|reply| Request::Command { queue, command, reply }).await?)
+    }
+
+    /// Runs `inspect` on the shard's thread, so it must be brief.
+    pub async fn inspect<T: Send + 'static>(
+        &self,
+        inspect: impl FnOnce(View<'_>) -> Result<T, Refusal> + Send + 'static,
+    ) -> Result<T> {
+        Ok(self.handle.inspect(inspect).await?)
+    }
+
+    /// As [`Self::inspect`], for one queue.
+    pub async fn inspect_queue<T: Send + 'static>(
+        &self,
+        queue: String,
+        inspect: impl FnOnce(&Queue, &Balancer, Time) -> T + Send + 'static,
+    ) -> Result<T> {
+        field::queue(&queue)?;
+        let found = self.inspect(move |view| {
+            view.queue(&queue).map(|(queue, balancer)| inspect(queue, balancer, view.now))
+        });
+        found.await
+    }
+
+    pub async fn read_bodies(&self, ids: Vec<EventId>) -> Result<Vec<Result<Bytes, Damage>>> {
+        if ids.is_empty() {
+            return Ok(Vec::new());
+        }
+        Ok(self.handle.call(|reply| Request::Read(ids, reply)).await?)
+    }
+
+    pub(super) async fn backup(self) -> Result<Responses<pb::BackupResponse>> {
+        let group: Arc<Group> = self.group.upgrade().ok_or_else(ShardHandle::stopped)?;
+        group.backup().await
+    }
+}
+
+/// Creating and removing a partition. `broker/catalog.rs` puts these steps in order.
+impl LocalShard {
+    /// On shard 0: the queue's generation in the catalog, or 0 if it is not listed.
+    pub async fn find_queue(self, request: internal::FindQueue) -> Result<internal::Generation> {
+        let catalog = self.inspect(|view| Ok(view.ledger.catalog().clone())).await?;
+        let layout = catalog.queues.get(&*request.queue);
+        Ok(internal::Generation { number: layout.map_or(0, |layout| layout.generation) })
+    }
+
+    pub async fn create_partition(self, request: internal::CreatePart) -> Result<Nothing> {
+        let internal::CreatePart { queue, index, settings, floor } = request;
+        let internal::Floor { id, token } = floor.unwrap_or_default();
+        let (floor, settings) = (Floor { id, token }, settings.into_iter().collect());
+        let create = PartitionCommand::Create { index, count: self.target.count, floor, settings };
+        self.change_partition(&queue, create).await
+    }
+
+    /// Stops the partition from giving out ids and tokens, and returns a floor above all that it gave out.
+    pub async fn retire_partition(self, request: internal::RetirePart) -> Result<internal::Floor> {
+        // Pushes may be admitted until the first record is applied. The second record follows all of them.
+        self.change_partition(&request.queue, PartitionCommand::Retire).await?;
+        self.change_partition(&request.queue, PartitionCommand::Retire).await?;
+        let generation = self.target.generation;
+        let floor = self.inspect(move |view| {
+            let found = view.queue(&request.queue).ok().map(|(queue, _)| *queue.partition());
+            let found = found.filter(|partition| partition.generation == generation);
+            Ok(found.map(|partition| view.ledger.floor(&partition)).unwrap_or_default())
+        });
+        let Floor { id, token } = floor.await?;
+        Ok(internal::Floor { id, token })
+    }
+
+    pub async fn delete_partition(self, request: internal::DeletePart) -> Result<Nothing> {
+        self.change_partition(&request.queue, PartitionCommand::Delete).await
+    }
+
+    async fn change_partition(&self, queue: &str, change: PartitionCommand) -> Result<Nothing> {
+        self.command(queue.to_owned(), Command::Partition(self.target.generation, change)).await?;
+        Ok(Nothing {})
+    }
+}

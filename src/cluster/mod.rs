@@ -1,0 +1,18 @@
+//! The shards that this node holds, and the way to the shards that other nodes lead.
+//!
+//! This is the only module that knows whether a shard is on this node. The broker asks [`Shards`] for a
+//! [`ShardClient`], and uses it in the same way in both cases.
+
+mod leader_cache;
+mod local_shard;
+mod names;
+mod node;
+mod placement;
+mod planner;
+mod remote_shard;
+mod shard_client;
+
+pub use local_shard::LocalShard;
+pub use node::{Node, Shards};
+pub use remote_shard::{ELECTION_TIMEOUT, RemoteShard, leader_changed};
+pub use shard_client::{PendingPush, PushStream, ShardClient};

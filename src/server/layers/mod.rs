@@ -1,0 +1,8 @@
+//! The layers that a gRPC request passes before it reaches its service: credentials, load shedding, and the limits
+//! on the memory that requests and replies may hold.
+
+pub mod access;
+pub mod admission;
+pub mod method;
+pub mod replies;
+mod upload;

@@ -1,0 +1,151 @@
+//! The error that a call ends with, as `error.proto` describes it.
+
+use std::{collections::HashMap, ops::Deref, time::Duration};
+
+use keylane_core::{
+    ledger::{Code, Refusal},
+    limits::REQUEST_BYTES,
+};
+use tonic::Status;
+use tonic_types::{ErrorDetails, StatusExt};
+
+use super::field;
+use crate::proto::{self, ErrorCode};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A gRPC status. It is a type of its own so that `?` can convert the core's [`Refusal`] to it.
+#[derive(Clone, Debug)]
+pub struct Error(Status);
+
+impl Error {
+    /// An error with the details that clients read.
+    pub fn new(code: ErrorCode, message: impl Into<String>, retry_after: Option<Duration>) -> Self {
+        use tonic::Code as Grpc;
+        let grpc = match code {
+            ErrorCode::Unspecified => Grpc::Unknown,
+            ErrorCode::Invalid => Grpc::InvalidArgument,
+            ErrorCode::QueueNotFound | ErrorCode::NotFound => Grpc::NotFound,
+            ErrorCode::QueueExists => Grpc::AlreadyExists,
+            ErrorCode::QueueFull | ErrorCode::KeyFull | ErrorCode::ServerFull => {
+                Grpc::ResourceExhausted
+            }
+            ErrorCode::KeyBanned | ErrorCode::BehindRefused | ErrorCode::OutOfSequence => {
+                Grpc::FailedPrecondition
+            }
+            ErrorCode::Unavailable => Grpc::Unavailable,
+            ErrorCode::Evicted => Grpc::Aborted,
+            ErrorCode::Damaged => Grpc::DataLoss,
+            ErrorCode::Unauthenticated => Grpc::Unauthenticated,
+            ErrorCode::Forbidden => Grpc::PermissionDenied,
+        };
+        let reason = code.as_str_name().trim_start_matches("ERROR_CODE_");
+        let mut details = ErrorDetails::with_error_info(reason, "keylane", HashMap::new());
+        if retry_after.is_some() {
+            details.set_retry_info(retry_after);
+        }
+        Self(Status::with_error_details(grpc, message, details))
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Refusal::invalid(message).into()
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Refusal::new(Code::Unavailable, message).into()
+    }
+
+    pub fn overloaded(cause: &str) -> Self {
+        let message = format!("the server is overloaded ({cause}): try again shortly");
+        Refusal::new(Code::ServerFull, message).into()
+    }
+
+    /// The error for a stream whose next request cannot be read.
+    pub fn unreadable(cause: Status) -> Self {
+        if cause.code() != tonic::Code::OutOfRange {
+            return Self(cause);
+        }
+        let limit = REQUEST_BYTES >> 20;
+        Self::invalid(format!("a request is over {limit} MiB: send fewer events at once"))
+    }
+
+    pub fn is_unavailable(&self) -> bool {
+        self.code() == tonic::Code::Unavailable
+    }
+
+    /// The same error as the result of one event, for the events of a call that failed.
+    pub fn for_event(&self) -> proto::Error {
+        let details = self.get_error_details();
+        let name = details.error_info().map(|info| format!("ERROR_CODE_{}", info.reason));
+        let code = name.and_then(|name| ErrorCode::from_str_name(&name));
+        let retry_after = details.retry_info().and_then(|info| info.retry_delay);
+        proto::Error {
+            code: code.unwrap_or(ErrorCode::Unavailable).into(),
+            message: self.message().into(),
+            retry_after: retry_after.map(field::wire_duration),
+        }
+    }
+
+    pub fn into_http<B: Default>(self) -> http::Response<B> {
+        self.0.into_http()
+    }
+}
+
+impl Deref for Error {
+    type Target = Status;
+
+    fn deref(&self) -> &Status {
+        &self.0
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        error.0
+    }
+}
+
+impl From<Status> for Error {
+    fn from(status: Status) -> Self {
+        Self(status)
+    }
+}
+
+impl From<tokio::task::JoinError> for Error {
+    fn from(panic: tokio::task::JoinError) -> Self {
+        Self(Status::internal(panic.to_string()))
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        Self::new(refusal.code.into(), refusal.message, refusal.retry_after)
+    }
+}
+
+impl From<Refusal> for proto::Error {
+    fn from(refusal: Refusal) -> Self {
+        let retry_after = refusal.retry_after.map(field::wire_duration);
+        Self { code: ErrorCode::from(refusal.code).into(), message: refusal.message, retry_after }
+    }
+}
+
+impl From<Code> for ErrorCode {
+    fn from(code: Code) -> Self {
+        match code {
+            Code::Invalid => Self::Invalid,
+            Code::QueueNotFound => Self::QueueNotFound,
+            Code::QueueExists => Self::QueueExists,
+            Code::QueueFull => Self::QueueFull,
+            Code::KeyFull => Self::KeyFull,
+            Code::KeyBanned => Self::KeyBanned,
+            Code::BehindRefused => Self::BehindRefused,
+            Code::OutOfSequence => Self::OutOfSequence,
+            Code::ServerFull => Self::ServerFull,
+            Code::Unavailable => Self::Unavailable,
+            Code::NotFound => Self::NotFound,
+            Code::Evicted => Self::Evicted,
+            Code::Damaged => Self::Damaged,
+        }
+    }
+}
