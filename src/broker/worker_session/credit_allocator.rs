@@ -301,3 +301,6 @@ impl CreditAllocator {
         credits
     }
 }
+
+#[cfg(test)]
+mod tests;

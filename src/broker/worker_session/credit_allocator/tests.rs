@@ -1,12 +1,13 @@
-//! The dealer between parts that answer late and in any order: the worker's credit holds, and no part starves.
+//! The allocator between parts that answer late and in any order: the worker's credit holds, and no part starves.
 
 use std::{collections::VecDeque, time::Duration};
 
-use keylane::server::gateway::dealer::Dealer;
 use keylane_core::{
     balancer::{Allowance, CreditRequest},
     ledger::Time,
 };
+
+use super::CreditAllocator;
 
 /// Each event is a lease of its own.
 #[derive(Clone, Default)]
@@ -43,13 +44,13 @@ fn play(seed: u64, greed: u32) -> i64 {
     let (count, concurrency) = (rng.usize(2..=16), rng.u32(1..=8));
     let credit = concurrency + [0, 3, 200][rng.usize(..3)];
     let tick = Duration::from_micros([10, 1000][rng.usize(..2)]);
-    let mut dealer = Dealer::new(count, concurrency, credit, rng.usize(..));
+    let mut allocator = CreditAllocator::new(count, concurrency, credit, rng.usize(..));
     let (mut parts, mut inbox, mut most) = (vec![Part::default(); count], VecDeque::new(), 0);
     let busy: Vec<_> = (0..count).filter(|at| *at == 0 || rng.bool()).collect();
-    (0..count).for_each(|at| _ = dealer.open(at));
+    (0..count).for_each(|at| _ = allocator.open(at));
     busy.iter().for_each(|at| parts[*at].backlog = 1_000_000);
     for round in 1..30_000 {
-        dealer.advance(Time::ZERO + tick * round as u32);
+        allocator.advance(Time::ZERO + tick * round as u32);
         let (at, mut acks) = (rng.usize(..count), vec![0; count]);
         match rng.u8(..20) {
             0 => parts[at].backlog += u32::from(rng.u8(..20) == 0),
@@ -57,9 +58,9 @@ fn play(seed: u64, greed: u32) -> i64 {
             10..19 => {
                 while let Some((events, waiting, confirmed)) = parts[at].outgoing.pop_front() {
                     inbox.extend((0..events).map(|_| at));
-                    dealer.sent(at, events, events);
-                    dealer.confirmed(at, confirmed);
-                    dealer.hear(
+                    allocator.sent(at, events, events);
+                    allocator.confirmed(at, confirmed);
+                    allocator.hear(
                         at,
                         CreditRequest {
                             waiting,
@@ -73,11 +74,11 @@ fn play(seed: u64, greed: u32) -> i64 {
             _ => {
                 for at in inbox.drain(..inbox.len().min(concurrency as usize)) {
                     (acks[at], parts[at].handled) = (acks[at] + 1, parts[at].handled + 1);
-                    dealer.freed(at, 1, 1, 1);
+                    allocator.freed(at, 1, 1, 1);
                 }
             }
         }
-        let changes = dealer.deal(round, true, round % 500 == 0);
+        let changes = allocator.deal(round, true, round % 500 == 0);
         for ((part, change), acks) in parts.iter_mut().zip(changes).zip(acks) {
             let confirm = if acks > 0 || change.is_some_and(|(_, cut)| cut) { round } else { 0 };
             let allowance = change.map(|(allowance, _)| allowance);
@@ -112,45 +113,45 @@ fn parts_that_take_more_than_their_credit_are_noticed() {
 
 #[test]
 fn a_part_that_asks_for_a_little_leaves_the_others_some_handlers() {
-    let mut dealer = Dealer::new(4, 16, 1000, 0);
+    let mut allocator = CreditAllocator::new(4, 16, 1000, 0);
     let mut handlers = [0; 4];
-    let mut deal = |dealer: &mut Dealer| {
-        for (at, change) in dealer.deal(1, true, false).into_iter().enumerate() {
+    let mut deal = |allocator: &mut CreditAllocator| {
+        for (at, change) in allocator.deal(1, true, false).into_iter().enumerate() {
             handlers[at] = change.map_or(handlers[at], |(allowance, _)| allowance.handlers);
         }
         handlers
     };
-    (0..4).for_each(|at| _ = dealer.open(at));
-    assert_eq!(deal(&mut dealer), [4; 4]);
-    dealer.hear(0, CreditRequest { waiting: true, ..CreditRequest::default() });
-    assert_eq!(deal(&mut dealer), [4; 4]);
+    (0..4).for_each(|at| _ = allocator.open(at));
+    assert_eq!(deal(&mut allocator), [4; 4]);
+    allocator.hear(0, CreditRequest { waiting: true, ..CreditRequest::default() });
+    assert_eq!(deal(&mut allocator), [4; 4]);
     for (leases, expected) in [(4, [10, 2, 2, 2]), (6, [13, 1, 1, 1]), (3, [16, 0, 0, 0])] {
-        assert!(dealer.sent(0, leases, leases));
-        assert_eq!(deal(&mut dealer), expected);
+        assert!(allocator.sent(0, leases, leases));
+        assert_eq!(deal(&mut allocator), expected);
     }
 }
 
 #[test]
 fn a_fast_worker_is_served_by_a_few_parts_at_a_time_and_by_all_alike() {
-    let (mut dealer, mut inbox) = (Dealer::new(16, 1, 1000, 0), [0; 16]);
+    let (mut allocator, mut inbox) = (CreditAllocator::new(16, 1, 1000, 0), [0; 16]);
     let (mut handled, mut serving) = ([0; 16], 0);
     for at in 0..16 {
-        dealer.open(at);
+        allocator.open(at);
         let inbox_target = Duration::from_millis(100);
-        dealer.hear(at, CreditRequest { waiting: true, alone: false, inbox_target });
+        allocator.hear(at, CreditRequest { waiting: true, alone: false, inbox_target });
     }
     for round in 1..=1000 {
-        dealer.advance(Time::ZERO + Duration::from_millis(20 * round));
+        allocator.advance(Time::ZERO + Duration::from_millis(20 * round));
         for (at, events) in inbox.iter().enumerate() {
-            dealer.freed(at, u32::from(*events > 0), *events, *events);
+            allocator.freed(at, u32::from(*events > 0), *events, *events);
             handled[at] += events;
         }
         let before = inbox;
-        for (at, change) in dealer.deal(round, true, false).into_iter().enumerate() {
+        for (at, change) in allocator.deal(round, true, false).into_iter().enumerate() {
             inbox[at] =
                 change.map_or(before[at], |(it, _)| it.prefetch.max(it.handlers).min(it.credit));
-            dealer.sent(at, u32::from(inbox[at] > 0), inbox[at]);
-            dealer.confirmed(at, round);
+            allocator.sent(at, u32::from(inbox[at] > 0), inbox[at]);
+            allocator.confirmed(at, round);
         }
         serving += inbox.iter().filter(|events| **events > 0).count();
     }
