@@ -2,7 +2,7 @@
 //!
 //! The file holds two streams of checksummed chunks, one after the other. The manifest records where each ends.
 
-use std::io::{self, BufRead, Read, Write};
+use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
@@ -235,23 +235,11 @@ impl CheckpointReader {
     }
 }
 
-impl BufRead for CheckpointReader {
-    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+impl Read for CheckpointReader {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.chunk.is_empty() {
             self.chunk = self.next_chunk()?.unwrap_or_default();
         }
-        Ok(&self.chunk)
-    }
-
-    fn consume(&mut self, bytes: usize) {
-        self.chunk.advance(bytes);
-    }
-}
-
-impl Read for CheckpointReader {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let read = self.fill_buf()?.read(buffer)?;
-        self.consume(read);
-        Ok(read)
+        (&mut self.chunk).reader().read(buffer)
     }
 }

@@ -25,6 +25,7 @@ mod pack;
 pub mod permissions;
 mod recovery;
 mod scan;
+#[cfg(feature = "simulation")]
 pub mod simulated;
 mod snapshot;
 mod space;

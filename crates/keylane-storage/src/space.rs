@@ -19,10 +19,7 @@ pub struct Usage {
     pub data_bytes: u64,
     pub data_files: u64,
     pub checkpoint_bytes: u64,
-    /// What a restart would read again.
-    pub replay_bytes: u64,
-    /// The free space of the disk, at the last tick.
-    pub free_bytes: u64,
+
     /// Pushes are refused when less than this is free.
     pub reserve_bytes: u64,
     /// The memory that the indexes use.
@@ -31,7 +28,6 @@ pub struct Usage {
 
 #[derive(Default)]
 pub(super) struct FreeSpace {
-    free: u64,
     /// What may still be appended before the reserve is reached.
     spare: u64,
     idle_ticks: u32,
@@ -80,8 +76,7 @@ impl Store {
             data_bytes: data_bytes(layout),
             data_files: layout.data_files().count() as u64,
             checkpoint_bytes: layout.checkpoint_bytes(),
-            replay_bytes: replay_bytes(layout),
-            free_bytes: state.room.free,
+
             reserve_bytes: self.reserve(layout),
             index_bytes: blocks.sum(),
         }
@@ -135,7 +130,7 @@ impl Store {
         let room = &mut state.room;
         // The margin keeps a nearly full disk from switching between full and not full with every push.
         room.spare = if room.is_full() && spare < segment / 4 { 0 } else { spare };
-        room.free = free;
+
         room.idle_ticks = room.idle_ticks.saturating_add(1);
         room.checkpoint_delay_ticks = room.checkpoint_delay_ticks.saturating_sub(1);
         if room.idle_ticks == IDLE_TICKS {

@@ -4,7 +4,7 @@
 //! After a power loss it may be too low, or unreadable, but it is never too high. Recovery uses it to distinguish
 //! damage to the last entries from a torn write.
 
-use bytes::{Buf, BufMut};
+use serde::{Deserialize, Serialize};
 
 use super::files::{File, Files, decode_checked, encode_checked};
 use super::{Damage, Result};
@@ -12,9 +12,11 @@ use super::{Damage, Result};
 pub(super) const WATERMARK: &str = "mark";
 
 /// Each field is the index of the first entry that is not known to be synced, or committed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Watermark {
+    #[serde(with = "postcard::fixint::le")]
     pub synced: u64,
+    #[serde(with = "postcard::fixint::le")]
     pub committed: u64,
 }
 
@@ -22,19 +24,15 @@ impl Watermark {
     pub fn read(files: &Files, repairable: &mut Vec<Damage>) -> Result<Self> {
         let Some(file) = files.open_optional(WATERMARK)? else { return Ok(Self::default()) };
         let bytes = file.read_all()?;
-        let Some(fields) = decode_checked::<[u8; 16]>(&bytes) else {
-            repairable.extend((!bytes.is_empty()).then(|| file.damage(0, "it fails its checksum")));
-            return Ok(Self::default());
-        };
-        let mut fields = &fields[..];
-        Ok(Self { synced: fields.get_u64_le(), committed: fields.get_u64_le() })
+        let watermark = decode_checked(&bytes);
+        if watermark.is_none() && !bytes.is_empty() {
+            repairable.push(file.damage(0, "it fails its checksum"));
+        }
+        Ok(watermark.unwrap_or_default())
     }
 
     pub fn write(self, file: &File) -> Result<()> {
-        let mut bytes = [0; 16];
-        let mut fields = &mut bytes[..];
-        fields.put_u64_le(self.synced);
-        fields.put_u64_le(self.committed.min(self.synced));
-        file.write(0, &[&encode_checked(&bytes)])
+        let watermark = Self { committed: self.committed.min(self.synced), ..self };
+        file.write(0, &[&encode_checked(&watermark)])
     }
 }

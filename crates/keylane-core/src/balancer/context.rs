@@ -74,7 +74,7 @@ pub struct Run {
 }
 
 /// Something that happened, for the history.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Note {
     pub at: Time,
     pub queue: String,
@@ -129,14 +129,7 @@ impl Context {
             (self.note_second, self.notes_taken) = (second, 0);
             if self.notes_dropped > 0 {
                 let detail = std::mem::take(&mut self.notes_dropped).to_string();
-                self.notes.push(Note {
-                    at: now,
-                    queue: String::new(),
-                    key: None,
-                    worker: None,
-                    kind: Note::DROPPED,
-                    detail,
-                });
+                self.notes.push(Note { at: now, kind: Note::DROPPED, detail, ..Note::default() });
             }
         }
         let allowance = match kind {

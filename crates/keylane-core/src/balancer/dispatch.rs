@@ -183,23 +183,17 @@ impl ActiveBalancer<'_> {
             warm -= 1;
 
             let owner = self.state.lane_states[lane].owner.map(|id| (id, &self.state.workers[id]));
+            let waits_for =
+                |owner: &Worker| owner.streaming && owner.status == WorkerStatus::Active;
             let worker = match owner
                 .filter(|(id, it)| it.min_priority <= priority && Some(*id) != isolating)
             {
                 Some((owner, it)) if it.has_room(target) => owner,
-                Some((_, it))
-                    if it.streaming
-                        && it.status == WorkerStatus::Active
-                        && policy == OnOverflow::Defer =>
-                {
+                Some((_, it)) if waits_for(it) && policy == OnOverflow::Defer => {
                     self.state.relink(lane, Place::Deferred(priority), self.now);
                     continue;
                 }
-                Some((owner, it))
-                    if it.streaming
-                        && it.status == WorkerStatus::Active
-                        && policy == OnOverflow::Stop =>
-                {
+                Some((owner, it)) if waits_for(it) && policy == OnOverflow::Stop => {
                     self.state.stopped_by = Some(owner);
                     break;
                 }
@@ -223,12 +217,8 @@ impl ActiveBalancer<'_> {
     fn serve_deferred(&mut self, isolating: Option<WorkerId>) {
         let settings = self.queue.settings();
         let (target, share) = (settings.inbox_target, settings.low_priority_share.0);
-        let waited_for = self
-            .state
-            .workers
-            .iter()
-            .filter(|(id, it)| it.deferred.occupied() != 0 && Some(*id) != isolating);
-        for worker in waited_for.map(|(id, _)| id).collect::<Vec<_>>() {
+        let waited_for = self.state.select_workers(|it| it.deferred.occupied() != 0);
+        for worker in waited_for.into_iter().filter(|id| Some(*id) != isolating) {
             while self.may_grant() && self.state.workers[worker].has_room(target) {
                 let deferred = &self.state.workers[worker].deferred;
                 let priorities = deferred.occupied() | self.state.ready.occupied();
@@ -285,13 +275,8 @@ impl ActiveBalancer<'_> {
         for (_, pool) in pools.iter_mut() {
             while let Some(mut top) = pool.peek_mut() {
                 let Reverse((known, id)) = *top;
-                match self
-                    .state
-                    .workers
-                    .get(id)
-                    .filter(|worker| worker.has_room(target))
-                    .map(|it| it.load(target))
-                {
+                let worker = self.state.workers.get(id).filter(|worker| worker.has_room(target));
+                match worker.map(|worker| worker.load(target)) {
                     None => _ = PeekMut::pop(top),
                     Some(load) if load != known => *top = Reverse((load, id)),
                     Some(_) => break,

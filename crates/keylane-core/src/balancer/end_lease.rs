@@ -56,12 +56,11 @@ impl ActiveBalancer<'_> {
         };
         let inbox_size =
             if shares_inbox { worker.reported_inbox.max(2) } else { worker.reported_inbox };
-        let unfinished = &lease.run[lease.acked..];
+
         worker.measure(self.now, self.queue.settings().inbox_target);
         worker.leases -= 1;
         worker.critical -= u32::from(lease.critical);
-        worker.inbox -= unfinished.len() as u32;
-        worker.inbox_bytes -= unfinished.iter().map(|(_, size)| *size as usize).sum::<usize>();
+        worker.remove_from_inbox(&lease.run[lease.acked..]);
         worker.inbox_bytes -= lease.head_bytes as usize;
         worker.lift_isolation(lease.isolation_limit);
         let by_worker = matches!(
@@ -81,7 +80,7 @@ impl ActiveBalancer<'_> {
         if let Some(&(first, _)) = lease.outstanding().first() {
             self.record_outcome(&lease, first, ending, inbox_size);
             if !matches!(ending, EndReason::Unstarted | EndReason::Withdrawn) {
-                self.log_sent(lane, lease.outstanding().iter().map(|(event, _)| *event).collect());
+                self.log_sent(lane, lease.outstanding_events().collect());
             }
         }
         let taken_away = !by_worker && ending != EndReason::Withdrawn;
@@ -277,12 +276,10 @@ impl ActiveBalancer<'_> {
     fn record_failure(&mut self, lease: &Lease, mut retry_state: RetryState, reason: &str) {
         let exhausted = matches!(retry_state.wait, Wait::Hold { .. });
         let skip = exhausted && self.queue.settings().on_exhausted == OnExhausted::Skip;
-        let kind = if skip {
-            Note::DEAD
-        } else if exhausted {
-            Note::HELD
-        } else {
-            Note::FAILED
+        let kind = match (skip, exhausted) {
+            (true, _) => Note::DEAD,
+            (false, true) => Note::HELD,
+            (false, false) => Note::FAILED,
         };
         self.note(kind, Some(lease.lane), Some(lease.worker), reason);
         if skip {
@@ -298,12 +295,7 @@ impl ActiveBalancer<'_> {
         self.state.counters.lost += 1;
         let reason = format!("{reason}, and on_loss is drop");
         self.note(Note::DEAD, Some(lease.lane), Some(lease.worker), &reason);
-        self.dead_letter(
-            lease.lane,
-            lease.outstanding().iter().map(|(event, _)| *event).collect(),
-            &reason,
-            true,
-        );
+        self.dead_letter(lease.lane, lease.outstanding_events().collect(), &reason, true);
     }
 
     pub(super) fn dead_letter(
@@ -354,11 +346,9 @@ impl ActiveBalancer<'_> {
         if kept == 0 {
             return self.end_lease(at, EndReason::Withdrawn);
         }
-        let worker = &mut self.state.workers[lease.worker];
-        for (_, size) in lease.run.drain(kept.min(lease.run.len())..) {
-            worker.inbox -= 1;
-            worker.inbox_bytes -= size as usize;
-        }
+        self.state.workers[lease.worker]
+            .remove_from_inbox(lease.run.get(kept..).unwrap_or_default());
+        lease.run.truncate(kept);
         lease.truncated = true;
     }
 }

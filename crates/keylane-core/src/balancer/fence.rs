@@ -4,6 +4,7 @@
 //! until the old one knows by its own clock that the lease is over.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use super::{ActiveBalancer, Token, WorkerId};
 use crate::ledger::{EventId, HolderChange, LaneId, Time};
@@ -24,8 +25,13 @@ pub(super) struct Fence {
 
 #[derive(Default)]
 pub(super) struct Fences {
-    by_lane: BTreeMap<(LaneId, Token), Fence>,
+    pub by_lane: BTreeMap<(LaneId, Token), Fence>,
     lanes: BTreeMap<Token, LaneId>,
+}
+
+/// The keys of `Fences::by_lane` that belong to one lane.
+fn keys_of(lane: LaneId) -> RangeInclusive<(LaneId, Token)> {
+    (lane, Token(0))..=(lane, Token(u64::MAX))
 }
 
 impl Fences {
@@ -38,13 +44,14 @@ impl Fences {
         Some((lane, &self.by_lane[&(lane, token)]))
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (LaneId, Token, &Fence)> {
-        self.by_lane.iter().map(|((lane, token), fence)| (*lane, *token, fence))
+    /// The fences of one worker, in order of lane.
+    pub fn held_by(&self, worker: WorkerId) -> Vec<(LaneId, Token)> {
+        let held = self.by_lane.iter().filter(|(_, fence)| fence.holder == worker);
+        held.map(|(key, _)| *key).collect()
     }
 
     pub fn on(&self, lane: LaneId) -> impl Iterator<Item = (Token, &Fence)> {
-        let all = self.by_lane.range((lane, Token(0))..=(lane, Token(u64::MAX)));
-        all.map(|((_, token), fence)| (*token, fence))
+        self.by_lane.range(keys_of(lane)).map(|((_, token), fence)| (*token, fence))
     }
 
     /// When the lane may be leased again.
@@ -95,8 +102,7 @@ impl ActiveBalancer<'_> {
         });
         let found = eligible.min_by_key(|(_, it)| it.load(target)).map(|(id, _)| id);
         if found.is_none() {
-            let all = (lane, Token(0))..=(lane, Token(u64::MAX));
-            for (_, fence) in self.state.fences.by_lane.range_mut(all) {
+            for (_, fence) in self.state.fences.by_lane.range_mut(keys_of(lane)) {
                 fence.until = self.now + target;
             }
             self.place(lane);

@@ -3,22 +3,18 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use smallvec::SmallVec;
 
 use super::lane_state::Place;
-use super::lease::Lease;
+use super::lease::{Lease, RunEvents};
 use super::place::Pause;
 use super::{ActiveBalancer, Effect, Note, Run, Token, Worker, WorkerId};
 use crate::ledger::{
-    EventRef, HeldLease, HolderChange, LaneChange, LaneId, LanePosition, OnLoss, PulledLease,
+    HeldLease, HolderChange, LaneChange, LaneId, LanePosition, OnLoss, PulledLease,
 };
 use crate::limits::{RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
 
 /// With `rate_per_key`, one run holds the events that the rate allows in this time.
 const RATE_STEP: Duration = Duration::from_millis(50);
-
-/// The events of a run, each with the size of its body.
-type RunEvents = SmallVec<[(EventRef, u32); 1]>;
 
 impl ActiveBalancer<'_> {
     /// Whether anything may be granted now.
@@ -266,16 +262,13 @@ impl ActiveBalancer<'_> {
         }
         let lease = &self.state.leases[at];
         let (id, events) = (lease.worker, &lease.run[lease.sent..]);
-        let seen = |(event, _): &(EventRef, u32)| self.may_have_been_seen(lease.lane, *event);
-        let redelivered = events.iter().rposition(seen).map_or(0, |last| last + 1);
+        let redelivered = self.count_maybe_seen(lease.lane, events.iter().map(|(event, _)| *event));
         let key = self.queue.lanes()[lease.lane].key().as_str().to_owned();
-        let bytes = events.iter().map(|(_, size)| *size as usize).sum::<usize>();
         let worker = &mut self.state.workers[id];
         if worker.outgoing.is_empty() {
             self.state.served.push(id);
         }
-        worker.inbox += events.len() as u32;
-        worker.inbox_bytes += bytes;
+        let bytes = worker.add_to_inbox(events);
         worker.reported_inbox = worker.inbox;
         let size = bytes + key.len() + state.len() + (events.len() + 1) * SENT_EVENT_OVERHEAD;
         worker.outgoing_bytes += size;
@@ -313,14 +306,8 @@ impl ActiveBalancer<'_> {
         if let Some(pull) = &pull {
             self.state.pull_deadlines.remove(&(pull.deadline, pull.id));
         }
-        let after_batch = worker.logged_batch;
-        self.emit(Effect::Deliver {
-            to,
-            pull: pull.map(|pull| pull.id),
-            runs,
-            after_batch,
-            charge,
-        });
+        let (pull, after_batch) = (pull.map(|pull| pull.id), worker.logged_batch);
+        self.emit(Effect::Deliver { to, pull, runs, after_batch, charge });
     }
 
     /// The shard calls this when it has a run's bodies. Returns whether the run should still be sent. The timeout

@@ -4,16 +4,17 @@
 //! a new one, it lists the leases that it still holds.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::end_lease::EndReason;
 use super::fence::Fence;
 use super::lane_state::Place;
-use super::lease::Lease;
+use super::lease::{Lease, RunEvents};
 use super::{ActiveBalancer, Effect, Token, WorkerId, WorkerStatus};
 use crate::ledger::{
     Code, EventId, HANDOVER_VERSION, HeldLease, HolderChange, Key, LaneId, LoggedWorker,
-    QueueChange, Record, Refusal, StreamNumber, Time, WorkerUid,
+    QueueChange, Refusal, StreamNumber, Time, WorkerUid,
 };
 
 /// See `Resume` in `worker.proto`.
@@ -31,14 +32,13 @@ impl ActiveBalancer<'_> {
     }
 
     pub(super) fn log_holders(&mut self, change: HolderChange) {
-        self.context.draft.add(&Record::Queue(self.queue.id(), QueueChange::Holders(change)));
+        self.propose(QueueChange::Holders(change));
     }
 
     /// Updates every worker's grace period, after a change to the settings or the ledger's version.
     pub(super) fn update_graces(&mut self) {
         self.log_maybe_sent();
-        let streams = self.state.workers.iter().filter(|(_, it)| it.status != WorkerStatus::Gone);
-        for id in streams.filter(|(_, it)| it.streaming).map(|(id, _)| id).collect::<Vec<_>>() {
+        for id in self.state.select_workers(|it| it.streaming && it.status != WorkerStatus::Gone) {
             let before = self.state.workers[id].grace;
             self.register(id);
             if self.state.workers[id].grace != before {
@@ -88,7 +88,8 @@ impl ActiveBalancer<'_> {
     pub(super) fn resume(&mut self, id: WorkerId, resume: Resume) -> Vec<Token> {
         let Resume { uid, stream, leases } = resume;
         self.state.by_uid.insert(uid, id);
-        let former = self.state.takeover.as_mut().and_then(|it| it.absent.remove(&uid));
+        let former =
+            self.state.takeover.as_mut().and_then(|it| Arc::make_mut(&mut it.absent).remove(&uid));
         let worker = &mut self.state.workers[id];
         (worker.uid, worker.stream, worker.resumes) = (Some(uid), stream, true);
         worker.grace = worker.grace.max(former.map(|it| it.grace).unwrap_or_default());
@@ -110,15 +111,17 @@ impl ActiveBalancer<'_> {
                 if dropped_reports { EndReason::Evicted } else { EndReason::Unstarted },
             );
         }
-        let fences = self.state.fences.iter().filter(|(_, _, fence)| fence.holder == id);
-        let given_back = fences.map(|(_, token, _)| token).filter(|it| !named.contains_key(it));
-        given_back.collect::<Vec<_>>().into_iter().for_each(|token| self.lift_fence(token));
+        for (_, token) in self.state.fences.held_by(id) {
+            if !named.contains_key(&token) {
+                self.lift_fence(token);
+            }
+        }
 
-        let kept = |held: &HeldLease| self.resume_lease(id, held, former.is_some());
-        let kept: Vec<_> = named.values().map(kept).collect();
+        let mut lost = named;
+        lost.retain(|_, held| !self.resume_lease(id, held, former.is_some()));
         let worker = &mut self.state.workers[id];
         worker.reported_inbox = worker.inbox;
-        named.into_keys().zip(kept).filter(|(_, kept)| !kept).map(|(token, _)| token).collect()
+        lost.into_keys().collect()
     }
 
     /// Resumes one lease, and returns whether the worker may keep it. `awaited` is whether this leader's takeover
@@ -196,7 +199,7 @@ impl ActiveBalancer<'_> {
         let (finished, rest) = held.ids.split_at(held.ids.iter().position(|id| it.contains(*id))?);
         let mut events = it.events(self.queue.settings().order);
         let run = rest.iter().map(|id| events.pass_event(*id).map(|(it, slot)| (it, slot.size())));
-        let run = run.collect::<Option<smallvec::SmallVec<[_; 1]>>>()?;
+        let run = run.collect::<Option<RunEvents>>()?;
         // If the event has failed since, the old leader had ended the lease.
         let failures =
             it.retry_state().filter(|it| it.event == run[0].0).map_or(0, |it| it.failures);
@@ -224,9 +227,7 @@ impl ActiveBalancer<'_> {
             truncated: true,
             ..Lease::new(lane, token, id, ttl, self.now, run)
         };
-        let worker = &mut self.state.workers[id];
-        worker.inbox += lease.run.len() as u32;
-        worker.inbox_bytes += lease.run.iter().map(|(_, size)| *size as usize).sum::<usize>();
+        self.state.workers[id].add_to_inbox(&lease.run);
         Some(self.start_lease(lease))
     }
 

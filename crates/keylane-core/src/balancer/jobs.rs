@@ -8,9 +8,7 @@ use std::collections::VecDeque;
 use super::end_lease::EndReason;
 use super::rescan::SLICE;
 use super::{ActiveBalancer, Effect};
-use crate::ledger::{
-    Code, EventId, LaneChange, LaneId, QueueChange, Record, Refusal, Selection, Time,
-};
+use crate::ledger::{Code, EventId, LaneChange, LaneId, QueueChange, Refusal, Selection, Time};
 use crate::limits::JOBS;
 
 /// A slice of a purge ends once it has this many events.
@@ -72,8 +70,7 @@ impl ActiveBalancer<'_> {
         let job = Job { kind, last_id, started: Time::ZERO, cursor: Some(0), count: 0 };
         self.state.jobs.waiting.push_back(job);
         // This record is only a barrier. Once it is applied, so is everything that was accepted before the command.
-        self.context.draft.add(&Record::Queue(self.queue.id(), QueueChange::Cleanup));
-        self.state.jobs.pending_batch = self.context.draft.sequence();
+        self.state.jobs.pending_batch = self.propose(QueueChange::Cleanup);
         Ok(())
     }
 
@@ -141,8 +138,7 @@ impl ActiveBalancer<'_> {
         let next = letters.next().map(|(id, _)| id.0);
         if !ids.is_empty() {
             job.count += ids.len() as u64;
-            let change = QueueChange::PurgeDead(Selection::Ids(ids));
-            self.context.draft.add(&Record::Queue(self.queue.id(), change));
+            self.propose(QueueChange::PurgeDead(Selection::Ids(ids)));
         }
         next
     }

@@ -83,6 +83,7 @@ impl LaneStates {
     }
 
     /// This is slow, and only for checking invariants.
+    #[cfg(feature = "invariants")]
     pub fn iter(&self) -> impl Iterator<Item = (LaneId, &LaneState)> {
         let pages =
             (0..).step_by(PAGE).zip(&self.0).filter_map(|(first, it)| Some((first, it.as_ref()?)));

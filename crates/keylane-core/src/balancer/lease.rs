@@ -15,7 +15,10 @@ use crate::serial_hash::SerialState;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Token(pub u64);
 
-#[derive(Debug)]
+/// The events of a run, each with the size of its body.
+pub(super) type RunEvents = SmallVec<[(EventRef, u32); 1]>;
+
+#[derive(Debug, Default)]
 pub(super) struct Lease {
     pub lane: LaneId,
     pub token: Token,
@@ -31,7 +34,7 @@ pub(super) struct Lease {
 
     /// Its events with their sizes: first those that are acked, then those that are sent, then those that wait for
     /// their bodies.
-    pub run: SmallVec<[(EventRef, u32); 1]>,
+    pub run: RunEvents,
     pub acked: usize,
     pub sent: usize,
     /// The lowest and highest ids among the acked events that have been dropped from `run`.
@@ -63,7 +66,7 @@ impl Lease {
         worker: WorkerId,
         ttl: Duration,
         now: Time,
-        run: SmallVec<[(EventRef, u32); 1]>,
+        run: RunEvents,
     ) -> Self {
         Self {
             lane,
@@ -73,25 +76,19 @@ impl Lease {
             granted: now,
             expires: Time::MAX,
             progress: Time::MAX,
-            recalled: None,
             end: run.iter().map(|(event, _)| *event).collect(),
             run,
-            acked: 0,
-            sent: 0,
-            trimmed: None,
-            head_bytes: 0,
-            isolation_limit: None,
-            logged: false,
-            taken: false,
-            critical: false,
-            truncated: false,
-            listed: false,
+            ..Self::default()
         }
     }
 
     /// The events that are sent and not acked.
     pub fn outstanding(&self) -> &[(EventRef, u32)] {
         &self.run[self.acked..self.sent]
+    }
+
+    pub fn outstanding_events(&self) -> impl Iterator<Item = EventRef> {
+        self.outstanding().iter().map(|(event, _)| *event)
     }
 
     /// Reads fields from every part of the lease, to load it into the CPU cache. The result has no meaning.
@@ -147,6 +144,7 @@ impl Leases {
         self.table.get(at as usize).is_some_and(|lease| lease.token == token)
     }
 
+    #[cfg(feature = "invariants")]
     pub fn iter(&self) -> impl Iterator<Item = &Lease> {
         self.table.iter().map(|(_, lease)| lease)
     }

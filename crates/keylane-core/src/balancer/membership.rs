@@ -1,5 +1,6 @@
 //! Adds and removes workers, and keeps the open pulls of workers that have no stream.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::allowance::SharedWorker;
@@ -145,11 +146,8 @@ impl ActiveBalancer<'_> {
     /// Answers an open pull with no leases.
     pub fn close_pull(&mut self, to: WorkerId, pull: PullId) {
         let Some(worker) = self.state.workers.get_mut(to) else { return };
-        let Some(open) =
-            worker.pulls.iter().position(|it| it.id == pull).and_then(|at| worker.pulls.remove(at))
-        else {
-            return;
-        };
+        let Some(at) = worker.pulls.iter().position(|it| it.id == pull) else { return };
+        let open = worker.pulls.remove(at).expect("a position in the list");
         worker.progress = self.now;
         self.state.pull_deadlines.remove(&(open.deadline, pull));
         self.emit(Effect::Deliver {
@@ -260,8 +258,8 @@ impl ActiveBalancer<'_> {
         worker.status = WorkerStatus::Gone;
         self.close_pulls(id);
         // The worker will send no release for its fences, so they can now expire.
-        let fences = self.state.fences.iter().filter(|(_, _, fence)| fence.holder == id);
-        let fenced: std::collections::BTreeSet<_> = fences.map(|(lane, _, _)| lane).collect();
+        let fenced: BTreeSet<_> =
+            self.state.fences.held_by(id).into_iter().map(|(lane, _)| lane).collect();
         self.touch(fenced);
         self.remove_if_unused(id);
     }
@@ -292,14 +290,8 @@ impl ActiveBalancer<'_> {
         let idle = self.queue.settings().affinity_idle;
         let gone =
             |it: &Worker| it.leases == 0 && it.pulls.is_empty() && it.progress + idle <= self.now;
-        for id in self
-            .state
-            .pullers
-            .values()
-            .copied()
-            .filter(|id| gone(&self.state.workers[*id]))
-            .collect::<Vec<_>>()
-        {
+        let pullers = self.state.pullers.values().copied();
+        for id in pullers.filter(|id| gone(&self.state.workers[*id])).collect::<Vec<_>>() {
             self.mark_gone(id, "it stopped pulling");
         }
     }

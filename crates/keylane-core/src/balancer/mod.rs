@@ -20,6 +20,8 @@ mod end_lease;
 mod fence;
 mod grant;
 mod handover;
+#[cfg(feature = "invariants")]
+mod invariants;
 mod jobs;
 mod lane_state;
 mod lease;
@@ -50,7 +52,7 @@ pub use settle::{Ack, Nack, Release, Renewal, Settlement, Stale};
 pub use throughput::Throughput;
 pub use worker::{Worker, WorkerId, WorkerStatus};
 
-use crate::ledger::{EventId, LaneChange, LaneId, Queue, Record, Time, WorkerUid};
+use crate::ledger::{EventId, LaneChange, LaneId, Queue, QueueChange, Record, Time, WorkerUid};
 use lane_state::{LaneStates, List, PriorityLists};
 use lease::Leases;
 use place::Pause;
@@ -142,34 +144,27 @@ impl Balancer {
         ActiveBalancer { state: self, queue, context, now }
     }
 
+    fn select_workers(&self, test: impl Fn(&Worker) -> bool) -> Vec<WorkerId> {
+        self.workers.iter().filter(|(_, worker)| test(worker)).map(|(id, _)| id).collect()
+    }
+
     /// When [`ActiveBalancer::advance`] has something to do without any input.
     pub fn next_wake(&self, queue: &Queue, applied: u64, now: Time) -> Option<Time> {
         let lane = self.timers.first().map(|(due, _)| *due);
         let pull = self.pull_deadlines.first_key_value().map(|((due, _), _)| *due);
         let ahead = |time: &Time| now < *time;
-        let takeover = self
-            .takeover
-            .as_ref()
-            .filter(|_| self.pending_batch <= applied)
-            .map(takeover::Takeover::until);
+        let takeover =
+            self.takeover.as_ref().filter(|_| self.pending_batch <= applied).map(|it| it.until);
         let opens = Some(self.opens_at(queue)).filter(ahead);
         let busy = self.placing.is_due() || self.unassigning.is_due() || self.jobs.is_due(applied);
         let (slice, isolating) = (busy.then_some(now), self.isolating_until.filter(ahead));
-        [
-            lane,
-            pull,
-            takeover,
-            opens,
-            slice,
-            isolating,
-            self.next_tick,
-            self.sweep.next,
-            self.credit_requests.again,
-            self.recheck_unread,
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+        let background =
+            [self.next_tick, self.sweep.next, self.credit_requests.again, self.recheck_unread];
+        [lane, pull, takeover, opens, slice, isolating]
+            .into_iter()
+            .chain(background)
+            .flatten()
+            .min()
     }
 }
 
@@ -202,13 +197,21 @@ impl ActiveBalancer<'_> {
 
     /// Proposes a change to a lane. The lane gets no new lease until the change is applied.
     fn record(&mut self, lane: LaneId, change: LaneChange<'_>) {
-        self.context.draft.add(&Record::Lane(
-            self.queue.id(),
-            self.queue.lanes()[lane].key(),
-            change,
-        ));
+        self.state.lane_states[lane].pending_batch = self.propose_for_lane(lane, change);
+    }
+
+    /// Adds a record about a lane to the next batch, and returns that batch's sequence number.
+    fn propose_for_lane(&mut self, lane: LaneId, change: LaneChange<'_>) -> u64 {
         self.queue.lanes_mut().expect(lane);
-        self.state.lane_states[lane].pending_batch = self.context.draft.sequence();
+        let key = self.queue.lanes()[lane].key();
+        self.context.draft.add(&Record::Lane(self.queue.id(), key, change));
+        self.context.draft.sequence()
+    }
+
+    /// Adds a record about the queue to the next batch, and returns that batch's sequence number.
+    fn propose(&mut self, change: QueueChange<'_>) -> u64 {
+        self.context.draft.add(&Record::Queue(self.queue.id(), change));
+        self.context.draft.sequence()
     }
 
     fn emit(&mut self, effect: Effect) {

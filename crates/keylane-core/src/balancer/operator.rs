@@ -3,7 +3,7 @@
 use super::end_lease::EndReason;
 use super::lane_state::Place;
 use super::{ActiveBalancer, Effect, Note, WorkerId};
-use crate::ledger::{Code, Key, LaneChange, LaneId, QueueChange, Record, Refusal};
+use crate::ledger::{Code, Key, LaneChange, LaneId, QueueChange, Refusal};
 
 impl ActiveBalancer<'_> {
     /// Proposes a change to a key, as the last record of the next batch. If the change removes the leased events or
@@ -44,7 +44,7 @@ impl ActiveBalancer<'_> {
             self.revoke_all();
             self.state.pending_batch = self.context.draft.sequence();
         }
-        self.context.draft.add(&Record::Queue(self.queue.id(), change));
+        self.propose(change);
     }
 
     pub fn move_key(&mut self, key: &str, name: &str) -> Result<(), Refusal> {
@@ -79,13 +79,7 @@ impl ActiveBalancer<'_> {
     }
 
     fn workers_named(&self, name: &str) -> Result<Vec<WorkerId>, Refusal> {
-        let named: Vec<_> = self
-            .state
-            .workers
-            .iter()
-            .filter(|(_, it)| it.name == name && !name.is_empty())
-            .map(|(id, _)| id)
-            .collect();
+        let named = self.state.select_workers(|it| it.name == name && !name.is_empty());
         if named.is_empty() {
             let message = format!(
                 "queue {:?} has no worker {name:?}: see `keylane workers`",

@@ -231,8 +231,7 @@ impl ActiveBalancer<'_> {
         let worker = &mut self.state.workers[lease.worker];
         worker.measure(self.now, self.queue.settings().inbox_target);
         worker.throughput.finished(events.len() as u32);
-        worker.inbox -= events.len() as u32;
-        worker.inbox_bytes -= events.iter().map(|(_, size)| *size as usize).sum::<usize>();
+        worker.remove_from_inbox(events);
         worker.acked += events.len() as u64;
         worker.reported_inbox = worker.inbox;
         worker.progressed(self.now);

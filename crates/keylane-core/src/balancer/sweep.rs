@@ -7,7 +7,7 @@ use super::lane_state::Place;
 use super::lease::Leases;
 use super::{ActiveBalancer, Balancer, Note};
 use crate::ledger::{
-    EventRef, LaneChange, LaneId, Queue, QueueChange, Record, Selection, Slot, Time, WARM_BATCH,
+    EventRef, LaneChange, LaneId, Queue, QueueChange, Selection, Slot, Time, WARM_BATCH,
 };
 
 /// The lanes and events that one slice visits. This takes about a millisecond if none of them is in the CPU cache.
@@ -191,8 +191,7 @@ impl ActiveBalancer<'_> {
         let purge = (!old.is_empty()).then_some(QueueChange::PurgeDead(Selection::Ids(old)));
         let clean_up = (self.queue.next_cleanup() <= self.now).then_some(QueueChange::Cleanup);
         for change in purge.into_iter().chain(clean_up) {
-            self.context.draft.add(&Record::Queue(self.queue.id(), change));
-            self.state.sweep.pending_batch = self.context.draft.sequence();
+            self.state.sweep.pending_batch = self.propose(change);
         }
     }
 

@@ -4,6 +4,7 @@
 //! passed. The leases of pulls are logged themselves, so the leader adopts those at once.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::fence::Fence;
 use super::lane_state::Place;
@@ -16,8 +17,8 @@ use crate::ledger::{
 /// A new leader's wait for the workers of the leaders before it.
 pub(super) struct Takeover {
     /// The logged workers that have not reconnected yet.
-    pub absent: BTreeMap<WorkerUid, LoggedWorker>,
-    until: Time,
+    pub absent: Arc<BTreeMap<WorkerUid, LoggedWorker>>,
+    pub until: Time,
     /// Events may have been sent to workers that the ledger does not list.
     unlisted: bool,
     /// A worker is running an event whose lane is unknown, so the wait must not end early.
@@ -29,16 +30,10 @@ pub(super) struct Takeover {
     pub first_id: EventId,
 }
 
-impl Takeover {
-    pub fn until(&self) -> Time {
-        self.until
-    }
-}
-
 impl Balancer {
     /// When this leader may grant its first lease, unless all former workers are back before that.
     pub(super) fn opens_at(&self, queue: &Queue) -> Time {
-        let workers_back = self.takeover.as_ref().map_or(Time::ZERO, Takeover::until);
+        let workers_back = self.takeover.as_ref().map_or(Time::ZERO, |it| it.until);
         match queue.settings().handover {
             Handover::AfterLease => workers_back.max(queue.old_leases_end()),
             Handover::AfterGrace | Handover::OnDisconnect => workers_back,
@@ -53,7 +48,7 @@ impl ActiveBalancer<'_> {
         let grace = holders.workers.values().map(|worker| worker.grace).max().unwrap_or_default();
         self.state.last_taken_away = Token(self.context.tokens.start.saturating_sub(1));
         self.state.takeover = Some(Takeover {
-            absent: BTreeMap::clone(&holders.workers),
+            absent: holders.workers,
             until: self.now + grace,
             unlisted: !self.logs_holders(),
             unnamed: false,
@@ -96,7 +91,7 @@ impl ActiveBalancer<'_> {
         if takeover.unlisted || !takeover.absent.is_empty() {
             self.mark_maybe_sent_below(takeover.first_id);
         }
-        takeover.absent.into_keys().for_each(|uid| self.log_holders(HolderChange::Left(uid)));
+        takeover.absent.keys().for_each(|uid| self.log_holders(HolderChange::Left(*uid)));
         // With `on_loss = drop`, taken events that no worker resumed become dead letters, unless no handler can
         // have seen them.
         for lane in self.queue.lanes().taken() {
@@ -104,7 +99,7 @@ impl ActiveBalancer<'_> {
                 continue;
             }
             let events = self.queue.taken_events(lane);
-            match events.iter().any(|event| self.may_have_been_seen(lane, *event)) {
+            match self.count_maybe_seen(lane, events.iter().copied()) > 0 {
                 true => self.dead_letter(lane, events, Queue::DROPPED_AT_TAKEOVER, true),
                 false => self.record(lane, LaneChange::Take(LanePosition::default())),
             }
@@ -118,10 +113,17 @@ impl ActiveBalancer<'_> {
         at_takeover.or(self.queue.dead().get(id)).is_some()
     }
 
-    /// Whether a handler may have had this event under an earlier lease.
-    pub(super) fn may_have_been_seen(&self, lane: LaneId, event: EventRef) -> bool {
-        event.id < self.state.maybe_sent_below.max(self.queue.holders().maybe_sent_below)
-            || self.queue.lanes()[lane].was_sent(event)
+    /// How many of `events` a handler may have seen under an earlier lease, counted through the last such event.
+    pub(super) fn count_maybe_seen(
+        &self,
+        lane: LaneId,
+        mut events: impl DoubleEndedIterator<Item = EventRef> + ExactSizeIterator,
+    ) -> usize {
+        let below = self.state.maybe_sent_below.max(self.queue.holders().maybe_sent_below);
+        let lane = &self.queue.lanes()[lane];
+        events
+            .rposition(|event| event.id < below || lane.was_sent(event))
+            .map_or(0, |last| last + 1)
     }
 
     pub(super) fn mark_maybe_sent_below(&mut self, id: EventId) {
@@ -138,9 +140,9 @@ impl ActiveBalancer<'_> {
     pub(super) fn log_given_up(&mut self, lane: LaneId, held: &HeldLease, first_id: EventId) {
         let newest = EventId(first_id.0 - 1);
         let last = held.ids.iter().copied().max().unwrap_or(newest).min(newest);
-        let pending_batch = self.state.lane_states[lane].pending_batch;
-        self.log_sent(lane, self.queue.lanes()[lane].through(last));
-        self.state.lane_states[lane].pending_batch = pending_batch;
+        if self.context.version >= HANDOVER_VERSION {
+            self.propose_for_lane(lane, LaneChange::Sent(self.queue.lanes()[lane].through(last)));
+        }
         self.state.pending_batch = self.context.draft.sequence();
     }
 

@@ -7,7 +7,7 @@ use super::allowance::SharedWorker;
 use super::lane_state::PriorityLists;
 use super::throughput::Throughput;
 use super::{BatchSize, Pull, Run};
-use crate::ledger::{LoggedWorker, StreamNumber, Time, WorkerUid};
+use crate::ledger::{EventRef, LoggedWorker, StreamNumber, Time, WorkerUid};
 use crate::limits::{INBOX_BYTES, INBOX_EVENTS, RESPONSE_BYTES};
 use crate::reply_budget::Unread;
 
@@ -154,6 +154,19 @@ impl Worker {
         self.streaming && self.leases > 0 && self.leases + self.stuck() > self.concurrency
     }
 
+    /// Counts events, each with its size, into the inbox. Returns their total size.
+    pub(super) fn add_to_inbox(&mut self, events: &[(EventRef, u32)]) -> usize {
+        let bytes = events.iter().map(|(_, size)| *size as usize).sum();
+        self.inbox += events.len() as u32;
+        self.inbox_bytes += bytes;
+        bytes
+    }
+
+    pub(super) fn remove_from_inbox(&mut self, events: &[(EventRef, u32)]) {
+        self.inbox -= events.len() as u32;
+        self.inbox_bytes -= events.iter().map(|(_, size)| *size as usize).sum::<usize>();
+    }
+
     pub(super) fn measure(&mut self, now: Time, target: Duration) {
         self.throughput.advance(now, self.leases.min(self.concurrency.max(1)), target);
         self.stalled = self.leases > 0 && self.progress + target <= now;
@@ -242,9 +255,7 @@ impl Worker {
 
     /// Removes the limit that one suspect put on the inbox.
     pub(super) fn lift_isolation(&mut self, isolation_limit: Option<u32>) {
-        if let Some(at) = isolation_limit
-            .and_then(|isolation_limit| self.suspects.iter().position(|it| *it == isolation_limit))
-        {
+        if let Some(at) = self.suspects.iter().position(|it| Some(*it) == isolation_limit) {
             self.suspects.swap_remove(at);
         }
     }

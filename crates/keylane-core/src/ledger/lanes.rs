@@ -17,7 +17,7 @@ use triomphe::Arc;
 use super::{EventId, Key, Lane};
 
 /// A lane's index in its queue. It is local to this process, and is reused once the lane is freed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LaneId(pub u32);
 
 /// The most lanes that are loaded into the CPU cache at once.
@@ -88,6 +88,7 @@ impl Totals {
     }
 }
 
+#[derive(Default)]
 pub struct Lanes {
     pages: Vec<Arc<Page>>,
     /// The pages with a free place. The lowest is filled first, so that the last pages can be freed when the queue
@@ -109,16 +110,7 @@ fn spread(hash: u32) -> u64 {
 
 impl Lanes {
     pub(super) fn new(seed: u64) -> Self {
-        let hasher = FixedState::with_seed(seed);
-        Self {
-            pages: Vec::new(),
-            open: BTreeSet::new(),
-            index: HashTable::new(),
-            hasher,
-            totals: Totals::default(),
-            expected: VecDeque::new(),
-            expected_warm: 0,
-        }
+        Self { hasher: FixedState::with_seed(seed), ..Self::default() }
     }
 
     pub fn totals(&self) -> &Totals {
@@ -317,6 +309,7 @@ impl Lanes {
         self.pages.clone()
     }
 
+    #[cfg(feature = "invariants")]
     pub(super) fn check_invariants(&self) {
         let mut totals = Totals::default();
         for (id, lane) in self.iter() {

@@ -150,6 +150,10 @@ impl Ledger {
         })
     }
 
+    pub fn queue_named(&self, name: &str) -> Result<&Queue, Refusal> {
+        self.find(name).map(|id| &self.queues[&id])
+    }
+
     pub fn catalog(&self) -> &Catalog {
         &self.catalog
     }
@@ -316,6 +320,7 @@ impl Ledger {
         }
     }
 
+    #[cfg(feature = "invariants")]
     pub fn check_invariants(&self) {
         assert_eq!(self.names.len(), self.queues.len());
         for queue in self.queues() {

@@ -198,7 +198,7 @@ pub fn append(value: &impl Serialize, bytes: &mut Vec<u8>) {
 }
 
 /// Collects a leader's records and bodies for its next proposal.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct BatchBuilder {
     header: Header,
     first_id: u64,
@@ -213,15 +213,7 @@ pub struct BatchBuilder {
 impl BatchBuilder {
     pub fn new(epoch: Epoch, sequence: u64, first_id: EventId) -> Self {
         let header = Header { epoch, sequence, time: Time::ZERO };
-        Self {
-            header,
-            first_id: first_id.0,
-            records: Vec::new(),
-            record_count: 0,
-            delayable: (0, Duration::MAX),
-            bodies: Vec::new(),
-            body_bytes: 0,
-        }
+        Self { header, first_id: first_id.0, delayable: (0, Duration::MAX), ..Self::default() }
     }
 
     pub fn epoch(&self) -> Epoch {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::leader::ActiveLeader;
 use super::proposals::RecordWaiter;
 use super::{PartitionCommand, Reply};
-use crate::balancer::JobKind;
+use crate::balancer::{ActiveBalancer, JobKind};
 use crate::batch::Bodies;
 use crate::ledger::{
     Code, EventId, LaneChange, Partition, QueueChange, QueueId, Record, Refusal, Selection, Time,
@@ -86,49 +86,48 @@ impl ActiveLeader<'_> {
     }
 
     fn execute_command(&mut self, queue: &str, command: Command) -> Result<Outcome, Refusal> {
-        let change = match &command {
-            Command::Create(settings) => {
-                return self.create(queue, settings).map(|()| Outcome::Proposed);
+        match command {
+            Command::Create(settings) => self.create(queue, &settings).map(|()| Outcome::Proposed),
+            Command::Configure(changes) => {
+                self.change_queue(queue, self.configure_change(queue, &changes)?)
             }
-            Command::Key(key, command) => return self.change_key(queue, key, *command),
-            Command::Redrive(ids, bodies) => return self.redrive(queue, ids, bodies),
-            Command::Move { key, worker } => {
-                return self
-                    .with_named_balancer(queue, |balancer| balancer.move_key(key, worker))
-                    .map(|_| Outcome::Done);
-            }
-            Command::Drain(worker) => {
-                return self
-                    .with_named_balancer(queue, |balancer| balancer.drain_workers(worker))
-                    .map(|_| Outcome::Done);
-            }
-            Command::Evict(worker) => {
-                return self
-                    .with_named_balancer(queue, |balancer| balancer.evict_workers(worker))
-                    .map(|_| Outcome::Done);
-            }
-            Command::Configure(changes) => self.configure_change(queue, changes)?,
-            Command::Partition(generation, command) => {
-                let proposed = self.change_partition(queue, *generation, command)?;
-                return Ok(if proposed { Outcome::Proposed } else { Outcome::Done });
-            }
-            Command::Delete => QueueChange::Delete,
-            Command::Pause(paused) => QueueChange::Pause(*paused),
-            Command::Purge => return self.start_job(queue, JobKind::Purge),
-            Command::ResumeAll => return self.start_job(queue, JobKind::ResumeAll),
+            Command::Delete => self.change_queue(queue, QueueChange::Delete),
+            Command::Pause(paused) => self.change_queue(queue, QueueChange::Pause(paused)),
+            Command::Purge => self.start_job(queue, JobKind::Purge),
+            Command::ResumeAll => self.start_job(queue, JobKind::ResumeAll),
+            Command::Key(key, command) => self.change_key(queue, &key, command),
+            Command::Move { key, worker } => self.run_now(queue, |it| it.move_key(&key, &worker)),
+            Command::Drain(worker) => self.run_now(queue, |it| it.drain_workers(&worker)),
+            Command::Evict(worker) => self.run_now(queue, |it| it.evict_workers(&worker)),
+            Command::Redrive(ids, bodies) => self.redrive(queue, ids, bodies),
             Command::PurgeDead(DeadSelection::All) => {
-                return self.start_job(queue, JobKind::PurgeDead(None));
+                self.start_job(queue, JobKind::PurgeDead(None))
             }
             Command::PurgeDead(DeadSelection::Key(key)) => {
-                return self.start_job(queue, JobKind::PurgeDead(Some(key.clone())));
+                self.start_job(queue, JobKind::PurgeDead(Some(key)))
             }
             Command::PurgeDead(DeadSelection::Id(id)) => {
-                QueueChange::PurgeDead(Selection::Ids(vec![*id]))
+                self.change_queue(queue, QueueChange::PurgeDead(Selection::Ids(vec![id])))
             }
-        };
-        let id = self.ledger.find(queue)?;
-        self.with_balancer(id, |balancer| balancer.change_queue(change));
+            Command::Partition(generation, command) => {
+                let proposed = self.change_partition(queue, generation, &command)?;
+                Ok(if proposed { Outcome::Proposed } else { Outcome::Done })
+            }
+        }
+    }
+
+    fn change_queue(&mut self, queue: &str, change: QueueChange<'_>) -> Result<Outcome, Refusal> {
+        self.with_balancer(self.ledger.find(queue)?, |balancer| balancer.change_queue(change));
         Ok(Outcome::Proposed)
+    }
+
+    /// Runs a command that changes only the balancer, and so needs no record.
+    fn run_now(
+        &mut self,
+        queue: &str,
+        act: impl FnOnce(&mut ActiveBalancer<'_>) -> Result<(), Refusal>,
+    ) -> Result<Outcome, Refusal> {
+        self.with_named_balancer(queue, act).map(|_| Outcome::Done)
     }
 
     fn start_job(&mut self, queue: &str, kind: JobKind) -> Result<Outcome, Refusal> {
@@ -194,15 +193,14 @@ impl ActiveLeader<'_> {
     fn redrive(
         &mut self,
         queue: &str,
-        ids: &[EventId],
-        bodies: &Bodies,
+        ids: Vec<EventId>,
+        bodies: Bodies,
     ) -> Result<Outcome, Refusal> {
         assert_eq!(ids.len(), bodies.count() as usize, "a body for each dead letter");
         self.check_disk(bodies.framed().len())?;
         let mut record = Vec::new();
-        Record::Queue(self.ledger.find(queue)?, QueueChange::Redrive(ids.to_vec()))
-            .encode(&mut record);
-        self.leader.context.draft.add_encoded(&record, bodies.clone());
+        Record::Queue(self.ledger.find(queue)?, QueueChange::Redrive(ids)).encode(&mut record);
+        self.leader.context.draft.add_encoded(&record, bodies);
         Ok(Outcome::Proposed)
     }
 }

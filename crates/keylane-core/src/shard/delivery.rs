@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::leader::ActiveLeader;
 use super::partitions::{deliveries_to_external, token_to_external};
 use super::session::WorkerRef;
-use super::{Delivery, Fetch, Reply, SessionId};
+use super::{Delivery, Fetch, Outgoing, Reply, SessionId};
 use crate::balancer::{Effect, Note, Run, StreamEnd};
 use crate::batch::Damage;
 use crate::ledger::{Code, QueueId, Refusal};
@@ -77,42 +77,36 @@ impl ActiveLeader<'_> {
     pub fn execute_effect(&mut self, queue: QueueId, effect: Effect) {
         let partition = self.partition(queue);
         let sessions = &mut self.leader.sessions;
-        let mut write = |worker, write: &dyn Fn(&mut super::Outbox)| {
+        let external = |token| token_to_external(&partition, token);
+        let mut send = |worker, set: &dyn Fn(&mut Outgoing)| {
             if let Some(session) = sessions.stream_of((queue, worker)) {
-                sessions.write(session, write);
+                sessions.send(session, set);
             }
         };
         match effect {
-            Effect::Lost(worker, token) => {
-                write(worker, &|outbox| outbox.lose(token_to_external(&partition, token)))
+            Effect::Lost(worker, token) => send(worker, &|it| it.lost.push(external(token))),
+            Effect::Recall(worker, token) => send(worker, &|it| it.recalled.push(external(token))),
+            Effect::Drain(worker) => send(worker, &|it| it.drain = true),
+            Effect::Grace(worker, grace) => send(worker, &|it| it.grace = Some(grace)),
+            Effect::CreditRequest(worker, request) => {
+                send(worker, &|it| it.credit_request = Some(request))
             }
-            Effect::Recall(worker, token) => {
-                write(worker, &|outbox| outbox.recall(token_to_external(&partition, token)))
-            }
-            Effect::Drain(worker) => write(worker, &|outbox| outbox.ask_to_drain()),
-            Effect::Grace(worker, grace) => write(worker, &|outbox| outbox.grace(grace)),
             Effect::JobDone(count) => {
                 let state = self.leader.queues.get_mut(&queue);
                 if let Some(reply) = state.and_then(|state| state.job_replies.pop_front()) {
                     _ = reply.send(Ok(count));
                 }
             }
-            Effect::CreditRequest(worker, credit_request) => {
-                write(worker, &|outbox| outbox.request_credit(credit_request))
-            }
+
             Effect::Disconnect(worker, refusal) => {
                 if let Some(session) = sessions.stream_of((queue, worker)) {
                     sessions.close_stream(session, refusal);
                 }
             }
             Effect::Deliver { to, pull, runs, after_batch, charge } => {
-                let deliveries = self.with_cached_bodies(runs);
-                let pending = PendingDelivery {
-                    worker_ref: (queue, to),
-                    pull: pull.map(|pull| SessionId(pull.0)),
-                    deliveries,
-                    charge,
-                };
+                let (pull, deliveries) =
+                    (pull.map(|pull| SessionId(pull.0)), self.with_cached_bodies(runs));
+                let pending = PendingDelivery { worker_ref: (queue, to), pull, deliveries, charge };
                 if after_batch > self.leader.context.applied {
                     self.leader.delivery.held.push_back((after_batch, pending));
                 } else {

@@ -63,6 +63,7 @@ pub(super) struct Leader {
     /// The balancers of deleted queues.
     garbage: Vec<Box<dyn Send>>,
     asked_for_tokens: bool,
+    #[cfg_attr(not(feature = "invariants"), allow(dead_code))]
     last_step: Time,
     /// When the next batch must be proposed, if it is being delayed to share a sync.
     draft_due: Option<Time>,
@@ -132,6 +133,7 @@ impl Leader {
         self.queues
     }
 
+    #[cfg(feature = "invariants")]
     pub fn check_invariants(&self, ledger: &Ledger) {
         for (id, state) in self.queues.iter().filter(|(_, state)| !state.dirty) {
             state.balancer.check_invariants(
@@ -435,7 +437,7 @@ impl ActiveLeader<'_> {
         match waiter {
             DurabilityWaiter::Settled(reply, stale) => _ = reply.send(Ok(stale)),
             DurabilityWaiter::Confirm(session, sequence) => {
-                self.leader.sessions.write(session, |outbox| outbox.confirm(sequence))
+                self.leader.sessions.send(session, |message| message.confirmed = sequence)
             }
             DurabilityWaiter::Goodbye(session) => self.leader.sessions.end_stream(session),
         }

@@ -251,6 +251,7 @@ impl Shard {
     }
 
     /// Panics if the ledger and the balancers are inconsistent. They are consistent after each [`Self::step`].
+    #[cfg(feature = "invariants")]
     pub fn check_invariants(&self) {
         self.ledger.check_invariants();
         if let Some(leader) = &self.leader {

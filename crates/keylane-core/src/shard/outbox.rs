@@ -81,28 +81,9 @@ impl Outbox {
             .push(delivery);
     }
 
-    pub(super) fn lose(&mut self, token: Token) {
-        self.with_room(TOKEN_BYTES).lost.push(token);
-    }
-
-    pub(super) fn recall(&mut self, token: Token) {
-        self.with_room(TOKEN_BYTES).recalled.push(token);
-    }
-
-    pub(super) fn confirm(&mut self, sequence: u64) {
-        self.with_room(TOKEN_BYTES).confirmed = sequence;
-    }
-
-    pub(super) fn request_credit(&mut self, credit_request: CreditRequest) {
-        self.with_room(TOKEN_BYTES).credit_request = Some(credit_request);
-    }
-
-    pub(super) fn grace(&mut self, grace: Duration) {
-        self.with_room(TOKEN_BYTES).grace = Some(grace);
-    }
-
-    pub(super) fn ask_to_drain(&mut self) {
-        self.with_room(TOKEN_BYTES).drain = true;
+    /// The message to which one token or other small field is about to be added.
+    pub(super) fn next_message(&mut self) -> &mut Outgoing {
+        self.with_room(TOKEN_BYTES)
     }
 
     /// Sends what has been gathered, if anything has.

@@ -158,7 +158,7 @@ pub struct View<'a> {
 
 impl<'a> View<'a> {
     pub fn queue(&self, name: &str) -> Result<(&'a Queue, &'a Balancer), Refusal> {
-        let queue = self.ledger.queue(self.ledger.find(name)?).expect("a queue that has a name");
+        let queue = self.ledger.queue_named(name)?;
         Ok((queue, self.balancer(queue)))
     }
 

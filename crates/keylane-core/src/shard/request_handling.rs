@@ -72,7 +72,7 @@ impl ActiveLeader<'_> {
             return drop(reply.send(Err(refusal)));
         }
         let PreparedPush { queue: name, number, acks, record, bodies, .. } = push;
-        let queue = self.ledger.find(&name).ok().and_then(|id| self.ledger.queue(id));
+        let queue = self.ledger.queue_named(&name).ok();
         let leader = &mut *self.leader;
         leader.context.draft.add_encoded(&record, bodies.clone());
         leader.proposals.next.memory += memory;
@@ -118,8 +118,8 @@ impl ActiveLeader<'_> {
             );
             return Err(Refusal::new(Code::ServerFull, message));
         }
-        let queue = match self.ledger.find(&push.queue) {
-            Ok(id) => self.ledger.queue(id).expect("a queue that has a name"),
+        let queue = match self.ledger.queue_named(&push.queue) {
+            Ok(queue) => queue,
             Err(_) if self.options.create_on_push => return self.create_for_push(&push.queue),
             Err(absent) => return Err(absent),
         };
@@ -145,25 +145,12 @@ impl ActiveLeader<'_> {
     }
 
     fn pull(&mut self, session: SessionId, request: PullRequest, reply: Reply<Vec<Delivery>>) {
-        let PullRequest {
-            queue,
-            worker,
-            max_keys,
-            max_events_per_key,
-            min_priority,
-            wait,
-            has_other_leases,
-        } = request;
-        let pull = Pull {
-            id: PullId(session.0),
-            max_keys,
-            max_events_per_key,
-            deadline: self.now + wait,
-            has_other_leases,
-        };
-        match self
-            .with_named_balancer(&queue, |balancer| balancer.pull(&worker, min_priority, pull))
-        {
+        let PullRequest { max_keys, max_events_per_key, has_other_leases, .. } = request;
+        let (id, deadline) = (PullId(session.0), self.now + request.wait);
+        let pull = Pull { id, max_keys, max_events_per_key, deadline, has_other_leases };
+        match self.with_named_balancer(&request.queue, |balancer| {
+            balancer.pull(&request.worker, request.min_priority, pull)
+        }) {
             Ok(worker_ref) => self.leader.sessions.open_pull(session, worker_ref, reply),
             Err(refusal) => _ = reply.send(Err(refusal)),
         }
@@ -195,11 +182,12 @@ impl ActiveLeader<'_> {
             let replaced = Refusal::new(Code::Unavailable, "this worker has opened another stream");
             sessions.close_stream(earlier, replaced);
         }
-        outbox.grace(grace);
+        outbox.next_message().grace = Some(grace);
         sessions.open_stream(session, (queue, worker), outbox);
-        sessions.write(session, |outbox| {
-            lost.into_iter().for_each(|token| outbox.lose(token_to_external(&partition, token)))
-        });
+        for token in lost {
+            sessions
+                .send(session, |message| message.lost.push(token_to_external(&partition, token)));
+        }
     }
 
     fn report(
@@ -220,11 +208,11 @@ impl ActiveLeader<'_> {
             balancer.settle(Some(worker), &settlement)
         });
         match settled {
-            Some(Ok(stale)) => stale.iter().for_each(|it| {
-                self.leader
-                    .sessions
-                    .write(session, |outbox| outbox.lose(token_to_external(&partition, it.token)))
-            }),
+            Some(Ok(stale)) => {
+                for token in stale.iter().map(|it| token_to_external(&partition, it.token)) {
+                    self.leader.sessions.send(session, |message| message.lost.push(token));
+                }
+            }
             Some(Err(refusal)) => return self.break_stream(session, refusal),
             None => return,
         }

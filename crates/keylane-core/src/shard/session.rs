@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Delivery, Outbox, Reply, SessionId};
+use super::{Delivery, Outbox, Outgoing, Reply, SessionId};
 use crate::balancer::WorkerId;
 use crate::ledger::{QueueId, Refusal};
 
@@ -53,6 +53,11 @@ impl Sessions {
         if self.written.last() != Some(&session) {
             self.written.push(session);
         }
+    }
+
+    /// Sets one token or other small field in a stream's next message.
+    pub fn send(&mut self, session: SessionId, set: impl FnOnce(&mut Outgoing)) {
+        self.write(session, |outbox| set(outbox.next_message()));
     }
 
     /// Removes a pull, and returns its reply channel unless the caller has gone.

@@ -34,12 +34,12 @@ impl ActiveLeader<'_> {
         partition: Partition,
     ) -> Result<Record<'a>, Refusal> {
         let changes = self.parse(changes)?;
-        let all = Settings::default().changed(changes.clone())?.all();
-        let settings = changes.iter().map(Setting::show).collect();
+        let settings = Settings::default().changed(changes.clone())?;
+        let as_text = || changes.iter().map(Setting::show).collect();
         Ok(match self.leader.context.version {
-            HANDOVER_VERSION.. => Record::CreateQueue { name, settings: all, partition },
-            _ if partition.is_unpartitioned() => Record::Create { name, settings },
-            _ => Record::CreatePartition { name, settings, partition },
+            HANDOVER_VERSION.. => Record::CreateQueue { name, settings: settings.all(), partition },
+            _ if partition.is_unpartitioned() => Record::Create { name, settings: as_text() },
+            _ => Record::CreatePartition { name, settings: as_text(), partition },
         })
     }
 
@@ -49,8 +49,7 @@ impl ActiveLeader<'_> {
         name: &str,
         changes: &[(String, String)],
     ) -> Result<QueueChange<'static>, Refusal> {
-        let settings =
-            self.ledger.queue(self.ledger.find(name)?).expect("it has a name").settings();
+        let settings = self.ledger.queue_named(name)?.settings();
         let changes = self.parse(changes)?;
         if settings.changed(changes.clone())?.shards != settings.shards {
             return Err(Refusal::invalid(

@@ -1,0 +1,100 @@
+//! Checks that a balancer is consistent. Tests call this after every step.
+
+use std::collections::BTreeSet;
+
+use super::Balancer;
+use super::lane_state::Place;
+use crate::ledger::{Queue, Time};
+use crate::limits::TOP_PRIORITY;
+
+impl Balancer {
+    /// Panics unless every list, count and lease agrees with the ledger.
+    pub fn check_invariants(&self, queue: &Queue, applied: u64, now: Time) {
+        assert_eq!(self.counters.sweep_wakes, 0, "the sweep had to wake a lane");
+        let count = |place: Place| {
+            self.lane_states.iter().filter(|(_, lane_state)| lane_state.place == place).count()
+        };
+        let mut lists = vec![(&self.idle, Place::Idle), (&self.suspects, Place::Suspect)];
+        lists.extend(
+            (0..=TOP_PRIORITY).map(|priority| (self.ready.list(priority), Place::Ready(priority))),
+        );
+        for (list, place) in lists {
+            assert!(list.iter(&self.lane_states).all(|lane| self.lane_states[lane].place == place));
+            assert_eq!(
+                (list.iter(&self.lane_states).count(), list.count()),
+                (count(place), count(place)),
+                "{place:?}"
+            );
+        }
+        let timed = self.lane_states.iter().filter(|(_, lane_state)| {
+            lane_state.place == Place::Waiting && lane_state.time != Time::MAX
+        });
+        assert_eq!(
+            timed.map(|(lane, lane_state)| (lane_state.time, lane)).collect::<BTreeSet<_>>(),
+            self.timers
+        );
+
+        for (id, lane) in queue.lanes().iter() {
+            assert!(
+                !self.is_misplaced(queue, id, applied, now),
+                "{lane:?} stands at {:?}",
+                self.lane_states[id]
+            );
+        }
+        for (id, lane_state) in self.lane_states.iter() {
+            assert!(
+                queue.lanes().get(id).is_some()
+                    || (lane_state.place == Place::Nowhere && lane_state.owner.is_none())
+            );
+            if let Place::Leased(at) = lane_state.place {
+                assert_eq!(self.leases[at].lane, id);
+            }
+        }
+        for (&(lane, token), fence) in &self.fences.by_lane {
+            assert!(queue.lanes().get(lane).is_some() && self.workers.contains_key(fence.holder));
+            assert_eq!(self.leases.find(token), None);
+        }
+        for lease in self.leases.iter() {
+            assert_eq!(
+                Some(self.lane_states[lease.lane].place),
+                self.leases.find(lease.token).map(Place::Leased)
+            );
+            let mut pending =
+                queue.lanes()[lease.lane].events(queue.settings().order).map(|(event, _)| event);
+            let last = lease.run.last().expect("a lease has events").0;
+            assert!(
+                pending.any(|event| event == last),
+                "{lease:?} has an event that its lane has not"
+            );
+        }
+        for (id, worker) in &self.workers {
+            let held = || self.leases.iter().filter(|lease| lease.worker == id);
+            assert_eq!(worker.leases as usize, held().count());
+            assert_eq!(
+                worker.inbox as usize,
+                held().map(|lease| lease.run.len() - lease.acked).sum::<usize>()
+            );
+            let bytes = held().flat_map(|lease| {
+                lease.run[lease.acked..].iter().map(|(_, size)| *size).chain([lease.head_bytes])
+            });
+            assert_eq!(worker.inbox_bytes, bytes.map(|size| size as usize).sum::<usize>());
+            assert_eq!(worker.critical as usize, held().filter(|lease| lease.critical).count());
+            assert_eq!(
+                worker.suspects.len(),
+                held().filter(|lease| lease.isolation_limit.is_some()).count()
+            );
+            assert_eq!(
+                worker.assigned as usize,
+                self.lane_states
+                    .iter()
+                    .filter(|(_, lane_state)| lane_state.owner == Some(id))
+                    .count()
+            );
+            assert_eq!(worker.fences as usize, self.fences.held_by(id).len());
+            assert!(!worker.is_unused(), "{worker:?} is still known");
+            // An allowance can be cut below what has been sent, and so can the credit of a worker that resumes.
+            assert!(worker.inbox <= worker.max_inbox || worker.share.is_some() || worker.resumes);
+            assert!(worker.outgoing.is_empty());
+        }
+    }
+}
