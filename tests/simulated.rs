@@ -8,7 +8,7 @@
 
 // Their own tests, and the parts that only those use, belong to the other binary.
 #[allow(dead_code, unused_imports)]
-#[path = "it/checker/mod.rs"]
+#[path = "../crates/keylane-core/tests/it/checker/mod.rs"]
 mod checker;
 #[allow(dead_code)]
 #[path = "it/cluster/clients.rs"]

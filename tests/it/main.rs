@@ -1,5 +1,7 @@
 //! Every test, in one binary so that they link once. A file per topic.
 mod access;
+#[allow(dead_code, reason = "the simulator of keylane-core uses the rest")]
+#[path = "../../crates/keylane-core/tests/it/checker/mod.rs"]
 mod checker;
 mod cli;
 #[cfg(target_os = "linux")]
@@ -10,14 +12,11 @@ mod kafka_source;
 mod observing;
 mod overload;
 mod protocol;
-mod reply;
 mod sdk;
 mod serving;
 mod shards;
 mod shedding;
-mod sim;
 mod storage;
-mod story;
 mod support;
 mod warnings;
 

@@ -1,6 +1,8 @@
-//! The ledger, the balancer and the log by themselves, in events a second: `cargo bench --bench micro`.
+//! The ledger, the balancer and the log by themselves, in events a second: `cargo bench -p keylane-core`.
 //!
 //! The log is on real files under `$TMPDIR`.
+
+#![allow(clippy::disallowed_types, reason = "a benchmark reads the clock")]
 
 use std::time::{Duration, Instant};
 
@@ -56,7 +58,7 @@ impl Rig {
         rig.commit();
         let hello =
             Hello { name: "w".into(), concurrency: 16, max_inbox: 10_000, ..Hello::default() };
-        rig.worker = rig.turn(|turn| turn.join(hello)).unwrap().worker;
+        rig.worker = rig.with_balancer(|balancer| balancer.join(hello)).unwrap().worker;
         rig
     }
 
@@ -64,7 +66,7 @@ impl Rig {
         self.ledger.find("q").unwrap()
     }
 
-    fn turn<T>(&mut self, act: impl FnOnce(&mut ActiveBalancer<'_>) -> T) -> T {
+    fn with_balancer<T>(&mut self, act: impl FnOnce(&mut ActiveBalancer<'_>) -> T) -> T {
         let (queue, began) = (self.ledger.queue_mut(self.queue()).unwrap(), Instant::now());
         let result = act(&mut self.balancer.activate(queue, &mut self.context, self.now));
         self.in_balancer += began.elapsed();
@@ -82,7 +84,7 @@ impl Rig {
         }
         self.in_ledger += began.elapsed();
         self.context.applied = header.sequence;
-        self.turn(|turn| turn.touch(touched));
+        self.with_balancer(|balancer| balancer.touch(touched));
     }
 
     /// Pushes a batch, and leases and acks all of it.
@@ -90,7 +92,7 @@ impl Rig {
         self.context.draft.add_encoded(&record, bodies);
         self.commit();
         while self.ledger.queue(self.queue()).unwrap().stored_events() > 0 {
-            self.turn(|turn| turn.advance());
+            self.with_balancer(|balancer| balancer.advance());
             let mut settlement = Settlement::default();
             for effect in self.context.effects.drain(..) {
                 let Effect::Deliver { runs, .. } = effect else { continue };
@@ -100,9 +102,9 @@ impl Rig {
                 }));
             }
             let worker = Some(self.worker);
-            self.turn(|turn| {
-                settlement.acks.iter().for_each(|ack| assert!(turn.send(ack.token)));
-                assert_eq!(turn.settle(worker, &settlement), Ok(Vec::new()));
+            self.with_balancer(|balancer| {
+                settlement.acks.iter().for_each(|ack| assert!(balancer.send(ack.token)));
+                assert_eq!(balancer.settle(worker, &settlement), Ok(Vec::new()));
             });
             self.commit();
             self.context.notes.clear();
@@ -110,7 +112,7 @@ impl Rig {
     }
 }
 
-fn part(criterion: &mut Criterion, name: &str, taken: fn(&Rig) -> Duration) {
+fn component(criterion: &mut Criterion, name: &str, taken: fn(&Rig) -> Duration) {
     let mut group = criterion.benchmark_group(name);
     group.throughput(Throughput::Elements(BATCH));
     for (name, keys) in LOADS {
@@ -126,11 +128,11 @@ fn part(criterion: &mut Criterion, name: &str, taken: fn(&Rig) -> Duration) {
 }
 
 fn ledger(criterion: &mut Criterion) {
-    part(criterion, "ledger", |rig| rig.in_ledger);
+    component(criterion, "ledger", |rig| rig.in_ledger);
 }
 
 fn balancer(criterion: &mut Criterion) {
-    part(criterion, "balancer", |rig| rig.in_balancer);
+    component(criterion, "balancer", |rig| rig.in_balancer);
 }
 
 fn log(criterion: &mut Criterion) {

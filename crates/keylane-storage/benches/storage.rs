@@ -1,7 +1,7 @@
 //! The store alone, on real files: appending, one small commit, reading by id, and recovery. Each is
 //! set beside a plain file from the same run.
 //!
-//! `cargo bench --bench storage -- [EVENTS]` works under `$TMPDIR`, which must be on the disk to measure.
+//! `cargo bench -p keylane-storage -- [EVENTS]` works under `$TMPDIR`, which must be on the disk to measure.
 
 use std::fs::File;
 use std::io::Write;

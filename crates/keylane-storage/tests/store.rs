@@ -61,7 +61,8 @@ fn assert_bodies(store: &Store, ids: &[u64]) {
     assert_eq!(store.bodies(ids), ids.iter().map(|id| Ok(body(*id))).collect::<Vec<_>>());
 }
 
-/// A replica's life: appends, conflicts, votes, checkpoints and snapshots, cut short anywhere.
+/// Simulates a replica that appends, truncates, votes, checkpoints and installs snapshots, and may crash at any
+/// point.
 struct Model {
     random: fastrand::Rng,
     log: BTreeMap<u64, Entry>,
@@ -69,7 +70,7 @@ struct Model {
     synced: u64,
     /// Entries before this one are in a checkpoint that may have taken effect.
     fixed: u64,
-    /// Bodies that no checkpoint has let go.
+    /// The bodies that are still live.
     live: Vec<u64>,
     votes: std::ops::RangeInclusive<u64>,
 }

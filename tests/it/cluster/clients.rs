@@ -23,7 +23,7 @@ use tokio::{
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Code, Response, Status, transport::Channel};
 
-use crate::checker::{At, History, Terms, Word, state_of};
+use crate::checker::{self, At, Guarantees, History, Verb, state_of};
 
 const KEYS: usize = 100;
 const LEASE: Duration = Duration::from_secs(1);
@@ -72,7 +72,7 @@ impl Clients {
         seed: u64,
     ) -> Self {
         let mut history = History::default();
-        history.queues.insert(queue.into(), Terms::default());
+        history.queues.insert(queue.into(), Guarantees::default());
         let shared = Arc::new(Shared {
             queue: queue.into(),
             shards,
@@ -140,12 +140,25 @@ impl Shared {
         if lease.token > newest.0 + u64::from(self.shards) * TOKEN_BLOCK / 2 {
             let keys = (0..KEYS).map(|key| key.to_string());
             for key in keys.filter(|key| shard(key) == shard(&lease.key)) {
-                self.history().upset(&self.queue, Some(&key), (newest.1.min(asked), now));
+                self.history().interrupted(&self.queue, Some(&key), (newest.1.min(asked), now));
             }
             self.leader_lost_since(newest.1.min(asked));
         }
         *newest = (*newest).max((lease.token, asked));
-        self.history().leased(&self.queue, lease, (asked, now));
+        let event = |event: &pb::LeasedEvent| checker::LeasedEvent {
+            id: event.id,
+            payload: event.payload.clone(),
+            attempt: event.attempt,
+        };
+        let run = checker::Run {
+            key: lease.key.clone(),
+            token: lease.token,
+            ttl: lease.ttl.and_then(|ttl| ttl.try_into().ok()).unwrap_or_default(),
+            state: lease.state.clone(),
+            events: lease.events.iter().map(event).collect(),
+            follows_id: lease.follows_id,
+        };
+        self.history().leased(&self.queue, &run, (asked, now));
     }
 }
 
@@ -207,7 +220,7 @@ impl Client {
             let (mut events, mut tags) = (Vec::new(), Vec::new());
             for _ in 0..self.rng.usize(1..=3) {
                 let key = self.rng.usize(..KEYS).to_string();
-                let mut event = pb::Event { key, ..Default::default() };
+                let mut event = checker::Event { key, ..Default::default() };
                 tags.push(shared.history().offer(
                     &shared.queue,
                     name,
@@ -215,7 +228,8 @@ impl Client {
                     100,
                     shared.now(),
                 ));
-                events.push(event);
+                let checker::Event { key, payload, .. } = event;
+                events.push(pb::Event { key, payload, ..Default::default() });
             }
             sequence += 1;
             let results = loop {
@@ -303,10 +317,10 @@ impl Client {
                 for lease in response.leases {
                     // The stream may break at any time, unknown to this end.
                     shared.leased(&lease, opened);
-                    shared.history().upset_lease(lease.token, opened);
+                    shared.history().lease_interrupted(lease.token, opened);
                     let (pb::Lease { key, token, .. }, through) =
                         (lease.clone(), lease.events.last().unwrap().id);
-                    let noted = self.settling(&key, token, Word::Ack { through, state: false });
+                    let noted = self.settling(&key, token, Verb::Ack { through, state: false });
                     unconfirmed.push_back((sequence, token, noted));
                     acks.push(pb::Ack { key, token, through_id: through, state: None });
                 }
@@ -330,7 +344,7 @@ impl Client {
         let (mut acks, mut noted) = (Vec::new(), Vec::new());
         for pb::Lease { key, token, events, .. } in leases {
             let through_id = events.last().unwrap().id;
-            noted.push(self.settling(&key, token, Word::Ack { through: through_id, state: true }));
+            noted.push(self.settling(&key, token, Verb::Ack { through: through_id, state: true }));
             acks.push(pb::Ack { key, token, through_id, state: Some(state_of(token)) });
         }
         let request = pb::AckRequest { queue: self.shared.queue.clone(), acks };
@@ -343,7 +357,7 @@ impl Client {
 
     async fn nack(&mut self, pb::Lease { key, token, events, .. }: pb::Lease) {
         let id = events[self.rng.usize(..events.len())].id;
-        let noted = self.settling(&key, token, Word::Nack { id, delay: Duration::ZERO });
+        let noted = self.settling(&key, token, Verb::Nack { id, delay: Duration::ZERO });
         let nacks = vec![pb::Nack { key, token, id, ..Default::default() }];
         let request = pb::NackRequest { queue: self.shared.queue.clone(), nacks };
         if let Ok(answer) =
@@ -353,7 +367,7 @@ impl Client {
         }
     }
 
-    fn settling(&self, key: &str, token: u64, word: Word) -> usize {
+    fn settling(&self, key: &str, token: u64, word: Verb) -> usize {
         self.shared.history().settling(&self.shared.queue, key, token, word, self.shared.now())
     }
 

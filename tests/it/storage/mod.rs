@@ -3,8 +3,6 @@
 mod backup;
 mod damage;
 mod durability;
-mod fuzzed;
-mod store;
 
 use std::fs;
 use std::path::{Path, PathBuf};

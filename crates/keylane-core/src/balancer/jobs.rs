@@ -135,7 +135,7 @@ impl ActiveBalancer<'_> {
             letter.died <= job.started && key.is_none_or(|key| letter.key == key)
         });
         let ids: Vec<_> = chosen.map(|(id, _)| id).collect();
-        let next = letters.next().map(|(id, _)| id.0);
+        let next = letters.map(|(id, _)| id.0).next();
         if !ids.is_empty() {
             job.count += ids.len() as u64;
             self.propose(QueueChange::PurgeDead(Selection::Ids(ids)));

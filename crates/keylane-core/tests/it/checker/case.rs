@@ -1,10 +1,10 @@
-//! One key's part of a history, which is judged on its own.
+//! The history of one key, which is checked on its own.
 
-use super::{Act, At, HandlerRun, History, Lane, Lease, Settlement, Tag, Terms, Word};
+use super::{At, Guarantees, HandlerRun, History, Lane, Lease, Operation, Settlement, Tag, Verb};
 
 /// All that happened to one key.
 #[derive(Default)]
-pub(super) struct Story<'a> {
+pub(super) struct KeyHistory<'a> {
     pub tags: Vec<Tag>,
     /// By token.
     pub leases: Vec<&'a Lease>,
@@ -15,21 +15,22 @@ pub(super) struct Story<'a> {
 pub(super) struct Case<'a> {
     pub history: &'a History,
     pub lane: &'a Lane,
-    pub terms: &'a Terms,
-    pub story: Story<'a>,
+    pub guarantees: &'a Guarantees,
+    pub of_key: KeyHistory<'a>,
 }
 
 impl Case<'_> {
     pub fn settlements_of(&self, lease: &Lease) -> impl Iterator<Item = &Settlement> {
-        self.story.settlements.iter().copied().filter(move |it| it.token == lease.token)
+        self.of_key.settlements.iter().copied().filter(move |it| it.token == lease.token)
     }
 
     /// Whether something from outside may have ended the lease by then.
-    pub fn was_upset(&self, lease: &Lease, by: At) -> bool {
-        let hit =
-            |act: &Act| act.reaches(self.lane) && act.began <= by && lease.sent.0 <= act.ended;
-        lease.upset.is_some_and(|at| at <= by)
-            || self.history.upsets.iter().chain(&self.history.purges).any(hit)
+    pub fn was_interrupted(&self, lease: &Lease, by: At) -> bool {
+        let hit = |act: &Operation| {
+            act.reaches(self.lane) && act.began <= by && lease.sent.0 <= act.ended
+        };
+        lease.interrupted.is_some_and(|at| at <= by)
+            || self.history.interruptions.iter().chain(&self.history.purges).any(hit)
     }
 }
 
@@ -45,15 +46,15 @@ impl Settlement {
     /// How many of its lease's events it finishes.
     pub fn finishes(&self, lease: &Lease) -> usize {
         let position = |id| lease.events.iter().position(|event| event.id == id);
-        match self.word {
-            Word::Ack { through, .. } => position(through).map_or(0, |at| at + 1),
-            Word::Nack { id, .. } => position(id).unwrap_or(0),
-            Word::Release | Word::Renew => 0,
+        match self.verb {
+            Verb::Ack { through, .. } => position(through).map_or(0, |at| at + 1),
+            Verb::Nack { id, .. } => position(id).unwrap_or(0),
+            Verb::Release | Verb::Renew => 0,
         }
     }
 
     pub fn gives_back(&self) -> bool {
-        matches!(self.word, Word::Nack { .. } | Word::Release)
+        matches!(self.verb, Verb::Nack { .. } | Verb::Release)
     }
 }
 

@@ -1,10 +1,11 @@
-//! One holder: tokens rise, a lease lasts as long as it should, and then its token is worth nothing.
+//! Checks that a key has one holder: tokens increase, a lease lasts as long as it should, and an old token is
+//! rejected.
 
-use super::{At, Case, Lease, Settlement, Word, require, state_of};
+use super::{At, Case, Lease, Settlement, Verb, require, state_of};
 
 impl Case<'_> {
     pub(super) fn check_fencing(&self) -> Result<(), String> {
-        let leases = &self.story.leases;
+        let leases = &self.of_key.leases;
         for (position, lease) in leases.iter().enumerate() {
             let token = lease.token;
             require!(token < 1 << 53, "token: {token} is not exact in a double");
@@ -31,7 +32,7 @@ impl Case<'_> {
             }
             self.check_state(lease)?;
         }
-        for settlement in self.story.settlements.iter().filter(|it| it.accepted().is_some()) {
+        for settlement in self.of_key.settlements.iter().filter(|it| it.accepted().is_some()) {
             let granted = leases.iter().any(|lease| lease.token == settlement.token);
             require!(granted, "stale: {settlement:?} was accepted with another key's token");
         }
@@ -40,11 +41,11 @@ impl Case<'_> {
 
     fn may_be_over(&self, lease: &Lease, by: At) -> bool {
         let said = || self.settlements_of(lease).filter(|it| it.sent <= by);
-        let renewed = said().filter(|it| it.word == Word::Renew && it.accepted().is_some());
+        let renewed = said().filter(|it| it.verb == Verb::Renew && it.accepted().is_some());
         let expiry = renewed.map(|it| it.sent).fold(lease.sent.0, At::max) + lease.ttl;
-        let timeout = self.terms.handler_timeout.map_or(At::MAX, |it| lease.sent.0 + it);
+        let timeout = self.guarantees.handler_timeout.map_or(At::MAX, |it| lease.sent.0 + it);
         expiry.min(timeout) <= by
-            || self.was_upset(lease, by)
+            || self.was_interrupted(lease, by)
             || said().any(|it| it.gives_back() || it.finishes(lease) == lease.events.len())
     }
 
@@ -62,11 +63,12 @@ impl Case<'_> {
             || (!inherited && renewed.fold(lease.sent.1, At::max) + lease.ttl < settlement.sent)
     }
 
-    /// A lease brings the state of an earlier lease's ack, and of none before the last confirmed one.
+    /// Checks that a lease carries the state of an earlier ack, and none older than that of the last confirmed ack.
     fn check_state(&self, lease: &Lease) -> Result<(), String> {
-        let sets_state = |it: &&&Settlement| matches!(it.word, Word::Ack { state: true, .. });
-        let acks =
-            || self.story.settlements.iter().filter(sets_state).filter(|it| it.token < lease.token);
+        let sets_state = |it: &&&Settlement| matches!(it.verb, Verb::Ack { state: true, .. });
+        let acks = || {
+            self.of_key.settlements.iter().filter(sets_state).filter(|it| it.token < lease.token)
+        };
         let confirmed = acks().filter(|it| it.accepted().is_some()).map(|it| it.token).max();
         let mut possible = acks().filter(|it| it.may_count() && Some(it.token) >= confirmed);
         let sound = match lease.state.is_empty() {

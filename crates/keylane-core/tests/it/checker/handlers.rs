@@ -1,4 +1,4 @@
-//! One handler at a time, judged by when handlers really ran, whatever their leases said.
+//! Checks that a key has one handler at a time, using the times at which handlers really ran.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use super::{Case, require};
 
 impl Case<'_> {
     pub(super) fn check_handlers(&self) -> Result<(), String> {
-        let mut runs = self.story.runs.clone();
+        let mut runs = self.of_key.runs.clone();
         runs.sort_by_key(|run| run.between);
         let mut seen = BTreeSet::new();
         for (position, run) in runs.iter().enumerate() {
@@ -15,7 +15,7 @@ impl Case<'_> {
                 runs[..position].iter().filter(|it| !self.lane.key.is_empty() || it.id == run.id);
             let overlap = earlier.find(|it| it.between.1 > run.between.0);
             require!(
-                overlap.is_none() || self.terms.may_overlap,
+                overlap.is_none() || self.guarantees.may_overlap,
                 "overlap: {run:?} started during {overlap:?}"
             );
             require!(

@@ -1,32 +1,58 @@
-//! Holds what clients saw against the promises. It knows nothing of the server but its protocol.
+//! Checks what clients saw against Keylane's guarantees. It knows nothing about the server except the protocol.
 //!
-//! A harness notes in a [`History`] each push, lease and settlement, with the times between which it
-//! happened, and calls [`History::check`] once the queues have drained. Any order of noting will do,
-//! and so will wide bounds: they only weaken the rules that depend on time. Order, loss and replay are
-//! judged by ids and tokens alone.
+//! A test records each push, lease and settlement in a [`History`], with the interval in which it happened. It
+//! calls [`History::check`] once the queues have drained. The order of recording does not matter. Wide intervals
+//! are allowed, and only weaken the rules about time: order, loss and replay are checked by ids and tokens alone.
+//!
+//! The cluster tests of the `keylane` crate include this module by path, so it may depend only on `bytes`.
 
 mod case;
 mod fencing;
 mod handlers;
 mod order;
-mod proof;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use bytes::Bytes;
-use keylane::proto as pb;
 
-use case::{Case, Story, require};
+use case::{Case, KeyHistory, require};
 
 /// Since the start of the run, on the harness's clock.
 pub type At = Duration;
 /// Names one event that a producer means to store once, however often it sends it.
 pub type Tag = usize;
 
+/// An event as its producer makes it.
+#[derive(Clone, Debug, Default)]
+pub struct Event {
+    pub key: String,
+    pub kind: String,
+    pub delay: Duration,
+    pub payload: Bytes,
+}
+
+/// A lease or an extension as its worker receives it. The fields are those of `Lease` in `worker.proto`.
+#[derive(Debug, Default)]
+pub struct Run {
+    pub key: String,
+    pub token: u64,
+    pub ttl: Duration,
+    pub state: Bytes,
+    pub events: Vec<LeasedEvent>,
+    pub follows_id: u64,
+}
+
+#[derive(Debug)]
+pub struct LeasedEvent {
+    pub id: u64,
+    pub payload: Bytes,
+    pub attempt: u32,
+}
+
 #[derive(Default)]
 pub struct History {
-    pub queues: BTreeMap<String, Terms>,
+    pub queues: BTreeMap<String, Guarantees>,
     events: Vec<Offered>,
     leases: Vec<Lease>,
     settlements: Vec<Settlement>,
@@ -35,21 +61,21 @@ pub struct History {
     takeovers: Vec<At>,
     /// Dead letters, by id.
     dead: BTreeMap<u64, (Tag, At)>,
-    purges: Vec<Act>,
-    upsets: Vec<Act>,
-    resumes: Vec<Act>,
-    /// What was wrong at first sight.
+    purges: Vec<Operation>,
+    interruptions: Vec<Operation>,
+    resumes: Vec<Operation>,
+    /// Violations that were found while recording.
     faults: Vec<String>,
 }
 
-/// What a queue's settings allow. Where they change, give the loosest.
+/// The guarantees that a queue's settings give. If the settings change, use the weakest.
 #[derive(Clone, Debug, Default)]
-pub struct Terms {
+pub struct Guarantees {
     pub max_events_per_lease: Option<usize>,
     pub handler_timeout: Option<Duration>,
     /// Order holds only among the events of one type.
     pub by_priority: bool,
-    pub may_bury: bool,
+    pub may_dead_letter: bool,
     /// `on_loss = drop`.
     pub at_most_once: bool,
     /// Delays may be cut short, by a clock that was set.
@@ -67,9 +93,9 @@ struct Lane {
 struct Offered {
     lane: Lane,
     producer: usize,
-    event: pb::Event,
+    event: Event,
     offered: At,
-    /// With its id, or 0 if that was not told.
+    /// When it was confirmed, with its id. The id is 0 if the reply had none.
     confirmed: Option<(u64, At)>,
     /// Sends that were not refused.
     unrefused: u32,
@@ -88,7 +114,7 @@ struct Lease {
     sent: (At, At),
     events: Vec<Sent>,
     /// From when something other than its worker or its clock may have ended it.
-    upset: Option<At>,
+    interrupted: Option<At>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -100,7 +126,7 @@ struct Sent {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Word {
+pub enum Verb {
     /// If `state`, it sets the key's state to [`state_of`] its token.
     Ack {
         through: u64,
@@ -118,7 +144,7 @@ pub enum Word {
 struct Settlement {
     lane: Lane,
     token: u64,
-    word: Word,
+    verb: Verb,
     sent: At,
     /// Whether it was accepted, and by when.
     answer: Option<(bool, At)>,
@@ -132,8 +158,8 @@ struct HandlerRun {
     between: (At, At),
 }
 
-/// Something done to one key, or to a whole queue.
-struct Act {
+/// An operator's command or another outside change, for one key or a whole queue.
+struct Operation {
     queue: String,
     key: Option<String>,
     began: At,
@@ -142,7 +168,7 @@ struct Act {
     confirmed: bool,
 }
 
-impl Act {
+impl Operation {
     fn new(queue: &str, key: Option<&str>, (began, ended): (At, At)) -> Self {
         Self { queue: queue.into(), key: key.map(Into::into), began, ended, confirmed: false }
     }
@@ -160,10 +186,6 @@ fn lane(queue: &str, key: &str) -> Lane {
     Lane { queue: queue.into(), key: key.into() }
 }
 
-fn span(duration: Option<prost_types::Duration>) -> Duration {
-    duration.and_then(|it| it.try_into().ok()).unwrap_or_default()
-}
-
 impl History {
     /// Notes an event that `producer` is about to send, and gives it a payload of about `size` bytes
     /// by which it is known again. One producer's events of one key must be stored in this order.
@@ -171,13 +193,13 @@ impl History {
         &mut self,
         queue: &str,
         producer: usize,
-        event: &mut pb::Event,
+        event: &mut Event,
         size: usize,
         at: At,
     ) -> Tag {
         let tag = self.events.len();
-        let word = format!("{tag};");
-        event.payload = word.repeat(1 + size / word.len()).into();
+        let unit = format!("{tag};");
+        event.payload = unit.repeat(1 + size / unit.len()).into();
         self.events.push(Offered {
             lane: lane(queue, &event.key),
             producer,
@@ -191,7 +213,7 @@ impl History {
         tag
     }
 
-    /// Before each time that it is sent.
+    /// Call this before each attempt to send the event.
     pub fn sending(&mut self, tag: Tag) {
         self.events[tag].unrefused += 1;
     }
@@ -218,15 +240,15 @@ impl History {
     }
 
     /// A lease or an extension, which the server sent at some time `between`.
-    pub fn leased(&mut self, queue: &str, lease: &pb::Lease, between: (At, At)) {
+    pub fn leased(&mut self, queue: &str, lease: &Run, between: (At, At)) {
         let lane = lane(queue, &lease.key);
         let events = lease.events.iter().filter_map(|event| {
-            let tag = self.recognise(&lane, event.id, &event.payload)?;
+            let tag = self.identify(&lane, event.id, &event.payload)?;
             Some(Sent { id: event.id, tag, attempt: event.attempt, between })
         });
         let events: Vec<_> = events.collect();
         if lease.follows_id == 0 {
-            let (token, ttl, state) = (lease.token, span(lease.ttl), lease.state.clone());
+            let (token, ttl, state) = (lease.token, lease.ttl, lease.state.clone());
             return self.leases.push(Lease {
                 lane,
                 token,
@@ -234,7 +256,7 @@ impl History {
                 state,
                 sent: between,
                 events,
-                upset: None,
+                interrupted: None,
             });
         }
         let extended =
@@ -248,10 +270,10 @@ impl History {
         }
     }
 
-    /// Before it is sent. Returns what to give [`Self::answered`], if an answer comes.
-    pub fn settling(&mut self, queue: &str, key: &str, token: u64, word: Word, at: At) -> usize {
+    /// Records a settlement before it is sent. Returns the number to pass to [`Self::answered`].
+    pub fn settling(&mut self, queue: &str, key: &str, token: u64, verb: Verb, at: At) -> usize {
         let lane = lane(queue, key);
-        self.settlements.push(Settlement { lane, token, word, sent: at, answer: None });
+        self.settlements.push(Settlement { lane, token, verb, sent: at, answer: None });
         self.settlements.len() - 1
     }
 
@@ -271,7 +293,7 @@ impl History {
 
     /// A dead letter was seen. Every one must be, before it is redriven or purged, or at the end.
     pub fn dead_letter(&mut self, queue: &str, key: &str, id: u64, payload: &Bytes, at: At) {
-        if let Some(tag) = self.recognise(&lane(queue, key), id, payload) {
+        if let Some(tag) = self.identify(&lane(queue, key), id, payload) {
             self.dead.entry(id).or_insert((tag, at));
         }
     }
@@ -286,30 +308,30 @@ impl History {
 
     /// A purge took effect at some time `between`, or may have.
     pub fn purged(&mut self, queue: &str, key: Option<&str>, between: (At, At), confirmed: bool) {
-        self.purges.push(Act { confirmed, ..Act::new(queue, key, between) });
+        self.purges.push(Operation { confirmed, ..Operation::new(queue, key, between) });
     }
 
     /// Leases may have ended at some time `between`, through an operator or a change of leader.
-    pub fn upset(&mut self, queue: &str, key: Option<&str>, between: (At, At)) {
-        self.upsets.push(Act::new(queue, key, between));
+    pub fn interrupted(&mut self, queue: &str, key: Option<&str>, between: (At, At)) {
+        self.interruptions.push(Operation::new(queue, key, between));
     }
 
     /// An operator may have cut a backoff or a hold short.
     pub fn resumed(&mut self, queue: &str, key: Option<&str>, between: (At, At)) {
-        self.resumes.push(Act::new(queue, key, between));
+        self.resumes.push(Operation::new(queue, key, between));
     }
 
     /// This lease may end from now on, because its stream has ended or the server says so.
-    pub fn upset_lease(&mut self, token: u64, at: At) {
+    pub fn lease_interrupted(&mut self, token: u64, at: At) {
         for lease in self.leases.iter_mut().filter(|lease| lease.token == token) {
-            lease.upset.get_or_insert(at);
+            lease.interrupted.get_or_insert(at);
         }
     }
 
     /// The first promise that was broken, if one was.
     pub fn check(&self) -> Result<(), String> {
         self.faults.first().cloned().map_or(Ok(()), Err)?;
-        let mut lanes = BTreeMap::<&Lane, Story<'_>>::new();
+        let mut lanes = BTreeMap::<&Lane, KeyHistory<'_>>::new();
         for (tag, event) in self.events.iter().enumerate() {
             lanes.entry(&event.lane).or_default().tags.push(tag);
         }
@@ -318,9 +340,9 @@ impl History {
             .iter()
             .for_each(|it| lanes.entry(&it.lane).or_default().settlements.push(it));
         self.runs.iter().for_each(|it| lanes.entry(&it.lane).or_default().runs.push(it));
-        lanes.into_iter().try_for_each(|(lane, mut story)| {
-            story.leases.sort_by_key(|lease| lease.token);
-            let case = Case { history: self, lane, terms: &self.queues[&lane.queue], story };
+        lanes.into_iter().try_for_each(|(lane, mut of_key)| {
+            of_key.leases.sort_by_key(|lease| lease.token);
+            let case = Case { history: self, lane, guarantees: &self.queues[&lane.queue], of_key };
             let verdict = case
                 .check_handlers()
                 .and_then(|()| case.check_fencing())
@@ -331,7 +353,7 @@ impl History {
         })
     }
 
-    fn recognise(&mut self, lane: &Lane, id: u64, payload: &Bytes) -> Option<Tag> {
+    fn identify(&mut self, lane: &Lane, id: u64, payload: &Bytes) -> Option<Tag> {
         let tag =
             str::from_utf8(payload).ok().and_then(|text| text.split(';').next()?.parse().ok());
         let is_it = |it: &Offered| it.event.payload == payload && it.lane == *lane;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{At, Case, Lease, Sent, Tag, Word, require, span};
+use super::{At, Case, Lease, Sent, Tag, Verb, require};
 
 /// A stored event: a redrive makes another of the same tag.
 struct Stored {
@@ -20,10 +20,10 @@ impl Case<'_> {
     pub(super) fn check_events(&self) -> Result<(), String> {
         let lane = self.stored()?;
         self.check_storing(&lane)?;
-        for (position, lease) in self.story.leases.iter().enumerate() {
+        for (position, lease) in self.of_key.leases.iter().enumerate() {
             for (at, sent) in lease.events.iter().enumerate() {
                 self.check_sending(&lane, lease, at)?;
-                for earlier in &self.story.leases[..position] {
+                for earlier in &self.of_key.leases[..position] {
                     self.check_replay(earlier, lease, sent)?;
                 }
             }
@@ -39,7 +39,7 @@ impl Case<'_> {
                 "undone: event {id} was acked, and is a dead letter"
             );
             require!(
-                !dead || self.terms.may_bury,
+                !dead || self.guarantees.may_dead_letter,
                 "lost: nothing allows event {id} to be a dead letter"
             );
         }
@@ -50,11 +50,11 @@ impl Case<'_> {
     fn stored(&self) -> Result<Lane, String> {
         let history = self.history;
         let confirmed = self
-            .story
+            .of_key
             .tags
             .iter()
             .filter_map(|tag| Some((history.events[*tag].confirmed?.0, *tag)));
-        let sent = self.story.leases.iter().flat_map(|it| &it.events).map(|it| (it.id, it.tag));
+        let sent = self.of_key.leases.iter().flat_map(|it| &it.events).map(|it| (it.id, it.tag));
         let dead = history.dead.iter().map(|(id, (tag, _))| (*id, *tag));
         let dead = dead.filter(|(_, tag)| history.events[*tag].lane == *self.lane);
         let mut lane = Lane::new();
@@ -64,7 +64,7 @@ impl Case<'_> {
                 lane.entry(id).or_insert(Stored { tag, maybe_acked: None, acked: None, excused });
             require!(known.tag == tag, "id: {id} names both event #{tag} and event #{}", known.tag);
         }
-        for lease in &self.story.leases {
+        for lease in &self.of_key.leases {
             for settlement in self.settlements_of(lease).filter(|it| it.may_count()) {
                 for sent in &lease.events[..settlement.finishes(lease)] {
                     let stored = lane.get_mut(&sent.id).expect("it was sent");
@@ -85,7 +85,7 @@ impl Case<'_> {
     /// Each event is stored once if it was confirmed, never if it was refused, and in its producer's order.
     fn check_storing(&self, lane: &Lane) -> Result<(), String> {
         let mut last_ids = BTreeMap::new();
-        for &tag in &self.story.tags {
+        for &tag in &self.of_key.tags {
             let event = &self.history.events[tag];
             let ids: Vec<_> =
                 lane.iter().filter(|(_, it)| it.tag == tag).map(|(id, _)| *id).collect();
@@ -107,7 +107,7 @@ impl Case<'_> {
                 require!(last < Some(*id), "order: event {id} was pushed after event {last:?}");
             }
             let sends =
-                self.story.leases.iter().flat_map(|it| &it.events).filter(|it| it.tag == tag);
+                self.of_key.leases.iter().flat_map(|it| &it.events).filter(|it| it.tag == tag);
             let first = sends.map(|sent| sent.between.0).min().unwrap_or(At::MAX);
             let deadline = event.deadline.unwrap_or(At::MAX);
             require!(
@@ -119,8 +119,8 @@ impl Case<'_> {
     }
 
     fn in_order(&self, one: Tag, other: Tag) -> bool {
-        let kind = |tag: Tag| &self.history.events[tag].event.r#type;
-        !self.lane.key.is_empty() && (!self.terms.by_priority || kind(one) == kind(other))
+        let kind = |tag: Tag| &self.history.events[tag].event.kind;
+        !self.lane.key.is_empty() && (!self.guarantees.by_priority || kind(one) == kind(other))
     }
 
     /// Whether a lease's event at this position was the right one to send.
@@ -146,9 +146,9 @@ impl Case<'_> {
 
         let event = &self.history.events[tag];
         let original = event.confirmed.filter(|(first, _)| *first == id).map(|(_, at)| at);
-        let due = event.offered + span(event.event.delay);
+        let due = event.offered + event.event.delay;
         require!(
-            between.1 >= due || self.terms.loose_delays || event.redrives.0 > 0,
+            between.1 >= due || self.guarantees.loose_delays || event.redrives.0 > 0,
             "early: event {id} came before {due:?}"
         );
         let buried = self.history.dead.get(&id).is_some_and(|(_, seen)| *seen < between.0);
@@ -169,7 +169,7 @@ impl Case<'_> {
         let Some(position) = earlier.events.iter().position(|it| it.id == id) else {
             return Ok(());
         };
-        let window = self.terms.max_events_per_lease.unwrap_or(usize::MAX);
+        let window = self.guarantees.max_events_per_lease.unwrap_or(usize::MAX);
         let behind = earlier.events.len() - position - 1;
         require!(
             behind < window,
@@ -178,10 +178,10 @@ impl Case<'_> {
 
         let said = || self.settlements_of(earlier);
         let given_back = said().any(|it| it.gives_back() && it.may_count());
-        let mut acts = self.history.upsets.iter().chain(&self.history.purges);
+        let mut acts = self.history.interruptions.iter().chain(&self.history.purges);
         let revoked = acts.any(|it| it.key.is_some() && it.reaches(self.lane));
         require!(
-            !self.terms.at_most_once || given_back || revoked,
+            !self.guarantees.at_most_once || given_back || revoked,
             "replay: event {id} came under {before} and {token}"
         );
 
@@ -189,14 +189,14 @@ impl Case<'_> {
         // A nack of an event that is acked already only releases.
         let acked = said().any(|it| it.may_count() && it.finishes(earlier) > position);
         for nack in said().filter(|it| it.accepted().is_some() && !acked) {
-            if let Word::Nack { id: failed, delay } = nack.word
+            if let Verb::Nack { id: failed, delay } = nack.verb
                 && failed == id
             {
                 attempt += 1;
                 let mut resumes = self.history.resumes.iter().filter(|it| it.reaches(self.lane));
                 let resumed = resumes.any(|it| nack.sent <= it.ended && it.began <= sent.between.1);
                 let early =
-                    sent.between.1 < nack.sent + delay && !resumed && !self.terms.loose_delays;
+                    sent.between.1 < nack.sent + delay && !resumed && !self.guarantees.loose_delays;
                 require!(
                     !early,
                     "early: event {id} came under {token} within the delay of its nack"

@@ -1,10 +1,10 @@
-//! What happens to the server's machine during the storm.
+//! The faults of the server's machine, which occur during the faulty phase.
 
 use std::time::Duration;
 
 use keylane_storage::{Error, Purpose, Store, simulated::SimulatedDisk};
 
-use super::process::{Chore, Process};
+use super::process::{Process, Task};
 use super::server::Server;
 use super::{Actor, Phase, World, pause, pick};
 use crate::checker::At;
@@ -16,18 +16,18 @@ pub enum Fault {
     /// As on SIGTERM.
     Stop,
     /// Between two changes to the disk, with or without a power loss.
-    DeathInWrite,
+    KillInWrite,
     FailSync,
     FillDisk,
-    /// For a while, in a file that is finished.
+    /// Flips a bit in a closed file, and later restores it.
     FlipBit,
     /// Another node leads for a moment, and may overwrite what was not committed.
     Depose,
-    /// The proof of leadership is late.
-    LapseMandate,
+    /// The Raft leader lease is not renewed in time.
+    ExpireLeaderLease,
     /// A replica that was made from a snapshot takes over.
     FailOver,
-    /// As the next process will find it.
+    /// Changes the wall clock that the next process reads.
     SetClock,
 }
 
@@ -36,12 +36,12 @@ impl Fault {
         Self::PowerLoss,
         Self::Kill,
         Self::Stop,
-        Self::DeathInWrite,
+        Self::KillInWrite,
         Self::FailSync,
         Self::FillDisk,
         Self::FlipBit,
         Self::Depose,
-        Self::LapseMandate,
+        Self::ExpireLeaderLease,
         Self::FailOver,
         Self::SetClock,
     ];
@@ -55,7 +55,7 @@ pub struct Faults {
 impl Actor for Faults {
     fn act(&mut self, world: &mut World) -> Duration {
         let World { now, random, server, log, .. } = world;
-        if world.phase != Phase::Storm {
+        if world.phase != Phase::Faulty {
             server.disk.kill_after(None);
             server.disk.fail_sync_after(None);
             server.disk.leave_free(None);
@@ -81,7 +81,7 @@ impl Actor for Faults {
                 server.stop(*now);
                 "stop"
             }
-            Some(Fault::DeathInWrite) => {
+            Some(Fault::KillInWrite) => {
                 server.disk.kill_after(Some(random.u64(..40)));
                 "death-arranged"
             }
@@ -104,7 +104,7 @@ impl Actor for Faults {
                 server.depose(*now);
                 "deposed"
             }
-            Some(Fault::LapseMandate) => {
+            Some(Fault::ExpireLeaderLease) => {
                 server.unproven_until = *now + pause(random, 100);
                 "mandate-lapsed"
             }
@@ -113,7 +113,7 @@ impl Actor for Faults {
                 false => "no-snapshot",
             },
             Some(Fault::SetClock) => {
-                // Forwards, it stays within the hour for which producers are remembered.
+                // A forward jump stays within the hour for which producers are remembered.
                 server.clock_error = pick(random, &[-3600, 0, 1200]);
                 "clock-set"
             }
@@ -150,7 +150,7 @@ impl Server {
         self.heal();
         let Some(process) = &mut self.process else { return };
         process.shard.follow(process.epoch + now);
-        process.chores.retain(|(_, chore)| !matches!(chore, Chore::Apply(_)));
+        process.tasks.retain(|(_, task)| !matches!(task, Task::Apply(_)));
         let kept = self.random.u64(process.applied..=process.next_index());
         let led =
             process.store.truncate_after(kept.checked_sub(1)).and_then(|()| process.lead(now));
@@ -188,7 +188,7 @@ impl Server {
         self.heal();
         let mut files = self.disk.files();
         files.retain(|(name, _)| name.ends_with(char::is_numeric));
-        // In the last segment it could land where an entry is yet to be written.
+        // Avoid the last segment, where the bit could be in space that is yet to be written.
         files.iter().rposition(|(name, _)| name.starts_with("log")).map(|last| files.remove(last));
         if let Some((name, size @ 1..)) = self.random.choice(files) {
             let (offset, bit) = (self.random.u64(..size), self.random.u8(..8));

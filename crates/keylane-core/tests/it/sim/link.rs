@@ -6,9 +6,9 @@ use crate::reply::TryRecvError;
 use keylane_core::balancer::{Hello, StreamEnd};
 use keylane_core::shard::{Outbox, OutboxReceiver, Outgoing, Request, SessionId};
 
-use super::worker::wire_lease;
+use super::worker::as_received;
 use super::{Phase, World};
-use crate::checker::{At, Word};
+use crate::checker::{At, Verb};
 
 pub struct Link {
     pub session: SessionId,
@@ -16,7 +16,7 @@ pub struct Link {
     /// `None` once the server has ended the stream.
     mailbox: Option<OutboxReceiver>,
     to_server: VecDeque<(At, Request)>,
-    /// `None` is the end.
+    /// `None` marks the end of the stream.
     to_worker: VecDeque<(At, Option<Outgoing>)>,
     broken: bool,
     /// The key and token of each lease that the server has sent on it.
@@ -24,8 +24,8 @@ pub struct Link {
 }
 
 fn delay(world: &mut World) -> At {
-    let longest = if world.mishap(40) { 300 } else { 4 };
-    if world.phase == Phase::Storm { world.now + world.pause(longest) } else { world.now }
+    let longest = if world.fault_occurs(40) { 300 } else { 4 };
+    if world.phase == Phase::Faulty { world.now + world.pause(longest) } else { world.now }
 }
 
 impl Link {
@@ -49,7 +49,7 @@ impl Link {
         }
     }
 
-    /// Loses the later part of what is under way in each direction.
+    /// Breaks the connection, and drops the newest messages in each direction.
     pub fn cut(&mut self, world: &mut World) {
         if std::mem::replace(&mut self.broken, true) {
             return;
@@ -59,13 +59,14 @@ impl Link {
         let leave = Request::Leave(self.session, StreamEnd::Broken);
         self.to_server.push_back((world.now + world.pause(200), leave));
         self.to_worker.push_back((world.now + world.pause(200), None));
-        self.excuse_leases(world);
+        self.interrupt_leases(world);
     }
 
-    /// Whatever the worker does not bring to its next stream, it gives back without a word.
-    fn excuse_leases(&mut self, world: &mut World) {
+    /// Tells the checker that these leases may end: the worker gives up any that it does not list on its next
+    /// stream.
+    fn interrupt_leases(&mut self, world: &mut World) {
         for (key, token) in self.leases.drain(..) {
-            world.history.settling(&self.queue, &key, token, Word::Release, world.now);
+            world.history.settling(&self.queue, &key, token, Verb::Release, world.now);
         }
     }
 
@@ -78,12 +79,12 @@ impl Link {
             };
             for delivery in message.iter().flat_map(|message| &message.deliveries) {
                 world.note("lease", format_args!("{} {:?}", self.queue, delivery.run));
-                world.history.leased(&self.queue, &wire_lease(delivery), (world.now, world.now));
+                world.history.leased(&self.queue, &as_received(delivery), (world.now, world.now));
                 self.leases.push((delivery.run.key.clone(), delivery.run.token.0));
             }
             self.mailbox.take_if(|_| message.is_none());
             if self.broken || message.is_none() {
-                self.excuse_leases(world);
+                self.interrupt_leases(world);
             }
             if !self.broken {
                 self.to_worker.push_back((delay(world), message));
@@ -92,7 +93,7 @@ impl Link {
     }
 
     /// Hands the server what has reached it, and returns what has reached the worker.
-    pub fn carry(&mut self, world: &mut World) -> Vec<Option<Outgoing>> {
+    pub fn transfer(&mut self, world: &mut World) -> Vec<Option<Outgoing>> {
         while let Some((_, request)) = self.to_server.pop_front_if(|(at, _)| *at <= world.now) {
             world.send(request);
         }

@@ -1,20 +1,20 @@
 //! A deterministic simulator: the real shard and store, on a simulated disk and clock.
 //!
-//! A seed picks the settings, the clients and the faults. After a storm of faults comes a calm, in
-//! which everything must drain; then the [`checker`](crate::checker) judges what the clients saw.
+//! A seed picks the settings, the clients and the faults. After a phase with faults, everything must
+//! drain. Then the [`checker`](crate::checker) examines what the clients saw.
 //!
 //! ```sh
-//! KEYLANE_SEEDS=0..100000 cargo test --release --test it sim:: -- --nocapture
-//! KEYLANE_SEEDS=1234 cargo test --test it sim::every    # one seed, with a trace if it fails
+//! KEYLANE_SEEDS=0..100000 cargo test --release -p keylane-core sim:: -- --nocapture
+//! KEYLANE_SEEDS=1234 cargo test -p keylane-core sim::every    # one seed, with a trace if it fails
 //! ```
 
-mod careful_worker;
 mod faults;
 mod link;
 mod operator;
 mod plan;
 mod process;
 mod producer;
+mod resuming_worker;
 mod server;
 mod stream;
 mod worker;
@@ -31,23 +31,23 @@ use crate::checker::{At, History};
 use plan::Plan;
 use server::Server;
 
-/// How long the calm may last before the queues count as stuck.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long draining may take before the queues count as stuck.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Phase {
-    Storm,
-    Calm,
-    /// All has drained. One key is blocked, and another must not wait for it.
+    Faulty,
+    Draining,
+    /// Everything has drained. One key is blocked, and another must not wait for it.
     Probe,
     /// The clients have gone, and the server should let go of what it held for them.
     Idle,
 }
 
-/// Stands at the server's door. The network is the time between its turns, and what it chooses to
-/// drop or repeat.
+/// A client, an operator or a source of faults. An actor simulates the network by delaying its turns, and by
+/// dropping or repeating messages.
 trait Actor {
-    /// Notes answers at the moment that the server gives them.
+    /// Records replies at the moment that the server gives them.
     fn listen(&mut self, _world: &mut World) {}
 
     /// Takes a turn, and says how long until the next.
@@ -70,7 +70,7 @@ struct World {
     log: Log,
 }
 
-/// What has happened: counted by kind, and told in full on request.
+/// A count of each kind of occurrence and, on request, a full trace.
 #[derive(Debug, Default, PartialEq)]
 struct Log {
     counts: BTreeMap<&'static str, u64>,
@@ -85,14 +85,25 @@ impl Log {
 }
 
 impl World {
-    fn new(seed: u64, log: Log, tamper: fn(&mut Plan)) -> Self {
+    fn new(seed: u64, log: Log, adjust: fn(&mut Plan)) -> Self {
         let mut random = Rng::with_seed(seed);
         let mut plan = Plan::new(&mut random);
-        tamper(&mut plan);
+        adjust(&mut plan);
         let mut history = History::default();
-        history.queues.extend(plan.queues.iter().map(|it| (it.name.clone(), it.terms.clone())));
+        history
+            .queues
+            .extend(plan.queues.iter().map(|it| (it.name.clone(), it.guarantees.clone())));
         let server = Server::new(&plan, random.fork());
-        Self { now: At::ZERO, phase: Phase::Calm, random, plan, server, history, sessions: 0, log }
+        Self {
+            now: At::ZERO,
+            phase: Phase::Draining,
+            random,
+            plan,
+            server,
+            history,
+            sessions: 0,
+            log,
+        }
     }
 
     fn note(&mut self, kind: &'static str, detail: Arguments<'_>) {
@@ -108,14 +119,14 @@ impl World {
         SessionId(self.sessions)
     }
 
-    /// Whether a fault with these odds, of one in so many, happens now.
-    fn mishap(&mut self, odds: u32) -> bool {
-        // The likely ones are habits, which no care changes.
-        let care = if odds > 3 { self.plan.care } else { 1 };
-        self.phase == Phase::Storm && self.random.u32(..odds * care) == 0
+    /// Decides whether a fault occurs now, with a chance of one in `odds`.
+    fn fault_occurs(&mut self, odds: u32) -> bool {
+        // Likely faults are normal behaviour, so `fault_rarity` does not apply to them.
+        let fault_rarity = if odds > 3 { self.plan.fault_rarity } else { 1 };
+        self.phase == Phase::Faulty && self.random.u32(..odds * fault_rarity) == 0
     }
 
-    /// Up to so many milliseconds, and mostly far less.
+    /// A random time of up to `millis` milliseconds, and usually far less.
     fn pause(&mut self, millis: u64) -> Duration {
         pause(&mut self.random, millis)
     }
@@ -129,13 +140,14 @@ impl World {
         self.run_until(&mut actors, "making the queues", |world, actors| {
             done(world, actors) && world.server.queues() == world.plan.queues.len()
         })?;
-        actors.extend(self.plan.cast(&mut self.random).into_iter().map(|actor| (self.now, actor)));
+        actors
+            .extend(self.plan.actors(&mut self.random).into_iter().map(|actor| (self.now, actor)));
 
-        self.phase = Phase::Storm;
-        let end = self.now + self.plan.storm;
-        self.run_until(&mut actors, "the storm", |world, _| world.now >= end)?;
-        self.phase = Phase::Calm;
-        self.note("calm", format_args!(""));
+        self.phase = Phase::Faulty;
+        let end = self.now + self.plan.faulty_time;
+        self.run_until(&mut actors, "the faulty phase", |world, _| world.now >= end)?;
+        self.phase = Phase::Draining;
+        self.note("draining", format_args!(""));
         self.run_until(&mut actors, "draining", |world, actors| {
             done(world, actors) && world.now >= world.server.led_since + plan::LONGEST_LEASE
         })?;
@@ -154,7 +166,7 @@ impl World {
         what: &str,
         done: impl Fn(&Self, &Actors) -> bool,
     ) -> Result<(), String> {
-        let (deadline, mut steps_at_once) = (self.now + PATIENCE, 0);
+        let (deadline, mut steps_at_once) = (self.now + DRAIN_TIMEOUT, 0);
         while !done(self, actors) {
             let (turn, actor) = actors.iter_mut().min_by_key(|(turn, _)| *turn).expect("an actor");
             let next = self.server.next_turn().min(*turn).max(self.now);
@@ -164,15 +176,16 @@ impl World {
                 return Err(format!("stuck: {what} never ended: {}", self.server.describe()));
             }
             if *turn <= self.now {
-                *turn =
-                    self.now + if self.phase == Phase::Idle { PATIENCE } else { actor.act(self) };
+                *turn = self.now
+                    + if self.phase == Phase::Idle { DRAIN_TIMEOUT } else { actor.act(self) };
             } else {
                 self.server.turn(self.now, self.phase, &mut self.log)?;
             }
             if self.server.take_lost_leadership() {
                 self.history.leader_lost(self.now);
                 let moving = self.plan.queues.iter().filter(|it| it.grace == Some(Duration::ZERO));
-                moving.for_each(|it| self.history.upset(&it.name, None, (self.now, self.now)));
+                moving
+                    .for_each(|it| self.history.interrupted(&it.name, None, (self.now, self.now)));
             }
             actors.iter_mut().for_each(|(_, actor)| actor.listen(self));
         }
@@ -196,9 +209,9 @@ fn simulate(seed: u64, traced: bool) -> (Result<(), String>, Log) {
     simulate_with(seed, traced, |_| {})
 }
 
-fn simulate_with(seed: u64, traced: bool, tamper: fn(&mut Plan)) -> (Result<(), String>, Log) {
+fn simulate_with(seed: u64, traced: bool, adjust: fn(&mut Plan)) -> (Result<(), String>, Log) {
     let log = Log { lines: traced.then(Vec::new), ..Log::default() };
-    let mut world = World::new(seed, log, tamper);
+    let mut world = World::new(seed, log, adjust);
     let plan = world.plan.clone();
     world.note("plan", format_args!("{plan:?}"));
     let verdict = catch_unwind(AssertUnwindSafe(|| world.run()));
@@ -224,7 +237,7 @@ fn every_seed_keeps_the_promises() {
     assert!(failures.is_empty(), "{}", failures.join("\n"));
     println!("{} seeds passed: {counts:?}", end - first);
 
-    // A simulator that has stopped reaching something would pass for the wrong reason.
+    // Check coverage: a simulator that no longer reaches some state would pass for the wrong reason.
     let reached = "power-loss kill stop death-in-write failed-sync full-disk push-refused-for-disk flip \
                    damaged-read deposed snapshot checkpoint compaction extension stale recalled \
                    duplicate refused redrive purge probe resume ran";

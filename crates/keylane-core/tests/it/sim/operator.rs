@@ -1,5 +1,5 @@
-//! Makes the queues, meddles with them in some storms, and in the calm does only what an operator
-//! would have to: resumes what is paused or held, and deals with the dead letters.
+//! The operator. It creates the queues, and in some runs sends random commands during the faulty phase. While
+//! draining, it does only what is necessary: it resumes what is paused or held, and handles the dead letters.
 
 use std::time::Duration;
 
@@ -40,10 +40,10 @@ impl Operator {
         world.note("command", format_args!("{queue} {command:?}"));
         let now = (world.now, world.now);
         match &command {
-            Command::Key(key, KeyCommand::Skip) => world.history.upset(queue, Some(key), now),
+            Command::Key(key, KeyCommand::Skip) => world.history.interrupted(queue, Some(key), now),
             Command::ResumeAll => world.history.resumed(queue, None, now),
             Command::Key(key, KeyCommand::Resume) => world.history.resumed(queue, Some(key), now),
-            Command::Evict(_) => world.history.upset(queue, None, now),
+            Command::Evict(_) => world.history.interrupted(queue, None, now),
             Command::Redrive(ids, _) => world.history.redriving(ids[0].0),
             _ => {}
         }
@@ -52,7 +52,7 @@ impl Operator {
         self.commands.push((queue.into(), command, world.now, answer));
     }
 
-    fn meddle(&mut self, queue: &Queue, world: &mut World) {
+    fn run_random_command(&mut self, queue: &Queue, world: &mut World) {
         let key = pick(&mut world.random, &queue.keys);
         let key = if key.is_empty() { "absent".into() } else { key };
         let worker = format!("w{}", world.random.u8(..4));
@@ -74,7 +74,7 @@ impl Operator {
         self.command(&queue.name, command, world);
     }
 
-    fn tend(&mut self, queue: &Queue, world: &mut World) {
+    fn unblock(&mut self, queue: &Queue, world: &mut World) {
         let (name, (reply, mut answer)) = (queue.name.clone(), reply::channel());
         world.send(Request::Inspect(Box::new(move |view| {
             let status = view.and_then(|view| view.queue(&name)).map(|(queue, balancer)| Status {
@@ -90,15 +90,15 @@ impl Operator {
         })));
         let status = match answer.try_recv().expect("an inspection is answered at once") {
             Ok(status) => status,
-            Err(_) if world.phase == Phase::Storm => return,
+            Err(_) if world.phase == Phase::Faulty => return,
             Err(_) => {
                 return self.command(&queue.name, Command::Create(queue.settings.clone()), world);
             }
         };
-        if status.paused && world.phase != Phase::Storm {
+        if status.paused && world.phase != Phase::Faulty {
             self.command(&queue.name, Command::Pause(false), world);
         }
-        if status.held && world.phase != Phase::Storm {
+        if status.held && world.phase != Phase::Faulty {
             self.command(&queue.name, Command::ResumeAll, world);
         }
         if !status.dead.is_empty() {
@@ -108,7 +108,14 @@ impl Operator {
         }
     }
 
-    fn dispose(&mut self, queue: &str, id: EventId, key: String, body: Bytes, world: &mut World) {
+    fn handle_dead_letter(
+        &mut self,
+        queue: &str,
+        id: EventId,
+        key: String,
+        body: Bytes,
+        world: &mut World,
+    ) {
         let payload = Body::decode(body.clone()).unwrap_or_default().payload;
         world.note("dead-letter", format_args!("{queue} {id:?}"));
         world.history.dead_letter(queue, &key, id.0, &payload, world.now);
@@ -148,19 +155,20 @@ impl Actor for Operator {
         for mut reading in self.readings.extract_if(.., answered).collect::<Vec<_>>() {
             let bodies = reading.answer.try_recv().into_iter().flatten().flatten();
             for ((id, key), body) in reading.letters.into_iter().zip(bodies) {
-                body.into_iter()
-                    .for_each(|body| self.dispose(&reading.queue, id, key.clone(), body, world));
+                body.into_iter().for_each(|body| {
+                    self.handle_dead_letter(&reading.queue, id, key.clone(), body, world)
+                });
             }
         }
     }
 
     fn act(&mut self, world: &mut World) -> Duration {
         let queue = world.plan.queues[world.random.usize(..world.plan.queues.len())].clone();
-        if world.phase == Phase::Storm && world.plan.meddling_operator {
-            self.meddle(&queue, world);
+        if world.phase == Phase::Faulty && world.plan.random_commands {
+            self.run_random_command(&queue, world);
         }
-        if world.phase != Phase::Storm || world.mishap(8) {
-            self.tend(&queue, world);
+        if world.phase != Phase::Faulty || world.fault_occurs(8) {
+            self.unblock(&queue, world);
         }
         Duration::from_millis(world.random.u64(10..100))
     }

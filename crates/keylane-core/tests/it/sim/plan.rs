@@ -1,18 +1,19 @@
-//! What a seed decides before the run: settings, clients, and which faults there are at all.
+//! What a seed decides before the run: the settings, the clients, and which kinds of fault occur.
 //!
-//! Leaving faults out of some runs lets the others go deeper, and keeps the checker's excuses few.
+//! Each run uses only some kinds of fault. That exercises those more deeply, and lets the checker apply stricter
+//! rules.
 
 use std::time::Duration;
 
 use fastrand::Rng;
 use keylane_core::shard;
 
-use super::careful_worker::CarefulWorker;
 use super::faults::{Fault, Faults};
 use super::producer::Producer;
+use super::resuming_worker::ResumingWorker;
 use super::worker::Worker;
 use super::{Actor, pick};
-use crate::checker::Terms;
+use crate::checker::Guarantees;
 
 pub const LONGEST_LEASE: Duration = Duration::from_millis(600);
 pub const LONGEST_INBOX_TARGET: Duration = Duration::from_millis(200);
@@ -39,15 +40,15 @@ pub const TUNABLE: &[(&str, &[&str])] = &[
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub queues: Vec<Queue>,
-    pub storm: Duration,
+    pub faulty_time: Duration,
     pub shard: shard::Options,
     pub storage: keylane_storage::Options,
     pub capacity: u64,
     pub payload_bytes: usize,
     pub faults: Vec<Fault>,
-    pub meddling_operator: bool,
-    /// Makes the clients' faults so many times rarer.
-    pub care: u32,
+    pub random_commands: bool,
+    /// Makes the clients' faults this many times rarer.
+    pub fault_rarity: u32,
     pub steps_per_check: u8,
 }
 
@@ -55,7 +56,7 @@ pub struct Plan {
 pub struct Queue {
     pub name: String,
     pub settings: Vec<(String, String)>,
-    pub terms: Terms,
+    pub guarantees: Guarantees,
     /// How long leases outlast their stream. `None` is until they run out.
     pub grace: Option<Duration>,
     pub keeps_state: bool,
@@ -66,17 +67,17 @@ pub struct Queue {
 impl Plan {
     pub fn new(random: &mut Rng) -> Self {
         let faults: Vec<_> = Fault::ALL.into_iter().filter(|_| random.u8(..3) == 0).collect();
-        let meddling_operator = random.u8(..3) == 0;
+        let random_commands = random.u8(..3) == 0;
         let loose_delays = faults.contains(&Fault::SetClock);
         let queues = (0..pick(random, &[1, 1, 2]))
-            .map(|n| Queue::new(n, loose_delays, meddling_operator, random));
+            .map(|n| Queue::new(n, loose_delays, random_commands, random));
         let queues = queues.collect();
         // On a small disk the backlog alone can fill it.
         let small_disk = random.u8(..6) == 0;
         let segment_bytes = if small_disk { 4096 } else { pick(random, &[600, 2000, 8000]) };
         Self {
             queues,
-            storm: Duration::from_millis(random.u64(300..2000)),
+            faulty_time: Duration::from_millis(random.u64(300..2000)),
             shard: shard::Options {
                 seed: random.u64(..),
                 cache_bytes: pick(random, &[0, 1000, 1 << 20]),
@@ -91,28 +92,28 @@ impl Plan {
             capacity: if small_disk { 32 * segment_bytes } else { 1 << 30 },
             payload_bytes: if small_disk { 1500 } else { pick(random, &[1, 60, 300]) },
             faults,
-            meddling_operator,
-            care: pick(random, &[1, 1, 5]),
+            random_commands,
+            fault_rarity: pick(random, &[1, 1, 5]),
             steps_per_check: if random.u8(..16) == 0 { 1 } else { 16 },
         }
     }
 
-    pub fn cast(&self, random: &mut Rng) -> Vec<Box<dyn Actor>> {
-        let mut cast: Vec<Box<dyn Actor>> = vec![Box::new(Faults::default())];
+    pub fn actors(&self, random: &mut Rng) -> Vec<Box<dyn Actor>> {
+        let mut actors: Vec<Box<dyn Actor>> = vec![Box::new(Faults::default())];
         for queue in &self.queues {
             for _ in 0..random.usize(1..=3) {
-                cast.push(Box::new(Producer::new(cast.len(), queue.clone(), random)));
+                actors.push(Box::new(Producer::new(actors.len(), queue.clone(), random)));
             }
-            cast.push(Box::new(Producer::probe(cast.len(), queue.clone())));
+            actors.push(Box::new(Producer::probe(actors.len(), queue.clone())));
             let careful = pick(random, &[0, 2, 2, 3]);
             for number in 0..careful {
-                cast.push(Box::new(CarefulWorker::new(number, &queue.name, random)));
+                actors.push(Box::new(ResumingWorker::new(number, &queue.name, random)));
             }
             for number in careful..random.usize(1..=4) {
-                cast.push(Box::new(Worker::new(number, queue.clone(), random)));
+                actors.push(Box::new(Worker::new(number, queue.clone(), random)));
             }
         }
-        cast
+        actors
     }
 }
 
@@ -143,7 +144,7 @@ impl Queue {
         choose("priority.high", &["0", "4"]);
         choose("priority.top", &["9"]);
         choose("dedup_window", &["1d"]);
-        let may_bury = skips || at_most_once || expires || meddled_with;
+        let may_dead_letter = skips || at_most_once || expires || meddled_with;
         let keyless = random.u8(..4) == 0;
         let keys = (0..pick(random, &[1, 2, 5, 20])).map(|key| format!("k{key}"));
         Self {
@@ -152,11 +153,11 @@ impl Queue {
                 .into_iter()
                 .map(|(name, value)| (name.into(), value.into()))
                 .collect(),
-            terms: Terms {
+            guarantees: Guarantees {
                 max_events_per_lease,
                 handler_timeout,
                 by_priority,
-                may_bury,
+                may_dead_letter,
                 at_most_once,
                 loose_delays,
                 may_overlap: grace == Some(Duration::ZERO),

@@ -17,14 +17,14 @@ pub struct Process {
     pub term: u64,
     /// The index of the first entry that is not applied.
     pub applied: u64,
-    pub chores: Vec<(At, Chore)>,
+    pub tasks: Vec<(At, Task)>,
     pub exits: At,
 }
 
-pub enum Chore {
+pub enum Task {
     Step,
     Flush,
-    /// The entries before this one.
+    /// The entries before this index.
     Apply(u64),
     Read(Fetch),
     Fetched(u64, Vec<Result<Bytes, Damage>>),
@@ -38,12 +38,12 @@ impl Process {
         self.store.last().map_or(0, |last| last.index + 1)
     }
 
-    /// Unless a chore of its kind is waiting already.
-    pub fn schedule(&mut self, due: At, chore: Chore) {
-        let kind = std::mem::discriminant(&chore);
-        match self.chores.iter_mut().find(|(_, other)| std::mem::discriminant(other) == kind) {
+    /// Schedules a task, unless one of its kind is already waiting.
+    pub fn schedule(&mut self, due: At, task: Task) {
+        let kind = std::mem::discriminant(&task);
+        match self.tasks.iter_mut().find(|(_, other)| std::mem::discriminant(other) == kind) {
             Some((waiting, _)) => *waiting = due.min(*waiting),
-            None => self.chores.push((due, chore)),
+            None => self.tasks.push((due, task)),
         }
     }
 
@@ -51,7 +51,7 @@ impl Process {
         self.term += 1;
         self.store.save_vote(self.term.to_le_bytes().to_vec().into())?;
         self.shard.lead(self.epoch + now, self.term);
-        self.schedule(now, Chore::Step);
+        self.schedule(now, Task::Step);
         Ok(())
     }
 

@@ -1,28 +1,28 @@
-//! Producers: one batch at a time with dedup ids or source positions, or several at once with batch
-//! numbers. All lose answers, send again what is still under way, and take refused events up again in order.
+//! Producers. They send one batch at a time with dedup ids or source positions, or several at once with batch
+//! numbers. All of them lose replies, resend batches that are still in flight, and retry refused events in order.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use crate::reply::{self, TryRecvError};
 use fastrand::Rng;
-use keylane::proto as pb;
+
 use keylane_core::ledger::{BatchNumber, Code, NotStored, Receipt, Refusal, Time};
 use keylane_core::shard::{Acks, NewEvent, PushBuilder, Request};
 
 use super::plan::{LONGEST_INBOX_TARGET, Queue, TYPES};
 use super::{Actor, Phase, World, pick};
-use crate::checker::Tag;
+use crate::checker::{Event, Tag};
 
 pub struct Producer {
     number: usize,
     queue: Queue,
-    guard: Guard,
+    deduplication: Deduplication,
     /// The phase in which it makes events, and how many more.
     active: Phase,
     budget: usize,
     longest_pause: u64,
-    waiting: BTreeMap<Tag, pb::Event>,
+    waiting: BTreeMap<Tag, Event>,
     unanswered: VecDeque<Batch>,
     /// The last batch whose results it has taken.
     seen: u64,
@@ -30,14 +30,14 @@ pub struct Producer {
 
 /// What keeps an event that is sent twice from being stored twice.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Guard {
+enum Deduplication {
     DedupId,
     Position,
     BatchNumber,
 }
 
 struct Batch {
-    events: Vec<(Tag, pb::Event)>,
+    events: Vec<(Tag, Event)>,
     number: BatchNumber,
     state: State,
 }
@@ -51,8 +51,11 @@ enum State {
 impl Producer {
     pub fn new(number: usize, queue: Queue, random: &mut Rng) -> Self {
         Self {
-            guard: pick(random, &[Guard::DedupId, Guard::Position, Guard::BatchNumber]),
-            active: Phase::Storm,
+            deduplication: pick(
+                random,
+                &[Deduplication::DedupId, Deduplication::Position, Deduplication::BatchNumber],
+            ),
+            active: Phase::Faulty,
             budget: random.usize(10..90),
             longest_pause: pick(random, &[30, 100, 300]),
             ..Self::probe(number, queue)
@@ -62,11 +65,11 @@ impl Producer {
     /// Pushes a delayed event, one behind it, and one of another key, which must not wait.
     pub fn probe(number: usize, queue: Queue) -> Self {
         let (waiting, unanswered) = Default::default();
-        let (guard, active) = (Guard::DedupId, Phase::Probe);
+        let (deduplication, active) = (Deduplication::DedupId, Phase::Probe);
         Self {
             number,
             queue,
-            guard,
+            deduplication,
             active,
             budget: 3,
             longest_pause: 80,
@@ -86,26 +89,19 @@ impl Producer {
                 // The first keys get most of the events.
                 let among = world.random.usize(1..=self.queue.keys.len());
                 let key = pick(&mut world.random, &self.queue.keys[..among]);
-                (key, world.mishap(25).then(|| world.pause(300)))
+                (key, world.fault_occurs(25).then(|| world.pause(300)))
             }
         };
-        let mut event = pb::Event {
+        let mut event = Event {
             key,
-            r#type: if self.active == Phase::Probe { "" } else { pick(&mut world.random, &TYPES) }
+            kind: if self.active == Phase::Probe { "" } else { pick(&mut world.random, &TYPES) }
                 .into(),
-            delay: delay.map(|delay| delay.try_into().unwrap()),
+            delay: delay.unwrap_or_default(),
             ..Default::default()
         };
         let size = world.random.usize(..world.plan.payload_bytes);
         let tag = world.history.offer(&self.queue.name, self.number, &mut event, size, world.now);
-        match self.guard {
-            Guard::DedupId => event.dedup_id = tag.to_string(),
-            Guard::Position => {
-                let (source, offset) = (self.number.to_string(), tag as u64);
-                event.position = Some(pb::SourcePosition { source, offset });
-            }
-            Guard::BatchNumber => {}
-        }
+
         self.waiting.insert(tag, event);
     }
 
@@ -115,7 +111,7 @@ impl Producer {
         {
             let State::Answered(receipt) = &batch.state else { unreachable!() };
             for (position, exception) in &receipt.not_stored {
-                let given_up = world.mishap(10);
+                let given_up = world.fault_occurs(10);
                 if !matches!(exception, NotStored::Duplicate(_)) && !given_up {
                     self.waiting.extend([batch.events[*position as usize].clone()]);
                 }
@@ -126,19 +122,21 @@ impl Producer {
 }
 
 impl Batch {
-    fn send(&mut self, queue: &str, numbered: bool, world: &mut World) {
+    fn send(&mut self, queue: &str, deduplication: Deduplication, source: &str, world: &mut World) {
+        let dedup_ids: Vec<_> = self.events.iter().map(|(tag, _)| tag.to_string()).collect();
         let mut push = PushBuilder::new(Time::ZERO, 0, 0);
-        for (tag, event) in &self.events {
+        for ((tag, event), dedup_id) in self.events.iter().zip(&dedup_ids) {
             world.history.sending(*tag);
             push.add(NewEvent {
-                kind: &event.r#type,
-                dedup_id: &event.dedup_id,
-                position: event.position.as_ref().map(|it| (it.source.as_str(), it.offset)),
-                delay: event.delay.map_or(Duration::ZERO, |delay| delay.try_into().unwrap()),
+                kind: &event.kind,
+                dedup_id: if deduplication == Deduplication::DedupId { dedup_id } else { "" },
+                position: (deduplication == Deduplication::Position)
+                    .then_some((source, *tag as u64)),
+                delay: event.delay,
                 ..NewEvent::new(&event.key, &event.payload)
             });
         }
-        let number = numbered.then_some(self.number);
+        let number = (deduplication == Deduplication::BatchNumber).then_some(self.number);
         let events: Vec<_> = self.events.iter().map(|(tag, event)| (tag, &event.key)).collect();
         world.note(
             "push",
@@ -149,7 +147,7 @@ impl Batch {
         self.state = State::Sent(answer);
     }
 
-    fn hear(&self, receipt: &Receipt, world: &mut World) {
+    fn take_receipt(&self, receipt: &Receipt, world: &mut World) {
         world.note("pushed", format_args!("from #{}: {receipt:?}", self.events[0].0));
         for (position, (tag, event)) in (0..).zip(&self.events) {
             let exception = receipt.not_stored.iter().find(|(at, _)| *at == position);
@@ -182,8 +180,8 @@ impl Actor for Producer {
                 Err(TryRecvError::Empty) => continue,
                 Err(TryRecvError::Closed) => State::Unsent,
                 Ok(Ok(receipt)) => {
-                    batch.hear(&receipt, world);
-                    if world.mishap(12) { State::Unsent } else { State::Answered(receipt) }
+                    batch.take_receipt(&receipt, world);
+                    if world.fault_occurs(12) { State::Unsent } else { State::Answered(receipt) }
                 }
                 Ok(Err(refusal)) => {
                     let full = refusal.code == Code::ServerFull;
@@ -201,7 +199,7 @@ impl Actor for Producer {
     }
 
     fn act(&mut self, world: &mut World) -> Duration {
-        let numbered = self.guard == Guard::BatchNumber;
+        let numbered = self.deduplication == Deduplication::BatchNumber;
         self.take_answers(world);
         if world.phase == self.active {
             (0..world.random.usize(1..8).min(self.budget)).for_each(|_| self.make_event(world));
@@ -214,17 +212,17 @@ impl Actor for Producer {
                 BatchNumber { producer: [self.number as u8; 16], sequence, seen: self.seen };
             self.unanswered.push_back(Batch { events, number, state: State::Unsent });
         }
-        let impatient = world.mishap(15);
+        let impatient = world.fault_occurs(15);
         for batch in &mut self.unanswered {
             if matches!(batch.state, State::Unsent)
                 || (impatient && matches!(batch.state, State::Sent(_)))
             {
-                batch.send(&self.queue.name, numbered, world);
+                batch.send(&self.queue.name, self.deduplication, &self.number.to_string(), world);
             }
         }
         match (world.phase, self.is_done(world.phase)) {
             (_, true) => Duration::from_millis(200),
-            (Phase::Storm, _) => world.pause(self.longest_pause),
+            (Phase::Faulty, _) => world.pause(self.longest_pause),
             _ => Duration::from_millis(world.random.u64(10..40)),
         }
     }

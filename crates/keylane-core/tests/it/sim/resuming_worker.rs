@@ -1,5 +1,5 @@
-//! A worker that does what `worker.proto` asks, as the SDKs do, over a connection that is slow and breaks.
-//! Its handlers take time, and the history has the intervals in which they ran.
+//! A worker that follows `worker.proto`, as the SDKs do, over a slow connection that breaks. Its handlers take
+//! time, and the history records the intervals in which they ran.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -11,9 +11,9 @@ use keylane_core::shard::{Outgoing, Request, SessionId};
 
 use super::link::Link;
 use super::{Actor, Phase, World, pick};
-use crate::checker::{At, Word};
+use crate::checker::{At, Verb};
 
-pub struct CarefulWorker {
+pub struct ResumingWorker {
     queue: String,
     hello: Hello,
     uid: WorkerUid,
@@ -23,7 +23,7 @@ pub struct CarefulWorker {
     offline_until: At,
     grace: Duration,
     held: BTreeMap<u64, Held>,
-    /// Until they are confirmed.
+    /// The reports that have not been confirmed.
     reports: VecDeque<Report>,
     phase: Phase,
 }
@@ -31,11 +31,11 @@ pub struct CarefulWorker {
 struct Stream {
     session: SessionId,
     sequence: u64,
-    /// When the requests that await confirming were sent.
+    /// When each unconfirmed request was sent.
     sent: VecDeque<(u64, At)>,
-    /// When the last confirmed one was, or the hello.
+    /// When the last confirmed request, or else the hello, was sent.
     heard: At,
-    must_speak: bool,
+    must_report: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -50,9 +50,9 @@ struct Held {
     key: String,
     ttl: Duration,
     waiting: VecDeque<Event>,
-    /// Those whose ack is not confirmed.
+    /// The started events whose ack is not confirmed.
     started: Vec<Event>,
-    /// When the handler of the last of those began, and when it will return.
+    /// When the handler of the last started event began, and when it will return.
     running: Option<(At, At)>,
     counted_from: At,
     renewed: At,
@@ -62,15 +62,15 @@ struct Held {
 
 struct Report {
     token: u64,
-    word: Word,
+    verb: Verb,
     unstarted: bool,
-    /// In the history.
+    /// Its number in the history.
     number: usize,
-    /// On the present stream. 0 until it is sent.
+    /// Its sequence number on the current stream, or 0 until it is sent.
     sequence: u64,
 }
 
-impl CarefulWorker {
+impl ResumingWorker {
     pub fn new(number: usize, queue: &str, random: &mut Rng) -> Self {
         let (concurrency, max_inbox) = (pick(random, &[1, 4]), pick(random, &[4, 1000]));
         Self {
@@ -84,7 +84,7 @@ impl CarefulWorker {
             grace: Duration::ZERO,
             held: BTreeMap::new(),
             reports: VecDeque::new(),
-            phase: Phase::Storm,
+            phase: Phase::Faulty,
         }
     }
 
@@ -92,10 +92,10 @@ impl CarefulWorker {
         if self.grace.is_zero() { held.ttl } else { held.ttl.min(self.grace) }
     }
 
-    fn report(&mut self, token: u64, word: Word, unstarted: bool, world: &mut World) {
+    fn report(&mut self, token: u64, verb: Verb, unstarted: bool, world: &mut World) {
         let key = &self.held[&token].key;
-        let number = world.history.settling(&self.queue, key, token, word.clone(), world.now);
-        self.reports.push_back(Report { token, word, unstarted, number, sequence: 0 });
+        let number = world.history.settling(&self.queue, key, token, verb.clone(), world.now);
+        self.reports.push_back(Report { token, verb, unstarted, number, sequence: 0 });
     }
 
     fn stop_handler(&mut self, token: u64, world: &mut World) -> Option<Event> {
@@ -106,14 +106,14 @@ impl CarefulWorker {
         Some(event)
     }
 
-    /// Cancels its handler and releases it. From now on the worker names it with no events.
+    /// Cancels a lease's handler and releases the lease. From now on the worker lists it with no events.
     fn give_up(&mut self, token: u64, world: &mut World) {
         self.stop_handler(token, world);
         let Some(held) = self.held.get_mut(&token) else { return };
         let unstarted = held.started.is_empty();
         (held.over, held.waiting, held.started) = (true, VecDeque::new(), Vec::new());
         self.reports.retain(|report| report.token != token);
-        self.report(token, Word::Release, unstarted, world);
+        self.report(token, Verb::Release, unstarted, world);
     }
 
     fn connect(&mut self, world: &mut World) {
@@ -133,19 +133,19 @@ impl CarefulWorker {
         let link = Link::open(&self.queue, hello, world);
         let (session, sent) = (link.session, VecDeque::new());
         self.stream =
-            Some(Stream { session, sequence: 0, sent, heard: world.now, must_speak: true });
+            Some(Stream { session, sequence: 0, sent, heard: world.now, must_report: true });
         self.links.push(link);
         self.reports.iter_mut().for_each(|report| report.sequence = 0);
         for (token, held) in &self.held {
-            world.history.settling(&self.queue, &held.key, *token, Word::Renew, world.now);
+            world.history.settling(&self.queue, &held.key, *token, Verb::Renew, world.now);
         }
     }
 
     fn disconnect(&mut self, world: &mut World) {
         self.stream = None;
         self.offline_until =
-            world.now + world.pause(if self.phase == Phase::Storm { 150 } else { 5 });
-        self.reports.retain(|report| report.word != Word::Renew);
+            world.now + world.pause(if self.phase == Phase::Faulty { 150 } else { 5 });
+        self.reports.retain(|report| report.verb != Verb::Renew);
         for token in Vec::from_iter(self.held.keys().copied()) {
             if self.grace.is_zero() && !self.held[&token].started.is_empty() {
                 self.give_up(token, world);
@@ -158,7 +158,7 @@ impl CarefulWorker {
     fn forget_finished(&mut self) {
         self.held.retain(|token, held| {
             let reported =
-                self.reports.iter().any(|it| it.token == *token && it.word != Word::Renew);
+                self.reports.iter().any(|it| it.token == *token && it.verb != Verb::Renew);
             reported || held.running.is_some() || !held.waiting.is_empty()
         });
         self.reports.retain(|report| self.held.contains_key(&report.token));
@@ -191,22 +191,22 @@ impl CarefulWorker {
             let idle = |it: &&mut Held| it.running.is_none() && !it.waiting.is_empty();
             if let Some(held) = self.held.get_mut(&token).filter(idle) {
                 (held.over, held.waiting) = (true, VecDeque::new());
-                self.report(token, Word::Release, true, world);
+                self.report(token, Verb::Release, true, world);
             }
         }
         let stream = self.stream.as_mut().expect("it is connected");
-        stream.must_speak |= !message.lost.is_empty();
+        stream.must_report |= !message.lost.is_empty();
         while let Some((sequence, sent)) = stream.sent.pop_front_if(|it| it.0 <= message.confirmed)
         {
             stream.heard = sent;
             while let Some(report) = self.reports.pop_front_if(|it| it.sequence == sequence) {
                 let held = self.held.get_mut(&report.token).expect("it has a report");
-                match report.word {
-                    Word::Ack { through, .. } => held.started.retain(|event| event.id != through),
-                    Word::Renew => held.counted_from = sent,
-                    Word::Nack { .. } => held.started.clear(),
-                    // A stale one is confirmed too.
-                    Word::Release => continue,
+                match report.verb {
+                    Verb::Ack { through, .. } => held.started.retain(|event| event.id != through),
+                    Verb::Renew => held.counted_from = sent,
+                    Verb::Nack { .. } => held.started.clear(),
+                    // A stale report is confirmed too.
+                    Verb::Release => continue,
                 }
                 world.history.answered(report.number, true, world.now);
             }
@@ -222,17 +222,17 @@ impl CarefulWorker {
             let held = &self.held[&token];
             let (hold, age) = (self.hold(held), world.now - held.counted_from);
             let unproven = held.started.is_empty() && !held.over;
-            // A lease that has not been started may wait for its first confirmation as long as it likes.
+            // A lease that has not been started may wait indefinitely for its first confirmation.
             if age >= hold * 4 / 5 && !held.started.is_empty() {
                 self.give_up(token, world);
             } else if held.running.is_some_and(|(_, end)| end <= world.now) {
                 let id = self.stop_handler(token, world).expect("it was running").id;
-                let failed = world.mishap(20);
-                let word = match failed {
-                    true => Word::Nack { id, delay: Duration::ZERO },
-                    false => Word::Ack { through: id, state: false },
+                let failed = world.fault_occurs(20);
+                let verb = match failed {
+                    true => Verb::Nack { id, delay: Duration::ZERO },
+                    false => Verb::Ack { through: id, state: false },
                 };
-                self.report(token, word, false, world);
+                self.report(token, verb, false, world);
                 let held = self.held.get_mut(&token).expect("it is held");
                 held.over = failed;
                 held.waiting.retain(|_| !failed);
@@ -241,7 +241,7 @@ impl CarefulWorker {
                 && world.now >= held.renewed + hold / 5
             {
                 self.held.get_mut(&token).expect("it is held").renewed = world.now;
-                self.report(token, Word::Renew, false, world);
+                self.report(token, Verb::Renew, false, world);
             }
             self.start_handler(token, world);
         }
@@ -254,7 +254,7 @@ impl CarefulWorker {
         if busy >= self.hello.concurrency || held.running.is_some() || !fresh {
             return;
         }
-        let longest = if world.mishap(3) { 500 } else { 2 };
+        let longest = if world.fault_occurs(3) { 500 } else { 2 };
         let (end, held) = (world.now + world.pause(longest), self.held.get_mut(&token).unwrap());
         if let Some(event) = held.waiting.pop_front() {
             held.started.push(event);
@@ -262,12 +262,12 @@ impl CarefulWorker {
         }
     }
 
-    fn speak(&mut self, world: &mut World) {
+    fn send_reports(&mut self, world: &mut World) {
         let Some(stream) = &mut self.stream else { return };
-        // One request for each, since a request's entries take effect by kind and not in order.
+        // Send one request for each report, because the entries of a request take effect by kind and not in order.
         let mut unsent: Vec<_> =
             self.reports.iter_mut().filter(|it| it.sequence == 0).map(Some).collect();
-        if std::mem::take(&mut stream.must_speak) {
+        if std::mem::take(&mut stream.must_report) {
             unsent.push(None);
         }
         for report in unsent {
@@ -287,23 +287,23 @@ impl CarefulWorker {
 }
 
 fn add(report: &Report, key: String, token: Token, to: &mut Settlement) {
-    match report.word {
-        Word::Ack { through, .. } => {
+    match report.verb {
+        Verb::Ack { through, .. } => {
             to.acks.push(Ack { key, token, through: EventId(through), state: None })
         }
-        Word::Nack { id, delay } => {
+        Verb::Nack { id, delay } => {
             let (id, delay, reason) = (EventId(id), Some(delay), "it broke".into());
             to.nacks.push(Nack { key, token, id, delay, reason, no_retry: false, shared: false })
         }
-        Word::Release => {
+        Verb::Release => {
             let (delay, unstarted) = (Duration::ZERO, report.unstarted);
             to.releases.push(Release { key, token, delay, unstarted })
         }
-        Word::Renew => to.renewals.push(Renewal { key, token }),
+        Verb::Renew => to.renewals.push(Renewal { key, token }),
     }
 }
 
-impl Actor for CarefulWorker {
+impl Actor for ResumingWorker {
     fn listen(&mut self, world: &mut World) {
         self.links.iter_mut().for_each(|link| link.listen(world));
     }
@@ -311,7 +311,7 @@ impl Actor for CarefulWorker {
     fn act(&mut self, world: &mut World) -> Duration {
         self.phase = world.phase;
         for at in 0..self.links.len() {
-            for message in self.links[at].carry(world) {
+            for message in self.links[at].transfer(world) {
                 match message {
                     _ if self.stream.as_ref().map(|it| it.session)
                         != Some(self.links[at].session) => {}
@@ -325,8 +325,8 @@ impl Actor for CarefulWorker {
         if self.stream.is_none() && self.offline_until <= world.now {
             self.connect(world);
         }
-        self.speak(world);
-        if world.mishap(60) {
+        self.send_reports(world);
+        if world.fault_occurs(60) {
             self.links.iter_mut().for_each(|link| link.cut(world));
         }
         let idle = self.held.is_empty() && self.links.iter().all(Link::is_quiet);
@@ -334,7 +334,7 @@ impl Actor for CarefulWorker {
     }
 
     fn is_done(&self, _: Phase) -> bool {
-        self.phase != Phase::Storm
+        self.phase != Phase::Faulty
             && self.held.is_empty()
             && self.stream.as_ref().is_some_and(|stream| stream.sent.is_empty())
             && self.links.iter().all(Link::is_quiet)

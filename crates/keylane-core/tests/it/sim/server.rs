@@ -1,5 +1,5 @@
-//! Drives the real shard and store as a node does, with Raft reduced to "synced is committed" and
-//! each of the node's threads to a chore that comes due.
+//! Drives the real shard and store as a node does. Raft is reduced to "synced means committed", and each of the
+//! node's threads to a scheduled task.
 
 use std::time::Duration;
 
@@ -11,7 +11,7 @@ use keylane_storage::simulated::SimulatedDisk;
 use keylane_storage::{Checkpoint, Entry, Error, LogId, Payload, Store};
 
 use super::plan::Plan;
-use super::process::{Chore, Process};
+use super::process::{Process, Task};
 use super::{Log, Phase, pause};
 use crate::checker::At;
 
@@ -57,13 +57,13 @@ impl Server {
         };
         process.shard.set_disk_room(process.store.room());
         process.shard.request(process.epoch + now, request);
-        process.schedule(now + pause(&mut self.random, 1), Chore::Step);
+        process.schedule(now + pause(&mut self.random, 1), Task::Step);
     }
 
     pub fn next_turn(&self) -> At {
         let Some(process) = &self.process else { return self.restart_at };
         let wake = process.shard.next_wake().map(|wake| wake.since(process.epoch));
-        process.chores.iter().map(|(due, _)| *due).chain(wake).fold(process.exits, At::min)
+        process.tasks.iter().map(|(due, _)| *due).chain(wake).fold(process.exits, At::min)
     }
 
     /// Does what is due. Fails on an error that no fault explains.
@@ -85,7 +85,7 @@ impl Server {
                 if died { "death-in-write" } else { "failed-sync" },
                 format_args!("{result:?}"),
             );
-            // A store that hides a failed sync goes on, for the checker to find what that costs.
+            // If the store hides a failed sync, keep going, so that the checker finds what was lost.
             if died
                 || result.is_err()
                 || self.process.as_ref().is_some_and(|it| it.store.failure().is_some())
@@ -129,7 +129,7 @@ impl Server {
             term: store.vote().map_or(0, |vote| u64::from_le_bytes(vote[..].try_into().unwrap())),
             store,
             applied,
-            chores: vec![(now, Chore::Tick)],
+            tasks: vec![(now, Task::Tick)],
             exits: At::MAX,
         };
         process.shard.set_members_version(VERSION, Vec::new());
@@ -141,61 +141,61 @@ impl Server {
 
     fn work(&mut self, now: At, phase: Phase, log: &mut Log) -> Result<(), Error> {
         let process = self.process.as_mut().expect("it runs");
-        let slowest = if phase == Phase::Storm && self.random.u8(..20) == 0 { 150 } else { 3 };
+        let slowest = if phase == Phase::Faulty && self.random.u8(..20) == 0 { 150 } else { 3 };
         let soon = now + pause(&mut self.random, slowest);
-        let due = process.chores.iter().position(|(due, _)| *due <= now);
-        match due.map_or(Chore::Step, |due| process.chores.remove(due).1) {
-            Chore::Step => {}
-            Chore::Flush => {
+        let due = process.tasks.iter().position(|(due, _)| *due <= now);
+        match due.map_or(Task::Step, |due| process.tasks.remove(due).1) {
+            Task::Step => {}
+            Task::Flush => {
                 let end = process.next_index();
                 let flushed = process.store.flush();
-                let next = if flushed.is_ok() { Chore::Apply(end) } else { Chore::Flush };
-                process.chores.push((soon, next));
+                let next = if flushed.is_ok() { Task::Apply(end) } else { Task::Flush };
+                process.tasks.push((soon, next));
                 process.store.write_watermark();
                 return flushed;
             }
-            Chore::Apply(end) => {
-                process.schedule(soon, Chore::Step);
-                // Raft would stop here. The flip is healed instead, and the entries are read again.
+            Task::Apply(end) => {
+                process.schedule(soon, Task::Step);
+                // Raft would stop here. The simulator restores the bit instead, and reads the entries again.
                 process
                     .apply(now, end)
-                    .inspect_err(|_| process.chores.push((soon, Chore::Apply(end))))?;
+                    .inspect_err(|_| process.tasks.push((soon, Task::Apply(end))))?;
             }
-            Chore::Read(Fetch { ticket, ids }) => {
+            Task::Read(Fetch { ticket, ids }) => {
                 let bodies = process.store.bodies(&ids);
                 for damage in bodies.iter().filter_map(|body| body.as_ref().err()) {
                     log.note(now, "damaged-read", format_args!("{damage}"));
                 }
-                process.chores.push((soon, Chore::Fetched(ticket, bodies)));
+                process.tasks.push((soon, Task::Fetched(ticket, bodies)));
                 return Ok(());
             }
-            Chore::Fetched(ticket, bodies) => {
+            Task::Fetched(ticket, bodies) => {
                 process.shard.fetched(process.epoch + now, ticket, bodies)
             }
-            Chore::Tick => {
-                let period = if phase == Phase::Storm { 40 } else { 250 };
-                process.chores.push((now + Duration::from_millis(period), Chore::Tick));
+            Task::Tick => {
+                let period = if phase == Phase::Faulty { 40 } else { 250 };
+                process.tasks.push((now + Duration::from_millis(period), Task::Tick));
                 process.store.tick()?;
-                let eager = phase == Phase::Storm && self.random.u8(..12) == 0;
+                let eager = phase == Phase::Faulty && self.random.u8(..12) == 0;
                 if let Some(last) =
                     process.applied.checked_sub(1).and_then(|it| process.store.log_id(it))
                     && (eager || process.store.checkpoint_due(process.shard.live_bytes()))
                 {
-                    process.schedule(soon, Chore::Checkpoint(last, process.shard.freeze()));
+                    process.schedule(soon, Task::Checkpoint(last, process.shard.freeze()));
                 }
-                process.schedule(soon, Chore::Compact);
+                process.schedule(soon, Task::Compact);
                 return Ok(());
             }
-            Chore::Checkpoint(last, frozen) => {
+            Task::Checkpoint(last, frozen) => {
                 log.note(now, "checkpoint", format_args!("{last:?}"));
                 let checkpoint = Checkpoint { last, meta: Bytes::new() };
                 process.store.checkpoint(checkpoint, |out, live| frozen.write(out, live))?;
                 return process.store.purge(last);
             }
-            Chore::Compact => {
+            Task::Compact => {
                 if process.store.compact()? {
                     log.note(now, "compaction", format_args!(""));
-                    process.schedule(soon, Chore::Compact);
+                    process.schedule(soon, Task::Compact);
                 }
                 return Ok(());
             }
@@ -204,20 +204,20 @@ impl Server {
         let proven = now >= self.unproven_until;
         process.shard.set_leader_lease(if proven { Time::MAX } else { Time::ZERO });
         if !proven {
-            process.schedule(self.unproven_until, Chore::Step);
+            process.schedule(self.unproven_until, Task::Step);
         }
         let effects = process.shard.step(process.epoch + now);
-        // It costs more than all else, so only some runs have it after every step.
+        // Checking invariants is the slowest part, so only some runs do it after every step.
         if self.random.u8(..self.steps_per_check) == 0 {
             process.shard.check_invariants();
         }
         for batch in effects.proposals {
             let id = LogId { index: process.next_index(), term: process.term };
             process.store.append(vec![Entry { id, payload: Payload::Batch(batch) }])?;
-            process.schedule(soon, Chore::Flush);
+            process.schedule(soon, Task::Flush);
         }
         for fetch in effects.fetches {
-            process.chores.push((now + pause(&mut self.random, slowest), Chore::Read(fetch)));
+            process.tasks.push((now + pause(&mut self.random, slowest), Task::Read(fetch)));
         }
         Ok(())
     }
@@ -237,7 +237,7 @@ impl Server {
     }
 
     pub fn is_drained(&self) -> bool {
-        // The operator may not have come round to a queue that is paused and empty.
+        // The operator may not yet have resumed a queue that is paused and empty.
         self.ledger().is_some_and(|ledger| {
             ledger.queues().all(|queue| queue.stored_events() == 0 && !queue.is_paused())
         })

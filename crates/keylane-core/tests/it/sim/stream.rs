@@ -20,14 +20,14 @@ pub struct Stream {
     pub sequence: u64,
     /// Sequence, token, and the history's number.
     pub unconfirmed: VecDeque<(u64, u64, usize)>,
-    pub must_speak: bool,
+    pub must_report: bool,
     pub draining: bool,
     pub left: Option<(At, StreamEnd)>,
 }
 
 impl Stream {
     pub fn new(session: SessionId, mailbox: OutboxReceiver) -> Self {
-        let (tokens, lost, given_back, sequence, unconfirmed, must_speak, draining, left) =
+        let (tokens, lost, given_back, sequence, unconfirmed, must_report, draining, left) =
             Default::default();
         Self {
             session,
@@ -37,7 +37,7 @@ impl Stream {
             given_back,
             sequence,
             unconfirmed,
-            must_speak,
+            must_report,
             draining,
             left,
         }
@@ -56,10 +56,10 @@ impl Worker {
                     let grace =
                         if how == StreamEnd::Closed { Some(At::ZERO) } else { self.queue.grace };
                     for (token, grace) in stream.tokens.iter().zip(grace.iter().cycle()) {
-                        world.history.upset_lease(*token, left + *grace);
+                        world.history.lease_interrupted(*token, left + *grace);
                     }
                     // Its handlers may go on, and report by unary calls.
-                    self.held.retain(|_, _| world.mishap(3));
+                    self.held.retain(|_, _| world.fault_occurs(3));
                     self.stream = None;
                 }
             }
@@ -73,7 +73,7 @@ impl Worker {
         for Token(token) in lost {
             world.note("lost", format_args!("{token}"));
             stream.lost.insert(token);
-            stream.must_speak = true;
+            stream.must_report = true;
             self.held.remove(&token);
         }
         for Token(token) in recalled {
@@ -83,7 +83,7 @@ impl Worker {
         while let Some((_, token, settlement)) =
             stream.unconfirmed.pop_front_if(|it| it.0 <= confirmed)
         {
-            // The lease may have been lost before this word or after it.
+            // The lease may have been lost before or after this report.
             if !stream.lost.contains(&token) {
                 world.note("confirmed", format_args!("settlement {settlement}"));
                 world.history.answered(settlement, true, world.now);

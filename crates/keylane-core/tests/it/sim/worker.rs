@@ -1,12 +1,12 @@
-//! Workers, on a stream or pulling. In the storm they fail events, dawdle, hang, die, lose what they
-//! are sent, and repeat old words long after their time.
+//! Workers that use a stream or pull. In the faulty phase they fail events, run slowly, hang, die, lose what they
+//! are sent, and repeat old reports much later.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use crate::reply;
 use fastrand::Rng;
-use keylane::proto as pb;
+
 use keylane_core::balancer::{
     Ack, Hello, Nack, Release, Renewal, Settlement, Stale, StreamEnd, Token,
 };
@@ -16,15 +16,15 @@ use keylane_core::shard::{Body, Delivery, Outbox, PullRequest, Request, SessionI
 use super::plan::Queue;
 use super::stream::Stream;
 use super::{Actor, Phase, World, pick};
-use crate::checker::{Word, state_of};
+use crate::checker::{LeasedEvent, Run, Verb, state_of};
 
 type Answer<T> = reply::Receiver<Result<T, Refusal>>;
 
 #[derive(Clone, Debug)]
-struct Saying {
+struct Settling {
     key: String,
     token: u64,
-    word: Word,
+    verb: Verb,
 }
 
 pub struct Worker {
@@ -39,26 +39,23 @@ pub struct Worker {
     /// By token: the key, and the events that it has not finished.
     pub held: BTreeMap<u64, (String, VecDeque<u64>)>,
     pub recalled: Vec<u64>,
-    said: Vec<Saying>,
+    settled: Vec<Settling>,
     calls: Vec<(usize, Answer<Vec<Stale>>)>,
 }
 
-pub fn wire_lease(Delivery { run, bodies }: &Delivery) -> pb::Lease {
-    let events =
-        run.events.iter().zip(bodies).enumerate().map(|(at, (id, body))| pb::LeasedEvent {
-            id: id.0,
-            payload: Body::decode(body.clone()).unwrap_or_default().payload,
-            attempt: if at == 0 { run.attempt } else { 1 },
-            ..Default::default()
-        });
-    pb::Lease {
+pub fn as_received(Delivery { run, bodies }: &Delivery) -> Run {
+    let events = run.events.iter().zip(bodies).enumerate().map(|(at, (id, body))| LeasedEvent {
+        id: id.0,
+        payload: Body::decode(body.clone()).unwrap_or_default().payload,
+        attempt: if at == 0 { run.attempt } else { 1 },
+    });
+    Run {
         key: run.key.clone(),
         token: run.token.0,
-        ttl: run.ttl.try_into().ok(),
+        ttl: run.ttl,
         state: run.state.clone(),
         events: events.collect(),
         follows_id: run.follows.map_or(0, |id| id.0),
-        ..Default::default()
     }
 }
 
@@ -73,25 +70,25 @@ impl Worker {
             min_priority: if number == 0 { 0 } else { pick(random, &[0, 0, 0, 4]) },
             ..Hello::default()
         };
-        let (held, recalled, said, calls) = Default::default();
+        let (held, recalled, settled, calls) = Default::default();
         let longest_pause = pick(random, &[10, 30, 200]);
         Self {
             queue,
             hello,
             streaming,
             longest_pause,
-            phase: Phase::Storm,
+            phase: Phase::Faulty,
             stream: None,
             pull: None,
             held,
             recalled,
-            said,
+            settled,
             calls,
         }
     }
 
     pub fn receive(&mut self, delivery: Delivery, world: &mut World) {
-        let (lease, run) = (wire_lease(&delivery), delivery.run);
+        let (lease, run) = (as_received(&delivery), delivery.run);
         let (token, ids) = (run.token.0, run.events.iter().map(|id| id.0));
         let kind = if run.follows.is_some() { "extension" } else { "lease" };
         world.note(kind, format_args!("{} {} {run:?}", self.queue.name, self.hello.name));
@@ -101,7 +98,7 @@ impl Worker {
                 stream.tokens.push(token);
                 stream.given_back.contains(&token) || stream.left.is_some()
             }
-            None => world.mishap(20),
+            None => world.fault_occurs(20),
         };
         if !void {
             self.held.entry(token).or_insert((run.key.clone(), VecDeque::new())).1.extend(ids);
@@ -119,8 +116,8 @@ impl Worker {
             let pull = PullRequest {
                 has_other_leases: false,
                 queue,
-                // A pull cannot be told that it is drained, so in the calm it starts afresh.
-                worker: if world.phase == Phase::Storm {
+                // A pulling worker cannot be told that it is drained, so it restarts when draining begins.
+                worker: if world.phase == Phase::Faulty {
                     hello.name
                 } else {
                     hello.name.to_uppercase()
@@ -128,7 +125,7 @@ impl Worker {
                 max_keys: hello.concurrency,
                 max_events_per_key: hello.max_inbox,
                 min_priority: hello.min_priority,
-                wait: Duration::from_millis(if world.mishap(3) { 0 } else { 400 }),
+                wait: Duration::from_millis(if world.fault_occurs(3) { 0 } else { 400 }),
             };
             let (session, (reply, answer)) = (world.new_session(), reply::channel());
             world.send(Request::Pull(session, pull, reply));
@@ -147,52 +144,54 @@ impl Worker {
         }
     }
 
-    /// What it has to say of one lease, which it gives up unless events are left.
-    fn handle(&mut self, token: u64, hand_back: bool, world: &mut World) -> Option<Saying> {
+    /// Decides what to report for one lease. The worker drops the lease unless events are left.
+    fn handle(&mut self, token: u64, hand_back: bool, world: &mut World) -> Option<Settling> {
         let (key, mut events) = self.held.remove(&token)?;
         let mut count = events.len();
-        while count > 1 && world.mishap(1) && world.random.u8(..3) > 0 {
+        while count > 1 && world.fault_occurs(1) && world.random.u8(..3) > 0 {
             count = world.random.usize(1..count);
         }
-        // Some events fail every time, for as long as the storm lasts.
-        let poison = events.iter().take(count).find(|id| *id % 29 == 0).filter(|_| world.mishap(1));
-        let word = if hand_back || world.mishap(30) {
-            Word::Release
-        } else if let Some(id) = poison.or(world.mishap(20).then(|| &events[count - 1])) {
-            Word::Nack {
+        // Some events fail every time during the faulty phase.
+        let poison =
+            events.iter().take(count).find(|id| *id % 29 == 0).filter(|_| world.fault_occurs(1));
+        let verb = if hand_back || world.fault_occurs(30) {
+            Verb::Release
+        } else if let Some(id) = poison.or(world.fault_occurs(20).then(|| &events[count - 1])) {
+            Verb::Nack {
                 id: *id,
-                delay: if world.mishap(3) { world.pause(100) } else { Duration::ZERO },
+                delay: if world.fault_occurs(3) { world.pause(100) } else { Duration::ZERO },
             }
-        } else if world.mishap(6) {
-            Word::Renew
-        } else if world.mishap(40) {
+        } else if world.fault_occurs(6) {
+            Verb::Renew
+        } else if world.fault_occurs(40) {
             return None;
         } else {
             let through = events.drain(..count).next_back().expect("a lease has events");
-            Word::Ack { through, state: self.queue.keeps_state && !key.is_empty() }
+            Verb::Ack { through, state: self.queue.keeps_state && !key.is_empty() }
         };
-        if matches!(word, Word::Release | Word::Nack { .. }) {
+        if matches!(verb, Verb::Release | Verb::Nack { .. }) {
             self.stream.iter_mut().for_each(|stream| _ = stream.given_back.insert(token));
         } else if !events.is_empty() {
             self.held.insert(token, (key.clone(), events));
         }
-        self.said.push(Saying { key, token, word });
-        self.said.last().cloned()
+        self.settled.push(Settling { key, token, verb });
+        self.settled.last().cloned()
     }
 
-    /// Notes that it is being said, and adds it to a request.
-    fn say(&mut self, saying: Saying, to: &mut Settlement, world: &mut World) -> usize {
-        let Saying { key, token, word } = saying.clone();
-        let number = world.history.settling(&self.queue.name, &key, token, word.clone(), world.now);
+    /// Records the report in the history, and adds it to a request.
+    fn settle(&mut self, saying: Settling, to: &mut Settlement, world: &mut World) -> usize {
+        let Settling { key, token, verb } = saying.clone();
+        let number = world.history.settling(&self.queue.name, &key, token, verb.clone(), world.now);
         world.note("settle", format_args!("{} settlement {number}: {saying:?}", self.queue.name));
         let token = Token(token);
-        match word {
-            Word::Ack { through, state } => {
+        match verb {
+            Verb::Ack { through, state } => {
                 let state = state.then(|| state_of(token.0));
                 to.acks.push(Ack { key, token, through: EventId(through), state });
             }
-            Word::Nack { id, delay } => {
-                let (delay, no_retry) = (Some(delay).filter(|it| !it.is_zero()), world.mishap(15));
+            Verb::Nack { id, delay } => {
+                let (delay, no_retry) =
+                    (Some(delay).filter(|it| !it.is_zero()), world.fault_occurs(15));
                 to.nacks.push(Nack {
                     shared: false,
                     key,
@@ -203,35 +202,35 @@ impl Worker {
                     no_retry,
                 });
             }
-            Word::Release => {
-                let delay = if world.mishap(4) { world.pause(100) } else { Duration::ZERO };
+            Verb::Release => {
+                let delay = if world.fault_occurs(4) { world.pause(100) } else { Duration::ZERO };
                 to.releases.push(Release { key, token, delay, unstarted: false });
             }
-            Word::Renew => to.renewals.push(Renewal { key, token }),
+            Verb::Renew => to.renewals.push(Renewal { key, token }),
         }
         number
     }
 
-    fn call(&mut self, saying: Saying, world: &mut World) {
+    fn call(&mut self, saying: Settling, world: &mut World) {
         let (mut settlement, (reply, answer)) = (Settlement::default(), reply::channel());
-        let number = self.say(saying, &mut settlement, world);
+        let number = self.settle(saying, &mut settlement, world);
         world.send(Request::Settle { queue: self.queue.name.clone(), settlement, reply });
         self.calls.push((number, answer));
     }
 
-    fn report(&mut self, sayings: Vec<Saying>, world: &mut World) {
+    fn report(&mut self, sayings: Vec<Settling>, world: &mut World) {
         let mut settlement = Settlement::default();
-        let said: Vec<_> = sayings
+        let settled: Vec<_> = sayings
             .into_iter()
-            .map(|it| (it.token, self.say(it, &mut settlement, world)))
+            .map(|it| (it.token, self.settle(it, &mut settlement, world)))
             .collect();
         let stream = self.stream.as_mut().expect("it has a stream");
-        if std::mem::take(&mut stream.must_speak) || stream.draining || !said.is_empty() {
+        if std::mem::take(&mut stream.must_report) || stream.draining || !settled.is_empty() {
             stream.sequence += 1;
             let Stream { session, sequence, draining: drain, .. } = *stream;
             stream
                 .unconfirmed
-                .extend(said.into_iter().map(|(token, number)| (sequence, token, number)));
+                .extend(settled.into_iter().map(|(token, number)| (sequence, token, number)));
             world.send(Request::Report { session, sequence, settlement, drain });
         }
     }
@@ -263,17 +262,18 @@ impl Actor for Worker {
     fn act(&mut self, world: &mut World) -> Duration {
         self.phase = world.phase;
         self.connect(world);
-        if world.mishap(8)
-            && let Some(mut saying) = world.random.choice(self.said.iter().rev().take(12).cloned())
+        if world.fault_occurs(8)
+            && let Some(mut saying) =
+                world.random.choice(self.settled.iter().rev().take(12).cloned())
         {
-            if world.mishap(5) && saying.key != self.queue.keys[0] {
+            if world.fault_occurs(5) && saying.key != self.queue.keys[0] {
                 saying.key.clone_from(&self.queue.keys[0]);
             }
             self.call(saying, world);
         }
 
         let draining = self.stream.as_mut().is_some_and(|stream| {
-            stream.draining |= world.mishap(150);
+            stream.draining |= world.fault_occurs(150);
             stream.draining
         });
         let (recalled, tokens) =
@@ -281,7 +281,7 @@ impl Actor for Worker {
         let mut sayings = Vec::new();
         for token in tokens {
             let hand_back = (draining || recalled.contains(&token)) && world.random.bool();
-            if !world.mishap(2) {
+            if !world.fault_occurs(2) {
                 sayings.extend(self.handle(token, hand_back, world));
             }
         }
@@ -291,22 +291,22 @@ impl Actor for Worker {
             sayings.into_iter().for_each(|saying| self.call(saying, world));
         }
 
-        if world.mishap(80) {
+        if world.fault_occurs(80) {
             self.leave(StreamEnd::Broken, world);
-        } else if draining && (self.held.is_empty() || world.mishap(10)) {
+        } else if draining && (self.held.is_empty() || world.fault_occurs(10)) {
             self.leave(StreamEnd::Closed, world);
         }
-        let hangs = world.mishap(80);
+        let hangs = world.fault_occurs(80);
         match world.phase {
-            Phase::Storm if hangs => Duration::from_millis(world.random.u64(..700)),
-            Phase::Storm => world.pause(self.longest_pause),
+            Phase::Faulty if hangs => Duration::from_millis(world.random.u64(..700)),
+            Phase::Faulty => world.pause(self.longest_pause),
             _ => Duration::from_millis(world.random.u64(5..20)),
         }
     }
 
-    /// Until a worker has had a turn in the calm, it may still be hanging.
+    /// Until a worker has had a turn in the draining phase, it may still be hanging.
     fn is_done(&self, _: Phase) -> bool {
-        self.phase != Phase::Storm
+        self.phase != Phase::Faulty
             && self.held.is_empty()
             && self.calls.is_empty()
             && (self.stream.is_some() || self.pull.is_some())

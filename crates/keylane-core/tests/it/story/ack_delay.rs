@@ -71,7 +71,7 @@ fn unary_acks_renewals_and_a_worker_that_drains_never_wait() {
     let mut rig = rig("");
     rig.push("a:1");
     let lease = rig.pull_one();
-    rig.say(lease.ack_all());
+    rig.settle(lease.ack_all());
 
     let mut worker = rig.join("w", 2, 10);
     rig.push("a:2 b:1");

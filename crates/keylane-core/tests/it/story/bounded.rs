@@ -1,4 +1,4 @@
-//! What must not pile up. The benchmarks show the same in bytes, at full size.
+//! State that must not grow without bound. The benchmarks measure the same in bytes, at full size.
 
 use keylane_core::ledger::Code;
 use keylane_core::limits::{IDLE_ASSIGNMENTS, MIB, UNAPPLIED_BYTES};
@@ -32,7 +32,7 @@ fn nacking_again_and_again_keeps_one_timer_and_one_record_of_trouble_for_each_ke
     rig.push("a:1 b:1 c:1");
     let memory = [0; 2].map(|_| {
         for _ in 0..50 {
-            rig.pull().iter().for_each(|lease| rig.say(lease.nack(0, None)));
+            rig.pull().iter().for_each(|lease| rig.settle(lease.nack(0, None)));
             rig.pass(secs(1));
         }
         rig.queue().memory()
@@ -74,7 +74,7 @@ fn state_for_an_event_without_a_key_is_not_kept() {
     let mut rig = Rig::new("");
     rig.push(":1");
     let lease = rig.pull_one();
-    rig.say(lease.ack_with(1, Some("nobody can read this")));
+    rig.settle(lease.ack_with(1, Some("nobody can read this")));
     assert_eq!(rig.queue().lanes().count(), 0);
 }
 

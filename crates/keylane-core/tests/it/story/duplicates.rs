@@ -29,7 +29,7 @@ fn dedup_id_outlives_its_event_and_a_restart_but_not_its_window() {
     let mut rig = Rig::new("dedup_window=10s");
     rig.try_push(&[once("a:1", "x")], None).unwrap();
     let lease = rig.pull_one();
-    rig.say(lease.ack(1));
+    rig.settle(lease.ack(1));
     rig.restart();
     rig.pass(ms(9999));
     assert_eq!(

@@ -7,7 +7,7 @@ use super::rig::*;
 
 /// Nacks the key's first event, and returns how long it then takes to come again.
 fn wait_after_nack(rig: &mut Rig, lease: &Lease) -> (u64, Lease) {
-    rig.say(lease.nack(0, None));
+    rig.settle(lease.nack(0, None));
     (0..)
         .find_map(|waited| {
             rig.pull().pop().map(|again| (waited, again)).or_else(|| {
@@ -39,7 +39,7 @@ fn backoff_doubles_with_jitter_between_its_bounds() {
 fn fail(rig: &mut Rig, times: usize) {
     for _ in 0..times {
         let lease = rig.pull_one();
-        rig.say(lease.nack(0, Some(ms(0))));
+        rig.settle(lease.nack(0, Some(ms(0))));
     }
 }
 
@@ -52,13 +52,13 @@ fn exhausted_event_holds_its_key_alone_and_is_tried_again_by_itself() {
     rig.push("b:1");
     let b = rig.pull();
     assert_eq!((show(&b).as_str(), rig.status("a")), ("b: 1", KeyStatus::Held));
-    rig.say(b[0].ack(1));
+    rig.settle(b[0].ack(1));
     rig.pass(secs(60));
     fail(&mut rig, 1);
     assert_eq!(rig.status("a"), KeyStatus::Held);
     rig.pass(secs(60));
     let healed = rig.pull_one();
-    rig.say(healed.ack(2));
+    rig.settle(healed.ack(2));
     assert_eq!((healed.attempt, rig.queue().lanes().totals().held_keys), (4, 0));
 }
 
@@ -98,9 +98,9 @@ fn do_not_retry_exhausts_at_once_and_for_good() {
     let mut rig = Rig::new("hold_retry=1s");
     rig.push("a:1 b:1");
     let [a, b] = rig.pull().try_into().unwrap();
-    rig.say(a.give_up());
+    rig.settle(a.give_up());
     rig.set("on_exhausted=skip");
-    rig.say(b.give_up());
+    rig.settle(b.give_up());
     rig.pass(secs(10));
     assert_eq!((rig.status("a"), rig.dead().len()), (KeyStatus::Held, 1));
     assert_eq!(rig.command(Command::PurgeDead(DeadSelection::Key("a".into()))), Ok(0));
@@ -112,7 +112,7 @@ fn release_with_a_delay_uses_no_attempt_and_survives_a_restart() {
     let mut rig = Rig::new("");
     rig.push("a:1");
     let lease = rig.pull_one();
-    rig.say(lease.release(secs(10)));
+    rig.settle(lease.release(secs(10)));
     rig.restart();
     rig.pass(ms(9999));
     assert_eq!(rig.status("a"), KeyStatus::Delayed);
@@ -120,7 +120,8 @@ fn release_with_a_delay_uses_no_attempt_and_survives_a_restart() {
     assert_eq!(rig.pull_one().attempt, 1);
 }
 
-/// Runs workers that die, with all their inbox, whenever it holds the payload "poison". Returns the deaths.
+/// Runs workers that crash, and lose their whole inbox, whenever it holds the payload "poison". Returns the
+/// crashes.
 fn run_with_poison(rig: &mut Rig, concurrency: u32) -> u32 {
     for deaths in 0..100 {
         let mut worker = rig.join("w", concurrency, 10_000);
@@ -173,7 +174,7 @@ fn connection_that_flaps_does_not_exhaust_a_lone_event() {
         rig.kill(&worker);
         rig.pass(ms(10));
     }
-    // One death delays nothing.
+    // The first crash causes no backoff.
     assert_eq!(delivered[..2], [0, 1]);
     assert_eq!(rig.status("a"), KeyStatus::Backoff, "{delivered:?}");
     rig.pass(rig.queue().settings().retry_max);
@@ -214,7 +215,7 @@ fn suspect_is_not_starved_by_a_busy_worker() {
     rig.on_key("suspect", KeyCommand::Resume);
     rig.command(Command::Pause(false)).unwrap();
     let lease = rig.pull_one();
-    rig.say(lease.release(secs(1)));
+    rig.settle(lease.release(secs(1)));
     rig.push(&(0..50).map(|n| format!("k{n}:1 ")).collect::<String>());
     let mut busy = rig.join("busy", 4, 4);
     rig.pass(secs(1));
@@ -231,7 +232,7 @@ fn on_loss_drop_never_sends_an_event_twice() {
         let mut rig = Rig::new("on_loss=drop lease_timeout=1s");
         rig.push("a:1 a:2 a:3 a:4");
         let lease = rig.pull_as("", 1, 3).remove(0);
-        rig.say(lease.ack(1));
+        rig.settle(lease.ack(1));
         if restart {
             rig.restart();
         }
@@ -249,7 +250,7 @@ fn on_loss_drop_sends_only_what_the_log_knows_and_keeps_what_is_handed_back() {
     assert_eq!(show(&worker.take()), "");
     rig.restart();
     let lease = rig.pull_one();
-    rig.say(lease.release(ms(0)));
+    rig.settle(lease.release(ms(0)));
     rig.restart();
     assert_eq!(show(&rig.pull()), "a: 1");
 }
@@ -266,7 +267,7 @@ fn suspect_is_not_starved_by_a_worker_that_pulls_before_it_acks() {
     let served = (0..20).any(|n| {
         rig.push(&format!("k{n}:1"));
         let next = rig.pull_as("w", 1, 1);
-        std::mem::replace(&mut held, next).iter().for_each(|lease| rig.say(lease.ack(1)));
+        std::mem::replace(&mut held, next).iter().for_each(|lease| rig.settle(lease.ack(1)));
         rig.pass(ms(200));
         show(&held) == "suspect: 1"
     });

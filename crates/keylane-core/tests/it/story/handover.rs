@@ -15,7 +15,7 @@ pub fn hello(uid: u128, stream: u64, leases: Vec<HeldLease>) -> Hello {
     Hello { name: format!("w{uid}"), concurrency: 4, max_inbox: 100, resume, ..Hello::default() }
 }
 
-/// As a worker names a lease of which it has started so many events.
+/// A lease as a resuming worker lists it, when it has started this many of its events.
 fn started(lease: &Lease, count: usize) -> HeldLease {
     let (key, ids) = (lease.key.clone(), lease.ids[..count].to_vec());
     HeldLease { key, token: lease.token.0, ids, attempt: lease.attempt }
@@ -41,7 +41,7 @@ fn worker_that_comes_back_in_time_keeps_its_lease() {
     let mut first = rig.join_with(hello(1, 2, vec![started(&lease, 1)]));
     rig.pass(secs(10));
     assert_eq!((first.read().grace, first.lost.len(), second.take().len()), (Some(secs(5)), 0, 0));
-    rig.say(lease.ack(1));
+    rig.settle(lease.ack(1));
     let next = [first.take(), second.take()].concat();
     assert_eq!((show(&next), next[0].attempt, next[0].redelivered), ("a: 2".into(), 1, 0));
 }
@@ -94,7 +94,7 @@ fn stream_that_is_closed_on_a_draining_worker_is_no_goodbye() {
     rig.drain(&first, Default::default());
     rig.request(Request::Leave(first.session, StreamEnd::Closed));
     assert!(second.take().is_empty());
-    rig.say(lease.ack(1));
+    rig.settle(lease.ack(1));
     assert_eq!(show(&second.take()), "a: 2");
 }
 
@@ -111,7 +111,7 @@ fn new_leader_waits_until_every_worker_is_back() {
         let mut first = rig.join_with(hello(1, 2, vec![started(&lease, 1)]));
         let granted = [first.take(), second.take()].concat();
         assert_eq!((show(&granted), granted[0].redelivered), ("b: 1".into(), 0));
-        rig.say(lease.ack(1));
+        rig.settle(lease.ack(1));
         assert_eq!(show(&[first.take(), second.take()].concat()), "a: 2");
         assert_eq!((first.lost.len(), rig.dead().len()), (0, 0));
     }
@@ -128,7 +128,7 @@ fn new_leader_waits_out_the_grace_of_a_worker_that_stays_away() {
     let again = second.take_one();
     assert_eq!((again.attempt, again.redelivered), (1, 1));
 
-    // It is not waited for again, and what it may have seen is remembered.
+    // The next leader does not wait for that worker again, but remembers which events it may have seen.
     rig.restart();
     assert_eq!(rig.join_with(hello(2, 3, vec![])).take_one().redelivered, 1);
 }
@@ -190,9 +190,9 @@ fn pulled_lease_holds_across_restarts_and_stops_no_other_key() {
     rig.restart();
     assert_eq!(show(&rig.pull()), "b: 1");
     rig.pass(secs(29));
-    rig.say(lease.ack(1));
-    rig.say(lease.ack_all());
-    rig.say(keyless.ack_all());
+    rig.settle(lease.ack(1));
+    rig.settle(lease.ack_all());
+    rig.settle(keyless.ack_all());
     assert_eq!(show(&rig.pull()), "a: 3");
 }
 

@@ -1,4 +1,4 @@
-//! What concerns every lane is done in slices, between which the shard serves others.
+//! Work that affects every lane is done in slices, and the shard serves other requests in between.
 
 use keylane_core::shard::{Command, DeadSelection};
 
@@ -49,7 +49,7 @@ fn resuming_every_key_and_purging_dead_letters_go_in_slices() {
     let fail_all = |rig: &mut Rig| {
         for _ in 0..10 {
             let nacks = rig.pull().iter().flat_map(|lease| lease.give_up().nacks).collect();
-            rig.say(keylane_core::balancer::Settlement { nacks, ..Default::default() });
+            rig.settle(keylane_core::balancer::Settlement { nacks, ..Default::default() });
         }
     };
     fail_all(&mut rig);

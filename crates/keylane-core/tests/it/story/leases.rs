@@ -10,7 +10,7 @@ fn nacked_event_keeps_its_place_ahead_of_those_sent_with_it() {
     let mut rig = Rig::new("");
     rig.push("a:1 a:2 a:3");
     let lease = rig.pull_one();
-    rig.say(lease.nack(0, Some(ms(0))));
+    rig.settle(lease.nack(0, Some(ms(0))));
     let again = rig.pull();
     assert_eq!((show(&again).as_str(), again[0].attempt), ("a: 1 2 3", 2));
 }
@@ -20,10 +20,10 @@ fn nack_finishes_the_events_before_it_and_spares_those_behind() {
     let mut rig = Rig::new("");
     rig.push("a:1 a:2 a:3");
     let lease = rig.pull_one();
-    rig.say(lease.nack(1, Some(ms(0))));
+    rig.settle(lease.nack(1, Some(ms(0))));
     let second = rig.pull_as("", 1, 1);
     assert_eq!((show(&second).as_str(), second[0].attempt), ("a: 2", 2));
-    rig.say(second[0].ack(1));
+    rig.settle(second[0].ack(1));
     assert_eq!(rig.pull_one().attempt, 1);
 }
 
@@ -36,7 +36,7 @@ fn leased_key_goes_to_nobody_else_whoever_comes_and_goes_and_whatever_is_pushed(
     rig.push("a:2");
     rig.kill(&leaver);
     assert_eq!((show(&stayer.take()), show(&rig.pull())), (String::new(), String::new()));
-    rig.say(lease.ack(1));
+    rig.settle(lease.ack(1));
     assert_eq!(show(&stayer.take()), "a: 2");
 }
 
@@ -47,7 +47,7 @@ fn ten_thousand_events_of_one_key_in_one_push_come_in_that_order() {
     let mut seen = Vec::new();
     while rig.pending() > 0 {
         for lease in rig.pull() {
-            rig.say(lease.ack_all());
+            rig.settle(lease.ack_all());
             seen.extend(lease.payloads.into_iter().filter(|_| lease.key == "a"));
         }
     }
@@ -66,7 +66,7 @@ fn old_holder_is_stale_and_changes_nothing() {
         assert!(rig.is_stale(word));
     }
     assert_eq!((rig.pending(), rig.status("a")), (2, KeyStatus::Leased));
-    rig.say(new.ack(1));
+    rig.settle(new.ack(1));
 }
 
 #[test]
@@ -83,9 +83,9 @@ fn lease_is_stale_from_the_moment_that_it_runs_out() {
     rig.push("a:1 a:2");
     let lease = rig.pull_one();
     rig.pass(ms(1002));
-    rig.say(lease.renew());
+    rig.settle(lease.renew());
     rig.pass(ms(1002));
-    rig.say(lease.ack(1));
+    rig.settle(lease.ack(1));
     rig.pass(ms(1003));
     assert!(rig.is_stale(lease.ack(2)));
 }
@@ -155,7 +155,7 @@ fn handler_timeout_takes_a_key_from_a_worker_that_only_renews() {
     for half_second in 1..=9 {
         rig.pass(ms(500));
         // Progress at two seconds starts the count again.
-        rig.say(if half_second == 4 { lease.ack(1) } else { lease.renew() });
+        rig.settle(if half_second == 4 { lease.ack(1) } else { lease.renew() });
     }
     rig.pass(ms(600));
     assert!(rig.is_stale(lease.renew()));
@@ -187,7 +187,7 @@ fn after_lease_waits_for_a_broken_stream_but_not_for_a_goodbye() {
     rig.request(Request::Leave(polite.session, StreamEnd::Closed));
     let b = rig.pull();
     assert_eq!((show(&b).as_str(), rig.status("a")), ("b: 1", KeyStatus::Handover));
-    rig.say(b[0].ack(1));
+    rig.settle(b[0].ack(1));
     rig.pass(ms(9900));
     assert_eq!(show(&rig.pull()), "");
     rig.pass(ms(200));
@@ -211,7 +211,7 @@ fn after_lease_makes_a_restarted_server_wait_for_the_longest_lease() {
 
 #[test]
 fn clock_that_is_set_forward_between_two_restarts_shortens_no_wait_for_old_leases() {
-    // The first restart may take on a shorter lease.
+    // The first restart may still use the shorter lease timeout.
     for (on_loss, change) in [("drop", "lease_timeout=10s"), ("retry", "lease_timeout=1s")] {
         let mut rig =
             Rig::new(&format!("handover=after-lease lease_timeout=10s on_loss={on_loss}"));
@@ -240,7 +240,7 @@ fn event_that_arrives_as_the_last_is_acked_is_delivered() {
         if push_first {
             rig.begin_push(&[event("a:2")], None);
         }
-        rig.begin_saying(lease.ack(1));
+        rig.begin_settle(lease.ack(1));
         if !push_first {
             rig.begin_push(&[event("a:2")], None);
         }
@@ -255,8 +255,8 @@ fn events_without_a_key_are_lanes_of_their_own() {
     let mut rig = Rig::new("");
     rig.push(":1 :2");
     let [first, second] = rig.pull_as("w", 10, 10).try_into().unwrap();
-    rig.say(first.nack(0, Some(ms(0))));
-    rig.say(second.ack(1));
+    rig.settle(first.nack(0, Some(ms(0))));
+    rig.settle(second.ack(1));
     rig.restart();
     assert_eq!(show(&rig.pull()), ": 1");
 }
@@ -267,7 +267,7 @@ fn key_state_comes_with_each_lease_and_changes_only_with_an_ack() {
     rig.push("a:1 a:2 a:3 a:4");
     let states = [Some("one"), None, Some(""), None].map(|state| {
         let lease = rig.pull_as("", 1, 1).remove(0);
-        rig.say(lease.ack_with(1, state));
+        rig.settle(lease.ack_with(1, state));
         rig.restart();
         lease.state
     });

@@ -21,7 +21,7 @@ fn full_queue_refuses_a_whole_push_and_takes_it_once_there_is_room() {
         );
         assert!(refusal.message.contains(limit.split('=').next().unwrap()), "{refusal}");
         let lease = rig.pull_one();
-        rig.say(lease.ack(1));
+        rig.settle(lease.ack(1));
         rig.push("c:1 d:1");
     }
 }
@@ -59,7 +59,7 @@ fn refused_key_stays_refused_until_the_producer_has_seen_that_even_across_a_rest
         [(1, KeyFull)]
     );
     let lease = rig.pull_one();
-    rig.say(lease.ack(1));
+    rig.settle(lease.ack(1));
     rig.restart();
     assert_eq!(
         rig.try_push(&["a:3", "b:1"].map(event), number(2, 0)).unwrap().not_stored,
@@ -107,7 +107,7 @@ fn memory_budget_refuses_pushes_until_the_backlog_is_worked_off() {
     let refusal =
         (0..1000).find_map(|n| rig.try_push(&[event(&format!("k{n}:1"))], None).err()).unwrap();
     assert_eq!((refusal.code, refusal.retry_after.is_some()), (Code::ServerFull, true));
-    rig.pull().iter().for_each(|lease| rig.say(lease.ack(1)));
+    rig.pull().iter().for_each(|lease| rig.settle(lease.ack(1)));
     rig.push("a:1");
 }
 

@@ -1,4 +1,4 @@
-//! Lanes that grow long and short again while checkpoints share their memory, against a plain list.
+//! Compares lanes with a plain list, while they grow and shrink and checkpoints share their memory.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,7 @@ fn ids(ledger: &Ledger) -> Vec<u64> {
     events.into_iter().flatten().map(|(event, _)| event.id.0).collect()
 }
 
-fn thaw(frozen: Frozen) -> Ledger {
+fn read_back(frozen: Frozen) -> Ledger {
     let mut bytes = Vec::new();
     frozen.write(&mut bytes, &mut |_, _| {}).unwrap();
     Ledger::read(&mut &bytes[..], 0).unwrap()
@@ -36,7 +36,7 @@ fn lane_and_its_frozen_copies_each_keep_their_own_events() {
                 }
                 4..7 => {
                     for lease in rig.pull_as("", 1, random.u32(1..50)) {
-                        rig.say(lease.ack_all());
+                        rig.settle(lease.ack_all());
                         lane.drain(..lease.ids.len());
                     }
                 }
@@ -52,7 +52,7 @@ fn lane_and_its_frozen_copies_each_keep_their_own_events() {
             assert_eq!(ids(rig.shard.ledger()), lane, "seed {seed}");
         }
         for (frozen, expected) in copies {
-            assert_eq!(ids(&thaw(frozen)), expected, "seed {seed}");
+            assert_eq!(ids(&read_back(frozen)), expected, "seed {seed}");
         }
     }
 }

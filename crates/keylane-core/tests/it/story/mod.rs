@@ -1,9 +1,8 @@
-//! Stories about one shard, on a clock that only the test moves: exact, and with no waiting.
+//! Short scenarios for one shard. The test controls the clock, so they are exact and never wait.
 
+mod ack_delay;
 mod balance;
-mod blame;
 mod bounded;
-mod crew;
 mod duplicates;
 mod failures;
 mod handover;
@@ -14,12 +13,13 @@ mod long_lanes;
 mod model;
 mod operators;
 mod overflow;
-mod patience;
 mod priorities;
 mod property;
 mod races;
 mod rig;
 mod settings;
 mod stalls;
+mod suspects;
 mod time;
+mod timed_workers;
 mod versions;

@@ -1,7 +1,8 @@
-//! A queue as the manual describes it, in the plainest code: lists that are searched and sorted each time.
+//! A model of a queue as the manual describes it, in the simplest possible code.
 //!
-//! It predicts all that is certain. What the server may choose (who gets a key, how long a run is, the exact
-//! moment of a timeout) it is told, and checks that it was allowed.
+//! The model predicts everything that is deterministic. The server's free choices, such as which worker gets a key,
+//! the length of a run and the exact moment of a timeout, are passed in, and the model checks that they are
+//! allowed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -20,7 +21,7 @@ pub struct Event {
     pub due: Time,
     pub failures: u32,
     own_failures: u32,
-    /// It has failed or been put off, so it stays first.
+    /// It has failed or was released with a delay, so it stays first.
     pub pinned: bool,
     pub sent: bool,
 }
@@ -41,7 +42,7 @@ pub struct Lane {
     pub lease: Option<Held>,
     pub state: Option<(String, Time)>,
     pub banned_until: Time,
-    /// Backing off, put off or held until then.
+    /// The lane is in backoff, delayed or held until this time.
     pub waits_until: Time,
     pub held: bool,
     pub paced_until: Time,
@@ -228,8 +229,8 @@ impl Model {
         }
     }
 
-    /// The key's lease has expired or its worker has died. Whether an event that was `alone` is blamed depends
-    /// on what the server last heard, so the model is told whether that counted against it, and whether for good.
+    /// The key's lease has expired, or its worker has died. Whether an event that was `alone` uses an attempt
+    /// depends on what the server last heard, so the caller passes in the server's decision.
     pub fn lose(&mut self, key: &str, alone: bool, own_failures: u32, exhausted: bool, now: Time) {
         if self.settings.on_loss == OnLoss::Drop {
             return self.drop_lease(key);
@@ -254,11 +255,11 @@ impl Model {
     pub fn drop_lease(&mut self, key: &str) {
         let lease = self.lane(key).lease.take();
         if let Some(lease) = lease.filter(|_| self.settings.on_loss == OnLoss::Drop) {
-            self.bury(key, &lease.ids);
+            self.dead_letter(key, &lease.ids);
         }
     }
 
-    pub fn put_off(&mut self, key: &str, until: Time) {
+    pub fn delay(&mut self, key: &str, until: Time) {
         self.pin(key);
         let lane = self.lane(key);
         (lane.waits_until, lane.held) = (until, false);
@@ -272,7 +273,7 @@ impl Model {
         lane.waits_until = Time::ZERO;
     }
 
-    pub fn bury(&mut self, key: &str, ids: &[EventId]) {
+    pub fn dead_letter(&mut self, key: &str, ids: &[EventId]) {
         for event in self.lane(key).remove(ids) {
             self.dead.insert(event.id, (key.to_owned(), event));
         }
@@ -322,7 +323,7 @@ impl Model {
         let lane = self.lane(key);
         (lane.held, lane.waits_until) = (true, until);
         if self.settings.on_exhausted == OnExhausted::Skip {
-            self.bury(key, &[id]);
+            self.dead_letter(key, &[id]);
         }
     }
 }

@@ -12,7 +12,7 @@ fn pause_stops_only_deliveries_and_survives_a_restart() {
     rig.push("a:1");
     let lease = rig.pull_one();
     rig.command(Command::Pause(true)).unwrap();
-    rig.say(lease.ack(1));
+    rig.settle(lease.ack(1));
     rig.push("a:2");
     rig.restart();
     let mut worker = rig.join("w", 1, 1);
@@ -27,7 +27,7 @@ fn purging_a_leased_key_or_its_queue_ends_the_lease_and_later_events_come() {
         let mut rig = Rig::new("");
         rig.push("a:1 a:2 a:3");
         let lease = rig.pull_one();
-        rig.say(lease.ack_with(1, Some("kept")));
+        rig.settle(lease.ack_with(1, Some("kept")));
         assert_eq!(rig.command(purge), Ok(2));
         assert!(rig.is_stale(lease.ack(3)));
         rig.push("a:4");
@@ -83,7 +83,7 @@ fn cleared_state_cannot_be_written_back_by_the_old_holder() {
     let mut rig = Rig::new("");
     rig.push("a:1 a:2");
     let lease = rig.pull_one();
-    rig.say(lease.ack_with(1, Some("wrong")));
+    rig.settle(lease.ack_with(1, Some("wrong")));
     rig.on_key("a", KeyCommand::ClearState);
     assert!(rig.is_stale(lease.ack_with(2, Some("still wrong"))));
     assert_eq!(rig.pull_one().state, "");

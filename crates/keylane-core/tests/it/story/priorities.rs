@@ -18,9 +18,9 @@ fn with_priority_order_an_alarm_overtakes_and_through_means_position() {
     rig.push("a:1 a:2:warning a:3:alarm a:4 a:5:alarm");
     let lease = rig.pull_one();
     assert_eq!(lease.payloads, ["3", "5", "2", "1", "4"]);
-    rig.say(lease.ack(3));
+    rig.settle(lease.ack(3));
     rig.restart();
-    rig.say(lease.release(Default::default()));
+    rig.settle(lease.release(Default::default()));
     assert_eq!(show(&rig.pull()), "a: 1 4");
 }
 
@@ -30,7 +30,7 @@ fn leased_run_is_never_reordered_and_a_failed_event_keeps_its_place() {
     rig.push("a:1 a:2 a:3");
     let lease = rig.pull_one();
     rig.push("a:alarm:alarm");
-    rig.say(lease.nack(1, Some(ms(0))));
+    rig.settle(lease.nack(1, Some(ms(0))));
     rig.restart();
     assert_eq!(show(&rig.pull()), "a: 2 alarm 3");
 }
@@ -62,7 +62,7 @@ fn worker_with_a_min_priority_takes_only_what_leads_up_to_urgent_events() {
     let urgent = PullRequest { min_priority: 5, max_keys: 10, ..pull("fast") };
     let lease = leases(rig.begin_pull(urgent.clone()));
     assert_eq!(show(&lease), "a: 1 2");
-    rig.say(lease[0].ack(2));
+    rig.settle(lease[0].ack(2));
     assert_eq!(show(&leases(rig.begin_pull(urgent))), "");
     assert_eq!(show(&rig.pull()), "slow: 1 | a: 3");
 }

@@ -13,24 +13,24 @@ use super::rig::*;
 
 const KEYS: [&str; 5] = ["a", "b", "c", "d", "e"];
 const BACKOFF: Duration = ms(200);
-/// How late a timeout may be noticed, and how late the sweep.
+/// How late the tick and the sweep may notice that something has expired.
 const TICK: Duration = ms(25);
 const SWEEP: Duration = ms(500);
 
-struct Game {
+struct Scenario {
     rig: Rig,
     model: Model,
     random: fastrand::Rng,
     /// With their `min_priority`.
     streams: Vec<Option<(Stream, u8)>>,
-    /// Every lease that was ever sent, to be stale with.
+    /// Every lease that was ever sent, for making stale requests.
     history: Vec<Lease>,
     pushed: u32,
     /// Since when each key has had no lease.
     free_since: [Time; KEYS.len()],
 }
 
-impl Game {
+impl Scenario {
     fn new(seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let choices: [&[&str]; 13] = [
@@ -80,10 +80,10 @@ impl Game {
         match self.random.u32(..100) {
             0..22 => self.push(),
             22..32 => self.pull(),
-            32..68 => self.speak(key),
-            68..72 => self.speak_stale(),
+            32..68 => self.settle(key),
+            68..72 => self.settle_stale(),
             72..82 => self.pass(),
-            82..88 => self.come_or_go(),
+            82..88 => self.join_or_leave(),
             88..98 => self.operate(key),
             _ => {
                 self.rig.restart();
@@ -139,8 +139,8 @@ impl Game {
         }
     }
 
-    /// The key's holder says something.
-    fn speak(&mut self, key: &str) {
+    /// The key's holder sends a random ack, nack, release or renewal.
+    fn settle(&mut self, key: &str) {
         let now = self.rig.now;
         let Some(held) =
             self.model.lanes[key].lease.clone().filter(|held| now < self.deadline(held))
@@ -171,7 +171,7 @@ impl Game {
                 lease.give_up()
             }
             9 if self.random.bool() => {
-                self.model.put_off(key, now + ms(300));
+                self.model.delay(key, now + ms(300));
                 lease.release(ms(300))
             }
             9 => {
@@ -185,11 +185,11 @@ impl Game {
         };
         match held.holder.and_then(|at| self.streams[at].as_ref()) {
             Some((stream, _)) => self.rig.report(stream, word),
-            None => self.rig.say(word),
+            None => self.rig.settle(word),
         }
     }
 
-    fn speak_stale(&mut self) {
+    fn settle_stale(&mut self) {
         let Some(old) = self
             .random
             .choice(&self.history)
@@ -216,7 +216,7 @@ impl Game {
         }
     }
 
-    fn come_or_go(&mut self) {
+    fn join_or_leave(&mut self) {
         let Some(at) = self
             .random
             .choice(0..self.streams.len() + 2)
@@ -253,7 +253,7 @@ impl Game {
                 self.model.lane(key).lease = None;
                 let first: Vec<_> =
                     self.model.line(key).iter().take(1).map(|event| event.id).collect();
-                self.model.bury(key, &first);
+                self.model.dead_letter(key, &first);
                 assert_eq!(
                     self.rig.on_key(key, KeyCommand::Skip),
                     first.first().map_or(0, |id| id.0)
@@ -326,7 +326,7 @@ impl Game {
             }
         }
         self.observe_lost_leases(&evicted);
-        // A run can go out before or after the events behind it run out.
+        // A run may be sent before or after the events behind it expire.
         for (run, holder, min_priority) in runs {
             self.observe_dead_letters(&run.key);
             self.model.deliver(&run, holder, min_priority, now);
@@ -398,14 +398,14 @@ impl Game {
         }
     }
 
-    /// Any dead letter that the model has not predicted must have outlived its time.
+    /// A dead letter that the model did not predict must be an expired event.
     fn observe_dead_letters(&mut self, key: &str) {
         let died = |id: EventId| self.rig.queue().dead().get(id).is_some();
         for event in
             self.model.line(key).into_iter().filter(|event| died(event.id)).collect::<Vec<_>>()
         {
             assert!(self.model.expiry(&event) <= self.rig.now, "{event:?} died for no reason");
-            self.model.bury(key, &[event.id]);
+            self.model.dead_letter(key, &[event.id]);
         }
     }
 
@@ -442,13 +442,13 @@ impl Game {
     }
 }
 
-fn play(seed: u64, tamper: impl Fn(&mut Game)) -> Game {
-    let mut game = Game::new(seed);
+fn play(seed: u64, tamper: impl Fn(&mut Scenario)) -> Scenario {
+    let mut scenario = Scenario::new(seed);
     for _ in 0..200 {
-        game.play();
-        tamper(&mut game);
+        scenario.play();
+        tamper(&mut scenario);
     }
-    game
+    scenario
 }
 
 #[test]
@@ -460,8 +460,8 @@ fn ledger_and_balancer_agree_with_the_model() {
         .unwrap();
     let mut delivered = 0;
     for seed in first..end {
-        let game = std::panic::catch_unwind(|| play(seed, |_| {}).history.len());
-        delivered += game.unwrap_or_else(|_| panic!("seed {seed} failed"));
+        let scenario = std::panic::catch_unwind(|| play(seed, |_| {}).history.len());
+        delivered += scenario.unwrap_or_else(|_| panic!("seed {seed} failed"));
     }
     assert!(delivered as u64 > 10 * (end - first), "only {delivered} runs were delivered");
 }
@@ -476,7 +476,8 @@ fn model_notices_a_server_that_behaves_differently() {
         "event_ttl=100ms",
     ] {
         let caught = (0..20).any(|seed| {
-            std::panic::catch_unwind(|| play(seed, |game| game.rig.set(difference))).is_err()
+            std::panic::catch_unwind(|| play(seed, |scenario| scenario.rig.set(difference)))
+                .is_err()
         });
         assert!(caught, "{difference} went unnoticed");
     }

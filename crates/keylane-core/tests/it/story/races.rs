@@ -1,4 +1,4 @@
-//! What happens between a word being accepted and its record being applied, and across restarts.
+//! What happens between accepting an ack or nack and applying its record, and across restarts.
 
 use keylane_core::balancer::KeyStatus;
 use keylane_core::ledger::{Code, EventId, Ledger, Time};
@@ -24,8 +24,8 @@ fn key_gets_no_new_lease_until_its_ack_or_nack_is_applied() {
         let lease = rig.pull_as("", 1, 2).remove(0);
         rig.disk_stalled = true;
         let mut answer =
-            rig.begin_saying(if nack { lease.nack(1, Some(ms(0))) } else { lease.ack(1) });
-        // What was accepted in time stands, however late it is applied.
+            rig.begin_settle(if nack { lease.nack(1, Some(ms(0))) } else { lease.ack(1) });
+        // An ack that was accepted in time counts, however late it is applied.
         rig.pass(secs(5));
         assert!(answer.try_recv().is_err() && rig.pull().is_empty());
         rig.disk_stalled = false;
@@ -41,10 +41,10 @@ fn repeated_ack_changes_nothing_and_waits_for_the_first() {
     rig.push("a:1 a:2");
     let lease = rig.pull_one();
     rig.disk_stalled = true;
-    rig.begin_saying(lease.ack_with(1, Some("first")));
-    assert!(rig.begin_saying(lease.ack_with(1, Some("second"))).try_recv().is_err());
+    rig.begin_settle(lease.ack_with(1, Some("first")));
+    assert!(rig.begin_settle(lease.ack_with(1, Some("second"))).try_recv().is_err());
     rig.disk_stalled = false;
-    rig.say(lease.release(ms(0)));
+    rig.settle(lease.release(ms(0)));
     assert_eq!(rig.pull_one().state, "first");
 }
 
@@ -58,7 +58,7 @@ fn id_that_was_not_sent_under_the_lease_fails_the_whole_call() {
         for mut settlement in [forged.ack(1), forged.nack(0, None)] {
             settlement.acks.extend(b.ack(1).acks);
             assert_eq!(
-                rig.begin_saying(settlement).try_recv().unwrap().unwrap_err().code,
+                rig.begin_settle(settlement).try_recv().unwrap().unwrap_err().code,
                 Code::Invalid
             );
         }
@@ -66,7 +66,7 @@ fn id_that_was_not_sent_under_the_lease_fails_the_whole_call() {
     assert_eq!(rig.pending(), 4);
 }
 
-/// A worker that has shown itself fast enough to be sent runs.
+/// A worker that has been fast enough to be sent runs of several events.
 fn quick_worker(rig: &mut Rig) -> Stream {
     let mut worker = rig.join("w", 1, 100);
     rig.push("warm-up:1");
@@ -112,7 +112,7 @@ fn unary_lease_never_gains_events() {
     rig.push("a:1");
     let lease = rig.pull_as("w", 1, 100).remove(0);
     let later = rig.push("a:2");
-    assert!(rig.begin_saying(Lease { ids: later, ..lease }.ack(1)).try_recv().unwrap().is_err());
+    assert!(rig.begin_settle(Lease { ids: later, ..lease }.ack(1)).try_recv().unwrap().is_err());
 }
 
 #[test]
@@ -143,7 +143,7 @@ fn lease_clock_starts_when_its_bodies_have_been_read() {
     rig.run();
     let lease = worker.take_one();
     rig.pass(ms(900));
-    rig.say(lease.ack(1));
+    rig.settle(lease.ack(1));
     assert_eq!(lease.attempt, 1);
 }
 
@@ -164,7 +164,7 @@ fn damaged_body_holds_its_key_and_uses_no_attempt() {
     rig.restart();
     let sound = rig.pull();
     assert_eq!(show(&sound), "a: 1 | b: 1");
-    rig.say(sound[0].ack(1));
+    rig.settle(sound[0].ack(1));
     assert_eq!((show(&rig.pull()).as_str(), rig.status("a")), ("", KeyStatus::Held));
     rig.on_key("a", KeyCommand::Skip);
     let rest = rig.pull_one();
@@ -196,7 +196,7 @@ fn leader_without_proof_of_leadership_grants_nothing_and_confirms_no_renewal() {
     rig.shard.set_leader_lease(rig.now);
     let mut worker = rig.join("w", 1, 1);
     rig.disk_stalled = true;
-    assert!(worker.take().is_empty() && rig.begin_saying(lease.renew()).try_recv().is_err());
+    assert!(worker.take().is_empty() && rig.begin_settle(lease.renew()).try_recv().is_err());
     rig.shard.set_leader_lease(Time::MAX);
     rig.run();
     assert_eq!(show(&worker.take()), "b: 1");
@@ -222,7 +222,7 @@ fn checkpoint_is_of_the_moment_that_it_was_taken() {
     let before = rig.push("a:1 b:1");
     let frozen = rig.shard.freeze();
     let lease = rig.pull_one();
-    rig.say(lease.ack(1));
+    rig.settle(lease.ack(1));
     rig.push("b:2 c:1");
     let mut live = Vec::new();
     frozen.write(&mut std::io::sink(), &mut |id, _| live.push(EventId(id))).unwrap();

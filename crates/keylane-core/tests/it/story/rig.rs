@@ -1,4 +1,4 @@
-//! A real shard on a clock that only the test moves, with its log in memory.
+//! The test rig: a real shard with its log in memory, on a clock that only the test advances.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -137,7 +137,7 @@ pub struct Stream {
 }
 
 impl Stream {
-    /// Reads what has come.
+    /// Reads the messages that have arrived.
     pub fn read(&mut self) -> &mut Self {
         while let Ok(message) = self.mailbox.try_next() {
             match message {
@@ -178,7 +178,7 @@ pub struct Rig {
     pub log: Vec<Batch>,
     /// While set, a request is not followed by a step.
     pub gathering: bool,
-    /// The lowest among the members of the shard's group.
+    /// The lowest version among the members of the shard's group.
     version: u32,
     options: Options,
     in_flight: VecDeque<Batch>,
@@ -189,7 +189,7 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// With the queue made, from settings such as "max_attempts=2 order=priority".
+    /// A rig with one queue, created from settings such as "max_attempts=2 order=priority".
     pub fn new(settings: &str) -> Self {
         Self::with(Options::default(), settings)
     }
@@ -259,7 +259,7 @@ impl Rig {
         self.lead();
     }
 
-    /// Lets everything happen that can without time passing.
+    /// Runs the shard until nothing more can happen without time passing.
     pub fn run(&mut self) {
         loop {
             let effects = self.shard.step(self.now);
@@ -364,7 +364,7 @@ impl Rig {
         self.begin(|reply| Request::Push(push.finish(QUEUE, number, Acks::Quorum), reply))
     }
 
-    /// Takes every ready key, without a name.
+    /// Pulls every ready key, as an anonymous worker.
     pub fn pull(&mut self) -> Vec<Lease> {
         self.pull_as("", 10_000, 10_000)
     }
@@ -382,16 +382,16 @@ impl Rig {
         self.begin(|reply| Request::Pull(session, pull, reply))
     }
 
-    /// Says something about a lease, which must be valid.
-    pub fn say(&mut self, settlement: Settlement) {
+    /// Sends a settlement for a lease, which must be valid.
+    pub fn settle(&mut self, settlement: Settlement) {
         assert!(!self.is_stale(settlement));
     }
 
     pub fn is_stale(&mut self, settlement: Settlement) -> bool {
-        !self.begin_saying(settlement).try_recv().unwrap().unwrap().is_empty()
+        !self.begin_settle(settlement).try_recv().unwrap().unwrap().is_empty()
     }
 
-    pub fn begin_saying(&mut self, settlement: Settlement) -> Answer<Vec<Stale>> {
+    pub fn begin_settle(&mut self, settlement: Settlement) -> Answer<Vec<Stale>> {
         self.begin(|reply| Request::Settle { queue: QUEUE.into(), settlement, reply })
     }
 
@@ -531,7 +531,7 @@ pub fn event(text: &str) -> NewEvent<'_> {
     NewEvent { kind: parts.next().unwrap_or_default(), ..NewEvent::new(key, payload.as_bytes()) }
 }
 
-/// For one key, without waiting.
+/// A pull for one key that does not wait.
 pub fn pull(worker: &str) -> PullRequest {
     let (queue, worker) = (QUEUE.into(), worker.into());
     PullRequest {

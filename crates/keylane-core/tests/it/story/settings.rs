@@ -50,7 +50,7 @@ fn bad_setting_is_named_with_what_would_do() {
 
 #[test]
 fn manual_lists_every_setting_with_its_default() {
-    let manual = include_str!("../../../docs/settings.md");
+    let manual = include_str!("../../../../../docs/settings.md");
     for (name, value) in Settings::default().list() {
         assert!(manual.contains(&format!("| `{name}` | `{value}` |")), "{name} = {value}");
     }
@@ -63,9 +63,9 @@ fn settings_change_while_leases_are_out_and_survive_a_restart() {
     let lease = rig.pull_one();
     rig.set("lease_timeout=1s");
     rig.pass(secs(5));
-    rig.say(lease.renew());
+    rig.settle(lease.renew());
     rig.pass(secs(5));
-    rig.say(lease.renew());
+    rig.settle(lease.renew());
     rig.restart();
     assert_eq!(rig.queue().settings().lease_timeout, secs(1));
 }

@@ -34,7 +34,7 @@ const SETTINGS: [(&str, &[&str]); 15] = [
 const FIXED: &str = "lease_timeout=1s handover_grace=400ms retry_max=200ms overflow_after=300ms ban_duration=1s \
                      priority.high=9 priority.middle=4";
 
-struct Game {
+struct Scenario {
     rig: Rig,
     random: fastrand::Rng,
     streams: Vec<Stream>,
@@ -44,7 +44,7 @@ struct Game {
     delivered: usize,
 }
 
-impl Game {
+impl Scenario {
     fn new(seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
         let chosen =
@@ -115,7 +115,7 @@ impl Game {
                 }
             }
             38..48 => self.operate(name),
-            _ => self.speak(),
+            _ => self.settle(),
         }
     }
 
@@ -140,7 +140,7 @@ impl Game {
         }));
     }
 
-    fn speak(&mut self) {
+    fn settle(&mut self) {
         let (rig, random) = (&mut self.rig, &mut self.random);
         let Some(run) = random.choice(&self.runs) else { return };
         let position = random.usize(..run.ids.len());
@@ -154,7 +154,7 @@ impl Game {
         };
         match random.choice(&self.streams) {
             Some(stream) => rig.report(stream, word),
-            None => _ = rig.begin_saying(word),
+            None => _ = rig.begin_settle(word),
         }
     }
 
@@ -229,7 +229,7 @@ impl Game {
     }
 
     /// With the faults over, one worker can finish everything.
-    fn wind_up(&mut self) {
+    fn drain(&mut self) {
         let rig = &mut self.rig;
         (rig.disk_stalled, rig.reads_stalled) = (false, false);
         rig.damaged.clear();
@@ -242,7 +242,7 @@ impl Game {
         rig.command(Command::ResumeAll).unwrap();
         for _ in 0..3 {
             while let leases @ [_, ..] = &rig.pull()[..] {
-                leases.iter().for_each(|lease| rig.say(lease.ack_all()));
+                leases.iter().for_each(|lease| rig.settle(lease.ack_all()));
             }
             rig.pass(secs(1));
         }
@@ -276,47 +276,47 @@ fn assert_replays(rig: &Rig) {
     );
 }
 
-/// A game in which "a" has three events, all in the run that is returned.
-fn scene() -> (Game, Lease) {
-    let mut game = Game { rig: Rig::new(FIXED), ..Game::new(0) };
-    game.rig.push("a:1 a:2 a:3");
-    let run = game.rig.pull_one();
-    game.assert_in_order(run.clone());
-    assert_replays(&game.rig);
-    (game, run)
+/// A scenario in which key "a" has three events, all in the returned run.
+fn setup() -> (Scenario, Lease) {
+    let mut scenario = Scenario { rig: Rig::new(FIXED), ..Scenario::new(0) };
+    scenario.rig.push("a:1 a:2 a:3");
+    let run = scenario.rig.pull_one();
+    scenario.assert_in_order(run.clone());
+    assert_replays(&scenario.rig);
+    (scenario, run)
 }
 
 #[test]
 #[should_panic = "has a gap"]
 fn checker_catches_a_run_that_skips_an_event() {
-    let (mut game, mut run) = scene();
+    let (mut scenario, mut run) = setup();
     run.ids.remove(1);
-    game.assert_in_order(run);
+    scenario.assert_in_order(run);
 }
 
 #[test]
 #[should_panic = "has an event that is finished"]
 fn checker_catches_a_run_with_a_finished_event() {
-    let (mut game, run) = scene();
-    game.rig.say(run.ack(1));
-    game.assert_in_order(run);
+    let (mut scenario, run) = setup();
+    scenario.rig.settle(run.ack(1));
+    scenario.assert_in_order(run);
 }
 
 #[test]
 #[should_panic = "the log replays to another ledger"]
 fn checker_catches_a_change_that_is_not_in_the_log() {
-    let (mut game, run) = scene();
-    game.rig.say(run.ack(1));
-    game.rig.log.pop();
-    assert_replays(&game.rig);
+    let (mut scenario, run) = setup();
+    scenario.rig.settle(run.ack(1));
+    scenario.rig.log.pop();
+    assert_replays(&scenario.rig);
 }
 
 #[test]
 #[should_panic = "something is left"]
 fn checker_catches_a_key_that_does_not_drain() {
-    let (mut game, run) = scene();
-    game.rig.say(run.release(secs(3600)));
-    game.wind_up();
+    let (mut scenario, run) = setup();
+    scenario.rig.settle(run.release(secs(3600)));
+    scenario.drain();
 }
 
 #[test]
@@ -325,13 +325,13 @@ fn promises_hold_while_the_disk_and_reads_lag() {
     let (first, end) = seeds.split_once("..").unwrap();
     let (seeds, mut delivered) = (first.parse().unwrap()..end.parse().unwrap(), 0);
     for seed in seeds.clone() {
-        let game = std::panic::catch_unwind(|| {
-            let mut game = Game::new(seed);
-            (0..300).for_each(|_| game.play());
-            game.wind_up();
-            game.delivered
+        let scenario = std::panic::catch_unwind(|| {
+            let mut scenario = Scenario::new(seed);
+            (0..300).for_each(|_| scenario.play());
+            scenario.drain();
+            scenario.delivered
         });
-        delivered += game.unwrap_or_else(|_| panic!("seed {seed} failed"));
+        delivered += scenario.unwrap_or_else(|_| panic!("seed {seed} failed"));
     }
     assert!(delivered > 10 * seeds.count(), "only {delivered} runs were delivered");
 }

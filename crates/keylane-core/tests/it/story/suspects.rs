@@ -1,4 +1,4 @@
-//! An event is exhausted only by its own failures, and trouble with one key costs the others little.
+//! An event is exhausted only by its own failures, and a failing key barely slows the others.
 
 use std::time::Duration;
 
@@ -45,7 +45,7 @@ fn failures_in_a_shared_call_exhaust_nothing() {
         assert_eq!((lease.attempt, rig.dead().len()), (attempt, 0));
         let mut nack = lease.nack(0, None);
         nack.nacks[0].shared = attempt <= 5;
-        rig.say(nack);
+        rig.settle(nack);
         rig.pass(ms(200));
     }
     assert_eq!(rig.dead(), ["1"]);
@@ -105,7 +105,7 @@ fn pause_asks_every_lease_back_and_reports_no_ready_keys() {
     assert_eq!((&worker.read().recalled, ready(&mut rig)), (&tokens, 0));
 }
 
-/// Makes the first event of key a suspect that is to be tried alone.
+/// Makes the first event of key `a` a suspect that must be tried alone.
 fn with_suspect(settings: &str) -> Rig {
     let mut rig = Rig::new(&format!("handover=on-disconnect retry_max=100ms {settings}"));
     rig.push("a:suspect");

@@ -16,7 +16,7 @@ fn delay_never_reorders_and_holds_up_no_other_key() {
     .unwrap();
     let due = rig.pull();
     assert_eq!(show(&due), "a: 1 | b: 1");
-    due.iter().for_each(|lease| rig.say(lease.ack(1)));
+    due.iter().for_each(|lease| rig.settle(lease.ack(1)));
     rig.restart();
     rig.pass(ms(4999));
     assert_eq!((show(&rig.pull()).as_str(), rig.status("a")), ("", KeyStatus::Delayed));
@@ -55,7 +55,7 @@ fn event_that_has_been_sent_does_not_run_out() {
     rig.push("a:1 a:2 a:3");
     let lease = rig.pull_as("", 1, 2).remove(0);
     rig.pass(secs(5));
-    rig.say(lease.nack(0, Some(secs(5))));
+    rig.settle(lease.nack(0, Some(secs(5))));
     rig.pass(secs(5));
     assert_eq!((show(&rig.pull()), rig.dead()), ("a: 1 2".into(), vec!["3".to_owned()]));
 }
@@ -65,7 +65,7 @@ fn state_bans_and_dead_letters_run_out_and_leave_nothing() {
     let mut rig = Rig::new("state_ttl=10s dead_ttl=10s");
     rig.push("a:1 b:1");
     let lease = rig.pull_one();
-    rig.say(lease.ack_with(1, Some("state")));
+    rig.settle(lease.ack_with(1, Some("state")));
     rig.on_key("b", KeyCommand::Skip);
     rig.on_key("c", KeyCommand::Ban(Some(secs(10))));
     rig.pass(secs(9));
@@ -100,7 +100,7 @@ fn rate_per_key_holds_for_a_key_that_is_empty_between_events() {
     let mut rig = Rig::new("rate_per_key=1");
     rig.push("a:1");
     let lease = rig.pull_one();
-    rig.say(lease.ack(1));
+    rig.settle(lease.ack(1));
     rig.push("a:2");
     assert_eq!(rig.status("a"), KeyStatus::RateLimited);
 }

@@ -1,4 +1,4 @@
-//! Workers that behave as the SDKs' do, with handlers that take a set time on the rig's clock.
+//! Workers that behave like those of the SDKs, with handlers that take a fixed time on the rig's clock.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -9,13 +9,13 @@ use keylane_core::ledger::Time;
 use super::rig::*;
 
 struct Held {
-    /// With only its unfinished events.
+    /// The lease, with only its unfinished events.
     lease: Lease,
     /// When its running handler finishes.
     running: Option<Time>,
 }
 
-pub struct Hand {
+pub struct TimedWorker {
     pub stream: Stream,
     pub handler_time: Duration,
     concurrency: usize,
@@ -24,7 +24,7 @@ pub struct Hand {
     pub finished: Vec<(String, String, Time)>,
 }
 
-impl Hand {
+impl TimedWorker {
     pub fn join(rig: &mut Rig, name: &str, concurrency: u32, handler_time: Duration) -> Self {
         let hello = Hello {
             name: name.into(),
@@ -103,15 +103,16 @@ impl Hand {
     }
 }
 
-/// Lets one millisecond pass with the crew at work.
-pub fn work(rig: &mut Rig, crew: &mut [Hand]) {
-    crew.iter_mut().for_each(|hand| hand.work(rig));
+/// Advances the clock by one millisecond, while the workers run.
+pub fn work(rig: &mut Rig, timed_workers: &mut [TimedWorker]) {
+    timed_workers.iter_mut().for_each(|hand| hand.work(rig));
     rig.pass(ms(1));
 }
 
 /// When an event of this key last finished.
-pub fn finish_time(crew: &[Hand], key: &str) -> Option<Time> {
-    crew.iter()
+pub fn finish_time(timed_workers: &[TimedWorker], key: &str) -> Option<Time> {
+    timed_workers
+        .iter()
         .flat_map(|hand| &hand.finished)
         .filter(|(it, ..)| it == key)
         .map(|(.., at)| *at)

@@ -19,7 +19,7 @@ fn nothing_newer_is_logged_while_a_member_is_old() {
     let worker = rig.join_with(hello(1, 1, vec![]));
     rig.push("a:1 b:1 c:1 d:1 e:1");
     let lease = rig.pull_one();
-    rig.say(lease.nack(0, None));
+    rig.settle(lease.nack(0, None));
     rig.kill(&worker);
     rig.set("max_attempts=3");
     rig.restart();
