@@ -1,7 +1,7 @@
 //! A gRPC codec for the streams that carry events.
 //!
-//! prost's own reads and writes through tonic's buffers a byte at a time, and grows them as it goes. This
-//! one sizes a message's buffer once, and lets a hot message read or write its common fields by itself.
+//! tonic's prost codec reads and writes its buffers a byte at a time, and grows them as it goes. This codec sizes a
+//! message's buffer once. It also lets a message on the hot path implement [`Encode`] or [`Decode`] by hand.
 
 use std::marker::PhantomData;
 
@@ -88,7 +88,8 @@ pub enum Value<'a> {
     Bytes(&'a [u8]),
 }
 
-/// Takes the next field off a message: its number, and its value. After `None`, prost must judge the field.
+/// Takes the next field off a message, and returns its number and value. Returns `None` if the field is malformed or
+/// of another wire type. The caller then leaves it to prost.
 #[inline(always)]
 pub fn field<'a>(rest: &mut &'a [u8]) -> Option<(u64, Value<'a>)> {
     let (key, number) = (varint(rest)?, varint(rest)?);

@@ -1,4 +1,4 @@
-//! How a server is set up. `keylane serve` has a flag for each field.
+//! A server's settings. `keylane serve` has a flag for each field.
 
 use std::{net::SocketAddr, num::NonZeroU32, path::PathBuf, time::Duration};
 
@@ -45,8 +45,8 @@ pub struct Config {
     pub max_connections: usize,
     /// The most calls that one connection may have open. Further ones wait in the client.
     pub max_streams: u32,
-    /// The most calls that may be waiting for their answers, open pulls included. Beyond this, new
-    /// ones are refused, but for those that settle a lease.
+    /// The most calls that may be waiting for their answers, open pulls included. Beyond this, new calls are refused,
+    /// except acks, nacks, renewals and releases.
     pub max_calls: usize,
     /// The most calls a second from one token or, without tokens, from one address.
     pub max_call_rate: Option<NonZeroU32>,
@@ -67,7 +67,7 @@ pub struct Config {
     pub tls_cluster_ca: Option<PathBuf>,
     /// The addresses of a new cluster's nodes, this one included. With none, it is a single server.
     pub cluster: Vec<String>,
-    /// A node that has not been level with the leader for this long is no longer in sync.
+    /// A node that has not caught up with the leader for this long is no longer in sync.
     pub replica_lag_max: Duration,
     /// Pushes with `acks = all` are refused while fewer nodes are in sync, the leader included.
     pub min_in_sync: usize,
@@ -149,9 +149,7 @@ impl Config {
         if !(Duration::from_millis(100)..=Duration::from_secs(3600)).contains(&self.keepalive) {
             return Err(Error::Config("--keepalive must be from 100ms to 1h".into()));
         }
-        let is_name = |name: &&String| {
-            !name.contains('*') && super::hosts::host_of(name.as_bytes()).is_some()
-        };
+        let is_name = |name: &&String| !name.contains('*') && host_of(name.as_bytes()).is_some();
         if let Some(name) = self.http_hosts.iter().find(|name| !is_name(name)) {
             return Err(Error::Config(format!(
                 "--http-hosts takes whole host names, such as queue.example.com, and not {name:?}"
@@ -189,7 +187,7 @@ impl Config {
         })
     }
 
-    /// Refuses to offer the queues to a whole network by accident.
+    /// Refuses to listen beyond loopback without encryption and authentication, unless `insecure` is set.
     pub(super) fn check_exposure(&self, address: SocketAddr) -> Result<(), Error> {
         let encrypted = self.tls_cert.is_some();
         let guarded = self.tokens.is_some() || self.tls_client_ca.is_some();
@@ -234,4 +232,10 @@ impl Config {
         options.replicas = self.replicas;
         options
     }
+}
+
+/// The host of `HOST` or `HOST:PORT`, in lower case.
+pub(super) fn host_of(authority: &[u8]) -> Option<String> {
+    let authority = http::uri::Authority::try_from(authority).ok()?;
+    Some(authority.host().trim_matches(['[', ']']).to_ascii_lowercase())
 }

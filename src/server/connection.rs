@@ -1,4 +1,4 @@
-//! One accepted connection, which the server can cut whatever its calls are doing.
+//! An accepted connection. The server can close it at any time, even while calls are open on it.
 
 use std::{
     io::{self, IoSlice},
@@ -17,14 +17,20 @@ use tokio_util::sync::WaitForCancellationFutureOwned;
 use tonic::transport::server::Connected;
 
 use super::{
-    listener::Port,
     slots::{Activity, Slot},
     tokens::Token,
 };
 use crate::{broker, raft::ConnectionPool};
 
-/// The length of the bytes that an HTTP/2 client opens with. After them, keepalive takes over.
+/// The length of the preface that an HTTP/2 client sends first. Once it has arrived, keepalive pings detect a silent
+/// client.
 const HTTP2_PREFACE: usize = 24;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Port {
+    Grpc,
+    Http,
+}
 
 /// The other end of a connection. Every request has an `Arc<Peer>` among its extensions.
 pub(crate) struct Peer {
@@ -49,7 +55,8 @@ impl Peer {
         }
     }
 
-    /// A stream is checked only when it opens, so it must not outlast its token's rights.
+    /// Closes the connection when the token is revoked. A stream is checked only when it opens, so it would otherwise
+    /// keep its rights.
     pub fn close_when_revoked(&self, token: &Arc<Token>) {
         let mut tokens = self.tokens.lock();
         if !tokens.iter().any(|used| Arc::ptr_eq(used, token)) {
@@ -80,8 +87,8 @@ pub(super) struct Connection {
     socket: Box<dyn Socket>,
     peer: Arc<Peer>,
     cut: Pin<Box<WaitForCancellationFutureOwned>>,
-    /// The connection is cut at `deadline` while this is not 0, so that a silent one gives its slot
-    /// back. On the HTTP port, where a connection carries one request, it never becomes 0.
+    /// If this many bytes have not arrived by `deadline`, the connection is closed, so that a silent client does not
+    /// keep its slot. On the HTTP port a connection carries one request, so there the deadline always applies.
     awaited_bytes: usize,
     deadline: Pin<Box<Sleep>>,
     _slot: Slot,

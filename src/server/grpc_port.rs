@@ -7,16 +7,15 @@ use tonic_health::{ServingStatus, server::HealthReporter};
 
 use super::{
     Config, Shared,
-    layers::{access, admission, replies},
+    layers::{access, admission, metrics, replies},
     listener::Listener,
-    metrics,
 };
 use crate::{api, proto};
 
 /// Serves until `draining`, and then until every connection has closed.
 pub(super) async fn serve(config: Config, shared: Shared, listener: Listener) {
     let (reporter, health) = tonic_health::server::health_reporter();
-    report(&reporter, shared.takes_clients()).await;
+    report(&reporter, shared.accepts_clients()).await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
@@ -29,15 +28,15 @@ pub(super) async fn serve(config: Config, shared: Shared, listener: Listener) {
         .add_service(reflection().build_v1().expect("the build wrote the descriptors"))
         .add_service(reflection().build_v1alpha().expect("the build wrote the descriptors"));
 
-    // A request passes these from the last to the first.
+    // A request passes these layers from the last to the first.
     let layered = services
         .into_axum_router()
         .layer(from_fn_with_state(shared.admission.clone(), admission::layer))
         .layer(from_fn_with_state(shared.replies.clone(), replies::layer))
         .layer(from_fn_with_state(shared.access.clone(), access::layer))
-        .layer(from_fn_with_state(shared.metrics.clone(), metrics::layer));
+        .layer(from_fn_with_state(shared.calls.clone(), metrics::layer));
 
-    // Most of the time goes to waiting for the answer, which may be behind much data.
+    // Most of the keepalive time is for the ping's answer, which may be queued behind much data.
     let quiet = config.keepalive * 3 / 10;
     let serving = tonic::transport::Server::builder()
         .http2_keepalive_interval(Some(quiet))
@@ -46,7 +45,8 @@ pub(super) async fn serve(config: Config, shared: Shared, listener: Listener) {
         .initial_connection_window_size(limits::CONNECTION_WINDOW)
         .max_frame_size(limits::FRAME_BYTES)
         .max_concurrent_streams(config.max_streams)
-        // A node gives up a call for each of its shards at once, which is no attack.
+        // Another node may cancel one call for each shard at the same moment. HTTP/2 must not take that for a reset
+        // flood.
         .http2_max_pending_accept_reset_streams(Some(4 * limits::SHARDS as usize))
         .serve_with_incoming_shutdown(
             Routes::from(layered).prepare(),
@@ -62,7 +62,7 @@ pub(super) async fn serve(config: Config, shared: Shared, listener: Listener) {
 async fn follow_status(reporter: &HealthReporter, shared: &Shared) {
     let (mut status, mut connections) = (shared.status.clone(), shared.slots.changes());
     loop {
-        report(reporter, shared.takes_clients()).await;
+        report(reporter, shared.accepts_clients()).await;
         tokio::select! {
             () = shared.stopping.cancelled() => break,
             changed = status.changed() => if changed.is_err() { break },

@@ -1,4 +1,4 @@
-//! Feeds the history and the log: the shard's notes as they come, and each queue's figures once a minute.
+//! Writes the shards' notes to the history and the log, and each queue's figures to the history once a minute.
 
 use std::{
     collections::HashMap,
@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, watch};
 use super::{
     Shared,
     rate_limit::RateLimit,
-    warnings::{SUMMARY, Warnings},
+    warnings::{SUMMARY_DELAY, Warnings},
 };
 use crate::{
     history::{self, Entry, History, Minute, Record, What},
@@ -19,15 +19,15 @@ use crate::{
     raft,
 };
 
-const GATHER: Duration = Duration::from_millis(20);
+const BATCH_DELAY: Duration = Duration::from_millis(20);
 
-/// Each kind of note has a pace of its own, so that a flood of one hides none of the others.
+/// Each kind of note has its own rate limit, so that a flood of one kind does not hide the others.
 pub(super) async fn notes(
     mut notes: mpsc::Receiver<Note>,
     history: Option<History>,
     status: watch::Receiver<raft::Status>,
 ) {
-    let (mut paces, mut warnings) = (HashMap::new(), Warnings::default());
+    let (mut limiters, mut warnings) = (HashMap::new(), Warnings::default());
     let mut summary_due = None;
     loop {
         let note = match summary_due {
@@ -44,20 +44,20 @@ pub(super) async fn notes(
         };
         let Some(note) = note else { return };
         if !warnings.log(&note) {
-            summary_due.get_or_insert_with(|| tokio::time::Instant::now() + SUMMARY);
+            summary_due.get_or_insert_with(|| tokio::time::Instant::now() + SUMMARY_DELAY);
         }
         let Note { at, queue, key, worker, kind, detail } = note;
-        // The history has the hold that damage causes.
+        // Damage also holds its key, and the history gets the note about that.
         let Some(history) = history.as_ref().filter(|_| kind != Note::DAMAGED) else { continue };
         if kind == Note::DROPPED {
             history.count_dropped(detail.parse().unwrap_or(1));
             continue;
         }
         let now = Instant::now();
-        let pace = paces.entry(kind).or_insert_with(|| RateLimit::new(now));
-        // The last of the disk is kept for acks.
+        let limiter = limiters.entry(kind).or_insert_with(|| RateLimit::new(now));
+        // When the disk is nearly full, the remaining space is kept for acks.
         if status.borrow().disk_full
-            || pace.take(now, limits::HISTORY_RATE, limits::HISTORY_BURST).is_err()
+            || limiter.take(now, limits::HISTORY_RATE, limits::HISTORY_BURST).is_err()
         {
             history.count_dropped(1);
             continue;
@@ -67,12 +67,13 @@ pub(super) async fn notes(
     }
 }
 
-/// Once the notes run out it lets more gather, or each would wake two threads in the way of its own event.
+/// Receives a note. After the channel was empty, it waits for more to arrive. Otherwise each note would wake two
+/// threads just when its event needs the processor.
 async fn next(notes: &mut mpsc::Receiver<Note>) -> Option<Note> {
     let gathers = notes.is_empty();
     let note = notes.recv().await?;
     if gathers {
-        tokio::time::sleep(GATHER).await;
+        tokio::time::sleep(BATCH_DELAY).await;
     }
     Some(note)
 }
@@ -83,8 +84,9 @@ pub(super) async fn minutes(shared: Shared, history: History) {
     loop {
         let end = (history::now() / length + 1) * length;
         tokio::time::sleep(Duration::from_micros(end.saturating_sub(history::now()))).await;
-        // A server that does not lead has no figures, and counts from 0 when it next does.
-        let queues = if shared.leads() { shared.broker.all_queues().await } else { Ok(Vec::new()) };
+        // Only the controller has figures. Another node counts from 0 when it becomes the controller.
+        let queues =
+            if shared.is_controller() { shared.broker.all_queues().await } else { Ok(Vec::new()) };
         let queues = queues.unwrap_or_default();
         for (queue, minute) in minutes.close(queues) {
             let disk_full = shared.status.borrow().disk_full;
@@ -104,13 +106,13 @@ pub struct Minutes {
 }
 
 impl Minutes {
-    /// The figures since the call before, of each queue that was not idle.
+    /// Returns the figures since the previous call, for each queue that was not idle.
     pub fn close(&mut self, queues: Vec<Queue>) -> Vec<(String, Minute)> {
         let before = std::mem::take(&mut self.totals);
         let mut minutes = Vec::new();
         for queue in queues {
             let now = queue.counters.unwrap_or_default();
-            // Totals that have fallen are those of a new queue with the old name.
+            // If the totals have fallen, the queue was deleted and created again.
             let before =
                 before.get(&queue.name).filter(|c| c.pushed <= now.pushed && c.acked <= now.acked);
             let before = before.copied().unwrap_or_default();

@@ -1,14 +1,15 @@
 //! The names that the HTTP port answers to when it has no tokens.
 //!
-//! A web site can point a name of its own at this server, and so read the port through a visitor's browser. The
-//! request then carries that name. So the port answers only to names that no site can own, or that it was given.
+//! This prevents DNS rebinding: a web site can point its own name at this server, and then read the port through a
+//! visitor's browser. Such a request carries the site's name. So the port answers only to names that no site can own,
+//! and to those that it was given.
 
 use std::{net::IpAddr, sync::Arc};
 
-use http::{HeaderMap, header, uri::Authority};
+use http::{HeaderMap, header};
 use tonic::Status;
 
-use super::{Config, Http, tls::Tls, watched::Watched};
+use super::{Config, Http, config::host_of, tls::Tls, watched::Watched};
 use crate::wire;
 
 /// Domains in which nobody can register a name on the Internet. The last two are Kubernetes's.
@@ -29,7 +30,7 @@ impl Hosts {
     }
 
     pub fn check(&self, headers: &HeaderMap) -> wire::Result<()> {
-        // Every browser sends it.
+        // Every browser sends a `Host` header, so a request without one is not from a web page.
         let Some(host) = headers.get(header::HOST) else { return Ok(()) };
         if host_of(host.as_bytes()).is_some_and(|host| self.knows(&host)) {
             return Ok(());
@@ -48,10 +49,4 @@ impl Hosts {
             || self.given.iter().any(|given| given == host)
             || self.tls.as_ref().is_some_and(|tls| tls.get().is_valid_for(host))
     }
-}
-
-/// The host of `HOST` or `HOST:PORT`, in lower case.
-pub(super) fn host_of(authority: &[u8]) -> Option<String> {
-    let authority = Authority::try_from(authority).ok()?;
-    Some(authority.host().trim_matches(['[', ']']).to_ascii_lowercase())
 }

@@ -29,8 +29,8 @@ use crate::{
     broker::{Broker, Right},
 };
 
-/// Less than Prometheus waits, so that a stalled shard still leaves the server's own metrics.
-const SCRAPE_PATIENCE: Duration = Duration::from_secs(5);
+/// Shorter than Prometheus's timeout, so that the server's own metrics are reported even if a shard is stalled.
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(5);
 
 const HEADERS: [(&str, &str); 5] = [
     (
@@ -57,8 +57,7 @@ pub(super) async fn serve(
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics));
     let router = router.layer(from_fn_with_state((shared.clone(), slots, Arc::new(hosts)), guard));
-    let service =
-        router.with_state(shared.clone()).into_make_service_with_connect_info::<Visitor>();
+    let service = router.with_state(shared.clone()).into_make_service_with_connect_info::<Client>();
     let serving =
         axum::serve(listener, service).with_graceful_shutdown(shared.draining.cancelled_owned());
     if let Err(error) = serving.await {
@@ -67,9 +66,9 @@ pub(super) async fn serve(
 }
 
 #[derive(Clone)]
-struct Visitor(Arc<Peer>);
+struct Client(Arc<Peer>);
 
-impl Connected<IncomingStream<'_, Listener>> for Visitor {
+impl Connected<IncomingStream<'_, Listener>> for Client {
     fn connect_info(stream: IncomingStream<'_, Listener>) -> Self {
         Self(tonic::transport::server::Connected::connect_info(stream.io()))
     }
@@ -77,7 +76,7 @@ impl Connected<IncomingStream<'_, Listener>> for Visitor {
 
 async fn guard(
     State((shared, slots, hosts)): State<(Shared, Arc<Slots>, Arc<Option<Hosts>>)>,
-    ConnectInfo(Visitor(peer)): ConnectInfo<Visitor>,
+    ConnectInfo(Client(peer)): ConnectInfo<Client>,
     mut request: Request,
     next: Next,
 ) -> Response {
@@ -120,7 +119,8 @@ async fn readiness(State(shared): State<Shared>) -> (StatusCode, &'static str) {
             "not ready: as many connections push or work as --max-connections allows\n",
         ),
         true => (StatusCode::OK, "ready\n"),
-        // Where names are published only for nodes that are ready, it could otherwise never become so.
+        // Kubernetes publishes a pod's name only once it is ready, and the nodes need each other's names to elect a
+        // leader.
         false if shared.broker.shards().awaits_names() => {
             (StatusCode::OK, "waiting for the cluster's names\n")
         }
@@ -130,13 +130,12 @@ async fn readiness(State(shared): State<Shared>) -> (StatusCode, &'static str) {
 
 async fn metrics(State(shared): State<Shared>, Extension(broker): Extension<Broker>) -> Response {
     let mut queues = Vec::new();
-    if shared.is_ready() && shared.leads() {
-        // A server that does not lead has no queues to report.
-        let answer = tokio::time::timeout(SCRAPE_PATIENCE, broker.all_queues()).await;
+    if shared.is_ready() && shared.is_controller() {
+        let answer = tokio::time::timeout(SCRAPE_TIMEOUT, broker.all_queues()).await;
         queues = answer.ok().and_then(Result::ok).unwrap_or_default();
     }
     // With thousands of queues, this takes too long for a thread that carries events.
-    let render = move || shared.metrics.render(&shared.vitals(), &queues);
+    let render = move || super::metrics::render(&shared, &queues);
     match tokio::task::spawn_blocking(render).await {
         Ok(text) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response(),
         Err(_) => StatusCode::SERVICE_UNAVAILABLE.into_response(),

@@ -1,6 +1,6 @@
-//! A port: binding it, and accepting connections within a limit, with or without TLS.
+//! Binds a port and accepts connections up to a limit, with or without TLS.
 //!
-//! Handshakes run side by side, so that a slow one delays nobody else.
+//! TLS handshakes run concurrently, so that a slow one delays nobody else.
 
 use std::{
     net::SocketAddr,
@@ -16,20 +16,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     Config, Error, Http,
-    connection::{Connection, Peer},
+    connection::{Connection, Peer, Port},
     slots::{Slot, Slots},
     tls::Tls,
     watched::Watched,
 };
 
-/// Whoever can reach the port must not be able to fill the log.
-const WARNING_PACE: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Port {
-    Grpc,
-    Http,
-}
+/// The least time between two warnings. Anybody who can reach the port can cause one.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// `flag` is the setting that `address` came from.
 pub(super) async fn bind(address: &str, flag: &str) -> Result<TcpListener, Error> {
@@ -41,7 +35,7 @@ pub(super) async fn bind_http(http: &Http, grpc: SocketAddr) -> Result<Option<Tc
     let listener = match http {
         Http::Off => return Ok(None),
         Http::At(address) => bind(address, "--http").await,
-        // Not a port next to gRPC's, which the next server on this machine is likely to want.
+        // The default is far from gRPC's port, because a second server on this machine is likely to use 7421.
         Http::Auto if grpc.port() == 7420 => match bind(&beside(9420), "--http").await {
             Err(error) => {
                 tracing::warn!("{error}; using a free port");
@@ -54,7 +48,7 @@ pub(super) async fn bind_http(http: &Http, grpc: SocketAddr) -> Result<Option<Tc
     listener.map(Some)
 }
 
-/// Where `listener` is, if `config` allows listening there.
+/// The listener's address. Fails if `config` does not allow listening there.
 pub(super) fn address(listener: &TcpListener, config: &Config) -> Result<SocketAddr, Error> {
     let address = listener.local_addr();
     let address = address.map_err(|cause| Error::Listen(format!("cannot listen: {cause}")))?;
@@ -62,8 +56,8 @@ pub(super) fn address(listener: &TcpListener, config: &Config) -> Result<SocketA
     Ok(address)
 }
 
-/// Slots for as many of `wanted` connections as leave the log enough file descriptors.
-pub(super) fn affordable(wanted: usize) -> Arc<Slots> {
+/// Slots for `wanted` connections, or for fewer if storage would otherwise run out of file descriptors.
+pub(super) fn grpc_slots(wanted: usize) -> Arc<Slots> {
     let files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| files as usize);
     let affordable = files.saturating_sub(limits::RESERVED_FILES).max(files / 4);
     if affordable < wanted {
@@ -79,7 +73,7 @@ pub(super) struct Listener {
     port: Port,
     tls: Option<Arc<Watched<Tls>>>,
     slots: Arc<Slots>,
-    /// Cuts every connection.
+    /// Cancelling this closes every connection.
     stopped: CancellationToken,
     handshakes: FuturesUnordered<BoxFuture<'static, Result<Connection, String>>>,
     warned: Option<Instant>,
@@ -102,7 +96,7 @@ impl Listener {
             tokio::select! {
                 accepted = self.socket.accept() => match accepted {
                     Ok((stream, address)) => match self.slots.take(address, self.stopped.child_token()) {
-                        Some(slot) => self.greet(stream, address, slot),
+                        Some(slot) => self.start_handshake(stream, address, slot),
                         None => self.warn(&format!("refused {address}: too many connections have calls open")),
                     },
                     Err(cause) => {
@@ -111,7 +105,7 @@ impl Listener {
                         tokio::time::sleep(Duration::from_millis(50)).await;
                     }
                 },
-                Some(greeted) = self.handshakes.next() => match greeted {
+                Some(handshake) = self.handshakes.next() => match handshake {
                     Ok(connection) => return connection,
                     Err(cause) => self.warn(&cause),
                 },
@@ -123,7 +117,7 @@ impl Listener {
         futures_util::stream::unfold(self, |mut this| async { Some((Ok(this.next().await), this)) })
     }
 
-    fn greet(&mut self, stream: TcpStream, address: SocketAddr, slot: Slot) {
+    fn start_handshake(&mut self, stream: TcpStream, address: SocketAddr, slot: Slot) {
         let (port, tls) = (self.port, self.tls.as_ref().map(|tls| tls.get()));
         let mut peer = Peer::new(slot.activity.clone());
         // This fails only on a connection that has broken already, which the first read reports.
@@ -146,7 +140,7 @@ impl Listener {
     }
 
     fn warn(&mut self, message: &str) {
-        if self.warned.is_none_or(|warned| warned.elapsed() >= WARNING_PACE) {
+        if self.warned.is_none_or(|warned| warned.elapsed() >= WARNING_INTERVAL) {
             self.warned = Some(Instant::now());
             tracing::warn!("{message}");
         }

@@ -1,4 +1,4 @@
-//! The server, to embed in a program or a test. `keylane serve` is a thin shell around it.
+//! The server, to embed in a program or a test. `keylane serve` only reads its flags and starts this.
 //!
 //! ```no_run
 //! use keylane::server::{Config, Server};
@@ -28,7 +28,6 @@ mod slots;
 mod test_server;
 mod tls;
 mod tokens;
-mod trace;
 mod warnings;
 mod watched;
 
@@ -44,15 +43,15 @@ use tokio_util::{
 pub use self::{
     config::{Config, Http},
     error::Error,
-    metrics::CALL_SPANS,
+    layers::metrics::CALL_SPANS,
     test_server::TestServer,
     tokens::create_token,
 };
 use self::{
+    connection::Port,
     hosts::Hosts,
-    layers::{access::Access, admission::Admission, replies::Replies},
-    listener::{Listener, Port},
-    metrics::Metrics,
+    layers::{access::Access, admission::Admission, metrics::CallMetrics, replies::Replies},
+    listener::Listener,
     shared::Shared,
     slots::Slots,
     tls::Tls,
@@ -65,15 +64,15 @@ use crate::{
 };
 
 /// How long clients get to read their last answers, before their connections are cut.
-const GRACE: Duration = Duration::from_millis(500);
-const SWEEP: Duration = Duration::from_secs(5);
+const SHUTDOWN_GRACE: Duration = Duration::from_millis(500);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A running server. Dropping it stops it at once, which loses nothing that was confirmed.
 pub struct Server {
     address: SocketAddr,
     http_address: Option<SocketAddr>,
     node: Node,
-    /// Cuts the connections and ends the tasks.
+    /// Dropping this closes the connections and ends the tasks.
     stopped: DropGuard,
     tasks: TaskTracker,
     shared: Shared,
@@ -105,13 +104,13 @@ impl Server {
             options.dialer = Arc::new(move |address| tls.get().dial(address));
         }
         let node = Node::open(options).await?;
-        // Only now is the directory this server's own.
+        // The history starts only after the node has locked the data directory.
         let (history, history_thread) = (config.history_options().map(History::start).transpose())
             .map_err(|cause| Error::Data(format!("cannot start the history's thread: {cause}")))?
             .unzip();
 
         let stopped = CancellationToken::new();
-        let slots = listener::affordable(config.max_connections);
+        let slots = listener::grpc_slots(config.max_connections);
         let replies = Arc::new(Replies::new(reply_budget.clone(), slots.clone()));
         let stopping = stopped.child_token();
         let options = broker::Options {
@@ -127,7 +126,7 @@ impl Server {
             history,
             access,
             admission: Arc::new(Admission::new(&config)),
-            metrics: Arc::new(Metrics::new()),
+            calls: Arc::new(CallMetrics::new()),
             slots,
             replies,
             stopping,
@@ -175,7 +174,7 @@ impl Server {
         if let Some(history) = &server.shared.history {
             server.keep_running(history_recorder::minutes(server.shared.clone(), history.clone()));
         }
-        // A node of a cluster may have to wait for the others, who may be waiting for its start.
+        // A node of a cluster must not wait here, because the other nodes may be waiting for it to start.
         if server.node.home().is_single() {
             server.node.ready().await?;
         }
@@ -205,11 +204,12 @@ impl Server {
     /// Stops cleanly, without waiting for clients, and frees the ports and the directory.
     pub async fn stop(self) -> Result<(), Error> {
         self.shared.stopping.cancel();
-        // The shards go first: they must not take the end of their workers' streams for their death.
+        // The shards stop first. Otherwise they would see the streams close, and conclude that their workers had
+        // died.
         let result = self.node.stop().await;
         self.shared.draining.cancel();
         self.tasks.close();
-        let _ = tokio::time::timeout(GRACE, self.tasks.wait()).await;
+        let _ = tokio::time::timeout(SHUTDOWN_GRACE, self.tasks.wait()).await;
         drop(self.stopped);
         self.tasks.wait().await;
         let history = self.history;
@@ -217,7 +217,7 @@ impl Server {
         Ok(result?)
     }
 
-    /// Runs `task` for as long as the shard does.
+    /// Runs `task` until the shards have stopped.
     fn keep_running(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.tasks.spawn(self.shared.draining.clone().run_until_cancelled_owned(task));
     }
@@ -231,8 +231,8 @@ pub async fn recover_cluster(data: &std::path::Path) -> Result<(), Error> {
 
 async fn sweep(shared: Shared) {
     loop {
-        tokio::time::sleep(SWEEP).await;
+        tokio::time::sleep(SWEEP_INTERVAL).await;
         shared.admission.sweep();
-        shared.metrics.sweep();
+        shared.calls.sweep();
     }
 }

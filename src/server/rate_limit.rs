@@ -1,10 +1,10 @@
-//! A limit on how often something may happen.
+//! A rate limiter (the generic cell rate algorithm).
 
 use std::time::{Duration, Instant};
 
-/// Allows a steady rate, and after a quiet spell a burst of several seconds' worth.
+/// Allows a steady rate, and a burst after a quiet period.
 pub(super) struct RateLimit {
-    /// When all that has been allowed would have been done at the steady rate.
+    /// The time by which everything that was allowed would have happened at the steady rate.
     caught_up: Instant,
 }
 
@@ -13,7 +13,7 @@ impl RateLimit {
         Self { caught_up: now }
     }
 
-    /// Takes a turn, or says how long it is until the next.
+    /// Allows one occurrence, or returns how long to wait. A burst is `burst` worth of the steady rate.
     pub fn take(&mut self, now: Instant, per_second: u32, burst: Duration) -> Result<(), Duration> {
         let next = self.caught_up.max(now) + Duration::from_secs(1) / per_second.max(1);
         if next > now + burst {
@@ -23,8 +23,8 @@ impl RateLimit {
         Ok(())
     }
 
-    /// Whether it is no different from a new one.
-    pub fn is_rested(&self, now: Instant) -> bool {
+    /// Whether it has fully recovered, and so can be dropped.
+    pub fn is_idle(&self, now: Instant) -> bool {
         self.caught_up <= now
     }
 }

@@ -1,8 +1,8 @@
-//! Who may stay connected to a port.
+//! Limits a port's connections. Each connection holds a slot.
 //!
-//! The limit is on connections that push or work. Some more may be open, so that operators and other nodes always
-//! get in, and a client beyond the limit can be told why it is refused. When those are taken too, a new connection
-//! replaces an idle one.
+//! The limit applies to connections that push or work. There are some spare slots, so that operators and other nodes
+//! can always connect, and so that a client beyond the limit can be told why it is refused. When the spare slots are
+//! taken too, a new connection replaces an idle one.
 
 use std::{
     collections::HashMap,
@@ -24,15 +24,15 @@ use crate::{
     wire::{Error, Result},
 };
 
-/// A connection this new may be about to make its first call.
-const NEW: Duration = Duration::from_secs(2);
+/// How long a new connection may take to make its first call, before it is the first to be replaced.
+const FIRST_CALL_DELAY: Duration = Duration::from_secs(2);
 
 /// What a call is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     /// A client's pushes or leases.
     Events,
-    /// The same from another node, which has admitted the client already.
+    /// Pushes or leases that another node passes on. That node has already admitted the client.
     Forwarded,
     /// Operators' calls, replication, and settling leases. Never refused.
     Control,
@@ -43,7 +43,7 @@ pub struct Slots {
     spare: usize,
     open: Mutex<HashMap<u64, Arc<Activity>>>,
     next_id: AtomicU64,
-    /// Connections with an open call that is not for control. Announced only when it crosses the limit.
+    /// The number of connections that are pushing or working. Watchers are woken only when it crosses the limit.
     busy: watch::Sender<usize>,
     pub counters: Counters,
 }
@@ -55,7 +55,7 @@ pub struct Counters {
     pub closed_unread: AtomicU64,
 }
 
-/// What is going on on one connection.
+/// The open calls and buffered bytes of one connection.
 pub struct Activity {
     pub(super) address: SocketAddr,
     /// Cancelled once the connection has ended. Cancelling it cuts the connection.
@@ -70,12 +70,12 @@ pub struct Activity {
 struct Calls {
     open: usize,
     for_events: usize,
-    /// Whether any has ever been admitted.
+    /// Whether the connection has ever made a call.
     any: bool,
     idle_since: Instant,
 }
 
-/// One connection's place, which is given up when this is dropped.
+/// One connection's slot. Dropping this frees it.
 pub struct Slot {
     slots: Arc<Slots>,
     id: u64,
@@ -117,16 +117,16 @@ impl Slots {
         self.open.lock().values().cloned().collect()
     }
 
-    /// A place for a new connection, unless every connection has a call open.
+    /// Takes a slot for a new connection, closing an idle one if need be. Fails if every connection has a call open.
     pub fn take(self: &Arc<Self>, address: SocketAddr, closed: CancellationToken) -> Option<Slot> {
         let (mut open, now) = (self.open.lock(), Instant::now());
         if open.len() >= self.limit + self.spare {
-            let idle = open.iter().filter_map(|(id, it)| Some((it.claim_to_stay(now)?, *id)));
-            let Some((_, weakest)) = idle.min() else {
+            let idle = open.iter().filter_map(|(id, it)| Some((it.keep_priority(now)?, *id)));
+            let Some((_, victim)) = idle.min() else {
                 self.counters.refused.fetch_add(1, Relaxed);
                 return None;
             };
-            open.remove(&weakest)?.closed.cancel();
+            open.remove(&victim)?.closed.cancel();
             self.counters.closed_idle.fetch_add(1, Relaxed);
         }
         let calls = Mutex::new(Calls { open: 0, for_events: 0, any: false, idle_since: now });
@@ -178,11 +178,12 @@ impl Slots {
 }
 
 impl Activity {
-    /// `None` while a call is open. Lowest for one that has had time to make a call and never has, and then for
-    /// the one that has been idle longest.
-    fn claim_to_stay(&self, now: Instant) -> Option<(bool, Instant)> {
+    /// The connection with the lowest priority is closed first: one that has had time to make a call and never has,
+    /// and then the one that has been idle longest. It is `None` while a call is open.
+    fn keep_priority(&self, now: Instant) -> Option<(bool, Instant)> {
         let calls = self.calls.lock();
-        (calls.open == 0).then(|| (calls.any || now < calls.idle_since + NEW, calls.idle_since))
+        (calls.open == 0)
+            .then(|| (calls.any || now < calls.idle_since + FIRST_CALL_DELAY, calls.idle_since))
     }
 }
 

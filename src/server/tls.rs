@@ -14,7 +14,7 @@ use tonic::transport::{Certificate, Channel, ClientTlsConfig, Identity};
 
 use super::{
     Config, Error,
-    listener::Port,
+    connection::Port,
     watched::{FromFiles, Loaded, Watched},
 };
 use crate::raft;
@@ -23,7 +23,7 @@ pub(super) struct Tls {
     grpc: TlsAcceptor,
     http: TlsAcceptor,
     certificate: CertificateDer<'static>,
-    /// How to know another node when it calls, and how to call it.
+    /// The verifier for other nodes' certificates, and the settings for connecting to them.
     nodes: Option<(Arc<dyn ClientCertVerifier>, ClientTlsConfig)>,
 }
 
@@ -32,7 +32,8 @@ impl Tls {
         let (clients, nodes) = (config.tls_client_ca.as_ref(), config.tls_cluster_ca.as_ref());
         match (&config.tls_cert, &config.tls_key, clients.or(nodes)) {
             (None, None, None) => Ok(None),
-            // The third file is whose certificates are accepted. A fourth is whose make a node.
+            // The files are the certificate, its key, the authority of clients (or else of nodes), and the authority
+            // of nodes.
             (Some(cert), Some(key), ca) => {
                 let files = [cert, key].into_iter().chain(ca).chain(nodes);
                 Watched::load(files.cloned().collect()).map(Some)
@@ -99,7 +100,8 @@ fn acceptor(
     port: Port,
 ) -> Result<TlsAcceptor, String> {
     let provider = Arc::new(provider());
-    // Probes have no certificate, and nor need a cluster's clients: there each call asks for itself.
+    // The handshake requires a certificate only on a single server's gRPC port. Probes have none, and a cluster's
+    // clients may have none, so elsewhere each call checks for itself.
     let verifier = verifier(authorities, port == Port::Grpc && authorities.len() == 1)?;
     let chain = certificates(cert)?;
     let private = PrivateKeyDer::from_pem_slice(&key.bytes)

@@ -1,4 +1,4 @@
-//! Tells the server's log of events that are in trouble, at a rate that cannot flood it.
+//! Logs held keys, dead letters, bans and damaged payloads, at a rate that cannot flood the log.
 
 use std::{
     collections::HashMap,
@@ -12,10 +12,10 @@ use keylane_core::{
 
 use super::rate_limit::RateLimit;
 
-/// How long after a line is left out the log says how many were.
-pub(super) const SUMMARY: Duration = Duration::from_secs(5);
+/// This long after a line is left out, the log says how many were.
+pub(super) const SUMMARY_DELAY: Duration = Duration::from_secs(5);
 
-/// Each kind of note has a pace of its own, and a count of those that were left out.
+/// For each kind of note: its rate limit, and how many lines were left out.
 #[derive(Default)]
 pub(super) struct Warnings(HashMap<&'static str, (RateLimit, u64)>);
 
@@ -26,8 +26,9 @@ impl Warnings {
             return true;
         }
         let now = Instant::now();
-        let (pace, left_out) = self.0.entry(note.kind).or_insert_with(|| (RateLimit::new(now), 0));
-        if pace.take(now, WARNING_RATE, WARNING_BURST).is_err() {
+        let (limiter, left_out) =
+            self.0.entry(note.kind).or_insert_with(|| (RateLimit::new(now), 0));
+        if limiter.take(now, WARNING_RATE, WARNING_BURST).is_err() {
             *left_out += 1;
             return false;
         }

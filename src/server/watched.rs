@@ -1,7 +1,7 @@
-//! A value that is made from files, and made again when they change.
+//! A value that is loaded from files, and reloaded when they change.
 //!
-//! Contents are compared rather than times or events, which works the same for an editor, a
-//! renamed file and a mounted secret. A change that cannot be used leaves the old value in force.
+//! The files are polled and their contents compared. Unlike timestamps or file system events, that works alike for an
+//! edited file, a renamed file and a mounted secret. If the new contents are invalid, the old value stays in use.
 
 use std::{fs::File, io::Read, path::PathBuf, sync::Arc, time::Duration};
 
@@ -10,11 +10,11 @@ use keylane_core::limits;
 
 use super::Error;
 
-const POLL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-/// What can be made from files.
+/// A value that can be loaded from files.
 pub(super) trait FromFiles: Sized + Send + Sync + 'static {
-    /// For messages: "the tokens".
+    /// What to call it in messages, such as "the tokens".
     const WHAT: &str;
 
     /// Makes the value that takes the place of `old`. An error must not quote the files.
@@ -44,16 +44,16 @@ impl<T: FromFiles> Watched<T> {
         self.value.load_full()
     }
 
-    /// Follows the files until the future is dropped.
+    /// Reloads the value whenever the files change, until the future is dropped.
     pub async fn follow(self: Arc<Self>) {
-        let mut judged = Ok(self.first.clone());
-        let mut previous = judged.clone();
+        let mut loaded = Ok(self.first.clone());
+        let mut previous = loaded.clone();
         loop {
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
             let paths = self.first.iter().map(|file| file.path.clone()).collect();
             let Ok(now) = tokio::task::spawn_blocking(|| read(paths)).await else { return };
-            // Only what has stood still for a while counts: a file may be caught half written.
-            if now == previous && now != judged {
+            // A file may be half written, so a change counts only once two reads in a row agree.
+            if now == previous && now != loaded {
                 match now.clone().and_then(|files| T::from_files(&files, Some(&self.get()))) {
                     Ok(value) => {
                         self.value.store(Arc::new(value));
@@ -61,7 +61,7 @@ impl<T: FromFiles> Watched<T> {
                     }
                     Err(cause) => tracing::error!("keeping {} as before: {cause}", T::WHAT),
                 }
-                judged = now.clone();
+                loaded = now.clone();
             }
             previous = now;
         }

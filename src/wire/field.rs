@@ -1,4 +1,4 @@
-//! Checking and converting the fields that several requests have.
+//! Checks and converts the fields that several messages have.
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -73,7 +73,7 @@ pub fn duration(
     })
 }
 
-/// Cut to its limit.
+/// A failure's reason, cut to its limit.
 pub fn reason(text: &str) -> &str {
     &text[..text.floor_char_boundary(REASON_BYTES)]
 }

@@ -1,4 +1,6 @@
-//! Writes leases as `worker.proto` describes them, straight from the stored bodies.
+//! Encodes the `Lease` messages of `worker.proto` directly from the stored bodies.
+//!
+//! This is the hot path of delivery. Building the generated types first would allocate and copy for every event.
 
 use bytes::{BufMut, Bytes};
 use keylane_core::ledger::{EventId, Refusal};
@@ -45,8 +47,8 @@ impl<M: Message> Encode for WithLeases<M> {
     }
 }
 
-/// Reads the start of every body in a loop that does nothing else. They lie all over memory, and this way the
-/// processor fetches many at once instead of stalling on each as it is copied.
+/// Prefetches the bodies into the processor's cache. They are scattered in memory, and a tight loop lets the
+/// processor fetch many at once instead of stalling on each as it is copied.
 fn warm(deliveries: &[Delivery]) {
     let mut sum = 0;
     for body in deliveries.iter().flat_map(|delivery| &delivery.bodies) {
@@ -107,8 +109,8 @@ impl Writer {
         self.0[start - 1] = (self.0.len() - start) as u8;
     }
 
-    /// Starts a nested message, whose length is not known yet. That gets four bytes whatever it needs,
-    /// which the wire format allows, and which holds 256 MiB.
+    /// Starts a nested message whose length is not known yet. The length always takes four bytes, which the wire
+    /// format allows, and which is enough for 256 MiB.
     #[inline(always)]
     fn open(&mut self, field: u8) -> usize {
         self.0.extend_from_slice(&[field << 3 | 2, 0, 0, 0, 0]);

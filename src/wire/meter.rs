@@ -1,4 +1,4 @@
-//! Follows a message as its bytes arrive, and adds up the memory that decoding it would take.
+//! Scans a protobuf message as its bytes arrive, and estimates the memory that decoding it would take.
 //!
 //! An entry of a list can be two bytes on the wire and a hundred in memory. A message with too many is refused here,
 //! before any of it is decoded, and usually before all of it has come.
@@ -10,8 +10,8 @@ use keylane_core::{
 
 use super::shape::{Field, PROTOCOL, Shape};
 
-/// The entries of a message may take this many times its size. The message itself, and the copies of its text,
-/// make that four.
+/// A message's list entries may take this many times its size in memory. With the encoded message and the copies of
+/// its strings, that comes to four times its size.
 const ENTRY_FACTOR: usize = 2;
 
 pub struct Meter {
@@ -58,7 +58,7 @@ impl Meter {
         }
     }
 
-    /// The memory that it needs beyond what a message of its size may take without asking.
+    /// The memory that decoding needs beyond what a message of this size may use without a reservation.
     pub fn excess(&self) -> usize {
         self.entry_bytes.saturating_sub(ENTRY_FACTOR * self.size + FREE_DECODING_BYTES)
     }
@@ -86,7 +86,7 @@ impl Meter {
         Ok(())
     }
 
-    /// Goes over some of a value, of which `left` bytes are still to come.
+    /// Skips part of a value. `left` of its bytes are still to come.
     fn pass(&mut self, bytes: &[u8], left: usize) -> Result<(), Refusal> {
         self.next = match self.next {
             Next::Packed(field, _) => {

@@ -1,6 +1,7 @@
-//! Reads a push, and leaves its events where they are in the message.
+//! A push request whose events are decoded in place, one at a time.
 //!
-//! A decoded `Event` is hundreds of bytes however small it was on the wire, so only one is decoded at a time.
+//! The generated `Event` type takes hundreds of bytes, however small the event was on the wire. Decoding a whole
+//! batch into it would be slow, and would let a small request use much memory.
 
 use bytes::{BufMut, Bytes};
 use keylane_core::ledger::Refusal;
@@ -16,10 +17,10 @@ use crate::proto::PushStreamRequest;
 /// The number of the field `events`.
 const EVENTS: u32 = 2;
 
-/// A `PushStreamRequest`, or a `PushRequest`, which has the same fields but `shard`.
+/// An encoded `PushStreamRequest`, or a `PushRequest`, which has the same fields except `shard`.
 #[derive(Clone)]
 pub struct PushBatch {
-    /// Without its events.
+    /// The decoded request, without its events.
     pub request: PushStreamRequest,
     bytes: Bytes,
     count: usize,
@@ -48,16 +49,16 @@ impl PushBatch {
         self.bytes
     }
 
-    /// One batch for each of `parts`. `destinations` names the part of each event.
-    pub fn split(self, destinations: &[usize], parts: usize) -> Vec<Self> {
-        let mut sizes = vec![self.request.encoded_len(); parts];
-        for (event, part) in self.encoded_events().zip(destinations) {
-            sizes[*part] += 1 + prost::length_delimiter_len(event.len()) + event.len();
+    /// Returns one batch for each partition. `destinations` has the index of each event's partition.
+    pub fn split(self, destinations: &[usize], partitions: usize) -> Vec<Self> {
+        let mut sizes = vec![self.request.encoded_len(); partitions];
+        for (event, partition) in self.encoded_events().zip(destinations) {
+            sizes[*partition] += 1 + prost::length_delimiter_len(event.len()) + event.len();
         }
         let mut messages: Vec<Vec<u8>> = sizes.into_iter().map(Vec::with_capacity).collect();
         messages.iter_mut().for_each(|message| self.request.encode_raw(message));
-        for (event, part) in self.encoded_events().zip(destinations) {
-            let message = &mut messages[*part];
+        for (event, partition) in self.encoded_events().zip(destinations) {
+            let message = &mut messages[*partition];
             encoding::encode_key(EVENTS, WireType::LengthDelimited, message);
             encoding::encode_varint(event.len() as u64, message);
             message.extend_from_slice(event);

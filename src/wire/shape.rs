@@ -1,6 +1,6 @@
-//! What each message of the protocol costs once it is decoded, worked out from the `.proto` files.
+//! Describes the lists in each of the protocol's messages, and the memory that one decoded entry takes.
 //!
-//! A new message or field is therefore covered without any code of its own.
+//! This is read from the `.proto` descriptors, so a new message or field needs no code here.
 
 use std::{collections::HashMap, sync::LazyLock};
 
@@ -24,13 +24,13 @@ const MAP_ENTRY_BYTES: usize = 2 * size_of::<String>();
 pub static PROTOCOL: LazyLock<Protocol> = LazyLock::new(Protocol::new);
 
 pub struct Protocol {
-    /// By path.
+    /// By gRPC path.
     methods: HashMap<String, Input>,
     /// By full name, with its leading dot.
     messages: HashMap<String, Shape>,
 }
 
-/// What a method takes.
+/// A method's request.
 pub struct Input {
     pub shape: Shape,
     pub streaming: bool,
@@ -88,6 +88,12 @@ impl Protocol {
     /// `None` for health and reflection, whose requests have no lists.
     pub fn input(&self, path: &str) -> Option<&Input> {
         self.methods.get(path)
+    }
+
+    /// The same path, if it is that of a method of the public API.
+    pub fn public_path(&self, path: &str) -> Option<&str> {
+        let (path, _) = self.methods.get_key_value(path)?;
+        path.starts_with("/keylane.v1.").then_some(path)
     }
 
     /// By its name within either of Keylane's packages.

@@ -1,4 +1,4 @@
-//! The JSON that the page is drawn from. It is the page's own, and no public interface.
+//! The JSON that the page is drawn from. It is not a public interface.
 //!
 //! Each view calls the broker in the visitor's name, so that it checks the rights. None
 //! shows a payload or a key's state.
@@ -54,7 +54,7 @@ pub(super) async fn queue(
     })))
 }
 
-/// Apart from the rest, since ranking looks at every key and is asked for less often.
+/// This is a separate view, because ranking visits every key, and so the page asks for it less often.
 pub(super) async fn keys(
     Extension(broker): Extension<Broker>,
     Query(Subject { queue, .. }): Query<Subject>,
@@ -140,7 +140,7 @@ fn worker(worker: &pb::Worker) -> Value {
 fn lane(key: &pb::Key) -> Value {
     json!({
         "key": key.key, "status": status(key.status().as_str_name()), "pending": key.pending,
-        // As text, since a script's numbers end at 2^53.
+        // As text, because JavaScript's integers end at 2^53.
         "first": key.first_id.to_string(), "age": seconds(key.age),
         "failures": key.failures, "failure": key.last_failure, "worker": key.worker,
         "wait": key.wait.map(|wait| seconds(Some(wait))), "banned": key.banned,

@@ -1,4 +1,4 @@
-//! Queues, keys and workers as the admin service shows them. All this runs on the shard's thread.
+//! Converts the core's queues, keys and workers to the messages of `admin.proto`. This runs on the shard's thread.
 
 use keylane_core::balancer::{Balancer, Counters, KeyReport, KeyStatus, Worker, WorkerStatus};
 use keylane_core::ledger::{Lane, Queue, Time};
@@ -54,7 +54,7 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
     }
 }
 
-/// Without its state.
+/// Leaves out the key's state.
 pub fn key(queue: &Queue, lane: &Lane, report: &KeyReport<'_>, now: Time) -> proto::Key {
     let first = lane.events(queue.settings().order).next().map(|(_, slot)| slot);
     let banned = now < lane.banned_until();
@@ -65,10 +65,10 @@ pub fn key(queue: &Queue, lane: &Lane, report: &KeyReport<'_>, now: Time) -> pro
         bytes: lane.bytes(),
         first_id: first.map_or(0, |slot| queue.partition().external_id(slot.id())),
         age: first.map(|slot| wire_duration(now.since(slot.due()))),
-        failures: lane.retry_state().map_or(0, |trouble| trouble.failures),
+        failures: lane.retry_state().map_or(0, |retries| retries.failures),
         last_failure: report
             .damage
-            .or(lane.retry_state().map(|trouble| trouble.reason.as_str()))
+            .or(lane.retry_state().map(|retries| retries.reason.as_str()))
             .unwrap_or_default()
             .to_owned(),
         worker: report

@@ -1,4 +1,4 @@
-//! Puts together what a queue's parts say of it and of its workers.
+//! Merges the figures that a queue's partitions report about the queue and its workers.
 
 use std::collections::BTreeMap;
 
@@ -6,17 +6,19 @@ use dashmap::DashMap;
 
 use crate::proto::{Queue, QueueCounters, Worker};
 
-/// Each part counts from when its leader began. Adding up what each has gained keeps a queue's totals from
-/// falling when one of them begins again, which monitoring would take for a burst.
+/// The counters of each queue that has several partitions.
+///
+/// A partition's counters restart at 0 when its shard gets a new leader. A plain sum would then fall, and monitoring
+/// would read that as a reset followed by a burst. So the earlier counts are remembered here.
 #[derive(Default)]
-pub struct Totals(DashMap<String, Tally>);
+pub struct Totals(DashMap<String, QueueTotals>);
 
 #[derive(Default)]
-struct Tally {
+struct QueueTotals {
     generation: u64,
-    /// By shard.
+    /// The latest counters from each shard.
     last: BTreeMap<u32, QueueCounters>,
-    /// What parts had counted before they began again.
+    /// What the partitions had counted before their counters restarted.
     earlier: QueueCounters,
 }
 
@@ -25,50 +27,58 @@ impl Totals {
         self.0.retain(|name, _| wanted(name));
     }
 
-    /// `parts` are those that answered, with their shards, out of `count`. `None` if none did.
-    pub fn queue(&self, generation: u64, count: u32, parts: Vec<(u32, Queue)>) -> Option<Queue> {
-        let counters = (count > 1).then(|| self.counters(generation, &parts)).flatten();
-        let unavailable_shards = count.saturating_sub(parts.len() as u32);
-        let whole = parts.into_iter().map(|(_, part)| part).reduce(|mut all, part| {
-            // After a change that reached only some, it shows as not done, so that it is repeated.
-            all.paused &= part.paused;
-            all.pending += part.pending;
-            all.bytes += part.bytes;
-            all.dead += part.dead;
-            all.keys += part.keys;
-            all.ready_keys += part.ready_keys;
-            all.leased_keys += part.leased_keys;
-            all.held_keys += part.held_keys;
-            all.held_events += part.held_events;
-            all.workers = all.workers.max(part.workers);
-            all.oldest_age =
-                std::cmp::max_by_key(all.oldest_age, part.oldest_age, |it| comparable(*it));
-            all
-        })?;
+    /// `partitions` are those that answered, each with its shard, out of `count`. Returns `None` if none did.
+    pub fn queue(
+        &self,
+        generation: u64,
+        count: u32,
+        partitions: Vec<(u32, Queue)>,
+    ) -> Option<Queue> {
+        let counters = (count > 1).then(|| self.counters(generation, &partitions)).flatten();
+        let unavailable_shards = count.saturating_sub(partitions.len() as u32);
+        let whole = partitions.into_iter().map(|(_, partition)| partition).reduce(
+            |mut all, partition| {
+                // A pause that reached only some partitions shows as not done, so that the operator repeats it.
+                all.paused &= partition.paused;
+                all.pending += partition.pending;
+                all.bytes += partition.bytes;
+                all.dead += partition.dead;
+                all.keys += partition.keys;
+                all.ready_keys += partition.ready_keys;
+                all.leased_keys += partition.leased_keys;
+                all.held_keys += partition.held_keys;
+                all.held_events += partition.held_events;
+                all.workers = all.workers.max(partition.workers);
+                all.oldest_age = std::cmp::max_by_key(all.oldest_age, partition.oldest_age, |it| {
+                    comparable(*it)
+                });
+                all
+            },
+        )?;
         Some(Queue { counters: counters.or(whole.counters), unavailable_shards, ..whole })
     }
 
-    fn counters(&self, generation: u64, parts: &[(u32, Queue)]) -> Option<QueueCounters> {
-        let mut tally = self.0.entry(parts.first()?.1.name.clone()).or_default();
-        if tally.generation != generation {
-            *tally = Tally { generation, ..Tally::default() };
+    fn counters(&self, generation: u64, partitions: &[(u32, Queue)]) -> Option<QueueCounters> {
+        let mut totals = self.0.entry(partitions.first()?.1.name.clone()).or_default();
+        if totals.generation != generation {
+            *totals = QueueTotals { generation, ..QueueTotals::default() };
         }
-        for (shard, part) in parts {
-            let now = part.counters.unwrap_or_default();
-            let before = tally.last.get(shard).copied().unwrap_or_default();
-            // Answers can overtake each other, so only a later start shows that it began again.
+        for (shard, partition) in partitions {
+            let now = partition.counters.unwrap_or_default();
+            let before = totals.last.get(shard).copied().unwrap_or_default();
+            // Responses can arrive out of order, so lower counts do not prove a restart. Only a later `since` does.
             if comparable(now.since.map(as_span)) > comparable(before.since.map(as_span)) {
-                tally.earlier = combine(tally.earlier, before, u64::saturating_add);
-                tally.last.insert(*shard, now);
+                totals.earlier = combine(totals.earlier, before, u64::saturating_add);
+                totals.last.insert(*shard, now);
             } else if now.since == before.since {
-                tally.last.insert(*shard, combine(before, now, u64::max));
+                totals.last.insert(*shard, combine(before, now, u64::max));
             }
         }
         Some(
-            tally
+            totals
                 .last
                 .values()
-                .fold(tally.earlier, |all, it| combine(all, *it, u64::saturating_add)),
+                .fold(totals.earlier, |all, it| combine(all, *it, u64::saturating_add)),
         )
     }
 }
@@ -77,7 +87,7 @@ fn as_span(time: prost_types::Timestamp) -> prost_types::Duration {
     prost_types::Duration { seconds: time.seconds, nanos: time.nanos }
 }
 
-/// Something to compare by.
+/// The generated `Duration` is not `Ord`.
 pub(super) fn comparable(span: Option<prost_types::Duration>) -> Option<(i64, i32)> {
     span.map(|span| (span.seconds, span.nanos))
 }
@@ -99,29 +109,29 @@ fn combine(a: QueueCounters, b: QueueCounters, with: fn(u64, u64) -> u64) -> Que
     }
 }
 
-/// By name. Streams that share a name are matched up by age.
-pub(super) fn workers(parts: Vec<Vec<Worker>>) -> Vec<Worker> {
+/// Merges the partitions' lists by name. Workers that share a name are matched by age.
+pub(super) fn workers(partitions: Vec<Vec<Worker>>) -> Vec<Worker> {
     let mut all = BTreeMap::<(String, usize), Worker>::new();
-    for mut workers in parts {
+    for mut workers in partitions {
         workers.sort_by_key(|it| (it.name.clone(), std::cmp::Reverse(comparable(it.age))));
-        for namesakes in workers.chunk_by(|a, b| a.name == b.name) {
-            for (rank, part) in namesakes.iter().enumerate() {
+        for same_name in workers.chunk_by(|a, b| a.name == b.name) {
+            for (rank, partition) in same_name.iter().enumerate() {
                 let add = |all: &mut Worker| {
-                    all.status = all.status.max(part.status);
-                    all.inbox += part.inbox;
+                    all.status = all.status.max(partition.status);
+                    all.inbox += partition.inbox;
                     all.inbox_capacity = match all.streaming {
-                        true => all.inbox_capacity.saturating_add(part.inbox_capacity),
+                        true => all.inbox_capacity.saturating_add(partition.inbox_capacity),
                         false => all.inbox_capacity,
                     };
-                    all.leased_keys += part.leased_keys;
-                    all.assigned_keys += part.assigned_keys;
-                    all.acked += part.acked;
-                    all.pace += part.pace;
-                    all.age = std::cmp::max_by_key(all.age, part.age, |it| comparable(*it));
+                    all.leased_keys += partition.leased_keys;
+                    all.assigned_keys += partition.assigned_keys;
+                    all.acked += partition.acked;
+                    all.pace += partition.pace;
+                    all.age = std::cmp::max_by_key(all.age, partition.age, |it| comparable(*it));
                 };
-                all.entry((part.name.clone(), rank))
+                all.entry((partition.name.clone(), rank))
                     .and_modify(add)
-                    .or_insert_with(|| part.clone());
+                    .or_insert_with(|| partition.clone());
             }
         }
     }

@@ -105,8 +105,8 @@ impl Broker {
             _ => self.remote_controller().await?,
         };
         if let Some(controller) = controller {
-            let mut responses = controller.forward(C::PATH, self.caller.forward(request)).await?;
-            return responses.try_next().await?.ok_or_else(leader_changed);
+            let responses = controller.forward(C::PATH, self.caller.forward(request)).await?;
+            return responses.try_collect::<Vec<_>>().await?.pop().ok_or_else(leader_changed);
         }
         let call = request.run(self.clone());
         // A change runs in a task of its own, so that it is finished and recorded even if the caller hangs up.

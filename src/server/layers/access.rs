@@ -1,7 +1,7 @@
-//! Who is calling, and whether they may: the same check for gRPC and HTTP.
+//! Authenticates a caller, in the same way on both ports.
 //!
-//! The layer knows the method but not the queue, which is inside the message. So it refuses those
-//! who could use the method on no queue at all, and leaves a [`Caller`] for the broker to ask.
+//! The layer knows the method but not the queue, which is inside the message. So it refuses only callers who may not
+//! use the method on any queue. It adds a [`Caller`] to the request, and the broker checks the queue.
 
 use std::sync::Arc;
 
@@ -36,12 +36,11 @@ impl Access {
         })
     }
 
-    /// Whether a caller has to prove anything.
-    fn is_guarded(&self) -> bool {
+    fn needs_credentials(&self) -> bool {
         self.tokens.is_some() || self.needs_certificate
     }
 
-    /// Lets a request from `peer` that carries `secret` go on, or says why not.
+    /// Authenticates a request from `peer` that carries the token `secret`.
     pub fn admit(&self, peer: &Peer, secret: Option<&[u8]>, need: Need) -> Result<Caller> {
         let rights = match need {
             Need::OnQueue(rights) => rights,
@@ -53,22 +52,26 @@ impl Access {
         if need == Need::Nothing {
             return Ok(caller);
         }
-        let stranger = |message: &str| Error::new(ErrorCode::Unauthenticated, message, None);
+        let unauthenticated = |message: &str| Error::new(ErrorCode::Unauthenticated, message, None);
         if need == Need::Node {
-            return match peer.is_node || !(self.encrypted || self.is_guarded()) {
+            return match peer.is_node || !(self.encrypted || self.needs_credentials()) {
                 true => Ok(caller),
-                false => Err(stranger("a node needs a certificate that --tls-cluster-ca signed")),
+                false => {
+                    Err(unauthenticated("a node needs a certificate that --tls-cluster-ca signed"))
+                }
             };
         }
         if self.needs_certificate && !peer.certified {
-            return Err(stranger("this server needs a client certificate"));
+            return Err(unauthenticated("this server needs a client certificate"));
         }
         let Some(tokens) = &self.tokens else { return Ok(caller) };
         let secret = secret.ok_or_else(|| {
-            stranger("this server needs a token: set KEYLANE_ACCESS_TOKEN, or send `authorization: Bearer TOKEN`")
+            unauthenticated("this server needs a token: set KEYLANE_ACCESS_TOKEN, or send `authorization: Bearer TOKEN`")
         })?;
         let token = tokens.get().find(secret).ok_or_else(|| {
-            stranger("this server does not know that token: it is mistyped, or has been revoked")
+            unauthenticated(
+                "this server does not know that token: it is mistyped, or has been revoked",
+            )
         })?;
         peer.close_when_revoked(&token);
 

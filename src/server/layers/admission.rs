@@ -20,7 +20,7 @@ use tokio::sync::Semaphore;
 
 use super::{
     method::{Load, Method},
-    upload::{Reservation, Upload, Uploads},
+    request_body::{RequestBody, RequestMemory, Reservation},
 };
 use crate::{
     broker::Caller,
@@ -31,18 +31,18 @@ use crate::{
 
 pub struct Admission {
     calls: Semaphore,
-    uploads: Arc<Uploads>,
+    memory: Arc<RequestMemory>,
     rate: Option<NonZeroU32>,
-    paces: DashMap<String, RateLimit>,
+    limiters: DashMap<String, RateLimit>,
 }
 
 impl Admission {
     pub fn new(config: &Config) -> Self {
         Self {
             calls: Semaphore::new(config.max_calls),
-            uploads: Arc::new(Uploads::new(config)),
+            memory: Arc::new(RequestMemory::new(config)),
             rate: config.max_call_rate,
-            paces: DashMap::new(),
+            limiters: DashMap::new(),
         }
     }
 
@@ -50,12 +50,13 @@ impl Admission {
         let Some(rate) = self.rate else { return Ok(()) };
         let now = Instant::now();
         let mut name = caller.token_name().map_or_else(|| caller.to_string(), str::to_owned);
-        if self.paces.len() >= limits::RATE_LIMITED_CALLERS && !self.paces.contains_key(&name) {
-            // Those who do not fit share one allowance.
+        if self.limiters.len() >= limits::RATE_LIMITED_CALLERS && !self.limiters.contains_key(&name)
+        {
+            // When the table is full, further callers share one limit.
             name.clear();
         }
-        let mut pace = self.paces.entry(name).or_insert_with(|| RateLimit::new(now));
-        pace.take(now, rate.get(), Duration::from_secs(1)).map_err(|wait| {
+        let mut limiter = self.limiters.entry(name).or_insert_with(|| RateLimit::new(now));
+        limiter.take(now, rate.get(), Duration::from_secs(1)).map_err(|wait| {
             let message = format!(
                 "more than {rate} calls a second: send larger batches, or raise the server's --max-call-rate"
             );
@@ -66,7 +67,7 @@ impl Admission {
     /// Forgets callers who have gone quiet.
     pub fn sweep(&self) {
         let now = Instant::now();
-        self.paces.retain(|_, pace| !pace.is_rested(now));
+        self.limiters.retain(|_, limiter| !limiter.is_idle(now));
     }
 }
 
@@ -82,17 +83,21 @@ pub async fn layer(
         Load::Exempt | Load::Settles => None,
         Load::Unary | Load::Stream => {
             let full = |_| Error::overloaded("as many calls are waiting as --max-calls allows");
-            let turn = admission.check_rate(&caller);
-            match turn.and_then(|()| admission.calls.try_acquire().map_err(full)) {
+            let allowed = admission.check_rate(&caller);
+            match allowed.and_then(|()| admission.calls.try_acquire().map_err(full)) {
                 Ok(waiting) => Some(waiting),
                 Err(status) => return status.into_http(),
             }
         }
     };
-    // The body is dropped once it has been decoded, but its bytes are in use until the answer.
-    let reservation = Arc::new(Reservation::new(admission.uploads.clone()));
+    // The reservation outlives the body, because the decoded message uses memory until the call is answered.
+    let reservation = Arc::new(Reservation::new(admission.memory.clone()));
     let (head, body) = request.into_parts();
-    let body =
-        Body::new(Upload::new(body, head.uri.path(), peer.activity.clone(), reservation.clone()));
+    let body = Body::new(RequestBody::new(
+        body,
+        head.uri.path(),
+        peer.activity.clone(),
+        reservation.clone(),
+    ));
     next.run(Request::from_parts(head, body)).await
 }

@@ -1,4 +1,5 @@
-//! What each gRPC method needs and costs. A method that is not listed needs `admin` on every queue.
+//! The right that each gRPC method needs, and how it is treated under overload. A method that no rule matches needs
+//! `admin` on every queue.
 
 use crate::{
     broker::Right::{self, Admin, Push, Read, Work},
@@ -13,7 +14,7 @@ pub enum Need {
     /// One of these rights on the queue that the request names. The broker checks the name.
     OnQueue(&'static [Right]),
     AdminOfAll,
-    /// To be a node of the raft, which no token shows.
+    /// A node's certificate. No token is enough.
     Node,
 }
 
@@ -21,9 +22,9 @@ pub enum Need {
 pub enum Load {
     /// Refused when the server is overloaded.
     Unary,
-    /// Refused likewise. Once it is open, its credit bounds it.
+    /// Refused when the server is overloaded. Once it is open, its credit limits it.
     Stream,
-    /// Finishes or keeps work that is under way, so refusing it would only add to the load.
+    /// An ack, nack, renewal or release. Refusing it would cause redeliveries, and so add to the load.
     Settles,
     /// Not a client's work: health, reflection and the cluster's own calls.
     Exempt,
@@ -63,9 +64,9 @@ impl Method {
                 on_queue(&[Work], Load::Settles)
             }
 
-            // A worker that stops at an empty queue has to ask whether it is.
+            // A worker that stops when the queue is empty must be able to see that it is.
             ("AdminService", "GetQueue") => on_queue(&[Read, Work], Load::Unary),
-            // Whoever copies a log into a queue has to ask where to go on.
+            // A source connector must be able to ask where to continue.
             ("AdminService", "ListSources") => on_queue(&[Read, Push], Load::Unary),
             ("AdminService" | "HistoryService", _) if is_read(name) => {
                 on_queue(&[Read], Load::Unary)

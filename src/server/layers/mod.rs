@@ -1,8 +1,9 @@
-//! The layers that a gRPC request passes before it reaches its service: credentials, load shedding, and the limits
+//! The layers that a gRPC request passes before it reaches its service: metrics, credentials, load shedding, and the limits
 //! on the memory that requests and replies may hold.
 
 pub mod access;
 pub mod admission;
 pub mod method;
+pub mod metrics;
 pub mod replies;
-mod upload;
+mod request_body;

@@ -1,7 +1,8 @@
 //! Counts replies until they have been written to their socket, and disconnects clients that do not read them
 //! when the memory is needed.
 //!
-//! HTTP/2 keeps a reply for as long as the client's window is shut, and only closing the connection takes it back.
+//! HTTP/2 buffers a reply for as long as the client's flow-control window is closed. Only closing the connection
+//! frees that memory.
 
 use std::{
     pin::Pin,
@@ -33,7 +34,7 @@ use crate::server::{
 };
 
 /// How often stalled connections are looked for.
-const CHECK: Duration = Duration::from_millis(500);
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Replies {
     pub budget: ReplyBudget,
@@ -48,7 +49,7 @@ impl Replies {
     /// Runs until the future is dropped.
     pub async fn disconnect_stalled(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(CHECK).await;
+            tokio::time::sleep(CHECK_INTERVAL).await;
             if self.budget.used() == 0 {
                 continue;
             }
@@ -58,7 +59,8 @@ impl Replies {
                 streams += own;
                 own > 0 && !activity.closed.is_cancelled()
             });
-            // Behind a stalled stream there may be answers to pushes, or a window of what another node has sent.
+            // A stalled stream may also hold up to a window of data that is not counted: answers to pushes, or what
+            // another node has sent.
             let used = self.budget.used() + streams * STREAM_WINDOW as usize;
             let Some(first) = stalled.first().filter(|_| used > self.budget.limit() / 2) else {
                 continue;
@@ -98,22 +100,24 @@ pub async fn layer(
         Ok(call) => call,
         Err(status) => return status.into_http(),
     };
-    // Raft's answers are tiny, and a node must never be cut off over what clients do.
+    // Raft's replies are not counted. They are tiny, and a node must never be disconnected because of what clients
+    // do.
     let counted = method.need != Need::Node || purpose != Some(Purpose::Control);
     next.run(request).await.map(|body| {
         let budget = counted.then(|| replies.budget.clone());
         let activity = peer.activity.clone();
         let (rest, progress) = Default::default();
-        Body::new(Download { body, budget, activity, rest, progress, _call: call })
+        Body::new(ResponseBody { body, budget, activity, rest, progress, _call: call })
     })
 }
 
-/// A reply's body, which is handed to HTTP/2 in pieces that tell when they have been written.
-struct Download {
+/// A reply's body. It goes to HTTP/2 in pieces, and a piece is dropped when it has been written, which shows
+/// progress.
+struct ResponseBody {
     body: Body,
     budget: Option<ReplyBudget>,
     activity: Arc<Activity>,
-    /// Of the last frame from `body`.
+    /// What is left of the last frame from `body`.
     rest: Bytes,
     progress: std::sync::Weak<Progress>,
     _call: Option<Call>,
@@ -127,7 +131,7 @@ struct Progress {
 
 struct Piece(Arc<Progress>);
 
-impl Download {
+impl ResponseBody {
     fn next_piece(&mut self) -> Bytes {
         let progress = self.progress.upgrade().unwrap_or_else(|| {
             let entry = self.activity.unwritten.lock().insert(Instant::now());
@@ -154,7 +158,7 @@ impl Drop for Progress {
     }
 }
 
-impl http_body::Body for Download {
+impl http_body::Body for ResponseBody {
     type Data = Bytes;
     type Error = axum::Error;
 

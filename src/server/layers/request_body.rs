@@ -39,12 +39,13 @@ use crate::{
 /// Before each gRPC message: a flag, and its length in four bytes.
 const PREFIX: usize = 5;
 /// A request this small is never refused for memory, so that an overloaded server can be inspected.
-const SMALL: usize = 4 * limits::KIB;
-/// A stream whose replies are not read never asks for its next message, and must not keep the others waiting.
+const SMALL_REQUEST: usize = 4 * limits::KIB;
+/// The longest that a message keeps its memory for decoding. A stream whose replies are not read never asks for its
+/// next message, and would otherwise keep it for ever.
 const LONGEST_DECODING: Duration = Duration::from_secs(10);
 
-/// What the requests of all clients share.
-pub struct Uploads {
+/// The memory for requests, which all clients share.
+pub struct RequestMemory {
     waiting: Semaphore,
     decoding: Arc<Semaphore>,
     /// The bytes of messages that have partly arrived and that `waiting` does not count.
@@ -53,7 +54,7 @@ pub struct Uploads {
     longest_pause: Duration,
 }
 
-impl Uploads {
+impl RequestMemory {
     pub fn new(config: &Config) -> Self {
         Self {
             waiting: Semaphore::new(limits::WAITING_REQUEST_BYTES),
@@ -66,19 +67,19 @@ impl Uploads {
 
 /// One request's share of the memory for requests.
 pub struct Reservation {
-    uploads: Arc<Uploads>,
+    memory: Arc<RequestMemory>,
     bytes: AtomicUsize,
     /// Dropping this gives back the memory for decoding.
     decoding: Mutex<Option<oneshot::Sender<()>>>,
 }
 
 impl Reservation {
-    pub fn new(uploads: Arc<Uploads>) -> Self {
-        Self { uploads, bytes: AtomicUsize::new(0), decoding: Mutex::new(None) }
+    pub fn new(memory: Arc<RequestMemory>) -> Self {
+        Self { memory, bytes: AtomicUsize::new(0), decoding: Mutex::new(None) }
     }
 
     fn grow(&self, bytes: usize) -> Result<()> {
-        let share = self.uploads.waiting.try_acquire_many(bytes.try_into().unwrap_or(u32::MAX));
+        let share = self.memory.waiting.try_acquire_many(bytes.try_into().unwrap_or(u32::MAX));
         share.map_err(|_| Error::overloaded("too many large requests are waiting"))?.forget();
         self.bytes.fetch_add(bytes, Ordering::Relaxed);
         Ok(())
@@ -86,7 +87,7 @@ impl Reservation {
 
     async fn wait_to_decode(self: Arc<Self>, bytes: usize) {
         let bytes = bytes.min(limits::SHARED_DECODING_BYTES) as u32;
-        let permit = self.uploads.decoding.clone().acquire_many_owned(bytes).await;
+        let permit = self.memory.decoding.clone().acquire_many_owned(bytes).await;
         let (held, released) = oneshot::channel();
         *self.decoding.lock() = Some(held);
         tokio::spawn(async move {
@@ -98,11 +99,11 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.uploads.waiting.add_permits(*self.bytes.get_mut());
+        self.memory.waiting.add_permits(*self.bytes.get_mut());
     }
 }
 
-pub struct Upload {
+pub struct RequestBody {
     body: axum::body::Body,
     activity: Arc<Activity>,
     method: Method,
@@ -117,18 +118,18 @@ pub struct Upload {
     size: usize,
     arriving: usize,
     meter: Option<Meter>,
-    /// The memory that the messages which ended in the last chunk must wait for.
+    /// The extra memory that is needed to decode the messages that ended in the last chunk.
     excess: usize,
-    /// That chunk, once they have it.
+    /// Yields that chunk once the memory is available.
     withheld: Option<BoxFuture<'static, Frame<Bytes>>>,
     /// Runs while `paused`.
     deadline: Option<Pin<Box<Sleep>>>,
     paused: bool,
-    /// Held back for one poll, behind the good messages that came in the same chunk.
-    fault: Option<Error>,
+    /// An error to return on the next poll, after the valid messages that came in the same chunk.
+    error: Option<Error>,
 }
 
-impl Upload {
+impl RequestBody {
     pub fn new(
         body: axum::body::Body,
         path: &str,
@@ -151,7 +152,7 @@ impl Upload {
             withheld: None,
             deadline: None,
             paused: false,
-            fault: None,
+            error: None,
         }
     }
 
@@ -221,29 +222,30 @@ impl Upload {
     fn set_arriving(&mut self, bytes: usize) {
         let change = bytes.wrapping_sub(std::mem::replace(&mut self.arriving, bytes));
         if change != 0 {
-            self.reservation.uploads.arriving.fetch_add(change, Ordering::Relaxed);
+            self.reservation.memory.arriving.fetch_add(change, Ordering::Relaxed);
             self.activity.arriving.fetch_add(change, Ordering::Relaxed);
         }
     }
 
-    /// When memory is short, it refuses only connections that hold much of it.
+    /// Counts the part of a message that has arrived. When memory is short, only connections that hold much of it are
+    /// refused.
     fn count_arriving(&mut self) -> Result<()> {
         self.set_arriving(if self.left > 0 { self.size - self.left } else { 0 });
         if self.arriving > 0
             && self.activity.arriving.load(Ordering::Relaxed) > limits::ARRIVING_PER_CONNECTION
-            && self.reservation.uploads.arriving.load(Ordering::Relaxed) > limits::ARRIVING_BYTES
+            && self.reservation.memory.arriving.load(Ordering::Relaxed) > limits::ARRIVING_BYTES
         {
             return Err(Error::overloaded("too many large requests have only partly arrived"));
         }
         Ok(())
     }
 
-    /// Ready once a request that has begun has paused for too long. It would hold its memory for ever.
+    /// Ready once a partly sent request has paused for too long. It would otherwise hold its memory for ever.
     fn poll_overdue(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         if self.is_stream() && self.left == 0 {
             return Poll::Pending;
         }
-        let pause = self.reservation.uploads.longest_pause;
+        let pause = self.reservation.memory.longest_pause;
         let deadline = self.deadline.get_or_insert_with(|| Box::pin(sleep(pause)));
         if !std::mem::replace(&mut self.paused, true) {
             deadline.as_mut().reset(Instant::now() + pause);
@@ -254,13 +256,13 @@ impl Upload {
     }
 }
 
-impl Drop for Upload {
+impl Drop for RequestBody {
     fn drop(&mut self) {
         self.set_arriving(0);
     }
 }
 
-impl Body for Upload {
+impl Body for RequestBody {
     type Data = Bytes;
     type Error = Status;
 
@@ -273,11 +275,11 @@ impl Body for Upload {
             self.withheld = None;
             return Poll::Ready(Some(Ok(frame)));
         }
-        if let Some(fault) = &self.fault {
-            return Poll::Ready(Some(Err(fault.clone().into())));
+        if let Some(error) = &self.error {
+            return Poll::Ready(Some(Err(error.clone().into())));
         }
         if self.is_stream() {
-            // Its reader asks for more, so it is done with the messages before.
+            // The reader is asking for more, so it has decoded the earlier messages.
             self.reservation.decoding.lock().take();
         }
         let Poll::Ready(frame) = Pin::new(&mut self.body).poll_frame(cx) else {
@@ -288,13 +290,13 @@ impl Body for Upload {
         let mut frame = frame.map_err(|error| Status::from_error(error.into_inner()))?;
         if let Some(chunk) = frame.data_mut() {
             self.received = self.received.saturating_add(chunk.len());
-            if self.method.load == Load::Unary && self.received > SMALL {
+            if self.method.load == Load::Unary && self.received > SMALL_REQUEST {
                 self.reservation.grow(chunk.len())?;
             }
-            self.fault = self.scan(chunk).err();
+            self.error = self.scan(chunk).err();
             let exempt = self.method.load == Load::Unary || self.method.need == Need::Node;
-            if self.fault.is_none() && !exempt {
-                self.fault = self.count_arriving().err();
+            if self.error.is_none() && !exempt {
+                self.error = self.count_arriving().err();
             }
         }
         if self.excess == 0 {
@@ -306,6 +308,6 @@ impl Body for Upload {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.fault.is_none() && self.withheld.is_none() && self.body.is_end_stream()
+        self.error.is_none() && self.withheld.is_none() && self.body.is_end_stream()
     }
 }
