@@ -18,7 +18,8 @@ from ._producer.event import Event, Interceptor, Receipt
 from ._producer.producer import Producer
 from ._producer.sender import Confirmation
 from ._transport.servers import Tls
-from ._worker.delivery import Delivery, Failure
+from ._worker.delivery import Delivery
+from ._worker.failure import Failure
 from ._worker.listener import Listener
 from ._worker.stop import Stop
 from ._worker.threads import Worker

@@ -18,27 +18,29 @@ import signal
 import sys
 import threading
 from types import FrameType
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from .._log import log
 
-if TYPE_CHECKING:
-    from .sender import Sender
+
+class Flushable(Protocol):
+    def flush(self, *, closing: bool = False) -> None: ...
+
 
 _CLOSER_THREAD = "keylane exit"
 
 # Each open producer, with the id of the process that last used it.
-_open: dict["Sender", int] = {}
+_open: dict[Flushable, int] = {}
 _installed_in_pid = 0
 _is_terminating = False
 
 
-def register(sender: "Sender") -> None:
+def register(sender: Flushable) -> None:
     """Closes the producer when this process ends. A forked child must register it again."""
     _open[sender] = os.getpid()
 
 
-def unregister(sender: "Sender") -> None:
+def unregister(sender: Flushable) -> None:
     _open.pop(sender, None)
 
 

@@ -7,14 +7,20 @@ import os
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from .._errors import Error
 from .batch import Entry
 from .event import Receipt
 
-if TYPE_CHECKING:
-    from .sender import Sender
+
+class EntrySender(Protocol):
+    """What this module needs of the producer that sends an event."""
+
+    def subscribe(self, entry: Entry, callback: Callable[[], None]) -> bool: ...
+    def take_failure(self, entry: Entry) -> Error | None: ...
+    def skip_linger(self) -> None: ...
+
 
 _current: ContextVar["HandlerSends | None"] = ContextVar("keylane_handler_sends", default=None)
 # A handler may send without end, so stored events are forgotten: first when there are this many
@@ -30,7 +36,7 @@ class HandlerSends:
     __slots__ = ("_is_closed", "_prune_at", "_sent")
 
     def __init__(self) -> None:
-        self._sent: dict[Entry, Sender] = {}
+        self._sent: dict[Entry, EntrySender] = {}
         self._prune_at = _PRUNE_AT
         self._is_closed = False
 
@@ -65,7 +71,7 @@ class HandlerSends:
         advance()
 
 
-def record(sender: "Sender", entry: Entry) -> None:
+def record(sender: EntrySender, entry: Entry) -> None:
     """If a handler is running in this context, makes its ack wait for the event."""
     if (sends := _current.get()) is None:
         return

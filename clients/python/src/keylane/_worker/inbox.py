@@ -14,7 +14,8 @@ from .. import _limits
 from .._errors import Error, ErrorKind
 from .._proto import worker_pb2 as pb
 from .._transport.stream import Action
-from .delivery import Delivery, Failure
+from .delivery import Delivery
+from .failure import Failure
 from .lease import Lease
 from .lease_timing import LeaseTiming, deadlines
 from .unconfirmed import Unconfirmed, Update
@@ -163,14 +164,14 @@ class Inbox:
             self._release(lease)
         elif failure is not None:
             lease.hand_back(count)
-            self._end(lease, failure._ending(lease, shared))
+            self._end(lease, lease.report_of(failure, shared))
         elif lease.failures:
             first = min(lease.failures)
             succeeded = first - lease.succeeded
             if succeeded:
                 lease.ack(succeeded)
             lease.hand_back(count - succeeded)
-            self._end(lease, lease.failures[first]._ending(lease, shared=False))
+            self._end(lease, lease.report_of(lease.failures[first], shared=False))
         else:
             lease.ack(count)
             self._unreported[lease] = None

@@ -8,12 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from operator import itemgetter
-from typing import TYPE_CHECKING
 
 from .._proto import worker_pb2 as pb
-
-if TYPE_CHECKING:
-    from .delivery import Failure
+from .failure import Failure
 
 _position = itemgetter(0)
 
@@ -49,7 +46,7 @@ class Lease:
     # How many of `events` a handler has now, and what it has set and failed, by position.
     running: int = 0
     state_changes: list[tuple[int, bytes]] = field(default_factory=list)
-    failures: dict[int, "Failure"] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
 
     # The server wants it back, so no more of its events may start.
     is_recalled: bool = False
@@ -84,6 +81,10 @@ class Lease:
         """Returns the state as the events before this position have left it."""
         count = bisect_left(self.state_changes, position, key=_position)
         return self.state_changes[count - 1][1] if count else self.state
+
+    def report_of(self, failure: Failure, shared: bool) -> pb.Nack | pb.Release:
+        """Returns the report that ends the lease, because its first event has failed."""
+        return failure._ending(self.key, self.token, self.events[0].id, shared)
 
     def is_running(self, position: int) -> bool:
         """Whether a handler has this event now. A `Delivery` may outlive its handler."""

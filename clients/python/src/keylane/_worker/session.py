@@ -15,7 +15,8 @@ from .._log import log
 from .._producer.handler_sends import HandlerSends
 from .._transport.pool import ConnectionPool
 from .._transport.stream import StreamDriver
-from .delivery import Delivery, Failure
+from .delivery import Delivery
+from .failure import Failure
 from .inbox import Inbox
 from .options import WorkerOptions
 
