@@ -1,6 +1,7 @@
 //! Clusters of real processes, on a network that the tests can cut.
 
 mod acks;
+mod admin;
 mod catching_up;
 mod clients;
 mod failover;

@@ -19,6 +19,10 @@ use crate::support::{
 #[tokio::test]
 async fn figures_and_lists_cover_every_shard_once() {
     let (_server, calls) = sharded(4, &[]).await;
+    check_lists(&calls).await;
+}
+
+pub async fn check_lists(calls: &Calls) {
     let admin = &calls.admin;
     let ids = calls.push((0..2500).chain([7, 7, 7, 1000, 1000, 42])).await;
     let mut worker = calls.join("w", 10, 10).await;
@@ -60,6 +64,10 @@ async fn figures_and_lists_cover_every_shard_once() {
 #[tokio::test]
 async fn changes_reach_every_shard() {
     let (_server, calls) = sharded(4, &[]).await;
+    check_changes(&calls).await;
+}
+
+pub async fn check_changes(calls: &Calls) {
     let admin = &calls.admin;
     calls.push(0..40).await;
     admin.pause_queue(QUEUE).await.unwrap();
@@ -89,6 +97,10 @@ async fn changes_reach_every_shard() {
 #[tokio::test]
 async fn dead_letters_are_found_by_the_ids_that_users_saw() {
     let (_server, calls) = sharded(4, &[]).await;
+    check_dead_letters(&calls).await;
+}
+
+pub async fn check_dead_letters(calls: &Calls) {
     let admin = &calls.admin;
     let ids = calls.push(0..12).await;
     for (key, id) in ids.iter().enumerate() {

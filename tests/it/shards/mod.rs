@@ -1,6 +1,6 @@
 //! Queues with several shards, on a single server. `cluster/pool.rs` has them on several.
 
-mod admin;
+pub mod admin;
 mod pushes;
 mod workers;
 

@@ -1,0 +1,59 @@
+//! Admin calls that a follower forwards to the controller, for a queue whose shards are led by all the nodes.
+
+use std::collections::BTreeSet;
+
+use keylane::{
+    Client,
+    admin::HistoryFilter,
+    proto::{self as pb, admin_service_client::AdminServiceClient},
+};
+
+use super::rig::Rig;
+use crate::{
+    shards::{
+        Calls, QUEUE,
+        admin::{check_changes, check_dead_letters, check_lists},
+        keys_of,
+    },
+    support::eventually,
+};
+
+/// Creates the queue anew with four shards, and returns calls that go to a node that is not the controller.
+async fn through_a_follower(rig: &Rig) -> Calls {
+    let follower = rig.others(rig.settled(3).await)[0];
+    let admin = Client::connect(&rig.addresses[follower]).await.unwrap().admin();
+    _ = admin.delete_queue(QUEUE).await;
+    let calls = Calls { channel: rig.channel(follower), admin };
+    calls.create(4, &[]).await;
+    let leaders: BTreeSet<_> = rig.placed().await.into_iter().map(|shard| shard.leader).collect();
+    assert_eq!(leaders.len(), 3);
+    calls
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn partitions_on_other_nodes_answer_as_local_ones_do() {
+    let rig = Rig::start(&[]).await;
+    check_lists(&through_a_follower(&rig).await).await;
+    check_changes(&through_a_follower(&rig).await).await;
+    check_dead_letters(&through_a_follower(&rig).await).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn change_is_recorded_once_however_many_nodes_it_passes() {
+    let rig = Rig::start(&[]).await;
+    let calls = through_a_follower(&rig).await;
+    let mut service = AdminServiceClient::new(calls.channel.clone());
+    service.pause_queue(pb::PauseQueueRequest { queue: QUEUE.into() }).await.unwrap();
+    for key in (0..4).flat_map(|index| keys_of(index, 4).next()) {
+        let request = pb::BanKeyRequest { queue: QUEUE.into(), key, duration: None };
+        service.ban_key(request).await.unwrap();
+    }
+
+    let actions = eventually("the history", async || {
+        let entries = calls.admin.history(QUEUE, HistoryFilter::default()).all().await.ok()?;
+        let actions = entries.into_iter().filter(|entry| !entry.actor.is_empty());
+        Some(actions.map(|entry| entry.kind).collect::<Vec<_>>()).filter(|kinds| kinds.len() >= 6)
+    });
+    let expected = ["ban-key", "ban-key", "ban-key", "ban-key", "pause-queue", "create-queue"];
+    assert_eq!(actions.await, expected);
+}
