@@ -47,10 +47,17 @@ impl Bodies {
     pub fn from_framed(framed: Bytes) -> Option<Self> {
         let (mut ends, mut at) = (Vec::new(), 0);
         while at < framed.len() {
-            at = frame_end(&framed, at)?;
+            at = Self::frame_end(&framed, at)?;
             ends.push(u32::try_from(at).ok()?);
         }
         Some(Self { ends: ends.into(), framed })
+    }
+
+    /// The end of the frame that starts at `at`. Returns `None` if `framed` does not hold all of it.
+    pub fn frame_end(framed: &[u8], at: usize) -> Option<usize> {
+        let length = u32::from_le_bytes(*framed.get(at..)?.first_chunk()?);
+        let end = (at + Self::FRAME).checked_add(length as usize)?;
+        (end <= framed.len()).then_some(end)
     }
 
     pub fn count(&self) -> u32 {
@@ -73,15 +80,9 @@ impl Bodies {
 
     /// The body whose frame starts at `offset`, which must be one of [`Self::offsets`].
     pub fn body_at(&self, offset: usize) -> Bytes {
-        let end = frame_end(&self.framed, offset).expect("an offset of these bodies");
+        let end = Self::frame_end(&self.framed, offset).expect("an offset of these bodies");
         self.framed.slice(offset + Self::FRAME..end)
     }
-}
-
-fn frame_end(framed: &[u8], at: usize) -> Option<usize> {
-    let length = u32::from_le_bytes(*framed.get(at..)?.first_chunk()?);
-    let end = (at + Bodies::FRAME).checked_add(length as usize)?;
-    (end <= framed.len()).then_some(end)
 }
 
 /// Frames bodies as they are written.

@@ -103,11 +103,11 @@ impl Store {
         written.map_err(|cause| out.failure(cause))?;
         let stored = out.finish(checkpoint, &live.finish())?;
 
-        for data_file in behind.iter().filter(|data_file| data_file.live.is_none()) {
+        for data_file in behind.iter().filter(|file| file.live.is_none()) {
             data_file.index.save(&self.0.files, data_file.name())?;
         }
         let mut measured: foldhash::HashMap<_, _> =
-            behind.iter().map(|data_file| (data_file.name(), LiveSize::default())).collect();
+            behind.iter().map(|file| (file.name(), LiveSize::default())).collect();
         measured.extend(names.into_iter().zip(live_sizes));
         self.change_layout(|layout| {
             layout.checkpoint = Some(stored.clone());
@@ -173,7 +173,7 @@ impl CheckpointWriter {
 
     fn end_chunk(&mut self) -> Result<()> {
         if self.store.is_closing() {
-            return Err(Error::Stopped("it was closed".into()));
+            return Err(Error::closed());
         }
         if !self.chunk.is_empty() {
             let length = (self.chunk.len() as u32).to_le_bytes();

@@ -59,13 +59,13 @@ impl Store {
         }
         let state = self.state();
         let (layout, full) = (&state.layout, state.room.is_full());
-        let is_dead = |data_file: &DataFile| data_file.live.is_some_and(|live| live.bodies == 0);
+        let is_dead = |file: &DataFile| file.live.is_some_and(|live| live.bodies == 0);
         let leaving = leaving_log(layout);
         if leaving > 0 || layout.sealed.iter().any(is_dead) {
             drop(state);
             self.change_layout(|layout| {
                 layout.sealed.extend(layout.log.drain(..leaving));
-                layout.sealed.retain(|data_file| !is_dead(data_file));
+                layout.sealed.retain(|file| !is_dead(file));
             })?;
             return Ok(true);
         }
@@ -84,11 +84,7 @@ impl Store {
         };
         compactor.job = Some(Job {
             sources,
-            expected: data_files
-                .iter()
-                .filter_map(|data_file| data_file.live)
-                .map(|it| it.bodies)
-                .sum(),
+            expected: data_files.iter().filter_map(|file| file.live).map(|it| it.bodies).sum(),
             live_bodies: LiveBodies::new(data_files, live, self.0.salt),
             pack: PackWriter::create(self)?,
         });
@@ -134,26 +130,26 @@ fn leaving_log(layout: &Layout) -> usize {
 fn choose(sealed: &[DataFile], damaged: &[Name], segment: u64, full: bool) -> Option<Range<usize>> {
     // A body's frame, its id and its share of a header.
     const OVERHEAD: u64 = Bodies::FRAME as u64 + 3;
-    let needs = |data_file: &DataFile| {
-        let live = data_file.live.filter(|_| !damaged.contains(&data_file.name()))?;
+    let needs = |file: &DataFile| {
+        let live = file.live.filter(|_| !damaged.contains(&file.name()))?;
         Some(live.bytes + OVERHEAD * live.bodies)
     };
-    let is_wasteful = |data_file: &DataFile| {
-        let has_dead = data_file.live.is_some_and(|live| live.bodies < data_file.index.bodies);
-        let enough = data_file.index.size / 30 * if full { 27 } else { 20 };
-        (has_dead || matches!(data_file.name(), Name::Log(_)))
-            && needs(data_file).is_some_and(|needs| needs < enough)
+    let is_wasteful = |file: &DataFile| {
+        let has_dead = file.live.is_some_and(|live| live.bodies < file.index.bodies);
+        let enough = file.index.size / 30 * if full { 27 } else { 20 };
+        (has_dead || matches!(file.name(), Name::Log(_)))
+            && needs(file).is_some_and(|needs| needs < enough)
     };
     let first = sealed.iter().position(is_wasteful)?;
     let mut total = needs(&sealed[first])?;
-    let mut joins = |data_file: &DataFile| match needs(data_file) {
+    let mut joins = |file: &DataFile| match needs(file) {
         Some(more) if total + more <= segment => {
             total += more;
-            is_wasteful(data_file) || data_file.index.size < segment / 8
+            is_wasteful(file) || file.index.size < segment / 8
         }
         _ => false,
     };
-    let before = sealed[..first].iter().rev().take_while(|data_file| joins(data_file)).count();
-    let after = sealed[first + 1..].iter().take_while(|data_file| joins(data_file)).count();
+    let before = sealed[..first].iter().rev().take_while(|file| joins(file)).count();
+    let after = sealed[first + 1..].iter().take_while(|file| joins(file)).count();
     Some(first - before..first + 1 + after)
 }

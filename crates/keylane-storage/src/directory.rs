@@ -55,7 +55,7 @@ impl Directory {
     pub fn raise_format(&self, format: u32) -> Result<()> {
         // Every shard may call this, and they all use the same temporary file.
         static WRITING: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
-        let _turn = WRITING.lock();
+        let _guard = WRITING.lock();
         if check_format(&self.path)? < Some(format) {
             write_format(&self.path, format).map_err(failed(&self.path))?;
         }

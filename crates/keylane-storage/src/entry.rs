@@ -179,10 +179,7 @@ pub(super) fn lengths(pieces: &[Bodies]) -> impl Iterator<Item = u32> {
 
 /// The byte range of each frame. It stops at a frame whose length does not fit.
 pub(super) fn frames(framed: &[u8]) -> impl Iterator<Item = Range<usize>> {
-    let frame_at = |start: usize| {
-        let end = start + Bodies::FRAME + (&framed[start..]).try_get_u32_le().ok()? as usize;
-        (end <= framed.len()).then_some(start..end)
-    };
+    let frame_at = |start| Some(start..Bodies::frame_end(framed, start)?);
     std::iter::successors(frame_at(0), move |frame| frame_at(frame.end))
 }
 

@@ -24,6 +24,11 @@ pub enum Error {
 }
 
 impl Error {
+    pub(crate) fn closed() -> Self {
+        Self::Stopped("it was closed".into())
+    }
+
+    /// Wraps an I/O error on `file`, and recognizes a full disk.
     pub fn io(file: String, cause: io::Error) -> Self {
         match cause.kind() {
             io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => Self::Full(file),

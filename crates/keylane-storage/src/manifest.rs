@@ -85,7 +85,7 @@ impl Layout {
 
     fn file_refs(&self) -> Vec<Arc<FileRef>> {
         let checkpoint = self.checkpoint.iter().map(|(_, file_ref)| file_ref);
-        self.data_files().map(|data_file| &data_file.file_ref).chain(checkpoint).cloned().collect()
+        self.data_files().map(|file| &file.file_ref).chain(checkpoint).cloned().collect()
     }
 
     fn manifest(&self, salt: u32) -> Manifest {

@@ -21,7 +21,7 @@ pub(super) struct BodyRun {
 /// Reads the live bodies of some files, and skips the blocks that have none.
 pub(super) struct LiveBodies {
     data_files: VecDeque<DataFile>,
-    /// The next block of the first volume.
+    /// The next block of the first file.
     block: usize,
     live: Arc<LiveSet>,
     salt: u32,

@@ -70,8 +70,7 @@ impl Store {
     pub fn usage(&self) -> Usage {
         let state = self.state();
         let layout = &state.layout;
-        let blocks =
-            layout.data_files().map(|data_file| size_of_val(&data_file.index.blocks[..]) as u64);
+        let blocks = layout.data_files().map(|file| size_of_val(&file.index.blocks[..]) as u64);
         Usage {
             data_bytes: data_bytes(layout),
             data_files: layout.data_files().count() as u64,
@@ -165,7 +164,7 @@ impl Store {
 }
 
 fn data_bytes(layout: &Layout) -> u64 {
-    layout.data_files().map(|data_file| data_file.index.size).sum()
+    layout.data_files().map(|file| file.index.size).sum()
 }
 
 fn replay_bytes(layout: &Layout) -> u64 {

@@ -44,7 +44,7 @@ impl State {
         let layout = &self.layout;
         let written = layout.log.iter().rev().find_map(|segment| segment.index.last);
         self.last = written.into_iter().chain(layout.purged).max_by_key(|id| id.index);
-        self.last_id = layout.data_files().rev().find_map(|data_file| data_file.index.last_id);
+        self.last_id = layout.data_files().rev().find_map(|file| file.index.last_id);
         self.terms = layout.log.iter().flat_map(|it| &it.index.terms).copied().collect();
         self.truncations += 1;
     }

@@ -112,7 +112,7 @@ impl Storage {
         if was_idle {
             let _ = self.0.maintenance.send(Some(Box::new(|_| {})));
         }
-        self.0.writer.send(Some(Box::new(flushed))).map_err(|_| closed())
+        self.0.writer.send(Some(Box::new(flushed))).map_err(|_| Error::closed())
     }
 
     /// Like [`Store::entries`], on a reader thread if the entries are not in memory.
@@ -228,10 +228,6 @@ impl Drop for Threads {
     }
 }
 
-fn closed() -> Error {
-    Error::Stopped("it was closed".into())
-}
-
 fn spawn(
     name: &str,
     store: &Store,
@@ -248,8 +244,8 @@ async fn run<T: Send + 'static>(
 ) -> Result<T> {
     let (reply, result) = oneshot::channel();
     let job: Job = Box::new(move |store| drop(reply.send(job(store))));
-    thread.send(Some(job)).map_err(|_| closed())?;
-    result.await.map_err(|_| closed())?
+    thread.send(Some(job)).map_err(|_| Error::closed())?;
+    result.await.map_err(|_| Error::closed())?
 }
 
 /// The writer thread. It does group commit: all entries that were appended during one sync share the next sync.

@@ -130,18 +130,10 @@ impl Frozen {
                 live(id.0, letter.slot.size());
                 put(Item::Dead(Cow::Borrowed(letter)))?;
             }
-            queue
-                .dedup
-                .iter()
-                .try_for_each(|(id, (digest, stored))| put(Item::Dedup(id, *digest, *stored)))?;
-            queue
-                .producers
-                .into_iter()
-                .try_for_each(|(id, producer)| put(Item::Producer(id, producer)))?;
-            queue
-                .sources
-                .iter()
-                .try_for_each(|(source, offset)| put(Item::Source(source.clone(), *offset)))?;
+            let dedup = queue.dedup.iter().map(|(id, (digest, at))| Item::Dedup(id, *digest, *at));
+            let producers = queue.producers.into_iter().map(|(id, it)| Item::Producer(id, it));
+            let sources = queue.sources.iter().map(|(name, at)| Item::Source(name.clone(), *at));
+            dedup.chain(producers).chain(sources).try_for_each(&mut put)?;
         }
         put(Item::End)
     }

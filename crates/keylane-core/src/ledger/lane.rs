@@ -30,15 +30,15 @@ pub struct LanePosition(SmallVec<[EventRef; 1]>);
 impl LanePosition {
     /// Moves the position past this event.
     pub fn pass(&mut self, event: EventRef) {
-        match self.0.iter_mut().find(|mark| mark.priority == event.priority) {
-            Some(mark) => mark.id = mark.id.max(event.id),
+        match self.0.iter_mut().find(|last| last.priority == event.priority) {
+            Some(last) => last.id = last.id.max(event.id),
             None => self.0.push(event),
         }
     }
 
     /// Whether this event is before the position.
     pub fn covers(&self, event: EventRef) -> bool {
-        self.0.iter().any(|mark| mark.priority == event.priority && event.id <= mark.id)
+        self.0.iter().any(|last| last.priority == event.priority && event.id <= last.id)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -53,9 +53,9 @@ impl LanePosition {
 
 impl FromIterator<EventRef> for LanePosition {
     fn from_iter<I: IntoIterator<Item = EventRef>>(events: I) -> Self {
-        let mut marks = Self::default();
-        events.into_iter().for_each(|event| marks.pass(event));
-        marks
+        let mut position = Self::default();
+        events.into_iter().for_each(|event| position.pass(event));
+        position
     }
 }
 
@@ -172,14 +172,14 @@ impl Lane {
 
     /// The dead letter's reason, if an operator skips the first event now.
     pub fn skip_reason(&self) -> String {
-        match self.retry_state().filter(|retry_state| !retry_state.reason.is_empty()) {
+        match self.retry_state().filter(|retry| !retry.reason.is_empty()) {
             Some(retry_state) => format!("skipped by an operator, after: {}", retry_state.reason),
             None => "skipped by an operator".to_owned(),
         }
     }
 
     pub fn is_held(&self) -> bool {
-        self.retry_state().is_some_and(|retry_state| matches!(retry_state.wait, Wait::Hold { .. }))
+        self.retry_state().is_some_and(|retry| matches!(retry.wait, Wait::Hold { .. }))
     }
 
     /// The key's state, unless it is older than `ttl`.
@@ -224,9 +224,9 @@ impl Lane {
     /// The lane's events after `position`, in the order that they are delivered.
     pub fn events_after(&self, order: Order, position: &LanePosition) -> Events<'_> {
         let mut events = self.events(order);
-        for mark in &position.0 {
-            if let Some(list) = self.list(mark.priority) {
-                events.passed[usize::from(mark.priority)] = list.count_through(mark.id) as u32;
+        for last in &position.0 {
+            if let Some(list) = self.list(last.priority) {
+                events.passed[usize::from(last.priority)] = list.count_through(last.id) as u32;
             }
         }
         events
@@ -284,13 +284,13 @@ impl Lane {
 
     /// Checks the lane's invariants. A lane that was read from a file may violate them.
     pub(super) fn is_consistent(&self) -> bool {
-        let leads = |mark: EventRef| {
-            self.list(mark.priority).and_then(|list| list.front()).map(|slot| slot.id())
-                == Some(mark.id)
+        let leads = |last: EventRef| {
+            self.list(last.priority).and_then(|list| list.front()).map(|slot| slot.id())
+                == Some(last.id)
         };
         self.higher().len() < PRIORITIES
             && self.higher().last().is_none_or(|list| !list.is_empty())
-            && self.retry_state().is_none_or(|retry_state| leads(retry_state.event))
+            && self.retry_state().is_none_or(|retry| leads(retry.event))
             && self.bytes == self.slots().map(|slot| u64::from(slot.size())).sum::<u64>()
     }
 
@@ -309,9 +309,9 @@ impl Lane {
     /// Removes the events before a position, and returns how many there were.
     pub(super) fn finish(&mut self, position: &LanePosition) -> usize {
         let (mut count, mut bytes) = (0, 0);
-        for mark in &position.0 {
-            let Some(list) = self.list_mut(mark.priority) else { continue };
-            list.remove_through(mark.id, |slot| {
+        for last in &position.0 {
+            let Some(list) = self.list_mut(last.priority) else { continue };
+            list.remove_through(last.id, |slot| {
                 count += 1;
                 bytes += u64::from(slot.size());
             });
@@ -355,11 +355,9 @@ impl Lane {
             0 => self.events.front().map(|slot| slot.id()),
             _ => extra.higher.get(usize::from(priority) - 1)?.front().map(|slot| slot.id()),
         };
-        extra
-            .retry_state
-            .take_if(|retry_state| first(retry_state.event.priority) != Some(retry_state.event.id));
-        for marks in [&mut extra.taken, &mut extra.sent] {
-            marks.0.retain(|mark| first(mark.priority).is_some_and(|first| first <= mark.id));
+        extra.retry_state.take_if(|retry| first(retry.event.priority) != Some(retry.event.id));
+        for position in [&mut extra.taken, &mut extra.sent] {
+            position.0.retain(|last| first(last.priority).is_some_and(|first| first <= last.id));
         }
         self.extra = (*extra != Extra::default()).then_some(extra);
     }
@@ -432,7 +430,7 @@ impl Events<'_> {
             return Some(0);
         }
         // A failed event stays first, even if an event of higher priority has arrived since.
-        let failed = self.lane.retry_state().map(|retry_state| retry_state.event.priority);
+        let failed = self.lane.retry_state().map(|retry| retry.event.priority);
         failed.filter(|&priority| self.passed[usize::from(priority)] == 0).or_else(|| {
             match self.order {
                 Order::Priority => self.top_priority(),

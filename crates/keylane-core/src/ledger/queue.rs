@@ -196,8 +196,8 @@ impl Queue {
         let lane = &self.lanes[id];
         let Some(taken) = lane.taken() else { return Vec::new() };
         let count = lane.events_after(self.settings.order, taken).passed() as usize;
-        let events = lane.events(self.settings.order).map(|(mark, _)| mark);
-        events.filter(|mark| taken.covers(*mark)).take(count).collect()
+        let events = lane.events(self.settings.order).map(|(event, _)| event);
+        events.filter(|event| taken.covers(*event)).take(count).collect()
     }
 
     pub(super) fn purge(&mut self) -> u64 {
@@ -302,7 +302,7 @@ impl Queue {
     }
 
     fn resume(&mut self, id: LaneId) -> u64 {
-        if self.lanes[id].retry_state().is_none_or(|retry_state| retry_state.wait == Wait::None) {
+        if self.lanes[id].retry_state().is_none_or(|retry| retry.wait == Wait::None) {
             return 0;
         }
         self.edit_extra(id, |extra| {
@@ -324,8 +324,7 @@ impl Queue {
     ) -> u64 {
         let lane = &self.lanes[id];
         let (key, reason) = (CompactString::from(lane.key().as_str()), Arc::<str>::from(reason));
-        let retried =
-            lane.retry_state().map(|retry_state| (retry_state.event.id, retry_state.failures));
+        let retried = lane.retry_state().map(|retry| (retry.event.id, retry.failures));
         let removed = self.lanes.edit(id, |lane| lane.remove(events));
         for &(priority, slot) in &removed {
             let before = retried

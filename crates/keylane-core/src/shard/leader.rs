@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::cache::Cache;
 use super::delivery::DeliveryQueue;
+use super::partitions::receipt_to_external;
 use super::proposals::{DurabilityWaiter, Proposals, RecordWaiter};
 use super::push_acks::PushAcks;
 use super::session::Sessions;
@@ -14,7 +15,7 @@ use crate::batch::Batch;
 use crate::catalog::CatalogChange;
 use crate::ledger::{
     Answer, Applied, BatchBuilder, Code, Epoch, EventId, LaneId, Ledger, NotStored, QueueId,
-    Record, Refusal, TOKEN_BLOCK, Time, Unreadable,
+    Receipt, Record, Refusal, TOKEN_BLOCK, Time, Unreadable,
 };
 use crate::limits::BATCH_BYTES;
 
@@ -289,24 +290,16 @@ impl ActiveLeader<'_> {
         let mut proposal = self.leader.proposals.pop_committed();
         let (mut position, mut touched) = (0, Vec::new());
         while let Some((record, first_id)) = records.read()? {
-            let (takeover, tokens) =
-                (matches!(record, Record::Takeover), matches!(record, Record::Tokens));
-            let raised = matches!(record, Record::Catalog(CatalogChange::RaiseFloor(_)));
-            let upgraded = matches!(record, Record::Version(_));
+            let after_apply: Option<fn(&mut Self)> = match record {
+                Record::Takeover => Some(Self::take_over),
+                Record::Version(_) => Some(Self::rescan_all),
+                Record::Tokens => Some(Self::extend_token_block),
+                Record::Catalog(CatalogChange::RaiseFloor(_)) => Some(Self::start_token_block),
+                _ => None,
+            };
             let applied = self.ledger.apply(record, first_id, &mut touched);
-            if takeover {
-                self.take_over();
-            } else if upgraded {
-                self.ledger
-                    .queues()
-                    .for_each(|it| self.leader.mark_dirty(it.id()).everything = true);
-            } else if raised {
-                self.start_token_block();
-            } else if tokens {
-                self.leader.context.tokens.end = self.ledger.token_ceiling();
-                // With no tokens left to reserve, asking again would never end.
-                self.leader.asked_for_tokens = self.ledger.tokens_are_spent();
-                self.mark_all_dirty();
+            if let Some(after_apply) = after_apply {
+                after_apply(self);
             } else if let Some(id) = applied.queue {
                 self.note_change(id, &applied, &mut touched);
             }
@@ -345,6 +338,18 @@ impl ActiveLeader<'_> {
         };
     }
 
+    fn extend_token_block(&mut self) {
+        self.leader.context.tokens.end = self.ledger.token_ceiling();
+        // With no tokens left to reserve, asking again would never end.
+        self.leader.asked_for_tokens = self.ledger.tokens_are_spent();
+        self.mark_all_dirty();
+    }
+
+    /// Makes every balancer place all of its lanes again.
+    fn rescan_all(&mut self) {
+        self.ledger.queues().for_each(|queue| self.leader.mark_dirty(queue.id()).everything = true);
+    }
+
     fn take_over(&mut self) {
         self.start_token_block();
         // The ids that earlier leaders used are known only once the takeover is applied.
@@ -353,8 +358,8 @@ impl ActiveLeader<'_> {
         self.leader.context.version = self.ledger.version();
         for id in self.ledger.queues().map(|queue| queue.id()).collect::<Vec<_>>() {
             self.with_balancer(id, |balancer| balancer.take_over());
-            self.leader.mark_dirty(id).everything = true;
         }
+        self.rescan_all();
         self.raise_version();
     }
 
@@ -377,44 +382,40 @@ impl ActiveLeader<'_> {
     }
 
     fn answer(&mut self, waiter: RecordWaiter, applied: Applied, first_id: EventId) {
-        match (waiter, applied.answer) {
-            (RecordWaiter::Command(reply), answer) => {
-                _ = reply.send(
-                    answer.map(|answer| if let Answer::Count(count) = answer { count } else { 0 }),
-                );
+        let (reply, bodies, ack) = match waiter {
+            RecordWaiter::Command(reply) => {
+                let count = |answer| if let Answer::Count(count) = answer { count } else { 0 };
+                return drop(reply.send(applied.answer.map(count)));
             }
-            (RecordWaiter::Push { reply, bodies, ack }, answer) => {
-                let mut receipt = answer.map(|answer| {
-                    if let Answer::Pushed(receipt) = answer { receipt } else { <_>::default() }
-                });
-                let count = bodies.count();
-                let (duplicates, refused) = match &receipt {
-                    // A repeated batch is answered with its original ids, so all of its events are duplicates.
-                    Ok(receipt) if receipt.first_id != first_id => (count, 0),
-                    Ok(receipt) => {
-                        let duplicates = receipt
-                            .not_stored
-                            .iter()
-                            .filter(|(_, it)| matches!(it, NotStored::Duplicate(_)))
-                            .count();
-                        (duplicates as u32, (receipt.not_stored.len() - duplicates) as u32)
-                    }
-                    Err(_) => (0, count),
-                };
-                if let Some(state) = applied.queue.and_then(|id| self.leader.queues.get_mut(&id)) {
-                    let counters = &mut state.balancer.counters;
-                    counters.pushed += u64::from(count - duplicates - refused);
-                    counters.duplicates += u64::from(duplicates);
-                    counters.refused += u64::from(refused);
-                }
-                self.leader.cache.insert(first_id, bodies, count - duplicates - refused, self.now);
-                if let (Ok(receipt), Some(queue)) = (&mut receipt, applied.queue) {
-                    super::partitions::receipt_to_external(&self.partition(queue), receipt);
-                }
-                let sequence = self.leader.context.applied + 1;
-                self.leader.push_acks.applied(ack, sequence, reply, receipt);
+            RecordWaiter::Push { reply, bodies, ack } => (reply, bodies, ack),
+        };
+        let mut receipt = applied.answer.map(|answer| match answer {
+            Answer::Pushed(receipt) => receipt,
+            Answer::Count(_) => Receipt::default(),
+        });
+        let count = bodies.count();
+        let (duplicates, refused) = match &receipt {
+            // A repeated batch is answered with its original ids, so all of its events are duplicates.
+            Ok(receipt) if receipt.first_id != first_id => (count, 0),
+            Ok(Receipt { not_stored, .. }) => {
+                let duplicates =
+                    not_stored.iter().filter(|it| matches!(it.1, NotStored::Duplicate(_))).count();
+                (duplicates as u32, (not_stored.len() - duplicates) as u32)
             }
+            Err(_) => (0, count),
+        };
+        let stored = count - duplicates - refused;
+        if let Some(state) = applied.queue.and_then(|id| self.leader.queues.get_mut(&id)) {
+            let counters = &mut state.balancer.counters;
+            counters.pushed += u64::from(stored);
+            counters.duplicates += u64::from(duplicates);
+            counters.refused += u64::from(refused);
         }
+        self.leader.cache.insert(first_id, bodies, stored, self.now);
+        if let (Ok(receipt), Some(queue)) = (&mut receipt, applied.queue) {
+            receipt_to_external(&self.partition(queue), receipt);
+        }
+        self.leader.push_acks.applied(ack, self.leader.context.applied + 1, reply, receipt);
     }
 
     /// Notifies `waiter` once everything accepted so far is durable.
