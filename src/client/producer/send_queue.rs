@@ -346,7 +346,7 @@ impl SendQueue {
         (*cuts >= MAX_CUTS).then(|| {
             let message = format!(
                 "an event of {bytes} bytes does not reach the server: {cuts} streams in a row were \
-                 on_cut while they carried it. If a proxy limits the limit of requests, raise its limit \
+                 cut while they carried it. If a proxy limits the size of requests, raise its limit \
                  (in nginx, client_max_body_size). The last error: {cause}"
             );
             Error::new(ErrorKind::Invalid, message)
