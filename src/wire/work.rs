@@ -7,7 +7,7 @@ use keylane_core::{
         Settlement, Token,
     },
     ledger::{EventId, HeldLease, Refusal, StreamNumber, WorkerUid},
-    limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS, KEY_BYTES, PULL_WAIT, STATE_BYTES},
+    limits::{INBOX_EVENTS, KEY_BYTES, PULL_WAIT, STATE_BYTES},
     shard::{Outgoing, PullRequest},
 };
 
@@ -44,12 +44,16 @@ pub fn hello(hello: Option<pb::Hello>) -> Result<(String, Hello), Refusal> {
     let hello = hello.ok_or_else(|| Refusal::invalid(missing))?;
     field::queue(&hello.queue)?;
     field::worker_name(&hello.worker)?;
-    let concurrency = count(hello.concurrency, 1);
+    if hello.batch.is_some() && hello.max_inbox == 0 {
+        let message =
+            "the hello has `batch` but no `max_inbox`: set that too, for example to 20000";
+        return Err(Refusal::invalid(message));
+    }
     let pb::BatchSize { events, keys } = hello.batch.unwrap_or_default();
     let checked = Hello {
         name: hello.worker,
-        concurrency,
-        max_inbox: count(hello.max_inbox, DEFAULT_INBOX_EVENTS.max(concurrency)),
+        concurrency: count(hello.concurrency, 1),
+        max_inbox: count(hello.max_inbox, 0),
         min_priority: field::min_priority(hello.min_priority)?,
         batch: BatchSize { events: count(events, 1), keys: count(keys, 1) },
         resume: hello.resume.map(resume).transpose()?,
@@ -144,7 +148,7 @@ pub fn response(
         recalled: numbers(recalled),
         confirmed,
         drain,
-        grace: grace.filter(|_| resumes).map(field::wire_duration),
+        grace: grace.map(field::wire_duration),
         confirmed_by_shard: Vec::from_iter(by_shard),
     };
     let (appetite, leases) = (credit_request.map(Into::into), encode_leases(&deliveries)?);

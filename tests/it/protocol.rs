@@ -1,20 +1,23 @@
-//! The gRPC API as a program in another language meets it: generated stubs, and no SDK.
+//! The gRPC API as a program in another language uses it: through generated stubs, without an SDK.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
 
 use keylane::proto::admin_service_client::AdminServiceClient;
 use keylane::proto::producer_service_client::ProducerServiceClient;
 use keylane::proto::worker_service_client::WorkerServiceClient;
 use keylane::proto::{self as pb, dead_letter_selection::Which};
 use keylane_core::limits::{BATCH_EVENTS, KEY_BYTES, PAYLOAD_BYTES, STATE_BYTES};
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::Channel;
-use tonic::{Code, Status};
+use tonic::{Code, Status, Streaming};
 use tonic_types::StatusExt;
 
 use crate::support::calls::OpenWorker;
 use crate::support::{Embedded, Process, eventually, within};
 
-/// The three services, for the queue "q".
+/// Stubs of the three services, with helpers for the queue "q".
 struct Stubs {
     producer: ProducerServiceClient<Channel>,
     worker: WorkerServiceClient<Channel>,
@@ -443,4 +446,123 @@ async fn restart_keeps_acks_attempts_due_times_holds_dead_letters_and_settings()
         assert!(again[0].token > leased.token && again[0].events[0].attempt == 1);
         assert_eq!(stubs.queue().await.counters.unwrap().sweep_wakes, 0);
     }
+}
+
+/// A `Work` stream whose hello asks for no option.
+struct BasicWorker {
+    requests: mpsc::UnboundedSender<pb::WorkRequest>,
+    responses: Streaming<pb::WorkResponse>,
+    grace: Duration,
+}
+
+impl BasicWorker {
+    async fn join(stubs: &mut Stubs, concurrency: u32) -> Self {
+        let (requests, outgoing) = mpsc::unbounded_channel();
+        let hello = Some(pb::Hello { queue: q(), concurrency, ..Default::default() });
+        requests.send(pb::WorkRequest { hello, ..Default::default() }).unwrap();
+        let stream = stubs.worker.work(UnboundedReceiverStream::new(outgoing)).await.unwrap();
+        let mut worker = Self { requests, responses: stream.into_inner(), grace: Duration::ZERO };
+        let first = worker.next().await;
+        assert_eq!(first.leases, []);
+        worker.grace = first.grace.unwrap().try_into().unwrap();
+        worker
+    }
+
+    async fn next(&mut self) -> pb::WorkResponse {
+        within("a response", self.responses.message()).await.unwrap().unwrap()
+    }
+}
+
+#[tokio::test]
+async fn worker_without_options_gets_one_event_for_each_free_handler_and_nothing_else() {
+    for shards in ["1", "4"] {
+        let server = Embedded::start().await;
+
+        let settings = [("shards", shards), ("lease_timeout", "1h")];
+        let mut stubs = Stubs::with_queue(server.channel().await, &settings).await;
+        let keys = (0..20).map(|key| format!("k{key}")).chain(vec!["hot".into(); 100]);
+        stubs.push(keys.map(|key| event(&key, "")).collect()).await.unwrap();
+
+        let mut worker = BasicWorker::join(&mut stubs, 3).await;
+        assert_eq!(worker.grace, Duration::from_secs(5));
+        // It keeps its first two leases to the end. The other keys must not wait behind them.
+        let (mut held, mut received) = (Vec::new(), 0);
+        while received < 15 {
+            let response = worker.next().await;
+            assert!(response.recalled.is_empty() && response.lost.is_empty(), "{response:?}");
+            held.extend(response.leases);
+            assert!(held.len() <= 3, "{held:?}");
+            if held.len() == 3 {
+                let acks = vec![ack(&held.pop().unwrap(), 1)];
+                worker.requests.send(pb::WorkRequest { acks, ..Default::default() }).unwrap();
+                received += 1;
+            }
+        }
+        // A pause recalls every lease of a worker that prefetches.
+        stubs.admin.pause_queue(pb::PauseQueueRequest { queue: q() }).await.unwrap();
+        stubs.admin.resume_queue(pb::ResumeQueueRequest { queue: q() }).await.unwrap();
+        loop {
+            for lease in &held {
+                assert_eq!(
+                    (lease.events.len(), lease.follows_id, lease.keep_running),
+                    (1, 0, false)
+                );
+            }
+            received += held.len();
+            let acks = held.iter().map(|lease| ack(lease, 1)).collect();
+            worker.requests.send(pb::WorkRequest { acks, ..Default::default() }).unwrap();
+            if received == 120 {
+                break;
+            }
+            let response = worker.next().await;
+            assert!(response.recalled.is_empty() && response.leases.len() <= 3, "{response:?}");
+            held = response.leases;
+        }
+    }
+}
+
+#[tokio::test]
+async fn key_waits_for_the_grace_after_the_last_confirmed_heartbeat_even_if_its_lease_expired() {
+    for shards in ["1", "4"] {
+        let server = Embedded::start().await;
+        let settings = [("shards", shards), ("lease_timeout", "1s")];
+        let mut stubs = Stubs::with_queue(server.channel().await, &settings).await;
+        stubs.push(vec![event("a", "")]).await.unwrap();
+        let joined = Instant::now();
+        let mut worker = BasicWorker::join(&mut stubs, 1).await;
+        assert_eq!(worker.grace, Duration::from_secs(1));
+
+        // These heartbeats renew nothing, like those of a worker whose lease is still on its way.
+        let (mut confirmed_at, mut sequence, mut sent) = (joined, 0, VecDeque::new());
+        loop {
+            if sent.is_empty() {
+                tokio::time::sleep(Duration::from_millis(50)).await;
+                sequence += 1;
+                sent.push_back(Instant::now());
+                worker.requests.send(pb::WorkRequest { sequence, ..Default::default() }).unwrap();
+            }
+            let response = worker.next().await;
+            if !response.lost.is_empty() {
+                break;
+            } else if response.confirmed == sequence {
+                confirmed_at = sent.pop_front().unwrap();
+            }
+        }
+        let grace = worker.grace;
+        drop(worker);
+        eventually("the key to move", async || stubs.pull(1).await.pop()).await;
+        assert!(confirmed_at.elapsed() >= grace - Duration::from_millis(5));
+    }
+}
+
+#[tokio::test]
+async fn hello_with_a_batch_size_and_no_max_inbox_is_refused() {
+    let server = Embedded::start().await;
+    let mut stubs = Stubs::with_queue(server.channel().await, &[]).await;
+    let batch = Some(pb::BatchSize { events: 10, keys: 10 });
+    let hello = Some(pb::Hello { queue: q(), batch, ..Default::default() });
+    let requests = tokio_stream::iter([pb::WorkRequest { hello, ..Default::default() }]);
+    let status = stubs.worker.work(requests).await.unwrap_err();
+    assert_eq!(status.code(), Code::InvalidArgument);
+    assert!(status.message().contains("max_inbox"), "{status}");
 }

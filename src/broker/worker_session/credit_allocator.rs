@@ -1,9 +1,11 @@
-//! Divides one worker among a queue's parts. It does no I/O and reads no clock.
+//! Divides one worker's capacity among the partitions of its queue. It does no I/O and reads no clock.
 //!
-//! Three things are dealt: handlers, the events that suit the worker's pace, and its credit. What an ack frees goes
-//! to the parts that have keys waiting, in equal shares or in turns, so room follows the work and no part starves.
-//! Only credit is a promise to the worker: what is taken from one part is given to another once the first has
-//! confirmed that.
+//! Each partition gets a share of three things: the worker's handlers, its prefetch (the events that it
+//! handles in `inbox_target`), and its credit (the most events that it may hold). What an ack frees goes
+//! to the partitions that have keys waiting, in equal shares or round-robin, so that none starves.
+//!
+//! Only the credit is a promise to the worker. So credit that is taken from one partition goes to another
+//! only after the first has confirmed the reduction.
 
 use std::time::Duration;
 
@@ -16,288 +18,312 @@ pub struct CreditAllocator {
     concurrency: u32,
     max_inbox: u32,
     target: Duration,
-    pace: Throughput,
-    seats: Vec<Seat>,
-    handlers: Pot,
-    prefetch: Pot,
-    /// The part that has the inbox to itself, or will once it has drained.
-    sole: Option<usize>,
-    /// Some part has under half of the credit that it is meant to have.
-    short: bool,
+    throughput: Throughput,
+    partitions: Vec<PartitionState>,
+    handlers: Pool,
+    prefetch: Pool,
+    /// The partition that must have the inbox to itself, to try an event that may be crashing workers.
+    exclusive: Option<usize>,
+    /// Some partition has less than half of the free credit that it should have.
+    is_short: bool,
 }
 
 #[derive(Clone, Default)]
-struct Seat {
+struct PartitionState {
     open: bool,
-    appetite: CreditRequest,
-    /// What it was last told.
+    request: CreditRequest,
+    /// The allowance that it was last sent.
     allowance: Allowance,
-    /// Events that the worker has finished or given back, and that the part has not been told of.
+    /// Events that the worker has finished or released since the partition's last allowance.
     freed: u32,
-    /// What it may still have in the inbox on credit that has been cut, and the message that cut it.
-    overhang: (u32, u64),
+    /// The higher credit that it may still be using, and the round that reduced it.
+    revoked: (u32, u64),
 }
 
-/// Something that the parts use up and the worker frees.
-struct Pot {
+/// A resource that partitions use up and the worker frees: handlers or prefetch. Indexed by partition.
+struct Pool {
     used: Vec<u32>,
-    /// What each may use beyond that.
-    slack: Vec<u32>,
+    /// What each partition may use in addition to `used`.
+    spare: Vec<u32>,
     freed: Vec<u32>,
-    /// Who is first when it does not divide evenly, and how much of its helping it has had.
-    turn: usize,
-    had: u32,
+    /// Whose turn it is in the round-robin, and how much of its quantum that partition has received.
+    next: usize,
+    received: u32,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Demand {
+    /// It gets nothing.
     Closed,
-    Quiet,
-    Hungry,
+    Idle,
+    /// It has keys waiting.
+    Waiting,
 }
 
-impl Pot {
-    fn new(parts: usize, turn: usize) -> Self {
-        Self { used: vec![0; parts], slack: vec![0; parts], freed: vec![0; parts], turn, had: 0 }
+impl Pool {
+    fn new(count: usize, next: usize) -> Self {
+        let zeros = vec![0; count];
+        Self { used: zeros.clone(), spare: zeros.clone(), freed: zeros, next, received: 0 }
     }
 
-    fn take(&mut self, part: usize, count: u32) {
-        self.used[part] += count;
-        self.slack[part] = self.slack[part].saturating_sub(count);
+    fn take(&mut self, index: usize, count: u32) {
+        self.used[index] += count;
+        self.spare[index] = self.spare[index].saturating_sub(count);
     }
 
-    fn free(&mut self, part: usize, count: u32) {
-        self.used[part] -= count;
-        self.freed[part] += count;
+    fn free(&mut self, index: usize, count: u32) {
+        self.used[index] -= count;
+        self.freed[index] += count;
     }
 
-    fn all_used(&self) -> u32 {
+    fn total_used(&self) -> u32 {
         self.used.iter().sum()
     }
 
-    /// While others are hungry, a quiet part has what `keeps` makes of its share. `afresh` takes back what hungry
-    /// parts were given and have left unused. They take turns at getting `helping`, if equal shares are smaller.
-    fn deal(
+    /// Distributes what is unused of `total`. While others have keys waiting, an idle partition keeps only
+    /// `idle_share` of its spare. `reclaim` also takes back the spare of waiting partitions. If equal
+    /// shares would be smaller than `quantum`, the partitions get a quantum each, round-robin.
+    fn allocate(
         &mut self,
-        (total, helping): (u32, u32),
-        keeps: impl Fn(u32) -> u32,
+        (total, quantum): (u32, u32),
+        idle_share: impl Fn(u32) -> u32,
         demands: &[Demand],
-        afresh: bool,
+        reclaim: bool,
     ) {
-        let (parts, contested) = (demands.len(), demands.contains(&Demand::Hungry));
-        let mut left = total.saturating_sub(self.all_used());
-        for (at, demand) in demands.iter().enumerate() {
-            let freed = std::mem::take(&mut self.freed[at]);
+        let (count, any_waiting) = (demands.len(), demands.contains(&Demand::Waiting));
+        let mut left = total.saturating_sub(self.total_used());
+        for (index, demand) in demands.iter().enumerate() {
+            let freed = std::mem::take(&mut self.freed[index]);
             let kept = match demand {
                 Demand::Closed => 0,
-                Demand::Quiet if contested => keeps(self.slack[at] + freed),
-                Demand::Quiet => (self.slack[at] + freed).max(keeps(0)),
-                Demand::Hungry if afresh => 0,
-                Demand::Hungry => self.slack[at],
+                Demand::Idle if any_waiting => idle_share(self.spare[index] + freed),
+                Demand::Idle => (self.spare[index] + freed).max(idle_share(0)),
+                Demand::Waiting if reclaim => 0,
+                Demand::Waiting => self.spare[index],
             };
-            self.slack[at] = kept.min(left);
-            left -= self.slack[at];
+            self.spare[index] = kept.min(left);
+            left -= self.spare[index];
         }
-        let wanted = if contested { Demand::Hungry } else { Demand::Quiet };
-        let takers = demands.iter().filter(|demand| **demand == wanted).count() as u32;
-        let (each, helping) = match left / takers.max(1) {
-            each if contested && each < helping => (0, helping),
+        let wanted = if any_waiting { Demand::Waiting } else { Demand::Idle };
+        let recipients = demands.iter().filter(|demand| **demand == wanted).count() as u32;
+        let (each, quantum) = match left / recipients.max(1) {
+            each if any_waiting && each < quantum => (0, quantum),
             each => (each, 1),
         };
-        let mut odd = left - each * takers;
-        let first = self.turn;
-        for at in (first..first + parts).map(|at| at % parts).filter(|at| demands[*at] == wanted) {
-            let more = odd.min(helping.saturating_sub(self.had).max(1));
-            (self.slack[at], odd) = (self.slack[at] + each + more, odd - more);
+        let mut remainder = left - each * recipients;
+        let in_turn = (self.next..self.next + count).map(|index| index % count);
+        for index in in_turn.filter(|index| demands[*index] == wanted) {
+            let more = remainder.min(quantum.saturating_sub(self.received).max(1));
+            (self.spare[index], remainder) = (self.spare[index] + each + more, remainder - more);
             if more > 0 {
-                let done = self.had + more >= helping;
-                (self.turn, self.had) = if done { (at + 1, 0) } else { (at, self.had + more) };
+                let done = self.received + more >= quantum;
+                (self.next, self.received) =
+                    if done { (index + 1, 0) } else { (index, self.received + more) };
             }
         }
     }
 }
 
 impl CreditAllocator {
-    /// Workers that begin with different `turn`s offer their handlers to different parts.
-    pub fn new(parts: usize, concurrency: u32, max_inbox: u32, turn: usize) -> Self {
+    /// `next` is where the round-robin starts, so that different workers serve different partitions first.
+    pub fn new(count: usize, concurrency: u32, max_inbox: u32, next: usize) -> Self {
         Self {
             concurrency: concurrency.min(max_inbox),
             max_inbox,
             target: Duration::ZERO,
-            pace: Throughput::default(),
-            seats: vec![Seat::default(); parts],
-            handlers: Pot::new(parts, turn % parts),
-            prefetch: Pot::new(parts, turn % parts),
-            sole: None,
-            short: false,
+            throughput: Throughput::default(),
+            partitions: vec![PartitionState::default(); count],
+            handlers: Pool::new(count, next % count),
+            prefetch: Pool::new(count, next % count),
+            exclusive: None,
+            is_short: false,
         }
     }
 
-    /// Call it before telling of anything that happened at `now`.
+    /// Call this before reporting anything that happened at `now`.
     pub fn advance(&mut self, now: Time) {
-        let busy = self.handlers.all_used().min(self.concurrency);
-        self.pace.advance(now, busy, self.target.max(Duration::from_millis(1)));
+        let busy = self.handlers.total_used().min(self.concurrency);
+        self.throughput.advance(now, busy, self.target.max(Duration::from_millis(1)));
     }
 
-    /// Returns whether that is news.
-    pub fn open(&mut self, part: usize) -> bool {
-        let news = !std::mem::replace(&mut self.seats[part].open, true);
-        if news {
-            // Or the first part to answer would have it all.
-            self.handlers.slack.fill(0);
-            self.prefetch.slack.fill(0);
+    /// Records that a partition has responded. Returns false if it was already open.
+    pub fn open(&mut self, index: usize) -> bool {
+        let is_new = !std::mem::replace(&mut self.partitions[index].open, true);
+        if is_new {
+            // Start over, or the first partition to respond would keep everything.
+            self.handlers.spare.fill(0);
+            self.prefetch.spare.fill(0);
         }
-        news
+        is_new
     }
 
-    /// The part's stream has ended, and all of its leases have been [`Self::lost`].
-    pub fn close(&mut self, part: usize) {
-        self.seats[part] = Seat::default();
+    /// Records that a partition's stream has ended. Call `on_lost` for all its leases first.
+    pub fn close(&mut self, index: usize) {
+        self.partitions[index] = PartitionState::default();
     }
 
-    pub fn hear(&mut self, part: usize, appetite: CreditRequest) {
-        (self.seats[part].appetite, self.target) = (appetite, appetite.inbox_target);
+    pub fn on_request(&mut self, index: usize, request: CreditRequest) {
+        (self.partitions[index].request, self.target) = (request, request.inbox_target);
     }
 
-    pub fn is_contested(&self) -> bool {
-        self.seats.iter().any(|seat| seat.appetite.waiting)
+    pub fn has_waiting(&self) -> bool {
+        self.partitions.iter().any(|partition| partition.request.waiting)
     }
 
-    /// Returns whether the part now lacks handlers that another has to spare.
-    pub fn sent(&mut self, part: usize, leases: u32, events: u32) -> bool {
-        self.handlers.take(part, leases);
-        self.prefetch.take(part, events);
-        let slack = &self.handlers.slack;
-        self.seats[part].appetite.waiting && slack[part] == 0 && slack.iter().any(|it| *it > 0)
+    /// Records a delivery. Returns whether the partition now lacks handlers that another has to spare.
+    pub fn on_sent(&mut self, index: usize, leases: u32, events: u32) -> bool {
+        self.handlers.take(index, leases);
+        self.prefetch.take(index, events);
+        let spare = &self.handlers.spare;
+        self.partitions[index].request.waiting
+            && spare[index] == 0
+            && spare.iter().any(|it| *it > 0)
     }
 
-    /// The part has taken these back.
-    pub fn lost(&mut self, part: usize, leases: u32, events: u32) {
-        self.handlers.free(part, leases);
-        self.prefetch.free(part, events);
+    /// Records leases that the partition has taken away from the worker.
+    pub fn on_lost(&mut self, index: usize, leases: u32, events: u32) {
+        self.handlers.free(index, leases);
+        self.prefetch.free(index, events);
     }
 
-    /// The worker is done with these, and has handled `finished` of the events.
-    pub fn freed(&mut self, part: usize, leases: u32, events: u32, finished: u32) {
-        self.lost(part, leases, events);
-        self.seats[part].freed += events;
-        self.pace.finished(finished);
+    /// Records leases and events that the worker has ended. It handled `finished` of the events.
+    pub fn on_freed(&mut self, index: usize, leases: u32, events: u32, finished: u32) {
+        self.on_lost(index, leases, events);
+        self.partitions[index].freed += events;
+        self.throughput.finished(finished);
     }
 
-    /// Returns whether that sets credit free which another part is waiting for.
-    pub fn confirmed(&mut self, part: usize, sequence: u64) -> bool {
-        let overhang = &mut self.seats[part].overhang;
-        let freed = overhang.1 <= sequence && std::mem::take(overhang).0 > 0;
-        freed && (self.short || self.sole.is_some())
+    /// Records that a round is confirmed. Returns whether that frees credit that another partition needs.
+    pub fn on_confirmed(&mut self, index: usize, round: u64) -> bool {
+        let revoked = &mut self.partitions[index].revoked;
+        let freed = revoked.1 <= round && std::mem::take(revoked).0 > 0;
+        freed && (self.is_short || self.exclusive.is_some())
     }
 
-    /// The allowances that have changed, each with whether it must be confirmed. They go out under `sequence`,
-    /// ahead of what the worker has reported. A worker that is not `listening` gets no new work.
-    pub fn deal(
+    /// Returns each partition's new allowance if it has changed, and whether its credit was reduced, which
+    /// the partition must confirm. The allowances are sent in `round`, ahead of the worker's reports.
+    pub fn allocate(
         &mut self,
-        sequence: u64,
-        listening: bool,
-        afresh: bool,
+        round: u64,
+        accepts_work: bool,
+        reclaim: bool,
     ) -> Vec<Option<(Allowance, bool)>> {
-        let wants_it = |at: &usize| self.seats[*at].appetite.alone;
-        self.sole = self.sole.filter(wants_it).or_else(|| (0..self.seats.len()).find(wants_it));
-        let demand = |(at, seat): (usize, &Seat)| match seat.appetite.waiting {
-            _ if !(seat.open && listening && self.sole.is_none_or(|sole| sole == at)) => {
-                Demand::Closed
+        let wants_exclusive = |index: &usize| self.partitions[*index].request.alone;
+        self.exclusive = self
+            .exclusive
+            .filter(wants_exclusive)
+            .or_else(|| (0..self.partitions.len()).find(wants_exclusive));
+        let demand = |(index, partition): (usize, &PartitionState)| {
+            let is_excluded = self.exclusive.is_some_and(|exclusive| exclusive != index);
+            match partition.request.waiting {
+                _ if !partition.open || !accepts_work || is_excluded => Demand::Closed,
+                true => Demand::Waiting,
+                false => Demand::Idle,
             }
-            true => Demand::Hungry,
-            false => Demand::Quiet,
         };
-        let mut demands: Vec<_> = self.seats.iter().enumerate().map(demand).collect();
-        // Getting a handler back takes a round trip, so they are taken by halves, and only from need.
-        let lacks = |(demand, slack): (&Demand, &u32)| *demand == Demand::Hungry && *slack == 0;
-        let need = demands.iter().zip(&self.handlers.slack).any(lacks);
-        self.handlers.deal((self.concurrency, 1), |has| has >> u32::from(need), &demands, afresh);
-        // No key waits for a lease, but a hot one may be waiting for more under the one that it has.
-        if !demands.contains(&Demand::Hungry) {
-            let Pot { used, slack, freed, .. } = &self.prefetch;
-            for (at, demand) in demands.iter_mut().enumerate() {
-                if *demand == Demand::Quiet && used[at] + freed[at] > slack[at] {
-                    *demand = Demand::Hungry;
+        let mut demands: Vec<_> = self.partitions.iter().enumerate().map(demand).collect();
+        // Getting a handler back costs a round trip. So idle partitions give up only half of theirs at a
+        // time, and only when a waiting partition has none.
+        let is_starved =
+            |(demand, spare): (&Demand, &u32)| *demand == Demand::Waiting && *spare == 0;
+        let any_starved = demands.iter().zip(&self.handlers.spare).any(is_starved);
+        let idle_share = |spare| if any_starved { spare / 2 } else { spare };
+        self.handlers.allocate((self.concurrency, 1), idle_share, &demands, reclaim);
+        // No key is waiting for a lease, but a hot key may need more prefetch to extend its lease.
+        if !demands.contains(&Demand::Waiting) {
+            let Pool { used, spare, freed, .. } = &self.prefetch;
+            for (index, demand) in demands.iter_mut().enumerate() {
+                if *demand == Demand::Idle && used[index] + freed[index] > spare[index] {
+                    *demand = Demand::Waiting;
                 }
             }
         }
-        let paced =
-            self.pace.per_handler() * f64::from(self.concurrency) * self.target.as_secs_f64();
-        // Each part that is served costs a wake-up and a sync, so a worker that empties its inbox several times in
-        // `target` is served by a few at a time. All still have their turn within that time.
-        let helping = (paced as u32).saturating_sub(self.max_inbox) / demands.len() as u32;
-        let paced = (paced as u32).min(self.max_inbox);
-        let paced = if paced > self.concurrency { paced } else { 0 };
-        // So that a quiet part's next event need not ask first.
-        let reserve = paced / (4 * demands.len() as u32);
-        self.prefetch.deal((paced, helping), |_| reserve, &demands, afresh);
+        let prefetch_total =
+            self.throughput.per_handler() * f64::from(self.concurrency) * self.target.as_secs_f64();
+        // Serving a partition costs a wake-up and a sync. So a worker that empties its inbox several times
+        // within `target` is served by a few partitions at a time. Each still gets a turn within `target`.
+        let quantum = (prefetch_total as u32).saturating_sub(self.max_inbox) / demands.len() as u32;
+        let prefetch_total = (prefetch_total as u32).min(self.max_inbox);
+        let prefetch_total = if prefetch_total > self.concurrency { prefetch_total } else { 0 };
+        // An idle partition keeps a reserve, so that it can send its next events without asking.
+        let reserve = prefetch_total / (4 * demands.len() as u32);
+        self.prefetch.allocate((prefetch_total, quantum), |_| reserve, &demands, reclaim);
 
         let credits = self.credits(&demands);
-        let leases = self.handlers.all_used().max(self.concurrency);
+        let leases = self.handlers.total_used().max(self.concurrency);
         let mut changes = Vec::with_capacity(credits.len());
-        for (at, (credit, alone)) in credits.into_iter().enumerate() {
-            // With more leases than handlers, nobody here knows which are running.
-            let running =
-                u64::from(self.handlers.used[at]) * u64::from(self.concurrency) / u64::from(leases);
-            let handlers = running as u32 + self.handlers.slack[at];
-            let prefetch = self.prefetch.used[at] + self.prefetch.slack[at];
-            let (allowance, seat) =
-                (Allowance { handlers, prefetch, credit, alone }, &mut self.seats[at]);
-            let freed = std::mem::take(&mut seat.freed);
-            let before = seat.allowance.credit.saturating_sub(freed);
-            seat.overhang.0 = seat.overhang.0.saturating_sub(freed);
+        for (index, (credit, alone)) in credits.into_iter().enumerate() {
+            // With more leases than handlers, it is unknown which are running, so assume a proportional share.
+            let running = u64::from(self.handlers.used[index]) * u64::from(self.concurrency)
+                / u64::from(leases);
+            let handlers = running as u32 + self.handlers.spare[index];
+            let prefetch = self.prefetch.used[index] + self.prefetch.spare[index];
+            let (allowance, partition) =
+                (Allowance { handlers, prefetch, credit, alone }, &mut self.partitions[index]);
+            let freed = std::mem::take(&mut partition.freed);
+            let before = partition.allowance.credit.saturating_sub(freed);
+            partition.revoked.0 = partition.revoked.0.saturating_sub(freed);
             if credit < before {
-                seat.overhang = (seat.overhang.0.max(before), sequence);
+                partition.revoked = (partition.revoked.0.max(before), round);
             }
-            let changed = std::mem::replace(&mut seat.allowance, allowance) != allowance;
+            let changed = std::mem::replace(&mut partition.allowance, allowance) != allowance;
             changes.push(changed.then_some((allowance, credit < before)));
         }
         changes
     }
 
-    /// Each part's credit, and whether it is alone.
+    /// Returns each partition's credit, and whether it has the inbox to itself.
     fn credits(&mut self, demands: &[Demand]) -> Vec<(u32, bool)> {
-        let (used, parts) = (&self.prefetch.used, 0..demands.len());
-        let mut left = self.max_inbox.saturating_sub(self.prefetch.all_used());
+        let (used, indices) = (&self.prefetch.used, 0..demands.len());
+        let mut left = self.max_inbox.saturating_sub(self.prefetch.total_used());
         let mut needed = vec![0; demands.len()];
-        for pot in [&self.handlers, &self.prefetch] {
-            for at in parts.clone() {
-                let more = pot.slack[at].saturating_sub(needed[at]).min(left);
-                (needed[at], left) = (needed[at] + more, left - more);
+        for pool in [&self.handlers, &self.prefetch] {
+            for index in indices.clone() {
+                let more = pool.spare[index].saturating_sub(needed[index]).min(left);
+                (needed[index], left) = (needed[index] + more, left - more);
             }
         }
         let open = demands.iter().filter(|demand| **demand != Demand::Closed).count() as u32;
-        let wish = |at: usize| match demands[at] {
+        let target_credit = |index: usize| match demands[index] {
             Demand::Closed => 0,
-            _ => used[at] + needed[at] + left / open,
+            _ => used[index] + needed[index] + left / open,
         };
-        // While every part has enough, credit stays where it is, which saves messages.
-        let content =
-            parts.clone().all(|at| match (demands[at], self.seats[at].allowance.credit) {
+        // While every partition has enough, leave the credit where it is, which saves messages.
+        let all_have_enough = indices.clone().all(|index| {
+            match (demands[index], self.partitions[index].allowance.credit) {
                 (Demand::Closed, credit) => credit == 0,
-                (_, credit) => credit >= used[at] + needed[at] + left / open / 2,
-            });
+                (_, credit) => credit >= used[index] + needed[index] + left / open / 2,
+            }
+        });
 
-        // The most that a part can have in the inbox before it hears of this deal.
-        let floor = |at: usize| {
-            let seat = &self.seats[at];
-            seat.allowance.credit.max(seat.overhang.0).saturating_sub(seat.freed).max(used[at])
+        // The most events that a partition can have in the inbox before it receives its new allowance.
+        let committed = |index: usize| {
+            let partition = &self.partitions[index];
+            partition
+                .allowance
+                .credit
+                .max(partition.revoked.0)
+                .saturating_sub(partition.freed)
+                .max(used[index])
         };
-        let mut free = self.max_inbox.saturating_sub(parts.clone().map(floor).sum());
-        let mut short = false;
-        let credit = |at: usize| {
-            let wish = if content { self.seats[at].allowance.credit } else { wish(at) };
-            let more = wish.saturating_sub(floor(at)).min(free);
+        let mut free = self.max_inbox.saturating_sub(indices.clone().map(committed).sum());
+        let mut is_short = false;
+        let credit = |index: usize| {
+            let target_credit = if all_have_enough {
+                self.partitions[index].allowance.credit
+            } else {
+                target_credit(index)
+            };
+            let more = target_credit.saturating_sub(committed(index)).min(free);
             free -= more;
-            let alone =
-                self.sole == Some(at) && (0..demands.len()).all(|it| it == at || floor(it) == 0);
-            let credit = wish.min(floor(at) + more);
-            short |= 2 * (wish - credit) > wish.saturating_sub(used[at]);
+            let alone = self.exclusive == Some(index)
+                && (0..demands.len()).all(|it| it == index || committed(it) == 0);
+            let credit = target_credit.min(committed(index) + more);
+            is_short |= 2 * (target_credit - credit) > target_credit.saturating_sub(used[index]);
             (credit, alone)
         };
-        let credits = parts.map(credit).collect();
-        self.short = short;
+        let credits = indices.map(credit).collect();
+        self.is_short = is_short;
         credits
     }
 }

@@ -1,100 +1,108 @@
-//! The leases that a worker holds of one part, as its gateway sees them pass.
+//! Tracks the leases that a worker holds from one partition, so that its session can count what each
+//! report frees.
+
+use std::collections::hash_map;
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use super::requests::Entry;
+
+/// The leases by token.
 #[derive(Default)]
-pub(super) struct Inbox(HashMap<u64, Held>);
+pub(super) struct Inbox(HashMap<u64, Lease>);
 
 #[derive(Default)]
-struct Held {
+struct Lease {
     ids: SmallVec<[u64; 2]>,
-    /// How many of them are finished.
-    done: usize,
-    /// It was nacked or released, so an extension that is under way is void.
+    /// How many of `ids` are finished.
+    finished: usize,
+    /// It was nacked or released, so the worker will drop any extension that is on its way.
     ended: bool,
-    /// The last report that named it. It is kept until that is confirmed.
-    reported: u64,
+    /// The round of the last report about it. The lease is remembered until that is confirmed.
+    last_report: u64,
 }
 
-/// Leases and events.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Count {
     pub leases: u32,
     pub events: u32,
 }
 
-impl std::ops::AddAssign for Count {
-    fn add_assign(&mut self, other: Self) {
-        (self.leases, self.events) = (self.leases + other.leases, self.events + other.events);
-    }
-}
-
-impl Held {
+impl Lease {
     fn unfinished(&self) -> Count {
-        let events = (self.ids.len() - self.done) as u32;
+        let events = (self.ids.len() - self.finished) as u32;
         Count { leases: u32::from(events > 0), events }
     }
 }
 
 impl Inbox {
-    /// `runs` is as in `AttendResponse`.
-    pub fn deliver(&mut self, mut runs: &[u64]) -> Count {
-        let mut count = Count::default();
+    /// Adds the runs of an `AttendResponse`. Each is a token, a number of events, and their ids.
+    pub fn add_runs(&mut self, mut runs: &[u64]) -> Count {
+        let mut total = Count::default();
         while let [token, length, rest @ ..] = runs
             && let Some((ids, rest)) = rest.split_at_checked(*length as usize)
         {
-            let held = self.0.entry(*token).or_default();
-            if !held.ended && !ids.is_empty() {
-                count += Count { leases: 1 - held.unfinished().leases, events: ids.len() as u32 };
-                held.ids.drain(..std::mem::take(&mut held.done));
-                held.ids.extend_from_slice(ids);
-            }
+            let added = self.add_run(*token, ids);
+            total.leases += added.leases;
+            total.events += added.events;
             runs = rest;
         }
-        count
+        total
     }
 
-    /// A report names the lease: to finish its events through an id, to end it, or neither. Returns what that frees,
-    /// and whether the lease may be forgotten once the report is confirmed.
-    pub fn report(
-        &mut self,
-        token: u64,
-        through: Option<u64>,
-        end: bool,
-        sequence: u64,
-    ) -> (Count, bool) {
-        let held = self.0.entry(token).or_default();
-        let before = held.unfinished();
-        let reached = through.and_then(|id| held.ids[held.done..].iter().position(|it| *it == id));
-        held.done =
-            if end { held.ids.len() } else { reached.map_or(held.done, |at| held.done + at + 1) };
-        (held.ended, held.reported) = (held.ended || end, sequence);
-        let after = held.unfinished();
-        (
-            Count { leases: before.leases - after.leases, events: before.events - after.events },
-            after.events == 0,
-        )
+    /// Adds a new lease or an extension, and returns how much the inbox has grown.
+    pub fn add_run(&mut self, token: u64, ids: &[u64]) -> Count {
+        let lease = self.0.entry(token).or_default();
+        if lease.ended || ids.is_empty() {
+            return Count::default();
+        }
+        let added = Count { leases: 1 - lease.unfinished().leases, events: ids.len() as u32 };
+        lease.ids.drain(..std::mem::take(&mut lease.finished));
+        lease.ids.extend_from_slice(ids);
+        added
     }
 
-    pub fn confirm(&mut self, token: u64, sequence: u64) {
-        if let std::collections::hash_map::Entry::Occupied(held) = self.0.entry(token)
-            && held.get().reported <= sequence
-            && held.get().unfinished().events == 0
+    /// Applies an entry of the report in `round`. Returns what that frees, and whether the lease has
+    /// no unfinished events left.
+    pub fn apply(&mut self, token: u64, entry: Entry, round: u64) -> (Count, bool) {
+        let lease = self.0.entry(token).or_default();
+        let before = lease.unfinished();
+        match entry {
+            Entry::Ack(through) => {
+                let position = lease.ids[lease.finished..].iter().position(|id| *id == through);
+                lease.finished += position.map_or(0, |position| position + 1);
+            }
+            Entry::Nack | Entry::Release => (lease.finished, lease.ended) = (lease.ids.len(), true),
+            Entry::Renewal => {}
+        }
+        lease.last_report = round;
+        let after = lease.unfinished();
+        let freed =
+            Count { leases: before.leases - after.leases, events: before.events - after.events };
+        (freed, after.events == 0)
+    }
+
+    /// Forgets a finished lease whose report in `round` is confirmed, unless it has been used since.
+    pub fn confirm(&mut self, token: u64, round: u64) {
+        if let hash_map::Entry::Occupied(lease) = self.0.entry(token)
+            && lease.get().last_report <= round
+            && lease.get().unfinished().events == 0
         {
-            held.remove();
+            lease.remove();
         }
     }
 
-    pub fn lose(&mut self, token: u64) -> Count {
-        self.0.remove(&token).map(|held| held.unfinished()).unwrap_or_default()
+    /// Forgets a lease, and returns what that frees.
+    pub fn remove(&mut self, token: u64) -> Count {
+        self.0.remove(&token).map(|lease| lease.unfinished()).unwrap_or_default()
     }
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
-    /// Also those whose last report is not confirmed.
+    /// Includes the leases that have ended, but whose last report is not confirmed.
     pub fn tokens(&self) -> Vec<u64> {
         self.0.keys().copied().collect()
     }

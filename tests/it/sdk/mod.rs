@@ -7,6 +7,7 @@ mod examples;
 mod fencing;
 mod handover;
 mod leaders;
+mod minimal;
 mod producer;
 mod proxies;
 mod refusals;

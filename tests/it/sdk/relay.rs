@@ -13,6 +13,7 @@ use tokio::{
 };
 
 pub struct Relay {
+    pub address: String,
     pub client: Client,
     faults: Arc<Faults>,
 }
@@ -30,8 +31,9 @@ struct Faults {
 impl Relay {
     pub async fn to(server: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let client = Client::builder(listener.local_addr().unwrap().to_string()).connect_lazy();
-        let relay = Self { client: client.unwrap(), faults: Arc::default() };
+        let address = listener.local_addr().unwrap().to_string();
+        let client = Client::builder(&address).connect_lazy().unwrap();
+        let relay = Self { address, client, faults: Arc::default() };
         let (faults, server) = (relay.faults.clone(), server.to_owned());
         tokio::spawn(async move {
             while let Ok((downstream, _)) = listener.accept().await {

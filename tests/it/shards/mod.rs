@@ -113,7 +113,8 @@ impl Calls {
         requests.send(pb::WorkRequest { hello, ..Default::default() }).unwrap();
         let responses = self.service().work(UnboundedReceiverStream::new(unsent)).await;
         let mut responses = responses.unwrap().into_inner();
-        assert_eq!(responses.message().await.unwrap(), Some(pb::WorkResponse::default()));
+        let first = responses.message().await.unwrap().unwrap();
+        assert_eq!((first.grace.is_some(), first.leases), (true, Vec::new()));
         Stream {
             requests,
             responses,

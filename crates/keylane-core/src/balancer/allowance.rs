@@ -61,6 +61,8 @@ impl ActiveBalancer<'_> {
         let target = self.queue.settings().inbox_target;
         let Some(worker) = self.state.workers.get_mut(id) else { return };
         worker.measure(self.now, target);
+        // The worker's heartbeats may have been confirmed without this shard, before it had joined.
+        worker.heard_from(self.now);
         let Some(share) = &mut worker.share else { return };
         share.allowance = allowance;
         (worker.concurrency, worker.max_inbox) = (allowance.handlers, allowance.credit);

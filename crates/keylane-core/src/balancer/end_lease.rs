@@ -118,7 +118,7 @@ impl ActiveBalancer<'_> {
     /// Fences the lane of a lease that was taken from its worker, unless the worker knows that already.
     fn fence(&mut self, lease: &Lease) -> bool {
         let worker = &self.state.workers[lease.worker];
-        let until = self.known_lost_by(lease, worker);
+        let until = self.known_lost_by(lease, worker).max(worker.may_run_until);
         let needed = self.now < until || worker.releases_lost_leases();
         if needed {
             let (last, logged) = (lease.run[lease.sent - 1].0.id, lease.logged);

@@ -49,7 +49,7 @@ impl ActiveBalancer<'_> {
         let retry_state = self.queue.lanes()[lane].retry_state();
         let (isolation_limit, failures) = retry_state
             .map_or((None, 0), |retry_state| (retry_state.isolation_limit, retry_state.failures));
-        let critical = self.state.lane_states[lane].critical && it.streaming;
+        let critical = self.state.lane_states[lane].critical && it.prefetches;
         // A critical lease gets extra events, because with a single one it would end before it could be extended.
         let room = if critical { it.spare_credit() } else { it.room(target) };
         let whole_call = if it.has_free_handler() { self.batch_run(it) } else { 0 };
@@ -155,7 +155,7 @@ impl ActiveBalancer<'_> {
     /// Marks a lease for extension in the next dispatch, because its lane may have more events.
     pub(super) fn offer_more(&mut self, at: u32) {
         let lease = &mut self.state.leases[at];
-        if !lease.listed && self.state.workers[lease.worker].streaming {
+        if !lease.listed && self.state.workers[lease.worker].prefetches {
             lease.listed = true;
             self.state.extendable.push(lease.token);
         }

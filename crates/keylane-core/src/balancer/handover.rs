@@ -39,10 +39,11 @@ impl ActiveBalancer<'_> {
     pub(super) fn update_graces(&mut self) {
         self.log_maybe_sent();
         for id in self.state.select_workers(|it| it.streaming && it.status != WorkerStatus::Gone) {
-            let before = self.state.workers[id].grace;
+            let before = self.state.workers[id].announced_grace();
             self.register(id);
-            if self.state.workers[id].grace != before {
-                self.emit(Effect::Grace(id, self.state.workers[id].grace));
+            let grace = self.state.workers[id].announced_grace();
+            if grace != before {
+                self.emit(Effect::Grace(id, grace));
             }
         }
     }
@@ -51,9 +52,14 @@ impl ActiveBalancer<'_> {
     /// applied.
     pub(super) fn register(&mut self, id: WorkerId) {
         let (worker, grace) = (&mut self.state.workers[id], self.queue.settings().grace());
-        // Never shorten the grace of a worker that resumes. It relies on the old value, and may not learn of the
-        // new one in time.
-        worker.grace = if worker.resumes { worker.grace.max(grace) } else { grace };
+        // The worker relies on the grace that it was told, and may not learn of a shorter one in time.
+        worker.grace = worker.grace.max(grace);
+        if !worker.resumes {
+            let ttl = self.queue.settings().lease_timeout;
+            let timeout = if grace.is_zero() { ttl } else { grace.min(ttl) };
+            worker.heartbeat_timeout = Some(worker.heartbeat_timeout.unwrap_or(ttl).min(timeout));
+            worker.heard_from(self.now);
+        }
         let entry = LoggedWorker { stream: worker.stream, grace: worker.grace };
         // A stream without a name takes no leases. It only watches for ready keys on behalf of a waiting pull.
         let holds_leases = !worker.name.is_empty() && !worker.grace.is_zero();

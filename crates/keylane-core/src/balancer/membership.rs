@@ -9,15 +9,24 @@ use super::{ActiveBalancer, Effect, Note, Resume, Token, Worker, WorkerId, Worke
 use crate::ledger::{Code, Handover, HolderChange, Refusal, Time};
 use crate::limits::{INBOX_BYTES, INBOX_EVENTS, WORKERS};
 
-/// What a worker says when it opens a stream. Its counts are at least 1.
+/// The first message of a worker's stream.
 #[derive(Clone, Debug, Default)]
 pub struct Hello {
     pub name: String,
+    /// At least 1.
     pub concurrency: u32,
+    /// 0 if the worker does not ask for prefetching.
     pub max_inbox: u32,
     pub min_priority: u8,
     pub batch: BatchSize,
     pub resume: Option<Resume>,
+}
+
+impl Hello {
+    /// The most unfinished events that the worker may hold. Without prefetching, one for each handler.
+    pub fn credit(&self) -> u32 {
+        if self.max_inbox == 0 { self.concurrency } else { self.max_inbox }
+    }
 }
 
 /// The most events and keys that one call of a worker's handler takes. 0 counts as 1.
@@ -72,7 +81,8 @@ impl ActiveBalancer<'_> {
     /// Adds a streaming worker. A worker that resumes gets its old id if that is still known, and the caller must
     /// then close its earlier stream.
     pub fn join(&mut self, hello: Hello) -> Result<Joined, Refusal> {
-        let Hello { name, concurrency, max_inbox, min_priority, batch, resume } = hello;
+        let (max_inbox, prefetches) = (hello.credit(), hello.max_inbox > 0);
+        let Hello { name, concurrency, min_priority, batch, resume, .. } = hello;
         resume.iter().try_for_each(|resume| self.check_order(resume))?;
         let known = resume.as_ref().and_then(|resume| self.state.by_uid.get(&resume.uid));
         let id = match known.copied() {
@@ -90,7 +100,7 @@ impl ActiveBalancer<'_> {
         (worker.concurrency, worker.max_inbox) =
             if partitions > 1 { (0, 0) } else { (concurrency, max_inbox) };
         worker.bytes_elsewhere = INBOX_BYTES - INBOX_BYTES / partitions;
-        (worker.min_priority, worker.batch) = (min_priority, batch);
+        (worker.min_priority, worker.batch, worker.prefetches) = (min_priority, batch, prefetches);
         (worker.status, worker.ended_by_server) = (WorkerStatus::Active, false);
         let lost = match resume {
             Some(resume) => self.resume(id, resume),
@@ -102,7 +112,7 @@ impl ActiveBalancer<'_> {
         // The number of handlers decides which lanes are critical, so review them now.
         self.state.next_tick = Some(self.now);
         self.state.credit_requests.outstanding = true;
-        Ok(Joined { worker: id, grace: self.state.workers[id].grace, lost })
+        Ok(Joined { worker: id, grace: self.state.workers[id].announced_grace(), lost })
     }
 
     /// Opens a pull. It is answered by an [`Effect::Deliver`], with no runs if its deadline passes.
@@ -200,29 +210,25 @@ impl ActiveBalancer<'_> {
         else {
             return;
         };
-        // A proxy that gives up on a stream may close it cleanly, while handlers run.
-        let unfinished = worker.resumes && worker.leases > 0;
-        let goodbye =
-            end == StreamEnd::Closed && worker.status == WorkerStatus::Draining && !unfinished;
+        // A proxy may close a stream cleanly while handlers run, so a goodbye requires that no lease is left.
+        let goodbye = end == StreamEnd::Closed
+            && worker.status == WorkerStatus::Draining
+            && worker.leases == 0;
         let reason = match end {
             StreamEnd::ByServer => "the server ended its stream",
             _ if goodbye => "it said goodbye",
             _ => "its stream broke",
         };
         let deadline = match self.queue.settings().handover {
-            _ if goodbye => self.now,
             Handover::AfterLease => Time::MAX,
             Handover::AfterGrace | Handover::OnDisconnect => self.now + worker.grace,
         };
-        let loss = format!("worker {:?} left with the lease", worker.name);
         self.state.workers[id].ended_by_server = end == StreamEnd::ByServer;
         self.mark_gone(id, reason);
         for at in self.state.leases.select(|lease| lease.worker == id) {
             let lease = &mut self.state.leases[at];
             lease.expires = lease.expires.min(deadline);
-            if goodbye {
-                self.end_lease(at, EndReason::Lost(&loss));
-            } else if !self.end_if_overdue(at) {
+            if !self.end_if_overdue(at) {
                 self.truncate_lease(at, 0);
             }
         }

@@ -130,6 +130,7 @@ impl ActiveBalancer<'_> {
             }
         }
         if let Some(worker) = from.and_then(|worker| self.state.workers.get_mut(worker)) {
+            worker.heard_from(self.now);
             worker.reported_inbox = worker.inbox;
             if worker.status == WorkerStatus::Silent {
                 worker.status = WorkerStatus::Active;

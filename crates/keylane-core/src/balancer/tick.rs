@@ -156,7 +156,7 @@ impl ActiveBalancer<'_> {
                 settings.handler_timeout.map(|it| it / 2)
             };
             let since = lease.recalled.unwrap_or(lease.progress);
-            worker.streaming && since.after(timeout) <= self.now
+            worker.prefetches && since.after(timeout) <= self.now
         });
         for at in asked {
             let lease = &mut self.state.leases[at];
@@ -246,7 +246,7 @@ impl ActiveBalancer<'_> {
                     let lease = &mut self.state.leases[at];
                     let worker = &mut self.state.workers[lease.worker];
                     worker.critical -= u32::from(lease.critical);
-                    lease.critical = critical && worker.streaming;
+                    lease.critical = critical && worker.prefetches;
                     worker.critical += u32::from(lease.critical);
                 }
                 _ => {}

@@ -50,6 +50,13 @@ pub struct Worker {
     pub(super) stream: StreamNumber,
     /// How long its leases outlast its stream.
     pub(super) grace: Duration,
+    /// The grace that a stream without `Resume` was told. The worker stops all its handlers within this
+    /// time after its last confirmed heartbeat. It never rises, so a new value is safe to apply at once.
+    pub(super) heartbeat_timeout: Option<Duration>,
+    /// Until this time, such a worker may be running any lease that it was sent.
+    pub(super) may_run_until: Time,
+    /// It has set `max_inbox`, so it accepts runs of several events, extensions and recalls.
+    pub(super) prefetches: bool,
     /// The last entry that was logged for it.
     pub(super) logged: Option<LoggedWorker>,
     /// The last batch with a record about it or its leases. It is sent nothing until that batch is applied.
@@ -96,6 +103,18 @@ pub struct Worker {
 }
 
 impl Worker {
+    /// The value of `WorkResponse.grace`.
+    pub(super) fn announced_grace(&self) -> Duration {
+        self.heartbeat_timeout.unwrap_or(self.grace)
+    }
+
+    /// Records a request from the worker, which may count as its last confirmed heartbeat.
+    pub(super) fn heard_from(&mut self, now: Time) {
+        if let Some(timeout) = self.heartbeat_timeout.filter(|_| !self.grace.is_zero()) {
+            self.may_run_until = self.may_run_until.max(now + timeout);
+        }
+    }
+
     /// The events per second that it finishes with every handler busy.
     pub fn rate(&self) -> f64 {
         self.throughput.per_handler() * f64::from(self.concurrency.max(1))
@@ -222,6 +241,7 @@ impl Worker {
     pub(super) fn run_length(&self, target: Duration) -> u32 {
         match self.pulls.front() {
             Some(pull) => pull.max_events_per_key,
+            None if !self.prefetches => 1,
             None => ((self.throughput.per_handler() * target.as_secs_f64()) as u32).max(1),
         }
     }

@@ -8,6 +8,7 @@
 //! KEYLANE_SEEDS=1234 cargo test -p keylane-core sim::every    # one seed, with a trace if it fails
 //! ```
 
+mod basic_worker;
 mod faults;
 mod link;
 mod operator;

@@ -8,6 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use keylane_core::shard;
 
+use super::basic_worker::BasicWorker;
 use super::faults::{Fault, Faults};
 use super::producer::Producer;
 use super::resuming_worker::ResumingWorker;
@@ -105,11 +106,14 @@ impl Plan {
                 actors.push(Box::new(Producer::new(actors.len(), queue.clone(), random)));
             }
             actors.push(Box::new(Producer::probe(actors.len(), queue.clone())));
-            let careful = pick(random, &[0, 2, 2, 3]);
-            for number in 0..careful {
+            let resuming = pick(random, &[0, 2, 2, 3]);
+            for number in 0..resuming {
                 actors.push(Box::new(ResumingWorker::new(number, &queue.name, random)));
             }
-            for number in careful..random.usize(1..=4) {
+            for number in 0..pick(random, &[0, 0, 1, 2]) {
+                actors.push(Box::new(BasicWorker::new(number, &queue.name, random)));
+            }
+            for number in resuming..random.usize(1..=4) {
                 actors.push(Box::new(Worker::new(number, queue.clone(), random)));
             }
         }

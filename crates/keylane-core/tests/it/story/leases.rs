@@ -181,9 +181,10 @@ fn draining_worker_hands_back_at_once_and_uses_no_attempt() {
 fn after_lease_waits_for_a_broken_stream_but_not_for_a_goodbye() {
     let mut rig = Rig::new("handover=after-lease lease_timeout=10s");
     rig.push("a:1 b:1");
-    let (broken, polite) = (rig.join("broken", 1, 1), rig.join("polite", 1, 1));
+    let (broken, mut polite) = (rig.join("broken", 1, 1), rig.join("polite", 1, 1));
     rig.request(Request::Leave(broken.session, StreamEnd::Closed));
-    rig.drain(&polite, Settlement::default());
+    let release = polite.take_one().release(ms(0));
+    rig.drain(&polite, release);
     rig.request(Request::Leave(polite.session, StreamEnd::Closed));
     let b = rig.pull();
     assert_eq!((show(&b).as_str(), rig.status("a")), ("b: 1", KeyStatus::Handover));

@@ -2,6 +2,7 @@
 
 mod ack_delay;
 mod balance;
+mod basic_worker;
 mod bounded;
 mod duplicates;
 mod failures;
