@@ -1,7 +1,7 @@
 //! What Raft costs a single server: the same shard and storage under the same load, once as a group
 //! of one voter and once driven directly. There is no gRPC, which would hide the difference.
 //!
-//! `cargo bench --bench raft`
+//! `cargo bench --features bench --bench raft`
 
 use std::{
     sync::{
@@ -13,14 +13,8 @@ use std::{
 
 use bytes::Bytes;
 use keylane::{
-    cluster::Handle,
-    cluster::{Node, NodeOptions},
-    codec::{Decode, Encode},
-    proto::{Ack, AckRequest, Event, PullRequest, PullResponse, PushRequest},
-    server::grpc::hot::{
-        producer_service_server::ProducerService, worker_service_server::WorkerService,
-    },
-    server::grpc::{Producer, Worker},
+    bench::ShardCaller,
+    proto::{Ack, AckRequest, Event, PullRequest, PushRequest},
 };
 use keylane_core::{
     ledger::{Ledger, Time},
@@ -29,7 +23,6 @@ use keylane_core::{
 use keylane_storage::{Batch, Damage, Directory, Entry, LogId, Payload, Storage};
 use tempfile::TempDir;
 use tokio::{sync::mpsc, task::JoinSet};
-use tonic::Request;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -88,20 +81,19 @@ fn median(mut rates: Vec<f64>) -> f64 {
 
 async fn through_raft(load: Load) -> f64 {
     let data = TempDir::new().unwrap();
-    let node = Node::open(NodeOptions::new(data.path())).await.unwrap();
-    rate(node.handle(), load).await
+    rate(ShardCaller::with_raft(data.path()).await, load).await
 }
 
 async fn directly(load: Load) -> f64 {
     let data = TempDir::new().unwrap();
     let disk = Directory::open(data.path()).unwrap().shard(0).unwrap();
     let storage = Storage::open(disk, Default::default()).unwrap();
-    let (handle, requests) = Handle::channel();
+    let (caller, requests) = ShardCaller::without_raft();
     let thread = std::thread::spawn(|| {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(drive(storage, requests));
     });
-    let rate = rate(handle, load).await;
+    let rate = rate(caller, load).await;
     thread.join().unwrap();
     rate
 }
@@ -161,19 +153,19 @@ async fn drive(storage: Storage, mut requests: mpsc::Receiver<shard::Request>) {
 }
 
 /// Events per second, until the last is confirmed and, if there are workers, acked.
-async fn rate(handle: Handle, load: Load) -> f64 {
-    push(&Producer::new(handle.clone()), 0..1).await;
+async fn rate(caller: ShardCaller, load: Load) -> f64 {
+    push(&caller, 0..1).await;
     // The events that are not acked, counting those that may yet be pushed.
     let left = Arc::new(AtomicUsize::new(load.events + 1));
     let (started, mut tasks) = (Instant::now(), JoinSet::new());
     for producer in 0..load.producers {
-        let (service, share) = (Producer::new(handle.clone()), load.events / load.producers);
+        let (caller, share) = (caller.clone(), load.events / load.producers);
         let left = left.clone();
         tasks.spawn(async move {
             let mut pushed = 0;
             while pushed < share && started.elapsed() < LONGEST_RUN {
                 let first = producer * share + pushed;
-                push(&service, first..first + load.batch).await;
+                push(&caller, first..first + load.batch).await;
                 pushed += load.batch;
             }
             left.fetch_sub(share - pushed, Relaxed);
@@ -181,10 +173,10 @@ async fn rate(handle: Handle, load: Load) -> f64 {
         });
     }
     for _ in 0..load.workers {
-        let (service, left) = (Worker::new(handle.clone()), left.clone());
+        let (caller, left) = (caller.clone(), left.clone());
         tasks.spawn(async move {
             while left.load(Relaxed) > 0 {
-                left.fetch_sub(work(&service).await, Relaxed);
+                left.fetch_sub(work(&caller).await, Relaxed);
             }
             0
         });
@@ -193,7 +185,7 @@ async fn rate(handle: Handle, load: Load) -> f64 {
     pushed as f64 / started.elapsed().as_secs_f64()
 }
 
-async fn push(service: &Producer, numbers: std::ops::Range<usize>) {
+async fn push(caller: &ShardCaller, numbers: std::ops::Range<usize>) {
     let payload = Bytes::from_static(&[7; 128]);
     let event = |n: usize| Event {
         key: (n % KEYS).to_string(),
@@ -202,11 +194,11 @@ async fn push(service: &Producer, numbers: std::ops::Range<usize>) {
     };
     let events = numbers.map(event).collect();
     let request = PushRequest { queue: "bench".into(), events, ..Default::default() };
-    service.push(Request::new(request.into())).await.unwrap();
+    caller.push(request).await;
 }
 
 /// Pulls and acks once, and returns how many events that was.
-async fn work(service: &Worker) -> usize {
+async fn work(caller: &ShardCaller) -> usize {
     let request = PullRequest {
         queue: "bench".into(),
         max_keys: 1000,
@@ -214,9 +206,7 @@ async fn work(service: &Worker) -> usize {
         wait: Duration::from_millis(2).try_into().ok(),
         ..Default::default()
     };
-    let mut encoded = Vec::new();
-    service.pull(Request::new(request)).await.unwrap().get_ref().write(&mut encoded);
-    let leases = PullResponse::read(encoded.into()).unwrap().leases;
+    let leases = caller.pull(request).await.leases;
     let count = leases.iter().map(|lease| lease.events.len()).sum();
     let acks = leases.into_iter().map(|lease| {
         let through_id = lease.events.last().unwrap().id;
@@ -224,7 +214,7 @@ async fn work(service: &Worker) -> usize {
     });
     if count > 0 {
         let request = AckRequest { queue: "bench".into(), acks: acks.collect() };
-        assert!(service.ack(Request::new(request)).await.unwrap().get_ref().stale.is_empty());
+        assert!(caller.ack(request).await.stale.is_empty());
     }
     count
 }

@@ -27,6 +27,21 @@ mod history;
 #[cfg(feature = "server")]
 mod wire;
 
+#[cfg(feature = "bench")]
+pub mod bench;
+#[cfg(feature = "simulation")]
+pub mod simulation;
+
+// The unit tests share some files with `tests/it`, which calls this crate `keylane`.
+#[cfg(all(test, feature = "server"))]
+extern crate self as keylane;
+#[cfg(all(test, feature = "server"))]
+#[allow(dead_code, reason = "the integration tests use the rest")]
+#[path = "../tests/it/support/basics.rs"]
+mod support;
+#[cfg(all(test, feature = "server"))]
+mod tests;
+
 /// Compiles the Rust samples of the README and the manual.
 #[cfg(all(doctest, feature = "server"))]
 #[doc = include_str!("../README.md")]

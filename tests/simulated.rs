@@ -21,7 +21,6 @@ use std::{
     pin::Pin,
     process::{Command, ExitCode},
     rc::Rc,
-    sync::Arc,
     task::{Context, Poll},
     time::Duration,
 };
@@ -29,17 +28,10 @@ use std::{
 use fastrand::Rng;
 use hyper_util::rt::TokioIo;
 use keylane::{
-    cluster::{Node, NodeOptions, endpoint},
-    proto::{Acks, admin_service_server::AdminServiceServer},
-    server::grpc::{
-        Admin, Producer, Worker,
-        hot::{
-            producer_service_server::ProducerServiceServer,
-            worker_service_server::WorkerServiceServer,
-        },
-    },
+    proto::Acks,
+    simulation::{endpoint, start_node},
 };
-use keylane_storage::{Storage, simulated::SimulatedDisk};
+use keylane_storage::{Options, Storage, simulated::SimulatedDisk};
 use rand::{SeedableRng, rngs::StdRng};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tonic::transport::{Channel, Server, server::Connected};
@@ -67,11 +59,9 @@ fn addresses() -> Vec<String> {
 }
 
 async fn serve(disk: SimulatedDisk, mut rng: Rng) -> turmoil::Result {
-    let mut options = NodeOptions::new("");
-    (options.seeds, options.dialer) = (addresses(), Arc::new(dial));
-    // Checkpoints, compaction and snapshots all the time.
-    (options.storage.segment_bytes, options.log_kept) = (8 << 10, 0);
-    let (storage, mut work) = Storage::without_threads(disk.mount(), options.storage.clone())?;
+    // Small segments cause checkpoints and compaction all the time.
+    let options = Options { segment_bytes: 8 << 10, ..Options::default() };
+    let (storage, mut work) = Storage::without_threads(disk.mount(), options)?;
     tokio::spawn(async move {
         for turn in 0u64.. {
             // Now and then the disk is much slower than the network.
@@ -80,19 +70,14 @@ async fn serve(disk: SimulatedDisk, mut rng: Rng) -> turmoil::Result {
             work(turn % 50 == 0);
         }
     });
-    let node = Node::spawn(storage, options).await?;
+    let (routes, failed) = start_node(storage, addresses(), dial).await?;
     let listener = TcpListener::bind("0.0.0.0:7420").await?;
     let sockets = futures_util::stream::unfold(listener, async |listener| {
         Some((listener.accept().await.map(|(socket, _)| Socket(socket)), listener))
     });
-    let server = Server::builder()
-        .add_service(node.replication().into_server())
-        .add_service(ProducerServiceServer::new(Producer::new(node.handle())))
-        .add_service(WorkerServiceServer::new(Worker::new(node.handle())))
-        .add_service(AdminServiceServer::new(Admin::new(node.handle())))
-        .serve_with_incoming(sockets);
+    let server = Server::builder().add_routes(routes).serve_with_incoming(sockets);
     tokio::select! {
-        failure = node.failed() => Err(failure.into()),
+        failure = failed => Err(failure),
         ended = server => Ok(ended?),
     }
 }

@@ -14,6 +14,9 @@ mod site;
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
 
+// The generated code in `support::internal` expects it here.
+use keylane::proto;
+
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 

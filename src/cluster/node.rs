@@ -154,6 +154,14 @@ impl Drop for Node {
     }
 }
 
+#[cfg(feature = "bench")]
+impl LocalShard {
+    /// An unpartitioned shard that is reached only through `handle`. It cannot be backed up.
+    pub fn without_replica(handle: ShardHandle) -> Self {
+        Self { handle, group: Weak::new(), target: Target { shard: 0, generation: 0, count: 1 } }
+    }
+}
+
 fn stopping() -> Error {
     Error::Refused("this node is stopping".into())
 }

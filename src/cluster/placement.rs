@@ -74,3 +74,6 @@ fn shed_a_lead(plan: &mut Plan, start: &String) -> bool {
     }
     false
 }
+
+#[cfg(test)]
+mod tests;

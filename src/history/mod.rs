@@ -119,3 +119,6 @@ impl Drop for Thread {
         let _ = self.ended.recv_deadline(deadline);
     }
 }
+
+#[cfg(test)]
+mod tests;

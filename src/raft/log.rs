@@ -177,3 +177,6 @@ impl RaftLogStorage<Types> for Log {
         self.storage.purge(convert::stored_id(last)).await.map_err(|error| self.alarm.raise(error))
     }
 }
+
+#[cfg(test)]
+mod tests;

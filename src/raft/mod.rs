@@ -51,3 +51,5 @@ pub use reconciler::Pooled;
 pub use replica::Replica;
 pub use service::{Groups, ReplicationServer, replication_server};
 pub use status::{Leader, Status};
+#[cfg(test)]
+pub use timing::Timing;

@@ -151,3 +151,6 @@ impl Timing {
         self.quiet = spells.is_some_and(|spells| spells.is_multiple_of(2));
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -137,3 +137,6 @@ impl Minutes {
         minutes
     }
 }
+
+#[cfg(test)]
+mod tests;

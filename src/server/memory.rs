@@ -27,3 +27,6 @@ pub fn memory(root: &Path) -> Option<u64> {
     }
     Some(least)
 }
+
+#[cfg(test)]
+mod tests;

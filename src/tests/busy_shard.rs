@@ -2,17 +2,16 @@
 
 use std::{sync::mpsc, time::Duration};
 
-use keylane::{
-    cluster::{Leader, Node, NodeOptions},
-    proto::{Event, PushRequest},
-    server::grpc::{Producer, hot::producer_service_server::ProducerService},
-};
 use keylane_core::shard::Request;
 use tempfile::TempDir;
 use tokio::{net::TcpListener, sync::oneshot};
-use tonic::transport::{Server, server::TcpIncoming};
 
-use crate::support::{eventually, within};
+use super::serve_replication;
+use crate::{
+    cluster::Node,
+    raft::{Leader, ReplicaOptions},
+    support::{eventually, within},
+};
 
 /// Twice the time after which a silent leader is replaced.
 const LONG: Duration = Duration::from_secs(4);
@@ -26,17 +25,16 @@ async fn cluster(data: &TempDir) -> Vec<Node> {
     let seeds: Vec<_> = listeners.iter().map(|it| it.local_addr().unwrap().to_string()).collect();
     let mut nodes = Vec::new();
     for (number, listener) in listeners.into_iter().enumerate() {
-        let mut options = NodeOptions::new(data.path().join(number.to_string()));
+        let mut options = ReplicaOptions::new(data.path().join(number.to_string()));
         options.seeds.clone_from(&seeds);
         let node = Node::open(options).await.unwrap();
-        let server = Server::builder().add_service(node.replication().into_server());
-        let connections = TcpIncoming::from(listener).with_nodelay(Some(true));
-        tokio::spawn(server.serve_with_incoming(connections));
+        serve_replication(&node, listener);
         nodes.push(node);
     }
-    let ready = |node: &Node| node.status().borrow().ready;
+    let ready = |node: &Node| node.home().status().borrow().ready;
     let leader = eventually("a leader", async || {
-        let leader = nodes.iter().position(|node| node.status().borrow().leader == Leader::Here);
+        let leader =
+            nodes.iter().position(|node| node.home().status().borrow().leader == Leader::Here);
         leader.filter(|_| nodes.iter().all(ready))
     });
     let leader = leader.await;
@@ -51,16 +49,13 @@ async fn occupy(node: &Node) -> mpsc::Sender<()> {
         begun.send(()).unwrap();
         _ = released.recv();
     }));
-    node.handle().send(work).await;
+    node.home().handle().send(work).await;
     within("the step to begin", has_begun).await.unwrap();
     release
 }
 
 async fn push(node: &Node) {
-    let events = vec![Event { key: "k".into(), ..Default::default() }];
-    let request = PushRequest { queue: "q".into(), events, ..Default::default() };
-    let producer = Producer::new(node.handle());
-    within("a push", producer.push(tonic::Request::new(request.into()))).await.unwrap();
+    super::push(node, "").await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -68,7 +63,7 @@ async fn long_step_causes_no_election_on_the_leader_or_on_its_followers() {
     let data = TempDir::new().unwrap();
     let nodes = cluster(&data).await;
     push(&nodes[0]).await;
-    let mut status = nodes[0].status();
+    let mut status = nodes[0].home().status();
     let term = status.borrow_and_update().term;
 
     let busy = occupy(&nodes[0]).await;
@@ -84,6 +79,6 @@ async fn long_step_causes_no_election_on_the_leader_or_on_its_followers() {
     drop(busy);
     push(&nodes[0]).await;
     for node in &nodes {
-        assert_eq!(node.status().borrow().term, term);
+        assert_eq!(node.home().status().borrow().term, term);
     }
 }

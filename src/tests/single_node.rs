@@ -1,29 +1,27 @@
-//! A node by itself: what its driver promises about restarts, checkpoints and a failing disk.
+//! A single node through restarts, checkpoints and a failing disk.
 
-use std::{path::Path, time::Duration};
+use std::{path::Path, pin::pin, time::Duration};
 
-use keylane::{
-    cluster::{Error, Node, NodeOptions},
-    codec::{Decode, Encode},
-    proto::{
-        Ack, AckRequest, Event, Lease, PullRequest, PullResponse, PushRequest, Release,
-        ReleaseRequest,
-    },
-    server::grpc::hot::{
-        producer_service_server::ProducerService, worker_service_server::WorkerService,
-    },
-    server::grpc::{Producer, Worker},
-};
+use futures_util::poll;
+use keylane_core::catalog::CatalogChange;
 use keylane_storage::{Directory, Storage, simulated::SimulatedDisk};
+use prost::Message;
 use tempfile::TempDir;
-use tonic::{Code, Request, Status};
+use tonic::Code;
 
-use crate::support::{eventually, within};
+use super::{push, shard_zero};
+use crate::{
+    cluster::Node,
+    proto::{Ack, AckRequest, Lease, PullRequest, PullResponse, Release, ReleaseRequest},
+    raft::{Error, ReplicaOptions},
+    support::{copy_folder, eventually, within},
+    wire::{self, internal::PullPart},
+};
 
 const SEGMENT: u64 = 64 << 10;
 
-fn options(data: &Path) -> NodeOptions {
-    let mut options = NodeOptions::new(data);
+fn options(data: &Path) -> ReplicaOptions {
+    let mut options = ReplicaOptions::new(data);
     options.storage.segment_bytes = SEGMENT;
     options
 }
@@ -38,32 +36,23 @@ async fn on(disk: &SimulatedDisk) -> Node {
     Node::spawn(storage, options).await.unwrap()
 }
 
-async fn push(node: &Node, payload: impl Into<Vec<u8>>) -> Result<u64, Status> {
-    let event = Event { key: "k".into(), payload: payload.into().into(), ..Default::default() };
-    let request = PushRequest { queue: "q".into(), events: vec![event], ..Default::default() };
-    let producer = Producer::new(node.handle());
-    Ok(within("a push", producer.push(Request::new(request.into()))).await?.get_ref().results[0].id)
+async fn try_pull(node: &Node, max_events_per_key: u32) -> Result<Vec<Lease>, wire::Error> {
+    let wait = Duration::from_secs(60).try_into().ok();
+    let pull = PullRequest { queue: "q".into(), max_events_per_key, wait, ..Default::default() };
+    let leases = shard_zero(node).pull(PullPart { pull: Some(pull), accompanied: false }).await?;
+    Ok(PullResponse::decode(leases.encoded).unwrap().leases)
 }
 
 async fn pull(node: &Node) -> Lease {
-    let request = PullRequest {
-        queue: "q".into(),
-        max_events_per_key: 100,
-        wait: Duration::from_secs(60).try_into().ok(),
-        ..Default::default()
-    };
-    let pulled = Worker::new(node.handle()).pull(Request::new(request)).await.unwrap();
-    let mut encoded = Vec::new();
-    pulled.get_ref().write(&mut encoded);
-    PullResponse::read(encoded.into()).unwrap().leases.remove(0)
+    try_pull(node, 100).await.unwrap().remove(0)
 }
 
 async fn ack(node: &Node, lease: &Lease) {
     let through_id = lease.events.last().unwrap().id;
     let ack = Ack { key: lease.key.clone(), token: lease.token, through_id, state: None };
-    let request = Request::new(AckRequest { queue: "q".into(), acks: vec![ack] });
-    let answer = Worker::new(node.handle()).ack(request).await.unwrap();
-    assert!(answer.get_ref().stale.is_empty());
+    let request = AckRequest { queue: "q".into(), acks: vec![ack] };
+    let answer = shard_zero(node).ack(request).await.unwrap();
+    assert!(answer.stale.is_empty());
 }
 
 fn payloads(lease: &Lease) -> Vec<&str> {
@@ -91,8 +80,8 @@ async fn restart_keeps_events_and_raises_tokens_with_or_without_a_checkpoint() {
         expected.push(payload);
         // The last lease has outlasted the restart.
         let release = Release { key: last.key.clone(), token: last.token, ..Default::default() };
-        let request = Request::new(ReleaseRequest { queue: "q".into(), leases: vec![release] });
-        Worker::new(node.handle()).release(request).await.unwrap();
+        let request = ReleaseRequest { queue: "q".into(), leases: vec![release] };
+        shard_zero(&node).release(request).await.unwrap();
         let lease = pull(&node).await;
         assert_eq!(payloads(&lease), expected);
         assert!(lease.token > last.token);
@@ -136,11 +125,9 @@ async fn failed_sync_stops_the_node_and_confirms_nothing() {
     let disk = SimulatedDisk::new(1, 1 << 30);
     let node = on(&disk).await;
     push(&node, "before").await.unwrap();
-    let (worker, wait) = (Worker::new(node.handle()), Duration::from_secs(60).try_into().ok());
     let _leased = pull(&node).await;
-    let request = Request::new(PullRequest { queue: "q".into(), wait, ..Default::default() });
-    let mut waiting = worker.pull(request);
-    assert!(futures_util::poll!(&mut waiting).is_pending());
+    let mut waiting = Box::pin(try_pull(&node, 0));
+    assert!(poll!(&mut waiting).is_pending());
     push(&node, "behind the pull").await.unwrap();
     disk.fail_sync_after(Some(0));
     // The sync that fails may be one of storage's own, after this push.
@@ -148,12 +135,12 @@ async fn failed_sync_stops_the_node_and_confirms_nothing() {
     while push(&node, "around").await.is_ok() {
         confirmed += 1;
     }
-    let failure = within("the node to fail", node.failed()).await;
+    let failure = within("the node to fail", node.home().failed()).await;
     assert!(matches!(failure, Error::Storage(keylane_storage::Error::Stopped(_))), "{failure}");
     let told = within("the pull to end", waiting).await.unwrap_err();
-    assert!(told.message().starts_with(&failure.to_string()), "{told}");
+    assert!(told.message().starts_with(&failure.to_string()), "{told:?}");
     assert_eq!(push(&node, "after").await.unwrap_err().code(), Code::Unavailable);
-    assert!(!node.status().borrow().ready);
+    assert!(!node.home().status().borrow().ready);
 
     disk.lose_power();
     let lease = pull(&on(&disk).await).await;
@@ -166,12 +153,12 @@ async fn full_disk_refuses_pushes_takes_acks_and_recovers_by_itself() {
     let node = on(&disk).await;
     push(&node, "before").await.unwrap();
     disk.leave_free(Some(SEGMENT));
-    within("a full disk", node.status().wait_for(|status| status.disk_full)).await.unwrap();
+    within("a full disk", node.home().status().wait_for(|status| status.disk_full)).await.unwrap();
     assert_eq!(push(&node, "refused").await.unwrap_err().code(), Code::ResourceExhausted);
     ack(&node, &pull(&node).await).await;
 
     disk.leave_free(None);
-    within("room", node.status().wait_for(|status| !status.disk_full)).await.unwrap();
+    within("room", node.home().status().wait_for(|status| !status.disk_full)).await.unwrap();
     push(&node, "after").await.unwrap();
     assert_eq!(payloads(&pull(&node).await), ["after"]);
 }
@@ -186,7 +173,35 @@ async fn data_without_an_identity_becomes_a_single_server_but_never_a_member() {
     drop(store);
 
     let mut seeded = options(data.path());
-    seeded.seeds = vec!["127.0.0.1:1".into()];
+    let seed = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    seeded.seeds = vec![seed.local_addr().unwrap().to_string()];
     assert!(matches!(Node::open(seeded).await.err(), Some(Error::Refused(_))));
     assert_eq!(payloads(&pull(&open(&data).await).await), ["kept"]);
+}
+
+#[tokio::test]
+async fn a_start_does_not_wait_for_shards_that_it_discards() {
+    let data = tempfile::tempdir().unwrap();
+    let folder = |shard: u32| data.path().join(format!("shard-{shard}"));
+    let node = Node::open(ReplicaOptions::new(data.path())).await.unwrap();
+    node.ready().await.unwrap();
+    node.shards().grow(1).await.unwrap();
+    // As after a crash: shards 2 to 5 exist on disk, never entered the plan, and the next growth abandoned them.
+    for count in [4, 1] {
+        node.shards().change_catalog(CatalogChange::ReserveShards(count)).await.unwrap();
+    }
+    node.stop().await.unwrap();
+    drop(node);
+    for shard in 2..=5 {
+        copy_folder(&folder(1), &folder(shard));
+    }
+
+    let node = Node::open(ReplicaOptions::new(data.path())).await.unwrap();
+    let mut ready = pin!(futures_util::future::maybe_done(node.ready()));
+    _ = poll!(&mut ready);
+    let gone = async || (2..=5).all(|shard| !folder(shard).exists()).then_some(());
+    eventually("the shards to be discarded", gone).await;
+    within("the start", &mut ready).await;
+    ready.take_output().unwrap().unwrap();
+    assert_eq!(node.shards().held().iter().map(|it| it.shard).collect::<Vec<_>>(), [1]);
 }

@@ -6,7 +6,9 @@ mod checker;
 mod cli;
 #[cfg(target_os = "linux")]
 mod cluster;
+mod configuration;
 mod encryption;
+mod history;
 #[cfg(feature = "kafka")]
 mod kafka_source;
 mod observing;

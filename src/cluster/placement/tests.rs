@@ -1,7 +1,8 @@
 //! Plans are even, and move little.
 
-use keylane::cluster::placement::{even_out, mend};
 use keylane_core::catalog::Plan;
+
+use super::{even_out, mend};
 
 fn nodes(range: std::ops::Range<u32>) -> Vec<String> {
     range.map(|node| format!("n{node}")).collect()

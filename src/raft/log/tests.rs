@@ -1,12 +1,14 @@
-//! Our log and state machine give Raft what it asks of them.
+//! Runs openraft's conformance suite against the log and the state machine.
 
-use keylane::cluster::{Alarm, Log, Machine, Types};
 use keylane_storage::{Directory, Options, Storage};
 use openraft::{
     StorageError,
     testing::log::{StoreBuilder, Suite},
 };
 use tempfile::TempDir;
+
+use super::Log;
+use crate::raft::{error::Alarm, machine::Machine, types::Types};
 
 struct OnDisk;
 

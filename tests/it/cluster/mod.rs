@@ -4,6 +4,7 @@ mod acks;
 mod admin;
 mod catching_up;
 mod clients;
+mod distance;
 mod failover;
 mod faults;
 mod handover;

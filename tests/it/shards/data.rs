@@ -1,13 +1,9 @@
 //! Restarts, backups and damage, with several shards in the directory.
 
-use std::{fs, path::Path, pin::pin, time::Duration};
-
-use futures_util::poll;
-use keylane::cluster::{Host, NodeOptions};
-use keylane_core::catalog::CatalogChange;
+use std::{fs, path::Path, time::Duration};
 
 use super::{Calls, QUEUE, ack_of};
-use crate::support::{Process, copy_folder, eventually, keylane, within};
+use crate::support::{Process, eventually, keylane, within};
 
 async fn run(args: &[&str], data: Option<&Path>) -> Result<String, String> {
     let mut command = keylane();
@@ -129,33 +125,6 @@ async fn a_queue_is_there_whole_or_not_at_all_after_a_kill() {
         calls.admin.delete_queue(QUEUE).await.unwrap();
         assert!(calls.admin.pool().await.unwrap().shards.iter().all(|shard| shard.queues == 0));
     }
-}
-
-#[tokio::test]
-async fn a_start_does_not_wait_for_shards_that_it_discards() {
-    let data = tempfile::tempdir().unwrap();
-    let folder = |shard: u32| data.path().join(format!("shard-{shard}"));
-    let host = Host::open(NodeOptions::new(data.path())).await.unwrap();
-    host.ready().await.unwrap();
-    host.shards().grow(1).await.unwrap();
-    // What a kill leaves of shards 2 to 5: founded, never in the plan, and given up by the next growth.
-    for count in [4, 1] {
-        host.shards().change_map(CatalogChange::ReserveShards(count)).await.unwrap();
-    }
-    host.stop().await.unwrap();
-    drop(host);
-    for shard in 2..=5 {
-        copy_folder(&folder(1), &folder(shard));
-    }
-
-    let host = Host::open(NodeOptions::new(data.path())).await.unwrap();
-    let mut ready = pin!(futures_util::future::maybe_done(host.ready()));
-    _ = poll!(&mut ready);
-    let gone = async || (2..=5).all(|shard| !folder(shard).exists()).then_some(());
-    eventually("the shards to be discarded", gone).await;
-    within("the start", &mut ready).await;
-    ready.take_output().unwrap().unwrap();
-    assert_eq!(host.shards().held().iter().map(|it| it.shard).collect::<Vec<_>>(), [1]);
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! Queues with several shards, on a single server. `cluster/pool.rs` has them on several.
 
 pub mod admin;
+mod data;
 mod pushes;
 mod workers;
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::durability::{check_the_scene, set_the_scene};
+use super::calls::{check_the_scene, set_the_scene};
 use super::{Calls, file, flip, offline, run};
 use crate::support::Process;
 

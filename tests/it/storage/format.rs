@@ -1,17 +1,14 @@
 //! What each format version wrote is still read: `tests/formats/N` has a directory and a backup.
 //!
-//! They are never made again. For a new version, raise `LATEST_FORMAT` and run
-//! `cargo test --test it make_the_sample -- --ignored`.
+//! The samples are never made again. `src/tests/format_sample.rs` writes the sample of a new version.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use keylane_storage::{Directory, LATEST_FORMAT};
+use keylane_storage::LATEST_FORMAT;
 
-use super::durability::{check_the_scene, set_the_scene};
-use super::faults::Host;
-use super::{Calls, offline, run};
-use crate::support::{Process, copy_folder, eventually};
+use super::calls::check_the_scene;
+use super::{Calls, offline};
+use crate::support::{Process, copy_folder};
 
 fn sample(version: u32) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/formats/{version}"))
@@ -36,42 +33,5 @@ async fn every_version_is_still_read() {
         let calls = Calls::to(server.address()).await;
         calls.admin.resume_queue("q").await.unwrap();
         check_the_scene(&calls).await;
-    }
-}
-
-#[tokio::test]
-#[ignore = "writes to the repository"]
-async fn make_the_sample() {
-    let (sample, scratch) = (sample(LATEST_FORMAT), tempfile::tempdir().unwrap());
-    assert!(!sample.exists(), "{sample:?} is there already");
-    fs::create_dir_all(&sample).unwrap();
-    let directory = Directory::open(scratch.path()).unwrap();
-    directory.raise_format(LATEST_FORMAT).unwrap();
-    let disk = directory.shard(0).unwrap();
-    let Host { calls, address, .. } = &Host::start(disk.clone()).await;
-    let finish = async |event: &str, state| {
-        calls.push(&[event]).await.unwrap();
-        let leases = calls.pull().await;
-        for lease in leases {
-            if event.starts_with(&lease.key) {
-                calls.ack(&lease, state).await.unwrap()
-            } else {
-                calls.release(lease).await
-            }
-        }
-    };
-    set_the_scene(calls).await;
-    // Once this is dead, the scene is worth compacting into a pack.
-    finish(&format!("filler:{:8000}", ""), None).await;
-    let packed = || !disk.list().unwrap().iter().any(|name| name == "log-0000000001");
-    eventually("a pack", async || packed().then_some(())).await;
-    run(&["backup", sample.join("backup").to_str().unwrap(), "--server", address])
-        .await
-        .expect(0, &[]);
-    finish("late:1", Some("only in the log")).await;
-
-    copy_folder(scratch.path(), &sample.join("data"));
-    for empty in ["lock", "shard-0/ballast"] {
-        fs::remove_file(sample.join("data").join(empty)).unwrap();
     }
 }
