@@ -35,6 +35,8 @@ const BUSY_BATCHES: usize = 4;
 pub(super) const MAX_FILL_TIME: Duration = Duration::from_millis(100);
 /// The delay after a refusal that has no `retry_after`.
 const RETRY_DELAY: Duration = Duration::from_millis(50);
+/// No retry starts this close to an event's deadline, or in the last quarter of a shorter timeout.
+const MAX_RETRY_MARGIN: Duration = Duration::from_secs(1);
 /// An upper bound on the size of a request without its events.
 const HEADER_BYTES: usize = 256;
 /// An event fails after this many streams were cut while they carried only that event.
@@ -305,6 +307,11 @@ impl SendQueue {
             if error.kind() == ErrorKind::QueueFull {
                 (self.full_until, self.last_error) = (Some(retry_at), Some(error.clone()));
             }
+            // A retry that is still in flight at the deadline would turn this refusal into an unknown
+            // fate. So near the deadline the event just waits, and then fails with the refusal.
+            let margin = (self.accumulator.options.delivery_timeout / 4).min(MAX_RETRY_MARGIN);
+            let retry_at =
+                if retry_at + margin < queued.deadline { retry_at } else { queued.deadline };
             self.retries.add(queued, error, retry_at, self.last_serial());
         } else {
             self.completer.fail(queued, &error);
