@@ -24,7 +24,7 @@ impl ShardCaller {
     /// Calls shard 0 of a single server, which runs on `data` until the last clone is dropped.
     pub async fn with_raft(data: &Path) -> Self {
         let node = Node::open(ReplicaOptions::new(data)).await.expect("the node starts");
-        Self { handle: node.home().handle(), _node: Some(Arc::new(node)) }
+        Self { handle: node.shard_zero().handle.clone(), _node: Some(Arc::new(node)) }
     }
 
     /// Calls a shard that the benchmark runs itself, with the requests from the returned channel.

@@ -21,5 +21,5 @@ pub async fn start_node(
     (options.seeds, options.dialer, options.log_kept) = (seeds, Arc::new(dial), 0);
     let node = Node::spawn(storage, options).await?;
     let routes = api::grpc::routes(&Broker::new(node.shards(), Default::default()));
-    Ok((routes, async move { node.home().failed().await.into() }))
+    Ok((routes, async move { node.shard_zero().failed().await.into() }))
 }

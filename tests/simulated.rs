@@ -40,7 +40,7 @@ use turmoil::{
     net::{TcpListener, TcpStream},
 };
 
-use self::clients::{Clients, Tally};
+use self::clients::{Clients, Counts};
 
 const HOSTS: [&str; 3] = ["n0", "n1", "n2"];
 const FAULTS: usize = 12;
@@ -106,8 +106,8 @@ fn run(seed: u64, acks: Acks) -> turmoil::Result<String> {
         let rng = rng.fork();
         sim.host(host, move || serve(disk.clone(), rng.clone()));
     }
-    let (calm, tally) = (Rc::new(Cell::new(false)), Rc::new(Cell::new(Tally::default())));
-    let (is_calm, result) = (calm.clone(), tally.clone());
+    let (calm, counts) = (Rc::new(Cell::new(false)), Rc::new(Cell::new(Counts::default())));
+    let (is_calm, result) = (calm.clone(), counts.clone());
     sim.client("clients", async move {
         let nodes = addresses().iter().map(|address| dial(address)).collect::<Result<_, _>>()?;
         let clients = Clients::start(nodes, "q", 1, acks, Duration::from_millis(40), seed).await;
@@ -142,7 +142,7 @@ fn run(seed: u64, acks: Acks) -> turmoil::Result<String> {
     }
     calm.set(true);
     sim.run()?;
-    let (Tally { confirmed, stale }, time) = (tally.get(), sim.elapsed());
+    let (Counts { confirmed, stale }, time) = (counts.get(), sim.elapsed());
     assert!(confirmed > 0);
     let mut digest = xxhash_rust::xxh3::Xxh3::new();
     for disk in &disks {

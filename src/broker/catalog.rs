@@ -37,9 +37,10 @@ impl Broker {
         field::queue(name)?;
         let settings = field::settings(&request.settings)?;
         let count = Settings::default().with(&settings)?.shards;
-        shards.home()?.check_version(&settings)?;
+        shards.shard_zero()?.check_version(&settings)?;
         let _lock = self.name_lock(name).lock().await;
-        let exists = self.remove_unfinished(name).await?.is_some() || shards.is_at_home(name).await;
+        let exists =
+            self.remove_unfinished(name).await?.is_some() || shards.is_on_shard_zero(name).await;
         let home = shards.local(HOME)?;
         if exists || (count == 1 && least_pool == 0) {
             // Shard 0 creates the queue, or refuses because it exists.
@@ -144,7 +145,7 @@ impl Broker {
         let creates_in_pool = options.shard_pool > 0 && options.create_on_push;
         let may_be_pooled = self.pinned.is_none() && (creates_in_pool || self.shards().has_pool());
         let is_unknown = async |partitions: &[Target]| {
-            partitions == [HOME] && !self.shards().is_at_home(queue).await
+            partitions == [HOME] && !self.shards().is_on_shard_zero(queue).await
         };
         let partitions = self.partitions(queue).await?;
         if !may_be_pooled || !is_unknown(&partitions).await {

@@ -123,7 +123,7 @@ impl Broker {
         if let Some(target) = self.pinned {
             return Ok(ShardClient::Local(self.shards().local(target)?));
         }
-        let connections = || self.caller.connections(self.shards().connections());
+        let connections = || self.caller.connections(&self.shards().connections);
         self.shards().client(target, timeout, connections).await
     }
 

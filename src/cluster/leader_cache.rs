@@ -1,4 +1,4 @@
-//! Finding out who leads a shard. Nodes are asked only when the answer is needed, so an idle cluster is quiet.
+//! Finds and caches the leader of each shard. Other nodes are asked only on demand, so an idle cluster sends nothing.
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -20,13 +20,13 @@ use crate::{
     wire::internal::{self as pb, Report},
 };
 
-/// How long a client that asks where a queue is waits for each shard to have a leader.
+/// How long `LocateQueue` waits for each shard to have a leader.
 const LOCATE_TIMEOUT: Duration = Duration::from_millis(200);
-/// Between two questions to one node.
-const GAP: Duration = Duration::from_millis(25);
+/// The least time between two surveys of one node.
+const SURVEY_INTERVAL: Duration = Duration::from_millis(25);
 
-/// How often a leader is looked up again while a change is awaited.
-const LEADER_CHECK: Duration = Duration::from_millis(200);
+/// How often [`Shards::leader_change`] looks the leader up again.
+const LEADER_CHECK_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Clone, PartialEq)]
 pub enum Location {
@@ -36,41 +36,41 @@ pub enum Location {
 
 #[derive(Default)]
 pub struct LeaderCache {
-    /// What other nodes have claimed, with the term.
-    claims: watch::Sender<BTreeMap<u32, (u64, String)>>,
-    /// The nodes that are being asked.
-    asking: Mutex<HashSet<String>>,
+    /// For each shard: the highest term in which another node has reported leading it, and that node's address.
+    known: watch::Sender<BTreeMap<u32, (u64, String)>>,
+    /// The addresses of the nodes that are being surveyed.
+    surveying: Mutex<HashSet<String>>,
 }
 
 impl Shards {
-    /// Waits so long for an election.
+    /// Returns where the shard's leader is. If there is none, it waits up to `timeout` for an election.
     pub async fn find_leader(
         self: &Arc<Self>,
         number: u32,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Location, Refusal> {
         let mut deadline = None;
         loop {
-            let view = self.view(number);
+            let view = self.local_view(number);
             if let Some((_, Leader::Here)) = view {
                 return Ok(Location::Here);
             }
-            let mut claims = self.leaders.claims.subscribe();
-            let claim = claims.borrow().get(&number).cloned();
-            match (claim, view) {
+            let mut known = self.leaders.known.subscribe();
+            let cached = known.borrow().get(&number).cloned();
+            match (cached, view) {
                 (_, Some((_, Leader::At(address)))) if number == 0 => {
                     return Ok(Location::At(address));
                 }
                 (Some((term, address)), view) if view.as_ref().is_none_or(|it| it.0 <= term) => {
                     return Ok(Location::At(address));
                 }
-                _ if number > 0 => self.ask_around(),
+                _ if number > 0 => self.refresh_leaders(),
                 _ => {}
             }
             let (now, deadline) =
-                (Instant::now(), *deadline.get_or_insert(Instant::now() + patience));
+                (Instant::now(), *deadline.get_or_insert(Instant::now() + timeout));
             if now >= deadline {
-                let message = match self.view(number) {
+                let message = match self.local_view(number) {
                     Some((_, Leader::Unknown(why))) if number == 0 => {
                         format!("{why}: try again, or see `keylane cluster status`")
                     }
@@ -81,56 +81,58 @@ impl Shards {
                 };
                 return Err(Refusal::new(Code::Unavailable, message));
             }
-            drop(timeout_at(deadline.min(now + GAP), claims.changed()).await);
+            drop(timeout_at(deadline.min(now + SURVEY_INTERVAL), known.changed()).await);
         }
     }
 
-    /// The node at this address did not serve the shard.
+    /// Removes a cached leader after it has failed to serve the shard.
     pub fn forget_leader(&self, number: u32, address: &str) {
-        self.leaders.claims.send_if_modified(|claims| {
-            claims.retain(|of, (_, by)| (*of, &**by) != (number, address));
+        self.leaders.known.send_if_modified(|known| {
+            known.retain(|of, (_, by)| (*of, &**by) != (number, address));
             false
         });
     }
 
-    /// In the background, so that a node that hangs holds up nobody.
-    pub(super) fn ask_around(self: &Arc<Self>) {
+    /// Asks every other node which shards it leads. Each is asked in its own task, so one that hangs delays no caller.
+    pub(super) fn refresh_leaders(self: &Arc<Self>) {
         for address in self.other_nodes() {
-            if self.leaders.asking.lock().insert(address.clone()) {
+            if self.leaders.surveying.lock().insert(address.clone()) {
                 let this = self.clone();
                 tokio::spawn(async move {
-                    this.survey_of(&address).await;
-                    sleep(GAP).await;
-                    this.leaders.asking.lock().remove(&address);
+                    this.survey_node(&address).await;
+                    sleep(SURVEY_INTERVAL).await;
+                    this.leaders.surveying.lock().remove(&address);
                 });
             }
         }
     }
 
-    async fn survey_of(&self, address: &str) -> pb::SurveyResponse {
-        let Ok(survey) = self.home().map(|home| home.survey(address.into())) else {
+    /// Asks one node which shards it leads, and updates the cache.
+    async fn survey_node(&self, address: &str) -> pb::SurveyResponse {
+        let Ok(survey) = self.shard_zero().map(|it| it.survey(address.into())) else {
             return pb::SurveyResponse::default();
         };
-        let answer = survey.await;
-        self.leaders.claims.send_modify(|claims| {
-            claims.retain(|_, (_, by)| by != address);
-            for Report { shard, term, .. } in &answer.reports {
-                if claims.get(shard).is_none_or(|(known, _)| known < term) {
-                    claims.insert(*shard, (*term, address.to_owned()));
+        let response = survey.await;
+        self.leaders.known.send_modify(|known| {
+            known.retain(|_, (_, by)| by != address);
+            for Report { shard, term, .. } in &response.reports {
+                if known.get(shard).is_none_or(|(newest, _)| newest < term) {
+                    known.insert(*shard, (*term, address.to_owned()));
                 }
             }
         });
-        answer
+        response
     }
 
-    /// What each shard's leader says of it, for those whose leader answers.
+    /// A report from each shard's leader. Shards whose leader does not answer are left out.
     pub(super) async fn survey_all(&self) -> BTreeMap<u32, Report> {
         let others = self.other_nodes();
-        let mut answers = join_all(others.iter().map(|address| self.survey_of(address))).await;
-        answers.push(Groups::survey(self));
-        let running: HashSet<_> = answers.iter().flat_map(|it| &it.replicas).copied().collect();
-        let mut reports: Vec<_> = answers.into_iter().flat_map(|it| it.reports).collect();
-        // A leader takes seconds to miss a replica, and an operator may go on to the next disk sooner.
+        let mut responses = join_all(others.iter().map(|address| self.survey_node(address))).await;
+        responses.push(Groups::survey(self));
+        let running: HashSet<_> = responses.iter().flat_map(|it| &it.replicas).copied().collect();
+        let mut reports: Vec<_> = responses.into_iter().flat_map(|it| it.reports).collect();
+        // A leader needs seconds to notice that a replica is gone. Check here too, so that an operator who has just
+        // replaced one disk is not told that it is safe to replace the next.
         for report in &mut reports {
             report.steady &= report.nodes.iter().all(|id| running.contains(id));
         }
@@ -138,21 +140,22 @@ impl Shards {
         reports.into_iter().map(|report| (report.shard, report)).collect()
     }
 
+    /// The report of the shard's leader, if that is another node.
     pub(super) async fn report_on(self: &Arc<Self>, number: u32) -> Option<Report> {
-        let Ok(Location::At(address)) = self.find_leader(number, 4 * GAP).await else {
+        let Ok(Location::At(address)) = self.find_leader(number, 4 * SURVEY_INTERVAL).await else {
             return None;
         };
-        self.survey_of(&address).await.reports.into_iter().find(|report| report.shard == number)
+        self.survey_node(&address).await.reports.into_iter().find(|report| report.shard == number)
     }
 
     /// The address of the leader of each of the queue's partitions. It is empty if none is known.
     pub async fn leaders_of(self: &Arc<Self>, queue: &str) -> Vec<String> {
-        let own = self.home().map(|home| home.address()).unwrap_or_default();
+        let own = self.shard_zero().map(|it| it.address()).unwrap_or_default();
         let shards =
             self.catalog().queues.get(queue).map_or(vec![0], |layout| layout.shards.clone());
         // The cache may be out of date. Refreshing it now gives a client that asks again a better answer.
         if shards != [0] {
-            self.ask_around();
+            self.refresh_leaders();
         }
         let found = join_all(shards.iter().map(|shard| self.find_leader(*shard, LOCATE_TIMEOUT)));
         let address = |found| match found {
@@ -163,16 +166,16 @@ impl Shards {
         found.await.into_iter().map(address).collect()
     }
 
-    /// Returns once the shard has another leader than it has now.
+    /// Returns once the shard's leader has changed.
     pub async fn leader_change(self: &Arc<Self>, shard: u32) {
         let mut first = None;
         loop {
-            if let Ok(found) = self.find_leader(shard, LEADER_CHECK).await
+            if let Ok(found) = self.find_leader(shard, LEADER_CHECK_INTERVAL).await
                 && *first.get_or_insert_with(|| found.clone()) != found
             {
                 return;
             }
-            sleep(LEADER_CHECK).await;
+            sleep(LEADER_CHECK_INTERVAL).await;
             if let Some(Location::At(address)) = &first {
                 self.forget_leader(shard, address);
             }

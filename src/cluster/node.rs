@@ -1,8 +1,7 @@
-//! All the shards that one server holds: shard 0, and its replicas of the pool's.
+//! Opens, owns and discards this node's replicas: one of shard 0, and some of the pool's shards.
 
 use std::{
-    collections::BTreeMap,
-    convert::Infallible,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc, Weak,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -19,39 +18,45 @@ use keylane_core::{
 };
 use keylane_storage::Directory;
 use parking_lot::{Mutex, RwLock};
-use tokio::{sync::watch, task::spawn_blocking};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::{
+    sync::watch,
+    task::{JoinSet, spawn_blocking},
+};
 
-use super::{LocalShard, leader_cache::LeaderCache, names, planner};
+use super::{LocalShard, dns, leader_cache::LeaderCache, planner};
 use crate::{
     raft::{
-        self, ConnectionPool, Error, Group, Groups, Leader, Pooled, Replica, ReplicaOptions,
+        self, ConnectionPool, Error, Group, Groups, Leader, NodeContext, Replica, ReplicaOptions,
         ShardHandle, Status,
     },
     wire::internal::{self as pb, Target},
 };
 
-/// Between looks at a replica that the map no longer wants here.
-const LEAVE: Duration = Duration::from_millis(500);
+/// How often to check whether a replica that the plan has moved elsewhere can be discarded.
+const DISCARD_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Dropping it stops every shard without a handover or a checkpoint.
+/// Owns the node's replicas. Dropping it stops them without a leadership transfer or a checkpoint.
 pub struct Node {
-    tasks: Vec<AbortOnDropHandle<()>>,
+    tasks: JoinSet<()>,
     shards: Arc<Shards>,
-    home: Replica,
+    shard_zero: Replica,
 }
 
-/// The way to a server's shards, and to the leaders of all others.
+/// Finds this node's replicas, and the leaders of all shards.
 pub struct Shards {
-    home: Weak<Group>,
+    shard_zero: Weak<Group>,
     pub(super) options: ReplicaOptions,
+    pub connections: ConnectionPool,
     pub(super) leaders: LeaderCache,
     /// Held while the pool is grown or its plan is changed.
     pub(super) planning: tokio::sync::Mutex<()>,
-    pub(super) names_missing: AtomicBool,
+    /// See [`Self::is_waiting_for_dns`].
+    pub(super) waiting_for_dns: AtomicBool,
+    /// The handle of shard 0.
     handle: ShardHandle,
+    /// The status of shard 0.
     status: watch::Receiver<Status>,
-    map: watch::Receiver<Catalog>,
+    catalog: watch::Receiver<Catalog>,
     pool: RwLock<BTreeMap<u32, Replica>>,
     /// `None` once the server is stopping.
     directory: Mutex<Option<Directory>>,
@@ -61,88 +66,81 @@ pub struct Shards {
 
 impl Node {
     /// Locks the directory, and recovers every shard in it.
-    pub async fn open(mut options: ReplicaOptions) -> Result<Self, Error> {
+    pub async fn open(options: ReplicaOptions) -> Result<Self, Error> {
         let path = options.data.clone();
         let directory = spawn_blocking(move || Directory::open(&path)).await??;
-        options.connections = Some(ConnectionPool::new(options.dialer.clone()));
-        let home = Replica::open(directory.clone(), options.clone()).await?;
-        let node = Self::around(home, Some(directory.clone()), options)?;
+        let context = NodeContext::for_shard_zero(&options);
+        let shard_zero = Replica::open(directory.clone(), options.clone(), context).await?;
+        let mut node = Self::new(shard_zero, Some(directory.clone()), options)?;
         directory.remove_discarded()?;
         let numbers = directory.shards()?.into_iter().filter(|number| *number > 0);
         try_join_all(numbers.map(|number| node.shards.open(number))).await?;
-        Ok(node.start_tasks())
+        node.tasks.spawn(node.shards().discard_unused_replicas());
+        node.tasks.spawn(planner::run(node.shards()));
+        node.tasks.spawn(dns::run(node.shards()));
+        Ok(node)
     }
 
     /// A node that has only shard 0, on this storage and on the caller's runtime, which must have one thread.
     #[cfg(any(test, feature = "simulation"))]
     pub async fn spawn(
         storage: keylane_storage::Storage,
-        mut options: ReplicaOptions,
+        options: ReplicaOptions,
     ) -> Result<Self, Error> {
-        options.connections = Some(ConnectionPool::new(options.dialer.clone()));
-        Self::around(Replica::spawn(storage, options.clone()).await?, None, options)
+        let context = NodeContext::for_shard_zero(&options);
+        Self::new(Replica::spawn(storage, options.clone(), context).await?, None, options)
     }
 
-    fn around(
-        home: Replica,
+    fn new(
+        shard_zero: Replica,
         directory: Option<Directory>,
         options: ReplicaOptions,
     ) -> Result<Self, Error> {
-        let map = home.group.upgrade().ok_or_else(stopping)?.catalog();
+        let group = shard_zero.group.upgrade().ok_or_else(stopping)?;
         let shards = Arc::new(Shards {
-            home: home.group.clone(),
+            shard_zero: shard_zero.group.clone(),
             options,
             leaders: LeaderCache::default(),
             planning: Default::default(),
-            names_missing: AtomicBool::new(false),
-            handle: home.handle(),
-            status: home.status(),
-            map,
+            waiting_for_dns: AtomicBool::new(false),
+            handle: shard_zero.handle.clone(),
+            status: shard_zero.status.clone(),
+            catalog: group.catalog(),
+            connections: group.network.connections.clone(),
             pool: RwLock::default(),
             directory: Mutex::new(directory),
             opening: Default::default(),
         });
-        Ok(Self { tasks: Vec::new(), shards, home })
+        Ok(Self { tasks: JoinSet::new(), shards, shard_zero })
     }
 
-    fn start_tasks(mut self) -> Self {
-        let [a, b, c] = std::array::from_fn(|_| self.shards());
-        let tasks = [
-            tokio::spawn(async move { _ = a.keep_house().await }),
-            tokio::spawn(async move { planner::run(&b).await }),
-            tokio::spawn(async move { names::run(&c).await }),
-        ];
-        self.tasks = tasks.map(AbortOnDropHandle::new).into();
-        self
-    }
-
-    /// Shard 0, which also fails when any other does.
-    pub fn home(&self) -> &Replica {
-        &self.home
+    /// The replica of shard 0. It fails if any other replica of this node does.
+    pub fn shard_zero(&self) -> &Replica {
+        &self.shard_zero
     }
 
     pub fn shards(&self) -> Arc<Shards> {
         self.shards.clone()
     }
 
-    /// Returns once every shard can answer, or has been discarded. For a single server.
+    /// On a single server: returns once every shard can answer requests or has been discarded.
     pub async fn ready(&self) -> Result<(), Error> {
-        let single = |node: &&Replica| node.is_single();
-        let mut shards = vec![self.home.ready()];
+        let single = |replica: &&Replica| replica.is_single();
+        let mut shards = vec![self.shard_zero.ready()];
         shards.extend(self.shards.pool.read().values().filter(single).map(Replica::ready));
         tokio::select! {
             ready = try_join_all(shards) => ready.map(drop),
-            failure = self.home.failed() => Err(failure),
+            failure = self.shard_zero.failed() => Err(failure),
         }
     }
 
-    /// Hands every leadership over, writes checkpoints, and lets go of the directory.
+    /// Transfers every leadership, writes checkpoints, and releases the directory.
     pub async fn stop(&self) -> Result<(), Error> {
         self.shards.directory.lock().take();
         let _opened = self.shards.opening.lock().await;
         let pool: Vec<_> = self.shards.pool.read().values().map(Replica::stop).collect();
-        let (pool, home) = tokio::join!(join_all(pool), self.home.stop());
-        home.and(pool.into_iter().collect())
+        let (pool, shard_zero) = tokio::join!(join_all(pool), self.shard_zero.stop());
+        shard_zero.and(pool.into_iter().collect())
     }
 }
 
@@ -167,53 +165,49 @@ fn stopping() -> Error {
 }
 
 impl Shards {
-    /// This node's copy, which may trail.
+    /// This node's copy of the catalog, which may be behind the controller's.
     pub fn catalog(&self) -> Catalog {
-        self.map.borrow().clone()
+        self.catalog.borrow().clone()
     }
 
     pub fn catalog_changes(&self) -> watch::Receiver<Catalog> {
-        self.map.clone()
+        self.catalog.clone()
     }
 
     pub fn has_pool(&self) -> bool {
-        !self.map.borrow().pool.plan.is_empty()
+        !self.catalog.borrow().pool.plan.is_empty()
     }
 
-    /// Only shard 0's leader can tell.
+    /// The up-to-date catalog. Fails unless this node is the controller.
     pub async fn current_catalog(&self) -> Result<Catalog, Refusal> {
         self.handle.inspect(|view| Ok(view.ledger.catalog().clone())).await
     }
 
-    /// Only shard 0's leader can.
+    /// Fails unless this node is the controller.
     pub async fn change_catalog(&self, change: CatalogChange) -> Result<u64, Refusal> {
         self.handle.call(|reply| Request::ChangeCatalog(change, reply)).await
     }
 
-    /// Of shard 0.
+    /// The status of shard 0.
     pub fn status(&self) -> watch::Receiver<Status> {
         self.status.clone()
     }
 
-    /// Whether this node has no leader, and can get none until more of the cluster's names resolve.
-    pub fn awaits_names(&self) -> bool {
-        self.names_missing.load(Relaxed)
-    }
-
-    pub fn connections(&self) -> &ConnectionPool {
-        self.options.connections.as_ref().expect("the host makes them")
+    /// Whether this node has no leader, and cannot get one until more of the cluster's host names resolve.
+    pub fn is_waiting_for_dns(&self) -> bool {
+        self.waiting_for_dns.load(Relaxed)
     }
 
     /// This node's replica of shard 0.
-    pub fn home(&self) -> Result<Arc<Group>, Refusal> {
-        self.home.upgrade().ok_or_else(ShardHandle::stopped)
+    pub fn shard_zero(&self) -> Result<Arc<Group>, Refusal> {
+        self.shard_zero.upgrade().ok_or_else(ShardHandle::stopped)
     }
 
-    /// A partition on this node's replica of its shard, whether that leads or not.
+    /// A partition on this node's replica of its shard, whether or not that replica leads.
     pub fn local(&self, target: Target) -> Result<LocalShard, Refusal> {
         let found = match target.shard {
-            0 => Some((self.handle.clone(), self.home.clone())),
-            shard => self.pool.read().get(&shard).map(|it| (it.handle(), it.group.clone())),
+            0 => Some((self.handle.clone(), self.shard_zero.clone())),
+            shard => self.pool.read().get(&shard).map(|it| (it.handle.clone(), it.group.clone())),
         };
         let moved = || format!("shard {} has moved: try again", target.shard);
         let (handle, group) = found.ok_or_else(|| Refusal::new(Code::Unavailable, moved()))?;
@@ -226,76 +220,74 @@ impl Shards {
     }
 
     /// The status of each replica of the pool that this node holds.
-    pub fn held(&self) -> Vec<Status> {
-        self.pool.read().values().map(|node| node.status().borrow().clone()).collect()
+    pub fn pool_statuses(&self) -> Vec<Status> {
+        self.pool.read().values().map(|replica| replica.status.borrow().clone()).collect()
     }
 
     /// The addresses of the cluster's other members.
     pub fn other_nodes(&self) -> Vec<String> {
-        let Some(home) = self.home.upgrade() else { return Vec::new() };
-        let own = home.address();
-        let mut others: Vec<_> = home.members().into_iter().map(|it| it.address).collect();
-        others.retain(|address| *address != own);
-        others.sort();
-        others.dedup();
-        others
+        let Some(shard_zero) = self.shard_zero.upgrade() else { return Vec::new() };
+        let all: BTreeSet<_> = shard_zero.members().into_iter().map(|it| it.address).collect();
+        let own = shard_zero.address();
+        all.into_iter().filter(|address| *address != own).collect()
     }
 
     /// Whether shard 0 has a queue of this name, as far as this node knows.
-    pub async fn is_at_home(&self, queue: &str) -> bool {
-        let Some(home) = self.home.upgrade() else { return false };
-        home.inspect_ledger(|ledger| ledger.find(queue).is_ok()).await
+    pub async fn is_on_shard_zero(&self, queue: &str) -> bool {
+        let Some(shard_zero) = self.shard_zero.upgrade() else { return false };
+        shard_zero.inspect_ledger(|ledger| ledger.find(queue).is_ok()).await
     }
 
-    /// Who leads a shard and in which term, as this node's replica sees it.
-    pub(super) fn view(&self, number: u32) -> Option<(u64, Leader)> {
+    /// A shard's term and leader, according to this node's replica. `None` if this node has no replica of it.
+    pub(super) fn local_view(&self, number: u32) -> Option<(u64, Leader)> {
         let pool = self.pool.read();
-        let status = if number == 0 { self.status() } else { pool.get(&number)?.status() };
+        let status = if number == 0 { &self.status } else { &pool.get(&number)?.status };
         let status = status.borrow();
         Some((status.term, status.leader.clone()))
     }
 
+    /// Opens this node's replica of a shard of the pool, or creates an empty one.
     async fn open(&self, number: u32) -> Result<(), Error> {
         let directory = self.directory.lock().clone().ok_or_else(stopping)?;
         let mut options = self.options.clone();
         options.number = number;
-        options.pooled = Some(Pooled { home: self.home.clone(), map: self.map.clone() });
         options.shard.create_on_push = false;
-        // A server may hold dozens, and each keeps some segments of disk and a tail of memory in hand.
+        // Use smaller sizes, because a node may hold dozens of shards, and each keeps spare segments and a cached tail.
         options.storage.segment_bytes = options.storage.segment_bytes.min(16 * MIB as u64);
         options.storage.tail_bytes = options.storage.tail_bytes.min(4 * MIB);
         options.storage.salt = fastrand::u32(..);
         options.log_kept /= 4;
-        let node = Replica::open(directory, options).await?;
-        let (ended, home) = (node.ended(), self.home.clone());
+        let (connections, shard_zero) = (self.connections.clone(), self.shard_zero.clone());
+        let context = NodeContext { connections, shard_zero };
+        let replica = Replica::open(directory, options, context).await?;
+        let (ended, shard_zero) = (replica.ended(), self.shard_zero.clone());
         tokio::spawn(async move {
-            if let (Err(error), Some(home)) = (ended.await, home.upgrade()) {
-                home.alarm.raise(error);
+            if let (Err(error), Some(shard_zero)) = (ended.await, shard_zero.upgrade()) {
+                shard_zero.fatal_error.set(error);
             }
         });
         let mut pool = self.pool.write();
         self.directory.lock().as_ref().ok_or_else(stopping)?;
-        pool.insert(number, node);
+        pool.insert(number, replica);
         Ok(())
     }
 
-    /// Discards the replicas that are of no more use.
-    async fn keep_house(self: Arc<Self>) -> Option<Infallible> {
-        let mut map = self.map.clone();
-        loop {
-            let (pool, own) =
-                (map.borrow_and_update().pool.clone(), self.home.upgrade()?.address());
-            let (held, mut waiting): (Vec<_>, _) =
+    /// Discards the replicas that have been moved to other nodes, and those of shards that never entered the pool.
+    async fn discard_unused_replicas(self: Arc<Self>) {
+        let mut catalog = self.catalog.clone();
+        while let Ok(own) = self.shard_zero().map(|it| it.address()) {
+            let pool = catalog.borrow_and_update().pool.clone();
+            let (numbers, mut waiting): (Vec<_>, _) =
                 (self.pool.read().keys().copied().collect(), false);
-            for number in held {
+            for number in numbers {
                 let elsewhere = |nodes: &Vec<String>| !nodes.is_empty() && !nodes.contains(&own);
                 let unwanted = !own.is_empty() && pool.plan.get(&number).is_some_and(elsewhere);
-                // A map that was repaired may have forgotten a shard that was in use.
+                // Check that it is empty, because a repaired catalog may have lost a shard that was in use.
                 let abandoned = match self.group(number).filter(|_| pool.has_abandoned(number)) {
                     Some(group) => group.inspect_ledger(|ledger| ledger.queues().len() == 0).await,
                     None => false,
                 };
-                if abandoned || (unwanted && self.is_dismissed(number).await) {
+                if abandoned || (unwanted && self.was_removed_from_group(number).await) {
                     if let Err(error) = self.discard(number).await {
                         tracing::warn!(shard = number, "cannot discard a replica: {error}");
                     }
@@ -303,17 +295,19 @@ impl Shards {
                     waiting |= unwanted;
                 }
             }
-            // A leader whose map trails may bring a replica here at any time.
-            let pause = if waiting { LEAVE } else { 20 * LEAVE };
-            match pool.plan.is_empty() {
-                true => map.changed().await.ok()?,
-                false => drop(tokio::time::timeout(pause, map.changed()).await),
+            // Keep checking: a leader with an outdated catalog may create a replica here at any time.
+            let pause = if waiting { DISCARD_CHECK_INTERVAL } else { 20 * DISCARD_CHECK_INTERVAL };
+            if !pool.plan.is_empty() {
+                _ = tokio::time::timeout(pause, catalog.changed()).await;
+            } else if catalog.changed().await.is_err() {
+                return;
             }
         }
     }
 
-    /// Whether the shard's leader has committed all that this node's replica knows, and does without it.
-    async fn is_dismissed(self: &Arc<Self>, number: u32) -> bool {
+    /// Whether the shard's leader has removed this node's replica, and has committed at least as much as the replica
+    /// holds.
+    async fn was_removed_from_group(self: &Arc<Self>, number: u32) -> bool {
         let Some(report) = self.report_on(number).await else { return false };
         let Some(group) = self.group(number) else { return false };
         let committed = report.committed.map(|pb::LogId { term, index }| (term, index));
@@ -322,11 +316,11 @@ impl Shards {
     }
 
     async fn discard(&self, number: u32) -> Result<(), Error> {
-        let _turn = self.opening.lock().await;
+        let _guard = self.opening.lock().await;
         let directory = self.directory.lock().clone().ok_or_else(stopping)?;
-        let node = self.pool.write().remove(&number);
+        let replica = self.pool.write().remove(&number);
         spawn_blocking(move || {
-            drop(node);
+            drop(replica);
             directory.discard(number)
         })
         .await??;
@@ -338,20 +332,19 @@ impl Shards {
 #[tonic::async_trait]
 impl Groups for Shards {
     fn group(&self, number: u32) -> Option<Arc<Group>> {
-        if number == 0 {
-            self.home.upgrade()
-        } else {
-            self.pool.read().get(&number)?.group.upgrade()
+        match number {
+            0 => self.shard_zero.upgrade(),
+            _ => self.pool.read().get(&number)?.group.upgrade(),
         }
     }
 
-    async fn admit(self: Arc<Self>, number: u32) -> Result<Arc<Group>, Error> {
+    async fn open_or_create(self: Arc<Self>, number: u32) -> Result<Arc<Group>, Error> {
         if let Some(group) = self.group(number).filter(|_| self.directory.lock().is_some()) {
             return Ok(group);
         }
-        // A caller that hangs up must not leave a shard's thread running unowned.
+        // In a task of its own, so that a caller that disconnects cannot leave a replica's thread without an owner.
         let opened = tokio::spawn(async move {
-            let _turn = self.opening.lock().await;
+            let _guard = self.opening.lock().await;
             if self.group(number).is_none() {
                 self.open(number).await?;
             }
@@ -361,12 +354,12 @@ impl Groups for Shards {
     }
 
     fn survey(&self) -> pb::SurveyResponse {
-        let mut answer = pb::SurveyResponse::default();
-        for status in self.held() {
+        let mut response = pb::SurveyResponse::default();
+        for status in self.pool_statuses() {
             let Some(group) = self.group(status.shard) else { continue };
-            answer.replicas.push(group.id);
-            answer.reports.extend((status.leader == Leader::Here).then(|| group.report()));
+            response.replicas.push(group.id);
+            response.reports.extend((status.leader == Leader::Here).then(|| group.report()));
         }
-        answer
+        response
     }
 }

@@ -1,62 +1,66 @@
-//! Which nodes should hold and lead each shard of the pool. It does no I/O.
+//! Computes which nodes should hold each shard of the pool. The first node in a shard's list should lead it. There is
+//! no I/O here.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use keylane_core::catalog::Plan;
 
-/// The least change that puts each shard on `replicas` of `nodes`, or on all of them if they are fewer.
-/// Among nodes that hold equally many, the earlier is chosen.
-pub fn mend(plan: &Plan, nodes: &[String], replicas: usize) -> Plan {
-    let (mut mended, wanted) = (plan.clone(), replicas.min(nodes.len()));
-    for holders in mended.values_mut() {
+/// Makes the smallest change that puts each shard on `replicas` of `nodes`, or on all of them if there are fewer. A new
+/// replica goes to the node that holds the fewest shards, and on a tie to the earliest in `nodes`.
+pub fn repair(plan: &Plan, nodes: &[String], replicas: usize) -> Plan {
+    let (mut repaired, wanted) = (plan.clone(), replicas.min(nodes.len()));
+    for holders in repaired.values_mut() {
         holders.retain(|holder| nodes.contains(holder));
         holders.truncate(wanted);
     }
     for (number, before) in plan {
-        while mended[number].len() < wanted {
-            let free = nodes.iter().filter(|node| !mended[number].contains(node));
-            let emptiest = free.min_by_key(|node| held(&mended, node)).expect("there are enough");
-            mended.entry(*number).or_default().push(emptiest.clone());
+        while repaired[number].len() < wanted {
+            let free = nodes.iter().filter(|node| !repaired[number].contains(node));
+            let emptiest =
+                free.min_by_key(|node| replica_count(&repaired, node)).expect("there are enough");
+            repaired.entry(*number).or_default().push(emptiest.clone());
         }
-        if before.first() != mended[number].first() {
-            let mut holders = std::mem::take(mended.entry(*number).or_default());
-            holders.sort_by_key(|node| led(&mended, node));
-            mended.insert(*number, holders);
+        if before.first() != repaired[number].first() {
+            let mut holders = std::mem::take(repaired.entry(*number).or_default());
+            holders.sort_by_key(|node| leader_count(&repaired, node));
+            repaired.insert(*number, holders);
         }
     }
-    mended
+    repaired
 }
 
-/// [`mend`], and then as few moves as leave no node holding, or leading, two more shards than another.
+/// Runs [`repair`], and then moves as little as possible until the numbers of shards that any two nodes hold, and lead,
+/// differ by at most one.
 pub fn even_out(plan: &Plan, nodes: &[String], replicas: usize) -> Plan {
-    let mut plan = mend(plan, nodes, replicas);
-    while let Some(fullest) = nodes.iter().max_by_key(|node| held(&plan, node))
-        && let Some(emptiest) = nodes.iter().min_by_key(|node| held(&plan, node))
-        && held(&plan, fullest) > held(&plan, emptiest) + 1
+    let mut plan = repair(plan, nodes, replicas);
+    while let Some(fullest) = nodes.iter().max_by_key(|node| replica_count(&plan, node))
+        && let Some(emptiest) = nodes.iter().min_by_key(|node| replica_count(&plan, node))
+        && replica_count(&plan, fullest) > replica_count(&plan, emptiest) + 1
     {
-        // A shard that gains its first newcomer is safer to move, and gives that one more shards to lead.
+        // Prefer a shard that the fullest node does not lead, so that the move changes no leader.
         let movable = plan.values_mut().filter(|it| it.contains(fullest) && !it.contains(emptiest));
         let holders = movable.min_by_key(|it| it[0] == *fullest).expect("it holds more");
         holders.iter_mut().filter(|it| *it == fullest).for_each(|it| it.clone_from(emptiest));
     }
-    while nodes.iter().any(|node| shed_a_lead(&mut plan, node)) {}
+    while nodes.iter().any(|node| move_one_leadership(&mut plan, node)) {}
     plan
 }
 
-fn held(plan: &Plan, node: &String) -> usize {
+fn replica_count(plan: &Plan, node: &String) -> usize {
     plan.values().filter(|holders| holders.contains(node)).count()
 }
 
-fn led(plan: &Plan, node: &String) -> usize {
+fn leader_count(plan: &Plan, node: &String) -> usize {
     plan.values().filter(|holders| holders.first() == Some(node)).count()
 }
 
-/// Looks for a chain of handovers from `start` to a node that leads at least two fewer, and makes them.
-fn shed_a_lead(plan: &mut Plan, start: &String) -> bool {
+/// Takes one leadership away from `start`. A breadth-first search finds a chain of leadership transfers that ends at a
+/// node which leads at least two shards fewer. Returns whether there was such a chain.
+fn move_one_leadership(plan: &mut Plan, start: &String) -> bool {
     let mut reached: BTreeMap<String, Option<(u32, String)>> = [(start.clone(), None)].into();
     let mut next = VecDeque::from([start.clone()]);
     while let Some(mut node) = next.pop_front() {
-        if led(plan, &node) + 1 < led(plan, start) {
+        if leader_count(plan, &node) + 1 < leader_count(plan, start) {
             while let Some((number, from)) = reached[&node].clone() {
                 plan.entry(number).or_default().sort_by_key(|holder| *holder != node);
                 node = from;

@@ -1,4 +1,4 @@
-//! What shard 0's leader does for the pool: it founds shards, and keeps the plan of where they belong.
+//! The controller's work for the pool: it creates shards, and maintains the plan of which nodes hold them.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -16,44 +16,44 @@ use crate::{
 };
 
 /// Repairs the plan whenever the members change. Returns when the node stops.
-pub async fn run(shards: &Shards) {
-    let (mut map, mut status) = (shards.catalog_changes(), shards.status());
-    while let Ok(members_changed) = shards.home().map(|home| home.members_changed()) {
-        map.mark_unchanged();
+pub async fn run(shards: Arc<Shards>) {
+    let (mut catalog, mut status) = (shards.catalog_changes(), shards.status());
+    while let Ok(members_changed) = shards.shard_zero().map(|it| it.members_changed()) {
+        catalog.mark_unchanged();
         let leads = status.borrow_and_update().leader == Leader::Here;
-        let failed = leads && shards.has_pool() && shards.mend().await.is_err();
+        let failed = leads && shards.has_pool() && shards.repair().await.is_err();
         tokio::select! {
             () = tokio::time::sleep(Duration::from_millis(200)), if failed => {}
             () = members_changed => {}
-            Ok(()) = map.changed() => {}
+            Ok(()) = catalog.changed() => {}
             changed = status.changed() => if changed.is_err() { return },
         }
     }
 }
 
 impl Shards {
-    /// The voters of shard 0, those that answer first. A single server has no address, and so there are none.
+    /// The addresses of shard 0's voters, the reachable ones first. A single server has no address, so it gets none.
     fn members(&self) -> Result<Vec<String>, Refusal> {
-        let voters = self.home()?.members().into_iter().filter(|member| member.voter);
-        let mut voters: Vec<_> = voters.map(|voter| (!voter.answers, voter.address)).collect();
+        let voters = self.shard_zero()?.members().into_iter().filter(|member| member.voter);
+        let mut voters: Vec<_> = voters.map(|voter| (!voter.reachable, voter.address)).collect();
         voters.sort();
         let mut seen = BTreeSet::from([String::new()]);
         Ok(voters.into_iter().map(|(_, at)| at).filter(|at| seen.insert(at.clone())).collect())
     }
 
-    /// The members that may hold shards, and those that may not.
+    /// Returns the members that may hold shards, and the drained ones. If all are drained, all may hold shards.
     fn eligible(&self, pool: &Pool) -> Result<(Vec<String>, BTreeSet<String>), Refusal> {
         let members = self.members()?;
         let (drained, free): (Vec<_>, _) =
             members.iter().cloned().partition(|at| pool.drained.contains(at));
-        Ok(if free.is_empty() {
-            (members, [].into())
-        } else {
-            (free, drained.into_iter().collect())
+        Ok(match free.is_empty() {
+            true => (members, BTreeSet::new()),
+            false => (free, drained.into_iter().collect()),
         })
     }
 
-    async fn place(
+    /// Commits the plan, if it has changed.
+    async fn commit_plan(
         &self,
         pool: &Pool,
         plan: Plan,
@@ -65,11 +65,12 @@ impl Shards {
         Ok(())
     }
 
-    async fn mend(&self) -> Result<(), Refusal> {
-        let _turn = self.planning.lock().await;
+    async fn repair(&self) -> Result<(), Refusal> {
+        let _guard = self.planning.lock().await;
         let pool = self.current_catalog().await?.pool;
         let (nodes, drained) = self.eligible(&pool)?;
-        self.place(&pool, placement::mend(&pool.plan, &nodes, self.options.replicas), drained).await
+        let plan = placement::repair(&pool.plan, &nodes, self.options.replicas);
+        self.commit_plan(&pool, plan, drained).await
     }
 
     /// Lets a member that was drained hold shards again.
@@ -77,17 +78,19 @@ impl Shards {
         if !self.has_pool() {
             return Ok(());
         }
-        let _turn = self.planning.lock().await;
+        let _guard = self.planning.lock().await;
         let pool = self.current_catalog().await?.pool;
         let drained = pool.drained.iter().filter(|it| *it != address).cloned().collect();
-        self.place(&pool, pool.plan.clone(), drained).await
+        self.commit_plan(&pool, pool.plan.clone(), drained).await
     }
 
+    /// Returns the moves that spread the shards evenly, after draining the node `drain` if one is named. They are
+    /// carried out only if `apply` is set.
     pub async fn rebalance(
         &self,
         proto::RebalanceRequest { drain, apply }: proto::RebalanceRequest,
     ) -> Result<Vec<proto::ShardMove>, Refusal> {
-        let _turn = self.planning.lock().await;
+        let _guard = self.planning.lock().await;
         let pool = self.current_catalog().await?.pool;
         let (mut nodes, mut drained) = self.eligible(&pool)?;
         if !drain.is_empty() {
@@ -104,7 +107,8 @@ impl Shards {
             }
             drained.insert(drain);
         }
-        // What is applied must be what was shown, whoever answers meanwhile.
+        // Sort, so that the plan that is applied is the one that was previewed, even if other nodes are reachable by
+        // then.
         nodes.sort();
         let plan = placement::even_out(&pool.plan, &nodes, self.options.replicas);
         let moved =
@@ -116,15 +120,16 @@ impl Shards {
         });
         let moves = moves.collect();
         if apply {
-            self.place(&pool, plan, drained).await?;
+            self.commit_plan(&pool, plan, drained).await?;
         }
         Ok(moves)
     }
 
+    /// The plan and the actual state of each shard of the pool.
     pub async fn list(&self) -> Result<proto::ListShardsResponse, Refusal> {
-        let map = self.current_catalog().await?;
-        let (mut reports, tenants) = (self.survey_all().await, map.partitions_per_shard());
-        let shards = map.pool.plan.iter().map(|(number, planned)| {
+        let catalog = self.current_catalog().await?;
+        let (mut reports, partitions) = (self.survey_all().await, catalog.partitions_per_shard());
+        let shards = catalog.pool.plan.iter().map(|(number, planned)| {
             let report = reports.remove(number);
             let leader = report.as_ref().map(|report| report.leader.clone());
             let pb::Report { mut voters, learners, lag, steady, .. } = report.unwrap_or_default();
@@ -132,50 +137,49 @@ impl Shards {
             let placed = voters.len() == planned.len().max(1)
                 && planned.iter().all(|node| voters.contains(node))
                 && planned.first().is_none_or(|first| Some(first) == leader.as_ref());
-            let (number, planned, queues) = (*number, planned.clone(), tenants[number]);
+            let (number, planned, queues) = (*number, planned.clone(), partitions[number]);
             let settled = steady && placed;
             proto::Shard { number, leader, voters, learners, lag, planned, settled, queues }
         });
-        let drained = map.pool.drained.iter().cloned().collect();
+        let drained = catalog.pool.drained.iter().cloned().collect();
         Ok(proto::ListShardsResponse { shards: shards.collect(), drained })
     }
 
-    /// Returns the map once the pool has at least `size` shards. A shard enters it only when it is replicated.
+    /// Returns the catalog once the pool has at least `size` shards. A shard enters the plan only after its group has
+    /// been bootstrapped.
     pub async fn grow(self: &Arc<Self>, size: u32) -> Result<Catalog, Refusal> {
-        let lacking = |map: &Catalog| size.saturating_sub(map.pool.plan.len() as u32);
-        let map = self.current_catalog().await?;
-        if lacking(&map) == 0 {
-            return Ok(map);
+        let lacking = |catalog: &Catalog| size.saturating_sub(catalog.pool.plan.len() as u32);
+        let catalog = self.current_catalog().await?;
+        if lacking(&catalog) == 0 {
+            return Ok(catalog);
         }
-        let _turn = self.planning.lock().await;
-        let map = self.current_catalog().await?;
-        if lacking(&map) > 0 {
-            let first =
-                self.change_catalog(CatalogChange::ReserveShards(lacking(&map))).await? as u32;
-            let mut plan = map.pool.plan.clone();
-            plan.extend((first..first + lacking(&map)).map(|number| (number, Vec::new())));
-            let (nodes, _) = self.eligible(&map.pool)?;
-            let replicas = self.options.replicas;
-            let plan = match map.pool.plan.is_empty() {
+        let _guard = self.planning.lock().await;
+        let catalog = self.current_catalog().await?;
+        let count = lacking(&catalog);
+        if count > 0 {
+            let first = self.change_catalog(CatalogChange::ReserveShards(count)).await? as u32;
+            let mut plan = catalog.pool.plan.clone();
+            plan.extend((first..first + count).map(|number| (number, Vec::new())));
+            let ((nodes, _), replicas) = (self.eligible(&catalog.pool)?, self.options.replicas);
+            let plan = match catalog.pool.plan.is_empty() {
                 true => placement::even_out(&plan, &nodes, replicas),
-                false => placement::mend(&plan, &nodes, replicas).split_off(&first),
+                false => placement::repair(&plan, &nodes, replicas).split_off(&first),
             };
-            try_join_all(
-                plan.iter()
-                    .map(|(number, nodes)| raft::request_founding(self.clone(), *number, nodes)),
-            )
-            .await?;
+            let groups = plan.iter().map(|(id, at)| raft::request_bootstrap(self.clone(), *id, at));
+            try_join_all(groups).await?;
             self.change_catalog(CatalogChange::AddShards(plan)).await?;
         }
         self.current_catalog().await
     }
 
-    /// A member that runs can hand its shards on first, so that none is ever short of a replica.
+    /// Refuses to remove a running member that still holds shards: draining it first keeps every shard fully
+    /// replicated. Also refuses while one of the member's shards has no leader.
     pub async fn check_drained(&self, address: &str) -> Result<(), Refusal> {
         if !self.has_pool() {
             return Ok(());
         }
-        let runs = self.home()?.members().iter().any(|it| it.address == address && it.answers);
+        let is_running =
+            self.shard_zero()?.members().iter().any(|it| it.address == address && it.reachable);
         let holds = |shard: &&proto::Shard| {
             [&shard.planned, &shard.voters].iter().any(|nodes| nodes.iter().any(|at| at == address))
         };
@@ -187,7 +191,7 @@ impl Shards {
                 "shard {number} has no majority without {address}: first start the nodes that hold it"
             )));
         }
-        if runs && !held.is_empty() {
+        if is_running && !held.is_empty() {
             return Err(Refusal::invalid(format!(
                 "{address} still holds {} of the pool's shards: first run `keylane cluster drain {address}`",
                 held.len()

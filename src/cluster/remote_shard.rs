@@ -51,7 +51,7 @@ impl RemoteShard {
 
     /// For a call that any node can answer, whatever it leads.
     pub fn node(shards: Arc<Shards>, address: String) -> Self {
-        let connections = shards.connections().clone();
+        let connections = shards.connections.clone();
         Self { shards, connections, target: Target::default(), address, watch_leader: false }
     }
 

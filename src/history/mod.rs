@@ -1,12 +1,12 @@
-//! What happened, for operators: assignments, workers, failures, actions and per-minute figures.
+//! The history that operators query: assignments, workers, failures, operators' actions and per-minute figures.
 //!
-//! This is the only user of sled. It has a thread of its own, and nothing here ever waits for it:
-//! what does not fit is dropped and counted. Losing the history loses no event, so no failure of it
-//! stops the server, and a damaged one is set aside.
+//! This is the only user of sled. The store has its own thread, and adding a record never waits for it: a record that
+//! does not fit in the backlog is dropped and counted. Losing the history loses no event, so its failures never stop
+//! the server, and a damaged store is moved aside and replaced.
 
-mod keeper;
 mod record;
 mod store;
+mod store_thread;
 mod summary;
 
 use std::{
@@ -24,18 +24,18 @@ use crossbeam_channel::{Receiver, Sender};
 use keylane_core::limits;
 use tokio::sync::oneshot;
 
-use self::keeper::{Job, Keeper};
-pub use self::record::{Entry, Minute, Page, Query, Record, Subject, What};
+pub use self::record::{Content, Entry, Minute, Page, Query, Record, Subject};
+use self::store_thread::{Job, StoreThread};
 
-/// The longest wait for the thread. A history that hangs must hang neither a caller nor a stop.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// The longest wait for the history's thread, so that a store that hangs blocks neither a query nor a shutdown.
+const THREAD_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug)]
 pub struct Options {
     /// The history's own directory.
     pub path: PathBuf,
     pub retention: Duration,
-    /// The most records of each sort: assignments, operators' actions, other entries, and minutes.
+    /// The most records in each category: assignments, operators' actions, other entries, and minutes.
     pub max_entries: u64,
 }
 
@@ -43,27 +43,18 @@ pub struct Options {
 #[error("the history cannot be used: {0}")]
 pub struct Unavailable(String);
 
-/// The way to add to the history and to read it.
+/// Adds records to the history and queries it. It is cheap to clone.
 #[derive(Clone)]
 pub struct History {
     jobs: Sender<Job>,
-    dropped: Dropped,
+    dropped: Arc<AtomicU64>,
 }
 
-/// The history's thread. Dropping this writes what is outstanding and waits for the thread to end.
+/// Owns the history's thread. Dropping it writes the pending records and waits for the thread to end.
 pub struct Thread {
     jobs: Sender<Job>,
     /// Nothing is sent on it. It closes when the thread ends.
     ended: Receiver<()>,
-}
-
-#[derive(Clone, Default)]
-struct Dropped(Arc<AtomicU64>);
-
-impl Dropped {
-    fn add(&self, records: u64) {
-        self.0.fetch_add(records, Ordering::Relaxed);
-    }
 }
 
 /// Microseconds since the Unix epoch.
@@ -72,49 +63,50 @@ pub fn now() -> u64 {
 }
 
 impl History {
-    /// Returns at once: the files are opened on the new thread.
+    /// Returns at once, because the new thread opens the files.
     pub fn start(options: Options) -> io::Result<(Self, Thread)> {
         let (jobs, inbox) = crossbeam_channel::bounded(limits::HISTORY_BACKLOG);
-        let dropped = Dropped::default();
-        let keeper = Keeper::new(options, dropped.clone());
+        let dropped = Arc::<AtomicU64>::default();
+        let store_thread = StoreThread::new(options, dropped.clone());
         let (running, ended) = crossbeam_channel::bounded(0);
         thread::Builder::new().name("history".into()).spawn(move || {
-            keeper.run(&inbox);
+            store_thread.run(&inbox);
             drop(running);
         })?;
         Ok((Self { jobs: jobs.clone(), dropped }, Thread { jobs, ended }))
     }
 
     pub fn add(&self, record: Record) {
-        // Part of the backlog is kept free for operators' actions and questions.
-        let routine = !matches!(&record.what, What::Entry(Entry { actor: Some(_), .. }));
+        // The last quarter of the backlog is reserved for operators' actions and for queries.
+        let routine = !matches!(&record.content, Content::Entry(Entry { actor: Some(_), .. }));
         let crowded = self.jobs.len() >= limits::HISTORY_BACKLOG / 4 * 3;
         if routine && crowded || self.jobs.try_send(Job::Add(record)).is_err() {
             self.count_dropped(1);
         }
     }
 
-    /// Counts records that were dropped before they got here.
+    /// Counts records that were dropped, here or before they reached the history.
     pub fn count_dropped(&self, records: u64) {
-        self.dropped.add(records);
+        self.dropped.fetch_add(records, Ordering::Relaxed);
     }
 
     pub fn dropped(&self) -> u64 {
-        self.dropped.0.load(Ordering::Relaxed)
+        self.dropped.load(Ordering::Relaxed)
     }
 
-    /// The answer includes whatever was added before the call.
+    /// The result includes every record that was added before the call.
     pub async fn query(&self, query: Query) -> Result<Page, Unavailable> {
-        let (reply, answer) = oneshot::channel();
+        let (reply, response) = oneshot::channel();
         let busy = || Unavailable("it is busy, or the server is stopping; try again".into());
         self.jobs.try_send(Job::Query(query, reply)).map_err(|_| busy())?;
-        tokio::time::timeout(PATIENCE, answer).await.ok().and_then(Result::ok).ok_or_else(busy)?
+        let response = tokio::time::timeout(THREAD_TIMEOUT, response).await;
+        response.ok().and_then(Result::ok).ok_or_else(busy)?
     }
 }
 
 impl Drop for Thread {
     fn drop(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + THREAD_TIMEOUT;
         let _ = self.jobs.send_deadline(Job::Stop, deadline);
         let _ = self.ended.recv_deadline(deadline);
     }

@@ -1,4 +1,4 @@
-//! What the history holds, and how it is asked for.
+//! The history's records and queries.
 
 use std::{fmt, ops::Range, str::FromStr, time::Duration};
 
@@ -9,27 +9,27 @@ pub struct Record {
     /// Microseconds since the Unix epoch.
     pub at: u64,
     pub queue: String,
-    pub what: What,
+    pub content: Content,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum What {
+pub enum Content {
     Entry(Entry),
     Minute(Minute),
 }
 
-/// Something that happened.
+/// One occurrence, such as an assignment, a failure or an operator's action.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub kind: String,
     pub key: Option<String>,
     pub worker: Option<String>,
     pub detail: String,
-    /// Who did it, if an operator did.
+    /// The operator, if this is an operator's action.
     pub actor: Option<String>,
 }
 
-/// What happened in a minute, and how things stood at its end.
+/// A queue's counts for one minute, and its state at the end of that minute.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Minute {
     pub pushed: u64,
@@ -48,7 +48,7 @@ pub struct Query {
     pub subject: Subject,
     /// In microseconds since the Unix epoch.
     pub during: Range<u64>,
-    /// Where the page before ended.
+    /// The `next` of the previous page.
     pub before: Option<Position>,
     pub limit: usize,
 }
@@ -59,14 +59,14 @@ pub enum Subject {
     Minutes,
 }
 
-/// Newest first.
+/// One page of results, newest first.
 #[derive(Debug, Default)]
 pub struct Page {
     pub records: Vec<Record>,
     pub next: Option<Position>,
 }
 
-/// A record's place in time: its `at`, and below that its block and its place there.
+/// Orders records: by time, then by block number, then by index within the block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Position(u128);
 
@@ -97,12 +97,12 @@ impl FromStr for Position {
 impl Query {
     pub(super) fn matches(&self, record: &Record) -> bool {
         record.queue == self.queue
-            && match (&self.subject, &record.what) {
-                (Subject::Entries { key, worker }, What::Entry(entry)) => {
+            && match (&self.subject, &record.content) {
+                (Subject::Entries { key, worker }, Content::Entry(entry)) => {
                     (key.is_none() || *key == entry.key)
                         && (worker.is_none() || *worker == entry.worker)
                 }
-                (Subject::Minutes, What::Minute(_)) => true,
+                (Subject::Minutes, Content::Minute(_)) => true,
                 _ => false,
             }
     }

@@ -16,34 +16,34 @@ use sled::Batch;
 
 use super::{
     record::{Page, Position, Query, Record},
-    summary::{SHELVES, Summary, shelf},
+    summary::{CATEGORIES, Summary, category},
 };
 
 const BLOCK: u8 = b'b';
 const SUMMARY: u8 = b's';
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Fault {
-    /// Trying again may work: the disk is full, say, or the files are still locked.
+pub(super) enum Error {
+    /// A later attempt may succeed: for example, the disk is full or the files are still locked.
     #[error(transparent)]
-    Passing(io::Error),
+    Transient(io::Error),
     #[error("{0}")]
     Damage(String),
 }
 
-impl From<sled::Error> for Fault {
+impl From<sled::Error> for Error {
     fn from(error: sled::Error) -> Self {
         use io::ErrorKind::{InvalidData, UnexpectedEof};
         match error {
             sled::Error::Io(cause) if !matches!(cause.kind(), InvalidData | UnexpectedEof) => {
-                Self::Passing(cause)
+                Self::Transient(cause)
             }
             other => Self::Damage(other.to_string()),
         }
     }
 }
 
-impl From<postcard::Error> for Fault {
+impl From<postcard::Error> for Error {
     fn from(error: postcard::Error) -> Self {
         Self::Damage(format!("a record cannot be read: {error}"))
     }
@@ -55,26 +55,26 @@ pub(super) struct Store {
 }
 
 impl Store {
-    pub fn open(path: &Path) -> Result<Self, Fault> {
-        permissions::create_folder(path).map_err(Fault::Passing)?;
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        permissions::create_folder(path).map_err(Error::Transient)?;
         let config = sled::Config::new().cache_capacity(limits::HISTORY_CACHE_BYTES as u64);
         let db = config.path(path).flush_every_ms(Some(2000)).open()?;
         let mut summaries = BTreeMap::new();
         for row in db.scan_prefix([SUMMARY]) {
             let (key, summary) = row?;
             let number =
-                key.last_chunk().ok_or_else(|| Fault::Damage("a key is too short".into()))?;
+                key.last_chunk().ok_or_else(|| Error::Damage("a key is too short".into()))?;
             summaries.insert(u64::from_be_bytes(*number), postcard::from_bytes(&summary)?);
         }
         Ok(Self { db, summaries })
     }
 
-    /// After an error the summaries may be ahead of the rows, so the store must be opened again.
-    pub fn add(&mut self, records: &[Record]) -> Result<(), Fault> {
+    /// After an error the summaries in memory may be ahead of the rows, so the store must be reopened.
+    pub fn add(&mut self, records: &[Record]) -> Result<(), Error> {
         let mut blocks = BTreeMap::new();
-        let mut latest = [None; SHELVES];
+        let mut latest = [None; CATEGORIES];
         for record in records {
-            let number = self.block_for(record, &mut latest[shelf(record)])?;
+            let number = self.block_for(record, &mut latest[category(record)])?;
             let stored = if blocks.contains_key(&number) {
                 None
             } else {
@@ -95,22 +95,23 @@ impl Store {
         Ok(self.db.apply_batch(batch)?)
     }
 
-    /// The latest block of the record's shelf if it has room, and otherwise a new one.
-    fn block_for(&self, record: &Record, latest: &mut Option<u64>) -> Result<u64, Fault> {
-        let on_shelf =
-            || self.summaries.iter().rfind(|(_, summary)| summary.shelf == shelf(record));
-        let open = latest.or_else(|| Some(*on_shelf()?.0));
+    /// Returns the newest block of the record's category if it has room, and otherwise a new block. `latest` caches the
+    /// result.
+    fn block_for(&self, record: &Record, latest: &mut Option<u64>) -> Result<u64, Error> {
+        let newest_in_category =
+            || self.summaries.iter().rfind(|(_, summary)| summary.category == category(record));
+        let open = latest.or_else(|| Some(*newest_in_category()?.0));
         let open = open.filter(|number| self.summaries[number].has_room_for(record));
         Ok(*latest.insert(open.map_or_else(|| self.db.generate_id(), Ok)?))
     }
 
-    /// Removes the blocks that end before `horizon`, and the oldest of a shelf with over `most` records.
-    pub fn prune(&mut self, horizon: u64, most: u64) -> Result<(), Fault> {
-        let (mut counts, mut gone) = ([0; SHELVES], Vec::new());
+    /// Removes the blocks that end before `cutoff`, and the oldest blocks of any category with more than `max_records`.
+    pub fn prune(&mut self, cutoff: u64, max_records: u64) -> Result<(), Error> {
+        let (mut counts, mut gone) = ([0; CATEGORIES], Vec::new());
         for (&number, summary) in self.summaries.iter().rev() {
-            let count = &mut counts[summary.shelf % SHELVES];
+            let count = &mut counts[summary.category % CATEGORIES];
             *count += summary.records;
-            if summary.latest < horizon || *count > most {
+            if summary.latest < cutoff || *count > max_records {
                 gone.push(number);
             }
         }
@@ -124,17 +125,17 @@ impl Store {
         Ok(())
     }
 
-    pub fn query(&self, query: &Query) -> Result<Page, Fault> {
+    pub fn query(&self, query: &Query) -> Result<Page, Error> {
         let end = Position::new(query.during.end, 0, 0);
         let end = query.before.map_or(end, |before| before.min(end));
-        let facets = Summary::facets_of(query);
+        let terms = Summary::terms_of(query);
         let mut blocks: Vec<_> = (self.summaries.iter())
             .filter(|(_, block)| block.latest >= query.during.start && block.earliest <= end.at())
-            .filter(|(_, block)| block.may_have(&facets))
+            .filter(|(_, block)| block.may_have(&terms))
             .collect();
         blocks.sort_by_key(|(_, block)| Reverse(block.latest));
 
-        // The newest that match, and one more to tell whether there is another page.
+        // Collect the newest matches, and one extra to tell whether there is another page.
         let mut found = BTreeMap::<Position, Record>::new();
         for (&number, summary) in blocks {
             let oldest = found.first_key_value().filter(|_| found.len() > query.limit);
@@ -162,12 +163,12 @@ impl Store {
         Ok(page)
     }
 
-    pub fn flush(&self) -> Result<(), Fault> {
+    pub fn flush(&self) -> Result<(), Error> {
         self.db.flush()?;
         Ok(())
     }
 
-    fn read(&self, number: u64) -> Result<Vec<Record>, Fault> {
+    fn read(&self, number: u64) -> Result<Vec<Record>, Error> {
         let block = self.db.get(key(BLOCK, number))?.unwrap_or_default();
         let (mut records, mut rest) = (Vec::new(), &block[..]);
         while !rest.is_empty() {

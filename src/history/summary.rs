@@ -1,87 +1,88 @@
-//! What a block of records holds, in few enough bytes that every block's fits in memory.
+//! The index entry of one block of records. It is small, so that those of all blocks fit in memory.
 
 use keylane_core::limits::KIB;
 use serde::{Deserialize, Serialize};
 
-use super::record::{Query, Record, Subject, What};
+use super::record::{Content, Query, Record, Subject};
 
-/// A block that is still open is written again with each addition, so blocks are small.
+/// Blocks are small, because the newest block is rewritten whenever records are added.
 const BLOCK_BYTES: usize = 8 * KIB;
-/// A block goes only as a whole, so this is how long a record can stay on disk past its time.
+/// The longest time that one block spans. Only whole blocks are removed, so a record can outlast its retention by this
+/// much.
 const BLOCK_MICROS: u64 = 3600 * 1_000_000;
 
-pub(super) const SHELVES: usize = 4;
+pub(super) const CATEGORIES: usize = 4;
 
-/// Each shelf has its own blocks and its own limit, so that everyday assignments push out no
-/// failure, and a flood of failures no operator's action and no figure.
-pub(super) fn shelf(record: &Record) -> usize {
-    match &record.what {
-        What::Entry(entry) if entry.actor.is_some() => 0,
-        What::Entry(entry) if matches!(&*entry.kind, "assigned" | "moved") => 1,
-        What::Entry(_) => 2,
-        What::Minute(_) => 3,
+/// Each category has its own blocks and its own limit. Routine assignments therefore never displace failures, and a
+/// flood of failures never displaces operators' actions or per-minute figures.
+pub(super) fn category(record: &Record) -> usize {
+    match &record.content {
+        Content::Entry(entry) if entry.actor.is_some() => 0,
+        Content::Entry(entry) if matches!(&*entry.kind, "assigned" | "moved") => 1,
+        Content::Entry(_) => 2,
+        Content::Minute(_) => 3,
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Summary {
-    pub shelf: usize,
+    pub category: usize,
     pub records: u64,
     pub earliest: u64,
     pub latest: u64,
     bytes: usize,
-    /// The hashes of what its records can be looked up by, sorted. A collision costs only a read.
-    facets: Vec<u32>,
+    /// Sorted hashes of the queues, keys and workers in the block. A collision only causes an unnecessary read.
+    terms: Vec<u32>,
 }
 
 impl Summary {
-    /// That of an empty block, for `first` to be added to.
+    /// The summary of an empty block to which `first` is about to be added.
     pub fn new(first: &Record) -> Self {
         let (earliest, latest) = (first.at, first.at);
-        Self { shelf: shelf(first), records: 0, earliest, latest, bytes: 0, facets: Vec::new() }
+        Self { category: category(first), earliest, latest, ..Self::default() }
     }
 
     pub fn has_room_for(&self, record: &Record) -> bool {
         self.bytes < BLOCK_BYTES && self.earliest.abs_diff(record.at) < BLOCK_MICROS
     }
 
-    /// `bytes` is the block's size with `record` in it.
+    /// `bytes` is the block's size including `record`.
     pub fn add(&mut self, record: &Record, bytes: usize) {
         (self.records, self.bytes) = (self.records + 1, bytes);
         (self.earliest, self.latest) = (self.earliest.min(record.at), self.latest.max(record.at));
-        let facets = match &record.what {
-            What::Entry(entry) => entry_facets(&record.queue, &entry.key, &entry.worker),
-            What::Minute(_) => minute_facets(&record.queue),
+        let terms = match &record.content {
+            Content::Entry(entry) => entry_terms(&record.queue, &entry.key, &entry.worker),
+            Content::Minute(_) => minute_terms(&record.queue),
         };
-        for facet in facets {
-            if let Err(place) = self.facets.binary_search(&facet) {
-                self.facets.insert(place, facet);
+        for term in terms {
+            if let Err(place) = self.terms.binary_search(&term) {
+                self.terms.insert(place, term);
             }
         }
     }
 
-    /// The facets of every record that matches `query`.
-    pub fn facets_of(query: &Query) -> Vec<u32> {
+    /// The search terms that a block must have to contain a match for `query`.
+    pub fn terms_of(query: &Query) -> Vec<u32> {
         match &query.subject {
-            Subject::Entries { key, worker } => entry_facets(&query.queue, key, worker),
-            Subject::Minutes => minute_facets(&query.queue),
+            Subject::Entries { key, worker } => entry_terms(&query.queue, key, worker),
+            Subject::Minutes => minute_terms(&query.queue),
         }
     }
 
-    pub fn may_have(&self, facets: &[u32]) -> bool {
-        facets.iter().all(|facet| self.facets.binary_search(facet).is_ok())
+    pub fn may_have(&self, terms: &[u32]) -> bool {
+        terms.iter().all(|term| self.terms.binary_search(term).is_ok())
     }
 }
 
-fn entry_facets(queue: &str, key: &Option<String>, worker: &Option<String>) -> Vec<u32> {
-    let facets = [("key", key.as_deref()), ("worker", worker.as_deref()), ("entries", Some(""))];
-    facets.into_iter().filter_map(|(name, value)| Some(facet(queue, name, value?))).collect()
+fn entry_terms(queue: &str, key: &Option<String>, worker: &Option<String>) -> Vec<u32> {
+    let terms = [("key", key.as_deref()), ("worker", worker.as_deref()), ("entries", Some(""))];
+    terms.into_iter().filter_map(|(name, value)| Some(term(queue, name, value?))).collect()
 }
 
-fn minute_facets(queue: &str) -> Vec<u32> {
-    vec![facet(queue, "minutes", "")]
+fn minute_terms(queue: &str) -> Vec<u32> {
+    vec![term(queue, "minutes", "")]
 }
 
-fn facet(queue: &str, name: &str, value: &str) -> u32 {
+fn term(queue: &str, name: &str, value: &str) -> u32 {
     xxhash_rust::xxh3::xxh3_64([queue, name, value].join("\0").as_bytes()) as u32
 }

@@ -2,7 +2,7 @@
 
 use std::{path::Path, time::Duration};
 
-use super::{Entry, History, Minute, Options, Query, Record, Subject, What};
+use super::{Content, Entry, History, Minute, Options, Query, Record, Subject};
 
 const HOUR: u64 = 3_600_000_000;
 
@@ -16,7 +16,7 @@ fn record(at: u64, key: &str, worker: &str, actor: Option<&str>) -> Record {
     Record {
         at,
         queue: "q".into(),
-        what: What::Entry(Entry { key, worker, actor, ..Entry::default() }),
+        content: Content::Entry(Entry { key, worker, actor, ..Entry::default() }),
     }
 }
 
@@ -52,7 +52,11 @@ async fn query_finds_exactly_its_key_worker_and_time_newest_first() {
         history.add(record(start + n / 2, &key, &worker, (n % 11 == 0).then_some("ada")));
     }
     history.add(Record { queue: "other".into(), ..record(start, "k0", "w0", None) });
-    history.add(Record { at: start, queue: "q".into(), what: What::Minute(Minute::default()) });
+    history.add(Record {
+        at: start,
+        queue: "q".into(),
+        content: Content::Minute(Minute::default()),
+    });
 
     let expected = |keep: fn(&u64) -> bool| {
         (0..900).rev().filter(keep).map(|n| start + n / 2).collect::<Vec<_>>()

@@ -1,4 +1,6 @@
-//! What operators can do with a group: describe it, change its members, and move its leadership.
+//! An operator's calls to a group: describe it, change its members, and transfer its leadership.
+//!
+//! A change runs as a task of the replica, so it is completed even if the caller disconnects.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -8,48 +10,48 @@ use std::{
 
 use futures_util::future::join_all;
 use keylane_core::{
-    ledger::{Code, Refusal, VERSION},
+    ledger::{Code, Refusal, Setting, VERSION},
     limits,
 };
 use openraft::ChangeMembers;
+use tokio::{sync::MutexGuard, task::JoinHandle};
 
 use super::{
-    Leader, ShardHandle,
     connection_pool::endpoint,
-    group::{Group, led_term},
+    group::Group,
+    handle::ShardHandle,
     membership,
-    types::{Membership, NodeId},
+    status::Leader,
+    types::{Membership, NodeId, leader_term},
 };
 use crate::proto::{self, Member, member::Role};
 
-/// For the first call to a node that is being added, which may be far away and must first be connected to.
-const FIRST_HELLO: Duration = Duration::from_secs(4);
+/// The timeout of the first call to a node that is being added. It includes connecting, and the node may be far away.
+const FIRST_HELLO_TIMEOUT: Duration = Duration::from_secs(4);
 
 impl Group {
+    /// Adds the node at `address` as a learner. It becomes a voter once it has caught up.
     pub async fn add_member(self: Arc<Self>, address: String) -> Result<(), Refusal> {
-        self.change(async move |group: Arc<_>, members| add(&group, &members, &address).await).await
+        join(self.runtime.spawn(add(self.clone(), address))).await
     }
 
     pub async fn remove_member(self: Arc<Self>, address: String) -> Result<(), Refusal> {
-        self.change(async move |group: Arc<_>, members| remove(&group, &members, &address).await)
-            .await
+        join(self.runtime.spawn(remove(self.clone(), address))).await
     }
 
     /// Returns the new leader's address. With an empty `address`, the best successor is chosen.
     pub async fn transfer_leadership(self: Arc<Self>, address: String) -> Result<String, Refusal> {
-        self.change(async move |group: Arc<_>, members| transfer(&group, &members, &address).await)
-            .await
+        join(self.runtime.spawn(transfer(self.clone(), address))).await
     }
 
-    /// `leader` is who leads, as this node sees it.
+    /// The group's members, for `keylane cluster status`. `leader` comes from this replica's status.
     pub fn describe(&self, leader: Leader) -> proto::GetClusterResponse {
         let metrics = self.metrics();
-        // Until a promotion is committed in full, the old voters are still needed for a majority. Showing it
-        // sooner would tell an operator that the leader can be lost when it cannot.
+        // A learner is shown as a voter only once its promotion is fully committed. Until then a majority of the old
+        // voters is still needed, and an operator must not conclude that the leader can be shut down.
         let committed = metrics.committed_membership_config.membership().get_joint_config();
-        let counts = |id: &_| committed.iter().all(|voters| voters.contains(id));
-        let voters: Vec<_> = metrics.membership_config.voter_ids().filter(counts).collect();
-        let end = |index: Option<u64>| index.map_or(0, |index| index + 1);
+        let is_committed = |id: &_| committed.iter().all(|voters| voters.contains(id));
+        let voters: Vec<_> = metrics.membership_config.voter_ids().filter(is_committed).collect();
         let members = metrics.membership_config.nodes().map(|(id, address)| {
             let mut member = Member { id: hex(*id), address: address.clone(), ..Member::default() };
             member.version =
@@ -58,10 +60,10 @@ impl Group {
             if *id == self.id && leader == Leader::Here {
                 member.set_role(Role::Leader);
                 (member.in_sync, member.lag) = (true, Some(0));
-            } else if let Some(replica) = self.followers.lock().get(*id) {
-                let lag = end(metrics.last_log_index).saturating_sub(end(replica.matched));
-                (member.in_sync, member.lag) = (replica.in_sync(), replica.heard.map(|_| lag));
-                member.silence = replica.heard.and_then(|at| at.elapsed().try_into().ok());
+            } else if let Some(follower) = self.followers.lock().get(*id) {
+                let lag = follower.last_contact.map(|_| follower.lag(&metrics));
+                (member.in_sync, member.lag) = (follower.in_sync(), lag);
+                member.silence = follower.last_contact.and_then(|at| at.elapsed().try_into().ok());
             }
             member
         });
@@ -77,28 +79,41 @@ impl Group {
         }
     }
 
-    /// Runs `change` on the leader, by itself, and to its end even if the caller hangs up.
-    async fn change<T, F>(
-        self: Arc<Self>,
-        change: impl FnOnce(Arc<Group>, Membership) -> F + Send + 'static,
-    ) -> Result<T, Refusal>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T, Refusal>> + Send,
-    {
-        let group = self;
-        let task = group.runtime.clone().spawn(async move {
-            let _turn = group.changing.lock().await;
-            let metrics = group.metrics();
-            led_term(&metrics)
-                .ok_or_else(|| Refusal::new(Code::Unavailable, "this node no longer leads"))?;
-            change(group.clone(), metrics.membership_config.membership().clone()).await
-        });
-        task.await.map_err(|_| ShardHandle::stopped())?
+    /// On the controller: refuses settings that the cluster's version does not support yet. Each shard checks this too,
+    /// but a shard that an older node leads would only report them as invalid.
+    pub fn check_version(&self, settings: &[(String, String)]) -> Result<(), Refusal> {
+        let (settings, version) = (Setting::parse_all(settings)?, self.machine.version());
+        let Some(setting) = settings.iter().find(|it| it.version() > version) else {
+            return Ok(());
+        };
+        let members = self.metrics().membership_config;
+        let (_, outdated) = self.network.versions.lock().lowest(self.id, members.membership());
+        if outdated.is_empty() {
+            // All nodes are upgraded, so the version is about to rise.
+            return Ok(());
+        }
+        let (name, value) = setting.show();
+        Err(Refusal::invalid(format!(
+            "{name}={value} needs every node to run this version of Keylane: upgrade or start {}",
+            outdated.join(", ")
+        )))
+    }
+
+    /// Waits for any other change to end, and returns the members. Fails unless this replica leads.
+    async fn begin_change(&self) -> Result<(MutexGuard<'_, ()>, Membership), Refusal> {
+        let (guard, metrics) = (self.change_lock.lock().await, self.metrics());
+        leader_term(&metrics)
+            .ok_or_else(|| Refusal::new(Code::Unavailable, "this node no longer leads"))?;
+        Ok((guard, metrics.membership_config.membership().clone()))
     }
 }
 
-fn at(members: &Membership, address: &str) -> Result<BTreeSet<NodeId>, Refusal> {
+async fn join<T>(change: JoinHandle<Result<T, Refusal>>) -> Result<T, Refusal> {
+    change.await.map_err(|_| ShardHandle::stopped())?
+}
+
+/// The ids of the members at `address`. There are two while a node that lost its disk is being replaced.
+fn ids_at(members: &Membership, address: &str) -> Result<BTreeSet<NodeId>, Refusal> {
     endpoint(address, None).map_err(Refusal::invalid)?;
     let ids: BTreeSet<_> = members.nodes().filter(|it| it.1 == address).map(|it| *it.0).collect();
     if ids.is_empty() {
@@ -108,40 +123,42 @@ fn at(members: &Membership, address: &str) -> Result<BTreeSet<NodeId>, Refusal> 
     Ok(ids)
 }
 
-async fn add(group: &Group, members: &Membership, address: &str) -> Result<(), Refusal> {
-    endpoint(address, None).map_err(Refusal::invalid)?;
-    let hello = group.network.greet(address, 0, FIRST_HELLO).await;
-    let hello = hello.map_err(|it| membership::silent(address, &it))?;
+async fn add(group: Arc<Group>, address: String) -> Result<(), Refusal> {
+    let (_guard, members) = group.begin_change().await?;
+    endpoint(&address, None).map_err(Refusal::invalid)?;
+    let hello = group.network.send_hello(&address, 0, FIRST_HELLO_TIMEOUT).await;
+    let hello = hello.map_err(|it| membership::cannot_reach(&address, &it))?;
     match members.get_node(&hello.node) {
-        Some(known) if known == address => return Ok(()),
+        Some(known) if *known == address => return Ok(()),
         Some(_) => return Err(Refusal::invalid(format!("{address} is a member already"))),
         None if members.nodes().count() >= limits::MEMBERS => {
             let message = format!("a cluster has at most {} members: remove one", limits::MEMBERS);
             return Err(Refusal::invalid(message));
         }
-        None => membership::check_newcomer(group, address, &hello)?,
+        None => membership::check_newcomer(&group, &address, &hello)?,
     }
-    // A single server does not know how others reach it, but the newcomer was told.
+    // A single server does not know its own address. It finds it in the new node's list of seeds.
     if members.get_node(&group.id).is_some_and(String::is_empty) {
         let seeds = hello.seeds.iter().take(limits::MEMBERS);
-        let answers = join_all(seeds.clone().map(|seed| group.network.hello(seed))).await;
+        let responses = join_all(seeds.clone().map(|seed| group.network.hello(seed))).await;
         let own =
-            seeds.zip(answers).find(|(_, it)| it.as_ref().is_ok_and(|it| it.node == group.id));
+            seeds.zip(responses).find(|(_, it)| it.as_ref().is_ok_and(|it| it.node == group.id));
         let Some((own, _)) = own else {
             return Err(Refusal::invalid(format!(
                 "the --cluster list of {address} has no address that leads to this server: add it"
             )));
         };
         let own = BTreeMap::from([(group.id, own.clone())]);
-        membership::change(group, ChangeMembers::SetNodes(own)).await?;
+        membership::change(&group, ChangeMembers::SetNodes(own)).await?;
     }
-    membership::enrol(group, members, address, &hello).await
+    membership::add_learner(&group, &members, &address, &hello).await
 }
 
-async fn remove(group: &Group, members: &Membership, address: &str) -> Result<(), Refusal> {
-    let ids = at(members, address)?;
+async fn remove(group: Arc<Group>, address: String) -> Result<(), Refusal> {
+    let (_guard, members) = group.begin_change().await?;
+    let ids = ids_at(&members, &address)?;
     let voters: BTreeSet<_> = members.voter_ids().filter(|id| !ids.contains(id)).collect();
-    if voters.iter().filter(|id| group.answers(**id)).count() <= voters.len() / 2 {
+    if voters.iter().filter(|id| group.is_reachable(**id)).count() <= voters.len() / 2 {
         return Err(Refusal::invalid(format!(
             "without {address}, no majority would be running: first start, add or remove other members"
         )));
@@ -149,24 +166,25 @@ async fn remove(group: &Group, members: &Membership, address: &str) -> Result<()
     let learners: BTreeSet<_> =
         members.non_write_voter_ids().filter(|id| ids.contains(id)).collect();
     if !learners.is_empty() {
-        membership::change(group, ChangeMembers::RemoveNodes(learners)).await?;
+        membership::change(&group, ChangeMembers::RemoveNodes(learners)).await?;
     }
-    membership::change(group, ChangeMembers::ReplaceAllVoters(voters)).await?;
+    membership::change(&group, ChangeMembers::ReplaceAllVoters(voters)).await?;
     tracing::info!("{address} was removed from the cluster");
     Ok(())
 }
 
-async fn transfer(group: &Group, members: &Membership, address: &str) -> Result<String, Refusal> {
+async fn transfer(group: Arc<Group>, address: String) -> Result<String, Refusal> {
+    let (_guard, members) = group.begin_change().await?;
     let successor = if address.is_empty() {
         let best = group.followers.lock().successor();
         best.ok_or_else(|| Refusal::invalid("no other voter is running"))?
     } else {
-        let ids = at(members, address)?;
+        let ids = ids_at(&members, &address)?;
         if ids.contains(&group.id) {
-            return Ok(address.into());
+            return Ok(address);
         }
-        let able = |id: &_| group.followers.lock().get(*id).is_some_and(|it| it.can_lead());
-        ids.into_iter().find(able).ok_or_else(|| {
+        let can_lead = |id: &_| group.followers.lock().get(*id).is_some_and(|it| it.can_lead());
+        ids.into_iter().find(can_lead).ok_or_else(|| {
             Refusal::invalid(format!("{address} is not a running voter that is in sync"))
         })?
     };

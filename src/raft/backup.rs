@@ -1,8 +1,9 @@
-//! Streams a snapshot of a fresh checkpoint of one shard.
+//! Writes a new checkpoint of one shard, and streams it as a snapshot.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
-use futures_util::StreamExt;
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use keylane_core::limits::BACKUP_READ_TIMEOUT;
 use keylane_storage::{Export, Storage};
 use openraft::{LinearizerOption, ReadPolicy};
@@ -10,62 +11,61 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{group::Group, types::LOYALTY};
+use super::{group::Group, types::ELECTION_TIMEOUT_MAX};
 use crate::{
     proto::BackupResponse,
     wire::{Responses, Result},
 };
 
-type Chunk = Result<BackupResponse>;
-
 impl Group {
     /// Fails unless this replica leads.
     pub async fn backup(self: Arc<Self>) -> Result<Responses<BackupResponse>> {
         let (shard, group) = (self.options.number, self);
-        // A leader that has been deposed may lack what its successor has confirmed.
+        // Check that this replica still leads. A deposed leader may lack events that its successor has confirmed.
         let check = LinearizerOption::from(ReadPolicy::ReadIndex)
-            .with_wait_timeout(LOYALTY + group.slack());
+            .with_wait_timeout(ELECTION_TIMEOUT_MAX + group.margin());
         group.raft.ensure_linearizable(check).await.map_err(|_| {
             Status::unavailable("no backup can be made while no leader has a majority: try again")
         })?;
-        let (chunks, stream) = mpsc::channel(2);
+        let (responses, unread) = mpsc::channel(2);
         tokio::spawn(async move {
             let backup = async {
                 group.machine.freeze().await.write().await?;
                 let storage = group.storage.clone();
                 drop(group);
                 let export = storage.blocking(|store| store.export()).await??;
-                send(&storage, shard, export.expect("a leader has applied an entry"), &chunks).await
+                let mut chunks =
+                    pin!(read_chunks(storage, export.expect("a leader has applied an entry")));
+                while let Some(chunk) = chunks.try_next().await? {
+                    let response = Ok(BackupResponse { chunk, shard });
+                    // A caller that has gone or does not read will find the snapshot incomplete.
+                    if responses.send_timeout(response, BACKUP_READ_TIMEOUT).await.is_err() {
+                        break;
+                    }
+                }
+                Ok(())
             };
             if let Err(error) = backup.await {
-                let _ = chunks.send_timeout(Err(status(&error).into()), BACKUP_READ_TIMEOUT).await;
+                let error = Err(to_status(&error).into());
+                _ = responses.send_timeout(error, BACKUP_READ_TIMEOUT).await;
             }
         });
-        Ok(ReceiverStream::new(stream).boxed())
+        Ok(ReceiverStream::new(unread).boxed())
     }
 }
 
-/// Gives up on a caller that has gone or does not read. It will find the snapshot cut short.
-async fn send(
-    storage: &Storage,
-    shard: u32,
-    mut export: Export,
-    chunks: &mpsc::Sender<Chunk>,
-) -> keylane_storage::Result<()> {
-    while let (Some(chunk), rest) = storage.blocking(|_| (export.next(), export)).await? {
-        export = rest;
-        if chunks
-            .send_timeout(Ok(BackupResponse { chunk: chunk?, shard }), BACKUP_READ_TIMEOUT)
-            .await
-            .is_err()
-        {
-            break;
-        }
-    }
-    Ok(())
+/// Reads the chunks of a snapshot on the storage's threads.
+pub fn read_chunks(
+    storage: Storage,
+    export: Export,
+) -> impl Stream<Item = keylane_storage::Result<Bytes>> {
+    stream::try_unfold((storage, export), async |(storage, mut export)| {
+        let (chunk, export) = storage.blocking(|_| (export.next(), export)).await?;
+        Ok(chunk.transpose()?.map(|chunk| (chunk, (storage, export))))
+    })
 }
 
-fn status(error: &keylane_storage::Error) -> Status {
+fn to_status(error: &keylane_storage::Error) -> Status {
     let message = format!("no backup can be made: {error}");
     match error {
         keylane_storage::Error::Damaged(_) => Status::data_loss(message),

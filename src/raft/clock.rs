@@ -1,5 +1,5 @@
-//! The time that a shard is given: the wall clock as it stood at the start, moved on by the
-//! monotonic clock, so that setting the system's time ends no lease.
+//! The shard's clock. It reads the wall clock once, at the start, and then follows the monotonic clock. Setting the
+//! system time therefore cannot end a lease.
 
 use std::time::{Duration, SystemTime};
 

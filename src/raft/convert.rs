@@ -1,4 +1,5 @@
-//! Translates openraft's types to and from our own, which alone define what is stored and sent.
+//! Converts between openraft's types and Keylane's own. Only the latter are stored or sent, so upgrading openraft
+//! cannot change a format.
 
 use bytes::Bytes;
 use keylane_storage::{Batch, Bodies, Checkpoint, Payload};
@@ -8,16 +9,10 @@ use prost::Message;
 use super::types::{Entry, LogId, Membership, Proposal, SnapshotMeta, StoredMembership, Vote};
 pub use crate::wire::internal as pb;
 
-/// A message, or a stored value, that lacks a part or contradicts itself.
+/// A message or stored value that lacks a field or contradicts itself.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("{0} is malformed")]
 pub struct Malformed(pub &'static str);
-
-impl From<Malformed> for std::io::Error {
-    fn from(malformed: Malformed) -> Self {
-        Self::other(malformed)
-    }
-}
 
 impl From<Malformed> for tonic::Status {
     fn from(malformed: Malformed) -> Self {

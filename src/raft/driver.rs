@@ -1,5 +1,5 @@
-//! The loop that runs a shard: it brings it requests, payloads and the time, tells it whether it
-//! leads, and carries out its effects. Committed batches reach it through [`super::Machine`].
+//! The loop that runs a shard. It passes requests, fetched payloads and the time to the shard, tells it whether it
+//! leads, and carries out its effects. Committed batches reach the shard through `state_machine.rs`.
 
 use std::{
     convert::Infallible,
@@ -21,46 +21,48 @@ use tokio::{
 };
 
 use super::{
-    budget::{Claim, Usage},
+    budget::{Share, Usage},
     error::Error,
-    group::{Group, Leaving, is_alone, led_term},
+    group::{Group, StepDown},
     proposer::Proposer,
     retention::Retention,
     status::{Leader, Status},
-    types::{Metrics, SILENCE, Watch},
+    types::{CONTACT_TIMEOUT, Metrics, Watch, is_alone, leader_term},
     versions,
 };
 
-/// How often checkpoints and purges are considered. This is an idle driver's only timer.
-const CHORES: Duration = Duration::from_millis(250);
-/// The same for a single server whose log is resting.
-const RESTING_CHORES: Duration = Duration::from_secs(4);
-/// Requests in one round, so that commits and heartbeats get their turn.
-const ROUND: usize = 256;
+/// How often the driver considers a checkpoint and a purge of the log. An idle driver has no other timer.
+const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(250);
+/// Replaces [`MAINTENANCE_INTERVAL`] on a single server whose log is idle.
+const IDLE_MAINTENANCE_INTERVAL: Duration = Duration::from_secs(4);
+/// The most requests in one step of the shard, so that commits and heartbeats are not held up.
+const REQUESTS_PER_STEP: usize = 256;
 
+/// A fetch's ticket, and the payloads that storage has read for it.
 type Fetched = (u64, Vec<Result<Bytes, Damage>>);
 
 pub struct Driver {
     group: Arc<Group>,
     metrics: Watch<Metrics>,
     requests: mpsc::Receiver<Request>,
-    /// The shard bounds the fetches that it has out.
+    /// Needs no bound, because the shard limits its outstanding fetches.
     fetched: (mpsc::UnboundedSender<Fetched>, mpsc::UnboundedReceiver<Fetched>),
     status: watch::Sender<Status>,
+    /// Exists while this replica acts as the leader.
     proposer: Option<Proposer>,
-    /// Requests wait in their channel, because the shard is about to serve or about to stop.
-    holding: bool,
+    /// If set, requests stay in their channel, because the shard is about to start or stop serving.
+    paused: bool,
     retention: Retention,
-    next_chores: Instant,
-    resting: bool,
-    claim: Claim,
-    /// The ledger's memory, and the entry through which that was counted.
+    next_maintenance: Instant,
+    idle: bool,
+    budget_share: Share,
+    /// The ledger's memory use, and the log index at which it was measured.
     memory: (u64, Option<u64>),
-    /// The term that Raft has this node lead, and since when.
+    /// The term in which this replica is Raft's leader, and since when.
     elected: (Option<u64>, Instant),
     /// `None` on a simulated disk.
     directory: Option<Directory>,
-    /// What the directory has been marked with.
+    /// The format version that the directory has been marked with.
     version: u32,
 }
 
@@ -74,7 +76,7 @@ impl Driver {
         Self {
             metrics: group.raft.metrics(),
             retention: Retention::new(group.options.log_kept),
-            claim: group.options.budget.claim(),
+            budget_share: group.options.budget.share(),
             memory: (0, None),
             elected: (None, Instant::now()),
             directory,
@@ -84,9 +86,9 @@ impl Driver {
             fetched: mpsc::unbounded_channel(),
             status,
             proposer: None,
-            holding: true,
-            next_chores: Instant::now(),
-            resting: false,
+            paused: true,
+            next_maintenance: Instant::now(),
+            idle: false,
         }
     }
 
@@ -94,18 +96,18 @@ impl Driver {
         let mut timer = pin!(tokio::time::sleep(Duration::ZERO));
         loop {
             let (request, fetched) = self.wait(timer.as_mut()).await?;
-            self.heed_raft()?;
-            self.heed_versions();
+            self.follow_raft_state()?;
+            self.update_versions();
             self.step(request, fetched);
-            self.publish();
-            let roused = self.resting && !self.group.storage.is_idle();
-            if roused || Instant::now() >= self.next_chores {
-                self.do_chores().await?;
+            self.publish_status();
+            let no_longer_idle = self.idle && !self.group.storage.is_idle();
+            if no_longer_idle || Instant::now() >= self.next_maintenance {
+                self.run_maintenance().await?;
             }
         }
     }
 
-    /// Waits for anything to happen, and returns the input that did, if it was one.
+    /// Waits until there is something to do. Returns the request or the completed fetch, if that was the cause.
     async fn wait(
         &mut self,
         mut timer: std::pin::Pin<&mut Sleep>,
@@ -113,12 +115,12 @@ impl Driver {
         let machine = &self.group.machine;
         let (open, wake) = {
             let shard = &machine.state().shard;
-            (!self.holding && shard.has_room(), shard.next_wake())
+            (!self.paused && shard.has_room(), shard.next_wake())
         };
-        let wake = wake.map_or(self.next_chores, |wake| {
-            machine.clock.instant(wake.min(machine.clock.time(self.next_chores)))
+        let wake = wake.map_or(self.next_maintenance, |wake| {
+            machine.clock.instant(wake.min(machine.clock.time(self.next_maintenance)))
         });
-        // Timers are rounded up to a millisecond, which work that is due must not wait for.
+        // Tokio rounds timers up to a millisecond, and work that is already due must not wait for that.
         let due = wake <= Instant::now();
         if !due && timer.deadline() != wake {
             timer.as_mut().reset(wake);
@@ -139,60 +141,64 @@ impl Driver {
         Ok((None, None))
     }
 
-    /// Begins or ends the proposer, and passes the proof of leadership on.
-    fn heed_raft(&mut self) -> Result<(), Error> {
+    /// Starts or stops the proposer as Raft's state changes, and renews the shard's leader lease.
+    fn follow_raft_state(&mut self) -> Result<(), Error> {
         let (group, metrics) = (&self.group, self.metrics.borrow_and_update());
         metrics.running_state.clone()?;
         group.followers.lock().observe(&metrics);
 
         let (now, clock) = (Instant::now(), group.machine.clock);
-        let (alone, led) = (is_alone(&metrics), led_term(&metrics));
+        let (alone, leader_in) = (is_alone(&metrics), leader_term(&metrics));
         let sole_voter = metrics.membership_config.voter_ids().eq([group.id]);
-        let answered = metrics.last_quorum_acked.and_then(|at| now.checked_sub(at.elapsed()));
-        let backed = sole_voter || answered.is_some_and(|at| now < at + SILENCE + group.slack());
-        let leaving = group.leaving.lock().filter(|(term, _)| *term == metrics.current_term);
-        let leaving = leaving.map(|(_, step)| step);
-        // A leader that has been removed is handed over by Raft, whatever its mandate.
-        let staying = leaving != Some(Leaving::Resigned)
+        let quorum_acked = metrics.last_quorum_acked.and_then(|at| now.checked_sub(at.elapsed()));
+        let has_quorum = sole_voter
+            || quorum_acked.is_some_and(|at| now < at + CONTACT_TIMEOUT + group.margin());
+        let stepping_down =
+            group.stepping_down.lock().filter(|(term, _)| *term == metrics.current_term);
+        let stepping_down = stepping_down.map(|(_, step)| step);
+        // When a leader is removed from the group, Raft transfers its leadership without waiting for its lease to end.
+        let staying = stepping_down != Some(StepDown::Done)
             && metrics.membership_config.get_node(&group.id).is_some();
         let synced = metrics.replication.as_ref().and_then(|nodes| nodes.get(&group.id)?.index());
-        // Raft cannot go on while its metrics are borrowed, and the shard may take long.
+        // Raft is blocked while its metrics are borrowed, and the calls to the shard below may take a long time.
         drop(metrics);
 
-        let term = led.filter(|_| backed && staying);
+        let term = leader_in.filter(|_| has_quorum && staying);
         if self.proposer.as_ref().map(|proposer| proposer.term) != term {
-            // The old one ends before the new one begins.
+            // Drop the old proposer first, because that makes the shard a follower.
             self.proposer = None;
-            self.proposer = term.map(|term| Proposer::begin(group.clone(), term));
+            self.proposer = term.map(|term| Proposer::start(group.clone(), term));
         }
-        if self.elected.0 != led {
-            self.elected = (led, now);
+        if self.elected.0 != leader_in {
+            self.elected = (leader_in, now);
         }
-        let last_backed = answered.unwrap_or(self.elected.1);
-        let unanswered = Some(now - last_backed).filter(|_| led.is_some() && !sole_voter);
-        // A single server has no use for heartbeats, which would keep it from idling.
+        let last_quorum = quorum_acked.unwrap_or(self.elected.1);
+        let unanswered = Some(now - last_quorum).filter(|_| leader_in.is_some() && !sole_voter);
+        // A single server needs no heartbeats, and they would keep waking it.
         self.set_timers(!(alone && term.is_some()), unanswered.unwrap_or_default());
 
         let shard = &mut group.machine.state().shard;
         if let Some(proposer) = &self.proposer {
             shard.progress(proposer.progress(synced));
-            let proven = answered.map(|at| group.network.timing.lock().mandate(group.id, at));
-            let proven = proven.map_or(Time::ZERO, |until| clock.time(until));
-            shard.set_leader_lease(if sole_voter { Time::MAX } else { proven });
+            let lease_end =
+                quorum_acked.map(|at| group.network.timing.lock().leader_lease_end(group.id, at));
+            let lease_end = lease_end.map_or(Time::ZERO, |until| clock.time(until));
+            shard.set_leader_lease(if sole_voter { Time::MAX } else { lease_end });
         }
-        self.holding = match leaving {
-            Some(step) => step == Leaving::Draining,
+        self.paused = match stepping_down {
+            Some(step) => step == StepDown::Draining,
             None => !shard.is_serving() && (term.is_some() || alone),
         };
         Ok(())
     }
 
-    /// `unanswered` is for how long this node has led without hearing from a majority.
+    /// Turns Raft's heartbeat and election timers on or off. `unanswered` is how long this replica has led without
+    /// hearing from a majority.
     fn set_timers(&self, heartbeats: bool, unanswered: Duration) {
         let (timers, mut timing) =
             (self.group.raft.runtime_config(), self.group.network.timing.lock());
-        timing.unanswered_for(unanswered);
-        // Setting either wakes Raft, even to the same value.
+        timing.set_time_without_quorum(unanswered);
+        // Setting a timer wakes Raft even if the value is unchanged, so compare first.
         if timers.is_tick_enabled() != heartbeats {
             timers.tick(heartbeats);
         }
@@ -201,16 +207,16 @@ impl Driver {
         }
     }
 
-    /// Until the shard has this node's version, tells it how far the members would let it rise.
-    fn heed_versions(&mut self) {
+    /// Tells the shard which version all members support, until the shard has reached this release's version.
+    fn update_versions(&mut self) {
         let (group, version) = (&self.group, self.group.machine.version());
         if version < VERSION && self.proposer.is_some() {
             let members = self.metrics.borrow_watched().membership_config.clone();
             let (mut lowest, mut outdated) =
                 group.network.versions.lock().lowest(group.id, members.membership());
-            // Any node may be given a replica, so a shard of the pool waits for the whole cluster.
-            if let Some(pooled) = &group.options.pooled {
-                let cluster = pooled.home.upgrade().map_or(version, |home| home.machine.version());
+            // A shard of the pool may be moved to any node, so it waits until the whole cluster is upgraded.
+            if group.options.number > 0 {
+                let cluster = group.shard_zero.upgrade().map_or(version, |it| it.machine.version());
                 lowest = lowest.min(cluster);
                 if cluster < VERSION && outdated.is_empty() {
                     outdated.push("the older nodes in `keylane cluster status`".into());
@@ -218,7 +224,7 @@ impl Driver {
             }
             group.machine.state().shard.set_members_version(lowest, outdated);
         }
-        // An older release then refuses the directory at once. It would stop at the first new record anyway.
+        // Mark the directory, so that an older release refuses it at once instead of failing on the first new record.
         if std::mem::replace(&mut self.version, version) < version
             && let Some(Err(error)) = self.directory.as_ref().map(|it| it.raise_format(version))
         {
@@ -226,6 +232,7 @@ impl Driver {
         }
     }
 
+    /// Runs one step of the shard with all inputs that are waiting, and carries out its effects.
     fn step(&mut self, mut request: Option<Request>, mut fetched: Option<Fetched>) {
         let (group, now) = (&self.group, self.group.machine.clock.now());
         let shard = &mut group.machine.state().shard;
@@ -234,8 +241,8 @@ impl Driver {
         {
             shard.fetched(now, ticket, bodies);
         }
-        for _ in 0..ROUND {
-            let open = !self.holding && shard.has_room();
+        for _ in 0..REQUESTS_PER_STEP {
+            let open = !self.paused && shard.has_room();
             let next = request.take().or_else(|| open.then(|| self.requests.try_recv().ok())?);
             let Some(next) = next else { break };
             shard.request(now, next);
@@ -257,9 +264,9 @@ impl Driver {
         }
     }
 
-    fn publish(&self) {
+    fn publish_status(&self) {
         let (group, metrics) = (&self.group, self.metrics.borrow_watched());
-        let serving = group.machine.state().shard.is_serving() && !self.holding;
+        let serving = group.machine.state().shard.is_serving() && !self.paused;
         let status = Status::of(group, &metrics, serving, self.proposer.is_some());
         self.status.send_if_modified(|old| {
             if old.leader != status.leader && !is_alone(&metrics) {
@@ -269,8 +276,8 @@ impl Driver {
         });
     }
 
-    /// Tells the server's other shards what this one takes, and leaves them what they do.
-    fn share(&mut self) {
+    /// Reports this shard's usage to the node's budget, and limits the shard to what the other shards leave.
+    fn update_budget(&mut self) {
         let (group, mut state) = (&self.group, self.group.machine.state());
         if self.memory.1 != state.applied.index() {
             let memory = state.shard.ledger().queues().map(|queue| queue.memory()).sum();
@@ -278,41 +285,43 @@ impl Driver {
         }
         let reserve = group.storage.usage().reserve_bytes;
         let shards = u64::from(self.proposer.is_some() && state.shard.live_bytes() > 0);
-        let others = self.claim.update(Usage { shards, memory: self.memory.0, reserve });
+        let others = self.budget_share.update(Usage { shards, memory: self.memory.0, reserve });
         group.reserved_elsewhere.store(others.reserve, Relaxed);
-        let whole = &group.options.shard;
-        let cache = whole.cache_bytes / (others.shards + 1);
-        state.shard.set_memory(whole.memory_budget.saturating_sub(others.memory), cache);
+        let total = &group.options.shard;
+        let cache = total.cache_bytes / (others.shards + 1);
+        state.shard.set_memory(total.memory_budget.saturating_sub(others.memory), cache);
     }
 
-    async fn do_chores(&mut self) -> Result<(), Error> {
-        self.resting = self.group.storage.is_idle() && is_alone(&self.group.metrics());
-        self.next_chores = Instant::now() + if self.resting { RESTING_CHORES } else { CHORES };
-        self.share();
+    /// Updates the budget and the latency margin, and starts a checkpoint or a purge of the log if one is due.
+    async fn run_maintenance(&mut self) -> Result<(), Error> {
+        self.idle = self.group.storage.is_idle() && is_alone(&self.group.metrics());
+        self.next_maintenance = Instant::now()
+            + if self.idle { IDLE_MAINTENANCE_INTERVAL } else { MAINTENANCE_INTERVAL };
+        self.update_budget();
         let (group, metrics) = (&self.group, self.group.metrics());
         let others = metrics.membership_config.nodes().filter(|(id, _)| **id != group.id);
-        let slack = others.map(|(_, address)| group.network.connections.slack(address)).max();
-        group.network.timing.lock().set_slack(slack.unwrap_or_default());
+        let margin = others.map(|(_, address)| group.network.connections.margin(address)).max();
+        group.network.timing.lock().set_margin(margin.unwrap_or_default());
         if let Some(failure) = group.storage.failure() {
             return Err(failure.into());
         }
         let live = {
             let state = group.machine.state();
-            self.retention.mark(state.applied.index(), state.applied_bytes);
+            self.retention.record(state.applied.index(), state.applied_bytes);
             state.shard.live_bytes()
         };
-        // Raft purges only as far as a checkpoint that it knows of, and a backup's it does not.
+        // Raft purges only up to a checkpoint that it knows of, and it is not told of those that backups write.
         let unknown =
             group.storage.last_checkpoint().map(|it| it.last.index) > metrics.snapshot.index();
         if unknown || group.storage.checkpoint_due(live) {
             group.raft.trigger().snapshot().await?;
         }
-        let spare = if is_alone(&metrics) || group.storage.is_full() {
+        let purgeable = if is_alone(&metrics) || group.storage.is_full() {
             Some(u64::MAX)
         } else {
-            self.retention.spare(group.followers.lock().needs(), live)
+            self.retention.purgeable(group.followers.lock().first_needed(), live)
         };
-        if let Some(index) = spare.min(metrics.snapshot.index())
+        if let Some(index) = purgeable.min(metrics.snapshot.index())
             && Some(index) > metrics.purged.index()
         {
             group.raft.trigger().purge_log(index).await?;

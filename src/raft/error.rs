@@ -1,6 +1,8 @@
-//! Why a node cannot start, or has stopped.
+//! The reasons why a replica cannot start, or has stopped.
 
-use std::io;
+use std::{io, sync::Arc};
+
+use tokio::sync::SetOnce;
 
 use super::{convert::Malformed, types::Types};
 
@@ -8,13 +10,19 @@ use super::{convert::Malformed, types::Types};
 pub enum Error {
     #[error(transparent)]
     Storage(#[from] keylane_storage::Error),
-    /// The bytes are as they were written, and yet make no sense.
+    /// The checksum is right, but this release cannot interpret the data.
     #[error("{0}: if a newer release of keylane wrote it, run that release")]
     Unreadable(String),
     #[error("{0}")]
     Refused(String),
     #[error("the server has stopped on an internal error: {0}")]
     Internal(String),
+}
+
+impl Error {
+    pub(super) fn internal(cause: impl ToString) -> Self {
+        Self::Internal(cause.to_string())
+    }
 }
 
 impl From<Malformed> for Error {
@@ -35,30 +43,28 @@ impl From<tokio::task::JoinError> for Error {
     }
 }
 
-impl From<Error> for io::Error {
-    fn from(error: Error) -> Self {
-        Self::other(error)
-    }
-}
-
-/// Keeps the first cause of a stop. What passes through openraft comes out as a nest of messages.
+/// The first error that stops a replica. It is kept here because openraft wraps errors in layers of its own text.
 #[derive(Clone, Default)]
-pub struct Alarm(tokio::sync::watch::Sender<Option<Error>>);
+pub struct FatalError(Arc<SetOnce<Error>>);
 
-impl Alarm {
-    /// Stops the node, and returns the error in the form that openraft takes.
-    pub fn raise(&self, error: impl Into<Error>) -> io::Error {
+impl FatalError {
+    /// Stops the replica, and returns the error in the form that openraft expects.
+    pub fn set(&self, error: impl Into<Error>) -> io::Error {
         let error = error.into();
-        self.0.send_modify(|first| _ = first.get_or_insert_with(|| error.clone()));
-        error.into()
+        _ = self.0.set(error.clone());
+        io::Error::other(error)
     }
 
-    pub fn cause(&self) -> Option<Error> {
-        self.0.borrow().clone()
+    /// Calls [`Self::set`] if `result` is an error.
+    pub fn check<T>(&self, result: Result<T, impl Into<Error>>) -> io::Result<T> {
+        result.map_err(|error| self.set(error))
     }
 
-    pub async fn raised(&self) -> Error {
-        let _ = self.0.subscribe().wait_for(Option::is_some).await;
-        self.cause().expect("an alarm is never taken back")
+    pub fn get(&self) -> Option<Error> {
+        self.0.get().cloned()
+    }
+
+    pub async fn wait(&self) -> Error {
+        self.0.wait().await.clone()
     }
 }

@@ -1,18 +1,15 @@
-//! What a leader knows of the other nodes: how far each is, and whether it is in sync.
+//! The leader's view of its followers: how much of the log each has, and whether it is in sync.
 
 use std::{collections::BTreeMap, time::Duration};
 
-use openraft::{Instant as _, LogIdOptionExt};
+use openraft::{Instant as _, LogIdOptionExt, LogIndexOptionExt};
 use tokio::time::Instant;
 
-use super::{
-    group::led_term,
-    types::{Metrics, NodeId, SILENCE},
-};
+use super::types::{CONTACT_TIMEOUT, Metrics, NodeId, leader_term};
 
-/// A node comes into sync by reaching, within this, what was the end of the log. The voters are
-/// also presumed in sync for this long after an election.
-const CLOSE_BEHIND: Duration = Duration::from_secs(1);
+/// A follower gets in sync when it has, within this time, all that the leader's log held at the start of that time.
+/// Voters are also presumed to be in sync for this long after an election.
+const CATCH_UP_WINDOW: Duration = Duration::from_secs(1);
 
 pub struct Followers {
     lag_max: Duration,
@@ -25,10 +22,10 @@ pub struct Follower {
     pub voter: bool,
     /// The last entry that it has synced.
     pub matched: Option<u64>,
-    /// When the last request that it answered was sent.
-    pub heard: Option<Instant>,
-    /// The end of the log that it is catching up with, and when that was the end.
-    goal: (Option<u64>, Instant),
+    /// The time at which the leader sent the last request that this follower answered.
+    pub last_contact: Option<Instant>,
+    /// The index that it has to reach next, and the time at which that index was the end of the leader's log.
+    target: (Option<u64>, Instant),
     in_sync_until: Instant,
 }
 
@@ -37,12 +34,17 @@ impl Follower {
         Instant::now() < self.in_sync_until
     }
 
-    pub fn can_lead(&self) -> bool {
-        self.voter && self.in_sync() && self.answers()
+    /// The number of entries that it lacks.
+    pub fn lag(&self, leader: &Metrics) -> u64 {
+        leader.last_log_index.next_index().saturating_sub(self.matched.next_index())
     }
 
-    pub fn answers(&self) -> bool {
-        self.heard.is_some_and(|at| at.elapsed() < SILENCE)
+    pub fn can_lead(&self) -> bool {
+        self.voter && self.in_sync() && self.is_reachable()
+    }
+
+    pub fn is_reachable(&self) -> bool {
+        self.last_contact.is_some_and(|at| at.elapsed() < CONTACT_TIMEOUT)
     }
 }
 
@@ -52,33 +54,33 @@ impl Followers {
     }
 
     pub fn observe(&mut self, metrics: &Metrics) {
-        let term = led_term(metrics);
+        let term = leader_term(metrics);
         if std::mem::replace(&mut self.term, term) != term {
             self.nodes.clear();
         }
-        let (Some(progress), Some(answers)) = (&metrics.replication, &metrics.heartbeat) else {
+        let (Some(progress), Some(heartbeats)) = (&metrics.replication, &metrics.heartbeat) else {
             return;
         };
         self.nodes.retain(|id, _| progress.contains_key(id));
         for (id, matched) in progress.iter().filter(|(id, _)| **id != metrics.id) {
             let now = Instant::now();
             let voter = metrics.membership_config.voter_ids().any(|voter| voter == *id);
-            let replica = self.nodes.entry(*id).or_insert(Follower {
+            let follower = self.nodes.entry(*id).or_insert(Follower {
                 voter,
                 matched: None,
-                heard: None,
-                goal: (metrics.last_log_index, now),
-                in_sync_until: if voter { now + CLOSE_BEHIND } else { now },
+                last_contact: None,
+                target: (metrics.last_log_index, now),
+                in_sync_until: if voter { now + CATCH_UP_WINDOW } else { now },
             });
-            let heard = answers.get(id).copied().flatten();
-            replica.heard = heard.and_then(|at| now.checked_sub(at.elapsed()));
-            (replica.voter, replica.matched) = (voter, matched.index());
-            let (goal, set) = replica.goal;
-            if let Some(heard) = replica.heard.filter(|_| replica.matched >= goal) {
-                if replica.in_sync() || now < set + CLOSE_BEHIND {
-                    replica.in_sync_until = set.min(heard) + self.lag_max;
+            let last_contact = heartbeats.get(id).copied().flatten();
+            follower.last_contact = last_contact.and_then(|at| now.checked_sub(at.elapsed()));
+            (follower.voter, follower.matched) = (voter, matched.index());
+            let (target, set_at) = follower.target;
+            if let Some(contact) = follower.last_contact.filter(|_| follower.matched >= target) {
+                if follower.in_sync() || now < set_at + CATCH_UP_WINDOW {
+                    follower.in_sync_until = set_at.min(contact) + self.lag_max;
                 }
-                replica.goal = (metrics.last_log_index, now);
+                follower.target = (metrics.last_log_index, now);
             }
         }
     }
@@ -87,21 +89,21 @@ impl Followers {
         self.nodes.get(&id).copied()
     }
 
-    /// How many other voters are in sync, and the last entry through `synced` that all of them have.
+    /// Returns the number of other voters that are in sync, and the last index up to `synced` that all of them have.
     pub fn in_sync(&self, synced: Option<u64>) -> (usize, Option<u64>) {
-        let voters = self.nodes.values().filter(|replica| replica.voter && replica.in_sync());
-        voters.fold((0, synced), |(count, last), replica| (count + 1, last.min(replica.matched)))
+        let voters = self.nodes.values().filter(|follower| follower.voter && follower.in_sync());
+        voters.fold((0, synced), |(count, last), follower| (count + 1, last.min(follower.matched)))
     }
 
-    /// The first entry that a node which answers still lacks.
-    pub fn needs(&self) -> Option<u64> {
-        let answering = self.nodes.values().filter(|replica| replica.answers());
-        answering.map(|replica| replica.matched.map_or(0, |index| index + 1)).min()
+    /// The first index that some reachable follower still lacks.
+    pub fn first_needed(&self) -> Option<u64> {
+        let reachable = self.nodes.values().filter(|follower| follower.is_reachable());
+        reachable.map(|follower| follower.matched.next_index()).min()
     }
 
-    /// The voter that can take over soonest.
+    /// The best next leader: the voter with the longest log, among those that are reachable and in sync.
     pub fn successor(&self) -> Option<NodeId> {
-        let able = self.nodes.iter().filter(|(_, replica)| replica.can_lead());
-        able.max_by_key(|(_, replica)| (replica.matched, replica.heard)).map(|(id, _)| *id)
+        let candidates = self.nodes.iter().filter(|(_, it)| it.can_lead());
+        candidates.max_by_key(|(_, it)| (it.matched, it.last_contact)).map(|(id, _)| *id)
     }
 }

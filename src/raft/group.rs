@@ -1,9 +1,9 @@
-//! What a node's tasks and services share: Raft, and what this node knows beside it.
+//! The state that one replica's tasks and gRPC handlers share: its Raft instance, log, state machine and network.
 
 use std::{
     collections::BTreeMap,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
@@ -11,55 +11,73 @@ use std::{
 
 use keylane_core::{catalog::Catalog, ledger::Ledger};
 use keylane_storage::Storage;
-use openraft::{LogIdOptionExt, ServerState, async_runtime::WatchReceiver};
+use openraft::{LogIdOptionExt, async_runtime::WatchReceiver};
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
     connection_pool::ConnectionPool,
-    error::{Alarm, Error},
+    error::{Error, FatalError},
     executor::Jobs,
     followers::Followers,
     identity,
     log::Log,
-    machine::Machine,
     network::Network,
     options::ReplicaOptions,
-    types::{self, Metrics, NodeId, Raft},
+    state_machine::{Raft, StateMachine},
+    types::{self, Metrics, NodeId, is_alone, leader_term},
 };
 
-/// How long a leader that gives way waits for what it has proposed, and then for its successor.
-const DRAIN: Duration = Duration::from_millis(1000);
-const SUCCESSION: Duration = Duration::from_secs(3);
+/// How long a leader that steps down waits for its proposals to be applied.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(1000);
+/// How long it then waits for the next leader to be elected.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(3);
 
+/// What a replica needs from the node that holds it.
+pub struct NodeContext {
+    pub connections: ConnectionPool,
+    /// The node's replica of shard 0, which has the catalog. It is empty for shard 0 itself.
+    pub shard_zero: Weak<Group>,
+}
+
+impl NodeContext {
+    /// Call it on the server's runtime, which will run the connections.
+    pub fn for_shard_zero(options: &ReplicaOptions) -> Self {
+        Self { connections: ConnectionPool::new(options.dialer.clone()), shard_zero: Weak::new() }
+    }
+}
+
+/// This node's replica of one Raft group.
 pub struct Group {
     pub id: NodeId,
     pub options: ReplicaOptions,
+    /// See [`NodeContext::shard_zero`].
+    pub shard_zero: Weak<Group>,
     pub(super) raft: Raft,
     pub log: Log,
-    pub machine: Machine,
+    pub machine: StateMachine,
     pub storage: Storage,
     pub network: Network,
-    pub alarm: Alarm,
-    /// The node's own, for work that must outlive a caller.
+    pub fatal_error: FatalError,
+    /// The replica's runtime, for work that must continue after its caller has gone.
     pub runtime: tokio::runtime::Handle,
-    /// When a leader last reached this node.
-    pub heard: Mutex<Option<Instant>>,
-    /// The other nodes, while this one leads.
+    /// When a leader last contacted this replica.
+    pub last_contact: Mutex<Option<Instant>>,
+    /// Empty unless this replica leads.
     pub followers: Mutex<Followers>,
-    /// The last term in which this node began to give way, and how far it is.
-    pub leaving: Mutex<Option<(u64, Leaving)>>,
-    /// Held for a change of members or of the leader.
-    pub changing: tokio::sync::Mutex<()>,
-    /// The disk space that the server's other shards keep free.
+    /// The last term in which this replica began to step down, and how far it has got.
+    pub stepping_down: Mutex<Option<(u64, StepDown)>>,
+    /// Held during a change of the members or of the leader.
+    pub change_lock: tokio::sync::Mutex<()>,
+    /// Disk space that the node's other shards keep free.
     pub reserved_elsewhere: AtomicU64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Leaving {
-    /// Takes no requests, and answers those that it has taken.
+pub enum StepDown {
+    /// It accepts no new requests, and finishes those that it has accepted.
     Draining,
-    Resigned,
+    Done,
 }
 
 /// A member of a group, as this replica sees it.
@@ -67,64 +85,62 @@ pub struct Member {
     /// Empty for a single server.
     pub address: String,
     pub voter: bool,
-    /// It is this node, or this node leads and is in touch with it.
-    pub answers: bool,
+    /// See [`Group::is_reachable`].
+    pub reachable: bool,
 }
 
 impl Group {
-    /// Loads the checkpoint, which blocks, and replays what is known to be committed.
+    /// Loads the checkpoint, which blocks the thread, and replays the entries that are known to be committed.
     pub async fn start(
         storage: Storage,
         mut options: ReplicaOptions,
+        NodeContext { connections, shard_zero }: NodeContext,
         jobs: Jobs,
     ) -> Result<Arc<Self>, Error> {
         options.seeds.sort();
-        let alarm = Alarm::default();
-        let mut log = Log::open(storage.clone(), alarm.clone())?;
+        let fatal_error = FatalError::default();
+        let mut log = Log::open(storage.clone(), fatal_error.clone())?;
         let machine =
-            Machine::open(storage.clone(), options.shard.clone(), alarm.clone())?.with_jobs(jobs);
-        // An empty replica of the pool waits for its group, even on a single server.
+            StateMachine::open(storage.clone(), options.shard.clone(), fatal_error.clone(), jobs)?;
+        // An empty replica of the pool waits for its group to be bootstrapped, even on a single server.
         let seeded = !options.seeds.is_empty() || (options.number > 0 && storage.last().is_none());
-        identity::settle(&mut log, &storage, seeded).await?;
+        identity::ensure(&mut log, &storage, seeded).await?;
 
         let (id, config) = (log.identity().node, Arc::new(types::config()));
-        let connections = options
-            .connections
-            .clone()
-            .unwrap_or_else(|| ConnectionPool::new(options.dialer.clone()));
         let network = Network::new(log.clone(), options.number, connections);
         let raft = Raft::new(id, config, network.clone(), log.clone(), machine.clone()).await;
-        let raft =
-            raft.map_err(|cause| alarm.cause().unwrap_or(Error::Internal(cause.to_string())))?;
+        let raft = raft.map_err(|cause| fatal_error.get().unwrap_or(Error::internal(cause)))?;
         let new = !raft.is_initialized().await?;
         if new && !seeded {
             let alone = BTreeMap::from([(id, String::new())]);
-            raft.initialize(alone).await.map_err(|cause| Error::Internal(cause.to_string()))?;
+            raft.initialize(alone).await.map_err(Error::internal)?;
         }
-        // Everybody else goes by the metrics, which trail Raft's state.
+        // Wait for the metrics to show the stored membership. They lag behind Raft's state, and all other code reads
+        // them.
         let members = raft.with_raft_state(|state| *state.membership_state.effective().log_id());
         let members = members.await?;
         let current = |now: &Metrics| *now.membership_config.log_id() >= members;
         let metrics = raft.wait(None).metrics(current, "started").await;
-        let metrics = metrics.map_err(|cause| Error::Internal(cause.to_string()))?;
+        let metrics = metrics.map_err(Error::internal)?;
         if is_alone(&metrics) && !new {
-            // Nobody else can be elected, so there is no timeout to wait for.
+            // No other node can be elected, so do not wait for an election timeout.
             raft.trigger().elect(false).await?;
         }
         Ok(Arc::new(Self {
             id,
             followers: Mutex::new(Followers::new(options.replica_lag_max)),
             options,
+            shard_zero,
             raft,
             log,
             machine,
             storage,
             network,
-            alarm,
+            fatal_error,
             runtime: tokio::runtime::Handle::current(),
-            heard: Mutex::default(),
-            leaving: Mutex::default(),
-            changing: Default::default(),
+            last_contact: Mutex::default(),
+            stepping_down: Mutex::default(),
+            change_lock: Default::default(),
             reserved_elsewhere: AtomicU64::new(0),
         }))
     }
@@ -138,7 +154,7 @@ impl Group {
         let member = |(id, address): (&NodeId, &String)| Member {
             address: address.clone(),
             voter: members.voter_ids().any(|voter| voter == *id),
-            answers: self.answers(*id),
+            reachable: self.is_reachable(*id),
         };
         members.nodes().map(member).collect()
     }
@@ -161,7 +177,7 @@ impl Group {
 
     /// On shard 0: this replica's copy of the catalog.
     pub fn catalog(&self) -> watch::Receiver<Catalog> {
-        self.machine.map.subscribe()
+        self.machine.catalog.subscribe()
     }
 
     /// 0 until the replica belongs to a group.
@@ -169,12 +185,12 @@ impl Group {
         self.log.identity().cluster
     }
 
-    /// For the log, which names no shard when it means the cluster.
+    /// The `shard` field of log messages. Shard 0 stands for the whole cluster, so its messages have none.
     pub fn pool_number(&self) -> Option<u32> {
         Some(self.options.number).filter(|number| *number > 0)
     }
 
-    /// Empty for a single server, and for a node that is no member.
+    /// This node's address in the group. It is empty on a single server, and if the node is not a member.
     pub fn address(&self) -> String {
         let metrics = self.raft.metrics();
         metrics.borrow_watched().membership_config.get_node(&self.id).cloned().unwrap_or_default()
@@ -185,58 +201,45 @@ impl Group {
         self.storage.room().saturating_sub(self.reserved_elsewhere.load(Relaxed))
     }
 
-    /// How much longer than usual things may take, because a member is far away.
-    pub fn slack(&self) -> Duration {
-        self.network.timing.lock().slack()
+    /// The time that is added to timeouts because a member is far away: see `timing.rs`.
+    pub fn margin(&self) -> Duration {
+        self.network.timing.lock().margin()
     }
 
-    /// Whether a member is this node, or is in touch with it as the leader.
-    pub fn answers(&self, id: NodeId) -> bool {
-        id == self.id || self.followers.lock().get(id).is_some_and(|replica| replica.answers())
+    /// Whether the member is this replica, or a follower that has recently answered it.
+    pub fn is_reachable(&self, id: NodeId) -> bool {
+        id == self.id || self.followers.lock().get(id).is_some_and(|it| it.is_reachable())
     }
 
-    /// Stops serving, once the requests that were taken are answered. `None` if it did not lead.
-    pub async fn resign(&self) -> Option<u64> {
-        let term = led_term(&self.metrics())?;
-        self.leave(term, Leaving::Draining);
+    /// Finishes the accepted requests and stops serving. Returns the term that it led, or `None` if it did not lead.
+    pub async fn step_down(&self) -> Option<u64> {
+        let term = leader_term(&self.metrics())?;
+        self.set_step_down(term, StepDown::Draining);
         let settled = |now: &Metrics| now.last_applied.index() == now.last_log_index;
-        let _ = self.raft.wait(Some(DRAIN + self.slack())).metrics(settled, "drained").await;
-        self.leave(term, Leaving::Resigned);
-        // At once, since a successor will not wait for this node's mandate to run out.
-        self.machine.on_shard_thread(Machine::follow).await;
+        let _ =
+            self.raft.wait(Some(DRAIN_TIMEOUT + self.margin())).metrics(settled, "drained").await;
+        self.set_step_down(term, StepDown::Done);
+        // The shard must stop leading now, because the successor will not wait for this replica's leader lease to end.
+        self.machine.on_shard_thread(StateMachine::follow).await;
         Some(term)
     }
 
-    fn leave(&self, term: u64, step: Leaving) {
-        let mut leaving = self.leaving.lock();
-        if *leaving != Some((term, Leaving::Resigned)) {
-            *leaving = Some((term, step));
+    fn set_step_down(&self, term: u64, step: StepDown) {
+        let mut stepping_down = self.stepping_down.lock();
+        if *stepping_down != Some((term, StepDown::Done)) {
+            *stepping_down = Some((term, step));
         }
         self.machine.changed.notify_one();
     }
 
-    /// Resigns in favour of `successor`, and returns the next leader if one is soon known.
+    /// Steps down and asks `successor` to start an election. Returns the new leader, if one is elected in time.
     pub async fn hand_over(&self, successor: NodeId) -> Option<NodeId> {
-        let term = self.resign().await?;
+        let term = self.step_down().await?;
         self.raft.trigger().transfer_leader(successor).await.ok()?;
         let succeeded = |now: &Metrics| now.current_term > term && now.current_leader.is_some();
-        let metrics = self
-            .raft
-            .wait(Some(SUCCESSION + self.slack()))
-            .metrics(succeeded, "succeeded")
-            .await
-            .ok()?;
+        let wait = self.raft.wait(Some(TRANSFER_TIMEOUT + self.margin()));
+        let metrics = wait.metrics(succeeded, "succeeded").await.ok()?;
         tracing::info!(shard = self.pool_number(), "handed over the leadership");
         metrics.current_leader
     }
-}
-
-/// Whether the node is a single server.
-pub fn is_alone(metrics: &Metrics) -> bool {
-    metrics.membership_config.nodes().map(|(id, _)| *id).eq([metrics.id])
-}
-
-/// The term in which Raft has this node as its leader, if it does.
-pub fn led_term(metrics: &Metrics) -> Option<u64> {
-    (metrics.state == ServerState::Leader).then_some(metrics.current_term)
 }

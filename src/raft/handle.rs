@@ -1,4 +1,4 @@
-//! The way to a shard from other threads.
+//! Sends requests to a shard from other threads.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -27,16 +27,16 @@ impl ShardHandle {
         SessionId(self.sessions.fetch_add(1, Ordering::Relaxed))
     }
 
-    /// Returns once the push is in line, with a future of its answer. It waits until the line has room for its bytes.
+    /// Waits until the channel has room for the push's bytes, and queues it. Returns a future of the result.
     pub async fn push(
         &self,
         push: PreparedPush,
     ) -> impl Future<Output = Result<Receipt, Refusal>> + use<> {
         let permits = push.size().min(QUEUED_PUSH_BYTES) as u32;
         let push = push.holding(self.push_bytes.clone().acquire_many_owned(permits).await);
-        let (reply, answer) = oneshot::channel();
+        let (reply, response) = oneshot::channel();
         self.send(Request::Push(push, reply)).await;
-        Self::answer(answer)
+        Self::response(response)
     }
 
     pub async fn send(&self, request: Request) {
@@ -45,27 +45,28 @@ impl ShardHandle {
         }
     }
 
-    /// For a request that may be left out when the shard is busy.
+    /// Drops the request if the channel is full.
     pub fn try_send(&self, request: Request) {
         _ = self.requests.try_send(request);
     }
 
+    /// Sends the request that `request` builds, and waits for the shard's reply.
     pub async fn call<T>(&self, request: impl FnOnce(Reply<T>) -> Request) -> Result<T, Refusal> {
-        let (reply, answer) = oneshot::channel();
+        let (reply, response) = oneshot::channel();
         self.send(request(reply)).await;
-        Self::answer(answer).await
+        Self::response(response).await
     }
 
-    async fn answer<T>(answer: oneshot::Receiver<Result<T, Refusal>>) -> Result<T, Refusal> {
-        answer.await.unwrap_or_else(|_| Err(Self::stopped()))
+    async fn response<T>(response: oneshot::Receiver<Result<T, Refusal>>) -> Result<T, Refusal> {
+        response.await.unwrap_or_else(|_| Err(Self::stopped()))
     }
 
-    /// Runs `look` on the shard's thread.
+    /// Runs `inspect` on the shard's thread.
     pub async fn inspect<T: Send + 'static>(
         &self,
-        look: impl FnOnce(View<'_>) -> Result<T, Refusal> + Send + 'static,
+        inspect: impl FnOnce(View<'_>) -> Result<T, Refusal> + Send + 'static,
     ) -> Result<T, Refusal> {
-        self.call(|reply| Request::Inspect(Box::new(|view| _ = reply.send(view.and_then(look)))))
+        self.call(|reply| Request::Inspect(Box::new(|view| _ = reply.send(view.and_then(inspect)))))
             .await
     }
 

@@ -1,4 +1,4 @@
-//! Raft's log and vote, kept in [`Storage`], and the ids that are stored with the vote.
+//! Raft's log and vote, kept in [`Storage`]. The node id and the cluster id are stored together with the vote.
 
 use std::{
     fmt::Debug,
@@ -19,39 +19,34 @@ use prost::Message;
 
 use super::{
     convert::{self, pb::Identity},
-    error::{Alarm, Error},
+    error::{Error, FatalError},
     types::{Entry, LogId, Types, Vote},
 };
 
-/// What is read at once, to be applied or sent to a follower.
+/// The most bytes of entries that are read at once, to apply them or to send them to a follower.
 const READ_BYTES: usize = MIB;
 
 #[derive(Clone)]
 pub struct Log {
     storage: Storage,
-    alarm: Alarm,
+    fatal_error: FatalError,
     identity: Arc<Mutex<Identity>>,
     saving: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Log {
     /// The identity is all zeros if none is stored.
-    pub fn open(storage: Storage, alarm: Alarm) -> Result<Self, Error> {
-        let identity = convert::decode(storage.vote().unwrap_or_default())?;
-        Ok(Self {
-            storage,
-            alarm,
-            identity: Arc::new(Mutex::new(identity)),
-            saving: Arc::default(),
-        })
+    pub fn open(storage: Storage, fatal_error: FatalError) -> Result<Self, Error> {
+        let identity = Arc::new(Mutex::new(convert::decode(storage.vote().unwrap_or_default())?));
+        Ok(Self { storage, fatal_error, identity, saving: Arc::default() })
     }
 
-    pub(super) fn identity(&self) -> Identity {
+    pub fn identity(&self) -> Identity {
         *self.identity.lock()
     }
 
-    /// Changes the identity, durably.
-    pub(super) async fn amend(&self, change: impl FnOnce(&mut Identity)) -> Result<(), Error> {
+    /// Changes the identity, and returns once the change is on disk.
+    pub async fn update_identity(&self, change: impl FnOnce(&mut Identity)) -> Result<(), Error> {
         let _in_order = self.saving.lock().await;
         let mut identity = self.identity();
         change(&mut identity);
@@ -60,22 +55,19 @@ impl Log {
         Ok(())
     }
 
-    /// The first entries of `range`: none only if the log has none of them.
+    /// Reads the first entries of `range`. The result is empty only if the log has none of them.
     async fn read(&self, range: Range<u64>, purpose: Purpose) -> io::Result<Vec<Entry>> {
         let entries = self.storage.entries(range, READ_BYTES, purpose).await;
-        let entries = entries.map_err(|error| self.alarm.raise(error))?.into_iter();
-        entries
-            .map(|entry| convert::raft_entry(entry).map_err(|error| self.alarm.raise(error)))
-            .collect()
+        let entries = self.fatal_error.check(entries)?.into_iter().map(convert::raft_entry);
+        entries.map(|entry| self.fatal_error.check(entry)).collect()
     }
 
     fn stream(&self, range: Range<u64>) -> impl Stream<Item = io::Result<Entry>> + Send {
         let pieces = stream::try_unfold(range, move |range| async move {
-            let entries = if range.is_empty() {
-                vec![]
-            } else {
-                self.read(range.clone(), Purpose::Apply).await?
-            };
+            if range.is_empty() {
+                return Ok(None);
+            }
+            let entries = self.read(range.clone(), Purpose::Apply).await?;
             let rest = entries.last().map(|last| last.log_id.index + 1..range.end);
             io::Result::Ok(rest.map(|rest| (stream::iter(entries.into_iter().map(Ok)), rest)))
         });
@@ -113,9 +105,10 @@ impl RaftLogReader<Types> for Log {
     }
 
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        // Only replication reads this way.
+        // openraft calls this only for replication.
         let mut entries = self.read(start..end, Purpose::Send).await?;
-        // Entries that start later would be sent as if they followed `start - 1`.
+        // If `start` has been purged, return nothing: openraft would send later entries as if they followed `start -
+        // 1`.
         if entries.first().is_some_and(|first| first.log_id.index != start) {
             entries.clear();
         }
@@ -142,8 +135,8 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
-        let saved = self.amend(|identity| identity.vote = Some((*vote).into())).await;
-        saved.map_err(|error| self.alarm.raise(error))
+        let saved = self.update_identity(|identity| identity.vote = Some((*vote).into())).await;
+        self.fatal_error.check(saved)
     }
 
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
@@ -160,21 +153,18 @@ impl RaftLogStorage<Types> for Log {
         I: IntoIterator<Item = Entry> + Send,
         I::IntoIter: Send,
     {
-        let (entries, alarm) =
-            (entries.into_iter().map(convert::stored_entry).collect(), self.alarm.clone());
-        let appended = self.storage.append(entries, move |result| {
-            flushed.io_completed(result.map_err(|error| alarm.raise(error)));
-        });
-        appended.await.map_err(|error| self.alarm.raise(error))
+        let entries = entries.into_iter().map(convert::stored_entry).collect();
+        let fatal_error = self.fatal_error.clone();
+        let on_sync = move |result| flushed.io_completed(fatal_error.check(result));
+        self.fatal_error.check(self.storage.append(entries, on_sync).await)
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
-        let truncated = self.storage.truncate_after(last.map(|last| last.index)).await;
-        truncated.map_err(|error| self.alarm.raise(error))
+        self.fatal_error.check(self.storage.truncate_after(last.map(|last| last.index)).await)
     }
 
     async fn purge(&mut self, last: LogId) -> io::Result<()> {
-        self.storage.purge(convert::stored_id(last)).await.map_err(|error| self.alarm.raise(error))
+        self.fatal_error.check(self.storage.purge(convert::stored_id(last)).await)
     }
 }
 

@@ -1,8 +1,8 @@
-//! Forms a cluster, and brings new nodes into it.
+//! Bootstraps the cluster, and adds new nodes to it.
 //!
-//! Every node but the founders enters as a learner, and becomes a voter once it is in sync, in the
-//! place of any older member at its address. Each step is read off the membership, so whoever leads
-//! next carries on.
+//! After the bootstrap, a node joins as a learner. Once it is in sync it becomes a voter, and replaces any older member
+//! that has the same address. Each step follows from the current membership alone, so the next leader can continue a
+//! change that was interrupted.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,50 +15,52 @@ use openraft::ChangeMembers;
 
 use super::{
     convert::pb::HelloResponse,
-    group::{Group, is_alone, led_term},
+    group::Group,
     identity,
-    types::{Membership, NodeId},
+    types::{Membership, NodeId, is_alone, leader_term},
     versions,
 };
 
-pub const PACE: Duration = Duration::from_millis(100);
-/// A change that takes longer has lost its majority. It may still be committed.
-const CHANGE: Duration = Duration::from_secs(10);
+/// The pause between two steps of a membership change.
+pub const STEP_INTERVAL: Duration = Duration::from_millis(100);
+/// A change that takes longer than this has lost its majority. It may still be committed later.
+const CHANGE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Never returns.
+/// Maintains the members of shard 0. Never returns.
 pub async fn run(group: &Group) {
-    let mut complaint = None;
+    let mut last_problem = None;
     loop {
         let changed = group.members_changed();
         let metrics = group.metrics();
         let members = metrics.membership_config.membership();
         let unknown = members.get_node(&group.id).is_some_and(String::is_empty);
         let done = if group.cluster_id() == 0 {
-            found(group).await
-        } else if led_term(&metrics).is_some() && unknown && !group.options.seeds.is_empty() {
-            grow(group).await
-        } else if led_term(&metrics).is_some() && !is_alone(&metrics) {
-            tend(group).await
+            bootstrap(group).await
+        } else if leader_term(&metrics).is_some() && unknown && !group.options.seeds.is_empty() {
+            expand_single_server(group).await
+        } else if leader_term(&metrics).is_some() && !is_alone(&metrics) {
+            maintain_members(group).await
         } else {
             changed.await;
             continue;
         };
         let problem = done.err().map(|refusal| refusal.message);
-        if let Some(problem) = problem.as_ref().filter(|_| problem != complaint) {
+        if let Some(problem) = problem.as_ref().filter(|_| problem != last_problem) {
             tracing::warn!("{problem}");
         }
-        complaint = problem;
-        tokio::time::sleep(PACE).await;
+        last_problem = problem;
+        tokio::time::sleep(STEP_INTERVAL).await;
     }
 }
 
-/// The nodes at the seeds, once all of them are up and all but this one are new.
-async fn muster(group: &Group) -> Result<BTreeMap<NodeId, String>, Refusal> {
+/// Returns the id of the node at each seed address. Fails unless all of them are up, and all others are new.
+async fn discover_seeds(group: &Group) -> Result<BTreeMap<NodeId, String>, Refusal> {
     let seeds = &group.options.seeds;
-    let answers = join_all(seeds.iter().map(|address| group.network.hello(address))).await;
+    let responses = join_all(seeds.iter().map(|address| group.network.hello(address))).await;
     let wait = |why| Err(Refusal::invalid(why));
-    let settled = |answer: &HelloResponse| answer.node != group.id && answer.cluster != 0;
-    if let Some(at) = answers.iter().position(|answer| answer.as_ref().is_ok_and(settled)) {
+    let in_cluster = |response: &HelloResponse| response.node != group.id && response.cluster != 0;
+    if let Some(at) = responses.iter().position(|response| response.as_ref().is_ok_and(in_cluster))
+    {
         return wait(format!(
             "{} is in a cluster already: if it does not take this node in by itself, run `keylane \
              cluster add` with this node's address",
@@ -66,15 +68,15 @@ async fn muster(group: &Group) -> Result<BTreeMap<NodeId, String>, Refusal> {
         ));
     }
     let mut nodes = BTreeMap::new();
-    for (address, answer) in seeds.iter().zip(answers) {
-        let answer = answer.map_err(|cause| silent(address, &cause))?;
-        check_version(group, address, &answer)?;
-        // Otherwise two founders could each count the same node.
-        if answer.seeds != *seeds {
+    for (address, response) in seeds.iter().zip(responses) {
+        let response = response.map_err(|cause| cannot_reach(address, &cause))?;
+        check_version(group, address, &response)?;
+        // With different lists, two clusters could be bootstrapped that both include the same node.
+        if response.seeds != *seeds {
             return wait(format!("{address} was started with another --cluster list"));
         }
-        if let Some(twin) = nodes.insert(answer.node, address.clone()) {
-            return wait(format!("--cluster names one node twice: {twin} and {address}"));
+        if let Some(duplicate) = nodes.insert(response.node, address.clone()) {
+            return wait(format!("--cluster names one node twice: {duplicate} and {address}"));
         }
     }
     if !nodes.contains_key(&group.id) {
@@ -83,61 +85,65 @@ async fn muster(group: &Group) -> Result<BTreeMap<NodeId, String>, Refusal> {
     Ok(nodes)
 }
 
-pub fn silent(address: &str, cause: &tonic::Status) -> Refusal {
+/// The error for a failed call to another node, with its root cause.
+pub fn cannot_reach(address: &str, cause: &tonic::Status) -> Refusal {
     let root = std::iter::successors(std::error::Error::source(cause), |it| it.source()).last();
     let why = root.map_or(cause.message().into(), ToString::to_string);
     Refusal::invalid(format!("cannot reach {address}: {why}"))
 }
 
-/// Only the node with the first address founds, and only if every node is new. So a node that comes
-/// back with an empty disk can never start a second cluster beside its old one.
-async fn found(group: &Group) -> Result<(), Refusal> {
-    let nodes = muster(group).await?;
+/// Starts a new cluster, if this node has the first seed address and every node is new. A node that comes back with an
+/// empty disk therefore never starts a second cluster beside its old one.
+async fn bootstrap(group: &Group) -> Result<(), Refusal> {
+    let nodes = discover_seeds(group).await?;
     if nodes[&group.id] == group.options.seeds[0] {
         let cluster = identity::new_id();
-        group.log.amend(|identity| identity.cluster = cluster).await.map_err(failed)?;
+        group.log.update_identity(|identity| identity.cluster = cluster).await.map_err(failed)?;
         group.raft.initialize(nodes).await.map_err(failed)?;
         tracing::info!("formed the cluster {cluster:016x}");
     }
     Ok(())
 }
 
-/// A single server that was started with seeds takes them on.
-async fn grow(group: &Group) -> Result<(), Refusal> {
-    let nodes = muster(group).await?;
-    let _turn = group.changing.lock().await;
+/// Adds the seeds as learners, on a single server that has been restarted with `--cluster`.
+async fn expand_single_server(group: &Group) -> Result<(), Refusal> {
+    let nodes = discover_seeds(group).await?;
+    let _guard = group.change_lock.lock().await;
     change(group, ChangeMembers::SetNodes(nodes)).await
 }
 
-async fn tend(group: &Group) -> Result<(), Refusal> {
+/// Takes one step on the leader: completes a joint configuration, replaces a member that has lost its disk, or promotes
+/// learners.
+async fn maintain_members(group: &Group) -> Result<(), Refusal> {
     let members = || group.metrics().membership_config.membership().clone();
     let before = members();
-    let answering: BTreeSet<_> =
-        before.nodes().filter(|(id, _)| group.answers(**id)).map(|it| it.1).collect();
+    let reachable: BTreeSet<_> =
+        before.nodes().filter(|(id, _)| group.is_reachable(**id)).map(|it| it.1).collect();
     let mut missing: Vec<_> = before.nodes().map(|it| it.1).collect();
-    missing.retain(|address| !answering.contains(address));
-    let found = join_all(missing.iter().map(|address| group.network.hello(address))).await;
+    missing.retain(|address| !reachable.contains(address));
+    let responses = join_all(missing.iter().map(|address| group.network.hello(address))).await;
 
-    let _turn = group.changing.lock().await;
+    let _guard = group.change_lock.lock().await;
     if members() != before {
         return Ok(());
     }
     if let [_, goal] = &before.get_joint_config()[..] {
         return change(group, ChangeMembers::ReplaceAllVoters(goal.clone())).await;
     }
-    // A node that is turned away must not hold up the others.
+    // A node that is refused must not keep the others from joining.
     let mut refused = Ok(());
-    for (address, hello) in missing.into_iter().zip(found) {
+    for (address, hello) in missing.into_iter().zip(responses) {
         if let Some(hello) = hello.ok().filter(|hello| before.get_node(&hello.node).is_none()) {
             match check_newcomer(group, address, &hello) {
-                Ok(()) => return enrol(group, &before, address, &hello).await,
+                Ok(()) => return add_learner(group, &before, address, &hello).await,
                 refusal => refused = refusal,
             }
         }
     }
-    promote(group, &before).await.and(refused)
+    promote_learners(group, &before).await.and(refused)
 }
 
+/// Refuses a node that belongs to another cluster, or that runs too old a release.
 pub fn check_newcomer(group: &Group, address: &str, hello: &HelloResponse) -> Result<(), Refusal> {
     if [0, group.cluster_id()].contains(&hello.cluster) {
         return check_version(group, address, hello);
@@ -160,8 +166,9 @@ fn check_version(group: &Group, address: &str, hello: &HelloResponse) -> Result<
     )))
 }
 
-/// Makes the node that gave `hello` a learner. The caller holds [`Group::changing`].
-pub async fn enrol(
+/// Adds the node that sent `hello` as a learner, in place of any other learner at its address. On shard 0, the caller
+/// holds [`Group::change_lock`].
+pub async fn add_learner(
     group: &Group,
     members: &Membership,
     address: &str,
@@ -183,16 +190,17 @@ pub async fn enrol(
     change(group, ChangeMembers::Batch(changes)).await
 }
 
-/// Returns whether any learner was ready.
-pub async fn promote(group: &Group, members: &Membership) -> Result<bool, Refusal> {
-    let ready =
-        |id: &_| group.followers.lock().get(*id).is_some_and(|it| it.in_sync() && it.answers());
+/// Turns the learners that are in sync into voters. Returns whether there were any.
+pub async fn promote_learners(group: &Group, members: &Membership) -> Result<bool, Refusal> {
+    let ready = |id: &_| {
+        group.followers.lock().get(*id).is_some_and(|it| it.in_sync() && it.is_reachable())
+    };
     let ready: BTreeSet<_> = members.non_write_voter_ids().filter(ready).collect();
     if ready.is_empty() {
         return Ok(false);
     }
-    let taken = |id: &_| ready.iter().any(|new| members.get_node(new) == members.get_node(id));
-    let voters = members.voter_ids().filter(|id| !taken(id)).chain(ready.iter().copied());
+    let replaced = |id: &_| ready.iter().any(|new| members.get_node(new) == members.get_node(id));
+    let voters = members.voter_ids().filter(|id| !replaced(id)).chain(ready.iter().copied());
     change(group, ChangeMembers::ReplaceAllVoters(voters.collect())).await?;
     for address in ready.iter().filter_map(|id| members.get_node(id)) {
         tracing::info!(shard = group.pool_number(), "{address} has caught up, and is a voter");
@@ -200,9 +208,10 @@ pub async fn promote(group: &Group, members: &Membership) -> Result<bool, Refusa
     Ok(true)
 }
 
-/// The caller holds [`Group::changing`].
+/// Commits a membership change. On shard 0, the caller holds [`Group::change_lock`].
 pub async fn change(group: &Group, change: ChangeMembers<NodeId, String>) -> Result<(), Refusal> {
-    let changed = tokio::time::timeout(CHANGE, group.raft.change_membership(change, false)).await;
+    let changed =
+        tokio::time::timeout(CHANGE_TIMEOUT, group.raft.change_membership(change, false)).await;
     changed.map_err(|_| failed("no majority has confirmed it"))?.map(drop).map_err(failed)
 }
 

@@ -5,8 +5,12 @@
 //! ```text
 //! requests -> driver -> shard -> proposer -> Raft -> log -> storage
 //!                         ^                   |  \-> peer -> another node's service
-//!                         +----- machine <----+
+//!                         +-- state machine <-+
 //! ```
+//!
+//! Every node has a replica of shard 0, so the members of that group are the members of the cluster, and its leader is
+//! the *controller*. `membership.rs` maintains that group. The other shards form the *pool*. `pool.rs` bootstraps their
+//! groups, and `reconciler.rs` moves them to the nodes that the catalog names.
 
 mod admin;
 mod backup;
@@ -23,7 +27,6 @@ mod handle;
 mod heartbeat;
 mod identity;
 mod log;
-mod machine;
 mod membership;
 mod network;
 mod options;
@@ -34,6 +37,7 @@ mod reconciler;
 mod replica;
 mod retention;
 mod service;
+mod state_machine;
 mod status;
 mod timing;
 mod types;
@@ -41,15 +45,13 @@ mod versions;
 
 pub use connection_pool::{ConnectionPool, Traffic, endpoint};
 pub use error::Error;
-pub use group::Group;
+pub use group::{Group, NodeContext};
 pub use handle::ShardHandle;
 pub use identity::recover;
-use machine::Machine;
 pub use options::ReplicaOptions;
-pub use pool::request_founding;
-pub use reconciler::Pooled;
+pub use pool::{Groups, request_bootstrap};
 pub use replica::Replica;
-pub use service::{Groups, ReplicationServer, replication_server};
+pub use service::{ReplicationServer, replication_server};
 pub use status::{Leader, Status};
 #[cfg(test)]
 pub use timing::Timing;

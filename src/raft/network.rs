@@ -1,8 +1,7 @@
-//! One group's way to its other nodes.
+//! One replica's calls to the other replicas of its group. `peer.rs` builds Raft's own calls on it.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use openraft::RaftNetworkFactory;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tonic::{Status, transport::Channel};
@@ -11,22 +10,22 @@ use super::{
     connection_pool::{ConnectionPool, Traffic},
     convert::pb::{self, replication_service_client::ReplicationServiceClient},
     log::Log,
-    peer::Peer,
     timing::Timing,
-    types::{NodeId, Types},
+    types::NodeId,
     versions::Versions,
 };
 
 pub type Client = ReplicationServiceClient<Channel>;
 
-const HELLO: Duration = Duration::from_secs(1);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Network {
     pub log: Log,
     pub shard: u32,
     pub connections: ConnectionPool,
-    /// What each node has confirmed, to a leader of which term.
+    /// For each follower: a term in which this replica led, and the last entry that the follower confirmed in that
+    /// term.
     pub confirmed: Arc<Mutex<HashMap<NodeId, (u64, pb::LogId)>>>,
     pub timing: Arc<Mutex<Timing>>,
     pub versions: Arc<Mutex<Versions>>,
@@ -35,72 +34,68 @@ pub struct Network {
 impl Network {
     pub fn new(log: Log, shard: u32, connections: ConnectionPool) -> Self {
         let (mut timing, identity) = (Timing::default(), log.identity());
-        // The leader that it followed before a restart may still count on it.
+        // The leader from before the restart may still rely on this replica's vote lock.
         if let Some(vote) = identity.vote {
-            timing.promise(vote.node, identity.slack_millis);
+            timing.lock_vote(vote.node, identity.slack_millis);
         }
         let (timing, (confirmed, versions)) = (Arc::new(Mutex::new(timing)), Default::default());
         Self { log, shard, connections, confirmed, timing, versions }
     }
 
+    /// Asks for the ids and the version of the replica at `address`.
     pub async fn hello(&self, address: &str) -> Result<pb::HelloResponse, Status> {
-        self.greet(address, 0, HELLO).await
+        self.send_hello(address, 0, HELLO_TIMEOUT).await
     }
 
-    /// Has a node of `cluster` make room for this shard, if it has not, and asks who it is there.
+    /// As [`Self::hello`], but a node of `cluster` first creates an empty replica of this shard if it has none.
     pub async fn invite(&self, address: &str, cluster: u64) -> Result<pb::HelloResponse, Status> {
-        self.greet(address, cluster, HELLO).await
+        self.send_hello(address, cluster, HELLO_TIMEOUT).await
     }
 
-    /// `invited_by` is 0 for no invitation.
-    pub async fn greet(
+    /// `invited_by` is the cluster's id for an invitation, and otherwise 0.
+    pub async fn send_hello(
         &self,
         address: &str,
         invited_by: u64,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<pb::HelloResponse, Status> {
         let request = pb::HelloRequest { shard: self.shard, invited_by };
         let hello =
-            self.ask(address, patience, async |mut client| client.hello(request).await).await?;
+            self.call(address, timeout, async |mut client| client.hello(request).await).await?;
         self.versions.lock().announced(hello.node, hello.version);
         Ok(hello)
     }
 
-    /// Makes a small call. A distant node gets more time than `patience`.
-    pub async fn ask<T, F>(
+    /// Makes a small unary call and records its round trip. The node's latency margin is added to `timeout`.
+    pub async fn call<T, F>(
         &self,
         address: &str,
-        patience: Duration,
+        timeout: Duration,
         call: impl FnOnce(Client) -> F,
     ) -> Result<T, Status>
     where
         F: Future<Output = Result<tonic::Response<T>, Status>>,
     {
-        let (sent, patience) = (Instant::now(), patience + self.connections.slack(address));
-        let answer = tokio::time::timeout(patience, call(self.to(address, Traffic::Control)?));
-        let answer = answer.await.map_err(|_| Status::unavailable("it does not answer"))?;
-        let answer = answer.map_err(|status| self.connections.failed(address, status))?;
-        self.connections.answered(address, sent);
-        Ok(answer.into_inner())
+        let (sent, timeout) = (Instant::now(), timeout + self.connections.margin(address));
+        let client = Client::new(self.connections.to(address, Traffic::Control)?);
+        let response = within(timeout, call(client)).await;
+        let response = response.map_err(|status| self.connections.failed(address, status))?;
+        self.connections.record_round_trip(address, sent);
+        Ok(response.into_inner())
     }
 
-    pub fn to(&self, address: &str, traffic: Traffic) -> Result<Client, Status> {
-        self.connections.to(address, traffic).map(Client::new)
-    }
-
-    fn peer(&self, id: NodeId, address: &str, traffic: Traffic) -> Peer {
-        Peer { network: self.clone(), id, address: address.into(), traffic }
+    /// Refuses a vote that would break this replica's vote lock.
+    pub fn check_may_vote_for(&self, candidate: NodeId) -> Result<(), Status> {
+        let allowed = self.timing.lock().may_vote_for(candidate);
+        allowed.then_some(()).ok_or_else(|| Status::unavailable("this node still backs its leader"))
     }
 }
 
-impl RaftNetworkFactory<Types> for Network {
-    type Network = Peer;
-
-    async fn new_client(&mut self, id: NodeId, address: &String) -> Peer {
-        self.peer(id, address, Traffic::Entries)
-    }
-
-    async fn new_heartbeat_client(&mut self, id: NodeId, address: &String) -> Peer {
-        self.peer(id, address, Traffic::Control)
-    }
+/// Fails if `call` takes longer than `timeout`.
+pub async fn within<T>(
+    timeout: Duration,
+    call: impl Future<Output = Result<T, Status>>,
+) -> Result<T, Status> {
+    let response = tokio::time::timeout(timeout, call).await;
+    response.map_err(|_| Status::unavailable("it does not answer"))?
 }

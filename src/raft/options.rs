@@ -1,4 +1,4 @@
-//! How a node is set up.
+//! The settings of a replica.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -7,35 +7,30 @@ use tokio::sync::mpsc;
 
 use super::{
     budget::Budget,
-    connection_pool::{ConnectionPool, Dialer, endpoint},
-    reconciler::Pooled,
+    connection_pool::{Dialer, endpoint},
 };
 
 #[derive(Clone)]
-#[non_exhaustive]
 pub struct ReplicaOptions {
     pub data: PathBuf,
     pub shard: shard::Options,
     pub storage: keylane_storage::Options,
-    /// Where the shard's notes go. Those that find it full are dropped.
+    /// Receives the shard's notes for the history. A note is dropped if the channel is full.
     pub notes: Option<mpsc::Sender<shard::Note>>,
-    /// The addresses of a cluster's nodes, this one included. They matter only until the node is in
-    /// a cluster; with none, a new node is a single server.
+    /// The addresses of the cluster's nodes, including this one. They are used only until the node has joined. Without
+    /// any, a new node runs as a single server.
     pub seeds: Vec<String>,
     pub dialer: Dialer,
     /// A replica that has not caught up for this long is no longer in sync.
     pub replica_lag_max: Duration,
     /// Pushes with `acks = all` are refused while fewer nodes are in sync, the leader included.
     pub min_in_sync: usize,
-    /// How much of its log a node of a cluster keeps for others to catch up from.
+    /// How many bytes of log a cluster's replica keeps, so that others can catch up without a snapshot.
     pub log_kept: u64,
     /// How many nodes hold each shard of the pool.
     pub replicas: usize,
-    /// Which shard.
+    /// The shard's number.
     pub number: u32,
-    pub pooled: Option<Pooled>,
-    /// Made from `dialer` if there are none.
-    pub connections: Option<ConnectionPool>,
     pub(super) budget: Budget,
 }
 
@@ -53,8 +48,6 @@ impl ReplicaOptions {
             log_kept: limits::LOG_KEPT,
             replicas: 3,
             number: 0,
-            pooled: None,
-            connections: None,
             budget: Budget::default(),
         }
     }

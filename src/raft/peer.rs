@@ -1,6 +1,7 @@
-//! Raft's calls to another node, over gRPC. Raft waits for each as long as it takes, so each has a deadline here.
+//! Raft's calls to another replica, over gRPC. openraft sets no deadline on them, so each gets one here.
 
 use std::{
+    pin::pin,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -15,6 +16,7 @@ use futures_util::{
 };
 use keylane_storage::Storage;
 use openraft::{
+    RaftNetworkFactory,
     errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
     network::{
         Backoff, NetBackoff, NetSnapshot, NetStreamAppend, NetTransferLeader, NetVote, RPCOption,
@@ -29,43 +31,54 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
 use super::{
+    backup::read_chunks,
     connection_pool::Traffic,
     convert::{
         self, Malformed,
         pb::{self, append_response::Outcome},
     },
-    machine::Image,
-    network::{Client, Network},
-    types::{NodeId, Snapshot, Types, Vote},
+    network::{Client, Network, within},
+    state_machine::{Snapshot, SnapshotData},
+    types::{NodeId, Types, Vote},
     versions,
 };
 
-/// For a vote or a handover. The keepalive ends a call to a dead node sooner, without the reset that a deadline
-/// sends: HTTP/2 closes a connection on which many calls are reset.
-const CALL: Duration = Duration::from_secs(10);
-/// For a heartbeat. The next one is not sent until it has ended.
-const BEAT: Duration = Duration::from_secs(3);
-/// For any answer on a stream of entries.
-const ENTRIES: Duration = Duration::from_secs(30);
+/// The deadline of a vote or a leadership transfer. It is long so that the keepalive ends a call to a dead node first:
+/// a deadline resets the call's stream, and HTTP/2 closes a connection after many resets.
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+/// The deadline of a heartbeat. The next heartbeat is not sent until this one has ended.
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
+/// How long a stream of entries may go without a response.
+const APPEND_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Another node, as one of Raft's tasks sees it.
+/// The client that one of Raft's tasks uses to call another replica.
 pub struct Peer {
-    pub network: Network,
-    pub id: NodeId,
-    pub address: String,
-    /// What its appends count as: [`Traffic::Control`] if they are only heartbeats.
-    pub traffic: Traffic,
+    network: Network,
+    id: NodeId,
+    address: String,
+    /// [`Traffic::Control`] if this client's appends are only heartbeats.
+    traffic: Traffic,
+}
+
+impl RaftNetworkFactory<Types> for Network {
+    type Network = Peer;
+
+    async fn new_client(&mut self, id: NodeId, address: &String) -> Peer {
+        Peer { network: self.clone(), id, address: address.clone(), traffic: Traffic::Entries }
+    }
+
+    async fn new_heartbeat_client(&mut self, id: NodeId, address: &String) -> Peer {
+        Peer { traffic: Traffic::Control, ..self.new_client(id, address).await }
+    }
 }
 
 impl Peer {
     fn unreachable(&self, cause: Status) -> RPCError<Types> {
-        RPCError::Unreachable(Unreachable::new(
-            &self.network.connections.failed(&self.address, cause),
-        ))
+        Unreachable::new(&self.network.connections.failed(&self.address, cause)).into()
     }
 
-    fn check_not_quiet(&self) -> Result<(), Status> {
-        match self.network.timing.lock().quiet {
+    fn check_not_muted(&self) -> Result<(), Status> {
+        match self.network.timing.lock().muted {
             true => Err(Status::unavailable("this leader hears from no majority")),
             false => Ok(()),
         }
@@ -81,29 +94,23 @@ impl Peer {
         request: VoteRequest<Types>,
         pre_vote: bool,
     ) -> Result<VoteResponse<Types>, Status> {
-        {
-            let mut timing = self.network.timing.lock();
-            let handed_over = request.leadership_transfer_from.is_some();
-            if !handed_over && !timing.may_elect(request.vote.leader_id.voted_for) {
-                return Err(Status::unavailable("this node still backs its leader"));
-            }
-            timing.postpone_campaign();
+        let handed_over = request.leadership_transfer_from.is_some();
+        if !handed_over {
+            self.network.check_may_vote_for(request.vote.leader_id.voted_for)?;
         }
+        self.network.timing.lock().postpone_campaign();
         let request = pb::ElectRequest {
             recipient: self.recipient(),
             vote: Some(request.vote.into()),
             last: request.last_log_id.map(Into::into),
             pre_vote,
-            handed_over: request.leadership_transfer_from.is_some(),
+            handed_over,
         };
         let call = async |mut client: Client| client.elect(request).await;
-        let answer = self.network.ask(&self.address, CALL, call).await?;
-        self.network.timing.lock().answered_without_promise();
-        Ok(VoteResponse::new(
-            convert::vote(answer.vote)?,
-            answer.last.map(Into::into),
-            answer.granted,
-        ))
+        let response = self.network.call(&self.address, CALL_TIMEOUT, call).await?;
+        self.network.timing.lock().record_response_without_lock();
+        let (vote, last) = (convert::vote(response.vote)?, response.last.map(Into::into));
+        Ok(VoteResponse::new(vote, last, response.granted))
     }
 
     fn append_request(&self, request: AppendEntriesRequest<Types>) -> pb::AppendRequest {
@@ -116,16 +123,17 @@ impl Peer {
             committed: request.leader_commit.map(Into::into),
             entries: request.entries.into_iter().map(Into::into).collect(),
             confirmed: confirmed.filter(|(term, _)| *term == vote.term).map(|(_, last)| last),
-            slack_millis: self.network.timing.lock().slack().as_millis() as u32,
+            slack_millis: self.network.timing.lock().margin().as_millis() as u32,
         }
     }
 
-    fn append_result(&self, answer: pb::AppendResponse) -> Result<AppendResult<Types>, Status> {
-        self.network.versions.lock().announced(self.id, answer.version);
-        if answer.version <= versions::FIRST {
-            self.network.timing.lock().answered_without_promise();
+    /// Records the follower's version and its last confirmed entry, and converts its response for openraft.
+    fn append_result(&self, response: pb::AppendResponse) -> Result<AppendResult<Types>, Status> {
+        self.network.versions.lock().announced(self.id, response.version);
+        if response.version <= versions::FIRST {
+            self.network.timing.lock().record_response_without_lock();
         }
-        Ok(match answer.outcome.ok_or(Malformed("an outcome"))? {
+        Ok(match response.outcome.ok_or(Malformed("an outcome"))? {
             Outcome::Conflict(id) => Err(AppendError::Conflict { log_id: id.into(), hint: None }),
             Outcome::HigherVote(vote) => Err(AppendError::HigherVote(vote.into())),
             Outcome::Matched(pb::Matched { last, term }) => {
@@ -142,19 +150,30 @@ impl Peer {
         })
     }
 
+    async fn send_heartbeat(
+        &self,
+        request: AppendEntriesRequest<Types>,
+    ) -> Result<AppendResult<Types>, Status> {
+        self.check_not_muted()?;
+        let response =
+            self.network.connections.send_heartbeat(&self.address, self.append_request(request));
+        self.append_result(within(HEARTBEAT_TIMEOUT, response).await?)
+    }
+
+    /// Sends the newest checkpoint as a snapshot, and returns the follower's vote.
     async fn install(&self, vote: Vote, storage: Storage) -> Result<Vote, Status> {
         let failed = |error| {
             tracing::error!("cannot send a snapshot to {}: {error}", self.address);
             Status::internal("the snapshot cannot be read")
         };
-        self.check_not_quiet()?;
-        // Raft asks again and again while the node is down, and an export is not free.
+        self.check_not_muted()?;
+        // Check that the node is up before the costly export, because Raft retries constantly while it is down.
         if self.network.hello(&self.address).await?.node != self.id {
             return Err(Status::unavailable("another node has its address"));
         }
-        let _turn = self.network.connections.snapshot_turn().await;
+        let _guard = self.network.connections.snapshot_permit().await;
         let export = storage.blocking(|store| store.export()).await.flatten().map_err(failed)?;
-        let mut export = export.ok_or_else(|| Status::internal("there is no checkpoint"))?;
+        let export = export.ok_or_else(|| Status::internal("there is no checkpoint"))?;
         let first = pb::InstallRequest {
             recipient: self.recipient(),
             vote: Some(vote.into()),
@@ -165,21 +184,19 @@ impl Peer {
         tracing::info!("sending a snapshot to {}", self.address);
         let (chunks, requests) = mpsc::channel(2);
         let send = async move {
-            loop {
-                let read = storage.blocking(move |_| (export.next().transpose(), export));
-                let (chunk, rest) = read.await.map_err(failed)?;
-                let Some(chunk) = chunk.map_err(failed)? else { return Ok(()) };
+            let mut unsent = pin!(read_chunks(storage, export));
+            while let Some(chunk) = unsent.try_next().await.map_err(failed)? {
                 if chunks.send(pb::InstallRequest { chunk, ..Default::default() }).await.is_err() {
-                    return Ok(());
+                    break;
                 }
-                export = rest;
             }
+            Ok(())
         };
-        // On a connection of its own, since it would fill a shared one for minutes.
+        // Use a new connection, because a snapshot could fill a shared one for minutes.
         let mut client = Client::new(self.network.connections.dial(&self.address)?);
         let requests = stream::iter([first]).chain(ReceiverStream::new(requests));
-        let (answer, ()) = tokio::try_join!(client.install(requests), send)?;
-        Ok(convert::vote(answer.into_inner().vote)?)
+        let (response, ()) = tokio::try_join!(client.install(requests), send)?;
+        Ok(convert::vote(response.into_inner().vote)?)
     }
 }
 
@@ -207,18 +224,19 @@ impl NetVote<Types> for Peer {
     }
 }
 
-/// The requests on one stream of entries.
-struct Counts {
+/// Counts the requests and responses on one stream of entries.
+struct StreamCounts {
     sent: AtomicU64,
     answered: AtomicU64,
 }
 
-impl Counts {
-    /// Returns once a request has waited for [`ENTRIES`] with no answer to any. Raft then opens another stream.
+impl StreamCounts {
+    /// Returns once a request is outstanding and no response has come for [`APPEND_TIMEOUT`]. Raft then opens a new
+    /// stream.
     async fn stalled(&self) {
         loop {
             let (sent, answered) = (self.sent.load(Relaxed), self.answered.load(Relaxed));
-            tokio::time::sleep(ENTRIES).await;
+            tokio::time::sleep(APPEND_TIMEOUT).await;
             if answered < sent && answered == self.answered.load(Relaxed) {
                 return;
             }
@@ -226,41 +244,33 @@ impl Counts {
     }
 }
 
-type Answers<'a> = BoxStream<'a, Result<AppendResult<Types>, RPCError<Types>>>;
+type AppendResults<'a> = BoxStream<'a, Result<AppendResult<Types>, RPCError<Types>>>;
 
 impl NetStreamAppend<Types> for Peer {
     fn stream_append<'s, S>(
         &'s mut self,
         mut input: S,
         _: RPCOption,
-    ) -> BoxFuture<'s, Result<Answers<'s>, RPCError<Types>>>
+    ) -> BoxFuture<'s, Result<AppendResults<'s>, RPCError<Types>>>
     where
         S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
     {
         let this = &*self;
         Box::pin(async move {
             if this.traffic == Traffic::Control {
-                let beats = input.then(move |request| async move {
-                    this.check_not_quiet()?;
-                    let beat =
-                        this.network.connections.beat(&this.address, this.append_request(request));
-                    let answer = tokio::time::timeout(BEAT, beat).await;
-                    this.append_result(
-                        answer.map_err(|_| Status::unavailable("it does not answer"))??,
-                    )
-                });
+                let beats = input.then(move |request| this.send_heartbeat(request));
                 return Ok(beats.map_err(|cause| this.unreachable(cause)).boxed());
             }
-            // Raft backs off by holding the first request back, so nothing is dialled before it.
+            // Raft backs off by delaying the first request, so do not connect before it arrives.
             let Some(first) = input.next().await else { return Ok(stream::empty().boxed()) };
             let (requests, rest) = mpsc::channel(1);
             let body = stream::iter([this.append_request(first)]).chain(ReceiverStream::new(rest));
-            let counts = Arc::new(Counts { sent: 1.into(), answered: 0.into() });
+            let counts = Arc::new(StreamCounts { sent: 1.into(), answered: 0.into() });
             let answered = counts.clone();
-            // `input` holds a lock of Raft's while it waits, so it must end with the answers, and
-            // cannot be left to the connection's task.
-            let feeding = async move {
-                let feed = async {
+            // `input` holds one of Raft's locks while it waits, so it must be dropped together with the responses. It
+            // cannot be the request body, which the connection's task would own.
+            let forward_requests = async move {
+                let forward = async {
                     while let Some(request) = input.next().await
                         && requests.send(this.append_request(request)).await.is_ok()
                     {
@@ -270,27 +280,28 @@ impl NetStreamAppend<Types> for Peer {
                     std::future::pending::<()>().await;
                 };
                 tokio::select! {
-                    () = feed => {}
+                    () = forward => {}
                     () = counts.stalled() => {}
                 }
             };
             let call = async move {
-                this.check_not_quiet()?;
-                let mut client = this.network.to(&this.address, this.traffic)?;
+                this.check_not_muted()?;
+                let mut client =
+                    Client::new(this.network.connections.to(&this.address, this.traffic)?);
                 Ok::<_, Status>(client.append(body).await?.into_inner())
             };
-            let answers = stream::once(call).try_flatten().map(move |answer| {
+            let responses = stream::once(call).try_flatten().map(move |response| {
                 answered.answered.fetch_add(1, Relaxed);
-                this.append_result(answer?)
+                this.append_result(response?)
             });
-            let answers = answers.map_err(|cause| this.unreachable(cause));
-            Ok(answers.take_until(feeding).boxed())
+            let responses = responses.map_err(|cause| this.unreachable(cause));
+            Ok(responses.take_until(forward_requests).boxed())
         })
     }
 }
 
 impl NetSnapshot<Types> for Peer {
-    type SnapshotData = Image;
+    type SnapshotData = SnapshotData;
 
     async fn full_snapshot(
         &mut self,
@@ -299,15 +310,14 @@ impl NetSnapshot<Types> for Peer {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let Image::Stored(storage) = snapshot.snapshot else {
+        let SnapshotData::Stored(storage) = snapshot.snapshot else {
             unreachable!("the state machine gives only what it has stored");
         };
         tokio::select! {
             closed = cancel => Err(closed.into()),
-            vote = self.install(vote, storage) => match vote {
-                Ok(vote) => Ok(SnapshotResponse::new(vote)),
-                Err(cause) => Err(Unreachable::new(&cause).into()),
-            },
+            vote = self.install(vote, storage) => {
+                vote.map(SnapshotResponse::new).map_err(|cause| Unreachable::new(&cause).into())
+            }
         }
     }
 }
@@ -325,10 +335,7 @@ impl NetTransferLeader<Types> for Peer {
             last: request.last_log_id().map(|last| (*last).into()),
         };
         let call = async |mut client: Client| client.hand_over(request).await;
-        self.network
-            .ask(&self.address, CALL, call)
-            .await
-            .map_err(|cause| self.unreachable(cause))?;
-        Ok(Ok(()))
+        let response = self.network.call(&self.address, CALL_TIMEOUT, call).await;
+        response.map(|_| Ok(())).map_err(|cause| self.unreachable(cause))
     }
 }

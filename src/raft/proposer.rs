@@ -1,7 +1,7 @@
-//! One stretch of a shard's leading: its proposals reach the log in order and without a gap.
+//! Submits the leader's proposals to Raft, in order and without gaps, for one term.
 //!
-//! Raft turns a proposal away while it doubts its majority, and may take the next. So each is known
-//! to be in the log before another is offered; they still share syncs and round trips.
+//! Raft may reject one proposal while it is unsure of its majority, and accept the next. Each proposal is therefore
+//! known to be in the log before the next is submitted. They still share syncs and round trips.
 
 use std::{collections::VecDeque, convert::Infallible, sync::Arc, time::Duration};
 
@@ -15,53 +15,56 @@ use tokio::sync::mpsc;
 use super::{
     error::Error,
     group::Group,
-    types::{LogId, Proposal, Raft},
+    state_machine::Raft,
+    types::{LogId, Proposal},
 };
 
-const RETRY: Duration = Duration::from_millis(10);
+const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Dropping it makes the shard a follower.
 pub struct Proposer {
     pub term: u64,
     group: Arc<Group>,
-    /// The shard bounds what it has proposed and not seen applied.
+    /// Needs no bound, because the shard limits the proposals that it has not seen applied.
     proposals: mpsc::UnboundedSender<Batch>,
-    placed: Arc<Mutex<Placed>>,
+    positions: Arc<Mutex<LogPositions>>,
     work: BoxFuture<'static, Result<Infallible, Error>>,
 }
 
-/// Where in the log the proposals are.
+/// The log indexes of this term's proposals.
 #[derive(Default)]
-struct Placed {
-    /// How many were on every node in sync, and so are not in `indexes`.
-    passed: u64,
+struct LogPositions {
+    /// The number of proposals that every in-sync replica has. They have been removed from `indexes`.
+    replicated: u64,
     indexes: VecDeque<u64>,
 }
 
-impl Placed {
-    /// How many are at or before `index`.
+impl LogPositions {
+    /// The number of proposals at or before `index`.
     fn through(&self, index: Option<u64>) -> u64 {
-        self.passed + self.indexes.partition_point(|at| Some(*at) <= index) as u64
+        self.replicated + self.indexes.partition_point(|at| Some(*at) <= index) as u64
     }
 }
 
 impl Proposer {
-    pub fn begin(group: Arc<Group>, term: u64) -> Self {
+    pub fn start(group: Arc<Group>, term: u64) -> Self {
         let (proposals, proposed) = mpsc::unbounded_channel();
-        let placed = Arc::<Mutex<Placed>>::default();
-        let work = Box::pin(serve(group.clone(), term, proposed, placed.clone()));
-        Self { term, group, proposals, placed, work }
+        let positions = Arc::<Mutex<LogPositions>>::default();
+        let work = Box::pin(submit_all(group.clone(), term, proposed, positions.clone()));
+        Self { term, group, proposals, positions, work }
     }
 
-    /// How far the proposals have come, when the log is on the leader's disk through `synced`.
+    /// How many proposals have reached the leader's disk, and all in-sync replicas. The leader has synced up to
+    /// `synced`.
     pub fn progress(&self, synced: Option<u64>) -> Progress {
         let (others, everywhere) = self.group.followers.lock().in_sync(synced);
-        let mut placed = self.placed.lock();
-        let (on_leader, on_all) = (placed.through(synced), placed.through(everywhere));
-        let newly = on_all - std::mem::replace(&mut placed.passed, on_all);
-        placed.indexes.drain(..newly as usize);
+        let mut positions = self.positions.lock();
+        let (on_leader, on_all) = (positions.through(synced), positions.through(everywhere));
+        let newly = on_all - std::mem::replace(&mut positions.replicated, on_all);
+        positions.indexes.drain(..newly as usize);
         Progress {
-            // With nobody to wait for, applying takes no longer, and gives ids.
+            // Without followers, waiting until a push is applied takes no longer, and its response then has the event
+            // ids.
             on_leader: if others == 0 { 0 } else { on_leader },
             on_all,
             in_sync: others + 1,
@@ -73,7 +76,7 @@ impl Proposer {
         let _ = self.proposals.send(batch);
     }
 
-    /// Does the work, and returns only if Raft has stopped. Cancel-safe.
+    /// Submits proposals. Returns only if Raft has stopped. Cancel-safe.
     pub async fn run(&mut self) -> Error {
         let Err(error) = self.work.as_mut().await;
         error
@@ -86,13 +89,13 @@ impl Drop for Proposer {
     }
 }
 
-async fn serve(
+async fn submit_all(
     group: Arc<Group>,
     term: u64,
     mut proposed: mpsc::UnboundedReceiver<Batch>,
-    placed: Arc<Mutex<Placed>>,
+    positions: Arc<Mutex<LogPositions>>,
 ) -> Result<Infallible, Error> {
-    // The shard takes whatever is committed while it leads for its own, so the log is applied first.
+    // A leading shard assumes that every committed batch is its own proposal, so apply the existing log first.
     let last = last_entry(&group.raft).await?;
     let applied = group.raft.watch_apply_progress().wait_until_ge(&last).await;
     applied.map_err(|_| Error::Internal("Raft has stopped".into()))?;
@@ -100,17 +103,17 @@ async fn serve(
 
     while let Some(batch) = proposed.recv().await {
         loop {
-            match offer(&group.raft, term, batch.clone()).await? {
-                Some(entry) => break placed.lock().indexes.push_back(entry.index),
-                None => tokio::time::sleep(RETRY).await,
+            match submit(&group.raft, term, batch.clone()).await? {
+                Some(entry) => break positions.lock().indexes.push_back(entry.index),
+                None => tokio::time::sleep(RETRY_INTERVAL).await,
             }
         }
     }
     std::future::pending().await
 }
 
-/// If the batch is in the log, an entry at or after it.
-async fn offer(raft: &Raft, term: u64, batch: Batch) -> Result<Option<LogId>, Error> {
+/// Returns the id of an entry at or after the batch's, or `None` if Raft rejected the batch.
+async fn submit(raft: &Raft, term: u64, batch: Batch) -> Result<Option<LogId>, Error> {
     let (responder, mut outcome) = ProgressResponder::complete_only();
     raft.write(Proposal(batch)).with_leader(term).responder(responder).await?;
     let last = last_entry(raft).await?;
@@ -120,7 +123,7 @@ async fn offer(raft: &Raft, term: u64, batch: Batch) -> Result<Option<LogId>, Er
     })
 }
 
-/// Raft answers in order, so this also waits until it has judged every earlier proposal.
+/// The last entry of the log. Raft handles messages in order, so it has by then accepted or rejected every proposal.
 async fn last_entry(raft: &Raft) -> Result<Option<LogId>, Error> {
     Ok(raft.with_raft_state(|state| state.log_ids.last().copied()).await?)
 }

@@ -1,7 +1,7 @@
-//! A node's life: its thread, its start and its stop.
+//! Starts and stops a replica and its thread.
 //!
-//! The driver, Raft's core and its state machine share one thread, so that a push wakes only that
-//! thread and the log's writer. `executor.rs` keeps Raft going while the shard is busy.
+//! The driver, Raft's core and the state machine share one thread, so a push wakes only that thread and the log's
+//! writer. `executor.rs` keeps Raft running while the shard is busy.
 
 use std::{
     panic::AssertUnwindSafe,
@@ -15,113 +15,128 @@ use tokio::sync::{oneshot, watch};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use super::{
-    connection_pool::ConnectionPool,
     driver::Driver,
     error::Error,
     executor::{Executor, Jobs},
-    group::{Group, is_alone},
+    group::{Group, NodeContext},
+    handle::ShardHandle,
     membership,
     options::ReplicaOptions,
     reconciler,
     status::Status,
+    types::is_alone,
 };
 
-/// Dropping it stops the node without a handover or a checkpoint.
+/// Receives the result of the replica's thread. It is closed without one if the thread panics.
+type Ended = watch::Receiver<Option<Result<(), Error>>>;
+
+/// Owns a running replica. Dropping it stops the replica without a leadership transfer or a checkpoint.
 pub struct Replica {
-    handle: super::ShardHandle,
-    /// Weak, so that a node that has stopped holds its directory no longer.
+    pub handle: ShardHandle,
+    /// Weak, so that a replica that has stopped releases its directory.
     pub group: Weak<Group>,
-    status: watch::Receiver<Status>,
+    pub status: watch::Receiver<Status>,
+    /// Asks for a clean stop.
     stop: CancellationToken,
-    abandon: CancellationToken,
-    ended: watch::Receiver<Option<Result<(), Error>>>,
+    /// Asks for an immediate stop.
+    abort: CancellationToken,
+    ended: Ended,
     thread: Option<thread::JoinHandle<()>>,
     _watchdog: Option<AbortOnDropHandle<()>>,
 }
 
 impl Replica {
     /// Recovers the shard from `directory`, and starts it on a thread of its own.
-    pub async fn open(directory: Directory, mut options: ReplicaOptions) -> Result<Self, Error> {
-        options.connections.get_or_insert_with(|| ConnectionPool::new(options.dialer.clone()));
-        let executor = Executor::new().map_err(internal)?;
-        let watchdog = executor.watchdog();
-        let (opened, node) = oneshot::channel();
+    pub async fn open(
+        directory: Directory,
+        options: ReplicaOptions,
+        context: NodeContext,
+    ) -> Result<Self, Error> {
+        let executor = Executor::new().map_err(Error::internal)?;
+        let (watchdog, jobs) = (executor.watchdog(), executor.jobs());
+        let ((started, starting), (end, ended)) = (oneshot::channel(), watch::channel(None));
+        let result = Self::wait_for_end(ended.clone());
         let run = move || {
-            let (end, ended) = watch::channel(None);
-            let mut opened = Some(opened);
-            let result = host(executor, directory, options, ended, &mut opened);
-            match (opened, result) {
-                (Some(opened), Err(error)) => _ = opened.send(Err(error)),
-                (_, result) => _ = end.send(Some(result)),
-            }
+            let storage = Storage::open(directory.shard(options.number)?, options.storage.clone())?;
+            let result = executor.block_on(async {
+                let (replica, run) =
+                    Self::start(storage.clone(), Some(directory), options, context, jobs, ended)
+                        .await?;
+                _ = started.send(replica);
+                run.await
+            });
+            storage.close();
+            result
         };
-        let thread = thread::Builder::new().name("shard".into()).spawn(run).map_err(internal)?;
-        let mut node: Self = node.await.map_err(|_| internal("recovery panicked"))??;
-        node.thread = Some(thread);
-        let mut status = node.status();
-        node._watchdog = Some(AbortOnDropHandle::new(tokio::spawn(async move {
-            // A single server has no election to fear, and stays asleep while it is idle.
+        // The result is sent only after `run` has dropped the runtime and released the directory.
+        let thread =
+            thread::Builder::new().name("shard".into()).spawn(move || _ = end.send(Some(run())));
+        let thread = thread.map_err(Error::internal)?;
+        let Ok(mut replica) = starting.await else {
+            return Err(result.await.expect_err("only a failure prevents the start"));
+        };
+        replica.thread = Some(thread);
+        let mut status = replica.status.clone();
+        replica._watchdog = Some(AbortOnDropHandle::new(tokio::spawn(async move {
+            // A single server has no elections, so it needs no watchdog and can sleep while it is idle.
             if status.wait_for(|status| status.members > 1).await.is_ok() {
-                watchdog.run().await;
+                watchdog.await;
             }
         })));
-        Ok(node)
+        Ok(replica)
     }
 
-    /// Starts the node on the caller's runtime, which must have one thread. For simulations.
+    /// Starts the replica on the caller's runtime, which must have one thread. For simulations.
     #[cfg(any(test, feature = "simulation"))]
-    pub async fn spawn(storage: Storage, options: ReplicaOptions) -> Result<Self, Error> {
+    pub async fn spawn(
+        storage: Storage,
+        options: ReplicaOptions,
+        context: NodeContext,
+    ) -> Result<Self, Error> {
         let (end, ended) = watch::channel(None);
-        let (node, life) = Self::start(storage, None, options, Jobs::default(), ended).await?;
-        tokio::spawn(async move { _ = end.send(Some(life.await)) });
-        Ok(node)
+        let (replica, run) =
+            Self::start(storage, None, options, context, Jobs::default(), ended).await?;
+        tokio::spawn(async move { _ = end.send(Some(run.await)) });
+        Ok(replica)
     }
 
+    /// Returns the replica, and the future that runs it.
     async fn start(
         storage: Storage,
         directory: Option<Directory>,
         options: ReplicaOptions,
+        context: NodeContext,
         jobs: Jobs,
-        ended: watch::Receiver<Option<Result<(), Error>>>,
+        ended: Ended,
     ) -> Result<(Self, impl Future<Output = Result<(), Error>>), Error> {
-        let group = Group::start(storage, options, jobs).await?;
-        let (handle, requests) = super::ShardHandle::channel();
+        let group = Group::start(storage, options, context, jobs).await?;
+        let (handle, requests) = ShardHandle::channel();
         let (publish, status) = watch::channel(Status::default());
-        let (stop, abandon) = (CancellationToken::new(), CancellationToken::new());
+        let (stop, abort) = (CancellationToken::new(), CancellationToken::new());
         let driver = Driver::new(group.clone(), requests, publish, directory);
-        let life = live(group.clone(), driver, stop.clone());
-        let life = abandon.clone().run_until_cancelled_owned(life);
-        let life = async { life.await.unwrap_or(Ok(())) };
+        let run = run_until_stopped(group.clone(), driver, stop.clone());
+        let run = abort.clone().run_until_cancelled_owned(run);
         let group = Arc::downgrade(&group);
-        Ok((
-            Self { handle, group, status, stop, abandon, ended, thread: None, _watchdog: None },
-            life,
-        ))
+        let replica =
+            Self { handle, group, status, stop, abort, ended, thread: None, _watchdog: None };
+        Ok((replica, run.map(|result| result.unwrap_or(Ok(())))))
     }
 
-    pub fn handle(&self) -> super::ShardHandle {
-        self.handle.clone()
-    }
-
-    pub fn status(&self) -> watch::Receiver<Status> {
-        self.status.clone()
-    }
-
-    /// Whether it is a cluster by itself, and so is ready soon after it starts.
+    /// Whether it is the only member of its group. If so, it is ready soon after it starts.
     pub fn is_single(&self) -> bool {
         self.group.upgrade().is_none_or(|group| is_alone(&group.metrics()))
     }
 
-    /// Returns once it can answer, or has ended without ever doing so.
+    /// Completes when the replica can answer requests, or when it ends without having become ready.
     pub fn ready(&self) -> impl Future<Output = Result<(), Error>> + use<> {
-        let (mut status, ended) = (self.status(), self.ended());
+        let (mut status, ended) = (self.status.clone(), self.ended());
         async move {
             let served = status.wait_for(|status| status.ready).await.is_ok();
             if served { Ok(()) } else { ended.await }
         }
     }
 
-    /// Returns only if the node stops on an error. Cancel-safe.
+    /// Returns only if the replica stops on an error. Cancel-safe.
     pub async fn failed(&self) -> Error {
         match self.ended().await {
             Err(error) => error,
@@ -129,83 +144,61 @@ impl Replica {
         }
     }
 
-    /// Hands leadership over, writes a checkpoint, and lets go of the directory.
+    /// Transfers the leadership, writes a checkpoint, and releases the directory.
     pub fn stop(&self) -> impl Future<Output = Result<(), Error>> + use<> {
         self.stop.cancel();
         self.ended()
     }
 
     pub fn ended(&self) -> impl Future<Output = Result<(), Error>> + use<> {
-        let mut ended = self.ended.clone();
-        async move {
-            let result = ended.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
-            result.unwrap_or_else(|| Err(internal("the shard's thread panicked")))
-        }
+        Self::wait_for_end(self.ended.clone())
+    }
+
+    async fn wait_for_end(mut ended: Ended) -> Result<(), Error> {
+        let result = ended.wait_for(Option::is_some).await.ok().and_then(|it| it.clone());
+        result.unwrap_or_else(|| Err(Error::internal("the shard's thread panicked")))
     }
 }
 
 impl Drop for Replica {
     fn drop(&mut self) {
-        self.abandon.cancel();
+        self.abort.cancel();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
         }
     }
 }
 
-fn internal(cause: impl ToString) -> Error {
-    Error::Internal(cause.to_string())
-}
-
-/// The body of the node's thread. When it returns, the runtime and all that it held are gone.
-fn host(
-    executor: Executor,
-    directory: Directory,
-    options: ReplicaOptions,
-    ended: watch::Receiver<Option<Result<(), Error>>>,
-    opened: &mut Option<oneshot::Sender<Result<Replica, Error>>>,
+/// Runs the replica until it fails, or until `stop` is cancelled and it has stepped down.
+async fn run_until_stopped(
+    group: Arc<Group>,
+    driver: Driver,
+    stop: CancellationToken,
 ) -> Result<(), Error> {
-    let storage = Storage::open(directory.shard(options.number)?, options.storage.clone())?;
-    let jobs = executor.jobs();
-    let result = executor.block_on(async {
-        let (node, life) =
-            Replica::start(storage.clone(), Some(directory), options, jobs, ended).await?;
-        opened.take().map(|opened| opened.send(Ok(node)));
-        life.await
-    });
-    storage.close();
-    result
-}
-
-async fn live(group: Arc<Group>, driver: Driver, stop: CancellationToken) -> Result<(), Error> {
     let mut driver = Box::pin(AssertUnwindSafe(driver.run()).catch_unwind());
     let failure = tokio::select! {
-        error = group.alarm.raised() => Some(error),
-        ended = &mut driver => Some(ended.map_or_else(|_| internal("the shard panicked"), |Err(error)| error)),
+        error = group.fatal_error.wait() => Some(error),
+        ended = &mut driver => Some(ended.map_or_else(|_| Error::internal("the shard panicked"), |Err(error)| error)),
         () = async {
-            match group.options.pooled.clone() {
-                Some(pooled) => stop.run_until_cancelled(reconciler::run(&group, pooled)).await,
-                None => stop.run_until_cancelled(membership::run(&group)).await,
+            match group.options.number {
+                0 => stop.run_until_cancelled(membership::run(&group)).await,
+                _ => stop.run_until_cancelled(reconciler::run(&group)).await,
             };
-            give_way(&group).await;
+            let successor = group.followers.lock().successor();
+            match successor {
+                Some(successor) => _ = group.hand_over(successor).await,
+                None => _ = group.step_down().await,
+            }
         } => None,
     };
     drop(driver);
     match failure {
-        Some(error) => Err(group.alarm.cause().unwrap_or(error)),
+        Some(error) => Err(group.fatal_error.get().unwrap_or(error)),
         None => close(&group).await,
     }
 }
 
-async fn give_way(group: &Group) {
-    let successor = group.followers.lock().successor();
-    match successor {
-        Some(successor) => _ = group.hand_over(successor).await,
-        None => _ = group.resign().await,
-    }
-}
-
-/// Leaves a checkpoint, so that the next start has nothing to replay.
+/// Writes a checkpoint, so that the next start has nothing to replay.
 async fn close(group: &Group) -> Result<(), Error> {
     group.raft.runtime_config().elect(false);
     match group.machine.freeze().await.write().await {

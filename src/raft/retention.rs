@@ -1,4 +1,4 @@
-//! How much of its log a node of a cluster keeps, so that others catch up without a snapshot.
+//! Decides how much log a cluster's replica keeps, so that followers can catch up without a snapshot.
 
 use std::collections::VecDeque;
 
@@ -6,41 +6,41 @@ use keylane_core::limits;
 
 pub struct Retention {
     kept: u64,
-    /// Indexes, each with the bytes applied through it. Oldest first.
-    marks: VecDeque<(u64, u64)>,
+    /// Samples of a log index and the total bytes applied up to it, oldest first.
+    samples: VecDeque<(u64, u64)>,
     total: u64,
 }
 
 impl Retention {
     pub fn new(kept: u64) -> Self {
-        Self { kept, marks: VecDeque::new(), total: 0 }
+        Self { kept, samples: VecDeque::new(), total: 0 }
     }
 
-    /// Notes that `total` bytes have been applied, through `index`.
-    pub fn mark(&mut self, index: Option<u64>, total: u64) {
+    /// Records that `total` bytes have been applied up to `index`.
+    pub fn record(&mut self, index: Option<u64>, total: u64) {
         self.total = total;
-        let far_enough = self.marks.back().is_none_or(|(_, last)| total - last > self.kept / 16);
+        let far_enough = self.samples.back().is_none_or(|(_, last)| total - last > self.kept / 16);
         if let Some(index) = index.filter(|_| far_enough) {
-            if self.marks.len() == MARKS {
-                self.marks.pop_front();
+            if self.samples.len() == MAX_SAMPLES {
+                self.samples.pop_front();
             }
-            self.marks.push_back((index, total));
+            self.samples.push_back((index, total));
         }
     }
 
-    /// The last entry that may go. `needed` is the first that a follower who answers still lacks.
-    /// It is kept until the log is so long that a snapshot of `live` bytes is the shorter way.
-    pub fn spare(&self, needed: Option<u64>, live: u64) -> Option<u64> {
+    /// The last index that may be purged. `needed` is the first index that a reachable follower lacks. That entry is
+    /// kept until the log is so long that sending a snapshot of `live` bytes would be cheaper.
+    pub fn purgeable(&self, needed: Option<u64>, live: u64) -> Option<u64> {
         let confirmed = needed.map_or(Some(u64::MAX), |first| first.checked_sub(1));
-        let most = self.kept + limits::LOG_HELD + 2 * live;
-        self.before(self.kept).min(confirmed).max(self.before(most))
+        let max_bytes = self.kept + limits::LOG_HELD + 2 * live;
+        self.before(self.kept).min(confirmed).max(self.before(max_bytes))
     }
 
-    /// The last entry that at least `bytes` follow.
+    /// The last sampled index that is followed by at least `bytes` of log.
     fn before(&self, bytes: u64) -> Option<u64> {
-        self.marks.iter().rfind(|(_, at)| self.total - at >= bytes).map(|(index, _)| *index)
+        self.samples.iter().rfind(|(_, at)| self.total - at >= bytes).map(|(index, _)| *index)
     }
 }
 
-/// At the default spacing, these span a terabyte.
-const MARKS: usize = 65_536;
+/// The most samples that are kept. At the default spacing they cover a terabyte of log.
+const MAX_SAMPLES: usize = 65_536;

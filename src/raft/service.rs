@@ -1,4 +1,4 @@
-//! Answers other nodes. Whether a caller may speak as one is for the server to decide.
+//! The gRPC service that answers other nodes' Raft calls. The server authenticates the caller before a call gets here.
 
 use std::sync::{
     Arc,
@@ -29,23 +29,10 @@ use super::{
     error::Error,
     group::Group,
     heartbeat, identity,
-    machine::Image,
-    pool,
-    types::{Entry, LEADER_LEASE, LogId, Snapshot, Types},
+    pool::{self, Groups},
+    state_machine::{Snapshot, SnapshotData},
+    types::{Entry, LEADER_LEASE, LogId, Types},
 };
-
-/// The groups of one node, as the other nodes need them.
-#[tonic::async_trait]
-pub trait Groups: Send + Sync {
-    /// This node's replica of a shard.
-    fn group(&self, shard: u32) -> Option<Arc<Group>>;
-
-    /// As [`Self::group`], but creates an empty replica if there is none.
-    async fn admit(self: Arc<Self>, shard: u32) -> Result<Arc<Group>, Error>;
-
-    /// The replicas of the pool that this node runs, with a report from each that leads.
-    fn survey(&self) -> pb::SurveyResponse;
-}
 
 pub type ReplicationServer = ReplicationServiceServer<Replication>;
 
@@ -56,7 +43,7 @@ pub fn replication_server(groups: Arc<dyn Groups>) -> ReplicationServer {
 #[derive(Clone)]
 pub struct Replication(Arc<dyn Groups>);
 
-pub fn stopped<E>(_: E) -> Status {
+fn stopped<E>(_: E) -> Status {
     Status::unavailable("this node is stopping")
 }
 
@@ -70,17 +57,19 @@ impl Replication {
 
     /// Refuses a caller from another cluster.
     fn groups(&self, cluster: u64) -> Result<Arc<dyn Groups>, Status> {
-        if cluster == 0 || cluster != self.group(0)?.cluster_id() {
-            return Err(Status::failed_precondition("this node belongs to another cluster"));
-        }
+        check_cluster(&*self.group(0)?, cluster)?;
         Ok(self.0.clone())
     }
 
-    /// Refuses what is meant for another. A new node belongs to the first cluster that names it.
-    async fn admit(&self, recipient: Option<pb::Recipient>) -> Result<Arc<Group>, Status> {
+    /// Returns the replica that a request is addressed to, if its node id and cluster id match. A new replica joins the
+    /// first cluster that addresses it.
+    async fn addressed_group(
+        &self,
+        recipient: Option<pb::Recipient>,
+    ) -> Result<Arc<Group>, Status> {
         let to = recipient.ok_or(Malformed("a recipient"))?;
         let group = self.group(to.shard)?;
-        if group.alarm.cause().is_some() {
+        if group.fatal_error.get().is_some() {
             return Err(stopped(()));
         }
         if to.node != group.id {
@@ -91,31 +80,30 @@ impl Replication {
                 identity.cluster =
                     if identity.cluster == 0 { to.cluster } else { identity.cluster };
             };
-            group.log.amend(join).await.map_err(stopped)?;
+            group.log.update_identity(join).await.map_err(stopped)?;
         }
-        if to.cluster == 0 || to.cluster != group.cluster_id() {
-            return Err(Status::failed_precondition("this node belongs to another cluster"));
-        }
+        check_cluster(&group, to.cluster)?;
         Ok(group)
     }
 
-    async fn answer_beat(&self, request: pb::AppendRequest) -> Option<pb::AppendResponse> {
+    async fn answer_heartbeat(&self, request: pb::AppendRequest) -> Option<pb::AppendResponse> {
         let shard = request.recipient?.shard;
-        let request = self.admit_append(request, shard).await.ok()?;
+        let request = self.check_append(request, shard).await.ok()?;
         let term = request.vote.leader_id.term;
         if !request.entries.is_empty() {
             return None;
         }
-        let answer = self.group(shard).ok()?.raft.append_entries(request).await.ok()?;
-        Some(append_response(answer, term))
+        let response = self.group(shard).ok()?.raft.append_entries(request).await.ok()?;
+        Some(append_response(response, term))
     }
 
-    async fn admit_append(
+    /// Checks an append, records the contact with the leader, and converts the request for openraft.
+    async fn check_append(
         &self,
         request: pb::AppendRequest,
         shard: u32,
     ) -> Result<AppendEntriesRequest<Types>, Status> {
-        let group = self.admit(request.recipient.filter(|to| to.shard == shard)).await?;
+        let group = self.addressed_group(request.recipient.filter(|to| to.shard == shard)).await?;
         let vote = convert::vote(request.vote)?;
         let entries: Vec<Entry> =
             request.entries.into_iter().map(Entry::try_from).collect::<Result<_, _>>()?;
@@ -123,14 +111,15 @@ impl Replication {
         if !vote.committed || !entries.iter().zip(first..).all(|(it, at)| it.log_id.index == at) {
             return Err(Malformed("an append").into());
         }
-        // In this order: a later leader's vote is saved before it cuts anything from the log.
+        // Read the log's end before the vote. A newer leader's vote is saved before that leader truncates the log, so a
+        // truncation is never mistaken for lost data.
         let last = group.storage.last().map(|last| last.index);
-        if group.log.identity().vote.is_none_or(|mine| mine.term <= vote.leader_id.term) {
+        if group.log.identity().vote.is_none_or(|own| own.term <= vote.leader_id.term) {
             if request.confirmed.map(|confirmed| confirmed.index) > last {
-                return Err(disown(&group).await);
+                return Err(stop_with_new_id(&group).await);
             }
-            *group.heard.lock() = Some(Instant::now());
-            promise(&group, vote.into(), request.slack_millis).await?;
+            *group.last_contact.lock() = Some(Instant::now());
+            lock_vote(&group, vote.into(), request.slack_millis).await?;
         }
         Ok(AppendEntriesRequest {
             vote,
@@ -139,6 +128,12 @@ impl Replication {
             entries,
         })
     }
+}
+
+fn check_cluster(group: &Group, cluster: u64) -> Result<(), Status> {
+    let same = cluster != 0 && cluster == group.cluster_id();
+    same.then_some(())
+        .ok_or_else(|| Status::failed_precondition("this node belongs to another cluster"))
 }
 
 fn append_response(result: AppendResult<Types>, term: u64) -> pb::AppendResponse {
@@ -150,8 +145,9 @@ fn append_response(result: AppendResult<Types>, term: u64) -> pb::AppendResponse
     pb::AppendResponse { outcome: Some(outcome), version: VERSION }
 }
 
-/// Makes the promise that a distant leader asks for. The most that it has asked for is kept on disk.
-async fn promise(group: &Group, leader: pb::Vote, slack_millis: u32) -> Result<(), Status> {
+/// Locks this replica's vote, as a distant leader requests. The largest margin of the leader's term is saved, so that
+/// the lock survives a restart.
+async fn lock_vote(group: &Group, leader: pb::Vote, slack_millis: u32) -> Result<(), Status> {
     let outdated = |stored: &pb::Identity| match leader.term.cmp(&stored.slack_term) {
         std::cmp::Ordering::Less => false,
         std::cmp::Ordering::Equal => slack_millis > stored.slack_millis,
@@ -163,16 +159,17 @@ async fn promise(group: &Group, leader: pb::Vote, slack_millis: u32) -> Result<(
                 (identity.slack_millis, identity.slack_term) = (slack_millis, leader.term);
             }
         };
-        group.log.amend(store).await.map_err(stopped)?;
+        group.log.update_identity(store).await.map_err(stopped)?;
     }
-    group.network.timing.lock().promise(leader.node, slack_millis);
+    group.network.timing.lock().lock_vote(leader.node, slack_millis);
     Ok(())
 }
 
-/// The node has lost entries that it had confirmed, so it must not vote again under its id.
-async fn disown(group: &Group) -> Status {
-    let renamed = group.log.amend(|identity| identity.node = identity::new_id()).await;
-    group.alarm.raise(renamed.err().unwrap_or(Error::Refused(
+/// Stops a replica that has lost entries which it had confirmed. It gets a new id, because it must not vote under the
+/// old one again.
+async fn stop_with_new_id(group: &Group) -> Status {
+    let renamed = group.log.update_identity(|identity| identity.node = identity::new_id()).await;
+    group.fatal_error.set(renamed.err().unwrap_or(Error::Refused(
         "the data directory lacks entries that this node had confirmed, as an old copy would: start \
          the server again, and it rejoins the cluster as a new member"
             .into(),
@@ -193,7 +190,7 @@ impl ReplicationService for Replication {
         let group = match invited_by {
             0 => self.group(shard)?,
             cluster => {
-                let admitted = self.groups(cluster)?.admit(shard).await;
+                let admitted = self.groups(cluster)?.open_or_create(shard).await;
                 admitted.map_err(|error| Status::unavailable(error.to_string()))?
             }
         };
@@ -205,7 +202,7 @@ impl ReplicationService for Replication {
         &self,
         requests: Request<Streaming<pb::AppendRequest>>,
     ) -> Result<Response<Self::AppendStream>, Status> {
-        // A stream has one leader. A request that is refused ends it, once the others are answered.
+        // A stream belongs to one leader. A refused request ends it, after the earlier requests have been answered.
         let term = Arc::new(AtomicU64::new(0));
         let (refuse, refusal) = tokio::sync::oneshot::channel();
         let mut requests = requests.into_inner();
@@ -214,7 +211,7 @@ impl ReplicationService for Replication {
         let state = (self.clone(), stream::iter([Ok(first)]).chain(requests), term.clone(), refuse);
         let requests =
             stream::unfold(state, move |(this, mut requests, term, refuse)| async move {
-                match this.admit_append(requests.next().await?.ok()?, shard).await {
+                match this.check_append(requests.next().await?.ok()?, shard).await {
                     Ok(request) => {
                         term.store(request.vote.leader_id.term, Ordering::Relaxed);
                         Some((request, (this, requests, term, refuse)))
@@ -225,12 +222,12 @@ impl ReplicationService for Replication {
                     }
                 }
             });
-        let answers = self.group(shard)?.raft.stream_append(requests).map(move |result| {
+        let responses = self.group(shard)?.raft.stream_append(requests).map(move |result| {
             Ok(append_response(result.map_err(stopped)?, term.load(Ordering::Relaxed)))
         });
         let refusal =
             stream::iter([refusal]).filter_map(async |mut it| it.try_recv().ok().map(Err));
-        Ok(Response::new(answers.chain(refusal).boxed()))
+        Ok(Response::new(responses.chain(refusal).boxed()))
     }
 
     async fn beat(
@@ -238,19 +235,17 @@ impl ReplicationService for Replication {
         requests: Request<Streaming<pb::BeatRequest>>,
     ) -> Result<Response<Self::BeatStream>, Status> {
         let this = self.clone();
-        let answers = requests.into_inner().map(move |request| {
+        let responses = requests.into_inner().map(move |request| {
             let this = this.clone();
             async move {
                 let pb::BeatRequest { number, append } = request?;
-                // A group that is stuck must not take up the places of the others.
-                let answer = tokio::time::timeout(
-                    LEADER_LEASE,
-                    this.answer_beat(append.unwrap_or_default()),
-                );
-                Ok(pb::BeatResponse { number, append: answer.await.ok().flatten() })
+                // The timeout keeps a group that is stuck from filling the stream's buffer and blocking other groups.
+                let response = this.answer_heartbeat(append.unwrap_or_default());
+                let response = tokio::time::timeout(LEADER_LEASE, response);
+                Ok(pb::BeatResponse { number, append: response.await.ok().flatten() })
             }
         });
-        Ok(Response::new(answers.buffer_unordered(heartbeat::BEATS).boxed()))
+        Ok(Response::new(responses.buffer_unordered(heartbeat::MAX_PENDING).boxed()))
     }
 
     async fn elect(
@@ -258,38 +253,37 @@ impl ReplicationService for Replication {
         request: Request<pb::ElectRequest>,
     ) -> Result<Response<pb::ElectResponse>, Status> {
         let request = request.into_inner();
-        let group = self.admit(request.recipient).await?;
+        let group = self.addressed_group(request.recipient).await?;
         let vote = convert::vote(request.vote)?;
-        // A successor stands in the term after its predecessor's, and a term has one leader.
-        let predecessor = group.log.identity().vote.filter(|mine| {
-            request.handed_over && mine.term.checked_add(1) == Some(vote.leader_id.term)
+        // After a leadership transfer, the candidate's term directly follows that of the leader which this replica
+        // voted for. Each term has one leader, so that vote identifies who transferred.
+        let predecessor = group.log.identity().vote.filter(|own| {
+            request.handed_over && own.term.checked_add(1) == Some(vote.leader_id.term)
         });
         let ballot = VoteRequest {
             vote,
             last_log_id: request.last.map(Into::into),
             leadership_transfer_from: predecessor.map(|it| pb::Vote { won: true, ..it }.into()),
         };
-        let check_free = || {
-            let free = predecessor.is_some()
-                || group.network.timing.lock().may_elect(vote.leader_id.voted_for);
-            free.then_some(())
-                .ok_or_else(|| Status::unavailable("this node still backs its leader"))
+        let check_vote_lock = || match predecessor {
+            Some(_) => Ok(()),
+            None => group.network.check_may_vote_for(vote.leader_id.voted_for),
         };
-        check_free()?;
-        let answer = match request.pre_vote {
+        check_vote_lock()?;
+        let response = match request.pre_vote {
             true => group.raft.pre_vote(ballot).await,
             false => group.raft.vote(ballot).await,
         };
-        let answer = answer.map_err(stopped)?;
-        if answer.vote_granted {
-            // It may have made a promise while the ballot was on its way to Raft.
-            check_free()?;
+        let response = response.map_err(stopped)?;
+        if response.vote_granted {
+            // Check again, because the vote may have been locked while Raft handled the request.
+            check_vote_lock()?;
             group.network.timing.lock().postpone_campaign();
         }
         Ok(Response::new(pb::ElectResponse {
-            vote: Some(answer.vote.into()),
-            last: answer.last_log_id.map(Into::into),
-            granted: answer.vote_granted,
+            vote: Some(response.vote.into()),
+            last: response.last_log_id.map(Into::into),
+            granted: response.vote_granted,
         }))
     }
 
@@ -299,13 +293,11 @@ impl ReplicationService for Replication {
     ) -> Result<Response<pb::InstallResponse>, Status> {
         let mut requests = requests.into_inner();
         let first = requests.message().await?.ok_or(Malformed("a snapshot"))?;
-        let group = self.admit(first.recipient).await?;
+        let group = self.addressed_group(first.recipient).await?;
         let vote = convert::vote(first.vote)?;
         let last = LogId::from(first.last.ok_or(Malformed("a snapshot"))?);
-        let meta = convert::snapshot_meta(Checkpoint {
-            last: convert::stored_id(last),
-            meta: first.meta,
-        })?;
+        let checkpoint = Checkpoint { last: convert::stored_id(last), meta: first.meta };
+        let meta = convert::snapshot_meta(checkpoint)?;
         let failed = |error| {
             tracing::warn!("cannot receive a snapshot: {error}");
             Status::aborted("the snapshot cannot be stored")
@@ -317,13 +309,13 @@ impl ReplicationService for Replication {
             let pushed = storage.blocking(move |_| import.push(chunk).map(|()| import));
             import = pushed.await.flatten().map_err(failed)?;
         }
-        // A sender that gives up looks like one that has finished, and Raft cannot undo an install.
+        // A cancelled stream looks like a finished one, and Raft cannot undo the installation of a snapshot.
         if !import.is_complete() {
             return Err(Status::aborted("the snapshot was cut short"));
         }
-        let snapshot = Snapshot { meta, snapshot: Image::Arrived(Box::new(import)) };
-        let answer = group.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
-        Ok(Response::new(pb::InstallResponse { vote: Some(answer.vote.into()) }))
+        let snapshot = Snapshot { meta, snapshot: SnapshotData::Received(Box::new(import)) };
+        let response = group.raft.install_full_snapshot(vote, snapshot).await.map_err(stopped)?;
+        Ok(Response::new(pb::InstallResponse { vote: Some(response.vote.into()) }))
     }
 
     async fn hand_over(
@@ -331,7 +323,7 @@ impl ReplicationService for Replication {
         request: Request<pb::HandOverRequest>,
     ) -> Result<Response<pb::HandOverResponse>, Status> {
         let pb::HandOverRequest { recipient, vote, successor, last } = request.into_inner();
-        let group = self.admit(recipient).await?;
+        let group = self.addressed_group(recipient).await?;
         let request =
             TransferLeaderRequest::new(convert::vote(vote)?, successor, last.map(Into::into));
         match group.raft.handle_transfer_leader(request).await.map_err(stopped)? {
@@ -348,8 +340,8 @@ impl ReplicationService for Replication {
         if nodes.len() > limits::MEMBERS {
             return Err(Malformed("a shard's nodes").into());
         }
-        let founded = pool::found(self.groups(cluster)?, shard, &nodes).await;
-        founded.map_err(crate::wire::Error::from)?;
+        let result = pool::bootstrap(self.groups(cluster)?, shard, &nodes).await;
+        result.map_err(crate::wire::Error::from)?;
         Ok(Response::new(pb::FoundResponse {}))
     }
 

@@ -1,7 +1,7 @@
 //! Raft's state machine: the shard, and the checkpoints that serve as Raft's snapshots.
 //!
-//! The shard's lock may be held for long, so no task of a runtime waits for it, or does long work under it: that
-//! would hold up Raft's messages. Tasks use [`Machine::on_shard_thread`] and [`Machine::inspect`].
+//! The shard's lock may be held for a long time. An async task must not block on it or do long work under it, because
+//! that would delay Raft's messages. Tasks use [`StateMachine::on_shard_thread`] or [`StateMachine::inspect`].
 
 use std::{
     io,
@@ -30,79 +30,81 @@ use tokio::sync::{Notify, OwnedMutexGuard, watch};
 use super::{
     clock::Clock,
     convert,
-    error::{Alarm, Error},
+    error::{Error, FatalError},
     executor::Jobs,
-    types::{Entry, LogId, Snapshot, SnapshotMeta, StoredMembership, Types},
+    types::{Entry, LogId, Membership, SnapshotMeta, StoredMembership, Term, Types},
 };
 
-/// The rest after a checkpoint that failed.
+/// The pause after a checkpoint has failed.
 const CHECKPOINT_RETRY: Duration = Duration::from_secs(1);
-/// How long a task may block its thread for the shard's lock, and how long it then sleeps before it tries again.
+/// How long a task may block its thread while it waits for the shard's lock.
 const LOCK_WAIT: Duration = Duration::from_millis(1);
+/// How long the task then sleeps before it tries again.
 const LOCK_RETRY: Duration = Duration::from_millis(5);
-/// The most entries that are applied between two rounds of the driver.
+/// The most entries that are applied between two steps of the driver.
 const APPLIED_AT_ONCE: usize = 64;
 
+pub type Raft = openraft::Raft<Types, StateMachine>;
+pub type Snapshot = openraft::Snapshot<Term, Membership, SnapshotData>;
+
 #[derive(Clone)]
-pub struct Machine {
+pub struct StateMachine {
     storage: Storage,
     options: shard::Options,
-    alarm: Alarm,
+    fatal_error: FatalError,
     pub(super) clock: Clock,
     state: Arc<Mutex<State>>,
     /// Tells the driver that the shard has something to do.
     pub(super) changed: Arc<Notify>,
-    /// The ledger's map, for other threads.
-    pub(super) map: watch::Sender<Catalog>,
-    /// The ledger's version, likewise.
+    /// A copy of the ledger's catalog, for other threads.
+    pub(super) catalog: watch::Sender<Catalog>,
+    /// A copy of the ledger's version, for other threads.
     version: Arc<AtomicU32>,
     jobs: Jobs,
-    /// Held from freezing to writing, so that no checkpoint can replace a later one.
+    /// Held from freezing the ledger until its checkpoint is written, so that an older checkpoint never replaces a
+    /// newer one.
     checkpointing: Arc<tokio::sync::Mutex<()>>,
 }
 
 pub(super) struct State {
     pub shard: Shard,
     pub applied: Option<LogId>,
-    /// The size of all that was applied since the node started.
+    /// The total size of the batches that were applied since the replica started.
     pub applied_bytes: u64,
     membership: StoredMembership,
     /// The term in which the shard leads.
     leading: Option<u64>,
 }
 
-/// A checkpoint, with the payloads that are live in it.
-pub enum Image {
-    /// Whichever is the newest in this storage.
+/// A snapshot's contents: a checkpoint, and the payloads of its unfinished events.
+pub enum SnapshotData {
+    /// The newest checkpoint in this storage.
     Stored(Storage),
-    Arrived(Box<Import>),
+    /// A snapshot that the leader has sent, and that is not installed yet.
+    Received(Box<Import>),
 }
 
-impl Machine {
-    /// Loads the checkpoint, which blocks.
-    pub fn open(storage: Storage, options: shard::Options, alarm: Alarm) -> Result<Self, Error> {
-        let state = Arc::new(Mutex::new(State::load(&storage, &options)?));
-        let (changed, checkpointing) = Default::default();
-        let (clock, map) =
-            (Clock::start(), watch::Sender::new(state.lock().shard.ledger().catalog().clone()));
-        let version = Arc::new(state.lock().shard.ledger().version().into());
-        let jobs = Jobs::default();
+impl StateMachine {
+    /// Loads the checkpoint, which blocks the thread.
+    pub fn open(
+        storage: Storage,
+        options: shard::Options,
+        fatal_error: FatalError,
+        jobs: Jobs,
+    ) -> Result<Self, Error> {
+        let state = State::load(&storage, &options)?;
         Ok(Self {
+            catalog: watch::Sender::new(state.shard.ledger().catalog().clone()),
+            version: Arc::new(state.shard.ledger().version().into()),
+            state: Arc::new(Mutex::new(state)),
+            clock: Clock::start(),
+            changed: Arc::default(),
+            checkpointing: Arc::default(),
             storage,
             options,
-            alarm,
-            clock,
-            state,
-            changed,
-            map,
-            version,
+            fatal_error,
             jobs,
-            checkpointing,
         })
-    }
-
-    pub(super) fn with_jobs(self, jobs: Jobs) -> Self {
-        Self { jobs, ..self }
     }
 
     pub(super) fn version(&self) -> u32 {
@@ -111,18 +113,18 @@ impl Machine {
 
     fn publish(&self, state: &State) {
         self.version.store(state.shard.ledger().version(), Relaxed);
-        let map = state.shard.ledger().catalog();
-        if !map.is_same(&self.map.borrow()) {
-            self.map.send_replace(map.clone());
+        let catalog = state.shard.ledger().catalog();
+        if !catalog.is_same(&self.catalog.borrow()) {
+            self.catalog.send_replace(catalog.clone());
         }
     }
 
-    /// Only for the driver, and within [`Self::on_shard_thread`].
+    /// Blocks on the shard's lock. Call it only from the driver, or inside [`Self::on_shard_thread`].
     pub(super) fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock()
     }
 
-    /// For work that may take long, from a task of the node's own runtime.
+    /// Runs `work`, which may take long, in the shard's turn. Call it only from the replica's own runtime.
     pub(super) async fn on_shard_thread<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Self) -> T + Send + 'static,
@@ -131,17 +133,17 @@ impl Machine {
         self.jobs.run(move || work(&machine)).await
     }
 
-    /// For a quick look, from any task.
-    pub(super) async fn inspect<T>(&self, look: impl FnOnce(&State) -> T) -> T {
+    /// Reads the state from any task. `inspect` must be brief.
+    pub(super) async fn inspect<T>(&self, inspect: impl FnOnce(&State) -> T) -> T {
         loop {
             if let Some(state) = self.state.try_lock_for(LOCK_WAIT) {
-                return look(&state);
+                return inspect(&state);
             }
             tokio::time::sleep(LOCK_RETRY).await;
         }
     }
 
-    /// Does nothing if another leader's entries have been applied since.
+    /// Makes the shard the leader for `term`, unless entries of another term have been applied since.
     pub(super) fn lead(&self, term: u64) {
         let mut state = self.state();
         if state.applied.map(convert::term_of) == Some(term) {
@@ -151,10 +153,11 @@ impl Machine {
         }
     }
 
+    /// Makes the shard a follower. If the replica has failed, the shard's callers are told the cause.
     pub(super) fn follow(&self) {
         let mut state = self.state();
         if state.leading.take().is_some() {
-            match self.alarm.cause().or_else(|| self.storage.failure().map(Error::from)) {
+            match self.fatal_error.get().or_else(|| self.storage.failure().map(Error::from)) {
                 Some(cause) => state.shard.step_down(&cause.to_string()),
                 None => state.shard.follow(self.clock.now()),
             }
@@ -166,7 +169,7 @@ impl Machine {
             let (entry, responder) = entry?;
             catch_unwind(AssertUnwindSafe(|| self.apply_one(entry)))
                 .unwrap_or_else(|_| Err(Error::Internal("applying the log panicked".into())))
-                .map_err(|error| self.alarm.raise(error))?;
+                .map_err(|error| self.fatal_error.set(error))?;
             if let Some(responder) = responder {
                 responder.send(());
             }
@@ -197,15 +200,12 @@ impl Machine {
         Ok(())
     }
 
-    /// Freezes the ledger as it stands. The rest of a checkpoint is done on another thread.
+    /// Freezes a copy of the ledger. [`Checkpointer::write`] then writes it on another thread.
     pub(super) async fn freeze(&self) -> Checkpointer {
-        let turn = self.checkpointing.clone().lock_owned().await;
+        let guard = self.checkpointing.clone().lock_owned().await;
         let freeze = |state: &State| {
-            Some((
-                convert::checkpoint(state.applied?, &state.membership),
-                state.shard.freeze(),
-                turn,
-            ))
+            let checkpoint = convert::checkpoint(state.applied?, &state.membership);
+            Some((checkpoint, state.shard.freeze(), guard))
         };
         let work = self.inspect(freeze).await;
         Checkpointer { machine: self.clone(), work: Mutex::new(work) }
@@ -213,15 +213,15 @@ impl Machine {
 
     fn snapshot(&self) -> Result<Option<Snapshot>, Error> {
         let Some(checkpoint) = self.storage.last_checkpoint() else { return Ok(None) };
-        let snapshot = Image::Stored(self.storage.clone());
+        let snapshot = SnapshotData::Stored(self.storage.clone());
         Ok(Some(Snapshot { meta: convert::snapshot_meta(checkpoint)?, snapshot }))
     }
 
-    async fn install(&self, image: Image) -> Result<(), Error> {
-        let _turn = self.checkpointing.lock().await;
-        let import = match image {
-            Image::Arrived(import) => *import,
-            Image::Stored(source) => {
+    async fn install(&self, data: SnapshotData) -> Result<(), Error> {
+        let _guard = self.checkpointing.lock().await;
+        let import = match data {
+            SnapshotData::Received(import) => *import,
+            SnapshotData::Stored(source) => {
                 let mut import = self.storage.import()?;
                 for chunk in source.export()?.into_iter().flatten() {
                     import.push(chunk?)?;
@@ -241,7 +241,7 @@ impl Machine {
         };
         let old = self.on_shard_thread(replace).await;
         self.changed.notify_one();
-        // Freeing a large ledger would hold up heartbeats.
+        // Free the old ledger on another thread, because a large one would delay heartbeats.
         Ok(self.storage.blocking(|_| drop(old)).await?)
     }
 }
@@ -270,8 +270,8 @@ impl State {
     }
 }
 
-impl RaftStateMachine<Types> for Machine {
-    type SnapshotData = Image;
+impl RaftStateMachine<Types> for StateMachine {
+    type SnapshotData = SnapshotData;
     type SnapshotBuilder = Checkpointer;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
@@ -294,39 +294,40 @@ impl RaftStateMachine<Types> for Machine {
         self.freeze().await
     }
 
-    async fn install_snapshot(&mut self, _: &SnapshotMeta, image: Image) -> io::Result<()> {
-        self.install(image).await.map_err(|error| self.alarm.raise(error))
+    async fn install_snapshot(&mut self, _: &SnapshotMeta, data: SnapshotData) -> io::Result<()> {
+        self.fatal_error.check(self.install(data).await)
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
-        self.snapshot().map_err(|error| self.alarm.raise(error))
+        self.fatal_error.check(self.snapshot())
     }
 }
 
+/// A frozen ledger that is ready to be written as a checkpoint.
 pub struct Checkpointer {
-    machine: Machine,
-    /// In a mutex only because openraft wants a builder that is `Sync`.
+    machine: StateMachine,
+    /// The mutex is there only because openraft requires a snapshot builder to be `Sync`.
     work: Mutex<Option<(Checkpoint, Frozen, OwnedMutexGuard<()>)>>,
 }
 
 impl Checkpointer {
     pub(super) async fn write(&mut self) -> keylane_storage::Result<()> {
-        let Some((checkpoint, frozen, _turn)) = self.work.get_mut().take() else { return Ok(()) };
+        let Some((checkpoint, frozen, _guard)) = self.work.get_mut().take() else { return Ok(()) };
         self.machine.storage.checkpoint(checkpoint, |out, live| frozen.write(out, live)).await
     }
 }
 
 impl RaftSnapshotBuilder<Types> for Checkpointer {
-    type SnapshotData = Image;
+    type SnapshotData = SnapshotData;
 
-    /// Gives the old checkpoint if a new one cannot be written: the log still has everything.
+    /// Returns the previous checkpoint if a new one cannot be written. Nothing is lost, because the log is not purged.
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         if let Err(error) = self.write().await {
             tracing::warn!("cannot write a checkpoint: {error}");
             tokio::time::sleep(CHECKPOINT_RETRY).await;
         }
-        let snapshot = self.machine.snapshot().map_err(|error| self.machine.alarm.raise(error))?;
-        let nothing = Image::Stored(self.machine.storage.clone());
+        let snapshot = self.machine.fatal_error.check(self.machine.snapshot())?;
+        let nothing = SnapshotData::Stored(self.machine.storage.clone());
         Ok(snapshot.unwrap_or(Snapshot { meta: SnapshotMeta::default(), snapshot: nothing }))
     }
 }

@@ -1,32 +1,31 @@
-//! What a node tells its server: whether requests can be answered, and by whom.
+//! A replica's status for the rest of the server: whether requests can be answered, and by which node.
 
 use super::{
-    group::{Group, is_alone},
-    types::{Metrics, SILENCE},
+    group::Group,
+    types::{CONTACT_TIMEOUT, Metrics, is_alone},
 };
 
 const NO_MAJORITY: &str = "this node reaches no majority of the cluster";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Status {
     pub shard: u32,
-    /// Requests can be answered, by this node or by the leader that it knows.
+    /// Requests can be answered, either by this replica or by a leader that it knows.
     pub ready: bool,
     pub disk_full: bool,
     pub leader: Leader,
     pub term: u64,
     pub members: usize,
-    /// The voters in sync, if this node leads.
+    /// The number of voters in sync, including this one. It is 0 unless this replica leads.
     pub in_sync: usize,
 }
 
-/// Who answers requests.
+/// The node that answers the shard's requests.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Leader {
     Here,
     At(String),
-    /// With the reason.
+    /// No leader is known. The text says why.
     Unknown(&'static str),
 }
 
@@ -37,19 +36,22 @@ impl Default for Leader {
 }
 
 impl Status {
-    /// `elected` is whether the node has a proposer, and `serving` whether that takes requests.
+    /// `elected` means that the replica has a proposer, and `serving` that its shard also accepts requests.
     pub(super) fn of(group: &Group, metrics: &Metrics, serving: bool, elected: bool) -> Self {
         let members = &metrics.membership_config;
-        let heard = group.heard.lock().is_some_and(|at| at.elapsed() < SILENCE);
-        let other = metrics.current_leader.filter(|leader| *leader != group.id && heard);
-        let leaving = group.leaving.lock().is_some_and(|(term, _)| term == metrics.current_term);
+        let contact = group.last_contact.lock().is_some_and(|at| at.elapsed() < CONTACT_TIMEOUT);
+        let other = metrics.current_leader.filter(|leader| *leader != group.id && contact);
+        let stepping_down =
+            group.stepping_down.lock().is_some_and(|(term, _)| term == metrics.current_term);
         let leader = match other.and_then(|id| members.get_node(&id)) {
             Some(address) => Leader::At(address.clone()),
             None if serving || is_alone(metrics) => Leader::Here,
             None if members.get_node(&group.id).is_none() => {
                 Leader::Unknown("this node is not a member of a cluster, and waits to become one")
             }
-            None if elected || heard || leaving => Leader::Unknown("an election is under way"),
+            None if elected || contact || stepping_down => {
+                Leader::Unknown("an election is under way")
+            }
             None => Leader::Unknown(NO_MAJORITY),
         };
         Self {

@@ -1,28 +1,30 @@
-//! Fits a group's timeouts to the distance between its nodes.
+//! Lengthens a group's timeouts when its nodes are far apart.
 //!
-//! openraft's timeouts are fixed, and suit nodes that are close. For distant ones, a leader derives a *slack* from
-//! the round trips that it measures, and sends it with every append. A follower that takes the append promises to
-//! help elect nobody else for [`LOYALTY`] and that slack. The leader adds the slack to its [`LEADER_LEASE`] only for answers
-//! that came with the promise, so the mandate is safe whatever the other nodes have measured.
+//! openraft's timeouts are fixed, and suit nodes that are close. A leader therefore measures its round trips, derives a
+//! *latency margin* from them, and sends it with every append (as `slack_millis`). A follower that accepts the append
+//! *locks its vote*: for [`ELECTION_TIMEOUT_MAX`] plus the margin, it votes for no other node.
+//!
+//! The leader adds the margin to its [`LEADER_LEASE`] only for responses that imply such a lock. The lease is therefore
+//! safe whatever round trips the other nodes have measured.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::types::{LEADER_LEASE, LEAST_PATIENCE, LOYALTY, NodeId};
+use super::types::{ELECTION_TIMEOUT_MAX, ELECTION_TIMEOUT_MIN, LEADER_LEASE, NodeId};
 
-/// The fixed timeouts have room for a round trip of this length.
-const CLOSE: Duration = Duration::from_millis(100);
-/// The slack moves in steps, since followers write each increase to disk.
-const STEP: Duration = Duration::from_millis(250);
-const MOST_SLACK: Duration = Duration::from_secs(2);
-/// A round trip counts for at least this long.
+/// Round trips up to this length need no margin.
+const NEARBY_ROUND_TRIP: Duration = Duration::from_millis(100);
+/// The margin changes in steps of this size, because followers write each increase to disk.
+const MARGIN_STEP: Duration = Duration::from_millis(250);
+const MAX_MARGIN: Duration = Duration::from_secs(2);
+/// A measured round trip is remembered for at least this long.
 const WINDOW: Duration = Duration::from_secs(3);
 
-/// The shortest recent round trip to one node. The shortest, so that a busy node does not pass for a distant one.
+/// The shortest recent round trip to one node. Using the shortest keeps a busy node from looking like a distant one.
 #[derive(Clone, Copy)]
 pub struct RoundTrip {
-    /// In the last window and in this one.
+    /// The minimum of the previous window, and that of the current one.
     shortest: [Duration; 2],
     window_began: Instant,
 }
@@ -39,116 +41,108 @@ impl RoundTrip {
         self.shortest[1] = self.shortest[1].min(sample);
     }
 
-    /// Twice the round trip: with one heartbeat on its way at a time, the last that was answered gets that old.
-    pub fn slack(&self) -> Duration {
+    /// Twice the round trip, rounded up. Only one heartbeat is in flight at a time, so the last answered one can be
+    /// that old.
+    pub fn margin(&self) -> Duration {
         let shortest = self.shortest[0].min(self.shortest[1]);
-        if shortest <= CLOSE {
+        if shortest <= NEARBY_ROUND_TRIP {
             return Duration::ZERO;
         }
-        (STEP * (2 * shortest.min(MOST_SLACK)).as_millis().div_ceil(STEP.as_millis()) as u32)
-            .min(MOST_SLACK)
+        let steps = (2 * shortest.min(MAX_MARGIN)).as_millis().div_ceil(MARGIN_STEP.as_millis());
+        (MARGIN_STEP * steps as u32).min(MAX_MARGIN)
     }
 }
 
-/// One node's part in one group.
+/// One replica's latency margin, vote lock and election delay.
+#[derive(Default)]
 pub struct Timing {
-    /// From this node's own measurements.
-    slack: Duration,
-    /// Whoever answered a request that was sent after this has promised `slack`.
-    promised_since: Instant,
-    /// What the last leader asked of this node.
-    asked: Duration,
-    /// The only node that this one helps to elect, and until when.
-    loyal_to: Option<(NodeId, Instant)>,
-    next_campaign: Instant,
-    /// A leader that hears from no majority sends nothing for a while.
-    pub quiet: bool,
-}
-
-impl Default for Timing {
-    fn default() -> Self {
-        let (now, none) = (Instant::now(), Duration::ZERO);
-        Self {
-            slack: none,
-            promised_since: now,
-            asked: none,
-            loyal_to: None,
-            next_campaign: now,
-            quiet: false,
-        }
-    }
+    /// The margin from this replica's own measurements.
+    margin: Duration,
+    /// A follower that answered a request sent after this time has locked its vote for the whole `margin`.
+    locked_since: Option<Instant>,
+    /// The margin that the last leader sent to this replica.
+    leader_margin: Duration,
+    /// The only node that this replica may vote for, and until when.
+    vote_lock: Option<(NodeId, Instant)>,
+    /// This replica starts no election before this time.
+    next_campaign: Option<Instant>,
+    /// While this is set, the leader sends nothing. See [`Self::set_time_without_quorum`].
+    pub muted: bool,
 }
 
 impl Timing {
-    pub fn slack(&self) -> Duration {
-        self.slack
+    pub fn margin(&self) -> Duration {
+        self.margin
     }
 
-    pub fn set_slack(&mut self, slack: Duration) {
-        if slack > std::mem::replace(&mut self.slack, slack) {
-            self.answered_without_promise();
+    pub fn set_margin(&mut self, margin: Duration) {
+        if margin > std::mem::replace(&mut self.margin, margin) {
+            self.record_response_without_lock();
         }
     }
 
-    /// To be called before Raft learns of a vote, or of an answer from a node too old to promise.
-    pub fn answered_without_promise(&mut self) {
-        self.promised_since = Instant::now();
+    /// Records a response that implies no vote lock: a vote, or a response from a release that has no locks. Call it
+    /// before Raft sees the response.
+    pub fn record_response_without_lock(&mut self) {
+        self.locked_since = Some(Instant::now());
     }
 
-    /// Until when no other can be elected, given that a majority has answered what `leader`, this node, sent at
-    /// `answered`. The leader is one of that majority, so it makes the same promise.
-    pub fn mandate(&mut self, leader: NodeId, answered: Instant) -> Instant {
-        if self.slack.is_zero() || answered <= self.promised_since {
+    /// Returns the time until which no other node can be elected. `leader` is this replica, and a majority has answered
+    /// the request that it sent at `answered`. The leader is part of that majority, so it locks its own vote too.
+    pub fn leader_lease_end(&mut self, leader: NodeId, answered: Instant) -> Instant {
+        if self.margin.is_zero() || Some(answered) <= self.locked_since {
             return answered + LEADER_LEASE;
         }
-        self.stay_loyal(leader, answered + LOYALTY + self.slack);
-        answered + LEADER_LEASE + self.slack
+        self.extend_vote_lock(leader, answered + ELECTION_TIMEOUT_MAX + self.margin);
+        answered + LEADER_LEASE + self.margin
     }
 
-    /// To be called before Raft answers the leader.
-    pub fn promise(&mut self, leader: NodeId, slack_millis: u32) {
-        self.asked = Duration::from_millis(slack_millis.into()).min(MOST_SLACK);
-        if self.asked.is_zero() {
-            // Raft's own promise is enough.
-            self.loyal_to.take_if(|(former, _)| *former != leader);
+    /// Locks this replica's vote to `leader`. Call it before Raft answers the leader's append.
+    pub fn lock_vote(&mut self, leader: NodeId, slack_millis: u32) {
+        self.leader_margin = Duration::from_millis(slack_millis.into()).min(MAX_MARGIN);
+        if self.leader_margin.is_zero() {
+            // Without a margin, Raft's own election timeout is enough.
+            self.vote_lock.take_if(|(former, _)| *former != leader);
         } else {
-            self.stay_loyal(leader, Instant::now() + LOYALTY + self.asked);
+            let until = Instant::now() + ELECTION_TIMEOUT_MAX + self.leader_margin;
+            self.extend_vote_lock(leader, until);
             self.postpone_campaign();
-            self.next_campaign += LOYALTY;
+            self.next_campaign = self.next_campaign.map(|at| at + ELECTION_TIMEOUT_MAX);
         }
     }
 
-    fn stay_loyal(&mut self, leader: NodeId, until: Instant) {
-        let before = self.loyal_to.filter(|(former, _)| *former == leader);
-        self.loyal_to = before.max(Some((leader, until)));
+    fn extend_vote_lock(&mut self, leader: NodeId, until: Instant) {
+        let before = self.vote_lock.filter(|(former, _)| *former == leader);
+        self.vote_lock = before.max(Some((leader, until)));
     }
 
-    /// Whether no promise keeps this node from voting for `candidate`, which may be itself.
-    pub fn may_elect(&self, candidate: NodeId) -> bool {
-        self.loyal_to.is_none_or(|(leader, until)| leader == candidate || Instant::now() >= until)
+    /// Whether the vote lock allows a vote for `candidate`, which may be this replica.
+    pub fn may_vote_for(&self, candidate: NodeId) -> bool {
+        self.vote_lock.is_none_or(|(leader, until)| leader == candidate || Instant::now() >= until)
     }
 
-    /// Leaves time for an election that has begun to end. The random part keeps two nodes from standing at once.
+    /// Gives an election that has begun time to finish. The random part keeps two nodes from campaigning at once.
     pub fn postpone_campaign(&mut self) {
-        let slack = self.slack.max(self.asked);
-        if !slack.is_zero() {
-            let wait = LEAST_PATIENCE + slack.mul_f64(1.0 + 2.0 * fastrand::f64());
-            self.next_campaign = Instant::now() + wait;
+        let margin = self.margin.max(self.leader_margin);
+        if !margin.is_zero() {
+            let wait = ELECTION_TIMEOUT_MIN + margin.mul_f64(1.0 + 2.0 * fastrand::f64());
+            self.next_campaign = Some(Instant::now() + wait);
         }
     }
 
     pub fn may_campaign(&self) -> bool {
-        Instant::now() >= self.next_campaign
+        self.next_campaign.is_none_or(|at| Instant::now() >= at)
     }
 
-    /// Sets [`Self::quiet`], for a leader that no majority has answered for this long. One that is heard but hears
-    /// nothing would keep its followers loyal for ever, so it is quiet for long enough that they elect another, then
-    /// tries for as long, and so on.
-    pub fn unanswered_for(&mut self, time: Duration) {
-        let loyalty = LOYALTY + self.slack;
-        let spell = 3 * LOYALTY + 5 * self.slack;
-        let spells = time.checked_sub(loyalty).map(|over| over.as_millis() / spell.as_millis());
-        self.quiet = spells.is_some_and(|spells| spells.is_multiple_of(2));
+    /// Sets [`Self::muted`] on a leader that no majority has answered for `time`.
+    ///
+    /// A leader that can send but not receive would renew its followers' vote locks for ever. So it alternates: it
+    /// stays silent for long enough that they can elect another leader, and then sends again for equally long.
+    pub fn set_time_without_quorum(&mut self, time: Duration) {
+        let lock_time = ELECTION_TIMEOUT_MAX + self.margin;
+        let period = 3 * ELECTION_TIMEOUT_MAX + 5 * self.margin;
+        let periods = time.checked_sub(lock_time).map(|over| over.as_millis() / period.as_millis());
+        self.muted = periods.is_some_and(|periods| periods.is_multiple_of(2));
     }
 }
 

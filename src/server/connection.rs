@@ -72,7 +72,7 @@ impl Peer {
 
 impl broker::Connection for Peer {
     fn upstream(&self, shared: &ConnectionPool) -> ConnectionPool {
-        self.upstream.get_or_init(|| shared.apart()).clone()
+        self.upstream.get_or_init(|| shared.with_own_connections()).clone()
     }
 
     fn unread_responses(&self) -> usize {

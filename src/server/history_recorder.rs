@@ -14,7 +14,7 @@ use super::{
     warnings::{SUMMARY_DELAY, Warnings},
 };
 use crate::{
-    history::{self, Entry, History, Minute, Record, What},
+    history::{self, Content, Entry, History, Minute, Record},
     proto::{Queue, QueueCounters},
     raft,
 };
@@ -63,7 +63,7 @@ pub(super) async fn notes(
             continue;
         }
         let entry = Entry { kind: kind.into(), key, worker, detail, actor: None };
-        history.add(Record { at: at.as_micros(), queue, what: What::Entry(entry) });
+        history.add(Record { at: at.as_micros(), queue, content: Content::Entry(entry) });
     }
 }
 
@@ -92,7 +92,7 @@ pub(super) async fn minutes(shared: Shared, history: History) {
             let disk_full = shared.status.borrow().disk_full;
             match disk_full {
                 true => history.count_dropped(1),
-                false => history.add(Record { at: end, queue, what: What::Minute(minute) }),
+                false => history.add(Record { at: end, queue, content: Content::Minute(minute) }),
             }
             tokio::task::coop::consume_budget().await;
         }

@@ -121,7 +121,7 @@ async fn readiness(State(shared): State<Shared>) -> (StatusCode, &'static str) {
         true => (StatusCode::OK, "ready\n"),
         // Kubernetes publishes a pod's name only once it is ready, and the nodes need each other's names to elect a
         // leader.
-        false if shared.broker.shards().awaits_names() => {
+        false if shared.broker.shards().is_waiting_for_dns() => {
             (StatusCode::OK, "waiting for the cluster's names\n")
         }
         false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),

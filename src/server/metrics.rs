@@ -70,7 +70,7 @@ pub(super) fn render(server: &Shared, queues: &[Queue]) -> String {
 }
 
 fn record_server(server: &Shared) {
-    let (node, pool) = (server.status.borrow().clone(), server.broker.shards().held());
+    let (node, pool) = (server.status.borrow().clone(), server.broker.shards().pool_statuses());
     let (slots, replies) = (&server.slots, &server.replies.budget);
     let led = || pool.iter().filter(|it| it.leader == Leader::Here);
     let disk_full = pool.iter().chain([&node]).any(|it| it.disk_full);

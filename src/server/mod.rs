@@ -122,7 +122,7 @@ impl Server {
         };
         let shared = Shared {
             broker: Broker::new(node.shards(), options),
-            status: node.home().status(),
+            status: node.shard_zero().status.clone(),
             history,
             access,
             admission: Arc::new(Admission::new(&config)),
@@ -175,7 +175,7 @@ impl Server {
             server.keep_running(history_recorder::minutes(server.shared.clone(), history.clone()));
         }
         // A node of a cluster must not wait here, because the other nodes may be waiting for it to start.
-        if server.node.home().is_single() {
+        if server.node.shard_zero().is_single() {
             server.node.ready().await?;
         }
         Ok(server)
@@ -195,7 +195,7 @@ impl Server {
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let failure = tokio::select! {
             () = shutdown => None,
-            failure = self.node.home().failed() => Some(failure),
+            failure = self.node.shard_zero().failed() => Some(failure),
         };
         let stopped = self.stop().await;
         failure.map_or(stopped, |failure| Err(failure.into()))

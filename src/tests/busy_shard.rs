@@ -1,4 +1,4 @@
-//! A shard that is busy for seconds holds up none of Raft's messages.
+//! A shard that is busy for seconds delays none of Raft's messages.
 
 use std::{sync::mpsc, time::Duration};
 
@@ -31,10 +31,10 @@ async fn cluster(data: &TempDir) -> Vec<Node> {
         serve_replication(&node, listener);
         nodes.push(node);
     }
-    let ready = |node: &Node| node.home().status().borrow().ready;
+    let ready = |node: &Node| node.shard_zero().status.borrow().ready;
     let leader = eventually("a leader", async || {
         let leader =
-            nodes.iter().position(|node| node.home().status().borrow().leader == Leader::Here);
+            nodes.iter().position(|node| node.shard_zero().status.borrow().leader == Leader::Here);
         leader.filter(|_| nodes.iter().all(ready))
     });
     let leader = leader.await;
@@ -42,14 +42,14 @@ async fn cluster(data: &TempDir) -> Vec<Node> {
     nodes
 }
 
-/// Keeps the shard in one step, with its lock, until the result is dropped.
+/// Blocks the shard's thread in the middle of a step, holding its lock, until the result is dropped.
 async fn occupy(node: &Node) -> mpsc::Sender<()> {
     let ((begun, has_begun), (release, released)) = (oneshot::channel(), mpsc::channel());
     let work = Request::Inspect(Box::new(move |_| {
         begun.send(()).unwrap();
         _ = released.recv();
     }));
-    node.home().handle().send(work).await;
+    node.shard_zero().handle.clone().send(work).await;
     within("the step to begin", has_begun).await.unwrap();
     release
 }
@@ -63,7 +63,7 @@ async fn long_step_causes_no_election_on_the_leader_or_on_its_followers() {
     let data = TempDir::new().unwrap();
     let nodes = cluster(&data).await;
     push(&nodes[0]).await;
-    let mut status = nodes[0].home().status();
+    let mut status = nodes[0].shard_zero().status.clone();
     let term = status.borrow_and_update().term;
 
     let busy = occupy(&nodes[0]).await;
@@ -79,6 +79,6 @@ async fn long_step_causes_no_election_on_the_leader_or_on_its_followers() {
     drop(busy);
     push(&nodes[0]).await;
     for node in &nodes {
-        assert_eq!(node.home().status().borrow().term, term);
+        assert_eq!(node.shard_zero().status.borrow().term, term);
     }
 }

@@ -37,7 +37,9 @@ impl ServedNode {
         let options = Options { segment_bytes: SEGMENT, ..Default::default() };
         let storage = Storage::open(disk, options).unwrap();
         let node = Node::spawn(storage, ReplicaOptions::new("")).await.unwrap();
-        within("the node", node.home().status().wait_for(|status| status.ready)).await.unwrap();
+        within("the node", node.shard_zero().status.clone().wait_for(|status| status.ready))
+            .await
+            .unwrap();
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
@@ -84,7 +86,8 @@ async fn a_failed_sync_confirms_nothing_more_and_a_retry_is_stored_once() {
         // The disk works again, and is not trusted again.
         assert_eq!(served.calls.push(&["a:3"]).await.unwrap_err().code(), Code::Unavailable);
         assert!(served.calls.ack(&leases[0], None).await.is_err());
-        let failure = within("the node to stop", served.node.home().failed()).await.to_string();
+        let failure =
+            within("the node to stop", served.node.shard_zero().failed()).await.to_string();
         assert!(failure.contains("fsync of"), "{failure}");
 
         // Without a reboot, the cache still has what the disk never got.
@@ -137,9 +140,12 @@ async fn a_disk_that_something_else_has_filled_can_still_be_drained() {
         || disk.files().iter().any(|(name, size)| name == "ballast" && *size > 2 * SEGMENT);
     eventually("the ballast", async || has_ballast().then_some(())).await;
     disk.leave_free(Some(0));
-    within("the disk to count as full", node.home().status().wait_for(|it| it.disk_full))
-        .await
-        .unwrap();
+    within(
+        "the disk to count as full",
+        node.shard_zero().status.clone().wait_for(|it| it.disk_full),
+    )
+    .await
+    .unwrap();
     assert_eq!(calls.push(&["a:1"]).await.unwrap_err().code(), Code::ResourceExhausted);
     stored.sort();
     assert_eq!(calls.drain().await, stored);

@@ -28,27 +28,27 @@ async fn start(data: &TempDir, silent: &TcpListener) -> (Node, ReplicationServic
 
 /// The test acts as a distant leader, and then as a rival candidate. The follower has measured no round trip itself.
 #[tokio::test]
-async fn follower_outwaits_the_mandate_of_a_distant_leader_even_through_a_restart() {
-    const SLACK: Duration = Duration::from_secs(2);
+async fn follower_votes_for_no_rival_during_a_distant_leaders_lease_even_through_a_restart() {
+    const MARGIN: Duration = Duration::from_secs(2);
     let (data, silent) = (TempDir::new().unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
     let (mut running, mut follower) = start(&data, &silent).await;
     for (term, restart) in [(1, false), (2, true)] {
         let node = follower.hello(pb::HelloRequest::default()).await.unwrap().get_ref().node;
         let recipient = Some(pb::Recipient { cluster: 7, node, shard: 0 });
         let mut leader = Timing::default();
-        leader.set_slack(SLACK);
+        leader.set_margin(MARGIN);
         tokio::time::sleep(Duration::from_millis(1)).await;
         let sent = Instant::now();
         let append = pb::AppendRequest {
             recipient,
             vote: Some(pb::Vote { term, node: 1, won: true }),
-            slack_millis: SLACK.as_millis() as u32,
+            slack_millis: MARGIN.as_millis() as u32,
             ..Default::default()
         };
         let mut answers = follower.append(tokio_stream::iter([append])).await.unwrap().into_inner();
         answers.message().await.unwrap().unwrap();
-        let mandate = leader.mandate(1, sent.into()).into_std();
-        assert!(mandate > sent + SLACK);
+        let lease_end = leader.leader_lease_end(1, sent.into()).into_std();
+        assert!(lease_end > sent + MARGIN);
 
         if restart {
             // Like a kill, this writes no checkpoint.
@@ -61,6 +61,6 @@ async fn follower_outwaits_the_mandate_of_a_distant_leader_even_through_a_restar
             follower.elect(ballot).await.ok().filter(|answer| answer.get_ref().granted)
         })
         .await;
-        assert!(Instant::now() > mandate);
+        assert!(Instant::now() > lease_end);
     }
 }

@@ -135,12 +135,12 @@ async fn failed_sync_stops_the_node_and_confirms_nothing() {
     while push(&node, "around").await.is_ok() {
         confirmed += 1;
     }
-    let failure = within("the node to fail", node.home().failed()).await;
+    let failure = within("the node to fail", node.shard_zero().failed()).await;
     assert!(matches!(failure, Error::Storage(keylane_storage::Error::Stopped(_))), "{failure}");
     let told = within("the pull to end", waiting).await.unwrap_err();
     assert!(told.message().starts_with(&failure.to_string()), "{told:?}");
     assert_eq!(push(&node, "after").await.unwrap_err().code(), Code::Unavailable);
-    assert!(!node.home().status().borrow().ready);
+    assert!(!node.shard_zero().status.borrow().ready);
 
     disk.lose_power();
     let lease = pull(&on(&disk).await).await;
@@ -153,12 +153,16 @@ async fn full_disk_refuses_pushes_takes_acks_and_recovers_by_itself() {
     let node = on(&disk).await;
     push(&node, "before").await.unwrap();
     disk.leave_free(Some(SEGMENT));
-    within("a full disk", node.home().status().wait_for(|status| status.disk_full)).await.unwrap();
+    within("a full disk", node.shard_zero().status.clone().wait_for(|status| status.disk_full))
+        .await
+        .unwrap();
     assert_eq!(push(&node, "refused").await.unwrap_err().code(), Code::ResourceExhausted);
     ack(&node, &pull(&node).await).await;
 
     disk.leave_free(None);
-    within("room", node.home().status().wait_for(|status| !status.disk_full)).await.unwrap();
+    within("room", node.shard_zero().status.clone().wait_for(|status| !status.disk_full))
+        .await
+        .unwrap();
     push(&node, "after").await.unwrap();
     assert_eq!(payloads(&pull(&node).await), ["after"]);
 }
@@ -203,5 +207,5 @@ async fn a_start_does_not_wait_for_shards_that_it_discards() {
     eventually("the shards to be discarded", gone).await;
     within("the start", &mut ready).await;
     ready.take_output().unwrap().unwrap();
-    assert_eq!(node.shards().held().iter().map(|it| it.shard).collect::<Vec<_>>(), [1]);
+    assert_eq!(node.shards().pool_statuses().iter().map(|it| it.shard).collect::<Vec<_>>(), [1]);
 }

@@ -5,7 +5,7 @@ use keylane_core::limits::REASON_BYTES;
 use super::AdminCall;
 use crate::{
     broker::Broker,
-    history::{self, Entry, Record, What},
+    history::{self, Content, Entry, Record},
 };
 
 impl Broker {
@@ -23,7 +23,7 @@ impl Broker {
         let Entry { kind, key, worker, actor, .. } = &entry;
         tracing::info!(queue, key, worker, detail, actor, "{kind}");
         if let Some(history) = &self.shared.options.history {
-            history.add(Record { at: history::now(), queue, what: What::Entry(entry) });
+            history.add(Record { at: history::now(), queue, content: Content::Entry(entry) });
         }
     }
 }

@@ -5,12 +5,12 @@ use crate::{broker::Broker, proto::*, wire::Result};
 impl Broker {
     pub(super) async fn get_cluster(&self, _: GetClusterRequest) -> Result<GetClusterResponse> {
         let leader = self.shards().status().borrow().leader.clone();
-        Ok(self.shards().home()?.describe(leader))
+        Ok(self.shards().shard_zero()?.describe(leader))
     }
 
     pub(super) async fn add_member(&self, request: AddMemberRequest) -> Result<AddMemberResponse> {
         self.shards().undrain(&request.address).await?;
-        self.shards().home()?.add_member(request.address).await?;
+        self.shards().shard_zero()?.add_member(request.address).await?;
         Ok(AddMemberResponse {})
     }
 
@@ -19,7 +19,7 @@ impl Broker {
         request: RemoveMemberRequest,
     ) -> Result<RemoveMemberResponse> {
         self.shards().check_drained(&request.address).await?;
-        self.shards().home()?.remove_member(request.address).await?;
+        self.shards().shard_zero()?.remove_member(request.address).await?;
         Ok(RemoveMemberResponse {})
     }
 
@@ -27,7 +27,7 @@ impl Broker {
         &self,
         request: TransferLeadershipRequest,
     ) -> Result<TransferLeadershipResponse> {
-        let leader = self.shards().home()?.transfer_leadership(request.address).await?;
+        let leader = self.shards().shard_zero()?.transfer_leadership(request.address).await?;
         Ok(TransferLeadershipResponse { leader })
     }
 

@@ -15,7 +15,7 @@ use super::page;
 use crate::{
     broker::Broker,
     cluster::RemoteShard,
-    history::{Query, Record, Subject, What},
+    history::{Content, Query, Record, Subject},
     proto::*,
     wire::{Error, Result, field},
 };
@@ -145,7 +145,7 @@ fn merge(mut cursor: Cursor, pages: Vec<ListHistoryResponse>, size: usize) -> Li
 }
 
 fn entry(record: Record) -> Option<HistoryEntry> {
-    let What::Entry(entry) = record.what else { return None };
+    let Content::Entry(entry) = record.content else { return None };
     Some(HistoryEntry {
         time: Some(field::timestamp(Time::from_micros(record.at))),
         kind: entry.kind,
@@ -157,7 +157,7 @@ fn entry(record: Record) -> Option<HistoryEntry> {
 }
 
 fn minute(record: Record) -> Option<Minute> {
-    let What::Minute(minute) = record.what else { return None };
+    let Content::Minute(minute) = record.content else { return None };
     Some(Minute {
         time: Some(field::timestamp(Time::from_micros(record.at))),
         pushed: minute.pushed,

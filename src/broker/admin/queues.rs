@@ -40,7 +40,7 @@ impl Broker {
         request: UpdateQueueRequest,
     ) -> Result<UpdateQueueResponse> {
         if self.pinned.is_none() {
-            self.shards().home()?.check_version(&field::settings(&request.settings)?)?;
+            self.shards().shard_zero()?.check_version(&field::settings(&request.settings)?)?;
         }
         let update = async |shard: LocalShard, request: UpdateQueueRequest| {
             let settings = field::settings(&request.settings)?;

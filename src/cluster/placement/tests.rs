@@ -1,8 +1,8 @@
-//! Plans are even, and move little.
+//! Plans spread replicas and leaders evenly, and move as little as possible.
 
 use keylane_core::catalog::Plan;
 
-use super::{even_out, mend};
+use super::{even_out, repair};
 
 fn nodes(range: std::ops::Range<u32>) -> Vec<String> {
     range.map(|node| format!("n{node}")).collect()
@@ -47,10 +47,10 @@ fn replicas_and_leaders_are_even_through_any_change_of_members() {
 #[test]
 fn nothing_moves_that_need_not() {
     let three = even_out(&(1..=8).map(|shard| (shard, Vec::new())).collect(), &nodes(0..3), 3);
-    assert_eq!(mend(&three, &nodes(0..5), 3), three);
+    assert_eq!(repair(&three, &nodes(0..5), 3), three);
     let five = even_out(&three, &nodes(0..5), 3);
     assert_eq!(copies(&three, &five), 9);
     let lost = five.values().filter(|holders| holders.contains(&"n0".into())).count();
-    assert_eq!(copies(&five, &mend(&five, &nodes(1..5), 3)), lost);
-    assert!(mend(&five, &[], 3).values().all(Vec::is_empty));
+    assert_eq!(copies(&five, &repair(&five, &nodes(1..5), 3)), lost);
+    assert!(repair(&five, &[], 3).values().all(Vec::is_empty));
 }

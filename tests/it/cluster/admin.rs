@@ -8,7 +8,7 @@ use keylane::{
     proto::{self as pb, admin_service_client::AdminServiceClient},
 };
 
-use super::rig::Rig;
+use super::harness::TestCluster;
 use crate::{
     shards::{
         Calls, QUEUE,
@@ -19,29 +19,30 @@ use crate::{
 };
 
 /// Creates the queue anew with four shards, and returns calls that go to a node that is not the controller.
-async fn through_a_follower(rig: &Rig) -> Calls {
-    let follower = rig.others(rig.settled(3).await)[0];
-    let admin = Client::connect(&rig.addresses[follower]).await.unwrap().admin();
+async fn through_a_follower(cluster: &TestCluster) -> Calls {
+    let follower = cluster.others(cluster.settled(3).await)[0];
+    let admin = Client::connect(&cluster.addresses[follower]).await.unwrap().admin();
     _ = admin.delete_queue(QUEUE).await;
-    let calls = Calls { channel: rig.channel(follower), admin };
+    let calls = Calls { channel: cluster.channel(follower), admin };
     calls.create(4, &[]).await;
-    let leaders: BTreeSet<_> = rig.placed().await.into_iter().map(|shard| shard.leader).collect();
+    let leaders: BTreeSet<_> =
+        cluster.placed().await.into_iter().map(|shard| shard.leader).collect();
     assert_eq!(leaders.len(), 3);
     calls
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn partitions_on_other_nodes_answer_as_local_ones_do() {
-    let rig = Rig::start(&[]).await;
-    check_lists(&through_a_follower(&rig).await).await;
-    check_changes(&through_a_follower(&rig).await).await;
-    check_dead_letters(&through_a_follower(&rig).await).await;
+    let cluster = TestCluster::start(&[]).await;
+    check_lists(&through_a_follower(&cluster).await).await;
+    check_changes(&through_a_follower(&cluster).await).await;
+    check_dead_letters(&through_a_follower(&cluster).await).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn change_is_recorded_once_however_many_nodes_it_passes() {
-    let rig = Rig::start(&[]).await;
-    let calls = through_a_follower(&rig).await;
+    let cluster = TestCluster::start(&[]).await;
+    let calls = through_a_follower(&cluster).await;
     let mut service = AdminServiceClient::new(calls.channel.clone());
     service.pause_queue(pb::PauseQueueRequest { queue: QUEUE.into() }).await.unwrap();
     for key in (0..4).flat_map(|index| keys_of(index, 4).next()) {

@@ -1,4 +1,4 @@
-//! Producers and workers that try any node, and note all that they see for the checker.
+//! Producers and workers that call any node, and record everything that they see for the checker.
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -27,8 +27,8 @@ use crate::checker::{self, At, Guarantees, History, Verb, state_of};
 
 const KEYS: usize = 100;
 const LEASE: Duration = Duration::from_secs(1);
-/// For a call. A node that is paused takes longer.
-const PATIENCE: Duration = Duration::from_millis(1500);
+/// The timeout of a call. A paused node takes longer than this.
+const CALL_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Clients of one queue.
 pub struct Clients {
@@ -41,7 +41,7 @@ struct Shared {
     queue: String,
     shards: u32,
     nodes: Vec<Channel>,
-    /// The rest between calls.
+    /// The pause between calls.
     pace: Duration,
     started: Instant,
     history: Mutex<History>,
@@ -53,16 +53,16 @@ struct Shared {
     working: AtomicBool,
 }
 
-/// How much a run has shown.
+/// Counts of what happened in a run.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Tally {
+pub struct Counts {
     pub confirmed: u64,
-    /// Acks and the like that were refused.
+    /// The acks and nacks that were refused as stale.
     pub stale: u64,
 }
 
 impl Clients {
-    /// Whatever `acks` is, the producers take its answers for promises.
+    /// The producers treat every confirmation as durable, whatever `acks` is.
     pub async fn start(
         nodes: Vec<Channel>,
         queue: &str,
@@ -99,8 +99,8 @@ impl Clients {
         self.shared.confirmed.load(Relaxed)
     }
 
-    /// Lets the queue drain, for which the cluster must serve, and checks the history.
-    pub async fn finish(self) -> Result<Tally, String> {
+    /// Waits for the queue to drain, which needs a working cluster, and then checks the history.
+    pub async fn finish(self) -> Result<Counts, String> {
         let shared = self.shared;
         shared.producing.store(false, Relaxed);
         self.producers.join_all().await;
@@ -111,7 +111,7 @@ impl Clients {
         let last_leased = shared.newest.lock().unwrap().iter().map(|(_, asked)| *asked).min();
         shared.leader_lost_since(last_leased.unwrap_or_default());
         shared.history().check()?;
-        Ok(Tally { confirmed: shared.confirmed.load(Relaxed), stale: shared.stale.load(Relaxed) })
+        Ok(Counts { confirmed: shared.confirmed.load(Relaxed), stale: shared.stale.load(Relaxed) })
     }
 }
 
@@ -124,7 +124,8 @@ impl Shared {
         self.started.elapsed()
     }
 
-    /// Clients cannot tell when exactly, so this notes a time within every lease that was out.
+    /// Records a change of leader. Clients cannot tell exactly when it happened, so this picks a time at which every
+    /// outstanding lease was held.
     fn leader_lost_since(&self, since: At) {
         let now = self.now();
         let times = (0..).map(|step| since + step * LEASE / 2).take_while(|at| *at < now);
@@ -169,13 +170,13 @@ struct Client {
 }
 
 impl Client {
-    /// One try. It stays with a node that answers, which may be a leader that is cut off.
+    /// Makes one attempt. The client stays with a node that answers, even if that is a leader that has been cut off.
     async fn call<T, F>(&mut self, call: impl FnOnce(Channel) -> F) -> Result<T, Status>
     where
         F: Future<Output = Result<Response<T>, Status>>,
     {
         sleep(self.shared.pace.mul_f64(2.0 * self.rng.f64())).await;
-        let answer = timeout(PATIENCE, call(self.shared.nodes[self.node].clone())).await;
+        let answer = timeout(CALL_TIMEOUT, call(self.shared.nodes[self.node].clone())).await;
         let answer = answer.unwrap_or_else(|_| Err(Status::deadline_exceeded("no answer")));
         if answer.is_err() || self.rng.u8(..50) == 0 {
             self.node = self.rng.usize(..self.shared.nodes.len());
@@ -258,7 +259,7 @@ impl Client {
         }
     }
 
-    /// Mostly acks. Now and then it nacks, or sits on a lease and acks it much later.
+    /// A worker that pulls. It usually acks, but sometimes nacks, or holds a lease and acks it much later.
     async fn work(mut self) {
         let shared = self.shared.clone();
         let mut neglected = Vec::new();
@@ -293,7 +294,8 @@ impl Client {
         }
     }
 
-    /// Acks at once. A lease counts as held until the stream ends or the server says otherwise.
+    /// A worker with a stream, which acks at once. A lease counts as held until the stream ends or the server reports
+    /// it lost.
     async fn work_on_streams(mut self) {
         let shared = self.shared.clone();
         while shared.working.load(Relaxed) {
@@ -309,8 +311,8 @@ impl Client {
             let work = |to| async { WorkerServiceClient::new(to).work(unsent).await };
             let Ok(mut responses) = self.call(work).await else { continue };
             let (mut unconfirmed, mut lost, mut sequence) = (VecDeque::new(), HashSet::new(), 0);
-            // Briefly, since all that is known of a lease's time is that it came after the stream opened.
-            let end = Instant::now() + PATIENCE;
+            // Keep each stream short, because a lease is only known to have been granted after its stream opened.
+            let end = Instant::now() + CALL_TIMEOUT;
             while let Ok(Ok(Some(response))) = timeout_at(end, responses.message()).await {
                 let mut acks = Vec::new();
                 sequence += 1;

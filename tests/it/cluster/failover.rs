@@ -14,63 +14,63 @@ use keylane::{
 use rustix::process::Signal;
 use tonic::Code;
 
-use super::rig::{QUEUE, Rig, payloads, served};
+use super::harness::{QUEUE, TestCluster, payloads, served};
 use crate::support::{calls::OpenWorker, eventually, within};
 
-/// A new leader then ends the old one's leases, and only their tokens keep the holders out.
+/// With this setting a new leader ends the old leader's leases at once, and only fencing tokens keep their holders out.
 const AT_ONCE: (&str, &str) = ("handover", "on-disconnect");
 
 #[tokio::test]
 async fn any_node_takes_any_call() {
-    let rig = Rig::start(&[]).await;
+    let cluster = TestCluster::start(&[]).await;
     for node in 0..3 {
-        rig.push(node, "k", &node.to_string()).await;
+        cluster.push(node, "k", &node.to_string()).await;
     }
-    let followers = rig.others(rig.settled(3).await);
-    let lease = rig.pull(followers[0]).await;
+    let followers = cluster.others(cluster.settled(3).await);
+    let lease = cluster.pull(followers[0]).await;
     assert_eq!(payloads(&lease), ["0", "1", "2"]);
-    assert!(rig.try_ack(followers[1], &lease).await.unwrap());
+    assert!(cluster.try_ack(followers[1], &lease).await.unwrap());
 
-    let refusal = rig.try_push(followers[0], &"k".repeat(2000), "x", Acks::Quorum).await;
+    let refusal = cluster.try_push(followers[0], &"k".repeat(2000), "x", Acks::Quorum).await;
     assert_eq!(refusal.unwrap_err().code(), Code::InvalidArgument);
     let large = "x".repeat(900_000);
-    rig.push(followers[0], "k", &large).await;
-    assert_eq!(payloads(&rig.pull(followers[1]).await), [large]);
+    cluster.push(followers[0], "k", &large).await;
+    assert_eq!(payloads(&cluster.pull(followers[1]).await), [large]);
 }
 
 #[tokio::test]
 async fn new_leader_keeps_attempts_holds_dedup_and_state_and_fences_old_tokens() {
-    let mut rig = Rig::start(&[]).await;
-    let (old, admin) = (rig.settled(3).await, rig.client().admin());
+    let mut cluster = TestCluster::start(&[]).await;
+    let (old, admin) = (cluster.settled(3).await, cluster.client().admin());
     let settings = [("max_attempts", "2"), ("retry_min", "1ms"), ("hold_retry", "off"), AT_ONCE];
     admin.create_queue(QUEUE, &settings).await.unwrap();
     let fail = async || {
-        let lease = rig.pull(old).await;
+        let lease = cluster.pull(old).await;
         let (key, id) = (lease.key, lease.events[0].id);
         let nacks = vec![pb::Nack { key, token: lease.token, id, ..Default::default() }];
         let request = pb::NackRequest { queue: QUEUE.into(), nacks };
-        WorkerServiceClient::new(rig.channel(old)).nack(request).await.unwrap();
+        WorkerServiceClient::new(cluster.channel(old)).nack(request).await.unwrap();
     };
-    rig.push(old, "held", "h").await;
+    cluster.push(old, "held", "h").await;
     fail().await;
     fail().await;
-    let first = rig.push(old, "k", "1").await;
-    rig.push(old, "k", "2").await;
-    let mut lease = rig.pull(old).await;
+    let first = cluster.push(old, "k", "1").await;
+    cluster.push(old, "k", "2").await;
+    let mut lease = cluster.pull(old).await;
     lease.events.truncate(1);
-    assert!(rig.try_ack(old, &lease).await.unwrap());
+    assert!(cluster.try_ack(old, &lease).await.unwrap());
     let release = pb::Release { key: "k".into(), token: lease.token, ..Default::default() };
     let request = pb::ReleaseRequest { queue: QUEUE.into(), leases: vec![release] };
-    WorkerServiceClient::new(rig.channel(old)).release(request).await.unwrap();
+    WorkerServiceClient::new(cluster.channel(old)).release(request).await.unwrap();
     fail().await;
-    let stale = rig.pull(old).await;
+    let stale = cluster.pull(old).await;
 
-    rig.nodes[old].kill().await;
-    let node = rig.others(old)[0];
-    let again = rig.push(node, "k", "1").await;
+    cluster.nodes[old].kill().await;
+    let node = cluster.others(old)[0];
+    let again = cluster.push(node, "k", "1").await;
     assert_eq!((again.duplicate, again.id), (true, first.id));
-    assert!(!served(async || rig.try_ack(node, &stale).await).await);
-    let lease = rig.pull(node).await;
+    assert!(!served(async || cluster.try_ack(node, &stale).await).await);
+    let lease = cluster.pull(node).await;
     assert_eq!((payloads(&lease), lease.events[0].attempt), (vec!["2"], 2));
     assert_eq!(lease.state, "acked");
     assert!(lease.token > stale.token);
@@ -79,97 +79,97 @@ async fn new_leader_keeps_attempts_holds_dedup_and_state_and_fences_old_tokens()
 
 #[tokio::test]
 async fn pulled_lease_outlives_its_leader_and_holds_up_no_other_key() {
-    let mut rig = Rig::start(&[]).await;
-    let old = rig.settled(3).await;
+    let mut cluster = TestCluster::start(&[]).await;
+    let old = cluster.settled(3).await;
     let settings = [("handover", "after-grace"), ("lease_timeout", "10m")];
-    rig.client().admin().create_queue(QUEUE, &settings).await.unwrap();
-    rig.push(old, "leased", "1").await;
-    let lease = rig.pull(old).await;
-    rig.push(old, "free", "2").await;
+    cluster.client().admin().create_queue(QUEUE, &settings).await.unwrap();
+    cluster.push(old, "leased", "1").await;
+    let lease = cluster.pull(old).await;
+    cluster.push(old, "free", "2").await;
 
-    rig.nodes[old].kill().await;
-    let node = rig.others(old)[0];
-    assert_eq!(rig.pull(node).await.key, "free");
-    assert!(served(async || rig.try_ack(node, &lease).await).await);
+    cluster.nodes[old].kill().await;
+    let node = cluster.others(old)[0];
+    assert_eq!(cluster.pull(node).await.key, "free");
+    assert!(served(async || cluster.try_ack(node, &lease).await).await);
 }
 
 #[tokio::test]
 async fn leader_that_is_cut_off_confirms_nothing_and_has_the_lower_tokens() {
-    let rig = Rig::start(&[]).await;
-    rig.client().admin().create_queue(QUEUE, &[AT_ONCE]).await.unwrap();
+    let cluster = TestCluster::start(&[]).await;
+    cluster.client().admin().create_queue(QUEUE, &[AT_ONCE]).await.unwrap();
     for (round, (sending, receiving)) in
         [(true, true), (true, false), (false, true)].iter().enumerate()
     {
-        let old = rig.settled(3).await;
+        let old = cluster.settled(3).await;
         let payload = format!("kept {round}");
-        rig.push(old, "k", &payload).await;
-        let stale = rig.pull(old).await;
-        rig.isolate(old, *sending, *receiving);
+        cluster.push(old, "k", &payload).await;
+        let stale = cluster.pull(old).await;
+        cluster.isolate(old, *sending, *receiving);
 
-        let pushed = rig.try_push(old, "k", "in doubt", Acks::Quorum).await;
+        let pushed = cluster.try_push(old, "k", "in doubt", Acks::Quorum).await;
         assert_eq!(pushed.unwrap_err().code(), Code::Unavailable);
-        let node = rig.others(old)[0];
-        rig.successor(node, old).await;
-        let lease = rig.pull(node).await;
+        let node = cluster.others(old)[0];
+        cluster.successor(node, old).await;
+        let lease = cluster.pull(node).await;
         assert!(lease.token > stale.token);
         assert_eq!(payloads(&lease)[0], payload);
 
-        let refusal = rig.try_ack(old, &stale).await.unwrap_err();
+        let refusal = cluster.try_ack(old, &stale).await.unwrap_err();
         assert_eq!(refusal.code(), Code::Unavailable);
-        assert!(rig.try_ack(node, &lease).await.unwrap());
-        rig.isolate(old, false, false);
+        assert!(cluster.try_ack(node, &lease).await.unwrap());
+        cluster.isolate(old, false, false);
     }
 }
 
 #[tokio::test]
 async fn paused_leader_wakes_up_powerless_and_streams_through_others_end() {
-    let rig = Rig::start(&[]).await;
-    rig.client().admin().create_queue(QUEUE, &[AT_ONCE]).await.unwrap();
-    let old = rig.settled(3).await;
-    let node = rig.others(old)[0];
-    rig.push(old, "k", "1").await;
-    let stale = rig.pull(old).await;
-    let mut worker = OpenWorker::greeted(rig.channel(node), QUEUE, None).await;
+    let cluster = TestCluster::start(&[]).await;
+    cluster.client().admin().create_queue(QUEUE, &[AT_ONCE]).await.unwrap();
+    let old = cluster.settled(3).await;
+    let node = cluster.others(old)[0];
+    cluster.push(old, "k", "1").await;
+    let stale = cluster.pull(old).await;
+    let mut worker = OpenWorker::greeted(cluster.channel(node), QUEUE, None).await;
 
-    rig.nodes[old].signal(Signal::STOP);
+    cluster.nodes[old].signal(Signal::STOP);
     let ended = within("the stream to end", worker.responses.message()).await;
     assert_eq!(ended.unwrap_err().code(), Code::Unavailable);
-    rig.successor(node, old).await;
-    let lease = rig.pull(node).await;
-    // This is waiting for it when it wakes up, still believing that it leads.
-    let (accepted, ()) = tokio::join!(rig.try_ack(old, &stale), async {
+    cluster.successor(node, old).await;
+    let lease = cluster.pull(node).await;
+    // This call is queued when the old leader resumes, still believing that it leads.
+    let (accepted, ()) = tokio::join!(cluster.try_ack(old, &stale), async {
         tokio::time::sleep(Duration::from_millis(200)).await;
-        rig.nodes[old].signal(Signal::CONT);
+        cluster.nodes[old].signal(Signal::CONT);
     });
     assert!(!accepted.unwrap_or(false));
     assert!(lease.token > stale.token);
-    assert!(served(async || rig.try_ack(old, &lease).await).await);
+    assert!(served(async || cluster.try_ack(old, &lease).await).await);
 }
 
 #[tokio::test]
 async fn without_a_majority_calls_fail_with_the_reason_and_resume_with_one() {
-    let mut rig = Rig::start(&[]).await;
-    let leader = rig.settled(3).await;
-    let others = rig.others(leader);
-    rig.push(leader, "k", "1").await;
+    let mut cluster = TestCluster::start(&[]).await;
+    let leader = cluster.settled(3).await;
+    let others = cluster.others(leader);
+    cluster.push(leader, "k", "1").await;
     for lost in [[others[0], others[1]], [leader, others[1]]] {
         let left = (0..3).find(|node| !lost.contains(node)).unwrap();
         for node in lost {
-            rig.nodes[node].kill().await;
+            cluster.nodes[node].kill().await;
         }
         eventually("the reason", async || {
-            let refusal = rig.try_push(left, "k", "2", Acks::Quorum).await.unwrap_err();
+            let refusal = cluster.try_push(left, "k", "2", Acks::Quorum).await.unwrap_err();
             assert_eq!(refusal.code(), Code::Unavailable);
             refusal.message().contains("no majority").then_some(())
         })
         .await;
-        assert!(rig.command(left, &["status"]).await.unwrap().contains("no majority"));
+        assert!(cluster.command(left, &["status"]).await.unwrap().contains("no majority"));
         for node in lost {
-            rig.restart(node).await;
+            cluster.restart(node).await;
         }
-        rig.push(left, "k", "2").await;
+        cluster.push(left, "k", "2").await;
     }
-    assert_eq!(payloads(&rig.pull(0).await), ["1", "2"]);
+    assert_eq!(payloads(&cluster.pull(0).await), ["1", "2"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -183,8 +183,8 @@ async fn rolling_restart_under_load_repeats_no_push_to_four_shards() {
 }
 
 async fn restart_each_node_under_load(settings: &[(&str, &str)]) {
-    let mut rig = Rig::start(&[]).await;
-    let (client, stop, done) = (rig.client(), Stop::new(), Stop::new());
+    let mut cluster = TestCluster::start(&[]).await;
+    let (client, stop, done) = (cluster.client(), Stop::new(), Stop::new());
     client.admin().create_queue(QUEUE, settings).await.unwrap();
     // For each key, the ids and numbers that were handled for the first time.
     let handled = Arc::new(Mutex::new(BTreeMap::<String, BTreeMap<u64, u64>>::new()));
@@ -216,14 +216,14 @@ async fn restart_each_node_under_load(settings: &[(&str, &str)]) {
     });
 
     let count = || handled.lock().unwrap().values().map(BTreeMap::len).sum::<usize>();
-    let first = rig.settled(3).await;
-    for node in [first].into_iter().chain(rig.others(first)) {
+    let first = cluster.settled(3).await;
+    for node in [first].into_iter().chain(cluster.others(first)) {
         let before = count();
         eventually("work to go on", async || (count() > before).then_some(())).await;
-        assert!(rig.nodes[node].terminate().await.success());
+        assert!(cluster.nodes[node].terminate().await.success());
         client.admin().queue(QUEUE).await.unwrap();
-        rig.restart(node).await;
-        rig.settled(3).await;
+        cluster.restart(node).await;
+        cluster.settled(3).await;
     }
     done.drain();
     let rounds = within("the producer", producing).await.unwrap();
@@ -233,5 +233,5 @@ async fn restart_each_node_under_load(settings: &[(&str, &str)]) {
     for lane in handled.lock().unwrap().values() {
         assert!(lane.values().copied().eq(0..rounds));
     }
-    assert!(rig.nodes[first].log().contains("handed over"));
+    assert!(cluster.nodes[first].log().contains("handed over"));
 }

@@ -11,15 +11,15 @@ use rustix::process::Signal;
 use tokio::time::sleep;
 
 use super::{
-    clients::{Clients, Tally},
-    rig::Rig,
+    clients::{Clients, Counts},
+    harness::TestCluster,
 };
 use crate::support::{eventually, within};
 
-/// Faults between two checks. Each stretch has a queue of its own.
-const STRETCH: usize = 24;
-const PACE: Duration = Duration::from_millis(25);
-/// So that a node that is away soon needs a snapshot.
+/// The number of faults between two checks. Each such round uses a new queue.
+const FAULTS_PER_ROUND: usize = 24;
+const CALL_INTERVAL: Duration = Duration::from_millis(25);
+/// With these flags, a node that is down even briefly needs a snapshot.
 const ARGS: [&str; 4] = ["--log-kept", "0B", "--history-retention", "0s"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,7 +35,7 @@ enum Fault {
     Transfer,
     Wipe,
     ChangeMembers,
-    /// Of the pool's replicas, which go on moving while the next faults strike.
+    /// Moves the pool's replicas. The move continues during the next faults.
     Move,
 }
 
@@ -45,12 +45,12 @@ const FAULTS: [Fault; 11] = {
 };
 
 struct Nemesis {
-    rig: Rig,
+    cluster: TestCluster,
     rng: Rng,
     shards: u32,
     members: Vec<usize>,
     drained: Option<usize>,
-    /// What has been done and not yet undone. Up to two faults overlap.
+    /// The faults that are still in effect. At most two overlap.
     open: Vec<(Fault, usize)>,
 }
 
@@ -58,37 +58,37 @@ impl Nemesis {
     async fn start(seed: u64, members: usize, shards: u32) -> Self {
         // So that there is a node to add.
         let nodes = members + 1;
-        let mut rig = match env::var("KEYLANE_FAULTS_NETWORK").as_deref() {
-            Ok("namespaces") => Rig::reserve_in_namespaces(nodes),
+        let mut cluster = match env::var("KEYLANE_FAULTS_NETWORK").as_deref() {
+            Ok("namespaces") => TestCluster::reserve_in_namespaces(nodes),
             Ok(other) => panic!("KEYLANE_FAULTS_NETWORK is {other:?}: only `namespaces` is known"),
-            Err(_) => Rig::reserve(nodes).await,
+            Err(_) => TestCluster::reserve(nodes).await,
         };
-        rig.form(members, &ARGS).await;
-        (0..nodes).for_each(|node| rig.seed(node, 0..nodes, &ARGS));
+        cluster.form(members, &ARGS).await;
+        (0..nodes).for_each(|node| cluster.seed(node, 0..nodes, &ARGS));
         let (rng, members) = (Rng::with_seed(seed), (0..members).collect());
-        Self { rig, rng, shards, members, drained: None, open: Vec::new() }
+        Self { cluster, rng, shards, members, drained: None, open: Vec::new() }
     }
 
     async fn clients(&mut self, queue: &str, acks: Acks) -> Clients {
-        let nodes = (0..self.rig.nodes.len()).map(|node| self.rig.channel(node)).collect();
-        // A call goes to several shards, and a machine that is overloaded elects instead of serving.
-        let pace = PACE * self.shards.div_ceil(2);
+        let nodes = (0..self.cluster.nodes.len()).map(|node| self.cluster.channel(node)).collect();
+        // Go slower with several shards, because an overloaded machine holds elections instead of serving.
+        let pace = CALL_INTERVAL * self.shards.div_ceil(2);
         within("a queue", Clients::start(nodes, queue, self.shards, acks, pace, self.rng.u64(..)))
             .await
     }
 
-    /// The leader more often than not.
+    /// Chooses the node for the next fault, usually the leader.
     async fn victim(&mut self) -> usize {
         let mut free = self.members.clone();
         free.retain(|node| self.open.iter().all(|(_, other)| other != node));
         let any = free[self.rng.usize(..free.len())];
-        let view = tokio::time::timeout(Duration::from_millis(200), self.rig.view(any)).await;
-        let leader = view.ok().flatten().and_then(|view| self.rig.leader_in(&view));
+        let view = tokio::time::timeout(Duration::from_millis(200), self.cluster.view(any)).await;
+        let leader = view.ok().flatten().and_then(|view| self.cluster.leader_in(&view));
         leader.filter(|leader| free.contains(leader) && self.rng.bool()).unwrap_or(any)
     }
 
     async fn inflict(&mut self, fault: Fault, clients: &Clients) {
-        // Losing a disk is survivable only one at a time, and an operator needs a majority.
+        // The cluster survives only one lost disk at a time, and an operator's command needs a majority.
         if matches!(
             fault,
             Fault::KillAll | Fault::Wipe | Fault::ChangeMembers | Fault::Transfer | Fault::Move
@@ -105,30 +105,32 @@ impl Nemesis {
             })
             .await;
         }
-        let (node, rig) = (self.victim().await, &mut self.rig);
-        println!("  {fault:?} {}", rig.addresses[node]);
+        let (node, cluster) = (self.victim().await, &mut self.cluster);
+        println!("  {fault:?} {}", cluster.addresses[node]);
         match fault {
-            Fault::Kill => rig.nodes[node].kill().await,
-            Fault::Stop => assert!(rig.nodes[node].terminate().await.success()),
-            Fault::Pause => rig.nodes[node].signal(Signal::STOP),
-            Fault::Isolate => rig.isolate(node, true, true),
-            Fault::Mute => rig.isolate(node, true, false),
-            Fault::Deafen => rig.isolate(node, false, true),
+            Fault::Kill => cluster.nodes[node].kill().await,
+            Fault::Stop => assert!(cluster.nodes[node].terminate().await.success()),
+            Fault::Pause => cluster.nodes[node].signal(Signal::STOP),
+            Fault::Isolate => cluster.isolate(node, true, true),
+            Fault::Mute => cluster.isolate(node, true, false),
+            Fault::Deafen => cluster.isolate(node, false, true),
             Fault::CutOneLink => {
                 let other = self.members.iter().find(|other| **other != node).unwrap();
-                rig.cut(node, *other, true);
+                cluster.cut(node, *other, true);
             }
             Fault::KillAll => {
-                self.members.iter().for_each(|node| rig.nodes[*node].signal(Signal::KILL));
+                self.members.iter().for_each(|node| cluster.nodes[*node].signal(Signal::KILL));
                 for node in &self.members {
-                    rig.restart(*node).await;
+                    cluster.restart(*node).await;
                 }
                 return;
             }
-            Fault::Transfer => return drop(rig.client().admin().transfer_leadership(None).await),
+            Fault::Transfer => {
+                return drop(cluster.client().admin().transfer_leadership(None).await);
+            }
             Fault::Wipe => {
-                rig.wipe(node).await;
-                return rig.restart(node).await;
+                cluster.wipe(node).await;
+                return cluster.restart(node).await;
             }
             Fault::ChangeMembers => return self.change_members(node).await,
             Fault::Move => return self.move_replicas(node).await,
@@ -138,7 +140,7 @@ impl Nemesis {
 
     /// Fills the node that was drained last, and drains `victim`.
     async fn move_replicas(&mut self, victim: usize) {
-        let (admin, addresses) = (self.rig.client().admin(), &self.rig.addresses);
+        let (admin, addresses) = (self.cluster.client().admin(), &self.cluster.addresses);
         if let Some(node) = self.drained.replace(victim).filter(|it| self.members.contains(it)) {
             eventually("a node to be let in", async || {
                 admin.add_member(&addresses[node]).await.ok()
@@ -150,14 +152,15 @@ impl Nemesis {
 
     /// Adds the spare node or, if there is none, removes `victim`.
     async fn change_members(&mut self, victim: usize) {
-        let admin = self.rig.client().admin();
-        if let Some(spare) = (0..self.rig.nodes.len()).find(|node| !self.members.contains(node)) {
-            self.rig.restart(spare).await;
-            let add = async || admin.add_member(&self.rig.addresses[spare]).await.ok();
+        let admin = self.cluster.client().admin();
+        if let Some(spare) = (0..self.cluster.nodes.len()).find(|node| !self.members.contains(node))
+        {
+            self.cluster.restart(spare).await;
+            let add = async || admin.add_member(&self.cluster.addresses[spare]).await.ok();
             eventually("a member to be added", add).await;
             self.members.push(spare);
         } else {
-            let address = &self.rig.addresses[victim];
+            let address = &self.cluster.addresses[victim];
             eventually("a member to be removed", async || {
                 if self.shards > 1 {
                     let _ = admin.rebalance(Some(address)).await;
@@ -169,15 +172,15 @@ impl Nemesis {
             .await;
             self.members.retain(|node| *node != victim);
             self.heal().await;
-            self.rig.wipe(victim).await;
+            self.cluster.wipe(victim).await;
         }
     }
 
     async fn undo(&mut self) {
         match self.open.remove(0) {
-            (Fault::Kill | Fault::Stop, node) => self.rig.restart(node).await,
-            (Fault::Pause, node) => self.rig.nodes[node].signal(Signal::CONT),
-            (_, node) => self.rig.isolate(node, false, false),
+            (Fault::Kill | Fault::Stop, node) => self.cluster.restart(node).await,
+            (Fault::Pause, node) => self.cluster.nodes[node].signal(Signal::CONT),
+            (_, node) => self.cluster.isolate(node, false, false),
         }
     }
 
@@ -185,8 +188,8 @@ impl Nemesis {
         while !self.open.is_empty() {
             self.undo().await;
         }
-        self.rig.settled(self.members.len()).await;
-        self.rig.placed().await;
+        self.cluster.settled(self.members.len()).await;
+        self.cluster.placed().await;
     }
 }
 
@@ -196,16 +199,16 @@ fn number(variable: &str) -> Option<u64> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn no_fault_loses_or_reorders_an_event_or_lets_a_stale_ack_in() {
-    withstand(3, 1, &FAULTS).await;
+    run_faults(3, 1, &FAULTS).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn eight_shards_on_five_nodes_withstand_faults_while_they_move() {
-    let _turn = super::CROWDED.lock().await;
-    withstand(5, 8, &[&FAULTS[..], &[Fault::Move; 3]].concat()).await;
+    let _turn = super::FIVE_NODES.lock().await;
+    run_faults(5, 8, &[&FAULTS[..], &[Fault::Move; 3]].concat()).await;
 }
 
-async fn withstand(members: usize, shards: u32, kinds: &[Fault]) {
+async fn run_faults(members: usize, shards: u32, kinds: &[Fault]) {
     let count = number("KEYLANE_FAULTS").map_or(kinds.len(), |count| count as usize);
     let seed = number("KEYLANE_FAULTS_SEED").unwrap_or_else(|| fastrand::u64(..));
     println!("KEYLANE_FAULTS_SEED={seed}");
@@ -217,9 +220,9 @@ async fn withstand(members: usize, shards: u32, kinds: &[Fault]) {
         faults
     };
     let plan: Vec<_> = (0..).flat_map(shuffled).take(count).collect();
-    let (mut done, mut total) = (BTreeMap::<Fault, usize>::new(), Tally::default());
-    for (stretch, faults) in plan.chunks(STRETCH).enumerate() {
-        let clients = nemesis.clients(&format!("q{stretch}"), Acks::Quorum).await;
+    let (mut done, mut total) = (BTreeMap::<Fault, usize>::new(), Counts::default());
+    for (round, faults) in plan.chunks(FAULTS_PER_ROUND).enumerate() {
+        let clients = nemesis.clients(&format!("q{round}"), Acks::Quorum).await;
         for &fault in faults {
             nemesis.inflict(fault, &clients).await;
             *done.entry(fault).or_default() += 1;
@@ -228,28 +231,29 @@ async fn withstand(members: usize, shards: u32, kinds: &[Fault]) {
             sleep(Duration::from_millis(nemesis.rng.u64(..longest))).await;
         }
         nemesis.heal().await;
-        let tally = within("the queue to drain", clients.finish()).await.unwrap();
-        assert!(tally.confirmed > 0);
-        total = Tally {
-            confirmed: total.confirmed + tally.confirmed,
-            stale: total.stale + tally.stale,
+        let counts = within("the queue to drain", clients.finish()).await.unwrap();
+        assert!(counts.confirmed > 0);
+        total = Counts {
+            confirmed: total.confirmed + counts.confirmed,
+            stale: total.stale + counts.stale,
         };
         println!("{} faults, {total:?}", done.values().sum::<usize>());
     }
     println!("{done:?}");
 }
 
-/// The bug is a server that confirms before a majority has synced, which is what `acks = leader` asks for.
+/// Shows that the checker can fail: with `acks = leader`, the server confirms before a majority has synced.
 #[tokio::test(flavor = "multi_thread")]
 async fn harness_catches_a_confirmation_that_comes_before_the_majority() {
-    let rig = Rig::start(&[]).await;
-    let leader = rig.settled(3).await;
-    let nodes = [leader].into_iter().chain(rig.others(leader)).map(|node| rig.channel(node));
-    let clients = Clients::start(nodes.collect(), "q", 1, Acks::Leader, PACE, 1).await;
+    let cluster = TestCluster::start(&[]).await;
+    let leader = cluster.settled(3).await;
+    let nodes =
+        [leader].into_iter().chain(cluster.others(leader)).map(|node| cluster.channel(node));
+    let clients = Clients::start(nodes.collect(), "q", 1, Acks::Leader, CALL_INTERVAL, 1).await;
     eventually("pushes", async || (clients.confirmed() > 0).then_some(())).await;
-    rig.isolate(leader, true, true);
-    rig.successor(rig.others(leader)[0], leader).await;
-    rig.isolate(leader, false, false);
+    cluster.isolate(leader, true, true);
+    cluster.successor(cluster.others(leader)[0], leader).await;
+    cluster.isolate(leader, false, false);
     let verdict = within("the queue to drain", clients.finish()).await.unwrap_err();
     assert!(verdict.starts_with("lost"), "{verdict}");
 }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use keylane::Client;
 use rustix::process::Signal;
 
-use super::rig::{QUEUE, Rig};
+use super::harness::{QUEUE, TestCluster};
 use crate::{
     sdk::runs::{LONG_GRACE, Runs},
     support::eventually,
@@ -29,10 +29,10 @@ async fn create_queue(client: &Client, shards: &str, settings: &[(&str, &str)]) 
 }
 
 async fn run_through_a_failover(shards: &str) {
-    let mut rig = Rig::start(&[]).await;
-    let (client, runs) = (rig.client(), Runs::default());
+    let mut cluster = TestCluster::start(&[]).await;
+    let (client, runs) = (cluster.client(), Runs::default());
     create_queue(&client, shards, &LONG_GRACE).await;
-    rig.placed().await;
+    cluster.placed().await;
     for payload in ["slow", "next"] {
         Runs::push(&client, Runs::keys("k", 12), payload).await;
     }
@@ -40,8 +40,8 @@ async fn run_through_a_failover(shards: &str) {
     runs.started(12).await;
     let _idle = runs.start(client.worker(QUEUE));
 
-    let leader = rig.settled(3).await;
-    rig.nodes[leader].kill().await;
+    let leader = cluster.settled(3).await;
+    cluster.nodes[leader].kill().await;
     // These start only once the new leader grants leases.
     Runs::push(&client, Runs::keys("other", 12), "").await;
     runs.started(24).await;
@@ -50,12 +50,12 @@ async fn run_through_a_failover(shards: &str) {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn stopped_node_costs_no_worker_its_leases() {
-    let rig = Rig::start(&[]).await;
-    let (client, runs) = (rig.client(), Runs::default());
+    let cluster = TestCluster::start(&[]).await;
+    let (client, runs) = (cluster.client(), Runs::default());
     create_queue(&client, "3", &[("handover_grace", "20s")]).await;
-    let stopped = rig.placed().await.remove(0).leader.unwrap();
-    let node = rig.addresses.iter().position(|address| *address == stopped).unwrap();
-    let healthy = rig.addresses[rig.others(node)[0]].clone();
+    let stopped = cluster.placed().await.remove(0).leader.unwrap();
+    let node = cluster.addresses.iter().position(|address| *address == stopped).unwrap();
+    let healthy = cluster.addresses[cluster.others(node)[0]].clone();
     Runs::push(&client, Runs::keys("k", 24), "slow").await;
 
     // The second worker goes to the node that will stop, as it knows no other address for a leader's.
@@ -66,7 +66,7 @@ async fn stopped_node_costs_no_worker_its_leases() {
         workers.push(runs.start(client.worker(QUEUE).concurrency(12).max_inbox(12)));
     }
     let running = runs.started(24).await;
-    rig.nodes[node].signal(Signal::STOP);
+    cluster.nodes[node].signal(Signal::STOP);
     let later = Instant::now() + Duration::from_secs(20);
     let renewed = async || {
         assert!(running.iter().all(|run| !run.event.is_lost()));

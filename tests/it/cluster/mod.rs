@@ -8,12 +8,12 @@ mod distance;
 mod failover;
 mod faults;
 mod handover;
+mod harness;
 mod members;
 mod pool;
 mod readiness;
-mod rig;
 mod security;
 mod upgrade;
 
-/// Held by tests with five nodes. Two of them at once would starve a small machine into elections.
-static CROWDED: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+/// Held by the tests that run five nodes. Two of them at once would overload a small machine and cause elections.
+static FIVE_NODES: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());

@@ -11,14 +11,14 @@ use tonic::{Code, Status};
 
 use super::{
     clients::Clients,
-    rig::{Rig, served},
+    harness::{TestCluster, served},
 };
 use crate::{
     shards::{Calls, QUEUE, event, keys_of},
     support::{eventually, keylane, within},
 };
 
-impl Rig {
+impl TestCluster {
     async fn calls(&self, node: usize) -> Calls {
         Calls { channel: self.channel(node), admin: self.client().admin() }
     }
@@ -53,61 +53,63 @@ fn is_even(counts: impl Iterator<Item = usize> + Clone, total: usize) -> bool {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn cluster_grows_to_five_and_shrinks_back_under_load() {
-    let _turn = super::CROWDED.lock().await;
-    let mut rig = Rig::reserve(5).await;
-    rig.form(3, &["--log-kept", "0B"]).await;
-    let nodes = (0..3).map(|node| rig.channel(node)).collect();
+    let _turn = super::FIVE_NODES.lock().await;
+    let mut cluster = TestCluster::reserve(5).await;
+    cluster.form(3, &["--log-kept", "0B"]).await;
+    let nodes = (0..3).map(|node| cluster.channel(node)).collect();
     let clients =
         Clients::start(nodes, QUEUE, 8, Acks::Quorum, Duration::from_millis(200), 1).await;
     for node in 3..5 {
-        rig.seed(node, 0..5, &["--log-kept", "0B"]);
-        rig.restart(node).await;
-        rig.command(0, &["add", &rig.addresses[node]]).await.unwrap();
+        cluster.seed(node, 0..5, &["--log-kept", "0B"]);
+        cluster.restart(node).await;
+        cluster.command(0, &["add", &cluster.addresses[node]]).await.unwrap();
     }
-    rig.settled(5).await;
-    let plan = rig.command(0, &["rebalance", "--dry-run"]).await.unwrap();
-    assert!(plan.contains(&rig.addresses[4]), "{plan}");
-    assert!(rig.command(0, &["rebalance"]).await.unwrap_err().contains("--yes"));
-    assert_eq!(rig.spread().await[3..], [(0, 0); 2]);
+    cluster.settled(5).await;
+    let plan = cluster.command(0, &["rebalance", "--dry-run"]).await.unwrap();
+    assert!(plan.contains(&cluster.addresses[4]), "{plan}");
+    assert!(cluster.command(0, &["rebalance"]).await.unwrap_err().contains("--yes"));
+    assert_eq!(cluster.spread().await[3..], [(0, 0); 2]);
 
-    // The plan outlives the command, and whoever was carrying it out.
-    rig.command(0, &["rebalance", "--yes", "--no-wait"]).await.unwrap();
-    rig.nodes[0].kill().await;
-    rig.restart(0).await;
-    let spread = rig.spread().await;
+    // The move continues after the command has ended and the controller has been replaced.
+    cluster.command(0, &["rebalance", "--yes", "--no-wait"]).await.unwrap();
+    cluster.nodes[0].kill().await;
+    cluster.restart(0).await;
+    let spread = cluster.spread().await;
     assert!(
         is_even(spread.iter().map(|it| it.0), 24) && is_even(spread.iter().map(|it| it.1), 8),
         "{spread:?}"
     );
 
     for node in 3..5 {
-        let address = &rig.addresses[node].clone();
-        assert!(rig.command(1, &["remove", address]).await.unwrap_err().contains("cluster drain"));
-        let said = rig.command(1, &["drain", address, "--yes"]).await.unwrap();
+        let address = &cluster.addresses[node].clone();
+        assert!(
+            cluster.command(1, &["remove", address]).await.unwrap_err().contains("cluster drain")
+        );
+        let said = cluster.command(1, &["drain", address, "--yes"]).await.unwrap();
         assert!(said.contains("8 of 8 shards in place"), "{said}");
-        assert_eq!(rig.spread().await[node], (0, 0));
-        rig.command(1, &["remove", address]).await.unwrap();
-        rig.nodes[node].terminate().await;
+        assert_eq!(cluster.spread().await[node], (0, 0));
+        cluster.command(1, &["remove", address]).await.unwrap();
+        cluster.nodes[node].terminate().await;
     }
-    assert_eq!(rig.spread().await.iter().map(|it| it.0).collect::<Vec<_>>(), [8, 8, 8, 0, 0]);
+    assert_eq!(cluster.spread().await.iter().map(|it| it.0).collect::<Vec<_>>(), [8, 8, 8, 0, 0]);
     assert!(within("the queue to drain", clients.finish()).await.unwrap().confirmed > 0);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn worker_loses_only_the_leases_of_the_shard_that_fails_over() {
-    let mut rig = Rig::start(&[]).await;
-    let home = rig.settled(3).await;
-    let calls = rig.calls(home).await;
+    let mut cluster = TestCluster::start(&[]).await;
+    let controller = cluster.settled(3).await;
+    let calls = cluster.calls(controller).await;
     calls.create(3, &[]).await;
-    let leaders = rig.leaders().await;
-    let doomed = leaders.iter().position(|node| *node != home).unwrap();
+    let leaders = cluster.leaders().await;
+    let doomed = leaders.iter().position(|node| *node != controller).unwrap();
     calls.push((0..3).flat_map(|index| keys_of(index, 3).take(4))).await;
     let mut worker = calls.join("w", 12, 12).await;
     worker.until(|it| it.held.len() == 12).await;
     let tokens: BTreeMap<_, _> = worker.held.iter().map(|it| (it.key.clone(), it.token)).collect();
     let before = calls.admin.queue(QUEUE).await.unwrap().counters.unwrap();
 
-    rig.nodes[leaders[doomed]].kill().await;
+    cluster.nodes[leaders[doomed]].kill().await;
     worker.until(|it| it.lost.len() == 4 && it.held.len() == 12).await;
     for lease in &worker.held {
         let moved = lease.token % 3 == doomed as u64;
@@ -124,13 +126,13 @@ async fn worker_loses_only_the_leases_of_the_shard_that_fails_over() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn shard_that_is_down_holds_up_no_other() {
-    let mut rig = Rig::start(&["--replicas", "1"]).await;
-    let home = rig.settled(3).await;
-    let calls = rig.calls(home).await;
+    let mut cluster = TestCluster::start(&["--replicas", "1"]).await;
+    let controller = cluster.settled(3).await;
+    let calls = cluster.calls(controller).await;
     calls.create(3, &[]).await;
-    let leaders = rig.leaders().await;
-    let down = leaders.iter().position(|node| *node != home).unwrap() as u32;
-    rig.nodes[leaders[down as usize]].kill().await;
+    let leaders = cluster.leaders().await;
+    let down = leaders.iter().position(|node| *node != controller).unwrap() as u32;
+    cluster.nodes[leaders[down as usize]].kill().await;
 
     let events = (0..3).flat_map(|index| keys_of(index, 3).take(1)).map(|key| event(&key, 0));
     let results = calls.try_push(events.collect()).await.unwrap();
@@ -143,27 +145,34 @@ async fn shard_that_is_down_holds_up_no_other() {
     for (args, expected) in
         [(&["queue", "show", QUEUE][..], "1 shard down"), (&["key", "show", QUEUE, &key], "empty")]
     {
-        let output =
-            keylane().args(args).args(["--server", &rig.addresses[home]]).output().await.unwrap();
+        let output = keylane()
+            .args(args)
+            .args(["--server", &cluster.addresses[controller]])
+            .output()
+            .await
+            .unwrap();
         assert!(String::from_utf8_lossy(&output.stdout).contains(expected), "{output:?}");
     }
-    assert!(rig.command(home, &["shards"]).await.unwrap().contains("without a leader"));
-    let refusal =
-        rig.command(home, &["remove", &rig.addresses[leaders[down as usize]]]).await.unwrap_err();
+    assert!(cluster.command(controller, &["shards"]).await.unwrap().contains("without a leader"));
+    let refusal = cluster
+        .command(controller, &["remove", &cluster.addresses[leaders[down as usize]]])
+        .await
+        .unwrap_err();
     assert!(refusal.contains("has no majority without"), "{refusal}");
 }
 
 /// A producer that is told to start over would store its unanswered batch a second time.
 #[tokio::test(flavor = "multi_thread")]
-async fn node_whose_map_trails_lets_a_producer_keep_its_numbers() {
-    let rig = Rig::start(&["--replicas", "1"]).await;
-    let home = rig.settled(3).await;
-    let (calls, late) = (Calls::to(&rig.addresses[home]).await, rig.others(home)[0]);
+async fn node_whose_catalog_is_behind_lets_a_producer_keep_its_numbers() {
+    let cluster = TestCluster::start(&["--replicas", "1"]).await;
+    let controller = cluster.settled(3).await;
+    let (calls, late) =
+        (Calls::to(&cluster.addresses[controller]).await, cluster.others(controller)[0]);
     let channels: Vec<_> =
-        (0..3).map(|node| ProducerServiceClient::new(rig.channel(node))).collect();
+        (0..3).map(|node| ProducerServiceClient::new(cluster.channel(node))).collect();
     calls.create(2, &[]).await;
-    calls.admin.rebalance(Some(&rig.addresses[late])).await.unwrap();
-    rig.placed().await;
+    calls.admin.rebalance(Some(&cluster.addresses[late])).await.unwrap();
+    cluster.placed().await;
     let number = pb::BatchNumber { producer_id: vec![7; 16].into(), sequence: 1, seen: 0 };
     let (batch, events) = (Some(number), vec![event(&keys_of(0, 2).next().unwrap(), 0)]);
     let push = async |node: usize| {
@@ -186,18 +195,18 @@ async fn node_whose_map_trails_lets_a_producer_keep_its_numbers() {
         if let Some(shards) = earlier {
             calls.create(shards, &[]).await;
         }
-        rig.settled(3).await;
-        rig.nodes[late].signal(Signal::STOP);
+        cluster.settled(3).await;
+        cluster.nodes[late].signal(Signal::STOP);
         if earlier.is_some() {
             calls.admin.delete_queue(QUEUE).await.unwrap();
         }
         calls.create(2, &[]).await;
-        let stored = served(async || push(home).await).await;
+        let stored = served(async || push(controller).await).await;
         let choice = Some(pb::ShardChoice { index: 0, count: 2 });
-        // It wakes to find the pushes waiting, beside the entries that it has missed.
+        // When the node resumes, the pushes arrive together with the log entries that it has missed.
         let wake = async {
-            served(async || push(home).await).await;
-            rig.nodes[late].signal(Signal::CONT);
+            served(async || push(controller).await).await;
+            cluster.nodes[late].signal(Signal::CONT);
         };
         let answers = async { tokio::join!(push(late), stream(None), stream(choice), wake) };
         let (unary, split, chosen, ()) = within("the answers", answers).await;
@@ -212,39 +221,39 @@ async fn node_whose_map_trails_lets_a_producer_keep_its_numbers() {
 /// Operators wait for "in place" before they replace the next disk.
 #[tokio::test(flavor = "multi_thread")]
 async fn shard_is_not_in_place_from_the_moment_that_a_replica_is_lost() {
-    let mut rig = Rig::start(&[]).await;
-    let home = rig.settled(3).await;
-    let calls = rig.calls(home).await;
+    let mut cluster = TestCluster::start(&[]).await;
+    let controller = cluster.settled(3).await;
+    let calls = cluster.calls(controller).await;
     calls.create(3, &[]).await;
-    rig.placed().await;
+    cluster.placed().await;
 
-    let lost = rig.others(home)[0];
-    rig.wipe(lost).await;
+    let lost = cluster.others(controller)[0];
+    cluster.wipe(lost).await;
     let shards = eventually("the shards", async || calls.admin.pool().await.ok()).await.shards;
     assert_eq!(shards.iter().map(|shard| shard.settled).collect::<Vec<_>>(), [false; 3]);
-    rig.restart(lost).await;
-    assert_eq!(rig.spread().await, [(3, 1); 3]);
+    cluster.restart(lost).await;
+    assert_eq!(cluster.spread().await, [(3, 1); 3]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn single_server_takes_its_shards_into_a_cluster_and_out_again() {
-    let mut rig = Rig::reserve(3).await;
-    rig.nodes[0].args = vec!["--insecure".into()];
-    rig.restart(0).await;
-    let calls = rig.calls(0).await;
+    let mut cluster = TestCluster::reserve(3).await;
+    cluster.nodes[0].args = vec!["--insecure".into()];
+    cluster.restart(0).await;
+    let calls = cluster.calls(0).await;
     // So that the leases pulled below end with their servers.
     calls.create(3, &[("handover", "on-disconnect")]).await;
     calls.push(0..30).await;
     for node in 1..3 {
-        rig.seed(node, 0..3, &[]);
-        rig.restart(node).await;
-        rig.command(0, &["add", &rig.addresses[node]]).await.unwrap();
+        cluster.seed(node, 0..3, &[]);
+        cluster.restart(node).await;
+        cluster.command(0, &["add", &cluster.addresses[node]]).await.unwrap();
     }
-    rig.settled(3).await;
-    rig.command(0, &["rebalance", "--yes"]).await.unwrap();
-    assert_eq!(rig.spread().await, [(3, 1); 3]);
+    cluster.settled(3).await;
+    cluster.command(0, &["rebalance", "--yes"]).await.unwrap();
+    assert_eq!(cluster.spread().await, [(3, 1); 3]);
 
-    // Each node has noted its own shard's part of the story, and the backup is made by all three.
+    // Each node's history covers only the shards that it led, and all three nodes contribute to the backup.
     let leases = served(async || {
         let request = keylane::proto::PullRequest {
             queue: QUEUE.into(),
@@ -252,7 +261,7 @@ async fn single_server_takes_its_shards_into_a_cluster_and_out_again() {
             max_keys: 30,
             ..Default::default()
         };
-        rig.calls(2).await.service().pull(request).await
+        cluster.calls(2).await.service().pull(request).await
     });
     let pulled = leases.await.into_inner().leases.len();
     let assigned = async || {
@@ -262,16 +271,16 @@ async fn single_server_takes_its_shards_into_a_cluster_and_out_again() {
     };
     eventually("the whole history", assigned).await;
     let output =
-        keylane().args(["backup", "-", "--server", &rig.addresses[1]]).output().await.unwrap();
+        keylane().args(["backup", "-", "--server", &cluster.addresses[1]]).output().await.unwrap();
     assert!(String::from_utf8_lossy(&output.stderr).contains("backed up 30 events"), "{output:?}");
 
     for node in 0..3 {
-        rig.nodes[node].kill().await;
+        cluster.nodes[node].kill().await;
     }
     let mut recover = keylane();
-    recover.args(["cluster", "recover", "--yes", "--data"]).arg(rig.nodes[1].data());
+    recover.args(["cluster", "recover", "--yes", "--data"]).arg(cluster.nodes[1].data());
     assert!(recover.output().await.unwrap().status.success());
-    rig.nodes[1].args = vec!["--insecure".into()];
-    rig.restart(1).await;
-    assert_eq!(rig.calls(1).await.drain().await.len(), 30);
+    cluster.nodes[1].args = vec!["--insecure".into()];
+    cluster.restart(1).await;
+    assert_eq!(cluster.calls(1).await.drain().await.len(), 30);
 }

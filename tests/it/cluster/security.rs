@@ -10,7 +10,7 @@ use tonic::{
     transport::{Certificate, ClientTlsConfig, Endpoint, Identity},
 };
 
-use super::rig::{QUEUE, Rig};
+use super::harness::{QUEUE, TestCluster};
 use crate::support::internal::{self as pb, replication_service_client::ReplicationServiceClient};
 use crate::{
     encryption::Authority,
@@ -42,16 +42,16 @@ async fn nodes_know_each_other_by_certificate_and_no_client_passes_for_one() {
         file("client-ca", &clients.0.pem()),
         format!("--tokens={}", tokens(files.path())),
     ];
-    let mut rig = Rig::reserve(3).await;
+    let mut cluster = TestCluster::reserve(3).await;
     for node in 0..3 {
-        rig.seed(node, 0..3, &flags.each_ref().map(String::as_str));
-        rig.restart(node).await;
+        cluster.seed(node, 0..3, &flags.each_ref().map(String::as_str));
+        cluster.restart(node).await;
     }
 
     let client = clients.issue();
     let connect = |address, tls| Client::builder(address).tls(tls).token(TOKEN).connect_lazy();
     let trusting = || Tls::new().ca(nodes.0.pem());
-    for address in &rig.addresses {
+    for address in &cluster.addresses {
         let certified = connect(address, trusting().identity(&client.0, &client.1)).unwrap();
         eventually("a leader", async || {
             let members = certified.admin().cluster().await.ok()?.members;
@@ -60,7 +60,7 @@ async fn nodes_know_each_other_by_certificate_and_no_client_passes_for_one() {
         .await;
         let producer = certified.producer(QUEUE).build();
         producer.send(Event::new("k", "through any node")).await.unwrap().await.unwrap();
-        // A node that passes calls on lends nobody its certificate.
+        // A call that a node forwards does not gain the rights of that node's certificate.
         let refusal = connect(address, trusting()).unwrap().admin().queue(QUEUE).await.unwrap_err();
         assert!(refusal.to_string().contains("needs a client certificate"), "{refusal}");
     }
@@ -72,7 +72,7 @@ async fn nodes_know_each_other_by_certificate_and_no_client_passes_for_one() {
         let tls = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(nodes.0.pem()));
         let tls =
             identity.into_iter().fold(tls, |tls, it| tls.identity(Identity::from_pem(it.0, it.1)));
-        let endpoint = Endpoint::from_shared(format!("https://{}", rig.addresses[0])).unwrap();
+        let endpoint = Endpoint::from_shared(format!("https://{}", cluster.addresses[0])).unwrap();
         let mut service =
             ReplicationServiceClient::new(endpoint.tls_config(tls).unwrap().connect_lazy());
         let answer = service.hello(with_token(pb::HelloRequest::default(), Some(TOKEN))).await;
@@ -94,11 +94,11 @@ async fn token_gives_no_right_to_replicate_without_tls_either() {
 async fn requests_for_another_node_or_cluster_are_refused() {
     let server = Process::start().await;
     let mut service = ReplicationServiceClient::new(server.channel().await);
-    let pb::HelloResponse { node, cluster, .. } =
+    let pb::HelloResponse { node, cluster: id, .. } =
         service.hello(pb::HelloRequest::default()).await.unwrap().into_inner();
     let vote = Some(pb::Vote { term: 99, node: 1, won: true });
-    for (node, cluster) in [(node ^ 1, cluster), (node, cluster ^ 1), (node, 0)] {
-        let recipient = Some(pb::Recipient { node, cluster, shard: 0 });
+    for (node, id) in [(node ^ 1, id), (node, id ^ 1), (node, 0)] {
+        let recipient = Some(pb::Recipient { node, cluster: id, shard: 0 });
         let elect = service.elect(pb::ElectRequest { recipient, vote, ..Default::default() }).await;
         assert_eq!(elect.unwrap_err().code(), Code::FailedPrecondition);
         let append =

@@ -1,7 +1,4 @@
-//! The cluster's version, and living beside the previous release.
-//!
-//! `.ci/run` builds that release from the history. `KEYLANE_PREVIOUS_BINARY` names its binary,
-//! `KEYLANE_PREVIOUS_SOURCE` its checkout, and `PYTHON` an interpreter that has its SDK's dependencies.
+//! The cluster's version, and running alongside nodes of the previous release.
 
 use std::{env, fs, path::Path, time::Duration};
 
@@ -10,11 +7,11 @@ use keylane_core::ledger::VERSION;
 use serde_json::Value;
 use tokio::process::Command;
 
-use super::{clients::Clients, rig::Rig};
+use super::{clients::Clients, harness::TestCluster};
 use crate::support::internal::{self as pb, replication_service_client::ReplicationServiceClient};
 use crate::support::{LastSeen, Process, eventually, keylane, within};
 
-/// So that a node that is away soon needs a snapshot, from either release.
+/// With these flags, a node of either release that is down even briefly needs a snapshot.
 const ARGS: [&str; 2] = ["--log-kept", "0B"];
 const NEW_FEATURE: [(&str, &str); 1] = [("handover", "after-grace")];
 
@@ -32,7 +29,7 @@ fn use_previous(process: &mut Process, previous: bool) {
     }
 }
 
-/// What the previous release complains of, given a data directory.
+/// Runs the previous release on a data directory, and returns the error that it prints.
 async fn previous_refuses(args: &[&str], data: &Path) -> String {
     let mut command = Command::new(variable("KEYLANE_PREVIOUS_BINARY"));
     command.args(args).arg("--data").arg(data).kill_on_drop(true);
@@ -42,13 +39,13 @@ async fn previous_refuses(args: &[&str], data: &Path) -> String {
     complaint
 }
 
-async fn await_versions(rig: &Rig, node: usize, cluster: u32, members: &[u32]) {
+async fn await_versions(cluster: &TestCluster, node: usize, version: u32, members: &[u32]) {
     let mut seen = LastSeen::default();
     eventually("the versions", async || {
-        let view = seen.note(rig.view(node).await?);
+        let view = seen.note(cluster.view(node).await?);
         let mut versions: Vec<_> = view.members.iter().filter_map(|it| it.version).collect();
         versions.sort_unstable();
-        (view.version == cluster && versions == members).then_some(())
+        (view.version == version && versions == members).then_some(())
     })
     .await;
 }
@@ -61,24 +58,24 @@ async fn await_version_on_disk(process: &Process) {
 
 #[tokio::test]
 async fn new_cluster_has_this_version_and_shows_it() {
-    let rig = Rig::start(&[]).await;
-    await_versions(&rig, 0, VERSION, &[VERSION; 3]).await;
-    let status: Value = rig.command(1, &["status", "--json"]).await.unwrap().parse().unwrap();
+    let cluster = TestCluster::start(&[]).await;
+    await_versions(&cluster, 0, VERSION, &[VERSION; 3]).await;
+    let status: Value = cluster.command(1, &["status", "--json"]).await.unwrap().parse().unwrap();
     assert_eq!(status["version"], VERSION);
     assert_eq!(status["members"][2]["version"], VERSION);
-    assert!(rig.command(1, &["status"]).await.unwrap().contains("VERSION"));
-    for node in &rig.nodes {
+    assert!(cluster.command(1, &["status"]).await.unwrap().contains("VERSION"));
+    for node in &cluster.nodes {
         await_version_on_disk(node).await;
     }
 }
 
-/// The test speaks for the leader.
+/// The test acts as the leader.
 #[tokio::test]
 async fn replica_stops_at_an_entry_that_it_cannot_apply() {
-    let mut rig = Rig::reserve(3).await;
-    rig.seed(0, 0..3, &[]);
-    rig.restart(0).await;
-    let mut follower = ReplicationServiceClient::new(rig.channel(0));
+    let mut cluster = TestCluster::reserve(3).await;
+    cluster.seed(0, 0..3, &[]);
+    cluster.restart(0).await;
+    let mut follower = ReplicationServiceClient::new(cluster.channel(0));
     let node = follower.hello(pb::HelloRequest::default()).await.unwrap().get_ref().node;
     let id = Some(pb::LogId { term: 1, index: 0 });
     let batch = pb::Batch { records: vec![0xff; 16].into(), ..Default::default() };
@@ -90,8 +87,8 @@ async fn replica_stops_at_an_entry_that_it_cannot_apply() {
         ..Default::default()
     };
     let _answers = follower.append(tokio_stream::iter([append])).await;
-    assert!(!rig.nodes[0].wait().await.success());
-    let log = rig.nodes[0].log();
+    assert!(!cluster.nodes[0].wait().await.success());
+    let log = cluster.nodes[0].log();
     assert!(log.contains("entry 0 of the log") && log.contains("run that release"), "{log}");
 }
 
@@ -108,36 +105,37 @@ async fn previous_release_with_shards_is_replaced_a_node_at_a_time_under_load() 
 }
 
 async fn upgrade(shards: u32) {
-    let mut rig = Rig::reserve(3).await;
-    rig.nodes.iter_mut().for_each(|node| use_previous(node, true));
-    rig.form(3, &ARGS).await;
-    let (nodes, pace) = ((0..3).map(|node| rig.channel(node)).collect(), Duration::from_millis(50));
+    let mut cluster = TestCluster::reserve(3).await;
+    cluster.nodes.iter_mut().for_each(|node| use_previous(node, true));
+    cluster.form(3, &ARGS).await;
+    let (nodes, pace) =
+        ((0..3).map(|node| cluster.channel(node)).collect(), Duration::from_millis(50));
     let clients =
         within("a queue", Clients::start(nodes, "q", shards, Acks::Quorum, pace, 1)).await;
-    let admin = rig.client().admin();
+    let admin = cluster.client().admin();
 
-    replace(&mut rig, &clients, 0, false).await;
-    lead(&rig, &clients, 0).await;
-    await_versions(&rig, 0, 1, &[1, 1, VERSION]).await;
+    replace(&mut cluster, &clients, 0, false).await;
+    lead(&cluster, &clients, 0).await;
+    await_versions(&cluster, 0, 1, &[1, 1, VERSION]).await;
     let refusal = admin.update_queue("q", &NEW_FEATURE).await.unwrap_err().to_string();
-    assert!(rig.addresses[1..].iter().all(|old| refusal.contains(old)), "{refusal}");
-    // Until the version rises there is a way back, even for a node that has led.
-    replace(&mut rig, &clients, 0, true).await;
+    assert!(cluster.addresses[1..].iter().all(|old| refusal.contains(old)), "{refusal}");
+    // Until the version rises, any node can be downgraded again, even one that has led.
+    replace(&mut cluster, &clients, 0, true).await;
 
-    replace(&mut rig, &clients, 0, false).await;
-    replace(&mut rig, &clients, 1, false).await;
+    replace(&mut cluster, &clients, 0, false).await;
+    replace(&mut cluster, &clients, 1, false).await;
     // A member that does not answer might be of any release.
-    assert!(rig.nodes[2].terminate().await.success());
-    assert!(rig.nodes[0].terminate().await.success());
-    assert!(rig.nodes[1].terminate().await.success());
-    rig.restart(0).await;
-    rig.restart(1).await;
+    assert!(cluster.nodes[2].terminate().await.success());
+    assert!(cluster.nodes[0].terminate().await.success());
+    assert!(cluster.nodes[1].terminate().await.success());
+    cluster.restart(0).await;
+    cluster.restart(1).await;
     await_pushes(&clients).await;
-    await_versions(&rig, 0, 1, &[VERSION; 2]).await;
+    await_versions(&cluster, 0, 1, &[VERSION; 2]).await;
 
-    use_previous(&mut rig.nodes[2], false);
-    rig.restart(2).await;
-    await_versions(&rig, 0, VERSION, &[VERSION; 3]).await;
+    use_previous(&mut cluster.nodes[2], false);
+    cluster.restart(2).await;
+    await_versions(&cluster, 0, VERSION, &[VERSION; 3]).await;
     eventually("the new default", async || {
         let settings = admin.queue("q").await.ok()?.settings;
         (settings["handover"] == "after-grace").then_some(())
@@ -145,8 +143,8 @@ async fn upgrade(shards: u32) {
     .await;
     eventually("the new feature", async || admin.update_queue("q", &NEW_FEATURE).await.ok()).await;
     await_pushes(&clients).await;
-    let tally = within("the queue to drain", clients.finish()).await.unwrap();
-    println!("{tally:?}");
+    let counts = within("the queue to drain", clients.finish()).await.unwrap();
+    println!("{counts:?}");
 }
 
 async fn await_pushes(clients: &Clients) {
@@ -154,18 +152,18 @@ async fn await_pushes(clients: &Clients) {
     eventually("pushes to go on", async || (clients.confirmed() > before + 50).then_some(())).await;
 }
 
-async fn replace(rig: &mut Rig, clients: &Clients, node: usize, previous: bool) {
-    assert!(rig.nodes[node].terminate().await.success());
+async fn replace(cluster: &mut TestCluster, clients: &Clients, node: usize, previous: bool) {
+    assert!(cluster.nodes[node].terminate().await.success());
     await_pushes(clients).await;
-    use_previous(&mut rig.nodes[node], previous);
-    rig.restart(node).await;
-    rig.settled(3).await;
-    rig.placed().await;
+    use_previous(&mut cluster.nodes[node], previous);
+    cluster.restart(node).await;
+    cluster.settled(3).await;
+    cluster.placed().await;
     await_pushes(clients).await;
 }
 
-async fn lead(rig: &Rig, clients: &Clients, node: usize) {
-    let (admin, address) = (rig.client().admin(), &rig.addresses[node]);
+async fn lead(cluster: &TestCluster, clients: &Clients, node: usize) {
+    let (admin, address) = (cluster.client().admin(), &cluster.addresses[node]);
     let transfer = async || admin.transfer_leadership(Some(address)).await.ok();
     eventually("a handover", async || transfer().await.filter(|leader| leader == address)).await;
     await_pushes(clients).await;
@@ -174,27 +172,31 @@ async fn lead(rig: &Rig, clients: &Clients, node: usize) {
 #[tokio::test]
 #[ignore = "needs the previous release"]
 async fn previous_release_cannot_join_a_newer_cluster() {
-    let mut rig = Rig::reserve(2).await;
-    rig.restart(0).await;
-    await_versions(&rig, 0, VERSION, &[VERSION]).await;
-    use_previous(&mut rig.nodes[1], true);
-    rig.seed(1, 0..2, &[]);
-    rig.restart(1).await;
-    let refusal = rig.command(0, &["add", &rig.addresses[1]]).await.unwrap_err();
-    assert!(refusal.contains(&format!("{} runs an older release", rig.addresses[1])), "{refusal}");
-    assert_eq!(rig.view(0).await.unwrap().members.len(), 1);
+    let mut cluster = TestCluster::reserve(2).await;
+    cluster.restart(0).await;
+    await_versions(&cluster, 0, VERSION, &[VERSION]).await;
+    use_previous(&mut cluster.nodes[1], true);
+    cluster.seed(1, 0..2, &[]);
+    cluster.restart(1).await;
+    let refusal = cluster.command(0, &["add", &cluster.addresses[1]]).await.unwrap_err();
+    assert!(
+        refusal.contains(&format!("{} runs an older release", cluster.addresses[1])),
+        "{refusal}"
+    );
+    assert_eq!(cluster.view(0).await.unwrap().members.len(), 1);
 }
 
 #[tokio::test]
 #[ignore = "needs the previous release"]
 async fn previous_release_refuses_newer_data_and_harms_none_of_it() {
-    let mut rig = Rig::reserve(1).await;
-    rig.restart(0).await;
-    rig.push(0, "k", "kept").await;
-    await_version_on_disk(&rig.nodes[0]).await;
-    let (scratch, data) = (tempfile::tempdir().unwrap(), rig.nodes[0].data().to_owned());
+    let mut cluster = TestCluster::reserve(1).await;
+    cluster.restart(0).await;
+    cluster.push(0, "k", "kept").await;
+    await_version_on_disk(&cluster.nodes[0]).await;
+    let (scratch, data) = (tempfile::tempdir().unwrap(), cluster.nodes[0].data().to_owned());
     let backup = scratch.path().join("backup").into_os_string().into_string().unwrap();
-    let made = keylane().args(["backup", &backup, "--server", &rig.addresses[0]]).output().await;
+    let made =
+        keylane().args(["backup", &backup, "--server", &cluster.addresses[0]]).output().await;
     assert!(made.unwrap().status.success());
     let complaint = previous_refuses(&["restore", &backup], &scratch.path().join("old")).await;
     assert!(complaint.contains("newer"), "{complaint}");
@@ -202,7 +204,7 @@ async fn previous_release_refuses_newer_data_and_harms_none_of_it() {
     let (serve, restored) = (["serve", "--listen", "127.0.0.1:0"], scratch.path().join("new"));
     let made = keylane().args(["restore", &backup, "--data"]).arg(&restored).output().await;
     assert!(made.unwrap().status.success());
-    rig.nodes[0].kill().await;
+    cluster.nodes[0].kill().await;
     for data in [&data, &restored] {
         let complaint = previous_refuses(&serve, data).await;
         assert!(complaint.contains("use a newer keylane"), "{complaint}");
@@ -212,8 +214,8 @@ async fn previous_release_refuses_newer_data_and_harms_none_of_it() {
     let complaint = previous_refuses(&serve, &data).await;
     assert!(complaint.contains("newer"), "{complaint}");
 
-    rig.restart(0).await;
-    assert_eq!(super::rig::payloads(&rig.pull(0).await), ["kept"]);
+    cluster.restart(0).await;
+    assert_eq!(super::harness::payloads(&cluster.pull(0).await), ["kept"]);
 }
 
 #[tokio::test]

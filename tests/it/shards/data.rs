@@ -128,7 +128,7 @@ async fn a_queue_is_there_whole_or_not_at_all_after_a_kill() {
 }
 
 #[tokio::test]
-async fn a_repair_that_would_lose_the_map_is_refused() {
+async fn a_repair_that_would_lose_the_catalog_is_refused() {
     let (mut server, ..) = filled().await;
     server.terminate().await;
     for file in fs::read_dir(server.data().join("shard-0")).unwrap().flatten() {
@@ -145,22 +145,22 @@ async fn a_repair_that_would_lose_the_map_is_refused() {
 }
 
 #[test]
-fn no_restore_takes_a_parts_numbers_beyond_a_double() {
+fn no_restore_takes_a_partitions_numbers_beyond_a_double() {
     use keylane_core::{
         catalog::Floor,
         ledger::{EventId, Ledger, Partition, Record},
     };
     let (mut ledger, start) = (Ledger::new(0), Floor { id: 1, token: 1 });
-    let part = Partition::new(1, 63, 64, start, start);
+    let partition = Partition::new(1, 63, 64, start, start);
     ledger.apply(
-        Record::CreatePartition { name: QUEUE, settings: Vec::new(), partition: part },
+        Record::CreatePartition { name: QUEUE, settings: Vec::new(), partition },
         EventId(0),
         &mut Vec::new(),
     );
     for _ in 0..20 {
-        let before = ledger.floor(&part);
+        let before = ledger.floor(&partition);
         ledger.restore(1 << 50);
-        let after = ledger.floor(&part);
+        let after = ledger.floor(&partition);
         assert!(
             before.token < after.token
                 && before.id < after.id

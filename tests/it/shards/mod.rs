@@ -23,7 +23,7 @@ use crate::support::{Embedded, within};
 
 pub const QUEUE: &str = "q";
 
-/// The plain calls, on [`QUEUE`].
+/// The unary calls, on [`QUEUE`].
 pub struct Calls {
     pub channel: Channel,
     pub admin: Admin,

@@ -94,7 +94,7 @@ async fn a_full_shard_refuses_only_its_own_events() {
 }
 
 #[tokio::test]
-async fn an_invalid_event_keeps_every_part_out() {
+async fn an_invalid_event_keeps_the_whole_push_out() {
     let (_server, calls) = sharded(4, &[]).await;
     let mut events: Vec<_> = (0..20).map(|at| event(&format!("k{at}"), at)).collect();
     events.push(event(&"x".repeat(2000), 0));

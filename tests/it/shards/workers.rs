@@ -205,7 +205,7 @@ async fn a_pull_tries_suspects_of_different_shards_apart() {
     ];
     let (_server, calls) = sharded(2, &settings).await;
     calls.push((0..2).flat_map(|index| keys_of(index, 2).take(1))).await;
-    // A worker that dies of every pull. Only a death with one event may count towards `max_attempts`.
+    // This worker crashes on every pull. Only a crash while it holds a single event may count towards `max_attempts`.
     let mut lone_deaths = BTreeMap::<String, u32>::new();
     while calls.admin.queue(QUEUE).await.unwrap().held_keys < 2 {
         if let [lease] = &calls.pull(8, Duration::ZERO).await[..] {

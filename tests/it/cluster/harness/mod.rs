@@ -1,4 +1,4 @@
-//! A cluster to do things to.
+//! A cluster of real processes that a test can start, kill, partition and call.
 
 mod namespaces;
 mod relays;
@@ -29,33 +29,33 @@ pub enum Network {
     Namespaces(Namespaces),
 }
 
-pub struct Rig {
+pub struct TestCluster {
     pub nodes: Vec<Process>,
     /// How the nodes and their clients reach each node.
     pub addresses: Vec<String>,
     network: Network,
 }
 
-impl Rig {
-    /// Nodes that are not running, and have no `--cluster` yet.
+impl TestCluster {
+    /// Reserves ports and directories for `count` nodes. They are not started, and have no `--cluster` flag yet.
     pub async fn reserve(count: usize) -> Self {
         let nodes: Vec<_> = (0..count).map(|_| Process::reserve()).collect();
         let (relays, addresses) = Relays::start(&nodes).await;
         Self { nodes, addresses, network: Network::Relays(relays) }
     }
 
-    /// The same, with each node in a network namespace of its own. Needs root.
+    /// As [`Self::reserve`], with each node in its own network namespace. Needs root.
     pub fn reserve_in_namespaces(count: usize) -> Self {
         let (namespaces, nodes) = Namespaces::create(count);
         let addresses = nodes.iter().map(|node| node.address().into()).collect();
         Self { nodes, addresses, network: Network::Namespaces(namespaces) }
     }
 
-    /// A cluster of three, which serves.
+    /// Starts three nodes, and waits until they have a leader.
     pub async fn start(args: &[&str]) -> Self {
-        let mut rig = Self::reserve(3).await;
-        rig.form(3, args).await;
-        rig
+        let mut cluster = Self::reserve(3).await;
+        cluster.form(3, args).await;
+        cluster
     }
 
     /// Makes a cluster of the first `count` nodes.
@@ -125,7 +125,7 @@ impl Rig {
         Client::builder(self.addresses.join(",")).connect_lazy().unwrap()
     }
 
-    /// What a node says of the cluster, if it answers soon.
+    /// The cluster's status according to one node, if it answers within a few seconds.
     pub async fn view(&self, node: usize) -> Option<Cluster> {
         let mut service = ClusterServiceClient::new(self.channel(node));
         let answer = timeout(Duration::from_secs(3), service.get_cluster(pb::GetClusterRequest {}));
@@ -143,7 +143,7 @@ impl Rig {
         eventually("another leader", other).await
     }
 
-    /// Waits until there are so many voters, all running and level, and returns the leader.
+    /// Waits until the cluster has `voters` voters, all in sync and agreeing on the leader. Returns the leader.
     pub async fn settled(&self, voters: usize) -> usize {
         let (mut asked, mut seen) = ((0..self.nodes.len()).cycle(), LastSeen::default());
         eventually("the cluster to settle", async || {
@@ -166,7 +166,7 @@ impl Rig {
         .await
     }
 
-    /// Waits until every shard of the pool is where it is meant to be, with all its replicas level.
+    /// Waits until every shard of the pool is on its planned nodes, with all replicas in sync.
     pub async fn placed(&self) -> Vec<Shard> {
         let (admin, mut seen) = (self.client().admin(), LastSeen::default());
         eventually("the shards to be in place", async || {
@@ -176,7 +176,7 @@ impl Rig {
         .await
     }
 
-    /// Runs `keylane cluster ...` against a node, and returns what it printed or complained of.
+    /// Runs `keylane cluster ...` against a node. Returns its standard output, or its standard error if it fails.
     pub async fn command(&self, node: usize, args: &[&str]) -> Result<String, String> {
         let mut command = keylane();
         command.args(["cluster", "--server", &self.addresses[node]]).args(args);
@@ -185,7 +185,7 @@ impl Rig {
         if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
     }
 
-    /// One try, with the payload as its `dedup_id`.
+    /// Pushes once, without retrying. The payload is also the `dedup_id`.
     pub async fn try_push(
         &self,
         node: usize,
@@ -209,12 +209,12 @@ impl Rig {
         Ok(within("a push", service.push(request)).await?.into_inner().results.remove(0))
     }
 
-    /// Pushes, through any election.
+    /// Pushes, and retries during elections.
     pub async fn push(&self, node: usize, key: &str, payload: &str) -> pb::PushResult {
         served(async || self.try_push(node, key, payload, pb::Acks::Quorum).await).await
     }
 
-    /// Waits for a lease, through any election.
+    /// Waits for a lease, and retries during elections.
     pub async fn pull(&self, node: usize) -> pb::Lease {
         let request = pb::PullRequest {
             queue: QUEUE.into(),

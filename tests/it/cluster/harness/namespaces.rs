@@ -1,17 +1,17 @@
-//! A network of the kernel's: a namespace for each node, on a bridge. A cut drops packets.
+//! A real network: each node has a network namespace, and a bridge joins them. Cutting a link drops its packets.
 
 use std::process::Command;
 
 use crate::support::Process;
 
 pub struct Namespaces {
-    /// Names the bridge's namespace, and begins the other names.
+    /// The name of the bridge's namespace, and the prefix of the other names.
     name: String,
     subnet: String,
     count: usize,
 }
 
-/// Whether it succeeded.
+/// Runs `ip`, and returns whether it succeeded.
 fn ip(command: &str) -> bool {
     Command::new("ip").args(command.split(' ')).output().is_ok_and(|output| output.status.success())
 }

@@ -22,7 +22,7 @@ use tokio::{
 
 use crate::support::Process;
 
-/// A caller from here is no node, which saves asking: that is slow.
+/// Clients connect from this address, so the relay can skip the slow search for the calling process.
 pub const CLIENT: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 0, 0, 2));
 
 type Link = (usize, usize);
@@ -89,12 +89,12 @@ async fn relay(shared: Arc<Shared>, caller: TcpStream, to: usize, target: String
     caller.set_nodelay(true).and(callee.set_nodelay(true)).ok()?;
     let (caller, callee) = (caller.into_split(), callee.into_split());
     tokio::select! {
-        ended = carry(&shared, caller.0, callee.1, from.map(|from| (from, to))) => ended,
-        ended = carry(&shared, callee.0, caller.1, from.map(|from| (to, from))) => ended,
+        ended = forward(&shared, caller.0, callee.1, from.map(|from| (from, to))) => ended,
+        ended = forward(&shared, callee.0, caller.1, from.map(|from| (to, from))) => ended,
     }
 }
 
-async fn carry(
+async fn forward(
     shared: &Shared,
     mut from: OwnedReadHalf,
     mut to: OwnedWriteHalf,
@@ -103,7 +103,7 @@ async fn carry(
     let (mut buffer, mut cuts) = (vec![0; 64 << 10], shared.cuts.subscribe());
     let delay = *shared.delay.lock().unwrap();
     if link.is_some() && !delay.is_zero() {
-        return carry_late(from, to, delay).await;
+        return forward_delayed(from, to, delay).await;
     }
     loop {
         let read = from.read(&mut buffer).await;
@@ -112,8 +112,8 @@ async fn carry(
     }
 }
 
-/// Each piece arrives `delay` after it was sent, however many are on their way. Such a link cannot be cut.
-async fn carry_late(
+/// Forwards each read `delay` later, however many are in flight. Such a link cannot be cut.
+async fn forward_delayed(
     mut from: OwnedReadHalf,
     mut to: OwnedWriteHalf,
     delay: Duration,
