@@ -7,13 +7,13 @@ use std::{
 
 use anyhow::Result;
 use futures_util::TryStreamExt;
-use keylane::admin::{Assignment, Pages};
+use keylane::admin::Assignment;
 use serde_json::json;
 
 use super::{
     connection::Connection,
     exit::Exit,
-    output::{self, Format, ListItem},
+    output::{self, Column, Format, ListItem},
     render, text,
 };
 
@@ -47,7 +47,7 @@ impl Args {
         let mut before = BTreeMap::new();
         let mut reachable = true;
         loop {
-            match workers_by_key(list()).await {
+            match list().map_ok(|it| (it.key, it.worker)).try_collect().await {
                 Ok(now) => {
                     self.print_changes(&before, &now)?;
                     (before, reachable) = (now, true);
@@ -89,17 +89,13 @@ impl Args {
 
 type WorkersByKey = BTreeMap<String, String>;
 
-async fn workers_by_key(list: Pages<Assignment>) -> Result<WorkersByKey, keylane::Error> {
-    list.map_ok(|assignment| (assignment.key, assignment.worker)).try_collect().await
-}
-
 impl ListItem for Assignment {
-    const HEADING: &[&str] = &["KEY", "WORKER", "STATUS", "PENDING"];
-
-    fn row(&self) -> Vec<String> {
-        let status = render::status(self.status().as_str_name());
-        vec![self.key.clone(), self.worker.clone(), status, text::number(self.pending)]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("KEY", |it| it.key.clone()),
+        ("WORKER", |it| it.worker.clone()),
+        ("STATUS", |it| render::status(it.status().as_str_name())),
+        ("PENDING", |it| text::number(it.pending)),
+    ];
 
     fn json(&self) -> serde_json::Value {
         let status = render::status(self.status().as_str_name());

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{
     connection::Connection,
-    output::{self, Format, ListItem},
+    output::{self, Column, Format, ListItem},
     prompt::Confirm,
     render,
     text::{self, count},
@@ -135,18 +135,14 @@ fn show(letter: &DeadLetter, event: &StoredEvent, format: Format) -> Result<()> 
 }
 
 impl ListItem for DeadLetter {
-    const HEADING: &[&str] = &["ID", "KEY", "ATTEMPTS", "DIED", "SIZE", "REASON"];
-
-    fn row(&self) -> Vec<String> {
-        vec![
-            self.id.to_string(),
-            self.key.clone(),
-            self.attempts.to_string(),
-            render::time(self.dead_time).unwrap_or_default(),
-            text::size(self.bytes.into()),
-            text::truncate(&self.reason, 80).into(),
-        ]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("ID", |it| it.id.to_string()),
+        ("KEY", |it| it.key.clone()),
+        ("ATTEMPTS", |it| it.attempts.to_string()),
+        ("DIED", |it| render::time(it.dead_time).unwrap_or_default()),
+        ("SIZE", |it| text::size(it.bytes.into())),
+        ("REASON", |it| text::truncate(&it.reason, 80).into()),
+    ];
 
     fn json(&self) -> serde_json::Value {
         json!({

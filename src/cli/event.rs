@@ -2,11 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use keylane::{Delivery, admin::StoredEvent};
 use serde::Serialize;
 
-use super::{output::ListItem, render, text};
+use super::{
+    output::{Column, ListItem},
+    render::{self, JsonBytes},
+    text,
+};
 
 /// How many characters of a payload a table shows.
 const PREVIEW_CHARS: usize = 80;
@@ -29,22 +32,7 @@ pub struct Json<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     push_time: Option<String>,
     #[serde(flatten)]
-    payload: Payload<'a>,
-}
-
-#[derive(Serialize)]
-enum Payload<'a> {
-    #[serde(rename = "payload")]
-    Text(&'a str),
-    #[serde(rename = "payload_base64")]
-    Binary(String),
-}
-
-impl<'a> Payload<'a> {
-    fn new(bytes: &'a [u8]) -> Self {
-        str::from_utf8(bytes)
-            .map_or_else(|_| Self::Binary(BASE64_STANDARD.encode(bytes)), Self::Text)
-    }
+    payload: JsonBytes<'a>,
 }
 
 impl<'a> From<&'a Delivery> for Json<'a> {
@@ -58,24 +46,20 @@ impl<'a> From<&'a Delivery> for Json<'a> {
             headers: event.headers(),
             dedup_id: event.dedup_id(),
             push_time: None,
-            payload: Payload::new(event.payload()),
+            payload: JsonBytes("payload", event.payload()),
         }
     }
 }
 
 impl ListItem for StoredEvent {
-    const HEADING: &[&str] = &["KEY", "ID", "ATTEMPT", "TYPE", "PUSHED", "PAYLOAD"];
-
-    fn row(&self) -> Vec<String> {
-        vec![
-            self.key.clone(),
-            self.id.to_string(),
-            self.attempt.to_string(),
-            self.r#type.clone(),
-            render::time(self.push_time).unwrap_or_default(),
-            preview(&self.payload),
-        ]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("KEY", |it| it.key.clone()),
+        ("ID", |it| it.id.to_string()),
+        ("ATTEMPT", |it| it.attempt.to_string()),
+        ("TYPE", |it| it.r#type.clone()),
+        ("PUSHED", |it| render::time(it.push_time).unwrap_or_default()),
+        ("PAYLOAD", |it| preview(&it.payload)),
+    ];
 
     fn json(&self) -> serde_json::Value {
         serde_json::json!(Json {
@@ -87,7 +71,7 @@ impl ListItem for StoredEvent {
             headers: &self.headers,
             dedup_id: &self.dedup_id,
             push_time: render::time(self.push_time),
-            payload: Payload::new(&self.payload),
+            payload: JsonBytes("payload", &self.payload),
         })
     }
 }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::{
     connection::Connection,
-    output::{self, Format, ListItem},
+    output::{self, Column, Format, ListItem},
     render, text,
 };
 
@@ -69,23 +69,17 @@ fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
 }
 
 impl ListItem for HistoryEntry {
-    const HEADING: &[&str] = &["TIME", "WHAT", "KEY", "WORKER", "DETAIL"];
-
-    fn row(&self) -> Vec<String> {
-        let detail = match (&*self.detail, &*self.actor) {
+    const COLUMNS: &[Column<Self>] = &[
+        ("TIME", |it| render::time(it.time).unwrap_or_default()),
+        ("WHAT", |it| it.kind.clone()),
+        ("KEY", |it| it.key.clone().unwrap_or_default()),
+        ("WORKER", |it| it.worker.clone()),
+        ("DETAIL", |it| match (&*it.detail, &*it.actor) {
             (detail, "") => detail.into(),
             ("", actor) => format!("by {actor}"),
             (detail, actor) => format!("{detail}, by {actor}"),
-        };
-        let key = self.key.clone().unwrap_or_default();
-        vec![
-            render::time(self.time).unwrap_or_default(),
-            self.kind.clone(),
-            key,
-            self.worker.clone(),
-            detail,
-        ]
-    }
+        }),
+    ];
 
     fn json(&self) -> Value {
         let non_empty = |text: &str| Some(text.to_owned()).filter(|text| !text.is_empty());
@@ -101,17 +95,17 @@ impl ListItem for HistoryEntry {
 }
 
 impl ListItem for Minute {
-    const HEADING: &[&str] =
-        &["UNTIL", "PUSHED", "ACKED", "NACKED", "LOST", "DEAD", "PENDING", "OLDEST", "WORKERS"];
-
-    fn row(&self) -> Vec<String> {
-        let counts =
-            [self.pushed, self.acked, self.nacked, self.lost, self.dead_lettered, self.pending];
-        let mut row = vec![render::time(self.time).unwrap_or_default().replace(".000", "")];
-        row.extend(counts.map(text::number));
-        row.extend([render::duration(self.oldest_age), self.workers.to_string()]);
-        row
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("UNTIL", |it| render::time(it.time).unwrap_or_default().replace(".000", "")),
+        ("PUSHED", |it| text::number(it.pushed)),
+        ("ACKED", |it| text::number(it.acked)),
+        ("NACKED", |it| text::number(it.nacked)),
+        ("LOST", |it| text::number(it.lost)),
+        ("DEAD", |it| text::number(it.dead_lettered)),
+        ("PENDING", |it| text::number(it.pending)),
+        ("OLDEST", |it| render::duration(it.oldest_age)),
+        ("WORKERS", |it| it.workers.to_string()),
+    ];
 
     fn json(&self) -> Value {
         json!({

@@ -89,7 +89,7 @@ enum Command {
     /// Inspect a cluster, and change its members or its leader
     Cluster(Verbs<cluster::Verb>),
     /// Check that a server can answer requests
-    Health(health::Args),
+    Health(connection::Connection),
     /// Make access tokens
     #[command(subcommand)]
     Token(token::Command),
@@ -109,7 +109,8 @@ enum Command {
     /// Verify or repair a stopped server's data directory
     Data(data::Args),
     /// Print a shell's completion script
-    Completions(completions::Args),
+    #[command(after_help = "Example: source <(keylane completions bash)")]
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
@@ -129,7 +130,7 @@ impl Command {
             Self::Serve(flags) => serve::run(*flags),
             Self::History(args) => block_on(args.run()),
             Self::Cluster(args) => block_on(args.verb.run(args.connection)),
-            Self::Health(args) => block_on(args.run()),
+            Self::Health(connection) => block_on(health::run(connection)),
             Self::Token(command) => command.run(),
             #[cfg(feature = "kafka")]
             Self::Source(args) => block_on(args.verb.run(args.connection)),
@@ -139,7 +140,7 @@ impl Command {
             Self::Backup(args) => block_on(args.run()),
             Self::Restore(args) => args.run(),
             Self::Data(args) => args.run(),
-            Self::Completions(args) => args.run(),
+            Self::Completions { shell } => completions::run(shell),
         }
     }
 }
@@ -150,11 +151,8 @@ pub fn main() -> ExitCode {
         work::guard::main();
         return ExitCode::SUCCESS;
     }
-    exit::report(
-        Cli::parse_from(connection::move_flags_after_command(env::args_os().collect()))
-            .command
-            .run(),
-    )
+    let cli = Cli::parse_from(connection::move_flags_after_command(env::args_os().collect()));
+    exit::report(cli.command.run())
 }
 
 /// Runs a command that talks to a server. The client's warnings go to standard error.

@@ -77,18 +77,23 @@ pub fn json(value: &impl Serialize) -> Result<()> {
 }
 
 /// Prints names and their values, in two columns.
-pub fn fields<N: AsRef<str>>(fields: impl IntoIterator<Item = (N, String)>) -> Result<()> {
-    let rows = fields.into_iter().map(|(name, value)| vec![name.as_ref().to_owned(), value]);
-    table(&[], rows)
+pub fn fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> Result<()> {
+    aligned(fields.into_iter().map(|(name, value)| vec![name.into(), value]))
 }
 
-/// Prints aligned columns. `heading` may be empty.
-pub fn table(heading: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
+/// A table's column: its heading, and the function that gives an item's cell.
+pub type Column<T> = (&'static str, fn(&T) -> String);
+
+/// Prints the headings, and a row for each item.
+pub fn table<T>(columns: &[Column<T>], items: &[T]) -> Result<()> {
+    let headings = columns.iter().map(|(heading, _)| heading.to_string()).collect();
+    let rows = items.iter().map(|item| columns.iter().map(|(_, cell)| cell(item)).collect());
+    aligned(std::iter::once(headings).chain(rows))
+}
+
+fn aligned(rows: impl Iterator<Item = Vec<String>>) -> Result<()> {
     let mut table = comfy_table::Table::new();
     table.load_style(presets::NOTHING);
-    if !heading.is_empty() {
-        table.set_header(heading);
-    }
     for row in rows {
         table.add_row(row.iter().map(|cell| escape(cell)));
     }
@@ -99,11 +104,9 @@ pub fn table(heading: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> R
 }
 
 /// An item that [`list`] can print.
-pub trait ListItem {
-    const HEADING: &[&str];
+pub trait ListItem: Sized + 'static {
+    const COLUMNS: &[Column<Self>];
 
-    /// One cell for each heading.
-    fn row(&self) -> Vec<String>;
     fn json(&self) -> serde_json::Value;
 }
 
@@ -121,7 +124,7 @@ pub async fn list<T: ListItem>(
             let json = format!("{}\n  {}", if is_empty { '[' } else { ',' }, lines.join(",\n  "));
             bytes(escape_json(&json).as_bytes())?;
         } else {
-            table(T::HEADING, block.iter().map(T::row))?;
+            table(T::COLUMNS, &block)?;
         }
         is_empty = false;
     }

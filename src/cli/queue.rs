@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{
     connection::Connection,
-    output::{self, Format, ListItem},
+    output::{self, Column, Format, ListItem},
     prompt::Confirm,
     render,
     text::{self, count, number},
@@ -143,8 +143,8 @@ fn show(queue: &Queue, format: Format) -> Result<()> {
         ("deliveries", parts(&deliveries)),
     ])?;
     output::line("")?;
-    let settings = queue.settings.iter().map(|(name, value)| vec![name.clone(), value.clone()]);
-    output::table(&["SETTING", "VALUE"], settings)
+    let settings = queue.settings.iter().map(|(name, value)| (name.as_str(), value.clone()));
+    output::fields([("SETTING", "VALUE".into())].into_iter().chain(settings))
 }
 
 pub(super) fn status(queue: &Queue) -> String {
@@ -160,18 +160,19 @@ pub(super) fn oldest(queue: &Queue) -> String {
 }
 
 impl ListItem for Queue {
-    const HEADING: &[&str] = &[
-        "QUEUE", "STATUS", "PENDING", "OLDEST", "KEYS", "READY", "LEASED", "HELD", "DEAD",
-        "WORKERS", "SIZE",
+    const COLUMNS: &[Column<Self>] = &[
+        ("QUEUE", |it| it.name.clone()),
+        ("STATUS", status),
+        ("PENDING", |it| number(it.pending)),
+        ("OLDEST", oldest),
+        ("KEYS", |it| number(it.keys)),
+        ("READY", |it| number(it.ready_keys)),
+        ("LEASED", |it| number(it.leased_keys)),
+        ("HELD", |it| number(it.held_keys)),
+        ("DEAD", |it| number(it.dead)),
+        ("WORKERS", |it| number(it.workers.into())),
+        ("SIZE", |it| text::size(it.bytes)),
     ];
-
-    fn row(&self) -> Vec<String> {
-        let mut row = vec![self.name.clone(), status(self), number(self.pending), oldest(self)];
-        let counts = [self.keys, self.ready_keys, self.leased_keys, self.held_keys, self.dead];
-        row.extend(counts.map(number));
-        row.extend([number(self.workers.into()), text::size(self.bytes)]);
-        row
-    }
 
     fn json(&self) -> serde_json::Value {
         let counters = self.counters.unwrap_or_default();

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use serde_json::Value;
+use serde::{Serialize, Serializer};
 
 use super::text;
 
@@ -30,11 +30,17 @@ pub fn status(proto_name: &str) -> String {
     name.to_lowercase().replace('_', "-")
 }
 
-/// A JSON member that holds bytes. It is called `name` for UTF-8, and otherwise `name_base64`.
-pub fn json_bytes(name: &str, bytes: &[u8]) -> (String, Value) {
-    match str::from_utf8(bytes) {
-        Ok(text) => (name.into(), text.into()),
-        Err(_) => (format!("{name}_base64"), BASE64_STANDARD.encode(bytes).into()),
+/// A JSON member, given by its name and bytes. Unless the bytes are UTF-8, they are encoded in
+/// base64, and the name ends in `_base64`. Use it with `#[serde(flatten)]`.
+pub struct JsonBytes<'a>(pub &'static str, pub &'a [u8]);
+
+impl Serialize for JsonBytes<'_> {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        let Self(name, bytes) = *self;
+        match str::from_utf8(bytes) {
+            Ok(text) => to.collect_map([(name, text)]),
+            Err(_) => to.collect_map([(format!("{name}_base64"), BASE64_STANDARD.encode(bytes))]),
+        }
     }
 }
 

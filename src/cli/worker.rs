@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{
     connection::Connection,
-    output::{self, Format, ListItem},
+    output::{self, Column, Format, ListItem},
     render, text,
 };
 
@@ -51,22 +51,17 @@ impl Verb {
 }
 
 impl ListItem for Worker {
-    const HEADING: &[&str] =
-        &["WORKER", "STATUS", "HANDLERS", "INBOX", "LEASED", "KEYS", "ACKED", "PACE/S", "AGE"];
-
-    fn row(&self) -> Vec<String> {
-        vec![
-            self.name.clone(),
-            render::status(self.status().as_str_name()),
-            self.concurrency.to_string(),
-            format!("{}/{}", self.inbox, self.inbox_capacity),
-            text::number(self.leased_keys.into()),
-            text::number(self.assigned_keys),
-            text::number(self.acked),
-            text::rate(self.pace),
-            render::duration(self.age),
-        ]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("WORKER", |it| it.name.clone()),
+        ("STATUS", |it| render::status(it.status().as_str_name())),
+        ("HANDLERS", |it| it.concurrency.to_string()),
+        ("INBOX", |it| format!("{}/{}", it.inbox, it.inbox_capacity)),
+        ("LEASED", |it| text::number(it.leased_keys.into())),
+        ("KEYS", |it| text::number(it.assigned_keys)),
+        ("ACKED", |it| text::number(it.acked)),
+        ("PACE/S", |it| text::rate(it.pace)),
+        ("AGE", |it| render::duration(it.age)),
+    ];
 
     fn json(&self) -> serde_json::Value {
         json!({

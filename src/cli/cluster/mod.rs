@@ -11,7 +11,7 @@ use serde_json::json;
 use self::shards::MoveFlags;
 use super::{
     connection::Connection,
-    output::{self, Format, ListItem},
+    output::{self, Column, Format, ListItem},
     prompt::Confirm,
     render, text,
 };
@@ -115,29 +115,25 @@ fn status(cluster: &Cluster, format: Format) -> Result<()> {
     ])?;
     if !cluster.members.is_empty() {
         output::line("")?;
-        output::table(Member::HEADING, cluster.members.iter().map(Member::row))?;
+        output::table(Member::COLUMNS, &cluster.members)?;
     }
     Ok(())
 }
 
 fn address(member: &Member) -> String {
-    if member.address.is_empty() { "(a single server)".into() } else { member.address.clone() }
+    shards::nodes(std::slice::from_ref(&member.address))
 }
 
 impl ListItem for Member {
-    const HEADING: &[&str] = &["ADDRESS", "ID", "ROLE", "IN SYNC", "LAG", "SILENT FOR", "VERSION"];
-
-    fn row(&self) -> Vec<String> {
-        vec![
-            address(self),
-            self.id.clone(),
-            role(self),
-            if self.in_sync { "yes" } else { "no" }.into(),
-            self.lag.map_or("-".into(), text::number),
-            render::duration(self.silence),
-            self.version.map_or("-".into(), |version| version.to_string()),
-        ]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("ADDRESS", address),
+        ("ID", |it| it.id.clone()),
+        ("ROLE", role),
+        ("IN SYNC", |it| if it.in_sync { "yes" } else { "no" }.into()),
+        ("LAG", |it| it.lag.map_or("-".into(), text::number)),
+        ("SILENT FOR", |it| render::duration(it.silence)),
+        ("VERSION", |it| it.version.map_or("-".into(), |version| version.to_string())),
+    ];
 
     fn json(&self) -> serde_json::Value {
         json!({

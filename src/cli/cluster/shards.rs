@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::cli::{
     exit::Exit,
-    output::{self, Format, ListItem},
+    output::{self, Column, Format, ListItem},
     prompt::Confirm,
     text::{count, number},
 };
@@ -41,7 +41,7 @@ pub async fn list(admin: &Admin, format: Format) -> Result<()> {
             "the pool is empty: every queue is on shard 0, which every member holds",
         );
     }
-    output::table(Shard::HEADING, pool.shards.iter().map(Shard::row))?;
+    output::table(Shard::COLUMNS, &pool.shards)?;
     pool.drained.iter().try_for_each(|address| output::line(format_args!("{address} is drained")))
 }
 
@@ -51,8 +51,7 @@ impl MoveFlags {
         if moves.is_empty() {
             output::line("the plan stays as it is")?;
         } else {
-            let heading = ["SHARD", "COPIED TO", "REMOVED FROM", "NEW LEADER"];
-            output::table(&heading, moves.iter().map(describe))?;
+            output::table(MOVE_COLUMNS, &moves)?;
         }
         if self.dry_run {
             return Ok(());
@@ -78,19 +77,19 @@ impl MoveFlags {
     }
 }
 
-fn describe(ShardMove { number, before, after, .. }: &ShardMove) -> Vec<String> {
-    let difference = |nodes_in: &[String], nodes_out: &[String]| {
-        nodes(
-            &nodes_in.iter().filter(|node| !nodes_out.contains(node)).cloned().collect::<Vec<_>>(),
-        )
-    };
-    let leader = after.first().filter(|leader| Some(*leader) != before.first()).cloned();
-    vec![
-        number.to_string(),
-        difference(after, before),
-        difference(before, after),
-        nodes(leader.as_slice()),
-    ]
+/// The first node of a shard is its leader.
+const MOVE_COLUMNS: &[Column<ShardMove>] = &[
+    ("SHARD", |it| it.number.to_string()),
+    ("COPIED TO", |it| nodes(&without(&it.after, &it.before))),
+    ("REMOVED FROM", |it| nodes(&without(&it.before, &it.after))),
+    ("NEW LEADER", |it| match it.after.first() == it.before.first() {
+        true => nodes(&[]),
+        false => nodes(it.after.first().cloned().as_slice()),
+    }),
+];
+
+fn without(nodes: &[String], others: &[String]) -> Vec<String> {
+    nodes.iter().filter(|node| !others.contains(node)).cloned().collect()
 }
 
 /// Prints the progress whenever it changes, until every shard is in place.
@@ -113,7 +112,7 @@ async fn wait_until_moved(admin: &Admin) -> Result<()> {
     }
 }
 
-fn nodes(addresses: &[String]) -> String {
+pub fn nodes(addresses: &[String]) -> String {
     match addresses {
         [] => "-".into(),
         [only] if only.is_empty() => "(a single server)".into(),
@@ -122,8 +121,7 @@ fn nodes(addresses: &[String]) -> String {
 }
 
 fn state(shard: &Shard) -> String {
-    let missing: Vec<_> =
-        shard.planned.iter().filter(|it| !shard.voters.contains(it)).cloned().collect();
+    let missing = without(&shard.planned, &shard.voters);
     match &shard.leader {
         _ if shard.settled => "in place".into(),
         None => "without a leader".into(),
@@ -136,18 +134,14 @@ fn state(shard: &Shard) -> String {
 }
 
 impl ListItem for Shard {
-    const HEADING: &[&str] = &["SHARD", "QUEUES", "LEADER", "VOTERS", "LAG", "STATE"];
-
-    fn row(&self) -> Vec<String> {
-        vec![
-            self.number.to_string(),
-            number(self.queues.into()),
-            nodes(self.leader.as_slice()),
-            nodes(&self.voters),
-            number(self.lag),
-            state(self),
-        ]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("SHARD", |it| it.number.to_string()),
+        ("QUEUES", |it| number(it.queues.into())),
+        ("LEADER", |it| nodes(it.leader.as_slice())),
+        ("VOTERS", |it| nodes(&it.voters)),
+        ("LAG", |it| number(it.lag)),
+        ("STATE", state),
+    ];
 
     fn json(&self) -> serde_json::Value {
         let Self { number, leader, voters, learners, lag, planned, settled, queues, .. } = self;

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use crate::cli::{
     exit::Exit,
-    output::{self, Format, ListItem},
+    output::{self, Column, Format, ListItem},
     render, text,
 };
 
@@ -71,21 +71,17 @@ impl Args {
 }
 
 impl ListItem for Key {
-    const HEADING: &[&str] =
-        &["KEY", "STATUS", "PENDING", "AGE", "WORKER", "FAILURES", "LAST FAILURE"];
-
-    fn row(&self) -> Vec<String> {
-        let status = render::status(self.status().as_str_name());
-        vec![
-            self.key.clone(),
-            if self.banned { format!("{status}, banned") } else { status },
-            text::number(self.pending),
-            render::duration(self.age),
-            self.worker.clone(),
-            self.failures.to_string(),
-            text::truncate(&self.last_failure, 60).into(),
-        ]
-    }
+    const COLUMNS: &[Column<Self>] = &[
+        ("KEY", |it| it.key.clone()),
+        ("STATUS", |it| {
+            render::status(it.status().as_str_name()) + if it.banned { ", banned" } else { "" }
+        }),
+        ("PENDING", |it| text::number(it.pending)),
+        ("AGE", |it| render::duration(it.age)),
+        ("WORKER", |it| it.worker.clone()),
+        ("FAILURES", |it| it.failures.to_string()),
+        ("LAST FAILURE", |it| text::truncate(&it.last_failure, 60).into()),
+    ];
 
     fn json(&self) -> serde_json::Value {
         let lease = self.lease.map(|lease| {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use keylane::Admin;
+use serde_json::json;
 
 use super::{
     connection::Connection,
@@ -147,8 +148,9 @@ impl Verb {
 async fn show_state(admin: &Admin, Target { queue, key }: &Target, format: Format) -> Result<()> {
     let state = admin.key(queue, key).await?.state;
     if format.json {
-        let members = [("key".into(), key.as_str().into()), render::json_bytes("state", &state)];
-        return output::json(&serde_json::Map::from_iter(members));
+        let mut json = json!(render::JsonBytes("state", &state));
+        json.as_object_mut().expect("it is a map").shift_insert(0, "key".into(), json!(key));
+        return output::json(&json);
     }
     if state.is_empty() {
         output::stderr_line(format_args!("key {key:?} has no state"));

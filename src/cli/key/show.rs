@@ -45,9 +45,8 @@ pub async fn run(
     output::fields(details(&queue, &key, first.as_ref()))?;
     if !history.is_empty() {
         output::line("")?;
-        // Leave out the column for the key.
-        let row = |entry: &HistoryEntry| [&entry.row()[..2], &entry.row()[3..]].concat();
-        output::table(&["TIME", "WHAT", "WORKER", "DETAIL"], history.iter().map(row))?;
+        let columns = HistoryEntry::COLUMNS.iter().copied().filter(|(name, _)| *name != "KEY");
+        output::table(&columns.collect::<Vec<_>>(), &history)?;
     }
     for remedy in remedies {
         output::line("")?;

@@ -48,6 +48,7 @@ pub async fn run(args: Args) -> Result<()> {
     let (runtime, input) = (Handle::current(), progress.wrap_read(file.reader));
     thread::spawn(move || runtime.block_on(sender.run(input)));
 
+    let tell = |line| progress.suspend(|| output::stderr_line(line));
     let mut batch = Vec::new();
     loop {
         tokio::select! {
@@ -67,16 +68,13 @@ pub async fn run(args: Args) -> Result<()> {
                 },
                 Message::Skipped(error) => {
                     summary.skipped += 1;
-                    progress
-                        .suspend(|| output::stderr_line(format_args!("warning: left out {error}")));
+                    tell(format!("warning: left out {error}"));
                 }
-                Message::Note(note) => {
-                    progress.suspend(|| output::stderr_line(format_args!("note: {note}")))
-                }
-                Message::End(end) => summary.end = Some(end),
+                Message::Note(note) => tell(format!("note: {note}")),
+                Message::End(end) => _ = summary.end.get_or_insert(end),
             }
         }
-        if summary.has_failed() {
+        if summary.end.is_some() {
             received.close();
         }
         progress.set_message(text::count(summary.pushed, "event"));
@@ -145,7 +143,7 @@ impl RowSender {
         }
         match self.producer.send(event).await {
             Ok(confirmation) => Message::Sent { lines: line..=last_line, confirmation },
-            Err(error) => Message::End(End::Unsent { line, error }),
+            Err(error) => Message::End(End::Failed { line, error }),
         }
     }
 

@@ -13,11 +13,11 @@ use crate::cli::{
     text::{count, shell_quote},
 };
 
-/// Why reading ended.
+/// Why the push ended.
 pub enum End {
     Complete,
     Bad(input::Error),
-    Unsent { line: u64, error: Error },
+    Failed { line: u64, error: Error },
 }
 
 #[derive(Default)]
@@ -26,10 +26,8 @@ pub struct Summary {
     pub pushed: u64,
     duplicates: u64,
     pub skipped: u64,
-    /// `None` if a signal or a refused row stopped the push first.
+    /// The first reason to end. It stays `None` if a signal stops the push.
     pub end: Option<End>,
-    /// The line and the error of the first row that failed.
-    failure: Option<(u64, Error)>,
     /// How many rows after the failed one were stored, and how many have an unknown result.
     stored_later: u64,
     unknown_later: u64,
@@ -41,21 +39,17 @@ pub struct Summary {
 
 impl Summary {
     pub fn new(source: String, args: &Args, pushed_lines: LineSet) -> Self {
-        Self {
-            source,
-            pushed_lines,
-            next_line: args.input.from_line.unwrap_or(1),
-            ..Self::default()
-        }
+        let next_line = args.input.from_line.unwrap_or(1);
+        Self { source, pushed_lines, next_line, ..Self::default() }
     }
 
     pub fn record(&mut self, lines: RangeInclusive<u64>, outcome: Result<Receipt, Error>) {
         match outcome {
-            Ok(_) if self.has_failed() => {
+            Ok(_) if self.end.is_some() => {
                 self.stored_later += 1;
                 self.pushed_lines.add(lines);
             }
-            Err(error) if self.has_failed() => {
+            Err(error) if self.end.is_some() => {
                 self.unknown_later += u64::from(error.fate_unknown())
             }
             Ok(receipt) => {
@@ -63,22 +57,14 @@ impl Summary {
                 self.pushed += u64::from(!receipt.duplicate);
                 self.next_line = lines.end() + 1;
             }
-            Err(error) => self.failure = Some((*lines.start(), error)),
+            Err(error) => self.end = Some(End::Failed { line: *lines.start(), error }),
         }
-    }
-
-    pub fn has_failed(&self) -> bool {
-        self.failure.is_some()
     }
 
     /// Prints the summary. Fails unless every row was pushed or skipped.
     pub fn report(mut self, args: &Args) -> Result<()> {
-        let end = match self.failure.take() {
-            Some((line, error)) => Some(End::Unsent { line, error }),
-            None => self.end.take(),
-        };
         let before = format!("{} went in before it", count(self.pushed, "event"));
-        let (exit, message) = match end {
+        let (exit, message) = match self.end.take() {
             Some(End::Complete) => return self.print(args),
             Some(End::Bad(input::Error::Unusable(cause))) => (Exit::BadInput, cause),
             Some(End::Bad(
@@ -90,7 +76,7 @@ impl Summary {
                 }
                 (Exit::BadInput, format!("{error}; {before}; {advice}"))
             }
-            Some(End::Unsent { line, error }) => {
+            Some(End::Failed { line, error }) => {
                 let advice = self.resume_advice(line, &error, args);
                 (error.kind().into(), format!("line {line}: {error}; {before}; {advice}"))
             }

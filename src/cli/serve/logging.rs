@@ -1,9 +1,6 @@
 //! Sets up the server's log on standard error, and the export of its traces.
 
-use std::{
-    io::{self, Write},
-    time::Duration,
-};
+use std::io::{self, Write};
 
 use anyhow::Result;
 use keylane::server::CALL_SPANS;
@@ -22,16 +19,8 @@ pub enum Format {
     Json,
 }
 
-pub(super) struct Log(Option<SdkTracerProvider>);
-
-impl Log {
-    /// Exports the remaining spans, and waits briefly for the collector to accept them.
-    pub fn finish(self) {
-        let _ = self.0.map(|traces| traces.shutdown_with_timeout(Duration::from_secs(2)));
-    }
-}
-
-pub(super) fn start(flags: &Flags) -> Result<Log> {
+/// Returns the exporter of traces, if there is one. The caller must shut it down.
+pub(super) fn start(flags: &Flags) -> Result<Option<SdkTracerProvider>> {
     // Libraries log only warnings and errors. At lower levels they would log headers and frames.
     let filter = Targets::new()
         .with_default(flags.log_level.min(LevelFilter::WARN))
@@ -53,7 +42,7 @@ pub(super) fn start(flags: &Flags) -> Result<Log> {
         tracing_opentelemetry::layer().with_tracer(traces.tracer("keylane")).with_filter(calls)
     });
     tracing_subscriber::registry().with(lines.with_filter(filter)).with(spans).init();
-    Ok(Log(traces))
+    Ok(traces)
 }
 
 fn exporter(endpoint: &str) -> Result<SdkTracerProvider> {

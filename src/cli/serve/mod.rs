@@ -4,8 +4,13 @@ mod config_file;
 mod flags;
 mod logging;
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
-use keylane::server::{Config, Server};
+use keylane::{
+    Stop,
+    server::{Config, Server},
+};
 use rustix::{
     fs::Mode,
     process::{Resource, Rlimit, getrlimit, setrlimit, umask},
@@ -15,21 +20,20 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 
-use super::{exit::Exit, output};
-use keylane::Stop;
-
 pub use self::flags::Flags;
+use super::{exit::Exit, output};
 
 pub fn run(flags: Flags) -> Result<()> {
     let flags = config_file::apply(flags).map_err(|cause| Exit::Invalid.error(cause))?;
     // sled, which stores the history, offers no other way to make its files private.
     umask(Mode::RWXG | Mode::RWXO);
     let runtime = runtime()?;
-    let log = runtime.block_on(async { logging::start(&flags) })?;
+    let traces = runtime.block_on(async { logging::start(&flags) })?;
     raise_file_limit();
     runtime.spawn(return_free_memory());
     let result = runtime.block_on(serve(flags.into_config()));
-    log.finish();
+    // Export the remaining spans, and wait briefly for the collector to accept them.
+    let _ = traces.map(|traces| traces.shutdown_with_timeout(Duration::from_secs(2)));
     // After a signal during recovery, do not wait for the recovery to finish.
     runtime.shutdown_background();
     result
@@ -72,7 +76,7 @@ async fn serve(config: Config) -> Result<()> {
 /// server that goes idle after a large backlog would keep all of that memory.
 async fn return_free_memory() {
     loop {
-        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        tokio::time::sleep(Duration::from_secs(1)).await;
         mimalloc::collect(false);
     }
 }

@@ -17,7 +17,7 @@ use ratatui::{
 use super::model::{Model, Point};
 use crate::cli::{
     key::explain,
-    output::ListItem,
+    output::{Column, ListItem},
     queue,
     text::{self, escape, number},
 };
@@ -47,49 +47,41 @@ pub fn draw(frame: &mut Frame, model: &Model) {
     let Some(queue) = model.queues.get(model.queue_row()) else { return };
     draw_plots(frame, plots, model, queue);
 
-    let worker_rows =
-        model.workers.iter().map(|it| (it.row(), it.status() != WorkerStatus::Active));
-    let title = format!("workers of {}", queue.name);
-    Pane { title, heading: Worker::HEADING, empty: "none is connected", cursor: None }.draw(
-        frame,
-        workers,
-        worker_rows,
-    );
+    let title = &format!("workers of {}", queue.name);
+    let pane = Pane { title, columns: Worker::COLUMNS, empty: "none is connected", cursor: None };
+    pane.draw(frame, workers, &model.workers, |it| it.status() != WorkerStatus::Active);
 
-    let key_rows = model.keys.iter().map(|key| (key.row(), key.status() == KeyStatus::Held));
     let title = if model.order == KeyOrder::Age { "oldest keys" } else { "deepest keys" };
     let cursor = Some((model.key_row(), model.keys_focused));
-    Pane { title: title.into(), heading: Key::HEADING, empty: "nothing is pending", cursor }
-        .draw(frame, keys, key_rows);
+    let pane = Pane { title, columns: Key::COLUMNS, empty: "nothing is pending", cursor };
+    pane.draw(frame, keys, &model.keys, |it| it.status() == KeyStatus::Held);
 
     if let Some(key) = model.keys.get(model.key_row()) {
         let sentence = escape(&explain::sentence(queue, key)).into_owned();
-        frame.render_widget(
-            Paragraph::new(sentence).wrap(Wrap { trim: true }).block(titled_block("why")),
-            explanation,
-        );
+        let paragraph = Paragraph::new(sentence).wrap(Wrap { trim: true });
+        frame.render_widget(paragraph.block(titled_block("why")), explanation);
     }
 }
 
 fn draw_queues(frame: &mut Frame, area: Rect, model: &Model) {
-    let rows = model.queues.iter().map(|it| {
-        let now = model.points(&it.name).next().unwrap_or_default();
-        let mut cells = vec![it.name.clone(), text::rate(now.pushed), text::rate(now.acked)];
-        cells.extend([number(it.pending), queue::oldest(it)]);
-        cells.extend([it.ready_keys, it.leased_keys, it.held_keys, it.dead].map(number));
-        cells.push(queue::status(it));
-        (cells, it.paused || it.held_keys > 0)
-    });
-    Pane {
-        title: format!("queues at {}", model.server),
-        heading: &[
-            "QUEUE", "PUSH/S", "ACK/S", "PENDING", "OLDEST", "READY", "LEASED", "HELD", "DEAD",
-            "STATUS",
-        ],
-        empty: "there are none yet: a push makes one",
-        cursor: Some((model.queue_row(), !model.keys_focused)),
-    }
-    .draw(frame, area, rows);
+    let columns: &[Column<(&Queue, Point)>] = &[
+        ("QUEUE", |(it, _)| it.name.clone()),
+        ("PUSH/S", |(_, now)| text::rate(now.pushed)),
+        ("ACK/S", |(_, now)| text::rate(now.acked)),
+        ("PENDING", |(it, _)| number(it.pending)),
+        ("OLDEST", |(it, _)| queue::oldest(it)),
+        ("READY", |(it, _)| number(it.ready_keys)),
+        ("LEASED", |(it, _)| number(it.leased_keys)),
+        ("HELD", |(it, _)| number(it.held_keys)),
+        ("DEAD", |(it, _)| number(it.dead)),
+        ("STATUS", |(it, _)| queue::status(it)),
+    ];
+    let rows =
+        model.queues.iter().map(|it| (it, model.points(&it.name).next().unwrap_or_default()));
+    let title = &format!("queues at {}", model.server);
+    let cursor = Some((model.queue_row(), !model.keys_focused));
+    let pane = Pane { title, columns, empty: "there are none yet: a push makes one", cursor };
+    pane.draw(frame, area, &rows.collect::<Vec<_>>(), |(it, _)| it.paused || it.held_keys > 0);
 }
 
 fn draw_plots(frame: &mut Frame, area: Rect, model: &Model, queue: &Queue) {
@@ -99,10 +91,8 @@ fn draw_plots(frame: &mut Frame, area: Rect, model: &Model, queue: &Queue) {
         let values: Vec<_> = points.map(|point| measure(point).ceil() as u64).collect();
         let peak = number(values.iter().copied().max().unwrap_or(0));
         let plot = Sparkline::default().data(values).direction(RenderDirection::RightToLeft);
-        frame.render_widget(
-            plot.fg(color).block(titled_block(&format!("{name}, peak {peak}"))),
-            area,
-        );
+        let block = titled_block(&format!("{name}, peak {peak}"));
+        frame.render_widget(plot.fg(color).block(block), area);
     };
     plot(areas[0], "push/s", Color::Cyan, |point| point.pushed);
     plot(areas[1], "ack/s", Color::Green, |point| point.acked);
@@ -115,48 +105,42 @@ fn titled_block(title: &str) -> Block<'static> {
 }
 
 /// A table with a title above it.
-struct Pane {
-    title: String,
-    heading: &'static [&'static str],
+struct Pane<'a, T> {
+    title: &'a str,
+    columns: &'a [Column<T>],
     empty: &'static str,
     /// The selected row, and whether this pane has the keyboard focus.
     cursor: Option<(usize, bool)>,
 }
 
-impl Pane {
-    /// Each row is its cells, and whether to highlight it as needing attention.
-    fn draw(self, frame: &mut Frame, area: Rect, rows: impl Iterator<Item = (Vec<String>, bool)>) {
-        let mut widths: Vec<_> = self.heading.iter().map(|name| name.len()).collect();
+impl<T> Pane<'_, T> {
+    fn draw(self, frame: &mut Frame, area: Rect, items: &[T], needs_attention: fn(&T) -> bool) {
+        let block = titled_block(self.title);
+        if items.is_empty() {
+            return frame.render_widget(Paragraph::new(self.empty).block(block), area);
+        }
+        let headings = self.columns.iter().map(|(heading, _)| *heading);
+        let mut widths: Vec<_> = headings.clone().map(str::len).collect();
         let last = widths.len() - 1;
-        let mut shown = Vec::new();
-        for (cells, needs_attention) in rows {
-            let cells = cells.iter().zip(&mut widths).enumerate().map(|(column, (cell, width))| {
+        let mut rows = Vec::new();
+        for item in items {
+            let cells = self.columns.iter().enumerate().map(|(column, (_, cell))| {
                 let chars = if column == last { usize::MAX } else { NAME_CHARS };
-                let cell = Line::from(text::truncate(&escape(cell), chars).into_owned());
-                *width = cell.width().max(*width);
+                let cell = Line::from(text::truncate(&escape(&cell(item)), chars).into_owned());
+                widths[column] = cell.width().max(widths[column]);
                 cell
             });
-            shown.push(Row::new(cells).fg(if needs_attention {
-                Color::Yellow
-            } else {
-                Color::Reset
-            }));
-        }
-        if shown.is_empty() {
-            return frame
-                .render_widget(Paragraph::new(self.empty).block(titled_block(&self.title)), area);
+            let color = if needs_attention(item) { Color::Yellow } else { Color::Reset };
+            rows.push(Row::new(cells).fg(color));
         }
         let widths = widths[..last].iter().map(|&width| Length(width as u16)).chain([Fill(1)]);
         let focused = self.cursor.is_some_and(|(_, focused)| focused);
-        let table = Table::new(shown, widths)
-            .header(Row::new(self.heading.iter().copied()).dim())
+        let highlight = if focused { Style::new().reversed() } else { Style::new().bold() };
+        let table = Table::new(rows, widths)
+            .header(Row::new(headings).dim())
             .column_spacing(2)
-            .row_highlight_style(if focused {
-                Style::new().reversed()
-            } else {
-                Style::new().bold()
-            })
-            .block(titled_block(&self.title));
+            .row_highlight_style(highlight)
+            .block(block);
         let mut state = TableState::new().with_selected(self.cursor.map(|(row, _)| row));
         frame.render_stateful_widget(table, area, &mut state);
     }

@@ -3,7 +3,6 @@
 //! Unless the event is acked, every process of the command has ended when the handler returns.
 
 use std::{
-    ffi::OsString,
     io::{self, IsTerminal},
     os::unix::process::ExitStatusExt,
     process::{ExitStatus, Stdio},
@@ -27,9 +26,10 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Shutdown,
+    Args, Shutdown,
     forward::{Destination, Forwarder},
     guard::{Guard, GuardedProcesses},
+    return_event,
 };
 use crate::cli::{exit::Exit, text};
 
@@ -58,9 +58,7 @@ const STOP_POLL: Duration = Duration::from_millis(200);
 const SIGNAL_DELAY: Duration = Duration::from_millis(500);
 
 pub struct Command {
-    words: Vec<OsString>,
-    queue: String,
-    stderr_in_reason: bool,
+    args: Args,
     /// `None` if standard output is a terminal. Commands then write to it directly.
     stdout: Option<Destination>,
     stderr: Destination,
@@ -77,17 +75,13 @@ struct RunningCommand {
 }
 
 impl Command {
-    pub fn new(
-        words: Vec<OsString>,
-        queue: String,
-        stderr_in_reason: bool,
-        shutdown: Shutdown,
-    ) -> Result<Self> {
+    pub fn new(args: Args, shutdown: Shutdown) -> Result<Self> {
         let guard = Guard::start().context("cannot start the process that guards commands")?;
-        let is_forwarded = !io::stdout().is_terminal();
-        let stdout = is_forwarded.then(|| Destination::stdout(shutdown.clone())).transpose()?;
-        let stderr = Destination::stderr()?;
-        Ok(Self { words, queue, stderr_in_reason, stdout, stderr, guard, shutdown })
+        let forwarded = Some(io::stdout()).filter(|stdout| !stdout.is_terminal());
+        let stdout =
+            forwarded.map(|it| Destination::new(it, Some(shutdown.clone()))).transpose()?;
+        let stderr = Destination::new(io::stderr(), None)?;
+        Ok(Self { args, stdout, stderr, guard, shutdown })
     }
 
     pub async fn run(self: Arc<Self>, event: Delivery) -> Result<(), Failure> {
@@ -126,11 +120,11 @@ impl Command {
     fn start(&self, event: &Delivery) -> io::Result<(RunningCommand, GuardedProcesses<'_>)> {
         let (stdin, stdin_writer) = stdin_pipe(event.payload().clone())?;
         let (stderr_writer, stderr) = pipe::pipe()?;
-        let mut command = tokio::process::Command::new(&self.words[0]);
+        let mut command = tokio::process::Command::new(&self.args.command[0]);
         CREDENTIALS.iter().for_each(|name| _ = command.env_remove(name));
         command
-            .args(&self.words[1..])
-            .env("KEYLANE_QUEUE", &self.queue)
+            .args(&self.args.command[1..])
+            .env("KEYLANE_QUEUE", &self.args.queue)
             .env("KEYLANE_KEY", event.key())
             .env("KEYLANE_ID", event.id().to_string())
             .env("KEYLANE_TYPE", event.event_type())
@@ -153,7 +147,7 @@ impl Command {
     }
 
     async fn cannot_start(&self, event: &Delivery, error: io::Error) -> Failure {
-        let message = format!("cannot run {:?}: {error}", self.words[0]);
+        let message = format!("cannot run {:?}: {error}", self.args.command[0]);
         match Errno::from_io_error(&error) {
             Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE | Errno::TXTBSY) => {
                 self.warn(event, &format!("{message}; if this goes on, lower --concurrency")).await;
@@ -192,7 +186,7 @@ impl Command {
         }
         let mut reason = describe(status);
         self.warn(event, &reason).await;
-        if let Some(line) = last_line(&stderr).filter(|_| self.stderr_in_reason) {
+        if let Some(line) = last_line(&stderr).filter(|_| self.args.stderr_in_reason) {
             reason = format!("{reason}: {line}");
         }
         Err(match status.and_then(|status| status.code()) {
@@ -210,11 +204,6 @@ fn warning_line(event: &Delivery, what: &str) -> String {
     let (id, key, attempt) = (event.id(), event.key(), event.attempt());
     let line = format!("warning: event {id} of key {key:?}, attempt {attempt}: {what}");
     format!("{}\n", text::escape(&line))
-}
-
-/// Returns the event to the queue without using an attempt.
-fn return_event() -> Failure {
-    Failure::postpone(Duration::ZERO)
 }
 
 /// How long a command whose lease is lost may take to act on SIGTERM.

@@ -28,15 +28,8 @@ pub struct Destination {
 }
 
 impl Destination {
-    pub fn stdout(shutdown: Shutdown) -> io::Result<Self> {
-        Ok(Self {
-            writer: Arc::new(LineWriter::new(io::stdout())?.into()),
-            shutdown: Some(shutdown),
-        })
-    }
-
-    pub fn stderr() -> io::Result<Self> {
-        Ok(Self { writer: Arc::new(LineWriter::new(io::stderr())?.into()), shutdown: None })
+    pub fn new(stream: impl AsFd, shutdown: Option<Shutdown>) -> io::Result<Self> {
+        Ok(Self { writer: Arc::new(LineWriter::new(stream)?.into()), shutdown })
     }
 
     pub async fn write(&self, bytes: &[u8]) -> Result<(), Failure> {

@@ -59,11 +59,7 @@ impl Guard {
     /// Registers a command that is about to start. `pipe` is the inode of its standard error.
     pub fn watch(&self, pipe: u64) -> GuardedProcesses<'_> {
         self.send(&format!("+{pipe}"));
-        GuardedProcesses {
-            guard: self,
-            processes: Processes { pipe, group: None },
-            kill_on_drop: false,
-        }
+        GuardedProcesses { guard: self, processes: Processes { pipe, group: None } }
     }
 
     fn send(&self, message: &str) {
@@ -77,33 +73,33 @@ impl Guard {
 /// A command's processes. Dropping this kills them, unless they were ended or released.
 pub struct GuardedProcesses<'a> {
     guard: &'a Guard,
+    /// Its `group` is set only from the command's start until it is ended or released.
     processes: Processes,
-    kill_on_drop: bool,
 }
 
 impl GuardedProcesses<'_> {
     pub fn started(&mut self, leader: Pid) {
-        (self.processes.group, self.kill_on_drop) = (Some(leader), true);
+        self.processes.group = Some(leader);
         self.guard.send(&format!("+{} {}", self.processes.pipe, leader.as_raw_nonzero()));
     }
 
     /// See [`Processes::end`].
     pub async fn end(&mut self, grace: Duration) {
-        if self.kill_on_drop {
+        if self.processes.group.is_some() {
             self.processes.end(grace).await;
-            self.kill_on_drop = false;
+            self.processes.group = None;
         }
     }
 
     /// Leaves the processes alone. A command that succeeded may keep background processes running.
     pub fn release(mut self) {
-        self.kill_on_drop = false;
+        self.processes.group = None;
     }
 }
 
 impl Drop for GuardedProcesses<'_> {
     fn drop(&mut self) {
-        if self.kill_on_drop {
+        if self.processes.group.is_some() {
             self.processes.signal(&[Signal::KILL]);
         }
         self.guard.send(&format!("-{}", self.processes.pipe));

@@ -90,11 +90,9 @@ impl Args {
             let print = move |events| printer.clone().print(events);
             worker.concurrency(1).run_batches(PRINT_BATCH_EVENTS, print).await?;
         } else {
-            let command =
-                Command::new(self.command, self.queue, self.stderr_in_reason, shutdown.clone())?;
-            let command = Arc::new(command);
-            let run = move |event| command.clone().run(event);
-            worker.concurrency(self.concurrency as usize).run(run).await?;
+            let worker = worker.concurrency(self.concurrency as usize);
+            let command = Arc::new(Command::new(self, shutdown.clone())?);
+            worker.run(move |event| command.clone().run(event)).await?;
         }
         shutdown.result()
     }
@@ -132,27 +130,27 @@ impl Shutdown {
         Ok(shutdown)
     }
 
-    /// Stops the worker with `error`. Returns a failure that requeues the event and uses no
-    /// attempt.
+    /// Stops the worker with `error`, and gives the event back.
     fn fail(&self, error: anyhow::Error) -> Failure {
         self.error.lock().expect("no holder panics").get_or_insert(error);
         self.worker.drain();
-        Failure::postpone(Duration::ZERO)
-    }
-
-    fn is_cancelled(&self) -> bool {
-        self.signals.cancelled().now_or_never().is_some()
+        return_event()
     }
 
     fn result(&self) -> Result<()> {
         match self.error.lock().expect("no holder panics").take() {
             Some(error) => Err(error),
-            None if self.is_cancelled() => {
+            None if self.signals.cancelled().now_or_never().is_some() => {
                 Err(Exit::Interrupted.error("stopped at once: unfinished events will come again"))
             }
             None => Ok(()),
         }
     }
+}
+
+/// Returns the event to the queue without using an attempt.
+fn return_event() -> Failure {
+    Failure::postpone(Duration::ZERO)
 }
 
 async fn stop_when_empty(admin: Admin, queue: String, shutdown: Shutdown) {
