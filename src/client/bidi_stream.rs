@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::uri::PathAndQuery;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::{Request, Status, Streaming};
+use tonic::{Status, Streaming};
 
 use super::{Client, Error, connection::Connection};
 use crate::codec::{Codec, Decode, Encode};
@@ -14,7 +14,7 @@ pub(super) struct BidiStream<Out, In> {
     client: Client,
     pub connection: Arc<Connection>,
     /// The protocol bounds this channel, by the producer's credit or the size of the worker's inbox.
-    requests: Option<mpsc::UnboundedSender<Out>>,
+    requests: mpsc::UnboundedSender<Out>,
     responses: Streaming<In>,
 }
 
@@ -31,24 +31,24 @@ impl<Out: Encode + Send + Sync + 'static, In: Decode + Send + Sync + 'static> Bi
             let _ = requests.send(first);
         }
         let open = async {
-            let request = Request::new(UnboundedReceiverStream::new(outgoing));
+            let request = connection.request(UnboundedReceiverStream::new(outgoing));
             let mut grpc = connection.grpc().await?;
             let mut responses = grpc.streaming(request, path, Codec::default()).await?.into_inner();
             Ok((read(&mut responses).await?, responses))
         };
         let (first, responses) = client.await_response(&connection, open).await?;
-        Ok((Self { client, connection, requests: Some(requests), responses }, first))
+        Ok((Self { client, connection, requests, responses }, first))
     }
 
     /// Does nothing if the stream has ended. `next` then returns the cause.
     pub fn send(&self, request: Out) {
-        if let Some(requests) = &self.requests {
-            let _ = requests.send(request);
-        }
+        let _ = self.requests.send(request);
     }
 
-    pub fn close_sending(&mut self) {
-        self.requests = None;
+    /// Ends the requests, and waits for the server to end its responses.
+    pub async fn close(mut self) {
+        drop(self.requests);
+        while read(&mut self.responses).await.is_ok() {}
     }
 
     /// Returns the next response. A clean end of the stream is an error too. Cancel safe.

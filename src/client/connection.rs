@@ -15,7 +15,6 @@ use tonic::{
     Request, Status,
     client::Grpc,
     metadata::AsciiMetadataValue,
-    service::{Interceptor, interceptor::InterceptedService},
     transport::{Channel, Endpoint},
 };
 
@@ -44,7 +43,8 @@ struct ClientInner {
     preferred: AtomicUsize,
     /// The connection that all unary calls use.
     shared: Mutex<Option<Arc<Connection>>>,
-    token: BearerToken,
+    /// The value of the `authorization` header.
+    token: Option<AsciiMetadataValue>,
     timeout: Duration,
 }
 
@@ -62,20 +62,27 @@ pub(super) struct Connection {
     /// The index of `address` in the client's list.
     pub index: usize,
     pub address: Arc<str>,
-    transport: Transport,
+    channel: Channel,
+    token: Option<AsciiMetadataValue>,
     retired: AtomicBool,
 }
 
-type Transport = InterceptedService<Channel, BearerToken>;
-
 impl Connection {
     /// A gRPC client that is ready for one call.
-    pub async fn grpc(&self) -> Result<Grpc<Transport>, Status> {
+    pub async fn grpc(&self) -> Result<Grpc<Channel>, Status> {
         // The response to a batch of refused events can exceed gRPC's default limit.
-        let mut grpc =
-            Grpc::new(self.transport.clone()).max_decoding_message_size(4 * REQUEST_BYTES);
+        let mut grpc = Grpc::new(self.channel.clone()).max_decoding_message_size(4 * REQUEST_BYTES);
         grpc.ready().await.map_err(|error| Status::from_error(error.into()))?;
         Ok(grpc)
+    }
+
+    /// Wraps a message or a stream in a request that carries the client's token.
+    pub fn request<T>(&self, body: T) -> Request<T> {
+        let mut request = Request::new(body);
+        if let Some(token) = &self.token {
+            request.metadata_mut().insert("authorization", token.clone());
+        }
+        request
     }
 
     /// Keeps new streams off this connection, after a stream on it has failed or been abandoned.
@@ -85,19 +92,6 @@ impl Connection {
 
     pub fn is_retired(&self) -> bool {
         self.retired.load(Relaxed)
-    }
-}
-
-/// Adds the `authorization` header to each request.
-#[derive(Clone)]
-pub(super) struct BearerToken(Option<AsciiMetadataValue>);
-
-impl Interceptor for BearerToken {
-    fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
-        if let Some(value) = &self.0 {
-            request.metadata_mut().insert("authorization", value.clone());
-        }
-        Ok(request)
     }
 }
 
@@ -133,7 +127,7 @@ impl ClientBuilder {
             endpoints,
             preferred: AtomicUsize::new(0),
             shared: Mutex::new(None),
-            token: BearerToken(self.token.as_deref().map(authorization).transpose()?),
+            token: self.token.as_deref().map(authorization).transpose()?,
             timeout: self.timeout,
         })))
     }
@@ -235,8 +229,8 @@ impl Client {
     pub(super) async fn connect_to(&self, index: usize) -> Result<Arc<Connection>, String> {
         let (address, endpoint) = self.0.endpoints[index].clone();
         let channel = endpoint.connect().await.map_err(|error| root_cause(&error))?;
-        let transport = InterceptedService::new(channel, self.0.token.clone());
-        Ok(Arc::new(Connection { index, address, transport, retired: false.into() }))
+        let token = self.0.token.clone();
+        Ok(Arc::new(Connection { index, address, channel, token, retired: false.into() }))
     }
 
     /// Opens a new connection to the cluster's leader, or else to the first server that accepts one.

@@ -6,8 +6,7 @@ use tonic::transport::{Certificate, ClientTlsConfig, Identity};
 #[derive(Clone, Default)]
 pub struct Tls {
     ca: Option<Certificate>,
-    identity: Option<Identity>,
-    domain: Option<String>,
+    config: ClientTlsConfig,
 }
 
 impl Tls {
@@ -23,25 +22,18 @@ impl Tls {
 
     /// Presents this client certificate, for mutual TLS. Both arguments are PEM text.
     pub fn identity(self, certificate: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
-        Self { identity: Some(Identity::from_pem(certificate, key)), ..self }
+        Self { config: self.config.identity(Identity::from_pem(certificate, key)), ..self }
     }
 
     /// The name to expect in the server's certificate, if it is not the address's host.
     pub fn domain(self, name: impl Into<String>) -> Self {
-        Self { domain: Some(name.into()), ..self }
+        Self { config: self.config.domain_name(name), ..self }
     }
 
     pub(super) fn into_config(self) -> ClientTlsConfig {
-        let mut config = match self.ca {
-            Some(ca) => ClientTlsConfig::new().ca_certificate(ca),
-            None => ClientTlsConfig::new().with_native_roots(),
-        };
-        if let Some(identity) = self.identity {
-            config = config.identity(identity);
+        match self.ca {
+            Some(ca) => self.config.ca_certificate(ca),
+            None => self.config.with_native_roots(),
         }
-        if let Some(domain) = self.domain {
-            config = config.domain_name(domain);
-        }
-        config
     }
 }

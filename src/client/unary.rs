@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::uri::PathAndQuery;
 use tokio::time::{Instant, sleep};
-use tonic::{Request, Status};
+use tonic::Status;
 #[cfg(feature = "cli")]
 use tonic_health::pb as health;
 
@@ -23,7 +23,7 @@ impl Rpc for health::HealthCheckRequest {
 impl Connection {
     pub async fn unary<R: Rpc>(&self, request: R) -> Result<R::Response, Status> {
         let (path, codec) = (PathAndQuery::from_static(R::PATH), Codec::default());
-        Ok(self.grpc().await?.unary(Request::new(request), path, codec).await?.into_inner())
+        Ok(self.grpc().await?.unary(self.request(request), path, codec).await?.into_inner())
     }
 }
 

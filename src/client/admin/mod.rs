@@ -7,7 +7,6 @@ mod queues;
 
 use futures_util::{Stream, TryStreamExt};
 use http::uri::PathAndQuery;
-use tonic::Request;
 
 pub use self::{history::HistoryFilter, pages::Pages, queues::DeadLetters};
 use super::{Client, Error, ErrorKind};
@@ -70,7 +69,7 @@ impl Admin {
     ) -> Result<impl Stream<Item = Result<BackupResponse, Error>> + use<>, Error> {
         let start = self.0.retry(|to| async move {
             let path = PathAndQuery::from_static("/keylane.v1.BackupService/Backup");
-            let request = Request::new(BackupRequest {});
+            let request = to.request(BackupRequest {});
             to.grpc().await?.server_streaming(request, path, Codec::default()).await
         });
         Ok(start.await?.into_inner().map_err(|status| Error::from_status(&status, "the server")))

@@ -18,6 +18,7 @@ use crate::{client::lock, proto as pb};
 
 /// Events are identified by their position in the lease, from 0. With `order = priority`, their ids
 /// are not in order.
+#[derive(Default)]
 pub(super) struct Lease {
     pub key: String,
     pub token: u64,
@@ -61,17 +62,10 @@ impl Lease {
     pub fn new(lease: pb::Lease, last_id: u64, deadline: Option<Instant>) -> Self {
         let pb::Lease { key, token, state, returning, .. } = lease;
         let hasher = FixedState::default();
-        Self {
-            key_hash: if key.is_empty() { hasher.hash_one(last_id) } else { hasher.hash_one(&key) },
-            key,
-            token,
-            returning,
-            lost: AtomicBool::new(false),
-            on_lost: Notify::new(),
-            call_start: AtomicU64::new(0),
-            is_dirty: AtomicBool::new(false),
-            mutable: Mutex::new(Mutable { deadline, state, ..Mutable::default() }),
-        }
+        let key_hash =
+            if key.is_empty() { hasher.hash_one(last_id) } else { hasher.hash_one(&key) };
+        let mutable = Mutex::new(Mutable { deadline, state, ..Mutable::default() });
+        Self { key, token, key_hash, returning, mutable, ..Self::default() }
     }
 
     pub fn deadline(&self) -> Option<Instant> {

@@ -19,6 +19,7 @@ mod threads;
 use std::sync::Arc;
 
 use keylane_core::limits::{DEFAULT_INBOX_EVENTS, INBOX_EVENTS};
+use tracing::Instrument;
 
 use self::inbox::BatchSize;
 pub use self::{delivery::Delivery, failure::Failure, stop::Stop, threads::Listener};
@@ -123,7 +124,7 @@ impl Worker {
         let call = move |events: &mut Vec<Delivery>| {
             let event = events.pop().expect("a call has an event");
             let span = trace::span(&event);
-            (span.in_scope(|| handler(event)), span)
+            span.in_scope(|| handler(event)).instrument(span)
         };
         pool::run(self, calls, BatchSize::SINGLE, call).await
     }
@@ -136,7 +137,7 @@ impl Worker {
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
         let calls = self.concurrency.unwrap_or(16);
-        let call = move |events: &mut _| (handler(std::mem::take(events)), tracing::Span::none());
+        let call = move |events: &mut _| handler(std::mem::take(events));
         pool::run(self, calls, BatchSize { events: max_events, keys: 1 }, call).await
     }
 
@@ -152,7 +153,7 @@ impl Worker {
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
         let calls = self.concurrency.unwrap_or(1);
-        let call = move |events: &mut _| (handler(std::mem::take(events)), tracing::Span::none());
+        let call = move |events: &mut _| handler(std::mem::take(events));
         pool::run(self, calls, BatchSize { events: max_events, keys: max_events }, call).await
     }
 

@@ -4,7 +4,6 @@ use std::{panic::AssertUnwindSafe, pin::pin, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::{runtime::Handle, task::JoinSet, time::Instant};
-use tracing::{Instrument, Span};
 
 use super::{
     Delivery, Failure, Worker,
@@ -17,7 +16,7 @@ use crate::{Error, client::producer::HandlerSends};
 /// Tasks yield this often, so that handlers that never wait cannot starve the session.
 const YIELD_INTERVAL: Duration = Duration::from_micros(500);
 
-/// `invoke` takes the events of a call, and returns the handler's future and the span to run it in.
+/// `invoke` takes the events of a call, and returns the handler's future.
 pub(super) async fn run<C, F>(
     worker: Worker,
     calls: usize,
@@ -25,7 +24,7 @@ pub(super) async fn run<C, F>(
     invoke: C,
 ) -> Result<(), Error>
 where
-    C: Fn(&mut Vec<Delivery>) -> (F, Span) + Send + Sync + 'static,
+    C: Fn(&mut Vec<Delivery>) -> F + Send + Sync + 'static,
     F: Future<Output = Result<(), Failure>> + Send + 'static,
 {
     let hello = worker.hello(calls, size)?;
@@ -36,7 +35,7 @@ where
         handlers
             .spawn(HandlerSends::track(run_slot(Slot::new(shared.clone(), size), invoke.clone())));
     }
-    let mut session = pin!(Session::new(worker, hello, shared.clone()).spawn());
+    let mut session = pin!(Session::spawn(worker, hello, shared.clone()));
     tokio::select! {
         result = &mut session => result,
         () = stop.cancelled() => {
@@ -49,7 +48,7 @@ where
 
 async fn run_slot<C, F>(mut slot: Slot, invoke: Arc<C>)
 where
-    C: Fn(&mut Vec<Delivery>) -> (F, Span),
+    C: Fn(&mut Vec<Delivery>) -> F,
     F: Future<Output = Result<(), Failure>>,
 {
     let mut result = Ok(());
@@ -66,8 +65,7 @@ where
             last_yield = Instant::now();
         }
         let handler = async {
-            let (future, span) = invoke(&mut slot.events);
-            let finished = slot.interrupt.run(pin!(future.instrument(span))).await;
+            let finished = slot.interrupt.run(pin!(invoke(&mut slot.events))).await;
             // After an interrupt, a batch's other leases are released without using an attempt.
             finished.unwrap_or_else(|| Err(Failure::release()))
         };

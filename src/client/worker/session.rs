@@ -51,8 +51,7 @@ type Stream = BidiStream<pb::WorkRequest, Response>;
 
 /// Why a stream has ended, or could not be opened.
 enum StreamEnd {
-    Goodbye,
-    /// The worker is stopping, and no longer waits for the server.
+    /// The worker has stopped: everything is confirmed, or it no longer waits for the server.
     Stopped,
     /// A proxy would cut the stream if it carried more.
     Full(Arc<Connection>),
@@ -79,11 +78,13 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(worker: Worker, hello: pb::Hello, shared: Arc<Shared>) -> Self {
-        Self {
+    /// Runs on a task of its own, so that leases are renewed whatever else the caller's task does.
+    pub async fn spawn(worker: Worker, hello: pb::Hello, shared: Arc<Shared>) -> Result<(), Error> {
+        let stop = worker.stop.clone();
+        let mut session = Self {
             worker,
             hello,
-            shared,
+            shared: shared.clone(),
             worker_id: random_id(),
             streams: 0,
             stream_limit: StreamLimit::default(),
@@ -92,17 +93,12 @@ impl Session {
             outage: None,
             logged: None,
             stop_deadline: None,
-        }
-    }
-
-    /// Runs on a task of its own, so that leases are renewed whatever else the caller's task does.
-    pub async fn spawn(mut self) -> Result<(), Error> {
-        let (stop, shared) = (self.worker.stop.clone(), self.shared.clone());
+        };
         let task = tokio::spawn(async move {
             tokio::select! {
                 biased;
                 never = forward_stop(&stop, &shared) => never,
-                result = self.run() => result,
+                result = session.run() => result,
             }
         });
         AbortOnDropHandle::new(task).await.unwrap_or_else(|error| match error.try_into_panic() {
@@ -153,7 +149,7 @@ impl Session {
                 Err(end) => (end, false),
             };
             let error = match end {
-                StreamEnd::Goodbye | StreamEnd::Stopped => return Ok(()),
+                StreamEnd::Stopped => return Ok(()),
                 StreamEnd::Full(same) => {
                     self.stream_limit.on_full();
                     self.shared.inbox().disconnect(Instant::now());
@@ -362,9 +358,8 @@ impl Session {
             }
         }
         // Everything is confirmed. Wait for the end only so that the server sees a goodbye, not a crash.
-        stream.close_sending();
-        let _ = timeout(CANCEL_TIMEOUT, async { while stream.next().await.is_ok() {} }).await;
-        StreamEnd::Goodbye
+        let _ = timeout(CANCEL_TIMEOUT, stream.close()).await;
+        StreamEnd::Stopped
     }
 
     fn receive(&self, response: pb::WorkResponse) {

@@ -13,7 +13,11 @@ use std::{
 
 use futures_util::future::try_join_all;
 use keylane_core::limits::IDLE_ASSIGNMENTS;
-use tokio::{runtime::Handle, sync::oneshot, time::Instant};
+use tokio::{
+    runtime::Handle,
+    sync::mpsc,
+    time::{self, Instant},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -57,40 +61,32 @@ pub(super) async fn run<L: Listener>(
     check_range("number of threads", threads, MAX_THREADS)?;
     let hello = worker.hello(1, BatchSize::SINGLE)?;
     let (make, key_locks) = (Arc::new(make), Arc::new(KeyLocks::default()));
-    let workers = (0..threads).map(|index| {
+    let (worker, hello, make, key_locks) = (&worker, &hello, &make, &key_locks);
+    let workers = (0..threads).map(|index| async move {
+        let failed = |what: &str| Error::new(ErrorKind::Other, format!("thread {index} {what}"));
         let (shared, closed) = (Arc::new(Shared::default()), CancellationToken::new());
-        let thread = Thread {
-            slot: Slot::new(shared.clone(), BatchSize::SINGLE),
-            key_locks: key_locks.clone(),
-            closed: closed.clone(),
-            runtime: Handle::current(),
+        let close = closed.clone().drop_guard();
+        let slot = Slot::new(shared.clone(), BatchSize::SINGLE);
+        let (make, key_locks, runtime) = (make.clone(), key_locks.clone(), Handle::current());
+        // The thread sends one message when its listener is made. The channel closes when it ends.
+        let (started, mut alive) = mpsc::unbounded_channel();
+        let body = move || {
+            let listener = make(index);
+            let _ = started.send(());
+            run_thread(listener, slot, &key_locks, &closed, &runtime);
         };
-        let (session, make) = (Session::new(worker.clone(), hello.clone(), shared), make.clone());
-        let stop = &worker.stop;
-        async move {
-            let failed =
-                |what: String| Error::new(ErrorKind::Other, format!("thread {index} {what}"));
-            let close = closed.drop_guard();
-            let ((started, is_started), (_alive, ended)) =
-                (oneshot::channel(), oneshot::channel::<()>());
-            let body = move || {
-                let (_alive, listener) = (_alive, make(index));
-                let _ = started.send(());
-                thread.run(listener);
-            };
-            let spawned = thread::Builder::new().name(format!("keylane-{index}")).spawn(body);
-            spawned.map_err(|error| failed(format!("cannot start: {error}")))?;
-            is_started.await.map_err(|_| failed("panicked while making its listener".into()))?;
+        let spawned = thread::Builder::new().name(format!("keylane-{index}")).spawn(body);
+        spawned.map_err(|error| failed(&format!("cannot start: {error}")))?;
+        alive.recv().await.ok_or_else(|| failed("panicked while making its listener"))?;
 
-            let result = session.spawn().await;
-            drop(close);
-            // A thread cannot be cancelled, so after a cancel it is left running.
-            tokio::select! {
-                _ = ended => {}
-                () = stop.cancelled() => {}
-            }
-            result
+        let result = Session::spawn(worker.clone(), hello.clone(), shared).await;
+        drop(close);
+        // A thread cannot be cancelled, so after a cancel it is left running.
+        tokio::select! {
+            _ = alive.recv() => {}
+            () = worker.stop.cancelled() => {}
         }
+        result
     });
     try_join_all(workers).await.map(drop)
 }
@@ -115,42 +111,33 @@ impl KeyLocks {
     }
 }
 
-struct Thread {
-    slot: Slot,
-    key_locks: Arc<KeyLocks>,
-    closed: CancellationToken,
-    runtime: Handle,
-}
-
-impl Thread {
-    fn run(mut self, listener: impl Listener) {
-        let mut tracker =
-            KeyTracker { listener, keys: HashMap::new(), last_eviction: Instant::now() };
-        let mut result = Ok(());
-        while !self.closed.is_cancelled() {
-            let now = Instant::now();
-            self.slot.next_call(&result, now);
-            tracker.evict_idle(now);
-            match self.slot.events.pop() {
-                Some(event) => {
-                    let handle = || (tracker.handle(&event, now), HandlerSends::take());
-                    let sends;
-                    (result, sends) = self
-                        .key_locks
-                        .with_lock(event.lease.key_hash, || HandlerSends::track_blocking(handle));
-                    if let Some(sends) = sends.filter(|_| result.is_ok()) {
-                        self.slot.finish_after(sends, &self.runtime);
-                    }
-                }
-                None => self.runtime.block_on(async {
-                    let work =
-                        tokio::time::timeout(KEY_IDLE, self.slot.shared.wake_handler.notified());
-                    self.closed.run_until_cancelled(work).await;
-                }),
-            }
+fn run_thread(
+    listener: impl Listener,
+    mut slot: Slot,
+    key_locks: &KeyLocks,
+    closed: &CancellationToken,
+    runtime: &Handle,
+) {
+    let mut tracker = KeyTracker { listener, keys: HashMap::new(), last_eviction: Instant::now() };
+    let mut result = Ok(());
+    while !closed.is_cancelled() {
+        let now = Instant::now();
+        slot.next_call(&result, now);
+        tracker.evict_idle(now);
+        let Some(event) = slot.events.pop() else {
+            let work = async { time::timeout(KEY_IDLE, slot.shared.wake_handler.notified()).await };
+            runtime.block_on(closed.run_until_cancelled(work));
+            continue;
+        };
+        let handle = || (tracker.handle(&event, now), HandlerSends::take());
+        let sends;
+        (result, sends) =
+            key_locks.with_lock(event.lease.key_hash, || HandlerSends::track_blocking(handle));
+        if let Some(sends) = sends.filter(|_| result.is_ok()) {
+            slot.finish_after(sends, runtime);
         }
-        tracker.evict(|_| true);
     }
+    tracker.evict(|_| true);
 }
 
 /// A listener, and the keys for which it has had `key_arrived` and no `key_left`.

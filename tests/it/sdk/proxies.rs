@@ -127,7 +127,10 @@ async fn fail_only_the_large_event(setup: &Setup, client: &Client) {
     let results = within("the results", producer.send_batch(events).await.unwrap()).await;
     let kinds: Vec<_> = results.iter().map(|it| it.as_ref().err().map(Error::kind)).collect();
     assert_eq!(kinds, [None, Some(ErrorKind::Invalid), Some(ErrorKind::BehindRefused), None]);
-    assert!(results[1].as_ref().unwrap_err().to_string().contains("client_max_body_size"));
+    let message = results[1].as_ref().unwrap_err().to_string();
+    let advice = "were cut while they carried it. If a proxy limits the size of requests, raise its \
+                  limit (in nginx, client_max_body_size)";
+    assert!(message.contains(advice), "{message}");
     assert_eq!(setup.stored("a").await, ["a1"]);
 }
 
