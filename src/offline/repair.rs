@@ -73,16 +73,17 @@ impl Verification {
     /// Copies the intact data into an empty store. That has no vote, so it starts as a single
     /// server.
     pub fn salvage(self, into: &Store, now: Time) -> Result<()> {
-        let Self { survey, mut ledger, last, lost_events, id_bound, findings } = self;
+        let Self { files, mut ledger, last, lost_events, id_bound, findings } = self;
         let mut records = Vec::new();
         let lanes = lost_events.chunk_by(|a, b| (a.queue, a.lane()) == (b.queue, b.lane()));
         for lane in lanes {
-            let (queue, events) = (lane[0].queue, lane.iter().filter_map(|it| it.mark).collect());
-            let bury = LaneChange::DeadLetter { events, reason: "", failed: false };
+            let (queue, events) =
+                (lane[0].queue, lane.iter().filter_map(|it| it.event_ref).collect());
+            let dead_letter = LaneChange::DeadLetter { events, reason: "", failed: false };
             let purge =
                 QueueChange::PurgeDead(Selection::Ids(lane.iter().map(|it| it.id).collect()));
-            records
-                .extend([Record::Lane(queue, lane[0].lane(), bury), Record::Queue(queue, purge)]);
+            records.push(Record::Lane(queue, lane[0].lane(), dead_letter));
+            records.push(Record::Queue(queue, purge));
         }
         if findings.iter().any(|finding| finding.lost_entries > 0 || finding.lost_checkpoint) {
             // The lost records may have used ids and tokens, so jump past them. Without a
@@ -96,8 +97,8 @@ impl Verification {
         for record in records {
             ledger.apply(record, EventId(0), &mut Vec::new());
         }
-        let meta = survey.checkpoint().map(|old| old.meta.clone()).unwrap_or_default();
+        let meta = files.checkpoint().map(|old| old.meta.clone()).unwrap_or_default();
         let frozen = ledger.freeze();
-        survey.salvage(into, Checkpoint { last, meta }, |out, live| frozen.write(out, live))
+        files.salvage(into, Checkpoint { last, meta }, |out, live| frozen.write(out, live))
     }
 }

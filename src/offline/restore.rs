@@ -41,37 +41,25 @@ pub fn restore(input: &mut dyn Read, name: &str, path: &Path, now: Time) -> Resu
         )));
     }
     let mut temporary_folders = Vec::new();
-    let restored = stage_shards(&directory, archive, now, &mut temporary_folders).and_then(
-        |(restored, shards)| {
-            for shard in shards.into_iter().rev() {
-                let path = staging_path(&directory, shard);
-                fs::rename(&path, directory.shard_path(shard)).map_err(io_error(&path))?;
-                directory.sync()?;
-            }
-            Ok(restored)
-        },
-    );
+    let restored = restore_shards(&directory, archive, now, &mut temporary_folders);
     temporary_folders.into_iter().for_each(|path| drop(fs::remove_dir_all(path)));
     restored
 }
 
-fn staging_path(directory: &Directory, shard: u32) -> PathBuf {
-    directory.shard_path(shard).with_extension("restoring")
-}
-
-/// Reads each shard into a temporary folder. Also returns the numbers of the shards to keep.
-fn stage_shards(
+/// Reads each shard into a temporary folder, and moves the folders into place once all are complete.
+fn restore_shards(
     directory: &Directory,
     mut archive: ArchiveReader<'_>,
     now: Time,
     temporary_folders: &mut Vec<PathBuf>,
-) -> Result<(Restored, Vec<u32>)> {
+) -> Result<Restored> {
+    let staging_path = |shard| directory.shard_path(shard).with_extension("restoring");
     let mut staged = BTreeMap::new();
     while let Some(shard) = archive.next_shard() {
         if staged.contains_key(&shard) || staged.len() > keylane_core::limits::SHARDS as usize {
             return Err(archive.unusable("it is damaged"));
         }
-        let path = staging_path(directory, shard);
+        let path = staging_path(shard);
         drop(fs::remove_dir_all(&path));
         temporary_folders.push(path.clone());
         let store = Store::open(directory.folder(path)?, Options::default())?;
@@ -92,14 +80,19 @@ fn stage_shards(
         queues: shard_zero.queues().len() + spread.count(),
         events: ledgers().flat_map(Ledger::queues).map(Queue::stored_events).sum(),
     };
-    let shards = staged.keys().copied().collect();
+    let shards: Vec<_> = staged.keys().copied().collect();
     for StagedShard { store, checkpoint, mut ledger } in staged.into_values() {
         directory.raise_format(ledger.version())?;
         // New queues number from shard 0's counters, which must pass those of the dropped queues.
         ledger.restore(id_jump(&ledger, now) + std::mem::take(&mut highest_dropped));
         store.checkpoint(checkpoint, |out, live| ledger.freeze().write(out, live))?;
     }
-    Ok((restored, shards))
+    for shard in shards.into_iter().rev() {
+        let path = staging_path(shard);
+        fs::rename(&path, directory.shard_path(shard)).map_err(io_error(&path))?;
+        directory.sync()?;
+    }
+    Ok(restored)
 }
 
 fn read(store: Store, archive: &mut ArchiveReader<'_>) -> Result<StagedShard> {
@@ -132,28 +125,22 @@ fn reconcile(staged: &mut BTreeMap<u32, StagedShard>) -> u64 {
     let incomplete = queues.extract_if(.., |name, it| {
         it.stage != Stage::Ready || !it.shards.iter().all(|at| has_part(at, name, it.generation))
     });
-    let incomplete: Vec<_> = incomplete
-        .map(|(name, it)| CatalogChange::SetStage {
-            name: name.to_string(),
-            generation: it.generation,
-            to: None,
-        })
-        .map(Record::Catalog)
-        .collect();
+    let mut removals = Vec::new();
+    for (name, layout) in incomplete {
+        let (name, generation) = (name.to_string(), layout.generation);
+        removals.push(Record::Catalog(CatalogChange::SetStage { name, generation, to: None }));
+    }
     for (shard, StagedShard { ledger, .. }) in staged {
         let is_unmapped = |queue: &&Queue| {
             queues.get(queue.name()).is_none_or(|it| it.generation != queue.partition().generation)
         };
-        let unmapped = ledger
-            .queues()
-            .filter(is_unmapped)
-            .map(|it| Record::Queue(it.id(), QueueChange::Delete));
-        let unmapped: Vec<_> = unmapped.collect();
+        let mut records = if *shard == 0 { std::mem::take(&mut removals) } else { Vec::new() };
         for queue in ledger.queues().filter(is_unmapped).filter(|_| *shard > 0) {
             let floor = ledger.floor(queue.partition());
             highest = highest.max(floor.id).max(floor.token);
+            records.push(Record::Queue(queue.id(), QueueChange::Delete));
         }
-        for record in if *shard == 0 { incomplete.clone() } else { unmapped } {
+        for record in records {
             ledger.apply(record, EventId(0), &mut Vec::new());
         }
     }

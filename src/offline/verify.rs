@@ -42,12 +42,12 @@ pub(super) struct LostEvent {
     pub key: String,
     pub id: EventId,
     /// `None` for a dead letter.
-    pub mark: Option<EventRef>,
+    pub event_ref: Option<EventRef>,
 }
 
 pub struct Verification {
     pub findings: Vec<Finding>,
-    pub(super) survey: OfflineReader,
+    pub(super) files: OfflineReader,
     pub(super) ledger: Ledger,
     pub(super) last: LogId,
     pub(super) lost_events: Vec<LostEvent>,
@@ -58,19 +58,19 @@ pub struct Verification {
 impl Verification {
     /// Verifies the shard on `disk`. Returns `None` if the shard has never held anything.
     pub fn run(disk: Arc<dyn Disk>) -> Result<Option<Self>> {
-        let Some(survey) = OfflineReader::open(disk.clone())? else { return Ok(None) };
+        let Some(files) = OfflineReader::open(disk.clone())? else { return Ok(None) };
         let mut findings: Vec<_> =
-            survey.repairable.iter().map(|it| Finding { harmless: true, ..it.into() }).collect();
-        findings.extend(survey.lost_vote.as_ref().map(Finding::from));
-        let mut last = survey.checkpoint().map(|it| it.last).unwrap_or_default();
+            files.repairable.iter().map(|it| Finding { harmless: true, ..it.into() }).collect();
+        findings.extend(files.lost_vote.as_ref().map(Finding::from));
+        let mut last = files.checkpoint().map(|it| it.last).unwrap_or_default();
         let mut replay = Replay { ledger: Ledger::new(0), next: 0, last_queue_before_gap: None };
         let mut lost_checkpoint = None;
-        match survey.read_checkpoint()? {
+        match files.read_checkpoint()? {
             Ok(None) => {}
             Ok(Some(mut state)) => {
                 let ledger = Ledger::read(&mut state, 0).map_err(|it| Error::io(disk.path(""), it));
                 (replay.ledger, replay.next) = (ledger?, last.index + 1);
-                findings.extend(survey.check_live_ids()?.as_ref().map(Finding::from));
+                findings.extend(files.check_live_ids()?.as_ref().map(Finding::from));
             }
             Err(damage) => {
                 lost_checkpoint = Some(findings.len());
@@ -79,7 +79,7 @@ impl Verification {
         }
 
         let (mut sound, mut id_bound, mut first_ids) = (LiveSetBuilder::default(), 0, Vec::new());
-        survey.walk(&mut |found| {
+        files.walk(&mut |found| {
             match found {
                 ScanItem::Bodies(bodies) => {
                     bodies.iter().for_each(|(id, _)| sound.insert(*id));
@@ -135,7 +135,7 @@ impl Verification {
                 ids,
             });
         }
-        Ok(Some(Self { findings, survey, ledger: replay.ledger, last, lost_events, id_bound }))
+        Ok(Some(Self { findings, files, ledger: replay.ledger, last, lost_events, id_bound }))
     }
 
     /// The pool's shards, and whether each belongs to a single server. Only shard 0 knows these.
@@ -165,14 +165,15 @@ impl From<&Damage> for Finding {
 fn lost_events(ledger: &Ledger, sound: &LiveSet) -> Vec<LostEvent> {
     let mut lost_events = Vec::new();
     for queue in ledger.queues() {
-        let mut check = |key: &str, id: EventId, mark| {
+        let mut check = |key: &str, id: EventId, event_ref| {
             if !sound.contains(id.0) {
-                lost_events.push(LostEvent { queue: queue.id(), key: key.into(), id, mark });
+                lost_events.push(LostEvent { queue: queue.id(), key: key.into(), id, event_ref });
             }
         };
         for (_, lane) in queue.lanes().iter() {
             let key = lane.key().as_str();
-            lane.events(Order::Fifo).for_each(|(mark, _)| check(key, mark.id, Some(mark)));
+            lane.events(Order::Fifo)
+                .for_each(|(event_ref, _)| check(key, event_ref.id, Some(event_ref)));
         }
         queue.dead().iter().for_each(|(id, letter)| check(&letter.key, id, None));
     }

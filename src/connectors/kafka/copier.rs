@@ -100,7 +100,7 @@ impl<'a> Copier<'a> {
                 self.reader.set_paused(id, partition.paused)?;
             }
         }
-        self.source.counters.set_paused(self.started.values().filter(|it| it.paused).count());
+        self.source.report.lock().paused = self.started.values().filter(|it| it.paused).count();
         self.commit()
     }
 
@@ -127,7 +127,7 @@ impl<'a> Copier<'a> {
     }
 
     fn read(&mut self) -> Result<(), Error> {
-        let Source { options, counters, .. } = self.source;
+        let Source { options, report, .. } = self.source;
         let (mut bytes, mut changed, now) = (0, Vec::new(), Instant::now());
         let busy = self.retry_at <= now && self.started.values().any(|it| it.is_due(now));
         let mut wait = if busy { Duration::ZERO } else { POLL_TIMEOUT };
@@ -150,7 +150,7 @@ impl<'a> Copier<'a> {
             }
             let record = Record::new(&message, options);
             bytes += record.bytes();
-            if !partition.add(record, counters) {
+            if !partition.add(record, &mut report.lock()) {
                 changed.push(id);
             }
             if bytes >= ROUND_BYTES || !changed.is_empty() {
@@ -196,9 +196,10 @@ impl<'a> Copier<'a> {
             true => Pushed { results: Vec::new(), shards: 1 },
             false => self.runtime.block_on(self.sink.push(events, chained))?,
         };
-        let (Source { options, counters, .. }, mut results) = (self.source, results.into_iter());
+        let (Source { options, report, .. }, mut results) = (self.source, results.into_iter());
         for (partition, count) in due.into_iter().zip(counts) {
-            partition.apply_results(results.by_ref().take(count), shards, options, counters)?;
+            let results = results.by_ref().take(count);
+            partition.apply_results(results, shards, options, &mut report.lock())?;
         }
         Ok(())
     }

@@ -29,6 +29,7 @@ use std::{fmt, sync::Arc};
 
 use futures_util::FutureExt;
 use keylane::{Client, Stop};
+use parking_lot::Mutex;
 use rdkafka::{
     Offset, TopicPartitionList,
     error::{KafkaError, KafkaResult},
@@ -36,7 +37,7 @@ use rdkafka::{
 };
 use tokio::runtime::Handle;
 
-use self::{copier::Copier, group::Member, monitor::Counters, settings::Settings};
+use self::{copier::Copier, group::Member, settings::Settings};
 pub use self::{
     monitor::{Monitor, Report},
     options::Options,
@@ -64,7 +65,7 @@ pub struct Source {
     options: Options,
     settings: Settings,
     member: Arc<Member>,
-    counters: Arc<Counters>,
+    report: Arc<Mutex<Report>>,
 }
 
 impl Source {
@@ -72,12 +73,12 @@ impl Source {
     pub fn connect(options: Options) -> Result<Self, Error> {
         let settings = Settings::new(&options)?;
         let member = Arc::new(Member::join(&options, &settings)?);
-        Ok(Self { options, settings, member, counters: Arc::default() })
+        Ok(Self { options, settings, member, report: Arc::default() })
     }
 
     /// A handle with which another thread can report the source's progress.
     pub fn monitor(&self) -> Monitor {
-        Monitor { member: Arc::downgrade(&self.member), counters: self.counters.clone() }
+        Monitor { member: Arc::downgrade(&self.member), report: self.report.clone() }
     }
 
     /// Copies until `stop` fires, then commits its offsets and leaves the group.

@@ -21,20 +21,13 @@ pub struct Report {
     pub paused: usize,
 }
 
-#[derive(Default)]
-pub(super) struct Counters(Mutex<Report>);
-
-impl Counters {
-    pub fn count(&self, duplicate: bool, dead: bool) {
+impl Report {
+    pub(super) fn count(&mut self, duplicate: bool, dead: bool) {
         match (duplicate, dead) {
-            (true, _) => self.0.lock().replayed += 1,
-            (false, true) => self.0.lock().dead += 1,
-            (false, false) => self.0.lock().stored += 1,
+            (true, _) => self.replayed += 1,
+            (false, true) => self.dead += 1,
+            (false, false) => self.stored += 1,
         }
-    }
-
-    pub fn set_paused(&self, partitions: usize) {
-        self.0.lock().paused = partitions;
     }
 }
 
@@ -42,13 +35,13 @@ impl Counters {
 #[derive(Clone)]
 pub struct Monitor {
     pub(super) member: Weak<Member>,
-    pub(super) counters: Arc<Counters>,
+    pub(super) report: Arc<Mutex<Report>>,
 }
 
 impl Monitor {
     /// Blocks while it asks the brokers for the lag.
     pub fn report(&self) -> Report {
         let (partitions, lag) = self.member.upgrade().and_then(|it| it.lag().ok()).unzip();
-        Report { partitions, lag, ..*self.counters.0.lock() }
+        Report { partitions, lag, ..*self.report.lock() }
     }
 }

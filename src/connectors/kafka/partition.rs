@@ -9,9 +9,8 @@ use std::{
 use keylane::{ErrorKind, admin::Source, proto as pb};
 
 use super::{
-    Error, Options,
+    Error, Options, Report,
     group::Commit,
-    monitor::Counters,
     options::{OnOversize, OnRefused},
     position::{Fingerprint, Generation},
     progress::Progress,
@@ -76,14 +75,11 @@ impl Partition {
     }
 
     /// Adds the next record. Returns false if the record shows that Kafka's log has changed.
-    pub fn add(&mut self, mut record: Record, counters: &Counters) -> bool {
+    pub fn add(&mut self, mut record: Record, report: &mut Report) -> bool {
         let offset = record.fingerprint.offset;
         if let Some(expected) = self.expected.take() {
-            if offset <= expected.offset {
-                return record.fingerprint == expected;
-            }
-            // Compaction may have removed the expected record. The next plan checks that.
-            return false;
+            // If it differs, compaction may have removed the expected one. The next plan checks that.
+            return record.fingerprint == expected;
         }
         if offset < self.read_until {
             return false;
@@ -91,7 +87,7 @@ impl Partition {
         self.read_until = offset + 1;
         if self.is_in_queue(&record) {
             record.is_stored = true;
-            counters.count(true, false);
+            report.count(true, false);
         }
         if self.records.is_empty() {
             self.retry_at = Instant::now();
@@ -132,14 +128,14 @@ impl Partition {
         results: impl Iterator<Item = Result<bool, keylane::Error>>,
         shards: u32,
         options: &Options,
-        counters: &Counters,
+        report: &mut Report,
     ) -> Result<(), Error> {
         let (progress, mut failure) = (&mut self.plan.progress, None);
         for (record, result) in self.records.iter_mut().filter(|it| !it.is_stored).zip(results) {
             match result {
                 Ok(duplicate) => {
                     record.is_stored = true;
-                    counters.count(duplicate, record.is_dead());
+                    report.count(duplicate, record.is_dead());
                     let shard = record.shard((&self.source, record.fingerprint.position()), shards);
                     progress.confirm(self.plan.generation, shard, record.fingerprint.offset);
                 }

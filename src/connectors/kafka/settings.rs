@@ -63,11 +63,8 @@ impl Settings {
             config.set(name.replace("topic.auto.offset.reset", "auto.offset.reset"), value);
         }
         let is_debug = config.get("debug").is_some();
-        config.set_log_level(if is_debug {
-            RDKafkaLogLevel::Debug
-        } else {
-            RDKafkaLogLevel::Warning
-        });
+        let level = if is_debug { RDKafkaLogLevel::Debug } else { RDKafkaLogLevel::Warning };
+        config.set_log_level(level);
 
         let invalid = |message: &str| Error::Setting(message.into());
         let reset = config.get("auto.offset.reset").unwrap_or_default().to_lowercase();
@@ -80,12 +77,8 @@ impl Settings {
         let millis = config.get("auto.commit.interval.ms").and_then(|it| it.parse().ok());
         let millis = millis.ok_or_else(|| invalid("auto.commit.interval.ms must be a number"))?;
         let commit_every = (millis > 0).then(|| Duration::from_millis(millis));
-        Ok(Self {
-            config,
-            reset,
-            commit_every,
-            log: Arc::new(ClientLog { is_debug, last: Mutex::default() }),
-        })
+        let log = Arc::new(ClientLog { is_debug, last: Mutex::default() });
+        Ok(Self { config, reset, commit_every, log })
     }
 
     /// Creates a consumer with the user's settings and then `overrides`.
