@@ -10,8 +10,6 @@ use keylane::server::{Config, Http};
 use keylane_core::ledger::{Size, Value};
 use tracing::level_filters::LevelFilter;
 
-use super::logging::Format;
-
 pub const VARIABLE_PREFIX: &str = "KEYLANE_SERVE_";
 const LIMITS: &str = "Limits";
 const CLUSTER: &str = "Cluster and shards";
@@ -130,10 +128,16 @@ pub struct Flags {
     pub log_level: LevelFilter,
     /// How log lines are written to standard error
     #[arg(long, value_name = "FORMAT", default_value = "text", help_heading = HISTORY)]
-    pub log_format: Format,
+    pub log_format: LogFormat,
     /// Export a span for each call to this OTLP/gRPC collector
     #[arg(long, value_name = "URL", help_heading = HISTORY)]
     pub otlp_endpoint: Option<String>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
 }
 
 impl Flags {

@@ -10,14 +10,8 @@ use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
-use super::flags::Flags;
+use super::flags::{Flags, LogFormat};
 use crate::cli::{exit::Exit, text};
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
-}
 
 /// Returns the exporter of traces, if there is one. The caller must shut it down.
 pub(super) fn start(flags: &Flags) -> Result<Option<SdkTracerProvider>> {
@@ -32,8 +26,8 @@ pub(super) fn start(flags: &Flags) -> Result<Option<SdkTracerProvider>> {
         .with_ansi(false)
         .log_internal_errors(false);
     let lines = match format {
-        Format::Text => lines.with_target(false).boxed(),
-        Format::Json => lines.json().flatten_event(true).boxed(),
+        LogFormat::Text => lines.with_target(false).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
 
     let traces = flags.otlp_endpoint.as_deref().map(exporter).transpose()?;
@@ -60,14 +54,14 @@ fn exporter(endpoint: &str) -> Result<SdkTracerProvider> {
 }
 
 /// Writes each log event as exactly one line, whatever characters its keys and reasons contain.
-struct EscapingWriter(Format);
+struct EscapingWriter(LogFormat);
 
 impl Write for EscapingWriter {
     fn write(&mut self, event: &[u8]) -> io::Result<usize> {
         let text = String::from_utf8_lossy(event.strip_suffix(b"\n").unwrap_or(event));
         let line = match self.0 {
-            Format::Text => text::escape(&text),
-            Format::Json => text::escape_json(&text),
+            LogFormat::Text => text::escape(&text),
+            LogFormat::Json => text::escape_json(&text),
         };
         io::stderr().write_all(format!("{line}\n").as_bytes())?;
         Ok(event.len())

@@ -26,23 +26,12 @@ use tokio::{
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    Args, Shutdown,
+    Args, CREDENTIALS, Shutdown,
     forward::{Destination, Forwarder},
     guard::{Guard, GuardedProcesses},
     return_event,
 };
 use crate::cli::{exit::Exit, text};
-
-/// The variables that hold Keylane's credentials or say where they are. Commands do not get them.
-pub const CREDENTIALS: [&str; 7] = [
-    "KEYLANE_ACCESS_TOKEN",
-    "KEYLANE_ACCESS_TOKEN_FILE",
-    "KEYLANE_TLS_CERT",
-    "KEYLANE_TLS_KEY",
-    "KEYLANE_SERVE_TLS_CERT",
-    "KEYLANE_SERVE_TLS_KEY",
-    "KEYLANE_SERVE_TOKENS",
-];
 
 /// The exit status that means "do not retry": `EX_DATAERR` of sysexits.h.
 const GIVE_UP: i32 = 65;

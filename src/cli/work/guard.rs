@@ -22,7 +22,7 @@ use std::{
 use rustix::process::{Pid, Signal};
 
 use super::{
-    command::CREDENTIALS,
+    CREDENTIALS,
     processes::{Processes, parse_id},
 };
 

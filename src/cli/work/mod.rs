@@ -30,6 +30,17 @@ const PRINT_BATCH_EVENTS: usize = 1000;
 /// After a second signal, how long to wait for the killed commands to exit.
 const KILL_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// The variables that hold Keylane's credentials or say where they are. Commands do not get them.
+const CREDENTIALS: [&str; 7] = [
+    "KEYLANE_ACCESS_TOKEN",
+    "KEYLANE_ACCESS_TOKEN_FILE",
+    "KEYLANE_TLS_CERT",
+    "KEYLANE_TLS_KEY",
+    "KEYLANE_SERVE_TLS_CERT",
+    "KEYLANE_SERVE_TLS_KEY",
+    "KEYLANE_SERVE_TOKENS",
+];
+
 #[derive(clap::Args)]
 #[command(after_help = "\
 COMMAND gets the payload on standard input, and KEYLANE_QUEUE, KEYLANE_KEY, KEYLANE_ID, KEYLANE_TYPE, \

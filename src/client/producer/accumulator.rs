@@ -14,9 +14,9 @@ use tokio::{sync::Notify, time::Instant};
 use super::{
     batch::{Batch, OrderingKey},
     batch_buffer::BatchBuffer,
-    builder::Options,
     confirmation::BatchResults,
     interceptor::Observer,
+    options::Options,
 };
 use crate::{Error, ErrorKind, Event, client::lock};
 

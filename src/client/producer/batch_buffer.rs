@@ -6,8 +6,8 @@ use tokio::time::Instant;
 
 use super::{
     batch::{Batch, Contents},
-    builder::Options,
     confirmation::BatchResults,
+    options::Options,
 };
 use crate::Event;
 

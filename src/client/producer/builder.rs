@@ -1,52 +1,17 @@
-//! A producer's options.
+//! [`ProducerBuilder`], which sets a producer's options and starts it.
 
 use std::{sync::Arc, time::Duration};
 
 use keylane_core::limits::{BATCH_EVENTS, LONGEST_DURATION, MIB, REQUEST_BYTES};
 
 use super::{
-    Interceptor, Producer, ProducerInner, Raw, Serializer, accumulator::Accumulator,
-    interceptor::Observer, sender::Sender,
+    Interceptor, Producer, ProducerInner, Raw, Serializer,
+    accumulator::Accumulator,
+    interceptor::Observer,
+    options::{Acks, Options},
+    sender::Sender,
 };
-use crate::{Client, proto as pb};
-
-/// How durable an event must be before it is confirmed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Acks {
-    /// Confirmed when the server receives it, without an id. A crash or a later refusal is not reported.
-    None,
-    /// Synced at least on the leader. The receipt may carry no id.
-    Leader,
-    /// Synced on a majority of the replicas, or on the server if there is only one.
-    #[default]
-    Quorum,
-    /// Synced on a majority and on every replica that is in sync.
-    All,
-}
-
-impl Acks {
-    pub(super) fn to_wire(self) -> pb::Acks {
-        match self {
-            Self::None => pb::Acks::None,
-            Self::Leader => pb::Acks::Leader,
-            Self::Quorum => pb::Acks::Quorum,
-            Self::All => pb::Acks::All,
-        }
-    }
-}
-
-pub(super) struct Options {
-    pub queue: String,
-    pub acks: Acks,
-    pub linger: Duration,
-    pub batch_events: usize,
-    pub batch_bytes: usize,
-    pub buffer_bytes: usize,
-    pub delivery_timeout: Duration,
-    pub retry_refused: bool,
-    pub stop_on_failure: bool,
-}
+use crate::Client;
 
 /// Options for a [`Producer`]. A value beyond its limit is clamped to the limit.
 #[must_use]

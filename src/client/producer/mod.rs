@@ -15,6 +15,7 @@ mod completer;
 mod confirmation;
 mod handler_sends;
 mod interceptor;
+mod options;
 mod push_stream;
 mod retry_queue;
 mod send_queue;
@@ -28,9 +29,10 @@ use bytes::Bytes;
 pub(super) use self::handler_sends::HandlerSends;
 use self::{accumulator::Accumulator, confirmation::BatchResults};
 pub use self::{
-    builder::{Acks, ProducerBuilder},
+    builder::ProducerBuilder,
     confirmation::{Confirmation, Confirmations, Receipt},
     interceptor::Interceptor,
+    options::Acks,
     serializer::{Json, Protobuf, Raw, Serializer, Text},
 };
 use super::{BoxError, Error, ErrorKind, Event};

@@ -22,6 +22,7 @@ mod progress;
 mod reader;
 mod record;
 mod resume;
+mod selector;
 mod settings;
 mod sink;
 

@@ -1,6 +1,6 @@
 //! The flags of `keylane source kafka` that say what to copy, and how.
 
-use super::record::Selector;
+use super::selector::Selector;
 
 #[derive(Clone, clap::Args)]
 pub struct Options {
