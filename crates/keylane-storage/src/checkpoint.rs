@@ -6,38 +6,19 @@ use std::io::{self, Read, Write};
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
-use serde::{Deserialize, Serialize};
 
+use super::entry::next_index;
 use super::files::{Appender, File, FileRef, Name};
 use super::live::{LiveSet, LiveSetBuilder, LiveSize};
-use super::manifest::DataFile;
-use super::state::next_index;
+use super::manifest::{Checkpoint, DataFile, StoredCheckpoint};
 use super::{Error, LogId, Result, Store};
 
 const CHUNK_BYTES: usize = 256 << 10;
 /// The size of a chunk's header: its length and checksum.
 const FRAME: usize = 8;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Checkpoint {
-    /// The last entry that it includes.
-    pub last: LogId,
-    /// A small value that the caller stores with the checkpoint.
-    pub meta: Bytes,
-}
-
 /// A callback that receives the id and length of every body that a checkpoint needs, once each and in any order.
 pub type Live<'a> = &'a mut dyn FnMut(u64, u32);
-
-/// A checkpoint as the manifest lists it.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct StoredCheckpoint {
-    pub checkpoint: Checkpoint,
-    pub name: Name,
-    /// Where the state ends and the live ids start.
-    state_end: u64,
-    pub size: u64,
-}
 
 impl StoredCheckpoint {
     pub fn state(&self, file: File) -> CheckpointReader {
@@ -80,7 +61,7 @@ impl Store {
         while compactor.is_compacting() && self.compact_with(&mut compactor).is_ok() {}
         let result = self.write_checkpoint(checkpoint, write);
         compactor.forget_checkpoint();
-        self.state().room.checkpointed(result.is_ok());
+        self.delay_next_checkpoint(result.is_ok());
         result
     }
 

@@ -7,11 +7,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::entry::next_index;
 use super::files::Name;
 use super::live::LiveSet;
 use super::manifest::{DataFile, Layout};
 use super::pack::{LiveBodies, PackWriter};
-use super::state::next_index;
 use super::{Bodies, Error, Result, Store};
 
 /// How much one step reads.

@@ -14,6 +14,11 @@ pub struct LogId {
     pub term: u64,
 }
 
+/// The index after `id`, or 0 for `None`.
+pub(super) fn next_index(id: Option<LogId>) -> u64 {
+    id.map_or(0, |id| id.index.saturating_add(1))
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub id: LogId,

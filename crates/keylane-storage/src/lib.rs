@@ -35,13 +35,14 @@ mod threaded;
 mod watermark;
 mod writer;
 
-pub use checkpoint::{Checkpoint, CheckpointReader, Live};
+pub use checkpoint::{CheckpointReader, Live};
 pub use directory::{Directory, FORMAT, LATEST_FORMAT};
 pub use disk::{Disk, DiskFile, RealDisk, Space};
 pub use entry::{Entry, LogId, Payload};
 pub use error::{Error, Result};
 pub use keylane_core::batch::{Batch, Bodies, BodiesBuilder, Damage};
 pub use live::{LiveSet, LiveSetBuilder};
+pub use manifest::Checkpoint;
 pub use offline_reader::{OfflineReader, ScanItem};
 pub use snapshot::{ChunkVerifier, Export, Import};
 pub use space::Usage;

@@ -3,13 +3,13 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::checkpoint::StoredCheckpoint;
+use super::entry::next_index;
 use super::files::{FileRef, Name};
 use super::index::Index;
 use super::live::LiveSize;
-use super::state::next_index;
 use super::{LogId, Result, Store};
 
 pub(super) const MANIFEST: &str = "manifest";
@@ -32,6 +32,24 @@ pub(super) struct ListedFile {
     pub name: Name,
     pub size: u64,
     pub live: Option<LiveSize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Checkpoint {
+    /// The last entry that it includes.
+    pub last: LogId,
+    /// A small value that the caller stores with the checkpoint.
+    pub meta: Bytes,
+}
+
+/// A checkpoint as the manifest lists it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct StoredCheckpoint {
+    pub checkpoint: Checkpoint,
+    pub name: Name,
+    /// Where the state ends and the live ids start.
+    pub state_end: u64,
+    pub size: u64,
 }
 
 /// A segment or a pack.

@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::entry::next_index;
 use super::files::{File, FileRef, Files, Name};
 use super::index::Index;
 use super::manifest::{DataFile, Layout, ListedFile, MANIFEST, Manifest};
 use super::scan::{Scanner, index_file};
-use super::state::{MAX_ENTRY_BYTES, State, next_index};
+use super::state::{MAX_ENTRY_BYTES, State};
 use super::store::Shared;
 use super::watermark::{WATERMARK, Watermark};
 use super::writer::{VOTE, Writer};

@@ -4,9 +4,9 @@
 //! checkpoint, which is all that draining a queue needs. If another program uses that space too, the store deletes
 //! its *ballast* file to get more. This module counts time in calls of [`Store::tick`].
 
+use super::entry::next_index;
 use super::files::BALLAST;
 use super::manifest::Layout;
-use super::state::next_index;
 use super::{Result, Store};
 
 /// The ticks without an append after which a store is idle. It is also the delay before a failed checkpoint is
@@ -24,30 +24,6 @@ pub struct Usage {
     pub reserve_bytes: u64,
     /// The memory that the indexes use.
     pub index_bytes: u64,
-}
-
-#[derive(Default)]
-pub(super) struct FreeSpace {
-    /// What may still be appended before the reserve is reached.
-    spare: u64,
-    idle_ticks: u32,
-    /// Ticks until a checkpoint may be due again.
-    checkpoint_delay_ticks: u32,
-}
-
-impl FreeSpace {
-    pub fn is_full(&self) -> bool {
-        self.spare == 0
-    }
-
-    pub fn take(&mut self, bytes: u64) {
-        self.spare = self.spare.saturating_sub(bytes);
-        self.idle_ticks = 0;
-    }
-
-    pub fn checkpointed(&mut self, succeeded: bool) {
-        self.checkpoint_delay_ticks = if succeeded { 1 } else { IDLE_TICKS };
-    }
 }
 
 impl Store {
@@ -137,6 +113,10 @@ impl Store {
             state.written(&[], 0);
         }
         Ok(())
+    }
+
+    pub(super) fn delay_next_checkpoint(&self, succeeded: bool) {
+        self.state().room.checkpoint_delay_ticks = if succeeded { 1 } else { IDLE_TICKS };
     }
 
     pub(super) fn min_bytes_to_free(&self) -> u64 {

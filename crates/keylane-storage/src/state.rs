@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use bytes::Bytes;
 
+use super::entry::next_index;
 use super::index::add_term;
 use super::manifest::Layout;
-use super::space::FreeSpace;
 use super::{Entry, Error, LogId, Payload, Result};
 
 /// The limit for both an entry and a segment, so that the end of the last entry still fits a `u32` offset.
@@ -31,9 +31,25 @@ pub(super) struct State {
     pub truncations: u64,
 }
 
-/// The index after `id`, or 0 for `None`.
-pub(super) fn next_index(id: Option<LogId>) -> u64 {
-    id.map_or(0, |id| id.index.saturating_add(1))
+/// The figures from which `space.rs` decides that the disk is full, or that the store is idle.
+#[derive(Default)]
+pub(super) struct FreeSpace {
+    /// What may still be appended before the reserve is reached.
+    pub spare: u64,
+    pub idle_ticks: u32,
+    /// Ticks until a checkpoint may be due again.
+    pub checkpoint_delay_ticks: u32,
+}
+
+impl FreeSpace {
+    pub fn is_full(&self) -> bool {
+        self.spare == 0
+    }
+
+    pub fn take(&mut self, bytes: u64) {
+        self.spare = self.spare.saturating_sub(bytes);
+        self.idle_ticks = 0;
+    }
 }
 
 impl State {

@@ -7,10 +7,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::entry::next_index;
 use super::files::{File, FileRef, Name};
 use super::manifest::{DataFile, Layout};
 use super::scan::index_file;
-use super::state::{MAX_ENTRY_BYTES, next_index};
+use super::state::MAX_ENTRY_BYTES;
 use super::watermark::Watermark;
 use super::{Entry, Error, LogId, Result, Store};
 

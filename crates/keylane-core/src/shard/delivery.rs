@@ -1,80 +1,26 @@
 //! Executes the balancers' effects. Most of the work is finding the bodies for granted runs, and sending them to
 //! workers.
 
-use std::collections::{BTreeMap, VecDeque};
-
 use bytes::Bytes;
 
+use super::delivery_queue::{FetchTarget, PendingDelivery};
+use super::external_ids::{deliveries_to_external, token_to_external};
 use super::leader::ActiveLeader;
-use super::partitions::{deliveries_to_external, token_to_external};
-use super::session::WorkerRef;
-use super::{Delivery, Fetch, Outgoing, Reply, SessionId};
+use super::{Delivery, Outgoing, SessionId};
 use crate::balancer::{Effect, Note, Run, StreamEnd};
 use crate::batch::Damage;
 use crate::ledger::{Code, QueueId, Refusal};
-use crate::limits::FETCHES;
+
 use crate::reply_budget::{Charge, with_guard};
 
-/// Runs that are being prepared for one worker. A body that has not been read yet is empty; a real body never is.
-struct PendingDelivery {
-    worker_ref: WorkerRef,
-    pull: Option<SessionId>,
-    deliveries: Vec<Delivery>,
-    charge: Charge,
-}
-
-/// Who needs the bodies of a fetch.
-enum FetchTarget {
-    Deliver(PendingDelivery),
-    Read(Reply<Vec<Result<Bytes, Damage>>>),
-}
-
-/// The deliveries and reads that wait for storage or for a batch.
-pub(super) struct DeliveryQueue {
-    pub fetches: Vec<Fetch>,
-    fetch_targets: BTreeMap<u64, FetchTarget>,
-    next_ticket: u64,
-    /// Deliveries that wait until the batch with this sequence number is applied.
-    held: VecDeque<(u64, PendingDelivery)>,
-}
-
-impl DeliveryQueue {
-    /// Each `run` of leadership has its own range of tickets, so that a late answer to an earlier run's fetch is
-    /// ignored.
-    pub fn new(run: u64) -> Self {
-        Self {
-            fetches: Vec::new(),
-            fetch_targets: BTreeMap::new(),
-            next_ticket: run << 40,
-            held: VecDeque::new(),
-        }
-    }
-
-    pub fn has_room(&self) -> bool {
-        self.fetch_targets.len() < FETCHES
-    }
-
-    pub fn read(&mut self, ids: Vec<u64>, reply: Reply<Vec<Result<Bytes, Damage>>>) {
-        self.fetch(ids, FetchTarget::Read(reply));
-    }
-
-    pub fn fail(self, refusal: &Refusal) {
-        for target in self.fetch_targets.into_values() {
-            if let FetchTarget::Read(reply) = target {
-                _ = reply.send(Err(refusal.clone()));
-            }
-        }
-    }
-
-    fn fetch(&mut self, ids: Vec<u64>, target: FetchTarget) {
-        self.next_ticket += 1;
-        self.fetch_targets.insert(self.next_ticket, target);
-        self.fetches.push(Fetch { ticket: self.next_ticket, ids });
-    }
-}
-
 impl ActiveLeader<'_> {
-    pub fn execute_effect(&mut self, queue: QueueId, effect: Effect) {
+    pub fn execute_effects(&mut self) {
+        for (queue, effect) in std::mem::take(&mut self.leader.effects) {
+            self.execute_effect(queue, effect);
+        }
+    }
+
+    fn execute_effect(&mut self, queue: QueueId, effect: Effect) {
         let partition = self.partition(queue);
         let sessions = &mut self.leader.sessions;
         let external = |token| token_to_external(&partition, token);

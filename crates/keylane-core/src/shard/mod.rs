@@ -3,14 +3,17 @@
 //! A shard does no I/O and reads no clock. Its driver passes in requests, committed batches and fetched bodies. The
 //! driver then calls [`Shard::step`], and performs the [`Effects`] that it returns.
 //!
-//! A push enters in `request_handling.rs` and joins the next batch. When that batch is committed, `leader.rs`
-//! applies it and runs the queue's balancer. `delivery.rs` sends the events that the balancer grants to the
-//! worker's outbox.
+//! A push enters in `request_handling.rs` and joins the next batch. When that batch is committed, `commit.rs`
+//! applies it, and `step.rs` runs the queue's balancer. `delivery.rs` sends the events that the balancer grants to
+//! the worker's outbox.
 
 mod body;
 mod cache;
 mod command;
+mod commit;
 mod delivery;
+mod delivery_queue;
+mod external_ids;
 mod leader;
 mod outbox;
 mod partitions;
@@ -20,6 +23,7 @@ mod request;
 mod request_handling;
 mod session;
 mod settings;
+mod step;
 
 use std::time::Duration;
 
@@ -36,8 +40,7 @@ pub use crate::balancer::Note;
 use crate::batch::{Batch, Damage};
 use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
 use crate::reply_budget::ReplyBudget;
-use leader::{ActiveLeader, Leader};
-use settings::Members;
+use leader::{ActiveLeader, Leader, Members};
 
 #[derive(Clone, Debug)]
 pub struct Options {

@@ -1,12 +1,10 @@
-//! Creates and deletes partitions, changes the catalog, and converts between local and external ids and tokens.
+//! Creates and deletes partitions, and changes the catalog.
 
+use super::Reply;
 use super::leader::ActiveLeader;
-use super::{Delivery, Reply};
-use crate::balancer::{Resume, Settlement, Token};
+use super::proposals::RecordWaiter;
 use crate::catalog::{CatalogChange, Floor};
-use crate::ledger::{
-    Code, EventId, NotStored, Partition, QueueChange, QueueId, Receipt, Record, Refusal,
-};
+use crate::ledger::{Code, EventId, Partition, QueueChange, Record, Refusal};
 
 /// A step in creating or deleting one partition of a queue.
 #[derive(Clone, Debug)]
@@ -24,10 +22,6 @@ pub enum PartitionCommand {
 }
 
 impl ActiveLeader<'_> {
-    pub fn partition(&self, queue: QueueId) -> Partition {
-        self.ledger.queue(queue).map_or(Partition::UNPARTITIONED, |queue| *queue.partition())
-    }
-
     /// Refuses a request that was routed by an outdated catalog, because it could put a key on a second shard.
     pub fn check_generation(&self, name: &str, generation: u64) -> Result<(), Refusal> {
         let partition =
@@ -85,56 +79,6 @@ impl ActiveLeader<'_> {
             leader.context.draft.skip_to(EventId(floor.id));
         }
         leader.context.draft.add(&Record::Catalog(change));
-        leader
-            .proposals
-            .await_record(&leader.context.draft, super::proposals::RecordWaiter::Command(reply));
+        leader.proposals.await_record(&leader.context.draft, RecordWaiter::Command(reply));
     }
-}
-
-pub(super) fn token_to_external(partition: &Partition, token: Token) -> Token {
-    Token(partition.tokens.to_external(token.0))
-}
-
-pub(super) fn deliveries_to_external(partition: &Partition, deliveries: &mut [Delivery]) {
-    for Delivery { run, .. } in deliveries.iter_mut().filter(|_| !partition.is_unpartitioned()) {
-        run.token = token_to_external(partition, run.token);
-        for id in run.events.iter_mut().chain(&mut run.follows) {
-            id.0 = partition.external_id(*id);
-        }
-    }
-}
-
-/// Converts the ids in a receipt. The external ids of consecutive events are [`Partition::count`] apart.
-pub(super) fn receipt_to_external(partition: &Partition, receipt: &mut Receipt) {
-    let originals = receipt.not_stored.iter_mut().filter_map(|(_, reason)| match reason {
-        NotStored::Duplicate(original) => original.as_mut(),
-        _ => None,
-    });
-    originals.chain([&mut receipt.first_id]).for_each(|id| id.0 = partition.external_id(*id));
-}
-
-/// Converts a worker's leases, and drops those of other partitions.
-pub(super) fn resume_to_local(partition: &Partition, resume: &mut Resume) {
-    resume.leases.retain_mut(|lease| {
-        lease.ids.iter_mut().for_each(|id| *id = partition.local_id(id.0));
-        partition.tokens.to_local(lease.token).map(|token| lease.token = token).is_some()
-    });
-}
-
-/// Converts a settlement. A token of another partition becomes 0, which no lease has.
-pub(super) fn settlement_to_local(partition: &Partition, settlement: &mut Settlement) {
-    if partition.is_unpartitioned() {
-        return;
-    }
-    let to_local = |token: &mut Token| token.0 = partition.tokens.to_local(token.0).unwrap_or(0);
-    for ack in &mut settlement.acks {
-        to_local(&mut ack.token);
-        ack.through = partition.local_id(ack.through.0);
-    }
-    for nack in &mut settlement.nacks {
-        to_local(&mut nack.token);
-        nack.id = partition.local_id(nack.id.0);
-    }
-    settlement.releases.iter_mut().for_each(|it| to_local(&mut it.token));
-    settlement.renewals.iter_mut().for_each(|it| to_local(&mut it.token));
 }

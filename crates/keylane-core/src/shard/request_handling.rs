@@ -1,7 +1,7 @@
 //! Handles a request on the leader: refuses it, answers it, or adds it to the next batch.
 
+use super::external_ids::{resume_to_local, settlement_to_local, token_to_external};
 use super::leader::ActiveLeader;
-use super::partitions::{resume_to_local, settlement_to_local, token_to_external};
 use super::proposals::{DurabilityWaiter, RecordWaiter};
 use super::{Acks, Delivery, Outbox, PreparedPush, PullRequest, Reply, Request, SessionId, View};
 use crate::balancer::{ActiveBalancer, Hello, Joined, Pull, PullId, Settlement, Stale, StreamEnd};

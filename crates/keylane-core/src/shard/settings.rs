@@ -7,15 +7,6 @@ use crate::ledger::{
     VERSION,
 };
 
-/// What the members of a shard's group have announced.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Members {
-    /// The lowest version among them.
-    pub version: u32,
-    /// The names of those below [`VERSION`].
-    pub outdated: Vec<String>,
-}
-
 impl ActiveLeader<'_> {
     /// Raises the ledger's version as far as all members allow.
     pub fn raise_version(&mut self) {

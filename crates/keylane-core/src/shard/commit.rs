@@ -1,0 +1,149 @@
+//! Applies a leader's own batch once it is committed, tells the balancers what changed, and answers the requests
+//! that waited for the batch.
+
+use super::external_ids::receipt_to_external;
+use super::leader::ActiveLeader;
+use super::proposals::RecordWaiter;
+use crate::batch::Batch;
+use crate::catalog::CatalogChange;
+use crate::ledger::{
+    Answer, Applied, BatchBuilder, Code, EventId, LaneId, NotStored, QueueId, Receipt, Record,
+    Refusal, TOKEN_BLOCK, Unreadable,
+};
+
+impl ActiveLeader<'_> {
+    /// Applies the oldest uncommitted batch, and answers the requests that waited for it.
+    pub fn commit(&mut self, batch: &Batch) -> Result<(), Unreadable> {
+        let (header, records) = self.ledger.begin(batch)?;
+        let mut records = records.expect("its own batches follow each other");
+        let mut proposal = self.leader.proposals.pop_committed();
+        let (mut position, mut touched) = (0, Vec::new());
+        while let Some((record, first_id)) = records.read()? {
+            let after_apply: Option<fn(&mut Self)> = match record {
+                Record::Takeover => Some(Self::take_over),
+                Record::Version(_) => Some(Self::rescan_all),
+                Record::Tokens => Some(Self::extend_token_block),
+                Record::Catalog(CatalogChange::RaiseFloor(_)) => Some(Self::start_token_block),
+                _ => None,
+            };
+            let applied = self.ledger.apply(record, first_id, &mut touched);
+            if let Some(after_apply) = after_apply {
+                after_apply(self);
+            } else if let Some(id) = applied.queue {
+                self.note_change(id, &applied, &mut touched);
+            }
+            if let Some((_, waiter)) =
+                proposal.record_waiters.pop_front_if(|(at, _)| *at == position)
+            {
+                self.answer(waiter, applied, first_id);
+            }
+            position += 1;
+        }
+
+        // Lanes are placed only after the whole batch is applied, because a later record may change them again.
+        self.leader.context.applied = header.sequence;
+        for id in self.leader.dirty.clone() {
+            let Some(state) = self.leader.queues.get_mut(&id) else { continue };
+            let (touched, everything) =
+                (std::mem::take(&mut state.touched), std::mem::take(&mut state.everything));
+            self.with_balancer_unscheduled(id, |balancer| {
+                if everything {
+                    balancer.touch_all();
+                }
+                balancer.touch(touched);
+            });
+        }
+        self.release_held_deliveries();
+        proposal.durability_waiters.into_iter().for_each(|waiter| self.notify(waiter));
+        Ok(())
+    }
+
+    fn start_token_block(&mut self) {
+        let ceiling = self.ledger.token_ceiling();
+        self.leader.context.tokens = if self.ledger.tokens_are_spent() {
+            ceiling..ceiling
+        } else {
+            ceiling - TOKEN_BLOCK..ceiling
+        };
+    }
+
+    fn extend_token_block(&mut self) {
+        self.leader.context.tokens.end = self.ledger.token_ceiling();
+        // With no tokens left to reserve, asking again would never end.
+        self.leader.asked_for_tokens = self.ledger.tokens_are_spent();
+        self.mark_all_dirty();
+    }
+
+    /// Makes every balancer place all of its lanes again.
+    fn rescan_all(&mut self) {
+        self.ledger.queues().for_each(|queue| self.leader.mark_dirty(queue.id()).everything = true);
+    }
+
+    fn take_over(&mut self) {
+        self.start_token_block();
+        // The ids that earlier leaders used are known only once the takeover is applied.
+        self.leader.context.draft =
+            BatchBuilder::new(self.leader.epoch(), 2, self.ledger.next_id());
+        self.leader.context.version = self.ledger.version();
+        for id in self.ledger.queues().map(|queue| queue.id()).collect::<Vec<_>>() {
+            self.with_balancer(id, |balancer| balancer.take_over());
+        }
+        self.rescan_all();
+        self.raise_version();
+    }
+
+    fn note_change(&mut self, id: QueueId, applied: &Applied, touched: &mut Vec<LaneId>) {
+        if let Some(queue) = self.ledger.queue(id) {
+            let state = self.leader.mark_dirty(id);
+            if matches!(applied.answer, Ok(Answer::Pushed(_))) {
+                state.balancer.drop_unchanged(queue, touched);
+            }
+            state.touched.append(touched);
+            state.everything |= applied.everything;
+        } else if let Some(mut state) = self.leader.queues.remove(&id) {
+            self.leader.memory -= state.memory;
+            state.wake.map(|wake| self.leader.wakes.remove(&(wake, id)));
+            let deleted = Refusal::new(Code::QueueNotFound, "the queue has been deleted");
+            self.leader.sessions.close_where(|queue| queue == id, &deleted);
+            state.fail_jobs(&deleted);
+            self.leader.garbage.push(Box::new(state));
+        }
+    }
+
+    fn answer(&mut self, waiter: RecordWaiter, applied: Applied, first_id: EventId) {
+        let (reply, bodies, ack) = match waiter {
+            RecordWaiter::Command(reply) => {
+                let count = |answer| if let Answer::Count(count) = answer { count } else { 0 };
+                return drop(reply.send(applied.answer.map(count)));
+            }
+            RecordWaiter::Push { reply, bodies, ack } => (reply, bodies, ack),
+        };
+        let mut receipt = applied.answer.map(|answer| match answer {
+            Answer::Pushed(receipt) => receipt,
+            Answer::Count(_) => Receipt::default(),
+        });
+        let count = bodies.count();
+        let (duplicates, refused) = match &receipt {
+            // A repeated batch is answered with its original ids, so all of its events are duplicates.
+            Ok(receipt) if receipt.first_id != first_id => (count, 0),
+            Ok(Receipt { not_stored, .. }) => {
+                let duplicates =
+                    not_stored.iter().filter(|it| matches!(it.1, NotStored::Duplicate(_))).count();
+                (duplicates as u32, (not_stored.len() - duplicates) as u32)
+            }
+            Err(_) => (0, count),
+        };
+        let stored = count - duplicates - refused;
+        if let Some(state) = applied.queue.and_then(|id| self.leader.queues.get_mut(&id)) {
+            let counters = &mut state.balancer.counters;
+            counters.pushed += u64::from(stored);
+            counters.duplicates += u64::from(duplicates);
+            counters.refused += u64::from(refused);
+        }
+        self.leader.cache.insert(first_id, bodies, stored, self.now);
+        if let (Ok(receipt), Some(queue)) = (&mut receipt, applied.queue) {
+            receipt_to_external(&self.partition(queue), receipt);
+        }
+        self.leader.push_acks.applied(ack, self.leader.context.applied + 1, reply, receipt);
+    }
+}
