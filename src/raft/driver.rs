@@ -283,7 +283,7 @@ impl Driver {
             let memory = state.shard.ledger().queues().map(|queue| queue.memory()).sum();
             self.memory = (memory, state.applied.index());
         }
-        let reserve = group.storage.usage().reserve_bytes;
+        let reserve = group.storage.reserve_bytes();
         let shards = u64::from(self.proposer.is_some() && state.shard.live_bytes() > 0);
         let others = self.budget_share.update(Usage { shards, memory: self.memory.0, reserve });
         group.reserved_elsewhere.store(others.reserve, Relaxed);

@@ -25,12 +25,12 @@ mod pack;
 pub mod permissions;
 mod recovery;
 mod scan;
-#[cfg(feature = "simulation")]
-pub mod simulated;
 mod snapshot;
 mod space;
 mod state;
 mod store;
+#[cfg(feature = "simulation")]
+mod test_support;
 mod threaded;
 mod watermark;
 mod writer;
@@ -45,6 +45,7 @@ pub use live::{LiveSet, LiveSetBuilder};
 pub use manifest::Checkpoint;
 pub use offline_reader::{OfflineReader, ScanItem};
 pub use snapshot::{ChunkVerifier, Export, Import};
-pub use space::Usage;
 pub use store::{Options, Purpose, Store};
+#[cfg(feature = "simulation")]
+pub use test_support::{Usage, simulated};
 pub use threaded::Storage;

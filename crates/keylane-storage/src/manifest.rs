@@ -85,6 +85,10 @@ impl Layout {
         self.sealed.iter().chain(&self.log)
     }
 
+    pub fn data_bytes(&self) -> u64 {
+        self.data_files().map(|file| file.index.size).sum()
+    }
+
     pub fn active(&self) -> &DataFile {
         self.log.last().expect("the log has a segment")
     }

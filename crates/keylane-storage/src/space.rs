@@ -13,19 +13,6 @@ use super::{Result, Store};
 /// retried.
 const IDLE_TICKS: u32 = 8;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    /// Segments and packs.
-    pub data_bytes: u64,
-    pub data_files: u64,
-    pub checkpoint_bytes: u64,
-
-    /// Pushes are refused when less than this is free.
-    pub reserve_bytes: u64,
-    /// The memory that the indexes use.
-    pub index_bytes: u64,
-}
-
 impl Store {
     /// Whether pushes should be refused. This clears by itself once there is space again.
     pub fn is_full(&self) -> bool {
@@ -43,18 +30,9 @@ impl Store {
         self.state().room.spare
     }
 
-    pub fn usage(&self) -> Usage {
-        let state = self.state();
-        let layout = &state.layout;
-        let blocks = layout.data_files().map(|file| size_of_val(&file.index.blocks[..]) as u64);
-        Usage {
-            data_bytes: data_bytes(layout),
-            data_files: layout.data_files().count() as u64,
-            checkpoint_bytes: layout.checkpoint_bytes(),
-
-            reserve_bytes: self.reserve(layout),
-            index_bytes: blocks.sum(),
-        }
+    /// Pushes are refused when less than this is free.
+    pub fn reserve_bytes(&self) -> u64 {
+        self.reserve(&self.state().layout)
     }
 
     /// Whether a checkpoint would now save enough recovery time or disk space to be worth writing. `live_bytes` is
@@ -84,7 +62,7 @@ impl Store {
     pub fn tick(&self) -> Result<()> {
         self.sync_watermark()?;
         let state = self.state();
-        let (reserve, stored) = (self.reserve(&state.layout), data_bytes(&state.layout));
+        let (reserve, stored) = (self.reserve(&state.layout), state.layout.data_bytes());
         let segment = self.0.options.segment_bytes;
         let max_ballast = 3 * segment + state.layout.checkpoint_bytes();
         drop(state);
@@ -141,10 +119,6 @@ impl Store {
         };
         resized.map_or(size, |()| wanted)
     }
-}
-
-fn data_bytes(layout: &Layout) -> u64 {
-    layout.data_files().map(|file| file.index.size).sum()
 }
 
 fn replay_bytes(layout: &Layout) -> u64 {

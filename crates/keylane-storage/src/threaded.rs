@@ -23,29 +23,29 @@ const IDLE_TICK: Duration = Duration::from_secs(4);
 /// Appends wait while this much is not yet written.
 const UNWRITTEN_BYTES: usize = 64 << 20;
 
-type Job = Box<dyn FnOnce(&Store) + Send>;
-type Flushed = Box<dyn FnOnce(Result<()>) + Send>;
+pub(super) type Job = Box<dyn FnOnce(&Store) + Send>;
+pub(super) type Flushed = Box<dyn FnOnce(Result<()>) + Send>;
 
 /// A shard's storage. It is cheap to clone.
 ///
 /// It dereferences to the [`Store`], whose getters do no I/O. Note that `read_checkpoint`, `export` and `import`
 /// block.
 #[derive(Clone)]
-pub struct Storage(Arc<Threads>);
+pub struct Storage(pub(super) Arc<Threads>);
 
-struct Threads {
-    store: Store,
-    written: Arc<Notify>,
+pub(super) struct Threads {
+    pub store: Store,
+    pub written: Arc<Notify>,
     // These channels are bounded by their callers: by `UNWRITTEN_BYTES`, by awaiting the result, or by the shard's
     // limit on fetches.
-    writer: Sender<Message<Flushed>>,
-    readers: Sender<Message<Job>>,
-    maintenance: Sender<Message<Job>>,
-    handles: Mutex<Vec<JoinHandle<()>>>,
+    pub writer: Sender<Message<Flushed>>,
+    pub readers: Sender<Message<Job>>,
+    pub maintenance: Sender<Message<Job>>,
+    pub handles: Mutex<Vec<JoinHandle<()>>>,
 }
 
 /// `None` ends the thread that takes it.
-type Message<T> = Option<T>;
+pub(super) type Message<T> = Option<T>;
 
 impl Storage {
     /// Recovers the store, which blocks, and starts its threads.
@@ -68,33 +68,6 @@ impl Storage {
         }
         let handles = Mutex::new(handles);
         Ok(Self(Arc::new(Threads { store, written, writer, readers, maintenance, handles })))
-    }
-
-    /// Opens a store without threads, for tests with a simulated clock. Each call of the returned closure runs the
-    /// waiting work. If its argument is true, it also runs the periodic work.
-    #[cfg(feature = "simulation")]
-    pub fn without_threads(
-        disk: Arc<dyn Disk>,
-        options: Options,
-    ) -> Result<(Self, impl FnMut(bool) + Send)> {
-        let store = Store::open(disk, options)?;
-        let (writer, flushes) = crossbeam_channel::unbounded::<Message<Flushed>>();
-        let (readers, jobs) = crossbeam_channel::unbounded::<Message<Job>>();
-        let (maintenance, written, handles) = (readers.clone(), Arc::default(), Mutex::default());
-        let threads =
-            Threads { store: store.clone(), written, writer, readers, maintenance, handles };
-        let work = move |timer| {
-            jobs.try_iter().flatten().for_each(|job| job(&store));
-            if !flushes.is_empty() {
-                let result = store.flush();
-                flushes.try_iter().flatten().for_each(|flushed| flushed(result.clone()));
-                store.write_watermark();
-            }
-            if timer {
-                let _ = store.tick().and_then(|()| store.compact());
-            }
-        };
-        Ok((Self(Arc::new(threads)), work))
     }
 
     /// Appends entries, which can be read as soon as this returns. The writer thread calls `flushed` once they are

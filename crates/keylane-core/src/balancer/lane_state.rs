@@ -65,12 +65,12 @@ impl LaneState {
     };
 }
 
-const PAGE: usize = 128;
+pub(super) const PAGE: usize = 128;
 
 /// The state of every lane. Pages are allocated on first write, so that millions of lanes never need one large
 /// allocation or copy.
 #[derive(Default)]
-pub(super) struct LaneStates(Vec<Option<Box<[LaneState; PAGE]>>>);
+pub(super) struct LaneStates(pub Vec<Option<Box<[LaneState; PAGE]>>>);
 
 impl LaneStates {
     /// Resizes the table to hold the lanes below `bound`.
@@ -80,14 +80,6 @@ impl LaneStates {
 
     pub fn get(&self, lane: LaneId) -> Option<&LaneState> {
         Some(&self.0.get(lane.0 as usize / PAGE)?.as_ref()?[lane.0 as usize % PAGE])
-    }
-
-    /// This is slow, and only for checking invariants.
-    #[cfg(feature = "invariants")]
-    pub fn iter(&self) -> impl Iterator<Item = (LaneId, &LaneState)> {
-        let pages =
-            (0..).step_by(PAGE).zip(&self.0).filter_map(|(first, it)| Some((first, it.as_ref()?)));
-        pages.flat_map(|(first, page)| (first..).map(LaneId).zip(page.iter()))
     }
 }
 

@@ -122,7 +122,7 @@ impl Lease {
 
 #[derive(Default)]
 pub(super) struct Leases {
-    table: Slab<Lease>,
+    pub table: Slab<Lease>,
     by_token: HashMap<Token, u32, SerialState>,
 }
 
@@ -142,11 +142,6 @@ impl Leases {
     /// Whether the lease that was found at this position is still there.
     pub fn holds(&self, at: u32, token: Token) -> bool {
         self.table.get(at as usize).is_some_and(|lease| lease.token == token)
-    }
-
-    #[cfg(feature = "invariants")]
-    pub fn iter(&self) -> impl Iterator<Item = &Lease> {
-        self.table.iter().map(|(_, lease)| lease)
     }
 
     /// The positions of the leases that pass `test`, newest first. If the caller moves each lane to the front of a

@@ -20,8 +20,6 @@ mod end_lease;
 mod fence;
 mod grant;
 mod handover;
-#[cfg(feature = "invariants")]
-mod invariants;
 mod jobs;
 mod lane_state;
 mod lease;
@@ -33,6 +31,8 @@ mod rescan;
 mod settle;
 mod sweep;
 mod takeover;
+#[cfg(feature = "invariants")]
+mod test_support;
 mod throughput;
 mod tick;
 mod worker;

@@ -79,7 +79,7 @@ impl Totals {
         self.overhead = combine(self.overhead, lane.overhead() as u64);
     }
 
-    fn add(&mut self, lane: &Lane) {
+    pub(super) fn add(&mut self, lane: &Lane) {
         self.count(lane, |sum, value| sum + value);
     }
 
@@ -307,18 +307,6 @@ impl Lanes {
 
     pub(super) fn freeze(&self) -> Vec<Arc<Page>> {
         self.pages.clone()
-    }
-
-    #[cfg(feature = "invariants")]
-    pub(super) fn check_invariants(&self) {
-        let mut totals = Totals::default();
-        for (id, lane) in self.iter() {
-            assert!(lane.is_consistent(), "{lane:?}");
-            assert_eq!(self.find(lane.key()), Some(id));
-            totals.add(lane);
-        }
-        assert_eq!(totals, self.totals);
-        assert_eq!(self.iter().count(), self.index.len());
     }
 
     fn hash(&self, key: Key<'_>) -> u32 {

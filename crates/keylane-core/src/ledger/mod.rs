@@ -20,6 +20,8 @@ mod refusal;
 mod settings;
 mod slot;
 mod slots;
+#[cfg(feature = "invariants")]
+mod test_support;
 mod time;
 mod units;
 mod version;
@@ -317,19 +319,6 @@ impl Ledger {
             if self.version >= HANDOVER_VERSION {
                 queue.holders.maybe_sent_below = self.clock.next_id;
             }
-        }
-    }
-
-    #[cfg(feature = "invariants")]
-    pub fn check_invariants(&self) {
-        assert_eq!(self.names.len(), self.queues.len());
-        for queue in self.queues() {
-            assert_eq!(self.names.get(&queue.name), Some(&queue.id));
-            assert_eq!(
-                queue.dead.bytes(),
-                queue.dead.iter().map(|(_, it)| u64::from(it.slot.size())).sum::<u64>()
-            );
-            queue.lanes.check_invariants();
         }
     }
 

@@ -124,18 +124,6 @@ impl Leader {
         self.queues
     }
 
-    #[cfg(feature = "invariants")]
-    pub fn check_invariants(&self, ledger: &Ledger) {
-        for (id, state) in self.queues.iter().filter(|(_, state)| !state.dirty) {
-            state.balancer.check_invariants(
-                ledger.queue(*id).expect("a desk's queue"),
-                self.context.applied,
-                self.last_step,
-            );
-        }
-        assert!(!self.is_serving() || self.queues.len() == ledger.queues().len());
-    }
-
     pub fn mark_dirty(&mut self, id: QueueId) -> &mut QueueState {
         let state = self.queues.entry(id).or_default();
         if !std::mem::replace(&mut state.dirty, true) {

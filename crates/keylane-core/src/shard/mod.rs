@@ -24,6 +24,8 @@ mod request_handling;
 mod session;
 mod settings;
 mod step;
+#[cfg(feature = "invariants")]
+mod test_support;
 
 use std::time::Duration;
 
@@ -251,15 +253,6 @@ impl Shard {
     /// The size of the bodies that are still needed.
     pub fn live_bytes(&self) -> u64 {
         self.ledger.queues().map(|queue| queue.stored_bytes()).sum()
-    }
-
-    /// Panics if the ledger and the balancers are inconsistent. They are consistent after each [`Self::step`].
-    #[cfg(feature = "invariants")]
-    pub fn check_invariants(&self) {
-        self.ledger.check_invariants();
-        if let Some(leader) = &self.leader {
-            leader.check_invariants(&self.ledger);
-        }
     }
 
     fn active_leader(&mut self, now: Time) -> Option<ActiveLeader<'_>> {

@@ -129,11 +129,6 @@ impl OutboxReceiver {
             .map(|envelope| envelope.map(|envelope| self.open(envelope)))
     }
 
-    /// Like [`Self::poll_next`], for callers without a runtime.
-    pub fn try_next(&mut self) -> Result<Result<Outgoing, Refusal>, mpsc::TryRecvError> {
-        self.receiver.try_recv().map(|envelope| self.open(envelope))
-    }
-
     fn open(&self, (message, bytes): Envelope) -> Result<Outgoing, Refusal> {
         self.unread.fetch_sub(bytes, Ordering::Relaxed);
         message

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{Disk, DiskFile, Space};
+use crate::{Disk, DiskFile, Space};
 
 const SECTOR: usize = 128;
 

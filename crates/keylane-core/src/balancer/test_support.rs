@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use super::Balancer;
-use super::lane_state::Place;
-use crate::ledger::{Queue, Time};
+use super::lane_state::{LaneState, LaneStates, PAGE, Place};
+use super::lease::{Lease, Leases};
+use crate::ledger::{LaneId, Queue, Time};
 use crate::limits::TOP_PRIORITY;
 
 impl Balancer {
@@ -96,5 +97,19 @@ impl Balancer {
             assert!(worker.inbox <= worker.max_inbox || worker.share.is_some() || worker.resumes);
             assert!(worker.outgoing.is_empty());
         }
+    }
+}
+
+impl LaneStates {
+    fn iter(&self) -> impl Iterator<Item = (LaneId, &LaneState)> {
+        let pages =
+            (0..).step_by(PAGE).zip(&self.0).filter_map(|(first, it)| Some((first, it.as_ref()?)));
+        pages.flat_map(|(first, page)| (first..).map(LaneId).zip(page.iter()))
+    }
+}
+
+impl Leases {
+    fn iter(&self) -> impl Iterator<Item = &Lease> {
+        self.table.iter().map(|(_, lease)| lease)
     }
 }
