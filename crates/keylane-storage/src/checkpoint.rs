@@ -70,9 +70,9 @@ impl Store {
         checkpoint: Checkpoint,
         write: impl FnOnce(&mut dyn Write, Live<'_>) -> io::Result<()>,
     ) -> Result<()> {
-        let behind = self.finish_files_through(checkpoint.last)?;
-        let holders = behind.iter().filter_map(|it| Some((it.index.last_id?, it.name())));
-        let (last_ids, names): (Vec<_>, Vec<_>) = holders.unzip();
+        let covered = self.finish_files_through(checkpoint.last)?;
+        let with_bodies = covered.iter().filter_map(|it| Some((it.index.last_id?, it.name())));
+        let (last_ids, names): (Vec<_>, Vec<_>) = with_bodies.unzip();
         // The extra element counts the bodies in later segments.
         let mut live_sizes = vec![LiveSize::default(); last_ids.len() + 1];
 
@@ -84,11 +84,11 @@ impl Store {
         written.map_err(|cause| out.failure(cause))?;
         let stored = out.finish(checkpoint, &live.finish())?;
 
-        for data_file in behind.iter().filter(|file| file.live.is_none()) {
+        for data_file in covered.iter().filter(|file| file.live.is_none()) {
             data_file.index.save(&self.0.files, data_file.name())?;
         }
         let mut measured: foldhash::HashMap<_, _> =
-            behind.iter().map(|file| (file.name(), LiveSize::default())).collect();
+            covered.iter().map(|file| (file.name(), LiveSize::default())).collect();
         measured.extend(names.into_iter().zip(live_sizes));
         self.change_layout(|layout| {
             layout.checkpoint = Some(stored.clone());
@@ -110,15 +110,15 @@ impl Store {
         let mut writer = self.0.writer.lock();
         let state = self.state();
         let large = state.layout.active().index.size >= self.min_bytes_to_free();
-        let end_it = large && (state.last == Some(last) || state.room.is_full());
+        let should_roll = large && (state.last == Some(last) || state.free_space.is_full());
         drop(state);
-        if end_it {
+        if should_roll {
             self.roll(&mut writer)?;
         }
         let layout = &self.state().layout;
-        let ended = layout.log[..layout.log.len() - 1].iter();
-        let behind = ended.take_while(|it| it.index.last.is_none_or(|id| id.index <= last.index));
-        Ok(layout.sealed.iter().chain(behind).cloned().collect())
+        let closed = layout.log[..layout.log.len() - 1].iter();
+        let covered = closed.take_while(|it| it.index.last.is_none_or(|id| id.index <= last.index));
+        Ok(layout.sealed.iter().chain(covered).cloned().collect())
     }
 }
 

@@ -58,7 +58,7 @@ impl Store {
             return self.copy(compactor, job).map(|()| true);
         }
         let state = self.state();
-        let (layout, full) = (&state.layout, state.room.is_full());
+        let (layout, full) = (&state.layout, state.free_space.is_full());
         let is_dead = |file: &DataFile| file.live.is_some_and(|live| live.bodies == 0);
         let leaving = leaving_log(layout);
         if leaving > 0 || layout.sealed.iter().any(is_dead) {

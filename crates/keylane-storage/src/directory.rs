@@ -6,7 +6,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::{Disk, Error, RealDisk, Result, permissions};
+use super::disk::RealDisk;
+use super::{Disk, Error, Result, permissions};
 
 /// The version of the file layout. Snapshots, backups and a new directory have this format.
 pub const FORMAT: u32 = 1;

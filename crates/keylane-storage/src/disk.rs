@@ -41,7 +41,7 @@ pub struct Space {
     pub total: u64,
 }
 
-pub struct RealDisk {
+pub(super) struct RealDisk {
     path: PathBuf,
     directory: fs::File,
     _lock: Arc<fs::File>,

@@ -91,7 +91,7 @@ pub(super) struct Header {
     pub records_crc: u32,
     pub count: u32,
     pub bodies_len: u32,
-    /// The [`layout_hash`] of the bodies' lengths.
+    /// The [`lengths_hash`] of its bodies.
     pub layout_hash: u32,
 }
 
@@ -109,7 +109,7 @@ impl Header {
             records_crc: crc32fast::hash(records),
             count: pieces.iter().map(Bodies::count).sum(),
             bodies_len: pieces.iter().map(|piece| piece.framed().len() as u32).sum(),
-            layout_hash: lengths(pieces).fold(0, |so_far, length| layout_hash(so_far, 0, length)),
+            layout_hash: lengths_hash(pieces),
         }
     }
 
@@ -174,6 +174,11 @@ pub(super) fn layout_hash(so_far: u32, id: u64, length: u32) -> u32 {
     (so_far.rotate_left(5) ^ length ^ (id as u32).rotate_left(16))
         .wrapping_add(1)
         .wrapping_mul(0x9E37_79B1)
+}
+
+/// The [`layout_hash`] of the bodies' lengths alone, for an entry's header.
+pub(super) fn lengths_hash(pieces: &[Bodies]) -> u32 {
+    lengths(pieces).fold(0, |so_far, length| layout_hash(so_far, 0, length))
 }
 
 /// The length of each body.

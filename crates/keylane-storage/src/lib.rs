@@ -37,7 +37,7 @@ mod writer;
 
 pub use checkpoint::{CheckpointReader, Live};
 pub use directory::{Directory, FORMAT, LATEST_FORMAT};
-pub use disk::{Disk, DiskFile, RealDisk, Space};
+pub use disk::{Disk, DiskFile, Space};
 pub use entry::{Entry, LogId, Payload};
 pub use error::{Error, Result};
 pub use keylane_core::batch::{Batch, Bodies, BodiesBuilder, Damage};

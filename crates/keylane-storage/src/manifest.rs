@@ -7,14 +7,14 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::entry::next_index;
-use super::files::{FileRef, Name};
+use super::files::{File, FileRef, Name};
 use super::index::Index;
 use super::live::LiveSize;
-use super::{LogId, Result, Store};
+use super::{Damage, LogId, Result, Store};
 
 pub(super) const MANIFEST: &str = "manifest";
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub salt: u32,
     pub checkpoint: Option<StoredCheckpoint>,
@@ -32,6 +32,15 @@ pub(super) struct ListedFile {
     pub name: Name,
     pub size: u64,
     pub live: Option<LiveSize>,
+}
+
+impl ListedFile {
+    pub fn check_size(&self, file: &File, size: u64) -> Result<(), Damage> {
+        if size >= self.size {
+            return Ok(());
+        }
+        Err(file.damage(size, format!("the file should have {} bytes", self.size)))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -95,6 +104,17 @@ impl Layout {
 
     pub fn active_index(&mut self) -> &mut Index {
         Arc::make_mut(&mut self.log.last_mut().expect("the log has a segment").index)
+    }
+
+    /// The last entry that is in a segment of the log.
+    pub fn last_written(&self) -> Option<LogId> {
+        self.log.iter().rev().find_map(|segment| segment.index.last)
+    }
+
+    /// The position in `log` of the segment that holds a written entry.
+    pub fn segment_of(&self, index: u64) -> usize {
+        let found = self.log.iter().position(|segment| index < next_index(segment.index.last));
+        found.expect("a written entry is in a segment")
     }
 
     pub fn checkpointed(&self) -> Option<LogId> {

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::bodies::read_blocks;
-use super::entry::{Header, Kind, frames, has_valid_checksum};
+use super::entry::{Kind, frames, has_valid_checksum};
 use super::files::{File, Files, Name};
 use super::index::{Index, packed_ids};
 use super::manifest::{ListedFile, Manifest};
 use super::pack::BodyRun;
 use super::recovery::{read_manifest, was_synced};
-use super::scan::{RawEntry, ScannedEntry, Scanner};
+use super::scan::{RawEntry, Scanner};
 use super::watermark::Watermark;
 use super::writer::VOTE;
 use super::{
@@ -162,14 +162,13 @@ impl Walk<'_> {
         loop {
             let offset = scanner.offset;
             let read = damage_of(scanner.next_raw())?;
-            let valid =
-                read.as_ref().is_ok_and(|raw| raw.as_ref().is_none_or(|it| is_whole(it, file)));
+            let valid = read.as_ref().is_ok_and(|raw| raw.as_ref().is_none_or(is_whole));
             if !valid && last && self.is_torn(file, offset)? {
                 break;
             }
             whole &= valid;
             match read {
-                Ok(Some(raw)) => self.entry(file, raw, in_log)?,
+                Ok(Some(raw)) => self.entry(&raw, in_log)?,
                 Ok(None) => break,
                 Err(damage) => {
                     self.damage(damage, None)?;
@@ -179,11 +178,8 @@ impl Walk<'_> {
                 }
             }
         }
-        if let Some(listed) = listed.filter(|listed| size < listed.size) {
-            self.damage(
-                file.damage(size, format!("the file should have {} bytes", listed.size)),
-                None,
-            )?;
+        if let Some(Err(damage)) = listed.map(|listed| listed.check_size(file, size)) {
+            self.damage(damage, None)?;
         }
         if !whole
             && listed.is_some()
@@ -200,12 +196,10 @@ impl Walk<'_> {
         Ok(next >= self.reader.synced && !was_synced(file, salt, offset, next)?)
     }
 
-    fn entry(&mut self, file: &File, raw: RawEntry, in_log: bool) -> Result<()> {
-        let (header, records) = (raw.header, raw.check_records(file));
+    fn entry(&mut self, raw: &RawEntry<'_>, in_log: bool) -> Result<()> {
+        let (header, records) = (raw.header, raw.check_records());
         if in_log {
-            self.reach(header.id.index, || {
-                file.damage(raw.offset, "entries are missing before this")
-            })?;
+            self.reach(header.id.index, || raw.damage("entries are missing before this"))?;
             self.explained = false;
             self.next_entry = header.id.index + 1;
         }
@@ -221,42 +215,34 @@ impl Walk<'_> {
             Ok(()) => {
                 let empty = vec![0; header.count as usize * Bodies::FRAME];
                 let bodies = Bodies::from_framed(empty.into()).expect("zeros are empty frames");
-                let (offset, records) = (raw.offset, raw.records.clone());
-                ScanItem::Entry(ScannedEntry { offset, header, records, bodies }.into_entry())
+                ScanItem::Entry(raw.to_entry(bodies))
             }
         };
         if in_log {
             (self.visit)(found)?;
         }
-        self.keep_bodies(file, &raw, &ids.unwrap_or_default())
+        self.keep_bodies(raw, &ids.unwrap_or_default())
     }
 
-    fn keep_bodies(&mut self, file: &File, raw: &RawEntry, ids: &[u64]) -> Result<()> {
-        let start = raw.offset + (Header::BYTES + raw.records.len()) as u64;
-        let lengths_hold = raw.bodies(file).is_ok();
-        let mut frames = frames(&raw.framed);
-        let mut offset = start;
+    fn keep_bodies(&mut self, raw: &RawEntry<'_>, ids: &[u64]) -> Result<()> {
+        let lengths_are_valid = raw.bodies().is_ok();
+        // If the lengths are damaged, an empty frame is more likely to be zeroed bytes than an event.
+        let is_valid = |frame: &Bytes| {
+            has_valid_checksum(frame) && (lengths_are_valid || frame.len() > Bodies::FRAME)
+        };
+        let (mut frames, mut offset) = (frames(&raw.framed), raw.bodies_offset());
         for id in ids {
             let frame = frames.next().map(|frame| raw.framed.slice(frame));
             let length = frame.as_ref().map_or(0, Bytes::len);
-            // If the lengths are damaged, an empty frame is more likely to be zeroed bytes than an event.
-            match frame.filter(|frame| {
-                has_valid_checksum(frame) && (lengths_hold || length > Bodies::FRAME)
-            }) {
-                Some(frame) => self.bodies.push((*id, frame)),
-                None if lengths_hold => {
-                    self.damage(
-                        file.damage(offset, format!("event {id} fails its checksum")),
-                        Some(*id),
-                    )?;
-                }
-                None => {
-                    self.damage(
-                        file.damage(offset, "the events from here on cannot be told apart"),
-                        Some(*id),
-                    )?;
-                    break;
-                }
+            if let Some(frame) = frame.filter(is_valid) {
+                self.bodies.push((*id, frame));
+            } else if lengths_are_valid {
+                let what = format!("event {id} fails its checksum");
+                self.damage(raw.file.damage(offset, what), Some(*id))?;
+            } else {
+                let what = "the events from here on cannot be told apart";
+                self.damage(raw.file.damage(offset, what), Some(*id))?;
+                break;
             }
             offset += length as u64;
         }
@@ -292,8 +278,6 @@ impl Walk<'_> {
     }
 }
 
-fn is_whole(raw: &RawEntry, file: &File) -> bool {
-    raw.check_records(file).is_ok()
-        && raw.bodies(file).is_ok()
-        && frames(&raw.framed).all(|frame| has_valid_checksum(&raw.framed[frame]))
+fn is_whole(raw: &RawEntry<'_>) -> bool {
+    raw.check_records().is_ok() && raw.bodies().is_ok() && raw.check_bodies().is_ok()
 }

@@ -49,8 +49,7 @@ impl Store {
         let marked = watermark.committed.checked_sub(1).and_then(|index| state.log_id(index));
         state.committed =
             marked.into_iter().chain(state.layout.checkpointed()).max_by_key(|id| id.index);
-        let watermark =
-            Watermark { synced: state.synced(), committed: next_index(state.committed) };
+        let watermark = state.watermark();
         let watermark_file =
             files.open_optional(WATERMARK)?.map_or_else(|| files.create(WATERMARK), Ok)?;
         watermark.write(&watermark_file)?;
@@ -101,14 +100,7 @@ fn create(files: &Files, salt: u32) -> Result<Manifest> {
     files.create(Name::Log(1))?;
     files.create(WATERMARK)?;
     files.sync_directory()?;
-    let manifest = Manifest {
-        salt,
-        checkpoint: None,
-        purged: None,
-        first_segment: 1,
-        first_entry: 0,
-        finished: Vec::new(),
-    };
+    let manifest = Manifest { salt, first_segment: 1, ..Manifest::default() };
     files.replace(MANIFEST, &manifest).map(|()| manifest)
 }
 
@@ -179,12 +171,7 @@ fn read_layout(files: &Files, manifest: &Manifest, watermark: Watermark) -> Resu
 
 fn read_finished(files: &Files, salt: u32, listed: &ListedFile) -> Result<Index> {
     let file = files.open(listed.name)?;
-    let size = file.size()?;
-    if size < listed.size {
-        return Err(file
-            .damage(size, format!("the file should have {} bytes", listed.size))
-            .into());
-    }
+    listed.check_size(&file, file.size()?)?;
     if listed.live.is_some() {
         match Index::load(files, listed.name).filter(|index| index.size == listed.size) {
             Some(index) => return Ok(index),
@@ -203,18 +190,18 @@ fn read_last(file: &File, salt: u32, mut next: u64, synced: u64) -> Result<(Inde
     let (mut index, mut unsynced_from) = (Index::default(), 0);
     let mut scanner = Scanner::new(file, salt, 0, file.size()?);
     let fault = loop {
-        let entry = match scanner.next() {
-            Ok(Some(entry)) => entry,
+        let (entry, bodies) = match scanner.next() {
+            Ok(Some(read)) => read,
             Ok(None) => break file.damage(index.size, "the log ends here"),
             Err(Error::Damaged(damage)) => break damage,
             Err(error) => return Err(error),
         };
         if entry.header.id.index < synced {
             unsynced_from = scanner.offset;
-        } else if let Err(damage) = entry.check_bodies(file) {
+        } else if let Err(damage) = entry.check_bodies() {
             break damage;
         }
-        entry.add_to(&mut index, file)?;
+        entry.add_to(&mut index, bodies)?;
         next = entry.header.id.index + 1;
     };
     if next < synced || was_synced(file, salt, index.size, next)? {

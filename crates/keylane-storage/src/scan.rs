@@ -2,7 +2,7 @@
 
 use bytes::{Buf, Bytes};
 
-use super::entry::{Header, Kind, frames, has_valid_checksum, layout_hash, lengths};
+use super::entry::{Header, Kind, frames, has_valid_checksum, lengths_hash};
 use super::files::File;
 use super::index::{Index, packed_ids};
 use super::{Batch, Bodies, Damage, Entry, Payload, Result};
@@ -19,20 +19,13 @@ pub(super) struct Scanner<'a> {
     ahead: Bytes,
 }
 
-/// An entry of which only the header has been checked.
-pub(super) struct RawEntry {
+/// An entry as it was read from a file. Only its header is certain to have been checked.
+pub(super) struct RawEntry<'a> {
+    pub file: &'a File,
     pub offset: u64,
     pub header: Header,
     pub records: Bytes,
     pub framed: Bytes,
-}
-
-/// An entry of which everything has been checked except the checksums of its bodies.
-pub(super) struct ScannedEntry {
-    pub offset: u64,
-    pub header: Header,
-    pub records: Bytes,
-    pub bodies: Bodies,
 }
 
 impl<'a> Scanner<'a> {
@@ -41,20 +34,16 @@ impl<'a> Scanner<'a> {
         Self { file, salt, offset, end: end.min(u32::MAX.into()), ahead: Bytes::new() }
     }
 
-    pub fn next(&mut self) -> Result<Option<ScannedEntry>> {
-        let Some(raw) = self.next_raw()? else { return Ok(None) };
-        raw.check_records(self.file)?;
-        let bodies = raw.bodies(self.file)?;
-        Ok(Some(ScannedEntry {
-            offset: raw.offset,
-            header: raw.header,
-            records: raw.records,
-            bodies,
-        }))
+    /// Reads the next entry and its bodies. It checks everything except the checksums of the bodies.
+    pub fn next(&mut self) -> Result<Option<(RawEntry<'a>, Bodies)>> {
+        let Some(entry) = self.next_raw()? else { return Ok(None) };
+        entry.check_records()?;
+        let bodies = entry.bodies()?;
+        Ok(Some((entry, bodies)))
     }
 
     /// Reads the next entry. After an error the offset is unchanged.
-    pub fn next_raw(&mut self) -> Result<Option<RawEntry>> {
+    pub fn next_raw(&mut self) -> Result<Option<RawEntry<'a>>> {
         if self.offset >= self.end {
             return Ok(None);
         }
@@ -67,7 +56,7 @@ impl<'a> Scanner<'a> {
         let mut framed = self.ahead.slice(Header::BYTES..header.entry_len() as usize);
         let records = framed.split_to(header.records_len as usize);
         self.skip(header.entry_len());
-        Ok(Some(RawEntry { offset, header, records, framed }))
+        Ok(Some(RawEntry { file, offset, header, records, framed }))
     }
 
     /// Searches for the next valid header after the current offset, and moves to it.
@@ -106,54 +95,54 @@ impl<'a> Scanner<'a> {
     }
 }
 
-impl RawEntry {
-    pub fn check_records(&self, file: &File) -> Result<(), Damage> {
+impl RawEntry<'_> {
+    pub fn check_records(&self) -> Result<(), Damage> {
         if crc32fast::hash(&self.records) == self.header.records_crc {
             return Ok(());
         }
-        Err(file.damage(self.offset, "this entry's records fail their checksum"))
+        Err(self.damage("this entry's records fail their checksum"))
     }
 
-    pub fn bodies(&self, file: &File) -> Result<Bodies, Damage> {
+    /// Splits the framed bodies, and checks their lengths against the header.
+    pub fn bodies(&self) -> Result<Bodies, Damage> {
         let as_written = |bodies: &Bodies| {
-            let seen =
-                lengths(std::slice::from_ref(bodies)).fold(0, |it, len| layout_hash(it, 0, len));
-            (bodies.count(), seen) == (self.header.count, self.header.layout_hash)
+            bodies.count() == self.header.count
+                && lengths_hash(std::slice::from_ref(bodies)) == self.header.layout_hash
         };
         let bodies = Bodies::from_framed(self.framed.clone()).filter(as_written);
-        bodies
-            .ok_or_else(|| file.damage(self.offset, "the lengths of this entry's events are wrong"))
-    }
-}
-
-impl ScannedEntry {
-    pub fn check_bodies(&self, file: &File) -> Result<(), Damage> {
-        let start = self.offset + Header::BYTES as u64 + self.records.len() as u64;
-        let framed = self.bodies.framed();
-        match frames(framed).find(|frame| !has_valid_checksum(&framed[frame.clone()])) {
-            Some(frame) => {
-                Err(file.damage(start + frame.start as u64, "an event fails its checksum"))
-            }
-            None => Ok(()),
-        }
+        bodies.ok_or_else(|| self.damage("the lengths of this entry's events are wrong"))
     }
 
-    pub fn add_to(&self, index: &mut Index, file: &File) -> Result<(), Damage> {
-        let pieces = std::slice::from_ref(&self.bodies);
+    pub fn check_bodies(&self) -> Result<(), Damage> {
+        let bad = frames(&self.framed).find(|it| !has_valid_checksum(&self.framed[it.clone()]));
+        let Some(frame) = bad else { return Ok(()) };
+        let offset = self.bodies_offset() + frame.start as u64;
+        Err(self.file.damage(offset, "an event fails its checksum"))
+    }
+
+    pub fn bodies_offset(&self) -> u64 {
+        self.offset + (Header::BYTES + self.records.len()) as u64
+    }
+
+    pub fn damage(&self, what: &str) -> Damage {
+        self.file.damage(self.offset, what)
+    }
+
+    pub fn add_to(&self, index: &mut Index, bodies: Bodies) -> Result<(), Damage> {
         if self.header.kind == Kind::Packed {
             let ids = packed_ids(&self.header, &self.records);
-            let ids = ids.ok_or_else(|| file.damage(self.offset, "its ids cannot be read"))?;
-            index.add_packed(&self.header, &ids, pieces);
+            let ids = ids.ok_or_else(|| self.damage("its ids cannot be read"))?;
+            index.add_packed(&self.header, &ids, &[bodies]);
         } else if index.last.is_none_or(|last| last.index + 1 == self.header.id.index) {
-            index.add_entry(&self.header, pieces);
+            index.add_entry(&self.header, &[bodies]);
         } else {
-            return Err(file.damage(self.offset, "this entry is out of order"));
+            return Err(self.damage("this entry is out of order"));
         }
         Ok(())
     }
 
-    pub fn into_entry(self) -> Entry {
-        let Self { header, records, bodies, .. } = self;
+    pub fn to_entry(&self, bodies: Bodies) -> Entry {
+        let (header, records) = (self.header, self.records.clone());
         let payload = match header.kind {
             Kind::Blank | Kind::Packed => Payload::Blank,
             Kind::Membership => Payload::Membership(records),
@@ -169,8 +158,8 @@ impl ScannedEntry {
 /// Indexes the first `size` bytes of a file, or its entries before the one at index `before`.
 pub(super) fn index_file(file: &File, salt: u32, size: u64, before: u64) -> Result<Index> {
     let (mut index, mut scanner) = (Index::default(), Scanner::new(file, salt, 0, size));
-    while let Some(entry) = scanner.next()?.filter(|entry| entry.header.id.index < before) {
-        entry.add_to(&mut index, file)?;
+    while let Some((entry, bodies)) = scanner.next()?.filter(|it| it.0.header.id.index < before) {
+        entry.add_to(&mut index, bodies)?;
     }
     index.blocks.shrink_to_fit();
     Ok(index)

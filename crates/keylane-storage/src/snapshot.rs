@@ -46,7 +46,7 @@ pub struct Import {
     live: LiveSetBuilder,
     packs: Vec<DataFile>,
     pack: Option<PackWriter>,
-    check: ChunkVerifier,
+    verifier: ChunkVerifier,
     bodies: u64,
     last_id: Option<u64>,
     ended: bool,
@@ -83,7 +83,7 @@ impl Store {
             live: LiveSetBuilder::default(),
             packs: Vec::new(),
             pack: None,
-            check: ChunkVerifier::default(),
+            verifier: ChunkVerifier::default(),
             bodies: 0,
             last_id: None,
             ended: false,
@@ -227,8 +227,8 @@ impl Import {
     /// Adds the next chunk. After an error the import must be discarded.
     pub fn push(&mut self, chunk: Bytes) -> Result<()> {
         // If this chunk fails, `FAILED` stays in place and refuses all later chunks.
-        let mut check = std::mem::replace(&mut self.check, ChunkVerifier::FAILED);
-        match check.open(&chunk)? {
+        let mut verifier = std::mem::replace(&mut self.verifier, ChunkVerifier::FAILED);
+        match verifier.open(&chunk)? {
             Chunk::Start { checkpoint, .. } => self.checkpoint = Some(checkpoint),
             Chunk::State(bytes) => {
                 self.state.write_all(&bytes).map_err(|cause| self.state.failure(cause))?;
@@ -242,7 +242,7 @@ impl Import {
             }
             Chunk::End { bodies } => self.end(bodies)?,
         }
-        self.check = check;
+        self.verifier = verifier;
         Ok(())
     }
 

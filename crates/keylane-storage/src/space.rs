@@ -16,18 +16,18 @@ const IDLE_TICKS: u32 = 8;
 impl Store {
     /// Whether pushes should be refused. This clears by itself once there is space again.
     pub fn is_full(&self) -> bool {
-        self.state().room.is_full()
+        self.state().free_space.is_full()
     }
 
     /// Whether nothing has been appended for some seconds, so that background work can run less often.
     pub fn is_idle(&self) -> bool {
-        let room = &self.state().room;
+        let room = &self.state().free_space;
         room.idle_ticks >= 2 * IDLE_TICKS && room.checkpoint_delay_ticks == 0 && !room.is_full()
     }
 
     /// How many more bytes may be appended before it is full.
     pub fn room(&self) -> u64 {
-        self.state().room.spare
+        self.state().free_space.spare
     }
 
     /// Pushes are refused when less than this is free.
@@ -39,7 +39,7 @@ impl Store {
     /// the size of the bodies that are still needed.
     pub fn checkpoint_due(&self, live_bytes: u64) -> bool {
         let state = self.state();
-        let (layout, room) = (&state.layout, &state.room);
+        let (layout, room) = (&state.layout, &state.free_space);
         if room.checkpoint_delay_ticks > 0
             || next_index(state.last) <= next_index(layout.checkpointed())
         {
@@ -80,7 +80,7 @@ impl Store {
 
         let state = &mut *self.state();
         let spare = free.saturating_sub(reserve + state.unwritten_bytes as u64);
-        let room = &mut state.room;
+        let room = &mut state.free_space;
         // The margin keeps a nearly full disk from switching between full and not full with every push.
         room.spare = if room.is_full() && spare < segment / 4 { 0 } else { spare };
 
@@ -94,7 +94,7 @@ impl Store {
     }
 
     pub(super) fn delay_next_checkpoint(&self, succeeded: bool) {
-        self.state().room.checkpoint_delay_ticks = if succeeded { 1 } else { IDLE_TICKS };
+        self.state().free_space.checkpoint_delay_ticks = if succeeded { 1 } else { IDLE_TICKS };
     }
 
     pub(super) fn min_bytes_to_free(&self) -> u64 {

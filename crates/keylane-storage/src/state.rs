@@ -8,6 +8,7 @@ use bytes::Bytes;
 use super::entry::next_index;
 use super::index::add_term;
 use super::manifest::Layout;
+use super::watermark::Watermark;
 use super::{Entry, Error, LogId, Payload, Result};
 
 /// The limit for both an entry and a segment, so that the end of the last entry still fits a `u32` offset.
@@ -26,7 +27,7 @@ pub(super) struct State {
     terms: Vec<LogId>,
     pub committed: Option<LogId>,
     pub vote: Option<Bytes>,
-    pub room: FreeSpace,
+    pub free_space: FreeSpace,
     /// How many times the log has been truncated or restarted.
     pub truncations: u64,
 }
@@ -58,8 +59,8 @@ impl State {
         self.tail.clear();
         (self.tail_bytes, self.unwritten, self.unwritten_bytes) = (0, 0, 0);
         let layout = &self.layout;
-        let written = layout.log.iter().rev().find_map(|segment| segment.index.last);
-        self.last = written.into_iter().chain(layout.purged).max_by_key(|id| id.index);
+        self.last =
+            layout.last_written().into_iter().chain(layout.purged).max_by_key(|id| id.index);
         self.last_id = layout.data_files().rev().find_map(|file| file.index.last_id);
         self.terms = layout.log.iter().flat_map(|it| &it.index.terms).copied().collect();
         self.truncations += 1;
@@ -93,7 +94,7 @@ impl State {
         self.tail_bytes += size;
         self.unwritten += 1;
         self.unwritten_bytes += size;
-        self.room.take(size as u64);
+        self.free_space.take(size as u64);
         Ok(())
     }
 
@@ -104,6 +105,10 @@ impl State {
     /// The index of the first entry that is not durable.
     pub fn synced(&self) -> u64 {
         self.unwritten().next().map_or(next_index(self.last), |entry| entry.id.index)
+    }
+
+    pub fn watermark(&self) -> Watermark {
+        Watermark { synced: self.synced(), committed: next_index(self.committed) }
     }
 
     /// Marks `entries` as durable, and keeps at most `keep` bytes of durable entries in memory.

@@ -139,11 +139,7 @@ impl Store {
                 recent.all(|entry| page.add(entry.clone()));
                 return Ok(page.entries);
             }
-            let segment =
-                state.layout.log.iter().find(|segment| {
-                    segment.index.last.is_some_and(|last| last.index >= range.start)
-                });
-            let segment = segment.expect("an entry that is not in memory is in a segment");
+            let segment = &state.layout.log[state.layout.segment_of(range.start)];
             let (file_ref, end) = (segment.file_ref.clone(), segment.index.size);
             let (start, first) = (segment.index.offset_before(range.start), range.start);
             drop(state);
@@ -151,13 +147,13 @@ impl Store {
             let file = file_ref.open()?;
             let mut scanner = Scanner::new(&file, self.0.salt, start, end);
             while !range.is_empty()
-                && let Some(scanned) = scanner.next()?
+                && let Some((entry, bodies)) = scanner.next()?
             {
-                if scanned.header.id.index == range.start {
+                if entry.header.id.index == range.start {
                     if purpose == Purpose::Send {
-                        scanned.check_bodies(&file)?;
+                        entry.check_bodies()?;
                     }
-                    if !page.add(scanned.into_entry()) {
+                    if !page.add(entry.to_entry(bodies)) {
                         return Ok(page.entries);
                     }
                     range.start += 1;
@@ -187,6 +183,7 @@ impl Store {
     }
 }
 
+/// The entries of one read, limited to a number of bytes.
 struct Page {
     entries: Vec<Entry>,
     room: usize,

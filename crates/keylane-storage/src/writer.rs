@@ -69,7 +69,7 @@ impl Store {
             return Ok(());
         }
         if last.index >= next_index(self.last()) {
-            let _keeper = self.0.compactor.lock();
+            let _compactor = self.0.compactor.lock();
             return self.restart_log(&mut self.0.writer.lock(), last, |_| {});
         }
         self.flush_through(last.index)?;
@@ -89,10 +89,7 @@ impl Store {
     /// Writes the watermark, without syncing it. Call this after reporting a flush.
     pub fn write_watermark(&self) {
         let mut writer = self.0.writer.lock();
-        let state = self.state();
-        let watermark =
-            Watermark { synced: state.synced(), committed: next_index(state.committed) };
-        drop(state);
+        let watermark = self.state().watermark();
         if watermark != writer.watermark && watermark.write(&self.0.watermark).is_ok() {
             (writer.watermark, writer.watermark_is_synced) = (watermark, false);
         }
@@ -113,7 +110,7 @@ impl Store {
         while self.state().unwritten().next().is_some_and(|entry| entry.id.index < index) {
             self.write_group(writer).map_err(|error| match error {
                 Error::Full(_) => {
-                    self.state().room.take(u64::MAX);
+                    self.state().free_space.take(u64::MAX);
                     error
                 }
                 _ => self.stop_on(error),
@@ -135,8 +132,7 @@ impl Store {
         }
         let state = self.state();
         let start = state.layout.active().index.size;
-        let written = state.layout.log.iter().rev().find_map(|segment| segment.index.last);
-        let synced = next_index(written.or(state.layout.purged));
+        let synced = next_index(state.layout.last_written().or(state.layout.purged));
         let (mut group, mut end) = (Vec::<Entry>::new(), start);
         for entry in state.unwritten() {
             end += entry.size() as u64;
@@ -231,9 +227,8 @@ impl Store {
     /// Removes the entries from `first` on. Later segments are deleted first, so that a crash leaves no gap.
     fn truncate_files(&self, writer: &mut Writer, first: u64) -> Result<()> {
         let _reading = self.0.reading.write();
-        let mut log = self.state().layout.log.clone();
-        let holds_first = |it: &DataFile| it.index.last.is_some_and(|last| last.index >= first);
-        let position = log.iter().position(holds_first).expect("the entry is in the log");
+        let layout = self.state().layout.clone();
+        let (position, mut log) = (layout.segment_of(first), layout.log);
         let later = log.split_off(position + 1);
         for segment in later.iter().rev() {
             self.0.files.remove(&segment.name().to_string())?;
