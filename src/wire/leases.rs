@@ -4,7 +4,7 @@
 
 use bytes::{BufMut, Bytes};
 use keylane_core::ledger::{EventId, Refusal};
-use keylane_core::shard::{BodyView, Delivery};
+use keylane_core::shard::{Body, Delivery};
 use prost::Message;
 
 use super::field;
@@ -69,7 +69,7 @@ impl Writer {
         self.bytes(4, &run.state);
         let mut attempt = run.attempt;
         for (at, (id, body)) in run.events.iter().zip(bodies).enumerate() {
-            let body = BodyView::of(body).ok_or_else(|| field::unreadable_body(*id))?;
+            let body = Body::decode(body).ok_or_else(|| field::unreadable_body(*id))?;
             self.event(*id, std::mem::replace(&mut attempt, 1), at < run.redelivered, body);
         }
         self.number(6, run.follows.unwrap_or_default().0);
@@ -80,7 +80,7 @@ impl Writer {
     }
 
     #[inline(always)]
-    fn event(&mut self, id: EventId, attempt: u32, redelivered: bool, body: BodyView<'_>) {
+    fn event(&mut self, id: EventId, attempt: u32, redelivered: bool, body: Body<'_>) {
         let start = self.open(5);
         self.number(1, id.0);
         self.bytes(2, body.payload);

@@ -21,6 +21,10 @@ impl Unread {
     pub fn bytes(&self) -> usize {
         self.0.load(Relaxed)
     }
+
+    pub fn charge(&self, bytes: usize) -> Charge {
+        Charge { bytes, counts: SmallVec::new() }.also_to(self)
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -56,7 +60,7 @@ impl ReplyBudget {
     }
 
     pub fn charge(&self, bytes: usize) -> Charge {
-        Charge { bytes, counts: SmallVec::new() }.also_to(&self.unread)
+        self.unread.charge(bytes)
     }
 
     /// Charges `bytes` to the budget until their last slice is dropped.

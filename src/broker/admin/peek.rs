@@ -90,11 +90,20 @@ fn find(
 }
 
 /// Fills in the fields of `event` that are stored in its body.
-pub fn with_body(event: StoredEvent, body: Bytes) -> Result<StoredEvent> {
-    let body = Body::decode(body).ok_or_else(|| field::unreadable_body(EventId(event.id)))?;
-    let Body { pushed, kind, dedup_id, headers, payload } = body;
-    let push_time = Some(field::timestamp(pushed));
-    Ok(StoredEvent { payload, r#type: kind, headers, push_time, dedup_id, ..event })
+pub fn with_body(event: StoredEvent, bytes: Bytes) -> Result<StoredEvent> {
+    let body = Body::decode(&bytes).ok_or_else(|| field::unreadable_body(EventId(event.id)))?;
+    Ok(StoredEvent {
+        payload: bytes.slice_ref(body.payload),
+        r#type: body.kind.into(),
+        headers: body
+            .headers
+            .into_iter()
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect(),
+        push_time: Some(field::timestamp(body.pushed)),
+        dedup_id: body.dedup_id.into(),
+        ..event
+    })
 }
 
 pub fn damaged(id: u64, damage: &Damage) -> Error {

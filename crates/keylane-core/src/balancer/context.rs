@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{CreditRequest, PullId, Token, WorkerId};
+use super::{CreditRequest, SessionId, Token, WorkerId};
 use crate::ledger::{BatchBuilder, EventId, Refusal, Time};
 use crate::limits::NOTES_PER_SECOND;
 use crate::reply_budget::{Charge, ReplyBudget};
@@ -40,7 +40,7 @@ pub enum Effect {
     /// [`super::ActiveBalancer::send`] for each run as it goes out.
     Deliver {
         to: WorkerId,
-        pull: Option<PullId>,
+        pull: Option<SessionId>,
         runs: Vec<Run>,
         after_batch: u64,
         /// The shard holds this until the runs have been written to the client.

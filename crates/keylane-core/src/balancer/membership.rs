@@ -52,13 +52,14 @@ pub struct Joined {
     pub lost: Vec<Token>,
 }
 
+/// Identifies a worker's stream or a pull. The shard's caller chooses it, and never reuses it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PullId(pub u64);
+pub struct SessionId(pub u64);
 
 /// An open pull. Its counts are at least 1.
 #[derive(Clone, Debug)]
 pub struct Pull {
-    pub id: PullId,
+    pub id: SessionId,
     pub max_keys: u32,
     pub max_events_per_key: u32,
     pub deadline: Time,
@@ -154,7 +155,7 @@ impl ActiveBalancer<'_> {
     }
 
     /// Answers an open pull with no leases.
-    pub fn close_pull(&mut self, to: WorkerId, pull: PullId) {
+    pub fn close_pull(&mut self, to: WorkerId, pull: SessionId) {
         let Some(worker) = self.state.workers.get_mut(to) else { return };
         let Some(at) = worker.pulls.iter().position(|it| it.id == pull) else { return };
         let open = worker.pulls.remove(at).expect("a position in the list");

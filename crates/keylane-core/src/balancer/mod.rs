@@ -46,7 +46,7 @@ pub use context::{Context, Effect, Note, Run};
 pub use handover::Resume;
 pub use jobs::JobKind;
 pub use lease::Token;
-pub use membership::{BatchSize, Hello, Joined, Pull, PullId, StreamEnd};
+pub use membership::{BatchSize, Hello, Joined, Pull, SessionId, StreamEnd};
 pub use report::{Counters, KeyReport, KeyStatus};
 pub use settle::{Ack, Nack, Release, Renewal, Settlement, Stale};
 pub use throughput::Throughput;
@@ -63,7 +63,7 @@ pub struct Balancer {
     /// Workers that pull, by name and `min_priority`.
     pullers: BTreeMap<(String, u8), WorkerId>,
     /// The deadline of each open pull.
-    pull_deadlines: BTreeMap<(Time, PullId), WorkerId>,
+    pull_deadlines: BTreeMap<(Time, SessionId), WorkerId>,
     /// The workers that can resume their leases, by the uid that they sent.
     by_uid: BTreeMap<WorkerUid, WorkerId>,
     /// How many uids have been generated for workers that sent none.

@@ -1,71 +1,44 @@
 //! Encodes and decodes event bodies, and prepares a push for the log.
 //!
-//! A body is a `Head` in postcard's wire format, followed by the payload. The ledger never sees it. This code runs
+//! A body is its metadata in postcard's wire format, then the payload. The ledger never sees it. This code runs
 //! on the listener's threads, so that the shard's thread only moves finished bytes.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::{Acks, PreparedPush};
 use crate::batch::{Bodies, BodiesBuilder};
-use crate::ledger::{BatchNumber, Digest, Push, PushOptions, PushSize, Pushed, Record, Time};
+use crate::ledger::{
+    BatchNumber, Digest, Push, PushOptions, PushSize, Pushed, Record, Time, append,
+};
 
-#[derive(Serialize, Deserialize)]
-struct Head<Text, Headers> {
-    pushed: Time,
-    kind: Text,
-    dedup_id: Text,
-    headers: Headers,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Body {
-    pub pushed: Time,
-    pub kind: String,
-    pub dedup_id: String,
-    pub headers: BTreeMap<String, String>,
-    pub payload: Bytes,
-}
-
-impl Body {
-    /// `None` if the bytes are not a body.
-    pub fn decode(mut bytes: Bytes) -> Option<Self> {
-        let (Head { pushed, kind, dedup_id, headers }, payload) =
-            postcard::take_from_bytes(&bytes).ok()?;
-        let head = bytes.len() - payload.len();
-        bytes::Buf::advance(&mut bytes, head);
-        Some(Self { pushed, kind, dedup_id, headers, payload: bytes })
-    }
-}
-
-/// A [`Body`] that borrows from the encoded bytes.
-pub struct BodyView<'a> {
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Body<'a> {
     pub pushed: Time,
     pub kind: &'a str,
     pub dedup_id: &'a str,
     pub headers: Vec<(&'a str, &'a str)>,
+    /// All the bytes that follow the other fields.
+    #[serde(skip)]
     pub payload: &'a [u8],
 }
 
-impl<'a> BodyView<'a> {
+impl<'a> Body<'a> {
     /// `None` if the bytes are not a body.
     #[inline]
-    pub fn of(bytes: &'a [u8]) -> Option<Self> {
+    pub fn decode(bytes: &'a [u8]) -> Option<Self> {
         // Most events have no type, dedup id or headers: three lengths of zero.
         if let (pushed, [0, 0, 0, payload @ ..]) = postcard::take_from_bytes(bytes).ok()? {
             return Some(Self { pushed, kind: "", dedup_id: "", headers: Vec::new(), payload });
         }
-        let (Head { pushed, kind, dedup_id, headers }, payload) =
-            postcard::take_from_bytes(bytes).ok()?;
-        Some(Self { pushed, kind, dedup_id, headers, payload })
+        let (body, payload) = postcard::take_from_bytes(bytes).ok()?;
+        Some(Self { payload, ..body })
     }
 }
 
 /// An event to push. The caller has checked it against the limits.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct NewEvent<'a> {
     pub key: &'a str,
     pub payload: &'a [u8],
@@ -80,16 +53,7 @@ pub struct NewEvent<'a> {
 
 impl<'a> NewEvent<'a> {
     pub fn new(key: &'a str, payload: &'a [u8]) -> Self {
-        Self {
-            key,
-            payload,
-            kind: "",
-            headers: Vec::new(),
-            dedup_id: "",
-            delay: Duration::ZERO,
-            position: None,
-            dead_reason: None,
-        }
+        Self { key, payload, ..Self::default() }
     }
 }
 
@@ -110,7 +74,7 @@ impl<'a> PushBuilder<'a> {
         let NewEvent { key, payload, kind, headers, dedup_id, delay, position, dead_reason } =
             event;
         let size = self.bodies.push(|body| {
-            crate::ledger::append(&Head { pushed: self.pushed, kind, dedup_id, headers }, body);
+            append(&Body { pushed: self.pushed, kind, dedup_id, headers, payload }, body);
             body.extend_from_slice(payload);
         });
         let dedup = (!dedup_id.is_empty()).then(|| Digest::new(key, dedup_id));

@@ -50,8 +50,7 @@ impl ActiveLeader<'_> {
                 }
             }
             Effect::Deliver { to, pull, runs, after_batch, charge } => {
-                let (pull, deliveries) =
-                    (pull.map(|pull| SessionId(pull.0)), self.with_cached_bodies(runs));
+                let deliveries = self.with_cached_bodies(runs);
                 let pending = PendingDelivery { worker_ref: (queue, to), pull, deliveries, charge };
                 if after_batch > self.leader.context.applied {
                     self.leader.delivery.held.push_back((after_batch, pending));

@@ -31,14 +31,14 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-pub use body::{Body, BodyView, NewEvent, PushBuilder};
+pub use body::{Body, NewEvent, PushBuilder};
 pub use command::{Command, DeadSelection, KeyCommand};
 pub use outbox::{Delivery, Outbox, OutboxReceiver, Outgoing};
 pub use partitions::PartitionCommand;
 pub use push_acks::Progress;
-pub use request::{Acks, PreparedPush, PullRequest, Reply, Request, SessionId, View};
+pub use request::{Acks, PreparedPush, PullRequest, Reply, Request, View};
 
-pub use crate::balancer::Note;
+pub use crate::balancer::{Note, SessionId};
 use crate::batch::{Batch, Damage};
 use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
 use crate::reply_budget::ReplyBudget;

@@ -2,8 +2,7 @@
 //! channel counts unread bytes, so that the shard can disconnect a worker that does not read.
 
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -14,6 +13,7 @@ use futures_core::Stream;
 use crate::balancer::{CreditRequest, Run, Token};
 use crate::ledger::Refusal;
 use crate::limits::{OUTBOX_BYTES, SENT_EVENT_OVERHEAD};
+use crate::reply_budget::{Charge, Unread};
 
 /// A message is filled to this size, so that it stays in the CPU cache while it is encoded and decoded.
 const MESSAGE_BYTES: usize = 256 << 10;
@@ -41,31 +41,27 @@ pub struct Outgoing {
     pub grace: Option<Duration>,
 }
 
-/// A message, and the bytes that it counts as while it is unread.
-type Envelope = (Result<Outgoing, Refusal>, usize);
+/// A message, and the charge that counts it as unread until the receiver takes it.
+type Envelope = (Result<Outgoing, Refusal>, Charge);
 
 /// The sending half. Dropping it ends the stream without an error.
 pub struct Outbox {
     sender: mpsc::UnboundedSender<Envelope>,
     /// The bytes that have been sent and not read. The channel is bounded by this, and not by a number of messages.
-    unread: Arc<AtomicUsize>,
+    unread: Unread,
     next: Outgoing,
     next_bytes: usize,
 }
 
 /// The receiving half.
-pub struct OutboxReceiver {
-    receiver: mpsc::UnboundedReceiver<Envelope>,
-    unread: Arc<AtomicUsize>,
-}
+pub struct OutboxReceiver(mpsc::UnboundedReceiver<Envelope>);
 
 impl Outbox {
     pub fn new() -> (Self, OutboxReceiver) {
-        let ((sender, receiver), unread) = (mpsc::unbounded(), Arc::<AtomicUsize>::default());
-        (
-            Self { sender, unread: unread.clone(), next: Outgoing::default(), next_bytes: 0 },
-            OutboxReceiver { receiver, unread },
-        )
+        let (sender, receiver) = mpsc::unbounded();
+        let outbox =
+            Self { sender, unread: Unread::default(), next: Outgoing::default(), next_bytes: 0 };
+        (outbox, OutboxReceiver(receiver))
     }
 
     pub(super) fn deliver(&mut self, delivery: Delivery) {
@@ -95,18 +91,18 @@ impl Outbox {
 
     pub(super) fn send_message(&mut self) {
         let bytes = std::mem::take(&mut self.next_bytes) + size_of::<Envelope>();
-        self.unread.fetch_add(bytes, Ordering::Relaxed);
-        _ = self.sender.unbounded_send((Ok(std::mem::take(&mut self.next)), bytes));
+        let message = std::mem::take(&mut self.next);
+        _ = self.sender.unbounded_send((Ok(message), self.unread.charge(bytes)));
     }
 
     pub(super) fn is_overflowing(&self) -> bool {
-        self.unread.load(Ordering::Relaxed) > OUTBOX_BYTES
+        self.unread.bytes() > OUTBOX_BYTES
     }
 
     /// Ends the stream with an error.
     pub(super) fn close(mut self, refusal: Refusal) {
         self.flush();
-        _ = self.sender.unbounded_send((Err(refusal), 0));
+        _ = self.sender.unbounded_send((Err(refusal), Charge::default()));
     }
 
     fn with_room(&mut self, bytes: usize) -> &mut Outgoing {
@@ -124,13 +120,6 @@ impl OutboxReceiver {
         &mut self,
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Outgoing, Refusal>>> {
-        Pin::new(&mut self.receiver)
-            .poll_next(context)
-            .map(|envelope| envelope.map(|envelope| self.open(envelope)))
-    }
-
-    fn open(&self, (message, bytes): Envelope) -> Result<Outgoing, Refusal> {
-        self.unread.fetch_sub(bytes, Ordering::Relaxed);
-        message
+        Pin::new(&mut self.0).poll_next(context).map(|next| next.map(|(message, _)| message))
     }
 }

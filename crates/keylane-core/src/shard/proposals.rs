@@ -32,6 +32,7 @@ pub(super) struct Proposal {
     pub memory: u64,
     /// The queues that it may create.
     pub new_queues: Vec<String>,
+    /// Its size. It is 0 until the batch is proposed.
     bytes: usize,
 }
 
@@ -68,25 +69,21 @@ pub(super) struct Proposals {
     uncommitted: VecDeque<Proposal>,
     /// The batches that the next step hands to the driver.
     pub unsubmitted: Vec<Batch>,
-    /// Sums over `uncommitted`.
-    bytes: usize,
-    waiting: usize,
-    memory: u64,
 }
 
 impl Proposals {
     /// The size of all records and bodies that have not been applied.
     pub fn bytes(&self, draft: &BatchBuilder) -> usize {
-        self.bytes + draft.size()
+        self.unapplied().map(|proposal| proposal.bytes).sum::<usize>() + draft.size()
     }
 
     pub fn has_room(&self, draft: &BatchBuilder) -> bool {
         self.bytes(draft) < UNAPPLIED_BYTES
-            && self.waiting + self.next.waiting() < UNAPPLIED_REPLIES
+            && self.unapplied().map(Proposal::waiting).sum::<usize>() < UNAPPLIED_REPLIES
     }
 
     pub fn memory(&self) -> u64 {
-        self.memory + self.next.memory
+        self.unapplied().map(|proposal| proposal.memory).sum()
     }
 
     pub fn in_flight(&self) -> usize {
@@ -94,7 +91,12 @@ impl Proposals {
     }
 
     pub fn new_queues(&self) -> impl Iterator<Item = &String> {
-        self.uncommitted.iter().chain([&self.next]).flat_map(|proposal| &proposal.new_queues)
+        self.unapplied().flat_map(|proposal| &proposal.new_queues)
+    }
+
+    /// There are only a few, because a batch that is not full waits while others are in flight.
+    fn unapplied(&self) -> impl Iterator<Item = &Proposal> {
+        self.uncommitted.iter().chain([&self.next])
     }
 
     /// Makes `waiter` wait for the last record of `draft`.
@@ -112,7 +114,6 @@ impl Proposals {
             self.next.durability_waiters.push(waiter);
         } else if let Some(last) = self.uncommitted.back_mut() {
             last.durability_waiters.push(waiter);
-            self.waiting += 1;
         } else {
             return Some(waiter);
         }
@@ -125,9 +126,6 @@ impl Proposals {
             return;
         }
         let proposal = Proposal { bytes: draft.size(), ..std::mem::take(&mut self.next) };
-        self.bytes += proposal.bytes;
-        self.waiting += proposal.waiting();
-        self.memory += proposal.memory;
         self.uncommitted.push_back(proposal);
         self.last_proposed = now;
         self.unsubmitted.push(draft.finish(now));
@@ -152,11 +150,7 @@ impl Proposals {
 
     /// Removes the oldest proposal, which has been committed.
     pub fn pop_committed(&mut self) -> Proposal {
-        let proposal = self.uncommitted.pop_front().unwrap_or_default();
-        self.bytes -= proposal.bytes;
-        self.waiting -= proposal.waiting();
-        self.memory -= proposal.memory;
-        proposal
+        self.uncommitted.pop_front().unwrap_or_default()
     }
 
     pub fn fail(self, refusal: &Refusal) {

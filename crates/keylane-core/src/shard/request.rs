@@ -9,16 +9,12 @@ use futures_channel::oneshot;
 
 use super::leader::QueueStates;
 use super::{Command, Delivery, Outbox};
-use crate::balancer::{Allowance, Balancer, Hello, Settlement, Stale, StreamEnd};
+use crate::balancer::{Allowance, Balancer, Hello, SessionId, Settlement, Stale, StreamEnd};
 use crate::batch::{Bodies, Damage};
 use crate::catalog::CatalogChange;
 use crate::ledger::{BatchNumber, EventId, Ledger, PushSize, Queue, Receipt, Refusal, Time};
 
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
-
-/// Identifies a worker's stream or a pull. The caller chooses it, and never reuses it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SessionId(pub u64);
 
 pub enum Request {
     /// With [`Acks::None`] the receipt is empty, and its first id is 0.

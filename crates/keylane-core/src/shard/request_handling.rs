@@ -4,7 +4,7 @@ use super::external_ids::{resume_to_local, settlement_to_local, token_to_externa
 use super::leader::ActiveLeader;
 use super::proposals::{DurabilityWaiter, RecordWaiter};
 use super::{Acks, Delivery, Outbox, PreparedPush, PullRequest, Reply, Request, SessionId, View};
-use crate::balancer::{ActiveBalancer, Hello, Joined, Pull, PullId, Settlement, Stale, StreamEnd};
+use crate::balancer::{ActiveBalancer, Hello, Joined, Pull, Settlement, Stale, StreamEnd};
 use crate::ledger::{Code, PushSize, QueueId, Receipt, Refusal, Size};
 use crate::limits::BATCH_BYTES;
 
@@ -146,8 +146,8 @@ impl ActiveLeader<'_> {
 
     fn pull(&mut self, session: SessionId, request: PullRequest, reply: Reply<Vec<Delivery>>) {
         let PullRequest { max_keys, max_events_per_key, has_other_leases, .. } = request;
-        let (id, deadline) = (PullId(session.0), self.now + request.wait);
-        let pull = Pull { id, max_keys, max_events_per_key, deadline, has_other_leases };
+        let deadline = self.now + request.wait;
+        let pull = Pull { id: session, max_keys, max_events_per_key, deadline, has_other_leases };
         match self.with_named_balancer(&request.queue, |balancer| {
             balancer.pull(&request.worker, request.min_priority, pull)
         }) {
@@ -226,7 +226,7 @@ impl ActiveLeader<'_> {
 
     fn leave(&mut self, session: SessionId, end: StreamEnd) {
         if let Some((queue, worker)) = self.leader.sessions.pull_worker(session) {
-            self.with_balancer(queue, |balancer| balancer.close_pull(worker, PullId(session.0)));
+            self.with_balancer(queue, |balancer| balancer.close_pull(worker, session));
         } else if let Some((queue, worker)) = self.leader.sessions.stream_worker(session) {
             self.with_balancer(queue, |balancer| balancer.leave(worker, end));
             match end {

@@ -116,7 +116,7 @@ impl Operator {
         body: Bytes,
         world: &mut World,
     ) {
-        let payload = Body::decode(body.clone()).unwrap_or_default().payload;
+        let payload = body.slice_ref(Body::decode(&body).unwrap_or_default().payload);
         world.note("dead-letter", format_args!("{queue} {id:?}"));
         world.history.dead_letter(queue, &key, id.0, &payload, world.now);
         let command = if world.random.bool() {

@@ -46,7 +46,7 @@ pub struct Worker {
 pub fn as_received(Delivery { run, bodies }: &Delivery) -> Run {
     let events = run.events.iter().zip(bodies).enumerate().map(|(at, (id, body))| LeasedEvent {
         id: id.0,
-        payload: Body::decode(body.clone()).unwrap_or_default().payload,
+        payload: body.slice_ref(Body::decode(body).unwrap_or_default().payload),
         attempt: if at == 0 { run.attempt } else { 1 },
     });
     Run {

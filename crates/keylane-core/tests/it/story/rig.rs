@@ -44,7 +44,7 @@ pub struct Lease {
 impl Lease {
     pub fn new(Delivery { run, bodies }: Delivery) -> Self {
         let text =
-            |body: Bytes| String::from_utf8(Body::decode(body).unwrap().payload.to_vec()).unwrap();
+            |body: Bytes| String::from_utf8(Body::decode(&body).unwrap().payload.to_vec()).unwrap();
         Self {
             key: run.key,
             token: run.token,
@@ -510,7 +510,7 @@ impl Rig {
 
     /// The payloads of the dead letters, by id.
     pub fn dead(&self) -> Vec<String> {
-        let payload = |id: EventId| Body::decode(self.bodies[&id.0].clone()).unwrap().payload;
+        let payload = |id: EventId| Body::decode(&self.bodies[&id.0]).unwrap().payload;
         self.queue()
             .dead()
             .iter()
