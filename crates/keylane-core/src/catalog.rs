@@ -98,11 +98,6 @@ impl Pool {
 }
 
 impl Layout {
-    /// The layout of a queue that lives on shard 0.
-    pub fn on_shard_zero() -> Self {
-        Self { generation: 0, shards: vec![0], stage: Stage::Ready }
-    }
-
     pub fn count(&self) -> u32 {
         self.shards.len() as u32
     }

@@ -69,7 +69,7 @@ impl ActiveBalancer<'_> {
             self.state
                 .leases
                 .find(*token)
-                .inspect(|at| self.state.leases[*at].listed = false)
+                .inspect(|at| self.state.leases[*at].extendable = false)
                 .is_some()
         });
         self.state.credit_requests.isolating = None;

@@ -8,8 +8,8 @@ use super::lease::Lease;
 use super::place::Pause;
 use super::{ActiveBalancer, Effect, Note, Token, Worker, WorkerStatus};
 use crate::ledger::{
-    EventRef, HANDOVER_VERSION, Handover, HeldLease, HolderChange, LaneChange, LaneId,
-    LanePosition, OnExhausted, PulledLease, RetryState, Time, Wait,
+    EventRef, HANDOVER_VERSION, Handover, HolderChange, LaneChange, LaneId, LanePosition,
+    OnExhausted, RetryState, Time, Wait,
 };
 
 /// Each time a suspect is lost again, its isolation limit shrinks by this factor.
@@ -18,13 +18,7 @@ const ISOLATION_DIVISOR: u32 = 8;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum EndReason<'a> {
     Acked,
-    Nacked {
-        delay: Option<Duration>,
-        reason: &'a str,
-        no_retry: bool,
-        /// The handler call that failed had other events too.
-        shared: bool,
-    },
+    Nacked(Failure<'a>),
     Released(Duration),
     /// The worker released it, and no handler has seen the released events.
     Unstarted,
@@ -38,6 +32,16 @@ pub(super) enum EndReason<'a> {
     Revoked,
     /// It was granted, but could not be sent.
     Withdrawn,
+}
+
+/// A failed handler call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Failure<'a> {
+    pub reason: &'a str,
+    pub delay: Option<Duration>,
+    pub no_retry: bool,
+    /// The call had other events too.
+    pub shared: bool,
 }
 
 impl ActiveBalancer<'_> {
@@ -65,10 +69,7 @@ impl ActiveBalancer<'_> {
         worker.lift_isolation(lease.isolation_limit);
         let by_worker = matches!(
             ending,
-            EndReason::Acked
-                | EndReason::Nacked { .. }
-                | EndReason::Released(_)
-                | EndReason::Unstarted
+            EndReason::Acked | EndReason::Nacked(_) | EndReason::Released(_) | EndReason::Unstarted
         );
         if by_worker {
             worker.reported_inbox = worker.inbox;
@@ -92,7 +93,7 @@ impl ActiveBalancer<'_> {
             self.log_holders(HolderChange::Returned(lease.token.0));
         }
         if lease.taken && (ending != EndReason::Acked || lease.truncated) {
-            self.record(lane, LaneChange::Take(LanePosition::default()));
+            self.change_lane(lane, LaneChange::Take(LanePosition::default()));
         }
 
         let draining = self.state.workers[id].status == WorkerStatus::Draining;
@@ -126,9 +127,7 @@ impl ActiveBalancer<'_> {
             self.add_fence(lease.lane, lease.token, fence);
             if logged {
                 // No event has attempt 0, so a new leader keeps the fence and does not revive the lease.
-                let key = self.queue.lanes()[lease.lane].key().as_str().to_owned();
-                let held = HeldLease { key, token: lease.token.0, ids: vec![last], attempt: 0 };
-                self.log_holders(HolderChange::Pulled(PulledLease { lease: held, ttl: lease.ttl }));
+                self.log_pulled(lease, vec![last], 0);
             }
         }
         needed
@@ -151,7 +150,7 @@ impl ActiveBalancer<'_> {
     pub(super) fn log_sent(&mut self, lane: LaneId, position: LanePosition) -> bool {
         let possible = self.context.version >= HANDOVER_VERSION;
         if possible {
-            self.record(lane, LaneChange::Sent(position));
+            self.change_lane(lane, LaneChange::Sent(position));
         }
         possible
     }
@@ -177,24 +176,16 @@ impl ActiveBalancer<'_> {
                 self.drop_run(lease, "its worker was evicted or cut off")
             }
             EndReason::Lost(reason) => self.lose(lease, retry_state, reason, inbox_size),
-            EndReason::Nacked { delay, reason, shared: true, .. } => {
-                self.fail_together(lease, retry_state, reason, delay)
+            EndReason::Nacked(failure) => self.fail(lease, retry_state, failure),
+            EndReason::TimedOut => {
+                let batch = self.state.workers[lease.worker].batch;
+                let shared = inbox_size > 1 && batch.is_shared_after(retry_state.failures);
+                let failure = Failure { reason: timed_out, delay: None, no_retry: false, shared };
+                self.fail(lease, retry_state, failure)
             }
-            EndReason::Nacked { delay, reason, no_retry, .. } => {
-                self.fail(lease, retry_state, reason, delay, no_retry)
-            }
-            EndReason::TimedOut
-                if inbox_size > 1
-                    && self.state.workers[lease.worker]
-                        .batch
-                        .is_shared_after(retry_state.failures) =>
-            {
-                self.fail_together(lease, retry_state, timed_out, None)
-            }
-            EndReason::TimedOut => self.fail(lease, retry_state, timed_out, None, false),
             EndReason::Released(delay) if !delay.is_zero() => {
                 retry_state.wait = Wait::Delay { until: self.now + delay };
-                self.record(lease.lane, LaneChange::Retry(Box::new(retry_state)));
+                self.change_lane(lease.lane, LaneChange::Retry(Box::new(retry_state)));
             }
             EndReason::Acked
             | EndReason::Released(_)
@@ -205,42 +196,25 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Handles a failure that this event certainly caused.
-    fn fail(
-        &mut self,
-        lease: &Lease,
-        mut retry_state: RetryState,
-        reason: &str,
-        delay: Option<Duration>,
-        no_retry: bool,
-    ) {
+    /// Handles the failure of a handler call. A call with several events uses no attempt: an event is exhausted
+    /// only by failing alone.
+    fn fail(&mut self, lease: &Lease, mut retry_state: RetryState, failure: Failure<'_>) {
+        let Failure { reason, delay, no_retry, shared } = failure;
         self.state.counters.nacked += 1;
-        retry_state.own_failures = retry_state.own_failures.saturating_add(1);
         // The worker survived to report the failure, so the event is no longer a suspect.
         retry_state.isolation_limit = None;
-        let exhausted = no_retry || retry_state.own_failures >= self.queue.settings().max_attempts;
+        let count = if shared { retry_state.failures } else { retry_state.own_failures };
+        let count = count.saturating_add(1);
+        if !shared {
+            retry_state.own_failures = count;
+        }
+        let exhausted = !shared && (no_retry || count >= self.queue.settings().max_attempts);
         retry_state.wait = match exhausted {
             true => Wait::Hold { since: self.now, retry: !no_retry },
-            false => Wait::Backoff {
-                until: self.now + delay.unwrap_or_else(|| self.backoff(retry_state.own_failures)),
-            },
+            false => {
+                Wait::Backoff { until: self.now + delay.unwrap_or_else(|| self.backoff(count)) }
+            }
         };
-        self.record_failure(lease, retry_state, reason);
-    }
-
-    /// Handles the failure of a handler call with several events. It uses no attempt: an event is exhausted only by
-    /// failing alone.
-    fn fail_together(
-        &mut self,
-        lease: &Lease,
-        mut retry_state: RetryState,
-        reason: &str,
-        delay: Option<Duration>,
-    ) {
-        self.state.counters.nacked += 1;
-        let delay = delay.unwrap_or_else(|| self.backoff(retry_state.failures.saturating_add(1)));
-        (retry_state.isolation_limit, retry_state.wait) =
-            (None, Wait::Backoff { until: self.now + delay });
         self.record_failure(lease, retry_state, reason);
     }
 
@@ -287,7 +261,7 @@ impl ActiveBalancer<'_> {
         }
         retry_state.failures = retry_state.failures.saturating_add(1);
         reason.clone_into(&mut retry_state.reason);
-        self.record(lease.lane, LaneChange::Retry(Box::new(retry_state)));
+        self.change_lane(lease.lane, LaneChange::Retry(Box::new(retry_state)));
     }
 
     /// With `on_loss = drop`: moves the events that a worker may have started to the dead letters.
@@ -306,14 +280,14 @@ impl ActiveBalancer<'_> {
         failed: bool,
     ) {
         self.state.counters.dead_lettered += events.len() as u64;
-        self.record(lane, LaneChange::DeadLetter { events, reason, failed });
+        self.change_lane(lane, LaneChange::DeadLetter { events, reason, failed });
     }
 
     /// The retry delay. It doubles from `retry_min` to `retry_max`, with jitter so that keys that failed together
     /// are not retried together.
-    fn backoff(&mut self, own_failures: u32) -> Duration {
+    fn backoff(&mut self, failures: u32) -> Duration {
         let (least, limit) = (self.queue.settings().retry_min, self.queue.settings().retry_max);
-        let step = least.saturating_mul(2u32.saturating_pow(own_failures - 1)).min(limit);
+        let step = least.saturating_mul(2u32.saturating_pow(failures - 1)).min(limit);
         step.mul_f64(0.75 + self.context.random.f64() / 2.0).min(limit).max(least)
     }
 

@@ -8,9 +8,7 @@ use super::lane_state::Place;
 use super::lease::{Lease, RunEvents};
 use super::place::Pause;
 use super::{ActiveBalancer, Effect, Note, Run, Token, Worker, WorkerId};
-use crate::ledger::{
-    HeldLease, HolderChange, LaneChange, LaneId, LanePosition, OnLoss, PulledLease,
-};
+use crate::ledger::{LaneChange, LaneId, LanePosition, OnLoss};
 use crate::limits::{RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
 
 /// With `rate_per_key`, one run holds the events that the rate allows in this time.
@@ -79,13 +77,10 @@ impl ActiveBalancer<'_> {
         let logged = !self.state.workers[worker].streaming && self.logs_holders();
         let (events, attempt) = (lease.run.len() as u32, failures.saturating_add(1));
         if taken {
-            self.record(lane, LaneChange::Take(lease.end.clone()));
+            self.change_lane(lane, LaneChange::Take(lease.end.clone()));
         }
         if logged {
-            let key = self.queue.lanes()[lane].key().as_str().to_owned();
-            let ids = lease.run.iter().map(|(event, _)| event.id).collect();
-            let lease = HeldLease { key, token: token.0, ids, attempt };
-            self.log_holders(HolderChange::Pulled(PulledLease { lease, ttl }));
+            self.log_pulled(&lease, lease.run.iter().map(|(event, _)| event.id).collect(), attempt);
         }
         if taken || logged {
             self.state.workers[worker].logged_batch = self.context.draft.sequence();
@@ -155,8 +150,8 @@ impl ActiveBalancer<'_> {
     /// Marks a lease for extension in the next dispatch, because its lane may have more events.
     pub(super) fn offer_more(&mut self, at: u32) {
         let lease = &mut self.state.leases[at];
-        if !lease.listed && self.state.workers[lease.worker].prefetches {
-            lease.listed = true;
+        if !lease.extendable && self.state.workers[lease.worker].prefetches {
+            lease.extendable = true;
             self.state.extendable.push(lease.token);
         }
     }

@@ -14,7 +14,7 @@ use super::lease::{Lease, RunEvents};
 use super::{ActiveBalancer, Effect, Token, WorkerId, WorkerStatus};
 use crate::ledger::{
     Code, EventId, HANDOVER_VERSION, HeldLease, HolderChange, Key, LaneId, LoggedWorker,
-    QueueChange, Refusal, StreamNumber, Time, WorkerUid,
+    PulledLease, QueueChange, Refusal, StreamNumber, Time, WorkerUid,
 };
 
 /// See `Resume` in `worker.proto`.
@@ -33,6 +33,13 @@ impl ActiveBalancer<'_> {
 
     pub(super) fn log_holders(&mut self, change: HolderChange) {
         self.propose(QueueChange::Holders(change));
+    }
+
+    /// Logs the lease of a pull, with these events and the attempt number of the first.
+    pub(super) fn log_pulled(&mut self, lease: &Lease, ids: Vec<EventId>, attempt: u32) {
+        let key = self.queue.lanes()[lease.lane].key().as_str().to_owned();
+        let held = HeldLease { key, token: lease.token.0, ids, attempt };
+        self.log_holders(HolderChange::Pulled(PulledLease { lease: held, ttl: lease.ttl }));
     }
 
     /// Updates every worker's grace period, after a change to the settings or the ledger's version.
@@ -242,9 +249,7 @@ impl ActiveBalancer<'_> {
             ("", None) => return None,
             (key, id) => Key::of(key, id.copied().unwrap_or_default()),
         };
-        let lane = self.queue.lanes_mut().open(key);
-        self.fit_lane_states();
-        Some(lane)
+        Some(self.open_lane(key))
     }
 
     pub(super) fn fence_for(&self, holder: WorkerId, held: &HeldLease, until: Time) -> Fence {

@@ -118,7 +118,7 @@ impl ActiveBalancer<'_> {
             if count > 0 {
                 job.count += u64::from(count);
                 self.state.lane_states[id].returning &= matches!(job.kind, JobKind::ResumeAll);
-                self.record(id, change);
+                self.change_lane(id, change);
                 self.place(id);
             }
         }

@@ -55,7 +55,7 @@ pub(super) struct Lease {
     /// Part of its run was taken back. `end` is then too far ahead, so the lease is never extended.
     pub truncated: bool,
     /// It is in [`super::Balancer::extendable`].
-    pub listed: bool,
+    pub extendable: bool,
 }
 
 impl Lease {

@@ -196,7 +196,7 @@ impl ActiveBalancer<'_> {
     }
 
     /// Proposes a change to a lane. The lane gets no new lease until the change is applied.
-    fn record(&mut self, lane: LaneId, change: LaneChange<'_>) {
+    fn change_lane(&mut self, lane: LaneId, change: LaneChange<'_>) {
         self.state.lane_states[lane].pending_batch = self.propose_for_lane(lane, change);
     }
 

@@ -9,7 +9,7 @@ impl ActiveBalancer<'_> {
     /// Proposes a change to a key, as the last record of the next batch. If the change removes the leased events or
     /// their state, the lease is ended first.
     pub fn change_key(&mut self, key: &str, change: LaneChange<'_>) {
-        let lane = self.open(key);
+        let lane = self.open_lane(Key::Named(key));
         let ends_lease = match &change {
             LaneChange::DeadLetter { events, .. } => !events.is_empty(),
             other => matches!(other, LaneChange::Skip | LaneChange::Purge | LaneChange::ClearState),
@@ -23,14 +23,14 @@ impl ActiveBalancer<'_> {
         if change == LaneChange::Resume {
             self.retry_damaged(|it| it == lane);
         }
-        self.record(lane, change);
+        self.change_lane(lane, change);
         self.place(lane);
     }
 
     /// Proposes to skip a key's first event, if it has this external id. The record names the event, so it skips
     /// nothing else if that event is finished before the record is applied.
     pub fn skip_event(&mut self, key: &str, external_id: u64) {
-        let lane = self.open(key);
+        let lane = self.open_lane(Key::Named(key));
         let (lane, id) = (&self.queue.lanes()[lane], self.queue.partition().local_id(external_id));
         let first = lane.events(self.queue.settings().order).next().map(|(event, _)| event);
         let events = first.into_iter().filter(|event| event.id == id).collect();
@@ -55,7 +55,7 @@ impl ActiveBalancer<'_> {
         let worker = eligible.ok_or_else(|| {
             Refusal::invalid(format!("worker {name:?} takes no keys now: pick an active one"))
         })?;
-        let lane = self.open(key);
+        let lane = self.open_lane(Key::Named(key));
         self.assign(lane, Some(worker));
         self.note(Note::MOVED, Some(lane), Some(worker), "an operator moved it");
         self.place(lane);
@@ -88,13 +88,6 @@ impl ActiveBalancer<'_> {
             return Err(Refusal::new(Code::NotFound, message));
         }
         Ok(named)
-    }
-
-    /// Finds or creates a key's lane. A key without one may still have a push that is not yet applied.
-    fn open(&mut self, key: &str) -> LaneId {
-        let lane = self.queue.lanes_mut().open(Key::Named(key));
-        self.fit_lane_states();
-        lane
     }
 
     pub(super) fn retry_damaged(&mut self, chosen: impl Fn(LaneId) -> bool) {

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::lane_state::{LaneState, Place};
 use super::{ActiveBalancer, Balancer, KeyStatus, WorkerId};
-use crate::ledger::{EventRef, Lane, LaneId, OnOverflow, Queue, Time, WARM_BATCH, Wait};
+use crate::ledger::{EventRef, Key, Lane, LaneId, OnOverflow, Queue, Time, WARM_BATCH, Wait};
 use crate::limits::IDLE_ASSIGNMENTS;
 
 /// A lane is deep if it has at least `DEEP_EVENTS` events and at least `1 / DEEP_PART` of the backlog. Only deep
@@ -171,6 +171,13 @@ impl ActiveBalancer<'_> {
             all ^ lane_state.pending_batch ^ u64::from(lane_state.deep)
         }));
         self.queue.lanes().warm_fronts(lanes);
+    }
+
+    /// Finds or creates a key's lane. A key without one may still have a push that is not yet applied.
+    pub(super) fn open_lane(&mut self, key: Key<'_>) -> LaneId {
+        let lane = self.queue.lanes_mut().open(key);
+        self.fit_lane_states();
+        lane
     }
 
     pub(super) fn fit_lane_states(&mut self) {

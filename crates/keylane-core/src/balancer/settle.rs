@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::end_lease::EndReason;
+use super::end_lease::{EndReason, Failure};
 use super::{ActiveBalancer, Token, WorkerId, WorkerStatus};
 use crate::ledger::{EventId, Key, LaneChange, Refusal, WARM_BATCH};
 
@@ -103,7 +103,7 @@ impl ActiveBalancer<'_> {
             match reach.filter(|(at, _)| self.state.leases.holds(*at, nack.token)) {
                 Some((at, count)) => self.nack(at, count, nack),
                 None => {
-                    self.give_back_fenced(&nack.key, nack.token);
+                    self.release_fenced(&nack.key, nack.token);
                     stale.push(Stale { position, token: nack.token });
                 }
             }
@@ -118,7 +118,7 @@ impl ActiveBalancer<'_> {
                 }
                 Some(at) => self.end_lease(at, EndReason::Released(*delay)),
                 None => {
-                    self.give_back_fenced(key, *token);
+                    self.release_fenced(key, *token);
                     stale.extend((!resumes).then_some(Stale { position, token: *token }));
                 }
             }
@@ -144,12 +144,12 @@ impl ActiveBalancer<'_> {
     fn ack_fenced(&mut self, ack: &Ack) -> bool {
         let Some((_, &fence)) = self.state.fences.get(ack.token) else { return false };
         if fence.last == ack.through {
-            self.give_back_fenced(&ack.key, ack.token);
+            self.release_fenced(&ack.key, ack.token);
         }
         fence.finished
     }
 
-    fn give_back_fenced(&mut self, key: &str, token: Token) {
+    fn release_fenced(&mut self, key: &str, token: Token) {
         let lane = self.state.fences.get(token).map(|(lane, _)| lane);
         if lane.is_some_and(|lane| self.queue.lanes()[lane].key().as_str() == key) {
             self.lift_fence(token);
@@ -213,7 +213,8 @@ impl ActiveBalancer<'_> {
         self.finish(at, count - 1, None);
         self.state.workers[self.state.leases[at].worker].progressed(self.now);
         let Nack { delay, no_retry, shared, .. } = *nack;
-        self.end_lease(at, EndReason::Nacked { delay, reason: &nack.reason, no_retry, shared });
+        let failure = Failure { reason: &nack.reason, delay, no_retry, shared };
+        self.end_lease(at, EndReason::Nacked(failure));
     }
 
     fn renew(&mut self, at: u32) {
@@ -242,7 +243,7 @@ impl ActiveBalancer<'_> {
         worker.lift_isolation(lease.isolation_limit.take());
         // An event without a key has no next lease that could read a state.
         let state = state.filter(|_| matches!(self.queue.lanes()[lane].key(), Key::Named(_)));
-        self.record(lane, LaneChange::Finish { through, state });
+        self.change_lane(lane, LaneChange::Finish { through, state });
         true
     }
 }

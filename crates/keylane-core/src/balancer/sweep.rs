@@ -158,7 +158,7 @@ impl ActiveBalancer<'_> {
         if self.state.is_misplaced(self.queue, id, self.context.applied, self.now) {
             self.state.counters.sweep_wakes += 1;
         } else if lane.needs_cleanup(settings.state_ttl, self.now) {
-            self.record(id, LaneChange::Cleanup);
+            self.change_lane(id, LaneChange::Cleanup);
             self.expire_events(id);
         } else if settings.has_event_ttl() && lane.depth() > 0 {
             return 1 + self.expire_events(id);

@@ -101,7 +101,7 @@ impl ActiveBalancer<'_> {
             let events = self.queue.taken_events(lane);
             match self.count_maybe_seen(lane, events.iter().copied()) > 0 {
                 true => self.dead_letter(lane, events, Queue::DROPPED_AT_TAKEOVER, true),
-                false => self.record(lane, LaneChange::Take(LanePosition::default())),
+                false => self.change_lane(lane, LaneChange::Take(LanePosition::default())),
             }
             self.place(lane);
         }

@@ -190,7 +190,7 @@ impl ActiveBalancer<'_> {
                 Some(worker),
                 "it made up most of the backlog of a full inbox",
             );
-            self.record(
+            self.change_lane(
                 lane,
                 LaneChange::Ban { until: self.now + self.queue.settings().ban_duration },
             );

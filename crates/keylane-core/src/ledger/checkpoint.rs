@@ -29,7 +29,7 @@ use crate::catalog::Catalog;
 enum Item<'a> {
     Clock(Clock),
     /// The items that follow belong to this queue.
-    Queue(Head),
+    Queue(QueueHeader),
     Lane(Cow<'a, Lane>),
     Dead(Cow<'a, DeadLetter>),
     Dedup(EventId, Digest, Time),
@@ -46,7 +46,7 @@ enum Item<'a> {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Head {
+struct QueueHeader {
     id: QueueId,
     name: String,
     /// Used only by version 1. Later versions write an `Item::Settings` instead.
@@ -66,7 +66,7 @@ pub struct Frozen {
 }
 
 struct FrozenQueue {
-    head: Head,
+    header: QueueHeader,
     settings: Vec<Setting>,
     holders: Holders,
     partition: Partition,
@@ -103,13 +103,13 @@ impl Frozen {
         }
         for queue in self.queues {
             if self.version >= HANDOVER_VERSION {
-                put(Item::Queue(queue.head))?;
+                put(Item::Queue(queue.header))?;
                 put(Item::Settings(queue.settings))?;
             } else {
                 let known = queue.settings.iter().filter(|it| it.version() <= self.version);
-                put(Item::Queue(Head {
+                put(Item::Queue(QueueHeader {
                     settings: known.map(Setting::show).collect(),
-                    ..queue.head
+                    ..queue.header
                 }))?;
             }
             queue.holders.changes().try_for_each(|change| put(Item::Holder(change)))?;
@@ -142,7 +142,7 @@ impl Frozen {
 impl Ledger {
     pub fn freeze(&self) -> Frozen {
         let queues = self.queues.values().map(|queue| FrozenQueue {
-            head: Head {
+            header: QueueHeader {
                 id: queue.id,
                 name: queue.name.clone(),
                 settings: Vec::new(),
@@ -191,7 +191,7 @@ impl Ledger {
                     ledger.catalog = catalog
                 }
                 Item::Catalog(_) => return Err(invalid("a queue has no shards")),
-                Item::Queue(head) => current = Some(ledger.read_queue(head)?),
+                Item::Queue(header) => current = Some(ledger.read_queue(header)?),
                 item => {
                     let queue = current.and_then(|id| ledger.queues.get_mut(&id));
                     queue
@@ -202,8 +202,9 @@ impl Ledger {
         }
     }
 
-    fn read_queue(&mut self, head: Head) -> io::Result<QueueId> {
-        let Head { id, name, settings, paused, classes, longest_lease, old_leases_end } = head;
+    fn read_queue(&mut self, header: QueueHeader) -> io::Result<QueueId> {
+        let QueueHeader { id, name, settings, paused, classes, longest_lease, old_leases_end } =
+            header;
         let settings = Settings::default().with(&settings).map_err(invalid)?;
         let queue = Queue {
             settings,

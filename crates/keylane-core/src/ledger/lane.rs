@@ -17,7 +17,7 @@ use crate::limits::TOP_PRIORITY;
 pub const PRIORITIES: usize = TOP_PRIORITY as usize + 1;
 
 /// Locates an event within its lane.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EventRef {
     pub id: EventId,
     pub priority: u8,
@@ -61,7 +61,7 @@ impl FromIterator<EventRef> for LanePosition {
 
 /// The failures of a lane's first event, and when it may be retried. The event stays first until it is finished or
 /// becomes a dead letter.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct RetryState {
     pub event: EventRef,
     /// Counts all failures and lost leases. The next delivery is attempt `failures + 1`.
@@ -80,8 +80,9 @@ pub struct RetryState {
 }
 
 /// Why a lane's first event must wait before its next delivery.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Wait {
+    #[default]
     None,
     Backoff {
         until: Time,
@@ -100,16 +101,7 @@ pub enum Wait {
 impl RetryState {
     /// The state of an event that has not failed yet.
     pub fn new(event: EventRef) -> Self {
-        let reason = String::new();
-        Self {
-            event,
-            failures: 0,
-            own_failures: 0,
-            shared_losses: 0,
-            isolation_limit: None,
-            wait: Wait::None,
-            reason,
-        }
+        Self { event, ..Self::default() }
     }
 }
 
@@ -337,9 +329,12 @@ impl Lane {
         removed
     }
 
-    pub(super) fn clear(&mut self) {
+    /// Removes every event, and returns how many there were.
+    pub(super) fn clear(&mut self) -> u64 {
+        let count = self.depth() as u64;
         (self.events, self.bytes) = (Slots::default(), 0);
         self.edit(|extra| extra.higher.clear());
+        count
     }
 
     pub(super) fn edit(&mut self, change: impl FnOnce(&mut Extra)) {

@@ -68,7 +68,7 @@ pub struct Ledger {
     version: u32,
     clock: Clock,
     /// The time of the previous batch.
-    earlier: Time,
+    previous_time: Time,
     queues: BTreeMap<QueueId, Queue>,
     names: BTreeMap<String, QueueId>,
     /// Empty on every shard except shard 0.
@@ -101,7 +101,7 @@ pub enum Answer {
 pub struct Applied {
     pub queue: Option<QueueId>,
     /// Whether any lane of the queue may have changed, and not only those added to `touched`.
-    pub everything: bool,
+    pub touched_all: bool,
     pub answer: Result<Answer, Refusal>,
 }
 
@@ -110,7 +110,7 @@ impl Ledger {
         let clock =
             Clock { last: Header::default(), next_id: EventId(1), next_queue: 1, token_ceiling: 1 };
         let (queues, names, catalog, deleted) = Default::default();
-        Self { version: 1, clock, earlier: Time::ZERO, queues, names, catalog, seed, deleted }
+        Self { version: 1, clock, previous_time: Time::ZERO, queues, names, catalog, seed, deleted }
     }
 
     /// The version that decides which kinds of record the log may hold.
@@ -197,7 +197,7 @@ impl Ledger {
             if takeover {
                 self.forget_vacant();
             } else if let Some(queue) = applied.queue.and_then(|id| self.queues.get_mut(&id)) {
-                if applied.everything {
+                if applied.touched_all {
                     touched.extend(queue.lanes.vacant());
                 }
                 touched.iter().for_each(|lane| queue.lanes.forget(*lane));
@@ -225,7 +225,7 @@ impl Ledger {
         }
         self.clock.next_id = self.clock.next_id.max(records.end_id());
         if follows {
-            self.earlier = last.time;
+            self.previous_time = last.time;
             self.clock.last = Header { time: header.time.max(last.time), ..header };
         }
         Ok((header, follows.then_some(records)))
@@ -239,12 +239,12 @@ impl Ledger {
         touched: &mut Vec<LaneId>,
     ) -> Applied {
         let now = self.time();
-        let (mut queue, mut everything) = (None, false);
+        let (mut queue, mut touched_all) = (None, false);
         let answer = match record {
             Record::Takeover => {
                 self.queues
                     .values_mut()
-                    .for_each(|queue| queue.take_over(self.earlier, now, self.version));
+                    .for_each(|queue| queue.take_over(self.previous_time, now, self.version));
                 Ok(self.reserve_tokens(TOKEN_BLOCK))
             }
             Record::Tokens => Ok(self.reserve_tokens(TOKEN_BLOCK)),
@@ -269,7 +269,7 @@ impl Ledger {
             }
             Record::Queue(id, change) => {
                 queue = Some(id);
-                everything = matches!(
+                touched_all = matches!(
                     change,
                     QueueChange::Configure(_)
                         | QueueChange::Set(_)
@@ -287,7 +287,7 @@ impl Ledger {
                 })
             }
         };
-        Applied { queue, everything, answer }
+        Applied { queue, touched_all, answer }
     }
 
     /// Frees every vacant lane. No balancer may still refer to their ids.

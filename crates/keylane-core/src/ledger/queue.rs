@@ -201,11 +201,8 @@ impl Queue {
     }
 
     pub(super) fn purge(&mut self) -> u64 {
-        let purged = self.lanes.totals().events;
-        for id in self.lanes_where(|lane| lane.depth() > 0) {
-            self.lanes.edit(id, Lane::clear);
-        }
-        purged
+        let ids = self.lanes_where(|lane| lane.depth() > 0);
+        ids.into_iter().map(|id| self.lanes.edit(id, Lane::clear)).sum()
     }
 
     pub(super) fn resume_all(&mut self) -> u64 {
@@ -280,11 +277,7 @@ impl Queue {
                 self.dead_letter(id, &[first], &reason, false, now);
                 self.partition.external_id(first.id)
             }
-            LaneChange::Purge => {
-                let purged = self.lanes[id].depth() as u64;
-                self.lanes.edit(id, Lane::clear);
-                purged
-            }
+            LaneChange::Purge => self.lanes.edit(id, Lane::clear),
             LaneChange::Ban { until } => self.edit_extra(id, |extra| extra.banned_until = until),
             LaneChange::ClearState => self.edit_extra(id, |extra| extra.state = None),
             LaneChange::Cleanup => self.edit_extra(id, |extra| {

@@ -44,10 +44,10 @@ impl ActiveLeader<'_> {
         self.leader.context.applied = header.sequence;
         for id in self.leader.dirty.clone() {
             let Some(state) = self.leader.queues.get_mut(&id) else { continue };
-            let (touched, everything) =
-                (std::mem::take(&mut state.touched), std::mem::take(&mut state.everything));
+            let (touched, touched_all) =
+                (std::mem::take(&mut state.touched), std::mem::take(&mut state.touched_all));
             self.with_balancer_unscheduled(id, |balancer| {
-                if everything {
+                if touched_all {
                     balancer.touch_all();
                 }
                 balancer.touch(touched);
@@ -76,7 +76,9 @@ impl ActiveLeader<'_> {
 
     /// Makes every balancer place all of its lanes again.
     fn rescan_all(&mut self) {
-        self.ledger.queues().for_each(|queue| self.leader.mark_dirty(queue.id()).everything = true);
+        self.ledger
+            .queues()
+            .for_each(|queue| self.leader.mark_dirty(queue.id()).touched_all = true);
     }
 
     fn take_over(&mut self) {
@@ -99,7 +101,7 @@ impl ActiveLeader<'_> {
                 state.balancer.drop_unchanged(queue, touched);
             }
             state.touched.append(touched);
-            state.everything |= applied.everything;
+            state.touched_all |= applied.touched_all;
         } else if let Some(mut state) = self.leader.queues.remove(&id) {
             self.leader.memory -= state.memory;
             state.wake.map(|wake| self.leader.wakes.remove(&(wake, id)));

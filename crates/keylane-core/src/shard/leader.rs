@@ -24,7 +24,8 @@ pub(super) struct QueueState {
     pub dirty: bool,
     /// The lanes that the current batch has changed.
     pub touched: Vec<LaneId>,
-    pub everything: bool,
+    /// Whether the current batch may have changed any lane.
+    pub touched_all: bool,
 }
 
 impl QueueState {
