@@ -58,7 +58,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         let files = files.map(|name| format!("proto/keylane/replication/v1/{name}.proto"));
         let descriptors = protox::compile(files, ["proto"])?;
         fs::write(out.join("keylane.replication.v1.bin"), descriptors.encode_to_vec())?;
-        // Apart, since what they import is written too.
+        // A separate directory, because the public files that these import are generated again.
         fs::create_dir_all(out.join("nodes"))?;
         tonic_prost_build::configure()
             .out_dir(out.join("nodes"))
@@ -67,7 +67,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             .btree_map(".keylane")
             .compile_fds(descriptors)?;
 
-        // The services that carry events, once more: with `src/codec.rs`, and the server's own hot messages.
+        // Generate the event services again for the server, with `src/codec.rs` and the types in `src/wire/`.
         let files = ["proto/keylane/v1/producer.proto", "proto/keylane/v1/worker.proto"];
         let leases = |name| format!("crate::wire::WithLeases<crate::proto::{name}>");
         fs::create_dir_all(out.join("events"))?;

@@ -7,9 +7,9 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::Status;
 
-use super::{Broker, HOME};
+use super::{Broker, SHARD_ZERO};
 use crate::{
-    cluster::ELECTION_TIMEOUT,
+    cluster::LEADER_WAIT,
     proto::{BackupRequest, BackupResponse},
     wire::{Responses, Result, internal::Target},
 };
@@ -26,9 +26,9 @@ impl Broker {
         let permit = self.shared.backups.clone().try_acquire_owned().map_err(|_| {
             Status::resource_exhausted("another backup is being made: wait for it to end")
         })?;
-        let (home, (output, chunks)) = (self.snapshot(0).await?, mpsc::channel(2));
+        let (shard_zero, (output, chunks)) = (self.snapshot(0).await?, mpsc::channel(2));
         tokio::spawn(async move {
-            let copied = self.copy_all(home, &output).await;
+            let copied = self.copy_all(shard_zero, &output).await;
             drop(permit);
             // Without the error, a backup that ends between two shards would look complete.
             if let Err(error) = copied {
@@ -39,11 +39,11 @@ impl Broker {
     }
 
     async fn snapshot(&self, shard: u32) -> Result<Responses<BackupResponse>> {
-        self.client(Target { shard, ..HOME }, 5 * ELECTION_TIMEOUT).await?.backup().await
+        self.client(Target { shard, ..SHARD_ZERO }, 5 * LEADER_WAIT).await?.backup().await
     }
 
-    async fn copy_all(&self, home: Responses<BackupResponse>, output: &Output) -> Result<()> {
-        copy(home, output).await?;
+    async fn copy_all(&self, shard_zero: Responses<BackupResponse>, output: &Output) -> Result<()> {
+        copy(shard_zero, output).await?;
         // The catalog is read after shard 0's snapshot, so it has every shard that the snapshot names.
         for shard in self.shards().catalog().pool.plan.keys() {
             copy(self.snapshot(*shard).await?, output).await?;

@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Broker, CATALOG_TIMEOUT, HOME, targets};
+use super::{Broker, CATALOG_TIMEOUT, SHARD_ZERO, targets};
 use crate::{
     cluster::LocalShard,
     proto as pb,
@@ -41,10 +41,10 @@ impl Broker {
         let _lock = self.name_lock(name).lock().await;
         let exists =
             self.remove_unfinished(name).await?.is_some() || shards.is_on_shard_zero(name).await;
-        let home = shards.local(HOME)?;
+        let shard_zero = shards.local(SHARD_ZERO)?;
         if exists || (count == 1 && least_pool == 0) {
             // Shard 0 creates the queue, or refuses because it exists.
-            return home.command(name.clone(), Command::Create(settings)).await.map(drop);
+            return shard_zero.command(name.clone(), Command::Create(settings)).await.map(drop);
         }
 
         let mut loads =
@@ -54,7 +54,7 @@ impl Broker {
         let begin = CatalogChange::BeginCreate { name: name.clone(), shards: chosen.clone() };
         let generation = shards.change_catalog(begin).await?;
         let Floor { id, token } =
-            home.inspect(|view| Ok(view.ledger.floor(&Partition::UNPARTITIONED))).await?;
+            shard_zero.inspect(|view| Ok(view.ledger.floor(&Partition::UNPARTITIONED))).await?;
         let partitions = targets(&Layout { generation, shards: chosen, stage: Stage::Creating });
         try_join_all((0..).zip(partitions).map(|(index, target)| {
             let (queue, settings) = (name.clone(), request.settings.clone());
@@ -78,9 +78,12 @@ impl Broker {
         let _lock = self.name_lock(name).lock().await;
         match self.shards().current_catalog().await?.queues.get(name) {
             Some(layout) => self.remove(name, layout).await,
-            None => {
-                self.shards().local(HOME)?.command(name.into(), Command::Delete).await.map(drop)
-            }
+            None => self
+                .shards()
+                .local(SHARD_ZERO)?
+                .command(name.into(), Command::Delete)
+                .await
+                .map(drop),
         }
     }
 
@@ -145,7 +148,7 @@ impl Broker {
         let creates_in_pool = options.shard_pool > 0 && options.create_on_push;
         let may_be_pooled = self.pinned.is_none() && (creates_in_pool || self.shards().has_pool());
         let is_unknown = async |partitions: &[Target]| {
-            partitions == [HOME] && !self.shards().is_on_shard_zero(queue).await
+            partitions == [SHARD_ZERO] && !self.shards().is_on_shard_zero(queue).await
         };
         let partitions = self.partitions(queue).await?;
         if !may_be_pooled || !is_unknown(&partitions).await {
@@ -155,10 +158,10 @@ impl Broker {
             let (broker, ensure) = (self.clone(), EnsureQueue { queue: queue.into() });
             // In a task of its own, so that a producer that hangs up does not leave the queue half created.
             let created = tokio::spawn(async move {
-                broker.call(HOME, ensure, async |_, it| broker.ensure_queue(it).await).await
+                broker.call(SHARD_ZERO, ensure, async |_, it| broker.ensure_queue(it).await).await
             });
             created.await??;
-        } else if self.is_current(queue, HOME).await? {
+        } else if self.is_current(queue, SHARD_ZERO).await? {
             return Ok(partitions);
         }
 
@@ -171,12 +174,13 @@ impl Broker {
             }
             sleep(CATALOG_TIMEOUT / 1000).await;
         }
-        Err(trailing())
+        Err(catalog_behind())
     }
 
     /// Asks the controller whether `target` belongs to the queue as it is now. This node's catalog may be behind.
     pub(super) async fn is_current(&self, queue: &str, target: Target) -> Result<bool> {
-        let found = self.call(HOME, FindQueue { queue: queue.into() }, LocalShard::find_queue);
+        let found =
+            self.call(SHARD_ZERO, FindQueue { queue: queue.into() }, LocalShard::find_queue);
         Ok(found.await?.number == target.generation)
     }
 
@@ -210,6 +214,6 @@ impl Broker {
     }
 }
 
-pub(super) fn trailing() -> Error {
+pub(super) fn catalog_behind() -> Error {
     Error::unavailable("this node trails the cluster: try another")
 }

@@ -32,13 +32,13 @@ pub use self::{
     rights::{Grant, Right},
 };
 use crate::{
-    cluster::{ELECTION_TIMEOUT, LocalShard, ShardClient, Shards},
+    cluster::{LEADER_WAIT, LocalShard, ShardClient, Shards},
     history::History,
     wire::{Call, Error, Result, internal::Target},
 };
 
 /// Shard 0. It holds the catalog, and every queue that the catalog does not list.
-const HOME: Target = Target { shard: 0, generation: 0, count: 1 };
+const SHARD_ZERO: Target = Target { shard: 0, generation: 0, count: 1 };
 /// How long a call waits for a queue that is being created or deleted.
 const CATALOG_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -115,7 +115,7 @@ impl Broker {
             let message = format!("queue {queue:?} is being made or deleted: try again");
             return Err(Error::unavailable(message));
         };
-        Ok(catalog.queues.get(queue).map_or_else(|| vec![HOME], |layout| targets(layout)))
+        Ok(catalog.queues.get(queue).map_or_else(|| vec![SHARD_ZERO], |layout| targets(layout)))
     }
 
     /// Waits up to `timeout` for the partition's shard to have a leader.
@@ -134,7 +134,7 @@ impl Broker {
         request: C,
         handler: impl AsyncFnOnce(LocalShard, C) -> Result<C::Response>,
     ) -> Result<C::Response> {
-        self.client(target, ELECTION_TIMEOUT).await?.call(request, handler).await
+        self.client(target, LEADER_WAIT).await?.call(request, handler).await
     }
 
     /// Runs `handler` on each of `targets`, even if some of them fail.

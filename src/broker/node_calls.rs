@@ -3,14 +3,14 @@
 use bytes::Bytes;
 use prost::Message;
 
-use super::{Broker, HOME};
+use super::{Broker, SHARD_ZERO};
 use crate::wire::{Call, Error, Result, meter};
 
 impl Broker {
     /// The broker must be [pinned](Self::pinned_to). `kind` is the request's [`Call::KIND`].
     pub async fn answer_node(&self, kind: &str, request: Bytes) -> Result<Bytes> {
         meter::check(kind, &request)?;
-        let shard = self.shards().local(self.pinned.unwrap_or(HOME))?;
+        let shard = self.shards().local(self.pinned.unwrap_or(SHARD_ZERO))?;
         // Partitions of the pool are created by an unpinned broker, which reaches all of them.
         let unpinned = self.on_behalf_of(self.caller.clone());
         match kind {

@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Broker;
 use crate::{
-    cluster::{ELECTION_TIMEOUT, LocalShard},
+    cluster::{LEADER_WAIT, LocalShard},
     proto as pb,
     wire::{
         Error, Result, field,
@@ -85,7 +85,7 @@ impl Broker {
             };
             // The leases that other partitions have granted must not expire while one leader hangs.
             let silent = |_| Err(Error::unavailable("a shard's leader does not answer: try again"));
-            match timeout(ELECTION_TIMEOUT, call).await.unwrap_or_else(silent) {
+            match timeout(LEADER_WAIT, call).await.unwrap_or_else(silent) {
                 Ok(leases) => {
                     encoded.extend(leases.encoded);
                     count += leases.count;
@@ -114,7 +114,7 @@ impl Broker {
         let hello = Some(pb::Hello { queue, min_priority, ..Default::default() });
         let first = pb::WorkRequest { hello, ..Default::default() };
         let changes = stream::repeat((self.clone(), first)).flat_map(move |(broker, first)| {
-            let joined = broker.join(target, ELECTION_TIMEOUT, first.into(), stream::pending());
+            let joined = broker.join(target, LEADER_WAIT, first.into(), stream::pending());
             let responses = stream::once(joined).try_flatten();
             let changes = responses.filter_map(async |it| Some(it.ok()?.appetite?.waiting));
             let pause = stream::once(sleep(5 * RETRY_INTERVAL)).map(|()| false);

@@ -8,9 +8,9 @@ use keylane_core::{
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{Broker, catalog::trailing};
+use super::{Broker, catalog::catalog_behind};
 use crate::{
-    cluster::{ELECTION_TIMEOUT, LocalShard, PendingPush, PushStream},
+    cluster::{LEADER_WAIT, LocalShard, PendingPush, PushStream},
     proto::{self as pb, PushResult, PushStreamResponse},
     wire::{self, Error, PushBatch, Responses, Result, internal::Target},
 };
@@ -90,7 +90,7 @@ impl Router {
             // One key's events would arrive on several streams, and could overtake each other.
             Some(choice) if choice.count as usize != count => {
                 if !self.broker.is_current(queue, self.partitions[0].0).await? {
-                    return Err(trailing());
+                    return Err(catalog_behind());
                 }
                 let message = format!(
                     "the queue has {count} shards, not {}: locate it again, and go on under a new \
@@ -110,7 +110,7 @@ impl Router {
         let stream = match &mut self.partitions[index] {
             (_, Some(stream)) => stream,
             (target, stream) => {
-                stream.insert(self.broker.client(*target, ELECTION_TIMEOUT).await?.push_stream()?)
+                stream.insert(self.broker.client(*target, LEADER_WAIT).await?.push_stream()?)
             }
         };
         stream.send(batch).await
@@ -158,7 +158,8 @@ impl Split {
             },
         );
         let (mut destinations, mut positions) = (Vec::new(), vec![Vec::new(); partitions]);
-        // An empty batch is valid on a stream: it fences an earlier one, on every partition.
+        // An empty batch is valid on a stream. It takes the number of an unanswered batch on every partition, so that
+        // the original can no longer be stored.
         if batch.count() > 0 {
             wire::push::check(&batch, |route| {
                 let index = route.shard(partitions as u32).map(|index| index as usize);

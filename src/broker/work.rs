@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use super::{Broker, worker_session};
 use crate::{
-    cluster::ELECTION_TIMEOUT,
+    cluster::LEADER_WAIT,
     proto::{WorkRequest, WorkResponse},
     wire::{
         self, Responses, Result, WithLeases,
@@ -42,7 +42,7 @@ impl Broker {
                 Parting::Broken.into()
             })
         });
-        let responses = self.join(only, ELECTION_TIMEOUT, first.into(), rest).await?;
+        let responses = self.join(only, LEADER_WAIT, first.into(), rest).await?;
         let responses =
             responses.map_ok(|it| WithLeases::new(it.leases, it.news.unwrap_or_default()));
         let failure = stream::iter(std::iter::from_fn(move || failed.try_recv().ok().map(Err)));

@@ -50,7 +50,8 @@ impl LocalShard {
     ) -> Result<PendingPush> {
         let sequence = batch.request.batch.as_ref().map_or(0, |number| number.sequence);
         let split = self.target.count > 1 && batch.request.shard.is_none();
-        // A producer sends an empty batch to fence an earlier one whose outcome it does not know.
+        // A producer gives up on an unanswered batch by sending an empty one under its number. Like a split batch,
+        // that must not be refused because the queue is full.
         let may_be_empty = split || batch.count() == 0;
         let push = wire::push::prepare(&batch, batch.request.shard, may_be_empty)?;
         drop(batch);
@@ -192,7 +193,7 @@ impl Drop for OpenPull<'_> {
 
 /// What the admin calls are built from.
 impl LocalShard {
-    /// Returns once the command has been applied, with the count that the command defines.
+    /// Returns once the command has been applied, with the number that its `Command` variant documents.
     pub async fn command(&self, queue: String, command: Command) -> Result<u64> {
         field::queue(&queue)?;
         Ok(self.handle.call(|reply| Request::Command { queue, command, reply }).await?)

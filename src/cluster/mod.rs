@@ -17,5 +17,5 @@ mod shard_client;
 
 pub use local_shard::LocalShard;
 pub use node::{Node, Shards};
-pub use remote_shard::{ELECTION_TIMEOUT, RemoteShard, leader_changed};
+pub use remote_shard::{LEADER_WAIT, RemoteShard, leader_changed};
 pub use shard_client::{PendingPush, PushStream, ShardClient};

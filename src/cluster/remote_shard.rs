@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// How long a call waits for an election to end. A planned change of leader takes far less.
-pub const ELECTION_TIMEOUT: Duration = Duration::from_secs(1);
+pub const LEADER_WAIT: Duration = Duration::from_secs(1);
 /// How long to wait for the last responses of a leader that has stepped down.
 const LAST_RESPONSES: Duration = Duration::from_millis(50);
 
@@ -125,7 +125,7 @@ impl RemoteShard {
         };
         if self.watch_leader && !is_answer(&status) {
             // The client's next try would fail before the election, and will succeed right after it.
-            _ = timeout(ELECTION_TIMEOUT, deposed).await;
+            _ = timeout(LEADER_WAIT, deposed).await;
         }
         Err(self.failed(status))
     }

@@ -1,4 +1,7 @@
 //! The way to a shard's leader, whether it is on this node or on another.
+//!
+//! Between nodes, the streams have other names than in the public API: `Feed` is `PushStream`, `Attend` is `Work`,
+//! and `Copy` is `Backup`. See `proto/keylane/replication/v1/shard.proto`.
 
 use std::{sync::Arc, time::Duration};
 

@@ -51,7 +51,7 @@ pub struct Driver {
     /// Exists while this replica acts as the leader.
     proposer: Option<Proposer>,
     /// If set, requests stay in their channel, because the shard is about to start or stop serving.
-    paused: bool,
+    holding_requests: bool,
     retention: Retention,
     next_maintenance: Instant,
     idle: bool,
@@ -86,7 +86,7 @@ impl Driver {
             fetched: mpsc::unbounded_channel(),
             status,
             proposer: None,
-            paused: true,
+            holding_requests: true,
             next_maintenance: Instant::now(),
             idle: false,
         }
@@ -115,7 +115,7 @@ impl Driver {
         let machine = &self.group.machine;
         let (open, wake) = {
             let shard = &machine.state().shard;
-            (!self.paused && shard.has_room(), shard.next_wake())
+            (!self.holding_requests && shard.has_room(), shard.next_wake())
         };
         let wake = wake.map_or(self.next_maintenance, |wake| {
             machine.clock.instant(wake.min(machine.clock.time(self.next_maintenance)))
@@ -185,7 +185,7 @@ impl Driver {
             let lease_end = lease_end.map_or(Time::ZERO, |until| clock.time(until));
             shard.set_leader_lease(if sole_voter { Time::MAX } else { lease_end });
         }
-        self.paused = match stepping_down {
+        self.holding_requests = match stepping_down {
             Some(step) => step == StepDown::Draining,
             None => !shard.is_serving() && (term.is_some() || alone),
         };
@@ -242,7 +242,7 @@ impl Driver {
             shard.fetched(now, ticket, bodies);
         }
         for _ in 0..REQUESTS_PER_STEP {
-            let open = !self.paused && shard.has_room();
+            let open = !self.holding_requests && shard.has_room();
             let next = request.take().or_else(|| open.then(|| self.requests.try_recv().ok())?);
             let Some(next) = next else { break };
             shard.request(now, next);
@@ -266,7 +266,7 @@ impl Driver {
 
     fn publish_status(&self) {
         let (group, metrics) = (&self.group, self.metrics.borrow_watched());
-        let serving = group.machine.state().shard.is_serving() && !self.paused;
+        let serving = group.machine.state().shard.is_serving() && !self.holding_requests;
         let status = Status::of(group, &metrics, serving, self.proposer.is_some());
         self.status.send_if_modified(|old| {
             if old.leader != status.leader && !is_alone(&metrics) {

@@ -5,7 +5,7 @@ use tonic::{Request, Streaming};
 
 use super::{Grpc, Reply, ReplyStream, reply_stream};
 use crate::{
-    cluster::ELECTION_TIMEOUT,
+    cluster::LEADER_WAIT,
     wire::{
         PushBatch,
         internal::{self as pb, Target, shard_service_server::ShardService},
@@ -40,14 +40,14 @@ impl ShardService for Grpc {
         let mut requests = request.into_inner();
         let first = requests.message().await?.unwrap_or_default();
         let target = first.target.unwrap_or_default();
-        let shard = self.0.pinned_to(target).client(target, ELECTION_TIMEOUT).await?;
+        let shard = self.0.pinned_to(target).client(target, LEADER_WAIT).await?;
         let rest = requests.map(|it| it.unwrap_or_else(|_| pb::Parting::Broken.into()));
         reply_stream(shard.work(first, rest).await?)
     }
 
     async fn copy(&self, request: Request<pb::CopyRequest>) -> Reply<Self::CopyStream> {
         let target = Target { shard: request.get_ref().shard, ..Target::default() };
-        let shard = self.0.pinned_to(target).client(target, ELECTION_TIMEOUT).await?;
+        let shard = self.0.pinned_to(target).client(target, LEADER_WAIT).await?;
         reply_stream(shard.backup().await?.map_ok(|piece| pb::CopyResponse { piece: Some(piece) }))
     }
 }

@@ -42,7 +42,7 @@ impl Broker {
         request: GetDeadLetterRequest,
     ) -> Result<GetDeadLetterResponse> {
         let _permit = self.permit_to_list().await?;
-        let found = self.on_one(&request, Scope::Id(request.id), async |shard, request| {
+        let found = self.first_response(&request, Scope::Id(request.id), async |shard, request| {
             let (own_id, letter) = find(&shard, &request.queue, request.id).await?;
             let body = shard.read_bodies(vec![own_id]).await?.remove(0);
             let body = body.map_err(|damage| damaged(letter.id, &damage))?;
@@ -58,7 +58,7 @@ impl Broker {
         request: RedriveDeadLettersRequest,
     ) -> Result<RedriveDeadLettersResponse> {
         let which = selected(&request.selection)?;
-        let responses = self.on_all(&request, scope(which), async |shard, request| {
+        let responses = self.all_responses(&request, scope(which), async |shard, request| {
             let redriven = redrive(&shard, &request.queue, selected(&request.selection)?).await?;
             Ok(RedriveDeadLettersResponse { redriven })
         });
@@ -72,7 +72,7 @@ impl Broker {
         request: PurgeDeadLettersRequest,
     ) -> Result<PurgeDeadLettersResponse> {
         let which = selected(&request.selection)?;
-        let responses = self.on_all(&request, scope(which), async |shard, request| {
+        let responses = self.all_responses(&request, scope(which), async |shard, request| {
             let selection = match selected(&request.selection)? {
                 Which::Id(id) => DeadSelection::Id(find(&shard, &request.queue, *id).await?.0),
                 Which::Key(key) => DeadSelection::Key(key.clone()),

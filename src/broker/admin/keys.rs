@@ -19,19 +19,23 @@ use crate::{
 impl Broker {
     pub(super) async fn get_key(&self, request: GetKeyRequest) -> Result<GetKeyResponse> {
         let _permit = self.permit_to_list().await?;
-        let found = self.on_one(&request, Scope::Key(&request.key), async |shard, request| {
-            let key = named_key(request.key)?;
-            let key = shard.inspect_queue(request.queue, move |queue, balancer, now| {
-                let Some(id) = queue.lanes().find(ledger::Key::Named(&key)) else {
-                    return Key { key, status: KeyStatus::Empty.into(), ..Key::default() };
-                };
-                let lane = &queue.lanes()[id];
-                let report = balancer.key(queue, id, balancer.lowest_priority_taken(), now);
-                let state = lane.state(queue.settings().state_ttl, now).cloned();
-                Key { state: state.unwrap_or_default(), ..describe::key(queue, lane, &report, now) }
+        let found =
+            self.first_response(&request, Scope::Key(&request.key), async |shard, request| {
+                let key = named_key(request.key)?;
+                let key = shard.inspect_queue(request.queue, move |queue, balancer, now| {
+                    let Some(id) = queue.lanes().find(ledger::Key::Named(&key)) else {
+                        return Key { key, status: KeyStatus::Empty.into(), ..Key::default() };
+                    };
+                    let lane = &queue.lanes()[id];
+                    let report = balancer.key(queue, id, balancer.lowest_priority_taken(), now);
+                    let state = lane.state(queue.settings().state_ttl, now).cloned();
+                    Key {
+                        state: state.unwrap_or_default(),
+                        ..describe::key(queue, lane, &report, now)
+                    }
+                });
+                Ok(GetKeyResponse { key: Some(key.await?) })
             });
-            Ok(GetKeyResponse { key: Some(key.await?) })
-        });
         found.await
     }
 
@@ -53,7 +57,7 @@ impl Broker {
 
     pub(super) async fn resume_key(&self, request: ResumeKeyRequest) -> Result<ResumeKeyResponse> {
         let scope = if request.all { Scope::All } else { Scope::Key(&request.key) };
-        let responses = self.on_all(&request, scope, async |shard, request| {
+        let responses = self.all_responses(&request, scope, async |shard, request| {
             let resumed = match request.all {
                 true => shard.command(request.queue, Command::ResumeAll).await?,
                 false => change(shard, request.queue, request.key, KeyCommand::Resume).await?,
@@ -67,11 +71,12 @@ impl Broker {
     }
 
     pub(super) async fn skip_key(&self, request: SkipKeyRequest) -> Result<SkipKeyResponse> {
-        let skipped = self.on_one(&request, Scope::Key(&request.key), async |shard, request| {
-            let command = request.id.map_or(KeyCommand::Skip, KeyCommand::SkipEvent);
-            let outcome = change(shard, request.queue, request.key, command).await?;
-            Ok(SkipKeyResponse { id: request.id.filter(|_| outcome > 0).unwrap_or(outcome) })
-        });
+        let skipped =
+            self.first_response(&request, Scope::Key(&request.key), async |shard, request| {
+                let command = request.id.map_or(KeyCommand::Skip, KeyCommand::SkipEvent);
+                let outcome = change(shard, request.queue, request.key, command).await?;
+                Ok(SkipKeyResponse { id: request.id.filter(|_| outcome > 0).unwrap_or(outcome) })
+            });
         let id = skipped.await?.id;
         let detail = if id == 0 { "no event".into() } else { format!("event {id}") };
         self.audit(&request, audit::key(&request.key, detail));
@@ -79,30 +84,33 @@ impl Broker {
     }
 
     pub(super) async fn purge_key(&self, request: PurgeKeyRequest) -> Result<PurgeKeyResponse> {
-        let purged = self.on_one(&request, Scope::Key(&request.key), async |shard, request| {
-            let purged = change(shard, request.queue, request.key, KeyCommand::Purge).await?;
-            Ok(PurgeKeyResponse { purged })
-        });
+        let purged =
+            self.first_response(&request, Scope::Key(&request.key), async |shard, request| {
+                let purged = change(shard, request.queue, request.key, KeyCommand::Purge).await?;
+                Ok(PurgeKeyResponse { purged })
+            });
         let purged = purged.await?.purged;
         self.audit(&request, audit::key(&request.key, audit::count(purged, "event")));
         Ok(PurgeKeyResponse { purged })
     }
 
     pub(super) async fn ban_key(&self, request: BanKeyRequest) -> Result<BanKeyResponse> {
-        let banned = self.on_one(&request, Scope::Key(&request.key), async |shard, request| {
-            let ban = KeyCommand::Ban(field::duration("the ban's duration", request.duration)?);
-            change(shard, request.queue, request.key, ban).await.map(|_| BanKeyResponse {})
-        });
+        let banned =
+            self.first_response(&request, Scope::Key(&request.key), async |shard, request| {
+                let ban = KeyCommand::Ban(field::duration("the ban's duration", request.duration)?);
+                change(shard, request.queue, request.key, ban).await.map(|_| BanKeyResponse {})
+            });
         let detail =
             request.duration.map_or("until it is unbanned".into(), |it| format!("for {it}"));
         banned.await.inspect(|_| self.audit(&request, audit::key(&request.key, detail)))
     }
 
     pub(super) async fn unban_key(&self, request: UnbanKeyRequest) -> Result<UnbanKeyResponse> {
-        let unbanned = self.on_one(&request, Scope::Key(&request.key), async |shard, request| {
-            change(shard, request.queue, request.key, KeyCommand::Unban).await?;
-            Ok(UnbanKeyResponse {})
-        });
+        let unbanned =
+            self.first_response(&request, Scope::Key(&request.key), async |shard, request| {
+                change(shard, request.queue, request.key, KeyCommand::Unban).await?;
+                Ok(UnbanKeyResponse {})
+            });
         unbanned.await.inspect(|_| self.audit(&request, audit::key(&request.key, String::new())))
     }
 
@@ -110,20 +118,22 @@ impl Broker {
         &self,
         request: ClearKeyStateRequest,
     ) -> Result<ClearKeyStateResponse> {
-        let cleared = self.on_one(&request, Scope::Key(&request.key), async |shard, request| {
-            change(shard, request.queue, request.key, KeyCommand::ClearState).await?;
-            Ok(ClearKeyStateResponse {})
-        });
+        let cleared =
+            self.first_response(&request, Scope::Key(&request.key), async |shard, request| {
+                change(shard, request.queue, request.key, KeyCommand::ClearState).await?;
+                Ok(ClearKeyStateResponse {})
+            });
         cleared.await.inspect(|_| self.audit(&request, audit::key(&request.key, String::new())))
     }
 
     pub(super) async fn move_key(&self, request: MoveKeyRequest) -> Result<MoveKeyResponse> {
-        let moved = self.on_one(&request, Scope::Key(&request.key), async |shard, request| {
-            let (key, worker) = (named_key(request.key)?, request.worker);
-            field::worker_name(&worker)?;
-            shard.command(request.queue, Command::Move { key, worker }).await?;
-            Ok(MoveKeyResponse {})
-        });
+        let moved =
+            self.first_response(&request, Scope::Key(&request.key), async |shard, request| {
+                let (key, worker) = (named_key(request.key)?, request.worker);
+                field::worker_name(&worker)?;
+                shard.command(request.queue, Command::Move { key, worker }).await?;
+                Ok(MoveKeyResponse {})
+            });
         let entry = Entry { key: Some(request.key.clone()), ..audit::worker(&request.worker) };
         moved.await.inspect(|_| self.audit(&request, entry))
     }

@@ -5,7 +5,7 @@
 //! `.proto` files: the gRPC adapter, the check of rights, and the forwarding between nodes.
 //!
 //! A method runs on the controller, the node that leads shard 0. It passes a handler for one partition to
-//! [`Broker::on_all`], [`Broker::on_one`] or [`Broker::page`], and merges the responses. For a partition on another
+//! [`Broker::all_responses`], [`Broker::first_response`] or [`Broker::page`], and merges the responses. For a partition on another
 //! node, that node runs the same method on a [pinned](Broker::pinned_to) broker, for which the queue has only that
 //! partition.
 
@@ -27,9 +27,9 @@ use keylane_core::routing::Route;
 use prost::Message;
 
 pub(super) use self::merge::Totals;
-use super::{Broker, HOME, node_calls::answer, partition_of};
+use super::{Broker, SHARD_ZERO, node_calls::answer, partition_of};
 use crate::{
-    cluster::{ELECTION_TIMEOUT, LocalShard, RemoteShard, ShardClient, leader_changed},
+    cluster::{LEADER_WAIT, LocalShard, RemoteShard, ShardClient, leader_changed},
     proto::{self as pb, with_admin_calls},
     wire::{self, Call, Error, Result, internal::Target},
 };
@@ -115,7 +115,7 @@ impl Broker {
 
     /// The controller, unless it is this node.
     pub(super) async fn remote_controller(&self) -> Result<Option<RemoteShard>> {
-        match self.client(HOME, ELECTION_TIMEOUT).await? {
+        match self.client(SHARD_ZERO, LEADER_WAIT).await? {
             ShardClient::Local(_) => Ok(None),
             ShardClient::Remote(_) if self.caller.forwarded => Err(leader_changed()),
             ShardClient::Remote(controller) => Ok(Some(controller)),
@@ -136,7 +136,7 @@ impl Broker {
     }
 
     /// Runs `handler` on every partition in `scope`, and fails if any of them fails.
-    async fn on_all<C: AdminCall>(
+    async fn all_responses<C: AdminCall>(
         &self,
         request: &C,
         scope: Scope<'_>,
@@ -146,14 +146,14 @@ impl Broker {
         self.call_each(&targets, request, handler).await.into_iter().collect()
     }
 
-    /// As [`Self::on_all`], for a call that concerns one partition, or that all partitions answer alike.
-    async fn on_one<C: AdminCall>(
+    /// As [`Self::all_responses`], for a call that concerns one partition, or that all partitions answer alike.
+    async fn first_response<C: AdminCall>(
         &self,
         request: &C,
         scope: Scope<'_>,
         handler: impl AsyncFnOnce(LocalShard, C) -> Result<C::Response> + Copy,
     ) -> Result<C::Response> {
-        Ok(self.on_all(request, scope, handler).await?.swap_remove(0))
+        Ok(self.all_responses(request, scope, handler).await?.swap_remove(0))
     }
 }
 

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::{Scope, audit, describe, page, reachable};
 use crate::{
-    broker::{Broker, HOME},
+    broker::{Broker, SHARD_ZERO},
     cluster::LocalShard,
     history::Entry,
     proto::*,
@@ -47,7 +47,7 @@ impl Broker {
             shard.command(request.queue, Command::Configure(settings)).await?;
             Ok(UpdateQueueResponse::default())
         };
-        self.on_all(&request, Scope::All, update).await?;
+        self.all_responses(&request, Scope::All, update).await?;
         let queue = self.describe_queue(&request.queue).await?;
         self.audit(&request, settings_entry(&request.settings));
         Ok(UpdateQueueResponse { queue })
@@ -66,7 +66,7 @@ impl Broker {
         &self,
         request: PauseQueueRequest,
     ) -> Result<PauseQueueResponse> {
-        let paused = self.on_one(&request, Scope::All, async |shard, request| {
+        let paused = self.first_response(&request, Scope::All, async |shard, request| {
             shard.command(request.queue, Command::Pause(true)).await.map(|_| PauseQueueResponse {})
         });
         paused.await.inspect(|_| self.audit(&request, Entry::default()))
@@ -76,7 +76,7 @@ impl Broker {
         &self,
         request: ResumeQueueRequest,
     ) -> Result<ResumeQueueResponse> {
-        let resumed = self.on_one(&request, Scope::All, async |shard, request| {
+        let resumed = self.first_response(&request, Scope::All, async |shard, request| {
             shard.command(request.queue, Command::Pause(false)).await?;
             Ok(ResumeQueueResponse {})
         });
@@ -87,7 +87,7 @@ impl Broker {
         &self,
         request: PurgeQueueRequest,
     ) -> Result<PurgeQueueResponse> {
-        let responses = self.on_all(&request, Scope::All, async |shard, request| {
+        let responses = self.all_responses(&request, Scope::All, async |shard, request| {
             Ok(PurgeQueueResponse { purged: shard.command(request.queue, Command::Purge).await? })
         });
         let purged = responses.await?.iter().map(|response| response.purged).sum();
@@ -171,20 +171,22 @@ impl Broker {
 
     /// Asks every shard for a page, and merges each queue's partitions.
     async fn page_of_queues(&self, request: &ListQueuesRequest) -> Result<ListQueuesResponse> {
-        let (catalog, home) = (self.shards().catalog(), self.call(HOME, request.clone(), on_shard));
+        let (catalog, shard_zero) =
+            (self.shards().catalog(), self.call(SHARD_ZERO, request.clone(), on_shard));
         if self.pinned.is_some() || catalog.queues.is_empty() {
-            return home.await;
+            return shard_zero.await;
         }
         let pooled = join_all(catalog.pool.plan.keys().copied().map(|shard| async move {
-            let client = self.client(Target { shard, ..HOME }, LIST_TIMEOUT / 8).await.ok()?;
+            let client =
+                self.client(Target { shard, ..SHARD_ZERO }, LIST_TIMEOUT / 8).await.ok()?;
             let page = timeout(LIST_TIMEOUT, client.call(request.clone(), on_shard)).await;
             Some((shard, page.ok()?.ok()?))
         }));
-        let (pooled, home) = tokio::join!(pooled, home);
+        let (pooled, shard_zero) = tokio::join!(pooled, shard_zero);
 
         // A name beyond the end of any shard's page may lack that shard's partition, so this page ends there too.
         let (mut found, mut end) = (BTreeMap::<String, Vec<_>>::new(), None::<String>);
-        for (shard, page) in pooled.into_iter().flatten().chain([(0, home?)]) {
+        for (shard, page) in pooled.into_iter().flatten().chain([(0, shard_zero?)]) {
             end =
                 end.into_iter().chain(Some(page.next_page_token).filter(|it| !it.is_empty())).min();
             for queue in page.queues {

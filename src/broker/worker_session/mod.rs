@@ -37,7 +37,7 @@ use tonic::Status;
 use self::{credit_allocator::CreditAllocator, partition::Partition};
 use super::{Broker, partition_of};
 use crate::{
-    cluster::ELECTION_TIMEOUT,
+    cluster::LEADER_WAIT,
     proto::{self as pb, WorkRequest, WorkResponse},
     raft::ShardHandle,
     wire::{
@@ -215,7 +215,7 @@ impl WorkerSession {
             let rest = UnboundedReceiverStream::new(unsent);
             // A hung leader closes no stream, and the grace is too short to wait for a keepalive to fail.
             tokio::select! {
-                responses = broker.clone().join(target, ELECTION_TIMEOUT / 4, first, rest) => responses,
+                responses = broker.clone().join(target, LEADER_WAIT / 4, first, rest) => responses,
                 () = broker.shards().leader_change(target.shard), if is_urgent => {
                     Err(Error::unavailable("the shard's leader has changed"))
                 }
@@ -237,7 +237,7 @@ impl WorkerSession {
         for requests in self.partitions.iter_mut().filter_map(|it| it.requests.take()) {
             _ = requests.send(parting.into());
         }
-        _ = timeout(ELECTION_TIMEOUT / 4, self.events.by_ref().count()).await;
+        _ = timeout(LEADER_WAIT / 4, self.events.by_ref().count()).await;
     }
 
     fn advance_clock(&mut self) {
