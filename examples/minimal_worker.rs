@@ -104,6 +104,7 @@ where
     // When the last heartbeat was sent, and the last confirmed one. The hello counts as both.
     let (mut last_sent, mut last_confirmed) = (Instant::now(), Instant::now());
     let (mut grace, mut sequence, mut unconfirmed) = (RESPONSE_TIMEOUT, 0, VecDeque::new());
+    let mut told = None;
     // For each running task: its lease's key and token, its event's id, and a way to stop it.
     let mut running = HashMap::<_, (String, u64, u64, tokio::task::AbortHandle)>::new();
 
@@ -142,7 +143,10 @@ where
             }
             response = responses.message() => {
                 let response = response?.ok_or_else(|| Status::unavailable("the stream ended"))?;
-                grace = response.grace.and_then(|new| new.try_into().ok()).unwrap_or(grace);
+                told = response.grace.and_then(|new| new.try_into().ok()).or(told);
+                grace = told.filter(|grace: &Duration| !grace.is_zero()).ok_or_else(|| {
+                    Status::unavailable("a node runs release 0.1.0, which lacks this protocol")
+                })?;
                 for Lease { key, token, mut events, .. } in response.leases {
                     let (id, event) = (events[0].id, events.remove(0));
                     let task = handlers.spawn(handler(key.clone(), event));

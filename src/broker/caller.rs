@@ -23,7 +23,7 @@ pub struct Caller {
     pub grant: Option<Arc<Grant>>,
     /// The call needs one of these rights.
     pub rights: &'static [Right],
-    /// The caller's token as an `authorization` header, for forwarding the call to the controller.
+    /// The call's `authorization` header, for forwarding the call to the controller.
     pub authorization: Option<AsciiMetadataValue>,
     pub forwarded: bool,
     pub connection: Option<Arc<dyn Connection>>,

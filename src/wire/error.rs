@@ -113,7 +113,9 @@ impl From<Status> for Error {
 
 impl From<tokio::task::JoinError> for Error {
     fn from(panic: tokio::task::JoinError) -> Self {
-        Self(Status::internal(panic.to_string()))
+        // The details tell a forwarding node that this is an answer, and not a broken connection.
+        let details = ErrorDetails::with_error_info("UNSPECIFIED", "keylane", HashMap::new());
+        Self(Status::with_error_details(tonic::Code::Internal, panic.to_string(), details))
     }
 }
 

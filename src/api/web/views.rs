@@ -41,11 +41,11 @@ pub(super) async fn queue(
     Query(Subject { queue, .. }): Query<Subject>,
 ) -> View {
     let request = pb::GetQueueRequest { queue: queue.clone(), partial: true };
-    let found = broker.admin(request).await?;
+    let found = broker.read_here(request).await?;
     let found = found.queue.unwrap_or_default();
     let request =
         pb::ListWorkersRequest { queue: queue.clone(), page_size: WORKERS, ..Default::default() };
-    let workers = broker.admin(request).await?.workers;
+    let workers = broker.read_here(request).await?.workers;
     Ok(Json(json!({
         "figures": figures(&found),
         "settings": found.settings,
@@ -64,7 +64,7 @@ pub(super) async fn keys(
         let (queue, order) = (queue.clone(), order.into());
         let request =
             pb::ListKeysRequest { queue, order, page_size: TOP_KEYS, ..Default::default() };
-        let keys = broker.admin(request).await?.keys;
+        let keys = broker.read_here(request).await?.keys;
         view[name] = keys.iter().filter(|key| key.pending > 0).map(lane).collect();
     }
     Ok(Json(view))
@@ -83,7 +83,7 @@ pub(super) async fn minutes(
     };
     let mut minutes = Vec::new();
     loop {
-        let page = broker.admin(request.clone()).await?;
+        let page = broker.read_here(request.clone()).await?;
         minutes.extend(page.minutes);
         if page.next_page_token.is_empty() {
             return Ok(Json(minutes.iter().rev().map(minute).collect()));
@@ -97,7 +97,7 @@ pub(super) async fn key(
     Query(Subject { queue, key, .. }): Query<Subject>,
 ) -> View {
     let request = pb::GetKeyRequest { queue: queue.clone(), key: key.clone() };
-    let found = broker.admin(request).await?;
+    let found = broker.read_here(request).await?;
     Ok(Json(json!({
         "key": lane(&found.key.unwrap_or_default()),
         "history": entries(&broker, queue, Some(key)).await,
@@ -113,7 +113,7 @@ async fn entries(broker: &Broker, queue: String, key: Option<String>) -> Value {
             "worker": entry.worker, "detail": entry.detail, "actor": entry.actor,
         })
     };
-    let page = broker.admin(request).await;
+    let page = broker.read_here(request).await;
     page.map_or(Value::Null, |page| page.entries.into_iter().map(entry).collect())
 }
 

@@ -113,6 +113,14 @@ impl Broker {
         if wire::is_read(C::NAME) { call.await } else { tokio::spawn(call).await? }
     }
 
+    /// Checks the caller's rights, and runs a call that only reads on this node. It works without a controller, but
+    /// this node's catalog may be behind.
+    pub async fn read_here<C: AdminCall>(&self, request: C) -> Result<C::Response> {
+        debug_assert!(wire::is_read(C::NAME));
+        request.queue().map_or(Ok(()), |queue| self.caller.check(queue))?;
+        request.run(self.clone()).await
+    }
+
     /// The controller, unless it is this node.
     pub(super) async fn remote_controller(&self) -> Result<Option<RemoteShard>> {
         match self.client(SHARD_ZERO, LEADER_WAIT).await? {

@@ -83,7 +83,6 @@ impl Access {
         };
         drop(patterns);
         caller.grant = Some(token.grant.clone());
-        caller.authorization = [b"Bearer ", secret].concat().try_into().ok();
         lacking.map_or(Ok(()), |queues| Err(caller.forbidden(queues)))?;
         Ok(caller)
     }
@@ -105,8 +104,15 @@ pub async fn layer(
     let need = Method::at(request.uri().path()).need;
     match access.admit(&peer, credentials(request.headers(), "bearer"), need) {
         Ok(caller) => {
+            let authorization = request.headers().get(http::header::AUTHORIZATION);
+            let authorization = authorization.and_then(|it| it.as_bytes().try_into().ok());
             let forwarded = request.headers().contains_key(FORWARDED);
-            request.extensions_mut().insert(Caller { forwarded, connection: Some(peer), ..caller });
+            request.extensions_mut().insert(Caller {
+                authorization,
+                forwarded,
+                connection: Some(peer),
+                ..caller
+            });
             next.run(request).await
         }
         Err(error) => error.into_http(),

@@ -19,16 +19,6 @@ fn variable(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("set {name}, as .ci/run does"))
 }
 
-/// Takes effect at the next restart.
-fn use_previous(process: &mut Process, previous: bool) {
-    process.launcher.clear();
-    if previous {
-        let instead =
-            ["sh", "-c", r#"shift; exec "$0" "$@""#, &variable("KEYLANE_PREVIOUS_BINARY")];
-        process.launcher.extend(instead.map(String::from));
-    }
-}
-
 /// Runs the previous release on a data directory, and returns the error that it prints.
 async fn previous_refuses(args: &[&str], data: &Path) -> String {
     let mut command = Command::new(variable("KEYLANE_PREVIOUS_BINARY"));
@@ -106,7 +96,7 @@ async fn previous_release_with_shards_is_replaced_a_node_at_a_time_under_load() 
 
 async fn upgrade(shards: u32) {
     let mut cluster = TestCluster::reserve(3).await;
-    cluster.nodes.iter_mut().for_each(|node| use_previous(node, true));
+    cluster.nodes.iter_mut().for_each(|node| node.use_previous_release(true));
     cluster.form(3, &ARGS).await;
     let (nodes, pace) =
         ((0..3).map(|node| cluster.channel(node)).collect(), Duration::from_millis(50));
@@ -133,7 +123,7 @@ async fn upgrade(shards: u32) {
     await_pushes(&clients).await;
     await_versions(&cluster, 0, 1, &[VERSION; 2]).await;
 
-    use_previous(&mut cluster.nodes[2], false);
+    cluster.nodes[2].use_previous_release(false);
     cluster.restart(2).await;
     await_versions(&cluster, 0, VERSION, &[VERSION; 3]).await;
     eventually("the new default", async || {
@@ -155,7 +145,7 @@ async fn await_pushes(clients: &Clients) {
 async fn replace(cluster: &mut TestCluster, clients: &Clients, node: usize, previous: bool) {
     assert!(cluster.nodes[node].terminate().await.success());
     await_pushes(clients).await;
-    use_previous(&mut cluster.nodes[node], previous);
+    cluster.nodes[node].use_previous_release(previous);
     cluster.restart(node).await;
     cluster.settled(3).await;
     cluster.placed().await;
@@ -175,7 +165,7 @@ async fn previous_release_cannot_join_a_newer_cluster() {
     let mut cluster = TestCluster::reserve(2).await;
     cluster.restart(0).await;
     await_versions(&cluster, 0, VERSION, &[VERSION]).await;
-    use_previous(&mut cluster.nodes[1], true);
+    cluster.nodes[1].use_previous_release(true);
     cluster.seed(1, 0..2, &[]);
     cluster.restart(1).await;
     let refusal = cluster.command(0, &["add", &cluster.addresses[1]]).await.unwrap_err();

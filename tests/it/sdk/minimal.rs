@@ -143,3 +143,25 @@ async fn handlers_stop_before_their_keys_move_when_the_stream_breaks_or_goes_sil
     };
     futures_util::future::join_all(cases.map(run)).await;
 }
+
+/// That release would send runs and extensions, which this worker would ack without handling them.
+#[tokio::test]
+#[ignore = "needs the previous release"]
+async fn previous_release_gets_no_handler_started() {
+    let mut server = crate::support::Process::reserve();
+    server.use_previous_release(true);
+    server.restart().await;
+    let mut producer = example::Producer::new(channel(server.address()), QUEUE).unwrap();
+    for payload in 0..3 {
+        producer.push(round(4, payload)).await.unwrap();
+    }
+    let log = SharedLog::default();
+    let _worker = start(server.address(), &log, false);
+    let admin = Client::connect(server.address()).await.unwrap().admin();
+    eventually("the worker to connect again", async || {
+        assert_eq!(log.lock().unwrap().handled, BTreeMap::new());
+        let history = admin.history(QUEUE, Default::default()).all().await.unwrap();
+        (history.iter().filter(|entry| entry.kind == "joined").count() > 1).then_some(())
+    })
+    .await;
+}

@@ -48,6 +48,16 @@ pub struct Process {
 }
 
 impl Process {
+    /// Chooses between the previous release's binary and this one. Takes effect at the next restart.
+    pub fn use_previous_release(&mut self, previous: bool) {
+        self.launcher.clear();
+        if previous {
+            let binary = std::env::var("KEYLANE_PREVIOUS_BINARY").expect("`.ci/run` sets it");
+            let instead = ["sh", "-c", r#"shift; exec "$0" "$@""#, &binary];
+            self.launcher.extend(instead.map(String::from));
+        }
+    }
+
     /// One that has its address and directory, and runs once [`restart`](Self::restart) is called.
     pub fn reserve() -> Self {
         let directory = TempDir::new().unwrap();
