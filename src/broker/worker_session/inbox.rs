@@ -6,7 +6,14 @@ use std::collections::hash_map;
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::requests::Entry;
+/// What an entry of a request does to its lease. An ack holds its `through_id`.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Entry {
+    Ack(u64),
+    Nack,
+    Release,
+    Renewal,
+}
 
 /// The leases by token.
 #[derive(Default)]

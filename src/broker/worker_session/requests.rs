@@ -5,7 +5,7 @@ use std::mem::take;
 use prost::Message;
 use tokio::time::Instant;
 
-use super::{RECLAIM_INTERVAL, WorkerSession, partition::Unconfirmed};
+use super::{RECLAIM_INTERVAL, WorkerSession, inbox::Entry, partition::Unconfirmed};
 use crate::{
     broker::partition_of,
     proto::WorkRequest,
@@ -18,15 +18,6 @@ pub(super) struct Report {
     request: WorkRequest,
     /// The leases that have no unfinished event after this report.
     ended: Vec<u64>,
-}
-
-/// What an entry of a request does to its lease. An ack holds its `through_id`.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Entry {
-    Ack(u64),
-    Nack,
-    Release,
-    Renewal,
 }
 
 impl WorkerSession {
