@@ -127,7 +127,7 @@ fn repair(shards: Verifications, directory: &Directory, confirm: Confirm) -> Res
     let (incomplete, orphans) = offline::mismatches(&shards);
     if let Some(queue) = orphans.first() {
         bail!(
-            "the map has lost queue {queue:?}, so a repair could not reach its events: restore from a backup"
+            "the catalog has lost queue {queue:?}, so a repair could not reach its events: restore from a backup"
         );
     }
     for queue in incomplete {

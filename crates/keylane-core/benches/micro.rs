@@ -11,7 +11,7 @@ use keylane_core::balancer::{
     Ack, ActiveBalancer, Balancer, Context, Effect, Hello, Settlement, WorkerId,
 };
 use keylane_core::ledger::{
-    BatchBuilder, Epoch, LaneId, Ledger, Push, Pushed, QueueId, Record, Time,
+    BatchBuilder, Epoch, LaneId, Ledger, Push, PushedEvent, QueueId, Record, Time,
 };
 use keylane_storage::{Batch, Bodies, BodiesBuilder, Directory, Entry, LogId, Payload, Store};
 
@@ -26,7 +26,7 @@ const LOADS: [(&str, u64); 3] = [("one key", 1), ("10,000 keys", 10_000), ("new 
 fn push(round: u64, keys: u64) -> (Vec<u8>, Bodies) {
     let keys: Vec<_> = (0..BATCH).map(|at| ((round * BATCH + at) % keys).to_string()).collect();
     let (mut record, mut bodies) = (Vec::new(), BodiesBuilder::default());
-    let events = keys.iter().map(|key| Pushed {
+    let events = keys.iter().map(|key| PushedEvent {
         key,
         kind: "",
         size: bodies.push(|body| body.extend([7; 128])),
@@ -84,7 +84,7 @@ impl Rig {
         }
         self.in_ledger += began.elapsed();
         self.context.applied = header.sequence;
-        self.with_balancer(|balancer| balancer.touch(touched));
+        self.with_balancer(|balancer| balancer.place_lanes(touched));
     }
 
     /// Pushes a batch, and leases and acks all of it.

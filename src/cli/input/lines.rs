@@ -41,7 +41,7 @@ impl Lines {
             .encoding(encoding)
             .bom_override(true)
             .strip_bom(true)
-            .utf8_passthru(!is_converted)
+            .utf8_passthru(encoding.is_none())
             .build(input);
         let input = BufReader::new(Box::new(decoded) as _);
         Ok(Self { input, is_converted, line: Vec::new(), number: 0, is_unread: false })

@@ -141,7 +141,7 @@ async fn a_repair_that_would_lose_the_catalog_is_refused() {
         }
     }
     let refusal = run(&["data", "repair", "--yes"], Some(server.data())).await.unwrap_err();
-    assert!(refusal.contains("the map has lost queue \"q\""), "{refusal}");
+    assert!(refusal.contains("the catalog has lost queue \"q\""), "{refusal}");
 }
 
 #[test]

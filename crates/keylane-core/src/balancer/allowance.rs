@@ -74,7 +74,7 @@ impl ActiveBalancer<'_> {
         if self.queue.partition().count() == 1 {
             return;
         }
-        let open = self.is_open();
+        let open = self.granting_enabled();
         let state = &mut *self.state;
         let credit_requests = &mut state.credit_requests;
         credit_requests.has_unstarted &= !state.leases.is_empty();

@@ -60,7 +60,7 @@ impl PriorityShares {
 
 /// The workers that have room, least loaded first, in one heap for each `min_priority`. Entries become stale as
 /// inboxes fill, and are corrected when they reach the top.
-type Pools = Vec<(u8, BinaryHeap<Reverse<((u64, u64), WorkerId)>>)>;
+type WorkerHeaps = Vec<(u8, BinaryHeap<Reverse<((u64, u64), WorkerId)>>)>;
 
 impl ActiveBalancer<'_> {
     pub(super) fn dispatch(&mut self) {
@@ -74,7 +74,7 @@ impl ActiveBalancer<'_> {
         });
         self.state.credit_requests.isolating = None;
         self.measure_reply_room();
-        if self.is_open() && !self.is_stopped() {
+        if self.granting_enabled() && !self.is_stopped() {
             self.state.dead_letter_limit = self.state.counters.dead_lettered + EXPIRED_AT_ONCE;
             let isolating = self.serve_suspects();
             self.state.isolating_until.take_if(|_| isolating.is_none());
@@ -165,11 +165,11 @@ impl ActiveBalancer<'_> {
         if self.state.ready.occupied() == 0 {
             return;
         }
-        let (mut pools, mut warm, mut ahead) = (self.pools(isolating), 0, 1);
+        let (mut heaps, mut warm, mut ahead) = (self.heaps(isolating), 0, 1);
         while self.may_grant() {
             // Priorities that no worker with room would take are left out.
-            let Some(floor) = self.refresh(&mut pools) else { break };
-            let priorities = self.state.ready.occupied() >> floor << floor;
+            let Some(lowest) = self.refresh(&mut heaps) else { break };
+            let priorities = self.state.ready.occupied() >> lowest << lowest;
             let Some(priority) = self.state.priority_shares.pick(priorities, share) else { break };
             let lane = self.state.ready.list(priority).first().expect("an occupied list");
 
@@ -199,11 +199,11 @@ impl ActiveBalancer<'_> {
                 }
                 _ => {
                     let eligible =
-                        pools.iter().filter(|(min_priority, _)| *min_priority <= priority);
+                        heaps.iter().filter(|(min_priority, _)| *min_priority <= priority);
                     let Reverse((_, least_loaded)) = eligible
-                        .filter_map(|(_, pool)| pool.peek())
+                        .filter_map(|(_, heap)| heap.peek())
                         .max()
-                        .expect("a pool at the floor");
+                        .expect("a heap for the lowest priority");
                     *least_loaded
                 }
             };
@@ -250,9 +250,9 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    fn pools(&mut self, isolating: Option<WorkerId>) -> Pools {
+    fn heaps(&mut self, isolating: Option<WorkerId>) -> WorkerHeaps {
         let target = self.queue.settings().inbox_target;
-        let mut pools = Pools::new();
+        let mut heaps = WorkerHeaps::new();
         for (id, worker) in self
             .state
             .workers
@@ -260,20 +260,20 @@ impl ActiveBalancer<'_> {
             .filter(|(id, it)| it.has_room(target) && Some(*id) != isolating)
         {
             let at =
-                pools.binary_search_by_key(&worker.min_priority, |(min_priority, _)| *min_priority);
+                heaps.binary_search_by_key(&worker.min_priority, |(min_priority, _)| *min_priority);
             let at = at
-                .inspect_err(|at| pools.insert(*at, (worker.min_priority, BinaryHeap::new())))
+                .inspect_err(|at| heaps.insert(*at, (worker.min_priority, BinaryHeap::new())))
                 .unwrap_or_else(|at| at);
-            pools[at].1.push(Reverse((worker.load(target), id)));
+            heaps[at].1.push(Reverse((worker.load(target), id)));
         }
-        pools
+        heaps
     }
 
     /// Corrects the top of each pool, and returns the lowest `min_priority` that still has a worker.
-    fn refresh(&self, pools: &mut Pools) -> Option<u8> {
+    fn refresh(&self, heaps: &mut WorkerHeaps) -> Option<u8> {
         let target = self.queue.settings().inbox_target;
-        for (_, pool) in pools.iter_mut() {
-            while let Some(mut top) = pool.peek_mut() {
+        for (_, heap) in heaps.iter_mut() {
+            while let Some(mut top) = heap.peek_mut() {
                 let Reverse((known, id)) = *top;
                 let worker = self.state.workers.get(id).filter(|worker| worker.has_room(target));
                 match worker.map(|worker| worker.load(target)) {
@@ -283,6 +283,6 @@ impl ActiveBalancer<'_> {
                 }
             }
         }
-        pools.iter().find(|(_, pool)| !pool.is_empty()).map(|(min_priority, _)| *min_priority)
+        heaps.iter().find(|(_, heap)| !heap.is_empty()).map(|(min_priority, _)| *min_priority)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::fence::Fence;
 use super::lane_state::Place;
 use super::lease::Lease;
-use super::place::Pause;
+use super::place::UnloggedWait;
 use super::{ActiveBalancer, Effect, Note, Token, Worker, WorkerStatus};
 use crate::ledger::{
     EventRef, HANDOVER_VERSION, Handover, HolderChange, LaneChange, LaneId, LanePosition,
@@ -306,8 +306,8 @@ impl ActiveBalancer<'_> {
         let lease = &self.state.leases[at];
         if lease.sent + readable == 0 {
             let (lane, until) = (lease.lane, self.now.after(self.queue.settings().hold_retry));
-            let pause = Pause { until, damage: Some((lease.run[0].0, damage.to_owned())) };
-            self.state.pauses.insert(lane, pause);
+            let pause = UnloggedWait { until, damage: Some((lease.run[0].0, damage.to_owned())) };
+            self.state.unlogged_waits.insert(lane, pause);
             self.note(Note::HELD, Some(lane), None, damage);
         }
         self.truncate_lease(at, readable);

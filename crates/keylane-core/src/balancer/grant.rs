@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::lane_state::Place;
 use super::lease::{Lease, RunEvents};
-use super::place::Pause;
+use super::place::UnloggedWait;
 use super::{ActiveBalancer, Effect, Note, Run, Token, Worker, WorkerId};
 use crate::ledger::{LaneChange, LaneId, LanePosition, OnLoss};
 use crate::limits::{RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
@@ -16,7 +16,7 @@ const RATE_STEP: Duration = Duration::from_millis(50);
 
 impl ActiveBalancer<'_> {
     /// Whether anything may be granted now.
-    pub(super) fn is_open(&self) -> bool {
+    pub(super) fn granting_enabled(&self) -> bool {
         self.context.has_leader_lease
             && !self.queue.is_paused()
             && self.state.pending_batch <= self.context.applied
@@ -50,14 +50,17 @@ impl ActiveBalancer<'_> {
         let critical = self.state.lane_states[lane].critical && it.prefetches;
         // A critical lease gets extra events, because with a single one it would end before it could be extended.
         let room = if critical { it.spare_credit() } else { it.room(target) };
-        let whole_call = if it.has_free_handler() { self.batch_run(it) } else { 0 };
-        let limit = (it.run_length(target).min(room).max(whole_call.min(it.spare_credit() + 1)))
-            .min(settings.max_events_per_lease)
-            .min(
-                isolation_limit
-                    .map_or(u32::MAX, |isolation_limit| isolation_limit.saturating_sub(it.inbox)),
-            )
-            .min(rate.map_or(u32::MAX, |rate| (rate.0 * RATE_STEP.as_secs_f64()) as u32));
+        let handler_batch_length =
+            if it.has_free_handler() { self.run_for_handler_batch(it) } else { 0 };
+        let limit =
+            (it.run_length(target).min(room).max(handler_batch_length.min(it.spare_credit() + 1)))
+                .min(settings.max_events_per_lease)
+                .min(
+                    isolation_limit.map_or(u32::MAX, |isolation_limit| {
+                        isolation_limit.saturating_sub(it.inbox)
+                    }),
+                )
+                .min(rate.map_or(u32::MAX, |rate| (rate.0 * RATE_STEP.as_secs_f64()) as u32));
         let run = self.select_run(lane, worker, &LanePosition::default(), limit.max(1));
         if run.is_empty() {
             // Unlink the lane first, so that even a bug cannot make the dispatch retry it forever.
@@ -87,7 +90,7 @@ impl ActiveBalancer<'_> {
         }
         if let Some(rate) = rate {
             let until = self.now + Duration::from_secs_f64(f64::from(events) / rate.0);
-            self.state.pauses.insert(lane, Pause { until, damage: None });
+            self.state.unlogged_waits.insert(lane, UnloggedWait { until, damage: None });
         }
         let at = self.start_lease(Lease {
             head_bytes,
@@ -120,7 +123,7 @@ impl ActiveBalancer<'_> {
 
     /// How many events of each key are needed to fill one call of a batch handler, given the number of available
     /// keys.
-    fn batch_run(&self, worker: &Worker) -> u32 {
+    fn run_for_handler_batch(&self, worker: &Worker) -> u32 {
         if worker.batch.events <= 1 {
             return 0;
         }
@@ -171,7 +174,7 @@ impl ActiveBalancer<'_> {
         };
         let (settings, lease) = (self.queue.settings(), &self.state.leases[at]);
         let (worker, target) = (&self.state.workers[lease.worker], settings.inbox_target);
-        let plain = !lease.taken
+        let may_extend = !lease.taken
             && settings.on_loss == OnLoss::Retry
             && settings.rate_per_key.is_none()
             && lease.isolation_limit.is_none();
@@ -191,14 +194,18 @@ impl ActiveBalancer<'_> {
                         == 0
             }
         };
-        if !(plain && staying && fair && lease.sent == lease.run.len() && self.state.reply_room > 0)
+        if !(may_extend
+            && staying
+            && fair
+            && lease.sent == lease.run.len()
+            && self.state.reply_room > 0)
         {
             return true;
         }
         let not_durable =
             self.queue.lanes()[lease.lane].events_after(settings.order, &lease.end).passed();
         // The next handler call starts when this one returns, so its events must have arrived by then.
-        let ahead = worker.run_length(target).max(2 * self.batch_run(worker));
+        let ahead = worker.run_length(target).max(2 * self.run_for_handler_batch(worker));
         let limit = (settings.max_events_per_lease.saturating_sub(not_durable))
             .min(ahead.saturating_sub(lease.outstanding().len() as u32))
             .min(worker.spare_credit());

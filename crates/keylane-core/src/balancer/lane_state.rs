@@ -37,7 +37,7 @@ pub(super) struct LaneState {
     pub owner: Option<WorkerId>,
     /// The sequence number of the last batch with a record for this lane.
     pub pending_batch: u64,
-    /// Its last lease was its owner's.
+    /// Its last lease went to the worker that it is assigned to.
     pub returning: bool,
     /// Its lease ended without being worked on, so it goes to the front of the ready list.
     pub to_front: bool,

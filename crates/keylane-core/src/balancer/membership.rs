@@ -267,7 +267,7 @@ impl ActiveBalancer<'_> {
         // The worker will send no release for its fences, so they can now expire.
         let fenced: BTreeSet<_> =
             self.state.fences.held_by(id).into_iter().map(|(lane, _)| lane).collect();
-        self.touch(fenced);
+        self.place_lanes(fenced);
         self.remove_if_unused(id);
     }
 

@@ -55,7 +55,7 @@ pub use worker::{Worker, WorkerId, WorkerStatus};
 use crate::ledger::{EventId, LaneChange, LaneId, Queue, QueueChange, Record, Time, WorkerUid};
 use lane_state::{LaneStates, List, PriorityLists};
 use lease::Leases;
-use place::Pause;
+use place::UnloggedWait;
 
 #[derive(Default)]
 pub struct Balancer {
@@ -88,7 +88,7 @@ pub struct Balancer {
     idle_dropped: usize,
     /// When each waiting lane must be placed again.
     timers: BTreeSet<(Time, LaneId)>,
-    pauses: BTreeMap<LaneId, Pause>,
+    unlogged_waits: BTreeMap<LaneId, UnloggedWait>,
     placing: rescan::Pass,
     unassigning: rescan::Pass,
     jobs: jobs::Jobs,

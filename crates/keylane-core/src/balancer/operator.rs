@@ -1,4 +1,4 @@
-//! Operators' commands for one key or one worker.
+//! Operators' commands for a queue, a key or a worker.
 
 use super::end_lease::EndReason;
 use super::lane_state::Place;
@@ -93,11 +93,11 @@ impl ActiveBalancer<'_> {
     pub(super) fn retry_damaged(&mut self, chosen: impl Fn(LaneId) -> bool) {
         let damaged = self
             .state
-            .pauses
+            .unlogged_waits
             .iter()
             .filter(|(lane, pause)| pause.damage.is_some() && chosen(**lane));
         for lane in damaged.map(|(lane, _)| *lane).collect::<Vec<_>>() {
-            self.state.pauses.remove(&lane);
+            self.state.unlogged_waits.remove(&lane);
             self.place(lane);
         }
     }

@@ -14,7 +14,7 @@ const DEEP_PART: u64 = 512;
 
 /// A wait that is not logged, and so ends with this leader.
 #[derive(Clone, Debug)]
-pub(super) struct Pause {
+pub(super) struct UnloggedWait {
     pub until: Time,
     /// The first event, and what is wrong with its body. `None` if the wait is for `rate_per_key`.
     pub damage: Option<(EventRef, String)>,
@@ -42,8 +42,9 @@ impl Balancer {
         let delay =
             || lane.events(settings.order).next().map(|(_, slot)| (KeyStatus::Delayed, slot.due()));
         let pause = || {
-            let applies = |it: &&Pause| it.damage.is_some() || settings.rate_per_key.is_some();
-            let pause = self.pauses.get(&id).filter(applies)?;
+            let applies =
+                |it: &&UnloggedWait| it.damage.is_some() || settings.rate_per_key.is_some();
+            let pause = self.unlogged_waits.get(&id).filter(applies)?;
             Some((
                 if pause.damage.is_some() { KeyStatus::Held } else { KeyStatus::RateLimited },
                 pause.until,
@@ -142,7 +143,7 @@ impl Balancer {
 
 impl ActiveBalancer<'_> {
     /// Places these lanes again, after the ledger has changed them.
-    pub fn touch(&mut self, lanes: impl IntoIterator<Item = LaneId>) {
+    pub fn place_lanes(&mut self, lanes: impl IntoIterator<Item = LaneId>) {
         self.fit_lane_states();
         let mut lanes = lanes.into_iter().peekable();
         while lanes.peek().is_some() {
@@ -198,15 +199,15 @@ impl ActiveBalancer<'_> {
         if let Place::Leased(at) = lane_state.place {
             return self.offer_more(at);
         }
-        if !state.pauses.is_empty() {
+        if !state.unlogged_waits.is_empty() {
             let first = || lanes[lane].events(self.queue.settings().order).next().map(|it| it.0);
-            let over = |pause: &Pause| {
+            let over = |pause: &UnloggedWait| {
                 pause.until <= self.now
                     || (pause.damage.is_none() && self.queue.settings().rate_per_key.is_none())
                     || pause.damage.as_ref().is_some_and(|(event, _)| Some(*event) != first())
             };
-            if state.pauses.get(&lane).is_some_and(over) {
-                state.pauses.remove(&lane);
+            if state.unlogged_waits.get(&lane).is_some_and(over) {
+                state.unlogged_waits.remove(&lane);
             }
         }
         let (place, until) = state.due_place(self.queue, lane, self.context.applied, self.now);

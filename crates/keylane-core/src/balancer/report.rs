@@ -96,7 +96,7 @@ impl Balancer {
     pub fn held(&self, queue: &Queue) -> (u64, u64) {
         let (lanes, totals) = (queue.lanes(), queue.lanes().totals());
         let damaged = self
-            .pauses
+            .unlogged_waits
             .iter()
             .filter(|(lane, pause)| pause.damage.is_some() && !lanes[**lane].is_held());
         damaged.fold((totals.held_keys, totals.held_events), |(keys, events), (lane, _)| {
@@ -162,7 +162,10 @@ impl Balancer {
                 age: now.since(lease.granted),
                 expires_in: lease.expires.since(now).min(lease.ttl),
             }),
-            damage: self.pauses.get(&id).and_then(|pause| Some(pause.damage.as_ref()?.1.as_str())),
+            damage: self
+                .unlogged_waits
+                .get(&id)
+                .and_then(|pause| Some(pause.damage.as_ref()?.1.as_str())),
         }
     }
 }

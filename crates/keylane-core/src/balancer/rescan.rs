@@ -42,7 +42,7 @@ fn lanes(slice: Range<usize>) -> impl Iterator<Item = LaneId> {
 
 impl ActiveBalancer<'_> {
     /// Starts placing every lane again, after a change to the settings or to an unknown set of lanes.
-    pub fn touch_all(&mut self) {
+    pub fn place_all_lanes(&mut self) {
         self.update_graces();
         self.state.placing.request();
         self.place_slice();
@@ -76,7 +76,7 @@ impl ActiveBalancer<'_> {
 
     fn place_slice(&mut self) {
         let slice = self.state.placing.next_slice(self.queue.lanes().bound());
-        self.touch(lanes(slice));
+        self.place_lanes(lanes(slice));
     }
 
     /// Drops the assignments in `slice` for which `reason` returns an explanation.

@@ -62,7 +62,7 @@ pub struct Stale {
 }
 
 /// For a valid lease: its position in the table, and how many events of its run an ack or nack covers.
-type Reach = Option<(u32, usize)>;
+type Coverage = Option<(u32, usize)>;
 
 impl ActiveBalancer<'_> {
     /// Applies a settlement, and returns its stale entries. If an entry names an event that its lease never had,
@@ -82,25 +82,25 @@ impl ActiveBalancer<'_> {
                 &found.iter().map(|at| leases[*at].lane).collect::<SmallVec<[_; WARM_BATCH]>>(),
             );
         }
-        let mut reaches = Vec::with_capacity(acks.len() + nacks.len());
+        let mut coverages = Vec::with_capacity(acks.len() + nacks.len());
         for (key, token, id) in acks
             .iter()
             .map(|it| (&it.key, it.token, it.through))
             .chain(nacks.iter().map(|it| (&it.key, it.token, it.id)))
         {
-            reaches.push(self.reach(key, token, id)?);
+            coverages.push(self.coverage(key, token, id)?);
         }
 
         let mut stale = Vec::new();
-        for (position, (ack, reach)) in (0..).zip(acks.iter().zip(&reaches)) {
-            match reach.filter(|(at, _)| self.state.leases.holds(*at, ack.token)) {
+        for (position, (ack, coverage)) in (0..).zip(acks.iter().zip(&coverages)) {
+            match coverage.filter(|(at, _)| self.state.leases.holds(*at, ack.token)) {
                 Some((at, count)) => self.ack(at, count, ack.state.as_deref()),
                 None if self.ack_fenced(ack) => {}
                 None => stale.push(Stale { position, token: ack.token }),
             }
         }
-        for (position, (nack, reach)) in (0..).zip(nacks.iter().zip(&reaches[acks.len()..])) {
-            match reach.filter(|(at, _)| self.state.leases.holds(*at, nack.token)) {
+        for (position, (nack, coverage)) in (0..).zip(nacks.iter().zip(&coverages[acks.len()..])) {
+            match coverage.filter(|(at, _)| self.state.leases.holds(*at, nack.token)) {
                 Some((at, count)) => self.nack(at, count, nack),
                 None => {
                     self.release_fenced(&nack.key, nack.token);
@@ -164,7 +164,7 @@ impl ActiveBalancer<'_> {
         (known && !self.end_if_overdue(at)).then_some(at)
     }
 
-    fn reach(&mut self, key: &str, token: Token, id: EventId) -> Result<Reach, Refusal> {
+    fn coverage(&mut self, key: &str, token: Token, id: EventId) -> Result<Coverage, Refusal> {
         let Some(at) = self.valid_lease(key, token) else { return Ok(None) };
         let count = self.state.leases[at].count_through(id).ok_or_else(|| {
             let partition = self.queue.partition();

@@ -34,7 +34,7 @@ pub(super) struct Sweep {
     cursor: u32,
     slices: usize,
     /// How many more pauses come before the next round.
-    pauses: usize,
+    unlogged_waits: usize,
     oldest_so_far: Option<Time>,
     /// The batch that holds the last round's records.
     pending_batch: u64,
@@ -69,8 +69,9 @@ impl ActiveBalancer<'_> {
                 let earned = (self.queue.lanes().bound()
                     + self.queue.lanes().totals().events as usize)
                     / (SLICES_PER_PAUSE * SLICE);
-                self.state.sweep.pauses = self.state.sweep.pauses.saturating_sub(1).min(earned);
-                if self.state.sweep.pauses == 0 {
+                self.state.sweep.unlogged_waits =
+                    self.state.sweep.unlogged_waits.saturating_sub(1).min(earned);
+                if self.state.sweep.unlogged_waits == 0 {
                     self.sweep_slice()
                 } else {
                     self.schedule_sweep()
@@ -137,7 +138,7 @@ impl ActiveBalancer<'_> {
             return;
         }
         (sweep.cursor, sweep.oldest, sweep.next) = (0, sweep.oldest_so_far.take(), None);
-        sweep.pauses = std::mem::take(&mut sweep.slices).div_ceil(SLICES_PER_PAUSE);
+        sweep.unlogged_waits = std::mem::take(&mut sweep.slices).div_ceil(SLICES_PER_PAUSE);
         self.end_round();
         if self.needs_sweep() {
             self.schedule_sweep();

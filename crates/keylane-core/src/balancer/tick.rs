@@ -136,8 +136,8 @@ impl ActiveBalancer<'_> {
         let idle = workers.values().filter(|it| {
             it.has_room(settings.inbox_target) && (!it.streaming || it.has_free_handler())
         });
-        let movable =
-            self.is_open() && !matches!(settings.on_overflow, OnOverflow::Defer | OnOverflow::Stop);
+        let movable = self.granting_enabled()
+            && !matches!(settings.on_overflow, OnOverflow::Defer | OnOverflow::Stop);
         let wanted_from = idle.map(|it| it.min_priority).min().filter(|_| movable);
         let asked = self.state.leases.select(|lease| {
             let worker = &workers[lease.worker];

@@ -20,14 +20,15 @@ use super::lanes::Page;
 use super::receipt::Producer;
 use super::record::append;
 use super::{
-    Clock, DeadLetter, DeadLetters, Digest, EventId, HANDOVER_VERSION, HolderChange, Holders, Key,
-    Lane, LanePosition, Ledger, Paged, Partition, Queue, QueueId, Setting, Settings, Time, VERSION,
+    Counters, DeadLetter, DeadLetters, Digest, EventId, HANDOVER_VERSION, HolderChange, Holders,
+    Key, Lane, LanePosition, Ledger, Paged, Partition, Queue, QueueId, Setting, Settings, Time,
+    VERSION,
 };
 use crate::catalog::Catalog;
 
 #[derive(Serialize, Deserialize)]
 enum Item<'a> {
-    Clock(Clock),
+    Counters(Counters),
     /// The items that follow belong to this queue.
     Queue(QueueHeader),
     Lane(Cow<'a, Lane>),
@@ -60,7 +61,7 @@ struct QueueHeader {
 /// A copy-on-write view of the ledger at one moment.
 pub struct Frozen {
     version: u32,
-    clock: Clock,
+    counters: Counters,
     catalog: Catalog,
     queues: Vec<FrozenQueue>,
 }
@@ -97,7 +98,7 @@ impl Frozen {
         if self.version > 1 {
             put(Item::Version(self.version))?;
         }
-        put(Item::Clock(self.clock))?;
+        put(Item::Counters(self.counters))?;
         if self.catalog != Catalog::default() {
             put(Item::Catalog(self.catalog))?;
         }
@@ -162,7 +163,7 @@ impl Ledger {
         });
         Frozen {
             version: self.version,
-            clock: self.clock,
+            counters: self.counters,
             catalog: self.catalog.clone(),
             queues: queues.collect(),
         }
@@ -186,7 +187,7 @@ impl Ledger {
                         "it needs version {version}, and this is {VERSION}: upgrade Keylane"
                     )));
                 }
-                Item::Clock(clock) if current.is_none() => ledger.clock = clock,
+                Item::Counters(counters) if current.is_none() => ledger.counters = counters,
                 Item::Catalog(catalog) if catalog.queues.values().all(|it| it.count() > 0) => {
                     ledger.catalog = catalog
                 }
@@ -214,7 +215,7 @@ impl Ledger {
             old_leases_end,
             ..Queue::new(id, &name, self.seed)
         };
-        if id.0 >= self.clock.next_queue
+        if id.0 >= self.counters.next_queue
             || self.names.insert(name, id).is_some()
             || self.queues.insert(id, queue).is_some()
         {

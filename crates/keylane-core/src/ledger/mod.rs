@@ -46,8 +46,8 @@ pub use push::PushSize;
 pub use queue::Queue;
 pub use receipt::{NotStored, Receipt};
 pub use record::{
-    BatchBuilder, BatchNumber, Epoch, Header, LaneChange, Push, PushOptions, Pushed, QueueChange,
-    Record, Records, Selection, Unreadable, append,
+    BatchBuilder, BatchNumber, Epoch, Header, LaneChange, Push, PushOptions, PushedEvent,
+    QueueChange, Record, Records, Selection, Unreadable, append,
 };
 pub use refusal::{Code, Refusal};
 pub use settings::{Setting, Settings};
@@ -66,7 +66,7 @@ const TOKEN_LIMIT: u64 = 1 << 53;
 
 pub struct Ledger {
     version: u32,
-    clock: Clock,
+    counters: Counters,
     /// The time of the previous batch.
     previous_time: Time,
     queues: BTreeMap<QueueId, Queue>,
@@ -81,7 +81,7 @@ pub struct Ledger {
 
 /// The ledger's counters. None of them ever decreases.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Clock {
+struct Counters {
     /// The header of the last batch that was applied.
     last: Header,
     next_id: EventId,
@@ -107,10 +107,23 @@ pub struct Applied {
 
 impl Ledger {
     pub fn new(seed: u64) -> Self {
-        let clock =
-            Clock { last: Header::default(), next_id: EventId(1), next_queue: 1, token_ceiling: 1 };
+        let counters = Counters {
+            last: Header::default(),
+            next_id: EventId(1),
+            next_queue: 1,
+            token_ceiling: 1,
+        };
         let (queues, names, catalog, deleted) = Default::default();
-        Self { version: 1, clock, previous_time: Time::ZERO, queues, names, catalog, seed, deleted }
+        Self {
+            version: 1,
+            counters,
+            previous_time: Time::ZERO,
+            queues,
+            names,
+            catalog,
+            seed,
+            deleted,
+        }
     }
 
     /// The version that decides which kinds of record the log may hold.
@@ -126,20 +139,20 @@ impl Ledger {
 
     /// The time of the last batch.
     pub fn time(&self) -> Time {
-        self.clock.last.time
+        self.counters.last.time
     }
 
     pub fn next_id(&self) -> EventId {
-        self.clock.next_id
+        self.counters.next_id
     }
 
     pub fn token_ceiling(&self) -> u64 {
-        self.clock.token_ceiling
+        self.counters.token_ceiling
     }
 
     /// Whether all tokens have been reserved. That takes centuries at full speed.
     pub fn tokens_are_spent(&self) -> bool {
-        self.clock.token_ceiling >= TOKEN_LIMIT
+        self.counters.token_ceiling >= TOKEN_LIMIT
     }
 
     pub fn find(&self, name: &str) -> Result<QueueId, Refusal> {
@@ -216,17 +229,17 @@ impl Ledger {
         batch: &'a Batch,
     ) -> Result<(Header, Option<Records<'a>>), Unreadable> {
         let (header, records) = Records::open(batch)?;
-        let last = self.clock.last;
+        let last = self.counters.last;
         let follows = header.sequence == 1
             || (header.epoch == last.epoch
                 && header.sequence.checked_sub(1) == Some(last.sequence));
-        if follows && batch.body_count() > 0 && batch.first_id < self.clock.next_id.0 {
+        if follows && batch.body_count() > 0 && batch.first_id < self.counters.next_id.0 {
             return Err(Unreadable("its ids have been used before".into()));
         }
-        self.clock.next_id = self.clock.next_id.max(records.end_id());
+        self.counters.next_id = self.counters.next_id.max(records.end_id());
         if follows {
             self.previous_time = last.time;
-            self.clock.last = Header { time: header.time.max(last.time), ..header };
+            self.counters.last = Header { time: header.time.max(last.time), ..header };
         }
         Ok((header, follows.then_some(records)))
     }
@@ -310,14 +323,14 @@ impl Ledger {
             TOKEN_LIMIT.saturating_sub(id.max(token)) / u64::from(step) / 2
         });
         let gap = room.fold(gap, u64::min);
-        self.clock.next_id.0 += gap;
+        self.counters.next_id.0 += gap;
         self.reserve_tokens(gap);
         for queue in self.queues.values_mut() {
             queue.paused = true;
             // The original server's leases are not valid here, but it may have sent any of these events.
             queue.holders = Holders::default();
             if self.version >= HANDOVER_VERSION {
-                queue.holders.maybe_sent_below = self.clock.next_id;
+                queue.holders.maybe_sent_below = self.counters.next_id;
             }
         }
     }
@@ -335,7 +348,8 @@ impl Ledger {
     }
 
     fn reserve_tokens(&mut self, count: u64) -> Answer {
-        self.clock.token_ceiling = self.clock.token_ceiling.saturating_add(count).min(TOKEN_LIMIT);
+        self.counters.token_ceiling =
+            self.counters.token_ceiling.saturating_add(count).min(TOKEN_LIMIT);
         Answer::Count(count)
     }
 
@@ -346,10 +360,10 @@ impl Ledger {
     }
 
     fn change_catalog(&mut self, change: CatalogChange) -> Result<u64, Refusal> {
-        let generation = self.clock.next_queue;
+        let generation = self.counters.next_queue;
         if let CatalogChange::BeginCreate { name, .. } = &change {
             self.check_name_is_free(name)?;
-            self.clock.next_queue = generation.saturating_add(1);
+            self.counters.next_queue = generation.saturating_add(1);
         } else if let CatalogChange::RaiseFloor(floor) = change {
             let short = floor.token.saturating_sub(self.token_ceiling());
             self.reserve_tokens(short.saturating_add(TOKEN_BLOCK));
@@ -377,10 +391,10 @@ impl Ledger {
         created: &mut Option<QueueId>,
     ) -> Result<Answer, Refusal> {
         self.check_name_is_free(name)?;
-        let id = QueueId(self.clock.next_queue);
+        let id = QueueId(self.counters.next_queue);
         let mut queue = Queue { partition, ..Queue::new(id, name, self.seed) };
         queue.configure(settings, self.version)?;
-        self.clock.next_queue = id.0.saturating_add(1);
+        self.counters.next_queue = id.0.saturating_add(1);
         self.names.insert(name.to_owned(), id);
         self.queues.insert(id, queue);
         *created = Some(id);

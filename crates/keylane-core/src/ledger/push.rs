@@ -8,8 +8,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use super::lanes::{Guesses, WARM_BATCH};
 use super::receipt::Producer;
 use super::{
-    BatchNumber, Code, DeadLetter, EventId, Key, LaneId, NotStored, Push, Pushed, Queue, Receipt,
-    Refusal, Size, Slot, Time,
+    BatchNumber, Code, DeadLetter, EventId, Key, LaneId, NotStored, Push, PushedEvent, Queue,
+    Receipt, Refusal, Size, Slot, Time,
 };
 use crate::limits::{PRODUCERS, SOURCES};
 
@@ -22,7 +22,7 @@ pub struct PushSize {
 }
 
 impl PushSize {
-    pub fn of<'a>(events: impl IntoIterator<Item = &'a Pushed<'a>>) -> Self {
+    pub fn of<'a>(events: impl IntoIterator<Item = &'a PushedEvent<'a>>) -> Self {
         events.into_iter().fold(Self::default(), |sum, event| Self {
             events: sum.events + 1,
             bytes: sum.bytes + u64::from(event.size),
@@ -34,7 +34,7 @@ impl PushSize {
 
 /// Hashes of the event's key and source. If the event is refused, later events with one of these hashes are refused
 /// too, so that they cannot overtake it. A hash collision only causes a needless retry.
-fn ordering_hashes(event: &Pushed<'_>) -> impl Iterator<Item = u64> {
+fn ordering_hashes(event: &PushedEvent<'_>) -> impl Iterator<Item = u64> {
     let key = Some(event.key)
         .filter(|key| !key.is_empty())
         .map(|key| xxh3_64_with_seed(key.as_bytes(), 0));
@@ -44,27 +44,27 @@ fn ordering_hashes(event: &Pushed<'_>) -> impl Iterator<Item = u64> {
 
 impl Queue {
     /// Checks that the queue has room for a push. The error names the limit that it would exceed.
-    pub fn check_room(&self, demand: PushSize) -> Result<(), Refusal> {
-        if self.has_room(demand) {
+    pub fn check_room(&self, push_size: PushSize) -> Result<(), Refusal> {
+        if self.has_room(push_size) {
             return Ok(());
         }
         let (settings, events, bytes) = (&self.settings, self.stored_events(), self.stored_bytes());
-        let (usage, limit, never_fits) = if events + demand.events > settings.max_pending {
+        let (usage, limit, never_fits) = if events + push_size.events > settings.max_pending {
             (
                 format!("{events} of {} events", settings.max_pending),
                 "max_pending",
-                demand.events > settings.max_pending,
+                push_size.events > settings.max_pending,
             )
-        } else if bytes + demand.bytes > settings.max_bytes.0 {
+        } else if bytes + push_size.bytes > settings.max_bytes.0 {
             (
                 format!("{} of {}", Size(bytes), settings.max_bytes),
                 "max_bytes",
-                demand.bytes > settings.max_bytes.0,
+                push_size.bytes > settings.max_bytes.0,
             )
         } else {
             let usage =
                 format!("{} of {} dedup ids", self.dedup.entries.count(), settings.max_dedup_ids);
-            (usage, "max_dedup_ids", demand.dedup_ids > settings.max_dedup_ids)
+            (usage, "max_dedup_ids", push_size.dedup_ids > settings.max_dedup_ids)
         };
         let remedy = match limit {
             _ if never_fits => "push less at once",
@@ -88,11 +88,11 @@ impl Queue {
         self.producers.get(&producer).map(|producer| producer.sequence)
     }
 
-    fn has_room(&self, demand: PushSize) -> bool {
-        self.stored_events() + demand.events <= self.settings.max_pending
-            && self.stored_bytes() + demand.bytes <= self.settings.max_bytes.0
-            && (demand.dedup_ids == 0
-                || self.dedup.entries.count() + demand.dedup_ids <= self.settings.max_dedup_ids)
+    fn has_room(&self, push_size: PushSize) -> bool {
+        self.stored_events() + push_size.events <= self.settings.max_pending
+            && self.stored_bytes() + push_size.bytes <= self.settings.max_bytes.0
+            && (push_size.dedup_ids == 0
+                || self.dedup.entries.count() + push_size.dedup_ids <= self.settings.max_dedup_ids)
     }
 
     pub(super) fn push(
@@ -178,7 +178,7 @@ impl Queue {
         )
     }
 
-    fn duplicate(&self, event: &Pushed<'_>, now: Time) -> Option<NotStored> {
+    fn duplicate(&self, event: &PushedEvent<'_>, now: Time) -> Option<NotStored> {
         let options = event.options.as_ref()?;
         let original = options
             .dedup
@@ -191,7 +191,7 @@ impl Queue {
 
     fn store(
         &mut self,
-        event: &Pushed<'_>,
+        event: &PushedEvent<'_>,
         id: EventId,
         guess: LaneId,
         now: Time,

@@ -20,7 +20,7 @@ use crate::catalog::CatalogChange;
 pub struct Epoch {
     pub term: u64,
     /// Counts restarts within the term. A leader starts a new epoch if one of its proposals is lost.
-    pub run: u64,
+    pub restart: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,7 +69,7 @@ pub struct Push<'a> {
     pub queue: &'a str,
     pub number: Option<BatchNumber>,
     #[serde(borrow)]
-    pub events: Vec<Pushed<'a>>,
+    pub events: Vec<PushedEvent<'a>>,
 }
 
 /// See `BatchNumber` in `producer.proto`.
@@ -81,7 +81,7 @@ pub struct BatchNumber {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pushed<'a> {
+pub struct PushedEvent<'a> {
     pub key: &'a str,
     pub kind: &'a str,
     /// The length of its body.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Acks, PreparedPush};
 use crate::batch::{Bodies, BodiesBuilder};
 use crate::ledger::{
-    BatchNumber, Digest, Push, PushOptions, PushSize, Pushed, Record, Time, append,
+    BatchNumber, Digest, Push, PushOptions, PushSize, PushedEvent, Record, Time, append,
 };
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -59,7 +59,7 @@ impl<'a> NewEvent<'a> {
 
 pub struct PushBuilder<'a> {
     pushed: Time,
-    events: Vec<Pushed<'a>>,
+    events: Vec<PushedEvent<'a>>,
     bodies: BodiesBuilder,
 }
 
@@ -80,12 +80,12 @@ impl<'a> PushBuilder<'a> {
         let dedup = (!dedup_id.is_empty()).then(|| Digest::new(key, dedup_id));
         let options = Some(PushOptions { dedup, delay, position, dead_reason })
             .filter(|options| *options != PushOptions::default());
-        self.events.push(Pushed { key, kind, size, options: options.map(Box::new) });
+        self.events.push(PushedEvent { key, kind, size, options: options.map(Box::new) });
     }
 
     pub fn finish(self, queue: &'a str, number: Option<BatchNumber>, acks: Acks) -> PreparedPush {
-        let demand = PushSize::of(&self.events);
-        let has_no_options = self.events.iter().all(|event| event.options.is_none());
+        let push_size = PushSize::of(&self.events);
+        let refusable_as_whole = self.events.iter().all(|event| event.options.is_none());
         let mut record = Vec::with_capacity(64 + 24 * self.events.len());
         Record::Push(Push { queue, number, events: self.events }).encode(&mut record);
         PreparedPush {
@@ -94,8 +94,8 @@ impl<'a> PushBuilder<'a> {
             follows: false,
             number,
             acks,
-            demand,
-            has_no_options,
+            push_size,
+            refusable_as_whole,
             record,
             bodies: self.bodies.finish(),
             _permit: None,

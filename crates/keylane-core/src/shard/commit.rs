@@ -13,7 +13,7 @@ use crate::ledger::{
 
 impl ActiveLeader<'_> {
     /// Applies the oldest uncommitted batch, and answers the requests that waited for it.
-    pub fn commit(&mut self, batch: &Batch) -> Result<(), Unreadable> {
+    pub fn apply_committed(&mut self, batch: &Batch) -> Result<(), Unreadable> {
         let (header, records) = self.ledger.begin(batch)?;
         let mut records = records.expect("its own batches follow each other");
         let mut proposal = self.leader.proposals.pop_committed();
@@ -48,9 +48,9 @@ impl ActiveLeader<'_> {
                 (std::mem::take(&mut state.touched), std::mem::take(&mut state.touched_all));
             self.with_balancer_unscheduled(id, |balancer| {
                 if touched_all {
-                    balancer.touch_all();
+                    balancer.place_all_lanes();
                 }
-                balancer.touch(touched);
+                balancer.place_lanes(touched);
             });
         }
         self.release_held_deliveries();

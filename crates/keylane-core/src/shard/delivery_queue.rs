@@ -35,10 +35,10 @@ pub(super) struct DeliveryQueue {
 }
 
 impl DeliveryQueue {
-    /// Each `run` of leadership has its own range of tickets, so that a late answer to an earlier run's fetch is
-    /// ignored.
-    pub fn new(run: u64) -> Self {
-        Self { next_ticket: run << 40, ..Self::default() }
+    /// Each time that the replica starts leading, it uses a new range of tickets, so that a late answer to an earlier
+    /// fetch is ignored.
+    pub fn new(restart: u64) -> Self {
+        Self { next_ticket: restart << 40, ..Self::default() }
     }
 
     pub fn has_room(&self) -> bool {

@@ -73,7 +73,7 @@ impl Leader {
             push_acks: PushAcks::default(),
             queues: QueueStates::new(),
             sessions: Sessions::default(),
-            delivery: DeliveryQueue::new(epoch.run),
+            delivery: DeliveryQueue::new(epoch.restart),
             cache: Cache::new(options.cache_bytes),
             lease_until: Time::ZERO,
             memory: 0,
@@ -214,7 +214,7 @@ impl ActiveLeader<'_> {
             DurabilityWaiter::Confirm(session, sequence) => {
                 self.leader.sessions.send(session, |message| message.confirmed = sequence)
             }
-            DurabilityWaiter::Goodbye(session) => self.leader.sessions.end_stream(session),
+            DurabilityWaiter::EndStream(session) => self.leader.sessions.end_stream(session),
         }
     }
 }

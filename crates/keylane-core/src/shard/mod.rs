@@ -128,7 +128,7 @@ impl Shard {
         self.takeovers += 1;
         self.clock_offset = self.ledger.time().since(now);
         self.leader =
-            Some(Box::new(Leader::new(Epoch { term, run: self.takeovers }, &self.options)));
+            Some(Box::new(Leader::new(Epoch { term, restart: self.takeovers }, &self.options)));
     }
 
     /// Stops leading. This drops the balancers, and fails every waiting request.
@@ -205,7 +205,7 @@ impl Shard {
         let (epoch, lease_until, (header, _)) =
             (leader.epoch(), leader.lease_until, Records::open(batch)?);
         if header.epoch == epoch && leader.awaits(header.sequence) {
-            return self.active_leader(now).expect("a leader").commit(batch);
+            return self.active_leader(now).expect("a leader").apply_committed(batch);
         }
         // This is not the batch that the leader expects. Before its takeover, that is normal for a batch of an
         // earlier epoch. Otherwise one of its own proposals was lost, or another node leads.

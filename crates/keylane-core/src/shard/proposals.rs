@@ -19,7 +19,7 @@ pub(super) enum RecordWaiter {
 pub(super) enum DurabilityWaiter {
     Settled(Reply<Vec<Stale>>, Vec<Stale>),
     Confirm(SessionId, u64),
-    Goodbye(SessionId),
+    EndStream(SessionId),
 }
 
 /// The bookkeeping for one batch.

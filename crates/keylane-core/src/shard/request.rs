@@ -46,7 +46,7 @@ pub enum Request {
     },
     /// A worker's stream has ended, or a pull's caller has gone.
     Leave(SessionId, StreamEnd),
-    /// An operator's command. It is answered with the number that the command defines.
+    /// An operator's command. It is answered with the number that its `Command` variant documents.
     Command {
         queue: String,
         command: Command,
@@ -97,9 +97,9 @@ pub struct PreparedPush {
     pub(super) follows: bool,
     pub(super) number: Option<BatchNumber>,
     pub(super) acks: Acks,
-    pub(super) demand: PushSize,
+    pub(super) push_size: PushSize,
     /// Whether the push can be refused as a whole if the queue is full. It cannot if an event might be a duplicate.
-    pub(super) has_no_options: bool,
+    pub(super) refusable_as_whole: bool,
     pub(super) record: Vec<u8>,
     pub(super) bodies: Bodies,
     /// Dropped when the shard takes the push from its channel.
@@ -112,7 +112,7 @@ impl PreparedPush {
     pub fn for_partition(self, generation: u64, split: bool) -> Self {
         Self {
             generation,
-            has_no_options: self.has_no_options && !(split && self.number.is_some()),
+            refusable_as_whole: self.refusable_as_whole && !(split && self.number.is_some()),
             ..self
         }
     }

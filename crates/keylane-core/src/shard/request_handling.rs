@@ -62,12 +62,12 @@ impl ActiveLeader<'_> {
     }
 
     fn push(&mut self, push: PreparedPush, reply: Reply<Receipt>) {
-        let memory = push.demand.events * EVENT_MEMORY + push.record.len() as u64;
+        let memory = push.push_size.events * EVENT_MEMORY + push.record.len() as u64;
         if let Err(refusal) = self.admit(&push, memory) {
             if let Some(state) =
                 self.ledger.find(&push.queue).ok().and_then(|id| self.leader.queues.get_mut(&id))
             {
-                state.balancer.counters.refused += push.demand.events;
+                state.balancer.counters.refused += push.push_size.events;
             }
             return drop(reply.send(Err(refusal)));
         }
@@ -124,10 +124,11 @@ impl ActiveLeader<'_> {
             Err(absent) => return Err(absent),
         };
         match push.number {
-            _ if !push.has_no_options => Ok(()),
+            _ if !push.refusable_as_whole => Ok(()),
             Some(number) if queue.has_stored(number) => Ok(()),
+            // A numbered batch is stored as far as it fits, so it is refused only if nothing fits.
             Some(_) => queue.check_room(PushSize { events: 1, bytes: 1, dedup_ids: 0 }),
-            None => queue.check_room(push.demand),
+            None => queue.check_room(push.push_size),
         }
     }
 
@@ -230,7 +231,7 @@ impl ActiveLeader<'_> {
         } else if let Some((queue, worker)) = self.leader.sessions.stream_worker(session) {
             self.with_balancer(queue, |balancer| balancer.leave(worker, end));
             match end {
-                StreamEnd::Closed => self.when_durable(DurabilityWaiter::Goodbye(session)),
+                StreamEnd::Closed => self.when_durable(DurabilityWaiter::EndStream(session)),
                 StreamEnd::Broken | StreamEnd::ByServer => self.leader.sessions.end_stream(session),
             }
         }
