@@ -113,7 +113,7 @@ impl Fixture {
 
     /// Leases one key of `q`.
     async fn lease(&self, worker: &str) -> Lease {
-        let wait = Some(crate::support::PATIENCE.try_into().unwrap());
+        let wait = Some(crate::support::WAIT_TIMEOUT.try_into().unwrap());
         let pull =
             PullRequest { queue: "q".into(), worker: worker.into(), wait, ..Default::default() };
         self.unary().await.pull(pull).await.unwrap().into_inner().leases.remove(0)

@@ -24,7 +24,7 @@ use super::{
     broker::{PASSWORD, SHARED, SPARE, USER},
     fixture::{Fixture, Record, numbers, record, report, signal, stop},
 };
-use crate::support::{PATIENCE, eventually, keylane, within};
+use crate::support::{WAIT_TIMEOUT, eventually, keylane, within};
 
 /// With this setting, a new source immediately replaces one that was killed.
 const SAME_MEMBER: [&str; 2] = ["-X", "group.instance.id=only"];
@@ -275,7 +275,7 @@ async fn compaction_is_not_taken_for_a_new_log() {
         let (reader, mut list) = (fixture.observer(), TopicPartitionList::new());
         list.add_partition_offset(&fixture.topic, 0, Offset::Offset(1)).unwrap();
         reader.assign(&list).unwrap();
-        let offset = reader.poll(PATIENCE)?.ok()?.offset();
+        let offset = reader.poll(WAIT_TIMEOUT)?.ok()?.offset();
         (offset == 4).then_some(())
     })
     .await;
@@ -376,16 +376,16 @@ async fn a_new_key_from_loses_nothing_while_shards_are_uneven() {
 async fn lag_reaches_zero_on_a_transactional_topic() {
     let fixture = Fixture::on_kafka("transactions", &[]).await;
     let producer: BaseProducer = fixture.config().set("transactional.id", "t").create().unwrap();
-    producer.init_transactions(PATIENCE).unwrap();
+    producer.init_transactions(WAIT_TIMEOUT).unwrap();
     let transact = |value: &str, commits| {
         producer.begin_transaction().unwrap();
         producer
             .send(Record { topic: &fixture.topic, ..record(0, b"k", value.as_bytes()) })
             .unwrap();
-        producer.flush(PATIENCE).unwrap();
+        producer.flush(WAIT_TIMEOUT).unwrap();
         match commits {
-            true => producer.commit_transaction(PATIENCE).unwrap(),
-            false => producer.abort_transaction(PATIENCE).unwrap(),
+            true => producer.commit_transaction(WAIT_TIMEOUT).unwrap(),
+            false => producer.abort_transaction(WAIT_TIMEOUT).unwrap(),
         }
     };
     transact("aborted", false);

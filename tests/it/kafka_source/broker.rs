@@ -19,7 +19,7 @@ use tokio::sync::Mutex;
 
 use crate::{
     encryption::Authority,
-    support::{PATIENCE, Port},
+    support::{Port, WAIT_TIMEOUT},
 };
 
 pub const USER: &str = "keylane";
@@ -131,7 +131,7 @@ impl Broker {
         list.add_partition("any", 0);
         while consumer.committed_offsets(list.clone(), Duration::from_secs(2)).is_err() {
             let log = fs::read_to_string(self.path("log")).unwrap_or_default();
-            assert!(began.elapsed() < 5 * PATIENCE, "Kafka did not start:\n{log}");
+            assert!(began.elapsed() < 5 * WAIT_TIMEOUT, "Kafka did not start:\n{log}");
             std::thread::sleep(Duration::from_millis(100));
         }
     }

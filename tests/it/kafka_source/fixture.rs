@@ -16,7 +16,7 @@ use tokio::{
     process::{Child, Command},
 };
 
-use crate::support::{LastSeen, PATIENCE, Process, eventually, keylane, within};
+use crate::support::{LastSeen, Process, WAIT_TIMEOUT, eventually, keylane, within};
 
 pub struct Fixture {
     pub server: Process,
@@ -76,7 +76,7 @@ impl Fixture {
         for record in records {
             producer.send(Record { topic: &self.topic, ..record }).unwrap();
         }
-        producer.flush(PATIENCE).unwrap();
+        producer.flush(WAIT_TIMEOUT).unwrap();
     }
 
     /// Record `n` has the key `n % keys`, and is in that key's partition.
@@ -120,7 +120,7 @@ impl Fixture {
     /// Waits until the group has committed the end of partition 0.
     pub async fn caught_up(&self) {
         let (observer, mut seen) = (self.observer(), LastSeen::default());
-        let (_, end) = observer.fetch_watermarks(&self.topic, 0, PATIENCE).unwrap();
+        let (_, end) = observer.fetch_watermarks(&self.topic, 0, WAIT_TIMEOUT).unwrap();
         let at_end = async || {
             (seen.note(self.committed_by(&observer, 0)) == Offset::Offset(end)).then_some(())
         };
@@ -156,7 +156,7 @@ impl Fixture {
     fn committed_by(&self, observer: &BaseConsumer, partition: i32) -> Offset {
         let mut list = TopicPartitionList::new();
         list.add_partition(&self.topic, partition);
-        observer.committed_offsets(list, PATIENCE).unwrap().elements()[0].offset()
+        observer.committed_offsets(list, WAIT_TIMEOUT).unwrap().elements()[0].offset()
     }
 
     /// Sets the group's offset of partition 0, as another program would.
@@ -186,7 +186,7 @@ pub async fn report(source: &mut Child, wanted: &[(&str, u64)]) -> Value {
         }
         None
     };
-    if let Ok(Some(report)) = tokio::time::timeout(PATIENCE, found).await {
+    if let Ok(Some(report)) = tokio::time::timeout(WAIT_TIMEOUT, found).await {
         return report;
     }
     _ = source.start_kill();
@@ -204,7 +204,7 @@ pub async fn stop(source: &mut Child) -> (Value, String) {
 
 async fn read_all(pipe: &mut Option<impl tokio::io::AsyncReadExt + Unpin>) -> String {
     let (mut text, pipe) = (String::new(), pipe.as_mut().unwrap());
-    _ = tokio::time::timeout(PATIENCE, pipe.read_to_string(&mut text)).await;
+    _ = tokio::time::timeout(WAIT_TIMEOUT, pipe.read_to_string(&mut text)).await;
     text
 }
 

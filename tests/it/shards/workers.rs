@@ -10,7 +10,7 @@ use tokio::task::JoinSet;
 use tonic::Code;
 
 use super::{QUEUE, ack_of, keys_of, shard_of, sharded};
-use crate::support::{PATIENCE, eventually};
+use crate::support::{WAIT_TIMEOUT, eventually};
 
 #[tokio::test]
 async fn one_handler_serves_sixteen_shards_in_turn() {
@@ -180,14 +180,14 @@ async fn a_pull_takes_no_more_than_it_asks_and_waits_on_every_shard() {
     assert_eq!(calls.pull(5, Duration::from_millis(20)).await, []);
     for key in (0..8).flat_map(|index| keys_of(index, 8).take(1)) {
         let status = async || calls.admin.key(QUEUE, "probe").await.unwrap().status();
-        let (leases, _) = tokio::join!(calls.pull(5, PATIENCE), async {
+        let (leases, _) = tokio::join!(calls.pull(5, WAIT_TIMEOUT), async {
             status().await;
             calls.push([&key]).await
         });
         assert_eq!(leases[0].key, key);
     }
     calls.push(0..100).await;
-    let leases = calls.pull(30, PATIENCE).await;
+    let leases = calls.pull(30, WAIT_TIMEOUT).await;
     assert_eq!((leases.len(), calls.admin.queue(QUEUE).await.unwrap().leased_keys), (30, 38));
 
     let mut acks: Vec<_> = leases.iter().map(ack_of).collect();

@@ -7,7 +7,7 @@ use std::{
 };
 
 /// Long enough for a loaded machine. A test that passes never waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const WAIT_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn copy_folder(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
@@ -28,7 +28,7 @@ pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>
         if let Some(value) = within(what, probe()).await {
             return value;
         }
-        assert!(start.elapsed() < PATIENCE, "gave up waiting for: {what}");
+        assert!(start.elapsed() < WAIT_TIMEOUT, "gave up waiting for: {what}");
         let pause =
             (start.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(200));
         tokio::time::sleep(pause).await;
@@ -56,6 +56,6 @@ impl Drop for LastSeen {
 
 /// The output of `future`, which must not hang.
 pub async fn within<T>(what: &str, future: impl IntoFuture<Output = T>) -> T {
-    let output = tokio::time::timeout(PATIENCE, future).await;
+    let output = tokio::time::timeout(WAIT_TIMEOUT, future).await;
     output.unwrap_or_else(|_| panic!("gave up waiting for: {what}"))
 }

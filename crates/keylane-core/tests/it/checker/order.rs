@@ -151,8 +151,8 @@ impl Case<'_> {
             between.1 >= due || self.guarantees.loose_delays || event.redrives.0 > 0,
             "early: event {id} came before {due:?}"
         );
-        let buried = self.history.dead.get(&id).is_some_and(|(_, seen)| *seen < between.0);
-        require!(!buried, "undone: event {id} came after it was a dead letter");
+        let is_dead = self.history.dead.get(&id).is_some_and(|(_, seen)| *seen < between.0);
+        require!(!is_dead, "undone: event {id} came after it was a dead letter");
         let mut purges = self.history.purges.iter().filter(|it| it.reaches(self.lane));
         let purged = purges.any(|purge| {
             original.is_some_and(|at| at < purge.began)

@@ -106,7 +106,7 @@ impl Actor for Faults {
             }
             Some(Fault::ExpireLeaderLease) => {
                 server.unproven_until = *now + pause(random, 100);
-                "mandate-lapsed"
+                "leader-lease-lapsed"
             }
             Some(Fault::FailOver) => match server.fail_over(*now) {
                 true => "snapshot",

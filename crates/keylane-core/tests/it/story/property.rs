@@ -382,14 +382,14 @@ impl Scenario {
                 let strikes = lane
                     .and_then(|lane| lane.retry_state())
                     .map_or(0, |trouble| trouble.own_failures);
-                let company = before.values().filter(|it| {
+                let others = before.values().filter(|it| {
                     it.lease
                         .as_ref()
                         .is_some_and(|it| it.holder.is_some() && it.holder == held.holder)
                 });
                 self.model.lose(
                     &key,
-                    held.ids.len() == 1 && company.count() <= 1,
+                    held.ids.len() == 1 && others.count() <= 1,
                     strikes,
                     exhausted,
                     now,
