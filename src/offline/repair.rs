@@ -15,8 +15,8 @@ use rustix::fs::{CWD, RenameFlags, renameat_with};
 
 use super::{Verification, id_jump, io_error};
 
-/// Compares the shard map with the shards. Returns the queues that have lost a part, and the queues
-/// that have events on a shard but are missing from the catalog.
+/// Compares the catalog with the shards. Returns the queues that have lost a part, and the queues that have events on
+/// a shard but are missing from the catalog.
 pub fn mismatches(shards: &BTreeMap<u32, Verification>) -> (BTreeSet<String>, BTreeSet<String>) {
     let map =
         shards.get(&0).map(|shard_zero| shard_zero.ledger.catalog().clone()).unwrap_or_default();

@@ -112,8 +112,8 @@ fn read(store: Store, archive: &mut ArchiveReader<'_>) -> Result<StagedShard> {
     Ok(StagedShard { store, checkpoint, ledger })
 }
 
-/// A backup copies the shard map before the other shards. This drops the queues that were created
-/// or deleted in between, and returns a number above all their ids and tokens.
+/// A backup copies the catalog before the other shards. This drops the queues that were created or deleted in
+/// between, and returns a number above all their ids and tokens.
 fn reconcile(staged: &mut BTreeMap<u32, StagedShard>) -> u64 {
     let mut highest = 0;
     let mut queues = (*staged[&0].ledger.catalog().queues).clone();

@@ -22,7 +22,8 @@ pub struct Context {
     pub tokens: Range<u64>,
     /// Whether the Raft leader lease is valid. Leases are granted to workers only while it is.
     pub has_leader_lease: bool,
-    /// Set while the shard takes no requests because its disk is behind. Workers' renewals are delayed too.
+    /// Set while the shard takes no requests because its log, its reads of bodies or its followers are behind.
+    /// Workers' renewals are delayed too.
     pub blocked_since: Option<Time>,
     pub replies: ReplyBudget,
     pub effects: Vec<Effect>,
@@ -68,8 +69,11 @@ pub struct Run {
     pub attempt: u32,
     /// How many of the first events a handler may have seen before.
     pub redelivered: usize,
+    /// For an extension: the last event that was sent under this lease before.
     pub follows: Option<EventId>,
+    /// The lane is critical, so the worker should keep a handler on it.
     pub keep_running: bool,
+    /// The key's previous lease was on this stream too.
     pub returning: bool,
 }
 

@@ -269,7 +269,7 @@ impl ActiveBalancer<'_> {
         heaps
     }
 
-    /// Corrects the top of each pool, and returns the lowest `min_priority` that still has a worker.
+    /// Corrects the top of each heap, and returns the lowest `min_priority` that still has a worker.
     fn refresh(&self, heaps: &mut WorkerHeaps) -> Option<u8> {
         let target = self.queue.settings().inbox_target;
         for (_, heap) in heaps.iter_mut() {

@@ -306,8 +306,8 @@ impl ActiveBalancer<'_> {
         let lease = &self.state.leases[at];
         if lease.sent + readable == 0 {
             let (lane, until) = (lease.lane, self.now.after(self.queue.settings().hold_retry));
-            let pause = UnloggedWait { until, damage: Some((lease.run[0].0, damage.to_owned())) };
-            self.state.unlogged_waits.insert(lane, pause);
+            let wait = UnloggedWait { until, damage: Some((lease.run[0].0, damage.to_owned())) };
+            self.state.unlogged_waits.insert(lane, wait);
             self.note(Note::HELD, Some(lane), None, damage);
         }
         self.truncate_lease(at, readable);

@@ -150,7 +150,8 @@ impl ActiveBalancer<'_> {
         kept && lane_state.returning
     }
 
-    /// Marks a lease for extension in the next dispatch, because its lane may have more events.
+    /// Marks a lease for extension in the next dispatch, because its lane may have more events. Only a worker that
+    /// prefetches is sent extensions.
     pub(super) fn offer_more(&mut self, at: u32) {
         let lease = &mut self.state.leases[at];
         if !lease.extendable && self.state.workers[lease.worker].prefetches {

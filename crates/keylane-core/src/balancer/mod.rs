@@ -1,8 +1,8 @@
 //! The leader's in-memory state for one queue: workers, assignments of keys, leases, ready lanes and timers.
 //!
 //! A balancer starts empty with each leader, except for the leases that workers may still hold (`takeover.rs`). It
-//! does no I/O and reads no clock. Its inputs are the methods of [`ActiveBalancer`], and its outputs are records
-//! and [`Effect`]s. It reads the ledger, and changes it only by proposing records.
+//! does no I/O and reads no clock. Its inputs are the methods of [`ActiveBalancer`], and its outputs are records and
+//! [`Effect`]s. It reads the ledger, and changes its durable contents only by proposing records.
 //!
 //! An event passes through `place.rs` (its lane becomes ready), `dispatch.rs` (a worker is chosen), `grant.rs` (a
 //! lease is made) and `settle.rs` (the worker acks it). Two functions keep the invariants: `place` puts a lane in

@@ -95,7 +95,7 @@ impl ActiveBalancer<'_> {
             .state
             .unlogged_waits
             .iter()
-            .filter(|(lane, pause)| pause.damage.is_some() && chosen(**lane));
+            .filter(|(lane, wait)| wait.damage.is_some() && chosen(**lane));
         for lane in damaged.map(|(lane, _)| *lane).collect::<Vec<_>>() {
             self.state.unlogged_waits.remove(&lane);
             self.place(lane);

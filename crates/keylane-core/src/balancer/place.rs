@@ -41,19 +41,19 @@ impl Balancer {
         let ahead = |(_, until): &(KeyStatus, Time)| now < *until;
         let delay =
             || lane.events(settings.order).next().map(|(_, slot)| (KeyStatus::Delayed, slot.due()));
-        let pause = || {
+        let unlogged = || {
             let applies =
                 |it: &&UnloggedWait| it.damage.is_some() || settings.rate_per_key.is_some();
-            let pause = self.unlogged_waits.get(&id).filter(applies)?;
+            let wait = self.unlogged_waits.get(&id).filter(applies)?;
             Some((
-                if pause.damage.is_some() { KeyStatus::Held } else { KeyStatus::RateLimited },
-                pause.until,
+                if wait.damage.is_some() { KeyStatus::Held } else { KeyStatus::RateLimited },
+                wait.until,
             ))
         };
         // A fence takes precedence, so that the lane is placed again when the fence expires.
         let fence = self.fences.until(id).map(|until| (KeyStatus::Handover, until));
         let logged = || retry_state.filter(ahead).or_else(|| delay().filter(ahead));
-        fence.filter(ahead).or_else(logged).or_else(|| pause().filter(ahead))
+        fence.filter(ahead).or_else(logged).or_else(|| unlogged().filter(ahead))
     }
 
     /// Where a lane that is not leased belongs, and until when if it waits.
@@ -201,10 +201,10 @@ impl ActiveBalancer<'_> {
         }
         if !state.unlogged_waits.is_empty() {
             let first = || lanes[lane].events(self.queue.settings().order).next().map(|it| it.0);
-            let over = |pause: &UnloggedWait| {
-                pause.until <= self.now
-                    || (pause.damage.is_none() && self.queue.settings().rate_per_key.is_none())
-                    || pause.damage.as_ref().is_some_and(|(event, _)| Some(*event) != first())
+            let over = |wait: &UnloggedWait| {
+                wait.until <= self.now
+                    || (wait.damage.is_none() && self.queue.settings().rate_per_key.is_none())
+                    || wait.damage.as_ref().is_some_and(|(event, _)| Some(*event) != first())
             };
             if state.unlogged_waits.get(&lane).is_some_and(over) {
                 state.unlogged_waits.remove(&lane);

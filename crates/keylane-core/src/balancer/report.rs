@@ -1,4 +1,4 @@
-//! Read-only views of a balancer, for operators.
+//! Read-only views of a balancer, for operators. A worker's `Request::Report` is handled in `settle.rs`.
 
 use std::time::Duration;
 
@@ -98,7 +98,7 @@ impl Balancer {
         let damaged = self
             .unlogged_waits
             .iter()
-            .filter(|(lane, pause)| pause.damage.is_some() && !lanes[**lane].is_held());
+            .filter(|(lane, wait)| wait.damage.is_some() && !lanes[**lane].is_held());
         damaged.fold((totals.held_keys, totals.held_events), |(keys, events), (lane, _)| {
             (keys + 1, events + lanes[*lane].depth() as u64)
         })
@@ -165,7 +165,7 @@ impl Balancer {
             damage: self
                 .unlogged_waits
                 .get(&id)
-                .and_then(|pause| Some(pause.damage.as_ref()?.1.as_str())),
+                .and_then(|wait| Some(wait.damage.as_ref()?.1.as_str())),
         }
     }
 }

@@ -19,7 +19,8 @@ use crate::catalog::CatalogChange;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Epoch {
     pub term: u64,
-    /// Counts restarts within the term. A leader starts a new epoch if one of its proposals is lost.
+    /// Counts the times that this replica has started to lead, which tells two epochs of one term apart. A leader
+    /// starts a new epoch if one of its proposals is lost.
     pub restart: u64,
 }
 

@@ -166,7 +166,8 @@ impl ActiveLeader<'_> {
         self.with_balancer_unscheduled(id, act)
     }
 
-    /// Like [`Self::with_balancer`], for a call that cannot make a lane ready, and so needs no further run.
+    /// Like [`Self::with_balancer`], but does not schedule the balancer. Use it if the call cannot make a lane ready,
+    /// or if the balancer is scheduled or running already.
     pub fn with_balancer_unscheduled<T>(
         &mut self,
         id: QueueId,

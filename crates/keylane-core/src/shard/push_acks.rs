@@ -28,7 +28,7 @@ impl Default for Progress {
     }
 }
 
-/// When a push is to be answered.
+/// When a push is to be answered, like Kafka's `acks`. It is unrelated to a worker's ack.
 pub(super) struct PushAck {
     pub acks: Acks,
     /// The push's queue and batch number, if it is answered before it is applied.

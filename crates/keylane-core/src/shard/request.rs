@@ -98,7 +98,8 @@ pub struct PreparedPush {
     pub(super) number: Option<BatchNumber>,
     pub(super) acks: Acks,
     pub(super) push_size: PushSize,
-    /// Whether the push can be refused as a whole if the queue is full. It cannot if an event might be a duplicate.
+    /// Whether the push can be refused as a whole if the queue is full. It cannot if an event might be a duplicate,
+    /// or if the push is one share of a numbered batch.
     pub(super) refusable_as_whole: bool,
     pub(super) record: Vec<u8>,
     pub(super) bodies: Bodies,
@@ -108,7 +109,8 @@ pub struct PreparedPush {
 
 impl PreparedPush {
     /// Addresses the push to a partition of this generation of the queue. `split` says that the rest of its batch
-    /// goes to other partitions, so that it must not be refused as a whole when the queue is full.
+    /// goes to other partitions, or that the batch is empty. A numbered batch is then not refused as a whole when the
+    /// queue is full.
     pub fn for_partition(self, generation: u64, split: bool) -> Self {
         Self {
             generation,
