@@ -252,7 +252,9 @@ impl Driver {
         if let Some(proposer) = &self.proposer {
             effects.proposals.into_iter().for_each(|batch| proposer.propose(batch));
         }
-        if !effects.garbage.is_empty() {
+        // A simulated replica has no directory. It drops its garbage here, because with a real thread a seed would
+        // not replay.
+        if !effects.garbage.is_empty() && self.directory.is_some() {
             tokio::task::spawn_blocking(|| drop(effects.garbage));
         }
         for fetch in effects.fetches {
