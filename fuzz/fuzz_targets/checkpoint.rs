@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use keylane_core::{ledger::Ledger};
+use keylane_core::ledger::Ledger;
 use keylane_fuzz::{check, checkpoint, ledger};
 
 static ORIGINAL: LazyLock<Vec<u8>> = LazyLock::new(|| checkpoint(&ledger()));

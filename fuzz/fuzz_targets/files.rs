@@ -21,7 +21,8 @@ const OPTIONS: Options = Options { segment_bytes: 500, tail_bytes: 0, salt: 7 };
 fn disk() -> SimulatedDisk {
     let (disk, mut ledger) = (SimulatedDisk::new(0, 1 << 30), Ledger::new(0));
     let store = Store::open(disk.mount(), OPTIONS).unwrap();
-    let (mut push, event) = (Vec::new(), PushedEvent { key: "c", kind: "", size: 8, options: None });
+    let (mut push, event) =
+        (Vec::new(), PushedEvent { key: "c", kind: "", size: 8, options: None });
     Record::Push(Push { queue: "q", number: None, events: vec![event; 4] }).encode(&mut push);
     for index in 0..9 {
         let batch = batch(&ledger, &if index == 0 { scene() } else { push.clone() }, 4);

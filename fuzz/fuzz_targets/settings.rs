@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use keylane_core::{ledger::Settings};
+use keylane_core::ledger::Settings;
 
 // A name is one of the known ones, by its position, or any text.
 libfuzzer_sys::fuzz_target!(|changes: Vec<(Result<u8, &str>, &str)>| {

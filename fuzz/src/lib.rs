@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use keylane_core::{ledger::{
-    BatchNumber, Digest, BatchBuilder, Epoch, EventId, Key, LaneChange, Ledger, Push, Pushed, QueueId,
-    Record, PushOptions, Time,
-}};
+use keylane_core::ledger::{
+    BatchBuilder, BatchNumber, Digest, Epoch, EventId, Key, LaneChange, Ledger, Push, PushOptions,
+    PushedEvent, QueueId, Record, Time,
+};
 use keylane_storage::{Batch, BodiesBuilder};
 
 /// A batch that any ledger will take, with these records and so many bodies.
@@ -22,10 +22,18 @@ pub fn batch(ledger: &Ledger, records: &[u8], bodies: u8) -> Batch {
 
 /// Records that leave something of every kind in a ledger. They take four bodies.
 pub fn scene() -> Vec<u8> {
-    let event =
-        |key, kind, options: PushOptions<'static>| Pushed { key, kind, size: 8, options: Some(options.into()) };
+    let event = |key, kind, options: PushOptions<'static>| PushedEvent {
+        key,
+        kind,
+        size: 8,
+        options: Some(options.into()),
+    };
     let events = vec![
-        event("a", "", PushOptions { dedup: Some(Digest::new("a", "1")), ..PushOptions::default() }),
+        event(
+            "a",
+            "",
+            PushOptions { dedup: Some(Digest::new("a", "1")), ..PushOptions::default() },
+        ),
         event("a", "t", PushOptions { delay: Duration::from_secs(9), ..PushOptions::default() }),
         event("", "", PushOptions { position: Some(("source", 7)), ..PushOptions::default() }),
         event("b", "", PushOptions { dead_reason: Some("why"), ..PushOptions::default() }),
@@ -46,7 +54,8 @@ pub fn scene() -> Vec<u8> {
     bytes
 }
 
-const FIRST: keylane_core::ledger::EventRef = keylane_core::ledger::EventRef { id: EventId(1), priority: 0 };
+const FIRST: keylane_core::ledger::EventRef =
+    keylane_core::ledger::EventRef { id: EventId(1), priority: 0 };
 
 pub fn ledger() -> Ledger {
     let mut ledger = Ledger::new(0);
