@@ -1,12 +1,15 @@
 """Measures how fast one Python process pushes events one by one, and then handles them.
 
-It starts its own server, from $KEYLANE_BINARY or the PATH. Use a release build. On a busy machine,
-compare the processor time per event, which varies less than the rate.
+Without --server, it starts its own server, from $KEYLANE_BINARY or the PATH. Use a release build.
+On a busy machine, compare the processor time per event, which varies less than the rate.
 """
 
 import argparse
 import asyncio
+import contextlib
 import itertools
+import json
+import os
 import time
 from collections.abc import Callable
 
@@ -14,11 +17,22 @@ import keylane
 from keylane.testing import Server
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--events", type=int, default=300_000)
+parser.add_argument("--server", metavar="HOST:PORT", help="use this server")
+parser.add_argument("--events", type=int, default=300_000, help="how many, in each step")
 parser.add_argument("--keys", type=int, default=1000)
 parser.add_argument("--size", type=int, default=128)
+parser.add_argument("--headers", type=int, default=0, help="how many each event has")
+parser.add_argument("--dedup", action="store_true", help="give each event a dedup id")
+parser.add_argument("--json", action="store_true", help="print each step as a line of JSON")
+parser.add_argument(
+    "--modes",
+    nargs="+",
+    choices=["threads", "asyncio", "batches"],
+    default=["threads", "asyncio", "batches"],
+)
 args = parser.parse_args()
 KEYS, PAYLOAD = [f"key-{n}" for n in range(args.keys)], bytes(args.size)
+HEADERS = {f"header-{n}": f"{n:032}" for n in range(args.headers)}
 
 
 def counter(stop: keylane.Stop) -> Callable[[keylane.Delivery], None]:
@@ -32,40 +46,72 @@ def counter(stop: keylane.Stop) -> Callable[[keylane.Delivery], None]:
     return count
 
 
-def push(address: str) -> None:
-    with keylane.Client(address).producer("bench") as producer:
+def push(address: str, queue: str) -> None:
+    with keylane.Client(address).producer(queue) as producer:
         for n in range(args.events):
-            producer.send(KEYS[n % args.keys], PAYLOAD)
+            dedup_id = f"id-{n}" if args.dedup else ""
+            producer.send(KEYS[n % args.keys], PAYLOAD, headers=HEADERS, dedup_id=dedup_id)
 
 
-def handle(address: str) -> None:
+async def push_async(address: str, queue: str) -> None:
+    async with keylane.aio.Client(address).producer(queue) as producer:
+        for n in range(args.events):
+            dedup_id = f"id-{n}" if args.dedup else ""
+            await producer.send(KEYS[n % args.keys], PAYLOAD, headers=HEADERS, dedup_id=dedup_id)
+
+
+def handle(address: str, queue: str) -> None:
     stop = keylane.Stop()
-    keylane.Client(address).worker("bench", stop=stop).run(counter(stop))
+    keylane.Client(address).worker(queue, stop=stop).run(counter(stop))
 
 
-async def push_async(address: str) -> None:
-    async with keylane.aio.Client(address).producer("bench") as producer:
-        for n in range(args.events):
-            await producer.send(KEYS[n % args.keys], PAYLOAD)
-
-
-async def handle_async(address: str) -> None:
+async def handle_async(address: str, queue: str) -> None:
     stop = keylane.Stop()
     count = counter(stop)
 
     async def handler(event: keylane.Delivery) -> None:
         count(event)
 
-    await keylane.aio.Client(address).worker("bench", stop=stop).run(handler)
+    await keylane.aio.Client(address).worker(queue, stop=stop).run(handler)
 
 
-with Server() as server:
-    for step in (push, handle, push_async, handle_async):
-        start, cpu_start = time.perf_counter(), time.process_time()
-        if (running := step(server.address)) is not None:
-            asyncio.run(running)
-        rate = args.events / (time.perf_counter() - start)
-        cpu = (time.process_time() - cpu_start) / args.events
-        pending = keylane.Client(server.address).admin().queue("bench").pending
-        assert pending == (args.events if step in (push, push_async) else 0)
-        print(f"{step.__name__:12} {rate:9,.0f} events/s {cpu * 1e6:6.1f} us of CPU each")
+def handle_batches(address: str, queue: str) -> None:
+    stop = keylane.Stop()
+    count = counter(stop)
+
+    def handler(events: list[keylane.Delivery]) -> None:
+        for event in events:
+            count(event)
+
+    keylane.Client(address).worker(queue, stop=stop).run_batches(500, handler)
+
+
+def measure(step: Callable[[str, str], object], address: str, queue: str) -> None:
+    start, cpu_start = time.perf_counter(), time.process_time()
+    if asyncio.iscoroutine(running := step(address, queue)):
+        asyncio.run(running)
+    rate = args.events / (time.perf_counter() - start)
+    cpu = (time.process_time() - cpu_start) / args.events * 1e6
+    pending = keylane.Client(address).admin().queue(queue).pending
+    assert pending == (args.events if step in (push, push_async) else 0)
+    name = step.__name__
+    if args.json:
+        print(json.dumps({"step": name, "events_per_second": rate, "cpu_us_per_event": cpu}))
+    else:
+        print(f"{name:14} {rate:9,.0f} events/s {cpu:6.1f} us of CPU each")
+
+
+STEPS = {
+    "threads": (push, handle),
+    "asyncio": (push_async, handle_async),
+    "batches": (push, handle_batches),
+}
+
+with contextlib.ExitStack() as stack:
+    address = args.server or stack.enter_context(Server()).address
+    for mode in args.modes:
+        # In a queue that was used before, the dedup ids would be known already.
+        queue = f"bench-{os.urandom(4).hex()}"
+        for step in STEPS[mode]:
+            measure(step, address, queue)
+        keylane.Client(address).admin().delete_queue(queue)
