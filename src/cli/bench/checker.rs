@@ -44,6 +44,8 @@ pub enum Violation {
     WrongCount { key: u32, got: u32, sent: u32 },
     #[error("key {key:?} got a payload that was not sent to it")]
     WrongPayload { key: String },
+    #[error("event {sequence} of key {key} lacks a header or the dedup id that it was sent with")]
+    WrongMetadata { key: u32, sequence: u32 },
 }
 
 pub struct Checker {
@@ -68,9 +70,14 @@ impl Checker {
     /// Records a delivery. Returns its stamp if it is the next event of its key.
     pub fn observe(&self, key: &str, id: u64, payload: &[u8]) -> Option<Stamp> {
         self.check(key, id, payload).unwrap_or_else(|violation| {
-            let _ = self.violation.set(violation);
+            self.fail(violation);
             None
         })
+    }
+
+    /// Records a violation, unless there was an earlier one.
+    pub fn fail(&self, violation: Violation) {
+        let _ = self.violation.set(violation);
     }
 
     fn check(&self, key: &str, id: u64, payload: &[u8]) -> Result<Option<Stamp>, Violation> {

@@ -7,32 +7,45 @@ use std::{
 
 use anyhow::Result;
 use bytes::BytesMut;
-use keylane::{Event, Producer};
+use keylane::{Client, Event, Producer};
 use keylane_core::limits::MIB;
-use tokio::{runtime::Handle, task::spawn_blocking};
+use tokio::{runtime::Handle, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::{
     Args,
     checker::{STAMP_BYTES, Stamp},
+    metadata::Metadata,
 };
 
 /// With `--rate`, the sender sleeps at least this long, and then sends every event that is due.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(100);
 
-pub struct Load {
+/// One producer's share of the events.
+struct Load {
+    /// The producer has the keys that leave this remainder when divided by `producers`.
+    index: u32,
+    producers: u32,
     events: u32,
     rate: Option<u32>,
     /// How many events are made at a time.
     step: u32,
-    one_by_one: bool,
+    method: Method,
+    metadata: Metadata,
     keys: Keys,
     /// What follows the stamp in every payload.
     filler: Vec<u8>,
-    /// How many events each key has been sent.
+    /// How many events each of its keys has been sent.
     per_key: Vec<u32>,
     /// Seeded, so that runs can be compared.
     random: fastrand::Rng,
+}
+
+#[derive(Clone, Copy)]
+enum Method {
+    Batches,
+    OneByOne,
+    Wait,
 }
 
 enum Keys {
@@ -49,8 +62,37 @@ pub struct Sent {
     pub confirmed: Duration,
 }
 
+/// Sends every event, and waits for the confirmations.
+pub async fn send(args: &Args, client: &Client, queue: &str, epoch: Instant) -> Result<Sent> {
+    let loads: Vec<_> = (0..args.producers).map(|index| Load::new(args, index)).collect();
+    let (mut running, dropped) = (JoinSet::new(), CancellationToken::new());
+    let _guard = dropped.clone().drop_guard();
+    let started = epoch.elapsed();
+    for load in loads {
+        let producer = client.producer(queue).batch_events(args.batch as usize).build();
+        let run = load.run(producer, epoch, started, dropped.clone());
+        if args.producers == 1 {
+            // On its own thread, because Tokio's timers are too coarse for the schedule and would
+            // add to every latency.
+            let runtime = Handle::current();
+            running.spawn_blocking(move || runtime.block_on(run));
+        } else {
+            running.spawn(run);
+        }
+    }
+    let mut finished = Vec::new();
+    while let Some(load) = running.join_next().await {
+        finished.push(load??);
+    }
+    let confirmed = epoch.elapsed();
+    finished.sort_by_key(|load| load.index);
+    let count = |key: usize| finished[key % finished.len()].per_key[key / finished.len()];
+    Ok(Sent { per_key: (0..args.keys() as usize).map(count).collect(), started, confirmed })
+}
+
 impl Load {
-    pub fn new(args: &Args) -> Self {
+    fn new(args: &Args, index: u32) -> Self {
+        let share = |total: u32| total.saturating_sub(index).div_ceil(args.producers);
         let keys = match args.zipf {
             Some(exponent) => {
                 let add = |sum: &mut f64, rank| {
@@ -62,34 +104,35 @@ impl Load {
             None if args.unique_keys => Keys::Unique,
             None => Keys::Uniform,
         };
-        let mut random = fastrand::Rng::with_seed(1);
+        let mut random = fastrand::Rng::with_seed(1 + u64::from(index));
+        let step = args.batch.min(MIB as u32 / args.size);
+        let (method, step) = match (args.wait, args.one_by_one) {
+            (true, _) => (Method::Wait, 1),
+            (_, true) => (Method::OneByOne, step),
+            _ => (Method::Batches, step),
+        };
         Self {
-            events: args.events(),
+            index,
+            producers: args.producers,
+            events: share(args.events()),
             rate: args.rate,
-            step: args.batch.min(MIB as u32 / args.size),
-            one_by_one: args.one_by_one,
+            step,
+            method,
+            metadata: args.metadata(),
             keys,
             filler: (STAMP_BYTES..args.size as usize).map(|_| random.u8(..)).collect(),
-            per_key: vec![0; args.keys() as usize],
+            per_key: vec![0; share(args.keys()) as usize],
             random,
         }
-    }
-
-    /// Sends every event, and waits for the confirmations. It runs on its own thread, because
-    /// Tokio's timers are too coarse for the schedule and would add to every latency.
-    pub async fn send(self, producer: Producer, epoch: Instant) -> Result<Sent> {
-        let (runtime, dropped) = (Handle::current(), CancellationToken::new());
-        let _guard = dropped.clone().drop_guard();
-        spawn_blocking(move || runtime.block_on(self.run(producer, epoch, dropped))).await?
     }
 
     async fn run(
         mut self,
         producer: Producer,
         epoch: Instant,
+        started: Duration,
         dropped: CancellationToken,
-    ) -> Result<Sent> {
-        let started = epoch.elapsed();
+    ) -> Result<Self> {
         let mut payloads = BytesMut::new();
         let mut next = 0;
         while next < self.events && !dropped.is_cancelled() {
@@ -103,19 +146,25 @@ impl Load {
                 }
             }
             payloads.reserve((end - next) as usize * (STAMP_BYTES + self.filler.len()));
-            let one_by_one = self.one_by_one;
+            let method = self.method;
             let events = (next..end).map(|index| self.event(index, started, &mut payloads));
-            if one_by_one {
-                for event in events {
-                    producer.send(event).await?;
+            match method {
+                Method::Batches => drop(producer.send_batch(events).await?),
+                Method::OneByOne => {
+                    for event in events {
+                        producer.send(event).await?;
+                    }
                 }
-            } else {
-                producer.send_batch(events).await?;
+                Method::Wait => {
+                    for event in events {
+                        producer.send(event).await?.await?;
+                    }
+                }
             }
             next = end;
         }
         producer.close().await?;
-        Ok(Sent { per_key: self.per_key, started, confirmed: epoch.elapsed() })
+        Ok(self)
     }
 
     /// When an event is due, measured from the first. Latency counts from this time and not from
@@ -125,7 +174,7 @@ impl Load {
     }
 
     fn event(&mut self, index: u32, started: Duration, payloads: &mut BytesMut) -> Event {
-        let key = match &self.keys {
+        let own_key = match &self.keys {
             Keys::Unique => index,
             Keys::Uniform => self.random.u32(..self.per_key.len() as u32),
             Keys::Zipf(sums) => {
@@ -133,11 +182,13 @@ impl Load {
                 sums.partition_point(|&sum| sum < pick) as u32
             }
         };
-        let sequence = self.per_key[key as usize];
-        self.per_key[key as usize] += 1;
-        Stamp { key, sequence, scheduled: (started + self.due(index)).as_nanos() as u64 }
-            .write(payloads);
+        let sequence = self.per_key[own_key as usize];
+        self.per_key[own_key as usize] += 1;
+        let key = own_key * self.producers + self.index;
+        let scheduled = (started + self.due(index)).as_nanos() as u64;
+        let stamp = Stamp { key, sequence, scheduled };
+        stamp.write(payloads);
         payloads.extend_from_slice(&self.filler);
-        Event::new(key.to_string(), payloads.split().freeze())
+        self.metadata.add_to(Event::new(key.to_string(), payloads.split().freeze()), stamp)
     }
 }

@@ -4,6 +4,7 @@
 
 mod checker;
 mod load;
+mod metadata;
 mod report;
 #[cfg(test)]
 mod tests;
@@ -20,22 +21,25 @@ use anyhow::{Context, Result, bail};
 use clap::value_parser;
 use hdrhistogram::Histogram;
 use keylane::{Admin, Client, Delivery, Failure, Stop, admin::Queue, server::TestServer};
-use keylane_core::limits::{BATCH_EVENTS, PAYLOAD_BYTES};
+use keylane_core::limits::{BATCH_EVENTS, HEADERS, PAYLOAD_BYTES};
 use tokio::{task::JoinSet, time::sleep};
 
 use self::{
-    checker::{Checker, STAMP_BYTES},
-    load::Load,
+    checker::{Checker, STAMP_BYTES, Stamp, Violation},
+    metadata::Metadata,
 };
-use super::{connection::Connection, exit::Exit, output::Format, text};
+use super::{connection::Connection, exit::Exit, output::Format, serve::raise_file_limit, text};
 
 /// The checker and the load take about 30 bytes for each key.
 const MAX_KEYS: u32 = 100_000_000;
+/// Producers and workers each have a connection, and a server accepts 10,000 by default.
+const MAX_CLIENTS: i64 = 4000;
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// How many events to send [default: 2,000,000, or ten seconds of --rate]
+    /// How many events to send [default: 2,000,000, ten seconds of --rate, or with --wait 200 for
+    /// each producer and at least 10,000]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     events: Option<u32>,
     /// How many keys to spread them over, at random
@@ -44,6 +48,12 @@ pub struct Args {
     /// The size of a payload
     #[arg(long, value_name = "BYTES", default_value_t = 128, value_parser = value_parser!(u32).range(STAMP_BYTES as i64..=PAYLOAD_BYTES as i64))]
     size: u32,
+    /// Put this many headers on each event. The first is a `traceparent`
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = value_parser!(u32).range(..=HEADERS as i64))]
+    headers: u32,
+    /// Give each event a dedup id of its own
+    #[arg(long)]
+    dedup: bool,
     /// Send this many events a second, and measure latency [default: as many as possible]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     rate: Option<u32>,
@@ -59,8 +69,14 @@ pub struct Args {
     /// Call the producer's `send` for each event, instead of `send_batch`
     #[arg(long)]
     one_by_one: bool,
+    /// Send one event at a time, and wait for its confirmation before the next
+    #[arg(long, conflicts_with_all = ["batch", "one_by_one"])]
+    wait: bool,
+    /// How many producers to run, each on its own connection and with its own share of the keys
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_CLIENTS), requires = "wait", conflicts_with_all = ["rate", "zipf"])]
+    producers: u32,
     /// How many workers to run, each on its own connection
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=1000))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=MAX_CLIENTS))]
     workers: u32,
     /// How many events each worker handles at once
     #[arg(long, value_name = "N", default_value_t = 16)]
@@ -87,6 +103,12 @@ impl Args {
             let limit = text::number(MAX_KEYS.into());
             return Err(Exit::Invalid.error(format!("--unique-keys takes at most {limit} events")));
         }
+        if self.keys() < self.producers {
+            let message =
+                "each producer needs a key of its own: use more keys or fewer --producers";
+            return Err(Exit::Invalid.error(message));
+        }
+        raise_file_limit();
         let interrupt = Stop::on_signals()?;
         if self.connection.server.is_some() {
             return self.run_with(self.connection.connect().await?, &interrupt).await;
@@ -98,7 +120,12 @@ impl Args {
     }
 
     fn events(&self) -> u32 {
-        self.events.or(self.rate.map(|rate| rate.saturating_mul(10))).unwrap_or(2_000_000)
+        let default = if self.wait { (200 * self.producers).max(10_000) } else { 2_000_000 };
+        self.events.or(self.rate.map(|rate| rate.saturating_mul(10))).unwrap_or(default)
+    }
+
+    fn metadata(&self) -> Metadata {
+        Metadata::new(self.headers as usize, self.dedup)
     }
 
     fn keys(&self) -> u32 {
@@ -121,9 +148,10 @@ impl Args {
     }
 
     async fn measure(&self, client: &Client, queue: &str) -> Result<()> {
-        let (admin, load, stop) = (client.admin(), Load::new(self), Stop::new());
+        let (admin, stop) = (client.admin(), Stop::new());
         let observer = Arc::new(Observer {
             checker: Checker::new(self.keys()),
+            metadata: self.metadata(),
             epoch: Instant::now(),
             latencies: self.rate.map(|_| Histogram::new(3)).transpose()?.map(Mutex::new),
             handler_time: self.handler_time,
@@ -142,8 +170,7 @@ impl Args {
 
         let run = async {
             wait_for(&admin, queue, |queue| queue.workers >= self.workers).await?;
-            let producer = client.producer(queue).batch_events(self.batch as usize).build();
-            let sent = load.send(producer, observer.epoch).await?;
+            let sent = load::send(self, client, queue, observer.epoch).await?;
             let queue = wait_for(&admin, queue, |queue| queue.pending == queue.held_events).await?;
             anyhow::Ok((sent, queue))
         };
@@ -174,6 +201,7 @@ async fn wait_for(admin: &Admin, queue: &str, until: impl Fn(&Queue) -> bool) ->
 /// The measurements that the workers share. Times are nanoseconds since `epoch`.
 struct Observer {
     checker: Checker,
+    metadata: Metadata,
     epoch: Instant,
     /// The times from each event's scheduled send to the start of its handler.
     latencies: Option<Mutex<Histogram<u64>>>,
@@ -195,6 +223,11 @@ impl Observer {
         {
             // Recording fails only for a histogram of fixed size, and this one grows.
             let _ = latencies.record(self.now().saturating_sub(stamp.scheduled));
+        }
+        if let Some(stamp @ Stamp { key, sequence, .. }) = first_delivery
+            && !self.metadata.is_on(event, stamp)
+        {
+            self.checker.fail(Violation::WrongMetadata { key, sequence });
         }
         let handler_time = self.handler_time;
         async move {

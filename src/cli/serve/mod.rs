@@ -82,7 +82,7 @@ async fn return_free_memory() {
 }
 
 /// Raises the limit on open files. The usual 1,024 is fewer than a server's connections.
-fn raise_file_limit() {
+pub(super) fn raise_file_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     // If this fails, the server allows fewer connections and logs a warning.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum.or(Some(10_240)), maximum });

@@ -13,6 +13,10 @@ async fn bench_measures_each_kind_of_load_and_leaves_no_queue_behind() {
         "--zipf --workers 3 --one-by-one --batch 100",
         "--unique-keys --handler-time 1ms --concurrency 200",
         "--set shards=4 --workers 2",
+        "--headers 3 --dedup",
+        "--headers 64 --set shards=2",
+        "--wait --producers 70 --keys 100 --workers 5 --dedup",
+        "--wait --producers 70 --unique-keys",
         "--rate 20000 --set max_events_per_lease=4",
     ] {
         let report = fixture.json(&format!("bench --events 2000 {flags}")).await;
@@ -26,6 +30,35 @@ async fn bench_measures_each_kind_of_load_and_leaves_no_queue_behind() {
         assert_eq!(report["latency_ms"]["p99"].is_f64(), flags.contains("--rate"));
     }
     assert_eq!(fixture.json("queue list").await, serde_json::json!([]));
+}
+
+#[tokio::test]
+async fn bench_refuses_a_load_that_it_cannot_make() {
+    let fixture = Fixture::start().await;
+    for (flags, remedy) in [
+        ("--headers 65", "0..=64"),
+        ("--producers 2", "--wait"),
+        ("--wait --producers 4001", "1..=4000"),
+        ("--wait --producers 3 --keys 2", "use more keys"),
+    ] {
+        let finished = finish(fixture.command(&format!("bench {flags}")).spawn().unwrap()).await;
+        assert_eq!(finished.status, Some(2), "{finished:?}");
+        assert_contains(&finished.err, &[remedy]);
+    }
+}
+
+#[tokio::test]
+async fn bench_puts_headers_and_a_dedup_id_on_its_events() {
+    let fixture = Fixture::start().await;
+    let admin = Client::connect(fixture.server.address()).await.unwrap().admin();
+    let flags = "--events 1 --keys 1 --handler-time 1h --headers 3 --dedup";
+    let _bench = fixture.command(&format!("bench {flags}")).spawn().unwrap();
+    let filled = async || admin.queues().all().await.unwrap().into_iter().find(|it| it.pending > 0);
+    let queue = eventually("the benchmark's event", filled).await;
+    let event = fixture.json(&format!("peek {}", queue.name)).await[0].take();
+    let headers = event["headers"].as_object().unwrap();
+    assert_eq!((headers.len(), headers["traceparent"].as_str().unwrap().len()), (3, 55));
+    assert_eq!(event["dedup_id"].as_str().unwrap().len(), 32);
 }
 
 #[tokio::test]
