@@ -292,6 +292,9 @@ impl Driver {
         let total = &group.options.shard;
         let cache = total.cache_bytes / (others.shards + 1);
         state.shard.set_memory(total.memory_budget.saturating_sub(others.memory), cache);
+        // The cache keeps a push until its last event is sent, so it overflows at a backlog of about half its size.
+        // Switching earlier lets the bodies that bypassed the page cache be sent before that.
+        group.storage.set_expects_reads(state.shard.live_bytes() > cache / 4);
     }
 
     /// Updates the budget and the latency margin, and starts a checkpoint or a purge of the log if one is due.

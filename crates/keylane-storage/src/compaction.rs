@@ -69,7 +69,9 @@ impl Store {
             })?;
             return Ok(true);
         }
-        let chosen = choose(&layout.sealed, &compactor.damaged, self.0.options.segment_bytes, full);
+        let segment = self.0.options.segment_bytes;
+        let is_due = full || state.free_space.is_quiet() || !can_wait(&layout.sealed, segment);
+        let chosen = choose(&layout.sealed, &compactor.damaged, segment, full).filter(|_| is_due);
         let (Some(sources), Some((stored, file_ref))) = (chosen, layout.checkpoint.clone()) else {
             drop(state);
             compactor.live = None;
@@ -121,6 +123,14 @@ fn leaving_log(layout: &Layout) -> usize {
     let purged = next_index(layout.purged);
     let leaves = |it: &&DataFile| it.live.is_some() && next_index(it.index.last) <= purged;
     layout.log.iter().take_while(leaves).count()
+}
+
+/// Whether the files hold so little waste that a busy store can leave them. Under load, most of their last live
+/// bodies are about to be acked, and the next checkpoint then deletes the files without copying anything.
+fn can_wait(sealed: &[DataFile], segment: u64) -> bool {
+    let sizes = sealed.iter().filter_map(|file| Some((file.index.size, file.live?.bytes)));
+    let (size, live) = sizes.fold((0, 0), |sum, file| (sum.0 + file.0, sum.1 + file.1));
+    size <= live + live.max(3 * segment) / 2
 }
 
 /// Chooses the first file that is worth rewriting, and the neighbours that fit in the same pack.

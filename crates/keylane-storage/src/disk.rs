@@ -6,7 +6,13 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 use rustix::io::Errno;
+
+#[cfg(target_os = "linux")]
+const DIRECT: OFlags = OFlags::DIRECT;
+#[cfg(not(target_os = "linux"))]
+const DIRECT: OFlags = OFlags::empty();
 
 /// One flat directory. Creating, renaming or removing a file is durable only after [`Disk::sync_directory`].
 pub trait Disk: Send + Sync {
@@ -33,6 +39,10 @@ pub trait DiskFile: Send + Sync {
     /// Grows the file to `size`, and allocates the disk space now.
     fn allocate(&self, size: u64) -> io::Result<()>;
     fn sync(&self) -> io::Result<()>;
+    /// Makes this handle bypass the page cache, if the file system allows it. The address, offset and length of a
+    /// write must then be multiples of [`Self::block_bytes`]. It still needs a sync.
+    fn set_direct(&self, direct: bool);
+    fn block_bytes(&self) -> u64;
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -111,6 +121,11 @@ impl DiskFile for fs::File {
             let written = match rustix::io::pwritev(self, parts, offset) {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Err(Errno::INTR) => continue,
+                // A device can have larger blocks, and a write that was cut short can end within a block.
+                Err(Errno::INVAL) if fcntl_getfl(self)?.intersects(DIRECT) => {
+                    fcntl_setfl(self, OFlags::empty())?;
+                    continue;
+                }
                 written => written?,
             };
             offset += written as u64;
@@ -133,5 +148,14 @@ impl DiskFile for fs::File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
+    }
+
+    fn set_direct(&self, direct: bool) {
+        // If the file system refuses, the same writes go through the page cache.
+        let _ = fcntl_setfl(self, if direct { DIRECT } else { OFlags::empty() });
+    }
+
+    fn block_bytes(&self) -> u64 {
+        4 << 10
     }
 }

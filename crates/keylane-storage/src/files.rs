@@ -215,9 +215,18 @@ impl File {
         })
     }
 
-    /// An optional write, which does not free the ballast if the disk is full. Returns whether it succeeded.
-    pub fn try_write(&self, offset: u64, bytes: &[u8]) -> bool {
-        self.file.write(offset, &mut [IoSlice::new(bytes)]).is_ok()
+    /// An optional write, which does not free the ballast if the disk is full.
+    pub fn try_write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        self.files.check()?;
+        self.file.write(offset, &mut [IoSlice::new(bytes)])
+    }
+
+    pub fn set_direct(&self, direct: bool) {
+        self.file.set_direct(direct);
+    }
+
+    pub fn block_bytes(&self) -> u64 {
+        self.file.block_bytes()
     }
 
     pub fn truncate(&self, size: u64) -> Result<()> {

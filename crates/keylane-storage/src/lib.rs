@@ -25,6 +25,7 @@ mod pack;
 pub mod permissions;
 mod recovery;
 mod scan;
+mod segment_writer;
 mod snapshot;
 mod space;
 mod state;

@@ -13,6 +13,7 @@ use super::files::{File, FileRef, Files, Name};
 use super::index::Index;
 use super::manifest::{DataFile, Layout, ListedFile, MANIFEST, Manifest};
 use super::scan::{Scanner, index_file};
+use super::segment_writer::SegmentWriter;
 use super::state::{MAX_ENTRY_BYTES, State};
 use super::store::Shared;
 use super::watermark::{WATERMARK, Watermark};
@@ -40,8 +41,9 @@ impl Store {
             vote.iter().try_for_each(|vote| files.replace(VOTE, vote))?;
         }
         let next_number = remove_orphans(&files, &layout)?;
-        let (file, filled) = (layout.active().file_ref.open()?, layout.active().index.size);
-        rewrite_unsynced(&file, unsynced_from, filled)?;
+        let (file, size) = (layout.active().file_ref.open()?, layout.active().index.size);
+        rewrite_unsynced(&file, unsynced_from, size)?;
+        let segment = SegmentWriter::new(file, size)?;
 
         let mut state = State::default();
         (state.layout, state.vote) = (layout, vote);
@@ -59,13 +61,7 @@ impl Store {
             options.segment_bytes.min(total / 32).clamp(256, MAX_ENTRY_BYTES as u64);
         let store = Self(Arc::new(Shared {
             compactor: Mutex::default(),
-            writer: Mutex::new(Writer {
-                file,
-                filled,
-                small_groups_needed: 0,
-                watermark,
-                watermark_is_synced: false,
-            }),
+            writer: Mutex::new(Writer { segment, watermark, watermark_is_synced: false }),
             reading: Default::default(),
             state: Mutex::new(state),
             files,

@@ -7,11 +7,19 @@
 use super::entry::next_index;
 use super::files::BALLAST;
 use super::manifest::Layout;
+use super::state::FreeSpace;
 use super::{Result, Store};
 
 /// The ticks without an append after which a store is idle. It is also the delay before a failed checkpoint is
 /// retried.
 const IDLE_TICKS: u32 = 8;
+
+impl FreeSpace {
+    /// Whether nothing has been appended for long enough that all unused space should be returned.
+    pub fn is_quiet(&self) -> bool {
+        self.idle_ticks >= IDLE_TICKS
+    }
+}
 
 impl Store {
     /// Whether pushes should be refused. This clears by itself once there is space again.
@@ -19,7 +27,7 @@ impl Store {
         self.state().free_space.is_full()
     }
 
-    /// Whether nothing has been appended for some seconds, so that background work can run less often.
+    /// Whether nothing has been appended for some seconds, so that background work can stop.
     pub fn is_idle(&self) -> bool {
         let room = &self.state().free_space;
         room.idle_ticks >= 2 * IDLE_TICKS && room.checkpoint_delay_ticks == 0 && !room.is_full()
@@ -50,7 +58,7 @@ impl Store {
         let dead = kept.sum::<u64>().saturating_sub(live_bytes);
         let worth_freeing = if room.is_full() {
             self.min_bytes_to_free().max(cost / 8)
-        } else if room.idle_ticks >= IDLE_TICKS {
+        } else if room.is_quiet() {
             self.min_bytes_to_free().max(live_bytes / 3)
         } else {
             (3 * segment).max(live_bytes / 3).max(cost)
@@ -70,12 +78,10 @@ impl Store {
             (data.min(2 * max_ballast).next_power_of_two() / 2).max(segment / 128).min(max_ballast)
         };
 
-        // If the free space is unknown, assume that there is enough until a write fails.
-        let free = || self.0.files.disk.space().map_or(u64::MAX, |space| space.free);
-        let held = self.resize_ballast(ballast(stored), free().saturating_sub(reserve));
+        let held = self.resize_ballast(ballast(stored), self.free_bytes().saturating_sub(reserve));
         // Space that the ballast freed is for draining, so pushes wait until the ballast is restored. Pushes may
         // fill the disk before the next tick, so reserve the ballast that a full disk would need.
-        let free = free();
+        let free = self.free_bytes();
         let reserve = reserve + ballast(stored.saturating_add(free)).saturating_sub(held);
 
         let state = &mut *self.state();
@@ -83,6 +89,7 @@ impl Store {
         let room = &mut state.free_space;
         // The margin keeps a nearly full disk from switching between full and not full with every push.
         room.spare = if room.is_full() && spare < segment / 4 { 0 } else { spare };
+        room.set_aside = reserve;
 
         room.idle_ticks = room.idle_ticks.saturating_add(1);
         room.checkpoint_delay_ticks = room.checkpoint_delay_ticks.saturating_sub(1);
@@ -91,6 +98,20 @@ impl Store {
             state.written(&[], 0);
         }
         Ok(())
+    }
+
+    /// Measures the free space, and keeps the reserve of the last tick.
+    pub(super) fn measure_room(&self) {
+        let free = self.free_bytes();
+        let room = &mut self.state().free_space;
+        if !room.is_full() {
+            room.spare = free.saturating_sub(room.set_aside);
+        }
+    }
+
+    /// If the free space is unknown, assume that there is enough until a write fails.
+    fn free_bytes(&self) -> u64 {
+        self.0.files.disk.space().map_or(u64::MAX, |space| space.free)
     }
 
     pub(super) fn delay_next_checkpoint(&self, succeeded: bool) {

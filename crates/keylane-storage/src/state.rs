@@ -27,6 +27,7 @@ pub(super) struct State {
     terms: Vec<LogId>,
     pub committed: Option<LogId>,
     pub vote: Option<Bytes>,
+    pub expects_reads: bool,
     pub free_space: FreeSpace,
     /// How many times the log has been truncated or restarted.
     pub truncations: u64,
@@ -37,6 +38,8 @@ pub(super) struct State {
 pub(super) struct FreeSpace {
     /// What may still be appended before the reserve is reached.
     pub spare: u64,
+    /// The free space that the last tick set aside, for the reserve and the ballast.
+    pub set_aside: u64,
     pub idle_ticks: u32,
     /// Ticks until a checkpoint may be due again.
     pub checkpoint_delay_ticks: u32,

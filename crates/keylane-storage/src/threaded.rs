@@ -2,7 +2,8 @@
 
 use std::io::{self, Write};
 use std::ops::{Deref, Range};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -18,8 +19,6 @@ use super::{
 const READERS: usize = 2;
 /// How often free space is measured and the watermark is synced.
 const TICK: Duration = Duration::from_millis(250);
-/// The tick of an idle store, until its next append.
-const IDLE_TICK: Duration = Duration::from_secs(4);
 /// Appends wait while this much is not yet written.
 const UNWRITTEN_BYTES: usize = 64 << 20;
 
@@ -36,9 +35,14 @@ pub struct Storage(pub(super) Arc<Threads>);
 pub(super) struct Threads {
     pub store: Store,
     pub written: Arc<Notify>,
+    /// Set while the maintenance thread may be waiting with no timeout, as it does when the store is idle.
+    pub maintenance_sleeps: Arc<AtomicBool>,
     // These channels are bounded by their callers: by `UNWRITTEN_BYTES`, by awaiting the result, or by the shard's
     // limit on fetches.
-    pub writer: Sender<Message<Flushed>>,
+    //
+    // The writer waits after nearly every flush. A crossbeam receiver spins first, which would add a fifth to its
+    // processor time.
+    pub writer: mpsc::Sender<Message<Flushed>>,
     pub readers: Sender<Message<Job>>,
     pub maintenance: Sender<Message<Job>>,
     pub handles: Mutex<Vec<JoinHandle<()>>>,
@@ -52,13 +56,14 @@ impl Storage {
     pub fn open(disk: Arc<dyn Disk>, options: Options) -> Result<Self> {
         let store = Store::open(disk, options)?;
         let written = Arc::new(Notify::new());
-        let (writer, flushes) = crossbeam_channel::unbounded();
+        let (writer, flushes) = mpsc::channel();
         let (readers, reads) = crossbeam_channel::unbounded::<Message<Job>>();
         let (maintenance, jobs) = crossbeam_channel::unbounded();
-        let notify = written.clone();
+        let maintenance_sleeps = Arc::new(AtomicBool::new(false));
+        let (notify, sleeps) = (written.clone(), maintenance_sleeps.clone());
         let mut handles = vec![
             spawn("log-writer", &store, move |store| write(store, &flushes, &notify))?,
-            spawn("log-keeper", &store, move |store| maintain(store, &jobs))?,
+            spawn("log-keeper", &store, move |store| maintain(store, &jobs, &sleeps))?,
         ];
         for _ in 0..READERS {
             let reads = reads.clone();
@@ -67,7 +72,15 @@ impl Storage {
             })?);
         }
         let handles = Mutex::new(handles);
-        Ok(Self(Arc::new(Threads { store, written, writer, readers, maintenance, handles })))
+        Ok(Self(Arc::new(Threads {
+            store,
+            written,
+            maintenance_sleeps,
+            writer,
+            readers,
+            maintenance,
+            handles,
+        })))
     }
 
     /// Appends entries, which can be read as soon as this returns. The writer thread calls `flushed` once they are
@@ -80,12 +93,20 @@ impl Storage {
         while self.unwritten_bytes() > UNWRITTEN_BYTES && self.failure().is_none() {
             let _ = tokio::time::timeout(TICK, self.0.written.notified()).await;
         }
-        let was_idle = self.is_idle();
         self.0.store.append(entries)?;
-        if was_idle {
-            let _ = self.0.maintenance.send(Some(Box::new(|_| {})));
-        }
+        self.wake_maintenance();
         self.0.writer.send(Some(Box::new(flushed))).map_err(|_| Error::closed())
+    }
+
+    /// Like [`Store::room`]. No tick measures the free space of an idle store, so this call does.
+    pub fn room(&self) -> u64 {
+        if self.0.maintenance_sleeps.load(SeqCst) {
+            self.measure_room();
+            if self.is_full() {
+                self.wake_maintenance();
+            }
+        }
+        self.0.store.room()
     }
 
     /// Like [`Store::entries`], on a reader thread if the entries are not in memory.
@@ -163,10 +184,19 @@ impl Storage {
         change: impl Fn(&Store) -> Result<()> + Clone + Send + 'static,
     ) -> Result<()> {
         loop {
-            match run(&self.0.readers, change.clone()).await {
+            let result = run(&self.0.readers, change.clone()).await;
+            self.wake_maintenance();
+            match result {
                 Err(Error::Full(_)) => tokio::time::sleep(TICK).await,
                 result => return result,
             }
+        }
+    }
+
+    /// Call this after a change that may give the maintenance thread work.
+    fn wake_maintenance(&self) {
+        if self.0.maintenance_sleeps.swap(false, SeqCst) {
+            let _ = self.0.maintenance.send(Some(Box::new(|_| {})));
         }
     }
 }
@@ -222,9 +252,16 @@ async fn run<T: Send + 'static>(
 }
 
 /// The writer thread. It does group commit: all entries that were appended during one sync share the next sync.
-fn write(store: &Store, flushes: &Receiver<Message<Flushed>>, written: &Notify) {
+fn write(store: &Store, flushes: &mpsc::Receiver<Message<Flushed>>, written: &Notify) {
+    // A group's headers show that the group before it was synced. So the watermark can wait for a pause.
+    let next = || {
+        flushes.try_recv().or_else(|_| {
+            store.write_watermark();
+            flushes.recv()
+        })
+    };
     let mut open = true;
-    while open && let Ok(first) = flushes.recv() {
+    while open && let Ok(first) = next() {
         let group: Vec<_> = std::iter::once(first).chain(flushes.try_iter()).collect();
         open = group.iter().all(Option::is_some);
         let result = loop {
@@ -235,13 +272,13 @@ fn write(store: &Store, flushes: &Receiver<Message<Flushed>>, written: &Notify) 
         };
         group.into_iter().flatten().for_each(|flushed| flushed(result.clone()));
         written.notify_waiters();
-        store.write_watermark();
+        store.write_zeros();
     }
     let _ = store.tick();
 }
 
-/// The maintenance thread. It runs checkpoint jobs, the tick and compaction.
-fn maintain(store: &Store, jobs: &Receiver<Message<Job>>) {
+/// The maintenance thread. It runs checkpoint jobs, the tick and compaction. While the store is idle, it sleeps.
+fn maintain(store: &Store, jobs: &Receiver<Message<Job>>, sleeps: &AtomicBool) {
     let (mut next_tick, mut pause, mut last_error) = (Instant::now(), TICK, None);
     loop {
         match jobs.recv_timeout(pause) {
@@ -250,15 +287,19 @@ fn maintain(store: &Store, jobs: &Receiver<Message<Job>>) {
             Ok(None) | Err(RecvTimeoutError::Disconnected) => return,
         }
         let began = Instant::now();
-        let mut ticked = Ok(());
-        if began >= next_tick {
+        let (is_tick, mut ticked) = (began >= next_tick, Ok(()));
+        // Only a tick leads to sleep, so that the ballast fits the final files. The flag is set first, so that a
+        // change that the following checks miss finds it, and sends a job.
+        let may_sleep = is_tick && store.is_idle();
+        sleeps.store(may_sleep, SeqCst);
+        if is_tick {
             next_tick = began + TICK;
             ticked = store.tick();
         }
         pause = match ticked.and_then(|()| store.compact()) {
             // Pausing for as long as the step took leaves at least half of the disk's time to the log.
             Ok(true) => began.elapsed().min(TICK),
-            Ok(false) if store.is_idle() => IDLE_TICK,
+            Ok(false) if may_sleep && store.is_idle() => Duration::MAX,
             Ok(false) => TICK,
             Err(error) => {
                 if last_error.as_ref() != Some(&error) {

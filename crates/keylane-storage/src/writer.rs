@@ -8,32 +8,18 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::entry::next_index;
-use super::files::{File, FileRef, Name};
+use super::files::{FileRef, Name};
 use super::manifest::{DataFile, Layout};
 use super::scan::index_file;
+use super::segment_writer::SegmentWriter;
 use super::state::MAX_ENTRY_BYTES;
 use super::watermark::Watermark;
 use super::{Entry, Error, LogId, Result, Store};
 
 pub(super) const VOTE: &str = "vote";
 
-/// A sync is cheapest when it changes neither the size of a file nor its blocks. So the writer fills this much
-/// space ahead with zeros, for small groups. For large groups, that would cost more than it saves.
-const ZEROS_AHEAD: u64 = 128 << 10;
-const SMALL_GROUP: u64 = 32 << 10;
-/// After a large group, no zeros are written until this many small groups have followed.
-const SMALL_GROUPS_BEFORE_ZEROS: u8 = 8;
-/// Zeros are written one page at a time. Larger writes get larger units in the page cache, which slows every later
-/// sync.
-static ZEROS: [u8; 4 << 10] = [0; _];
-
 pub(super) struct Writer {
-    /// The last segment.
-    pub file: File,
-    /// How far it has been written, with entries or with zeros.
-    pub filled: u64,
-    /// How many more small groups must be written before zeros are written again.
-    pub small_groups_needed: u8,
+    pub segment: SegmentWriter,
     pub watermark: Watermark,
     pub watermark_is_synced: bool,
 }
@@ -44,6 +30,12 @@ impl Store {
     pub fn flush(&self) -> Result<()> {
         let through = next_index(self.last());
         self.flush_before(&mut self.0.writer.lock(), through)
+    }
+
+    /// Says whether the bodies that are appended from now on will probably be read from the disk. Only then do they
+    /// go through the page cache.
+    pub fn set_expects_reads(&self, expects_reads: bool) {
+        self.state().expects_reads = expects_reads;
     }
 
     /// Durably removes the entries after `index`, or all of them.
@@ -84,6 +76,11 @@ impl Store {
         self.0.files.replace(VOTE, &vote)?;
         self.state().vote = Some(vote);
         Ok(())
+    }
+
+    /// Prepares the space for the next small flushes. Call this after reporting a flush, so that it does not wait.
+    pub fn write_zeros(&self) {
+        self.0.writer.lock().segment.write_zeros(self.0.options.segment_bytes);
     }
 
     /// Writes the watermark, without syncing it. Call this after reporting a flush.
@@ -131,9 +128,8 @@ impl Store {
             }
         }
         let state = self.state();
-        let start = state.layout.active().index.size;
         let synced = next_index(state.layout.last_written().or(state.layout.purged));
-        let (mut group, mut end) = (Vec::<Entry>::new(), start);
+        let (mut group, mut end) = (Vec::<Entry>::new(), state.layout.active().index.size);
         for entry in state.unwritten() {
             end += entry.size() as u64;
             group.push(entry.clone());
@@ -141,6 +137,7 @@ impl Store {
                 break;
             }
         }
+        let expects_reads = state.expects_reads;
         drop(state);
 
         let headers: Vec<_> = group.iter().map(|entry| entry.header(synced)).collect();
@@ -150,23 +147,8 @@ impl Store {
             parts.extend([header, entry.records()]);
             parts.extend(entry.pieces().iter().map(|piece| &piece.framed()[..]));
         }
-        writer.file.write(start, &parts)?;
-        let is_small = end - start < SMALL_GROUP;
-        writer.small_groups_needed = if is_small {
-            writer.small_groups_needed.saturating_sub(1)
-        } else {
-            SMALL_GROUPS_BEFORE_ZEROS
-        };
-        if end > writer.filled {
-            // The zeros at most double the file, so that a new server's files stay small.
-            let filled = (end + end.clamp(4 << 10, ZEROS_AHEAD)).min(segment_bytes).max(end);
-            let zero =
-                |at| writer.file.try_write(at, &ZEROS[..ZEROS.len().min((filled - at) as usize)]);
-            let zeroed =
-                writer.small_groups_needed == 0 && (end..filled).step_by(ZEROS.len()).all(zero);
-            writer.filled = if zeroed { filled } else { end };
-        }
-        writer.file.sync()?;
+        writer.segment.set_direct(!expects_reads);
+        writer.segment.append(&parts)?;
 
         let mut state = self.state();
         let index = state.layout.active_index();
@@ -177,18 +159,11 @@ impl Store {
 
     /// Closes the active segment, and starts a new one.
     pub(super) fn roll(&self, writer: &mut Writer) -> Result<()> {
-        let state = self.state();
-        let size = state.layout.active().index.size;
-        let name = Name::Log(state.layout.active().name().number() + 1);
-        drop(state);
-        if writer.file.size()? != size {
-            writer.filled = size;
-            writer.file.truncate(size)?;
-            writer.file.sync()?;
-        }
-        let file = self.0.files.create(name)?;
+        let name = Name::Log(self.state().layout.active().name().number() + 1);
+        writer.segment.trim()?;
+        let segment = SegmentWriter::new(self.0.files.create(name)?, 0)?;
         self.0.files.sync_directory()?;
-        (writer.file, writer.filled) = (file, 0);
+        writer.segment = segment;
 
         let file_ref = FileRef::new(&self.0.files, name, true);
         let layout = &mut self.state().layout;
@@ -238,7 +213,7 @@ impl Store {
         let index = index_file(&file, self.0.salt, log[position].index.size, first)?;
         file.truncate(index.size)?;
         file.sync()?;
-        (writer.file, writer.filled) = (file, index.size);
+        writer.segment = SegmentWriter::new(file, index.size)?;
 
         // Compaction may have taken segments from the front meanwhile.
         let mut state = self.state();

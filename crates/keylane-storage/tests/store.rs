@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use keylane_storage::simulated::SimulatedDisk;
@@ -37,6 +38,7 @@ fn fill(store: &Store, indexes: std::ops::Range<u64>) {
     for index in indexes {
         store.append(vec![entry(index, 1, index * 10..index * 10 + 10)]).unwrap();
         store.flush().unwrap();
+        store.write_zeros();
     }
 }
 
@@ -100,8 +102,10 @@ impl Model {
                 store.append(vec![entry])?;
             }
             10..14 => {
+                store.set_expects_reads(self.random.bool());
                 store.flush()?;
                 self.synced = next;
+                store.write_zeros();
                 store.write_watermark();
             }
             14 => {
@@ -294,6 +298,44 @@ fn disk_use_follows_live_data_past_a_held_event() {
 }
 
 #[test]
+fn a_busy_store_does_not_copy_the_last_events_of_a_segment() {
+    let disk = SimulatedDisk::new(1, 1 << 30);
+    let store = open(&disk).unwrap();
+    let has_pack = || disk.files().iter().any(|(name, _)| name.starts_with("pack"));
+    for round in 1..=5 {
+        fill(&store, round * 28 - 28..round * 28 - 1);
+        let last = store.last().unwrap();
+        fill(&store, last.index + 1..last.index + 2);
+        // Only the newest closed segment still has live events.
+        let live = Vec::from_iter((last.index - 8) * 10..(last.index - 7) * 10);
+        checkpoint(&store, last, &live).unwrap();
+        while store.compact().unwrap() {}
+        assert!(!has_pack(), "round {round}");
+    }
+    while !store.is_idle() {
+        store.tick().unwrap();
+    }
+    while store.compact().unwrap() {}
+    assert!(has_pack());
+}
+
+#[test]
+fn a_small_flush_does_not_wait_for_the_file_to_grow() {
+    let disk = SimulatedDisk::new(1, 1 << 30);
+    let store = Store::open(disk.mount(), Options::default()).unwrap();
+    fill(&store, 0..10);
+    for index in 10..1000 {
+        let before = disk.files();
+        store.append(vec![entry(index, 1, index * 10..index * 10 + 10)]).unwrap();
+        store.flush().unwrap();
+        assert_eq!(disk.files(), before, "entry {index}");
+        store.write_zeros();
+    }
+    let (_, size) = disk.files().into_iter().find(|(name, _)| name.starts_with("log")).unwrap();
+    assert!(size <= store.usage().data_bytes + (96 << 10));
+}
+
+#[test]
 fn the_index_takes_under_a_byte_for_each_event() {
     let disk = SimulatedDisk::new(1, 1 << 30);
     let store = Store::open(disk.mount(), Options::default()).unwrap();
@@ -355,6 +397,71 @@ async fn real_files_keep_what_was_flushed() {
     assert!(open().err().unwrap().to_string().contains("in use by another keylane process"));
     drop(storage);
     assert_eq!(open().unwrap().entries(0..500, usize::MAX, Purpose::Send).await.unwrap(), log);
+}
+
+#[test]
+fn real_files_are_read_as_written_with_and_without_the_page_cache() {
+    let path = tempfile::tempdir().unwrap();
+    let options = Options { segment_bytes: 8 << 20, tail_bytes: 0, salt: 7 };
+    let open = || Store::open(Directory::open(path.path())?.shard(0)?, options.clone());
+    let (mut store, mut log, mut next_id) = (open().unwrap(), Vec::new(), 0);
+    for index in 0..40 {
+        // The largest entries take more than one write.
+        let ids = next_id..next_id + [1, 1, 40, 1, 900, 1, 1, 1, 1, 30_000][index as usize % 10];
+        next_id = ids.end;
+        log.push(entry(index, 1, ids.clone()));
+        store.set_expects_reads(index % 7 < 2);
+        store.append(log[index as usize..].to_vec()).unwrap();
+        store.flush().unwrap();
+        store.write_zeros();
+        // This read leaves the last block in the page cache, where the next write must not leave it stale.
+        assert_bodies(&store, &[ids.start, ids.end - 1]);
+        if index % 13 == 12 {
+            drop(store);
+            store = open().unwrap();
+        }
+    }
+    assert_eq!(store.entries(0..40, usize::MAX, Purpose::Send).unwrap(), log);
+}
+
+fn wait_until(what: &str, condition: impl Fn() -> bool) {
+    let began = Instant::now();
+    while !condition() {
+        assert!(began.elapsed() < Duration::from_secs(60), "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Storage that has a checkpoint of three segments, and whose threads have gone to sleep.
+fn sleeping_storage(disk: &SimulatedDisk) -> Storage {
+    let storage = Storage::open(disk.mount(), options()).unwrap();
+    fill(&storage, 0..20);
+    let checkpoint = Checkpoint { last: storage.last().unwrap(), meta: Bytes::new() };
+    Store::checkpoint(&storage, checkpoint, |_, _| Ok(())).unwrap();
+    wait_until("it sleeps", || storage.is_sleeping());
+    storage
+}
+
+#[test]
+fn sleeping_storage_notices_a_full_disk_before_it_takes_a_push() {
+    let disk = SimulatedDisk::new(1, 1 << 30);
+    let storage = sleeping_storage(&disk);
+    disk.leave_free(Some(0));
+    assert_eq!(storage.room(), 0);
+    disk.leave_free(None);
+    wait_until("it has room again", || !storage.is_full());
+}
+
+#[tokio::test]
+async fn sleeping_storage_wakes_for_a_purge_and_for_an_append() {
+    let disk = SimulatedDisk::new(1, 1 << 30);
+    let storage = sleeping_storage(&disk);
+    storage.purge(storage.last().unwrap()).await.unwrap();
+    wait_until("the segments are deleted", || storage.usage().data_files == 1);
+    wait_until("it sleeps again", || storage.is_sleeping());
+    storage.append(vec![entry(20, 1, 200..201)], drop).await.unwrap();
+    disk.leave_free(Some(SEGMENT));
+    wait_until("a tick finds the disk full", || storage.is_full());
 }
 
 #[test]

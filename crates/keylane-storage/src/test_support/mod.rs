@@ -2,7 +2,8 @@
 
 pub mod simulated;
 
-use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, mpsc};
 
 use parking_lot::Mutex;
 
@@ -33,6 +34,11 @@ impl Store {
 }
 
 impl Storage {
+    /// Whether the periodic work has stopped, or is running for the last time.
+    pub fn is_sleeping(&self) -> bool {
+        self.0.maintenance_sleeps.load(SeqCst)
+    }
+
     /// Opens a store without threads, for tests with a simulated clock. Each call of the returned closure runs the
     /// waiting work. If its argument is true, it also runs the periodic work.
     pub fn without_threads(
@@ -40,16 +46,25 @@ impl Storage {
         options: Options,
     ) -> Result<(Self, impl FnMut(bool) + Send)> {
         let store = Store::open(disk, options)?;
-        let (writer, flushes) = crossbeam_channel::unbounded::<Message<Flushed>>();
+        let (writer, flushes) = mpsc::channel::<Message<Flushed>>();
         let (readers, jobs) = crossbeam_channel::unbounded::<Message<Job>>();
         let (maintenance, written, handles) = (readers.clone(), Arc::default(), Mutex::default());
-        let threads =
-            Threads { store: store.clone(), written, writer, readers, maintenance, handles };
+        let threads = Threads {
+            store: store.clone(),
+            written,
+            maintenance_sleeps: Arc::default(),
+            writer,
+            readers,
+            maintenance,
+            handles,
+        };
         let work = move |timer| {
             jobs.try_iter().flatten().for_each(|job| job(&store));
-            if !flushes.is_empty() {
+            let group: Vec<_> = flushes.try_iter().flatten().collect();
+            if !group.is_empty() {
                 let result = store.flush();
-                flushes.try_iter().flatten().for_each(|flushed| flushed(result.clone()));
+                group.into_iter().for_each(|flushed| flushed(result.clone()));
+                store.write_zeros();
                 store.write_watermark();
             }
             if timer {

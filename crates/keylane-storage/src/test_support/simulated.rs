@@ -2,11 +2,13 @@
 //!
 //! At a power loss, each unsynced sector ends up old, new or partly new. Each file has one of the sizes that it had
 //! since its last sync, and each unsynced directory change is kept or lost. As on Linux, a failed sync marks the
-//! sectors as clean: they can be read, but will never be written.
+//! sectors as clean: they can be read, but will never be written. A direct write must be aligned, and is no more
+//! durable than any other, because the device has a cache too.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind, IoSlice};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -65,7 +67,7 @@ impl SimulatedDisk {
 
     /// The disk as the present process sees it.
     pub fn mount(&self) -> Arc<dyn Disk> {
-        Arc::new(Handle { machine: self.0.clone(), process: self.0.lock().process, inode: 0 })
+        Arc::new(Handle::new(&self.0, self.process(), 0))
     }
 
     /// Ends the process. What it wrote stays in the cache, synced or not.
@@ -215,9 +217,20 @@ struct Handle {
     machine: Arc<Mutex<Machine>>,
     process: u64,
     inode: u64,
+    is_direct: AtomicBool,
 }
 
 impl Handle {
+    fn new(machine: &Arc<Mutex<Machine>>, process: u64, inode: u64) -> Self {
+        Self { machine: machine.clone(), process, inode, is_direct: false.into() }
+    }
+
+    fn assert_aligned(&self, offset: u64, bytes: &[u8]) {
+        let numbers = [offset as usize, bytes.as_ptr().addr(), bytes.len()];
+        let is_aligned = numbers.iter().all(|number| number.is_multiple_of(SECTOR));
+        assert!(is_aligned || !self.is_direct.load(Relaxed), "direct I/O must be aligned");
+    }
+
     fn look(&self) -> io::Result<MutexGuard<'_, Machine>> {
         let machine = self.machine.lock();
         let alive = machine.process == self.process;
@@ -234,7 +247,7 @@ impl Handle {
     }
 
     fn file(&self, inode: u64) -> Box<dyn DiskFile> {
-        Box::new(Self { machine: self.machine.clone(), process: self.process, inode })
+        Box::new(Self::new(&self.machine, self.process, inode))
     }
 }
 
@@ -297,6 +310,7 @@ impl Disk for Handle {
 
 impl DiskFile for Handle {
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
+        self.assert_aligned(offset, buffer);
         let mut machine = self.look()?;
         let range = offset as usize..offset as usize + buffer.len();
         let bytes = machine.inode(self.inode).bytes.get(range).ok_or(ErrorKind::UnexpectedEof)?;
@@ -305,6 +319,7 @@ impl DiskFile for Handle {
     }
 
     fn write(&self, offset: u64, parts: &mut [IoSlice<'_>]) -> io::Result<()> {
+        parts.iter().for_each(|part| self.assert_aligned(offset, part));
         let mut machine = self.change()?;
         let mut bytes = Vec::new();
         parts.iter().for_each(|part| bytes.extend_from_slice(part));
@@ -346,5 +361,13 @@ impl DiskFile for Handle {
         inode.durable.resize(inode.bytes.len(), 0);
         dirty.into_iter().for_each(|sector| inode.persist(sector, SECTOR));
         Ok(())
+    }
+
+    fn set_direct(&self, direct: bool) {
+        self.is_direct.store(direct, Relaxed);
+    }
+
+    fn block_bytes(&self) -> u64 {
+        SECTOR as u64
     }
 }

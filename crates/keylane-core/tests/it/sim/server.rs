@@ -151,6 +151,7 @@ impl Server {
                 let flushed = process.store.flush();
                 let next = if flushed.is_ok() { Task::Apply(end) } else { Task::Flush };
                 process.tasks.push((soon, next));
+                process.store.write_zeros();
                 process.store.write_watermark();
                 return flushed;
             }
