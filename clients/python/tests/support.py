@@ -12,6 +12,8 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import keylane
+from keylane._producer.block import Prepared
+from keylane._producer.encoding import encode_event
 
 # How long a test waits for something that should happen at once, even on an overloaded machine.
 TIMEOUT = 60
@@ -32,6 +34,11 @@ def push(client: keylane.Client, events: list[tuple[str, Any]]) -> None:
     with client.producer("q") as producer:
         for key, value in events:
             producer.send(key, value)
+
+
+def prepared(key: str, name: str) -> Prepared:
+    """An event for a send queue, with `name` as its payload and its value."""
+    return key, "", encode_event(key, name.encode(), "", {}, "", 0), keylane.Event(key, name)
 
 
 def wait_until_empty(client: keylane.Client) -> None:

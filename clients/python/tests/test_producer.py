@@ -13,6 +13,8 @@ from support import TIMEOUT, Workers, by_key, eventually, wait_until_empty
 
 import keylane
 from keylane import ErrorKind
+from keylane._producer.encoding import encode_event
+from keylane._proto import producer_pb2 as pb
 
 
 def stored(admin):
@@ -35,6 +37,15 @@ def test_every_field_and_kind_of_value_arrives(client, admin):
     assert [e.id for e in events] == [each.result().id for each in sent]
     assert (events[0].type, events[0].headers) == ("t", {"h": "v"})
     assert admin.key("q", "later").status == "delayed"
+
+
+@pytest.mark.parametrize("size", [0, 1, 63, 64, 120, 127, 128, 8000])
+def test_an_event_is_encoded_as_protobuf_reads_it(size):
+    short, headers = "é" * min(size, 128), {"é": "é" * size, "n" * min(size, 300): ""}
+    fields = {"key": short, "payload": bytes(size * 131), "type": short, "dedup_id": short}
+    expected = pb.Event(**fields, headers=headers, delay={"seconds": 1, "nanos": 500_000_000})
+    request = pb.PushStreamRequest.FromString(encode_event(**fields, headers=headers, delay=1.5))
+    assert list(request.events) == [expected]
 
 
 def test_a_duplicate_gets_the_id_of_the_original(client):
@@ -101,7 +112,10 @@ def test_interceptors_run_around_the_serializer(client, admin):
         ("k", object(), {}),
         ("k", b"", {"type": "t" * 257}),
         ("k", b"", {"dedup_id": 0}),
+        ("k", b"", {"dedup_id": "d" * 257}),
         ("k", b"", {"headers": {"h": 1}}),
+        ("k", b"", {"headers": {1: "v"}}),
+        ("k", b"", {"headers": {"h": "\ud800"}}),
         ("k", b"", {"headers": {"h": "v" * 2**14}}),
         ("k", b"", {"headers": {str(n): "" for n in range(65)}}),
         ("k", b"", {"delay": -1}),

@@ -207,6 +207,18 @@ def test_a_producer_and_an_admin_made_before_a_fork_work_on_both_sides(keylane_s
     assert by_key(stored(admin)) == {"parent": list(range(6)), **children}
 
 
+def test_a_fork_that_skips_the_hooks_of_python_is_noticed():
+    code = """if True:
+    import ctypes, os
+    from keylane import _fork
+    _fork.getpid()
+    if not ctypes.PyDLL(None).fork():
+        os._exit(_fork.getpid() != os.getpid())
+    assert os.wait()[1] == 0"""
+    program = run_program(code)
+    assert program.returncode == 0, program.stderr
+
+
 USES_A_POOL = """
 import asyncio, keylane, multiprocessing, os, signal, sys, time
 def handle(event):

@@ -6,11 +6,10 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from support import TIMEOUT, by_key, wait_for_shard_count, wait_until_empty
+from support import TIMEOUT, by_key, prepared, wait_for_shard_count, wait_until_empty
 
 import keylane
-from keylane import Error, ErrorKind, Event
-from keylane._producer.batch import Entry
+from keylane import Error, ErrorKind
 from keylane._producer.partitioner import Partitioner
 from keylane._producer.routing import shard_of
 from keylane._producer.send_queue import ProducerOptions
@@ -134,8 +133,8 @@ class PartitionerHarness:
 
     def send(self, *names):
         for name in names:
-            entry = Entry(Event(name[:-1], name), name.encode(), 1)
-            self.partitioner.send_queues[self.partitioner.pick(entry)].add(entry, 0)
+            send_queue = self.partitioner.send_queues[self.partitioner.pick(name[:-1], "")]
+            send_queue.add(prepared(name[:-1], name), 1, 0)
         polled = [
             request for send_queue in self.partitioner.send_queues for request in send_queue.poll(0)
         ]

@@ -4,10 +4,10 @@ import threading
 import time
 
 import pytest
-from support import TIMEOUT
+from support import TIMEOUT, prepared
 
-from keylane import Error, ErrorKind, Event, Failure, Receipt
-from keylane._producer.batch import Entry
+from keylane import Error, ErrorKind, Failure
+from keylane._producer.block import EVENT_OVERHEAD, for_each_event
 from keylane._producer.send_queue import ProducerOptions, SendQueue
 from keylane._proto import error_pb2, producer_pb2
 from keylane._proto import worker_pb2 as pb
@@ -100,6 +100,38 @@ def test_leases_take_turns_but_for_the_one_that_keeps_running():
     assert sorted(ack.through_id for ack in request.acks) == [11, 21, 31]
     worker.receive(confirmed=request.sequence)
     assert not worker.inbox._leases
+
+
+def in_a_turn():
+    """Returns a worker, and the running call of a key that has events left and an unsent ack."""
+    worker = InboxHarness()
+    worker.lease("k", 7, [1, 2, 3, 4])
+    worker.inbox.finish(worker.take(), None)
+    return worker, worker.take()
+
+
+def test_a_fast_handler_keeps_its_key_for_a_turn_and_each_ack_can_go_at_once():
+    worker, events = in_a_turn()
+    events = worker.inbox.continue_turn(events, 0.00005)
+    assert [event.id for event in events] == [3]
+    assert worker.inbox.continue_turn(events, 0.0002) is None
+    assert [ack.through_id for ack in worker.requests()[0].acks] == [2]
+    # With nothing left to report, only `finish` would get the next ack sent.
+    assert worker.inbox.continue_turn(events, 0.00005) is None
+
+
+@pytest.mark.parametrize("cause", ["recall", "loss", "drain", "fail"])
+def test_a_turn_starts_no_event_once_its_key_must_stop(cause):
+    worker, events = in_a_turn()
+    worker.lease("other", 8, [9])
+    worker.inbox.finish(worker.take(), None)
+    {
+        "recall": lambda: worker.receive(recalled=[7]),
+        "loss": lambda: worker.receive(lost=[7]),
+        "drain": worker.inbox.drain,
+        "fail": lambda: events[0].fail("no"),
+    }[cause]()
+    assert worker.inbox.continue_turn(events, 0) is None
 
 
 @pytest.mark.parametrize(("leases", "interval"), [(3, 0.002), (20, 0.01)])
@@ -217,6 +249,22 @@ def test_a_new_stream_names_what_has_started_and_repeats_what_is_unconfirmed():
     assert worker.run() == [12]
 
 
+def test_a_new_stream_gives_the_attempt_of_the_first_event_that_it_names():
+    for is_confirmed, expected in ((False, ([1, 2], 3)), (True, ([2], 1))):
+        worker = InboxHarness(grace=5)
+        events = [pb.LeasedEvent(id=id, attempt=3 if id == 1 else 1) for id in range(1, 100)]
+        worker.receive(leases=[pb.Lease(key="k", token=7, ttl={"seconds": 30}, events=events)])
+        worker.inbox.finish(worker.take(), None)
+        running = worker.take()
+        [request] = worker.requests()
+        worker.receive(confirmed=request.sequence if is_confirmed else 0)
+        worker.inbox.on_disconnect(OUTAGE)
+        [held] = worker.connect(5)[0].hello.resume.leases
+        assert (held.ids, held.attempt) == expected
+        worker.inbox.finish(running, None)
+        assert worker.run() == []
+
+
 def test_leases_are_lost_when_the_next_server_cannot_resume_them():
     worker = InboxHarness(grace=5)
     worker.lease("k", 7, [1])
@@ -282,13 +330,11 @@ def test_a_process_that_was_paused_asks_before_it_stops_a_handler():
 
 
 class SendQueueHarness:
-    """A send queue that sends each event in a batch of its own."""
+    """A send queue that by default sends each event in a batch of its own."""
 
-    def __init__(self):
-        self.now, self.send_queue = (
-            0.0,
-            SendQueue(ProducerOptions("q", producer_pb2.ACKS_QUORUM, 0, 1, 1000, 100)),
-        )
+    def __init__(self, batch_events=1):
+        options = ProducerOptions("q", producer_pb2.ACKS_QUORUM, 0, batch_events, 1 << 20, 100)
+        self.now, self.send_queue = 0.0, SendQueue(options)
         self.connect()
 
     def connect(self):
@@ -297,7 +343,8 @@ class SendQueueHarness:
 
     def send(self, *names):
         for name in names:
-            self.send_queue.add(Entry(Event(name[0], name), name.encode(), 1), self.now)
+            event = prepared(name[0], name)
+            self.send_queue.add(event, len(event[2]) + EVENT_OVERHEAD, self.now)
         return [
             producer_pb2.PushStreamRequest.FromString(r) for r in self.send_queue.poll(self.now)
         ]
@@ -310,8 +357,9 @@ class SendQueueHarness:
 
     def outcomes(self):
         return {
-            entry.event.value: "ok" if isinstance(it, Receipt) else (it.kind.name, it.fate_unknown)
-            for entry, it in self.send_queue.outcomes
+            event.value: (it.kind.name, it.fate_unknown) if isinstance(it, Error) else "ok"
+            for entry, outcome in self.send_queue.outcomes
+            for (*_, event), it in zip(entry.events, for_each_event(entry, outcome), strict=True)
         }
 
 
@@ -336,6 +384,29 @@ def test_a_refused_key_waits_for_its_events_in_flight_and_no_other_key_does():
     producer.answer(2, error_pb2.ERROR_CODE_BEHIND_REFUSED)
     [again] = producer.send()
     assert (payloads([again]), again.batch.seen) == (["a1"], 2)
+
+
+def test_events_that_were_accepted_together_still_fail_alone():
+    producer = SendQueueHarness(batch_events=3)
+    sent = producer.send("a1", "b1", "c1", "a2", "b2")
+    assert [payloads([request]) for request in sent] == [["a1", "b1", "c1"], ["a2", "b2"]]
+    assert payloads(producer.send("c2", "a3")) == ["c2", "a3"]
+    producer.answer(1, error_pb2.ERROR_CODE_KEY_BANNED)
+    producer.answer(2, error_pb2.ERROR_CODE_BEHIND_REFUSED)
+    behind = ("BEHIND_REFUSED", False)
+    stored = dict.fromkeys(["b1", "c1", "b2"], "ok")
+    assert producer.outcomes() == {"a1": ("KEY_BANNED", False), "a2": behind, **stored}
+
+
+def test_an_event_does_not_time_out_with_an_older_one_that_waits_beside_it():
+    producer = SendQueueHarness(batch_events=100)
+    producer.send_queue.on_disconnect(OUTAGE)
+    producer.send("a1")
+    producer.now = 90
+    producer.send("b1")
+    producer.now = 101
+    producer.send()
+    assert producer.outcomes() == {"a1": ("TIMED_OUT", False)}
 
 
 def test_a_later_refusal_does_not_clear_up_an_unanswered_batch():

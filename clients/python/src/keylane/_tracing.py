@@ -1,43 +1,45 @@
 """Carries the trace context from producer to handler, if OpenTelemetry is installed."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ._worker.delivery import Delivery
 
 try:
-    from opentelemetry import propagate, trace
+    from opentelemetry import context, propagate, trace
 except ImportError:
     _INSTALLED = False
 else:
     _INSTALLED = True
 
-_NO_SPAN = nullcontext()
 
-
-def inject(headers: dict[str, str]) -> None:
-    """Adds the current span's `traceparent`, unless the caller gave one."""
+def with_context(headers: Mapping[str, str]) -> Mapping[str, str]:
+    """Returns the headers with the current span's `traceparent`, unless they have one."""
     if (
         _INSTALLED
-        and trace.get_current_span() is not trace.INVALID_SPAN
+        and (current := context.get_current())
+        and trace.get_current_span(current) is not trace.INVALID_SPAN
         and "traceparent" not in headers
     ):
+        headers = dict(headers)
         propagate.inject(headers)
+    return headers
+
+
+def is_traced(deliveries: Sequence["Delivery"]) -> bool:
+    """Whether a handler's call with these events needs a span."""
+    if _INSTALLED:
+        for each in deliveries:
+            if "traceparent" in each._event.headers:
+                return True
+    return False
 
 
 def span(queue: str, deliveries: Sequence["Delivery"]) -> AbstractContextManager[Any]:
     """Returns a span for a handler's call: a child of one event's span, or linked to several."""
-    if not _INSTALLED:
-        return _NO_SPAN
-    # Most events have no trace. This loop finds that out faster than the list below would.
-    for each in deliveries:
-        if each._is_traced:
-            break
-    else:
-        return _NO_SPAN
-    parents = [propagate.extract(each.headers) for each in deliveries if each._is_traced]
+    parents = [propagate.extract(each.headers) for each in deliveries if is_traced([each])]
     alone = len(deliveries) == 1
     links = [trace.Link(trace.get_current_span(parent).get_span_context()) for parent in parents]
     return trace.get_tracer("keylane").start_as_current_span(

@@ -1,35 +1,14 @@
-"""The records that a send queue keeps: events, the batches that carry them, and refused keys."""
+"""The records that a send queue keeps: batches, their fences, and refused keys."""
 
 import math
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .._errors import Error
-from .._proto import producer_pb2
-from .event import Event, Receipt
+from .block import Entry
 
 # How many events of a refused key go into its first retry. The number doubles with each batch.
 INITIAL_RETRY_SIZE = 16
-
-
-@dataclass(slots=True, eq=False)
-class Entry:
-    """An event that a producer has accepted, from `send` until its outcome."""
-
-    event: Event
-    payload: bytes
-    # What it counts for in the buffer and in a batch.
-    size: int
-    accepted_at: float = 0.0
-    # Set if an earlier event of its key failed while this one was in a batch. If the server does
-    # not store this one, it fails with this error instead of being retried.
-    earlier_failure: Error | None = None
-    # Set after the interceptors have seen the outcome. The callbacks are called then.
-    outcome: Receipt | Error | None = None
-    callbacks: list[Callable[[], None]] | None = None
-    # Whether its failure has been raised to the code that sent it.
-    is_reported: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -74,7 +53,7 @@ class Fence:
 
 @dataclass(slots=True, eq=False)
 class RefusedKey:
-    """The events of a key that the server has refused. They wait here while other keys go on."""
+    """The events of a key that the server has refused. Each waits here in an entry of its own."""
 
     # Events that came back from batches, in order. All of them precede those in `queued`.
     returned: list[Entry] = field(default_factory=list)
@@ -91,21 +70,3 @@ class RefusedKey:
         self.queued.extendleft(reversed(self.returned))
         self.returned.clear()
         return self.queued
-
-
-def encode(request: producer_pb2.PushStreamRequest, entries: list[Entry]) -> bytes:
-    """Adds the events to `request`, and encodes it."""
-    add = request.events.add
-    for entry in entries:
-        event = entry.event
-        added = add(key=event.key, payload=entry.payload)
-        # Testing a field is much faster than setting it to its default.
-        if event.type:
-            added.type = event.type
-        if event.headers:
-            added.headers.update(event.headers)
-        if event.dedup_id:
-            added.dedup_id = event.dedup_id
-        if event.delay:
-            added.delay.FromNanoseconds(int(event.delay * 1e9))
-    return request.SerializeToString()

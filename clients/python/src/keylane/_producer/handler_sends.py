@@ -10,15 +10,14 @@ from contextvars import ContextVar
 from typing import Protocol
 
 from .._errors import Error
-from .batch import Entry
-from .event import Receipt
+from .block import EventRef
 
 
-class EntrySender(Protocol):
+class EventSender(Protocol):
     """What this module needs of the producer that sends an event."""
 
-    def subscribe(self, entry: Entry, callback: Callable[[], None]) -> bool: ...
-    def take_failure(self, entry: Entry) -> Error | None: ...
+    def subscribe(self, event: EventRef, callback: Callable[[], None]) -> bool: ...
+    def take_failure(self, event: EventRef) -> Error | None: ...
     def skip_linger(self) -> None: ...
 
 
@@ -33,21 +32,19 @@ _lock = threading.Lock()
 class HandlerSends:
     """The events that one call of a handler has sent, with any producer."""
 
-    __slots__ = ("_is_closed", "_prune_at", "_sent")
+    __slots__ = ("_prune_at", "is_over", "sent")
 
-    def __init__(self) -> None:
-        self._sent: dict[Entry, EntrySender] = {}
-        self._prune_at = _PRUNE_AT
-        self._is_closed = False
+    # The worker's `Call` sets these two, which saves a second constructor for each event. `sent` is
+    # `None` until the first send.
+    sent: dict[EventRef, EventSender] | None
+    # The handler has returned, so later sends are not recorded.
+    is_over: bool
+    # Set at the first send.
+    _prune_at: int
 
     def activate(self) -> None:
         """Starts recording the sends of the current context. Call it just before the handler."""
         _current.set(self)
-
-    def close(self) -> bool:
-        """Stops recording, because the handler has returned. Returns whether it sent anything."""
-        self._is_closed = True
-        return bool(self._sent)
 
     def when_done(self, callback: Callable[[Error | None], None]) -> None:
         """Calls back once every event has its outcome, which may be at once.
@@ -55,15 +52,15 @@ class HandlerSends:
         The callback gets the first failure that was not raised to the handler.
         """
         with _lock:
-            sent, self._sent = self._sent, {}
+            sent, self.sent = self.sent or {}, None
         remaining = list(sent)
 
         def advance() -> None:
             while remaining:
-                entry = remaining.pop()
-                if sent[entry].subscribe(entry, advance):
+                event = remaining.pop()
+                if sent[event].subscribe(event, advance):
                     return
-            errors = [sender.take_failure(entry) for entry, sender in sent.items()]
+            errors = [sender.take_failure(event) for event, sender in sent.items()]
             callback(next(filter(None, errors), None))
 
         for sender in set(sent.values()):
@@ -71,22 +68,29 @@ class HandlerSends:
         advance()
 
 
-def record(sender: EntrySender, entry: Entry) -> None:
+def record(sender: EventSender, event: EventRef) -> None:
     """If a handler is running in this context, makes its ack wait for the event."""
     if (sends := _current.get()) is None:
         return
     with _lock:
-        if sends._is_closed:
+        if sends.is_over:
             return
-        sends._sent[entry] = sender
-        if len(sends._sent) >= sends._prune_at:
-            sent = sends._sent.items()
-            sends._sent = {it: by for it, by in sent if not isinstance(it.outcome, Receipt)}
-            sends._prune_at = max(_PRUNE_AT, 2 * len(sends._sent))
+        if sends.sent is None:
+            sends.sent, sends._prune_at = {}, _PRUNE_AT
+        sends.sent[event] = sender
+        if len(sends.sent) >= sends._prune_at:
+            sent = sends.sent.items()
+            sends.sent = {it: by for it, by in sent if not _is_stored(it)}
+            sends._prune_at = max(_PRUNE_AT, 2 * len(sends.sent))
 
 
-def is_from_current_handler(entry: Entry) -> bool:
-    return (sends := _current.get()) is not None and entry in sends._sent
+def _is_stored(event: EventRef) -> bool:
+    block, index = event
+    return index in block.outcomes and not isinstance(block.outcomes[index], Error)
+
+
+def is_from_current_handler(event: EventRef) -> bool:
+    return (sends := _current.get()) is not None and event in (sends.sent or ())
 
 
 def _after_fork_in_child() -> None:

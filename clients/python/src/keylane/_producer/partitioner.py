@@ -10,8 +10,7 @@ This module does no I/O and reads no clock.
 import random
 
 from .._errors import Error
-from .batch import Entry
-from .event import Receipt
+from .block import Entry, Outcome
 from .routing import shard_of
 from .send_queue import ProducerOptions, SendQueue
 
@@ -30,15 +29,15 @@ class Partitioner:
         self._next_count: int | None = None
         self._round_robin = 0
         # What send queues that were replaced had not yet reported.
-        self._outcomes: list[tuple[Entry, Receipt | Error]] = []
+        self._outcomes: list[tuple[Entry, Outcome]] = []
         self._is_closed = False
 
-    def pick(self, entry: Entry) -> int:
+    def pick(self, key: str, dedup_id: str) -> int:
         """Returns the event's shard. Events that may go to any shard are spread round-robin."""
         count = len(self.send_queues)
         if count == 1:
             return 0
-        shard = shard_of(entry.event.key, entry.event.dedup_id, count)
+        shard = shard_of(key, dedup_id, count)
         if shard is None:
             shard = self._round_robin = (self._round_robin + 1) % count
         return shard
@@ -70,8 +69,9 @@ class Partitioner:
         # Without a random start, all producers that send only one event would pick the same shard.
         self._round_robin = random.randrange(count)
         # Keys stay in order: the sort is stable, and a key's events come from one send queue.
-        for entry in sorted(entries, key=lambda entry: entry.accepted_at):
-            self.send_queues[self.pick(entry)].add(entry, entry.accepted_at)
+        for entry in sorted(entries, key=lambda entry: entry.block.accepted_at):
+            [(key, dedup_id, _, _)] = entry.events
+            self.send_queues[self.pick(key, dedup_id)].add_entry(entry)
         for send_queue in self.send_queues:
             send_queue.skip_linger(now)
         return True
@@ -79,7 +79,7 @@ class Partitioner:
     def has_refused_keys(self) -> bool:
         return any(send_queue.refused_keys for send_queue in self.send_queues)
 
-    def take_outcomes(self) -> list[tuple[Entry, Receipt | Error]]:
+    def take_outcomes(self) -> list[tuple[Entry, Outcome]]:
         outcomes, self._outcomes = self._outcomes, []
         for send_queue in self.send_queues:
             outcomes += send_queue.outcomes

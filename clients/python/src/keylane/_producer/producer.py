@@ -2,12 +2,12 @@
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakValueDictionary
 
 from .._wakeup import on_running_loop
-from .batch import Entry
+from .block import EventRef, Prepared
 from .sender import Confirmation, Sender
 
 
@@ -41,11 +41,11 @@ class Producer:
         The keys of one group are stored on the same shard.
         """
         sender = self._sender
-        entry = sender.prepare(key, value, type, headers, dedup_id, delay, group)
-        if not sender.offer(entry):
-            while not sender.offer(entry, (room := sender.new_waiter()).set):
+        event = sender.prepare(key, value, type, headers, dedup_id, delay, group)
+        if (sent := sender.offer(event)) is None:
+            while (sent := sender.offer(event, (room := sender.new_waiter()).set)) is None:
                 room.wait()
-        return Confirmation(sender, entry)
+        return Confirmation(sender, sent)
 
     def flush(self) -> None:
         """Waits for every event sent so far. Raises the first failure that nobody has read."""
@@ -76,7 +76,8 @@ class AsyncProducer:
         self._sender = sender
         # A lock for each key whose events wait for room. asyncio's locks are fair, so the events
         # keep their order. The process id keeps a forked child from queuing behind its parent.
-        self._key_locks: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
+        self._key_locks: dict[tuple[int, str], asyncio.Lock] = {}
+        self._waiters: Counter[tuple[int, str]] = Counter()
 
     async def send(
         self,
@@ -90,16 +91,27 @@ class AsyncProducer:
         group: str | None = None,
     ) -> Confirmation:
         """Queues an event, as `keylane.Producer.send` does. Waits only while the buffer is full."""
-        entry = self._sender.prepare(key, value, type, headers, dedup_id, delay, group)
-        is_behind = self._key_locks and (os.getpid(), entry.event.key) in self._key_locks
-        if is_behind or not self._sender.offer(entry):
-            await self._wait_for_room(entry)
-        return Confirmation(self._sender, entry)
+        sender = self._sender
+        event = sender.prepare(key, value, type, headers, dedup_id, delay, group)
+        is_behind = self._key_locks and (os.getpid(), event[0]) in self._key_locks
+        if is_behind or (sent := sender.offer(event)) is None:
+            sent = await self._wait_for_room(event)
+        return Confirmation(sender, sent)
 
-    async def _wait_for_room(self, entry: Entry) -> None:
-        async with self._key_locks.setdefault((os.getpid(), entry.event.key), asyncio.Lock()):
-            while not self._sender.offer(entry, on_running_loop((room := asyncio.Event()).set)):
-                await room.wait()
+    async def _wait_for_room(self, event: Prepared) -> EventRef:
+        key = os.getpid(), event[0]
+        self._waiters[key] += 1
+        try:
+            async with self._key_locks.setdefault(key, asyncio.Lock()):
+                while True:
+                    room = asyncio.Event()
+                    if sent := self._sender.offer(event, on_running_loop(room.set)):
+                        return sent
+                    await room.wait()
+        finally:
+            self._waiters[key] -= 1
+            if not self._waiters[key]:
+                del self._waiters[key], self._key_locks[key]
 
     async def flush(self) -> None:
         """Waits for every event sent so far. Raises the first failure that nobody has read."""

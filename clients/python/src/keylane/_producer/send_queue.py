@@ -19,7 +19,8 @@ from .. import _limits
 from .._errors import Error, ErrorKind, from_refusal, is_network_failure, is_outage, with_fate
 from .._proto import producer_pb2 as pb
 from .._transport.stream import Action, send_window
-from .batch import INITIAL_RETRY_SIZE, Batch, Entry, Fence, RefusedKey, encode
+from .batch import INITIAL_RETRY_SIZE, Batch, Fence, RefusedKey
+from .block import Block, Entry, Outcome, Prepared, split
 from .event import Receipt
 
 # How often a send queue that holds events is polled, to retry refused keys and check timeouts.
@@ -33,6 +34,10 @@ _MAX_RETRY_DELAY = 5.0
 _PARTIAL_BATCHES = 4
 # A large event fails once this many streams have broken while carrying nothing else.
 _MAX_BREAKS = 5
+# A block takes at most this many events, since a batch that ends within it splits it. It takes them
+# for at most this long, since the delivery timeouts of all of them count from the first.
+_BLOCK_EVENTS = 64
+_BLOCK_TIME = 0.001
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,9 @@ class SendQueue:
         self._waiting: deque[Entry] = deque()
         self._batches: deque[Batch] = deque()
         self._refused_keys: dict[str, RefusedKey] = {}
-        self._waiting_bytes = 0
+        self._waiting_events = self._waiting_bytes = 0
+        # The entry of the newest block. It takes more events only while it is last in `_waiting`.
+        self._newest: Entry | None = None
         self._fences: deque[Fence] = deque()
 
         self._producer_id = os.urandom(16)
@@ -87,18 +94,34 @@ class SendQueue:
         # The server had to split a batch among shards, so the number of shards here is wrong.
         self.was_split = False
         # The caller takes these.
-        self.outcomes: list[tuple[Entry, Receipt | Error]] = []
+        self.outcomes: list[tuple[Entry, Outcome]] = []
 
     # For the sender and the partitioner.
 
-    def add(self, entry: Entry, now: float) -> bool:
-        """Queues an event. Returns whether the send queue now needs a poll."""
-        entry.accepted_at = now
+    def add(self, event: Prepared, size: int, now: float) -> tuple[Block, bool]:
+        """Queues an event at the end of a block. Returns that, and whether a poll is now needed."""
+        entry = self._newest
+        if (
+            not self._waiting
+            or entry is not self._waiting[-1]
+            or len(entry.events) == _BLOCK_EVENTS
+            or now > entry.block.accepted_at + _BLOCK_TIME
+        ):
+            block = Block(now)
+            entry = self._newest = Entry(block, 0, block.events)
+            self._waiting.append(entry)
+        entry.events.append(event)
+        entry.size += size
+        count = self._waiting_events = self._waiting_events + 1
+        self._waiting_bytes += size
+        reached_limit = 0 <= self._waiting_bytes - self._options.batch_bytes < size
+        return entry.block, count == 1 or count == self._options.batch_events or reached_limit
+
+    def add_entry(self, entry: Entry) -> None:
+        """Queues events that were taken from another send queue."""
         self._waiting.append(entry)
+        self._waiting_events += len(entry.events)
         self._waiting_bytes += entry.size
-        count, limit = len(self._waiting), self._options.batch_bytes
-        reached_limit = limit <= self._waiting_bytes < limit + entry.size
-        return count == 1 or count == self._options.batch_events or reached_limit
 
     def skip_linger(self, now: float) -> bool:
         """Makes the events added so far due at once. Returns whether that needs a poll."""
@@ -210,7 +233,7 @@ class SendQueue:
     def poll_at(self) -> float:
         next_tick = self._polled_at + _POLL_INTERVAL
         if self._waiting and self._may_batch() and self._may_send_partial_batch():
-            return min(next_tick, self._waiting[0].accepted_at + self._options.linger)
+            return min(next_tick, self._waiting[0].block.accepted_at + self._options.linger)
         return next_tick if self._has_events() else math.inf
 
     # Making batches.
@@ -227,7 +250,7 @@ class SendQueue:
 
     def _gather(self, now: float) -> list[Entry]:
         """Takes the events of the next batch, if one is due: first retries, then new events."""
-        options, waiting, refused_keys = self._options, self._waiting, self._refused_keys
+        options, refused_keys = self._options, self._refused_keys
         entries: list[Entry] = []
         # A resend is identical, so the batch must be small enough to pass a proxy on a new stream.
         room = min(options.batch_bytes, send_window(self._answered_bytes))
@@ -246,41 +269,67 @@ class SendQueue:
                 if not events:
                     del refused_keys[key]
         if entries or self._is_batch_due(now):
-            while waiting and len(entries) < options.batch_events:
-                if entries and waiting[0].size > room:
-                    break
-                entry = self._pop_waiting()
-                if refused_keys and entry.event.key in refused_keys:
-                    refused_keys[entry.event.key].queued.append(entry)
-                else:
-                    entries.append(entry)
-                    room -= entry.size
+            self._take_waiting(entries, room)
         return entries
+
+    def _take_waiting(self, entries: list[Entry], room: int) -> None:
+        """Fills `entries` with new events, and sets aside those whose key is refused."""
+        waiting, refused_keys, limit = self._waiting, self._refused_keys, self._options.batch_events
+        count = len(entries)
+        while waiting and count < limit:
+            entry = waiting[0]
+            fits = entry.size <= room and count + len(entry.events) <= limit
+            # Splitting a block is slow, so a batch may stay short by up to an eighth.
+            if not fits and count >= 8 * len(entry.events):
+                break
+            if len(entry.events) > 1 and (refused_keys or not fits):
+                waiting.extendleft(reversed(split([waiting.popleft()])))
+            elif entries and not fits:
+                break
+            elif refused_keys and entry.key in refused_keys:
+                refused_keys[entry.key].queued.append(self._pop_waiting())
+            else:
+                entries.append(self._pop_waiting())
+                count += len(entry.events)
+                room -= entry.size
 
     def _is_batch_due(self, now: float) -> bool:
         options, waiting = self._options, self._waiting
-        if len(waiting) >= options.batch_events or self._waiting_bytes >= options.batch_bytes:
+        if (
+            self._waiting_events >= options.batch_events
+            or self._waiting_bytes >= options.batch_bytes
+        ):
             return True
         if not (waiting and self._may_send_partial_batch()):
             return False
-        oldest = waiting[0].accepted_at
+        oldest = waiting[0].block.accepted_at
         return oldest + options.linger <= now or oldest <= self._flushed_at
 
     def _pop_waiting(self) -> Entry:
         entry = self._waiting.popleft()
+        self._waiting_events -= len(entry.events)
         self._waiting_bytes -= entry.size
         return entry
 
+    def _set_waiting(self, entries: list[Entry]) -> None:
+        self._waiting = deque(entries)
+        self._waiting_events = sum(len(entry.events) for entry in entries)
+        self._waiting_bytes = sum(entry.size for entry in entries)
+
     def _take_unbatched(self) -> list[Entry]:
         entries = [entry for refused in self._refused_keys.values() for entry in refused.in_order()]
-        entries += self._waiting
-        self._refused_keys, self._waiting, self._waiting_bytes = {}, deque(), 0
+        entries += split(self._waiting)
+        self._refused_keys = {}
+        self._set_waiting([])
         return entries
 
     def _add_batch(self, entries: list[Entry]) -> None:
         self._sequence += 1
-        encoded = encode(self._request(self._sequence, self._seen, self._options.acks), entries)
-        deadline = max(entry.accepted_at for entry in entries) + self._options.delivery_timeout
+        request = self._request(self._sequence, self._seen, self._options.acks)
+        events = [encoded for entry in entries for _, _, encoded, _ in entry.events]
+        # Joining encoded messages merges them.
+        encoded = b"".join([request.SerializeToString(), *events])
+        deadline = max(map(self._deadline, entries))
         self._batches.append(Batch(self._sequence, self._seen, entries, encoded, deadline))
 
     def _request(self, sequence: int, seen: int, acks: pb.Acks) -> pb.PushStreamRequest:
@@ -294,22 +343,25 @@ class SendQueue:
     def _record_results(self, batch: Batch, response: pb.PushStreamResponse, now: float) -> None:
         exceptions = {each.position: each.result for each in response.exceptions}
         first, step = response.first_id, response.id_step or 1
-        for position, entry in enumerate(batch.entries):
-            result = exceptions.get(position)
-            if result is None:
-                self.outcomes.append((entry, Receipt(first and first + position * step)))
-            elif not result.HasField("error"):
+        position = 0
+        for entry in split(batch.entries) if exceptions else batch.entries:
+            end = position + len(entry.events)
+            if position not in exceptions:
+                ids = range(first + position * step, first + end * step, step)
+                self.outcomes.append((entry, ids if first else Receipt(0)))
+            elif (result := exceptions[position]).HasField("error"):
+                self._record_refusal(entry, from_refusal(result.error), now)
+            else:
                 self.outcomes.append((entry, Receipt(result.id, result.duplicate)))
                 self.was_split |= not result.duplicate
-            else:
-                self._record_refusal(entry, from_refusal(result.error), now)
+            position = end
         self._fail_followers()
 
     def _record_refusal(self, entry: Entry, error: Error, now: float) -> None:
         """Marks the key as refused, and either keeps the event for a retry or fails it."""
-        refused = self._refused_keys.get(entry.event.key)
+        refused = self._refused_keys.get(entry.key)
         if refused is None:
-            refused = self._refused_keys[entry.event.key] = RefusedKey(barrier=self._sequence)
+            refused = self._refused_keys[entry.key] = RefusedKey(barrier=self._sequence)
         refused.retry_size = INITIAL_RETRY_SIZE
         delay = error.retry_after or 0
         if entry.earlier_failure:
@@ -331,7 +383,7 @@ class SendQueue:
         """
         sent = [batch for batch in self._batches if batch.sent_at < math.inf]
         is_break = error.kind is ErrorKind.UNAVAILABLE and is_network_failure(error)
-        if not (is_break and len(sent) == 1 and len(sent[0].entries) == 1):
+        if not (is_break and len(sent) == 1 and len(split(sent[0].entries)) == 1):
             return False
         if self._answered_bytes or len(sent[0].encoded) <= send_window(0):
             return False
@@ -339,7 +391,7 @@ class SendQueue:
         return sent[0].breaks >= _MAX_BREAKS
 
     def _deadline(self, entry: Entry) -> float:
-        return entry.accepted_at + self._options.delivery_timeout
+        return entry.block.accepted_at + self._options.delivery_timeout
 
     def _expire(self, now: float) -> None:
         """Fails the events whose delivery timeout has passed."""
@@ -393,15 +445,14 @@ class SendQueue:
             if batch.in_doubt:
                 self._abandon(batch, error)
                 continue
-            for entry in batch.entries:
+            for entry in split(batch.entries):
                 if entry.earlier_failure:
                     self.outcomes.append((entry, entry.earlier_failure))
-                elif entry.event.key in self._refused_keys:
-                    self._refused_keys[entry.event.key].returned.append(entry)
+                elif entry.key in self._refused_keys:
+                    self._refused_keys[entry.key].returned.append(entry)
                 else:
                     unsent.append(entry)
-        self._waiting.extendleft(reversed(unsent))
-        self._waiting_bytes += sum(entry.size for entry in unsent)
+        self._set_waiting([*unsent, *self._waiting])
         self._batches.clear()
         self._producer_id, self._sequence, self._seen = os.urandom(16), 0, 0
         self._credit, self._must_reset = 0, True
@@ -414,10 +465,10 @@ class SendQueue:
         self._failed_keys.clear()
 
     def _fail(self, entries: Iterable[Entry], error: Error) -> None:
-        for entry in entries:
+        for entry in split(entries):
             self.outcomes.append((entry, error))
-            if entry.event.key:
-                self._failed_keys[entry.event.key] = error
+            if entry.key:
+                self._failed_keys[entry.key] = error
 
     def _fail_followers(self) -> None:
         """Fails the later events of each key that has just had a failure, so that it has no gap."""
@@ -429,12 +480,13 @@ class SendQueue:
         }
         self._failed_keys.clear()
         for batch in self._batches:
+            batch.entries = split(batch.entries)
             for entry in batch.entries:
-                entry.earlier_failure = entry.earlier_failure or errors.get(entry.event.key)
+                entry.earlier_failure = entry.earlier_failure or errors.get(entry.key)
         for key in errors.keys() & self._refused_keys.keys():
             events = self._refused_keys[key].in_order()
             self.outcomes += [(entry, errors[key]) for entry in events]
             events.clear()
-        self.outcomes += [(e, errors[e.event.key]) for e in self._waiting if e.event.key in errors]
-        self._waiting = deque(entry for entry in self._waiting if entry.event.key not in errors)
-        self._waiting_bytes = sum(entry.size for entry in self._waiting)
+        waiting = split(self._waiting)
+        self.outcomes += [(entry, errors[entry.key]) for entry in waiting if entry.key in errors]
+        self._set_waiting([entry for entry in waiting if entry.key not in errors])

@@ -6,7 +6,7 @@ Callers and the stream drivers share the send queues under one lock. Each driver
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
@@ -19,8 +19,18 @@ from .._transport.servers import Servers, backoff
 from .._transport.stream import StreamDriver
 from .._wakeup import on_running_loop
 from . import exit_hooks, handler_sends
-from .batch import Entry
-from .event import Event, Interceptor, Receipt, buffer_size
+from .block import (
+    EVENT_OVERHEAD,
+    Block,
+    Entry,
+    EventRef,
+    Outcome,
+    Prepared,
+    for_each_event,
+    public_outcome,
+)
+from .encoding import encode_event
+from .event import Event, Interceptor, Receipt
 from .partitioner import Partitioner
 from .routing import with_group
 from .send_queue import ProducerOptions, SendQueue
@@ -60,10 +70,10 @@ class Sender:
         self._room = self._reserve = self._buffer_bytes // 2
         self._had_refused_keys = False
         self._room_callbacks: list[Callable[[], None]] = []
-        # The events that have no outcome yet, oldest first.
-        self._pending: dict[Entry, None] = {}
+        # The blocks in which some event has no outcome yet, oldest first.
+        self._pending: dict[Block, None] = {}
         # The failures that have not been raised to anyone.
-        self._unreported: dict[Entry, Error] = {}
+        self._unreported: dict[EventRef, Error] = {}
         # Only one driver thread at a time reports outcomes, and so runs the interceptors.
         self._report_lock = threading.Lock()
         self._reporting_thread: threading.Thread | None = None
@@ -93,42 +103,51 @@ class Sender:
         dedup_id: str,
         delay: float,
         group: str | None,
-    ) -> Entry:
+    ) -> Prepared:
         """Runs the interceptors and the serializer, and checks the limits."""
         if group is not None:
             key = with_group(group, key)
-        event = Event(key, value, type, dict(headers) if headers else {}, dedup_id, delay)
-        _tracing.inject(event.headers)
-        for interceptor in self._interceptors:
-            interceptor.on_send(event)
-        payload = self._serializer(event.value)
-        return Entry(event, payload, buffer_size(event, payload))
+        headers = _tracing.with_context(headers or {})
+        event = None
+        if self._interceptors:
+            event = Event(key, value, type, dict(headers), dedup_id, delay)
+            for interceptor in self._interceptors:
+                interceptor.on_send(event)
+            key, value, type = event.key, event.value, event.type
+            headers, dedup_id, delay = event.headers, event.dedup_id, event.delay
+        encoded = encode_event(key, self._serializer(value), type, headers, dedup_id, delay)
+        return key, dedup_id, encoded, event
 
-    def offer(self, entry: Entry, on_room: Callable[[], None] | None = None) -> bool:
-        """Accepts the event if the buffer has room, and returns whether it did.
+    def offer(self, event: Prepared, on_room: Callable[[], None] | None = None) -> EventRef | None:
+        """Accepts the event if the buffer has room.
 
-        If it did not, `on_room` is called when it is worth trying again.
+        If not, this returns `None`, and `on_room` is called when it is worth trying again.
         """
-        self._restart_if_forked()
+        if _fork.getpid() != self._pid:
+            self._restart_if_forked()
         if not self._pending:
             exit_hooks.install_in_child()
+        key, dedup_id, encoded, _ = event
+        size = len(encoded) + EVENT_OVERHEAD
         with self._lock:
-            shard = self._partitioner.pick(entry)
+            shard = self._partitioner.pick(key, dedup_id)
             send_queue = self._partitioner.send_queues[shard]
             if self._is_closed or send_queue.is_closed:
                 raise Error(ErrorKind.CLOSED, "the producer is closed: make a new one")
             # Any room at all is enough. Otherwise small events could starve a large one.
-            if self._room > 0 or self._may_use_reserve(entry.event.key, send_queue):
-                self._room -= entry.size
-                self._pending[entry] = None
-                if send_queue.add(entry, monotonic()):
+            if self._room > 0 or self._may_use_reserve(key, send_queue):
+                self._room -= size
+                block, needs_poll = send_queue.add(event, size, monotonic())
+                self._pending[block] = None
+                if needs_poll:
                     self._drivers[shard].wake()
-                handler_sends.record(self, entry)
-                return True
+                sent = block, len(block.events) - 1
+                handler_sends.record(self, sent)
+                return sent
             if on_room:
                 self._room_callbacks.append(on_room)
         self.skip_linger()
-        return False
+        return None
 
     def _may_use_reserve(self, key: str, send_queue: SendQueue) -> bool:
         has_room = self._room + self._reserve > 0
@@ -148,34 +167,36 @@ class Sender:
 
     # Waiting for outcomes.
 
-    def subscribe(self, entry: Entry, callback: Callable[[], None]) -> bool:
+    def subscribe(self, event: EventRef, callback: Callable[[], None]) -> bool:
         """Arranges for `callback` to be called when the event gets its outcome.
 
         If it has one already, this returns false and the callback is never called.
         """
+        block, index = event
+        if index in block.outcomes:
+            return False
         self._restart_if_forked()
         with self._lock:
-            if entry.outcome is not None:
+            if index in block.outcomes:
                 return False
-            if entry not in self._pending:
+            if block not in self._pending:
                 message = "this event was sent before fork(): only the parent learns its outcome"
                 raise Error(ErrorKind.CLOSED, message, fate_unknown=True)
-            entry.callbacks = entry.callbacks or []
-            entry.callbacks.append(callback)
+            block.callbacks.setdefault(index, []).append(callback)
             return True
 
-    def wait(self, entry: Entry, timeout: float | None = None) -> None:
+    def wait(self, event: EventRef, timeout: float | None = None) -> None:
         """Blocks until the event has its outcome."""
-        if entry.outcome is None and self.subscribe(entry, (done := self.new_waiter()).set):
+        if not _has_outcome(event) and self.subscribe(event, (done := self.new_waiter()).set):
             self.skip_linger()
             if not done.wait(timeout):
                 raise TimeoutError(f"no outcome in {timeout} s; the event is still being sent")
 
-    async def wait_async(self, entry: Entry) -> None:
+    async def wait_async(self, event: EventRef) -> None:
         """Returns when the event has its outcome. It still lingers, since other tasks may send."""
-        if entry.outcome is None:
+        if not _has_outcome(event):
             done = asyncio.Event()
-            if self.subscribe(entry, on_running_loop(done.set)):
+            if self.subscribe(event, on_running_loop(done.set)):
                 await done.wait()
 
     def new_waiter(self) -> threading.Event:
@@ -184,49 +205,56 @@ class Sender:
             raise RuntimeError("on_acknowledgement must not wait for its own producer")
         return threading.Event()
 
-    def result(self, entry: Entry) -> Receipt:
+    def result(self, event: EventRef) -> Receipt:
         """Returns the receipt, or raises the failure, of an event that has its outcome."""
-        if isinstance(entry.outcome, Receipt):
-            return entry.outcome
-        assert entry.outcome is not None
+        block, index = event
+        outcome = public_outcome(block.outcomes[index])
+        if isinstance(outcome, Receipt):
+            return outcome
         self._restart_if_forked()
-        self.take_failure(entry)
-        raise with_fate(entry.outcome, unknown=entry.outcome.fate_unknown)
+        self.take_failure(event)
+        raise with_fate(outcome, unknown=outcome.fate_unknown)
 
-    def take_failure(self, entry: Entry) -> Error | None:
+    def take_failure(self, event: EventRef) -> Error | None:
         """Returns the event's failure if it is unreported. `flush` then does not raise it."""
-        if entry.is_reported or not isinstance(entry.outcome, Error):
+        block, index = event
+        outcome = block.outcomes.get(index)
+        if index in block.reported or not isinstance(outcome, Error):
             return None
         with self._lock:
-            self._unreported.pop(entry, None)
-        entry.is_reported = True
-        return entry.outcome
+            self._unreported.pop(event, None)
+        block.reported.add(index)
+        return outcome
 
     # Flushing and closing.
 
-    def _begin_flush(self, *, closing: bool) -> list[Entry]:
-        """Returns the events to wait for, newest first: after that one, most are done already."""
+    def _begin_flush(self, *, closing: bool) -> Iterator[EventRef]:
+        """Yields the events to wait for, newest first: after that one, most are done already."""
         self._restart_if_forked()
         with self._lock:
             self._is_closed |= closing
-            entries = list(reversed(self._pending))
+            blocks = [(block, len(block.events)) for block in reversed(self._pending)]
         self.skip_linger()
-        return entries
+        for block, count in blocks:
+            for index in reversed(range(count)):
+                if index not in block.outcomes:
+                    yield block, index
 
     def _raise_unreported(self) -> None:
         """Raises the first failure that has not been raised to anyone, and forgets the others."""
         with self._lock:
             unreported, self._unreported = self._unreported, {}
-        for entry, error in unreported.items():
+        for (block, index), error in unreported.items():
             # If another handler sent this event, the failure must still fail that handler's call.
-            entry.is_reported = handler_sends.is_from_current_handler(entry)
+            if handler_sends.is_from_current_handler((block, index)):
+                block.reported.add(index)
             raise with_fate(error, unknown=error.fate_unknown)
 
     def flush(self, *, closing: bool = False) -> None:
         """Blocks until every event has its outcome. With `closing`, also shuts down."""
         try:
-            for entry in self._begin_flush(closing=closing):
-                self.wait(entry)
+            for event in self._begin_flush(closing=closing):
+                self.wait(event)
         finally:
             if closing:
                 self._shut_down()
@@ -235,8 +263,8 @@ class Sender:
     async def flush_async(self, *, closing: bool = False) -> None:
         """Does what `flush` does, without blocking the event loop."""
         try:
-            for entry in self._begin_flush(closing=closing):
-                await self.wait_async(entry)
+            for event in self._begin_flush(closing=closing):
+                await self.wait_async(event)
         finally:
             if closing:
                 await asyncio.to_thread(self._shut_down)
@@ -306,25 +334,45 @@ class Sender:
                 self._had_refused_keys = has_refused_keys
                 self._report(outcomes)
 
-    def _report(self, outcomes: list[tuple[Entry, Receipt | Error]]) -> None:
+    def _report(self, outcomes: list[tuple[Entry, Outcome]]) -> None:
         """Shows the outcomes to the interceptors, and then wakes whoever waits."""
         for interceptor in self._interceptors:
             for entry, outcome in outcomes:
-                try:
-                    interceptor.on_acknowledgement(entry.event, outcome)
-                except Exception:
-                    log.exception("an interceptor's on_acknowledgement failed")
+                _acknowledge(interceptor, entry, outcome)
         with self._lock:
             callbacks, self._room_callbacks = self._room_callbacks, []
             for entry, outcome in outcomes:
-                entry.outcome = outcome
-                self._room += entry.size
-                del self._pending[entry]
-                callbacks += entry.callbacks or ()
-                if isinstance(outcome, Error) and len(self._unreported) < _MAX_UNREPORTED:
-                    self._unreported[entry] = outcome
+                callbacks += self._record(entry, outcome)
         for callback in callbacks:
             callback()
+
+    def _record(self, entry: Entry, outcome: Outcome) -> list[Callable[[], None]]:
+        """Gives the entry's events their outcomes, and returns their callbacks. Needs the lock."""
+        block, indexes = entry.block, range(entry.start, entry.start + len(entry.events))
+        block.outcomes.update(zip(indexes, for_each_event(entry, outcome), strict=True))
+        self._room += entry.size
+        if isinstance(outcome, Error):
+            for index in indexes[: _MAX_UNREPORTED - len(self._unreported)]:
+                self._unreported[block, index] = outcome
+        if len(block.outcomes) == len(block.events):
+            del self._pending[block]
+            block.events = []
+        awaited = indexes if block.callbacks else ()
+        return [callback for index in awaited for callback in block.callbacks.pop(index, ())]
+
+
+def _has_outcome(event: EventRef) -> bool:
+    block, index = event
+    return index in block.outcomes
+
+
+def _acknowledge(interceptor: Interceptor, entry: Entry, outcome: Outcome) -> None:
+    for (_, _, _, event), each in zip(entry.events, for_each_event(entry, outcome), strict=True):
+        assert event is not None
+        try:
+            interceptor.on_acknowledgement(event, public_outcome(each))
+        except Exception:
+            log.exception("an interceptor's on_acknowledgement failed")
 
 
 class Confirmation:
@@ -334,24 +382,24 @@ class Confirmation:
     the failure, if there is one.
     """
 
-    __slots__ = ("_entry", "_sender")
+    __slots__ = ("_event", "_sender")
 
-    def __init__(self, sender: Sender, entry: Entry) -> None:
-        self._sender, self._entry = sender, entry
+    def __init__(self, sender: Sender, event: EventRef) -> None:
+        self._sender, self._event = sender, event
 
     @property
     def is_ready(self) -> bool:
         """Whether `result` would return or raise at once."""
-        return self._entry.outcome is not None
+        return _has_outcome(self._event)
 
     def result(self, timeout: float | None = None) -> Receipt:
         """Blocks until the event is stored. Raises `Error` if it failed.
 
         After `timeout` seconds this raises `TimeoutError`, but the producer goes on trying.
         """
-        self._sender.wait(self._entry, timeout)
-        return self._sender.result(self._entry)
+        self._sender.wait(self._event, timeout)
+        return self._sender.result(self._event)
 
     def __await__(self) -> Generator[Any, None, Receipt]:
-        yield from self._sender.wait_async(self._entry).__await__()
-        return self._sender.result(self._entry)
+        yield from self._sender.wait_async(self._event).__await__()
+        return self._sender.result(self._event)

@@ -117,9 +117,5 @@ class Delivery:
             await lost.wait()
         self._lease.loss_seen = True
 
-    @property
-    def _is_traced(self) -> bool:
-        return "traceparent" in self._event.headers
-
     def __repr__(self) -> str:
         return f"Delivery(key={self.key!r}, id={self.id}, attempt={self.attempt})"

@@ -1,7 +1,7 @@
 """The worker's side of `Work`: it holds leases, gives their events to handlers, and reports back.
 
-This is a state machine for `StreamDriver`. It does no I/O and reads no clock. Handlers use `take`
-and `finish`. docs/protocol.md describes the messages.
+This is a state machine for `StreamDriver`. It does no I/O and reads no clock. Handlers use `take`,
+`continue_turn` and `finish`. docs/protocol.md describes the messages.
 """
 
 import math
@@ -20,6 +20,9 @@ from .lease import Lease
 from .lease_timing import LeaseTiming, deadlines
 from .unconfirmed import Unconfirmed, Update
 
+# Keys take turns after each event, or this often if handlers are faster. A key whose events run in
+# a row needs one ack and one extension for all of them.
+_TURN = 0.0001
 # While handlers have more to do, acks are collected for this long and sent together.
 _ACK_INTERVAL = 0.002
 # With this many leases waiting for a handler, acks are not urgent and are collected for longer.
@@ -109,12 +112,15 @@ class Inbox:
                 if len(events) >= limit:
                     break
             del ready[lease]
-            if now >= lease.valid_from + deadlines(lease.ttl, self._timing.grace).start:
+            start_by = lease.valid_from + deadlines(lease.ttl, self._timing.grace).start
+            if now >= start_by:
                 self._awaiting_renewal.add(lease)
             elif lease.loss_seen or lease.key in self._running_keys:
                 self._release(lease, 0 if lease.loss_seen else _BUSY_KEY_DELAY)
                 self.must_send = True
             else:
+                if max_events == 1:
+                    lease.turn_ends_at = min(now + _TURN, start_by)
                 self._start(lease, limit - len(events), events)
                 if not across_keys:
                     break
@@ -126,6 +132,8 @@ class Inbox:
     def _start(self, lease: Lease, limit: int, events: list[Delivery]) -> None:
         """Appends up to `limit` of the lease's events to `events`."""
         position = lease.succeeded
+        if lease.unread:
+            lease.read_events(limit)
         for event in islice(lease.events, limit):
             events.append(Delivery(lease, event, position))
             position += 1
@@ -136,6 +144,23 @@ class Inbox:
             self._running_keys.add(lease.key)
         if lease.is_lost:
             self._on_loss()
+
+    def continue_turn(self, events: list[Delivery], now: float) -> list[Delivery] | None:
+        """Acks a call that has succeeded, and returns the next event of its key.
+
+        If the key's turn is over, this does nothing and returns `None`. Call `finish` then.
+        """
+        lease = events[0]._lease
+        if now >= lease.turn_ends_at or len(lease.events) < 2 or lease.failures:
+            return None
+        if self.is_draining or lease.is_recalled or lease.is_lost or lease.loss_seen:
+            return None
+        # The first report after a poll goes through `finish`, which asks for the next poll.
+        if not self._unreported:
+            return None
+        lease.ack(1)
+        self._unreported[lease] = None
+        return [Delivery(lease, lease.events[0], lease.succeeded)]
 
     def finish(self, events: list[Delivery], failure: Failure | None) -> bool:
         """Records the result of a handler's call. Returns whether the inbox now needs a poll.
@@ -230,7 +255,7 @@ class Inbox:
         if is_fatal or leases_are_gone or not self._timing.grace:
             self._revoke_all(str(error))
         for lease in self._leases.values():
-            lease.acks_predate_drain |= not (self.is_draining or lease.ack_through)
+            lease.acks_predate_drain |= not (self.is_draining or lease.must_send_ack)
         self._ready.clear()
         self._awaiting_renewal.clear()
         self._leases = {it.token: it for it in self._leases.values() if it.reset_for_new_stream()}
@@ -295,11 +320,13 @@ class Inbox:
 
     def _accept(self, sent: pb.Lease, now: float) -> None:
         """Takes in a new lease, or an extension of a known one."""
-        lease = self._leases.get(sent.token)
+        lease = self._leases.get(token := sent.token)
         if lease is None:
-            ttl = sent.ttl.ToNanoseconds() / 1e9
-            lease = Lease(sent.key, sent.token, ttl, sent.state, sent.returning)
-            self._leases[sent.token] = lease
+            ttl = sent.ttl
+            lease = Lease(
+                sent.key, token, ttl.seconds + ttl.nanos / 1e9, sent.state, sent.returning
+            )
+            self._leases[token] = lease
         if lease.is_ended or lease.is_revoked:
             return
         was_idle = not lease.events
@@ -310,8 +337,10 @@ class Inbox:
             renew_at = lease.valid_from + deadlines(lease.ttl, grace).renew
             self._check_at = min(self._check_at, renew_at)
         has_gap = sent.follows_id != lease.last_id
-        lease.events.extend(sent.events)
-        lease.last_id, lease.keep_running = lease.events[-1].id, sent.keep_running
+        lease.add_events(sent.events)
+        lease.keep_running = sent.keep_running
+        if not lease.succeeded:
+            lease.first_attempt = lease.events[0].attempt
         if has_gap:
             self._recall(lease)
         elif was_idle or (lease.keep_running and lease in self._ready):
@@ -342,7 +371,7 @@ class Inbox:
 
     def _end(self, lease: Lease, ending: pb.Nack | pb.Release) -> None:
         lease.is_ended, lease.ending, lease.ending_is_sent = True, ending, False
-        lease.events.clear()
+        lease.drop_events(keep=0)
         self._ready.pop(lease, None)
         self._awaiting_renewal.discard(lease)
         self._unreported[lease] = None

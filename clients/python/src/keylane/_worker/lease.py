@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left, insort
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -13,6 +13,9 @@ from .._proto import worker_pb2 as pb
 from .failure import Failure
 
 _position = itemgetter(0)
+# A protobuf object that stays alive burdens the garbage collector, and protobuf's table of objects.
+# So a lease makes the objects of its events only this far ahead.
+_READ_AHEAD = 32
 
 
 @dataclass(slots=True, eq=False)
@@ -34,8 +37,14 @@ class Lease:
     # When a renewal was last due. That renewal may not be confirmed.
     renewed_at: float = -math.inf
 
-    # The events that have not succeeded yet.
+    # The events that have not succeeded yet: the next few, and the rest still in their messages.
+    # While any is unread, `events` has at least two.
     events: deque[pb.LeasedEvent] = field(default_factory=deque)
+    unread: list[Sequence[pb.LeasedEvent]] = field(default_factory=list)
+    # How many events of `unread[0]` have been read.
+    read_count: int = 0
+    # The attempt of the event at position 0. The later ones have never failed.
+    first_attempt: int = 1
     # The id of the last event received, which the next extension must follow.
     last_id: int = 0
     # The server wants this lease to go ahead of the others.
@@ -43,6 +52,8 @@ class Lease:
     # How many events have succeeded, which is the position of `events[0]`.
     succeeded: int = 0
 
+    # Until this time, a handler that finishes one of its events goes on with the next.
+    turn_ends_at: float = -math.inf
     # How many of `events` a handler has now, and what it has set and failed, by position.
     running: int = 0
     state_changes: list[tuple[int, bytes]] = field(default_factory=list)
@@ -60,9 +71,9 @@ class Lease:
     is_ended: bool = False
     loss_watchers: list[Callable[[], None]] = field(default_factory=list)
 
-    # The id and attempt of each event that a handler has seen. A new stream must name them.
-    unconfirmed_acks: deque[tuple[int, int]] = field(default_factory=deque)
-    handed_back: list[tuple[int, int]] = field(default_factory=list)
+    # The ids of the events that a handler has seen. A new stream must name them.
+    unconfirmed_acks: list[int] = field(default_factory=list)
+    handed_back: list[int] = field(default_factory=list)
     # Some ack has changed the state, so a repeated ack must carry the state too.
     has_new_state: bool = False
     # All of `unconfirmed_acks` went out on a stream that broke before the worker began to drain.
@@ -70,12 +81,33 @@ class Lease:
     acks_predate_drain: bool = False
 
     # What the next request must report.
-    ack_through: int = 0
+    must_send_ack: bool = False
     must_send_state: bool = False
     ending: pb.Nack | pb.Release | None = None
     ending_is_sent: bool = False
     # The sequence number of the last request that reported on it.
     reported_in: int = 0
+
+    def add_events(self, events: Sequence[pb.LeasedEvent]) -> None:
+        self.unread.append(events)
+        self.read_events(2)
+        self.last_id = events[-1].id
+
+    def read_events(self, count: int) -> None:
+        """Fills `events` up to `count`, as far as there are events."""
+        while self.unread and len(self.events) < count:
+            start, end = self.read_count, self.read_count + count - len(self.events)
+            self.events += self.unread[0][start:end]
+            self.read_count = end
+            if end >= len(self.unread[0]):
+                del self.unread[0]
+                self.read_count = 0
+
+    def drop_events(self, keep: int) -> None:
+        """Drops all events but the first `keep`."""
+        self.unread, self.read_count = [], 0
+        while len(self.events) > keep:
+            self.events.pop()
 
     def state_before(self, position: int) -> bytes:
         """Returns the state as the events before this position have left it."""
@@ -96,11 +128,13 @@ class Lease:
 
     def ack(self, count: int) -> None:
         """Records that the first `count` events have succeeded, with the state that they leave."""
-        for _ in range(count):
-            last = self.events.popleft()
-            self.unconfirmed_acks.append((last.id, last.attempt))
-        self.ack_through, self.acks_predate_drain = last.id, False
         self.succeeded += count
+        while count:
+            self.unconfirmed_acks.append(self.events.popleft().id)
+            count -= 1
+        if self.unread and len(self.events) < 2:
+            self.read_events(_READ_AHEAD)
+        self.must_send_ack, self.acks_predate_drain = True, False
         if self.state_changes:
             state = self.state_before(self.succeeded)
             self.must_send_state |= state is not self.state
@@ -110,12 +144,12 @@ class Lease:
 
     def hand_back(self, count: int) -> None:
         """Records that a handler has seen the first `count` events, which will not be acked."""
-        self.handed_back += [(event.id, event.attempt) for event in islice(self.events, count)]
+        self.handed_back += [event.id for event in islice(self.events, count)]
 
     def confirm(self, succeeded: int) -> None:
         """Records that the acks of the events before this position are durable."""
-        while len(self.unconfirmed_acks) > self.succeeded - succeeded:
-            self.unconfirmed_acks.popleft()
+        later = self.succeeded - succeeded
+        del self.unconfirmed_acks[: -later or None]
 
     def mark_lost(self) -> None:
         self.is_lost = True
@@ -138,7 +172,7 @@ class Lease:
         self.is_revoked = True
         self.handed_back += self.unconfirmed_acks
         self.unconfirmed_acks.clear()
-        self.ack_through = 0
+        self.must_send_ack = False
         if isinstance(self.ending, pb.Nack):
             self.ending = None
 
@@ -147,11 +181,10 @@ class Lease:
 
         Returns whether the next stream needs the lease at all.
         """
-        while len(self.events) > self.running:
-            self.events.pop()
+        self.drop_events(keep=self.running)
         if self.unconfirmed_acks:
-            self.last_id = self.ack_through = self.unconfirmed_acks[-1][0]
-            self.must_send_state = self.has_new_state
+            self.last_id = self.unconfirmed_acks[-1]
+            self.must_send_ack, self.must_send_state = True, self.has_new_state
         if self.events:
             self.last_id = self.events[-1].id
         if self.ending is not None and not self.handed_back:
@@ -163,23 +196,24 @@ class Lease:
     def as_held(self) -> pb.HeldLease:
         """Describes the lease for the hello of a new stream."""
         held = pb.HeldLease(key=self.key, token=self.token)
-        running = [(event.id, event.attempt) for event in self.events]
-        seen = [*self.unconfirmed_acks, *(self.handed_back or running)]
+        seen = [*self.unconfirmed_acks, *(self.handed_back or [it.id for it in self.events])]
         if seen and not self.is_revoked:
-            held.ids.extend(id for id, _ in seen)
-            held.attempt = seen[0][1]
+            held.ids.extend(seen)
+            starts_at_first = len(self.unconfirmed_acks) == self.succeeded
+            held.attempt = self.first_attempt if starts_at_first else 1
         return held
 
     @property
     def has_report(self) -> bool:
         """Whether `report` would add anything."""
-        return bool(self.ack_through) or not (self.ending is None or self.ending_is_sent)
+        return self.must_send_ack or not (self.ending is None or self.ending_is_sent)
 
     def report(self, request: pb.WorkRequest) -> int:
         """Adds the unsent ack and ending to `request`. Returns an estimate of their size."""
         size = 64 + 8 * len(self.key)
-        if self.ack_through:
-            ack = request.acks.add(key=self.key, token=self.token, through_id=self.ack_through)
+        if self.must_send_ack:
+            through_id = self.unconfirmed_acks[-1]
+            ack = request.acks.add(key=self.key, token=self.token, through_id=through_id)
             if self.must_send_state:
                 ack.state = self.state
                 size += len(self.state)
@@ -189,6 +223,6 @@ class Lease:
             size += ending.ByteSize()
         elif ending is not None:
             request.releases.append(ending)
-        self.ack_through, self.must_send_state, self.ending_is_sent = 0, False, True
+        self.must_send_ack, self.must_send_state, self.ending_is_sent = False, False, True
         self.reported_in = request.sequence
         return size

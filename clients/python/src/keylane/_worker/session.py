@@ -21,19 +21,19 @@ from .inbox import Inbox
 from .options import WorkerOptions
 
 
-class Call:
-    """One call of a handler: its events, and how it went."""
+class Call(HandlerSends):
+    """One call of a handler: its events, what it has sent, and how it went."""
 
-    __slots__ = ("error", "events", "has_returned", "is_interrupted", "sends")
+    __slots__ = ("error", "events", "has_returned", "is_interrupted")
 
     def __init__(self, events: list[Delivery]) -> None:
         self.events = events
-        self.sends = HandlerSends()
         # What the handler raised.
         self.error: BaseException | None = None
         self.has_returned = False
         # The handler was cancelled. Its events go back, and use no attempt.
         self.is_interrupted = False
+        self.sent, self.is_over = None, False
 
 
 class WrongHandlerError(TypeError):
@@ -45,6 +45,8 @@ class WrongHandlerError(TypeError):
 
 def check_result(result: object) -> None:
     """Raises if a handler returned an exception, or returned work that it has not done."""
+    if result is None:
+        return
     if isinstance(result, BaseException):
         raise result
     if inspect.isawaitable(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
@@ -64,13 +66,16 @@ class PollingLock:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
+        self.release = self._lock.release
 
-    def __enter__(self) -> None:
+    def acquire(self) -> None:
         while not self._lock.acquire(False):
             time.sleep(0.0002)
 
+    __enter__ = acquire
+
     def __exit__(self, _type: object, _error: object, _traceback: object) -> None:
-        self._lock.release()
+        self.release()
 
 
 class Session:
@@ -121,16 +126,25 @@ class Session:
 
         Doing both in one step takes the lock only once for each event.
         """
-        inbox, options, failure = self._inbox, self._options, None
+        inbox, failure, needs_poll = self._inbox, None, False
         if finished is not None:
+            finished.is_over = True
             if finished.error is not None or finished.is_interrupted:
                 failure = self._failure_of(finished)
-            if finished.sends.close():
+            if finished.sent is not None:
                 self._finish_after_sends(finished, failure)
                 finished = None
-        with self._lock:
-            needs_poll = finished is not None and inbox.finish(finished.events, failure)
-            events = inbox.take(time.monotonic(), options.max_events, options.across_keys)
+        # A `with` block would cost a twentieth of the time that an event takes.
+        self._lock.acquire()
+        try:
+            now = time.monotonic()
+            if finished is not None:
+                if failure is None and (events := inbox.continue_turn(finished.events, now)):
+                    return Call(events)
+                needs_poll = inbox.finish(finished.events, failure)
+            events = inbox.take(now, self._options.max_events, self._options.across_keys)
+        finally:
+            self._lock.release()
         if needs_poll or inbox.must_send:
             self._driver.wake()
         return Call(events) if events else None
@@ -161,7 +175,7 @@ class Session:
 
         with self._lock:
             self._awaiting_sends.add(call)
-        call.sends.when_done(sends_are_done)
+        call.when_done(sends_are_done)
         if not self._waits_for_sends:
             self._finish_awaiting(call, Failure.postpone(0))
 

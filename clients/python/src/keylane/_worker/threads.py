@@ -97,11 +97,13 @@ class Worker:
             raise session.wrong_handler
 
     def _run_call(self, handler: _Handler, call: Call) -> None:
-        call.sends.activate()
+        call.activate()
         try:
-            with _tracing.span(self._options.queue, call.events):
-                if (result := handler(call.events)) is not None:
-                    check_result(result)
+            if _tracing.is_traced(call.events):
+                with _tracing.span(self._options.queue, call.events):
+                    check_result(handler(call.events))
+            else:
+                check_result(handler(call.events))
         except BaseException as error:
             call.error = error
 

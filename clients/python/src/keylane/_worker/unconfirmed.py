@@ -7,14 +7,15 @@ module does no I/O and reads no clock.
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from .._proto import worker_pb2 as pb
 from .._transport.stream import send_window
 from .lease import Lease
 
 
-class Update(NamedTuple):
+@dataclass(slots=True)
+class Update:
     """The part of one request that concerns one lease: a report or a renewal."""
 
     lease: Lease

@@ -1,0 +1,104 @@
+"""Checks an event against the limits, and encodes it as an `Event` of producer.proto.
+
+Building a protobuf message costs more than all the rest of `send`, so this module joins the bytes
+itself. A field is a prefix, which holds its number and its length, followed by its content. Lengths
+and header names repeat, so the prefixes are cached, and a limit is checked when a prefix is made.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+
+from .. import _limits
+from .._errors import ErrorKind
+from .._proto import producer_pb2 as pb
+
+_CACHED_PREFIXES = 2048
+
+
+def encode_event(
+    key: str, payload: bytes, type: str, headers: Mapping[str, str], dedup_id: str, delay: float
+) -> bytes:
+    """Returns one element of `PushStreamRequest.events`. Raises if the event is not valid."""
+    if not isinstance(payload, bytes):
+        raise TypeError(f"the serializer must return bytes, not {payload.__class__.__name__}")
+    try:
+        text = str.encode(key)
+        parts = [_key_prefix(len(text)), text, _payload_prefix(len(payload)), payload]
+        if type != "":
+            text = str.encode(type)
+            parts += _type_prefix(len(text)), text
+        if headers:
+            for name, value in headers.items():
+                text = str.encode(value)
+                parts += _header_prefix(name, len(text)), text
+        if dedup_id != "":
+            text = str.encode(dedup_id)
+            parts += _dedup_id_prefix(len(text)), text
+    except (TypeError, UnicodeEncodeError):
+        _name_bad_text(key, type, headers, dedup_id)
+        raise
+    if delay:
+        parts.append(_encode_delay(delay))
+    event = b"".join(parts)
+    # Only this large an event can have too much in its headers, so most need no count of that.
+    if len(event) - len(payload) > _limits.HEADER_BYTES or len(headers) > _limits.HEADERS:
+        _check_headers(headers)
+    return _event_prefix(len(event)) + event
+
+
+def _prefix(number: int, length: int) -> bytes:
+    """Returns the tag of a length-delimited field, and then its length as a varint."""
+    prefix = [number << 3 | 2]
+    while length > 0x7F:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*prefix, length])
+
+
+def _field(number: int, what: str, limit: int) -> Callable[[int], bytes]:
+    """Returns a function from a field's length to its prefix, which raises over the limit."""
+
+    @lru_cache(_CACHED_PREFIXES)
+    def prefix(length: int) -> bytes:
+        return _prefix(number, _limits.check_size(what, length, limit))
+
+    return prefix
+
+
+_key_prefix = _field(pb.Event.KEY_FIELD_NUMBER, "the key", _limits.KEY_BYTES)
+_payload_prefix = _field(pb.Event.PAYLOAD_FIELD_NUMBER, "the payload", _limits.PAYLOAD_BYTES)
+_type_prefix = _field(pb.Event.TYPE_FIELD_NUMBER, "the type", _limits.NAME_BYTES)
+_dedup_id_prefix = _field(pb.Event.DEDUP_ID_FIELD_NUMBER, "the dedup_id", _limits.NAME_BYTES)
+_event_prefix = _field(pb.PushStreamRequest.EVENTS_FIELD_NUMBER, "the event", _limits.REQUEST_BYTES)
+
+
+@lru_cache(_CACHED_PREFIXES)
+def _header_prefix(name: str, value_length: int) -> bytes:
+    """Returns all of a header that precedes its value."""
+    name_length = _limits.check_text("a header's name", name, _limits.HEADER_BYTES)
+    # An entry of a map is a message, with the key in field 1 and the value in field 2.
+    start = _prefix(1, name_length) + name.encode() + _prefix(2, value_length)
+    return _prefix(pb.Event.HEADERS_FIELD_NUMBER, len(start) + value_length) + start
+
+
+def _encode_delay(delay: float) -> bytes:
+    _limits.check_delay("the delay", delay)
+    event = pb.Event()
+    event.delay.FromNanoseconds(int(delay * 1e9))
+    return event.SerializeToString()
+
+
+def _check_headers(headers: Mapping[str, str]) -> None:
+    count, size = len(headers), sum(len((name + value).encode()) for name, value in headers.items())
+    _limits.check_range("the number of headers", count, 0, _limits.HEADERS, ErrorKind.INVALID)
+    _limits.check_size("the headers' total size", size, _limits.HEADER_BYTES)
+
+
+def _name_bad_text(key: str, type: str, headers: Mapping[str, str], dedup_id: str) -> None:
+    """Raises an error that says which field could not be encoded as UTF-8."""
+    _limits.check_text("the key", key, _limits.KEY_BYTES)
+    _limits.check_text("the type", type, _limits.NAME_BYTES)
+    _limits.check_text("the dedup_id", dedup_id, _limits.NAME_BYTES)
+    for name, value in headers.items():
+        _limits.check_text("a header's name", name, _limits.HEADER_BYTES)
+        _limits.check_text(f"the header {name[:100]!r}", value, _limits.HEADER_BYTES)
