@@ -7,7 +7,6 @@ On a busy machine, compare the processor time per event, which varies less than 
 import argparse
 import asyncio
 import contextlib
-import itertools
 import json
 import os
 import time
@@ -20,7 +19,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--server", metavar="HOST:PORT", help="use this server")
 parser.add_argument("--events", type=int, default=300_000, help="how many, in each step")
 parser.add_argument("--keys", type=int, default=1000)
-parser.add_argument("--size", type=int, default=128)
+parser.add_argument("--size", type=int, default=128, help="of a payload, at least 4")
 parser.add_argument("--headers", type=int, default=0, help="how many each event has")
 parser.add_argument("--dedup", action="store_true", help="give each event a dedup id")
 parser.add_argument("--json", action="store_true", help="print each step as a line of JSON")
@@ -31,16 +30,19 @@ parser.add_argument(
     default=["threads", "asyncio", "batches"],
 )
 args = parser.parse_args()
-KEYS, PAYLOAD = [f"key-{n}" for n in range(args.keys)], bytes(args.size)
+KEYS = [f"key-{n}" for n in range(args.keys)]
+# A payload starts with its event's number, so that the order can be checked.
+PAYLOADS = [n.to_bytes(4, "big") + bytes(args.size - 4) for n in range(args.events)]
 HEADERS = {f"header-{n}": f"{n:032}" for n in range(args.headers)}
+handled: list[bytes] = []
 
 
 def counter(stop: keylane.Stop) -> Callable[[keylane.Delivery], None]:
     """A handler that stops its worker at the last event."""
-    handled = itertools.count(1)
 
     def count(event: keylane.Delivery) -> None:
-        if len(event.payload) == args.size and next(handled) == args.events:
+        handled.append(event.payload[:4])
+        if len(handled) == args.events:
             stop.drain()
 
     return count
@@ -48,16 +50,16 @@ def counter(stop: keylane.Stop) -> Callable[[keylane.Delivery], None]:
 
 def push(address: str, queue: str) -> None:
     with keylane.Client(address).producer(queue) as producer:
-        for n in range(args.events):
+        for n, payload in enumerate(PAYLOADS):
             dedup_id = f"id-{n}" if args.dedup else ""
-            producer.send(KEYS[n % args.keys], PAYLOAD, headers=HEADERS, dedup_id=dedup_id)
+            producer.send(KEYS[n % args.keys], payload, headers=HEADERS, dedup_id=dedup_id)
 
 
 async def push_async(address: str, queue: str) -> None:
     async with keylane.aio.Client(address).producer(queue) as producer:
-        for n in range(args.events):
+        for n, payload in enumerate(PAYLOADS):
             dedup_id = f"id-{n}" if args.dedup else ""
-            await producer.send(KEYS[n % args.keys], PAYLOAD, headers=HEADERS, dedup_id=dedup_id)
+            await producer.send(KEYS[n % args.keys], payload, headers=HEADERS, dedup_id=dedup_id)
 
 
 def handle(address: str, queue: str) -> None:
@@ -84,6 +86,16 @@ def handle_batches(address: str, queue: str) -> None:
             count(event)
 
     keylane.Client(address).worker(queue, stop=stop).run_batches(500, handler)
+
+
+def check_order() -> None:
+    """Checks that each key's events were handled once each, and in order."""
+    expected = list(range(args.keys))
+    for number in (int.from_bytes(each, "big") for each in handled):
+        assert number == expected[number % args.keys], f"event {number} came out of order"
+        expected[number % args.keys] += args.keys
+    assert len(handled) == args.events
+    handled.clear()
 
 
 def measure(step: Callable[[str, str], object], address: str, queue: str) -> None:
@@ -114,4 +126,5 @@ with contextlib.ExitStack() as stack:
         queue = f"bench-{os.urandom(4).hex()}"
         for step in STEPS[mode]:
             measure(step, address, queue)
+        check_order()
         keylane.Client(address).admin().delete_queue(queue)
