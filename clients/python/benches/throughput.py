@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import json
 import os
+import struct
 import time
 from collections.abc import Callable
 
@@ -32,17 +33,18 @@ parser.add_argument(
 args = parser.parse_args()
 KEYS = [f"key-{n}" for n in range(args.keys)]
 # A payload starts with its event's number, so that the order can be checked.
-PAYLOADS = [n.to_bytes(4, "big") + bytes(args.size - 4) for n in range(args.events)]
+PAYLOADS = tuple(n.to_bytes(4, "big") + bytes(args.size - 4) for n in range(args.events))
 HEADERS = {f"header-{n}": f"{n:032}" for n in range(args.headers)}
-handled: list[bytes] = []
+# The numbers of the handled events. A list of them would add work for the garbage collector.
+handled = bytearray()
 
 
 def counter(stop: keylane.Stop) -> Callable[[keylane.Delivery], None]:
     """A handler that stops its worker at the last event."""
 
     def count(event: keylane.Delivery) -> None:
-        handled.append(event.payload[:4])
-        if len(handled) == args.events:
+        handled.extend(event.payload[:4])
+        if len(handled) == 4 * args.events:
             stop.drain()
 
     return count
@@ -91,10 +93,10 @@ def handle_batches(address: str, queue: str) -> None:
 def check_order() -> None:
     """Checks that each key's events were handled once each, and in order."""
     expected = list(range(args.keys))
-    for number in (int.from_bytes(each, "big") for each in handled):
+    for (number,) in struct.iter_unpack(">I", handled):
         assert number == expected[number % args.keys], f"event {number} came out of order"
         expected[number % args.keys] += args.keys
-    assert len(handled) == args.events
+    assert len(handled) == 4 * args.events
     handled.clear()
 
 

@@ -40,8 +40,10 @@ def encode_event(
     if delay:
         parts.append(_encode_delay(delay))
     event = b"".join(parts)
-    # Only this large an event can have too much in its headers, so most need no count of that.
-    if len(event) - len(payload) > _limits.HEADER_BYTES or len(headers) > _limits.HEADERS:
+    # The event's size bounds that of its headers, so most events need no exact count.
+    if headers and (
+        len(event) - len(payload) > _limits.HEADER_BYTES or len(headers) > _limits.HEADERS
+    ):
         _check_headers(headers)
     return _event_prefix(len(event)) + event
 
