@@ -4,7 +4,7 @@ Work that is done for each event limits the producer's rate. So consecutive even
 and move through a send queue as one `Entry`. An entry is split only when its events part ways.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from .._errors import Error
@@ -25,12 +25,27 @@ class Block:
     accepted_at: float
     # Emptied once all have an outcome, since a confirmation may keep the block for long.
     events: list[Prepared] = field(default_factory=list)
-    # By index. Set after the interceptors have seen it. A bare number is a stored event's id.
-    outcomes: dict[int, int | Receipt | Error] = field(default_factory=dict)
+    # By index, or empty until the first is known. Each is set after the interceptors have seen it.
+    # A bare number is a stored event's id.
+    outcomes: Sequence[int | Receipt | Error | None] = ()
+    outcome_count: int = 0
     # By index: what to call when the event gets its outcome.
     callbacks: dict[int, list[Callable[[], None]]] = field(default_factory=dict)
     # The indexes of the failures that have been raised to the code that sent the event.
     reported: set[int] = field(default_factory=set)
+
+    def outcome(self, index: int) -> int | Receipt | Error | None:
+        return self.outcomes[index] if self.outcomes else None
+
+    def set_outcomes(self, start: int, outcomes: Sequence[int | Receipt | Error]) -> None:
+        """Records the outcomes of the events from index `start` on."""
+        self.outcome_count += len(outcomes)
+        if len(outcomes) == len(self.events):
+            self.outcomes = outcomes
+            return
+        merged = list(self.outcomes or [None] * len(self.events))
+        merged[start : start + len(outcomes)] = outcomes
+        self.outcomes = merged
 
 
 # One event: its block, and its index there.
@@ -72,7 +87,7 @@ def split(entries: Iterable[Entry]) -> list[Entry]:
     return singles
 
 
-def for_each_event(entry: Entry, outcome: Outcome) -> Iterable[int | Receipt | Error]:
+def for_each_event(entry: Entry, outcome: Outcome) -> Sequence[int | Receipt | Error]:
     return outcome if isinstance(outcome, range) else [outcome] * len(entry.events)
 
 

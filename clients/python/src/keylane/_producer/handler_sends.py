@@ -86,7 +86,7 @@ def record(sender: EventSender, event: EventRef) -> None:
 
 def _is_stored(event: EventRef) -> bool:
     block, index = event
-    return index in block.outcomes and not isinstance(block.outcomes[index], Error)
+    return not isinstance(block.outcome(index), Error | None)
 
 
 def is_from_current_handler(event: EventRef) -> bool:

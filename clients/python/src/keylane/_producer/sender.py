@@ -173,11 +173,11 @@ class Sender:
         If it has one already, this returns false and the callback is never called.
         """
         block, index = event
-        if index in block.outcomes:
+        if _has_outcome(event):
             return False
         self._restart_if_forked()
         with self._lock:
-            if index in block.outcomes:
+            if _has_outcome(event):
                 return False
             if block not in self._pending:
                 message = "this event was sent before fork(): only the parent learns its outcome"
@@ -208,7 +208,9 @@ class Sender:
     def result(self, event: EventRef) -> Receipt:
         """Returns the receipt, or raises the failure, of an event that has its outcome."""
         block, index = event
-        outcome = public_outcome(block.outcomes[index])
+        recorded = block.outcome(index)
+        assert recorded is not None
+        outcome = public_outcome(recorded)
         if isinstance(outcome, Receipt):
             return outcome
         self._restart_if_forked()
@@ -218,7 +220,7 @@ class Sender:
     def take_failure(self, event: EventRef) -> Error | None:
         """Returns the event's failure if it is unreported. `flush` then does not raise it."""
         block, index = event
-        outcome = block.outcomes.get(index)
+        outcome = block.outcome(index)
         if index in block.reported or not isinstance(outcome, Error):
             return None
         with self._lock:
@@ -237,7 +239,7 @@ class Sender:
         self.skip_linger()
         for block, count in blocks:
             for index in reversed(range(count)):
-                if index not in block.outcomes:
+                if block.outcome(index) is None:
                     yield block, index
 
     def _raise_unreported(self) -> None:
@@ -349,12 +351,12 @@ class Sender:
     def _record(self, entry: Entry, outcome: Outcome) -> list[Callable[[], None]]:
         """Gives the entry's events their outcomes, and returns their callbacks. Needs the lock."""
         block, indexes = entry.block, range(entry.start, entry.start + len(entry.events))
-        block.outcomes.update(zip(indexes, for_each_event(entry, outcome), strict=True))
+        block.set_outcomes(entry.start, for_each_event(entry, outcome))
         self._room += entry.size
         if isinstance(outcome, Error):
             for index in indexes[: _MAX_UNREPORTED - len(self._unreported)]:
                 self._unreported[block, index] = outcome
-        if len(block.outcomes) == len(block.events):
+        if block.outcome_count == len(block.events):
             del self._pending[block]
             block.events = []
         awaited = indexes if block.callbacks else ()
@@ -363,7 +365,7 @@ class Sender:
 
 def _has_outcome(event: EventRef) -> bool:
     block, index = event
-    return index in block.outcomes
+    return block.outcome(index) is not None
 
 
 def _acknowledge(interceptor: Interceptor, entry: Entry, outcome: Outcome) -> None:
