@@ -111,7 +111,10 @@ impl Node {
             directory: Mutex::new(directory),
             opening: Default::default(),
         });
-        Ok(Self { tasks: JoinSet::new(), shards, shard_zero })
+        let mut tasks = JoinSet::new();
+        let connections = shards.connections.clone();
+        tasks.spawn(raft::send_node_heartbeats(shards.clone(), connections, shards.status()));
+        Ok(Self { tasks, shards, shard_zero })
     }
 
     /// The replica of shard 0. It fails if any other replica of this node does.
@@ -336,6 +339,12 @@ impl Groups for Shards {
             0 => self.shard_zero.upgrade(),
             _ => self.pool.read().get(&number)?.group.upgrade(),
         }
+    }
+
+    fn all(&self) -> Vec<Arc<Group>> {
+        let pool = self.pool.read();
+        let groups = pool.values().map(|replica| &replica.group).chain([&self.shard_zero]);
+        groups.filter_map(Weak::upgrade).collect()
     }
 
     async fn open_or_create(self: Arc<Self>, number: u32) -> Result<Arc<Group>, Error> {

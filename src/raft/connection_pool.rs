@@ -121,6 +121,11 @@ impl ConnectionPool {
         round_trips.insert(address.into(), RoundTrip::new(sent.elapsed()));
     }
 
+    /// The shortest recent round trip to this node.
+    pub(super) fn round_trip(&self, address: &str) -> Option<Duration> {
+        self.0.round_trips.lock().get(address).map(RoundTrip::shortest)
+    }
+
     /// The latency margin for this node: see `timing.rs`.
     pub(super) fn margin(&self, address: &str) -> Duration {
         self.0.round_trips.lock().get(address).map_or(Duration::ZERO, RoundTrip::margin)
@@ -130,8 +135,8 @@ impl ConnectionPool {
     pub(super) async fn send_heartbeat(
         &self,
         address: &str,
-        request: pb::AppendRequest,
-    ) -> Result<pb::AppendResponse, Status> {
+        request: pb::BeatRequest,
+    ) -> Result<pb::BeatResponse, Status> {
         let ((reply, response), sent) = (oneshot::channel(), Instant::now());
         {
             let mut heartbeats = self.0.heartbeats.lock();

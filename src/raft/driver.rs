@@ -33,7 +33,7 @@ use super::{
 
 /// How often the driver considers a checkpoint and a purge of the log. An idle driver has no other timer.
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(250);
-/// Replaces [`MAINTENANCE_INTERVAL`] on a single server whose log is idle.
+/// Replaces [`MAINTENANCE_INTERVAL`] if the log is idle, and the group is quiet or has one member.
 const IDLE_MAINTENANCE_INTERVAL: Duration = Duration::from_secs(4);
 /// The most requests in one step of the shard, so that commits and heartbeats are not held up.
 const REQUESTS_PER_STEP: usize = 256;
@@ -54,6 +54,8 @@ pub struct Driver {
     holding_requests: bool,
     retention: Retention,
     next_maintenance: Instant,
+    /// When to turn Raft's election timer back on.
+    next_campaign: Option<Instant>,
     idle: bool,
     budget_share: Share,
     /// The ledger's memory use, and the log index at which it was measured.
@@ -88,6 +90,7 @@ impl Driver {
             proposer: None,
             holding_requests: true,
             next_maintenance: Instant::now(),
+            next_campaign: None,
             idle: false,
         }
     }
@@ -100,11 +103,16 @@ impl Driver {
             self.update_versions();
             self.step(request, fetched);
             self.publish_status();
-            let no_longer_idle = self.idle && !self.group.storage.is_idle();
+            let no_longer_idle = self.idle && !self.is_idle();
             if no_longer_idle || Instant::now() >= self.next_maintenance {
                 self.run_maintenance().await?;
             }
         }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.group.storage.is_idle()
+            && (self.group.is_quiet() || is_alone(&self.metrics.borrow_watched()))
     }
 
     /// Waits until there is something to do. Returns the request or the completed fetch, if that was the cause.
@@ -117,9 +125,9 @@ impl Driver {
             let shard = &machine.state().shard;
             (!self.holding_requests && shard.has_room(), shard.next_wake())
         };
-        let wake = wake.map_or(self.next_maintenance, |wake| {
-            machine.clock.instant(wake.min(machine.clock.time(self.next_maintenance)))
-        });
+        let latest = self.next_campaign.unwrap_or(self.next_maintenance).min(self.next_maintenance);
+        let wake =
+            wake.map_or(latest, |wake| machine.clock.instant(wake.min(machine.clock.time(latest))));
         // Tokio rounds timers up to a millisecond, and work that is already due must not wait for that.
         let due = wake <= Instant::now();
         if !due && timer.deadline() != wake {
@@ -151,6 +159,7 @@ impl Driver {
         let (alone, leader_in) = (is_alone(&metrics), leader_term(&metrics));
         let sole_voter = metrics.membership_config.voter_ids().eq([group.id]);
         let quorum_acked = metrics.last_quorum_acked.and_then(|at| now.checked_sub(at.elapsed()));
+        let quorum_acked = quorum_acked.max(group.followers.lock().all_accepted());
         let has_quorum = sole_voter
             || quorum_acked.is_some_and(|at| now < at + CONTACT_TIMEOUT + group.margin());
         let stepping_down =
@@ -160,10 +169,11 @@ impl Driver {
         let staying = stepping_down != Some(StepDown::Done)
             && metrics.membership_config.get_node(&group.id).is_some();
         let synced = metrics.replication.as_ref().and_then(|nodes| nodes.get(&group.id)?.index());
+        let term = leader_in.filter(|_| has_quorum && staying);
+        group.update_quiet(&metrics, term.is_some() && stepping_down.is_none());
         // Raft is blocked while its metrics are borrowed, and the calls to the shard below may take a long time.
         drop(metrics);
 
-        let term = leader_in.filter(|_| has_quorum && staying);
         if self.proposer.as_ref().map(|proposer| proposer.term) != term {
             // Drop the old proposer first, because that makes the shard a follower.
             self.proposer = None;
@@ -174,8 +184,11 @@ impl Driver {
         }
         let last_quorum = quorum_acked.unwrap_or(self.elected.1);
         let unanswered = Some(now - last_quorum).filter(|_| leader_in.is_some() && !sole_voter);
-        // A single server needs no heartbeats, and they would keep waking it.
-        self.set_timers(!(alone && term.is_some()), unanswered.unwrap_or_default());
+        // A single server and a quiet group need no heartbeats, which would keep waking them.
+        let quiet = group.is_quiet();
+        let heartbeats = term.is_none() || !(alone || quiet);
+        let next_campaign = self.set_timers(heartbeats, unanswered.unwrap_or_default());
+        self.next_campaign = next_campaign.filter(|_| !quiet);
 
         let shard = &mut group.machine.state().shard;
         if let Some(proposer) = &self.proposer {
@@ -193,8 +206,8 @@ impl Driver {
     }
 
     /// Turns Raft's heartbeat and election timers on or off. `unanswered` is how long this replica has led without
-    /// hearing from a majority.
-    fn set_timers(&self, heartbeats: bool, unanswered: Duration) {
+    /// hearing from a majority. If elections are off, returns until when.
+    fn set_timers(&self, heartbeats: bool, unanswered: Duration) -> Option<Instant> {
         let (timers, mut timing) =
             (self.group.raft.runtime_config(), self.group.network.timing.lock());
         timing.set_time_without_quorum(unanswered);
@@ -202,9 +215,11 @@ impl Driver {
         if timers.is_tick_enabled() != heartbeats {
             timers.tick(heartbeats);
         }
-        if timers.is_elect_enabled() != timing.may_campaign() {
-            timers.elect(timing.may_campaign());
+        let next_campaign = timing.next_campaign();
+        if timers.is_elect_enabled() != next_campaign.is_none() {
+            timers.elect(next_campaign.is_none());
         }
+        next_campaign
     }
 
     /// Tells the shard which version all members support, until the shard has reached this release's version.
@@ -299,7 +314,7 @@ impl Driver {
 
     /// Updates the budget and the latency margin, and starts a checkpoint or a purge of the log if one is due.
     async fn run_maintenance(&mut self) -> Result<(), Error> {
-        self.idle = self.group.storage.is_idle() && is_alone(&self.group.metrics());
+        self.idle = self.is_idle();
         self.next_maintenance = Instant::now()
             + if self.idle { IDLE_MAINTENANCE_INTERVAL } else { MAINTENANCE_INTERVAL };
         self.update_budget();

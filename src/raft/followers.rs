@@ -24,6 +24,8 @@ pub struct Follower {
     pub matched: Option<u64>,
     /// The time at which the leader sent the last request that this follower answered.
     pub last_contact: Option<Instant>,
+    /// The time at which the leader sent the last listing that this follower accepted: see `quiet.rs`.
+    accepted: Option<Instant>,
     /// The index that it has to reach next, and the time at which that index was the end of the leader's log.
     target: (Option<u64>, Instant),
     in_sync_until: Instant,
@@ -69,11 +71,13 @@ impl Followers {
                 voter,
                 matched: None,
                 last_contact: None,
+                accepted: None,
                 target: (metrics.last_log_index, now),
                 in_sync_until: if voter { now + CATCH_UP_WINDOW } else { now },
             });
             let last_contact = heartbeats.get(id).copied().flatten();
-            follower.last_contact = last_contact.and_then(|at| now.checked_sub(at.elapsed()));
+            let last_contact = last_contact.and_then(|at| now.checked_sub(at.elapsed()));
+            follower.last_contact = last_contact.max(follower.accepted);
             (follower.voter, follower.matched) = (voter, matched.index());
             let (target, set_at) = follower.target;
             if let Some(contact) = follower.last_contact.filter(|_| follower.matched >= target) {
@@ -83,6 +87,22 @@ impl Followers {
                 follower.target = (metrics.last_log_index, now);
             }
         }
+    }
+
+    /// Records that a follower has accepted a listing, and so had the whole log at the time `sent`.
+    pub fn record_accepted(&mut self, id: NodeId, term: u64, sent: Instant) {
+        let follower = self.nodes.get_mut(&id).filter(|_| self.term == Some(term));
+        if let Some(follower) = follower.filter(|it| it.accepted < Some(sent)) {
+            follower.accepted = Some(sent);
+            follower.last_contact = follower.last_contact.max(follower.accepted);
+            follower.target.1 = follower.target.1.max(sent);
+            follower.in_sync_until = follower.in_sync_until.max(sent + self.lag_max);
+        }
+    }
+
+    /// Every follower has accepted a listing that was sent at this time or later.
+    pub fn all_accepted(&self) -> Option<Instant> {
+        self.nodes.values().map(|follower| follower.accepted).min()?
     }
 
     pub fn get(&self, id: NodeId) -> Option<Follower> {

@@ -24,6 +24,7 @@ use super::{
     log::Log,
     network::Network,
     options::ReplicaOptions,
+    quiet::Quiet,
     state_machine::{Raft, StateMachine},
     types::{self, Metrics, NodeId, is_alone, leader_term},
 };
@@ -65,6 +66,7 @@ pub struct Group {
     pub last_contact: Mutex<Option<Instant>>,
     /// Empty unless this replica leads.
     pub followers: Mutex<Followers>,
+    pub(super) quiet: Quiet,
     /// The last term in which this replica began to step down, and how far it has got.
     pub stepping_down: Mutex<Option<(u64, StepDown)>>,
     /// Held during a change of the members or of the leader.
@@ -139,6 +141,7 @@ impl Group {
             fatal_error,
             runtime: tokio::runtime::Handle::current(),
             last_contact: Mutex::default(),
+            quiet: Quiet::default(),
             stepping_down: Mutex::default(),
             change_lock: Default::default(),
             reserved_elsewhere: AtomicU64::new(0),

@@ -10,8 +10,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Status, transport::Channel};
 
 use super::convert::pb::{
-    AppendRequest, AppendResponse, BeatRequest,
-    replication_service_client::ReplicationServiceClient,
+    BeatRequest, BeatResponse, replication_service_client::ReplicationServiceClient,
 };
 
 /// The limit on unsent heartbeats, and on unanswered ones. Heartbeats beyond it are dropped.
@@ -19,7 +18,7 @@ pub const MAX_PENDING: usize = 1024;
 /// A stream that has carried nothing for this long is closed.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub type Heartbeat = (AppendRequest, oneshot::Sender<AppendResponse>);
+pub type Heartbeat = (BeatRequest, oneshot::Sender<BeatResponse>);
 
 /// Sends heartbeats and returns their responses, until the stream breaks or becomes idle.
 pub async fn run(channel: Channel, pending: &mut mpsc::Receiver<Heartbeat>) -> Result<(), Status> {
@@ -33,12 +32,12 @@ pub async fn run(channel: Channel, pending: &mut mpsc::Receiver<Heartbeat>) -> R
             response = responses.message() => {
                 let Some(response) = response? else { return Ok(()) };
                 let reply: Option<oneshot::Sender<_>> = waiting.remove(&response.number);
-                reply.zip(response.append).map(|(reply, response)| reply.send(response));
+                reply.map(|reply| reply.send(response));
             }
             beat = tokio::time::timeout(IDLE_TIMEOUT, pending.recv()) => {
-                let Ok(Some((append, reply))) = beat else { return Ok(()) };
+                let Ok(Some((request, reply))) = beat else { return Ok(()) };
                 number += 1;
-                let request = BeatRequest { number, append: Some(append) };
+                let request = BeatRequest { number, ..request };
                 if !reply.is_closed() && requests.try_send(request).is_ok() {
                     waiting.insert(number, reply);
                 }

@@ -38,6 +38,10 @@ pub async fn run(group: &Group) {
             bootstrap(group).await
         } else if leader_term(&metrics).is_some() && unknown && !group.options.seeds.is_empty() {
             expand_single_server(group).await
+        } else if group.is_quiet() {
+            // In a quiet group every member is a voter that answers.
+            group.awake().await;
+            continue;
         } else if leader_term(&metrics).is_some() && !is_alone(&metrics) {
             maintain_members(group).await
         } else {
@@ -210,6 +214,7 @@ pub async fn promote_learners(group: &Group, members: &Membership) -> Result<boo
 
 /// Commits a membership change. On shard 0, the caller holds [`Group::change_lock`].
 pub async fn change(group: &Group, change: ChangeMembers<NodeId, String>) -> Result<(), Refusal> {
+    group.renew_raft_lease().await;
     let changed =
         tokio::time::timeout(CHANGE_TIMEOUT, group.raft.change_membership(change, false)).await;
     changed.map_err(|_| failed("no majority has confirmed it"))?.map(drop).map_err(failed)

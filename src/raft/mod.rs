@@ -11,6 +11,8 @@
 //! Every node has a replica of shard 0, so the members of that group are the members of the cluster, and its leader is
 //! the *controller*. `membership.rs` maintains that group. The other shards form the *pool*. `pool.rs` bootstraps their
 //! groups, and `reconciler.rs` moves them to the nodes that the catalog names.
+//!
+//! A group that has nothing to replicate becomes *quiet*, and its threads sleep: see `quiet.rs`.
 
 mod admin;
 mod backup;
@@ -29,10 +31,12 @@ mod identity;
 mod log;
 mod membership;
 mod network;
+mod node_heartbeat;
 mod options;
 mod peer;
 mod pool;
 mod proposer;
+mod quiet;
 mod reconciler;
 mod replica;
 mod retention;
@@ -48,6 +52,7 @@ pub use error::Error;
 pub use group::{Group, NodeContext};
 pub use handle::ShardHandle;
 pub use identity::recover;
+pub use node_heartbeat::send_node_heartbeats;
 pub use options::ReplicaOptions;
 pub use pool::{Groups, request_bootstrap};
 pub use replica::Replica;

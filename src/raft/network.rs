@@ -42,6 +42,11 @@ impl Network {
         Self { log, shard, connections, confirmed, timing, versions }
     }
 
+    /// Identifies a replica of this group in a request.
+    pub fn recipient(&self, node: NodeId) -> pb::Recipient {
+        pb::Recipient { cluster: self.log.identity().cluster, node, shard: self.shard }
+    }
+
     /// Asks for the ids and the version of the replica at `address`.
     pub async fn hello(&self, address: &str) -> Result<pb::HelloResponse, Status> {
         self.send_hello(address, 0, HELLO_TIMEOUT).await

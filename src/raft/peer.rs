@@ -85,8 +85,7 @@ impl Peer {
     }
 
     fn recipient(&self) -> Option<pb::Recipient> {
-        let (cluster, shard) = (self.network.log.identity().cluster, self.network.shard);
-        Some(pb::Recipient { cluster, node: self.id, shard })
+        Some(self.network.recipient(self.id))
     }
 
     async fn elect(
@@ -155,9 +154,11 @@ impl Peer {
         request: AppendEntriesRequest<Types>,
     ) -> Result<AppendResult<Types>, Status> {
         self.check_not_muted()?;
-        let response =
-            self.network.connections.send_heartbeat(&self.address, self.append_request(request));
-        self.append_result(within(HEARTBEAT_TIMEOUT, response).await?)
+        let append = Some(self.append_request(request));
+        let request = pb::BeatRequest { append, ..Default::default() };
+        let response = self.network.connections.send_heartbeat(&self.address, request);
+        let response = within(HEARTBEAT_TIMEOUT, response).await?.append;
+        self.append_result(response.ok_or_else(|| Status::unavailable("it refused a heartbeat"))?)
     }
 
     /// Sends the newest checkpoint as a snapshot, and returns the follower's vote.

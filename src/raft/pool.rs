@@ -27,6 +27,9 @@ pub trait Groups: Send + Sync {
     /// This node's replica of a shard.
     fn group(&self, shard: u32) -> Option<Arc<Group>>;
 
+    /// Every replica that runs on this node, including that of shard 0.
+    fn all(&self) -> Vec<Arc<Group>>;
+
     /// As [`Self::group`], but creates an empty replica if there is none.
     async fn open_or_create(self: Arc<Self>, shard: u32) -> Result<Arc<Group>, Error>;
 

@@ -105,6 +105,7 @@ async fn submit_all(
         loop {
             match submit(&group.raft, term, batch.clone()).await? {
                 Some(entry) => break positions.lock().indexes.push_back(entry.index),
+                None if group.renew_raft_lease().await => {}
                 None => tokio::time::sleep(RETRY_INTERVAL).await,
             }
         }

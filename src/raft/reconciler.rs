@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use futures_util::future::join_all;
+use futures_util::future::{OptionFuture, join_all};
 use keylane_core::ledger::Refusal;
 use openraft::ChangeMembers;
 use tokio::time::{Instant, sleep};
@@ -20,7 +20,7 @@ use super::{
     types::{HEARTBEAT_INTERVAL, Membership, NodeId, is_alone, leader_term},
 };
 
-/// How often a shard that matches its plan is checked.
+/// How often a shard that matches its plan is checked, unless it is quiet.
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// A leader transfers to the planned leader only after leading for this long. Each transfer interrupts the workers, and
 /// an unhealthy planned leader would otherwise cause many.
@@ -40,11 +40,14 @@ pub async fn run(group: &Group) {
             (term, elected_at) = (leader_term(&metrics), Instant::now());
         }
         let may_transfer = elected_at.elapsed() >= MIN_TIME_AS_LEADER;
+        let cluster_changed = group.shard_zero.upgrade().map(|it| it.members_changed());
         let node = group.shard_zero.upgrade().map(|it| (it.address(), it.cluster_id()));
+        let mut in_place = false;
         let pause = match (plan.filter(|plan| term.is_some() && !plan.is_empty()), node) {
             (Some(plan), Some((own, cluster))) if !own.is_empty() => {
                 let reconciler = Reconciler { group, plan: &plan, own: &own, cluster };
                 let done = reconciler.step(may_transfer).await;
+                in_place = matches!(done, Ok(true));
                 let was_failing = std::mem::replace(&mut failing, done.is_err());
                 Some(match done {
                     Ok(true) => CHECK_INTERVAL,
@@ -68,9 +71,16 @@ pub async fn run(group: &Group) {
             }
             _ => None,
         };
+        let next_check = async {
+            sleep(pause.unwrap_or_default()).await;
+            if in_place {
+                group.awake().await;
+            }
+        };
         tokio::select! {
-            () = sleep(pause.unwrap_or_default()), if pause.is_some() => {}
+            () = next_check, if pause.is_some() => {}
             () = changed => {}
+            Some(()) = OptionFuture::from(cluster_changed), if in_place => {}
             Ok(()) = catalog.changed(), if pause != Some(STEP_INTERVAL) => {}
         }
     }

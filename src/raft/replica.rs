@@ -5,6 +5,7 @@
 
 use std::{
     panic::AssertUnwindSafe,
+    pin::pin,
     sync::{Arc, Weak},
     thread,
 };
@@ -76,13 +77,10 @@ impl Replica {
             return Err(result.await.expect_err("only a failure prevents the start"));
         };
         replica.thread = Some(thread);
-        let mut status = replica.status.clone();
-        replica._watchdog = Some(AbortOnDropHandle::new(tokio::spawn(async move {
-            // A single server has no elections, so it needs no watchdog and can sleep while it is idle.
-            if status.wait_for(|status| status.members > 1).await.is_ok() {
-                watchdog.await;
-            }
-        })));
+        if let Some(group) = replica.group.upgrade() {
+            let watchdog = run_watchdog(watchdog, replica.status.clone(), group.watch_quiet());
+            replica._watchdog = Some(AbortOnDropHandle::new(tokio::spawn(watchdog)));
+        }
         Ok(replica)
     }
 
@@ -165,6 +163,25 @@ impl Drop for Replica {
         self.abort.cancel();
         if let Some(thread) = self.thread.take() {
             let _ = thread.join();
+        }
+    }
+}
+
+/// Runs `watchdog` only while Raft's heartbeats matter, so that an idle node can sleep. A single server has no
+/// elections, and a quiet group's heartbeats do not use its thread.
+async fn run_watchdog(
+    watchdog: impl Future<Output = ()>,
+    mut status: watch::Receiver<Status>,
+    mut quiet: watch::Receiver<bool>,
+) {
+    let mut watchdog = pin!(watchdog);
+    if status.wait_for(|status| status.members > 1).await.is_err() {
+        return;
+    }
+    while quiet.wait_for(|quiet| !quiet).await.is_ok() {
+        tokio::select! {
+            () = &mut watchdog => return,
+            changed = quiet.changed() => if changed.is_err() { return },
         }
     }
 }

@@ -97,6 +97,11 @@ impl Replication {
         Some(append_response(response, term))
     }
 
+    fn accept_listing(&self, listing: &pb::QuietGroup) -> bool {
+        let group = listing.recipient.and_then(|to| self.0.group(to.shard));
+        group.is_some_and(|group| group.accept_listing(listing))
+    }
+
     /// Checks an append, records the contact with the leader, and converts the request for openraft.
     async fn check_append(
         &self,
@@ -238,11 +243,13 @@ impl ReplicationService for Replication {
         let responses = requests.into_inner().map(move |request| {
             let this = this.clone();
             async move {
-                let pb::BeatRequest { number, append } = request?;
+                let pb::BeatRequest { number, append, quiet } = request?;
+                let accepted = quiet.iter().map(|listing| this.accept_listing(listing)).collect();
                 // The timeout keeps a group that is stuck from filling the stream's buffer and blocking other groups.
                 let response = this.answer_heartbeat(append.unwrap_or_default());
                 let response = tokio::time::timeout(LEADER_LEASE, response);
-                Ok(pb::BeatResponse { number, append: response.await.ok().flatten() })
+                let append = response.await.ok().flatten();
+                Ok(pb::BeatResponse { number, append, accepted, version: VERSION })
             }
         });
         Ok(Response::new(responses.buffer_unordered(heartbeat::MAX_PENDING).boxed()))

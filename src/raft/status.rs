@@ -6,6 +6,7 @@ use super::{
 };
 
 const NO_MAJORITY: &str = "this node reaches no majority of the cluster";
+const NO_GROUP: &str = "this node's replica of the shard is not in the shard's group yet";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
@@ -18,6 +19,8 @@ pub struct Status {
     pub members: usize,
     /// The number of voters in sync, including this one. It is 0 unless this replica leads.
     pub in_sync: usize,
+    /// The group is idle, and shares its node's heartbeat.
+    pub quiet: bool,
 }
 
 /// The node that answers the shard's requests.
@@ -43,10 +46,12 @@ impl Status {
         let other = metrics.current_leader.filter(|leader| *leader != group.id && contact);
         let stepping_down =
             group.stepping_down.lock().is_some_and(|(term, _)| term == metrics.current_term);
+        let is_member = members.get_node(&group.id).is_some();
         let leader = match other.and_then(|id| members.get_node(&id)) {
             Some(address) => Leader::At(address.clone()),
             None if serving || is_alone(metrics) => Leader::Here,
-            None if members.get_node(&group.id).is_none() => {
+            None if !is_member && group.options.number > 0 => Leader::Unknown(NO_GROUP),
+            None if !is_member => {
                 Leader::Unknown("this node is not a member of a cluster, and waits to become one")
             }
             None if elected || contact || stepping_down => {
@@ -62,6 +67,7 @@ impl Status {
             term: metrics.current_term,
             members: members.nodes().count(),
             in_sync: if serving { 1 + group.followers.lock().in_sync(None).0 } else { 0 },
+            quiet: group.is_quiet(),
         }
     }
 
@@ -71,6 +77,8 @@ impl Status {
             Leader::Here => tracing::info!(shard, term, "this node leads"),
             Leader::At(address) => tracing::info!(shard, term, "{address} leads"),
             Leader::Unknown(NO_MAJORITY) => tracing::warn!(shard, "{NO_MAJORITY}"),
+            // Every new replica of the pool starts like this.
+            Leader::Unknown(NO_GROUP) => tracing::debug!(shard, "{NO_GROUP}"),
             Leader::Unknown(why) => tracing::info!(shard, "{why}"),
         }
     }

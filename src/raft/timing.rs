@@ -41,10 +41,14 @@ impl RoundTrip {
         self.shortest[1] = self.shortest[1].min(sample);
     }
 
+    pub fn shortest(&self) -> Duration {
+        self.shortest[0].min(self.shortest[1])
+    }
+
     /// Twice the round trip, rounded up. Only one heartbeat is in flight at a time, so the last answered one can be
     /// that old.
     pub fn margin(&self) -> Duration {
-        let shortest = self.shortest[0].min(self.shortest[1]);
+        let shortest = self.shortest();
         if shortest <= NEARBY_ROUND_TRIP {
             return Duration::ZERO;
         }
@@ -111,6 +115,19 @@ impl Timing {
         }
     }
 
+    /// Does what Raft would do for a heartbeat from `leader`: refuses other candidates, and restarts the election
+    /// timeout. Fails if the vote is locked to another node.
+    pub fn lock_vote_while_quiet(&mut self, leader: NodeId) -> bool {
+        let allowed = self.may_vote_for(leader);
+        if allowed {
+            let until = Instant::now() + ELECTION_TIMEOUT_MAX;
+            let spread = (ELECTION_TIMEOUT_MAX - ELECTION_TIMEOUT_MIN).mul_f64(fastrand::f64());
+            self.extend_vote_lock(leader, until);
+            self.next_campaign = Some(until + ELECTION_TIMEOUT_MIN + spread);
+        }
+        allowed
+    }
+
     fn extend_vote_lock(&mut self, leader: NodeId, until: Instant) {
         let before = self.vote_lock.filter(|(former, _)| *former == leader);
         self.vote_lock = before.max(Some((leader, until)));
@@ -130,8 +147,9 @@ impl Timing {
         }
     }
 
-    pub fn may_campaign(&self) -> bool {
-        self.next_campaign.is_none_or(|at| Instant::now() >= at)
+    /// When this replica may next start an election, unless it may already.
+    pub fn next_campaign(&self) -> Option<Instant> {
+        self.next_campaign.filter(|at| Instant::now() < *at)
     }
 
     /// Sets [`Self::muted`] on a leader that no majority has answered for `time`.

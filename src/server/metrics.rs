@@ -92,6 +92,11 @@ fn record_server(server: &Shared) {
             "Of those, the ones with a replica that is not in sync.",
             led().filter(|it| it.in_sync < it.members).count(),
         ),
+        (
+            "keylane_quiet_replicas",
+            "Replicas on this node whose shard is idle, and shares the node's heartbeat.",
+            pool.iter().chain([&node]).filter(|it| it.quiet).count(),
+        ),
         ("keylane_connections", "Open gRPC connections.", slots.open()),
         ("keylane_busy_connections", "Of those, the ones that push or work.", slots.busy()),
         ("keylane_max_connections", "The most that may push or work.", slots.limit),

@@ -82,3 +82,20 @@ async fn long_step_causes_no_election_on_the_leader_or_on_its_followers() {
         assert_eq!(node.shard_zero().status.borrow().term, term);
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn long_step_of_a_quiet_leader_causes_no_election_even_if_a_follower_fails() {
+    let data = TempDir::new().unwrap();
+    let mut nodes = cluster(&data).await;
+    let mut status = nodes[0].shard_zero().status.clone();
+    let term = within("quiet", status.wait_for(|status| status.quiet)).await.unwrap().term;
+
+    let busy = occupy(&nodes[0]).await;
+    tokio::time::sleep(LONG / 2).await;
+    drop(nodes.pop());
+    tokio::time::sleep(LONG).await;
+    assert!(nodes[1].shard_zero().status.borrow().ready);
+    drop(busy);
+    push(&nodes[0]).await;
+    assert_eq!(status.borrow().term, term);
+}

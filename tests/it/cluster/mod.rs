@@ -11,6 +11,7 @@ mod handover;
 mod harness;
 mod members;
 mod pool;
+mod quiet;
 mod readiness;
 mod security;
 mod upgrade;

@@ -200,3 +200,10 @@ async fn each_shard_lists_its_highest_offset_of_each_source() {
     assert!(listed("b").await == paged);
     assert_eq!((listed("").await.len(), listed("d").await.len()), (1503, 0));
 }
+
+#[tokio::test]
+async fn single_server_logs_nothing_about_a_cluster_when_it_creates_shards() {
+    let server = crate::support::Process::start().await;
+    Calls::to(server.address()).await.create(4, &[]).await;
+    assert!(!server.log().contains("cluster"), "{}", server.log());
+}
