@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use keylane_core::limits::{BATCH_EVENTS, LONGEST_DURATION, MIB, REQUEST_BYTES};
+use keylane_core::limits::{BATCH_EVENTS, LONGEST_DURATION, REQUEST_BYTES};
 
 use super::{
     Interceptor, Producer, ProducerInner, Raw, Serializer,
@@ -34,17 +34,7 @@ impl Client {
         queue: impl Into<String>,
         serializer: impl Serializer<T>,
     ) -> ProducerBuilder<T> {
-        let options = Options {
-            queue: queue.into(),
-            acks: Acks::default(),
-            linger: Duration::ZERO,
-            batch_events: 2000,
-            batch_bytes: MIB,
-            buffer_bytes: 32 * MIB,
-            delivery_timeout: Duration::from_secs(120),
-            retry_refused: true,
-            stop_on_failure: false,
-        };
+        let options = Options::new(queue.into());
         let serializer = Box::new(serializer);
         ProducerBuilder { client: self.clone(), options, interceptors: Vec::new(), serializer }
     }
@@ -84,7 +74,8 @@ impl<T: 'static> ProducerBuilder<T> {
     }
 
     /// How long after `send` an unconfirmed event fails. The default is two minutes, and
-    /// `Duration::MAX` means never.
+    /// `Duration::MAX` means never. An event that was sent but not answered fails after 50 minutes
+    /// at the latest, because the server would soon no longer recognize it as a repeat.
     pub fn delivery_timeout(mut self, timeout: Duration) -> Self {
         self.options.delivery_timeout = timeout.min(LONGEST_DURATION);
         self

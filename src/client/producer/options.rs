@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use keylane_core::limits::MIB;
+
 use crate::proto as pb;
 
 /// How durable an event must be before it is confirmed.
@@ -40,4 +42,21 @@ pub(super) struct Options {
     pub delivery_timeout: Duration,
     pub retry_refused: bool,
     pub stop_on_failure: bool,
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new(queue: String) -> Self {
+        Self {
+            queue,
+            acks: Acks::default(),
+            linger: Duration::ZERO,
+            batch_events: 2000,
+            batch_bytes: MIB,
+            buffer_bytes: 32 * MIB,
+            delivery_timeout: Duration::from_secs(120),
+            retry_refused: true,
+            stop_on_failure: false,
+        }
+    }
 }

@@ -6,11 +6,18 @@
 //! A batch that has timed out may still reach the server, so it is fenced: an empty batch is sent
 //! under its number, and nothing new follows until that is answered. By then the original either has
 //! been stored, or will be dropped as a duplicate.
+//!
+//! The server forgets a producer after a time, and would then store a resent batch again. So a batch
+//! that may have been stored times out before that, whatever the `delivery_timeout`.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use bytes::Bytes;
-use keylane_core::limits::UNSEEN_BATCHES;
+use keylane_core::limits::{PRODUCER_MEMORY, UNSEEN_BATCHES};
 use tokio::time::Instant;
 
 use super::{
@@ -41,6 +48,9 @@ const MAX_RETRY_MARGIN: Duration = Duration::from_secs(1);
 const HEADER_BYTES: usize = 256;
 /// An event fails after this many streams were cut while they carried only that event.
 const MAX_CUTS: u32 = 5;
+/// How long a batch that may have been stored is resent. The margin is for the time that a request
+/// is on its way, and for the differences between the clocks of a cluster's nodes.
+const RESEND_TIME: Duration = Duration::from_secs(PRODUCER_MEMORY.as_secs() - 10 * 60);
 
 pub(super) struct SendQueue {
     accumulator: Arc<Accumulator>,
@@ -74,6 +84,9 @@ struct InFlight {
     number: pb::BatchNumber,
     /// It was written to a stream that broke, so it may have been stored.
     in_doubt: bool,
+    /// The earliest time at which it may have been stored, by both clocks. The monotonic clock stops
+    /// while the machine is suspended, and the system's clock can be set back.
+    written_at: (Instant, SystemTime),
     /// The offset at which it ends in the stream that it was last written to.
     offset: usize,
     /// Set for a single event that is larger than any stream has carried: how many streams were cut
@@ -84,6 +97,18 @@ struct InFlight {
 impl InFlight {
     fn bytes(&self) -> usize {
         self.batch.encoded.len() + HEADER_BYTES
+    }
+
+    fn deadline(&self) -> Instant {
+        let (deadline, resend_by) = (self.batch.deadline, self.written_at.0 + RESEND_TIME);
+        if self.in_doubt { deadline.min(resend_by) } else { deadline }
+    }
+
+    /// Whether it must not be resent, because the server may have forgotten that it stored it.
+    fn is_too_old(&self, now: Instant) -> bool {
+        let (instant, system_time) = self.written_at;
+        self.in_doubt
+            && (now - instant).max(system_time.elapsed().unwrap_or_default()) >= RESEND_TIME
     }
 }
 
@@ -142,13 +167,24 @@ impl SendQueue {
                 seen: self.answered - self.id_start,
             };
             let cuts = (batch.encoded.len() > self.max_batch_bytes()).then_some(0);
-            self.in_flight.push_back(InFlight { batch, number, in_doubt: false, offset: 0, cuts });
+            let (in_doubt, written_at) = (false, (now, SystemTime::UNIX_EPOCH));
+            self.in_flight.push_back(InFlight {
+                batch,
+                number,
+                in_doubt,
+                written_at,
+                offset: 0,
+                cuts,
+            });
         }
         if self.is_stream_full() {
             return None;
         }
         let sent = &mut self.in_flight[self.written];
         sent.offset = self.limit.on_write(sent.bytes());
+        if !sent.in_doubt {
+            sent.written_at = (now, SystemTime::now());
+        }
         self.written += 1;
         let (number, events) = (sent.number.clone(), sent.batch.encoded.clone());
         Some(self.request(number, self.accumulator.options.acks, events))
@@ -405,19 +441,22 @@ impl SendQueue {
     pub fn expire(&mut self, now: Instant) -> bool {
         self.accumulator.take(self.shard, &mut self.ready, MAX_FILL_TIME);
         self.completer.sync_stop();
+        let delivery_timeout = self.accumulator.options.delivery_timeout;
         let behind_fences =
             self.ready.front().filter(|_| self.written > 0 && !self.fences.is_empty());
         let mut waiting = self.in_flight.iter().map(|sent| &sent.batch).chain(behind_fences);
-        let overdue = waiting.any(|batch| batch.deadline <= now);
+        let timed_out = waiting.any(|batch| batch.deadline <= now);
+        let overdue = timed_out || self.in_flight.iter().any(|sent| sent.is_too_old(now));
         if overdue {
+            let timeout = if timed_out { delivery_timeout } else { RESEND_TIME };
             self.on_stream_end(true);
-            self.reset_producer_id(&self.timeout_error());
+            self.reset_producer_id(&self.timeout_error(timeout));
         }
         self.completer
             .fail_refused(self.retries.take(|first| (first.deadline <= now).then_some(0)));
         self.fail_stopped();
         while let Some(batch) = self.ready.pop_front_if(|batch| batch.deadline <= now) {
-            self.completer.fail_batch(batch, &self.timeout_error());
+            self.completer.fail_batch(batch, &self.timeout_error(delivery_timeout));
             self.fail_stopped();
         }
         if self.completer.has_failures() {
@@ -451,8 +490,7 @@ impl SendQueue {
     }
 
     /// If the last error was a refusal, returns that, because it says more than `TimedOut`.
-    fn timeout_error(&self) -> Error {
-        let timeout = self.accumulator.options.delivery_timeout;
+    fn timeout_error(&self, timeout: Duration) -> Error {
         let message = format!("not confirmed within {timeout:?}");
         match &self.last_error {
             Some(refusal) if !refusal.is_outage() => refusal.clone(),
@@ -465,9 +503,12 @@ impl SendQueue {
     pub fn next_timer(&mut self, now: Instant) -> Option<Instant> {
         // `filter` may have added to the retry queue since `expire` ran.
         self.retries.prune(self.answered);
-        let batches = self.in_flight.iter().map(|sent| &sent.batch).chain(self.ready.front());
+        let next_ready = self.ready.front().map(|batch| batch.deadline);
         let retries =
             self.retries.next_timer(now).into_iter().chain(self.full_until.filter(|at| *at > now));
-        batches.map(|batch| batch.deadline).chain(retries).min()
+        self.in_flight.iter().map(InFlight::deadline).chain(next_ready).chain(retries).min()
     }
 }
+
+#[cfg(test)]
+mod tests;
