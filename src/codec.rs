@@ -103,11 +103,15 @@ pub fn field<'a>(rest: &mut &'a [u8]) -> Option<(u64, Value<'a>)> {
 
 #[inline(always)]
 fn varint(rest: &mut &[u8]) -> Option<u64> {
-    match **rest {
-        [byte @ ..0x80, ref tail @ ..] => {
-            *rest = tail;
-            Some(byte.into())
+    let mut value = 0;
+    for (at, &byte) in rest.iter().enumerate().take(9) {
+        value |= u64::from(byte & 0x7f) << (7 * at);
+        if byte < 0x80 {
+            *rest = &rest[at + 1..];
+            return Some(value);
         }
-        _ => decode_varint(rest).ok(),
     }
+    // A tenth byte can overflow, which prost checks. It gets a copy, so that `rest` can stay in registers.
+    let mut copy = *rest;
+    decode_varint(&mut copy).ok().inspect(|_| *rest = copy)
 }

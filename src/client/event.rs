@@ -4,8 +4,15 @@ use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 use keylane_core::{limits, routing::Route};
+use prost::{Message, encoding::decode_key};
 
-use super::{Error, ErrorKind, from_wire, to_wire};
+use super::{
+    Error, ErrorKind,
+    encoding::{bytes_size, put_bytes, start_message},
+    from_wire,
+    headers::EncodedHeaders,
+    to_wire,
+};
 use crate::proto as pb;
 
 /// An event to send: a key, a payload and optional metadata.
@@ -17,7 +24,14 @@ pub struct Event<T = Bytes> {
     /// The content. The producer's serializer turns it into bytes.
     pub payload: T,
     /// The other fields. Boxed, because most events have none and an event is moved several times.
-    extras: Option<Box<pb::Event>>,
+    extras: Option<Box<Extras>>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Extras {
+    /// Has no key or payload. It has headers only after `headers_mut` has moved them here.
+    fields: pb::Event,
+    headers: EncodedHeaders,
 }
 
 impl<T> Event<T> {
@@ -54,8 +68,23 @@ impl<T> Event<T> {
     }
 
     /// Adds a header, or replaces the one of this name.
-    pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.headers_mut().insert(name.into(), value.into());
+    pub fn header(self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.headers([(name.into(), value.into())])
+    }
+
+    /// Like [`header`](Self::header) for each pair. It only borrows the text, so it is faster.
+    ///
+    /// ```
+    /// # use keylane::Event;
+    /// let event: Event = Event::new("order-1", "paid").headers([("tenant", "acme"), ("v", "2")]);
+    /// ```
+    pub fn headers(
+        mut self,
+        headers: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+    ) -> Self {
+        for (name, value) in headers {
+            self.extras.get_or_insert_default().insert_header(name.as_ref(), value.as_ref());
+        }
         self
     }
 
@@ -86,11 +115,23 @@ impl<T> Event<T> {
 
     /// The headers, for an [`Interceptor`](crate::Interceptor) to read or change.
     pub fn headers_mut(&mut self) -> &mut BTreeMap<String, String> {
-        &mut self.extras().headers
+        self.extras.get_or_insert_default().header_map()
     }
 
     fn extras(&mut self) -> &mut pb::Event {
-        self.extras.get_or_insert_default()
+        &mut self.extras.get_or_insert_default().fields
+    }
+
+    /// Whether the event has this header.
+    #[cfg(feature = "opentelemetry")]
+    pub(super) fn has_header(&self, name: &str) -> bool {
+        let has = |it: &Extras| it.headers.contains(name) || it.fields.headers.contains_key(name);
+        self.extras.as_deref().is_some_and(has)
+    }
+
+    #[cfg(feature = "opentelemetry")]
+    pub(super) fn insert_header(&mut self, name: &str, value: &str) {
+        self.extras.get_or_insert_default().insert_header(name, value);
     }
 
     pub(super) fn try_map<E>(self, f: impl FnOnce(T) -> Result<Bytes, E>) -> Result<Event, E> {
@@ -98,29 +139,51 @@ impl<T> Event<T> {
     }
 }
 
-impl Event {
-    /// Checks the event against the server's limits, as sending it does.
-    pub fn check(&self) -> Result<(), Error> {
-        check_size("key", self.key.len(), limits::KEY_BYTES)?;
-        check_size("payload", self.payload.len(), limits::PAYLOAD_BYTES)?;
-        let Some(extras) = &self.extras else { return Ok(()) };
-        check_size("type", extras.r#type.len(), limits::NAME_BYTES)?;
-        check_size("dedup id", extras.dedup_id.len(), limits::NAME_BYTES)?;
-        let headers = extras.headers.iter().map(|(name, value)| name.len() + value.len());
-        check_size("set of headers", headers.sum(), limits::HEADER_BYTES)?;
+impl Extras {
+    fn insert_header(&mut self, name: &str, value: &str) {
+        // Encoded headers cannot be replaced, and would be slow to search if there were thousands.
+        let has_room = self.fields.headers.is_empty() && self.headers.count < limits::HEADERS;
+        if has_room && !self.headers.contains(name) {
+            self.headers.push(name, value);
+        } else {
+            self.header_map().insert(name.into(), value.into());
+        }
+    }
+
+    fn header_map(&mut self) -> &mut BTreeMap<String, String> {
+        self.fields.headers.append(&mut std::mem::take(&mut self.headers).to_map());
+        &mut self.fields.headers
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let Self { fields, headers } = self;
+        check_size("type", fields.r#type.len(), limits::NAME_BYTES)?;
+        check_size("dedup id", fields.dedup_id.len(), limits::NAME_BYTES)?;
+        let in_map: usize = fields.headers.iter().map(|(name, it)| name.len() + it.len()).sum();
+        check_size("set of headers", headers.text_bytes + in_map, limits::HEADER_BYTES)?;
         let invalid = |message: String| Err(Error::new(ErrorKind::Invalid, message));
-        if extras.headers.len() > limits::HEADERS {
-            let (count, limit) = (extras.headers.len(), limits::HEADERS);
+        let (count, limit) = (headers.count + fields.headers.len(), limits::HEADERS);
+        if count > limit {
             return invalid(format!("the event has {count} headers, and the limit is {limit}"));
         }
-        if extras.delay.is_some_and(|delay| from_wire(delay) > limits::LONGEST_DURATION) {
+        if fields.delay.is_some_and(|delay| from_wire(delay) > limits::LONGEST_DURATION) {
             return invalid("the delay is over the limit of ten years".into());
         }
-        match &extras.position {
+        match &fields.position {
             Some(at) if at.source.is_empty() => invalid("the position's source has no name".into()),
             Some(at) => check_size("source's name", at.source.len(), limits::NAME_BYTES),
             None => Ok(()),
         }
+    }
+}
+
+impl Event {
+    /// Checks the event against the server's limits, as sending it does.
+    #[inline]
+    pub fn check(&self) -> Result<(), Error> {
+        check_size("key", self.key.len(), limits::KEY_BYTES)?;
+        check_size("payload", self.payload.len(), limits::PAYLOAD_BYTES)?;
+        self.extras.as_ref().map_or(Ok(()), |extras| extras.check())
     }
 
     /// Appends the event to an encoded push request, as one entry of its `events` field.
@@ -128,47 +191,50 @@ impl Event {
     /// This avoids building a `pb::Event` for each event. Protobuf merges concatenated messages, so
     /// `extras` can simply follow the key and the payload.
     pub(super) fn encode(&self, push: &mut Vec<u8>) {
-        use prost::{Message, encoding::*};
-        let length = string::encoded_len(1, &self.key)
-            + bytes::encoded_len(2, &self.payload)
-            + self.extras.as_ref().map_or(0, |extras| extras.encoded_len());
-        encode_key(2, WireType::LengthDelimited, push);
-        encode_varint(length as u64, push);
-        string::encode(1, &self.key, push);
-        encode_key(2, WireType::LengthDelimited, push);
-        encode_varint(self.payload.len() as u64, push);
-        push.extend_from_slice(&self.payload);
-        if let Some(extras) = &self.extras {
-            extras.encode_raw(push);
+        let extras = self.extras.as_deref();
+        let length = bytes_size(self.key.len())
+            + bytes_size(self.payload.len())
+            + extras.map_or(0, |extras| extras.headers.encoded.len() + extras.fields.encoded_len());
+        start_message(push, 2, length);
+        put_bytes(push, 1, self.key.as_bytes());
+        put_bytes(push, 2, &self.payload);
+        if let Some(Extras { fields, headers }) = extras {
+            push.extend_from_slice(&headers.encoded);
+            fields.encode_raw(push);
         }
     }
 
     /// Removes the first event from bytes that `encode` wrote.
     pub(super) fn decode(push: &mut Bytes) -> Self {
-        use prost::{Message, encoding::decode_key};
-        let mut extras = decode_key(push)
+        let mut fields = decode_key(push)
             .and_then(|_| pb::Event::decode_length_delimited(push))
             .expect("the producer encoded this itself");
-        let (key, payload) = (std::mem::take(&mut extras.key), std::mem::take(&mut extras.payload));
-        Self { key, payload, extras: (extras.encoded_len() > 0).then(|| Box::new(extras)) }
+        let (key, payload) = (std::mem::take(&mut fields.key), std::mem::take(&mut fields.payload));
+        let has_extras = fields.encoded_len() > 0;
+        let extras = has_extras.then(|| Box::new(Extras { fields, ..Extras::default() }));
+        Self { key, payload, extras }
     }
 
     pub(super) fn route(&self) -> Route<'_> {
-        let dedup_id = self.extras.as_ref().map_or("", |extras| &extras.dedup_id).as_bytes();
-        let position = self.extras.as_ref().and_then(|extras| extras.position.as_ref());
+        let fields = self.extras.as_ref().map(|extras| &extras.fields);
+        let dedup_id = fields.map_or("", |fields| &fields.dedup_id).as_bytes();
+        let position = fields.and_then(|fields| fields.position.as_ref());
         let position = position.map(|at| (at.source.as_bytes(), at.offset));
         Route { key: self.key.as_bytes(), dedup_id, position }
     }
 
     pub(super) fn source(&self) -> Option<&str> {
-        Some(&self.extras.as_ref()?.position.as_ref()?.source)
+        Some(&self.extras.as_ref()?.fields.position.as_ref()?.source)
     }
 }
 
+#[inline]
 pub(super) fn check_size(what: &str, bytes: usize, limit: usize) -> Result<(), Error> {
-    if bytes <= limit {
-        return Ok(());
-    }
+    if bytes <= limit { Ok(()) } else { Err(too_long(what, bytes, limit)) }
+}
+
+#[cold]
+fn too_long(what: &str, bytes: usize, limit: usize) -> Error {
     let message = format!("the {what} is {bytes} bytes long, and the limit is {limit}: shorten it");
-    Err(Error::new(ErrorKind::Invalid, message))
+    Error::new(ErrorKind::Invalid, message)
 }

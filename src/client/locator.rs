@@ -57,6 +57,11 @@ impl Locator {
         Ok(location)
     }
 
+    /// Connects without asking which node leads.
+    pub async fn connect_to_any(&self) -> Result<Arc<Connection>, Error> {
+        self.client.try_addresses(|index| self.get(index)).await
+    }
+
     /// Connects to all addresses at once and takes the first to answer, so that a hung node costs no
     /// time. Shard leaders are preferred, and the address at index `avoid` is the last choice.
     pub async fn connect_fastest(&self, avoid: Option<usize>) -> Result<Arc<Connection>, Error> {

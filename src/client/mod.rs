@@ -6,11 +6,14 @@ pub mod admin;
 mod backoff;
 mod bidi_stream;
 mod connection;
+mod encoding;
 mod error;
 mod event;
+mod headers;
 mod locator;
 mod producer;
 mod stream_limit;
+mod timer;
 mod tls;
 mod trace;
 mod unary;
@@ -23,7 +26,6 @@ use std::{
 
 pub use bytes::Bytes;
 use keylane_core::limits::{LONGEST_DURATION, REASON_BYTES};
-use tokio::time::Instant;
 
 pub use self::{
     admin::Admin,
@@ -63,12 +65,4 @@ fn truncate_reason(mut reason: String) -> String {
 /// Locks a mutex and ignores poisoning, because destructors need the lock even after a panic.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Sleeps until the earliest of the deadlines that are set, or forever if none is.
-async fn sleep_until_first<const N: usize>(deadlines: [Option<Instant>; N]) {
-    match deadlines.into_iter().flatten().min() {
-        Some(deadline) => tokio::time::sleep_until(deadline).await,
-        None => std::future::pending().await,
-    }
 }

@@ -3,7 +3,7 @@
 //! Without the `opentelemetry` feature nothing is added to events, and a `traceparent` header is
 //! only a field of the handler's span.
 
-use tracing::Span;
+use tracing::{Span, level_filters::LevelFilter};
 
 use super::{Delivery, Event};
 
@@ -11,11 +11,14 @@ const TRACEPARENT: &str = "traceparent";
 
 /// Creates the span in which an event is handled. An event without a trace context gets none.
 pub(super) fn span(event: &Delivery) -> Span {
-    let Some(traceparent) = event.headers().get(TRACEPARENT) else { return Span::none() };
+    if LevelFilter::current() < LevelFilter::INFO {
+        return Span::none();
+    }
+    let Some(traceparent) = event.header(TRACEPARENT) else { return Span::none() };
     let (key, id, attempt) = (event.key(), event.id(), event.attempt());
     let span = tracing::info_span!(parent: None, "handle", key, id, attempt, traceparent);
     #[cfg(feature = "opentelemetry")]
-    w3c::set_parent(&span, event.headers());
+    w3c::set_parent(&span, event);
     span
 }
 
@@ -28,15 +31,13 @@ pub(super) fn inject<T>(_event: &mut Event<T>) {
 /// Reads and writes the headers directly, so that the client need not depend on `opentelemetry_sdk`.
 #[cfg(feature = "opentelemetry")]
 mod w3c {
-    use std::collections::BTreeMap;
-
     use opentelemetry::{
         Context,
         trace::{SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId},
     };
     use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-    use super::{Event, Span, TRACEPARENT};
+    use super::{Delivery, Event, Span, TRACEPARENT};
 
     const TRACESTATE: &str = "tracestate";
 
@@ -50,33 +51,34 @@ mod w3c {
         let Some(parent) = from_tracing.or_else(|| Context::map_current(valid_span)) else {
             return;
         };
-        let headers = event.headers_mut();
-        if headers.contains_key(TRACEPARENT) {
+        if event.has_header(TRACEPARENT) {
             return;
         }
         let (trace, span, flags) = (parent.trace_id(), parent.span_id(), parent.trace_flags());
-        headers.insert(TRACEPARENT.into(), format!("00-{trace}-{span}-{:02x}", flags.to_u8()));
+        event.insert_header(TRACEPARENT, &format!("00-{trace}-{span}-{:02x}", flags.to_u8()));
         let state = parent.trace_state().header();
         if !state.is_empty() {
-            headers.insert(TRACESTATE.into(), state);
+            event.insert_header(TRACESTATE, &state);
         }
     }
 
-    pub fn set_parent(span: &Span, headers: &BTreeMap<String, String>) {
-        if let Some(parent) = parse(headers).filter(SpanContext::is_valid) {
+    pub fn set_parent(span: &Span, event: &Delivery) {
+        if !span.is_disabled()
+            && let Some(parent) = parse(event).filter(SpanContext::is_valid)
+        {
             // This fails only if the subscriber has no OpenTelemetry layer.
             let _ = span.set_parent(Context::new().with_remote_span_context(parent));
         }
     }
 
-    fn parse(headers: &BTreeMap<String, String>) -> Option<SpanContext> {
-        let mut fields = headers.get(TRACEPARENT)?.split('-');
+    fn parse(event: &Delivery) -> Option<SpanContext> {
+        let mut fields = event.header(TRACEPARENT)?.split('-');
         let mut field = |length| fields.next().filter(|field| field.len() == length);
         field(2).filter(|&version| version != "ff")?;
         let trace = TraceId::from_hex(field(32)?).ok()?;
         let span = SpanId::from_hex(field(16)?).ok()?;
         let flags = TraceFlags::new(u8::from_str_radix(field(2)?, 16).ok()?);
-        let state = headers.get(TRACESTATE).and_then(|state| state.parse().ok());
+        let state = event.header(TRACESTATE).and_then(|state| state.parse().ok());
         Some(SpanContext::new(trace, span, flags, true, state.unwrap_or_default()))
     }
 }

@@ -33,7 +33,7 @@ impl Metadata {
         if self.has_dedup_id {
             event = event.dedup_id(trace.trace_id());
         }
-        self.headers(&trace).fold(event, |event, (name, value)| event.header(name, value))
+        event.headers(self.headers(&trace))
     }
 
     /// Whether `event` has what `add_to` adds for this stamp.
@@ -42,7 +42,7 @@ impl Metadata {
             return true;
         }
         let trace = Traceparent::of(stamp);
-        let has = |(name, value)| event.headers().get(name).is_some_and(|got| got == value);
+        let has = |(name, value)| event.header(name) == Some(value);
         self.headers(&trace).all(has)
             && (!self.has_dedup_id || event.dedup_id() == trace.trace_id())
     }

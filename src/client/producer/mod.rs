@@ -1,7 +1,7 @@
 //! Sending events: [`Producer`] and its options.
 //!
-//! `send` encodes an event into a batch in the `accumulator`. A background task, the `sender`, moves
-//! each shard's batches to a `send_queue`, which numbers them, and from there to a `push_stream`.
+//! `send` encodes an event into a batch in the `accumulator`. The `sender` has a task for each shard,
+//! which moves its batches to a `send_queue`, which numbers them, and from there to a `push_stream`.
 //! When the server answers, the `completer` sets the results that `confirmation`s wait for. Events
 //! that the server refuses wait in a `retry_queue`.
 //!

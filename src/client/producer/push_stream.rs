@@ -1,6 +1,6 @@
 //! The producer's `PushStream` to one shard. It is opened on demand, and reopened with backoff.
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::{future::pending, mem::take, sync::Arc, time::Duration};
 
 use bytes::{BufMut, Bytes};
 use futures_util::{
@@ -46,6 +46,9 @@ impl Encode for Push {
 pub(super) struct PushStream {
     locator: Arc<Locator>,
     shard: usize,
+    /// The next stream needs no lookup: a server has reported the shard count, no stream has been
+    /// tried since, and the client has only one address.
+    is_located: bool,
     state: State,
     backoff: Backoff,
 }
@@ -78,8 +81,22 @@ struct Open {
 }
 
 impl PushStream {
-    pub fn new(locator: Arc<Locator>, shard: usize, delay: Duration) -> Self {
-        Self { locator, shard, state: State::Closed(delay, None), backoff: Backoff::default() }
+    pub fn new(
+        locator: Arc<Locator>,
+        shard: usize,
+        shard_count: usize,
+        delay: Duration,
+        connection: Option<Arc<Connection>>,
+    ) -> Self {
+        let is_located = shard_count > 1 && locator.client.address_count() == 1;
+        let (state, backoff) = (State::Closed(delay, connection), Backoff::default());
+        Self { locator, shard, is_located, state, backoff }
+    }
+
+    /// Closes a stream that has nothing in flight, and returns its connection for another to use.
+    pub fn into_spare_connection(self) -> Option<Arc<Connection>> {
+        let State::Open(open) = self.state else { return None };
+        Some(open.stream.connection).filter(|connection| !connection.is_retired())
     }
 
     /// How many batches may be in flight.
@@ -120,7 +137,8 @@ impl PushStream {
             let open = match &mut self.state {
                 State::Closed(..) if !needed => return pending().await,
                 State::Closed(delay, connection) => {
-                    let opening = open(self.locator.clone(), self.shard, *delay, connection.take());
+                    let (locator, is_located) = (self.locator.clone(), take(&mut self.is_located));
+                    let opening = open(locator, self.shard, is_located, *delay, connection.take());
                     self.state = State::Opening(opening.boxed());
                     continue;
                 }
@@ -189,13 +207,17 @@ impl Open {
 async fn open(
     locator: Arc<Locator>,
     shard: usize,
+    is_located: bool,
     delay: Duration,
     connection: Option<Arc<Connection>>,
 ) -> Result<Opened, Error> {
     if !delay.is_zero() {
         sleep(delay).await;
     }
+    let only_node = |connection| Location { connection, shard_count: None, is_best: true };
     let Location { connection, shard_count, is_best } = match connection {
+        Some(connection) if is_located => only_node(connection),
+        None if is_located => only_node(locator.connect_to_any().await?),
         Some(connection) => locator.locate(connection, Some(shard)).await,
         None => locator.connect(Some(shard)).await?,
     };

@@ -1,13 +1,12 @@
-//! The producer's background task. For each shard, it moves batches from the accumulator through a
-//! `SendQueue` to a `PushStream`.
+//! The producer's background task. For each shard it runs another task, which moves batches from the
+//! accumulator through a `SendQueue` to a `PushStream`.
 //!
 //! When a server reports a different shard count, the task stops sending until every batch in flight
 //! has been answered. Only then can events move to other streams without being reordered.
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
-use tokio::time::Instant;
+use tokio::{sync::Mutex, task::JoinSet, time::Instant};
 
 use super::{
     accumulator::{Accumulator, shard_of},
@@ -16,40 +15,54 @@ use super::{
 };
 use crate::{
     Client, Error, ErrorKind,
-    client::{backoff::Backoff, locator::Locator, sleep_until_first},
+    client::{backoff::Backoff, locator::Locator, timer::Timer},
 };
 
 pub(super) struct Sender {
     accumulator: Arc<Accumulator>,
-    /// Indexed by shard.
-    queues: Vec<SendQueue>,
+    /// Indexed by shard. Each is locked by its shard's task for as long as that runs.
+    queues: Vec<Mutex<SendQueue>>,
 }
 
 impl Sender {
     pub fn new(accumulator: Arc<Accumulator>) -> Self {
-        Self { queues: vec![SendQueue::new(accumulator.clone(), 0, 1, Vec::new())], accumulator }
+        let queue = SendQueue::new(accumulator.clone(), 0, 1, Vec::new());
+        Self { queues: vec![Mutex::new(queue)], accumulator }
     }
 
-    pub async fn run(mut self, client: Client) {
+    pub async fn run(self, client: Client) {
         let locator = Arc::new(Locator::new(client, self.accumulator.options.queue.clone()));
+        let (mut sender, mut connection) = (Arc::new(self), None);
         // The first change of the count is expected. Back off from more, since nodes may disagree.
         let mut backoff = Backoff::default();
         let delays = [Duration::ZERO; 2].into_iter();
         for delay in delays.chain(std::iter::repeat_with(|| backoff.next())) {
-            let shards = FuturesUnordered::new();
-            for (shard, queue) in self.queues.iter_mut().enumerate() {
-                let stream = PushStream::new(locator.clone(), shard, delay);
-                shards.push(run_shard(&self.accumulator, shard, queue, stream));
+            let (mut tasks, count) = (JoinSet::new(), sender.queues.len());
+            for shard in 0..count {
+                let (sender, connection) = (sender.clone(), connection.take());
+                let mut stream = PushStream::new(locator.clone(), shard, count, delay, connection);
+                tasks.spawn(async move {
+                    let mut queue = sender.queues[shard].lock().await;
+                    run_shard(&sender.accumulator, shard, &mut queue, &mut stream).await;
+                    stream.into_spare_connection()
+                });
             }
-            shards.collect::<()>().await;
-            let Some(count) = self.accumulator.new_shard_count() else { return };
-            self.reshard(count);
+            while let Some(ended) = tasks.join_next().await {
+                let Ok(spare) = ended else { return };
+                connection = connection.or(spare);
+            }
+            let Some(count) = sender.accumulator.new_shard_count() else { return };
+            Arc::get_mut(&mut sender).expect("the shards' tasks have ended").reshard(count);
         }
     }
 
     /// Redistributes all unconfirmed events among `count` shards.
     fn reshard(&mut self, count: usize) {
-        let old = self.queues.drain(..).zip(self.accumulator.replace_buffers(count));
+        let old = self
+            .queues
+            .drain(..)
+            .map(Mutex::into_inner)
+            .zip(self.accumulator.replace_buffers(count));
         let mut events: Vec<_> = old.flat_map(|(queue, rest)| queue.into_events(rest)).collect();
         events.sort_by_key(|queued| queued.ordinal);
         let mut by_shard: Vec<_> = (0..count).map(|_| Vec::new()).collect();
@@ -58,7 +71,8 @@ impl Sender {
             by_shard[shard_of(&queued.event, count, &mut round_robin)].push(queued);
         }
         for (shard, events) in by_shard.into_iter().enumerate() {
-            self.queues.push(SendQueue::new(self.accumulator.clone(), shard, count, events));
+            let queue = SendQueue::new(self.accumulator.clone(), shard, count, events);
+            self.queues.push(Mutex::new(queue));
         }
     }
 }
@@ -68,7 +82,7 @@ impl Drop for Sender {
     fn drop(&mut self) {
         self.accumulator.close();
         let error = Error::new(ErrorKind::Closed, "the producer's runtime has shut down");
-        for queue in &mut self.queues {
+        for queue in self.queues.iter_mut().map(Mutex::get_mut) {
             queue.on_stream_end(true);
             queue.fail_all(&error);
         }
@@ -82,9 +96,9 @@ async fn run_shard(
     accumulator: &Accumulator,
     shard: usize,
     queue: &mut SendQueue,
-    mut stream: PushStream,
+    stream: &mut PushStream,
 ) {
-    let mut warned = false;
+    let (mut warned, mut timer) = (false, Timer::default());
     loop {
         let (now, is_resharding) = (Instant::now(), accumulator.new_shard_count().is_some());
         if queue.expire(now) {
@@ -114,7 +128,7 @@ async fn run_shard(
             biased;
             update = stream.next(needs_stream) => update,
             () = accumulator.wake_shard[shard].notified() => continue,
-            () = sleep_until_first(timers) => continue,
+            () = timer.sleep_until_first(timers) => continue,
         };
         let result = update.and_then(|update| match update {
             Update::Response(response) => {

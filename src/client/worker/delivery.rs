@@ -3,24 +3,49 @@
 use std::{
     collections::BTreeMap,
     fmt,
-    sync::Arc,
-    time::{Instant, SystemTime, UNIX_EPOCH},
+    sync::{Arc, OnceLock},
+    time::{Duration, Instant, SystemTime, UNIX_EPOCH},
 };
 
 use bytes::Bytes;
 use keylane_core::limits::STATE_BYTES;
 
-use super::{Failure, lease::Lease};
-use crate::{Error, client::event::check_size, proto as pb};
+use super::{
+    Failure,
+    lease::Lease,
+    response::{ReceivedEvent, ResponseData},
+};
+use crate::{
+    Error,
+    client::{encoding::text, event::check_size},
+};
 
 /// An event to handle, under a lease on its key.
 pub struct Delivery {
     pub(super) lease: Arc<Lease>,
-    pub(super) position: u64,
-    pub(super) event: pb::LeasedEvent,
+    position: u64,
+    response: Arc<ResponseData>,
+    /// The index of the event in `response`.
+    index: u32,
+    /// Built by the first call of `headers`.
+    #[expect(clippy::box_collection, reason = "it is seldom built, and a delivery is often moved")]
+    headers: OnceLock<Box<BTreeMap<String, String>>>,
 }
 
 impl Delivery {
+    pub(super) fn new(
+        lease: Arc<Lease>,
+        position: u64,
+        response: Arc<ResponseData>,
+        index: u32,
+    ) -> Self {
+        Self { lease, position, response, index, headers: OnceLock::new() }
+    }
+
+    fn event(&self) -> &ReceivedEvent {
+        &self.response.events[self.index as usize]
+    }
+
     /// The event's key. Empty if it was pushed without one.
     pub fn key(&self) -> &str {
         &self.lease.key
@@ -29,13 +54,13 @@ impl Delivery {
     /// The event's id. It is the same on every delivery, so it can be used to detect repeats. Ids
     /// increase within a key, but are not consecutive.
     pub fn id(&self) -> u64 {
-        self.event.id
+        self.event().id
     }
 
     /// The bytes that were pushed. A clone keeps the server's whole response in memory, so copy the
     /// bytes if you keep them for long.
     pub fn payload(&self) -> &Bytes {
-        &self.event.payload
+        &self.event().payload
     }
 
     /// Parses the payload as JSON.
@@ -45,33 +70,41 @@ impl Delivery {
 
     /// The event's type. Empty if it has none.
     pub fn event_type(&self) -> &str {
-        &self.event.r#type
+        text(self.response.get(self.event().event_type))
+    }
+
+    /// The value of one header. It copies nothing, so it is faster than [`headers`](Self::headers).
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let named = self.response.headers(self.event()).filter(|(it, _)| *it == name.as_bytes());
+        named.last().map(|(_, value)| text(value))
     }
 
     /// The headers that the event was pushed with.
     pub fn headers(&self) -> &BTreeMap<String, String> {
-        &self.event.headers
+        let owned = |(name, value)| (text(name).to_owned(), text(value).to_owned());
+        self.headers
+            .get_or_init(|| Box::new(self.response.headers(self.event()).map(owned).collect()))
     }
 
     /// The event's `dedup_id`. Empty if it has none.
     pub fn dedup_id(&self) -> &str {
-        &self.event.dedup_id
+        text(self.response.get(self.event().dedup_id))
     }
 
     /// The number of this attempt, starting at 1.
     pub fn attempt(&self) -> u32 {
-        self.event.attempt
+        self.event().attempt
     }
 
     /// Whether a handler may have seen this event before, even if that used no attempt. If this is
     /// false, no handler has seen it.
     pub fn redelivered(&self) -> bool {
-        self.event.redelivered
+        self.event().redelivered
     }
 
     /// When the event was stored, by the server's clock.
     pub fn push_time(&self) -> SystemTime {
-        self.event.push_time.and_then(|time| time.try_into().ok()).unwrap_or(UNIX_EPOCH)
+        UNIX_EPOCH + Duration::from_nanos(self.event().push_time)
     }
 
     /// The lease's fencing token. It is higher than that of every earlier lease of this key.

@@ -4,7 +4,7 @@ use std::{
     hash::BuildHasher,
     ops::Range,
     sync::{
-        Mutex,
+        Mutex, MutexGuard, OnceLock,
         atomic::{AtomicBool, AtomicU64, Ordering::*},
     },
 };
@@ -13,12 +13,14 @@ use bytes::Bytes;
 use foldhash::quality::FixedState;
 use tokio::{sync::Notify, time::Instant};
 
-use super::Failure;
-use crate::{client::lock, proto as pb};
+use super::{
+    Failure,
+    response::{ReceivedLease, ResponseData},
+};
+use crate::client::{encoding::text, lock};
 
 /// Events are identified by their position in the lease, from 0. With `order = priority`, their ids
 /// are not in order.
-#[derive(Default)]
 pub(super) struct Lease {
     pub key: String,
     pub token: u64,
@@ -27,18 +29,24 @@ pub(super) struct Lease {
     /// The key's previous lease was on the same stream.
     pub returning: bool,
     lost: AtomicBool,
-    on_lost: Notify,
+    /// When the handler must have stopped. It no longer changes once the lease is lost.
+    deadline: Mutex<Option<Instant>>,
     /// The position of the first event of the latest handler call.
     call_start: AtomicU64,
     /// Whether there are `changes` or `failures`. Most calls have neither, and so need not lock.
     is_dirty: AtomicBool,
+    extras: OnceLock<Box<Extras>>,
+}
+
+/// What most leases never need. It is created on first use.
+#[derive(Default)]
+struct Extras {
+    on_lost: Notify,
     mutable: Mutex<Mutable>,
 }
 
 #[derive(Default)]
 struct Mutable {
-    /// When the handler must have stopped. It no longer changes once the lease is lost.
-    deadline: Option<Instant>,
     /// The state after the last event that succeeded.
     state: Bytes,
     /// The states that running events have set since then, sorted by position.
@@ -59,29 +67,53 @@ pub(super) struct Outcome {
 
 impl Lease {
     /// `last_id` stands in for the key of an event that has none.
-    pub fn new(lease: pb::Lease, last_id: u64, deadline: Option<Instant>) -> Self {
-        let pb::Lease { key, token, state, returning, .. } = lease;
-        let hasher = FixedState::default();
-        let key_hash =
-            if key.is_empty() { hasher.hash_one(last_id) } else { hasher.hash_one(&key) };
-        let mutable = Mutex::new(Mutable { deadline, state, ..Mutable::default() });
-        Self { key, token, key_hash, returning, mutable, ..Self::default() }
+    #[inline]
+    pub fn new(
+        lease: &ReceivedLease,
+        data: &ResponseData,
+        last_id: u64,
+        deadline: Option<Instant>,
+    ) -> Self {
+        let (key, hasher) = (text(data.get(lease.key)), FixedState::default());
+        let new = Self {
+            key: key.to_owned(),
+            token: lease.token,
+            key_hash: if key.is_empty() { hasher.hash_one(last_id) } else { hasher.hash_one(key) },
+            returning: lease.returning,
+            lost: AtomicBool::new(false),
+            deadline: Mutex::new(deadline),
+            call_start: AtomicU64::new(0),
+            is_dirty: AtomicBool::new(false),
+            extras: OnceLock::new(),
+        };
+        if !data.get(lease.state).is_empty() {
+            new.mutable().state = data.share(lease.state);
+        }
+        new
+    }
+
+    fn extras(&self) -> &Extras {
+        self.extras.get_or_init(Box::default)
+    }
+
+    fn mutable(&self) -> MutexGuard<'_, Mutable> {
+        lock(&self.extras().mutable)
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        lock(&self.mutable).deadline
+        *lock(&self.deadline)
     }
 
     pub fn set_deadline(&self, deadline: Option<Instant>) {
         if !self.is_lost() {
-            lock(&self.mutable).deadline = deadline;
+            *lock(&self.deadline) = deadline;
         }
     }
 
     pub fn lose(&self, deadline: Option<Instant>) {
         self.set_deadline(deadline);
         self.lost.store(true, Release);
-        self.on_lost.notify_waiters();
+        self.extras().on_lost.notify_waiters();
     }
 
     pub fn is_lost(&self) -> bool {
@@ -89,14 +121,14 @@ impl Lease {
     }
 
     pub async fn lost(&self) {
-        let notified = self.on_lost.notified();
+        let notified = self.extras().on_lost.notified();
         if !self.is_lost() {
             notified.await;
         }
     }
 
     pub fn state(&self, position: u64) -> Bytes {
-        let mutable = lock(&self.mutable);
+        let mutable = self.mutable();
         let after = mutable.changes.partition_point(|(at, _)| *at <= position);
         mutable.changes[..after].last().map_or(&mutable.state, |(_, state)| state).clone()
     }
@@ -105,7 +137,7 @@ impl Lease {
         if position < self.call_start.load(Acquire) {
             return;
         }
-        let changes = &mut lock(&self.mutable).changes;
+        let changes = &mut self.mutable().changes;
         match changes.binary_search_by_key(&position, |(at, _)| *at) {
             Ok(index) => changes[index].1 = state,
             Err(index) => changes.insert(index, (position, state)),
@@ -114,7 +146,7 @@ impl Lease {
     }
 
     pub fn fail(&self, position: u64, failure: Failure) {
-        lock(&self.mutable).failures.push((position, failure));
+        self.mutable().failures.push((position, failure));
         self.is_dirty.store(true, Release);
     }
 
@@ -122,7 +154,7 @@ impl Lease {
     pub fn begin(&self, position: u64) {
         self.call_start.store(position, Release);
         if self.is_dirty.load(Acquire) {
-            let mut mutable = lock(&self.mutable);
+            let mut mutable = self.mutable();
             self.is_dirty.store(false, Release);
             mutable.changes.clear();
             mutable.failures.clear();
@@ -130,6 +162,7 @@ impl Lease {
     }
 
     /// Works out the outcome of the events at `positions`, whose handler returned `result`.
+    #[inline]
     pub fn outcome(&self, positions: Range<u64>, result: &Result<(), Failure>) -> Outcome {
         let Range { start, mut end } = positions;
         if let Err(failure) = result {
@@ -138,7 +171,7 @@ impl Lease {
         }
         let (mut state, mut failure) = (None, None);
         if self.is_dirty.load(Acquire) {
-            let mutable = &mut *lock(&self.mutable);
+            let mutable = &mut *self.mutable();
             self.is_dirty.store(false, Release);
             for (at, failed) in mutable.failures.drain(..) {
                 if (start..end).contains(&at) {

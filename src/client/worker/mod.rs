@@ -10,6 +10,7 @@ mod inbox;
 mod interrupt;
 mod lease;
 mod pool;
+mod request;
 mod response;
 mod session;
 mod shared;
@@ -137,7 +138,7 @@ impl Worker {
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
         let calls = self.concurrency.unwrap_or(16);
-        let call = move |events: &mut _| handler(std::mem::take(events));
+        let call = move |events: &mut _| handler(take_batch(events));
         pool::run(self, calls, BatchSize { events: max_events, keys: 1 }, call).await
     }
 
@@ -153,7 +154,7 @@ impl Worker {
         F: Future<Output = Result<(), Failure>> + Send + 'static,
     {
         let calls = self.concurrency.unwrap_or(1);
-        let call = move |events: &mut _| handler(std::mem::take(events));
+        let call = move |events: &mut _| handler(take_batch(events));
         pool::run(self, calls, BatchSize { events: max_events, keys: max_events }, call).await
     }
 
@@ -186,6 +187,11 @@ impl Worker {
             batch: (events > 1).then_some(pb::BatchSize { events, keys: size.keys as u32 }),
         })
     }
+}
+
+/// Takes the events of a call, and leaves room for as many in the next.
+fn take_batch(events: &mut Vec<Delivery>) -> Vec<Delivery> {
+    std::mem::replace(events, Vec::with_capacity(events.len()))
 }
 
 fn check_range(what: &str, value: usize, limit: usize) -> Result<u32, Error> {

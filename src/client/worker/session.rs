@@ -6,6 +6,7 @@
 use std::{future::pending, panic::resume_unwind, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use http::uri::PathAndQuery;
 use keylane_core::limits::{LONGEST_DURATION, MIB, REQUEST_BYTES};
 use prost::Message;
@@ -15,6 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Stop, Worker,
     inbox::{Inbox, LossCause, MAX_REPORT_BYTES, Problems},
+    request::Request,
     response::Response,
     shared::Shared,
 };
@@ -25,8 +27,9 @@ use crate::{
         bidi_stream::BidiStream,
         connection::Connection,
         locator::Locator,
-        random_id, sleep_until_first,
+        random_id,
         stream_limit::{ASSUMED_BYTES, StreamLimit},
+        timer::Timer,
     },
     proto as pb,
 };
@@ -47,7 +50,7 @@ const FULL_STREAM_WAIT: Duration = Duration::from_millis(250);
 /// A timer that fires this late shows that the process was suspended or the runtime was blocked.
 const SUSPENDED_AFTER: Duration = Duration::from_millis(500);
 
-type Stream = BidiStream<pb::WorkRequest, Response>;
+type Stream = BidiStream<Request, Response>;
 
 /// Why a stream has ended, or could not be opened.
 enum StreamEnd {
@@ -75,6 +78,7 @@ pub(super) struct Session {
     logged: Option<ErrorKind>,
     /// When a stopping worker gives up waiting for the server.
     stop_deadline: Option<Instant>,
+    timer: Timer,
 }
 
 impl Session {
@@ -93,11 +97,14 @@ impl Session {
             outage: None,
             logged: None,
             stop_deadline: None,
+            timer: Timer::default(),
         };
         let task = tokio::spawn(async move {
+            // The set polls it only when it is woken, because each poll locks the shared `Stop`.
+            let mut forwarding = FuturesUnordered::from_iter([forward_stop(&stop, &shared)]);
             tokio::select! {
                 biased;
-                never = forward_stop(&stop, &shared) => never,
+                Some(never) = forwarding.next() => never,
                 result = session.run() => result,
             }
         });
@@ -122,7 +129,7 @@ impl Session {
             };
             tokio::select! {
                 () = self.shared.wake_session.notified() => {}
-                () = sleep_until_first([next_timer]) => {}
+                () = self.timer.sleep_until_first([next_timer]) => {}
             }
         }
         match (refusal, self.shared.inbox().in_doubt()) {
@@ -221,7 +228,7 @@ impl Session {
         let resume = pb::Resume { worker_id: self.worker_id.clone(), stream: self.streams, leases };
         let hello = Some(pb::Hello { resume: Some(resume), ..self.hello.clone() });
         let request = pb::WorkRequest { hello, sequence: 1, ..Default::default() };
-        let bytes = request.encoded_len();
+        let (bytes, request) = (request.encoded_len(), Request::new(request, 0));
         let opening =
             with_timeout(limit, BidiStream::open(client, connection, PATH, Some(request)));
         let opened = self.while_offline(opening, true).await;
@@ -268,7 +275,7 @@ impl Session {
                 biased;
                 result = &mut step => return result.map_err(StreamEnd::Broken),
                 () = shared.wake_session.notified() => {}
-                () = sleep_until_first(wake) => {}
+                () = self.timer.sleep_until_first(wake) => {}
             }
         }
     }
@@ -283,13 +290,13 @@ impl Session {
         *self.stop_deadline.insert(self.stop_deadline.map_or(at, |earlier| earlier.min(at))) <= now
     }
 
-    async fn serve(&mut self, mut stream: Stream, Response(mut first): Response) -> StreamEnd {
+    async fn serve(&mut self, mut stream: Stream, mut first: Response) -> StreamEnd {
         self.outage = None;
         if self.logged.take().is_some() {
             tracing::info!(queue = self.hello.queue, "connected to {}", stream.connection.address);
         }
         // An older server sends no grace, and its leases end with the stream.
-        first.grace.get_or_insert_default();
+        first.rest.grace.get_or_insert_default();
         self.receive(first);
         let shared = self.shared.clone();
         let mut report_at = Instant::now();
@@ -337,24 +344,24 @@ impl Session {
             };
             if let Some((request, bytes)) = request {
                 let offset = self.stream_limit.on_write(bytes);
-                probe.get_or_insert((request.sequence, offset));
+                probe.get_or_insert((request.rest.sequence, offset));
                 stream.send(request);
                 (report_at, min_room) = (now + REPORT_INTERVAL, 0);
             }
             tokio::select! {
                 biased;
                 response = stream.next() => {
-                    let Response(response) = match response {
+                    let response = match response {
                         Ok(response) => response,
                         Err(error) => return StreamEnd::Broken(error),
                     };
-                    if let Some((_, offset)) = probe.take_if(|it| it.0 <= response.confirmed) {
+                    if let Some((_, offset)) = probe.take_if(|it| it.0 <= response.rest.confirmed) {
                         self.stream_limit.on_response(offset);
                     }
                     self.receive(response);
                 }
                 () = shared.wake_session.notified() => {}
-                () = sleep_until_first(wake) => {}
+                () = self.timer.sleep_until_first(wake) => {}
             }
         }
         // Everything is confirmed. Wait for the end only so that the server sees a goodbye, not a crash.
@@ -362,13 +369,13 @@ impl Session {
         StreamEnd::Stopped
     }
 
-    fn receive(&self, response: pb::WorkResponse) {
+    fn receive(&self, response: Response) {
         let mut inbox = self.shared.inbox();
         let confirmed = inbox.receive(response, Instant::now());
         let has_ready = inbox.has_ready();
         drop(inbox);
         if has_ready {
-            self.shared.wake_handler.notify_one();
+            self.shared.wake_handler.notify_last();
         }
         if let (Some(hook), 1..) = (&self.worker.on_confirm, confirmed) {
             hook(confirmed);

@@ -1,7 +1,10 @@
 //! The state that a worker's session shares with its handlers, and how they wake each other.
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard},
+    sync::{
+        Arc, Mutex, MutexGuard,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -21,8 +24,12 @@ const TIME_SLICE: Duration = Duration::from_micros(100);
 #[derive(Default)]
 pub(super) struct Shared {
     inbox: Mutex<Inbox>,
-    /// Wakes one idle handler, which wakes another if more leases are ready.
+    /// Wakes one idle handler, which wakes another if more leases are ready. The one that ran last is
+    /// preferred, because its memory is still in the CPU cache.
     pub wake_handler: Notify,
+    /// A handler has woken another, which has not looked at the inbox yet. Until it has, handlers wake
+    /// no more, since a fast one may finish all the work in that time.
+    is_waking: AtomicBool,
     pub wake_session: Notify,
 }
 
@@ -67,7 +74,7 @@ impl Slot {
             };
             shared.inbox().finish(&mut call, &result, false);
             shared.wake_session.notify_one();
-            shared.wake_handler.notify_one();
+            shared.wake_handler.notify_last();
         });
     }
 
@@ -78,6 +85,9 @@ impl Slot {
         let same_key = was_busy && self.size.keys == 1 && now < self.slice_start + TIME_SLICE;
         if !same_key {
             self.slice_start = now;
+        }
+        if !was_busy {
+            self.shared.is_waking.store(false, Relaxed);
         }
         let mut inbox = self.shared.inbox();
         let had_reports = inbox.has_reports();
@@ -91,8 +101,9 @@ impl Slot {
         if (has_reports && !had_reports) || (was_busy && self.call.is_empty()) {
             self.shared.wake_session.notify_one();
         }
-        if has_ready {
-            self.shared.wake_handler.notify_one();
+        let is_waking = &self.shared.is_waking;
+        if has_ready && !is_waking.load(Relaxed) && !is_waking.swap(true, Relaxed) {
+            self.shared.wake_handler.notify_last();
         }
         !self.call.is_empty()
     }

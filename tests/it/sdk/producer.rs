@@ -59,6 +59,44 @@ async fn every_field_of_an_event_reaches_the_handler() {
 }
 
 #[tokio::test]
+async fn header_replaces_an_earlier_one_of_its_name_however_they_were_added() {
+    let setup = Setup::new(&[]).await;
+    let producer = setup.client.producer(QUEUE).build();
+    let long = "é".repeat(200);
+    let long = long.as_str();
+    let first = |name| event(name).headers([("a", "old"), ("b", long), ("", "")]);
+    let mut edited = first("a3");
+    edited.headers_mut().remove("a");
+    let events = [
+        event("a1").headers([("a", "new"), ("b", long), ("", "")]),
+        first("a2").header("a", "new"),
+        edited.header("a", "new"),
+    ];
+    producer.send_batch(events).await.unwrap();
+
+    let (mut calls, _worker) = Calls::of(setup.client.worker(QUEUE));
+    for name in ["a1", "a2", "a3"] {
+        let call = calls.expect(name).await;
+        let all = call.given.headers().iter().map(|(name, value)| (&**name, &**value));
+        assert_eq!(Vec::from_iter(all), [("", ""), ("a", "new"), ("b", long)]);
+        let each = ["", "a", "b", "c"].map(|name| call.given.header(name));
+        assert_eq!(each, [Some(""), Some("new"), Some(long), None]);
+        call.ack();
+    }
+}
+
+#[test]
+fn limits_on_headers_count_each_name_once() {
+    let numbered = |count| event("a1").headers((0..count).map(|n| (format!("h{n}"), "v")));
+    assert!(numbered(64).header("h0", "w").check().is_ok());
+    assert!(numbered(65).check().unwrap_err().to_string().contains("65 headers"));
+    let half = "v".repeat(8192);
+    assert!(event("a1").header("a", &half).header("a", &half).check().is_ok());
+    let error = event("a1").header("a", &half).header("b", &half).check().unwrap_err();
+    assert!(error.to_string().contains("16386 bytes"), "{error}");
+}
+
+#[tokio::test]
 async fn lingering_batch_goes_when_it_is_full_or_flushed_or_closed() {
     let setup = Setup::new(&[]).await;
     let producer = setup.client.producer(QUEUE).linger(HOUR).batch_events(2).build();

@@ -10,7 +10,6 @@ use crate::client::worker::{
     failure::Action,
     lease::{Lease, Outcome},
 };
-use crate::proto as pb;
 
 const PREFETCHED: usize = 32;
 
@@ -73,7 +72,7 @@ impl Inbox {
             let Some(entry) = self.leases.get_mut(&token) else { continue };
             let next = entry.events.get(entry.index(entry.started));
             let (Some(next), Activity::Idle) = (next, entry.activity) else { continue };
-            if entry.validity.start_by < now {
+            if entry.times.validity.start_by < now {
                 entry.activity = Activity::AwaitsRenewal;
                 self.reports.renew(entry, now);
                 continue;
@@ -92,18 +91,16 @@ impl Inbox {
             let first = entry.started;
             entry.lease.begin(first);
             while call.events < room
-                && let Some(place) =
-                    entry.events.get_mut((entry.started - entry.confirmed) as usize)
+                && let Some(held) = entry.events.get_mut((entry.started - entry.confirmed) as usize)
+                && let Some(response) = held.response.take()
             {
-                let kept =
-                    pb::LeasedEvent { id: place.id, attempt: place.attempt, ..Default::default() };
-                let event = std::mem::replace(place, kept);
                 call.events += 1;
-                events.push(Delivery {
-                    lease: entry.lease.clone(),
-                    position: entry.started,
-                    event,
-                });
+                events.push(Delivery::new(
+                    entry.lease.clone(),
+                    entry.started,
+                    response,
+                    held.index,
+                ));
                 entry.started += 1;
             }
             call.runs.push((entry.lease.clone(), first..entry.started));
@@ -118,7 +115,7 @@ impl Inbox {
             *entry = self.leases.get(token).map(|entry| &**entry);
         }
         let read = |entry: &&LeaseEntry| {
-            let event = entry.events.front().map_or(0, |it| it.id ^ it.payload.len() as u64);
+            let event = entry.events.front().map_or(0, |it| it.id);
             event ^ entry.lease.key_hash ^ Arc::strong_count(&entry.lease) as u64
         };
         black_box(next.iter().flatten().map(read).fold(0, |all, part| all ^ part));
@@ -163,8 +160,8 @@ impl Inbox {
         }
         entry.acked += done as u64;
         entry.predates_drain = false;
-        if state.is_some() {
-            (entry.state, entry.is_state_reported) = (state, false);
+        if let Some(state) = state {
+            (entry.state, entry.is_state_reported) = (Some(Box::new(state)), false);
         }
         match failure {
             Some(Failure { action: Action::Postpone, delay, .. }) => {

@@ -3,25 +3,23 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use keylane_core::limits::LONGEST_DURATION;
 use tokio::time::Instant;
 
-use super::validity::Validity;
+use super::validity::Times;
 use crate::{
-    client::{
-        from_wire,
-        worker::{Failure, lease::Lease},
+    client::worker::{
+        Failure,
+        lease::Lease,
+        response::{ReceivedLease, ResponseData},
     },
     proto as pb,
 };
 
-/// A lease that arrives due for renewal waits this long first, since a fast handler may finish it.
-const FIRST_RENEWAL_DELAY: Duration = Duration::from_millis(50);
-
+/// There is one for nearly every event, so what most leases share or lack is behind a pointer.
 pub struct LeaseEntry {
     pub lease: Arc<Lease>,
-    /// The events whose acks are not confirmed yet. A started event keeps only its id and attempt.
-    pub events: VecDeque<pb::LeasedEvent>,
+    /// The events whose acks are not confirmed yet.
+    pub events: VecDeque<HeldEvent>,
     /// How many of the lease's events have reached each stage. `reported` restarts with each stream.
     pub started: u64,
     pub acked: u64,
@@ -30,7 +28,7 @@ pub struct LeaseEntry {
     /// The id that an extension must follow.
     pub last_id: u64,
     /// The key's new state, if an unconfirmed ack changes it.
-    pub state: Option<Bytes>,
+    pub state: Option<Box<Bytes>>,
     pub is_state_reported: bool,
     pub activity: Activity,
     pub keep_running: bool,
@@ -47,11 +45,27 @@ pub struct LeaseEntry {
     pub wants_renewal: bool,
     /// It is in the queue of leases that have something to report.
     pub is_queued: bool,
-    pub ttl: Duration,
-    pub validity: Validity,
-    pub renew_at: Instant,
-    /// If no renewal is confirmed by this time, the stream counts as stalled.
-    pub confirm_by: Instant,
+    pub times: Arc<Times>,
+}
+
+pub struct HeldEvent {
+    pub id: u64,
+    pub attempt: u32,
+    /// The event's index in `response`, which a handler takes when it starts the event.
+    pub index: u32,
+    pub response: Option<Arc<ResponseData>>,
+}
+
+impl HeldEvent {
+    pub fn all_of(
+        lease: &ReceivedLease,
+        data: &Arc<ResponseData>,
+    ) -> impl ExactSizeIterator<Item = Self> {
+        lease.events.clone().map(|index| {
+            let (event, response) = (&data.events[index], Some(data.clone()));
+            Self { id: event.id, attempt: event.attempt, index: index as u32, response }
+        })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,22 +85,14 @@ pub enum EndReport {
 }
 
 impl LeaseEntry {
-    /// The lease's validity counts from `since`. Returns `None` if the lease has no events.
-    pub fn new(
-        mut lease: pb::Lease,
-        since: Instant,
-        grace: Duration,
-        now: Instant,
-    ) -> Option<Self> {
-        let last_id = lease.events.last()?.id;
-        let ttl = lease.ttl.map_or(LONGEST_DURATION, from_wire).min(LONGEST_DURATION);
-        let validity = Validity::new(since, ttl, grace);
-        let interval = validity.renewal_interval();
-        let renew_at = (since + interval).max(now + FIRST_RENEWAL_DELAY.min(interval / 4));
+    /// Returns `None` if the lease has no events.
+    #[inline]
+    pub fn new(lease: &ReceivedLease, data: &Arc<ResponseData>, times: Arc<Times>) -> Option<Self> {
+        let last_id = data.events[lease.events.clone()].last()?.id;
         Some(Self {
-            events: std::mem::take(&mut lease.events).into(),
+            events: HeldEvent::all_of(lease, data).collect(),
             keep_running: lease.keep_running,
-            lease: Arc::new(Lease::new(lease, last_id, validity.deadline())),
+            lease: Arc::new(Lease::new(lease, data, last_id, times.validity.deadline)),
             started: 0,
             acked: 0,
             reported: 0,
@@ -102,11 +108,12 @@ impl LeaseEntry {
             end_sequence: 0,
             wants_renewal: false,
             is_queued: false,
-            ttl,
-            validity,
-            renew_at,
-            confirm_by: renew_at + validity.confirm_timeout(),
+            times,
         })
+    }
+
+    pub fn times_mut(&mut self) -> &mut Times {
+        Arc::make_mut(&mut self.times)
     }
 
     pub fn is_running(&self) -> bool {
@@ -134,7 +141,9 @@ impl LeaseEntry {
     /// Tells its handler that the lease is lost. The handler's result will be ignored.
     pub fn lose(&mut self, now: Instant) {
         self.drop_unstarted();
-        self.lease.lose(self.validity.deadline().map(|at| at.min(now + self.validity.stop_time())));
+        self.lease.lose(
+            self.times.validity.deadline.map(|at| at.min(now + self.times.validity.stop_time())),
+        );
     }
 
     /// Drops all events, and returns how many of them had acks that may not have counted.

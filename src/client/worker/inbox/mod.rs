@@ -22,11 +22,15 @@ pub(super) use self::{
     timers::{LossCause, Problems},
 };
 use self::{
-    entry::{Activity, EndReport, LeaseEntry},
+    entry::{Activity, EndReport, HeldEvent, LeaseEntry},
     reports::Reports,
-    validity::Validity,
+    validity::{Times, Validity},
 };
-use super::{interrupt::Interrupt, lease::Lease};
+use super::{
+    interrupt::Interrupt,
+    lease::Lease,
+    response::{ReceivedLease, Response, ResponseData},
+};
 use crate::{client::from_wire, proto as pb};
 
 #[derive(Default)]
@@ -57,7 +61,8 @@ pub(super) struct Inbox {
 
 impl Inbox {
     /// Handles a response, and returns the number of events whose acks it confirms.
-    pub fn receive(&mut self, response: pb::WorkResponse, now: Instant) -> u64 {
+    pub fn receive(&mut self, response: Response, now: Instant) -> u64 {
+        let Response { leases, data, rest: response } = response;
         if let Some(grace) = response.grace {
             self.set_grace(from_wire(grace), now);
         }
@@ -65,10 +70,11 @@ impl Inbox {
             self.drain();
         }
         self.reports.set_shard_count(response.confirmed_by_shard.len());
-        for lease in response.leases {
+        let mut times = None;
+        for lease in &leases {
             match lease.follows_id {
-                0 => self.admit(lease, now),
-                _ => self.extend(lease, now),
+                0 => self.admit(lease, &data, &mut times, now),
+                _ => self.extend(lease, &data, now),
             }
         }
         response.lost.into_iter().for_each(|token| self.on_lost(token, now));
@@ -81,32 +87,45 @@ impl Inbox {
         if std::mem::replace(&mut self.grace, grace) == grace || grace.is_zero() {
             return;
         }
-        for entry in self.leases.values_mut().filter(|entry| entry.validity.duration > grace) {
-            entry.validity = Validity::new(entry.validity.since, entry.ttl, grace);
-            entry.lease.set_deadline(entry.validity.deadline());
-            (entry.renew_at, entry.confirm_by) = (now, now + entry.validity.confirm_timeout());
+        for entry in self.leases.values_mut().filter(|entry| entry.times.validity.duration > grace)
+        {
+            let times = Arc::make_mut(&mut entry.times);
+            times.validity = Validity::new(times.validity.since, times.ttl, grace);
+            (times.renew_at, times.confirm_by) = (now, now + times.validity.confirm_timeout());
+            entry.lease.set_deadline(times.validity.deadline);
         }
         self.schedule_check(now);
     }
 
-    fn admit(&mut self, lease: pb::Lease, now: Instant) {
+    /// `times` holds those of the response's previous lease, which usually apply to this one too.
+    fn admit(
+        &mut self,
+        lease: &ReceivedLease,
+        data: &Arc<ResponseData>,
+        times: &mut Option<Arc<Times>>,
+        now: Instant,
+    ) {
         let (token, keep_running) = (lease.token, lease.keep_running);
         let since = self.reports.last_confirmed(token).filter(|_| !self.grace.is_zero());
-        let Some(entry) = LeaseEntry::new(lease, since.unwrap_or(now), self.grace, now) else {
-            return;
-        };
-        self.schedule_check(entry.renew_at);
+        let since = since.unwrap_or(now);
+        times.take_if(|times| (times.validity.since, times.ttl) != (since, lease.ttl));
+        let times =
+            times.get_or_insert_with(|| Times::new(since, lease.ttl, self.grace, now).into());
+        let Some(entry) = LeaseEntry::new(lease, data, times.clone()) else { return };
+        self.schedule_check(entry.times.renew_at);
         if let Some(old) = self.leases.insert(token, Box::new(entry)) {
             // A server whose data was wiped issues old tokens again.
-            old.lease.lose(old.validity.has_grace.then_some(now));
-            if let (Activity::Running(Some(slot)), true) = (old.activity, old.validity.has_grace) {
+            old.lease.lose(old.times.validity.has_grace.then_some(now));
+            if let (Activity::Running(Some(slot)), true) =
+                (old.activity, old.times.validity.has_grace)
+            {
                 self.interrupts[slot as usize].raise();
             }
         }
         self.enqueue(token, keep_running);
     }
 
-    fn extend(&mut self, extension: pb::Lease, now: Instant) {
+    fn extend(&mut self, extension: &ReceivedLease, data: &Arc<ResponseData>, now: Instant) {
         let token = extension.token;
         // Ignore an extension of a lease that was nacked, released or lost.
         let is_valid =
@@ -121,15 +140,15 @@ impl Inbox {
                 self.reports.release(entry)
             };
         }
-        let Some(last) = extension.events.last() else { return };
+        let Some(last) = data.events[extension.events.clone()].last() else { return };
         (entry.last_id, entry.keep_running) = (last.id, extension.keep_running);
         let was_finished = !entry.is_open();
-        entry.events.extend(extension.events);
+        entry.events.extend(HeldEvent::all_of(extension, data));
         if was_finished {
-            if entry.renew_at <= now {
+            if entry.times.renew_at <= now {
                 self.reports.renew(entry, now);
             }
-            let (renew_at, is_recalled) = (entry.renew_at, entry.is_recalled);
+            let (renew_at, is_recalled) = (entry.times.renew_at, entry.is_recalled);
             self.schedule_check(renew_at);
             if is_recalled {
                 self.recall(token)
@@ -241,7 +260,7 @@ impl Inbox {
         for entry in self.leases.values_mut() {
             (entry.reported, entry.end_sequence) = (entry.confirmed, 0);
             (entry.is_state_reported, entry.is_queued) = (false, false);
-            entry.confirm_by = now + entry.validity.confirm_timeout();
+            entry.times_mut().confirm_by = now + entry.times.validity.confirm_timeout();
             // The hello also renews the lease, but an older server would not say if it is lost.
             self.reports.renew(entry, now);
         }
@@ -265,9 +284,11 @@ impl Inbox {
 
     /// The shortest renewal interval among the leases that are still valid, if there are any.
     pub fn renewal_interval(&self, now: Instant) -> Option<Duration> {
-        let valid =
-            self.leases.values().filter(|entry| !entry.is_revoked && now < entry.validity.end());
-        valid.map(|entry| entry.validity.renewal_interval()).min()
+        let valid = self
+            .leases
+            .values()
+            .filter(|entry| !entry.is_revoked && now < entry.times.validity.end());
+        valid.map(|entry| entry.times.validity.renewal_interval()).min()
     }
 
     pub fn in_doubt(&self) -> u64 {

@@ -10,7 +10,10 @@ use tokio::time::Instant;
 
 use super::{Activity, EndReport, Inbox, LeaseEntry, Validity};
 use crate::{
-    client::{to_wire, worker::failure::Action},
+    client::{
+        to_wire,
+        worker::{failure::Action, request::Request},
+    },
     proto as pb,
 };
 
@@ -71,7 +74,8 @@ impl Reports {
 
     pub fn renew(&mut self, entry: &mut LeaseEntry, now: Instant) {
         entry.wants_renewal = true;
-        entry.renew_at = now + entry.validity.renewal_interval().max(MIN_RENEWAL_INTERVAL);
+        entry.times_mut().renew_at =
+            now + entry.times.validity.renewal_interval().max(MIN_RENEWAL_INTERVAL);
         self.enqueue(entry);
     }
 
@@ -127,15 +131,15 @@ impl Inbox {
 
     /// Returns the request to send now, if any, and an upper bound on its size. It adds no more leases
     /// once the size reaches `bytes`.
-    pub fn take_request(&mut self, bytes: usize, now: Instant) -> Option<(pb::WorkRequest, usize)> {
+    pub fn take_request(&mut self, bytes: usize, now: Instant) -> Option<(Request, usize)> {
         let reports = &mut self.reports;
         if !reports.has_pending {
             return None;
         }
         reports.sent += 1;
         let (sequence, drain) = (reports.sent, take(&mut reports.wants_drain));
-        let acks = Vec::with_capacity(reports.queued.len().min(bytes / ENTRY_BYTES));
-        let mut request = pb::WorkRequest { sequence, drain, acks, ..Default::default() };
+        let rest = pb::WorkRequest { sequence, drain, ..Default::default() };
+        let mut request = Request::new(rest, bytes.min(reports.queued.len() * ENTRY_BYTES));
         let mut size = ENTRY_BYTES;
         while let Some(token) = reports.queued.pop_front() {
             let Some(entry) = self.leases.get_mut(&token) else { continue };
@@ -189,11 +193,12 @@ impl Inbox {
         if is_over {
             self.leases.remove(&report.token);
         } else if report.renews && !entry.is_revoked {
-            entry.validity = Validity::new(report.sent_at, entry.ttl, self.grace);
-            entry.confirm_by = report.sent_at
-                + entry.validity.renewal_interval()
-                + entry.validity.confirm_timeout();
-            entry.lease.set_deadline(entry.validity.deadline());
+            let validity = Validity::new(report.sent_at, entry.times.ttl, self.grace);
+            let times = entry.times_mut();
+            times.validity = validity;
+            times.confirm_by =
+                report.sent_at + validity.renewal_interval() + validity.confirm_timeout();
+            entry.lease.set_deadline(validity.deadline);
             if entry.activity == Activity::AwaitsRenewal {
                 entry.activity = Activity::Idle;
                 let first = entry.keep_running;
@@ -205,28 +210,29 @@ impl Inbox {
 }
 
 /// Adds a lease's pending reports to the request, and returns an upper bound on their size.
-fn add_entries(request: &mut pb::WorkRequest, entry: &mut LeaseEntry, renews: bool) -> usize {
+fn add_entries(request: &mut Request, entry: &mut LeaseEntry, renews: bool) -> usize {
     let (token, mut bytes) = (entry.lease.token, 0);
     let mut key = |extra: usize| {
         bytes += ENTRY_BYTES + entry.lease.key.len() + extra;
-        entry.lease.key.clone()
+        entry.lease.key.as_str()
     };
     if entry.reported < entry.acked {
         let through_id = entry.events[entry.index(entry.acked) - 1].id;
-        let state = entry.state.clone().filter(|_| !entry.is_state_reported);
+        let state =
+            entry.state.as_ref().map(|state| &state[..]).filter(|_| !entry.is_state_reported);
         (entry.reported, entry.is_state_reported) = (entry.acked, true);
-        let key = key(state.as_ref().map_or(0, |state| state.len()));
-        request.acks.push(pb::Ack { key, token, through_id, state });
+        request.add_ack(key(state.map_or(0, <[u8]>::len)), token, through_id, state);
     }
+    let request = &mut request.rest;
     if let (Some(end_report), 0) = (entry.end_report.as_deref(), entry.end_sequence) {
         entry.end_sequence = request.sequence;
         match *end_report {
             EndReport::Release { delay, unstarted } => {
-                let (key, delay) = (key(0), delay.map(to_wire));
+                let (key, delay) = (key(0).into(), delay.map(to_wire));
                 request.releases.push(pb::Release { key, token, delay, unstarted });
             }
             EndReport::Nack { id, ref failure, shared } => request.nacks.push(pb::Nack {
-                key: key(failure.reason.len()),
+                key: key(failure.reason.len()).into(),
                 token,
                 id,
                 delay: failure.delay.map(to_wire),
@@ -237,7 +243,7 @@ fn add_entries(request: &mut pb::WorkRequest, entry: &mut LeaseEntry, renews: bo
         }
     }
     if renews {
-        request.renewals.push(pb::Renewal { key: key(0), token });
+        request.renewals.push(pb::Renewal { key: key(0).into(), token });
     }
     bytes
 }

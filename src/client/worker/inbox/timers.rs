@@ -56,7 +56,7 @@ impl Inbox {
             at <= now
         };
         for entry in self.leases.values_mut() {
-            let validity = entry.validity;
+            let validity = entry.times.validity;
             if entry.is_open() && !entry.lease.is_lost() && is_due(validity.lost_at()) {
                 if entry.is_running() {
                     entry.lose(now);
@@ -69,13 +69,13 @@ impl Inbox {
             // Renew even a lease that the worker has given up, to keep the key until its handler stops.
             if entry.is_open() {
                 // Include leases that are nearly due, so that renewals share requests.
-                if entry.renew_at <= now + validity.renewal_interval() / 2 {
+                if entry.times.renew_at <= now + validity.renewal_interval() / 2 {
                     self.reports.renew(entry, now);
                 }
-                is_due(entry.renew_at);
+                is_due(entry.times.renew_at);
             }
             if validity.has_grace && entry.started > entry.confirmed && now < validity.end() {
-                self.problems.is_stalled |= is_due(entry.confirm_by);
+                self.problems.is_stalled |= is_due(entry.times.confirm_by);
             }
             if let Activity::Running(Some(slot)) = entry.activity
                 && entry.lease.is_lost()

@@ -1,0 +1,49 @@
+//! Encodes a `WorkRequest`. Acks are encoded as they are added, because there is one for each lease.
+
+use bytes::BufMut;
+
+use crate::{
+    client::encoding::{bytes_size, number_size, put_bytes, put_number, start_message},
+    codec::Encode,
+    proto as pb,
+};
+
+pub(super) struct Request {
+    /// The `acks` field.
+    acks: Vec<u8>,
+    /// The other fields.
+    pub rest: pb::WorkRequest,
+}
+
+impl Request {
+    /// Allocates `ack_bytes` for the acks that will be added.
+    pub fn new(rest: pb::WorkRequest, ack_bytes: usize) -> Self {
+        Self { acks: Vec::with_capacity(ack_bytes), rest }
+    }
+
+    #[inline]
+    pub fn add_ack(&mut self, key: &str, token: u64, through_id: u64, state: Option<&[u8]>) {
+        let size = bytes_size(key.len())
+            + number_size(token)
+            + number_size(through_id)
+            + state.map_or(0, |state| bytes_size(state.len()));
+        start_message(&mut self.acks, 3, size);
+        put_bytes(&mut self.acks, 1, key.as_bytes());
+        put_number(&mut self.acks, 2, token);
+        put_number(&mut self.acks, 3, through_id);
+        if let Some(state) = state {
+            put_bytes(&mut self.acks, 4, state);
+        }
+    }
+}
+
+impl Encode for Request {
+    fn size(&self) -> usize {
+        self.rest.size() + self.acks.len()
+    }
+
+    fn write(&self, buffer: &mut impl BufMut) {
+        self.rest.write(buffer);
+        buffer.put_slice(&self.acks);
+    }
+}
