@@ -84,17 +84,17 @@ impl Writer {
         let start = self.open(5);
         self.number(1, id.0);
         self.bytes(2, body.payload);
-        self.bytes(3, body.kind.as_bytes());
+        self.bytes(3, body.kind);
         for (name, value) in body.headers {
             let start = self.open(4);
-            self.bytes(1, name.as_bytes());
-            self.bytes(2, value.as_bytes());
+            self.bytes(1, name);
+            self.bytes(2, value);
             self.close(start);
         }
         self.number(5, attempt.into());
         let micros = body.pushed.as_micros();
         self.time(6, micros / 1_000_000, (micros % 1_000_000) as u32 * 1000);
-        self.bytes(7, body.dedup_id.as_bytes());
+        self.bytes(7, body.dedup_id);
         self.number(8, redelivered.into());
         self.close(start);
     }

@@ -15,6 +15,7 @@ use keylane_core::{
 use super::{
     PushBatch,
     field::{self, at_most},
+    push_batch::read_event,
 };
 use crate::proto::{self as pb, PushException, PushResult, PushStreamResponse, ShardChoice};
 
@@ -28,7 +29,7 @@ pub fn prepare(
     let now = Time::ZERO + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let mut push = PushBuilder::new(now, batch.count(), batch.body_bytes());
     visit_events(batch, |event| {
-        choice.iter().try_for_each(|choice| check_partition(&event, choice))?;
+        choice.iter().try_for_each(|choice| check_partition(event, choice))?;
         push.add(event);
         Ok(())
     })?;
@@ -39,7 +40,7 @@ pub fn prepare(
 pub fn check(batch: &PushBatch, mut visit: impl FnMut(Route<'_>)) -> Result<(), Refusal> {
     check_head(&batch.request, batch.count())?;
     visit_events(batch, |event| {
-        visit(route(&event));
+        visit(route(event));
         Ok(())
     })
 }
@@ -48,13 +49,14 @@ pub fn check(batch: &PushBatch, mut visit: impl FnMut(Route<'_>)) -> Result<(), 
 #[inline]
 fn visit_events<'a>(
     batch: &'a PushBatch,
-    mut visit: impl FnMut(NewEvent<'a>) -> Result<(), Refusal>,
+    mut visit: impl FnMut(&NewEvent<'a>) -> Result<(), Refusal>,
 ) -> Result<(), Refusal> {
-    for (position, event) in batch.events().enumerate() {
+    let mut event = NewEvent::default();
+    for (position, encoded) in batch.encoded_events().enumerate() {
         let invalid = |cause| Refusal::invalid(format!("event {position} of the push: {cause}"));
-        let event = event.map_err(invalid)?;
+        read_event(encoded, &mut event).map_err(invalid)?;
         check_event(&event).map_err(invalid)?;
-        visit(event).map_err(invalid)?;
+        visit(&event).map_err(invalid)?;
     }
     Ok(())
 }

@@ -37,10 +37,6 @@ impl PushBatch {
         self.body_bytes
     }
 
-    pub fn events(&self) -> impl Iterator<Item = Result<NewEvent<'_>, Refusal>> {
-        self.encoded_events().map(read_event)
-    }
-
     pub fn from_bytes(bytes: Bytes) -> super::Result<Self> {
         Self::read(bytes).map_err(|cause| super::Error::invalid(cause.to_string()))
     }
@@ -70,7 +66,7 @@ impl PushBatch {
         Self::read(message.into()).expect("the server encoded it")
     }
 
-    fn encoded_events(&self) -> impl Iterator<Item = &[u8]> {
+    pub(super) fn encoded_events(&self) -> impl Iterator<Item = &[u8]> {
         let mut rest = &self.bytes[..];
         std::iter::from_fn(move || {
             while !rest.is_empty() {
@@ -130,10 +126,12 @@ fn skip_field(rest: &mut &[u8]) -> Result<u32, DecodeError> {
     Ok(number)
 }
 
-/// `Event` in `producer.proto`.
+/// Decodes an `Event` of `producer.proto`. It overwrites `event`, and reuses the memory of its headers.
 #[inline(always)]
-fn read_event(mut rest: &[u8]) -> Result<NewEvent<'_>, Refusal> {
-    let (mut event, mut delay) = (NewEvent::new("", &[]), None::<prost_types::Duration>);
+pub(super) fn read_event<'a>(mut rest: &'a [u8], event: &mut NewEvent<'a>) -> Result<(), Refusal> {
+    event.headers.clear();
+    *event = NewEvent { headers: std::mem::take(&mut event.headers), ..NewEvent::default() };
+    let mut delay = None::<prost_types::Duration>;
     while !rest.is_empty() {
         match next_field(&mut rest).map_err(malformed)? {
             (1, Some(Value::Bytes(key))) => event.key = text("its key", key)?,
@@ -158,7 +156,7 @@ fn read_event(mut rest: &[u8]) -> Result<NewEvent<'_>, Refusal> {
     if delay.is_some() {
         event.delay = duration("the delay", delay)?.unwrap_or_default();
     }
-    Ok(event)
+    Ok(())
 }
 
 /// Keeps `headers` sorted by name. As in any protobuf map, a name's last value counts.

@@ -92,16 +92,13 @@ fn find(
 /// Fills in the fields of `event` that are stored in its body.
 pub fn with_body(event: StoredEvent, bytes: Bytes) -> Result<StoredEvent> {
     let body = Body::decode(&bytes).ok_or_else(|| field::unreadable_body(EventId(event.id)))?;
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
     Ok(StoredEvent {
         payload: bytes.slice_ref(body.payload),
-        r#type: body.kind.into(),
-        headers: body
-            .headers
-            .into_iter()
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect(),
+        r#type: text(body.kind),
+        headers: body.headers.map(|(name, value)| (text(name), text(value))).collect(),
         push_time: Some(field::timestamp(body.pushed)),
-        dedup_id: body.dedup_id.into(),
+        dedup_id: text(body.dedup_id),
         ..event
     })
 }

@@ -104,7 +104,8 @@ impl ActiveBalancer<'_> {
         credit_requests.again =
             (more < fresh).then(|| credit_requests.again.unwrap_or(self.now + ASK_MORE));
         credit_requests.outstanding = false;
-        for (id, worker) in &mut state.workers {
+        let mut changed = Vec::new();
+        for (id, worker) in state.workers.iter() {
             let mut waiting = eligible(worker);
             if waiting && !asked(worker) {
                 // Choose uniformly among the workers that have not been asked.
@@ -118,11 +119,13 @@ impl ActiveBalancer<'_> {
                 alone: isolating || worker.suspects.contains(&1),
                 inbox_target: self.queue.settings().inbox_target,
             };
-            let Some(share) = &mut worker.share else { continue };
+            let Some(share) = &worker.share else { continue };
             credit_requests.outstanding |= credit_request.waiting || credit_request.alone;
-            if std::mem::replace(&mut share.last_request, credit_request) != credit_request {
-                self.context.effects.push(Effect::CreditRequest(id, credit_request));
-            }
+            changed.extend((share.last_request != credit_request).then_some((id, credit_request)));
+        }
+        for (id, credit_request) in changed {
+            state.workers[id].share.iter_mut().for_each(|it| it.last_request = credit_request);
+            self.context.effects.push(Effect::CreditRequest(id, credit_request));
         }
     }
 }

@@ -34,7 +34,7 @@ impl ActiveBalancer<'_> {
     pub(super) fn await_reply_room(&mut self) {
         let waits = self.state.reply_room == 0 || !self.state.backed_up.is_empty();
         let has_work =
-            waits && self.queue.lanes().totals().events > 0 && !self.state.workers.is_empty();
+            waits && self.queue.lanes().totals().events > 0 && self.state.workers.count() > 0;
         self.state.recheck_unread = has_work.then(|| self.now + RECHECK);
     }
 

@@ -1,8 +1,5 @@
 //! Chooses which ready lane is leased next, and to which worker.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
-use std::collections::binary_heap::PeekMut;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -57,10 +54,6 @@ impl PriorityShares {
         }
     }
 }
-
-/// The workers that have room, least loaded first, in one heap for each `min_priority`. Entries become stale as
-/// inboxes fill, and are corrected when they reach the top.
-type WorkerHeaps = Vec<(u8, BinaryHeap<Reverse<((u64, u64), WorkerId)>>)>;
 
 impl ActiveBalancer<'_> {
     pub(super) fn dispatch(&mut self) {
@@ -165,10 +158,12 @@ impl ActiveBalancer<'_> {
         if self.state.ready.occupied() == 0 {
             return;
         }
-        let (mut heaps, mut warm, mut ahead) = (self.heaps(isolating), 0, 1);
+        let (mut warm, mut ahead, may_serve) = (0, 1, |id| Some(id) != isolating);
         while self.may_grant() {
+            self.reindex_workers();
             // Priorities that no worker with room would take are left out.
-            let Some(lowest) = self.refresh(&mut heaps) else { break };
+            let least_choosy = self.state.workers.with_room().find(|(id, _)| may_serve(*id));
+            let Some(lowest) = least_choosy.map(|(_, it)| it.min_priority) else { break };
             let priorities = self.state.ready.occupied() >> lowest << lowest;
             let Some(priority) = self.state.priority_shares.pick(priorities, share) else { break };
             let lane = self.state.ready.list(priority).first().expect("an occupied list");
@@ -185,28 +180,20 @@ impl ActiveBalancer<'_> {
             let owner = self.state.lane_states[lane].owner.map(|id| (id, &self.state.workers[id]));
             let waits_for =
                 |owner: &Worker| owner.streaming && owner.status == WorkerStatus::Active;
-            let worker = match owner
-                .filter(|(id, it)| it.min_priority <= priority && Some(*id) != isolating)
-            {
-                Some((owner, it)) if it.has_room(target) => owner,
-                Some((_, it)) if waits_for(it) && policy == OnOverflow::Defer => {
-                    self.state.relink(lane, Place::Deferred(priority), self.now);
-                    continue;
-                }
-                Some((owner, it)) if waits_for(it) && policy == OnOverflow::Stop => {
-                    self.state.stopped_by = Some(owner);
-                    break;
-                }
-                _ => {
-                    let eligible =
-                        heaps.iter().filter(|(min_priority, _)| *min_priority <= priority);
-                    let Reverse((_, least_loaded)) = eligible
-                        .filter_map(|(_, heap)| heap.peek())
-                        .max()
-                        .expect("a heap for the lowest priority");
-                    *least_loaded
-                }
-            };
+            let worker =
+                match owner.filter(|(id, it)| it.min_priority <= priority && may_serve(*id)) {
+                    Some((owner, it)) if it.has_room(target) => owner,
+                    Some((_, it)) if waits_for(it) && policy == OnOverflow::Defer => {
+                        self.state.relink(lane, Place::Deferred(priority), self.now);
+                        continue;
+                    }
+                    Some((owner, it)) if waits_for(it) && policy == OnOverflow::Stop => {
+                        self.state.stopped_by = Some(owner);
+                        break;
+                    }
+                    _ => (self.state.workers.least_loaded(priority, may_serve))
+                        .expect("a worker for the lowest priority"),
+                };
             let events = self.grant(lane, worker);
             self.state.priority_shares.served(priorities, priority, events, share);
         }
@@ -248,41 +235,5 @@ impl ActiveBalancer<'_> {
         } else {
             it.deferred.list(it.deferred.occupied().checked_ilog2()? as u8).first()
         }
-    }
-
-    fn heaps(&mut self, isolating: Option<WorkerId>) -> WorkerHeaps {
-        let target = self.queue.settings().inbox_target;
-        let mut heaps = WorkerHeaps::new();
-        for (id, worker) in self
-            .state
-            .workers
-            .iter()
-            .filter(|(id, it)| it.has_room(target) && Some(*id) != isolating)
-        {
-            let at =
-                heaps.binary_search_by_key(&worker.min_priority, |(min_priority, _)| *min_priority);
-            let at = at
-                .inspect_err(|at| heaps.insert(*at, (worker.min_priority, BinaryHeap::new())))
-                .unwrap_or_else(|at| at);
-            heaps[at].1.push(Reverse((worker.load(target), id)));
-        }
-        heaps
-    }
-
-    /// Corrects the top of each heap, and returns the lowest `min_priority` that still has a worker.
-    fn refresh(&self, heaps: &mut WorkerHeaps) -> Option<u8> {
-        let target = self.queue.settings().inbox_target;
-        for (_, heap) in heaps.iter_mut() {
-            while let Some(mut top) = heap.peek_mut() {
-                let Reverse((known, id)) = *top;
-                let worker = self.state.workers.get(id).filter(|worker| worker.has_room(target));
-                match worker.map(|worker| worker.load(target)) {
-                    None => _ = PeekMut::pop(top),
-                    Some(load) if load != known => *top = Reverse((load, id)),
-                    Some(_) => break,
-                }
-            }
-        }
-        heaps.iter().find(|(_, heap)| !heap.is_empty()).map(|(min_priority, _)| *min_priority)
     }
 }

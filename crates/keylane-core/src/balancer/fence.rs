@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use super::{ActiveBalancer, Token, WorkerId};
+use super::{ActiveBalancer, Balancer, Token, WorkerId};
 use crate::ledger::{EventId, HolderChange, LaneId, Time};
 
 #[derive(Clone, Copy, Debug)]
@@ -95,12 +95,9 @@ impl ActiveBalancer<'_> {
     pub(super) fn substitute(&mut self, lane: LaneId) -> Option<WorkerId> {
         let (target, priority) =
             (self.queue.settings().inbox_target, self.queue.lanes()[lane].top_priority());
-        let eligible = self.state.workers.iter().filter(|(id, it)| {
-            it.has_room(target)
-                && it.min_priority <= priority
-                && !self.state.fences.keeps_out(lane, *id)
-        });
-        let found = eligible.min_by_key(|(_, it)| it.load(target)).map(|(id, _)| id);
+        self.reindex_workers();
+        let Balancer { workers, fences, .. } = &*self.state;
+        let found = workers.least_loaded(priority, |id| !fences.keeps_out(lane, id));
         if found.is_none() {
             for (_, fence) in self.state.fences.by_lane.range_mut(keys_of(lane)) {
                 fence.until = self.now + target;

@@ -315,7 +315,7 @@ impl ActiveBalancer<'_> {
     }
 
     fn check_room_for_worker(&self) -> Result<(), Refusal> {
-        if self.state.workers.len().max(self.state.pull_deadlines.len()) < WORKERS {
+        if self.state.workers.count().max(self.state.pull_deadlines.len()) < WORKERS {
             return Ok(());
         }
         let message = format!(

@@ -36,10 +36,9 @@ mod test_support;
 mod throughput;
 mod tick;
 mod worker;
+mod workers;
 
 use std::collections::{BTreeMap, BTreeSet};
-
-use slotmap::SlotMap;
 
 pub use allowance::{Allowance, CreditRequest};
 pub use context::{Context, Effect, Note, Run};
@@ -59,7 +58,7 @@ use place::UnloggedWait;
 
 #[derive(Default)]
 pub struct Balancer {
-    workers: SlotMap<WorkerId, Worker>,
+    workers: workers::Workers,
     /// Workers that pull, by name and `min_priority`.
     pullers: BTreeMap<(String, u8), WorkerId>,
     /// The deadline of each open pull.
@@ -189,10 +188,15 @@ impl ActiveBalancer<'_> {
             self.handle_full_inboxes();
         }
         self.remove_unused_workers();
+        self.reindex_workers();
         self.request_credit();
         if self.state.next_tick.is_none() && !self.state.leases.is_empty() {
             self.state.next_tick = Some(self.now + self.tick_period());
         }
+    }
+
+    fn reindex_workers(&mut self) {
+        self.state.workers.reindex(self.queue.settings().inbox_target);
     }
 
     /// Proposes a change to a lane. The lane gets no new lease until the change is applied.

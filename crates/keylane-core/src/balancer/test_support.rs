@@ -52,7 +52,7 @@ impl Balancer {
             }
         }
         for (&(lane, token), fence) in &self.fences.by_lane {
-            assert!(queue.lanes().get(lane).is_some() && self.workers.contains_key(fence.holder));
+            assert!(queue.lanes().get(lane).is_some() && self.workers.get(fence.holder).is_some());
             assert_eq!(self.leases.find(token), None);
         }
         for lease in self.leases.iter() {
@@ -68,7 +68,7 @@ impl Balancer {
                 "{lease:?} has an event that its lane has not"
             );
         }
-        for (id, worker) in &self.workers {
+        for (id, worker) in self.workers.iter() {
             let held = || self.leases.iter().filter(|lease| lease.worker == id);
             assert_eq!(worker.leases as usize, held().count());
             assert_eq!(

@@ -24,7 +24,10 @@ impl ActiveBalancer<'_> {
     /// The checks that run before a dispatch.
     pub(super) fn tick(&mut self) {
         let target = self.queue.settings().inbox_target;
-        self.state.workers.values_mut().for_each(|worker| worker.measure(self.now, target));
+        self.reindex_workers();
+        for id in self.state.workers.busy() {
+            self.state.workers[id].measure(self.now, target);
+        }
         for at in self.state.leases.select(|lease| self.is_overdue(lease)) {
             self.end_if_overdue(at);
         }
@@ -50,12 +53,14 @@ impl ActiveBalancer<'_> {
     /// Recalls leases and applies `on_overflow`. It runs after a dispatch, when every inbox is as full as it can
     /// be.
     pub(super) fn handle_full_inboxes(&mut self) {
+        self.reindex_workers();
         self.recall();
         let settings = self.queue.settings();
         let (target, policy, timeout) =
             (settings.inbox_target, settings.on_overflow, settings.overflow_after);
         let mut overflowing = Vec::new();
-        for (id, worker) in &mut self.state.workers {
+        for id in self.state.workers.busy() {
+            let worker = &mut self.state.workers[id];
             let full = worker.streaming
                 && worker.leases > 0
                 && worker.is_listening()
@@ -131,14 +136,12 @@ impl ActiveBalancer<'_> {
     /// half of `handler_timeout` has passed. A paused queue recalls all leases.
     fn recall(&mut self) {
         let (settings, workers) = (self.queue.settings(), &self.state.workers);
-        self.state.credit_requests.has_unstarted =
-            workers.values().any(|it| it.has_queued_leases() && it.stalled);
-        let idle = workers.values().filter(|it| {
-            it.has_room(settings.inbox_target) && (!it.streaming || it.has_free_handler())
-        });
+        let is_behind = |id: &WorkerId| workers[*id].has_queued_leases() && workers[*id].stalled;
+        self.state.credit_requests.has_unstarted = workers.busy().iter().any(is_behind);
+        let idle = workers.with_room().find(|(_, it)| !it.streaming || it.has_free_handler());
         let movable = self.granting_enabled()
             && !matches!(settings.on_overflow, OnOverflow::Defer | OnOverflow::Stop);
-        let wanted_from = idle.map(|it| it.min_priority).min().filter(|_| movable);
+        let wanted_from = idle.map(|(_, it)| it.min_priority).filter(|_| movable);
         let asked = self.state.leases.select(|lease| {
             let worker = &workers[lease.worker];
             let queued = worker.has_queued_leases();
@@ -207,6 +210,9 @@ impl ActiveBalancer<'_> {
         let mut deep = std::mem::take(&mut self.state.deep);
         let (lanes, lane_states) = (self.queue.lanes(), &mut self.state.lane_states);
         deep.retain(|lane| lanes.get(*lane).is_some() && lane_states[*lane].deep);
+        if deep.is_empty() {
+            return;
+        }
         deep.sort_unstable_by_key(|lane| (Reverse(lanes[*lane].depth()), *lane));
         deep.dedup();
 

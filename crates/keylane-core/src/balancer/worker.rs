@@ -26,6 +26,14 @@ pub enum WorkerStatus {
     Gone,
 }
 
+/// A sort key: the worker with the lowest value gets the next key.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Load {
+    fullness: u64,
+    /// Ties go to the worker with fewer assigned keys.
+    assigned: u64,
+}
+
 #[derive(Debug, Default)]
 pub struct Worker {
     /// Empty for a worker that pulled without a name. Such a worker gets no assignments, and is removed when its
@@ -191,6 +199,11 @@ impl Worker {
         self.stalled = self.leases > 0 && self.progress + target <= now;
     }
 
+    /// Whether a tick could change anything about it.
+    pub(super) fn is_busy(&self) -> bool {
+        self.leases > 0 || self.stalled || self.full_since.is_some()
+    }
+
     pub(super) fn progressed(&mut self, now: Time) {
         (self.progress, self.stalled) = (now, false);
     }
@@ -261,16 +274,15 @@ impl Worker {
         }
     }
 
-    /// A sort key: the worker with the lowest value gets the next key. Ties go to the worker with fewer assigned
-    /// keys.
-    pub(super) fn load(&self, target: Duration) -> (u64, u64) {
+    pub(super) fn load(&self, target: Duration) -> Load {
         let (used, size) = match self.pulls.front() {
             Some(pull) => (self.outgoing.len() as u32, pull.max_keys),
             None => (self.inbox, self.capacity(target)),
         };
         // Prefer a worker with a free handler, because it starts the key at once however full its inbox is.
         let queued = u64::from(self.streaming && !self.has_free_handler()) << 32;
-        (queued + (u64::from(used) << 16) / u64::from(size.max(1)), self.assigned)
+        let fullness = queued + (u64::from(used) << 16) / u64::from(size.max(1));
+        Load { fullness, assigned: self.assigned }
     }
 
     /// Removes the limit that one suspect put on the inbox.

@@ -21,8 +21,8 @@ use super::receipt::Producer;
 use super::record::append;
 use super::{
     Counters, DeadLetter, DeadLetters, Digest, EventId, HANDOVER_VERSION, HolderChange, Holders,
-    Key, Lane, LanePosition, Ledger, Paged, Partition, Queue, QueueId, Setting, Settings, Time,
-    VERSION,
+    Key, Lane, LanePosition, Ledger, Partition, Queue, QueueId, Setting, Settings, Time, VERSION,
+    dedup,
 };
 use crate::catalog::Catalog;
 
@@ -73,7 +73,7 @@ struct FrozenQueue {
     partition: Partition,
     lanes: Vec<triomphe::Arc<Page>>,
     dead: DeadLetters,
-    dedup: Paged<(Digest, Time)>,
+    dedup: dedup::Entries,
     producers: BTreeMap<[u8; 16], Arc<Producer>>,
     sources: Arc<BTreeMap<CompactString, u64>>,
 }
@@ -131,7 +131,7 @@ impl Frozen {
                 live(id.0, letter.slot.size());
                 put(Item::Dead(Cow::Borrowed(letter)))?;
             }
-            let dedup = queue.dedup.iter().map(|(id, (digest, at))| Item::Dedup(id, *digest, *at));
+            let dedup = queue.dedup.iter().map(|it| Item::Dedup(it.id, it.digest, it.stored));
             let producers = queue.producers.into_iter().map(|(id, it)| Item::Producer(id, it));
             let sources = queue.sources.iter().map(|(name, at)| Item::Source(name.clone(), *at));
             dedup.chain(producers).chain(sources).try_for_each(&mut put)?;
@@ -239,7 +239,9 @@ impl Queue {
                 self.lanes.edit(lane, |lane| lane.edit(|extra| extra.sent = sent.into_owned()));
             }
             Item::Dead(letter) => self.dead.insert(letter.into_owned()),
-            Item::Dedup(id, digest, stored) => self.dedup.insert(digest, id, stored),
+            Item::Dedup(id, digest, stored) => {
+                self.dedup.insert(dedup::Entry { digest, id, stored })
+            }
             Item::Producer(id, producer) => {
                 self.producer_memory += producer.memory();
                 self.producers.insert(id, producer);

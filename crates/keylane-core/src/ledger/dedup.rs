@@ -1,13 +1,21 @@
 //! The `dedup_id`s that a queue remembers.
+//!
+//! They expire in the order in which they were stored. So they are kept in a list that grows at one end and shrinks
+//! at the other, and an index holds each one's position in that list.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::fast::FixedState;
-use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
-use super::{EventId, Paged, Time};
+use super::hash_index::HashIndex;
+use super::{EventId, Time, WARM_BATCH};
+
+/// The entries in one chunk of the list.
+const CHUNK: usize = 4096;
 
 /// A hash of a key and a `dedup_id`. At 128 bits, accidental collisions do not happen in practice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -19,45 +27,113 @@ impl Digest {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    pub digest: Digest,
+    pub id: EventId,
+    pub stored: Time,
+}
+
+/// The entries, oldest first. Clones share their chunks, so a checkpoint copies nothing.
+///
+/// If an expired digest is stored again before it has been removed, the list has it twice, and the later entry counts.
+#[derive(Clone, Default)]
+pub(super) struct Entries {
+    chunks: VecDeque<Arc<Vec<Entry>>>,
+    /// The positions of the first entry, and of the next one to be added.
+    start: usize,
+    end: usize,
+}
+
+impl Entries {
+    pub fn iter(&self) -> impl Iterator<Item = &Entry> {
+        self.chunks.iter().flat_map(|chunk| chunk.iter()).skip(self.start % CHUNK)
+    }
+
+    fn get(&self, position: usize) -> &Entry {
+        &self.chunks[position / CHUNK - self.start / CHUNK][position % CHUNK]
+    }
+
+    fn first(&self) -> Option<&Entry> {
+        (self.start < self.end).then(|| self.get(self.start))
+    }
+
+    fn push(&mut self, entry: Entry) {
+        match self.chunks.back_mut().filter(|last| last.len() < CHUNK) {
+            Some(last) => Arc::make_mut(last).push(entry),
+            None => self.chunks.push_back(Arc::new(vec![entry])),
+        }
+        self.end += 1;
+    }
+
+    fn remove_first(&mut self) {
+        self.start += 1;
+        if self.start == self.end {
+            *self = Self::default();
+        } else if self.start.is_multiple_of(CHUNK) {
+            self.chunks.pop_front();
+        }
+    }
+}
+
 pub(super) struct Dedup {
-    /// Ids increase with time, so the first entries are the oldest.
-    pub entries: Paged<(Digest, Time)>,
-    index: HashMap<Digest, EventId, FixedState>,
+    pub entries: Entries,
+    /// The position of each digest's last entry.
+    index: HashIndex<usize>,
 }
 
 impl Dedup {
     pub fn new(seed: u64) -> Self {
-        Self { entries: Paged::default(), index: HashMap::with_hasher(FixedState::with_seed(seed)) }
+        Self { entries: Entries::default(), index: HashIndex::new(seed) }
+    }
+
+    /// The number of different digests.
+    pub fn count(&self) -> u64 {
+        self.index.count() as u64
     }
 
     /// The event that was stored with this digest, if that was within the window.
     pub fn original(&self, digest: Digest, window: Duration, now: Time) -> Option<EventId> {
-        let id = *self.index.get(&digest)?;
-        self.entries.get(id).filter(|(_, stored)| now < *stored + window).map(|_| id)
+        let entry = self.entries.get(self.find(self.index.hash(digest), digest)?);
+        (now < entry.stored + window).then_some(entry.id)
     }
 
-    pub fn insert(&mut self, digest: Digest, id: EventId, stored: Time) {
-        if let Some(expired) = self.index.insert(digest, id) {
-            self.entries.remove(expired);
+    pub fn insert(&mut self, entry: Entry) {
+        let hash = self.index.hash(entry.digest);
+        if let Some(expired) = self.find(hash, entry.digest) {
+            self.index.remove(hash, expired);
         }
-        self.entries.insert(id, (digest, stored));
+        self.index.insert(hash, self.entries.end);
+        self.entries.push(entry);
+    }
+
+    /// Loads what the look-ups of these digests will need into the CPU cache.
+    pub fn warm(&self, digests: impl Iterator<Item = Digest>) {
+        let hashes = digests.take(WARM_BATCH).map(|digest| self.index.hash(digest));
+        self.index.warm(&hashes.collect::<SmallVec<[_; WARM_BATCH]>>());
     }
 
     /// When the oldest entry expires.
     pub fn next_expiry(&self, window: Duration) -> Time {
-        self.entries.iter().next().map_or(Time::MAX, |(_, (_, stored))| *stored + window)
+        self.entries.first().map_or(Time::MAX, |entry| entry.stored + window)
     }
 
-    /// Removes up to `limit` expired entries.
-    pub fn expire(&mut self, window: Duration, now: Time, limit: usize) {
-        let expired =
-            self.entries.iter().take(limit).take_while(|(_, (_, stored))| *stored + window <= now);
-        for (id, digest) in expired.map(|(id, (digest, _))| (id, *digest)).collect::<Vec<_>>() {
-            self.entries.remove(id);
-            self.index.remove(&digest);
+    /// Forgets up to `limit` expired digests.
+    pub fn expire(&mut self, window: Duration, now: Time, mut limit: usize) {
+        while let Some(first) =
+            self.entries.first().filter(|first| limit > 0 && first.stored + window <= now)
+        {
+            let was_last = self.index.remove(self.index.hash(first.digest), self.entries.start);
+            limit -= usize::from(was_last);
+            self.entries.remove_first();
         }
-        if self.index.capacity() > 8 * self.index.len() + 4096 {
-            self.index.shrink_to(2 * self.index.len());
-        }
+        self.index.shrink();
+    }
+
+    fn find(&self, hash: u32, digest: Digest) -> Option<usize> {
+        self.index.find(hash, |position| self.entries.get(position).digest == digest)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -6,14 +6,12 @@
 //! lanes ahead of their use, in tight loops in which those misses overlap.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::hash::BuildHasher;
 use std::hint::black_box;
 
-use foldhash::fast::FixedState;
-use hashbrown::HashTable;
 use smallvec::SmallVec;
 use triomphe::Arc;
 
+use super::hash_index::HashIndex;
 use super::{EventId, Key, Lane};
 
 /// A lane's index in its queue. It is local to this process, and is reused once the lane is freed.
@@ -24,9 +22,6 @@ pub struct LaneId(pub u32);
 pub const WARM_BATCH: usize = 128;
 
 pub(super) type Guesses = SmallVec<[LaneId; WARM_BATCH]>;
-
-/// An index with at least this many keys no longer fits in the CPU cache.
-const COLD_INDEX: usize = 1 << 15;
 
 const PAGE: usize = u64::BITS as usize;
 
@@ -94,23 +89,16 @@ pub struct Lanes {
     /// The pages with a free place. The lowest is filled first, so that the last pages can be freed when the queue
     /// shrinks.
     open: BTreeSet<usize>,
-    /// Stores each key's hash beside its lane, so that growing the table reads no lane.
-    index: HashTable<(u32, LaneId)>,
-    hasher: FixedState,
+    index: HashIndex<LaneId>,
     totals: Totals,
     /// The lanes of the proposed records, in order, and how many at the front are already in the CPU cache.
     expected: VecDeque<LaneId>,
     expected_warm: usize,
 }
 
-/// Widens a hash, because the table uses both its highest and its lowest bits.
-fn spread(hash: u32) -> u64 {
-    u64::from(hash).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-}
-
 impl Lanes {
     pub(super) fn new(seed: u64) -> Self {
-        Self { hasher: FixedState::with_seed(seed), ..Self::default() }
+        Self { index: HashIndex::new(seed), ..Self::default() }
     }
 
     pub fn totals(&self) -> &Totals {
@@ -119,7 +107,7 @@ impl Lanes {
 
     /// The number of lanes, including vacant ones.
     pub fn count(&self) -> usize {
-        self.index.len()
+        self.index.count()
     }
 
     /// Every lane's id is below this.
@@ -132,21 +120,17 @@ impl Lanes {
     }
 
     pub fn find(&self, key: Key<'_>) -> Option<LaneId> {
-        let hash = self.hash(key);
-        let found = self.index.find(spread(hash), |&(it, id)| it == hash && self[id].key() == key);
-        found.map(|&(_, id)| id)
+        self.index.find(self.index.hash(key), |id| self[id].key() == key)
     }
 
     /// Loads the lanes of these keys into the CPU cache. Returns the probable id of each, for
     /// [`Self::open_guessed`].
     pub(super) fn warm<'a>(&self, keys: impl Iterator<Item = &'a str>) -> Guesses {
         let hashes: SmallVec<[u32; WARM_BATCH]> =
-            keys.take(WARM_BATCH).map(|key| self.hash(Key::Named(key))).collect();
-        self.warm_index(&hashes);
-        let find =
-            |hash: &u32| self.index.find(spread(*hash), |(it, _)| it == hash).map(|(_, id)| *id);
-        let ids: Guesses =
-            hashes.iter().map(|hash| find(hash).unwrap_or(LaneId(u32::MAX))).collect();
+            keys.take(WARM_BATCH).map(|key| self.index.hash(Key::Named(key))).collect();
+        self.index.warm(&hashes);
+        let guess = |hash: &u32| self.index.find(*hash, |_| true).unwrap_or(LaneId(u32::MAX));
+        let ids: Guesses = hashes.iter().map(guess).collect();
         self.warm_lanes(&ids, Lane::last_id);
         ids
     }
@@ -160,8 +144,8 @@ impl Lanes {
     pub fn warm_entries(&self, ids: &[LaneId]) {
         self.warm_fronts(ids);
         let lanes = ids.iter().take(WARM_BATCH).filter_map(|id| self.get(*id));
-        self.warm_index(
-            &lanes.map(|lane| self.hash(lane.key())).collect::<SmallVec<[_; WARM_BATCH]>>(),
+        self.index.warm(
+            &lanes.map(|lane| self.index.hash(lane.key())).collect::<SmallVec<[_; WARM_BATCH]>>(),
         );
     }
 
@@ -174,19 +158,6 @@ impl Lanes {
         let heads = lanes.iter().map(|lane| Arc::strong_count(lane) as u64 ^ lane.touch_memory());
         black_box(heads.fold(0, |all, value| all ^ value));
         black_box(lanes.iter().fold(0, |all, lane| all ^ event(lane).0));
-    }
-
-    /// Loads the bucket where each search would start. A real search would branch on what it loads, and so wait for
-    /// each miss.
-    fn warm_index(&self, hashes: &[u32]) {
-        if self.index.len() < COLD_INDEX {
-            return;
-        }
-        let mask = self.index.num_buckets() - 1;
-        let bucket = |hash: &u32| self.index.get_bucket(spread(*hash) as usize & mask);
-        black_box(hashes.iter().filter(|hash| bucket(hash).is_some()).count());
-        let entries: SmallVec<[_; WARM_BATCH]> = hashes.iter().filter_map(bucket).collect();
-        black_box(entries.iter().fold(0, |all, (hash, _)| all ^ hash));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (LaneId, &Lane)> {
@@ -250,10 +221,7 @@ impl Lanes {
     /// assignment under the lane's id.
     pub fn forget(&mut self, id: LaneId) {
         let Some(lane) = self.get(id).filter(|lane| lane.is_vacant()) else { return };
-        let hash = self.hash(lane.key());
-        if let Ok(entry) = self.index.find_entry(spread(hash), |&(_, it)| it == id) {
-            entry.remove();
-        }
+        self.index.remove(self.index.hash(lane.key()), id);
         let (number, at) = (id.0 as usize / PAGE, id.0 as usize % PAGE);
         let page = Arc::make_mut(&mut self.pages[number]);
         if page.used == u64::MAX {
@@ -266,8 +234,7 @@ impl Lanes {
         while self.pages.pop_if(|page| page.used == 0).is_some() {
             self.open.remove(&self.pages.len());
         }
-        if self.index.capacity() > 8 * self.index.len() + 4096 {
-            self.index.shrink_to(2 * self.index.len(), |&(hash, _)| spread(hash));
+        if self.index.shrink() {
             self.pages.shrink_to_fit();
         }
     }
@@ -280,7 +247,7 @@ impl Lanes {
             self.pages.push(Arc::new(Page { lanes, used: 0, vacant: 0, taken: 0 }));
         }
         let number = *self.open.first().expect("a page has room");
-        let hash = self.hash(lane.key());
+        let hash = self.index.hash(lane.key());
         self.totals.add(&lane);
         let page = Arc::make_mut(&mut self.pages[number]);
         let at = page.used.trailing_ones() as usize;
@@ -290,7 +257,7 @@ impl Lanes {
             self.open.remove(&number);
         }
         let id = LaneId((number * PAGE + at) as u32);
-        self.index.insert_unique(spread(hash), (hash, id), |&(hash, _)| spread(hash));
+        self.index.insert(hash, id);
         id
     }
 
@@ -307,11 +274,6 @@ impl Lanes {
 
     pub(super) fn freeze(&self) -> Vec<Arc<Page>> {
         self.pages.clone()
-    }
-
-    fn hash(&self, key: Key<'_>) -> u32 {
-        let hash = self.hasher.hash_one(key);
-        (hash ^ hash >> 32) as u32
     }
 }
 

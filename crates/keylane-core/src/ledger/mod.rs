@@ -6,6 +6,7 @@
 mod checkpoint;
 mod dead;
 mod dedup;
+mod hash_index;
 mod holders;
 mod key;
 mod lane;

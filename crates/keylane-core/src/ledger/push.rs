@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::dedup;
 use super::lanes::{Guesses, WARM_BATCH};
 use super::receipt::Producer;
 use super::{
-    BatchNumber, Code, DeadLetter, EventId, Key, LaneId, NotStored, Push, PushedEvent, Queue,
-    Receipt, Refusal, Size, Slot, Time,
+    BatchNumber, Code, DeadLetter, Digest, EventId, Key, LaneId, NotStored, Push, PushedEvent,
+    Queue, Receipt, Refusal, Size, Slot, Time,
 };
 use crate::limits::{PRODUCERS, SOURCES};
 
@@ -22,14 +23,17 @@ pub struct PushSize {
 }
 
 impl PushSize {
-    pub fn of<'a>(events: impl IntoIterator<Item = &'a PushedEvent<'a>>) -> Self {
-        events.into_iter().fold(Self::default(), |sum, event| Self {
-            events: sum.events + 1,
-            bytes: sum.bytes + u64::from(event.size),
-            dedup_ids: sum.dedup_ids
-                + u64::from(event.options.as_ref().is_some_and(|it| it.dedup.is_some())),
-        })
+    pub fn plus(self, event: &PushedEvent<'_>) -> Self {
+        Self {
+            events: self.events + 1,
+            bytes: self.bytes + u64::from(event.size),
+            dedup_ids: self.dedup_ids + u64::from(digest(event).is_some()),
+        }
     }
+}
+
+fn digest(event: &PushedEvent<'_>) -> Option<Digest> {
+    event.options.as_ref()?.dedup
 }
 
 /// Hashes of the event's key and source. If the event is refused, later events with one of these hashes are refused
@@ -62,8 +66,7 @@ impl Queue {
                 push_size.bytes > settings.max_bytes.0,
             )
         } else {
-            let usage =
-                format!("{} of {} dedup ids", self.dedup.entries.count(), settings.max_dedup_ids);
+            let usage = format!("{} of {} dedup ids", self.dedup.count(), settings.max_dedup_ids);
             (usage, "max_dedup_ids", push_size.dedup_ids > settings.max_dedup_ids)
         };
         let remedy = match limit {
@@ -92,7 +95,7 @@ impl Queue {
         self.stored_events() + push_size.events <= self.settings.max_pending
             && self.stored_bytes() + push_size.bytes <= self.settings.max_bytes.0
             && (push_size.dedup_ids == 0
-                || self.dedup.entries.count() + push_size.dedup_ids <= self.settings.max_dedup_ids)
+                || self.dedup.count() + push_size.dedup_ids <= self.settings.max_dedup_ids)
     }
 
     pub(super) fn push(
@@ -120,9 +123,8 @@ impl Queue {
         } else {
             // A push without a batch number is all or nothing. A numbered batch is stored as far as it fits,
             // because its producer can resend the rest.
-            self.check_room(PushSize::of(
-                push.events.iter().filter(|event| self.duplicate(event, now).is_none()),
-            ))?;
+            let new = push.events.iter().filter(|event| self.duplicate(event, now).is_none());
+            self.check_room(new.fold(PushSize::default(), PushSize::plus))?;
         }
         let sources =
             push.events.iter().filter_map(|event| Some(event.options.as_ref()?.position?.0));
@@ -138,8 +140,9 @@ impl Queue {
         let (mut refused, mut full, mut guesses) = (BTreeSet::new(), false, Guesses::new());
         for (position, event) in (0..).zip(&push.events) {
             if (position as usize).is_multiple_of(WARM_BATCH) {
-                guesses =
-                    self.lanes.warm(push.events[position as usize..].iter().map(|event| event.key));
+                let next = push.events[position as usize..].iter().take(WARM_BATCH);
+                self.dedup.warm(next.clone().filter_map(digest));
+                guesses = self.lanes.warm(next.map(|event| event.key));
             }
             let outcome = if let Some(duplicate) = self.duplicate(event, now) {
                 Err(duplicate)
@@ -197,11 +200,11 @@ impl Queue {
         now: Time,
         touched: &mut Vec<LaneId>,
     ) -> Result<(), NotStored> {
-        let (options, size) = (event.options.as_deref(), u64::from(event.size));
+        let (options, size) = (event.options.as_ref(), u64::from(event.size));
         if size > self.settings.max_bytes.0.min(self.settings.max_bytes_per_key.0) {
             return Err(NotStored::TooLarge);
         }
-        if !self.has_room(PushSize::of([event])) {
+        if !self.has_room(PushSize::default().plus(event)) {
             return Err(NotStored::QueueFull);
         }
         let priority = self.settings.priorities.get(event.kind).copied().unwrap_or(0);
@@ -232,8 +235,8 @@ impl Queue {
             }
         }
 
-        if let Some(digest) = options.and_then(|options| options.dedup) {
-            self.dedup.insert(digest, id, now);
+        if let Some(digest) = digest(event) {
+            self.dedup.insert(dedup::Entry { digest, id, stored: now });
         }
         if let Some((source, offset)) = options.and_then(|options| options.position) {
             Arc::make_mut(&mut self.sources).insert(source.into(), offset);

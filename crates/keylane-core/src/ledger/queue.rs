@@ -126,7 +126,7 @@ impl Queue {
         let totals = self.lanes.totals();
         let lanes = 24 * totals.events + 200 * self.lanes.count() as u64 + totals.overhead;
         let senders = self.producer_memory + 320 * self.sources.len() as u64;
-        lanes + senders + self.dead.memory() + 128 * self.dedup.entries.count()
+        lanes + senders + self.dead.memory() + 128 * self.dedup.count()
     }
 
     /// When this event goes to the dead letters if it has not been sent.
@@ -139,7 +139,7 @@ impl Queue {
 
     /// Whether the queue remembers any dedup ids or producers. Both expire.
     pub fn remembers_senders(&self) -> bool {
-        self.dedup.entries.count() > 0 || !self.producers.is_empty()
+        self.dedup.count() > 0 || !self.producers.is_empty()
     }
 
     /// When the next dedup id or producer expires.

@@ -88,10 +88,10 @@ pub struct PushedEvent<'a> {
     /// The length of its body.
     pub size: u32,
     #[serde(borrow)]
-    pub options: Option<Box<PushOptions<'a>>>,
+    pub options: Option<PushOptions<'a>>,
 }
 
-/// The options of an event. Most events have none.
+/// The options of an event. It has none if all of them are the default.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PushOptions<'a> {
     pub dedup: Option<Digest>,
@@ -193,9 +193,52 @@ impl Record<'_> {
     }
 }
 
+impl Push<'_> {
+    /// Starts a [`Record::Push`] of `count` events. The caller then [`append`]s each [`PushedEvent`].
+    pub fn encode_head(
+        queue: &str,
+        number: Option<BatchNumber>,
+        count: usize,
+        bytes: &mut Vec<u8>,
+    ) {
+        Record::Push(Push { queue, number, events: Vec::new() }).encode(bytes);
+        // The last byte is the length of the empty list.
+        bytes.pop();
+        append(&count, bytes);
+    }
+}
+
 /// Appends a value in postcard's wire format.
+#[inline]
 pub fn append(value: &impl Serialize, bytes: &mut Vec<u8>) {
-    *bytes = postcard::to_extend(value, std::mem::take(bytes)).expect("a vector has room");
+    postcard::serialize_with_flavor(value, Appender(bytes)).expect("a vector has room");
+}
+
+/// postcard's own output for a vector adds one byte at a time.
+struct Appender<'a>(&'a mut Vec<u8>);
+
+impl postcard::ser_flavors::Flavor for Appender<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        match *bytes {
+            [] => {}
+            [byte] => self.0.push(byte),
+            _ => self.0.extend_from_slice(bytes),
+        }
+        Ok(())
+    }
+
+    fn finalize(self) -> postcard::Result<()> {
+        Ok(())
+    }
 }
 
 /// Collects a leader's records and bodies for its next proposal.

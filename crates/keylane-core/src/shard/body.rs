@@ -1,40 +1,72 @@
 //! Encodes and decodes event bodies, and prepares a push for the log.
 //!
-//! A body is its metadata in postcard's wire format, then the payload. The ledger never sees it. This code runs
-//! on the listener's threads, so that the shard's thread only moves finished bytes.
+//! A body is the time of the push, the type, the dedup id and the headers, in postcard's wire format, and then the
+//! payload. The ledger never sees it. This code runs on the listener's threads, so that the shard's thread only
+//! moves finished bytes.
 
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Acks, PreparedPush};
 use crate::batch::{Bodies, BodiesBuilder};
-use crate::ledger::{
-    BatchNumber, Digest, Push, PushOptions, PushSize, PushedEvent, Record, Time, append,
-};
+use crate::ledger::{BatchNumber, Digest, Push, PushOptions, PushSize, PushedEvent, Time, append};
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+/// A stored event. Its text was checked to be UTF-8 when it was pushed, and is not checked again.
+#[derive(Debug, Default)]
 pub struct Body<'a> {
     pub pushed: Time,
-    pub kind: &'a str,
-    pub dedup_id: &'a str,
-    pub headers: Vec<(&'a str, &'a str)>,
-    /// All the bytes that follow the other fields.
-    #[serde(skip)]
+    pub kind: &'a [u8],
+    pub dedup_id: &'a [u8],
+    pub headers: Headers<'a>,
     pub payload: &'a [u8],
+}
+
+/// The name and value of each header of a [`Body`], sorted by name.
+#[derive(Debug, Default)]
+pub struct Headers<'a>(&'a [u8]);
+
+impl<'a> Iterator for Headers<'a> {
+    type Item = (&'a [u8], &'a [u8]);
+
+    #[inline]
+    fn next(&mut self) -> Option<Self::Item> {
+        Some((take_text(&mut self.0)?, take_text(&mut self.0)?))
+    }
 }
 
 impl<'a> Body<'a> {
     /// `None` if the bytes are not a body.
     #[inline]
-    pub fn decode(bytes: &'a [u8]) -> Option<Self> {
-        // Most events have no type, dedup id or headers: three lengths of zero.
-        if let (pushed, [0, 0, 0, payload @ ..]) = postcard::take_from_bytes(bytes).ok()? {
-            return Some(Self { pushed, kind: "", dedup_id: "", headers: Vec::new(), payload });
+    pub fn decode(mut rest: &'a [u8]) -> Option<Self> {
+        let pushed = Time::from_micros(take_number(&mut rest)?);
+        let (kind, dedup_id) = (take_text(&mut rest)?, take_text(&mut rest)?);
+        let count = take_number(&mut rest)?;
+        let mut after_headers = Headers(rest);
+        for _ in 0..count {
+            after_headers.next()?;
         }
-        let (body, payload) = postcard::take_from_bytes(bytes).ok()?;
-        Some(Self { payload, ..body })
+        let (headers, payload) = rest.split_at(rest.len() - after_headers.0.len());
+        Some(Self { pushed, kind, dedup_id, headers: Headers(headers), payload })
     }
+}
+
+/// Takes a varint off `rest`.
+#[inline(always)]
+fn take_number(rest: &mut &[u8]) -> Option<u64> {
+    let mut number = 0;
+    for shift in (0..u64::BITS).step_by(7) {
+        let byte = *rest.split_off_first()?;
+        number |= u64::from(byte & 0x7f) << shift;
+        if byte < 0x80 {
+            return Some(number);
+        }
+    }
+    None
+}
+
+#[inline(always)]
+fn take_text<'a>(rest: &mut &'a [u8]) -> Option<&'a [u8]> {
+    let length = usize::try_from(take_number(rest)?).ok()?;
+    rest.split_off(..length)
 }
 
 /// An event to push. The caller has checked it against the limits.
@@ -57,45 +89,59 @@ impl<'a> NewEvent<'a> {
     }
 }
 
-pub struct PushBuilder<'a> {
-    pushed: Time,
-    events: Vec<PushedEvent<'a>>,
+/// Encodes a push one event at a time, as a log record and the bodies beside it.
+pub struct PushBuilder {
+    /// The start of every body: the time of the push.
+    pushed: Vec<u8>,
+    events: Vec<u8>,
     bodies: BodiesBuilder,
+    push_size: PushSize,
+    has_options: bool,
 }
 
-impl<'a> PushBuilder<'a> {
+impl PushBuilder {
     /// `events` and `bytes` are the expected number of events and their size, for preallocation.
     pub fn new(pushed: Time, events: usize, bytes: usize) -> Self {
-        let bodies = BodiesBuilder::with_capacity(bytes + events * (Bodies::FRAME + 12));
-        Self { pushed, events: Vec::with_capacity(events), bodies }
+        let mut builder = Self {
+            pushed: Vec::new(),
+            events: Vec::with_capacity(32 * events),
+            bodies: BodiesBuilder::with_capacity(bytes + events * (Bodies::FRAME + 12)),
+            push_size: PushSize::default(),
+            has_options: false,
+        };
+        append(&pushed, &mut builder.pushed);
+        builder
     }
 
-    pub fn add(&mut self, event: NewEvent<'a>) {
-        let NewEvent { key, payload, kind, headers, dedup_id, delay, position, dead_reason } =
-            event;
+    pub fn add(&mut self, event: &NewEvent<'_>) {
+        let NewEvent { key, payload, kind, ref headers, dedup_id, delay, position, dead_reason } =
+            *event;
         let size = self.bodies.push(|body| {
-            append(&Body { pushed: self.pushed, kind, dedup_id, headers, payload }, body);
+            body.extend_from_slice(&self.pushed);
+            append(&(kind, dedup_id, headers), body);
             body.extend_from_slice(payload);
         });
         let dedup = (!dedup_id.is_empty()).then(|| Digest::new(key, dedup_id));
         let options = Some(PushOptions { dedup, delay, position, dead_reason })
             .filter(|options| *options != PushOptions::default());
-        self.events.push(PushedEvent { key, kind, size, options: options.map(Box::new) });
+        let event = PushedEvent { key, kind, size, options };
+        append(&event, &mut self.events);
+        self.push_size = self.push_size.plus(&event);
+        self.has_options |= event.options.is_some();
     }
 
-    pub fn finish(self, queue: &'a str, number: Option<BatchNumber>, acks: Acks) -> PreparedPush {
-        let push_size = PushSize::of(&self.events);
-        let refusable_as_whole = self.events.iter().all(|event| event.options.is_none());
-        let mut record = Vec::with_capacity(64 + 24 * self.events.len());
-        Record::Push(Push { queue, number, events: self.events }).encode(&mut record);
+    pub fn finish(self, queue: &str, number: Option<BatchNumber>, acks: Acks) -> PreparedPush {
+        let mut record = Vec::with_capacity(64 + queue.len() + self.events.len());
+        Push::encode_head(queue, number, self.push_size.events as usize, &mut record);
+        record.extend_from_slice(&self.events);
         PreparedPush {
             queue: queue.to_owned(),
             generation: 0,
             follows: false,
             number,
             acks,
-            push_size,
-            refusable_as_whole,
+            push_size: self.push_size,
+            refusable_as_whole: !self.has_options,
             record,
             bodies: self.bodies.finish(),
             _permit: None,

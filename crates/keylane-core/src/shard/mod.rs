@@ -31,7 +31,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-pub use body::{Body, NewEvent, PushBuilder};
+pub use body::{Body, Headers, NewEvent, PushBuilder};
 pub use command::{Command, DeadSelection, KeyCommand};
 pub use outbox::{Delivery, Outbox, OutboxReceiver, Outgoing};
 pub use partitions::PartitionCommand;

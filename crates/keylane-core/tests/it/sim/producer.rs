@@ -127,7 +127,7 @@ impl Batch {
         let mut push = PushBuilder::new(Time::ZERO, 0, 0);
         for ((tag, event), dedup_id) in self.events.iter().zip(&dedup_ids) {
             world.history.sending(*tag);
-            push.add(NewEvent {
+            push.add(&NewEvent {
                 kind: &event.kind,
                 dedup_id: if deduplication == Deduplication::DedupId { dedup_id } else { "" },
                 position: (deduplication == Deduplication::Position)

@@ -360,7 +360,7 @@ impl Rig {
         number: Option<BatchNumber>,
     ) -> Answer<Receipt> {
         let mut push = PushBuilder::new(self.now, events.len(), 0);
-        events.iter().for_each(|event| push.add(event.clone()));
+        events.iter().for_each(|event| push.add(event));
         self.begin(|reply| Request::Push(push.finish(QUEUE, number, Acks::Quorum), reply))
     }
 
