@@ -100,12 +100,20 @@ impl Balancer {
     /// Removes from `pushed` the lanes that need no placing, because they are already in the right ready list.
     pub fn drop_unchanged(&self, queue: &Queue, pushed: &mut Vec<LaneId>) {
         let (lanes, backlog) = (queue.lanes(), queue.lanes().totals().events);
+        self.warm_states(pushed);
         pushed.retain(|id| {
             self.lane_states.get(*id).is_none_or(|lane_state| {
                 lane_state.place != Place::Ready(lanes[*id].top_priority())
                     || (!lane_state.deep && is_deep(lanes[*id].depth(), backlog))
             })
         });
+    }
+
+    fn warm_states(&self, lanes: &[LaneId]) {
+        let lane_states = lanes.iter().filter_map(|lane| self.lane_states.get(*lane));
+        std::hint::black_box(lane_states.fold(0, |all, lane_state| {
+            all ^ lane_state.pending_batch ^ u64::from(lane_state.deep)
+        }));
     }
 
     /// Takes a lane out of whichever list it is in, and puts it in another.
@@ -167,10 +175,7 @@ impl ActiveBalancer<'_> {
 
     /// Loads lanes and their states into the CPU cache, ahead of their use.
     pub(super) fn warm(&self, lanes: &[LaneId]) {
-        let lane_states = lanes.iter().filter_map(|lane| self.state.lane_states.get(*lane));
-        std::hint::black_box(lane_states.fold(0, |all, lane_state| {
-            all ^ lane_state.pending_batch ^ u64::from(lane_state.deep)
-        }));
+        self.state.warm_states(lanes);
         self.queue.lanes().warm_fronts(lanes);
     }
 
