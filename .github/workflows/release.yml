@@ -20,8 +20,8 @@ jobs:
     runs-on: ${{ matrix.runner }}
     steps:
       - uses: actions/checkout@v4
-      - run: rustup toolchain install 1.95.0 --profile minimal && rustup default 1.95.0
-      - run: cargo build --profile dist --locked
+      - run: rustup toolchain install 1.95.0 --profile minimal --component llvm-tools && rustup default 1.95.0
+      - run: scripts/build-dist
       - name: Check the version against the tag, and run events through it
         run: |
           test "$(target/dist/keylane --version)" = "keylane ${GITHUB_REF_NAME#v}"
