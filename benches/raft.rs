@@ -13,12 +13,12 @@ use std::{
 
 use bytes::Bytes;
 use keylane::{
-    bench::ShardCaller,
+    bench::{Requests, ShardCaller},
     proto::{Ack, AckRequest, Event, PullRequest, PushRequest},
 };
 use keylane_core::{
     ledger::{Ledger, Time},
-    shard::{self, Shard},
+    shard::Shard,
 };
 use keylane_storage::{Batch, Damage, Directory, Entry, LogId, Payload, Storage};
 use tempfile::TempDir;
@@ -104,7 +104,7 @@ enum Done {
 }
 
 /// The least that can run a shard: a batch is committed once it is synced. It writes no checkpoints.
-async fn drive(storage: Storage, mut requests: mpsc::Receiver<shard::Request>) {
+async fn drive(storage: Storage, mut requests: Requests) {
     let started = Instant::now();
     let now = || Time::from_micros(1) + started.elapsed();
     let mut shard = Shard::new(Default::default(), Ledger::new(0));
@@ -146,7 +146,7 @@ async fn drive(storage: Storage, mut requests: mpsc::Receiver<shard::Request>) {
                 Done::Fetched(ticket, bodies) => shard.fetched(now(), ticket, bodies),
             }
         }
-        while let Some(request) = open(&shard).then(|| requests.try_recv().ok()).flatten() {
+        while let Some(request) = open(&shard).then(|| requests.next_in_group()).flatten() {
             shard.request(now(), request);
         }
     }

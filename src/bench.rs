@@ -2,10 +2,9 @@
 
 use std::{path::Path, sync::Arc};
 
-use keylane_core::shard::Request;
 use prost::Message;
-use tokio::sync::mpsc;
 
+pub use crate::raft::Requests;
 use crate::{
     cluster::{LocalShard, Node},
     proto::{AckRequest, AckResponse, PullRequest, PullResponse, PushRequest},
@@ -28,7 +27,7 @@ impl ShardCaller {
     }
 
     /// Calls a shard that the benchmark runs itself, with the requests from the returned channel.
-    pub fn without_raft() -> (Self, mpsc::Receiver<Request>) {
+    pub fn without_raft() -> (Self, Requests) {
         let (handle, requests) = ShardHandle::channel();
         (Self { handle, _node: None }, requests)
     }

@@ -25,6 +25,7 @@ use super::{
     error::Error,
     group::{Group, StepDown},
     proposer::Proposer,
+    request_groups::Requests,
     retention::Retention,
     status::{Leader, Status},
     types::{CONTACT_TIMEOUT, Metrics, Watch, is_alone, leader_term},
@@ -35,8 +36,6 @@ use super::{
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(250);
 /// Replaces [`MAINTENANCE_INTERVAL`] if the log is idle, and the group is quiet or has one member.
 const IDLE_MAINTENANCE_INTERVAL: Duration = Duration::from_secs(4);
-/// The most requests in one step of the shard, so that commits and heartbeats are not held up.
-const REQUESTS_PER_STEP: usize = 256;
 
 /// A fetch's ticket, and the payloads that storage has read for it.
 type Fetched = (u64, Vec<Result<Bytes, Damage>>);
@@ -44,7 +43,7 @@ type Fetched = (u64, Vec<Result<Bytes, Damage>>);
 pub struct Driver {
     group: Arc<Group>,
     metrics: Watch<Metrics>,
-    requests: mpsc::Receiver<Request>,
+    requests: Requests,
     /// Needs no bound, because the shard limits its outstanding fetches.
     fetched: (mpsc::UnboundedSender<Fetched>, mpsc::UnboundedReceiver<Fetched>),
     status: watch::Sender<Status>,
@@ -71,7 +70,7 @@ pub struct Driver {
 impl Driver {
     pub fn new(
         group: Arc<Group>,
-        requests: mpsc::Receiver<Request>,
+        requests: Requests,
         status: watch::Sender<Status>,
         directory: Option<Directory>,
     ) -> Self {
@@ -247,7 +246,7 @@ impl Driver {
         }
     }
 
-    /// Runs one step of the shard with all inputs that are waiting, and carries out its effects.
+    /// Runs one step of the shard with a group of requests and all fetched payloads, and carries out its effects.
     fn step(&mut self, mut request: Option<Request>, mut fetched: Option<Fetched>) {
         let (group, now) = (&self.group, self.group.machine.clock.now());
         let shard = &mut group.machine.state().shard;
@@ -256,11 +255,11 @@ impl Driver {
         {
             shard.fetched(now, ticket, bodies);
         }
-        for _ in 0..REQUESTS_PER_STEP {
-            let open = !self.holding_requests && shard.has_room();
-            let next = request.take().or_else(|| open.then(|| self.requests.try_recv().ok())?);
-            let Some(next) = next else { break };
+        while let Some(next) = request.take() {
             shard.request(now, next);
+            if !self.holding_requests && shard.has_room() {
+                request = self.requests.next_in_group();
+            }
         }
 
         let effects = shard.step(now);

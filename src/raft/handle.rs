@@ -5,9 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_channel::oneshot;
 use keylane_core::ledger::{Code, Receipt, Refusal};
-use keylane_core::limits::{QUEUED_PUSH_BYTES, QUEUED_REQUESTS};
+use keylane_core::limits::QUEUED_PUSH_BYTES;
 use keylane_core::shard::{PreparedPush, Reply, Request, SessionId, View};
 use tokio::sync::{Semaphore, mpsc};
+
+use super::request_groups::{self, Requests};
 
 #[derive(Clone)]
 pub struct ShardHandle {
@@ -17,8 +19,9 @@ pub struct ShardHandle {
 }
 
 impl ShardHandle {
-    pub fn channel() -> (Self, mpsc::Receiver<Request>) {
-        let (requests, receiver) = mpsc::channel(QUEUED_REQUESTS);
+    /// Call this on the runtime that serves the connections.
+    pub fn channel() -> (Self, Requests) {
+        let (requests, receiver) = request_groups::channel();
         let push_bytes = Arc::new(Semaphore::new(QUEUED_PUSH_BYTES));
         (Self { requests, sessions: Arc::default(), push_bytes }, receiver)
     }

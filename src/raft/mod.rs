@@ -39,6 +39,7 @@ mod proposer;
 mod quiet;
 mod reconciler;
 mod replica;
+mod request_groups;
 mod retention;
 mod service;
 mod state_machine;
@@ -56,6 +57,8 @@ pub use node_heartbeat::send_node_heartbeats;
 pub use options::ReplicaOptions;
 pub use pool::{Groups, request_bootstrap};
 pub use replica::Replica;
+#[cfg(feature = "bench")]
+pub use request_groups::Requests;
 pub use service::{ReplicationServer, replication_server};
 pub use status::{Leader, Status};
 #[cfg(test)]

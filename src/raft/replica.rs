@@ -24,6 +24,7 @@ use super::{
     membership,
     options::ReplicaOptions,
     reconciler,
+    request_groups::Requests,
     status::Status,
     types::is_alone,
 };
@@ -56,13 +57,20 @@ impl Replica {
         let executor = Executor::new().map_err(Error::internal)?;
         let (watchdog, jobs) = (executor.watchdog(), executor.jobs());
         let ((started, starting), (end, ended)) = (oneshot::channel(), watch::channel(None));
-        let result = Self::wait_for_end(ended.clone());
+        let (result, channel) = (Self::wait_for_end(ended.clone()), ShardHandle::channel());
         let run = move || {
             let storage = Storage::open(directory.shard(options.number)?, options.storage.clone())?;
             let result = executor.block_on(async {
-                let (replica, run) =
-                    Self::start(storage.clone(), Some(directory), options, context, jobs, ended)
-                        .await?;
+                let (replica, run) = Self::start(
+                    storage.clone(),
+                    Some(directory),
+                    options,
+                    context,
+                    jobs,
+                    channel,
+                    ended,
+                )
+                .await?;
                 _ = started.send(replica);
                 run.await
             });
@@ -92,8 +100,16 @@ impl Replica {
         context: NodeContext,
     ) -> Result<Self, Error> {
         let (end, ended) = watch::channel(None);
-        let (replica, run) =
-            Self::start(storage, None, options, context, Jobs::default(), ended).await?;
+        let (replica, run) = Self::start(
+            storage,
+            None,
+            options,
+            context,
+            Jobs::default(),
+            ShardHandle::channel(),
+            ended,
+        )
+        .await?;
         tokio::spawn(async move { _ = end.send(Some(run.await)) });
         Ok(replica)
     }
@@ -105,10 +121,10 @@ impl Replica {
         options: ReplicaOptions,
         context: NodeContext,
         jobs: Jobs,
+        (handle, requests): (ShardHandle, Requests),
         ended: Ended,
     ) -> Result<(Self, impl Future<Output = Result<(), Error>>), Error> {
         let group = Group::start(storage, options, context, jobs).await?;
-        let (handle, requests) = ShardHandle::channel();
         let (publish, status) = watch::channel(Status::default());
         let (stop, abort) = (CancellationToken::new(), CancellationToken::new());
         let driver = Driver::new(group.clone(), requests, publish, directory);

@@ -11,6 +11,7 @@ use std::{
 use futures_util::{Stream, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use keylane_core::limits;
 use rustix::process::{Resource, getrlimit};
+use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::sync::CancellationToken;
 
@@ -27,7 +28,11 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 /// `flag` is the setting that `address` came from.
 pub(super) async fn bind(address: &str, flag: &str) -> Result<TcpListener, Error> {
-    TcpListener::bind(address).await.map_err(|cause| Error::listen(address, flag, &cause))
+    let listener = TcpListener::bind(address).await.and_then(|listener| {
+        // The default backlog is 128, and the kernel resets some of the connections that overflow it.
+        SockRef::from(&listener).listen(limits::LISTEN_BACKLOG).map(|()| listener)
+    });
+    listener.map_err(|cause| Error::listen(address, flag, &cause))
 }
 
 pub(super) async fn bind_http(http: &Http, grpc: SocketAddr) -> Result<Option<TcpListener>, Error> {

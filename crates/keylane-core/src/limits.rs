@@ -105,8 +105,8 @@ pub const TYPE_SETTINGS: usize = 255;
 
 /// The most that an event or a lease adds to a response, beyond its own bytes.
 pub const SENT_EVENT_OVERHEAD: usize = 192;
-/// Requests that wait for the shard. Beyond this, their senders wait.
-pub const QUEUED_REQUESTS: usize = 256;
+/// Requests that wait for the shard, and the size of one group of them. Beyond this, their senders wait.
+pub const QUEUED_REQUESTS: usize = 2048;
 /// The shard takes no more requests while this many bytes, or this many replies, wait for a proposal to be applied.
 pub const UNAPPLIED_BYTES: usize = 32 * MIB;
 pub const UNAPPLIED_REPLIES: usize = 65_536;
@@ -164,6 +164,8 @@ pub const MAX_REPLY_BYTES: usize = 8 * INBOX_BYTES;
 pub const UNREAD_REPLY_TIMEOUT: Duration = Duration::from_secs(2);
 /// List and look-up responses that are being built at one time. Each can be as large as a whole response.
 pub const LISTS_AT_ONCE: usize = 16;
+/// Connections that wait to be accepted. After a restart, every client connects at the same moment.
+pub const LISTEN_BACKLOG: i32 = 4096;
 /// Connections beyond `--max-connections`, for operators and other nodes, and to tell a client why it is refused.
 pub const SPARE_CONNECTIONS: usize = 256;
 /// The timeout for a TLS handshake, for the start of HTTP/2, and for a whole exchange on the HTTP port.

@@ -15,8 +15,9 @@ use crate::ledger::Refusal;
 use crate::limits::{OUTBOX_BYTES, SENT_EVENT_OVERHEAD};
 use crate::reply_budget::{Charge, Unread};
 
-/// A message is filled to this size, so that it stays in the CPU cache while it is encoded and decoded.
-const MESSAGE_BYTES: usize = 256 << 10;
+/// A message is filled to this size, counting the most that each event can add. A larger one would not stay in the
+/// CPU cache while it is encoded and decoded. Smaller ones slow down Python workers, which pay much for each message.
+const MESSAGE_BYTES: usize = 512 << 10;
 /// What a token adds to a message, at most.
 const TOKEN_BYTES: usize = 10;
 
