@@ -4,8 +4,6 @@ import asyncio
 import contextvars
 import sys
 import time
-import weakref
-from collections import Counter
 
 import pytest
 from support import (
@@ -155,72 +153,6 @@ def test_cancelling_the_task_of_a_handler_that_has_returned_harms_no_other(keyla
     with in_background(stop, lambda: asyncio.run(worker.run(handle))):
         wait_until_empty(client)
     assert calls == [(n, 1) for n in range(50)]
-
-
-@pytest.mark.parametrize("how", ["keeps it", "keeps it weakly", "cancels it"])
-def test_a_handler_that_never_waits_shares_no_task_that_it_touches(keylane_server, client, how):
-    push(client, [("k", n) for n in range(300)])
-    stop, kept, calls = keylane.Stop(), [], []
-
-    async def handle(event):
-        calls.append((event.json(), event.attempt))
-        if event.json() % 2:
-            for get_task in kept:
-                if task := get_task():
-                    task.cancel()
-            kept.clear()
-            await asyncio.sleep(0)
-        elif how == "cancels it":
-            asyncio.current_task().cancel()
-        else:
-            task = asyncio.current_task()
-            kept.append((lambda: task) if how == "keeps it" else weakref.ref(task))
-
-    worker = keylane.aio.Client(keylane_server.address).worker("q", concurrency=1, stop=stop)
-    with in_background(stop, lambda: asyncio.run(worker.run(handle))):
-        wait_until_empty(client)
-    assert calls == [(n, 1) for n in range(300)]
-
-
-def test_a_call_that_waits_after_others_did_not_keeps_its_context_and_task(keylane_server, client):
-    push(client, [(f"k{n % 3}", n) for n in range(900)])
-    number, stop, calls = contextvars.ContextVar("number"), keylane.Stop(), []
-
-    async def handle(event):
-        found = number.get(None)
-        number.set(event.json())
-        if event.json() % 10 == 9:
-            # This is how `asyncio.timeout` works.
-            asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
-            with pytest.raises(asyncio.CancelledError):
-                await asyncio.sleep(TIMEOUT)
-            await asyncio.sleep(0)
-        calls.append((number.get(), found, event.attempt))
-
-    worker = keylane.aio.Client(keylane_server.address).worker("q", stop=stop)
-    with in_background(stop, lambda: asyncio.run(worker.run(handle))):
-        wait_until_empty(client)
-    assert sorted(calls) == [(n, None, 1) for n in range(900)]
-
-
-def test_handlers_that_never_wait_let_other_tasks_run(keylane_server, client):
-    push(client, [("k", n) for n in range(500)])
-    stop, turns, calls_by_turn = keylane.Stop(), [0], Counter()
-
-    async def handle(event):
-        time.sleep(0.001)
-        calls_by_turn[turns[0]] += 1
-
-    async def main():
-        worker = keylane.aio.Client(keylane_server.address).worker("q", stop=stop)
-        running = asyncio.ensure_future(worker.run(handle))
-        while not running.done():
-            turns[0] += 1
-            await asyncio.sleep(0)
-
-    with in_background(stop, lambda: asyncio.run(main())):
-        wait_until_empty(client)
-    assert max(calls_by_turn.values()) <= 5
 
 
 def run_with_task_factory(server, client, factory):

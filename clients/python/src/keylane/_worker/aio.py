@@ -3,14 +3,10 @@
 import asyncio
 import contextvars
 import inspect
-import sys
 import threading
-import types
-import weakref
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import replace
-from time import monotonic
-from typing import Any
 
 from .. import _tracing
 from .._wakeup import on_running_loop
@@ -19,10 +15,7 @@ from .options import WorkerOptions
 from .session import Call, Session, WrongHandlerError, check_result
 from .stop import watch
 
-# Handlers that never wait keep the event loop for about this long in all. Threads switch as often.
-_TIME_SLICE = 0.005
-# What `_run_calls` yields when a call is over. All else that it yields is for the event loop.
-_CALL_IS_OVER = object()
+_NO_SPAN = nullcontext()
 
 
 class AsyncWorker:
@@ -60,14 +53,11 @@ class AsyncWorker:
 
 
 class _TaskPool:
-    """Runs the calls of the handler in tasks, so that cancelling one call cannot hit a later one.
+    """Runs each call of the handler in a new task, so that cancelling one cannot hit a later one.
 
-    A task costs more than a call that never waits, so it runs such calls one after another. It ends
-    after a call that has waited, or that could still reach the task.
-
-    A task whose handler returns starts the next task itself, which saves a turn of the event loop.
-    Every other ending goes through the task's done callback, which also runs if the task was
-    cancelled before it started.
+    A task whose handler returns starts the next task itself. That costs one turn of the event loop
+    for each call. Every other ending goes through the task's done callback, which also runs if the
+    task was cancelled before it started.
     """
 
     def __init__(
@@ -119,7 +109,7 @@ class _TaskPool:
         try:
             while len(calls) < self._max_calls and (call := self._session.next_call(finished)):
                 finished = None
-                task = self._context.copy().run(self._loop.create_task, self._run_task(call))
+                task = self._context.copy().run(self._loop.create_task, self._run_call(call))
                 task.add_done_callback(self._on_task_done, context=self._context)
                 calls[task] = call
         except Exception as error:
@@ -128,53 +118,24 @@ class _TaskPool:
             self._session.drain(abandon_running=True)
             self._cancel_all()
 
-    async def _run_task(self, first: Call) -> None:
-        task, calls, call = asyncio.current_task(self._loop), self._calls, first
-        assert task is not None
-        # With an eager task factory, the task may start before it is in `_calls`. It then runs
-        # inside `_start_calls`, and must not take further calls.
-        ends_at = monotonic() + _TIME_SLICE / len(calls) if task in calls else 0
-        references, runner = _references(task), self._run_calls()
-        next(runner)
-        send = runner.send
-        while True:
-            # A new context for each call keeps its context variables from reaching the next.
-            context = contextvars.copy_context()
-            if (awaited := context.run(send, call)) is not _CALL_IS_OVER:
-                if call is not first:
-                    # The earlier calls may have left events ready for other tasks.
-                    self._start_calls()
-                await _resume(runner, awaited, context)
-                break
-            if not call.has_returned or monotonic() >= ends_at or _references(task) != references:
-                break
-            if (following := self._session.next_call(call)) is None:
-                self._forget(task)
-                return
-            call = calls[task] = following
-        if call.has_returned and task in calls:
-            self._forget(task)
+    async def _run_call(self, call: Call) -> None:
+        call.activate()
+        is_traced = _tracing.is_traced(call.events)
+        try:
+            with _tracing.span(self._options.queue, call.events) if is_traced else _NO_SPAN:
+                running = self._handler(call.events)
+                if not inspect.isawaitable(running):
+                    raise WrongHandlerError("the handler must be async: or use keylane.Client")
+                if (result := await running) is not None:
+                    check_result(result)
+        except BaseException as error:
+            call.error = error
+            return
+        call.has_returned = True
+        # With an eager task factory, the task may get here before it is in `_calls`.
+        if (task := asyncio.current_task(self._loop)) and self._calls.pop(task, None):
+            task.remove_done_callback(self._on_task_done)
             self._start_calls(call)
-
-    @types.coroutine
-    def _run_calls(self) -> Generator[object, Any, None]:
-        """Awaits the handler for each call that it is sent, in the context of the sender."""
-        while True:
-            call: Call = yield _CALL_IS_OVER
-            call.activate()
-            try:
-                if _tracing.is_traced(call.events):
-                    with _tracing.span(self._options.queue, call.events):
-                        check_result((yield from _steps(self._handler(call.events))))
-                else:
-                    check_result((yield from _steps(self._handler(call.events))))
-                call.has_returned = True
-            except BaseException as error:
-                call.error = error
-
-    def _forget(self, task: "asyncio.Task[None]") -> None:
-        del self._calls[task]
-        task.remove_done_callback(self._on_task_done)
 
     def _on_task_done(self, task: "asyncio.Task[None]") -> None:
         call = self._calls.pop(task)
@@ -204,34 +165,3 @@ class _TaskPool:
             self._session.stop_waiting_for_sends()
             for task in self._calls:
                 task.cancel()
-
-
-def _steps(running: Any) -> Any:
-    """Returns what `yield from` needs in order to await what a handler has returned."""
-    if type(running) is types.CoroutineType:
-        return running
-    if not inspect.isawaitable(running):
-        raise WrongHandlerError("the handler must be async: or use keylane.Client")
-    return running if inspect.isgenerator(running) else running.__await__()
-
-
-def _references(task: "asyncio.Task[None]") -> int:
-    """Returns a number that grows if a handler keeps a reference to the task, or cancels it."""
-    # Before Python 3.11, a pending cancellation shows only in this private attribute.
-    is_cancelling: bool = getattr(task, "_must_cancel", False)
-    return sys.getrefcount(task) + weakref.getweakrefcount(task) + is_cancelling
-
-
-@types.coroutine
-def _resume(
-    runner: Generator[object, Any, None], awaited: object, context: contextvars.Context
-) -> Generator[object, None, None]:
-    """Awaits the rest of a call that waits for `awaited`, and runs its steps in `context`."""
-    while awaited is not _CALL_IS_OVER:
-        step: Callable[[Any], object] = runner.send
-        argument = None
-        try:
-            yield awaited
-        except BaseException as error:
-            step, argument = runner.throw, error
-        awaited = context.run(step, argument)
