@@ -1,4 +1,4 @@
-//! Three nodes on this machine: their rate, their failover, and a large snapshot.
+//! Three nodes on this machine: their failover, and a large snapshot.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,11 +8,10 @@ use keylane::{Client, Stop};
 use parking_lot::Mutex;
 
 use crate::site::{Crew, Site, ms, sized};
-use crate::support::{Process, keylane};
+use crate::support::Process;
 
 struct Trio {
     nodes: Vec<Process>,
-    addresses: String,
     /// Its server is not running: it is here for its client.
     site: Arc<Site>,
 }
@@ -26,8 +25,7 @@ impl Trio {
             node.restart().await;
         }
         let client = Client::connect(&addresses).await.unwrap();
-        let trio =
-            Self { nodes, addresses, site: Arc::new(Site { server: Process::reserve(), client }) };
+        let trio = Self { nodes, site: Arc::new(Site { server: Process::reserve(), client }) };
         trio.until(is_whole).await;
         trio
     }
@@ -83,29 +81,6 @@ fn is_whole(cluster: &Cluster) -> bool {
         .iter()
         .filter(|it| it.in_sync && it.lag.is_some() && it.role() != Role::Learner);
     cluster.members.len() == 3 && sound.count() == 3
-}
-
-async fn bench(addresses: &str) -> f64 {
-    let mut command = keylane();
-    command.args(["bench", "--json", "--events", "2000000", "--server", addresses]);
-    let report: serde_json::Value =
-        serde_json::from_slice(&command.output().await.unwrap().stdout).unwrap();
-    report["events_per_second"].as_f64().unwrap()
-}
-
-/// `keylane bench` on one node and on three, in turns.
-pub async fn cluster_rate() {
-    for _ in 0..3 {
-        let one = bench(Site::start().await.server.address()).await;
-        let trio = Trio::start().await;
-        let term = trio.until(is_whole).await.term;
-        let three = bench(&trio.addresses).await;
-        let elections = trio.until(is_whole).await.term - term;
-        println!(
-            "  {one:.0} events/s on one node, {three:.0} on three: {:.2}, with {elections} elections",
-            three / one
-        );
-    }
 }
 
 /// How long no event is handled after the leader is killed, and after it is told to stop.

@@ -47,7 +47,6 @@ async fn main() {
         overload::dense_requests,
         overload::unread_replies,
         backlog::backlog,
-        cluster::cluster_rate,
         cluster::failover,
         cluster::snapshot,
         shards::shard_rate,

@@ -67,22 +67,8 @@ pub async fn shard_rate() {
 }
 
 pub async fn idle_shards() {
-    for (nodes, shards) in [(1, "1"), (1, "64"), (3, "64")] {
-        let mut servers: Vec<_> = (0..nodes).map(|_| Process::reserve()).collect();
-        let addresses = servers.iter().map(Process::address).collect::<Vec<_>>().join(",");
-        for server in &mut servers {
-            server
-                .args
-                .extend(["--cluster".into(), addresses.clone()].into_iter().filter(|_| nodes > 1));
-            server.restart().await;
-        }
-        let client = Client::connect(&addresses).await.unwrap();
-        while client.admin().cluster().await.unwrap().members.iter().filter(|it| it.in_sync).count()
-            < nodes
-        {
-            tokio::time::sleep(ms(50)).await;
-        }
-        let site = Site { server: servers.remove(0), client };
+    for shards in ["1", "64"] {
+        let site = Site::start().await;
         site.create("idle", &[("shards", shards)]).await;
         site.push("idle", (0..1000).map(|key| sized(key, 128))).await;
         site.drain("idle").await;
@@ -91,7 +77,7 @@ pub async fn idle_shards() {
         tokio::time::sleep(ms(8000)).await;
         let share = (processor_time(&site.server) - before).div_duration_f64(start.elapsed());
         println!(
-            "  {shards} shards on {nodes} nodes: each node has {:.2}% of a core, {} MiB, {} threads, {} files",
+            "  {shards} shards: {:.2}% of a core, {} MiB, {} threads, {} files",
             100.0 * share,
             site.memory("VmRSS"),
             count(&site.server, "task"),

@@ -46,11 +46,17 @@ impl Checker {
         let _ = self.violation.set(violation);
     }
 
+    /// Fails if a delivery was wrong. It cannot tell whether events are missing.
+    pub fn so_far(&self) -> Result<()> {
+        match self.violation.get() {
+            Some(violation) => bail!("{violation}"),
+            None => Ok(()),
+        }
+    }
+
     /// Given how many events each key should have had.
     pub fn verdict(&self, sent: &[u32]) -> Result<()> {
-        if let Some(violation) = self.violation.get() {
-            bail!("{violation}");
-        }
+        self.so_far()?;
         for (key, (lane, &sent)) in self.lanes.iter().zip(sent).enumerate() {
             let got = lane.next.load(Relaxed);
             ensure!(got == sent, "key {key} got {got} events of {sent}");

@@ -1,7 +1,11 @@
 //! What has been measured: a value for each round.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
+use std::time::Instant;
 
+use crate::crowd::Crowd;
+use crate::schedule::Workload;
 use crate::systems::Kind;
 use crate::workloads::ThroughputLoad;
 
@@ -9,39 +13,65 @@ use crate::workloads::ThroughputLoad;
 pub enum Measure {
     /// Events a second.
     Rate(ThroughputLoad),
+    CrowdRate(Crowd),
+    PythonPush,
+    PythonHandle,
+    /// Microseconds of the server's processor time for each event.
+    CrowdCpu(Crowd),
     /// Milliseconds.
     SteadyMedian,
     SteadyTail,
+    FastMedian,
+    FastTail,
     Killed,
     /// Percent of the ideal schedule.
     Skewed,
     /// MiB, and percent of a core.
     IdleMemory,
     IdleCpu,
+    IdleShardsCpu,
     /// Of the machine, in milliseconds and in MB a second.
     SyncMedian,
     SyncTail,
     DiskRate,
     StreamRate,
+    /// Of the machine, in round trips a second.
+    TcpEcho,
+    GrpcEcho,
 }
 
 impl Measure {
     pub fn title(self) -> &'static str {
         match self {
             Self::Rate(ThroughputLoad::ManyKeys) => "10,000 keys",
-            Self::Rate(ThroughputLoad::OneKey) => "one key",
-            Self::Rate(ThroughputLoad::NewKeys) => "a new key each",
+            Self::Rate(ThroughputLoad::OneKey) => "One key",
+            Self::Rate(ThroughputLoad::NewKeys) => "A new key for each event",
             Self::Rate(ThroughputLoad::Large) => "16 KiB payloads",
-            Self::SteadyMedian => "steady p50, ms",
-            Self::SteadyTail => "steady p99, ms",
-            Self::Killed => "killed worker, ms",
-            Self::Skewed => "skewed, % of ideal",
-            Self::IdleMemory => "idle, MiB",
-            Self::IdleCpu => "idle, % of a core",
+            Self::Rate(ThroughputLoad::Headers) => "Three headers and a dedup id, events/s",
+            Self::Rate(ThroughputLoad::ThreeNodes) => "Three nodes, events/s",
+            Self::CrowdRate(Crowd::Plain) => "1,000 connections, events/s",
+            Self::CrowdRate(Crowd::EightShards) => "1,000 connections on eight shards, events/s",
+            Self::CrowdRate(Crowd::ManyWorkers) => "1,000 connections and 2,000 workers, events/s",
+            Self::CrowdCpu(Crowd::Plain) => "Server CPU time for an event, µs",
+            Self::CrowdCpu(Crowd::EightShards) => "Server CPU time on eight shards, µs",
+            Self::CrowdCpu(Crowd::ManyWorkers) => "Server CPU time with 2,000 workers, µs",
+            Self::PythonPush => "Python producer, events/s",
+            Self::PythonHandle => "Python worker, events/s",
+            Self::SteadyMedian => "5,000/s, p50 in ms",
+            Self::SteadyTail => "5,000/s, p99 in ms",
+            Self::FastMedian => "100,000/s, p50 in ms",
+            Self::FastTail => "100,000/s, p99 in ms",
+            Self::Killed => "Killed worker, ms",
+            Self::Skewed => "Skewed load, % of ideal",
+            Self::IdleMemory => "Idle memory, MiB",
+            Self::IdleCpu => "Idle CPU, % of a core",
+            Self::IdleShardsCpu => "A cluster node with 64 idle shards, % of a core",
             Self::SyncMedian => "`fdatasync` p50, ms",
             Self::SyncTail => "`fdatasync` p99, ms",
-            Self::DiskRate => "synced writes, MB/s",
-            Self::StreamRate => "one gRPC stream, MB/s",
+            Self::DiskRate => "Synced writes, MB/s",
+            Self::StreamRate => "One gRPC stream, MB/s",
+            Self::TcpEcho => "TCP echo on 1,000 connections, round trips/s",
+            Self::GrpcEcho => "gRPC echo on 1,000 connections, round trips/s",
         }
     }
 }
@@ -55,17 +85,57 @@ pub struct Spread {
 
 /// By system, or `None` for the machine.
 #[derive(Default)]
-pub struct Figures(HashMap<(Option<Kind>, Measure), Vec<f64>>);
+pub struct Figures {
+    values: HashMap<(Option<Kind>, Measure), Vec<f64>>,
+    failed: HashSet<(Option<Kind>, Measure)>,
+    /// A message for each workload that failed.
+    failures: Vec<String>,
+}
+
+/// Shows a partial result, with the seconds since the first.
+fn progress(name: &str, text: &str) {
+    static BEGAN: LazyLock<Instant> = LazyLock::new(Instant::now);
+    eprintln!("{:>5} s {name:<15} {text}", BEGAN.elapsed().as_secs());
+}
 
 impl Figures {
     pub fn add(&mut self, of: Option<Kind>, measure: Measure, value: f64) {
-        let name = of.map_or("machine", Kind::name);
-        eprintln!("  {name:<15} {:<22} {:>10}", measure.title(), number(value));
-        self.0.entry((of, measure)).or_default().push(value);
+        let text = format!("{:<48} {:>10}", measure.title(), number(value));
+        progress(of.map_or("machine", Kind::name), &text);
+        self.values.entry((of, measure)).or_default().push(value);
+    }
+
+    /// `values` has one for each of the workload's measures.
+    pub fn record(&mut self, kind: Kind, workload: Workload, values: &[f64]) {
+        for (measure, value) in workload.measures().iter().zip(values) {
+            self.add(Some(kind), *measure, *value);
+        }
+    }
+
+    /// Also discards the workload's values from earlier rounds.
+    pub fn fail(&mut self, kind: Kind, workload: Workload, error: &anyhow::Error) {
+        progress(kind.name(), &format!("{} failed: {error:#}", workload.name()));
+        self.failures.push(format!("- {}, {}: {error:#}", kind.name(), workload.name()));
+        for measure in workload.measures() {
+            self.values.remove(&(Some(kind), *measure));
+            self.failed.insert((Some(kind), *measure));
+        }
+    }
+
+    pub fn has_failed(&self, of: Option<Kind>, measure: Measure) -> bool {
+        self.failed.contains(&(of, measure))
+    }
+
+    pub fn failures(&self) -> &[String] {
+        &self.failures
+    }
+
+    pub fn count(&self, of: Option<Kind>, measure: Measure) -> usize {
+        self.values.get(&(of, measure)).map_or(0, Vec::len)
     }
 
     pub fn get(&self, of: Option<Kind>, measure: Measure) -> Option<Spread> {
-        let mut values = self.0.get(&(of, measure))?.clone();
+        let mut values = self.values.get(&(of, measure))?.clone();
         values.sort_by(f64::total_cmp);
         let last = values.len() - 1;
         let median = values[last / 2].midpoint(values[last.div_ceil(2)]);

@@ -1,5 +1,7 @@
 //! Finding, starting, watching and ending the servers' processes.
 
+use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
@@ -16,7 +18,18 @@ pub fn find(program: &str) -> Option<PathBuf> {
 }
 
 pub fn free_port() -> Result<u16> {
-    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.port())
+    Ok(free_ports::<1>()?[0])
+}
+
+/// They all differ.
+pub fn free_ports<const N: usize>() -> Result<[u16; N]> {
+    let (mut ports, mut listeners) = ([0; N], Vec::new());
+    for port in &mut ports {
+        let listener = TcpListener::bind("127.0.0.1:0")?;
+        *port = listener.local_addr()?.port();
+        listeners.push(listener);
+    }
+    Ok(ports)
 }
 
 /// Runs a command to its end, and gives what it printed.
@@ -60,17 +73,37 @@ impl Process {
         family.iter().filter_map(kib).sum::<u64>() << 10
     }
 
-    /// How long its present threads have run.
-    pub fn cpu_time(&self) -> Duration {
-        let nanos = |stat: String| stat.split(' ').next()?.parse::<u64>().ok();
+    pub fn cpu_clock(&self) -> CpuClock<'_> {
+        CpuClock { process: self, before: self.thread_times() }
+    }
+
+    /// Stops it and its children from running, so that they do not disturb another server.
+    pub fn pause(&self) {
+        self.signal_family(Signal::STOP);
+    }
+
+    pub fn resume(&self) {
+        self.signal_family(Signal::CONT);
+    }
+
+    fn signal_family(&self, signal: Signal) {
+        for pid in self.family().into_iter().filter_map(|pid| Pid::from_raw(pid as i32)) {
+            let _ = kill_process(pid, signal);
+        }
+    }
+
+    /// How many nanoseconds each thread has run.
+    fn thread_times(&self) -> HashMap<OsString, u64> {
+        let nanos =
+            |(thread, stat): (_, String)| Some((thread, stat.split(' ').next()?.parse().ok()?));
         let stats = self.family().into_iter().flat_map(|pid| of_threads(pid, "schedstat"));
-        Duration::from_nanos(stats.filter_map(nanos).sum())
+        stats.filter_map(nanos).collect()
     }
 
     fn family(&self) -> Vec<u32> {
         let (mut family, mut next) = (vec![self.child.id()], 0);
         while let Some(&pid) = family.get(next) {
-            for children in of_threads(pid, "children") {
+            for (_, children) in of_threads(pid, "children") {
                 family.extend(children.split_whitespace().filter_map(|it| it.parse::<u32>().ok()));
             }
             next += 1;
@@ -79,9 +112,27 @@ impl Process {
     }
 }
 
-fn of_threads(pid: u32, file: &str) -> impl Iterator<Item = String> {
+/// Measures the processor time of a server and its children. It misses threads that end meanwhile.
+pub struct CpuClock<'a> {
+    process: &'a Process,
+    before: HashMap<OsString, u64>,
+}
+
+impl CpuClock<'_> {
+    pub fn elapsed(&self) -> Duration {
+        let since = |(thread, now): (OsString, u64)| {
+            now.saturating_sub(self.before.get(&thread).copied().unwrap_or(0))
+        };
+        Duration::from_nanos(self.process.thread_times().into_iter().map(since).sum())
+    }
+}
+
+/// Each thread's id, and the text of one of its files in `/proc`.
+fn of_threads(pid: u32, file: &str) -> impl Iterator<Item = (OsString, String)> {
     let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    threads.filter_map(move |thread| fs::read_to_string(thread.path().join(file)).ok())
+    threads.filter_map(move |thread| {
+        Some((thread.file_name(), fs::read_to_string(thread.path().join(file)).ok()?))
+    })
 }
 
 impl Drop for Process {
@@ -89,6 +140,7 @@ impl Drop for Process {
         if self.has_ended() {
             return;
         }
+        self.resume();
         let pid = Pid::from_child(&self.child);
         let _ = match self.stop_signal {
             Some(signal) => kill_process(pid, signal),

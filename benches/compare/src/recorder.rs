@@ -39,6 +39,8 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new(handler: Handler, keys: u32, expected: u64) -> Self {
+        // Growing the list would add to the latencies in it.
+        let timed = if handler == Handler::Timed { expected as usize } else { 0 };
         Self {
             checker: Checker::new(keys),
             all_handled: SetOnce::new(),
@@ -48,7 +50,7 @@ impl Recorder {
             handled: AtomicU64::new(0),
             acked: AtomicU64::new(0),
             started: OnceLock::new(),
-            times: Mutex::default(),
+            times: Mutex::new(Vec::with_capacity(timed)),
         }
     }
 
@@ -98,6 +100,10 @@ impl Recorder {
 
     pub fn handled(&self) -> u64 {
         self.handled.load(Relaxed)
+    }
+
+    pub fn acks(&self) -> u64 {
+        self.acked.load(Relaxed)
     }
 
     pub fn times(&self) -> Vec<(Stamp, Duration)> {

@@ -2,6 +2,8 @@
 //!
 //! One ack covers a whole batch, in both directions. Acked events stay in the stream: a work queue,
 //! which removes them, needs an ack for each.
+//!
+//! A stream syncs single events one after another, so with many producers each partition is a stream.
 
 use std::path::Path;
 use std::process::Command;
@@ -12,11 +14,13 @@ use async_nats::jetstream::consumer::{AckPolicy, PullConsumer, pull};
 use async_nats::jetstream::{self, Context, stream};
 use async_nats::{HeaderMap, Subject, header};
 use async_trait::async_trait;
+use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{IN_FLIGHT, Queue, System};
+use super::{IN_FLIGHT, Pusher, Queue, System};
+use crate::event::Event;
 use crate::load::BatchStream;
 use crate::process::Process;
 use crate::recorder::Recorder;
@@ -43,18 +47,48 @@ impl Nats {
     }
 }
 
+fn stream_count(queue: &Queue) -> usize {
+    if queue.is_crowded { queue.consumers } else { 1 }
+}
+
+/// The stream that holds a partition.
+fn stream_name(queue: &Queue, partition: usize) -> String {
+    format!("{}-{}", queue.name, partition % stream_count(queue))
+}
+
+struct Publisher {
+    context: Context,
+    queue: Queue,
+}
+
+#[async_trait]
+impl Pusher for Publisher {
+    async fn push(&mut self, event: Event) -> Result<()> {
+        let subject = self.queue.partition(event.partition(self.queue.consumers));
+        self.context.publish(subject, event.payload).await?.await?;
+        Ok(())
+    }
+}
+
 #[async_trait]
 impl System for Nats {
     async fn create(&self, queue: &Queue) -> Result<()> {
-        let config = stream::Config {
-            name: queue.name.clone(),
-            subjects: vec![format!("{}.*", queue.name)],
-            allow_atomic_publish: self.syncs,
-            ..Default::default()
-        };
-        let stream = self.connect().await?.create_stream(config).await?;
+        let (context, streams) = (self.connect().await?, stream_count(queue));
+        for number in 0..streams {
+            let config = stream::Config {
+                name: stream_name(queue, number),
+                subjects: (number..queue.consumers)
+                    .step_by(streams)
+                    .map(|it| queue.partition(it))
+                    .collect(),
+                allow_atomic_publish: self.syncs,
+                ..Default::default()
+            };
+            context.create_stream(config).await?;
+        }
         for number in 0..queue.consumers {
-            let filter = if queue.consumers > 1 { queue.partition(number) } else { String::new() };
+            let is_shared = queue.consumers > streams;
+            let filter = if is_shared { queue.partition(number) } else { String::new() };
             let config = pull::Config {
                 durable_name: Some(number.to_string()),
                 filter_subject: filter,
@@ -63,7 +97,7 @@ impl System for Nats {
                 max_ack_pending: (2 * IN_FLIGHT * queue.batch) as i64,
                 ..Default::default()
             };
-            stream.create_consumer(config).await?;
+            context.create_consumer_on_stream(config, stream_name(queue, number)).await?;
         }
         Ok(())
     }
@@ -111,10 +145,15 @@ impl System for Nats {
         tokio::try_join!(sending, confirming).map(drop)
     }
 
+    async fn pusher(&self, queue: &Queue) -> Result<Box<dyn Pusher>> {
+        Ok(Box::new(Publisher { context: self.connect().await?, queue: queue.clone() }))
+    }
+
     async fn consume(&self, queue: &Queue, number: usize, recorder: Arc<Recorder>) -> Result<()> {
         let context = self.connect().await?;
-        let consumer: PullConsumer =
-            context.get_consumer_from_stream(number.to_string(), &queue.name).await?;
+        let consumer: PullConsumer = context
+            .get_consumer_from_stream(number.to_string(), stream_name(queue, number))
+            .await?;
         let messages = consumer.stream().max_messages_per_batch(2 * queue.batch).messages().await?;
         let (handled, unacked) = mpsc::channel(IN_FLIGHT * queue.batch);
         let reading = async {
@@ -133,7 +172,9 @@ impl System for Nats {
                 if let Some((_, Some(last))) = batches.last() {
                     last.double_ack().await.map_err(|error| anyhow!(error))?;
                 }
-                recorder.acked(batches.iter().map(|(events, _)| events).sum());
+                let events = batches.iter().map(|(events, _)| events).sum();
+                recorder.acked(events);
+                queue.linger_after(events).await;
             }
             Ok(())
         };
@@ -141,7 +182,9 @@ impl System for Nats {
     }
 
     async fn delete(&self, queue: &Queue) -> Result<()> {
-        self.connect().await?.delete_stream(&queue.name).await?;
+        let context = self.connect().await?;
+        let names = (0..stream_count(queue)).map(|number| stream_name(queue, number));
+        try_join_all(names.map(|name| context.delete_stream(name))).await?;
         Ok(())
     }
 }

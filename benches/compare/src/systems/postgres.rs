@@ -3,6 +3,9 @@
 //! In bulk, a consumer holds an advisory lock on a partition, reads it in order and deletes ranges. That
 //! is right only with one producer, whose ids commit in order. With locks, any consumer takes any key by
 //! locking its first row with `SKIP LOCKED`, and deletes what it has handled in the same transaction.
+//!
+//! With many producers, ids commit out of order, so a consumer takes all the rows that its partition has.
+//! It polls, because commits that notify take a global lock and so cannot share a sync.
 
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -18,9 +21,10 @@ use rustix::process::{Signal, geteuid};
 use tokio::sync::{Notify, mpsc};
 use tokio_postgres::binary_copy::BinaryCopyInWriter;
 use tokio_postgres::types::Type;
-use tokio_postgres::{Client, NoTls};
+use tokio_postgres::{Client, NoTls, Statement};
 
-use super::{Queue, System};
+use super::{Pusher, Queue, System};
+use crate::event::Event;
 use crate::load::BatchStream;
 use crate::process::{self, Process};
 use crate::recorder::{Handler, Recorder};
@@ -29,6 +33,7 @@ use crate::recorder::{Handler, Recorder};
 const SETTINGS: &str = "
     listen_addresses = '127.0.0.1'
     unix_socket_directories = ''
+    max_connections = 1200
     shared_buffers = 2GB
     wal_buffers = 64MB
     max_wal_size = 16GB
@@ -38,6 +43,8 @@ const SETTINGS: &str = "
     jit = off
     enable_seqscan = off
     enable_bitmapscan = off";
+/// For many producers: a commit waits this many microseconds for others to share its sync.
+const GROUP_COMMIT: &str = "SET commit_delay = 1000";
 const NOBODY: u32 = 65534;
 /// `COPY` takes more round trips than `INSERT`, and pays from about this many rows.
 const COPY_ROWS: usize = 50;
@@ -122,6 +129,26 @@ impl Postgres {
         tokio::select! { ended = reading => ended, ended = acking => ended }
     }
 
+    async fn take_partition(&self, queue: &Queue, number: i32, recorder: &Recorder) -> Result<()> {
+        let (name, (client, _)) = (&queue.name, self.connect().await?);
+        client.batch_execute(GROUP_COMMIT).await?;
+        let take = format!(
+            "WITH taken AS (DELETE FROM {name} WHERE part = {number} RETURNING id, payload)
+             SELECT payload FROM taken ORDER BY id"
+        );
+        let take = client.prepare(&take).await?;
+        loop {
+            client.batch_execute("BEGIN").await?;
+            let rows = client.query(&take, &[]).await?;
+            for row in &rows {
+                recorder.handle(row.get(0)).await;
+            }
+            client.batch_execute("COMMIT").await?;
+            recorder.acked(rows.len());
+            queue.linger_after(rows.len()).await;
+        }
+    }
+
     async fn lock_keys(&self, queue: &Queue, recorder: &Recorder) -> Result<()> {
         let (Queue { name, batch, .. }, (mut client, news)) = (queue, self.connect().await?);
         client.batch_execute(&format!("LISTEN {name}")).await?;
@@ -165,11 +192,28 @@ impl Postgres {
     }
 }
 
+struct Inserter {
+    client: Client,
+    insert: Statement,
+    partitions: usize,
+}
+
+#[async_trait]
+impl Pusher for Inserter {
+    async fn push(&mut self, event: Event) -> Result<()> {
+        let (part, key) = (event.partition(self.partitions) as i32, event.key.to_string());
+        self.client.execute(&self.insert, &[&part, &key, &&event.payload[..]]).await?;
+        Ok(())
+    }
+}
+
 #[async_trait]
 impl System for Postgres {
-    async fn create(&self, Queue { name, .. }: &Queue) -> Result<()> {
+    async fn create(&self, Queue { name, is_crowded, .. }: &Queue) -> Result<()> {
         let indexes: &[_] = if self.locks { &["id", "key, id"] } else { &["part, id"] };
         let indexes = indexes.iter().map(|columns| format!("CREATE INDEX ON {name} ({columns});"));
+        let trigger = format!("CREATE TRIGGER wake AFTER INSERT ON {name} EXECUTE FUNCTION wake()");
+        let trigger = if *is_crowded { "" } else { &trigger };
         let schema = format!(
             "CREATE TABLE {name} (
                  id bigint GENERATED ALWAYS AS IDENTITY (CACHE 1000), part int, key text, payload bytea);
@@ -177,7 +221,7 @@ impl System for Postgres {
              {}
              CREATE OR REPLACE FUNCTION wake() RETURNS trigger LANGUAGE plpgsql
                  AS 'BEGIN PERFORM pg_notify(TG_TABLE_NAME, NULL); RETURN NULL; END';
-             CREATE TRIGGER wake AFTER INSERT ON {name} EXECUTE FUNCTION wake()",
+             {trigger}",
             indexes.collect::<String>()
         );
         Ok(self.connect().await?.0.batch_execute(&schema).await?)
@@ -209,9 +253,18 @@ impl System for Postgres {
         Ok(())
     }
 
+    async fn pusher(&self, queue: &Queue) -> Result<Box<dyn Pusher>> {
+        let (client, _) = self.connect().await?;
+        client.batch_execute(GROUP_COMMIT).await?;
+        let insert = format!("INSERT INTO {} (part, key, payload) VALUES ($1, $2, $3)", queue.name);
+        let insert = client.prepare(&insert).await?;
+        Ok(Box::new(Inserter { client, insert, partitions: queue.consumers }))
+    }
+
     async fn consume(&self, queue: &Queue, number: usize, recorder: Arc<Recorder>) -> Result<()> {
         match self.locks {
             true => self.lock_keys(queue, &recorder).await,
+            false if queue.is_crowded => self.take_partition(queue, number as i32, &recorder).await,
             false => self.read_partition(queue, number as i32, &recorder).await,
         }
     }

@@ -14,7 +14,8 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{BasicProperties, Channel, Connection, ConnectionProperties};
 use tokio::sync::mpsc;
 
-use super::{IN_FLIGHT, Queue, System};
+use super::{IN_FLIGHT, Pusher, Queue, System};
+use crate::event::Event;
 use crate::load::BatchStream;
 use crate::process::{self, Process, free_port};
 use crate::recorder::Recorder;
@@ -78,6 +79,24 @@ fn partitions(queue: &Queue) -> Vec<ShortString> {
     (0..queue.consumers).map(|number| queue.partition(number).into()).collect()
 }
 
+struct Publisher {
+    _connection: Connection,
+    channel: Channel,
+    queue: Queue,
+}
+
+#[async_trait]
+impl Pusher for Publisher {
+    async fn push(&mut self, event: Event) -> Result<()> {
+        let name = self.queue.partition(event.partition(self.queue.consumers)).into();
+        let properties = BasicProperties::default().with_delivery_mode(PERSISTENT);
+        let publish =
+            self.channel.basic_publish("".into(), name, <_>::default(), &event.payload, properties);
+        ensure!(publish.await?.await?.is_ack(), "it refused an event");
+        Ok(())
+    }
+}
+
 #[async_trait]
 impl System for Rabbitmq {
     async fn create(&self, queue: &Queue) -> Result<()> {
@@ -126,6 +145,12 @@ impl System for Rabbitmq {
         tokio::try_join!(sending, confirming).map(drop)
     }
 
+    async fn pusher(&self, queue: &Queue) -> Result<Box<dyn Pusher>> {
+        let (_connection, channel) = self.connect().await?;
+        channel.confirm_select(Default::default()).await?;
+        Ok(Box::new(Publisher { _connection, channel, queue: queue.clone() }))
+    }
+
     async fn consume(&self, queue: &Queue, number: usize, recorder: Arc<Recorder>) -> Result<()> {
         let (_connection, channel) = self.connect().await?;
         channel.basic_qos(2 * queue.batch as u16, Default::default()).await?;
@@ -141,6 +166,7 @@ impl System for Rabbitmq {
                 last.ack(BasicAckOptions { multiple: true }).await?;
             }
             recorder.acked(batch.len());
+            queue.linger_after(batch.len()).await;
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use redis::aio::MultiplexedConnection;
 use redis::{AsyncConnectionConfig, cmd, pipe};
 use tokio::task::coop::unconstrained;
 
-use super::{IN_FLIGHT, Queue, System};
+use super::{IN_FLIGHT, Pusher, Queue, System};
 use crate::event::Event;
 use crate::load::BatchStream;
 use crate::process::Process;
@@ -40,7 +40,8 @@ pub struct Redis {
 
 impl Redis {
     async fn connect(&self) -> Result<MultiplexedConnection> {
-        let config = AsyncConnectionConfig::new().set_response_timeout(None);
+        let config =
+            AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let client = redis::Client::open(("127.0.0.1", self.port))?;
         Ok(client.get_multiplexed_async_connection_with_config(&config).await?)
     }
@@ -50,6 +51,21 @@ impl Redis {
 async fn pipelined<E>(calls: impl Stream<Item: Future<Output = Result<(), E>>>) -> Result<(), E> {
     // If tokio made one yield before that, a later one could go first.
     calls.map(unconstrained).buffered(IN_FLIGHT).try_collect().await
+}
+
+struct Adder {
+    connection: MultiplexedConnection,
+    queue: Queue,
+}
+
+#[async_trait]
+impl Pusher for Adder {
+    async fn push(&mut self, event: Event) -> Result<()> {
+        let mut add = cmd("XADD");
+        add.arg(self.queue.partition(event.partition(self.queue.consumers)));
+        add.arg("*").arg(event.key).arg(&event.payload[..]);
+        Ok(add.exec_async(&mut self.connection).await?)
+    }
 }
 
 #[async_trait]
@@ -76,6 +92,10 @@ impl System for Redis {
             async move { commands.exec_async(&mut connection).await }
         };
         Ok(pipelined(stream.map(add)).await?)
+    }
+
+    async fn pusher(&self, queue: &Queue) -> Result<Box<dyn Pusher>> {
+        Ok(Box::new(Adder { connection: self.connect().await?, queue: queue.clone() }))
     }
 
     async fn consume(&self, queue: &Queue, number: usize, recorder: Arc<Recorder>) -> Result<()> {
@@ -111,6 +131,8 @@ impl System for Redis {
             }
             if handled.is_empty() {
                 from = ">";
+            } else {
+                queue.linger_after(handled.len()).await;
             }
         }
     }
