@@ -1,12 +1,12 @@
 """The inbox and the send queue, fed messages in orders that a real server gives only by chance."""
 
 import threading
-import time
 
 import pytest
 from support import TIMEOUT, prepared
 
 from keylane import Error, ErrorKind, Failure
+from keylane._clock import monotonic
 from keylane._producer.block import EVENT_OVERHEAD, for_each_event
 from keylane._producer.send_queue import ProducerOptions, SendQueue
 from keylane._proto import error_pb2, producer_pb2
@@ -376,6 +376,16 @@ def test_a_resend_is_the_same_request():
     assert producer.send() == first[1:]
 
 
+def test_a_batch_is_not_resent_after_a_long_suspension():
+    producer = SendQueueHarness()
+    producer.send("a1")
+    producer.now += 2 * 3600
+    producer.send_queue.on_disconnect(OUTAGE)
+    producer.connect()
+    assert payloads(producer.send()) == []
+    assert producer.outcomes() == {"a1": ("TIMED_OUT", True)}
+
+
 def test_a_refused_key_waits_for_its_events_in_flight_and_no_other_key_does():
     producer = SendQueueHarness()
     producer.send("a1", "a2")
@@ -476,7 +486,7 @@ def test_a_timer_that_is_almost_due_still_wakes_the_driver():
             return Action.IDLE if self.polls < 5000 else Action.STOP
 
         def poll_at(self):
-            return time.monotonic() + self.polls % 100 / 1e7
+            return monotonic() + self.polls % 100 / 1e7
 
     driver = StreamDriver(None, "a test", BusyMachine(), threading.Lock())
     driver.thread.start()

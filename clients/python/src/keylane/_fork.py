@@ -2,7 +2,8 @@
 
 import math
 import os
-from time import monotonic
+
+from ._clock import monotonic
 
 # A server written in C, such as uWSGI, may fork without running Python's hooks. So the cached
 # process id also expires, in less time than a fork takes.

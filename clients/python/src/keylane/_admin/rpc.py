@@ -13,6 +13,7 @@ import grpc
 from google.protobuf.message import Message
 
 from .. import _fork, _limits
+from .._clock import monotonic
 from .._errors import Error, ErrorKind, from_status, is_network_failure, is_outage, with_fate
 from .._proto import admin_pb2
 from .._transport.servers import Connection, Servers, backoff
@@ -34,17 +35,17 @@ class AdminRpc:
         It retries until the timeout while the cluster has no leader. If no server can be reached,
         it gives up after trying each.
         """
-        deadline = time.monotonic() + self._servers.timeout
+        deadline = monotonic() + self._servers.timeout
         # One more than the number of servers, since the first connection may just be stale.
         connections_left = len(self._servers) + 1
         tries = 0
         while True:
             try:
-                return self._send(request, deadline - time.monotonic())
+                return self._send(request, deadline - monotonic())
             except Error as error:
                 connections_left -= is_network_failure(error)
                 wait = backoff(tries)
-                late = time.monotonic() + wait >= deadline
+                late = monotonic() + wait >= deadline
                 if error.kind is not ErrorKind.UNAVAILABLE or not connections_left or late:
                     raise
             time.sleep(wait)

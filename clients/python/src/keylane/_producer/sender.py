@@ -7,10 +7,10 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from time import monotonic
 from typing import Any
 
 from .. import _fork, _limits, _tracing
+from .._clock import monotonic
 from .._errors import Error, ErrorKind, with_fate
 from .._log import log
 from .._proto import producer_pb2 as pb

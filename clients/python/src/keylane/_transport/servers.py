@@ -5,11 +5,11 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from time import monotonic
 
 import grpc
 
 from .. import _limits
+from .._clock import monotonic
 from .._errors import Error, ErrorKind, is_network_failure
 
 _ADDRESS = re.compile(r"(?:(https?)://)?((?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):(\d{1,5}))/?", re.ASCII)

@@ -12,12 +12,12 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from queue import SimpleQueue
-from time import monotonic
 from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 from google.protobuf.message import Message
 
+from .._clock import monotonic
 from .._errors import Error, ErrorKind, from_status, is_outage
 from .._log import log
 from .._wakeup import Wakeup

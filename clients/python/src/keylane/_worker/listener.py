@@ -2,10 +2,10 @@
 
 import abc
 from collections import OrderedDict
-from time import monotonic
 from typing import NamedTuple
 
 from .. import _limits
+from .._clock import monotonic
 from .._log import log
 from .delivery import Delivery
 

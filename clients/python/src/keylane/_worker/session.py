@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 
+from .._clock import monotonic
 from .._errors import Error
 from .._log import log
 from .._producer.handler_sends import HandlerSends
@@ -137,7 +138,7 @@ class Session:
         # A `with` block would cost a twentieth of the time that an event takes.
         self._lock.acquire()
         try:
-            now = time.monotonic()
+            now = monotonic()
             if finished is not None:
                 if failure is None and (events := inbox.continue_turn(finished.events, now)):
                     return Call(events)
