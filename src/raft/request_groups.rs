@@ -56,3 +56,6 @@ impl Requests {
         self.current.next()
     }
 }
+
+#[cfg(test)]
+mod tests;

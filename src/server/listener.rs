@@ -164,3 +164,7 @@ impl axum::serve::Listener for Listener {
         Ok(())
     }
 }
+
+// Other systems cap the backlog at 128 by default.
+#[cfg(all(test, target_os = "linux"))]
+mod tests;

@@ -68,7 +68,11 @@ impl Balancer {
                 "{lease:?} has an event that its lane has not"
             );
         }
+        let with_room: BTreeSet<_> = self.workers.with_room().map(|(id, _)| id).collect();
+        let busy = self.workers.busy();
         for (id, worker) in self.workers.iter() {
+            assert_eq!(with_room.contains(&id), worker.has_room(queue.settings().inbox_target));
+            assert_eq!(busy.contains(&id), worker.is_busy());
             let held = || self.leases.iter().filter(|lease| lease.worker == id);
             assert_eq!(worker.leases as usize, held().count());
             assert_eq!(
