@@ -159,7 +159,7 @@ impl StateMachine {
         if state.leading.take().is_some() {
             match self.fatal_error.get().or_else(|| self.storage.failure().map(Error::from)) {
                 Some(cause) => state.shard.step_down(&cause.to_string()),
-                None => state.shard.follow(self.clock.now()),
+                None => state.shard.follow(),
             }
         }
     }

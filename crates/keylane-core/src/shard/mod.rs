@@ -124,7 +124,7 @@ impl Shard {
     /// Starts leading. The shard proposes a takeover, and serves requests once that is applied. `term` must be
     /// different after each restart.
     pub fn lead(&mut self, now: Time, term: u64) {
-        self.follow(now);
+        self.follow();
         self.takeovers += 1;
         self.clock_offset = self.ledger.time().since(now);
         self.leader =
@@ -132,7 +132,7 @@ impl Shard {
     }
 
     /// Stops leading. This drops the balancers, and fails every waiting request.
-    pub fn follow(&mut self, _now: Time) {
+    pub fn follow(&mut self) {
         self.step_down("this server is no longer the leader");
     }
 
@@ -213,7 +213,7 @@ impl Shard {
             self.lead(now, epoch.term);
             self.leader.iter_mut().for_each(|leader| leader.lease_until = lease_until);
         } else if leader.is_serving() {
-            self.follow(now);
+            self.follow();
         }
         self.ledger.apply_batch(batch)
     }

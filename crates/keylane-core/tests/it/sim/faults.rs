@@ -141,7 +141,7 @@ impl Server {
     pub fn stop(&mut self, now: At) {
         let exit = now + pause(&mut self.random, 50);
         if let Some(process) = &mut self.process {
-            process.shard.follow(process.epoch + now);
+            process.shard.follow();
             process.exits = exit;
         }
     }
@@ -149,7 +149,7 @@ impl Server {
     pub fn depose(&mut self, now: At) {
         self.heal();
         let Some(process) = &mut self.process else { return };
-        process.shard.follow(process.epoch + now);
+        process.shard.follow();
         process.tasks.retain(|(_, task)| !matches!(task, Task::Apply(_)));
         let kept = self.random.u64(process.applied..=process.next_index());
         let led =

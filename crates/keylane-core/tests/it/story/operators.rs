@@ -136,7 +136,7 @@ fn stopping_the_server_counts_no_lease_as_lost() {
     let mut rig = Rig::new("");
     let worker = rig.join("w", 1, 1);
     rig.push("a:1");
-    rig.shard.follow(rig.now);
+    rig.shard.follow();
     rig.kill(&worker);
     rig.restart();
     rig.pass(secs(5));
