@@ -1,13 +1,19 @@
 //! Passes requests to a shard's thread in groups.
 //!
-//! Requests are held until the thread that serves the connections has nothing else to do. An idle server therefore
-//! passes each one on at once. A busy server passes on everything that it has read from all connections, so those
+//! A small request is held while the thread that serves the connections has other tasks ready. An idle server
+//! therefore passes each one on at once. A busy server passes on what it has read from many connections, so those
 //! requests share one wake-up and one sync, and each worker gets their events in one message.
 
 use std::vec;
 
-use keylane_core::{limits::QUEUED_REQUESTS, shard::Request};
+use keylane_core::{
+    limits::{KIB, QUEUED_REQUESTS},
+    shard::Request,
+};
 use tokio::sync::mpsc;
+
+/// A push of this size is not held, so that the shard can work on it while the next one is decoded.
+const LARGE_PUSH: usize = 64 * KIB;
 
 /// The receiving end, for the shard's thread. Dropping it closes the channel.
 pub struct Requests {
@@ -33,8 +39,10 @@ async fn pass_on(mut requests: mpsc::Receiver<Request>, groups: &mpsc::Sender<Ve
     while let Some(first) = requests.recv().await
         && let Ok(slot) = groups.reserve().await
     {
-        // Tokio resumes a task that yields only when no other task is ready, or after its `event_interval`.
-        tokio::task::yield_now().await;
+        if !matches!(&first, Request::Push(push, _) if push.size() >= LARGE_PUSH) {
+            // Tokio resumes this task when no other task is ready, or after it has run a few dozen.
+            tokio::task::yield_now().await;
+        }
         let mut group = Vec::with_capacity(1 + requests.len());
         let rest = std::iter::from_fn(|| requests.try_recv().ok());
         group.extend([first].into_iter().chain(rest).take(QUEUED_REQUESTS));

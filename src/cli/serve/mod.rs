@@ -23,10 +23,6 @@ use tokio::{
 pub use self::flags::Flags;
 use super::{exit::Exit, output};
 
-/// The most tasks that a busy thread runs before it passes the requests that it has read to the shards, and looks
-/// at its sockets and timers again. Tokio's default of 61 would split a thousand small pushes among dozens of syncs.
-const TASKS_PER_TURN: u32 = 4096;
-
 pub fn run(flags: Flags) -> Result<()> {
     let flags = config_file::apply(flags).map_err(|cause| Exit::Invalid.error(cause))?;
     // sled, which stores the history, offers no other way to make its files private.
@@ -50,7 +46,7 @@ fn runtime() -> std::io::Result<Runtime> {
     if std::env::var_os("TOKIO_WORKER_THREADS").is_none() {
         builder.worker_threads((cores - 1).max(1));
     }
-    builder.event_interval(TASKS_PER_TURN).enable_all().build()
+    builder.enable_all().build()
 }
 
 async fn serve(config: Config) -> Result<()> {
