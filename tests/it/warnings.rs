@@ -75,9 +75,8 @@ async fn a_flood_of_held_keys_is_a_few_lines_and_a_count() {
 async fn a_payload_that_fails_its_checksum_is_an_error_with_its_file() {
     let mut server = Process::start_with(&["--history-retention", "0s"]).await;
     push(&server.channel().await, "q", &["ada"]).await.unwrap();
-    // It is then read from the disk, and no longer from the cache.
+    // A running server would deliver the payload from its cache, and write the log's last block again from memory.
     assert!(server.terminate().await.success());
-    server.restart().await;
     let files = fs::read_dir(server.data().join("shard-0")).unwrap().map(Result::unwrap);
     let mut damaged = Vec::new();
     for file in files {
@@ -88,6 +87,7 @@ async fn a_payload_that_fails_its_checksum_is_an_error_with_its_file() {
             damaged.push(file.file_name().into_string().unwrap());
         }
     }
+    server.restart().await;
 
     let request = pb::PullRequest { queue: "q".into(), ..Default::default() };
     let mut worker = WorkerServiceClient::new(server.channel().await);
