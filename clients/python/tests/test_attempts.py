@@ -247,3 +247,21 @@ def test_holding_the_gil_past_the_grace_but_within_the_lease_loses_nothing(
     code = HOLDS_THE_GIL.replace("event.wait_lost(60)", "")
     assert run_program(code, keylane_server.address).returncode == 0
     assert (admin.queue("q").pending, admin.queue("q").counters.delivered) == (0, 1)
+
+
+@pytest.mark.parametrize("sends", [False, True])
+def test_a_context_that_outlives_its_handler_keeps_no_event_alive(keylane_server, client, sends):
+    push(client, [("k", n) for n in range(20)])
+    stop, contexts = keylane.Stop(), []
+
+    def handle(event):
+        contexts.append(contextvars.copy_context())
+        if sends:
+            producer.send("k", event.json())
+
+    with client.producer("other") as producer:
+        worker = client.worker("q", stop=stop)
+        with in_background(stop, lambda: worker.run(handle)):
+            wait_until_empty(client)
+    calls = [it for context in contexts for it in context.values() if hasattr(it, "events")]
+    assert [call.events for call in calls] == [[]] * 20

@@ -250,3 +250,9 @@ def test_ten_kills_lose_repeat_and_reorder_nothing(keylane_server, client, admin
     expected = [(f"k{n % 100}", (n, each.result().id)) for n, each in enumerate(sent)]
     found = [(event.key, (int(event.payload), event.id)) for event in admin.peek("q")]
     assert by_key(found) == by_key(expected)
+
+
+def test_headers_may_be_anything_that_dict_takes(client):
+    with client.producer("q") as producer:
+        producer.send("k", 1, headers=[("a", "b")])
+    assert [dict(event.headers) for event in client.admin().peek("q")] == [{"a": "b"}]

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from .._errors import Error
 from .event import Event, Receipt
 
-# The memory that an event's Python objects take, at most.
+# About the memory that an event's Python objects take, beyond its encoding.
 EVENT_OVERHEAD = 400
 
 # An event's key, dedup id and encoding, and the `Event` if the producer has interceptors. The

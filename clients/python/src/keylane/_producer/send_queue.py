@@ -99,7 +99,7 @@ class SendQueue:
     # For the sender and the partitioner.
 
     def add(self, event: Prepared, size: int, now: float) -> tuple[Block, bool]:
-        """Queues an event at the end of a block. Returns that, and whether a poll is now needed."""
+        """Queues an event at the end of a block. Returns the block, and whether to poll now."""
         entry = self._newest
         if (
             not self._waiting

@@ -107,7 +107,7 @@ class Sender:
         """Runs the interceptors and the serializer, and checks the limits."""
         if group is not None:
             key = with_group(group, key)
-        headers = _tracing.with_context(headers or {})
+        headers = _tracing.with_context(dict(headers) if headers else {})
         event = None
         if self._interceptors:
             event = Event(key, value, type, dict(headers), dedup_id, delay)

@@ -89,9 +89,10 @@ class Lease:
     reported_in: int = 0
 
     def add_events(self, events: Sequence[pb.LeasedEvent]) -> None:
-        self.unread.append(events)
-        self.read_events(2)
-        self.last_id = events[-1].id
+        if events:
+            self.unread.append(events)
+            self.read_events(2)
+            self.last_id = events[-1].id
 
     def read_events(self, count: int) -> None:
         """Fills `events` up to `count`, as far as there are events."""

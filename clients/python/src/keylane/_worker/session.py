@@ -36,6 +36,11 @@ class Call(HandlerSends):
         self.is_interrupted = False
         self.sent, self.is_over = None, False
 
+    def take_events(self) -> list[Delivery]:
+        """Empties a finished call. A task that its handler started can keep the call alive."""
+        events, self.events, self.error = self.events, [], None
+        return events
+
 
 class WrongHandlerError(TypeError):
     """The handler is of the wrong kind, such as `async def` under the worker for threads.
@@ -140,9 +145,10 @@ class Session:
         try:
             now = monotonic()
             if finished is not None:
-                if failure is None and (events := inbox.continue_turn(finished.events, now)):
+                handled = finished.take_events()
+                if failure is None and (events := inbox.continue_turn(handled, now)):
                     return Call(events)
-                needs_poll = inbox.finish(finished.events, failure)
+                needs_poll = inbox.finish(handled, failure)
             events = inbox.take(now, self._options.max_events, self._options.across_keys)
         finally:
             self._lock.release()
@@ -166,12 +172,13 @@ class Session:
 
     def _finish_after_sends(self, call: Call, failure: Failure | None) -> None:
         """Finishes a call once its sends have outcomes. Its keys wait, but its handler is free."""
+        first = call.events[0]
 
         def sends_are_done(error: Error | None) -> None:
             if error is None or failure is not None:
                 self._finish_awaiting(call, failure)
             else:
-                log.warning("a send failed in the handler of %r: %s", call.events[0], error)
+                log.warning("a send failed in the handler of %r: %s", first, error)
                 self._finish_awaiting(call, Failure(f"a send of the handler failed: {error}"))
 
         with self._lock:
@@ -193,7 +200,7 @@ class Session:
             if call not in self._awaiting_sends:
                 return
             self._awaiting_sends.remove(call)
-            needs_poll = self._inbox.finish(call.events, failure)
+            needs_poll = self._inbox.finish(call.take_events(), failure)
         if needs_poll:
             self._driver.wake()
         self._wake_handler()
