@@ -29,7 +29,7 @@ pub struct Event<T = Bytes> {
 
 #[derive(Clone, Debug, Default)]
 struct Extras {
-    /// Has no key or payload. It has headers only after `headers_mut` has moved them here.
+    /// Has no key or payload. The headers move here once they cannot stay encoded, as after `headers_mut`.
     fields: pb::Event,
     headers: EncodedHeaders,
 }

@@ -10,8 +10,8 @@ use tokio::time::{Instant, Sleep, sleep_until};
 pub(super) struct Timer(Option<Pin<Box<Sleep>>>);
 
 impl Timer {
-    /// Sleeps until the earliest of these deadlines, or of those from earlier calls that have not
-    /// been reached. Cancel safe.
+    /// Sleeps until the earliest of these deadlines. It may return sooner, at the deadline of an
+    /// earlier call, so the caller must check what is due. Cancel safe.
     pub async fn sleep_until_first<const N: usize>(&mut self, deadlines: [Option<Instant>; N]) {
         let sleep = match (&mut self.0, deadlines.into_iter().flatten().min()) {
             (None, None) => return pending().await,

@@ -1,4 +1,4 @@
-//! The bounded buffer between `send` and the background task, and the state that they share.
+//! The bounded buffer between `send` and the background tasks, and the state that they share.
 //!
 //! There is a `BatchBuffer` for each shard. Until a server reports the shard count, there is only one.
 
@@ -28,7 +28,7 @@ pub(super) struct Accumulator {
     pub options: Options,
     /// The interceptors, if there are any.
     pub observer: Option<Arc<dyn Observer>>,
-    /// Wakes the background task's loop for a shard.
+    /// Wakes a shard's task.
     pub wake_shard: [Notify; SHARDS as usize],
     /// Wakes the callers that wait for room, for a flush or for the producer to close.
     progress: Notify,

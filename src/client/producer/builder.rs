@@ -74,8 +74,8 @@ impl<T: 'static> ProducerBuilder<T> {
     }
 
     /// How long after `send` an unconfirmed event fails. The default is two minutes, and
-    /// `Duration::MAX` means never. An event that was sent but not answered fails after 50 minutes
-    /// at the latest, because the server would soon no longer recognize it as a repeat.
+    /// `Duration::MAX` means never. If the stream broke before an event was answered, the event is
+    /// resent for at most 50 minutes, because the server would soon not recognize it as a repeat.
     pub fn delivery_timeout(mut self, timeout: Duration) -> Self {
         self.options.delivery_timeout = timeout.min(LONGEST_DURATION);
         self

@@ -19,7 +19,8 @@ pub trait Interceptor<T = Bytes>: Send + Sync + 'static {
     }
 
     /// Called once for each queued event, just before its confirmation is ready. It runs on the
-    /// producer's background task for the event's shard, and must not block.
+    /// producer's background task for the event's shard, and must not block. Calls for different
+    /// shards can run at the same time.
     fn on_acknowledgement(&self, event: &Event, result: &Result<Receipt, Error>) {}
 
     /// Called once, after the last acknowledgement.

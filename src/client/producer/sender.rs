@@ -1,7 +1,7 @@
 //! The producer's background task. For each shard it runs another task, which moves batches from the
 //! accumulator through a `SendQueue` to a `PushStream`.
 //!
-//! When a server reports a different shard count, the task stops sending until every batch in flight
+//! When a server reports a different shard count, all shards stop sending until every batch in flight
 //! has been answered. Only then can events move to other streams without being reordered.
 
 use std::{sync::Arc, time::Duration};

@@ -87,7 +87,8 @@ impl Lease {
             extras: OnceLock::new(),
         };
         if !data.get(lease.state).is_empty() {
-            new.mutable().state = data.share(lease.state);
+            // A copy, so that a state that is kept does not keep the whole response in memory.
+            new.mutable().state = Bytes::copy_from_slice(data.get(lease.state));
         }
         new
     }

@@ -90,11 +90,6 @@ impl ResponseData {
         &self.bytes[span.start as usize..span.end as usize]
     }
 
-    /// Like `get`, but the result keeps the response in memory.
-    pub fn share(&self, span: Span) -> Bytes {
-        self.bytes.slice_ref(self.get(span))
-    }
-
     /// The names and values of an event's headers.
     pub fn headers(&self, event: &ReceivedEvent) -> impl Iterator<Item = (&[u8], &[u8])> {
         entries(self.get(event.headers), HEADERS)

@@ -100,7 +100,8 @@ impl Session {
             timer: Timer::default(),
         };
         let task = tokio::spawn(async move {
-            // The set polls it only when it is woken, because each poll locks the shared `Stop`.
+            // Each poll of `forward_stop` locks the shared `Stop`. In a `FuturesUnordered`, it is polled only
+            // when it has been woken.
             let mut forwarding = FuturesUnordered::from_iter([forward_stop(&stop, &shared)]);
             tokio::select! {
                 biased;

@@ -51,7 +51,7 @@ pub struct LeaseEntry {
 pub struct HeldEvent {
     pub id: u64,
     pub attempt: u32,
-    /// The event's index in `response`, which a handler takes when it starts the event.
+    /// The event's index in `response`.
     pub index: u32,
     pub response: Option<Arc<ResponseData>>,
 }

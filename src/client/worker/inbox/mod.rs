@@ -97,7 +97,7 @@ impl Inbox {
         self.schedule_check(now);
     }
 
-    /// `times` holds those of the response's previous lease, which usually apply to this one too.
+    /// `times` caches the times that were computed for the previous lease. Most leases share them.
     fn admit(
         &mut self,
         lease: &ReceivedLease,
