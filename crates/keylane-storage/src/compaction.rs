@@ -70,7 +70,7 @@ impl Store {
             return Ok(true);
         }
         let segment = self.0.options.segment_bytes;
-        let is_due = full || state.free_space.is_quiet() || !can_wait(&layout.sealed, segment);
+        let is_due = full || state.free_space.has_paused() || !can_wait(&layout.sealed, segment);
         let chosen = choose(&layout.sealed, &compactor.damaged, segment, full).filter(|_| is_due);
         let (Some(sources), Some((stored, file_ref))) = (chosen, layout.checkpoint.clone()) else {
             drop(state);

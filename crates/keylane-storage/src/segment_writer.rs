@@ -81,7 +81,12 @@ impl SegmentWriter {
         }
         let end = (self.size + ahead).min(max_size) / block * block;
         let zeros = self.filled.next_multiple_of(block)..end;
-        let write = |offset, zeros: &[u8]| self.file.try_write(offset, zeros);
+        // A large write would get large units in the page cache, which slows every later sync.
+        let step = if self.is_direct { WRITE_BYTES } else { block } as usize;
+        let write = |offset, zeros: &[u8]| {
+            let mut pieces = (offset..).step_by(step).zip(zeros.chunks(step));
+            pieces.try_for_each(|(offset, zeros)| self.file.try_write(offset, zeros))
+        };
         if !zeros.is_empty() && in_aligned_chunks(std::iter::empty(), zeros, block, write).is_ok() {
             self.filled = end;
         }

@@ -10,14 +10,14 @@ use super::manifest::Layout;
 use super::state::FreeSpace;
 use super::{Result, Store};
 
-/// The ticks without an append after which a store is idle. It is also the delay before a failed checkpoint is
-/// retried.
-const IDLE_TICKS: u32 = 8;
+/// The ticks without an append that count as a pause. After twice as many, a store is idle. It is also the delay
+/// before a failed checkpoint is retried.
+const PAUSE_TICKS: u32 = 8;
 
 impl FreeSpace {
     /// Whether nothing has been appended for long enough that all unused space should be returned.
-    pub fn is_quiet(&self) -> bool {
-        self.idle_ticks >= IDLE_TICKS
+    pub fn has_paused(&self) -> bool {
+        self.idle_ticks >= PAUSE_TICKS
     }
 }
 
@@ -30,7 +30,7 @@ impl Store {
     /// Whether nothing has been appended for some seconds, so that background work can stop.
     pub fn is_idle(&self) -> bool {
         let room = &self.state().free_space;
-        room.idle_ticks >= 2 * IDLE_TICKS && room.checkpoint_delay_ticks == 0 && !room.is_full()
+        room.idle_ticks >= 2 * PAUSE_TICKS && room.checkpoint_delay_ticks == 0 && !room.is_full()
     }
 
     /// How many more bytes may be appended before it is full.
@@ -58,7 +58,7 @@ impl Store {
         let dead = kept.sum::<u64>().saturating_sub(live_bytes);
         let worth_freeing = if room.is_full() {
             self.min_bytes_to_free().max(cost / 8)
-        } else if room.is_quiet() {
+        } else if room.has_paused() {
             self.min_bytes_to_free().max(live_bytes / 3)
         } else {
             (3 * segment).max(live_bytes / 3).max(cost)
@@ -93,7 +93,7 @@ impl Store {
 
         room.idle_ticks = room.idle_ticks.saturating_add(1);
         room.checkpoint_delay_ticks = room.checkpoint_delay_ticks.saturating_sub(1);
-        if room.idle_ticks == IDLE_TICKS {
+        if room.idle_ticks == PAUSE_TICKS {
             // The store is idle, so drop the cached entries. A late reader can get them from the disk.
             state.written(&[], 0);
         }
@@ -115,7 +115,7 @@ impl Store {
     }
 
     pub(super) fn delay_next_checkpoint(&self, succeeded: bool) {
-        self.state().free_space.checkpoint_delay_ticks = if succeeded { 1 } else { IDLE_TICKS };
+        self.state().free_space.checkpoint_delay_ticks = if succeeded { 1 } else { PAUSE_TICKS };
     }
 
     pub(super) fn min_bytes_to_free(&self) -> u64 {
