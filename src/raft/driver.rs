@@ -32,7 +32,7 @@ use super::{
     versions,
 };
 
-/// How often the driver considers a checkpoint and a purge of the log. An idle driver has no other timer.
+/// How often the driver considers a checkpoint and a purge of the log.
 const MAINTENANCE_INTERVAL: Duration = Duration::from_millis(250);
 /// Replaces [`MAINTENANCE_INTERVAL`] if the log is idle, and the group is quiet or has one member.
 const IDLE_MAINTENANCE_INTERVAL: Duration = Duration::from_secs(4);

@@ -33,8 +33,10 @@ pub async fn send_node_heartbeats(
     let mut ticks = tokio::time::interval(HEARTBEAT_INTERVAL);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     let mut unanswered = FuturesUnordered::new();
-    // A single server has nobody to send to, and sleeps.
-    while status.wait_for(|status| status.members != 1).await.is_ok() {
+    // A single server has nobody to send to, and sleeps. A cluster that has just shrunk to one node may still have
+    // quiet groups.
+    let mut any_quiet = false;
+    while status.wait_for(|status| status.members != 1 || any_quiet).await.is_ok() {
         tokio::select! {
             biased;
             Some(()) = unanswered.next() => continue,
@@ -43,8 +45,10 @@ pub async fn send_node_heartbeats(
         // Read the time before any vote is locked, because the leader lease counts from it.
         let sent = Instant::now();
         let mut heartbeats = BTreeMap::<String, Listed>::new();
+        any_quiet = false;
         for group in groups.all() {
             group.check_quiet();
+            any_quiet |= group.is_quiet();
             for (address, listing) in group.listings() {
                 heartbeats.entry(address).or_default().push((Arc::downgrade(&group), listing));
             }

@@ -5,8 +5,9 @@
 //! Raft: it votes for no other node for a while. So the leader keeps its leader lease. The follower answers on the
 //! server's runtime, without waking its replica.
 //!
-//! A group is *quiet* while all followers keep accepting, and the driver then turns Raft's heartbeats off. No message
-//! ends that state. A new entry, a refusal and silence all end it in the same way, by failing to renew it.
+//! A follower is *quiet* while it keeps accepting. The leader is quiet while all followers do, and its driver then
+//! turns Raft's heartbeats off. No message ends that state. A new entry, a refusal and silence all end it in the same
+//! way, by failing to renew it.
 
 use std::time::Duration;
 
@@ -22,13 +23,14 @@ use super::{
 
 /// A leader lists its group once the log has not grown for this long.
 const QUIET_AFTER: Duration = Duration::from_secs(2);
-/// An accepted listing keeps the group quiet for this long. It is below [`LEADER_LEASE`], so that Raft's heartbeats
-/// resume before the lease ends.
+/// An accepted listing keeps the group quiet for this long. The next check after that still comes before the end of
+/// the [`LEADER_LEASE`], so Raft's heartbeats resume in time.
 const QUIET_FOR: Duration = Duration::from_millis(500);
 /// The first write to a quiet group takes one more round trip, so a group with a longer one is never quiet.
 const MAX_ROUND_TRIP: Duration = Duration::from_millis(20);
-/// A replica whose driver has not run for this long is assumed to hang. It neither lists its group nor accepts a listing.
-const HUNG_AFTER: Duration = Duration::from_secs(30);
+/// A replica whose driver has not run for this long neither lists its group nor accepts a listing. The group then
+/// wakes, and the watchdog in `executor.rs` decides whether the replica hangs. An idle driver runs every 4 s.
+const MAX_DRIVER_PAUSE: Duration = Duration::from_secs(6);
 
 pub struct Quiet {
     state: Mutex<State>,
@@ -161,7 +163,7 @@ impl Group {
         vote.won
             && self.log.identity().vote == Some(vote)
             && self.fatal_error.get().is_none()
-            && state.driver_ran.elapsed() < HUNG_AFTER
+            && state.driver_ran.elapsed() < MAX_DRIVER_PAUSE
             && timing.lock_vote_while_quiet(vote.node)
     }
 

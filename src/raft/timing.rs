@@ -5,7 +5,7 @@
 //! *locks its vote*: for [`ELECTION_TIMEOUT_MAX`] plus the margin, it votes for no other node.
 //!
 //! The leader adds the margin to its [`LEADER_LEASE`] only for responses that imply such a lock. The lease is therefore
-//! safe whatever round trips the other nodes have measured.
+//! safe whatever round trips the other nodes have measured. Quiet groups rely on the same lock: see `quiet.rs`.
 
 use std::time::Duration;
 

@@ -105,8 +105,8 @@ pub const TYPE_SETTINGS: usize = 255;
 
 /// The most that an event or a lease adds to a response, beyond its own bytes.
 pub const SENT_EVENT_OVERHEAD: usize = 192;
-/// Requests that wait for the shard, and the size of one group of them. Beyond this, their senders wait.
-pub const QUEUED_REQUESTS: usize = 2048;
+/// Requests in one group for the shard. At most three groups wait, and beyond that their senders do.
+pub const QUEUED_REQUESTS: usize = 256;
 /// The shard takes no more requests while this many bytes, or this many replies, wait for a proposal to be applied.
 pub const UNAPPLIED_BYTES: usize = 32 * MIB;
 pub const UNAPPLIED_REPLIES: usize = 65_536;
