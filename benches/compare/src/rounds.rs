@@ -21,6 +21,9 @@ use crate::{Args, echo, machine, python};
 const CONSUMERS: [usize; 3] = [1, 2, 4];
 /// A workload that takes this long, besides the time that it should take, is stuck.
 const STUCK_AFTER: Duration = Duration::from_secs(90);
+/// The wait before a system's latency is measured. A virtual machine can stall for 100 ms some seconds
+/// after the files and memory of the previous turn were freed.
+const SETTLING_TIME: Duration = Duration::from_secs(5);
 
 pub struct Rounds<'a> {
     args: &'a Args,
@@ -182,7 +185,10 @@ impl<'a> Rounds<'a> {
     async fn measure(&mut self, server: &Server, workload: Workload) -> Result<Vec<f64>> {
         let bench = self.bench(server);
         Ok(match workload {
-            Workload::Steady => percentiles(&bench.steady(STEADY_RATE).await?).into(),
+            Workload::Steady => {
+                sleep(SETTLING_TIME).await;
+                percentiles(&bench.steady(STEADY_RATE).await?).into()
+            }
             Workload::SteadyFast => percentiles(&bench.steady(FAST_RATE).await?).into(),
             Workload::Skewed => vec![100.0 * bench.skewed().await?],
             Workload::Killed => vec![bench.killed().await?.as_secs_f64() * 1e3],

@@ -88,8 +88,7 @@ impl System for Keylane {
     }
 
     async fn produce(&self, queue: &Queue, mut stream: BatchStream) -> Result<()> {
-        let producer =
-            self.connect().await?.producer(&queue.name).batch_events(queue.batch).build();
+        let producer = self.connect().await?.producer(&queue.name).build();
         while let Some(batch) = stream.next().await {
             producer
                 .send_batch(batch.into_iter().map(|it| convert(it, queue.has_metadata)))
