@@ -35,6 +35,12 @@ pub const FREE_DECODING_BYTES: usize = MIB;
 pub const DECODING_BYTES: usize = 16 * MIB;
 /// The extra memory that all requests may borrow together. Further requests wait.
 pub const SHARED_DECODING_BYTES: usize = 64 * MIB;
+/// How deeply JSON may nest its objects and lists. No message needs half as many levels.
+pub const JSON_DEPTH: usize = 16;
+/// A larger message is converted to or from JSON on a thread of its own, so that it does not delay other calls.
+pub const INLINE_JSON_BYTES: usize = 16 * KIB;
+/// The larger messages that are being converted at one time. Each may use `DECODING_BYTES`. Further ones wait.
+pub const JSON_CONVERSIONS: usize = 4;
 /// Responses are filled to this, which keeps them under the 4 MiB that gRPC clients accept by default.
 pub const RESPONSE_BYTES: usize = 2 * MIB;
 /// The number of refused events in one push that get a full error message. Without a limit, the response could
@@ -168,8 +174,11 @@ pub const LISTS_AT_ONCE: usize = 16;
 pub const LISTEN_BACKLOG: i32 = 4096;
 /// Connections beyond `--max-connections`, for operators and other nodes, and to tell a client why it is refused.
 pub const SPARE_CONNECTIONS: usize = 256;
-/// The timeout for a TLS handshake, for the start of HTTP/2, and for a whole exchange on the HTTP port.
+/// The timeout for a TLS handshake, for a connection's first bytes, and for a whole exchange on the HTTP port.
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long the rest of a refused HTTP request is read and discarded. Many clients read the answer only after they
+/// have sent everything.
+pub const DISCARD_TIMEOUT: Duration = Duration::from_secs(10);
 /// Connections to the HTTP port, which serves only a few scrapers, probes and browsers.
 pub const HTTP_CONNECTIONS: usize = 256;
 /// File descriptors that gRPC connections leave for the log, the history and the HTTP port.
