@@ -1,0 +1,230 @@
+// The leases that a worker holds. The worker's mutex guards them. No key runs twice at once, even after
+// its lease is lost, and no event starts under a lease that is about to expire.
+
+package keylane
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	pb "keylane.invalid/keylane/keylanepb"
+)
+
+type inbox struct {
+	leases  map[uint64]*lease // by token
+	running map[string]*lease // by key
+	// The leases that wait for a handler, `urgent` first. Some may have ended since.
+	urgent, ready []*lease
+	unfinished    int           // calls
+	grace         time.Duration // how long leases outlast a broken stream
+	tick          time.Duration // how often the timers run
+	inDoubt       int           // events that were handled during the drain, and may be delivered again
+}
+
+// receive applies a response, in the order that the protocol requires.
+func (w *Worker) receive(response *pb.WorkResponse, now time.Time) {
+	if response.Grace != nil {
+		// A shorter grace applies at once, and a longer one from each lease's next renewal.
+		w.grace = response.Grace.AsDuration()
+		for _, l := range w.leases {
+			l.validity = w.validityOf(l.validity)
+		}
+	}
+	if response.Drain {
+		w.drain()
+	}
+	if count := len(response.ConfirmedByShard); count > 0 && count != len(w.confirmedAt) {
+		w.confirmedAt = slices.Repeat([]time.Time{w.helloAt}, count)
+	}
+	for _, received := range response.Leases {
+		if len(received.Events) > 0 && received.FollowsId == 0 {
+			w.admit(received, now)
+		} else if len(received.Events) > 0 {
+			w.extend(received)
+		}
+	}
+	for _, token := range response.Lost {
+		w.requestReport() // After an expiry, the server sends no work until it hears from the worker.
+		if l := w.leases[token]; l != nil && !l.isRevoked {
+			w.revoke(l, "the server took the key away, for handler_timeout, lease_timeout or an operator")
+			if !l.isRunning() && l.release == nil {
+				w.giveBack(l)
+			}
+		}
+	}
+	for _, token := range response.Recalled {
+		if l := w.leases[token]; l != nil {
+			w.recall(l)
+		}
+	}
+	w.confirm(response.Confirmed, response.ConfirmedByShard)
+	w.dispatch()
+}
+
+func (w *Worker) admit(received *pb.Lease, now time.Time) {
+	since, ttl := now, received.Ttl.AsDuration()
+	if w.grace > 0 {
+		since = w.confirmedAt[received.Token%uint64(len(w.confirmedAt))]
+	}
+	l := &lease{key: received.Key, token: received.Token, events: received.Events, state: received.State,
+		lastID: received.Events[len(received.Events)-1].Id, keepRunning: received.KeepRunning,
+		since: since, renewedAt: since, ttl: ttl, validity: w.validityOf(ttl)}
+	if old := w.leases[l.token]; old != nil {
+		w.revoke(old, "the server has lost its data, and issued the token again")
+	}
+	w.leases[l.token] = l
+	w.enqueue(l)
+}
+
+func (w *Worker) extend(extension *pb.Lease) {
+	l := w.leases[extension.Token]
+	if l == nil || l.hasEnded() || l.isLost {
+		return
+	}
+	if l.lastID != extension.FollowsId {
+		if w.lose(l, "some of its events did not arrive"); !l.isRunning() {
+			w.giveBack(l)
+		}
+		return
+	}
+	wasOpen := l.isOpen()
+	l.events = append(l.events, extension.Events...)
+	l.lastID, l.keepRunning = l.events[len(l.events)-1].Id, extension.KeepRunning
+	if !wasOpen {
+		w.enqueue(l)
+	}
+}
+
+// enqueue lets a lease with unstarted events and no handler wait for its turn.
+func (w *Worker) enqueue(l *lease) {
+	switch {
+	case w.isDraining || l.isRecalled:
+		w.recall(l)
+	case l.keepRunning:
+		w.urgent = append(w.urgent, l)
+	default:
+		w.ready = append(w.ready, l)
+	}
+}
+
+// recall starts no more of a lease's events, and releases them as soon as no handler runs on it.
+func (w *Worker) recall(l *lease) {
+	if l.isRecalled = true; !l.isRunning() && l.hasUnstarted() {
+		w.giveBack(l)
+	}
+}
+
+func (w *Worker) giveBack(l *lease) {
+	l.giveBack(nil)
+	w.queueReport(l)
+}
+
+func (w *Worker) lose(l *lease, why string) {
+	if l.isRunning() && !l.isLost {
+		if w.isDraining {
+			w.inDoubt++
+		}
+		// On its own goroutine, so that a blocked log cannot delay the other handlers' cancellation.
+		go w.log.Warn("keylane: lost the lease of a running handler", "key", l.key, "cause", why)
+	}
+	l.lose(&Error{Kind: ErrLeaseLost, Message: "lost the lease: " + why})
+}
+
+// revoke forgets the events of a lease that is no longer valid. Its unconfirmed acks may not have counted.
+func (w *Worker) revoke(l *lease, why string) {
+	if w.isDraining {
+		w.inDoubt += l.acked - l.confirmed
+	}
+	w.lose(l, why)
+	l.events, l.isRevoked = nil, true
+	l.acked, l.reported, l.confirmed = l.started, l.started, l.started
+}
+
+func (w *Worker) dropLeases(why string) {
+	for _, l := range w.leases {
+		w.revoke(l, why)
+	}
+	clear(w.leases)
+}
+
+func (w *Worker) drain() {
+	if !w.isDraining {
+		w.isDraining = true
+		for _, l := range w.leases {
+			w.recall(l)
+		}
+		w.requestReport()
+		notify(w.check)
+	}
+}
+
+// startCall takes the next event that may start, or returns nil.
+func (w *Worker) startCall() *call {
+	for len(w.urgent)+len(w.ready) > 0 {
+		queue := &w.ready
+		if len(w.urgent) > 0 {
+			queue = &w.urgent
+		}
+		l := (*queue)[0]
+		(*queue)[0], *queue = nil, (*queue)[1:]
+		if !l.hasUnstarted() || l.isRunning() {
+			continue
+		}
+		if now := time.Now(); l.isPast(startBy, l.since, now) {
+			l.awaitsRenewal = true
+			w.renew(l, now)
+			continue
+		}
+		if earlier := w.running[l.key]; earlier != nil {
+			earlier.successors = append(earlier.successors, l)
+			continue
+		}
+		if l.key != "" {
+			w.running[l.key] = l
+		}
+		next := l.events[l.started-l.confirmed]
+		c := &call{lease: l, event: Delivery{Key: l.key, ID: next.Id, Payload: next.Payload, Type: next.Type,
+			Headers: next.Headers, DedupID: next.DedupId, PushTime: next.PushTime.AsTime(), Attempt: int(next.Attempt),
+			Token: l.token, Redelivered: next.Redelivered, state: l.state}}
+		c.Context, l.cancel = context.WithCancelCause(w.base)
+		l.started++
+		w.unfinished++
+		w.calls.Add(1)
+		return c
+	}
+	return nil
+}
+
+// finish turns the result of a call into an ack, a nack or a release.
+func (w *Worker) finish(c *call, failed *failure) {
+	l := c.lease
+	l.cancel(nil)
+	delete(w.running, l.key)
+	w.urgent = append(w.urgent, l.successors...)
+	l.cancel, l.successors = nil, nil
+	w.unfinished--
+	w.calls.Done()
+	if w.leases[l.token] != l {
+		w.requestReport() // A draining worker may now be done.
+		return
+	}
+	w.queueReport(l)
+	switch {
+	case l.isLost:
+		l.giveBack(nil)
+	case failed == nil:
+		if l.acked++; c.event.hasNewState {
+			l.state, l.hasNewState = c.event.state, true
+		}
+		if l.hasUnstarted() {
+			w.enqueue(l)
+		}
+	case failed.isPostponed:
+		l.giveBack(failed.delay)
+	default:
+		l.dropUnstarted()
+		l.nack = &pb.Nack{Key: l.key, Token: l.token, Id: l.events[len(l.events)-1].Id,
+			Delay: failed.delay, Reason: failed.reason, NoRetry: failed.givesUp}
+	}
+}

@@ -1,0 +1,156 @@
+// The Go SDK's driver for the conformance suite. clients/conformance/README.md defines what it does.
+package main
+
+import (
+	"context"
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/json"
+	"errors"
+	"log"
+	"maps"
+	"os"
+	"strconv"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.opentelemetry.io/otel/propagation"
+	"go.opentelemetry.io/otel/trace"
+
+	"keylane.invalid/keylane"
+	"keylane.invalid/keylane/keylanepb"
+)
+
+type options struct {
+	Addresses, Queue, Token, CA, Name string
+	Concurrency                       int
+	DeliveryTimeoutMs                 int64 `json:"delivery_timeout_ms"`
+}
+
+type command struct {
+	Do, Key, Payload, Traceparent, Outcome string
+	DedupID                                string `json:"dedup_id"`
+	Headers                                map[string]string
+	Call                                   int64
+	DelayMs                                int64 `json:"delay_ms"`
+	State                                  *string
+}
+
+type fields map[string]any
+
+var (
+	output   sync.Mutex
+	lastCall atomic.Int64
+	waiting  sync.Map // the channel on which each running call waits for its `finish`
+)
+
+func main() {
+	var o options
+	check(json.Unmarshal([]byte(os.Args[1]), &o))
+	config := keylane.Config{Addresses: o.Addresses, Token: o.Token}
+	if o.CA != "" {
+		config.TLS = &tls.Config{RootCAs: x509.NewCertPool()}
+		config.TLS.RootCAs.AppendCertsFromPEM([]byte(o.CA))
+	}
+	client, err := keylane.NewClient(config)
+	check(err)
+	producer := sync.OnceValue(func() *keylane.Producer {
+		timeout := time.Duration(o.DeliveryTimeoutMs) * time.Millisecond
+		producer, err := client.NewProducer(o.Queue, keylane.ProducerConfig{DeliveryTimeout: timeout})
+		check(err)
+		return producer
+	})
+	ctx := context.Background()
+	working, drain := context.WithCancel(ctx)
+	defer drain()
+	for input := json.NewDecoder(os.Stdin); input.More(); {
+		var c command
+		check(input.Decode(&c))
+		switch c.Do {
+		case "send":
+			send(producer(), c)
+		case "close":
+			go func() { report("closed", fields{"error": kind(producer().Close(ctx))}) }()
+		case "work":
+			worker, err := client.NewWorker(o.Queue, keylane.WorkerConfig{Name: o.Name, Concurrency: o.Concurrency})
+			check(err)
+			go func() { report("stopped", fields{"error": kind(worker.Run(working, handle))}) }()
+		case "finish":
+			if finish, ok := waiting.LoadAndDelete(c.Call); ok {
+				finish.(chan command) <- c
+			}
+		case "drain":
+			drain()
+		case "pending":
+			go func() {
+				response, err := client.Admin().GetQueue(ctx, &keylanepb.GetQueueRequest{Queue: o.Queue})
+				report("pending", fields{"count": response.GetQueue().GetPending(), "error": kind(err)})
+			}()
+		default:
+			log.Fatalf("there is no command %q", c.Do)
+		}
+	}
+}
+
+func send(producer *keylane.Producer, c command) {
+	ctx := propagation.TraceContext{}.Extract(context.Background(), propagation.MapCarrier{"traceparent": c.Traceparent})
+	sent, err := producer.Send(ctx, keylane.Event{Key: c.Key, Payload: []byte(c.Payload), DedupID: c.DedupID, Headers: c.Headers})
+	go func() {
+		var receipt keylane.Receipt
+		if err == nil {
+			receipt, err = sent.Wait(ctx)
+		}
+		if failure, ok := errors.AsType[*keylane.Error](err); ok {
+			report("failed", fields{"key": c.Key, "payload": c.Payload, "error": failure.Kind, "fate_unknown": failure.FateUnknown})
+		} else {
+			check(err)
+			report("stored", fields{"key": c.Key, "payload": c.Payload, "duplicate": receipt.Duplicate})
+		}
+	}()
+}
+
+func handle(ctx context.Context, event *keylane.Delivery) error {
+	call, finish := lastCall.Add(1), make(chan command, 1)
+	waiting.Store(call, finish)
+	headers := map[string]string{}
+	maps.Copy(headers, event.Headers)
+	report("started", fields{"call": call, "key": event.Key, "payload": string(event.Payload), "headers": headers,
+		"attempt": event.Attempt, "token": strconv.FormatUint(event.Token, 10), "state": string(event.State()),
+		"trace_id": trace.SpanContextFromContext(ctx).TraceID().String()})
+	defer report("ended", fields{"call": call})
+	var c command
+	select {
+	case c = <-finish:
+	case <-ctx.Done():
+		report("lost", fields{"call": call})
+		c = <-finish
+	}
+	if c.State != nil {
+		event.SetState([]byte(*c.State))
+	}
+	planned, delay := errors.New("planned"), time.Duration(c.DelayMs)*time.Millisecond
+	return map[string]error{"error": planned, "retry": keylane.RetryIn(delay, planned),
+		"postpone": keylane.Postpone(delay), "give_up": keylane.GiveUp(planned)}[c.Outcome]
+}
+
+func kind(err error) any {
+	if failure, ok := errors.AsType[*keylane.Error](err); ok {
+		return failure.Kind
+	}
+	check(err)
+	return nil
+}
+
+func report(is string, line fields) {
+	output.Lock()
+	defer output.Unlock()
+	line["is"], line["at"] = is, float64(time.Now().UnixMicro())/1000
+	check(json.NewEncoder(os.Stdout).Encode(line))
+}
+
+func check(err error) {
+	if err != nil {
+		log.Fatal(err)
+	}
+}
