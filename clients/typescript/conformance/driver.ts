@@ -1,0 +1,126 @@
+// The TypeScript SDK's driver for the conformance suite. clients/conformance/README.md defines what it does.
+
+import { createInterface } from "node:readline";
+import { context, propagation, ROOT_CONTEXT, trace } from "@opentelemetry/api";
+import { NodeTracerProvider } from "@opentelemetry/sdk-trace-node";
+import { Client, type Delivery, Failure, KeylaneError, type Producer } from "../src/index.js";
+
+interface Config {
+  addresses: string;
+  queue: string;
+  token: string;
+  ca: string;
+  delivery_timeout_ms: number;
+  name: string;
+  concurrency: number;
+}
+
+interface Send {
+  do: "send";
+  key: string;
+  payload: string;
+  dedup_id: string;
+  headers: Record<string, string>;
+  traceparent: string;
+}
+
+interface Finish {
+  do: "finish";
+  call: number;
+  outcome: "ack" | "error" | "retry" | "postpone" | "give_up";
+  delay_ms: number;
+  state: string | null;
+}
+
+type Command = Send | Finish | { do: "close" | "work" | "drain" | "pending" };
+
+new NodeTracerProvider().register();
+const config = JSON.parse(process.argv[2]!) as Config;
+const client = new Client(config.addresses, {
+  token: config.token || undefined,
+  tls: config.ca ? { ca: config.ca } : undefined,
+});
+const drain = new AbortController();
+const waitingCalls = new Map<number, (command: Finish) => void>();
+let producer: Producer | undefined;
+let calls = 0;
+
+function report(is: string, fields: object): void {
+  console.log(JSON.stringify({ is, at: Date.now(), ...fields }));
+}
+
+function kind(error: unknown): string {
+  if (!(error instanceof KeylaneError)) throw error;
+  return error.code.toLowerCase();
+}
+
+function reportEnd(is: string, running: Promise<void>): void {
+  running.then(
+    () => report(is, { error: null }),
+    (error: unknown) => report(is, { error: kind(error) }),
+  );
+}
+
+async function send({ key, payload, dedup_id: dedupId, headers, traceparent }: Send): Promise<void> {
+  const failed = (error: unknown): void =>
+    report("failed", { key, payload, error: kind(error), fate_unknown: (error as KeylaneError).fateUnknown });
+  try {
+    const sender = (producer ??= client.producer(config.queue, { deliveryTimeoutMs: config.delivery_timeout_ms }));
+    const traced = propagation.extract(ROOT_CONTEXT, { traceparent });
+    const confirmation = context.with(traced, () => sender.send(key, payload, { dedupId, headers }));
+    confirmation.then(({ duplicate }) => report("stored", { key, payload, duplicate }), failed);
+    await confirmation.buffered;
+  } catch (error) {
+    failed(error);
+  }
+}
+
+async function handle(event: Delivery): Promise<void> {
+  const call = ++calls;
+  const { key, headers, attempt } = event;
+  const fields = { call, key, headers, attempt, payload: event.text(), token: String(event.token) };
+  report("started", {
+    ...fields,
+    state: event.state.toString(),
+    trace_id: trace.getActiveSpan()?.spanContext().traceId ?? "",
+  });
+  event.signal.addEventListener("abort", () => report("lost", { call }));
+  const { outcome, state, delay_ms: delayMs } = await new Promise<Finish>((resolve) => waitingCalls.set(call, resolve));
+  waitingCalls.delete(call);
+  if (state !== null) event.setState(state);
+  report("ended", { call });
+  if (outcome === "error") throw new Error("planned");
+  if (outcome === "retry") throw new Failure("planned", { retryInMs: delayMs });
+  if (outcome === "postpone") throw Failure.postpone(delayMs);
+  if (outcome === "give_up") throw Failure.giveUp("planned");
+}
+
+for await (const line of createInterface(process.stdin)) {
+  const command = JSON.parse(line) as Command;
+  switch (command.do) {
+    case "send":
+      await send(command);
+      break;
+    case "close":
+      reportEnd("closed", producer?.close() ?? Promise.resolve());
+      break;
+    case "work":
+      reportEnd("stopped", client.worker(config.queue, config).run(handle, { signal: drain.signal }));
+      break;
+    case "finish":
+      waitingCalls.get(command.call)?.(command);
+      break;
+    case "drain":
+      drain.abort();
+      break;
+    case "pending":
+      client
+        .admin()
+        .getQueue({ queue: config.queue })
+        .then(
+          ({ queue }) => report("pending", { count: queue?.pending, error: null }),
+          (error: unknown) => report("pending", { count: 0, error: kind(error) }),
+        );
+  }
+}
+process.exit();

@@ -1,0 +1,212 @@
+// The producer: it checks events, limits its buffer, and gives each event to the send queue of its shard.
+
+import { once, EventEmitter } from "node:events";
+import { setImmediate as nextTurn } from "node:timers/promises";
+import { crc32 } from "node:zlib";
+import type { CallOptions } from "../admin.js";
+import { KeylaneError } from "../errors.js";
+import { Acks, Event } from "../generated/keylane/v1/producer.js";
+import { checkQueue, checkRange, checkSize, checkText, KIB, MIB, NAME_BYTES, serialize, toDelay } from "../limits.js";
+import type { Servers } from "../servers.js";
+import { TIME_SLICE_MS } from "../stream.js";
+import { injectContext } from "../tracing.js";
+import { type Confirmation, Entry, HandlerSends, type Owner, SendGroup } from "./confirmation.js";
+import { type Sender, SendQueue } from "./send-queue.js";
+
+export interface ProducerOptions {
+  /** How durable an event must be before it is confirmed. The default is `"quorum"`. */
+  acks?: "none" | "leader" | "quorum" | "all";
+  /** The limit on unconfirmed events, at which `buffered` waits. The default is 32 MiB. */
+  bufferBytes?: number;
+  /** How long to retry through outages and refusals. The default is 120,000. */
+  deliveryTimeoutMs?: number;
+}
+
+export interface SendOptions {
+  type?: string;
+  headers?: Record<string, string>;
+  /** An event with the same key and `dedupId` as a recent one is stored only once. */
+  dedupId?: string;
+  /** The event is not delivered before this has passed, and its key's later events wait behind it. */
+  delayMs?: number;
+}
+
+/** Sends events to one queue. A key's events are stored once each, in the order of the `send` calls. */
+export interface Producer extends AsyncDisposable {
+  /** Buffers an event. Bytes and strings are sent as they are, and other values as JSON. Throws if it is invalid. */
+  send(key: string, value: unknown, options?: SendOptions): Confirmation;
+  /** Waits for every event sent so far. Rejects with the first failure that nobody has read. */
+  flush(options?: CallOptions): Promise<void>;
+  /** Flushes, and closes the connections. If `signal` aborts, the events that are left fail. */
+  close(options?: CallOptions): Promise<void>;
+}
+
+const ACKS = { none: Acks.NONE, leader: Acks.LEADER, quorum: Acks.QUORUM, all: Acks.ALL };
+// What an event counts for in the buffer, beyond its fields.
+const EVENT_OVERHEAD = 400;
+// How many unread failures are kept for `flush`, which reports only the first.
+const MAX_UNREAD = 1000;
+const RESOLVED = Promise.resolve();
+
+export class BufferedProducer implements Producer, Owner, Sender {
+  readonly acks: Acks;
+  readonly deliveryTimeoutMs: number;
+  readonly #bufferBytes: number;
+  #usedBytes = 0;
+  #sendQueues: SendQueue[];
+  #shardCount = 1;
+  #roundRobin = Math.floor(Math.random() * 64);
+  #yieldAt = 0;
+  #isClosed = false;
+  // The events since the last flush began, and the end of those before it.
+  #group = new SendGroup();
+  #flushed = RESOLVED;
+  readonly #unread = new Set<Entry>();
+  readonly #events = new EventEmitter().setMaxListeners(0);
+
+  constructor(
+    readonly servers: Servers,
+    readonly queue: string,
+    { acks = "quorum", bufferBytes = 32 * MIB, deliveryTimeoutMs = 120_000 }: ProducerOptions,
+  ) {
+    checkQueue(queue);
+    if (!Object.hasOwn(ACKS, acks))
+      throw new KeylaneError("CONFIG", `acks must be one of ${Object.keys(ACKS).join(", ")}`);
+    this.acks = ACKS[acks];
+    this.#bufferBytes = checkRange("bufferBytes", bufferBytes, 2, 2 ** 40);
+    // The server recognizes a resend for an hour.
+    this.deliveryTimeoutMs = checkRange("deliveryTimeoutMs", deliveryTimeoutMs, 1, 1_800_000);
+    this.#sendQueues = [new SendQueue(this, { index: 0, count: 1 })];
+  }
+
+  send(key: string, value: unknown, { type = "", headers, dedupId = "", delayMs }: SendOptions = {}): Confirmation {
+    if (this.#isClosed) throw new KeylaneError("CLOSED", "the producer is closed: make a new one");
+    const payload = serialize("the payload", value, MIB);
+    const delay = delayMs === undefined || delayMs === 0 ? undefined : toDelay(delayMs);
+    const event: Event = {
+      key,
+      payload,
+      type,
+      headers: { ...headers },
+      dedupId,
+      delay,
+      position: undefined,
+      deadReason: "",
+    };
+    injectContext(event.headers);
+    const size = EVENT_OVERHEAD + checkEvent(event);
+    const entry = new Entry(event, size, performance.now() + this.deliveryTimeoutMs, this, this.#group);
+    this.#usedBytes += size;
+    this.#sendQueueOf(event).add(entry);
+    return entry;
+  }
+
+  async flush({ signal }: CallOptions = {}): Promise<void> {
+    const done = this.#group.done();
+    this.#group = new SendGroup();
+    await abortable((this.#flushed = this.#flushed.then(() => done)), signal);
+    const [first] = this.#unread;
+    const handler = HandlerSends.current.getStore();
+    for (const entry of this.#unread) {
+      // If another handler sent the event, the failure must still fail that handler's call.
+      handler?.unread?.delete(entry);
+      this.onRead(entry);
+    }
+    if (first) throw first.outcome as KeylaneError;
+  }
+
+  async close(options?: CallOptions): Promise<void> {
+    this.#isClosed = true;
+    try {
+      await this.flush(options);
+    } finally {
+      const error = new KeylaneError("CLOSED", "the producer was closed");
+      for (const entry of this.#sendQueues.flatMap((it) => it.shutDown(error))) entry.settle(error);
+      for (const entry of this.#unread) this.onRead(entry);
+    }
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close();
+  }
+
+  async waitForRoom(entry: Entry): Promise<void> {
+    while (!entry.outcome && !this.#hasRoom(entry.event.key)) await once(this.#events, "poll");
+    if (performance.now() < this.#yieldAt) return;
+    await nextTurn();
+    this.#yieldAt = performance.now() + TIME_SLICE_MS;
+  }
+
+  onSettled(entry: Entry, isUnreadFailure: boolean): void {
+    this.#usedBytes -= entry.size;
+    if (!isUnreadFailure || this.#unread.size >= MAX_UNREAD) return;
+    if (this.#unread.add(entry).size === 1) process.once("exit", this.#reportAtExit);
+  }
+
+  onRead(entry: Entry): void {
+    if (this.#unread.delete(entry) && !this.#unread.size) process.off("exit", this.#reportAtExit);
+  }
+
+  get isRepartitioning(): boolean {
+    // Fences may wait indefinitely. Until they are answered, the server splits the batches.
+    return this.#shardCount !== this.#sendQueues.length && !this.#sendQueues.some((it) => it.hasFences);
+  }
+
+  setShardCount(count: number): void {
+    this.#shardCount = count >= 1 && count <= 64 ? count : 1;
+  }
+
+  afterPoll(): void {
+    this.#events.emit("poll");
+    // Moving events while a batch is unanswered could reorder a key.
+    if (!this.isRepartitioning || this.#sendQueues.some((it) => it.batches.length)) return;
+    const error = new KeylaneError("OTHER", "the queue has another number of shards");
+    const entries = this.#sendQueues.flatMap((it) => it.shutDown(error)).sort((a, b) => a.deadline - b.deadline);
+    const count = this.#shardCount;
+    this.#sendQueues = Array.from({ length: count }, (_, index) => new SendQueue(this, { index, count }));
+    for (const entry of entries) this.#sendQueueOf(entry.event).add(entry);
+  }
+
+  /** Follows the rule in docs/shards.md. */
+  #sendQueueOf({ key, dedupId }: Event): SendQueue {
+    const count = this.#sendQueues.length;
+    if (count === 1) return this.#sendQueues[0]!;
+    const text = /^\{([^}]+)\}/.exec(key)?.[1] ?? (key || dedupId);
+    return this.#sendQueues[(text ? crc32(text) : this.#roundRobin++) % count]!;
+  }
+
+  /** Half of the buffer is a reserve. While some key is refused, only the other keys may use it. */
+  #hasRoom(key: string): boolean {
+    if (this.#usedBytes < this.#bufferBytes / 2) return true;
+    const refusals = this.#sendQueues.filter((it) => it.refused.size);
+    return this.#usedBytes < this.#bufferBytes && refusals.length > 0 && !refusals.some((it) => it.refused.has(key));
+  }
+
+  readonly #reportAtExit = (): void => {
+    const [first] = this.#unread;
+    this.servers.warn(`an event for ${this.queue} failed, and nobody read that: ${(first?.outcome as Error).message}`);
+    process.exitCode ||= 1;
+  };
+}
+
+/** Returns the size of the event's fields. */
+function checkEvent({ key, payload, type, dedupId, headers }: Event): number {
+  const names = Object.keys(headers);
+  checkRange("the number of headers", names.length, 0, 64, "INVALID");
+  let size = 0;
+  for (const name of names)
+    size += checkText("a header's name", name, MIB) + checkText("a header's value", headers[name]!, MIB);
+  checkSize("the headers' total size", size, 16 * KIB);
+  size += checkText("the key", key, KIB) + checkText("the type", type, NAME_BYTES);
+  return size + checkText("the dedupId", dedupId, NAME_BYTES) + payload.length;
+}
+
+/** Waits for `promise`, but rejects as soon as `signal` aborts. */
+export function abortable(promise: Promise<void>, signal?: AbortSignal): Promise<void> {
+  return new Promise((resolve, reject) => {
+    const abort = (): void => reject(signal?.reason as Error);
+    if (signal?.aborted) return abort();
+    signal?.addEventListener("abort", abort);
+    void promise.then(resolve).finally(() => signal?.removeEventListener("abort", abort));
+  });
+}

@@ -1,0 +1,357 @@
+// The worker's side of `Work`: it holds leases from their arrival until their last report is confirmed, gives their
+// events to handlers, and carries them over to the next stream. docs/protocol.md describes the messages.
+
+import { randomBytes } from "node:crypto";
+import { KeylaneError, toMs } from "../errors.js";
+import * as pb from "../generated/keylane/v1/worker.js";
+import { KIB, MIB, toDelay } from "../limits.js";
+import type { Servers } from "../servers.js";
+import { Stream } from "../stream.js";
+import { Delivery, type Failure } from "./delivery.js";
+import { Lease } from "./lease.js";
+import { Unconfirmed, type Update } from "./unconfirmed.js";
+
+// As fractions of the time for which a lease is certain: a renewal is due, no handler may start, a handler must stop.
+const RENEW_AFTER = 0.2;
+const START_BEFORE = 0.5;
+const STOP_AFTER = 0.9;
+// A stream counts as stuck when an update has been unconfirmed for this fraction of the grace.
+const STUCK_AFTER = 0.4;
+// Keys take turns after each event, or this often if handlers are faster. A turn needs only one ack.
+const TURN_MS = 1;
+// While handlers have more to do, acks are collected for this long and sent together.
+const ACK_INTERVAL_MS = 2;
+// While it has leases, the inbox polls this often. A much longer gap shows that the event loop was blocked.
+const POLL_INTERVAL_MS = 100;
+const MIN_PAUSE_MS = 350;
+// How long a drained worker waits for the server to confirm its last acks.
+const SHUTDOWN_TIMEOUT_MS = 10_000;
+// A key is handed back for this long if one of our handlers still runs it under a lost lease.
+const BUSY_KEY_DELAY = toDelay(250);
+
+export class Inbox extends Stream<pb.WorkResponse> {
+  /** By token. A lease stays here until its last report is confirmed, because until then the server may extend it. */
+  readonly #leases = new Map<number, Lease>();
+  // The leases that wait for a handler: `#next` from its end, and then `#later`. Some may no longer need one.
+  #next: Lease[] = [];
+  #later: Lease[] = [];
+  /** By key. Events without a key may run at the same time, so those are listed by token. */
+  readonly #running = new Map<string | number, Lease>();
+  readonly #unreported = new Set<Lease>();
+  readonly #unrenewed = new Set<Lease>();
+
+  readonly #workerId = randomBytes(16);
+  #streams = 0;
+  #unconfirmed = new Unconfirmed();
+  /** How long leases outlast a broken stream. */
+  #grace = 0;
+  #sentAt = -Infinity;
+  #mustSend = false;
+  #sentDrain = false;
+
+  /** When some lease next needs a renewal or runs out. */
+  #checkAt = Infinity;
+  #polledAt = Infinity;
+  #pause = { from: -Infinity, to: -Infinity };
+  #isDraining = false;
+  #giveUpAt = Infinity;
+  /** There will be no more streams. */
+  #hasGivenUp = false;
+  #hasStopped = false;
+  #error?: KeylaneError;
+
+  constructor(
+    servers: Servers,
+    private readonly hello: pb.Hello,
+    private readonly startHandlers: () => void,
+    private readonly onStop: (error?: KeylaneError) => void,
+  ) {
+    super(servers, hello.queue, "keylane.v1.WorkerService/Work", (bytes) => pb.WorkResponse.decode(bytes));
+  }
+
+  /** Returns a lease whose `running` event a handler must now take, if there is one. */
+  take(now: number): Lease | undefined {
+    for (;;) {
+      if (!this.#next.length) [this.#next, this.#later] = [this.#later.reverse(), this.#next];
+      const lease = this.#next.pop();
+      if (!lease) return;
+      const { key, token, events } = lease;
+      if (lease.running || !events[0]) continue;
+      if (now >= lease.validFrom + this.#certainFor(lease) * START_BEFORE) lease.awaitsRenewal = true;
+      else if (this.#running.has(key)) this.#release(lease, BUSY_KEY_DELAY);
+      else {
+        if (now >= lease.turnEndsAt) lease.turnEndsAt = now + TURN_MS;
+        lease.running = new Delivery(key, token, lease.state, events[0]);
+        this.#running.set(key || token, lease);
+        return lease;
+      }
+    }
+  }
+
+  /** Records the result of a lease's handler. */
+  finish(lease: Lease, failure: Failure | undefined, now: number): void {
+    const { key, token } = lease;
+    const delivery = lease.running!;
+    lease.running = undefined;
+    this.#running.delete(key || token);
+    this.wake();
+    if (!failure && !lease.isRevoked && !delivery.isInterrupted) {
+      lease.ack(delivery.state);
+      this.#unreported.add(lease);
+      return this.#schedule(lease, now < lease.turnEndsAt);
+    }
+    lease.handedBack = lease.events[0];
+    if (!failure || lease.isRevoked || delivery.isInterrupted) return this.#release(lease);
+    const { action, delay, message } = failure;
+    if (action === "postpone") return this.#release(lease, delay);
+    const reason = message.slice(0, KIB);
+    this.#end(lease, pb.Nack.create({ key, token, id: delivery.id, delay, reason, noRetry: action === "give up" }));
+  }
+
+  /** Starts no more events, and releases every lease that no handler has. */
+  drain(): void {
+    this.#isDraining = true;
+    for (const lease of this.#leases.values()) this.#schedule(lease);
+    this.wake();
+  }
+
+  /** Drains, and tells the running handlers to stop. */
+  cancelHandlers(): void {
+    this.drain();
+    const reason = new KeylaneError("CLOSED", "the worker was cancelled");
+    for (const lease of this.#running.values()) lease.running?.abort(reason);
+  }
+
+  protected needsStream(): boolean {
+    if (!this.#isDraining) return true;
+    const hasAcks = [...this.#leases.values()].some((lease) => lease.running ?? lease.acked.length);
+    return !this.#hasGivenUp && this.#grace > 0 && (hasAcks || this.isUrgent());
+  }
+
+  protected override isUrgent(): boolean {
+    const now = performance.now();
+    return [...this.#leases.values()].some((lease) => !lease.isRevoked && now < this.#stopAt(lease));
+  }
+
+  protected onResponse(response: pb.WorkResponse, now: number): void {
+    if (response.grace) [this.#grace, this.#checkAt] = [toMs(response.grace), now];
+    for (const sent of response.leases) this.#accept(sent, now);
+    // After an expiry, the server sends no more leases until it hears from the worker.
+    this.#mustSend ||= response.lost.length > 0;
+    const lost = response.lost.flatMap((token) => this.#leases.get(token) ?? []);
+    this.#revoke(lost, "the server ended it: a handler_timeout, an expiry, or an operator");
+    for (const lease of response.recalled.flatMap((token) => this.#leases.get(token) ?? [])) {
+      lease.isRecalled = true;
+      this.#schedule(lease);
+    }
+    this.#unconfirmed.confirm(response, (update) => this.#confirm(update));
+    if (response.drain) this.drain();
+  }
+
+  protected onDisconnect(error: KeylaneError): void {
+    const leasesAreGone = error.code === "EVICTED" || error.code === "QUEUE_NOT_FOUND";
+    const isFatal = !error.isRetryable && !leasesAreGone;
+    if (isFatal || leasesAreGone || !this.#grace) this.#revoke(this.#leases.values(), error.message);
+    for (const lease of this.#leases.values()) {
+      lease.acksPredateDrain ||= !this.#isDraining && !this.#unreported.has(lease);
+      if (!lease.resetForNewStream()) this.#leases.delete(lease.token);
+      if (lease.acked.length || lease.ending) this.#unreported.add(lease);
+      else this.#unreported.delete(lease);
+    }
+    this.#unrenewed.clear();
+    [this.#next, this.#later, this.#unconfirmed, this.#sentDrain] = [[], [], new Unconfirmed(), false];
+    if (isFatal) [this.#error, this.#hasGivenUp, this.#isDraining] = [error, true, true];
+  }
+
+  protected poll(now: number): number {
+    if (this.#hasStopped) return Infinity;
+    if (now - this.#polledAt >= MIN_PAUSE_MS) this.#pause = { from: this.#polledAt, to: now };
+    this.#polledAt = this.#leases.size ? now : Infinity;
+    if (now >= this.#checkAt) this.#checkLeases(now);
+    const stuckAt = Math.max(this.#unconfirmed.oldestSentAt, this.#pause.to) + STUCK_AFTER * (this.#grace || Infinity);
+    if (now >= stuckAt) this.disconnect(new KeylaneError("TIMED_OUT", "the server has stopped answering"));
+    const sendAt = this.#send(now);
+    if (this.#isDraining && !this.#running.size) this.#shutDown(now);
+    this.startHandlers();
+    return Math.min(sendAt, this.#checkAt, stuckAt, this.#giveUpAt, this.#polledAt + POLL_INTERVAL_MS);
+  }
+
+  #shutDown(now: number): void {
+    this.#giveUpAt = Math.min(this.#giveUpAt, now + SHUTDOWN_TIMEOUT_MS);
+    if (now >= this.#giveUpAt || (!this.call && !this.needsStream())) {
+      this.#revoke(this.#leases.values(), "the server did not answer in time");
+      this.#hasGivenUp = this.#hasStopped = true;
+      this.close();
+      this.onStop(this.#error);
+    } else if (this.#sentDrain && this.#unconfirmed.isEmpty && !this.#unreported.size && this.call?.writable) {
+      this.call.end();
+    }
+  }
+
+  /** Takes in a new lease, or an extension of a known one. */
+  #accept({ key, token, ttl, state, events, followsId, keepRunning }: pb.Lease, now: number): void {
+    let lease = this.#leases.get(token);
+    if (!lease) this.#leases.set(token, (lease = new Lease(key, token, toMs(ttl!), state)));
+    if (lease.ending || lease.isRevoked) return;
+    const wasIdle = !lease.events.length;
+    if (wasIdle) {
+      lease.validFrom = Math.max(lease.validFrom, this.#grace ? this.#unconfirmed.lastConfirmed(token) : now);
+      this.#checkAt = Math.min(this.#checkAt, lease.validFrom + this.#certainFor(lease) * RENEW_AFTER);
+    }
+    // An extension that does not follow the last event must not run.
+    lease.isRecalled ||= followsId !== lease.lastId;
+    lease.events = wasIdle ? events : lease.events.concat(events);
+    lease.lastId = events.at(-1)?.id ?? lease.lastId;
+    lease.keepRunning = keepRunning;
+    if (wasIdle || keepRunning || lease.isRecalled) this.#schedule(lease);
+  }
+
+  /** Queues a lease for a handler, or releases it if its events may not start. */
+  #schedule(lease: Lease, goesFirst = false): void {
+    if (lease.running || !lease.events.length) return;
+    if (this.#isDraining || lease.isRecalled) this.#release(lease);
+    else (goesFirst || lease.keepRunning ? this.#next : this.#later).push(lease);
+  }
+
+  #release(lease: Lease, delay?: pb.Release["delay"]): void {
+    this.#end(lease, { key: lease.key, token: lease.token, delay, unstarted: !lease.handedBack });
+  }
+
+  #end(lease: Lease, ending: pb.Nack | pb.Release): void {
+    [lease.ending, lease.events] = [ending, []];
+    this.#unreported.add(lease);
+    this.wake();
+  }
+
+  /** Tells the handlers of lost leases to stop. Each lease is released once no handler has it. */
+  #revoke(leases: Iterable<Lease>, cause: string): void {
+    const signalled: Delivery[] = [];
+    for (const lease of leases) {
+      if (lease.isRevoked) continue;
+      if (this.#isDraining && lease.acked.length && !lease.acksPredateDrain) {
+        this.#error ??= new KeylaneError(
+          "UNAVAILABLE",
+          `the last acks were not confirmed, so their events may come again: ${cause}`,
+        );
+      }
+      lease.revoke();
+      if (lease.running) {
+        this.#unreported.delete(lease);
+        signalled.push(lease.running);
+      } else if (!lease.ending) this.#release(lease);
+    }
+    if (!signalled[0]) return;
+    const reason = new KeylaneError("EVICTED", `the lease was lost: ${cause}`);
+    for (const delivery of signalled) delivery.abort(reason);
+    const keys = JSON.stringify(signalled[0].key) + (signalled.length > 1 ? ` and ${signalled.length - 1} more` : "");
+    this.servers.warn(`the worker of ${this.queue} lost the lease of key ${keys} while a handler ran: ${cause}`);
+  }
+
+  #confirm({ lease, sequence, sentAt, size, through }: Update): void {
+    if (size) {
+      lease.confirmAcks(through);
+      const isLastReport = lease.reportedIn === sequence && !this.#unreported.has(lease);
+      if (isLastReport && !lease.events.length) this.#leases.delete(lease.token);
+    } else {
+      lease.validFrom = Math.max(lease.validFrom, sentAt);
+      if (lease.awaitsRenewal) this.#schedule(lease);
+      lease.awaitsRenewal = false;
+    }
+  }
+
+  /** For how long after `validFrom` the server gives the key to nobody else. */
+  #certainFor(lease: Lease): number {
+    return Math.min(lease.ttl, this.#grace || Infinity);
+  }
+
+  /** When the lease's handler must be told that the lease is lost. */
+  #stopAt(lease: Lease): number {
+    const certainFor = this.#certainFor(lease);
+    const stopAt = lease.validFrom + certainFor * STOP_AFTER;
+    // After a pause that outlasted the lease, it is too late to prevent an overlap. But the lease is probably still
+    // valid, so allow time for one renewal. Otherwise a handler that blocks for that long would fail on every attempt.
+    const wasOutlasted = this.#pause.from < stopAt && this.#pause.to >= lease.validFrom + certainFor;
+    return wasOutlasted ? this.#pause.to + certainFor * RENEW_AFTER : stopAt;
+  }
+
+  /** Stops the handlers whose leases have run out, and notes the leases to renew. */
+  #checkLeases(now: number): void {
+    const expired: Lease[] = [];
+    this.#checkAt = Infinity;
+    for (const lease of this.#leases.values()) {
+      if (!lease.needsRenewals) continue;
+      const stopAt = this.#stopAt(lease);
+      if (now < stopAt) this.#checkAt = Math.min(this.#checkAt, stopAt);
+      else if (lease.running) expired.push(lease);
+      // Renewing up to half an interval early lets many leases share one request.
+      const interval = this.#certainFor(lease) * RENEW_AFTER;
+      if (now >= Math.max(lease.validFrom, lease.renewedAt) + interval / 2) {
+        lease.renewedAt = now;
+        this.#unrenewed.add(lease);
+      }
+      this.#checkAt = Math.min(this.#checkAt, Math.max(lease.validFrom, lease.renewedAt) + interval);
+    }
+    const wasBlocked = expired.some((lease) => this.#pause.to > lease.validFrom);
+    this.#revoke(
+      expired,
+      `its renewal was not confirmed in time${wasBlocked ? ", and the event loop was blocked" : ""}`,
+    );
+  }
+
+  /** Sends one request if it is due, and the last one has been written. Otherwise returns when to try again. */
+  #send(now: number): number {
+    const { call } = this;
+    const unconfirmed = this.#unconfirmed;
+    if (!call?.writable || call.writableLength) return Infinity;
+    if (unconfirmed.sequence && !this.#mustSend && !this.#unrenewed.size && this.#isDraining === this.#sentDrain) {
+      if (!this.#unreported.size || !unconfirmed.hasRoom) return Infinity;
+      const isBusy = this.#running.size || this.#next.length || this.#later.length;
+      if (isBusy && now < this.#sentAt + ACK_INTERVAL_MS) return this.#sentAt + ACK_INTERVAL_MS;
+    }
+    const request = pb.WorkRequest.create({ sequence: ++unconfirmed.sequence });
+    if (request.sequence === 1) request.hello = this.#resume(now);
+    else this.#fill(request, now);
+    [this.#mustSend, this.#sentAt] = [false, now];
+    call.write(pb.WorkRequest.encode(request).finish(), this.wake);
+    return Infinity;
+  }
+
+  #fill(request: pb.WorkRequest, sentAt: number): void {
+    const { sequence } = request;
+    request.drain = this.#sentDrain = this.#isDraining;
+    let room = 256 * KIB;
+    for (const lease of this.#unrenewed) {
+      if (room <= 0) break;
+      this.#unrenewed.delete(lease);
+      if (!lease.needsRenewals) continue;
+      request.renewals.push({ key: lease.key, token: lease.token });
+      this.#unconfirmed.add({ lease, sequence, sentAt, size: 0, through: undefined });
+      room -= 32 + 2 * lease.key.length;
+    }
+    for (const lease of this.#unreported) {
+      if (room <= 0 || !this.#unconfirmed.hasRoom) break;
+      this.#unreported.delete(lease);
+      const size = lease.report(request);
+      this.#unconfirmed.add({ lease, sequence, sentAt, size, through: lease.acked.at(-1) });
+      room -= size;
+    }
+  }
+
+  /** Returns the hello, which names and renews the leases that the stream takes over. */
+  #resume(sentAt: number): pb.Hello {
+    this.#unconfirmed.helloSentAt = sentAt;
+    const leases: pb.HeldLease[] = [];
+    let room = 8 * MIB;
+    for (const lease of new Set([...this.#running.values(), ...this.#leases.values()])) {
+      const held = lease.asHeld();
+      // The server takes back a lease that does not fit, and answers its reports with `lost`.
+      if ((room -= 96 + 3 * held.key.length + 96 * held.ids.length) < 0) {
+        if (lease.running) this.#revoke([lease], "the worker had too many leases to carry over to a new stream");
+        continue;
+      }
+      leases.push(held);
+      this.#unconfirmed.add({ lease, sequence: 1, sentAt, size: 0, through: undefined });
+    }
+    return { ...this.hello, resume: { workerId: this.#workerId, stream: ++this.#streams, leases } };
+  }
+}
