@@ -2,4 +2,5 @@
 //! queue logic.
 
 pub mod grpc;
+pub mod http;
 pub mod web;

@@ -24,11 +24,11 @@ use crate::{
 pub struct Config {
     /// The directory that holds everything durable. It is created if it is missing.
     pub data: PathBuf,
-    /// The `HOST:PORT` for gRPC. Port 0 picks a free one.
+    /// The `HOST:PORT` for the gRPC and HTTP APIs. Port 0 picks a free one.
     pub listen: String,
     /// Where metrics, health routes and the web page are served.
     pub http: Http,
-    /// Without tokens, further host names that the page and the metrics answer to.
+    /// Without tokens, further host names that the HTTP APIs, the page and the metrics answer to.
     pub http_hosts: Vec<String>,
     /// A client that answers no ping for this long is disconnected, and its keys move.
     pub keepalive: Duration,
@@ -41,7 +41,7 @@ pub struct Config {
     pub create_on_push: bool,
     /// The most queues.
     pub max_queues: usize,
-    /// The most gRPC connections that push or work at once. Idle ones are closed to make room for new ones.
+    /// The most connections that push or work at once. Idle ones are closed to make room for new ones.
     pub max_connections: usize,
     /// The most calls that one connection may have open. Further ones wait in the client.
     pub max_streams: u32,

@@ -23,12 +23,14 @@ use super::{
 use crate::{broker, raft::ConnectionPool};
 
 /// The length of the preface that an HTTP/2 client sends first. Once it has arrived, keepalive pings detect a silent
-/// client.
+/// client. HTTP/1.1 has a timeout of its own, for each request's headers.
 const HTTP2_PREFACE: usize = 24;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Port {
-    Grpc,
+    /// `--listen`
+    Api,
+    /// `--http`
     Http,
 }
 
@@ -99,7 +101,7 @@ impl Connection {
         Self {
             socket,
             cut: Box::pin(peer.activity.closed.clone().cancelled_owned()),
-            awaited_bytes: if port == Port::Grpc { HTTP2_PREFACE } else { usize::MAX },
+            awaited_bytes: if port == Port::Api { HTTP2_PREFACE } else { usize::MAX },
             deadline: Box::pin(tokio::time::sleep(limits::HANDSHAKE_TIMEOUT)),
             _slot: slot,
             peer: Arc::new(peer),

@@ -19,7 +19,6 @@ use http::{HeaderMap, HeaderValue, StatusCode, header};
 use super::{
     Shared,
     connection::Peer,
-    hosts::Hosts,
     layers::{access::credentials, method::Need},
     listener::Listener,
     slots::{Purpose, Slots},
@@ -45,18 +44,12 @@ const HEADERS: [(&str, &str); 5] = [
     ("connection", "close"),
 ];
 
-/// With `hosts`, the port answers only to those names.
-pub(super) async fn serve(
-    shared: Shared,
-    listener: Listener,
-    slots: Arc<Slots>,
-    hosts: Option<Hosts>,
-) {
+pub(super) async fn serve(shared: Shared, listener: Listener, slots: Arc<Slots>) {
     let router = api::web::routes()
         .route("/livez", get("alive\n"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics));
-    let router = router.layer(from_fn_with_state((shared.clone(), slots, Arc::new(hosts)), guard));
+    let router = router.layer(from_fn_with_state((shared.clone(), slots), guard));
     let service = router.with_state(shared.clone()).into_make_service_with_connect_info::<Client>();
     let serving =
         axum::serve(listener, service).with_graceful_shutdown(shared.draining.cancelled_owned());
@@ -75,19 +68,22 @@ impl Connected<IncomingStream<'_, Listener>> for Client {
 }
 
 async fn guard(
-    State((shared, slots, hosts)): State<(Shared, Arc<Slots>, Arc<Option<Hosts>>)>,
+    State((shared, slots)): State<(Shared, Arc<Slots>)>,
     ConnectInfo(Client(peer)): ConnectInfo<Client>,
     mut request: Request,
     next: Next,
 ) -> Response {
     let admitted = match request.uri().path() {
         "/livez" | "/readyz" => shared.access.admit(&peer, None, Need::Nothing),
-        _ => (hosts.iter().try_for_each(|hosts| hosts.check(request.headers())))
-            .and_then(|()| {
-                let secret = secret(request.headers());
-                shared.access.admit(&peer, secret.as_deref(), Need::OnQueue(&[Right::Read]))
-            })
-            .and_then(|caller| shared.admission.check_rate(&caller).map(|()| caller)),
+        _ => (shared
+            .hosts
+            .iter()
+            .try_for_each(|hosts| hosts.check(request.uri(), request.headers())))
+        .and_then(|()| {
+            let secret = secret(request.headers());
+            shared.access.admit(&peer, secret.as_deref(), Need::OnQueue(&[Right::Read]))
+        })
+        .and_then(|caller| shared.admission.check_rate(&caller).map(|()| caller)),
     };
     let mut response = match admitted {
         Ok(caller) => {

@@ -62,7 +62,7 @@ pub(super) fn address(listener: &TcpListener, config: &Config) -> Result<SocketA
 }
 
 /// Slots for `wanted` connections, or for fewer if storage would otherwise run out of file descriptors.
-pub(super) fn grpc_slots(wanted: usize) -> Arc<Slots> {
+pub(super) fn api_slots(wanted: usize) -> Arc<Slots> {
     let files = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |files| files as usize);
     let affordable = files.saturating_sub(limits::RESERVED_FILES).max(files / 4);
     if affordable < wanted {

@@ -97,7 +97,7 @@ fn record_server(server: &Shared) {
             "Replicas on this node whose shard is idle, and shares the node's heartbeat.",
             pool.iter().chain([&node]).filter(|it| it.quiet).count(),
         ),
-        ("keylane_connections", "Open gRPC connections.", slots.open()),
+        ("keylane_connections", "Open connections to the APIs.", slots.open()),
         ("keylane_busy_connections", "Of those, the ones that push or work.", slots.busy()),
         ("keylane_max_connections", "The most that may push or work.", slots.limit),
         ("keylane_unread_bytes", "Replies that clients have not read.", replies.used()),

@@ -11,12 +11,15 @@
 //!
 //! For tests there is [`TestServer`].
 
+mod api_port;
 mod config;
+mod connect;
 mod connection;
 mod error;
-mod grpc_port;
+mod exchange;
 mod history_recorder;
 mod hosts;
+mod http_api;
 mod http_port;
 mod layers;
 mod listener;
@@ -87,7 +90,7 @@ impl Server {
         Self::start_on(config, listener).await
     }
 
-    /// Like [`start`](Self::start), with gRPC on `listener` instead of [`Config::listen`].
+    /// Like [`start`](Self::start), with the APIs on `listener` instead of [`Config::listen`].
     pub async fn start_on(config: Config, listener: TcpListener) -> Result<Self, Error> {
         config.check()?;
         let (tls, access) = (Tls::watch(&config)?, Access::new(&config)?);
@@ -110,7 +113,7 @@ impl Server {
             .unzip();
 
         let stopped = CancellationToken::new();
-        let slots = listener::grpc_slots(config.max_connections);
+        let slots = listener::api_slots(config.max_connections);
         let replies = Arc::new(Replies::new(reply_budget.clone(), slots.clone()));
         let stopping = stopped.child_token();
         let options = broker::Options {
@@ -125,6 +128,7 @@ impl Server {
             status: node.shard_zero().status.clone(),
             history,
             access,
+            hosts: config.tokens.is_none().then(|| Arc::new(Hosts::new(&config, tls.clone()))),
             admission: Arc::new(Admission::new(&config)),
             calls: Arc::new(CallMetrics::new()),
             slots,
@@ -136,11 +140,10 @@ impl Server {
         let tasks = TaskTracker::new();
         let port =
             |socket, port, slots| Listener::new(socket, port, tls.clone(), slots, stopped.clone());
-        let hosts = config.tokens.is_none().then(|| Hosts::new(&config, tls.clone()));
-        tasks.spawn(grpc_port::serve(
+        tasks.spawn(api_port::serve(
             config,
             shared.clone(),
-            port(listener, Port::Grpc, shared.slots.clone()),
+            port(listener, Port::Api, shared.slots.clone()),
         ));
         if let Some(http) = http {
             let slots = Slots::new(limits::HTTP_CONNECTIONS, 0);
@@ -148,7 +151,6 @@ impl Server {
                 shared.clone(),
                 port(http, Port::Http, slots.clone()),
                 slots,
-                hosts,
             ));
         }
         let server = Self {
@@ -181,12 +183,12 @@ impl Server {
         Ok(server)
     }
 
-    /// Where gRPC is served.
+    /// Where the gRPC and HTTP APIs are served.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// Where HTTP is served, if it is.
+    /// Where metrics, health routes and the web page are served, if they are.
     pub fn http_address(&self) -> Option<SocketAddr> {
         self.http_address
     }

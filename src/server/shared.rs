@@ -6,6 +6,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    hosts::Hosts,
     layers::{access::Access, admission::Admission, metrics::CallMetrics, replies::Replies},
     slots::Slots,
 };
@@ -18,9 +19,11 @@ pub(super) struct Shared {
     pub status: watch::Receiver<raft::Status>,
     pub history: Option<History>,
     pub access: Access,
+    /// `None` on a server with tokens, which answers to every name.
+    pub hosts: Option<Arc<Hosts>>,
     pub admission: Arc<Admission>,
     pub calls: Arc<CallMetrics>,
-    /// The gRPC port's connections.
+    /// The API port's connections.
     pub slots: Arc<Slots>,
     pub replies: Arc<Replies>,
     /// The server has been told to stop, and reports itself not ready.

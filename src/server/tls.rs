@@ -20,7 +20,7 @@ use super::{
 use crate::raft;
 
 pub(super) struct Tls {
-    grpc: TlsAcceptor,
+    api: TlsAcceptor,
     http: TlsAcceptor,
     certificate: CertificateDer<'static>,
     /// The verifier for other nodes' certificates, and the settings for connecting to them.
@@ -62,7 +62,7 @@ impl Tls {
 
     pub fn acceptor(&self, port: Port) -> &TlsAcceptor {
         match port {
-            Port::Grpc => &self.grpc,
+            Port::Api => &self.api,
             Port::Http => &self.http,
         }
     }
@@ -80,7 +80,7 @@ impl FromFiles for Tls {
             verifier(&files[3..], true).map(|verifier| (verifier, tls))
         });
         Ok(Self {
-            grpc: acceptor(Port::Grpc)?,
+            api: acceptor(Port::Api)?,
             http: acceptor(Port::Http)?,
             certificate: certificates(&files[0])?.swap_remove(0),
             nodes: nodes.transpose()?,
@@ -100,9 +100,9 @@ fn acceptor(
     port: Port,
 ) -> Result<TlsAcceptor, String> {
     let provider = Arc::new(provider());
-    // The handshake requires a certificate only on a single server's gRPC port. Probes have none, and a cluster's
+    // The handshake requires a certificate only on a single server's API port. Probes have none, and a cluster's
     // clients may have none, so elsewhere each call checks for itself.
-    let verifier = verifier(authorities, port == Port::Grpc && authorities.len() == 1)?;
+    let verifier = verifier(authorities, port == Port::Api && authorities.len() == 1)?;
     let chain = certificates(cert)?;
     let private = PrivateKeyDer::from_pem_slice(&key.bytes)
         .map_err(|_| format!("{} holds no unencrypted private key in PEM", key.path.display()))?;
@@ -118,10 +118,10 @@ fn acceptor(
                 cert.path.display()
             )
         })?;
-    config.alpn_protocols = vec![match port {
-        Port::Grpc => b"h2".to_vec(),
-        Port::Http => b"http/1.1".to_vec(),
-    }];
+    config.alpn_protocols = match port {
+        Port::Api => vec![b"h2".to_vec(), b"http/1.1".to_vec()],
+        Port::Http => vec![b"http/1.1".to_vec()],
+    };
     Ok(Arc::new(config).into())
 }
 

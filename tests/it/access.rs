@@ -22,7 +22,7 @@ use crate::{
     },
 };
 
-const RIGHTS: [&str; 4] = ["push", "work", "read", "admin"];
+pub const RIGHTS: [&str; 4] = ["push", "work", "read", "admin"];
 
 /// An entry of the tokens file, for a token whose text is its name.
 fn entry(name: &str, right: &str, pattern: &str) -> String {
@@ -31,7 +31,7 @@ fn entry(name: &str, right: &str, pattern: &str) -> String {
 }
 
 /// Has the tokens `root`, `RIGHT` for queues `mine*`, and `RIGHT-elsewhere` for the queue `other`.
-async fn guarded_server() -> (Embedded, NamedTempFile) {
+pub async fn guarded_server() -> (Embedded, NamedTempFile) {
     let mut text = entry("root", "admin", "*");
     for right in RIGHTS {
         text +=
@@ -59,19 +59,19 @@ async fn push_as(channel: &Channel, token: &str) -> Code {
 
 /// Any request, with only its first field set.
 #[derive(Clone, Message)]
-struct Probe {
+pub struct Probe {
     #[prost(bytes = "vec", tag = "1")]
     first: Vec<u8>,
 }
 
-struct Rpc {
-    service: String,
-    method: String,
+pub struct Rpc {
+    pub service: String,
+    pub method: String,
     /// Names the queue `mine`, if the request has a place for a queue.
-    probe: Probe,
+    pub probe: Probe,
 }
 
-fn rpcs() -> Vec<Rpc> {
+pub fn rpcs() -> Vec<Rpc> {
     let files = prost_types::FileDescriptorSet::decode(pb::DESCRIPTORS).unwrap().file;
     let mut rpcs = Vec::new();
     for file in &files {
@@ -95,7 +95,7 @@ fn rpcs() -> Vec<Rpc> {
 
 impl Rpc {
     /// The rights on its queue that should open it. None, if it is for the whole server.
-    fn opened_by(&self) -> &[&str] {
+    pub fn opened_by(&self) -> &[&str] {
         let reads = ["Get", "List", "Peek"].iter().any(|verb| self.method.starts_with(verb));
         match (self.service.trim_start_matches("keylane.v1."), &*self.method) {
             (_, "GetCluster" | "LocateQueue") => &RIGHTS,

@@ -9,6 +9,7 @@ mod cluster;
 mod configuration;
 mod encryption;
 mod history;
+mod http_api;
 #[cfg(feature = "kafka")]
 mod kafka_source;
 mod observing;

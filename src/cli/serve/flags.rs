@@ -25,7 +25,7 @@ pub struct Flags {
     /// The directory for everything durable
     #[arg(long, value_name = "DIR", default_value = "keylane-data")]
     data: PathBuf,
-    /// The address for gRPC. Port 0 picks a free one
+    /// The address for the gRPC and HTTP APIs. Port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", default_value_t = defaults().listen)]
     listen: String,
     /// The address for metrics, health routes and the web page [default: port 9420 beside gRPC on
@@ -56,7 +56,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", help_heading = LIMITS)]
     #[arg(default_value_t = defaults().max_queues)]
     max_queues: usize,
-    /// The most gRPC connections that push or work at once
+    /// The most connections that push or work at once
     #[arg(long, value_name = "N", help_heading = LIMITS)]
     #[arg(default_value_t = defaults().max_connections)]
     max_connections: usize,

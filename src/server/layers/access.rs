@@ -10,12 +10,18 @@ use axum::{
     middleware::Next,
     response::Response,
 };
+use http::{HeaderMap, header::AUTHORIZATION};
 
 use super::method::{Method, Need};
 use crate::{
     broker::{Caller, FORWARDED, Right},
     proto::ErrorCode,
-    server::{self, Config, connection::Peer, tokens::Tokens, watched::Watched},
+    server::{
+        self, Config,
+        connection::Peer,
+        tokens::{Token, Tokens},
+        watched::Watched,
+    },
     wire::{Error, Result},
 };
 
@@ -23,7 +29,7 @@ use crate::{
 pub struct Access {
     pub tokens: Option<Arc<Watched<Tokens>>>,
     needs_certificate: bool,
-    encrypted: bool,
+    pub encrypted: bool,
 }
 
 impl Access {
@@ -42,6 +48,32 @@ impl Access {
 
     /// Authenticates a request from `peer` that carries the token `secret`.
     pub fn admit(&self, peer: &Peer, secret: Option<&[u8]>, need: Need) -> Result<Caller> {
+        self.admit_with(peer, need, |tokens| {
+            let secret = secret.ok_or_else(|| {
+                unauthenticated("this server needs a token: set KEYLANE_ACCESS_TOKEN, or send `authorization: Bearer TOKEN`")
+            })?;
+            tokens.get().find(secret).ok_or_else(|| {
+                unauthenticated(
+                    "this server does not know that token: it is mistyped, or has been revoked",
+                )
+            })
+        })
+    }
+
+    /// Authenticates a request that may carry a bearer token. The caller keeps it, for calls to the controller.
+    pub fn admit_bearer(&self, peer: &Peer, headers: &HeaderMap, need: Need) -> Result<Caller> {
+        let caller = self.admit(peer, credentials(headers, "bearer"), need)?;
+        let authorization = headers.get(AUTHORIZATION).and_then(|it| it.as_bytes().try_into().ok());
+        Ok(Caller { authorization, ..caller })
+    }
+
+    /// Authenticates a request from `peer`. `find_token` is called only if the request needs a token.
+    pub fn admit_with(
+        &self,
+        peer: &Peer,
+        need: Need,
+        find_token: impl FnOnce(&Watched<Tokens>) -> Result<Arc<Token>>,
+    ) -> Result<Caller> {
         let rights = match need {
             Need::OnQueue(rights) => rights,
             Need::AdminOfAll => &[Right::Admin],
@@ -52,7 +84,6 @@ impl Access {
         if need == Need::Nothing {
             return Ok(caller);
         }
-        let unauthenticated = |message: &str| Error::new(ErrorCode::Unauthenticated, message, None);
         if need == Need::Node {
             return match peer.is_node || !(self.encrypted || self.needs_credentials()) {
                 true => Ok(caller),
@@ -65,14 +96,7 @@ impl Access {
             return Err(unauthenticated("this server needs a client certificate"));
         }
         let Some(tokens) = &self.tokens else { return Ok(caller) };
-        let secret = secret.ok_or_else(|| {
-            unauthenticated("this server needs a token: set KEYLANE_ACCESS_TOKEN, or send `authorization: Bearer TOKEN`")
-        })?;
-        let token = tokens.get().find(secret).ok_or_else(|| {
-            unauthenticated(
-                "this server does not know that token: it is mistyped, or has been revoked",
-            )
-        })?;
+        let token = find_token(tokens)?;
         peer.close_when_revoked(&token);
 
         let mut patterns = rights.iter().flat_map(|&right| token.grant.patterns(right));
@@ -88,9 +112,13 @@ impl Access {
     }
 }
 
+pub fn unauthenticated(message: &str) -> Error {
+    Error::new(ErrorCode::Unauthenticated, message, None)
+}
+
 /// The credentials in an `authorization` header of this scheme.
-pub fn credentials<'a>(headers: &'a http::HeaderMap, scheme: &str) -> Option<&'a [u8]> {
-    let (given, rest) = headers.get(http::header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+pub fn credentials<'a>(headers: &'a HeaderMap, scheme: &str) -> Option<&'a [u8]> {
+    let (given, rest) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     given.eq_ignore_ascii_case(scheme).then(|| rest.trim().as_bytes())
 }
 
@@ -102,17 +130,10 @@ pub async fn layer(
     next: Next,
 ) -> Response {
     let need = Method::at(request.uri().path()).need;
-    match access.admit(&peer, credentials(request.headers(), "bearer"), need) {
+    match access.admit_bearer(&peer, request.headers(), need) {
         Ok(caller) => {
-            let authorization = request.headers().get(http::header::AUTHORIZATION);
-            let authorization = authorization.and_then(|it| it.as_bytes().try_into().ok());
             let forwarded = request.headers().contains_key(FORWARDED);
-            request.extensions_mut().insert(Caller {
-                authorization,
-                forwarded,
-                connection: Some(peer),
-                ..caller
-            });
+            request.extensions_mut().insert(Caller { forwarded, connection: Some(peer), ..caller });
             next.run(request).await
         }
         Err(error) => error.into_http(),

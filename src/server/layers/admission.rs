@@ -16,11 +16,12 @@ use axum::{
 };
 use dashmap::DashMap;
 use keylane_core::limits;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{
     method::{Load, Method},
-    request_body::{RequestBody, RequestMemory, Reservation},
+    request_body::RequestBody,
+    request_memory::{RequestMemory, Reservation},
 };
 use crate::{
     broker::Caller,
@@ -30,8 +31,8 @@ use crate::{
 };
 
 pub struct Admission {
-    calls: Semaphore,
-    memory: Arc<RequestMemory>,
+    calls: Arc<Semaphore>,
+    pub memory: Arc<RequestMemory>,
     rate: Option<NonZeroU32>,
     limiters: DashMap<String, RateLimit>,
 }
@@ -39,11 +40,21 @@ pub struct Admission {
 impl Admission {
     pub fn new(config: &Config) -> Self {
         Self {
-            calls: Semaphore::new(config.max_calls),
+            calls: Arc::new(Semaphore::new(config.max_calls)),
             memory: Arc::new(RequestMemory::new(config)),
             rate: config.max_call_rate,
             limiters: DashMap::new(),
         }
+    }
+
+    /// Lets a call in. It counts as waiting until the permit is dropped.
+    pub fn admit(&self, caller: &Caller, load: Load) -> Result<Option<OwnedSemaphorePermit>> {
+        if matches!(load, Load::Exempt | Load::Settles) {
+            return Ok(None);
+        }
+        self.check_rate(caller)?;
+        let full = |_| Error::overloaded("as many calls are waiting as --max-calls allows");
+        self.calls.clone().try_acquire_owned().map(Some).map_err(full)
     }
 
     pub fn check_rate(&self, caller: &Caller) -> Result<()> {
@@ -78,17 +89,9 @@ pub async fn layer(
     request: Request,
     next: Next,
 ) -> Response {
-    let load = Method::at(request.uri().path()).load;
-    let _waiting = match load {
-        Load::Exempt | Load::Settles => None,
-        Load::Unary | Load::Stream => {
-            let full = |_| Error::overloaded("as many calls are waiting as --max-calls allows");
-            let allowed = admission.check_rate(&caller);
-            match allowed.and_then(|()| admission.calls.try_acquire().map_err(full)) {
-                Ok(waiting) => Some(waiting),
-                Err(status) => return status.into_http(),
-            }
-        }
+    let _waiting = match admission.admit(&caller, Method::at(request.uri().path()).load) {
+        Ok(waiting) => waiting,
+        Err(error) => return error.into_http(),
     };
     // The reservation outlives the body, because the decoded message uses memory until the call is answered.
     let reservation = Arc::new(Reservation::new(admission.memory.clone()));

@@ -1,5 +1,7 @@
-//! The right that each gRPC method needs, and how it is treated under overload. A method that no rule matches needs
+//! The right that each RPC needs, and how it is treated under overload. A method that no rule matches needs
 //! `admin` on every queue.
+
+use keylane_core::limits;
 
 use crate::{
     broker::Right::{self, Admin, Push, Read, Work},
@@ -76,6 +78,15 @@ impl Method {
             _ => (Need::AdminOfAll, Load::Exempt),
         };
         Self { need, load }
+    }
+
+    /// The size of the largest request.
+    pub fn request_limit(self) -> usize {
+        match self {
+            Self { need: Need::Node, .. } => limits::REPLICATION_BYTES,
+            Self { load: Load::Exempt, .. } => limits::CONTROL_REQUEST_BYTES,
+            _ => limits::REQUEST_BYTES,
+        }
     }
 
     /// `None` for health and reflection, which do not keep a connection from counting as idle.

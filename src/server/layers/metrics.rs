@@ -7,12 +7,13 @@ use axum::{
     middleware::Next,
     response::Response,
 };
+use http::HeaderMap;
 use metrics::{counter, describe_counter, describe_histogram, histogram};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tonic::Code;
-use tracing::{Instrument, field};
+use tracing::{Instrument, Span, field};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use crate::wire::shape::PROTOCOL;
@@ -41,6 +42,16 @@ impl CallMetrics {
         Self { calls }
     }
 
+    pub fn record(&self, CallTimer { name, span, start }: CallTimer, code: Code) {
+        span.record("rpc.grpc.status_code", code as i32);
+        let method = name.rsplit('/').next().unwrap_or_default();
+        metrics::with_local_recorder(&self.calls, || {
+            histogram!("keylane_call_duration_seconds", "method" => method).record(start.elapsed());
+            counter!("keylane_calls_total", "method" => method, "code" => format!("{code:?}"))
+                .increment(1);
+        });
+    }
+
     /// Folds recent samples into their buckets. Until then, each takes memory.
     pub fn sweep(&self) {
         self.calls.handle().run_upkeep();
@@ -48,6 +59,34 @@ impl CallMetrics {
 
     pub fn render(&self) -> String {
         self.calls.handle().render()
+    }
+}
+
+/// A call that has not been answered yet.
+pub struct CallTimer {
+    name: &'static str,
+    span: Span,
+    start: Instant,
+}
+
+impl CallTimer {
+    /// `name` is an RPC's path, or the name of a call that has none. `system` is the protocol that carried it.
+    pub fn start(name: &'static str, system: &str, headers: &HeaderMap) -> Self {
+        let span = tracing::debug_span!(
+            target: CALL_SPANS,
+            "call",
+            otel.name = name.trim_start_matches('/'),
+            otel.kind = "server",
+            rpc.system = system,
+            rpc.grpc.status_code = field::Empty,
+        );
+        if !span.is_disabled() {
+            let header = |name: &str| Some((name.into(), headers.get(name)?.to_str().ok()?.into()));
+            let headers: HashMap<String, String> =
+                ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
+            _ = span.set_parent(TraceContextPropagator::new().extract(&headers));
+        }
+        Self { name, span, start: Instant::now() }
     }
 }
 
@@ -60,34 +99,10 @@ pub async fn layer(
     let Some(path) = PROTOCOL.public_path(request.uri().path()) else {
         return next.run(request).await;
     };
-    let span = tracing::debug_span!(
-        target: CALL_SPANS,
-        "call",
-        otel.name = &path[1..],
-        otel.kind = "server",
-        rpc.system = "grpc",
-        rpc.grpc.status_code = field::Empty,
-    );
-    if !span.is_disabled() {
-        let header =
-            |name: &str| Some((name.into(), request.headers().get(name)?.to_str().ok()?.into()));
-        let headers: HashMap<String, String> =
-            ["traceparent", "tracestate"].into_iter().filter_map(header).collect();
-        _ = span.set_parent(TraceContextPropagator::new().extract(&headers));
-    }
-    let start = Instant::now();
-    let response = next.run(request).instrument(span.clone()).await;
+    let timer = CallTimer::start(path, "grpc", request.headers());
+    let response = next.run(request).instrument(timer.span.clone()).await;
     // A refusal is in the headers. Whatever else a call ends with comes later, in the trailers.
     let status = response.headers().get("grpc-status");
-    let code = status.map_or(Code::Ok, |status| Code::from_bytes(status.as_bytes()));
-    span.record("rpc.grpc.status_code", code as i32);
-
-    let method = path.rsplit('/').next().unwrap_or_default().to_owned();
-    metrics::with_local_recorder(&metrics.calls, || {
-        histogram!("keylane_call_duration_seconds", "method" => method.clone())
-            .record(start.elapsed());
-        counter!("keylane_calls_total", "method" => method, "code" => format!("{code:?}"))
-            .increment(1);
-    });
+    metrics.record(timer, status.map_or(Code::Ok, |status| Code::from_bytes(status.as_bytes())));
     response
 }

@@ -1,5 +1,6 @@
 //! The layers that a gRPC request passes before it reaches its service: metrics, credentials, load shedding, and the limits
-//! on the memory that requests and replies may hold.
+//! on the memory that requests and replies may hold. An [`Exchange`](super::exchange::Exchange) applies the same rules
+//! to the HTTP APIs.
 
 pub mod access;
 pub mod admission;
@@ -7,3 +8,4 @@ pub mod method;
 pub mod metrics;
 pub mod replies;
 mod request_body;
+pub mod request_memory;

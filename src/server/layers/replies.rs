@@ -46,6 +46,11 @@ impl Replies {
         Self { budget, slots }
     }
 
+    /// Counts a reply of the HTTP APIs, and keeps `call` open, until the reply has been written.
+    pub fn count(&self, body: Body, activity: Arc<Activity>, call: Option<Call>) -> Body {
+        ResponseBody::wrap(body, Some(self.budget.clone()), activity, call)
+    }
+
     /// Runs until the future is dropped.
     pub async fn disconnect_stalled(self: Arc<Self>) {
         loop {
@@ -105,9 +110,7 @@ pub async fn layer(
     let counted = method.need != Need::Node || purpose != Some(Purpose::Control);
     next.run(request).await.map(|body| {
         let budget = counted.then(|| replies.budget.clone());
-        let activity = peer.activity.clone();
-        let (rest, progress) = Default::default();
-        Body::new(ResponseBody { body, budget, activity, rest, progress, _call: call })
+        ResponseBody::wrap(body, budget, peer.activity.clone(), call)
     })
 }
 
@@ -132,6 +135,16 @@ struct Progress {
 struct Piece(Arc<Progress>);
 
 impl ResponseBody {
+    fn wrap(
+        body: Body,
+        budget: Option<ReplyBudget>,
+        activity: Arc<Activity>,
+        call: Option<Call>,
+    ) -> Body {
+        let (rest, progress) = Default::default();
+        Body::new(Self { body, budget, activity, rest, progress, _call: call })
+    }
+
     fn next_piece(&mut self) -> Bytes {
         let progress = self.progress.upgrade().unwrap_or_else(|| {
             let entry = self.activity.unwritten.lock().insert(Instant::now());

@@ -1,12 +1,18 @@
-//! The gRPC port: its services, the layers in front of them, and its HTTP/2 settings.
+//! The `--listen` port: the gRPC services, the layers in front of them, and the HTTP/2 settings. A request that is not
+//! gRPC goes to the [HTTP APIs](super::http_api).
+
+use std::sync::Arc;
 
 use axum::middleware::from_fn_with_state;
+use futures_util::FutureExt;
+use http::{Request, Version, header};
 use keylane_core::limits;
-use tonic::service::Routes;
+use tonic::{body::Body, service::Routes};
 use tonic_health::{ServingStatus, server::HealthReporter};
+use tower::Service;
 
 use super::{
-    Config, Shared,
+    Config, Shared, http_api,
     layers::{access, admission, metrics, replies},
     listener::Listener,
 };
@@ -35,10 +41,17 @@ pub(super) async fn serve(config: Config, shared: Shared, listener: Listener) {
         .layer(from_fn_with_state(shared.replies.clone(), replies::layer))
         .layer(from_fn_with_state(shared.access.clone(), access::layer))
         .layer(from_fn_with_state(shared.calls.clone(), metrics::layer));
+    let (mut grpc, for_http) = (Routes::from(layered).prepare(), Arc::new(shared.clone()));
+    // A router is always ready for a call.
+    let service = tower::service_fn(move |request: Request<Body>| match is_grpc(&request) {
+        true => grpc.call(request).left_future(),
+        false => http_api::serve(for_http.clone(), request).map(Ok).boxed().right_future(),
+    });
 
     // Most of the keepalive time is for the ping's answer, which may be queued behind much data.
     let quiet = config.keepalive * 3 / 10;
     let serving = tonic::transport::Server::builder()
+        .accept_http1(true)
         .http2_keepalive_interval(Some(quiet))
         .http2_keepalive_timeout(Some(config.keepalive - quiet))
         .initial_stream_window_size(limits::STREAM_WINDOW)
@@ -49,14 +62,21 @@ pub(super) async fn serve(config: Config, shared: Shared, listener: Listener) {
         // flood.
         .http2_max_pending_accept_reset_streams(Some(4 * limits::SHARDS as usize))
         .serve_with_incoming_shutdown(
-            Routes::from(layered).prepare(),
+            service,
             listener.into_stream(),
             shared.draining.clone().cancelled_owned(),
         );
     let health = follow_status(&reporter, &shared);
     if let (Err(error), ()) = tokio::join!(serving, health) {
-        tracing::error!("the gRPC port failed: {error}");
+        tracing::error!("the API port failed: {error}");
     }
+}
+
+/// No web page can send such a request: a browser would first ask for permission, which the server never gives.
+fn is_grpc(request: &Request<Body>) -> bool {
+    let content_type = request.headers().get(header::CONTENT_TYPE);
+    let suffix = content_type.and_then(|it| it.as_bytes().strip_prefix(b"application/grpc"));
+    request.version() == Version::HTTP_2 && suffix.is_some_and(|it| !it.starts_with(b"-web"))
 }
 
 async fn follow_status(reporter: &HealthReporter, shared: &Shared) {

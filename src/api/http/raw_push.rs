@@ -1,0 +1,48 @@
+//! The route that pushes a request's body as one event's payload.
+
+use axum::response::Response;
+use bytes::Bytes;
+use http::request::Parts;
+use prost::Message;
+use serde_json::json;
+
+use super::{json_response, push_target::PushTarget};
+use crate::{
+    broker::Broker,
+    proto as pb,
+    wire::{Error, PushBatch, Result, field::wire_duration},
+};
+
+/// A push whose payload has not been read yet.
+pub struct RawPush {
+    queue: String,
+    event: pb::Event,
+}
+
+impl RawPush {
+    pub fn parse(head: &Parts) -> Result<Self> {
+        let PushTarget { queue, key, kind, delay } =
+            PushTarget::parse(head.uri.path(), head.uri.query().unwrap_or_default())?;
+        let dedup_id = head.headers.get("idempotency-key").map(|id| str::from_utf8(id.as_bytes()));
+        let dedup_id = (dedup_id.unwrap_or(Ok(""))).map_err(|_| {
+            Error::invalid("Idempotency-Key is not UTF-8: use text, such as a UUID")
+        })?;
+        let (dedup_id, delay) = (dedup_id.into(), delay.map(wire_duration));
+        let event = pb::Event { key, r#type: kind, dedup_id, delay, ..Default::default() };
+        Ok(Self { queue, event })
+    }
+
+    /// Fails if the event is refused, so that a client needs to check only the status.
+    pub async fn send(self, broker: &Broker, payload: Bytes) -> Result<Response> {
+        let events = vec![pb::Event { payload, ..self.event }];
+        let request = pb::PushRequest { queue: self.queue, events, ..Default::default() };
+        let batch = PushBatch::from_bytes(request.encode_to_vec().into())?;
+        drop(request);
+        let result = broker.push(batch).await?.results.pop().unwrap_or_default();
+        if let Some(error) = result.error {
+            let retry_after = error.retry_after.and_then(|delay| delay.try_into().ok());
+            return Err(Error::new(error.code(), error.message, retry_after));
+        }
+        Ok(json_response(&json!({ "id": result.id.to_string(), "duplicate": result.duplicate })))
+    }
+}

@@ -1,0 +1,18 @@
+//! Routes each request on the `--listen` port that is not gRPC to its API.
+
+use std::sync::Arc;
+
+use axum::response::Response;
+use tonic::body::Body;
+
+use super::{Shared, connect, exchange::Exchange};
+
+pub(super) async fn serve(shared: Arc<Shared>, request: http::Request<Body>) -> Response<Body> {
+    let mut exchange = Exchange::new(shared, request);
+    let response = answer(&mut exchange).await;
+    exchange.finish(response).map(Body::new)
+}
+
+async fn answer(exchange: &mut Exchange) -> Response {
+    connect::answer(exchange).await
+}
