@@ -18,8 +18,10 @@ impl Case<'_> {
                 overlap.is_none() || self.guarantees.may_overlap,
                 "overlap: {run:?} started during {overlap:?}"
             );
+            // If leases may overlap, a delayed first delivery can start after a later one.
+            let counts = !(self.guarantees.may_overlap && run.redelivered);
             require!(
-                seen.insert(run.id) || run.redelivered,
+                !counts || seen.insert(run.id) || run.redelivered,
                 "repeat: {run:?} had been handled before, and did not say so"
             );
         }

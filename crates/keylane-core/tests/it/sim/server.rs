@@ -141,6 +141,10 @@ impl Server {
 
     fn work(&mut self, now: At, phase: Phase, log: &mut Log) -> Result<(), Error> {
         let process = self.process.as_mut().expect("it runs");
+        // A full disk can delay the takeover, and the wait for former workers starts only then.
+        if !process.shard.is_serving() {
+            self.led_since = now;
+        }
         let slowest = if phase == Phase::Faulty && self.random.u8(..20) == 0 { 150 } else { 3 };
         let soon = now + pause(&mut self.random, slowest);
         let due = process.tasks.iter().position(|(due, _)| *due <= now);
