@@ -8,6 +8,7 @@ mod admin;
 mod backup;
 mod caller;
 mod catalog;
+mod claims;
 mod node_calls;
 mod pull;
 mod push;
@@ -29,6 +30,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::{
     caller::{Caller, Connection, FORWARDED},
+    claims::{ClaimChange, ClaimOutcome, DedupScope, Receive, Received},
     rights::{Grant, Right},
 };
 use crate::{

@@ -16,6 +16,9 @@ impl Broker {
         match kind {
             "PushRequest" => answer(request, |it| shard.push(it)).await,
             "PullPart" => answer(request, |it| shard.pull(it)).await,
+            "SendPart" => answer(request, |it| shard.send(it)).await,
+            "ClaimPart" => answer(request, |it| shard.claim(it)).await,
+            "ChangeClaims" => answer(request, |it| shard.change_claims(it)).await,
             "AckRequest" => answer(request, |it| shard.ack(it)).await,
             "NackRequest" => answer(request, |it| shard.nack(it)).await,
             "RenewRequest" => answer(request, |it| shard.renew(it)).await,

@@ -12,11 +12,11 @@ use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::Broker;
 use crate::{
-    cluster::{LEADER_WAIT, LocalShard},
+    cluster::{LEADER_WAIT, LocalShard, ShardClient},
     proto as pb,
     wire::{
         Error, Result, field,
-        internal::{Leases, PullPart, Target},
+        internal::{ClaimPart, ClaimTerms, Leases, PullPart, Target},
     },
 };
 
@@ -28,18 +28,35 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 impl Broker {
-    pub async fn pull(&self, mut pull: pb::PullRequest) -> Result<Leases> {
+    pub async fn pull(&self, pull: pb::PullRequest) -> Result<Leases> {
+        self.pull_or_claim(pull, None).await
+    }
+
+    /// With `terms`, the pull takes claims, and its `max_keys` counts events.
+    pub(super) async fn pull_or_claim(
+        &self,
+        mut pull: pb::PullRequest,
+        terms: Option<&ClaimTerms>,
+    ) -> Result<Leases> {
         self.caller.check(&pull.queue)?;
         let mut partitions = self.partitions(&pull.queue).await?;
         if let [only] = partitions[..] {
             // The shard does the waiting.
             let pull = PullPart { pull: Some(pull), accompanied: false };
-            return self.call(only, pull, LocalShard::pull).await;
+            return pull_part(self.client(only, LEADER_WAIT).await?, pull, terms).await;
         }
         let wait = field::duration("wait", pull.wait.take())?.unwrap_or_default().min(PULL_WAIT);
         let deadline = Instant::now() + wait;
         fastrand::shuffle(&mut partitions);
-        let leases = self.pull_from(&partitions, &pull).await?;
+        if let Some(terms) = terms.filter(|terms| !terms.attempt_id.is_empty()) {
+            // The earlier attempt may have claims on any partition, so ask all before one grants new claims.
+            let repeat = ClaimTerms { repeat_only: true, ..terms.clone() };
+            let leases = self.pull_from(&partitions, &pull, Some(&repeat)).await?;
+            if leases.count > 0 {
+                return Ok(leases);
+            }
+        }
+        let leases = self.pull_from(&partitions, &pull, terms).await?;
         if leases.count > 0 || wait.is_zero() {
             return Ok(leases);
         }
@@ -61,7 +78,7 @@ impl Broker {
             }
             let polling = change.is_none() && with_work.is_empty();
             let candidates = if polling { &partitions } else { &with_work };
-            let leases = self.pull_from(candidates, &pull).await.unwrap_or_default();
+            let leases = self.pull_from(candidates, &pull, terms).await.unwrap_or_default();
             if leases.count > 0 {
                 return Ok(leases);
             }
@@ -70,9 +87,15 @@ impl Broker {
     }
 
     /// Fails only if it has no lease, and a partition refuses or none can be reached.
-    async fn pull_from(&self, partitions: &[Target], pull: &pb::PullRequest) -> Result<Leases> {
+    async fn pull_from(
+        &self,
+        partitions: &[Target],
+        pull: &pb::PullRequest,
+        terms: Option<&ClaimTerms>,
+    ) -> Result<Leases> {
         let wanted = pull.max_keys.clamp(1, INBOX_EVENTS);
         let (mut encoded, mut count, mut failures) = (BytesMut::new(), 0, Vec::new());
+        let mut receives = Vec::new();
         for target in partitions {
             // Below this size, one more partition's leases still leave the response under 4 MiB.
             if count >= wanted || encoded.len() > RESPONSE_BYTES / 4 {
@@ -80,14 +103,14 @@ impl Broker {
             }
             let pull = Some(pb::PullRequest { max_keys: wanted - count, ..pull.clone() });
             let pull = PullPart { pull, accompanied: count > 0 };
-            let call = async {
-                self.client(*target, LEADER_TIMEOUT).await?.call(pull, LocalShard::pull).await
-            };
+            let call =
+                async { pull_part(self.client(*target, LEADER_TIMEOUT).await?, pull, terms).await };
             // The leases that other partitions have granted must not expire while one leader hangs.
             let silent = |_| Err(Error::unavailable("a shard's leader does not answer: try again"));
             match timeout(LEADER_WAIT, call).await.unwrap_or_else(silent) {
                 Ok(leases) => {
                     encoded.extend(leases.encoded);
+                    receives.extend(leases.receives);
                     count += leases.count;
                     // An event that has failed before may have to be tried alone.
                     if leases.retried && count == 1 {
@@ -100,7 +123,7 @@ impl Broker {
         }
         match failures.pop() {
             Some(failure) if failures.len() + 1 == partitions.len() => Err(failure),
-            _ => Ok(Leases { encoded: encoded.freeze(), count, retried: false }),
+            _ => Ok(Leases { encoded: encoded.freeze(), count, retried: false, receives }),
         }
     }
 
@@ -121,5 +144,16 @@ impl Broker {
             changes.chain(stream::iter([false])).chain(pause)
         });
         changes.map(move |has_work| (target, has_work)).boxed()
+    }
+}
+
+async fn pull_part(
+    shard: ShardClient,
+    part: PullPart,
+    terms: Option<&ClaimTerms>,
+) -> Result<Leases> {
+    match terms.cloned() {
+        None => shard.call(part, LocalShard::pull).await,
+        terms => shard.call(ClaimPart { part: Some(part), terms }, LocalShard::claim).await,
     }
 }

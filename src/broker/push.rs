@@ -12,7 +12,10 @@ use super::{Broker, catalog::catalog_behind};
 use crate::{
     cluster::{LEADER_WAIT, LocalShard, PendingPush, PushStream},
     proto::{self as pb, PushResult, PushStreamResponse},
-    wire::{self, Error, PushBatch, Responses, Result, internal::Target},
+    wire::{
+        self, DedupScope, Error, PushBatch, Responses, Result,
+        internal::{SendPart, Target},
+    },
 };
 
 impl Broker {
@@ -23,16 +26,32 @@ impl Broker {
             wire::push::check(&batch, |_| {})?;
         }
         let partitions = self.partitions_for_push(&batch.request.queue).await?;
+        self.push_to(partitions, batch).await
+    }
+
+    pub(super) async fn push_to(
+        &self,
+        partitions: Vec<Target>,
+        batch: PushBatch,
+    ) -> Result<pb::PushResponse> {
         if let [only] = partitions[..] {
-            return self.call(only, batch, LocalShard::push).await;
+            return self.push_share(only, batch).await;
         }
         let (mut split, shares) = Split::new(batch, partitions.len())?;
         let wanted = |share: &PushBatch| share.count() > 0 || share.request.batch.is_some();
         let calls = shares.into_iter().zip(partitions).filter(|(share, _)| wanted(share));
-        let calls = calls.map(|(share, target)| self.call(target, share, LocalShard::push));
+        let calls = calls.map(|(share, target)| self.push_share(target, share));
         let responses = join_all(calls.collect::<Vec<_>>()).await;
         split.positions.retain(|positions| split.numbered || !positions.is_empty());
         Ok(pb::PushResponse { results: split.merge(responses, |it, _| it.results)? })
+    }
+
+    async fn push_share(&self, target: Target, share: PushBatch) -> Result<pb::PushResponse> {
+        let Some(scope) = share.messages else {
+            return self.call(target, share, LocalShard::push).await;
+        };
+        let (push, dedup_across_keys) = (share.into_bytes(), scope == DedupScope::Queue);
+        self.call(target, SendPart { push, dedup_across_keys }, LocalShard::send).await
     }
 
     /// Stores a producer's batches in order, and yields their responses in the same order. It reads at most the

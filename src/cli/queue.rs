@@ -130,10 +130,16 @@ fn show(queue: &Queue, format: Format) -> Result<()> {
         (counters.nacked, "nacked"),
         (counters.lost, "leases lost"),
     ];
+    let waiting = match (queue.in_flight, queue.delayed) {
+        (0, 0) => String::new(),
+        (in_flight, delayed) => {
+            format!(" ({})", parts(&[(in_flight, "in flight"), (delayed, "delayed")]))
+        }
+    };
     output::fields([
         ("queue", queue.name.clone()),
         ("status", status(queue)),
-        ("pending", count(queue.pending, "event")),
+        ("pending", count(queue.pending, "event") + &waiting),
         ("oldest", oldest(queue)),
         ("keys", format!("{} ({})", number(queue.keys), parts(&keys))),
         ("dead letters", number(queue.dead)),
@@ -180,6 +186,8 @@ impl ListItem for Queue {
             "name": self.name,
             "paused": self.paused,
             "pending": self.pending,
+            "in_flight": self.in_flight,
+            "delayed": self.delayed,
             "bytes": self.bytes,
             "dead": self.dead,
             "keys": self.keys,

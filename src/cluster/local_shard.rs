@@ -8,7 +8,10 @@ use keylane_core::{
     balancer::{Balancer, StreamEnd},
     catalog::Floor,
     ledger::{EventId, Queue, Refusal, Time},
-    shard::{Command, Outbox, PartitionCommand, PreparedPush, Request, SessionId, View},
+    shard::{
+        Command, Delivery, Outbox, PartitionCommand, PreparedPush, PullRequest, Request, SessionId,
+        View,
+    },
 };
 use keylane_storage::Damage;
 use tokio::sync::oneshot;
@@ -18,7 +21,7 @@ use crate::{
     proto::{self as pb, WorkRequest},
     raft::{Group, ShardHandle},
     wire::{
-        self, Error, PushBatch, Responses, Result, field,
+        self, DedupScope, Error, PushBatch, Responses, Result, field,
         internal::{self, AttendRequest, AttendResponse, Leases, Nothing, PullPart, Target},
     },
 };
@@ -40,6 +43,11 @@ impl LocalShard {
         let pending =
             self.submit(push.for_partition(self.target.generation, may_be_empty), 0).await;
         Ok(pb::PushResponse { results: wire::push::each_result(pending.await?, events) })
+    }
+
+    pub async fn send(self, request: internal::SendPart) -> Result<pb::PushResponse> {
+        let scope = if request.dedup_across_keys { DedupScope::Queue } else { DedupScope::Key };
+        self.push(PushBatch::of_messages(request.push, scope)?).await
     }
 
     /// Returns once the batch is queued. `follows` is whether its stream has had a batch before.
@@ -68,16 +76,41 @@ impl LocalShard {
 /// Leasing events, and settling leases.
 impl LocalShard {
     pub async fn pull(self, request: PullPart) -> Result<Leases> {
-        let (pull, session) = (wire::work::pull(request)?, self.handle.new_session());
-        let mut open = OpenPull { handle: &self.handle, session: Some(session) };
-        let deliveries = self.handle.call(|reply| Request::Pull(session, pull, reply)).await;
-        open.session = None;
-        let deliveries = deliveries?;
+        let deliveries = self.await_deliveries(wire::work::pull(request)?).await?;
         Ok(Leases {
             encoded: wire::encode_leases(&deliveries)?,
             count: deliveries.len() as u32,
             retried: deliveries.iter().any(|delivery| delivery.run.attempt > 1),
+            receives: Vec::new(),
         })
+    }
+
+    pub async fn claim(self, request: internal::ClaimPart) -> Result<Leases> {
+        let deliveries = self.await_deliveries(wire::claims::pull(request)?).await?;
+        let claims = deliveries.iter().flat_map(|it| it.run.claims.iter().take(it.bodies.len()));
+        let receives: Vec<_> = claims.map(Into::into).collect();
+        let (encoded, count) = (wire::encode_leases(&deliveries)?, receives.len() as u32);
+        Ok(Leases { encoded, count, retried: false, receives })
+    }
+
+    async fn await_deliveries(&self, pull: PullRequest) -> Result<Vec<Delivery>> {
+        let session = self.handle.new_session();
+        let mut open = OpenPull { handle: &self.handle, session: Some(session) };
+        let deliveries = self.handle.call(|reply| Request::Pull(session, pull, reply)).await;
+        open.session = None;
+        Ok(deliveries?)
+    }
+
+    pub async fn change_claims(
+        self,
+        internal::ChangeClaims { queue, changes }: internal::ChangeClaims,
+    ) -> Result<internal::ClaimOutcomes> {
+        field::queue(&queue)?;
+        field::batch(changes.len(), "entries")?;
+        let changes = changes.into_iter().map(wire::claims::change).collect::<Result<_, _>>()?;
+        let outcomes = self.handle.call(|reply| Request::ChangeClaims { queue, changes, reply });
+        let outcomes = outcomes.await?.into_iter().map(internal::ClaimOutcome::from);
+        Ok(internal::ClaimOutcomes { outcomes: outcomes.map(i32::from).collect() })
     }
 
     pub async fn ack(self, request: pb::AckRequest) -> Result<pb::AckResponse> {

@@ -22,6 +22,8 @@ type Figure<T, V> = (&'static str, &'static str, fn(&T) -> V);
 #[rustfmt::skip]
 const GAUGES: &[Figure<Queue, f64>] = &[
     ("keylane_pending_events", "Unfinished events, leased ones included.", |q| q.pending as f64),
+    ("keylane_in_flight_events", "Events that SQS consumers have received and not deleted.", |q| q.in_flight as f64),
+    ("keylane_delayed_events", "Events that are not due yet.", |q| q.delayed as f64),
     ("keylane_stored_bytes", "The size of unfinished events and dead letters.", |q| q.bytes as f64),
     ("keylane_dead_letters", "Dead letters.", |q| q.dead as f64),
     ("keylane_pending_keys", "Keys with unfinished events.", |q| q.keys as f64),

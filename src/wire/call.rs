@@ -41,6 +41,9 @@ calls! {
     pb::RenewRequest -> pb::RenewResponse;
     pb::ReleaseRequest -> pb::ReleaseResponse;
     internal::PullPart -> internal::Leases;
+    internal::SendPart -> pb::PushResponse;
+    internal::ClaimPart -> internal::Leases;
+    internal::ChangeClaims -> internal::ClaimOutcomes;
     internal::EnsureQueue -> internal::Nothing;
     internal::FindQueue -> internal::Generation;
     internal::CreatePart -> internal::Nothing;

@@ -2,6 +2,7 @@
 //! core's own types. Nothing here decides anything about a queue.
 
 mod call;
+pub mod claims;
 mod error;
 pub mod field;
 mod leases;
@@ -14,7 +15,7 @@ pub mod work;
 pub use call::{Call, Paged, is_read};
 pub use error::{Error, Result};
 pub use leases::{WithLeases, encode_leases};
-pub use push_batch::PushBatch;
+pub use push_batch::{DedupScope, PushBatch};
 
 /// The messages that nodes send to each other, generated from `proto/keylane/replication/v1/`.
 #[allow(clippy::all)]

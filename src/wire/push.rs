@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use keylane_core::{
     ledger::{BatchNumber, NotStored, Receipt, Refusal, Time},
     limits::{
-        EXPLAINED_REFUSALS, HEADER_BYTES, MIN_STREAM_CREDIT, NAME_BYTES, PAYLOAD_BYTES,
+        EXPLAINED_REFUSALS, HEADER_BYTES, MIN_STREAM_CREDIT, NAME_BYTES, PAYLOAD_BYTES, SEND_BYTES,
         STREAM_CREDIT, UNSEEN_BATCHES,
     },
     routing::Route,
@@ -13,7 +13,7 @@ use keylane_core::{
 };
 
 use super::{
-    PushBatch,
+    DedupScope, PushBatch,
     field::{self, at_most},
     push_batch::read_event,
 };
@@ -33,7 +33,7 @@ pub fn prepare(
         push.add(event);
         Ok(())
     })?;
-    Ok(push.finish(&batch.request.queue, number, acks))
+    Ok(push.finish(&batch.request.queue, number, acks).creating_queue(batch.messages.is_none()))
 }
 
 /// Makes the same checks as [`prepare`], and passes the route of each event to `visit`.
@@ -55,7 +55,8 @@ fn visit_events<'a>(
     for (position, encoded) in batch.encoded_events().enumerate() {
         let invalid = |cause| Refusal::invalid(format!("event {position} of the push: {cause}"));
         read_event(encoded, &mut event).map_err(invalid)?;
-        check_event(&event).map_err(invalid)?;
+        event.dedup_across_keys = batch.messages == Some(DedupScope::Queue);
+        check_event(&event, batch.messages.is_some()).map_err(invalid)?;
         visit(&event).map_err(invalid)?;
     }
     Ok(())
@@ -101,7 +102,7 @@ fn check_partition(event: &NewEvent<'_>, choice: &ShardChoice) -> Result<(), Ref
 }
 
 #[inline]
-fn check_event(event: &NewEvent<'_>) -> Result<(), Refusal> {
+fn check_event(event: &NewEvent<'_>, is_message: bool) -> Result<(), Refusal> {
     let NewEvent { key, payload, kind, headers, dedup_id, position, .. } = event;
     field::key(key)?;
     let remedy = "store it elsewhere and push a reference";
@@ -111,7 +112,8 @@ fn check_event(event: &NewEvent<'_>) -> Result<(), Refusal> {
     at_most("the dedup_id", dedup_id.len(), NAME_BYTES, "bytes", remedy)?;
     if !headers.is_empty() {
         let bytes = headers.iter().map(|(name, value)| name.len() + value.len()).sum();
-        at_most("it", bytes, HEADER_BYTES, "bytes of headers", "move some into the payload")?;
+        let limit = if is_message { SEND_BYTES - payload.len() } else { HEADER_BYTES };
+        at_most("it", bytes, limit, "bytes of headers", "move some into the payload")?;
     }
     if let Some((source, _)) = position {
         at_most("the source", source.len(), NAME_BYTES, "bytes", "shorten it")?;

@@ -17,11 +17,20 @@ use crate::proto::PushStreamRequest;
 /// The number of the field `events`.
 const EVENTS: u32 = 2;
 
+/// Which events can be duplicates of each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DedupScope {
+    Key,
+    Queue,
+}
+
 /// An encoded `PushStreamRequest`, or a `PushRequest`, which has the same fields except `shard`.
 #[derive(Clone)]
 pub struct PushBatch {
     /// The decoded request, without its events.
     pub request: PushStreamRequest,
+    /// Set if the events are SQS messages, which have their own limit on size and never create their queue.
+    pub messages: Option<DedupScope>,
     bytes: Bytes,
     count: usize,
     body_bytes: usize,
@@ -39,6 +48,10 @@ impl PushBatch {
 
     pub fn from_bytes(bytes: Bytes) -> super::Result<Self> {
         Self::read(bytes).map_err(|cause| super::Error::invalid(cause.to_string()))
+    }
+
+    pub fn of_messages(bytes: Bytes, scope: DedupScope) -> super::Result<Self> {
+        Ok(Self { messages: Some(scope), ..Self::from_bytes(bytes)? })
     }
 
     pub fn into_bytes(self) -> Bytes {
@@ -59,7 +72,8 @@ impl PushBatch {
             encoding::encode_varint(event.len() as u64, message);
             message.extend_from_slice(event);
         }
-        messages.into_iter().map(Self::of_encoded).collect()
+        let shares = messages.into_iter().map(Self::of_encoded);
+        shares.map(|share| Self { messages: self.messages, ..share }).collect()
     }
 
     fn of_encoded(message: Vec<u8>) -> Self {
@@ -94,7 +108,7 @@ impl Decode for PushBatch {
             body_bytes += if keyed { after_key.len() } else { event.len() };
             count += 1;
         }
-        Ok(Self { request, bytes, count, body_bytes })
+        Ok(Self { request, messages: None, bytes, count, body_bytes })
     }
 }
 

@@ -33,6 +33,7 @@ pub fn pull(PullPart { pull, accompanied }: PullPart) -> Result<PullRequest, Ref
         max_keys: count(pull.max_keys, 1),
         max_events_per_key: count(pull.max_events_per_key, INBOX_EVENTS),
         has_other_leases: accompanied,
+        claim: None,
         min_priority: field::min_priority(pull.min_priority)?,
         wait: field::duration("wait", pull.wait)?.unwrap_or_default().min(PULL_WAIT),
     })

@@ -84,6 +84,13 @@ pub const IDLE_ASSIGNMENTS: usize = 100_000;
 /// Purges and resumes of a whole queue that are running or waiting.
 pub const JOBS: usize = 64;
 
+// The SQS API.
+
+/// The payload and headers of one message. SQS allows 1 MiB, and a binary attribute grows by a third as a header.
+pub const SEND_BYTES: usize = 3 * MIB / 2;
+/// How long a receive can be repeated with the same attempt id. SQS has the same limit.
+pub const RECEIVE_ATTEMPT_MEMORY: Duration = Duration::from_secs(300);
+
 // Backup and restore.
 
 /// A backup whose caller reads nothing for this long is aborted, which releases its files.
@@ -106,6 +113,12 @@ pub const UNCOUNTED_ROWS: usize = 65_536;
 /// Event types with a priority, and types with a time to live. An event in memory identifies its type with one
 /// byte.
 pub const TYPE_SETTINGS: usize = 255;
+/// A queue's `tag.NAME` and `sqs.NAME` settings: their number, one name, one value, and all of them together. They
+/// are held in memory, and fit the 50 tags that SQS allows.
+pub const LABELS: usize = 128;
+pub const LABEL_NAME_BYTES: usize = KIB;
+pub const LABEL_VALUE_BYTES: usize = 8 * KIB;
+pub const LABEL_BYTES: usize = 128 * KIB;
 
 // The shard.
 

@@ -155,6 +155,7 @@ const SENTENCES = {
   deferred: () => "It is ready, but an inbox is full, and on_overflow makes it wait.",
   handover: (k) => `An earlier lease may still be running, for ${duration(k.wait)} more.`,
   suspect: () => "Its first event was lost repeatedly, and waits for a worker that can try it alone.",
+  "in-flight": (k) => `An SQS consumer has received its first events, and has ${duration(k.wait)} to delete them.`,
 };
 
 async function keyView({ queue, key: name }) {

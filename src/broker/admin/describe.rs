@@ -1,6 +1,8 @@
 //! Converts the core's queues, keys and workers to the messages of `admin.proto`. This runs on the shard's thread.
 
-use keylane_core::balancer::{Balancer, Counters, KeyReport, KeyStatus, Worker, WorkerStatus};
+use keylane_core::balancer::{
+    Balancer, Census, Counters, KeyReport, KeyStatus, Worker, WorkerStatus,
+};
 use keylane_core::ledger::{Lane, Queue, Time};
 
 use crate::proto;
@@ -8,6 +10,7 @@ use crate::wire::field::{timestamp, wire_duration};
 
 pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
     let (totals, (held_keys, held_events)) = (queue.lanes().totals(), balancer.held(queue));
+    let Census { oldest, in_flight, delayed } = balancer.census(queue, now);
     let Counters {
         pushed,
         duplicates,
@@ -48,9 +51,11 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         held_keys,
         held_events,
         workers: balancer.workers().filter(|worker| !worker.name.is_empty()).count() as u32,
-        oldest_age: Some(wire_duration(now.since(balancer.oldest(queue).unwrap_or(now)))),
+        oldest_age: Some(wire_duration(now.since(oldest.unwrap_or(now)))),
         counters: Some(counters),
         unavailable_shards: 0,
+        in_flight,
+        delayed,
     }
 }
 
@@ -110,6 +115,7 @@ pub fn key_status(status: KeyStatus) -> proto::KeyStatus {
         KeyStatus::Deferred => proto::KeyStatus::Deferred,
         KeyStatus::Handover => proto::KeyStatus::Handover,
         KeyStatus::Suspect => proto::KeyStatus::Suspect,
+        KeyStatus::InFlight => proto::KeyStatus::InFlight,
     }
 }
 

@@ -48,6 +48,8 @@ impl Totals {
                 all.leased_keys += partition.leased_keys;
                 all.held_keys += partition.held_keys;
                 all.held_events += partition.held_events;
+                all.in_flight += partition.in_flight;
+                all.delayed += partition.delayed;
                 all.workers = all.workers.max(partition.workers);
                 all.oldest_age = std::cmp::max_by_key(all.oldest_age, partition.oldest_age, |it| {
                     comparable(*it)

@@ -72,6 +72,9 @@ pub fn sentence(queue: &Queue, key: &Key) -> String {
             "is a suspect: event {id} was lost with its worker {times}, and waits for a nearly \
              empty inbox, where it can harm few others"
         ),
+        KeyStatus::InFlight => format!(
+            "is in flight: an SQS consumer has received its first events, and has {wait} to delete them"
+        ),
         _ => "has a status that this version does not know".into(),
     };
     let ban = match (key.banned, key.ban_left) {
@@ -110,7 +113,7 @@ pub fn remedies(connection: &Connection, queue: &Queue, key: &Key) -> Vec<Remedy
             ]
         }
         KeyStatus::Backoff | KeyStatus::Held => vec![on_key("try again now", "key resume"), skip()],
-        KeyStatus::Delayed => vec![skip()],
+        KeyStatus::Delayed | KeyStatus::InFlight => vec![skip()],
         KeyStatus::RateLimited => {
             vec![on_queue("lift the limit", "queue update --set rate_per_key=off")]
         }

@@ -44,6 +44,8 @@ class Queue:
     settings: dict[str, str]
     paused: bool
     pending: int
+    in_flight: int
+    delayed: int
     bytes: int
     dead: int
     keys: int

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::{CreditRequest, SessionId, Token, WorkerId};
-use crate::ledger::{BatchBuilder, EventId, Refusal, Time};
+use crate::ledger::{BatchBuilder, Claim, EventId, Refusal, Time};
 use crate::limits::NOTES_PER_SECOND;
 use crate::reply_budget::{Charge, ReplyBudget};
 
@@ -75,6 +75,8 @@ pub struct Run {
     pub keep_running: bool,
     /// The key's previous lease was on this stream too.
     pub returning: bool,
+    /// For a pull that takes claims: the claim on each event.
+    pub claims: Box<[Claim]>,
 }
 
 /// Something that happened, for the history.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::fence::Fence;
 use super::lane_state::Place;
-use super::lease::Lease;
+use super::lease::{Lease, Purpose};
 use super::place::UnloggedWait;
 use super::{ActiveBalancer, Effect, Note, Token, Worker, WorkerStatus};
 use crate::ledger::{
@@ -32,6 +32,8 @@ pub(super) enum EndReason<'a> {
     Revoked,
     /// It was granted, but could not be sent.
     Withdrawn,
+    /// It has been sent, and its claims take its place.
+    Claimed,
 }
 
 /// A failed handler call.
@@ -69,7 +71,11 @@ impl ActiveBalancer<'_> {
         worker.lift_isolation(lease.isolation_limit);
         let by_worker = matches!(
             ending,
-            EndReason::Acked | EndReason::Nacked(_) | EndReason::Released(_) | EndReason::Unstarted
+            EndReason::Acked
+                | EndReason::Nacked(_)
+                | EndReason::Released(_)
+                | EndReason::Unstarted
+                | EndReason::Claimed
         );
         if by_worker {
             worker.reported_inbox = worker.inbox;
@@ -80,9 +86,12 @@ impl ActiveBalancer<'_> {
 
         if let Some(&(first, _)) = lease.outstanding().first() {
             self.record_outcome(&lease, first, ending, inbox_size);
-            if !matches!(ending, EndReason::Unstarted | EndReason::Withdrawn) {
+            if !matches!(ending, EndReason::Unstarted | EndReason::Withdrawn | EndReason::Claimed) {
                 self.log_sent(lane, lease.outstanding_events().collect());
             }
+        }
+        if ending == EndReason::Withdrawn && lease.purpose == Purpose::Claim {
+            self.change_lane(lane, LaneChange::WithdrawClaims(lease.token.0));
         }
         let taken_away = !by_worker && ending != EndReason::Withdrawn;
         if taken_away {
@@ -192,7 +201,8 @@ impl ActiveBalancer<'_> {
             | EndReason::Unstarted
             | EndReason::Evicted
             | EndReason::Revoked
-            | EndReason::Withdrawn => {}
+            | EndReason::Withdrawn
+            | EndReason::Claimed => {}
         }
     }
 

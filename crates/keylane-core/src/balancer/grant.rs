@@ -4,11 +4,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use super::end_lease::EndReason;
 use super::lane_state::Place;
-use super::lease::{Lease, RunEvents};
+use super::lease::{Lease, Purpose, RunEvents};
 use super::place::UnloggedWait;
 use super::{ActiveBalancer, Effect, Note, Run, Token, Worker, WorkerId};
-use crate::ledger::{LaneChange, LaneId, LanePosition, OnLoss};
+use crate::ledger::{Claim, LaneChange, LaneId, LanePosition, OnLoss};
 use crate::limits::{RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
 
 /// With `rate_per_key`, one run holds the events that the rate allows in this time.
@@ -18,11 +19,16 @@ impl ActiveBalancer<'_> {
     /// Whether anything may be granted now.
     pub(super) fn granting_enabled(&self) -> bool {
         self.context.has_leader_lease
-            && !self.queue.is_paused()
-            && self.state.pending_batch <= self.context.applied
-            && !self.state.jobs.is_purging()
+            && self.may_deliver()
             && self.state.takeover.is_none()
             && self.state.opens_at(self.queue) <= self.now
+    }
+
+    /// Whether the queue is running, and is not being purged or deleted.
+    pub(super) fn may_deliver(&self) -> bool {
+        !self.queue.is_paused()
+            && self.state.pending_batch <= self.context.applied
+            && !self.state.jobs.is_purging()
     }
 
     pub(super) fn may_grant(&self) -> bool {
@@ -43,7 +49,8 @@ impl ActiveBalancer<'_> {
         let (settings, it) = (self.queue.settings(), &self.state.workers[worker]);
         let (target, ttl, rate) =
             (settings.inbox_target, settings.lease_timeout, settings.rate_per_key);
-        let taken = settings.on_loss == OnLoss::Drop;
+        let (taken, state_ttl) = (settings.on_loss == OnLoss::Drop, settings.state_ttl);
+        let claim = it.pulls.front().and_then(|pull| pull.claim);
         let retry_state = self.queue.lanes()[lane].retry_state();
         let (isolation_limit, failures) = retry_state
             .map_or((None, 0), |retry_state| (retry_state.isolation_limit, retry_state.failures));
@@ -69,16 +76,24 @@ impl ActiveBalancer<'_> {
             return 0;
         }
 
-        let state = self.queue.lanes()[lane]
-            .state(settings.state_ttl, self.now)
-            .cloned()
-            .unwrap_or_default();
-        let head_bytes = (self.queue.lanes()[lane].key().as_str().len() + state.len()) as u32;
         let token = Token(self.context.tokens.next().expect("a token is left"));
+        let events = run.len() as u32;
+        if let Some(rate) = rate {
+            let until = self.now + Duration::from_secs_f64(f64::from(events) / rate.0);
+            self.state.unlogged_waits.insert(lane, UnloggedWait { until, damage: None });
+        }
+        if let Some(request) = claim {
+            self.claim(lane, worker, token, run, request);
+            return events;
+        }
+
+        let state =
+            self.queue.lanes()[lane].state(state_ttl, self.now).cloned().unwrap_or_default();
+        let head_bytes = (self.queue.lanes()[lane].key().as_str().len() + state.len()) as u32;
         let returning = self.assign_on_grant(lane, worker);
         let lease = Lease::new(lane, token, worker, ttl, self.now, run);
         let logged = !self.state.workers[worker].streaming && self.logs_holders();
-        let (events, attempt) = (lease.run.len() as u32, failures.saturating_add(1));
+        let attempt = failures.saturating_add(1);
         if taken {
             self.change_lane(lane, LaneChange::Take(lease.end.clone()));
         }
@@ -87,10 +102,6 @@ impl ActiveBalancer<'_> {
         }
         if taken || logged {
             self.state.workers[worker].logged_batch = self.context.draft.sequence();
-        }
-        if let Some(rate) = rate {
-            let until = self.now + Duration::from_secs_f64(f64::from(events) / rate.0);
-            self.state.unlogged_waits.insert(lane, UnloggedWait { until, damage: None });
         }
         let at = self.start_lease(Lease {
             head_bytes,
@@ -101,7 +112,7 @@ impl ActiveBalancer<'_> {
             ..lease
         });
         self.state.counters.leases += 1;
-        self.enqueue_run(at, state, attempt, returning);
+        self.enqueue_run(at, state, attempt, returning, Box::default());
         events
     }
 
@@ -216,7 +227,7 @@ impl ActiveBalancer<'_> {
             lease.trim();
             more.iter().for_each(|(event, _)| lease.end.pass(*event));
             lease.run.extend(more);
-            self.enqueue_run(at, Bytes::new(), 1, true);
+            self.enqueue_run(at, Bytes::new(), 1, true, Box::default());
         }
         true
     }
@@ -235,7 +246,7 @@ impl ActiveBalancer<'_> {
         events.warm(limit as usize);
         let mut run =
             RunEvents::with_capacity((limit as usize).min(lane.depth() - events.passed() as usize));
-        let (mut bytes, room, has_ttl) = (0, worker.room_bytes(), settings.has_event_ttl());
+        let (mut bytes, room, expires) = (0, worker.room_bytes(), settings.has_expiry());
         // A worker with a `min_priority` takes lower events only if they are ahead of events that it wants.
         while run.len() < limit as usize
             && (worker.min_priority == 0 || events.top_priority() >= Some(worker.min_priority))
@@ -244,7 +255,7 @@ impl ActiveBalancer<'_> {
             bytes += slot.size() as usize + SENT_EVENT_OVERHEAD;
             if self.now < slot.due()
                 || (bytes > room && !run.is_empty())
-                || (has_ttl && self.has_expired(id, event, slot))
+                || (expires && self.has_expired(id, event, slot))
             {
                 break;
             }
@@ -254,7 +265,14 @@ impl ActiveBalancer<'_> {
     }
 
     /// Adds the unsent part of a lease's run to its worker's inbox and outgoing runs.
-    fn enqueue_run(&mut self, at: u32, state: Bytes, attempt: u32, returning: bool) {
+    pub(super) fn enqueue_run(
+        &mut self,
+        at: u32,
+        state: Bytes,
+        attempt: u32,
+        returning: bool,
+        claims: Box<[Claim]>,
+    ) {
         // An event that has been sent never expires, so the log must record the send before the worker gets it.
         if self.queue.settings().has_event_ttl() {
             let lease = &self.state.leases[at];
@@ -286,9 +304,11 @@ impl ActiveBalancer<'_> {
             follows: lease.run[..lease.sent].last().map(|(event, _)| event.id),
             keep_running: lease.critical,
             returning: returning && worker.streaming,
+            claims,
         });
         let full = |pull: &super::Pull| {
             worker.outgoing.len() >= pull.max_keys as usize
+                || pull.max_events_per_key == 0
                 || worker.outgoing_bytes >= RESPONSE_BYTES
         };
         if worker.pulls.front().is_some_and(full) {
@@ -326,6 +346,9 @@ impl ActiveBalancer<'_> {
         }
         self.state.counters.delivered += (lease.run.len() - lease.sent) as u64;
         lease.sent = lease.run.len();
+        if lease.purpose != Purpose::Work {
+            self.end_lease(at, EndReason::Claimed);
+        }
         true
     }
 }

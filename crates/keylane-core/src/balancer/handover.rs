@@ -221,7 +221,8 @@ impl ActiveBalancer<'_> {
             lane_state.pending_batch > self.context.applied || self.state.jobs.is_purging();
         // The old leader had also ended it if one of its events is a dead letter.
         let has_dead_letter = finished.iter().any(|id| self.is_dead_letter(*id));
-        if changing || has_dead_letter || failures.saturating_add(1) != attempt {
+        let claimed_since = it.claims().is_some_and(|claims| claims.last_token() > held.token);
+        if changing || has_dead_letter || claimed_since || failures.saturating_add(1) != attempt {
             return None;
         }
         let (token, taken) = (Token(held.token), it.taken().is_some());

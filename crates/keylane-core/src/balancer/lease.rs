@@ -18,8 +18,20 @@ pub struct Token(pub u64);
 /// The events of a run, each with the size of its body.
 pub(super) type RunEvents = SmallVec<[(EventRef, u32); 1]>;
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// A worker holds the lease until it settles it.
+    #[default]
+    Work,
+    /// The lease ends when it is sent, and leaves new claims behind.
+    Claim,
+    /// The same, for claims that an earlier receive took.
+    RepeatClaim,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Lease {
+    pub purpose: Purpose,
     pub lane: LaneId,
     pub token: Token,
     pub worker: WorkerId,

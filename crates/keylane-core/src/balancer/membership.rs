@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::allowance::SharedWorker;
 use super::end_lease::EndReason;
-use super::{ActiveBalancer, Effect, Note, Resume, Token, Worker, WorkerId, WorkerStatus};
+use super::{
+    ActiveBalancer, ClaimRequest, Effect, Note, Resume, Token, Worker, WorkerId, WorkerStatus,
+};
 use crate::ledger::{Code, Handover, HolderChange, Refusal, Time};
 use crate::limits::{INBOX_BYTES, INBOX_EVENTS, WORKERS};
 
@@ -65,6 +67,8 @@ pub struct Pull {
     pub deadline: Time,
     /// Whether other shards have already granted leases to this pull.
     pub has_other_leases: bool,
+    /// Only for a pull without a worker's name.
+    pub claim: Option<ClaimRequest>,
 }
 
 /// How a stream ended.
@@ -145,11 +149,17 @@ impl ActiveBalancer<'_> {
             self.state.pullers.insert(identity, id);
         }
         self.state.pull_deadlines.insert((pull.deadline, pull.id), id);
-        let worker = &mut self.state.workers[id];
+        let (worker, session, claim) = (&mut self.state.workers[id], pull.id, pull.claim);
         worker.pulls.push_back(pull);
         worker.progress = self.now;
         if worker.status == WorkerStatus::Silent {
             worker.status = WorkerStatus::Active;
+        }
+        if let Some(request) = claim {
+            self.repeat_claims(id, request);
+            if request.repeat_only {
+                self.close_pull(id, session);
+            }
         }
         Ok(id)
     }

@@ -14,6 +14,8 @@
 
 mod allowance;
 mod backpressure;
+mod census;
+mod claim;
 mod context;
 mod dispatch;
 mod end_lease;
@@ -41,6 +43,8 @@ mod workers;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use allowance::{Allowance, CreditRequest};
+pub use census::Census;
+pub use claim::{ClaimChange, ClaimOutcome, ClaimRequest};
 pub use context::{Context, Effect, Note, Run};
 pub use handover::Resume;
 pub use jobs::JobKind;

@@ -52,7 +52,10 @@ impl Balancer {
         };
         // A fence takes precedence, so that the lane is placed again when the fence expires.
         let fence = self.fences.until(id).map(|until| (KeyStatus::Handover, until));
-        let logged = || retry_state.filter(ahead).or_else(|| delay().filter(ahead));
+        let claimed = queue.claimed_until(lane).map(|until| (KeyStatus::InFlight, until));
+        let logged = || {
+            claimed.filter(ahead).or(retry_state.filter(ahead)).or_else(|| delay().filter(ahead))
+        };
         fence.filter(ahead).or_else(logged).or_else(|| unlogged().filter(ahead))
     }
 

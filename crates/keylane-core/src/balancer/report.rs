@@ -6,10 +6,6 @@ use super::lane_state::Place;
 use super::{Balancer, Token, Worker, WorkerStatus};
 use crate::ledger::{LaneId, OnOverflow, Queue, Time};
 
-/// With up to this many lanes, the oldest event is found on demand. With more, the result of the last sweep is
-/// used.
-const EXACT_AGE_LANES: usize = 1024;
-
 /// Described in `admin.proto`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
@@ -41,6 +37,7 @@ pub enum KeyStatus {
     Deferred,
     Handover,
     Suspect,
+    InFlight,
 }
 
 pub struct KeyReport<'a> {
@@ -102,19 +99,6 @@ impl Balancer {
         damaged.fold((totals.held_keys, totals.held_events), |(keys, events), (lane, _)| {
             (keys + 1, events + lanes[*lane].depth() as u64)
         })
-    }
-
-    /// When the oldest unfinished event became due.
-    pub fn oldest(&self, queue: &Queue) -> Option<Time> {
-        let lanes = queue.lanes();
-        if lanes.totals().events == 0 {
-            return None;
-        }
-        // Every partition answers the same request, so they share the limit.
-        if lanes.bound() > (EXACT_AGE_LANES / queue.partition().count() as usize).max(64) {
-            return self.sweep.oldest;
-        }
-        lanes.iter().filter_map(|(_, lane)| lane.oldest()).min()
     }
 
     /// Describes one key. `lowest_taken` is [`Self::lowest_priority_taken`], which the caller computes once for

@@ -1,11 +1,11 @@
-//! The sweep: a slow background pass over every lane. It removes what has expired, finds the oldest event, and
+//! The sweep: a slow background pass over every lane. It removes what has expired, takes a census, and
 //! repairs a lane that a bug has misplaced.
 
 use std::time::Duration;
 
 use super::lane_state::Place;
 use super::lease::Leases;
-use super::{ActiveBalancer, Balancer, Note};
+use super::{ActiveBalancer, Balancer, Census, Note};
 use crate::ledger::{
     EventRef, LaneChange, LaneId, Queue, QueueChange, Selection, Slot, Time, WARM_BATCH,
 };
@@ -24,18 +24,23 @@ const EMPTY_PAUSE: Duration = Duration::from_secs(2);
 const FRONT_EVENTS: usize = 64;
 /// The events that one record sends to the dead letters, or removes from them.
 const RECORD_EVENTS: usize = 10_000;
+/// While claims are in flight, a record is logged this often. The clock of claims goes on from the last record after
+/// a change of leader, so this bounds how much longer they then last.
+const CLAIM_CLOCK_PERIOD: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(super) struct Sweep {
     /// When the sweep runs next. It is `None` while the queue has nothing to sweep.
     pub next: Option<Time>,
-    /// When the oldest event became due, as of the last whole round.
-    pub oldest: Option<Time>,
+    /// From the last whole round.
+    pub census: Census,
     cursor: u32,
     slices: usize,
     /// How many more pauses come before the next round.
     unlogged_waits: usize,
-    oldest_so_far: Option<Time>,
+    census_so_far: Census,
+    /// When a round last logged a `Cleanup`.
+    cleaned_up: Time,
     /// The batch that holds the last round's records.
     pending_batch: u64,
 }
@@ -107,7 +112,7 @@ impl ActiveBalancer<'_> {
         let expires = idle_since.map(|since| since + self.queue.settings().affinity_idle);
         let aging_dead = self.queue.dead().count() > 0 && self.queue.settings().dead_ttl.is_some();
         self.queue.lanes().totals().events > 0
-            || self.state.sweep.oldest.is_some()
+            || self.state.sweep.census.oldest.is_some()
             || expires.is_some_and(|at| at < self.now + EMPTY_PAUSE)
             || !self.state.pullers.is_empty()
             || aging_dead
@@ -137,7 +142,8 @@ impl ActiveBalancer<'_> {
             sweep.next = Some(self.now + SLICE_PAUSE);
             return;
         }
-        (sweep.cursor, sweep.oldest, sweep.next) = (0, sweep.oldest_so_far.take(), None);
+        (sweep.cursor, sweep.census, sweep.next) =
+            (0, std::mem::take(&mut sweep.census_so_far), None);
         sweep.unlogged_waits = std::mem::take(&mut sweep.slices).div_ceil(SLICES_PER_PAUSE);
         self.end_round();
         if self.needs_sweep() {
@@ -149,8 +155,7 @@ impl ActiveBalancer<'_> {
     fn sweep_lane(&mut self, id: LaneId) -> usize {
         let Some(lane) = self.queue.lanes().get(id) else { return 1 };
         let (settings, lane_state) = (self.queue.settings(), self.state.lane_states[id]);
-        let sweep = &mut self.state.sweep;
-        sweep.oldest_so_far = [sweep.oldest_so_far, lane.oldest()].into_iter().flatten().min();
+        self.state.sweep.census_so_far.add(self.queue, lane, self.now);
         if matches!(lane_state.place, Place::Leased(_))
             || lane_state.pending_batch.max(self.state.pending_batch) > self.context.applied
         {
@@ -161,7 +166,7 @@ impl ActiveBalancer<'_> {
         } else if lane.needs_cleanup(settings.state_ttl, self.now) {
             self.change_lane(id, LaneChange::Cleanup);
             self.expire_events(id);
-        } else if settings.has_event_ttl() && lane.depth() > 0 {
+        } else if settings.has_expiry() && lane.depth() > 0 {
             return 1 + self.expire_events(id);
         } else if !lane.is_vacant() || lane_state.place != Place::Nowhere {
             return 1;
@@ -190,22 +195,37 @@ impl ActiveBalancer<'_> {
             .take(RECORD_EVENTS)
             .collect();
         let purge = (!old.is_empty()).then_some(QueueChange::PurgeDead(Selection::Ids(old)));
-        let clean_up = (self.queue.next_cleanup() <= self.now).then_some(QueueChange::Cleanup);
+        let sweep = &mut self.state.sweep;
+        let is_due = self.queue.next_cleanup() <= self.now
+            || (sweep.census.in_flight > 0 && sweep.cleaned_up + CLAIM_CLOCK_PERIOD <= self.now);
+        if is_due {
+            sweep.cleaned_up = self.now;
+        }
+        let clean_up = is_due.then_some(QueueChange::Cleanup);
         for change in purge.into_iter().chain(clean_up) {
             self.state.sweep.pending_batch = self.propose(change);
         }
     }
 
-    /// Whether an event has outlived its `event_ttl` without ever being sent.
+    /// Whether an event has outlived the queue's `retention`, or its `event_ttl` without ever being sent.
     pub(super) fn has_expired(&self, lane: LaneId, event: EventRef, slot: Slot) -> bool {
-        self.queue.expiry(slot) <= self.now && !self.queue.lanes()[lane].was_sent(event)
+        self.is_past_retention(slot)
+            || (self.queue.expiry(slot) <= self.now && !self.queue.lanes()[lane].was_sent(event))
+    }
+
+    fn is_past_retention(&self, slot: Slot) -> bool {
+        slot.due().after(self.queue.settings().retention) <= self.now
     }
 
     /// Sends the expired events of a lane that is not leased to the dead letters. Returns how many it looked at.
     pub(super) fn expire_events(&mut self, id: LaneId) -> usize {
         let (lane, settings) = (&self.queue.lanes()[id], self.queue.settings());
-        let shortest =
-            settings.type_ttls.values().copied().chain([settings.event_ttl]).flatten().min();
+        // Removing an event in flight would let the key's next event start beside it.
+        if self.queue.claimed_until(lane).is_some_and(|until| self.now < until) {
+            return 0;
+        }
+        let limits = settings.type_ttls.values().copied();
+        let shortest = limits.chain([settings.event_ttl, settings.retention]).flatten().min();
         // Events are roughly in order of age, so the front of a deep lane shows whether the rest is worth checking.
         let needs_full_scan = |due: Time| due.after(shortest) <= self.now || self.now < due;
         let front = lane.events(settings.order).take(FRONT_EVENTS).map(|(_, slot)| slot.due());
@@ -216,8 +236,11 @@ impl ActiveBalancer<'_> {
         let events = lane.events(settings.order).take(looked_at);
         let expired = events.filter(|(event, slot)| self.has_expired(id, *event, *slot));
         let expired: Vec<_> = expired.map(|(event, _)| event).take(RECORD_EVENTS).collect();
-        if !expired.is_empty() {
-            let reason = "it was not sent within its event_ttl";
+        if let Some(first) = expired.first().and_then(|event| lane.slot(*event)) {
+            let reason = match self.is_past_retention(first) {
+                true => "it was not finished within the queue's retention",
+                false => "it was not sent within its event_ttl",
+            };
             self.note(Note::DEAD, Some(id), None, reason);
             self.dead_letter(id, expired, reason, false);
             self.place(id);

@@ -16,13 +16,14 @@ use std::time::Duration;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
+use super::lane::Extra;
 use super::lanes::Page;
 use super::receipt::Producer;
 use super::record::append;
 use super::{
-    Counters, DeadLetter, DeadLetters, Digest, EventId, HANDOVER_VERSION, HolderChange, Holders,
-    Key, Lane, LanePosition, Ledger, Partition, Queue, QueueId, Setting, Settings, Time, VERSION,
-    dedup,
+    Claims, Counters, DeadLetter, DeadLetters, Digest, EventId, HANDOVER_VERSION, HolderChange,
+    Holders, Key, Lane, LanePosition, Ledger, Partition, Queue, QueueId, Setting, Settings, Time,
+    VERSION, dedup,
 };
 use crate::catalog::Catalog;
 
@@ -44,6 +45,9 @@ enum Item<'a> {
     Holder(HolderChange),
     /// Comes after the `Lane` item with this key.
     Sent(#[serde(borrow)] Key<'a>, Cow<'a, LanePosition>),
+    /// Comes after the `Lane` item with this key.
+    Claims(#[serde(borrow)] Key<'a>, Cow<'a, Claims>),
+    Downtime(Duration),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,6 +74,7 @@ struct FrozenQueue {
     header: QueueHeader,
     settings: Vec<Setting>,
     holders: Holders,
+    downtime: Duration,
     partition: Partition,
     lanes: Vec<triomphe::Arc<Page>>,
     dead: DeadLetters,
@@ -114,6 +119,9 @@ impl Frozen {
                 }))?;
             }
             queue.holders.changes().try_for_each(|change| put(Item::Holder(change)))?;
+            if !queue.downtime.is_zero() {
+                put(Item::Downtime(queue.downtime))?;
+            }
             if !queue.partition.is_unpartitioned() {
                 put(Item::Partition(queue.partition))?;
             }
@@ -124,6 +132,9 @@ impl Frozen {
                     put(Item::Lane(Cow::Borrowed(lane)))?;
                     if let Some(sent) = lane.sent() {
                         put(Item::Sent(lane.key(), Cow::Borrowed(sent)))?;
+                    }
+                    if let Some(claims) = lane.claims() {
+                        put(Item::Claims(lane.key(), Cow::Borrowed(claims)))?;
                     }
                 }
             }
@@ -154,6 +165,7 @@ impl Ledger {
             },
             settings: queue.settings.all(),
             holders: queue.holders.clone(),
+            downtime: queue.downtime,
             partition: queue.partition,
             lanes: queue.lanes.freeze(),
             dead: queue.dead.clone(),
@@ -234,9 +246,10 @@ impl Queue {
             Item::Partition(partition) => self.partition = partition,
             Item::Settings(all) => self.settings = self.settings.changed(all).map_err(invalid)?,
             Item::Holder(change) => self.holders.change(change),
-            Item::Sent(key, sent) => {
-                let lane = self.lanes.find(key).ok_or_else(|| invalid("a lane is missing"))?;
-                self.lanes.edit(lane, |lane| lane.edit(|extra| extra.sent = sent.into_owned()));
+            Item::Downtime(downtime) => self.downtime = downtime,
+            Item::Sent(key, sent) => self.read_extra(key, |it| it.sent = sent.into_owned())?,
+            Item::Claims(key, claims) => {
+                self.read_extra(key, |it| it.claims = Some(Box::new(claims.into_owned())))?
             }
             Item::Dead(letter) => self.dead.insert(letter.into_owned()),
             Item::Dedup(id, digest, stored) => {
@@ -251,6 +264,12 @@ impl Queue {
             }
             _ => return Err(invalid("a lane contradicts itself")),
         }
+        Ok(())
+    }
+
+    fn read_extra(&mut self, key: Key<'_>, set: impl FnOnce(&mut Extra)) -> io::Result<()> {
+        let lane = self.lanes.find(key).ok_or_else(|| invalid("a lane is missing"))?;
+        self.lanes.edit(lane, |lane| lane.edit(set));
         Ok(())
     }
 }

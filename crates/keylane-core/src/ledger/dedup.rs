@@ -18,7 +18,7 @@ use super::{EventId, Time, WARM_BATCH};
 const CHUNK: usize = 4096;
 
 /// A hash of a key and a `dedup_id`. At 128 bits, accidental collisions do not happen in practice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Digest([u8; 16]);
 
 impl Digest {

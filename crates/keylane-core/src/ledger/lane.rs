@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::key::OwnedKey;
 use super::slots::Slots;
-use super::{EventId, Key, Order, Slot, Time};
+use super::{Claims, Digest, EventId, Key, Order, Slot, Time};
 use crate::limits::TOP_PRIORITY;
 
 pub const PRIORITIES: usize = TOP_PRIORITY as usize + 1;
@@ -128,6 +128,9 @@ pub(super) struct Extra {
     /// The events that a handler may have seen. A checkpoint stores this in a separate item.
     #[serde(skip)]
     pub sent: LanePosition,
+    /// This is also in a separate item.
+    #[serde(skip)]
+    pub claims: Option<Box<Claims>>,
 }
 
 impl Lane {
@@ -192,11 +195,20 @@ impl Lane {
         Some(&self.extra.as_ref()?.sent).filter(|sent| !sent.is_empty())
     }
 
+    pub fn claims(&self) -> Option<&Claims> {
+        self.extra.as_ref()?.claims.as_deref()
+    }
+
+    pub(super) fn receive_attempt(&self) -> Option<Digest> {
+        Some(self.claims()?.attempt?.id)
+    }
+
     /// Whether the log says that a handler may have seen this event.
     pub fn was_sent(&self, event: EventRef) -> bool {
         self.extra.as_ref().is_some_and(|extra| {
             extra.sent.covers(event)
                 || extra.retry_state.as_ref().is_some_and(|it| it.event == event)
+                || extra.claims.as_ref().is_some_and(|it| it.get(event.id).is_some())
         })
     }
 
@@ -230,8 +242,16 @@ impl Lane {
     }
 
     pub fn contains(&self, id: EventId) -> bool {
-        let last = |list: &Slots| list.get(list.count_through(id).checked_sub(1)?);
-        self.lists().filter_map(last).any(|slot| slot.id() == id)
+        self.lists().any(|list| list.find(id).is_some())
+    }
+
+    pub fn slot(&self, event: EventRef) -> Option<Slot> {
+        self.list(event.priority)?.find(event.id)
+    }
+
+    /// About how many events are not due yet. It is exact if they all had the same delay.
+    pub fn delayed(&self, now: Time) -> usize {
+        self.lists().map(|list| list.count_due_after(now)).sum()
     }
 
     /// When the event that has waited longest became due.
@@ -270,6 +290,7 @@ impl Lane {
                     .retry_state
                     .as_ref()
                     .map_or(0, |it| size_of::<RetryState>() + it.reason.len())
+                + extra.claims.as_ref().map_or(0, |it| (1 + it.list.len()) * size_of::<Claims>())
         });
         extra + if key > size_of::<OwnedKey>() { key } else { 0 }
     }
@@ -342,14 +363,21 @@ impl Lane {
         self.normalize();
     }
 
-    /// Drops the retry state and positions of events that have left the lane, and frees `extra` if it is empty.
+    /// Drops the retry state, positions and claims of events that have left the lane, and frees `extra` if it is
+    /// empty.
     fn normalize(&mut self) {
         let Some(mut extra) = self.extra.take() else { return };
         while extra.higher.pop_if(|list| list.is_empty()).is_some() {}
-        let first = |priority: u8| match priority {
-            0 => self.events.front().map(|slot| slot.id()),
-            _ => extra.higher.get(usize::from(priority) - 1)?.front().map(|slot| slot.id()),
+        let list = |priority: u8| match priority {
+            0 => Some(&self.events),
+            _ => extra.higher.get(usize::from(priority) - 1),
         };
+        let first = |priority| list(priority)?.front().map(|slot| slot.id());
+        extra.claims.take_if(|claims| {
+            claims
+                .retain(|event| list(event.priority).is_some_and(|it| it.find(event.id).is_some()));
+            claims.list.is_empty()
+        });
         extra.retry_state.take_if(|retry| first(retry.event.priority) != Some(retry.event.id));
         for position in [&mut extra.taken, &mut extra.sent] {
             position.0.retain(|last| first(last.priority).is_some_and(|first| first <= last.id));

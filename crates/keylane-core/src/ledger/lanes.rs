@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use triomphe::Arc;
 
 use super::hash_index::HashIndex;
-use super::{EventId, Key, Lane};
+use super::{Digest, EventId, Key, Lane};
 
 /// A lane's index in its queue. It is local to this process, and is reused once the lane is freed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -91,6 +91,8 @@ pub struct Lanes {
     open: BTreeSet<usize>,
     index: HashIndex<LaneId>,
     totals: Totals,
+    /// The lanes whose claims can be repeated, by the id of the receive attempt.
+    attempts: BTreeSet<(Digest, LaneId)>,
     /// The lanes of the proposed records, in order, and how many at the front are already in the CPU cache.
     expected: VecDeque<LaneId>,
     expected_warm: usize,
@@ -171,6 +173,12 @@ impl Lanes {
     /// The lanes that have [`Lane::taken`] events.
     pub fn taken(&self) -> Vec<LaneId> {
         self.with_bit(|page| page.taken)
+    }
+
+    /// The lanes whose claims are as the receive with this attempt id left them.
+    pub fn claimed_by(&self, attempt: Digest) -> Vec<LaneId> {
+        let range = (attempt, LaneId(0))..=(attempt, LaneId(u32::MAX));
+        self.attempts.range(range).map(|(_, lane)| *lane).collect()
     }
 
     fn with_bit(&self, bits: impl Fn(&Page) -> u64) -> Vec<LaneId> {
@@ -261,12 +269,14 @@ impl Lanes {
         id
     }
 
-    /// Changes a lane. Every change goes through this function, which keeps the totals correct.
+    /// Changes a lane. Every change goes through this function, which keeps the totals and indexes correct.
     pub(super) fn edit<T>(&mut self, id: LaneId, change: impl FnOnce(&mut Lane) -> T) -> T {
         let page = Arc::make_mut(&mut self.pages[id.0 as usize / PAGE]);
         let lane = Arc::make_mut(page.lanes[id.0 as usize % PAGE].as_mut().expect("a lane in use"));
         self.totals.subtract(lane);
+        lane.receive_attempt().map(|attempt| self.attempts.remove(&(attempt, id)));
         let result = change(lane);
+        lane.receive_attempt().map(|attempt| self.attempts.insert((attempt, id)));
         self.totals.add(lane);
         page.update_bits(id.0 as usize % PAGE);
         result

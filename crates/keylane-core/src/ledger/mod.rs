@@ -4,11 +4,13 @@
 //! no clock, because the records carry the time. It holds the ids of events, and storage holds their bodies.
 
 mod checkpoint;
+mod claims;
 mod dead;
 mod dedup;
 mod hash_index;
 mod holders;
 mod key;
+mod labels;
 mod lane;
 mod lanes;
 mod paged;
@@ -33,6 +35,7 @@ use std::ops::Bound;
 use serde::{Deserialize, Serialize};
 
 pub use checkpoint::Frozen;
+pub use claims::{Claim, Claims, ReceiveAttempt};
 pub use dead::{DeadLetter, DeadLetters};
 pub use dedup::Digest;
 pub use holders::{
@@ -55,7 +58,7 @@ pub use settings::{Setting, Settings};
 pub use slot::Slot;
 pub use time::Time;
 pub use units::{Handover, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size, Value};
-pub use version::{HANDOVER_VERSION, VERSION};
+pub use version::{CLAIM_VERSION, HANDOVER_VERSION, VERSION};
 
 use crate::batch::Batch;
 use crate::catalog::{Catalog, CatalogChange, CatalogError, Floor};

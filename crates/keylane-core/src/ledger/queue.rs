@@ -10,8 +10,9 @@ use compact_str::CompactString;
 use super::dedup::Dedup;
 use super::receipt::Producer;
 use super::{
-    DeadLetter, DeadLetters, EventId, EventRef, HANDOVER_VERSION, Handover, Holders, Key, Lane,
-    LaneChange, LaneId, Lanes, QueueId, Refusal, Selection, Setting, Settings, Slot, Time, Wait,
+    CLAIM_VERSION, DeadLetter, DeadLetters, EventId, EventRef, HANDOVER_VERSION, Handover, Holders,
+    Key, Lane, LaneChange, LaneId, Lanes, QueueId, Refusal, Selection, Setting, Settings, Slot,
+    Time, Wait,
 };
 use crate::limits::{PRODUCER_MEMORY, TYPE_SETTINGS};
 
@@ -31,6 +32,8 @@ pub struct Queue {
     pub(super) longest_lease: Duration,
     /// When the last lease from before the last takeover expires, at the latest.
     pub(super) old_leases_end: Time,
+    /// The sum of the gaps between leaders.
+    pub(super) downtime: Duration,
     pub(super) holders: Holders,
     pub(super) lanes: Lanes,
     pub(super) dead: DeadLetters,
@@ -55,6 +58,7 @@ impl Queue {
             classes: Vec::new(),
             longest_lease: Duration::ZERO,
             old_leases_end: Time::ZERO,
+            downtime: Duration::ZERO,
             holders: Holders::default(),
             lanes: Lanes::new(seed),
             dead: DeadLetters::default(),
@@ -87,6 +91,17 @@ impl Queue {
 
     pub fn old_leases_end(&self) -> Time {
         self.old_leases_end
+    }
+
+    /// Converts a time to the clock of claims, which stands still between one leader's last batch and the next
+    /// leader's first. So a claim does not end early if the new leader's clock is ahead.
+    pub fn claim_time(&self, time: Time) -> Time {
+        Time::ZERO + time.since(Time::ZERO + self.downtime)
+    }
+
+    /// When a lane's last claim stops being in flight.
+    pub fn claimed_until(&self, lane: &Lane) -> Option<Time> {
+        lane.claims().map(|claims| claims.until() + self.downtime)
     }
 
     pub fn holders(&self) -> &Holders {
@@ -183,6 +198,9 @@ impl Queue {
             self.old_leases_end = self.old_leases_end.max(now + self.longest_lease);
         }
         self.longest_lease = self.settings.lease_timeout;
+        if version >= CLAIM_VERSION {
+            self.downtime = self.downtime.saturating_add(now.since(earlier));
+        }
         // In later versions the leader does this itself, and only for the leases that no worker resumes.
         if version < HANDOVER_VERSION {
             for id in self.lanes.taken() {
@@ -269,6 +287,15 @@ impl Queue {
             }
             LaneChange::Take(position) => self.edit_extra(id, |extra| extra.taken = position),
             LaneChange::Sent(position) => self.edit_extra(id, |extra| extra.sent.merge(&position)),
+            LaneChange::Claim(claims) => {
+                self.edit_extra(id, |extra| extra.claims.get_or_insert_default().merge(*claims))
+            }
+            LaneChange::WithdrawClaims(token) => self.edit_extra(id, |extra| {
+                extra.claims.iter_mut().for_each(|claims| claims.withdraw(token))
+            }),
+            LaneChange::Remove(event) => {
+                self.lanes.edit(id, |lane| lane.remove(&[event]).len() as u64)
+            }
             LaneChange::Resume => self.resume(id),
             LaneChange::Skip => {
                 let lane = &self.lanes[id];

@@ -9,8 +9,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Digest, EventId, EventRef, HolderChange, Key, LanePosition, Partition, QueueId, RetryState,
-    Setting, Time, VERSION,
+    Claims, Digest, EventId, EventRef, HolderChange, Key, LanePosition, Partition, QueueId,
+    RetryState, Setting, Time, VERSION,
 };
 use crate::batch::{Batch, Bodies};
 use crate::catalog::CatalogChange;
@@ -161,6 +161,12 @@ pub enum LaneChange<'a> {
     Cleanup,
     /// A handler may have seen the events before the position.
     Sent(LanePosition),
+    /// Adds claims, in place of any on the same events.
+    Claim(Box<Claims>),
+    /// Undoes the claims with this token, whose events were never sent.
+    WithdrawClaims(u64),
+    /// Finishes one event, wherever it is in the lane.
+    Remove(EventRef),
 }
 
 impl Record<'_> {

@@ -8,27 +8,29 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::units::{Handover, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size, Value};
-use super::{HANDOVER_VERSION, Refusal};
-use crate::limits::{NAME_BYTES, TOP_PRIORITY, TYPE_SETTINGS};
+use super::{CLAIM_VERSION, HANDOVER_VERSION, Refusal, labels};
+use crate::limits::{LABEL_BYTES, LABELS, NAME_BYTES, TOP_PRIORITY, TYPE_SETTINGS};
 
 /// The value that resets a setting to its default.
 const DEFAULT: &str = "default";
 
 macro_rules! settings {
-    ($($name:ident as $variant:ident: $kind:ty = $default:literal $(, from $least:literal $(to $limit:literal)?)?;)*) => {
+    ($($name:ident as $variant:ident: $kind:ty = $default:literal $(, from $least:literal $(to $limit:literal)?)?; $(-> $label:ident;)?)*) => {
         #[derive(Clone, Debug, PartialEq)]
         pub struct Settings {
             $(pub $name: $kind,)*
             pub priorities: BTreeMap<String, u8>,
             pub type_ttls: BTreeMap<String, Option<Duration>>,
+            /// The `tag.NAME` and `sqs.NAME` settings, by their whole names.
+            pub labels: BTreeMap<String, String>,
         }
 
-        /// One setting with its value. In a setting for an event type, `None` removes that type's value.
+        /// One setting with its value. In a label or a setting for an event type, `None` removes the value.
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         pub enum Setting {
             Priority(String, Option<u8>),
             TypeTtl(String, Option<Option<Duration>>),
-            $($variant($kind),)*
+            $($variant($kind), $($label(String, Option<String>),)?)*
         }
 
         impl Default for Settings {
@@ -37,6 +39,7 @@ macro_rules! settings {
                     $($name: Value::parse($default).expect("a valid default"),)*
                     priorities: BTreeMap::new(),
                     type_ttls: BTreeMap::new(),
+                    labels: BTreeMap::new(),
                 }
             }
         }
@@ -46,6 +49,7 @@ macro_rules! settings {
                 match setting {
                     Setting::Priority(kind, value) => set_entry(&mut self.priorities, kind, value),
                     Setting::TypeTtl(kind, value) => set_entry(&mut self.type_ttls, kind, value),
+                    Setting::Label(name, value) => set_entry(&mut self.labels, name, value),
                     $(Setting::$variant(value) => self.$name = value,)*
                 }
             }
@@ -54,12 +58,13 @@ macro_rules! settings {
             pub fn all(&self) -> Vec<Setting> {
                 let priorities = self.priorities.iter().map(|(kind, it)| Setting::Priority(kind.clone(), Some(*it)));
                 let ttls = self.type_ttls.iter().map(|(kind, it)| Setting::TypeTtl(kind.clone(), Some(*it)));
-                [$(Setting::$variant(self.$name)),*].into_iter().chain(priorities).chain(ttls).collect()
+                let labels = self.labels.iter().map(|(name, it)| Setting::Label(name.clone(), Some(it.clone())));
+                [$(Setting::$variant(self.$name)),*].into_iter().chain(priorities).chain(ttls).chain(labels).collect()
             }
         }
 
         impl Setting {
-            const NAMES: &[&str] = &[$(stringify!($name),)* "priority.TYPE", "event_ttl.TYPE"];
+            const NAMES: &[&str] = &[$(stringify!($name),)* "priority.TYPE", "event_ttl.TYPE", "tag.NAME"];
 
             /// Returns `None` if there is no such setting. An error says what kind of value was expected.
             fn parse_plain(name: &str, text: &str) -> Option<Result<Self, String>> {
@@ -86,6 +91,7 @@ macro_rules! settings {
                 match self {
                     Self::Priority(kind, it) => (format!("priority.{kind}"), or_default(it.map(|it| it.to_string()))),
                     Self::TypeTtl(kind, it) => (format!("event_ttl.{kind}"), or_default(it.map(|it| it.show()))),
+                    Self::Label(name, it) => (name.clone(), or_default(it.clone())),
                     $(Self::$variant(value) => (stringify!($name).to_owned(), value.show()),)*
                 }
             }
@@ -95,6 +101,7 @@ macro_rules! settings {
 
 // Settings are logged by position, so add new ones at the end. Records of version 1 omit default values. If a
 // default changes, `Queue::configure` must keep the old one for version 1, as it does for `handover`.
+// `-> Label` marks the position of that variant.
 settings! {
     lease_timeout as LeaseTimeout: Duration = "30s", from "10ms" to "1d";
     handler_timeout as HandlerTimeout: Option<Duration> = "15m", from "10ms";
@@ -125,6 +132,8 @@ settings! {
     dead_ttl as DeadTtl: Option<Duration> = "off", from "1ms";
     shards as Shards: u32 = "1", from "1" to "64";
     handover_grace as HandoverGrace: Duration = "5s", from "100ms" to "1h";
+    -> Label;
+    retention as Retention: Option<Duration> = "off", from "1ms";
 }
 
 impl Settings {
@@ -142,6 +151,12 @@ impl Settings {
                 "at most {TYPE_SETTINGS} types can have a priority, and as many an event_ttl: set some to {DEFAULT}"
             )));
         }
+        let bytes: usize = settings.labels.iter().map(|(name, it)| name.len() + it.len()).sum();
+        if settings.labels.len() > LABELS || bytes > LABEL_BYTES {
+            return Err(Refusal::invalid(format!(
+                "a queue can have {LABELS} tags and SQS attributes, of {LABEL_BYTES} bytes in all: set some to {DEFAULT}"
+            )));
+        }
         Ok(settings)
     }
 
@@ -151,6 +166,11 @@ impl Settings {
     }
 
     /// Whether any event can expire.
+    pub fn has_expiry(&self) -> bool {
+        self.has_event_ttl() || self.retention.is_some()
+    }
+
+    /// Whether any event can expire for not having been sent.
     pub fn has_event_ttl(&self) -> bool {
         self.event_ttl.is_some() || !self.type_ttls.is_empty()
     }
@@ -174,16 +194,25 @@ impl Setting {
     pub fn version(&self) -> u32 {
         match self {
             Self::Handover(Handover::AfterGrace) | Self::HandoverGrace(_) => HANDOVER_VERSION,
+            Self::Label(..) | Self::Retention(_) => CLAIM_VERSION,
             _ => 1,
         }
     }
 
     fn parse(name: &str, text: &str) -> Result<Self, Refusal> {
         let parsed = Self::parse_plain(name, text).or_else(|| Self::parse_for_type(name, text));
+        let parsed =
+            parsed.or_else(|| labels::is_label(name).then(|| Self::parse_label(name, text)));
         parsed.ok_or_else(|| unknown(name))?.map_err(|expected| {
             let (name, text) = (abbreviate(name), abbreviate(text));
             Refusal::invalid(format!("setting {name:?} cannot be {text:?}: it must be {expected}"))
         })
+    }
+
+    fn parse_label(name: &str, text: &str) -> Result<Self, String> {
+        let value = Some(text).filter(|text| *text != DEFAULT);
+        value.map_or(Ok(()), |text| labels::check(name, text))?;
+        Ok(Self::Label(name.to_owned(), value.map(str::to_owned)))
     }
 
     fn parse_for_type(name: &str, text: &str) -> Option<Result<Self, String>> {

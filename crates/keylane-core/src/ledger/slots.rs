@@ -11,7 +11,7 @@ use serde::de::{SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use triomphe::Arc;
 
-use super::{EventId, Slot};
+use super::{EventId, Slot, Time};
 
 /// With its reference count, a chunk fits 256 bytes.
 const CHUNK: usize = 15;
@@ -88,6 +88,25 @@ impl Slots {
     #[inline]
     pub fn back(&self) -> Option<Slot> {
         self.get(self.len().checked_sub(1)?)
+    }
+
+    pub fn find(&self, id: EventId) -> Option<Slot> {
+        self.get(self.count_through(id).checked_sub(1)?).filter(|slot| slot.id() == id)
+    }
+
+    /// How many slots are due after `now`, assuming that they are sorted by that time.
+    pub fn count_due_after(&self, now: Time) -> usize {
+        let is_later = |slot: Option<Slot>| slot.is_some_and(|slot| now < slot.due());
+        if !is_later(self.back()) {
+            return 0;
+        }
+        let (mut low, mut high) = (0, self.len());
+        while low < high {
+            let middle = low.midpoint(high);
+            (low, high) =
+                if is_later(self.get(middle)) { (low, middle) } else { (middle + 1, high) };
+        }
+        self.len() - low
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Slot> {

@@ -22,6 +22,7 @@ impl Lanes {
         for (id, lane) in self.iter() {
             assert!(lane.is_consistent(), "{lane:?}");
             assert_eq!(self.find(lane.key()), Some(id));
+            assert!(lane.receive_attempt().is_none_or(|it| self.claimed_by(it).contains(&id)));
             totals.add(lane);
         }
         assert_eq!(totals, *self.totals());

@@ -8,3 +8,6 @@ pub const VERSION: u32 = 2;
 
 /// The first version with typed settings, logged lease holders and records of sent events.
 pub const HANDOVER_VERSION: u32 = 2;
+
+/// The first version with claims, labels and `retention`.
+pub const CLAIM_VERSION: u32 = 2;

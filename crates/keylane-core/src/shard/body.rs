@@ -78,6 +78,8 @@ pub struct NewEvent<'a> {
     /// Sorted by name, with no duplicates, so that it has the same encoding as a map.
     pub headers: Vec<(&'a str, &'a str)>,
     pub dedup_id: &'a str,
+    /// Whether an event of another key can be its duplicate.
+    pub dedup_across_keys: bool,
     pub delay: Duration,
     pub position: Option<(&'a str, u64)>,
     pub dead_reason: Option<&'a str>,
@@ -114,14 +116,24 @@ impl PushBuilder {
     }
 
     pub fn add(&mut self, event: &NewEvent<'_>) {
-        let NewEvent { key, payload, kind, ref headers, dedup_id, delay, position, dead_reason } =
-            *event;
+        let NewEvent {
+            key,
+            payload,
+            kind,
+            ref headers,
+            dedup_id,
+            delay,
+            position,
+            dead_reason,
+            ..
+        } = *event;
         let size = self.bodies.push(|body| {
             body.extend_from_slice(&self.pushed);
             append(&(kind, dedup_id, headers), body);
             body.extend_from_slice(payload);
         });
-        let dedup = (!dedup_id.is_empty()).then(|| Digest::new(key, dedup_id));
+        let scope = if event.dedup_across_keys { "" } else { key };
+        let dedup = (!dedup_id.is_empty()).then(|| Digest::new(scope, dedup_id));
         let options = Some(PushOptions { dedup, delay, position, dead_reason })
             .filter(|options| *options != PushOptions::default());
         let event = PushedEvent { key, kind, size, options };
@@ -138,6 +150,7 @@ impl PushBuilder {
             queue: queue.to_owned(),
             generation: 0,
             follows: false,
+            creates_queue: true,
             number,
             acks,
             push_size: self.push_size,

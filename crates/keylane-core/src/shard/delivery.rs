@@ -183,6 +183,10 @@ impl ActiveLeader<'_> {
         self.with_balancer_unscheduled(queue, |balancer| {
             deliveries.retain(|delivery| balancer.send(delivery.run.token))
         });
+        // Sending claims ends their leases, which sets timers or makes lanes ready.
+        if deliveries.first().is_some_and(|delivery| !delivery.run.claims.is_empty()) {
+            self.leader.mark_dirty(queue);
+        }
         deliveries_to_external(&self.partition(queue), &mut deliveries);
         // Attach the charge to the last body, because that one is dropped last when the response is encoded.
         if let Some(last) = deliveries.last_mut().and_then(|it| it.bodies.last_mut()) {

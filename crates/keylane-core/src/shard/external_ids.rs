@@ -1,7 +1,7 @@
 //! Converts the ids and tokens in messages, between a shard's local ones and the external ones that users see.
 
 use super::outbox::Delivery;
-use crate::balancer::{Resume, Settlement, Token};
+use crate::balancer::{ClaimChange, Resume, Settlement, Token};
 use crate::ledger::{NotStored, Partition, Receipt};
 
 pub(super) fn token_to_external(partition: &Partition, token: Token) -> Token {
@@ -32,6 +32,11 @@ pub(super) fn resume_to_local(partition: &Partition, resume: &mut Resume) {
         lease.ids.iter_mut().for_each(|id| *id = partition.local_id(id.0));
         partition.tokens.to_local(lease.token).map(|token| lease.token = token).is_some()
     });
+}
+
+pub(super) fn claim_change_to_local(partition: &Partition, change: &mut ClaimChange) {
+    change.id = partition.local_id(change.id.0);
+    change.token.0 = partition.tokens.to_local(change.token.0).unwrap_or(0);
 }
 
 /// Converts a settlement. A token of another partition becomes 0, which no lease has.

@@ -212,6 +212,7 @@ impl ActiveLeader<'_> {
     pub fn notify(&mut self, waiter: DurabilityWaiter) {
         match waiter {
             DurabilityWaiter::Settled(reply, stale) => _ = reply.send(Ok(stale)),
+            DurabilityWaiter::ClaimsChanged(reply, outcomes) => _ = reply.send(Ok(outcomes)),
             DurabilityWaiter::Confirm(session, sequence) => {
                 self.leader.sessions.send(session, |message| message.confirmed = sequence)
             }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::push_acks::PushAck;
 use super::{Acks, Reply, SessionId};
-use crate::balancer::Stale;
+use crate::balancer::{ClaimOutcome, Stale};
 use crate::batch::{Batch, Bodies};
 use crate::ledger::{BatchBuilder, Receipt, Refusal, Time};
 use crate::limits::{UNAPPLIED_BYTES, UNAPPLIED_REPLIES};
@@ -18,6 +18,7 @@ pub(super) enum RecordWaiter {
 /// A request that waits until everything accepted before it is durable.
 pub(super) enum DurabilityWaiter {
     Settled(Reply<Vec<Stale>>, Vec<Stale>),
+    ClaimsChanged(Reply<Vec<ClaimOutcome>>, Vec<ClaimOutcome>),
     Confirm(SessionId, u64),
     EndStream(SessionId),
 }
@@ -51,8 +52,10 @@ impl Proposal {
             }
         }
         for waiter in self.durability_waiters {
-            if let DurabilityWaiter::Settled(reply, _) = waiter {
-                _ = reply.send(Err(refusal.clone()));
+            match waiter {
+                DurabilityWaiter::Settled(reply, _) => _ = reply.send(Err(refusal.clone())),
+                DurabilityWaiter::ClaimsChanged(reply, _) => _ = reply.send(Err(refusal.clone())),
+                DurabilityWaiter::Confirm(..) | DurabilityWaiter::EndStream(_) => {}
             }
         }
     }

@@ -9,7 +9,10 @@ use futures_channel::oneshot;
 
 use super::leader::QueueStates;
 use super::{Command, Delivery, Outbox};
-use crate::balancer::{Allowance, Balancer, Hello, SessionId, Settlement, Stale, StreamEnd};
+use crate::balancer::{
+    Allowance, Balancer, ClaimChange, ClaimOutcome, ClaimRequest, Hello, SessionId, Settlement,
+    Stale, StreamEnd,
+};
 use crate::batch::{Bodies, Damage};
 use crate::catalog::CatalogChange;
 use crate::ledger::{BatchNumber, EventId, Ledger, PushSize, Queue, Receipt, Refusal, Time};
@@ -25,6 +28,12 @@ pub enum Request {
         queue: String,
         settlement: Settlement,
         reply: Reply<Vec<Stale>>,
+    },
+    /// Deletes claimed events, or changes their timeouts. It is answered once that is durable.
+    ChangeClaims {
+        queue: String,
+        changes: Vec<ClaimChange>,
+        reply: Reply<Vec<ClaimOutcome>>,
     },
     /// Opens a worker's stream. The outbox receives a message with the grace period, or a refusal. If the queue has
     /// other partitions, the worker gets no events until it has an allowance.
@@ -67,6 +76,7 @@ impl Request {
             Self::Push(_, reply) => _ = reply.send(Err(refusal)),
             Self::Pull(_, _, reply) => _ = reply.send(Err(refusal)),
             Self::Settle { reply, .. } => _ = reply.send(Err(refusal)),
+            Self::ChangeClaims { reply, .. } => _ = reply.send(Err(refusal)),
             Self::Join { outbox, .. } => outbox.close(refusal),
             Self::Command { reply, .. } | Self::ChangeCatalog(_, reply) => {
                 _ = reply.send(Err(refusal))
@@ -95,6 +105,8 @@ pub struct PreparedPush {
     pub(super) generation: u64,
     /// Whether an earlier batch of the same stream was sent to this partition.
     pub(super) follows: bool,
+    /// Whether it creates its queue if that is missing, on a server that allows this.
+    pub(super) creates_queue: bool,
     pub(super) number: Option<BatchNumber>,
     pub(super) acks: Acks,
     pub(super) push_size: PushSize,
@@ -123,6 +135,10 @@ impl PreparedPush {
         Self { follows, ..self }
     }
 
+    pub fn creating_queue(self, creates_queue: bool) -> Self {
+        Self { creates_queue, ..self }
+    }
+
     /// Keeps `permit` alive until the shard takes the push, so that the caller can bound the bytes that wait.
     pub fn holding(self, permit: impl Any + Send + Sync) -> Self {
         Self { _permit: Some(Arc::new(permit)), ..self }
@@ -144,6 +160,7 @@ pub struct PullRequest {
     pub wait: Duration,
     /// Whether other shards have already granted leases to this pull.
     pub has_other_leases: bool,
+    pub claim: Option<ClaimRequest>,
 }
 
 /// Read-only access to a leader's ledger and balancers.

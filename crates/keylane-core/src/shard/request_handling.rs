@@ -1,11 +1,15 @@
 //! Handles a request on the leader: refuses it, answers it, or adds it to the next batch.
 
-use super::external_ids::{resume_to_local, settlement_to_local, token_to_external};
+use super::external_ids::{
+    claim_change_to_local, resume_to_local, settlement_to_local, token_to_external,
+};
 use super::leader::ActiveLeader;
 use super::proposals::{DurabilityWaiter, RecordWaiter};
 use super::{Acks, Delivery, Outbox, PreparedPush, PullRequest, Reply, Request, SessionId, View};
-use crate::balancer::{ActiveBalancer, Hello, Joined, Pull, Settlement, Stale, StreamEnd};
-use crate::ledger::{Code, PushSize, QueueId, Receipt, Refusal, Size};
+use crate::balancer::{
+    ActiveBalancer, ClaimChange, ClaimOutcome, Hello, Joined, Pull, Settlement, Stale, StreamEnd,
+};
+use crate::ledger::{CLAIM_VERSION, Code, PushSize, QueueId, Receipt, Refusal, Size};
 use crate::limits::BATCH_BYTES;
 
 /// The most memory that one event can take beyond its part of the record: a slot, a lane and a dedup id.
@@ -17,6 +21,9 @@ impl ActiveLeader<'_> {
             Request::Push(push, reply) => self.push(push, reply),
             Request::Pull(session, pull, reply) => self.pull(session, pull, reply),
             Request::Settle { queue, settlement, reply } => self.settle(&queue, settlement, reply),
+            Request::ChangeClaims { queue, changes, reply } => {
+                self.change_claims(&queue, changes, reply)
+            }
             Request::Join { session, queue, generation, hello, outbox } => {
                 match self.check_generation(&queue, generation) {
                     Ok(()) => self.join(session, &queue, hello, outbox),
@@ -120,7 +127,9 @@ impl ActiveLeader<'_> {
         }
         let queue = match self.ledger.queue_named(&push.queue) {
             Ok(queue) => queue,
-            Err(_) if self.options.create_on_push => return self.create_for_push(&push.queue),
+            Err(_) if self.options.create_on_push && push.creates_queue => {
+                return self.create_for_push(&push.queue);
+            }
             Err(absent) => return Err(absent),
         };
         match push.number {
@@ -146,9 +155,13 @@ impl ActiveLeader<'_> {
     }
 
     fn pull(&mut self, session: SessionId, request: PullRequest, reply: Reply<Vec<Delivery>>) {
-        let PullRequest { max_keys, max_events_per_key, has_other_leases, .. } = request;
+        let PullRequest { max_keys, max_events_per_key, has_other_leases, claim, .. } = request;
+        if claim.is_some() && self.leader.context.version < CLAIM_VERSION {
+            return drop(reply.send(Err(self.too_new("the SQS API"))));
+        }
         let deadline = self.now + request.wait;
-        let pull = Pull { id: session, max_keys, max_events_per_key, deadline, has_other_leases };
+        let pull =
+            Pull { id: session, max_keys, max_events_per_key, deadline, has_other_leases, claim };
         match self.with_named_balancer(&request.queue, |balancer| {
             balancer.pull(&request.worker, request.min_priority, pull)
         }) {
@@ -163,6 +176,26 @@ impl ActiveLeader<'_> {
         }
         match self.with_named_balancer(queue, |balancer| balancer.settle(None, &settlement)) {
             Ok((_, stale)) => self.when_durable(DurabilityWaiter::Settled(reply, stale)),
+            Err(refusal) => _ = reply.send(Err(refusal)),
+        }
+    }
+
+    fn change_claims(
+        &mut self,
+        queue: &str,
+        mut changes: Vec<ClaimChange>,
+        reply: Reply<Vec<ClaimOutcome>>,
+    ) {
+        if let Ok(partition) = self.ledger.find(queue).map(|id| self.partition(id)) {
+            changes.iter_mut().for_each(|change| claim_change_to_local(&partition, change));
+        }
+        let changed = self.with_named_balancer(queue, |balancer| {
+            Ok(changes.iter().map(|change| balancer.change_claim(change)).collect())
+        });
+        match changed {
+            Ok((_, outcomes)) => {
+                self.when_durable(DurabilityWaiter::ClaimsChanged(reply, outcomes))
+            }
             Err(refusal) => _ = reply.send(Err(refusal)),
         }
     }

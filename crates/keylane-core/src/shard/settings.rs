@@ -68,7 +68,7 @@ impl ActiveLeader<'_> {
         Ok(changes)
     }
 
-    fn too_new(&self, feature: &str) -> Refusal {
+    pub fn too_new(&self, feature: &str) -> Refusal {
         let needs = format!("{feature} needs every node to run this version of Keylane");
         match self.members.outdated.join(", ") {
             nodes if nodes.is_empty() => Refusal::new(

@@ -33,14 +33,28 @@ impl Script {
         self
     }
 
-    fn lease(mut self, token: u64, ids: &[u64]) -> Self {
+    fn run(&self, token: u64, ids: &[u64], attempt: u32) -> Run {
         let event = |&id: &u64| {
             let payload = self.payloads[(id as usize - 1) % 3].clone();
-            LeasedEvent { id, payload, attempt: 1 }
+            LeasedEvent { id, payload, attempt }
         };
         let (ttl, events) = (Duration::from_secs(10), ids.iter().map(event).collect());
-        let lease = Run { key: "k".into(), token, ttl, events, ..Default::default() };
-        self.history.leased("q", &lease, (self.now, self.now));
+        Run { key: "k".into(), token, ttl, events, ..Default::default() }
+    }
+
+    fn lease(mut self, token: u64, ids: &[u64]) -> Self {
+        self.history.leased("q", &self.run(token, ids, 1), (self.now, self.now));
+        self.wait(1)
+    }
+
+    fn receive(mut self, token: u64, ids: &[u64], count: u32) -> Self {
+        self.history.received("q", &self.run(token, ids, count), (self.now, self.now));
+        self.wait(1)
+    }
+
+    fn delete(mut self, token: u64, id: u64) -> Self {
+        let change = self.history.changing_claim(("q", "k"), (id, token), None, self.now);
+        self.history.claim_changed(change, true, self.now);
         self.wait(1)
     }
 
@@ -66,6 +80,8 @@ fn the_checker_names_each_broken_promise() {
         script().lease(1, &[1, 2]).wait(10).work(2, &[1, 2]).work(3, &[3]).history.check(),
         Ok(())
     );
+    let expired = || script().receive(1, &[1, 2], 1).wait(10);
+    assert_eq!(expired().delete(1, 2).work(2, &[1, 3]).history.check(), Ok(()));
     let mut corrupt = script();
     corrupt.payloads[0] = "0;1;".into();
     let (nack, keep) =
@@ -84,6 +100,12 @@ fn the_checker_names_each_broken_promise() {
         ("stale", script().work(1, &[1, 2]).work(2, &[3]).say(1, Verb::Renew)),
         ("replay", script().lease(1, &[1, 2, 3]).wait(10).work(2, &[1, 2]).work(3, &[3])),
         ("attempt", script().lease(1, &[1]).say(1, nack).work(2, &[1, 2]).work(3, &[3])),
+        ("two holders", script().receive(1, &[1, 2], 1).delete(1, 2).work(2, &[1, 3])),
+        ("two holders", script().lease(1, &[1]).receive(2, &[1], 1)),
+        ("undone", expired().delete(1, 2).work(2, &[1, 2]).work(3, &[3])),
+        ("order", expired().receive(2, &[2], 2).delete(2, 2).work(3, &[1, 3])),
+        ("attempt", expired().receive(2, &[1], 1)),
+        ("stale", expired().receive(2, &[1], 2).delete(1, 1)),
         ("state", script().lease(1, &[1]).say(1, keep).work(2, &[2, 3])),
     ] {
         let verdict = script.history.check();

@@ -29,6 +29,7 @@ class KeyStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     KEY_STATUS_DEFERRED: _ClassVar[KeyStatus]
     KEY_STATUS_HANDOVER: _ClassVar[KeyStatus]
     KEY_STATUS_SUSPECT: _ClassVar[KeyStatus]
+    KEY_STATUS_IN_FLIGHT: _ClassVar[KeyStatus]
 
 class KeyOrder(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -56,6 +57,7 @@ KEY_STATUS_NO_WORKER: KeyStatus
 KEY_STATUS_DEFERRED: KeyStatus
 KEY_STATUS_HANDOVER: KeyStatus
 KEY_STATUS_SUSPECT: KeyStatus
+KEY_STATUS_IN_FLIGHT: KeyStatus
 KEY_ORDER_UNSPECIFIED: KeyOrder
 KEY_ORDER_DEPTH: KeyOrder
 KEY_ORDER_AGE: KeyOrder
@@ -66,7 +68,7 @@ WORKER_STATUS_SILENT: WorkerStatus
 WORKER_STATUS_GONE: WorkerStatus
 
 class Queue(_message.Message):
-    __slots__ = ("name", "settings", "paused", "pending", "bytes", "dead", "keys", "ready_keys", "leased_keys", "held_keys", "held_events", "workers", "oldest_age", "counters", "unavailable_shards")
+    __slots__ = ("name", "settings", "paused", "pending", "bytes", "dead", "keys", "ready_keys", "leased_keys", "held_keys", "held_events", "workers", "oldest_age", "counters", "unavailable_shards", "in_flight", "delayed")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +91,8 @@ class Queue(_message.Message):
     OLDEST_AGE_FIELD_NUMBER: _ClassVar[int]
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     UNAVAILABLE_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    DELAYED_FIELD_NUMBER: _ClassVar[int]
     name: str
     settings: _containers.ScalarMap[str, str]
     paused: bool
@@ -104,7 +108,9 @@ class Queue(_message.Message):
     oldest_age: _duration_pb2.Duration
     counters: QueueCounters
     unavailable_shards: int
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., paused: _Optional[bool] = ..., pending: _Optional[int] = ..., bytes: _Optional[int] = ..., dead: _Optional[int] = ..., keys: _Optional[int] = ..., ready_keys: _Optional[int] = ..., leased_keys: _Optional[int] = ..., held_keys: _Optional[int] = ..., held_events: _Optional[int] = ..., workers: _Optional[int] = ..., oldest_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., counters: _Optional[_Union[QueueCounters, _Mapping]] = ..., unavailable_shards: _Optional[int] = ...) -> None: ...
+    in_flight: int
+    delayed: int
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., paused: _Optional[bool] = ..., pending: _Optional[int] = ..., bytes: _Optional[int] = ..., dead: _Optional[int] = ..., keys: _Optional[int] = ..., ready_keys: _Optional[int] = ..., leased_keys: _Optional[int] = ..., held_keys: _Optional[int] = ..., held_events: _Optional[int] = ..., workers: _Optional[int] = ..., oldest_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., counters: _Optional[_Union[QueueCounters, _Mapping]] = ..., unavailable_shards: _Optional[int] = ..., in_flight: _Optional[int] = ..., delayed: _Optional[int] = ...) -> None: ...
 
 class QueueCounters(_message.Message):
     __slots__ = ("pushed", "duplicates", "refused", "delivered", "acked", "nacked", "lost", "dead_lettered", "leases", "moves", "sweep_wakes", "since")

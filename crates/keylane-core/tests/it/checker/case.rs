@@ -1,5 +1,6 @@
 //! The history of one key, which is checked on its own.
 
+use super::claims::ClaimChange;
 use super::{At, Guarantees, HandlerRun, History, Lane, Lease, Operation, Settlement, Tag, Verb};
 
 /// All that happened to one key.
@@ -9,6 +10,8 @@ pub(super) struct KeyHistory<'a> {
     /// By token.
     pub leases: Vec<&'a Lease>,
     pub settlements: Vec<&'a Settlement>,
+    pub receives: Vec<&'a Lease>,
+    pub claim_changes: Vec<&'a ClaimChange>,
     pub runs: Vec<&'a HandlerRun>,
 }
 
@@ -20,6 +23,11 @@ pub(super) struct Case<'a> {
 }
 
 impl Case<'_> {
+    /// The leases and the receives.
+    pub fn deliveries(&self) -> impl Iterator<Item = &Lease> {
+        self.of_key.leases.iter().chain(&self.of_key.receives).copied()
+    }
+
     pub fn settlements_of(&self, lease: &Lease) -> impl Iterator<Item = &Settlement> {
         self.of_key.settlements.iter().copied().filter(move |it| it.token == lease.token)
     }

@@ -39,7 +39,7 @@ impl Case<'_> {
         Ok(())
     }
 
-    fn may_be_over(&self, lease: &Lease, by: At) -> bool {
+    pub(super) fn may_be_over(&self, lease: &Lease, by: At) -> bool {
         let said = || self.settlements_of(lease).filter(|it| it.sent <= by);
         let renewed = said().filter(|it| it.verb == Verb::Renew && it.accepted().is_some());
         let expiry = renewed.map(|it| it.sent).fold(lease.sent.0, At::max) + lease.ttl;

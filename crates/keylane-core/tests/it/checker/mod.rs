@@ -7,6 +7,7 @@
 //! The cluster tests of the `keylane` crate include this module by path, so it may depend only on `bytes`.
 
 mod case;
+mod claims;
 mod fencing;
 mod handlers;
 mod order;
@@ -56,6 +57,9 @@ pub struct History {
     events: Vec<Offered>,
     leases: Vec<Lease>,
     settlements: Vec<Settlement>,
+    /// SQS receives. Each is like a lease whose `ttl` is the visibility timeout.
+    receives: Vec<Lease>,
+    claim_changes: Vec<claims::ClaimChange>,
     runs: Vec<HandlerRun>,
     /// When a leader was lost.
     takeovers: Vec<At>,
@@ -241,24 +245,11 @@ impl History {
 
     /// A lease or an extension, which the server sent at some time `between`.
     pub fn leased(&mut self, queue: &str, lease: &Run, between: (At, At)) {
-        let lane = lane(queue, &lease.key);
-        let events = lease.events.iter().filter_map(|event| {
-            let tag = self.identify(&lane, event.id, &event.payload)?;
-            Some(Sent { id: event.id, tag, attempt: event.attempt, between })
-        });
-        let events: Vec<_> = events.collect();
+        let new = self.identify_run(queue, lease, between);
         if lease.follows_id == 0 {
-            let (token, ttl, state) = (lease.token, lease.ttl, lease.state.clone());
-            return self.leases.push(Lease {
-                lane,
-                token,
-                ttl,
-                state,
-                sent: between,
-                events,
-                interrupted: None,
-            });
+            return self.leases.push(new);
         }
+        let Lease { lane, events, .. } = new;
         let extended =
             self.leases.iter_mut().rev().find(|it| it.token == lease.token && it.lane == lane);
         match extended.filter(|it| it.events.last().is_some_and(|last| last.id == lease.follows_id))
@@ -339,6 +330,10 @@ impl History {
         self.settlements
             .iter()
             .for_each(|it| lanes.entry(&it.lane).or_default().settlements.push(it));
+        self.receives.iter().for_each(|it| lanes.entry(&it.lane).or_default().receives.push(it));
+        for change in &self.claim_changes {
+            lanes.entry(&change.lane).or_default().claim_changes.push(change);
+        }
         self.runs.iter().for_each(|it| lanes.entry(&it.lane).or_default().runs.push(it));
         lanes.into_iter().try_for_each(|(lane, mut of_key)| {
             of_key.leases.sort_by_key(|lease| lease.token);
@@ -346,11 +341,22 @@ impl History {
             let verdict = case
                 .check_handlers()
                 .and_then(|()| case.check_fencing())
+                .and_then(|()| case.check_claims())
                 .and_then(|()| case.check_events());
             verdict.map_err(|broken| {
                 format!("{broken} (key {:?} of queue {:?})", lane.key, lane.queue)
             })
         })
+    }
+
+    fn identify_run(&mut self, queue: &str, run: &Run, between: (At, At)) -> Lease {
+        let lane = lane(queue, &run.key);
+        let events = run.events.iter().filter_map(|event| {
+            let tag = self.identify(&lane, event.id, &event.payload)?;
+            Some(Sent { id: event.id, tag, attempt: event.attempt, between })
+        });
+        let (events, token, ttl, state) = (events.collect(), run.token, run.ttl, run.state.clone());
+        Lease { lane, token, ttl, state, sent: between, events, interrupted: None }
     }
 
     fn identify(&mut self, lane: &Lane, id: u64, payload: &Bytes) -> Option<Tag> {

@@ -28,6 +28,9 @@ impl Case<'_> {
                 }
             }
         }
+        for receive in &self.of_key.receives {
+            (0..receive.events.len()).try_for_each(|at| self.check_sending(&lane, receive, at))?;
+        }
         for (id, stored) in &lane {
             let dead = self.history.dead.contains_key(id);
             require!(
@@ -54,7 +57,7 @@ impl Case<'_> {
             .tags
             .iter()
             .filter_map(|tag| Some((history.events[*tag].confirmed?.0, *tag)));
-        let sent = self.of_key.leases.iter().flat_map(|it| &it.events).map(|it| (it.id, it.tag));
+        let sent = self.deliveries().flat_map(|it| &it.events).map(|it| (it.id, it.tag));
         let dead = history.dead.iter().map(|(id, (tag, _))| (*id, *tag));
         let dead = dead.filter(|(_, tag)| history.events[*tag].lane == *self.lane);
         let mut lane = Lane::new();
@@ -72,6 +75,11 @@ impl Case<'_> {
                     stored.acked = stored.acked.or(settlement.accepted().map(|_| lease.token));
                 }
             }
+        }
+        let deletes = self.of_key.claim_changes.iter().filter(|it| it.visibility.is_none());
+        for delete in deletes.filter(|it| it.may_count()) {
+            let stored = lane.get_mut(&delete.id).expect("it was received");
+            stored.maybe_acked = stored.maybe_acked.into_iter().chain([delete.token]).min();
         }
         Ok(lane)
     }
@@ -106,8 +114,7 @@ impl Case<'_> {
                 let last = last_ids.insert(event.producer, *id);
                 require!(last < Some(*id), "order: event {id} was pushed after event {last:?}");
             }
-            let sends =
-                self.of_key.leases.iter().flat_map(|it| &it.events).filter(|it| it.tag == tag);
+            let sends = self.deliveries().flat_map(|it| &it.events).filter(|it| it.tag == tag);
             let first = sends.map(|sent| sent.between.0).min().unwrap_or(At::MAX);
             let deadline = event.deadline.unwrap_or(At::MAX);
             require!(

@@ -9,6 +9,7 @@
 //! ```
 
 mod basic_worker;
+mod consumer;
 mod faults;
 mod link;
 mod operator;
@@ -241,7 +242,8 @@ fn every_seed_keeps_the_promises() {
     // Check coverage: a simulator that no longer reaches some state would pass for the wrong reason.
     let reached = "power-loss kill stop death-in-write failed-sync full-disk push-refused-for-disk flip \
                    damaged-read deposed snapshot checkpoint compaction extension stale recalled \
-                   duplicate refused redrive purge probe resume ran";
+                   duplicate refused redrive purge probe resume ran claim claim-changed claim-gone \
+                   claim-superseded claim-not-in-flight";
     for kind in reached.split_whitespace().filter(|_| end - first >= 300) {
         assert!(counts.contains_key(kind), "no seed reached {kind}");
     }

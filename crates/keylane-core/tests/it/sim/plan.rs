@@ -9,6 +9,7 @@ use fastrand::Rng;
 use keylane_core::shard;
 
 use super::basic_worker::BasicWorker;
+use super::consumer::Consumer;
 use super::faults::{Fault, Faults};
 use super::producer::Producer;
 use super::resuming_worker::ResumingWorker;
@@ -113,6 +114,9 @@ impl Plan {
             for number in 0..pick(random, &[0, 0, 1, 2]) {
                 actors.push(Box::new(BasicWorker::new(number, &queue.name, random)));
             }
+            for _ in 0..pick(random, &[0, 0, 0, 1, 2]) {
+                actors.push(Box::new(Consumer::new(&queue.name, random)));
+            }
             for number in resuming..random.usize(1..=4) {
                 actors.push(Box::new(Worker::new(number, queue.clone(), random)));
             }
@@ -145,6 +149,8 @@ impl Queue {
         let at_most_once =
             choose("on_loss", &["retry", "retry", "retry", "retry", "drop"]) == "drop";
         let expires = choose("event_ttl", &["off", "off", "off", "off", "500ms"]) != "off";
+        let expires =
+            expires | (choose("retention", &["off", "off", "off", "off", "off", "900ms"]) != "off");
         choose("priority.high", &["0", "4"]);
         choose("priority.top", &["9"]);
         choose("dedup_window", &["1d"]);

@@ -115,6 +115,7 @@ impl Worker {
         } else if !self.streaming && self.pull.is_none() && self.held.len() < 4 {
             let pull = PullRequest {
                 has_other_leases: false,
+                claim: None,
                 queue,
                 // A pulling worker cannot be told that it is drained, so it restarts when draining begins.
                 worker: if world.phase == Phase::Faulty {

@@ -4,6 +4,7 @@ mod ack_delay;
 mod balance;
 mod basic_worker;
 mod bounded;
+mod claims;
 mod duplicates;
 mod failures;
 mod handover;

@@ -536,6 +536,7 @@ pub fn pull(worker: &str) -> PullRequest {
     let (queue, worker) = (QUEUE.into(), worker.into());
     PullRequest {
         has_other_leases: false,
+        claim: None,
         queue,
         worker,
         max_keys: 1,
