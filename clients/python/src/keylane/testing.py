@@ -4,6 +4,7 @@ with keylane.testing.Server() as server:
     client = keylane.Client(server.address)
 """
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -17,18 +18,31 @@ __all__ = ["Server"]
 _START_TIMEOUT = 60
 
 
+def _packaged_binary() -> str | None:
+    """The binary of `keylane-server`, which is on the PATH only if its environment is activated."""
+    try:
+        files = importlib.metadata.files("keylane-server") or []
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    return next((shutil.which(str(it.locate())) for it in files if it.name == "keylane"), None)
+
+
 class Server:
     """Runs `keylane serve` on a temporary directory and a free port. `arguments` are more flags.
 
-    The binary is `$KEYLANE_BINARY`, or else `keylane` on the PATH. The server is ready when the
-    constructor returns. Pass `address` if it must be known beforehand, as in a cluster.
+    The binary is `$KEYLANE_BINARY`, or else that of the package `keylane-server`, or else `keylane`
+    on the PATH. The server is ready when the constructor returns. Pass `address` if it must be
+    known beforehand, as in a cluster.
     """
 
     def __init__(self, *arguments: str, address: str = "127.0.0.1:0") -> None:
-        named = os.environ.get("KEYLANE_BINARY") or "keylane"
+        named = os.environ.get("KEYLANE_BINARY") or _packaged_binary() or "keylane"
         binary = shutil.which(named)
         if binary is None:
-            remedy = "put `keylane` on the PATH, or set KEYLANE_BINARY to its path"
+            remedy = (
+                "install the keylane-server wheel, put `keylane` on the PATH, "
+                "or set KEYLANE_BINARY to its path"
+            )
             raise FileNotFoundError(f"there is no program {named!r}: {remedy}")
         self._directory = Path(tempfile.mkdtemp(prefix="keylane-test-"))
         data = str(self._directory / "data")
