@@ -1,4 +1,4 @@
-# Pushing a tag such as v0.1.0 drafts a release with binaries, the Python wheel and checksums.
+# Pushing a tag such as v0.1.0 drafts a release with binaries, wheels, the npm package and checksums.
 name: release
 
 on:
@@ -8,54 +8,85 @@ on:
 permissions:
   contents: read
 
+defaults:
+  run:
+    shell: bash
+
 jobs:
-  binary:
+  server:
     strategy:
       matrix:
         include:
-          # An older Ubuntu, so that the binaries need no newer C library than servers have.
-          - {runner: ubuntu-22.04, target: x86_64-unknown-linux-gnu}
-          - {runner: ubuntu-22.04-arm, target: aarch64-unknown-linux-gnu}
-          - {runner: macos-latest, target: aarch64-apple-darwin}
+          # In these containers, the binaries need only glibc 2.28, whatever the runner has.
+          - runner: ubuntu-24.04
+            container: quay.io/pypa/manylinux_2_28_x86_64
+            python: python3.13
+            target: x86_64-unknown-linux-gnu
+          - runner: ubuntu-24.04-arm
+            container: quay.io/pypa/manylinux_2_28_aarch64
+            python: python3.13
+            target: aarch64-unknown-linux-gnu
+          - runner: macos-26
+            python: python3
+            target: aarch64-apple-darwin
     runs-on: ${{ matrix.runner }}
+    container: ${{ matrix.container }}
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
+      - name: Install rustup
+        if: matrix.container
+        run: |
+          curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --default-toolchain none
+          echo "$HOME/.cargo/bin" >> "$GITHUB_PATH"
       - run: rustup toolchain install 1.95.0 --profile minimal --component llvm-tools && rustup default 1.95.0
       - run: scripts/build-dist
-      - name: Check the version against the tag, and run events through it
-        run: |
-          test "$(target/dist/keylane --version)" = "keylane ${GITHUB_REF_NAME#v}"
-          target/dist/keylane bench --events 10000
-      - name: Pack
+      - name: Pack the binary
         run: |
           name="keylane-$GITHUB_REF_NAME-${{ matrix.target }}"
           mkdir "$name" dist
           cp -R target/dist/keylane README.md LICENSE-* deploy docs "$name"
           tar -czf "dist/$name.tar.gz" "$name"
-      - uses: actions/upload-artifact@v4
+      - name: Pack the wheel
+        env:
+          PYTHON: ${{ matrix.python }}
+        run: scripts/build-wheel target/dist/keylane dist --compatibility manylinux_2_28
+      - name: Install the wheel, check its version against the tag, and run events through it
+        run: |
+          ${{ matrix.python }} -m venv target/installed
+          target/installed/bin/pip install dist/*.whl './clients/python[server]'
+          test "$(target/installed/bin/keylane --version)" = "keylane ${GITHUB_REF_NAME#v}"
+          target/installed/bin/keylane bench --events 10000
+          target/installed/bin/python -c 'import keylane.testing; keylane.testing.Server().close()'
+      - uses: actions/upload-artifact@v7
         with:
           name: ${{ matrix.target }}
           path: dist
 
-  wheel:
+  sdks:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - run: pipx run build --outdir dist clients/python
-      - name: Check the version against the tag
-        run: ls "dist/keylane-${GITHUB_REF_NAME#v}-py3-none-any.whl"
-      - uses: actions/upload-artifact@v4
+      - uses: actions/checkout@v6
+      - uses: actions/setup-node@v6
         with:
-          name: python
+          node-version: 24
+          package-manager-cache: false
+      - run: pipx run build --outdir dist clients/python
+      - run: npm ci && npm pack --pack-destination ../../dist
+        working-directory: clients/typescript
+      - name: Check the versions against the tag
+        run: ls "dist/keylane-${GITHUB_REF_NAME#v}-py3-none-any.whl" "dist/keylane-${GITHUB_REF_NAME#v}.tgz"
+      - uses: actions/upload-artifact@v7
+        with:
+          name: sdks
           path: dist
 
   draft:
-    needs: [binary, wheel]
+    needs: [server, sdks]
     runs-on: ubuntu-latest
     permissions:
       contents: write
     steps:
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           path: dist
           merge-multiple: true
