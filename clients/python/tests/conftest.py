@@ -1,10 +1,8 @@
-import contextlib
 import socket
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import Workers, reserve_address
+from support import Workers, three_nodes
 
 import keylane
 from keylane.testing import Server
@@ -27,14 +25,8 @@ def workers(request: pytest.FixtureRequest, keylane_server: Server) -> Workers:
 
 @pytest.fixture
 def cluster() -> Iterator[list[Server]]:
-    """Three nodes."""
-    addresses = [reserve_address() for _ in range(3)]
-    with contextlib.ExitStack() as stack, ThreadPoolExecutor(3) as pool:
-
-        def start(address: str) -> Server:
-            return stack.enter_context(Server("--cluster", ",".join(addresses), address=address))
-
-        yield list(pool.map(start, addresses))
+    with three_nodes() as nodes:
+        yield nodes
 
 
 @pytest.fixture

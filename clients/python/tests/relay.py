@@ -8,7 +8,13 @@ works on a connection that has just ended, and no socket is closed while a threa
 import contextlib
 import socket
 import threading
+from collections.abc import Iterator
 from typing import Literal
+
+from support import eventually
+
+# Types of HTTP/2 frames.
+_DATA, _HEADERS = 0, 1
 
 
 class Relay:
@@ -39,6 +45,12 @@ class Relay:
             for connection in self.connections:
                 connection.is_held = True
             return self.connections.copy()
+
+    def hold_replies(self) -> None:
+        """Stops forwarding what the server sends on the present connections."""
+        with self._lock:
+            for connection in self.connections:
+                connection.holds_replies = True
 
     def cut(self) -> None:
         """Ends all connections, and refuses new ones."""
@@ -92,6 +104,7 @@ class Connection:
     def __init__(self, client: socket.socket, server: socket.socket, is_held: bool) -> None:
         self._client, self._server = client, server
         self.is_held = is_held
+        self.holds_replies = False
         # What each side has sent while the connection was held.
         self.from_client, self.from_server = bytearray(), bytearray()
         self._threads = [
@@ -106,6 +119,19 @@ class Connection:
 
     def send_to_server(self, data: bytes) -> None:
         self._server.sendall(data)
+
+    def deliver_held_request(self, text: bytes) -> None:
+        """Sends the server the held HTTP/2 frames up to the one with `text`, and awaits an answer.
+
+        The request thus arrives late, but without the frame that cancels its stream.
+        """
+        held, skipped = bytes(self.from_client), len(self.from_server)
+        self.send_to_server(next(held[:end] for _, end in _frames(held) if text in held[:end]))
+
+        def has_answer() -> bool:
+            return any(kind in (_DATA, _HEADERS) for kind, _ in _frames(self.from_server[skipped:]))
+
+        eventually("the server's answer", has_answer)
 
     def disconnect_client(self) -> None:
         _shut_down(self._client)
@@ -128,12 +154,20 @@ class Connection:
     def _forward(self, source: socket.socket, target: socket.socket, held: bytearray) -> None:
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 16):
-                if self.is_held:
+                if self.is_held or (self.holds_replies and source is self._server):
                     held += data
                 else:
                     target.sendall(data)
         if not self.is_held:
             self.disconnect()
+
+
+def _frames(data: bytes | bytearray) -> Iterator[tuple[int, int]]:
+    """The type and the end of each HTTP/2 frame."""
+    end = 0
+    while end + 9 <= len(data):
+        kind, end = data[end + 3], end + 9 + int.from_bytes(data[end : end + 3], "big")
+        yield kind, end
 
 
 def _shut_down(end: socket.socket) -> None:

@@ -8,12 +8,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import keylane
 from keylane._producer.block import Prepared
 from keylane._producer.encoding import encode_event
+from keylane.testing import Server
 
 # How long a test waits for something that should happen at once, even on an overloaded machine.
 TIMEOUT = 60
@@ -22,10 +23,12 @@ T = TypeVar("T")
 
 def eventually(what: str, probe: Callable[[], T]) -> T:
     """Calls `probe` until it returns a true value, and returns that."""
-    deadline = time.monotonic() + TIMEOUT
+    start = time.monotonic()
     while not (value := probe()):
-        assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.01)
+        waited = time.monotonic() - start
+        assert waited < TIMEOUT, f"timed out waiting for {what}"
+        # Most probes call the server, so a long wait asks less often.
+        time.sleep(min(0.01 + waited / 4, 0.25))
     return value
 
 
@@ -79,6 +82,18 @@ def reserve_address() -> str:
         with socket.create_connection((host, port)):
             listener.accept()[0].close()
     return f"{host}:{port}"
+
+
+@contextmanager
+def three_nodes() -> Iterator[list[Server]]:
+    """Runs a cluster."""
+    addresses = [reserve_address() for _ in range(3)]
+    with ExitStack() as stack, ThreadPoolExecutor(3) as pool:
+
+        def start(address: str) -> Server:
+            return stack.enter_context(Server("--cluster", ",".join(addresses), address=address))
+
+        yield list(pool.map(start, addresses))
 
 
 def run_program(code: str, *arguments: str) -> subprocess.CompletedProcess[str]:

@@ -1,16 +1,12 @@
 """Addresses, TLS, tokens, traces, and living beside a user's own stubs."""
 
-import datetime
-import hashlib
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
+from credentials import certificate, pem, token_entry
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
 from support import TIMEOUT, in_background, push, wait_until_empty
@@ -58,29 +54,6 @@ def test_a_malformed_address_is_refused_at_once(address):
     assert refusal(lambda: keylane.Client(address)) is ErrorKind.CONFIG
 
 
-def certificate(name, issuer=None):
-    """A certificate and its key. Without an issuer, it is an authority."""
-    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.timezone.utc)
-    subject, day = x509.Name.from_rfc4514_string(f"CN={name}"), datetime.timedelta(1)
-    builder = x509.CertificateBuilder(
-        issuer[0].subject if issuer else subject,
-        subject,
-        key.public_key(),
-        x509.random_serial_number(),
-        now - day,
-        now + day,
-    )
-    builder = builder.add_extension(x509.BasicConstraints(not issuer, None), critical=True)
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), False)
-    return builder.sign(issuer[1] if issuer else key, hashes.SHA256()), key
-
-
-def pem(pair):
-    encoding, form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    key = pair[1].private_bytes(encoding, form, serialization.NoEncryption())
-    return pair[0].public_bytes(encoding), key
-
-
 @pytest.mark.parametrize("mutual", [False, True])
 def test_tls(tmp_path, mutual):
     authority = certificate("authority")
@@ -105,14 +78,8 @@ def test_tls(tmp_path, mutual):
 
 
 def test_tokens(tmp_path):
-    def entry(name, *rights):
-        digest = hashlib.sha256(name.encode()).hexdigest()
-        return f'[[token]]\nname="{name}"\nsha256="{digest}"\n' + "".join(
-            f'{right}=["*"]\n' for right in rights
-        )
-
     tokens = tmp_path / "tokens.toml"
-    tokens.write_text(entry("all", "push", "work", "read", "admin") + entry("reader", "read"))
+    tokens.write_text(token_entry("all", "admin") + token_entry("reader", "read"))
     with Server(f"--tokens={tokens}") as server:
         round_trip(keylane.Client(server.address, token="all"))
         for token in (None, "wrong", "reader"):

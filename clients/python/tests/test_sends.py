@@ -42,29 +42,9 @@ def test_a_batch_that_timed_out_cannot_land_after_later_events(shards):
             assert raised.value.fate_unknown
             relay.resume()
             producer.send("k", 3)
-        # The batch arrives at last, ahead of the frame that cancels its stream.
         [connection] = [it for it in held if b"the late one" in it.from_client]
-        frames, skipped = bytes(connection.from_client), len(connection.from_server)
-        connection.send_to_server(frames[: end_of_frame(frames, b"the late one")])
-        eventually("its answer", lambda: has_answer(connection.from_server[skipped:]))
+        connection.deliver_held_request(b"the late one")
         assert by_key(stored(admin))["k"] == [1, 3]
-
-
-def http2_frames(data):
-    """The type and the end of each frame."""
-    end = 0
-    while end + 9 <= len(data):
-        kind, end = data[end + 3], end + 9 + int.from_bytes(data[end : end + 3], "big")
-        yield kind, end
-
-
-def end_of_frame(data, text):
-    return next(end for _, end in http2_frames(data) if text in data[:end])
-
-
-def has_answer(data):
-    """Whether there is a message or a status among the frames."""
-    return any(kind in (0, 1) for kind, _ in http2_frames(data))
 
 
 def test_an_ack_waits_for_its_handlers_sends_and_holds_up_no_other_key(client, admin, workers):

@@ -1,0 +1,241 @@
+//! The Rust SDK's driver for the conformance suite. `clients/conformance/README.md` has its protocol.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::{Duration, SystemTime},
+};
+
+use keylane::{BoxError, Client, Delivery, Error, Event, Failure, Producer, Stop, Tls};
+use opentelemetry::{
+    context::FutureExt,
+    propagation::TextMapPropagator,
+    trace::{TraceContextExt, TracerProvider},
+};
+use opentelemetry_sdk::{propagation::TraceContextPropagator, trace::SdkTracerProvider};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    sync::oneshot,
+};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+use tracing_subscriber::{filter::LevelFilter, prelude::*};
+
+#[derive(Deserialize)]
+struct Options {
+    addresses: String,
+    queue: String,
+    token: String,
+    ca: String,
+    delivery_timeout_ms: u64,
+    name: String,
+    concurrency: usize,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "do", rename_all = "snake_case")]
+enum Command {
+    Send(Outgoing),
+    Close,
+    Work,
+    Finish(Finish),
+    Drain,
+    Pending,
+}
+
+#[derive(Deserialize)]
+struct Outgoing {
+    key: String,
+    payload: String,
+    dedup_id: String,
+    headers: BTreeMap<String, String>,
+    traceparent: String,
+}
+
+#[derive(Deserialize)]
+struct Finish {
+    call: u64,
+    outcome: Outcome,
+    delay_ms: u64,
+    state: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Outcome {
+    Ack,
+    Error,
+    Retry,
+    Postpone,
+    GiveUp,
+}
+
+/// The handler calls that wait for their `finish`.
+#[derive(Default)]
+struct Calls {
+    count: AtomicU64,
+    waiting: Mutex<HashMap<u64, oneshot::Sender<Finish>>>,
+}
+
+/// Reports the end of a handler call, also when the worker drops its future.
+struct EndGuard(u64);
+
+impl Drop for EndGuard {
+    fn drop(&mut self) {
+        report("ended", json!({"call": self.0}));
+    }
+}
+
+#[tokio::main(worker_threads = 2)]
+async fn main() -> Result<(), BoxError> {
+    let argument = std::env::args().nth(1).ok_or("pass the options as a JSON object")?;
+    let options: Options = serde_json::from_str(&argument)?;
+    let tracer = SdkTracerProvider::builder().build().tracer("driver");
+    tracing_subscriber::registry()
+        .with(LevelFilter::INFO)
+        .with(tracing_subscriber::fmt::layer().with_writer(std::io::stderr))
+        .with(tracing_opentelemetry::layer().with_tracer(tracer))
+        .init();
+
+    let client = connect(&options)?;
+    let new_producer = || {
+        let timeout = Duration::from_millis(options.delivery_timeout_ms);
+        client.producer(&options.queue).delivery_timeout(timeout).build()
+    };
+    let (mut producer, stop, calls) = (None, Stop::new(), Arc::new(Calls::default()));
+    let mut lines = BufReader::new(tokio::io::stdin()).lines();
+    while let Some(line) = lines.next_line().await? {
+        match serde_json::from_str(&line)? {
+            Command::Send(event) => send(producer.get_or_insert_with(new_producer), event).await,
+            Command::Close => {
+                let producer = producer.get_or_insert_with(new_producer).clone();
+                tokio::spawn(async move {
+                    report("closed", json!({"error": producer.close().await.err().map(kind)}));
+                });
+            }
+            Command::Work => {
+                let worker = client.worker(&options.queue).name(&options.name);
+                let worker = worker.concurrency(options.concurrency).stop_with(stop.clone());
+                let calls = calls.clone();
+                tokio::spawn(async move {
+                    let result = worker.run(move |event| handle(calls.clone(), event)).await;
+                    report("stopped", json!({"error": result.err().map(kind)}));
+                });
+            }
+            Command::Finish(finish) => {
+                if let Some(call) = calls.waiting.lock().unwrap().remove(&finish.call) {
+                    // This fails if the worker has dropped the handler.
+                    let _ = call.send(finish);
+                }
+            }
+            Command::Drain => stop.drain(),
+            Command::Pending => {
+                let (admin, queue) = (client.admin(), options.queue.clone());
+                tokio::spawn(async move {
+                    let result = admin.queue(&queue).await;
+                    let count = result.as_ref().map_or(0, |queue| queue.pending);
+                    report("pending", json!({"count": count, "error": result.err().map(kind)}));
+                });
+            }
+        }
+    }
+    Ok(())
+}
+
+fn connect(options: &Options) -> Result<Client, Error> {
+    let mut builder = Client::builder(&options.addresses);
+    if !options.token.is_empty() {
+        builder = builder.token(&options.token);
+    }
+    if !options.ca.is_empty() {
+        builder = builder.tls(Tls::new().ca(&options.ca));
+    }
+    builder.connect_lazy()
+}
+
+async fn send(producer: &Producer, outgoing: Outgoing) {
+    let Outgoing { key, payload, dedup_id, headers, traceparent } = outgoing;
+    let event = Event::new(&key, payload.clone()).dedup_id(dedup_id).headers(&headers);
+    let carrier = HashMap::from([("traceparent".to_owned(), traceparent)]);
+    let sent = producer.send(event).with_context(TraceContextPropagator::new().extract(&carrier));
+    let sent = sent.await;
+    tokio::spawn(async move {
+        match async { sent?.await }.await {
+            Ok(receipt) => report(
+                "stored",
+                json!({"key": key, "payload": payload, "duplicate": receipt.duplicate}),
+            ),
+            Err(error) => report(
+                "failed",
+                json!({
+                    "key": key,
+                    "payload": payload,
+                    "fate_unknown": error.fate_unknown(),
+                    "error": kind(error),
+                }),
+            ),
+        }
+    });
+}
+
+async fn handle(calls: Arc<Calls>, event: Delivery) -> Result<(), Failure> {
+    let call = calls.count.fetch_add(1, Ordering::Relaxed) + 1;
+    let (sender, mut finished) = oneshot::channel();
+    calls.waiting.lock().unwrap().insert(call, sender);
+    let trace = tracing::Span::current().context().span().span_context().trace_id();
+    report(
+        "started",
+        json!({
+            "call": call,
+            "key": event.key(),
+            "payload": String::from_utf8_lossy(event.payload()),
+            "headers": event.headers(),
+            "attempt": event.attempt(),
+            "token": event.token().to_string(),
+            "state": String::from_utf8_lossy(&event.state()),
+            "trace_id": trace.to_string(),
+        }),
+    );
+    let _guard = EndGuard(call);
+    let finish = tokio::select! {
+        finish = &mut finished => finish?,
+        () = event.lost() => {
+            report("lost", json!({"call": call}));
+            finished.await?
+        }
+    };
+    if let Some(state) = finish.state {
+        event.set_state(state)?;
+    }
+    let delay = Duration::from_millis(finish.delay_ms);
+    match finish.outcome {
+        Outcome::Ack => Ok(()),
+        Outcome::Error => Err(std::io::Error::other("planned").into()),
+        Outcome::Retry => Err(Failure::new("planned").retry_in(delay)),
+        Outcome::Postpone => Err(Failure::postpone(delay)),
+        Outcome::GiveUp => Err(Failure::give_up("planned")),
+    }
+}
+
+/// The error's kind, in lower snake case.
+fn kind(error: Error) -> String {
+    let mut name = String::new();
+    for letter in format!("{:?}", error.kind()).chars() {
+        if letter.is_uppercase() && !name.is_empty() {
+            name.push('_');
+        }
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
+}
+
+fn report(name: &str, mut fields: Value) {
+    let now = SystemTime::UNIX_EPOCH.elapsed().expect("the clock is past 1970");
+    fields["is"] = json!(name);
+    fields["at"] = json!(now.as_millis());
+    println!("{fields}");
+}
