@@ -3,4 +3,5 @@
 
 pub mod grpc;
 pub mod http;
+pub mod sqs;
 pub mod web;

@@ -14,6 +14,7 @@ mod pull;
 mod push;
 mod rights;
 mod settle;
+pub mod sqs;
 mod work;
 mod worker_session;
 
@@ -75,6 +76,7 @@ struct Shared {
     lists: Semaphore,
     /// A backup keeps files that compaction would delete, so only one runs at a time.
     backups: Arc<Semaphore>,
+    sqs: sqs::State,
 }
 
 impl Broker {
@@ -87,6 +89,7 @@ impl Broker {
             totals: admin::Totals::default(),
             lists: Semaphore::new(LISTS_AT_ONCE),
             backups: Arc::new(Semaphore::new(1)),
+            sqs: sqs::State::default(),
         };
         Self { shared: Arc::new(shared), caller: Caller::default(), pinned: None }
     }

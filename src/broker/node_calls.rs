@@ -28,6 +28,7 @@ impl Broker {
             "DeletePart" => answer(request, |it| shard.delete_partition(it)).await,
             "FindQueue" => answer(request, |it| shard.find_queue(it)).await,
             "EnsureQueue" => answer(request, |it| unpinned.ensure_queue(it)).await,
+            "ChangeMoveTask" => answer(request, |it| unpinned.change_move_task(it)).await,
             _ => self.answer_admin_call(kind, request).await,
         }
     }

@@ -30,7 +30,15 @@ impl fmt::Display for Right {
 #[serde(default, deny_unknown_fields)]
 pub struct Grant {
     pub name: String,
+    /// The hash of a bearer token. An SQS key has the next two fields in its place.
+    #[serde(skip_serializing_if = "String::is_empty")]
     pub sha256: String,
+    /// The hash of an access key id.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub sqs_key_sha256: String,
+    /// Together with the access key id, this gives the secret access key.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub sqs_seed: String,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub push: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -60,13 +68,28 @@ impl Grant {
         })
     }
 
+    pub(crate) fn is_sqs_key(&self) -> bool {
+        !self.sqs_key_sha256.is_empty() || !self.sqs_seed.is_empty()
+    }
+
     pub(crate) fn check(&self) -> Result<(), String> {
         let name = &self.name;
         if name.is_empty() || name.len() > limits::NAME_BYTES || name.contains(char::is_control) {
             return Err(format!("every token needs a name of 1 to {} bytes", limits::NAME_BYTES));
         }
-        if self.sha256.len() != 64 || !self.sha256.bytes().all(|byte| byte.is_ascii_hexdigit()) {
-            return Err(format!("token {name:?}: sha256 must be 64 hexadecimal digits"));
+        let is_hex = |text: &str| text.len() == 64 && text.bytes().all(|it| it.is_ascii_hexdigit());
+        if !self.is_sqs_key() {
+            if !is_hex(&self.sha256) {
+                return Err(format!("token {name:?}: sha256 must be 64 hexadecimal digits"));
+            }
+        } else if !(is_hex(&self.sqs_key_sha256)
+            && is_hex(&self.sqs_seed)
+            && self.sha256.is_empty())
+        {
+            return Err(format!(
+                "token {name:?}: an SQS key has sqs_key_sha256 and sqs_seed, each of 64 hexadecimal \
+                 digits, and no sha256"
+            ));
         }
         let mut patterns = [&self.push, &self.work, &self.read, &self.admin].into_iter().flatten();
         let odd = |pattern: &&String| {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use keylane::server::{Grant, create_token};
+use keylane::server::{Grant, create_sqs_credentials, create_token};
 
 use super::output;
 
@@ -24,6 +24,9 @@ pub struct Create {
     /// The file that `keylane serve --tokens` is given. It is created if it is missing
     #[arg(long, value_name = "FILE")]
     tokens: PathBuf,
+    /// Print AWS credentials for the SQS API, as two lines of the form NAME=VALUE
+    #[arg(long)]
+    sqs: bool,
     /// The queues that it may push to
     #[arg(long, group = "rights", value_name = "PATTERN", value_delimiter = ',')]
     push: Vec<String>,
@@ -40,8 +43,15 @@ pub struct Create {
 
 impl Command {
     pub fn run(self) -> Result<()> {
-        let Self::Create(Create { name, tokens: path, push, work, read, admin }) = self;
+        let Self::Create(Create { name, tokens: path, sqs, push, work, read, admin }) = self;
         let grant = Grant { name, push, work, read, admin, ..Grant::default() };
+        if sqs {
+            let credentials = create_sqs_credentials(&path, grant)?;
+            output::make_private();
+            output::line(format_args!("AWS_ACCESS_KEY_ID={}", credentials.access_key_id))?;
+            let secret = credentials.secret_access_key;
+            return output::line(format_args!("AWS_SECRET_ACCESS_KEY={secret}"));
+        }
         let token = create_token(&path, grant)?;
         output::make_private();
         output::line(token)

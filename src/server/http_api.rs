@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::response::Response;
 use tonic::body::Body;
 
-use super::{Shared, connect, exchange::Exchange};
+use super::{Shared, connect, exchange::Exchange, sqs};
+use crate::api;
 
 pub(super) async fn serve(shared: Arc<Shared>, request: http::Request<Body>) -> Response<Body> {
     let mut exchange = Exchange::new(shared, request);
@@ -14,5 +15,8 @@ pub(super) async fn serve(shared: Arc<Shared>, request: http::Request<Body>) -> 
 }
 
 async fn answer(exchange: &mut Exchange) -> Response {
+    if api::sqs::is_request(&exchange.head) {
+        return sqs::answer(exchange).await;
+    }
     connect::answer(exchange).await
 }

@@ -28,6 +28,7 @@ mod metrics;
 mod rate_limit;
 mod shared;
 mod slots;
+mod sqs;
 mod test_server;
 mod tls;
 mod tokens;
@@ -48,7 +49,7 @@ pub use self::{
     error::Error,
     layers::metrics::CALL_SPANS,
     test_server::TestServer,
-    tokens::create_token,
+    tokens::{SqsCredentials, create_sqs_credentials, create_token},
 };
 use self::{
     connection::Port,
@@ -164,6 +165,7 @@ impl Server {
         };
         server.keep_running(sweep(server.shared.clone()));
         server.keep_running(server.shared.broker.clone().clean_up());
+        server.keep_running(server.shared.broker.clone().run_move_tasks());
         if let Some(tls) = tls {
             server.keep_running(tls.follow());
         }

@@ -1,7 +1,11 @@
 //! The tokens file: who may do what to which queues.
 //!
-//! It holds only hashes. Tokens are 256 random bits, so a fast hash is enough, and looking one up
-//! by its hash tells nothing about any token through its timing.
+//! Nothing in it is a credential. Of a token it holds the hash. Tokens are 256 random bits, so a fast
+//! hash is enough, and looking one up by its hash tells nothing about any token through its timing.
+//!
+//! An SQS client signs its requests, so the server needs the client's secret. It computes that from two
+//! halves: a seed, which only the file has, and the random access key id, which comes with each request
+//! and of which the file has only the hash.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -11,6 +15,7 @@ use std::{
 };
 
 use keylane_storage::permissions;
+use ring::hmac;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use tokio_util::sync::CancellationToken;
@@ -37,7 +42,7 @@ impl File {
             if !names.insert(&grant.name) {
                 return Err(format!("two tokens are named {:?}", grant.name));
             }
-            if let Some(twin) = hashes.insert(grant.sha256.to_ascii_lowercase(), &grant.name) {
+            if let Some(twin) = hashes.insert(lookup_key(grant), &grant.name) {
                 return Err(format!("tokens {twin:?} and {:?} have the same hash", grant.name));
             }
         }
@@ -60,11 +65,38 @@ pub(crate) fn hash(token: &[u8]) -> String {
 /// Generates a token with the name and rights of `grant`, adds its hash to the tokens file at
 /// `path`, and returns the token. The file is created if it is missing.
 pub fn create_token(path: &Path, grant: Grant) -> Result<String, Error> {
-    let mut secret = [0; 32];
-    getrandom::fill(&mut secret)
+    let token = format!("kl_{}", random_hex::<32>()?);
+    append(path, Grant { sha256: hash(token.as_bytes()), ..grant })?;
+    Ok(token)
+}
+
+/// What a client of the SQS API signs its requests with.
+pub struct SqsCredentials {
+    pub access_key_id: String,
+    pub secret_access_key: String,
+}
+
+/// Like [`create_token`], for a client of the SQS API.
+pub fn create_sqs_credentials(path: &Path, grant: Grant) -> Result<SqsCredentials, Error> {
+    let access_key_id = format!("KL{}", random_hex::<16>()?.to_ascii_uppercase());
+    let (sqs_key_sha256, sqs_seed) = (hash(access_key_id.as_bytes()), random_hex::<32>()?);
+    let secret_access_key = sqs_secret(&sqs_seed, &access_key_id);
+    append(path, Grant { sqs_key_sha256, sqs_seed, ..grant })?;
+    Ok(SqsCredentials { access_key_id, secret_access_key })
+}
+
+fn sqs_secret(seed: &str, key_id: &str) -> String {
+    hex(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, seed.as_bytes()), key_id.as_bytes()).as_ref())
+}
+
+fn random_hex<const BYTES: usize>() -> Result<String, Error> {
+    let mut bytes = [0; BYTES];
+    getrandom::fill(&mut bytes)
         .map_err(|_| Error::Data("the system gave no random numbers".into()))?;
-    let token = format!("kl_{}", hex(&secret));
-    let grant = Grant { sha256: hash(token.as_bytes()), ..grant };
+    Ok(hex(&bytes))
+}
+
+fn append(path: &Path, grant: Grant) -> Result<(), Error> {
     grant.check().map_err(Error::Config)?;
     let mut entry = toml::to_string(&File { token: vec![grant] }).expect("TOML holds any string");
 
@@ -78,8 +110,7 @@ pub fn create_token(path: &Path, grant: Grant) -> Result<String, Error> {
     }
     File::parse(&(text + &entry))
         .map_err(|cause| Error::Config(format!("{cannot_add}: {cause}")))?;
-    file.write_all(entry.as_bytes()).and_then(|()| file.sync_all()).map_err(failed)?;
-    Ok(token)
+    file.write_all(entry.as_bytes()).and_then(|()| file.sync_all()).map_err(failed)
 }
 
 fn hex(bytes: &[u8]) -> String {
@@ -93,12 +124,47 @@ pub(crate) struct Token {
     pub revoked: CancellationToken,
 }
 
-/// The tokens in force, by hash.
+/// An SQS key that a request has named. The request has not yet been shown to come from its owner.
+pub(super) struct SqsKey {
+    pub token: Arc<Token>,
+    pub secret: String,
+    id: String,
+}
+
+impl SqsKey {
+    /// The `authorization` header with which the other APIs accept this key.
+    pub fn authorization(&self) -> String {
+        format!("Bearer {}:{}", self.id, self.secret)
+    }
+}
+
+/// Keeps the hashes of access key ids apart from those of tokens, so that an id is never taken for a token.
+const SQS_PREFIX: &str = "sqs:";
+
+fn lookup_key(grant: &Grant) -> String {
+    match grant.is_sqs_key() {
+        true => format!("{SQS_PREFIX}{}", grant.sqs_key_sha256.to_ascii_lowercase()),
+        false => grant.sha256.to_ascii_lowercase(),
+    }
+}
+
+/// The tokens in force, by [`lookup_key`].
 pub(super) struct Tokens(HashMap<String, Arc<Token>>);
 
 impl Tokens {
+    /// An SQS key is also a token, when it is written as `ID:SECRET`.
     pub fn find(&self, token: &[u8]) -> Option<Arc<Token>> {
-        self.0.get(&hash(token)).cloned()
+        self.0.get(&hash(token)).cloned().or_else(|| {
+            let (id, secret) = str::from_utf8(token).ok()?.split_once(':')?;
+            let key = self.find_sqs_key(id)?;
+            // By their hashes, so that the time taken tells nothing about the secret.
+            (hash(key.secret.as_bytes()) == hash(secret.as_bytes())).then_some(key.token)
+        })
+    }
+
+    pub fn find_sqs_key(&self, id: &str) -> Option<SqsKey> {
+        let token = self.0.get(&format!("{SQS_PREFIX}{}", hash(id.as_bytes())))?.clone();
+        Some(SqsKey { secret: sqs_secret(&token.grant.sqs_seed, id), id: id.to_owned(), token })
     }
 }
 
@@ -111,7 +177,7 @@ impl FromFiles for Tokens {
         let mut old = old.map(|old| old.0.clone()).unwrap_or_default();
         let mut tokens = HashMap::new();
         for grant in file.token {
-            let hash = grant.sha256.to_ascii_lowercase();
+            let hash = lookup_key(&grant);
             let unchanged = old.get(&hash).is_some_and(|token| *token.grant == grant);
             let kept = if unchanged { old.remove(&hash) } else { None };
             let new =
@@ -122,3 +188,6 @@ impl FromFiles for Tokens {
         Ok(Self(tokens))
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -45,6 +45,7 @@ calls! {
     internal::ClaimPart -> internal::Leases;
     internal::ChangeClaims -> internal::ClaimOutcomes;
     internal::EnsureQueue -> internal::Nothing;
+    internal::ChangeMoveTask -> internal::MoveProgress;
     internal::FindQueue -> internal::Generation;
     internal::CreatePart -> internal::Nothing;
     internal::RetirePart -> internal::Floor;

@@ -90,6 +90,15 @@ pub const JOBS: usize = 64;
 pub const SEND_BYTES: usize = 3 * MIB / 2;
 /// How long a receive can be repeated with the same attempt id. SQS has the same limit.
 pub const RECEIVE_ATTEMPT_MEMORY: Duration = Duration::from_secs(300);
+/// The body of one request. JSON's escapes can make a message of 1 MiB six times as long.
+pub const SQS_REQUEST_BYTES: usize = 8 * MIB;
+/// The values in a request, and its levels. The largest valid batch has under a thousand values, on seven levels.
+pub const SQS_VALUES: usize = 4096;
+pub const SQS_DEPTH: usize = 8;
+/// A message's `AWSTraceHeader`, which does not count towards its size.
+pub const SQS_TRACE_BYTES: usize = 4 * KIB;
+/// Queues whose SQS settings a node keeps in memory. Beyond this, it reads them again.
+pub const SQS_CACHED_QUEUES: usize = 16_384;
 
 // Backup and restore.
 

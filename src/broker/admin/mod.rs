@@ -97,6 +97,8 @@ impl Broker {
     /// Checks the caller's rights, and runs an admin call on the controller.
     pub async fn admin<C: AdminCall>(&self, request: C) -> Result<C::Response> {
         request.queue().map_or(Ok(()), |queue| self.caller.check(queue))?;
+        let changed = request.queue().filter(|_| !wire::is_read(C::NAME));
+        let _change = changed.map(|queue| self.shared.sqs.cache.begin_change(queue));
         let controller = match C::NAME {
             // Events in the pool flow without the controller, so clients must be able to route without it.
             "LocateQueue" if self.shards().has_pool() => None,

@@ -29,6 +29,7 @@ impl Broker {
         &self,
         request: CreateQueueRequest,
     ) -> Result<CreateQueueResponse> {
+        self.check_sqs_settings(&request.queue, &request.settings).await?;
         self.create(&request).await?;
         let queue = self.describe_queue(&request.queue).await?;
         self.audit(&request, settings_entry(&request.settings));
@@ -41,6 +42,7 @@ impl Broker {
     ) -> Result<UpdateQueueResponse> {
         if self.pinned.is_none() {
             self.shards().shard_zero()?.check_version(&field::settings(&request.settings)?)?;
+            self.check_sqs_settings(&request.queue, &request.settings).await?;
         }
         let update = async |shard: LocalShard, request: UpdateQueueRequest| {
             let settings = field::settings(&request.settings)?;

@@ -32,9 +32,13 @@ fn check_sqs(attribute: &str, text: &str) -> Option<Result<(), String>> {
         "wait" => within::<Duration>(text, "0s", "20s"),
         "max_message_size" => within::<Size>(text, "1KiB", "1MiB"),
         "max_receives" => within::<u32>(text, "1", "1000"),
-        "dedup_scope" => one_of(text, ["queue", "key"]),
+        "dedup_scope" | "throughput_limit" => one_of(text, ["queue", "key"]),
         "content_dedup" => one_of(text, ["true", "false"]),
-        "dead_letter_queue" => Ok(()),
+        "created" | "modified" => humantime::parse_rfc3339(text)
+            .map(drop)
+            .map_err(|_| "a time such as 2026-01-31T12:00:00Z".into()),
+        // The broker checks these, because they refer to other queues.
+        "dead_letter_queue" | "dead_letter_sources" | "move_tasks" => Ok(()),
         _ => return None,
     })
 }
