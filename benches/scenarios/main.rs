@@ -10,6 +10,7 @@ mod flow;
 mod overload;
 mod shards;
 mod site;
+mod sqs;
 #[allow(unused_imports)]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
@@ -52,6 +53,7 @@ async fn main() {
         shards::shard_rate,
         shards::idle_shards,
         shards::many_queues,
-        shards::crowd
+        shards::crowd,
+        sqs::sqs
     );
 }
