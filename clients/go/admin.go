@@ -29,7 +29,8 @@ func Pages[Request proto.Message, Page interface{ GetNextPageToken() string }](
 	ctx context.Context, list func(context.Context, Request, ...grpc.CallOption) (Page, error), request Request,
 ) iter.Seq2[Page, error] {
 	return func(yield func(Page, error) bool) {
-		next := proto.CloneOf(request)
+		next := request.ProtoReflect().New().Interface().(Request)
+		proto.Merge(next, request) // Unlike a clone, this can be changed even if the request is nil.
 		token := next.ProtoReflect().Descriptor().Fields().ByName("page_token")
 		for {
 			page, err := list(ctx, next)

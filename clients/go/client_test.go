@@ -20,6 +20,8 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc"
+
 	"keylane.invalid/keylane"
 	pb "keylane.invalid/keylane/keylanepb"
 	"keylane.invalid/keylane/keylanetest"
@@ -59,6 +61,16 @@ func TestAdminCallsReturnPagesAndErrors(t *testing.T) {
 		sizes = append(sizes, len(page.Events))
 	}
 	f.equal([]any{sizes, request.PageToken}, "[[2 2 1] ]")
+	queues := 0
+	list := func(ctx context.Context, request *pb.ListQueuesRequest, _ ...grpc.CallOption) (*pb.ListQueuesResponse, error) {
+		return f.admin.ListQueues(ctx, &pb.ListQueuesRequest{PageSize: 1, PageToken: request.PageToken})
+	}
+	must(f.admin.CreateQueue(f.ctx, &pb.CreateQueueRequest{Queue: "second"}))
+	for page, err := range keylane.Pages(f.ctx, list, nil) {
+		f.ok(err)
+		queues += len(page.Queues)
+	}
+	f.equal(queues, 2)
 	f.fails(errorOf(f.admin.CreateQueue(f.ctx, &pb.CreateQueueRequest{Queue: "q"})), keylane.ErrQueueExists)
 	f.fails(errorOf(f.admin.GetQueue(f.ctx, &pb.GetQueueRequest{Queue: "other"})), keylane.ErrQueueNotFound)
 	f.fails(errorOf(f.admin.GetKey(f.ctx, &pb.GetKeyRequest{Queue: "q", Key: "\xff"})), keylane.ErrInvalid)
@@ -68,6 +80,17 @@ func TestAdminCallsReturnPagesAndErrors(t *testing.T) {
 	f.server.Kill()
 	failure := f.fails(errorOf(f.admin.PurgeQueue(f.ctx, &pb.PurgeQueueRequest{Queue: "q"})), keylane.ErrUnavailable)
 	f.equal([]bool{failure.FateUnknown, strings.Contains(failure.Message, f.server.Address)}, "[false true]")
+}
+
+func TestAdminCallThatMayHaveTakenEffectIsNotRepeated(t *testing.T) {
+	f := setUp(t, nil)
+	relay, client := f.relay()
+	relay.cutsAt.Store(new("the-key"))
+	_, err := client.Admin().PurgeKey(f.ctx, &pb.PurgeKeyRequest{Queue: "q", Key: "the-key"})
+	f.equal([]any{f.fails(err, keylane.ErrUnavailable).FateUnknown, relay.accepted.Load()}, "[true 1]")
+	relay.cutsAt.Store(new("the-key"))
+	must(client.Admin().GetKey(f.ctx, &pb.GetKeyRequest{Queue: "q", Key: "the-key"}))
+	f.equal(relay.accepted.Load(), 3)
 }
 
 func TestLossOfEachNodeInTurnLosesAndRepeatsNothing(t *testing.T) {

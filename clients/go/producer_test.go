@@ -185,12 +185,8 @@ func TestProducerContinuesAfterItsQueueIsCreatedAgain(t *testing.T) {
 		must(f.send(producer, "k", "old").Wait(f.ctx))
 		must(f.admin.DeleteQueue(f.ctx, &pb.DeleteQueueRequest{Queue: "q"}))
 		must(f.admin.CreateQueue(f.ctx, &pb.CreateQueueRequest{Queue: "q", Settings: settings{"shards": shards}}))
-		// A batch that meets the deleted queue's stream may fail, but only with an unknown fate.
-		if _, err := f.send(producer, "k", "probe").Wait(f.ctx); err != nil {
-			f.equal(f.fails(err, keylane.ErrOutOfSequence).FateUnknown, true)
-		}
 		must(f.send(producer, "k", "new").Wait(f.ctx))
-		f.equal(strings.TrimPrefix(strings.Join(f.stored("k"), " "), "probe "), "new")
+		f.equal(f.stored("k"), "[new]")
 	}
 }
 

@@ -51,6 +51,9 @@ func (q *sendQueue) keepSending(ctx context.Context) {
 			p.reshard()
 		}
 		p.mu.Unlock()
+		if !err.isOutage() {
+			address = "" // A refusal is no reason to avoid the node.
+		}
 		// A stream that stored something and then ended is routine behind a proxy.
 		if failures++; answered {
 			failures = 0

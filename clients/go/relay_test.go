@@ -1,6 +1,7 @@
 package keylane_test
 
 import (
+	"bytes"
 	"io"
 	"net"
 	"sync"
@@ -14,6 +15,7 @@ type relay struct {
 	dropsRequests, dropsResponses atomic.Bool
 	limit                         atomic.Int64 // if set, a connection is cut after so many bytes of requests
 	accepted, silentUpTo          atomic.Int64
+	cutsAt                        atomic.Pointer[string] // if set, the next connection to carry this text is cut
 
 	mu   sync.Mutex
 	open []net.Conn
@@ -42,19 +44,23 @@ func (f *fixture) relay() (*relay, *keylane.Client) {
 			if limit := r.limit.Load(); limit > 0 {
 				requests = io.LimitReader(client, limit)
 			}
-			go forward(server, requests, func() bool { return r.dropsRequests.Load() || number <= r.silentUpTo.Load() }, client)
-			go forward(client, server, func() bool { return r.dropsResponses.Load() || number <= r.silentUpTo.Load() }, server)
+			go r.forward(server, requests, func() bool { return r.dropsRequests.Load() || number <= r.silentUpTo.Load() }, client)
+			go r.forward(client, server, func() bool { return r.dropsResponses.Load() || number <= r.silentUpTo.Load() }, server)
 		}
 	}()
 	return r, f.connect(keylane.Config{Addresses: listener.Addr().String()})
 }
 
-func forward(to net.Conn, from io.Reader, drops func() bool, other net.Conn) {
+func (r *relay) forward(to net.Conn, from io.Reader, drops func() bool, other net.Conn) {
 	defer to.Close()
 	defer other.Close()
 	for buffer := make([]byte, 64<<10); ; {
 		n, err := from.Read(buffer)
 		if err != nil {
+			return
+		}
+		if text := r.cutsAt.Load(); text != nil && bytes.Contains(buffer[:n], []byte(*text)) {
+			r.cutsAt.Store(nil)
 			return
 		}
 		if !drops() {
