@@ -66,8 +66,9 @@ export abstract class Stream<Response> {
     // Proxies routinely end streams that work, which deserves no warning.
     const isRoutine =
       (isOutage(error) && !this.#failures && this.answeredAt <= now) || error.code === "OUT_OF_SEQUENCE";
+    const saidGoodbye = this.call?.writableEnded;
     this.cancel();
-    if (isOutage(error) && this.#connection) {
+    if (isOutage(error) && this.#connection && !saidGoodbye) {
       this.servers.markFailed(this.#connection, error);
       this.#connection = undefined;
     }

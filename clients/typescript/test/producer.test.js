@@ -1,6 +1,7 @@
 import assert from "node:assert/strict";
 import { readFileSync } from "node:fs";
 import { describe, it } from "node:test";
+import { setImmediate as nextTurn } from "node:timers/promises";
 import { collect, eventually, freeAddress, quietClient, range, setUp, startRelay, startServer } from "./support.js";
 
 const texts = (count) => range(count).map(String);
@@ -171,7 +172,11 @@ describe("a producer", { concurrency: 4 }, () => {
 
     await admin.deleteQueue({ queue: "q" });
     await admin.createQueue({ queue: "q", settings: { shards: "2" } });
-    for (const n of range(10)) for (const { key } of cases) producer.send(key, n);
+    for (const n of range(10)) {
+      for (const { key } of cases) producer.send(key, n);
+      // Several batches are then in flight when the server refuses the first.
+      await nextTurn();
+    }
     await producer.close();
     assert.equal((await queue()).pending, cases.length * 10);
     assert.deepEqual(await stored(cases[0].key), texts(10));

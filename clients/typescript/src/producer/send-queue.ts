@@ -127,9 +127,11 @@ export class SendQueue extends Stream<PushStreamResponse> {
   }
 
   protected override disconnect(error: KeylaneError): void {
-    // gRPC drops unread responses when a stream fails. So a refusal proves only that the last batch was not stored.
-    const last = this.batches.findLast((batch) => batch.sentAt !== undefined);
-    if (last && !isOutage(error)) last.tries--;
+    // gRPC drops unread responses when a stream fails. So a refusal proves only that the last batch was not stored,
+    // unless the queue is gone with all that it held.
+    const sent = this.batches.filter((batch) => batch.sentAt !== undefined);
+    const isGone = error.code === "OUT_OF_SEQUENCE" || error.code === "QUEUE_NOT_FOUND";
+    if (!isOutage(error)) for (const batch of isGone ? sent : sent.slice(-1)) batch.tries--;
     super.disconnect(error);
   }
 
