@@ -55,7 +55,9 @@ impl Signature {
         let region = match Vec::from_iter(scope.splitn(5, '/'))[..] {
             [date, region, "sqs", "aws4_request"] if time.get(..8) == Some(date) => region,
             _ => {
-                return Err(incomplete("a Credential of the form KEY/DATE/REGION/sqs/aws4_request"));
+                return Err(incomplete(
+                    "a Credential of the form KEY/DATE/REGION/sqs/aws4_request",
+                ));
             }
         };
         Ok(Self {

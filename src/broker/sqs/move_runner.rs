@@ -197,7 +197,8 @@ impl Broker {
                 Err(error) => return Err(error),
                 Ok(found) if task.destination.is_none() && !is_source(&found) => Some(NO_SOURCE),
                 Ok(_) => {
-                    let (moved, error) = self.move_events(&queue.name, &destination, moves, VISIBILITY).await;
+                    let (moved, error) =
+                        self.move_events(&queue.name, &destination, moves, VISIBILITY).await;
                     progress.moved += moved.len() as u64;
                     received.retain(|it| !moved.contains(&it.event.id));
                     match error.map(|error| error.code()) {

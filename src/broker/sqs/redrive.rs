@@ -112,7 +112,9 @@ impl Broker {
             let (server, from, to) = (self.as_server(), queue.name.clone(), target.to_owned());
             // In a task of its own, so that a consumer that hangs up does not leave an event in both queues.
             let moving =
-                tokio::spawn(async move { server.move_events(&from, &to, moves, visibility).await });
+                tokio::spawn(
+                    async move { server.move_events(&from, &to, moves, visibility).await },
+                );
             let (moved, _failure) = moving.await?;
             received.retain(|it| !moved.contains(&it.event.id));
             if !received.is_empty() || started.elapsed() >= request.wait.max(SHORT_POLL) {
@@ -133,7 +135,8 @@ impl Broker {
         // Most of that time must be left for the consumer of the events that stay.
         let deadline = Instant::now() + RETRY_TIMEOUT.min(visibility / 4);
         let (deletions, events): (Vec<_>, Vec<_>) = moves.into_iter().unzip();
-        let results = match retry(deadline, || self.send(to, events.clone(), DedupScope::Key)).await {
+        let results = match retry(deadline, || self.send(to, events.clone(), DedupScope::Key)).await
+        {
             Ok(results) => results,
             Err(error) => return (Vec::new(), Some(error.for_event())),
         };
@@ -193,7 +196,10 @@ pub(super) fn deletion(received: &Received) -> ClaimChange {
 }
 
 /// Repeats a call while its shard is unavailable.
-async fn retry<T, F: Future<Output = Result<T>>>(deadline: Instant, call: impl Fn() -> F) -> Result<T> {
+async fn retry<T, F: Future<Output = Result<T>>>(
+    deadline: Instant,
+    call: impl Fn() -> F,
+) -> Result<T> {
     loop {
         match call().await {
             Err(error) if error.is_unavailable() && Instant::now() < deadline => {}
