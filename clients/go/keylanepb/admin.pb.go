@@ -61,6 +61,8 @@ const (
 	// Workers have died repeatedly while holding its first event. It waits for a worker with few other events, so that
 	// the server can tell whether this event is the cause.
 	KeyStatus_KEY_STATUS_SUSPECT KeyStatus = 12
+	// An SQS consumer has received its first events. It waits until they are deleted, for at most `wait`.
+	KeyStatus_KEY_STATUS_IN_FLIGHT KeyStatus = 13
 )
 
 // Enum value maps for KeyStatus.
@@ -79,6 +81,7 @@ var (
 		10: "KEY_STATUS_DEFERRED",
 		11: "KEY_STATUS_HANDOVER",
 		12: "KEY_STATUS_SUSPECT",
+		13: "KEY_STATUS_IN_FLIGHT",
 	}
 	KeyStatus_value = map[string]int32{
 		"KEY_STATUS_UNSPECIFIED":  0,
@@ -94,6 +97,7 @@ var (
 		"KEY_STATUS_DEFERRED":     10,
 		"KEY_STATUS_HANDOVER":     11,
 		"KEY_STATUS_SUSPECT":      12,
+		"KEY_STATUS_IN_FLIGHT":    13,
 	}
 )
 
@@ -261,8 +265,13 @@ type Queue struct {
 	Counters  *QueueCounters       `protobuf:"bytes,14,opt,name=counters,proto3" json:"counters,omitempty"`
 	// The number of shards that did not answer, and are missing from these statistics.
 	UnavailableShards uint32 `protobuf:"varint,15,opt,name=unavailable_shards,json=unavailableShards,proto3" json:"unavailable_shards,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Unfinished events that were received through the SQS API, and whose visibility timeout has not ended. Like
+	// `delayed` and `oldest_age`, it is updated periodically in a large queue.
+	InFlight uint64 `protobuf:"varint,16,opt,name=in_flight,json=inFlight,proto3" json:"in_flight,omitempty"`
+	// Unfinished events that were pushed with a delay, and are not due yet.
+	Delayed       uint64 `protobuf:"varint,17,opt,name=delayed,proto3" json:"delayed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Queue) Reset() {
@@ -396,6 +405,20 @@ func (x *Queue) GetCounters() *QueueCounters {
 func (x *Queue) GetUnavailableShards() uint32 {
 	if x != nil {
 		return x.UnavailableShards
+	}
+	return 0
+}
+
+func (x *Queue) GetInFlight() uint64 {
+	if x != nil {
+		return x.InFlight
+	}
+	return 0
+}
+
+func (x *Queue) GetDelayed() uint64 {
+	if x != nil {
+		return x.Delayed
 	}
 	return 0
 }
@@ -4047,7 +4070,7 @@ var File_keylane_v1_admin_proto protoreflect.FileDescriptor
 const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x16keylane/v1/admin.proto\x12\n" +
-	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbd\x04\n" +
+	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf4\x04\n" +
 	"\x05Queue\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12;\n" +
 	"\bsettings\x18\x02 \x03(\v2\x1f.keylane.v1.Queue.SettingsEntryR\bsettings\x12\x16\n" +
@@ -4068,7 +4091,9 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"oldest_age\x18\r \x01(\v2\x19.google.protobuf.DurationR\toldestAge\x125\n" +
 	"\bcounters\x18\x0e \x01(\v2\x19.keylane.v1.QueueCountersR\bcounters\x12-\n" +
-	"\x12unavailable_shards\x18\x0f \x01(\rR\x11unavailableShards\x1a;\n" +
+	"\x12unavailable_shards\x18\x0f \x01(\rR\x11unavailableShards\x12\x1b\n" +
+	"\tin_flight\x18\x10 \x01(\x04R\binFlight\x12\x18\n" +
+	"\adelayed\x18\x11 \x01(\x04R\adelayed\x1a;\n" +
 	"\rSettingsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe7\x02\n" +
@@ -4326,7 +4351,7 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"page_token\x18\x04 \x01(\tR\tpageToken\"k\n" +
 	"\x13ListSourcesResponse\x12,\n" +
 	"\asources\x18\x01 \x03(\v2\x12.keylane.v1.SourceR\asources\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\xc7\x02\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\xe1\x02\n" +
 	"\tKeyStatus\x12\x1a\n" +
 	"\x16KEY_STATUS_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10KEY_STATUS_EMPTY\x10\x01\x12\x14\n" +
@@ -4341,7 +4366,8 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\x13KEY_STATUS_DEFERRED\x10\n" +
 	"\x12\x17\n" +
 	"\x13KEY_STATUS_HANDOVER\x10\v\x12\x16\n" +
-	"\x12KEY_STATUS_SUSPECT\x10\f*M\n" +
+	"\x12KEY_STATUS_SUSPECT\x10\f\x12\x18\n" +
+	"\x14KEY_STATUS_IN_FLIGHT\x10\r*M\n" +
 	"\bKeyOrder\x12\x19\n" +
 	"\x15KEY_ORDER_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fKEY_ORDER_DEPTH\x10\x01\x12\x11\n" +

@@ -46,6 +46,8 @@ export const KeyStatus = {
    * the server can tell whether this event is the cause.
    */
   SUSPECT: "KEY_STATUS_SUSPECT",
+  /** IN_FLIGHT - An SQS consumer has received its first events. It waits until they are deleted, for at most `wait`. */
+  IN_FLIGHT: "KEY_STATUS_IN_FLIGHT",
   UNRECOGNIZED: "UNRECOGNIZED",
 } as const;
 
@@ -65,6 +67,7 @@ export namespace KeyStatus {
   export type DEFERRED = typeof KeyStatus.DEFERRED;
   export type HANDOVER = typeof KeyStatus.HANDOVER;
   export type SUSPECT = typeof KeyStatus.SUSPECT;
+  export type IN_FLIGHT = typeof KeyStatus.IN_FLIGHT;
   export type UNRECOGNIZED = typeof KeyStatus.UNRECOGNIZED;
 }
 
@@ -109,6 +112,9 @@ export function keyStatusFromJSON(object: any): KeyStatus {
     case 12:
     case "KEY_STATUS_SUSPECT":
       return KeyStatus.SUSPECT;
+    case 13:
+    case "KEY_STATUS_IN_FLIGHT":
+      return KeyStatus.IN_FLIGHT;
     case -1:
     case "UNRECOGNIZED":
     default:
@@ -144,6 +150,8 @@ export function keyStatusToNumber(object: KeyStatus): number {
       return 11;
     case KeyStatus.SUSPECT:
       return 12;
+    case KeyStatus.IN_FLIGHT:
+      return 13;
     case KeyStatus.UNRECOGNIZED:
     default:
       return -1;
@@ -294,6 +302,13 @@ export interface Queue {
     | undefined;
   /** The number of shards that did not answer, and are missing from these statistics. */
   unavailableShards: number;
+  /**
+   * Unfinished events that were received through the SQS API, and whose visibility timeout has not ended. Like
+   * `delayed` and `oldest_age`, it is updated periodically in a large queue.
+   */
+  inFlight: number;
+  /** Unfinished events that were pushed with a delay, and are not due yet. */
+  delayed: number;
 }
 
 export interface Queue_SettingsEntry {
@@ -743,6 +758,8 @@ function createBaseQueue(): Queue {
     oldestAge: undefined,
     counters: undefined,
     unavailableShards: 0,
+    inFlight: 0,
+    delayed: 0,
   };
 }
 
@@ -792,6 +809,12 @@ export const Queue: MessageFns<Queue> = {
     }
     if (message.unavailableShards !== 0) {
       writer.uint32(120).uint32(message.unavailableShards);
+    }
+    if (message.inFlight !== 0) {
+      writer.uint32(128).uint64(message.inFlight);
+    }
+    if (message.delayed !== 0) {
+      writer.uint32(136).uint64(message.delayed);
     }
     return writer;
   },
@@ -932,6 +955,22 @@ export const Queue: MessageFns<Queue> = {
             message.unavailableShards = reader.uint32();
             continue;
           }
+          case 16: {
+            if (tag !== 128) {
+              break;
+            }
+
+            message.inFlight = longToNumber(reader.uint64());
+            continue;
+          }
+          case 17: {
+            if (tag !== 136) {
+              break;
+            }
+
+            message.delayed = longToNumber(reader.uint64());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -976,6 +1015,8 @@ export const Queue: MessageFns<Queue> = {
       ? QueueCounters.fromPartial(object.counters)
       : undefined;
     message.unavailableShards = object.unavailableShards ?? 0;
+    message.inFlight = object.inFlight ?? 0;
+    message.delayed = object.delayed ?? 0;
     return message;
   },
 };
