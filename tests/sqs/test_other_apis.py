@@ -122,11 +122,18 @@ def test_an_operator_can_purge_and_ban_a_group(server, fifo):
 
 def test_a_full_queue_refuses_with_an_error_that_sdks_retry(server, fifo):
     cli(server, "queue", "update", fifo.name, "--set", "max_pending=2")
+    fifo.send_all(numbers(2))
+    with refused("RequestThrottled", naming="max_pending"):
+        fifo.send("refused")
+    with refused("RequestThrottled", naming="max_pending"):
+        fifo.batch("send_message_batch", [fifo.message("refused")])
+
+
+def test_a_full_group_fails_only_its_entries_of_a_batch(server, fifo):
+    cli(server, "queue", "update", fifo.name, "--set", "max_pending_per_key=2")
     entries = [fifo.message(body) for body in numbers(3)]
     _, (failed,) = fifo.batch("send_message_batch", entries)
     assert (failed["Id"], failed["Code"], failed["SenderFault"]) == ("2", "RequestThrottled", False)
-    with pytest.raises(ClientError, match=r"RequestThrottled.*max_pending"):
-        fifo.send("refused")
     assert bodies(fifo.consume(2)) == numbers(2)
     assert fifo.batch("send_message_batch", entries)[1] == []
     assert bodies(fifo.receive()) == ["2"]

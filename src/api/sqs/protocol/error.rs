@@ -55,9 +55,9 @@ codes! {
     MissingParameter 400 "MissingParameter" "MissingRequiredParameterException";
     QueueDoesNotExist 400 "AWS.SimpleQueueService.NonExistentQueue" "QueueDoesNotExist";
     QueueNameExists 400 "QueueAlreadyExists" "QueueNameExists";
-    ReceiptHandleIsInvalid 404 "ReceiptHandleIsInvalid" "ReceiptHandleIsInvalid";
+    ReceiptHandleIsInvalid 400 "ReceiptHandleIsInvalid" "ReceiptHandleIsInvalid";
     RequestExpired 400 "RequestExpired" "RequestExpired";
-    RequestThrottled 403 "RequestThrottled" "RequestThrottled";
+    RequestThrottled 400 "RequestThrottled" "RequestThrottled";
     ResourceNotFound 404 "ResourceNotFoundException" "ResourceNotFoundException";
     ServiceUnavailable 503 "ServiceUnavailable" "ServiceUnavailable";
     SignatureDoesNotMatch 403 "SignatureDoesNotMatch" "InvalidSignatureException";
