@@ -126,6 +126,22 @@ func TestRefusedEventsAreRetriedInOrder(t *testing.T) {
 	}
 }
 
+func TestProducerTriesAFullQueueAgainAfterItsRefusedEventsHaveFailed(t *testing.T) {
+	f := setUp(t, settings{"max_pending": "1"})
+	// The server asks for a delay of 100 ms, so a refused event fails at once.
+	producer := f.producer(f.client, keylane.ProducerConfig{DeliveryTimeout: 100 * time.Millisecond})
+	f.eventually("a batch that fits only in part", func() bool {
+		f.send(producer, "fits", 0)
+		return errors.Is(errorOf(f.send(producer, "refused", 0).Wait(f.ctx)), keylane.ErrQueueFull)
+	})
+	f.send(producer, "", 0)
+	must(f.admin.UpdateQueue(f.ctx, &pb.UpdateQueueRequest{Queue: "q", Settings: settings{"max_pending": "default"}}))
+	f.eventually("a stored event", func() bool {
+		f.send(producer, "", 0)
+		return f.queue().Pending > 1
+	})
+}
+
 func TestFullKeyFillsOnlyItsHalfOfTheBuffer(t *testing.T) {
 	f := setUp(t, settings{"max_pending_per_key": "1"})
 	f.push("full", 0)

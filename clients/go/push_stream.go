@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// retryInterval is how often a stream looks for refused keys that are due.
+	// retryInterval is how often a stream looks whether a refused key or a full queue is due for a retry.
 	retryInterval = 20 * time.Millisecond
 	// maxUnseen is the server's limit on batches in flight.
 	maxUnseen = 64
@@ -120,7 +120,9 @@ func (q *sendQueue) write(ctx context.Context, stream pb.ProducerService_PushStr
 			q.producer.mu.Unlock()
 			return
 		}
-		request, hasRetries := q.nextRequest(*credit, time.Now()), len(q.refused) > 0
+		now := time.Now()
+		request := q.nextRequest(*credit, now)
+		hasRetries := len(q.refused) > 0 || now.Before(q.fullUntil)
 		q.producer.mu.Unlock()
 		if request != nil {
 			if stream.Send(request) != nil {
