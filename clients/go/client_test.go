@@ -91,6 +91,9 @@ func TestAdminCallThatMayHaveTakenEffectIsNotRepeated(t *testing.T) {
 	relay.cutsAt.Store(new("the-key"))
 	must(client.Admin().GetKey(f.ctx, &pb.GetKeyRequest{Queue: "q", Key: "the-key"}))
 	f.equal(relay.accepted.Load(), 3)
+	relay.cutsAt.Store(new("the-key"))
+	_, err = client.Admin().ResumeKey(f.ctx, &pb.ResumeKeyRequest{Queue: "q", Key: "the-key"})
+	f.equal(f.fails(err, keylane.ErrUnavailable).FateUnknown, true)
 }
 
 func TestLossOfEachNodeInTurnLosesAndRepeatsNothing(t *testing.T) {
