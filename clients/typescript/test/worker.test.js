@@ -65,6 +65,20 @@ describe("a worker", { concurrency: 4 }, () => {
     assert.equal(client.warnings.filter((it) => it.includes("the handler of q failed")).length, 2);
   });
 
+  it("discards the state of a failed event whose handler changed it in place", async (t) => {
+    const { client, admin, push, isEmpty } = await setUp(t, { on_exhausted: "skip", ...PATIENT });
+    await push(...range(40).map((n) => ["k", n]));
+    const worker = work(t, client, (event) => {
+      const count = event.state.length ? event.state : Buffer.of(0);
+      count[0]++;
+      event.setState(count);
+      if (event.json() % 4 === 3) throw Failure.giveUp("no");
+    });
+    await eventually(isEmpty);
+    await worker.drain();
+    assert.equal((await admin.getKey({ queue: "q", key: "k" })).key.state[0], 30);
+  });
+
   it("runs events without a key at the same time, and waits for its queue", async (t) => {
     const client = quietClient((await startServer(t)).address);
     const both = gate();
@@ -123,6 +137,24 @@ describe("a worker", { concurrency: 4 }, () => {
     );
   });
 
+  it("returns a cancelled event whose handler watched another signal", async (t) => {
+    const { client, admin, push } = await setUp(t, PATIENT);
+    await push(["returns", 0], ["throws", 0]);
+    const cancel = new AbortController();
+    let started = 0;
+    const handle = async (event) => {
+      const cancelled = once(cancel.signal, "abort");
+      if (++started === 2) cancel.abort();
+      await cancelled;
+      if (event.key === "throws") cancel.signal.throwIfAborted();
+    };
+    await client.worker("q").run(handle, { cancelSignal: cancel.signal });
+    assert.deepEqual(
+      (await collect(admin.peek({ queue: "q" }))).map((it) => it.attempt),
+      [1, 1],
+    );
+  });
+
   it("stops when an operator drains it", async (t) => {
     const { client, admin, queue } = await setUp(t);
     const worker = work(t, client, () => {}, { name: "w" });
@@ -153,6 +185,23 @@ describe("a worker", { concurrency: 4 }, () => {
     );
     await worker.drain();
     await producer.close();
+  });
+
+  it("fails the event if a send fails after the handler has stopped waiting for it", async (t) => {
+    const { client, admin, push, queue } = await setUp(t, { max_attempts: "1", ...PATIENT });
+    await admin.createQueue({ queue: "out" });
+    await admin.banKey({ queue: "out", key: "banned" });
+    await push(["k", 0]);
+    const producer = client.producer("out");
+    const handled = gate();
+    const worker = work(t, client, async () => {
+      await Promise.race([producer.send("banned", 0), nextTurn()]);
+      handled.open();
+    });
+    await handled;
+    await worker.drain();
+    await producer.close();
+    assert.equal((await queue()).heldKeys, 1);
   });
 
   for (const fault of ["a broken stream", "a restart"]) {

@@ -37,8 +37,17 @@ export class SendGroup {
 /** The events that one call of a handler has sent, with any producer. Its ack waits for them. */
 export class HandlerSends extends SendGroup {
   static readonly current = new AsyncLocalStorage<HandlerSends>();
-  /** The failures that the handler has not read. */
+  /** The failures that the handler had not read when it returned. */
   unread?: Set<Entry>;
+
+  onFailed(entry: Entry, hasReader: boolean): void {
+    // A handler that has returned no longer reads, even if it left a promise waiting, as `Promise.race` does.
+    if (!hasReader || this.isSealed) (this.unread ??= new Set()).add(entry);
+  }
+
+  onRead(entry: Entry): void {
+    if (!this.isSealed) this.unread?.delete(entry);
+  }
 }
 
 /** What an entry needs of its producer. */
@@ -77,10 +86,11 @@ export class Entry implements Confirmation {
   settle(outcome: Receipt | KeylaneError): void {
     if (this.outcome) return;
     this.outcome = outcome;
-    const isUnreadFailure = outcome instanceof KeylaneError && !this.#promise;
-    if (isUnreadFailure && this.handler) (this.handler.unread ??= new Set()).add(this);
+    const hasFailed = outcome instanceof KeylaneError;
+    const hasReader = this.#promise !== undefined;
+    if (hasFailed) this.handler?.onFailed(this, hasReader);
     this.#notify?.();
-    this.owner.onSettled(this, isUnreadFailure);
+    this.owner.onSettled(this, hasFailed && !hasReader);
     this.group.settle();
     this.handler?.settle();
   }
@@ -98,7 +108,7 @@ export class Entry implements Confirmation {
   }
 
   #read(): Promise<Receipt> {
-    this.handler?.unread?.delete(this);
+    this.handler?.onRead(this);
     this.owner.onRead(this);
     return (this.#promise ??= new Promise((resolve, reject) => {
       this.#notify = () => (this.outcome instanceof KeylaneError ? reject(this.outcome) : resolve(this.outcome!));

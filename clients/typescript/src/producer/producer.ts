@@ -109,7 +109,7 @@ export class BufferedProducer implements Producer, Owner, Sender {
     const handler = HandlerSends.current.getStore();
     for (const entry of this.#unread) {
       // If another handler sent the event, the failure must still fail that handler's call.
-      handler?.unread?.delete(entry);
+      handler?.onRead(entry);
       this.onRead(entry);
     }
     if (first) throw first.outcome as KeylaneError;

@@ -43,8 +43,13 @@ export class Delivery {
     return JSON.parse(this.text());
   }
 
-  /** The key's state. It is empty if the key has none. */
+  /** A copy of the key's state. It is empty if the key has none. */
   get state(): Buffer {
+    return Buffer.from(this.#state);
+  }
+
+  /** @internal The state that the ack carries. Unless `setState` was called, this is the lease's own buffer. */
+  get stateToAck(): Buffer {
     return this.#state;
   }
 
@@ -60,9 +65,9 @@ export class Delivery {
     return this.#controller.signal;
   }
 
-  /** @internal Whether the handler may have returned early because of the signal. */
-  get isInterrupted(): boolean {
-    return this.#controller?.signal.aborted ?? false;
+  /** @internal Whether the lease is lost or the worker is cancelled, even if the handler never read `signal`. */
+  get isAborted(): boolean {
+    return this.#abortReason !== undefined;
   }
 
   /** @internal */

@@ -95,13 +95,13 @@ export class Inbox extends Stream<pb.WorkResponse> {
     lease.running = undefined;
     this.#running.delete(key || token);
     this.wake();
-    if (!failure && !lease.isRevoked && !delivery.isInterrupted) {
-      lease.ack(delivery.state);
+    if (!failure && !delivery.isAborted) {
+      lease.ack(delivery.stateToAck);
       this.#unreported.add(lease);
       return this.#schedule(lease, now < lease.turnEndsAt);
     }
     lease.handedBack = lease.events[0];
-    if (!failure || lease.isRevoked || delivery.isInterrupted) return this.#release(lease);
+    if (!failure || delivery.isAborted) return this.#release(lease);
     const { action, delay, message } = failure;
     if (action === "postpone") return this.#release(lease, delay);
     const reason = message.slice(0, KIB);

@@ -159,8 +159,7 @@ class HandlerPool {
   #failureOf(event: Delivery, error: unknown): Failure {
     if (error instanceof Failure) return error;
     const where = `event ${event.id} of key ${JSON.stringify(event.key)}`;
-    if (!event.isInterrupted)
-      this.servers.warn(`the handler of ${this.hello.queue} failed at ${where}: ${inspect(error)}`);
+    if (!event.isAborted) this.servers.warn(`the handler of ${this.hello.queue} failed at ${where}: ${inspect(error)}`);
     return new Failure(error instanceof Error ? `${error.name}: ${error.message}` : inspect(error));
   }
 }
