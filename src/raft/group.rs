@@ -24,7 +24,7 @@ use super::{
     log::Log,
     network::Network,
     options::ReplicaOptions,
-    quiet::Quiet,
+    quiet_state::Quiet,
     state_machine::{Raft, StateMachine},
     types::{self, Metrics, NodeId, is_alone, leader_term},
 };

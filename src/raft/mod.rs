@@ -37,6 +37,7 @@ mod peer;
 mod pool;
 mod proposer;
 mod quiet;
+mod quiet_state;
 mod reconciler;
 mod replica;
 mod request_groups;

@@ -12,12 +12,12 @@
 use std::time::Duration;
 
 use openraft::{LinearizerOption, LogIdOptionExt, async_runtime::WatchReceiver};
-use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
     convert::pb,
     group::Group,
+    quiet_state::State,
     types::{ELECTION_TIMEOUT_MIN, LEADER_LEASE, Metrics, NodeId},
 };
 
@@ -31,30 +31,6 @@ const MAX_ROUND_TRIP: Duration = Duration::from_millis(20);
 /// A replica whose driver has not run for this long neither lists its group nor accepts a listing. The group then
 /// wakes, and the watchdog in `executor.rs` decides whether the replica hangs. An idle driver runs every 4 s.
 const MAX_DRIVER_PAUSE: Duration = Duration::from_secs(6);
-
-pub struct Quiet {
-    state: Mutex<State>,
-    is_quiet: watch::Sender<bool>,
-}
-
-struct State {
-    /// The index of the log's last entry, and since when it has been the last.
-    log_end: (Option<u64>, Instant),
-    driver_ran: Instant,
-    /// On the leader: the listing for each follower, with the follower's address. Empty unless the group is idle.
-    listings: Vec<(String, pb::QuietGroup)>,
-    /// On a follower: when it last accepted a listing.
-    accepted: Option<Instant>,
-}
-
-impl Default for Quiet {
-    fn default() -> Self {
-        let now = Instant::now();
-        let state =
-            State { log_end: (None, now), driver_ran: now, listings: Vec::new(), accepted: None };
-        Self { state: Mutex::new(state), is_quiet: watch::Sender::new(false) }
-    }
-}
 
 impl Group {
     pub fn is_quiet(&self) -> bool {

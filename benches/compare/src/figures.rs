@@ -76,6 +76,30 @@ impl Measure {
     }
 }
 
+impl Workload {
+    pub fn measures(self) -> &'static [Measure] {
+        use Measure::*;
+        match self {
+            Self::Idle => &[IdleMemory, IdleCpu],
+            Self::IdleShards => &[IdleShardsCpu],
+            Self::Steady => &[SteadyMedian, SteadyTail],
+            Self::SteadyFast => &[FastMedian, FastTail],
+            Self::Skewed => &[Skewed],
+            Self::Killed => &[Killed],
+            Self::Connections => &[CrowdRate(Crowd::Plain), CrowdCpu(Crowd::Plain)],
+            Self::EightShards => &[CrowdRate(Crowd::EightShards), CrowdCpu(Crowd::EightShards)],
+            Self::ManyWorkers => &[CrowdRate(Crowd::ManyWorkers), CrowdCpu(Crowd::ManyWorkers)],
+            Self::Python => &[PythonPush, PythonHandle],
+            Self::ManyKeys => &[Rate(ThroughputLoad::ManyKeys)],
+            Self::ThreeNodes => &[Rate(ThroughputLoad::ThreeNodes)],
+            Self::Headers => &[Rate(ThroughputLoad::Headers)],
+            Self::OneKey => &[Rate(ThroughputLoad::OneKey)],
+            Self::NewKeys => &[Rate(ThroughputLoad::NewKeys)],
+            Self::Large => &[Rate(ThroughputLoad::Large)],
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Spread {
     pub least: f64,

@@ -1,11 +1,8 @@
-//! Which workloads there are, which systems run them, and what each measures.
+//! Which workloads there are, and which systems run them.
 
 use clap::ValueEnum;
 
-use crate::crowd::Crowd;
-use crate::figures::Measure::{self, *};
 use crate::systems::Kind;
-use crate::workloads::ThroughputLoad;
 
 /// Events a second in the two steady workloads.
 pub const STEADY_RATE: u32 = 5000;
@@ -64,26 +61,5 @@ impl Workload {
             Self::SteadyFast | Self::Skewed | Self::Killed | Self::OneKey | Self::NewKeys
         );
         is_minor && kind != Kind::Keylane
-    }
-
-    pub fn measures(self) -> &'static [Measure] {
-        match self {
-            Self::Idle => &[IdleMemory, IdleCpu],
-            Self::IdleShards => &[IdleShardsCpu],
-            Self::Steady => &[SteadyMedian, SteadyTail],
-            Self::SteadyFast => &[FastMedian, FastTail],
-            Self::Skewed => &[Skewed],
-            Self::Killed => &[Killed],
-            Self::Connections => &[CrowdRate(Crowd::Plain), CrowdCpu(Crowd::Plain)],
-            Self::EightShards => &[CrowdRate(Crowd::EightShards), CrowdCpu(Crowd::EightShards)],
-            Self::ManyWorkers => &[CrowdRate(Crowd::ManyWorkers), CrowdCpu(Crowd::ManyWorkers)],
-            Self::Python => &[PythonPush, PythonHandle],
-            Self::ManyKeys => &[Rate(ThroughputLoad::ManyKeys)],
-            Self::ThreeNodes => &[Rate(ThroughputLoad::ThreeNodes)],
-            Self::Headers => &[Rate(ThroughputLoad::Headers)],
-            Self::OneKey => &[Rate(ThroughputLoad::OneKey)],
-            Self::NewKeys => &[Rate(ThroughputLoad::NewKeys)],
-            Self::Large => &[Rate(ThroughputLoad::Large)],
-        }
     }
 }
