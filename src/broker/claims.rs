@@ -6,7 +6,7 @@
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
-pub use keylane_core::balancer::ClaimOutcome;
+pub use keylane_core::balancer::{ClaimAction, ClaimOutcome};
 use prost::Message;
 
 use super::{Broker, partition_of};
@@ -38,12 +38,18 @@ pub struct Received {
     pub event: pb::LeasedEvent,
 }
 
+#[derive(Clone)]
 pub struct ClaimChange {
     pub key: String,
     pub id: u64,
     pub token: u64,
-    /// The new timeout, counted from now. `None` deletes the event.
-    pub visibility: Option<Duration>,
+    pub action: ClaimAction,
+}
+
+impl Received {
+    pub fn change(&self, action: ClaimAction) -> ClaimChange {
+        ClaimChange { key: self.key.clone(), id: self.event.id, token: self.token, action }
+    }
 }
 
 impl Broker {
@@ -103,13 +109,10 @@ impl Broker {
         let partitions = self.partitions(queue).await?;
         let mut outcomes = vec![Ok(ClaimOutcome::Superseded); changes.len()];
         let mut shares = vec![(Vec::new(), Vec::new()); partitions.len()];
-        for (position, ClaimChange { key, id, token, visibility }) in
-            changes.into_iter().enumerate()
-        {
+        for (position, ClaimChange { key, id, token, action }) in changes.into_iter().enumerate() {
             let (positions, changes) = &mut shares[partition_of(id, partitions.len())];
-            let visibility = visibility.map(field::wire_duration);
             positions.push(position);
-            changes.push(internal::ClaimChange { key, id, token, visibility });
+            changes.push(internal::ClaimChange { key, id, token, action: Some(action.into()) });
         }
         let shares = shares.into_iter().zip(partitions).filter(|((it, _), _)| !it.is_empty());
         let calls = shares.map(|((positions, changes), target)| async move {

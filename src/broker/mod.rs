@@ -31,7 +31,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::{
     caller::{Caller, Connection, FORWARDED},
-    claims::{ClaimChange, ClaimOutcome, DedupScope, Receive, Received},
+    claims::{ClaimAction, ClaimChange, ClaimOutcome, DedupScope, Receive, Received},
     rights::{Grant, Right},
 };
 use crate::{

@@ -1,12 +1,16 @@
 //! Checks the internal messages about claims, and converts them to and from the core's types.
 
 use keylane_core::{
-    balancer::{ClaimChange, ClaimOutcome, ClaimRequest, Token},
-    ledger::{Claim, Digest, EventId, Refusal},
+    balancer::{ClaimAction, ClaimChange, ClaimOutcome, ClaimRequest, Token},
+    ledger::{Claim, Code, Digest, EventId, Refusal},
     shard::PullRequest,
 };
 
-use super::{field, internal, work};
+use super::{
+    field,
+    internal::{self, Nothing, claim_change::Action},
+    work,
+};
 
 pub fn pull(request: internal::ClaimPart) -> Result<PullRequest, Refusal> {
     let pull = work::pull(request.part.unwrap_or_default())?;
@@ -21,9 +25,28 @@ pub fn pull(request: internal::ClaimPart) -> Result<PullRequest, Refusal> {
 }
 
 pub fn change(change: internal::ClaimChange) -> Result<ClaimChange, Refusal> {
-    let internal::ClaimChange { key, id, token, visibility } = change;
-    let visibility = field::duration("the visibility timeout", visibility)?;
-    Ok(ClaimChange { key, id: EventId(id), token: Token(token), visibility })
+    let internal::ClaimChange { key, id, token, action } = change;
+    let action = match action {
+        Some(Action::Delete(_)) => ClaimAction::Delete,
+        Some(Action::Hide(timeout)) => ClaimAction::Hide(
+            field::duration("the visibility timeout", Some(timeout))?.unwrap_or_default(),
+        ),
+        Some(Action::DeleteMoved(_)) => ClaimAction::DeleteMoved,
+        Some(Action::Release(_)) => ClaimAction::Release,
+        None => return Err(Refusal::new(Code::Invalid, "a change of a claim needs an action")),
+    };
+    Ok(ClaimChange { key, id: EventId(id), token: Token(token), action })
+}
+
+impl From<ClaimAction> for Action {
+    fn from(action: ClaimAction) -> Self {
+        match action {
+            ClaimAction::Delete => Self::Delete(Nothing {}),
+            ClaimAction::Hide(timeout) => Self::Hide(field::wire_duration(timeout)),
+            ClaimAction::DeleteMoved => Self::DeleteMoved(Nothing {}),
+            ClaimAction::Release => Self::Release(Nothing {}),
+        }
+    }
 }
 
 impl From<&Claim> for internal::Receives {

@@ -1,6 +1,7 @@
 """Redrive policies, and the tasks that move messages out of a dead-letter queue."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from keylane.testing import Server
@@ -10,6 +11,7 @@ from support import (
     Queue,
     binary,
     bodies,
+    cli,
     connect,
     eventually,
     numbers,
@@ -197,6 +199,44 @@ def test_a_task_fails_when_its_destination_is_deleted(sqs, standard):
     target.call("delete_queue")
     assert wait_for_task(dead, "FAILED")["FailureReason"]
     assert sum(dead.counts()) > 0
+
+
+def test_a_task_that_waits_for_a_full_destination_counts_no_receives(server, sqs, standard):
+    dead = with_dead_letters(standard)
+    dead.send("waiting")
+    standard.send("in the way")
+    cli(server, "queue", "update", standard.name, "--set", "max_pending=1")
+    task = sqs.start_message_move_task(SourceArn=dead.arn, DestinationArn=standard.arn)
+
+    def refusals():
+        return cli(server, "queue", "show", standard.name, "--json")["counters"]["refused"]
+
+    eventually("two tries", lambda: refusals() >= 2)
+    sqs.cancel_message_move_task(TaskHandle=task["TaskHandle"])
+    wait_for_task(dead, "CANCELLED")
+    assert dead.take()[0]["Attributes"]["ApproximateReceiveCount"] == "1"
+
+
+def test_a_repeated_attempt_gets_what_was_left_after_a_move(fifo):
+    with_dead_letters(fifo)
+    fifo.send_all(numbers(3))
+    fifo.take(VisibilityTimeout=0)
+    first = fifo.receive(ReceiveRequestAttemptId="attempt")
+    assert bodies(first) == ["1", "2"]
+    assert fifo.receive(ReceiveRequestAttemptId="attempt") == first
+
+
+def test_a_waiting_receive_does_not_follow_a_policy_that_was_removed(standard):
+    dead = with_dead_letters(standard)
+    standard.send("hello")
+    (message,) = standard.take()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(standard.receive, WaitTimeSeconds=20)
+        standard.wait_for_counts(in_flight=1)
+        standard.set(RedrivePolicy="")
+        standard.hide(message, 0)
+        assert bodies(waiting.result()) == ["hello"]
+    assert dead.counts() == (0, 0, 0)
 
 
 def test_bad_tasks_are_refused(sqs, standard, fifo):

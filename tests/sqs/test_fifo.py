@@ -138,6 +138,9 @@ def test_a_fifo_queue_delays_every_message(sqs):
     queue.send_all(numbers(2))
     assert queue.receive() == []
     queue.wait_for_counts(delayed=2)
+    queue.set(DelaySeconds=0)
+    queue.send("behind them")
+    assert queue.counts() == (0, 0, 3)
 
 
 def test_a_repeated_attempt_gets_the_same_messages_and_handles(fifo):

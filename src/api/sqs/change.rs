@@ -11,7 +11,7 @@ use super::{
     protocol::request::{Batch, ChangeMessage},
     receipt::Receipt,
 };
-use crate::broker::{ClaimChange, ClaimOutcome, sqs::unix_millis};
+use crate::broker::{ClaimAction, ClaimChange, ClaimOutcome, sqs::unix_millis};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Change {
@@ -81,7 +81,7 @@ impl Endpoint<'_> {
 fn claim_change(queue: &str, entry: &ChangeMessage, change: Change) -> Result<ClaimChange> {
     let Receipt { key, id, token, received } = Receipt::from_handle(&entry.receipt_handle, queue)?;
     if change == Change::Delete {
-        return Ok(ClaimChange { key, id, token, visibility: None });
+        return Ok(ClaimChange { key, id, token, action: ClaimAction::Delete });
     }
     let timeout =
         checks::seconds("VisibilityTimeout", entry.visibility_timeout, VISIBILITY_SECONDS)?
@@ -96,5 +96,5 @@ fn claim_change(queue: &str, entry: &ChangeMessage, change: Change) -> Result<Cl
             timeout.as_secs()
         )));
     }
-    Ok(ClaimChange { key, id, token, visibility: Some(timeout) })
+    Ok(ClaimChange { key, id, token, action: ClaimAction::Hide(timeout) })
 }

@@ -16,12 +16,9 @@ use tokio::{
     time::{Instant, sleep, sleep_until},
 };
 
-use super::{
-    MoveStatus, MoveTask, SqsQueue, move_tasks::tasks_in, queue::queue_name, redrive::deletion,
-    unix_millis,
-};
+use super::{MoveStatus, MoveTask, SqsQueue, move_tasks::tasks_in, queue::queue_name, unix_millis};
 use crate::{
-    broker::{Broker, ClaimChange, Receive, Received},
+    broker::{Broker, ClaimAction, Receive, Received},
     proto::ErrorCode,
     raft::Leader,
     wire::{Result, field},
@@ -62,6 +59,7 @@ struct Progress {
     /// Since the task's start, so that recording it twice does no harm.
     moved: u64,
     is_queue_empty: bool,
+    is_destination_full: bool,
     failure: Option<&'static str>,
 }
 
@@ -136,6 +134,7 @@ impl Broker {
             let began = Instant::now();
             next_batch = match (self.move_batch(queue, &task, &mut progress).await, task.rate) {
                 (Err(_), _) => Instant::now() + PAUSE,
+                _ if progress.is_destination_full => Instant::now() + PAUSE,
                 (Ok(()), None) => began,
                 (Ok(()), Some(rate)) => {
                     began + Duration::from_secs(progress.moved - task.moved) / rate.max(1)
@@ -163,10 +162,9 @@ impl Broker {
         let mut received = self.receive(receive).await?;
         let result = self.move_received(&queue, task, &mut received, progress).await;
         if !received.is_empty() {
-            // A full destination is tried again after the pause.
-            let visibility = Some(if progress.failure.is_some() { Duration::ZERO } else { PAUSE });
-            let releases = received.iter().map(|it| ClaimChange { visibility, ..deletion(it) });
+            let releases = received.iter().map(|it| it.change(ClaimAction::Release));
             self.change_claims(name, releases.collect()).await?;
+            progress.is_destination_full = true;
         }
         result
     }
@@ -183,7 +181,8 @@ impl Broker {
         for it in received.iter() {
             let named = task.destination.as_deref().map(|arn| queue_name(arn).to_owned());
             let destination = named.or_else(|| queue.trail(it).source);
-            by_destination.entry(destination).or_default().push((deletion(it), queue.copy(it)));
+            let moves = by_destination.entry(destination).or_default();
+            moves.push((it.change(ClaimAction::DeleteMoved), queue.copy(it)));
         }
         for (destination, moves) in by_destination {
             let Some(destination) = destination.filter(|name| field::queue(name).is_ok()) else {

@@ -3,7 +3,10 @@
 //! As in SQS, the receive that goes over the limit moves the event. It sends the event before it deletes it, with a
 //! dedup id, so a crash in between loses nothing, and the next receive's send is dropped as a duplicate.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use keylane_core::limits::HEADERS;
 use serde::{Deserialize, Serialize};
@@ -11,7 +14,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{FIFO_SUFFIX, Kind, Settings, SqsQueue, queue::queue_name, setting, unix_millis};
 use crate::{
-    broker::{Broker, ClaimChange, DedupScope, Receive, Received, Right},
+    broker::{Broker, ClaimAction, ClaimChange, DedupScope, Receive, Received, Right},
     proto as pb,
     wire::{Error, Result, field},
 };
@@ -92,23 +95,25 @@ impl Broker {
     /// An event that cannot be moved is returned. Were it held back, its key's later events would overtake it.
     pub async fn receive_with_redrive(
         &self,
-        queue: &SqsQueue,
+        queue: &Arc<SqsQueue>,
         request: Receive,
     ) -> Result<Vec<Received>> {
-        let Some(target) = queue.dead_letter_queue.as_deref().map(queue_name) else {
+        if queue.dead_letter_queue.is_none() {
             return self.receive(request).await;
-        };
+        }
         let (started, visibility) = (Instant::now(), request.visibility);
         loop {
             let wait = request.wait.saturating_sub(started.elapsed());
             let (name, attempt_id) = (request.queue.clone(), request.attempt_id.clone());
             let again = Receive { queue: name, attempt_id, wait, ..request };
             let mut received = self.receive(again).await?;
+            // The policy may have changed during the wait.
+            let queue = self.sqs_queue(&queue.name).await.unwrap_or_else(|_| queue.clone());
             let over = received.iter().filter(|it| it.event.attempt > queue.max_receives);
-            let moves = Vec::from_iter(over.map(|it| (deletion(it), queue.dead_letter(it))));
-            if moves.is_empty() {
-                return Ok(received);
-            }
+            let moves = over.map(|it| (it.change(ClaimAction::DeleteMoved), queue.dead_letter(it)));
+            let moves = Vec::from_iter(moves);
+            let target = queue.dead_letter_queue.as_deref().map(queue_name);
+            let Some(target) = target.filter(|_| !moves.is_empty()) else { return Ok(received) };
             let (server, from, to) = (self.as_server(), queue.name.clone(), target.to_owned());
             // In a task of its own, so that a consumer that hangs up does not leave an event in both queues.
             let moving =
@@ -143,8 +148,7 @@ impl Broker {
         let stored = deletions.into_iter().zip(&results).filter(|(_, it)| it.error.is_none());
         let stored = Vec::from_iter(stored.map(|(deletion, _)| deletion));
         let delete = || async {
-            let again = stored.iter().map(|it| ClaimChange { key: it.key.clone(), ..*it });
-            let outcomes = self.change_claims(from, again.collect()).await?;
+            let outcomes = self.change_claims(from, stored.clone()).await?;
             outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
         };
         // If this fails, the events are received and moved again.
@@ -188,11 +192,6 @@ impl Broker {
 
 pub(super) fn is_same_type(one: &str, other: &str) -> bool {
     one.ends_with(FIFO_SUFFIX) == other.ends_with(FIFO_SUFFIX)
-}
-
-pub(super) fn deletion(received: &Received) -> ClaimChange {
-    let Received { key, token, event, .. } = received;
-    ClaimChange { key: key.clone(), id: event.id, token: *token, visibility: None }
 }
 
 /// Repeats a call while its shard is unavailable.

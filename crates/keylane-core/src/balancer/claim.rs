@@ -29,8 +29,19 @@ pub struct ClaimChange {
     pub key: String,
     pub id: EventId,
     pub token: Token,
-    /// The new timeout, counted from now. `None` deletes the event.
-    pub visibility: Option<Duration>,
+    pub action: ClaimAction,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ClaimAction {
+    Delete,
+    /// Sets a new timeout, counted from now.
+    Hide(Duration),
+    /// Deletes an event that the server has copied to another queue. No consumer saw it, so its receive can still be
+    /// repeated.
+    DeleteMoved,
+    /// Ends the timeout of an event that no consumer saw, and does not count its receive.
+    Release,
 }
 
 /// Nothing has changed unless it is `Changed`.
@@ -59,7 +70,8 @@ impl ActiveBalancer<'_> {
         let earlier = self.queue.lanes()[lane].claims();
         let claim = |&(event, _): &(_, u32)| {
             let new = Claim { event, token: token.0, until, receives: 1, first_receive: self.now };
-            earlier.and_then(|claims| claims.get(event.id)).map_or(new, |old| Claim {
+            let old = earlier.and_then(|claims| claims.get(event.id));
+            old.filter(|old| old.receives > 0).map_or(new, |old| Claim {
                 receives: old.receives.saturating_add(1),
                 first_receive: old.first_receive,
                 ..new
@@ -87,9 +99,9 @@ impl ActiveBalancer<'_> {
             let token = claims.last_token();
             let last = claims.list.iter().filter(|claim| claim.token == token && now < claim.until);
             let renewed = last.map(|claim| Claim { until: now + request.visibility, ..*claim });
-            let list = renewed.take(pull.max_events_per_key as usize).collect();
-            let claims = Claims { list, attempt: claims.attempt };
-            if !claims.list.is_empty()
+            let claims = Claims { list: renewed.collect(), attempt: claims.attempt };
+            // Renewing only some of a lane's claims would change their order.
+            if (1..=pull.max_events_per_key as usize).contains(&claims.list.len())
                 && !matches!(state.place, Place::Leased(_))
                 && state.pending_batch <= self.context.applied
             {
@@ -122,14 +134,16 @@ impl ActiveBalancer<'_> {
         self.enqueue_run(at, Bytes::new(), 1, false, list);
     }
 
-    /// Deletes a claimed event or changes its timeout. Like an ack, the change is judged once, here.
+    /// Deletes a claimed event or changes its claim. Like an ack, the change is judged once, here.
     pub fn change_claim(&mut self, change: &ClaimChange) -> ClaimOutcome {
         let lanes = self.queue.lanes();
         let found = lanes.find(Key::of(&change.key, change.id));
         let Some(lane) = found.filter(|lane| lanes[*lane].contains(change.id)) else {
             return ClaimOutcome::Gone;
         };
-        let claim = lanes[lane].claims().and_then(|claims| claims.get(change.id));
+        let claims = lanes[lane].claims();
+        let attempt = claims.and_then(|claims| claims.attempt);
+        let claim = claims.and_then(|claims| claims.get(change.id));
         let Some(&claim) = claim.filter(|claim| claim.token == change.token.0) else {
             return ClaimOutcome::Superseded;
         };
@@ -146,16 +160,25 @@ impl ActiveBalancer<'_> {
             }
         }
         let now = self.queue.claim_time(self.now);
-        let record = match change.visibility {
-            None => LaneChange::Remove(claim.event),
-            Some(_) if claim.until <= now => return ClaimOutcome::NotInFlight,
-            Some(visibility) => {
-                let list = [Claim { until: now + visibility, ..claim }].into();
-                LaneChange::Claim(Box::new(Claims { list, attempt: None }))
+        let replace = |list: &[Claim], attempt| {
+            LaneChange::Claim(Box::new(Claims { list: list.into(), attempt }))
+        };
+        let record = match change.action {
+            ClaimAction::Delete | ClaimAction::DeleteMoved => {
+                self.state.counters.acked += 1;
+                LaneChange::Remove(claim.event)
+            }
+            _ if claim.until <= now => return ClaimOutcome::NotInFlight,
+            ClaimAction::Hide(timeout) => replace(&[Claim { until: now + timeout, ..claim }], None),
+            ClaimAction::Release => {
+                let receives = claim.receives.saturating_sub(1);
+                replace(&[Claim { until: now, receives, ..claim }], None)
             }
         };
-        self.state.counters.acked += u64::from(change.visibility.is_none());
         self.change_lane(lane, record);
+        if change.action == ClaimAction::DeleteMoved && attempt.is_some() {
+            self.change_lane(lane, replace(&[], attempt));
+        }
         self.place(lane);
         ClaimOutcome::Changed
     }

@@ -44,7 +44,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use allowance::{Allowance, CreditRequest};
 pub use census::Census;
-pub use claim::{ClaimChange, ClaimOutcome, ClaimRequest};
+pub use claim::{ClaimAction, ClaimChange, ClaimOutcome, ClaimRequest};
 pub use context::{Context, Effect, Note, Run};
 pub use handover::Resume;
 pub use jobs::JobKind;

@@ -249,7 +249,7 @@ impl Lane {
         self.list(event.priority)?.find(event.id)
     }
 
-    /// About how many events are not due yet. It is exact if they all had the same delay.
+    /// About how many events wait for a delay. It is exact if they all had the same delay.
     pub fn delayed(&self, now: Time) -> usize {
         self.lists().map(|list| list.count_due_after(now)).sum()
     }

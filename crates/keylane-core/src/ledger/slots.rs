@@ -94,10 +94,13 @@ impl Slots {
         self.get(self.count_through(id).checked_sub(1)?).filter(|slot| slot.id() == id)
     }
 
-    /// How many slots are due after `now`, assuming that they are sorted by that time.
+    /// How many slots are not due at `now`, or are behind a first slot that is not. It assumes that the others are
+    /// sorted by that time.
     pub fn count_due_after(&self, now: Time) -> usize {
         let is_later = |slot: Option<Slot>| slot.is_some_and(|slot| now < slot.due());
-        if !is_later(self.back()) {
+        if is_later(self.front()) {
+            return self.len();
+        } else if !is_later(self.back()) {
             return 0;
         }
         let (mut low, mut high) = (0, self.len());

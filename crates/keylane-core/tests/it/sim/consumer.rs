@@ -4,7 +4,9 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use keylane_core::balancer::{ClaimChange, ClaimOutcome, ClaimRequest, StreamEnd, Token};
+use keylane_core::balancer::{
+    ClaimAction, ClaimChange, ClaimOutcome, ClaimRequest, StreamEnd, Token,
+};
 use keylane_core::ledger::{Digest, EventId, Refusal};
 use keylane_core::shard::{Delivery, PullRequest, Request, SessionId};
 
@@ -89,7 +91,8 @@ impl Consumer {
         let Handle { key, id, token } = handle;
         let number =
             world.history.changing_claim((&self.queue, &key), (id, token), visibility, world.now);
-        let changes = vec![ClaimChange { key, id: EventId(id), token: Token(token), visibility }];
+        let action = visibility.map_or(ClaimAction::Delete, ClaimAction::Hide);
+        let changes = vec![ClaimChange { key, id: EventId(id), token: Token(token), action }];
         world.note("change-claim", format_args!("{} change {number}: {changes:?}", self.queue));
         let (reply, answer) = reply::channel();
         world.send(Request::ChangeClaims { queue: self.queue.clone(), changes, reply });

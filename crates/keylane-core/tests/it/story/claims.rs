@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use keylane_core::balancer::{Census, ClaimChange, ClaimOutcome, ClaimRequest, KeyStatus};
+use keylane_core::balancer::{
+    Census, ClaimAction, ClaimChange, ClaimOutcome, ClaimRequest, KeyStatus,
+};
 use keylane_core::ledger::{Claim, Digest};
 use keylane_core::shard::{Command, Delivery, KeyCommand, NewEvent, Options, PullRequest, Request};
 
@@ -51,20 +53,24 @@ impl Rig {
     fn begin_change(
         &mut self,
         message: &Message,
-        visibility: Option<Duration>,
+        action: ClaimAction,
     ) -> Answer<Vec<ClaimOutcome>> {
         let (key, id) = (message.key.clone(), message.claim.event.id);
         let token = keylane_core::balancer::Token(message.claim.token);
-        let changes = vec![ClaimChange { key, id, token, visibility }];
+        let changes = vec![ClaimChange { key, id, token, action }];
         self.begin(|reply| Request::ChangeClaims { queue: QUEUE.into(), changes, reply })
     }
 
+    fn change(&mut self, message: &Message, action: ClaimAction) -> ClaimOutcome {
+        self.begin_change(message, action).try_recv().unwrap().unwrap()[0]
+    }
+
     fn delete(&mut self, message: &Message) -> ClaimOutcome {
-        self.begin_change(message, None).try_recv().unwrap().unwrap()[0]
+        self.change(message, ClaimAction::Delete)
     }
 
     fn hide(&mut self, message: &Message, visibility: Duration) -> ClaimOutcome {
-        self.begin_change(message, Some(visibility)).try_recv().unwrap().unwrap()[0]
+        self.change(message, ClaimAction::Hide(visibility))
     }
 
     fn census(&mut self) -> Census {
@@ -147,7 +153,7 @@ fn event_that_is_being_deleted_is_not_delivered() {
     let got = rig.receive(1);
     rig.pass(secs(30));
     rig.disk_stalled = true;
-    let mut deleted = rig.begin_change(&got[0], None);
+    let mut deleted = rig.begin_change(&got[0], ClaimAction::Delete);
     let waiting = rig.begin_pull(PullRequest { wait: secs(9), ..receive(9, secs(1), None) });
     assert!(deleted.try_recv().is_err());
     rig.disk_stalled = false;
@@ -183,6 +189,42 @@ fn claims_survive_a_restart_whatever_the_new_clock_says() {
         rig.pass(secs(6));
         assert_eq!(rig.receive(10)[0].claim.receives, 2);
     }
+}
+
+#[test]
+fn released_event_is_ready_at_once_and_its_receive_does_not_count() {
+    let mut rig = Rig::new("");
+    rig.push("a:1 a:2");
+    for message in rig.receive(2) {
+        assert_eq!(rig.change(&message, ClaimAction::Release), Changed);
+        assert_eq!(rig.change(&message, ClaimAction::Release), NotInFlight);
+    }
+    rig.pass(secs(1));
+    rig.restart();
+    let again = rig.receive(2);
+    assert_eq!(payloads(&again), "1 2");
+    assert!(again.iter().all(|it| (it.claim.receives, it.claim.first_receive) == (1, rig.now)));
+}
+
+#[test]
+fn attempt_is_repeated_in_order_after_a_repeat_with_too_little_room() {
+    let mut rig = Rig::new("");
+    rig.push("a:1 a:2 a:3");
+    rig.receive_as("x");
+    assert!(messages(rig.begin_pull(receive(1, secs(30), Some("x")))).is_empty());
+    assert_eq!(payloads(&rig.receive_as("x")), "1 2 3");
+}
+
+#[test]
+fn attempt_is_repeated_without_an_event_that_has_moved() {
+    let mut rig = Rig::new("");
+    rig.push("a:1 a:2 a:3 b:4");
+    let got = rig.receive_as("x");
+    for at in [0, 3] {
+        assert_eq!(rig.change(&got[at], ClaimAction::DeleteMoved), Changed);
+    }
+    rig.restart();
+    assert_eq!(payloads(&rig.receive_as("x")), "2 3");
 }
 
 #[test]
