@@ -7,7 +7,7 @@ use prost::Message;
 use protox::prost_reflect::{DescriptorPool, prost_types::FileDescriptorSet};
 
 /// The types that `keylane::admin` hands to users, which must be free to gain fields and values.
-const PUBLIC_TYPES: [&str; 20] = [
+const PUBLIC_TYPES: [&str; 24] = [
     "Assignment",
     "DeadLetter",
     "GetClusterResponse",
@@ -16,6 +16,7 @@ const PUBLIC_TYPES: [&str; 20] = [
     "KeyLease",
     "KeyOrder",
     "KeyStatus",
+    "Limit",
     "ListShardsResponse",
     "Member",
     "Member.Role",
@@ -26,6 +27,9 @@ const PUBLIC_TYPES: [&str; 20] = [
     "ShardMove",
     "Source",
     "StoredEvent",
+    "StoredTimer",
+    "Tenant",
+    "TenantOrder",
     "Worker",
     "WorkerStatus",
 ];

@@ -210,7 +210,7 @@ async fn work(caller: &ShardCaller) -> usize {
     let count = leases.iter().map(|lease| lease.events.len()).sum();
     let acks = leases.into_iter().map(|lease| {
         let through_id = lease.events.last().unwrap().id;
-        Ack { key: lease.key, token: lease.token, through_id, state: None }
+        Ack { key: lease.key, token: lease.token, through_id, ..Default::default() }
     });
     if count > 0 {
         let request = AckRequest { queue: "bench".into(), acks: acks.collect() };

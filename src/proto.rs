@@ -11,7 +11,7 @@ tonic::include_proto!("keylane.v1");
 /// The encoded `FileDescriptorSet` of the protocol, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/keylane.v1.bin"));
 
-/// The request of an admin RPC, or of `Push`. [`Admin::call`](crate::Admin::call) can send any of them.
+/// The request of an admin RPC, of `Push` or of `CancelTimer`. [`Admin::call`](crate::Admin::call) can send any of them.
 pub trait Rpc: prost::Message + Clone + 'static {
     /// The method's gRPC path.
     const PATH: &str;
@@ -71,6 +71,15 @@ with_admin_calls!(rpcs);
 impl Rpc for PushRequest {
     const PATH: &str = "/keylane.v1.ProducerService/Push";
     type Response = PushResponse;
+
+    fn queue(&self) -> &str {
+        &self.queue
+    }
+}
+
+impl Rpc for CancelTimerRequest {
+    const PATH: &str = "/keylane.v1.ProducerService/CancelTimer";
+    type Response = CancelTimerResponse;
 
     fn queue(&self) -> &str {
         &self.queue

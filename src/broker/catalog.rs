@@ -184,7 +184,7 @@ impl Broker {
         Ok(found.await?.number == target.generation)
     }
 
-    fn name_lock(&self, name: &str) -> &Mutex<()> {
+    pub(super) fn name_lock(&self, name: &str) -> &Mutex<()> {
         let locks = &self.shared.name_locks;
         &locks[crc32fast::hash(name.as_bytes()) as usize % locks.len()]
     }
@@ -197,7 +197,7 @@ impl Broker {
     }
 
     /// Repeats a call while the partition's shard changes its leader.
-    async fn call_until_available<C: Call>(
+    pub(super) async fn call_until_available<C: Call>(
         &self,
         target: Target,
         request: C,

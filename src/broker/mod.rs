@@ -10,6 +10,7 @@ mod caller;
 mod catalog;
 mod claims;
 mod node_calls;
+mod peers;
 mod pull;
 mod push;
 mod rights;
@@ -25,6 +26,7 @@ use keylane_core::{
     catalog::{Layout, Stage},
     limits::LISTS_AT_ONCE,
     reply_budget::ReplyBudget,
+    routing::Route,
 };
 use tokio::sync::{Mutex, Semaphore};
 use tokio_util::sync::CancellationToken;
@@ -156,6 +158,12 @@ impl Broker {
 fn targets(layout: &Layout) -> Vec<Target> {
     let (generation, count) = (layout.generation, layout.count());
     layout.shards.iter().map(|shard| Target { shard: *shard, generation, count }).collect()
+}
+
+/// The index of the partition that holds a key. It is `None` for the empty key.
+fn partition_of_key(key: &str, partitions: usize) -> Option<usize> {
+    let route = Route { key: key.as_bytes(), ..Route::default() };
+    route.shard(partitions as u32).map(|index| index as usize)
 }
 
 /// The index of the partition that gave out an event id or a token.

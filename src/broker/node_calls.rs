@@ -19,6 +19,8 @@ impl Broker {
             "SendPart" => answer(request, |it| shard.send(it)).await,
             "ClaimPart" => answer(request, |it| shard.claim(it)).await,
             "ChangeClaims" => answer(request, |it| shard.change_claims(it)).await,
+            "CancelTimerRequest" => answer(request, |it| shard.cancel_timer(it)).await,
+            "PeerMessage" => answer(request, |it| shard.receive(it)).await,
             "AckRequest" => answer(request, |it| shard.ack(it)).await,
             "NackRequest" => answer(request, |it| shard.nack(it)).await,
             "RenewRequest" => answer(request, |it| shard.renew(it)).await,

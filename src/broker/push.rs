@@ -2,18 +2,18 @@
 
 use futures_util::{FutureExt, Stream, StreamExt, future::join_all};
 use keylane_core::{
-    ledger::{Code, Refusal},
+    ledger::{Code, Refusal, TENANT_VERSION},
     limits::STREAM_CREDIT,
 };
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{Broker, catalog::catalog_behind};
+use super::{Broker, catalog::catalog_behind, partition_of_key};
 use crate::{
     cluster::{LEADER_WAIT, LocalShard, PendingPush, PushStream},
     proto::{self as pb, PushResult, PushStreamResponse},
     wire::{
-        self, DedupScope, Error, PushBatch, Responses, Result,
+        self, DedupScope, Error, PushBatch, Responses, Result, field,
         internal::{SendPart, Target},
     },
 };
@@ -21,12 +21,43 @@ use crate::{
 impl Broker {
     pub async fn push(&self, batch: PushBatch) -> Result<pb::PushResponse> {
         self.caller.check(&batch.request.queue)?;
+        self.check_timers(&batch)?;
         if self.shards().has_pool() || self.shared.options.shard_pool > 0 {
             // An invalid push must not create a queue in the pool.
             wire::push::check(&batch, |_| {})?;
         }
         let partitions = self.partitions_for_push(&batch.request.queue).await?;
         self.push_to(partitions, batch).await
+    }
+
+    pub async fn cancel_timer(
+        &self,
+        request: pb::CancelTimerRequest,
+    ) -> Result<pb::CancelTimerResponse> {
+        self.caller.check(&request.queue)?;
+        field::key(&request.key)?;
+        field::timer_name(&request.name)?;
+        let partitions = self.partitions(&request.queue).await?;
+        let index =
+            partition_of_key(&request.key, partitions.len()).filter(|_| !request.name.is_empty());
+        let index = index.ok_or_else(|| {
+            Error::invalid("only a named timer can be cancelled: give its key and its name")
+        })?;
+        self.require_tenant_version("a timer")?;
+        self.call(partitions[index], request, LocalShard::cancel_timer).await
+    }
+
+    /// Refuses timers during an upgrade. A leader of the previous release would ignore them, and deliver at once.
+    fn check_timers(&self, batch: &PushBatch) -> Result<()> {
+        let is_upgraded = self.shards().shard_zero()?.has_version(TENANT_VERSION);
+        match !is_upgraded && wire::push::has_timers(batch)? {
+            true => self.require_tenant_version("a timer"),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn require_tenant_version(&self, feature: &str) -> Result<()> {
+        Ok(self.shards().shard_zero()?.require_version(TENANT_VERSION, feature)?)
     }
 
     pub(super) async fn push_to(
@@ -91,6 +122,7 @@ impl Router {
     async fn send(&mut self, batch: PushBatch) -> Result<PendingPush> {
         let queue = &batch.request.queue;
         self.broker.caller.check(queue)?;
+        self.broker.check_timers(&batch)?;
         if batch.request.batch.is_none() {
             return Err(Error::invalid("a batch on a stream has no number: set `batch`"));
         }

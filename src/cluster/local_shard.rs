@@ -9,8 +9,8 @@ use keylane_core::{
     catalog::Floor,
     ledger::{EventId, Queue, Refusal, Time},
     shard::{
-        Command, Delivery, Outbox, PartitionCommand, PreparedPush, PullRequest, Request, SessionId,
-        View,
+        Command, Delivery, Outbox, PartitionCommand, PeerMessage, PreparedPush, PullRequest,
+        Request, SessionId, View,
     },
 };
 use keylane_storage::Damage;
@@ -48,6 +48,15 @@ impl LocalShard {
     pub async fn send(self, request: internal::SendPart) -> Result<pb::PushResponse> {
         let scope = if request.dedup_across_keys { DedupScope::Queue } else { DedupScope::Key };
         self.push(PushBatch::of_messages(request.push, scope)?).await
+    }
+
+    pub async fn cancel_timer(
+        self,
+        request: pb::CancelTimerRequest,
+    ) -> Result<pb::CancelTimerResponse> {
+        let pb::CancelTimerRequest { queue, key, name } = request;
+        let cancelled = self.command(queue, Command::CancelTimer { key, name }).await? > 0;
+        Ok(pb::CancelTimerResponse { cancelled })
     }
 
     /// Returns once the batch is queued. `follows` is whether its stream has had a batch before.
@@ -131,6 +140,15 @@ impl LocalShard {
     pub async fn release(self, request: pb::ReleaseRequest) -> Result<pb::ReleaseResponse> {
         let entries = WorkRequest { releases: request.leases, ..Default::default() };
         Ok(pb::ReleaseResponse { stale: self.settle(request.queue, entries).await? })
+    }
+
+    /// Takes a message from another partition of the queue.
+    pub async fn receive(self, request: internal::PeerMessage) -> Result<Nothing> {
+        let message = PeerMessage::decode(&request.message)
+            .ok_or_else(|| Error::invalid("this node cannot read the message: upgrade it"))?;
+        let (queue, generation) = (request.queue, self.target.generation);
+        self.handle.call(|reply| Request::Peer { queue, generation, message, reply }).await?;
+        Ok(Nothing {})
     }
 
     /// Returns the positions of the stale entries.

@@ -4,8 +4,8 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use keylane_core::ledger::{
-    BatchBuilder, Code, Epoch, EventId, EventRef, Header, Key, Ledger, Order, Push, QueueId,
-    Record, Unreadable,
+    BatchBuilder, Code, Epoch, EventId, EventRef, Header, Key, Ledger, Order, QueueId, Record,
+    Unreadable,
 };
 use keylane_storage::{
     Batch, Damage, Disk, Error, LiveSet, LiveSetBuilder, LogId, OfflineReader, Payload, Result,
@@ -226,17 +226,20 @@ impl Replay {
         first.add_encoded(records, Default::default());
         let batch = Batch { bodies: batch.bodies.clone(), ..first.finish(header.time) };
         let (_, Some(mut records)) = self.ledger.begin(&batch)? else { return Ok(()) };
-        while let Some((record, first_id)) = records.read()? {
+        while let Some((mut record, first_id)) = records.read()? {
             let mut apply = |record| self.ledger.apply(record, first_id, &mut Vec::new()).answer;
             match record {
                 Record::Queue(queue, _) | Record::Lane(queue, ..) if queue > last_known_queue => {}
-                Record::Push(push) => {
+                Record::Push(ref push) | Record::TimedPush(_, ref push) => {
                     // This is refused unless the queue's creation was lost in the gap.
                     let _ = apply(Record::Create { name: push.queue, settings: Vec::new() });
-                    let answer = apply(Record::Push(push.clone()));
+                    let answer = apply(record.clone());
                     // The producer's previous batch was lost in the gap.
                     if answer.is_err_and(|refusal| refusal.code == Code::OutOfSequence) {
-                        let _ = apply(Record::Push(Push { number: None, ..push }));
+                        if let Record::Push(push) | Record::TimedPush(_, push) = &mut record {
+                            push.number = None;
+                        }
+                        let _ = apply(record);
                     }
                 }
                 record => drop(apply(record)),

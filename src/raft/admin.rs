@@ -86,15 +86,28 @@ impl Group {
         let Some(setting) = settings.iter().find(|it| it.version() > version) else {
             return Ok(());
         };
+        let (name, value) = setting.show();
+        self.require_version(setting.version(), &format!("{name}={value}"))
+    }
+
+    /// Whether every member can read the records of this `version`.
+    pub fn has_version(&self, version: u32) -> bool {
+        self.machine.version() >= version
+    }
+
+    /// Refuses a feature, with the names of the nodes to upgrade, unless all of them have this `version`.
+    pub fn require_version(&self, version: u32, feature: &str) -> Result<(), Refusal> {
+        if self.has_version(version) {
+            return Ok(());
+        }
         let members = self.metrics().membership_config;
         let (_, outdated) = self.network.versions.lock().lowest(self.id, members.membership());
         if outdated.is_empty() {
             // All nodes are upgraded, so the version is about to rise.
             return Ok(());
         }
-        let (name, value) = setting.show();
         Err(Refusal::invalid(format!(
-            "{name}={value} needs every node to run this version of Keylane: upgrade or start {}",
+            "{feature} needs every node to run this version of Keylane: upgrade or start {}",
             outdated.join(", ")
         )))
     }

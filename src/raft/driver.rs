@@ -278,6 +278,9 @@ impl Driver {
         if let Some(notes) = &group.options.notes {
             effects.notes.into_iter().for_each(|note| _ = notes.try_send(note));
         }
+        if let Some(envelopes) = &group.options.envelopes {
+            effects.envelopes.into_iter().for_each(|envelope| _ = envelopes.try_send(envelope));
+        }
     }
 
     fn publish_status(&self) {

@@ -17,6 +17,8 @@ pub struct ReplicaOptions {
     pub storage: keylane_storage::Options,
     /// Receives the shard's notes for the history. A note is dropped if the channel is full.
     pub notes: Option<mpsc::Sender<shard::Note>>,
+    /// Receives the messages for other partitions. A message is dropped if the channel is full.
+    pub envelopes: Option<mpsc::Sender<shard::Envelope>>,
     /// The addresses of the cluster's nodes, including this one. They are used only until the node has joined. Without
     /// any, a new node runs as a single server.
     pub seeds: Vec<String>,
@@ -41,6 +43,7 @@ impl ReplicaOptions {
             shard: shard::Options::default(),
             storage: keylane_storage::Options::default(),
             notes: None,
+            envelopes: None,
             seeds: Vec::new(),
             dialer: Arc::new(|address| Ok(endpoint(address, None)?.connect_lazy())),
             replica_lag_max: Duration::from_secs(30),

@@ -130,8 +130,9 @@ async fn metrics(State(shared): State<Shared>, Extension(broker): Extension<Brok
         let answer = tokio::time::timeout(SCRAPE_TIMEOUT, broker.all_queues()).await;
         queues = answer.ok().and_then(Result::ok).unwrap_or_default();
     }
+    let tenants = tokio::time::timeout(SCRAPE_TIMEOUT / 2, broker.largest_tenants(&queues)).await;
     // With thousands of queues, this takes too long for a thread that carries events.
-    let render = move || super::metrics::render(&shared, &queues);
+    let render = move || super::metrics::render(&shared, &queues, &tenants.unwrap_or_default());
     match tokio::task::spawn_blocking(render).await {
         Ok(text) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response(),
         Err(_) => StatusCode::SERVICE_UNAVAILABLE.into_response(),

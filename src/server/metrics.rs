@@ -1,7 +1,8 @@
 //! The Prometheus metrics.
 //!
 //! Queues are asked for their figures at each scrape, so deliveries cost nothing extra, and a deleted queue's series
-//! disappear with it. No label holds a key, a worker or anything else that is unbounded.
+//! disappear with it. No label holds a worker or anything else that is unbounded, and only the largest tenants have
+//! series.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,7 +12,7 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use super::Shared;
 use crate::{
     history::History,
-    proto::{Queue, QueueCounters},
+    proto::{Queue, QueueCounters, Tenant},
     raft::Leader,
     wire::field::seconds,
 };
@@ -24,7 +25,10 @@ const GAUGES: &[Figure<Queue, f64>] = &[
     ("keylane_pending_events", "Unfinished events, leased ones included.", |q| q.pending as f64),
     ("keylane_in_flight_events", "Events that SQS consumers have received and not deleted.", |q| q.in_flight as f64),
     ("keylane_delayed_events", "Events that are not due yet.", |q| q.delayed as f64),
-    ("keylane_stored_bytes", "The size of unfinished events and dead letters.", |q| q.bytes as f64),
+    ("keylane_timers", "Timers that have not fired.", |q| q.timers as f64),
+    ("keylane_schedules", "Schedules.", |q| q.schedules as f64),
+    ("keylane_tenants", "Tenants that the server keeps track of.", |q| q.tenants as f64),
+    ("keylane_stored_bytes", "The size of unfinished events, timers and dead letters.", |q| q.bytes as f64),
     ("keylane_dead_letters", "Dead letters.", |q| q.dead as f64),
     ("keylane_pending_keys", "Keys with unfinished events.", |q| q.keys as f64),
     ("keylane_ready_keys", "Keys that wait only for a worker. None while paused.", |q| q.ready_keys as f64),
@@ -34,7 +38,7 @@ const GAUGES: &[Figure<Queue, f64>] = &[
     ("keylane_workers", "Connected workers.", |q| q.workers.into()),
     ("keylane_unavailable_shards", "Shards that did not answer, and are missing from these figures.", |q| q.unavailable_shards.into()),
     ("keylane_paused", "1 while deliveries are paused.", |q| q.paused.into()),
-    ("keylane_oldest_age_seconds", "How long the oldest unfinished event has been due.", |q| seconds(q.oldest_age)),
+    ("keylane_oldest_age_seconds", "How long the oldest unfinished event or timer has been due.", |q| seconds(q.oldest_age)),
 ];
 
 #[rustfmt::skip]
@@ -46,19 +50,39 @@ const COUNTERS: &[Figure<QueueCounters, u64>] = &[
     ("keylane_acked_events_total", "Events finished.", |c| c.acked),
     ("keylane_nacked_events_total", "Failed attempts.", |c| c.nacked),
     ("keylane_dead_lettered_events_total", "Events sent to the dead letters.", |c| c.dead_lettered),
+    ("keylane_fired_events_total", "Events that timers and schedules added to their lanes.", |c| c.fired),
+    ("keylane_superseded_events_total", "Events that keep=latest removed.", |c| c.superseded),
+    ("keylane_throttles_total", "Times that a handler throttled its tenant or queue.", |c| c.throttles),
     ("keylane_leases_total", "Leases granted.", |c| c.leases),
     ("keylane_lost_leases_total", "Leases that expired or whose worker died.", |c| c.lost),
     ("keylane_moves_total", "Leases that went to another worker than the key's own.", |c| c.moves),
     ("keylane_sweep_wakes_total", "Lanes found standing without cause. Any is a bug.", |c| c.sweep_wakes),
 ];
 
-pub(super) fn render(server: &Shared, queues: &[Queue]) -> String {
+#[rustfmt::skip]
+const TENANT_GAUGES: &[Figure<Tenant, f64>] = &[
+    ("keylane_tenant_pending_events", "A large tenant's unfinished events.", |t| t.pending as f64),
+    ("keylane_tenant_leased_keys", "Its keys that count toward its concurrency.", |t| t.leased_keys as f64),
+    ("keylane_tenant_oldest_age_seconds", "How long its oldest unfinished event has been due.", |t| seconds(t.oldest_age)),
+    ("keylane_tenant_delivery_rate", "Events per second that it was sent lately.", |t| t.delivery_rate()),
+    ("keylane_tenant_limited", "1 while it is paused, throttled or at a limit of its own.", |t| (t.limit != 0).into()),
+];
+
+/// Each of `tenants` comes with the name of its queue.
+pub(super) fn render(server: &Shared, queues: &[Queue], tenants: &[(String, Tenant)]) -> String {
     let now = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&now, || {
         record_server(server);
         for &(name, help, read) in GAUGES {
             describe_gauge!(name, help);
             queues.iter().for_each(|q| gauge!(name, "queue" => q.name.clone()).set(read(q)));
+        }
+        for &(name, help, read) in TENANT_GAUGES {
+            describe_gauge!(name, help);
+            for (queue, tenant) in tenants {
+                gauge!(name, "queue" => queue.clone(), "tenant" => tenant.name.clone())
+                    .set(read(tenant));
+            }
         }
         for &(name, help, read) in COUNTERS {
             describe_counter!(name, help);

@@ -102,7 +102,8 @@ impl Server {
 
         let (note_sender, notes) = mpsc::channel(limits::HISTORY_BACKLOG);
         let mut options = config.node_options();
-        options.notes = Some(note_sender);
+        let (envelope_sender, envelopes) = mpsc::channel(limits::PEER_MESSAGES);
+        (options.notes, options.envelopes) = (Some(note_sender), Some(envelope_sender));
         let reply_budget = options.shard.replies.clone();
         if let Some(tls) = tls.clone().filter(|_| config.tls_cluster_ca.is_some()) {
             options.dialer = Arc::new(move |address| tls.get().dial(address));
@@ -166,6 +167,7 @@ impl Server {
         server.keep_running(sweep(server.shared.clone()));
         server.keep_running(server.shared.broker.clone().clean_up());
         server.keep_running(server.shared.broker.clone().run_move_tasks());
+        server.keep_running(server.shared.broker.clone().carry_envelopes(envelopes));
         if let Some(tls) = tls {
             server.keep_running(tls.follow());
         }

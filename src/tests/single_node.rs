@@ -49,7 +49,7 @@ async fn pull(node: &Node) -> Lease {
 
 async fn ack(node: &Node, lease: &Lease) {
     let through_id = lease.events.last().unwrap().id;
-    let ack = Ack { key: lease.key.clone(), token: lease.token, through_id, state: None };
+    let ack = Ack { key: lease.key.clone(), token: lease.token, through_id, ..Default::default() };
     let request = AckRequest { queue: "q".into(), acks: vec![ack] };
     let answer = shard_zero(node).ack(request).await.unwrap();
     assert!(answer.stale.is_empty());

@@ -36,6 +36,7 @@ macro_rules! calls {
 }
 
 calls! {
+    pb::CancelTimerRequest -> pb::CancelTimerResponse;
     pb::AckRequest -> pb::AckResponse;
     pb::NackRequest -> pb::NackResponse;
     pb::RenewRequest -> pb::RenewResponse;
@@ -44,6 +45,7 @@ calls! {
     internal::SendPart -> pb::PushResponse;
     internal::ClaimPart -> internal::Leases;
     internal::ChangeClaims -> internal::ClaimOutcomes;
+    internal::PeerMessage -> internal::Nothing;
     internal::EnsureQueue -> internal::Nothing;
     internal::ChangeMoveTask -> internal::MoveProgress;
     internal::FindQueue -> internal::Generation;

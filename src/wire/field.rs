@@ -1,6 +1,9 @@
 //! Checks and converts the fields that several messages have.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, SystemTime},
+};
 
 use keylane_core::ledger::{Code, EventId, Refusal, Time};
 use keylane_core::limits::{
@@ -41,6 +44,10 @@ pub fn worker_name(name: &str) -> Result<(), Refusal> {
     at_most("the worker's name", name.len(), NAME_BYTES, "bytes", "shorten it")
 }
 
+pub fn timer_name(name: &str) -> Result<(), Refusal> {
+    at_most("the timer's name", name.len(), NAME_BYTES, "bytes", "shorten it")
+}
+
 pub fn batch(entries: usize, unit: &str) -> Result<(), Refusal> {
     at_most("the batch", entries, BATCH_EVENTS, unit, "send fewer at once")
 }
@@ -71,6 +78,19 @@ pub fn duration(
     valid.map(Some).ok_or_else(|| {
         Refusal::invalid(format!("{what} is out of range: it must be from zero to ten years"))
     })
+}
+
+/// A timer's time. One before 1970 becomes 1970, which is just as much in the past.
+pub fn due_time(time: prost_types::Timestamp) -> Result<Time, Refusal> {
+    let nanos = u32::try_from(time.nanos).ok().filter(|nanos| *nanos < 1_000_000_000);
+    let time = nanos.map(|nanos| Time::ZERO + Duration::new(time.seconds.max(0) as u64, nanos));
+    time.filter(|time| *time <= now() + LONGEST_DURATION).ok_or_else(|| {
+        Refusal::invalid("the timer's `at` is out of range: it can be at most ten years ahead")
+    })
+}
+
+pub fn now() -> Time {
+    Time::ZERO + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 /// A failure's reason, cut to its limit.

@@ -1,9 +1,7 @@
 //! Checks a push against its limits, encodes it for the log, and converts the shard's receipt to a response.
 
-use std::time::SystemTime;
-
 use keylane_core::{
-    ledger::{BatchNumber, NotStored, Receipt, Refusal, Time},
+    ledger::{BatchNumber, NotStored, Receipt, Refusal},
     limits::{
         EXPLAINED_REFUSALS, HEADER_BYTES, MIN_STREAM_CREDIT, NAME_BYTES, PAYLOAD_BYTES, SEND_BYTES,
         STREAM_CREDIT, UNSEEN_BATCHES,
@@ -26,8 +24,7 @@ pub fn prepare(
     may_be_empty: bool,
 ) -> Result<PreparedPush, Refusal> {
     let (acks, number) = check_head(&batch.request, batch.count().max(may_be_empty.into()))?;
-    let now = Time::ZERO + SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    let mut push = PushBuilder::new(now, batch.count(), batch.body_bytes());
+    let mut push = PushBuilder::new(field::now(), batch.count(), batch.body_bytes());
     visit_events(batch, |event| {
         choice.iter().try_for_each(|choice| check_partition(event, choice))?;
         push.add(event);
@@ -43,6 +40,15 @@ pub fn check(batch: &PushBatch, mut visit: impl FnMut(Route<'_>)) -> Result<(), 
         visit(route(event));
         Ok(())
     })
+}
+
+pub fn has_timers(batch: &PushBatch) -> Result<bool, Refusal> {
+    let mut found = false;
+    visit_events(batch, |event| {
+        found |= event.timer.is_some();
+        Ok(())
+    })?;
+    Ok(found)
 }
 
 /// Decodes and checks one event at a time. An error names the event's position.
@@ -118,7 +124,21 @@ fn check_event(event: &NewEvent<'_>, is_message: bool) -> Result<(), Refusal> {
     if let Some((source, _)) = position {
         at_most("the source", source.len(), NAME_BYTES, "bytes", "shorten it")?;
     }
-    Ok(())
+    event.timer.map_or(Ok(()), |timer| check_timer(event, timer.name))
+}
+
+fn check_timer(event: &NewEvent<'_>, name: &str) -> Result<(), Refusal> {
+    field::timer_name(name)?;
+    Err(Refusal::invalid(match () {
+        () if !event.delay.is_zero() => {
+            "it has a timer and a delay: use the timer, unless the key's later events must wait"
+        }
+        () if event.dead_reason.is_some() => "it has a timer and a dead_reason: leave one out",
+        () if event.key.is_empty() && !name.is_empty() => {
+            "its timer has a name, but it has no key: give it a key, or leave the name out"
+        }
+        () => return Ok(()),
+    }))
 }
 
 fn batch_number(batch: &pb::BatchNumber) -> Result<BatchNumber, Refusal> {

@@ -4,15 +4,15 @@
 //! batch into it would be slow, and would let a small request use much memory.
 
 use bytes::{BufMut, Bytes};
-use keylane_core::ledger::Refusal;
+use keylane_core::ledger::{Due, NewTimer, Refusal};
 use keylane_core::limits::HEADERS;
 use keylane_core::shard::NewEvent;
 use prost::encoding::{self, DecodeContext, WireType};
 use prost::{DecodeError, Message};
 
-use super::field::{duration, reason};
+use super::field::{due_time, duration, reason};
 use crate::codec::{Decode, Encode, Value, field};
-use crate::proto::PushStreamRequest;
+use crate::proto::{PushStreamRequest, Timer, timer::When};
 
 /// The number of the field `events`.
 const EVENTS: u32 = 2;
@@ -145,7 +145,7 @@ fn skip_field(rest: &mut &[u8]) -> Result<u32, DecodeError> {
 pub(super) fn read_event<'a>(mut rest: &'a [u8], event: &mut NewEvent<'a>) -> Result<(), Refusal> {
     event.headers.clear();
     *event = NewEvent { headers: std::mem::take(&mut event.headers), ..NewEvent::default() };
-    let mut delay = None::<prost_types::Duration>;
+    let (mut delay, mut timer) = (None::<prost_types::Duration>, None);
     while !rest.is_empty() {
         match next_field(&mut rest).map_err(malformed)? {
             (1, Some(Value::Bytes(key))) => event.key = text("its key", key)?,
@@ -163,12 +163,35 @@ pub(super) fn read_event<'a>(mut rest: &'a [u8], event: &mut NewEvent<'a>) -> Re
                 event.dead_reason =
                     Some(reason(text("its dead_reason", why)?)).filter(|why| !why.is_empty())
             }
-            (number @ 1..=8, _) => return Err(mistyped(number)),
+            (9, Some(Value::Bytes(bytes))) => read_timer(bytes, timer.get_or_insert_default())?,
+            (number @ 1..=9, _) => return Err(mistyped(number)),
             _ => {}
         }
     }
     if delay.is_some() {
         event.delay = duration("the delay", delay)?.unwrap_or_default();
+    }
+    if let Some((name, Timer { when, .. })) = timer {
+        let due = match when {
+            Some(When::After(wait)) => {
+                Due::After(duration("the timer's `after`", Some(wait))?.unwrap_or_default())
+            }
+            Some(When::At(time)) => Due::At(due_time(time)?),
+            None => return Err(Refusal::invalid("its timer has no time: set `after` or `at`")),
+        };
+        event.timer = Some(NewTimer { name, due });
+    }
+    Ok(())
+}
+
+/// Borrows the timer's name, and leaves its other fields to the generated code.
+fn read_timer<'a>(mut rest: &'a [u8], (name, timer): &mut (&'a str, Timer)) -> Result<(), Refusal> {
+    while !rest.is_empty() {
+        let before = rest;
+        match next_field(&mut rest).map_err(malformed)? {
+            (1, Some(Value::Bytes(bytes))) => *name = text("its timer's name", bytes)?,
+            _ => timer.merge(&before[..before.len() - rest.len()]).map_err(malformed)?,
+        }
     }
     Ok(())
 }

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use keylane_core::{
     balancer::{
-        Ack, Allowance, BatchSize, CreditRequest, Hello, Nack, Release, Renewal, Resume,
-        Settlement, Token,
+        Ack, Allowance, BatchSize, CreditRequest, DelayScope, Hello, Nack, Release, Renewal,
+        Resume, Settlement, Token,
     },
     ledger::{EventId, HeldLease, Refusal, StreamNumber, WorkerUid},
     limits::{INBOX_EVENTS, KEY_BYTES, PULL_WAIT, STATE_BYTES},
@@ -86,6 +86,14 @@ pub fn check_report(request: &WorkRequest) -> Result<(), Refusal> {
     for entries in [acks.len(), nacks.len(), releases.len(), renewals.len()] {
         field::batch(entries, "entries")?;
     }
+    let names = || acks.iter().flat_map(|ack| &ack.cancel_timers);
+    field::batch(names().count(), "timers to cancel")?;
+    for name in names() {
+        if name.is_empty() {
+            return Err(Refusal::invalid("an ack cancels a timer without a name: name it"));
+        }
+        field::timer_name(name)?;
+    }
     let largest = acks.iter().map(|ack| ack.state.as_ref().map_or(0, Bytes::len)).max();
     let remedy = "keep it in a database and store a reference";
     at_most("a key's state", largest.unwrap_or(0), STATE_BYTES, "bytes", remedy)
@@ -99,6 +107,7 @@ pub fn settlement(request: WorkRequest) -> Result<Settlement, Refusal> {
         token: Token(ack.token),
         through: EventId(ack.through_id),
         state: ack.state,
+        cancel_timers: ack.cancel_timers,
     });
     let nacks = request.nacks.into_iter().map(|nack| {
         Ok(Nack {
@@ -113,6 +122,11 @@ pub fn settlement(request: WorkRequest) -> Result<Settlement, Refusal> {
     });
     let releases = request.releases.into_iter().map(|release| {
         Ok(Release {
+            scope: match release.scope() {
+                pb::DelayScope::Unspecified => DelayScope::Key,
+                pb::DelayScope::Tenant => DelayScope::Tenant,
+                pb::DelayScope::Queue => DelayScope::Queue,
+            },
             key: release.key,
             token: Token(release.token),
             delay: field::duration("a release's delay", release.delay)?.unwrap_or_default(),
@@ -158,29 +172,37 @@ pub fn response(
 
 impl From<internal::Allowance> for Allowance {
     fn from(
-        internal::Allowance { handlers, prefetch, credit, alone }: internal::Allowance,
+        internal::Allowance { handlers, prefetch, credit, alone, crowded }: internal::Allowance,
     ) -> Self {
         let [handlers, prefetch, credit] = [handlers, prefetch, credit].map(|it| count(it, 0));
-        Self { handlers, prefetch, credit, alone }
+        Self { handlers, prefetch, credit, alone, crowded }
     }
 }
 
 impl From<Allowance> for internal::Allowance {
-    fn from(Allowance { handlers, prefetch, credit, alone }: Allowance) -> Self {
-        Self { handlers, prefetch, credit, alone }
+    fn from(Allowance { handlers, prefetch, credit, alone, crowded }: Allowance) -> Self {
+        Self { handlers, prefetch, credit, alone, crowded }
     }
 }
 
 impl From<internal::Appetite> for CreditRequest {
-    fn from(internal::Appetite { waiting, alone, inbox_target }: internal::Appetite) -> Self {
+    fn from(
+        internal::Appetite { waiting, alone, inbox_target, weight, crowds }: internal::Appetite,
+    ) -> Self {
         let inbox_target = inbox_target.and_then(|it| it.try_into().ok()).unwrap_or_default();
-        Self { waiting, alone, inbox_target }
+        Self { waiting, alone, inbox_target, weight, crowds }
     }
 }
 
 impl From<CreditRequest> for internal::Appetite {
-    fn from(CreditRequest { waiting, alone, inbox_target }: CreditRequest) -> Self {
-        Self { waiting, alone, inbox_target: Some(field::wire_duration(inbox_target)) }
+    fn from(CreditRequest { waiting, alone, inbox_target, weight, crowds }: CreditRequest) -> Self {
+        Self {
+            waiting,
+            alone,
+            inbox_target: Some(field::wire_duration(inbox_target)),
+            weight,
+            crowds,
+        }
     }
 }
 

@@ -98,7 +98,13 @@ impl Rig {
                 let Effect::Deliver { runs, .. } = effect else { continue };
                 settlement.acks.extend(runs.into_iter().map(|run| {
                     let through = *run.events.last().unwrap();
-                    Ack { key: run.key, token: run.token, through, state: None }
+                    Ack {
+                        key: run.key,
+                        token: run.token,
+                        through,
+                        state: None,
+                        cancel_timers: Vec::new(),
+                    }
                 }));
             }
             let worker = Some(self.worker);

@@ -11,7 +11,7 @@ pub const MIB: usize = 1 << 20;
 pub const QUEUE_NAME_BYTES: usize = 128;
 /// Every key with unfinished events is held in memory, and is repeated in each lease and ack.
 pub const KEY_BYTES: usize = KIB;
-/// Event types, dedup ids, worker names and source names.
+/// Event types, dedup ids, and the names of workers, sources, timers and schedules.
 pub const NAME_BYTES: usize = 256;
 /// One event, with its headers and its key's state, fits a message with room to spare.
 pub const PAYLOAD_BYTES: usize = MIB;
@@ -22,7 +22,8 @@ pub const HEADER_BYTES: usize = 16 * KIB;
 pub const STATE_BYTES: usize = 16 * KIB;
 /// A failure's reason is kept in memory. A longer one is truncated, because a nack must not fail over its reason.
 pub const REASON_BYTES: usize = KIB;
-/// Events in a push, and entries in an ack, nack, release or renewal. This many take the shard a few milliseconds.
+/// Events in a push, entries in an ack, nack, release or renewal, and timers that a request's acks cancel. This many
+/// take the shard a few milliseconds.
 pub const BATCH_EVENTS: usize = 100_000;
 /// One request, encoded.
 pub const REQUEST_BYTES: usize = 16 * MIB;
@@ -117,10 +118,27 @@ pub const TITLE_LINES: usize = 100;
 pub const TABLE_COLUMNS: usize = 16_384;
 /// Rows that have been sent and whose outcome has not been counted yet.
 pub const UNCOUNTED_ROWS: usize = 65_536;
+
+// Tenants, timers and schedules.
+
+/// The highest weight. A tenant's turn can be this many times as long as another's.
+pub const TOP_WEIGHT: u32 = 1000;
+/// Tenants with settings of their own, and tenants whose throttle is logged, in one partition of a queue.
+pub const TENANT_OVERRIDES: usize = 100_000;
+/// Schedules in one partition of a queue, and the payload of each, which is held in memory.
+pub const SCHEDULES: usize = 10_000;
+pub const SCHEDULE_PAYLOAD_BYTES: usize = 64 * KIB;
+/// The largest queues, and the largest tenants of each, that have metrics.
+pub const QUEUES_WITH_TENANT_METRICS: usize = 20;
+pub const TENANTS_WITH_METRICS: u32 = 10;
+/// Messages between partitions that wait to be sent, and as many that are on their way. Further ones are dropped,
+/// and repeated later.
+pub const PEER_MESSAGES: usize = 4096;
+
 // Queues.
 
-/// Event types with a priority, and types with a time to live. An event in memory identifies its type with one
-/// byte.
+/// Event types with a priority, types with a time to live, and types with a `keep`. An event in memory identifies
+/// its type with one byte.
 pub const TYPE_SETTINGS: usize = 255;
 /// A queue's `tag.NAME` and `sqs.NAME` settings: their number, one name, one value, and all of them together. They
 /// are held in memory, and fit the 50 tags that SQS allows.

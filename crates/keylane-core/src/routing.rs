@@ -1,4 +1,4 @@
-//! Decides which of a queue's shards an event belongs to.
+//! Decides which tenant a key belongs to, and which of a queue's shards an event belongs to.
 //!
 //! Stored data and the clients in other languages depend on this function, so it must never change.
 //! `docs/shards.md` defines it, and `tests/routing.json` holds the cases that every implementation must pass.
@@ -28,7 +28,14 @@ impl Route<'_> {
     }
 }
 
-/// The `name` of a key that starts with `{name}`, or else the whole key.
+/// A key's tenant: the `name` of a key that starts with `{name}`, or else the whole key.
+pub fn tenant(key: &str) -> &str {
+    match group(key.as_bytes()).len() {
+        length if length == key.len() => key,
+        length => &key[1..=length],
+    }
+}
+
 fn group(key: &[u8]) -> &[u8] {
     let Some(rest) = key.strip_prefix(b"{") else { return key };
     match rest.iter().position(|byte| *byte == b'}') {

@@ -25,6 +25,14 @@ impl ProducerService for Grpc {
         Ok(broker.push(batch).await?.into())
     }
 
+    async fn cancel_timer(
+        &self,
+        request: Request<pb::CancelTimerRequest>,
+    ) -> Reply<pb::CancelTimerResponse> {
+        let (broker, request) = self.accept(request);
+        Ok(broker.cancel_timer(request).await?.into())
+    }
+
     async fn push_stream(
         &self,
         request: Request<Streaming<PushBatch>>,

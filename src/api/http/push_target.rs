@@ -1,15 +1,21 @@
-//! Reads the URL of a raw push: `/v1/queues/QUEUE/events?key=KEY&type=TYPE&delay=DELAY`.
+//! Reads the URL of a raw push: `/v1/queues/QUEUE/events?key=KEY`, with `type`, `delay`, `after`, `at` and `timer`.
 
 use std::time::Duration;
 
 use keylane_core::ledger::Refusal;
 use percent_encoding::percent_decode_str;
 
+use crate::{
+    proto::{Timer, timer::When},
+    wire::field::wire_duration,
+};
+
 pub struct PushTarget {
     pub queue: String,
     pub key: String,
     pub kind: String,
     pub delay: Option<Duration>,
+    pub timer: Option<Timer>,
 }
 
 /// The queue's name, still percent-encoded, if `path` is that of a raw push.
@@ -20,15 +26,19 @@ pub fn queue_in(path: &str) -> Option<&str> {
 impl PushTarget {
     pub fn parse(path: &str, query: &str) -> Result<Self, Refusal> {
         let (mut key, mut kind, mut delay) = (None, None, None);
+        let (mut timer, mut after, mut at) = (None, None, None);
         for parameter in query.split('&').filter(|it| !it.is_empty()) {
             let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
             let place = match name {
                 "key" => &mut key,
                 "type" => &mut kind,
                 "delay" => &mut delay,
+                "timer" => &mut timer,
+                "after" => &mut after,
+                "at" => &mut at,
                 _ => {
                     return Err(Refusal::invalid(format!(
-                        "there is no parameter `{name:.64}`: use key, type and delay, and write & in a value as %26"
+                        "there is no parameter `{name:.64}`: use key, type, delay, after, at and timer, and write & in a value as %26"
                     )));
                 }
             };
@@ -45,7 +55,8 @@ impl PushTarget {
                 )
             })?,
             kind: kind.unwrap_or_default(),
-            delay: delay.as_deref().map(parse_delay).transpose()?,
+            delay: delay.map(|text| parse_duration("delay", &text)).transpose()?,
+            timer: parse_timer(timer, after, at)?,
         })
     }
 }
@@ -56,8 +67,29 @@ fn decode(what: &str, encoded: &str) -> Result<String, Refusal> {
     text.map_err(|_| Refusal::invalid(format!("{what} is not UTF-8: percent-encode it as UTF-8")))
 }
 
-fn parse_delay(text: &str) -> Result<Duration, Refusal> {
+fn parse_duration(name: &str, text: &str) -> Result<Duration, Refusal> {
     humantime::parse_duration(text).map_err(|_| {
-        Refusal::invalid("delay is not a duration: give it with a unit, such as 500ms, 30s or 2h")
+        Refusal::invalid(format!(
+            "{name} is not a duration: give it with a unit, such as 500ms, 30s or 2h"
+        ))
     })
+}
+
+fn parse_timer(
+    name: Option<String>,
+    after: Option<String>,
+    at: Option<String>,
+) -> Result<Option<Timer>, Refusal> {
+    let when = match (after, at) {
+        (None, None) if name.is_none() => return Ok(None),
+        (Some(wait), None) => When::After(wire_duration(parse_duration("after", &wait)?)),
+        // An offset's `+` that was not percent-encoded has become a space.
+        (None, Some(time)) => When::At(time.replace(' ', "+").parse().map_err(|_| {
+            Refusal::invalid(
+                "at is not a time: write it as in RFC 3339, such as 2027-01-31T09:00:00Z",
+            )
+        })?),
+        _ => return Err(Refusal::invalid("a timer needs one time: give either `after` or `at`")),
+    };
+    Ok(Some(Timer { name: name.unwrap_or_default(), when: Some(when) }))
 }

@@ -21,14 +21,14 @@ pub struct RawPush {
 
 impl RawPush {
     pub fn parse(head: &Parts) -> Result<Self> {
-        let PushTarget { queue, key, kind, delay } =
+        let PushTarget { queue, key, kind, delay, timer } =
             PushTarget::parse(head.uri.path(), head.uri.query().unwrap_or_default())?;
         let dedup_id = head.headers.get("idempotency-key").map(|id| str::from_utf8(id.as_bytes()));
         let dedup_id = (dedup_id.unwrap_or(Ok(""))).map_err(|_| {
             Error::invalid("Idempotency-Key is not UTF-8: use text, such as a UUID")
         })?;
         let (dedup_id, delay) = (dedup_id.into(), delay.map(wire_duration));
-        let event = pb::Event { key, r#type: kind, dedup_id, delay, ..Default::default() };
+        let event = pb::Event { key, r#type: kind, dedup_id, delay, timer, ..Default::default() };
         Ok(Self { queue, event })
     }
 

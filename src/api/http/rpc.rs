@@ -79,6 +79,7 @@ type Reply = BoxFuture<'static, Result<Bytes>>;
 fn dispatch(name: &str, broker: Broker, request: Bytes) -> Result<Reply> {
     match name {
         "Push" => start(request, |it| async move { broker.push(it).await }),
+        "CancelTimer" => start(request, |it| async move { broker.cancel_timer(it).await }),
         "Pull" => {
             let request = decode(request)?;
             // The leases are encoded as field 1 of a `PullResponse`, which has no other field.

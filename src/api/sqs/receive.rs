@@ -102,7 +102,7 @@ impl Endpoint<'_> {
             ("ApproximateFirstReceiveTimestamp", Some(trail.first_receive.to_string())),
             (
                 "MessageGroupId",
-                unless_empty(key).or_else(|| header(GROUP_HEADER)).or_else(own_group),
+                header(GROUP_HEADER).or_else(|| unless_empty(key)).or_else(own_group),
             ),
             ("MessageDeduplicationId", unless_empty(&event.dedup_id).filter(|_| is_ordered)),
             ("SequenceNumber", is_ordered.then(|| sequence_number(event.id))),

@@ -104,7 +104,7 @@ impl Endpoint<'_> {
         ];
         headers.extend(extra.iter().filter_map(|&(name, text)| Some((name.into(), text?.into()))));
         let event = pb::Event {
-            key: group.unwrap_or_default(),
+            key: group.or(unordered_group.as_deref().map(key_in_tenant)).unwrap_or_default(),
             payload: message.message_body.into(),
             headers,
             dedup_id,
@@ -119,6 +119,12 @@ impl Endpoint<'_> {
         let trace = self.head.headers.get("x-amzn-trace-id")?.to_str().ok()?;
         (1..=SQS_TRACE_BYTES).contains(&trace.len()).then_some(trace)
     }
+}
+
+/// A key of its own for a message of a standard queue, in the tenant that its group names. A tenant's name ends at the
+/// first `}`, so that is escaped.
+fn key_in_tenant(group: &str) -> String {
+    format!("{{{}}}{:016x}", group.replace('%', "%25").replace('}', "%7D"), fastrand::u64(..))
 }
 
 /// The size that SQS's limits apply to.

@@ -156,6 +156,18 @@ const SENTENCES = {
   handover: (k) => `An earlier lease may still be running, for ${duration(k.wait)} more.`,
   suspect: () => "Its first event was lost repeatedly, and waits for a worker that can try it alone.",
   "in-flight": (k) => `An SQS consumer has received its first events, and has ${duration(k.wait)} to delete them.`,
+  debounced: (k) => `It waits for debounce, and is due in ${duration(k.wait)} unless another event arrives.`,
+  limited: (k) => `It is ready, but ${LIMITS[k.limit] ?? "it is at a limit"}.`,
+};
+
+const LIMITS = {
+  LIMIT_TENANT_PAUSED: "its tenant is paused",
+  LIMIT_TENANT_THROTTLED: "a handler has throttled its tenant",
+  LIMIT_TENANT_RATE: "its tenant has reached its rate",
+  LIMIT_TENANT_CONCURRENCY: "its tenant has reached its concurrency",
+  LIMIT_QUEUE_THROTTLED: "a handler has throttled the queue",
+  LIMIT_QUEUE_RATE: "the queue has reached rate_per_queue",
+  LIMIT_QUEUE_CONCURRENCY: "the queue has reached concurrency_per_queue",
 };
 
 async function keyView({ queue, key: name }) {

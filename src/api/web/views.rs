@@ -144,7 +144,7 @@ fn lane(key: &pb::Key) -> Value {
         "first": key.first_id.to_string(), "age": seconds(key.age),
         "failures": key.failures, "failure": key.last_failure, "worker": key.worker,
         "wait": key.wait.map(|wait| seconds(Some(wait))), "banned": key.banned,
-        "leasedFor": key.lease.map(|lease| seconds(lease.age)),
+        "leasedFor": key.lease.map(|lease| seconds(lease.age)), "limit": key.limit().as_str_name(),
     })
 }
 

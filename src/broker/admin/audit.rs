@@ -1,5 +1,7 @@
 //! Records each change that an operator makes, and who made it, in the log and in the history.
 
+use std::collections::BTreeMap;
+
 use keylane_core::limits::REASON_BYTES;
 
 use super::AdminCall;
@@ -38,6 +40,11 @@ pub fn key(key: &str, detail: String) -> Entry {
 
 pub fn worker(worker: &str) -> Entry {
     Entry { worker: Some(worker.into()), ..Entry::default() }
+}
+
+pub fn settings(settings: &BTreeMap<String, String>) -> String {
+    let settings: Vec<_> = settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    settings.join(" ")
 }
 
 /// "1 event", "2 events".

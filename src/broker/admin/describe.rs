@@ -1,9 +1,10 @@
 //! Converts the core's queues, keys and workers to the messages of `admin.proto`. This runs on the shard's thread.
 
 use keylane_core::balancer::{
-    Balancer, Census, Counters, KeyReport, KeyStatus, Worker, WorkerStatus,
+    Balancer, Census, Counters, KeyReport, KeyStatus, Limit, Worker, WorkerStatus,
 };
 use keylane_core::ledger::{Lane, Queue, Time};
+use keylane_core::routing;
 
 use crate::proto;
 use crate::wire::field::{timestamp, wire_duration};
@@ -23,6 +24,9 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         leases,
         moves,
         sweep_wakes,
+        fired,
+        superseded,
+        throttles,
     } = balancer.counters;
     let counters = proto::QueueCounters {
         pushed,
@@ -36,6 +40,9 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         leases,
         moves,
         sweep_wakes,
+        fired,
+        superseded,
+        throttles,
         since: Some(timestamp(balancer.since)),
     };
     proto::Queue {
@@ -56,6 +63,9 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         unavailable_shards: 0,
         in_flight,
         delayed,
+        timers: queue.timers().count(),
+        schedules: queue.schedules().count() as u64,
+        tenants: queue.lanes().tenants().count() as u64,
     }
 }
 
@@ -98,6 +108,11 @@ pub fn key(queue: &Queue, lane: &Lane, report: &KeyReport<'_>, now: Time) -> pro
             .filter(|_| banned)
             .map(|until| wire_duration(until.since(now))),
         state: bytes::Bytes::new(),
+        tenant: routing::tenant(lane.key().as_str()).to_owned(),
+        limit: match report.status {
+            KeyStatus::Limited(reached) => limit(reached).into(),
+            _ => 0,
+        },
     }
 }
 
@@ -116,6 +131,20 @@ pub fn key_status(status: KeyStatus) -> proto::KeyStatus {
         KeyStatus::Handover => proto::KeyStatus::Handover,
         KeyStatus::Suspect => proto::KeyStatus::Suspect,
         KeyStatus::InFlight => proto::KeyStatus::InFlight,
+        KeyStatus::Debounced => proto::KeyStatus::Debounced,
+        KeyStatus::Limited(_) => proto::KeyStatus::Limited,
+    }
+}
+
+pub fn limit(limit: Limit) -> proto::Limit {
+    match limit {
+        Limit::TenantPaused => proto::Limit::TenantPaused,
+        Limit::TenantThrottled => proto::Limit::TenantThrottled,
+        Limit::TenantRate => proto::Limit::TenantRate,
+        Limit::TenantConcurrency => proto::Limit::TenantConcurrency,
+        Limit::QueueThrottled => proto::Limit::QueueThrottled,
+        Limit::QueueRate => proto::Limit::QueueRate,
+        Limit::QueueConcurrency => proto::Limit::QueueConcurrency,
     }
 }
 

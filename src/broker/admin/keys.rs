@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use keylane_core::{
     ledger::{self, Lane, Time},
+    routing,
     shard::{Command, KeyCommand},
 };
 
@@ -24,7 +25,13 @@ impl Broker {
                 let key = named_key(request.key)?;
                 let key = shard.inspect_queue(request.queue, move |queue, balancer, now| {
                     let Some(id) = queue.lanes().find(ledger::Key::Named(&key)) else {
-                        return Key { key, status: KeyStatus::Empty.into(), ..Key::default() };
+                        let tenant = routing::tenant(&key).to_owned();
+                        return Key {
+                            key,
+                            tenant,
+                            status: KeyStatus::Empty.into(),
+                            ..Key::default()
+                        };
                     };
                     let lane = &queue.lanes()[id];
                     let report = balancer.key(queue, id, balancer.lowest_priority_taken(), now);
@@ -155,34 +162,23 @@ fn named_key(key: String) -> Result<String> {
 /// One partition's next page of keys or, if the request has an order, its top keys.
 async fn keys_on_shard(shard: LocalShard, request: ListKeysRequest) -> Result<ListKeysResponse> {
     let (status, order, size) = (request.status(), request.order(), page::size(request.page_size));
-    let ranked = order != KeyOrder::Unspecified;
-    let (mut keys, mut next) = (Vec::new(), Some(page::position(&request.page_token)?));
-    while let Some(start) = next.filter(|_| ranked || keys.len() < size) {
-        // Only a key that beats the lowest score so far is worth describing.
-        let lowest = keys.get(size - 1).map(|(score, _)| *score);
-        let wanted = if ranked { usize::MAX } else { size - keys.len() };
-        let step = shard.inspect_queue(request.queue.clone(), move |queue, balancer, now| {
-            let lowest_taken = balancer.lowest_priority_taken();
-            let report = |id| balancer.key(queue, id, lowest_taken, now);
-            let matches = |id| {
-                status == KeyStatus::Unspecified
-                    || describe::key_status(report(id).status) == status
-            };
-            let (mut found, next) = page::scan_lanes(queue, start, wanted, |id, lane| {
-                let score = score(order, lane);
-                (!lane.is_vacant() && Some(score) > lowest && matches(id)).then_some((score, id))
-            });
-            keep_top(&mut found, size);
-            let describe = |id| describe::key(queue, &queue.lanes()[id], &report(id), now);
-            (Vec::from_iter(found.into_iter().map(|(score, id)| (score, describe(id)))), next)
+    let wanted = (&*request.page_token, size, order != KeyOrder::Unspecified);
+    let page = page::collect(&shard, &request.queue, wanted, move |queue, balancer, now, step| {
+        let lowest_taken = balancer.lowest_priority_taken();
+        let report = |id| balancer.key(queue, id, lowest_taken, now);
+        let matches = |id| {
+            status == KeyStatus::Unspecified || describe::key_status(report(id).status) == status
+        };
+        let (mut found, next) = page::scan_lanes(queue, step.start, step.wanted, |id, lane| {
+            let score = score(order, lane);
+            (!lane.is_vacant() && Some(score) > step.lowest && matches(id)).then_some((score, id))
         });
-        let (found, rest) = step.await?;
-        keys.extend(found);
-        keep_top(&mut keys, size);
-        next = rest;
-    }
-    let keys = keys.into_iter().map(|(_, key)| key).collect();
-    Ok(ListKeysResponse { keys, next_page_token: page::token(next) })
+        page::keep_top(&mut found, size);
+        let describe = |id| describe::key(queue, &queue.lanes()[id], &report(id), now);
+        (found.into_iter().map(|(score, id)| (score, describe(id))).collect(), next)
+    });
+    let (keys, next_page_token) = page.await?;
+    Ok(ListKeysResponse { keys, next_page_token })
 }
 
 /// A higher score ranks first.
@@ -192,9 +188,4 @@ fn score(order: KeyOrder, lane: &Lane) -> u64 {
         KeyOrder::Depth => lane.depth() as u64,
         KeyOrder::Age => u64::MAX - lane.oldest().unwrap_or(Time::MAX).as_micros(),
     }
-}
-
-fn keep_top<T>(scored: &mut Vec<(u64, T)>, count: usize) {
-    scored.sort_by_key(|(score, _)| Reverse(*score));
-    scored.truncate(count);
 }

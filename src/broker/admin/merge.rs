@@ -50,6 +50,9 @@ impl Totals {
                 all.held_events += partition.held_events;
                 all.in_flight += partition.in_flight;
                 all.delayed += partition.delayed;
+                all.timers += partition.timers;
+                all.schedules += partition.schedules;
+                all.tenants += partition.tenants;
                 all.workers = all.workers.max(partition.workers);
                 all.oldest_age = std::cmp::max_by_key(all.oldest_age, partition.oldest_age, |it| {
                     comparable(*it)
@@ -107,6 +110,9 @@ fn combine(a: QueueCounters, b: QueueCounters, with: fn(u64, u64) -> u64) -> Que
         leases: with(a.leases, b.leases),
         moves: with(a.moves, b.moves),
         sweep_wakes: with(a.sweep_wakes, b.sweep_wakes),
+        fired: with(a.fired, b.fired),
+        superseded: with(a.superseded, b.superseded),
+        throttles: with(a.throttles, b.throttles),
         since: a.since.or(b.since),
     }
 }

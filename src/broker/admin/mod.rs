@@ -19,15 +19,17 @@ mod merge;
 mod page;
 mod peek;
 mod queues;
+mod schedules;
+mod tenants;
+mod timers;
 mod workers;
 
 use bytes::Bytes;
 use futures_util::{TryStreamExt, future::BoxFuture};
-use keylane_core::routing::Route;
 use prost::Message;
 
 pub(super) use self::merge::Totals;
-use super::{Broker, SHARD_ZERO, node_calls::answer, partition_of};
+use super::{Broker, SHARD_ZERO, node_calls::answer, partition_of, partition_of_key};
 use crate::{
     cluster::{LEADER_WAIT, LocalShard, RemoteShard, ShardClient, leader_changed},
     proto::{self as pb, with_admin_calls},
@@ -87,7 +89,7 @@ with_admin_calls!(admin_calls);
 #[derive(Clone, Copy)]
 enum Scope<'a> {
     All,
-    /// The partition of this key, or all of them if the key is empty.
+    /// The partition of this key or tenant, or all of them if the key is empty.
     Key(&'a str),
     /// The partition that gave out this event id.
     Id(u64),
@@ -136,10 +138,7 @@ impl Broker {
         let partitions = self.partitions(request.queue().unwrap_or_default()).await?;
         let index = match scope {
             Scope::All => None,
-            Scope::Key(key) => {
-                let route = Route { key: key.as_bytes(), ..Route::default() };
-                route.shard(partitions.len() as u32).map(|index| index as usize)
-            }
+            Scope::Key(key) => partition_of_key(key, partitions.len()),
             Scope::Id(id) => Some(partition_of(id, partitions.len())),
         };
         Ok(index.map(|index| vec![partitions[index]]).unwrap_or(partitions))

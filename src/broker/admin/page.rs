@@ -1,7 +1,10 @@
 //! Paging: the size of a page, page tokens, and how much of a shard's time one step of a listing may take.
 
+use std::cmp::Reverse;
+
 use keylane_core::{
-    ledger::{Lane, LaneId, Queue},
+    balancer::Balancer,
+    ledger::{Lane, LaneId, Queue, Time},
     limits::{DEFAULT_PAGE_SIZE, PAGE_SIZE},
 };
 use prost::Message;
@@ -90,6 +93,44 @@ pub fn slice<T>(items: impl Iterator<Item = T>, start: u64, size: usize) -> (Vec
     let mut items = items.skip(start as usize);
     let page = items.by_ref().take(size).collect();
     (page, token(items.next().map(|_| start + size as u64)))
+}
+
+/// What one step of [`collect`] is to find.
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub start: u64,
+    /// It may stop once it has this many items.
+    pub wanted: usize,
+    /// Only an item that beats this score is worth describing.
+    pub lowest: Option<u64>,
+}
+
+/// Fills a page, one `step` on the shard's thread at a time. A step returns items with their scores, and where to
+/// continue. If `ranked`, the page holds the top `size` of all items. Also returns the next page's token.
+pub async fn collect<T: Send + 'static>(
+    shard: &LocalShard,
+    queue: &str,
+    (token, size, ranked): (&str, usize, bool),
+    step: impl Fn(&Queue, &Balancer, Time, Step) -> (Vec<(u64, T)>, Option<u64>) + Copy + Send + 'static,
+) -> Result<(Vec<T>, String)> {
+    let (mut items, mut next) = (Vec::new(), Some(position(token)?));
+    while let Some(start) = next.filter(|_| ranked || items.len() < size) {
+        let lowest = items.get(size - 1).map(|(score, _)| *score);
+        let wanted = if ranked { usize::MAX } else { size - items.len() };
+        let run = move |queue: &Queue, balancer: &Balancer, now| {
+            step(queue, balancer, now, Step { start, wanted, lowest })
+        };
+        let (found, rest) = shard.inspect_queue(queue.to_owned(), run).await?;
+        items.extend(found);
+        keep_top(&mut items, size);
+        next = rest;
+    }
+    Ok((items.into_iter().map(|(_, item)| item).collect(), self::token(next)))
+}
+
+pub fn keep_top<T>(scored: &mut Vec<(u64, T)>, count: usize) {
+    scored.sort_by_key(|(score, _)| Reverse(*score));
+    scored.truncate(count);
 }
 
 /// One step over a queue's lanes from `start` on. Returns what `pick` found, and where to continue.

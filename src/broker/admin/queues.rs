@@ -32,7 +32,7 @@ impl Broker {
         self.check_sqs_settings(&request.queue, &request.settings).await?;
         self.create(&request).await?;
         let queue = self.describe_queue(&request.queue).await?;
-        self.audit(&request, settings_entry(&request.settings));
+        self.audit(&request, audit::detail(audit::settings(&request.settings)));
         Ok(CreateQueueResponse { queue })
     }
 
@@ -51,7 +51,7 @@ impl Broker {
         };
         self.all_responses(&request, Scope::All, update).await?;
         let queue = self.describe_queue(&request.queue).await?;
-        self.audit(&request, settings_entry(&request.settings));
+        self.audit(&request, audit::detail(audit::settings(&request.settings)));
         Ok(UpdateQueueResponse { queue })
     }
 
@@ -240,9 +240,4 @@ fn fill_page(queues: impl Iterator<Item = Queue>, page_size: u32) -> ListQueuesR
         page.queues.push(queue);
     }
     page
-}
-
-fn settings_entry(settings: &BTreeMap<String, String>) -> Entry {
-    let settings: Vec<_> = settings.iter().map(|(name, value)| format!("{name}={value}")).collect();
-    audit::detail(settings.join(" "))
 }

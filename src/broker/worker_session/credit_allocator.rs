@@ -2,7 +2,8 @@
 //!
 //! Each partition gets a share of three things: the worker's handlers, its prefetch (the events that it
 //! handles in `inbox_target`), and its credit (the most events that it may hold). What an ack frees goes
-//! to the partitions that have keys waiting, in equal shares or round-robin, so that none starves.
+//! to the partitions that have keys waiting, in shares or round-robin, so that none starves. The shares
+//! follow the weights of the tenants that wait.
 //!
 //! Only the credit is a promise to the worker. So credit that is taken from one partition goes to another
 //! only after the first has confirmed the reduction.
@@ -12,6 +13,7 @@ use std::time::Duration;
 use keylane_core::{
     balancer::{Allowance, CreditRequest, Throughput},
     ledger::Time,
+    limits::TOP_WEIGHT,
 };
 
 pub struct CreditAllocator {
@@ -81,13 +83,13 @@ impl Pool {
     }
 
     /// Distributes what is unused of `total`. While others have keys waiting, an idle partition keeps only
-    /// `idle_share` of its spare. `reclaim` also takes back the spare of waiting partitions. If equal
-    /// shares would be smaller than `quantum`, the partitions get a quantum each, round-robin.
+    /// `idle_share` of its spare. `reclaim` also takes back the spare of waiting partitions. If the share
+    /// for a weight of 1 would be smaller than `quantum`, they get that many quanta each, round-robin.
     fn allocate(
         &mut self,
         (total, quantum): (u32, u32),
         idle_share: impl Fn(u32) -> u32,
-        demands: &[Demand],
+        (demands, weights): (&[Demand], &[u32]),
         reclaim: bool,
     ) {
         let (count, any_waiting) = (demands.len(), demands.contains(&Demand::Waiting));
@@ -105,7 +107,8 @@ impl Pool {
             left -= self.spare[index];
         }
         let wanted = if any_waiting { Demand::Waiting } else { Demand::Idle };
-        let recipients = demands.iter().filter(|demand| **demand == wanted).count() as u32;
+        let recipients = (0..count).filter(|index| demands[*index] == wanted);
+        let recipients: u32 = recipients.map(|index| weights[index]).sum();
         let (each, quantum) = match left / recipients.max(1) {
             each if any_waiting && each < quantum => (0, quantum),
             each => (each, 1),
@@ -113,10 +116,11 @@ impl Pool {
         let mut remainder = left - each * recipients;
         let in_turn = (self.next..self.next + count).map(|index| index % count);
         for index in in_turn.filter(|index| demands[*index] == wanted) {
-            let more = remainder.min(quantum.saturating_sub(self.received).max(1));
-            (self.spare[index], remainder) = (self.spare[index] + each + more, remainder - more);
+            let (share, turn) = (each * weights[index], quantum.saturating_mul(weights[index]));
+            let more = remainder.min(turn.saturating_sub(self.received).max(1));
+            (self.spare[index], remainder) = (self.spare[index] + share + more, remainder - more);
             if more > 0 {
-                let done = self.received + more >= quantum;
+                let done = self.received + more >= turn;
                 (self.next, self.received) =
                     if done { (index + 1, 0) } else { (index, self.received + more) };
             }
@@ -228,7 +232,8 @@ impl CreditAllocator {
             |(demand, spare): (&Demand, &u32)| *demand == Demand::Waiting && *spare == 0;
         let any_starved = demands.iter().zip(&self.handlers.spare).any(is_starved);
         let idle_share = |spare| if any_starved { spare / 2 } else { spare };
-        self.handlers.allocate((self.concurrency, 1), idle_share, &demands, reclaim);
+        let weights = self.weights();
+        self.handlers.allocate((self.concurrency, 1), idle_share, (&demands, &weights), reclaim);
         // No key is waiting for a lease, but a hot key may need more prefetch to extend its lease.
         if !demands.contains(&Demand::Waiting) {
             let Pool { used, spare, freed, .. } = &self.prefetch;
@@ -247,10 +252,16 @@ impl CreditAllocator {
         let prefetch_total = if prefetch_total > self.concurrency { prefetch_total } else { 0 };
         // An idle partition keeps a reserve, so that it can send its next events without asking.
         let reserve = prefetch_total / (4 * demands.len() as u32);
-        self.prefetch.allocate((prefetch_total, quantum), |_| reserve, &demands, reclaim);
+        self.prefetch.allocate(
+            (prefetch_total, quantum),
+            |_| reserve,
+            (&demands, &weights),
+            reclaim,
+        );
 
         let credits = self.credits(&demands);
         let leases = self.handlers.total_used().max(self.concurrency);
+        let crowded = self.partitions.iter().any(|partition| partition.request.crowds);
         let mut changes = Vec::with_capacity(credits.len());
         for (index, (credit, alone)) in credits.into_iter().enumerate() {
             // With more leases than handlers, it is unknown which are running, so assume a proportional share.
@@ -258,8 +269,10 @@ impl CreditAllocator {
                 / u64::from(leases);
             let handlers = running as u32 + self.handlers.spare[index];
             let prefetch = self.prefetch.used[index] + self.prefetch.spare[index];
-            let (allowance, partition) =
-                (Allowance { handlers, prefetch, credit, alone }, &mut self.partitions[index]);
+            let (allowance, partition) = (
+                Allowance { handlers, prefetch, credit, alone, crowded },
+                &mut self.partitions[index],
+            );
             let freed = std::mem::take(&mut partition.freed);
             let before = partition.allowance.credit.saturating_sub(freed);
             partition.revoked.0 = partition.revoked.0.saturating_sub(freed);
@@ -270,6 +283,18 @@ impl CreditAllocator {
             changes.push(changed.then_some((allowance, credit < before)));
         }
         changes
+    }
+
+    /// The partitions' weights, in numbers that are as small as they can be, which keeps the turns short.
+    fn weights(&self) -> Vec<u32> {
+        let asked = self.partitions.iter().map(|partition| u64::from(partition.request.weight));
+        let lightest = asked.clone().filter(|weight| *weight > 0).min().unwrap_or(1);
+        // In twelfths of the lightest weight.
+        let scaled = asked
+            .map(|weight| (12 * weight / lightest).clamp(12, 12 * u64::from(TOP_WEIGHT)) as u32);
+        let divisor =
+            [12, 6, 4, 3, 2].into_iter().find(|it| scaled.clone().all(|weight| weight % it == 0));
+        scaled.map(|weight| weight / divisor.unwrap_or(1)).collect()
     }
 
     /// Returns each partition's credit, and whether it has the inbox to itself.

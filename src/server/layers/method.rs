@@ -57,7 +57,7 @@ impl Method {
             ("ClusterService", "GetCluster") => (Need::AnyToken, Load::Exempt),
             ("ClusterService", "LocateQueue") => on_queue(&[Push, Work, Read], Load::Exempt),
 
-            ("ProducerService", "Push") => on_queue(&[Push], Load::Unary),
+            ("ProducerService", "Push" | "CancelTimer") => on_queue(&[Push], Load::Unary),
             ("ProducerService", "PushStream") => on_queue(&[Push], Load::Stream),
 
             ("WorkerService", "Pull") => on_queue(&[Work], Load::Unary),

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use super::lease::Class;
 use super::{ActiveBalancer, Effect, Worker, WorkerId};
 use crate::ledger::{OnOverflow, Time};
 
@@ -22,6 +23,8 @@ pub struct Allowance {
     pub credit: u32,
     /// No other shard has events in the inbox, or may send any.
     pub alone: bool,
+    /// Some shard's request has `crowds`.
+    pub crowded: bool,
 }
 
 /// What a shard needs from a worker.
@@ -32,6 +35,10 @@ pub struct CreditRequest {
     /// The shard needs the whole inbox, to try a suspect with no other event.
     pub alone: bool,
     pub inbox_target: Duration,
+    /// The weight of the tenants that wait. It is 0 in a request from an older node, which counts as 1.
+    pub weight: u32,
+    /// One of the shard's tenants has more keys in the inbox than the worker has handlers.
+    pub crowds: bool,
 }
 
 /// The state of a worker that other partitions use too.
@@ -54,6 +61,7 @@ pub(super) struct CreditRequests {
     pub has_unstarted: bool,
     /// The worker that the next suspect waits for.
     pub isolating: Option<WorkerId>,
+    weight: u32,
 }
 
 impl ActiveBalancer<'_> {
@@ -70,17 +78,19 @@ impl ActiveBalancer<'_> {
 
     /// Updates each worker's credit request after a dispatch. It starts by asking one worker for each waiting key,
     /// so that a few keys do not cause requests to a thousand workers.
-    pub(super) fn request_credit(&mut self) {
+    pub(super) fn request_credit(&mut self, ticked: bool) {
         if self.queue.partition().count() == 1 {
             return;
         }
         let open = self.granting_enabled();
         let state = &mut *self.state;
+        if ticked || state.leases.is_empty() {
+            state.credit_requests.weight = state.ready_weight();
+        }
+        let ready = state.ready_count();
         let credit_requests = &mut state.credit_requests;
         credit_requests.has_unstarted &= !state.leases.is_empty();
-        let waiting = state.ready.count()
-            + state.suspects.count()
-            + usize::from(credit_requests.has_unstarted);
+        let waiting = ready + state.suspects.count() + usize::from(credit_requests.has_unstarted);
         let waiting = if open { waiting } else { 0 };
         let defers = self.queue.settings().on_overflow == OnOverflow::Defer;
         if waiting == 0 && !credit_requests.outstanding && !defers {
@@ -118,9 +128,12 @@ impl ActiveBalancer<'_> {
                 waiting: waiting || isolating || (open && its_own),
                 alone: isolating || worker.suspects.contains(&1),
                 inbox_target: self.queue.settings().inbox_target,
+                weight: if waiting { credit_requests.weight } else { 0 },
+                crowds: worker.classes[Class::Bulk as usize] > 0,
             };
             let Some(share) = &worker.share else { continue };
-            credit_requests.outstanding |= credit_request.waiting || credit_request.alone;
+            credit_requests.outstanding |=
+                credit_request.waiting || credit_request.alone || credit_request.crowds;
             changed.extend((share.last_request != credit_request).then_some((id, credit_request)));
         }
         for (id, credit_request) in changed {

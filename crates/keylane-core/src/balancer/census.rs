@@ -8,7 +8,7 @@ const EXACT_LANES: usize = 1024;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Census {
-    /// When the oldest unfinished event became due.
+    /// When the oldest unfinished event, or timer that is waiting to fire, became due.
     pub oldest: Option<Time>,
     /// Events with a claim in flight.
     pub in_flight: u64,
@@ -29,6 +29,12 @@ impl Census {
 
 impl Balancer {
     pub fn census(&self, queue: &Queue, now: Time) -> Census {
+        let (census, timer) = (self.lane_census(queue, now), queue.timers().next_due());
+        let oldest = [census.oldest, timer.filter(|due| *due <= now)].into_iter().flatten().min();
+        Census { oldest, ..census }
+    }
+
+    fn lane_census(&self, queue: &Queue, now: Time) -> Census {
         let (lanes, mut census) = (queue.lanes(), Census::default());
         let events = lanes.totals().events;
         if events == 0 {

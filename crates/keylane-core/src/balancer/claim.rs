@@ -57,7 +57,7 @@ pub enum ClaimOutcome {
 }
 
 impl ActiveBalancer<'_> {
-    /// Claims a run of a ready lane for a worker's open pull.
+    /// Claims a run of a ready lane for a worker's open pull. Returns the position of the lease.
     pub(super) fn claim(
         &mut self,
         lane: LaneId,
@@ -65,7 +65,7 @@ impl ActiveBalancer<'_> {
         token: Token,
         run: RunEvents,
         request: ClaimRequest,
-    ) {
+    ) -> u32 {
         let until = self.queue.claim_time(self.now) + request.visibility;
         let earlier = self.queue.lanes()[lane].claims();
         let claim = |&(event, _): &(_, u32)| {
@@ -81,7 +81,7 @@ impl ActiveBalancer<'_> {
         let claims = Claims { list: run.iter().map(claim).collect(), attempt };
         self.state.counters.leases += 1;
         self.state.counters.lost += u64::from(claims.list[0].receives > 1);
-        self.send_claims(lane, worker, run, claims, Purpose::Claim);
+        self.send_claims(lane, worker, run, claims, Purpose::Claim)
     }
 
     /// Answers a worker's only open pull with the claims that an earlier one with the same attempt id took, if there
@@ -121,7 +121,7 @@ impl ActiveBalancer<'_> {
         run: RunEvents,
         claims: Claims,
         purpose: Purpose,
-    ) {
+    ) -> u32 {
         let (token, list) = (Token(claims.list[0].token), claims.list[..].into());
         self.change_lane(lane, LaneChange::Claim(Box::new(claims)));
         let worker = &mut self.state.workers[id];
@@ -132,6 +132,7 @@ impl ActiveBalancer<'_> {
         let lease = Lease::new(lane, token, id, self.queue.settings().lease_timeout, self.now, run);
         let at = self.start_lease(Lease { purpose, ..lease });
         self.enqueue_run(at, Bytes::new(), 1, false, list);
+        at
     }
 
     /// Deletes a claimed event or changes its claim. Like an ack, the change is judged once, here.

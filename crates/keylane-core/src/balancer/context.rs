@@ -1,13 +1,14 @@
 //! The state that the balancers of one shard share, and the effects that they ask the shard to perform.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{CreditRequest, SessionId, Token, WorkerId};
-use crate::ledger::{BatchBuilder, Claim, EventId, Refusal, Time};
+use super::{CreditRequest, PeerMessage, SessionId, Token, WorkerId};
+use crate::ledger::{BatchBuilder, Claim, EventId, Refusal, Schedule, Time, Timer};
 use crate::limits::NOTES_PER_SECOND;
 use crate::reply_budget::{Charge, ReplyBudget};
 
@@ -55,6 +56,12 @@ pub enum Effect {
     Disconnect(WorkerId, Refusal),
     /// The oldest job is done and durable, with this count.
     JobDone(u64),
+    /// Send this to the queue's partition with this index, which may be this one.
+    Peer(u32, PeerMessage),
+    /// Propose to fire these, and then call [`super::ActiveBalancer::end_slice`].
+    FireTimers(Vec<Timer>),
+    /// The same for schedules, each with the occurrence that is due.
+    FireSchedules(Vec<(Arc<Schedule>, Time)>),
 }
 
 /// Consecutive events of one key, sent either as a new lease or as an extension of an existing one.
@@ -71,7 +78,7 @@ pub struct Run {
     pub redelivered: usize,
     /// For an extension: the last event that was sent under this lease before.
     pub follows: Option<EventId>,
-    /// The lane is critical, so the worker should keep a handler on it.
+    /// The worker should start it first, and keep a handler on it.
     pub keep_running: bool,
     /// The key's previous lease was on this stream too.
     pub returning: bool,
@@ -102,6 +109,8 @@ impl Note {
     pub const HELD: &str = "held";
     pub const DEAD: &str = "dead";
     pub const BANNED: &str = "banned";
+    /// The key's handler has slowed its tenant or its queue.
+    pub const THROTTLED: &str = "throttled";
     /// A payload could not be read. There is no queue if it was read for an operator.
     pub const DAMAGED: &str = "damaged";
     /// Notes exceeded their rate limit. The detail is the number that were dropped, and there is no queue.
@@ -140,7 +149,7 @@ impl Context {
         }
         let allowance = match kind {
             Note::ASSIGNED | Note::MOVED => NOTES_PER_SECOND / 4,
-            Note::FAILED => NOTES_PER_SECOND / 2,
+            Note::FAILED | Note::THROTTLED => NOTES_PER_SECOND / 2,
             Note::DEAD => NOTES_PER_SECOND * 3 / 4,
             _ => NOTES_PER_SECOND,
         };

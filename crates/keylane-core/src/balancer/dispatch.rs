@@ -5,6 +5,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use super::lane_state::Place;
+use super::limits::is_paced;
 use super::{ActiveBalancer, Worker, WorkerId, WorkerStatus};
 use crate::ledger::{LaneId, OnOverflow, Queue, WARM_BATCH};
 
@@ -66,15 +67,18 @@ impl ActiveBalancer<'_> {
                 .is_some()
         });
         self.state.credit_requests.isolating = None;
+        self.state.borrower.begin_dispatch();
         self.measure_reply_room();
         if self.granting_enabled() && !self.is_stopped() {
             self.state.dead_letter_limit = self.state.counters.dead_lettered + EXPIRED_AT_ONCE;
             let isolating = self.serve_suspects();
             self.state.isolating_until.take_if(|_| isolating.is_none());
+            self.review_tenants();
             // Critical lanes are extended before ready lanes are served. Other leases get only the room that is
             // left.
             extendable.retain(|token| !self.extend(*token, true, isolating));
             self.serve_ready(isolating);
+            self.review_tenants();
             if self.state.stopped_by.is_none() && isolating.is_none() {
                 extendable.iter().for_each(|token| _ = self.extend(*token, false, None));
             }
@@ -101,6 +105,12 @@ impl ActiveBalancer<'_> {
         // The loop needs a bound, because a suspect that no worker may take goes to the back of the list.
         for _ in 0..self.state.suspects.count().min(1024) {
             let id = self.state.suspects.first().filter(|_| self.may_grant())?;
+            let (tenant, since) =
+                (self.queue.lanes().tenants().of(id), self.state.lane_states[id].time);
+            if tenant.is_some_and(|it| self.state.tenant_room(self.queue, it, self.now).is_err()) {
+                self.state.relink(self.queue.lanes(), id, Place::Suspect, since);
+                continue;
+            }
             let lane = &self.queue.lanes()[id];
             let isolation_limit =
                 lane.retry_state().and_then(|retry_state| retry_state.isolation_limit).unwrap_or(1);
@@ -124,12 +134,14 @@ impl ActiveBalancer<'_> {
                 .min_by_key(|(_, it)| (!fits(it), !it.suspects.is_empty(), !asked(it), it.inbox));
             // Holding keys back from a pulling worker would only idle it, so that is done only once the suspect is
             // overdue. Otherwise a worker that always pulls before it acks would never get the suspect.
-            let since = self.state.lane_states[id].time;
             let overdue = since + self.queue.settings().lease_timeout <= self.now;
             let waited = self.state.isolating_until.is_some_and(|until| until <= self.now);
             let target = self.queue.settings().inbox_target;
             match emptiest {
                 Some((worker, it)) if fits(it) || (waited && it.has_room(target)) => {
+                    if !self.queue_allows_lease() {
+                        break;
+                    }
                     self.state.isolating_until = None;
                     self.grant(id, worker);
                 }
@@ -142,7 +154,7 @@ impl ActiveBalancer<'_> {
                     return Some(worker);
                 }
                 None if !self.state.workers.values().any(Worker::is_listening) => break,
-                _ => self.state.relink(id, Place::Suspect, since),
+                _ => self.state.relink(self.queue.lanes(), id, Place::Suspect, since),
             }
         }
         None
@@ -152,8 +164,10 @@ impl ActiveBalancer<'_> {
         let settings = self.queue.settings();
         let (target, policy, share) =
             (settings.inbox_target, settings.on_overflow, settings.low_priority_share.0);
+        let all_are_paced = settings.limits_every_key();
         if policy == OnOverflow::Defer {
             self.serve_deferred(isolating);
+            self.review_tenants();
         }
         if self.state.ready.occupied() == 0 {
             return;
@@ -161,6 +175,7 @@ impl ActiveBalancer<'_> {
         let (mut warm, mut ahead, may_serve) = (0, 1, |id| Some(id) != isolating);
         while self.may_grant() {
             self.reindex_workers();
+            self.review_tenants();
             // Priorities that no worker with room would take are left out.
             let least_choosy = self.state.workers.with_room().find(|(id, _)| may_serve(*id));
             let Some(lowest) = least_choosy.map(|(_, it)| it.min_priority) else { break };
@@ -172,28 +187,45 @@ impl ActiveBalancer<'_> {
             if warm == 0 {
                 let next =
                     self.state.ready.list(priority).iter(&self.state.lane_states).take(ahead);
-                self.queue.lanes().warm_fronts(&next.collect::<SmallVec<[_; WARM_BATCH]>>());
+                let next: SmallVec<[_; WARM_BATCH]> = next.collect();
+                self.queue.lanes().warm_fronts(&next);
+                self.state.tenants.warm(self.queue.lanes(), &next);
                 (warm, ahead) = (ahead, WARM_BATCH.min(2 * ahead));
             }
             warm -= 1;
 
+            let is_paced = is_paced(self.queue, lane);
+            let can_start = |it: &Worker| !is_paced || it.takes_paced(all_are_paced);
             let owner = self.state.lane_states[lane].owner.map(|id| (id, &self.state.workers[id]));
             let waits_for =
                 |owner: &Worker| owner.streaming && owner.status == WorkerStatus::Active;
             let worker =
                 match owner.filter(|(id, it)| it.min_priority <= priority && may_serve(*id)) {
-                    Some((owner, it)) if it.has_room(target) => owner,
+                    Some((owner, it)) if it.has_room(target) && can_start(it) => owner,
                     Some((_, it)) if waits_for(it) && policy == OnOverflow::Defer => {
-                        self.state.relink(lane, Place::Deferred(priority), self.now);
+                        self.state.relink(
+                            self.queue.lanes(),
+                            lane,
+                            Place::Deferred(priority),
+                            self.now,
+                        );
                         continue;
                     }
                     Some((owner, it)) if waits_for(it) && policy == OnOverflow::Stop => {
                         self.state.stopped_by = Some(owner);
                         break;
                     }
-                    _ => (self.state.workers.least_loaded(priority, may_serve))
-                        .expect("a worker for the lowest priority"),
+                    _ => {
+                        let workers = &self.state.workers;
+                        let test = |id| may_serve(id) && can_start(&workers[id]);
+                        // If there is none, every handler is busy. The lanes behind this one lose only their prefetch.
+                        let Some(worker) = workers.least_loaded(priority, test) else { break };
+                        worker
+                    }
                 };
+            if !self.queue_allows_lease() {
+                break;
+            }
             let events = self.grant(lane, worker);
             self.state.priority_shares.served(priorities, priority, events, share);
         }
@@ -217,8 +249,15 @@ impl ActiveBalancer<'_> {
                 else {
                     break;
                 };
+                let all_are_paced = self.queue.settings().limits_every_key();
+                let must_wait = is_paced(self.queue, lane)
+                    && !self.state.workers[worker].takes_paced(all_are_paced);
+                if must_wait || !self.queue_allows_lease() {
+                    break;
+                }
                 let events = self.grant(lane, worker);
                 self.state.priority_shares.served(priorities, priority, events, share);
+                self.review_tenants();
             }
         }
     }

@@ -65,6 +65,7 @@ impl ActiveBalancer<'_> {
 
         worker.measure(self.now, self.queue.settings().inbox_target);
         worker.leases -= 1;
+        worker.classes[lease.class as usize] -= 1;
         worker.critical -= u32::from(lease.critical);
         worker.remove_from_inbox(&lease.run[lease.acked..]);
         worker.inbox_bytes -= lease.head_bytes as usize;
@@ -82,7 +83,10 @@ impl ActiveBalancer<'_> {
         } else if worker.streaming && lease.sent > 0 {
             self.emit(Effect::Lost(id, lease.token));
         }
-        self.state.relink(lane, Place::Nowhere, self.now);
+        self.state.relink(self.queue.lanes(), lane, Place::Nowhere, self.now);
+        if lease.sent == 0 {
+            self.end_reservation(lane, lease.reservation, 0);
+        }
 
         if let Some(&(first, _)) = lease.outstanding().first() {
             self.record_outcome(&lease, first, ending, inbox_size);
@@ -109,12 +113,13 @@ impl ActiveBalancer<'_> {
         let handed_back = ending == EndReason::Unstarted
             || (ending == EndReason::Released(Duration::ZERO)
                 && (lease.recalled.is_some() || draining));
+        // A pause or a throttle recalls leases, but it should not move any key.
+        let moves = (handed_back && !self.state.is_halted(self.queue, lane, self.now))
+            || ending == EndReason::TimedOut;
         let lane_state = &mut self.state.lane_states[lane];
         lane_state.to_front = handed_back
             || matches!(ending, EndReason::Lost(_) | EndReason::Evicted | EndReason::Withdrawn);
         lane_state.returning &= by_worker;
-        // Pausing a queue recalls every lease, but it should not move any key.
-        let moves = (handed_back && !self.queue.is_paused()) || ending == EndReason::TimedOut;
         if lane_state.owner == Some(id) && moves {
             let reason =
                 if handed_back { "it was handed back unstarted" } else { "its handler timed out" };

@@ -6,10 +6,11 @@ use bytes::Bytes;
 
 use super::end_lease::EndReason;
 use super::lane_state::Place;
-use super::lease::{Lease, Purpose, RunEvents};
+use super::lease::{Class, Lease, Purpose, RunEvents};
+use super::limits::{is_limited, is_paced};
 use super::place::UnloggedWait;
 use super::{ActiveBalancer, Effect, Note, Run, Token, Worker, WorkerId};
-use crate::ledger::{Claim, LaneChange, LaneId, LanePosition, OnLoss};
+use crate::ledger::{Claim, LaneChange, LaneId, LanePosition, Mark, OnLoss, TenantId};
 use crate::limits::{RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
 
 /// With `rate_per_key`, one run holds the events that the rate allows in this time.
@@ -21,7 +22,13 @@ impl ActiveBalancer<'_> {
         self.context.has_leader_lease
             && self.may_deliver()
             && self.state.takeover.is_none()
-            && self.state.opens_at(self.queue) <= self.now
+            && self.state.opens_at(self.queue).max(self.state.throttled_until) <= self.now
+            && !(self.state.is_recounting && self.may_limit_concurrency())
+    }
+
+    fn may_limit_concurrency(&self) -> bool {
+        self.queue.settings().limits_every_key()
+            || !self.queue.lanes().tenants().overrides().is_empty()
     }
 
     /// Whether the queue is running, and is not being purged or deleted.
@@ -39,51 +46,48 @@ impl ActiveBalancer<'_> {
 
     /// Leases a ready lane to a worker with room, and returns the length of the run.
     ///
-    /// It returns 0 if the lane's first events have expired, or if every worker with room is fenced out. In all
-    /// cases the lane is no longer ready afterwards.
+    /// It returns 0 if the lane's tenant is at a limit, if its first events have expired or are superseded, or if
+    /// every worker with room is fenced out. In all cases the lane leaves the ready list.
     pub(super) fn grant(&mut self, lane: LaneId, mut worker: WorkerId) -> u32 {
+        let tenant = self.tenant_for_grant(lane);
+        let Some(allowed) = self.admit(lane, tenant) else { return 0 };
         if self.state.fences.keeps_out(lane, worker) {
             let Some(other) = self.substitute(lane) else { return 0 };
             worker = other;
         }
         let (settings, it) = (self.queue.settings(), &self.state.workers[worker]);
-        let (target, ttl, rate) =
-            (settings.inbox_target, settings.lease_timeout, settings.rate_per_key);
+        let (ttl, rate) = (settings.lease_timeout, settings.rate_per_key);
         let (taken, state_ttl) = (settings.on_loss == OnLoss::Drop, settings.state_ttl);
         let claim = it.pulls.front().and_then(|pull| pull.claim);
         let retry_state = self.queue.lanes()[lane].retry_state();
         let (isolation_limit, failures) = retry_state
             .map_or((None, 0), |retry_state| (retry_state.isolation_limit, retry_state.failures));
         let critical = self.state.lane_states[lane].critical && it.prefetches;
-        // A critical lease gets extra events, because with a single one it would end before it could be extended.
-        let room = if critical { it.spare_credit() } else { it.room(target) };
-        let handler_batch_length =
-            if it.has_free_handler() { self.run_for_handler_batch(it) } else { 0 };
-        let limit =
-            (it.run_length(target).min(room).max(handler_batch_length.min(it.spare_credit() + 1)))
-                .min(settings.max_events_per_lease)
-                .min(
-                    isolation_limit.map_or(u32::MAX, |isolation_limit| {
-                        isolation_limit.saturating_sub(it.inbox)
-                    }),
-                )
-                .min(rate.map_or(u32::MAX, |rate| (rate.0 * RATE_STEP.as_secs_f64()) as u32));
+        let class = self.class_of(lane, tenant, it);
+        let starts_first = it.starts_first(class);
+        let limit = (self.run_limit(it, critical).min(allowed))
+            .min(isolation_limit.map_or(u32::MAX, |limit| limit.saturating_sub(it.inbox)));
         let run = self.select_run(lane, worker, &LanePosition::default(), limit.max(1));
         if run.is_empty() {
             // Unlink the lane first, so that even a bug cannot make the dispatch retry it forever.
-            self.state.relink(lane, Place::Nowhere, self.now);
+            self.state.relink(self.queue.lanes(), lane, Place::Nowhere, self.now);
+            self.drop_superseded(lane, true);
             self.expire_events(lane);
             return 0;
         }
 
         let token = Token(self.context.tokens.next().expect("a token is left"));
         let events = run.len() as u32;
+        self.take_turn(lane, events, self.queue.tenant_settings(tenant).weight);
+        self.state.burst_starts.remove(&lane);
+        let reservation = self.reserve(lane, events);
         if let Some(rate) = rate {
             let until = self.now + Duration::from_secs_f64(f64::from(events) / rate.0);
             self.state.unlogged_waits.insert(lane, UnloggedWait { until, damage: None });
         }
         if let Some(request) = claim {
-            self.claim(lane, worker, token, run, request);
+            let at = self.claim(lane, worker, token, run, request);
+            self.state.leases[at].reservation = reservation;
             return events;
         }
 
@@ -104,6 +108,9 @@ impl ActiveBalancer<'_> {
             self.state.workers[worker].logged_batch = self.context.draft.sequence();
         }
         let at = self.start_lease(Lease {
+            class,
+            starts_first,
+            reservation,
             head_bytes,
             isolation_limit,
             logged,
@@ -116,6 +123,48 @@ impl ActiveBalancer<'_> {
         events
     }
 
+    /// How many events the limits allow for a lane's next run. If it may have none, the lane is moved out of the way.
+    #[inline]
+    fn admit(&mut self, lane: LaneId, tenant: Option<TenantId>) -> Option<u32> {
+        let room =
+            tenant.map_or(Ok(u32::MAX), |id| self.state.tenant_room(self.queue, id, self.now));
+        if self.queue.lanes()[lane].has_marks() {
+            self.drop_superseded(lane, false);
+        }
+        let lane_state = &mut self.state.lane_states[lane];
+        if let Some(room) = room.ok().filter(|_| lane_state.pending_batch <= self.context.applied) {
+            return Some(room.min(self.state.borrower.room(self.queue.settings())));
+        }
+        lane_state.critical = false;
+        self.state.relink(self.queue.lanes(), lane, Place::Nowhere, self.now);
+        self.place(lane);
+        None
+    }
+
+    /// The most events for a new lease on this worker, by its pace and the queue's settings.
+    fn run_limit(&self, worker: &Worker, critical: bool) -> u32 {
+        let settings = self.queue.settings();
+        let target = settings.inbox_target;
+        // A critical lease gets extra events, because with a single one it would end before it could be extended.
+        let room = if critical { worker.spare_credit() } else { worker.room(target) };
+        let for_batch =
+            if worker.has_free_handler() { self.run_for_handler_batch(worker) } else { 0 };
+        let by_rate = settings.rate_per_key.map(|rate| (rate.0 * RATE_STEP.as_secs_f64()) as u32);
+        (worker.run_length(target).min(room).max(for_batch.min(worker.spare_credit() + 1)))
+            .min(settings.max_events_per_lease)
+            .min(by_rate.unwrap_or(u32::MAX))
+    }
+
+    #[inline]
+    fn class_of(&self, lane: LaneId, tenant: Option<TenantId>, worker: &Worker) -> Class {
+        let busy = tenant.map_or(0, |id| self.state.busy_keys_of(self.queue.lanes(), id));
+        match is_paced(self.queue, lane) {
+            true => Class::Paced,
+            false if busy > 0 && busy >= worker.handlers() => Class::Bulk,
+            false => Class::Plain,
+        }
+    }
+
     /// Adds a lease to the table, its lane and its worker. The caller adds its events to the worker's inbox.
     pub(super) fn start_lease(&mut self, lease: Lease) -> u32 {
         let (lane, worker) = (lease.lane, &mut self.state.workers[lease.worker]);
@@ -124,11 +173,12 @@ impl ActiveBalancer<'_> {
             worker.progressed(self.now);
         }
         worker.leases += 1;
+        worker.classes[lease.class as usize] += 1;
         worker.critical += u32::from(lease.critical);
         worker.suspects.extend(lease.isolation_limit);
         worker.inbox_bytes += lease.head_bytes as usize;
         let at = self.state.leases.insert(lease);
-        self.state.relink(lane, Place::Leased(at), self.now);
+        self.state.relink(self.queue.lanes(), lane, Place::Leased(at), self.now);
         at
     }
 
@@ -138,7 +188,7 @@ impl ActiveBalancer<'_> {
         if worker.batch.events <= 1 {
             return 0;
         }
-        let keys = self.state.ready.count() as u32 + worker.leases;
+        let keys = self.state.ready_count() as u32 + worker.leases;
         worker.batch.events / keys.clamp(1, worker.batch.keys.max(1))
     }
 
@@ -189,6 +239,10 @@ impl ActiveBalancer<'_> {
         let may_extend = !lease.taken
             && settings.on_loss == OnLoss::Retry
             && settings.rate_per_key.is_none()
+            && settings.debounce.is_none()
+            && !is_limited(self.queue, lease.lane)
+            && !self.state.is_halted(self.queue, lease.lane, self.now)
+            && !self.queue.lanes()[lease.lane].has_marks()
             && lease.isolation_limit.is_none();
         let staying = !lease.truncated
             && lease.recalled.is_none()
@@ -247,11 +301,20 @@ impl ActiveBalancer<'_> {
         let mut run =
             RunEvents::with_capacity((limit as usize).min(lane.depth() - events.passed() as usize));
         let (mut bytes, room, expires) = (0, worker.room_bytes(), settings.has_expiry());
+        let has_marks = lane.has_marks();
         // A worker with a `min_priority` takes lower events only if they are ahead of events that it wants.
         while run.len() < limit as usize
             && (worker.min_priority == 0 || events.top_priority() >= Some(worker.min_priority))
         {
             let Some((event, slot)) = events.next() else { break };
+            if has_marks && lane.mark_of(event).is_some() {
+                if lane.superseded().is_some_and(|superseded| superseded.contains(&event)) {
+                    continue;
+                } else if !run.is_empty() {
+                    // Once it is sent, the events before it can no longer cancel it, nor later ones supersede it.
+                    break;
+                }
+            }
             bytes += slot.size() as usize + SENT_EVENT_OVERHEAD;
             if self.now < slot.due()
                 || (bytes > room && !run.is_empty())
@@ -273,9 +336,11 @@ impl ActiveBalancer<'_> {
         returning: bool,
         claims: Box<[Claim]>,
     ) {
-        // An event that has been sent never expires, so the log must record the send before the worker gets it.
-        if self.queue.settings().has_event_ttl() {
-            let lease = &self.state.leases[at];
+        // An event that has been sent never expires and cannot be cancelled, so the log must record the send before
+        // the worker gets it.
+        let lease = &self.state.leases[at];
+        let mark = self.queue.lanes()[lease.lane].mark_of(lease.run[lease.sent].0);
+        if self.queue.settings().has_event_ttl() || matches!(mark, Some(Mark::Timer(_))) {
             let worker = lease.worker;
             if self.log_sent(lease.lane, lease.end.clone()) {
                 self.state.workers[worker].logged_batch = self.context.draft.sequence();
@@ -302,7 +367,7 @@ impl ActiveBalancer<'_> {
             attempt,
             redelivered,
             follows: lease.run[..lease.sent].last().map(|(event, _)| event.id),
-            keep_running: lease.critical,
+            keep_running: lease.critical || lease.starts_first,
             returning: returning && worker.streaming,
             claims,
         });
@@ -341,12 +406,19 @@ impl ActiveBalancer<'_> {
         if lease.sent == lease.run.len() {
             return false;
         }
+        if lease.reservation.of_queue > 0 && self.state.borrower.has_expired(self.now) {
+            self.end_lease(at, EndReason::Withdrawn);
+            return false;
+        }
         if lease.sent == 0 {
             (lease.expires, lease.progress) = (self.now + lease.ttl, self.now);
         }
-        self.state.counters.delivered += (lease.run.len() - lease.sent) as u64;
+        let (lane, purpose, count) = (lease.lane, lease.purpose, lease.run.len() - lease.sent);
+        let reservation = std::mem::take(&mut lease.reservation);
         lease.sent = lease.run.len();
-        if lease.purpose != Purpose::Work {
+        self.state.counters.delivered += count as u64;
+        self.end_reservation(lane, reservation, count as u32);
+        if purpose != Purpose::Work {
             self.end_lease(at, EndReason::Claimed);
         }
         true

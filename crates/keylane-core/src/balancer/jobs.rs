@@ -8,7 +8,9 @@ use std::collections::VecDeque;
 use super::end_lease::EndReason;
 use super::rescan::SLICE;
 use super::{ActiveBalancer, Effect};
-use crate::ledger::{Code, EventId, LaneChange, LaneId, QueueChange, Refusal, Selection, Time};
+use crate::ledger::{
+    Code, EventId, LaneChange, LaneId, QueueChange, Refusal, Selection, TENANT_VERSION, Time,
+};
 use crate::limits::JOBS;
 
 /// A slice of a purge ends once it has this many events.
@@ -62,7 +64,12 @@ impl ActiveBalancer<'_> {
             return Err(Refusal::new(Code::ServerFull, message));
         }
         match kind {
-            JobKind::Purge => self.revoke_all(),
+            JobKind::Purge => {
+                self.revoke_all();
+                if self.context.version >= TENANT_VERSION {
+                    self.propose(QueueChange::PurgeTimers);
+                }
+            }
             JobKind::ResumeAll => self.retry_damaged(|_| true),
             JobKind::PurgeDead(_) => {}
         }

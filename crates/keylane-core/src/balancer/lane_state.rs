@@ -15,8 +15,10 @@ pub(super) enum Place {
     Nowhere,
     /// It is assigned to a worker, and has had no events since [`LaneState::time`].
     Idle,
-    /// It waits for a worker, at this priority.
+    /// It waits for a worker, at this priority. [`LaneState::time`] is its start on the clock of turns.
     Ready(u8),
+    /// It is ready, and waits behind other lanes of its tenant or for the tenant's limit.
+    Queued(u8),
     /// It waits for its assigned worker, at this priority.
     Deferred(u8),
     /// It waits for a worker with a small enough inbox.
@@ -25,6 +27,14 @@ pub(super) enum Place {
     Waiting,
     /// The lease has this position in the table of leases.
     Leased(u32),
+}
+
+impl Place {
+    /// The same place, except that a queued lane counts as ready.
+    #[inline]
+    pub fn unqueued(self) -> Self {
+        if let Self::Queued(priority) = self { Self::Ready(priority) } else { self }
+    }
 }
 
 const NIL: u32 = u32::MAX;
@@ -45,6 +55,8 @@ pub(super) struct LaneState {
     pub deep: bool,
     /// It is so deep that it decides when the backlog is done.
     pub critical: bool,
+    /// It counts toward the concurrency of its tenant and its queue.
+    pub busy: bool,
     previous: u32,
     next: u32,
 }
@@ -60,6 +72,7 @@ impl LaneState {
         to_front: false,
         deep: false,
         critical: false,
+        busy: false,
         previous: 0,
         next: 0,
     };

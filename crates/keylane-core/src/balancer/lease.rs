@@ -8,6 +8,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 
 use super::WorkerId;
+use super::limits::Reservation;
 use crate::ledger::{EventId, EventRef, LaneId, LanePosition, Time};
 use crate::serial_hash::SerialState;
 
@@ -29,9 +30,24 @@ pub(super) enum Purpose {
     RepeatClaim,
 }
 
+/// How a lease shares its worker's inbox.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Class {
+    #[default]
+    Plain,
+    /// Its tenant had a key for each of the worker's handlers already, so other tenants' leases may start before it.
+    Bulk,
+    /// It must not wait in the inbox. See [`super::limits::is_paced`].
+    Paced,
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Lease {
     pub purpose: Purpose,
+    pub class: Class,
+    /// The worker is asked to start it before the leases that wait in its inbox.
+    pub starts_first: bool,
+    pub reservation: Reservation,
     pub lane: LaneId,
     pub token: Token,
     pub worker: WorkerId,

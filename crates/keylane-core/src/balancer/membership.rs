@@ -188,6 +188,9 @@ impl ActiveBalancer<'_> {
     }
 
     pub(super) fn answer_overdue_pulls(&mut self) {
+        if self.now < self.state.borrower.holds_pulls_until() {
+            return;
+        }
         while let Some((&(_, pull), &worker)) =
             self.state.pull_deadlines.first_key_value().filter(|((due, _), _)| *due <= self.now)
         {

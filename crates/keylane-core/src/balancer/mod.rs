@@ -1,4 +1,4 @@
-//! The leader's in-memory state for one queue: workers, assignments of keys, leases, ready lanes and timers.
+//! The leader's in-memory state for one queue: workers, assignments of keys, leases, ready lanes and limits.
 //!
 //! A balancer starts empty with each leader, except for the leases that workers may still hold (`takeover.rs`). It
 //! does no I/O and reads no clock. Its inputs are the methods of [`ActiveBalancer`], and its outputs are records and
@@ -8,35 +8,47 @@
 //! lease is made) and `settle.rs` (the worker acks it). Two functions keep the invariants: `place` puts a lane in
 //! the right list after every change, and `end_lease` is the only way that a lease ends.
 //!
+//! `turns.rs` shares the workers among tenants, and `limits.rs` and `peer.rs` hold tenants and the queue to their
+//! rates. `firing.rs` moves timers into their lanes.
+//!
 //! A *suspect* is an event that may be crashing its workers. It is delivered with fewer and fewer other events,
 //! until it is clear whether it is the cause. A *critical* lane is so deep that it decides when the backlog is
 //! done, so it keeps a handler instead of taking turns.
 
 mod allowance;
 mod backpressure;
+mod borrower;
+mod bucket;
 mod census;
 mod claim;
 mod context;
 mod dispatch;
 mod end_lease;
 mod fence;
+mod firing;
 mod grant;
 mod handover;
 mod jobs;
 mod lane_state;
 mod lease;
+mod lender;
+mod limits;
 mod membership;
 mod operator;
+mod peer;
 mod place;
 mod report;
 mod rescan;
 mod settle;
+mod supersede;
 mod sweep;
 mod takeover;
+mod tenant_state;
 #[cfg(feature = "invariants")]
 mod test_support;
 mod throughput;
 mod tick;
+mod turns;
 mod worker;
 mod workers;
 
@@ -46,11 +58,14 @@ pub use allowance::{Allowance, CreditRequest};
 pub use census::Census;
 pub use claim::{ClaimAction, ClaimChange, ClaimOutcome, ClaimRequest};
 pub use context::{Context, Effect, Note, Run};
+pub use firing::Source;
 pub use handover::Resume;
 pub use jobs::JobKind;
 pub use lease::Token;
+pub use limits::{DelayScope, Limit};
 pub use membership::{BatchSize, Hello, Joined, Pull, SessionId, StreamEnd};
-pub use report::{Counters, KeyReport, KeyStatus};
+pub use peer::PeerMessage;
+pub use report::{Counters, KeyReport, KeyStatus, TenantReport};
 pub use settle::{Ack, Nack, Release, Renewal, Settlement, Stale};
 pub use throughput::Throughput;
 pub use worker::{Worker, WorkerId, WorkerStatus};
@@ -90,11 +105,25 @@ pub struct Balancer {
     /// How many lanes have been dropped from the front of `idle`.
     idle_dropped: usize,
     /// When each waiting lane must be placed again.
-    timers: BTreeSet<(Time, LaneId)>,
+    wakeups: BTreeSet<(Time, LaneId)>,
+    /// With `debounce`: when the first event arrived that has been superseded since the lane's last lease.
+    burst_starts: BTreeMap<LaneId, Time>,
     unlogged_waits: BTreeMap<LaneId, UnloggedWait>,
     placing: rescan::Pass,
     unassigning: rescan::Pass,
     jobs: jobs::Jobs,
+    firing: firing::Firing,
+
+    tenants: tenant_state::TenantStates,
+    /// The keys that count toward a concurrency.
+    busy_keys: u32,
+    /// A new leader has not yet placed every lane, so it may not know all busy keys.
+    is_recounting: bool,
+    /// When this leader took over. It is 0 if it created the queue.
+    took_over: Time,
+    throttled_until: Time,
+    borrower: borrower::Borrower,
+    lender: lender::Lender,
 
     /// Leases whose lanes may have more to send.
     extendable: Vec<Token>,
@@ -153,8 +182,9 @@ impl Balancer {
 
     /// When [`ActiveBalancer::advance`] has something to do without any input.
     pub fn next_wake(&self, queue: &Queue, applied: u64, now: Time) -> Option<Time> {
-        let lane = self.timers.first().map(|(due, _)| *due);
+        let lane = self.wakeups.first().map(|(due, _)| *due);
         let pull = self.pull_deadlines.first_key_value().map(|((due, _), _)| *due);
+        let pull = pull.map(|due| due.max(self.borrower.holds_pulls_until()));
         let ahead = |time: &Time| now < *time;
         let takeover =
             self.takeover.as_ref().filter(|_| self.pending_batch <= applied).map(|it| it.until);
@@ -163,25 +193,32 @@ impl Balancer {
         let (slice, isolating) = (busy.then_some(now), self.isolating_until.filter(ahead));
         let background =
             [self.next_tick, self.sweep.next, self.credit_requests.again, self.recheck_unread];
-        [lane, pull, takeover, opens, slice, isolating]
-            .into_iter()
-            .chain(background)
-            .flatten()
-            .min()
+        let limits = [
+            self.tenants.wakeups.first().map(|(due, _)| *due),
+            Some(self.throttled_until).filter(ahead),
+            self.borrower.next_wake(),
+            self.lender.next_wake,
+        ];
+        let firing =
+            [Source::Timers, Source::Schedules].map(|it| self.next_firing(queue, it, applied));
+        let lanes = [lane, pull, takeover, opens, slice, isolating];
+        lanes.into_iter().chain(background).chain(limits).chain(firing).flatten().min()
     }
 }
 
 impl ActiveBalancer<'_> {
-    /// Runs the timers and background work that are due, and then grants as many leases as it can.
+    /// Runs the wake-ups and background work that are due, and then grants as many leases as it can.
     pub fn advance(&mut self) {
         self.continue_passes();
+        self.state.is_recounting &= self.state.placing.is_due();
         self.continue_job();
         self.end_takeover();
         for _ in 0..rescan::SLICE {
-            let due = self.state.timers.first().filter(|(due, _)| *due <= self.now);
+            let due = self.state.wakeups.first().filter(|(due, _)| *due <= self.now);
             let Some(&(_, lane)) = due else { break };
             self.place(lane);
         }
+        self.wake_tenants();
         let ticked = self.state.next_tick.take_if(|due| *due <= self.now).is_some();
         if ticked {
             self.tick();
@@ -193,7 +230,11 @@ impl ActiveBalancer<'_> {
         }
         self.remove_unused_workers();
         self.reindex_workers();
-        self.request_credit();
+        self.review_tenants();
+        self.fire();
+        self.report_usage();
+        self.lend();
+        self.request_credit(ticked);
         if self.state.next_tick.is_none() && !self.state.leases.is_empty() {
             self.state.next_tick = Some(self.now + self.tick_period());
         }

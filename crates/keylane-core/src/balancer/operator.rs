@@ -3,7 +3,7 @@
 use super::end_lease::EndReason;
 use super::lane_state::Place;
 use super::{ActiveBalancer, Effect, Note, WorkerId};
-use crate::ledger::{Code, Key, LaneChange, LaneId, QueueChange, Refusal};
+use crate::ledger::{Code, Key, LaneChange, LaneId, QueueChange, Refusal, TenantSetting};
 
 impl ActiveBalancer<'_> {
     /// Proposes a change to a key, as the last record of the next batch. If the change removes the leased events or
@@ -40,9 +40,18 @@ impl ActiveBalancer<'_> {
 
     /// Proposes a change to the queue, as the last record of the next batch.
     pub fn change_queue(&mut self, change: QueueChange<'_>) {
-        if change == QueueChange::Delete {
-            self.revoke_all();
-            self.state.pending_batch = self.context.draft.sequence();
+        match &change {
+            QueueChange::Delete => {
+                self.revoke_all();
+                self.state.pending_batch = self.context.draft.sequence();
+            }
+            QueueChange::Pause(false) => self.end_throttle(None),
+            QueueChange::Tenant(name, changes)
+                if changes.contains(&TenantSetting::Paused(false)) =>
+            {
+                self.end_throttle(Some(name))
+            }
+            _ => {}
         }
         self.propose(change);
     }

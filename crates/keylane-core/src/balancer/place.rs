@@ -2,9 +2,12 @@
 
 use smallvec::SmallVec;
 
+use super::end_lease::EndReason;
 use super::lane_state::{LaneState, Place};
 use super::{ActiveBalancer, Balancer, KeyStatus, WorkerId};
-use crate::ledger::{EventRef, Key, Lane, LaneId, OnOverflow, Queue, Time, WARM_BATCH, Wait};
+use crate::ledger::{
+    EventRef, Key, Lane, LaneId, Lanes, OnOverflow, Queue, Time, WARM_BATCH, Wait,
+};
 use crate::limits::IDLE_ASSIGNMENTS;
 
 /// A lane is deep if it has at least `DEEP_EVENTS` events and at least `1 / DEEP_PART` of the backlog. Only deep
@@ -56,7 +59,9 @@ impl Balancer {
         let logged = || {
             claimed.filter(ahead).or(retry_state.filter(ahead)).or_else(|| delay().filter(ahead))
         };
-        fence.filter(ahead).or_else(logged).or_else(|| unlogged().filter(ahead))
+        let debounce = || Some((KeyStatus::Debounced, self.debounced_until(settings, id, lane)?));
+        let paced = || debounce().filter(ahead).or_else(|| unlogged().filter(ahead));
+        fence.filter(ahead).or_else(logged).or_else(paced)
     }
 
     /// Where a lane that is not leased belongs, and until when if it waits.
@@ -93,20 +98,26 @@ impl Balancer {
         (place, None)
     }
 
-    /// Whether the lane will wait a long time for its next turn: more lanes are ready at its priority than are
-    /// leased.
+    /// Whether the lane will wait a long time for its next turn: more lanes are ahead of it than are leased.
     pub(super) fn has_long_wait(&self, queue: &Queue, lane: LaneId) -> bool {
-        !self.lane_states[lane].critical
-            && self.ready.list(queue.lanes()[lane].top_priority()).count() > self.leases.count()
+        let lanes = queue.lanes();
+        let tenant = lanes.tenants().of(lane).and_then(|id| self.tenants.get(lanes, id));
+        let ahead = self.ready.list(lanes[lane].top_priority()).count()
+            + tenant.map_or(0, |tenant| tenant.queued());
+        !self.lane_states[lane].critical && ahead > self.leases.count()
     }
 
     /// Removes from `pushed` the lanes that need no placing, because they are already in the right ready list.
     pub fn drop_unchanged(&self, queue: &Queue, pushed: &mut Vec<LaneId>) {
         let (lanes, backlog) = (queue.lanes(), queue.lanes().totals().events);
+        if queue.settings().debounce.is_some() {
+            return;
+        }
         self.warm_states(pushed);
         pushed.retain(|id| {
             self.lane_states.get(*id).is_none_or(|lane_state| {
-                lane_state.place != Place::Ready(lanes[*id].top_priority())
+                lane_state.place.unqueued() != Place::Ready(lanes[*id].top_priority())
+                    || lanes[*id].has_marks()
                     || (!lane_state.deep && is_deep(lanes[*id].depth(), backlog))
             })
         });
@@ -119,34 +130,48 @@ impl Balancer {
         }));
     }
 
-    /// Takes a lane out of whichever list it is in, and puts it in another.
-    pub(super) fn relink(&mut self, lane: LaneId, place: Place, time: Time) {
-        let Self { lane_states, ready, idle, suspects, timers, workers, .. } = self;
-        let lane_state = lane_states[lane];
+    /// Takes a lane out of whichever list it is in, and puts it in another. A tenant's lane that is to be ready is
+    /// queued, until the tenant's review.
+    pub(super) fn relink(&mut self, lanes: &Lanes, lane: LaneId, mut place: Place, mut time: Time) {
+        let (lane_state, tenant) = (self.lane_states[lane], lanes.tenants().of(lane));
         let owner = || lane_state.owner.expect("a deferred lane has an owner");
         match lane_state.place {
             Place::Nowhere | Place::Leased(_) => {}
-            Place::Idle => idle.remove(lane_states, lane),
-            Place::Ready(priority) => ready.remove(lane_states, priority, lane),
-            Place::Deferred(priority) => {
-                workers[owner()].deferred.remove(lane_states, priority, lane)
+            Place::Idle => self.idle.remove(&mut self.lane_states, lane),
+            Place::Ready(priority) => {
+                self.ready.remove(&mut self.lane_states, priority, lane);
+                tenant.into_iter().for_each(|id| self.remove_head(lanes, id, priority, lane));
             }
-            Place::Suspect => suspects.remove(lane_states, lane),
-            Place::Waiting => drop(timers.remove(&(lane_state.time, lane))),
+            Place::Queued(priority) => self.dequeue(lanes, priority, lane),
+            Place::Deferred(priority) => {
+                self.workers[owner()].deferred.remove(&mut self.lane_states, priority, lane)
+            }
+            Place::Suspect => self.suspects.remove(&mut self.lane_states, lane),
+            Place::Waiting => drop(self.wakeups.remove(&(lane_state.time, lane))),
         }
         match place {
-            Place::Nowhere | Place::Leased(_) => {}
-            Place::Idle => idle.push(lane_states, lane, false),
-            Place::Ready(priority) => {
-                ready.push(lane_states, priority, lane, lane_state.to_front || lane_state.critical)
-            }
+            Place::Nowhere => {}
+            Place::Leased(_) => self.set_busy(lanes, lane, true),
+            Place::Idle => self.idle.push(&mut self.lane_states, lane, false),
+            Place::Ready(priority) | Place::Queued(priority) => match tenant {
+                Some(id) if !lane_state.critical => {
+                    self.enqueue(lanes, id, priority, lane, lane_state.to_front);
+                    place = Place::Queued(priority);
+                }
+                _ => {
+                    let at_front = lane_state.to_front || lane_state.critical;
+                    self.ready.push(&mut self.lane_states, priority, lane, at_front);
+                    (place, time) =
+                        (Place::Ready(priority), self.tenants.clocks[usize::from(priority)]);
+                }
+            },
             Place::Deferred(priority) => {
-                workers[owner()].deferred.push(lane_states, priority, lane, false)
+                self.workers[owner()].deferred.push(&mut self.lane_states, priority, lane, false)
             }
-            Place::Suspect => suspects.push(lane_states, lane, false),
-            Place::Waiting => timers.extend(time.finite().map(|time| (time, lane))),
+            Place::Suspect => self.suspects.push(&mut self.lane_states, lane, false),
+            Place::Waiting => self.wakeups.extend(time.finite().map(|time| (time, lane))),
         }
-        let lane_state = &mut lane_states[lane];
+        let lane_state = &mut self.lane_states[lane];
         (lane_state.place, lane_state.time) = (place, time);
         lane_state.to_front &= place == Place::Nowhere;
     }
@@ -180,6 +205,7 @@ impl ActiveBalancer<'_> {
     pub(super) fn warm(&self, lanes: &[LaneId]) {
         self.state.warm_states(lanes);
         self.queue.lanes().warm_fronts(lanes);
+        self.state.tenants.warm(self.queue.lanes(), lanes);
     }
 
     /// Finds or creates a key's lane. A key without one may still have a push that is not yet applied.
@@ -198,6 +224,9 @@ impl ActiveBalancer<'_> {
         if !self.state.fences.is_empty() {
             self.expire_fences(lane);
         }
+        if self.queue.lanes()[lane].has_marks() {
+            self.drop_superseded(lane, false);
+        }
         let (state, lanes) = (&mut *self.state, self.queue.lanes());
         let (lane_state, depth) = (&mut state.lane_states[lane], lanes[lane].depth());
         if !lane_state.deep && is_deep(depth, lanes.totals().events) {
@@ -205,8 +234,15 @@ impl ActiveBalancer<'_> {
             state.deep.push(lane);
         }
         if let Place::Leased(at) = lane_state.place {
-            return self.offer_more(at);
+            // A timer's event can be cancelled between its grant and the record of its send.
+            let lease = &state.leases[at];
+            return match lease.sent == 0 && lanes[lane].slot(lease.run[0].0).is_none() {
+                true => self.end_lease(at, EndReason::Withdrawn),
+                false => self.offer_more(at),
+            };
         }
+        let running_until = state.fences.until(lane).max(self.queue.claimed_until(&lanes[lane]));
+        state.set_busy(lanes, lane, running_until.is_some_and(|until| self.now < until));
         if !state.unlogged_waits.is_empty() {
             let first = || lanes[lane].events(self.queue.settings().order).next().map(|it| it.0);
             let over = |wait: &UnloggedWait| {
@@ -220,12 +256,15 @@ impl ActiveBalancer<'_> {
         }
         let (place, until) = state.due_place(self.queue, lane, self.context.applied, self.now);
         let lane_state = &state.lane_states[lane];
-        if place != lane_state.place || until.is_some_and(|until| until != lane_state.time) {
-            state.relink(lane, place, until.unwrap_or(self.now));
+        if place != lane_state.place.unqueued()
+            || until.is_some_and(|until| until != lane_state.time)
+        {
+            state.relink(lanes, lane, place, until.unwrap_or(self.now));
         }
         if depth > 0 || state.lane_states[lane].pending_batch > self.context.applied {
             return;
         }
+        state.burst_starts.remove(&lane);
         if place == Place::Nowhere && state.fences.until(lane).is_none() {
             state.lane_states[lane] = LaneState::NEW;
             self.queue.lanes_mut().forget(lane);
@@ -251,7 +290,7 @@ impl ActiveBalancer<'_> {
     /// Changes a lane's worker. Unless it is being leased, it must be placed afterwards.
     pub(super) fn assign(&mut self, lane: LaneId, owner: Option<WorkerId>) {
         if matches!(self.state.lane_states[lane].place, Place::Deferred(_)) {
-            self.state.relink(lane, Place::Nowhere, self.now);
+            self.state.relink(self.queue.lanes(), lane, Place::Nowhere, self.now);
         }
         let lane_state = &mut self.state.lane_states[lane];
         lane_state.returning = false;

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::lane_state::Place;
-use super::{Balancer, Token, Worker, WorkerStatus};
-use crate::ledger::{LaneId, OnOverflow, Queue, Time};
+use super::{Balancer, Limit, Token, Worker, WorkerStatus};
+use crate::ledger::{LaneId, OnOverflow, Queue, TenantId, Time};
 
 /// Described in `admin.proto`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,6 +20,9 @@ pub struct Counters {
     pub leases: u64,
     pub moves: u64,
     pub sweep_wakes: u64,
+    pub fired: u64,
+    pub superseded: u64,
+    pub throttles: u64,
 }
 
 /// Described in `admin.proto`.
@@ -38,6 +41,19 @@ pub enum KeyStatus {
     Handover,
     Suspect,
     InFlight,
+    Debounced,
+    Limited(Limit),
+}
+
+/// Described in `admin.proto`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TenantReport {
+    pub busy_keys: u32,
+    /// When its oldest event became due.
+    pub oldest: Option<Time>,
+    pub delivery_rate: f64,
+    /// The limit that it is at, and when that ends by itself.
+    pub limit: Option<(Limit, Time)>,
 }
 
 pub struct KeyReport<'a> {
@@ -82,7 +98,7 @@ impl Balancer {
             return 0;
         }
         let deferred: usize = self.workers().map(|it| it.deferred.count()).sum();
-        (self.ready.count() + self.suspects.count() + deferred) as u64
+        (self.ready_count() + self.suspects.count() + deferred) as u64
     }
 
     pub fn leased_keys(&self) -> u64 {
@@ -99,6 +115,34 @@ impl Balancer {
         damaged.fold((totals.held_keys, totals.held_events), |(keys, events), (lane, _)| {
             (keys + 1, events + lanes[*lane].depth() as u64)
         })
+    }
+
+    pub fn tenant(&self, queue: &Queue, id: TenantId, now: Time) -> TenantReport {
+        let (lanes, state) = (queue.lanes(), self.tenants.get(queue.lanes(), id));
+        let oldest = state.and_then(|state| state.oldest.get(self.sweep.round));
+        TenantReport {
+            busy_keys: self.busy_keys_of(lanes, id),
+            oldest: oldest.filter(|_| lanes.tenants()[id].pending() > 0),
+            delivery_rate: state.map_or(0.0, |state| state.meter.rate(now)),
+            limit: self.tenant_room(queue, id, now).err(),
+        }
+    }
+
+    /// The same for a plain key whose tenant has no entry.
+    pub fn plain_tenant(&self, queue: &Queue, lane: LaneId) -> TenantReport {
+        let (busy_keys, oldest) =
+            (self.lane_states[lane].busy.into(), queue.lanes()[lane].oldest());
+        TenantReport { busy_keys, oldest, ..TenantReport::default() }
+    }
+
+    /// The limit that keeps a ready lane from being leased, and when that ends by itself.
+    fn limit(&self, queue: &Queue, lane: LaneId, now: Time) -> Option<(Limit, Time)> {
+        let tenant = queue.lanes().tenants().of(lane);
+        let of_queue = || match now < self.throttled_until {
+            true => Some((Limit::QueueThrottled, self.throttled_until)),
+            false => Some((self.borrower.waits_for(queue.settings(), self.busy_keys)?, Time::MAX)),
+        };
+        tenant.and_then(|id| self.tenant_room(queue, id, now).err()).or_else(of_queue)
     }
 
     /// Describes one key. `lowest_taken` is [`Self::lowest_priority_taken`], which the caller computes once for
@@ -128,6 +172,9 @@ impl Balancer {
             (_, Some(blocked_by)) => blocked_by,
             _ if queue.is_paused() => (KeyStatus::Paused, Time::MAX),
             _ if now < self.opens_at(queue) => (KeyStatus::Handover, self.opens_at(queue)),
+            _ if let Some((limit, until)) = self.limit(queue, id, now) => {
+                (KeyStatus::Limited(limit), until)
+            }
             _ if lowest_taken.is_none_or(|lowest| lane.top_priority() < lowest) => {
                 (KeyStatus::NoWorker, Time::MAX)
             }

@@ -76,7 +76,12 @@ impl ActiveBalancer<'_> {
 
     fn place_slice(&mut self) {
         let slice = self.state.placing.next_slice(self.queue.lanes().bound());
-        self.place_lanes(lanes(slice));
+        self.place_lanes(lanes(slice.clone()));
+        // The queue's defaults for tenants may have changed.
+        let (state, all) = (&mut *self.state, self.queue.lanes());
+        for id in lanes(slice).filter_map(|lane| all.tenants().of(lane)) {
+            state.tenants.change(all, &state.lane_states, id);
+        }
     }
 
     /// Drops the assignments in `slice` for which `reason` returns an explanation.

@@ -8,8 +8,8 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::end_lease::{EndReason, Failure};
-use super::{ActiveBalancer, Token, WorkerId, WorkerStatus};
-use crate::ledger::{EventId, Key, LaneChange, Refusal, WARM_BATCH};
+use super::{ActiveBalancer, DelayScope, Token, WorkerId, WorkerStatus};
+use crate::ledger::{EventId, Key, LaneChange, QueueChange, Refusal, TENANT_VERSION, WARM_BATCH};
 
 #[derive(Clone, Debug)]
 pub struct Ack {
@@ -17,6 +17,7 @@ pub struct Ack {
     pub token: Token,
     pub through: EventId,
     pub state: Option<Bytes>,
+    pub cancel_timers: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -36,6 +37,7 @@ pub struct Release {
     pub token: Token,
     pub delay: Duration,
     pub unstarted: bool,
+    pub scope: DelayScope,
 }
 
 #[derive(Clone, Debug)]
@@ -94,7 +96,7 @@ impl ActiveBalancer<'_> {
         let mut stale = Vec::new();
         for (position, (ack, coverage)) in (0..).zip(acks.iter().zip(&coverages)) {
             match coverage.filter(|(at, _)| self.state.leases.holds(*at, ack.token)) {
-                Some((at, count)) => self.ack(at, count, ack.state.as_deref()),
+                Some((at, count)) => self.ack(at, count, ack),
                 None if self.ack_fenced(ack) => {}
                 None => stale.push(Stale { position, token: ack.token }),
             }
@@ -111,12 +113,15 @@ impl ActiveBalancer<'_> {
         // A worker that resumes releases every lease that it is told is lost, so such a release is not reported as
         // stale.
         let resumes = from.and_then(|it| self.state.workers.get(it)).is_some_and(|it| it.resumes);
-        for (position, Release { key, token, delay, unstarted }) in (0..).zip(releases) {
+        for (position, Release { key, token, delay, unstarted, scope }) in (0..).zip(releases) {
             match self.valid_lease(key, *token) {
                 Some(at) if *unstarted && delay.is_zero() => {
                     self.end_lease(at, EndReason::Unstarted)
                 }
-                Some(at) => self.end_lease(at, EndReason::Released(*delay)),
+                Some(at) => {
+                    self.throttle(self.state.leases[at].lane, *scope, *delay);
+                    self.end_lease(at, EndReason::Released(*delay))
+                }
                 None => {
                     self.release_fenced(key, *token);
                     stale.extend((!resumes).then_some(Stale { position, token: *token }));
@@ -174,11 +179,17 @@ impl ActiveBalancer<'_> {
         Ok(Some((at, count)))
     }
 
-    fn ack(&mut self, at: u32, count: usize, state: Option<&[u8]>) {
-        if !self.finish(at, count, state) {
+    fn ack(&mut self, at: u32, count: usize, ack: &Ack) {
+        if !self.finish(at, count, ack.state.as_deref()) {
             return;
         }
         self.context.draft.allow_delay(self.max_ack_delay(at));
+        // An older ledger has no timers.
+        if self.context.version >= TENANT_VERSION {
+            for name in &ack.cancel_timers {
+                self.propose(QueueChange::CancelTimer { key: &ack.key, name });
+            }
+        }
         if self.state.leases[at].outstanding().is_empty() {
             return self.end_lease(at, EndReason::Acked);
         }

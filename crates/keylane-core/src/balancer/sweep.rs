@@ -34,6 +34,8 @@ pub(super) struct Sweep {
     pub next: Option<Time>,
     /// From the last whole round.
     pub census: Census,
+    /// Counts the rounds.
+    pub round: u32,
     cursor: u32,
     slices: usize,
     /// How many more pauses come before the next round.
@@ -59,7 +61,7 @@ impl Balancer {
         !matches!(lane_state.place, Place::Leased(_))
             && !timer_pending
             && !self.placing.is_due()
-            && self.due_place(queue, lane, applied, now).0 != lane_state.place
+            && self.due_place(queue, lane, applied, now).0 != lane_state.place.unqueued()
     }
 }
 
@@ -104,7 +106,7 @@ impl ActiveBalancer<'_> {
     fn needs_sweep(&self) -> bool {
         self.needs_frequent_sweeps()
             || self.queue.lanes().count() > 0
-            || self.queue.remembers_senders()
+            || self.queue.has_expiring_entries()
     }
 
     fn needs_frequent_sweeps(&self) -> bool {
@@ -145,6 +147,7 @@ impl ActiveBalancer<'_> {
         (sweep.cursor, sweep.census, sweep.next) =
             (0, std::mem::take(&mut sweep.census_so_far), None);
         sweep.unlogged_waits = std::mem::take(&mut sweep.slices).div_ceil(SLICES_PER_PAUSE);
+        sweep.round = sweep.round.wrapping_add(1);
         self.end_round();
         if self.needs_sweep() {
             self.schedule_sweep();
@@ -156,6 +159,14 @@ impl ActiveBalancer<'_> {
         let Some(lane) = self.queue.lanes().get(id) else { return 1 };
         let (settings, lane_state) = (self.queue.settings(), self.state.lane_states[id]);
         self.state.sweep.census_so_far.add(self.queue, lane, self.now);
+        let (state, lanes) = (&mut *self.state, self.queue.lanes());
+        if let Some((tenant, due)) = lanes.tenants().of(id).zip(lane.oldest()) {
+            state
+                .tenants
+                .open(lanes, &state.lane_states, tenant)
+                .oldest
+                .add(state.sweep.round, due);
+        }
         if matches!(lane_state.place, Place::Leased(_))
             || lane_state.pending_batch.max(self.state.pending_batch) > self.context.applied
         {
@@ -166,6 +177,8 @@ impl ActiveBalancer<'_> {
         } else if lane.needs_cleanup(settings.state_ttl, self.now) {
             self.change_lane(id, LaneChange::Cleanup);
             self.expire_events(id);
+        } else if lane.superseded().is_some() {
+            // Placing it removes those that had to stay during a takeover.
         } else if settings.has_expiry() && lane.depth() > 0 {
             return 1 + self.expire_events(id);
         } else if !lane.is_vacant() || lane_state.place != Place::Nowhere {

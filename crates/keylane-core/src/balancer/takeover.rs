@@ -56,6 +56,9 @@ impl ActiveBalancer<'_> {
             first_token: Token(self.context.tokens.start),
             first_id: self.context.draft.next_id(),
         });
+        (self.state.took_over, self.state.is_recounting) = (self.now, true);
+        self.state.lender.take_over(self.now);
+        self.inherit_throttles();
         if !holders.pulled.is_empty() {
             self.inherit_pulls(holders.pulled.values().map(|pulled| &**pulled));
         }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Balancer;
 use super::lane_state::{LaneState, LaneStates, PAGE, Place};
 use super::lease::{Lease, Leases};
-use crate::ledger::{LaneId, Queue, Time};
+use crate::ledger::{LaneId, Queue, TenantId, Time};
 use crate::limits::TOP_PRIORITY;
 
 impl Balancer {
@@ -32,8 +32,9 @@ impl Balancer {
         });
         assert_eq!(
             timed.map(|(lane, lane_state)| (lane_state.time, lane)).collect::<BTreeSet<_>>(),
-            self.timers
+            self.wakeups
         );
+        self.check_tenants(queue, now);
 
         for (id, lane) in queue.lanes().iter() {
             assert!(
@@ -83,6 +84,7 @@ impl Balancer {
                 lease.run[lease.acked..].iter().map(|(_, size)| *size).chain([lease.head_bytes])
             });
             assert_eq!(worker.inbox_bytes, bytes.map(|size| size as usize).sum::<usize>());
+            assert_eq!(worker.classes.iter().sum::<u32>(), worker.leases);
             assert_eq!(worker.critical as usize, held().filter(|lease| lease.critical).count());
             assert_eq!(
                 worker.suspects.len(),
@@ -101,6 +103,39 @@ impl Balancer {
             assert!(worker.inbox <= worker.max_inbox || worker.share.is_some() || worker.resumes);
             assert!(worker.outgoing.is_empty());
         }
+    }
+
+    /// A tenant with ready lanes has a head unless it is at a limit, and its counts agree with its lanes.
+    fn check_tenants(&self, queue: &Queue, now: Time) {
+        let (lanes, mut queued, mut heads) = (queue.lanes(), 0, (0, 0));
+        let count = |test: &dyn Fn(LaneId, &LaneState) -> bool| {
+            self.lane_states.iter().filter(|(lane, state)| test(*lane, state)).count()
+        };
+        assert_eq!(self.busy_keys as usize, count(&|_, state| state.busy));
+        assert!(self.leases.iter().all(|lease| self.lane_states[lease.lane].busy));
+        for id in (0..lanes.tenants().bound() as u32).map(TenantId) {
+            let Some(tenant) = self.tenants.get(lanes, id) else { continue };
+            let is_own = |lane| lanes.tenants().of(lane) == Some(id);
+            assert_eq!(tenant.busy as usize, count(&|lane, state| is_own(lane) && state.busy));
+            let is_queued = |state: &LaneState| matches!(state.place, Place::Queued(_));
+            assert_eq!(tenant.queued(), count(&|lane, state| is_own(lane) && is_queued(state)));
+            let reserved = self.leases.iter().filter(|lease| is_own(lease.lane));
+            assert_eq!(
+                tenant.pacing.as_ref().map_or(0, |pacing| pacing.bucket.reserved),
+                reserved.map(|lease| lease.reservation.of_tenant).sum::<u32>()
+            );
+            for ready in &tenant.ready {
+                assert_eq!(ready.head.is_none(), tenant.is_blocked);
+                let Some((lane, weight)) = ready.head else { continue };
+                assert_eq!(self.lane_states[lane].place, Place::Ready(ready.priority));
+                heads = (heads.0 + 1, heads.1 + u64::from(weight));
+            }
+            let wakes = tenant.pacing.as_ref().is_some_and(|pacing| pacing.wakeup.is_some());
+            let is_stuck = tenant.is_blocked && self.tenant_room(queue, id, now).is_ok() && !wakes;
+            assert!(!is_stuck || tenant.queued() == 0 || self.placing.is_due(), "{id:?} is stuck");
+            queued += if tenant.is_blocked { 0 } else { tenant.queued() };
+        }
+        assert_eq!((self.tenants.queued, self.tenants.heads), (queued, heads));
     }
 }
 

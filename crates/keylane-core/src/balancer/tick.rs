@@ -10,6 +10,7 @@ use super::dispatch::isolation_time;
 use super::end_lease::EndReason;
 use super::lane_state::Place;
 use super::lease::Lease;
+use super::limits::is_limited;
 use super::place::is_deep;
 use super::rescan::SLICE;
 use super::{ActiveBalancer, Effect, Note, WorkerId, WorkerStatus};
@@ -133,7 +134,7 @@ impl ActiveBalancer<'_> {
     /// Asks workers to return leases that seem not to have started.
     ///
     /// That happens when another worker could start them now, when critical lanes occupy every handler, or when
-    /// half of `handler_timeout` has passed. A paused queue recalls all leases.
+    /// half of `handler_timeout` has passed. A queue or tenant that is paused or throttled recalls all leases.
     fn recall(&mut self) {
         let (settings, workers) = (self.queue.settings(), &self.state.workers);
         let is_behind = |id: &WorkerId| workers[*id].has_queued_leases() && workers[*id].stalled;
@@ -149,7 +150,7 @@ impl ActiveBalancer<'_> {
                 && wanted_from.is_some_and(|priority| {
                     priority <= self.queue.lanes()[lease.lane].top_priority()
                 });
-            let urgent = self.queue.is_paused()
+            let urgent = self.state.is_halted(self.queue, lease.lane, self.now)
                 || (queued && !lease.critical && worker.has_only_critical_leases());
             let timeout = if urgent && lease.recalled.is_none() {
                 Some(Duration::ZERO)
@@ -205,7 +206,7 @@ impl ActiveBalancer<'_> {
     /// for the whole backlog.
     ///
     /// If such a lane only took turns, it would still be running when everything else was done. Critical lanes get
-    /// at most half of the handlers, so that other keys do not wait.
+    /// at most half of the handlers, so that other keys do not wait, and a tenant has at most one.
     fn review_deep_lanes(&mut self) {
         let mut deep = std::mem::take(&mut self.state.deep);
         let (lanes, lane_states) = (self.queue.lanes(), &mut self.state.lane_states);
@@ -233,21 +234,31 @@ impl ActiveBalancer<'_> {
             matches!(self.queue.settings().on_overflow, OnOverflow::Defer | OnOverflow::Stop);
         let mut handlers_left = if strict { 0 } else { handlers / 2 };
 
+        let mut favoured = BTreeSet::new();
         for lane in deep {
+            let tenant = self.queue.lanes().tenants().of(lane);
+            // Keeping a handler would undo a limit, a pause or the tenants' weights.
+            let takes_turns = is_limited(self.queue, lane)
+                || !self.queue.lanes().tenants().overrides().is_empty()
+                || self.state.is_halted(self.queue, lane, self.now);
             let (depth, lane_state) =
                 (self.queue.lanes()[lane].depth(), &mut self.state.lane_states[lane]);
             lane_state.deep = is_deep(depth, backlog);
             let critical = lane_state.deep
                 && handlers_left > 0
                 && lane_state.place != Place::Waiting
-                && 5 * depth as u64 * handlers >= 4 * moving;
+                && 5 * depth as u64 * handlers >= 4 * moving
+                && !takes_turns
+                && tenant.is_none_or(|tenant| favoured.insert(tenant));
             handlers_left -= u64::from(critical);
             self.state.deep.extend(lane_state.deep.then_some(lane));
             if std::mem::replace(&mut lane_state.critical, critical) == critical {
                 continue;
             }
             match lane_state.place {
-                place @ Place::Ready(_) if critical => self.state.relink(lane, place, self.now),
+                place @ (Place::Ready(_) | Place::Queued(_)) if critical => {
+                    self.state.relink(self.queue.lanes(), lane, place, self.now)
+                }
                 Place::Leased(at) => {
                     let lease = &mut self.state.leases[at];
                     let worker = &mut self.state.workers[lease.worker];

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::allowance::SharedWorker;
 use super::lane_state::PriorityLists;
+use super::lease::Class;
 use super::throughput::Throughput;
 use super::{BatchSize, Pull, Run};
 use crate::ledger::{EventRef, LoggedWorker, StreamNumber, Time, WorkerUid};
@@ -97,6 +98,8 @@ pub struct Worker {
     pub(super) suspects: Vec<u32>,
     /// The number of its leases that are critical.
     pub(super) critical: u32,
+    /// The number of its leases of each [`Class`].
+    pub(super) classes: [u32; 3],
     pub(super) deferred: PriorityLists,
     /// Its open pulls. Grants go to the first one.
     pub(super) pulls: VecDeque<Pull>,
@@ -248,6 +251,26 @@ impl Worker {
                 // then.
                 || (self.batch.keys > 1 && self.leases + self.stuck() < 2 * self.concurrency)
                 || (self.inbox < self.capacity(target) && !self.has_only_critical_leases()))
+    }
+
+    /// Whether it can start a paced lane without much delay. Unless `all_are_paced`, other lanes keep its inbox full,
+    /// so it may never have a free handler. It then gets a paced lease for each handler, to start first.
+    pub(super) fn takes_paced(&self, all_are_paced: bool) -> bool {
+        !self.streaming
+            || self.has_free_handler()
+            || (!all_are_paced && self.classes[Class::Paced as usize] < self.handlers())
+    }
+
+    /// Whether a new lease should overtake those that wait in its inbox.
+    pub(super) fn starts_first(&self, class: Class) -> bool {
+        let bulk = self.classes[Class::Bulk as usize];
+        let is_crowded = bulk > 0 || self.share.as_ref().is_some_and(|it| it.allowance.crowded);
+        let overtakes = match class {
+            Class::Plain => is_crowded && self.leases - bulk < self.handlers(),
+            Class::Bulk => false,
+            Class::Paced => true,
+        };
+        overtakes && self.prefetches && !self.has_free_handler()
     }
 
     /// The most events of one key to have in its inbox: what one handler does in `target`.

@@ -18,12 +18,14 @@ use serde::{Deserialize, Serialize};
 
 use super::lane::Extra;
 use super::lanes::Page;
+use super::marks::Marks;
 use super::receipt::Producer;
 use super::record::append;
+use super::sorted_chunks::SortedChunks;
 use super::{
     Claims, Counters, DeadLetter, DeadLetters, Digest, EventId, HANDOVER_VERSION, HolderChange,
-    Holders, Key, Lane, LanePosition, Ledger, Partition, Queue, QueueId, Setting, Settings, Time,
-    VERSION, dedup,
+    Holders, Key, Lane, LanePosition, Ledger, Overrides, Partition, Queue, QueueId, Schedule,
+    Setting, Settings, Slot, TenantSetting, Time, Timer, VERSION, dedup,
 };
 use crate::catalog::Catalog;
 
@@ -48,6 +50,16 @@ enum Item<'a> {
     /// Comes after the `Lane` item with this key.
     Claims(#[serde(borrow)] Key<'a>, Cow<'a, Claims>),
     Downtime(Duration),
+    /// Comes after the `Lane` item with this key.
+    Marks(#[serde(borrow)] Key<'a>, Cow<'a, Marks>),
+    Tenant(&'a str, Vec<TenantSetting>),
+    Throttle(&'a str, Time),
+    Timer {
+        key: &'a str,
+        name: &'a str,
+        slot: Slot,
+    },
+    Schedule(Arc<Schedule>, Time),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -78,6 +90,10 @@ struct FrozenQueue {
     partition: Partition,
     lanes: Vec<triomphe::Arc<Page>>,
     dead: DeadLetters,
+    tenants: Arc<BTreeMap<CompactString, Overrides>>,
+    throttles: Arc<BTreeMap<CompactString, Time>>,
+    timers: SortedChunks<Timer>,
+    schedules: Vec<(Arc<Schedule>, Time)>,
     dedup: dedup::Entries,
     producers: BTreeMap<[u8; 16], Arc<Producer>>,
     sources: Arc<BTreeMap<CompactString, u64>>,
@@ -136,12 +152,23 @@ impl Frozen {
                     if let Some(claims) = lane.claims() {
                         put(Item::Claims(lane.key(), Cow::Borrowed(claims)))?;
                     }
+                    if let Some(marks) = lane.marks() {
+                        put(Item::Marks(lane.key(), Cow::Borrowed(marks)))?;
+                    }
                 }
             }
             for (id, letter) in queue.dead.iter() {
                 live(id.0, letter.slot.size());
                 put(Item::Dead(Cow::Borrowed(letter)))?;
             }
+            for timer in queue.timers.iter() {
+                live(timer.slot.id().0, timer.slot.size());
+                put(Item::Timer { key: timer.key(), name: timer.name(), slot: timer.slot })?;
+            }
+            let tenants = queue.tenants.iter().map(|(name, it)| Item::Tenant(name, it.all()));
+            let throttles = queue.throttles.iter().map(|(name, end)| Item::Throttle(name, *end));
+            let schedules = queue.schedules.into_iter().map(|(it, next)| Item::Schedule(it, next));
+            tenants.chain(throttles).chain(schedules).try_for_each(&mut put)?;
             let dedup = queue.dedup.iter().map(|it| Item::Dedup(it.id, it.digest, it.stored));
             let producers = queue.producers.into_iter().map(|(id, it)| Item::Producer(id, it));
             let sources = queue.sources.iter().map(|(name, at)| Item::Source(name.clone(), *at));
@@ -169,6 +196,10 @@ impl Ledger {
             partition: queue.partition,
             lanes: queue.lanes.freeze(),
             dead: queue.dead.clone(),
+            tenants: queue.lanes.tenants().overrides().clone(),
+            throttles: queue.throttles.clone(),
+            timers: queue.timers.freeze(),
+            schedules: queue.schedules.by_name().values().cloned().collect(),
             dedup: queue.dedup.entries.clone(),
             producers: queue.producers.clone(),
             sources: queue.sources.clone(),
@@ -218,7 +249,9 @@ impl Ledger {
     fn read_queue(&mut self, header: QueueHeader) -> io::Result<QueueId> {
         let QueueHeader { id, name, settings, paused, classes, longest_lease, old_leases_end } =
             header;
-        let settings = Settings::default().with(&settings).map_err(invalid)?;
+        // A queue from before tenants has no limit for them.
+        let defaults = Settings { max_pending_per_tenant: None, ..Settings::default() };
+        let settings = defaults.with(&settings).map_err(invalid)?;
         let queue = Queue {
             settings,
             paused,
@@ -251,6 +284,19 @@ impl Queue {
             Item::Claims(key, claims) => {
                 self.read_extra(key, |it| it.claims = Some(Box::new(claims.into_owned())))?
             }
+            Item::Marks(key, marks) => {
+                self.read_extra(key, |it| it.marks = Some(Box::new(marks.into_owned().reindex())))?
+            }
+            Item::Tenant(name, all) if !name.is_empty() => {
+                self.configure_tenant(name, &all).map_err(invalid)?
+            }
+            Item::Throttle(name, until) => {
+                _ = Arc::make_mut(&mut self.throttles).insert(name.into(), until)
+            }
+            Item::Timer { key, name, slot } if !self.timers.contains(key, name, slot) => {
+                self.timers.insert(key, name, slot)
+            }
+            Item::Schedule(schedule, next) => self.schedules.insert(schedule, next),
             Item::Dead(letter) => self.dead.insert(letter.into_owned()),
             Item::Dedup(id, digest, stored) => {
                 self.dedup.insert(dedup::Entry { digest, id, stored })
@@ -262,7 +308,7 @@ impl Queue {
             Item::Source(source, offset) => {
                 Arc::make_mut(&mut self.sources).insert(source, offset);
             }
-            _ => return Err(invalid("a lane contradicts itself")),
+            _ => return Err(invalid("an item contradicts itself or another")),
         }
         Ok(())
     }
@@ -270,7 +316,10 @@ impl Queue {
     fn read_extra(&mut self, key: Key<'_>, set: impl FnOnce(&mut Extra)) -> io::Result<()> {
         let lane = self.lanes.find(key).ok_or_else(|| invalid("a lane is missing"))?;
         self.lanes.edit(lane, |lane| lane.edit(set));
-        Ok(())
+        match self.lanes[lane].has_valid_marks() {
+            true => Ok(()),
+            false => Err(invalid("a lane lacks a marked event")),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 //! A lane has one list of events for each priority. Under either `order` setting, a run takes a prefix of each
 //! list. So a position in a lane is one id for each priority: see [`LanePosition`].
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -10,14 +11,15 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::key::OwnedKey;
+use super::marks::Marks;
 use super::slots::Slots;
-use super::{Claims, Digest, EventId, Key, Order, Slot, Time};
+use super::{Claims, Digest, EventId, Key, Mark, Order, Slot, Time};
 use crate::limits::TOP_PRIORITY;
 
 pub const PRIORITIES: usize = TOP_PRIORITY as usize + 1;
 
 /// Locates an event within its lane.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct EventRef {
     pub id: EventId,
     pub priority: u8,
@@ -128,9 +130,11 @@ pub(super) struct Extra {
     /// The events that a handler may have seen. A checkpoint stores this in a separate item.
     #[serde(skip)]
     pub sent: LanePosition,
-    /// This is also in a separate item.
+    /// These two are also in separate items.
     #[serde(skip)]
     pub claims: Option<Box<Claims>>,
+    #[serde(skip)]
+    pub marks: Option<Box<Marks>>,
 }
 
 impl Lane {
@@ -199,6 +203,27 @@ impl Lane {
         self.extra.as_ref()?.claims.as_deref()
     }
 
+    #[inline]
+    pub(super) fn marks(&self) -> Option<&Marks> {
+        self.extra.as_ref()?.marks.as_deref()
+    }
+
+    /// Whether something later can replace any of its events.
+    #[inline]
+    pub fn has_marks(&self) -> bool {
+        self.marks().is_some()
+    }
+
+    pub fn mark_of(&self, event: EventRef) -> Option<Mark> {
+        self.marks()?.of(event)
+    }
+
+    /// The events that a newer one of their type has superseded, if there are any.
+    #[inline]
+    pub fn superseded(&self) -> Option<&BTreeSet<EventRef>> {
+        Some(self.marks()?.superseded()).filter(|events| !events.is_empty())
+    }
+
     pub(super) fn receive_attempt(&self) -> Option<Digest> {
         Some(self.claims()?.attempt?.id)
     }
@@ -259,6 +284,11 @@ impl Lane {
         self.lists().filter_map(|list| list.front()).map(|slot| slot.due()).min()
     }
 
+    /// When the event that was added last became due.
+    pub fn newest(&self) -> Option<Time> {
+        self.lists().filter_map(|list| list.back()).map(|slot| slot.due()).max()
+    }
+
     /// The id of its newest event of priority 0.
     pub(super) fn last_id(&self) -> EventId {
         self.events.back().map_or(EventId(0), |slot| slot.id())
@@ -291,6 +321,7 @@ impl Lane {
                     .as_ref()
                     .map_or(0, |it| size_of::<RetryState>() + it.reason.len())
                 + extra.claims.as_ref().map_or(0, |it| (1 + it.list.len()) * size_of::<Claims>())
+                + extra.marks.as_ref().map_or(0, |marks| marks.memory())
         });
         extra + if key > size_of::<OwnedKey>() { key } else { 0 }
     }
@@ -304,7 +335,12 @@ impl Lane {
         self.higher().len() < PRIORITIES
             && self.higher().last().is_none_or(|list| !list.is_empty())
             && self.retry_state().is_none_or(|retry| leads(retry.event))
+            && self.has_valid_marks()
             && self.bytes == self.slots().map(|slot| u64::from(slot.size())).sum::<u64>()
+    }
+
+    pub(super) fn has_valid_marks(&self) -> bool {
+        self.marks().is_none_or(|marks| marks.events().all(|event| self.slot(event).is_some()))
     }
 
     pub(super) fn push(&mut self, priority: u8, slot: Slot) {
@@ -319,15 +355,27 @@ impl Lane {
         higher[index].push(slot);
     }
 
+    /// Marks the event that was pushed last.
+    pub(super) fn mark(&mut self, event: EventRef, mark: Mark) {
+        self.extra.get_or_insert_default().marks.get_or_insert_default().add(event, mark);
+    }
+
     /// Removes the events before a position, and returns how many there were.
     pub(super) fn finish(&mut self, position: &LanePosition) -> usize {
         let (mut count, mut bytes) = (0, 0);
-        for last in &position.0 {
-            let Some(list) = self.list_mut(last.priority) else { continue };
-            list.remove_through(last.id, |slot| {
+        let mut marks = self.extra.as_mut().and_then(|extra| extra.marks.take());
+        for &EventRef { id, priority } in &position.0 {
+            let Some(list) = self.list_mut(priority) else { continue };
+            list.remove_through(id, |slot| {
                 count += 1;
                 bytes += u64::from(slot.size());
+                if let Some(marks) = &mut marks {
+                    marks.remove(EventRef { id: slot.id(), priority });
+                }
             });
+        }
+        if let Some(extra) = &mut self.extra {
+            extra.marks = marks;
         }
         self.bytes -= bytes;
         self.normalize();
@@ -345,6 +393,11 @@ impl Lane {
                 list.remove(&ids, |slot| removed.push((priority, slot)));
             }
         }
+        if let Some(marks) = self.extra.as_mut().and_then(|extra| extra.marks.as_mut()) {
+            for &(priority, slot) in &removed {
+                marks.remove(EventRef { id: slot.id(), priority });
+            }
+        }
         self.bytes -= removed.iter().map(|(_, slot)| u64::from(slot.size())).sum::<u64>();
         self.normalize();
         removed
@@ -354,7 +407,7 @@ impl Lane {
     pub(super) fn clear(&mut self) -> u64 {
         let count = self.depth() as u64;
         (self.events, self.bytes) = (Slots::default(), 0);
-        self.edit(|extra| extra.higher.clear());
+        self.edit(|extra| (extra.higher, extra.marks) = (Vec::new(), None));
         count
     }
 
@@ -378,6 +431,7 @@ impl Lane {
                 .retain(|event| list(event.priority).is_some_and(|it| it.find(event.id).is_some()));
             claims.list.is_empty()
         });
+        extra.marks.take_if(|marks| marks.is_empty());
         extra.retry_state.take_if(|retry| first(retry.event.priority) != Some(retry.event.id));
         for position in [&mut extra.taken, &mut extra.sent] {
             position.0.retain(|last| first(last.priority).is_some_and(|first| first <= last.id));

@@ -12,7 +12,8 @@ use smallvec::SmallVec;
 use triomphe::Arc;
 
 use super::hash_index::HashIndex;
-use super::{Digest, EventId, Key, Lane};
+use super::{Digest, EventId, Key, Lane, TenantId, Tenants};
+use crate::routing;
 
 /// A lane's index in its queue. It is local to this process, and is reused once the lane is freed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -91,6 +92,7 @@ pub struct Lanes {
     open: BTreeSet<usize>,
     index: HashIndex<LaneId>,
     totals: Totals,
+    tenants: Tenants,
     /// The lanes whose claims can be repeated, by the id of the receive attempt.
     attempts: BTreeSet<(Digest, LaneId)>,
     /// The lanes of the proposed records, in order, and how many at the front are already in the CPU cache.
@@ -100,11 +102,33 @@ pub struct Lanes {
 
 impl Lanes {
     pub(super) fn new(seed: u64) -> Self {
-        Self { index: HashIndex::new(seed), ..Self::default() }
+        Self { index: HashIndex::new(seed), tenants: Tenants::new(seed), ..Self::default() }
     }
 
     pub fn totals(&self) -> &Totals {
         &self.totals
+    }
+
+    #[inline]
+    pub fn tenants(&self) -> &Tenants {
+        &self.tenants
+    }
+
+    pub fn tenants_mut(&mut self) -> &mut Tenants {
+        &mut self.tenants
+    }
+
+    /// Finds a tenant's entry, or creates it. A new entry takes in the plain key of the same name. If there is no
+    /// such key, the caller must hold the entry.
+    pub fn open_tenant(&mut self, name: &str) -> TenantId {
+        self.tenants.find(name).unwrap_or_else(|| {
+            let id = self.tenants.insert(name);
+            let plain = self.find(Key::Named(name)).filter(|it| self.tenants.of(*it).is_none());
+            if let Some(lane) = plain {
+                self.tenants.add_lane(id, lane, self[lane].depth(), true);
+            }
+            id
+        })
     }
 
     /// The number of lanes, including vacant ones.
@@ -160,6 +184,7 @@ impl Lanes {
         let heads = lanes.iter().map(|lane| Arc::strong_count(lane) as u64 ^ lane.touch_memory());
         black_box(heads.fold(0, |all, value| all ^ value));
         black_box(lanes.iter().fold(0, |all, lane| all ^ event(lane).0));
+        self.tenants.warm(ids);
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (LaneId, &Lane)> {
@@ -239,11 +264,13 @@ impl Lanes {
             self.totals.subtract(&lane);
         }
         page.update_bits(at);
+        self.tenants.remove_lane(id);
         while self.pages.pop_if(|page| page.used == 0).is_some() {
             self.open.remove(&self.pages.len());
         }
         if self.index.shrink() {
             self.pages.shrink_to_fit();
+            self.tenants.shrink_to_lanes(self.bound());
         }
     }
 
@@ -255,7 +282,10 @@ impl Lanes {
             self.pages.push(Arc::new(Page { lanes, used: 0, vacant: 0, taken: 0 }));
         }
         let number = *self.open.first().expect("a page has room");
-        let hash = self.index.hash(lane.key());
+        let (hash, depth) = (self.index.hash(lane.key()), lane.depth());
+        let (key, name) = (lane.key().as_str(), routing::tenant(lane.key().as_str()));
+        let is_plain = name.len() == key.len();
+        let tenant = if is_plain { self.tenants.find(name) } else { Some(self.open_tenant(name)) };
         self.totals.add(&lane);
         let page = Arc::make_mut(&mut self.pages[number]);
         let at = page.used.trailing_ones() as usize;
@@ -266,6 +296,9 @@ impl Lanes {
         }
         let id = LaneId((number * PAGE + at) as u32);
         self.index.insert(hash, id);
+        if let Some(tenant) = tenant {
+            self.tenants.add_lane(tenant, id, depth, is_plain);
+        }
         id
     }
 
@@ -273,11 +306,18 @@ impl Lanes {
     pub(super) fn edit<T>(&mut self, id: LaneId, change: impl FnOnce(&mut Lane) -> T) -> T {
         let page = Arc::make_mut(&mut self.pages[id.0 as usize / PAGE]);
         let lane = Arc::make_mut(page.lanes[id.0 as usize % PAGE].as_mut().expect("a lane in use"));
+        let events = self.totals.events;
         self.totals.subtract(lane);
+        let others = self.totals.events;
         lane.receive_attempt().map(|attempt| self.attempts.remove(&(attempt, id)));
         let result = change(lane);
         lane.receive_attempt().map(|attempt| self.attempts.insert((attempt, id)));
         self.totals.add(lane);
+        self.tenants.count_events(
+            id,
+            (events - others) as usize,
+            (self.totals.events - others) as usize,
+        );
         page.update_bits(id.0 as usize % PAGE);
         result
     }

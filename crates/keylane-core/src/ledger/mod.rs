@@ -1,4 +1,4 @@
-//! The durable state of a shard: queues and their settings, lanes, attempts, key state, dead letters and dedup ids.
+//! The durable state of a shard: queues and their settings, lanes, tenants, timers, dead letters and dedup ids.
 //!
 //! The ledger changes only by applying committed records, so recovery and replication run the same code. It reads
 //! no clock, because the records carry the time. It holds the ids of events, and storage holds their bodies.
@@ -7,12 +7,14 @@ mod checkpoint;
 mod claims;
 mod dead;
 mod dedup;
+mod firing;
 mod hash_index;
 mod holders;
 mod key;
 mod labels;
 mod lane;
 mod lanes;
+mod marks;
 mod paged;
 mod partition;
 mod push;
@@ -20,12 +22,17 @@ mod queue;
 mod receipt;
 mod record;
 mod refusal;
+mod schedules;
 mod settings;
 mod slot;
 mod slots;
+mod sorted_chunks;
+mod tenant_settings;
+mod tenants;
 #[cfg(feature = "invariants")]
 mod test_support;
 mod time;
+mod timers;
 mod units;
 mod version;
 
@@ -44,21 +51,28 @@ pub use holders::{
 pub use key::{EventId, Key, QueueId};
 pub use lane::{EventRef, Events, Lane, LanePosition, PRIORITIES, RetryState, Wait};
 pub use lanes::{LaneId, Lanes, Totals, WARM_BATCH};
+pub use marks::Mark;
 pub use paged::Paged;
 pub use partition::Partition;
 pub use push::PushSize;
 pub use queue::Queue;
 pub use receipt::{NotStored, Receipt};
 pub use record::{
-    BatchBuilder, BatchNumber, Epoch, Header, LaneChange, Push, PushOptions, PushedEvent,
-    QueueChange, Record, Records, Selection, Unreadable, append,
+    BatchBuilder, BatchNumber, Due, Epoch, Header, LaneChange, NewTimer, Push, PushOptions,
+    PushedEvent, QueueChange, Record, Records, Selection, TimerRef, Unreadable, append,
 };
 pub use refusal::{Code, Refusal};
+pub use schedules::{Schedule, Schedules};
 pub use settings::{Setting, Settings};
 pub use slot::Slot;
+pub use tenant_settings::{Overrides, TenantSetting, TenantSettings};
+pub use tenants::{Tenant, TenantId, Tenants};
 pub use time::Time;
-pub use units::{Handover, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size, Value};
-pub use version::{CLAIM_VERSION, HANDOVER_VERSION, VERSION};
+pub use timers::{Timer, TimerCursor, Timers};
+pub use units::{
+    Handover, Keep, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size, Value,
+};
+pub use version::{CLAIM_VERSION, HANDOVER_VERSION, TENANT_VERSION, VERSION};
 
 use crate::batch::Batch;
 use crate::catalog::{Catalog, CatalogChange, CatalogError, Floor};
@@ -79,8 +93,8 @@ pub struct Ledger {
     catalog: Catalog,
     /// Seeds the hash tables, so that users cannot choose keys that collide. Nothing durable depends on it.
     seed: u64,
-    /// Deleted queues that wait for [`Self::take_deleted`].
-    deleted: Vec<Queue>,
+    /// Deleted queues and timers that wait for [`Self::take_deleted`].
+    deleted: Vec<Box<dyn Send>>,
 }
 
 /// The ledger's counters. None of them ever decreases.
@@ -135,9 +149,9 @@ impl Ledger {
         self.version
     }
 
-    /// Takes the deleted queues, so that the caller can drop them on another thread. Freeing a large queue takes
+    /// Takes what has been deleted, so that the caller can drop it on another thread. Freeing a large queue takes
     /// about a second.
-    pub fn take_deleted(&mut self) -> Vec<Queue> {
+    pub fn take_deleted(&mut self) -> Vec<Box<dyn Send>> {
         std::mem::take(&mut self.deleted)
     }
 
@@ -277,12 +291,9 @@ impl Ledger {
                 self.create(name, settings, partition, &mut queue)
             }
             Record::Catalog(change) => self.change_catalog(change).map(Answer::Count),
-            Record::Push(push) => {
-                let found = self.find(push.queue);
-                queue = found.as_ref().ok().copied();
-                found
-                    .and_then(|id| self.existing(id)?.push(&push, first_id, now, touched))
-                    .map(Answer::Pushed)
+            Record::Push(push) => self.push(&push, &[], first_id, touched, &mut queue),
+            Record::TimedPush(timers, push) => {
+                self.push(&push, &timers, first_id, touched, &mut queue)
             }
             Record::Queue(id, change) => {
                 queue = Some(id);
@@ -307,10 +318,23 @@ impl Ledger {
         Applied { queue, touched_all, answer }
     }
 
-    /// Frees every vacant lane. No balancer may still refer to their ids.
+    fn push(
+        &mut self,
+        push: &Push<'_>,
+        timers: &[(u32, NewTimer<'_>)],
+        first_id: EventId,
+        touched: &mut Vec<LaneId>,
+        found: &mut Option<QueueId>,
+    ) -> Result<Answer, Refusal> {
+        let (id, now) = (*found.insert(self.find(push.queue)?), self.time());
+        self.existing(id)?.push(push, timers, first_id, now, touched).map(Answer::Pushed)
+    }
+
+    /// Frees every vacant lane and unused tenant. No balancer may still refer to their ids.
     pub fn forget_vacant(&mut self) {
         for queue in self.queues.values_mut() {
             queue.lanes.expect_nothing();
+            queue.lanes.tenants_mut().release_all();
             queue.lanes.vacant().into_iter().for_each(|lane| queue.lanes.forget(lane));
         }
     }
@@ -430,7 +454,26 @@ impl Ledger {
             QueueChange::Delete => {
                 let name = std::mem::take(&mut queue.name);
                 self.names.remove(&name);
-                self.deleted.extend(self.queues.remove(&id));
+                self.deleted.push(Box::new(self.queues.remove(&id)));
+            }
+            QueueChange::Tenant(name, changes) => queue.configure_tenant(name, &changes)?,
+            QueueChange::Throttle(tenant, until) => queue.throttle(tenant, until),
+            QueueChange::Fire(timers) => return Ok(queue.fire(&timers, first_id, touched)),
+            QueueChange::DeadTimer(timer, reason) => queue.dead_letter_timer(timer, reason, now),
+            QueueChange::CancelTimer { key, name } => {
+                return Ok(queue.cancel_timer(key, name, touched).into());
+            }
+            QueueChange::PurgeTimers => {
+                let timers = queue.timers.take_all();
+                self.deleted.push(Box::new(timers));
+            }
+            QueueChange::CreateSchedule(schedule, first) => {
+                queue.create_schedule(*schedule, first)?
+            }
+            QueueChange::DeleteSchedule(name) => return Ok(queue.schedules.remove(name).into()),
+            QueueChange::FireSchedule { name, due, next, size } => {
+                let event = (first_id, size);
+                return Ok(queue.fire_schedule(name, (due, next), event, now, touched).into());
             }
         }
         Ok(1)

@@ -9,8 +9,8 @@ use super::dedup;
 use super::lanes::{Guesses, WARM_BATCH};
 use super::receipt::Producer;
 use super::{
-    BatchNumber, Code, DeadLetter, Digest, EventId, Key, LaneId, NotStored, Push, PushedEvent,
-    Queue, Receipt, Refusal, Size, Slot, Time,
+    BatchNumber, Code, DeadLetter, Digest, EventId, EventRef, Key, Lane, LaneId, Mark, NewTimer,
+    NotStored, Push, PushedEvent, Queue, Receipt, Refusal, Size, Slot, Time,
 };
 use crate::limits::{PRODUCERS, SOURCES};
 
@@ -101,6 +101,7 @@ impl Queue {
     pub(super) fn push(
         &mut self,
         push: &Push<'_>,
+        mut timers: &[(u32, NewTimer<'_>)],
         first_id: EventId,
         now: Time,
         touched: &mut Vec<LaneId>,
@@ -144,6 +145,12 @@ impl Queue {
                 self.dedup.warm(next.clone().filter_map(digest));
                 guesses = self.lanes.warm(next.map(|event| event.key));
             }
+            let timer = match timers {
+                [(at, timer), rest @ ..] if *at == position => {
+                    Some(timer).inspect(|_| timers = rest)
+                }
+                _ => None,
+            };
             let outcome = if let Some(duplicate) = self.duplicate(event, now) {
                 Err(duplicate)
             } else if !blocked.is_empty()
@@ -153,8 +160,9 @@ impl Queue {
             } else if full {
                 Err(NotStored::QueueFull)
             } else {
+                let id = EventId(first_id.0 + u64::from(position));
                 let guess = guesses[position as usize % WARM_BATCH];
-                self.store(event, EventId(first_id.0 + u64::from(position)), guess, now, touched)
+                self.store(event, timer, id, guess, now, touched)
             };
             let Err(reason) = outcome else { continue };
             receipt.not_stored.push((position, reason));
@@ -174,7 +182,7 @@ impl Queue {
         Ok(receipt)
     }
 
-    fn too_many(&self, limit: usize, what: &str) -> Refusal {
+    pub(super) fn too_many(&self, limit: usize, what: &str) -> Refusal {
         Refusal::new(
             Code::QueueFull,
             format!("queue {:?} has reached its limit of {limit} {what}", self.name),
@@ -192,9 +200,11 @@ impl Queue {
         (original.is_some() || replayed).then_some(NotStored::Duplicate(original))
     }
 
-    fn store(
+    #[inline]
+    pub(super) fn store(
         &mut self,
         event: &PushedEvent<'_>,
+        timer: Option<&NewTimer<'_>>,
         id: EventId,
         guess: LaneId,
         now: Time,
@@ -207,32 +217,25 @@ impl Queue {
         if !self.has_room(PushSize::default().plus(event)) {
             return Err(NotStored::QueueFull);
         }
-        let priority = self.settings.priorities.get(event.kind).copied().unwrap_or(0);
         let delay = options.map(|options| options.delay).unwrap_or_default();
         let slot = Slot::new(id, self.class_of(event.kind), event.size, now, delay);
 
         if let Some(reason) = options.and_then(|options| options.dead_reason) {
             let (key, reason) = (event.key.into(), reason.into());
+            let priority = self.priority_of(event.kind);
             self.dead.insert(DeadLetter { key, slot, priority, attempts: 0, reason, died: now });
+        } else if let Some(timer) = timer {
+            let lane = self.lanes.find(Key::Named(event.key));
+            lane.map_or(Ok(()), |lane| check_ban(&self.lanes[lane], now))?;
+            self.set_timer(event, timer, id, now, touched);
         } else {
-            let lane_id = self.lanes.open_guessed(Key::of(event.key, id), Some(guess));
-            let lane = &self.lanes[lane_id];
-            if now < lane.banned_until() {
-                let left = lane
-                    .banned_until()
-                    .finite()
-                    .map(|until| until.since(now).as_millis() as u64 + 1);
-                return Err(NotStored::KeyBanned(left));
+            let lane = self.lanes.open_guessed(Key::of(event.key, id), Some(guess));
+            // The lane is touched even if it refuses the event, so that it is freed if it is new.
+            if touched.last() != Some(&lane) {
+                touched.push(lane);
             }
-            if lane.depth() as u64 >= self.settings.max_pending_per_key
-                || lane.bytes() + size > self.settings.max_bytes_per_key.0
-            {
-                return Err(NotStored::KeyFull);
-            }
-            self.lanes.edit(lane_id, |lane| lane.push(priority, slot));
-            if touched.last() != Some(&lane_id) {
-                touched.push(lane_id);
-            }
+            self.check_lane(lane, size, now)?;
+            self.append(lane, event.kind, slot, None);
         }
 
         if let Some(digest) = digest(event) {
@@ -242,5 +245,51 @@ impl Queue {
             Arc::make_mut(&mut self.sources).insert(source.into(), offset);
         }
         Ok(())
+    }
+
+    /// Checks that a lane and its tenant accept one more event of this size.
+    #[inline]
+    fn check_lane(&self, id: LaneId, size: u64, now: Time) -> Result<(), NotStored> {
+        let (lane, tenants) = (&self.lanes[id], self.lanes.tenants());
+        check_ban(lane, now)?;
+        let (depth, tenant) = (lane.depth() as u64, tenants.of(id));
+        if depth >= self.settings.max_pending_per_key
+            || lane.bytes() + size > self.settings.max_bytes_per_key.0
+        {
+            return Err(NotStored::KeyFull);
+        }
+        let pending = tenant.map_or(depth, |tenant| tenants[tenant].pending());
+        match self.tenant_settings(tenant).max_pending {
+            Some(limit) if pending >= limit => Err(NotStored::TenantFull),
+            _ => Ok(()),
+        }
+    }
+
+    /// Adds an event to the tail of its lane. Unless it has a `mark` already, it may supersede an earlier event.
+    #[inline]
+    pub(super) fn append(&mut self, lane: LaneId, kind: &str, slot: Slot, mark: Option<Mark>) {
+        let event = EventRef { id: slot.id(), priority: self.priority_of(kind) };
+        let mark = mark.or_else(|| self.settings.keeps_latest(kind).then(|| Mark::latest(kind)));
+        self.lanes.edit(lane, |lane| {
+            lane.push(event.priority, slot);
+            if let Some(mark) = mark.filter(|_| matches!(lane.key(), Key::Named(_))) {
+                lane.mark(event, mark);
+            }
+        });
+    }
+
+    pub(super) fn priority_of(&self, kind: &str) -> u8 {
+        self.settings.priorities.get(kind).copied().unwrap_or(0)
+    }
+}
+
+#[inline]
+fn check_ban(lane: &Lane, now: Time) -> Result<(), NotStored> {
+    let until = lane.banned_until();
+    match now < until {
+        true => {
+            Err(NotStored::KeyBanned(until.finite().map(|it| it.since(now).as_millis() as u64 + 1)))
+        }
+        false => Ok(()),
     }
 }

@@ -11,10 +11,11 @@ use super::dedup::Dedup;
 use super::receipt::Producer;
 use super::{
     CLAIM_VERSION, DeadLetter, DeadLetters, EventId, EventRef, HANDOVER_VERSION, Handover, Holders,
-    Key, Lane, LaneChange, LaneId, Lanes, QueueId, Refusal, Selection, Setting, Settings, Slot,
-    Time, Wait,
+    Key, Lane, LaneChange, LaneId, Lanes, Overrides, QueueId, Refusal, Schedules, Selection,
+    Setting, Settings, Slot, TENANT_VERSION, TenantId, TenantSetting, TenantSettings, Time, Timers,
+    Wait,
 };
-use crate::limits::{PRODUCER_MEMORY, TYPE_SETTINGS};
+use crate::limits::{PRODUCER_MEMORY, TENANT_OVERRIDES, TYPE_SETTINGS};
 
 /// The most dedup ids that one `Cleanup` record removes. This many take a few milliseconds.
 const CLEANUP_DEDUP_IDS: usize = 50_000;
@@ -37,6 +38,10 @@ pub struct Queue {
     pub(super) holders: Holders,
     pub(super) lanes: Lanes,
     pub(super) dead: DeadLetters,
+    pub(super) timers: Timers,
+    pub(super) schedules: Schedules,
+    /// When the throttle of each tenant ends. The empty name stands for the whole queue.
+    pub(super) throttles: Arc<BTreeMap<CompactString, Time>>,
     pub(super) dedup: Dedup,
     pub(super) producers: BTreeMap<[u8; 16], Arc<Producer>>,
     pub(super) producer_memory: u64,
@@ -62,6 +67,9 @@ impl Queue {
             holders: Holders::default(),
             lanes: Lanes::new(seed),
             dead: DeadLetters::default(),
+            timers: Timers::new(seed),
+            schedules: Schedules::default(),
+            throttles: Arc::default(),
             dedup: Dedup::new(seed),
             producers: BTreeMap::new(),
             producer_memory: 0,
@@ -112,8 +120,7 @@ impl Queue {
         &self.lanes
     }
 
-    /// For [`Lanes::open`], [`Lanes::expect`] and [`Lanes::forget`]. The public methods of [`Lanes`] change no
-    /// durable state.
+    /// For the balancer to open and free lanes and tenants. The public methods of [`Lanes`] change no durable state.
     pub fn lanes_mut(&mut self) -> &mut Lanes {
         &mut self.lanes
     }
@@ -122,18 +129,40 @@ impl Queue {
         &self.dead
     }
 
+    pub fn timers(&self) -> &Timers {
+        &self.timers
+    }
+
+    pub fn schedules(&self) -> &Schedules {
+        &self.schedules
+    }
+
+    /// When the throttle of each tenant ends. The empty name stands for the whole queue.
+    pub fn throttles(&self) -> &Arc<BTreeMap<CompactString, Time>> {
+        &self.throttles
+    }
+
+    /// The settings of a tenant. One without an entry has the queue's defaults.
+    #[inline]
+    pub fn tenant_settings(&self, tenant: Option<TenantId>) -> TenantSettings {
+        match tenant.and_then(|id| self.lanes.tenants()[id].overrides()) {
+            Some(overrides) => overrides.over(&self.settings),
+            None => Overrides::default().over(&self.settings),
+        }
+    }
+
     /// The highest offset of each source.
     pub fn sources(&self) -> &BTreeMap<CompactString, u64> {
         &self.sources
     }
 
-    /// Unfinished events and dead letters: what `max_pending` limits.
+    /// Unfinished events, timers and dead letters: what `max_pending` limits.
     pub fn stored_events(&self) -> u64 {
-        self.lanes.totals().events + self.dead.count()
+        self.lanes.totals().events + self.dead.count() + self.timers.count()
     }
 
     pub fn stored_bytes(&self) -> u64 {
-        self.lanes.totals().bytes + self.dead.bytes()
+        self.lanes.totals().bytes + self.dead.bytes() + self.timers.bytes()
     }
 
     /// A generous estimate of the memory that the ledger and the balancer use for this queue.
@@ -141,7 +170,10 @@ impl Queue {
         let totals = self.lanes.totals();
         let lanes = 24 * totals.events + 200 * self.lanes.count() as u64 + totals.overhead;
         let senders = self.producer_memory + 320 * self.sources.len() as u64;
-        lanes + senders + self.dead.memory() + 128 * self.dedup.count()
+        let tenants = self.lanes.tenants();
+        let tenants = 256 * (tenants.count() + tenants.overrides().len() + self.throttles.len());
+        let waiting = self.dead.memory() + self.timers.memory() + self.schedules.memory();
+        lanes + senders + tenants as u64 + waiting + 128 * self.dedup.count()
     }
 
     /// When this event goes to the dead letters if it has not been sent.
@@ -152,16 +184,17 @@ impl Queue {
         slot.due().after(own.copied().unwrap_or(self.settings.event_ttl))
     }
 
-    /// Whether the queue remembers any dedup ids or producers. Both expire.
-    pub fn remembers_senders(&self) -> bool {
-        self.dedup.count() > 0 || !self.producers.is_empty()
+    /// Whether the queue has any dedup ids, producers or throttles. All of them expire.
+    pub fn has_expiring_entries(&self) -> bool {
+        self.dedup.count() > 0 || !self.producers.is_empty() || !self.throttles.is_empty()
     }
 
-    /// When the next dedup id or producer expires.
+    /// When the next dedup id, producer or throttle expires.
     pub fn next_cleanup(&self) -> Time {
         let producers =
             self.producers.values().map(|producer| producer.last_seen + PRODUCER_MEMORY);
-        producers.fold(self.dedup.next_expiry(self.settings.dedup_window), Time::min)
+        let times = producers.chain(self.throttles.values().copied());
+        times.fold(self.dedup.next_expiry(self.settings.dedup_window), Time::min)
     }
 
     pub(super) fn class_of(&self, kind: &str) -> u8 {
@@ -173,6 +206,9 @@ impl Queue {
         if version < HANDOVER_VERSION && settings.handover == Handover::AfterGrace {
             // The default of version 1.
             settings.handover = Handover::OnDisconnect;
+        }
+        if version < TENANT_VERSION {
+            settings.max_pending_per_tenant = None;
         }
         let mut classes = if self.stored_events() == 0 { Vec::new() } else { self.classes.clone() };
         let new: Vec<_> =
@@ -186,6 +222,35 @@ impl Queue {
         self.longest_lease = self.longest_lease.max(settings.lease_timeout);
         (self.settings, self.classes) = (settings, classes);
         Ok(())
+    }
+
+    pub(super) fn configure_tenant(
+        &mut self,
+        name: &str,
+        changes: &[TenantSetting],
+    ) -> Result<(), Refusal> {
+        let all = self.lanes.tenants().overrides();
+        let mut overrides = all.get(name).copied().unwrap_or_default();
+        changes.iter().for_each(|change| overrides.set(*change));
+        let is_new = overrides != Overrides::default() && !all.contains_key(name);
+        if is_new && all.len() >= TENANT_OVERRIDES {
+            let what = "tenants with their own settings on one shard: set some to default";
+            return Err(Refusal { retry_after: None, ..self.too_many(TENANT_OVERRIDES, what) });
+        }
+        let id = self.lanes.open_tenant(name);
+        self.lanes.tenants_mut().set_overrides(id, overrides);
+        Ok(())
+    }
+
+    /// Beyond the limit, a tenant's throttle lasts only as long as the leader does.
+    pub(super) fn throttle(&mut self, tenant: Option<&str>, until: Time) {
+        let (name, throttles) = (tenant.unwrap_or_default(), Arc::make_mut(&mut self.throttles));
+        if throttles.remove(name).is_some()
+            || tenant.is_none()
+            || throttles.len() < TENANT_OVERRIDES
+        {
+            throttles.insert(name.into(), until);
+        }
     }
 
     /// Applies a change of leader. `earlier` is the time of the previous leader's last batch.
@@ -229,6 +294,7 @@ impl Queue {
 
     pub(super) fn clean_up(&mut self, now: Time) {
         self.dedup.expire(self.settings.dedup_window, now, CLEANUP_DEDUP_IDS);
+        Arc::make_mut(&mut self.throttles).retain(|_, until| now < *until);
         self.producers.retain(|_, producer| now < producer.last_seen + PRODUCER_MEMORY);
         self.producer_memory = self.producers.values().map(|producer| producer.memory()).sum();
     }
@@ -296,6 +362,9 @@ impl Queue {
             LaneChange::Remove(event) => {
                 self.lanes.edit(id, |lane| lane.remove(&[event]).len() as u64)
             }
+            LaneChange::DropSuperseded(events) => {
+                self.lanes.edit(id, |lane| lane.remove(&events).len() as u64)
+            }
             LaneChange::Resume => self.resume(id),
             LaneChange::Skip => {
                 let lane = &self.lanes[id];
@@ -304,7 +373,10 @@ impl Queue {
                 self.dead_letter(id, &[first], &reason, false, now);
                 self.partition.external_id(first.id)
             }
-            LaneChange::Purge => self.lanes.edit(id, Lane::clear),
+            LaneChange::Purge => {
+                self.timers.remove_key(self.lanes[id].key().as_str());
+                self.lanes.edit(id, Lane::clear)
+            }
             LaneChange::Ban { until } => self.edit_extra(id, |extra| extra.banned_until = until),
             LaneChange::ClearState => self.edit_extra(id, |extra| extra.state = None),
             LaneChange::Cleanup => self.edit_extra(id, |extra| {

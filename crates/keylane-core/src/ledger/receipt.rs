@@ -28,6 +28,7 @@ pub enum NotStored {
     KeyBanned(Option<u64>),
     /// An earlier event of the same key or source was refused.
     BehindRefused,
+    TenantFull,
 }
 
 impl NotStored {
@@ -41,6 +42,10 @@ impl NotStored {
             Self::KeyFull => Refusal::new(
                 Code::KeyFull,
                 "the key's lane is full: wait for its worker, or raise max_pending_per_key or max_bytes_per_key",
+            ),
+            Self::TenantFull => Refusal::new(
+                Code::KeyFull,
+                "the key's tenant is full: wait for its workers, or raise max_pending_per_tenant or the tenant's own max_pending",
             ),
             Self::TooLarge => Refusal::invalid(
                 "the event alone is over max_bytes or max_bytes_per_key: raise them",

@@ -10,13 +10,13 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Claims, Digest, EventId, EventRef, HolderChange, Key, LanePosition, Partition, QueueId,
-    RetryState, Setting, Time, VERSION,
+    RetryState, Schedule, Setting, TenantSetting, Time, VERSION,
 };
 use crate::batch::{Batch, Bodies};
 use crate::catalog::CatalogChange;
 
 /// Identifies one uninterrupted period of leadership.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Epoch {
     pub term: u64,
     /// Counts the times that this replica has started to lead, which tells two epochs of one term apart. A leader
@@ -62,6 +62,29 @@ pub enum Record<'a> {
         settings: Vec<Setting>,
         partition: Partition,
     },
+    /// A push in which some events have timers. The timers are sorted by their events' positions.
+    TimedPush(#[serde(borrow)] Vec<(u32, NewTimer<'a>)>, #[serde(borrow)] Push<'a>),
+}
+
+/// See `Timer` in `producer.proto`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewTimer<'a> {
+    pub name: &'a str,
+    pub due: Due,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Due {
+    After(Duration),
+    At(Time),
+}
+
+/// Identifies a timer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TimerRef<'a> {
+    pub key: &'a str,
+    pub name: &'a str,
+    pub id: EventId,
 }
 
 /// Events to add to a queue. Their bodies are in the batch, in the same order.
@@ -121,6 +144,28 @@ pub enum QueueChange<'a> {
     Retire,
     Set(Vec<Setting>),
     Holders(HolderChange),
+    Tenant(&'a str, Vec<TenantSetting>),
+    /// A tenant, or the whole queue, is sent nothing before this time.
+    Throttle(Option<&'a str>, Time),
+    /// These timers join their lanes, each with its event's type. Copies of their bodies are in the batch.
+    Fire(#[serde(borrow)] Vec<(TimerRef<'a>, &'a str)>),
+    /// A timer whose body cannot be read becomes a dead letter, with this reason.
+    DeadTimer(#[serde(borrow)] TimerRef<'a>, &'a str),
+    CancelTimer {
+        key: &'a str,
+        name: &'a str,
+    },
+    PurgeTimers,
+    /// Adds a schedule with its first occurrence.
+    CreateSchedule(Box<Schedule>, Time),
+    DeleteSchedule(&'a str),
+    /// Stores the event of the occurrence at `due`. Its body is in the batch.
+    FireSchedule {
+        name: &'a str,
+        due: Time,
+        next: Time,
+        size: u32,
+    },
 }
 
 /// Some of a queue's dead letters.
@@ -167,13 +212,17 @@ pub enum LaneChange<'a> {
     WithdrawClaims(u64),
     /// Finishes one event, wherever it is in the lane.
     Remove(EventRef),
+    /// Removes events that newer ones have superseded.
+    DropSuperseded(Vec<EventRef>),
 }
 
 impl Record<'_> {
     /// How many of the batch's bodies belong to this record.
     pub fn body_count(&self) -> u64 {
         match self {
-            Self::Push(push) => push.events.len() as u64,
+            Self::Push(push) | Self::TimedPush(_, push) => push.events.len() as u64,
+            Self::Queue(_, QueueChange::Fire(timers)) => timers.len() as u64,
+            Self::Queue(_, QueueChange::FireSchedule { .. }) => 1,
             Self::Queue(_, QueueChange::Redrive(ids)) => ids.len() as u64,
             _ => 0,
         }
@@ -200,14 +249,20 @@ impl Record<'_> {
 }
 
 impl Push<'_> {
-    /// Starts a [`Record::Push`] of `count` events. The caller then [`append`]s each [`PushedEvent`].
+    /// Starts a [`Record::Push`] of `count` events, or a [`Record::TimedPush`] if there are `timers`. The caller then
+    /// [`append`]s each [`PushedEvent`].
     pub fn encode_head(
         queue: &str,
         number: Option<BatchNumber>,
         count: usize,
+        timers: Vec<(u32, NewTimer<'_>)>,
         bytes: &mut Vec<u8>,
     ) {
-        Record::Push(Push { queue, number, events: Vec::new() }).encode(bytes);
+        let push = Push { queue, number, events: Vec::new() };
+        match timers.is_empty() {
+            true => Record::Push(push).encode(bytes),
+            false => Record::TimedPush(timers, push).encode(bytes),
+        }
         // The last byte is the length of the empty list.
         bytes.pop();
         append(&count, bytes);

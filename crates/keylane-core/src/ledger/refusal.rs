@@ -50,6 +50,12 @@ impl Refusal {
         Self::new(Code::Invalid, message)
     }
 
+    pub fn schedule_exists(queue: &str, name: &str) -> Self {
+        Self::invalid(format!(
+            "queue {queue:?} has another schedule named {name:?}: remove it first with `keylane schedule delete`"
+        ))
+    }
+
     pub fn no_queue(name: &str) -> Self {
         let message = format!(
             "there is no queue {name:?}: see `keylane queue list`, or make it with `keylane queue create`"

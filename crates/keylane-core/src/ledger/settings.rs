@@ -7,20 +7,23 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::units::{Handover, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size, Value};
-use super::{CLAIM_VERSION, HANDOVER_VERSION, Refusal, labels};
+use super::units::{
+    DebounceMax, Handover, Keep, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size, Value,
+};
+use super::{CLAIM_VERSION, HANDOVER_VERSION, Refusal, TENANT_VERSION, labels};
 use crate::limits::{LABEL_BYTES, LABELS, NAME_BYTES, TOP_PRIORITY, TYPE_SETTINGS};
 
 /// The value that resets a setting to its default.
-const DEFAULT: &str = "default";
+pub(super) const DEFAULT: &str = "default";
 
 macro_rules! settings {
-    ($($name:ident as $variant:ident: $kind:ty = $default:literal $(, from $least:literal $(to $limit:literal)?)?; $(-> $label:ident;)?)*) => {
+    ($($name:ident as $variant:ident: $kind:ty = $default:literal $(, from $least:literal $(to $limit:literal)?)?; $(-> $entry:ident($value:ty);)?)*) => {
         #[derive(Clone, Debug, PartialEq)]
         pub struct Settings {
             $(pub $name: $kind,)*
             pub priorities: BTreeMap<String, u8>,
             pub type_ttls: BTreeMap<String, Option<Duration>>,
+            pub type_keeps: BTreeMap<String, Keep>,
             /// The `tag.NAME` and `sqs.NAME` settings, by their whole names.
             pub labels: BTreeMap<String, String>,
         }
@@ -30,7 +33,7 @@ macro_rules! settings {
         pub enum Setting {
             Priority(String, Option<u8>),
             TypeTtl(String, Option<Option<Duration>>),
-            $($variant($kind), $($label(String, Option<String>),)?)*
+            $($variant($kind), $($entry(String, Option<$value>),)?)*
         }
 
         impl Default for Settings {
@@ -39,6 +42,7 @@ macro_rules! settings {
                     $($name: Value::parse($default).expect("a valid default"),)*
                     priorities: BTreeMap::new(),
                     type_ttls: BTreeMap::new(),
+                    type_keeps: BTreeMap::new(),
                     labels: BTreeMap::new(),
                 }
             }
@@ -49,6 +53,7 @@ macro_rules! settings {
                 match setting {
                     Setting::Priority(kind, value) => set_entry(&mut self.priorities, kind, value),
                     Setting::TypeTtl(kind, value) => set_entry(&mut self.type_ttls, kind, value),
+                    Setting::TypeKeep(kind, value) => set_entry(&mut self.type_keeps, kind, value),
                     Setting::Label(name, value) => set_entry(&mut self.labels, name, value),
                     $(Setting::$variant(value) => self.$name = value,)*
                 }
@@ -58,19 +63,22 @@ macro_rules! settings {
             pub fn all(&self) -> Vec<Setting> {
                 let priorities = self.priorities.iter().map(|(kind, it)| Setting::Priority(kind.clone(), Some(*it)));
                 let ttls = self.type_ttls.iter().map(|(kind, it)| Setting::TypeTtl(kind.clone(), Some(*it)));
+                let keeps = self.type_keeps.iter().map(|(kind, it)| Setting::TypeKeep(kind.clone(), Some(*it)));
                 let labels = self.labels.iter().map(|(name, it)| Setting::Label(name.clone(), Some(it.clone())));
-                [$(Setting::$variant(self.$name)),*].into_iter().chain(priorities).chain(ttls).chain(labels).collect()
+                let plain = [$(Setting::$variant(self.$name)),*].into_iter();
+                plain.chain(priorities).chain(ttls).chain(keeps).chain(labels).collect()
             }
         }
 
         impl Setting {
-            const NAMES: &[&str] = &[$(stringify!($name),)* "priority.TYPE", "event_ttl.TYPE", "tag.NAME"];
+            const NAMES: &[&str] = &[$(stringify!($name),)* "priority.TYPE", "event_ttl.TYPE", "keep.TYPE", "tag.NAME"];
 
             /// Returns `None` if there is no such setting. An error says what kind of value was expected.
             fn parse_plain(name: &str, text: &str) -> Option<Result<Self, String>> {
                 match name {
                     $(stringify!($name) => Some((|| {
-                        let value: $kind = Value::parse(if text == DEFAULT { $default } else { text })?;
+                        let text = if text == DEFAULT { $default } else { text };
+                        let value: $kind = Value::parse(text)?;
                         $(
                             if text != "off" && value < Value::parse($least)? {
                                 return Err(concat!("at least ", $least).to_owned());
@@ -91,6 +99,7 @@ macro_rules! settings {
                 match self {
                     Self::Priority(kind, it) => (format!("priority.{kind}"), or_default(it.map(|it| it.to_string()))),
                     Self::TypeTtl(kind, it) => (format!("event_ttl.{kind}"), or_default(it.map(|it| it.show()))),
+                    Self::TypeKeep(kind, it) => (format!("keep.{kind}"), or_default(it.map(|it| it.show()))),
                     Self::Label(name, it) => (name.clone(), or_default(it.clone())),
                     $(Self::$variant(value) => (stringify!($name).to_owned(), value.show()),)*
                 }
@@ -101,7 +110,7 @@ macro_rules! settings {
 
 // Settings are logged by position, so add new ones at the end. Records of version 1 omit default values. If a
 // default changes, `Queue::configure` must keep the old one for version 1, as it does for `handover`.
-// `-> Label` marks the position of that variant.
+// An arrow marks the position of a variant that sets one entry of a map.
 settings! {
     lease_timeout as LeaseTimeout: Duration = "30s", from "10ms" to "1d";
     handler_timeout as HandlerTimeout: Option<Duration> = "15m", from "10ms";
@@ -132,8 +141,17 @@ settings! {
     dead_ttl as DeadTtl: Option<Duration> = "off", from "1ms";
     shards as Shards: u32 = "1", from "1" to "64";
     handover_grace as HandoverGrace: Duration = "5s", from "100ms" to "1h";
-    -> Label;
+    -> Label(String);
     retention as Retention: Option<Duration> = "off", from "1ms";
+    rate_per_queue as RatePerQueue: Option<Rate> = "off";
+    rate_per_tenant as RatePerTenant: Option<Rate> = "off";
+    concurrency_per_queue as ConcurrencyPerQueue: Option<u32> = "off", from "1";
+    concurrency_per_tenant as ConcurrencyPerTenant: Option<u32> = "off", from "1";
+    max_pending_per_tenant as MaxPendingPerTenant: Option<u64> = "50000000", from "1";
+    keep as Keep: Keep = "all";
+    -> TypeKeep(Keep);
+    debounce as Debounce: Option<Duration> = "off", from "1ms";
+    debounce_max as DebounceMax: DebounceMax = "auto";
 }
 
 impl Settings {
@@ -146,9 +164,11 @@ impl Settings {
     pub fn changed(&self, changes: Vec<Setting>) -> Result<Self, Refusal> {
         let mut settings = self.clone();
         changes.into_iter().for_each(|change| settings.set(change));
-        if settings.priorities.len().max(settings.type_ttls.len()) > TYPE_SETTINGS {
+        let types =
+            [settings.priorities.len(), settings.type_ttls.len(), settings.type_keeps.len()];
+        if types.into_iter().any(|count| count > TYPE_SETTINGS) {
             return Err(Refusal::invalid(format!(
-                "at most {TYPE_SETTINGS} types can have a priority, and as many an event_ttl: set some to {DEFAULT}"
+                "at most {TYPE_SETTINGS} types can have a priority, and as many an event_ttl or a keep: set some to {DEFAULT}"
             )));
         }
         let bytes: usize = settings.labels.iter().map(|(name, it)| name.len() + it.len()).sum();
@@ -175,6 +195,32 @@ impl Settings {
         self.event_ttl.is_some() || !self.type_ttls.is_empty()
     }
 
+    /// Whether an event of this type supersedes its key's earlier ones.
+    #[inline]
+    pub fn keeps_latest(&self, kind: &str) -> bool {
+        self.type_keeps.get(kind).copied().unwrap_or(self.keep) == Keep::Latest
+    }
+
+    /// The values of `debounce` and `debounce_max`, if keys are debounced.
+    pub fn debounce_times(&self) -> Option<(Duration, Duration)> {
+        self.debounce.map(|quiet| match self.debounce_max {
+            DebounceMax::Auto => (quiet, 10 * quiet),
+            DebounceMax::Fixed(longest) => (quiet, longest),
+        })
+    }
+
+    /// Whether a rate or a concurrency is limited over all partitions together.
+    pub fn has_queue_limit(&self) -> bool {
+        self.rate_per_queue.is_some() || self.concurrency_per_queue.is_some()
+    }
+
+    /// Whether a rate or a concurrency is limited for the whole queue, or for all of its tenants.
+    pub fn limits_every_key(&self) -> bool {
+        self.has_queue_limit()
+            || self.rate_per_tenant.is_some()
+            || self.concurrency_per_tenant.is_some()
+    }
+
     /// How long a streaming worker may keep running its leases after it last heard from the server.
     pub fn grace(&self) -> Duration {
         match self.handover {
@@ -195,6 +241,15 @@ impl Setting {
         match self {
             Self::Handover(Handover::AfterGrace) | Self::HandoverGrace(_) => HANDOVER_VERSION,
             Self::Label(..) | Self::Retention(_) => CLAIM_VERSION,
+            Self::RatePerQueue(_)
+            | Self::RatePerTenant(_)
+            | Self::ConcurrencyPerQueue(_)
+            | Self::ConcurrencyPerTenant(_)
+            | Self::MaxPendingPerTenant(_)
+            | Self::Keep(_)
+            | Self::TypeKeep(..)
+            | Self::Debounce(_)
+            | Self::DebounceMax(_) => TENANT_VERSION,
             _ => 1,
         }
     }
@@ -203,10 +258,8 @@ impl Setting {
         let parsed = Self::parse_plain(name, text).or_else(|| Self::parse_for_type(name, text));
         let parsed =
             parsed.or_else(|| labels::is_label(name).then(|| Self::parse_label(name, text)));
-        parsed.ok_or_else(|| unknown(name))?.map_err(|expected| {
-            let (name, text) = (abbreviate(name), abbreviate(text));
-            Refusal::invalid(format!("setting {name:?} cannot be {text:?}: it must be {expected}"))
-        })
+        let parsed = parsed.ok_or_else(|| unknown(name, Self::NAMES))?;
+        parsed.map_err(|expected| invalid_value(name, text, &expected))
     }
 
     fn parse_label(name: &str, text: &str) -> Result<Self, String> {
@@ -230,6 +283,8 @@ impl Setting {
                 .transpose()
                 .and_then(|_in_range| Value::parse(text))
                 .map(|ttl| Self::TypeTtl(kind, Some(ttl))),
+            ("keep", DEFAULT) => Ok(Self::TypeKeep(kind, None)),
+            ("keep", _) => Value::parse(text).map(|keep| Self::TypeKeep(kind, Some(keep))),
             _ => return None,
         })
     }
@@ -242,16 +297,17 @@ fn set_entry<T>(entries: &mut BTreeMap<String, T>, kind: String, value: Option<T
     };
 }
 
-fn unknown(name: &str) -> Refusal {
+pub(super) fn invalid_value(name: &str, text: &str, expected: &str) -> Refusal {
+    let (name, text) = (abbreviate(name), abbreviate(text));
+    Refusal::invalid(format!("setting {name:?} cannot be {text:?}: it must be {expected}"))
+}
+
+pub(super) fn unknown(name: &str, names: &[&str]) -> Refusal {
     let name = abbreviate(name);
     let similarity = |known: &&&str| (strsim::jaro_winkler(known, &name) * 1000.0) as u32;
-    let hint = match Setting::NAMES
-        .iter()
-        .max_by_key(similarity)
-        .filter(|known| similarity(known) > 800)
-    {
+    let hint = match names.iter().max_by_key(similarity).filter(|known| similarity(known) > 800) {
         Some(known) => format!("did you mean {known}?"),
-        None => format!("the settings are {}", Setting::NAMES.join(", ")),
+        None => format!("the settings are {}", names.join(", ")),
     };
     Refusal::invalid(format!("there is no setting {name:?}: {hint}"))
 }

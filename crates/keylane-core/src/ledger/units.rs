@@ -158,6 +158,30 @@ impl Value for Rate {
     }
 }
 
+/// The value of `debounce_max`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DebounceMax {
+    /// Ten times `debounce`.
+    Auto,
+    Fixed(Duration),
+}
+
+impl Value for DebounceMax {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            _ => Value::parse(text).map(Self::Fixed).map_err(|expected| expected + ", or auto"),
+        }
+    }
+
+    fn show(&self) -> String {
+        match self {
+            Self::Auto => "auto".into(),
+            Self::Fixed(span) => span.show(),
+        }
+    }
+}
+
 /// Declares an enum whose variants are written as the given words. They are logged by position.
 macro_rules! choice {
     ($(#[$doc:meta])* $name:ident { $($variant:ident = $word:literal),* }) => {
@@ -181,6 +205,7 @@ macro_rules! choice {
 }
 
 choice!(Handover { OnDisconnect = "on-disconnect", AfterLease = "after-lease", AfterGrace = "after-grace" });
+choice!(Keep { All = "all", Latest = "latest" });
 choice!(OnExhausted { Hold = "hold", Skip = "skip" });
 choice!(OnLoss { Retry = "retry", Drop = "drop" });
 choice!(OnOverflow { Move = "move", Defer = "defer", Stop = "stop", Evict = "evict", Ban = "ban" });

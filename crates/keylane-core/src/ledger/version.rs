@@ -11,3 +11,6 @@ pub const HANDOVER_VERSION: u32 = 2;
 
 /// The first version with claims, labels and `retention`.
 pub const CLAIM_VERSION: u32 = 2;
+
+/// The first version with tenants' settings, limits on rate and concurrency, timers, `keep` and `debounce`.
+pub const TENANT_VERSION: u32 = 2;

@@ -6,9 +6,13 @@
 
 use std::time::Duration;
 
+use compact_str::CompactString;
+
 use super::{Acks, PreparedPush};
 use crate::batch::{Bodies, BodiesBuilder};
-use crate::ledger::{BatchNumber, Digest, Push, PushOptions, PushSize, PushedEvent, Time, append};
+use crate::ledger::{
+    BatchNumber, Digest, Due, NewTimer, Push, PushOptions, PushSize, PushedEvent, Time, append,
+};
 
 /// A stored event. Its text was checked to be UTF-8 when it was pushed, and is not checked again.
 #[derive(Debug, Default)]
@@ -83,12 +87,24 @@ pub struct NewEvent<'a> {
     pub delay: Duration,
     pub position: Option<(&'a str, u64)>,
     pub dead_reason: Option<&'a str>,
+    pub timer: Option<NewTimer<'a>>,
 }
 
 impl<'a> NewEvent<'a> {
     pub fn new(key: &'a str, payload: &'a [u8]) -> Self {
         Self { key, payload, ..Self::default() }
     }
+}
+
+pub(super) fn write_body(pushed: Time, event: &NewEvent<'_>, body: &mut Vec<u8>) {
+    append(&pushed, body);
+    write_body_after_time(event, body);
+}
+
+#[inline(always)]
+fn write_body_after_time(event: &NewEvent<'_>, body: &mut Vec<u8>) {
+    append(&(event.kind, event.dedup_id, &event.headers), body);
+    body.extend_from_slice(event.payload);
 }
 
 /// Encodes a push one event at a time, as a log record and the bodies beside it.
@@ -99,6 +115,8 @@ pub struct PushBuilder {
     bodies: BodiesBuilder,
     push_size: PushSize,
     has_options: bool,
+    /// The position, name and due time of each event that has a timer.
+    timers: Vec<(u32, CompactString, Due)>,
 }
 
 impl PushBuilder {
@@ -110,28 +128,21 @@ impl PushBuilder {
             bodies: BodiesBuilder::with_capacity(bytes + events * (Bodies::FRAME + 12)),
             push_size: PushSize::default(),
             has_options: false,
+            timers: Vec::new(),
         };
         append(&pushed, &mut builder.pushed);
         builder
     }
 
     pub fn add(&mut self, event: &NewEvent<'_>) {
-        let NewEvent {
-            key,
-            payload,
-            kind,
-            ref headers,
-            dedup_id,
-            delay,
-            position,
-            dead_reason,
-            ..
-        } = *event;
+        let NewEvent { key, kind, dedup_id, delay, position, dead_reason, .. } = *event;
         let size = self.bodies.push(|body| {
             body.extend_from_slice(&self.pushed);
-            append(&(kind, dedup_id, headers), body);
-            body.extend_from_slice(payload);
+            write_body_after_time(event, body);
         });
+        if let Some(NewTimer { name, due }) = event.timer {
+            self.timers.push((self.push_size.events as u32, name.into(), due));
+        }
         let scope = if event.dedup_across_keys { "" } else { key };
         let dedup = (!dedup_id.is_empty()).then(|| Digest::new(scope, dedup_id));
         let options = Some(PushOptions { dedup, delay, position, dead_reason })
@@ -144,7 +155,14 @@ impl PushBuilder {
 
     pub fn finish(self, queue: &str, number: Option<BatchNumber>, acks: Acks) -> PreparedPush {
         let mut record = Vec::with_capacity(64 + queue.len() + self.events.len());
-        Push::encode_head(queue, number, self.push_size.events as usize, &mut record);
+        let timers = self.timers.iter().map(|(at, name, due)| (*at, NewTimer { name, due: *due }));
+        Push::encode_head(
+            queue,
+            number,
+            self.push_size.events as usize,
+            timers.collect(),
+            &mut record,
+        );
         record.extend_from_slice(&self.events);
         PreparedPush {
             queue: queue.to_owned(),
@@ -155,6 +173,7 @@ impl PushBuilder {
             acks,
             push_size: self.push_size,
             refusable_as_whole: !self.has_options,
+            has_timers: !self.timers.is_empty(),
             record,
             bodies: self.bodies.finish(),
             _permit: None,

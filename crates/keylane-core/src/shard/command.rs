@@ -7,8 +7,10 @@ use super::proposals::RecordWaiter;
 use super::{PartitionCommand, Reply};
 use crate::balancer::{ActiveBalancer, JobKind};
 use crate::batch::Bodies;
+use crate::cron::next_occurrence;
 use crate::ledger::{
-    Code, EventId, LaneChange, Partition, QueueChange, QueueId, Record, Refusal, Selection, Time,
+    Code, EventId, LaneChange, Partition, QueueChange, QueueId, Record, Refusal, Schedule,
+    Selection, TENANT_VERSION, TenantSetting, Time,
 };
 
 /// An operator's command for a queue. `admin.proto` describes each one with its RPC.
@@ -34,6 +36,16 @@ pub enum Command {
     Redrive(Vec<EventId>, Bodies),
     /// Returns the number of dead letters.
     PurgeDead(DeadSelection),
+    /// The tenant's name is not empty.
+    Tenant(String, Vec<TenantSetting>),
+    /// Returns 1 if it cancelled the timer. Neither the key nor the name is empty.
+    CancelTimer {
+        key: String,
+        name: String,
+    },
+    CreateSchedule(Box<Schedule>),
+    /// Returns 1 if there was such a schedule.
+    DeleteSchedule(String),
     /// Applies only to this generation of the queue, so that a delayed command cannot harm a later queue with the
     /// same name.
     Partition(u64, PartitionCommand),
@@ -108,6 +120,24 @@ impl ActiveLeader<'_> {
             }
             Command::PurgeDead(DeadSelection::Id(id)) => {
                 self.change_queue(queue, QueueChange::PurgeDead(Selection::Ids(vec![id])))
+            }
+            Command::Tenant(name, changes) => {
+                self.check_version(TENANT_VERSION, "changing a tenant")?;
+                self.change_queue(queue, QueueChange::Tenant(&name, changes))
+            }
+            Command::CancelTimer { key, name } => {
+                self.check_version(TENANT_VERSION, "a timer")?;
+                self.change_queue(queue, QueueChange::CancelTimer { key: &key, name: &name })
+            }
+            Command::CreateSchedule(schedule) => {
+                self.check_version(TENANT_VERSION, "a schedule")?;
+                self.check_memory(schedule.payload.len() as u64)?;
+                let first = next_occurrence(&schedule.cron, &schedule.zone, self.now)?;
+                self.change_queue(queue, QueueChange::CreateSchedule(schedule, first))
+            }
+            Command::DeleteSchedule(name) => {
+                self.check_version(TENANT_VERSION, "a schedule")?;
+                self.change_queue(queue, QueueChange::DeleteSchedule(&name))
             }
             Command::Partition(generation, command) => {
                 let proposed = self.change_partition(queue, generation, &command)?;

@@ -7,9 +7,34 @@ use super::proposals::RecordWaiter;
 use crate::batch::Batch;
 use crate::catalog::CatalogChange;
 use crate::ledger::{
-    Answer, Applied, BatchBuilder, Code, EventId, LaneId, NotStored, QueueId, Receipt, Record,
-    Refusal, TOKEN_BLOCK, Unreadable,
+    Answer, Applied, BatchBuilder, Code, EventId, LaneChange, LaneId, NotStored, QueueChange,
+    QueueId, Receipt, Record, Refusal, TOKEN_BLOCK, Unreadable,
 };
+
+/// What a queue's balancer must know about a record, beyond the lanes that it has touched.
+#[derive(Clone, Copy)]
+enum Change<'a> {
+    /// It has only added events to lanes.
+    Push,
+    Tenant(&'a str),
+    Timers,
+    Schedule,
+    Superseded,
+    Other,
+}
+
+impl<'a> Change<'a> {
+    fn of(record: &Record<'a>) -> Self {
+        match record {
+            Record::Push(_) => Self::Push,
+            Record::Queue(_, QueueChange::Tenant(name, _)) => Self::Tenant(name),
+            Record::Queue(_, QueueChange::Fire(_)) => Self::Timers,
+            Record::Queue(_, QueueChange::FireSchedule { .. }) => Self::Schedule,
+            Record::Lane(_, _, LaneChange::DropSuperseded(_)) => Self::Superseded,
+            _ => Self::Other,
+        }
+    }
+}
 
 impl ActiveLeader<'_> {
     /// Applies the oldest uncommitted batch, and answers the requests that waited for it.
@@ -26,11 +51,12 @@ impl ActiveLeader<'_> {
                 Record::Catalog(CatalogChange::RaiseFloor(_)) => Some(Self::start_token_block),
                 _ => None,
             };
+            let change = Change::of(&record);
             let applied = self.ledger.apply(record, first_id, &mut touched);
             if let Some(after_apply) = after_apply {
                 after_apply(self);
             } else if let Some(id) = applied.queue {
-                self.note_change(id, &applied, &mut touched);
+                self.note_change(id, change, &applied, &mut touched);
             }
             if let Some((_, waiter)) =
                 proposal.record_waiters.pop_front_if(|(at, _)| *at == position)
@@ -94,11 +120,28 @@ impl ActiveLeader<'_> {
         self.raise_version();
     }
 
-    fn note_change(&mut self, id: QueueId, applied: &Applied, touched: &mut Vec<LaneId>) {
+    fn note_change(
+        &mut self,
+        id: QueueId,
+        change: Change<'_>,
+        applied: &Applied,
+        touched: &mut Vec<LaneId>,
+    ) {
+        match change {
+            Change::Tenant(name) => _ = self.with_balancer(id, |it| it.tenant_changed(name)),
+            Change::Timers => _ = self.with_balancer(id, |it| it.timers_fired(touched)),
+            _ => {}
+        }
         if let Some(queue) = self.ledger.queue(id) {
             let state = self.leader.mark_dirty(id);
-            if matches!(applied.answer, Ok(Answer::Pushed(_))) {
-                state.balancer.drop_unchanged(queue, touched);
+            let counters = &mut state.balancer.counters;
+            match (change, &applied.answer) {
+                (Change::Push, _) => state.balancer.drop_unchanged(queue, touched),
+                (Change::Timers | Change::Schedule, Ok(Answer::Count(count))) => {
+                    counters.fired += count
+                }
+                (Change::Superseded, Ok(Answer::Count(count))) => counters.superseded += count,
+                _ => {}
             }
             state.touched.append(touched);
             state.touched_all |= applied.touched_all;
@@ -113,10 +156,12 @@ impl ActiveLeader<'_> {
     }
 
     fn answer(&mut self, waiter: RecordWaiter, applied: Applied, first_id: EventId) {
+        let count = |answer| if let Answer::Count(count) = answer { count } else { 0 };
         let (reply, bodies, ack) = match waiter {
-            RecordWaiter::Command(reply) => {
-                let count = |answer| if let Answer::Count(count) = answer { count } else { 0 };
-                return drop(reply.send(applied.answer.map(count)));
+            RecordWaiter::Command(reply) => return drop(reply.send(applied.answer.map(count))),
+            RecordWaiter::Fire(bodies) => {
+                let fired = applied.answer.map_or(0, count) as u32;
+                return self.leader.cache.insert(first_id, bodies, fired, self.now);
             }
             RecordWaiter::Push { reply, bodies, ack } => (reply, bodies, ack),
         };

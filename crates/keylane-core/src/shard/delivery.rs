@@ -6,11 +6,10 @@ use bytes::Bytes;
 use super::delivery_queue::{FetchTarget, PendingDelivery};
 use super::external_ids::{deliveries_to_external, token_to_external};
 use super::leader::ActiveLeader;
-use super::{Delivery, Outgoing, SessionId};
+use super::{Delivery, Envelope, Outgoing, SessionId};
 use crate::balancer::{Effect, Note, Run, StreamEnd};
 use crate::batch::Damage;
-use crate::ledger::{Code, QueueId, Refusal};
-
+use crate::ledger::{Code, Queue, QueueId, Refusal};
 use crate::reply_budget::{Charge, with_guard};
 
 impl ActiveLeader<'_> {
@@ -43,7 +42,20 @@ impl ActiveLeader<'_> {
                     _ = reply.send(Ok(count));
                 }
             }
-
+            Effect::Peer(to, message) if to == partition.index() => {
+                self.with_balancer(queue, |balancer| balancer.receive(message));
+            }
+            Effect::Peer(to, message) => {
+                let (generation, queue) = (partition.generation, self.ledger.queue(queue));
+                let address =
+                    |it: &Queue| Envelope { queue: it.name().into(), generation, to, message };
+                self.leader.envelopes.extend(queue.map(address));
+            }
+            Effect::FireTimers(timers) => {
+                let ids = timers.iter().map(|timer| timer.slot.id().0).collect();
+                self.leader.delivery.fetch(ids, FetchTarget::Fire(queue, timers));
+            }
+            Effect::FireSchedules(schedules) => self.fire_schedules(queue, schedules),
             Effect::Disconnect(worker, refusal) => {
                 if let Some(session) = sessions.stream_of((queue, worker)) {
                     sessions.close_stream(session, refusal);
@@ -97,6 +109,9 @@ impl ActiveLeader<'_> {
                 }
                 return drop(reply.send(Ok(bodies)));
             }
+            Some(FetchTarget::Fire(queue, timers)) => {
+                return self.fire_timers(queue, &timers, bodies);
+            }
             None => return,
         };
         let mut bodies = bodies.into_iter();
@@ -120,7 +135,7 @@ impl ActiveLeader<'_> {
         self.send(pending);
     }
 
-    fn note_damage(&mut self, damage: &Damage, lane: Option<(QueueId, &str)>) {
+    pub fn note_damage(&mut self, damage: &Damage, lane: Option<(QueueId, &str)>) {
         // This is not damage: an event can be finished, and its file deleted, while it is being read.
         if damage.is_absence() {
             return;
@@ -180,11 +195,14 @@ impl ActiveLeader<'_> {
             });
             return;
         }
-        self.with_balancer_unscheduled(queue, |balancer| {
-            deliveries.retain(|delivery| balancer.send(delivery.run.token))
+        let uses_limits = self.with_balancer_unscheduled(queue, |balancer| {
+            deliveries.retain(|delivery| balancer.send(delivery.run.token));
+            balancer.has_limits_to_review()
         });
-        // Sending claims ends their leases, which sets timers or makes lanes ready.
-        if deliveries.first().is_some_and(|delivery| !delivery.run.claims.is_empty()) {
+        // Sending claims ends their leases, which sets wake-ups or makes lanes ready.
+        if uses_limits == Some(true)
+            || deliveries.first().is_some_and(|it| !it.run.claims.is_empty())
+        {
             self.leader.mark_dirty(queue);
         }
         deliveries_to_external(&self.partition(queue), &mut deliveries);

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::session::WorkerRef;
 use super::{Delivery, Fetch, Reply, SessionId};
 use crate::batch::Damage;
-use crate::ledger::Refusal;
+use crate::ledger::{QueueId, Refusal, Timer};
 use crate::limits::FETCHES;
 use crate::reply_budget::Charge;
 
@@ -23,6 +23,7 @@ pub(super) struct PendingDelivery {
 pub(super) enum FetchTarget {
     Deliver(PendingDelivery),
     Read(Reply<Vec<Result<Bytes, Damage>>>),
+    Fire(QueueId, Vec<Timer>),
 }
 
 #[derive(Default)]

@@ -7,7 +7,7 @@ use super::delivery_queue::DeliveryQueue;
 use super::proposals::{DurabilityWaiter, Proposals};
 use super::push_acks::PushAcks;
 use super::session::Sessions;
-use super::{Options, Reply};
+use super::{Envelope, Options, Reply};
 use crate::balancer::{ActiveBalancer, Balancer, Context, Effect};
 use crate::ledger::{
     BatchBuilder, Code, Epoch, EventId, LaneId, Ledger, Partition, QueueId, Record, Refusal, Time,
@@ -52,6 +52,7 @@ pub(super) struct Leader {
     pub dirty: Vec<QueueId>,
     pub wakes: BTreeSet<(Time, QueueId)>,
     pub effects: Vec<(QueueId, Effect)>,
+    pub envelopes: Vec<Envelope>,
     /// The balancers of deleted queues.
     pub garbage: Vec<Box<dyn Send>>,
     pub asked_for_tokens: bool,
@@ -80,6 +81,7 @@ impl Leader {
             dirty: Vec::new(),
             wakes: BTreeSet::new(),
             effects: Vec::new(),
+            envelopes: Vec::new(),
             garbage: Vec::new(),
             asked_for_tokens: false,
             last_step: Time::ZERO,

@@ -14,6 +14,7 @@ mod commit;
 mod delivery;
 mod delivery_queue;
 mod external_ids;
+mod firing;
 mod leader;
 mod outbox;
 mod partitions;
@@ -33,12 +34,13 @@ use bytes::Bytes;
 
 pub use body::{Body, Headers, NewEvent, PushBuilder};
 pub use command::{Command, DeadSelection, KeyCommand};
+pub use firing::SCHEDULE_HEADER;
 pub use outbox::{Delivery, Outbox, OutboxReceiver, Outgoing};
 pub use partitions::PartitionCommand;
 pub use push_acks::Progress;
 pub use request::{Acks, PreparedPush, PullRequest, Reply, Request, View};
 
-pub use crate::balancer::{Note, SessionId};
+pub use crate::balancer::{Note, PeerMessage, SessionId};
 use crate::batch::{Batch, Damage};
 use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
 use crate::reply_budget::ReplyBudget;
@@ -82,8 +84,19 @@ pub struct Effects {
     pub proposals: Vec<Batch>,
     pub fetches: Vec<Fetch>,
     pub notes: Vec<Note>,
+    pub envelopes: Vec<Envelope>,
     /// Values to drop on another thread, because dropping them can take a second.
     pub garbage: Vec<Box<dyn Send>>,
+}
+
+/// A message to pass to another partition's leader, as a [`Request::Peer`]. It may be lost.
+#[derive(Clone, Debug)]
+pub struct Envelope {
+    pub queue: String,
+    pub generation: u64,
+    /// The index of that partition.
+    pub to: u32,
+    pub message: PeerMessage,
 }
 
 /// Bodies to read from storage and hand to [`Shard::fetched`].
@@ -225,13 +238,13 @@ impl Shard {
         }
     }
 
-    /// Runs the timers that are due, and grants leases. Call it after each group of inputs, and at
+    /// Runs whatever is due, and grants leases. Call it after each group of inputs, and at
     /// [`Self::next_wake`].
     pub fn step(&mut self, now: Time) -> Effects {
         let mut effects =
             self.active_leader(now).map(|mut leader| leader.step()).unwrap_or_default();
         effects.garbage.append(&mut self.garbage);
-        effects.garbage.extend(self.ledger.take_deleted().into_iter().map(|it| Box::new(it) as _));
+        effects.garbage.extend(self.ledger.take_deleted());
         effects
     }
 

@@ -11,8 +11,14 @@ use crate::limits::{UNAPPLIED_BYTES, UNAPPLIED_REPLIES};
 
 /// A request that waits for the result of one record.
 pub(super) enum RecordWaiter {
-    Push { reply: Option<Reply<Receipt>>, bodies: Bodies, ack: PushAck },
+    Push {
+        reply: Option<Reply<Receipt>>,
+        bodies: Bodies,
+        ack: PushAck,
+    },
     Command(Reply<u64>),
+    /// The bodies of fired events, for the cache.
+    Fire(Bodies),
 }
 
 /// A request that waits until everything accepted before it is durable.
@@ -49,6 +55,7 @@ impl Proposal {
                     _ = reply.map(|reply| reply.send(Err(refusal.clone())))
                 }
                 RecordWaiter::Command(reply) => _ = reply.send(Err(refusal.clone())),
+                RecordWaiter::Fire(_) => {}
             }
         }
         for waiter in self.durability_waiters {

@@ -10,8 +10,8 @@ use futures_channel::oneshot;
 use super::leader::QueueStates;
 use super::{Command, Delivery, Outbox};
 use crate::balancer::{
-    Allowance, Balancer, ClaimChange, ClaimOutcome, ClaimRequest, Hello, SessionId, Settlement,
-    Stale, StreamEnd,
+    Allowance, Balancer, ClaimChange, ClaimOutcome, ClaimRequest, Hello, PeerMessage, SessionId,
+    Settlement, Stale, StreamEnd,
 };
 use crate::batch::{Bodies, Damage};
 use crate::catalog::CatalogChange;
@@ -62,6 +62,13 @@ pub enum Request {
         reply: Reply<u64>,
     },
     ChangeCatalog(CatalogChange, Reply<u64>),
+    /// A message from another partition of this generation of the queue. It is answered at once.
+    Peer {
+        queue: String,
+        generation: u64,
+        message: PeerMessage,
+        reply: Reply<()>,
+    },
     /// Reads bodies for an operator.
     Read(Vec<EventId>, Reply<Vec<Result<Bytes, Damage>>>),
     /// Reads the shard's state. The function runs on the shard's thread, so it must be quick.
@@ -81,6 +88,7 @@ impl Request {
             Self::Command { reply, .. } | Self::ChangeCatalog(_, reply) => {
                 _ = reply.send(Err(refusal))
             }
+            Self::Peer { reply, .. } => _ = reply.send(Err(refusal)),
             Self::Read(_, reply) => _ = reply.send(Err(refusal)),
             Self::Inspect(inspect) => inspect(Err(refusal)),
             Self::Report { .. } | Self::Allow(..) | Self::Leave(..) => {}
@@ -113,6 +121,7 @@ pub struct PreparedPush {
     /// Whether the push can be refused as a whole if the queue is full. It cannot if an event might be a duplicate,
     /// or if the push is one share of a numbered batch.
     pub(super) refusable_as_whole: bool,
+    pub(super) has_timers: bool,
     pub(super) record: Vec<u8>,
     pub(super) bodies: Bodies,
     /// Dropped when the shard takes the push from its channel.

@@ -9,7 +9,9 @@ use super::{Acks, Delivery, Outbox, PreparedPush, PullRequest, Reply, Request, S
 use crate::balancer::{
     ActiveBalancer, ClaimChange, ClaimOutcome, Hello, Joined, Pull, Settlement, Stale, StreamEnd,
 };
-use crate::ledger::{CLAIM_VERSION, Code, PushSize, QueueId, Receipt, Refusal, Size};
+use crate::ledger::{
+    CLAIM_VERSION, Code, PushSize, QueueId, Receipt, Refusal, Size, TENANT_VERSION,
+};
 use crate::limits::BATCH_BYTES;
 
 /// The most memory that one event can take beyond its part of the record: a slot, a lane and a dedup id.
@@ -39,6 +41,13 @@ impl ActiveLeader<'_> {
                 }
             }
             Request::ChangeCatalog(change, reply) => self.change_catalog(change, reply),
+            Request::Peer { queue, generation, message, reply } => {
+                let received = self.check_generation(&queue, generation).and_then(|()| {
+                    self.with_balancer(self.ledger.find(&queue)?, |it| it.receive(message));
+                    Ok(())
+                });
+                _ = reply.send(received);
+            }
             Request::Report { session, sequence, settlement, drain } => {
                 self.report(session, sequence, settlement, drain)
             }
@@ -113,18 +122,12 @@ impl ActiveLeader<'_> {
             // id would store it twice.
             false => stale,
         })?;
+        if push.has_timers {
+            self.check_version(TENANT_VERSION, "a timer")?;
+        }
         self.check_disk(push.size())?;
         self.leader.push_acks.check(push.acks)?;
-        let budget = self.options.memory_budget;
-        // Unread replies count for at most a quarter of the budget, which leaves the rest to the lanes.
-        let used = self.leader.memory + (self.options.replies.used() as u64).min(budget / 4);
-        if used + self.leader.proposals.memory() + memory > budget {
-            let (used, budget) = (Size(used), Size(budget));
-            let message = format!(
-                "the server is at its memory budget ({used} of {budget}): add workers, or raise --memory-budget"
-            );
-            return Err(Refusal::new(Code::ServerFull, message));
-        }
+        self.check_memory(memory)?;
         let queue = match self.ledger.queue_named(&push.queue) {
             Ok(queue) => queue,
             Err(_) if self.options.create_on_push && push.creates_queue => {
@@ -139,6 +142,21 @@ impl ActiveLeader<'_> {
             Some(_) => queue.check_room(PushSize { events: 1, bytes: 1, dedup_ids: 0 }),
             None => queue.check_room(push.push_size),
         }
+    }
+
+    /// Checks that the memory budget has room for this many more bytes.
+    pub fn check_memory(&self, bytes: u64) -> Result<(), Refusal> {
+        let budget = self.options.memory_budget;
+        // Unread replies count for at most a quarter of the budget, which leaves the rest to the lanes.
+        let used = self.leader.memory + (self.options.replies.used() as u64).min(budget / 4);
+        if used + self.leader.proposals.memory() + bytes > budget {
+            let (used, budget) = (Size(used), Size(budget));
+            let message = format!(
+                "the server is at its memory budget ({used} of {budget}): add workers, or raise --memory-budget"
+            );
+            return Err(Refusal::new(Code::ServerFull, message));
+        }
+        Ok(())
     }
 
     /// Checks that the disk has room. Proposed batches count too, because the log must write them before any ack

@@ -68,6 +68,11 @@ impl ActiveLeader<'_> {
         Ok(changes)
     }
 
+    /// Refuses a feature that needs a later `version` of the ledger.
+    pub fn check_version(&self, version: u32, feature: &str) -> Result<(), Refusal> {
+        if self.leader.context.version < version { Err(self.too_new(feature)) } else { Ok(()) }
+    }
+
     pub fn too_new(&self, feature: &str) -> Refusal {
         let needs = format!("{feature} needs every node to run this version of Keylane");
         match self.members.outdated.join(", ") {

@@ -1,4 +1,4 @@
-//! One step of a leader: it runs the balancers that have input or a due timer, and then proposes the next batch.
+//! One step of a leader: it runs the balancers that have input or a due wake-up, and then proposes the next batch.
 
 use super::Effects;
 use super::leader::{ActiveLeader, Leader};
@@ -62,6 +62,7 @@ impl ActiveLeader<'_> {
             proposals: std::mem::take(&mut leader.proposals.unsubmitted),
             fetches: std::mem::take(&mut leader.delivery.fetches),
             notes: std::mem::take(&mut leader.context.notes),
+            envelopes: std::mem::take(&mut leader.envelopes),
             garbage: std::mem::take(&mut leader.garbage),
         }
     }

@@ -22,8 +22,8 @@ impl<T> Receiver<T> {
         self.channel.try_recv().map_err(|_| TryRecvError::Closed)?.ok_or(TryRecvError::Empty)
     }
 
+    /// Whether a reply may still come.
     pub fn is_empty(&mut self) -> bool {
-        self.peeked = self.try_recv().ok();
-        self.peeked.is_none()
+        self.try_recv().map(|reply| self.peeked = Some(reply)) == Err(TryRecvError::Empty)
     }
 }

@@ -71,8 +71,8 @@ fn simulate(seed: u64, excess: u32) -> i64 {
                         index,
                         CreditRequest {
                             waiting,
-                            alone: false,
                             inbox_target: Duration::from_millis(100),
+                            ..CreditRequest::default()
                         },
                     );
                 }
@@ -150,7 +150,8 @@ fn fast_worker_is_served_by_a_few_partitions_at_a_time_and_by_all_equally() {
     for index in 0..16 {
         allocator.open(index);
         let inbox_target = Duration::from_millis(100);
-        allocator.on_request(index, CreditRequest { waiting: true, alone: false, inbox_target });
+        allocator
+            .on_request(index, CreditRequest { waiting: true, inbox_target, ..Default::default() });
     }
     for round in 1..=1000 {
         allocator.advance(Time::ZERO + Duration::from_millis(20 * round));
@@ -170,4 +171,27 @@ fn fast_worker_is_served_by_a_few_partitions_at_a_time_and_by_all_equally() {
     let (least, most) = (handled.iter().min().unwrap(), handled.iter().max().unwrap());
     assert!(*least > 50_000 && 20 * least > 19 * most, "{handled:?}");
     assert!(serving < 7 * 1000, "{serving}");
+}
+
+#[test]
+fn partitions_share_a_worker_by_the_weights_of_their_tenants() {
+    for weights in [[1, 3], [3, 2], [400, 400], [1000, 10]] {
+        let (mut allocator, mut handled) = (CreditAllocator::new(2, 1, 1, 0), [0; 2]);
+        for (index, weight) in weights.into_iter().enumerate() {
+            allocator.open(index);
+            allocator
+                .on_request(index, CreditRequest { waiting: true, weight, ..Default::default() });
+        }
+        let mut handlers = [0; 2];
+        for round in 1..=10_000 {
+            for (index, change) in allocator.allocate(round, true, false).into_iter().enumerate() {
+                handlers[index] = change.map_or(handlers[index], |(it, _)| it.handlers);
+                allocator.on_sent(index, handlers[index], handlers[index]);
+                allocator.on_freed(index, handlers[index], handlers[index], handlers[index]);
+                handled[index] += handlers[index];
+            }
+        }
+        let error = f64::from(handled[0] * weights[1]) / f64::from(handled[1] * weights[0]) - 1.0;
+        assert!(error.abs() < 0.02, "{weights:?} got {handled:?}");
+    }
 }

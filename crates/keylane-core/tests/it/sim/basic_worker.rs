@@ -92,7 +92,13 @@ impl BasicWorker {
         for &token in &message.lost {
             let Some(Handler { key, .. }) = self.stop_handler(token, world) else { continue };
             world.history.settling(&self.queue, &key, token.0, Verb::Release, world.now);
-            let releases = vec![Release { key, token, delay: Duration::ZERO, unstarted: false }];
+            let releases = vec![Release {
+                key,
+                token,
+                delay: Duration::ZERO,
+                unstarted: false,
+                scope: Default::default(),
+            }];
             self.send(Settlement { releases, ..Settlement::default() }, world);
         }
         let stream = self.stream.as_mut().unwrap();
@@ -117,7 +123,8 @@ impl BasicWorker {
             let Handler { key, id, .. } = self.stop_handler(token, world).unwrap();
             let verb = Verb::Ack { through: id.0, state: false };
             let number = world.history.settling(&self.queue, &key, token.0, verb, world.now);
-            let acks = vec![Ack { key, token, through: id, state: None }];
+            let acks =
+                vec![Ack { key, token, through: id, state: None, cancel_timers: Vec::new() }];
             let sequence = self.send(Settlement { acks, ..Settlement::default() }, world);
             self.stream.as_mut().unwrap().acks.push_back((sequence, token, number));
         }

@@ -19,6 +19,8 @@ mod producer;
 mod resuming_worker;
 mod server;
 mod stream;
+mod timer_client;
+pub mod timer_model;
 mod worker;
 
 use std::collections::BTreeMap;
@@ -59,6 +61,11 @@ trait Actor {
     fn is_done(&self, _phase: Phase) -> bool {
         true
     }
+
+    /// Judges what it has seen, if it keeps a history of its own.
+    fn check(&self) -> Result<(), String> {
+        Ok(())
+    }
 }
 
 struct World {
@@ -87,7 +94,7 @@ impl Log {
 }
 
 impl World {
-    fn new(seed: u64, log: Log, adjust: fn(&mut Plan)) -> Self {
+    fn new(seed: u64, log: Log, adjust: &dyn Fn(&mut Plan)) -> Self {
         let mut random = Rng::with_seed(seed);
         let mut plan = Plan::new(&mut random);
         adjust(&mut plan);
@@ -159,6 +166,7 @@ impl World {
         let end = self.now + Duration::from_secs(4);
         self.run_until(&mut actors, "idling", |world, _| world.now >= end)?;
         self.history.check()?;
+        actors.iter().try_for_each(|(_, actor)| actor.check())?;
         self.server.check_bounds(&self.plan)
     }
 
@@ -208,10 +216,10 @@ fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
 }
 
 fn simulate(seed: u64, traced: bool) -> (Result<(), String>, Log) {
-    simulate_with(seed, traced, |_| {})
+    simulate_with(seed, traced, &|_| {})
 }
 
-fn simulate_with(seed: u64, traced: bool, adjust: fn(&mut Plan)) -> (Result<(), String>, Log) {
+fn simulate_with(seed: u64, traced: bool, adjust: &dyn Fn(&mut Plan)) -> (Result<(), String>, Log) {
     let log = Log { lines: traced.then(Vec::new), ..Log::default() };
     let mut world = World::new(seed, log, adjust);
     let plan = world.plan.clone();
@@ -243,7 +251,8 @@ fn every_seed_keeps_the_promises() {
     let reached = "power-loss kill stop death-in-write failed-sync full-disk push-refused-for-disk flip \
                    damaged-read deposed snapshot checkpoint compaction extension stale recalled \
                    duplicate refused redrive purge probe resume ran claim claim-changed claim-gone \
-                   claim-superseded claim-not-in-flight";
+                   claim-superseded claim-not-in-flight tenant-command timer-delivered \
+                   timer-cancelled timer-too-late occurrence latest-delivered";
     for kind in reached.split_whitespace().filter(|_| end - first >= 300) {
         assert!(counts.contains_key(kind), "no seed reached {kind}");
     }
@@ -257,9 +266,26 @@ fn handlers_overlap_if_the_default_is_on_disconnect() {
             *value = "on-disconnect".into();
         }
     };
-    let overlaps =
-        |seed| simulate_with(seed, false, old_default).0.is_err_and(|it| it.starts_with("overlap"));
+    let overlaps = |seed| {
+        simulate_with(seed, false, &old_default).0.is_err_and(|it| it.starts_with("overlap"))
+    };
     assert!((0..300).any(overlaps));
+}
+
+#[test]
+fn model_notices_a_queue_that_ignores_its_limits_or_keep() {
+    for (ignored, verdict) in [
+        ("rate_per_queue", "rate"),
+        ("rate_per_tenant", "rate"),
+        ("concurrency_per_tenant", "concurrency"),
+        ("keep.edit", "keep"),
+    ] {
+        let fails = |seed| {
+            let result = simulate_with(seed, false, &|plan| plan.ignored_setting = ignored).0;
+            result.is_err_and(|it| it.starts_with(verdict))
+        };
+        assert!((0..300).any(fails), "{ignored} went unnoticed");
+    }
 }
 
 #[test]

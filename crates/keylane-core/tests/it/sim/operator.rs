@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use crate::reply::{self, TryRecvError};
 use bytes::Bytes;
-use keylane_core::ledger::{EventId, Refusal};
+use keylane_core::ledger::{EventId, Refusal, TenantSetting};
+use keylane_core::routing;
 use keylane_core::shard::{Body, Command, DeadSelection, KeyCommand, Request};
 use keylane_storage::{BodiesBuilder, Damage};
 
-use super::plan::{Queue, TUNABLE};
+use super::plan::{Queue, TENANT_TUNABLE, TUNABLE};
 use super::{Actor, Phase, World, pick};
 use crate::checker::At;
 
@@ -31,6 +32,7 @@ struct Reading {
 /// What `keylane queue show` and `keylane dead list` would tell.
 struct Status {
     paused: bool,
+    paused_tenants: Vec<String>,
     held: bool,
     dead: Vec<(EventId, String)>,
 }
@@ -57,7 +59,8 @@ impl Operator {
         let key = if key.is_empty() { "absent".into() } else { key };
         let worker = format!("w{}", world.random.u8(..4));
         let (setting, values) = pick(&mut world.random, TUNABLE);
-        let command = match world.random.u8(..32) {
+        let tenant = routing::tenant(&key).to_owned();
+        let command = match world.random.u8(..40) {
             0 => Command::Purge,
             1..3 => Command::Key(key, KeyCommand::Purge),
             3..6 => Command::Key(key, KeyCommand::Skip),
@@ -69,6 +72,13 @@ impl Operator {
             17..19 => Command::Evict(worker),
             19..23 => Command::Pause(world.random.u8(..3) == 0),
             23 => Command::ResumeAll,
+            24..28 => Command::Tenant(tenant, vec![TenantSetting::Paused(world.random.bool())]),
+            28..32 => {
+                let (name, values) = pick(&mut world.random, TENANT_TUNABLE);
+                let change = (name.into(), pick(&mut world.random, values).into());
+                world.note("tenant-command", format_args!("{change:?}"));
+                Command::Tenant(tenant, TenantSetting::parse_all(&[change]).unwrap())
+            }
             _ => Command::Configure(vec![(setting.into(), pick(&mut world.random, values).into())]),
         };
         self.command(&queue.name, command, world);
@@ -79,6 +89,10 @@ impl Operator {
         world.send(Request::Inspect(Box::new(move |view| {
             let status = view.and_then(|view| view.queue(&name)).map(|(queue, balancer)| Status {
                 paused: queue.is_paused(),
+                paused_tenants: (queue.lanes().tenants().overrides().iter())
+                    .filter(|(_, overrides)| overrides.over(queue.settings()).paused)
+                    .map(|(name, _)| name.to_string())
+                    .collect(),
                 held: balancer.held(queue).0 > 0,
                 dead: queue
                     .dead()
@@ -97,6 +111,15 @@ impl Operator {
         };
         if status.paused && world.phase != Phase::Faulty {
             self.command(&queue.name, Command::Pause(false), world);
+        }
+        if world.phase != Phase::Faulty {
+            for tenant in status.paused_tenants {
+                self.command(
+                    &queue.name,
+                    Command::Tenant(tenant, vec![TenantSetting::Paused(false)]),
+                    world,
+                );
+            }
         }
         if status.held && world.phase != Phase::Faulty {
             self.command(&queue.name, Command::ResumeAll, world);

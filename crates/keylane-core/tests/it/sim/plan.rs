@@ -13,6 +13,7 @@ use super::consumer::Consumer;
 use super::faults::{Fault, Faults};
 use super::producer::Producer;
 use super::resuming_worker::ResumingWorker;
+use super::timer_client::TimerClient;
 use super::worker::Worker;
 use super::{Actor, pick};
 use crate::checker::Guarantees;
@@ -37,6 +38,19 @@ pub const TUNABLE: &[(&str, &[&str])] = &[
     ("rate_per_key", &["off", "off", "off", "off", "off", "300"]),
     ("max_pending_per_key", &["4", "20", "default", "default", "default", "default"]),
     ("max_pending", &["12", "60", "default", "default", "default", "default"]),
+    ("max_pending_per_tenant", &["6", "default", "default", "default", "default", "default"]),
+    ("rate_per_tenant", &["off", "off", "off", "off", "off", "off", "200"]),
+    ("rate_per_queue", &["off", "off", "off", "off", "off", "off", "400"]),
+    ("concurrency_per_tenant", &["off", "off", "off", "off", "off", "1", "3"]),
+    ("concurrency_per_queue", &["off", "off", "off", "off", "off", "off", "2"]),
+];
+
+/// The same for a tenant's own settings.
+pub const TENANT_TUNABLE: &[(&str, &[&str])] = &[
+    ("weight", &["default", "3", "1000"]),
+    ("rate", &["default", "off", "200"]),
+    ("concurrency", &["default", "off", "1"]),
+    ("max_pending", &["default", "5"]),
 ];
 
 #[derive(Clone, Debug)]
@@ -52,6 +66,8 @@ pub struct Plan {
     /// Makes the clients' faults this many times rarer.
     pub fault_rarity: u32,
     pub steps_per_check: u8,
+    /// A planted fault: the timer client's queue is created without this setting.
+    pub ignored_setting: &'static str,
 }
 
 #[derive(Clone, Debug)]
@@ -97,11 +113,15 @@ impl Plan {
             random_commands,
             fault_rarity: pick(random, &[1, 1, 5]),
             steps_per_check: if random.u8(..16) == 0 { 1 } else { 16 },
+            ignored_setting: "",
         }
     }
 
     pub fn actors(&self, random: &mut Rng) -> Vec<Box<dyn Actor>> {
         let mut actors: Vec<Box<dyn Actor>> = vec![Box::new(Faults::default())];
+        if random.u8(..3) == 0 {
+            actors.push(Box::new(TimerClient::new(self, random)));
+        }
         for queue in &self.queues {
             for _ in 0..random.usize(1..=3) {
                 actors.push(Box::new(Producer::new(actors.len(), queue.clone(), random)));
@@ -155,8 +175,14 @@ impl Queue {
         choose("priority.top", &["9"]);
         choose("dedup_window", &["1d"]);
         let may_dead_letter = skips || at_most_once || expires || meddled_with;
+        let has_tenants = random.bool();
         let keyless = random.u8(..4) == 0;
-        let keys = (0..pick(random, &[1, 2, 5, 20])).map(|key| format!("k{key}"));
+        let keys = (0..pick(random, &[1, 2, 5, 20])).map(|key| match key % 5 {
+            // The plain key `k0` is in the same tenant as `{k0}1`.
+            1 | 2 if has_tenants => format!("{{k0}}{key}"),
+            3 if has_tenants => format!("{{t{}}}{key}", key / 10),
+            _ => format!("k{key}"),
+        });
         Self {
             name: format!("q{number}"),
             settings: settings

@@ -288,16 +288,20 @@ impl ResumingWorker {
 
 fn add(report: &Report, key: String, token: Token, to: &mut Settlement) {
     match report.verb {
-        Verb::Ack { through, .. } => {
-            to.acks.push(Ack { key, token, through: EventId(through), state: None })
-        }
+        Verb::Ack { through, .. } => to.acks.push(Ack {
+            key,
+            token,
+            through: EventId(through),
+            state: None,
+            cancel_timers: Vec::new(),
+        }),
         Verb::Nack { id, delay } => {
             let (id, delay, reason) = (EventId(id), Some(delay), "it broke".into());
             to.nacks.push(Nack { key, token, id, delay, reason, no_retry: false, shared: false })
         }
         Verb::Release => {
             let (delay, unstarted) = (Duration::ZERO, report.unstarted);
-            to.releases.push(Release { key, token, delay, unstarted })
+            to.releases.push(Release { key, token, delay, unstarted, scope: Default::default() })
         }
         Verb::Renew => to.renewals.push(Renewal { key, token }),
     }

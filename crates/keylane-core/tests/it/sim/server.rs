@@ -263,6 +263,14 @@ impl Server {
         );
         for (queue, planned) in ledger.queues_after("").zip(&plan.queues) {
             let lanes = queue.lanes().count();
+            let tenants = queue.lanes().tenants();
+            if tenants.count() > lanes + tenants.overrides().len() {
+                return Err(format!(
+                    "bounded: {} still has {} tenants",
+                    queue.name(),
+                    tenants.count()
+                ));
+            }
             if lanes > if planned.keeps_state { planned.keys.len() + 2 } else { 0 } {
                 return Err(format!("bounded: {} still has {lanes} lanes", queue.name()));
             }

@@ -188,7 +188,13 @@ impl Worker {
         match verb {
             Verb::Ack { through, state } => {
                 let state = state.then(|| state_of(token.0));
-                to.acks.push(Ack { key, token, through: EventId(through), state });
+                to.acks.push(Ack {
+                    key,
+                    token,
+                    through: EventId(through),
+                    state,
+                    cancel_timers: Vec::new(),
+                });
             }
             Verb::Nack { id, delay } => {
                 let (delay, no_retry) =
@@ -205,7 +211,13 @@ impl Worker {
             }
             Verb::Release => {
                 let delay = if world.fault_occurs(4) { world.pause(100) } else { Duration::ZERO };
-                to.releases.push(Release { key, token, delay, unstarted: false });
+                to.releases.push(Release {
+                    key,
+                    token,
+                    delay,
+                    unstarted: false,
+                    scope: Default::default(),
+                });
             }
             Verb::Renew => to.renewals.push(Renewal { key, token }),
         }

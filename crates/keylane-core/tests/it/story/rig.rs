@@ -6,12 +6,15 @@ use std::time::Duration;
 use crate::reply;
 use bytes::Bytes;
 use keylane_core::balancer::{
-    Ack, Counters, Hello, KeyStatus, Nack, Release, Renewal, Settlement, Stale, StreamEnd, Token,
+    Ack, Counters, DelayScope, Hello, KeyStatus, Nack, Release, Renewal, Settlement, Stale,
+    StreamEnd, Token,
 };
-use keylane_core::ledger::{BatchNumber, EventId, Key, Ledger, Receipt, Refusal, Time, VERSION};
+use keylane_core::ledger::{
+    BatchNumber, EventId, Key, Ledger, Receipt, Refusal, TenantSetting, Time, VERSION,
+};
 use keylane_core::shard::{
-    Acks, Body, Command, Delivery, KeyCommand, NewEvent, Options, Outbox, OutboxReceiver,
-    PullRequest, PushBuilder, Reply, Request, SessionId, Shard, View,
+    Acks, Body, Command, Delivery, Envelope, KeyCommand, NewEvent, Options, Outbox, OutboxReceiver,
+    PartitionCommand, PullRequest, PushBuilder, Reply, Request, SessionId, Shard, View,
 };
 use keylane_storage::{Batch, BodiesBuilder, Damage};
 
@@ -69,8 +72,13 @@ impl Lease {
 
     pub fn ack_with(&self, count: usize, state: Option<&str>) -> Settlement {
         let state = state.map(|state| Bytes::from(state.to_owned()));
-        let ack =
-            Ack { key: self.key.clone(), token: self.token, through: self.ids[count - 1], state };
+        let ack = Ack {
+            key: self.key.clone(),
+            token: self.token,
+            through: self.ids[count - 1],
+            state,
+            cancel_timers: Vec::new(),
+        };
         Settlement { acks: vec![ack], ..Settlement::default() }
     }
 
@@ -96,12 +104,17 @@ impl Lease {
     }
 
     pub fn release(&self, delay: Duration) -> Settlement {
+        self.throttle(DelayScope::Key, delay)
+    }
+
+    pub fn throttle(&self, scope: DelayScope, delay: Duration) -> Settlement {
         Settlement {
             releases: vec![Release {
                 key: self.key.clone(),
                 token: self.token,
                 delay,
                 unstarted: false,
+                scope,
             }],
             ..Settlement::default()
         }
@@ -176,6 +189,8 @@ pub struct Rig {
     pub checked: bool,
     pub damaged: Vec<EventId>,
     pub log: Vec<Batch>,
+    /// The messages for other partitions that the test has not taken yet.
+    pub envelopes: Vec<Envelope>,
     /// While set, a request is not followed by a step.
     pub gathering: bool,
     /// The lowest version among the members of the shard's group.
@@ -204,6 +219,25 @@ impl Rig {
     }
 
     pub fn at_version(version: u32, options: Options, settings: &str) -> Self {
+        let mut rig = Self::empty(version, options);
+        rig.command(Command::Create(parse(settings))).unwrap();
+        rig
+    }
+
+    /// A rig with one of the `count` partitions of a queue.
+    pub fn partition(index: u32, count: u32, settings: &str) -> Self {
+        let mut rig =
+            Self::empty(VERSION, Options { ack_gap: Duration::ZERO, ..Options::default() });
+        let (floor, settings) = (Default::default(), parse(settings));
+        rig.command(Command::Partition(
+            1,
+            PartitionCommand::Create { index, count, floor, settings },
+        ))
+        .unwrap();
+        rig
+    }
+
+    fn empty(version: u32, options: Options) -> Self {
         let mut rig = Self {
             shard: Shard::new(options.clone(), Ledger::new(1)),
             now: Time::ZERO + secs(1_800_000_000),
@@ -212,6 +246,7 @@ impl Rig {
             checked: true,
             damaged: Vec::new(),
             log: Vec::new(),
+            envelopes: Vec::new(),
             gathering: false,
             version,
             options,
@@ -222,7 +257,6 @@ impl Rig {
             term: 0,
         };
         rig.lead();
-        rig.command(Command::Create(parse(settings))).unwrap();
         rig
     }
 
@@ -268,6 +302,7 @@ impl Rig {
             }
             self.in_flight.extend(effects.proposals);
             self.reads.extend(effects.fetches);
+            self.envelopes.extend(effects.envelopes);
             let moved = (!self.disk_stalled && self.commit_one())
                 || (!self.reads_stalled && self.read_one(0));
             if !moved {
@@ -361,7 +396,10 @@ impl Rig {
     ) -> Answer<Receipt> {
         let mut push = PushBuilder::new(self.now, events.len(), 0);
         events.iter().for_each(|event| push.add(event));
-        self.begin(|reply| Request::Push(push.finish(QUEUE, number, Acks::Quorum), reply))
+        let generation =
+            self.shard.ledger().queue_named(QUEUE).map_or(0, |it| it.partition().generation);
+        let push = push.finish(QUEUE, number, Acks::Quorum).for_partition(generation, false);
+        self.begin(|reply| Request::Push(push, reply))
     }
 
     /// Pulls every ready key, as an anonymous worker.
@@ -456,6 +494,28 @@ impl Rig {
 
     pub fn set(&mut self, settings: &str) {
         self.command(Command::Configure(parse(settings))).unwrap();
+    }
+
+    pub fn set_tenant(&mut self, tenant: &str, settings: &str) {
+        let changes = TenantSetting::parse_all(&parse(settings)).unwrap();
+        self.command(Command::Tenant(tenant.into(), changes)).unwrap();
+    }
+
+    pub fn pause_tenant(&mut self, tenant: &str, paused: bool) {
+        self.command(Command::Tenant(tenant.into(), vec![TenantSetting::Paused(paused)])).unwrap();
+    }
+
+    /// Pushes `depth` events for each of a tenant's `keys` keys.
+    pub fn push_tenant(&mut self, tenant: &str, keys: usize, depth: usize) {
+        let events = (0..keys * depth).map(|n| format!("{{{tenant}}}{}:{} ", n % keys, n / keys));
+        self.push(&events.collect::<String>());
+    }
+
+    /// Pulls every ready key, acks it, and returns what it got.
+    pub fn take_all(&mut self) -> String {
+        let leases = self.pull();
+        leases.iter().for_each(|lease| self.settle(lease.ack_all()));
+        show(&leases)
     }
 
     pub fn redrive(&mut self, ids: Vec<EventId>) -> u64 {

@@ -69,3 +69,11 @@ fn settings_change_while_leases_are_out_and_survive_a_restart() {
     rig.restart();
     assert_eq!(rig.queue().settings().lease_timeout, secs(1));
 }
+
+#[test]
+fn every_setting_can_be_reset_to_its_default() {
+    let defaults = keylane_core::ledger::Settings::default();
+    for (name, _) in defaults.list() {
+        assert_eq!(defaults.with(&[(name, "default".into())]).as_ref(), Ok(&defaults));
+    }
+}

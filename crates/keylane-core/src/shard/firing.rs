@@ -1,0 +1,82 @@
+//! Proposes the events of timers and schedules that are due.
+//!
+//! An event's id is also the id of its body, and a timer's event gets a new id. So its body is read and written again.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::body::write_body;
+use super::leader::ActiveLeader;
+use super::proposals::RecordWaiter;
+use super::{Body, NewEvent};
+use crate::balancer::Source;
+use crate::batch::{Bodies, BodiesBuilder, Damage};
+use crate::cron::next_occurrence;
+use crate::ledger::{QueueChange, QueueId, Record, Schedule, Time, Timer, TimerRef};
+
+/// The header that names the schedule of an event.
+pub const SCHEDULE_HEADER: &str = "keylane-schedule";
+
+impl ActiveLeader<'_> {
+    pub fn fire_timers(
+        &mut self,
+        queue: QueueId,
+        timers: &[Timer],
+        read: Vec<Result<Bytes, Damage>>,
+    ) {
+        let (mut fired, mut bodies) = (Vec::new(), BodiesBuilder::default());
+        for (timer, read) in timers.iter().zip(&read) {
+            let timer = TimerRef { key: timer.key(), name: timer.name(), id: timer.slot.id() };
+            match read {
+                Ok(body) => {
+                    let kind = Body::decode(body).and_then(|it| str::from_utf8(it.kind).ok());
+                    fired.push((timer, kind.unwrap_or_default()));
+                    bodies.push(|copy| copy.extend_from_slice(body));
+                }
+                // If the timer has been cancelled and its file deleted since, this record changes nothing.
+                Err(damage) => {
+                    self.note_damage(damage, Some((queue, timer.key)));
+                    let reason = format!("its timer could not fire, as {damage}");
+                    let record = Record::Queue(queue, QueueChange::DeadTimer(timer, &reason));
+                    self.leader.context.draft.add(&record);
+                }
+            }
+        }
+        let is_proposed = self.propose_events(queue, QueueChange::Fire(fired), bodies.finish());
+        self.with_balancer(queue, |balancer| balancer.end_slice(Source::Timers, is_proposed));
+    }
+
+    pub fn fire_schedules(&mut self, queue: QueueId, schedules: Vec<(Arc<Schedule>, Time)>) {
+        let is_proposed = schedules.iter().all(|(schedule, due)| {
+            let Schedule { name, cron, zone, key, kind, payload } = &**schedule;
+            let headers = vec![(SCHEDULE_HEADER, name.as_str())];
+            let event = NewEvent { kind, headers, ..NewEvent::new(key, payload) };
+            let mut bodies = BodiesBuilder::default();
+            let size = bodies.push(|body| write_body(*due, &event, body));
+            // Counting from now makes all the occurrences that were missed fire as one.
+            let next = next_occurrence(cron, zone, self.now).unwrap_or(Time::MAX);
+            let change = QueueChange::FireSchedule { name, due: *due, next, size };
+            self.propose_events(queue, change, bodies.finish())
+        });
+        self.with_balancer(queue, |balancer| balancer.end_slice(Source::Schedules, is_proposed));
+    }
+
+    /// Proposes a change that adds events, unless the server has no room for them. Returns whether it did.
+    fn propose_events(&mut self, id: QueueId, change: QueueChange<'_>, bodies: Bodies) -> bool {
+        // A retired partition must give out no more ids.
+        let Some(queue) = self.ledger.queue(id).filter(|it| !it.partition().retired) else {
+            return false;
+        };
+        // If timers alone fill the memory, they must still fire, because nothing else would free it.
+        let lacks_memory = queue.lanes().totals().events > 0 && self.check_memory(0).is_err();
+        if lacks_memory || self.check_disk(bodies.framed().len()).is_err() {
+            return false;
+        }
+        let (leader, mut record) = (&mut *self.leader, Vec::new());
+        Record::Queue(id, change).encode(&mut record);
+        leader.context.draft.add_encoded(&record, bodies.clone());
+        leader.proposals.await_record(&leader.context.draft, RecordWaiter::Fire(bodies));
+        true
+    }
+}
