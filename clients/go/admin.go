@@ -1,6 +1,7 @@
 package keylane
 
 import (
+	"cmp"
 	"context"
 	"iter"
 	"regexp"
@@ -13,7 +14,7 @@ import (
 )
 
 // repeatable matches the methods that do no harm if they take effect twice.
-var repeatable = regexp.MustCompile(`/(Get|List|Locate|Peek|Update|Pause|ResumeQueue|Ban|Unban|Move)\w*$`)
+var repeatable = regexp.MustCompile(`/(Get|List|Locate|Peek|Update|Pause|ResumeQueue|ResumeTenant|CreateSchedule|Ban|Unban|Move)\w*$`)
 
 // Admin returns the calls that inspect and manage queues. They fail over between the client's
 // addresses, and fail with an [*Error]. A call that must not take effect twice is never sent twice.
@@ -43,7 +44,7 @@ func Pages[Request proto.Message, Page interface{ GetNextPageToken() string }](
 }
 
 type invoker struct {
-	grpc.ClientConnInterface // nil: only streams would use it, and these services have none
+	grpc.ClientConnInterface // nil: only streams would use it, and none is opened through an invoker
 	client                   *Client
 }
 
@@ -60,6 +61,8 @@ func (i invoker) Invoke(caller context.Context, method string, request, reply an
 	call := i.client.callOnce
 	if repeatable.MatchString(method) {
 		call = i.client.callWithRetries
+	} else if method == pb.ProducerService_CancelTimer_FullMethodName {
+		call = i.client.callOnceOnShared
 	}
 	err := call(ctx, queue, func(conn *connection) *Error {
 		return fromStatus(ctx, conn.Invoke(ctx, method, request, reply, options...), conn.address)
@@ -84,6 +87,22 @@ func (c *Client) callOnce(ctx context.Context, queue string, call func(*connecti
 		return err.withUnknownFate()
 	}
 	return err
+}
+
+// callOnceOnShared is like callOnce, for a call that is too frequent to have a connection of its own. It
+// fails over until a node answers a harmless request, and then sends the real one to that node.
+func (c *Client) callOnceOnShared(ctx context.Context, queue string, call func(*connection) *Error) (result *Error) {
+	err := c.callWithRetries(ctx, queue, func(conn *connection) *Error {
+		_, err := pb.NewClusterServiceClient(conn).LocateQueue(ctx, &pb.LocateQueueRequest{Queue: queue})
+		if failure := fromStatus(ctx, err, conn.address); failure != nil && failure.isOutage() {
+			return failure
+		}
+		if result = call(conn); result != nil && result.isOutage() {
+			result = result.withUnknownFate()
+		}
+		return nil
+	})
+	return cmp.Or(err, result)
 }
 
 // callWithRetries waits through an election, but fails as soon as no node can be reached.

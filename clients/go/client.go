@@ -42,7 +42,7 @@ type Client struct {
 	token     string
 	timeout   time.Duration
 	log       *slog.Logger
-	shared    atomic.Pointer[connection] // for the admin calls that are safe to repeat
+	shared    atomic.Pointer[connection] // for the admin calls that are safe to repeat, and for CancelTimer
 }
 
 // NewClient checks the config. It connects on first use, so a program can start before its server.
@@ -73,7 +73,8 @@ func NewClient(config Config) (*Client, error) {
 	return c, nil
 }
 
-// Close closes the connection for admin calls. Producers and workers have their own, and are not affected.
+// Close closes the connection for admin calls and [Producer.CancelTimer]. Sends and workers have their
+// own, and are not affected.
 func (c *Client) Close() error {
 	if conn := c.shared.Swap(nil); conn != nil {
 		return conn.Close()

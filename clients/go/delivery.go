@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
+
+	pb "keylane.invalid/keylane/keylanepb"
 )
 
 // Handler handles one event. Returning nil acks it. An error or a panic uses an attempt, and the event
@@ -36,8 +38,9 @@ type Delivery struct {
 	// Redelivered means that a handler may have seen the event before.
 	Redelivered bool
 
-	state       []byte
-	hasNewState bool
+	state           []byte
+	hasNewState     bool
+	cancelledTimers map[string]bool
 }
 
 // State returns a copy of the key's state. It is empty if the key has none.
@@ -52,6 +55,7 @@ type failure struct {
 	err                  error
 	reason               string
 	delay                *durationpb.Duration
+	scope                pb.DelayScope
 	givesUp, isPostponed bool
 }
 
@@ -67,8 +71,25 @@ func RetryIn(delay time.Duration, err error) error {
 func GiveUp(err error) error { return &failure{err: err, givesUp: true} }
 
 // Postpone has the event delivered again after the delay, without using an attempt.
+// Only its key waits.
 func Postpone(delay time.Duration) error {
-	return &failure{err: errors.New("postponed"), delay: durationpb.New(min(max(delay, 0), maxDuration)), isPostponed: true}
+	return postpone(delay, pb.DelayScope_DELAY_SCOPE_UNSPECIFIED)
+}
+
+// PostponeTenant is like [Postpone], and also throttles the event's tenant: the server sends none of its
+// keys until the delay has passed. Use it when a service tells one customer to slow down.
+func PostponeTenant(delay time.Duration) error {
+	return postpone(delay, pb.DelayScope_DELAY_SCOPE_TENANT)
+}
+
+// PostponeQueue is like [PostponeTenant], but throttles the whole queue.
+func PostponeQueue(delay time.Duration) error {
+	return postpone(delay, pb.DelayScope_DELAY_SCOPE_QUEUE)
+}
+
+func postpone(delay time.Duration, scope pb.DelayScope) error {
+	delay = min(max(delay, 0), maxDuration)
+	return &failure{err: errors.New("postponed"), delay: durationpb.New(delay), scope: scope, isPostponed: true}
 }
 
 // toFailure returns nil for nil. It runs the user's code, so the worker's mutex must not be held.
@@ -88,8 +109,9 @@ func toFailure(err error) *failure {
 // call is one call of a handler, and also its context.
 type call struct {
 	context.Context
-	event Delivery
-	lease *lease
+	event  Delivery
+	lease  *lease
+	worker *Worker
 
 	mu    sync.Mutex
 	sends []*Confirmation // what the handler has sent with this context

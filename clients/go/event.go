@@ -18,13 +18,15 @@ type Event struct {
 	// Key orders events. An event without a key is not ordered with any other.
 	Key     string
 	Payload []byte
-	// Type selects the queue's priority.TYPE and event_ttl.TYPE.
+	// Type selects the queue's priority.TYPE, event_ttl.TYPE and keep.TYPE.
 	Type    string
 	Headers map[string]string
 	// DedupID makes the server drop a repeat of this key and id, within the queue's dedup_window.
 	DedupID string
 	// Delay postpones the delivery. The key's later events wait behind it.
 	Delay time.Duration
+	// Timer postpones the delivery without blocking the key. It cannot be combined with Delay.
+	Timer *Timer
 }
 
 // encode checks the limits, and returns the event as a protobuf message.
@@ -49,6 +51,12 @@ func (e *Event) encode() ([]byte, error) {
 	message := &pb.Event{Key: e.Key, Payload: e.Payload, Type: e.Type, Headers: e.Headers, DedupId: e.DedupID}
 	if e.Delay > 0 {
 		message.Delay = durationpb.New(e.Delay)
+	}
+	if e.Timer != nil {
+		var err error
+		if message.Timer, err = e.Timer.encode(e); err != nil {
+			return nil, err
+		}
 	}
 	encoded, err := proto.Marshal(message)
 	if err != nil {

@@ -137,7 +137,7 @@ func (w *Worker) revoke(l *lease, why string) {
 		w.inDoubt += l.acked - l.confirmed
 	}
 	w.lose(l, why)
-	l.events, l.isRevoked = nil, true
+	l.events, l.cancellingAcks, l.isRevoked = nil, nil, true
 	l.acked, l.reported, l.confirmed = l.started, l.started, l.started
 }
 
@@ -184,7 +184,7 @@ func (w *Worker) startCall() *call {
 			w.running[l.key] = l
 		}
 		next := l.events[l.started-l.confirmed]
-		c := &call{lease: l, event: Delivery{Key: l.key, ID: next.Id, Payload: next.Payload, Type: next.Type,
+		c := &call{worker: w, lease: l, event: Delivery{Key: l.key, ID: next.Id, Payload: next.Payload, Type: next.Type,
 			Headers: next.Headers, DedupID: next.DedupId, PushTime: next.PushTime.AsTime(), Attempt: int(next.Attempt),
 			Token: l.token, Redelivered: next.Redelivered, state: l.state}}
 		c.Context, l.cancel = context.WithCancelCause(w.base)
@@ -217,11 +217,15 @@ func (w *Worker) finish(c *call, failed *failure) {
 		if l.acked++; c.event.hasNewState {
 			l.state, l.hasNewState = c.event.state, true
 		}
+		if len(c.event.cancelledTimers) > 0 {
+			l.cancelTimers(c.event.cancelledTimers)
+		}
 		if l.hasUnstarted() {
 			w.enqueue(l)
 		}
 	case failed.isPostponed:
 		l.giveBack(failed.delay)
+		l.release.Scope = failed.scope
 	default:
 		l.dropUnstarted()
 		l.nack = &pb.Nack{Key: l.key, Token: l.token, Id: l.events[len(l.events)-1].Id,

@@ -22,6 +22,9 @@ const (
 	maxInbox        = 100_000
 	maxPriority     = 9
 	maxDuration     = 10 * 366 * 24 * time.Hour
+
+	// The server allows more, but this many long names fill a request.
+	maxCancelsPerAck = 1000
 )
 
 var queuePattern = regexp.MustCompile(`^\w[\w.:-]{0,127}$`)

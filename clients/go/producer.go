@@ -57,12 +57,18 @@ func (c *Client) NewProducer(queue string, config ProducerConfig) (*Producer, er
 // Send copies the event into the buffer. It waits only while the buffer is full, and ctx limits only
 // that wait. If it returns an error, the event was not buffered.
 //
-// If ctx is a handler's, the worker acks the handled event only once this one is stored.
+// If ctx is a handler's, the worker acks the handled event only once this one is stored. A handler
+// that sets a timer which its key's earlier event has just cancelled waits here for that event's ack.
 func (p *Producer) Send(ctx context.Context, event Event) (*Confirmation, error) {
 	event.Headers = withTrace(ctx, event.Headers)
 	encoded, err := event.encode()
 	if err = cmp.Or(err, ctx.Err()); err != nil {
 		return nil, err
+	}
+	if event.Timer != nil {
+		if err := awaitEarlierCancel(ctx, event.Key, event.Timer.Name); err != nil {
+			return nil, err
+		}
 	}
 	sent := &Confirmation{producer: p, key: event.Key, route: event.route(), encoded: encoded}
 	for {
@@ -112,6 +118,18 @@ func (p *Producer) wakeSenders() {
 
 // Flush waits for the results of the events sent so far. It returns the first failure since the last Flush.
 func (p *Producer) Flush(ctx context.Context) error {
+	if err := p.awaitResults(ctx); err != nil {
+		return err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	err := p.firstFailure
+	p.firstFailure = nil
+	return err
+}
+
+// awaitResults waits until the events sent so far are stored or have failed. It fails only if ctx ends.
+func (p *Producer) awaitResults(ctx context.Context) error {
 	var events []*Confirmation
 	p.mu.Lock()
 	for _, shard := range p.shards {
@@ -123,11 +141,7 @@ func (p *Producer) Flush(ctx context.Context) error {
 			return err
 		}
 	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	err := p.firstFailure
-	p.firstFailure = nil
-	return err
+	return nil
 }
 
 // Close refuses further events, flushes, and closes the connections. If ctx ends first, the remaining

@@ -14,6 +14,7 @@ import (
 const (
 	requestBytes = 256 * kib // a request is filled to about this size
 	entryBytes   = 32        // the most that an entry needs beside its key, state and reason
+	nameBytes    = 3         // the most that a timer's name needs beside its text
 )
 
 // reports is the state of one stream.
@@ -70,8 +71,12 @@ func (w *Worker) nextRequest(now time.Time) *pb.WorkRequest {
 		renews := l.wantsRenewal && l.isOpen()
 		l.isQueued, l.wantsRenewal = false, false
 		if added := addEntries(request, l, renews); added > 0 {
-			w.unconfirmed = append(w.unconfirmed, report{l, w.sequence, now, l.acked, renews})
+			w.unconfirmed = append(w.unconfirmed, report{l, w.sequence, now, l.reported, renews})
 			bytes += added
+		}
+		if l.reported < l.acked { // The request is full, and the next one continues with this lease.
+			l.isQueued = true
+			break
 		}
 	}
 	w.queued = slices.Delete(w.queued, 0, taken)
@@ -81,14 +86,14 @@ func (w *Worker) nextRequest(now time.Time) *pb.WorkRequest {
 
 // addEntries adds what is new about a lease to the request, and returns an upper bound on its size.
 func addEntries(request *pb.WorkRequest, l *lease, renews bool) (bytes int) {
-	if l.reported < l.acked {
-		ack := &pb.Ack{Key: l.key, Token: l.token, ThroughId: l.events[l.acked-l.confirmed-1].Id}
-		if l.reported = l.acked; l.hasNewState {
-			ack.State = l.state
+	for l.reported < l.acked && bytes < requestBytes {
+		ack := nextAck(l)
+		request.Acks, bytes = append(request.Acks, ack), bytes+entryBytes+len(l.key)+len(ack.State)
+		for _, name := range ack.CancelTimers {
+			bytes += nameBytes + len(name)
 		}
-		request.Acks, bytes = append(request.Acks, ack), entryBytes+len(l.key)+len(ack.State)
 	}
-	if l.hasEnded() && l.endSequence == 0 {
+	if l.reported == l.acked && l.hasEnded() && l.endSequence == 0 {
 		if l.endSequence = request.Sequence; l.nack != nil {
 			request.Nacks = append(request.Nacks, l.nack)
 		} else {
@@ -101,6 +106,19 @@ func addEntries(request *pb.WorkRequest, l *lease, renews bool) (bytes int) {
 		bytes += entryBytes + len(l.key)
 	}
 	return bytes
+}
+
+// nextAck reports the lease's events through its next ack that cancels timers, or else all that are left.
+func nextAck(l *lease) *pb.Ack {
+	ack := &pb.Ack{Key: l.key, Token: l.token}
+	if next := l.nextCancellingAck(); next != nil {
+		l.reported, next.isSent = next.acked, true
+		ack.State, ack.CancelTimers = next.state, slices.Sorted(maps.Keys(next.names))
+	} else if l.reported = l.acked; l.hasNewState {
+		ack.State = l.state
+	}
+	ack.ThroughId = l.events[l.reported-l.confirmed-1].Id
+	return ack
 }
 
 func (w *Worker) confirm(byAll uint64, byShard []uint64) {
@@ -118,6 +136,7 @@ func (w *Worker) confirm(byAll uint64, byShard []uint64) {
 			clear(l.events[:durable])
 			l.events, l.confirmed = l.events[durable:], r.acked
 			l.hasNewState = l.hasNewState && l.confirmed < l.acked
+			l.confirmCancellingAcks()
 		}
 		if l.endSequence == r.sequence || (!l.hasEnded() && len(l.events) == 0 && !l.isRunning()) {
 			if w.leases[l.token] == l {

@@ -63,6 +63,10 @@ const (
 	KeyStatus_KEY_STATUS_SUSPECT KeyStatus = 12
 	// An SQS consumer has received its first events. It waits until they are deleted, for at most `wait`.
 	KeyStatus_KEY_STATUS_IN_FLIGHT KeyStatus = 13
+	// It waits for `debounce`, and is due after `wait` unless another event arrives.
+	KeyStatus_KEY_STATUS_DEBOUNCED KeyStatus = 14
+	// It is ready, but its tenant or its queue is at `limit`. If `wait` is set, that lasts so long.
+	KeyStatus_KEY_STATUS_LIMITED KeyStatus = 15
 )
 
 // Enum value maps for KeyStatus.
@@ -82,6 +86,8 @@ var (
 		11: "KEY_STATUS_HANDOVER",
 		12: "KEY_STATUS_SUSPECT",
 		13: "KEY_STATUS_IN_FLIGHT",
+		14: "KEY_STATUS_DEBOUNCED",
+		15: "KEY_STATUS_LIMITED",
 	}
 	KeyStatus_value = map[string]int32{
 		"KEY_STATUS_UNSPECIFIED":  0,
@@ -98,6 +104,8 @@ var (
 		"KEY_STATUS_HANDOVER":     11,
 		"KEY_STATUS_SUSPECT":      12,
 		"KEY_STATUS_IN_FLIGHT":    13,
+		"KEY_STATUS_DEBOUNCED":    14,
+		"KEY_STATUS_LIMITED":      15,
 	}
 )
 
@@ -126,6 +134,77 @@ func (x KeyStatus) Number() protoreflect.EnumNumber {
 // Deprecated: Use KeyStatus.Descriptor instead.
 func (KeyStatus) EnumDescriptor() ([]byte, []int) {
 	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{0}
+}
+
+// What keeps a tenant or a queue from being sent events.
+type Limit int32
+
+const (
+	Limit_LIMIT_UNSPECIFIED   Limit = 0
+	Limit_LIMIT_TENANT_PAUSED Limit = 1
+	// A handler has released a lease with `DELAY_SCOPE_TENANT`.
+	Limit_LIMIT_TENANT_THROTTLED Limit = 2
+	// The tenant's `rate`, or else `rate_per_tenant`.
+	Limit_LIMIT_TENANT_RATE Limit = 3
+	// The tenant's `concurrency`, or else `concurrency_per_tenant`.
+	Limit_LIMIT_TENANT_CONCURRENCY Limit = 4
+	// A handler has released a lease with `DELAY_SCOPE_QUEUE`.
+	Limit_LIMIT_QUEUE_THROTTLED Limit = 5
+	// `rate_per_queue`.
+	Limit_LIMIT_QUEUE_RATE Limit = 6
+	// `concurrency_per_queue`.
+	Limit_LIMIT_QUEUE_CONCURRENCY Limit = 7
+)
+
+// Enum value maps for Limit.
+var (
+	Limit_name = map[int32]string{
+		0: "LIMIT_UNSPECIFIED",
+		1: "LIMIT_TENANT_PAUSED",
+		2: "LIMIT_TENANT_THROTTLED",
+		3: "LIMIT_TENANT_RATE",
+		4: "LIMIT_TENANT_CONCURRENCY",
+		5: "LIMIT_QUEUE_THROTTLED",
+		6: "LIMIT_QUEUE_RATE",
+		7: "LIMIT_QUEUE_CONCURRENCY",
+	}
+	Limit_value = map[string]int32{
+		"LIMIT_UNSPECIFIED":        0,
+		"LIMIT_TENANT_PAUSED":      1,
+		"LIMIT_TENANT_THROTTLED":   2,
+		"LIMIT_TENANT_RATE":        3,
+		"LIMIT_TENANT_CONCURRENCY": 4,
+		"LIMIT_QUEUE_THROTTLED":    5,
+		"LIMIT_QUEUE_RATE":         6,
+		"LIMIT_QUEUE_CONCURRENCY":  7,
+	}
+)
+
+func (x Limit) Enum() *Limit {
+	p := new(Limit)
+	*p = x
+	return p
+}
+
+func (x Limit) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Limit) Descriptor() protoreflect.EnumDescriptor {
+	return file_keylane_v1_admin_proto_enumTypes[1].Descriptor()
+}
+
+func (Limit) Type() protoreflect.EnumType {
+	return &file_keylane_v1_admin_proto_enumTypes[1]
+}
+
+func (x Limit) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Limit.Descriptor instead.
+func (Limit) EnumDescriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{1}
 }
 
 // What to rank keys by.
@@ -164,11 +243,11 @@ func (x KeyOrder) String() string {
 }
 
 func (KeyOrder) Descriptor() protoreflect.EnumDescriptor {
-	return file_keylane_v1_admin_proto_enumTypes[1].Descriptor()
+	return file_keylane_v1_admin_proto_enumTypes[2].Descriptor()
 }
 
 func (KeyOrder) Type() protoreflect.EnumType {
-	return &file_keylane_v1_admin_proto_enumTypes[1]
+	return &file_keylane_v1_admin_proto_enumTypes[2]
 }
 
 func (x KeyOrder) Number() protoreflect.EnumNumber {
@@ -177,7 +256,60 @@ func (x KeyOrder) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use KeyOrder.Descriptor instead.
 func (KeyOrder) EnumDescriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{1}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{2}
+}
+
+// What to rank tenants by. The highest value comes first.
+type TenantOrder int32
+
+const (
+	TenantOrder_TENANT_ORDER_UNSPECIFIED TenantOrder = 0
+	TenantOrder_TENANT_ORDER_BACKLOG     TenantOrder = 1
+	TenantOrder_TENANT_ORDER_AGE         TenantOrder = 2
+	TenantOrder_TENANT_ORDER_RATE        TenantOrder = 3
+)
+
+// Enum value maps for TenantOrder.
+var (
+	TenantOrder_name = map[int32]string{
+		0: "TENANT_ORDER_UNSPECIFIED",
+		1: "TENANT_ORDER_BACKLOG",
+		2: "TENANT_ORDER_AGE",
+		3: "TENANT_ORDER_RATE",
+	}
+	TenantOrder_value = map[string]int32{
+		"TENANT_ORDER_UNSPECIFIED": 0,
+		"TENANT_ORDER_BACKLOG":     1,
+		"TENANT_ORDER_AGE":         2,
+		"TENANT_ORDER_RATE":        3,
+	}
+)
+
+func (x TenantOrder) Enum() *TenantOrder {
+	p := new(TenantOrder)
+	*p = x
+	return p
+}
+
+func (x TenantOrder) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (TenantOrder) Descriptor() protoreflect.EnumDescriptor {
+	return file_keylane_v1_admin_proto_enumTypes[3].Descriptor()
+}
+
+func (TenantOrder) Type() protoreflect.EnumType {
+	return &file_keylane_v1_admin_proto_enumTypes[3]
+}
+
+func (x TenantOrder) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use TenantOrder.Descriptor instead.
+func (TenantOrder) EnumDescriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{3}
 }
 
 type WorkerStatus int32
@@ -222,11 +354,11 @@ func (x WorkerStatus) String() string {
 }
 
 func (WorkerStatus) Descriptor() protoreflect.EnumDescriptor {
-	return file_keylane_v1_admin_proto_enumTypes[2].Descriptor()
+	return file_keylane_v1_admin_proto_enumTypes[4].Descriptor()
 }
 
 func (WorkerStatus) Type() protoreflect.EnumType {
-	return &file_keylane_v1_admin_proto_enumTypes[2]
+	return &file_keylane_v1_admin_proto_enumTypes[4]
 }
 
 func (x WorkerStatus) Number() protoreflect.EnumNumber {
@@ -235,7 +367,7 @@ func (x WorkerStatus) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use WorkerStatus.Descriptor instead.
 func (WorkerStatus) EnumDescriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{4}
 }
 
 type Queue struct {
@@ -246,7 +378,7 @@ type Queue struct {
 	Paused   bool              `protobuf:"varint,3,opt,name=paused,proto3" json:"paused,omitempty"`
 	// Unfinished events, leased ones included.
 	Pending uint64 `protobuf:"varint,4,opt,name=pending,proto3" json:"pending,omitempty"`
-	// The stored size of unfinished events and dead letters.
+	// The stored size of unfinished events, timers and dead letters.
 	Bytes uint64 `protobuf:"varint,5,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	// The number of dead letters.
 	Dead uint64 `protobuf:"varint,6,opt,name=dead,proto3" json:"dead,omitempty"`
@@ -260,7 +392,7 @@ type Queue struct {
 	// The unfinished events of held keys. When this equals `pending`, workers have nothing left to do.
 	HeldEvents uint64 `protobuf:"varint,11,opt,name=held_events,json=heldEvents,proto3" json:"held_events,omitempty"`
 	Workers    uint32 `protobuf:"varint,12,opt,name=workers,proto3" json:"workers,omitempty"`
-	// How long the oldest unfinished event has been due. It is updated periodically, not for each call.
+	// How long the oldest unfinished event or timer has been due. It is updated periodically, not for each call.
 	OldestAge *durationpb.Duration `protobuf:"bytes,13,opt,name=oldest_age,json=oldestAge,proto3" json:"oldest_age,omitempty"`
 	Counters  *QueueCounters       `protobuf:"bytes,14,opt,name=counters,proto3" json:"counters,omitempty"`
 	// The number of shards that did not answer, and are missing from these statistics.
@@ -269,7 +401,12 @@ type Queue struct {
 	// `delayed` and `oldest_age`, it is updated periodically in a large queue.
 	InFlight uint64 `protobuf:"varint,16,opt,name=in_flight,json=inFlight,proto3" json:"in_flight,omitempty"`
 	// Unfinished events that were pushed with a delay, and are not due yet.
-	Delayed       uint64 `protobuf:"varint,17,opt,name=delayed,proto3" json:"delayed,omitempty"`
+	Delayed uint64 `protobuf:"varint,17,opt,name=delayed,proto3" json:"delayed,omitempty"`
+	// Timers that have not fired. They do not count in `pending`.
+	Timers    uint64 `protobuf:"varint,18,opt,name=timers,proto3" json:"timers,omitempty"`
+	Schedules uint64 `protobuf:"varint,19,opt,name=schedules,proto3" json:"schedules,omitempty"`
+	// The tenants that the server keeps track of: those with a `{name}` key, with settings or with a rate to keep.
+	Tenants       uint64 `protobuf:"varint,20,opt,name=tenants,proto3" json:"tenants,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -423,6 +560,27 @@ func (x *Queue) GetDelayed() uint64 {
 	return 0
 }
 
+func (x *Queue) GetTimers() uint64 {
+	if x != nil {
+		return x.Timers
+	}
+	return 0
+}
+
+func (x *Queue) GetSchedules() uint64 {
+	if x != nil {
+		return x.Schedules
+	}
+	return 0
+}
+
+func (x *Queue) GetTenants() uint64 {
+	if x != nil {
+		return x.Tenants
+	}
+	return 0
+}
+
 // Counts since the time `since`, when this server became the queue's leader or began to add up its shards' counts.
 type QueueCounters struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -440,8 +598,14 @@ type QueueCounters struct {
 	// Leases that went to a worker other than the one that the key was assigned to.
 	Moves uint64 `protobuf:"varint,10,opt,name=moves,proto3" json:"moves,omitempty"`
 	// Lanes that a periodic check found stuck, and restarted. Any value but 0 indicates a bug.
-	SweepWakes    uint64                 `protobuf:"varint,11,opt,name=sweep_wakes,json=sweepWakes,proto3" json:"sweep_wakes,omitempty"`
-	Since         *timestamppb.Timestamp `protobuf:"bytes,12,opt,name=since,proto3" json:"since,omitempty"`
+	SweepWakes uint64                 `protobuf:"varint,11,opt,name=sweep_wakes,json=sweepWakes,proto3" json:"sweep_wakes,omitempty"`
+	Since      *timestamppb.Timestamp `protobuf:"bytes,12,opt,name=since,proto3" json:"since,omitempty"`
+	// Events that timers and schedules have added to their lanes.
+	Fired uint64 `protobuf:"varint,13,opt,name=fired,proto3" json:"fired,omitempty"`
+	// Events that `keep = latest` has removed.
+	Superseded uint64 `protobuf:"varint,14,opt,name=superseded,proto3" json:"superseded,omitempty"`
+	// Releases that throttled a tenant or the queue.
+	Throttles     uint64 `protobuf:"varint,15,opt,name=throttles,proto3" json:"throttles,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -558,6 +722,27 @@ func (x *QueueCounters) GetSince() *timestamppb.Timestamp {
 		return x.Since
 	}
 	return nil
+}
+
+func (x *QueueCounters) GetFired() uint64 {
+	if x != nil {
+		return x.Fired
+	}
+	return 0
+}
+
+func (x *QueueCounters) GetSuperseded() uint64 {
+	if x != nil {
+		return x.Superseded
+	}
+	return 0
+}
+
+func (x *QueueCounters) GetThrottles() uint64 {
+	if x != nil {
+		return x.Throttles
+	}
+	return 0
 }
 
 type CreateQueueRequest struct {
@@ -1532,7 +1717,10 @@ type Key struct {
 	Banned  bool                 `protobuf:"varint,13,opt,name=banned,proto3" json:"banned,omitempty"`
 	BanLeft *durationpb.Duration `protobuf:"bytes,14,opt,name=ban_left,json=banLeft,proto3" json:"ban_left,omitempty"`
 	// Only `GetKey` returns this.
-	State         []byte `protobuf:"bytes,15,opt,name=state,proto3" json:"state,omitempty"`
+	State  []byte `protobuf:"bytes,15,opt,name=state,proto3" json:"state,omitempty"`
+	Tenant string `protobuf:"bytes,16,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// Set with `KEY_STATUS_LIMITED`.
+	Limit         Limit `protobuf:"varint,17,opt,name=limit,proto3,enum=keylane.v1.Limit" json:"limit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1670,6 +1858,20 @@ func (x *Key) GetState() []byte {
 		return x.State
 	}
 	return nil
+}
+
+func (x *Key) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *Key) GetLimit() Limit {
+	if x != nil {
+		return x.Limit
+	}
+	return Limit_LIMIT_UNSPECIFIED
 }
 
 type KeyLease struct {
@@ -2644,6 +2846,1260 @@ func (*ClearKeyStateResponse) Descriptor() ([]byte, []int) {
 	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{40}
 }
 
+type Tenant struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// `weight`, `rate`, `concurrency` and `max_pending`, with the values that apply to it.
+	Settings map[string]string `protobuf:"bytes,2,rep,name=settings,proto3" json:"settings,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The names of the settings that are its own, and not the queue's defaults.
+	Overridden []string `protobuf:"bytes,3,rep,name=overridden,proto3" json:"overridden,omitempty"`
+	Paused     bool     `protobuf:"varint,4,opt,name=paused,proto3" json:"paused,omitempty"`
+	// Its unfinished events, and the keys that have them.
+	Pending uint64 `protobuf:"varint,5,opt,name=pending,proto3" json:"pending,omitempty"`
+	Keys    uint64 `protobuf:"varint,6,opt,name=keys,proto3" json:"keys,omitempty"`
+	// Its keys that count toward `concurrency`.
+	LeasedKeys uint64 `protobuf:"varint,7,opt,name=leased_keys,json=leasedKeys,proto3" json:"leased_keys,omitempty"`
+	// How long its oldest unfinished event has been due. It is updated periodically, not for each call.
+	OldestAge *durationpb.Duration `protobuf:"bytes,8,opt,name=oldest_age,json=oldestAge,proto3" json:"oldest_age,omitempty"`
+	// The events per second that it was sent, over the last five seconds. It is unset for a single key without
+	// settings, because the server keeps no count for those.
+	DeliveryRate *float64 `protobuf:"fixed64,9,opt,name=delivery_rate,json=deliveryRate,proto3,oneof" json:"delivery_rate,omitempty"`
+	// The tenant's own limit that it is at now, if any. If `wait` is set, that lasts so long.
+	Limit         Limit                `protobuf:"varint,10,opt,name=limit,proto3,enum=keylane.v1.Limit" json:"limit,omitempty"`
+	Wait          *durationpb.Duration `protobuf:"bytes,11,opt,name=wait,proto3" json:"wait,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Tenant) Reset() {
+	*x = Tenant{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[41]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Tenant) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Tenant) ProtoMessage() {}
+
+func (x *Tenant) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[41]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
+func (*Tenant) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{41}
+}
+
+func (x *Tenant) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Tenant) GetSettings() map[string]string {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+func (x *Tenant) GetOverridden() []string {
+	if x != nil {
+		return x.Overridden
+	}
+	return nil
+}
+
+func (x *Tenant) GetPaused() bool {
+	if x != nil {
+		return x.Paused
+	}
+	return false
+}
+
+func (x *Tenant) GetPending() uint64 {
+	if x != nil {
+		return x.Pending
+	}
+	return 0
+}
+
+func (x *Tenant) GetKeys() uint64 {
+	if x != nil {
+		return x.Keys
+	}
+	return 0
+}
+
+func (x *Tenant) GetLeasedKeys() uint64 {
+	if x != nil {
+		return x.LeasedKeys
+	}
+	return 0
+}
+
+func (x *Tenant) GetOldestAge() *durationpb.Duration {
+	if x != nil {
+		return x.OldestAge
+	}
+	return nil
+}
+
+func (x *Tenant) GetDeliveryRate() float64 {
+	if x != nil && x.DeliveryRate != nil {
+		return *x.DeliveryRate
+	}
+	return 0
+}
+
+func (x *Tenant) GetLimit() Limit {
+	if x != nil {
+		return x.Limit
+	}
+	return Limit_LIMIT_UNSPECIFIED
+}
+
+func (x *Tenant) GetWait() *durationpb.Duration {
+	if x != nil {
+		return x.Wait
+	}
+	return nil
+}
+
+type GetTenantRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Queue         string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	Tenant        string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetTenantRequest) Reset() {
+	*x = GetTenantRequest{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[42]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetTenantRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetTenantRequest) ProtoMessage() {}
+
+func (x *GetTenantRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[42]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetTenantRequest.ProtoReflect.Descriptor instead.
+func (*GetTenantRequest) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{42}
+}
+
+func (x *GetTenantRequest) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *GetTenantRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+type GetTenantResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        *Tenant                `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetTenantResponse) Reset() {
+	*x = GetTenantResponse{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetTenantResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetTenantResponse) ProtoMessage() {}
+
+func (x *GetTenantResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetTenantResponse.ProtoReflect.Descriptor instead.
+func (*GetTenantResponse) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{43}
+}
+
+func (x *GetTenantResponse) GetTenant() *Tenant {
+	if x != nil {
+		return x.Tenant
+	}
+	return nil
+}
+
+type ListTenantsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Queue string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	// If set, the answer is a single page: the top `page_size` tenants of the whole queue.
+	Order TenantOrder `protobuf:"varint,2,opt,name=order,proto3,enum=keylane.v1.TenantOrder" json:"order,omitempty"`
+	// Only the tenants that `Queue.tenants` counts. This is faster in a queue with many plain keys.
+	TrackedOnly   bool   `protobuf:"varint,3,opt,name=tracked_only,json=trackedOnly,proto3" json:"tracked_only,omitempty"`
+	PageSize      uint32 `protobuf:"varint,4,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	PageToken     string `protobuf:"bytes,5,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTenantsRequest) Reset() {
+	*x = ListTenantsRequest{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[44]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTenantsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTenantsRequest) ProtoMessage() {}
+
+func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[44]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
+func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{44}
+}
+
+func (x *ListTenantsRequest) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *ListTenantsRequest) GetOrder() TenantOrder {
+	if x != nil {
+		return x.Order
+	}
+	return TenantOrder_TENANT_ORDER_UNSPECIFIED
+}
+
+func (x *ListTenantsRequest) GetTrackedOnly() bool {
+	if x != nil {
+		return x.TrackedOnly
+	}
+	return false
+}
+
+func (x *ListTenantsRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListTenantsRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type ListTenantsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenants       []*Tenant              `protobuf:"bytes,1,rep,name=tenants,proto3" json:"tenants,omitempty"`
+	NextPageToken string                 `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTenantsResponse) Reset() {
+	*x = ListTenantsResponse{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[45]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTenantsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTenantsResponse) ProtoMessage() {}
+
+func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[45]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
+func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{45}
+}
+
+func (x *ListTenantsResponse) GetTenants() []*Tenant {
+	if x != nil {
+		return x.Tenants
+	}
+	return nil
+}
+
+func (x *ListTenantsResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+type UpdateTenantRequest struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Queue  string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	Tenant string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// The settings to change: `weight`, `rate`, `concurrency` or `max_pending`. The value "default" returns one to the
+	// queue's default.
+	Settings      map[string]string `protobuf:"bytes,3,rep,name=settings,proto3" json:"settings,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateTenantRequest) Reset() {
+	*x = UpdateTenantRequest{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[46]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateTenantRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateTenantRequest) ProtoMessage() {}
+
+func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[46]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateTenantRequest.ProtoReflect.Descriptor instead.
+func (*UpdateTenantRequest) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{46}
+}
+
+func (x *UpdateTenantRequest) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *UpdateTenantRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *UpdateTenantRequest) GetSettings() map[string]string {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+type UpdateTenantResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        *Tenant                `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateTenantResponse) Reset() {
+	*x = UpdateTenantResponse{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[47]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateTenantResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateTenantResponse) ProtoMessage() {}
+
+func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[47]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateTenantResponse.ProtoReflect.Descriptor instead.
+func (*UpdateTenantResponse) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{47}
+}
+
+func (x *UpdateTenantResponse) GetTenant() *Tenant {
+	if x != nil {
+		return x.Tenant
+	}
+	return nil
+}
+
+type PauseTenantRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Queue         string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	Tenant        string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PauseTenantRequest) Reset() {
+	*x = PauseTenantRequest{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[48]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PauseTenantRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PauseTenantRequest) ProtoMessage() {}
+
+func (x *PauseTenantRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[48]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PauseTenantRequest.ProtoReflect.Descriptor instead.
+func (*PauseTenantRequest) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{48}
+}
+
+func (x *PauseTenantRequest) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *PauseTenantRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+type PauseTenantResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PauseTenantResponse) Reset() {
+	*x = PauseTenantResponse{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[49]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PauseTenantResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PauseTenantResponse) ProtoMessage() {}
+
+func (x *PauseTenantResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[49]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PauseTenantResponse.ProtoReflect.Descriptor instead.
+func (*PauseTenantResponse) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{49}
+}
+
+type ResumeTenantRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Queue         string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	Tenant        string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeTenantRequest) Reset() {
+	*x = ResumeTenantRequest{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[50]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeTenantRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeTenantRequest) ProtoMessage() {}
+
+func (x *ResumeTenantRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[50]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeTenantRequest.ProtoReflect.Descriptor instead.
+func (*ResumeTenantRequest) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{50}
+}
+
+func (x *ResumeTenantRequest) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *ResumeTenantRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+type ResumeTenantResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeTenantResponse) Reset() {
+	*x = ResumeTenantResponse{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[51]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeTenantResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeTenantResponse) ProtoMessage() {}
+
+func (x *ResumeTenantResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[51]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeTenantResponse.ProtoReflect.Descriptor instead.
+func (*ResumeTenantResponse) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{51}
+}
+
+// A timer as operators see it.
+type StoredTimer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Key   string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	Name  string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	// The id that its push returned. Its event gets another.
+	Id      uint64                 `protobuf:"varint,3,opt,name=id,proto3" json:"id,omitempty"`
+	DueTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=due_time,json=dueTime,proto3" json:"due_time,omitempty"`
+	// Its stored size.
+	Bytes         uint32 `protobuf:"varint,5,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StoredTimer) Reset() {
+	*x = StoredTimer{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[52]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StoredTimer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StoredTimer) ProtoMessage() {}
+
+func (x *StoredTimer) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[52]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StoredTimer.ProtoReflect.Descriptor instead.
+func (*StoredTimer) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{52}
+}
+
+func (x *StoredTimer) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *StoredTimer) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *StoredTimer) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *StoredTimer) GetDueTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.DueTime
+	}
+	return nil
+}
+
+func (x *StoredTimer) GetBytes() uint32 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+type ListTimersRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Queue string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	// Only this key's timers.
+	Key           *string `protobuf:"bytes,2,opt,name=key,proto3,oneof" json:"key,omitempty"`
+	PageSize      uint32  `protobuf:"varint,3,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	PageToken     string  `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTimersRequest) Reset() {
+	*x = ListTimersRequest{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[53]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTimersRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTimersRequest) ProtoMessage() {}
+
+func (x *ListTimersRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[53]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTimersRequest.ProtoReflect.Descriptor instead.
+func (*ListTimersRequest) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{53}
+}
+
+func (x *ListTimersRequest) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *ListTimersRequest) GetKey() string {
+	if x != nil && x.Key != nil {
+		return *x.Key
+	}
+	return ""
+}
+
+func (x *ListTimersRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListTimersRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type ListTimersResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Timers        []*StoredTimer         `protobuf:"bytes,1,rep,name=timers,proto3" json:"timers,omitempty"`
+	NextPageToken string                 `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTimersResponse) Reset() {
+	*x = ListTimersResponse{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[54]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTimersResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTimersResponse) ProtoMessage() {}
+
+func (x *ListTimersResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[54]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTimersResponse.ProtoReflect.Descriptor instead.
+func (*ListTimersResponse) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{54}
+}
+
+func (x *ListTimersResponse) GetTimers() []*StoredTimer {
+	if x != nil {
+		return x.Timers
+	}
+	return nil
+}
+
+func (x *ListTimersResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+// Pushes an event at each occurrence of a cron expression. The event has the header `keylane-schedule` with the
+// schedule's name, and its `push_time` is that of the occurrence.
+//
+// Each occurrence fires once. Those that were missed while the server was down fire once in all.
+type Schedule struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Five fields, or six with seconds first.
+	Cron string `protobuf:"bytes,2,opt,name=cron,proto3" json:"cron,omitempty"`
+	// An IANA name, such as "Europe/Berlin". "UTC" if unset.
+	TimeZone string `protobuf:"bytes,3,opt,name=time_zone,json=timeZone,proto3" json:"time_zone,omitempty"`
+	// The event's key, payload and type. The key is required.
+	Key     string `protobuf:"bytes,4,opt,name=key,proto3" json:"key,omitempty"`
+	Payload []byte `protobuf:"bytes,5,opt,name=payload,proto3" json:"payload,omitempty"`
+	Type    string `protobuf:"bytes,6,opt,name=type,proto3" json:"type,omitempty"`
+	// Its next occurrence. The server sets this.
+	NextTime      *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=next_time,json=nextTime,proto3" json:"next_time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Schedule) Reset() {
+	*x = Schedule{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[55]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Schedule) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Schedule) ProtoMessage() {}
+
+func (x *Schedule) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[55]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Schedule.ProtoReflect.Descriptor instead.
+func (*Schedule) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{55}
+}
+
+func (x *Schedule) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Schedule) GetCron() string {
+	if x != nil {
+		return x.Cron
+	}
+	return ""
+}
+
+func (x *Schedule) GetTimeZone() string {
+	if x != nil {
+		return x.TimeZone
+	}
+	return ""
+}
+
+func (x *Schedule) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *Schedule) GetPayload() []byte {
+	if x != nil {
+		return x.Payload
+	}
+	return nil
+}
+
+func (x *Schedule) GetType() string {
+	if x != nil {
+		return x.Type
+	}
+	return ""
+}
+
+func (x *Schedule) GetNextTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.NextTime
+	}
+	return nil
+}
+
+type CreateScheduleRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Queue         string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	Schedule      *Schedule              `protobuf:"bytes,2,opt,name=schedule,proto3" json:"schedule,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateScheduleRequest) Reset() {
+	*x = CreateScheduleRequest{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[56]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateScheduleRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateScheduleRequest) ProtoMessage() {}
+
+func (x *CreateScheduleRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[56]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateScheduleRequest.ProtoReflect.Descriptor instead.
+func (*CreateScheduleRequest) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{56}
+}
+
+func (x *CreateScheduleRequest) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *CreateScheduleRequest) GetSchedule() *Schedule {
+	if x != nil {
+		return x.Schedule
+	}
+	return nil
+}
+
+type CreateScheduleResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Schedule      *Schedule              `protobuf:"bytes,1,opt,name=schedule,proto3" json:"schedule,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateScheduleResponse) Reset() {
+	*x = CreateScheduleResponse{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[57]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateScheduleResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateScheduleResponse) ProtoMessage() {}
+
+func (x *CreateScheduleResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[57]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateScheduleResponse.ProtoReflect.Descriptor instead.
+func (*CreateScheduleResponse) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{57}
+}
+
+func (x *CreateScheduleResponse) GetSchedule() *Schedule {
+	if x != nil {
+		return x.Schedule
+	}
+	return nil
+}
+
+type ListSchedulesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Queue string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	// Only the schedule with this name, if set.
+	Name          string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	PageSize      uint32 `protobuf:"varint,3,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	PageToken     string `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListSchedulesRequest) Reset() {
+	*x = ListSchedulesRequest{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[58]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListSchedulesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListSchedulesRequest) ProtoMessage() {}
+
+func (x *ListSchedulesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[58]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListSchedulesRequest.ProtoReflect.Descriptor instead.
+func (*ListSchedulesRequest) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{58}
+}
+
+func (x *ListSchedulesRequest) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *ListSchedulesRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ListSchedulesRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListSchedulesRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+type ListSchedulesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Schedules     []*Schedule            `protobuf:"bytes,1,rep,name=schedules,proto3" json:"schedules,omitempty"`
+	NextPageToken string                 `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListSchedulesResponse) Reset() {
+	*x = ListSchedulesResponse{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[59]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListSchedulesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListSchedulesResponse) ProtoMessage() {}
+
+func (x *ListSchedulesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[59]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListSchedulesResponse.ProtoReflect.Descriptor instead.
+func (*ListSchedulesResponse) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{59}
+}
+
+func (x *ListSchedulesResponse) GetSchedules() []*Schedule {
+	if x != nil {
+		return x.Schedules
+	}
+	return nil
+}
+
+func (x *ListSchedulesResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+type DeleteScheduleRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Queue         string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteScheduleRequest) Reset() {
+	*x = DeleteScheduleRequest{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[60]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteScheduleRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteScheduleRequest) ProtoMessage() {}
+
+func (x *DeleteScheduleRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[60]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteScheduleRequest.ProtoReflect.Descriptor instead.
+func (*DeleteScheduleRequest) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{60}
+}
+
+func (x *DeleteScheduleRequest) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *DeleteScheduleRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type DeleteScheduleResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// False if there was no such schedule.
+	Deleted       bool `protobuf:"varint,1,opt,name=deleted,proto3" json:"deleted,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeleteScheduleResponse) Reset() {
+	*x = DeleteScheduleResponse{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[61]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeleteScheduleResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeleteScheduleResponse) ProtoMessage() {}
+
+func (x *DeleteScheduleResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[61]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeleteScheduleResponse.ProtoReflect.Descriptor instead.
+func (*DeleteScheduleResponse) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{61}
+}
+
+func (x *DeleteScheduleResponse) GetDeleted() bool {
+	if x != nil {
+		return x.Deleted
+	}
+	return false
+}
+
 type Assignment struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Key    string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
@@ -2657,7 +4113,7 @@ type Assignment struct {
 
 func (x *Assignment) Reset() {
 	*x = Assignment{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[41]
+	mi := &file_keylane_v1_admin_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2669,7 +4125,7 @@ func (x *Assignment) String() string {
 func (*Assignment) ProtoMessage() {}
 
 func (x *Assignment) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[41]
+	mi := &file_keylane_v1_admin_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2682,7 +4138,7 @@ func (x *Assignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
 func (*Assignment) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{41}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{62}
 }
 
 func (x *Assignment) GetKey() string {
@@ -2727,7 +4183,7 @@ type ListAssignmentsRequest struct {
 
 func (x *ListAssignmentsRequest) Reset() {
 	*x = ListAssignmentsRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[42]
+	mi := &file_keylane_v1_admin_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2739,7 +4195,7 @@ func (x *ListAssignmentsRequest) String() string {
 func (*ListAssignmentsRequest) ProtoMessage() {}
 
 func (x *ListAssignmentsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[42]
+	mi := &file_keylane_v1_admin_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2752,7 +4208,7 @@ func (x *ListAssignmentsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAssignmentsRequest.ProtoReflect.Descriptor instead.
 func (*ListAssignmentsRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{42}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *ListAssignmentsRequest) GetQueue() string {
@@ -2800,7 +4256,7 @@ type ListAssignmentsResponse struct {
 
 func (x *ListAssignmentsResponse) Reset() {
 	*x = ListAssignmentsResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[43]
+	mi := &file_keylane_v1_admin_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2812,7 +4268,7 @@ func (x *ListAssignmentsResponse) String() string {
 func (*ListAssignmentsResponse) ProtoMessage() {}
 
 func (x *ListAssignmentsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[43]
+	mi := &file_keylane_v1_admin_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2825,7 +4281,7 @@ func (x *ListAssignmentsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAssignmentsResponse.ProtoReflect.Descriptor instead.
 func (*ListAssignmentsResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{43}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *ListAssignmentsResponse) GetAssignments() []*Assignment {
@@ -2867,7 +4323,7 @@ type Worker struct {
 
 func (x *Worker) Reset() {
 	*x = Worker{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[44]
+	mi := &file_keylane_v1_admin_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2879,7 +4335,7 @@ func (x *Worker) String() string {
 func (*Worker) ProtoMessage() {}
 
 func (x *Worker) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[44]
+	mi := &file_keylane_v1_admin_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2892,7 +4348,7 @@ func (x *Worker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Worker.ProtoReflect.Descriptor instead.
 func (*Worker) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{44}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{65}
 }
 
 func (x *Worker) GetName() string {
@@ -2990,7 +4446,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[45]
+	mi := &file_keylane_v1_admin_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3002,7 +4458,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[45]
+	mi := &file_keylane_v1_admin_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3015,7 +4471,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{45}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{66}
 }
 
 func (x *ListWorkersRequest) GetQueue() string {
@@ -3049,7 +4505,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[46]
+	mi := &file_keylane_v1_admin_proto_msgTypes[67]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3061,7 +4517,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[46]
+	mi := &file_keylane_v1_admin_proto_msgTypes[67]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3074,7 +4530,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{46}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{67}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*Worker {
@@ -3102,7 +4558,7 @@ type DrainWorkerRequest struct {
 
 func (x *DrainWorkerRequest) Reset() {
 	*x = DrainWorkerRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[47]
+	mi := &file_keylane_v1_admin_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3114,7 +4570,7 @@ func (x *DrainWorkerRequest) String() string {
 func (*DrainWorkerRequest) ProtoMessage() {}
 
 func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[47]
+	mi := &file_keylane_v1_admin_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3127,7 +4583,7 @@ func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerRequest.ProtoReflect.Descriptor instead.
 func (*DrainWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{47}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{68}
 }
 
 func (x *DrainWorkerRequest) GetQueue() string {
@@ -3152,7 +4608,7 @@ type DrainWorkerResponse struct {
 
 func (x *DrainWorkerResponse) Reset() {
 	*x = DrainWorkerResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[48]
+	mi := &file_keylane_v1_admin_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3164,7 +4620,7 @@ func (x *DrainWorkerResponse) String() string {
 func (*DrainWorkerResponse) ProtoMessage() {}
 
 func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[48]
+	mi := &file_keylane_v1_admin_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3177,7 +4633,7 @@ func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerResponse.ProtoReflect.Descriptor instead.
 func (*DrainWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{48}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{69}
 }
 
 type EvictWorkerRequest struct {
@@ -3191,7 +4647,7 @@ type EvictWorkerRequest struct {
 
 func (x *EvictWorkerRequest) Reset() {
 	*x = EvictWorkerRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[49]
+	mi := &file_keylane_v1_admin_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3203,7 +4659,7 @@ func (x *EvictWorkerRequest) String() string {
 func (*EvictWorkerRequest) ProtoMessage() {}
 
 func (x *EvictWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[49]
+	mi := &file_keylane_v1_admin_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3216,7 +4672,7 @@ func (x *EvictWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EvictWorkerRequest.ProtoReflect.Descriptor instead.
 func (*EvictWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{49}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{70}
 }
 
 func (x *EvictWorkerRequest) GetQueue() string {
@@ -3241,7 +4697,7 @@ type EvictWorkerResponse struct {
 
 func (x *EvictWorkerResponse) Reset() {
 	*x = EvictWorkerResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[50]
+	mi := &file_keylane_v1_admin_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3253,7 +4709,7 @@ func (x *EvictWorkerResponse) String() string {
 func (*EvictWorkerResponse) ProtoMessage() {}
 
 func (x *EvictWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[50]
+	mi := &file_keylane_v1_admin_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3266,7 +4722,7 @@ func (x *EvictWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EvictWorkerResponse.ProtoReflect.Descriptor instead.
 func (*EvictWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{50}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{71}
 }
 
 type DeadLetter struct {
@@ -3285,7 +4741,7 @@ type DeadLetter struct {
 
 func (x *DeadLetter) Reset() {
 	*x = DeadLetter{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[51]
+	mi := &file_keylane_v1_admin_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3297,7 +4753,7 @@ func (x *DeadLetter) String() string {
 func (*DeadLetter) ProtoMessage() {}
 
 func (x *DeadLetter) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[51]
+	mi := &file_keylane_v1_admin_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3310,7 +4766,7 @@ func (x *DeadLetter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeadLetter.ProtoReflect.Descriptor instead.
 func (*DeadLetter) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{51}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{72}
 }
 
 func (x *DeadLetter) GetKey() string {
@@ -3367,7 +4823,7 @@ type ListDeadLettersRequest struct {
 
 func (x *ListDeadLettersRequest) Reset() {
 	*x = ListDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[52]
+	mi := &file_keylane_v1_admin_proto_msgTypes[73]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3379,7 +4835,7 @@ func (x *ListDeadLettersRequest) String() string {
 func (*ListDeadLettersRequest) ProtoMessage() {}
 
 func (x *ListDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[52]
+	mi := &file_keylane_v1_admin_proto_msgTypes[73]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3392,7 +4848,7 @@ func (x *ListDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*ListDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{52}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{73}
 }
 
 func (x *ListDeadLettersRequest) GetQueue() string {
@@ -3433,7 +4889,7 @@ type ListDeadLettersResponse struct {
 
 func (x *ListDeadLettersResponse) Reset() {
 	*x = ListDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[53]
+	mi := &file_keylane_v1_admin_proto_msgTypes[74]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3445,7 +4901,7 @@ func (x *ListDeadLettersResponse) String() string {
 func (*ListDeadLettersResponse) ProtoMessage() {}
 
 func (x *ListDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[53]
+	mi := &file_keylane_v1_admin_proto_msgTypes[74]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3458,7 +4914,7 @@ func (x *ListDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*ListDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{53}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{74}
 }
 
 func (x *ListDeadLettersResponse) GetDeadLetters() []*DeadLetter {
@@ -3485,7 +4941,7 @@ type GetDeadLetterRequest struct {
 
 func (x *GetDeadLetterRequest) Reset() {
 	*x = GetDeadLetterRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[54]
+	mi := &file_keylane_v1_admin_proto_msgTypes[75]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3497,7 +4953,7 @@ func (x *GetDeadLetterRequest) String() string {
 func (*GetDeadLetterRequest) ProtoMessage() {}
 
 func (x *GetDeadLetterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[54]
+	mi := &file_keylane_v1_admin_proto_msgTypes[75]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3510,7 +4966,7 @@ func (x *GetDeadLetterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDeadLetterRequest.ProtoReflect.Descriptor instead.
 func (*GetDeadLetterRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{54}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{75}
 }
 
 func (x *GetDeadLetterRequest) GetQueue() string {
@@ -3537,7 +4993,7 @@ type GetDeadLetterResponse struct {
 
 func (x *GetDeadLetterResponse) Reset() {
 	*x = GetDeadLetterResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[55]
+	mi := &file_keylane_v1_admin_proto_msgTypes[76]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3549,7 +5005,7 @@ func (x *GetDeadLetterResponse) String() string {
 func (*GetDeadLetterResponse) ProtoMessage() {}
 
 func (x *GetDeadLetterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[55]
+	mi := &file_keylane_v1_admin_proto_msgTypes[76]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3562,7 +5018,7 @@ func (x *GetDeadLetterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDeadLetterResponse.ProtoReflect.Descriptor instead.
 func (*GetDeadLetterResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{55}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{76}
 }
 
 func (x *GetDeadLetterResponse) GetDeadLetter() *DeadLetter {
@@ -3594,7 +5050,7 @@ type DeadLetterSelection struct {
 
 func (x *DeadLetterSelection) Reset() {
 	*x = DeadLetterSelection{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[56]
+	mi := &file_keylane_v1_admin_proto_msgTypes[77]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3606,7 +5062,7 @@ func (x *DeadLetterSelection) String() string {
 func (*DeadLetterSelection) ProtoMessage() {}
 
 func (x *DeadLetterSelection) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[56]
+	mi := &file_keylane_v1_admin_proto_msgTypes[77]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3619,7 +5075,7 @@ func (x *DeadLetterSelection) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeadLetterSelection.ProtoReflect.Descriptor instead.
 func (*DeadLetterSelection) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{56}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{77}
 }
 
 func (x *DeadLetterSelection) GetWhich() isDeadLetterSelection_Which {
@@ -3688,7 +5144,7 @@ type RedriveDeadLettersRequest struct {
 
 func (x *RedriveDeadLettersRequest) Reset() {
 	*x = RedriveDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[57]
+	mi := &file_keylane_v1_admin_proto_msgTypes[78]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3700,7 +5156,7 @@ func (x *RedriveDeadLettersRequest) String() string {
 func (*RedriveDeadLettersRequest) ProtoMessage() {}
 
 func (x *RedriveDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[57]
+	mi := &file_keylane_v1_admin_proto_msgTypes[78]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3713,7 +5169,7 @@ func (x *RedriveDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RedriveDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*RedriveDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{57}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{78}
 }
 
 func (x *RedriveDeadLettersRequest) GetQueue() string {
@@ -3739,7 +5195,7 @@ type RedriveDeadLettersResponse struct {
 
 func (x *RedriveDeadLettersResponse) Reset() {
 	*x = RedriveDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[58]
+	mi := &file_keylane_v1_admin_proto_msgTypes[79]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3751,7 +5207,7 @@ func (x *RedriveDeadLettersResponse) String() string {
 func (*RedriveDeadLettersResponse) ProtoMessage() {}
 
 func (x *RedriveDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[58]
+	mi := &file_keylane_v1_admin_proto_msgTypes[79]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3764,7 +5220,7 @@ func (x *RedriveDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RedriveDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*RedriveDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{58}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{79}
 }
 
 func (x *RedriveDeadLettersResponse) GetRedriven() uint64 {
@@ -3784,7 +5240,7 @@ type PurgeDeadLettersRequest struct {
 
 func (x *PurgeDeadLettersRequest) Reset() {
 	*x = PurgeDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[59]
+	mi := &file_keylane_v1_admin_proto_msgTypes[80]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3796,7 +5252,7 @@ func (x *PurgeDeadLettersRequest) String() string {
 func (*PurgeDeadLettersRequest) ProtoMessage() {}
 
 func (x *PurgeDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[59]
+	mi := &file_keylane_v1_admin_proto_msgTypes[80]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3809,7 +5265,7 @@ func (x *PurgeDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*PurgeDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{59}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{80}
 }
 
 func (x *PurgeDeadLettersRequest) GetQueue() string {
@@ -3835,7 +5291,7 @@ type PurgeDeadLettersResponse struct {
 
 func (x *PurgeDeadLettersResponse) Reset() {
 	*x = PurgeDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[60]
+	mi := &file_keylane_v1_admin_proto_msgTypes[81]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3847,7 +5303,7 @@ func (x *PurgeDeadLettersResponse) String() string {
 func (*PurgeDeadLettersResponse) ProtoMessage() {}
 
 func (x *PurgeDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[60]
+	mi := &file_keylane_v1_admin_proto_msgTypes[81]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3860,7 +5316,7 @@ func (x *PurgeDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*PurgeDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{60}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{81}
 }
 
 func (x *PurgeDeadLettersResponse) GetPurged() uint64 {
@@ -3888,7 +5344,7 @@ type Source struct {
 
 func (x *Source) Reset() {
 	*x = Source{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[61]
+	mi := &file_keylane_v1_admin_proto_msgTypes[82]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3900,7 +5356,7 @@ func (x *Source) String() string {
 func (*Source) ProtoMessage() {}
 
 func (x *Source) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[61]
+	mi := &file_keylane_v1_admin_proto_msgTypes[82]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3913,7 +5369,7 @@ func (x *Source) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Source.ProtoReflect.Descriptor instead.
 func (*Source) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{61}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{82}
 }
 
 func (x *Source) GetName() string {
@@ -3957,7 +5413,7 @@ type ListSourcesRequest struct {
 
 func (x *ListSourcesRequest) Reset() {
 	*x = ListSourcesRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[62]
+	mi := &file_keylane_v1_admin_proto_msgTypes[83]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3969,7 +5425,7 @@ func (x *ListSourcesRequest) String() string {
 func (*ListSourcesRequest) ProtoMessage() {}
 
 func (x *ListSourcesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[62]
+	mi := &file_keylane_v1_admin_proto_msgTypes[83]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3982,7 +5438,7 @@ func (x *ListSourcesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSourcesRequest.ProtoReflect.Descriptor instead.
 func (*ListSourcesRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{62}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{83}
 }
 
 func (x *ListSourcesRequest) GetQueue() string {
@@ -4023,7 +5479,7 @@ type ListSourcesResponse struct {
 
 func (x *ListSourcesResponse) Reset() {
 	*x = ListSourcesResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[63]
+	mi := &file_keylane_v1_admin_proto_msgTypes[84]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4035,7 +5491,7 @@ func (x *ListSourcesResponse) String() string {
 func (*ListSourcesResponse) ProtoMessage() {}
 
 func (x *ListSourcesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[63]
+	mi := &file_keylane_v1_admin_proto_msgTypes[84]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4048,7 +5504,7 @@ func (x *ListSourcesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSourcesResponse.ProtoReflect.Descriptor instead.
 func (*ListSourcesResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{63}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{84}
 }
 
 func (x *ListSourcesResponse) GetSources() []*Source {
@@ -4070,7 +5526,7 @@ var File_keylane_v1_admin_proto protoreflect.FileDescriptor
 const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x16keylane/v1/admin.proto\x12\n" +
-	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xf4\x04\n" +
+	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc4\x05\n" +
 	"\x05Queue\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12;\n" +
 	"\bsettings\x18\x02 \x03(\v2\x1f.keylane.v1.Queue.SettingsEntryR\bsettings\x12\x16\n" +
@@ -4093,10 +5549,13 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\bcounters\x18\x0e \x01(\v2\x19.keylane.v1.QueueCountersR\bcounters\x12-\n" +
 	"\x12unavailable_shards\x18\x0f \x01(\rR\x11unavailableShards\x12\x1b\n" +
 	"\tin_flight\x18\x10 \x01(\x04R\binFlight\x12\x18\n" +
-	"\adelayed\x18\x11 \x01(\x04R\adelayed\x1a;\n" +
+	"\adelayed\x18\x11 \x01(\x04R\adelayed\x12\x16\n" +
+	"\x06timers\x18\x12 \x01(\x04R\x06timers\x12\x1c\n" +
+	"\tschedules\x18\x13 \x01(\x04R\tschedules\x12\x18\n" +
+	"\atenants\x18\x14 \x01(\x04R\atenants\x1a;\n" +
 	"\rSettingsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xe7\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xbb\x03\n" +
 	"\rQueueCounters\x12\x16\n" +
 	"\x06pushed\x18\x01 \x01(\x04R\x06pushed\x12\x1e\n" +
 	"\n" +
@@ -4113,7 +5572,12 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	" \x01(\x04R\x05moves\x12\x1f\n" +
 	"\vsweep_wakes\x18\v \x01(\x04R\n" +
 	"sweepWakes\x120\n" +
-	"\x05since\x18\f \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"\xb1\x01\n" +
+	"\x05since\x18\f \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12\x14\n" +
+	"\x05fired\x18\r \x01(\x04R\x05fired\x12\x1e\n" +
+	"\n" +
+	"superseded\x18\x0e \x01(\x04R\n" +
+	"superseded\x12\x1c\n" +
+	"\tthrottles\x18\x0f \x01(\x04R\tthrottles\"\xb1\x01\n" +
 	"\x12CreateQueueRequest\x12\x14\n" +
 	"\x05queue\x18\x01 \x01(\tR\x05queue\x12H\n" +
 	"\bsettings\x18\x02 \x03(\v2,.keylane.v1.CreateQueueRequest.SettingsEntryR\bsettings\x1a;\n" +
@@ -4176,7 +5640,7 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\x04_key\"g\n" +
 	"\fPeekResponse\x12/\n" +
 	"\x06events\x18\x01 \x03(\v2\x17.keylane.v1.StoredEventR\x06events\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xf0\x03\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xb1\x04\n" +
 	"\x03Key\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12-\n" +
 	"\x06status\x18\x02 \x01(\x0e2\x15.keylane.v1.KeyStatusR\x06status\x12\x18\n" +
@@ -4193,7 +5657,9 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\bpriority\x18\f \x01(\rR\bpriority\x12\x16\n" +
 	"\x06banned\x18\r \x01(\bR\x06banned\x124\n" +
 	"\bban_left\x18\x0e \x01(\v2\x19.google.protobuf.DurationR\abanLeft\x12\x14\n" +
-	"\x05state\x18\x0f \x01(\fR\x05state\"\x9f\x01\n" +
+	"\x05state\x18\x0f \x01(\fR\x05state\x12\x16\n" +
+	"\x06tenant\x18\x10 \x01(\tR\x06tenant\x12'\n" +
+	"\x05limit\x18\x11 \x01(\x0e2\x11.keylane.v1.LimitR\x05limit\"\x9f\x01\n" +
 	"\bKeyLease\x12\x14\n" +
 	"\x05token\x18\x01 \x01(\x04R\x05token\x12\x16\n" +
 	"\x06events\x18\x02 \x01(\rR\x06events\x12+\n" +
@@ -4250,7 +5716,103 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\x14ClearKeyStateRequest\x12\x14\n" +
 	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\"\x17\n" +
-	"\x15ClearKeyStateResponse\"\x7f\n" +
+	"\x15ClearKeyStateResponse\"\xec\x03\n" +
+	"\x06Tenant\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12<\n" +
+	"\bsettings\x18\x02 \x03(\v2 .keylane.v1.Tenant.SettingsEntryR\bsettings\x12\x1e\n" +
+	"\n" +
+	"overridden\x18\x03 \x03(\tR\n" +
+	"overridden\x12\x16\n" +
+	"\x06paused\x18\x04 \x01(\bR\x06paused\x12\x18\n" +
+	"\apending\x18\x05 \x01(\x04R\apending\x12\x12\n" +
+	"\x04keys\x18\x06 \x01(\x04R\x04keys\x12\x1f\n" +
+	"\vleased_keys\x18\a \x01(\x04R\n" +
+	"leasedKeys\x128\n" +
+	"\n" +
+	"oldest_age\x18\b \x01(\v2\x19.google.protobuf.DurationR\toldestAge\x12(\n" +
+	"\rdelivery_rate\x18\t \x01(\x01H\x00R\fdeliveryRate\x88\x01\x01\x12'\n" +
+	"\x05limit\x18\n" +
+	" \x01(\x0e2\x11.keylane.v1.LimitR\x05limit\x12-\n" +
+	"\x04wait\x18\v \x01(\v2\x19.google.protobuf.DurationR\x04wait\x1a;\n" +
+	"\rSettingsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x10\n" +
+	"\x0e_delivery_rate\"@\n" +
+	"\x10GetTenantRequest\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"?\n" +
+	"\x11GetTenantResponse\x12*\n" +
+	"\x06tenant\x18\x01 \x01(\v2\x12.keylane.v1.TenantR\x06tenant\"\xb8\x01\n" +
+	"\x12ListTenantsRequest\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12-\n" +
+	"\x05order\x18\x02 \x01(\x0e2\x17.keylane.v1.TenantOrderR\x05order\x12!\n" +
+	"\ftracked_only\x18\x03 \x01(\bR\vtrackedOnly\x12\x1b\n" +
+	"\tpage_size\x18\x04 \x01(\rR\bpageSize\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x05 \x01(\tR\tpageToken\"k\n" +
+	"\x13ListTenantsResponse\x12,\n" +
+	"\atenants\x18\x01 \x03(\v2\x12.keylane.v1.TenantR\atenants\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xcb\x01\n" +
+	"\x13UpdateTenantRequest\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12I\n" +
+	"\bsettings\x18\x03 \x03(\v2-.keylane.v1.UpdateTenantRequest.SettingsEntryR\bsettings\x1a;\n" +
+	"\rSettingsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"B\n" +
+	"\x14UpdateTenantResponse\x12*\n" +
+	"\x06tenant\x18\x01 \x01(\v2\x12.keylane.v1.TenantR\x06tenant\"B\n" +
+	"\x12PauseTenantRequest\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"\x15\n" +
+	"\x13PauseTenantResponse\"C\n" +
+	"\x13ResumeTenantRequest\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"\x16\n" +
+	"\x14ResumeTenantResponse\"\x90\x01\n" +
+	"\vStoredTimer\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x0e\n" +
+	"\x02id\x18\x03 \x01(\x04R\x02id\x125\n" +
+	"\bdue_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\adueTime\x12\x14\n" +
+	"\x05bytes\x18\x05 \x01(\rR\x05bytes\"\x84\x01\n" +
+	"\x11ListTimersRequest\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x15\n" +
+	"\x03key\x18\x02 \x01(\tH\x00R\x03key\x88\x01\x01\x12\x1b\n" +
+	"\tpage_size\x18\x03 \x01(\rR\bpageSize\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x04 \x01(\tR\tpageTokenB\x06\n" +
+	"\x04_key\"m\n" +
+	"\x12ListTimersResponse\x12/\n" +
+	"\x06timers\x18\x01 \x03(\v2\x17.keylane.v1.StoredTimerR\x06timers\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"\xc8\x01\n" +
+	"\bSchedule\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04cron\x18\x02 \x01(\tR\x04cron\x12\x1b\n" +
+	"\ttime_zone\x18\x03 \x01(\tR\btimeZone\x12\x10\n" +
+	"\x03key\x18\x04 \x01(\tR\x03key\x12\x18\n" +
+	"\apayload\x18\x05 \x01(\fR\apayload\x12\x12\n" +
+	"\x04type\x18\x06 \x01(\tR\x04type\x127\n" +
+	"\tnext_time\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\bnextTime\"_\n" +
+	"\x15CreateScheduleRequest\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x120\n" +
+	"\bschedule\x18\x02 \x01(\v2\x14.keylane.v1.ScheduleR\bschedule\"J\n" +
+	"\x16CreateScheduleResponse\x120\n" +
+	"\bschedule\x18\x01 \x01(\v2\x14.keylane.v1.ScheduleR\bschedule\"|\n" +
+	"\x14ListSchedulesRequest\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1b\n" +
+	"\tpage_size\x18\x03 \x01(\rR\bpageSize\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x04 \x01(\tR\tpageToken\"s\n" +
+	"\x15ListSchedulesResponse\x122\n" +
+	"\tschedules\x18\x01 \x03(\v2\x14.keylane.v1.ScheduleR\tschedules\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\"A\n" +
+	"\x15DeleteScheduleRequest\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"2\n" +
+	"\x16DeleteScheduleResponse\x12\x18\n" +
+	"\adeleted\x18\x01 \x01(\bR\adeleted\"\x7f\n" +
 	"\n" +
 	"Assignment\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x16\n" +
@@ -4351,7 +5913,7 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"page_token\x18\x04 \x01(\tR\tpageToken\"k\n" +
 	"\x13ListSourcesResponse\x12,\n" +
 	"\asources\x18\x01 \x03(\v2\x12.keylane.v1.SourceR\asources\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\xe1\x02\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\x93\x03\n" +
 	"\tKeyStatus\x12\x1a\n" +
 	"\x16KEY_STATUS_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10KEY_STATUS_EMPTY\x10\x01\x12\x14\n" +
@@ -4367,17 +5929,33 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\x12\x17\n" +
 	"\x13KEY_STATUS_HANDOVER\x10\v\x12\x16\n" +
 	"\x12KEY_STATUS_SUSPECT\x10\f\x12\x18\n" +
-	"\x14KEY_STATUS_IN_FLIGHT\x10\r*M\n" +
+	"\x14KEY_STATUS_IN_FLIGHT\x10\r\x12\x18\n" +
+	"\x14KEY_STATUS_DEBOUNCED\x10\x0e\x12\x16\n" +
+	"\x12KEY_STATUS_LIMITED\x10\x0f*\xd6\x01\n" +
+	"\x05Limit\x12\x15\n" +
+	"\x11LIMIT_UNSPECIFIED\x10\x00\x12\x17\n" +
+	"\x13LIMIT_TENANT_PAUSED\x10\x01\x12\x1a\n" +
+	"\x16LIMIT_TENANT_THROTTLED\x10\x02\x12\x15\n" +
+	"\x11LIMIT_TENANT_RATE\x10\x03\x12\x1c\n" +
+	"\x18LIMIT_TENANT_CONCURRENCY\x10\x04\x12\x19\n" +
+	"\x15LIMIT_QUEUE_THROTTLED\x10\x05\x12\x14\n" +
+	"\x10LIMIT_QUEUE_RATE\x10\x06\x12\x1b\n" +
+	"\x17LIMIT_QUEUE_CONCURRENCY\x10\a*M\n" +
 	"\bKeyOrder\x12\x19\n" +
 	"\x15KEY_ORDER_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fKEY_ORDER_DEPTH\x10\x01\x12\x11\n" +
-	"\rKEY_ORDER_AGE\x10\x02*\x95\x01\n" +
+	"\rKEY_ORDER_AGE\x10\x02*r\n" +
+	"\vTenantOrder\x12\x1c\n" +
+	"\x18TENANT_ORDER_UNSPECIFIED\x10\x00\x12\x18\n" +
+	"\x14TENANT_ORDER_BACKLOG\x10\x01\x12\x14\n" +
+	"\x10TENANT_ORDER_AGE\x10\x02\x12\x15\n" +
+	"\x11TENANT_ORDER_RATE\x10\x03*\x95\x01\n" +
 	"\fWorkerStatus\x12\x1d\n" +
 	"\x19WORKER_STATUS_UNSPECIFIED\x10\x00\x12\x18\n" +
 	"\x14WORKER_STATUS_ACTIVE\x10\x01\x12\x1a\n" +
 	"\x16WORKER_STATUS_DRAINING\x10\x02\x12\x18\n" +
 	"\x14WORKER_STATUS_SILENT\x10\x03\x12\x16\n" +
-	"\x12WORKER_STATUS_GONE\x10\x042\xc8\x10\n" +
+	"\x12WORKER_STATUS_GONE\x10\x042\xad\x16\n" +
 	"\fAdminService\x12N\n" +
 	"\vCreateQueue\x12\x1e.keylane.v1.CreateQueueRequest\x1a\x1f.keylane.v1.CreateQueueResponse\x12N\n" +
 	"\vUpdateQueue\x12\x1e.keylane.v1.UpdateQueueRequest\x1a\x1f.keylane.v1.UpdateQueueResponse\x12E\n" +
@@ -4399,7 +5977,17 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\x06BanKey\x12\x19.keylane.v1.BanKeyRequest\x1a\x1a.keylane.v1.BanKeyResponse\x12E\n" +
 	"\bUnbanKey\x12\x1b.keylane.v1.UnbanKeyRequest\x1a\x1c.keylane.v1.UnbanKeyResponse\x12B\n" +
 	"\aMoveKey\x12\x1a.keylane.v1.MoveKeyRequest\x1a\x1b.keylane.v1.MoveKeyResponse\x12T\n" +
-	"\rClearKeyState\x12 .keylane.v1.ClearKeyStateRequest\x1a!.keylane.v1.ClearKeyStateResponse\x12Z\n" +
+	"\rClearKeyState\x12 .keylane.v1.ClearKeyStateRequest\x1a!.keylane.v1.ClearKeyStateResponse\x12H\n" +
+	"\tGetTenant\x12\x1c.keylane.v1.GetTenantRequest\x1a\x1d.keylane.v1.GetTenantResponse\x12N\n" +
+	"\vListTenants\x12\x1e.keylane.v1.ListTenantsRequest\x1a\x1f.keylane.v1.ListTenantsResponse\x12Q\n" +
+	"\fUpdateTenant\x12\x1f.keylane.v1.UpdateTenantRequest\x1a .keylane.v1.UpdateTenantResponse\x12N\n" +
+	"\vPauseTenant\x12\x1e.keylane.v1.PauseTenantRequest\x1a\x1f.keylane.v1.PauseTenantResponse\x12Q\n" +
+	"\fResumeTenant\x12\x1f.keylane.v1.ResumeTenantRequest\x1a .keylane.v1.ResumeTenantResponse\x12K\n" +
+	"\n" +
+	"ListTimers\x12\x1d.keylane.v1.ListTimersRequest\x1a\x1e.keylane.v1.ListTimersResponse\x12W\n" +
+	"\x0eCreateSchedule\x12!.keylane.v1.CreateScheduleRequest\x1a\".keylane.v1.CreateScheduleResponse\x12T\n" +
+	"\rListSchedules\x12 .keylane.v1.ListSchedulesRequest\x1a!.keylane.v1.ListSchedulesResponse\x12W\n" +
+	"\x0eDeleteSchedule\x12!.keylane.v1.DeleteScheduleRequest\x1a\".keylane.v1.DeleteScheduleResponse\x12Z\n" +
 	"\x0fListAssignments\x12\".keylane.v1.ListAssignmentsRequest\x1a#.keylane.v1.ListAssignmentsResponse\x12N\n" +
 	"\vListWorkers\x12\x1e.keylane.v1.ListWorkersRequest\x1a\x1f.keylane.v1.ListWorkersResponse\x12N\n" +
 	"\vDrainWorker\x12\x1e.keylane.v1.DrainWorkerRequest\x1a\x1f.keylane.v1.DrainWorkerResponse\x12N\n" +
@@ -4422,180 +6010,239 @@ func file_keylane_v1_admin_proto_rawDescGZIP() []byte {
 	return file_keylane_v1_admin_proto_rawDescData
 }
 
-var file_keylane_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_keylane_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 68)
+var file_keylane_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
+var file_keylane_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 91)
 var file_keylane_v1_admin_proto_goTypes = []any{
 	(KeyStatus)(0),                     // 0: keylane.v1.KeyStatus
-	(KeyOrder)(0),                      // 1: keylane.v1.KeyOrder
-	(WorkerStatus)(0),                  // 2: keylane.v1.WorkerStatus
-	(*Queue)(nil),                      // 3: keylane.v1.Queue
-	(*QueueCounters)(nil),              // 4: keylane.v1.QueueCounters
-	(*CreateQueueRequest)(nil),         // 5: keylane.v1.CreateQueueRequest
-	(*CreateQueueResponse)(nil),        // 6: keylane.v1.CreateQueueResponse
-	(*UpdateQueueRequest)(nil),         // 7: keylane.v1.UpdateQueueRequest
-	(*UpdateQueueResponse)(nil),        // 8: keylane.v1.UpdateQueueResponse
-	(*GetQueueRequest)(nil),            // 9: keylane.v1.GetQueueRequest
-	(*GetQueueResponse)(nil),           // 10: keylane.v1.GetQueueResponse
-	(*ListQueuesRequest)(nil),          // 11: keylane.v1.ListQueuesRequest
-	(*ListQueuesResponse)(nil),         // 12: keylane.v1.ListQueuesResponse
-	(*DeleteQueueRequest)(nil),         // 13: keylane.v1.DeleteQueueRequest
-	(*DeleteQueueResponse)(nil),        // 14: keylane.v1.DeleteQueueResponse
-	(*PauseQueueRequest)(nil),          // 15: keylane.v1.PauseQueueRequest
-	(*PauseQueueResponse)(nil),         // 16: keylane.v1.PauseQueueResponse
-	(*ResumeQueueRequest)(nil),         // 17: keylane.v1.ResumeQueueRequest
-	(*ResumeQueueResponse)(nil),        // 18: keylane.v1.ResumeQueueResponse
-	(*PurgeQueueRequest)(nil),          // 19: keylane.v1.PurgeQueueRequest
-	(*PurgeQueueResponse)(nil),         // 20: keylane.v1.PurgeQueueResponse
-	(*StoredEvent)(nil),                // 21: keylane.v1.StoredEvent
-	(*PeekRequest)(nil),                // 22: keylane.v1.PeekRequest
-	(*PeekResponse)(nil),               // 23: keylane.v1.PeekResponse
-	(*Key)(nil),                        // 24: keylane.v1.Key
-	(*KeyLease)(nil),                   // 25: keylane.v1.KeyLease
-	(*GetKeyRequest)(nil),              // 26: keylane.v1.GetKeyRequest
-	(*GetKeyResponse)(nil),             // 27: keylane.v1.GetKeyResponse
-	(*ListKeysRequest)(nil),            // 28: keylane.v1.ListKeysRequest
-	(*ListKeysResponse)(nil),           // 29: keylane.v1.ListKeysResponse
-	(*ResumeKeyRequest)(nil),           // 30: keylane.v1.ResumeKeyRequest
-	(*ResumeKeyResponse)(nil),          // 31: keylane.v1.ResumeKeyResponse
-	(*SkipKeyRequest)(nil),             // 32: keylane.v1.SkipKeyRequest
-	(*SkipKeyResponse)(nil),            // 33: keylane.v1.SkipKeyResponse
-	(*PurgeKeyRequest)(nil),            // 34: keylane.v1.PurgeKeyRequest
-	(*PurgeKeyResponse)(nil),           // 35: keylane.v1.PurgeKeyResponse
-	(*BanKeyRequest)(nil),              // 36: keylane.v1.BanKeyRequest
-	(*BanKeyResponse)(nil),             // 37: keylane.v1.BanKeyResponse
-	(*UnbanKeyRequest)(nil),            // 38: keylane.v1.UnbanKeyRequest
-	(*UnbanKeyResponse)(nil),           // 39: keylane.v1.UnbanKeyResponse
-	(*MoveKeyRequest)(nil),             // 40: keylane.v1.MoveKeyRequest
-	(*MoveKeyResponse)(nil),            // 41: keylane.v1.MoveKeyResponse
-	(*ClearKeyStateRequest)(nil),       // 42: keylane.v1.ClearKeyStateRequest
-	(*ClearKeyStateResponse)(nil),      // 43: keylane.v1.ClearKeyStateResponse
-	(*Assignment)(nil),                 // 44: keylane.v1.Assignment
-	(*ListAssignmentsRequest)(nil),     // 45: keylane.v1.ListAssignmentsRequest
-	(*ListAssignmentsResponse)(nil),    // 46: keylane.v1.ListAssignmentsResponse
-	(*Worker)(nil),                     // 47: keylane.v1.Worker
-	(*ListWorkersRequest)(nil),         // 48: keylane.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil),        // 49: keylane.v1.ListWorkersResponse
-	(*DrainWorkerRequest)(nil),         // 50: keylane.v1.DrainWorkerRequest
-	(*DrainWorkerResponse)(nil),        // 51: keylane.v1.DrainWorkerResponse
-	(*EvictWorkerRequest)(nil),         // 52: keylane.v1.EvictWorkerRequest
-	(*EvictWorkerResponse)(nil),        // 53: keylane.v1.EvictWorkerResponse
-	(*DeadLetter)(nil),                 // 54: keylane.v1.DeadLetter
-	(*ListDeadLettersRequest)(nil),     // 55: keylane.v1.ListDeadLettersRequest
-	(*ListDeadLettersResponse)(nil),    // 56: keylane.v1.ListDeadLettersResponse
-	(*GetDeadLetterRequest)(nil),       // 57: keylane.v1.GetDeadLetterRequest
-	(*GetDeadLetterResponse)(nil),      // 58: keylane.v1.GetDeadLetterResponse
-	(*DeadLetterSelection)(nil),        // 59: keylane.v1.DeadLetterSelection
-	(*RedriveDeadLettersRequest)(nil),  // 60: keylane.v1.RedriveDeadLettersRequest
-	(*RedriveDeadLettersResponse)(nil), // 61: keylane.v1.RedriveDeadLettersResponse
-	(*PurgeDeadLettersRequest)(nil),    // 62: keylane.v1.PurgeDeadLettersRequest
-	(*PurgeDeadLettersResponse)(nil),   // 63: keylane.v1.PurgeDeadLettersResponse
-	(*Source)(nil),                     // 64: keylane.v1.Source
-	(*ListSourcesRequest)(nil),         // 65: keylane.v1.ListSourcesRequest
-	(*ListSourcesResponse)(nil),        // 66: keylane.v1.ListSourcesResponse
-	nil,                                // 67: keylane.v1.Queue.SettingsEntry
-	nil,                                // 68: keylane.v1.CreateQueueRequest.SettingsEntry
-	nil,                                // 69: keylane.v1.UpdateQueueRequest.SettingsEntry
-	nil,                                // 70: keylane.v1.StoredEvent.HeadersEntry
-	(*durationpb.Duration)(nil),        // 71: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),      // 72: google.protobuf.Timestamp
+	(Limit)(0),                         // 1: keylane.v1.Limit
+	(KeyOrder)(0),                      // 2: keylane.v1.KeyOrder
+	(TenantOrder)(0),                   // 3: keylane.v1.TenantOrder
+	(WorkerStatus)(0),                  // 4: keylane.v1.WorkerStatus
+	(*Queue)(nil),                      // 5: keylane.v1.Queue
+	(*QueueCounters)(nil),              // 6: keylane.v1.QueueCounters
+	(*CreateQueueRequest)(nil),         // 7: keylane.v1.CreateQueueRequest
+	(*CreateQueueResponse)(nil),        // 8: keylane.v1.CreateQueueResponse
+	(*UpdateQueueRequest)(nil),         // 9: keylane.v1.UpdateQueueRequest
+	(*UpdateQueueResponse)(nil),        // 10: keylane.v1.UpdateQueueResponse
+	(*GetQueueRequest)(nil),            // 11: keylane.v1.GetQueueRequest
+	(*GetQueueResponse)(nil),           // 12: keylane.v1.GetQueueResponse
+	(*ListQueuesRequest)(nil),          // 13: keylane.v1.ListQueuesRequest
+	(*ListQueuesResponse)(nil),         // 14: keylane.v1.ListQueuesResponse
+	(*DeleteQueueRequest)(nil),         // 15: keylane.v1.DeleteQueueRequest
+	(*DeleteQueueResponse)(nil),        // 16: keylane.v1.DeleteQueueResponse
+	(*PauseQueueRequest)(nil),          // 17: keylane.v1.PauseQueueRequest
+	(*PauseQueueResponse)(nil),         // 18: keylane.v1.PauseQueueResponse
+	(*ResumeQueueRequest)(nil),         // 19: keylane.v1.ResumeQueueRequest
+	(*ResumeQueueResponse)(nil),        // 20: keylane.v1.ResumeQueueResponse
+	(*PurgeQueueRequest)(nil),          // 21: keylane.v1.PurgeQueueRequest
+	(*PurgeQueueResponse)(nil),         // 22: keylane.v1.PurgeQueueResponse
+	(*StoredEvent)(nil),                // 23: keylane.v1.StoredEvent
+	(*PeekRequest)(nil),                // 24: keylane.v1.PeekRequest
+	(*PeekResponse)(nil),               // 25: keylane.v1.PeekResponse
+	(*Key)(nil),                        // 26: keylane.v1.Key
+	(*KeyLease)(nil),                   // 27: keylane.v1.KeyLease
+	(*GetKeyRequest)(nil),              // 28: keylane.v1.GetKeyRequest
+	(*GetKeyResponse)(nil),             // 29: keylane.v1.GetKeyResponse
+	(*ListKeysRequest)(nil),            // 30: keylane.v1.ListKeysRequest
+	(*ListKeysResponse)(nil),           // 31: keylane.v1.ListKeysResponse
+	(*ResumeKeyRequest)(nil),           // 32: keylane.v1.ResumeKeyRequest
+	(*ResumeKeyResponse)(nil),          // 33: keylane.v1.ResumeKeyResponse
+	(*SkipKeyRequest)(nil),             // 34: keylane.v1.SkipKeyRequest
+	(*SkipKeyResponse)(nil),            // 35: keylane.v1.SkipKeyResponse
+	(*PurgeKeyRequest)(nil),            // 36: keylane.v1.PurgeKeyRequest
+	(*PurgeKeyResponse)(nil),           // 37: keylane.v1.PurgeKeyResponse
+	(*BanKeyRequest)(nil),              // 38: keylane.v1.BanKeyRequest
+	(*BanKeyResponse)(nil),             // 39: keylane.v1.BanKeyResponse
+	(*UnbanKeyRequest)(nil),            // 40: keylane.v1.UnbanKeyRequest
+	(*UnbanKeyResponse)(nil),           // 41: keylane.v1.UnbanKeyResponse
+	(*MoveKeyRequest)(nil),             // 42: keylane.v1.MoveKeyRequest
+	(*MoveKeyResponse)(nil),            // 43: keylane.v1.MoveKeyResponse
+	(*ClearKeyStateRequest)(nil),       // 44: keylane.v1.ClearKeyStateRequest
+	(*ClearKeyStateResponse)(nil),      // 45: keylane.v1.ClearKeyStateResponse
+	(*Tenant)(nil),                     // 46: keylane.v1.Tenant
+	(*GetTenantRequest)(nil),           // 47: keylane.v1.GetTenantRequest
+	(*GetTenantResponse)(nil),          // 48: keylane.v1.GetTenantResponse
+	(*ListTenantsRequest)(nil),         // 49: keylane.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),        // 50: keylane.v1.ListTenantsResponse
+	(*UpdateTenantRequest)(nil),        // 51: keylane.v1.UpdateTenantRequest
+	(*UpdateTenantResponse)(nil),       // 52: keylane.v1.UpdateTenantResponse
+	(*PauseTenantRequest)(nil),         // 53: keylane.v1.PauseTenantRequest
+	(*PauseTenantResponse)(nil),        // 54: keylane.v1.PauseTenantResponse
+	(*ResumeTenantRequest)(nil),        // 55: keylane.v1.ResumeTenantRequest
+	(*ResumeTenantResponse)(nil),       // 56: keylane.v1.ResumeTenantResponse
+	(*StoredTimer)(nil),                // 57: keylane.v1.StoredTimer
+	(*ListTimersRequest)(nil),          // 58: keylane.v1.ListTimersRequest
+	(*ListTimersResponse)(nil),         // 59: keylane.v1.ListTimersResponse
+	(*Schedule)(nil),                   // 60: keylane.v1.Schedule
+	(*CreateScheduleRequest)(nil),      // 61: keylane.v1.CreateScheduleRequest
+	(*CreateScheduleResponse)(nil),     // 62: keylane.v1.CreateScheduleResponse
+	(*ListSchedulesRequest)(nil),       // 63: keylane.v1.ListSchedulesRequest
+	(*ListSchedulesResponse)(nil),      // 64: keylane.v1.ListSchedulesResponse
+	(*DeleteScheduleRequest)(nil),      // 65: keylane.v1.DeleteScheduleRequest
+	(*DeleteScheduleResponse)(nil),     // 66: keylane.v1.DeleteScheduleResponse
+	(*Assignment)(nil),                 // 67: keylane.v1.Assignment
+	(*ListAssignmentsRequest)(nil),     // 68: keylane.v1.ListAssignmentsRequest
+	(*ListAssignmentsResponse)(nil),    // 69: keylane.v1.ListAssignmentsResponse
+	(*Worker)(nil),                     // 70: keylane.v1.Worker
+	(*ListWorkersRequest)(nil),         // 71: keylane.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil),        // 72: keylane.v1.ListWorkersResponse
+	(*DrainWorkerRequest)(nil),         // 73: keylane.v1.DrainWorkerRequest
+	(*DrainWorkerResponse)(nil),        // 74: keylane.v1.DrainWorkerResponse
+	(*EvictWorkerRequest)(nil),         // 75: keylane.v1.EvictWorkerRequest
+	(*EvictWorkerResponse)(nil),        // 76: keylane.v1.EvictWorkerResponse
+	(*DeadLetter)(nil),                 // 77: keylane.v1.DeadLetter
+	(*ListDeadLettersRequest)(nil),     // 78: keylane.v1.ListDeadLettersRequest
+	(*ListDeadLettersResponse)(nil),    // 79: keylane.v1.ListDeadLettersResponse
+	(*GetDeadLetterRequest)(nil),       // 80: keylane.v1.GetDeadLetterRequest
+	(*GetDeadLetterResponse)(nil),      // 81: keylane.v1.GetDeadLetterResponse
+	(*DeadLetterSelection)(nil),        // 82: keylane.v1.DeadLetterSelection
+	(*RedriveDeadLettersRequest)(nil),  // 83: keylane.v1.RedriveDeadLettersRequest
+	(*RedriveDeadLettersResponse)(nil), // 84: keylane.v1.RedriveDeadLettersResponse
+	(*PurgeDeadLettersRequest)(nil),    // 85: keylane.v1.PurgeDeadLettersRequest
+	(*PurgeDeadLettersResponse)(nil),   // 86: keylane.v1.PurgeDeadLettersResponse
+	(*Source)(nil),                     // 87: keylane.v1.Source
+	(*ListSourcesRequest)(nil),         // 88: keylane.v1.ListSourcesRequest
+	(*ListSourcesResponse)(nil),        // 89: keylane.v1.ListSourcesResponse
+	nil,                                // 90: keylane.v1.Queue.SettingsEntry
+	nil,                                // 91: keylane.v1.CreateQueueRequest.SettingsEntry
+	nil,                                // 92: keylane.v1.UpdateQueueRequest.SettingsEntry
+	nil,                                // 93: keylane.v1.StoredEvent.HeadersEntry
+	nil,                                // 94: keylane.v1.Tenant.SettingsEntry
+	nil,                                // 95: keylane.v1.UpdateTenantRequest.SettingsEntry
+	(*durationpb.Duration)(nil),        // 96: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),      // 97: google.protobuf.Timestamp
 }
 var file_keylane_v1_admin_proto_depIdxs = []int32{
-	67, // 0: keylane.v1.Queue.settings:type_name -> keylane.v1.Queue.SettingsEntry
-	71, // 1: keylane.v1.Queue.oldest_age:type_name -> google.protobuf.Duration
-	4,  // 2: keylane.v1.Queue.counters:type_name -> keylane.v1.QueueCounters
-	72, // 3: keylane.v1.QueueCounters.since:type_name -> google.protobuf.Timestamp
-	68, // 4: keylane.v1.CreateQueueRequest.settings:type_name -> keylane.v1.CreateQueueRequest.SettingsEntry
-	3,  // 5: keylane.v1.CreateQueueResponse.queue:type_name -> keylane.v1.Queue
-	69, // 6: keylane.v1.UpdateQueueRequest.settings:type_name -> keylane.v1.UpdateQueueRequest.SettingsEntry
-	3,  // 7: keylane.v1.UpdateQueueResponse.queue:type_name -> keylane.v1.Queue
-	3,  // 8: keylane.v1.GetQueueResponse.queue:type_name -> keylane.v1.Queue
-	3,  // 9: keylane.v1.ListQueuesResponse.queues:type_name -> keylane.v1.Queue
-	70, // 10: keylane.v1.StoredEvent.headers:type_name -> keylane.v1.StoredEvent.HeadersEntry
-	72, // 11: keylane.v1.StoredEvent.push_time:type_name -> google.protobuf.Timestamp
-	21, // 12: keylane.v1.PeekResponse.events:type_name -> keylane.v1.StoredEvent
+	90, // 0: keylane.v1.Queue.settings:type_name -> keylane.v1.Queue.SettingsEntry
+	96, // 1: keylane.v1.Queue.oldest_age:type_name -> google.protobuf.Duration
+	6,  // 2: keylane.v1.Queue.counters:type_name -> keylane.v1.QueueCounters
+	97, // 3: keylane.v1.QueueCounters.since:type_name -> google.protobuf.Timestamp
+	91, // 4: keylane.v1.CreateQueueRequest.settings:type_name -> keylane.v1.CreateQueueRequest.SettingsEntry
+	5,  // 5: keylane.v1.CreateQueueResponse.queue:type_name -> keylane.v1.Queue
+	92, // 6: keylane.v1.UpdateQueueRequest.settings:type_name -> keylane.v1.UpdateQueueRequest.SettingsEntry
+	5,  // 7: keylane.v1.UpdateQueueResponse.queue:type_name -> keylane.v1.Queue
+	5,  // 8: keylane.v1.GetQueueResponse.queue:type_name -> keylane.v1.Queue
+	5,  // 9: keylane.v1.ListQueuesResponse.queues:type_name -> keylane.v1.Queue
+	93, // 10: keylane.v1.StoredEvent.headers:type_name -> keylane.v1.StoredEvent.HeadersEntry
+	97, // 11: keylane.v1.StoredEvent.push_time:type_name -> google.protobuf.Timestamp
+	23, // 12: keylane.v1.PeekResponse.events:type_name -> keylane.v1.StoredEvent
 	0,  // 13: keylane.v1.Key.status:type_name -> keylane.v1.KeyStatus
-	71, // 14: keylane.v1.Key.age:type_name -> google.protobuf.Duration
-	25, // 15: keylane.v1.Key.lease:type_name -> keylane.v1.KeyLease
-	71, // 16: keylane.v1.Key.wait:type_name -> google.protobuf.Duration
-	71, // 17: keylane.v1.Key.ban_left:type_name -> google.protobuf.Duration
-	71, // 18: keylane.v1.KeyLease.age:type_name -> google.protobuf.Duration
-	71, // 19: keylane.v1.KeyLease.expires_in:type_name -> google.protobuf.Duration
-	24, // 20: keylane.v1.GetKeyResponse.key:type_name -> keylane.v1.Key
-	0,  // 21: keylane.v1.ListKeysRequest.status:type_name -> keylane.v1.KeyStatus
-	1,  // 22: keylane.v1.ListKeysRequest.order:type_name -> keylane.v1.KeyOrder
-	24, // 23: keylane.v1.ListKeysResponse.keys:type_name -> keylane.v1.Key
-	71, // 24: keylane.v1.BanKeyRequest.duration:type_name -> google.protobuf.Duration
-	0,  // 25: keylane.v1.Assignment.status:type_name -> keylane.v1.KeyStatus
-	44, // 26: keylane.v1.ListAssignmentsResponse.assignments:type_name -> keylane.v1.Assignment
-	2,  // 27: keylane.v1.Worker.status:type_name -> keylane.v1.WorkerStatus
-	71, // 28: keylane.v1.Worker.age:type_name -> google.protobuf.Duration
-	47, // 29: keylane.v1.ListWorkersResponse.workers:type_name -> keylane.v1.Worker
-	72, // 30: keylane.v1.DeadLetter.dead_time:type_name -> google.protobuf.Timestamp
-	54, // 31: keylane.v1.ListDeadLettersResponse.dead_letters:type_name -> keylane.v1.DeadLetter
-	54, // 32: keylane.v1.GetDeadLetterResponse.dead_letter:type_name -> keylane.v1.DeadLetter
-	21, // 33: keylane.v1.GetDeadLetterResponse.event:type_name -> keylane.v1.StoredEvent
-	59, // 34: keylane.v1.RedriveDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
-	59, // 35: keylane.v1.PurgeDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
-	64, // 36: keylane.v1.ListSourcesResponse.sources:type_name -> keylane.v1.Source
-	5,  // 37: keylane.v1.AdminService.CreateQueue:input_type -> keylane.v1.CreateQueueRequest
-	7,  // 38: keylane.v1.AdminService.UpdateQueue:input_type -> keylane.v1.UpdateQueueRequest
-	9,  // 39: keylane.v1.AdminService.GetQueue:input_type -> keylane.v1.GetQueueRequest
-	11, // 40: keylane.v1.AdminService.ListQueues:input_type -> keylane.v1.ListQueuesRequest
-	13, // 41: keylane.v1.AdminService.DeleteQueue:input_type -> keylane.v1.DeleteQueueRequest
-	15, // 42: keylane.v1.AdminService.PauseQueue:input_type -> keylane.v1.PauseQueueRequest
-	17, // 43: keylane.v1.AdminService.ResumeQueue:input_type -> keylane.v1.ResumeQueueRequest
-	19, // 44: keylane.v1.AdminService.PurgeQueue:input_type -> keylane.v1.PurgeQueueRequest
-	22, // 45: keylane.v1.AdminService.Peek:input_type -> keylane.v1.PeekRequest
-	26, // 46: keylane.v1.AdminService.GetKey:input_type -> keylane.v1.GetKeyRequest
-	28, // 47: keylane.v1.AdminService.ListKeys:input_type -> keylane.v1.ListKeysRequest
-	30, // 48: keylane.v1.AdminService.ResumeKey:input_type -> keylane.v1.ResumeKeyRequest
-	32, // 49: keylane.v1.AdminService.SkipKey:input_type -> keylane.v1.SkipKeyRequest
-	34, // 50: keylane.v1.AdminService.PurgeKey:input_type -> keylane.v1.PurgeKeyRequest
-	36, // 51: keylane.v1.AdminService.BanKey:input_type -> keylane.v1.BanKeyRequest
-	38, // 52: keylane.v1.AdminService.UnbanKey:input_type -> keylane.v1.UnbanKeyRequest
-	40, // 53: keylane.v1.AdminService.MoveKey:input_type -> keylane.v1.MoveKeyRequest
-	42, // 54: keylane.v1.AdminService.ClearKeyState:input_type -> keylane.v1.ClearKeyStateRequest
-	45, // 55: keylane.v1.AdminService.ListAssignments:input_type -> keylane.v1.ListAssignmentsRequest
-	48, // 56: keylane.v1.AdminService.ListWorkers:input_type -> keylane.v1.ListWorkersRequest
-	50, // 57: keylane.v1.AdminService.DrainWorker:input_type -> keylane.v1.DrainWorkerRequest
-	52, // 58: keylane.v1.AdminService.EvictWorker:input_type -> keylane.v1.EvictWorkerRequest
-	55, // 59: keylane.v1.AdminService.ListDeadLetters:input_type -> keylane.v1.ListDeadLettersRequest
-	57, // 60: keylane.v1.AdminService.GetDeadLetter:input_type -> keylane.v1.GetDeadLetterRequest
-	60, // 61: keylane.v1.AdminService.RedriveDeadLetters:input_type -> keylane.v1.RedriveDeadLettersRequest
-	62, // 62: keylane.v1.AdminService.PurgeDeadLetters:input_type -> keylane.v1.PurgeDeadLettersRequest
-	65, // 63: keylane.v1.AdminService.ListSources:input_type -> keylane.v1.ListSourcesRequest
-	6,  // 64: keylane.v1.AdminService.CreateQueue:output_type -> keylane.v1.CreateQueueResponse
-	8,  // 65: keylane.v1.AdminService.UpdateQueue:output_type -> keylane.v1.UpdateQueueResponse
-	10, // 66: keylane.v1.AdminService.GetQueue:output_type -> keylane.v1.GetQueueResponse
-	12, // 67: keylane.v1.AdminService.ListQueues:output_type -> keylane.v1.ListQueuesResponse
-	14, // 68: keylane.v1.AdminService.DeleteQueue:output_type -> keylane.v1.DeleteQueueResponse
-	16, // 69: keylane.v1.AdminService.PauseQueue:output_type -> keylane.v1.PauseQueueResponse
-	18, // 70: keylane.v1.AdminService.ResumeQueue:output_type -> keylane.v1.ResumeQueueResponse
-	20, // 71: keylane.v1.AdminService.PurgeQueue:output_type -> keylane.v1.PurgeQueueResponse
-	23, // 72: keylane.v1.AdminService.Peek:output_type -> keylane.v1.PeekResponse
-	27, // 73: keylane.v1.AdminService.GetKey:output_type -> keylane.v1.GetKeyResponse
-	29, // 74: keylane.v1.AdminService.ListKeys:output_type -> keylane.v1.ListKeysResponse
-	31, // 75: keylane.v1.AdminService.ResumeKey:output_type -> keylane.v1.ResumeKeyResponse
-	33, // 76: keylane.v1.AdminService.SkipKey:output_type -> keylane.v1.SkipKeyResponse
-	35, // 77: keylane.v1.AdminService.PurgeKey:output_type -> keylane.v1.PurgeKeyResponse
-	37, // 78: keylane.v1.AdminService.BanKey:output_type -> keylane.v1.BanKeyResponse
-	39, // 79: keylane.v1.AdminService.UnbanKey:output_type -> keylane.v1.UnbanKeyResponse
-	41, // 80: keylane.v1.AdminService.MoveKey:output_type -> keylane.v1.MoveKeyResponse
-	43, // 81: keylane.v1.AdminService.ClearKeyState:output_type -> keylane.v1.ClearKeyStateResponse
-	46, // 82: keylane.v1.AdminService.ListAssignments:output_type -> keylane.v1.ListAssignmentsResponse
-	49, // 83: keylane.v1.AdminService.ListWorkers:output_type -> keylane.v1.ListWorkersResponse
-	51, // 84: keylane.v1.AdminService.DrainWorker:output_type -> keylane.v1.DrainWorkerResponse
-	53, // 85: keylane.v1.AdminService.EvictWorker:output_type -> keylane.v1.EvictWorkerResponse
-	56, // 86: keylane.v1.AdminService.ListDeadLetters:output_type -> keylane.v1.ListDeadLettersResponse
-	58, // 87: keylane.v1.AdminService.GetDeadLetter:output_type -> keylane.v1.GetDeadLetterResponse
-	61, // 88: keylane.v1.AdminService.RedriveDeadLetters:output_type -> keylane.v1.RedriveDeadLettersResponse
-	63, // 89: keylane.v1.AdminService.PurgeDeadLetters:output_type -> keylane.v1.PurgeDeadLettersResponse
-	66, // 90: keylane.v1.AdminService.ListSources:output_type -> keylane.v1.ListSourcesResponse
-	64, // [64:91] is the sub-list for method output_type
-	37, // [37:64] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	96, // 14: keylane.v1.Key.age:type_name -> google.protobuf.Duration
+	27, // 15: keylane.v1.Key.lease:type_name -> keylane.v1.KeyLease
+	96, // 16: keylane.v1.Key.wait:type_name -> google.protobuf.Duration
+	96, // 17: keylane.v1.Key.ban_left:type_name -> google.protobuf.Duration
+	1,  // 18: keylane.v1.Key.limit:type_name -> keylane.v1.Limit
+	96, // 19: keylane.v1.KeyLease.age:type_name -> google.protobuf.Duration
+	96, // 20: keylane.v1.KeyLease.expires_in:type_name -> google.protobuf.Duration
+	26, // 21: keylane.v1.GetKeyResponse.key:type_name -> keylane.v1.Key
+	0,  // 22: keylane.v1.ListKeysRequest.status:type_name -> keylane.v1.KeyStatus
+	2,  // 23: keylane.v1.ListKeysRequest.order:type_name -> keylane.v1.KeyOrder
+	26, // 24: keylane.v1.ListKeysResponse.keys:type_name -> keylane.v1.Key
+	96, // 25: keylane.v1.BanKeyRequest.duration:type_name -> google.protobuf.Duration
+	94, // 26: keylane.v1.Tenant.settings:type_name -> keylane.v1.Tenant.SettingsEntry
+	96, // 27: keylane.v1.Tenant.oldest_age:type_name -> google.protobuf.Duration
+	1,  // 28: keylane.v1.Tenant.limit:type_name -> keylane.v1.Limit
+	96, // 29: keylane.v1.Tenant.wait:type_name -> google.protobuf.Duration
+	46, // 30: keylane.v1.GetTenantResponse.tenant:type_name -> keylane.v1.Tenant
+	3,  // 31: keylane.v1.ListTenantsRequest.order:type_name -> keylane.v1.TenantOrder
+	46, // 32: keylane.v1.ListTenantsResponse.tenants:type_name -> keylane.v1.Tenant
+	95, // 33: keylane.v1.UpdateTenantRequest.settings:type_name -> keylane.v1.UpdateTenantRequest.SettingsEntry
+	46, // 34: keylane.v1.UpdateTenantResponse.tenant:type_name -> keylane.v1.Tenant
+	97, // 35: keylane.v1.StoredTimer.due_time:type_name -> google.protobuf.Timestamp
+	57, // 36: keylane.v1.ListTimersResponse.timers:type_name -> keylane.v1.StoredTimer
+	97, // 37: keylane.v1.Schedule.next_time:type_name -> google.protobuf.Timestamp
+	60, // 38: keylane.v1.CreateScheduleRequest.schedule:type_name -> keylane.v1.Schedule
+	60, // 39: keylane.v1.CreateScheduleResponse.schedule:type_name -> keylane.v1.Schedule
+	60, // 40: keylane.v1.ListSchedulesResponse.schedules:type_name -> keylane.v1.Schedule
+	0,  // 41: keylane.v1.Assignment.status:type_name -> keylane.v1.KeyStatus
+	67, // 42: keylane.v1.ListAssignmentsResponse.assignments:type_name -> keylane.v1.Assignment
+	4,  // 43: keylane.v1.Worker.status:type_name -> keylane.v1.WorkerStatus
+	96, // 44: keylane.v1.Worker.age:type_name -> google.protobuf.Duration
+	70, // 45: keylane.v1.ListWorkersResponse.workers:type_name -> keylane.v1.Worker
+	97, // 46: keylane.v1.DeadLetter.dead_time:type_name -> google.protobuf.Timestamp
+	77, // 47: keylane.v1.ListDeadLettersResponse.dead_letters:type_name -> keylane.v1.DeadLetter
+	77, // 48: keylane.v1.GetDeadLetterResponse.dead_letter:type_name -> keylane.v1.DeadLetter
+	23, // 49: keylane.v1.GetDeadLetterResponse.event:type_name -> keylane.v1.StoredEvent
+	82, // 50: keylane.v1.RedriveDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
+	82, // 51: keylane.v1.PurgeDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
+	87, // 52: keylane.v1.ListSourcesResponse.sources:type_name -> keylane.v1.Source
+	7,  // 53: keylane.v1.AdminService.CreateQueue:input_type -> keylane.v1.CreateQueueRequest
+	9,  // 54: keylane.v1.AdminService.UpdateQueue:input_type -> keylane.v1.UpdateQueueRequest
+	11, // 55: keylane.v1.AdminService.GetQueue:input_type -> keylane.v1.GetQueueRequest
+	13, // 56: keylane.v1.AdminService.ListQueues:input_type -> keylane.v1.ListQueuesRequest
+	15, // 57: keylane.v1.AdminService.DeleteQueue:input_type -> keylane.v1.DeleteQueueRequest
+	17, // 58: keylane.v1.AdminService.PauseQueue:input_type -> keylane.v1.PauseQueueRequest
+	19, // 59: keylane.v1.AdminService.ResumeQueue:input_type -> keylane.v1.ResumeQueueRequest
+	21, // 60: keylane.v1.AdminService.PurgeQueue:input_type -> keylane.v1.PurgeQueueRequest
+	24, // 61: keylane.v1.AdminService.Peek:input_type -> keylane.v1.PeekRequest
+	28, // 62: keylane.v1.AdminService.GetKey:input_type -> keylane.v1.GetKeyRequest
+	30, // 63: keylane.v1.AdminService.ListKeys:input_type -> keylane.v1.ListKeysRequest
+	32, // 64: keylane.v1.AdminService.ResumeKey:input_type -> keylane.v1.ResumeKeyRequest
+	34, // 65: keylane.v1.AdminService.SkipKey:input_type -> keylane.v1.SkipKeyRequest
+	36, // 66: keylane.v1.AdminService.PurgeKey:input_type -> keylane.v1.PurgeKeyRequest
+	38, // 67: keylane.v1.AdminService.BanKey:input_type -> keylane.v1.BanKeyRequest
+	40, // 68: keylane.v1.AdminService.UnbanKey:input_type -> keylane.v1.UnbanKeyRequest
+	42, // 69: keylane.v1.AdminService.MoveKey:input_type -> keylane.v1.MoveKeyRequest
+	44, // 70: keylane.v1.AdminService.ClearKeyState:input_type -> keylane.v1.ClearKeyStateRequest
+	47, // 71: keylane.v1.AdminService.GetTenant:input_type -> keylane.v1.GetTenantRequest
+	49, // 72: keylane.v1.AdminService.ListTenants:input_type -> keylane.v1.ListTenantsRequest
+	51, // 73: keylane.v1.AdminService.UpdateTenant:input_type -> keylane.v1.UpdateTenantRequest
+	53, // 74: keylane.v1.AdminService.PauseTenant:input_type -> keylane.v1.PauseTenantRequest
+	55, // 75: keylane.v1.AdminService.ResumeTenant:input_type -> keylane.v1.ResumeTenantRequest
+	58, // 76: keylane.v1.AdminService.ListTimers:input_type -> keylane.v1.ListTimersRequest
+	61, // 77: keylane.v1.AdminService.CreateSchedule:input_type -> keylane.v1.CreateScheduleRequest
+	63, // 78: keylane.v1.AdminService.ListSchedules:input_type -> keylane.v1.ListSchedulesRequest
+	65, // 79: keylane.v1.AdminService.DeleteSchedule:input_type -> keylane.v1.DeleteScheduleRequest
+	68, // 80: keylane.v1.AdminService.ListAssignments:input_type -> keylane.v1.ListAssignmentsRequest
+	71, // 81: keylane.v1.AdminService.ListWorkers:input_type -> keylane.v1.ListWorkersRequest
+	73, // 82: keylane.v1.AdminService.DrainWorker:input_type -> keylane.v1.DrainWorkerRequest
+	75, // 83: keylane.v1.AdminService.EvictWorker:input_type -> keylane.v1.EvictWorkerRequest
+	78, // 84: keylane.v1.AdminService.ListDeadLetters:input_type -> keylane.v1.ListDeadLettersRequest
+	80, // 85: keylane.v1.AdminService.GetDeadLetter:input_type -> keylane.v1.GetDeadLetterRequest
+	83, // 86: keylane.v1.AdminService.RedriveDeadLetters:input_type -> keylane.v1.RedriveDeadLettersRequest
+	85, // 87: keylane.v1.AdminService.PurgeDeadLetters:input_type -> keylane.v1.PurgeDeadLettersRequest
+	88, // 88: keylane.v1.AdminService.ListSources:input_type -> keylane.v1.ListSourcesRequest
+	8,  // 89: keylane.v1.AdminService.CreateQueue:output_type -> keylane.v1.CreateQueueResponse
+	10, // 90: keylane.v1.AdminService.UpdateQueue:output_type -> keylane.v1.UpdateQueueResponse
+	12, // 91: keylane.v1.AdminService.GetQueue:output_type -> keylane.v1.GetQueueResponse
+	14, // 92: keylane.v1.AdminService.ListQueues:output_type -> keylane.v1.ListQueuesResponse
+	16, // 93: keylane.v1.AdminService.DeleteQueue:output_type -> keylane.v1.DeleteQueueResponse
+	18, // 94: keylane.v1.AdminService.PauseQueue:output_type -> keylane.v1.PauseQueueResponse
+	20, // 95: keylane.v1.AdminService.ResumeQueue:output_type -> keylane.v1.ResumeQueueResponse
+	22, // 96: keylane.v1.AdminService.PurgeQueue:output_type -> keylane.v1.PurgeQueueResponse
+	25, // 97: keylane.v1.AdminService.Peek:output_type -> keylane.v1.PeekResponse
+	29, // 98: keylane.v1.AdminService.GetKey:output_type -> keylane.v1.GetKeyResponse
+	31, // 99: keylane.v1.AdminService.ListKeys:output_type -> keylane.v1.ListKeysResponse
+	33, // 100: keylane.v1.AdminService.ResumeKey:output_type -> keylane.v1.ResumeKeyResponse
+	35, // 101: keylane.v1.AdminService.SkipKey:output_type -> keylane.v1.SkipKeyResponse
+	37, // 102: keylane.v1.AdminService.PurgeKey:output_type -> keylane.v1.PurgeKeyResponse
+	39, // 103: keylane.v1.AdminService.BanKey:output_type -> keylane.v1.BanKeyResponse
+	41, // 104: keylane.v1.AdminService.UnbanKey:output_type -> keylane.v1.UnbanKeyResponse
+	43, // 105: keylane.v1.AdminService.MoveKey:output_type -> keylane.v1.MoveKeyResponse
+	45, // 106: keylane.v1.AdminService.ClearKeyState:output_type -> keylane.v1.ClearKeyStateResponse
+	48, // 107: keylane.v1.AdminService.GetTenant:output_type -> keylane.v1.GetTenantResponse
+	50, // 108: keylane.v1.AdminService.ListTenants:output_type -> keylane.v1.ListTenantsResponse
+	52, // 109: keylane.v1.AdminService.UpdateTenant:output_type -> keylane.v1.UpdateTenantResponse
+	54, // 110: keylane.v1.AdminService.PauseTenant:output_type -> keylane.v1.PauseTenantResponse
+	56, // 111: keylane.v1.AdminService.ResumeTenant:output_type -> keylane.v1.ResumeTenantResponse
+	59, // 112: keylane.v1.AdminService.ListTimers:output_type -> keylane.v1.ListTimersResponse
+	62, // 113: keylane.v1.AdminService.CreateSchedule:output_type -> keylane.v1.CreateScheduleResponse
+	64, // 114: keylane.v1.AdminService.ListSchedules:output_type -> keylane.v1.ListSchedulesResponse
+	66, // 115: keylane.v1.AdminService.DeleteSchedule:output_type -> keylane.v1.DeleteScheduleResponse
+	69, // 116: keylane.v1.AdminService.ListAssignments:output_type -> keylane.v1.ListAssignmentsResponse
+	72, // 117: keylane.v1.AdminService.ListWorkers:output_type -> keylane.v1.ListWorkersResponse
+	74, // 118: keylane.v1.AdminService.DrainWorker:output_type -> keylane.v1.DrainWorkerResponse
+	76, // 119: keylane.v1.AdminService.EvictWorker:output_type -> keylane.v1.EvictWorkerResponse
+	79, // 120: keylane.v1.AdminService.ListDeadLetters:output_type -> keylane.v1.ListDeadLettersResponse
+	81, // 121: keylane.v1.AdminService.GetDeadLetter:output_type -> keylane.v1.GetDeadLetterResponse
+	84, // 122: keylane.v1.AdminService.RedriveDeadLetters:output_type -> keylane.v1.RedriveDeadLettersResponse
+	86, // 123: keylane.v1.AdminService.PurgeDeadLetters:output_type -> keylane.v1.PurgeDeadLettersResponse
+	89, // 124: keylane.v1.AdminService.ListSources:output_type -> keylane.v1.ListSourcesResponse
+	89, // [89:125] is the sub-list for method output_type
+	53, // [53:89] is the sub-list for method input_type
+	53, // [53:53] is the sub-list for extension type_name
+	53, // [53:53] is the sub-list for extension extendee
+	0,  // [0:53] is the sub-list for field type_name
 }
 
 func init() { file_keylane_v1_admin_proto_init() }
@@ -4605,8 +6252,10 @@ func file_keylane_v1_admin_proto_init() {
 	}
 	file_keylane_v1_admin_proto_msgTypes[19].OneofWrappers = []any{}
 	file_keylane_v1_admin_proto_msgTypes[29].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[52].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[56].OneofWrappers = []any{
+	file_keylane_v1_admin_proto_msgTypes[41].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[53].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[73].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[77].OneofWrappers = []any{
 		(*DeadLetterSelection_Id)(nil),
 		(*DeadLetterSelection_Key)(nil),
 		(*DeadLetterSelection_All)(nil),
@@ -4616,8 +6265,8 @@ func file_keylane_v1_admin_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_keylane_v1_admin_proto_rawDesc), len(file_keylane_v1_admin_proto_rawDesc)),
-			NumEnums:      3,
-			NumMessages:   68,
+			NumEnums:      5,
+			NumMessages:   91,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -42,7 +42,8 @@ const (
 	ErrorCode_ERROR_CODE_QUEUE_EXISTS ErrorCode = 3
 	// RESOURCE_EXHAUSTED: the queue is at `max_pending`, `max_bytes` or `max_dedup_ids`. Retry later.
 	ErrorCode_ERROR_CODE_QUEUE_FULL ErrorCode = 4
-	// For one event: its lane is at `max_pending_per_key` or `max_bytes_per_key`. Retry later.
+	// For one event: its lane is at `max_pending_per_key` or `max_bytes_per_key`, or its tenant is at
+	// `max_pending_per_tenant`. Retry later.
 	ErrorCode_ERROR_CODE_KEY_FULL ErrorCode = 5
 	// For one event: its key is banned. Retry when the ban ends, if it does.
 	ErrorCode_ERROR_CODE_KEY_BANNED ErrorCode = 6

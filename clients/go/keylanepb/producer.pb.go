@@ -12,6 +12,7 @@ import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -88,10 +89,10 @@ func (Acks) EnumDescriptor() ([]byte, []int) {
 type Event struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Events with the same key are handled in order. An event with an empty key is not ordered with any other. Keys that
-	// start with the same `{group}` share a shard.
+	// start with the same `{name}` belong to that tenant, and share a shard.
 	Key     string `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
 	Payload []byte `protobuf:"bytes,2,opt,name=payload,proto3" json:"payload,omitempty"`
-	// Selects the queue's `priority.TYPE` and `event_ttl.TYPE`.
+	// Selects the queue's `priority.TYPE`, `event_ttl.TYPE` and `keep.TYPE`.
 	Type    string            `protobuf:"bytes,3,opt,name=type,proto3" json:"type,omitempty"`
 	Headers map[string]string `protobuf:"bytes,4,rep,name=headers,proto3" json:"headers,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// An event with the same key and `dedup_id` as one stored within the queue's `dedup_window` is dropped.
@@ -101,7 +102,9 @@ type Event struct {
 	// For events copied from another log.
 	Position *SourcePosition `protobuf:"bytes,7,opt,name=position,proto3" json:"position,omitempty"`
 	// If set, the event goes straight to the dead letters, with this reason.
-	DeadReason    string `protobuf:"bytes,8,opt,name=dead_reason,json=deadReason,proto3" json:"dead_reason,omitempty"`
+	DeadReason string `protobuf:"bytes,8,opt,name=dead_reason,json=deadReason,proto3" json:"dead_reason,omitempty"`
+	// The event waits outside its lane, and blocks nothing. It cannot be combined with `delay` or `dead_reason`.
+	Timer         *Timer `protobuf:"bytes,9,opt,name=timer,proto3" json:"timer,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -192,6 +195,109 @@ func (x *Event) GetDeadReason() string {
 	return ""
 }
 
+func (x *Event) GetTimer() *Timer {
+	if x != nil {
+		return x.Timer
+	}
+	return nil
+}
+
+// When a timer is due, its event joins the tail of its key's lane, with a new id.
+type Timer struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Optional, and only for an event with a key. The timer replaces the key's timer of the same name. A named timer
+	// can be replaced or cancelled until its event is sent to a worker, and that event is never sent ahead of an
+	// unacked one.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Required. A time in the past means now.
+	//
+	// Types that are valid to be assigned to When:
+	//
+	//	*Timer_After
+	//	*Timer_At
+	When          isTimer_When `protobuf_oneof:"when"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Timer) Reset() {
+	*x = Timer{}
+	mi := &file_keylane_v1_producer_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Timer) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Timer) ProtoMessage() {}
+
+func (x *Timer) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_producer_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Timer.ProtoReflect.Descriptor instead.
+func (*Timer) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Timer) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Timer) GetWhen() isTimer_When {
+	if x != nil {
+		return x.When
+	}
+	return nil
+}
+
+func (x *Timer) GetAfter() *durationpb.Duration {
+	if x != nil {
+		if x, ok := x.When.(*Timer_After); ok {
+			return x.After
+		}
+	}
+	return nil
+}
+
+func (x *Timer) GetAt() *timestamppb.Timestamp {
+	if x != nil {
+		if x, ok := x.When.(*Timer_At); ok {
+			return x.At
+		}
+	}
+	return nil
+}
+
+type isTimer_When interface {
+	isTimer_When()
+}
+
+type Timer_After struct {
+	After *durationpb.Duration `protobuf:"bytes,2,opt,name=after,proto3,oneof"`
+}
+
+type Timer_At struct {
+	At *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=at,proto3,oneof"`
+}
+
+func (*Timer_After) isTimer_When() {}
+
+func (*Timer_At) isTimer_When() {}
+
 // An event's position in the log that it was copied from. The queue permanently remembers the highest offset of each
 // source, and drops an event at or below it as a duplicate. Offsets may have gaps.
 type SourcePosition struct {
@@ -205,7 +311,7 @@ type SourcePosition struct {
 
 func (x *SourcePosition) Reset() {
 	*x = SourcePosition{}
-	mi := &file_keylane_v1_producer_proto_msgTypes[1]
+	mi := &file_keylane_v1_producer_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -217,7 +323,7 @@ func (x *SourcePosition) String() string {
 func (*SourcePosition) ProtoMessage() {}
 
 func (x *SourcePosition) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_producer_proto_msgTypes[1]
+	mi := &file_keylane_v1_producer_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -230,7 +336,7 @@ func (x *SourcePosition) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SourcePosition.ProtoReflect.Descriptor instead.
 func (*SourcePosition) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{1}
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *SourcePosition) GetSource() string {
@@ -275,7 +381,7 @@ type BatchNumber struct {
 
 func (x *BatchNumber) Reset() {
 	*x = BatchNumber{}
-	mi := &file_keylane_v1_producer_proto_msgTypes[2]
+	mi := &file_keylane_v1_producer_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -287,7 +393,7 @@ func (x *BatchNumber) String() string {
 func (*BatchNumber) ProtoMessage() {}
 
 func (x *BatchNumber) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_producer_proto_msgTypes[2]
+	mi := &file_keylane_v1_producer_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -300,7 +406,7 @@ func (x *BatchNumber) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BatchNumber.ProtoReflect.Descriptor instead.
 func (*BatchNumber) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{2}
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *BatchNumber) GetProducerId() []byte {
@@ -338,7 +444,7 @@ type PushRequest struct {
 
 func (x *PushRequest) Reset() {
 	*x = PushRequest{}
-	mi := &file_keylane_v1_producer_proto_msgTypes[3]
+	mi := &file_keylane_v1_producer_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -350,7 +456,7 @@ func (x *PushRequest) String() string {
 func (*PushRequest) ProtoMessage() {}
 
 func (x *PushRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_producer_proto_msgTypes[3]
+	mi := &file_keylane_v1_producer_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -363,7 +469,7 @@ func (x *PushRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PushRequest.ProtoReflect.Descriptor instead.
 func (*PushRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{3}
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *PushRequest) GetQueue() string {
@@ -404,7 +510,7 @@ type PushResponse struct {
 
 func (x *PushResponse) Reset() {
 	*x = PushResponse{}
-	mi := &file_keylane_v1_producer_proto_msgTypes[4]
+	mi := &file_keylane_v1_producer_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -416,7 +522,7 @@ func (x *PushResponse) String() string {
 func (*PushResponse) ProtoMessage() {}
 
 func (x *PushResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_producer_proto_msgTypes[4]
+	mi := &file_keylane_v1_producer_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -429,7 +535,7 @@ func (x *PushResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PushResponse.ProtoReflect.Descriptor instead.
 func (*PushResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{4}
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *PushResponse) GetResults() []*PushResult {
@@ -442,7 +548,7 @@ func (x *PushResponse) GetResults() []*PushResult {
 type PushResult struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Ids increase within a key, but are not consecutive. A duplicate by `dedup_id` has the id of the original. 0 if
-	// the id is unknown.
+	// the id is unknown. For an event with a timer, this is the id of the timer.
 	Id uint64 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	// The event had been stored before, so it was not stored again.
 	Duplicate bool `protobuf:"varint,2,opt,name=duplicate,proto3" json:"duplicate,omitempty"`
@@ -454,7 +560,7 @@ type PushResult struct {
 
 func (x *PushResult) Reset() {
 	*x = PushResult{}
-	mi := &file_keylane_v1_producer_proto_msgTypes[5]
+	mi := &file_keylane_v1_producer_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -466,7 +572,7 @@ func (x *PushResult) String() string {
 func (*PushResult) ProtoMessage() {}
 
 func (x *PushResult) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_producer_proto_msgTypes[5]
+	mi := &file_keylane_v1_producer_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -479,7 +585,7 @@ func (x *PushResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PushResult.ProtoReflect.Descriptor instead.
 func (*PushResult) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{5}
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *PushResult) GetId() uint64 {
@@ -519,7 +625,7 @@ type PushStreamRequest struct {
 
 func (x *PushStreamRequest) Reset() {
 	*x = PushStreamRequest{}
-	mi := &file_keylane_v1_producer_proto_msgTypes[6]
+	mi := &file_keylane_v1_producer_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -531,7 +637,7 @@ func (x *PushStreamRequest) String() string {
 func (*PushStreamRequest) ProtoMessage() {}
 
 func (x *PushStreamRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_producer_proto_msgTypes[6]
+	mi := &file_keylane_v1_producer_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -544,7 +650,7 @@ func (x *PushStreamRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PushStreamRequest.ProtoReflect.Descriptor instead.
 func (*PushStreamRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{6}
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *PushStreamRequest) GetQueue() string {
@@ -596,7 +702,7 @@ type ShardChoice struct {
 
 func (x *ShardChoice) Reset() {
 	*x = ShardChoice{}
-	mi := &file_keylane_v1_producer_proto_msgTypes[7]
+	mi := &file_keylane_v1_producer_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -608,7 +714,7 @@ func (x *ShardChoice) String() string {
 func (*ShardChoice) ProtoMessage() {}
 
 func (x *ShardChoice) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_producer_proto_msgTypes[7]
+	mi := &file_keylane_v1_producer_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -621,7 +727,7 @@ func (x *ShardChoice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShardChoice.ProtoReflect.Descriptor instead.
 func (*ShardChoice) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{7}
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ShardChoice) GetIndex() uint32 {
@@ -658,7 +764,7 @@ type PushStreamResponse struct {
 
 func (x *PushStreamResponse) Reset() {
 	*x = PushStreamResponse{}
-	mi := &file_keylane_v1_producer_proto_msgTypes[8]
+	mi := &file_keylane_v1_producer_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -670,7 +776,7 @@ func (x *PushStreamResponse) String() string {
 func (*PushStreamResponse) ProtoMessage() {}
 
 func (x *PushStreamResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_producer_proto_msgTypes[8]
+	mi := &file_keylane_v1_producer_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -683,7 +789,7 @@ func (x *PushStreamResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PushStreamResponse.ProtoReflect.Descriptor instead.
 func (*PushStreamResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{8}
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *PushStreamResponse) GetSequence() uint64 {
@@ -732,7 +838,7 @@ type PushException struct {
 
 func (x *PushException) Reset() {
 	*x = PushException{}
-	mi := &file_keylane_v1_producer_proto_msgTypes[9]
+	mi := &file_keylane_v1_producer_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -744,7 +850,7 @@ func (x *PushException) String() string {
 func (*PushException) ProtoMessage() {}
 
 func (x *PushException) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_producer_proto_msgTypes[9]
+	mi := &file_keylane_v1_producer_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -757,7 +863,7 @@ func (x *PushException) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PushException.ProtoReflect.Descriptor instead.
 func (*PushException) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{9}
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *PushException) GetPosition() uint32 {
@@ -774,12 +880,117 @@ func (x *PushException) GetResult() *PushResult {
 	return nil
 }
 
+type CancelTimerRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Queue         string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	Key           string                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	Name          string                 `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CancelTimerRequest) Reset() {
+	*x = CancelTimerRequest{}
+	mi := &file_keylane_v1_producer_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CancelTimerRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CancelTimerRequest) ProtoMessage() {}
+
+func (x *CancelTimerRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_producer_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CancelTimerRequest.ProtoReflect.Descriptor instead.
+func (*CancelTimerRequest) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *CancelTimerRequest) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *CancelTimerRequest) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *CancelTimerRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type CancelTimerResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// False if the key has no such timer, or if its event has been sent.
+	Cancelled     bool `protobuf:"varint,1,opt,name=cancelled,proto3" json:"cancelled,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CancelTimerResponse) Reset() {
+	*x = CancelTimerResponse{}
+	mi := &file_keylane_v1_producer_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CancelTimerResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CancelTimerResponse) ProtoMessage() {}
+
+func (x *CancelTimerResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_producer_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CancelTimerResponse.ProtoReflect.Descriptor instead.
+func (*CancelTimerResponse) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_producer_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *CancelTimerResponse) GetCancelled() bool {
+	if x != nil {
+		return x.Cancelled
+	}
+	return false
+}
+
 var File_keylane_v1_producer_proto protoreflect.FileDescriptor
 
 const file_keylane_v1_producer_proto_rawDesc = "" +
 	"\n" +
 	"\x19keylane/v1/producer.proto\x12\n" +
-	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x16keylane/v1/error.proto\"\xe2\x02\n" +
+	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x16keylane/v1/error.proto\"\x8b\x03\n" +
 	"\x05Event\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x18\n" +
 	"\apayload\x18\x02 \x01(\fR\apayload\x12\x12\n" +
@@ -789,10 +1000,16 @@ const file_keylane_v1_producer_proto_rawDesc = "" +
 	"\x05delay\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x05delay\x126\n" +
 	"\bposition\x18\a \x01(\v2\x1a.keylane.v1.SourcePositionR\bposition\x12\x1f\n" +
 	"\vdead_reason\x18\b \x01(\tR\n" +
-	"deadReason\x1a:\n" +
+	"deadReason\x12'\n" +
+	"\x05timer\x18\t \x01(\v2\x11.keylane.v1.TimerR\x05timer\x1a:\n" +
 	"\fHeadersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"@\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x84\x01\n" +
+	"\x05Timer\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x121\n" +
+	"\x05after\x18\x02 \x01(\v2\x19.google.protobuf.DurationH\x00R\x05after\x12,\n" +
+	"\x02at\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampH\x00R\x02atB\x06\n" +
+	"\x04when\"@\n" +
 	"\x0eSourcePosition\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x04R\x06offset\"^\n" +
@@ -832,17 +1049,24 @@ const file_keylane_v1_producer_proto_rawDesc = "" +
 	"\aid_step\x18\x05 \x01(\rR\x06idStep\"[\n" +
 	"\rPushException\x12\x1a\n" +
 	"\bposition\x18\x01 \x01(\rR\bposition\x12.\n" +
-	"\x06result\x18\x02 \x01(\v2\x16.keylane.v1.PushResultR\x06result*[\n" +
+	"\x06result\x18\x02 \x01(\v2\x16.keylane.v1.PushResultR\x06result\"P\n" +
+	"\x12CancelTimerRequest\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\"3\n" +
+	"\x13CancelTimerResponse\x12\x1c\n" +
+	"\tcancelled\x18\x01 \x01(\bR\tcancelled*[\n" +
 	"\x04Acks\x12\x14\n" +
 	"\x10ACKS_UNSPECIFIED\x10\x00\x12\r\n" +
 	"\tACKS_NONE\x10\x01\x12\x0f\n" +
 	"\vACKS_LEADER\x10\x02\x12\x0f\n" +
 	"\vACKS_QUORUM\x10\x03\x12\f\n" +
-	"\bACKS_ALL\x10\x042\x9d\x01\n" +
+	"\bACKS_ALL\x10\x042\xed\x01\n" +
 	"\x0fProducerService\x129\n" +
 	"\x04Push\x12\x17.keylane.v1.PushRequest\x1a\x18.keylane.v1.PushResponse\x12O\n" +
 	"\n" +
-	"PushStream\x12\x1d.keylane.v1.PushStreamRequest\x1a\x1e.keylane.v1.PushStreamResponse(\x010\x01b\x06proto3"
+	"PushStream\x12\x1d.keylane.v1.PushStreamRequest\x1a\x1e.keylane.v1.PushStreamResponse(\x010\x01\x12N\n" +
+	"\vCancelTimer\x12\x1e.keylane.v1.CancelTimerRequest\x1a\x1f.keylane.v1.CancelTimerResponseb\x06proto3"
 
 var (
 	file_keylane_v1_producer_proto_rawDescOnce sync.Once
@@ -857,47 +1081,56 @@ func file_keylane_v1_producer_proto_rawDescGZIP() []byte {
 }
 
 var file_keylane_v1_producer_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_keylane_v1_producer_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_keylane_v1_producer_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_keylane_v1_producer_proto_goTypes = []any{
-	(Acks)(0),                   // 0: keylane.v1.Acks
-	(*Event)(nil),               // 1: keylane.v1.Event
-	(*SourcePosition)(nil),      // 2: keylane.v1.SourcePosition
-	(*BatchNumber)(nil),         // 3: keylane.v1.BatchNumber
-	(*PushRequest)(nil),         // 4: keylane.v1.PushRequest
-	(*PushResponse)(nil),        // 5: keylane.v1.PushResponse
-	(*PushResult)(nil),          // 6: keylane.v1.PushResult
-	(*PushStreamRequest)(nil),   // 7: keylane.v1.PushStreamRequest
-	(*ShardChoice)(nil),         // 8: keylane.v1.ShardChoice
-	(*PushStreamResponse)(nil),  // 9: keylane.v1.PushStreamResponse
-	(*PushException)(nil),       // 10: keylane.v1.PushException
-	nil,                         // 11: keylane.v1.Event.HeadersEntry
-	(*durationpb.Duration)(nil), // 12: google.protobuf.Duration
-	(*Error)(nil),               // 13: keylane.v1.Error
+	(Acks)(0),                     // 0: keylane.v1.Acks
+	(*Event)(nil),                 // 1: keylane.v1.Event
+	(*Timer)(nil),                 // 2: keylane.v1.Timer
+	(*SourcePosition)(nil),        // 3: keylane.v1.SourcePosition
+	(*BatchNumber)(nil),           // 4: keylane.v1.BatchNumber
+	(*PushRequest)(nil),           // 5: keylane.v1.PushRequest
+	(*PushResponse)(nil),          // 6: keylane.v1.PushResponse
+	(*PushResult)(nil),            // 7: keylane.v1.PushResult
+	(*PushStreamRequest)(nil),     // 8: keylane.v1.PushStreamRequest
+	(*ShardChoice)(nil),           // 9: keylane.v1.ShardChoice
+	(*PushStreamResponse)(nil),    // 10: keylane.v1.PushStreamResponse
+	(*PushException)(nil),         // 11: keylane.v1.PushException
+	(*CancelTimerRequest)(nil),    // 12: keylane.v1.CancelTimerRequest
+	(*CancelTimerResponse)(nil),   // 13: keylane.v1.CancelTimerResponse
+	nil,                           // 14: keylane.v1.Event.HeadersEntry
+	(*durationpb.Duration)(nil),   // 15: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 16: google.protobuf.Timestamp
+	(*Error)(nil),                 // 17: keylane.v1.Error
 }
 var file_keylane_v1_producer_proto_depIdxs = []int32{
-	11, // 0: keylane.v1.Event.headers:type_name -> keylane.v1.Event.HeadersEntry
-	12, // 1: keylane.v1.Event.delay:type_name -> google.protobuf.Duration
-	2,  // 2: keylane.v1.Event.position:type_name -> keylane.v1.SourcePosition
-	1,  // 3: keylane.v1.PushRequest.events:type_name -> keylane.v1.Event
-	0,  // 4: keylane.v1.PushRequest.acks:type_name -> keylane.v1.Acks
-	3,  // 5: keylane.v1.PushRequest.batch:type_name -> keylane.v1.BatchNumber
-	6,  // 6: keylane.v1.PushResponse.results:type_name -> keylane.v1.PushResult
-	13, // 7: keylane.v1.PushResult.error:type_name -> keylane.v1.Error
-	1,  // 8: keylane.v1.PushStreamRequest.events:type_name -> keylane.v1.Event
-	0,  // 9: keylane.v1.PushStreamRequest.acks:type_name -> keylane.v1.Acks
-	3,  // 10: keylane.v1.PushStreamRequest.batch:type_name -> keylane.v1.BatchNumber
-	8,  // 11: keylane.v1.PushStreamRequest.shard:type_name -> keylane.v1.ShardChoice
-	10, // 12: keylane.v1.PushStreamResponse.exceptions:type_name -> keylane.v1.PushException
-	6,  // 13: keylane.v1.PushException.result:type_name -> keylane.v1.PushResult
-	4,  // 14: keylane.v1.ProducerService.Push:input_type -> keylane.v1.PushRequest
-	7,  // 15: keylane.v1.ProducerService.PushStream:input_type -> keylane.v1.PushStreamRequest
-	5,  // 16: keylane.v1.ProducerService.Push:output_type -> keylane.v1.PushResponse
-	9,  // 17: keylane.v1.ProducerService.PushStream:output_type -> keylane.v1.PushStreamResponse
-	16, // [16:18] is the sub-list for method output_type
-	14, // [14:16] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	14, // 0: keylane.v1.Event.headers:type_name -> keylane.v1.Event.HeadersEntry
+	15, // 1: keylane.v1.Event.delay:type_name -> google.protobuf.Duration
+	3,  // 2: keylane.v1.Event.position:type_name -> keylane.v1.SourcePosition
+	2,  // 3: keylane.v1.Event.timer:type_name -> keylane.v1.Timer
+	15, // 4: keylane.v1.Timer.after:type_name -> google.protobuf.Duration
+	16, // 5: keylane.v1.Timer.at:type_name -> google.protobuf.Timestamp
+	1,  // 6: keylane.v1.PushRequest.events:type_name -> keylane.v1.Event
+	0,  // 7: keylane.v1.PushRequest.acks:type_name -> keylane.v1.Acks
+	4,  // 8: keylane.v1.PushRequest.batch:type_name -> keylane.v1.BatchNumber
+	7,  // 9: keylane.v1.PushResponse.results:type_name -> keylane.v1.PushResult
+	17, // 10: keylane.v1.PushResult.error:type_name -> keylane.v1.Error
+	1,  // 11: keylane.v1.PushStreamRequest.events:type_name -> keylane.v1.Event
+	0,  // 12: keylane.v1.PushStreamRequest.acks:type_name -> keylane.v1.Acks
+	4,  // 13: keylane.v1.PushStreamRequest.batch:type_name -> keylane.v1.BatchNumber
+	9,  // 14: keylane.v1.PushStreamRequest.shard:type_name -> keylane.v1.ShardChoice
+	11, // 15: keylane.v1.PushStreamResponse.exceptions:type_name -> keylane.v1.PushException
+	7,  // 16: keylane.v1.PushException.result:type_name -> keylane.v1.PushResult
+	5,  // 17: keylane.v1.ProducerService.Push:input_type -> keylane.v1.PushRequest
+	8,  // 18: keylane.v1.ProducerService.PushStream:input_type -> keylane.v1.PushStreamRequest
+	12, // 19: keylane.v1.ProducerService.CancelTimer:input_type -> keylane.v1.CancelTimerRequest
+	6,  // 20: keylane.v1.ProducerService.Push:output_type -> keylane.v1.PushResponse
+	10, // 21: keylane.v1.ProducerService.PushStream:output_type -> keylane.v1.PushStreamResponse
+	13, // 22: keylane.v1.ProducerService.CancelTimer:output_type -> keylane.v1.CancelTimerResponse
+	20, // [20:23] is the sub-list for method output_type
+	17, // [17:20] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_keylane_v1_producer_proto_init() }
@@ -906,13 +1139,17 @@ func file_keylane_v1_producer_proto_init() {
 		return
 	}
 	file_keylane_v1_error_proto_init()
+	file_keylane_v1_producer_proto_msgTypes[1].OneofWrappers = []any{
+		(*Timer_After)(nil),
+		(*Timer_At)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_keylane_v1_producer_proto_rawDesc), len(file_keylane_v1_producer_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   11,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,8 +21,9 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	ProducerService_Push_FullMethodName       = "/keylane.v1.ProducerService/Push"
-	ProducerService_PushStream_FullMethodName = "/keylane.v1.ProducerService/PushStream"
+	ProducerService_Push_FullMethodName        = "/keylane.v1.ProducerService/Push"
+	ProducerService_PushStream_FullMethodName  = "/keylane.v1.ProducerService/PushStream"
+	ProducerService_CancelTimer_FullMethodName = "/keylane.v1.ProducerService/CancelTimer"
 )
 
 // ProducerServiceClient is the client API for ProducerService service.
@@ -45,6 +46,10 @@ type ProducerServiceClient interface {
 	// same numbers. If the server had split the batch among shards, the status is UNAVAILABLE, because parts of that
 	// batch and of later ones may have been stored.
 	PushStream(ctx context.Context, opts ...grpc.CallOption) (grpc.BidiStreamingClient[PushStreamRequest, PushStreamResponse], error)
+	// Cancels a named timer, unless its event has been sent to a worker, and responds once that is durable. Either
+	// the response is `cancelled` or the event is delivered, never both. If the call ends with UNAVAILABLE, it may have
+	// cancelled the timer, and a repeat then finds nothing to cancel.
+	CancelTimer(ctx context.Context, in *CancelTimerRequest, opts ...grpc.CallOption) (*CancelTimerResponse, error)
 }
 
 type producerServiceClient struct {
@@ -78,6 +83,16 @@ func (c *producerServiceClient) PushStream(ctx context.Context, opts ...grpc.Cal
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type ProducerService_PushStreamClient = grpc.BidiStreamingClient[PushStreamRequest, PushStreamResponse]
 
+func (c *producerServiceClient) CancelTimer(ctx context.Context, in *CancelTimerRequest, opts ...grpc.CallOption) (*CancelTimerResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CancelTimerResponse)
+	err := c.cc.Invoke(ctx, ProducerService_CancelTimer_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // ProducerServiceServer is the server API for ProducerService service.
 // All implementations must embed UnimplementedProducerServiceServer
 // for forward compatibility.
@@ -98,6 +113,10 @@ type ProducerServiceServer interface {
 	// same numbers. If the server had split the batch among shards, the status is UNAVAILABLE, because parts of that
 	// batch and of later ones may have been stored.
 	PushStream(grpc.BidiStreamingServer[PushStreamRequest, PushStreamResponse]) error
+	// Cancels a named timer, unless its event has been sent to a worker, and responds once that is durable. Either
+	// the response is `cancelled` or the event is delivered, never both. If the call ends with UNAVAILABLE, it may have
+	// cancelled the timer, and a repeat then finds nothing to cancel.
+	CancelTimer(context.Context, *CancelTimerRequest) (*CancelTimerResponse, error)
 	mustEmbedUnimplementedProducerServiceServer()
 }
 
@@ -113,6 +132,9 @@ func (UnimplementedProducerServiceServer) Push(context.Context, *PushRequest) (*
 }
 func (UnimplementedProducerServiceServer) PushStream(grpc.BidiStreamingServer[PushStreamRequest, PushStreamResponse]) error {
 	return status.Error(codes.Unimplemented, "method PushStream not implemented")
+}
+func (UnimplementedProducerServiceServer) CancelTimer(context.Context, *CancelTimerRequest) (*CancelTimerResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CancelTimer not implemented")
 }
 func (UnimplementedProducerServiceServer) mustEmbedUnimplementedProducerServiceServer() {}
 func (UnimplementedProducerServiceServer) testEmbeddedByValue()                         {}
@@ -160,6 +182,24 @@ func _ProducerService_PushStream_Handler(srv interface{}, stream grpc.ServerStre
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type ProducerService_PushStreamServer = grpc.BidiStreamingServer[PushStreamRequest, PushStreamResponse]
 
+func _ProducerService_CancelTimer_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CancelTimerRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ProducerServiceServer).CancelTimer(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ProducerService_CancelTimer_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ProducerServiceServer).CancelTimer(ctx, req.(*CancelTimerRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // ProducerService_ServiceDesc is the grpc.ServiceDesc for ProducerService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -170,6 +210,10 @@ var ProducerService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Push",
 			Handler:    _ProducerService_Push_Handler,
+		},
+		{
+			MethodName: "CancelTimer",
+			Handler:    _ProducerService_CancelTimer_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

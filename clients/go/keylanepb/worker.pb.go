@@ -29,6 +29,58 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type DelayScope int32
+
+const (
+	// Only the lease's key.
+	DelayScope_DELAY_SCOPE_UNSPECIFIED DelayScope = 0
+	// Every key of the same tenant.
+	DelayScope_DELAY_SCOPE_TENANT DelayScope = 1
+	// Every key of the queue.
+	DelayScope_DELAY_SCOPE_QUEUE DelayScope = 2
+)
+
+// Enum value maps for DelayScope.
+var (
+	DelayScope_name = map[int32]string{
+		0: "DELAY_SCOPE_UNSPECIFIED",
+		1: "DELAY_SCOPE_TENANT",
+		2: "DELAY_SCOPE_QUEUE",
+	}
+	DelayScope_value = map[string]int32{
+		"DELAY_SCOPE_UNSPECIFIED": 0,
+		"DELAY_SCOPE_TENANT":      1,
+		"DELAY_SCOPE_QUEUE":       2,
+	}
+)
+
+func (x DelayScope) Enum() *DelayScope {
+	p := new(DelayScope)
+	*p = x
+	return p
+}
+
+func (x DelayScope) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (DelayScope) Descriptor() protoreflect.EnumDescriptor {
+	return file_keylane_v1_worker_proto_enumTypes[0].Descriptor()
+}
+
+func (DelayScope) Type() protoreflect.EnumType {
+	return &file_keylane_v1_worker_proto_enumTypes[0]
+}
+
+func (x DelayScope) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use DelayScope.Descriptor instead.
+func (DelayScope) EnumDescriptor() ([]byte, []int) {
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{0}
+}
+
 type Lease struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Empty for an event that was pushed without a key.
@@ -45,8 +97,9 @@ type Lease struct {
 	// follow the event with this id. Run them only if that event succeeded and the lease was not nacked, released or
 	// lost. Otherwise drop the extension without a report. If that event has just been acked, the lease continues.
 	FollowsId uint64 `protobuf:"varint,6,opt,name=follows_id,json=followsId,proto3" json:"follows_id,omitempty"`
-	// Only with `Hello.max_inbox`. This key's backlog is so long that it decides when the queue will be empty. Start it
-	// first, and keep a handler on it while it has events. Other leases should take turns.
+	// Only with `Hello.max_inbox`. Start this lease first, and keep a handler on it while it has events. Other leases
+	// should take turns. It is set if the key's backlog decides when the queue will be empty, if another tenant fills
+	// the inbox, or if the events must start at the pace at which they are sent.
 	KeepRunning bool `protobuf:"varint,7,opt,name=keep_running,json=keepRunning,proto3" json:"keep_running,omitempty"`
 	// Only on a stream. The key's previous lease was on this stream too, so no other worker has handled it since.
 	Returning     bool `protobuf:"varint,8,opt,name=returning,proto3" json:"returning,omitempty"`
@@ -386,7 +439,9 @@ type Ack struct {
 	ThroughId uint64                 `protobuf:"varint,3,opt,name=through_id,json=throughId,proto3" json:"through_id,omitempty"`
 	// Replaces the key's state, atomically with the ack. If unset, the state is kept. If empty, it is cleared. Ignored
 	// for an event without a key.
-	State         []byte `protobuf:"bytes,4,opt,name=state,proto3,oneof" json:"state,omitempty"`
+	State []byte `protobuf:"bytes,4,opt,name=state,proto3,oneof" json:"state,omitempty"`
+	// The names of this key's timers to cancel, atomically with the ack.
+	CancelTimers  []string `protobuf:"bytes,5,rep,name=cancel_timers,json=cancelTimers,proto3" json:"cancel_timers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -445,6 +500,13 @@ func (x *Ack) GetThroughId() uint64 {
 func (x *Ack) GetState() []byte {
 	if x != nil {
 		return x.State
+	}
+	return nil
+}
+
+func (x *Ack) GetCancelTimers() []string {
+	if x != nil {
+		return x.CancelTimers
 	}
 	return nil
 }
@@ -607,7 +669,9 @@ type Release struct {
 	// The key is not delivered again before this has passed.
 	Delay *durationpb.Duration `protobuf:"bytes,3,opt,name=delay,proto3" json:"delay,omitempty"`
 	// No handler has seen any of the released events, so this lease does not mark them `redelivered`.
-	Unstarted     bool `protobuf:"varint,4,opt,name=unstarted,proto3" json:"unstarted,omitempty"`
+	Unstarted bool `protobuf:"varint,4,opt,name=unstarted,proto3" json:"unstarted,omitempty"`
+	// What else waits for `delay`. A wider scope is a throttle, for a handler that has been told to slow down.
+	Scope         DelayScope `protobuf:"varint,5,opt,name=scope,proto3,enum=keylane.v1.DelayScope" json:"scope,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -668,6 +732,13 @@ func (x *Release) GetUnstarted() bool {
 		return x.Unstarted
 	}
 	return false
+}
+
+func (x *Release) GetScope() DelayScope {
+	if x != nil {
+		return x.Scope
+	}
+	return DelayScope_DELAY_SCOPE_UNSPECIFIED
 }
 
 type AckRequest struct {
@@ -1609,13 +1680,14 @@ const file_keylane_v1_worker_proto_rawDesc = "" +
 	"\x04wait\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12!\n" +
 	"\fmin_priority\x18\x06 \x01(\rR\vminPriority\"9\n" +
 	"\fPullResponse\x12)\n" +
-	"\x06leases\x18\x01 \x03(\v2\x11.keylane.v1.LeaseR\x06leases\"q\n" +
+	"\x06leases\x18\x01 \x03(\v2\x11.keylane.v1.LeaseR\x06leases\"\x96\x01\n" +
 	"\x03Ack\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05token\x18\x02 \x01(\x04R\x05token\x12\x1d\n" +
 	"\n" +
 	"through_id\x18\x03 \x01(\x04R\tthroughId\x12\x19\n" +
-	"\x05state\x18\x04 \x01(\fH\x00R\x05state\x88\x01\x01B\b\n" +
+	"\x05state\x18\x04 \x01(\fH\x00R\x05state\x88\x01\x01\x12#\n" +
+	"\rcancel_timers\x18\x05 \x03(\tR\fcancelTimersB\b\n" +
 	"\x06_state\"\xba\x01\n" +
 	"\x04Nack\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
@@ -1627,12 +1699,13 @@ const file_keylane_v1_worker_proto_rawDesc = "" +
 	"\x06shared\x18\a \x01(\bR\x06shared\"1\n" +
 	"\aRenewal\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05token\x18\x02 \x01(\x04R\x05token\"\x80\x01\n" +
+	"\x05token\x18\x02 \x01(\x04R\x05token\"\xae\x01\n" +
 	"\aRelease\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05token\x18\x02 \x01(\x04R\x05token\x12/\n" +
 	"\x05delay\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x05delay\x12\x1c\n" +
-	"\tunstarted\x18\x04 \x01(\bR\tunstarted\"G\n" +
+	"\tunstarted\x18\x04 \x01(\bR\tunstarted\x12,\n" +
+	"\x05scope\x18\x05 \x01(\x0e2\x16.keylane.v1.DelayScopeR\x05scope\"G\n" +
 	"\n" +
 	"AckRequest\x12\x14\n" +
 	"\x05queue\x18\x01 \x01(\tR\x05queue\x12#\n" +
@@ -1689,7 +1762,12 @@ const file_keylane_v1_worker_proto_rawDesc = "" +
 	"\tconfirmed\x18\x04 \x01(\x04R\tconfirmed\x12\x14\n" +
 	"\x05drain\x18\x05 \x01(\bR\x05drain\x12/\n" +
 	"\x05grace\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x05grace\x12,\n" +
-	"\x12confirmed_by_shard\x18\a \x03(\x04R\x10confirmedByShard2\xfe\x02\n" +
+	"\x12confirmed_by_shard\x18\a \x03(\x04R\x10confirmedByShard*X\n" +
+	"\n" +
+	"DelayScope\x12\x1b\n" +
+	"\x17DELAY_SCOPE_UNSPECIFIED\x10\x00\x12\x16\n" +
+	"\x12DELAY_SCOPE_TENANT\x10\x01\x12\x15\n" +
+	"\x11DELAY_SCOPE_QUEUE\x10\x022\xfe\x02\n" +
 	"\rWorkerService\x129\n" +
 	"\x04Pull\x12\x17.keylane.v1.PullRequest\x1a\x18.keylane.v1.PullResponse\x126\n" +
 	"\x03Ack\x12\x16.keylane.v1.AckRequest\x1a\x17.keylane.v1.AckResponse\x129\n" +
@@ -1710,74 +1788,77 @@ func file_keylane_v1_worker_proto_rawDescGZIP() []byte {
 	return file_keylane_v1_worker_proto_rawDescData
 }
 
+var file_keylane_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
 var file_keylane_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_keylane_v1_worker_proto_goTypes = []any{
-	(*Lease)(nil),                 // 0: keylane.v1.Lease
-	(*LeasedEvent)(nil),           // 1: keylane.v1.LeasedEvent
-	(*PullRequest)(nil),           // 2: keylane.v1.PullRequest
-	(*PullResponse)(nil),          // 3: keylane.v1.PullResponse
-	(*Ack)(nil),                   // 4: keylane.v1.Ack
-	(*Nack)(nil),                  // 5: keylane.v1.Nack
-	(*Renewal)(nil),               // 6: keylane.v1.Renewal
-	(*Release)(nil),               // 7: keylane.v1.Release
-	(*AckRequest)(nil),            // 8: keylane.v1.AckRequest
-	(*AckResponse)(nil),           // 9: keylane.v1.AckResponse
-	(*NackRequest)(nil),           // 10: keylane.v1.NackRequest
-	(*NackResponse)(nil),          // 11: keylane.v1.NackResponse
-	(*RenewRequest)(nil),          // 12: keylane.v1.RenewRequest
-	(*RenewResponse)(nil),         // 13: keylane.v1.RenewResponse
-	(*ReleaseRequest)(nil),        // 14: keylane.v1.ReleaseRequest
-	(*ReleaseResponse)(nil),       // 15: keylane.v1.ReleaseResponse
-	(*Hello)(nil),                 // 16: keylane.v1.Hello
-	(*Resume)(nil),                // 17: keylane.v1.Resume
-	(*HeldLease)(nil),             // 18: keylane.v1.HeldLease
-	(*BatchSize)(nil),             // 19: keylane.v1.BatchSize
-	(*WorkRequest)(nil),           // 20: keylane.v1.WorkRequest
-	(*WorkResponse)(nil),          // 21: keylane.v1.WorkResponse
-	nil,                           // 22: keylane.v1.LeasedEvent.HeadersEntry
-	(*durationpb.Duration)(nil),   // 23: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
+	(DelayScope)(0),               // 0: keylane.v1.DelayScope
+	(*Lease)(nil),                 // 1: keylane.v1.Lease
+	(*LeasedEvent)(nil),           // 2: keylane.v1.LeasedEvent
+	(*PullRequest)(nil),           // 3: keylane.v1.PullRequest
+	(*PullResponse)(nil),          // 4: keylane.v1.PullResponse
+	(*Ack)(nil),                   // 5: keylane.v1.Ack
+	(*Nack)(nil),                  // 6: keylane.v1.Nack
+	(*Renewal)(nil),               // 7: keylane.v1.Renewal
+	(*Release)(nil),               // 8: keylane.v1.Release
+	(*AckRequest)(nil),            // 9: keylane.v1.AckRequest
+	(*AckResponse)(nil),           // 10: keylane.v1.AckResponse
+	(*NackRequest)(nil),           // 11: keylane.v1.NackRequest
+	(*NackResponse)(nil),          // 12: keylane.v1.NackResponse
+	(*RenewRequest)(nil),          // 13: keylane.v1.RenewRequest
+	(*RenewResponse)(nil),         // 14: keylane.v1.RenewResponse
+	(*ReleaseRequest)(nil),        // 15: keylane.v1.ReleaseRequest
+	(*ReleaseResponse)(nil),       // 16: keylane.v1.ReleaseResponse
+	(*Hello)(nil),                 // 17: keylane.v1.Hello
+	(*Resume)(nil),                // 18: keylane.v1.Resume
+	(*HeldLease)(nil),             // 19: keylane.v1.HeldLease
+	(*BatchSize)(nil),             // 20: keylane.v1.BatchSize
+	(*WorkRequest)(nil),           // 21: keylane.v1.WorkRequest
+	(*WorkResponse)(nil),          // 22: keylane.v1.WorkResponse
+	nil,                           // 23: keylane.v1.LeasedEvent.HeadersEntry
+	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
 }
 var file_keylane_v1_worker_proto_depIdxs = []int32{
-	23, // 0: keylane.v1.Lease.ttl:type_name -> google.protobuf.Duration
-	1,  // 1: keylane.v1.Lease.events:type_name -> keylane.v1.LeasedEvent
-	22, // 2: keylane.v1.LeasedEvent.headers:type_name -> keylane.v1.LeasedEvent.HeadersEntry
-	24, // 3: keylane.v1.LeasedEvent.push_time:type_name -> google.protobuf.Timestamp
-	23, // 4: keylane.v1.PullRequest.wait:type_name -> google.protobuf.Duration
-	0,  // 5: keylane.v1.PullResponse.leases:type_name -> keylane.v1.Lease
-	23, // 6: keylane.v1.Nack.delay:type_name -> google.protobuf.Duration
-	23, // 7: keylane.v1.Release.delay:type_name -> google.protobuf.Duration
-	4,  // 8: keylane.v1.AckRequest.acks:type_name -> keylane.v1.Ack
-	5,  // 9: keylane.v1.NackRequest.nacks:type_name -> keylane.v1.Nack
-	6,  // 10: keylane.v1.RenewRequest.leases:type_name -> keylane.v1.Renewal
-	7,  // 11: keylane.v1.ReleaseRequest.leases:type_name -> keylane.v1.Release
-	17, // 12: keylane.v1.Hello.resume:type_name -> keylane.v1.Resume
-	19, // 13: keylane.v1.Hello.batch:type_name -> keylane.v1.BatchSize
-	18, // 14: keylane.v1.Resume.leases:type_name -> keylane.v1.HeldLease
-	16, // 15: keylane.v1.WorkRequest.hello:type_name -> keylane.v1.Hello
-	4,  // 16: keylane.v1.WorkRequest.acks:type_name -> keylane.v1.Ack
-	5,  // 17: keylane.v1.WorkRequest.nacks:type_name -> keylane.v1.Nack
-	7,  // 18: keylane.v1.WorkRequest.releases:type_name -> keylane.v1.Release
-	6,  // 19: keylane.v1.WorkRequest.renewals:type_name -> keylane.v1.Renewal
-	0,  // 20: keylane.v1.WorkResponse.leases:type_name -> keylane.v1.Lease
-	23, // 21: keylane.v1.WorkResponse.grace:type_name -> google.protobuf.Duration
-	2,  // 22: keylane.v1.WorkerService.Pull:input_type -> keylane.v1.PullRequest
-	8,  // 23: keylane.v1.WorkerService.Ack:input_type -> keylane.v1.AckRequest
-	10, // 24: keylane.v1.WorkerService.Nack:input_type -> keylane.v1.NackRequest
-	12, // 25: keylane.v1.WorkerService.Renew:input_type -> keylane.v1.RenewRequest
-	14, // 26: keylane.v1.WorkerService.Release:input_type -> keylane.v1.ReleaseRequest
-	20, // 27: keylane.v1.WorkerService.Work:input_type -> keylane.v1.WorkRequest
-	3,  // 28: keylane.v1.WorkerService.Pull:output_type -> keylane.v1.PullResponse
-	9,  // 29: keylane.v1.WorkerService.Ack:output_type -> keylane.v1.AckResponse
-	11, // 30: keylane.v1.WorkerService.Nack:output_type -> keylane.v1.NackResponse
-	13, // 31: keylane.v1.WorkerService.Renew:output_type -> keylane.v1.RenewResponse
-	15, // 32: keylane.v1.WorkerService.Release:output_type -> keylane.v1.ReleaseResponse
-	21, // 33: keylane.v1.WorkerService.Work:output_type -> keylane.v1.WorkResponse
-	28, // [28:34] is the sub-list for method output_type
-	22, // [22:28] is the sub-list for method input_type
-	22, // [22:22] is the sub-list for extension type_name
-	22, // [22:22] is the sub-list for extension extendee
-	0,  // [0:22] is the sub-list for field type_name
+	24, // 0: keylane.v1.Lease.ttl:type_name -> google.protobuf.Duration
+	2,  // 1: keylane.v1.Lease.events:type_name -> keylane.v1.LeasedEvent
+	23, // 2: keylane.v1.LeasedEvent.headers:type_name -> keylane.v1.LeasedEvent.HeadersEntry
+	25, // 3: keylane.v1.LeasedEvent.push_time:type_name -> google.protobuf.Timestamp
+	24, // 4: keylane.v1.PullRequest.wait:type_name -> google.protobuf.Duration
+	1,  // 5: keylane.v1.PullResponse.leases:type_name -> keylane.v1.Lease
+	24, // 6: keylane.v1.Nack.delay:type_name -> google.protobuf.Duration
+	24, // 7: keylane.v1.Release.delay:type_name -> google.protobuf.Duration
+	0,  // 8: keylane.v1.Release.scope:type_name -> keylane.v1.DelayScope
+	5,  // 9: keylane.v1.AckRequest.acks:type_name -> keylane.v1.Ack
+	6,  // 10: keylane.v1.NackRequest.nacks:type_name -> keylane.v1.Nack
+	7,  // 11: keylane.v1.RenewRequest.leases:type_name -> keylane.v1.Renewal
+	8,  // 12: keylane.v1.ReleaseRequest.leases:type_name -> keylane.v1.Release
+	18, // 13: keylane.v1.Hello.resume:type_name -> keylane.v1.Resume
+	20, // 14: keylane.v1.Hello.batch:type_name -> keylane.v1.BatchSize
+	19, // 15: keylane.v1.Resume.leases:type_name -> keylane.v1.HeldLease
+	17, // 16: keylane.v1.WorkRequest.hello:type_name -> keylane.v1.Hello
+	5,  // 17: keylane.v1.WorkRequest.acks:type_name -> keylane.v1.Ack
+	6,  // 18: keylane.v1.WorkRequest.nacks:type_name -> keylane.v1.Nack
+	8,  // 19: keylane.v1.WorkRequest.releases:type_name -> keylane.v1.Release
+	7,  // 20: keylane.v1.WorkRequest.renewals:type_name -> keylane.v1.Renewal
+	1,  // 21: keylane.v1.WorkResponse.leases:type_name -> keylane.v1.Lease
+	24, // 22: keylane.v1.WorkResponse.grace:type_name -> google.protobuf.Duration
+	3,  // 23: keylane.v1.WorkerService.Pull:input_type -> keylane.v1.PullRequest
+	9,  // 24: keylane.v1.WorkerService.Ack:input_type -> keylane.v1.AckRequest
+	11, // 25: keylane.v1.WorkerService.Nack:input_type -> keylane.v1.NackRequest
+	13, // 26: keylane.v1.WorkerService.Renew:input_type -> keylane.v1.RenewRequest
+	15, // 27: keylane.v1.WorkerService.Release:input_type -> keylane.v1.ReleaseRequest
+	21, // 28: keylane.v1.WorkerService.Work:input_type -> keylane.v1.WorkRequest
+	4,  // 29: keylane.v1.WorkerService.Pull:output_type -> keylane.v1.PullResponse
+	10, // 30: keylane.v1.WorkerService.Ack:output_type -> keylane.v1.AckResponse
+	12, // 31: keylane.v1.WorkerService.Nack:output_type -> keylane.v1.NackResponse
+	14, // 32: keylane.v1.WorkerService.Renew:output_type -> keylane.v1.RenewResponse
+	16, // 33: keylane.v1.WorkerService.Release:output_type -> keylane.v1.ReleaseResponse
+	22, // 34: keylane.v1.WorkerService.Work:output_type -> keylane.v1.WorkResponse
+	29, // [29:35] is the sub-list for method output_type
+	23, // [23:29] is the sub-list for method input_type
+	23, // [23:23] is the sub-list for extension type_name
+	23, // [23:23] is the sub-list for extension extendee
+	0,  // [0:23] is the sub-list for field type_name
 }
 
 func init() { file_keylane_v1_worker_proto_init() }
@@ -1791,13 +1872,14 @@ func file_keylane_v1_worker_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_keylane_v1_worker_proto_rawDesc), len(file_keylane_v1_worker_proto_rawDesc)),
-			NumEnums:      0,
+			NumEnums:      1,
 			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},
 		GoTypes:           file_keylane_v1_worker_proto_goTypes,
 		DependencyIndexes: file_keylane_v1_worker_proto_depIdxs,
+		EnumInfos:         file_keylane_v1_worker_proto_enumTypes,
 		MessageInfos:      file_keylane_v1_worker_proto_msgTypes,
 	}.Build()
 	File_keylane_v1_worker_proto = out.File

@@ -30,11 +30,20 @@ type options struct {
 
 type command struct {
 	Do, Key, Payload, Traceparent, Outcome string
+	Name, Scope                            string
 	DedupID                                string `json:"dedup_id"`
 	Headers                                map[string]string
 	Call                                   int64
 	DelayMs                                int64 `json:"delay_ms"`
 	State                                  *string
+	Timer                                  *timer
+	CancelTimers                           []string `json:"cancel_timers"`
+}
+
+type timer struct {
+	Name    string
+	AfterMs int64  `json:"after_ms"`
+	AtMs    *int64 `json:"at_ms"`
 }
 
 type fields map[string]any
@@ -70,6 +79,9 @@ func main() {
 		switch c.Do {
 		case "send":
 			send(producer(), c)
+		case "cancel_timer":
+			cancelled, err := producer().CancelTimer(ctx, c.Key, c.Name)
+			report("cancelled", fields{"key": c.Key, "name": c.Name, "cancelled": cancelled, "error": kind(err)})
 		case "close":
 			go func() { report("closed", fields{"error": kind(producer().Close(ctx))}) }()
 		case "work":
@@ -95,7 +107,14 @@ func main() {
 
 func send(producer *keylane.Producer, c command) {
 	ctx := propagation.TraceContext{}.Extract(context.Background(), propagation.MapCarrier{"traceparent": c.Traceparent})
-	sent, err := producer.Send(ctx, keylane.Event{Key: c.Key, Payload: []byte(c.Payload), DedupID: c.DedupID, Headers: c.Headers})
+	event := keylane.Event{Key: c.Key, Payload: []byte(c.Payload), DedupID: c.DedupID, Headers: c.Headers}
+	if c.Timer != nil {
+		event.Timer = &keylane.Timer{Name: c.Timer.Name, After: time.Duration(c.Timer.AfterMs) * time.Millisecond}
+		if c.Timer.AtMs != nil {
+			event.Timer.At = time.UnixMilli(*c.Timer.AtMs)
+		}
+	}
+	sent, err := producer.Send(ctx, event)
 	go func() {
 		var receipt keylane.Receipt
 		if err == nil {
@@ -129,9 +148,14 @@ func handle(ctx context.Context, event *keylane.Delivery) error {
 	if c.State != nil {
 		event.SetState([]byte(*c.State))
 	}
+	for _, name := range c.CancelTimers {
+		check(event.CancelTimer(name))
+	}
+	postpone := map[string]func(time.Duration) error{
+		"key": keylane.Postpone, "tenant": keylane.PostponeTenant, "queue": keylane.PostponeQueue}[c.Scope]
 	planned, delay := errors.New("planned"), time.Duration(c.DelayMs)*time.Millisecond
 	return map[string]error{"error": planned, "retry": keylane.RetryIn(delay, planned),
-		"postpone": keylane.Postpone(delay), "give_up": keylane.GiveUp(planned)}[c.Outcome]
+		"postpone": postpone(delay), "give_up": keylane.GiveUp(planned)}[c.Outcome]
 }
 
 func kind(err error) any {
