@@ -41,11 +41,12 @@ class Call:
         """Whether the SDK told the handler to stop, or cancelled it."""
         return self.lost != NEVER or (self.ended != NEVER and self.outcome is None)
 
-    def finish(self, outcome="ack", delay_ms=0, state=None):
+    def finish(self, outcome="ack", delay_ms=0, state=None, scope="key", cancel_timers=()):
         # The result of an interrupted handler must not count.
         self.outcome = "ignored" if self.was_interrupted else outcome
+        effects = {"state": state, "scope": scope, "cancel_timers": cancel_timers}
         self.driver.command(
-            "finish", call=self.number, outcome=outcome, delay_ms=delay_ms, state=state
+            "finish", call=self.number, outcome=outcome, delay_ms=delay_ms, **effects
         )
 
 
@@ -73,12 +74,22 @@ class Driver:
     def __repr__(self):
         return self.name
 
-    def command(self, name, **fields):
+    def command(self, name, /, **fields):
         self._commands.put(json.dumps({"do": name, **fields}).encode() + b"\n")
 
     def send(self, key, payload, **fields):
-        defaults = {"dedup_id": "", "headers": {}, "traceparent": ""}
+        defaults = {"dedup_id": "", "headers": {}, "traceparent": "", "timer": None}
         self.command("send", key=key, payload=payload, **(defaults | fields))
+
+    def send_timer(self, key, payload, name="", after_ms=None, at_ms=None):
+        self.send(key, payload, timer={"name": name, "after_ms": after_ms, "at_ms": at_ms})
+
+    def cancel_timer(self, key, name):
+        """Waits for the producer's answer, and returns it."""
+        self.command("cancel_timer", key=key, name=name)
+        report = self.report("cancelled")
+        assert (report["key"], report["name"], report["error"]) == (key, name, None)
+        return report["cancelled"]
 
     def send_all(self, events):
         for key, payload in events:
@@ -90,12 +101,12 @@ class Driver:
         self.command("work")
         return self
 
-    def finish_all(self):
-        """Acks the running handler calls, and all later ones."""
-        self._on_call = Call.finish
+    def finish_all(self, finish=Call.finish):
+        """Finishes the running handler calls and all later ones, by default with an ack."""
+        self._on_call = finish
         for call in self.calls.copy():
             if call.outcome is None and call.ended == NEVER:
-                call.finish()
+                finish(call)
 
     def wait_for(self, what, probe):
         def checked():
