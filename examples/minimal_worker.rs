@@ -130,7 +130,7 @@ where
                 let (key, token, id, _) = running.remove(&task).expect("the task is listed");
                 let mut request = WorkRequest::default();
                 match ended.map(|(_, result)| result) {
-                    Ok(Ok(())) => request.acks.push(Ack { key, token, through_id: id, state: None }),
+                    Ok(Ok(())) => request.acks.push(Ack { key, token, through_id: id, ..Default::default() }),
                     Err(error) if error.is_cancelled() => {
                         request.releases.push(Release { key, token, ..<_>::default() });
                     }

@@ -14,6 +14,8 @@ mod sqs;
 #[allow(unused_imports)]
 #[path = "../../tests/it/support/mod.rs"]
 mod support;
+mod tenants;
+mod timers;
 
 // The generated code in `support::internal` expects it here.
 use keylane::proto;
@@ -54,6 +56,12 @@ async fn main() {
         shards::idle_shards,
         shards::many_queues,
         shards::crowd,
-        sqs::sqs
+        sqs::sqs,
+        tenants::noisy_tenant,
+        tenants::weights,
+        tenants::rate_limits,
+        tenants::many_tenants,
+        timers::pending_timers,
+        timers::timer_flood
     );
 }

@@ -8,22 +8,8 @@ use futures_util::{StreamExt, stream};
 use keylane::Client;
 use tokio::task::JoinSet;
 
-use crate::site::{Crew, Site, ms, sized};
+use crate::site::{Crew, Site, ms, processor_time, sized};
 use crate::support::{Process, keylane};
-
-/// The processor time of all a process's threads that are alive.
-fn processor_time(process: &Process) -> Duration {
-    let threads = std::fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap().flatten();
-    let nanos = threads.filter_map(|thread| {
-        std::fs::read_to_string(thread.path().join("schedstat"))
-            .ok()?
-            .split(' ')
-            .next()?
-            .parse::<u64>()
-            .ok()
-    });
-    Duration::from_nanos(nanos.sum())
-}
 
 fn count(process: &Process, what: &str) -> usize {
     std::fs::read_dir(format!("/proc/{}/{what}", process.pid())).unwrap().count()

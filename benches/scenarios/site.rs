@@ -140,6 +140,20 @@ impl Site {
     }
 }
 
+/// The processor time of all a process's threads that are alive.
+pub fn processor_time(process: &Process) -> Duration {
+    let threads = std::fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap().flatten();
+    let nanos = threads.filter_map(|thread| {
+        std::fs::read_to_string(thread.path().join("schedstat"))
+            .ok()?
+            .split(' ')
+            .next()?
+            .parse::<u64>()
+            .ok()
+    });
+    Duration::from_nanos(nanos.sum())
+}
+
 /// An event with a payload of up to 16 KiB.
 pub fn sized(key: impl ToString, size: usize) -> Event {
     static FILLER: [u8; 16 << 10] = [b'x'; 16 << 10];
@@ -156,7 +170,13 @@ impl Waits {
     }
 
     pub fn stamped(&self, key: impl ToString) -> Event {
-        Event::new(key.to_string(), (self.0.elapsed().as_nanos() as u64).to_le_bytes().to_vec())
+        self.stamped_for(Duration::ZERO, key)
+    }
+
+    /// An event whose wait begins only after `delay`.
+    pub fn stamped_for(&self, delay: Duration, key: impl ToString) -> Event {
+        let stamp = (self.0.elapsed() + delay).as_nanos() as u64;
+        Event::new(key.to_string(), stamp.to_le_bytes().to_vec())
     }
 
     /// A `done` for [`Site::hire`].
@@ -164,11 +184,8 @@ impl Waits {
         let Self(epoch, waits) = self.clone();
         move |event, handler_time| {
             if let Ok(stamp) = event.payload()[..].try_into() {
-                waits.lock().push(
-                    epoch.elapsed()
-                        - handler_time
-                        - Duration::from_nanos(u64::from_le_bytes(stamp)),
-                );
+                let start = Duration::from_nanos(u64::from_le_bytes(stamp));
+                waits.lock().push((epoch.elapsed() - handler_time).saturating_sub(start));
             }
             Ok(())
         }

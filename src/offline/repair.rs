@@ -8,12 +8,15 @@ use std::{
 
 use keylane_core::{
     catalog::Stage,
-    ledger::{EventId, LaneChange, QueueChange, Record, Selection, Time},
+    ledger::{EventId, LaneChange, QueueChange, Record, Selection, Time, TimerRef},
 };
 use keylane_storage::{Checkpoint, Directory, Options, Result, Store, permissions};
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::{Verification, id_jump, io_error};
+use super::{
+    Verification, id_jump, io_error,
+    verify::{LostEvent, Place},
+};
 
 /// Compares the catalog with the shards. Returns the queues that have lost a part, and the queues that have events on
 /// a shard but are missing from the catalog.
@@ -77,8 +80,17 @@ impl Verification {
         let mut records = Vec::new();
         let lanes = lost_events.chunk_by(|a, b| (a.queue, a.lane()) == (b.queue, b.lane()));
         for lane in lanes {
-            let (queue, events) =
-                (lane[0].queue, lane.iter().filter_map(|it| it.event_ref).collect());
+            let (queue, mut events) = (lane[0].queue, Vec::new());
+            for LostEvent { key, id, place, .. } in lane {
+                match place {
+                    Place::Lane(event) => events.push(*event),
+                    Place::Timer(name) => {
+                        let timer = TimerRef { key, name, id: *id };
+                        records.push(Record::Queue(queue, QueueChange::DeadTimer(timer, "")));
+                    }
+                    Place::Dead => {}
+                }
+            }
             let dead_letter = LaneChange::DeadLetter { events, reason: "", failed: false };
             let purge =
                 QueueChange::PurgeDead(Selection::Ids(lane.iter().map(|it| it.id).collect()));

@@ -25,7 +25,7 @@ pub struct Finding {
     pub lost_checkpoint: bool,
     /// How many log entries are lost. Their pushes, acks and other changes are unknown.
     pub lost_entries: u64,
-    /// The unfinished events and dead letters whose payloads are lost.
+    /// The unfinished events, timers and dead letters whose payloads are lost.
     pub keys: Vec<AffectedKey>,
 }
 
@@ -41,8 +41,15 @@ pub(super) struct LostEvent {
     pub queue: QueueId,
     pub key: String,
     pub id: EventId,
-    /// `None` for a dead letter.
-    pub event_ref: Option<EventRef>,
+    pub place: Place,
+}
+
+/// Where an event is kept.
+pub(super) enum Place {
+    Lane(EventRef),
+    /// With the timer's name.
+    Timer(String),
+    Dead,
 }
 
 pub struct Verification {
@@ -165,17 +172,25 @@ impl From<&Damage> for Finding {
 fn lost_events(ledger: &Ledger, sound: &LiveSet) -> Vec<LostEvent> {
     let mut lost_events = Vec::new();
     for queue in ledger.queues() {
-        let mut check = |key: &str, id: EventId, event_ref| {
+        let mut check = |key: &str, id: EventId, place: &dyn Fn() -> Place| {
             if !sound.contains(id.0) {
-                lost_events.push(LostEvent { queue: queue.id(), key: key.into(), id, event_ref });
+                lost_events.push(LostEvent {
+                    queue: queue.id(),
+                    key: key.into(),
+                    id,
+                    place: place(),
+                });
             }
         };
         for (_, lane) in queue.lanes().iter() {
             let key = lane.key().as_str();
             lane.events(Order::Fifo)
-                .for_each(|(event_ref, _)| check(key, event_ref.id, Some(event_ref)));
+                .for_each(|(event_ref, _)| check(key, event_ref.id, &|| Place::Lane(event_ref)));
         }
-        queue.dead().iter().for_each(|(id, letter)| check(&letter.key, id, None));
+        queue.dead().iter().for_each(|(id, letter)| check(&letter.key, id, &|| Place::Dead));
+        for (_, timer) in queue.timers().by_due(Default::default()) {
+            check(timer.key(), timer.slot.id(), &|| Place::Timer(timer.name().to_owned()));
+        }
     }
     lost_events
 }

@@ -41,7 +41,7 @@ fn ack(lease: &pb::Lease, count: usize) -> pb::Ack {
         key: lease.key.clone(),
         token: lease.token,
         through_id: lease.events[count - 1].id,
-        state: None,
+        ..Default::default()
     }
 }
 

@@ -27,8 +27,12 @@ fn assert_shed(status: &Status, naming: &str) {
 }
 
 async fn ack(channel: &Channel, lease: pb::Lease) {
-    let ack =
-        pb::Ack { key: lease.key, token: lease.token, through_id: lease.events[0].id, state: None };
+    let ack = pb::Ack {
+        key: lease.key,
+        token: lease.token,
+        through_id: lease.events[0].id,
+        ..Default::default()
+    };
     let request = pb::AckRequest { queue: "q".into(), acks: vec![ack] };
     assert!(
         WorkerServiceClient::new(channel.clone())

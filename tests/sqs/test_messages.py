@@ -241,3 +241,11 @@ def test_a_group_on_a_standard_queue_orders_nothing(standard):
     assert [message["Attributes"]["MessageGroupId"] for message in messages] == ["acme"] * 2
     with refused(INVALID, naming="MessageDeduplicationId"):
         standard.send("c", MessageDeduplicationId="only-for-fifo")
+
+
+def test_groups_of_a_standard_queue_take_turns(standard):
+    for body in numbers(30):
+        standard.send(body, MessageGroupId="{noisy}%")
+    standard.send("quiet", MessageGroupId="{noisy}")
+    groups = [message["Attributes"]["MessageGroupId"] for message in standard.take(2)]
+    assert groups == ["{noisy}%", "{noisy}"]

@@ -72,8 +72,13 @@ async fn key_state_is_shown_and_cleared() {
     fixture.push("a:1").await;
     let lease = fixture.lease("").await;
     let state = Some("balance=7".into());
-    let acks =
-        vec![Ack { key: lease.key, token: lease.token, through_id: lease.events[0].id, state }];
+    let acks = vec![Ack {
+        key: lease.key,
+        token: lease.token,
+        through_id: lease.events[0].id,
+        state,
+        ..Default::default()
+    }];
     fixture.unary().await.ack(AckRequest { queue: "q".into(), acks }).await.unwrap();
 
     fixture.run("key state q a --clear").await.fails(9, &["--yes"]);

@@ -324,7 +324,7 @@ impl Client {
                         (lease.clone(), lease.events.last().unwrap().id);
                     let noted = self.settling(&key, token, Verb::Ack { through, state: false });
                     unconfirmed.push_back((sequence, token, noted));
-                    acks.push(pb::Ack { key, token, through_id: through, state: None });
+                    acks.push(pb::Ack { key, token, through_id: through, ..Default::default() });
                 }
                 if !(acks.is_empty() && response.lost.is_empty()) {
                     _ = requests.send(pb::WorkRequest { sequence, acks, ..Default::default() });
@@ -347,7 +347,13 @@ impl Client {
         for pb::Lease { key, token, events, .. } in leases {
             let through_id = events.last().unwrap().id;
             noted.push(self.settling(&key, token, Verb::Ack { through: through_id, state: true }));
-            acks.push(pb::Ack { key, token, through_id, state: Some(state_of(token)) });
+            acks.push(pb::Ack {
+                key,
+                token,
+                through_id,
+                state: Some(state_of(token)),
+                ..Default::default()
+            });
         }
         let request = pb::AckRequest { queue: self.shared.queue.clone(), acks };
         if let Ok(answer) =

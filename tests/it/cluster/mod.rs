@@ -14,6 +14,7 @@ mod pool;
 mod quiet;
 mod readiness;
 mod security;
+mod tenants;
 mod upgrade;
 
 /// Held by the tests that run five nodes. Two of them at once would overload a small machine and cause elections.

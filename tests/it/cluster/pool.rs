@@ -19,7 +19,7 @@ use crate::{
 };
 
 impl TestCluster {
-    async fn calls(&self, node: usize) -> Calls {
+    pub async fn calls(&self, node: usize) -> Calls {
         Calls { channel: self.channel(node), admin: self.client().admin() }
     }
 
@@ -40,7 +40,7 @@ impl TestCluster {
     }
 
     /// The node that leads each of the queue's shards, which is the only queue.
-    async fn leaders(&self) -> Vec<usize> {
+    pub async fn leaders(&self) -> Vec<usize> {
         let node = |address: String| self.addresses.iter().position(|it| *it == address).unwrap();
         self.placed().await.into_iter().map(|shard| node(shard.leader.unwrap())).collect()
     }

@@ -8,6 +8,7 @@ use serde_json::Value;
 use tokio::process::Command;
 
 use super::{clients::Clients, harness::TestCluster};
+use crate::shards::timers::timed;
 use crate::support::internal::{self as pb, replication_service_client::ReplicationServiceClient};
 use crate::support::{LastSeen, Process, eventually, keylane, within};
 
@@ -109,6 +110,10 @@ async fn upgrade(shards: u32) {
     await_versions(&cluster, 0, 1, &[1, 1, VERSION]).await;
     let refusal = admin.update_queue("q", &NEW_FEATURE).await.unwrap_err().to_string();
     assert!(cluster.addresses[1..].iter().all(|old| refusal.contains(old)), "{refusal}");
+    // A shard that an old node leads would deliver the event at once.
+    let timer = timed("a", "", Duration::from_secs(3600));
+    let refusal = cluster.calls(0).await.try_push(vec![timer]).await.unwrap_err();
+    assert!(refusal.message().contains("a timer needs every node"), "{refusal}");
     // Until the version rises, any node can be downgraded again, even one that has led.
     replace(&mut cluster, &clients, 0, true).await;
 

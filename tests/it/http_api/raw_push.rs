@@ -35,6 +35,24 @@ async fn delayed_event_waits_and_one_without_a_key_does_not() {
 }
 
 #[tokio::test]
+async fn timer_is_set_and_cancelled() {
+    let server = Embedded::start().await;
+    let mut http = Http::connect(server.address()).await;
+    http.call("/v1/queues/q/events?key=a&after=3d&timer=remind", "later").await;
+    http.call("/v1/queues/q/events?key=a&at=2020-01-31T10:00:00+01:00", "now").await;
+    let pulled = http.call(PULL, json!({ "queue": "q", "wait": "30s" })).await;
+    assert_eq!(pulled["leases"][0]["events"][0]["payload"], "bm93");
+    let cancel = json!({ "queue": "q", "key": "a", "name": "remind" });
+    let reply = http.call("/keylane.v1.ProducerService/CancelTimer", cancel).await;
+    assert_eq!(reply["cancelled"], true);
+    for (query, cause) in
+        [("timer=t", "needs one time"), ("at=noon", "RFC 3339"), ("after=3", "with a unit")]
+    {
+        http.post(&format!("/v1/queues/q/events?key=a&{query}"), "").await.refused(400, cause);
+    }
+}
+
+#[tokio::test]
 async fn refused_event_is_an_error() {
     let server = Embedded::start().await;
     let mut http = Http::connect(server.address()).await;

@@ -3,6 +3,8 @@
 pub mod admin;
 mod data;
 mod pushes;
+pub mod tenants;
+pub mod timers;
 mod workers;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -51,7 +53,7 @@ pub fn keys_of(index: u32, shards: u32) -> impl Iterator<Item = String> {
 
 pub fn ack_of(lease: &pb::Lease) -> pb::Ack {
     let through_id = lease.events.last().unwrap().id;
-    pb::Ack { key: lease.key.clone(), token: lease.token, through_id, state: None }
+    pb::Ack { key: lease.key.clone(), token: lease.token, through_id, ..Default::default() }
 }
 
 impl Calls {

@@ -39,8 +39,13 @@ impl Calls {
 
     pub async fn ack(&self, lease: &pb::Lease, state: Option<&'static str>) -> Result<(), Status> {
         let (key, through_id) = (lease.key.clone(), lease.events.last().unwrap().id);
-        let acks =
-            vec![pb::Ack { key, token: lease.token, through_id, state: state.map(Into::into) }];
+        let acks = vec![pb::Ack {
+            key,
+            token: lease.token,
+            through_id,
+            state: state.map(Into::into),
+            ..Default::default()
+        }];
         let answer =
             within("an ack", self.worker().ack(pb::AckRequest { queue: "q".into(), acks })).await;
         assert_eq!(answer?.into_inner().stale, [0; 0]);

@@ -3,10 +3,13 @@
 
 use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use keylane::admin::KeyStatus;
+use keylane::proto as pb;
 
 use super::{Calls, Ran, file, flip, offline};
+use crate::shards::timers::timed;
 use crate::support::Process;
 
 const EVENTS: [&str; 6] =
@@ -71,6 +74,23 @@ async fn a_damaged_payload_holds_its_key_and_uses_no_attempt() {
         calls.admin.skip_key("q", "ada").await.unwrap();
         assert_eq!(calls.drain().await, ["ada:third"]);
     }
+}
+
+#[tokio::test]
+async fn repair_gives_up_a_damaged_timer_and_keeps_the_others() {
+    let mut server = Process::start().await;
+    let calls = Calls::to(server.address()).await;
+    for (key, payload) in [("ada", "damaged-payload"), ("bob", "sound-payload")] {
+        let timer = timed(key, "remind", Duration::from_secs(3600));
+        calls.push_events(vec![pb::Event { payload: payload.into(), ..timer }]).await.unwrap();
+    }
+    server.kill().await;
+    flip(&file(server.data(), "log"), "damaged-payload");
+    offline(&["data", "repair", "--yes"], server.data()).await.expect(0, &["ada", "repaired"]);
+    offline(&["data", "verify"], server.data()).await.expect(0, &["is sound"]);
+    server.restart().await;
+    let timers = Calls::to(server.address()).await.admin.timers("q", None).all().await.unwrap();
+    assert_eq!(timers.iter().map(|timer| &timer.key).collect::<Vec<_>>(), ["bob"]);
 }
 
 #[tokio::test]

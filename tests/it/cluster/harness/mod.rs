@@ -230,7 +230,13 @@ impl TestCluster {
     /// Acks a whole lease, and tells whether it was still valid.
     pub async fn try_ack(&self, node: usize, lease: &pb::Lease) -> Result<bool, Status> {
         let (key, through_id) = (lease.key.clone(), lease.events.last().unwrap().id);
-        let ack = pb::Ack { key, token: lease.token, through_id, state: Some("acked".into()) };
+        let ack = pb::Ack {
+            key,
+            token: lease.token,
+            through_id,
+            state: Some("acked".into()),
+            ..Default::default()
+        };
         let request = pb::AckRequest { queue: QUEUE.into(), acks: vec![ack] };
         let mut service = WorkerServiceClient::new(self.channel(node));
         Ok(within("an ack", service.ack(request)).await?.get_ref().stale.is_empty())
