@@ -6,10 +6,10 @@ use std::{
         Arc, Mutex,
         atomic::{AtomicU64, Ordering},
     },
-    time::{Duration, SystemTime},
+    time::{Duration, UNIX_EPOCH},
 };
 
-use keylane::{BoxError, Client, Delivery, Error, Event, Failure, Producer, Stop, Tls};
+use keylane::{BoxError, Client, Delivery, Error, Event, Failure, Producer, Stop, Timer, Tls};
 use opentelemetry::{
     context::FutureExt,
     propagation::TextMapPropagator,
@@ -40,6 +40,7 @@ struct Options {
 #[serde(tag = "do", rename_all = "snake_case")]
 enum Command {
     Send(Outgoing),
+    CancelTimer { key: String, name: String },
     Close,
     Work,
     Finish(Finish),
@@ -54,6 +55,27 @@ struct Outgoing {
     dedup_id: String,
     headers: BTreeMap<String, String>,
     traceparent: String,
+    timer: Option<OutgoingTimer>,
+}
+
+#[derive(Deserialize)]
+struct OutgoingTimer {
+    name: String,
+    after_ms: Option<u64>,
+    at_ms: Option<i64>,
+}
+
+impl OutgoingTimer {
+    fn into_timer(self) -> Timer {
+        let timer = match self.at_ms {
+            Some(at) => {
+                let offset = Duration::from_millis(at.unsigned_abs());
+                Timer::at(if at < 0 { UNIX_EPOCH - offset } else { UNIX_EPOCH + offset })
+            }
+            None => Timer::after(Duration::from_millis(self.after_ms.unwrap_or_default())),
+        };
+        timer.name(self.name)
+    }
 }
 
 #[derive(Deserialize)]
@@ -61,7 +83,17 @@ struct Finish {
     call: u64,
     outcome: Outcome,
     delay_ms: u64,
+    scope: Scope,
     state: Option<String>,
+    cancel_timers: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Scope {
+    Key,
+    Tenant,
+    Queue,
 }
 
 #[derive(Deserialize)]
@@ -111,6 +143,9 @@ async fn main() -> Result<(), BoxError> {
     while let Some(line) = lines.next_line().await? {
         match serde_json::from_str(&line)? {
             Command::Send(event) => send(producer.get_or_insert_with(new_producer), event).await,
+            Command::CancelTimer { key, name } => {
+                cancel_timer(producer.get_or_insert_with(new_producer), &key, &name).await;
+            }
             Command::Close => {
                 let producer = producer.get_or_insert_with(new_producer).clone();
                 tokio::spawn(async move {
@@ -158,8 +193,11 @@ fn connect(options: &Options) -> Result<Client, Error> {
 }
 
 async fn send(producer: &Producer, outgoing: Outgoing) {
-    let Outgoing { key, payload, dedup_id, headers, traceparent } = outgoing;
-    let event = Event::new(&key, payload.clone()).dedup_id(dedup_id).headers(&headers);
+    let Outgoing { key, payload, dedup_id, headers, traceparent, timer } = outgoing;
+    let mut event = Event::new(&key, payload.clone()).dedup_id(dedup_id).headers(&headers);
+    if let Some(timer) = timer {
+        event = event.timer(timer.into_timer());
+    }
     let carrier = HashMap::from([("traceparent".to_owned(), traceparent)]);
     let sent = producer.send(event).with_context(TraceContextPropagator::new().extract(&carrier));
     let sent = sent.await;
@@ -180,6 +218,12 @@ async fn send(producer: &Producer, outgoing: Outgoing) {
             ),
         }
     });
+}
+
+async fn cancel_timer(producer: &Producer, key: &str, name: &str) {
+    let result = producer.cancel_timer(key, name).await;
+    let (cancelled, error) = (matches!(result, Ok(true)), result.err().map(kind));
+    report("cancelled", json!({"key": key, "name": name, "cancelled": cancelled, "error": error}));
 }
 
 async fn handle(calls: Arc<Calls>, event: Delivery) -> Result<(), Failure> {
@@ -211,12 +255,19 @@ async fn handle(calls: Arc<Calls>, event: Delivery) -> Result<(), Failure> {
     if let Some(state) = finish.state {
         event.set_state(state)?;
     }
+    for name in finish.cancel_timers {
+        event.cancel_timer(name)?;
+    }
     let delay = Duration::from_millis(finish.delay_ms);
     match finish.outcome {
         Outcome::Ack => Ok(()),
         Outcome::Error => Err(std::io::Error::other("planned").into()),
         Outcome::Retry => Err(Failure::new("planned").retry_in(delay)),
-        Outcome::Postpone => Err(Failure::postpone(delay)),
+        Outcome::Postpone => Err(match finish.scope {
+            Scope::Key => Failure::postpone(delay),
+            Scope::Tenant => Failure::throttle_tenant(delay),
+            Scope::Queue => Failure::throttle_queue(delay),
+        }),
         Outcome::GiveUp => Err(Failure::give_up("planned")),
     }
 }
@@ -234,7 +285,7 @@ fn kind(error: Error) -> String {
 }
 
 fn report(name: &str, mut fields: Value) {
-    let now = SystemTime::UNIX_EPOCH.elapsed().expect("the clock is past 1970");
+    let now = UNIX_EPOCH.elapsed().expect("the clock is past 1970");
     fields["is"] = json!(name);
     fields["at"] = json!(now.as_millis());
     println!("{fields}");

@@ -1,11 +1,15 @@
 //! [`Event`], which producers send: its builder, its limits and its encoding.
 
+mod timer;
+
 use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
 use keylane_core::{limits, routing::Route};
 use prost::{Message, encoding::decode_key};
 
+pub use self::timer::Timer;
+pub(super) use self::timer::check_name as check_timer_name;
 use super::{
     Error, ErrorKind,
     encoding::{bytes_size, put_bytes, start_message},
@@ -40,7 +44,8 @@ impl<T> Event<T> {
         Self { key: key.into(), payload: payload.into(), extras: None }
     }
 
-    /// Prefixes the key with `{group}`. Keys of one group share a shard, but remain separate lanes.
+    /// Prefixes the key with `{group}`. Keys of one group belong to the tenant of that name and share
+    /// a shard, but remain separate lanes.
     ///
     /// ```
     /// let event: keylane::Event = keylane::Event::new("order-1", "paid").group("acme")?;
@@ -61,7 +66,8 @@ impl<T> Event<T> {
         Err(Error::new(ErrorKind::Invalid, problem))
     }
 
-    /// Sets the event's type, which selects the queue's `priority.TYPE` and `event_ttl.TYPE`.
+    /// Sets the event's type, which selects the queue's `priority.TYPE`, `event_ttl.TYPE` and
+    /// `keep.TYPE`.
     pub fn event_type(mut self, name: impl Into<String>) -> Self {
         self.extras().r#type = name.into();
         self
@@ -97,6 +103,14 @@ impl<T> Event<T> {
     /// Delays the event's delivery. The key's later events wait behind it.
     pub fn delay(mut self, delay: Duration) -> Self {
         self.extras().delay = Some(to_wire(delay));
+        self
+    }
+
+    /// Keeps the event outside its lane until the [`Timer`] is due, so the key's later events do not
+    /// wait for it. It cannot be combined with [`delay`](Self::delay) or
+    /// [`dead_reason`](Self::dead_reason). The receipt has the timer's id, and the event gets another.
+    pub fn timer(mut self, timer: Timer) -> Self {
+        self.extras().timer = Some(timer.0);
         self
     }
 
@@ -155,7 +169,7 @@ impl Extras {
         &mut self.fields.headers
     }
 
-    fn check(&self) -> Result<(), Error> {
+    fn check(&self, key: &str) -> Result<(), Error> {
         let Self { fields, headers } = self;
         check_size("type", fields.r#type.len(), limits::NAME_BYTES)?;
         check_size("dedup id", fields.dedup_id.len(), limits::NAME_BYTES)?;
@@ -168,6 +182,9 @@ impl Extras {
         }
         if fields.delay.is_some_and(|delay| from_wire(delay) > limits::LONGEST_DURATION) {
             return invalid("the delay is over the limit of ten years".into());
+        }
+        if let Some(timer) = &fields.timer {
+            timer::check(timer, key, fields)?;
         }
         match &fields.position {
             Some(at) if at.source.is_empty() => invalid("the position's source has no name".into()),
@@ -183,7 +200,7 @@ impl Event {
     pub fn check(&self) -> Result<(), Error> {
         check_size("key", self.key.len(), limits::KEY_BYTES)?;
         check_size("payload", self.payload.len(), limits::PAYLOAD_BYTES)?;
-        self.extras.as_ref().map_or(Ok(()), |extras| extras.check())
+        self.extras.as_ref().map_or(Ok(()), |extras| extras.check(&self.key))
     }
 
     /// Appends the event to an encoded push request, as one entry of its `events` field.

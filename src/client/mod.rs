@@ -31,7 +31,7 @@ pub use self::{
     admin::Admin,
     connection::{Client, ClientBuilder},
     error::{BoxError, Error, ErrorKind},
-    event::Event,
+    event::{Event, Timer},
     producer::{
         Acks, Confirmation, Confirmations, Interceptor, Json, Producer, ProducerBuilder, Protobuf,
         Raw, Receipt, Serializer, Text,

@@ -4,6 +4,8 @@ mod cluster;
 mod history;
 mod pages;
 mod queues;
+mod tenants;
+mod timers;
 
 use futures_util::{Stream, TryStreamExt};
 use http::uri::PathAndQuery;
@@ -12,8 +14,9 @@ pub use self::{history::HistoryFilter, pages::Pages, queues::DeadLetters};
 use super::{Client, Error, ErrorKind};
 pub use crate::proto::{
     Assignment, DeadLetter, GetClusterResponse as Cluster, HistoryEntry, Key, KeyLease, KeyOrder,
-    KeyStatus, ListShardsResponse as Pool, Member, Minute, Queue, QueueCounters, Shard, ShardMove,
-    Source, StoredEvent, Worker, WorkerStatus, member::Role,
+    KeyStatus, Limit, ListShardsResponse as Pool, Member, Minute, Queue, QueueCounters, Schedule,
+    Shard, ShardMove, Source, StoredEvent, StoredTimer, Tenant, TenantOrder, Worker, WorkerStatus,
+    member::Role,
 };
 use crate::{
     codec::Codec,

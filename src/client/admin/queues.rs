@@ -74,12 +74,12 @@ impl Admin {
         self.call(PauseQueueRequest { queue: queue.into() }).await.map(drop)
     }
 
-    /// Resumes deliveries after a pause.
+    /// Resumes deliveries after a pause, or after a throttle of the whole queue.
     pub async fn resume_queue(&self, queue: &str) -> Result<()> {
         self.call(ResumeQueueRequest { queue: queue.into() }).await.map(drop)
     }
 
-    /// Deletes every unfinished event, and returns their number.
+    /// Deletes every unfinished event and timer, and returns the number of events.
     pub async fn purge_queue(&self, queue: &str) -> Result<u64> {
         Ok(self.call_once(PurgeQueueRequest { queue: queue.into() }).await?.purged)
     }
@@ -138,7 +138,7 @@ impl Admin {
         Ok(self.call_once(request).await?.id != 0)
     }
 
-    /// Deletes a key's unfinished events, and returns their number.
+    /// Deletes a key's unfinished events and timers, and returns the number of events.
     pub async fn purge_key(&self, queue: &str, key: &str) -> Result<u64> {
         Ok(self.call_once(PurgeKeyRequest { queue: queue.into(), key: key.into() }).await?.purged)
     }
@@ -226,7 +226,7 @@ impl Admin {
     }
 }
 
-fn to_map(settings: &[(&str, &str)]) -> BTreeMap<String, String> {
+pub(super) fn to_map(settings: &[(&str, &str)]) -> BTreeMap<String, String> {
     settings.iter().map(|&(name, value)| (name.into(), value.into())).collect()
 }
 

@@ -113,7 +113,13 @@ impl<T: 'static> ProducerBuilder<T> {
         let observer =
             (!interceptors.is_empty()).then(|| interceptors.clone() as Arc<dyn Observer>);
         let accumulator = Arc::new(Accumulator::new(self.options, observer));
+        let admin = self.client.admin();
         tokio::spawn(Sender::new(accumulator.clone()).run(self.client));
-        Producer(Arc::new(ProducerInner { interceptors, serializer: self.serializer, accumulator }))
+        Producer(Arc::new(ProducerInner {
+            interceptors,
+            serializer: self.serializer,
+            accumulator,
+            admin,
+        }))
     }
 }

@@ -35,7 +35,7 @@ pub use self::{
     options::Acks,
     serializer::{Json, Protobuf, Raw, Serializer, Text},
 };
-use super::{BoxError, Error, ErrorKind, Event};
+use super::{Admin, BoxError, Error, ErrorKind, Event};
 
 /// Sends events to one queue in batches. Each event is stored once, in the order of its key.
 ///
@@ -60,6 +60,8 @@ struct ProducerInner<T> {
     interceptors: Arc<Vec<Box<dyn Interceptor<T>>>>,
     serializer: Box<dyn Serializer<T>>,
     accumulator: Arc<Accumulator>,
+    /// Cancels timers.
+    admin: Admin,
 }
 
 impl<T: 'static> Producer<T> {
@@ -103,6 +105,28 @@ impl<T: 'static> Producer<T> {
     /// Sends without lingering, and waits until every event queued so far is confirmed or has failed.
     pub async fn flush(&self) {
         self.0.accumulator.flush().await;
+    }
+
+    /// Cancels a key's named [`Timer`](crate::Timer). If this returns true, the timer's event is never
+    /// delivered. False means that the key has no such timer, or that a worker has been sent its event.
+    ///
+    /// It [flushes](Self::flush) first, so that it finds a timer that this producer has just queued.
+    /// The errors of those events still go to their confirmations and to [`close`](Self::close).
+    ///
+    /// The request is sent only once. If it gets no response, the error's
+    /// [`fate_unknown`](Error::fate_unknown) is true, and a repeat may find nothing to cancel.
+    ///
+    /// ```no_run
+    /// # async fn example(producer: keylane::Producer) -> Result<(), keylane::Error> {
+    /// if !producer.cancel_timer("order-1", "remind").await? {
+    ///     println!("no reminder was waiting");
+    /// }
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn cancel_timer(&self, key: &str, name: &str) -> Result<bool, Error> {
+        self.flush().await;
+        self.0.admin.cancel_timer(&self.0.accumulator.options.queue, key, name).await
     }
 
     /// Flushes, and closes this producer and its clones. Returns the first error of any event that

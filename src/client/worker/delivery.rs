@@ -17,7 +17,10 @@ use super::{
 };
 use crate::{
     Error,
-    client::{encoding::text, event::check_size},
+    client::{
+        encoding::text,
+        event::{check_size, check_timer_name},
+    },
 };
 
 /// An event to handle, under a lease on its key.
@@ -124,6 +127,33 @@ impl Delivery {
         check_size("key's state", state.len(), STATE_BYTES)?;
         self.lease.set_state(self.position, state);
         Ok(())
+    }
+
+    /// Cancels the key's [`Timer`](crate::Timer) of this name, provided that this event is acked. The
+    /// timer's event is then never delivered, even if it came due while this event was waiting.
+    ///
+    /// ```
+    /// use keylane::{Delivery, Failure};
+    ///
+    /// async fn handle(event: Delivery) -> Result<(), Failure> {
+    ///     if event.event_type() == "paid" {
+    ///         event.cancel_timer("remind")?;
+    ///     }
+    ///     Ok(())
+    /// }
+    /// ```
+    ///
+    /// The ack also cancels a timer of this name that the same handler call has sent. To replace a
+    /// timer, only send the new one. The key's next call starts once the server has confirmed the
+    /// ack, so a timer that it sends is safe.
+    ///
+    /// Fails if the name is empty or over 256 bytes, or if the call cancels more than 50,000 names or
+    /// 8 MiB of them for this key. It has no effect on an event without a key, or after the handler has
+    /// returned.
+    pub fn cancel_timer(&self, name: impl Into<String>) -> Result<(), Error> {
+        let name = name.into();
+        check_timer_name(&name)?;
+        self.lease.cancel_timer(self.position, name)
     }
 
     /// Fails only this event, in a batch whose handler returns `Ok`. The key's earlier events are

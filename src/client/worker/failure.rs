@@ -4,7 +4,7 @@ use std::{any::Any, fmt, time::Duration};
 
 use keylane_core::limits::LONGEST_DURATION;
 
-use crate::{BoxError, client::truncate_reason};
+use crate::{BoxError, client::truncate_reason, proto::DelayScope};
 
 /// What a handler returns when it could not finish an event. The key's later events wait behind it.
 ///
@@ -21,7 +21,7 @@ pub struct Failure {
 pub(super) enum Action {
     Retry,
     GiveUp,
-    Postpone,
+    Postpone(DelayScope),
 }
 
 impl Failure {
@@ -37,7 +37,37 @@ impl Failure {
 
     /// Uses no attempt. The event is delivered again after `delay`.
     pub fn postpone(delay: Duration) -> Self {
-        Self { action: Action::Postpone, ..Self::new("") }.retry_in(delay)
+        Self::postpone_all(DelayScope::Unspecified, delay)
+    }
+
+    /// Like [`postpone`](Self::postpone), but every key of the event's tenant waits for `delay`.
+    /// Handlers that are already running are not stopped.
+    ///
+    /// ```
+    /// use keylane::{Delivery, Failure};
+    ///
+    /// async fn handle(event: Delivery) -> Result<(), Failure> {
+    ///     match call_customers_api(&event).await {
+    ///         Some(retry_after) => Err(Failure::throttle_tenant(retry_after)),
+    ///         None => Ok(()),
+    ///     }
+    /// }
+    /// # async fn call_customers_api(_: &Delivery) -> Option<std::time::Duration> { None }
+    /// ```
+    ///
+    /// A batch handler that returns this throttles every tenant in its batch. To throttle only one,
+    /// pass it to [`Delivery::fail`](crate::Delivery::fail).
+    pub fn throttle_tenant(delay: Duration) -> Self {
+        Self::postpone_all(DelayScope::Tenant, delay)
+    }
+
+    /// Like [`throttle_tenant`](Self::throttle_tenant), but every key of the queue waits for `delay`.
+    pub fn throttle_queue(delay: Duration) -> Self {
+        Self::postpone_all(DelayScope::Queue, delay)
+    }
+
+    fn postpone_all(scope: DelayScope, delay: Duration) -> Self {
+        Self { action: Action::Postpone(scope), ..Self::new("") }.retry_in(delay)
     }
 
     /// Retries after `delay` instead of the queue's backoff.

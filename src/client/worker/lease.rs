@@ -15,9 +15,13 @@ use tokio::{sync::Notify, time::Instant};
 
 use super::{
     Failure,
+    cancellations::Cancellations,
     response::{ReceivedLease, ResponseData},
 };
-use crate::client::{encoding::text, lock};
+use crate::{
+    Error,
+    client::{encoding::text, lock},
+};
 
 /// Events are identified by their position in the lease, from 0. With `order = priority`, their ids
 /// are not in order.
@@ -33,7 +37,8 @@ pub(super) struct Lease {
     deadline: Mutex<Option<Instant>>,
     /// The position of the first event of the latest handler call.
     call_start: AtomicU64,
-    /// Whether there are `changes` or `failures`. Most calls have neither, and so need not lock.
+    /// Whether there are `changes`, `cancellations` or `failures`. Most calls have none, and so need
+    /// not lock.
     is_dirty: AtomicBool,
     extras: OnceLock<Box<Extras>>,
 }
@@ -51,14 +56,23 @@ struct Mutable {
     state: Bytes,
     /// The states that running events have set since then, sorted by position.
     changes: Vec<(u64, Bytes)>,
+    cancellations: Cancellations,
     failures: Vec<(u64, Failure)>,
+}
+
+/// What an ack does besides finishing events.
+pub(super) struct AckEffects {
+    /// The key's new state, if it changes.
+    pub state: Option<Bytes>,
+    /// The names of the timers to cancel, each once.
+    pub cancel_timers: Vec<String>,
 }
 
 /// The result of one handler call for the events of one lease.
 pub(super) struct Outcome {
-    /// How many events succeeded, and the key's new state if they changed it.
+    /// How many events succeeded, and what else their ack does, if anything.
     pub done: usize,
-    pub state: Option<Bytes>,
+    pub effects: Option<Box<AckEffects>>,
     /// The failure of the next event, if any.
     pub failure: Option<Failure>,
     /// The handler returned an error, so in a batch this event may not be the cause.
@@ -146,6 +160,15 @@ impl Lease {
         self.is_dirty.store(true, Release);
     }
 
+    pub fn cancel_timer(&self, position: u64, name: String) -> Result<(), Error> {
+        let mut mutable = self.mutable();
+        if position >= self.call_start.load(Acquire) && !self.key.is_empty() {
+            mutable.cancellations.add(position, name)?;
+            self.is_dirty.store(true, Release);
+        }
+        Ok(())
+    }
+
     pub fn fail(&self, position: u64, failure: Failure) {
         self.mutable().failures.push((position, failure));
         self.is_dirty.store(true, Release);
@@ -158,6 +181,7 @@ impl Lease {
             let mut mutable = self.mutable();
             self.is_dirty.store(false, Release);
             mutable.changes.clear();
+            mutable.cancellations = Cancellations::default();
             mutable.failures.clear();
         }
     }
@@ -168,9 +192,9 @@ impl Lease {
         let Range { start, mut end } = positions;
         if let Err(failure) = result {
             let failure = Some(failure.clone());
-            return Outcome { done: 0, state: None, failure, whole_call_failed: true };
+            return Outcome { done: 0, effects: None, failure, whole_call_failed: true };
         }
-        let (mut state, mut failure) = (None, None);
+        let (mut effects, mut failure) = (None, None);
         if self.is_dirty.load(Acquire) {
             let mutable = &mut *self.mutable();
             self.is_dirty.store(false, Release);
@@ -180,8 +204,12 @@ impl Lease {
                 }
             }
             let last = mutable.changes.drain(..).rfind(|(at, _)| (start..end).contains(at));
-            state = last.map(|(_, state)| state).inspect(|state| mutable.state = state.clone());
+            let state = last.map(|(_, state)| state).inspect(|state| mutable.state = state.clone());
+            let cancel_timers = mutable.cancellations.take(start..end);
+            if state.is_some() || !cancel_timers.is_empty() {
+                effects = Some(Box::new(AckEffects { state, cancel_timers }));
+            }
         }
-        Outcome { done: (end - start) as usize, state, failure, whole_call_failed: false }
+        Outcome { done: (end - start) as usize, effects, failure, whole_call_failed: false }
     }
 }

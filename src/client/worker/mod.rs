@@ -4,6 +4,7 @@
 //! Handlers, which are the tasks of a `pool` or `threads`, take events from the inbox and put their
 //! outcomes back. The session then reports those outcomes to the server.
 
+mod cancellations;
 mod delivery;
 mod failure;
 mod inbox;

@@ -2,6 +2,7 @@
 
 use bytes::BufMut;
 
+use super::lease::AckEffects;
 use crate::{
     client::encoding::{bytes_size, number_size, put_bytes, put_number, start_message},
     codec::Encode,
@@ -22,18 +23,37 @@ impl Request {
     }
 
     #[inline]
-    pub fn add_ack(&mut self, key: &str, token: u64, through_id: u64, state: Option<&[u8]>) {
+    pub fn add_ack(
+        &mut self,
+        key: &str,
+        token: u64,
+        through_id: u64,
+        effects: Option<&AckEffects>,
+    ) {
         let size = bytes_size(key.len())
             + number_size(token)
             + number_size(through_id)
-            + state.map_or(0, |state| bytes_size(state.len()));
+            + effects.map_or(0, AckEffects::encoded_size);
         start_message(&mut self.acks, 3, size);
         put_bytes(&mut self.acks, 1, key.as_bytes());
         put_number(&mut self.acks, 2, token);
         put_number(&mut self.acks, 3, through_id);
-        if let Some(state) = state {
-            put_bytes(&mut self.acks, 4, state);
+        if let Some(effects) = effects {
+            effects.fields().for_each(|(number, value)| put_bytes(&mut self.acks, number, value));
         }
+    }
+}
+
+impl AckEffects {
+    /// How many bytes they add to an ack.
+    pub fn encoded_size(&self) -> usize {
+        self.fields().map(|(_, value)| bytes_size(value.len())).sum()
+    }
+
+    /// The numbers and values of their fields in an `Ack`.
+    fn fields(&self) -> impl Iterator<Item = (u8, &[u8])> {
+        let names = self.cancel_timers.iter().map(|name| (5, name.as_bytes()));
+        self.state.iter().map(|state| (4, &state[..])).chain(names)
     }
 }
 

@@ -81,6 +81,13 @@ impl ProducerService for Node {
         Ok(UnboundedReceiverStream::new(stream).into())
     }
 
+    async fn cancel_timer(
+        &self,
+        _: Request<pb::CancelTimerRequest>,
+    ) -> Answer<pb::CancelTimerResponse> {
+        unreachable!()
+    }
+
     async fn push(&self, _: Request<pb::PushRequest>) -> Answer<pb::PushResponse> {
         unreachable!()
     }

@@ -16,7 +16,9 @@ pub mod runs;
 mod scripted;
 mod sends;
 mod shards;
+mod tenants;
 mod threads;
+mod timers;
 mod trace;
 mod worker;
 

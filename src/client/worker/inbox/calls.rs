@@ -72,6 +72,10 @@ impl Inbox {
             let Some(entry) = self.leases.get_mut(&token) else { continue };
             let next = entry.events.get(entry.index(entry.started));
             let (Some(next), Activity::Idle) = (next, entry.activity) else { continue };
+            if entry.is_cancelling() {
+                entry.activity = Activity::AwaitsCancellation;
+                continue;
+            }
             if entry.times.validity.start_by < now {
                 entry.activity = Activity::AwaitsRenewal;
                 self.reports.renew(entry, now);
@@ -143,7 +147,7 @@ impl Inbox {
     }
 
     fn finish_run(&mut self, lease: &Arc<Lease>, outcome: Outcome, is_batch: bool, same_key: bool) {
-        let Outcome { done, state, failure, whole_call_failed } = outcome;
+        let Outcome { done, effects, failure, whole_call_failed } = outcome;
         self.running.remove(&lease.key_hash);
         if !self.blocked.is_empty() {
             let unblocked = self.blocked.remove(&lease.key_hash).unwrap_or_default();
@@ -160,12 +164,12 @@ impl Inbox {
         }
         entry.acked += done as u64;
         entry.predates_drain = false;
-        if let Some(state) = state {
-            (entry.state, entry.is_state_reported) = (Some(Box::new(state)), false);
+        if let Some(effects) = effects {
+            entry.add_effects(effects);
         }
         match failure {
-            Some(Failure { action: Action::Postpone, delay, .. }) => {
-                entry.end(EndReport::Release { delay, unstarted: false });
+            Some(Failure { action: Action::Postpone(scope), delay, .. }) => {
+                entry.end(EndReport::Release { delay, scope, unstarted: false });
             }
             Some(failure) => {
                 let id = entry.events[entry.index(entry.acked)].id;

@@ -2,14 +2,13 @@
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::validity::Times;
 use crate::{
     client::worker::{
         Failure,
-        lease::Lease,
+        lease::{AckEffects, Lease},
         response::{ReceivedLease, ResponseData},
     },
     proto as pb,
@@ -27,9 +26,9 @@ pub struct LeaseEntry {
     pub confirmed: u64,
     /// The id that an extension must follow.
     pub last_id: u64,
-    /// The key's new state, if an unconfirmed ack changes it.
-    pub state: Option<Box<Bytes>>,
-    pub is_state_reported: bool,
+    /// What the unconfirmed acks do besides finishing events.
+    pub effects: Option<Box<AckEffects>>,
+    pub are_effects_reported: bool,
     pub activity: Activity,
     pub keep_running: bool,
     /// The server wants it back: no more events start, and any that are left are released.
@@ -74,13 +73,16 @@ pub enum Activity {
     Idle,
     /// Too little of its validity is left to start an event, so it waits for a confirmed renewal.
     AwaitsRenewal,
+    /// An ack that cancels timers is not confirmed yet. The next event waits for that, because the ack
+    /// would also cancel a timer that the event's handler sets under one of those names.
+    AwaitsCancellation,
     /// Holds the handler's slot, unless the handler has already returned or been interrupted.
     Running(Option<u32>),
 }
 
 /// The report that ends a lease which has unfinished events.
 pub enum EndReport {
-    Release { delay: Option<Duration>, unstarted: bool },
+    Release { delay: Option<Duration>, scope: pb::DelayScope, unstarted: bool },
     Nack { id: u64, failure: Failure, shared: bool },
 }
 
@@ -98,8 +100,8 @@ impl LeaseEntry {
             reported: 0,
             confirmed: 0,
             last_id,
-            state: None,
-            is_state_reported: false,
+            effects: None,
+            are_effects_reported: false,
             activity: Activity::Idle,
             is_recalled: false,
             is_revoked: false,
@@ -127,6 +129,20 @@ impl LeaseEntry {
 
     pub fn has_unstarted(&self) -> bool {
         self.events.len() > self.index(self.started)
+    }
+
+    /// Adds the effects of a call to those of the unconfirmed acks. These cancel no timers, or the call
+    /// would not have started.
+    pub fn add_effects(&mut self, mut effects: Box<AckEffects>) {
+        if effects.state.is_none() {
+            effects.state = self.effects.take().and_then(|earlier| earlier.state);
+        }
+        (self.effects, self.are_effects_reported) = (Some(effects), false);
+    }
+
+    /// Whether an unconfirmed ack cancels timers.
+    pub fn is_cancelling(&self) -> bool {
+        self.effects.as_ref().is_some_and(|effects| !effects.cancel_timers.is_empty())
     }
 
     pub fn drop_unstarted(&mut self) {
@@ -165,7 +181,7 @@ impl LeaseEntry {
     pub fn release(&mut self) {
         let unstarted =
             if self.is_revoked { self.started == 0 } else { self.started == self.acked };
-        self.end(EndReport::Release { delay: None, unstarted });
+        self.end(EndReport::Release { delay: None, scope: pb::DelayScope::Unspecified, unstarted });
     }
 
     /// Describes the lease for the hello of the next stream.

@@ -259,7 +259,7 @@ impl Inbox {
         }
         for entry in self.leases.values_mut() {
             (entry.reported, entry.end_sequence) = (entry.confirmed, 0);
-            (entry.is_state_reported, entry.is_queued) = (false, false);
+            (entry.are_effects_reported, entry.is_queued) = (false, false);
             entry.times_mut().confirm_by = now + entry.times.validity.confirm_timeout();
             // The hello also renews the lease, but an older server would not say if it is lost.
             self.reports.renew(entry, now);

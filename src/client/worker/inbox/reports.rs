@@ -12,14 +12,14 @@ use super::{Activity, EndReport, Inbox, LeaseEntry, Validity};
 use crate::{
     client::{
         to_wire,
-        worker::{failure::Action, request::Request},
+        worker::{failure::Action, lease::AckEffects, request::Request},
     },
     proto as pb,
 };
 
-/// An upper bound on the size of an ack, nack, release or renewal, without its key, state and reason.
+/// An upper bound on the size of an ack, nack, release or renewal, without its key, effects and reason.
 const ENTRY_BYTES: usize = 32;
-/// The most that one lease adds to a request.
+/// The most that one lease adds to a request, apart from the names of timers to cancel.
 pub const MAX_REPORT_BYTES: usize = 2 * (KEY_BYTES + ENTRY_BYTES) + STATE_BYTES + REASON_BYTES;
 /// The least time between renewals, however short the lease.
 const MIN_RENEWAL_INTERVAL: Duration = Duration::from_millis(1);
@@ -184,7 +184,7 @@ impl Inbox {
         entry.events.drain(..durable as usize);
         entry.confirmed += durable;
         if entry.confirmed == entry.acked {
-            (entry.state, entry.predates_drain) = (None, false);
+            (entry.effects, entry.predates_drain) = (None, false);
         }
         let is_over = match entry.end_report {
             Some(_) => entry.end_sequence == report.sequence,
@@ -192,21 +192,35 @@ impl Inbox {
         };
         if is_over {
             self.leases.remove(&report.token);
-        } else if report.renews && !entry.is_revoked {
+            return durable;
+        }
+        let is_renewed = report.renews && !entry.is_revoked;
+        if is_renewed {
             let validity = Validity::new(report.sent_at, entry.times.ttl, self.grace);
             let times = entry.times_mut();
             times.validity = validity;
             times.confirm_by =
                 report.sent_at + validity.renewal_interval() + validity.confirm_timeout();
             entry.lease.set_deadline(validity.deadline);
-            if entry.activity == Activity::AwaitsRenewal {
-                entry.activity = Activity::Idle;
-                let first = entry.keep_running;
-                self.enqueue(report.token, first);
-            }
+        }
+        let has_stopped_waiting = match entry.activity {
+            Activity::AwaitsRenewal => is_renewed,
+            Activity::AwaitsCancellation => !entry.is_cancelling(),
+            Activity::Idle | Activity::Running(_) => false,
+        };
+        if has_stopped_waiting {
+            entry.activity = Activity::Idle;
+            let first = entry.keep_running;
+            self.enqueue(report.token, first);
         }
         durable
     }
+}
+
+/// An upper bound on the size of an ack's effects. Each timer counts as an entry, so that a request's
+/// size also keeps their number within the server's limit.
+fn effect_bytes(effects: &AckEffects) -> usize {
+    effects.encoded_size() + ENTRY_BYTES * effects.cancel_timers.len()
 }
 
 /// Adds a lease's pending reports to the request, and returns an upper bound on their size.
@@ -218,18 +232,18 @@ fn add_entries(request: &mut Request, entry: &mut LeaseEntry, renews: bool) -> u
     };
     if entry.reported < entry.acked {
         let through_id = entry.events[entry.index(entry.acked) - 1].id;
-        let state =
-            entry.state.as_ref().map(|state| &state[..]).filter(|_| !entry.is_state_reported);
-        (entry.reported, entry.is_state_reported) = (entry.acked, true);
-        request.add_ack(key(state.map_or(0, <[u8]>::len)), token, through_id, state);
+        let effects = entry.effects.as_deref().filter(|_| !entry.are_effects_reported);
+        (entry.reported, entry.are_effects_reported) = (entry.acked, true);
+        let key = key(effects.map_or(0, effect_bytes));
+        request.add_ack(key, token, through_id, effects);
     }
     let request = &mut request.rest;
     if let (Some(end_report), 0) = (entry.end_report.as_deref(), entry.end_sequence) {
         entry.end_sequence = request.sequence;
         match *end_report {
-            EndReport::Release { delay, unstarted } => {
-                let (key, delay) = (key(0).into(), delay.map(to_wire));
-                request.releases.push(pb::Release { key, token, delay, unstarted });
+            EndReport::Release { delay, scope, unstarted } => {
+                let (key, delay, scope) = (key(0).into(), delay.map(to_wire), scope.into());
+                request.releases.push(pb::Release { key, token, delay, unstarted, scope });
             }
             EndReport::Nack { id, ref failure, shared } => request.nacks.push(pb::Nack {
                 key: key(failure.reason.len()).into(),
