@@ -25,12 +25,15 @@ mod prompt;
 mod push;
 mod queue;
 mod render;
+mod schedule;
 mod serve;
 #[cfg(feature = "kafka")]
 mod source;
+mod tenant;
 #[cfg(test)]
 mod tests;
 pub mod text;
+mod timer;
 mod token;
 mod top;
 mod work;
@@ -72,6 +75,12 @@ enum Command {
     Queue(Verbs<queue::Verb>),
     /// See why a key waits, and move it along
     Key(Verbs<key::Verb>),
+    /// Rank tenants, set their weights and limits, and pause them
+    Tenant(Verbs<tenant::Verb>),
+    /// List and cancel timers
+    Timer(Verbs<timer::Verb>),
+    /// Push events at the times of a cron expression
+    Schedule(Verbs<schedule::Verb>),
     /// Inspect, redrive and purge dead letters
     Dead(Verbs<dead::Verb>),
     /// Show which worker each key belongs to
@@ -121,6 +130,9 @@ impl Command {
             Self::Peek(args) => block_on(args.run()),
             Self::Queue(args) => block_on(args.verb.run(args.connection)),
             Self::Key(args) => block_on(args.verb.run(args.connection)),
+            Self::Tenant(args) => block_on(args.verb.run(args.connection)),
+            Self::Timer(args) => block_on(args.verb.run(args.connection)),
+            Self::Schedule(args) => block_on(args.verb.run(args.connection)),
             Self::Dead(args) => block_on(args.verb.run(args.connection)),
             Self::Assignments(args) => block_on(args.run()),
             Self::Workers(args) => block_on(args.run()),

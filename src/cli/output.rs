@@ -33,6 +33,13 @@ pub struct Format {
     pub json: bool,
 }
 
+impl Format {
+    /// Prints the result of a change, either as JSON or as one line for people.
+    pub fn print(self, value: impl Serialize, text: impl Display) -> Result<()> {
+        if self.json { json(&value) } else { line(text) }
+    }
+}
+
 /// Converts the error of a failed write to standard output.
 pub fn write_error(error: io::Error) -> anyhow::Error {
     match error.kind() {

@@ -28,9 +28,9 @@ pub enum Verb {
     },
     /// Stop deliveries. Pushes and acks go on
     Pause { queue: String },
-    /// Let deliveries go on
+    /// Let deliveries go on, after a pause or a throttle
     Resume { queue: String },
-    /// Destroy every unfinished event. Settings, key state and dead letters stay
+    /// Destroy every unfinished event and timer. Settings, key state, schedules and dead letters stay
     Purge(Destroy),
     /// Destroy a queue and all that is in it
     Delete(Destroy),
@@ -86,17 +86,22 @@ impl Verb {
             }
             Self::Purge(Destroy { queue, confirm }) => {
                 if !confirm.yes {
-                    let events = count(admin.queue(&queue).await?.pending, "event");
-                    confirm.ask(&format!("destroy the {events} of queue {queue:?}"))?;
+                    let Queue { pending, timers, .. } = admin.queue(&queue).await?;
+                    let (events, timers) = (count(pending, "event"), count(timers, "timer"));
+                    confirm
+                        .ask(&format!("destroy the {events} and {timers} of queue {queue:?}"))?;
                 }
                 format!("purged {}", count(admin.purge_queue(&queue).await?, "event"))
             }
             Self::Delete(Destroy { queue, confirm }) => {
                 if !confirm.yes {
-                    let Queue { pending, dead, .. } = admin.queue(&queue).await?;
+                    let Queue { pending, dead, timers, schedules, .. } =
+                        admin.queue(&queue).await?;
                     let (events, dead) = (count(pending, "event"), count(dead, "dead letter"));
+                    let (timers, schedules) =
+                        (count(timers, "timer"), count(schedules, "schedule"));
                     confirm.ask(&format!(
-                        "destroy queue {queue:?} with its {events}, {dead} and key state"
+                        "destroy queue {queue:?} with its {events}, {timers}, {schedules}, {dead} and key state"
                     ))?;
                 }
                 admin.delete_queue(&queue).await?;
@@ -123,12 +128,15 @@ fn show(queue: &Queue, format: Format) -> Result<()> {
         (counters.pushed, "stored"),
         (counters.duplicates, "duplicates"),
         (counters.refused, "refused"),
+        (counters.fired, "fired"),
+        (counters.superseded, "superseded"),
     ];
     let deliveries = [
         (counters.delivered, "sent"),
         (counters.acked, "acked"),
         (counters.nacked, "nacked"),
         (counters.lost, "leases lost"),
+        (counters.throttles, "throttles"),
     ];
     let waiting = match (queue.in_flight, queue.delayed) {
         (0, 0) => String::new(),
@@ -142,6 +150,9 @@ fn show(queue: &Queue, format: Format) -> Result<()> {
         ("pending", count(queue.pending, "event") + &waiting),
         ("oldest", oldest(queue)),
         ("keys", format!("{} ({})", number(queue.keys), parts(&keys))),
+        ("tenants", number(queue.tenants)),
+        ("timers", number(queue.timers)),
+        ("schedules", number(queue.schedules)),
         ("dead letters", number(queue.dead)),
         ("size", text::size(queue.bytes)),
         ("workers", number(queue.workers.into())),
@@ -188,6 +199,9 @@ impl ListItem for Queue {
             "pending": self.pending,
             "in_flight": self.in_flight,
             "delayed": self.delayed,
+            "timers": self.timers,
+            "schedules": self.schedules,
+            "tenants": self.tenants,
             "bytes": self.bytes,
             "dead": self.dead,
             "keys": self.keys,
@@ -210,6 +224,9 @@ impl ListItem for Queue {
                 "leases": counters.leases,
                 "moves": counters.moves,
                 "sweep_wakes": counters.sweep_wakes,
+                "fired": counters.fired,
+                "superseded": counters.superseded,
+                "throttles": counters.throttles,
             },
             "settings": self.settings,
         })

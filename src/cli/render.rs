@@ -3,6 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use keylane::admin::Limit;
 use serde::{Serialize, Serializer};
 
 use super::text;
@@ -22,6 +23,18 @@ pub fn time(value: Option<prost_types::Timestamp>) -> Option<String> {
     // The formatter panics before 1970 and fails after 9999.
     let value = value.filter(|value| (1..253_402_300_000).contains(&value.seconds))?;
     Some(humantime::format_rfc3339_millis(SystemTime::try_from(value).ok()?).to_string())
+}
+
+/// How long it is until a time, by this machine's clock. `0ms` if it has passed.
+pub fn time_until(value: Option<prost_types::Timestamp>) -> String {
+    let time = value.and_then(|value| SystemTime::try_from(value).ok());
+    let left = time.map(|time| time.duration_since(SystemTime::now()).unwrap_or_default());
+    left.map(text::duration).unwrap_or_default()
+}
+
+/// `tenant-rate` for `LIMIT_TENANT_RATE`, and `None` for no limit.
+pub fn limit(limit: Limit) -> Option<String> {
+    (limit != Limit::Unspecified).then(|| status(limit.as_str_name().trim_start_matches("LIMIT_")))
 }
 
 /// `rate-limited` for `KEY_STATUS_RATE_LIMITED`, and likewise for a worker's status.

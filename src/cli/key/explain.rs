@@ -1,7 +1,8 @@
 //! Explains in one sentence why a key waits, and lists the commands that would unblock it.
 
-use keylane::admin::{Key, KeyStatus, Queue};
+use keylane::admin::{Key, KeyStatus, Queue, Tenant};
 
+use super::limit;
 use crate::cli::{connection::Connection, render, text};
 
 #[derive(serde::Serialize)]
@@ -11,7 +12,8 @@ pub struct Remedy {
     pub command: String,
 }
 
-pub fn sentence(queue: &Queue, key: &Key) -> String {
+/// Without `tenant`, the sentence names a tenant's limit but not its value.
+pub fn sentence(queue: &Queue, key: &Key, tenant: Option<&Tenant>) -> String {
     let Key { worker, first_id: id, .. } = key;
     let wait = render::duration(key.wait);
     let setting = |name: &str| queue.settings.get(name).map_or("", String::as_str);
@@ -75,6 +77,13 @@ pub fn sentence(queue: &Queue, key: &Key) -> String {
         KeyStatus::InFlight => format!(
             "is in flight: an SQS consumer has received its first events, and has {wait} to delete them"
         ),
+        KeyStatus::Debounced => format!(
+            "is debounced: debounce is {} and debounce_max is {}, so it is due in {wait} unless \
+             another event arrives",
+            setting("debounce"),
+            setting("debounce_max")
+        ),
+        KeyStatus::Limited => format!("is ready, but {}", limit::clause(queue, key, tenant)),
         _ => "has a status that this version does not know".into(),
     };
     let ban = match (key.banned, key.ban_left) {
@@ -87,7 +96,12 @@ pub fn sentence(queue: &Queue, key: &Key) -> String {
     format!("Key {:?} {why}.{ban}", key.key)
 }
 
-pub fn remedies(connection: &Connection, queue: &Queue, key: &Key) -> Vec<Remedy> {
+pub fn remedies(
+    connection: &Connection,
+    queue: &Queue,
+    key: &Key,
+    tenant: Option<&Tenant>,
+) -> Vec<Remedy> {
     let name = queue.name.as_str();
     let remedy = |purpose, verb: &str, arguments: &[&str]| Remedy {
         purpose,
@@ -117,6 +131,10 @@ pub fn remedies(connection: &Connection, queue: &Queue, key: &Key) -> Vec<Remedy
         KeyStatus::RateLimited => {
             vec![on_queue("lift the limit", "queue update --set rate_per_key=off")]
         }
+        KeyStatus::Debounced => {
+            vec![on_queue("deliver without waiting", "queue update --set debounce=off")]
+        }
+        KeyStatus::Limited => Vec::from_iter(limit::remedy(connection, queue, key, tenant)),
         KeyStatus::Paused => vec![on_queue("let deliveries go on", "queue resume")],
         KeyStatus::Deferred => {
             vec![on_queue("let keys go to other workers", "queue update --set on_overflow=move")]

@@ -94,7 +94,9 @@ impl ListItem for Key {
         });
         json!({
             "key": self.key,
+            "tenant": self.tenant,
             "status": render::status(self.status().as_str_name()),
+            "limit": render::limit(self.limit()),
             "pending": self.pending,
             "bytes": self.bytes,
             "first_id": (self.first_id != 0).then_some(self.first_id),

@@ -1,6 +1,7 @@
 //! `keylane key`: shows why a key waits, and resumes, skips, purges, bans or moves it.
 
 pub(super) mod explain;
+mod limit;
 mod list;
 mod show;
 mod skip;
@@ -8,6 +9,7 @@ mod skip;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::TryStreamExt;
 use keylane::Admin;
 use serde_json::json;
 
@@ -44,7 +46,7 @@ pub enum Verb {
     },
     /// Send a key's first event to the dead letters, so that the next can go
     Skip(skip::Args),
-    /// Destroy a key's unfinished events. Its state stays
+    /// Destroy a key's unfinished events and timers. Its state stays
     Purge {
         #[command(flatten)]
         target: Target,
@@ -111,7 +113,10 @@ impl Verb {
             Self::Purge { target: Target { queue, key }, confirm } => {
                 if !confirm.yes {
                     let events = count(admin.key(&queue, &key).await?.pending, "event");
-                    confirm.ask(&format!("destroy the {events} of key {key:?}"))?;
+                    let timers = admin.timers(&queue, Some(&key));
+                    let timers = timers.try_fold(0, async |seen, _| Ok(seen + 1)).await?;
+                    let timers = count(timers, "timer");
+                    confirm.ask(&format!("destroy the {events} and {timers} of key {key:?}"))?;
                 }
                 format!("purged {}", count(admin.purge_key(&queue, &key).await?, "event"))
             }

@@ -3,6 +3,7 @@
 mod line_set;
 mod rows;
 mod summary;
+mod timer;
 
 use std::{
     ffi::OsString,
@@ -17,6 +18,7 @@ use keylane::{Event, Producer};
 use keylane_core::limits::PAYLOAD_BYTES;
 use serde_json::json;
 
+use self::timer::TimerFlags;
 use super::{connection::Connection, exit::Exit, file::InputFile, input, output, text};
 
 #[derive(clap::Args)]
@@ -54,6 +56,8 @@ pub struct Args {
     timeout: Duration,
     #[command(flatten)]
     output: output::Format,
+    #[command(flatten)]
+    timer: TimerFlags,
     #[command(flatten)]
     single: SingleEvent,
     #[command(flatten)]
@@ -104,7 +108,7 @@ enum Acks {
 impl Args {
     pub async fn run(self) -> Result<()> {
         // Check the parts that all events share, so that a mistake in them is not blamed on a row.
-        self.event(String::new(), Bytes::new()).check()?;
+        self.event("any row's key".into(), Bytes::new()).check()?;
         let payload = match (&self.single.data, &self.single.data_file) {
             (Some(data), _) => data.as_encoded_bytes().to_vec(),
             (_, Some(path)) => read_payload(path)?,
@@ -120,11 +124,17 @@ impl Args {
             let id = (receipt.id != 0).then_some(receipt.id);
             return output::json(&json!({"id": id, "duplicate": receipt.duplicate}));
         }
+        let noun = self.noun();
         output::line(match (receipt.id, receipt.duplicate) {
-            (0, _) => "pushed 1 event".into(),
-            (id, false) => format!("pushed event {id}"),
-            (id, true) => format!("dropped as a duplicate of event {id}"),
+            (0, _) => format!("pushed 1 {noun}"),
+            (id, false) => format!("pushed {noun} {id}"),
+            (id, true) => format!("dropped as a duplicate of {noun} {id}"),
         })
+    }
+
+    /// What the output calls the things that are pushed.
+    fn noun(&self) -> &'static str {
+        if self.timer.timer().is_some() { "timer" } else { "event" }
     }
 
     async fn producer(&self) -> Result<Producer> {
@@ -139,7 +149,7 @@ impl Args {
         Ok(producer.stop_on_failure(true).build())
     }
 
-    /// Builds an event with the type, delay and headers from the flags. `--key` overrides `key`.
+    /// Builds an event with the type, delay, timer and headers from the flags. `--key` overrides `key`.
     fn event(&self, key: String, payload: Bytes) -> Event {
         let mut event = Event::new(self.key.clone().unwrap_or(key), payload);
         if let Some(event_type) = &self.event_type {
@@ -147,6 +157,9 @@ impl Args {
         }
         if let Some(delay) = self.delay {
             event = event.delay(delay);
+        }
+        if let Some(timer) = self.timer.timer() {
+            event = event.timer(timer);
         }
         self.header.iter().fold(event, |event, (name, value)| event.header(name, value))
     }

@@ -129,7 +129,7 @@ impl Summary {
                 &json!({"pushed": pushed, "duplicates": duplicates, "skipped": skipped}),
             );
         }
-        let mut line = format!("pushed {} to queue {:?}", count(pushed, "event"), args.queue);
+        let mut line = format!("pushed {} to queue {:?}", count(pushed, args.noun()), args.queue);
         if duplicates > 0 {
             line.push_str(&format!(", and dropped {}", count(duplicates, "duplicate")));
         }

@@ -57,7 +57,7 @@ pub fn draw(frame: &mut Frame, model: &Model) {
     pane.draw(frame, keys, &model.keys, |it| it.status() == KeyStatus::Held);
 
     if let Some(key) = model.keys.get(model.key_row()) {
-        let sentence = escape(&explain::sentence(queue, key)).into_owned();
+        let sentence = escape(&explain::sentence(queue, key, None)).into_owned();
         let paragraph = Paragraph::new(sentence).wrap(Wrap { trim: true });
         frame.render_widget(paragraph.block(titled_block("why")), explanation);
     }

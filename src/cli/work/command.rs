@@ -1,4 +1,4 @@
-//! Runs the user's command for one event, and turns its exit status into an ack or a failure.
+//! Runs the user's command for one event, and turns its exit status and reply into an ack or a failure.
 //!
 //! Unless the event is acked, every process of the command has ended when the handler returns.
 
@@ -13,6 +13,7 @@ use std::{
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use keylane::{Delivery, Failure};
+use keylane_core::routing;
 use rustix::{
     io::Errno,
     process::{Pid, Signal, WaitId, WaitIdOptions, waitid},
@@ -29,6 +30,7 @@ use super::{
     Args, CREDENTIALS, Shutdown,
     forward::{Destination, Forwarder},
     guard::{Guard, GuardedProcesses},
+    reply::ReplyFile,
     return_event,
 };
 use crate::cli::{exit::Exit, text};
@@ -80,7 +82,8 @@ impl Command {
             return Err(Failure::give_up(reason));
         }
         let _running = self.shutdown.commands.token();
-        let (started, mut processes) = match self.start(&event) {
+        let start = |reply| Ok((self.start(&event, &reply)?, reply));
+        let ((started, mut processes), reply) = match ReplyFile::new().and_then(start) {
             Ok(started) => started,
             Err(error) => return Err(self.cannot_start(&event, error).await),
         };
@@ -94,7 +97,7 @@ impl Command {
                 tokio::spawn(async move { stderr.write(line.as_bytes()).await });
                 (Failure::new("the lease was lost"), grace_after_lost_lease(&event))
             }
-            outcome = self.finish(&event, started, &mut processes) => match outcome {
+            outcome = self.finish(&event, started, &mut processes, &reply) => match outcome {
                 Ok(()) => {
                     processes.release();
                     return Ok(());
@@ -106,7 +109,11 @@ impl Command {
         Err(failure)
     }
 
-    fn start(&self, event: &Delivery) -> io::Result<(RunningCommand, GuardedProcesses<'_>)> {
+    fn start(
+        &self,
+        event: &Delivery,
+        reply: &ReplyFile,
+    ) -> io::Result<(RunningCommand, GuardedProcesses<'_>)> {
         let (stdin, stdin_writer) = stdin_pipe(event.payload().clone())?;
         let (stderr_writer, stderr) = pipe::pipe()?;
         let mut command = tokio::process::Command::new(&self.args.command[0]);
@@ -115,11 +122,13 @@ impl Command {
             .args(&self.args.command[1..])
             .env("KEYLANE_QUEUE", &self.args.queue)
             .env("KEYLANE_KEY", event.key())
+            .env("KEYLANE_TENANT", routing::tenant(event.key()))
             .env("KEYLANE_ID", event.id().to_string())
             .env("KEYLANE_TYPE", event.event_type())
             .env("KEYLANE_ATTEMPT", event.attempt().to_string())
             .env("KEYLANE_REDELIVERED", if event.redelivered() { "1" } else { "0" })
             .env("KEYLANE_TOKEN", event.token().to_string())
+            .env("KEYLANE_REPLY", reply.path())
             .stdin(stdin)
             .stdout(if self.stdout.is_some() { Stdio::piped() } else { Stdio::inherit() })
             .stderr(stderr_writer.into_blocking_fd()?)
@@ -152,6 +161,7 @@ impl Command {
         event: &Delivery,
         mut started: RunningCommand,
         processes: &mut GuardedProcesses<'_>,
+        reply: &ReplyFile,
     ) -> Result<(), Failure> {
         let status = tokio::select! {
             status = started.child.wait() => Some(status?),
@@ -165,8 +175,17 @@ impl Command {
         if let Some(stdout) = started.stdout {
             stdout.flush().await?;
         }
-        if succeeded {
-            return Ok(());
+        match reply.apply(event) {
+            Ok(Some(postponement)) => return Err(postponement),
+            Ok(None) if succeeded => return Ok(()),
+            Ok(None) => {}
+            Err(error) => {
+                // The warning quotes the command's text, which the server is not told.
+                self.warn(event, &format!("{error:#}")).await;
+                if succeeded {
+                    return Err(Failure::new("the command's KEYLANE_REPLY is not valid"));
+                }
+            }
         }
         if status.is_some_and(ended_by_stop_signal)
             && timeout(SIGNAL_DELAY, self.shutdown.signals.draining()).await.is_ok()

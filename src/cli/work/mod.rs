@@ -6,6 +6,7 @@ pub(super) mod guard;
 mod line_writer;
 mod print;
 mod processes;
+mod reply;
 
 use std::{
     ffi::OsString,
@@ -43,10 +44,16 @@ const CREDENTIALS: [&str; 7] = [
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-COMMAND gets the payload on standard input, and KEYLANE_QUEUE, KEYLANE_KEY, KEYLANE_ID, KEYLANE_TYPE, \
-KEYLANE_ATTEMPT, KEYLANE_REDELIVERED (1 or 0) and KEYLANE_TOKEN (the lease's fencing token). It does not \
-get this worker's credentials. Exit status 0 acks the event, 65 fails it for good, and any other has it \
-tried again.")]
+COMMAND gets the payload on standard input, and KEYLANE_QUEUE, KEYLANE_KEY, KEYLANE_TENANT, KEYLANE_ID, \
+KEYLANE_TYPE, KEYLANE_ATTEMPT, KEYLANE_REDELIVERED (1 or 0) and KEYLANE_TOKEN (the lease's fencing \
+token). It does not get this worker's credentials. Exit status 0 acks the event, 65 fails it for good, \
+and any other has it tried again.
+
+COMMAND may also write these lines to the file that KEYLANE_REPLY names:
+  cancel-timer NAME         cancel the key's timer, if the event is acked
+  postpone DURATION         retry the event later, whatever the exit status, using no attempt
+  throttle-tenant DURATION  the same, and every key of the tenant waits too
+  throttle-queue DURATION   the same, and every key of the queue waits too")]
 pub struct Args {
     queue: String,
     /// The name that operators see [default: made up]
@@ -60,7 +67,7 @@ pub struct Args {
     #[arg(long, value_name = "0-9", default_value_t = 0)]
     #[arg(value_parser = clap::value_parser!(u8).range(..=i64::from(TOP_PRIORITY)))]
     min_priority: u8,
-    /// End when the queue has nothing pending but held keys
+    /// End when the queue has nothing pending but held keys. Timers and schedules do not count
     #[arg(long)]
     until_empty: bool,
     /// Add the last line of a failed command's standard error to the reason, which the server keeps

@@ -141,6 +141,35 @@ async fn rate_limited() {
 }
 
 #[tokio::test]
+async fn debounced() {
+    let fixture = fixture("debounce=1h debounce_max=2h", "a:1").await;
+    let shown = assert_status(&fixture, "a", "debounced", &["debounce is 1h", "due in 59m"]).await;
+    assert_eq!(fixture.json("key list q --status debounced").await[0]["key"], "a");
+    run_first_remedy(&fixture, &shown).await;
+    assert_eq!(fixture.lease("").await.key, "a");
+}
+
+#[tokio::test]
+async fn limited() {
+    let fixture = fixture("lease_timeout=1h", "{acme}a:1").await;
+    fixture.lease("").await;
+    for (change, words) in [
+        ("tenant pause q acme", "its tenant \"acme\" is paused"),
+        ("queue update q --set concurrency_per_queue=1", "concurrency_per_queue is 1"),
+        ("queue update q --set concurrency_per_tenant=1", "concurrency_per_tenant is 1"),
+        ("tenant update q acme --set concurrency=1", "the tenant's concurrency is 1"),
+    ] {
+        fixture.ok(change).await;
+        fixture.push("{acme}b:1").await;
+        let shown = assert_status(&fixture, "{acme}b", "limited", &[words]).await;
+        assert_eq!(shown["tenant"], "acme");
+        assert_eq!(fixture.json("key list q --status limited").await[0]["key"], "{acme}b");
+        run_first_remedy(&fixture, &shown).await;
+        fixture.until("key list q --status limited", "", serde_json::json!([])).await;
+    }
+}
+
+#[tokio::test]
 async fn paused() {
     let fixture = fixture("", "a:1").await;
     fixture.ok("queue pause q").await;

@@ -11,6 +11,8 @@ mod key_show;
 mod permissions;
 mod push;
 mod skip;
+mod tenants;
+mod timers;
 mod verbs;
 mod work;
 
