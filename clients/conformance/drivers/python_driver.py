@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from datetime import datetime, timezone
 from functools import cached_property
 from typing import Any
 
@@ -38,8 +39,11 @@ class Driver(keylane.Interceptor):
         os._exit(0)
 
     def report(self, name: str, **fields: object) -> None:
+        self.write({"is": name, **fields})
+
+    def write(self, report: Fields) -> None:
         with self.output_lock:
-            line = json.dumps({"is": name, "at": time.time_ns() // 10**6, **fields})
+            line = json.dumps({**report, "at": time.time_ns() // 10**6})
             sys.stdout.write(line + "\n")
             sys.stdout.flush()
 
@@ -55,7 +59,11 @@ class Driver(keylane.Interceptor):
         previous = context.attach(propagate.extract({"traceparent": command["traceparent"]}))
         try:
             self.producer.send(
-                key, payload, headers=command["headers"], dedup_id=command["dedup_id"]
+                key,
+                payload,
+                headers=command["headers"],
+                dedup_id=command["dedup_id"],
+                timer=timer_of(command["timer"]),
             )
         except keylane.Error as error:
             self.on_acknowledgement(keylane.Event(key, payload), error)
@@ -72,6 +80,15 @@ class Driver(keylane.Interceptor):
             self.report(
                 "failed", **names, error=outcome.kind.value, fate_unknown=outcome.fate_unknown
             )
+
+    def cancel_timer(self, command: Fields) -> None:
+        key, name = command["key"], command["name"]
+        report = {"is": "cancelled", "key": key, "name": name, "cancelled": False, "error": None}
+        try:
+            report["cancelled"] = self.producer.cancel_timer(key, name)
+        except keylane.Error as error:
+            report["error"] = error.kind.value
+        self.write(report)
 
     def close(self, _: Fields) -> None:
         self.in_background("closed", self.producer.close)
@@ -129,16 +146,27 @@ class Driver(keylane.Interceptor):
             self.report("ended", call=call)
 
 
+def timer_of(timer: Fields | None) -> keylane.Timer | None:
+    if timer is None:
+        return None
+    if timer["at_ms"] is None:
+        return keylane.Timer(name=timer["name"], after=timer["after_ms"] / 1000)
+    at = datetime.fromtimestamp(timer["at_ms"] / 1000, timezone.utc)
+    return keylane.Timer(name=timer["name"], at=at)
+
+
 def end(event: keylane.Delivery, command: Fields) -> None:
     if command["state"] is not None:
         event.set_state(command["state"].encode())
+    for name in command["cancel_timers"]:
+        event.cancel_timer(name)
     match command["outcome"]:
         case "error":
             raise RuntimeError("planned")
         case "retry":
             raise keylane.Failure("planned", retry_in=command["delay_ms"] / 1000)
         case "postpone":
-            raise keylane.Failure.postpone(command["delay_ms"] / 1000)
+            raise keylane.Failure.postpone(command["delay_ms"] / 1000, scope=command["scope"])
         case "give_up":
             raise keylane.Failure.give_up("planned")
 

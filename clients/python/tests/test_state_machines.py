@@ -102,6 +102,73 @@ def test_leases_take_turns_but_for_the_one_that_keeps_running():
     assert not worker.inbox._leases
 
 
+def cancel_in_next_event(worker, *names):
+    [event] = worker.take()
+    for name in names:
+        event.cancel_timer(name)
+    return worker.inbox.finish([event], None)
+
+
+def sent_cancels(requests):
+    return [list(ack.cancel_timers) for request in requests for ack in request.acks]
+
+
+def test_a_key_waits_for_its_cancellation_and_later_acks_do_not_repeat_it():
+    worker = InboxHarness()
+    worker.lease("k", 7, [1, 2, 3])
+    cancel_in_next_event(worker)
+    [earlier] = worker.wait_until(0.125)
+    cancel_in_next_event(worker, "a", "b", "a")
+    [cancelling] = worker.requests()
+    assert sent_cancels([earlier, cancelling]) == [[], ["a", "b"]]
+    worker.receive(confirmed=earlier.sequence)
+    worker.lease("other", 8, [10])
+    assert worker.run() == [10]
+    worker.receive(confirmed=cancelling.sequence)
+    assert worker.run() == [3]
+    assert sent_cancels(worker.requests()) == [[], []]
+
+
+def test_a_new_stream_repeats_only_the_unconfirmed_cancellations():
+    worker = InboxHarness(grace=10)
+    worker.lease("k", 7, [1, 2, 3])
+    cancel_in_next_event(worker, "confirmed")
+    worker.receive(confirmed=worker.requests()[-1].sequence)
+    cancel_in_next_event(worker, "sent")
+    assert sent_cancels(worker.requests()) == [["sent"]]
+    worker.inbox.on_disconnect(OUTAGE)
+    worker.now += 0.125
+    requests = worker.connect(10)
+    assert sent_cancels(requests) == [["sent"]]
+    worker.lease("k", 7, [3], follows_id=2)
+    assert worker.run() == []
+    worker.receive(confirmed=requests[-1].sequence)
+    assert worker.run() == [3]
+
+
+def test_an_ack_that_cancels_a_timer_ends_its_turn_and_is_not_collected():
+    worker, events = in_a_turn()
+    worker.requests()
+    worker.inbox.finish(events, None)
+    events = worker.take()
+    assert worker.requests() == []
+    events[0].cancel_timer("a")
+    assert worker.inbox.continue_turn(events, 0) is None
+    assert worker.inbox.finish(events, None)
+    assert sent_cancels(worker.requests()) == [["a"]]
+
+
+def test_a_handler_cannot_cancel_bad_names_or_more_than_an_ack_holds():
+    worker = InboxHarness()
+    worker.lease("k", 7, [1])
+    [event] = worker.take()
+    for number in [*range(32768), 0]:
+        event.cancel_timer(str(number))
+    for name, message in [("", "empty"), ("a" * 257, "257 bytes"), ("more", "at most 32768")]:
+        with pytest.raises(Error, match=message):
+            event.cancel_timer(name)
+
+
 def in_a_turn():
     """Returns a worker, and the running call of a key that has events left and an unsent ack."""
     worker = InboxHarness()

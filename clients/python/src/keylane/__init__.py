@@ -14,7 +14,7 @@ from . import admin, aio
 from ._admin.threads import Admin
 from ._client import Client
 from ._errors import Error, ErrorKind
-from ._producer.event import Event, Interceptor, Receipt
+from ._producer.event import Event, Interceptor, Receipt, Timer
 from ._producer.producer import Producer
 from ._producer.sender import Confirmation
 from ._transport.servers import Tls
@@ -42,6 +42,7 @@ __all__ = [
     "Producer",
     "Receipt",
     "Stop",
+    "Timer",
     "Tls",
     "Worker",
     "admin",

@@ -62,6 +62,14 @@ def check_delay(what: str, seconds: float) -> None:
     check_range(f"{what}, in seconds,", seconds, 0, LONGEST_DURATION, ErrorKind.INVALID)
 
 
+def check_timer_name(name: str) -> None:
+    """Raises if no timer can have this name."""
+    if not check_text("the timer's name", name, NAME_BYTES):
+        raise Error(
+            ErrorKind.INVALID, "the timer's name is empty: only named timers can be cancelled"
+        )
+
+
 def check_queue(name: str) -> None:
     """Raises if this is not a valid queue name."""
     if not re.fullmatch(r"\w[\w.:-]*", name, re.ASCII) or len(name) > QUEUE_NAME_BYTES:

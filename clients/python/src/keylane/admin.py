@@ -1,6 +1,7 @@
 """The results of `Admin`'s methods. proto/keylane/v1/admin.proto describes each field.
 
-Durations are in seconds. A status is the lower-case end of its name there, such as "held".
+Durations are in seconds. A status or a limit is the lower-case end of its name there, such as
+"held" or "tenant_rate".
 """
 
 from dataclasses import dataclass
@@ -13,8 +14,11 @@ __all__ = [
     "KeyLease",
     "Queue",
     "QueueCounters",
+    "Schedule",
     "Source",
     "StoredEvent",
+    "StoredTimer",
+    "Tenant",
     "Worker",
 ]
 
@@ -34,6 +38,9 @@ class QueueCounters:
     leases: int
     moves: int
     sweep_wakes: int
+    fired: int
+    superseded: int
+    throttles: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +53,9 @@ class Queue:
     pending: int
     in_flight: int
     delayed: int
+    timers: int
+    schedules: int
+    tenants: int
     bytes: int
     dead: int
     keys: int
@@ -103,6 +113,50 @@ class Key:
     priority: int
     banned: bool
     ban_left: float | None
+    tenant: str
+    # Set while the status is "limited".
+    limit: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tenant:
+    """A tenant's backlog and settings. `overridden` names the settings that are its own."""
+
+    name: str
+    settings: dict[str, str]
+    overridden: list[str]
+    paused: bool
+    pending: int
+    keys: int
+    leased_keys: int
+    oldest_age: float
+    delivery_rate: float | None
+    limit: str | None
+    wait: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoredTimer:
+    """A timer that has not fired. `id` is the one in its receipt."""
+
+    key: str
+    name: str
+    id: int
+    due_time: datetime
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """Pushes an event at each occurrence of a cron expression."""
+
+    name: str
+    cron: str
+    time_zone: str
+    key: str
+    payload: bytes
+    type: str
+    next_time: datetime | None
 
 
 @dataclass(frozen=True, kw_only=True)

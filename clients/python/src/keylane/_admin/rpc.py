@@ -1,4 +1,4 @@
-"""Sends unary calls to the admin service, and converts their responses to dataclasses."""
+"""Sends unary calls, and converts the admin service's responses to dataclasses."""
 
 import dataclasses
 import os
@@ -15,10 +15,16 @@ from google.protobuf.message import Message
 from .. import _fork, _limits
 from .._clock import monotonic
 from .._errors import Error, ErrorKind, from_status, is_network_failure, is_outage, with_fate
-from .._proto import admin_pb2
+from .._proto import admin_pb2, producer_pb2
 from .._transport.servers import Connection, Servers, backoff
 
 T = TypeVar("T")
+
+# By the file that defines a request: its service, and the module that has its response.
+_SERVICES = {
+    admin_pb2.DESCRIPTOR.name: ("AdminService", admin_pb2),
+    producer_pb2.DESCRIPTOR.name: ("ProducerService", producer_pb2),
+}
 
 
 class AdminRpc:
@@ -51,10 +57,13 @@ class AdminRpc:
             time.sleep(wait)
             tries += 1
 
-    def call_once(self, request: Message) -> Any:
-        """Sends a request that must not be repeated, after a read has found a working server."""
+    def call_once(self, request: Message, probe: Message | None = None) -> Any:
+        """Sends a request that must not be repeated, after a read has found a working server.
+
+        `probe` is that read, if a cheaper one than the list of queues will do.
+        """
         try:
-            self.call(admin_pb2.ListQueuesRequest(page_size=1))
+            self.call(probe or admin_pb2.ListQueuesRequest(page_size=1))
         except Error as error:
             if is_outage(error):
                 raise
@@ -62,6 +71,12 @@ class AdminRpc:
             return self._send(request, self._servers.timeout)
         except Error as error:
             raise with_fate(error, unknown=is_outage(error)) from None
+
+    def cancel_timer(self, request: producer_pb2.CancelTimerRequest) -> bool:
+        """Sends the request only once, because a repeat would find nothing to cancel."""
+        # This read involves only the key's shard, and is retried until that shard has a leader.
+        probe = admin_pb2.ListTimersRequest(queue=request.queue, key=request.key, page_size=1)
+        return bool(self.call_once(request, probe).cancelled)
 
     def pages(self, request: Any, field: str, kind: type[T]) -> Iterator[T]:
         """Yields the entries of a list, and fetches each page when it is needed."""
@@ -74,16 +89,21 @@ class AdminRpc:
                 return
             request.page_token = page.next_page_token
 
+    def disconnect(self) -> None:
+        """Drops the channel. Other threads may still use it, so it closes when it is collected."""
+        self._connection = None
+
     def _send(self, request: Message, timeout: float) -> Any:
         name = request.DESCRIPTOR.name.removesuffix("Request")
+        service, module = _SERVICES[request.DESCRIPTOR.file.name]
         servers = self._servers
         if self._pid != os.getpid():
             _fork.leak(self._connection)
             self._connection, self._pid = None, os.getpid()
         connection = self._connection = self._connection or servers.connect(servers.preferred)
         method: grpc.UnaryUnaryMultiCallable[bytes, Any] = connection.channel.unary_unary(
-            f"/keylane.v1.AdminService/{name}",
-            response_deserializer=getattr(admin_pb2, f"{name}Response").FromString,
+            f"/keylane.v1.{service}/{name}",
+            response_deserializer=getattr(module, f"{name}Response").FromString,
         )
         try:
             return method(request.SerializeToString(), timeout, self._servers.metadata)
@@ -91,8 +111,7 @@ class AdminRpc:
             error = from_status(failure, connection.address)
         if is_outage(error):
             self._servers.mark_failed(connection, error)
-            # Other threads may still use the channel, so leave it to be closed when collected.
-            self._connection = None
+            self.disconnect()
         raise error
 
 
@@ -104,15 +123,18 @@ def convert(message: Message, kind: type[T]) -> T:
 
 def _value(message: Message, name: str, kind: Any) -> Any:
     value = getattr(message, name)
+    enum = message.DESCRIPTOR.fields_by_name[name].enum_type
     if type(None) in typing.get_args(kind):
-        return _value(message, name, typing.get_args(kind)[0]) if message.HasField(name) else None
-    if enum := message.DESCRIPTOR.fields_by_name[name].enum_type:
+        is_set = value != 0 if enum else message.HasField(name)
+        return _value(message, name, typing.get_args(kind)[0]) if is_set else None
+    if enum:
         known = enum.values_by_number.get(value)
-        return re.sub(r"^\w+?_STATUS_", "", known.name).lower() if known else "unknown"
+        return re.sub(r"^(\w+?_STATUS|LIMIT)_", "", known.name).lower() if known else "unknown"
     if kind is datetime:
         return value.ToDatetime(timezone.utc)
     if dataclasses.is_dataclass(kind):
         return convert(value, typing.cast(Any, kind))
     if kind is float and not isinstance(value, float):
         return value.ToNanoseconds() / 1e9
-    return dict(value) if typing.get_origin(kind) is dict else value
+    container = typing.get_origin(kind)
+    return container(value) if container in (dict, list) else value

@@ -5,9 +5,22 @@ from typing import Any, Literal
 
 from .. import _limits
 from .._errors import Error, ErrorKind
+from .._producer.event import serialize
 from .._proto import admin_pb2 as pb
+from .._proto.producer_pb2 import CancelTimerRequest
 from .._transport.servers import Servers
-from ..admin import Assignment, DeadLetter, Key, Queue, Source, StoredEvent, Worker
+from ..admin import (
+    Assignment,
+    DeadLetter,
+    Key,
+    Queue,
+    Schedule,
+    Source,
+    StoredEvent,
+    StoredTimer,
+    Tenant,
+    Worker,
+)
 from .rpc import AdminRpc, convert
 
 
@@ -51,11 +64,11 @@ class Admin:
         self._rpc.call(pb.PauseQueueRequest(queue=queue))
 
     def resume_queue(self, queue: str) -> None:
-        """Undoes `pause_queue`."""
+        """Undoes `pause_queue`, and ends a throttle of the whole queue."""
         self._rpc.call(pb.ResumeQueueRequest(queue=queue))
 
     def purge_queue(self, queue: str) -> int:
-        """Destroys every unfinished event, and returns how many there were."""
+        """Destroys every unfinished event and timer, and returns how many events there were."""
         return int(self._rpc.call_once(pb.PurgeQueueRequest(queue=queue)).purged)
 
     def peek(self, queue: str, key: str | None = None) -> Iterator[StoredEvent]:
@@ -104,7 +117,7 @@ class Admin:
         return bool(self._rpc.call_once(pb.SkipKeyRequest(queue=queue, key=key, id=id)).id)
 
     def purge_key(self, queue: str, key: str) -> int:
-        """Destroys a key's unfinished events, and returns how many there were."""
+        """Destroys a key's unfinished events and timers, and returns how many events there were."""
         return int(self._rpc.call_once(pb.PurgeKeyRequest(queue=queue, key=key)).purged)
 
     def ban_key(self, queue: str, key: str, duration: float | None = None) -> None:
@@ -126,6 +139,94 @@ class Admin:
     def clear_key_state(self, queue: str, key: str) -> None:
         """Clears a key's state, ending its lease if it has one."""
         self._rpc.call_once(pb.ClearKeyStateRequest(queue=queue, key=key))
+
+    def tenant(self, queue: str, tenant: str) -> Tenant:
+        """Returns a tenant's backlog and settings. An unknown tenant has the queue's defaults."""
+        request = pb.GetTenantRequest(queue=queue, tenant=tenant)
+        return convert(self._rpc.call(request).tenant, Tenant)
+
+    def tenants(self, queue: str, *, tracked_only: bool = False) -> Iterator[Tenant]:
+        """Lists the tenants with unfinished events, recent deliveries or settings of their own.
+
+        `tracked_only` lists only those that `Queue.tenants` counts, and skips other plain keys.
+        """
+        request = pb.ListTenantsRequest(queue=queue, tracked_only=tracked_only)
+        return self._rpc.pages(request, "tenants", Tenant)
+
+    def top_tenants(
+        self,
+        queue: str,
+        order: Literal["backlog", "age", "rate"],
+        count: int = 10,
+        *,
+        tracked_only: bool = False,
+    ) -> list[Tenant]:
+        """Returns the tenants with the most events, the oldest, or the highest delivery rate."""
+        _limits.check_range("count", count, 1, _limits.PAGE_SIZE, ErrorKind.INVALID)
+        request = pb.ListTenantsRequest(
+            queue=queue,
+            order=_enum(pb.TenantOrder, "TENANT_ORDER_", order),
+            tracked_only=tracked_only,
+            page_size=count,
+        )
+        return [convert(tenant, Tenant) for tenant in self._rpc.call(request).tenants]
+
+    def update_tenant(self, queue: str, tenant: str, settings: Mapping[str, str | int]) -> Tenant:
+        """Sets its `weight`, `rate`, `concurrency` or `max_pending`. "default" resets one."""
+        request = pb.UpdateTenantRequest(queue=queue, tenant=tenant, settings=_as_text(settings))
+        return convert(self._rpc.call(request).tenant, Tenant)
+
+    def pause_tenant(self, queue: str, tenant: str) -> None:
+        """Stops a tenant's deliveries. Its pushes and acks go on."""
+        self._rpc.call(pb.PauseTenantRequest(queue=queue, tenant=tenant))
+
+    def resume_tenant(self, queue: str, tenant: str) -> None:
+        """Undoes `pause_tenant`, and ends the tenant's throttle."""
+        self._rpc.call(pb.ResumeTenantRequest(queue=queue, tenant=tenant))
+
+    def timers(self, queue: str, key: str | None = None) -> Iterator[StoredTimer]:
+        """Lists the timers that have not fired, of one key or of all keys."""
+        return self._rpc.pages(pb.ListTimersRequest(queue=queue, key=key), "timers", StoredTimer)
+
+    def cancel_timer(self, queue: str, key: str, name: str) -> bool:
+        """Cancels a key's timer. Returns false if there is none, or a worker was sent its event."""
+        _limits.check_timer_name(name)
+        return self._rpc.cancel_timer(CancelTimerRequest(queue=queue, key=key, name=name))
+
+    def create_schedule(
+        self,
+        queue: str,
+        name: str,
+        cron: str,
+        key: str,
+        value: Any = b"",
+        *,
+        type: str = "",
+        time_zone: str = "UTC",
+    ) -> Schedule:
+        """Pushes an event to `key` at each occurrence of `cron`. Repeating the call is harmless.
+
+        `value` becomes the payload, as it does with a producer's default serializer.
+        """
+        schedule = pb.Schedule(
+            name=name, cron=cron, time_zone=time_zone, key=key, payload=serialize(value), type=type
+        )
+        request = pb.CreateScheduleRequest(queue=queue, schedule=schedule)
+        return convert(self._rpc.call(request).schedule, Schedule)
+
+    def schedules(self, queue: str) -> Iterator[Schedule]:
+        """Lists the queue's schedules."""
+        return self._rpc.pages(pb.ListSchedulesRequest(queue=queue), "schedules", Schedule)
+
+    def schedule(self, queue: str, name: str) -> Schedule | None:
+        """Returns the schedule with this name, if there is one."""
+        request = pb.ListSchedulesRequest(queue=queue, name=name)
+        # An empty name would list them all.
+        return next(self._rpc.pages(request, "schedules", Schedule), None) if name else None
+
+    def delete_schedule(self, queue: str, name: str) -> bool:
+        """Deletes a schedule, and returns whether there was one."""
+        return bool(self._rpc.call_once(pb.DeleteScheduleRequest(queue=queue, name=name)).deleted)
 
     def assignments(self, queue: str, *, worker: str = "", key: str = "") -> Iterator[Assignment]:
         """Lists which worker each key belongs to. `worker` and `key` filter the list."""

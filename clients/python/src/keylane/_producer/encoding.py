@@ -6,17 +6,28 @@ and header names repeat, so the prefixes are cached, and a limit is checked when
 """
 
 from collections.abc import Callable, Mapping
+from datetime import datetime, timedelta, timezone
 from functools import lru_cache
 
 from .. import _limits
-from .._errors import ErrorKind
+from .._errors import Error, ErrorKind
 from .._proto import producer_pb2 as pb
+from .event import Timer
 
 _CACHED_PREFIXES = 2048
+_EPOCH = datetime.fromtimestamp(0, timezone.utc)
+# A day less than the server allows, because the server's clock may be behind this one.
+_FURTHEST_TIMER = timedelta(seconds=_limits.LONGEST_DURATION) - timedelta(days=1)
 
 
 def encode_event(
-    key: str, payload: bytes, type: str, headers: Mapping[str, str], dedup_id: str, delay: float
+    key: str,
+    payload: bytes,
+    type: str,
+    headers: Mapping[str, str],
+    dedup_id: str,
+    delay: float,
+    timer: Timer | None = None,
 ) -> bytes:
     """Returns one element of `PushStreamRequest.events`. Raises if the event is not valid."""
     if not isinstance(payload, bytes):
@@ -37,7 +48,9 @@ def encode_event(
     except (TypeError, UnicodeEncodeError):
         _name_bad_text(key, type, headers, dedup_id)
         raise
-    if delay:
+    if timer is not None:
+        parts.append(_encode_timer(timer, key, delay))
+    elif delay:
         parts.append(_encode_delay(delay))
     event = b"".join(parts)
     # The event's size bounds that of its headers, so most events need no exact count.
@@ -88,6 +101,37 @@ def _encode_delay(delay: float) -> bytes:
     event = pb.Event()
     event.delay.FromNanoseconds(int(delay * 1e9))
     return event.SerializeToString()
+
+
+def _encode_timer(timer: Timer, key: str, delay: float) -> bytes:
+    if not isinstance(timer, Timer):
+        raise TypeError(f"the timer must be a keylane.Timer, not {type(timer).__name__}")
+    if delay:
+        raise Error(ErrorKind.INVALID, "an event cannot have both a timer and a delay: drop one")
+    if _limits.check_text("the timer's name", timer.name, _limits.NAME_BYTES) and not key:
+        raise Error(ErrorKind.INVALID, "a timer with a name needs a key: give the event one")
+    event = pb.Event(timer=pb.Timer(name=timer.name))
+    if timer.after is not None and timer.at is None:
+        _limits.check_delay("the timer's `after`", timer.after)
+        event.timer.after.FromNanoseconds(int(timer.after * 1e9))
+    elif timer.at is not None and timer.after is None:
+        _check_due_time(timer.at)
+        # Every time in the past means now, so none need be sent as a negative number.
+        since_epoch = max(timer.at - _EPOCH, timedelta())
+        event.timer.at.FromMicroseconds(since_epoch // timedelta(microseconds=1))
+    else:
+        raise Error(ErrorKind.INVALID, "a timer needs exactly one of `after` and `at`")
+    return event.SerializeToString()
+
+
+def _check_due_time(at: datetime) -> None:
+    if not isinstance(at, datetime):
+        raise TypeError(f"the timer's `at` must be a datetime, not {type(at).__name__}")
+    if at.utcoffset() is None:
+        raise Error(ErrorKind.INVALID, "the timer's `at` has no time zone: set its tzinfo")
+    if at - datetime.now(timezone.utc) > _FURTHEST_TIMER:
+        message = f"the timer's `at` is {at}, and may be at most ten years ahead"
+        raise Error(ErrorKind.INVALID, message)
 
 
 def _check_headers(headers: Mapping[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from google.protobuf.message import Message
@@ -9,6 +10,21 @@ from google.protobuf.message import Message
 from .._errors import Error
 
 _to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Timer:
+    """Makes an event wait outside its lane, `after` some seconds or until `at`.
+
+        producer.send("order-1", {}, timer=keylane.Timer(name="remind", after=3600))
+
+    Set exactly one of the two. `at` needs a time zone, and a time in the past means now. A timer
+    with a `name` replaces its key's timer of that name, and can be cancelled.
+    """
+
+    name: str = ""
+    after: float | None = None
+    at: datetime | None = None
 
 
 @dataclass(slots=True)
@@ -21,6 +37,7 @@ class Event:
     headers: dict[str, str] = field(default_factory=dict)
     dedup_id: str = ""
     delay: float = 0.0
+    timer: Timer | None = None
 
 
 @dataclass(frozen=True, slots=True)

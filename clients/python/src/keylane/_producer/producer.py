@@ -8,6 +8,7 @@ from typing import Any
 
 from .._wakeup import on_running_loop
 from .block import EventRef, Prepared
+from .event import Timer
 from .sender import Confirmation, Sender
 
 
@@ -33,6 +34,7 @@ class Producer:
         headers: Mapping[str, str] | None = None,
         dedup_id: str = "",
         delay: float = 0.0,
+        timer: Timer | None = None,
         group: str | None = None,
     ) -> Confirmation:
         """Queues an event. Blocks only while the buffer is full.
@@ -41,11 +43,19 @@ class Producer:
         The keys of one group are stored on the same shard.
         """
         sender = self._sender
-        event = sender.prepare(key, value, type, headers, dedup_id, delay, group)
+        event = sender.prepare(key, value, type, headers, dedup_id, delay, timer, group)
         if (sent := sender.offer(event)) is None:
             while (sent := sender.offer(event, (room := sender.new_waiter()).set)) is None:
                 room.wait()
         return Confirmation(sender, sent)
+
+    def cancel_timer(self, key: str, name: str, *, group: str | None = None) -> bool:
+        """Cancels a key's timer. Returns false if there is none, or a worker was sent its event.
+
+        It first waits for every event sent so far, and leaves their failures to `flush`. The call
+        is not repeated: if it gets no answer, it raises an error with `fate_unknown`.
+        """
+        return self._sender.cancel_timer(self._sender.prepare_cancel(key, name, group))
 
     def flush(self) -> None:
         """Waits for every event sent so far. Raises the first failure that nobody has read."""
@@ -88,11 +98,12 @@ class AsyncProducer:
         headers: Mapping[str, str] | None = None,
         dedup_id: str = "",
         delay: float = 0.0,
+        timer: Timer | None = None,
         group: str | None = None,
     ) -> Confirmation:
         """Queues an event, as `keylane.Producer.send` does. Waits only while the buffer is full."""
         sender = self._sender
-        event = sender.prepare(key, value, type, headers, dedup_id, delay, group)
+        event = sender.prepare(key, value, type, headers, dedup_id, delay, timer, group)
         is_behind = self._key_locks and (os.getpid(), event[0]) in self._key_locks
         if is_behind or (sent := sender.offer(event)) is None:
             sent = await self._wait_for_room(event)
@@ -112,6 +123,15 @@ class AsyncProducer:
             self._waiters[key] -= 1
             if not self._waiters[key]:
                 del self._waiters[key], self._key_locks[key]
+
+    async def cancel_timer(self, key: str, name: str, *, group: str | None = None) -> bool:
+        """Cancels a key's timer, as `keylane.Producer.cancel_timer` does."""
+        request = self._sender.prepare_cancel(key, name, group)
+        if lock := self._key_locks.get((os.getpid(), request.key)):
+            # The timer may be among the key's events that still wait for room.
+            await lock.acquire()
+            lock.release()
+        return await self._sender.cancel_timer_async(request)
 
     async def flush(self) -> None:
         """Waits for every event sent so far. Raises the first failure that nobody has read."""

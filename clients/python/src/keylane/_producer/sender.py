@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import _fork, _limits, _tracing
+from .._admin.rpc import AdminRpc
 from .._clock import monotonic
 from .._errors import Error, ErrorKind, with_fate
 from .._log import log
@@ -30,7 +31,7 @@ from .block import (
     public_outcome,
 )
 from .encoding import encode_event
-from .event import Event, Interceptor, Receipt
+from .event import Event, Interceptor, Receipt, Timer
 from .partitioner import Partitioner
 from .routing import with_group
 from .send_queue import ProducerOptions, SendQueue
@@ -78,6 +79,7 @@ class Sender:
         self._report_lock = threading.Lock()
         self._reporting_thread: threading.Thread | None = None
         self._pool = ConnectionPool(self._servers, self._options.queue)
+        self._rpc = AdminRpc(self._servers)
         self._drivers = self._new_drivers(not_before=0.0)
         if not self._is_closed:
             self._drivers[0].thread.start()
@@ -102,6 +104,7 @@ class Sender:
         headers: Mapping[str, str] | None,
         dedup_id: str,
         delay: float,
+        timer: Timer | None,
         group: str | None,
     ) -> Prepared:
         """Runs the interceptors and the serializer, and checks the limits."""
@@ -110,12 +113,17 @@ class Sender:
         headers = _tracing.with_context(dict(headers) if headers else {})
         event = None
         if self._interceptors:
-            event = Event(key, value, type, dict(headers), dedup_id, delay)
+            event = Event(key, value, type, dict(headers), dedup_id, delay, timer)
             for interceptor in self._interceptors:
                 interceptor.on_send(event)
             key, value, type = event.key, event.value, event.type
-            headers, dedup_id, delay = event.headers, event.dedup_id, event.delay
-        encoded = encode_event(key, self._serializer(value), type, headers, dedup_id, delay)
+            headers, dedup_id, delay, timer = (
+                event.headers,
+                event.dedup_id,
+                event.delay,
+                event.timer,
+            )
+        encoded = encode_event(key, self._serializer(value), type, headers, dedup_id, delay, timer)
         return key, dedup_id, encoded, event
 
     def offer(self, event: Prepared, on_room: Callable[[], None] | None = None) -> EventRef | None:
@@ -133,7 +141,7 @@ class Sender:
             shard = self._partitioner.pick(key, dedup_id)
             send_queue = self._partitioner.send_queues[shard]
             if self._is_closed or send_queue.is_closed:
-                raise Error(ErrorKind.CLOSED, "the producer is closed: make a new one")
+                raise _closed()
             # Any room at all is enough. Otherwise small events could starve a large one.
             if self._room > 0 or self._may_use_reserve(key, send_queue):
                 self._room -= size
@@ -228,6 +236,31 @@ class Sender:
         block.reported.add(index)
         return outcome
 
+    # Cancelling timers.
+
+    def prepare_cancel(self, key: str, name: str, group: str | None) -> pb.CancelTimerRequest:
+        """Checks the arguments of `cancel_timer`, and returns its request."""
+        if self._is_closed:
+            raise _closed()
+        if group is not None:
+            key = with_group(group, key)
+        if not _limits.check_text("the key", key, _limits.KEY_BYTES):
+            raise Error(ErrorKind.INVALID, "the key is empty: only a key's timers can be cancelled")
+        _limits.check_timer_name(name)
+        return pb.CancelTimerRequest(queue=self._options.queue, key=key, name=name)
+
+    def cancel_timer(self, request: pb.CancelTimerRequest) -> bool:
+        """Waits for the earlier events, and then cancels. Their failures stay unreported."""
+        for event in self._begin_flush(closing=False):
+            self.wait(event)
+        return self._rpc.cancel_timer(request)
+
+    async def cancel_timer_async(self, request: pb.CancelTimerRequest) -> bool:
+        """Does what `cancel_timer` does, without blocking the event loop."""
+        for event in self._begin_flush(closing=False):
+            await self.wait_async(event)
+        return await asyncio.to_thread(self._rpc.cancel_timer, request)
+
     # Flushing and closing.
 
     def _begin_flush(self, *, closing: bool) -> Iterator[EventRef]:
@@ -276,6 +309,7 @@ class Sender:
         """Fails the events that are left, and waits for the threads to end."""
         self._restart_if_forked()
         exit_hooks.unregister(self)
+        self._rpc.disconnect()
         with self._lock:
             self._partitioner.shut_down(Error(ErrorKind.CLOSED, "the producer was closed"))
         for driver in self._drivers:
@@ -361,6 +395,10 @@ class Sender:
             block.events = []
         awaited = indexes if block.callbacks else ()
         return [callback for index in awaited for callback in block.callbacks.pop(index, ())]
+
+
+def _closed() -> Error:
+    return Error(ErrorKind.CLOSED, "the producer is closed: make a new one")
 
 
 def _has_outcome(event: EventRef) -> bool:

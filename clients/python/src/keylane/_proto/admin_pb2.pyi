@@ -30,12 +30,32 @@ class KeyStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     KEY_STATUS_HANDOVER: _ClassVar[KeyStatus]
     KEY_STATUS_SUSPECT: _ClassVar[KeyStatus]
     KEY_STATUS_IN_FLIGHT: _ClassVar[KeyStatus]
+    KEY_STATUS_DEBOUNCED: _ClassVar[KeyStatus]
+    KEY_STATUS_LIMITED: _ClassVar[KeyStatus]
+
+class Limit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    LIMIT_UNSPECIFIED: _ClassVar[Limit]
+    LIMIT_TENANT_PAUSED: _ClassVar[Limit]
+    LIMIT_TENANT_THROTTLED: _ClassVar[Limit]
+    LIMIT_TENANT_RATE: _ClassVar[Limit]
+    LIMIT_TENANT_CONCURRENCY: _ClassVar[Limit]
+    LIMIT_QUEUE_THROTTLED: _ClassVar[Limit]
+    LIMIT_QUEUE_RATE: _ClassVar[Limit]
+    LIMIT_QUEUE_CONCURRENCY: _ClassVar[Limit]
 
 class KeyOrder(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     KEY_ORDER_UNSPECIFIED: _ClassVar[KeyOrder]
     KEY_ORDER_DEPTH: _ClassVar[KeyOrder]
     KEY_ORDER_AGE: _ClassVar[KeyOrder]
+
+class TenantOrder(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    TENANT_ORDER_UNSPECIFIED: _ClassVar[TenantOrder]
+    TENANT_ORDER_BACKLOG: _ClassVar[TenantOrder]
+    TENANT_ORDER_AGE: _ClassVar[TenantOrder]
+    TENANT_ORDER_RATE: _ClassVar[TenantOrder]
 
 class WorkerStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -58,9 +78,23 @@ KEY_STATUS_DEFERRED: KeyStatus
 KEY_STATUS_HANDOVER: KeyStatus
 KEY_STATUS_SUSPECT: KeyStatus
 KEY_STATUS_IN_FLIGHT: KeyStatus
+KEY_STATUS_DEBOUNCED: KeyStatus
+KEY_STATUS_LIMITED: KeyStatus
+LIMIT_UNSPECIFIED: Limit
+LIMIT_TENANT_PAUSED: Limit
+LIMIT_TENANT_THROTTLED: Limit
+LIMIT_TENANT_RATE: Limit
+LIMIT_TENANT_CONCURRENCY: Limit
+LIMIT_QUEUE_THROTTLED: Limit
+LIMIT_QUEUE_RATE: Limit
+LIMIT_QUEUE_CONCURRENCY: Limit
 KEY_ORDER_UNSPECIFIED: KeyOrder
 KEY_ORDER_DEPTH: KeyOrder
 KEY_ORDER_AGE: KeyOrder
+TENANT_ORDER_UNSPECIFIED: TenantOrder
+TENANT_ORDER_BACKLOG: TenantOrder
+TENANT_ORDER_AGE: TenantOrder
+TENANT_ORDER_RATE: TenantOrder
 WORKER_STATUS_UNSPECIFIED: WorkerStatus
 WORKER_STATUS_ACTIVE: WorkerStatus
 WORKER_STATUS_DRAINING: WorkerStatus
@@ -68,7 +102,7 @@ WORKER_STATUS_SILENT: WorkerStatus
 WORKER_STATUS_GONE: WorkerStatus
 
 class Queue(_message.Message):
-    __slots__ = ("name", "settings", "paused", "pending", "bytes", "dead", "keys", "ready_keys", "leased_keys", "held_keys", "held_events", "workers", "oldest_age", "counters", "unavailable_shards", "in_flight", "delayed")
+    __slots__ = ("name", "settings", "paused", "pending", "bytes", "dead", "keys", "ready_keys", "leased_keys", "held_keys", "held_events", "workers", "oldest_age", "counters", "unavailable_shards", "in_flight", "delayed", "timers", "schedules", "tenants")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +127,9 @@ class Queue(_message.Message):
     UNAVAILABLE_SHARDS_FIELD_NUMBER: _ClassVar[int]
     IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     DELAYED_FIELD_NUMBER: _ClassVar[int]
+    TIMERS_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULES_FIELD_NUMBER: _ClassVar[int]
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     settings: _containers.ScalarMap[str, str]
     paused: bool
@@ -110,10 +147,13 @@ class Queue(_message.Message):
     unavailable_shards: int
     in_flight: int
     delayed: int
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., paused: _Optional[bool] = ..., pending: _Optional[int] = ..., bytes: _Optional[int] = ..., dead: _Optional[int] = ..., keys: _Optional[int] = ..., ready_keys: _Optional[int] = ..., leased_keys: _Optional[int] = ..., held_keys: _Optional[int] = ..., held_events: _Optional[int] = ..., workers: _Optional[int] = ..., oldest_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., counters: _Optional[_Union[QueueCounters, _Mapping]] = ..., unavailable_shards: _Optional[int] = ..., in_flight: _Optional[int] = ..., delayed: _Optional[int] = ...) -> None: ...
+    timers: int
+    schedules: int
+    tenants: int
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., paused: _Optional[bool] = ..., pending: _Optional[int] = ..., bytes: _Optional[int] = ..., dead: _Optional[int] = ..., keys: _Optional[int] = ..., ready_keys: _Optional[int] = ..., leased_keys: _Optional[int] = ..., held_keys: _Optional[int] = ..., held_events: _Optional[int] = ..., workers: _Optional[int] = ..., oldest_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., counters: _Optional[_Union[QueueCounters, _Mapping]] = ..., unavailable_shards: _Optional[int] = ..., in_flight: _Optional[int] = ..., delayed: _Optional[int] = ..., timers: _Optional[int] = ..., schedules: _Optional[int] = ..., tenants: _Optional[int] = ...) -> None: ...
 
 class QueueCounters(_message.Message):
-    __slots__ = ("pushed", "duplicates", "refused", "delivered", "acked", "nacked", "lost", "dead_lettered", "leases", "moves", "sweep_wakes", "since")
+    __slots__ = ("pushed", "duplicates", "refused", "delivered", "acked", "nacked", "lost", "dead_lettered", "leases", "moves", "sweep_wakes", "since", "fired", "superseded", "throttles")
     PUSHED_FIELD_NUMBER: _ClassVar[int]
     DUPLICATES_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
@@ -126,6 +166,9 @@ class QueueCounters(_message.Message):
     MOVES_FIELD_NUMBER: _ClassVar[int]
     SWEEP_WAKES_FIELD_NUMBER: _ClassVar[int]
     SINCE_FIELD_NUMBER: _ClassVar[int]
+    FIRED_FIELD_NUMBER: _ClassVar[int]
+    SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
+    THROTTLES_FIELD_NUMBER: _ClassVar[int]
     pushed: int
     duplicates: int
     refused: int
@@ -138,7 +181,10 @@ class QueueCounters(_message.Message):
     moves: int
     sweep_wakes: int
     since: _timestamp_pb2.Timestamp
-    def __init__(self, pushed: _Optional[int] = ..., duplicates: _Optional[int] = ..., refused: _Optional[int] = ..., delivered: _Optional[int] = ..., acked: _Optional[int] = ..., nacked: _Optional[int] = ..., lost: _Optional[int] = ..., dead_lettered: _Optional[int] = ..., leases: _Optional[int] = ..., moves: _Optional[int] = ..., sweep_wakes: _Optional[int] = ..., since: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+    fired: int
+    superseded: int
+    throttles: int
+    def __init__(self, pushed: _Optional[int] = ..., duplicates: _Optional[int] = ..., refused: _Optional[int] = ..., delivered: _Optional[int] = ..., acked: _Optional[int] = ..., nacked: _Optional[int] = ..., lost: _Optional[int] = ..., dead_lettered: _Optional[int] = ..., leases: _Optional[int] = ..., moves: _Optional[int] = ..., sweep_wakes: _Optional[int] = ..., since: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., fired: _Optional[int] = ..., superseded: _Optional[int] = ..., throttles: _Optional[int] = ...) -> None: ...
 
 class CreateQueueRequest(_message.Message):
     __slots__ = ("queue", "settings")
@@ -302,7 +348,7 @@ class PeekResponse(_message.Message):
     def __init__(self, events: _Optional[_Iterable[_Union[StoredEvent, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
 
 class Key(_message.Message):
-    __slots__ = ("key", "status", "pending", "bytes", "first_id", "age", "failures", "last_failure", "worker", "lease", "wait", "priority", "banned", "ban_left", "state")
+    __slots__ = ("key", "status", "pending", "bytes", "first_id", "age", "failures", "last_failure", "worker", "lease", "wait", "priority", "banned", "ban_left", "state", "tenant", "limit")
     KEY_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     PENDING_FIELD_NUMBER: _ClassVar[int]
@@ -318,6 +364,8 @@ class Key(_message.Message):
     BANNED_FIELD_NUMBER: _ClassVar[int]
     BAN_LEFT_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
     key: str
     status: KeyStatus
     pending: int
@@ -333,7 +381,9 @@ class Key(_message.Message):
     banned: bool
     ban_left: _duration_pb2.Duration
     state: bytes
-    def __init__(self, key: _Optional[str] = ..., status: _Optional[_Union[KeyStatus, str]] = ..., pending: _Optional[int] = ..., bytes: _Optional[int] = ..., first_id: _Optional[int] = ..., age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., failures: _Optional[int] = ..., last_failure: _Optional[str] = ..., worker: _Optional[str] = ..., lease: _Optional[_Union[KeyLease, _Mapping]] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., priority: _Optional[int] = ..., banned: _Optional[bool] = ..., ban_left: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., state: _Optional[bytes] = ...) -> None: ...
+    tenant: str
+    limit: Limit
+    def __init__(self, key: _Optional[str] = ..., status: _Optional[_Union[KeyStatus, str]] = ..., pending: _Optional[int] = ..., bytes: _Optional[int] = ..., first_id: _Optional[int] = ..., age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., failures: _Optional[int] = ..., last_failure: _Optional[str] = ..., worker: _Optional[str] = ..., lease: _Optional[_Union[KeyLease, _Mapping]] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., priority: _Optional[int] = ..., banned: _Optional[bool] = ..., ban_left: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., state: _Optional[bytes] = ..., tenant: _Optional[str] = ..., limit: _Optional[_Union[Limit, str]] = ...) -> None: ...
 
 class KeyLease(_message.Message):
     __slots__ = ("token", "events", "age", "expires_in")
@@ -480,6 +530,222 @@ class ClearKeyStateRequest(_message.Message):
 class ClearKeyStateResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class Tenant(_message.Message):
+    __slots__ = ("name", "settings", "overridden", "paused", "pending", "keys", "leased_keys", "oldest_age", "delivery_rate", "limit", "wait")
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    OVERRIDDEN_FIELD_NUMBER: _ClassVar[int]
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    PENDING_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    LEASED_KEYS_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_AGE_FIELD_NUMBER: _ClassVar[int]
+    DELIVERY_RATE_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    WAIT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    settings: _containers.ScalarMap[str, str]
+    overridden: _containers.RepeatedScalarFieldContainer[str]
+    paused: bool
+    pending: int
+    keys: int
+    leased_keys: int
+    oldest_age: _duration_pb2.Duration
+    delivery_rate: float
+    limit: Limit
+    wait: _duration_pb2.Duration
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., overridden: _Optional[_Iterable[str]] = ..., paused: _Optional[bool] = ..., pending: _Optional[int] = ..., keys: _Optional[int] = ..., leased_keys: _Optional[int] = ..., oldest_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., delivery_rate: _Optional[float] = ..., limit: _Optional[_Union[Limit, str]] = ..., wait: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+
+class GetTenantRequest(_message.Message):
+    __slots__ = ("queue", "tenant")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    tenant: str
+    def __init__(self, queue: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class GetTenantResponse(_message.Message):
+    __slots__ = ("tenant",)
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    tenant: Tenant
+    def __init__(self, tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
+
+class ListTenantsRequest(_message.Message):
+    __slots__ = ("queue", "order", "tracked_only", "page_size", "page_token")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    TRACKED_ONLY_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    order: TenantOrder
+    tracked_only: bool
+    page_size: int
+    page_token: str
+    def __init__(self, queue: _Optional[str] = ..., order: _Optional[_Union[TenantOrder, str]] = ..., tracked_only: _Optional[bool] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class ListTenantsResponse(_message.Message):
+    __slots__ = ("tenants", "next_page_token")
+    TENANTS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    tenants: _containers.RepeatedCompositeFieldContainer[Tenant]
+    next_page_token: str
+    def __init__(self, tenants: _Optional[_Iterable[_Union[Tenant, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class UpdateTenantRequest(_message.Message):
+    __slots__ = ("queue", "tenant", "settings")
+    class SettingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    tenant: str
+    settings: _containers.ScalarMap[str, str]
+    def __init__(self, queue: _Optional[str] = ..., tenant: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class UpdateTenantResponse(_message.Message):
+    __slots__ = ("tenant",)
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    tenant: Tenant
+    def __init__(self, tenant: _Optional[_Union[Tenant, _Mapping]] = ...) -> None: ...
+
+class PauseTenantRequest(_message.Message):
+    __slots__ = ("queue", "tenant")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    tenant: str
+    def __init__(self, queue: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class PauseTenantResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ResumeTenantRequest(_message.Message):
+    __slots__ = ("queue", "tenant")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    tenant: str
+    def __init__(self, queue: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
+
+class ResumeTenantResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StoredTimer(_message.Message):
+    __slots__ = ("key", "name", "id", "due_time", "bytes")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    DUE_TIME_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    name: str
+    id: int
+    due_time: _timestamp_pb2.Timestamp
+    bytes: int
+    def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., id: _Optional[int] = ..., due_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., bytes: _Optional[int] = ...) -> None: ...
+
+class ListTimersRequest(_message.Message):
+    __slots__ = ("queue", "key", "page_size", "page_token")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    key: str
+    page_size: int
+    page_token: str
+    def __init__(self, queue: _Optional[str] = ..., key: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class ListTimersResponse(_message.Message):
+    __slots__ = ("timers", "next_page_token")
+    TIMERS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    timers: _containers.RepeatedCompositeFieldContainer[StoredTimer]
+    next_page_token: str
+    def __init__(self, timers: _Optional[_Iterable[_Union[StoredTimer, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class Schedule(_message.Message):
+    __slots__ = ("name", "cron", "time_zone", "key", "payload", "type", "next_time")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CRON_FIELD_NUMBER: _ClassVar[int]
+    TIME_ZONE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    NEXT_TIME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    cron: str
+    time_zone: str
+    key: str
+    payload: bytes
+    type: str
+    next_time: _timestamp_pb2.Timestamp
+    def __init__(self, name: _Optional[str] = ..., cron: _Optional[str] = ..., time_zone: _Optional[str] = ..., key: _Optional[str] = ..., payload: _Optional[bytes] = ..., type: _Optional[str] = ..., next_time: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
+
+class CreateScheduleRequest(_message.Message):
+    __slots__ = ("queue", "schedule")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    schedule: Schedule
+    def __init__(self, queue: _Optional[str] = ..., schedule: _Optional[_Union[Schedule, _Mapping]] = ...) -> None: ...
+
+class CreateScheduleResponse(_message.Message):
+    __slots__ = ("schedule",)
+    SCHEDULE_FIELD_NUMBER: _ClassVar[int]
+    schedule: Schedule
+    def __init__(self, schedule: _Optional[_Union[Schedule, _Mapping]] = ...) -> None: ...
+
+class ListSchedulesRequest(_message.Message):
+    __slots__ = ("queue", "name", "page_size", "page_token")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    name: str
+    page_size: int
+    page_token: str
+    def __init__(self, queue: _Optional[str] = ..., name: _Optional[str] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class ListSchedulesResponse(_message.Message):
+    __slots__ = ("schedules", "next_page_token")
+    SCHEDULES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    schedules: _containers.RepeatedCompositeFieldContainer[Schedule]
+    next_page_token: str
+    def __init__(self, schedules: _Optional[_Iterable[_Union[Schedule, _Mapping]]] = ..., next_page_token: _Optional[str] = ...) -> None: ...
+
+class DeleteScheduleRequest(_message.Message):
+    __slots__ = ("queue", "name")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    name: str
+    def __init__(self, queue: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class DeleteScheduleResponse(_message.Message):
+    __slots__ = ("deleted",)
+    DELETED_FIELD_NUMBER: _ClassVar[int]
+    deleted: bool
+    def __init__(self, deleted: _Optional[bool] = ...) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("key", "worker", "status", "pending")

@@ -4,6 +4,7 @@
 import datetime
 
 from google.protobuf import duration_pb2 as _duration_pb2
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from . import error_pb2 as _error_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -28,7 +29,7 @@ ACKS_QUORUM: Acks
 ACKS_ALL: Acks
 
 class Event(_message.Message):
-    __slots__ = ("key", "payload", "type", "headers", "dedup_id", "delay", "position", "dead_reason")
+    __slots__ = ("key", "payload", "type", "headers", "dedup_id", "delay", "position", "dead_reason", "timer")
     class HeadersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +45,7 @@ class Event(_message.Message):
     DELAY_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     DEAD_REASON_FIELD_NUMBER: _ClassVar[int]
+    TIMER_FIELD_NUMBER: _ClassVar[int]
     key: str
     payload: bytes
     type: str
@@ -52,7 +54,18 @@ class Event(_message.Message):
     delay: _duration_pb2.Duration
     position: SourcePosition
     dead_reason: str
-    def __init__(self, key: _Optional[str] = ..., payload: _Optional[bytes] = ..., type: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., dedup_id: _Optional[str] = ..., delay: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., position: _Optional[_Union[SourcePosition, _Mapping]] = ..., dead_reason: _Optional[str] = ...) -> None: ...
+    timer: Timer
+    def __init__(self, key: _Optional[str] = ..., payload: _Optional[bytes] = ..., type: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ..., dedup_id: _Optional[str] = ..., delay: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., position: _Optional[_Union[SourcePosition, _Mapping]] = ..., dead_reason: _Optional[str] = ..., timer: _Optional[_Union[Timer, _Mapping]] = ...) -> None: ...
+
+class Timer(_message.Message):
+    __slots__ = ("name", "after", "at")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    AFTER_FIELD_NUMBER: _ClassVar[int]
+    AT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    after: _duration_pb2.Duration
+    at: _timestamp_pb2.Timestamp
+    def __init__(self, name: _Optional[str] = ..., after: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., at: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ...) -> None: ...
 
 class SourcePosition(_message.Message):
     __slots__ = ("source", "offset")
@@ -143,3 +156,19 @@ class PushException(_message.Message):
     position: int
     result: PushResult
     def __init__(self, position: _Optional[int] = ..., result: _Optional[_Union[PushResult, _Mapping]] = ...) -> None: ...
+
+class CancelTimerRequest(_message.Message):
+    __slots__ = ("queue", "key", "name")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    key: str
+    name: str
+    def __init__(self, queue: _Optional[str] = ..., key: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+
+class CancelTimerResponse(_message.Message):
+    __slots__ = ("cancelled",)
+    CANCELLED_FIELD_NUMBER: _ClassVar[int]
+    cancelled: bool
+    def __init__(self, cancelled: _Optional[bool] = ...) -> None: ...

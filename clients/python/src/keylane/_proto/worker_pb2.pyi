@@ -6,12 +6,22 @@ import datetime
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class DelayScope(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DELAY_SCOPE_UNSPECIFIED: _ClassVar[DelayScope]
+    DELAY_SCOPE_TENANT: _ClassVar[DelayScope]
+    DELAY_SCOPE_QUEUE: _ClassVar[DelayScope]
+DELAY_SCOPE_UNSPECIFIED: DelayScope
+DELAY_SCOPE_TENANT: DelayScope
+DELAY_SCOPE_QUEUE: DelayScope
 
 class Lease(_message.Message):
     __slots__ = ("key", "token", "ttl", "state", "events", "follows_id", "keep_running", "returning")
@@ -83,16 +93,18 @@ class PullResponse(_message.Message):
     def __init__(self, leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("key", "token", "through_id", "state")
+    __slots__ = ("key", "token", "through_id", "state", "cancel_timers")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     THROUGH_ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_TIMERS_FIELD_NUMBER: _ClassVar[int]
     key: str
     token: int
     through_id: int
     state: bytes
-    def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., through_id: _Optional[int] = ..., state: _Optional[bytes] = ...) -> None: ...
+    cancel_timers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., through_id: _Optional[int] = ..., state: _Optional[bytes] = ..., cancel_timers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Nack(_message.Message):
     __slots__ = ("key", "token", "id", "delay", "reason", "no_retry", "shared")
@@ -121,16 +133,18 @@ class Renewal(_message.Message):
     def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("key", "token", "delay", "unstarted")
+    __slots__ = ("key", "token", "delay", "unstarted", "scope")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     DELAY_FIELD_NUMBER: _ClassVar[int]
     UNSTARTED_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
     key: str
     token: int
     delay: _duration_pb2.Duration
     unstarted: bool
-    def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., delay: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., unstarted: _Optional[bool] = ...) -> None: ...
+    scope: DelayScope
+    def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., delay: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., unstarted: _Optional[bool] = ..., scope: _Optional[_Union[DelayScope, str]] = ...) -> None: ...
 
 class AckRequest(_message.Message):
     __slots__ = ("queue", "acks")

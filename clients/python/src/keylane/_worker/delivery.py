@@ -86,6 +86,15 @@ class Delivery:
         _limits.check_size("the state", len(state), _limits.STATE_BYTES)
         self._lease.set_state(self._position, state)
 
+    def cancel_timer(self, name: str) -> None:
+        """Cancels the key's timer of this name, atomically with the ack, and only with it.
+
+        The ack follows the handler's sends, so it also cancels a timer that this handler sets. The
+        key's next event starts once the ack is confirmed.
+        """
+        _limits.check_timer_name(name)
+        self._lease.cancel_timer(self._position, name)
+
     def fail(self, failure: Failure | str) -> None:
         """Fails only this event of a list. The handler must then return normally.
 

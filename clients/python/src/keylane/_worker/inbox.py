@@ -71,6 +71,8 @@ class Inbox:
         # Leases that are too old to start until a renewal is confirmed.
         self._awaiting_renewal: set[Lease] = set()
         self._unreported: OrderedDict[Lease, None] = OrderedDict()
+        # An unreported ack cancels a timer, so acks are not collected any longer.
+        self._has_unsent_cancels = False
 
         self._timing = LeaseTiming()
         self._polled_at = self._reported_at = -math.inf
@@ -155,8 +157,9 @@ class Inbox:
             return None
         if self.is_draining or lease.is_recalled or lease.is_lost or lease.loss_seen:
             return None
-        # The first report after a poll goes through `finish`, which asks for the next poll.
-        if not self._unreported:
+        # Only `finish` asks for a poll. The first report after a poll needs one, and so does an ack
+        # that cancels a timer.
+        if not self._unreported or lease.running_cancels:
             return None
         lease.ack(1)
         self._unreported[lease] = None
@@ -167,7 +170,7 @@ class Inbox:
 
         This wakes no handler, so call `take` next.
         """
-        had_nothing_to_report = not self._unreported
+        needs_poll = not self._unreported
         for delivery in events:
             lease = delivery._lease
             count, lease.running = lease.running, 0
@@ -175,7 +178,9 @@ class Inbox:
                 self._running.discard(lease)
                 self._running_keys.discard(lease.key)
                 self._record_result(lease, count, failure, len(events) > 1)
-        return had_nothing_to_report or self.is_draining or not (self._ready or self._running)
+                if lease.unconfirmed_cancels:
+                    needs_poll = self._has_unsent_cancels = True
+        return needs_poll or self.is_draining or not (self._ready or self._running)
 
     def _record_result(
         self, lease: Lease, count: int, failure: Failure | None, shared: bool
@@ -347,12 +352,15 @@ class Inbox:
             self._schedule(lease)
 
     def _schedule(self, lease: Lease) -> None:
-        """Queues a lease for a handler, or releases it if its events may not start."""
+        """Queues a lease for a handler, or releases it if its events may not start.
+
+        A lease whose ack cancels a timer is queued only when that ack is confirmed.
+        """
         if not lease.events:
             return
         if self.is_draining or lease.is_recalled:
             self._release(lease)
-        else:
+        elif not lease.unconfirmed_cancels:
             self._ready[lease] = None
             if lease.keep_running:
                 self._ready.move_to_end(lease, last=False)
@@ -407,7 +415,10 @@ class Inbox:
     def _confirm(self, update: Update) -> None:
         lease = update.lease
         if update.succeeded is not None:
+            was_waiting = bool(lease.unconfirmed_cancels)
             lease.confirm(update.succeeded)
+            if was_waiting:
+                self._schedule(lease)
             is_last_report = lease.reported_in == update.sequence and lease not in self._unreported
             if is_last_report and not lease.events:
                 self._leases.pop(lease.token, None)
@@ -461,6 +472,8 @@ class Inbox:
     def _report_at(self) -> float:
         if not (self._unreported and self._unconfirmed.has_room):
             return math.inf
+        if self._has_unsent_cancels:
+            return self._polled_at
         if len(self._ready) >= _BACKLOG_LEASES:
             return self._reported_at + _BACKLOG_ACK_INTERVAL
         return self._reported_at + (_ACK_INTERVAL if self._ready or self._running else 0)
@@ -508,4 +521,5 @@ class Inbox:
             requests.append(request)
             if not (renewals or (unreported and unconfirmed.has_room)):
                 self._reported_at, self._sent_drain = now, self.is_draining
+                self._has_unsent_cancels &= bool(unreported)
                 return requests

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from operator import itemgetter
 
+from .. import _limits
+from .._errors import Error, ErrorKind
 from .._proto import worker_pb2 as pb
 from .failure import Failure
 
@@ -16,6 +18,8 @@ _position = itemgetter(0)
 # A protobuf object that stays alive burdens the garbage collector, and protobuf's table of objects.
 # So a lease makes the objects of its events only this far ahead.
 _READ_AHEAD = 32
+# An ack that cancels this many timers still fits a request.
+_MAX_CANCELS = _limits.REQUEST_BYTES // 2 // _limits.NAME_BYTES
 
 
 @dataclass(slots=True, eq=False)
@@ -58,6 +62,8 @@ class Lease:
     running: int = 0
     state_changes: list[tuple[int, bytes]] = field(default_factory=list)
     failures: dict[int, Failure] = field(default_factory=dict)
+    # The timers that the handler has cancelled, each with the first position that did so.
+    running_cancels: dict[str, int] | None = None
 
     # The server wants it back, so no more of its events may start.
     is_recalled: bool = False
@@ -76,6 +82,10 @@ class Lease:
     handed_back: list[int] = field(default_factory=list)
     # Some ack has changed the state, so a repeated ack must carry the state too.
     has_new_state: bool = False
+    # The timers that the last ack cancels, until it is confirmed. No event starts meanwhile, since
+    # a timer that its handler sent could overtake the ack, and be cancelled by it. So that ack also
+    # stays the last, and the server ignores a repeat of it.
+    unconfirmed_cancels: Sequence[str] = ()
     # All of `unconfirmed_acks` went out on a stream that broke before the worker began to drain.
     # Losing them is then an ordinary redelivery, and `run` does not raise.
     acks_predate_drain: bool = False
@@ -127,8 +137,18 @@ class Lease:
         if self.is_running(position):
             insort(self.state_changes, (position, state), key=_position)
 
+    def cancel_timer(self, position: int, name: str) -> None:
+        # An event without a key has no named timers.
+        if not (self.key and self.is_running(position)):
+            return
+        cancels = self.running_cancels = self.running_cancels or {}
+        if len(cancels) >= _MAX_CANCELS and name not in cancels:
+            message = f"one ack may cancel at most {_MAX_CANCELS} timers"
+            raise Error(ErrorKind.INVALID, message)
+        cancels[name] = min(position, cancels.get(name, position))
+
     def ack(self, count: int) -> None:
-        """Records that the first `count` events have succeeded, with the state that they leave."""
+        """Records that the first `count` events have succeeded, with their state and cancels."""
         self.succeeded += count
         while count:
             self.unconfirmed_acks.append(self.events.popleft().id)
@@ -142,6 +162,10 @@ class Lease:
             self.has_new_state |= self.must_send_state
             self.state = state
             self.state_changes.clear()
+        if self.running_cancels:
+            # A copy, since a thread that the handler has left behind may still add to them.
+            cancels, self.running_cancels = self.running_cancels.copy(), None
+            self.unconfirmed_cancels = [name for name, at in cancels.items() if at < self.succeeded]
 
     def hand_back(self, count: int) -> None:
         """Records that a handler has seen the first `count` events, which will not be acked."""
@@ -151,6 +175,8 @@ class Lease:
         """Records that the acks of the events before this position are durable."""
         later = self.succeeded - succeeded
         del self.unconfirmed_acks[: -later or None]
+        if not later:
+            self.unconfirmed_cancels = ()
 
     def mark_lost(self) -> None:
         self.is_lost = True
@@ -173,6 +199,7 @@ class Lease:
         self.is_revoked = True
         self.handed_back += self.unconfirmed_acks
         self.unconfirmed_acks.clear()
+        self.unconfirmed_cancels = ()
         self.must_send_ack = False
         if isinstance(self.ending, pb.Nack):
             self.ending = None
@@ -218,6 +245,9 @@ class Lease:
             if self.must_send_state:
                 ack.state = self.state
                 size += len(self.state)
+            if self.unconfirmed_cancels:
+                ack.cancel_timers.extend(self.unconfirmed_cancels)
+                size += sum(len(name.encode()) + 3 for name in self.unconfirmed_cancels)
         ending = None if self.ending_is_sent else self.ending
         if isinstance(ending, pb.Nack):
             request.nacks.append(ending)
