@@ -3,7 +3,15 @@
 import { createInterface } from "node:readline";
 import { context, propagation, ROOT_CONTEXT, trace } from "@opentelemetry/api";
 import { NodeTracerProvider } from "@opentelemetry/sdk-trace-node";
-import { Client, type Delivery, Failure, KeylaneError, type Producer } from "../src/index.js";
+import {
+  Client,
+  type Delivery,
+  Failure,
+  KeylaneError,
+  type PostponeScope,
+  type Producer,
+  type Timer,
+} from "../src/index.js";
 
 interface Config {
   addresses: string;
@@ -22,6 +30,13 @@ interface Send {
   dedup_id: string;
   headers: Record<string, string>;
   traceparent: string;
+  timer: { name: string; after_ms: number | null; at_ms: number | null } | null;
+}
+
+interface CancelTimer {
+  do: "cancel_timer";
+  key: string;
+  name: string;
 }
 
 interface Finish {
@@ -29,10 +44,12 @@ interface Finish {
   call: number;
   outcome: "ack" | "error" | "retry" | "postpone" | "give_up";
   delay_ms: number;
+  scope: PostponeScope;
   state: string | null;
+  cancel_timers: string[];
 }
 
-type Command = Send | Finish | { do: "close" | "work" | "drain" | "pending" };
+type Command = Send | CancelTimer | Finish | { do: "close" | "work" | "drain" | "pending" };
 
 new NodeTracerProvider().register();
 const config = JSON.parse(process.argv[2]!) as Config;
@@ -61,17 +78,35 @@ function reportEnd(is: string, running: Promise<void>): void {
   );
 }
 
-async function send({ key, payload, dedup_id: dedupId, headers, traceparent }: Send): Promise<void> {
+function sender(): Producer {
+  return (producer ??= client.producer(config.queue, { deliveryTimeoutMs: config.delivery_timeout_ms }));
+}
+
+function timerOf(timer: Send["timer"]): Timer | undefined {
+  if (!timer) return undefined;
+  const { name, after_ms: afterMs, at_ms: atMs } = timer;
+  return afterMs === null ? { name, at: new Date(atMs!) } : { name, afterMs };
+}
+
+async function send({ key, payload, dedup_id: dedupId, headers, traceparent, timer }: Send): Promise<void> {
   const failed = (error: unknown): void =>
     report("failed", { key, payload, error: kind(error), fate_unknown: (error as KeylaneError).fateUnknown });
   try {
-    const sender = (producer ??= client.producer(config.queue, { deliveryTimeoutMs: config.delivery_timeout_ms }));
+    const options = { dedupId, headers, timer: timerOf(timer) };
     const traced = propagation.extract(ROOT_CONTEXT, { traceparent });
-    const confirmation = context.with(traced, () => sender.send(key, payload, { dedupId, headers }));
+    const confirmation = context.with(traced, () => sender().send(key, payload, options));
     confirmation.then(({ duplicate }) => report("stored", { key, payload, duplicate }), failed);
     await confirmation.buffered;
   } catch (error) {
     failed(error);
+  }
+}
+
+async function cancelTimer({ key, name }: CancelTimer): Promise<void> {
+  try {
+    report("cancelled", { key, name, cancelled: await sender().cancelTimer(key, name), error: null });
+  } catch (error) {
+    report("cancelled", { key, name, cancelled: false, error: kind(error) });
   }
 }
 
@@ -85,13 +120,15 @@ async function handle(event: Delivery): Promise<void> {
     trace_id: trace.getActiveSpan()?.spanContext().traceId ?? "",
   });
   event.signal.addEventListener("abort", () => report("lost", { call }));
-  const { outcome, state, delay_ms: delayMs } = await new Promise<Finish>((resolve) => waitingCalls.set(call, resolve));
+  const finish = await new Promise<Finish>((resolve) => waitingCalls.set(call, resolve));
+  const { outcome, state, scope, delay_ms: delayMs } = finish;
   waitingCalls.delete(call);
   if (state !== null) event.setState(state);
+  for (const name of finish.cancel_timers) event.cancelTimer(name);
   report("ended", { call });
   if (outcome === "error") throw new Error("planned");
   if (outcome === "retry") throw new Failure("planned", { retryInMs: delayMs });
-  if (outcome === "postpone") throw Failure.postpone(delayMs);
+  if (outcome === "postpone") throw Failure.postpone(delayMs, { scope });
   if (outcome === "give_up") throw Failure.giveUp("planned");
 }
 
@@ -100,6 +137,9 @@ for await (const line of createInterface(process.stdin)) {
   switch (command.do) {
     case "send":
       await send(command);
+      break;
+    case "cancel_timer":
+      await cancelTimer(command);
       break;
     case "close":
       reportEnd("closed", producer?.close() ?? Promise.resolve());

@@ -4,6 +4,11 @@ import { setTimeout as sleep } from "node:timers/promises";
 import { isNetworkFailure, isOutage, type KeylaneError, withUnknownFate } from "./errors.js";
 import { AdminServiceDefinition } from "./generated/keylane/v1/admin.js";
 import { ClusterServiceDefinition } from "./generated/keylane/v1/cluster.js";
+import {
+  type CancelTimerRequest,
+  type CancelTimerResponse,
+  ProducerServiceDefinition,
+} from "./generated/keylane/v1/producer.js";
 import { backoff, type Connection, type Servers } from "./servers.js";
 
 export interface CallOptions {
@@ -28,7 +33,15 @@ type Methods<Rpcs> = {
 /** A method for each call of admin.proto and cluster.proto. A paged list is an iterator over its entries. */
 export type Admin = Methods<typeof AdminServiceDefinition.methods & typeof ClusterServiceDefinition.methods>;
 
-const SAFE_TO_REPEAT = /^(Get|List|Locate|Peek|UpdateQueue|PauseQueue|ResumeQueue|BanKey|UnbanKey|MoveKey)/;
+/** A read that finds a working server for a call that is sent only once. */
+interface Probe {
+  rpc: Rpc;
+  request: object;
+}
+
+const LIST_QUEUES: Probe = { rpc: AdminServiceDefinition.methods.listQueues, request: { pageSize: 1 } };
+const SAFE_TO_REPEAT =
+  /^(Get|List|Locate|Peek|(Update|Pause|Resume)(Queue|Tenant)|BanKey|UnbanKey|MoveKey|CreateSchedule)/;
 
 export class AdminCalls {
   readonly methods: Admin;
@@ -47,6 +60,15 @@ export class AdminCalls {
     this.methods = Object.fromEntries(methods) as Admin;
   }
 
+  /** Sends the producer's `CancelTimer` only once, because a repeat would find nothing to cancel. */
+  async cancelTimer(request: CancelTimerRequest, signal?: AbortSignal): Promise<boolean> {
+    const { fullName, methods } = ProducerServiceDefinition;
+    // This read involves only the key's shard, and is retried until that shard has a leader.
+    const probe = { rpc: AdminServiceDefinition.methods.listTimers, request: { ...request, pageSize: 1 } };
+    const response = await this.#call(fullName, methods.cancelTimer, request, signal, probe);
+    return (response as CancelTimerResponse).cancelled;
+  }
+
   close(): void {
     this.#connection?.grpc.close();
     this.#connection = undefined;
@@ -62,14 +84,12 @@ export class AdminCalls {
   }
 
   /** Retries until the timeout while the cluster has no leader. If no server can be reached, it tries each once. */
-  async #call(service: string, rpc: Rpc, request: object, signal?: AbortSignal): Promise<object> {
+  async #call(service: string, rpc: Rpc, request: object, signal?: AbortSignal, probe = LIST_QUEUES): Promise<object> {
     const { servers } = this;
     const encoded = rpc.requestType.encode(rpc.requestType.fromPartial(request)).finish();
     const mayRepeat = SAFE_TO_REPEAT.test(rpc.name);
     if (!mayRepeat) {
-      // A call that is sent only once follows a read, which finds a server that works.
-      const { fullName, methods } = AdminServiceDefinition;
-      await this.#call(fullName, methods.listQueues, { pageSize: 1 }, signal).catch((error: unknown) => {
+      await this.#call(AdminServiceDefinition.fullName, probe.rpc, probe.request, signal).catch((error: unknown) => {
         if (isOutage(error as KeylaneError)) throw error;
       });
     }

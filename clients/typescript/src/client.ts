@@ -18,7 +18,7 @@ export class Client {
 
   /** Makes a producer for one queue. Keep it, because each has its own connections. */
   producer(queue: string, options: ProducerOptions = {}): Producer {
-    return new BufferedProducer(this.#servers, queue, options);
+    return new BufferedProducer(this.#servers, this.#admin, queue, options);
   }
 
   worker(queue: string, options: WorkerOptions = {}): Worker {
@@ -29,7 +29,7 @@ export class Client {
     return this.#admin.methods;
   }
 
-  /** Closes the admin client's connection. An open one does not keep the process alive. */
+  /** Closes the connection of the admin client and `cancelTimer`. An open one does not keep the process alive. */
   close(): void {
     this.#admin.close();
   }

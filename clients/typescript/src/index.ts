@@ -1,10 +1,20 @@
 export type { Admin, CallOptions } from "./admin.js";
 export { Client } from "./client.js";
 export { type ErrorCode, KeylaneError } from "./errors.js";
-export type { Assignment, DeadLetter, Key, Queue, StoredEvent } from "./generated/keylane/v1/admin.js";
-export { KeyOrder, KeyStatus, WorkerStatus } from "./generated/keylane/v1/admin.js";
+export type {
+  Assignment,
+  DeadLetter,
+  Key,
+  Queue,
+  Schedule,
+  StoredEvent,
+  StoredTimer,
+  Tenant,
+} from "./generated/keylane/v1/admin.js";
+export { KeyOrder, KeyStatus, Limit, TenantOrder, WorkerStatus } from "./generated/keylane/v1/admin.js";
 export type { Confirmation, Receipt } from "./producer/confirmation.js";
 export type { Producer, ProducerOptions, SendOptions } from "./producer/producer.js";
+export type { Timer } from "./producer/timer.js";
 export type { ClientOptions } from "./servers.js";
-export { type Delivery, Failure } from "./worker/delivery.js";
+export { type Delivery, Failure, type PostponeScope } from "./worker/delivery.js";
 export type { Handler, RunOptions, Worker, WorkerOptions } from "./worker/worker.js";

@@ -6,7 +6,7 @@ import type { Duration } from "./generated/google/protobuf/duration.js";
 export const KIB = 1 << 10;
 export const MIB = 1 << 20;
 export const NAME_BYTES = 256;
-const LONGEST_DELAY_MS = 10 * 366 * 24 * 3600 * 1000;
+export const LONGEST_DELAY_MS = 10 * 366 * 24 * 3600 * 1000;
 
 /** Returns `value`. Throws if it is not a whole number in the range. */
 export function checkRange(what: string, value: number, min: number, max: number, code: ErrorCode = "CONFIG"): number {
@@ -32,8 +32,13 @@ export function checkQueue(name: string): void {
   throw new KeylaneError("INVALID", `${JSON.stringify(name)} is not a queue name: ${rule}`);
 }
 
-export function toDelay(ms: number): Duration {
-  const whole = checkRange("the delay in milliseconds", Math.ceil(ms), 0, LONGEST_DELAY_MS, "INVALID");
+export function checkTimerName(name: string): void {
+  if (checkText("the timer's name", name, NAME_BYTES)) return;
+  throw new KeylaneError("INVALID", "the timer's name is empty: only named timers can be cancelled");
+}
+
+export function toDelay(ms: number, what = "the delay in milliseconds"): Duration {
+  const whole = checkRange(what, Math.ceil(ms), 0, LONGEST_DELAY_MS, "INVALID");
   return { seconds: Math.floor(whole / 1000), nanos: (whole % 1000) * 1e6 };
 }
 

@@ -93,7 +93,10 @@ export function work(t, client, handler, options) {
   return { done, drain: stopWith(drain), cancel: stopWith(cancel) };
 }
 
-/** Forwards TCP to `target`. It can drop either direction, and cut a connection after `maxBytes` of requests. */
+/**
+ * Forwards TCP to `target`. It can drop either direction, and cut a connection after `maxBytes` of requests.
+ * `onRequest`, if set, is shown each chunk that a client sends.
+ */
 export async function startRelay(t, target) {
   const sockets = new Set();
   const relay = { dropsRequests: false, dropsResponses: false, maxBytes: Infinity, connections: 0, dropped: 0 };
@@ -103,6 +106,7 @@ export async function startRelay(t, target) {
     const server = connect({ host, port, noDelay: true });
     relay.connections++;
     client.on("data", (data) => {
+      relay.onRequest?.(data);
       if (client.bytesRead > relay.maxBytes) client.destroy();
       else if (relay.dropsRequests) relay.dropped += data.length;
       else server.write(data);

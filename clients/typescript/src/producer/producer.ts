@@ -3,15 +3,27 @@
 import { once, EventEmitter } from "node:events";
 import { setImmediate as nextTurn } from "node:timers/promises";
 import { crc32 } from "node:zlib";
-import type { CallOptions } from "../admin.js";
+import type { AdminCalls, CallOptions } from "../admin.js";
 import { KeylaneError } from "../errors.js";
 import { Acks, Event } from "../generated/keylane/v1/producer.js";
-import { checkQueue, checkRange, checkSize, checkText, KIB, MIB, NAME_BYTES, serialize, toDelay } from "../limits.js";
+import {
+  checkQueue,
+  checkRange,
+  checkSize,
+  checkText,
+  checkTimerName,
+  KIB,
+  MIB,
+  NAME_BYTES,
+  serialize,
+  toDelay,
+} from "../limits.js";
 import type { Servers } from "../servers.js";
 import { TIME_SLICE_MS } from "../stream.js";
 import { injectContext } from "../tracing.js";
 import { type Confirmation, Entry, HandlerSends, type Owner, SendGroup } from "./confirmation.js";
 import { type Sender, SendQueue } from "./send-queue.js";
+import { type Timer, toTimer } from "./timer.js";
 
 export interface ProducerOptions {
   /** How durable an event must be before it is confirmed. The default is `"quorum"`. */
@@ -29,12 +41,21 @@ export interface SendOptions {
   dedupId?: string;
   /** The event is not delivered before this has passed, and its key's later events wait behind it. */
   delayMs?: number;
+  /** The event waits outside its lane, and blocks nothing. It cannot be combined with `delayMs`. */
+  timer?: Timer;
 }
 
 /** Sends events to one queue. A key's events are stored once each, in the order of the `send` calls. */
 export interface Producer extends AsyncDisposable {
   /** Buffers an event. Bytes and strings are sent as they are, and other values as JSON. Throws if it is invalid. */
   send(key: string, value: unknown, options?: SendOptions): Confirmation;
+  /**
+   * Cancels a key's timer. Resolves to false if there is none, or a worker was sent its event.
+   *
+   * It first waits for every event sent so far, and leaves their failures to `flush`. The call is not repeated: if it
+   * gets no answer, it rejects with `fateUnknown`.
+   */
+  cancelTimer(key: string, name: string, options?: CallOptions): Promise<boolean>;
   /** Waits for every event sent so far. Rejects with the first failure that nobody has read. */
   flush(options?: CallOptions): Promise<void>;
   /** Flushes, and closes the connections. If `signal` aborts, the events that are left fail. */
@@ -66,6 +87,7 @@ export class BufferedProducer implements Producer, Owner, Sender {
 
   constructor(
     readonly servers: Servers,
+    private readonly calls: AdminCalls,
     readonly queue: string,
     { acks = "quorum", bufferBytes = 32 * MIB, deliveryTimeoutMs = 120_000 }: ProducerOptions,
   ) {
@@ -79,8 +101,12 @@ export class BufferedProducer implements Producer, Owner, Sender {
     this.#sendQueues = [new SendQueue(this, { index: 0, count: 1 })];
   }
 
-  send(key: string, value: unknown, { type = "", headers, dedupId = "", delayMs }: SendOptions = {}): Confirmation {
-    if (this.#isClosed) throw new KeylaneError("CLOSED", "the producer is closed: make a new one");
+  send(
+    key: string,
+    value: unknown,
+    { type = "", headers, dedupId = "", delayMs, timer }: SendOptions = {},
+  ): Confirmation {
+    this.#checkOpen();
     const payload = serialize("the payload", value, MIB);
     const delay = delayMs === undefined || delayMs === 0 ? undefined : toDelay(delayMs);
     const event: Event = {
@@ -92,7 +118,9 @@ export class BufferedProducer implements Producer, Owner, Sender {
       delay,
       position: undefined,
       deadReason: "",
+      timer: undefined,
     };
+    if (timer) event.timer = toTimer(timer, event);
     injectContext(event.headers);
     const size = EVENT_OVERHEAD + checkEvent(event);
     const entry = new Entry(event, size, performance.now() + this.deliveryTimeoutMs, this, this.#group);
@@ -101,10 +129,17 @@ export class BufferedProducer implements Producer, Owner, Sender {
     return entry;
   }
 
+  async cancelTimer(key: string, name: string, { signal }: CallOptions = {}): Promise<boolean> {
+    this.#checkOpen();
+    if (!checkText("the key", key, KIB))
+      throw new KeylaneError("INVALID", "the key is empty: only a key's timers can be cancelled");
+    checkTimerName(name);
+    await this.#waitForOutcomes(signal);
+    return this.calls.cancelTimer({ queue: this.queue, key, name }, signal);
+  }
+
   async flush({ signal }: CallOptions = {}): Promise<void> {
-    const done = this.#group.done();
-    this.#group = new SendGroup();
-    await abortable((this.#flushed = this.#flushed.then(() => done)), signal);
+    await this.#waitForOutcomes(signal);
     const [first] = this.#unread;
     const handler = HandlerSends.current.getStore();
     for (const entry of this.#unread) {
@@ -167,6 +202,17 @@ export class BufferedProducer implements Producer, Owner, Sender {
     for (const entry of entries) this.#sendQueueOf(entry.event).add(entry);
   }
 
+  #checkOpen(): void {
+    if (this.#isClosed) throw new KeylaneError("CLOSED", "the producer is closed: make a new one");
+  }
+
+  /** Waits until every event sent so far has an outcome. It reads none of them. */
+  #waitForOutcomes(signal?: AbortSignal): Promise<void> {
+    const done = this.#group.done();
+    this.#group = new SendGroup();
+    return abortable((this.#flushed = this.#flushed.then(() => done)), signal);
+  }
+
   /** Follows the rule in docs/shards.md. */
   #sendQueueOf({ key, dedupId }: Event): SendQueue {
     const count = this.#sendQueues.length;
@@ -190,7 +236,7 @@ export class BufferedProducer implements Producer, Owner, Sender {
 }
 
 /** Returns the size of the event's fields. */
-function checkEvent({ key, payload, type, dedupId, headers }: Event): number {
+function checkEvent({ key, payload, type, dedupId, headers, timer }: Event): number {
   const names = Object.keys(headers);
   checkRange("the number of headers", names.length, 0, 64, "INVALID");
   let size = 0;
@@ -198,6 +244,7 @@ function checkEvent({ key, payload, type, dedupId, headers }: Event): number {
     size += checkText("a header's name", name, MIB) + checkText("a header's value", headers[name]!, MIB);
   checkSize("the headers' total size", size, 16 * KIB);
   size += checkText("the key", key, KIB) + checkText("the type", type, NAME_BYTES);
+  if (timer) size += Buffer.byteLength(timer.name);
   return size + checkText("the dedupId", dedupId, NAME_BYTES) + payload.length;
 }
 

@@ -1,7 +1,15 @@
 // The event that a handler is given, and the error with which it chooses the event's fate.
 
-import type { LeasedEvent } from "../generated/keylane/v1/worker.js";
-import { KIB, serialize, toDelay } from "../limits.js";
+import { KeylaneError } from "../errors.js";
+import { DelayScope, type LeasedEvent } from "../generated/keylane/v1/worker.js";
+import { checkTimerName, KIB, MIB, NAME_BYTES, serialize, toDelay } from "../limits.js";
+
+/** What waits when an event is postponed: its key, every key of its tenant, or every key of the queue. */
+export type PostponeScope = "key" | "tenant" | "queue";
+
+const SCOPES = { key: DelayScope.UNSPECIFIED, tenant: DelayScope.TENANT, queue: DelayScope.QUEUE };
+// An ack that cancels this many timers still fits a request.
+const MAX_CANCELS = (8 * MIB) / NAME_BYTES;
 
 /** An event that is being handled, under its key's lease. */
 export class Delivery {
@@ -20,6 +28,7 @@ export class Delivery {
   /** Whether a handler may have seen this event before, even if that used no attempt. */
   readonly redelivered: boolean;
   #state: Buffer;
+  #cancels?: Set<string>;
   // Made on first use, because it costs more than the rest of an event.
   #controller?: AbortController;
   #abortReason?: Error;
@@ -58,6 +67,24 @@ export class Delivery {
     this.#state = serialize("the state", value, 16 * KIB);
   }
 
+  /**
+   * Cancels the key's timer of this name, atomically with the ack, and only with it. The ack follows the handler's
+   * sends, so it also cancels a timer that this handler sets. The key's next event starts once the ack is confirmed.
+   */
+  cancelTimer(name: string): void {
+    checkTimerName(name);
+    // An event without a key has no named timers.
+    if (!this.key || this.#cancels?.has(name)) return;
+    if (this.#cancels?.size === MAX_CANCELS)
+      throw new KeylaneError("INVALID", `one ack may cancel at most ${MAX_CANCELS} timers`);
+    (this.#cancels ??= new Set()).add(name);
+  }
+
+  /** @internal The timers that the ack cancels, if there are any. */
+  get cancelsToAck(): ReadonlySet<string> | undefined {
+    return this.#cancels;
+  }
+
   /** Aborts when the lease is lost or the worker is cancelled. Stop then: the handler's result no longer counts. */
   get signal(): AbortSignal {
     this.#controller ??= new AbortController();
@@ -84,6 +111,8 @@ export class Failure extends Error {
   action: "retry" | "postpone" | "give up" = "retry";
   /** @internal */
   readonly delay?: ReturnType<typeof toDelay>;
+  /** @internal */
+  scope: DelayScope = DelayScope.UNSPECIFIED;
 
   /** The event uses an attempt, and comes again after `retryInMs` or the queue's backoff. */
   constructor(reason: string, { retryInMs }: { retryInMs?: number } = {}) {
@@ -91,9 +120,14 @@ export class Failure extends Error {
     if (retryInMs !== undefined) this.delay = toDelay(retryInMs);
   }
 
-  /** The event comes again after this long, and uses no attempt. */
-  static postpone(delayMs: number): Failure {
-    return Object.assign(new Failure("postponed", { retryInMs: delayMs }), { action: "postpone" });
+  /** The event comes again after this long, and uses no attempt. With a wider `scope`, other keys wait as well. */
+  static postpone(delayMs: number, { scope = "key" }: { scope?: PostponeScope } = {}): Failure {
+    if (!Object.hasOwn(SCOPES, scope))
+      throw new KeylaneError("INVALID", `the scope must be one of ${Object.keys(SCOPES).join(", ")}`);
+    return Object.assign(new Failure("postponed", { retryInMs: delayMs }), {
+      action: "postpone",
+      scope: SCOPES[scope],
+    });
   }
 
   /** The event is not retried. The queue's `on_exhausted` applies at once. */

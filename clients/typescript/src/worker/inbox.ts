@@ -47,6 +47,8 @@ export class Inbox extends Stream<pb.WorkResponse> {
   #grace = 0;
   #sentAt = -Infinity;
   #mustSend = false;
+  /** An unreported ack cancels a timer, so acks are not collected any longer. */
+  #hasUnsentCancels = false;
   #sentDrain = false;
 
   /** When some lease next needs a renewal or runs out. */
@@ -76,7 +78,7 @@ export class Inbox extends Stream<pb.WorkResponse> {
       const lease = this.#next.pop();
       if (!lease) return;
       const { key, token, events } = lease;
-      if (lease.running || !events[0]) continue;
+      if (lease.running || lease.cancels || !events[0]) continue;
       if (now >= lease.validFrom + this.#certainFor(lease) * START_BEFORE) lease.awaitsRenewal = true;
       else if (this.#running.has(key)) this.#release(lease, BUSY_KEY_DELAY);
       else {
@@ -96,14 +98,15 @@ export class Inbox extends Stream<pb.WorkResponse> {
     this.#running.delete(key || token);
     this.wake();
     if (!failure && !delivery.isAborted) {
-      lease.ack(delivery.stateToAck);
+      lease.ack(delivery);
+      if (lease.cancels) this.#hasUnsentCancels = true;
       this.#unreported.add(lease);
       return this.#schedule(lease, now < lease.turnEndsAt);
     }
     lease.handedBack = lease.events[0];
     if (!failure || delivery.isAborted) return this.#release(lease);
-    const { action, delay, message } = failure;
-    if (action === "postpone") return this.#release(lease, delay);
+    const { action, delay, scope, message } = failure;
+    if (action === "postpone") return this.#release(lease, delay, scope);
     const reason = message.slice(0, KIB);
     this.#end(lease, pb.Nack.create({ key, token, id: delivery.id, delay, reason, noRetry: action === "give up" }));
   }
@@ -213,8 +216,8 @@ export class Inbox extends Stream<pb.WorkResponse> {
     else (goesFirst || lease.keepRunning ? this.#next : this.#later).push(lease);
   }
 
-  #release(lease: Lease, delay?: pb.Release["delay"]): void {
-    this.#end(lease, { key: lease.key, token: lease.token, delay, unstarted: !lease.handedBack });
+  #release(lease: Lease, delay?: pb.Release["delay"], scope: pb.DelayScope = pb.DelayScope.UNSPECIFIED): void {
+    this.#end(lease, { key: lease.key, token: lease.token, delay, scope, unstarted: !lease.handedBack });
   }
 
   #end(lease: Lease, ending: pb.Nack | pb.Release): void {
@@ -249,7 +252,9 @@ export class Inbox extends Stream<pb.WorkResponse> {
 
   #confirm({ lease, sequence, sentAt, size, through }: Update): void {
     if (size) {
+      const wasWaiting = lease.cancels !== undefined;
       lease.confirmAcks(through);
+      if (wasWaiting) this.#schedule(lease);
       const isLastReport = lease.reportedIn === sequence && !this.#unreported.has(lease);
       if (isLastReport && !lease.events.length) this.#leases.delete(lease.token);
     } else {
@@ -306,7 +311,8 @@ export class Inbox extends Stream<pb.WorkResponse> {
     if (unconfirmed.sequence && !this.#mustSend && !this.#unrenewed.size && this.#isDraining === this.#sentDrain) {
       if (!this.#unreported.size || !unconfirmed.hasRoom) return Infinity;
       const isBusy = this.#running.size || this.#next.length || this.#later.length;
-      if (isBusy && now < this.#sentAt + ACK_INTERVAL_MS) return this.#sentAt + ACK_INTERVAL_MS;
+      const dueAt = this.#sentAt + ACK_INTERVAL_MS;
+      if (isBusy && !this.#hasUnsentCancels && now < dueAt) return dueAt;
     }
     const request = pb.WorkRequest.create({ sequence: ++unconfirmed.sequence });
     if (request.sequence === 1) request.hello = this.#resume(now);
@@ -335,6 +341,7 @@ export class Inbox extends Stream<pb.WorkResponse> {
       this.#unconfirmed.add({ lease, sequence, sentAt, size, through: lease.acked.at(-1) });
       room -= size;
     }
+    this.#hasUnsentCancels &&= this.#unreported.size > 0;
   }
 
   /** Returns the hello, which names and renews the leases that the stream takes over. */

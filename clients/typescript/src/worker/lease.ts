@@ -24,6 +24,12 @@ export class Lease {
   /** All of `acked` went out on a stream that broke before the drain, so losing them is an ordinary redelivery. */
   acksPredateDrain = false;
   hasNewState = false;
+  /**
+   * The timers that the last of `acked` cancels. No event starts until that ack is confirmed, since a timer that its
+   * handler sent could overtake the ack, and be cancelled by it. So the ack also stays the last, and the server ignores
+   * a repeat of it.
+   */
+  cancels?: ReadonlySet<string>;
   /** An event that a handler has seen, and that will not be acked. */
   handedBack?: LeasedEvent;
 
@@ -48,17 +54,19 @@ export class Lease {
     return this.events.length > 0 && !this.isRevoked;
   }
 
-  /** Records that the first event has succeeded, and the state that it leaves. */
-  ack(state: Buffer): void {
+  /** Records that the first event has succeeded, with the state that it leaves and the timers that it cancels. */
+  ack({ stateToAck: state, cancelsToAck }: Delivery): void {
     this.acked.push(this.events.shift()!);
     this.acksPredateDrain = false;
     this.hasNewState ||= state !== this.state;
     this.state = state;
+    this.cancels = cancelsToAck && new Set(cancelsToAck);
   }
 
   confirmAcks(through?: LeasedEvent): void {
     if (through) this.acked.splice(0, this.acked.indexOf(through) + 1);
     this.hasNewState &&= this.acked.length > 0;
+    if (!this.acked.length) this.cancels = undefined;
   }
 
   /** Drops the unconfirmed acks and nack, which the server may or may not have applied. */
@@ -66,6 +74,7 @@ export class Lease {
     this.isRevoked = true;
     this.handedBack ??= this.acked[0];
     this.acked = [];
+    this.cancels = undefined;
     if (this.ending && "id" in this.ending) this.ending = undefined;
   }
 
@@ -91,10 +100,13 @@ export class Lease {
     const { key, token, ending } = this;
     const throughId = this.acked.at(-1)?.id;
     const state = this.hasNewState ? this.state : undefined;
-    if (throughId) request.acks.push({ key, token, throughId, state });
+    const cancelTimers = this.cancels ? [...this.cancels] : [];
+    if (throughId) request.acks.push({ key, token, throughId, state, cancelTimers });
     if (ending && "id" in ending) request.nacks.push(ending);
     else if (ending) request.releases.push(ending);
     this.reportedIn = request.sequence;
-    return 64 + 4 * key.length + (state?.length ?? 0) + (ending && "id" in ending ? 2 * ending.reason.length : 0);
+    let size = 64 + 4 * key.length + (state?.length ?? 0);
+    for (const name of cancelTimers) size += 3 + Buffer.byteLength(name);
+    return size + (ending && "id" in ending ? 2 * ending.reason.length : 0);
   }
 }

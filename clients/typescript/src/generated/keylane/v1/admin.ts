@@ -48,6 +48,10 @@ export const KeyStatus = {
   SUSPECT: "KEY_STATUS_SUSPECT",
   /** IN_FLIGHT - An SQS consumer has received its first events. It waits until they are deleted, for at most `wait`. */
   IN_FLIGHT: "KEY_STATUS_IN_FLIGHT",
+  /** DEBOUNCED - It waits for `debounce`, and is due after `wait` unless another event arrives. */
+  DEBOUNCED: "KEY_STATUS_DEBOUNCED",
+  /** LIMITED - It is ready, but its tenant or its queue is at `limit`. If `wait` is set, that lasts so long. */
+  LIMITED: "KEY_STATUS_LIMITED",
   UNRECOGNIZED: "UNRECOGNIZED",
 } as const;
 
@@ -68,6 +72,8 @@ export namespace KeyStatus {
   export type HANDOVER = typeof KeyStatus.HANDOVER;
   export type SUSPECT = typeof KeyStatus.SUSPECT;
   export type IN_FLIGHT = typeof KeyStatus.IN_FLIGHT;
+  export type DEBOUNCED = typeof KeyStatus.DEBOUNCED;
+  export type LIMITED = typeof KeyStatus.LIMITED;
   export type UNRECOGNIZED = typeof KeyStatus.UNRECOGNIZED;
 }
 
@@ -115,6 +121,12 @@ export function keyStatusFromJSON(object: any): KeyStatus {
     case 13:
     case "KEY_STATUS_IN_FLIGHT":
       return KeyStatus.IN_FLIGHT;
+    case 14:
+    case "KEY_STATUS_DEBOUNCED":
+      return KeyStatus.DEBOUNCED;
+    case 15:
+    case "KEY_STATUS_LIMITED":
+      return KeyStatus.LIMITED;
     case -1:
     case "UNRECOGNIZED":
     default:
@@ -152,7 +164,101 @@ export function keyStatusToNumber(object: KeyStatus): number {
       return 12;
     case KeyStatus.IN_FLIGHT:
       return 13;
+    case KeyStatus.DEBOUNCED:
+      return 14;
+    case KeyStatus.LIMITED:
+      return 15;
     case KeyStatus.UNRECOGNIZED:
+    default:
+      return -1;
+  }
+}
+
+/** What keeps a tenant or a queue from being sent events. */
+export const Limit = {
+  UNSPECIFIED: "LIMIT_UNSPECIFIED",
+  TENANT_PAUSED: "LIMIT_TENANT_PAUSED",
+  /** TENANT_THROTTLED - A handler has released a lease with `DELAY_SCOPE_TENANT`. */
+  TENANT_THROTTLED: "LIMIT_TENANT_THROTTLED",
+  /** TENANT_RATE - The tenant's `rate`, or else `rate_per_tenant`. */
+  TENANT_RATE: "LIMIT_TENANT_RATE",
+  /** TENANT_CONCURRENCY - The tenant's `concurrency`, or else `concurrency_per_tenant`. */
+  TENANT_CONCURRENCY: "LIMIT_TENANT_CONCURRENCY",
+  /** QUEUE_THROTTLED - A handler has released a lease with `DELAY_SCOPE_QUEUE`. */
+  QUEUE_THROTTLED: "LIMIT_QUEUE_THROTTLED",
+  /** QUEUE_RATE - `rate_per_queue`. */
+  QUEUE_RATE: "LIMIT_QUEUE_RATE",
+  /** QUEUE_CONCURRENCY - `concurrency_per_queue`. */
+  QUEUE_CONCURRENCY: "LIMIT_QUEUE_CONCURRENCY",
+  UNRECOGNIZED: "UNRECOGNIZED",
+} as const;
+
+export type Limit = typeof Limit[keyof typeof Limit];
+
+export namespace Limit {
+  export type UNSPECIFIED = typeof Limit.UNSPECIFIED;
+  export type TENANT_PAUSED = typeof Limit.TENANT_PAUSED;
+  export type TENANT_THROTTLED = typeof Limit.TENANT_THROTTLED;
+  export type TENANT_RATE = typeof Limit.TENANT_RATE;
+  export type TENANT_CONCURRENCY = typeof Limit.TENANT_CONCURRENCY;
+  export type QUEUE_THROTTLED = typeof Limit.QUEUE_THROTTLED;
+  export type QUEUE_RATE = typeof Limit.QUEUE_RATE;
+  export type QUEUE_CONCURRENCY = typeof Limit.QUEUE_CONCURRENCY;
+  export type UNRECOGNIZED = typeof Limit.UNRECOGNIZED;
+}
+
+export function limitFromJSON(object: any): Limit {
+  switch (object) {
+    case 0:
+    case "LIMIT_UNSPECIFIED":
+      return Limit.UNSPECIFIED;
+    case 1:
+    case "LIMIT_TENANT_PAUSED":
+      return Limit.TENANT_PAUSED;
+    case 2:
+    case "LIMIT_TENANT_THROTTLED":
+      return Limit.TENANT_THROTTLED;
+    case 3:
+    case "LIMIT_TENANT_RATE":
+      return Limit.TENANT_RATE;
+    case 4:
+    case "LIMIT_TENANT_CONCURRENCY":
+      return Limit.TENANT_CONCURRENCY;
+    case 5:
+    case "LIMIT_QUEUE_THROTTLED":
+      return Limit.QUEUE_THROTTLED;
+    case 6:
+    case "LIMIT_QUEUE_RATE":
+      return Limit.QUEUE_RATE;
+    case 7:
+    case "LIMIT_QUEUE_CONCURRENCY":
+      return Limit.QUEUE_CONCURRENCY;
+    case -1:
+    case "UNRECOGNIZED":
+    default:
+      return Limit.UNRECOGNIZED;
+  }
+}
+
+export function limitToNumber(object: Limit): number {
+  switch (object) {
+    case Limit.UNSPECIFIED:
+      return 0;
+    case Limit.TENANT_PAUSED:
+      return 1;
+    case Limit.TENANT_THROTTLED:
+      return 2;
+    case Limit.TENANT_RATE:
+      return 3;
+    case Limit.TENANT_CONCURRENCY:
+      return 4;
+    case Limit.QUEUE_THROTTLED:
+      return 5;
+    case Limit.QUEUE_RATE:
+      return 6;
+    case Limit.QUEUE_CONCURRENCY:
+      return 7;
+    case Limit.UNRECOGNIZED:
     default:
       return -1;
   }
@@ -204,6 +310,62 @@ export function keyOrderToNumber(object: KeyOrder): number {
     case KeyOrder.AGE:
       return 2;
     case KeyOrder.UNRECOGNIZED:
+    default:
+      return -1;
+  }
+}
+
+/** What to rank tenants by. The highest value comes first. */
+export const TenantOrder = {
+  UNSPECIFIED: "TENANT_ORDER_UNSPECIFIED",
+  BACKLOG: "TENANT_ORDER_BACKLOG",
+  AGE: "TENANT_ORDER_AGE",
+  RATE: "TENANT_ORDER_RATE",
+  UNRECOGNIZED: "UNRECOGNIZED",
+} as const;
+
+export type TenantOrder = typeof TenantOrder[keyof typeof TenantOrder];
+
+export namespace TenantOrder {
+  export type UNSPECIFIED = typeof TenantOrder.UNSPECIFIED;
+  export type BACKLOG = typeof TenantOrder.BACKLOG;
+  export type AGE = typeof TenantOrder.AGE;
+  export type RATE = typeof TenantOrder.RATE;
+  export type UNRECOGNIZED = typeof TenantOrder.UNRECOGNIZED;
+}
+
+export function tenantOrderFromJSON(object: any): TenantOrder {
+  switch (object) {
+    case 0:
+    case "TENANT_ORDER_UNSPECIFIED":
+      return TenantOrder.UNSPECIFIED;
+    case 1:
+    case "TENANT_ORDER_BACKLOG":
+      return TenantOrder.BACKLOG;
+    case 2:
+    case "TENANT_ORDER_AGE":
+      return TenantOrder.AGE;
+    case 3:
+    case "TENANT_ORDER_RATE":
+      return TenantOrder.RATE;
+    case -1:
+    case "UNRECOGNIZED":
+    default:
+      return TenantOrder.UNRECOGNIZED;
+  }
+}
+
+export function tenantOrderToNumber(object: TenantOrder): number {
+  switch (object) {
+    case TenantOrder.UNSPECIFIED:
+      return 0;
+    case TenantOrder.BACKLOG:
+      return 1;
+    case TenantOrder.AGE:
+      return 2;
+    case TenantOrder.RATE:
+      return 3;
+    case TenantOrder.UNRECOGNIZED:
     default:
       return -1;
   }
@@ -281,7 +443,7 @@ export interface Queue {
   paused: boolean;
   /** Unfinished events, leased ones included. */
   pending: number;
-  /** The stored size of unfinished events and dead letters. */
+  /** The stored size of unfinished events, timers and dead letters. */
   bytes: number;
   /** The number of dead letters. */
   dead: number;
@@ -295,7 +457,7 @@ export interface Queue {
   /** The unfinished events of held keys. When this equals `pending`, workers have nothing left to do. */
   heldEvents: number;
   workers: number;
-  /** How long the oldest unfinished event has been due. It is updated periodically, not for each call. */
+  /** How long the oldest unfinished event or timer has been due. It is updated periodically, not for each call. */
   oldestAge: Duration | undefined;
   counters:
     | QueueCounters
@@ -309,6 +471,11 @@ export interface Queue {
   inFlight: number;
   /** Unfinished events that were pushed with a delay, and are not due yet. */
   delayed: number;
+  /** Timers that have not fired. They do not count in `pending`. */
+  timers: number;
+  schedules: number;
+  /** The tenants that the server keeps track of: those with a `{name}` key, with settings or with a rate to keep. */
+  tenants: number;
 }
 
 export interface Queue_SettingsEntry {
@@ -333,7 +500,15 @@ export interface QueueCounters {
   moves: number;
   /** Lanes that a periodic check found stuck, and restarted. Any value but 0 indicates a bug. */
   sweepWakes: number;
-  since: Date | undefined;
+  since:
+    | Date
+    | undefined;
+  /** Events that timers and schedules have added to their lanes. */
+  fired: number;
+  /** Events that `keep = latest` has removed. */
+  superseded: number;
+  /** Releases that throttled a tenant or the queue. */
+  throttles: number;
 }
 
 export interface CreateQueueRequest {
@@ -480,6 +655,9 @@ export interface Key {
     | undefined;
   /** Only `GetKey` returns this. */
   state: Buffer;
+  tenant: string;
+  /** Set with `KEY_STATUS_LIMITED`. */
+  limit: Limit;
 }
 
 export interface KeyLease {
@@ -580,6 +758,176 @@ export interface ClearKeyStateRequest {
 }
 
 export interface ClearKeyStateResponse {
+}
+
+export interface Tenant {
+  name: string;
+  /** `weight`, `rate`, `concurrency` and `max_pending`, with the values that apply to it. */
+  settings: { [key: string]: string };
+  /** The names of the settings that are its own, and not the queue's defaults. */
+  overridden: string[];
+  paused: boolean;
+  /** Its unfinished events, and the keys that have them. */
+  pending: number;
+  keys: number;
+  /** Its keys that count toward `concurrency`. */
+  leasedKeys: number;
+  /** How long its oldest unfinished event has been due. It is updated periodically, not for each call. */
+  oldestAge:
+    | Duration
+    | undefined;
+  /**
+   * The events per second that it was sent, over the last five seconds. It is unset for a single key without
+   * settings, because the server keeps no count for those.
+   */
+  deliveryRate?:
+    | number
+    | undefined;
+  /** The tenant's own limit that it is at now, if any. If `wait` is set, that lasts so long. */
+  limit: Limit;
+  wait: Duration | undefined;
+}
+
+export interface Tenant_SettingsEntry {
+  key: string;
+  value: string;
+}
+
+export interface GetTenantRequest {
+  queue: string;
+  tenant: string;
+}
+
+export interface GetTenantResponse {
+  tenant: Tenant | undefined;
+}
+
+export interface ListTenantsRequest {
+  queue: string;
+  /** If set, the answer is a single page: the top `page_size` tenants of the whole queue. */
+  order: TenantOrder;
+  /** Only the tenants that `Queue.tenants` counts. This is faster in a queue with many plain keys. */
+  trackedOnly: boolean;
+  pageSize: number;
+  pageToken: string;
+}
+
+export interface ListTenantsResponse {
+  tenants: Tenant[];
+  nextPageToken: string;
+}
+
+export interface UpdateTenantRequest {
+  queue: string;
+  tenant: string;
+  /**
+   * The settings to change: `weight`, `rate`, `concurrency` or `max_pending`. The value "default" returns one to the
+   * queue's default.
+   */
+  settings: { [key: string]: string };
+}
+
+export interface UpdateTenantRequest_SettingsEntry {
+  key: string;
+  value: string;
+}
+
+export interface UpdateTenantResponse {
+  tenant: Tenant | undefined;
+}
+
+export interface PauseTenantRequest {
+  queue: string;
+  tenant: string;
+}
+
+export interface PauseTenantResponse {
+}
+
+export interface ResumeTenantRequest {
+  queue: string;
+  tenant: string;
+}
+
+export interface ResumeTenantResponse {
+}
+
+/** A timer as operators see it. */
+export interface StoredTimer {
+  key: string;
+  name: string;
+  /** The id that its push returned. Its event gets another. */
+  id: number;
+  dueTime:
+    | Date
+    | undefined;
+  /** Its stored size. */
+  bytes: number;
+}
+
+export interface ListTimersRequest {
+  queue: string;
+  /** Only this key's timers. */
+  key?: string | undefined;
+  pageSize: number;
+  pageToken: string;
+}
+
+export interface ListTimersResponse {
+  timers: StoredTimer[];
+  nextPageToken: string;
+}
+
+/**
+ * Pushes an event at each occurrence of a cron expression. The event has the header `keylane-schedule` with the
+ * schedule's name, and its `push_time` is that of the occurrence.
+ *
+ * Each occurrence fires once. Those that were missed while the server was down fire once in all.
+ */
+export interface Schedule {
+  name: string;
+  /** Five fields, or six with seconds first. */
+  cron: string;
+  /** An IANA name, such as "Europe/Berlin". "UTC" if unset. */
+  timeZone: string;
+  /** The event's key, payload and type. The key is required. */
+  key: string;
+  payload: Buffer;
+  type: string;
+  /** Its next occurrence. The server sets this. */
+  nextTime: Date | undefined;
+}
+
+export interface CreateScheduleRequest {
+  queue: string;
+  schedule: Schedule | undefined;
+}
+
+export interface CreateScheduleResponse {
+  schedule: Schedule | undefined;
+}
+
+export interface ListSchedulesRequest {
+  queue: string;
+  /** Only the schedule with this name, if set. */
+  name: string;
+  pageSize: number;
+  pageToken: string;
+}
+
+export interface ListSchedulesResponse {
+  schedules: Schedule[];
+  nextPageToken: string;
+}
+
+export interface DeleteScheduleRequest {
+  queue: string;
+  name: string;
+}
+
+export interface DeleteScheduleResponse {
+  /** False if there was no such schedule. */
+  deleted: boolean;
 }
 
 export interface Assignment {
@@ -760,6 +1108,9 @@ function createBaseQueue(): Queue {
     unavailableShards: 0,
     inFlight: 0,
     delayed: 0,
+    timers: 0,
+    schedules: 0,
+    tenants: 0,
   };
 }
 
@@ -815,6 +1166,15 @@ export const Queue: MessageFns<Queue> = {
     }
     if (message.delayed !== 0) {
       writer.uint32(136).uint64(message.delayed);
+    }
+    if (message.timers !== 0) {
+      writer.uint32(144).uint64(message.timers);
+    }
+    if (message.schedules !== 0) {
+      writer.uint32(152).uint64(message.schedules);
+    }
+    if (message.tenants !== 0) {
+      writer.uint32(160).uint64(message.tenants);
     }
     return writer;
   },
@@ -971,6 +1331,30 @@ export const Queue: MessageFns<Queue> = {
             message.delayed = longToNumber(reader.uint64());
             continue;
           }
+          case 18: {
+            if (tag !== 144) {
+              break;
+            }
+
+            message.timers = longToNumber(reader.uint64());
+            continue;
+          }
+          case 19: {
+            if (tag !== 152) {
+              break;
+            }
+
+            message.schedules = longToNumber(reader.uint64());
+            continue;
+          }
+          case 20: {
+            if (tag !== 160) {
+              break;
+            }
+
+            message.tenants = longToNumber(reader.uint64());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1017,6 +1401,9 @@ export const Queue: MessageFns<Queue> = {
     message.unavailableShards = object.unavailableShards ?? 0;
     message.inFlight = object.inFlight ?? 0;
     message.delayed = object.delayed ?? 0;
+    message.timers = object.timers ?? 0;
+    message.schedules = object.schedules ?? 0;
+    message.tenants = object.tenants ?? 0;
     return message;
   },
 };
@@ -1102,6 +1489,9 @@ function createBaseQueueCounters(): QueueCounters {
     moves: 0,
     sweepWakes: 0,
     since: undefined,
+    fired: 0,
+    superseded: 0,
+    throttles: 0,
   };
 }
 
@@ -1142,6 +1532,15 @@ export const QueueCounters: MessageFns<QueueCounters> = {
     }
     if (message.since !== undefined) {
       Timestamp.encode(toTimestamp(message.since), writer.uint32(98).fork()).join();
+    }
+    if (message.fired !== 0) {
+      writer.uint32(104).uint64(message.fired);
+    }
+    if (message.superseded !== 0) {
+      writer.uint32(112).uint64(message.superseded);
+    }
+    if (message.throttles !== 0) {
+      writer.uint32(120).uint64(message.throttles);
     }
     return writer;
   },
@@ -1255,6 +1654,30 @@ export const QueueCounters: MessageFns<QueueCounters> = {
             message.since = fromTimestamp(Timestamp.decode(reader, reader.uint32()));
             continue;
           }
+          case 13: {
+            if (tag !== 104) {
+              break;
+            }
+
+            message.fired = longToNumber(reader.uint64());
+            continue;
+          }
+          case 14: {
+            if (tag !== 112) {
+              break;
+            }
+
+            message.superseded = longToNumber(reader.uint64());
+            continue;
+          }
+          case 15: {
+            if (tag !== 120) {
+              break;
+            }
+
+            message.throttles = longToNumber(reader.uint64());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1284,6 +1707,9 @@ export const QueueCounters: MessageFns<QueueCounters> = {
     message.moves = object.moves ?? 0;
     message.sweepWakes = object.sweepWakes ?? 0;
     message.since = object.since ?? undefined;
+    message.fired = object.fired ?? 0;
+    message.superseded = object.superseded ?? 0;
+    message.throttles = object.throttles ?? 0;
     return message;
   },
 };
@@ -2749,6 +3175,8 @@ function createBaseKey(): Key {
     banned: false,
     banLeft: undefined,
     state: Buffer.alloc(0),
+    tenant: "",
+    limit: Limit.UNSPECIFIED,
   };
 }
 
@@ -2798,6 +3226,12 @@ export const Key: MessageFns<Key> = {
     }
     if (message.state.length !== 0) {
       writer.uint32(122).bytes(message.state);
+    }
+    if (message.tenant !== "") {
+      writer.uint32(130).string(message.tenant);
+    }
+    if (message.limit !== Limit.UNSPECIFIED) {
+      writer.uint32(136).int32(limitToNumber(message.limit));
     }
     return writer;
   },
@@ -2935,6 +3369,22 @@ export const Key: MessageFns<Key> = {
             message.state = Buffer.from(reader.bytes());
             continue;
           }
+          case 16: {
+            if (tag !== 130) {
+              break;
+            }
+
+            message.tenant = reader.string();
+            continue;
+          }
+          case 17: {
+            if (tag !== 136) {
+              break;
+            }
+
+            message.limit = limitFromJSON(reader.int32());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -2971,6 +3421,8 @@ export const Key: MessageFns<Key> = {
       ? Duration.fromPartial(object.banLeft)
       : undefined;
     message.state = object.state ?? Buffer.alloc(0);
+    message.tenant = object.tenant ?? "";
+    message.limit = object.limit ?? Limit.UNSPECIFIED;
     return message;
   },
 };
@@ -4212,6 +4664,1795 @@ export const ClearKeyStateResponse: MessageFns<ClearKeyStateResponse> = {
   },
   fromPartial(_: DeepPartial<ClearKeyStateResponse>): ClearKeyStateResponse {
     const message = createBaseClearKeyStateResponse();
+    return message;
+  },
+};
+
+function createBaseTenant(): Tenant {
+  return {
+    name: "",
+    settings: {},
+    overridden: [],
+    paused: false,
+    pending: 0,
+    keys: 0,
+    leasedKeys: 0,
+    oldestAge: undefined,
+    deliveryRate: undefined,
+    limit: Limit.UNSPECIFIED,
+    wait: undefined,
+  };
+}
+
+export const Tenant: MessageFns<Tenant> = {
+  encode(message: Tenant, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.name !== "") {
+      writer.uint32(10).string(message.name);
+    }
+    globalThis.Object.entries(message.settings).forEach(([key, value]: [string, string]) => {
+      Tenant_SettingsEntry.encode({ key: key as any, value }, writer.uint32(18).fork()).join();
+    });
+    for (const v of message.overridden) {
+      writer.uint32(26).string(v!);
+    }
+    if (message.paused !== false) {
+      writer.uint32(32).bool(message.paused);
+    }
+    if (message.pending !== 0) {
+      writer.uint32(40).uint64(message.pending);
+    }
+    if (message.keys !== 0) {
+      writer.uint32(48).uint64(message.keys);
+    }
+    if (message.leasedKeys !== 0) {
+      writer.uint32(56).uint64(message.leasedKeys);
+    }
+    if (message.oldestAge !== undefined) {
+      Duration.encode(message.oldestAge, writer.uint32(66).fork()).join();
+    }
+    if (message.deliveryRate !== undefined) {
+      writer.uint32(73).double(message.deliveryRate);
+    }
+    if (message.limit !== Limit.UNSPECIFIED) {
+      writer.uint32(80).int32(limitToNumber(message.limit));
+    }
+    if (message.wait !== undefined) {
+      Duration.encode(message.wait, writer.uint32(90).fork()).join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): Tenant {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseTenant();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.name = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            const entry2 = Tenant_SettingsEntry.decode(reader, reader.uint32());
+            if (entry2.value !== undefined) {
+              message.settings[entry2.key] = entry2.value;
+            }
+            continue;
+          }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.overridden.push(reader.string());
+            continue;
+          }
+          case 4: {
+            if (tag !== 32) {
+              break;
+            }
+
+            message.paused = reader.bool();
+            continue;
+          }
+          case 5: {
+            if (tag !== 40) {
+              break;
+            }
+
+            message.pending = longToNumber(reader.uint64());
+            continue;
+          }
+          case 6: {
+            if (tag !== 48) {
+              break;
+            }
+
+            message.keys = longToNumber(reader.uint64());
+            continue;
+          }
+          case 7: {
+            if (tag !== 56) {
+              break;
+            }
+
+            message.leasedKeys = longToNumber(reader.uint64());
+            continue;
+          }
+          case 8: {
+            if (tag !== 66) {
+              break;
+            }
+
+            message.oldestAge = Duration.decode(reader, reader.uint32());
+            continue;
+          }
+          case 9: {
+            if (tag !== 73) {
+              break;
+            }
+
+            message.deliveryRate = reader.double();
+            continue;
+          }
+          case 10: {
+            if (tag !== 80) {
+              break;
+            }
+
+            message.limit = limitFromJSON(reader.int32());
+            continue;
+          }
+          case 11: {
+            if (tag !== 90) {
+              break;
+            }
+
+            message.wait = Duration.decode(reader, reader.uint32());
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<Tenant>): Tenant {
+    return Tenant.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<Tenant>): Tenant {
+    const message = createBaseTenant();
+    message.name = object.name ?? "";
+    message.settings = (globalThis.Object.entries(object.settings ?? {}) as [string, string][]).reduce(
+      (acc: { [key: string]: string }, [key, value]: [string, string]) => {
+        if (value !== undefined) {
+          acc[key] = globalThis.String(value);
+        }
+        return acc;
+      },
+      {},
+    );
+    message.overridden = object.overridden?.map((e) => e) || [];
+    message.paused = object.paused ?? false;
+    message.pending = object.pending ?? 0;
+    message.keys = object.keys ?? 0;
+    message.leasedKeys = object.leasedKeys ?? 0;
+    message.oldestAge = (object.oldestAge !== undefined && object.oldestAge !== null)
+      ? Duration.fromPartial(object.oldestAge)
+      : undefined;
+    message.deliveryRate = object.deliveryRate ?? undefined;
+    message.limit = object.limit ?? Limit.UNSPECIFIED;
+    message.wait = (object.wait !== undefined && object.wait !== null) ? Duration.fromPartial(object.wait) : undefined;
+    return message;
+  },
+};
+
+function createBaseTenant_SettingsEntry(): Tenant_SettingsEntry {
+  return { key: "", value: "" };
+}
+
+export const Tenant_SettingsEntry: MessageFns<Tenant_SettingsEntry> = {
+  encode(message: Tenant_SettingsEntry, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.key !== "") {
+      writer.uint32(10).string(message.key);
+    }
+    if (message.value !== "") {
+      writer.uint32(18).string(message.value);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): Tenant_SettingsEntry {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseTenant_SettingsEntry();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.key = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.value = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<Tenant_SettingsEntry>): Tenant_SettingsEntry {
+    return Tenant_SettingsEntry.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<Tenant_SettingsEntry>): Tenant_SettingsEntry {
+    const message = createBaseTenant_SettingsEntry();
+    message.key = object.key ?? "";
+    message.value = object.value ?? "";
+    return message;
+  },
+};
+
+function createBaseGetTenantRequest(): GetTenantRequest {
+  return { queue: "", tenant: "" };
+}
+
+export const GetTenantRequest: MessageFns<GetTenantRequest> = {
+  encode(message: GetTenantRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.tenant !== "") {
+      writer.uint32(18).string(message.tenant);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): GetTenantRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseGetTenantRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.tenant = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<GetTenantRequest>): GetTenantRequest {
+    return GetTenantRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<GetTenantRequest>): GetTenantRequest {
+    const message = createBaseGetTenantRequest();
+    message.queue = object.queue ?? "";
+    message.tenant = object.tenant ?? "";
+    return message;
+  },
+};
+
+function createBaseGetTenantResponse(): GetTenantResponse {
+  return { tenant: undefined };
+}
+
+export const GetTenantResponse: MessageFns<GetTenantResponse> = {
+  encode(message: GetTenantResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.tenant !== undefined) {
+      Tenant.encode(message.tenant, writer.uint32(10).fork()).join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): GetTenantResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseGetTenantResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.tenant = Tenant.decode(reader, reader.uint32());
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<GetTenantResponse>): GetTenantResponse {
+    return GetTenantResponse.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<GetTenantResponse>): GetTenantResponse {
+    const message = createBaseGetTenantResponse();
+    message.tenant = (object.tenant !== undefined && object.tenant !== null)
+      ? Tenant.fromPartial(object.tenant)
+      : undefined;
+    return message;
+  },
+};
+
+function createBaseListTenantsRequest(): ListTenantsRequest {
+  return { queue: "", order: TenantOrder.UNSPECIFIED, trackedOnly: false, pageSize: 0, pageToken: "" };
+}
+
+export const ListTenantsRequest: MessageFns<ListTenantsRequest> = {
+  encode(message: ListTenantsRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.order !== TenantOrder.UNSPECIFIED) {
+      writer.uint32(16).int32(tenantOrderToNumber(message.order));
+    }
+    if (message.trackedOnly !== false) {
+      writer.uint32(24).bool(message.trackedOnly);
+    }
+    if (message.pageSize !== 0) {
+      writer.uint32(32).uint32(message.pageSize);
+    }
+    if (message.pageToken !== "") {
+      writer.uint32(42).string(message.pageToken);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ListTenantsRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseListTenantsRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 16) {
+              break;
+            }
+
+            message.order = tenantOrderFromJSON(reader.int32());
+            continue;
+          }
+          case 3: {
+            if (tag !== 24) {
+              break;
+            }
+
+            message.trackedOnly = reader.bool();
+            continue;
+          }
+          case 4: {
+            if (tag !== 32) {
+              break;
+            }
+
+            message.pageSize = reader.uint32();
+            continue;
+          }
+          case 5: {
+            if (tag !== 42) {
+              break;
+            }
+
+            message.pageToken = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ListTenantsRequest>): ListTenantsRequest {
+    return ListTenantsRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<ListTenantsRequest>): ListTenantsRequest {
+    const message = createBaseListTenantsRequest();
+    message.queue = object.queue ?? "";
+    message.order = object.order ?? TenantOrder.UNSPECIFIED;
+    message.trackedOnly = object.trackedOnly ?? false;
+    message.pageSize = object.pageSize ?? 0;
+    message.pageToken = object.pageToken ?? "";
+    return message;
+  },
+};
+
+function createBaseListTenantsResponse(): ListTenantsResponse {
+  return { tenants: [], nextPageToken: "" };
+}
+
+export const ListTenantsResponse: MessageFns<ListTenantsResponse> = {
+  encode(message: ListTenantsResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    for (const v of message.tenants) {
+      Tenant.encode(v!, writer.uint32(10).fork()).join();
+    }
+    if (message.nextPageToken !== "") {
+      writer.uint32(18).string(message.nextPageToken);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ListTenantsResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseListTenantsResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.tenants.push(Tenant.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.nextPageToken = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ListTenantsResponse>): ListTenantsResponse {
+    return ListTenantsResponse.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<ListTenantsResponse>): ListTenantsResponse {
+    const message = createBaseListTenantsResponse();
+    message.tenants = object.tenants?.map((e) => Tenant.fromPartial(e)) || [];
+    message.nextPageToken = object.nextPageToken ?? "";
+    return message;
+  },
+};
+
+function createBaseUpdateTenantRequest(): UpdateTenantRequest {
+  return { queue: "", tenant: "", settings: {} };
+}
+
+export const UpdateTenantRequest: MessageFns<UpdateTenantRequest> = {
+  encode(message: UpdateTenantRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.tenant !== "") {
+      writer.uint32(18).string(message.tenant);
+    }
+    globalThis.Object.entries(message.settings).forEach(([key, value]: [string, string]) => {
+      UpdateTenantRequest_SettingsEntry.encode({ key: key as any, value }, writer.uint32(26).fork()).join();
+    });
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): UpdateTenantRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseUpdateTenantRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.tenant = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            const entry3 = UpdateTenantRequest_SettingsEntry.decode(reader, reader.uint32());
+            if (entry3.value !== undefined) {
+              message.settings[entry3.key] = entry3.value;
+            }
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<UpdateTenantRequest>): UpdateTenantRequest {
+    return UpdateTenantRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<UpdateTenantRequest>): UpdateTenantRequest {
+    const message = createBaseUpdateTenantRequest();
+    message.queue = object.queue ?? "";
+    message.tenant = object.tenant ?? "";
+    message.settings = (globalThis.Object.entries(object.settings ?? {}) as [string, string][]).reduce(
+      (acc: { [key: string]: string }, [key, value]: [string, string]) => {
+        if (value !== undefined) {
+          acc[key] = globalThis.String(value);
+        }
+        return acc;
+      },
+      {},
+    );
+    return message;
+  },
+};
+
+function createBaseUpdateTenantRequest_SettingsEntry(): UpdateTenantRequest_SettingsEntry {
+  return { key: "", value: "" };
+}
+
+export const UpdateTenantRequest_SettingsEntry: MessageFns<UpdateTenantRequest_SettingsEntry> = {
+  encode(message: UpdateTenantRequest_SettingsEntry, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.key !== "") {
+      writer.uint32(10).string(message.key);
+    }
+    if (message.value !== "") {
+      writer.uint32(18).string(message.value);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): UpdateTenantRequest_SettingsEntry {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseUpdateTenantRequest_SettingsEntry();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.key = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.value = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<UpdateTenantRequest_SettingsEntry>): UpdateTenantRequest_SettingsEntry {
+    return UpdateTenantRequest_SettingsEntry.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<UpdateTenantRequest_SettingsEntry>): UpdateTenantRequest_SettingsEntry {
+    const message = createBaseUpdateTenantRequest_SettingsEntry();
+    message.key = object.key ?? "";
+    message.value = object.value ?? "";
+    return message;
+  },
+};
+
+function createBaseUpdateTenantResponse(): UpdateTenantResponse {
+  return { tenant: undefined };
+}
+
+export const UpdateTenantResponse: MessageFns<UpdateTenantResponse> = {
+  encode(message: UpdateTenantResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.tenant !== undefined) {
+      Tenant.encode(message.tenant, writer.uint32(10).fork()).join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): UpdateTenantResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseUpdateTenantResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.tenant = Tenant.decode(reader, reader.uint32());
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<UpdateTenantResponse>): UpdateTenantResponse {
+    return UpdateTenantResponse.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<UpdateTenantResponse>): UpdateTenantResponse {
+    const message = createBaseUpdateTenantResponse();
+    message.tenant = (object.tenant !== undefined && object.tenant !== null)
+      ? Tenant.fromPartial(object.tenant)
+      : undefined;
+    return message;
+  },
+};
+
+function createBasePauseTenantRequest(): PauseTenantRequest {
+  return { queue: "", tenant: "" };
+}
+
+export const PauseTenantRequest: MessageFns<PauseTenantRequest> = {
+  encode(message: PauseTenantRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.tenant !== "") {
+      writer.uint32(18).string(message.tenant);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): PauseTenantRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBasePauseTenantRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.tenant = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<PauseTenantRequest>): PauseTenantRequest {
+    return PauseTenantRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<PauseTenantRequest>): PauseTenantRequest {
+    const message = createBasePauseTenantRequest();
+    message.queue = object.queue ?? "";
+    message.tenant = object.tenant ?? "";
+    return message;
+  },
+};
+
+function createBasePauseTenantResponse(): PauseTenantResponse {
+  return {};
+}
+
+export const PauseTenantResponse: MessageFns<PauseTenantResponse> = {
+  encode(_: PauseTenantResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): PauseTenantResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBasePauseTenantResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<PauseTenantResponse>): PauseTenantResponse {
+    return PauseTenantResponse.fromPartial(base ?? {});
+  },
+  fromPartial(_: DeepPartial<PauseTenantResponse>): PauseTenantResponse {
+    const message = createBasePauseTenantResponse();
+    return message;
+  },
+};
+
+function createBaseResumeTenantRequest(): ResumeTenantRequest {
+  return { queue: "", tenant: "" };
+}
+
+export const ResumeTenantRequest: MessageFns<ResumeTenantRequest> = {
+  encode(message: ResumeTenantRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.tenant !== "") {
+      writer.uint32(18).string(message.tenant);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ResumeTenantRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseResumeTenantRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.tenant = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ResumeTenantRequest>): ResumeTenantRequest {
+    return ResumeTenantRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<ResumeTenantRequest>): ResumeTenantRequest {
+    const message = createBaseResumeTenantRequest();
+    message.queue = object.queue ?? "";
+    message.tenant = object.tenant ?? "";
+    return message;
+  },
+};
+
+function createBaseResumeTenantResponse(): ResumeTenantResponse {
+  return {};
+}
+
+export const ResumeTenantResponse: MessageFns<ResumeTenantResponse> = {
+  encode(_: ResumeTenantResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ResumeTenantResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseResumeTenantResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ResumeTenantResponse>): ResumeTenantResponse {
+    return ResumeTenantResponse.fromPartial(base ?? {});
+  },
+  fromPartial(_: DeepPartial<ResumeTenantResponse>): ResumeTenantResponse {
+    const message = createBaseResumeTenantResponse();
+    return message;
+  },
+};
+
+function createBaseStoredTimer(): StoredTimer {
+  return { key: "", name: "", id: 0, dueTime: undefined, bytes: 0 };
+}
+
+export const StoredTimer: MessageFns<StoredTimer> = {
+  encode(message: StoredTimer, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.key !== "") {
+      writer.uint32(10).string(message.key);
+    }
+    if (message.name !== "") {
+      writer.uint32(18).string(message.name);
+    }
+    if (message.id !== 0) {
+      writer.uint32(24).uint64(message.id);
+    }
+    if (message.dueTime !== undefined) {
+      Timestamp.encode(toTimestamp(message.dueTime), writer.uint32(34).fork()).join();
+    }
+    if (message.bytes !== 0) {
+      writer.uint32(40).uint32(message.bytes);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): StoredTimer {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseStoredTimer();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.key = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.name = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 24) {
+              break;
+            }
+
+            message.id = longToNumber(reader.uint64());
+            continue;
+          }
+          case 4: {
+            if (tag !== 34) {
+              break;
+            }
+
+            message.dueTime = fromTimestamp(Timestamp.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 5: {
+            if (tag !== 40) {
+              break;
+            }
+
+            message.bytes = reader.uint32();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<StoredTimer>): StoredTimer {
+    return StoredTimer.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<StoredTimer>): StoredTimer {
+    const message = createBaseStoredTimer();
+    message.key = object.key ?? "";
+    message.name = object.name ?? "";
+    message.id = object.id ?? 0;
+    message.dueTime = object.dueTime ?? undefined;
+    message.bytes = object.bytes ?? 0;
+    return message;
+  },
+};
+
+function createBaseListTimersRequest(): ListTimersRequest {
+  return { queue: "", key: undefined, pageSize: 0, pageToken: "" };
+}
+
+export const ListTimersRequest: MessageFns<ListTimersRequest> = {
+  encode(message: ListTimersRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.key !== undefined) {
+      writer.uint32(18).string(message.key);
+    }
+    if (message.pageSize !== 0) {
+      writer.uint32(24).uint32(message.pageSize);
+    }
+    if (message.pageToken !== "") {
+      writer.uint32(34).string(message.pageToken);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ListTimersRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseListTimersRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.key = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 24) {
+              break;
+            }
+
+            message.pageSize = reader.uint32();
+            continue;
+          }
+          case 4: {
+            if (tag !== 34) {
+              break;
+            }
+
+            message.pageToken = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ListTimersRequest>): ListTimersRequest {
+    return ListTimersRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<ListTimersRequest>): ListTimersRequest {
+    const message = createBaseListTimersRequest();
+    message.queue = object.queue ?? "";
+    message.key = object.key ?? undefined;
+    message.pageSize = object.pageSize ?? 0;
+    message.pageToken = object.pageToken ?? "";
+    return message;
+  },
+};
+
+function createBaseListTimersResponse(): ListTimersResponse {
+  return { timers: [], nextPageToken: "" };
+}
+
+export const ListTimersResponse: MessageFns<ListTimersResponse> = {
+  encode(message: ListTimersResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    for (const v of message.timers) {
+      StoredTimer.encode(v!, writer.uint32(10).fork()).join();
+    }
+    if (message.nextPageToken !== "") {
+      writer.uint32(18).string(message.nextPageToken);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ListTimersResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseListTimersResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.timers.push(StoredTimer.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.nextPageToken = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ListTimersResponse>): ListTimersResponse {
+    return ListTimersResponse.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<ListTimersResponse>): ListTimersResponse {
+    const message = createBaseListTimersResponse();
+    message.timers = object.timers?.map((e) => StoredTimer.fromPartial(e)) || [];
+    message.nextPageToken = object.nextPageToken ?? "";
+    return message;
+  },
+};
+
+function createBaseSchedule(): Schedule {
+  return { name: "", cron: "", timeZone: "", key: "", payload: Buffer.alloc(0), type: "", nextTime: undefined };
+}
+
+export const Schedule: MessageFns<Schedule> = {
+  encode(message: Schedule, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.name !== "") {
+      writer.uint32(10).string(message.name);
+    }
+    if (message.cron !== "") {
+      writer.uint32(18).string(message.cron);
+    }
+    if (message.timeZone !== "") {
+      writer.uint32(26).string(message.timeZone);
+    }
+    if (message.key !== "") {
+      writer.uint32(34).string(message.key);
+    }
+    if (message.payload.length !== 0) {
+      writer.uint32(42).bytes(message.payload);
+    }
+    if (message.type !== "") {
+      writer.uint32(50).string(message.type);
+    }
+    if (message.nextTime !== undefined) {
+      Timestamp.encode(toTimestamp(message.nextTime), writer.uint32(58).fork()).join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): Schedule {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseSchedule();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.name = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.cron = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.timeZone = reader.string();
+            continue;
+          }
+          case 4: {
+            if (tag !== 34) {
+              break;
+            }
+
+            message.key = reader.string();
+            continue;
+          }
+          case 5: {
+            if (tag !== 42) {
+              break;
+            }
+
+            message.payload = Buffer.from(reader.bytes());
+            continue;
+          }
+          case 6: {
+            if (tag !== 50) {
+              break;
+            }
+
+            message.type = reader.string();
+            continue;
+          }
+          case 7: {
+            if (tag !== 58) {
+              break;
+            }
+
+            message.nextTime = fromTimestamp(Timestamp.decode(reader, reader.uint32()));
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<Schedule>): Schedule {
+    return Schedule.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<Schedule>): Schedule {
+    const message = createBaseSchedule();
+    message.name = object.name ?? "";
+    message.cron = object.cron ?? "";
+    message.timeZone = object.timeZone ?? "";
+    message.key = object.key ?? "";
+    message.payload = object.payload ?? Buffer.alloc(0);
+    message.type = object.type ?? "";
+    message.nextTime = object.nextTime ?? undefined;
+    return message;
+  },
+};
+
+function createBaseCreateScheduleRequest(): CreateScheduleRequest {
+  return { queue: "", schedule: undefined };
+}
+
+export const CreateScheduleRequest: MessageFns<CreateScheduleRequest> = {
+  encode(message: CreateScheduleRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.schedule !== undefined) {
+      Schedule.encode(message.schedule, writer.uint32(18).fork()).join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): CreateScheduleRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseCreateScheduleRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.schedule = Schedule.decode(reader, reader.uint32());
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<CreateScheduleRequest>): CreateScheduleRequest {
+    return CreateScheduleRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<CreateScheduleRequest>): CreateScheduleRequest {
+    const message = createBaseCreateScheduleRequest();
+    message.queue = object.queue ?? "";
+    message.schedule = (object.schedule !== undefined && object.schedule !== null)
+      ? Schedule.fromPartial(object.schedule)
+      : undefined;
+    return message;
+  },
+};
+
+function createBaseCreateScheduleResponse(): CreateScheduleResponse {
+  return { schedule: undefined };
+}
+
+export const CreateScheduleResponse: MessageFns<CreateScheduleResponse> = {
+  encode(message: CreateScheduleResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.schedule !== undefined) {
+      Schedule.encode(message.schedule, writer.uint32(10).fork()).join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): CreateScheduleResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseCreateScheduleResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.schedule = Schedule.decode(reader, reader.uint32());
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<CreateScheduleResponse>): CreateScheduleResponse {
+    return CreateScheduleResponse.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<CreateScheduleResponse>): CreateScheduleResponse {
+    const message = createBaseCreateScheduleResponse();
+    message.schedule = (object.schedule !== undefined && object.schedule !== null)
+      ? Schedule.fromPartial(object.schedule)
+      : undefined;
+    return message;
+  },
+};
+
+function createBaseListSchedulesRequest(): ListSchedulesRequest {
+  return { queue: "", name: "", pageSize: 0, pageToken: "" };
+}
+
+export const ListSchedulesRequest: MessageFns<ListSchedulesRequest> = {
+  encode(message: ListSchedulesRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.name !== "") {
+      writer.uint32(18).string(message.name);
+    }
+    if (message.pageSize !== 0) {
+      writer.uint32(24).uint32(message.pageSize);
+    }
+    if (message.pageToken !== "") {
+      writer.uint32(34).string(message.pageToken);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ListSchedulesRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseListSchedulesRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.name = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 24) {
+              break;
+            }
+
+            message.pageSize = reader.uint32();
+            continue;
+          }
+          case 4: {
+            if (tag !== 34) {
+              break;
+            }
+
+            message.pageToken = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ListSchedulesRequest>): ListSchedulesRequest {
+    return ListSchedulesRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<ListSchedulesRequest>): ListSchedulesRequest {
+    const message = createBaseListSchedulesRequest();
+    message.queue = object.queue ?? "";
+    message.name = object.name ?? "";
+    message.pageSize = object.pageSize ?? 0;
+    message.pageToken = object.pageToken ?? "";
+    return message;
+  },
+};
+
+function createBaseListSchedulesResponse(): ListSchedulesResponse {
+  return { schedules: [], nextPageToken: "" };
+}
+
+export const ListSchedulesResponse: MessageFns<ListSchedulesResponse> = {
+  encode(message: ListSchedulesResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    for (const v of message.schedules) {
+      Schedule.encode(v!, writer.uint32(10).fork()).join();
+    }
+    if (message.nextPageToken !== "") {
+      writer.uint32(18).string(message.nextPageToken);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ListSchedulesResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseListSchedulesResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.schedules.push(Schedule.decode(reader, reader.uint32()));
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.nextPageToken = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ListSchedulesResponse>): ListSchedulesResponse {
+    return ListSchedulesResponse.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<ListSchedulesResponse>): ListSchedulesResponse {
+    const message = createBaseListSchedulesResponse();
+    message.schedules = object.schedules?.map((e) => Schedule.fromPartial(e)) || [];
+    message.nextPageToken = object.nextPageToken ?? "";
+    return message;
+  },
+};
+
+function createBaseDeleteScheduleRequest(): DeleteScheduleRequest {
+  return { queue: "", name: "" };
+}
+
+export const DeleteScheduleRequest: MessageFns<DeleteScheduleRequest> = {
+  encode(message: DeleteScheduleRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.name !== "") {
+      writer.uint32(18).string(message.name);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): DeleteScheduleRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseDeleteScheduleRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.name = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<DeleteScheduleRequest>): DeleteScheduleRequest {
+    return DeleteScheduleRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<DeleteScheduleRequest>): DeleteScheduleRequest {
+    const message = createBaseDeleteScheduleRequest();
+    message.queue = object.queue ?? "";
+    message.name = object.name ?? "";
+    return message;
+  },
+};
+
+function createBaseDeleteScheduleResponse(): DeleteScheduleResponse {
+  return { deleted: false };
+}
+
+export const DeleteScheduleResponse: MessageFns<DeleteScheduleResponse> = {
+  encode(message: DeleteScheduleResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.deleted !== false) {
+      writer.uint32(8).bool(message.deleted);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): DeleteScheduleResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseDeleteScheduleResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 8) {
+              break;
+            }
+
+            message.deleted = reader.bool();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<DeleteScheduleResponse>): DeleteScheduleResponse {
+    return DeleteScheduleResponse.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<DeleteScheduleResponse>): DeleteScheduleResponse {
+    const message = createBaseDeleteScheduleResponse();
+    message.deleted = object.deleted ?? false;
     return message;
   },
 };
@@ -6087,6 +8328,7 @@ export const AdminServiceDefinition = {
       responseStream: false,
       options: {},
     },
+    /** Starts deliveries again, and ends a throttle of the whole queue. */
     resumeQueue: {
       name: "ResumeQueue",
       requestType: ResumeQueueRequest as typeof ResumeQueueRequest,
@@ -6095,7 +8337,7 @@ export const AdminServiceDefinition = {
       responseStream: false,
       options: {},
     },
-    /** Deletes every unfinished event and ends every lease. Key state and dead letters are kept. */
+    /** Deletes every unfinished event and timer, and ends every lease. Key state, schedules and dead letters are kept. */
     purgeQueue: {
       name: "PurgeQueue",
       requestType: PurgeQueueRequest as typeof PurgeQueueRequest,
@@ -6149,7 +8391,7 @@ export const AdminServiceDefinition = {
       responseStream: false,
       options: {},
     },
-    /** Deletes a key's unfinished events and ends its lease. Its state is kept. */
+    /** Deletes a key's unfinished events and timers, and ends its lease. Its state is kept. */
     purgeKey: {
       name: "PurgeKey",
       requestType: PurgeKeyRequest as typeof PurgeKeyRequest,
@@ -6190,6 +8432,94 @@ export const AdminServiceDefinition = {
       requestType: ClearKeyStateRequest as typeof ClearKeyStateRequest,
       requestStream: false,
       responseType: ClearKeyStateResponse as typeof ClearKeyStateResponse,
+      responseStream: false,
+      options: {},
+    },
+    /**
+     * Returns a tenant's backlog and settings. An unknown tenant has no events, and the queue's defaults.
+     *
+     * A tenant is the `name` of the keys that start with `{name}`. Any other key is the tenant of its own name.
+     */
+    getTenant: {
+      name: "GetTenant",
+      requestType: GetTenantRequest as typeof GetTenantRequest,
+      requestStream: false,
+      responseType: GetTenantResponse as typeof GetTenantResponse,
+      responseStream: false,
+      options: {},
+    },
+    /** Lists the tenants that have unfinished events or settings of their own, or were sent events just now. */
+    listTenants: {
+      name: "ListTenants",
+      requestType: ListTenantsRequest as typeof ListTenantsRequest,
+      requestStream: false,
+      responseType: ListTenantsResponse as typeof ListTenantsResponse,
+      responseStream: false,
+      options: {},
+    },
+    /** Overrides the queue's defaults for one tenant. */
+    updateTenant: {
+      name: "UpdateTenant",
+      requestType: UpdateTenantRequest as typeof UpdateTenantRequest,
+      requestStream: false,
+      responseType: UpdateTenantResponse as typeof UpdateTenantResponse,
+      responseStream: false,
+      options: {},
+    },
+    /** Stops a tenant's deliveries. Its pushes and acks are still accepted. */
+    pauseTenant: {
+      name: "PauseTenant",
+      requestType: PauseTenantRequest as typeof PauseTenantRequest,
+      requestStream: false,
+      responseType: PauseTenantResponse as typeof PauseTenantResponse,
+      responseStream: false,
+      options: {},
+    },
+    /** Starts a tenant's deliveries again, and ends its throttle. */
+    resumeTenant: {
+      name: "ResumeTenant",
+      requestType: ResumeTenantRequest as typeof ResumeTenantRequest,
+      requestStream: false,
+      responseType: ResumeTenantResponse as typeof ResumeTenantResponse,
+      responseStream: false,
+      options: {},
+    },
+    /**
+     * Lists the timers that have not fired, sorted by shard and then by due time. One key's timers come in no
+     * particular order. `ProducerService.CancelTimer` cancels one.
+     */
+    listTimers: {
+      name: "ListTimers",
+      requestType: ListTimersRequest as typeof ListTimersRequest,
+      requestStream: false,
+      responseType: ListTimersResponse as typeof ListTimersResponse,
+      responseStream: false,
+      options: {},
+    },
+    /** Adds a schedule. If the queue has another one of that name, the call fails. Adding the same one again is harmless. */
+    createSchedule: {
+      name: "CreateSchedule",
+      requestType: CreateScheduleRequest as typeof CreateScheduleRequest,
+      requestStream: false,
+      responseType: CreateScheduleResponse as typeof CreateScheduleResponse,
+      responseStream: false,
+      options: {},
+    },
+    /** Lists the schedules, sorted by shard and then by name. */
+    listSchedules: {
+      name: "ListSchedules",
+      requestType: ListSchedulesRequest as typeof ListSchedulesRequest,
+      requestStream: false,
+      responseType: ListSchedulesResponse as typeof ListSchedulesResponse,
+      responseStream: false,
+      options: {},
+    },
+    /** Deletes a schedule. The events that it has pushed are still delivered. */
+    deleteSchedule: {
+      name: "DeleteSchedule",
+      requestType: DeleteScheduleRequest as typeof DeleteScheduleRequest,
+      requestStream: false,
+      responseType: DeleteScheduleResponse as typeof DeleteScheduleResponse,
       responseStream: false,
       options: {},
     },

@@ -25,7 +25,10 @@ export const ErrorCode = {
   QUEUE_EXISTS: "ERROR_CODE_QUEUE_EXISTS",
   /** QUEUE_FULL - RESOURCE_EXHAUSTED: the queue is at `max_pending`, `max_bytes` or `max_dedup_ids`. Retry later. */
   QUEUE_FULL: "ERROR_CODE_QUEUE_FULL",
-  /** KEY_FULL - For one event: its lane is at `max_pending_per_key` or `max_bytes_per_key`. Retry later. */
+  /**
+   * KEY_FULL - For one event: its lane is at `max_pending_per_key` or `max_bytes_per_key`, or its tenant is at
+   * `max_pending_per_tenant`. Retry later.
+   */
   KEY_FULL: "ERROR_CODE_KEY_FULL",
   /** KEY_BANNED - For one event: its key is banned. Retry when the ban ends, if it does. */
   KEY_BANNED: "ERROR_CODE_KEY_BANNED",

@@ -4,6 +4,7 @@
 /* eslint-disable */
 import { BinaryReader, BinaryWriter } from "@bufbuild/protobuf/wire";
 import { Duration } from "../../google/protobuf/duration.js";
+import { Timestamp } from "../../google/protobuf/timestamp.js";
 import { Error } from "./error.js";
 
 /** Pushing events. docs/protocol.md explains how to write a producer, and docs/limits.md lists the limits. */
@@ -79,11 +80,11 @@ export function acksToNumber(object: Acks): number {
 export interface Event {
   /**
    * Events with the same key are handled in order. An event with an empty key is not ordered with any other. Keys that
-   * start with the same `{group}` share a shard.
+   * start with the same `{name}` belong to that tenant, and share a shard.
    */
   key: string;
   payload: Buffer;
-  /** Selects the queue's `priority.TYPE` and `event_ttl.TYPE`. */
+  /** Selects the queue's `priority.TYPE`, `event_ttl.TYPE` and `keep.TYPE`. */
   type: string;
   headers: { [key: string]: string };
   /** An event with the same key and `dedup_id` as one stored within the queue's `dedup_window` is dropped. */
@@ -98,11 +99,25 @@ export interface Event {
     | undefined;
   /** If set, the event goes straight to the dead letters, with this reason. */
   deadReason: string;
+  /** The event waits outside its lane, and blocks nothing. It cannot be combined with `delay` or `dead_reason`. */
+  timer: Timer | undefined;
 }
 
 export interface Event_HeadersEntry {
   key: string;
   value: string;
+}
+
+/** When a timer is due, its event joins the tail of its key's lane, with a new id. */
+export interface Timer {
+  /**
+   * Optional, and only for an event with a key. The timer replaces the key's timer of the same name. A named timer
+   * can be replaced or cancelled until its event is sent to a worker, and that event is never sent ahead of an
+   * unacked one.
+   */
+  name: string;
+  after?: Duration | undefined;
+  at?: Date | undefined;
 }
 
 /**
@@ -163,7 +178,7 @@ export interface PushResponse {
 export interface PushResult {
   /**
    * Ids increase within a key, but are not consecutive. A duplicate by `dedup_id` has the id of the original. 0 if
-   * the id is unknown.
+   * the id is unknown. For an event with a timer, this is the id of the timer.
    */
   id: number;
   /** The event had been stored before, so it was not stored again. */
@@ -219,6 +234,17 @@ export interface PushException {
   result: PushResult | undefined;
 }
 
+export interface CancelTimerRequest {
+  queue: string;
+  key: string;
+  name: string;
+}
+
+export interface CancelTimerResponse {
+  /** False if the key has no such timer, or if its event has been sent. */
+  cancelled: boolean;
+}
+
 function createBaseEvent(): Event {
   return {
     key: "",
@@ -229,6 +255,7 @@ function createBaseEvent(): Event {
     delay: undefined,
     position: undefined,
     deadReason: "",
+    timer: undefined,
   };
 }
 
@@ -257,6 +284,9 @@ export const Event: MessageFns<Event> = {
     }
     if (message.deadReason !== "") {
       writer.uint32(66).string(message.deadReason);
+    }
+    if (message.timer !== undefined) {
+      Timer.encode(message.timer, writer.uint32(74).fork()).join();
     }
     return writer;
   },
@@ -341,6 +371,14 @@ export const Event: MessageFns<Event> = {
             message.deadReason = reader.string();
             continue;
           }
+          case 9: {
+            if (tag !== 74) {
+              break;
+            }
+
+            message.timer = Timer.decode(reader, reader.uint32());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -378,6 +416,7 @@ export const Event: MessageFns<Event> = {
       ? SourcePosition.fromPartial(object.position)
       : undefined;
     message.deadReason = object.deadReason ?? "";
+    message.timer = (object.timer !== undefined && object.timer !== null) ? Timer.fromPartial(object.timer) : undefined;
     return message;
   },
 };
@@ -445,6 +484,87 @@ export const Event_HeadersEntry: MessageFns<Event_HeadersEntry> = {
     const message = createBaseEvent_HeadersEntry();
     message.key = object.key ?? "";
     message.value = object.value ?? "";
+    return message;
+  },
+};
+
+function createBaseTimer(): Timer {
+  return { name: "", after: undefined, at: undefined };
+}
+
+export const Timer: MessageFns<Timer> = {
+  encode(message: Timer, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.name !== "") {
+      writer.uint32(10).string(message.name);
+    }
+    if (message.after !== undefined) {
+      Duration.encode(message.after, writer.uint32(18).fork()).join();
+    }
+    if (message.at !== undefined) {
+      Timestamp.encode(toTimestamp(message.at), writer.uint32(26).fork()).join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): Timer {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseTimer();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.name = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.after = Duration.decode(reader, reader.uint32());
+            continue;
+          }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.at = fromTimestamp(Timestamp.decode(reader, reader.uint32()));
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<Timer>): Timer {
+    return Timer.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<Timer>): Timer {
+    const message = createBaseTimer();
+    message.name = object.name ?? "";
+    message.after = (object.after !== undefined && object.after !== null)
+      ? Duration.fromPartial(object.after)
+      : undefined;
+    message.at = object.at ?? undefined;
     return message;
   },
 };
@@ -1168,6 +1288,140 @@ export const PushException: MessageFns<PushException> = {
   },
 };
 
+function createBaseCancelTimerRequest(): CancelTimerRequest {
+  return { queue: "", key: "", name: "" };
+}
+
+export const CancelTimerRequest: MessageFns<CancelTimerRequest> = {
+  encode(message: CancelTimerRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.key !== "") {
+      writer.uint32(18).string(message.key);
+    }
+    if (message.name !== "") {
+      writer.uint32(26).string(message.name);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): CancelTimerRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseCancelTimerRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.key = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 26) {
+              break;
+            }
+
+            message.name = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<CancelTimerRequest>): CancelTimerRequest {
+    return CancelTimerRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<CancelTimerRequest>): CancelTimerRequest {
+    const message = createBaseCancelTimerRequest();
+    message.queue = object.queue ?? "";
+    message.key = object.key ?? "";
+    message.name = object.name ?? "";
+    return message;
+  },
+};
+
+function createBaseCancelTimerResponse(): CancelTimerResponse {
+  return { cancelled: false };
+}
+
+export const CancelTimerResponse: MessageFns<CancelTimerResponse> = {
+  encode(message: CancelTimerResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.cancelled !== false) {
+      writer.uint32(8).bool(message.cancelled);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): CancelTimerResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseCancelTimerResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 8) {
+              break;
+            }
+
+            message.cancelled = reader.bool();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<CancelTimerResponse>): CancelTimerResponse {
+    return CancelTimerResponse.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<CancelTimerResponse>): CancelTimerResponse {
+    const message = createBaseCancelTimerResponse();
+    message.cancelled = object.cancelled ?? false;
+    return message;
+  },
+};
+
 export type ProducerServiceDefinition = typeof ProducerServiceDefinition;
 export const ProducerServiceDefinition = {
   name: "ProducerService",
@@ -1207,6 +1461,19 @@ export const ProducerServiceDefinition = {
       responseStream: true,
       options: {},
     },
+    /**
+     * Cancels a named timer, unless its event has been sent to a worker, and responds once that is durable. Either
+     * the response is `cancelled` or the event is delivered, never both. If the call ends with UNAVAILABLE, it may have
+     * cancelled the timer, and a repeat then finds nothing to cancel.
+     */
+    cancelTimer: {
+      name: "CancelTimer",
+      requestType: CancelTimerRequest as typeof CancelTimerRequest,
+      requestStream: false,
+      responseType: CancelTimerResponse as typeof CancelTimerResponse,
+      responseStream: false,
+      options: {},
+    },
   },
 } as const;
 
@@ -1217,6 +1484,18 @@ type DeepPartial<T> = T extends Builtin ? T
   : T extends ReadonlyArray<infer U> ? ReadonlyArray<DeepPartial<U>>
   : T extends {} ? { [K in keyof T]?: DeepPartial<T[K]> }
   : Partial<T>;
+
+function toTimestamp(date: Date): Timestamp {
+  const seconds = Math.trunc(date.getTime() / 1_000);
+  const nanos = (date.getTime() % 1_000) * 1_000_000;
+  return { seconds, nanos };
+}
+
+function fromTimestamp(t: Timestamp): Date {
+  let millis = (t.seconds || 0) * 1_000;
+  millis += (t.nanos || 0) / 1_000_000;
+  return new globalThis.Date(millis);
+}
 
 function longToNumber(int64: { toString(): string }): number {
   const num = globalThis.Number(int64.toString());

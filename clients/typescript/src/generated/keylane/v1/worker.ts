@@ -14,6 +14,57 @@ import { Timestamp } from "../../google/protobuf/timestamp.js";
  * are delivered again, in order. A lease is identified by its key and token, which work on any connection.
  */
 
+export const DelayScope = {
+  /** UNSPECIFIED - Only the lease's key. */
+  UNSPECIFIED: "DELAY_SCOPE_UNSPECIFIED",
+  /** TENANT - Every key of the same tenant. */
+  TENANT: "DELAY_SCOPE_TENANT",
+  /** QUEUE - Every key of the queue. */
+  QUEUE: "DELAY_SCOPE_QUEUE",
+  UNRECOGNIZED: "UNRECOGNIZED",
+} as const;
+
+export type DelayScope = typeof DelayScope[keyof typeof DelayScope];
+
+export namespace DelayScope {
+  export type UNSPECIFIED = typeof DelayScope.UNSPECIFIED;
+  export type TENANT = typeof DelayScope.TENANT;
+  export type QUEUE = typeof DelayScope.QUEUE;
+  export type UNRECOGNIZED = typeof DelayScope.UNRECOGNIZED;
+}
+
+export function delayScopeFromJSON(object: any): DelayScope {
+  switch (object) {
+    case 0:
+    case "DELAY_SCOPE_UNSPECIFIED":
+      return DelayScope.UNSPECIFIED;
+    case 1:
+    case "DELAY_SCOPE_TENANT":
+      return DelayScope.TENANT;
+    case 2:
+    case "DELAY_SCOPE_QUEUE":
+      return DelayScope.QUEUE;
+    case -1:
+    case "UNRECOGNIZED":
+    default:
+      return DelayScope.UNRECOGNIZED;
+  }
+}
+
+export function delayScopeToNumber(object: DelayScope): number {
+  switch (object) {
+    case DelayScope.UNSPECIFIED:
+      return 0;
+    case DelayScope.TENANT:
+      return 1;
+    case DelayScope.QUEUE:
+      return 2;
+    case DelayScope.UNRECOGNIZED:
+    default:
+      return -1;
+  }
+}
+
 export interface Lease {
   /** Empty for an event that was pushed without a key. */
   key: string;
@@ -34,8 +85,9 @@ export interface Lease {
    */
   followsId: number;
   /**
-   * Only with `Hello.max_inbox`. This key's backlog is so long that it decides when the queue will be empty. Start it
-   * first, and keep a handler on it while it has events. Other leases should take turns.
+   * Only with `Hello.max_inbox`. Start this lease first, and keep a handler on it while it has events. Other leases
+   * should take turns. It is set if the key's backlog decides when the queue will be empty, if another tenant fills
+   * the inbox, or if the events must start at the pace at which they are sent.
    */
   keepRunning: boolean;
   /** Only on a stream. The key's previous lease was on this stream too, so no other worker has handled it since. */
@@ -96,7 +148,11 @@ export interface Ack {
    * Replaces the key's state, atomically with the ack. If unset, the state is kept. If empty, it is cleared. Ignored
    * for an event without a key.
    */
-  state?: Buffer | undefined;
+  state?:
+    | Buffer
+    | undefined;
+  /** The names of this key's timers to cancel, atomically with the ack. */
+  cancelTimers: string[];
 }
 
 /**
@@ -136,6 +192,8 @@ export interface Release {
     | undefined;
   /** No handler has seen any of the released events, so this lease does not mark them `redelivered`. */
   unstarted: boolean;
+  /** What else waits for `delay`. A wider scope is a throttle, for a handler that has been told to slow down. */
+  scope: DelayScope;
 }
 
 export interface AckRequest {
@@ -866,7 +924,7 @@ export const PullResponse: MessageFns<PullResponse> = {
 };
 
 function createBaseAck(): Ack {
-  return { key: "", token: 0, throughId: 0, state: undefined };
+  return { key: "", token: 0, throughId: 0, state: undefined, cancelTimers: [] };
 }
 
 export const Ack: MessageFns<Ack> = {
@@ -882,6 +940,9 @@ export const Ack: MessageFns<Ack> = {
     }
     if (message.state !== undefined) {
       writer.uint32(34).bytes(message.state);
+    }
+    for (const v of message.cancelTimers) {
+      writer.uint32(42).string(v!);
     }
     return writer;
   },
@@ -931,6 +992,14 @@ export const Ack: MessageFns<Ack> = {
             message.state = Buffer.from(reader.bytes());
             continue;
           }
+          case 5: {
+            if (tag !== 42) {
+              break;
+            }
+
+            message.cancelTimers.push(reader.string());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -952,6 +1021,7 @@ export const Ack: MessageFns<Ack> = {
     message.token = object.token ?? 0;
     message.throughId = object.throughId ?? 0;
     message.state = object.state ?? undefined;
+    message.cancelTimers = object.cancelTimers?.map((e) => e) || [];
     return message;
   },
 };
@@ -1153,7 +1223,7 @@ export const Renewal: MessageFns<Renewal> = {
 };
 
 function createBaseRelease(): Release {
-  return { key: "", token: 0, delay: undefined, unstarted: false };
+  return { key: "", token: 0, delay: undefined, unstarted: false, scope: DelayScope.UNSPECIFIED };
 }
 
 export const Release: MessageFns<Release> = {
@@ -1169,6 +1239,9 @@ export const Release: MessageFns<Release> = {
     }
     if (message.unstarted !== false) {
       writer.uint32(32).bool(message.unstarted);
+    }
+    if (message.scope !== DelayScope.UNSPECIFIED) {
+      writer.uint32(40).int32(delayScopeToNumber(message.scope));
     }
     return writer;
   },
@@ -1218,6 +1291,14 @@ export const Release: MessageFns<Release> = {
             message.unstarted = reader.bool();
             continue;
           }
+          case 5: {
+            if (tag !== 40) {
+              break;
+            }
+
+            message.scope = delayScopeFromJSON(reader.int32());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1241,6 +1322,7 @@ export const Release: MessageFns<Release> = {
       ? Duration.fromPartial(object.delay)
       : undefined;
     message.unstarted = object.unstarted ?? false;
+    message.scope = object.scope ?? DelayScope.UNSPECIFIED;
     return message;
   },
 };
