@@ -2,10 +2,15 @@
 
 use std::time::Duration;
 
-use keylane::proto::{self as pb, KeyStatus, Limit, TenantOrder};
+use futures_util::FutureExt;
+use keylane::{
+    Client, Delivery,
+    proto::{self as pb, KeyStatus, Limit, TenantOrder},
+};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::{Calls, QUEUE, ack_of, keys_of, sharded};
-use crate::support::{Process, calls::http_get, eventually};
+use crate::support::{Process, calls::http_get, eventually, within};
 
 impl Calls {
     async fn ranked(&self, order: TenantOrder, page_size: u32) -> Vec<String> {
@@ -136,4 +141,28 @@ async fn throttle_stops_every_shard_until_the_queue_is_resumed() {
     assert_eq!(calls.pull(100, Duration::ZERO).await, []);
     calls.admin.resume_queue(QUEUE).await.unwrap();
     assert_eq!(calls.drain().await.len(), 4);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn keys_that_keep_every_handler_busy_leave_room_for_another_shards_key() {
+    let (server, calls) = sharded(2, &[]).await;
+    let (hot, other): (Vec<_>, _) =
+        (keys_of(0, 2).take(4).collect(), keys_of(1, 2).next().unwrap());
+    calls.push(hot.iter().cycle().take(40_000)).await;
+    let (sender, mut handled) = tokio::sync::mpsc::unbounded_channel();
+    let worker = Client::connect(server.address()).await.unwrap().worker(QUEUE).concurrency(4);
+    let _worker = AbortOnDropHandle::new(tokio::spawn(worker.run(move |event: Delivery| {
+        _ = sender.send(event.key().to_owned());
+        // A handler that takes time, so that the leases are extended before they end.
+        tokio::time::sleep(Duration::from_millis(1)).map(Ok)
+    })));
+    for _ in 0..1000 {
+        within("an event", handled.recv()).await;
+    }
+    calls.push([&other]).await;
+    let mut ahead = 0;
+    while within("an event", handled.recv()).await.unwrap() != other {
+        ahead += 1;
+        assert!(ahead < 20_000, "the other shard's key waits for the whole backlog");
+    }
 }

@@ -56,6 +56,19 @@ impl PriorityShares {
     }
 }
 
+/// What to do with the first ready lane.
+enum Choice {
+    Worker(WorkerId),
+    /// Its worker is full, and `on_overflow` is `defer`.
+    Defer,
+    /// This worker is full, and `on_overflow` is `stop`.
+    Stop(WorkerId),
+    /// It waits for more room in the emptiest inbox, which is this worker's.
+    MoreRoom(WorkerId),
+    /// It is paced, and waits for a handler.
+    FreeHandler,
+}
+
 impl ActiveBalancer<'_> {
     pub(super) fn dispatch(&mut self) {
         let mut extendable = std::mem::take(&mut self.state.extendable);
@@ -162,10 +175,8 @@ impl ActiveBalancer<'_> {
 
     fn serve_ready(&mut self, isolating: Option<WorkerId>) {
         let settings = self.queue.settings();
-        let (target, policy, share) =
-            (settings.inbox_target, settings.on_overflow, settings.low_priority_share.0);
-        let all_are_paced = settings.limits_every_key();
-        if policy == OnOverflow::Defer {
+        let share = settings.low_priority_share.0;
+        if settings.on_overflow == OnOverflow::Defer {
             self.serve_deferred(isolating);
             self.review_tenants();
         }
@@ -194,40 +205,57 @@ impl ActiveBalancer<'_> {
             }
             warm -= 1;
 
-            let is_paced = is_paced(self.queue, lane);
-            let can_start = |it: &Worker| !is_paced || it.takes_paced(all_are_paced);
-            let owner = self.state.lane_states[lane].owner.map(|id| (id, &self.state.workers[id]));
-            let waits_for =
-                |owner: &Worker| owner.streaming && owner.status == WorkerStatus::Active;
-            let worker =
-                match owner.filter(|(id, it)| it.min_priority <= priority && may_serve(*id)) {
-                    Some((owner, it)) if it.has_room(target) && can_start(it) => owner,
-                    Some((_, it)) if waits_for(it) && policy == OnOverflow::Defer => {
-                        self.state.relink(
-                            self.queue.lanes(),
-                            lane,
-                            Place::Deferred(priority),
-                            self.now,
-                        );
-                        continue;
-                    }
-                    Some((owner, it)) if waits_for(it) && policy == OnOverflow::Stop => {
-                        self.state.stopped_by = Some(owner);
-                        break;
-                    }
-                    _ => {
-                        let workers = &self.state.workers;
-                        let test = |id| may_serve(id) && can_start(&workers[id]);
-                        // If there is none, every handler is busy. The lanes behind this one lose only their prefetch.
-                        let Some(worker) = workers.least_loaded(priority, test) else { break };
-                        worker
-                    }
-                };
+            let worker = match self.choose_worker(lane, priority, isolating) {
+                Choice::Worker(worker) => worker,
+                Choice::Defer => {
+                    let place = Place::Deferred(priority);
+                    self.state.relink(self.queue.lanes(), lane, place, self.now);
+                    continue;
+                }
+                Choice::Stop(owner) => {
+                    self.state.stopped_by = Some(owner);
+                    break;
+                }
+                Choice::MoreRoom(worker) if self.let_small_tenant_pass(priority, worker) => {
+                    continue;
+                }
+                // Every handler is busy, so the lanes behind this one lose only their prefetch.
+                Choice::MoreRoom(_) | Choice::FreeHandler => break,
+            };
             if !self.queue_allows_lease() {
                 break;
             }
             let events = self.grant(lane, worker);
             self.state.priority_shares.served(priorities, priority, events, share);
+        }
+    }
+
+    /// Some worker other than `isolating` has room, and takes this priority.
+    #[inline]
+    fn choose_worker(&self, lane: LaneId, priority: u8, isolating: Option<WorkerId>) -> Choice {
+        let (settings, workers) = (self.queue.settings(), &self.state.workers);
+        let is_paced = is_paced(self.queue, lane);
+        let can_start = |it: &Worker| !is_paced || it.takes_paced(settings.limits_every_key());
+        let needs_more_room = |it: &Worker| !is_paced && self.needs_more_room(lane, it);
+        let owner = self.state.lane_states[lane].owner.filter(|id| Some(*id) != isolating);
+        if let Some((id, it)) =
+            owner.map(|id| (id, &workers[id])).filter(|(_, it)| it.min_priority <= priority)
+        {
+            let is_waited_for = it.streaming && it.status == WorkerStatus::Active;
+            let has_room = it.has_room(settings.inbox_target) && can_start(it);
+            match settings.on_overflow {
+                OnOverflow::Defer | OnOverflow::Stop if has_room => return Choice::Worker(id),
+                OnOverflow::Defer if is_waited_for => return Choice::Defer,
+                OnOverflow::Stop if is_waited_for => return Choice::Stop(id),
+                _ if has_room && !needs_more_room(it) => return Choice::Worker(id),
+                _ => {}
+            }
+        }
+        match workers.least_loaded(priority, |id| Some(id) != isolating && can_start(&workers[id]))
+        {
+            Some(id) if needs_more_room(&workers[id]) => Choice::MoreRoom(id),
+            Some(id) => Choice::Worker(id),
+            None => Choice::FreeHandler,
         }
     }
 

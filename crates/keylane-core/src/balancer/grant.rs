@@ -63,7 +63,7 @@ impl ActiveBalancer<'_> {
         let (isolation_limit, failures) = retry_state
             .map_or((None, 0), |retry_state| (retry_state.isolation_limit, retry_state.failures));
         let critical = self.state.lane_states[lane].critical && it.prefetches;
-        let class = self.class_of(lane, tenant, it);
+        let class = self.class_of(lane, it);
         let starts_first = it.starts_first(class);
         let limit = (self.run_limit(it, critical).min(allowed))
             .min(isolation_limit.map_or(u32::MAX, |limit| limit.saturating_sub(it.inbox)));
@@ -80,6 +80,9 @@ impl ActiveBalancer<'_> {
         let events = run.len() as u32;
         self.take_turn(lane, events, self.queue.tenant_settings(tenant).weight);
         self.state.burst_starts.remove(&lane);
+        if class == Class::Bulk {
+            self.state.tenants.passes = 0;
+        }
         let reservation = self.reserve(lane, events);
         if let Some(rate) = rate {
             let until = self.now + Duration::from_secs_f64(f64::from(events) / rate.0);
@@ -156,11 +159,10 @@ impl ActiveBalancer<'_> {
     }
 
     #[inline]
-    fn class_of(&self, lane: LaneId, tenant: Option<TenantId>, worker: &Worker) -> Class {
-        let busy = tenant.map_or(0, |id| self.state.busy_keys_of(self.queue.lanes(), id));
+    fn class_of(&self, lane: LaneId, worker: &Worker) -> Class {
         match is_paced(self.queue, lane) {
             true => Class::Paced,
-            false if busy > 0 && busy >= worker.handlers() => Class::Bulk,
+            false if self.is_bulk(lane, worker) => Class::Bulk,
             false => Class::Plain,
         }
     }
@@ -275,6 +277,11 @@ impl ActiveBalancer<'_> {
         let limit = (settings.max_events_per_lease.saturating_sub(not_durable))
             .min(ahead.saturating_sub(lease.outstanding().len() as u32))
             .min(worker.spare_credit());
+        // This partition cannot see the keys that wait in others, so it leaves them the rest of the inbox.
+        let limit = match worker.share.is_some() && !critical {
+            true => limit.min(worker.capacity(target).saturating_sub(worker.inbox)),
+            false => limit,
+        };
         let more = self.select_run(lease.lane, lease.worker, &lease.end, limit);
         if !more.is_empty() {
             let lease = &mut self.state.leases[at];

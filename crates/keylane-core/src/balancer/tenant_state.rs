@@ -57,6 +57,8 @@ pub(super) struct TenantStates {
     pub queued: usize,
     /// The number of heads in the ready lists, and the sum of their weights.
     pub heads: (usize, u64),
+    /// How many lanes have passed a bulk tenant since one was last served.
+    pub passes: u32,
 }
 
 impl TenantStates {

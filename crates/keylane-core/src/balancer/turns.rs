@@ -7,13 +7,19 @@
 //! enters the list at the clock's time, and its run takes `events / weight` on it. If the run ends behind the clock,
 //! the tenant has had less than some other, and its next lane goes to the front. Otherwise the clock moves up to the
 //! run's end, and the next lane goes to the back.
+//!
+//! Turns decide only among lanes that wait here. So a tenant with many leases, a *bulk* tenant, is not sent ahead in
+//! small pieces, which would soon put all of its keys in the inboxes. It waits for room for a whole run. A small
+//! tenant may use that room meanwhile.
 
 use super::lane_state::Place;
-use super::{ActiveBalancer, Balancer};
+use super::{ActiveBalancer, Balancer, Worker, WorkerId};
 use crate::ledger::{LaneId, Lanes, TenantId, Time};
 
 /// What one event takes on the clock at weight 1. Most small weights divide it.
 const EVENT_COST: u64 = 65_520;
+/// How many lanes behind a waiting bulk tenant are searched for a small one.
+const LOOKAHEAD: usize = 8;
 
 impl Balancer {
     /// Adds a lane to its tenant's queued lanes.
@@ -63,6 +69,58 @@ impl Balancer {
 }
 
 impl ActiveBalancer<'_> {
+    /// Whether a lane's tenant has a busy key for each of the worker's handlers already.
+    #[inline]
+    pub(super) fn is_bulk(&self, lane: LaneId, worker: &Worker) -> bool {
+        let lanes = self.queue.lanes();
+        let busy = |id| self.state.busy_keys_of(lanes, id);
+        lanes.tenants().of(lane).is_some_and(|id| busy(id) >= worker.handlers().max(1))
+    }
+
+    /// Whether a bulk tenant's lane must wait for more room in an inbox that has some.
+    #[inline]
+    pub(super) fn needs_more_room(&self, lane: LaneId, worker: &Worker) -> bool {
+        let is_sent_ahead =
+            || worker.streaming && !worker.has_free_handler() && worker.batch.keys <= 1;
+        if !(self.is_bulk(lane, worker) && is_sent_ahead()) {
+            return false;
+        }
+        let (settings, depth) = (self.queue.settings(), self.queue.lanes()[lane].depth() as u32);
+        let (capacity, run) =
+            (worker.capacity(settings.inbox_target), worker.run_length(settings.inbox_target));
+        worker.inbox + run.min(depth).min(settings.max_events_per_lease).min(capacity / 2)
+            >= capacity
+    }
+
+    /// Moves a small tenant's lane ahead of the first one, which needs more room in this worker's inbox. Returns
+    /// whether there was one. The first lane lets at most one pass for each handler.
+    pub(super) fn let_small_tenant_pass(&mut self, priority: u8, worker: WorkerId) -> bool {
+        let (state, lanes, worker) =
+            (&*self.state, self.queue.lanes(), &self.state.workers[worker]);
+        let room = worker.room(self.queue.settings().inbox_target) as usize;
+        let is_small = |lane: &LaneId| {
+            let tenant = lanes.tenants().of(*lane).and_then(|id| state.tenants.get(lanes, id));
+            lanes[*lane].depth() <= room
+                && !self.is_bulk(*lane, worker)
+                && tenant.is_none_or(|it| it.queued() == 0)
+        };
+        let small = state
+            .ready
+            .list(priority)
+            .iter(&state.lane_states)
+            .skip(1)
+            .take(LOOKAHEAD)
+            .find(is_small);
+        let Some(lane) = small.filter(|_| state.tenants.passes < worker.handlers()) else {
+            return false;
+        };
+        let Balancer { ready, lane_states, tenants, .. } = &mut *self.state;
+        ready.remove(lane_states, priority, lane);
+        ready.push(lane_states, priority, lane, true);
+        tenants.passes += 1;
+        true
+    }
+
     /// Charges a run to its lane's tenant. The lane is still where it waited.
     #[inline]
     pub(super) fn take_turn(&mut self, lane: LaneId, events: u32, weight: u32) {

@@ -7,6 +7,7 @@ use keylane_core::ledger::{NotStored, TenantSetting, Time};
 use keylane_core::shard::{Command, PullRequest};
 
 use super::rig::*;
+use super::timed_workers::{TimedWorker, finish_time, work};
 use crate::sim::timer_model::check_windows;
 
 /// Handles `leases` runs of at most `run` events, one after another. Returns the events of each of `tenants`.
@@ -279,5 +280,33 @@ fn invalid_tenant_setting_is_refused_with_its_cause() {
     ] {
         let refusal = TenantSetting::parse_all(&parse(setting)).unwrap_err();
         assert!(refusal.message.contains(cause), "{refusal}");
+    }
+}
+
+#[test]
+fn weights_hold_for_workers_that_prefetch_and_a_small_tenant_does_not_wait_for_their_inboxes() {
+    for keys in [40, 4000] {
+        let mut rig = Rig::new("");
+        rig.checked = false;
+        rig.set_tenant("heavy", "weight=3");
+        rig.push_tenant("light", keys, 20_000 / keys);
+        rig.push_tenant("heavy", keys, 20_000 / keys);
+        let mut workers = ["a", "b"].map(|name| TimedWorker::join(&mut rig, name, 4, ms(2)));
+        let mut pushed = Vec::new();
+        for step in 0..4000 {
+            if step % 100 == 50 {
+                rig.push(&format!("small{step}:1"));
+                pushed.push((format!("small{step}"), rig.now));
+            }
+            work(&mut rig, &mut workers);
+        }
+        let finished = || workers.iter().flat_map(|worker| &worker.finished);
+        let [light, heavy] = ["{light}", "{heavy}"]
+            .map(|it| finished().filter(|(key, ..)| key.starts_with(it)).count());
+        assert!((heavy as f64 / light as f64 - 3.0).abs() < 0.15, "{light} and {heavy}");
+        assert!(light + heavy > 15_700, "{light} and {heavy}");
+        let waits: Vec<_> =
+            pushed.iter().map(|(key, at)| finish_time(&workers, key).unwrap().since(*at)).collect();
+        assert!(waits.iter().all(|wait| *wait <= ms(6)), "{waits:?}");
     }
 }
