@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use keylane_core::{
     limits::PEER_MESSAGES,
     shard::{Envelope, PeerMessage},
@@ -19,8 +19,8 @@ const TIMEOUT: Duration = Duration::from_secs(4);
 impl Broker {
     /// Sends each of this node's envelopes to its partition's leader. Returns when the shards have stopped.
     pub async fn carry_envelopes(self, envelopes: mpsc::Receiver<Envelope>) {
-        let carry = async |envelope| _ = timeout(TIMEOUT, self.carry(envelope)).await;
-        ReceiverStream::new(envelopes).for_each_concurrent(PEER_MESSAGES, |it| carry(it)).await;
+        let carry = |envelope| timeout(TIMEOUT, self.carry(envelope)).map(drop);
+        ReceiverStream::new(envelopes).for_each_concurrent(PEER_MESSAGES, carry).await;
     }
 
     async fn carry(&self, Envelope { queue, generation, to, message }: Envelope) -> Option<()> {

@@ -48,6 +48,8 @@ struct Pool {
     /// What each partition may use in addition to `used`.
     spare: Vec<u32>,
     freed: Vec<u32>,
+    /// Whether each partition has used any since the last reclaim.
+    is_active: Vec<bool>,
     /// Whose turn it is in the round-robin, and how much of its quantum that partition has received.
     next: usize,
     received: u32,
@@ -65,11 +67,19 @@ enum Demand {
 impl Pool {
     fn new(count: usize, next: usize) -> Self {
         let zeros = vec![0; count];
-        Self { used: zeros.clone(), spare: zeros.clone(), freed: zeros, next, received: 0 }
+        Self {
+            used: zeros.clone(),
+            spare: zeros.clone(),
+            freed: zeros,
+            is_active: vec![false; count],
+            next,
+            received: 0,
+        }
     }
 
     fn take(&mut self, index: usize, count: u32) {
         self.used[index] += count;
+        self.is_active[index] |= count > 0;
         self.spare[index] = self.spare[index].saturating_sub(count);
     }
 
@@ -83,8 +93,8 @@ impl Pool {
     }
 
     /// Distributes what is unused of `total`. While others have keys waiting, an idle partition keeps only
-    /// `idle_share` of its spare. `reclaim` also takes back the spare of waiting partitions. If the share
-    /// for a weight of 1 would be smaller than `quantum`, they get that many quanta each, round-robin.
+    /// `idle_share` of its spare. `reclaim` also takes back what a waiting partition does not use. If the
+    /// share for a weight of 1 would be smaller than `quantum`, they get that many quanta each, round-robin.
     fn allocate(
         &mut self,
         (total, quantum): (u32, u32),
@@ -100,11 +110,14 @@ impl Pool {
                 Demand::Closed => 0,
                 Demand::Idle if any_waiting => idle_share(self.spare[index] + freed),
                 Demand::Idle => (self.spare[index] + freed).max(idle_share(0)),
-                Demand::Waiting if reclaim => 0,
+                Demand::Waiting if reclaim && !self.is_active[index] => 0,
                 Demand::Waiting => self.spare[index],
             };
             self.spare[index] = kept.min(left);
             left -= self.spare[index];
+        }
+        if reclaim {
+            self.is_active.fill(false);
         }
         let wanted = if any_waiting { Demand::Waiting } else { Demand::Idle };
         let recipients = (0..count).filter(|index| demands[*index] == wanted);

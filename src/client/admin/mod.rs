@@ -20,7 +20,7 @@ pub use crate::proto::{
 };
 use crate::{
     codec::Codec,
-    proto::{BackupRequest, BackupResponse, Rpc},
+    proto::{BackupRequest, BackupResponse, GetQueueRequest, Rpc},
 };
 
 /// The client for admin calls. Created by [`Client::admin`], and cheap to clone.
@@ -56,8 +56,18 @@ impl Admin {
     /// Sends a request that must not take effect twice, such as a purge. If it gets no response, the
     /// error's [`fate_unknown`](Error::fate_unknown) is true.
     pub async fn call_once<R: Rpc>(&self, request: R) -> Result<R::Response, Error> {
-        // A read can be retried, so it finds a server that is up. Even a refusal shows that.
-        if let Err(error) = self.queue(request.queue()).await
+        let probe = GetQueueRequest { queue: request.queue().into(), partial: false };
+        self.call_once_after(probe, request).await
+    }
+
+    /// Sends `request` once, after `probe` has found a server that is up. A probe only reads, so it can be retried,
+    /// and even a refusal shows that the server is up.
+    async fn call_once_after<R: Rpc>(
+        &self,
+        probe: impl Rpc,
+        request: R,
+    ) -> Result<R::Response, Error> {
+        if let Err(error) = self.call(probe).await
             && (error.is_outage() || error.kind() == ErrorKind::Unauthenticated)
         {
             return Err(error);

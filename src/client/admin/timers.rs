@@ -25,8 +25,11 @@ impl Admin {
     pub async fn cancel_timer(&self, queue: &str, key: &str, name: &str) -> Result<bool> {
         check_size("key", key.len(), KEY_BYTES)?;
         check_timer_name(name)?;
-        let (queue, key, name) = (queue.into(), key.into(), name.into());
-        Ok(self.call_once(CancelTimerRequest { queue, key, name }).await?.cancelled)
+        // This probe needs only the key's shard to be up.
+        let probe = GetKeyRequest { queue: queue.into(), key: key.into() };
+        let request =
+            CancelTimerRequest { queue: queue.into(), key: key.into(), name: name.into() };
+        Ok(self.call_once_after(probe, request).await?.cancelled)
     }
 
     /// Adds a schedule, and returns it with its `next_time`. Fails if the queue has a different

@@ -11,12 +11,12 @@ use super::{ActiveBalancer, Balancer, Effect};
 use crate::ledger::{LaneId, Queue, Time, TimerCursor};
 use crate::limits::BATCH_BYTES;
 
-/// The most timers and schedules in one slice. Each takes the shard about a millisecond.
-const SLICE_TIMERS: usize = 1024;
-const SLICE_SCHEDULES: usize = 128;
+/// The most timers and schedules in one slice. Each takes the shard less than a millisecond.
+const SLICE_TIMERS: usize = 256;
+const SLICE_SCHEDULES: usize = 64;
 /// Fired lanes may fill the ready list with this much of the workers' time, and at least with this many lanes. They
 /// may also match the number of the other ready lanes.
-const READY_TIME: Duration = Duration::from_millis(25);
+const READY_TIME: Duration = Duration::from_millis(10);
 const READY_LANES: usize = 64;
 /// If no fired lane is taken for this long, they stop counting. They may have a priority that no worker takes.
 const READY_TIMEOUT: Duration = Duration::from_secs(10);

@@ -1,16 +1,12 @@
-use std::time::SystemTime;
-
 use super::*;
 
 /// The next `count` occurrences after `start`, in UTC.
-#[allow(clippy::disallowed_types)]
 fn occurrences(expression: &str, zone: &str, start: &str, count: usize) -> Vec<String> {
-    let start = humantime::parse_rfc3339(start).unwrap().duration_since(SystemTime::UNIX_EPOCH);
+    let start = Time::from_micros(start.parse::<Timestamp>().unwrap().as_microsecond() as u64);
     let next = |now: &Time| Some(next_occurrence(expression, zone, *now).unwrap());
-    let times = std::iter::successors(Some(Time::ZERO + start.unwrap()), next).skip(1);
     let show =
-        |time: Time| humantime::format_rfc3339(SystemTime::UNIX_EPOCH + time.since(Time::ZERO));
-    times.take(count).map(|time| show(time).to_string()).collect()
+        |time: Time| Timestamp::from_microsecond(time.as_micros() as i64).unwrap().to_string();
+    std::iter::successors(Some(start), next).skip(1).take(count).map(show).collect()
 }
 
 #[test]
