@@ -80,7 +80,7 @@ pub(super) fn render(server: &Shared, queues: &[Queue], tenants: &[(String, Tena
         for &(name, help, read) in TENANT_GAUGES {
             describe_gauge!(name, help);
             for (queue, tenant) in tenants {
-                gauge!(name, "queue" => queue.clone(), "tenant" => tenant.name.clone())
+                gauge!(name, "queue" => queue.clone(), "tenant" => label(&tenant.name))
                     .set(read(tenant));
             }
         }
@@ -93,6 +93,20 @@ pub(super) fn render(server: &Shared, queues: &[Queue], tenants: &[(String, Tena
         }
     });
     now.handle().render() + &server.calls.render()
+}
+
+/// Percent-encodes what a label cannot hold unambiguously.
+fn label(name: &str) -> String {
+    let mut label = String::new();
+    for character in name.chars() {
+        match character {
+            '%' | '\\' | '"' | '\0'..='\x1f' | '\x7f' => {
+                label += &format!("%{:02X}", u32::from(character))
+            }
+            _ => label.push(character),
+        }
+    }
+    label
 }
 
 fn record_server(server: &Shared) {

@@ -100,7 +100,7 @@ async fn only_the_largest_tenants_have_metrics() {
     let series: Vec<_> =
         metrics.lines().filter(|it| it.starts_with("keylane_tenant_pending_events")).collect();
     assert_eq!(series.len(), 10);
-    for end in [r#"tenant="t22"} 22"#, r#"tenant="a\"\n"} 99"#] {
+    for end in [r#"tenant="t22"} 22"#, r#"tenant="a%22%0A"} 99"#] {
         assert!(series.iter().any(|it| it.ends_with(end)), "{series:?}");
     }
     assert!(metrics.contains(r#"keylane_tenants{queue="q"} 31"#));
@@ -140,7 +140,7 @@ async fn throttle_stops_every_shard_until_the_queue_is_resumed() {
     }
     assert_eq!(calls.pull(100, Duration::ZERO).await, []);
     calls.admin.resume_queue(QUEUE).await.unwrap();
-    assert_eq!(calls.drain().await.len(), 4);
+    assert_eq!(calls.drain().await.len(), 5);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -84,6 +84,8 @@ impl ActiveBalancer<'_> {
             self.emit(Effect::Lost(id, lease.token));
         }
         self.state.relink(self.queue.lanes(), lane, Place::Nowhere, self.now);
+        // Its first event may be superseded, and can be removed now.
+        self.state.dropping.1.remove(&lane);
         if lease.sent == 0 {
             self.end_reservation(lane, lease.reservation, 0);
         }

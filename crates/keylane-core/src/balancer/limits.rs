@@ -223,17 +223,17 @@ impl ActiveBalancer<'_> {
         }
     }
 
-    /// Stops a lane's tenant or queue for a time, because its handler has asked for that.
-    pub(super) fn throttle(&mut self, lane: LaneId, scope: DelayScope, delay: Duration) {
+    /// Stops a lane's tenant or queue for a time, because its handler has asked for that. Returns whether it did.
+    pub(super) fn throttle(&mut self, lane: LaneId, scope: DelayScope, delay: Duration) -> bool {
         let (tenant, detail) = match scope {
-            DelayScope::Key => return,
-            _ if delay.is_zero() => return,
+            DelayScope::Key => return false,
+            _ if delay.is_zero() => return false,
             DelayScope::Queue => (None, "its queue"),
             DelayScope::Tenant => match self.open_tenant_of(lane) {
                 Some(id) => {
                     (Some(self.queue.lanes().tenants()[id].name().to_owned()), "its tenant")
                 }
-                None => return,
+                None => return false,
             },
         };
         self.state.counters.throttles += 1;
@@ -246,6 +246,7 @@ impl ActiveBalancer<'_> {
                 self.emit(Effect::Peer(other, PeerMessage::Throttle(delay)));
             }
         }
+        true
     }
 
     /// Makes the throttle of a tenant, or of this partition, last at least for `delay`.

@@ -108,6 +108,8 @@ pub struct Balancer {
     wakeups: BTreeSet<(Time, LaneId)>,
     /// With `debounce`: when the first event arrived that has been superseded since the lane's last lease.
     burst_starts: BTreeMap<LaneId, Time>,
+    /// The lanes whose superseded events have been proposed for removal since the batch with this number was applied.
+    dropping: (u64, BTreeSet<LaneId>),
     unlogged_waits: BTreeMap<LaneId, UnloggedWait>,
     placing: rescan::Pass,
     unassigning: rescan::Pass,

@@ -119,8 +119,12 @@ impl ActiveBalancer<'_> {
                     self.end_lease(at, EndReason::Unstarted)
                 }
                 Some(at) => {
-                    self.throttle(self.state.leases[at].lane, *scope, *delay);
-                    self.end_lease(at, EndReason::Released(*delay))
+                    // A throttle holds this key too. A delay of its own would outlast an operator's resume.
+                    let throttled = self.throttle(self.state.leases[at].lane, *scope, *delay);
+                    self.end_lease(
+                        at,
+                        EndReason::Released(if throttled { Duration::ZERO } else { *delay }),
+                    )
                 }
                 None => {
                     self.release_fenced(key, *token);

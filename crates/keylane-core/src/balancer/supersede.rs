@@ -40,6 +40,13 @@ impl ActiveBalancer<'_> {
         if is_unknown || lane_state.pending_batch > self.context.applied {
             return;
         }
+        // A push touches a lane once for each event, and one removal is enough.
+        if self.state.dropping.0 != self.context.applied {
+            self.state.dropping = (self.context.applied, Default::default());
+        }
+        if !self.state.dropping.1.insert(id) && !must_wait {
+            return;
+        }
         let run = match lane_state.place {
             Place::Leased(at) => &self.state.leases[at].run[..],
             _ => &[],

@@ -58,6 +58,7 @@ impl Queue {
         &mut self,
         timers: &[(TimerRef<'_>, &str)],
         first_id: EventId,
+        now: Time,
         touched: &mut Vec<LaneId>,
     ) -> u64 {
         let mut fired = 0;
@@ -67,7 +68,8 @@ impl Queue {
             let Some(slot) = self.timers.remove(key, name, id) else { continue };
             let lane = self.lanes.open(Key::of(key, new));
             let mark = (!name.is_empty()).then(|| Mark::timer(name));
-            self.append(lane, kind, slot.renumbered(new, self.class_of(kind)), mark);
+            let slot = Slot::new(new, self.class_of(kind), slot.size(), now, Duration::ZERO);
+            self.append(lane, kind, slot, mark);
             touched.push(lane);
             fired += 1;
         }
@@ -100,6 +102,15 @@ impl Queue {
         Ok(())
     }
 
+    /// Tries an occurrence again later, because there was no room for it.
+    pub(super) fn postpone_schedule(&mut self, name: &str, now: Time) {
+        if let Some((schedule, _)) =
+            self.schedules.by_name().get(name).filter(|(_, due)| *due <= now)
+        {
+            self.schedules.insert(schedule.clone(), now + RETRY);
+        }
+    }
+
     /// Stores the event of the occurrence at `due`, and returns whether it did. `event` is its id and size.
     pub(super) fn fire_schedule(
         &mut self,
@@ -113,7 +124,7 @@ impl Queue {
         let Some((schedule, _)) = found.cloned() else { return false };
         let event = PushedEvent { key: &schedule.key, kind: &schedule.kind, size, options: None };
         let stored = self.store(&event, None, id, LaneId::default(), now, touched).is_ok();
-        self.schedules.insert(schedule, if stored { next } else { next.min(now + RETRY) });
+        self.schedules.insert(schedule, if stored { next } else { now + RETRY });
         stored
     }
 }

@@ -458,7 +458,7 @@ impl Ledger {
             }
             QueueChange::Tenant(name, changes) => queue.configure_tenant(name, &changes)?,
             QueueChange::Throttle(tenant, until) => queue.throttle(tenant, until),
-            QueueChange::Fire(timers) => return Ok(queue.fire(&timers, first_id, touched)),
+            QueueChange::Fire(timers) => return Ok(queue.fire(&timers, first_id, now, touched)),
             QueueChange::DeadTimer(timer, reason) => queue.dead_letter_timer(timer, reason, now),
             QueueChange::CancelTimer { key, name } => {
                 return Ok(queue.cancel_timer(key, name, touched).into());
@@ -470,6 +470,7 @@ impl Ledger {
             QueueChange::CreateSchedule(schedule, first) => {
                 queue.create_schedule(*schedule, first)?
             }
+            QueueChange::PostponeSchedule(name) => queue.postpone_schedule(name, now),
             QueueChange::DeleteSchedule(name) => return Ok(queue.schedules.remove(name).into()),
             QueueChange::FireSchedule { name, due, next, size } => {
                 let event = (first_id, size);

@@ -10,7 +10,7 @@ use super::lanes::{Guesses, WARM_BATCH};
 use super::receipt::Producer;
 use super::{
     BatchNumber, Code, DeadLetter, Digest, EventId, EventRef, Key, Lane, LaneId, Mark, NewTimer,
-    NotStored, Push, PushedEvent, Queue, Receipt, Refusal, Size, Slot, Time,
+    NotStored, Order, Push, PushedEvent, Queue, Receipt, Refusal, Size, Slot, Time,
 };
 use crate::limits::{PRODUCERS, SOURCES};
 
@@ -247,6 +247,17 @@ impl Queue {
         Ok(())
     }
 
+    /// Whether the queue, the key's lane and its tenant accept an event of this size now.
+    pub fn accepts(&self, key: &str, size: u64, now: Time) -> bool {
+        let lane = self.lanes.find(Key::Named(key));
+        let tenant = self.lanes.tenants().find(crate::routing::tenant(key));
+        let pending = tenant.map_or(0, |id| self.lanes.tenants()[id].pending());
+        size <= self.settings.max_bytes_per_key.0
+            && self.has_room(PushSize { events: 1, bytes: size, dedup_ids: 0 })
+            && self.tenant_settings(tenant).max_pending.is_none_or(|limit| pending < limit)
+            && lane.is_none_or(|lane| self.check_lane(lane, size, now).is_ok())
+    }
+
     /// Checks that a lane and its tenant accept one more event of this size.
     #[inline]
     fn check_lane(&self, id: LaneId, size: u64, now: Time) -> Result<(), NotStored> {
@@ -268,7 +279,10 @@ impl Queue {
     /// Adds an event to the tail of its lane. Unless it has a `mark` already, it may supersede an earlier event.
     #[inline]
     pub(super) fn append(&mut self, lane: LaneId, kind: &str, slot: Slot, mark: Option<Mark>) {
-        let event = EventRef { id: slot.id(), priority: self.priority_of(kind) };
+        // A named timer's event must not overtake an event whose handler may cancel it.
+        let would_overtake = mark.is_some() && self.settings.order == Order::Priority;
+        let priority = if would_overtake { 0 } else { self.priority_of(kind) };
+        let event = EventRef { id: slot.id(), priority };
         let mark = mark.or_else(|| self.settings.keeps_latest(kind).then(|| Mark::latest(kind)));
         self.lanes.edit(lane, |lane| {
             lane.push(event.priority, slot);

@@ -166,6 +166,8 @@ pub enum QueueChange<'a> {
         next: Time,
         size: u32,
     },
+    /// The occurrence that is due does not fit its queue or lane now.
+    PostponeSchedule(&'a str),
 }
 
 /// Some of a queue's dead letters.

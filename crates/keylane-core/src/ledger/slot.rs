@@ -29,11 +29,6 @@ impl Slot {
         Self::pack(id.0, class, size, due)
     }
 
-    /// The same event under a new id and class.
-    pub(super) fn renumbered(self, id: EventId, class: u8) -> Self {
-        Self::pack(id.0, class, self.size(), self.due_ms())
-    }
-
     pub(super) fn pack(id: u64, class: u8, size: u32, due_ms: u64) -> Self {
         Self {
             id_and_class: id << CLASS_BITS | u64::from(class),

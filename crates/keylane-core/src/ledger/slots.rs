@@ -40,6 +40,14 @@ impl Chunks {
         self.sealed.len() * CHUNK + usize::from(self.filled) - usize::from(self.skipped)
     }
 
+    fn pop(&mut self) {
+        if self.filled == 0 {
+            *self.last = *self.sealed.pop_back().expect("a long list has sealed chunks");
+            self.filled = CHUNK as u8;
+        }
+        self.filled -= 1;
+    }
+
     /// The chunk that holds slot `at`, and the index within that chunk.
     fn locate(&self, at: usize) -> (usize, usize) {
         let at = at + usize::from(self.skipped);
@@ -164,10 +172,16 @@ impl Slots {
 
     /// Removes those among `ids`, which are sorted.
     pub fn remove(&mut self, ids: &[EventId], removed: impl FnMut(Slot)) {
-        let Some(&last) = ids.last() else { return };
+        let mut present = ids.iter().filter(|id| self.find(**id).is_some());
+        let Some(&first) = present.next() else { return };
+        let start = self.count_through(first) - 1;
+        let end = self.count_through(present.next_back().copied().unwrap_or(first));
+        if self.len() - start < end {
+            return self.remove_near_back(start, ids, removed);
+        }
         // Shift the slots that stay toward the last removed one, and then drop the front. Later slots do not move.
         let mut gone = Vec::new();
-        for at in (0..self.count_through(last)).rev() {
+        for at in (0..end).rev() {
             let slot = self.get(at).expect("a place that was counted");
             if ids.binary_search(&slot.id()).is_ok() {
                 gone.push(slot);
@@ -177,6 +191,25 @@ impl Slots {
         }
         self.drop_front(gone.len());
         gone.into_iter().rev().for_each(removed);
+    }
+
+    /// Like [`Self::remove`], but moves only the slots from `start` on.
+    fn remove_near_back(&mut self, start: usize, ids: &[EventId], mut removed: impl FnMut(Slot)) {
+        let mut left = start;
+        for at in start..self.len() {
+            let slot = self.get(at).expect("a place below the length");
+            if ids.binary_search(&slot.id()).is_ok() {
+                removed(slot);
+            } else {
+                self.set(left, slot);
+                left += 1;
+            }
+        }
+        match self {
+            Self::Short(slots) => slots.truncate(left),
+            Self::Long(_) if left < SHORT => *self = Self::Short(self.iter().take(left).collect()),
+            Self::Long(long) => (left..long.len()).for_each(|_| long.pop()),
+        }
     }
 
     fn set(&mut self, at: usize, slot: Slot) {

@@ -54,6 +54,13 @@ impl ActiveLeader<'_> {
             let event = NewEvent { kind, headers, ..NewEvent::new(key, payload) };
             let mut bodies = BodiesBuilder::default();
             let size = bodies.push(|body| write_body(*due, &event, body));
+            if self.ledger.queue(queue).is_some_and(|it| !it.accepts(key, size.into(), self.now)) {
+                self.leader
+                    .context
+                    .draft
+                    .add(&Record::Queue(queue, QueueChange::PostponeSchedule(name)));
+                return true;
+            }
             // Counting from now makes all the occurrences that were missed fire as one.
             let next = next_occurrence(cron, zone, self.now).unwrap_or(Time::MAX);
             let change = QueueChange::FireSchedule { name, due: *due, next, size };
@@ -68,8 +75,10 @@ impl ActiveLeader<'_> {
         let Some(queue) = self.ledger.queue(id).filter(|it| !it.partition().retired) else {
             return false;
         };
-        // If timers alone fill the memory, they must still fire, because nothing else would free it.
-        let lacks_memory = queue.lanes().totals().events > 0 && self.check_memory(0).is_err();
+        // If workers have nothing else to do, timers must fire even over the budget, or nothing would free memory.
+        let balancer = self.leader.queues.get(&id).map(|state| &state.balancer);
+        let has_work = || balancer.is_some_and(|it| it.ready_keys(queue) + it.leased_keys() > 0);
+        let lacks_memory = self.check_memory(0).is_err() && has_work();
         if lacks_memory || self.check_disk(bodies.framed().len()).is_err() {
             return false;
         }

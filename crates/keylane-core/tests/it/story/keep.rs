@@ -80,6 +80,27 @@ fn very_long_burst_leaves_one_event() {
 }
 
 #[test]
+fn interleaved_keys_are_each_cleared_by_one_record() {
+    let mut rig = Rig::new("keep=latest");
+    rig.push(&(0..2000).map(|n| format!("k{}:{n} ", n % 2)).collect::<String>());
+    let logged: usize = rig.log.iter().map(|batch| batch.records.len()).sum();
+    assert!(logged < 40_000, "{logged} bytes");
+    assert_eq!(rig.take_all(), "k0: 1998 | k1: 1999");
+}
+
+#[test]
+fn events_are_superseded_at_the_back_of_a_long_lane() {
+    for (before, burst) in [(3, 3), (30, 25), (100, 40), (47, 2)] {
+        let mut rig = Rig::new("keep.edit=latest");
+        rig.push_many("a", before);
+        rig.push(&format!("{}a:middle a:last:edit a:after", "a:old:edit ".repeat(burst)));
+        rig.push("a:pushed");
+        assert!(rig.take_all().ends_with(&format!(" {} middle", before - 1)));
+        assert_eq!(rig.take_all(), "a: last after pushed");
+    }
+}
+
+#[test]
 fn debounce_holds_a_key_until_it_is_quiet() {
     let mut rig = Rig::new("debounce=1s");
     rig.push("a:1 b:1 :keyless");

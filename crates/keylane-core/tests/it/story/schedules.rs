@@ -53,6 +53,7 @@ fn occurrence_waits_for_room_in_its_lane_and_holds_up_no_other_schedule() {
     create(&mut rig, "free", "0 * * * *", "b").unwrap();
     rig.push("a:1");
     rig.pass(secs(3610));
+    assert_eq!(rig.log.iter().map(|batch| batch.body_count()).sum::<u64>(), 2);
     assert_eq!(rig.take_all(), "a: 1 | b: free");
     rig.pass(secs(10));
     assert_eq!(rig.take_all(), "a: full");

@@ -251,7 +251,7 @@ fn resume_ends_a_throttle() {
         rig.settle(lease.throttle(scope, secs(60)));
         rig.command(resume).unwrap();
         rig.restart();
-        assert_eq!(rig.take_all(), "{a}2: 1");
+        assert_eq!(rig.take_all(), "{a}1: 1 | {a}2: 1");
     }
 }
 

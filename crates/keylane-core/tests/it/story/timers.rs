@@ -218,6 +218,34 @@ fn timers_wait_while_the_disk_is_full() {
 }
 
 #[test]
+fn timers_that_fill_the_memory_fire_beside_a_paused_tenant() {
+    let mut rig = Rig::with(Options { memory_budget: 20_000, ..Options::default() }, "");
+    rig.pause_tenant("paused", true);
+    rig.push("paused:1");
+    while rig.try_push(&[timer("a:1", "", secs(1))], None).is_ok() {}
+    rig.shard.set_memory(10_000, 0);
+    rig.pass(secs(1));
+    assert_eq!(rig.queue().timers().count(), 0);
+}
+
+#[test]
+fn named_timer_does_not_overtake_by_priority() {
+    let mut rig = Rig::new("order=priority priority.remind=5");
+    rig.push("a:paid");
+    set(&mut rig, "a:late:remind", "t", ms(0));
+    assert_eq!(rig.take_all(), "a: paid");
+}
+
+#[test]
+fn event_ttl_of_a_late_timer_starts_when_it_fires() {
+    let mut rig = Rig::new("event_ttl=1s");
+    set(&mut rig, "a:1", "", secs(1));
+    rig.now = rig.now + secs(60);
+    rig.restart();
+    assert_eq!(rig.take_all(), "a: 1");
+}
+
+#[test]
 fn old_member_keeps_timers_and_tenants_out_of_the_log() {
     let mut rig = Rig::at_version(1, Options::default(), "");
     let refusals = [
