@@ -7,7 +7,7 @@ use prost::Message;
 use protox::prost_reflect::{DescriptorPool, prost_types::FileDescriptorSet};
 
 /// The types that `keylane::admin` hands to users, which must be free to gain fields and values.
-const PUBLIC_TYPES: [&str; 24] = [
+const PUBLIC_TYPES: [&str; 25] = [
     "Assignment",
     "DeadLetter",
     "GetClusterResponse",
@@ -21,6 +21,7 @@ const PUBLIC_TYPES: [&str; 24] = [
     "Member",
     "Member.Role",
     "Minute",
+    "OutboxTarget",
     "Queue",
     "QueueCounters",
     "Shard",

@@ -135,6 +135,12 @@ pub const TENANTS_WITH_METRICS: u32 = 10;
 /// and repeated later.
 pub const PEER_MESSAGES: usize = 4096;
 
+// Pipelines.
+
+/// What a handler may emit for one event, in the SDKs. With these, an ack always fits in a request.
+pub const EMITS: usize = 1000;
+pub const EMIT_BYTES: usize = 4 * MIB;
+
 // Queues.
 
 /// Event types with a priority, types with a time to live, and types with a `keep`. An event in memory identifies

@@ -4,18 +4,20 @@ use std::time::Duration;
 
 use keylane_core::ledger::Refusal;
 use percent_encoding::percent_decode_str;
-
-use crate::{
-    proto::{Timer, timer::When},
-    wire::field::wire_duration,
-};
+use prost_types::Timestamp;
 
 pub struct PushTarget {
     pub queue: String,
     pub key: String,
     pub kind: String,
     pub delay: Option<Duration>,
-    pub timer: Option<Timer>,
+    /// The timer's name, and when it is due.
+    pub timer: Option<(String, Due)>,
+}
+
+pub enum Due {
+    After(Duration),
+    At(Timestamp),
 }
 
 /// The queue's name, still percent-encoded, if `path` is that of a raw push.
@@ -79,17 +81,17 @@ fn parse_timer(
     name: Option<String>,
     after: Option<String>,
     at: Option<String>,
-) -> Result<Option<Timer>, Refusal> {
+) -> Result<Option<(String, Due)>, Refusal> {
     let when = match (after, at) {
         (None, None) if name.is_none() => return Ok(None),
-        (Some(wait), None) => When::After(wire_duration(parse_duration("after", &wait)?)),
+        (Some(wait), None) => Due::After(parse_duration("after", &wait)?),
         // An offset's `+` that was not percent-encoded has become a space.
-        (None, Some(time)) => When::At(time.replace(' ', "+").parse().map_err(|_| {
+        (None, Some(time)) => Due::At(time.replace(' ', "+").parse().map_err(|_| {
             Refusal::invalid(
                 "at is not a time: write it as in RFC 3339, such as 2027-01-31T09:00:00Z",
             )
         })?),
         _ => return Err(Refusal::invalid("a timer needs one time: give either `after` or `at`")),
     };
-    Ok(Some(Timer { name: name.unwrap_or_default(), when: Some(when) }))
+    Ok(Some((name.unwrap_or_default(), when)))
 }

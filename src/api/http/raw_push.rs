@@ -6,7 +6,10 @@ use http::request::Parts;
 use prost::Message;
 use serde_json::json;
 
-use super::{json_response, push_target::PushTarget};
+use super::{
+    json_response,
+    push_target::{Due, PushTarget},
+};
 use crate::{
     broker::Broker,
     proto as pb,
@@ -28,6 +31,13 @@ impl RawPush {
             Error::invalid("Idempotency-Key is not UTF-8: use text, such as a UUID")
         })?;
         let (dedup_id, delay) = (dedup_id.into(), delay.map(wire_duration));
+        let timer = timer.map(|(name, due)| {
+            let when = match due {
+                Due::After(wait) => pb::timer::When::After(wire_duration(wait)),
+                Due::At(time) => pb::timer::When::At(time),
+            };
+            pb::Timer { name, when: Some(when) }
+        });
         let event = pb::Event { key, r#type: kind, dedup_id, delay, timer, ..Default::default() };
         Ok(Self { queue, event })
     }

@@ -43,6 +43,8 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         fired,
         superseded,
         throttles,
+        emitted: 0,
+        forwarded: 0,
         since: Some(timestamp(balancer.since)),
     };
     proto::Queue {
@@ -66,6 +68,8 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         timers: queue.timers().count(),
         schedules: queue.schedules().count() as u64,
         tenants: queue.lanes().tenants().count() as u64,
+        outbox: 0,
+        targets: Vec::new(),
     }
 }
 

@@ -113,6 +113,8 @@ fn combine(a: QueueCounters, b: QueueCounters, with: fn(u64, u64) -> u64) -> Que
         fired: with(a.fired, b.fired),
         superseded: with(a.superseded, b.superseded),
         throttles: with(a.throttles, b.throttles),
+        emitted: with(a.emitted, b.emitted),
+        forwarded: with(a.forwarded, b.forwarded),
         since: a.since.or(b.since),
     }
 }
