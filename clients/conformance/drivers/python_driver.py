@@ -139,11 +139,32 @@ class Driver(keylane.Interceptor):
         try:
             while not event.is_lost:
                 with contextlib.suppress(queue.Empty):
-                    return end(event, commands.get(timeout=0.05))
+                    return self.end(event, commands.get(timeout=0.05))
             self.report("lost", call=call)
-            return end(event, commands.get())
+            return self.end(event, commands.get())
         finally:
             self.report("ended", call=call)
+
+    def end(self, event: keylane.Delivery, command: Fields) -> None:
+        if command["state"] is not None:
+            event.set_state(command["state"].encode())
+        for name in command["cancel_timers"]:
+            event.cancel_timer(name)
+        for index, emit in enumerate(command["emit"]):
+            try:
+                event.emit(
+                    emit["queue"],
+                    emit["key"],
+                    emit["payload"],
+                    type=emit["type"],
+                    headers=emit["headers"],
+                    dedup_id=emit["dedup_id"],
+                    delay=emit["delay_ms"] / 1000,
+                    timer=timer_of(emit["timer"]),
+                )
+            except keylane.Error as error:
+                self.report("refused", call=command["call"], index=index, error=error.kind.value)
+        raise_outcome(command)
 
 
 def timer_of(timer: Fields | None) -> keylane.Timer | None:
@@ -155,11 +176,7 @@ def timer_of(timer: Fields | None) -> keylane.Timer | None:
     return keylane.Timer(name=timer["name"], at=at)
 
 
-def end(event: keylane.Delivery, command: Fields) -> None:
-    if command["state"] is not None:
-        event.set_state(command["state"].encode())
-    for name in command["cancel_timers"]:
-        event.cancel_timer(name)
+def raise_outcome(command: Fields) -> None:
     match command["outcome"]:
         case "error":
             raise RuntimeError("planned")

@@ -9,7 +9,7 @@ import pytest
 from credentials import certificate, pem, token_entry
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
-from support import TIMEOUT, in_background, push, wait_until_empty
+from support import TIMEOUT, eventually, in_background, push, wait_until_empty
 
 import keylane
 from keylane import ErrorKind, _limits
@@ -106,6 +106,21 @@ def test_the_senders_span_is_the_parent_of_the_handlers(client, workers, tracer)
     parent, sent = spans["traced"].parent, sender.get_span_context()
     assert (parent.trace_id, parent.span_id) == (sent.trace_id, sent.span_id)
     assert spans["untraced"] is trace.INVALID_SPAN
+
+
+def test_an_emitted_event_carries_the_handlers_span(client, admin, workers, tracer):
+    with tracer.start_as_current_span("send"):
+        push(client, [("traced", 1)])
+    spans = []
+
+    def handle(event):
+        spans.append(trace.get_current_span().get_span_context())
+        event.emit("out", event.key, 1)
+
+    admin.create_queue("out")
+    with workers.running(handle):
+        event = eventually("the emitted event", lambda: next(admin.peek("out"), None))
+    assert f"{spans[0].trace_id:032x}-{spans[0].span_id:016x}" in event.headers["traceparent"]
 
 
 def test_a_users_own_stubs_load_beside_the_sdk(tmp_path):

@@ -31,6 +31,8 @@ def test_a_postponement_holds_up_its_scope(client, admin, workers, scope, siblin
 
     with workers.running(handle):
         eventually("the release", lambda: (admin.key("q", "{a}first").wait or 0) > 3000)
+        # A throttle holds the key with the others, and gives it no delay of its own.
+        assert admin.key("q", "{a}first").limit == sibling
         push(client, [("{a}second", 1), ("{b}first", 1)])
         expected = [(1 if limit else 0, limit) for limit in (sibling, stranger)]
         eventually("the limits", lambda: [outcome("{a}second"), outcome("{b}first")] == expected)

@@ -29,6 +29,8 @@ PRODUCER_MEMORY = 3600
 SHARDS = 64
 INBOX_EVENTS = 100_000
 IDLE_ASSIGNMENTS = 100_000
+EMITS = 1000
+EMIT_BYTES = 4 * MIB
 
 
 def check_size(what: str, size: int, limit: int) -> int:

@@ -12,6 +12,7 @@ __all__ = [
     "DeadLetter",
     "Key",
     "KeyLease",
+    "OutboxTarget",
     "Queue",
     "QueueCounters",
     "Schedule",
@@ -41,6 +42,19 @@ class QueueCounters:
     fired: int
     superseded: int
     throttles: int
+    emitted: int
+    forwarded: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutboxTarget:
+    """The emitted or fanned-out events that wait for one queue, and why it has not taken them."""
+
+    queue: str
+    events: int
+    bytes: int
+    oldest_age: float
+    last_error: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +70,8 @@ class Queue:
     timers: int
     schedules: int
     tenants: int
+    outbox: int
+    targets: list[OutboxTarget]
     bytes: int
     dead: int
     keys: int

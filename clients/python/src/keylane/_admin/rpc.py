@@ -137,4 +137,6 @@ def _value(message: Message, name: str, kind: Any) -> Any:
     if kind is float and not isinstance(value, float):
         return value.ToNanoseconds() / 1e9
     container = typing.get_origin(kind)
+    if container is list and dataclasses.is_dataclass(item := typing.get_args(kind)[0]):
+        return [convert(each, typing.cast(Any, item)) for each in value]
     return container(value) if container in (dict, list) else value

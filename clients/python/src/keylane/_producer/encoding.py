@@ -12,6 +12,7 @@ from functools import lru_cache
 from .. import _limits
 from .._errors import Error, ErrorKind
 from .._proto import producer_pb2 as pb
+from .._proto.worker_pb2 import Ack, Emit
 from .event import Timer
 
 _CACHED_PREFIXES = 2048
@@ -61,6 +62,13 @@ def encode_event(
     return _event_prefix(len(event)) + event
 
 
+def encode_emit(queue: str, event: bytes) -> bytes:
+    """Returns one element of `Ack.emit`, for a result of `encode_event`."""
+    # The event's first byte is its tag in a push, and is replaced by its tag in an `Emit`.
+    emit = _emit_start(queue) + event[1:]
+    return _emit_prefix(len(emit)) + emit
+
+
 def _prefix(number: int, length: int) -> bytes:
     """Returns the tag of a length-delimited field, and then its length as a varint."""
     prefix = [number << 3 | 2]
@@ -85,6 +93,16 @@ _payload_prefix = _field(pb.Event.PAYLOAD_FIELD_NUMBER, "the payload", _limits.P
 _type_prefix = _field(pb.Event.TYPE_FIELD_NUMBER, "the type", _limits.NAME_BYTES)
 _dedup_id_prefix = _field(pb.Event.DEDUP_ID_FIELD_NUMBER, "the dedup_id", _limits.NAME_BYTES)
 _event_prefix = _field(pb.PushStreamRequest.EVENTS_FIELD_NUMBER, "the event", _limits.REQUEST_BYTES)
+_emit_prefix = _field(Ack.EMIT_FIELD_NUMBER, "the event", _limits.EMIT_BYTES)
+
+
+@lru_cache(_CACHED_PREFIXES)
+def _emit_start(queue: str) -> bytes:
+    """Returns all of an `Emit` that precedes the length of its event."""
+    length = _limits.check_text("the queue's name", queue, _limits.QUEUE_NAME_BYTES)
+    _limits.check_queue(queue)
+    event_tag = _prefix(Emit.EVENT_FIELD_NUMBER, 0)[:1]
+    return _prefix(Emit.QUEUE_FIELD_NUMBER, length) + queue.encode() + event_tag
 
 
 @lru_cache(_CACHED_PREFIXES)

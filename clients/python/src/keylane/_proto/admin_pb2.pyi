@@ -32,6 +32,7 @@ class KeyStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     KEY_STATUS_IN_FLIGHT: _ClassVar[KeyStatus]
     KEY_STATUS_DEBOUNCED: _ClassVar[KeyStatus]
     KEY_STATUS_LIMITED: _ClassVar[KeyStatus]
+    KEY_STATUS_OUTBOX_FULL: _ClassVar[KeyStatus]
 
 class Limit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -80,6 +81,7 @@ KEY_STATUS_SUSPECT: KeyStatus
 KEY_STATUS_IN_FLIGHT: KeyStatus
 KEY_STATUS_DEBOUNCED: KeyStatus
 KEY_STATUS_LIMITED: KeyStatus
+KEY_STATUS_OUTBOX_FULL: KeyStatus
 LIMIT_UNSPECIFIED: Limit
 LIMIT_TENANT_PAUSED: Limit
 LIMIT_TENANT_THROTTLED: Limit
@@ -102,7 +104,7 @@ WORKER_STATUS_SILENT: WorkerStatus
 WORKER_STATUS_GONE: WorkerStatus
 
 class Queue(_message.Message):
-    __slots__ = ("name", "settings", "paused", "pending", "bytes", "dead", "keys", "ready_keys", "leased_keys", "held_keys", "held_events", "workers", "oldest_age", "counters", "unavailable_shards", "in_flight", "delayed", "timers", "schedules", "tenants")
+    __slots__ = ("name", "settings", "paused", "pending", "bytes", "dead", "keys", "ready_keys", "leased_keys", "held_keys", "held_events", "workers", "oldest_age", "counters", "unavailable_shards", "in_flight", "delayed", "timers", "schedules", "tenants", "outbox", "targets")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +132,8 @@ class Queue(_message.Message):
     TIMERS_FIELD_NUMBER: _ClassVar[int]
     SCHEDULES_FIELD_NUMBER: _ClassVar[int]
     TENANTS_FIELD_NUMBER: _ClassVar[int]
+    OUTBOX_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
     name: str
     settings: _containers.ScalarMap[str, str]
     paused: bool
@@ -150,10 +154,26 @@ class Queue(_message.Message):
     timers: int
     schedules: int
     tenants: int
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., paused: _Optional[bool] = ..., pending: _Optional[int] = ..., bytes: _Optional[int] = ..., dead: _Optional[int] = ..., keys: _Optional[int] = ..., ready_keys: _Optional[int] = ..., leased_keys: _Optional[int] = ..., held_keys: _Optional[int] = ..., held_events: _Optional[int] = ..., workers: _Optional[int] = ..., oldest_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., counters: _Optional[_Union[QueueCounters, _Mapping]] = ..., unavailable_shards: _Optional[int] = ..., in_flight: _Optional[int] = ..., delayed: _Optional[int] = ..., timers: _Optional[int] = ..., schedules: _Optional[int] = ..., tenants: _Optional[int] = ...) -> None: ...
+    outbox: int
+    targets: _containers.RepeatedCompositeFieldContainer[OutboxTarget]
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., paused: _Optional[bool] = ..., pending: _Optional[int] = ..., bytes: _Optional[int] = ..., dead: _Optional[int] = ..., keys: _Optional[int] = ..., ready_keys: _Optional[int] = ..., leased_keys: _Optional[int] = ..., held_keys: _Optional[int] = ..., held_events: _Optional[int] = ..., workers: _Optional[int] = ..., oldest_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., counters: _Optional[_Union[QueueCounters, _Mapping]] = ..., unavailable_shards: _Optional[int] = ..., in_flight: _Optional[int] = ..., delayed: _Optional[int] = ..., timers: _Optional[int] = ..., schedules: _Optional[int] = ..., tenants: _Optional[int] = ..., outbox: _Optional[int] = ..., targets: _Optional[_Iterable[_Union[OutboxTarget, _Mapping]]] = ...) -> None: ...
+
+class OutboxTarget(_message.Message):
+    __slots__ = ("queue", "events", "bytes", "oldest_age", "last_error")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_AGE_FIELD_NUMBER: _ClassVar[int]
+    LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    events: int
+    bytes: int
+    oldest_age: _duration_pb2.Duration
+    last_error: str
+    def __init__(self, queue: _Optional[str] = ..., events: _Optional[int] = ..., bytes: _Optional[int] = ..., oldest_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., last_error: _Optional[str] = ...) -> None: ...
 
 class QueueCounters(_message.Message):
-    __slots__ = ("pushed", "duplicates", "refused", "delivered", "acked", "nacked", "lost", "dead_lettered", "leases", "moves", "sweep_wakes", "since", "fired", "superseded", "throttles")
+    __slots__ = ("pushed", "duplicates", "refused", "delivered", "acked", "nacked", "lost", "dead_lettered", "leases", "moves", "sweep_wakes", "since", "fired", "superseded", "throttles", "emitted", "forwarded")
     PUSHED_FIELD_NUMBER: _ClassVar[int]
     DUPLICATES_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
@@ -169,6 +189,8 @@ class QueueCounters(_message.Message):
     FIRED_FIELD_NUMBER: _ClassVar[int]
     SUPERSEDED_FIELD_NUMBER: _ClassVar[int]
     THROTTLES_FIELD_NUMBER: _ClassVar[int]
+    EMITTED_FIELD_NUMBER: _ClassVar[int]
+    FORWARDED_FIELD_NUMBER: _ClassVar[int]
     pushed: int
     duplicates: int
     refused: int
@@ -184,7 +206,9 @@ class QueueCounters(_message.Message):
     fired: int
     superseded: int
     throttles: int
-    def __init__(self, pushed: _Optional[int] = ..., duplicates: _Optional[int] = ..., refused: _Optional[int] = ..., delivered: _Optional[int] = ..., acked: _Optional[int] = ..., nacked: _Optional[int] = ..., lost: _Optional[int] = ..., dead_lettered: _Optional[int] = ..., leases: _Optional[int] = ..., moves: _Optional[int] = ..., sweep_wakes: _Optional[int] = ..., since: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., fired: _Optional[int] = ..., superseded: _Optional[int] = ..., throttles: _Optional[int] = ...) -> None: ...
+    emitted: int
+    forwarded: int
+    def __init__(self, pushed: _Optional[int] = ..., duplicates: _Optional[int] = ..., refused: _Optional[int] = ..., delivered: _Optional[int] = ..., acked: _Optional[int] = ..., nacked: _Optional[int] = ..., lost: _Optional[int] = ..., dead_lettered: _Optional[int] = ..., leases: _Optional[int] = ..., moves: _Optional[int] = ..., sweep_wakes: _Optional[int] = ..., since: _Optional[_Union[datetime.datetime, _timestamp_pb2.Timestamp, _Mapping]] = ..., fired: _Optional[int] = ..., superseded: _Optional[int] = ..., throttles: _Optional[int] = ..., emitted: _Optional[int] = ..., forwarded: _Optional[int] = ...) -> None: ...
 
 class CreateQueueRequest(_message.Message):
     __slots__ = ("queue", "settings")

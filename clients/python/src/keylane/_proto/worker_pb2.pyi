@@ -5,6 +5,7 @@ import datetime
 
 from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
+from . import producer_pb2 as _producer_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -93,18 +94,28 @@ class PullResponse(_message.Message):
     def __init__(self, leases: _Optional[_Iterable[_Union[Lease, _Mapping]]] = ...) -> None: ...
 
 class Ack(_message.Message):
-    __slots__ = ("key", "token", "through_id", "state", "cancel_timers")
+    __slots__ = ("key", "token", "through_id", "state", "cancel_timers", "emit")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     THROUGH_ID_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     CANCEL_TIMERS_FIELD_NUMBER: _ClassVar[int]
+    EMIT_FIELD_NUMBER: _ClassVar[int]
     key: str
     token: int
     through_id: int
     state: bytes
     cancel_timers: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., through_id: _Optional[int] = ..., state: _Optional[bytes] = ..., cancel_timers: _Optional[_Iterable[str]] = ...) -> None: ...
+    emit: _containers.RepeatedCompositeFieldContainer[Emit]
+    def __init__(self, key: _Optional[str] = ..., token: _Optional[int] = ..., through_id: _Optional[int] = ..., state: _Optional[bytes] = ..., cancel_timers: _Optional[_Iterable[str]] = ..., emit: _Optional[_Iterable[_Union[Emit, _Mapping]]] = ...) -> None: ...
+
+class Emit(_message.Message):
+    __slots__ = ("queue", "event")
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    EVENT_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    event: _producer_pb2.Event
+    def __init__(self, queue: _Optional[str] = ..., event: _Optional[_Union[_producer_pb2.Event, _Mapping]] = ...) -> None: ...
 
 class Nack(_message.Message):
     __slots__ = ("key", "token", "id", "delay", "reason", "no_retry", "shared")

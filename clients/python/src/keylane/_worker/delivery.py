@@ -7,7 +7,10 @@ from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any
 
-from .. import _limits
+from .. import _limits, _tracing
+from .._producer.encoding import encode_emit, encode_event
+from .._producer.event import Timer, serialize
+from .._producer.routing import with_group
 from .._proto import worker_pb2 as pb
 from .._wakeup import on_running_loop
 from .failure import Failure
@@ -94,6 +97,33 @@ class Delivery:
         """
         _limits.check_timer_name(name)
         self._lease.cancel_timer(self._position, name)
+
+    def emit(
+        self,
+        queue: str,
+        key: str,
+        payload: Any,
+        *,
+        type: str = "",
+        headers: Mapping[str, str] | None = None,
+        dedup_id: str = "",
+        delay: float = 0.0,
+        timer: Timer | None = None,
+        group: str | None = None,
+    ) -> None:
+        """Pushes an event to `queue`, atomically with the ack, and so exactly once.
+
+            event.emit("invoices", event.key, {"total": 42})
+
+        If this event fails, is postponed or loses its lease, nothing is pushed. The arguments are
+        those of `Producer.send`. It raises if the new event is not valid, if this one has emitted
+        1,000 events or 4 MiB, or if its handler has ended.
+        """
+        if group is not None:
+            key = with_group(group, key)
+        headers = _tracing.with_context(dict(headers) if headers else {})
+        event = encode_event(key, serialize(payload), type, headers, dedup_id, delay, timer)
+        self._lease.emit(self._position, encode_emit(queue, event))
 
     def fail(self, failure: Failure | str) -> None:
         """Fails only this event of a list. The handler must then return normally.

@@ -8,13 +8,16 @@ import math
 import os
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
+from typing import Any
 
 from .. import _limits
 from .._errors import Error, ErrorKind
 from .._proto import worker_pb2 as pb
 from .._transport.stream import Action
 from .delivery import Delivery
+from .effects import EffectBuffer
 from .failure import Failure
 from .lease import Lease
 from .lease_timing import LeaseTiming, deadlines
@@ -32,6 +35,7 @@ _BACKLOG_ACK_INTERVAL = 0.01
 # How long a drained worker waits for the server to confirm its last acks.
 _SHUTDOWN_TIMEOUT = 10.0
 # The estimated size at which a request is full. It is well below what a server or proxy allows.
+# The last ack may go beyond it, by what one event has emitted and one call has cancelled.
 _REQUEST_BYTES = 256 * _limits.KIB
 # A stream counts as stuck when an update has been unconfirmed for this fraction of the grace.
 _STUCK_AFTER = 0.4
@@ -46,7 +50,7 @@ class Inbox:
     again while the old handler still runs, even at another inbox of the same worker.
 
     `wake_handler` is called when an idle handler should call `take`. `on_loss` is called when the
-    lease of a running handler is lost.
+    lease of a running handler is lost. `lock` is the one that callers of these methods hold.
     """
 
     METHOD = "/keylane.v1.WorkerService/Work"
@@ -58,10 +62,12 @@ class Inbox:
         running_keys: set[str],
         wake_handler: Callable[[], None] = lambda: None,
         on_loss: Callable[[], None] = lambda: None,
+        lock: AbstractContextManager[Any] | None = None,
     ) -> None:
         self._hello, self._running_keys = hello, running_keys
         self._wake_handler, self._on_loss = wake_handler, on_loss
         self._worker_id, self._stream_number = os.urandom(16), 0
+        self._effects = EffectBuffer(lock or nullcontext())
 
         # By token. A lease stays here until its last report is confirmed, because until then the
         # server may still extend it.
@@ -106,6 +112,9 @@ class Inbox:
         """
         events: list[Delivery] = []
         limit, ready = max_events, self._ready
+        if self._effects.is_full and not self.is_draining:
+            # The response that makes room wakes a handler.
+            return events
         while ready and len(events) < limit:
             lease = next(iter(ready))
             if max_events > 1:
@@ -159,7 +168,7 @@ class Inbox:
             return None
         # Only `finish` asks for a poll. The first report after a poll needs one, and so does an ack
         # that cancels a timer.
-        if not self._unreported or lease.running_cancels:
+        if not self._unreported or lease.running_cancels or self._effects.is_full:
             return None
         lease.ack(1)
         self._unreported[lease] = None
@@ -328,9 +337,8 @@ class Inbox:
         lease = self._leases.get(token := sent.token)
         if lease is None:
             ttl = sent.ttl
-            lease = Lease(
-                sent.key, token, ttl.seconds + ttl.nanos / 1e9, sent.state, sent.returning
-            )
+            seconds = ttl.seconds + ttl.nanos / 1e9
+            lease = Lease(sent.key, token, seconds, sent.state, self._effects, sent.returning)
             self._leases[token] = lease
         if lease.is_ended or lease.is_revoked:
             return
@@ -415,7 +423,7 @@ class Inbox:
     def _confirm(self, update: Update) -> None:
         lease = update.lease
         if update.succeeded is not None:
-            was_waiting = bool(lease.unconfirmed_cancels)
+            was_waiting = lease.unconfirmed_cancels
             lease.confirm(update.succeeded)
             if was_waiting:
                 self._schedule(lease)
@@ -510,8 +518,10 @@ class Inbox:
             request, room = unconfirmed.new_request(self.is_draining), _REQUEST_BYTES
             while unreported and room > 0 and unconfirmed.has_room:
                 lease, _ = unreported.popitem(last=False)
-                size = lease.report(request)
-                unconfirmed.add(Update(lease, request.sequence, now, size, lease.succeeded))
+                size, reached = lease.report(request, room)
+                unconfirmed.add(Update(lease, request.sequence, now, size, reached))
+                if reached < lease.succeeded:
+                    unreported[lease] = None
                 room -= size
             while renewals and room > 0:
                 lease = renewals.pop()

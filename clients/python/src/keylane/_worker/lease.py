@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from itertools import islice
 from operator import itemgetter
 
-from .. import _limits
+from .. import _fork, _limits
 from .._errors import Error, ErrorKind
 from .._proto import worker_pb2 as pb
+from .effects import AckWithEffects, EffectBuffer, Effects
 from .failure import Failure
 
 _position = itemgetter(0)
@@ -34,6 +35,7 @@ class Lease:
     ttl: float
     # The key's state after the last event that succeeded.
     state: bytes
+    buffer: EffectBuffer
     # No other worker has had the key since this worker last did.
     is_returning: bool = False
     # The server started or renewed the lease no earlier than this. Its deadlines count from here.
@@ -62,8 +64,11 @@ class Lease:
     running: int = 0
     state_changes: list[tuple[int, bytes]] = field(default_factory=list)
     failures: dict[int, Failure] = field(default_factory=dict)
-    # The timers that the handler has cancelled, each with the first position that did so.
-    running_cancels: dict[str, int] | None = None
+    running_effects: dict[int, Effects] | None = None
+    # The timers that any of those events has cancelled.
+    running_cancels: set[str] | None = None
+    # The handler of the events before this position has returned, but waits for its sends.
+    returned_before: int = 0
 
     # The server wants it back, so no more of its events may start.
     is_recalled: bool = False
@@ -82,10 +87,12 @@ class Lease:
     handed_back: list[int] = field(default_factory=list)
     # Some ack has changed the state, so a repeated ack must carry the state too.
     has_new_state: bool = False
-    # The timers that the last ack cancels, until it is confirmed. No event starts meanwhile, since
-    # a timer that its handler sent could overtake the ack, and be cancelled by it. So that ack also
-    # stays the last, and the server ignores a repeat of it.
-    unconfirmed_cancels: Sequence[str] = ()
+    # The unconfirmed acks that cancel or emit, in order, and how many this stream has sent.
+    acks_with_effects: list[AckWithEffects] | None = None
+    effects_sent: int = 0
+    # One of them cancels a timer. No event starts until all acks are confirmed, since a timer that
+    # its handler sent could overtake that ack, and be cancelled by it.
+    unconfirmed_cancels: bool = False
     # All of `unconfirmed_acks` went out on a stream that broke before the worker began to drain.
     # Losing them is then an ordinary redelivery, and `run` does not raise.
     acks_predate_drain: bool = False
@@ -138,17 +145,39 @@ class Lease:
             insort(self.state_changes, (position, state), key=_position)
 
     def cancel_timer(self, position: int, name: str) -> None:
-        # An event without a key has no named timers.
-        if not (self.key and self.is_running(position)):
-            return
-        cancels = self.running_cancels = self.running_cancels or {}
-        if len(cancels) >= _MAX_CANCELS and name not in cancels:
-            message = f"one ack may cancel at most {_MAX_CANCELS} timers"
-            raise Error(ErrorKind.INVALID, message)
-        cancels[name] = min(position, cancels.get(name, position))
+        self._check_process()
+        with self.buffer.lock:
+            # An event without a key has no named timers.
+            if not (self.key and self.is_running(position)):
+                return
+            cancels = self.running_cancels = self.running_cancels or set()
+            if len(cancels) >= _MAX_CANCELS and name not in cancels:
+                message = f"one ack may cancel at most {_MAX_CANCELS} timers"
+                raise Error(ErrorKind.INVALID, message)
+            cancels.add(name)
+            self._effects_of(position).cancels[name] = None
+
+    def emit(self, position: int, encoded: bytes) -> None:
+        self._check_process()
+        with self.buffer.lock:
+            if position < self.returned_before or not self.is_running(position):
+                message = "the event's handler has ended: emit before it returns, or use a producer"
+                raise Error(ErrorKind.CLOSED, message)
+            self._effects_of(position).emit(encoded)
+
+    def _check_process(self) -> None:
+        if self.buffer.pid != _fork.getpid():
+            message = "this is a copy of the event: use it in the process that runs the worker"
+            raise Error(ErrorKind.CLOSED, message)
+
+    def _effects_of(self, position: int) -> Effects:
+        effects = self.running_effects = self.running_effects or {}
+        return effects.get(position) or effects.setdefault(position, Effects())
 
     def ack(self, count: int) -> None:
-        """Records that the first `count` events have succeeded, with their state and cancels."""
+        """Records that the first `count` events have succeeded, with their state and effects."""
+        if self.running_effects:
+            self._ack_effects(self.running_effects, count)
         self.succeeded += count
         while count:
             self.unconfirmed_acks.append(self.events.popleft().id)
@@ -162,21 +191,45 @@ class Lease:
             self.has_new_state |= self.must_send_state
             self.state = state
             self.state_changes.clear()
-        if self.running_cancels:
-            # A copy, since a thread that the handler has left behind may still add to them.
-            cancels, self.running_cancels = self.running_cancels.copy(), None
-            self.unconfirmed_cancels = [name for name, at in cancels.items() if at < self.succeeded]
+
+    def _ack_effects(self, running: dict[int, Effects], count: int) -> None:
+        """Puts the effects of the first `count` events in acks, and drops those of the others."""
+        self.running_effects = self.running_cancels = None
+        acks = self.acks_with_effects = self.acks_with_effects or []
+        for position, event in enumerate(islice(self.events, count), self.succeeded):
+            if (effects := running.get(position)) is None:
+                continue
+            self.buffer.add(len(effects.emits))
+            self.unconfirmed_cancels |= bool(effects.cancels)
+            if acks and not acks[-1].was_sent and acks[-1].effects.merge(effects):
+                effects = acks.pop().effects
+            state = self.state_before(position + 1)
+            is_new = self.has_new_state or state is not self.state
+            # A later event of the list may bring the old state back, which must then be sent too.
+            self.has_new_state = is_new
+            acks.append(AckWithEffects(effects, position + 1, event.id, state if is_new else None))
+        self.must_send_state |= self.has_new_state
 
     def hand_back(self, count: int) -> None:
         """Records that a handler has seen the first `count` events, which will not be acked."""
         self.handed_back += [event.id for event in islice(self.events, count)]
+        self.running_effects = self.running_cancels = None
 
     def confirm(self, succeeded: int) -> None:
         """Records that the acks of the events before this position are durable."""
         later = self.succeeded - succeeded
         del self.unconfirmed_acks[: -later or None]
+        if self.acks_with_effects:
+            self._drop_effects(succeeded)
         if not later:
-            self.unconfirmed_cancels = ()
+            self.unconfirmed_cancels = False
+
+    def _drop_effects(self, end: int) -> None:
+        """Forgets the acks with effects for the events before this position."""
+        acks = self.acks_with_effects
+        while acks and acks[0].end <= end:
+            self.buffer.add(-len(acks.pop(0).effects.emits))
+            self.effects_sent = max(self.effects_sent - 1, 0)
 
     def mark_lost(self) -> None:
         self.is_lost = True
@@ -199,8 +252,8 @@ class Lease:
         self.is_revoked = True
         self.handed_back += self.unconfirmed_acks
         self.unconfirmed_acks.clear()
-        self.unconfirmed_cancels = ()
-        self.must_send_ack = False
+        self._drop_effects(self.succeeded)
+        self.unconfirmed_cancels = self.must_send_ack = False
         if isinstance(self.ending, pb.Nack):
             self.ending = None
 
@@ -218,7 +271,7 @@ class Lease:
         if self.ending is not None and not self.handed_back:
             # It would release only unstarted events, which the server takes back by itself.
             self.ending, self.is_ended = None, self.is_revoked
-        self.ending_is_sent, self.reported_in = False, 0
+        self.ending_is_sent, self.reported_in, self.effects_sent = False, 0, 0
         return bool(self.running or self.unconfirmed_acks or self.handed_back)
 
     def as_held(self) -> pb.HeldLease:
@@ -236,18 +289,26 @@ class Lease:
         """Whether `report` would add anything."""
         return self.must_send_ack or not (self.ending is None or self.ending_is_sent)
 
-    def report(self, request: pb.WorkRequest) -> int:
-        """Adds the unsent ack and ending to `request`. Returns an estimate of their size."""
-        size = 64 + 8 * len(self.key)
+    def report(self, request: pb.WorkRequest, room: int) -> tuple[int, int]:
+        """Adds the unsent acks and ending to `request`, but stops once they have filled `room`.
+
+        Returns an estimate of their size, and the position that the acks have reached.
+        """
+        size, self.reported_in = 64 + 8 * len(self.key), request.sequence
+        if acks := self.acks_with_effects:
+            while self.effects_sent < len(acks):
+                unsent = acks[self.effects_sent]
+                size += unsent.add_to(request, self.key, self.token)
+                self.effects_sent += 1
+                if size >= room and self.effects_sent < len(acks):
+                    return size, unsent.end
+            self.must_send_ack &= acks[-1].end < self.succeeded
         if self.must_send_ack:
             through_id = self.unconfirmed_acks[-1]
             ack = request.acks.add(key=self.key, token=self.token, through_id=through_id)
             if self.must_send_state:
                 ack.state = self.state
                 size += len(self.state)
-            if self.unconfirmed_cancels:
-                ack.cancel_timers.extend(self.unconfirmed_cancels)
-                size += sum(len(name.encode()) + 3 for name in self.unconfirmed_cancels)
         ending = None if self.ending_is_sent else self.ending
         if isinstance(ending, pb.Nack):
             request.nacks.append(ending)
@@ -255,5 +316,4 @@ class Lease:
         elif ending is not None:
             request.releases.append(ending)
         self.must_send_ack, self.must_send_state, self.ending_is_sent = False, False, True
-        self.reported_in = request.sequence
-        return size
+        return size, self.succeeded

@@ -109,7 +109,7 @@ class Session:
         self._options, self._wake_handler = options, wake_handler
         self._name = f"the worker {hello.worker!r} of {hello.queue!r}"
         self._lock, running_keys = shared or (PollingLock(), set())
-        self._inbox = Inbox(hello, running_keys, wake_handler, on_loss)
+        self._inbox = Inbox(hello, running_keys, wake_handler, on_loss, self._lock)
         # The calls that have returned, and whose sends are not stored yet.
         self._awaiting_sends: set[Call] = set()
         self._waits_for_sends = True
@@ -183,6 +183,8 @@ class Session:
 
         with self._lock:
             self._awaiting_sends.add(call)
+            for event in call.events:
+                event._lease.returned_before = event._position + 1
         call.when_done(sends_are_done)
         if not self._waits_for_sends:
             self._finish_awaiting(call, Failure.postpone(0))

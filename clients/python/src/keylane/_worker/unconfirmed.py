@@ -22,7 +22,7 @@ class Update:
     sequence: int
     sent_at: float
     size: int = 0
-    # For a report, `Lease.succeeded` when it was sent. `None` for a renewal.
+    # For a report, the position that its acks reach. `None` for a renewal.
     succeeded: int | None = None
 
 
