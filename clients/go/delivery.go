@@ -38,9 +38,20 @@ type Delivery struct {
 	// Redelivered means that a handler may have seen the event before.
 	Redelivered bool
 
-	state           []byte
-	hasNewState     bool
+	state       []byte
+	hasNewState bool
+
+	mu              sync.Mutex // guards the rest, which no longer changes once hasEnded is set
 	cancelledTimers map[string]bool
+	emits           emits
+	hasEnded        bool
+}
+
+// end records that the handler has returned, so that nothing more can join the ack.
+func (d *Delivery) end() {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.hasEnded = true
 }
 
 // State returns a copy of the key's state. It is empty if the key has none.

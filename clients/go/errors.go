@@ -38,7 +38,7 @@ const (
 	ErrForbidden       Kind = "forbidden"       // the token lacks the right for this call
 	ErrConfig          Kind = "config"          // an address or an option is unusable
 	ErrTimedOut        Kind = "timed_out"       // there was no answer in time
-	ErrClosed          Kind = "closed"          // the producer is closed, or the worker was cancelled
+	ErrClosed          Kind = "closed"          // the producer is closed, the worker was cancelled, or the handler has returned
 	ErrLeaseLost       Kind = "lease_lost"      // a handler's key may go to another worker
 	ErrOther           Kind = "other"           // see the message
 )

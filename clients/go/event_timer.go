@@ -46,7 +46,7 @@ func (t *Timer) encode(event *Event) (*pb.Timer, error) {
 		return nil, newError(ErrInvalid, "the timer is due after %v, which must be from 0 to 10 years", t.After)
 	case t.At.IsZero():
 		return &pb.Timer{Name: t.Name, When: &pb.Timer_After{After: durationpb.New(t.After)}}, nil
-	case time.Until(t.At) > maxDuration:
+	case time.Until(t.At) > maxDuration-24*time.Hour: // The server's clock may be behind this one.
 		return nil, newError(ErrInvalid, "the timer is due at %v, and may be at most 10 years ahead", t.At)
 	}
 	at := timestamppb.New(t.At)
@@ -92,8 +92,13 @@ func (p *Producer) CancelTimer(ctx context.Context, key, name string) (bool, err
 // handler fails, nothing is cancelled. It is harmless if there is no such timer.
 //
 // It returns an [ErrInvalid] for an event without a key, for a name that is not 1 to 256 bytes of UTF-8,
-// and for more than 1,000 names.
+// and for more than 1,000 names. Once the handler has returned, it returns an [ErrClosed].
 func (d *Delivery) CancelTimer(name string) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.hasEnded {
+		return newError(ErrClosed, "the handler has returned, so its event can no longer cancel a timer: call CancelTimer earlier")
+	}
 	if err := checkTimerName(d.Key, name); err != nil || d.cancelledTimers[name] {
 		return err
 	}

@@ -11,12 +11,16 @@ import (
 	pb "keylane.invalid/keylane/keylanepb"
 )
 
+// No handler starts while the unconfirmed emits are this large.
+const emitBufferBytes = 32 * mib
+
 type inbox struct {
 	leases  map[uint64]*lease // by token
 	running map[string]*lease // by key
 	// The leases that wait for a handler, `urgent` first. Some may have ended since.
 	urgent, ready []*lease
 	unfinished    int           // calls
+	emitBytes     int           // of all unconfirmed acks
 	grace         time.Duration // how long leases outlast a broken stream
 	tick          time.Duration // how often the timers run
 	inDoubt       int           // events that were handled during the drain, and may be delivered again
@@ -137,7 +141,8 @@ func (w *Worker) revoke(l *lease, why string) {
 		w.inDoubt += l.acked - l.confirmed
 	}
 	w.lose(l, why)
-	l.events, l.cancellingAcks, l.isRevoked = nil, nil, true
+	w.dropEffectAcks(l)
+	l.events, l.nack, l.isRevoked = nil, nil, true // A nack would finish the events before it, without their emits.
 	l.acked, l.reported, l.confirmed = l.started, l.started, l.started
 }
 
@@ -161,7 +166,7 @@ func (w *Worker) drain() {
 
 // startCall takes the next event that may start, or returns nil.
 func (w *Worker) startCall() *call {
-	for len(w.urgent)+len(w.ready) > 0 {
+	for len(w.urgent)+len(w.ready) > 0 && w.emitBytes < emitBufferBytes {
 		queue := &w.ready
 		if len(w.urgent) > 0 {
 			queue = &w.urgent
@@ -217,9 +222,7 @@ func (w *Worker) finish(c *call, failed *failure) {
 		if l.acked++; c.event.hasNewState {
 			l.state, l.hasNewState = c.event.state, true
 		}
-		if len(c.event.cancelledTimers) > 0 {
-			l.cancelTimers(c.event.cancelledTimers)
-		}
+		w.addEffects(l, &c.event)
 		if l.hasUnstarted() {
 			w.enqueue(l)
 		}

@@ -18,7 +18,7 @@ type lease struct {
 	state  []byte
 	// How many of its events have reached each stage. `reported` restarts with each stream.
 	started, acked, reported, confirmed int
-	cancellingAcks                      []*cancellingAck // oldest first
+	effectAcks                          []*effectAck // oldest first
 
 	// The server keeps the key for this worker until at least `since` plus `validity`.
 	since, renewedAt time.Time

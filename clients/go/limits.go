@@ -25,6 +25,9 @@ const (
 
 	// The server allows more, but this many long names fill a request.
 	maxCancelsPerAck = 1000
+	// What a handler may emit for one event. With these, its ack always fits in a request.
+	maxEmits     = 1000
+	maxEmitBytes = 4 * mib
 )
 
 var queuePattern = regexp.MustCompile(`^\w[\w.:-]{0,127}$`)

@@ -27,15 +27,19 @@ type reports struct {
 	unconfirmed []report
 	helloAt     time.Time
 	confirmedAt []time.Time // for each shard, when the last report that it has confirmed was sent
+
+	emitBytesInFlight, emitBytesConfirmed int
+	deferred                              []*lease // those whose next ack waits until there is room for emits
 }
 
 // report is what one request said about one lease.
 type report struct {
-	lease    *lease
-	sequence uint64
-	sentAt   time.Time
-	acked    int
-	renews   bool
+	lease     *lease
+	sequence  uint64
+	sentAt    time.Time
+	acked     int
+	emitBytes int
+	renews    bool
 }
 
 func (w *Worker) requestReport() {
@@ -57,6 +61,12 @@ func (w *Worker) renew(l *lease, now time.Time) {
 	w.queueReport(l)
 }
 
+// hasRoomForEmits limits the emits in flight. Some proxies reset a stream at 1 MiB. If every stream began
+// by sending more than that, nothing would ever be confirmed.
+func (w *Worker) hasRoomForEmits() bool {
+	return w.emitBytesInFlight < max(requestBytes, w.emitBytesConfirmed/2)
+}
+
 // nextRequest returns nil if there is nothing to send.
 func (w *Worker) nextRequest(now time.Time) *pb.WorkRequest {
 	if !w.mustSend {
@@ -70,11 +80,14 @@ func (w *Worker) nextRequest(now time.Time) *pb.WorkRequest {
 		// After a lease's last ack, the server would report a renewal as stale.
 		renews := l.wantsRenewal && l.isOpen()
 		l.isQueued, l.wantsRenewal = false, false
-		if added := addEntries(request, l, renews); added > 0 {
-			w.unconfirmed = append(w.unconfirmed, report{l, w.sequence, now, l.reported, renews})
+		inFlight := w.emitBytesInFlight
+		if added := w.addEntries(request, l, renews); added > 0 {
+			w.unconfirmed = append(w.unconfirmed, report{l, w.sequence, now, l.reported, w.emitBytesInFlight - inFlight, renews})
 			bytes += added
 		}
-		if l.reported < l.acked { // The request is full, and the next one continues with this lease.
+		if l.reported < l.acked && !w.hasRoomForEmits() {
+			w.deferred = append(w.deferred, l)
+		} else if l.reported < l.acked { // The request is full, and the next one continues with this lease.
 			l.isQueued = true
 			break
 		}
@@ -85,14 +98,23 @@ func (w *Worker) nextRequest(now time.Time) *pb.WorkRequest {
 }
 
 // addEntries adds what is new about a lease to the request, and returns an upper bound on its size.
-func addEntries(request *pb.WorkRequest, l *lease, renews bool) (bytes int) {
+func (w *Worker) addEntries(request *pb.WorkRequest, l *lease, renews bool) (bytes int) {
 	for l.reported < l.acked && bytes < requestBytes {
-		ack := nextAck(l)
+		effects := l.nextEffectAck()
+		if effects != nil && effects.emits.count > 0 {
+			if !w.hasRoomForEmits() {
+				break
+			}
+			w.emitBytesInFlight += len(effects.emits.encoded)
+			bytes += len(effects.emits.encoded)
+		}
+		ack := nextAck(l, effects)
 		request.Acks, bytes = append(request.Acks, ack), bytes+entryBytes+len(l.key)+len(ack.State)
 		for _, name := range ack.CancelTimers {
 			bytes += nameBytes + len(name)
 		}
 	}
+	// A nack finishes the events before it, so it must follow all of their acks.
 	if l.reported == l.acked && l.hasEnded() && l.endSequence == 0 {
 		if l.endSequence = request.Sequence; l.nack != nil {
 			request.Nacks = append(request.Nacks, l.nack)
@@ -108,12 +130,14 @@ func addEntries(request *pb.WorkRequest, l *lease, renews bool) (bytes int) {
 	return bytes
 }
 
-// nextAck reports the lease's events through its next ack that cancels timers, or else all that are left.
-func nextAck(l *lease) *pb.Ack {
+// nextAck reports the lease's events through `effects`, or all that are left if that is nil.
+func nextAck(l *lease, effects *effectAck) *pb.Ack {
 	ack := &pb.Ack{Key: l.key, Token: l.token}
-	if next := l.nextCancellingAck(); next != nil {
-		l.reported, next.isSent = next.acked, true
-		ack.State, ack.CancelTimers = next.state, slices.Sorted(maps.Keys(next.names))
+	if effects != nil {
+		l.reported, effects.isSent = effects.acked, true
+		ack.State, ack.CancelTimers = effects.state, slices.Sorted(maps.Keys(effects.names))
+		// Unknown fields are written as they are, which saves encoding the events again.
+		ack.ProtoReflect().SetUnknown(effects.emits.encoded)
 	} else if l.reported = l.acked; l.hasNewState {
 		ack.State = l.state
 	}
@@ -132,11 +156,13 @@ func (w *Worker) confirm(byAll uint64, byShard []uint64) {
 			return false
 		}
 		w.confirmedAt[shard] = r.sentAt
+		w.emitBytesInFlight -= r.emitBytes
+		w.emitBytesConfirmed += r.emitBytes
 		if durable := r.acked - l.confirmed; durable > 0 {
 			clear(l.events[:durable])
 			l.events, l.confirmed = l.events[durable:], r.acked
 			l.hasNewState = l.hasNewState && l.confirmed < l.acked
-			l.confirmCancellingAcks()
+			w.confirmEffectAcks(l)
 		}
 		if l.endSequence == r.sequence || (!l.hasEnded() && len(l.events) == 0 && !l.isRunning()) {
 			if w.leases[l.token] == l {
@@ -150,6 +176,12 @@ func (w *Worker) confirm(byAll uint64, byShard []uint64) {
 		}
 		return true
 	})
+	if w.hasRoomForEmits() {
+		for _, l := range w.deferred {
+			w.queueReport(l)
+		}
+		w.deferred = nil
+	}
 }
 
 // disconnect keeps only the leases with a running handler or an unconfirmed report, and without a grace none.

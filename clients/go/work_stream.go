@@ -37,13 +37,15 @@ func (w *Worker) keepConnected(ctx context.Context) error {
 		s.openedAt = time.Time{}
 		err := w.work(ctx, s)
 		w.mu.Lock()
+		isIdle := len(w.leases) == 0
 		w.disconnect(err)
 		_, isUrgent := w.reconnectLimit(time.Now())
 		isDone, isDraining := s.isDone, w.isDraining
 		w.mu.Unlock()
 		notify(w.check)
 		isRefused := !err.Retryable() && err.Kind != ErrQueueNotFound && err.Kind != ErrEvicted
-		if isDone || ctx.Err() != nil || (isRefused && isDraining) {
+		// A refusal does not matter to a draining worker that has nothing left to report.
+		if isDone || ctx.Err() != nil || (isRefused && isDraining && isIdle) {
 			return nil
 		} else if isRefused {
 			return err

@@ -155,6 +155,7 @@ func (w *Worker) serve(c *call) {
 }
 
 func (w *Worker) handle(c *call) error {
+	defer c.event.end()
 	ctx := context.Context(c)
 	if c.event.Headers["traceparent"] != "" {
 		traced, span := startSpan(ctx, w.queue, c.event.Headers)

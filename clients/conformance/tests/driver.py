@@ -41,10 +41,10 @@ class Call:
         """Whether the SDK told the handler to stop, or cancelled it."""
         return self.lost != NEVER or (self.ended != NEVER and self.outcome is None)
 
-    def finish(self, outcome="ack", delay_ms=0, state=None, scope="key", cancel_timers=()):
+    def finish(self, outcome="ack", delay_ms=0, state=None, scope="key", cancel_timers=(), emit=()):
         # The result of an interrupted handler must not count.
         self.outcome = "ignored" if self.was_interrupted else outcome
-        effects = {"state": state, "scope": scope, "cancel_timers": cancel_timers}
+        effects = {"state": state, "scope": scope, "cancel_timers": cancel_timers, "emit": emit}
         self.driver.command(
             "finish", call=self.number, outcome=outcome, delay_ms=delay_ms, **effects
         )

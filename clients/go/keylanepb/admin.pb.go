@@ -67,6 +67,8 @@ const (
 	KeyStatus_KEY_STATUS_DEBOUNCED KeyStatus = 14
 	// It is ready, but its tenant or its queue is at `limit`. If `wait` is set, that lasts so long.
 	KeyStatus_KEY_STATUS_LIMITED KeyStatus = 15
+	// It has emitted to a queue that is far behind, and waits until those events have arrived there.
+	KeyStatus_KEY_STATUS_OUTBOX_FULL KeyStatus = 16
 )
 
 // Enum value maps for KeyStatus.
@@ -88,6 +90,7 @@ var (
 		13: "KEY_STATUS_IN_FLIGHT",
 		14: "KEY_STATUS_DEBOUNCED",
 		15: "KEY_STATUS_LIMITED",
+		16: "KEY_STATUS_OUTBOX_FULL",
 	}
 	KeyStatus_value = map[string]int32{
 		"KEY_STATUS_UNSPECIFIED":  0,
@@ -106,6 +109,7 @@ var (
 		"KEY_STATUS_IN_FLIGHT":    13,
 		"KEY_STATUS_DEBOUNCED":    14,
 		"KEY_STATUS_LIMITED":      15,
+		"KEY_STATUS_OUTBOX_FULL":  16,
 	}
 )
 
@@ -378,7 +382,7 @@ type Queue struct {
 	Paused   bool              `protobuf:"varint,3,opt,name=paused,proto3" json:"paused,omitempty"`
 	// Unfinished events, leased ones included.
 	Pending uint64 `protobuf:"varint,4,opt,name=pending,proto3" json:"pending,omitempty"`
-	// The stored size of unfinished events, timers and dead letters.
+	// The stored size of unfinished events, timers, dead letters and the outbox.
 	Bytes uint64 `protobuf:"varint,5,opt,name=bytes,proto3" json:"bytes,omitempty"`
 	// The number of dead letters.
 	Dead uint64 `protobuf:"varint,6,opt,name=dead,proto3" json:"dead,omitempty"`
@@ -406,7 +410,11 @@ type Queue struct {
 	Timers    uint64 `protobuf:"varint,18,opt,name=timers,proto3" json:"timers,omitempty"`
 	Schedules uint64 `protobuf:"varint,19,opt,name=schedules,proto3" json:"schedules,omitempty"`
 	// The tenants that the server keeps track of: those with a `{name}` key, with settings or with a rate to keep.
-	Tenants       uint64 `protobuf:"varint,20,opt,name=tenants,proto3" json:"tenants,omitempty"`
+	Tenants uint64 `protobuf:"varint,20,opt,name=tenants,proto3" json:"tenants,omitempty"`
+	// Emitted and fanned-out events that have not reached their queues yet. They do not count in `pending`.
+	Outbox uint64 `protobuf:"varint,21,opt,name=outbox,proto3" json:"outbox,omitempty"`
+	// The queues that those events wait for, sorted by name.
+	Targets       []*OutboxTarget `protobuf:"bytes,22,rep,name=targets,proto3" json:"targets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -581,6 +589,99 @@ func (x *Queue) GetTenants() uint64 {
 	return 0
 }
 
+func (x *Queue) GetOutbox() uint64 {
+	if x != nil {
+		return x.Outbox
+	}
+	return 0
+}
+
+func (x *Queue) GetTargets() []*OutboxTarget {
+	if x != nil {
+		return x.Targets
+	}
+	return nil
+}
+
+type OutboxTarget struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Queue string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	// The events that wait for this queue, and their stored size.
+	Events uint64 `protobuf:"varint,2,opt,name=events,proto3" json:"events,omitempty"`
+	Bytes  uint64 `protobuf:"varint,3,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// How long the oldest of them has waited.
+	OldestAge *durationpb.Duration `protobuf:"bytes,4,opt,name=oldest_age,json=oldestAge,proto3" json:"oldest_age,omitempty"`
+	// Why the queue does not take them, if it has refused some or cannot be reached.
+	LastError     string `protobuf:"bytes,5,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *OutboxTarget) Reset() {
+	*x = OutboxTarget{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *OutboxTarget) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*OutboxTarget) ProtoMessage() {}
+
+func (x *OutboxTarget) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use OutboxTarget.ProtoReflect.Descriptor instead.
+func (*OutboxTarget) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *OutboxTarget) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *OutboxTarget) GetEvents() uint64 {
+	if x != nil {
+		return x.Events
+	}
+	return 0
+}
+
+func (x *OutboxTarget) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *OutboxTarget) GetOldestAge() *durationpb.Duration {
+	if x != nil {
+		return x.OldestAge
+	}
+	return nil
+}
+
+func (x *OutboxTarget) GetLastError() string {
+	if x != nil {
+		return x.LastError
+	}
+	return ""
+}
+
 // Counts since the time `since`, when this server became the queue's leader or began to add up its shards' counts.
 type QueueCounters struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -605,14 +706,18 @@ type QueueCounters struct {
 	// Events that `keep = latest` has removed.
 	Superseded uint64 `protobuf:"varint,14,opt,name=superseded,proto3" json:"superseded,omitempty"`
 	// Releases that throttled a tenant or the queue.
-	Throttles     uint64 `protobuf:"varint,15,opt,name=throttles,proto3" json:"throttles,omitempty"`
+	Throttles uint64 `protobuf:"varint,15,opt,name=throttles,proto3" json:"throttles,omitempty"`
+	// Events that acks and `fan_out` have put in the outbox.
+	Emitted uint64 `protobuf:"varint,16,opt,name=emitted,proto3" json:"emitted,omitempty"`
+	// Events that have left the outbox for their queues.
+	Forwarded     uint64 `protobuf:"varint,17,opt,name=forwarded,proto3" json:"forwarded,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *QueueCounters) Reset() {
 	*x = QueueCounters{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[1]
+	mi := &file_keylane_v1_admin_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -624,7 +729,7 @@ func (x *QueueCounters) String() string {
 func (*QueueCounters) ProtoMessage() {}
 
 func (x *QueueCounters) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[1]
+	mi := &file_keylane_v1_admin_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -637,7 +742,7 @@ func (x *QueueCounters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueCounters.ProtoReflect.Descriptor instead.
 func (*QueueCounters) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{1}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *QueueCounters) GetPushed() uint64 {
@@ -745,6 +850,20 @@ func (x *QueueCounters) GetThrottles() uint64 {
 	return 0
 }
 
+func (x *QueueCounters) GetEmitted() uint64 {
+	if x != nil {
+		return x.Emitted
+	}
+	return 0
+}
+
+func (x *QueueCounters) GetForwarded() uint64 {
+	if x != nil {
+		return x.Forwarded
+	}
+	return 0
+}
+
 type CreateQueueRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Queue string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
@@ -756,7 +875,7 @@ type CreateQueueRequest struct {
 
 func (x *CreateQueueRequest) Reset() {
 	*x = CreateQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[2]
+	mi := &file_keylane_v1_admin_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -768,7 +887,7 @@ func (x *CreateQueueRequest) String() string {
 func (*CreateQueueRequest) ProtoMessage() {}
 
 func (x *CreateQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[2]
+	mi := &file_keylane_v1_admin_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -781,7 +900,7 @@ func (x *CreateQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateQueueRequest.ProtoReflect.Descriptor instead.
 func (*CreateQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *CreateQueueRequest) GetQueue() string {
@@ -807,7 +926,7 @@ type CreateQueueResponse struct {
 
 func (x *CreateQueueResponse) Reset() {
 	*x = CreateQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[3]
+	mi := &file_keylane_v1_admin_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -819,7 +938,7 @@ func (x *CreateQueueResponse) String() string {
 func (*CreateQueueResponse) ProtoMessage() {}
 
 func (x *CreateQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[3]
+	mi := &file_keylane_v1_admin_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -832,7 +951,7 @@ func (x *CreateQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateQueueResponse.ProtoReflect.Descriptor instead.
 func (*CreateQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{3}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CreateQueueResponse) GetQueue() *Queue {
@@ -853,7 +972,7 @@ type UpdateQueueRequest struct {
 
 func (x *UpdateQueueRequest) Reset() {
 	*x = UpdateQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[4]
+	mi := &file_keylane_v1_admin_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -865,7 +984,7 @@ func (x *UpdateQueueRequest) String() string {
 func (*UpdateQueueRequest) ProtoMessage() {}
 
 func (x *UpdateQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[4]
+	mi := &file_keylane_v1_admin_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -878,7 +997,7 @@ func (x *UpdateQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateQueueRequest.ProtoReflect.Descriptor instead.
 func (*UpdateQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{4}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *UpdateQueueRequest) GetQueue() string {
@@ -904,7 +1023,7 @@ type UpdateQueueResponse struct {
 
 func (x *UpdateQueueResponse) Reset() {
 	*x = UpdateQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[5]
+	mi := &file_keylane_v1_admin_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -916,7 +1035,7 @@ func (x *UpdateQueueResponse) String() string {
 func (*UpdateQueueResponse) ProtoMessage() {}
 
 func (x *UpdateQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[5]
+	mi := &file_keylane_v1_admin_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -929,7 +1048,7 @@ func (x *UpdateQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateQueueResponse.ProtoReflect.Descriptor instead.
 func (*UpdateQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{5}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *UpdateQueueResponse) GetQueue() *Queue {
@@ -950,7 +1069,7 @@ type GetQueueRequest struct {
 
 func (x *GetQueueRequest) Reset() {
 	*x = GetQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[6]
+	mi := &file_keylane_v1_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -962,7 +1081,7 @@ func (x *GetQueueRequest) String() string {
 func (*GetQueueRequest) ProtoMessage() {}
 
 func (x *GetQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[6]
+	mi := &file_keylane_v1_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -975,7 +1094,7 @@ func (x *GetQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetQueueRequest.ProtoReflect.Descriptor instead.
 func (*GetQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{6}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *GetQueueRequest) GetQueue() string {
@@ -1001,7 +1120,7 @@ type GetQueueResponse struct {
 
 func (x *GetQueueResponse) Reset() {
 	*x = GetQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[7]
+	mi := &file_keylane_v1_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1013,7 +1132,7 @@ func (x *GetQueueResponse) String() string {
 func (*GetQueueResponse) ProtoMessage() {}
 
 func (x *GetQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[7]
+	mi := &file_keylane_v1_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1026,7 +1145,7 @@ func (x *GetQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetQueueResponse.ProtoReflect.Descriptor instead.
 func (*GetQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{7}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetQueueResponse) GetQueue() *Queue {
@@ -1046,7 +1165,7 @@ type ListQueuesRequest struct {
 
 func (x *ListQueuesRequest) Reset() {
 	*x = ListQueuesRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[8]
+	mi := &file_keylane_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1058,7 +1177,7 @@ func (x *ListQueuesRequest) String() string {
 func (*ListQueuesRequest) ProtoMessage() {}
 
 func (x *ListQueuesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[8]
+	mi := &file_keylane_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1071,7 +1190,7 @@ func (x *ListQueuesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListQueuesRequest.ProtoReflect.Descriptor instead.
 func (*ListQueuesRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{8}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ListQueuesRequest) GetPageSize() uint32 {
@@ -1098,7 +1217,7 @@ type ListQueuesResponse struct {
 
 func (x *ListQueuesResponse) Reset() {
 	*x = ListQueuesResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[9]
+	mi := &file_keylane_v1_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1110,7 +1229,7 @@ func (x *ListQueuesResponse) String() string {
 func (*ListQueuesResponse) ProtoMessage() {}
 
 func (x *ListQueuesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[9]
+	mi := &file_keylane_v1_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1123,7 +1242,7 @@ func (x *ListQueuesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListQueuesResponse.ProtoReflect.Descriptor instead.
 func (*ListQueuesResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListQueuesResponse) GetQueues() []*Queue {
@@ -1149,7 +1268,7 @@ type DeleteQueueRequest struct {
 
 func (x *DeleteQueueRequest) Reset() {
 	*x = DeleteQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[10]
+	mi := &file_keylane_v1_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1161,7 +1280,7 @@ func (x *DeleteQueueRequest) String() string {
 func (*DeleteQueueRequest) ProtoMessage() {}
 
 func (x *DeleteQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[10]
+	mi := &file_keylane_v1_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1174,7 +1293,7 @@ func (x *DeleteQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteQueueRequest.ProtoReflect.Descriptor instead.
 func (*DeleteQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *DeleteQueueRequest) GetQueue() string {
@@ -1192,7 +1311,7 @@ type DeleteQueueResponse struct {
 
 func (x *DeleteQueueResponse) Reset() {
 	*x = DeleteQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[11]
+	mi := &file_keylane_v1_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1204,7 +1323,7 @@ func (x *DeleteQueueResponse) String() string {
 func (*DeleteQueueResponse) ProtoMessage() {}
 
 func (x *DeleteQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[11]
+	mi := &file_keylane_v1_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1217,7 +1336,7 @@ func (x *DeleteQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteQueueResponse.ProtoReflect.Descriptor instead.
 func (*DeleteQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{12}
 }
 
 type PauseQueueRequest struct {
@@ -1229,7 +1348,7 @@ type PauseQueueRequest struct {
 
 func (x *PauseQueueRequest) Reset() {
 	*x = PauseQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[12]
+	mi := &file_keylane_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1241,7 +1360,7 @@ func (x *PauseQueueRequest) String() string {
 func (*PauseQueueRequest) ProtoMessage() {}
 
 func (x *PauseQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[12]
+	mi := &file_keylane_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1254,7 +1373,7 @@ func (x *PauseQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseQueueRequest.ProtoReflect.Descriptor instead.
 func (*PauseQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *PauseQueueRequest) GetQueue() string {
@@ -1272,7 +1391,7 @@ type PauseQueueResponse struct {
 
 func (x *PauseQueueResponse) Reset() {
 	*x = PauseQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[13]
+	mi := &file_keylane_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1284,7 +1403,7 @@ func (x *PauseQueueResponse) String() string {
 func (*PauseQueueResponse) ProtoMessage() {}
 
 func (x *PauseQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[13]
+	mi := &file_keylane_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1297,7 +1416,7 @@ func (x *PauseQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseQueueResponse.ProtoReflect.Descriptor instead.
 func (*PauseQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 type ResumeQueueRequest struct {
@@ -1309,7 +1428,7 @@ type ResumeQueueRequest struct {
 
 func (x *ResumeQueueRequest) Reset() {
 	*x = ResumeQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[14]
+	mi := &file_keylane_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1321,7 +1440,7 @@ func (x *ResumeQueueRequest) String() string {
 func (*ResumeQueueRequest) ProtoMessage() {}
 
 func (x *ResumeQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[14]
+	mi := &file_keylane_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1334,7 +1453,7 @@ func (x *ResumeQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeQueueRequest.ProtoReflect.Descriptor instead.
 func (*ResumeQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ResumeQueueRequest) GetQueue() string {
@@ -1352,7 +1471,7 @@ type ResumeQueueResponse struct {
 
 func (x *ResumeQueueResponse) Reset() {
 	*x = ResumeQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[15]
+	mi := &file_keylane_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1364,7 +1483,7 @@ func (x *ResumeQueueResponse) String() string {
 func (*ResumeQueueResponse) ProtoMessage() {}
 
 func (x *ResumeQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[15]
+	mi := &file_keylane_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1377,7 +1496,7 @@ func (x *ResumeQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeQueueResponse.ProtoReflect.Descriptor instead.
 func (*ResumeQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 type PurgeQueueRequest struct {
@@ -1389,7 +1508,7 @@ type PurgeQueueRequest struct {
 
 func (x *PurgeQueueRequest) Reset() {
 	*x = PurgeQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[16]
+	mi := &file_keylane_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1401,7 +1520,7 @@ func (x *PurgeQueueRequest) String() string {
 func (*PurgeQueueRequest) ProtoMessage() {}
 
 func (x *PurgeQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[16]
+	mi := &file_keylane_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1414,7 +1533,7 @@ func (x *PurgeQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeQueueRequest.ProtoReflect.Descriptor instead.
 func (*PurgeQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *PurgeQueueRequest) GetQueue() string {
@@ -1433,7 +1552,7 @@ type PurgeQueueResponse struct {
 
 func (x *PurgeQueueResponse) Reset() {
 	*x = PurgeQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[17]
+	mi := &file_keylane_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1445,7 +1564,7 @@ func (x *PurgeQueueResponse) String() string {
 func (*PurgeQueueResponse) ProtoMessage() {}
 
 func (x *PurgeQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[17]
+	mi := &file_keylane_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1458,7 +1577,7 @@ func (x *PurgeQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeQueueResponse.ProtoReflect.Descriptor instead.
 func (*PurgeQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *PurgeQueueResponse) GetPurged() uint64 {
@@ -1486,7 +1605,7 @@ type StoredEvent struct {
 
 func (x *StoredEvent) Reset() {
 	*x = StoredEvent{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[18]
+	mi := &file_keylane_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1498,7 +1617,7 @@ func (x *StoredEvent) String() string {
 func (*StoredEvent) ProtoMessage() {}
 
 func (x *StoredEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[18]
+	mi := &file_keylane_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1511,7 +1630,7 @@ func (x *StoredEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredEvent.ProtoReflect.Descriptor instead.
 func (*StoredEvent) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *StoredEvent) GetKey() string {
@@ -1583,7 +1702,7 @@ type PeekRequest struct {
 
 func (x *PeekRequest) Reset() {
 	*x = PeekRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[19]
+	mi := &file_keylane_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1595,7 +1714,7 @@ func (x *PeekRequest) String() string {
 func (*PeekRequest) ProtoMessage() {}
 
 func (x *PeekRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[19]
+	mi := &file_keylane_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1608,7 +1727,7 @@ func (x *PeekRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PeekRequest.ProtoReflect.Descriptor instead.
 func (*PeekRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *PeekRequest) GetQueue() string {
@@ -1649,7 +1768,7 @@ type PeekResponse struct {
 
 func (x *PeekResponse) Reset() {
 	*x = PeekResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[20]
+	mi := &file_keylane_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1661,7 +1780,7 @@ func (x *PeekResponse) String() string {
 func (*PeekResponse) ProtoMessage() {}
 
 func (x *PeekResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[20]
+	mi := &file_keylane_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1674,7 +1793,7 @@ func (x *PeekResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PeekResponse.ProtoReflect.Descriptor instead.
 func (*PeekResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *PeekResponse) GetEvents() []*StoredEvent {
@@ -1727,7 +1846,7 @@ type Key struct {
 
 func (x *Key) Reset() {
 	*x = Key{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[21]
+	mi := &file_keylane_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1739,7 +1858,7 @@ func (x *Key) String() string {
 func (*Key) ProtoMessage() {}
 
 func (x *Key) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[21]
+	mi := &file_keylane_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1752,7 +1871,7 @@ func (x *Key) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Key.ProtoReflect.Descriptor instead.
 func (*Key) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Key) GetKey() string {
@@ -1887,7 +2006,7 @@ type KeyLease struct {
 
 func (x *KeyLease) Reset() {
 	*x = KeyLease{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[22]
+	mi := &file_keylane_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1899,7 +2018,7 @@ func (x *KeyLease) String() string {
 func (*KeyLease) ProtoMessage() {}
 
 func (x *KeyLease) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[22]
+	mi := &file_keylane_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1912,7 +2031,7 @@ func (x *KeyLease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeyLease.ProtoReflect.Descriptor instead.
 func (*KeyLease) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *KeyLease) GetToken() uint64 {
@@ -1953,7 +2072,7 @@ type GetKeyRequest struct {
 
 func (x *GetKeyRequest) Reset() {
 	*x = GetKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[23]
+	mi := &file_keylane_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1965,7 +2084,7 @@ func (x *GetKeyRequest) String() string {
 func (*GetKeyRequest) ProtoMessage() {}
 
 func (x *GetKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[23]
+	mi := &file_keylane_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1978,7 +2097,7 @@ func (x *GetKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKeyRequest.ProtoReflect.Descriptor instead.
 func (*GetKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *GetKeyRequest) GetQueue() string {
@@ -2004,7 +2123,7 @@ type GetKeyResponse struct {
 
 func (x *GetKeyResponse) Reset() {
 	*x = GetKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[24]
+	mi := &file_keylane_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2016,7 +2135,7 @@ func (x *GetKeyResponse) String() string {
 func (*GetKeyResponse) ProtoMessage() {}
 
 func (x *GetKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[24]
+	mi := &file_keylane_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2029,7 +2148,7 @@ func (x *GetKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKeyResponse.ProtoReflect.Descriptor instead.
 func (*GetKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *GetKeyResponse) GetKey() *Key {
@@ -2054,7 +2173,7 @@ type ListKeysRequest struct {
 
 func (x *ListKeysRequest) Reset() {
 	*x = ListKeysRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[25]
+	mi := &file_keylane_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2066,7 +2185,7 @@ func (x *ListKeysRequest) String() string {
 func (*ListKeysRequest) ProtoMessage() {}
 
 func (x *ListKeysRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[25]
+	mi := &file_keylane_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2079,7 +2198,7 @@ func (x *ListKeysRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListKeysRequest.ProtoReflect.Descriptor instead.
 func (*ListKeysRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ListKeysRequest) GetQueue() string {
@@ -2127,7 +2246,7 @@ type ListKeysResponse struct {
 
 func (x *ListKeysResponse) Reset() {
 	*x = ListKeysResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[26]
+	mi := &file_keylane_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2139,7 +2258,7 @@ func (x *ListKeysResponse) String() string {
 func (*ListKeysResponse) ProtoMessage() {}
 
 func (x *ListKeysResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[26]
+	mi := &file_keylane_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2152,7 +2271,7 @@ func (x *ListKeysResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListKeysResponse.ProtoReflect.Descriptor instead.
 func (*ListKeysResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ListKeysResponse) GetKeys() []*Key {
@@ -2181,7 +2300,7 @@ type ResumeKeyRequest struct {
 
 func (x *ResumeKeyRequest) Reset() {
 	*x = ResumeKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[27]
+	mi := &file_keylane_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2193,7 +2312,7 @@ func (x *ResumeKeyRequest) String() string {
 func (*ResumeKeyRequest) ProtoMessage() {}
 
 func (x *ResumeKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[27]
+	mi := &file_keylane_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2206,7 +2325,7 @@ func (x *ResumeKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeKeyRequest.ProtoReflect.Descriptor instead.
 func (*ResumeKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ResumeKeyRequest) GetQueue() string {
@@ -2240,7 +2359,7 @@ type ResumeKeyResponse struct {
 
 func (x *ResumeKeyResponse) Reset() {
 	*x = ResumeKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[28]
+	mi := &file_keylane_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2252,7 +2371,7 @@ func (x *ResumeKeyResponse) String() string {
 func (*ResumeKeyResponse) ProtoMessage() {}
 
 func (x *ResumeKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[28]
+	mi := &file_keylane_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2265,7 +2384,7 @@ func (x *ResumeKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeKeyResponse.ProtoReflect.Descriptor instead.
 func (*ResumeKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ResumeKeyResponse) GetResumed() uint64 {
@@ -2287,7 +2406,7 @@ type SkipKeyRequest struct {
 
 func (x *SkipKeyRequest) Reset() {
 	*x = SkipKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[29]
+	mi := &file_keylane_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2299,7 +2418,7 @@ func (x *SkipKeyRequest) String() string {
 func (*SkipKeyRequest) ProtoMessage() {}
 
 func (x *SkipKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[29]
+	mi := &file_keylane_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2312,7 +2431,7 @@ func (x *SkipKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SkipKeyRequest.ProtoReflect.Descriptor instead.
 func (*SkipKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{29}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *SkipKeyRequest) GetQueue() string {
@@ -2346,7 +2465,7 @@ type SkipKeyResponse struct {
 
 func (x *SkipKeyResponse) Reset() {
 	*x = SkipKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[30]
+	mi := &file_keylane_v1_admin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2358,7 +2477,7 @@ func (x *SkipKeyResponse) String() string {
 func (*SkipKeyResponse) ProtoMessage() {}
 
 func (x *SkipKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[30]
+	mi := &file_keylane_v1_admin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2371,7 +2490,7 @@ func (x *SkipKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SkipKeyResponse.ProtoReflect.Descriptor instead.
 func (*SkipKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{30}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *SkipKeyResponse) GetId() uint64 {
@@ -2391,7 +2510,7 @@ type PurgeKeyRequest struct {
 
 func (x *PurgeKeyRequest) Reset() {
 	*x = PurgeKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[31]
+	mi := &file_keylane_v1_admin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2403,7 +2522,7 @@ func (x *PurgeKeyRequest) String() string {
 func (*PurgeKeyRequest) ProtoMessage() {}
 
 func (x *PurgeKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[31]
+	mi := &file_keylane_v1_admin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2416,7 +2535,7 @@ func (x *PurgeKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeKeyRequest.ProtoReflect.Descriptor instead.
 func (*PurgeKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{31}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *PurgeKeyRequest) GetQueue() string {
@@ -2442,7 +2561,7 @@ type PurgeKeyResponse struct {
 
 func (x *PurgeKeyResponse) Reset() {
 	*x = PurgeKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[32]
+	mi := &file_keylane_v1_admin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2454,7 +2573,7 @@ func (x *PurgeKeyResponse) String() string {
 func (*PurgeKeyResponse) ProtoMessage() {}
 
 func (x *PurgeKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[32]
+	mi := &file_keylane_v1_admin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2467,7 +2586,7 @@ func (x *PurgeKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeKeyResponse.ProtoReflect.Descriptor instead.
 func (*PurgeKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{32}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *PurgeKeyResponse) GetPurged() uint64 {
@@ -2489,7 +2608,7 @@ type BanKeyRequest struct {
 
 func (x *BanKeyRequest) Reset() {
 	*x = BanKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[33]
+	mi := &file_keylane_v1_admin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2501,7 +2620,7 @@ func (x *BanKeyRequest) String() string {
 func (*BanKeyRequest) ProtoMessage() {}
 
 func (x *BanKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[33]
+	mi := &file_keylane_v1_admin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2514,7 +2633,7 @@ func (x *BanKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BanKeyRequest.ProtoReflect.Descriptor instead.
 func (*BanKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{33}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *BanKeyRequest) GetQueue() string {
@@ -2546,7 +2665,7 @@ type BanKeyResponse struct {
 
 func (x *BanKeyResponse) Reset() {
 	*x = BanKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[34]
+	mi := &file_keylane_v1_admin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2558,7 +2677,7 @@ func (x *BanKeyResponse) String() string {
 func (*BanKeyResponse) ProtoMessage() {}
 
 func (x *BanKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[34]
+	mi := &file_keylane_v1_admin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2571,7 +2690,7 @@ func (x *BanKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BanKeyResponse.ProtoReflect.Descriptor instead.
 func (*BanKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{34}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{35}
 }
 
 type UnbanKeyRequest struct {
@@ -2584,7 +2703,7 @@ type UnbanKeyRequest struct {
 
 func (x *UnbanKeyRequest) Reset() {
 	*x = UnbanKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[35]
+	mi := &file_keylane_v1_admin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2596,7 +2715,7 @@ func (x *UnbanKeyRequest) String() string {
 func (*UnbanKeyRequest) ProtoMessage() {}
 
 func (x *UnbanKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[35]
+	mi := &file_keylane_v1_admin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2609,7 +2728,7 @@ func (x *UnbanKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnbanKeyRequest.ProtoReflect.Descriptor instead.
 func (*UnbanKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{35}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *UnbanKeyRequest) GetQueue() string {
@@ -2634,7 +2753,7 @@ type UnbanKeyResponse struct {
 
 func (x *UnbanKeyResponse) Reset() {
 	*x = UnbanKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[36]
+	mi := &file_keylane_v1_admin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2646,7 +2765,7 @@ func (x *UnbanKeyResponse) String() string {
 func (*UnbanKeyResponse) ProtoMessage() {}
 
 func (x *UnbanKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[36]
+	mi := &file_keylane_v1_admin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2659,7 +2778,7 @@ func (x *UnbanKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnbanKeyResponse.ProtoReflect.Descriptor instead.
 func (*UnbanKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{36}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{37}
 }
 
 type MoveKeyRequest struct {
@@ -2673,7 +2792,7 @@ type MoveKeyRequest struct {
 
 func (x *MoveKeyRequest) Reset() {
 	*x = MoveKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[37]
+	mi := &file_keylane_v1_admin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2685,7 +2804,7 @@ func (x *MoveKeyRequest) String() string {
 func (*MoveKeyRequest) ProtoMessage() {}
 
 func (x *MoveKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[37]
+	mi := &file_keylane_v1_admin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2698,7 +2817,7 @@ func (x *MoveKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveKeyRequest.ProtoReflect.Descriptor instead.
 func (*MoveKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{37}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *MoveKeyRequest) GetQueue() string {
@@ -2730,7 +2849,7 @@ type MoveKeyResponse struct {
 
 func (x *MoveKeyResponse) Reset() {
 	*x = MoveKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[38]
+	mi := &file_keylane_v1_admin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2742,7 +2861,7 @@ func (x *MoveKeyResponse) String() string {
 func (*MoveKeyResponse) ProtoMessage() {}
 
 func (x *MoveKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[38]
+	mi := &file_keylane_v1_admin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2755,7 +2874,7 @@ func (x *MoveKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveKeyResponse.ProtoReflect.Descriptor instead.
 func (*MoveKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{38}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{39}
 }
 
 type ClearKeyStateRequest struct {
@@ -2768,7 +2887,7 @@ type ClearKeyStateRequest struct {
 
 func (x *ClearKeyStateRequest) Reset() {
 	*x = ClearKeyStateRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[39]
+	mi := &file_keylane_v1_admin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2780,7 +2899,7 @@ func (x *ClearKeyStateRequest) String() string {
 func (*ClearKeyStateRequest) ProtoMessage() {}
 
 func (x *ClearKeyStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[39]
+	mi := &file_keylane_v1_admin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2793,7 +2912,7 @@ func (x *ClearKeyStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClearKeyStateRequest.ProtoReflect.Descriptor instead.
 func (*ClearKeyStateRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{39}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *ClearKeyStateRequest) GetQueue() string {
@@ -2818,7 +2937,7 @@ type ClearKeyStateResponse struct {
 
 func (x *ClearKeyStateResponse) Reset() {
 	*x = ClearKeyStateResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[40]
+	mi := &file_keylane_v1_admin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2830,7 +2949,7 @@ func (x *ClearKeyStateResponse) String() string {
 func (*ClearKeyStateResponse) ProtoMessage() {}
 
 func (x *ClearKeyStateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[40]
+	mi := &file_keylane_v1_admin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2843,7 +2962,7 @@ func (x *ClearKeyStateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClearKeyStateResponse.ProtoReflect.Descriptor instead.
 func (*ClearKeyStateResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{40}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{41}
 }
 
 type Tenant struct {
@@ -2873,7 +2992,7 @@ type Tenant struct {
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[41]
+	mi := &file_keylane_v1_admin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2885,7 +3004,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[41]
+	mi := &file_keylane_v1_admin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2898,7 +3017,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{41}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *Tenant) GetName() string {
@@ -2988,7 +3107,7 @@ type GetTenantRequest struct {
 
 func (x *GetTenantRequest) Reset() {
 	*x = GetTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[42]
+	mi := &file_keylane_v1_admin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3000,7 +3119,7 @@ func (x *GetTenantRequest) String() string {
 func (*GetTenantRequest) ProtoMessage() {}
 
 func (x *GetTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[42]
+	mi := &file_keylane_v1_admin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3013,7 +3132,7 @@ func (x *GetTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTenantRequest.ProtoReflect.Descriptor instead.
 func (*GetTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{42}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *GetTenantRequest) GetQueue() string {
@@ -3039,7 +3158,7 @@ type GetTenantResponse struct {
 
 func (x *GetTenantResponse) Reset() {
 	*x = GetTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[43]
+	mi := &file_keylane_v1_admin_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3051,7 +3170,7 @@ func (x *GetTenantResponse) String() string {
 func (*GetTenantResponse) ProtoMessage() {}
 
 func (x *GetTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[43]
+	mi := &file_keylane_v1_admin_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3064,7 +3183,7 @@ func (x *GetTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTenantResponse.ProtoReflect.Descriptor instead.
 func (*GetTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{43}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *GetTenantResponse) GetTenant() *Tenant {
@@ -3089,7 +3208,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[44]
+	mi := &file_keylane_v1_admin_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3101,7 +3220,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[44]
+	mi := &file_keylane_v1_admin_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3114,7 +3233,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{44}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *ListTenantsRequest) GetQueue() string {
@@ -3162,7 +3281,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[45]
+	mi := &file_keylane_v1_admin_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3174,7 +3293,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[45]
+	mi := &file_keylane_v1_admin_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3187,7 +3306,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{45}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -3217,7 +3336,7 @@ type UpdateTenantRequest struct {
 
 func (x *UpdateTenantRequest) Reset() {
 	*x = UpdateTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[46]
+	mi := &file_keylane_v1_admin_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3229,7 +3348,7 @@ func (x *UpdateTenantRequest) String() string {
 func (*UpdateTenantRequest) ProtoMessage() {}
 
 func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[46]
+	mi := &file_keylane_v1_admin_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3242,7 +3361,7 @@ func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantRequest.ProtoReflect.Descriptor instead.
 func (*UpdateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{46}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *UpdateTenantRequest) GetQueue() string {
@@ -3275,7 +3394,7 @@ type UpdateTenantResponse struct {
 
 func (x *UpdateTenantResponse) Reset() {
 	*x = UpdateTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[47]
+	mi := &file_keylane_v1_admin_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3287,7 +3406,7 @@ func (x *UpdateTenantResponse) String() string {
 func (*UpdateTenantResponse) ProtoMessage() {}
 
 func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[47]
+	mi := &file_keylane_v1_admin_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3300,7 +3419,7 @@ func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantResponse.ProtoReflect.Descriptor instead.
 func (*UpdateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{47}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *UpdateTenantResponse) GetTenant() *Tenant {
@@ -3320,7 +3439,7 @@ type PauseTenantRequest struct {
 
 func (x *PauseTenantRequest) Reset() {
 	*x = PauseTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[48]
+	mi := &file_keylane_v1_admin_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3332,7 +3451,7 @@ func (x *PauseTenantRequest) String() string {
 func (*PauseTenantRequest) ProtoMessage() {}
 
 func (x *PauseTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[48]
+	mi := &file_keylane_v1_admin_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3345,7 +3464,7 @@ func (x *PauseTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseTenantRequest.ProtoReflect.Descriptor instead.
 func (*PauseTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{48}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *PauseTenantRequest) GetQueue() string {
@@ -3370,7 +3489,7 @@ type PauseTenantResponse struct {
 
 func (x *PauseTenantResponse) Reset() {
 	*x = PauseTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[49]
+	mi := &file_keylane_v1_admin_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3382,7 +3501,7 @@ func (x *PauseTenantResponse) String() string {
 func (*PauseTenantResponse) ProtoMessage() {}
 
 func (x *PauseTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[49]
+	mi := &file_keylane_v1_admin_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3395,7 +3514,7 @@ func (x *PauseTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseTenantResponse.ProtoReflect.Descriptor instead.
 func (*PauseTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{49}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{50}
 }
 
 type ResumeTenantRequest struct {
@@ -3408,7 +3527,7 @@ type ResumeTenantRequest struct {
 
 func (x *ResumeTenantRequest) Reset() {
 	*x = ResumeTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[50]
+	mi := &file_keylane_v1_admin_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3420,7 +3539,7 @@ func (x *ResumeTenantRequest) String() string {
 func (*ResumeTenantRequest) ProtoMessage() {}
 
 func (x *ResumeTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[50]
+	mi := &file_keylane_v1_admin_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3433,7 +3552,7 @@ func (x *ResumeTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeTenantRequest.ProtoReflect.Descriptor instead.
 func (*ResumeTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{50}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *ResumeTenantRequest) GetQueue() string {
@@ -3458,7 +3577,7 @@ type ResumeTenantResponse struct {
 
 func (x *ResumeTenantResponse) Reset() {
 	*x = ResumeTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[51]
+	mi := &file_keylane_v1_admin_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3470,7 +3589,7 @@ func (x *ResumeTenantResponse) String() string {
 func (*ResumeTenantResponse) ProtoMessage() {}
 
 func (x *ResumeTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[51]
+	mi := &file_keylane_v1_admin_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3483,7 +3602,7 @@ func (x *ResumeTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeTenantResponse.ProtoReflect.Descriptor instead.
 func (*ResumeTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{51}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{52}
 }
 
 // A timer as operators see it.
@@ -3502,7 +3621,7 @@ type StoredTimer struct {
 
 func (x *StoredTimer) Reset() {
 	*x = StoredTimer{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[52]
+	mi := &file_keylane_v1_admin_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3514,7 +3633,7 @@ func (x *StoredTimer) String() string {
 func (*StoredTimer) ProtoMessage() {}
 
 func (x *StoredTimer) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[52]
+	mi := &file_keylane_v1_admin_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3527,7 +3646,7 @@ func (x *StoredTimer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredTimer.ProtoReflect.Descriptor instead.
 func (*StoredTimer) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{52}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *StoredTimer) GetKey() string {
@@ -3578,7 +3697,7 @@ type ListTimersRequest struct {
 
 func (x *ListTimersRequest) Reset() {
 	*x = ListTimersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[53]
+	mi := &file_keylane_v1_admin_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3590,7 +3709,7 @@ func (x *ListTimersRequest) String() string {
 func (*ListTimersRequest) ProtoMessage() {}
 
 func (x *ListTimersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[53]
+	mi := &file_keylane_v1_admin_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3603,7 +3722,7 @@ func (x *ListTimersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimersRequest.ProtoReflect.Descriptor instead.
 func (*ListTimersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{53}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *ListTimersRequest) GetQueue() string {
@@ -3644,7 +3763,7 @@ type ListTimersResponse struct {
 
 func (x *ListTimersResponse) Reset() {
 	*x = ListTimersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[54]
+	mi := &file_keylane_v1_admin_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3656,7 +3775,7 @@ func (x *ListTimersResponse) String() string {
 func (*ListTimersResponse) ProtoMessage() {}
 
 func (x *ListTimersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[54]
+	mi := &file_keylane_v1_admin_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3669,7 +3788,7 @@ func (x *ListTimersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimersResponse.ProtoReflect.Descriptor instead.
 func (*ListTimersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{54}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *ListTimersResponse) GetTimers() []*StoredTimer {
@@ -3709,7 +3828,7 @@ type Schedule struct {
 
 func (x *Schedule) Reset() {
 	*x = Schedule{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[55]
+	mi := &file_keylane_v1_admin_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3721,7 +3840,7 @@ func (x *Schedule) String() string {
 func (*Schedule) ProtoMessage() {}
 
 func (x *Schedule) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[55]
+	mi := &file_keylane_v1_admin_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3734,7 +3853,7 @@ func (x *Schedule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Schedule.ProtoReflect.Descriptor instead.
 func (*Schedule) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{55}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *Schedule) GetName() string {
@@ -3796,7 +3915,7 @@ type CreateScheduleRequest struct {
 
 func (x *CreateScheduleRequest) Reset() {
 	*x = CreateScheduleRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[56]
+	mi := &file_keylane_v1_admin_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3808,7 +3927,7 @@ func (x *CreateScheduleRequest) String() string {
 func (*CreateScheduleRequest) ProtoMessage() {}
 
 func (x *CreateScheduleRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[56]
+	mi := &file_keylane_v1_admin_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3821,7 +3940,7 @@ func (x *CreateScheduleRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateScheduleRequest.ProtoReflect.Descriptor instead.
 func (*CreateScheduleRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{56}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *CreateScheduleRequest) GetQueue() string {
@@ -3847,7 +3966,7 @@ type CreateScheduleResponse struct {
 
 func (x *CreateScheduleResponse) Reset() {
 	*x = CreateScheduleResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[57]
+	mi := &file_keylane_v1_admin_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3859,7 +3978,7 @@ func (x *CreateScheduleResponse) String() string {
 func (*CreateScheduleResponse) ProtoMessage() {}
 
 func (x *CreateScheduleResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[57]
+	mi := &file_keylane_v1_admin_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3872,7 +3991,7 @@ func (x *CreateScheduleResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateScheduleResponse.ProtoReflect.Descriptor instead.
 func (*CreateScheduleResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{57}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *CreateScheduleResponse) GetSchedule() *Schedule {
@@ -3895,7 +4014,7 @@ type ListSchedulesRequest struct {
 
 func (x *ListSchedulesRequest) Reset() {
 	*x = ListSchedulesRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[58]
+	mi := &file_keylane_v1_admin_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3907,7 +4026,7 @@ func (x *ListSchedulesRequest) String() string {
 func (*ListSchedulesRequest) ProtoMessage() {}
 
 func (x *ListSchedulesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[58]
+	mi := &file_keylane_v1_admin_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3920,7 +4039,7 @@ func (x *ListSchedulesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSchedulesRequest.ProtoReflect.Descriptor instead.
 func (*ListSchedulesRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{58}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *ListSchedulesRequest) GetQueue() string {
@@ -3961,7 +4080,7 @@ type ListSchedulesResponse struct {
 
 func (x *ListSchedulesResponse) Reset() {
 	*x = ListSchedulesResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[59]
+	mi := &file_keylane_v1_admin_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3973,7 +4092,7 @@ func (x *ListSchedulesResponse) String() string {
 func (*ListSchedulesResponse) ProtoMessage() {}
 
 func (x *ListSchedulesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[59]
+	mi := &file_keylane_v1_admin_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3986,7 +4105,7 @@ func (x *ListSchedulesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSchedulesResponse.ProtoReflect.Descriptor instead.
 func (*ListSchedulesResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{59}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *ListSchedulesResponse) GetSchedules() []*Schedule {
@@ -4013,7 +4132,7 @@ type DeleteScheduleRequest struct {
 
 func (x *DeleteScheduleRequest) Reset() {
 	*x = DeleteScheduleRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[60]
+	mi := &file_keylane_v1_admin_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4025,7 +4144,7 @@ func (x *DeleteScheduleRequest) String() string {
 func (*DeleteScheduleRequest) ProtoMessage() {}
 
 func (x *DeleteScheduleRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[60]
+	mi := &file_keylane_v1_admin_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4038,7 +4157,7 @@ func (x *DeleteScheduleRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteScheduleRequest.ProtoReflect.Descriptor instead.
 func (*DeleteScheduleRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{60}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *DeleteScheduleRequest) GetQueue() string {
@@ -4065,7 +4184,7 @@ type DeleteScheduleResponse struct {
 
 func (x *DeleteScheduleResponse) Reset() {
 	*x = DeleteScheduleResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[61]
+	mi := &file_keylane_v1_admin_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4077,7 +4196,7 @@ func (x *DeleteScheduleResponse) String() string {
 func (*DeleteScheduleResponse) ProtoMessage() {}
 
 func (x *DeleteScheduleResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[61]
+	mi := &file_keylane_v1_admin_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4090,7 +4209,7 @@ func (x *DeleteScheduleResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteScheduleResponse.ProtoReflect.Descriptor instead.
 func (*DeleteScheduleResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{61}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{62}
 }
 
 func (x *DeleteScheduleResponse) GetDeleted() bool {
@@ -4113,7 +4232,7 @@ type Assignment struct {
 
 func (x *Assignment) Reset() {
 	*x = Assignment{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[62]
+	mi := &file_keylane_v1_admin_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4125,7 +4244,7 @@ func (x *Assignment) String() string {
 func (*Assignment) ProtoMessage() {}
 
 func (x *Assignment) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[62]
+	mi := &file_keylane_v1_admin_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4138,7 +4257,7 @@ func (x *Assignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
 func (*Assignment) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{62}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *Assignment) GetKey() string {
@@ -4183,7 +4302,7 @@ type ListAssignmentsRequest struct {
 
 func (x *ListAssignmentsRequest) Reset() {
 	*x = ListAssignmentsRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[63]
+	mi := &file_keylane_v1_admin_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4195,7 +4314,7 @@ func (x *ListAssignmentsRequest) String() string {
 func (*ListAssignmentsRequest) ProtoMessage() {}
 
 func (x *ListAssignmentsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[63]
+	mi := &file_keylane_v1_admin_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4208,7 +4327,7 @@ func (x *ListAssignmentsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAssignmentsRequest.ProtoReflect.Descriptor instead.
 func (*ListAssignmentsRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{63}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *ListAssignmentsRequest) GetQueue() string {
@@ -4256,7 +4375,7 @@ type ListAssignmentsResponse struct {
 
 func (x *ListAssignmentsResponse) Reset() {
 	*x = ListAssignmentsResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[64]
+	mi := &file_keylane_v1_admin_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4268,7 +4387,7 @@ func (x *ListAssignmentsResponse) String() string {
 func (*ListAssignmentsResponse) ProtoMessage() {}
 
 func (x *ListAssignmentsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[64]
+	mi := &file_keylane_v1_admin_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4281,7 +4400,7 @@ func (x *ListAssignmentsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAssignmentsResponse.ProtoReflect.Descriptor instead.
 func (*ListAssignmentsResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{64}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{65}
 }
 
 func (x *ListAssignmentsResponse) GetAssignments() []*Assignment {
@@ -4323,7 +4442,7 @@ type Worker struct {
 
 func (x *Worker) Reset() {
 	*x = Worker{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[65]
+	mi := &file_keylane_v1_admin_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4335,7 +4454,7 @@ func (x *Worker) String() string {
 func (*Worker) ProtoMessage() {}
 
 func (x *Worker) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[65]
+	mi := &file_keylane_v1_admin_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4348,7 +4467,7 @@ func (x *Worker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Worker.ProtoReflect.Descriptor instead.
 func (*Worker) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{65}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{66}
 }
 
 func (x *Worker) GetName() string {
@@ -4446,7 +4565,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[66]
+	mi := &file_keylane_v1_admin_proto_msgTypes[67]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4458,7 +4577,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[66]
+	mi := &file_keylane_v1_admin_proto_msgTypes[67]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4471,7 +4590,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{66}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{67}
 }
 
 func (x *ListWorkersRequest) GetQueue() string {
@@ -4505,7 +4624,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[67]
+	mi := &file_keylane_v1_admin_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4517,7 +4636,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[67]
+	mi := &file_keylane_v1_admin_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4530,7 +4649,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{67}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{68}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*Worker {
@@ -4558,7 +4677,7 @@ type DrainWorkerRequest struct {
 
 func (x *DrainWorkerRequest) Reset() {
 	*x = DrainWorkerRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[68]
+	mi := &file_keylane_v1_admin_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4570,7 +4689,7 @@ func (x *DrainWorkerRequest) String() string {
 func (*DrainWorkerRequest) ProtoMessage() {}
 
 func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[68]
+	mi := &file_keylane_v1_admin_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4583,7 +4702,7 @@ func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerRequest.ProtoReflect.Descriptor instead.
 func (*DrainWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{68}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{69}
 }
 
 func (x *DrainWorkerRequest) GetQueue() string {
@@ -4608,7 +4727,7 @@ type DrainWorkerResponse struct {
 
 func (x *DrainWorkerResponse) Reset() {
 	*x = DrainWorkerResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[69]
+	mi := &file_keylane_v1_admin_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4620,7 +4739,7 @@ func (x *DrainWorkerResponse) String() string {
 func (*DrainWorkerResponse) ProtoMessage() {}
 
 func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[69]
+	mi := &file_keylane_v1_admin_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4633,7 +4752,7 @@ func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerResponse.ProtoReflect.Descriptor instead.
 func (*DrainWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{69}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{70}
 }
 
 type EvictWorkerRequest struct {
@@ -4647,7 +4766,7 @@ type EvictWorkerRequest struct {
 
 func (x *EvictWorkerRequest) Reset() {
 	*x = EvictWorkerRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[70]
+	mi := &file_keylane_v1_admin_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4659,7 +4778,7 @@ func (x *EvictWorkerRequest) String() string {
 func (*EvictWorkerRequest) ProtoMessage() {}
 
 func (x *EvictWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[70]
+	mi := &file_keylane_v1_admin_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4672,7 +4791,7 @@ func (x *EvictWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EvictWorkerRequest.ProtoReflect.Descriptor instead.
 func (*EvictWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{70}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{71}
 }
 
 func (x *EvictWorkerRequest) GetQueue() string {
@@ -4697,7 +4816,7 @@ type EvictWorkerResponse struct {
 
 func (x *EvictWorkerResponse) Reset() {
 	*x = EvictWorkerResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[71]
+	mi := &file_keylane_v1_admin_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4709,7 +4828,7 @@ func (x *EvictWorkerResponse) String() string {
 func (*EvictWorkerResponse) ProtoMessage() {}
 
 func (x *EvictWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[71]
+	mi := &file_keylane_v1_admin_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4722,7 +4841,7 @@ func (x *EvictWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EvictWorkerResponse.ProtoReflect.Descriptor instead.
 func (*EvictWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{71}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{72}
 }
 
 type DeadLetter struct {
@@ -4741,7 +4860,7 @@ type DeadLetter struct {
 
 func (x *DeadLetter) Reset() {
 	*x = DeadLetter{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[72]
+	mi := &file_keylane_v1_admin_proto_msgTypes[73]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4753,7 +4872,7 @@ func (x *DeadLetter) String() string {
 func (*DeadLetter) ProtoMessage() {}
 
 func (x *DeadLetter) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[72]
+	mi := &file_keylane_v1_admin_proto_msgTypes[73]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4766,7 +4885,7 @@ func (x *DeadLetter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeadLetter.ProtoReflect.Descriptor instead.
 func (*DeadLetter) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{72}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{73}
 }
 
 func (x *DeadLetter) GetKey() string {
@@ -4823,7 +4942,7 @@ type ListDeadLettersRequest struct {
 
 func (x *ListDeadLettersRequest) Reset() {
 	*x = ListDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[73]
+	mi := &file_keylane_v1_admin_proto_msgTypes[74]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4835,7 +4954,7 @@ func (x *ListDeadLettersRequest) String() string {
 func (*ListDeadLettersRequest) ProtoMessage() {}
 
 func (x *ListDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[73]
+	mi := &file_keylane_v1_admin_proto_msgTypes[74]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4848,7 +4967,7 @@ func (x *ListDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*ListDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{73}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{74}
 }
 
 func (x *ListDeadLettersRequest) GetQueue() string {
@@ -4889,7 +5008,7 @@ type ListDeadLettersResponse struct {
 
 func (x *ListDeadLettersResponse) Reset() {
 	*x = ListDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[74]
+	mi := &file_keylane_v1_admin_proto_msgTypes[75]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4901,7 +5020,7 @@ func (x *ListDeadLettersResponse) String() string {
 func (*ListDeadLettersResponse) ProtoMessage() {}
 
 func (x *ListDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[74]
+	mi := &file_keylane_v1_admin_proto_msgTypes[75]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4914,7 +5033,7 @@ func (x *ListDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*ListDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{74}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{75}
 }
 
 func (x *ListDeadLettersResponse) GetDeadLetters() []*DeadLetter {
@@ -4941,7 +5060,7 @@ type GetDeadLetterRequest struct {
 
 func (x *GetDeadLetterRequest) Reset() {
 	*x = GetDeadLetterRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[75]
+	mi := &file_keylane_v1_admin_proto_msgTypes[76]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4953,7 +5072,7 @@ func (x *GetDeadLetterRequest) String() string {
 func (*GetDeadLetterRequest) ProtoMessage() {}
 
 func (x *GetDeadLetterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[75]
+	mi := &file_keylane_v1_admin_proto_msgTypes[76]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4966,7 +5085,7 @@ func (x *GetDeadLetterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDeadLetterRequest.ProtoReflect.Descriptor instead.
 func (*GetDeadLetterRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{75}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{76}
 }
 
 func (x *GetDeadLetterRequest) GetQueue() string {
@@ -4993,7 +5112,7 @@ type GetDeadLetterResponse struct {
 
 func (x *GetDeadLetterResponse) Reset() {
 	*x = GetDeadLetterResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[76]
+	mi := &file_keylane_v1_admin_proto_msgTypes[77]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5005,7 +5124,7 @@ func (x *GetDeadLetterResponse) String() string {
 func (*GetDeadLetterResponse) ProtoMessage() {}
 
 func (x *GetDeadLetterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[76]
+	mi := &file_keylane_v1_admin_proto_msgTypes[77]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5018,7 +5137,7 @@ func (x *GetDeadLetterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDeadLetterResponse.ProtoReflect.Descriptor instead.
 func (*GetDeadLetterResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{76}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{77}
 }
 
 func (x *GetDeadLetterResponse) GetDeadLetter() *DeadLetter {
@@ -5050,7 +5169,7 @@ type DeadLetterSelection struct {
 
 func (x *DeadLetterSelection) Reset() {
 	*x = DeadLetterSelection{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[77]
+	mi := &file_keylane_v1_admin_proto_msgTypes[78]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5062,7 +5181,7 @@ func (x *DeadLetterSelection) String() string {
 func (*DeadLetterSelection) ProtoMessage() {}
 
 func (x *DeadLetterSelection) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[77]
+	mi := &file_keylane_v1_admin_proto_msgTypes[78]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5075,7 +5194,7 @@ func (x *DeadLetterSelection) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeadLetterSelection.ProtoReflect.Descriptor instead.
 func (*DeadLetterSelection) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{77}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{78}
 }
 
 func (x *DeadLetterSelection) GetWhich() isDeadLetterSelection_Which {
@@ -5144,7 +5263,7 @@ type RedriveDeadLettersRequest struct {
 
 func (x *RedriveDeadLettersRequest) Reset() {
 	*x = RedriveDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[78]
+	mi := &file_keylane_v1_admin_proto_msgTypes[79]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5156,7 +5275,7 @@ func (x *RedriveDeadLettersRequest) String() string {
 func (*RedriveDeadLettersRequest) ProtoMessage() {}
 
 func (x *RedriveDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[78]
+	mi := &file_keylane_v1_admin_proto_msgTypes[79]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5169,7 +5288,7 @@ func (x *RedriveDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RedriveDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*RedriveDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{78}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{79}
 }
 
 func (x *RedriveDeadLettersRequest) GetQueue() string {
@@ -5195,7 +5314,7 @@ type RedriveDeadLettersResponse struct {
 
 func (x *RedriveDeadLettersResponse) Reset() {
 	*x = RedriveDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[79]
+	mi := &file_keylane_v1_admin_proto_msgTypes[80]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5207,7 +5326,7 @@ func (x *RedriveDeadLettersResponse) String() string {
 func (*RedriveDeadLettersResponse) ProtoMessage() {}
 
 func (x *RedriveDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[79]
+	mi := &file_keylane_v1_admin_proto_msgTypes[80]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5220,7 +5339,7 @@ func (x *RedriveDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RedriveDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*RedriveDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{79}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{80}
 }
 
 func (x *RedriveDeadLettersResponse) GetRedriven() uint64 {
@@ -5240,7 +5359,7 @@ type PurgeDeadLettersRequest struct {
 
 func (x *PurgeDeadLettersRequest) Reset() {
 	*x = PurgeDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[80]
+	mi := &file_keylane_v1_admin_proto_msgTypes[81]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5252,7 +5371,7 @@ func (x *PurgeDeadLettersRequest) String() string {
 func (*PurgeDeadLettersRequest) ProtoMessage() {}
 
 func (x *PurgeDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[80]
+	mi := &file_keylane_v1_admin_proto_msgTypes[81]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5265,7 +5384,7 @@ func (x *PurgeDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*PurgeDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{80}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{81}
 }
 
 func (x *PurgeDeadLettersRequest) GetQueue() string {
@@ -5291,7 +5410,7 @@ type PurgeDeadLettersResponse struct {
 
 func (x *PurgeDeadLettersResponse) Reset() {
 	*x = PurgeDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[81]
+	mi := &file_keylane_v1_admin_proto_msgTypes[82]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5303,7 +5422,7 @@ func (x *PurgeDeadLettersResponse) String() string {
 func (*PurgeDeadLettersResponse) ProtoMessage() {}
 
 func (x *PurgeDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[81]
+	mi := &file_keylane_v1_admin_proto_msgTypes[82]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5316,7 +5435,7 @@ func (x *PurgeDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*PurgeDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{81}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{82}
 }
 
 func (x *PurgeDeadLettersResponse) GetPurged() uint64 {
@@ -5344,7 +5463,7 @@ type Source struct {
 
 func (x *Source) Reset() {
 	*x = Source{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[82]
+	mi := &file_keylane_v1_admin_proto_msgTypes[83]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5356,7 +5475,7 @@ func (x *Source) String() string {
 func (*Source) ProtoMessage() {}
 
 func (x *Source) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[82]
+	mi := &file_keylane_v1_admin_proto_msgTypes[83]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5369,7 +5488,7 @@ func (x *Source) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Source.ProtoReflect.Descriptor instead.
 func (*Source) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{82}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{83}
 }
 
 func (x *Source) GetName() string {
@@ -5413,7 +5532,7 @@ type ListSourcesRequest struct {
 
 func (x *ListSourcesRequest) Reset() {
 	*x = ListSourcesRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[83]
+	mi := &file_keylane_v1_admin_proto_msgTypes[84]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5425,7 +5544,7 @@ func (x *ListSourcesRequest) String() string {
 func (*ListSourcesRequest) ProtoMessage() {}
 
 func (x *ListSourcesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[83]
+	mi := &file_keylane_v1_admin_proto_msgTypes[84]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5438,7 +5557,7 @@ func (x *ListSourcesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSourcesRequest.ProtoReflect.Descriptor instead.
 func (*ListSourcesRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{83}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{84}
 }
 
 func (x *ListSourcesRequest) GetQueue() string {
@@ -5479,7 +5598,7 @@ type ListSourcesResponse struct {
 
 func (x *ListSourcesResponse) Reset() {
 	*x = ListSourcesResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[84]
+	mi := &file_keylane_v1_admin_proto_msgTypes[85]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5491,7 +5610,7 @@ func (x *ListSourcesResponse) String() string {
 func (*ListSourcesResponse) ProtoMessage() {}
 
 func (x *ListSourcesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[84]
+	mi := &file_keylane_v1_admin_proto_msgTypes[85]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5504,7 +5623,7 @@ func (x *ListSourcesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSourcesResponse.ProtoReflect.Descriptor instead.
 func (*ListSourcesResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{84}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{85}
 }
 
 func (x *ListSourcesResponse) GetSources() []*Source {
@@ -5526,7 +5645,7 @@ var File_keylane_v1_admin_proto protoreflect.FileDescriptor
 const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x16keylane/v1/admin.proto\x12\n" +
-	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xc4\x05\n" +
+	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x90\x06\n" +
 	"\x05Queue\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12;\n" +
 	"\bsettings\x18\x02 \x03(\v2\x1f.keylane.v1.Queue.SettingsEntryR\bsettings\x12\x16\n" +
@@ -5552,10 +5671,20 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\adelayed\x18\x11 \x01(\x04R\adelayed\x12\x16\n" +
 	"\x06timers\x18\x12 \x01(\x04R\x06timers\x12\x1c\n" +
 	"\tschedules\x18\x13 \x01(\x04R\tschedules\x12\x18\n" +
-	"\atenants\x18\x14 \x01(\x04R\atenants\x1a;\n" +
+	"\atenants\x18\x14 \x01(\x04R\atenants\x12\x16\n" +
+	"\x06outbox\x18\x15 \x01(\x04R\x06outbox\x122\n" +
+	"\atargets\x18\x16 \x03(\v2\x18.keylane.v1.OutboxTargetR\atargets\x1a;\n" +
 	"\rSettingsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xbb\x03\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xab\x01\n" +
+	"\fOutboxTarget\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x16\n" +
+	"\x06events\x18\x02 \x01(\x04R\x06events\x12\x14\n" +
+	"\x05bytes\x18\x03 \x01(\x04R\x05bytes\x128\n" +
+	"\n" +
+	"oldest_age\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\toldestAge\x12\x1d\n" +
+	"\n" +
+	"last_error\x18\x05 \x01(\tR\tlastError\"\xf3\x03\n" +
 	"\rQueueCounters\x12\x16\n" +
 	"\x06pushed\x18\x01 \x01(\x04R\x06pushed\x12\x1e\n" +
 	"\n" +
@@ -5577,7 +5706,9 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"superseded\x18\x0e \x01(\x04R\n" +
 	"superseded\x12\x1c\n" +
-	"\tthrottles\x18\x0f \x01(\x04R\tthrottles\"\xb1\x01\n" +
+	"\tthrottles\x18\x0f \x01(\x04R\tthrottles\x12\x18\n" +
+	"\aemitted\x18\x10 \x01(\x04R\aemitted\x12\x1c\n" +
+	"\tforwarded\x18\x11 \x01(\x04R\tforwarded\"\xb1\x01\n" +
 	"\x12CreateQueueRequest\x12\x14\n" +
 	"\x05queue\x18\x01 \x01(\tR\x05queue\x12H\n" +
 	"\bsettings\x18\x02 \x03(\v2,.keylane.v1.CreateQueueRequest.SettingsEntryR\bsettings\x1a;\n" +
@@ -5913,7 +6044,7 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"page_token\x18\x04 \x01(\tR\tpageToken\"k\n" +
 	"\x13ListSourcesResponse\x12,\n" +
 	"\asources\x18\x01 \x03(\v2\x12.keylane.v1.SourceR\asources\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\x93\x03\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\xaf\x03\n" +
 	"\tKeyStatus\x12\x1a\n" +
 	"\x16KEY_STATUS_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10KEY_STATUS_EMPTY\x10\x01\x12\x14\n" +
@@ -5931,7 +6062,8 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\x12KEY_STATUS_SUSPECT\x10\f\x12\x18\n" +
 	"\x14KEY_STATUS_IN_FLIGHT\x10\r\x12\x18\n" +
 	"\x14KEY_STATUS_DEBOUNCED\x10\x0e\x12\x16\n" +
-	"\x12KEY_STATUS_LIMITED\x10\x0f*\xd6\x01\n" +
+	"\x12KEY_STATUS_LIMITED\x10\x0f\x12\x1a\n" +
+	"\x16KEY_STATUS_OUTBOX_FULL\x10\x10*\xd6\x01\n" +
 	"\x05Limit\x12\x15\n" +
 	"\x11LIMIT_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13LIMIT_TENANT_PAUSED\x10\x01\x12\x1a\n" +
@@ -6011,7 +6143,7 @@ func file_keylane_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_keylane_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_keylane_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 91)
+var file_keylane_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 92)
 var file_keylane_v1_admin_proto_goTypes = []any{
 	(KeyStatus)(0),                     // 0: keylane.v1.KeyStatus
 	(Limit)(0),                         // 1: keylane.v1.Limit
@@ -6019,230 +6151,233 @@ var file_keylane_v1_admin_proto_goTypes = []any{
 	(TenantOrder)(0),                   // 3: keylane.v1.TenantOrder
 	(WorkerStatus)(0),                  // 4: keylane.v1.WorkerStatus
 	(*Queue)(nil),                      // 5: keylane.v1.Queue
-	(*QueueCounters)(nil),              // 6: keylane.v1.QueueCounters
-	(*CreateQueueRequest)(nil),         // 7: keylane.v1.CreateQueueRequest
-	(*CreateQueueResponse)(nil),        // 8: keylane.v1.CreateQueueResponse
-	(*UpdateQueueRequest)(nil),         // 9: keylane.v1.UpdateQueueRequest
-	(*UpdateQueueResponse)(nil),        // 10: keylane.v1.UpdateQueueResponse
-	(*GetQueueRequest)(nil),            // 11: keylane.v1.GetQueueRequest
-	(*GetQueueResponse)(nil),           // 12: keylane.v1.GetQueueResponse
-	(*ListQueuesRequest)(nil),          // 13: keylane.v1.ListQueuesRequest
-	(*ListQueuesResponse)(nil),         // 14: keylane.v1.ListQueuesResponse
-	(*DeleteQueueRequest)(nil),         // 15: keylane.v1.DeleteQueueRequest
-	(*DeleteQueueResponse)(nil),        // 16: keylane.v1.DeleteQueueResponse
-	(*PauseQueueRequest)(nil),          // 17: keylane.v1.PauseQueueRequest
-	(*PauseQueueResponse)(nil),         // 18: keylane.v1.PauseQueueResponse
-	(*ResumeQueueRequest)(nil),         // 19: keylane.v1.ResumeQueueRequest
-	(*ResumeQueueResponse)(nil),        // 20: keylane.v1.ResumeQueueResponse
-	(*PurgeQueueRequest)(nil),          // 21: keylane.v1.PurgeQueueRequest
-	(*PurgeQueueResponse)(nil),         // 22: keylane.v1.PurgeQueueResponse
-	(*StoredEvent)(nil),                // 23: keylane.v1.StoredEvent
-	(*PeekRequest)(nil),                // 24: keylane.v1.PeekRequest
-	(*PeekResponse)(nil),               // 25: keylane.v1.PeekResponse
-	(*Key)(nil),                        // 26: keylane.v1.Key
-	(*KeyLease)(nil),                   // 27: keylane.v1.KeyLease
-	(*GetKeyRequest)(nil),              // 28: keylane.v1.GetKeyRequest
-	(*GetKeyResponse)(nil),             // 29: keylane.v1.GetKeyResponse
-	(*ListKeysRequest)(nil),            // 30: keylane.v1.ListKeysRequest
-	(*ListKeysResponse)(nil),           // 31: keylane.v1.ListKeysResponse
-	(*ResumeKeyRequest)(nil),           // 32: keylane.v1.ResumeKeyRequest
-	(*ResumeKeyResponse)(nil),          // 33: keylane.v1.ResumeKeyResponse
-	(*SkipKeyRequest)(nil),             // 34: keylane.v1.SkipKeyRequest
-	(*SkipKeyResponse)(nil),            // 35: keylane.v1.SkipKeyResponse
-	(*PurgeKeyRequest)(nil),            // 36: keylane.v1.PurgeKeyRequest
-	(*PurgeKeyResponse)(nil),           // 37: keylane.v1.PurgeKeyResponse
-	(*BanKeyRequest)(nil),              // 38: keylane.v1.BanKeyRequest
-	(*BanKeyResponse)(nil),             // 39: keylane.v1.BanKeyResponse
-	(*UnbanKeyRequest)(nil),            // 40: keylane.v1.UnbanKeyRequest
-	(*UnbanKeyResponse)(nil),           // 41: keylane.v1.UnbanKeyResponse
-	(*MoveKeyRequest)(nil),             // 42: keylane.v1.MoveKeyRequest
-	(*MoveKeyResponse)(nil),            // 43: keylane.v1.MoveKeyResponse
-	(*ClearKeyStateRequest)(nil),       // 44: keylane.v1.ClearKeyStateRequest
-	(*ClearKeyStateResponse)(nil),      // 45: keylane.v1.ClearKeyStateResponse
-	(*Tenant)(nil),                     // 46: keylane.v1.Tenant
-	(*GetTenantRequest)(nil),           // 47: keylane.v1.GetTenantRequest
-	(*GetTenantResponse)(nil),          // 48: keylane.v1.GetTenantResponse
-	(*ListTenantsRequest)(nil),         // 49: keylane.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),        // 50: keylane.v1.ListTenantsResponse
-	(*UpdateTenantRequest)(nil),        // 51: keylane.v1.UpdateTenantRequest
-	(*UpdateTenantResponse)(nil),       // 52: keylane.v1.UpdateTenantResponse
-	(*PauseTenantRequest)(nil),         // 53: keylane.v1.PauseTenantRequest
-	(*PauseTenantResponse)(nil),        // 54: keylane.v1.PauseTenantResponse
-	(*ResumeTenantRequest)(nil),        // 55: keylane.v1.ResumeTenantRequest
-	(*ResumeTenantResponse)(nil),       // 56: keylane.v1.ResumeTenantResponse
-	(*StoredTimer)(nil),                // 57: keylane.v1.StoredTimer
-	(*ListTimersRequest)(nil),          // 58: keylane.v1.ListTimersRequest
-	(*ListTimersResponse)(nil),         // 59: keylane.v1.ListTimersResponse
-	(*Schedule)(nil),                   // 60: keylane.v1.Schedule
-	(*CreateScheduleRequest)(nil),      // 61: keylane.v1.CreateScheduleRequest
-	(*CreateScheduleResponse)(nil),     // 62: keylane.v1.CreateScheduleResponse
-	(*ListSchedulesRequest)(nil),       // 63: keylane.v1.ListSchedulesRequest
-	(*ListSchedulesResponse)(nil),      // 64: keylane.v1.ListSchedulesResponse
-	(*DeleteScheduleRequest)(nil),      // 65: keylane.v1.DeleteScheduleRequest
-	(*DeleteScheduleResponse)(nil),     // 66: keylane.v1.DeleteScheduleResponse
-	(*Assignment)(nil),                 // 67: keylane.v1.Assignment
-	(*ListAssignmentsRequest)(nil),     // 68: keylane.v1.ListAssignmentsRequest
-	(*ListAssignmentsResponse)(nil),    // 69: keylane.v1.ListAssignmentsResponse
-	(*Worker)(nil),                     // 70: keylane.v1.Worker
-	(*ListWorkersRequest)(nil),         // 71: keylane.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil),        // 72: keylane.v1.ListWorkersResponse
-	(*DrainWorkerRequest)(nil),         // 73: keylane.v1.DrainWorkerRequest
-	(*DrainWorkerResponse)(nil),        // 74: keylane.v1.DrainWorkerResponse
-	(*EvictWorkerRequest)(nil),         // 75: keylane.v1.EvictWorkerRequest
-	(*EvictWorkerResponse)(nil),        // 76: keylane.v1.EvictWorkerResponse
-	(*DeadLetter)(nil),                 // 77: keylane.v1.DeadLetter
-	(*ListDeadLettersRequest)(nil),     // 78: keylane.v1.ListDeadLettersRequest
-	(*ListDeadLettersResponse)(nil),    // 79: keylane.v1.ListDeadLettersResponse
-	(*GetDeadLetterRequest)(nil),       // 80: keylane.v1.GetDeadLetterRequest
-	(*GetDeadLetterResponse)(nil),      // 81: keylane.v1.GetDeadLetterResponse
-	(*DeadLetterSelection)(nil),        // 82: keylane.v1.DeadLetterSelection
-	(*RedriveDeadLettersRequest)(nil),  // 83: keylane.v1.RedriveDeadLettersRequest
-	(*RedriveDeadLettersResponse)(nil), // 84: keylane.v1.RedriveDeadLettersResponse
-	(*PurgeDeadLettersRequest)(nil),    // 85: keylane.v1.PurgeDeadLettersRequest
-	(*PurgeDeadLettersResponse)(nil),   // 86: keylane.v1.PurgeDeadLettersResponse
-	(*Source)(nil),                     // 87: keylane.v1.Source
-	(*ListSourcesRequest)(nil),         // 88: keylane.v1.ListSourcesRequest
-	(*ListSourcesResponse)(nil),        // 89: keylane.v1.ListSourcesResponse
-	nil,                                // 90: keylane.v1.Queue.SettingsEntry
-	nil,                                // 91: keylane.v1.CreateQueueRequest.SettingsEntry
-	nil,                                // 92: keylane.v1.UpdateQueueRequest.SettingsEntry
-	nil,                                // 93: keylane.v1.StoredEvent.HeadersEntry
-	nil,                                // 94: keylane.v1.Tenant.SettingsEntry
-	nil,                                // 95: keylane.v1.UpdateTenantRequest.SettingsEntry
-	(*durationpb.Duration)(nil),        // 96: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),      // 97: google.protobuf.Timestamp
+	(*OutboxTarget)(nil),               // 6: keylane.v1.OutboxTarget
+	(*QueueCounters)(nil),              // 7: keylane.v1.QueueCounters
+	(*CreateQueueRequest)(nil),         // 8: keylane.v1.CreateQueueRequest
+	(*CreateQueueResponse)(nil),        // 9: keylane.v1.CreateQueueResponse
+	(*UpdateQueueRequest)(nil),         // 10: keylane.v1.UpdateQueueRequest
+	(*UpdateQueueResponse)(nil),        // 11: keylane.v1.UpdateQueueResponse
+	(*GetQueueRequest)(nil),            // 12: keylane.v1.GetQueueRequest
+	(*GetQueueResponse)(nil),           // 13: keylane.v1.GetQueueResponse
+	(*ListQueuesRequest)(nil),          // 14: keylane.v1.ListQueuesRequest
+	(*ListQueuesResponse)(nil),         // 15: keylane.v1.ListQueuesResponse
+	(*DeleteQueueRequest)(nil),         // 16: keylane.v1.DeleteQueueRequest
+	(*DeleteQueueResponse)(nil),        // 17: keylane.v1.DeleteQueueResponse
+	(*PauseQueueRequest)(nil),          // 18: keylane.v1.PauseQueueRequest
+	(*PauseQueueResponse)(nil),         // 19: keylane.v1.PauseQueueResponse
+	(*ResumeQueueRequest)(nil),         // 20: keylane.v1.ResumeQueueRequest
+	(*ResumeQueueResponse)(nil),        // 21: keylane.v1.ResumeQueueResponse
+	(*PurgeQueueRequest)(nil),          // 22: keylane.v1.PurgeQueueRequest
+	(*PurgeQueueResponse)(nil),         // 23: keylane.v1.PurgeQueueResponse
+	(*StoredEvent)(nil),                // 24: keylane.v1.StoredEvent
+	(*PeekRequest)(nil),                // 25: keylane.v1.PeekRequest
+	(*PeekResponse)(nil),               // 26: keylane.v1.PeekResponse
+	(*Key)(nil),                        // 27: keylane.v1.Key
+	(*KeyLease)(nil),                   // 28: keylane.v1.KeyLease
+	(*GetKeyRequest)(nil),              // 29: keylane.v1.GetKeyRequest
+	(*GetKeyResponse)(nil),             // 30: keylane.v1.GetKeyResponse
+	(*ListKeysRequest)(nil),            // 31: keylane.v1.ListKeysRequest
+	(*ListKeysResponse)(nil),           // 32: keylane.v1.ListKeysResponse
+	(*ResumeKeyRequest)(nil),           // 33: keylane.v1.ResumeKeyRequest
+	(*ResumeKeyResponse)(nil),          // 34: keylane.v1.ResumeKeyResponse
+	(*SkipKeyRequest)(nil),             // 35: keylane.v1.SkipKeyRequest
+	(*SkipKeyResponse)(nil),            // 36: keylane.v1.SkipKeyResponse
+	(*PurgeKeyRequest)(nil),            // 37: keylane.v1.PurgeKeyRequest
+	(*PurgeKeyResponse)(nil),           // 38: keylane.v1.PurgeKeyResponse
+	(*BanKeyRequest)(nil),              // 39: keylane.v1.BanKeyRequest
+	(*BanKeyResponse)(nil),             // 40: keylane.v1.BanKeyResponse
+	(*UnbanKeyRequest)(nil),            // 41: keylane.v1.UnbanKeyRequest
+	(*UnbanKeyResponse)(nil),           // 42: keylane.v1.UnbanKeyResponse
+	(*MoveKeyRequest)(nil),             // 43: keylane.v1.MoveKeyRequest
+	(*MoveKeyResponse)(nil),            // 44: keylane.v1.MoveKeyResponse
+	(*ClearKeyStateRequest)(nil),       // 45: keylane.v1.ClearKeyStateRequest
+	(*ClearKeyStateResponse)(nil),      // 46: keylane.v1.ClearKeyStateResponse
+	(*Tenant)(nil),                     // 47: keylane.v1.Tenant
+	(*GetTenantRequest)(nil),           // 48: keylane.v1.GetTenantRequest
+	(*GetTenantResponse)(nil),          // 49: keylane.v1.GetTenantResponse
+	(*ListTenantsRequest)(nil),         // 50: keylane.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),        // 51: keylane.v1.ListTenantsResponse
+	(*UpdateTenantRequest)(nil),        // 52: keylane.v1.UpdateTenantRequest
+	(*UpdateTenantResponse)(nil),       // 53: keylane.v1.UpdateTenantResponse
+	(*PauseTenantRequest)(nil),         // 54: keylane.v1.PauseTenantRequest
+	(*PauseTenantResponse)(nil),        // 55: keylane.v1.PauseTenantResponse
+	(*ResumeTenantRequest)(nil),        // 56: keylane.v1.ResumeTenantRequest
+	(*ResumeTenantResponse)(nil),       // 57: keylane.v1.ResumeTenantResponse
+	(*StoredTimer)(nil),                // 58: keylane.v1.StoredTimer
+	(*ListTimersRequest)(nil),          // 59: keylane.v1.ListTimersRequest
+	(*ListTimersResponse)(nil),         // 60: keylane.v1.ListTimersResponse
+	(*Schedule)(nil),                   // 61: keylane.v1.Schedule
+	(*CreateScheduleRequest)(nil),      // 62: keylane.v1.CreateScheduleRequest
+	(*CreateScheduleResponse)(nil),     // 63: keylane.v1.CreateScheduleResponse
+	(*ListSchedulesRequest)(nil),       // 64: keylane.v1.ListSchedulesRequest
+	(*ListSchedulesResponse)(nil),      // 65: keylane.v1.ListSchedulesResponse
+	(*DeleteScheduleRequest)(nil),      // 66: keylane.v1.DeleteScheduleRequest
+	(*DeleteScheduleResponse)(nil),     // 67: keylane.v1.DeleteScheduleResponse
+	(*Assignment)(nil),                 // 68: keylane.v1.Assignment
+	(*ListAssignmentsRequest)(nil),     // 69: keylane.v1.ListAssignmentsRequest
+	(*ListAssignmentsResponse)(nil),    // 70: keylane.v1.ListAssignmentsResponse
+	(*Worker)(nil),                     // 71: keylane.v1.Worker
+	(*ListWorkersRequest)(nil),         // 72: keylane.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil),        // 73: keylane.v1.ListWorkersResponse
+	(*DrainWorkerRequest)(nil),         // 74: keylane.v1.DrainWorkerRequest
+	(*DrainWorkerResponse)(nil),        // 75: keylane.v1.DrainWorkerResponse
+	(*EvictWorkerRequest)(nil),         // 76: keylane.v1.EvictWorkerRequest
+	(*EvictWorkerResponse)(nil),        // 77: keylane.v1.EvictWorkerResponse
+	(*DeadLetter)(nil),                 // 78: keylane.v1.DeadLetter
+	(*ListDeadLettersRequest)(nil),     // 79: keylane.v1.ListDeadLettersRequest
+	(*ListDeadLettersResponse)(nil),    // 80: keylane.v1.ListDeadLettersResponse
+	(*GetDeadLetterRequest)(nil),       // 81: keylane.v1.GetDeadLetterRequest
+	(*GetDeadLetterResponse)(nil),      // 82: keylane.v1.GetDeadLetterResponse
+	(*DeadLetterSelection)(nil),        // 83: keylane.v1.DeadLetterSelection
+	(*RedriveDeadLettersRequest)(nil),  // 84: keylane.v1.RedriveDeadLettersRequest
+	(*RedriveDeadLettersResponse)(nil), // 85: keylane.v1.RedriveDeadLettersResponse
+	(*PurgeDeadLettersRequest)(nil),    // 86: keylane.v1.PurgeDeadLettersRequest
+	(*PurgeDeadLettersResponse)(nil),   // 87: keylane.v1.PurgeDeadLettersResponse
+	(*Source)(nil),                     // 88: keylane.v1.Source
+	(*ListSourcesRequest)(nil),         // 89: keylane.v1.ListSourcesRequest
+	(*ListSourcesResponse)(nil),        // 90: keylane.v1.ListSourcesResponse
+	nil,                                // 91: keylane.v1.Queue.SettingsEntry
+	nil,                                // 92: keylane.v1.CreateQueueRequest.SettingsEntry
+	nil,                                // 93: keylane.v1.UpdateQueueRequest.SettingsEntry
+	nil,                                // 94: keylane.v1.StoredEvent.HeadersEntry
+	nil,                                // 95: keylane.v1.Tenant.SettingsEntry
+	nil,                                // 96: keylane.v1.UpdateTenantRequest.SettingsEntry
+	(*durationpb.Duration)(nil),        // 97: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),      // 98: google.protobuf.Timestamp
 }
 var file_keylane_v1_admin_proto_depIdxs = []int32{
-	90, // 0: keylane.v1.Queue.settings:type_name -> keylane.v1.Queue.SettingsEntry
-	96, // 1: keylane.v1.Queue.oldest_age:type_name -> google.protobuf.Duration
-	6,  // 2: keylane.v1.Queue.counters:type_name -> keylane.v1.QueueCounters
-	97, // 3: keylane.v1.QueueCounters.since:type_name -> google.protobuf.Timestamp
-	91, // 4: keylane.v1.CreateQueueRequest.settings:type_name -> keylane.v1.CreateQueueRequest.SettingsEntry
-	5,  // 5: keylane.v1.CreateQueueResponse.queue:type_name -> keylane.v1.Queue
-	92, // 6: keylane.v1.UpdateQueueRequest.settings:type_name -> keylane.v1.UpdateQueueRequest.SettingsEntry
-	5,  // 7: keylane.v1.UpdateQueueResponse.queue:type_name -> keylane.v1.Queue
-	5,  // 8: keylane.v1.GetQueueResponse.queue:type_name -> keylane.v1.Queue
-	5,  // 9: keylane.v1.ListQueuesResponse.queues:type_name -> keylane.v1.Queue
-	93, // 10: keylane.v1.StoredEvent.headers:type_name -> keylane.v1.StoredEvent.HeadersEntry
-	97, // 11: keylane.v1.StoredEvent.push_time:type_name -> google.protobuf.Timestamp
-	23, // 12: keylane.v1.PeekResponse.events:type_name -> keylane.v1.StoredEvent
-	0,  // 13: keylane.v1.Key.status:type_name -> keylane.v1.KeyStatus
-	96, // 14: keylane.v1.Key.age:type_name -> google.protobuf.Duration
-	27, // 15: keylane.v1.Key.lease:type_name -> keylane.v1.KeyLease
-	96, // 16: keylane.v1.Key.wait:type_name -> google.protobuf.Duration
-	96, // 17: keylane.v1.Key.ban_left:type_name -> google.protobuf.Duration
-	1,  // 18: keylane.v1.Key.limit:type_name -> keylane.v1.Limit
-	96, // 19: keylane.v1.KeyLease.age:type_name -> google.protobuf.Duration
-	96, // 20: keylane.v1.KeyLease.expires_in:type_name -> google.protobuf.Duration
-	26, // 21: keylane.v1.GetKeyResponse.key:type_name -> keylane.v1.Key
-	0,  // 22: keylane.v1.ListKeysRequest.status:type_name -> keylane.v1.KeyStatus
-	2,  // 23: keylane.v1.ListKeysRequest.order:type_name -> keylane.v1.KeyOrder
-	26, // 24: keylane.v1.ListKeysResponse.keys:type_name -> keylane.v1.Key
-	96, // 25: keylane.v1.BanKeyRequest.duration:type_name -> google.protobuf.Duration
-	94, // 26: keylane.v1.Tenant.settings:type_name -> keylane.v1.Tenant.SettingsEntry
-	96, // 27: keylane.v1.Tenant.oldest_age:type_name -> google.protobuf.Duration
-	1,  // 28: keylane.v1.Tenant.limit:type_name -> keylane.v1.Limit
-	96, // 29: keylane.v1.Tenant.wait:type_name -> google.protobuf.Duration
-	46, // 30: keylane.v1.GetTenantResponse.tenant:type_name -> keylane.v1.Tenant
-	3,  // 31: keylane.v1.ListTenantsRequest.order:type_name -> keylane.v1.TenantOrder
-	46, // 32: keylane.v1.ListTenantsResponse.tenants:type_name -> keylane.v1.Tenant
-	95, // 33: keylane.v1.UpdateTenantRequest.settings:type_name -> keylane.v1.UpdateTenantRequest.SettingsEntry
-	46, // 34: keylane.v1.UpdateTenantResponse.tenant:type_name -> keylane.v1.Tenant
-	97, // 35: keylane.v1.StoredTimer.due_time:type_name -> google.protobuf.Timestamp
-	57, // 36: keylane.v1.ListTimersResponse.timers:type_name -> keylane.v1.StoredTimer
-	97, // 37: keylane.v1.Schedule.next_time:type_name -> google.protobuf.Timestamp
-	60, // 38: keylane.v1.CreateScheduleRequest.schedule:type_name -> keylane.v1.Schedule
-	60, // 39: keylane.v1.CreateScheduleResponse.schedule:type_name -> keylane.v1.Schedule
-	60, // 40: keylane.v1.ListSchedulesResponse.schedules:type_name -> keylane.v1.Schedule
-	0,  // 41: keylane.v1.Assignment.status:type_name -> keylane.v1.KeyStatus
-	67, // 42: keylane.v1.ListAssignmentsResponse.assignments:type_name -> keylane.v1.Assignment
-	4,  // 43: keylane.v1.Worker.status:type_name -> keylane.v1.WorkerStatus
-	96, // 44: keylane.v1.Worker.age:type_name -> google.protobuf.Duration
-	70, // 45: keylane.v1.ListWorkersResponse.workers:type_name -> keylane.v1.Worker
-	97, // 46: keylane.v1.DeadLetter.dead_time:type_name -> google.protobuf.Timestamp
-	77, // 47: keylane.v1.ListDeadLettersResponse.dead_letters:type_name -> keylane.v1.DeadLetter
-	77, // 48: keylane.v1.GetDeadLetterResponse.dead_letter:type_name -> keylane.v1.DeadLetter
-	23, // 49: keylane.v1.GetDeadLetterResponse.event:type_name -> keylane.v1.StoredEvent
-	82, // 50: keylane.v1.RedriveDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
-	82, // 51: keylane.v1.PurgeDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
-	87, // 52: keylane.v1.ListSourcesResponse.sources:type_name -> keylane.v1.Source
-	7,  // 53: keylane.v1.AdminService.CreateQueue:input_type -> keylane.v1.CreateQueueRequest
-	9,  // 54: keylane.v1.AdminService.UpdateQueue:input_type -> keylane.v1.UpdateQueueRequest
-	11, // 55: keylane.v1.AdminService.GetQueue:input_type -> keylane.v1.GetQueueRequest
-	13, // 56: keylane.v1.AdminService.ListQueues:input_type -> keylane.v1.ListQueuesRequest
-	15, // 57: keylane.v1.AdminService.DeleteQueue:input_type -> keylane.v1.DeleteQueueRequest
-	17, // 58: keylane.v1.AdminService.PauseQueue:input_type -> keylane.v1.PauseQueueRequest
-	19, // 59: keylane.v1.AdminService.ResumeQueue:input_type -> keylane.v1.ResumeQueueRequest
-	21, // 60: keylane.v1.AdminService.PurgeQueue:input_type -> keylane.v1.PurgeQueueRequest
-	24, // 61: keylane.v1.AdminService.Peek:input_type -> keylane.v1.PeekRequest
-	28, // 62: keylane.v1.AdminService.GetKey:input_type -> keylane.v1.GetKeyRequest
-	30, // 63: keylane.v1.AdminService.ListKeys:input_type -> keylane.v1.ListKeysRequest
-	32, // 64: keylane.v1.AdminService.ResumeKey:input_type -> keylane.v1.ResumeKeyRequest
-	34, // 65: keylane.v1.AdminService.SkipKey:input_type -> keylane.v1.SkipKeyRequest
-	36, // 66: keylane.v1.AdminService.PurgeKey:input_type -> keylane.v1.PurgeKeyRequest
-	38, // 67: keylane.v1.AdminService.BanKey:input_type -> keylane.v1.BanKeyRequest
-	40, // 68: keylane.v1.AdminService.UnbanKey:input_type -> keylane.v1.UnbanKeyRequest
-	42, // 69: keylane.v1.AdminService.MoveKey:input_type -> keylane.v1.MoveKeyRequest
-	44, // 70: keylane.v1.AdminService.ClearKeyState:input_type -> keylane.v1.ClearKeyStateRequest
-	47, // 71: keylane.v1.AdminService.GetTenant:input_type -> keylane.v1.GetTenantRequest
-	49, // 72: keylane.v1.AdminService.ListTenants:input_type -> keylane.v1.ListTenantsRequest
-	51, // 73: keylane.v1.AdminService.UpdateTenant:input_type -> keylane.v1.UpdateTenantRequest
-	53, // 74: keylane.v1.AdminService.PauseTenant:input_type -> keylane.v1.PauseTenantRequest
-	55, // 75: keylane.v1.AdminService.ResumeTenant:input_type -> keylane.v1.ResumeTenantRequest
-	58, // 76: keylane.v1.AdminService.ListTimers:input_type -> keylane.v1.ListTimersRequest
-	61, // 77: keylane.v1.AdminService.CreateSchedule:input_type -> keylane.v1.CreateScheduleRequest
-	63, // 78: keylane.v1.AdminService.ListSchedules:input_type -> keylane.v1.ListSchedulesRequest
-	65, // 79: keylane.v1.AdminService.DeleteSchedule:input_type -> keylane.v1.DeleteScheduleRequest
-	68, // 80: keylane.v1.AdminService.ListAssignments:input_type -> keylane.v1.ListAssignmentsRequest
-	71, // 81: keylane.v1.AdminService.ListWorkers:input_type -> keylane.v1.ListWorkersRequest
-	73, // 82: keylane.v1.AdminService.DrainWorker:input_type -> keylane.v1.DrainWorkerRequest
-	75, // 83: keylane.v1.AdminService.EvictWorker:input_type -> keylane.v1.EvictWorkerRequest
-	78, // 84: keylane.v1.AdminService.ListDeadLetters:input_type -> keylane.v1.ListDeadLettersRequest
-	80, // 85: keylane.v1.AdminService.GetDeadLetter:input_type -> keylane.v1.GetDeadLetterRequest
-	83, // 86: keylane.v1.AdminService.RedriveDeadLetters:input_type -> keylane.v1.RedriveDeadLettersRequest
-	85, // 87: keylane.v1.AdminService.PurgeDeadLetters:input_type -> keylane.v1.PurgeDeadLettersRequest
-	88, // 88: keylane.v1.AdminService.ListSources:input_type -> keylane.v1.ListSourcesRequest
-	8,  // 89: keylane.v1.AdminService.CreateQueue:output_type -> keylane.v1.CreateQueueResponse
-	10, // 90: keylane.v1.AdminService.UpdateQueue:output_type -> keylane.v1.UpdateQueueResponse
-	12, // 91: keylane.v1.AdminService.GetQueue:output_type -> keylane.v1.GetQueueResponse
-	14, // 92: keylane.v1.AdminService.ListQueues:output_type -> keylane.v1.ListQueuesResponse
-	16, // 93: keylane.v1.AdminService.DeleteQueue:output_type -> keylane.v1.DeleteQueueResponse
-	18, // 94: keylane.v1.AdminService.PauseQueue:output_type -> keylane.v1.PauseQueueResponse
-	20, // 95: keylane.v1.AdminService.ResumeQueue:output_type -> keylane.v1.ResumeQueueResponse
-	22, // 96: keylane.v1.AdminService.PurgeQueue:output_type -> keylane.v1.PurgeQueueResponse
-	25, // 97: keylane.v1.AdminService.Peek:output_type -> keylane.v1.PeekResponse
-	29, // 98: keylane.v1.AdminService.GetKey:output_type -> keylane.v1.GetKeyResponse
-	31, // 99: keylane.v1.AdminService.ListKeys:output_type -> keylane.v1.ListKeysResponse
-	33, // 100: keylane.v1.AdminService.ResumeKey:output_type -> keylane.v1.ResumeKeyResponse
-	35, // 101: keylane.v1.AdminService.SkipKey:output_type -> keylane.v1.SkipKeyResponse
-	37, // 102: keylane.v1.AdminService.PurgeKey:output_type -> keylane.v1.PurgeKeyResponse
-	39, // 103: keylane.v1.AdminService.BanKey:output_type -> keylane.v1.BanKeyResponse
-	41, // 104: keylane.v1.AdminService.UnbanKey:output_type -> keylane.v1.UnbanKeyResponse
-	43, // 105: keylane.v1.AdminService.MoveKey:output_type -> keylane.v1.MoveKeyResponse
-	45, // 106: keylane.v1.AdminService.ClearKeyState:output_type -> keylane.v1.ClearKeyStateResponse
-	48, // 107: keylane.v1.AdminService.GetTenant:output_type -> keylane.v1.GetTenantResponse
-	50, // 108: keylane.v1.AdminService.ListTenants:output_type -> keylane.v1.ListTenantsResponse
-	52, // 109: keylane.v1.AdminService.UpdateTenant:output_type -> keylane.v1.UpdateTenantResponse
-	54, // 110: keylane.v1.AdminService.PauseTenant:output_type -> keylane.v1.PauseTenantResponse
-	56, // 111: keylane.v1.AdminService.ResumeTenant:output_type -> keylane.v1.ResumeTenantResponse
-	59, // 112: keylane.v1.AdminService.ListTimers:output_type -> keylane.v1.ListTimersResponse
-	62, // 113: keylane.v1.AdminService.CreateSchedule:output_type -> keylane.v1.CreateScheduleResponse
-	64, // 114: keylane.v1.AdminService.ListSchedules:output_type -> keylane.v1.ListSchedulesResponse
-	66, // 115: keylane.v1.AdminService.DeleteSchedule:output_type -> keylane.v1.DeleteScheduleResponse
-	69, // 116: keylane.v1.AdminService.ListAssignments:output_type -> keylane.v1.ListAssignmentsResponse
-	72, // 117: keylane.v1.AdminService.ListWorkers:output_type -> keylane.v1.ListWorkersResponse
-	74, // 118: keylane.v1.AdminService.DrainWorker:output_type -> keylane.v1.DrainWorkerResponse
-	76, // 119: keylane.v1.AdminService.EvictWorker:output_type -> keylane.v1.EvictWorkerResponse
-	79, // 120: keylane.v1.AdminService.ListDeadLetters:output_type -> keylane.v1.ListDeadLettersResponse
-	81, // 121: keylane.v1.AdminService.GetDeadLetter:output_type -> keylane.v1.GetDeadLetterResponse
-	84, // 122: keylane.v1.AdminService.RedriveDeadLetters:output_type -> keylane.v1.RedriveDeadLettersResponse
-	86, // 123: keylane.v1.AdminService.PurgeDeadLetters:output_type -> keylane.v1.PurgeDeadLettersResponse
-	89, // 124: keylane.v1.AdminService.ListSources:output_type -> keylane.v1.ListSourcesResponse
-	89, // [89:125] is the sub-list for method output_type
-	53, // [53:89] is the sub-list for method input_type
-	53, // [53:53] is the sub-list for extension type_name
-	53, // [53:53] is the sub-list for extension extendee
-	0,  // [0:53] is the sub-list for field type_name
+	91, // 0: keylane.v1.Queue.settings:type_name -> keylane.v1.Queue.SettingsEntry
+	97, // 1: keylane.v1.Queue.oldest_age:type_name -> google.protobuf.Duration
+	7,  // 2: keylane.v1.Queue.counters:type_name -> keylane.v1.QueueCounters
+	6,  // 3: keylane.v1.Queue.targets:type_name -> keylane.v1.OutboxTarget
+	97, // 4: keylane.v1.OutboxTarget.oldest_age:type_name -> google.protobuf.Duration
+	98, // 5: keylane.v1.QueueCounters.since:type_name -> google.protobuf.Timestamp
+	92, // 6: keylane.v1.CreateQueueRequest.settings:type_name -> keylane.v1.CreateQueueRequest.SettingsEntry
+	5,  // 7: keylane.v1.CreateQueueResponse.queue:type_name -> keylane.v1.Queue
+	93, // 8: keylane.v1.UpdateQueueRequest.settings:type_name -> keylane.v1.UpdateQueueRequest.SettingsEntry
+	5,  // 9: keylane.v1.UpdateQueueResponse.queue:type_name -> keylane.v1.Queue
+	5,  // 10: keylane.v1.GetQueueResponse.queue:type_name -> keylane.v1.Queue
+	5,  // 11: keylane.v1.ListQueuesResponse.queues:type_name -> keylane.v1.Queue
+	94, // 12: keylane.v1.StoredEvent.headers:type_name -> keylane.v1.StoredEvent.HeadersEntry
+	98, // 13: keylane.v1.StoredEvent.push_time:type_name -> google.protobuf.Timestamp
+	24, // 14: keylane.v1.PeekResponse.events:type_name -> keylane.v1.StoredEvent
+	0,  // 15: keylane.v1.Key.status:type_name -> keylane.v1.KeyStatus
+	97, // 16: keylane.v1.Key.age:type_name -> google.protobuf.Duration
+	28, // 17: keylane.v1.Key.lease:type_name -> keylane.v1.KeyLease
+	97, // 18: keylane.v1.Key.wait:type_name -> google.protobuf.Duration
+	97, // 19: keylane.v1.Key.ban_left:type_name -> google.protobuf.Duration
+	1,  // 20: keylane.v1.Key.limit:type_name -> keylane.v1.Limit
+	97, // 21: keylane.v1.KeyLease.age:type_name -> google.protobuf.Duration
+	97, // 22: keylane.v1.KeyLease.expires_in:type_name -> google.protobuf.Duration
+	27, // 23: keylane.v1.GetKeyResponse.key:type_name -> keylane.v1.Key
+	0,  // 24: keylane.v1.ListKeysRequest.status:type_name -> keylane.v1.KeyStatus
+	2,  // 25: keylane.v1.ListKeysRequest.order:type_name -> keylane.v1.KeyOrder
+	27, // 26: keylane.v1.ListKeysResponse.keys:type_name -> keylane.v1.Key
+	97, // 27: keylane.v1.BanKeyRequest.duration:type_name -> google.protobuf.Duration
+	95, // 28: keylane.v1.Tenant.settings:type_name -> keylane.v1.Tenant.SettingsEntry
+	97, // 29: keylane.v1.Tenant.oldest_age:type_name -> google.protobuf.Duration
+	1,  // 30: keylane.v1.Tenant.limit:type_name -> keylane.v1.Limit
+	97, // 31: keylane.v1.Tenant.wait:type_name -> google.protobuf.Duration
+	47, // 32: keylane.v1.GetTenantResponse.tenant:type_name -> keylane.v1.Tenant
+	3,  // 33: keylane.v1.ListTenantsRequest.order:type_name -> keylane.v1.TenantOrder
+	47, // 34: keylane.v1.ListTenantsResponse.tenants:type_name -> keylane.v1.Tenant
+	96, // 35: keylane.v1.UpdateTenantRequest.settings:type_name -> keylane.v1.UpdateTenantRequest.SettingsEntry
+	47, // 36: keylane.v1.UpdateTenantResponse.tenant:type_name -> keylane.v1.Tenant
+	98, // 37: keylane.v1.StoredTimer.due_time:type_name -> google.protobuf.Timestamp
+	58, // 38: keylane.v1.ListTimersResponse.timers:type_name -> keylane.v1.StoredTimer
+	98, // 39: keylane.v1.Schedule.next_time:type_name -> google.protobuf.Timestamp
+	61, // 40: keylane.v1.CreateScheduleRequest.schedule:type_name -> keylane.v1.Schedule
+	61, // 41: keylane.v1.CreateScheduleResponse.schedule:type_name -> keylane.v1.Schedule
+	61, // 42: keylane.v1.ListSchedulesResponse.schedules:type_name -> keylane.v1.Schedule
+	0,  // 43: keylane.v1.Assignment.status:type_name -> keylane.v1.KeyStatus
+	68, // 44: keylane.v1.ListAssignmentsResponse.assignments:type_name -> keylane.v1.Assignment
+	4,  // 45: keylane.v1.Worker.status:type_name -> keylane.v1.WorkerStatus
+	97, // 46: keylane.v1.Worker.age:type_name -> google.protobuf.Duration
+	71, // 47: keylane.v1.ListWorkersResponse.workers:type_name -> keylane.v1.Worker
+	98, // 48: keylane.v1.DeadLetter.dead_time:type_name -> google.protobuf.Timestamp
+	78, // 49: keylane.v1.ListDeadLettersResponse.dead_letters:type_name -> keylane.v1.DeadLetter
+	78, // 50: keylane.v1.GetDeadLetterResponse.dead_letter:type_name -> keylane.v1.DeadLetter
+	24, // 51: keylane.v1.GetDeadLetterResponse.event:type_name -> keylane.v1.StoredEvent
+	83, // 52: keylane.v1.RedriveDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
+	83, // 53: keylane.v1.PurgeDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
+	88, // 54: keylane.v1.ListSourcesResponse.sources:type_name -> keylane.v1.Source
+	8,  // 55: keylane.v1.AdminService.CreateQueue:input_type -> keylane.v1.CreateQueueRequest
+	10, // 56: keylane.v1.AdminService.UpdateQueue:input_type -> keylane.v1.UpdateQueueRequest
+	12, // 57: keylane.v1.AdminService.GetQueue:input_type -> keylane.v1.GetQueueRequest
+	14, // 58: keylane.v1.AdminService.ListQueues:input_type -> keylane.v1.ListQueuesRequest
+	16, // 59: keylane.v1.AdminService.DeleteQueue:input_type -> keylane.v1.DeleteQueueRequest
+	18, // 60: keylane.v1.AdminService.PauseQueue:input_type -> keylane.v1.PauseQueueRequest
+	20, // 61: keylane.v1.AdminService.ResumeQueue:input_type -> keylane.v1.ResumeQueueRequest
+	22, // 62: keylane.v1.AdminService.PurgeQueue:input_type -> keylane.v1.PurgeQueueRequest
+	25, // 63: keylane.v1.AdminService.Peek:input_type -> keylane.v1.PeekRequest
+	29, // 64: keylane.v1.AdminService.GetKey:input_type -> keylane.v1.GetKeyRequest
+	31, // 65: keylane.v1.AdminService.ListKeys:input_type -> keylane.v1.ListKeysRequest
+	33, // 66: keylane.v1.AdminService.ResumeKey:input_type -> keylane.v1.ResumeKeyRequest
+	35, // 67: keylane.v1.AdminService.SkipKey:input_type -> keylane.v1.SkipKeyRequest
+	37, // 68: keylane.v1.AdminService.PurgeKey:input_type -> keylane.v1.PurgeKeyRequest
+	39, // 69: keylane.v1.AdminService.BanKey:input_type -> keylane.v1.BanKeyRequest
+	41, // 70: keylane.v1.AdminService.UnbanKey:input_type -> keylane.v1.UnbanKeyRequest
+	43, // 71: keylane.v1.AdminService.MoveKey:input_type -> keylane.v1.MoveKeyRequest
+	45, // 72: keylane.v1.AdminService.ClearKeyState:input_type -> keylane.v1.ClearKeyStateRequest
+	48, // 73: keylane.v1.AdminService.GetTenant:input_type -> keylane.v1.GetTenantRequest
+	50, // 74: keylane.v1.AdminService.ListTenants:input_type -> keylane.v1.ListTenantsRequest
+	52, // 75: keylane.v1.AdminService.UpdateTenant:input_type -> keylane.v1.UpdateTenantRequest
+	54, // 76: keylane.v1.AdminService.PauseTenant:input_type -> keylane.v1.PauseTenantRequest
+	56, // 77: keylane.v1.AdminService.ResumeTenant:input_type -> keylane.v1.ResumeTenantRequest
+	59, // 78: keylane.v1.AdminService.ListTimers:input_type -> keylane.v1.ListTimersRequest
+	62, // 79: keylane.v1.AdminService.CreateSchedule:input_type -> keylane.v1.CreateScheduleRequest
+	64, // 80: keylane.v1.AdminService.ListSchedules:input_type -> keylane.v1.ListSchedulesRequest
+	66, // 81: keylane.v1.AdminService.DeleteSchedule:input_type -> keylane.v1.DeleteScheduleRequest
+	69, // 82: keylane.v1.AdminService.ListAssignments:input_type -> keylane.v1.ListAssignmentsRequest
+	72, // 83: keylane.v1.AdminService.ListWorkers:input_type -> keylane.v1.ListWorkersRequest
+	74, // 84: keylane.v1.AdminService.DrainWorker:input_type -> keylane.v1.DrainWorkerRequest
+	76, // 85: keylane.v1.AdminService.EvictWorker:input_type -> keylane.v1.EvictWorkerRequest
+	79, // 86: keylane.v1.AdminService.ListDeadLetters:input_type -> keylane.v1.ListDeadLettersRequest
+	81, // 87: keylane.v1.AdminService.GetDeadLetter:input_type -> keylane.v1.GetDeadLetterRequest
+	84, // 88: keylane.v1.AdminService.RedriveDeadLetters:input_type -> keylane.v1.RedriveDeadLettersRequest
+	86, // 89: keylane.v1.AdminService.PurgeDeadLetters:input_type -> keylane.v1.PurgeDeadLettersRequest
+	89, // 90: keylane.v1.AdminService.ListSources:input_type -> keylane.v1.ListSourcesRequest
+	9,  // 91: keylane.v1.AdminService.CreateQueue:output_type -> keylane.v1.CreateQueueResponse
+	11, // 92: keylane.v1.AdminService.UpdateQueue:output_type -> keylane.v1.UpdateQueueResponse
+	13, // 93: keylane.v1.AdminService.GetQueue:output_type -> keylane.v1.GetQueueResponse
+	15, // 94: keylane.v1.AdminService.ListQueues:output_type -> keylane.v1.ListQueuesResponse
+	17, // 95: keylane.v1.AdminService.DeleteQueue:output_type -> keylane.v1.DeleteQueueResponse
+	19, // 96: keylane.v1.AdminService.PauseQueue:output_type -> keylane.v1.PauseQueueResponse
+	21, // 97: keylane.v1.AdminService.ResumeQueue:output_type -> keylane.v1.ResumeQueueResponse
+	23, // 98: keylane.v1.AdminService.PurgeQueue:output_type -> keylane.v1.PurgeQueueResponse
+	26, // 99: keylane.v1.AdminService.Peek:output_type -> keylane.v1.PeekResponse
+	30, // 100: keylane.v1.AdminService.GetKey:output_type -> keylane.v1.GetKeyResponse
+	32, // 101: keylane.v1.AdminService.ListKeys:output_type -> keylane.v1.ListKeysResponse
+	34, // 102: keylane.v1.AdminService.ResumeKey:output_type -> keylane.v1.ResumeKeyResponse
+	36, // 103: keylane.v1.AdminService.SkipKey:output_type -> keylane.v1.SkipKeyResponse
+	38, // 104: keylane.v1.AdminService.PurgeKey:output_type -> keylane.v1.PurgeKeyResponse
+	40, // 105: keylane.v1.AdminService.BanKey:output_type -> keylane.v1.BanKeyResponse
+	42, // 106: keylane.v1.AdminService.UnbanKey:output_type -> keylane.v1.UnbanKeyResponse
+	44, // 107: keylane.v1.AdminService.MoveKey:output_type -> keylane.v1.MoveKeyResponse
+	46, // 108: keylane.v1.AdminService.ClearKeyState:output_type -> keylane.v1.ClearKeyStateResponse
+	49, // 109: keylane.v1.AdminService.GetTenant:output_type -> keylane.v1.GetTenantResponse
+	51, // 110: keylane.v1.AdminService.ListTenants:output_type -> keylane.v1.ListTenantsResponse
+	53, // 111: keylane.v1.AdminService.UpdateTenant:output_type -> keylane.v1.UpdateTenantResponse
+	55, // 112: keylane.v1.AdminService.PauseTenant:output_type -> keylane.v1.PauseTenantResponse
+	57, // 113: keylane.v1.AdminService.ResumeTenant:output_type -> keylane.v1.ResumeTenantResponse
+	60, // 114: keylane.v1.AdminService.ListTimers:output_type -> keylane.v1.ListTimersResponse
+	63, // 115: keylane.v1.AdminService.CreateSchedule:output_type -> keylane.v1.CreateScheduleResponse
+	65, // 116: keylane.v1.AdminService.ListSchedules:output_type -> keylane.v1.ListSchedulesResponse
+	67, // 117: keylane.v1.AdminService.DeleteSchedule:output_type -> keylane.v1.DeleteScheduleResponse
+	70, // 118: keylane.v1.AdminService.ListAssignments:output_type -> keylane.v1.ListAssignmentsResponse
+	73, // 119: keylane.v1.AdminService.ListWorkers:output_type -> keylane.v1.ListWorkersResponse
+	75, // 120: keylane.v1.AdminService.DrainWorker:output_type -> keylane.v1.DrainWorkerResponse
+	77, // 121: keylane.v1.AdminService.EvictWorker:output_type -> keylane.v1.EvictWorkerResponse
+	80, // 122: keylane.v1.AdminService.ListDeadLetters:output_type -> keylane.v1.ListDeadLettersResponse
+	82, // 123: keylane.v1.AdminService.GetDeadLetter:output_type -> keylane.v1.GetDeadLetterResponse
+	85, // 124: keylane.v1.AdminService.RedriveDeadLetters:output_type -> keylane.v1.RedriveDeadLettersResponse
+	87, // 125: keylane.v1.AdminService.PurgeDeadLetters:output_type -> keylane.v1.PurgeDeadLettersResponse
+	90, // 126: keylane.v1.AdminService.ListSources:output_type -> keylane.v1.ListSourcesResponse
+	91, // [91:127] is the sub-list for method output_type
+	55, // [55:91] is the sub-list for method input_type
+	55, // [55:55] is the sub-list for extension type_name
+	55, // [55:55] is the sub-list for extension extendee
+	0,  // [0:55] is the sub-list for field type_name
 }
 
 func init() { file_keylane_v1_admin_proto_init() }
@@ -6250,12 +6385,12 @@ func file_keylane_v1_admin_proto_init() {
 	if File_keylane_v1_admin_proto != nil {
 		return
 	}
-	file_keylane_v1_admin_proto_msgTypes[19].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[29].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[41].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[53].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[73].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[77].OneofWrappers = []any{
+	file_keylane_v1_admin_proto_msgTypes[20].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[30].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[42].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[54].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[74].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[78].OneofWrappers = []any{
 		(*DeadLetterSelection_Id)(nil),
 		(*DeadLetterSelection_Key)(nil),
 		(*DeadLetterSelection_All)(nil),
@@ -6266,7 +6401,7 @@ func file_keylane_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_keylane_v1_admin_proto_rawDesc), len(file_keylane_v1_admin_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   91,
+			NumMessages:   92,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -441,7 +441,16 @@ type Ack struct {
 	// for an event without a key.
 	State []byte `protobuf:"bytes,4,opt,name=state,proto3,oneof" json:"state,omitempty"`
 	// The names of this key's timers to cancel, atomically with the ack.
-	CancelTimers  []string `protobuf:"bytes,5,rep,name=cancel_timers,json=cancelTimers,proto3" json:"cancel_timers,omitempty"`
+	CancelTimers []string `protobuf:"bytes,5,rep,name=cancel_timers,json=cancelTimers,proto3" json:"cancel_timers,omitempty"`
+	// Events to push, atomically with the ack. Each reaches its queue exactly once, and those from one key to one key
+	// arrive in order. They are stored only if this ack finishes an event, so a repeat or a stale ack emits nothing.
+	//
+	// Once an ack with `emit` has been sent, repeat it only as it was. If it were merged into a later ack, its events
+	// could be emitted twice.
+	//
+	// An invalid event fails the whole request with INVALID_ARGUMENT, and a queue that the token may not push to fails
+	// it with PERMISSION_DENIED. That ends a stream.
+	Emit          []*Emit `protobuf:"bytes,6,rep,name=emit,proto3" json:"emit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -511,6 +520,67 @@ func (x *Ack) GetCancelTimers() []string {
 	return nil
 }
 
+func (x *Ack) GetEmit() []*Emit {
+	if x != nil {
+		return x.Emit
+	}
+	return nil
+}
+
+type Emit struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Any queue, including the ack's own. If it does not exist, it is created as it would be by a push.
+	Queue string `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	// It cannot have a `position` or a `dead_reason`. Its `delay` and `timer.after` count from the ack.
+	Event         *Event `protobuf:"bytes,2,opt,name=event,proto3" json:"event,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Emit) Reset() {
+	*x = Emit{}
+	mi := &file_keylane_v1_worker_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Emit) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Emit) ProtoMessage() {}
+
+func (x *Emit) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_worker_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Emit.ProtoReflect.Descriptor instead.
+func (*Emit) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Emit) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *Emit) GetEvent() *Event {
+	if x != nil {
+		return x.Event
+	}
+	return nil
+}
+
 // Finishes a lease's events before `id`, fails the event `id`, and ends the lease. The failed event stays first in
 // its lane.
 type Nack struct {
@@ -533,7 +603,7 @@ type Nack struct {
 
 func (x *Nack) Reset() {
 	*x = Nack{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[5]
+	mi := &file_keylane_v1_worker_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -545,7 +615,7 @@ func (x *Nack) String() string {
 func (*Nack) ProtoMessage() {}
 
 func (x *Nack) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[5]
+	mi := &file_keylane_v1_worker_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -558,7 +628,7 @@ func (x *Nack) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Nack.ProtoReflect.Descriptor instead.
 func (*Nack) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{5}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Nack) GetKey() string {
@@ -620,7 +690,7 @@ type Renewal struct {
 
 func (x *Renewal) Reset() {
 	*x = Renewal{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[6]
+	mi := &file_keylane_v1_worker_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -632,7 +702,7 @@ func (x *Renewal) String() string {
 func (*Renewal) ProtoMessage() {}
 
 func (x *Renewal) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[6]
+	mi := &file_keylane_v1_worker_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -645,7 +715,7 @@ func (x *Renewal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Renewal.ProtoReflect.Descriptor instead.
 func (*Renewal) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{6}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Renewal) GetKey() string {
@@ -678,7 +748,7 @@ type Release struct {
 
 func (x *Release) Reset() {
 	*x = Release{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[7]
+	mi := &file_keylane_v1_worker_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -690,7 +760,7 @@ func (x *Release) String() string {
 func (*Release) ProtoMessage() {}
 
 func (x *Release) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[7]
+	mi := &file_keylane_v1_worker_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -703,7 +773,7 @@ func (x *Release) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Release.ProtoReflect.Descriptor instead.
 func (*Release) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{7}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Release) GetKey() string {
@@ -751,7 +821,7 @@ type AckRequest struct {
 
 func (x *AckRequest) Reset() {
 	*x = AckRequest{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[8]
+	mi := &file_keylane_v1_worker_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -763,7 +833,7 @@ func (x *AckRequest) String() string {
 func (*AckRequest) ProtoMessage() {}
 
 func (x *AckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[8]
+	mi := &file_keylane_v1_worker_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -776,7 +846,7 @@ func (x *AckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AckRequest.ProtoReflect.Descriptor instead.
 func (*AckRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{8}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *AckRequest) GetQueue() string {
@@ -804,7 +874,7 @@ type AckResponse struct {
 
 func (x *AckResponse) Reset() {
 	*x = AckResponse{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[9]
+	mi := &file_keylane_v1_worker_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -816,7 +886,7 @@ func (x *AckResponse) String() string {
 func (*AckResponse) ProtoMessage() {}
 
 func (x *AckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[9]
+	mi := &file_keylane_v1_worker_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -829,7 +899,7 @@ func (x *AckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AckResponse.ProtoReflect.Descriptor instead.
 func (*AckResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{9}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *AckResponse) GetStale() []uint32 {
@@ -849,7 +919,7 @@ type NackRequest struct {
 
 func (x *NackRequest) Reset() {
 	*x = NackRequest{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[10]
+	mi := &file_keylane_v1_worker_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -861,7 +931,7 @@ func (x *NackRequest) String() string {
 func (*NackRequest) ProtoMessage() {}
 
 func (x *NackRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[10]
+	mi := &file_keylane_v1_worker_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -874,7 +944,7 @@ func (x *NackRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NackRequest.ProtoReflect.Descriptor instead.
 func (*NackRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{10}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *NackRequest) GetQueue() string {
@@ -901,7 +971,7 @@ type NackResponse struct {
 
 func (x *NackResponse) Reset() {
 	*x = NackResponse{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[11]
+	mi := &file_keylane_v1_worker_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -913,7 +983,7 @@ func (x *NackResponse) String() string {
 func (*NackResponse) ProtoMessage() {}
 
 func (x *NackResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[11]
+	mi := &file_keylane_v1_worker_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -926,7 +996,7 @@ func (x *NackResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NackResponse.ProtoReflect.Descriptor instead.
 func (*NackResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{11}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *NackResponse) GetStale() []uint32 {
@@ -946,7 +1016,7 @@ type RenewRequest struct {
 
 func (x *RenewRequest) Reset() {
 	*x = RenewRequest{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[12]
+	mi := &file_keylane_v1_worker_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -958,7 +1028,7 @@ func (x *RenewRequest) String() string {
 func (*RenewRequest) ProtoMessage() {}
 
 func (x *RenewRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[12]
+	mi := &file_keylane_v1_worker_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -971,7 +1041,7 @@ func (x *RenewRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewRequest.ProtoReflect.Descriptor instead.
 func (*RenewRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{12}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *RenewRequest) GetQueue() string {
@@ -998,7 +1068,7 @@ type RenewResponse struct {
 
 func (x *RenewResponse) Reset() {
 	*x = RenewResponse{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[13]
+	mi := &file_keylane_v1_worker_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1010,7 +1080,7 @@ func (x *RenewResponse) String() string {
 func (*RenewResponse) ProtoMessage() {}
 
 func (x *RenewResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[13]
+	mi := &file_keylane_v1_worker_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1023,7 +1093,7 @@ func (x *RenewResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RenewResponse.ProtoReflect.Descriptor instead.
 func (*RenewResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{13}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *RenewResponse) GetStale() []uint32 {
@@ -1043,7 +1113,7 @@ type ReleaseRequest struct {
 
 func (x *ReleaseRequest) Reset() {
 	*x = ReleaseRequest{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[14]
+	mi := &file_keylane_v1_worker_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1055,7 +1125,7 @@ func (x *ReleaseRequest) String() string {
 func (*ReleaseRequest) ProtoMessage() {}
 
 func (x *ReleaseRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[14]
+	mi := &file_keylane_v1_worker_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1068,7 +1138,7 @@ func (x *ReleaseRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseRequest.ProtoReflect.Descriptor instead.
 func (*ReleaseRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{14}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ReleaseRequest) GetQueue() string {
@@ -1095,7 +1165,7 @@ type ReleaseResponse struct {
 
 func (x *ReleaseResponse) Reset() {
 	*x = ReleaseResponse{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[15]
+	mi := &file_keylane_v1_worker_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1107,7 +1177,7 @@ func (x *ReleaseResponse) String() string {
 func (*ReleaseResponse) ProtoMessage() {}
 
 func (x *ReleaseResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[15]
+	mi := &file_keylane_v1_worker_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1120,7 +1190,7 @@ func (x *ReleaseResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReleaseResponse.ProtoReflect.Descriptor instead.
 func (*ReleaseResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{15}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ReleaseResponse) GetStale() []uint32 {
@@ -1156,7 +1226,7 @@ type Hello struct {
 
 func (x *Hello) Reset() {
 	*x = Hello{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[16]
+	mi := &file_keylane_v1_worker_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1168,7 +1238,7 @@ func (x *Hello) String() string {
 func (*Hello) ProtoMessage() {}
 
 func (x *Hello) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[16]
+	mi := &file_keylane_v1_worker_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1181,7 +1251,7 @@ func (x *Hello) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hello.ProtoReflect.Descriptor instead.
 func (*Hello) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{16}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Hello) GetQueue() string {
@@ -1255,7 +1325,7 @@ type Resume struct {
 
 func (x *Resume) Reset() {
 	*x = Resume{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[17]
+	mi := &file_keylane_v1_worker_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1267,7 +1337,7 @@ func (x *Resume) String() string {
 func (*Resume) ProtoMessage() {}
 
 func (x *Resume) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[17]
+	mi := &file_keylane_v1_worker_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1280,7 +1350,7 @@ func (x *Resume) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Resume.ProtoReflect.Descriptor instead.
 func (*Resume) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{17}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Resume) GetWorkerId() []byte {
@@ -1321,7 +1391,7 @@ type HeldLease struct {
 
 func (x *HeldLease) Reset() {
 	*x = HeldLease{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[18]
+	mi := &file_keylane_v1_worker_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1333,7 +1403,7 @@ func (x *HeldLease) String() string {
 func (*HeldLease) ProtoMessage() {}
 
 func (x *HeldLease) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[18]
+	mi := &file_keylane_v1_worker_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1346,7 +1416,7 @@ func (x *HeldLease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use HeldLease.ProtoReflect.Descriptor instead.
 func (*HeldLease) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{18}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *HeldLease) GetKey() string {
@@ -1389,7 +1459,7 @@ type BatchSize struct {
 
 func (x *BatchSize) Reset() {
 	*x = BatchSize{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[19]
+	mi := &file_keylane_v1_worker_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1401,7 +1471,7 @@ func (x *BatchSize) String() string {
 func (*BatchSize) ProtoMessage() {}
 
 func (x *BatchSize) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[19]
+	mi := &file_keylane_v1_worker_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1414,7 +1484,7 @@ func (x *BatchSize) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BatchSize.ProtoReflect.Descriptor instead.
 func (*BatchSize) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{19}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *BatchSize) GetEvents() uint32 {
@@ -1454,7 +1524,7 @@ type WorkRequest struct {
 
 func (x *WorkRequest) Reset() {
 	*x = WorkRequest{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[20]
+	mi := &file_keylane_v1_worker_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1466,7 +1536,7 @@ func (x *WorkRequest) String() string {
 func (*WorkRequest) ProtoMessage() {}
 
 func (x *WorkRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[20]
+	mi := &file_keylane_v1_worker_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1479,7 +1549,7 @@ func (x *WorkRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkRequest.ProtoReflect.Descriptor instead.
 func (*WorkRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{20}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *WorkRequest) GetHello() *Hello {
@@ -1567,7 +1637,7 @@ type WorkResponse struct {
 
 func (x *WorkResponse) Reset() {
 	*x = WorkResponse{}
-	mi := &file_keylane_v1_worker_proto_msgTypes[21]
+	mi := &file_keylane_v1_worker_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1579,7 +1649,7 @@ func (x *WorkResponse) String() string {
 func (*WorkResponse) ProtoMessage() {}
 
 func (x *WorkResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_worker_proto_msgTypes[21]
+	mi := &file_keylane_v1_worker_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1592,7 +1662,7 @@ func (x *WorkResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkResponse.ProtoReflect.Descriptor instead.
 func (*WorkResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{21}
+	return file_keylane_v1_worker_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *WorkResponse) GetLeases() []*Lease {
@@ -1649,7 +1719,7 @@ var File_keylane_v1_worker_proto protoreflect.FileDescriptor
 const file_keylane_v1_worker_proto_rawDesc = "" +
 	"\n" +
 	"\x17keylane/v1/worker.proto\x12\n" +
-	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x83\x02\n" +
+	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x19keylane/v1/producer.proto\"\x83\x02\n" +
 	"\x05Lease\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05token\x18\x02 \x01(\x04R\x05token\x12+\n" +
@@ -1680,15 +1750,19 @@ const file_keylane_v1_worker_proto_rawDesc = "" +
 	"\x04wait\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x04wait\x12!\n" +
 	"\fmin_priority\x18\x06 \x01(\rR\vminPriority\"9\n" +
 	"\fPullResponse\x12)\n" +
-	"\x06leases\x18\x01 \x03(\v2\x11.keylane.v1.LeaseR\x06leases\"\x96\x01\n" +
+	"\x06leases\x18\x01 \x03(\v2\x11.keylane.v1.LeaseR\x06leases\"\xbc\x01\n" +
 	"\x03Ack\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05token\x18\x02 \x01(\x04R\x05token\x12\x1d\n" +
 	"\n" +
 	"through_id\x18\x03 \x01(\x04R\tthroughId\x12\x19\n" +
 	"\x05state\x18\x04 \x01(\fH\x00R\x05state\x88\x01\x01\x12#\n" +
-	"\rcancel_timers\x18\x05 \x03(\tR\fcancelTimersB\b\n" +
-	"\x06_state\"\xba\x01\n" +
+	"\rcancel_timers\x18\x05 \x03(\tR\fcancelTimers\x12$\n" +
+	"\x04emit\x18\x06 \x03(\v2\x10.keylane.v1.EmitR\x04emitB\b\n" +
+	"\x06_state\"E\n" +
+	"\x04Emit\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12'\n" +
+	"\x05event\x18\x02 \x01(\v2\x11.keylane.v1.EventR\x05event\"\xba\x01\n" +
 	"\x04Nack\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05token\x18\x02 \x01(\x04R\x05token\x12\x0e\n" +
@@ -1789,7 +1863,7 @@ func file_keylane_v1_worker_proto_rawDescGZIP() []byte {
 }
 
 var file_keylane_v1_worker_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_keylane_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_keylane_v1_worker_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_keylane_v1_worker_proto_goTypes = []any{
 	(DelayScope)(0),               // 0: keylane.v1.DelayScope
 	(*Lease)(nil),                 // 1: keylane.v1.Lease
@@ -1797,68 +1871,72 @@ var file_keylane_v1_worker_proto_goTypes = []any{
 	(*PullRequest)(nil),           // 3: keylane.v1.PullRequest
 	(*PullResponse)(nil),          // 4: keylane.v1.PullResponse
 	(*Ack)(nil),                   // 5: keylane.v1.Ack
-	(*Nack)(nil),                  // 6: keylane.v1.Nack
-	(*Renewal)(nil),               // 7: keylane.v1.Renewal
-	(*Release)(nil),               // 8: keylane.v1.Release
-	(*AckRequest)(nil),            // 9: keylane.v1.AckRequest
-	(*AckResponse)(nil),           // 10: keylane.v1.AckResponse
-	(*NackRequest)(nil),           // 11: keylane.v1.NackRequest
-	(*NackResponse)(nil),          // 12: keylane.v1.NackResponse
-	(*RenewRequest)(nil),          // 13: keylane.v1.RenewRequest
-	(*RenewResponse)(nil),         // 14: keylane.v1.RenewResponse
-	(*ReleaseRequest)(nil),        // 15: keylane.v1.ReleaseRequest
-	(*ReleaseResponse)(nil),       // 16: keylane.v1.ReleaseResponse
-	(*Hello)(nil),                 // 17: keylane.v1.Hello
-	(*Resume)(nil),                // 18: keylane.v1.Resume
-	(*HeldLease)(nil),             // 19: keylane.v1.HeldLease
-	(*BatchSize)(nil),             // 20: keylane.v1.BatchSize
-	(*WorkRequest)(nil),           // 21: keylane.v1.WorkRequest
-	(*WorkResponse)(nil),          // 22: keylane.v1.WorkResponse
-	nil,                           // 23: keylane.v1.LeasedEvent.HeadersEntry
-	(*durationpb.Duration)(nil),   // 24: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 25: google.protobuf.Timestamp
+	(*Emit)(nil),                  // 6: keylane.v1.Emit
+	(*Nack)(nil),                  // 7: keylane.v1.Nack
+	(*Renewal)(nil),               // 8: keylane.v1.Renewal
+	(*Release)(nil),               // 9: keylane.v1.Release
+	(*AckRequest)(nil),            // 10: keylane.v1.AckRequest
+	(*AckResponse)(nil),           // 11: keylane.v1.AckResponse
+	(*NackRequest)(nil),           // 12: keylane.v1.NackRequest
+	(*NackResponse)(nil),          // 13: keylane.v1.NackResponse
+	(*RenewRequest)(nil),          // 14: keylane.v1.RenewRequest
+	(*RenewResponse)(nil),         // 15: keylane.v1.RenewResponse
+	(*ReleaseRequest)(nil),        // 16: keylane.v1.ReleaseRequest
+	(*ReleaseResponse)(nil),       // 17: keylane.v1.ReleaseResponse
+	(*Hello)(nil),                 // 18: keylane.v1.Hello
+	(*Resume)(nil),                // 19: keylane.v1.Resume
+	(*HeldLease)(nil),             // 20: keylane.v1.HeldLease
+	(*BatchSize)(nil),             // 21: keylane.v1.BatchSize
+	(*WorkRequest)(nil),           // 22: keylane.v1.WorkRequest
+	(*WorkResponse)(nil),          // 23: keylane.v1.WorkResponse
+	nil,                           // 24: keylane.v1.LeasedEvent.HeadersEntry
+	(*durationpb.Duration)(nil),   // 25: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 26: google.protobuf.Timestamp
+	(*Event)(nil),                 // 27: keylane.v1.Event
 }
 var file_keylane_v1_worker_proto_depIdxs = []int32{
-	24, // 0: keylane.v1.Lease.ttl:type_name -> google.protobuf.Duration
+	25, // 0: keylane.v1.Lease.ttl:type_name -> google.protobuf.Duration
 	2,  // 1: keylane.v1.Lease.events:type_name -> keylane.v1.LeasedEvent
-	23, // 2: keylane.v1.LeasedEvent.headers:type_name -> keylane.v1.LeasedEvent.HeadersEntry
-	25, // 3: keylane.v1.LeasedEvent.push_time:type_name -> google.protobuf.Timestamp
-	24, // 4: keylane.v1.PullRequest.wait:type_name -> google.protobuf.Duration
+	24, // 2: keylane.v1.LeasedEvent.headers:type_name -> keylane.v1.LeasedEvent.HeadersEntry
+	26, // 3: keylane.v1.LeasedEvent.push_time:type_name -> google.protobuf.Timestamp
+	25, // 4: keylane.v1.PullRequest.wait:type_name -> google.protobuf.Duration
 	1,  // 5: keylane.v1.PullResponse.leases:type_name -> keylane.v1.Lease
-	24, // 6: keylane.v1.Nack.delay:type_name -> google.protobuf.Duration
-	24, // 7: keylane.v1.Release.delay:type_name -> google.protobuf.Duration
-	0,  // 8: keylane.v1.Release.scope:type_name -> keylane.v1.DelayScope
-	5,  // 9: keylane.v1.AckRequest.acks:type_name -> keylane.v1.Ack
-	6,  // 10: keylane.v1.NackRequest.nacks:type_name -> keylane.v1.Nack
-	7,  // 11: keylane.v1.RenewRequest.leases:type_name -> keylane.v1.Renewal
-	8,  // 12: keylane.v1.ReleaseRequest.leases:type_name -> keylane.v1.Release
-	18, // 13: keylane.v1.Hello.resume:type_name -> keylane.v1.Resume
-	20, // 14: keylane.v1.Hello.batch:type_name -> keylane.v1.BatchSize
-	19, // 15: keylane.v1.Resume.leases:type_name -> keylane.v1.HeldLease
-	17, // 16: keylane.v1.WorkRequest.hello:type_name -> keylane.v1.Hello
-	5,  // 17: keylane.v1.WorkRequest.acks:type_name -> keylane.v1.Ack
-	6,  // 18: keylane.v1.WorkRequest.nacks:type_name -> keylane.v1.Nack
-	8,  // 19: keylane.v1.WorkRequest.releases:type_name -> keylane.v1.Release
-	7,  // 20: keylane.v1.WorkRequest.renewals:type_name -> keylane.v1.Renewal
-	1,  // 21: keylane.v1.WorkResponse.leases:type_name -> keylane.v1.Lease
-	24, // 22: keylane.v1.WorkResponse.grace:type_name -> google.protobuf.Duration
-	3,  // 23: keylane.v1.WorkerService.Pull:input_type -> keylane.v1.PullRequest
-	9,  // 24: keylane.v1.WorkerService.Ack:input_type -> keylane.v1.AckRequest
-	11, // 25: keylane.v1.WorkerService.Nack:input_type -> keylane.v1.NackRequest
-	13, // 26: keylane.v1.WorkerService.Renew:input_type -> keylane.v1.RenewRequest
-	15, // 27: keylane.v1.WorkerService.Release:input_type -> keylane.v1.ReleaseRequest
-	21, // 28: keylane.v1.WorkerService.Work:input_type -> keylane.v1.WorkRequest
-	4,  // 29: keylane.v1.WorkerService.Pull:output_type -> keylane.v1.PullResponse
-	10, // 30: keylane.v1.WorkerService.Ack:output_type -> keylane.v1.AckResponse
-	12, // 31: keylane.v1.WorkerService.Nack:output_type -> keylane.v1.NackResponse
-	14, // 32: keylane.v1.WorkerService.Renew:output_type -> keylane.v1.RenewResponse
-	16, // 33: keylane.v1.WorkerService.Release:output_type -> keylane.v1.ReleaseResponse
-	22, // 34: keylane.v1.WorkerService.Work:output_type -> keylane.v1.WorkResponse
-	29, // [29:35] is the sub-list for method output_type
-	23, // [23:29] is the sub-list for method input_type
-	23, // [23:23] is the sub-list for extension type_name
-	23, // [23:23] is the sub-list for extension extendee
-	0,  // [0:23] is the sub-list for field type_name
+	6,  // 6: keylane.v1.Ack.emit:type_name -> keylane.v1.Emit
+	27, // 7: keylane.v1.Emit.event:type_name -> keylane.v1.Event
+	25, // 8: keylane.v1.Nack.delay:type_name -> google.protobuf.Duration
+	25, // 9: keylane.v1.Release.delay:type_name -> google.protobuf.Duration
+	0,  // 10: keylane.v1.Release.scope:type_name -> keylane.v1.DelayScope
+	5,  // 11: keylane.v1.AckRequest.acks:type_name -> keylane.v1.Ack
+	7,  // 12: keylane.v1.NackRequest.nacks:type_name -> keylane.v1.Nack
+	8,  // 13: keylane.v1.RenewRequest.leases:type_name -> keylane.v1.Renewal
+	9,  // 14: keylane.v1.ReleaseRequest.leases:type_name -> keylane.v1.Release
+	19, // 15: keylane.v1.Hello.resume:type_name -> keylane.v1.Resume
+	21, // 16: keylane.v1.Hello.batch:type_name -> keylane.v1.BatchSize
+	20, // 17: keylane.v1.Resume.leases:type_name -> keylane.v1.HeldLease
+	18, // 18: keylane.v1.WorkRequest.hello:type_name -> keylane.v1.Hello
+	5,  // 19: keylane.v1.WorkRequest.acks:type_name -> keylane.v1.Ack
+	7,  // 20: keylane.v1.WorkRequest.nacks:type_name -> keylane.v1.Nack
+	9,  // 21: keylane.v1.WorkRequest.releases:type_name -> keylane.v1.Release
+	8,  // 22: keylane.v1.WorkRequest.renewals:type_name -> keylane.v1.Renewal
+	1,  // 23: keylane.v1.WorkResponse.leases:type_name -> keylane.v1.Lease
+	25, // 24: keylane.v1.WorkResponse.grace:type_name -> google.protobuf.Duration
+	3,  // 25: keylane.v1.WorkerService.Pull:input_type -> keylane.v1.PullRequest
+	10, // 26: keylane.v1.WorkerService.Ack:input_type -> keylane.v1.AckRequest
+	12, // 27: keylane.v1.WorkerService.Nack:input_type -> keylane.v1.NackRequest
+	14, // 28: keylane.v1.WorkerService.Renew:input_type -> keylane.v1.RenewRequest
+	16, // 29: keylane.v1.WorkerService.Release:input_type -> keylane.v1.ReleaseRequest
+	22, // 30: keylane.v1.WorkerService.Work:input_type -> keylane.v1.WorkRequest
+	4,  // 31: keylane.v1.WorkerService.Pull:output_type -> keylane.v1.PullResponse
+	11, // 32: keylane.v1.WorkerService.Ack:output_type -> keylane.v1.AckResponse
+	13, // 33: keylane.v1.WorkerService.Nack:output_type -> keylane.v1.NackResponse
+	15, // 34: keylane.v1.WorkerService.Renew:output_type -> keylane.v1.RenewResponse
+	17, // 35: keylane.v1.WorkerService.Release:output_type -> keylane.v1.ReleaseResponse
+	23, // 36: keylane.v1.WorkerService.Work:output_type -> keylane.v1.WorkResponse
+	31, // [31:37] is the sub-list for method output_type
+	25, // [25:31] is the sub-list for method input_type
+	25, // [25:25] is the sub-list for extension type_name
+	25, // [25:25] is the sub-list for extension extendee
+	0,  // [0:25] is the sub-list for field type_name
 }
 
 func init() { file_keylane_v1_worker_proto_init() }
@@ -1866,6 +1944,7 @@ func file_keylane_v1_worker_proto_init() {
 	if File_keylane_v1_worker_proto != nil {
 		return
 	}
+	file_keylane_v1_producer_proto_init()
 	file_keylane_v1_worker_proto_msgTypes[4].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
@@ -1873,7 +1952,7 @@ func file_keylane_v1_worker_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_keylane_v1_worker_proto_rawDesc), len(file_keylane_v1_worker_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   23,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

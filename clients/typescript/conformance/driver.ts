@@ -39,6 +39,12 @@ interface CancelTimer {
   name: string;
 }
 
+interface Emit extends Omit<Send, "do" | "traceparent"> {
+  queue: string;
+  type: string;
+  delay_ms: number;
+}
+
 interface Finish {
   do: "finish";
   call: number;
@@ -47,6 +53,7 @@ interface Finish {
   scope: PostponeScope;
   state: string | null;
   cancel_timers: string[];
+  emit: Emit[];
 }
 
 type Command = Send | CancelTimer | Finish | { do: "close" | "work" | "drain" | "pending" };
@@ -125,6 +132,13 @@ async function handle(event: Delivery): Promise<void> {
   waitingCalls.delete(call);
   if (state !== null) event.setState(state);
   for (const name of finish.cancel_timers) event.cancelTimer(name);
+  finish.emit.forEach(({ queue, key, payload, type, headers, dedup_id: dedupId, delay_ms: delayMs, timer }, index) => {
+    try {
+      event.emit(queue, key, payload, { type, headers, dedupId, delayMs, timer: timerOf(timer) });
+    } catch (error) {
+      report("refused", { call, index, error: kind(error) });
+    }
+  });
   report("ended", { call });
   if (outcome === "error") throw new Error("planned");
   if (outcome === "retry") throw new Failure("planned", { retryInMs: delayMs });

@@ -13,7 +13,8 @@ export type {
 } from "./generated/keylane/v1/admin.js";
 export { KeyOrder, KeyStatus, Limit, TenantOrder, WorkerStatus } from "./generated/keylane/v1/admin.js";
 export type { Confirmation, Receipt } from "./producer/confirmation.js";
-export type { Producer, ProducerOptions, SendOptions } from "./producer/producer.js";
+export type { SendOptions } from "./producer/event.js";
+export type { Producer, ProducerOptions } from "./producer/producer.js";
 export type { Timer } from "./producer/timer.js";
 export type { ClientOptions } from "./servers.js";
 export { type Delivery, Failure, type PostponeScope } from "./worker/delivery.js";

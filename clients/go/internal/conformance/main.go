@@ -29,15 +29,22 @@ type options struct {
 }
 
 type command struct {
-	Do, Key, Payload, Traceparent, Outcome string
-	Name, Scope                            string
-	DedupID                                string `json:"dedup_id"`
-	Headers                                map[string]string
-	Call                                   int64
-	DelayMs                                int64 `json:"delay_ms"`
-	State                                  *string
-	Timer                                  *timer
-	CancelTimers                           []string `json:"cancel_timers"`
+	eventFields
+	Do, Traceparent, Outcome string
+	Name, Scope              string
+	Call                     int64
+	State                    *string
+	CancelTimers             []string `json:"cancel_timers"`
+	Emit                     []eventFields
+}
+
+// eventFields describes an event to send or to emit. `finish` also has a `delay_ms` of its own.
+type eventFields struct {
+	Queue, Key, Payload, Type string
+	DedupID                   string `json:"dedup_id"`
+	Headers                   map[string]string
+	DelayMs                   int64 `json:"delay_ms"`
+	Timer                     *timer
 }
 
 type timer struct {
@@ -105,16 +112,21 @@ func main() {
 	}
 }
 
-func send(producer *keylane.Producer, c command) {
-	ctx := propagation.TraceContext{}.Extract(context.Background(), propagation.MapCarrier{"traceparent": c.Traceparent})
-	event := keylane.Event{Key: c.Key, Payload: []byte(c.Payload), DedupID: c.DedupID, Headers: c.Headers}
-	if c.Timer != nil {
-		event.Timer = &keylane.Timer{Name: c.Timer.Name, After: time.Duration(c.Timer.AfterMs) * time.Millisecond}
-		if c.Timer.AtMs != nil {
-			event.Timer.At = time.UnixMilli(*c.Timer.AtMs)
+func (e eventFields) event() keylane.Event {
+	event := keylane.Event{Key: e.Key, Payload: []byte(e.Payload), Type: e.Type, DedupID: e.DedupID, Headers: e.Headers,
+		Delay: time.Duration(e.DelayMs) * time.Millisecond}
+	if e.Timer != nil {
+		event.Timer = &keylane.Timer{Name: e.Timer.Name, After: time.Duration(e.Timer.AfterMs) * time.Millisecond}
+		if e.Timer.AtMs != nil {
+			event.Timer.At = time.UnixMilli(*e.Timer.AtMs)
 		}
 	}
-	sent, err := producer.Send(ctx, event)
+	return event
+}
+
+func send(producer *keylane.Producer, c command) {
+	ctx := propagation.TraceContext{}.Extract(context.Background(), propagation.MapCarrier{"traceparent": c.Traceparent})
+	sent, err := producer.Send(ctx, c.event())
 	go func() {
 		var receipt keylane.Receipt
 		if err == nil {
@@ -150,6 +162,11 @@ func handle(ctx context.Context, event *keylane.Delivery) error {
 	}
 	for _, name := range c.CancelTimers {
 		check(event.CancelTimer(name))
+	}
+	for index, emitted := range c.Emit {
+		if err := event.Emit(ctx, emitted.Queue, emitted.event()); err != nil {
+			report("refused", fields{"call": call, "index": index, "error": kind(err)})
+		}
 	}
 	postpone := map[string]func(time.Duration) error{
 		"key": keylane.Postpone, "tenant": keylane.PostponeTenant, "queue": keylane.PostponeQueue}[c.Scope]

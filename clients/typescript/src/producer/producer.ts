@@ -5,25 +5,13 @@ import { setImmediate as nextTurn } from "node:timers/promises";
 import { crc32 } from "node:zlib";
 import type { AdminCalls, CallOptions } from "../admin.js";
 import { KeylaneError } from "../errors.js";
-import { Acks, Event } from "../generated/keylane/v1/producer.js";
-import {
-  checkQueue,
-  checkRange,
-  checkSize,
-  checkText,
-  checkTimerName,
-  KIB,
-  MIB,
-  NAME_BYTES,
-  serialize,
-  toDelay,
-} from "../limits.js";
+import { Acks, type Event } from "../generated/keylane/v1/producer.js";
+import { checkQueue, checkRange, checkText, checkTimerName, KIB, MIB } from "../limits.js";
 import type { Servers } from "../servers.js";
 import { TIME_SLICE_MS } from "../stream.js";
-import { injectContext } from "../tracing.js";
 import { type Confirmation, Entry, HandlerSends, type Owner, SendGroup } from "./confirmation.js";
+import { checkEvent, EVENT_OVERHEAD, type SendOptions, toEvent } from "./event.js";
 import { type Sender, SendQueue } from "./send-queue.js";
-import { type Timer, toTimer } from "./timer.js";
 
 export interface ProducerOptions {
   /** How durable an event must be before it is confirmed. The default is `"quorum"`. */
@@ -32,17 +20,6 @@ export interface ProducerOptions {
   bufferBytes?: number;
   /** How long to retry through outages and refusals. The default is 120,000. */
   deliveryTimeoutMs?: number;
-}
-
-export interface SendOptions {
-  type?: string;
-  headers?: Record<string, string>;
-  /** An event with the same key and `dedupId` as a recent one is stored only once. */
-  dedupId?: string;
-  /** The event is not delivered before this has passed, and its key's later events wait behind it. */
-  delayMs?: number;
-  /** The event waits outside its lane, and blocks nothing. It cannot be combined with `delayMs`. */
-  timer?: Timer;
 }
 
 /** Sends events to one queue. A key's events are stored once each, in the order of the `send` calls. */
@@ -63,8 +40,6 @@ export interface Producer extends AsyncDisposable {
 }
 
 const ACKS = { none: Acks.NONE, leader: Acks.LEADER, quorum: Acks.QUORUM, all: Acks.ALL };
-// What an event counts for in the buffer, beyond its fields.
-const EVENT_OVERHEAD = 400;
 // How many unread failures are kept for `flush`, which reports only the first.
 const MAX_UNREAD = 1000;
 const RESOLVED = Promise.resolve();
@@ -101,27 +76,9 @@ export class BufferedProducer implements Producer, Owner, Sender {
     this.#sendQueues = [new SendQueue(this, { index: 0, count: 1 })];
   }
 
-  send(
-    key: string,
-    value: unknown,
-    { type = "", headers, dedupId = "", delayMs, timer }: SendOptions = {},
-  ): Confirmation {
+  send(key: string, value: unknown, options?: SendOptions): Confirmation {
     this.#checkOpen();
-    const payload = serialize("the payload", value, MIB);
-    const delay = delayMs === undefined || delayMs === 0 ? undefined : toDelay(delayMs);
-    const event: Event = {
-      key,
-      payload,
-      type,
-      headers: { ...headers },
-      dedupId,
-      delay,
-      position: undefined,
-      deadReason: "",
-      timer: undefined,
-    };
-    if (timer) event.timer = toTimer(timer, event);
-    injectContext(event.headers);
+    const event = toEvent(key, value, options);
     const size = EVENT_OVERHEAD + checkEvent(event);
     const entry = new Entry(event, size, performance.now() + this.deliveryTimeoutMs, this, this.#group);
     this.#usedBytes += size;
@@ -233,19 +190,6 @@ export class BufferedProducer implements Producer, Owner, Sender {
     this.servers.warn(`an event for ${this.queue} failed, and nobody read that: ${(first?.outcome as Error).message}`);
     process.exitCode ||= 1;
   };
-}
-
-/** Returns the size of the event's fields. */
-function checkEvent({ key, payload, type, dedupId, headers, timer }: Event): number {
-  const names = Object.keys(headers);
-  checkRange("the number of headers", names.length, 0, 64, "INVALID");
-  let size = 0;
-  for (const name of names)
-    size += checkText("a header's name", name, MIB) + checkText("a header's value", headers[name]!, MIB);
-  checkSize("the headers' total size", size, 16 * KIB);
-  size += checkText("the key", key, KIB) + checkText("the type", type, NAME_BYTES);
-  if (timer) size += Buffer.byteLength(timer.name);
-  return size + checkText("the dedupId", dedupId, NAME_BYTES) + payload.length;
 }
 
 /** Waits for `promise`, but rejects as soon as `signal` aborts. */

@@ -3,6 +3,8 @@
 import { KeylaneError } from "../errors.js";
 import { DelayScope, type LeasedEvent } from "../generated/keylane/v1/worker.js";
 import { checkTimerName, KIB, MIB, NAME_BYTES, serialize, toDelay } from "../limits.js";
+import { type SendOptions, toEvent } from "../producer/event.js";
+import { Emits } from "./emits.js";
 
 /** What waits when an event is postponed: its key, every key of its tenant, or every key of the queue. */
 export type PostponeScope = "key" | "tenant" | "queue";
@@ -29,6 +31,8 @@ export class Delivery {
   readonly redelivered: boolean;
   #state: Buffer;
   #cancels?: Set<string>;
+  #emits?: Emits;
+  #hasEnded = false;
   // Made on first use, because it costs more than the rest of an event.
   #controller?: AbortController;
   #abortReason?: Error;
@@ -72,6 +76,7 @@ export class Delivery {
    * sends, so it also cancels a timer that this handler sets. The key's next event starts once the ack is confirmed.
    */
   cancelTimer(name: string): void {
+    this.#checkRunning("cancelTimer");
     checkTimerName(name);
     // An event without a key has no named timers.
     if (!this.key || this.#cancels?.has(name)) return;
@@ -83,6 +88,35 @@ export class Delivery {
   /** @internal The timers that the ack cancels, if there are any. */
   get cancelsToAck(): ReadonlySet<string> | undefined {
     return this.#cancels;
+  }
+
+  /**
+   * Pushes an event to a queue, atomically with the ack, and only with it. The event reaches that queue exactly once,
+   * and those from one key to one key arrive in order. The other arguments are those of `Producer.send`.
+   *
+   * Throws if the event is invalid, beyond 1,000 events or 4 MiB, and once the handler has ended.
+   */
+  emit(queue: string, key: string, value: unknown, options?: SendOptions): void {
+    this.#checkRunning("emit");
+    (this.#emits ??= new Emits()).add(queue, toEvent(key, value, options));
+  }
+
+  /** @internal The events that the ack emits, if there are any. */
+  get emitsToAck(): Emits | undefined {
+    return this.#emits?.events.length ? this.#emits : undefined;
+  }
+
+  /** @internal The handler has ended, so nothing more can join the ack. */
+  end(): void {
+    this.#hasEnded = true;
+  }
+
+  #checkRunning(method: string): void {
+    if (this.#hasEnded)
+      throw new KeylaneError(
+        "CLOSED",
+        `\`${method}\` was called after its handler ended: await the code that calls it`,
+      );
   }
 
   /** Aborts when the lease is lost or the worker is cancelled. Stop then: the handler's result no longer counts. */

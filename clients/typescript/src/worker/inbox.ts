@@ -8,7 +8,7 @@ import { KIB, MIB, toDelay } from "../limits.js";
 import type { Servers } from "../servers.js";
 import { Stream } from "../stream.js";
 import { Delivery, type Failure } from "./delivery.js";
-import { Lease } from "./lease.js";
+import { type EmitBuffer, Lease, REQUEST_BYTES } from "./lease.js";
 import { Unconfirmed, type Update } from "./unconfirmed.js";
 
 // As fractions of the time for which a lease is certain: a renewal is due, no handler may start, a handler must stop.
@@ -28,6 +28,8 @@ const MIN_PAUSE_MS = 350;
 const SHUTDOWN_TIMEOUT_MS = 10_000;
 // A key is handed back for this long if one of our handlers still runs it under a lost lease.
 const BUSY_KEY_DELAY = toDelay(250);
+// No handler starts while the unconfirmed emits are this large.
+const EMIT_BUFFER_BYTES = 32 * MIB;
 
 export class Inbox extends Stream<pb.WorkResponse> {
   /** By token. A lease stays here until its last report is confirmed, because until then the server may extend it. */
@@ -39,6 +41,7 @@ export class Inbox extends Stream<pb.WorkResponse> {
   readonly #running = new Map<string | number, Lease>();
   readonly #unreported = new Set<Lease>();
   readonly #unrenewed = new Set<Lease>();
+  readonly #emitBuffer: EmitBuffer = { size: 0 };
 
   readonly #workerId = randomBytes(16);
   #streams = 0;
@@ -73,6 +76,7 @@ export class Inbox extends Stream<pb.WorkResponse> {
 
   /** Returns a lease whose `running` event a handler must now take, if there is one. */
   take(now: number): Lease | undefined {
+    if (this.#emitBuffer.size >= EMIT_BUFFER_BYTES) return;
     for (;;) {
       if (!this.#next.length) [this.#next, this.#later] = [this.#later.reverse(), this.#next];
       const lease = this.#next.pop();
@@ -194,7 +198,7 @@ export class Inbox extends Stream<pb.WorkResponse> {
   /** Takes in a new lease, or an extension of a known one. */
   #accept({ key, token, ttl, state, events, followsId, keepRunning }: pb.Lease, now: number): void {
     let lease = this.#leases.get(token);
-    if (!lease) this.#leases.set(token, (lease = new Lease(key, token, toMs(ttl!), state)));
+    if (!lease) this.#leases.set(token, (lease = new Lease(key, token, toMs(ttl!), state, this.#emitBuffer)));
     if (lease.ending || lease.isRevoked) return;
     const wasIdle = !lease.events.length;
     if (wasIdle) {
@@ -325,7 +329,7 @@ export class Inbox extends Stream<pb.WorkResponse> {
   #fill(request: pb.WorkRequest, sentAt: number): void {
     const { sequence } = request;
     request.drain = this.#sentDrain = this.#isDraining;
-    let room = 256 * KIB;
+    let room = REQUEST_BYTES;
     for (const lease of this.#unrenewed) {
       if (room <= 0) break;
       this.#unrenewed.delete(lease);
@@ -336,9 +340,9 @@ export class Inbox extends Stream<pb.WorkResponse> {
     }
     for (const lease of this.#unreported) {
       if (room <= 0 || !this.#unconfirmed.hasRoom) break;
-      this.#unreported.delete(lease);
-      const size = lease.report(request);
-      this.#unconfirmed.add({ lease, sequence, sentAt, size, through: lease.acked.at(-1) });
+      const { size, through } = lease.report(request, room);
+      if (!lease.hasUnreportedEmits) this.#unreported.delete(lease);
+      this.#unconfirmed.add({ lease, sequence, sentAt, size, through });
       room -= size;
     }
     this.#hasUnsentCancels &&= this.#unreported.size > 0;

@@ -1,7 +1,34 @@
 // A lease as the worker holds it: its events, its key's state, and what to report about them.
 
 import type { HeldLease, LeasedEvent, Nack, Release, WorkRequest } from "../generated/keylane/v1/worker.js";
+import { KIB } from "../limits.js";
 import type { Delivery } from "./delivery.js";
+import type { Emits } from "./emits.js";
+
+/** A request is filled to about this size, and acks that emit are merged up to it. */
+export const REQUEST_BYTES = 256 * KIB;
+
+/** What an ack finishes, and what it changes. */
+interface PendingAck {
+  through: LeasedEvent;
+  state?: Buffer;
+  cancels?: ReadonlySet<string>;
+  emits?: Emits;
+}
+
+/**
+ * The server ignores an ack that finishes no new event. So once an ack that emits has been sent, it is repeated only as
+ * it was. As part of a later ack, its events could be emitted twice.
+ */
+interface EmittingAck extends PendingAck {
+  emits: Emits;
+  wasSent: boolean;
+}
+
+/** The unconfirmed emits of all of a worker's leases. */
+export interface EmitBuffer {
+  size: number;
+}
 
 export class Lease {
   /** The server started or renewed the lease no earlier than this. Its deadlines count from here. */
@@ -30,6 +57,9 @@ export class Lease {
    * a repeat of it.
    */
   cancels?: ReadonlySet<string>;
+  /** The unconfirmed acks that emit, oldest first, and how many of them the current stream has carried. */
+  readonly #emitting: EmittingAck[] = [];
+  #emittingOnStream = 0;
   /** An event that a handler has seen, and that will not be acked. */
   handedBack?: LeasedEvent;
 
@@ -48,25 +78,40 @@ export class Lease {
     readonly ttl: number,
     /** The key's state after the last event that succeeded. */
     public state: Buffer,
+    private readonly emitBuffer: EmitBuffer,
   ) {}
 
   get needsRenewals(): boolean {
     return this.events.length > 0 && !this.isRevoked;
   }
 
-  /** Records that the first event has succeeded, with the state that it leaves and the timers that it cancels. */
-  ack({ stateToAck: state, cancelsToAck }: Delivery): void {
+  /** Whether the last request had no room for some of its acks. */
+  get hasUnreportedEmits(): boolean {
+    return this.#emittingOnStream < this.#emitting.length;
+  }
+
+  /** Records that the first event has succeeded, with its state, the timers that it cancels and what it emits. */
+  ack({ stateToAck: state, cancelsToAck: cancels, emitsToAck: emits }: Delivery): void {
     this.acked.push(this.events.shift()!);
     this.acksPredateDrain = false;
     this.hasNewState ||= state !== this.state;
     this.state = state;
-    this.cancels = cancelsToAck && new Set(cancelsToAck);
+    this.cancels = cancels;
+    if (!emits) return;
+    this.emitBuffer.size += emits.size;
+    const last = this.#emitting.at(-1);
+    // An ack has no order between its cancels and its emits, so those of different events stay apart.
+    if (last && !last.wasSent && !cancels && last.emits.size + emits.size <= REQUEST_BYTES) {
+      last.emits.append(emits);
+      Object.assign(last, this.#latestAck());
+    } else this.#emitting.push({ ...this.#latestAck(), emits, wasSent: false });
   }
 
   confirmAcks(through?: LeasedEvent): void {
     if (through) this.acked.splice(0, this.acked.indexOf(through) + 1);
     this.hasNewState &&= this.acked.length > 0;
     if (!this.acked.length) this.cancels = undefined;
+    this.#dropEmitsBefore(this.acked[0]?.id ?? Infinity);
   }
 
   /** Drops the unconfirmed acks and nack, which the server may or may not have applied. */
@@ -75,6 +120,7 @@ export class Lease {
     this.handedBack ??= this.acked[0];
     this.acked = [];
     this.cancels = undefined;
+    this.#dropEmitsBefore(Infinity);
     if (this.ending && "id" in this.ending) this.ending = undefined;
   }
 
@@ -85,7 +131,7 @@ export class Lease {
     // The server takes back unstarted events by itself.
     if (!this.handedBack) this.ending = undefined;
     this.awaitsRenewal = false;
-    this.reportedIn = 0;
+    this.reportedIn = this.#emittingOnStream = 0;
     return Boolean(this.running ?? this.acked[0] ?? this.handedBack);
   }
 
@@ -95,18 +141,46 @@ export class Lease {
     return { key: this.key, token: this.token, ids: seen.map((event) => event.id), attempt: seen[0]?.attempt ?? 0 };
   }
 
-  /** Adds its ack and its ending to `request`. Returns an estimate of their size. */
-  report(request: WorkRequest): number {
-    const { key, token, ending } = this;
-    const throughId = this.acked.at(-1)?.id;
-    const state = this.hasNewState ? this.state : undefined;
-    const cancelTimers = this.cancels ? [...this.cancels] : [];
-    if (throughId) request.acks.push({ key, token, throughId, state, cancelTimers });
+  /**
+   * Adds its acks and its ending to `request`. It stops early if its emits exceed `room`. Returns an estimate of the
+   * size, and the last event that the request acks.
+   */
+  report(request: WorkRequest, room: number): { size: number; through?: LeasedEvent } {
+    const { key, ending } = this;
+    this.reportedIn = request.sequence;
+    let size = 64 + 2 * key.length;
+    while (this.hasUnreportedEmits) {
+      const ack = this.#emitting[this.#emittingOnStream++]!;
+      ack.wasSent = true;
+      size += this.#addAck(request, ack);
+      // A later ack or a nack would finish the events of the acks that are left, without their emits.
+      if (size >= room && this.hasUnreportedEmits) return { size, through: ack.through };
+    }
+    const through = this.acked.at(-1);
+    if (through !== this.#emitting.at(-1)?.through) size += this.#addAck(request, this.#latestAck());
     if (ending && "id" in ending) request.nacks.push(ending);
     else if (ending) request.releases.push(ending);
-    this.reportedIn = request.sequence;
-    let size = 64 + 4 * key.length + (state?.length ?? 0);
+    return { size: size + (ending && "id" in ending ? 2 * ending.reason.length : 0), through };
+  }
+
+  #latestAck(): PendingAck {
+    return { through: this.acked.at(-1)!, state: this.hasNewState ? this.state : undefined, cancels: this.cancels };
+  }
+
+  /** Returns an estimate of the ack's size. */
+  #addAck(request: WorkRequest, { through, state, cancels, emits }: PendingAck): number {
+    const { key, token } = this;
+    const cancelTimers = cancels ? [...cancels] : [];
+    request.acks.push({ key, token, throughId: through.id, state, cancelTimers, emit: emits?.events ?? [] });
+    let size = 2 * key.length + (state?.length ?? 0) + (emits?.size ?? 0);
     for (const name of cancelTimers) size += 3 + Buffer.byteLength(name);
-    return size + (ending && "id" in ending ? 2 * ending.reason.length : 0);
+    return size;
+  }
+
+  #dropEmitsBefore(id: number): void {
+    while (this.#emitting[0] && this.#emitting[0].through.id < id) {
+      this.emitBuffer.size -= this.#emitting.shift()!.emits.size;
+      this.#emittingOnStream = Math.max(this.#emittingOnStream - 1, 0);
+    }
   }
 }

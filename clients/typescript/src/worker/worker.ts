@@ -126,6 +126,7 @@ class HandlerPool {
       } catch (error) {
         failure = this.#failureOf(event, error);
       }
+      event.end();
       sends.isSealed = true;
       const now = performance.now();
       if (sends.pending || sends.unread) void this.#finishAfterSends(lease, sends, failure);

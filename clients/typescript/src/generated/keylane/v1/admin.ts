@@ -52,6 +52,8 @@ export const KeyStatus = {
   DEBOUNCED: "KEY_STATUS_DEBOUNCED",
   /** LIMITED - It is ready, but its tenant or its queue is at `limit`. If `wait` is set, that lasts so long. */
   LIMITED: "KEY_STATUS_LIMITED",
+  /** OUTBOX_FULL - It has emitted to a queue that is far behind, and waits until those events have arrived there. */
+  OUTBOX_FULL: "KEY_STATUS_OUTBOX_FULL",
   UNRECOGNIZED: "UNRECOGNIZED",
 } as const;
 
@@ -74,6 +76,7 @@ export namespace KeyStatus {
   export type IN_FLIGHT = typeof KeyStatus.IN_FLIGHT;
   export type DEBOUNCED = typeof KeyStatus.DEBOUNCED;
   export type LIMITED = typeof KeyStatus.LIMITED;
+  export type OUTBOX_FULL = typeof KeyStatus.OUTBOX_FULL;
   export type UNRECOGNIZED = typeof KeyStatus.UNRECOGNIZED;
 }
 
@@ -127,6 +130,9 @@ export function keyStatusFromJSON(object: any): KeyStatus {
     case 15:
     case "KEY_STATUS_LIMITED":
       return KeyStatus.LIMITED;
+    case 16:
+    case "KEY_STATUS_OUTBOX_FULL":
+      return KeyStatus.OUTBOX_FULL;
     case -1:
     case "UNRECOGNIZED":
     default:
@@ -168,6 +174,8 @@ export function keyStatusToNumber(object: KeyStatus): number {
       return 14;
     case KeyStatus.LIMITED:
       return 15;
+    case KeyStatus.OUTBOX_FULL:
+      return 16;
     case KeyStatus.UNRECOGNIZED:
     default:
       return -1;
@@ -443,7 +451,7 @@ export interface Queue {
   paused: boolean;
   /** Unfinished events, leased ones included. */
   pending: number;
-  /** The stored size of unfinished events, timers and dead letters. */
+  /** The stored size of unfinished events, timers, dead letters and the outbox. */
   bytes: number;
   /** The number of dead letters. */
   dead: number;
@@ -476,11 +484,28 @@ export interface Queue {
   schedules: number;
   /** The tenants that the server keeps track of: those with a `{name}` key, with settings or with a rate to keep. */
   tenants: number;
+  /** Emitted and fanned-out events that have not reached their queues yet. They do not count in `pending`. */
+  outbox: number;
+  /** The queues that those events wait for, sorted by name. */
+  targets: OutboxTarget[];
 }
 
 export interface Queue_SettingsEntry {
   key: string;
   value: string;
+}
+
+export interface OutboxTarget {
+  queue: string;
+  /** The events that wait for this queue, and their stored size. */
+  events: number;
+  bytes: number;
+  /** How long the oldest of them has waited. */
+  oldestAge:
+    | Duration
+    | undefined;
+  /** Why the queue does not take them, if it has refused some or cannot be reached. */
+  lastError: string;
 }
 
 /** Counts since the time `since`, when this server became the queue's leader or began to add up its shards' counts. */
@@ -509,6 +534,10 @@ export interface QueueCounters {
   superseded: number;
   /** Releases that throttled a tenant or the queue. */
   throttles: number;
+  /** Events that acks and `fan_out` have put in the outbox. */
+  emitted: number;
+  /** Events that have left the outbox for their queues. */
+  forwarded: number;
 }
 
 export interface CreateQueueRequest {
@@ -1111,6 +1140,8 @@ function createBaseQueue(): Queue {
     timers: 0,
     schedules: 0,
     tenants: 0,
+    outbox: 0,
+    targets: [],
   };
 }
 
@@ -1175,6 +1206,12 @@ export const Queue: MessageFns<Queue> = {
     }
     if (message.tenants !== 0) {
       writer.uint32(160).uint64(message.tenants);
+    }
+    if (message.outbox !== 0) {
+      writer.uint32(168).uint64(message.outbox);
+    }
+    for (const v of message.targets) {
+      OutboxTarget.encode(v!, writer.uint32(178).fork()).join();
     }
     return writer;
   },
@@ -1355,6 +1392,22 @@ export const Queue: MessageFns<Queue> = {
             message.tenants = longToNumber(reader.uint64());
             continue;
           }
+          case 21: {
+            if (tag !== 168) {
+              break;
+            }
+
+            message.outbox = longToNumber(reader.uint64());
+            continue;
+          }
+          case 22: {
+            if (tag !== 178) {
+              break;
+            }
+
+            message.targets.push(OutboxTarget.decode(reader, reader.uint32()));
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1404,6 +1457,8 @@ export const Queue: MessageFns<Queue> = {
     message.timers = object.timers ?? 0;
     message.schedules = object.schedules ?? 0;
     message.tenants = object.tenants ?? 0;
+    message.outbox = object.outbox ?? 0;
+    message.targets = object.targets?.map((e) => OutboxTarget.fromPartial(e)) || [];
     return message;
   },
 };
@@ -1475,6 +1530,111 @@ export const Queue_SettingsEntry: MessageFns<Queue_SettingsEntry> = {
   },
 };
 
+function createBaseOutboxTarget(): OutboxTarget {
+  return { queue: "", events: 0, bytes: 0, oldestAge: undefined, lastError: "" };
+}
+
+export const OutboxTarget: MessageFns<OutboxTarget> = {
+  encode(message: OutboxTarget, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.events !== 0) {
+      writer.uint32(16).uint64(message.events);
+    }
+    if (message.bytes !== 0) {
+      writer.uint32(24).uint64(message.bytes);
+    }
+    if (message.oldestAge !== undefined) {
+      Duration.encode(message.oldestAge, writer.uint32(34).fork()).join();
+    }
+    if (message.lastError !== "") {
+      writer.uint32(42).string(message.lastError);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): OutboxTarget {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseOutboxTarget();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 16) {
+              break;
+            }
+
+            message.events = longToNumber(reader.uint64());
+            continue;
+          }
+          case 3: {
+            if (tag !== 24) {
+              break;
+            }
+
+            message.bytes = longToNumber(reader.uint64());
+            continue;
+          }
+          case 4: {
+            if (tag !== 34) {
+              break;
+            }
+
+            message.oldestAge = Duration.decode(reader, reader.uint32());
+            continue;
+          }
+          case 5: {
+            if (tag !== 42) {
+              break;
+            }
+
+            message.lastError = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<OutboxTarget>): OutboxTarget {
+    return OutboxTarget.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<OutboxTarget>): OutboxTarget {
+    const message = createBaseOutboxTarget();
+    message.queue = object.queue ?? "";
+    message.events = object.events ?? 0;
+    message.bytes = object.bytes ?? 0;
+    message.oldestAge = (object.oldestAge !== undefined && object.oldestAge !== null)
+      ? Duration.fromPartial(object.oldestAge)
+      : undefined;
+    message.lastError = object.lastError ?? "";
+    return message;
+  },
+};
+
 function createBaseQueueCounters(): QueueCounters {
   return {
     pushed: 0,
@@ -1492,6 +1652,8 @@ function createBaseQueueCounters(): QueueCounters {
     fired: 0,
     superseded: 0,
     throttles: 0,
+    emitted: 0,
+    forwarded: 0,
   };
 }
 
@@ -1541,6 +1703,12 @@ export const QueueCounters: MessageFns<QueueCounters> = {
     }
     if (message.throttles !== 0) {
       writer.uint32(120).uint64(message.throttles);
+    }
+    if (message.emitted !== 0) {
+      writer.uint32(128).uint64(message.emitted);
+    }
+    if (message.forwarded !== 0) {
+      writer.uint32(136).uint64(message.forwarded);
     }
     return writer;
   },
@@ -1678,6 +1846,22 @@ export const QueueCounters: MessageFns<QueueCounters> = {
             message.throttles = longToNumber(reader.uint64());
             continue;
           }
+          case 16: {
+            if (tag !== 128) {
+              break;
+            }
+
+            message.emitted = longToNumber(reader.uint64());
+            continue;
+          }
+          case 17: {
+            if (tag !== 136) {
+              break;
+            }
+
+            message.forwarded = longToNumber(reader.uint64());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1710,6 +1894,8 @@ export const QueueCounters: MessageFns<QueueCounters> = {
     message.fired = object.fired ?? 0;
     message.superseded = object.superseded ?? 0;
     message.throttles = object.throttles ?? 0;
+    message.emitted = object.emitted ?? 0;
+    message.forwarded = object.forwarded ?? 0;
     return message;
   },
 };

@@ -5,6 +5,7 @@
 import { BinaryReader, BinaryWriter } from "@bufbuild/protobuf/wire";
 import { Duration } from "../../google/protobuf/duration.js";
 import { Timestamp } from "../../google/protobuf/timestamp.js";
+import { Event } from "./producer.js";
 
 /**
  * Handling events. docs/protocol.md explains how to write a worker.
@@ -153,6 +154,24 @@ export interface Ack {
     | undefined;
   /** The names of this key's timers to cancel, atomically with the ack. */
   cancelTimers: string[];
+  /**
+   * Events to push, atomically with the ack. Each reaches its queue exactly once, and those from one key to one key
+   * arrive in order. They are stored only if this ack finishes an event, so a repeat or a stale ack emits nothing.
+   *
+   * Once an ack with `emit` has been sent, repeat it only as it was. If it were merged into a later ack, its events
+   * could be emitted twice.
+   *
+   * An invalid event fails the whole request with INVALID_ARGUMENT, and a queue that the token may not push to fails
+   * it with PERMISSION_DENIED. That ends a stream.
+   */
+  emit: Emit[];
+}
+
+export interface Emit {
+  /** Any queue, including the ack's own. If it does not exist, it is created as it would be by a push. */
+  queue: string;
+  /** It cannot have a `position` or a `dead_reason`. Its `delay` and `timer.after` count from the ack. */
+  event: Event | undefined;
 }
 
 /**
@@ -924,7 +943,7 @@ export const PullResponse: MessageFns<PullResponse> = {
 };
 
 function createBaseAck(): Ack {
-  return { key: "", token: 0, throughId: 0, state: undefined, cancelTimers: [] };
+  return { key: "", token: 0, throughId: 0, state: undefined, cancelTimers: [], emit: [] };
 }
 
 export const Ack: MessageFns<Ack> = {
@@ -943,6 +962,9 @@ export const Ack: MessageFns<Ack> = {
     }
     for (const v of message.cancelTimers) {
       writer.uint32(42).string(v!);
+    }
+    for (const v of message.emit) {
+      Emit.encode(v!, writer.uint32(50).fork()).join();
     }
     return writer;
   },
@@ -1000,6 +1022,14 @@ export const Ack: MessageFns<Ack> = {
             message.cancelTimers.push(reader.string());
             continue;
           }
+          case 6: {
+            if (tag !== 50) {
+              break;
+            }
+
+            message.emit.push(Emit.decode(reader, reader.uint32()));
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1022,6 +1052,74 @@ export const Ack: MessageFns<Ack> = {
     message.throughId = object.throughId ?? 0;
     message.state = object.state ?? undefined;
     message.cancelTimers = object.cancelTimers?.map((e) => e) || [];
+    message.emit = object.emit?.map((e) => Emit.fromPartial(e)) || [];
+    return message;
+  },
+};
+
+function createBaseEmit(): Emit {
+  return { queue: "", event: undefined };
+}
+
+export const Emit: MessageFns<Emit> = {
+  encode(message: Emit, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.event !== undefined) {
+      Event.encode(message.event, writer.uint32(18).fork()).join();
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): Emit {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseEmit();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.event = Event.decode(reader, reader.uint32());
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<Emit>): Emit {
+    return Emit.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<Emit>): Emit {
+    const message = createBaseEmit();
+    message.queue = object.queue ?? "";
+    message.event = (object.event !== undefined && object.event !== null) ? Event.fromPartial(object.event) : undefined;
     return message;
   },
 };

@@ -1,0 +1,110 @@
+// Acks that cancel timers or emit events. The worker's mutex guards them.
+//
+// The server ignores an ack that finishes no new event. So such an ack is resent unchanged, and never as
+// part of a later ack, which could emit its events again or cancel a timer that has been set since.
+
+package keylane
+
+import (
+	"context"
+	"maps"
+	"slices"
+)
+
+// effectAck is an unconfirmed ack that cancels timers or emits events.
+type effectAck struct {
+	acked     int // how many of the lease's events it finishes, counted from the lease's start
+	names     map[string]bool
+	emits     emits
+	state     []byte // nil to keep the key's state
+	isSent    bool
+	confirmed chan struct{} // closed when it is durable. Only an ack that cancels timers has one
+}
+
+// canTake reports whether the effects of a later event may be merged into the ack.
+func (ack *effectAck) canTake(event *Delivery) bool {
+	names, emitted := len(ack.names)+len(event.cancelledTimers), ack.emits.count+event.emits.count
+	// An ack has no order between its cancels and its emits, so those of different events stay apart.
+	isMixed := names > 0 && emitted > 0
+	return !ack.isSent && !isMixed && names <= maxCancelsPerAck && emitted <= maxEmits &&
+		len(ack.emits.encoded)+len(event.emits.encoded) <= requestBytes
+}
+
+// addEffects records the cancels and emits of the lease's event that has just succeeded.
+func (w *Worker) addEffects(l *lease, event *Delivery) {
+	if len(event.cancelledTimers) == 0 && event.emits.count == 0 {
+		return
+	}
+	var ack *effectAck
+	if count := len(l.effectAcks); count > 0 && l.effectAcks[count-1].canTake(event) {
+		ack = l.effectAcks[count-1]
+		maps.Copy(ack.names, event.cancelledTimers)
+		ack.emits = emits{append(ack.emits.encoded, event.emits.encoded...), ack.emits.count + event.emits.count}
+	} else {
+		ack = &effectAck{names: event.cancelledTimers, emits: event.emits}
+		if len(ack.names) > 0 {
+			ack.confirmed = make(chan struct{})
+		}
+		l.effectAcks = append(l.effectAcks, ack)
+	}
+	if ack.acked = l.acked; l.hasNewState {
+		ack.state = l.state
+	}
+	w.emitBytes += len(event.emits.encoded)
+}
+
+// nextEffectAck returns the first that the current stream has not carried, or nil.
+func (l *lease) nextEffectAck() *effectAck {
+	for _, ack := range l.effectAcks {
+		if ack.acked > l.reported {
+			return ack
+		}
+	}
+	return nil
+}
+
+// confirmEffectAcks forgets those of the lease that are now durable.
+func (w *Worker) confirmEffectAcks(l *lease) {
+	for len(l.effectAcks) > 0 && l.effectAcks[0].acked <= l.confirmed {
+		ack := l.effectAcks[0]
+		if w.emitBytes -= len(ack.emits.encoded); ack.confirmed != nil {
+			close(ack.confirmed)
+		}
+		l.effectAcks[0], l.effectAcks = nil, l.effectAcks[1:]
+	}
+}
+
+// dropEffectAcks forgets all of the lease's.
+func (w *Worker) dropEffectAcks(l *lease) {
+	for _, ack := range l.effectAcks {
+		w.emitBytes -= len(ack.emits.encoded)
+	}
+	l.effectAcks = nil
+}
+
+// awaitEarlierCancel keeps a timer that a handler sends from overtaking the ack of an earlier event which
+// cancels that name. The ack travels on another stream, and would cancel the new timer.
+func awaitEarlierCancel(ctx context.Context, key, name string) error {
+	c, ok := ctx.Value(callKey{}).(*call)
+	if !ok || c.lease.key != key {
+		return nil
+	}
+	var confirmed chan struct{}
+	c.worker.mu.Lock()
+	for _, ack := range slices.Backward(c.lease.effectAcks) {
+		if ack.names[name] {
+			confirmed = ack.confirmed
+			break
+		}
+	}
+	c.worker.mu.Unlock()
+	if confirmed == nil {
+		return nil
+	}
+	select {
+	case <-confirmed:
+	case <-c.Done(): // After a lost lease, no confirmation may ever come.
+	case <-ctx.Done():
+	}
+	return ctx.Err()
+}
