@@ -86,6 +86,35 @@ struct Finish {
     scope: Scope,
     state: Option<String>,
     cancel_timers: Vec<String>,
+    #[serde(default)]
+    emit: Vec<Emitted>,
+}
+
+#[derive(Deserialize)]
+struct Emitted {
+    queue: String,
+    key: String,
+    payload: String,
+    r#type: String,
+    dedup_id: String,
+    headers: BTreeMap<String, String>,
+    delay_ms: u64,
+    timer: Option<OutgoingTimer>,
+}
+
+impl Emitted {
+    fn emit_from(self, handled: &Delivery) -> Result<(), Error> {
+        let Self { queue, key, payload, r#type, dedup_id, headers, delay_ms, timer } = self;
+        let mut event =
+            Event::new(key, payload).event_type(r#type).dedup_id(dedup_id).headers(&headers);
+        if delay_ms > 0 {
+            event = event.delay(Duration::from_millis(delay_ms));
+        }
+        if let Some(timer) = timer {
+            event = event.timer(timer.into_timer());
+        }
+        handled.emit_event(&queue, event)
+    }
 }
 
 #[derive(Deserialize)]
@@ -257,6 +286,11 @@ async fn handle(calls: Arc<Calls>, event: Delivery) -> Result<(), Failure> {
     }
     for name in finish.cancel_timers {
         event.cancel_timer(name)?;
+    }
+    for (index, emitted) in finish.emit.into_iter().enumerate() {
+        if let Err(error) = emitted.emit_from(&event) {
+            report("refused", json!({"call": call, "index": index, "error": kind(error)}));
+        }
     }
     let delay = Duration::from_millis(finish.delay_ms);
     match finish.outcome {

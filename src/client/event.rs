@@ -203,21 +203,37 @@ impl Event {
         self.extras.as_ref().map_or(Ok(()), |extras| extras.check(&self.key))
     }
 
-    /// Appends the event to an encoded push request, as one entry of its `events` field.
+    /// Checks an event that a handler emits.
+    pub(super) fn check_for_emit(&self) -> Result<(), Error> {
+        let field = match self.extras.as_ref().map(|extras| &extras.fields) {
+            Some(fields) if fields.position.is_some() => "a position",
+            Some(fields) if !fields.dead_reason.is_empty() => "a dead reason",
+            _ => return self.check(),
+        };
+        let message = format!("an emitted event cannot have {field}: send it with a producer");
+        Err(Error::new(ErrorKind::Invalid, message))
+    }
+
+    /// The size of the event as a protobuf message.
+    #[inline]
+    pub(super) fn encoded_len(&self) -> usize {
+        let extras = self.extras.as_deref();
+        bytes_size(self.key.len())
+            + bytes_size(self.payload.len())
+            + extras.map_or(0, |extras| extras.headers.encoded.len() + extras.fields.encoded_len())
+    }
+
+    /// Appends the event to an encoded message as field 2: a push's `events`, or an `Emit`'s `event`.
     ///
     /// This avoids building a `pb::Event` for each event. Protobuf merges concatenated messages, so
     /// `extras` can simply follow the key and the payload.
-    pub(super) fn encode(&self, push: &mut Vec<u8>) {
-        let extras = self.extras.as_deref();
-        let length = bytes_size(self.key.len())
-            + bytes_size(self.payload.len())
-            + extras.map_or(0, |extras| extras.headers.encoded.len() + extras.fields.encoded_len());
-        start_message(push, 2, length);
-        put_bytes(push, 1, self.key.as_bytes());
-        put_bytes(push, 2, &self.payload);
-        if let Some(Extras { fields, headers }) = extras {
-            push.extend_from_slice(&headers.encoded);
-            fields.encode_raw(push);
+    pub(super) fn encode(&self, message: &mut Vec<u8>) {
+        start_message(message, 2, self.encoded_len());
+        put_bytes(message, 1, self.key.as_bytes());
+        put_bytes(message, 2, &self.payload);
+        if let Some(Extras { fields, headers }) = self.extras.as_deref() {
+            message.extend_from_slice(&headers.encoded);
+            fields.encode_raw(message);
         }
     }
 

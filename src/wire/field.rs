@@ -7,19 +7,11 @@ use std::{
 
 use keylane_core::ledger::{Code, EventId, Refusal, Time};
 use keylane_core::limits::{
-    BATCH_EVENTS, KEY_BYTES, LONGEST_DURATION, NAME_BYTES, PAGE_SIZE, QUEUE_NAME_BYTES,
-    REASON_BYTES, TOP_PRIORITY,
+    BATCH_EVENTS, KEY_BYTES, LONGEST_DURATION, NAME_BYTES, PAGE_SIZE, REASON_BYTES, TOP_PRIORITY,
 };
 
 pub fn queue(name: &str) -> Result<(), Refusal> {
-    at_most("the queue's name", name.len(), QUEUE_NAME_BYTES, "bytes", "shorten it")?;
-    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte));
-    if plain && name.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_') {
-        return Ok(());
-    }
-    Err(Refusal::invalid(format!(
-        "{name:?} cannot name a queue: start with a letter, a digit or _, and go on with those and - . :"
-    )))
+    keylane_core::queue_name::check(name).map_err(Refusal::invalid)
 }
 
 #[inline]

@@ -9,6 +9,7 @@
 
 pub mod batch;
 pub mod limits;
+pub mod queue_name;
 pub mod routing;
 pub mod serial_hash;
 

@@ -140,6 +140,8 @@ pub const PEER_MESSAGES: usize = 4096;
 /// What a handler may emit for one event, in the SDKs. With these, an ack always fits in a request.
 pub const EMITS: usize = 1000;
 pub const EMIT_BYTES: usize = 4 * MIB;
+/// The Rust SDK's worker starts no handler while the server has not confirmed this much of what it has emitted.
+pub const UNCONFIRMED_EMIT_BYTES: usize = 16 * MIB;
 
 // Queues.
 

@@ -1,6 +1,6 @@
 //! The timers that the running events of one lease have asked to cancel.
 
-use std::{collections::BTreeMap, ops::Range};
+use std::collections::BTreeMap;
 
 use keylane_core::limits::{BATCH_EVENTS, REQUEST_BYTES};
 
@@ -34,9 +34,8 @@ impl Cancellations {
         Ok(())
     }
 
-    /// Returns the names that the events at `positions` cancel, each once, and forgets all names.
-    pub fn take(&mut self, positions: Range<u64>) -> Vec<String> {
-        let names = std::mem::take(self).names.into_iter();
-        names.filter(|(_, first)| positions.contains(first)).map(|(name, _)| name).collect()
+    /// Removes all names, and returns each with the position of the first event that cancels it.
+    pub fn take(&mut self) -> BTreeMap<String, u64> {
+        std::mem::take(self).names
     }
 }

@@ -16,10 +16,11 @@ use super::{
     response::{ReceivedEvent, ResponseData},
 };
 use crate::{
-    Error,
+    Error, Event,
     client::{
         encoding::text,
         event::{check_size, check_timer_name},
+        trace,
     },
 };
 
@@ -154,6 +155,51 @@ impl Delivery {
         let name = name.into();
         check_timer_name(&name)?;
         self.lease.cancel_timer(self.position, name)
+    }
+
+    /// Pushes an event to `queue`, provided that this event is acked. The server stores both in one
+    /// commit, so the new event arrives exactly once, however often the handler is run.
+    ///
+    /// ```
+    /// use keylane::{Delivery, Failure};
+    ///
+    /// async fn handle(order: Delivery) -> Result<(), Failure> {
+    ///     let invoice = format!("invoice for order {}", order.id());
+    ///     order.emit("invoices", order.key(), invoice)?;
+    ///     Ok(())
+    /// }
+    /// ```
+    ///
+    /// The events from one key to one key arrive in order. If the worker's token may not push to the
+    /// queue, the worker stops with [`Forbidden`](crate::ErrorKind::Forbidden).
+    ///
+    /// Fails, and emits nothing, if the queue's name or the event is invalid, if this event would emit
+    /// more than 1,000 events or 4 MiB, or if the handler has already returned.
+    pub fn emit(
+        &self,
+        queue: &str,
+        key: impl Into<String>,
+        payload: impl Into<Bytes>,
+    ) -> Result<(), Error> {
+        self.emit_event(queue, Event::new(key, payload))
+    }
+
+    /// Like [`emit`](Self::emit), for an event with a type, headers, a dedup id, a delay or a timer. A
+    /// delay or a timer counts from the ack. The event cannot have a position or a dead reason.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use keylane::{Delivery, Event, Failure, Timer};
+    ///
+    /// async fn handle(order: Delivery) -> Result<(), Failure> {
+    ///     let timer = Timer::after(Duration::from_secs(3600)).name("remind");
+    ///     order.emit_event("orders", Event::new(order.key(), "still unpaid").timer(timer))?;
+    ///     Ok(())
+    /// }
+    /// ```
+    pub fn emit_event(&self, queue: &str, mut event: Event) -> Result<(), Error> {
+        trace::inject(&mut event);
+        self.lease.emit(self.position, queue, &event)
     }
 
     /// Fails only this event, in a batch whose handler returns `Ok`. The key's earlier events are

@@ -1,4 +1,5 @@
-//! The part of a lease that handlers can see: its key, the key's state, and whether it is lost.
+//! The part of a lease that handlers can see: its key, the key's state, whether it is lost, and what the
+//! running events have asked their acks to do.
 
 use std::{
     hash::BuildHasher,
@@ -16,10 +17,12 @@ use tokio::{sync::Notify, time::Instant};
 use super::{
     Failure,
     cancellations::Cancellations,
+    emits::Emits,
+    pending_acks::PendingAcks,
     response::{ReceivedLease, ResponseData},
 };
 use crate::{
-    Error,
+    Error, ErrorKind, Event,
     client::{encoding::text, lock},
 };
 
@@ -35,10 +38,10 @@ pub(super) struct Lease {
     lost: AtomicBool,
     /// When the handler must have stopped. It no longer changes once the lease is lost.
     deadline: Mutex<Option<Instant>>,
-    /// The position of the first event of the latest handler call.
+    /// The handler calls of the events before this position have ended.
     call_start: AtomicU64,
-    /// Whether there are `changes`, `cancellations` or `failures`. Most calls have none, and so need
-    /// not lock.
+    /// Whether there are `changes`, `cancellations`, `emits` or `failures`. Most calls have none, and so
+    /// need not lock.
     is_dirty: AtomicBool,
     extras: OnceLock<Box<Extras>>,
 }
@@ -57,22 +60,15 @@ struct Mutable {
     /// The states that running events have set since then, sorted by position.
     changes: Vec<(u64, Bytes)>,
     cancellations: Cancellations,
+    /// What running events have emitted, sorted by position.
+    emits: Vec<(u64, Emits)>,
     failures: Vec<(u64, Failure)>,
-}
-
-/// What an ack does besides finishing events.
-pub(super) struct AckEffects {
-    /// The key's new state, if it changes.
-    pub state: Option<Bytes>,
-    /// The names of the timers to cancel, each once.
-    pub cancel_timers: Vec<String>,
 }
 
 /// The result of one handler call for the events of one lease.
 pub(super) struct Outcome {
-    /// How many events succeeded, and what else their ack does, if anything.
-    pub done: usize,
-    pub effects: Option<Box<AckEffects>>,
+    /// How many events succeeded.
+    pub done: u64,
     /// The failure of the next event, if any.
     pub failure: Option<Failure>,
     /// The handler returned an error, so in a batch this event may not be the cause.
@@ -149,10 +145,10 @@ impl Lease {
     }
 
     pub fn set_state(&self, position: u64, state: Bytes) {
+        let changes = &mut self.mutable().changes;
         if position < self.call_start.load(Acquire) {
             return;
         }
-        let changes = &mut self.mutable().changes;
         match changes.binary_search_by_key(&position, |(at, _)| *at) {
             Ok(index) => changes[index].1 = state,
             Err(index) => changes.insert(index, (position, state)),
@@ -169,47 +165,82 @@ impl Lease {
         Ok(())
     }
 
+    pub fn emit(&self, position: u64, queue: &str, event: &Event) -> Result<(), Error> {
+        let emits = &mut self.mutable().emits;
+        if position < self.call_start.load(Acquire) {
+            let message =
+                "the event's handler has returned, so nothing can be emitted with its ack";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        match emits.binary_search_by_key(&position, |(at, _)| *at) {
+            Ok(index) => emits[index].1.add(queue, event)?,
+            Err(index) => {
+                let mut first = Emits::default();
+                first.add(queue, event)?;
+                emits.insert(index, (position, first));
+            }
+        }
+        self.is_dirty.store(true, Release);
+        Ok(())
+    }
+
     pub fn fail(&self, position: u64, failure: Failure) {
         self.mutable().failures.push((position, failure));
         self.is_dirty.store(true, Release);
     }
 
-    /// Starts a call at this position. A `Delivery` from an earlier call has no effect on it.
-    pub fn begin(&self, position: u64) {
-        self.call_start.store(position, Release);
+    /// Starts a call. It discards what a delivery of the last call did while that call was ending.
+    #[inline]
+    pub fn begin_call(&self) {
         if self.is_dirty.load(Acquire) {
-            let mut mutable = self.mutable();
-            self.is_dirty.store(false, Release);
-            mutable.changes.clear();
-            mutable.cancellations = Cancellations::default();
-            mutable.failures.clear();
+            self.move_effects(0..0, &mut PendingAcks::default());
+            self.mutable().failures.clear();
         }
     }
 
-    /// Works out the outcome of the events at `positions`, whose handler returned `result`.
+    /// Ends the call of the events at `positions`, whose handler returned `result`, and works out its
+    /// outcome. Its deliveries have no effect from now on.
     #[inline]
-    pub fn outcome(&self, positions: Range<u64>, result: &Result<(), Failure>) -> Outcome {
-        let Range { start, mut end } = positions;
+    pub fn end_call(&self, positions: &Range<u64>, result: &Result<(), Failure>) -> Outcome {
+        let Range { start, mut end } = *positions;
+        self.call_start.store(end, Release);
         if let Err(failure) = result {
-            let failure = Some(failure.clone());
-            return Outcome { done: 0, effects: None, failure, whole_call_failed: true };
+            return Outcome { done: 0, failure: Some(failure.clone()), whole_call_failed: true };
         }
-        let (mut effects, mut failure) = (None, None);
+        let mut failure = None;
         if self.is_dirty.load(Acquire) {
-            let mutable = &mut *self.mutable();
-            self.is_dirty.store(false, Release);
-            for (at, failed) in mutable.failures.drain(..) {
+            for (at, failed) in self.mutable().failures.drain(..) {
                 if (start..end).contains(&at) {
                     (end, failure) = (at, Some(failed));
                 }
             }
-            let last = mutable.changes.drain(..).rfind(|(at, _)| (start..end).contains(at));
-            let state = last.map(|(_, state)| state).inspect(|state| mutable.state = state.clone());
-            let cancel_timers = mutable.cancellations.take(start..end);
-            if state.is_some() || !cancel_timers.is_empty() {
-                effects = Some(Box::new(AckEffects { state, cancel_timers }));
+        }
+        Outcome { done: end - start, failure, whole_call_failed: false }
+    }
+
+    /// Moves the effects of the `acked` events to their acks, and discards those of all other events.
+    /// Returns the size of the emitted events that it has moved.
+    #[inline]
+    pub fn move_effects(&self, acked: Range<u64>, acks: &mut PendingAcks) -> usize {
+        if !self.is_dirty.load(Acquire) {
+            return 0;
+        }
+        let mutable = &mut *self.mutable();
+        self.is_dirty.store(false, Release);
+        let mut emit_bytes = 0;
+        for (at, emits) in mutable.emits.drain(..).filter(|(at, _)| acked.contains(at)) {
+            emit_bytes += emits.encoded.len();
+            acks.add_emits(at, emits);
+        }
+        for (at, state) in mutable.changes.drain(..).filter(|(at, _)| acked.contains(at)) {
+            mutable.state = state.clone();
+            acks.set_state(at, state);
+        }
+        for (name, at) in mutable.cancellations.take() {
+            if acked.contains(&at) {
+                acks.cancel_timer(at, name);
             }
         }
-        Outcome { done: (end - start) as usize, effects, failure, whole_call_failed: false }
+        emit_bytes
     }
 }

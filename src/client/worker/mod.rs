@@ -6,10 +6,12 @@
 
 mod cancellations;
 mod delivery;
+mod emits;
 mod failure;
 mod inbox;
 mod interrupt;
 mod lease;
+mod pending_acks;
 mod pool;
 mod request;
 mod response;

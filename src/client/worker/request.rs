@@ -2,7 +2,7 @@
 
 use bytes::BufMut;
 
-use super::lease::AckEffects;
+use super::pending_acks::PendingAck;
 use crate::{
     client::encoding::{bytes_size, number_size, put_bytes, put_number, start_message},
     codec::Encode,
@@ -28,29 +28,31 @@ impl Request {
         key: &str,
         token: u64,
         through_id: u64,
-        effects: Option<&AckEffects>,
+        effects: Option<&PendingAck>,
     ) {
         let size = bytes_size(key.len())
             + number_size(token)
             + number_size(through_id)
-            + effects.map_or(0, AckEffects::encoded_size);
+            + effects.map_or(0, PendingAck::effect_bytes);
         start_message(&mut self.acks, 3, size);
         put_bytes(&mut self.acks, 1, key.as_bytes());
         put_number(&mut self.acks, 2, token);
         put_number(&mut self.acks, 3, through_id);
         if let Some(effects) = effects {
             effects.fields().for_each(|(number, value)| put_bytes(&mut self.acks, number, value));
+            self.acks.extend_from_slice(&effects.emits.encoded);
         }
     }
 }
 
-impl AckEffects {
-    /// How many bytes they add to an ack.
-    pub fn encoded_size(&self) -> usize {
-        self.fields().map(|(_, value)| bytes_size(value.len())).sum()
+impl PendingAck {
+    /// How many bytes its effects add to an `Ack`.
+    pub fn effect_bytes(&self) -> usize {
+        let fields: usize = self.fields().map(|(_, value)| bytes_size(value.len())).sum();
+        fields + self.emits.encoded.len()
     }
 
-    /// The numbers and values of their fields in an `Ack`.
+    /// The numbers and values of its effects' fields in an `Ack`, apart from `emit`.
     fn fields(&self) -> impl Iterator<Item = (u8, &[u8])> {
         let names = self.cancel_timers.iter().map(|name| (5, name.as_bytes()));
         self.state.iter().map(|state| (4, &state[..])).chain(names)

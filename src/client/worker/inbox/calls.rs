@@ -61,6 +61,9 @@ impl Inbox {
         events: &mut Vec<Delivery>,
         now: Instant,
     ) {
+        if !self.has_ready() {
+            return;
+        }
         if self.prefetched == 0 {
             self.prefetch();
         }
@@ -93,7 +96,7 @@ impl Inbox {
             self.prefetched = self.prefetched.saturating_sub(usize::from(entry.started == 0));
             entry.activity = Activity::Running(Some(slot));
             let first = entry.started;
-            entry.lease.begin(first);
+            entry.lease.begin_call();
             while call.events < room
                 && let Some(held) = entry.events.get_mut((entry.started - entry.confirmed) as usize)
                 && let Some(response) = held.response.take()
@@ -141,13 +144,13 @@ impl Inbox {
     pub fn finish(&mut self, call: &mut Call, result: &Result<(), Failure>, same_key: bool) {
         let is_batch = call.events > 1;
         for (lease, positions) in call.runs.drain(..) {
-            self.finish_run(&lease, lease.outcome(positions, result), is_batch, same_key);
+            self.finish_run(&lease, lease.end_call(&positions, result), is_batch, same_key);
         }
         call.events = 0;
     }
 
     fn finish_run(&mut self, lease: &Arc<Lease>, outcome: Outcome, is_batch: bool, same_key: bool) {
-        let Outcome { done, effects, failure, whole_call_failed } = outcome;
+        let Outcome { done, failure, whole_call_failed } = outcome;
         self.running.remove(&lease.key_hash);
         if !self.blocked.is_empty() {
             let unblocked = self.blocked.remove(&lease.key_hash).unwrap_or_default();
@@ -159,14 +162,14 @@ impl Inbox {
         let Some(entry) = entry else { return };
         entry.activity = Activity::Idle;
         self.reports.enqueue(entry);
-        if lease.is_lost() {
+        let is_lost = lease.is_lost();
+        let acked = entry.acked..entry.acked + if is_lost { 0 } else { done };
+        entry.acked = acked.end;
+        self.emit_bytes += lease.move_effects(acked, &mut entry.acks);
+        if is_lost {
             return entry.release();
         }
-        entry.acked += done as u64;
         entry.predates_drain = false;
-        if let Some(effects) = effects {
-            entry.add_effects(effects);
-        }
         match failure {
             Some(Failure { action: Action::Postpone(scope), delay, .. }) => {
                 entry.end(EndReport::Release { delay, scope, unstarted: false });

@@ -8,7 +8,8 @@ use super::validity::Times;
 use crate::{
     client::worker::{
         Failure,
-        lease::{AckEffects, Lease},
+        lease::Lease,
+        pending_acks::PendingAcks,
         response::{ReceivedLease, ResponseData},
     },
     proto as pb,
@@ -27,8 +28,7 @@ pub struct LeaseEntry {
     /// The id that an extension must follow.
     pub last_id: u64,
     /// What the unconfirmed acks do besides finishing events.
-    pub effects: Option<Box<AckEffects>>,
-    pub are_effects_reported: bool,
+    pub acks: PendingAcks,
     pub activity: Activity,
     pub keep_running: bool,
     /// The server wants it back: no more events start, and any that are left are released.
@@ -100,8 +100,7 @@ impl LeaseEntry {
             reported: 0,
             confirmed: 0,
             last_id,
-            effects: None,
-            are_effects_reported: false,
+            acks: PendingAcks::default(),
             activity: Activity::Idle,
             is_recalled: false,
             is_revoked: false,
@@ -131,18 +130,9 @@ impl LeaseEntry {
         self.events.len() > self.index(self.started)
     }
 
-    /// Adds the effects of a call to those of the unconfirmed acks. These cancel no timers, or the call
-    /// would not have started.
-    pub fn add_effects(&mut self, mut effects: Box<AckEffects>) {
-        if effects.state.is_none() {
-            effects.state = self.effects.take().and_then(|earlier| earlier.state);
-        }
-        (self.effects, self.are_effects_reported) = (Some(effects), false);
-    }
-
     /// Whether an unconfirmed ack cancels timers.
     pub fn is_cancelling(&self) -> bool {
-        self.effects.as_ref().is_some_and(|effects| !effects.cancel_timers.is_empty())
+        self.acks.is_cancelling(self.confirmed)
     }
 
     pub fn drop_unstarted(&mut self) {
@@ -162,8 +152,10 @@ impl LeaseEntry {
         );
     }
 
-    /// Drops all events, and returns how many of them had acks that may not have counted.
-    pub fn revoke(&mut self, now: Instant) -> u64 {
+    /// Drops all events, and returns how many of them had acks that may not have counted. The size of
+    /// those acks' emitted events is taken off `emit_bytes`.
+    pub fn revoke(&mut self, now: Instant, emit_bytes: &mut usize) -> u64 {
+        *emit_bytes -= self.acks.remove_before(self.acked);
         let in_doubt = self.acked - self.confirmed;
         self.lose(now);
         self.events.clear();

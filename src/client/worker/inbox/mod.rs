@@ -13,7 +13,7 @@ mod validity;
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use foldhash::{HashMap, HashSet};
-use keylane_core::serial_hash::SerialState;
+use keylane_core::{limits::UNCONFIRMED_EMIT_BYTES, serial_hash::SerialState};
 use tokio::time::Instant;
 
 pub(super) use self::{
@@ -55,6 +55,8 @@ pub(super) struct Inbox {
     cancelled: bool,
     /// How many events were handled during the drain and may still be delivered again.
     in_doubt: u64,
+    /// The size of the emitted events in all unconfirmed acks.
+    emit_bytes: usize,
     problems: Problems,
     reports: Reports,
 }
@@ -113,8 +115,9 @@ impl Inbox {
             times.get_or_insert_with(|| Times::new(since, lease.ttl, self.grace, now).into());
         let Some(entry) = LeaseEntry::new(lease, data, times.clone()) else { return };
         self.schedule_check(entry.times.renew_at);
-        if let Some(old) = self.leases.insert(token, Box::new(entry)) {
+        if let Some(mut old) = self.leases.insert(token, Box::new(entry)) {
             // A server whose data was wiped issues old tokens again.
+            self.emit_bytes -= old.acks.remove_before(old.acked);
             old.lease.lose(old.times.validity.has_grace.then_some(now));
             if let (Activity::Running(Some(slot)), true) =
                 (old.activity, old.times.validity.has_grace)
@@ -187,7 +190,7 @@ impl Inbox {
         if entry.is_running() && !entry.lease.is_lost() {
             self.problems.add(LossCause::Revoked, &entry.lease);
         }
-        let in_doubt = entry.revoke(now);
+        let in_doubt = entry.revoke(now, &mut self.emit_bytes);
         if self.draining && !entry.predates_drain {
             self.in_doubt += in_doubt;
         }
@@ -244,7 +247,7 @@ impl Inbox {
             if was_running {
                 self.problems.add(LossCause::Disconnected, &entry.lease);
             }
-            let in_doubt = entry.revoke(now) + u64::from(was_running);
+            let in_doubt = entry.revoke(now, &mut self.emit_bytes) + u64::from(was_running);
             self.in_doubt += if self.draining { in_doubt } else { 0 };
             entry.is_running()
         });
@@ -259,7 +262,7 @@ impl Inbox {
         }
         for entry in self.leases.values_mut() {
             (entry.reported, entry.end_sequence) = (entry.confirmed, 0);
-            (entry.are_effects_reported, entry.is_queued) = (false, false);
+            entry.is_queued = false;
             entry.times_mut().confirm_by = now + entry.times.validity.confirm_timeout();
             // The hello also renews the lease, but an older server would not say if it is lost.
             self.reports.renew(entry, now);
@@ -303,8 +306,10 @@ impl Inbox {
         self.cancelled
     }
 
+    /// Whether a handler may find an event to start. None starts while too many emitted events wait for
+    /// the server.
     pub fn has_ready(&self) -> bool {
-        !self.ready.is_empty()
+        !self.ready.is_empty() && self.emit_bytes < UNCONFIRMED_EMIT_BYTES
     }
 
     pub fn has_running(&self) -> bool {

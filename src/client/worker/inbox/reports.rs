@@ -1,7 +1,9 @@
 //! Builds a worker's requests (acks, nacks, releases and renewals), and tracks their confirmation.
 //!
 //! A request is built from the leases' current state at the moment it is sent. So several acks of one
-//! lease are merged into one, and a new stream resends whatever the last one left unconfirmed.
+//! lease are merged into one, and a new stream resends whatever the last one left unconfirmed. A lease
+//! whose acks emit events can have several acks, as `pending_acks` explains. Its nack or release follows
+//! the last of them.
 
 use std::{collections::VecDeque, mem::take, time::Duration};
 
@@ -12,14 +14,14 @@ use super::{Activity, EndReport, Inbox, LeaseEntry, Validity};
 use crate::{
     client::{
         to_wire,
-        worker::{failure::Action, lease::AckEffects, request::Request},
+        worker::{failure::Action, pending_acks::PendingAck, request::Request},
     },
     proto as pb,
 };
 
 /// An upper bound on the size of an ack, nack, release or renewal, without its key, effects and reason.
 const ENTRY_BYTES: usize = 32;
-/// The most that one lease adds to a request, apart from the names of timers to cancel.
+/// The most that one lease adds to a request, apart from emitted events and timers to cancel.
 pub const MAX_REPORT_BYTES: usize = 2 * (KEY_BYTES + ENTRY_BYTES) + STATE_BYTES + REASON_BYTES;
 /// The least time between renewals, however short the lease.
 const MIN_RENEWAL_INTERVAL: Duration = Duration::from_millis(1);
@@ -143,12 +145,19 @@ impl Inbox {
         let mut size = ENTRY_BYTES;
         while let Some(token) = reports.queued.pop_front() {
             let Some(entry) = self.leases.get_mut(&token) else { continue };
-            entry.is_queued = false;
-            // After a lease's last ack, the server would report a renewal as stale.
-            let renews = take(&mut entry.wants_renewal) && entry.is_open();
-            let added = add_entries(&mut request, entry, renews);
+            let mut added = add_acks(&mut request, entry, bytes.saturating_sub(size));
+            let mut renews = false;
+            if entry.reported < entry.acked {
+                // The request is full.
+                reports.queued.push_front(token);
+            } else {
+                entry.is_queued = false;
+                // After a lease's last ack, the server would report a renewal as stale.
+                renews = take(&mut entry.wants_renewal) && entry.is_open();
+                added += add_other_entries(&mut request.rest, entry, renews);
+            }
             if added > 0 {
-                let acked = entry.acked;
+                let acked = entry.reported;
                 reports.await_confirmation(Report { sequence, sent_at: now, token, acked, renews });
             }
             size += added;
@@ -183,8 +192,9 @@ impl Inbox {
         let durable = report.acked.min(entry.reported).saturating_sub(entry.confirmed);
         entry.events.drain(..durable as usize);
         entry.confirmed += durable;
+        self.emit_bytes -= entry.acks.remove_before(entry.confirmed);
         if entry.confirmed == entry.acked {
-            (entry.effects, entry.predates_drain) = (None, false);
+            entry.predates_drain = false;
         }
         let is_over = match entry.end_report {
             Some(_) => entry.end_sequence == report.sequence,
@@ -217,27 +227,33 @@ impl Inbox {
     }
 }
 
-/// An upper bound on the size of an ack's effects. Each timer counts as an entry, so that a request's
-/// size also keeps their number within the server's limit.
-fn effect_bytes(effects: &AckEffects) -> usize {
-    effects.encoded_size() + ENTRY_BYTES * effects.cancel_timers.len()
+/// An upper bound on the size of an ack's effects. Each timer and emitted event counts as an entry, so
+/// that a request's size also keeps their numbers within the server's limit.
+fn effect_bytes(ack: &PendingAck) -> usize {
+    ack.effect_bytes() + ENTRY_BYTES * (ack.cancel_timers.len() + ack.emits.count)
 }
 
-/// Adds a lease's pending reports to the request, and returns an upper bound on their size.
-fn add_entries(request: &mut Request, entry: &mut LeaseEntry, renews: bool) -> usize {
+/// Adds a lease's unsent acks to the request, and returns an upper bound on their size. It adds at least
+/// one, and no more once the size reaches `room`.
+fn add_acks(request: &mut Request, entry: &mut LeaseEntry, room: usize) -> usize {
+    let mut bytes = 0;
+    while entry.reported < entry.acked && bytes < room.max(1) {
+        let effects = entry.acks.next_to_send(entry.reported, entry.acked);
+        entry.reported = effects.map_or(entry.acked, |ack| ack.end);
+        let through_id = entry.events[(entry.reported - entry.confirmed) as usize - 1].id;
+        bytes += ENTRY_BYTES + entry.lease.key.len() + effects.map_or(0, effect_bytes);
+        request.add_ack(&entry.lease.key, entry.lease.token, through_id, effects);
+    }
+    bytes
+}
+
+/// Adds a lease's nack, release and renewal to the request, and returns an upper bound on their size.
+fn add_other_entries(request: &mut pb::WorkRequest, entry: &mut LeaseEntry, renews: bool) -> usize {
     let (token, mut bytes) = (entry.lease.token, 0);
     let mut key = |extra: usize| {
         bytes += ENTRY_BYTES + entry.lease.key.len() + extra;
         entry.lease.key.as_str()
     };
-    if entry.reported < entry.acked {
-        let through_id = entry.events[entry.index(entry.acked) - 1].id;
-        let effects = entry.effects.as_deref().filter(|_| !entry.are_effects_reported);
-        (entry.reported, entry.are_effects_reported) = (entry.acked, true);
-        let key = key(effects.map_or(0, effect_bytes));
-        request.add_ack(key, token, through_id, effects);
-    }
-    let request = &mut request.rest;
     if let (Some(end_report), 0) = (entry.end_report.as_deref(), entry.end_sequence) {
         entry.end_sequence = request.sequence;
         match *end_report {
