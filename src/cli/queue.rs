@@ -1,7 +1,7 @@
 //! `keylane queue`: creates, shows, changes and deletes queues.
 
 use anyhow::Result;
-use keylane::admin::Queue;
+use keylane::admin::{OutboxTarget, Queue};
 use serde_json::json;
 
 use super::{
@@ -30,7 +30,8 @@ pub enum Verb {
     Pause { queue: String },
     /// Let deliveries go on, after a pause or a throttle
     Resume { queue: String },
-    /// Destroy every unfinished event and timer. Settings, key state, schedules and dead letters stay
+    /// Destroy every unfinished event and timer. Settings, key state, schedules, dead letters and the
+    /// outbox stay
     Purge(Destroy),
     /// Destroy a queue and all that is in it
     Delete(Destroy),
@@ -95,13 +96,17 @@ impl Verb {
             }
             Self::Delete(Destroy { queue, confirm }) => {
                 if !confirm.yes {
-                    let Queue { pending, dead, timers, schedules, .. } =
+                    let Queue { pending, dead, timers, schedules, outbox, .. } =
                         admin.queue(&queue).await?;
                     let (events, dead) = (count(pending, "event"), count(dead, "dead letter"));
                     let (timers, schedules) =
                         (count(timers, "timer"), count(schedules, "schedule"));
+                    let outbox = match outbox {
+                        0 => String::new(),
+                        events => format!(", and the {} in its outbox", count(events, "event")),
+                    };
                     confirm.ask(&format!(
-                        "destroy queue {queue:?} with its {events}, {timers}, {schedules}, {dead} and key state"
+                        "destroy queue {queue:?} with its {events}, {timers}, {schedules}, {dead} and key state{outbox}"
                     ))?;
                 }
                 admin.delete_queue(&queue).await?;
@@ -138,6 +143,11 @@ fn show(queue: &Queue, format: Format) -> Result<()> {
         (counters.lost, "leases lost"),
         (counters.throttles, "throttles"),
     ];
+    let outbox = [
+        (queue.outbox, "waiting"),
+        (counters.emitted, "emitted"),
+        (counters.forwarded, "forwarded"),
+    ];
     let waiting = match (queue.in_flight, queue.delayed) {
         (0, 0) => String::new(),
         (in_flight, delayed) => {
@@ -158,7 +168,12 @@ fn show(queue: &Queue, format: Format) -> Result<()> {
         ("workers", number(queue.workers.into())),
         ("pushes", parts(&pushes)),
         ("deliveries", parts(&deliveries)),
+        ("outbox", parts(&outbox)),
     ])?;
+    if !queue.targets.is_empty() {
+        output::line("")?;
+        output::table(OutboxTarget::COLUMNS, &queue.targets)?;
+    }
     output::line("")?;
     let settings = queue.settings.iter().map(|(name, value)| (name.as_str(), value.clone()));
     output::fields([("SETTING", "VALUE".into())].into_iter().chain(settings))
@@ -174,6 +189,33 @@ pub(super) fn status(queue: &Queue) -> String {
 
 pub(super) fn oldest(queue: &Queue) -> String {
     if queue.pending == 0 { "-".into() } else { render::duration(queue.oldest_age) }
+}
+
+/// Whether the queue passes its events on to other queues, and so has no workers.
+pub(super) fn fans_out(queue: &Queue) -> bool {
+    queue.settings.iter().any(|(name, value)| {
+        name.starts_with("fan_out.") || (name == "fan_out" && !matches!(&**value, "" | "none"))
+    })
+}
+
+impl ListItem for OutboxTarget {
+    const COLUMNS: &[Column<Self>] = &[
+        ("TARGET", |it| it.queue.clone()),
+        ("WAITING", |it| number(it.events)),
+        ("SIZE", |it| text::size(it.bytes)),
+        ("OLDEST", |it| render::duration(it.oldest_age)),
+        ("LAST ERROR", |it| it.last_error.clone()),
+    ];
+
+    fn json(&self) -> serde_json::Value {
+        json!({
+            "queue": self.queue,
+            "events": self.events,
+            "bytes": self.bytes,
+            "oldest_age_seconds": render::seconds(self.oldest_age),
+            "last_error": (!self.last_error.is_empty()).then_some(&self.last_error),
+        })
+    }
 }
 
 impl ListItem for Queue {
@@ -202,6 +244,8 @@ impl ListItem for Queue {
             "timers": self.timers,
             "schedules": self.schedules,
             "tenants": self.tenants,
+            "outbox": self.outbox,
+            "targets": self.targets.iter().map(ListItem::json).collect::<Vec<_>>(),
             "bytes": self.bytes,
             "dead": self.dead,
             "keys": self.keys,
@@ -227,6 +271,8 @@ impl ListItem for Queue {
                 "fired": counters.fired,
                 "superseded": counters.superseded,
                 "throttles": counters.throttles,
+                "emitted": counters.emitted,
+                "forwarded": counters.forwarded,
             },
             "settings": self.settings,
         })

@@ -141,7 +141,7 @@ impl<'a> Members<'a> {
 
 /// Keeps a number's digits as written, so that long ids lose no precision. Whole numbers such as
 /// `12.0` and `1.2e1` become `12`.
-fn normalize_number(written: &str) -> String {
+pub fn normalize_number(written: &str) -> String {
     if let Some((whole, fraction)) = written.split_once('.')
         && fraction.bytes().all(|digit| digit == b'0')
     {

@@ -16,6 +16,7 @@ use std::io::Read;
 
 use encoding_rs::Encoding;
 
+pub use self::json::normalize_number;
 use self::{json::JsonLines, lines::Lines, table::Table};
 use super::text;
 

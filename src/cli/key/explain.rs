@@ -1,9 +1,9 @@
 //! Explains in one sentence why a key waits, and lists the commands that would unblock it.
 
-use keylane::admin::{Key, KeyStatus, Queue, Tenant};
+use keylane::admin::{Key, KeyStatus, OutboxTarget, Queue, Tenant};
 
 use super::limit;
-use crate::cli::{connection::Connection, render, text};
+use crate::cli::{connection::Connection, queue::fans_out, render, text};
 
 #[derive(serde::Serialize)]
 pub struct Remedy {
@@ -20,6 +20,9 @@ pub fn sentence(queue: &Queue, key: &Key, tenant: Option<&Tenant>) -> String {
     let times = text::count(key.failures.into(), "time");
     let why = match key.status() {
         KeyStatus::Empty => "is empty: it has no unfinished events".into(),
+        KeyStatus::Ready | KeyStatus::NoWorker if fans_out(queue) => {
+            "is ready, and waits for its turn to be passed on to the queues in fan_out".into()
+        }
         KeyStatus::Ready => format!(
             "is ready, and waits for its turn: the queue has {} for {}",
             text::count(queue.ready_keys, "ready key"),
@@ -84,6 +87,19 @@ pub fn sentence(queue: &Queue, key: &Key, tenant: Option<&Tenant>) -> String {
             setting("debounce_max")
         ),
         KeyStatus::Limited => format!("is ready, but {}", limit::clause(queue, key, tenant)),
+        KeyStatus::OutboxFull => {
+            let target = slowest_target(queue).map(|target| {
+                let (name, events) = (&target.queue, text::count(target.events, "event"));
+                match target.last_error.as_str() {
+                    "" => format!(". The outbox holds {events} for queue {name:?}"),
+                    error => format!(". The outbox holds {events} for queue {name:?}: {error}"),
+                }
+            });
+            format!(
+                "waits for the outbox: it has emitted to a queue that is far behind{}",
+                target.unwrap_or_default()
+            )
+        }
         _ => "has a status that this version does not know".into(),
     };
     let ban = match (key.banned, key.ban_left) {
@@ -94,6 +110,11 @@ pub fn sentence(queue: &Queue, key: &Key, tenant: Option<&Tenant>) -> String {
         }
     };
     format!("Key {:?} {why}.{ban}", key.key)
+}
+
+/// The target with the most data in the outbox. The server does not say which one a key waits for.
+fn slowest_target(queue: &Queue) -> Option<&OutboxTarget> {
+    queue.targets.iter().max_by_key(|target| target.bytes)
 }
 
 pub fn remedies(
@@ -118,6 +139,8 @@ pub fn remedies(
         remedy
     };
     let mut remedies = match key.status() {
+        KeyStatus::Ready | KeyStatus::NoWorker if fans_out(queue) => vec![],
+        KeyStatus::Suspect if fans_out(queue) => vec![skip()],
         KeyStatus::Ready | KeyStatus::NoWorker => vec![add_worker()],
         KeyStatus::Leased if key.worker.is_empty() => vec![skip()],
         KeyStatus::Leased => {
@@ -146,6 +169,14 @@ pub fn remedies(
             _ => vec![],
         },
         KeyStatus::Suspect => vec![add_worker(), skip()],
+        KeyStatus::OutboxFull => {
+            let target = slowest_target(queue).map(|target| {
+                let purpose = "see whether that queue needs more workers or a higher limit";
+                remedy(purpose, "queue show", &[&target.queue])
+            });
+            let all = on_queue("see every queue that the outbox waits for", "queue show");
+            target.into_iter().chain([all]).collect()
+        }
         _ => vec![],
     };
     if key.banned {

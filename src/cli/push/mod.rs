@@ -3,7 +3,7 @@
 mod line_set;
 mod rows;
 mod summary;
-mod timer;
+pub(super) mod timer;
 
 use std::{
     ffi::OsString,

@@ -31,7 +31,7 @@ impl TimerFlags {
     }
 }
 
-fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
+pub fn parse_time(text: &str) -> Result<SystemTime, &'static str> {
     // RFC 3339 allows lower case, and a space in place of the T.
     parse_rfc3339(&text.trim().to_ascii_uppercase().replacen(' ', "T", 1)).ok_or(
         "write a time since 1970 in RFC 3339 format, with its offset, such as \

@@ -48,7 +48,9 @@ pub fn draw(frame: &mut Frame, model: &Model) {
     draw_plots(frame, plots, model, queue);
 
     let title = &format!("workers of {}", queue.name);
-    let pane = Pane { title, columns: Worker::COLUMNS, empty: "none is connected", cursor: None };
+    let empty =
+        if queue::fans_out(queue) { "it fans out, and needs none" } else { "none is connected" };
+    let pane = Pane { title, columns: Worker::COLUMNS, empty, cursor: None };
     pane.draw(frame, workers, &model.workers, |it| it.status() != WorkerStatus::Active);
 
     let title = if model.order == KeyOrder::Age { "oldest keys" } else { "deepest keys" };
@@ -74,14 +76,22 @@ fn draw_queues(frame: &mut Frame, area: Rect, model: &Model) {
         ("LEASED", |(it, _)| number(it.leased_keys)),
         ("HELD", |(it, _)| number(it.held_keys)),
         ("DEAD", |(it, _)| number(it.dead)),
+        ("OUTBOX", |(it, _)| number(it.outbox)),
         ("STATUS", |(it, _)| queue::status(it)),
     ];
+    // The screen may be only 80 characters wide.
+    let has_outbox =
+        model.queues.iter().any(|it| it.outbox > 0 || it.counters.is_some_and(|it| it.emitted > 0));
+    let columns = columns.iter().copied().filter(|(name, _)| has_outbox || *name != "OUTBOX");
+    let columns = &columns.collect::<Vec<_>>();
     let rows =
         model.queues.iter().map(|it| (it, model.points(&it.name).next().unwrap_or_default()));
     let title = &format!("queues at {}", model.server);
     let cursor = Some((model.queue_row(), !model.keys_focused));
     let pane = Pane { title, columns, empty: "there are none yet: a push makes one", cursor };
-    pane.draw(frame, area, &rows.collect::<Vec<_>>(), |(it, _)| it.paused || it.held_keys > 0);
+    pane.draw(frame, area, &rows.collect::<Vec<_>>(), |(it, _)| {
+        it.paused || it.held_keys > 0 || it.targets.iter().any(|it| !it.last_error.is_empty())
+    });
 }
 
 fn draw_plots(frame: &mut Frame, area: Rect, model: &Model, queue: &Queue) {

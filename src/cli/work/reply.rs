@@ -1,38 +1,48 @@
 //! The file in which a command can ask for more than its exit status can say: to postpone its event,
-//! to throttle its tenant or its queue, or to cancel its key's timers.
+//! to throttle its tenant or its queue, to cancel its key's timers, or to emit events.
+
+mod emit;
 
 use std::{
     env,
-    fs::{self, File},
+    fs::{self, DirBuilder, File},
     io::{self, Read},
+    os::unix::fs::DirBuilderExt,
     path::{self, Path, PathBuf},
     time::Duration,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use keylane::{Delivery, Failure};
-use keylane_core::limits::MIB;
+use keylane_core::limits::EMIT_BYTES;
 use rustix::fs::{Mode, OFlags};
 
 use crate::cli::text;
 
-const REPLY_BYTES: u64 = MIB as u64;
+/// JSON's escapes can make the emitted events six times as long.
+const REPLY_BYTES: u64 = 8 * EMIT_BYTES as u64;
 
-/// The path of one command's reply. The file exists only if the command creates it, so other commands
-/// cost no write and need no writable directory. Dropping this removes the file.
-pub struct ReplyFile(PathBuf);
+/// The path of one command's reply. The file exists only if the command creates it. It is in a folder
+/// that other users cannot enter, because it can hold payloads. Dropping this removes both.
+pub struct ReplyFile {
+    folder: PathBuf,
+    file: PathBuf,
+}
 
 impl ReplyFile {
     pub fn new() -> io::Result<Self> {
-        // Other users must not be able to guess the name, and create the file first.
+        // Other users must not be able to guess the name, and create the folder first.
         let mut random = [0; 16];
         getrandom::fill(&mut random).map_err(|error| io::Error::other(error.to_string()))?;
         let name = format!("keylane-reply-{:032x}", u128::from_le_bytes(random));
-        Ok(Self(path::absolute(env::temp_dir().join(name))?))
+        let folder = path::absolute(env::temp_dir().join(name))?;
+        // A command that does not reply needs no writable directory. One that does gets an error itself.
+        let _ = DirBuilder::new().mode(0o700).create(&folder);
+        Ok(Self { file: folder.join("reply"), folder })
     }
 
     pub fn path(&self) -> &Path {
-        &self.0
+        &self.file
     }
 
     /// Carries out the reply of a command that has ended. Returns how the event is postponed, if it is.
@@ -50,9 +60,9 @@ impl ReplyFile {
     fn read(&self) -> Result<String> {
         // Opening a named pipe would otherwise block.
         let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-        let file = match rustix::fs::open(&self.0, flags, Mode::empty()) {
+        let file = match rustix::fs::open(&self.file, flags, Mode::empty()) {
             Ok(file) => File::from(file),
-            Err(_) if !self.0.exists() => return Ok(String::new()),
+            Err(_) if !self.file.exists() => return Ok(String::new()),
             Err(error) => return Err(error.into()),
         };
         let mut reply = String::new();
@@ -64,13 +74,15 @@ impl ReplyFile {
 
 impl Drop for ReplyFile {
     fn drop(&mut self) {
-        // Most commands create no file.
-        let _ = fs::remove_file(&self.0);
+        let _ = fs::remove_dir_all(&self.folder);
     }
 }
 
 fn apply_line(line: &str, event: &Delivery) -> Result<Option<Failure>> {
     let line = line.trim();
+    if line.starts_with('{') {
+        return emit::apply(line, event).map(|()| None);
+    }
     let (verb, argument) = line.split_once([' ', '\t']).unwrap_or((line, ""));
     let argument = argument.trim_start();
     let postpone: fn(Duration) -> Failure = match verb {
@@ -79,7 +91,10 @@ fn apply_line(line: &str, event: &Delivery) -> Result<Option<Failure>> {
         "postpone" => Failure::postpone,
         "throttle-tenant" => Failure::throttle_tenant,
         "throttle-queue" => Failure::throttle_queue,
-        _ => bail!("start it with postpone, throttle-tenant, throttle-queue or cancel-timer"),
+        _ => bail!(
+            "start it with postpone, throttle-tenant, throttle-queue or cancel-timer, or write an \
+             event to emit as a JSON object"
+        ),
     };
     let delay = humantime::parse_duration(argument).ok();
     Ok(Some(postpone(delay.context("end it with a duration, such as 30s")?)))
