@@ -8,6 +8,7 @@ mod bounded;
 mod cluster;
 mod flow;
 mod overload;
+mod pipelines;
 mod shards;
 mod site;
 mod sqs;
@@ -52,6 +53,7 @@ async fn main() {
         backlog::backlog,
         cluster::failover,
         cluster::snapshot,
+        pipelines::pipelines,
         shards::shard_rate,
         shards::idle_shards,
         shards::many_queues,

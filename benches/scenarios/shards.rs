@@ -8,16 +8,11 @@ use futures_util::{StreamExt, stream};
 use keylane::Client;
 use tokio::task::JoinSet;
 
-use crate::site::{Crew, Site, ms, processor_time, sized};
+use crate::site::{Crew, Site, median, ms, processor_time, sized};
 use crate::support::{Process, keylane};
 
 fn count(process: &Process, what: &str) -> usize {
     std::fs::read_dir(format!("/proc/{}/{what}", process.pid())).unwrap().count()
-}
-
-fn median(mut figures: Vec<f64>) -> f64 {
-    figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
 }
 
 /// `keylane bench` against a server of its own, five times for each count, in turns.

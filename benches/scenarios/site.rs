@@ -15,6 +15,11 @@ pub const fn ms(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
+pub fn median(mut figures: Vec<f64>) -> f64 {
+    figures.sort_by(f64::total_cmp);
+    figures[figures.len() / 2]
+}
+
 pub struct Site {
     pub server: Process,
     pub client: Client,
