@@ -167,6 +167,23 @@ def test_timers_are_set_and_cancelled_in_the_order_of_their_events(client, admin
     assert sorted(it.key for it in admin.timers("q")) == ["again", "kept"]
 
 
+def test_a_handler_cancels_only_its_own_timer_that_it_has_already_emitted(client, admin, workers):
+    push(client, [("k", 1)])
+
+    def handle(event):
+        event.cancel_timer("after")
+        for queue, key in [("q", "k"), ("q", "other"), ("out", "k")]:
+            event.emit(queue, key, "due", timer=Timer(name="before", after=3600))
+        event.emit("q", "k", "due", timer=Timer(name="after", after=3600))
+        event.cancel_timer("before")
+
+    with workers.running(handle):
+        wait_until_empty(client)
+    eventually("an empty outbox", lambda: not admin.queue("q").outbox)
+    timers = {(queue, it.key, it.name) for queue in ("q", "out") for it in admin.timers(queue)}
+    assert timers == {("q", "k", "after"), ("q", "other", "before"), ("out", "k", "before")}
+
+
 def test_the_outbox_shows_what_waits_for_a_full_queue(client, admin, workers):
     admin.create_queue("out", {"max_pending": 1})
     push(client, [("k", n) for n in range(3)])

@@ -92,8 +92,8 @@ class Delivery:
     def cancel_timer(self, name: str) -> None:
         """Cancels the key's timer of this name, atomically with the ack, and only with it.
 
-        The ack follows the handler's sends, so it also cancels a timer that this handler sets. The
-        key's next event starts once the ack is confirmed.
+        It also cancels a timer that this handler sends, or has already emitted to this queue and
+        key. The key's next event starts once the ack is confirmed.
         """
         _limits.check_timer_name(name)
         self._lease.cancel_timer(self._position, name)
@@ -123,7 +123,9 @@ class Delivery:
             key = with_group(group, key)
         headers = _tracing.with_context(dict(headers) if headers else {})
         event = encode_event(key, serialize(payload), type, headers, dedup_id, delay, timer)
-        self._lease.emit(self._position, encode_emit(queue, event))
+        lease = self._lease
+        own_timer = timer.name if timer and (queue, key) == (lease.buffer.queue, lease.key) else ""
+        lease.emit(self._position, encode_emit(queue, event), own_timer)
 
     def fail(self, failure: Failure | str) -> None:
         """Fails only this event of a list. The handler must then return normally.

@@ -17,6 +17,8 @@ from .._proto import worker_pb2 as pb
 _MERGED_BYTES = 128 * _limits.KIB
 # A worker starts no more events while its unconfirmed emits have this size.
 _BUFFER_BYTES = 32 * _limits.MIB
+# The memory that an emitted event takes beyond its size.
+_EMIT_OVERHEAD = 48
 
 
 @dataclass(slots=True)
@@ -25,19 +27,34 @@ class Effects:
 
     # An ordered set.
     cancels: dict[str, None] = field(default_factory=dict)
-    # Encoded elements of `Ack.emit`.
-    emits: bytearray = field(default_factory=bytearray)
-    emit_count: int = 0
+    # Encoded elements of `Ack.emit`, and their total size.
+    emits: list[bytes] = field(default_factory=list)
+    size: int = 0
+    # Those that set a timer of the handled key in its own queue, by the timer's name.
+    own_timers: dict[str, set[bytes]] = field(default_factory=dict)
 
-    def emit(self, encoded: bytes) -> None:
+    @property
+    def memory(self) -> int:
+        return self.size + _EMIT_OVERHEAD * len(self.emits)
+
+    def cancel(self, name: str) -> None:
+        self.cancels[name] = None
+        # An ack cancels before it emits, so the server would set these timers after all.
+        if dropped := self.own_timers.pop(name, None):
+            self.emits = [it for it in self.emits if it not in dropped]
+            self.size = sum(map(len, self.emits))
+
+    def emit(self, encoded: bytes, own_timer: str) -> None:
         """Adds an event. Raises if that is more than one handled event may emit."""
-        if self.emit_count >= _limits.EMITS:
+        if len(self.emits) >= _limits.EMITS:
             limit = f"{_limits.EMITS} events"
-        elif len(self.emits) + len(encoded) > _limits.EMIT_BYTES:
+        elif self.size + len(encoded) > _limits.EMIT_BYTES:
             limit = f"{_limits.EMIT_BYTES} bytes"
         else:
-            self.emits += encoded
-            self.emit_count += 1
+            self.emits.append(encoded)
+            self.size += len(encoded)
+            if own_timer:
+                self.own_timers.setdefault(own_timer, set()).add(encoded)
             return
         message = f"a handler may emit at most {limit} for one event: send the rest with a producer"
         raise Error(ErrorKind.INVALID, message)
@@ -47,12 +64,12 @@ class Effects:
         # An ack cancels before it emits, so a merged cancel would miss an earlier event's timer.
         if self.emits and later.cancels:
             return False
-        count, size = self.emit_count + later.emit_count, len(self.emits) + len(later.emits)
+        count, size = len(self.emits) + len(later.emits), self.size + later.size
         if count > _limits.EMITS or size > _MERGED_BYTES:
             return False
         self.cancels |= later.cancels
         self.emits += later.emits
-        self.emit_count = count
+        self.size = size
         return True
 
 
@@ -72,28 +89,31 @@ class AckWithEffects:
         """Returns an estimate of the size that it has added."""
         self.was_sent, effects = True, self.effects
         ack = request.acks.add(key=key, token=token, through_id=self.through_id)
-        size = 32 + 4 * len(key) + len(effects.emits)
+        size = 32 + 4 * len(key) + effects.size
         if self.state is not None:
             ack.state = self.state
             size += len(self.state)
         if effects.cancels:
             ack.cancel_timers.extend(effects.cancels)
             size += sum(len(name.encode()) + 3 for name in effects.cancels)
-        ack.MergeFromString(bytes(effects.emits))
+        ack.MergeFromString(b"".join(effects.emits))
         return size
 
 
 class EffectBuffer:
-    """What the leases of one inbox share: a count of their unconfirmed emits, and the inbox's lock.
+    """What the leases of one inbox share: their queue, a count of unconfirmed emits, and a lock.
 
     A thread that a handler has left behind may emit just as the handler's result is recorded. With
     the lock, that event is either in the ack, or refused.
     """
 
-    __slots__ = ("_size", "is_full", "lock", "pid")
+    __slots__ = ("_size", "is_full", "lock", "pid", "queue")
 
-    def __init__(self, lock: AbstractContextManager[Any], pid: int | None = None) -> None:
-        self.lock, self.pid = lock, os.getpid() if pid is None else pid
+    def __init__(
+        self, queue: str, lock: AbstractContextManager[Any], pid: int | None = None
+    ) -> None:
+        self.queue, self.lock = queue, lock
+        self.pid = os.getpid() if pid is None else pid
         self._size, self.is_full = 0, False
 
     def add(self, size: int) -> None:
@@ -103,4 +123,4 @@ class EffectBuffer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A `Delivery` may be pickled for a process pool. The copy belongs to no worker's process.
-        return EffectBuffer, (nullcontext(), 0)
+        return EffectBuffer, (self.queue, nullcontext(), 0)

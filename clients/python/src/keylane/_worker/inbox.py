@@ -67,7 +67,7 @@ class Inbox:
         self._hello, self._running_keys = hello, running_keys
         self._wake_handler, self._on_loss = wake_handler, on_loss
         self._worker_id, self._stream_number = os.urandom(16), 0
-        self._effects = EffectBuffer(lock or nullcontext())
+        self._effects = EffectBuffer(hello.queue, lock or nullcontext())
 
         # By token. A lease stays here until its last report is confirmed, because until then the
         # server may still extend it.

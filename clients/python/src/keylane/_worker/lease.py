@@ -155,15 +155,16 @@ class Lease:
                 message = f"one ack may cancel at most {_MAX_CANCELS} timers"
                 raise Error(ErrorKind.INVALID, message)
             cancels.add(name)
-            self._effects_of(position).cancels[name] = None
+            self._effects_of(position).cancel(name)
 
-    def emit(self, position: int, encoded: bytes) -> None:
+    def emit(self, position: int, encoded: bytes, own_timer: str) -> None:
+        """`own_timer` is the timer's name, if the event is a timer of this key and queue."""
         self._check_process()
         with self.buffer.lock:
             if position < self.returned_before or not self.is_running(position):
                 message = "the event's handler has ended: emit before it returns, or use a producer"
                 raise Error(ErrorKind.CLOSED, message)
-            self._effects_of(position).emit(encoded)
+            self._effects_of(position).emit(encoded, own_timer)
 
     def _check_process(self) -> None:
         if self.buffer.pid != _fork.getpid():
@@ -199,7 +200,7 @@ class Lease:
         for position, event in enumerate(islice(self.events, count), self.succeeded):
             if (effects := running.get(position)) is None:
                 continue
-            self.buffer.add(len(effects.emits))
+            self.buffer.add(effects.memory)
             self.unconfirmed_cancels |= bool(effects.cancels)
             if acks and not acks[-1].was_sent and acks[-1].effects.merge(effects):
                 effects = acks.pop().effects
@@ -228,7 +229,7 @@ class Lease:
         """Forgets the acks with effects for the events before this position."""
         acks = self.acks_with_effects
         while acks and acks[0].end <= end:
-            self.buffer.add(-len(acks.pop(0).effects.emits))
+            self.buffer.add(-acks.pop(0).effects.memory)
             self.effects_sent = max(self.effects_sent - 1, 0)
 
     def mark_lost(self) -> None:
