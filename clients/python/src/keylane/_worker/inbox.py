@@ -214,7 +214,8 @@ class Inbox:
         else:
             lease.ack(count)
             self._unreported[lease] = None
-            self._schedule(lease)
+            if lease.events:
+                self._schedule(lease)
 
     def drain(self) -> None:
         """Starts no more events, and releases every lease that no handler has."""
@@ -346,9 +347,11 @@ class Inbox:
         if was_idle:
             grace = self._timing.grace
             valid_from = self._unconfirmed.last_confirmed(lease.token) if grace else now
-            lease.valid_from = max(lease.valid_from, valid_from)
+            if valid_from > lease.valid_from:
+                lease.valid_from = valid_from
             renew_at = lease.valid_from + deadlines(lease.ttl, grace).renew
-            self._check_at = min(self._check_at, renew_at)
+            if renew_at < self._check_at:
+                self._check_at = renew_at
         has_gap = sent.follows_id != lease.last_id
         lease.add_events(sent.events)
         lease.keep_running = sent.keep_running
