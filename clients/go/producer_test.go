@@ -98,6 +98,27 @@ func TestUnansweredBatchHasAnUnknownFate(t *testing.T) {
 	f.equal(f.stored("k"), "[first last]")
 }
 
+func TestExpiredEventDoesNotFailLaterUnansweredBatches(t *testing.T) {
+	const deliveryTimeout = 10 * time.Second
+	f := setUp(t, nil)
+	relay, client := f.relay()
+	producer := f.producer(client, keylane.ProducerConfig{DeliveryTimeout: deliveryTimeout})
+	must(f.send(producer, "k", "first").Wait(f.ctx))
+	relay.dropsResponses.Store(true)
+	expires := f.send(producer, "k", "expires")
+	// The next event's deadline must be well after this one's.
+	halfway, cancel := context.WithTimeout(f.ctx, deliveryTimeout/2)
+	defer cancel()
+	f.equal(errorOf(expires.Wait(halfway)), context.DeadlineExceeded)
+	later := f.send(producer, "other", "later")
+	f.equal(f.fails(errorOf(expires.Wait(f.ctx)), keylane.ErrTimedOut).FateUnknown, true)
+	relay.cut()
+	f.ok(errorOf(later.Wait(f.ctx)))
+	f.send(producer, "k", "last")
+	f.fails(producer.Close(f.ctx), keylane.ErrTimedOut)
+	f.equal([]any{f.stored("k"), f.stored("other")}, "[[first expires last] [later]]")
+}
+
 func TestRefusedEventsAreRetriedInOrder(t *testing.T) {
 	for _, limit := range []string{"max_pending_per_key", "max_pending"} {
 		t.Run(limit, func(t *testing.T) {

@@ -51,11 +51,30 @@ func (q *sendQueue) sweep(failed failedKeys, now time.Time, fatal *Error) {
 	}
 }
 
+// expire fails the events that are past their deadlines.
+//
+// A batch that may be stored is safe to resend only unchanged and under its own number. So while such a batch
+// has an event with time left, all batches stay as they are, and their late events may still be stored.
 func (q *sendQueue) expire(now time.Time) {
+	var late []*Confirmation
+	keepsBatches := false
+	for index, b := range q.batches {
+		for _, event := range b.events {
+			if !event.deadline.After(now) {
+				late = append(late, event)
+			} else if b.inDoubt || index < q.written {
+				keepsBatches = true
+			}
+		}
+	}
 	failed := failedKeys{}
-	isLate := func(event *Confirmation) bool { return !event.deadline.After(now) }
-	if slices.ContainsFunc(q.batches, func(b *batch) bool { return slices.ContainsFunc(b.events, isLate) }) {
+	if len(late) > 0 && !keepsBatches {
 		failed = q.abandon(q.timeoutError())
+	}
+	for _, event := range late {
+		if keepsBatches && !event.isDone {
+			failed.fail(event, q.timeoutError().withUnknownFate())
+		}
 	}
 	q.sweep(failed, now, nil)
 }
@@ -83,7 +102,9 @@ func (q *sendQueue) abandon(err *Error) failedKeys {
 	q.batches, q.sequence = nil, 0
 	for _, b := range abandoned {
 		for _, event := range b.events {
-			if b.inDoubt {
+			if event.isDone {
+				continue
+			} else if b.inDoubt {
 				failed.fail(event, err.withUnknownFate())
 			} else {
 				q.setAside(event, err, time.Time{})

@@ -46,7 +46,7 @@ type sendQueue struct {
 
 type batch struct {
 	request *pb.PushStreamRequest
-	events  []*Confirmation // none in a fence, or after the answer
+	events  []*Confirmation // none in a fence, or after the answer. Some may have timed out
 	bytes   int
 	builtAt time.Time // by the wall clock, which also runs while the machine is suspended
 	inDoubt bool      // it was written to a stream that broke
@@ -100,6 +100,7 @@ func (q *sendQueue) events() (all []*Confirmation) {
 	for _, b := range q.batches {
 		all = append(all, b.events...)
 	}
+	all = slices.DeleteFunc(all, func(event *Confirmation) bool { return event.isDone })
 	for _, key := range q.refused {
 		all = append(append(all, key.returned...), key.waiting...)
 	}
@@ -184,7 +185,14 @@ func (q *sendQueue) onResponse(response *pb.PushStreamResponse, now time.Time) {
 		q.fullUntil = time.Time{}
 	}
 	for position, event := range b.events {
-		if len(exceptions) == 0 || int(exceptions[0].Position) != position {
+		var exception *pb.PushException
+		if len(exceptions) > 0 && int(exceptions[0].Position) == position {
+			exception, exceptions = exceptions[0], exceptions[1:]
+		}
+		if event.isDone {
+			continue
+		}
+		if exception == nil {
 			var receipt Receipt
 			if response.FirstId != 0 {
 				receipt.ID = response.FirstId + uint64(position)*uint64(max(response.IdStep, 1))
@@ -192,8 +200,8 @@ func (q *sendQueue) onResponse(response *pb.PushStreamResponse, now time.Time) {
 			event.complete(receipt, nil)
 			continue
 		}
-		result := exceptions[0].Result
-		if exceptions = exceptions[1:]; result.GetError() == nil {
+		result := exception.Result
+		if result.GetError() == nil {
 			event.complete(Receipt{ID: result.GetId(), Duplicate: result.GetDuplicate()}, nil)
 			continue
 		}
