@@ -119,7 +119,8 @@ describe("a client", { concurrency: 4 }, () => {
     const [allowed, forbidden] = [client.producer("q"), client.producer("other")];
     assert.ok((await allowed.send("k", 0)).id);
     await assert.rejects(forbidden.send("k", 0), { code: "FORBIDDEN", fateUnknown: false });
-    await Promise.all([allowed.close(), forbidden.close()]);
+    await allowed.close();
+    await assert.rejects(forbidden.close(), { code: "FORBIDDEN" });
     await assert.rejects(work(t, client, () => {}).done, { code: "FORBIDDEN" });
 
     const ask = (options) => quietClient(address, options).admin().getCluster();

@@ -25,6 +25,15 @@ describe("a process", { concurrency: 4 }, () => {
     const child = start(t, server, 'client.producer("q").send("k", 1)');
     assert.equal(await child.exited, 1);
     assert.match(child.output, /an event for q failed.*banned/);
+    const readsAllButOne = `
+      const producer = client.producer("q");
+      const sent = Array.from({ length: 3000 }, () => producer.send("k", 1));
+      await producer.cancelTimer("k", "waits for the sends");
+      await Promise.allSettled(sent.slice(0, -1));`;
+    const reader = start(t, server, readsAllButOne);
+    assert.equal(await reader.exited, 1);
+    assert.match(reader.output, /nobody read that/);
+    assert.equal(await start(t, server, `${readsAllButOne} await Promise.allSettled(sent);`).exited, 0);
   });
 
   it("drains at the first SIGTERM, and cancels at the second", async (t) => {

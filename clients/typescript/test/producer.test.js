@@ -97,13 +97,14 @@ describe("a producer", { concurrency: 4 }, () => {
     assert.deepEqual(await stored("full"), texts(200));
   });
 
-  it("fails a banned key's events, and reports each unread failure once", async (t) => {
+  it("fails a banned key's events, and reports each failure in one flush", async (t) => {
     const { client, admin, stored } = await setUp(t);
     await admin.banKey({ queue: "q", key: "banned" });
     const producer = client.producer("q");
     const [first, second] = [producer.send("banned", 0), producer.send("banned", 1)];
     await assert.rejects(first, { code: "KEY_BANNED", fateUnknown: false });
     await assert.rejects(second, { fateUnknown: false });
+    await assert.rejects(producer.flush(), { code: "KEY_BANNED" });
     await producer.flush();
 
     producer.send("banned", 2);
@@ -114,11 +115,31 @@ describe("a producer", { concurrency: 4 }, () => {
     assert.deepEqual(await stored("banned"), ["3"]);
   });
 
+  it("fails to close after the failure of a send whose caller stopped waiting", async (t) => {
+    const { client, admin } = await setUp(t);
+    await admin.banKey({ queue: "q", key: "banned" });
+    const producer = client.producer("q");
+    assert.equal(await Promise.race([producer.send("banned", 0), Promise.resolve("gave up")]), "gave up");
+    await producer.send("other", 0);
+    await assert.rejects(producer.close(), { code: "KEY_BANNED" });
+  });
+
+  it("fails to flush if one of thousands of failures was never read", async (t) => {
+    const { client, admin } = await setUp(t);
+    await admin.banKey({ queue: "q", key: "banned" });
+    const producer = client.producer("q");
+    const sent = range(3000).map((n) => producer.send("banned", n));
+    await producer.cancelTimer("k", "waits for the sends");
+    await Promise.allSettled(sent.slice(0, -1));
+    await assert.rejects(producer.flush(), { code: "KEY_BANNED" });
+    await producer.close();
+  });
+
   it("knows that an event was not stored if it was never sent", async () => {
     const client = quietClient(await freeAddress());
     const producer = client.producer("q", { deliveryTimeoutMs: 200 });
     await assert.rejects(producer.send("k", 0), { code: "TIMED_OUT", fateUnknown: false });
-    await producer.close();
+    await assert.rejects(producer.close(), { code: "TIMED_OUT" });
   });
 
   it("fails an unanswered event with an unknown fate, and goes on afterwards", async (t) => {
@@ -142,7 +163,7 @@ describe("a producer", { concurrency: 4 }, () => {
     relay.dropsRequests = false;
     relay.cut();
     await eventually(() => isStored("after"));
-    await producer.close();
+    await assert.rejects(producer.close(), { code: "TIMED_OUT" });
     assert.deepEqual(await stored("k"), ["before", "after"]);
   });
 
@@ -157,7 +178,7 @@ describe("a producer", { concurrency: 4 }, () => {
     const server = await startServer(t, { args: ["--create-on-push", "false"] });
     const producer = quietClient(server.address).producer("q");
     await assert.rejects(producer.send("k", 0), { code: "QUEUE_NOT_FOUND", fateUnknown: false });
-    await producer.close();
+    await assert.rejects(producer.close(), { code: "QUEUE_NOT_FOUND" });
   });
 
   it("routes keys as the server does, and outlives its queue", async (t) => {

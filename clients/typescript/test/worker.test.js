@@ -184,7 +184,7 @@ describe("a worker", { concurrency: 4 }, () => {
       ["drops"],
     );
     await worker.drain();
-    await producer.close();
+    await assert.rejects(producer.close(), { code: "KEY_BANNED" });
   });
 
   it("fails the event if a send fails after the handler has stopped waiting for it", async (t) => {
@@ -200,7 +200,7 @@ describe("a worker", { concurrency: 4 }, () => {
     });
     await handled;
     await worker.drain();
-    await producer.close();
+    await assert.rejects(producer.close(), { code: "KEY_BANNED" });
     assert.equal((await queue()).heldKeys, 1);
   });
 

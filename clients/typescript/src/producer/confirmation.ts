@@ -11,7 +11,7 @@ export interface Receipt {
   duplicate: boolean;
 }
 
-/** Resolves when the event is stored. If you drop it unread, `flush` or `close` reports its failure. */
+/** Resolves when the event is stored. You may drop it, since `flush` or `close` also reports its failure. */
 export interface Confirmation extends Pick<Promise<Receipt>, "then" | "catch" | "finally"> {
   /** Resolves when the producer's buffer has room for more. It does not mean that the event is stored. */
   readonly buffered: Promise<void>;
@@ -48,12 +48,17 @@ export class HandlerSends extends SendGroup {
   onRead(entry: Entry): void {
     if (!this.isSealed) this.unread?.delete(entry);
   }
+
+  /** The handler has learned from a flush that its sends with this producer may have failed. */
+  onFlushFailed(producer: Owner): void {
+    for (const entry of this.unread ?? []) if (entry.owner === producer) this.onRead(entry);
+  }
 }
 
 /** What an entry needs of its producer. */
 export interface Owner {
   waitForRoom(entry: Entry): Promise<void>;
-  onSettled(entry: Entry, isUnreadFailure: boolean): void;
+  onSettled(entry: Entry, hasReader: boolean): void;
   onRead(entry: Entry): void;
 }
 
@@ -70,7 +75,7 @@ export class Entry implements Confirmation {
     readonly event: Event,
     readonly size: number,
     readonly deadline: number,
-    private readonly owner: Owner,
+    readonly owner: Owner,
     private readonly group: SendGroup,
   ) {
     group.pending++;
@@ -90,7 +95,7 @@ export class Entry implements Confirmation {
     const hasReader = this.#promise !== undefined;
     if (hasFailed) this.handler?.onFailed(this, hasReader);
     this.#notify?.();
-    this.owner.onSettled(this, hasFailed && !hasReader);
+    this.owner.onSettled(this, hasReader);
     this.group.settle();
     this.handler?.settle();
   }

@@ -33,15 +33,13 @@ export interface Producer extends AsyncDisposable {
    * gets no answer, it rejects with `fateUnknown`.
    */
   cancelTimer(key: string, name: string, options?: CallOptions): Promise<boolean>;
-  /** Waits for every event sent so far. Rejects with the first failure that nobody has read. */
+  /** Waits for every event sent so far. Rejects with the first failure since the last flush, read or not. */
   flush(options?: CallOptions): Promise<void>;
   /** Flushes, and closes the connections. If `signal` aborts, the events that are left fail. */
   close(options?: CallOptions): Promise<void>;
 }
 
 const ACKS = { none: Acks.NONE, leader: Acks.LEADER, quorum: Acks.QUORUM, all: Acks.ALL };
-// How many unread failures are kept for `flush`, which reports only the first.
-const MAX_UNREAD = 1000;
 const RESOLVED = Promise.resolve();
 
 export class BufferedProducer implements Producer, Owner, Sender {
@@ -57,7 +55,14 @@ export class BufferedProducer implements Producer, Owner, Sender {
   // The events since the last flush began, and the end of those before it.
   #group = new SendGroup();
   #flushed = RESOLVED;
-  readonly #unread = new Set<Entry>();
+  /**
+   * The first failure since the last flush. It counts even if its confirmation had a reader, because a reader that has
+   * given up, as in a `Promise.race`, looks the same as one that still waits.
+   */
+  #firstFailure?: KeylaneError;
+  // The failures since the last flush whose confirmations have never had a reader.
+  #unread = new WeakSet<Entry>();
+  #unreadCount = 0;
   readonly #events = new EventEmitter().setMaxListeners(0);
 
   constructor(
@@ -97,14 +102,11 @@ export class BufferedProducer implements Producer, Owner, Sender {
 
   async flush({ signal }: CallOptions = {}): Promise<void> {
     await this.#waitForOutcomes(signal);
-    const [first] = this.#unread;
-    const handler = HandlerSends.current.getStore();
-    for (const entry of this.#unread) {
-      // If another handler sent the event, the failure must still fail that handler's call.
-      handler?.onRead(entry);
-      this.onRead(entry);
-    }
-    if (first) throw first.outcome as KeylaneError;
+    const failure = this.#takeFailure();
+    if (!failure) return;
+    // If another handler sent the event, the failure must still fail that handler's call.
+    HandlerSends.current.getStore()?.onFlushFailed(this);
+    throw failure;
   }
 
   async close(options?: CallOptions): Promise<void> {
@@ -114,7 +116,7 @@ export class BufferedProducer implements Producer, Owner, Sender {
     } finally {
       const error = new KeylaneError("CLOSED", "the producer was closed");
       for (const entry of this.#sendQueues.flatMap((it) => it.shutDown(error))) entry.settle(error);
-      for (const entry of this.#unread) this.onRead(entry);
+      this.#takeFailure();
     }
   }
 
@@ -129,14 +131,17 @@ export class BufferedProducer implements Producer, Owner, Sender {
     this.#yieldAt = performance.now() + TIME_SLICE_MS;
   }
 
-  onSettled(entry: Entry, isUnreadFailure: boolean): void {
+  onSettled(entry: Entry, hasReader: boolean): void {
     this.#usedBytes -= entry.size;
-    if (!isUnreadFailure || this.#unread.size >= MAX_UNREAD) return;
-    if (this.#unread.add(entry).size === 1) process.once("exit", this.#reportAtExit);
+    if (!(entry.outcome instanceof KeylaneError)) return;
+    this.#firstFailure ??= entry.outcome;
+    if (hasReader) return;
+    this.#unread.add(entry);
+    if (!this.#unreadCount++) process.once("exit", this.#reportAtExit);
   }
 
   onRead(entry: Entry): void {
-    if (this.#unread.delete(entry) && !this.#unread.size) process.off("exit", this.#reportAtExit);
+    if (this.#unread.delete(entry) && !--this.#unreadCount) process.off("exit", this.#reportAtExit);
   }
 
   get isRepartitioning(): boolean {
@@ -163,6 +168,15 @@ export class BufferedProducer implements Producer, Owner, Sender {
     if (this.#isClosed) throw new KeylaneError("CLOSED", "the producer is closed: make a new one");
   }
 
+  /** Returns the first failure since the last call, and forgets all of them. */
+  #takeFailure(): KeylaneError | undefined {
+    const failure = this.#firstFailure;
+    if (!failure) return;
+    [this.#firstFailure, this.#unread, this.#unreadCount] = [undefined, new WeakSet(), 0];
+    process.off("exit", this.#reportAtExit);
+    return failure;
+  }
+
   /** Waits until every event sent so far has an outcome. It reads none of them. */
   #waitForOutcomes(signal?: AbortSignal): Promise<void> {
     const done = this.#group.done();
@@ -186,8 +200,8 @@ export class BufferedProducer implements Producer, Owner, Sender {
   }
 
   readonly #reportAtExit = (): void => {
-    const [first] = this.#unread;
-    this.servers.warn(`an event for ${this.queue} failed, and nobody read that: ${(first?.outcome as Error).message}`);
+    const first = this.#firstFailure?.message;
+    this.servers.warn(`an event for ${this.queue} failed, and nobody read that. The first failure was: ${first}`);
     process.exitCode ||= 1;
   };
 }

@@ -152,7 +152,7 @@ class HandlerPool {
         event,
         new Error(`a send of the handler failed: ${(unread.outcome as Error).message}`),
       );
-    // The failures are reported now, so the producer need not report them again.
+    // The failures are reported now, so the process need not report them when it exits.
     for (const entry of sends.unread ?? []) void entry.catch(() => undefined);
     this.inbox.finish(lease, failure, performance.now());
   }
