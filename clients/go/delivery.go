@@ -38,12 +38,14 @@ type Delivery struct {
 	// Redelivered means that a handler may have seen the event before.
 	Redelivered bool
 
+	queue       string
 	state       []byte
 	hasNewState bool
 
 	mu              sync.Mutex // guards the rest, which no longer changes once hasEnded is set
 	cancelledTimers map[string]bool
-	emits           emits
+	emits           []emit
+	emitBytes       int
 	hasEnded        bool
 }
 

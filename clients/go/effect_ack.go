@@ -15,7 +15,8 @@ import (
 type effectAck struct {
 	acked     int // how many of the lease's events it finishes, counted from the lease's start
 	names     map[string]bool
-	emits     emits
+	emits     []byte // encoded as fields of the ack
+	emitCount int
 	state     []byte // nil to keep the key's state
 	isSent    bool
 	confirmed chan struct{} // closed when it is durable. Only an ack that cancels timers has one
@@ -23,25 +24,24 @@ type effectAck struct {
 
 // canTake reports whether the effects of a later event may be merged into the ack.
 func (ack *effectAck) canTake(event *Delivery) bool {
-	names, emitted := len(ack.names)+len(event.cancelledTimers), ack.emits.count+event.emits.count
-	// An ack has no order between its cancels and its emits, so those of different events stay apart.
+	names, emitted := len(ack.names)+len(event.cancelledTimers), ack.emitCount+len(event.emits)
+	// An ack cancels before it emits, so a merged one would miss a timer that an earlier event has emitted.
 	isMixed := names > 0 && emitted > 0
 	return !ack.isSent && !isMixed && names <= maxCancelsPerAck && emitted <= maxEmits &&
-		len(ack.emits.encoded)+len(event.emits.encoded) <= requestBytes
+		len(ack.emits)+event.emitBytes <= requestBytes
 }
 
 // addEffects records the cancels and emits of the lease's event that has just succeeded.
 func (w *Worker) addEffects(l *lease, event *Delivery) {
-	if len(event.cancelledTimers) == 0 && event.emits.count == 0 {
+	if len(event.cancelledTimers) == 0 && len(event.emits) == 0 {
 		return
 	}
 	var ack *effectAck
 	if count := len(l.effectAcks); count > 0 && l.effectAcks[count-1].canTake(event) {
 		ack = l.effectAcks[count-1]
 		maps.Copy(ack.names, event.cancelledTimers)
-		ack.emits = emits{append(ack.emits.encoded, event.emits.encoded...), ack.emits.count + event.emits.count}
 	} else {
-		ack = &effectAck{names: event.cancelledTimers, emits: event.emits}
+		ack = &effectAck{names: event.cancelledTimers}
 		if len(ack.names) > 0 {
 			ack.confirmed = make(chan struct{})
 		}
@@ -50,7 +50,12 @@ func (w *Worker) addEffects(l *lease, event *Delivery) {
 	if ack.acked = l.acked; l.hasNewState {
 		ack.state = l.state
 	}
-	w.emitBytes += len(event.emits.encoded)
+	ack.emits = slices.Grow(ack.emits, event.emitBytes)
+	for _, emitted := range event.emits {
+		ack.emits = append(ack.emits, emitted.field...)
+	}
+	ack.emitCount += len(event.emits)
+	w.emitBytes += event.emitBytes
 }
 
 // nextEffectAck returns the first that the current stream has not carried, or nil.
@@ -67,7 +72,7 @@ func (l *lease) nextEffectAck() *effectAck {
 func (w *Worker) confirmEffectAcks(l *lease) {
 	for len(l.effectAcks) > 0 && l.effectAcks[0].acked <= l.confirmed {
 		ack := l.effectAcks[0]
-		if w.emitBytes -= len(ack.emits.encoded); ack.confirmed != nil {
+		if w.emitBytes -= len(ack.emits); ack.confirmed != nil {
 			close(ack.confirmed)
 		}
 		l.effectAcks[0], l.effectAcks = nil, l.effectAcks[1:]
@@ -77,7 +82,7 @@ func (w *Worker) confirmEffectAcks(l *lease) {
 // dropEffectAcks forgets all of the lease's.
 func (w *Worker) dropEffectAcks(l *lease) {
 	for _, ack := range l.effectAcks {
-		w.emitBytes -= len(ack.emits.encoded)
+		w.emitBytes -= len(ack.emits)
 	}
 	l.effectAcks = nil
 }

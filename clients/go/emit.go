@@ -5,6 +5,7 @@ package keylane
 import (
 	"cmp"
 	"context"
+	"slices"
 
 	"google.golang.org/protobuf/encoding/protowire"
 )
@@ -12,10 +13,10 @@ import (
 // The field numbers of Ack.emit, Emit.queue and Emit.event.
 const emitField, emitQueueField, emitEventField = 6, 1, 2
 
-// emits holds events as the encoded `emit` fields of an ack.
-type emits struct {
-	encoded []byte
-	count   int
+// emit is an event that a handler has emitted.
+type emit struct {
+	field    []byte // encoded as a field of the ack
+	ownTimer string // the name of its timer, if it goes to the handled event's queue and key
 }
 
 // Emit pushes an event to a queue, atomically with the handled event's ack. It reaches that queue exactly
@@ -37,18 +38,33 @@ func (d *Delivery) Emit(ctx context.Context, queue string, event Event) error {
 	}
 	size := protowire.SizeTag(emitQueueField) + protowire.SizeBytes(len(queue)) +
 		protowire.SizeTag(emitEventField) + protowire.SizeBytes(len(encoded))
+	field := make([]byte, 0, protowire.SizeTag(emitField)+protowire.SizeBytes(size))
+	field = protowire.AppendVarint(protowire.AppendTag(field, emitField, protowire.BytesType), uint64(size))
+	field = protowire.AppendString(protowire.AppendTag(field, emitQueueField, protowire.BytesType), queue)
+	added := emit{field: protowire.AppendBytes(protowire.AppendTag(field, emitEventField, protowire.BytesType), encoded)}
+	if event.Timer != nil && queue == d.queue && event.Key == d.Key {
+		added.ownTimer = event.Timer.Name
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.hasEnded {
 		return newError(ErrClosed, "the handler has returned, so its event can no longer emit: call Emit earlier")
 	}
-	if d.emits.count == maxEmits || len(d.emits.encoded)+size > maxEmitBytes {
+	if len(d.emits) == maxEmits || d.emitBytes+len(added.field) > maxEmitBytes {
 		return newError(ErrInvalid, "a handler may emit at most %d events and %d bytes for one event: use a producer for more",
 			maxEmits, maxEmitBytes)
 	}
-	fields := protowire.AppendVarint(protowire.AppendTag(d.emits.encoded, emitField, protowire.BytesType), uint64(size))
-	fields = protowire.AppendString(protowire.AppendTag(fields, emitQueueField, protowire.BytesType), queue)
-	fields = protowire.AppendBytes(protowire.AppendTag(fields, emitEventField, protowire.BytesType), encoded)
-	d.emits = emits{fields, d.emits.count + 1}
+	d.emits, d.emitBytes = append(d.emits, added), d.emitBytes+len(added.field)
 	return nil
+}
+
+// dropEmittedTimer removes the key's timers of this name from what the handler has emitted so far. An ack
+// cancels before it emits, so the server would keep them. The caller holds the mutex.
+func (d *Delivery) dropEmittedTimer(name string) {
+	d.emits = slices.DeleteFunc(d.emits, func(e emit) bool {
+		if e.ownTimer == name {
+			d.emitBytes -= len(e.field)
+		}
+		return e.ownTimer == name
+	})
 }

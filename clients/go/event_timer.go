@@ -89,7 +89,8 @@ func (p *Producer) CancelTimer(ctx context.Context, key, name string) (bool, err
 }
 
 // CancelTimer cancels the timer of that name of the event's key, atomically with the event's ack. If the
-// handler fails, nothing is cancelled. It is harmless if there is no such timer.
+// handler fails, nothing is cancelled. It is harmless if there is no such timer. It also cancels such a
+// timer that the handler has emitted so far, but not one that it emits afterwards.
 //
 // It returns an [ErrInvalid] for an event without a key, for a name that is not 1 to 256 bytes of UTF-8,
 // and for more than 1,000 names. Once the handler has returned, it returns an [ErrClosed].
@@ -99,12 +100,15 @@ func (d *Delivery) CancelTimer(name string) error {
 	if d.hasEnded {
 		return newError(ErrClosed, "the handler has returned, so its event can no longer cancel a timer: call CancelTimer earlier")
 	}
-	if err := checkTimerName(d.Key, name); err != nil || d.cancelledTimers[name] {
+	if err := checkTimerName(d.Key, name); err != nil {
 		return err
 	}
-	if err := checkSize("the number of timers to cancel", len(d.cancelledTimers)+1, maxCancelsPerAck); err != nil {
-		return err
+	if !d.cancelledTimers[name] {
+		if err := checkSize("the number of timers to cancel", len(d.cancelledTimers)+1, maxCancelsPerAck); err != nil {
+			return err
+		}
 	}
+	d.dropEmittedTimer(name)
 	if d.cancelledTimers == nil {
 		d.cancelledTimers = map[string]bool{}
 	}

@@ -191,7 +191,7 @@ func (w *Worker) startCall() *call {
 		next := l.events[l.started-l.confirmed]
 		c := &call{worker: w, lease: l, event: Delivery{Key: l.key, ID: next.Id, Payload: next.Payload, Type: next.Type,
 			Headers: next.Headers, DedupID: next.DedupId, PushTime: next.PushTime.AsTime(), Attempt: int(next.Attempt),
-			Token: l.token, Redelivered: next.Redelivered, state: l.state}}
+			Token: l.token, Redelivered: next.Redelivered, queue: w.queue, state: l.state}}
 		c.Context, l.cancel = context.WithCancelCause(w.base)
 		l.started++
 		w.unfinished++

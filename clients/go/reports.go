@@ -101,12 +101,12 @@ func (w *Worker) nextRequest(now time.Time) *pb.WorkRequest {
 func (w *Worker) addEntries(request *pb.WorkRequest, l *lease, renews bool) (bytes int) {
 	for l.reported < l.acked && bytes < requestBytes {
 		effects := l.nextEffectAck()
-		if effects != nil && effects.emits.count > 0 {
+		if effects != nil && effects.emitCount > 0 {
 			if !w.hasRoomForEmits() {
 				break
 			}
-			w.emitBytesInFlight += len(effects.emits.encoded)
-			bytes += len(effects.emits.encoded)
+			w.emitBytesInFlight += len(effects.emits)
+			bytes += len(effects.emits)
 		}
 		ack := nextAck(l, effects)
 		request.Acks, bytes = append(request.Acks, ack), bytes+entryBytes+len(l.key)+len(ack.State)
@@ -137,7 +137,7 @@ func nextAck(l *lease, effects *effectAck) *pb.Ack {
 		l.reported, effects.isSent = effects.acked, true
 		ack.State, ack.CancelTimers = effects.state, slices.Sorted(maps.Keys(effects.names))
 		// Unknown fields are written as they are, which saves encoding the events again.
-		ack.ProtoReflect().SetUnknown(effects.emits.encoded)
+		ack.ProtoReflect().SetUnknown(effects.emits)
 	} else if l.reported = l.acked; l.hasNewState {
 		ack.State = l.state
 	}

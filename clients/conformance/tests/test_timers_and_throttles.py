@@ -133,5 +133,6 @@ def test_a_throttle_stops_its_scope_and_uses_no_attempt(harness, scope, stopped)
         admin.resume_tenant("q", "a")
     else:
         admin.resume_queue("q")
-    worker.wait_for("the stopped keys", lambda: {it.key for it in worker.calls} >= set(stopped))
+    # The key that set the throttle has no delay of its own, so it goes on too.
+    harness.assert_handled([("{a}1", "throttles"), *others])
     assert {call.attempt for call in worker.calls} == {1}

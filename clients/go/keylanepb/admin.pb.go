@@ -413,7 +413,7 @@ type Queue struct {
 	Tenants uint64 `protobuf:"varint,20,opt,name=tenants,proto3" json:"tenants,omitempty"`
 	// Emitted and fanned-out events that have not reached their queues yet. They do not count in `pending`.
 	Outbox uint64 `protobuf:"varint,21,opt,name=outbox,proto3" json:"outbox,omitempty"`
-	// The queues that those events wait for, sorted by name.
+	// The queues that those events wait for, sorted by name. At most 100 are listed: those with the most events.
 	Targets       []*OutboxTarget `protobuf:"bytes,22,rep,name=targets,proto3" json:"targets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -136,7 +136,8 @@ type AdminServiceClient interface {
 	// Lists dead letters without their payloads, sorted by shard and then by id.
 	ListDeadLetters(ctx context.Context, in *ListDeadLettersRequest, opts ...grpc.CallOption) (*ListDeadLettersResponse, error)
 	GetDeadLetter(ctx context.Context, in *GetDeadLetterRequest, opts ...grpc.CallOption) (*GetDeadLetterResponse, error)
-	// Puts dead letters back at the tails of their lanes, oldest first, under new ids.
+	// Puts dead letters back at the tails of their lanes, oldest first, under new ids. One that another queue refused
+	// goes to that queue again.
 	RedriveDeadLetters(ctx context.Context, in *RedriveDeadLettersRequest, opts ...grpc.CallOption) (*RedriveDeadLettersResponse, error)
 	PurgeDeadLetters(ctx context.Context, in *PurgeDeadLettersRequest, opts ...grpc.CallOption) (*PurgeDeadLettersResponse, error)
 	// Lists the highest stored offset of each source, sorted by shard and then by name. The right to push is enough for
@@ -582,7 +583,8 @@ type AdminServiceServer interface {
 	// Lists dead letters without their payloads, sorted by shard and then by id.
 	ListDeadLetters(context.Context, *ListDeadLettersRequest) (*ListDeadLettersResponse, error)
 	GetDeadLetter(context.Context, *GetDeadLetterRequest) (*GetDeadLetterResponse, error)
-	// Puts dead letters back at the tails of their lanes, oldest first, under new ids.
+	// Puts dead letters back at the tails of their lanes, oldest first, under new ids. One that another queue refused
+	// goes to that queue again.
 	RedriveDeadLetters(context.Context, *RedriveDeadLettersRequest) (*RedriveDeadLettersResponse, error)
 	PurgeDeadLetters(context.Context, *PurgeDeadLettersRequest) (*PurgeDeadLettersResponse, error)
 	// Lists the highest stored offset of each source, sorted by shard and then by name. The right to push is enough for

@@ -448,6 +448,9 @@ type Ack struct {
 	// Once an ack with `emit` has been sent, repeat it only as it was. If it were merged into a later ack, its events
 	// could be emitted twice.
 	//
+	// It takes effect after `cancel_timers`. A timer for the ack's own queue and key is set at once, so a later ack can
+	// always cancel it.
+	//
 	// An invalid event fails the whole request with INVALID_ARGUMENT, and a queue that the token may not push to fails
 	// it with PERMISSION_DENIED. That ends a stream.
 	Emit          []*Emit `protobuf:"bytes,6,rep,name=emit,proto3" json:"emit,omitempty"`

@@ -29,6 +29,7 @@ export class Delivery {
   readonly attempt: number;
   /** Whether a handler may have seen this event before, even if that used no attempt. */
   readonly redelivered: boolean;
+  readonly #queue: string;
   #state: Buffer;
   #cancels?: Set<string>;
   #emits?: Emits;
@@ -38,7 +39,8 @@ export class Delivery {
   #abortReason?: Error;
 
   /** @internal */
-  constructor(key: string, token: number, state: Buffer, event: LeasedEvent) {
+  constructor(queue: string, key: string, token: number, state: Buffer, event: LeasedEvent) {
+    this.#queue = queue;
     this.key = key;
     this.token = token;
     this.#state = state;
@@ -73,16 +75,19 @@ export class Delivery {
 
   /**
    * Cancels the key's timer of this name, atomically with the ack, and only with it. The ack follows the handler's
-   * sends, so it also cancels a timer that this handler sets. The key's next event starts once the ack is confirmed.
+   * sends, so it also cancels a timer that this handler sends, or has emitted so far. The key's next event starts once
+   * the ack is confirmed.
    */
   cancelTimer(name: string): void {
     this.#checkRunning("cancelTimer");
     checkTimerName(name);
     // An event without a key has no named timers.
-    if (!this.key || this.#cancels?.has(name)) return;
-    if (this.#cancels?.size === MAX_CANCELS)
+    if (!this.key) return;
+    if (this.#cancels?.size === MAX_CANCELS && !this.#cancels.has(name))
       throw new KeylaneError("INVALID", `one ack may cancel at most ${MAX_CANCELS} timers`);
     (this.#cancels ??= new Set()).add(name);
+    // An ack cancels before it emits, so the server would keep such a timer.
+    this.#emits?.dropTimers(this.#queue, this.key, name);
   }
 
   /** @internal The timers that the ack cancels, if there are any. */

@@ -10,7 +10,7 @@ const MAX_EMITS = 1000;
 const MAX_EMIT_BYTES = 4 * MIB;
 
 export class Emits {
-  readonly events: Emit[] = [];
+  events: Emit[] = [];
   #bytes = 0;
 
   /** What the events count for in memory and in a request. */
@@ -28,6 +28,15 @@ export class Emits {
     }
     this.events.push({ queue, event });
     this.#bytes = bytes;
+  }
+
+  /** Removes the timers of this name that go to this queue and key. */
+  dropTimers(queue: string, key: string, name: string): void {
+    this.events = this.events.filter(({ queue: target, event }) => {
+      const matches = target === queue && event!.key === key && event!.timer?.name === name;
+      if (matches) this.#bytes -= queue.length + checkEvent(event!);
+      return !matches;
+    });
   }
 
   /** Adds those of a later handler call. */

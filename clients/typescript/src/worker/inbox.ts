@@ -87,7 +87,7 @@ export class Inbox extends Stream<pb.WorkResponse> {
       else if (this.#running.has(key)) this.#release(lease, BUSY_KEY_DELAY);
       else {
         if (now >= lease.turnEndsAt) lease.turnEndsAt = now + TURN_MS;
-        lease.running = new Delivery(key, token, lease.state, events[0]);
+        lease.running = new Delivery(this.queue, key, token, lease.state, events[0]);
         this.#running.set(key || token, lease);
         return lease;
       }

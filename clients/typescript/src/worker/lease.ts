@@ -100,7 +100,7 @@ export class Lease {
     if (!emits) return;
     this.emitBuffer.size += emits.size;
     const last = this.#emitting.at(-1);
-    // An ack has no order between its cancels and its emits, so those of different events stay apart.
+    // An ack cancels before it emits, so a merged one would miss a timer that an earlier event has emitted.
     if (last && !last.wasSent && !cancels && last.emits.size + emits.size <= REQUEST_BYTES) {
       last.emits.append(emits);
       Object.assign(last, this.#latestAck());

@@ -486,7 +486,7 @@ export interface Queue {
   tenants: number;
   /** Emitted and fanned-out events that have not reached their queues yet. They do not count in `pending`. */
   outbox: number;
-  /** The queues that those events wait for, sorted by name. */
+  /** The queues that those events wait for, sorted by name. At most 100 are listed: those with the most events. */
   targets: OutboxTarget[];
 }
 
@@ -8765,7 +8765,10 @@ export const AdminServiceDefinition = {
       responseStream: false,
       options: {},
     },
-    /** Puts dead letters back at the tails of their lanes, oldest first, under new ids. */
+    /**
+     * Puts dead letters back at the tails of their lanes, oldest first, under new ids. One that another queue refused
+     * goes to that queue again.
+     */
     redriveDeadLetters: {
       name: "RedriveDeadLetters",
       requestType: RedriveDeadLettersRequest as typeof RedriveDeadLettersRequest,
