@@ -250,3 +250,28 @@ pub const HISTORY_BURST: Duration = Duration::from_secs(10);
 /// History entries that wait to be written: enough for the per-minute statistics of every queue.
 pub const HISTORY_BACKLOG: usize = 16_384;
 pub const HISTORY_CACHE_BYTES: usize = 8 * MIB;
+
+// Webhooks.
+
+/// The usual limit of web servers on a request's first line.
+pub const WEBHOOK_URL_BYTES: usize = 8 * KIB;
+/// The highest `--timeout`. It is below the default `handler_timeout`.
+pub const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(600);
+/// A longer `Retry-After` is shortened to this, so that a mistake cannot stop a key for days.
+pub const WEBHOOK_RETRY_AFTER: Duration = Duration::from_secs(3600);
+/// The size of a response's headers, and how much of its body is read.
+pub const WEBHOOK_RESPONSE_BYTES: usize = 64 * KIB;
+/// A body is read only to keep its connection, which is not worth a longer wait.
+pub const WEBHOOK_BODY_TIMEOUT: Duration = Duration::from_secs(1);
+/// For all receivers together. With the default concurrency, it leaves room within 1,024 open files.
+pub const WEBHOOK_IDLE_CONNECTIONS: usize = 512;
+/// Shorter than the time after which load balancers usually forget a connection.
+pub const WEBHOOK_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How many of a name's IPv4 addresses are tried, and how many of its IPv6 addresses.
+pub const WEBHOOK_ADDRESSES: usize = 4;
+/// Names that are being looked up. Each holds one of tokio's 512 threads for blocking calls.
+pub const WEBHOOK_LOOKUPS: usize = 384;
+/// Secrets that sign one webhook. A rotation needs two.
+pub const WEBHOOK_SECRETS: usize = 8;
+/// Enough for 100,000 tenants with two secrets each.
+pub const WEBHOOK_SECRET_FILE_BYTES: usize = 16 * MIB;

@@ -1,4 +1,4 @@
-//! `keylane work`: a worker that runs a command for each event, or prints events.
+//! `keylane work`: a worker that runs a command or sends a webhook for each event, or prints events.
 
 mod command;
 mod forward;
@@ -22,7 +22,8 @@ use keylane_core::limits::{INBOX_EVENTS, TOP_PRIORITY};
 use tokio_util::task::TaskTracker;
 
 use self::{command::Command, print::Printer};
-use super::{connection::Connection, exit::Exit, prompt::Confirm};
+use super::{connection::Connection, exit::Exit, prompt::Confirm, serve::raise_file_limit};
+use crate::connectors::webhook;
 
 /// How often `--until-empty` checks the queue.
 const EMPTY_POLL: Duration = Duration::from_millis(100);
@@ -59,10 +60,11 @@ pub struct Args {
     /// The name that operators see [default: made up]
     #[arg(long)]
     name: Option<String>,
-    /// How many commands run at once, each for another key
-    #[arg(long, value_name = "N", default_value_t = 1)]
+    /// How many events are handled at once, each for another key [default: 1, or 64 with --url, or
+    /// 256 with --url-header]
+    #[arg(long, value_name = "N")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(INBOX_EVENTS)))]
-    concurrency: u32,
+    concurrency: Option<u32>,
     /// Take only keys with an event of at least this priority
     #[arg(long, value_name = "0-9", default_value_t = 0)]
     #[arg(value_parser = clap::value_parser!(u8).range(..=i64::from(TOP_PRIORITY)))]
@@ -76,20 +78,26 @@ pub struct Args {
     stderr_in_reason: bool,
     #[command(flatten)]
     confirm: Confirm,
-    /// Run once for each event. With none, each event is printed as a line of JSON, and acked
+    /// Run once for each event. With no command and no URL, each event is printed as a line of JSON,
+    /// and acked
     #[arg(last = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    webhook: webhook::Options,
     #[command(flatten)]
     connection: Connection,
 }
 
 impl Args {
     pub async fn run(self) -> Result<()> {
+        let webhook_concurrency = self.webhook.default_concurrency();
+        let concurrency = self.concurrency.or(webhook_concurrency).unwrap_or(1) as usize;
+        let sender = webhook_concurrency.map(|_| self.webhook_sender(concurrency)).transpose()?;
         let client = self.connection.connect_with_wait().await?;
         if self.until_empty {
             ignore_outage(client.admin().queue(&self.queue).await)?;
         }
-        if self.command.is_empty() && io::stdout().is_terminal() {
+        if sender.is_none() && self.command.is_empty() && io::stdout().is_terminal() {
             let queue = &self.queue;
             self.confirm
                 .ask(&format!("print and consume the events of {queue:?} (`peek` only looks)"))?;
@@ -103,16 +111,24 @@ impl Args {
         if self.until_empty {
             tokio::spawn(stop_when_empty(client.admin(), self.queue.clone(), shutdown.clone()));
         }
-        if self.command.is_empty() {
+        if let Some(sender) = sender {
+            worker.concurrency(concurrency).run(move |event| sender.clone().send(event)).await?;
+        } else if self.command.is_empty() {
             let printer = Arc::new(Printer::new(shutdown.clone())?);
             let print = move |events| printer.clone().print(events);
             worker.concurrency(1).run_batches(PRINT_BATCH_EVENTS, print).await?;
         } else {
-            let worker = worker.concurrency(self.concurrency as usize);
+            let worker = worker.concurrency(concurrency);
             let command = Arc::new(Command::new(self, shutdown.clone())?);
             worker.run(move |event| command.clone().run(event)).await?;
         }
         shutdown.result()
+    }
+
+    fn webhook_sender(&self, concurrency: usize) -> Result<Arc<webhook::Sender>> {
+        raise_file_limit();
+        let sender = webhook::Sender::new(&self.webhook, &self.queue, concurrency);
+        sender.map(Arc::new).map_err(|error| Exit::Invalid.error(format!("{error:#}")))
     }
 }
 

@@ -14,6 +14,7 @@ mod skip;
 mod tenants;
 mod timers;
 mod verbs;
+mod webhooks;
 mod work;
 
 use std::{
