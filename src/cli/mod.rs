@@ -27,7 +27,6 @@ mod queue;
 mod render;
 mod schedule;
 mod serve;
-#[cfg(feature = "kafka")]
 mod source;
 mod tenant;
 #[cfg(test)]
@@ -102,15 +101,8 @@ enum Command {
     /// Make access tokens
     #[command(subcommand)]
     Token(token::Command),
-    /// Copy another system's log into a queue
-    #[cfg(feature = "kafka")]
+    /// Copy a PostgreSQL outbox table or Kafka topics into a queue
     Source(Box<Verbs<source::Verb>>),
-    #[cfg(not(feature = "kafka"))]
-    #[command(hide = true, disable_help_flag = true)]
-    Source {
-        #[arg(allow_hyphen_values = true)]
-        _ignored: Vec<String>,
-    },
     /// Copy a running server's queues to a file
     Backup(backup::Backup),
     /// Make a data directory from a backup
@@ -144,11 +136,7 @@ impl Command {
             Self::Cluster(args) => block_on(args.verb.run(args.connection)),
             Self::Health(connection) => block_on(health::run(connection)),
             Self::Token(command) => command.run(),
-            #[cfg(feature = "kafka")]
             Self::Source(args) => block_on(args.verb.run(args.connection)),
-            #[cfg(not(feature = "kafka"))]
-            Self::Source { .. } => Err(exit::Exit::Invalid
-                .error("this build has no Kafka source: build it with `--features kafka`")),
             Self::Backup(args) => block_on(args.run()),
             Self::Restore(args) => args.run(),
             Self::Data(args) => args.run(),

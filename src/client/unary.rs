@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use http::uri::PathAndQuery;
 use tokio::time::{Instant, sleep};
-use tonic::Status;
+use tonic::{Status, Streaming};
 #[cfg(feature = "cli")]
 use tonic_health::pb as health;
 
 use super::{Client, Error, ErrorKind, backoff::Backoff, connection::Connection};
 use crate::{
     codec::Codec,
-    proto::{PushRequest, PushResult, Rpc},
+    proto::{BatchNumber, PushRequest, PushResult, PushStreamRequest, PushStreamResponse, Rpc},
 };
 
 #[cfg(feature = "cli")]
@@ -37,6 +37,23 @@ impl Client {
         };
         let response = self.try_once(async |to| to.unary(request).await).await??;
         Ok(response.results.into_iter().map(outcome).collect())
+    }
+
+    /// Sends an empty batch under this number to every shard of a queue, and never retries it. A
+    /// batch with the same number that has not been stored by then never will be.
+    pub async fn fence_batch(&self, queue: &str, number: BatchNumber) -> Result<(), Error> {
+        let empty =
+            PushStreamRequest { queue: queue.into(), batch: Some(number), ..<_>::default() };
+        let call = async |to: Arc<Connection>| {
+            let path = PathAndQuery::from_static("/keylane.v1.ProducerService/PushStream");
+            let request = to.request(tokio_stream::once(empty));
+            let opened = to.grpc().await?.streaming(request, path, Codec::default()).await?;
+            let mut responses: Streaming<PushStreamResponse> = opened.into_inner();
+            // The first response has only the stream's credit.
+            responses.message().await?;
+            responses.message().await?.ok_or_else(|| Status::unavailable("the stream has ended"))
+        };
+        self.try_once(call).await?.map(drop)
     }
 
     /// Runs the standard gRPC health check on the first server that accepts a connection.

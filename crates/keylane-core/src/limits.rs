@@ -142,6 +142,15 @@ pub const EMITS: usize = 1000;
 pub const EMIT_BYTES: usize = 4 * MIB;
 /// The Rust SDK's worker starts no handler while the server has not confirmed this much of what it has emitted.
 pub const UNCONFIRMED_EMIT_BYTES: usize = 16 * MIB;
+/// The rows and bytes that the PostgreSQL source copies at once. They bound its memory.
+pub const POSTGRES_BATCH_ROWS: usize = 8192;
+pub const POSTGRES_BATCH_BYTES: usize = 4 * MIB;
+/// The `headers` column of a row, as JSON text. Escapes can make it six times as long as the headers.
+pub const POSTGRES_HEADERS_BYTES: usize = 8 * HEADER_BYTES;
+/// Keys that the PostgreSQL source passes over. Each read lists them all. At this limit it waits.
+pub const POSTGRES_BLOCKED_KEYS: usize = 100_000;
+/// PostgreSQL's 63 bytes, less the suffix of the table that records the source's progress.
+pub const POSTGRES_TABLE_NAME_BYTES: usize = 54;
 
 // Queues.
 

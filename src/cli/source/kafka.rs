@@ -1,10 +1,9 @@
-//! `keylane source`: copies another system's log into a queue.
+//! `keylane source kafka`.
 
 use std::{
     fs, panic,
     path::{Path, PathBuf},
     thread,
-    time::Duration,
 };
 
 use anyhow::Result;
@@ -16,41 +15,25 @@ use tokio::{
     time::timeout,
 };
 
-use super::{
-    connection::Connection,
-    exit::Exit,
-    output::{self, Format},
-    text,
-};
+use super::Reports;
+use crate::cli::{connection::Connection, exit::Exit, output, text};
 use crate::connectors::kafka::{self, Monitor, Options, Report, Source};
 
-/// Each report costs the brokers three requests.
-const SHORTEST_REPORT: Duration = Duration::from_millis(100);
-
-#[derive(clap::Subcommand)]
-pub enum Verb {
-    /// Copy Kafka topics into a queue, each record once and in order
-    Kafka(KafkaArgs),
-}
-
 #[derive(clap::Args)]
-pub struct KafkaArgs {
+pub struct Args {
     #[command(flatten)]
     options: Options,
     /// A file of such settings, one on each line. Use it for passwords
     #[arg(long, value_name = "FILE")]
     settings_file: Option<PathBuf>,
-    /// How often to print the counts and the lag
-    #[arg(long, default_value = "10s", value_name = "DURATION", value_parser = humantime::parse_duration)]
-    report_every: Duration,
     #[command(flatten)]
-    format: Format,
+    reports: Reports,
 }
 
-impl Verb {
+impl Args {
     pub async fn run(self, connection: Connection) -> Result<()> {
-        let Self::Kafka(args) = self;
-        let (options, client) = (args.options()?, connection.connect().await?);
+        let every = self.reports.interval()?;
+        let (options, client) = (self.options()?, connection.connect().await?);
         let source = on_own_thread(|| Source::connect(options)).await?.map_err(with_exit_status)?;
         let (monitor, stop) = (source.monitor(), Stop::on_signals()?);
         let copying = on_own_thread({
@@ -61,9 +44,9 @@ impl Verb {
         // Wait for this too. The consumer leaves its group only after a running report has released
         // it.
         let reporting = async {
-            while timeout(args.report_every, stop.draining()).await.is_err() {
+            while timeout(every, stop.draining()).await.is_err() {
                 // Keep copying even if standard output is closed.
-                let _ = args.report(&monitor).await;
+                let _ = self.report(&monitor).await;
             }
         };
         tokio::select! {
@@ -72,19 +55,14 @@ impl Verb {
                 return Err(Exit::Interrupted.error("stopped before the last commit: nothing is lost"));
             }
         }
-        args.report(&monitor).await
+        self.report(&monitor).await
     }
-}
 
-impl KafkaArgs {
     fn options(&self) -> Result<Options> {
         let mut options = self.options.clone();
         if let Some(path) = &self.settings_file {
             // The file's settings go first, so that the flags override them.
             options.settings.splice(..0, read_settings(path)?);
-        }
-        if self.report_every < SHORTEST_REPORT {
-            return Err(Exit::Invalid.error("--report-every must be at least 100ms"));
         }
         Ok(options)
     }
@@ -92,7 +70,7 @@ impl KafkaArgs {
     async fn report(&self, monitor: &Monitor) -> Result<()> {
         let monitor = monitor.clone();
         let report = on_own_thread(move || monitor.report()).await?;
-        if self.format.json {
+        if self.reports.format.json {
             return output::line(serde_json::to_string(&report)?);
         }
         let Report { stored, replayed, dead, partitions, lag, paused } = report;
