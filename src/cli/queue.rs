@@ -191,11 +191,10 @@ pub(super) fn oldest(queue: &Queue) -> String {
     if queue.pending == 0 { "-".into() } else { render::duration(queue.oldest_age) }
 }
 
-/// Whether the queue passes its events on to other queues, and so has no workers.
+/// Whether the queue passes all its events on to other queues, and so has no workers. With only
+/// `fan_out.TYPE`, it needs workers for its other types.
 pub(super) fn fans_out(queue: &Queue) -> bool {
-    queue.settings.iter().any(|(name, value)| {
-        name.starts_with("fan_out.") || (name == "fan_out" && !matches!(&**value, "" | "none"))
-    })
+    queue.settings.get("fan_out").is_some_and(|targets| !matches!(&**targets, "" | "none"))
 }
 
 impl ListItem for OutboxTarget {

@@ -49,7 +49,8 @@ pub enum ErrorKind {
     Config,
     /// There was no answer in time.
     TimedOut,
-    /// The producer has been closed, by the program or by `stop_on_failure`.
+    /// The producer has been closed, by the program or by `stop_on_failure`. Or the handler that would
+    /// emit has returned.
     Closed,
     /// Any other cause. See the message.
     Other,

@@ -256,6 +256,10 @@ impl Event {
         Route { key: self.key.as_bytes(), dedup_id, position }
     }
 
+    pub(super) fn timer_name(&self) -> Option<&str> {
+        Some(&*self.extras.as_ref()?.fields.timer.as_ref()?.name).filter(|name| !name.is_empty())
+    }
+
     pub(super) fn source(&self) -> Option<&str> {
         Some(&self.extras.as_ref()?.fields.position.as_ref()?.source)
     }

@@ -112,9 +112,9 @@ pub fn sentence(queue: &Queue, key: &Key, tenant: Option<&Tenant>) -> String {
     format!("Key {:?} {why}.{ban}", key.key)
 }
 
-/// The target with the most data in the outbox. The server does not say which one a key waits for.
+/// The target with the most events in the outbox. The server does not say which one a key waits for.
 fn slowest_target(queue: &Queue) -> Option<&OutboxTarget> {
-    queue.targets.iter().max_by_key(|target| target.bytes)
+    queue.targets.iter().max_by_key(|target| target.events)
 }
 
 pub fn remedies(

@@ -146,7 +146,8 @@ impl Delivery {
     ///
     /// The ack also cancels a timer of this name that the same handler call has sent. To replace a
     /// timer, only send the new one. The key's next call starts once the server has confirmed the
-    /// ack, so a timer that it sends is safe.
+    /// ack, so a timer that it sends is safe. A timer that is [emitted](Self::emit_event) is cancelled
+    /// only if that happened before this call.
     ///
     /// Fails if the name is empty or over 256 bytes, or if the call cancels more than 50,000 names or
     /// 8 MiB of them for this key. It has no effect on an event without a key, or after the handler has
@@ -154,7 +155,7 @@ impl Delivery {
     pub fn cancel_timer(&self, name: impl Into<String>) -> Result<(), Error> {
         let name = name.into();
         check_timer_name(&name)?;
-        self.lease.cancel_timer(self.position, name)
+        self.lease.cancel_timer(self.position, &name)
     }
 
     /// Pushes an event to `queue`, provided that this event is acked. The server stores both in one

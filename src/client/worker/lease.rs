@@ -17,7 +17,7 @@ use tokio::{sync::Notify, time::Instant};
 use super::{
     Failure,
     cancellations::Cancellations,
-    emits::Emits,
+    emits::EmitBuffer,
     pending_acks::PendingAcks,
     response::{ReceivedLease, ResponseData},
 };
@@ -61,7 +61,7 @@ struct Mutable {
     changes: Vec<(u64, Bytes)>,
     cancellations: Cancellations,
     /// What running events have emitted, sorted by position.
-    emits: Vec<(u64, Emits)>,
+    emits: Vec<(u64, EmitBuffer)>,
     failures: Vec<(u64, Failure)>,
 }
 
@@ -156,10 +156,13 @@ impl Lease {
         self.is_dirty.store(true, Release);
     }
 
-    pub fn cancel_timer(&self, position: u64, name: String) -> Result<(), Error> {
+    pub fn cancel_timer(&self, position: u64, name: &str) -> Result<(), Error> {
         let mut mutable = self.mutable();
         if position >= self.call_start.load(Acquire) && !self.key.is_empty() {
             mutable.cancellations.add(position, name)?;
+            if let Ok(index) = mutable.emits.binary_search_by_key(&position, |(at, _)| *at) {
+                mutable.emits[index].1.cancel_timer(name);
+            }
             self.is_dirty.store(true, Release);
         }
         Ok(())
@@ -170,13 +173,13 @@ impl Lease {
         if position < self.call_start.load(Acquire) {
             let message =
                 "the event's handler has returned, so nothing can be emitted with its ack";
-            return Err(Error::new(ErrorKind::Invalid, message));
+            return Err(Error::new(ErrorKind::Closed, message));
         }
         match emits.binary_search_by_key(&position, |(at, _)| *at) {
-            Ok(index) => emits[index].1.add(queue, event)?,
+            Ok(index) => emits[index].1.add(queue, event, &self.key)?,
             Err(index) => {
-                let mut first = Emits::default();
-                first.add(queue, event)?;
+                let mut first = EmitBuffer::default();
+                first.add(queue, event, &self.key)?;
                 emits.insert(index, (position, first));
             }
         }
@@ -193,8 +196,9 @@ impl Lease {
     #[inline]
     pub fn begin_call(&self) {
         if self.is_dirty.load(Acquire) {
-            self.move_effects(0..0, &mut PendingAcks::default());
-            self.mutable().failures.clear();
+            let mutable = &mut *self.mutable();
+            self.is_dirty.store(false, Release);
+            *mutable = Mutable { state: mutable.state.clone(), ..Mutable::default() };
         }
     }
 
@@ -219,9 +223,9 @@ impl Lease {
     }
 
     /// Moves the effects of the `acked` events to their acks, and discards those of all other events.
-    /// Returns the size of the emitted events that it has moved.
+    /// Returns the size of the emitted events that it has moved. `queue` is the worker's own.
     #[inline]
-    pub fn move_effects(&self, acked: Range<u64>, acks: &mut PendingAcks) -> usize {
+    pub fn move_effects(&self, acked: Range<u64>, queue: &str, acks: &mut PendingAcks) -> usize {
         if !self.is_dirty.load(Acquire) {
             return 0;
         }
@@ -229,17 +233,16 @@ impl Lease {
         self.is_dirty.store(false, Release);
         let mut emit_bytes = 0;
         for (at, emits) in mutable.emits.drain(..).filter(|(at, _)| acked.contains(at)) {
+            let (emits, sets_timer) = emits.finish(queue);
             emit_bytes += emits.encoded.len();
-            acks.add_emits(at, emits);
+            acks.add_emits(at, emits, sets_timer);
         }
         for (at, state) in mutable.changes.drain(..).filter(|(at, _)| acked.contains(at)) {
             mutable.state = state.clone();
             acks.set_state(at, state);
         }
-        for (name, at) in mutable.cancellations.take() {
-            if acked.contains(&at) {
-                acks.cancel_timer(at, name);
-            }
+        for (name, positions) in mutable.cancellations.take() {
+            positions.range(acked.clone()).for_each(|at| acks.cancel_timer(*at, &name));
         }
         emit_bytes
     }

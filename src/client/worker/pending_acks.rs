@@ -3,7 +3,8 @@
 //!
 //! Each call's effects are merged into the last ack. But the server stores an ack's emitted events
 //! whenever that ack finishes a new event. So an ack that has been sent with some never changes again,
-//! and later effects start another.
+//! and later effects start another. They also do so after an ack that sets one of the key's timers, because
+//! the server applies an ack's cancels before its emits.
 
 use std::collections::VecDeque;
 
@@ -25,7 +26,7 @@ pub(super) struct PendingAck {
     /// The names of the timers to cancel, each once.
     pub cancel_timers: Vec<String>,
     pub emits: Emits,
-    /// It has been sent with emitted events.
+    /// No later event may be merged into it.
     is_sealed: bool,
 }
 
@@ -40,15 +41,20 @@ pub(super) struct PendingAcks {
 impl PendingAcks {
     /// Adds what the event at `position` has emitted. Add a call's emits in order, and before its other
     /// effects, because they decide where its acks end.
-    pub fn add_emits(&mut self, position: u64, emits: Emits) {
+    pub fn add_emits(&mut self, position: u64, emits: Emits, sets_timer: bool) {
         let fits =
             |last: &PendingAck| last.emits.encoded.len() + emits.encoded.len() <= MERGED_BYTES;
         match self.acks.back_mut() {
             Some(last) if !last.is_sealed && fits(last) => {
-                last.end = position + 1;
+                (last.end, last.is_sealed) = (position + 1, sets_timer);
                 last.emits.append(&emits);
             }
-            _ => self.push(PendingAck { end: position + 1, emits, ..PendingAck::default() }),
+            _ => self.push(PendingAck {
+                end: position + 1,
+                emits,
+                is_sealed: sets_timer,
+                ..PendingAck::default()
+            }),
         }
     }
 
@@ -57,9 +63,13 @@ impl PendingAcks {
         self.ack_of(position).state = Some(state);
     }
 
-    pub fn cancel_timer(&mut self, position: u64, name: String) {
+    /// Add all of a call's cancels of one name together, so that no ack gets the name twice.
+    pub fn cancel_timer(&mut self, position: u64, name: &str) {
         self.cancels_end = self.cancels_end.max(position + 1);
-        self.ack_of(position).cancel_timers.push(name);
+        let names = &mut self.ack_of(position).cancel_timers;
+        if names.last().is_none_or(|last| last != name) {
+            names.push(name.into());
+        }
     }
 
     /// Whether an ack cancels timers, if `confirmed` of the lease's events are confirmed.
@@ -77,7 +87,7 @@ impl PendingAcks {
         if is_last && !ack.is_sealed {
             ack.end = acked;
         }
-        ack.is_sealed = ack.emits.count > 0;
+        ack.is_sealed |= ack.emits.count > 0;
         Some(ack)
     }
 
@@ -94,7 +104,8 @@ impl PendingAcks {
     /// The ack that finishes the event at `position`, which has not been reported yet.
     fn ack_of(&mut self, position: u64) -> &mut PendingAck {
         match self.acks.back_mut() {
-            Some(last) if !last.is_sealed => last.end = last.end.max(position + 1),
+            Some(last) if position < last.end => {}
+            Some(last) if !last.is_sealed => last.end = position + 1,
             _ => self.push(PendingAck { end: position + 1, ..PendingAck::default() }),
         }
         let index = self.acks.partition_point(|ack| ack.end <= position);
@@ -131,20 +142,28 @@ mod tests {
     #[test]
     fn acks_that_emit_are_merged_only_until_they_are_sent() {
         let mut acks = PendingAcks::default();
-        acks.add_emits(0, emits(10));
-        acks.add_emits(2, emits(10));
+        acks.add_emits(0, emits(10), false);
+        acks.add_emits(2, emits(10), false);
         assert_eq!(send(&mut acks, 0, 4), [(4, 2)]);
         acks.set_state(4, "new".into());
-        acks.add_emits(5, emits(10));
+        acks.add_emits(5, emits(10), false);
         assert_eq!(send(&mut acks, 0, 6), [(4, 2), (6, 1)]);
         assert_eq!(send(&mut acks, 0, 9), [(4, 2), (6, 1)]);
         assert_eq!((acks.remove_before(4), acks.remove_before(9)), (20, 10));
     }
 
     #[test]
+    fn cancel_is_not_merged_into_an_unsent_ack_that_sets_a_timer() {
+        let mut acks = PendingAcks::default();
+        acks.add_emits(0, emits(10), true);
+        acks.cancel_timer(1, "remind");
+        assert_eq!(send(&mut acks, 0, 2), [(1, 1), (2, 0)]);
+    }
+
+    #[test]
     fn merging_stops_at_its_size() {
         let mut acks = PendingAcks::default();
-        (0..5).for_each(|position| acks.add_emits(position, emits(MERGED_BYTES / 2)));
+        (0..5).for_each(|position| acks.add_emits(position, emits(MERGED_BYTES / 2), false));
         assert_eq!(send(&mut acks, 0, 5), [(2, 2), (4, 2), (5, 1)]);
     }
 }

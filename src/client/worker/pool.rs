@@ -29,7 +29,7 @@ where
 {
     let hello = worker.hello(calls, size)?;
     let (shared, invoke, stop) =
-        (Arc::new(Shared::default()), Arc::new(invoke), worker.stop.clone());
+        (Shared::new(&worker.queue), Arc::new(invoke), worker.stop.clone());
     let mut handlers = JoinSet::new();
     for _ in 0..calls {
         handlers

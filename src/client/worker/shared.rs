@@ -34,6 +34,10 @@ pub(super) struct Shared {
 }
 
 impl Shared {
+    pub fn new(queue: &str) -> Arc<Self> {
+        Arc::new(Self { inbox: Mutex::new(Inbox::new(queue)), ..Self::default() })
+    }
+
     pub fn inbox(&self) -> MutexGuard<'_, Inbox> {
         lock(&self.inbox)
     }

@@ -64,7 +64,7 @@ pub(super) async fn run<L: Listener>(
     let (worker, hello, make, key_locks) = (&worker, &hello, &make, &key_locks);
     let workers = (0..threads).map(|index| async move {
         let failed = |what: &str| Error::new(ErrorKind::Other, format!("thread {index} {what}"));
-        let (shared, closed) = (Arc::new(Shared::default()), CancellationToken::new());
+        let (shared, closed) = (Shared::new(&worker.queue), CancellationToken::new());
         let close = closed.clone().drop_guard();
         let slot = Slot::new(shared.clone(), BatchSize::SINGLE);
         let (make, key_locks, runtime) = (make.clone(), key_locks.clone(), Handle::current());

@@ -165,7 +165,7 @@ impl Inbox {
         let is_lost = lease.is_lost();
         let acked = entry.acked..entry.acked + if is_lost { 0 } else { done };
         entry.acked = acked.end;
-        self.emit_bytes += lease.move_effects(acked, &mut entry.acks);
+        self.emit_bytes += lease.move_effects(acked, &self.queue, &mut entry.acks);
         if is_lost {
             return entry.release();
         }

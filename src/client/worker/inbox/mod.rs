@@ -35,6 +35,7 @@ use crate::{client::from_wire, proto as pb};
 
 #[derive(Default)]
 pub(super) struct Inbox {
+    queue: String,
     /// By token.
     leases: std::collections::HashMap<u64, Box<LeaseEntry>, SerialState>,
     /// The tokens of the leases that wait for a handler, in order. Some may have ended since.
@@ -62,6 +63,10 @@ pub(super) struct Inbox {
 }
 
 impl Inbox {
+    pub fn new(queue: &str) -> Self {
+        Self { queue: queue.into(), ..Self::default() }
+    }
+
     /// Handles a response, and returns the number of events whose acks it confirms.
     pub fn receive(&mut self, response: Response, now: Instant) -> u64 {
         let Response { leases, data, rest: response } = response;
