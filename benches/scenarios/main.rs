@@ -9,6 +9,7 @@ mod cluster;
 mod flow;
 mod overload;
 mod pipelines;
+mod postgres;
 mod shards;
 mod site;
 mod sqs;
@@ -58,6 +59,7 @@ async fn main() {
         shards::idle_shards,
         shards::many_queues,
         shards::crowd,
+        postgres::postgres_outbox,
         sqs::sqs,
         tenants::noisy_tenant,
         tenants::weights,

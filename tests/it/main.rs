@@ -14,6 +14,8 @@ mod http_api;
 mod kafka_source;
 mod observing;
 mod overload;
+#[cfg(target_os = "linux")]
+mod postgres_source;
 mod protocol;
 mod sdk;
 mod serving;

@@ -20,13 +20,15 @@ use crate::cli::text::escape;
 /// The wait before a refused key is tried again. It doubles while the same row is refused.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);
 const LONGEST_WAIT: Duration = Duration::from_secs(5);
-/// The blocked rows that one summary lists, and that are logged between two summaries.
+/// The blocked rows that one summary lists, and that are logged in one [`WARNING_WINDOW`].
 const LISTED: usize = 10;
+const WARNING_WINDOW: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub(super) struct Blocked {
     lanes: BTreeMap<Lane, Block>,
-    warnings: usize,
+    /// When the recent warnings were logged.
+    warnings: Vec<Instant>,
 }
 
 struct Block {
@@ -67,8 +69,9 @@ impl Blocked {
 
     fn insert(&mut self, lane: Lane, block: Block) {
         let is_new = self.lanes.get(&lane).is_none_or(|known| known.row != block.row);
-        if is_new && self.warnings < LISTED {
-            self.warnings += 1;
+        self.warnings.retain(|at| at.elapsed() < WARNING_WINDOW);
+        if is_new && self.warnings.len() < LISTED {
+            self.warnings.push(Instant::now());
             warn!("{}", escape(&block.describe().to_string()));
         }
         self.lanes.insert(lane, block);
@@ -118,9 +121,8 @@ impl Blocked {
         self.lanes.retain(|_, block| block.until != Until::Released || block.row.id > id);
     }
 
-    /// How many lanes are blocked, and the oldest of their rows. It also allows new warnings.
-    pub fn summarize(&mut self) -> (u64, Vec<BlockedRow>) {
-        self.warnings = 0;
+    /// How many lanes are blocked, and the oldest of their rows.
+    pub fn summarize(&self) -> (u64, Vec<BlockedRow>) {
         let mut oldest: Vec<_> = self.lanes.values().collect();
         oldest.sort_unstable_by_key(|block| block.row.id);
         (oldest.len() as u64, oldest.into_iter().take(LISTED).map(Block::describe).collect())

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use keylane::{Client, ErrorKind, Stop, proto as pb};
-use keylane_core::limits::{POSTGRES_BATCH_ROWS, POSTGRES_BLOCKED_KEYS};
+use keylane_core::limits::{POSTGRES_BATCH_BYTES, POSTGRES_BATCH_ROWS, POSTGRES_BLOCKED_KEYS};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tracing::warn;
@@ -94,11 +94,10 @@ impl<'a> Copier<'a> {
             self.upkeep().await?;
             let next = self.round().await?;
             // Refused keys are tried again only after a clean round, so they cannot starve the others.
-            if next == Next::Repeat || self.release_due() && next == Next::WaitForRows {
-                continue;
-            }
+            let has_released = next != Next::Repeat && self.release_due();
             match next {
                 Next::Repeat | Next::Continue => {}
+                Next::WaitForRows if has_released => {}
                 Next::WaitForRows => self.wait_for_rows(stop).await?,
                 Next::Pause(reason) => {
                     if self.next_pause_warning <= Instant::now() {
@@ -145,8 +144,9 @@ impl<'a> Copier<'a> {
         self.behind = last.filter(|_| has_more);
         if has_more {
             // Large rows end a read early, and the rest of its result is wasted.
-            let growth = if rows.len() == self.limit { 4 } else { 1 };
-            self.limit = POSTGRES_BATCH_ROWS.min(growth * rows.len());
+            let average = rows.iter().map(Row::bytes).sum::<usize>() / rows.len();
+            let fitting = POSTGRES_BATCH_BYTES.div_ceil(average + 1);
+            self.limit = POSTGRES_BATCH_ROWS.min(4 * rows.len()).min(fitting);
         }
         let (rows, events) = self.admit(rows, start);
         if !rows.is_empty()
@@ -245,7 +245,7 @@ impl<'a> Copier<'a> {
         Ok(found)
     }
 
-    fn summarize(&mut self) {
+    fn summarize(&self) {
         let mut report = self.report.lock();
         (report.blocked, report.blocked_rows) = self.blocked.summarize();
         report.lag = self.highest.zip(self.behind).map_or(0, |(highest, at)| highest.abs_diff(at));

@@ -7,8 +7,8 @@
 //! until it ends. So once all writers that were seen together with an id have ended, every lower id is
 //! visible or will never be.
 
-/// The floor is used only once it saves this many ids. Until then, ids may even go backwards.
-const SHORTEST_SKIP: i64 = 10_000;
+/// A lower floor saves too little to be used. So in a young table, ids may even go backwards.
+const LOWEST_FLOOR: i64 = 10_000;
 
 /// The transactions that are writing to the table.
 #[derive(Default)]
@@ -20,8 +20,6 @@ pub(super) struct Writers {
 
 #[derive(Default)]
 pub(super) struct Cursor {
-    /// The first id that was read.
-    first: Option<i64>,
     floor: Option<i64>,
     /// Every row up to this id has been committed or rolled back.
     settled: Option<i64>,
@@ -32,10 +30,7 @@ pub(super) struct Cursor {
 impl Cursor {
     /// The lowest id that the next read needs.
     pub fn start(&self) -> i64 {
-        match (self.first, self.floor) {
-            (Some(first), Some(floor)) if floor.saturating_sub(first) >= SHORTEST_SKIP => floor,
-            _ => i64::MIN,
-        }
+        self.floor.filter(|floor| *floor >= LOWEST_FLOOR).unwrap_or(i64::MIN)
     }
 
     /// The lowest id that may still be committed.
@@ -60,7 +55,6 @@ impl Cursor {
 
     /// Notes the lowest id that a read returned.
     pub fn advance(&mut self, lowest: Option<i64>) {
-        self.first = self.first.or(lowest);
         self.floor = Some(self.first_unsettled().min(lowest.unwrap_or(i64::MAX)));
     }
 
@@ -84,7 +78,6 @@ mod tests {
     #[test]
     fn the_floor_passes_an_id_only_after_the_writers_seen_with_it_have_ended() {
         let mut cursor = Cursor::default();
-        cursor.advance(Some(1));
         assert_eq!(start_after(&mut cursor, 20_000, &[], false), 20_001);
         assert_eq!(start_after(&mut cursor, 30_000, &["a"], false), 20_001);
         assert_eq!(start_after(&mut cursor, 40_000, &["a", "b"], false), 20_001);

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, pin::pin};
 
 use futures_util::{TryStreamExt, future::try_join};
-use keylane_core::limits::POSTGRES_BATCH_BYTES;
+use keylane_core::limits::{KEY_BYTES, POSTGRES_BATCH_BYTES};
 use tokio_postgres::{Statement, types::ToSql};
 
 use super::{
@@ -32,7 +32,7 @@ pub(super) struct Outbox {
     /// The last batch of the previous session.
     pub last_batch: Option<Batch>,
     table: Table,
-    /// This session's mark in the progress table. Only the latest session can record a batch.
+    /// This session's mark in the progress table. Only the latest session can record or delete.
     holder: Vec<u8>,
     read: Statement,
     signature: Statement,
@@ -56,6 +56,7 @@ impl Outbox {
         // A crash may undo the delete, because the batch's record stays until the next is durable.
         let delete = format!(
             "DELETE FROM {name} AS t USING {VERSIONS}
+            AND EXISTS (SELECT FROM {progress} WHERE id = 1 AND holder = $3)
             AND (SELECT set_config('synchronous_commit', 'off', true)) IS NOT NULL"
         );
         Ok(Self {
@@ -115,12 +116,14 @@ impl Outbox {
 
     pub async fn delete(&self, rows: &[RowVersion]) -> Result<(), Error> {
         let (ids, versions) = columns(rows);
-        let deleted = timed(self.database.client.execute(&self.delete, &[&ids, &versions])).await?;
+        let deleted =
+            timed(self.database.client.execute(&self.delete, &[&ids, &versions, &self.holder]))
+                .await?;
         // An operator may have removed some. But a row that stays would be pushed again and again.
         if deleted < rows.len() as u64 && !self.keys(rows).await?.is_empty() {
             let name = &self.table.name;
             return Err(Error::Database(format!(
-                "a trigger or rule on {name} keeps rows from being deleted: remove it"
+                "pushed rows stay in {name}: remove any trigger or rule that prevents a delete"
             )));
         }
         Ok(())
@@ -132,7 +135,7 @@ impl Outbox {
             return Ok(HashMap::new());
         }
         let key = if self.table.type_of("key") == Some("bytea") { "key" } else { "key::text" };
-        let (name, limit) = (&self.table.name, keylane_core::limits::KEY_BYTES);
+        let (name, limit) = (&self.table.name, KEY_BYTES);
         let sql = format!(
             "SELECT t.id::int8, t.xmin, CASE WHEN octet_length({key}) <= {limit} THEN {key} ELSE '' END
             FROM {name} AS t, {VERSIONS}"

@@ -12,7 +12,7 @@ use tokio_rustls::rustls::{
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
         verify_server_cert_signed_by_trust_anchor, verify_server_name,
     },
-    crypto::{WebPkiSupportedAlgorithms, ring, verify_tls12_signature, verify_tls13_signature},
+    crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
     server::ParsedCertificate,
 };
@@ -36,18 +36,15 @@ pub(super) fn configure(server: &Parameters) -> Result<(SslMode, MakeRustlsConne
     };
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates.iter().cloned());
-    let provider = Arc::new(ring::default_provider());
-    let algorithms = provider.signature_verification_algorithms;
-    let builder = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .expect("ring supports the default versions")
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(Verifier {
-            check,
-            certificates,
-            roots,
-            algorithms,
-        }));
+    #[allow(deprecated, reason = "only one provider is built")]
+    let builder = ClientConfig::builder();
+    let algorithms = builder.crypto_provider().signature_verification_algorithms;
+    let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(Verifier {
+        check,
+        certificates,
+        roots,
+        algorithms,
+    }));
     let identity = server.file("sslcert", ".postgresql/postgresql.crt");
     let mut config = match identity.filter(|_| mode != SslMode::Disable) {
         None => builder.with_no_client_auth(),

@@ -8,7 +8,7 @@ mod distance;
 mod failover;
 mod faults;
 mod handover;
-mod harness;
+pub mod harness;
 mod members;
 mod pool;
 mod quiet;

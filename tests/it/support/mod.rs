@@ -7,6 +7,7 @@ mod basics;
 pub mod calls;
 mod embedded;
 mod port;
+pub mod postgres;
 mod process;
 pub mod raw;
 
@@ -18,6 +19,6 @@ pub mod internal {
 
 pub use basics::*;
 pub use embedded::Embedded;
-#[cfg(feature = "kafka")]
+#[cfg(any(feature = "kafka", target_os = "linux"))]
 pub use port::Port;
 pub use process::{Process, keylane};
