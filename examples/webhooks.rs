@@ -2,6 +2,8 @@
 //! neither delays the third.
 //!
 //! Run it with `cargo run --example webhooks`. It starts a server of its own.
+//!
+//! It shows how a handler reports failures. To send real webhooks, use `keylane work --url`.
 
 use std::{
     collections::BTreeMap,

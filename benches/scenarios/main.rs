@@ -18,6 +18,7 @@ mod sqs;
 mod support;
 mod tenants;
 mod timers;
+mod webhooks;
 
 // The generated code in `support::internal` expects it here.
 use keylane::proto;
@@ -66,6 +67,7 @@ async fn main() {
         tenants::rate_limits,
         tenants::many_tenants,
         timers::pending_timers,
-        timers::timer_flood
+        timers::timer_flood,
+        webhooks::webhooks
     );
 }
