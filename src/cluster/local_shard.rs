@@ -9,7 +9,7 @@ use keylane_core::{
     catalog::Floor,
     ledger::{EventId, Queue, Refusal, Time},
     shard::{
-        Command, Delivery, Outbox, PartitionCommand, PeerMessage, PreparedPush, PullRequest,
+        Command, Delivery, Mailbox, PartitionCommand, PeerMessage, PreparedPush, PullRequest,
         Request, SessionId, View,
     },
 };
@@ -169,17 +169,17 @@ impl LocalShard {
         let (queue, mut hello) = wire::work::hello(hello)?;
         hello.resume.iter_mut().for_each(|resume| resume.stream.attempt = first.attempt);
         let (partitioned, resumes) = (self.target.count > 1, hello.resume.is_some());
-        let ((outbox, mut mailbox), (failure, mut failed)) = (Outbox::new(), oneshot::channel());
+        let ((mailbox, mut receiver), (failure, mut failed)) = (Mailbox::new(), oneshot::channel());
         // The caller may drop the responses at any time, and the shard must still hear that the stream has ended.
         tokio::spawn(async move {
             let (session, generation) = (self.handle.new_session(), self.target.generation);
-            self.handle.send(Request::Join { session, queue, generation, hello, outbox }).await;
+            self.handle.send(Request::Join { session, queue, generation, hello, mailbox }).await;
             let parting = self.pass_on(session, stream::iter([first]).chain(rest), failure).await;
             self.handle.send(Request::Leave(session, parting)).await;
         });
         let encode = move |outgoing| wire::work::response(outgoing, partitioned, resumes);
         let responses = stream::poll_fn(move |context| {
-            mailbox.poll_next(context).map(|message| match message {
+            receiver.poll_next(context).map(|message| match message {
                 Some(message) => Some(message.and_then(encode).map_err(Error::from)),
                 None => failed.try_recv().ok().map(Err),
             })

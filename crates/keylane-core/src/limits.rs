@@ -181,7 +181,7 @@ pub const BATCH_BYTES: usize = 2 * MIB;
 pub const FETCHES: usize = 4096;
 /// The bytes that may wait to be read by one worker. Only a worker that has stopped reading reaches this, and it is
 /// disconnected.
-pub const OUTBOX_BYTES: usize = 2 * INBOX_BYTES;
+pub const MAILBOX_BYTES: usize = 2 * INBOX_BYTES;
 /// Notes for the history. Further notes are counted and dropped.
 pub const NOTES_PER_SECOND: u32 = 2000;
 

@@ -48,7 +48,7 @@ use crate::{
 
 /// While keys are waiting, capacity that a partition has left unused is reclaimed this often.
 const RECLAIM_INTERVAL: Duration = Duration::from_millis(50);
-/// How many responses may wait for the worker to read them. Beyond that, the partitions' outboxes fill.
+/// How many responses may wait for the worker to read them. Beyond that, the partitions' mailboxes fill.
 const RESPONSE_BUFFER: usize = 8;
 
 /// A partition's index and its next response. `None` is the end of its stream.

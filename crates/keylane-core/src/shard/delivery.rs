@@ -82,7 +82,7 @@ impl ActiveLeader<'_> {
         }
     }
 
-    pub fn flush_outboxes(&mut self) {
+    pub fn flush_mailboxes(&mut self) {
         for session in self.leader.sessions.flush() {
             let refusal = Refusal::new(
                 Code::Evicted,
@@ -213,8 +213,8 @@ impl ActiveLeader<'_> {
         if let Some(reply) = reply {
             _ = reply.send(Ok(deliveries));
         } else if let Some(session) = stream {
-            self.leader.sessions.write(session, |outbox| {
-                deliveries.into_iter().for_each(|delivery| outbox.deliver(delivery))
+            self.leader.sessions.write(session, |mailbox| {
+                deliveries.into_iter().for_each(|delivery| mailbox.deliver(delivery))
             });
         }
     }

@@ -1,6 +1,6 @@
 //! Converts the ids and tokens in messages, between a shard's local ones and the external ones that users see.
 
-use super::outbox::Delivery;
+use super::mailbox::Delivery;
 use crate::balancer::{ClaimChange, Resume, Settlement, Token};
 use crate::ledger::{NotStored, Partition, Receipt};
 

@@ -5,7 +5,7 @@
 //!
 //! A push enters in `request_handling.rs` and joins the next batch. When that batch is committed, `commit.rs`
 //! applies it, and `step.rs` runs the queue's balancer. `delivery.rs` sends the events that the balancer grants to
-//! the worker's outbox.
+//! the worker's mailbox.
 
 mod body;
 mod cache;
@@ -16,7 +16,7 @@ mod delivery_queue;
 mod external_ids;
 mod firing;
 mod leader;
-mod outbox;
+mod mailbox;
 mod partitions;
 mod proposals;
 mod push_acks;
@@ -35,7 +35,7 @@ use bytes::Bytes;
 pub use body::{Body, Headers, NewEvent, PushBuilder};
 pub use command::{Command, DeadSelection, KeyCommand};
 pub use firing::SCHEDULE_HEADER;
-pub use outbox::{Delivery, Outbox, OutboxReceiver, Outgoing};
+pub use mailbox::{Delivery, Mailbox, MailboxReceiver, Outgoing};
 pub use partitions::PartitionCommand;
 pub use push_acks::Progress;
 pub use request::{Acks, PreparedPush, PullRequest, Reply, Request, View};

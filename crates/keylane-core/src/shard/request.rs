@@ -8,7 +8,7 @@ use bytes::Bytes;
 use futures_channel::oneshot;
 
 use super::leader::QueueStates;
-use super::{Command, Delivery, Outbox};
+use super::{Command, Delivery, Mailbox};
 use crate::balancer::{
     Allowance, Balancer, ClaimChange, ClaimOutcome, ClaimRequest, Hello, PeerMessage, SessionId,
     Settlement, Stale, StreamEnd,
@@ -35,14 +35,14 @@ pub enum Request {
         changes: Vec<ClaimChange>,
         reply: Reply<Vec<ClaimOutcome>>,
     },
-    /// Opens a worker's stream. The outbox receives a message with the grace period, or a refusal. If the queue has
+    /// Opens a worker's stream. The mailbox receives a message with the grace period, or a refusal. If the queue has
     /// other partitions, the worker gets no events until it has an allowance.
     Join {
         session: SessionId,
         queue: String,
         generation: u64,
         hello: Hello,
-        outbox: Outbox,
+        mailbox: Mailbox,
     },
     /// Sets a worker's allowance. The last field is a sequence number to confirm, or 0.
     Allow(SessionId, Allowance, u64),
@@ -84,7 +84,7 @@ impl Request {
             Self::Pull(_, _, reply) => _ = reply.send(Err(refusal)),
             Self::Settle { reply, .. } => _ = reply.send(Err(refusal)),
             Self::ChangeClaims { reply, .. } => _ = reply.send(Err(refusal)),
-            Self::Join { outbox, .. } => outbox.close(refusal),
+            Self::Join { mailbox, .. } => mailbox.close(refusal),
             Self::Command { reply, .. } | Self::ChangeCatalog(_, reply) => {
                 _ = reply.send(Err(refusal))
             }

@@ -5,7 +5,7 @@ use super::external_ids::{
 };
 use super::leader::ActiveLeader;
 use super::proposals::{DurabilityWaiter, RecordWaiter};
-use super::{Acks, Delivery, Outbox, PreparedPush, PullRequest, Reply, Request, SessionId, View};
+use super::{Acks, Delivery, Mailbox, PreparedPush, PullRequest, Reply, Request, SessionId, View};
 use crate::balancer::{
     ActiveBalancer, ClaimChange, ClaimOutcome, Hello, Joined, Pull, Settlement, Stale, StreamEnd,
 };
@@ -26,10 +26,10 @@ impl ActiveLeader<'_> {
             Request::ChangeClaims { queue, changes, reply } => {
                 self.change_claims(&queue, changes, reply)
             }
-            Request::Join { session, queue, generation, hello, outbox } => {
+            Request::Join { session, queue, generation, hello, mailbox } => {
                 match self.check_generation(&queue, generation) {
-                    Ok(()) => self.join(session, &queue, hello, outbox),
-                    Err(refusal) => outbox.close(refusal),
+                    Ok(()) => self.join(session, &queue, hello, mailbox),
+                    Err(refusal) => mailbox.close(refusal),
                 }
             }
             Request::Allow(session, allowance, sequence) => {
@@ -218,7 +218,7 @@ impl ActiveLeader<'_> {
         }
     }
 
-    fn join(&mut self, session: SessionId, queue: &str, mut hello: Hello, mut outbox: Outbox) {
+    fn join(&mut self, session: SessionId, queue: &str, mut hello: Hello, mut mailbox: Mailbox) {
         if let (Ok(id), Some(resume)) = (self.ledger.find(queue), &mut hello.resume) {
             // Send pending effects first, so that those for the worker's previous stream do not reach this one.
             self.execute_effects();
@@ -227,15 +227,15 @@ impl ActiveLeader<'_> {
         let (queue, Joined { worker, grace, lost }) =
             match self.with_named_balancer(queue, |balancer| balancer.join(hello)) {
                 Ok(joined) => joined,
-                Err(refusal) => return outbox.close(refusal),
+                Err(refusal) => return mailbox.close(refusal),
             };
         let (partition, sessions) = (self.partition(queue), &mut self.leader.sessions);
         if let Some(earlier) = sessions.stream_of((queue, worker)) {
             let replaced = Refusal::new(Code::Unavailable, "this worker has opened another stream");
             sessions.close_stream(earlier, replaced);
         }
-        outbox.next_message().grace = Some(grace);
-        sessions.open_stream(session, (queue, worker), outbox);
+        mailbox.next_message().grace = Some(grace);
+        sessions.open_stream(session, (queue, worker), mailbox);
         for token in lost {
             sessions
                 .send(session, |message| message.lost.push(token_to_external(&partition, token)));

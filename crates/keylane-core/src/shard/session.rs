@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Delivery, Outbox, Outgoing, Reply, SessionId};
+use super::{Delivery, Mailbox, Outgoing, Reply, SessionId};
 use crate::balancer::WorkerId;
 use crate::ledger::{QueueId, Refusal};
 
@@ -11,7 +11,7 @@ pub(super) type WorkerRef = (QueueId, WorkerId);
 
 #[derive(Default)]
 pub(super) struct Sessions {
-    streams: BTreeMap<SessionId, (WorkerRef, Outbox)>,
+    streams: BTreeMap<SessionId, (WorkerRef, Mailbox)>,
     by_worker: BTreeMap<WorkerRef, SessionId>,
     pulls: BTreeMap<SessionId, (WorkerRef, Reply<Vec<Delivery>>)>,
     /// Streams that have been written to since they were last flushed.
@@ -19,10 +19,10 @@ pub(super) struct Sessions {
 }
 
 impl Sessions {
-    pub fn open_stream(&mut self, session: SessionId, worker_ref: WorkerRef, mut outbox: Outbox) {
-        outbox.send_message();
+    pub fn open_stream(&mut self, session: SessionId, worker_ref: WorkerRef, mut mailbox: Mailbox) {
+        mailbox.send_message();
         self.by_worker.insert(worker_ref, session);
-        self.streams.insert(session, (worker_ref, outbox));
+        self.streams.insert(session, (worker_ref, mailbox));
     }
 
     pub fn open_pull(
@@ -47,9 +47,9 @@ impl Sessions {
     }
 
     /// Does nothing if the stream has ended.
-    pub fn write(&mut self, session: SessionId, write: impl FnOnce(&mut Outbox)) {
-        let Some((_, outbox)) = self.streams.get_mut(&session) else { return };
-        write(outbox);
+    pub fn write(&mut self, session: SessionId, write: impl FnOnce(&mut Mailbox)) {
+        let Some((_, mailbox)) = self.streams.get_mut(&session) else { return };
+        write(mailbox);
         if self.written.last() != Some(&session) {
             self.written.push(session);
         }
@@ -57,7 +57,7 @@ impl Sessions {
 
     /// Sets one token or other small field in a stream's next message.
     pub fn send(&mut self, session: SessionId, set: impl FnOnce(&mut Outgoing)) {
-        self.write(session, |outbox| set(outbox.next_message()));
+        self.write(session, |mailbox| set(mailbox.next_message()));
     }
 
     /// Removes a pull, and returns its reply channel unless the caller has gone.
@@ -69,9 +69,9 @@ impl Sessions {
     pub fn flush(&mut self) -> Vec<SessionId> {
         let mut overflowing = std::mem::take(&mut self.written);
         overflowing.retain(|session| {
-            self.streams.get_mut(session).is_some_and(|(_, outbox)| {
-                outbox.flush();
-                outbox.is_overflowing()
+            self.streams.get_mut(session).is_some_and(|(_, mailbox)| {
+                mailbox.flush();
+                mailbox.is_overflowing()
             })
         });
         overflowing
@@ -79,31 +79,31 @@ impl Sessions {
 
     /// Ends a stream without an error.
     pub fn end_stream(&mut self, session: SessionId) {
-        self.remove_stream(session).iter_mut().for_each(Outbox::flush);
+        self.remove_stream(session).iter_mut().for_each(Mailbox::flush);
     }
 
     pub fn close_stream(&mut self, session: SessionId, refusal: Refusal) {
-        if let Some(outbox) = self.remove_stream(session) {
-            outbox.close(refusal);
+        if let Some(mailbox) = self.remove_stream(session) {
+            mailbox.close(refusal);
         }
     }
 
     /// Ends the streams and pulls of some queues.
     pub fn close_where(&mut self, chosen: impl Fn(QueueId) -> bool, refusal: &Refusal) {
-        for (_, (worker_ref, outbox)) in
+        for (_, (worker_ref, mailbox)) in
             self.streams.extract_if(.., |_, ((queue, _), _)| chosen(*queue))
         {
             self.by_worker.remove(&worker_ref);
-            outbox.close(refusal.clone());
+            mailbox.close(refusal.clone());
         }
         for (_, (_, reply)) in self.pulls.extract_if(.., |_, ((queue, _), _)| chosen(*queue)) {
             _ = reply.send(Err(refusal.clone()));
         }
     }
 
-    fn remove_stream(&mut self, session: SessionId) -> Option<Outbox> {
-        let (worker_ref, outbox) = self.streams.remove(&session)?;
+    fn remove_stream(&mut self, session: SessionId) -> Option<Mailbox> {
+        let (worker_ref, mailbox) = self.streams.remove(&session)?;
         self.by_worker.remove(&worker_ref);
-        Some(outbox)
+        Some(mailbox)
     }
 }

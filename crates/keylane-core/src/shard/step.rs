@@ -33,7 +33,7 @@ impl ActiveLeader<'_> {
                 self.advance(id);
             }
             self.execute_effects();
-            self.flush_outboxes();
+            self.flush_mailboxes();
             if self.leader.dirty.is_empty() {
                 break;
             }

@@ -1,11 +1,11 @@
-//! What only tests use: a check that a shard is consistent, and a way to read an outbox without a runtime.
+//! What only tests use: a check that a shard is consistent, and a way to read a mailbox without a runtime.
 
 use std::task::{Context, Poll, Waker};
 
 use futures_channel::mpsc::TryRecvError;
 
 use super::leader::Leader;
-use super::{OutboxReceiver, Outgoing, Shard};
+use super::{MailboxReceiver, Outgoing, Shard};
 use crate::ledger::{Ledger, Refusal};
 
 impl Shard {
@@ -31,7 +31,7 @@ impl Leader {
     }
 }
 
-impl OutboxReceiver {
+impl MailboxReceiver {
     pub fn try_next(&mut self) -> Result<Result<Outgoing, Refusal>, TryRecvError> {
         match self.poll_next(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(message) => message.ok_or(TryRecvError::Closed),

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::reply::TryRecvError;
 use keylane_core::balancer::{Hello, StreamEnd};
-use keylane_core::shard::{Outbox, OutboxReceiver, Outgoing, Request, SessionId};
+use keylane_core::shard::{Mailbox, MailboxReceiver, Outgoing, Request, SessionId};
 
 use super::worker::as_received;
 use super::{Phase, World};
@@ -14,7 +14,7 @@ pub struct Link {
     pub session: SessionId,
     queue: String,
     /// `None` once the server has ended the stream.
-    mailbox: Option<OutboxReceiver>,
+    receiver: Option<MailboxReceiver>,
     to_server: VecDeque<(At, Request)>,
     /// `None` marks the end of the stream.
     to_worker: VecDeque<(At, Option<Outgoing>)>,
@@ -30,12 +30,12 @@ fn delay(world: &mut World) -> At {
 
 impl Link {
     pub fn open(queue: &str, hello: Hello, world: &mut World) -> Self {
-        let (session, (outbox, mailbox)) = (world.new_session(), Outbox::new());
-        let join = Request::Join { session, queue: queue.into(), generation: 0, hello, outbox };
+        let (session, (mailbox, receiver)) = (world.new_session(), Mailbox::new());
+        let join = Request::Join { session, queue: queue.into(), generation: 0, hello, mailbox };
         Self {
             session,
             queue: queue.into(),
-            mailbox: Some(mailbox),
+            receiver: Some(receiver),
             to_server: [(delay(world), join)].into(),
             to_worker: VecDeque::new(),
             broken: false,
@@ -72,8 +72,8 @@ impl Link {
 
     /// Notes what the server sends, whether or not it will arrive.
     pub fn listen(&mut self, world: &mut World) {
-        while let Some(mailbox) = &mut self.mailbox {
-            let message = match mailbox.try_next() {
+        while let Some(receiver) = &mut self.receiver {
+            let message = match receiver.try_next() {
                 Err(TryRecvError::Empty) => break,
                 next => next.ok().and_then(Result::ok),
             };
@@ -82,7 +82,7 @@ impl Link {
                 world.history.leased(&self.queue, &as_received(delivery), (world.now, world.now));
                 self.leases.push((delivery.run.key.clone(), delivery.run.token.0));
             }
-            self.mailbox.take_if(|_| message.is_none());
+            self.receiver.take_if(|_| message.is_none());
             if self.broken || message.is_none() {
                 self.interrupt_leases(world);
             }
@@ -106,6 +106,6 @@ impl Link {
     }
 
     pub fn is_over(&self) -> bool {
-        self.is_quiet() && self.mailbox.is_none()
+        self.is_quiet() && self.receiver.is_none()
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use crate::reply;
 use keylane_core::balancer::{StreamEnd, Token};
-use keylane_core::shard::{OutboxReceiver, Outgoing, SessionId};
+use keylane_core::shard::{MailboxReceiver, Outgoing, SessionId};
 
 use super::World;
 use super::worker::Worker;
@@ -12,7 +12,7 @@ use crate::checker::At;
 
 pub struct Stream {
     pub session: SessionId,
-    pub mailbox: OutboxReceiver,
+    pub receiver: MailboxReceiver,
     pub tokens: Vec<u64>,
     /// Leases that are known to have ended, or that it gave back.
     pub lost: BTreeSet<u64>,
@@ -26,12 +26,12 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub fn new(session: SessionId, mailbox: OutboxReceiver) -> Self {
+    pub fn new(session: SessionId, receiver: MailboxReceiver) -> Self {
         let (tokens, lost, given_back, sequence, unconfirmed, must_report, draining, left) =
             Default::default();
         Self {
             session,
-            mailbox,
+            receiver,
             tokens,
             lost,
             given_back,
@@ -47,7 +47,7 @@ impl Stream {
 impl Worker {
     pub fn read_stream(&mut self, world: &mut World) {
         while let Some(stream) = &mut self.stream {
-            match stream.mailbox.try_next() {
+            match stream.receiver.try_next() {
                 Err(reply::TryRecvError::Empty) => break,
                 Ok(Ok(message)) => self.read_message(message, world),
                 ended => {

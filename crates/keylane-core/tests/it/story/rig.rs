@@ -13,8 +13,8 @@ use keylane_core::ledger::{
     BatchNumber, EventId, Key, Ledger, Receipt, Refusal, TenantSetting, Time, VERSION,
 };
 use keylane_core::shard::{
-    Acks, Body, Command, Delivery, Envelope, KeyCommand, NewEvent, Options, Outbox, OutboxReceiver,
-    PartitionCommand, PullRequest, PushBuilder, Reply, Request, SessionId, Shard, View,
+    Acks, Body, Command, Delivery, Envelope, KeyCommand, Mailbox, MailboxReceiver, NewEvent,
+    Options, PartitionCommand, PullRequest, PushBuilder, Reply, Request, SessionId, Shard, View,
 };
 use keylane_storage::{Batch, BodiesBuilder, Damage};
 
@@ -140,7 +140,7 @@ pub fn show(leases: &[Lease]) -> String {
 /// A worker's end of its stream.
 pub struct Stream {
     pub session: SessionId,
-    mailbox: OutboxReceiver,
+    receiver: MailboxReceiver,
     leases: Vec<Lease>,
     pub lost: Vec<Token>,
     pub recalled: Vec<Token>,
@@ -152,7 +152,7 @@ pub struct Stream {
 impl Stream {
     /// Reads the messages that have arrived.
     pub fn read(&mut self) -> &mut Self {
-        while let Ok(message) = self.mailbox.try_next() {
+        while let Ok(message) = self.receiver.try_next() {
             match message {
                 Ok(message) => {
                     self.leases.extend(message.deliveries.into_iter().map(Lease::new));
@@ -444,11 +444,11 @@ impl Rig {
     }
 
     pub fn join_with(&mut self, hello: Hello) -> Stream {
-        let (session, (outbox, mailbox)) = (self.new_session(), Outbox::new());
-        self.request(Request::Join { session, queue: QUEUE.into(), generation: 0, hello, outbox });
+        let (session, (mailbox, receiver)) = (self.new_session(), Mailbox::new());
+        self.request(Request::Join { session, queue: QUEUE.into(), generation: 0, hello, mailbox });
         Stream {
             session,
-            mailbox,
+            receiver,
             leases: Vec::new(),
             lost: Vec::new(),
             recalled: Vec::new(),

@@ -12,7 +12,7 @@ use futures_core::Stream;
 
 use crate::balancer::{CreditRequest, Run, Token};
 use crate::ledger::Refusal;
-use crate::limits::{OUTBOX_BYTES, SENT_EVENT_OVERHEAD};
+use crate::limits::{MAILBOX_BYTES, SENT_EVENT_OVERHEAD};
 use crate::reply_budget::{Charge, Unread};
 
 /// A message is filled to this size, counting the most that each event can add. A larger one would not stay in the
@@ -46,7 +46,7 @@ pub struct Outgoing {
 type Envelope = (Result<Outgoing, Refusal>, Charge);
 
 /// The sending half. Dropping it ends the stream without an error.
-pub struct Outbox {
+pub struct Mailbox {
     sender: mpsc::UnboundedSender<Envelope>,
     /// The bytes that have been sent and not read. The channel is bounded by this, and not by a number of messages.
     unread: Unread,
@@ -55,14 +55,14 @@ pub struct Outbox {
 }
 
 /// The receiving half.
-pub struct OutboxReceiver(mpsc::UnboundedReceiver<Envelope>);
+pub struct MailboxReceiver(mpsc::UnboundedReceiver<Envelope>);
 
-impl Outbox {
-    pub fn new() -> (Self, OutboxReceiver) {
+impl Mailbox {
+    pub fn new() -> (Self, MailboxReceiver) {
         let (sender, receiver) = mpsc::unbounded();
-        let outbox =
+        let mailbox =
             Self { sender, unread: Unread::default(), next: Outgoing::default(), next_bytes: 0 };
-        (outbox, OutboxReceiver(receiver))
+        (mailbox, MailboxReceiver(receiver))
     }
 
     pub(super) fn deliver(&mut self, delivery: Delivery) {
@@ -97,7 +97,7 @@ impl Outbox {
     }
 
     pub(super) fn is_overflowing(&self) -> bool {
-        self.unread.bytes() > OUTBOX_BYTES
+        self.unread.bytes() > MAILBOX_BYTES
     }
 
     /// Ends the stream with an error.
@@ -115,7 +115,7 @@ impl Outbox {
     }
 }
 
-impl OutboxReceiver {
+impl MailboxReceiver {
     /// Returns `None` when the stream has ended.
     pub fn poll_next(
         &mut self,
