@@ -4,7 +4,10 @@ use std::{env, error::Error, fmt::Write, fs, path::PathBuf};
 
 use heck::ToSnakeCase;
 use prost::Message;
-use protox::prost_reflect::{DescriptorPool, prost_types::FileDescriptorSet};
+use protox::prost_reflect::{
+    DescriptorPool,
+    prost_types::{FileDescriptorSet, field_descriptor_proto::Type},
+};
 
 /// The types that `keylane::admin` hands to users, which must be free to gain fields and values.
 const PUBLIC_TYPES: [&str; 25] = [
@@ -56,7 +59,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .build_server(env::var_os("CARGO_FEATURE_SERVER").is_some())
         .bytes(".keylane")
         .btree_map(".keylane")
-        .compile_fds(descriptors)?;
+        .compile_fds(with_encoded_emits(descriptors))?;
 
     if env::var_os("CARGO_FEATURE_SERVER").is_some() {
         let files = ["replication", "shard"];
@@ -88,6 +91,18 @@ fn main() -> Result<(), Box<dyn Error>> {
             .compile_fds(protox::compile(files, ["proto"])?)?;
     }
     Ok(())
+}
+
+/// Declares `Emit.event` as bytes, which is the same on the wire. An emitted event is then encoded once, and the
+/// server reads it in place as it does a pushed one.
+fn with_encoded_emits(mut descriptors: FileDescriptorSet) -> FileDescriptorSet {
+    let messages = descriptors.file.iter_mut().flat_map(|file| &mut file.message_type);
+    let fields = messages.filter(|it| it.name() == "Emit").flat_map(|it| &mut it.field);
+    for field in fields.filter(|it| it.name() == "event") {
+        field.set_type(Type::Bytes);
+        field.type_name = None;
+    }
+    descriptors
 }
 
 /// Writes the macro `with_admin_calls!`, which passes a list of the admin RPCs to another macro:

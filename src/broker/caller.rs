@@ -58,9 +58,21 @@ impl Caller {
         Err(self.forbidden(&format!("queue {queue:?}")))
     }
 
+    /// Checks that the caller may have events passed on to a queue, by an ack or by `fan_out`.
+    pub(super) fn check_target(&self, queue: &str) -> Result<()> {
+        if self.grant.as_ref().is_none_or(|grant| grant.allows(Right::Push, queue)) {
+            return Ok(());
+        }
+        let queue: String = queue.chars().take(QUEUE_NAME_BYTES).collect();
+        Err(self.lacks(Right::Push, &format!("queue {queue:?}, which it passes events on to")))
+    }
+
     pub fn forbidden(&self, queues: &str) -> Error {
+        self.lacks(self.rights.first().copied().unwrap_or(Right::Admin), queues)
+    }
+
+    fn lacks(&self, right: Right, queues: &str) -> Error {
         let name = self.token_name().unwrap_or_default();
-        let right = self.rights.first().unwrap_or(&Right::Admin);
         let message = format!(
             "token {name:?} lacks the {right} right on {queues}: add it in the server's tokens file"
         );

@@ -16,6 +16,7 @@ mod push;
 mod rights;
 mod settle;
 pub mod sqs;
+mod transfers;
 mod work;
 mod worker_session;
 
@@ -73,6 +74,8 @@ struct Shared {
     options: Options,
     /// One of these is held while a queue is created or deleted. The hash of its name chooses which.
     name_locks: [Mutex<()>; 64],
+    /// Held while a `fan_out` is checked for cycles and set.
+    fan_out_lock: Mutex<()>,
     totals: admin::Totals,
     /// Limits the large responses that are being built at once.
     lists: Semaphore,
@@ -88,6 +91,7 @@ impl Broker {
             shards,
             options,
             name_locks: std::array::from_fn(|_| Mutex::default()),
+            fan_out_lock: Mutex::default(),
             totals: admin::Totals::default(),
             lists: Semaphore::new(LISTS_AT_ONCE),
             backups: Arc::new(Semaphore::new(1)),

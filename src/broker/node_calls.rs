@@ -21,6 +21,8 @@ impl Broker {
             "ChangeClaims" => answer(request, |it| shard.change_claims(it)).await,
             "CancelTimerRequest" => answer(request, |it| shard.cancel_timer(it)).await,
             "PeerMessage" => answer(request, |it| shard.receive(it)).await,
+            "TransferPart" => answer(request, |it| shard.receive_transfer(it)).await,
+            "HoldTransfers" => answer(request, |it| shard.hold_transfers(it)).await,
             "AckRequest" => answer(request, |it| shard.ack(it)).await,
             "NackRequest" => answer(request, |it| shard.nack(it)).await,
             "RenewRequest" => answer(request, |it| shard.renew(it)).await,

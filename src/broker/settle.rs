@@ -1,17 +1,30 @@
 //! Acks, nacks, renewals and releases outside a stream. Each goes to the partition that its token came from.
 
 use futures_util::future::join_all;
+use keylane_core::ledger::PIPELINE_VERSION;
 
 use super::{Broker, partition_of};
 use crate::{
     cluster::LocalShard,
     proto as pb,
-    wire::{Call, Result, field},
+    wire::{self, Call, Result, field},
 };
 
 impl Broker {
     pub async fn ack(&self, request: pb::AckRequest) -> Result<pb::AckResponse> {
+        self.check_emits(&request.acks)?;
+        wire::emit::check(&request.acks)?;
         self.settle(request, LocalShard::ack).await
+    }
+
+    /// Checks the right to push to each queue that these acks emit to. During an upgrade it refuses to emit at all,
+    /// because a leader of the previous release would ack and drop the events.
+    pub(super) fn check_emits(&self, acks: &[pb::Ack]) -> Result<()> {
+        let mut emits = acks.iter().flat_map(|ack| &ack.emit).peekable();
+        if emits.peek().is_some() {
+            self.shards().shard_zero()?.require_version(PIPELINE_VERSION, "emitting an event")?;
+        }
+        emits.try_for_each(|emit| self.caller.check_target(&emit.queue))
     }
 
     pub async fn nack(&self, request: pb::NackRequest) -> Result<pb::NackResponse> {

@@ -26,6 +26,11 @@ impl Broker {
         let mut first = requests.try_next().await?.unwrap_or_default();
         let (queue, hello) = wire::work::hello(first.hello.clone())?;
         self.caller.check(&queue)?;
+        self.check_emits(&first.acks)?;
+        let broker = self.clone();
+        let requests = requests.map(move |request| {
+            request.and_then(|request| broker.check_emits(&request.acks).map(|()| request))
+        });
         for hello in first.hello.iter_mut().filter(|hello| hello.worker.is_empty()) {
             hello.worker = made_up_name();
         }

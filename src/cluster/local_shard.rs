@@ -9,8 +9,8 @@ use keylane_core::{
     catalog::Floor,
     ledger::{EventId, Queue, Refusal, Time},
     shard::{
-        Command, Delivery, Mailbox, PartitionCommand, PeerMessage, PreparedPush, PullRequest,
-        Request, SessionId, View,
+        Command, Delivery, Hold, IncomingTransfer, Mailbox, PartitionCommand, PeerMessage,
+        PreparedPush, PullRequest, Request, SessionId, TransferEnd, TransferId, View,
     },
 };
 use keylane_storage::Damage;
@@ -79,6 +79,35 @@ impl LocalShard {
     async fn submit(&self, push: PreparedPush, sequence: u64) -> PendingPush {
         let (receipt, partitions) = (self.handle.push(push).await, self.target.count);
         receipt.map(move |receipt| Ok(wire::push::response(sequence, partitions, receipt?))).boxed()
+    }
+}
+
+/// Passing events from an outbox to their queue.
+impl LocalShard {
+    pub async fn receive_transfer(
+        self,
+        request: internal::TransferPart,
+    ) -> Result<internal::TransferOutcome> {
+        let transfer =
+            IncomingTransfer::decode((request.record, request.bodies), self.target.generation)?;
+        let outcome = self.handle.call(|reply| Request::Transfer(transfer, reply)).await?;
+        let outcome = postcard::to_stdvec(&outcome).expect("a vector has room").into();
+        Ok(internal::TransferOutcome { outcome })
+    }
+
+    /// Tells the shard how one of its own transfers has ended.
+    pub async fn end_transfer(self, id: TransferId, end: TransferEnd) {
+        self.handle.send(Request::EndTransfer(id, end)).await;
+    }
+
+    pub async fn hold_transfers(self, request: internal::HoldTransfers) -> Result<Nothing> {
+        let hold = match request.step() {
+            internal::HoldStep::Start => Hold::Start,
+            internal::HoldStep::Renew => Hold::Renew,
+            internal::HoldStep::End | internal::HoldStep::Unspecified => Hold::End,
+        };
+        self.handle.call(|reply| Request::HoldTransfers(hold, reply)).await?;
+        Ok(Nothing {})
     }
 }
 

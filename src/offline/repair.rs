@@ -88,6 +88,11 @@ impl Verification {
                         let timer = TimerRef { key, name, id: *id };
                         records.push(Record::Queue(queue, QueueChange::DeadTimer(timer, "")));
                     }
+                    Place::Outbox(target) => {
+                        let change =
+                            QueueChange::Undeliverable { target, ids: vec![*id], reason: "" };
+                        records.push(Record::Queue(queue, change));
+                    }
                     Place::Dead => {}
                 }
             }

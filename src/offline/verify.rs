@@ -25,7 +25,7 @@ pub struct Finding {
     pub lost_checkpoint: bool,
     /// How many log entries are lost. Their pushes, acks and other changes are unknown.
     pub lost_entries: u64,
-    /// The unfinished events, timers and dead letters whose payloads are lost.
+    /// The unfinished events, timers, dead letters and events of the outbox whose payloads are lost.
     pub keys: Vec<AffectedKey>,
 }
 
@@ -49,6 +49,8 @@ pub(super) enum Place {
     Lane(EventRef),
     /// With the timer's name.
     Timer(String),
+    /// With the name of the queue that it is for.
+    Outbox(String),
     Dead,
 }
 
@@ -89,7 +91,7 @@ impl Verification {
         files.walk(&mut |found| {
             match found {
                 ScanItem::Bodies(bodies) => {
-                    bodies.iter().for_each(|(id, _)| sound.insert(*id));
+                    bodies.iter().for_each(|(id, _)| _ = sound.insert(*id));
                     id_bound = bodies.last().map_or(id_bound, |(id, _)| id.saturating_add(1));
                 }
                 ScanItem::Damage(damage, first_id) => {
@@ -191,6 +193,11 @@ fn lost_events(ledger: &Ledger, sound: &LiveSet) -> Vec<LostEvent> {
         for (_, timer) in queue.timers().by_due(Default::default()) {
             check(timer.key(), timer.slot.id(), &|| Place::Timer(timer.name().to_owned()));
         }
+        for (target, backlog) in queue.outbox().targets() {
+            backlog
+                .iter()
+                .for_each(|it| check(&it.key, it.id(), &|| Place::Outbox(target.to_string())));
+        }
     }
     lost_events
 }
@@ -244,7 +251,8 @@ impl Replay {
         while let Some((mut record, first_id)) = records.read()? {
             let mut apply = |record| self.ledger.apply(record, first_id, &mut Vec::new()).answer;
             match record {
-                Record::Queue(queue, _) | Record::Lane(queue, ..) if queue > last_known_queue => {}
+                Record::Queue(queue, _) | Record::Lane(queue, ..) | Record::Emit(queue, ..)
+                    if queue > last_known_queue => {}
                 Record::Push(ref push) | Record::TimedPush(_, ref push) => {
                     // This is refused unless the queue's creation was lost in the gap.
                     let _ = apply(Record::Create { name: push.queue, settings: Vec::new() });
@@ -255,6 +263,13 @@ impl Replay {
                             push.number = None;
                         }
                         let _ = apply(record);
+                    }
+                }
+                Record::Transfer(_, ref timers, ref push) => {
+                    let _ = apply(Record::Create { name: push.queue, settings: Vec::new() });
+                    // The sender's previous transfer was lost in the gap.
+                    if apply(record.clone()).is_err_and(|it| it.code == Code::OutOfSequence) {
+                        let _ = apply(Record::TimedPush(timers.clone(), push.clone()));
                     }
                 }
                 record => drop(apply(record)),

@@ -4,7 +4,6 @@ use std::{pin::pin, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
-use keylane_core::limits::BACKUP_READ_TIMEOUT;
 use keylane_storage::{Export, Storage};
 use openraft::{LinearizerOption, ReadPolicy};
 use tokio::sync::mpsc;
@@ -38,8 +37,8 @@ impl Group {
                     pin!(read_chunks(storage, export.expect("a leader has applied an entry")));
                 while let Some(chunk) = chunks.try_next().await? {
                     let response = Ok(BackupResponse { chunk, shard });
-                    // A caller that has gone or does not read will find the snapshot incomplete.
-                    if responses.send_timeout(response, BACKUP_READ_TIMEOUT).await.is_err() {
+                    // The controller drops the stream if its own caller does not read.
+                    if responses.send(response).await.is_err() {
                         break;
                     }
                 }
@@ -47,7 +46,7 @@ impl Group {
             };
             if let Err(error) = backup.await {
                 let error = Err(to_status(&error).into());
-                _ = responses.send_timeout(error, BACKUP_READ_TIMEOUT).await;
+                _ = responses.send(error).await;
             }
         });
         Ok(ReceiverStream::new(unread).boxed())

@@ -281,6 +281,12 @@ impl Driver {
         if let Some(envelopes) = &group.options.envelopes {
             effects.envelopes.into_iter().for_each(|envelope| _ = envelopes.try_send(envelope));
         }
+        if let Some(transfers) = &group.options.transfers {
+            effects
+                .transfers
+                .into_iter()
+                .for_each(|it| _ = transfers.send((group.options.number, it)));
+        }
     }
 
     fn publish_status(&self) {

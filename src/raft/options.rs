@@ -19,6 +19,8 @@ pub struct ReplicaOptions {
     pub notes: Option<mpsc::Sender<shard::Note>>,
     /// Receives the messages for other partitions. A message is dropped if the channel is full.
     pub envelopes: Option<mpsc::Sender<shard::Envelope>>,
+    /// Receives the transfers of outboxes, each with the number of its shard. The shard bounds them.
+    pub transfers: Option<mpsc::UnboundedSender<(u32, shard::Transfer)>>,
     /// The addresses of the cluster's nodes, including this one. They are used only until the node has joined. Without
     /// any, a new node runs as a single server.
     pub seeds: Vec<String>,
@@ -44,6 +46,7 @@ impl ReplicaOptions {
             storage: keylane_storage::Options::default(),
             notes: None,
             envelopes: None,
+            transfers: None,
             seeds: Vec::new(),
             dialer: Arc::new(|address| Ok(endpoint(address, None)?.connect_lazy())),
             replica_lag_max: Duration::from_secs(30),

@@ -104,6 +104,8 @@ impl Server {
         let mut options = config.node_options();
         let (envelope_sender, envelopes) = mpsc::channel(limits::PEER_MESSAGES);
         (options.notes, options.envelopes) = (Some(note_sender), Some(envelope_sender));
+        let (transfer_sender, transfers) = mpsc::unbounded_channel();
+        options.transfers = Some(transfer_sender);
         let reply_budget = options.shard.replies.clone();
         if let Some(tls) = tls.clone().filter(|_| config.tls_cluster_ca.is_some()) {
             options.dialer = Arc::new(move |address| tls.get().dial(address));
@@ -168,6 +170,7 @@ impl Server {
         server.keep_running(server.shared.broker.clone().clean_up());
         server.keep_running(server.shared.broker.clone().run_move_tasks());
         server.keep_running(server.shared.broker.clone().carry_envelopes(envelopes));
+        server.keep_running(server.shared.broker.clone().carry_transfers(transfers));
         if let Some(tls) = tls {
             server.keep_running(tls.follow());
         }

@@ -46,6 +46,8 @@ calls! {
     internal::ClaimPart -> internal::Leases;
     internal::ChangeClaims -> internal::ClaimOutcomes;
     internal::PeerMessage -> internal::Nothing;
+    internal::TransferPart -> internal::TransferOutcome;
+    internal::HoldTransfers -> internal::Nothing;
     internal::EnsureQueue -> internal::Nothing;
     internal::ChangeMoveTask -> internal::MoveProgress;
     internal::FindQueue -> internal::Generation;

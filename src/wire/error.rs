@@ -86,6 +86,19 @@ impl Error {
         }
     }
 
+    /// The same error for a shard whose transfer has failed with it. It needs to know only these codes.
+    pub fn for_transfer(&self) -> Refusal {
+        let error = self.for_event();
+        let code = match error.code() {
+            ErrorCode::QueueNotFound => Code::QueueNotFound,
+            ErrorCode::QueueFull => Code::QueueFull,
+            ErrorCode::ServerFull => Code::ServerFull,
+            _ => Code::Unavailable,
+        };
+        let retry_after = error.retry_after.and_then(|delay| delay.try_into().ok());
+        Refusal { code, message: error.message, retry_after }
+    }
+
     pub fn into_http<B: Default>(self) -> http::Response<B> {
         self.0.into_http()
     }

@@ -3,6 +3,7 @@
 
 mod call;
 pub mod claims;
+pub mod emit;
 mod error;
 pub mod field;
 mod leases;

@@ -15,6 +15,7 @@ const NODE_DESCRIPTORS: &[u8] =
     include_bytes!(concat!(env!("OUT_DIR"), "/keylane.replication.v1.bin"));
 
 /// Events are never decoded together (see `push_batch.rs`), so one costs only its place in the log's record.
+/// An emitted one is kept as bytes.
 const EVENT: (&str, usize) = (".keylane.v1.Event", 128);
 /// A string, and the least that the allocator gives its text.
 const STRING_BYTES: usize = size_of::<String>() + 16;
@@ -142,6 +143,7 @@ impl<'a> Types<'a> {
                 let in_map = message.options.as_ref().is_some_and(|options| options.map_entry());
                 let inline = |field: &FieldDescriptorProto| match field.label() {
                     Label::Repeated => size_of::<Vec<u8>>(),
+                    _ if field.type_name() == EVENT.0 => size_of::<bytes::Bytes>(),
                     _ => self.size(field),
                 };
                 let overhead = if in_map { MAP_ENTRY_BYTES } else { size_of::<usize>() };

@@ -12,7 +12,7 @@ use keylane_core::{
 };
 
 use super::{
-    encode_leases,
+    emit, encode_leases,
     field::{self, at_most},
     internal::{self, AttendResponse, PullPart},
 };
@@ -81,7 +81,12 @@ fn resume(pb::Resume { worker_id, stream, leases }: pb::Resume) -> Result<Resume
     Ok(Resume { uid: WorkerUid(uid), stream, leases: leases.collect() })
 }
 
+/// Makes the checks of [`settlement`] that concern a request as a whole, before it is split among partitions.
 pub fn check_report(request: &WorkRequest) -> Result<(), Refusal> {
+    check_sizes(request).and_then(|()| emit::check(&request.acks))
+}
+
+fn check_sizes(request: &WorkRequest) -> Result<(), Refusal> {
     let WorkRequest { acks, nacks, releases, renewals, .. } = request;
     for entries in [acks.len(), nacks.len(), releases.len(), renewals.len()] {
         field::batch(entries, "entries")?;
@@ -101,7 +106,8 @@ pub fn check_report(request: &WorkRequest) -> Result<(), Refusal> {
 
 /// The acks, nacks, releases and renewals of one request.
 pub fn settlement(request: WorkRequest) -> Result<Settlement, Refusal> {
-    check_report(&request)?;
+    check_sizes(&request)?;
+    let emitted = emit::prepare(&request.acks)?;
     let acks = request.acks.into_iter().map(|ack| Ack {
         key: ack.key,
         token: Token(ack.token),
@@ -139,6 +145,7 @@ pub fn settlement(request: WorkRequest) -> Result<Settlement, Refusal> {
         nacks: nacks.collect::<Result<_, Refusal>>()?,
         releases: releases.collect::<Result<_, Refusal>>()?,
         renewals: request.renewals.into_iter().map(renewal).collect(),
+        emitted,
     })
 }
 

@@ -110,7 +110,7 @@ impl Rig {
             let worker = Some(self.worker);
             self.with_balancer(|balancer| {
                 settlement.acks.iter().for_each(|ack| assert!(balancer.send(ack.token)));
-                assert_eq!(balancer.settle(worker, &settlement), Ok(Vec::new()));
+                assert_eq!(balancer.settle(worker, &settlement), Ok(Default::default()));
             });
             self.commit();
             self.context.notes.clear();

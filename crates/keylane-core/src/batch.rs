@@ -3,6 +3,7 @@
 //! The shard builds these and storage writes them, so both crates use this module.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{BufMut, Bytes};
@@ -76,6 +77,18 @@ impl Bodies {
     /// Where each frame starts in [`Self::framed`].
     pub fn offsets(&self) -> impl Iterator<Item = usize> {
         [0].iter().chain(self.ends()).take(self.ends.len()).map(|at| *at as usize)
+    }
+
+    /// The bodies in these ranges of positions, which are in order and do not overlap.
+    pub fn select(&self, ranges: &[Range<u32>]) -> Self {
+        if ranges.iter().map(Range::len).sum::<usize>() == self.ends.len() {
+            return self.clone();
+        }
+        let offset = |position: u32| position.checked_sub(1).map_or(0, |it| self.ends[it as usize]);
+        let frames =
+            |it: &Range<u32>| &self.framed[offset(it.start) as usize..offset(it.end) as usize];
+        let framed = ranges.iter().map(frames).collect::<Vec<_>>().concat();
+        Self::from_framed(framed.into()).expect("whole frames")
     }
 
     /// The body whose frame starts at `offset`, which must be one of [`Self::offsets`].

@@ -142,6 +142,21 @@ pub const EMITS: usize = 1000;
 pub const EMIT_BYTES: usize = 4 * MIB;
 /// The Rust SDK's worker starts no handler while the server has not confirmed this much of what it has emitted.
 pub const UNCONFIRMED_EMIT_BYTES: usize = 16 * MIB;
+/// The queues in one `fan_out` setting. Each of them costs the outbox a place for every event.
+pub const FAN_OUT_TARGETS: usize = 64;
+/// The bytes that may wait in a partition's outbox for one queue, before the keys that emit to it are slowed.
+pub const OUTBOX_BYTES: u64 = 256 * MIB as u64;
+/// One transfer from an outbox to a partition. The target stores it in a few milliseconds.
+pub const TRANSFER_EVENTS: usize = 16_384;
+pub const TRANSFER_BYTES: usize = 2 * MIB;
+/// The transfers that one shard has on their way.
+pub const TRANSFERS_BYTES: usize = 64 * MIB;
+/// The partitions whose last transfers a queue remembers. At this limit, one that has been silent for
+/// `SENDER_MEMORY` is forgotten.
+pub const SENDERS: usize = 100_000;
+pub const SENDER_MEMORY: Duration = Duration::from_secs(7 * 24 * 3600);
+/// The targets that a queue's description lists.
+pub const LISTED_TARGETS: usize = 100;
 /// The rows and bytes that the PostgreSQL source copies at once. They bound its memory.
 pub const POSTGRES_BATCH_ROWS: usize = 8192;
 pub const POSTGRES_BATCH_BYTES: usize = 4 * MIB;
@@ -154,8 +169,8 @@ pub const POSTGRES_TABLE_NAME_BYTES: usize = 54;
 
 // Queues.
 
-/// Event types with a priority, types with a time to live, and types with a `keep`. An event in memory identifies
-/// its type with one byte.
+/// Event types with a priority, and as many with a time to live, a `keep` or a `fan_out`. An event in memory
+/// identifies its type with one byte.
 pub const TYPE_SETTINGS: usize = 255;
 /// A queue's `tag.NAME` and `sqs.NAME` settings: their number, one name, one value, and all of them together. They
 /// are held in memory, and fit the 50 tags that SQS allows.

@@ -17,7 +17,8 @@ const CHUNK_BYTES: usize = 256 << 10;
 /// The size of a chunk's header: its length and checksum.
 const FRAME: usize = 8;
 
-/// A callback that receives the id and length of every body that a checkpoint needs, once each and in any order.
+/// A callback that receives the id and length of every body that a checkpoint needs, in any order. A body may be
+/// named several times.
 pub type Live<'a> = &'a mut dyn FnMut(u64, u32);
 
 impl StoredCheckpoint {
@@ -78,8 +79,9 @@ impl Store {
 
         let (mut out, mut live) = (CheckpointWriter::create(self)?, LiveSetBuilder::default());
         let written = write(&mut out, &mut |id, bytes| {
-            live.insert(id);
-            live_sizes[last_ids.partition_point(|last| *last < id)].add(bytes);
+            if live.insert(id) {
+                live_sizes[last_ids.partition_point(|last| *last < id)].add(bytes);
+            }
         });
         written.map_err(|cause| out.failure(cause))?;
         let stored = out.finish(checkpoint, &live.finish())?;

@@ -28,8 +28,10 @@ impl LiveSize {
 pub struct LiveSetBuilder(foldhash::HashMap<u64, Page>);
 
 impl LiveSetBuilder {
-    pub fn insert(&mut self, id: u64) {
-        self.0.entry(id / PAGE_IDS).or_default()[word(id)] |= bit(id);
+    /// Returns whether the id is new.
+    pub fn insert(&mut self, id: u64) -> bool {
+        let word = &mut self.0.entry(id / PAGE_IDS).or_default()[word(id)];
+        std::mem::replace(word, *word | bit(id)) & bit(id) == 0
     }
 
     pub fn finish(self) -> LiveSet {

@@ -113,7 +113,7 @@ impl OfflineReader {
         write: impl FnOnce(&mut dyn Write, Live<'_>) -> io::Result<()>,
     ) -> Result<()> {
         let (mut import, mut live) = (into.import()?, LiveSetBuilder::default());
-        write(&mut import.state, &mut |id, _| live.insert(id))
+        write(&mut import.state, &mut |id, _| _ = live.insert(id))
             .map_err(|it| import.state.failure(it))?;
         let live = live.finish();
         self.walk(&mut |found| {

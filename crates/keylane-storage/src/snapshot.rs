@@ -256,7 +256,7 @@ impl Import {
     }
 
     pub(super) fn add(&mut self, run: &BodyRun) -> Result<()> {
-        run.ids.iter().for_each(|id| self.live.insert(*id));
+        run.ids.iter().for_each(|id| _ = self.live.insert(*id));
         self.bodies += run.ids.len() as u64;
         self.last_id = run.ids.last().copied();
         let pack = match &mut self.pack {

@@ -27,7 +27,7 @@ impl Broker {
         &self,
         request: ListDeadLettersRequest,
     ) -> Result<ListDeadLettersResponse> {
-        let page = self.page(&request, Scope::Key(request.key()), async |shard, request| {
+        let page = self.page(&request, Scope::All, async |shard, request| {
             let ListDeadLettersRequest { queue, key, page_size, page_token } = request;
             let (start, size) = (page::position(&page_token)?, page::size(page_size));
             let (found, next) = scan(&shard, queue, key, start, size, usize::MAX).await?;
@@ -100,8 +100,8 @@ fn selected(selection: &Option<DeadLetterSelection>) -> Result<&Which> {
 fn scope(which: &Which) -> Scope<'_> {
     match which {
         Which::Id(id) => Scope::Id(*id),
-        Which::Key(key) => Scope::Key(key),
-        Which::All(_) => Scope::All,
+        // An event that another queue has refused stays on the shard of the key that emitted it.
+        Which::Key(_) | Which::All(_) => Scope::All,
     }
 }
 

@@ -1,9 +1,12 @@
 //! Converts the core's queues, keys and workers to the messages of `admin.proto`. This runs on the shard's thread.
 
+use std::cmp::Reverse;
+
 use keylane_core::balancer::{
     Balancer, Census, Counters, KeyReport, KeyStatus, Limit, Worker, WorkerStatus,
 };
 use keylane_core::ledger::{Lane, Queue, Time};
+use keylane_core::limits::LISTED_TARGETS;
 use keylane_core::routing;
 
 use crate::proto;
@@ -27,6 +30,8 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         fired,
         superseded,
         throttles,
+        emitted,
+        forwarded,
     } = balancer.counters;
     let counters = proto::QueueCounters {
         pushed,
@@ -43,8 +48,8 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         fired,
         superseded,
         throttles,
-        emitted: 0,
-        forwarded: 0,
+        emitted,
+        forwarded,
         since: Some(timestamp(balancer.since)),
     };
     proto::Queue {
@@ -68,9 +73,24 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         timers: queue.timers().count(),
         schedules: queue.schedules().count() as u64,
         tenants: queue.lanes().tenants().count() as u64,
-        outbox: 0,
-        targets: Vec::new(),
+        outbox: queue.outbox().size().events,
+        targets: targets(queue, balancer, now),
     }
+}
+
+fn targets(queue: &Queue, balancer: &Balancer, now: Time) -> Vec<proto::OutboxTarget> {
+    let mut backlogs: Vec<_> = queue.outbox().targets().iter().collect();
+    backlogs.sort_by_key(|(_, backlog)| Reverse(backlog.size().events));
+    backlogs.truncate(LISTED_TARGETS);
+    backlogs.sort_by_key(|(name, _)| *name);
+    let targets = backlogs.into_iter().map(|(name, backlog)| proto::OutboxTarget {
+        queue: name.to_string(),
+        events: backlog.size().events,
+        bytes: backlog.size().bytes,
+        oldest_age: backlog.iter().next().map(|oldest| wire_duration(now.since(oldest.slot.due()))),
+        last_error: balancer.target_error(name).unwrap_or_default(),
+    });
+    targets.collect()
 }
 
 /// Leaves out the key's state.
@@ -137,6 +157,7 @@ pub fn key_status(status: KeyStatus) -> proto::KeyStatus {
         KeyStatus::InFlight => proto::KeyStatus::InFlight,
         KeyStatus::Debounced => proto::KeyStatus::Debounced,
         KeyStatus::Limited(_) => proto::KeyStatus::Limited,
+        KeyStatus::OutboxFull => proto::KeyStatus::OutboxFull,
     }
 }
 

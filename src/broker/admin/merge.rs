@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use dashmap::DashMap;
 
-use crate::proto::{Queue, QueueCounters, Worker};
+use keylane_core::limits::LISTED_TARGETS;
+
+use crate::proto::{OutboxTarget, Queue, QueueCounters, Worker};
 
 /// The counters of each queue that has several partitions.
 ///
@@ -53,6 +55,8 @@ impl Totals {
                 all.timers += partition.timers;
                 all.schedules += partition.schedules;
                 all.tenants += partition.tenants;
+                all.outbox += partition.outbox;
+                all.targets = targets(all.targets, partition.targets);
                 all.workers = all.workers.max(partition.workers);
                 all.oldest_age = std::cmp::max_by_key(all.oldest_age, partition.oldest_age, |it| {
                     comparable(*it)
@@ -86,6 +90,26 @@ impl Totals {
                 .fold(totals.earlier, |all, it| combine(all, *it, u64::saturating_add)),
         )
     }
+}
+
+fn targets(mut all: Vec<OutboxTarget>, more: Vec<OutboxTarget>) -> Vec<OutboxTarget> {
+    for target in more {
+        let Some(same) = all.iter_mut().find(|it| it.queue == target.queue) else {
+            all.push(target);
+            continue;
+        };
+        same.events += target.events;
+        same.bytes += target.bytes;
+        same.oldest_age =
+            std::cmp::max_by_key(same.oldest_age, target.oldest_age, |it| comparable(*it));
+        if same.last_error.is_empty() {
+            same.last_error = target.last_error;
+        }
+    }
+    all.sort_by_key(|target| std::cmp::Reverse(target.events));
+    all.truncate(LISTED_TARGETS);
+    all.sort_by(|a, b| a.queue.cmp(&b.queue));
+    all
 }
 
 fn as_span(time: prost_types::Timestamp) -> prost_types::Duration {

@@ -13,6 +13,7 @@ mod audit;
 mod cluster;
 mod dead_letters;
 mod describe;
+mod fan_out;
 mod history;
 mod keys;
 mod merge;

@@ -30,6 +30,7 @@ impl Broker {
         request: CreateQueueRequest,
     ) -> Result<CreateQueueResponse> {
         self.check_sqs_settings(&request.queue, &request.settings).await?;
+        let _lock = self.check_fan_out(&request.queue, &request.settings).await?;
         self.create(&request).await?;
         let queue = self.describe_queue(&request.queue).await?;
         self.audit(&request, audit::detail(audit::settings(&request.settings)));
@@ -40,9 +41,11 @@ impl Broker {
         &self,
         request: UpdateQueueRequest,
     ) -> Result<UpdateQueueResponse> {
+        let mut _lock = None;
         if self.pinned.is_none() {
             self.shards().shard_zero()?.check_version(&field::settings(&request.settings)?)?;
             self.check_sqs_settings(&request.queue, &request.settings).await?;
+            _lock = self.check_fan_out(&request.queue, &request.settings).await?;
         }
         let update = async |shard: LocalShard, request: UpdateQueueRequest| {
             let settings = field::settings(&request.settings)?;

@@ -122,7 +122,7 @@ async fn events_are_read_as_protobuf_reads_them() {
     let server = Embedded::start().await;
     let channel = server.channel().await;
     let header = |name, value| field(4, [field(1, name), field(2, value)].concat());
-    let unknown = [field(99, "new"), vec![9 << 3 | 5, 1, 2, 3, 4], vec![10 << 3, 1]].concat();
+    let unknown = [field(99, "new"), vec![14 << 3 | 5, 1, 2, 3, 4], vec![15 << 3, 1]].concat();
     let event = [
         field(2, "payload"),
         header("z", "old"),

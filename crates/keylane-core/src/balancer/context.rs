@@ -7,10 +7,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{CreditRequest, PeerMessage, SessionId, Token, WorkerId};
+use super::{CreditRequest, PeerMessage, PlannedTransfer, SessionId, Token, WorkerId};
 use crate::ledger::{BatchBuilder, Claim, EventId, Refusal, Schedule, Time, Timer};
 use crate::limits::NOTES_PER_SECOND;
-use crate::reply_budget::{Charge, ReplyBudget};
+use crate::reply_budget::{Charge, ReplyBudget, Unread};
 
 pub struct Context {
     /// The batch that new records are added to.
@@ -27,6 +27,10 @@ pub struct Context {
     /// Workers' renewals are delayed too.
     pub blocked_since: Option<Time>,
     pub replies: ReplyBudget,
+    /// The bytes of the transfers that are on their way.
+    pub(super) transfers: Unread,
+    /// Until then nothing leaves an outbox, because a backup is taking its snapshots.
+    pub transfers_held_until: Time,
     pub effects: Vec<Effect>,
     pub notes: Vec<Note>,
     pub(super) random: fastrand::Rng,
@@ -62,6 +66,8 @@ pub enum Effect {
     FireTimers(Vec<Timer>),
     /// The same for schedules, each with the occurrence that is due.
     FireSchedules(Vec<(Arc<Schedule>, Time)>),
+    /// Read its bodies and send it, and then call [`super::ActiveBalancer::end_transfer`].
+    Transfer(Box<PlannedTransfer>),
 }
 
 /// Consecutive events of one key, sent either as a new lease or as an extension of an existing one.
@@ -127,6 +133,8 @@ impl Context {
             has_leader_lease: false,
             blocked_since: None,
             replies: ReplyBudget::default(),
+            transfers: Unread::default(),
+            transfers_held_until: Time::ZERO,
             effects: Vec::new(),
             notes: Vec::new(),
             random: fastrand::Rng::with_seed(seed),

@@ -14,6 +14,8 @@ use crate::ledger::{
 
 /// Each time a suspect is lost again, its isolation limit shrinks by this factor.
 const ISOLATION_DIVISOR: u32 = 8;
+/// How long a key waits after the server has had no room for what it emitted. Its handler then runs again.
+const NO_ROOM_DELAY: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum EndReason<'a> {
@@ -30,6 +32,8 @@ pub(super) enum EndReason<'a> {
     Evicted,
     /// An operator is changing its lane.
     Revoked,
+    /// The server has no room for what its ack emits, with this explanation.
+    NoRoom(&'a str),
     /// It was granted, but could not be sent.
     Withdrawn,
     /// It has been sent, and its claims take its place.
@@ -81,7 +85,7 @@ impl ActiveBalancer<'_> {
         if by_worker {
             worker.reported_inbox = worker.inbox;
         } else if worker.streaming && lease.sent > 0 {
-            self.emit(Effect::Lost(id, lease.token));
+            self.effect(Effect::Lost(id, lease.token));
         }
         self.state.relink(self.queue.lanes(), lane, Place::Nowhere, self.now);
         // Its first event may be superseded, and can be removed now.
@@ -186,7 +190,9 @@ impl ActiveBalancer<'_> {
         let mut retry_state = known.cloned().unwrap_or_else(|| RetryState::new(first));
         let timed_out = "the handler made no progress within handler_timeout";
         match ending {
-            EndReason::Lost(reason) if lease.taken => self.drop_run(lease, reason),
+            EndReason::Lost(reason) | EndReason::NoRoom(reason) if lease.taken => {
+                self.drop_run(lease, reason)
+            }
             EndReason::TimedOut if lease.taken => self.drop_run(lease, timed_out),
             EndReason::Evicted if lease.taken => {
                 self.drop_run(lease, "its worker was evicted or cut off")
@@ -201,6 +207,12 @@ impl ActiveBalancer<'_> {
             }
             EndReason::Released(delay) if !delay.is_zero() => {
                 retry_state.wait = Wait::Delay { until: self.now + delay };
+                self.change_lane(lease.lane, LaneChange::Retry(Box::new(retry_state)));
+            }
+            EndReason::NoRoom(reason) => {
+                let detail = format!("its ack was refused, because it emits events and {reason}");
+                self.note(Note::FAILED, Some(lease.lane), Some(lease.worker), &detail);
+                retry_state.wait = Wait::Delay { until: self.now + NO_ROOM_DELAY };
                 self.change_lane(lease.lane, LaneChange::Retry(Box::new(retry_state)));
             }
             EndReason::Acked

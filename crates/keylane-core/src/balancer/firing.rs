@@ -118,7 +118,7 @@ impl ActiveBalancer<'_> {
 
     fn start_slice(&mut self, source: Source, effect: Effect) {
         self.state.firing.slices[source as usize] = Slice::WithShard;
-        self.emit(effect);
+        self.effect(effect);
     }
 
     fn forget_taken_lanes(&mut self) {

@@ -245,6 +245,7 @@ impl ActiveBalancer<'_> {
             && !is_limited(self.queue, lease.lane)
             && !self.state.is_halted(self.queue, lease.lane, self.now)
             && !self.queue.lanes()[lease.lane].has_marks()
+            && !self.state.stalls.contains(self.queue.lanes()[lease.lane].key())
             && lease.isolation_limit.is_none();
         let staying = !lease.truncated
             && lease.recalled.is_none()
@@ -402,7 +403,7 @@ impl ActiveBalancer<'_> {
             self.state.pull_deadlines.remove(&(pull.deadline, pull.id));
         }
         let (pull, after_batch) = (pull.map(|pull| pull.id), worker.logged_batch);
-        self.emit(Effect::Deliver { to, pull, runs, after_batch, charge });
+        self.effect(Effect::Deliver { to, pull, runs, after_batch, charge });
     }
 
     /// The shard calls this when it has a run's bodies. Returns whether the run should still be sent. The timeout

@@ -50,7 +50,7 @@ impl ActiveBalancer<'_> {
             self.register(id);
             let grace = self.state.workers[id].announced_grace();
             if grace != before {
-                self.emit(Effect::Grace(id, grace));
+                self.effect(Effect::Grace(id, grace));
             }
         }
     }
@@ -109,7 +109,7 @@ impl ActiveBalancer<'_> {
         self.register(id);
 
         if self.state.workers[id].asked_to_drain {
-            self.emit(Effect::Drain(id));
+            self.effect(Effect::Drain(id));
             self.drain(id);
         }
 

@@ -102,7 +102,7 @@ impl ActiveBalancer<'_> {
         if self.context.draft.record_count() > records {
             self.state.jobs.pending_batch = self.context.draft.sequence();
         } else if job.cursor.is_none() {
-            return self.emit(Effect::JobDone(count));
+            return self.effect(Effect::JobDone(count));
         }
         self.state.jobs.waiting.push_front(job);
     }

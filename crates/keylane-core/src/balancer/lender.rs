@@ -211,6 +211,6 @@ impl ActiveBalancer<'_> {
             Some(OpenLoan { loan, reserved, expires: account.heard + LOAN_TIME, sent: self.now });
         lender.bucket.reserved += reserved;
         lender.waiting.retain(|other| *other != index);
-        self.emit(Effect::Peer(index, PeerMessage::Loan(loan)));
+        self.effect(Effect::Peer(index, PeerMessage::Loan(loan)));
     }
 }

@@ -243,7 +243,7 @@ impl ActiveBalancer<'_> {
         let partition = *self.queue.partition();
         if tenant.is_none() && self.context.version >= TENANT_VERSION {
             for other in (0..partition.count()).filter(|index| *index != partition.index()) {
-                self.emit(Effect::Peer(other, PeerMessage::Throttle(delay)));
+                self.effect(Effect::Peer(other, PeerMessage::Throttle(delay)));
             }
         }
         true

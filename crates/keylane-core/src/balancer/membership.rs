@@ -171,7 +171,7 @@ impl ActiveBalancer<'_> {
         let open = worker.pulls.remove(at).expect("a position in the list");
         worker.progress = self.now;
         self.state.pull_deadlines.remove(&(open.deadline, pull));
-        self.emit(Effect::Deliver {
+        self.effect(Effect::Deliver {
             to,
             pull: Some(pull),
             runs: Vec::new(),
@@ -251,7 +251,7 @@ impl ActiveBalancer<'_> {
     /// Disconnects a worker, and moves its inbox and keys to the others.
     pub(super) fn evict(&mut self, id: WorkerId, reason: &str) {
         if self.state.workers[id].streaming {
-            self.emit(Effect::Disconnect(
+            self.effect(Effect::Disconnect(
                 id,
                 Refusal::new(Code::Evicted, format!("this worker was disconnected: {reason}")),
             ));

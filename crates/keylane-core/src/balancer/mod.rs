@@ -9,7 +9,8 @@
 //! the right list after every change, and `end_lease` is the only way that a lease ends.
 //!
 //! `turns.rs` shares the workers among tenants, and `limits.rs` and `peer.rs` hold tenants and the queue to their
-//! rates. `firing.rs` moves timers into their lanes.
+//! rates. `firing.rs` moves timers into their lanes. `emit.rs` puts events in the outbox, and `forward.rs` sends
+//! them on.
 //!
 //! A *suspect* is an event that may be crashing its workers. It is delivered with fewer and fewer other events,
 //! until it is clear whether it is the cause. A *critical* lane is so deep that it decides when the backlog is
@@ -23,9 +24,11 @@ mod census;
 mod claim;
 mod context;
 mod dispatch;
+mod emit;
 mod end_lease;
 mod fence;
 mod firing;
+mod forward;
 mod grant;
 mod handover;
 mod jobs;
@@ -39,6 +42,7 @@ mod peer;
 mod place;
 mod report;
 mod rescan;
+mod route;
 mod settle;
 mod supersede;
 mod sweep;
@@ -58,7 +62,10 @@ pub use allowance::{Allowance, CreditRequest};
 pub use census::Census;
 pub use claim::{ClaimAction, ClaimChange, ClaimOutcome, ClaimRequest};
 pub use context::{Context, Effect, Note, Run};
+pub use emit::Emitted;
+pub(crate) use emit::Share;
 pub use firing::Source;
+pub use forward::{PlannedTransfer, TargetLayout, TransferEnd, TransferId};
 pub use handover::Resume;
 pub use jobs::JobKind;
 pub use lease::Token;
@@ -66,7 +73,7 @@ pub use limits::{DelayScope, Limit};
 pub use membership::{BatchSize, Hello, Joined, Pull, SessionId, StreamEnd};
 pub use peer::PeerMessage;
 pub use report::{Counters, KeyReport, KeyStatus, TenantReport};
-pub use settle::{Ack, Nack, Release, Renewal, Settlement, Stale};
+pub use settle::{Ack, Nack, Release, Renewal, Settled, Settlement, Stale};
 pub use throughput::Throughput;
 pub use worker::{Worker, WorkerId, WorkerStatus};
 
@@ -115,6 +122,8 @@ pub struct Balancer {
     unassigning: rescan::Pass,
     jobs: jobs::Jobs,
     firing: firing::Firing,
+    forwarder: forward::Forwarder,
+    stalls: emit::Stalls,
 
     tenants: tenant_state::TenantStates,
     /// The keys that count toward a concurrency.
@@ -193,8 +202,13 @@ impl Balancer {
         let opens = Some(self.opens_at(queue)).filter(ahead);
         let busy = self.placing.is_due() || self.unassigning.is_due() || self.jobs.is_due(applied);
         let (slice, isolating) = (busy.then_some(now), self.isolating_until.filter(ahead));
-        let background =
-            [self.next_tick, self.sweep.next, self.credit_requests.again, self.recheck_unread];
+        let background = [
+            self.next_tick,
+            self.sweep.next,
+            self.credit_requests.again,
+            self.recheck_unread,
+            self.forwarder.next_wake,
+        ];
         let limits = [
             self.tenants.wakeups.first().map(|(due, _)| *due),
             Some(self.throttled_until).filter(ahead),
@@ -234,6 +248,7 @@ impl ActiveBalancer<'_> {
         self.reindex_workers();
         self.review_tenants();
         self.fire();
+        self.forward();
         self.report_usage();
         self.lend();
         self.request_credit(ticked);
@@ -265,7 +280,7 @@ impl ActiveBalancer<'_> {
         self.context.draft.sequence()
     }
 
-    fn emit(&mut self, effect: Effect) {
+    fn effect(&mut self, effect: Effect) {
         self.context.effects.push(effect);
     }
 
@@ -278,7 +293,7 @@ impl ActiveBalancer<'_> {
         detail: &str,
     ) {
         // Every partition sees a worker join and leave, so only the first one records that.
-        let repeated = lane.is_none() && self.queue.partition().index() > 0;
+        let repeated = lane.is_none() && kind != Note::DEAD && self.queue.partition().index() > 0;
         if !repeated && self.context.may_note(kind, self.now) {
             self.context.notes.push(Note {
                 at: self.now,

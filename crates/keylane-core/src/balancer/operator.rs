@@ -74,7 +74,7 @@ impl ActiveBalancer<'_> {
     pub fn drain_workers(&mut self, name: &str) -> Result<(), Refusal> {
         for worker in self.workers_named(name)? {
             self.state.workers[worker].asked_to_drain = true;
-            self.emit(Effect::Drain(worker));
+            self.effect(Effect::Drain(worker));
             self.drain(worker);
         }
         Ok(())

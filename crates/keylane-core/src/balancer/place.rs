@@ -61,7 +61,9 @@ impl Balancer {
         };
         let debounce = || Some((KeyStatus::Debounced, self.debounced_until(settings, id, lane)?));
         let paced = || debounce().filter(ahead).or_else(|| unlogged().filter(ahead));
-        fence.filter(ahead).or_else(logged).or_else(paced)
+        let stalled =
+            || self.stalls.contains(lane.key()).then_some((KeyStatus::OutboxFull, Time::MAX));
+        fence.filter(ahead).or_else(logged).or_else(stalled).or_else(paced)
     }
 
     /// Where a lane that is not leased belongs, and until when if it waits.

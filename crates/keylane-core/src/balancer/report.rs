@@ -23,6 +23,8 @@ pub struct Counters {
     pub fired: u64,
     pub superseded: u64,
     pub throttles: u64,
+    pub emitted: u64,
+    pub forwarded: u64,
 }
 
 /// Described in `admin.proto`.
@@ -43,6 +45,7 @@ pub enum KeyStatus {
     InFlight,
     Debounced,
     Limited(Limit),
+    OutboxFull,
 }
 
 /// Described in `admin.proto`.

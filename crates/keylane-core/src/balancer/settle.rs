@@ -8,7 +8,8 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 
 use super::end_lease::{EndReason, Failure};
-use super::{ActiveBalancer, DelayScope, Token, WorkerId, WorkerStatus};
+use super::{ActiveBalancer, DelayScope, Emitted, Token, WorkerId, WorkerStatus};
+use crate::batch::Bodies;
 use crate::ledger::{EventId, Key, LaneChange, QueueChange, Refusal, TENANT_VERSION, WARM_BATCH};
 
 #[derive(Clone, Debug)]
@@ -53,6 +54,15 @@ pub struct Settlement {
     pub nacks: Vec<Nack>,
     pub releases: Vec<Release>,
     pub renewals: Vec<Renewal>,
+    pub emitted: Option<Box<Emitted>>,
+}
+
+/// The result of a settlement.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Settled {
+    pub stale: Vec<Stale>,
+    /// The bodies of the emitted events that were proposed, with the id of the first.
+    pub emitted: Option<(EventId, Bodies)>,
 }
 
 /// An entry whose lease was not valid.
@@ -67,14 +77,13 @@ pub struct Stale {
 type Coverage = Option<(u32, usize)>;
 
 impl ActiveBalancer<'_> {
-    /// Applies a settlement, and returns its stale entries. If an entry names an event that its lease never had,
-    /// the whole settlement is refused.
+    /// Applies a settlement. If an entry names an event that its lease never had, the whole settlement is refused.
     pub fn settle(
         &mut self,
         from: Option<WorkerId>,
         settlement: &Settlement,
-    ) -> Result<Vec<Stale>, Refusal> {
-        let Settlement { acks, nacks, releases, renewals } = settlement;
+    ) -> Result<Settled, Refusal> {
+        let Settlement { acks, nacks, releases, renewals, emitted } = settlement;
         for acks in acks.chunks(WARM_BATCH) {
             let leases = &self.state.leases;
             let found: SmallVec<[_; WARM_BATCH]> =
@@ -93,14 +102,7 @@ impl ActiveBalancer<'_> {
             coverages.push(self.coverage(key, token, id)?);
         }
 
-        let mut stale = Vec::new();
-        for (position, (ack, coverage)) in (0..).zip(acks.iter().zip(&coverages)) {
-            match coverage.filter(|(at, _)| self.state.leases.holds(*at, ack.token)) {
-                Some((at, count)) => self.ack(at, count, ack),
-                None if self.ack_fenced(ack) => {}
-                None => stale.push(Stale { position, token: ack.token }),
-            }
-        }
+        let Settled { mut stale, emitted } = self.ack_all(acks, &coverages, emitted.as_deref());
         for (position, (nack, coverage)) in (0..).zip(nacks.iter().zip(&coverages[acks.len()..])) {
             match coverage.filter(|(at, _)| self.state.leases.holds(*at, nack.token)) {
                 Some((at, count)) => self.nack(at, count, nack),
@@ -145,7 +147,45 @@ impl ActiveBalancer<'_> {
                 worker.status = WorkerStatus::Active;
             }
         }
-        Ok(stale)
+        Ok(Settled { stale, emitted })
+    }
+
+    fn ack_all(
+        &mut self,
+        acks: &[Ack],
+        coverages: &[Coverage],
+        emitted: Option<&Emitted>,
+    ) -> Settled {
+        let (mut stale, mut proposed) = (Vec::new(), Vec::new());
+        let mut shares = emitted.map_or(&[][..], |it| &it.shares).iter().peekable();
+        for (position, (ack, coverage)) in (0..).zip(acks.iter().zip(coverages)) {
+            let emit = emitted.zip(shares.next_if(|share| share.ack == position));
+            match coverage.filter(|(at, _)| self.state.leases.holds(*at, ack.token)) {
+                // A repeat changes nothing.
+                Some((at, count)) if count <= self.state.leases[at].acked => {}
+                Some((at, _)) if let Some((Emitted { refusal: Some(refusal), .. }, _)) = emit => {
+                    self.end_lease(at, EndReason::NoRoom(&refusal.message));
+                    self.ack_fenced(ack);
+                    stale.push(Stale { position, token: ack.token });
+                }
+                Some((at, count)) => {
+                    self.ack(at, count, ack);
+                    if let Some((emitted, share)) = emit {
+                        self.propose_emit(&ack.key, emitted, share);
+                        proposed.push(share.positions.clone());
+                    }
+                }
+                None if self.ack_fenced(ack) => {}
+                None => stale.push(Stale { position, token: ack.token }),
+            }
+        }
+        let emitted = emitted.filter(|_| !proposed.is_empty()).map(|emitted| {
+            let (first_id, bodies) =
+                (self.context.draft.next_id(), emitted.bodies.select(&proposed));
+            self.context.draft.add_bodies(bodies.clone());
+            (first_id, bodies)
+        });
+        Settled { stale, emitted }
     }
 
     /// Handles an ack for a fenced lease, and lifts the fence if the ack covers its last event. Returns whether the
@@ -184,9 +224,7 @@ impl ActiveBalancer<'_> {
     }
 
     fn ack(&mut self, at: u32, count: usize, ack: &Ack) {
-        if !self.finish(at, count, ack.state.as_deref()) {
-            return;
-        }
+        self.finish(at, count, ack.state.as_deref());
         self.context.draft.allow_delay(self.max_ack_delay(at));
         // An older ledger has no timers.
         if self.context.version >= TENANT_VERSION {
@@ -237,12 +275,12 @@ impl ActiveBalancer<'_> {
         lease.expires = self.now + lease.ttl;
     }
 
-    /// Finishes the run's first `count` events, and says whether any of them was new.
-    fn finish(&mut self, at: u32, count: usize, state: Option<&[u8]>) -> bool {
+    /// Finishes the run's first `count` events.
+    fn finish(&mut self, at: u32, count: usize, state: Option<&[u8]>) {
         let lease = &mut self.state.leases[at];
         let Some(events) = lease.run.get(lease.acked..count).filter(|events| !events.is_empty())
         else {
-            return false;
+            return;
         };
         let (lane, through) = (lease.lane, events.iter().map(|(event, _)| *event).collect());
         let worker = &mut self.state.workers[lease.worker];
@@ -259,6 +297,5 @@ impl ActiveBalancer<'_> {
         // An event without a key has no next lease that could read a state.
         let state = state.filter(|_| matches!(self.queue.lanes()[lane].key(), Key::Named(_)));
         self.change_lane(lane, LaneChange::Finish { through, state });
-        true
     }
 }

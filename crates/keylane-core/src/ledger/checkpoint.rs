@@ -16,16 +16,19 @@ use std::time::Duration;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
+use super::dead::Undelivered;
 use super::lane::Extra;
 use super::lanes::Page;
 use super::marks::Marks;
 use super::receipt::Producer;
 use super::record::append;
 use super::sorted_chunks::SortedChunks;
+use super::transfer::{Sender, Senders};
 use super::{
     Claims, Counters, DeadLetter, DeadLetters, Digest, EventId, HANDOVER_VERSION, HolderChange,
-    Holders, Key, Lane, LanePosition, Ledger, Overrides, Partition, Queue, QueueId, Schedule,
-    Setting, Settings, Slot, TenantSetting, Time, Timer, VERSION, dedup,
+    Holders, Key, Lane, LanePosition, Ledger, Outbox, OutboxEvent, Overrides, Partition, Queue,
+    QueueId, Schedule, SenderName, Setting, Settings, Slot, TenantSetting, Time, Timer, VERSION,
+    dedup,
 };
 use crate::catalog::Catalog;
 
@@ -60,6 +63,11 @@ enum Item<'a> {
         slot: Slot,
     },
     Schedule(Arc<Schedule>, Time),
+    /// An event of the outbox, with its target. Those of one target come oldest first.
+    Outbox(&'a str, Cow<'a, OutboxEvent>),
+    /// Comes after the `Dead` item with this id.
+    Undelivered(EventId, Cow<'a, Undelivered>),
+    Sender(Cow<'a, SenderName>, Cow<'a, Sender>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,6 +105,8 @@ struct FrozenQueue {
     dedup: dedup::Entries,
     producers: BTreeMap<[u8; 16], Arc<Producer>>,
     sources: Arc<BTreeMap<CompactString, u64>>,
+    outbox: Outbox,
+    senders: Senders,
 }
 
 impl Frozen {
@@ -160,6 +170,18 @@ impl Frozen {
             for (id, letter) in queue.dead.iter() {
                 live(id.0, letter.slot.size());
                 put(Item::Dead(Cow::Borrowed(letter)))?;
+                if let Some(undelivered) = queue.dead.undelivered(id) {
+                    put(Item::Undelivered(id, Cow::Borrowed(undelivered)))?;
+                }
+            }
+            for (target, backlog) in queue.outbox.targets() {
+                for event in backlog.iter() {
+                    live(event.id().0, event.slot.size());
+                    put(Item::Outbox(target, Cow::Borrowed(event)))?;
+                }
+            }
+            for (name, sender) in queue.senders.iter() {
+                put(Item::Sender(Cow::Borrowed(name), Cow::Borrowed(sender)))?;
             }
             for timer in queue.timers.iter() {
                 live(timer.slot.id().0, timer.slot.size());
@@ -203,6 +225,8 @@ impl Ledger {
             dedup: queue.dedup.entries.clone(),
             producers: queue.producers.clone(),
             sources: queue.sources.clone(),
+            outbox: queue.outbox.clone(),
+            senders: queue.senders.clone(),
         });
         Frozen {
             version: self.version,
@@ -298,6 +322,18 @@ impl Queue {
             }
             Item::Schedule(schedule, next) => self.schedules.insert(schedule, next),
             Item::Dead(letter) => self.dead.insert(letter.into_owned()),
+            Item::Undelivered(id, undelivered) if self.dead.get(id).is_some() => {
+                self.dead.set_undelivered(id, undelivered.into_owned())
+            }
+            Item::Outbox(target, event)
+                if self.outbox.targets().get(target).and_then(|it| it.last_id())
+                    < Some(event.id()) =>
+            {
+                self.outbox.push(target, event.into_owned());
+            }
+            Item::Sender(name, sender) => {
+                self.senders.insert(name.into_owned(), sender.into_owned())
+            }
             Item::Dedup(id, digest, stored) => {
                 self.dedup.insert(dedup::Entry { digest, id, stored })
             }

@@ -1,11 +1,12 @@
-//! A queue's dead letters: events that were removed from their lanes unfinished. Their bodies stay in storage.
+//! A queue's dead letters: events that were removed from their lanes unfinished, or that another queue has refused.
+//! Their bodies stay in storage.
 
 use std::sync::Arc;
 
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use super::{EventId, Paged, Slot, Time};
+use super::{EventId, OutboxOptions, Paged, Slot, Time};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DeadLetter {
@@ -17,9 +18,17 @@ pub struct DeadLetter {
     pub died: Time,
 }
 
+/// Where a dead letter from the outbox was going, and so where a redrive sends it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Undelivered {
+    pub targets: Vec<CompactString>,
+    pub options: Option<Box<OutboxOptions>>,
+}
+
 #[derive(Clone, Default)]
 pub struct DeadLetters {
     letters: Paged<DeadLetter>,
+    undelivered: Paged<Undelivered>,
     bytes: u64,
     text_bytes: u64,
 }
@@ -31,7 +40,18 @@ impl DeadLetters {
     }
 
     pub(super) fn memory(&self) -> u64 {
-        self.count() * 2 * size_of::<DeadLetter>() as u64 + self.text_bytes
+        self.count() * 2 * size_of::<DeadLetter>() as u64
+            + self.text_bytes
+            + 256 * self.undelivered.count()
+    }
+
+    pub(super) fn undelivered(&self, id: EventId) -> Option<&Undelivered> {
+        self.undelivered.get(id)
+    }
+
+    /// The dead letter with this id must exist.
+    pub(super) fn set_undelivered(&mut self, id: EventId, undelivered: Undelivered) {
+        self.undelivered.insert(id, undelivered);
     }
 
     pub(super) fn insert(&mut self, letter: DeadLetter) {
@@ -43,6 +63,7 @@ impl DeadLetters {
 
     pub(super) fn remove(&mut self, id: EventId) -> Option<DeadLetter> {
         let letter = self.letters.remove(id)?;
+        self.undelivered.remove(id);
         self.bytes -= u64::from(letter.slot.size());
         self.text_bytes -= (letter.key.len() + letter.reason.len()) as u64;
         Some(letter)

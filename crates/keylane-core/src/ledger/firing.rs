@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{
-    DeadLetter, Due, EventId, Key, LaneId, Mark, NewTimer, PushedEvent, Queue, Refusal, Schedule,
-    Slot, Time, TimerRef,
+    DeadLetter, Due, EventId, Key, LaneId, Mark, NewTimer, Origin, PushedEvent, Queue, Refusal,
+    Schedule, Slot, Time, TimerRef,
 };
 use crate::limits::SCHEDULES;
 
@@ -15,20 +15,21 @@ const RETRY: Duration = Duration::from_secs(1);
 impl Queue {
     pub(super) fn set_timer(
         &mut self,
-        event: &PushedEvent<'_>,
+        key: &str,
+        size: u32,
         timer: &NewTimer<'_>,
         id: EventId,
         now: Time,
         touched: &mut Vec<LaneId>,
     ) {
         if !timer.name.is_empty() {
-            self.cancel_timer(event.key, timer.name, touched);
+            self.cancel_timer(key, timer.name, touched);
         }
         let wait = match timer.due {
             Due::After(wait) => wait,
             Due::At(time) => time.since(now),
         };
-        self.timers.insert(event.key, timer.name, Slot::new(id, 0, event.size, now, wait));
+        self.timers.insert(key, timer.name, Slot::new(id, 0, size, now, wait));
     }
 
     /// Removes a timer, or its event if that has not been sent. Returns whether there was either.
@@ -66,11 +67,12 @@ impl Queue {
             timers.iter().zip((first_id.0..).map(EventId))
         {
             let Some(slot) = self.timers.remove(key, name, id) else { continue };
-            let lane = self.lanes.open(Key::of(key, new));
-            let mark = (!name.is_empty()).then(|| Mark::timer(name));
             let slot = Slot::new(new, self.class_of(kind), slot.size(), now, Duration::ZERO);
-            self.append(lane, kind, slot, mark);
-            touched.push(lane);
+            if !self.fan_out(key, kind, slot, now) {
+                let lane = self.lanes.open(Key::of(key, new));
+                self.append(lane, kind, slot, (!name.is_empty()).then(|| Mark::timer(name)));
+                touched.push(lane);
+            }
             fired += 1;
         }
         fired
@@ -123,7 +125,8 @@ impl Queue {
         let found = self.schedules.by_name().get(name).filter(|(_, its_due)| *its_due == due);
         let Some((schedule, _)) = found.cloned() else { return false };
         let event = PushedEvent { key: &schedule.key, kind: &schedule.kind, size, options: None };
-        let stored = self.store(&event, None, id, LaneId::default(), now, touched).is_ok();
+        let stored = self.check_size(&event, Origin::Producer).is_ok()
+            && self.store(&event, None, id, LaneId::default(), now, touched).is_ok();
         self.schedules.insert(schedule, if stored { next } else { now + RETRY });
         stored
     }

@@ -1,4 +1,5 @@
-//! The durable state of a shard: queues and their settings, lanes, tenants, timers, dead letters and dedup ids.
+//! The durable state of a shard: queues and their settings, lanes, tenants, timers, outboxes, dead letters and dedup
+//! ids.
 //!
 //! The ledger changes only by applying committed records, so recovery and replication run the same code. It reads
 //! no clock, because the records carry the time. It holds the ids of events, and storage holds their bodies.
@@ -7,6 +8,7 @@ mod checkpoint;
 mod claims;
 mod dead;
 mod dedup;
+mod emit;
 mod firing;
 mod hash_index;
 mod holders;
@@ -15,6 +17,7 @@ mod labels;
 mod lane;
 mod lanes;
 mod marks;
+mod outbox;
 mod paged;
 mod partition;
 mod push;
@@ -33,6 +36,7 @@ mod tenants;
 mod test_support;
 mod time;
 mod timers;
+mod transfer;
 mod units;
 mod version;
 
@@ -52,14 +56,16 @@ pub use key::{EventId, Key, QueueId};
 pub use lane::{EventRef, Events, Lane, LanePosition, PRIORITIES, RetryState, Wait};
 pub use lanes::{LaneId, Lanes, Totals, WARM_BATCH};
 pub use marks::Mark;
+pub use outbox::{Backlog, Outbox, OutboxEvent, OutboxOptions, OutboxSize};
 pub use paged::Paged;
 pub use partition::Partition;
-pub use push::PushSize;
+pub use push::{Origin, PushSize};
 pub use queue::Queue;
 pub use receipt::{NotStored, Receipt};
 pub use record::{
-    BatchBuilder, BatchNumber, Due, Epoch, Header, LaneChange, NewTimer, Push, PushOptions,
-    PushedEvent, QueueChange, Record, Records, Selection, TimerRef, Unreadable, append,
+    BatchBuilder, BatchNumber, Due, EmitOptions, EmittedEvent, Epoch, Header, LaneChange, NewTimer,
+    Push, PushOptions, PushedEvent, QueueChange, Record, Records, Selection, TimerRef, Unreadable,
+    append,
 };
 pub use refusal::{Code, Refusal};
 pub use schedules::{Schedule, Schedules};
@@ -69,10 +75,11 @@ pub use tenant_settings::{Overrides, TenantSetting, TenantSettings};
 pub use tenants::{Tenant, TenantId, Tenants};
 pub use time::Time;
 pub use timers::{Timer, TimerCursor, Timers};
+pub use transfer::{Outcome, SenderName, TransferHead};
 pub use units::{
-    Handover, Keep, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size, Value,
+    Handover, Keep, OnExhausted, OnLoss, OnOverflow, Order, Percent, QueueNames, Rate, Size, Value,
 };
-pub use version::{CLAIM_VERSION, HANDOVER_VERSION, TENANT_VERSION, VERSION};
+pub use version::{CLAIM_VERSION, HANDOVER_VERSION, PIPELINE_VERSION, TENANT_VERSION, VERSION};
 
 use crate::batch::Batch;
 use crate::catalog::{Catalog, CatalogChange, CatalogError, Floor};
@@ -114,6 +121,10 @@ pub enum Answer {
     /// How many events, keys or dead letters the record affected.
     Count(u64),
     Pushed(Receipt),
+    /// A transfer's outcome, and how many of its events were stored.
+    Received(Outcome, u32),
+    /// The ids of the emitted events whose targets are too far behind.
+    Emitted(Vec<EventId>),
 }
 
 pub struct Applied {
@@ -295,6 +306,14 @@ impl Ledger {
             Record::TimedPush(timers, push) => {
                 self.push(&push, &timers, first_id, touched, &mut queue)
             }
+            Record::Transfer(head, timers, push) => self.find(push.queue).and_then(|id| {
+                let target = self.existing(*queue.insert(id))?;
+                let (outcome, stored) =
+                    target.receive(head, (&push, &timers), first_id, now, touched)?;
+                Ok(Answer::Received(outcome, stored))
+            }),
+            Record::Emit(id, key, events) => (self.existing(*queue.insert(id)))
+                .map(|queue| Answer::Emitted(queue.emit(key, &events, first_id, now, touched))),
             Record::Queue(id, change) => {
                 queue = Some(id);
                 touched_all = matches!(
@@ -441,7 +460,19 @@ impl Ledger {
         match change {
             QueueChange::Purge => return Ok(queue.purge()),
             QueueChange::ResumeAll => return Ok(queue.resume_all()),
-            QueueChange::Redrive(ids) => return Ok(queue.redrive(&ids, first_id, now, touched)),
+            QueueChange::Redrive(ids) => {
+                let letters: Vec<_> = ids.into_iter().map(|id| (id, "")).collect();
+                return Ok(queue.redrive(&letters, first_id, now, touched));
+            }
+            QueueChange::RedriveTyped(letters) => {
+                return Ok(queue.redrive(&letters, first_id, now, touched));
+            }
+            QueueChange::Forwarded(target, ids) => {
+                return Ok(queue.outbox.remove(target, &ids, drop));
+            }
+            QueueChange::Undeliverable { target, ids, reason } => {
+                return Ok(queue.dead_letter_undelivered(target, &ids, reason, now));
+            }
             QueueChange::PurgeDead(selection) => return Ok(queue.purge_dead(selection)),
             QueueChange::Configure(changes) => {
                 queue.configure(Setting::parse_all(&changes)?, version)?

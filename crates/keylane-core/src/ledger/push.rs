@@ -32,6 +32,13 @@ impl PushSize {
     }
 }
 
+/// Where pushed events come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    Producer,
+    Outbox,
+}
+
 fn digest(event: &PushedEvent<'_>) -> Option<Digest> {
     event.options.as_ref()?.dedup
 }
@@ -48,11 +55,11 @@ fn ordering_hashes(event: &PushedEvent<'_>) -> impl Iterator<Item = u64> {
 
 impl Queue {
     /// Checks that the queue has room for a push. The error names the limit that it would exceed.
-    pub fn check_room(&self, push_size: PushSize) -> Result<(), Refusal> {
-        if self.has_room(push_size) {
+    pub fn check_room(&self, push_size: PushSize, origin: Origin) -> Result<(), Refusal> {
+        if self.has_room(push_size, origin) {
             return Ok(());
         }
-        let (settings, events, bytes) = (&self.settings, self.stored_events(), self.stored_bytes());
+        let (settings, (events, bytes)) = (&self.settings, self.room_used(origin));
         let (usage, limit, never_fits) = if events + push_size.events > settings.max_pending {
             (
                 format!("{events} of {} events", settings.max_pending),
@@ -72,6 +79,9 @@ impl Queue {
         let remedy = match limit {
             _ if never_fits => "push less at once",
             "max_dedup_ids" => "shorten dedup_window",
+            _ if self.outbox.size().events > self.lanes.totals().events => {
+                "see which targets its outbox waits for with `keylane queue show`"
+            }
             _ if self.dead.count() > 0 => "add workers, purge its dead letters",
             _ => "add workers",
         };
@@ -91,9 +101,25 @@ impl Queue {
         self.producers.get(&producer).map(|producer| producer.sequence)
     }
 
-    fn has_room(&self, push_size: PushSize) -> bool {
-        self.stored_events() + push_size.events <= self.settings.max_pending
-            && self.stored_bytes() + push_size.bytes <= self.settings.max_bytes.0
+    /// The events and bytes that count toward `max_pending` and `max_bytes`.
+    ///
+    /// Emitted events do not count against the events of an outbox, or a queue that emits to itself could be full
+    /// for ever. Fan-out has no such cycles.
+    #[inline]
+    fn room_used(&self, origin: Origin) -> (u64, u64) {
+        let (events, bytes, outbox) =
+            (self.stored_events(), self.stored_bytes(), self.outbox.size());
+        match origin == Origin::Outbox && !self.settings.has_fan_out() {
+            true => (events - outbox.events, bytes - outbox.bytes),
+            false => (events, bytes),
+        }
+    }
+
+    #[inline]
+    fn has_room(&self, push_size: PushSize, origin: Origin) -> bool {
+        let (events, bytes) = self.room_used(origin);
+        events + push_size.events <= self.settings.max_pending
+            && bytes + push_size.bytes <= self.settings.max_bytes.0
             && (push_size.dedup_ids == 0
                 || self.dedup.count() + push_size.dedup_ids <= self.settings.max_dedup_ids)
     }
@@ -101,14 +127,12 @@ impl Queue {
     pub(super) fn push(
         &mut self,
         push: &Push<'_>,
-        mut timers: &[(u32, NewTimer<'_>)],
+        timers: &[(u32, NewTimer<'_>)],
         first_id: EventId,
         now: Time,
         touched: &mut Vec<LaneId>,
     ) -> Result<Receipt, Refusal> {
-        // Expiring two dedup ids for each new event keeps up with them, and bounds the work of one push.
-        self.dedup.expire(self.settings.dedup_window, now, 2 * push.events.len());
-        let mut blocked = BTreeSet::new();
+        self.expire_dedup_ids(push, now);
         if let Some(number) = push.number {
             let producer = self.producers.get(&number.producer).map(|it| &**it);
             if let Some(receipt) = Producer::check(producer, number)? {
@@ -120,12 +144,11 @@ impl Queue {
                     "producers in the last hour: keep a producer for longer",
                 ));
             }
-            blocked.extend(producer.into_iter().flat_map(|it| it.refused_since(number.seen)));
         } else {
             // A push without a batch number is all or nothing. A numbered batch is stored as far as it fits,
             // because its producer can resend the rest.
             let new = push.events.iter().filter(|event| self.duplicate(event, now).is_none());
-            self.check_room(new.fold(PushSize::default(), PushSize::plus))?;
+            self.check_room(new.fold(PushSize::default(), PushSize::plus), Origin::Producer)?;
         }
         let sources =
             push.events.iter().filter_map(|event| Some(event.options.as_ref()?.position?.0));
@@ -137,6 +160,37 @@ impl Queue {
             );
         }
 
+        let (receipt, refused) =
+            self.store_all(push, timers, Origin::Producer, first_id, now, touched);
+        if let Some(number) = push.number {
+            let known =
+                self.producers.get(&number.producer).map_or(0, |producer| producer.memory());
+            let producer = Arc::make_mut(self.producers.entry(number.producer).or_default());
+            producer.stored(number, receipt.clone(), refused.into_iter().collect(), now);
+            self.producer_memory = self.producer_memory + producer.memory() - known;
+        }
+        Ok(receipt)
+    }
+
+    /// Expiring two dedup ids for each new event keeps up with them, and bounds the work of one push.
+    pub(super) fn expire_dedup_ids(&mut self, push: &Push<'_>, now: Time) {
+        self.dedup.expire(self.settings.dedup_window, now, 2 * push.events.len());
+    }
+
+    /// Stores as many of the events as it may. Also returns the [`ordering_hashes`] of those that it refuses.
+    pub(super) fn store_all(
+        &mut self,
+        push: &Push<'_>,
+        mut timers: &[(u32, NewTimer<'_>)],
+        origin: Origin,
+        first_id: EventId,
+        now: Time,
+        touched: &mut Vec<LaneId>,
+    ) -> (Receipt, BTreeSet<u64>) {
+        let earlier = push
+            .number
+            .and_then(|it| Some(self.producers.get(&it.producer)?.refused_since(it.seen)));
+        let mut blocked: BTreeSet<_> = earlier.into_iter().flatten().collect();
         let mut receipt = Receipt { first_id, not_stored: Vec::new() };
         let (mut refused, mut full, mut guesses) = (BTreeSet::new(), false, Guesses::new());
         for (position, event) in (0..).zip(&push.events) {
@@ -162,24 +216,20 @@ impl Queue {
             } else {
                 let id = EventId(first_id.0 + u64::from(position));
                 let guess = guesses[position as usize % WARM_BATCH];
-                self.store(event, timer, id, guess, now, touched)
+                self.check_size(event, origin)
+                    .and_then(|()| self.store(event, timer, id, guess, now, touched))
             };
             let Err(reason) = outcome else { continue };
             receipt.not_stored.push((position, reason));
             full |= reason == NotStored::QueueFull;
-            if !matches!(reason, NotStored::Duplicate(_)) {
+            // An outbox does not send an event again after a final refusal, so later ones need not wait for it.
+            let is_done = origin == Origin::Outbox && reason.is_final();
+            if !is_done && !matches!(reason, NotStored::Duplicate(_)) {
                 blocked.extend(ordering_hashes(event));
                 refused.extend(ordering_hashes(event));
             }
         }
-        if let Some(number) = push.number {
-            let known =
-                self.producers.get(&number.producer).map_or(0, |producer| producer.memory());
-            let producer = Arc::make_mut(self.producers.entry(number.producer).or_default());
-            producer.stored(number, receipt.clone(), refused.into_iter().collect(), now);
-            self.producer_memory = self.producer_memory + producer.memory() - known;
-        }
-        Ok(receipt)
+        (receipt, refused)
     }
 
     pub(super) fn too_many(&self, limit: usize, what: &str) -> Refusal {
@@ -200,6 +250,24 @@ impl Queue {
         (original.is_some() || replayed).then_some(NotStored::Duplicate(original))
     }
 
+    /// Checks that the queue has room for one more event.
+    #[inline]
+    pub(super) fn check_size(
+        &self,
+        event: &PushedEvent<'_>,
+        origin: Origin,
+    ) -> Result<(), NotStored> {
+        if u64::from(event.size) > self.settings.max_bytes.0.min(self.settings.max_bytes_per_key.0)
+        {
+            return Err(NotStored::TooLarge);
+        }
+        match self.has_room(PushSize::default().plus(event), origin) {
+            true => Ok(()),
+            false => Err(NotStored::QueueFull),
+        }
+    }
+
+    /// Stores an event that has passed [`Self::check_size`], unless its key refuses it.
     #[inline]
     pub(super) fn store(
         &mut self,
@@ -211,12 +279,6 @@ impl Queue {
         touched: &mut Vec<LaneId>,
     ) -> Result<(), NotStored> {
         let (options, size) = (event.options.as_ref(), u64::from(event.size));
-        if size > self.settings.max_bytes.0.min(self.settings.max_bytes_per_key.0) {
-            return Err(NotStored::TooLarge);
-        }
-        if !self.has_room(PushSize::default().plus(event)) {
-            return Err(NotStored::QueueFull);
-        }
         let delay = options.map(|options| options.delay).unwrap_or_default();
         let slot = Slot::new(id, self.class_of(event.kind), event.size, now, delay);
 
@@ -225,9 +287,11 @@ impl Queue {
             let priority = self.priority_of(event.kind);
             self.dead.insert(DeadLetter { key, slot, priority, attempts: 0, reason, died: now });
         } else if let Some(timer) = timer {
-            let lane = self.lanes.find(Key::Named(event.key));
-            lane.map_or(Ok(()), |lane| check_ban(&self.lanes[lane], now))?;
-            self.set_timer(event, timer, id, now, touched);
+            self.check_key(event.key, now)?;
+            self.set_timer(event.key, event.size, timer, id, now, touched);
+        } else if !self.settings.fan_out_of(event.kind).is_empty() {
+            self.check_key(event.key, now)?;
+            self.fan_out(event.key, event.kind, slot, now);
         } else {
             let lane = self.lanes.open_guessed(Key::of(event.key, id), Some(guess));
             // The lane is touched even if it refuses the event, so that it is freed if it is new.
@@ -253,9 +317,14 @@ impl Queue {
         let tenant = self.lanes.tenants().find(crate::routing::tenant(key));
         let pending = tenant.map_or(0, |id| self.lanes.tenants()[id].pending());
         size <= self.settings.max_bytes_per_key.0
-            && self.has_room(PushSize { events: 1, bytes: size, dedup_ids: 0 })
+            && self.has_room(PushSize { events: 1, bytes: size, dedup_ids: 0 }, Origin::Producer)
             && self.tenant_settings(tenant).max_pending.is_none_or(|limit| pending < limit)
             && lane.is_none_or(|lane| self.check_lane(lane, size, now).is_ok())
+    }
+
+    /// Checks that a key accepts an event that does not join its lane.
+    fn check_key(&self, key: &str, now: Time) -> Result<(), NotStored> {
+        self.lanes.find(Key::Named(key)).map_or(Ok(()), |lane| check_ban(&self.lanes[lane], now))
     }
 
     /// Checks that a lane and its tenant accept one more event of this size.

@@ -9,11 +9,12 @@ use compact_str::CompactString;
 
 use super::dedup::Dedup;
 use super::receipt::Producer;
+use super::transfer::Senders;
 use super::{
     CLAIM_VERSION, DeadLetter, DeadLetters, EventId, EventRef, HANDOVER_VERSION, Handover, Holders,
-    Key, Lane, LaneChange, LaneId, Lanes, Overrides, QueueId, Refusal, Schedules, Selection,
-    Setting, Settings, Slot, TENANT_VERSION, TenantId, TenantSetting, TenantSettings, Time, Timers,
-    Wait,
+    Key, Lane, LaneChange, LaneId, Lanes, Outbox, OutboxEvent, Overrides, QueueId, Refusal,
+    Schedules, Selection, Setting, Settings, Slot, TENANT_VERSION, TenantId, TenantSetting,
+    TenantSettings, Time, Timers, Wait,
 };
 use crate::limits::{PRODUCER_MEMORY, TENANT_OVERRIDES, TYPE_SETTINGS};
 
@@ -47,6 +48,8 @@ pub struct Queue {
     pub(super) producer_memory: u64,
     /// The highest offset of each source.
     pub(super) sources: Arc<BTreeMap<CompactString, u64>>,
+    pub(super) outbox: Outbox,
+    pub(super) senders: Senders,
 }
 
 impl Queue {
@@ -74,6 +77,8 @@ impl Queue {
             producers: BTreeMap::new(),
             producer_memory: 0,
             sources: Arc::default(),
+            outbox: Outbox::default(),
+            senders: Senders::default(),
         }
     }
 
@@ -133,6 +138,10 @@ impl Queue {
         &self.timers
     }
 
+    pub fn outbox(&self) -> &Outbox {
+        &self.outbox
+    }
+
     pub fn schedules(&self) -> &Schedules {
         &self.schedules
     }
@@ -156,23 +165,33 @@ impl Queue {
         &self.sources
     }
 
-    /// Unfinished events, timers and dead letters: what `max_pending` limits.
+    /// Unfinished events, timers, dead letters and the outbox: what `max_pending` limits.
     pub fn stored_events(&self) -> u64 {
-        self.lanes.totals().events + self.dead.count() + self.timers.count()
+        self.lanes.totals().events
+            + self.dead.count()
+            + self.timers.count()
+            + self.outbox.size().events
     }
 
     pub fn stored_bytes(&self) -> u64 {
-        self.lanes.totals().bytes + self.dead.bytes() + self.timers.bytes()
+        self.lanes.totals().bytes
+            + self.dead.bytes()
+            + self.timers.bytes()
+            + self.outbox.size().bytes
     }
 
     /// A generous estimate of the memory that the ledger and the balancer use for this queue.
     pub fn memory(&self) -> u64 {
         let totals = self.lanes.totals();
         let lanes = 24 * totals.events + 200 * self.lanes.count() as u64 + totals.overhead;
-        let senders = self.producer_memory + 320 * self.sources.len() as u64;
+        let senders =
+            self.producer_memory + 320 * self.sources.len() as u64 + self.senders.memory();
         let tenants = self.lanes.tenants();
         let tenants = 256 * (tenants.count() + tenants.overrides().len() + self.throttles.len());
-        let waiting = self.dead.memory() + self.timers.memory() + self.schedules.memory();
+        let waiting = self.dead.memory()
+            + self.timers.memory()
+            + self.schedules.memory()
+            + self.outbox.memory();
         lanes + senders + tenants as u64 + waiting + 128 * self.dedup.count()
     }
 
@@ -209,6 +228,9 @@ impl Queue {
         }
         if version < TENANT_VERSION {
             settings.max_pending_per_tenant = None;
+        }
+        if settings.fans_out() && self.lanes.totals().events > 0 {
+            return Err(Refusal::has_backlog(&self.name));
         }
         let mut classes = if self.stored_events() == 0 { Vec::new() } else { self.classes.clone() };
         let new: Vec<_> =
@@ -299,22 +321,28 @@ impl Queue {
         self.producer_memory = self.producers.values().map(|producer| producer.memory()).sum();
     }
 
-    /// Moves dead letters back to their lanes under new ids. The per-key limits do not apply, because the queue
-    /// does not grow.
+    /// Moves dead letters back to their lanes or the outbox, under new ids. The per-key limits do not apply,
+    /// because the queue does not grow.
     pub(super) fn redrive(
         &mut self,
-        ids: &[EventId],
+        letters: &[(EventId, &str)],
         first_id: EventId,
         now: Time,
         touched: &mut Vec<LaneId>,
     ) -> u64 {
         let mut redriven = 0;
-        for (old, new) in ids.iter().zip((first_id.0..).map(EventId)) {
-            let Some(letter) = self.dead.remove(*old) else { continue };
+        for (&(old, kind), new) in letters.iter().zip((first_id.0..).map(EventId)) {
+            let undelivered = self.dead.undelivered(old).cloned();
+            let Some(letter) = self.dead.remove(old) else { continue };
             let slot = Slot::new(new, letter.slot.class(), letter.slot.size(), now, Duration::ZERO);
-            let lane = self.lanes.open(Key::of(&letter.key, new));
-            self.lanes.edit(lane, |lane| lane.push(letter.priority, slot));
-            touched.push(lane);
+            if let Some(undelivered) = undelivered {
+                let event = OutboxEvent { slot, key: letter.key, options: undelivered.options };
+                undelivered.targets.iter().for_each(|it| _ = self.outbox.push(it, event.clone()));
+            } else if !self.fan_out(&letter.key, kind, slot, now) {
+                let lane = self.lanes.open(Key::of(&letter.key, new));
+                self.lanes.edit(lane, |lane| lane.push(letter.priority, slot));
+                touched.push(lane);
+            }
             redriven += 1;
         }
         redriven

@@ -32,6 +32,11 @@ pub enum NotStored {
 }
 
 impl NotStored {
+    /// Whether the event would be refused again, until an operator acts.
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::TooLarge | Self::KeyBanned(None))
+    }
+
     /// The error to report for the event. Returns `None` for a duplicate, which counts as a success.
     pub fn refusal(self) -> Option<Refusal> {
         Some(match self {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Claims, Digest, EventId, EventRef, HolderChange, Key, LanePosition, Partition, QueueId,
-    RetryState, Schedule, Setting, TenantSetting, Time, VERSION,
+    RetryState, Schedule, Setting, TenantSetting, Time, TransferHead, VERSION,
 };
 use crate::batch::{Batch, Bodies};
 use crate::catalog::CatalogChange;
@@ -64,6 +64,29 @@ pub enum Record<'a> {
     },
     /// A push in which some events have timers. The timers are sorted by their events' positions.
     TimedPush(#[serde(borrow)] Vec<(u32, NewTimer<'a>)>, #[serde(borrow)] Push<'a>),
+    /// A `TimedPush` from another partition's outbox.
+    Transfer(TransferHead, #[serde(borrow)] Vec<(u32, NewTimer<'a>)>, #[serde(borrow)] Push<'a>),
+    /// What an ack of this key has emitted. It is in the same batch as the ack, and so are the events' bodies.
+    Emit(QueueId, &'a str, #[serde(borrow)] Vec<EmittedEvent<'a>>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EmittedEvent<'a> {
+    pub queue: &'a str,
+    pub key: &'a str,
+    /// The length of its body.
+    pub size: u32,
+    #[serde(borrow)]
+    pub options: Option<EmitOptions<'a>>,
+}
+
+/// The options of an emitted event. It has none if all of them are the default.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct EmitOptions<'a> {
+    pub dedup_id: &'a str,
+    pub delay: Duration,
+    #[serde(borrow)]
+    pub timer: Option<NewTimer<'a>>,
 }
 
 /// See `Timer` in `producer.proto`.
@@ -137,7 +160,7 @@ pub enum QueueChange<'a> {
     ResumeAll,
     /// Removes expired dedup ids and producers.
     Cleanup,
-    /// These dead letters join their lanes again. Copies of their bodies are in the batch.
+    /// Version 1's `RedriveTyped`.
     Redrive(Vec<EventId>),
     PurgeDead(#[serde(borrow)] Selection<'a>),
     /// The partition is about to be deleted, and issues no more ids or tokens.
@@ -168,6 +191,17 @@ pub enum QueueChange<'a> {
     },
     /// The occurrence that is due does not fit its queue or lane now.
     PostponeSchedule(&'a str),
+    /// This queue has taken these events of the outbox. The ids are sorted.
+    Forwarded(&'a str, Vec<EventId>),
+    /// These events of the outbox become dead letters. The ids are sorted.
+    Undeliverable {
+        target: &'a str,
+        ids: Vec<EventId>,
+        reason: &'a str,
+    },
+    /// These dead letters join their lanes or the outbox again, each with its event's type. Copies of their bodies
+    /// are in the batch.
+    RedriveTyped(#[serde(borrow)] Vec<(EventId, &'a str)>),
 }
 
 /// Some of a queue's dead letters.
@@ -222,7 +256,11 @@ impl Record<'_> {
     /// How many of the batch's bodies belong to this record.
     pub fn body_count(&self) -> u64 {
         match self {
-            Self::Push(push) | Self::TimedPush(_, push) => push.events.len() as u64,
+            Self::Push(push) | Self::TimedPush(_, push) | Self::Transfer(.., push) => {
+                push.events.len() as u64
+            }
+            Self::Emit(.., events) => events.len() as u64,
+            Self::Queue(_, QueueChange::RedriveTyped(letters)) => letters.len() as u64,
             Self::Queue(_, QueueChange::Fire(timers)) => timers.len() as u64,
             Self::Queue(_, QueueChange::FireSchedule { .. }) => 1,
             Self::Queue(_, QueueChange::Redrive(ids)) => ids.len() as u64,
@@ -239,6 +277,9 @@ impl Record<'_> {
         match self {
             Self::Version(version) if *version > VERSION => {
                 Err(Unreadable(format!("it needs version {version}, and this is {VERSION}")))
+            }
+            Self::Transfer(head, _, push) if head.ids.len() != push.events.len() => {
+                Err(Unreadable("a transfer does not have an id for each event".into()))
             }
             Self::Create { settings, .. }
             | Self::CreatePartition { settings, .. }
@@ -374,6 +415,20 @@ impl BatchBuilder {
     pub fn add_encoded(&mut self, record: &[u8], bodies: Bodies) {
         self.records.extend_from_slice(record);
         self.record_count += 1;
+        self.add_bodies(bodies);
+    }
+
+    /// Adds a [`Record::Emit`] whose `count` events are already encoded. The caller adds their bodies before any
+    /// others.
+    pub fn add_emit(&mut self, queue: QueueId, key: &str, count: usize, events: &[u8]) {
+        self.add(&Record::Emit(queue, key, Vec::new()));
+        // The last byte is the length of the empty list.
+        self.records.pop();
+        append(&count, &mut self.records);
+        self.records.extend_from_slice(events);
+    }
+
+    pub fn add_bodies(&mut self, bodies: Bodies) {
         self.body_bytes += bodies.framed().len();
         self.bodies.push(bodies);
     }

@@ -56,6 +56,20 @@ impl Refusal {
         ))
     }
 
+    /// The refusal to turn `fan_out` on while events wait for workers.
+    pub fn has_backlog(queue: &str) -> Self {
+        Self::invalid(format!(
+            "queue {queue:?} has unfinished events, and with fan_out it would have no workers for them: let its \
+             workers finish them first, or purge it"
+        ))
+    }
+
+    pub fn fans_out(queue: &str) -> Self {
+        Self::invalid(format!(
+            "queue {queue:?} has fan_out, so it has no workers: work on one of its targets, which `keylane queue show` lists"
+        ))
+    }
+
     pub fn no_queue(name: &str) -> Self {
         let message = format!(
             "there is no queue {name:?}: see `keylane queue list`, or make it with `keylane queue create`"

@@ -8,9 +8,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::units::{
-    DebounceMax, Handover, Keep, OnExhausted, OnLoss, OnOverflow, Order, Percent, Rate, Size, Value,
+    DebounceMax, Handover, Keep, OnExhausted, OnLoss, OnOverflow, Order, Percent, QueueNames, Rate,
+    Size, Value,
 };
-use super::{CLAIM_VERSION, HANDOVER_VERSION, Refusal, TENANT_VERSION, labels};
+use super::{CLAIM_VERSION, HANDOVER_VERSION, PIPELINE_VERSION, Refusal, TENANT_VERSION, labels};
 use crate::limits::{LABEL_BYTES, LABELS, NAME_BYTES, TOP_PRIORITY, TYPE_SETTINGS};
 
 /// The value that resets a setting to its default.
@@ -24,6 +25,7 @@ macro_rules! settings {
             pub priorities: BTreeMap<String, u8>,
             pub type_ttls: BTreeMap<String, Option<Duration>>,
             pub type_keeps: BTreeMap<String, Keep>,
+            pub type_fan_outs: BTreeMap<String, QueueNames>,
             /// The `tag.NAME` and `sqs.NAME` settings, by their whole names.
             pub labels: BTreeMap<String, String>,
         }
@@ -43,6 +45,7 @@ macro_rules! settings {
                     priorities: BTreeMap::new(),
                     type_ttls: BTreeMap::new(),
                     type_keeps: BTreeMap::new(),
+                    type_fan_outs: BTreeMap::new(),
                     labels: BTreeMap::new(),
                 }
             }
@@ -54,6 +57,7 @@ macro_rules! settings {
                     Setting::Priority(kind, value) => set_entry(&mut self.priorities, kind, value),
                     Setting::TypeTtl(kind, value) => set_entry(&mut self.type_ttls, kind, value),
                     Setting::TypeKeep(kind, value) => set_entry(&mut self.type_keeps, kind, value),
+                    Setting::TypeFanOut(kind, value) => set_entry(&mut self.type_fan_outs, kind, value),
                     Setting::Label(name, value) => set_entry(&mut self.labels, name, value),
                     $(Setting::$variant(value) => self.$name = value,)*
                 }
@@ -64,14 +68,15 @@ macro_rules! settings {
                 let priorities = self.priorities.iter().map(|(kind, it)| Setting::Priority(kind.clone(), Some(*it)));
                 let ttls = self.type_ttls.iter().map(|(kind, it)| Setting::TypeTtl(kind.clone(), Some(*it)));
                 let keeps = self.type_keeps.iter().map(|(kind, it)| Setting::TypeKeep(kind.clone(), Some(*it)));
+                let fan_outs = self.type_fan_outs.iter().map(|(kind, it)| Setting::TypeFanOut(kind.clone(), Some(it.clone())));
                 let labels = self.labels.iter().map(|(name, it)| Setting::Label(name.clone(), Some(it.clone())));
-                let plain = [$(Setting::$variant(self.$name)),*].into_iter();
-                plain.chain(priorities).chain(ttls).chain(keeps).chain(labels).collect()
+                let plain = [$(Setting::$variant(Clone::clone(&self.$name))),*].into_iter();
+                plain.chain(priorities).chain(ttls).chain(keeps).chain(fan_outs).chain(labels).collect()
             }
         }
 
         impl Setting {
-            const NAMES: &[&str] = &[$(stringify!($name),)* "priority.TYPE", "event_ttl.TYPE", "keep.TYPE", "tag.NAME"];
+            const NAMES: &[&str] = &[$(stringify!($name),)* "priority.TYPE", "event_ttl.TYPE", "keep.TYPE", "fan_out.TYPE", "tag.NAME"];
 
             /// Returns `None` if there is no such setting. An error says what kind of value was expected.
             fn parse_plain(name: &str, text: &str) -> Option<Result<Self, String>> {
@@ -100,6 +105,7 @@ macro_rules! settings {
                     Self::Priority(kind, it) => (format!("priority.{kind}"), or_default(it.map(|it| it.to_string()))),
                     Self::TypeTtl(kind, it) => (format!("event_ttl.{kind}"), or_default(it.map(|it| it.show()))),
                     Self::TypeKeep(kind, it) => (format!("keep.{kind}"), or_default(it.map(|it| it.show()))),
+                    Self::TypeFanOut(kind, it) => (format!("fan_out.{kind}"), or_default(it.as_ref().map(Value::show))),
                     Self::Label(name, it) => (name.clone(), or_default(it.clone())),
                     $(Self::$variant(value) => (stringify!($name).to_owned(), value.show()),)*
                 }
@@ -152,6 +158,9 @@ settings! {
     -> TypeKeep(Keep);
     debounce as Debounce: Option<Duration> = "off", from "1ms";
     debounce_max as DebounceMax: DebounceMax = "auto";
+    fan_out as FanOut: QueueNames = "off";
+    -> TypeFanOut(QueueNames);
+    max_outbox as MaxOutbox: u64 = "100000", from "1";
 }
 
 impl Settings {
@@ -164,11 +173,15 @@ impl Settings {
     pub fn changed(&self, changes: Vec<Setting>) -> Result<Self, Refusal> {
         let mut settings = self.clone();
         changes.into_iter().for_each(|change| settings.set(change));
-        let types =
-            [settings.priorities.len(), settings.type_ttls.len(), settings.type_keeps.len()];
+        let types = [
+            settings.priorities.len(),
+            settings.type_ttls.len(),
+            settings.type_keeps.len(),
+            settings.type_fan_outs.len(),
+        ];
         if types.into_iter().any(|count| count > TYPE_SETTINGS) {
             return Err(Refusal::invalid(format!(
-                "at most {TYPE_SETTINGS} types can have a priority, and as many an event_ttl or a keep: set some to {DEFAULT}"
+                "at most {TYPE_SETTINGS} types can have a priority, and as many an event_ttl, a keep or a fan_out: set some to {DEFAULT}"
             )));
         }
         let bytes: usize = settings.labels.iter().map(|(name, it)| name.len() + it.len()).sum();
@@ -199,6 +212,29 @@ impl Settings {
     #[inline]
     pub fn keeps_latest(&self, kind: &str) -> bool {
         self.type_keeps.get(kind).copied().unwrap_or(self.keep) == Keep::Latest
+    }
+
+    /// Whether every event goes to other queues, so that there is nothing for workers to do.
+    #[inline]
+    pub fn fans_out(&self) -> bool {
+        !self.fan_out.0.is_empty()
+    }
+
+    /// Whether any event goes to other queues.
+    #[inline]
+    pub fn has_fan_out(&self) -> bool {
+        self.fans_out() || !self.type_fan_outs.is_empty()
+    }
+
+    /// The queues that an event of this type goes to.
+    #[inline]
+    pub fn fan_out_of(&self, kind: &str) -> &[String] {
+        &self.type_fan_outs.get(kind).unwrap_or(&self.fan_out).0
+    }
+
+    /// The queues that any event goes to. One may be named several times.
+    pub fn fan_out_targets(&self) -> impl Iterator<Item = &String> {
+        self.type_fan_outs.values().chain([&self.fan_out]).flat_map(|names| &names.0)
     }
 
     /// The values of `debounce` and `debounce_max`, if keys are debounced.
@@ -250,6 +286,7 @@ impl Setting {
             | Self::TypeKeep(..)
             | Self::Debounce(_)
             | Self::DebounceMax(_) => TENANT_VERSION,
+            Self::FanOut(_) | Self::TypeFanOut(..) | Self::MaxOutbox(_) => PIPELINE_VERSION,
             _ => 1,
         }
     }
@@ -285,6 +322,11 @@ impl Setting {
                 .map(|ttl| Self::TypeTtl(kind, Some(ttl))),
             ("keep", DEFAULT) => Ok(Self::TypeKeep(kind, None)),
             ("keep", _) => Value::parse(text).map(|keep| Self::TypeKeep(kind, Some(keep))),
+            ("fan_out", DEFAULT) => Ok(Self::TypeFanOut(kind, None)),
+            ("fan_out", _) => QueueNames::parse(text).and_then(|names| match names.0.is_empty() {
+                true => Err(format!("at least one queue, or {DEFAULT}")),
+                false => Ok(Self::TypeFanOut(kind, Some(names))),
+            }),
             _ => return None,
         })
     }

@@ -70,6 +70,45 @@ impl<T: Sorted> SortedChunks<T> {
         }
     }
 
+    /// Adds an item whose position is after all others.
+    #[inline]
+    pub fn push(&mut self, item: T) {
+        match self.chunks.last_entry().filter(|last| last.get().len() < CHUNK) {
+            Some(last) => Arc::make_mut(last.into_mut()).push(item),
+            None => _ = self.chunks.insert(item.position(), Arc::new(vec![item])),
+        }
+    }
+
+    pub fn last(&self) -> Option<&T> {
+        self.chunks.last_key_value()?.1.last()
+    }
+
+    /// Removes the items at these sorted positions, and passes each to `removed`.
+    pub fn remove_all(&mut self, mut positions: &[T::Position], mut removed: impl FnMut(T)) {
+        while let Some(&first) = positions.first() {
+            let Some((&start, chunk)) = self.chunks.range_mut(..=first).next_back() else {
+                positions = &positions[1..];
+                continue;
+            };
+            let chunk = Arc::make_mut(chunk);
+            let last = chunk.last().map_or(first, T::position).max(first);
+            let (mut here, later) = positions.split_at(positions.partition_point(|it| *it <= last));
+            let is_listed = |item: &mut T| {
+                while here.first().is_some_and(|position| *position < item.position()) {
+                    here = &here[1..];
+                }
+                here.first() == Some(&item.position())
+            };
+            chunk.extract_if(.., is_listed).for_each(&mut removed);
+            if chunk.is_empty() {
+                self.chunks.remove(&start);
+            } else if chunk.capacity() >= 2 * chunk.len() + STEP {
+                *chunk = chunk.to_vec();
+            }
+            positions = later;
+        }
+    }
+
     pub fn remove(&mut self, position: T::Position) -> Option<T> {
         let (&start, chunk) = self.chunks.range_mut(..=position).next_back()?;
         let at = chunk.binary_search_by_key(&position, T::position).ok()?;

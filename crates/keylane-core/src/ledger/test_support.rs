@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Lanes, Ledger, TenantId, TimerCursor, Totals};
+use super::{Lanes, Ledger, OutboxSize, TenantId, TimerCursor, Totals};
 use crate::routing;
 
 impl Ledger {
@@ -15,6 +15,14 @@ impl Ledger {
                 queue.dead.iter().map(|(_, it)| u64::from(it.slot.size())).sum::<u64>()
             );
             queue.lanes.check_invariants();
+            assert!(!queue.settings.fans_out() || queue.lanes.totals().events == 0);
+            let mut outbox = OutboxSize::default();
+            for backlog in queue.outbox.targets().values() {
+                assert_eq!(backlog.size().events, backlog.iter().count().max(1) as u64);
+                assert!(backlog.iter().is_sorted_by(|a, b| a.id() < b.id()));
+                backlog.iter().for_each(|event| outbox.add(event));
+            }
+            assert_eq!(outbox, queue.outbox.size());
             let timers = queue.timers.by_due(TimerCursor::default());
             let sizes: Vec<_> = timers.map(|(_, timer)| u64::from(timer.slot.size())).collect();
             assert_eq!(

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::limits::LONGEST_DURATION;
+use crate::limits::{FAN_OUT_TARGETS, LONGEST_DURATION};
+use crate::queue_name;
 
 /// A type that a setting can have. A parse error describes the expected input.
 pub trait Value: Sized {
@@ -210,3 +211,28 @@ choice!(OnExhausted { Hold = "hold", Skip = "skip" });
 choice!(OnLoss { Retry = "retry", Drop = "drop" });
 choice!(OnOverflow { Move = "move", Defer = "defer", Stop = "stop", Evict = "evict", Ban = "ban" });
 choice!(Order { Fifo = "fifo", Priority = "priority" });
+
+/// The names of some queues, sorted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct QueueNames(pub Vec<String>);
+
+impl Value for QueueNames {
+    fn parse(text: &str) -> Result<Self, String> {
+        let names = text.split(',').map(str::trim).filter(|name| !name.is_empty() && text != "off");
+        let mut names: Vec<_> = names.map(str::to_owned).collect();
+        names.sort();
+        names.dedup();
+        match names.len() <= FAN_OUT_TARGETS
+            && names.iter().all(|name| queue_name::check(name).is_ok())
+        {
+            true => Ok(Self(names)),
+            false => {
+                Err(format!("the names of at most {FAN_OUT_TARGETS} queues, separated by commas"))
+            }
+        }
+    }
+
+    fn show(&self) -> String {
+        if self.0.is_empty() { "off".into() } else { self.0.join(",") }
+    }
+}

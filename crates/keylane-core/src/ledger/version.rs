@@ -14,3 +14,6 @@ pub const CLAIM_VERSION: u32 = 2;
 
 /// The first version with tenants' settings, limits on rate and concurrency, timers, `keep` and `debounce`.
 pub const TENANT_VERSION: u32 = 2;
+
+/// The first version with the outbox, transfers and `fan_out`.
+pub const PIPELINE_VERSION: u32 = 2;

@@ -51,6 +51,13 @@ impl<'a> Body<'a> {
         let (headers, payload) = rest.split_at(rest.len() - after_headers.0.len());
         Some(Self { pushed, kind, dedup_id, headers: Headers(headers), payload })
     }
+
+    /// The type of the event with this body.
+    #[inline]
+    pub(super) fn kind_of(mut body: &[u8]) -> &str {
+        let kind = take_number(&mut body).and_then(|_pushed| take_text(&mut body));
+        kind.and_then(|kind| str::from_utf8(kind).ok()).unwrap_or_default()
+    }
 }
 
 /// Takes a varint off `rest`.

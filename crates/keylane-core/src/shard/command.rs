@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use super::leader::ActiveLeader;
 use super::proposals::RecordWaiter;
-use super::{PartitionCommand, Reply};
+use super::{Body, PartitionCommand, Reply};
 use crate::balancer::{ActiveBalancer, JobKind};
 use crate::batch::Bodies;
 use crate::cron::next_occurrence;
 use crate::ledger::{
-    Code, EventId, LaneChange, Partition, QueueChange, QueueId, Record, Refusal, Schedule,
-    Selection, TENANT_VERSION, TenantSetting, Time,
+    Code, EventId, LaneChange, PIPELINE_VERSION, Partition, QueueChange, QueueId, Record, Refusal,
+    Schedule, Selection, TENANT_VERSION, TenantSetting, Time,
 };
 
 /// An operator's command for a queue. `admin.proto` describes each one with its RPC.
@@ -228,8 +228,15 @@ impl ActiveLeader<'_> {
     ) -> Result<Outcome, Refusal> {
         assert_eq!(ids.len(), bodies.count() as usize, "a body for each dead letter");
         self.check_disk(bodies.framed().len())?;
+        let copies: Vec<_> = bodies.offsets().map(|at| bodies.body_at(at)).collect();
+        let change = match self.leader.context.version {
+            PIPELINE_VERSION.. => QueueChange::RedriveTyped(
+                ids.into_iter().zip(copies.iter().map(|it| Body::kind_of(it))).collect(),
+            ),
+            _ => QueueChange::Redrive(ids),
+        };
         let mut record = Vec::new();
-        Record::Queue(self.ledger.find(queue)?, QueueChange::Redrive(ids)).encode(&mut record);
+        Record::Queue(self.ledger.find(queue)?, change).encode(&mut record);
         self.leader.context.draft.add_encoded(&record, bodies);
         Ok(Outcome::Proposed)
     }

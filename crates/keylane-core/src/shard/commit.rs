@@ -1,18 +1,18 @@
 //! Applies a leader's own batch once it is committed, tells the balancers what changed, and answers the requests
 //! that waited for the batch.
 
+use super::Reply;
 use super::external_ids::receipt_to_external;
 use super::leader::ActiveLeader;
 use super::proposals::RecordWaiter;
-use crate::batch::Batch;
+use crate::batch::{Batch, Bodies};
 use crate::catalog::CatalogChange;
 use crate::ledger::{
-    Answer, Applied, BatchBuilder, Code, EventId, LaneChange, LaneId, NotStored, QueueChange,
-    QueueId, Receipt, Record, Refusal, TOKEN_BLOCK, Unreadable,
+    Answer, Applied, BatchBuilder, Code, EventId, LaneChange, LaneId, NotStored, Outcome,
+    QueueChange, QueueId, Receipt, Record, Refusal, TOKEN_BLOCK, Unreadable,
 };
 
 /// What a queue's balancer must know about a record, beyond the lanes that it has touched.
-#[derive(Clone, Copy)]
 enum Change<'a> {
     /// It has only added events to lanes.
     Push,
@@ -20,6 +20,12 @@ enum Change<'a> {
     Timers,
     Schedule,
     Superseded,
+    Settings,
+    /// An ack of this key has emitted events.
+    Emit(&'a str),
+    /// These events have left the outbox, for their queue or for the dead letters.
+    Forwarded(Vec<EventId>),
+    Undeliverable(Vec<EventId>),
     Other,
 }
 
@@ -27,6 +33,13 @@ impl<'a> Change<'a> {
     fn of(record: &Record<'a>) -> Self {
         match record {
             Record::Push(_) => Self::Push,
+            Record::Transfer(_, timers, _) if timers.is_empty() => Self::Push,
+            Record::Emit(_, key, _) => Self::Emit(key),
+            Record::Queue(_, QueueChange::Set(_)) => Self::Settings,
+            Record::Queue(_, QueueChange::Forwarded(_, ids)) => Self::Forwarded(ids.clone()),
+            Record::Queue(_, QueueChange::Undeliverable { ids, .. }) => {
+                Self::Undeliverable(ids.clone())
+            }
             Record::Queue(_, QueueChange::Tenant(name, _)) => Self::Tenant(name),
             Record::Queue(_, QueueChange::Fire(_)) => Self::Timers,
             Record::Queue(_, QueueChange::FireSchedule { .. }) => Self::Schedule,
@@ -113,7 +126,10 @@ impl ActiveLeader<'_> {
         self.leader.context.draft =
             BatchBuilder::new(self.leader.epoch(), 2, self.ledger.next_id());
         self.leader.context.version = self.ledger.version();
-        for id in self.ledger.queues().map(|queue| queue.id()).collect::<Vec<_>>() {
+        for (id, outbox) in
+            self.ledger.queues().map(|it| (it.id(), it.outbox().size())).collect::<Vec<_>>()
+        {
+            self.leader.mark_dirty(id).outbox_events = outbox.events;
             self.with_balancer(id, |balancer| balancer.take_over());
         }
         self.rescan_all();
@@ -127,9 +143,16 @@ impl ActiveLeader<'_> {
         applied: &Applied,
         touched: &mut Vec<LaneId>,
     ) {
-        match change {
-            Change::Tenant(name) => _ = self.with_balancer(id, |it| it.tenant_changed(name)),
-            Change::Timers => _ = self.with_balancer(id, |it| it.timers_fired(touched)),
+        match (&change, &applied.answer) {
+            (Change::Tenant(name), _) => _ = self.with_balancer(id, |it| it.tenant_changed(name)),
+            (Change::Timers, _) => _ = self.with_balancer(id, |it| it.timers_fired(touched)),
+            (Change::Emit(key), Ok(Answer::Emitted(ids))) if !ids.is_empty() => {
+                self.with_balancer(id, |it| it.stall(key, ids, touched));
+            }
+            (Change::Forwarded(ids) | Change::Undeliverable(ids), _) => {
+                self.with_balancer(id, |it| it.end_stalls(ids, touched));
+            }
+            (Change::Settings, _) => self.dismiss_workers_of_fan_out(id),
             _ => {}
         }
         if let Some(queue) = self.ledger.queue(id) {
@@ -141,8 +164,14 @@ impl ActiveLeader<'_> {
                     counters.fired += count
                 }
                 (Change::Superseded, Ok(Answer::Count(count))) => counters.superseded += count,
+                (Change::Forwarded(_), Ok(Answer::Count(count))) => counters.forwarded += count,
+                (Change::Undeliverable(_), Ok(Answer::Count(count))) => {
+                    counters.dead_lettered += count
+                }
                 _ => {}
             }
+            let before = std::mem::replace(&mut state.outbox_events, queue.outbox().size().events);
+            state.balancer.counters.emitted += state.outbox_events.saturating_sub(before);
             state.touched.append(touched);
             state.touched_all |= applied.touched_all;
         } else if let Some(mut state) = self.leader.queues.remove(&id) {
@@ -155,19 +184,62 @@ impl ActiveLeader<'_> {
         }
     }
 
+    fn dismiss_workers_of_fan_out(&mut self, id: QueueId) {
+        let Some(queue) = self.ledger.queue(id).filter(|it| it.settings().fans_out()) else {
+            return;
+        };
+        let refusal = Refusal::fans_out(queue.name());
+        for session in self.leader.sessions.streams_of(id) {
+            self.break_stream(session, refusal.clone());
+        }
+    }
+
+    /// Caches the bodies of `stored` new events until each has been sent, to a worker or to all of its targets.
+    fn cache(&mut self, queue: Option<QueueId>, first_id: EventId, bodies: Bodies, stored: u32) {
+        let queue = queue.and_then(|id| self.ledger.queue(id));
+        let sends = queue.map_or(1, |queue| queue.settings().fan_out.0.len().max(1));
+        self.leader.cache.insert(first_id, bodies, stored * sends as u32, self.now);
+    }
+
+    fn answer_transfer(
+        &mut self,
+        reply: Reply<Outcome>,
+        bodies: Bodies,
+        applied: Applied,
+        first_id: EventId,
+    ) {
+        let Ok(Answer::Received(outcome, stored)) = applied.answer else {
+            return drop(applied.answer.map_err(|refusal| reply.send(Err(refusal))));
+        };
+        let state = applied.queue.and_then(|id| self.leader.queues.get_mut(&id));
+        if let Some(state) = state.filter(|_| bodies.count() > 0) {
+            state.balancer.counters.pushed += u64::from(stored);
+            state.balancer.counters.duplicates += outcome.taken.len() as u64 - u64::from(stored);
+        }
+        self.cache(applied.queue, first_id, bodies, stored);
+        _ = reply.send(Ok(outcome));
+    }
+
     fn answer(&mut self, waiter: RecordWaiter, applied: Applied, first_id: EventId) {
         let count = |answer| if let Answer::Count(count) = answer { count } else { 0 };
         let (reply, bodies, ack) = match waiter {
             RecordWaiter::Command(reply) => return drop(reply.send(applied.answer.map(count))),
             RecordWaiter::Fire(bodies) => {
                 let fired = applied.answer.map_or(0, count) as u32;
-                return self.leader.cache.insert(first_id, bodies, fired, self.now);
+                return self.cache(applied.queue, first_id, bodies, fired);
+            }
+            RecordWaiter::Emit(first_id, bodies) => {
+                let count = bodies.count();
+                return self.cache(None, first_id, bodies, count);
+            }
+            RecordWaiter::Transfer(reply, bodies) => {
+                return self.answer_transfer(reply, bodies, applied, first_id);
             }
             RecordWaiter::Push { reply, bodies, ack } => (reply, bodies, ack),
         };
         let mut receipt = applied.answer.map(|answer| match answer {
             Answer::Pushed(receipt) => receipt,
-            Answer::Count(_) => Receipt::default(),
+            _ => Receipt::default(),
         });
         let count = bodies.count();
         let (duplicates, refused) = match &receipt {
@@ -187,7 +259,7 @@ impl ActiveLeader<'_> {
             counters.duplicates += u64::from(duplicates);
             counters.refused += u64::from(refused);
         }
-        self.leader.cache.insert(first_id, bodies, stored, self.now);
+        self.cache(applied.queue, first_id, bodies, stored);
         if let (Ok(receipt), Some(queue)) = (&mut receipt, applied.queue) {
             receipt_to_external(&self.partition(queue), receipt);
         }

@@ -56,6 +56,7 @@ impl ActiveLeader<'_> {
                 self.leader.delivery.fetch(ids, FetchTarget::Fire(queue, timers));
             }
             Effect::FireSchedules(schedules) => self.fire_schedules(queue, schedules),
+            Effect::Transfer(planned) => self.send_transfer(planned),
             Effect::Disconnect(worker, refusal) => {
                 if let Some(session) = sessions.stream_of((queue, worker)) {
                     sessions.close_stream(session, refusal);
@@ -111,6 +112,9 @@ impl ActiveLeader<'_> {
             }
             Some(FetchTarget::Fire(queue, timers)) => {
                 return self.fire_timers(queue, &timers, bodies);
+            }
+            Some(FetchTarget::Transfer(transfer)) => {
+                return self.fetched_transfer(transfer, &bodies);
             }
             None => return,
         };

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 
 use super::session::WorkerRef;
-use super::{Delivery, Fetch, Reply, SessionId};
+use super::{Delivery, Fetch, Reply, SessionId, Transfer};
 use crate::batch::Damage;
 use crate::ledger::{QueueId, Refusal, Timer};
 use crate::limits::FETCHES;
@@ -24,6 +24,8 @@ pub(super) enum FetchTarget {
     Deliver(PendingDelivery),
     Read(Reply<Vec<Result<Bytes, Damage>>>),
     Fire(QueueId, Vec<Timer>),
+    /// The bodies that were not cached are still empty.
+    Transfer(Transfer),
 }
 
 #[derive(Default)]

@@ -30,8 +30,7 @@ impl ActiveLeader<'_> {
             let timer = TimerRef { key: timer.key(), name: timer.name(), id: timer.slot.id() };
             match read {
                 Ok(body) => {
-                    let kind = Body::decode(body).and_then(|it| str::from_utf8(it.kind).ok());
-                    fired.push((timer, kind.unwrap_or_default()));
+                    fired.push((timer, Body::kind_of(body)));
                     bodies.push(|copy| copy.extend_from_slice(body));
                 }
                 // If the timer has been cancelled and its file deleted since, this record changes nothing.

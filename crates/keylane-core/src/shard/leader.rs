@@ -7,7 +7,7 @@ use super::delivery_queue::DeliveryQueue;
 use super::proposals::{DurabilityWaiter, Proposals};
 use super::push_acks::PushAcks;
 use super::session::Sessions;
-use super::{Envelope, Options, Reply};
+use super::{Envelope, Options, Reply, Transfer};
 use crate::balancer::{ActiveBalancer, Balancer, Context, Effect};
 use crate::ledger::{
     BatchBuilder, Code, Epoch, EventId, LaneId, Ledger, Partition, QueueId, Record, Refusal, Time,
@@ -21,6 +21,8 @@ pub(super) struct QueueState {
     pub job_replies: VecDeque<Reply<u64>>,
     pub wake: Option<Time>,
     pub memory: u64,
+    /// The events in the outbox after the last record.
+    pub outbox_events: u64,
     pub dirty: bool,
     /// The lanes that the current batch has changed.
     pub touched: Vec<LaneId>,
@@ -53,6 +55,7 @@ pub(super) struct Leader {
     pub wakes: BTreeSet<(Time, QueueId)>,
     pub effects: Vec<(QueueId, Effect)>,
     pub envelopes: Vec<Envelope>,
+    pub transfers: Vec<Transfer>,
     /// The balancers of deleted queues.
     pub garbage: Vec<Box<dyn Send>>,
     pub asked_for_tokens: bool,
@@ -82,6 +85,7 @@ impl Leader {
             wakes: BTreeSet::new(),
             effects: Vec::new(),
             envelopes: Vec::new(),
+            transfers: Vec::new(),
             garbage: Vec::new(),
             asked_for_tokens: false,
             last_step: Time::ZERO,

@@ -5,7 +5,7 @@
 //!
 //! A push enters in `request_handling.rs` and joins the next batch. When that batch is committed, `commit.rs`
 //! applies it, and `step.rs` runs the queue's balancer. `delivery.rs` sends the events that the balancer grants to
-//! the worker's mailbox.
+//! the worker's mailbox. `emit.rs` and `transfer.rs` pass events on to other queues.
 
 mod body;
 mod cache;
@@ -13,6 +13,7 @@ mod command;
 mod commit;
 mod delivery;
 mod delivery_queue;
+mod emit;
 mod external_ids;
 mod firing;
 mod leader;
@@ -27,6 +28,7 @@ mod settings;
 mod step;
 #[cfg(feature = "invariants")]
 mod test_support;
+mod transfer;
 
 use std::time::Duration;
 
@@ -34,13 +36,15 @@ use bytes::Bytes;
 
 pub use body::{Body, Headers, NewEvent, PushBuilder};
 pub use command::{Command, DeadSelection, KeyCommand};
+pub use emit::EmitBuilder;
 pub use firing::SCHEDULE_HEADER;
 pub use mailbox::{Delivery, Mailbox, MailboxReceiver, Outgoing};
 pub use partitions::PartitionCommand;
 pub use push_acks::Progress;
 pub use request::{Acks, PreparedPush, PullRequest, Reply, Request, View};
+pub use transfer::{HOLD_TIME, Hold, IncomingTransfer, Transfer};
 
-pub use crate::balancer::{Note, PeerMessage, SessionId};
+pub use crate::balancer::{Note, PeerMessage, SessionId, TargetLayout, TransferEnd, TransferId};
 use crate::batch::{Batch, Damage};
 use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
 use crate::reply_budget::ReplyBudget;
@@ -85,6 +89,7 @@ pub struct Effects {
     pub fetches: Vec<Fetch>,
     pub notes: Vec<Note>,
     pub envelopes: Vec<Envelope>,
+    pub transfers: Vec<Transfer>,
     /// Values to drop on another thread, because dropping them can take a second.
     pub garbage: Vec<Box<dyn Send>>,
 }

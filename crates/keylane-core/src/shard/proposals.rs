@@ -6,7 +6,7 @@ use super::push_acks::PushAck;
 use super::{Acks, Reply, SessionId};
 use crate::balancer::{ClaimOutcome, Stale};
 use crate::batch::{Batch, Bodies};
-use crate::ledger::{BatchBuilder, Receipt, Refusal, Time};
+use crate::ledger::{BatchBuilder, EventId, Outcome, Receipt, Refusal, Time};
 use crate::limits::{UNAPPLIED_BYTES, UNAPPLIED_REPLIES};
 
 /// A request that waits for the result of one record.
@@ -19,6 +19,9 @@ pub(super) enum RecordWaiter {
     Command(Reply<u64>),
     /// The bodies of fired events, for the cache.
     Fire(Bodies),
+    /// The same for emitted events, with the id of the first.
+    Emit(EventId, Bodies),
+    Transfer(Reply<Outcome>, Bodies),
 }
 
 /// A request that waits until everything accepted before it is durable.
@@ -55,7 +58,8 @@ impl Proposal {
                     _ = reply.map(|reply| reply.send(Err(refusal.clone())))
                 }
                 RecordWaiter::Command(reply) => _ = reply.send(Err(refusal.clone())),
-                RecordWaiter::Fire(_) => {}
+                RecordWaiter::Transfer(reply, _) => _ = reply.send(Err(refusal.clone())),
+                RecordWaiter::Fire(_) | RecordWaiter::Emit(..) => {}
             }
         }
         for waiter in self.durability_waiters {

@@ -8,14 +8,16 @@ use bytes::Bytes;
 use futures_channel::oneshot;
 
 use super::leader::QueueStates;
-use super::{Command, Delivery, Mailbox};
+use super::{Command, Delivery, Hold, IncomingTransfer, Mailbox};
 use crate::balancer::{
     Allowance, Balancer, ClaimChange, ClaimOutcome, ClaimRequest, Hello, PeerMessage, SessionId,
-    Settlement, Stale, StreamEnd,
+    Settlement, Stale, StreamEnd, TransferEnd, TransferId,
 };
 use crate::batch::{Bodies, Damage};
 use crate::catalog::CatalogChange;
-use crate::ledger::{BatchNumber, EventId, Ledger, PushSize, Queue, Receipt, Refusal, Time};
+use crate::ledger::{
+    BatchNumber, EventId, Ledger, Outcome, PushSize, Queue, Receipt, Refusal, Time,
+};
 
 pub type Reply<T> = oneshot::Sender<Result<T, Refusal>>;
 
@@ -69,6 +71,11 @@ pub enum Request {
         message: PeerMessage,
         reply: Reply<()>,
     },
+    /// Events from an outbox. It is answered once they are durable.
+    Transfer(IncomingTransfer, Reply<Outcome>),
+    /// How one of this shard's own transfers has ended.
+    EndTransfer(TransferId, TransferEnd),
+    HoldTransfers(Hold, Reply<()>),
     /// Reads bodies for an operator.
     Read(Vec<EventId>, Reply<Vec<Result<Bytes, Damage>>>),
     /// Reads the shard's state. The function runs on the shard's thread, so it must be quick.
@@ -88,10 +95,13 @@ impl Request {
             Self::Command { reply, .. } | Self::ChangeCatalog(_, reply) => {
                 _ = reply.send(Err(refusal))
             }
-            Self::Peer { reply, .. } => _ = reply.send(Err(refusal)),
+            Self::Peer { reply, .. } | Self::HoldTransfers(_, reply) => {
+                _ = reply.send(Err(refusal))
+            }
+            Self::Transfer(_, reply) => _ = reply.send(Err(refusal)),
             Self::Read(_, reply) => _ = reply.send(Err(refusal)),
             Self::Inspect(inspect) => inspect(Err(refusal)),
-            Self::Report { .. } | Self::Allow(..) | Self::Leave(..) => {}
+            Self::Report { .. } | Self::Allow(..) | Self::Leave(..) | Self::EndTransfer(..) => {}
         }
     }
 }

@@ -10,12 +10,12 @@ use crate::balancer::{
     ActiveBalancer, ClaimChange, ClaimOutcome, Hello, Joined, Pull, Settlement, Stale, StreamEnd,
 };
 use crate::ledger::{
-    CLAIM_VERSION, Code, PushSize, QueueId, Receipt, Refusal, Size, TENANT_VERSION,
+    CLAIM_VERSION, Code, Origin, PushSize, QueueId, Receipt, Refusal, Size, TENANT_VERSION,
 };
 use crate::limits::BATCH_BYTES;
 
 /// The most memory that one event can take beyond its part of the record: a slot, a lane and a dedup id.
-const EVENT_MEMORY: u64 = 352;
+pub(super) const EVENT_MEMORY: u64 = 352;
 
 impl ActiveLeader<'_> {
     pub fn request(&mut self, request: Request) {
@@ -27,7 +27,8 @@ impl ActiveLeader<'_> {
                 self.change_claims(&queue, changes, reply)
             }
             Request::Join { session, queue, generation, hello, mailbox } => {
-                match self.check_generation(&queue, generation) {
+                match self.check_generation(&queue, generation).and(self.check_has_workers(&queue))
+                {
                     Ok(()) => self.join(session, &queue, hello, mailbox),
                     Err(refusal) => mailbox.close(refusal),
                 }
@@ -53,6 +54,11 @@ impl ActiveLeader<'_> {
             }
             Request::Leave(session, end) => self.leave(session, end),
             Request::Command { queue, command, reply } => self.command(&queue, command, reply),
+            Request::Transfer(transfer, reply) => self.receive_transfer(transfer, reply),
+            Request::EndTransfer(id, end) => {
+                self.with_balancer(id.source, |balancer| balancer.end_transfer(&id, end));
+            }
+            Request::HoldTransfers(hold, reply) => _ = reply.send(self.hold_transfers(hold)),
             Request::Read(ids, reply) => {
                 self.leader.delivery.read(ids.into_iter().map(|id| id.0).collect(), reply)
             }
@@ -103,9 +109,9 @@ impl ActiveLeader<'_> {
     }
 
     /// Refuses a push that was routed here before its queue was deleted, or before it was created on other shards.
-    fn check_route(&self, push: &PreparedPush) -> Result<(), Refusal> {
-        self.check_generation(&push.queue, push.generation)?;
-        match self.ledger.find(&push.queue) {
+    pub fn check_route(&self, queue: &str, generation: u64) -> Result<(), Refusal> {
+        self.check_generation(queue, generation)?;
+        match self.ledger.find(queue) {
             Err(elsewhere) if elsewhere.code == Code::Unavailable => Err(elsewhere),
             _ => Ok(()),
         }
@@ -114,7 +120,7 @@ impl ActiveLeader<'_> {
     /// Refuses a push if this server lacks disk, memory or replicas for it. It also refuses a push that the ledger
     /// is certain to refuse, which keeps that push out of the log.
     fn admit(&mut self, push: &PreparedPush, memory: u64) -> Result<(), Refusal> {
-        self.check_route(push).map_err(|stale| match push.follows {
+        self.check_route(&push.queue, push.generation).map_err(|stale| match push.follows {
             // Earlier batches of this stream were routed correctly, so the producer's sequence numbers were deleted
             // with the old queue. UNAVAILABLE would leave the producer unsure whether this batch is stored.
             true => Refusal::new(Code::OutOfSequence, format!("{stale}, under a new producer_id")),
@@ -139,17 +145,26 @@ impl ActiveLeader<'_> {
             _ if !push.refusable_as_whole => Ok(()),
             Some(number) if queue.has_stored(number) => Ok(()),
             // A numbered batch is stored as far as it fits, so it is refused only if nothing fits.
-            Some(_) => queue.check_room(PushSize { events: 1, bytes: 1, dedup_ids: 0 }),
-            None => queue.check_room(push.push_size),
+            Some(_) => {
+                queue.check_room(PushSize { events: 1, bytes: 1, dedup_ids: 0 }, Origin::Producer)
+            }
+            None => queue.check_room(push.push_size, Origin::Producer),
         }
     }
 
     /// Checks that the memory budget has room for this many more bytes.
     pub fn check_memory(&self, bytes: u64) -> Result<(), Refusal> {
+        self.check_memory_beyond_budget(bytes, 0)
+    }
+
+    /// Like [`Self::check_memory`], with so many eighths of the budget on top of it.
+    pub fn check_memory_beyond_budget(&self, bytes: u64, eighths: u64) -> Result<(), Refusal> {
         let budget = self.options.memory_budget;
         // Unread replies count for at most a quarter of the budget, which leaves the rest to the lanes.
         let used = self.leader.memory + (self.options.replies.used() as u64).min(budget / 4);
-        if used + self.leader.proposals.memory() + bytes > budget {
+        if used + self.leader.proposals.memory() + bytes
+            > budget.saturating_add(budget / 8 * eighths)
+        {
             let (used, budget) = (Size(used), Size(budget));
             let message = format!(
                 "the server is at its memory budget ({used} of {budget}): add workers, or raise --memory-budget"
@@ -172,10 +187,20 @@ impl ActiveLeader<'_> {
         }
     }
 
+    fn check_has_workers(&self, name: &str) -> Result<(), Refusal> {
+        match self.ledger.queue_named(name).is_ok_and(|queue| queue.settings().fans_out()) {
+            true => Err(Refusal::fans_out(name)),
+            false => Ok(()),
+        }
+    }
+
     fn pull(&mut self, session: SessionId, request: PullRequest, reply: Reply<Vec<Delivery>>) {
         let PullRequest { max_keys, max_events_per_key, has_other_leases, claim, .. } = request;
         if claim.is_some() && self.leader.context.version < CLAIM_VERSION {
             return drop(reply.send(Err(self.too_new("the SQS API"))));
+        }
+        if let Err(refusal) = self.check_has_workers(&request.queue) {
+            return drop(reply.send(Err(refusal)));
         }
         let deadline = self.now + request.wait;
         let pull =
@@ -189,11 +214,12 @@ impl ActiveLeader<'_> {
     }
 
     fn settle(&mut self, queue: &str, mut settlement: Settlement, reply: Reply<Vec<Stale>>) {
-        if let Ok(id) = self.ledger.find(queue) {
+        let settled = self.ledger.find(queue).and_then(|id| {
             settlement_to_local(&self.partition(id), &mut settlement);
-        }
-        match self.with_named_balancer(queue, |balancer| balancer.settle(None, &settlement)) {
-            Ok((_, stale)) => self.when_durable(DurabilityWaiter::Settled(reply, stale)),
+            self.settle_with_emits(id, None, &mut settlement)
+        });
+        match settled {
+            Ok(stale) => self.when_durable(DurabilityWaiter::Settled(reply, stale)),
             Err(refusal) => _ = reply.send(Err(refusal)),
         }
     }
@@ -252,21 +278,17 @@ impl ActiveLeader<'_> {
         let Some((queue, worker)) = self.leader.sessions.stream_worker(session) else { return };
         let partition = self.partition(queue);
         settlement_to_local(&partition, &mut settlement);
-        let settled = self.with_balancer(queue, |balancer| {
-            // Drain first, so that the releases in the same report count as handed back.
-            if drain {
-                balancer.drain(worker);
-            }
-            balancer.settle(Some(worker), &settlement)
-        });
-        match settled {
-            Some(Ok(stale)) => {
+        // Drain first, so that the releases in the same report count as handed back.
+        if drain {
+            self.with_balancer(queue, |balancer| balancer.drain(worker));
+        }
+        match self.settle_with_emits(queue, Some(worker), &mut settlement) {
+            Ok(stale) => {
                 for token in stale.iter().map(|it| token_to_external(&partition, it.token)) {
                     self.leader.sessions.send(session, |message| message.lost.push(token));
                 }
             }
-            Some(Err(refusal)) => return self.break_stream(session, refusal),
-            None => return,
+            Err(refusal) => return self.break_stream(session, refusal),
         }
         if drain || !settlement.renewals.is_empty() {
             self.leader.context.draft.cancel_delay();

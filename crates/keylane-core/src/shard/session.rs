@@ -46,6 +46,10 @@ impl Sessions {
         self.by_worker.get(&worker_ref).copied()
     }
 
+    pub fn streams_of(&self, queue: QueueId) -> Vec<SessionId> {
+        self.by_worker.iter().filter(|((it, _), _)| *it == queue).map(|(_, it)| *it).collect()
+    }
+
     /// Does nothing if the stream has ended.
     pub fn write(&mut self, session: SessionId, write: impl FnOnce(&mut Mailbox)) {
         let Some((_, mailbox)) = self.streams.get_mut(&session) else { return };

@@ -63,6 +63,7 @@ impl ActiveLeader<'_> {
             fetches: std::mem::take(&mut leader.delivery.fetches),
             notes: std::mem::take(&mut leader.context.notes),
             envelopes: std::mem::take(&mut leader.envelopes),
+            transfers: std::mem::take(&mut leader.transfers),
             garbage: std::mem::take(&mut leader.garbage),
         }
     }

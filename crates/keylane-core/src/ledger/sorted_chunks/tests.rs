@@ -30,3 +30,21 @@ fn behaves_like_an_ordered_set_and_leaves_its_clones_unchanged() {
         assert!(chunks.iter().eq(&set) && before.0.iter().eq(&before.1));
     }
 }
+
+#[test]
+fn appends_and_removes_many_items_at_once() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let (mut chunks, mut set) = (SortedChunks::<u32>::default(), BTreeSet::new());
+    for round in 1..40 {
+        for item in (500 * round..500 * (round + 1)).step_by(2) {
+            chunks.push(item);
+            set.insert(item);
+        }
+        let odds = random.u32(1..20);
+        let chosen: Vec<_> = (0..500 * (round + 2)).filter(|_| random.u32(..odds) == 0).collect();
+        let mut removed = Vec::new();
+        chunks.remove_all(&chosen, |item| removed.push(item));
+        assert_eq!(removed, chosen.into_iter().filter(|item| set.remove(item)).collect::<Vec<_>>());
+        assert!(chunks.iter().eq(&set) && chunks.last() == set.last());
+    }
+}

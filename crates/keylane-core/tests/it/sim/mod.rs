@@ -9,10 +9,13 @@
 //! ```
 
 mod basic_worker;
+pub mod carrier;
 mod consumer;
 mod faults;
 mod link;
 mod operator;
+mod pipeline;
+pub mod pipeline_model;
 mod plan;
 mod process;
 mod producer;
@@ -32,6 +35,7 @@ use fastrand::Rng;
 use keylane_core::shard::{Request, SessionId};
 
 use crate::checker::{At, History};
+use carrier::Planted;
 use plan::Plan;
 use server::Server;
 
@@ -252,7 +256,8 @@ fn every_seed_keeps_the_promises() {
                    damaged-read deposed snapshot checkpoint compaction extension stale recalled \
                    duplicate refused redrive purge probe resume ran claim claim-changed claim-gone \
                    claim-superseded claim-not-in-flight tenant-command timer-delivered \
-                   timer-cancelled timer-too-late occurrence latest-delivered";
+                   timer-cancelled timer-too-late occurrence latest-delivered emit transfer \
+                   fanned-out";
     for kind in reached.split_whitespace().filter(|_| end - first >= 300) {
         assert!(counts.contains_key(kind), "no seed reached {kind}");
     }
@@ -285,6 +290,20 @@ fn model_notices_a_queue_that_ignores_its_limits_or_keep() {
             result.is_err_and(|it| it.starts_with(verdict))
         };
         assert!((0..300).any(fails), "{ignored} went unnoticed");
+    }
+}
+
+#[test]
+fn model_notices_an_outbox_that_repeats_or_reorders() {
+    for (planted, verdict) in
+        [(Planted::ForgetfulProbe, "duplicate"), (Planted::ReversedTransfer, "reorder")]
+    {
+        let fails = |seed| {
+            let result =
+                simulate_with(seed, false, &|plan| plan.planted_in_transfers = Some(planted)).0;
+            result.is_err_and(|it| it.starts_with(verdict))
+        };
+        assert!((0..300).any(fails), "{planted:?} went unnoticed");
     }
 }
 

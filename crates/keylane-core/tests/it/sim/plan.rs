@@ -9,8 +9,10 @@ use fastrand::Rng;
 use keylane_core::shard;
 
 use super::basic_worker::BasicWorker;
+use super::carrier::Planted;
 use super::consumer::Consumer;
 use super::faults::{Fault, Faults};
+use super::pipeline::Pipeline;
 use super::producer::Producer;
 use super::resuming_worker::ResumingWorker;
 use super::timer_client::TimerClient;
@@ -68,6 +70,7 @@ pub struct Plan {
     pub steps_per_check: u8,
     /// A planted fault: the timer client's queue is created without this setting.
     pub ignored_setting: &'static str,
+    pub planted_in_transfers: Option<Planted>,
 }
 
 #[derive(Clone, Debug)]
@@ -114,6 +117,7 @@ impl Plan {
             fault_rarity: pick(random, &[1, 1, 5]),
             steps_per_check: if random.u8(..16) == 0 { 1 } else { 16 },
             ignored_setting: "",
+            planted_in_transfers: None,
         }
     }
 
@@ -121,6 +125,9 @@ impl Plan {
         let mut actors: Vec<Box<dyn Actor>> = vec![Box::new(Faults::default())];
         if random.u8(..3) == 0 {
             actors.push(Box::new(TimerClient::new(self, random)));
+        }
+        if random.u8(..3) == 0 {
+            actors.push(Box::new(Pipeline::new(self, random)));
         }
         for queue in &self.queues {
             for _ in 0..random.usize(1..=3) {

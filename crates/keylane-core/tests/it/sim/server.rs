@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use fastrand::Rng;
 use keylane_core::ledger::{Code, Ledger, Refusal, Time, VERSION};
-use keylane_core::shard::{self, Fetch, Request, Shard};
+use keylane_core::shard::{self, Fetch, Request, Shard, Transfer};
 use keylane_storage::simulated::SimulatedDisk;
 use keylane_storage::{Checkpoint, Entry, Error, LogId, Payload, Store};
 
@@ -31,6 +31,8 @@ pub struct Server {
     pub restart_at: At,
     pub lost_leadership: bool,
     pub flipped: Option<(String, u64, u8)>,
+    /// What the outboxes have sent. It stays on its way through a crash.
+    pub transfers: Vec<Transfer>,
 }
 
 impl Server {
@@ -48,6 +50,7 @@ impl Server {
             restart_at: At::ZERO,
             lost_leadership: false,
             flipped: None,
+            transfers: Vec::new(),
         }
     }
 
@@ -216,6 +219,7 @@ impl Server {
         if self.random.u8(..self.steps_per_check) == 0 {
             process.shard.check_invariants();
         }
+        self.transfers.extend(effects.transfers);
         for batch in effects.proposals {
             let id = LogId { index: process.next_index(), term: process.term };
             process.store.append(vec![Entry { id, payload: Payload::Batch(batch) }])?;

@@ -13,8 +13,9 @@ use keylane_core::ledger::{
     BatchNumber, EventId, Key, Ledger, Receipt, Refusal, TenantSetting, Time, VERSION,
 };
 use keylane_core::shard::{
-    Acks, Body, Command, Delivery, Envelope, KeyCommand, Mailbox, MailboxReceiver, NewEvent,
-    Options, PartitionCommand, PullRequest, PushBuilder, Reply, Request, SessionId, Shard, View,
+    Acks, Body, Command, Delivery, EmitBuilder, Envelope, IncomingTransfer, KeyCommand, Mailbox,
+    MailboxReceiver, NewEvent, Options, PartitionCommand, PullRequest, PushBuilder, Reply, Request,
+    SessionId, Shard, Transfer, TransferEnd, View,
 };
 use keylane_storage::{Batch, BodiesBuilder, Damage};
 
@@ -80,6 +81,18 @@ impl Lease {
             cancel_timers: Vec::new(),
         };
         Settlement { acks: vec![ack], ..Settlement::default() }
+    }
+
+    /// Acks all of its events, and emits these, each to its queue.
+    pub fn emit_all(&self, events: &[(&str, NewEvent<'_>)]) -> Settlement {
+        let mut emitted = EmitBuilder::new(Time::ZERO, 0);
+        events.iter().for_each(|(queue, event)| emitted.add(0, queue, event));
+        Settlement { emitted: emitted.finish(), ..self.ack_all() }
+    }
+
+    /// The same for events written as "key:payload", to one queue.
+    pub fn emit(&self, queue: &str, events: &str) -> Settlement {
+        self.emit_all(&events.split_whitespace().map(|it| (queue, event(it))).collect::<Vec<_>>())
     }
 
     /// Fails the event at this position.
@@ -191,6 +204,10 @@ pub struct Rig {
     pub log: Vec<Batch>,
     /// The messages for other partitions that the test has not taken yet.
     pub envelopes: Vec<Envelope>,
+    /// The same for transfers from outboxes.
+    pub transfers: Vec<Transfer>,
+    /// The queue that its methods act on.
+    queue_name: &'static str,
     /// While set, a request is not followed by a step.
     pub gathering: bool,
     /// The lowest version among the members of the shard's group.
@@ -226,14 +243,19 @@ impl Rig {
 
     /// A rig with one of the `count` partitions of a queue.
     pub fn partition(index: u32, count: u32, settings: &str) -> Self {
+        Self::partition_of(QUEUE, index, count, settings)
+    }
+
+    pub fn partition_of(queue: &'static str, index: u32, count: u32, settings: &str) -> Self {
         let mut rig =
             Self::empty(VERSION, Options { ack_gap: Duration::ZERO, ..Options::default() });
         let (floor, settings) = (Default::default(), parse(settings));
-        rig.command(Command::Partition(
-            1,
-            PartitionCommand::Create { index, count, floor, settings },
-        ))
-        .unwrap();
+        rig.on(queue)
+            .command(Command::Partition(
+                1,
+                PartitionCommand::Create { index, count, floor, settings },
+            ))
+            .unwrap();
         rig
     }
 
@@ -247,6 +269,8 @@ impl Rig {
             damaged: Vec::new(),
             log: Vec::new(),
             envelopes: Vec::new(),
+            transfers: Vec::new(),
+            queue_name: QUEUE,
             gathering: false,
             version,
             options,
@@ -258,6 +282,42 @@ impl Rig {
         };
         rig.lead();
         rig
+    }
+
+    /// Makes the rig's methods act on this queue from now on.
+    pub fn on(&mut self, queue: &'static str) -> &mut Self {
+        self.queue_name = queue;
+        self
+    }
+
+    pub fn create(&mut self, queue: &'static str, settings: &str) {
+        let earlier = self.queue_name;
+        self.on(queue).command(Command::Create(parse(settings))).unwrap();
+        self.on(earlier);
+    }
+
+    /// Passes a transfer to its queue on this shard, and returns how that ends. The sender is not told.
+    pub fn receive(&mut self, transfer: Transfer) -> TransferEnd {
+        let incoming = IncomingTransfer::decode(transfer.encode(), 0).unwrap();
+        let answer = self.begin(|reply| Request::Transfer(incoming, reply)).try_recv().unwrap();
+        answer.map_or_else(TransferEnd::Failed, TransferEnd::Answered)
+    }
+
+    /// Carries transfers between the queues of this shard, until there are no more.
+    pub fn carry(&mut self) -> &mut Self {
+        while let Some(transfer) = self.transfers.pop() {
+            let (id, end) = (transfer.id().clone(), self.receive(transfer));
+            self.request(Request::EndTransfer(id, end));
+        }
+        self
+    }
+
+    /// Lets time pass, and carries transfers meanwhile.
+    pub fn carry_for(&mut self, span: Duration) -> &mut Self {
+        for _ in 0..span.as_millis().div_ceil(20) {
+            self.carry().pass(ms(20));
+        }
+        self.carry()
     }
 
     pub fn set_version(&mut self, version: u32) {
@@ -303,6 +363,7 @@ impl Rig {
             self.in_flight.extend(effects.proposals);
             self.reads.extend(effects.fetches);
             self.envelopes.extend(effects.envelopes);
+            self.transfers.extend(effects.transfers);
             let moved = (!self.disk_stalled && self.commit_one())
                 || (!self.reads_stalled && self.read_one(0));
             if !moved {
@@ -396,9 +457,13 @@ impl Rig {
     ) -> Answer<Receipt> {
         let mut push = PushBuilder::new(self.now, events.len(), 0);
         events.iter().for_each(|event| push.add(event));
-        let generation =
-            self.shard.ledger().queue_named(QUEUE).map_or(0, |it| it.partition().generation);
-        let push = push.finish(QUEUE, number, Acks::Quorum).for_partition(generation, false);
+        let generation = self
+            .shard
+            .ledger()
+            .queue_named(self.queue_name)
+            .map_or(0, |it| it.partition().generation);
+        let push =
+            push.finish(self.queue_name, number, Acks::Quorum).for_partition(generation, false);
         self.begin(|reply| Request::Push(push, reply))
     }
 
@@ -416,7 +481,8 @@ impl Rig {
     }
 
     pub fn begin_pull(&mut self, pull: PullRequest) -> Answer<Vec<Delivery>> {
-        let session = self.new_session();
+        let (session, pull) =
+            (self.new_session(), PullRequest { queue: self.queue_name.into(), ..pull });
         self.begin(|reply| Request::Pull(session, pull, reply))
     }
 
@@ -430,7 +496,8 @@ impl Rig {
     }
 
     pub fn begin_settle(&mut self, settlement: Settlement) -> Answer<Vec<Stale>> {
-        self.begin(|reply| Request::Settle { queue: QUEUE.into(), settlement, reply })
+        let queue = self.queue_name.into();
+        self.begin(|reply| Request::Settle { queue, settlement, reply })
     }
 
     pub fn join(&mut self, name: &str, concurrency: u32, max_inbox: u32) -> Stream {
@@ -445,7 +512,13 @@ impl Rig {
 
     pub fn join_with(&mut self, hello: Hello) -> Stream {
         let (session, (mailbox, receiver)) = (self.new_session(), Mailbox::new());
-        self.request(Request::Join { session, queue: QUEUE.into(), generation: 0, hello, mailbox });
+        self.request(Request::Join {
+            session,
+            queue: self.queue_name.into(),
+            generation: 0,
+            hello,
+            mailbox,
+        });
         Stream {
             session,
             receiver,
@@ -485,7 +558,8 @@ impl Rig {
     }
 
     pub fn begin_command(&mut self, command: Command) -> Answer<u64> {
-        self.begin(|reply| Request::Command { queue: QUEUE.into(), command, reply })
+        let queue = self.queue_name.into();
+        self.begin(|reply| Request::Command { queue, command, reply })
     }
 
     pub fn on_key(&mut self, key: &str, command: KeyCommand) -> u64 {
@@ -539,9 +613,9 @@ impl Rig {
     }
 
     pub fn status(&mut self, key: &str) -> KeyStatus {
-        let key = key.to_owned();
+        let (key, name) = (key.to_owned(), self.queue_name);
         self.look(move |view| {
-            let (queue, balancer) = view.queue(QUEUE).unwrap();
+            let (queue, balancer) = view.queue(name).unwrap();
             let status = |lane| balancer.key(queue, lane, Some(0), view.now).status;
             queue.lanes().find(Key::Named(&key)).map_or(KeyStatus::Empty, status)
         })
@@ -549,19 +623,20 @@ impl Rig {
 
     /// The worker that a key is assigned to.
     pub fn owner(&mut self, key: &str) -> Option<String> {
-        let key = key.to_owned();
+        let (key, name) = (key.to_owned(), self.queue_name);
         self.look(move |view| {
-            let (queue, balancer) = view.queue(QUEUE).unwrap();
+            let (queue, balancer) = view.queue(name).unwrap();
             Some(balancer.owner(queue.lanes().find(Key::Named(&key))?)?.name.clone())
         })
     }
 
     pub fn counters(&mut self) -> Counters {
-        self.look(|view| view.queue(QUEUE).unwrap().1.counters)
+        let name = self.queue_name;
+        self.look(move |view| view.queue(name).unwrap().1.counters)
     }
 
     pub fn queue(&self) -> &keylane_core::ledger::Queue {
-        self.shard.ledger().queue(self.shard.ledger().find(QUEUE).unwrap()).unwrap()
+        self.shard.ledger().queue(self.shard.ledger().find(self.queue_name).unwrap()).unwrap()
     }
 
     pub fn pending(&self) -> u64 {
