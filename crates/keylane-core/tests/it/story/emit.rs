@@ -87,10 +87,10 @@ fn transfer_whose_answer_is_lost_in_a_restart_is_not_stored_again() {
     let (mut rig, lease) = start("");
     rig.settle(lease.emit("next", "x:1"));
     let probe = rig.transfers.pop().unwrap();
-    let (id, end) = (probe.id().clone(), rig.receive(probe));
+    let (id, end) = (probe.id().clone(), rig.take_transfer(probe));
     rig.request(Request::EndTransfer(id, end));
     let transfer = rig.transfers.pop().unwrap();
-    rig.receive(transfer);
+    rig.take_transfer(transfer);
     assert_eq!(rig.on("next").take_all(), "x: 1");
     rig.restart();
     assert_eq!((outbox(&mut rig), outbox(rig.carry())), (1, 0));
@@ -102,11 +102,11 @@ fn transfer_of_an_earlier_leader_is_refused_when_it_comes_late() {
     let (mut rig, lease) = start("");
     rig.settle(lease.emit("next", "x:1"));
     let probe = rig.transfers.pop().unwrap();
-    let (id, end) = (probe.id().clone(), rig.receive(probe));
+    let (id, end) = (probe.id().clone(), rig.take_transfer(probe));
     rig.request(Request::EndTransfer(id, end));
     let late = rig.transfers.pop().unwrap();
     rig.restart();
-    assert!(matches!(rig.carry().receive(late), TransferEnd::Failed(_)));
+    assert!(matches!(rig.carry().take_transfer(late), TransferEnd::Failed(_)));
     assert_eq!(rig.on("next").take_all(), "x: 1");
 }
 
@@ -292,7 +292,7 @@ fn nothing_leaves_the_outbox_while_a_backup_holds_it() {
         |rig: &mut Rig, hold| rig.begin(|it| Request::HoldTransfers(hold, it)).try_recv().unwrap();
     rig.settle(lease.emit("next", "x:1"));
     let probe = rig.transfers.pop().unwrap();
-    let (id, end) = (probe.id().clone(), rig.receive(probe));
+    let (id, end) = (probe.id().clone(), rig.take_transfer(probe));
     rig.request(Request::EndTransfer(id, end));
     hold(&mut rig, Hold::Start).unwrap();
     assert_eq!(outbox(rig.carry_for(secs(1))), 1);

@@ -297,7 +297,7 @@ impl Rig {
     }
 
     /// Passes a transfer to its queue on this shard, and returns how that ends. The sender is not told.
-    pub fn receive(&mut self, transfer: Transfer) -> TransferEnd {
+    pub fn take_transfer(&mut self, transfer: Transfer) -> TransferEnd {
         let incoming = IncomingTransfer::decode(transfer.encode(), 0).unwrap();
         let answer = self.begin(|reply| Request::Transfer(incoming, reply)).try_recv().unwrap();
         answer.map_or_else(TransferEnd::Failed, TransferEnd::Answered)
@@ -306,7 +306,7 @@ impl Rig {
     /// Carries transfers between the queues of this shard, until there are no more.
     pub fn carry(&mut self) -> &mut Self {
         while let Some(transfer) = self.transfers.pop() {
-            let (id, end) = (transfer.id().clone(), self.receive(transfer));
+            let (id, end) = (transfer.id().clone(), self.take_transfer(transfer));
             self.request(Request::EndTransfer(id, end));
         }
         self
