@@ -66,5 +66,32 @@ class HidesLosses(Driver):
             super().report(name, **fields)
 
 
+class EmitsTwice(Driver):
+    """Merges an ack that it has sent into the next one, whose events it then emits again."""
+
+    def finish(self, command: Fields) -> None:
+        if command["state"] == "first":
+            self.sent = command["emit"]
+        repeated = self.sent if command["state"] == "second" else []
+        super().finish({**command, "emit": repeated + command["emit"]})
+
+
+class EmitsBackwards(Driver):
+    """Emits a handler's events in the reverse order."""
+
+    def finish(self, command: Fields) -> None:
+        super().finish({**command, "emit": command["emit"][::-1]})
+
+
+class EmitsAfterFailure(Driver):
+    """Keeps what a failed handler has emitted, and sends it with the next ack."""
+
+    kept: tuple[Fields, ...] = ()
+
+    def finish(self, command: Fields) -> None:
+        self.kept += tuple(command["emit"])
+        super().finish({**command, "emit": self.kept})
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](json.loads(sys.argv[2])).run()

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import test_emit
 import test_handover
 import test_producer
 import test_worker
@@ -19,6 +20,7 @@ cut_off = partial(
     test_handover.test_a_worker_that_is_cut_off_tells_its_handlers_before_their_keys_move,
     fault="closed",
 )
+resending = test_emit.test_an_ack_that_was_sent_is_repeated_only_as_it_was
 CASES = {
     "Reorders": (producing, "the stored events differ"),
     "Repeats": (producing, "the stored events differ"),
@@ -26,6 +28,12 @@ CASES = {
     "AcksFailures": (nacking, "the acked events differ"),
     "AcksEarly": (joining, "two handlers overlap"),
     "HidesLosses": (cut_off, "two handlers overlap"),
+    "EmitsTwice": (resending, "the emitted events differ"),
+    "EmitsBackwards": (resending, "the emitted events differ"),
+    "EmitsAfterFailure": (
+        test_emit.test_a_failed_handler_emits_nothing,
+        "the emitted events differ",
+    ),
 }
 
 
