@@ -5,7 +5,8 @@ import { describe, it } from "node:test";
 import { setImmediate as nextTurn } from "node:timers/promises";
 import { collect, eventually, gate, quietClient, range, setUp, startRelay, work } from "./support.js";
 
-const PATIENT = { handover_grace: "50s" };
+// No lease runs out while a test drops the renewals, however slow the machine is.
+const PATIENT = { handover_grace: "1h", lease_timeout: "1h" };
 const REMIND = { name: "remind", afterMs: 3_600_000 };
 
 /** A server with the queues `q` and `out`. `settle` waits until all that `q` emits has arrived. */
@@ -83,7 +84,7 @@ describe("a handler's emit", { concurrency: 4 }, () => {
   ]) {
     it(`starts no handler while ${what} are unconfirmed`, async (t) => {
       const { server, admin, push, settle, target } = await withTarget(t, { inbox_target: "1h" });
-      const relay = await startRelay(t, server.address);
+      const relay = Object.assign(await startRelay(t, server.address), { dropsMessages: false });
       const [start, total] = [gate(), handled + 2];
       let calls = 0;
       const worker = work(t, quietClient(relay.address), async (event) => {
@@ -97,14 +98,14 @@ describe("a handler's emit", { concurrency: 4 }, () => {
       await settle();
       await push(...range(total).map((n) => ["k", n]));
       await eventually(async () => (await admin.getKey({ queue: "q", key: "k" })).key.lease?.events === total);
-      relay.dropsRequests = true;
+      relay.dropsMessages = true;
       start.open();
       await eventually(() => calls >= handled);
       // A handler that could start would do so within these turns.
       for (let turn = 0; turn < 100; turn++) await nextTurn();
       assert.equal(calls, handled);
       relay.cut();
-      relay.dropsRequests = false;
+      relay.dropsMessages = false;
       await settle();
       await worker.drain();
       assert.equal((await target()).pending, total * count);

@@ -93,9 +93,26 @@ export function work(t, client, handler, options) {
   return { done, drain: stopWith(drain), cancel: stopWith(cancel) };
 }
 
+/** Returns a function that passes on a client's HTTP/2 bytes, without the DATA frames that arrive while `drops()`. */
+function dataFrameFilter(drops) {
+  const [PREFACE_BYTES, HEADER_BYTES, DATA] = [24, 9, 0];
+  let [rest, isPreface] = [Buffer.alloc(0), true];
+  return (data) => {
+    const passed = [];
+    for (rest = Buffer.concat([rest, data]); rest.length >= HEADER_BYTES; isPreface = false) {
+      const size = isPreface ? PREFACE_BYTES : HEADER_BYTES + rest.readUIntBE(0, 3);
+      if (rest.length < size) break;
+      if (isPreface || rest[3] !== DATA || !drops()) passed.push(rest.subarray(0, size));
+      rest = rest.subarray(size);
+    }
+    return Buffer.concat(passed);
+  };
+}
+
 /**
  * Forwards TCP to `target`. It can drop either direction, and cut a connection after `maxBytes` of requests.
- * `onRequest`, if set, is shown each chunk that a client sends.
+ * `onRequest`, if set, is shown each chunk that a client sends. If `dropsMessages` is defined before a client connects,
+ * it says whether to drop that client's gRPC messages. Pings still pass, so the connection does not time out.
  */
 export async function startRelay(t, target) {
   const sockets = new Set();
@@ -105,11 +122,12 @@ export async function startRelay(t, target) {
     const [host, port] = target.split(":");
     const server = connect({ host, port, noDelay: true });
     relay.connections++;
+    const filter = "dropsMessages" in relay ? dataFrameFilter(() => relay.dropsMessages) : (data) => data;
     client.on("data", (data) => {
       relay.onRequest?.(data);
       if (client.bytesRead > relay.maxBytes) client.destroy();
       else if (relay.dropsRequests) relay.dropped += data.length;
-      else server.write(data);
+      else server.write(filter(data));
     });
     server.on("data", (data) => relay.dropsResponses || client.write(data));
     for (const socket of [client, server]) {
