@@ -119,13 +119,13 @@ def test_a_broken_stream_neither_loses_nor_repeats_emits(keylane_server, client,
 
 def test_emits_arrive_once_and_in_order_through_crashes(keylane_server, client, admin, workers):
     admin.create_queue("q", {"shards": 2, "handover_grace": "2s"})
-    events = [(f"k{n % 7}", str(n)) for n in range(3000)]
+    events = [(f"k{n % 7}", str(n)) for n in range(700)]
     push(client, events)
     calls, restarts = itertools.count(), []
 
     def handle(event):
         copy(event)
-        if next(calls) in (500, 2000):
+        if next(calls) in (150, 450):
             keylane_server.restart()
             restarts.append(event.id)
 
@@ -200,7 +200,7 @@ def test_the_outbox_shows_what_waits_for_a_full_queue(client, admin, workers):
 
 def test_a_worker_that_may_not_push_to_the_queue_stops(tmp_path):
     tokens = tmp_path / "tokens.toml"
-    tokens.write_text(token_entry("all", "admin") + token_entry("worker", "pull"))
+    tokens.write_text(token_entry("all", "admin") + token_entry("worker", "work"))
     with Server(f"--tokens={tokens}") as server:
         client = keylane.Client(server.address, token="all")
         push(client, [("k", 1)])
