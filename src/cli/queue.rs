@@ -194,7 +194,7 @@ pub(super) fn oldest(queue: &Queue) -> String {
 /// Whether the queue passes all its events on to other queues, and so has no workers. With only
 /// `fan_out.TYPE`, it needs workers for its other types.
 pub(super) fn fans_out(queue: &Queue) -> bool {
-    queue.settings.get("fan_out").is_some_and(|targets| !matches!(&**targets, "" | "none"))
+    queue.settings.get("fan_out").is_some_and(|targets| targets != "off")
 }
 
 impl ListItem for OutboxTarget {
