@@ -46,4 +46,5 @@ mod tests;
 #[cfg(all(doctest, feature = "server"))]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/rust.md")]
+#[doc = include_str!("../docs/guides/pipeline.md")]
 struct ManualSamples;
