@@ -14,7 +14,7 @@ import (
 )
 
 // repeatable matches the methods that do no harm if they take effect twice.
-var repeatable = regexp.MustCompile(`/(Get|List|Locate|Peek|Update|Pause|ResumeQueue|ResumeTenant|CreateSchedule|Ban|Unban|Move)\w*$`)
+var repeatable = regexp.MustCompile(`/(Get|List|Locate|Peek|Update|Pause|ResumeQueue|ResumeTenant|CreateSchedule|ReplaceEvent|Ban|Unban|Move)\w*$`)
 
 // Admin returns the calls that inspect and manage queues. They fail over between the client's
 // addresses, and fail with an [*Error]. A call that must not take effect twice is never sent twice.

@@ -27,7 +27,7 @@ Exit statuses:
     1  a failure that is not listed here
     2  an argument or setting is wrong, or over its limit
     3  the server cannot be reached, or cannot serve now
-    4  there is no such queue, worker, schedule or dead letter
+    4  there is no such queue, event, worker, schedule or dead letter
     5  the queue exists already
     6  the queue, key or server is full, or the key is banned
     7  the token is missing or wrong, or lacks the right

@@ -7,8 +7,9 @@ use std::{
 };
 
 use anyhow::Result;
+use keylane_core::limits::PAYLOAD_BYTES;
 
-use super::exit::Exit;
+use super::{exit::Exit, text};
 
 pub struct InputFile {
     /// What messages call it.
@@ -30,4 +31,19 @@ impl InputFile {
         let size = file.metadata().ok().filter(|it| it.is_file()).map(|it| it.len());
         Ok(Self { name, size, reader: Box::new(file) })
     }
+}
+
+/// Reads a whole file as one payload.
+pub fn read_payload(path: &Path) -> Result<Vec<u8>> {
+    let InputFile { name, reader, .. } = InputFile::open(path)?;
+    let mut payload = Vec::new();
+    let read = reader.take(PAYLOAD_BYTES as u64 + 1).read_to_end(&mut payload);
+    read.map_err(|error| Exit::BadInput.error(format!("cannot read {name}: {error}")))?;
+    if payload.len() > PAYLOAD_BYTES {
+        return Err(Exit::Invalid.error(format!(
+            "{name} is larger than a payload may be ({}): store it elsewhere, and push its address",
+            text::size(PAYLOAD_BYTES as u64)
+        )));
+    }
+    Ok(payload)
 }

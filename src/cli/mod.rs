@@ -20,6 +20,7 @@ mod input;
 mod key;
 mod log;
 mod output;
+mod payload;
 mod peek;
 mod prompt;
 mod push;

@@ -126,7 +126,8 @@ impl Verification {
         let lost_events = lost_events(&replay.ledger, &sound.finish());
         let mut by_key = BTreeMap::<_, Vec<_>>::new();
         for LostEvent { queue, key, id, .. } in &lost_events {
-            let before = &first_ids[..first_ids.partition_point(|(first, _)| *first <= id.0)];
+            let body = replay.ledger.replacements().body_of(*id);
+            let before = &first_ids[..first_ids.partition_point(|(first, _)| *first <= body.0)];
             let id = replay.ledger.queue(*queue).map_or(id.0, |it| it.partition().external_id(*id));
             by_key.entry((before.last().map(|it| it.1), *queue, key)).or_default().push(id);
         }
@@ -175,7 +176,7 @@ fn lost_events(ledger: &Ledger, sound: &LiveSet) -> Vec<LostEvent> {
     let mut lost_events = Vec::new();
     for queue in ledger.queues() {
         let mut check = |key: &str, id: EventId, place: &dyn Fn() -> Place| {
-            if !sound.contains(id.0) {
+            if !sound.contains(ledger.replacements().body_of(id).0) {
                 lost_events.push(LostEvent {
                     queue: queue.id(),
                     key: key.into(),

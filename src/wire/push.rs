@@ -108,7 +108,7 @@ fn check_partition(event: &NewEvent<'_>, choice: &ShardChoice) -> Result<(), Ref
 }
 
 #[inline]
-pub(super) fn check_event(event: &NewEvent<'_>, is_message: bool) -> Result<(), Refusal> {
+pub fn check_event(event: &NewEvent<'_>, is_message: bool) -> Result<(), Refusal> {
     let NewEvent { key, payload, kind, headers, dedup_id, position, .. } = event;
     field::key(key)?;
     let remedy = "store it elsewhere and push a reference";

@@ -38,6 +38,15 @@ def test_a_skip_that_names_its_event_takes_no_other(client, admin):
     assert [event.payload for event in admin.peek("q")] == [b"2"]
 
 
+def test_replace_event_changes_only_the_named_first_event(client, admin):
+    push(client, [("k", 1), ("k", 2)])
+    first, second = (event.id for event in admin.peek("q"))
+    admin.replace_event("q", "k", first, b"\xff")
+    with pytest.raises(keylane.Error, match="not the first event"):
+        admin.replace_event("q", "k", second, b"no")
+    assert [(it.id, it.payload) for it in admin.peek("q")] == [(first, b"\xff"), (second, b"2")]
+
+
 def test_keys_and_dead_letters(client, admin):
     push(client, [("deep", 1), ("deep", 2), ("deep", 3), ("k", 4)])
     assert [key.key for key in admin.top_keys("q", "depth", 1)] == ["deep"]

@@ -41,7 +41,7 @@ interface Probe {
 
 const LIST_QUEUES: Probe = { rpc: AdminServiceDefinition.methods.listQueues, request: { pageSize: 1 } };
 const SAFE_TO_REPEAT =
-  /^(Get|List|Locate|Peek|(Update|Pause|Resume)(Queue|Tenant)|BanKey|UnbanKey|MoveKey|CreateSchedule)/;
+  /^(Get|List|Locate|Peek|(Update|Pause|Resume)(Queue|Tenant)|BanKey|UnbanKey|MoveKey|CreateSchedule|ReplaceEvent)/;
 
 export class AdminCalls {
   readonly methods: Admin;

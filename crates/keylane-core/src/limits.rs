@@ -125,6 +125,8 @@ pub const UNCOUNTED_ROWS: usize = 65_536;
 pub const TOP_WEIGHT: u32 = 1000;
 /// Tenants with settings of their own, and tenants whose throttle is logged, in one partition of a queue.
 pub const TENANT_OVERRIDES: usize = 100_000;
+/// Unfinished events and dead letters of one shard whose payloads were replaced. Each checkpoint looks all of them up.
+pub const REPLACED_EVENTS: usize = 10_000;
 /// Schedules in one partition of a queue, and the payload of each, which is held in memory.
 pub const SCHEDULES: usize = 10_000;
 pub const SCHEDULE_PAYLOAD_BYTES: usize = 64 * KIB;

@@ -150,7 +150,7 @@ async fn change(shard: LocalShard, queue: String, key: String, command: KeyComma
     shard.command(queue, Command::Key(named_key(key)?, command)).await
 }
 
-fn named_key(key: String) -> Result<String> {
+pub(super) fn named_key(key: String) -> Result<String> {
     if key.is_empty() {
         let message = "the key is empty, and events without a key have no lane in common: name one";
         return Err(Error::invalid(message));

@@ -20,6 +20,7 @@ mod merge;
 mod page;
 mod peek;
 mod queues;
+mod replace;
 mod schedules;
 mod tenants;
 mod timers;

@@ -149,7 +149,14 @@ pub fn remedies(
                 skip(),
             ]
         }
-        KeyStatus::Backoff | KeyStatus::Held => vec![on_key("try again now", "key resume"), skip()],
+        KeyStatus::Backoff | KeyStatus::Held => {
+            let verb = format!("key replace --id {} --data-file FILE", key.first_id);
+            vec![
+                on_key("try again now", "key resume"),
+                skip(),
+                on_key("replace its payload, which `key show --raw` prints", &verb),
+            ]
+        }
         KeyStatus::Delayed | KeyStatus::InFlight => vec![skip()],
         KeyStatus::RateLimited => {
             vec![on_queue("lift the limit", "queue update --set rate_per_key=off")]

@@ -1,8 +1,9 @@
-//! `keylane key`: shows why a key waits, and resumes, skips, purges, bans or moves it.
+//! `keylane key`: shows why a key waits, and resumes, repairs, skips, purges, bans or moves it.
 
 pub(super) mod explain;
 mod limit;
 mod list;
+mod replace;
 mod show;
 mod skip;
 
@@ -16,6 +17,7 @@ use serde_json::json;
 use super::{
     connection::Connection,
     output::{self, Format},
+    payload::{self, PayloadFlags},
     prompt::Confirm,
     render,
     text::{self, count},
@@ -27,6 +29,8 @@ pub enum Verb {
     Show {
         #[command(flatten)]
         target: Target,
+        #[command(flatten)]
+        payload: PayloadFlags,
         #[command(flatten)]
         format: Format,
     },
@@ -44,6 +48,8 @@ pub enum Verb {
         #[arg(long, short, hide = true)]
         yes: bool,
     },
+    /// Give a key's first event a new payload where it stands, and try it again now
+    Replace(replace::Args),
     /// Send a key's first event to the dead letters, so that the next can go
     Skip(skip::Args),
     /// Destroy a key's unfinished events and timers. Its state stays
@@ -94,8 +100,11 @@ impl Verb {
     pub async fn run(self, connection: Connection) -> Result<()> {
         let admin = connection.admin().await?;
         let done = match self {
-            Self::Show { target, format } => {
-                return show::run(&admin, &connection, &target, format).await;
+            Self::Show { target, payload: PayloadFlags { raw: true, .. }, .. } => {
+                return payload::print_raw(&admin, &target.queue, Some(&target.key)).await;
+            }
+            Self::Show { target, payload, format } => {
+                return show::run(&admin, &connection, &target, payload.full, format).await;
             }
             Self::List(args) => return args.run(&admin).await,
             Self::Resume { queue, key: None, .. } => {
@@ -109,6 +118,7 @@ impl Verb {
                     }
                 }
             }
+            Self::Replace(args) => args.run(&admin).await?,
             Self::Skip(args) => args.run(&admin).await?,
             Self::Purge { target: Target { queue, key }, confirm } => {
                 if !confirm.yes {

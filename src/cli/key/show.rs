@@ -12,7 +12,7 @@ use crate::cli::{
     connection::Connection,
     event,
     output::{self, Format, ListItem},
-    render, text,
+    payload, render, text,
 };
 
 /// How many entries of the key's history are shown.
@@ -24,6 +24,7 @@ pub async fn run(
     admin: &Admin,
     connection: &Connection,
     target: &Target,
+    whole_payload: bool,
     format: Format,
 ) -> Result<()> {
     let (queue, key) = tokio::try_join!(
@@ -58,7 +59,11 @@ pub async fn run(
     }
     output::line(sentence)?;
     output::line("")?;
-    output::fields(details(&queue, &key, first.as_ref()))?;
+    output::fields(details(&queue, &key, first.as_ref().filter(|_| !whole_payload)))?;
+    if let Some(first) = first.filter(|_| whole_payload) {
+        output::line("")?;
+        payload::print_event(&first)?;
+    }
     table_without_key(&timers)?;
     table_without_key(&history)?;
     for remedy in remedies {
@@ -91,9 +96,9 @@ async fn first_event(admin: &Admin, target: &Target, key: &Key) -> Result<Option
     if key.pending == 0 {
         return Ok(None);
     }
-    match admin.peek(&target.queue, Some(&target.key)).first(1).await {
+    match payload::first_event(admin, &target.queue, Some(&target.key)).await {
         // The key's first event may have changed since the key was fetched.
-        Ok(mut events) => Ok(events.pop().filter(|event| event.id == key.first_id)),
+        Ok(first) => Ok(first.filter(|event| event.id == key.first_id)),
         // The other details are still useful, above all when the event is damaged.
         Err(error) if matches!(error.kind(), ErrorKind::Damaged | ErrorKind::Forbidden) => {
             output::stderr_line(format_args!("warning: cannot read the key's events: {error}"));

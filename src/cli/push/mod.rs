@@ -5,21 +5,15 @@ mod rows;
 mod summary;
 pub(super) mod timer;
 
-use std::{
-    ffi::OsString,
-    io::Read,
-    path::{Path, PathBuf},
-    time::Duration,
-};
+use std::{ffi::OsString, path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
 use keylane::{Event, Producer};
-use keylane_core::limits::PAYLOAD_BYTES;
 use serde_json::json;
 
 use self::timer::TimerFlags;
-use super::{connection::Connection, exit::Exit, file::InputFile, input, output, text};
+use super::{connection::Connection, file::read_payload, input, output, text};
 
 #[derive(clap::Args)]
 #[command(
@@ -163,18 +157,4 @@ impl Args {
         }
         self.header.iter().fold(event, |event, (name, value)| event.header(name, value))
     }
-}
-
-fn read_payload(path: &Path) -> Result<Vec<u8>> {
-    let InputFile { name, reader, .. } = InputFile::open(path)?;
-    let mut payload = Vec::new();
-    let read = reader.take(PAYLOAD_BYTES as u64 + 1).read_to_end(&mut payload);
-    read.map_err(|error| Exit::BadInput.error(format!("cannot read {name}: {error}")))?;
-    if payload.len() > PAYLOAD_BYTES {
-        return Err(Exit::Invalid.error(format!(
-            "{name} is larger than a payload may be ({}): store it elsewhere, and push its address",
-            text::size(PAYLOAD_BYTES as u64)
-        )));
-    }
-    Ok(payload)
 }

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use bytes::Bytes;
+
 use super::{Admin, Pages};
 use crate::{
     Error,
@@ -136,6 +138,28 @@ impl Admin {
     pub async fn skip_event(&self, queue: &str, key: &str, id: u64) -> Result<bool> {
         let request = SkipKeyRequest { queue: queue.into(), key: key.into(), id: Some(id) };
         Ok(self.call_once(request).await?.id != 0)
+    }
+
+    /// Replaces the payload of a key's first event, which must have this id, and resumes the key.
+    /// The event keeps its id, its place, its type and its headers. Fails while the key is in a
+    /// handler.
+    ///
+    /// ```no_run
+    /// # async fn example(admin: keylane::Admin) -> Result<(), keylane::Error> {
+    /// let held = admin.key("orders", "acme").await?;
+    /// admin.replace_event("orders", "acme", held.first_id, r#"{"total": 42}"#).await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn replace_event(
+        &self,
+        queue: &str,
+        key: &str,
+        id: u64,
+        payload: impl Into<Bytes>,
+    ) -> Result<()> {
+        let (queue, key, payload) = (queue.into(), key.into(), payload.into());
+        self.call(ReplaceEventRequest { queue, key, id, payload, ..<_>::default() }).await.map(drop)
     }
 
     /// Deletes a key's unfinished events and timers, and returns the number of events.

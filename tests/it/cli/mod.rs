@@ -10,6 +10,7 @@ mod handover;
 mod key_show;
 mod permissions;
 mod push;
+mod replace;
 mod skip;
 mod tenants;
 mod timers;

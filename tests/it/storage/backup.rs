@@ -6,13 +6,13 @@ use super::calls::{check_the_scene, set_the_scene};
 use super::{Calls, file, flip, offline, run};
 use crate::support::Process;
 
-async fn back_up(server: &Process, folder: &tempfile::TempDir) -> String {
+pub async fn back_up(server: &Process, folder: &tempfile::TempDir) -> String {
     let path = folder.path().join("backup").to_str().unwrap().to_owned();
     run(&["backup", &path, "--server", server.address()]).await.expect(0, &["backed up"]);
     path
 }
 
-async fn restored(backup: &str) -> (Process, Calls) {
+pub async fn restored(backup: &str) -> (Process, Calls) {
     let mut server = Process::reserve();
     offline(&["restore", backup], server.data()).await.expect(0, &["in 1 queue", "paused"]);
     server.restart().await;

@@ -2,7 +2,8 @@
 
 use super::end_lease::EndReason;
 use super::lane_state::Place;
-use super::{ActiveBalancer, Effect, Note, WorkerId};
+use super::{ActiveBalancer, Effect, KeyStatus, Note, WorkerId};
+use crate::batch::Bodies;
 use crate::ledger::{Code, Key, LaneChange, LaneId, QueueChange, Refusal, TenantSetting};
 
 impl ActiveBalancer<'_> {
@@ -36,6 +37,50 @@ impl ActiveBalancer<'_> {
         let events = first.into_iter().filter(|event| event.id == id).collect();
         let reason = lane.skip_reason();
         self.change_key(key, LaneChange::DeadLetter { events, reason: &reason, failed: false });
+    }
+
+    /// Proposes a new body for a key's first event, as the last record of the next batch. The event must have this
+    /// external id.
+    pub fn replace_event(
+        &mut self,
+        key: &str,
+        external_id: u64,
+        body: Bodies,
+    ) -> Result<(), Refusal> {
+        let (lane, event) = self.queue.find_first(key, external_id)?;
+        self.check_not_running(lane)?;
+        self.retry_damaged(|it| it == lane);
+        let size = body.body_at(0).len() as u32;
+        self.state.lane_states[lane].pending_batch =
+            self.propose(QueueChange::ReplaceBody { key, id: event.id, size });
+        self.context.draft.add_bodies(body);
+        self.place(lane);
+        Ok(())
+    }
+
+    /// Checks that no handler can have a lane's first event. Its ack would finish the event with the old payload.
+    fn check_not_running(&self, id: LaneId) -> Result<(), Refusal> {
+        let (lane, key) = (&self.queue.lanes()[id], self.queue.lanes()[id].key().as_str());
+        let status = match self.state.lane_states[id].place {
+            Place::Leased(_) => Some(KeyStatus::Leased),
+            _ => self.state.blocked_by(self.queue, id, lane, self.now).map(|(status, _)| status),
+        };
+        match status {
+            Some(KeyStatus::Leased | KeyStatus::InFlight | KeyStatus::Handover) => {
+                Err(Refusal::invalid(format!(
+                    "key {key:?} is in a handler, which has the old payload: try again once it is held, or pause the \
+                     queue and wait for the handler to end"
+                )))
+            }
+            Some(KeyStatus::Held) => Ok(()),
+            _ if self.now < self.state.opens_at(self.queue) => {
+                let message = format!(
+                    "the server has just taken over, and a worker may still be running key {key:?}: try again"
+                );
+                Err(Refusal::new(Code::Unavailable, message))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Proposes a change to the queue, as the last record of the next batch.

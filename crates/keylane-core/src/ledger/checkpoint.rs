@@ -22,6 +22,7 @@ use super::lanes::Page;
 use super::marks::Marks;
 use super::receipt::Producer;
 use super::record::append;
+use super::replacements::{Replacement, Replacements};
 use super::sorted_chunks::SortedChunks;
 use super::transfer::{Sender, Senders};
 use super::{
@@ -68,6 +69,8 @@ enum Item<'a> {
     /// Comes after the `Dead` item with this id.
     Undelivered(EventId, Cow<'a, Undelivered>),
     Sender(Cow<'a, SenderName>, Cow<'a, Sender>),
+    /// Comes before the queues.
+    Replacement(EventId, Cow<'a, Replacement>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -87,6 +90,7 @@ pub struct Frozen {
     version: u32,
     counters: Counters,
     catalog: Catalog,
+    replacements: Replacements,
     queues: Vec<FrozenQueue>,
 }
 
@@ -133,6 +137,10 @@ impl Frozen {
         if self.catalog != Catalog::default() {
             put(Item::Catalog(self.catalog))?;
         }
+        for (id, replacement) in &self.replacements.0 {
+            put(Item::Replacement(*id, Cow::Borrowed(replacement)))?;
+        }
+        let mut live = |slot: Slot| live(self.replacements.body_of(slot.id()).0, slot.size());
         for queue in self.queues {
             if self.version >= HANDOVER_VERSION {
                 put(Item::Queue(queue.header))?;
@@ -154,7 +162,7 @@ impl Frozen {
             // Each page is dropped as soon as it is written, so that the shard can change it without copying it.
             for page in queue.lanes {
                 for lane in page.lanes().filter(|lane| !lane.is_vacant()) {
-                    lane.slots().for_each(|slot| live(slot.id().0, slot.size()));
+                    lane.slots().for_each(&mut live);
                     put(Item::Lane(Cow::Borrowed(lane)))?;
                     if let Some(sent) = lane.sent() {
                         put(Item::Sent(lane.key(), Cow::Borrowed(sent)))?;
@@ -168,7 +176,7 @@ impl Frozen {
                 }
             }
             for (id, letter) in queue.dead.iter() {
-                live(id.0, letter.slot.size());
+                live(letter.slot);
                 put(Item::Dead(Cow::Borrowed(letter)))?;
                 if let Some(undelivered) = queue.dead.undelivered(id) {
                     put(Item::Undelivered(id, Cow::Borrowed(undelivered)))?;
@@ -176,7 +184,7 @@ impl Frozen {
             }
             for (target, backlog) in queue.outbox.targets() {
                 for event in backlog.iter() {
-                    live(event.id().0, event.slot.size());
+                    live(event.slot);
                     put(Item::Outbox(target, Cow::Borrowed(event)))?;
                 }
             }
@@ -184,7 +192,7 @@ impl Frozen {
                 put(Item::Sender(Cow::Borrowed(name), Cow::Borrowed(sender)))?;
             }
             for timer in queue.timers.iter() {
-                live(timer.slot.id().0, timer.slot.size());
+                live(timer.slot);
                 put(Item::Timer { key: timer.key(), name: timer.name(), slot: timer.slot })?;
             }
             let tenants = queue.tenants.iter().map(|(name, it)| Item::Tenant(name, it.all()));
@@ -232,6 +240,7 @@ impl Ledger {
             version: self.version,
             counters: self.counters,
             catalog: self.catalog.clone(),
+            replacements: self.live_replacements(),
             queues: queues.collect(),
         }
     }
@@ -259,6 +268,9 @@ impl Ledger {
                     ledger.catalog = catalog
                 }
                 Item::Catalog(_) => return Err(invalid("a queue has no shards")),
+                Item::Replacement(id, replacement) => {
+                    ledger.replacements.0.insert(id, replacement.into_owned());
+                }
                 Item::Queue(header) => current = Some(ledger.read_queue(header)?),
                 item => {
                     let queue = current.and_then(|id| ledger.queues.get_mut(&id));

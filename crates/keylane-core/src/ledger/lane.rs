@@ -355,6 +355,15 @@ impl Lane {
         higher[index].push(slot);
     }
 
+    /// Sets the body size of the first event of this priority.
+    pub(super) fn resize_first(&mut self, priority: u8, size: u32) {
+        let Some(list) = self.list_mut(priority) else { return };
+        let Some(old) = list.front() else { return };
+        let new = old.with_size(size);
+        list.set(0, new);
+        self.bytes = self.bytes - u64::from(old.size()) + u64::from(new.size());
+    }
+
     /// Marks the event that was pushed last.
     pub(super) fn mark(&mut self, event: EventRef, mark: Mark) {
         self.extra.get_or_insert_default().marks.get_or_insert_default().add(event, mark);

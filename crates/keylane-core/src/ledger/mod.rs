@@ -25,6 +25,7 @@ mod queue;
 mod receipt;
 mod record;
 mod refusal;
+mod replacements;
 mod schedules;
 mod settings;
 mod slot;
@@ -68,6 +69,7 @@ pub use record::{
     append,
 };
 pub use refusal::{Code, Refusal};
+pub use replacements::Replacements;
 pub use schedules::{Schedule, Schedules};
 pub use settings::{Setting, Settings};
 pub use slot::Slot;
@@ -79,7 +81,9 @@ pub use transfer::{Outcome, SenderName, TransferHead};
 pub use units::{
     Handover, Keep, OnExhausted, OnLoss, OnOverflow, Order, Percent, QueueNames, Rate, Size, Value,
 };
-pub use version::{CLAIM_VERSION, HANDOVER_VERSION, PIPELINE_VERSION, TENANT_VERSION, VERSION};
+pub use version::{
+    CLAIM_VERSION, HANDOVER_VERSION, PIPELINE_VERSION, REPLACE_VERSION, TENANT_VERSION, VERSION,
+};
 
 use crate::batch::Batch;
 use crate::catalog::{Catalog, CatalogChange, CatalogError, Floor};
@@ -98,6 +102,7 @@ pub struct Ledger {
     names: BTreeMap<String, QueueId>,
     /// Empty on every shard except shard 0.
     catalog: Catalog,
+    replacements: Replacements,
     /// Seeds the hash tables, so that users cannot choose keys that collide. Nothing durable depends on it.
     seed: u64,
     /// Deleted queues and timers that wait for [`Self::take_deleted`].
@@ -150,6 +155,7 @@ impl Ledger {
             queues,
             names,
             catalog,
+            replacements: Replacements::default(),
             seed,
             deleted,
         }
@@ -466,6 +472,9 @@ impl Ledger {
             }
             QueueChange::RedriveTyped(letters) => {
                 return Ok(queue.redrive(&letters, first_id, now, touched));
+            }
+            QueueChange::ReplaceBody { key, id: event, size } => {
+                self.replace_body(id, (key, event), (first_id, size), touched)?
             }
             QueueChange::Forwarded(target, ids) => {
                 return Ok(queue.outbox.remove(target, &ids, drop));

@@ -202,6 +202,12 @@ pub enum QueueChange<'a> {
     /// These dead letters join their lanes or the outbox again, each with its event's type. Copies of their bodies
     /// are in the batch.
     RedriveTyped(#[serde(borrow)] Vec<(EventId, &'a str)>),
+    /// Gives a key's first event a new body of this size, and resumes the key. The body is in the batch.
+    ReplaceBody {
+        key: &'a str,
+        id: EventId,
+        size: u32,
+    },
 }
 
 /// Some of a queue's dead letters.
@@ -262,7 +268,7 @@ impl Record<'_> {
             Self::Emit(.., events) => events.len() as u64,
             Self::Queue(_, QueueChange::RedriveTyped(letters)) => letters.len() as u64,
             Self::Queue(_, QueueChange::Fire(timers)) => timers.len() as u64,
-            Self::Queue(_, QueueChange::FireSchedule { .. }) => 1,
+            Self::Queue(_, QueueChange::FireSchedule { .. } | QueueChange::ReplaceBody { .. }) => 1,
             Self::Queue(_, QueueChange::Redrive(ids)) => ids.len() as u64,
             _ => 0,
         }

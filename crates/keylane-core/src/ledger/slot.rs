@@ -37,6 +37,10 @@ impl Slot {
         }
     }
 
+    pub(super) fn with_size(self, size: u32) -> Self {
+        Self::pack(self.id().0, self.class(), size, self.due_ms())
+    }
+
     pub fn id(self) -> EventId {
         EventId(self.id_and_class >> CLASS_BITS)
     }

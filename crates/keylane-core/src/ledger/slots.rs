@@ -212,7 +212,7 @@ impl Slots {
         }
     }
 
-    fn set(&mut self, at: usize, slot: Slot) {
+    pub fn set(&mut self, at: usize, slot: Slot) {
         match self {
             Self::Short(slots) => slots[at] = slot,
             Self::Long(long) => {

@@ -17,3 +17,6 @@ pub const TENANT_VERSION: u32 = 2;
 
 /// The first version with the outbox, transfers and `fan_out`.
 pub const PIPELINE_VERSION: u32 = 2;
+
+/// The first version in which an event's payload can be replaced.
+pub const REPLACE_VERSION: u32 = 2;

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
+use super::body::write_body;
 use super::leader::ActiveLeader;
 use super::proposals::RecordWaiter;
-use super::{Body, PartitionCommand, Reply};
+use super::{Body, NewEvent, PartitionCommand, Reply};
 use crate::balancer::{ActiveBalancer, JobKind};
-use crate::batch::Bodies;
+use crate::batch::{Bodies, BodiesBuilder};
 use crate::cron::next_occurrence;
 use crate::ledger::{
-    Code, EventId, LaneChange, PIPELINE_VERSION, Partition, QueueChange, QueueId, Record, Refusal,
-    Schedule, Selection, TENANT_VERSION, TenantSetting, Time,
+    Code, EventId, LaneChange, PIPELINE_VERSION, Partition, QueueChange, QueueId, REPLACE_VERSION,
+    Record, Refusal, Schedule, Selection, TENANT_VERSION, TenantSetting, Time,
 };
 
 /// An operator's command for a queue. `admin.proto` describes each one with its RPC.
@@ -26,6 +27,12 @@ pub enum Command {
     ResumeAll,
     /// The key is not empty.
     Key(String, KeyCommand),
+    /// Gives a key's first event, which has this external id, a new body. Made by [`Command::replace`].
+    Replace {
+        key: String,
+        id: u64,
+        body: Bodies,
+    },
     Move {
         key: String,
         worker: String,
@@ -49,6 +56,16 @@ pub enum Command {
     /// Applies only to this generation of the queue, so that a delayed command cannot harm a later queue with the
     /// same name.
     Partition(u64, PartitionCommand),
+}
+
+impl Command {
+    /// The command that replaces the first event of `event.key`, which has this external id. Only the payload, type,
+    /// headers and dedup id of `event` are stored.
+    pub fn replace(id: u64, pushed: Time, event: &NewEvent<'_>) -> Self {
+        let mut body = BodiesBuilder::default();
+        body.push(|body| write_body(pushed, event, body));
+        Self::Replace { key: event.key.to_owned(), id, body: body.finish() }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -108,6 +125,12 @@ impl ActiveLeader<'_> {
             Command::Purge => self.start_job(queue, JobKind::Purge),
             Command::ResumeAll => self.start_job(queue, JobKind::ResumeAll),
             Command::Key(key, command) => self.change_key(queue, &key, command),
+            Command::Replace { key, id, body } => {
+                self.check_version(REPLACE_VERSION, "replacing a payload")?;
+                self.check_disk(body.framed().len())?;
+                self.with_named_balancer(queue, |it| it.replace_event(&key, id, body))?;
+                Ok(Outcome::Proposed)
+            }
             Command::Move { key, worker } => self.run_now(queue, |it| it.move_key(&key, &worker)),
             Command::Drain(worker) => self.run_now(queue, |it| it.drain_workers(&worker)),
             Command::Evict(worker) => self.run_now(queue, |it| it.evict_workers(&worker)),

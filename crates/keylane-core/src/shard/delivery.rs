@@ -156,7 +156,8 @@ impl ActiveLeader<'_> {
     }
 
     fn with_cached_bodies(&mut self, runs: Vec<Run>) -> Vec<Delivery> {
-        let ids: Vec<_> = runs.iter().flat_map(|run| run.events.iter().copied()).collect();
+        let events = runs.iter().flat_map(|run| &run.events);
+        let ids: Vec<_> = events.map(|id| self.ledger.replacements().body_of(*id)).collect();
         let mut bodies = self.leader.cache.take(&ids);
         runs.into_iter()
             .map(|run| Delivery { bodies: bodies.by_ref().take(run.events.len()).collect(), run })

@@ -2,7 +2,7 @@
 
 use super::Effects;
 use super::leader::{ActiveLeader, Leader};
-use crate::ledger::{QueueId, Record, TOKEN_BLOCK};
+use crate::ledger::{EventId, QueueId, Record, TOKEN_BLOCK};
 use crate::limits::BATCH_BYTES;
 
 /// While this many batches are uncommitted, a small batch is held back to grow, because each batch has a fixed
@@ -58,6 +58,10 @@ impl ActiveLeader<'_> {
         }
         leader.cache.trim(self.now);
         leader.last_step = self.now;
+        // Every read names events, and storage knows only bodies.
+        for id in leader.delivery.fetches.iter_mut().flat_map(|fetch| &mut fetch.ids) {
+            *id = self.ledger.replacements().body_of(EventId(*id)).0;
+        }
         Effects {
             proposals: std::mem::take(&mut leader.proposals.unsubmitted),
             fetches: std::mem::take(&mut leader.delivery.fetches),

@@ -59,6 +59,7 @@ class AsyncAdmin:
     resume_all_keys = _awaitable(Admin.resume_all_keys)
     skip_key = _awaitable(Admin.skip_key)
     skip_event = _awaitable(Admin.skip_event)
+    replace_event = _awaitable(Admin.replace_event)
     purge_key = _awaitable(Admin.purge_key)
     ban_key = _awaitable(Admin.ban_key)
     unban_key = _awaitable(Admin.unban_key)

@@ -116,6 +116,14 @@ class Admin:
         """
         return bool(self._rpc.call_once(pb.SkipKeyRequest(queue=queue, key=key, id=id)).id)
 
+    def replace_event(self, queue: str, key: str, id: int, payload: bytes) -> None:
+        """Replaces the payload of a key's first event, which must have this id. The key resumes.
+
+        The event keeps its id, its place, its type and its headers. The call fails while the key is
+        in a handler.
+        """
+        self._rpc.call(pb.ReplaceEventRequest(queue=queue, key=key, id=id, payload=payload))
+
     def purge_key(self, queue: str, key: str) -> int:
         """Destroys a key's unfinished events and timers, and returns how many events there were."""
         return int(self._rpc.call_once(pb.PurgeKeyRequest(queue=queue, key=key)).purged)

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use crate::reply::{self, TryRecvError};
 use bytes::Bytes;
-use keylane_core::ledger::{EventId, Refusal, TenantSetting};
+use keylane_core::ledger::{EventId, Key, Refusal, TenantSetting};
 use keylane_core::routing;
-use keylane_core::shard::{Body, Command, DeadSelection, KeyCommand, Request};
+use keylane_core::shard::{Body, Command, DeadSelection, KeyCommand, NewEvent, Request};
 use keylane_storage::{BodiesBuilder, Damage};
 
 use super::plan::{Queue, TENANT_TUNABLE, TUNABLE};
@@ -20,12 +20,21 @@ type Answer<T> = reply::Receiver<Result<T, Refusal>>;
 pub struct Operator {
     commands: Vec<(String, Command, At, Answer<u64>)>,
     readings: Vec<Reading>,
+    repairs: Vec<Repair>,
 }
 
 struct Reading {
     queue: String,
     /// The id and key of each dead letter.
     letters: Vec<(EventId, String)>,
+    answer: Answer<Vec<Result<Bytes, Damage>>>,
+}
+
+/// A key's first event, whose body is being read.
+struct Repair {
+    queue: String,
+    key: String,
+    id: EventId,
     answer: Answer<Vec<Result<Bytes, Damage>>>,
 }
 
@@ -45,6 +54,7 @@ impl Operator {
             Command::Key(key, KeyCommand::Skip) => world.history.interrupted(queue, Some(key), now),
             Command::ResumeAll => world.history.resumed(queue, None, now),
             Command::Key(key, KeyCommand::Resume) => world.history.resumed(queue, Some(key), now),
+            Command::Replace { key, .. } => world.history.resumed(queue, Some(key), now),
             Command::Evict(_) => world.history.interrupted(queue, None, now),
             Command::Redrive(ids, _) => world.history.redriving(ids[0].0),
             _ => {}
@@ -60,7 +70,8 @@ impl Operator {
         let worker = format!("w{}", world.random.u8(..4));
         let (setting, values) = pick(&mut world.random, TUNABLE);
         let tenant = routing::tenant(&key).to_owned();
-        let command = match world.random.u8(..40) {
+        let command = match world.random.u8(..46) {
+            40.. => return self.begin_repair(&queue.name, key, world),
             0 => Command::Purge,
             1..3 => Command::Key(key, KeyCommand::Purge),
             3..6 => Command::Key(key, KeyCommand::Skip),
@@ -82,6 +93,38 @@ impl Operator {
             _ => Command::Configure(vec![(setting.into(), pick(&mut world.random, values).into())]),
         };
         self.command(&queue.name, command, world);
+    }
+
+    fn begin_repair(&mut self, queue: &str, key: String, world: &mut World) {
+        let (name, lane, (reply, mut found)) = (queue.to_owned(), key.clone(), reply::channel());
+        world.send(Request::Inspect(Box::new(move |view| {
+            let first = view.and_then(|view| view.queue(&name)).ok().and_then(|(queue, _)| {
+                let lane = &queue.lanes()[queue.lanes().find(Key::Named(&lane))?];
+                Some(lane.events(queue.settings().order).next()?.0.id)
+            });
+            _ = reply.send(first);
+        })));
+        if let Ok(Some(id)) = found.try_recv() {
+            let (reply, answer) = reply::channel();
+            world.send(Request::Read(vec![id], reply));
+            self.repairs.push(Repair { queue: queue.into(), key, id, answer });
+        }
+    }
+
+    /// Gives the event a body of another size with the same payload, so that the checker still knows it.
+    fn finish_repair(&mut self, Repair { queue, key, id, mut answer }: Repair, world: &mut World) {
+        let Some(Ok(body)) = answer.try_recv().into_iter().flatten().flatten().next() else {
+            return;
+        };
+        let (body, padding) =
+            (Body::decode(&body).expect("a body"), "x".repeat(world.random.usize(..50)));
+        let kind = str::from_utf8(body.kind).expect("a type is text");
+        let event = NewEvent {
+            kind,
+            headers: vec![("padding", &padding)],
+            ..NewEvent::new(&key, body.payload)
+        };
+        self.command(&queue, Command::replace(id.0, body.pushed, &event), world);
     }
 
     fn unblock(&mut self, queue: &Queue, world: &mut World) {
@@ -168,12 +211,19 @@ impl Actor for Operator {
                     world.history.redriven(ids[0].0);
                     return false;
                 }
+                Command::Replace { id, .. } if count == Some(1) => {
+                    world.note("replace", format_args!("{id}"));
+                    return false;
+                }
                 _ => return false,
             };
             world.note("purge", format_args!("{queue} {purged:?}: {count:?}"));
             world.history.purged(queue, purged, (*sent, world.now), count.is_some());
             false
         });
+        for repair in self.repairs.extract_if(.., |it| !it.answer.is_empty()).collect::<Vec<_>>() {
+            self.finish_repair(repair, world);
+        }
         let answered = |reading: &mut Reading| !reading.answer.is_empty();
         for mut reading in self.readings.extract_if(.., answered).collect::<Vec<_>>() {
             let bodies = reading.answer.try_recv().into_iter().flatten().flatten();

@@ -277,6 +277,17 @@ fn damaged_event_holds_its_key() {
 }
 
 #[test]
+fn event_in_flight_can_be_replaced_only_after_its_timeout() {
+    let mut rig = Rig::new("");
+    let id = rig.push("a:bad a:2")[0];
+    rig.receive(1);
+    assert!(rig.replace(id, "a:good").unwrap_err().message.contains("is in a handler"));
+    rig.pass(secs(30));
+    rig.replace(id, "a:good").unwrap();
+    assert_eq!(payloads(&rig.receive(2)), "good 2");
+}
+
+#[test]
 fn operator_can_skip_and_purge_events_in_flight() {
     let mut rig = Rig::new("");
     rig.push("a:1 a:2");

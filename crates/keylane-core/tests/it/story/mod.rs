@@ -22,6 +22,7 @@ mod priorities;
 mod property;
 mod queue_limits;
 mod races;
+mod replace;
 mod rig;
 mod schedules;
 mod settings;

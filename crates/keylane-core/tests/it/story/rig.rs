@@ -598,8 +598,7 @@ impl Rig {
 
     pub fn begin_redrive(&mut self, ids: Vec<EventId>) -> Answer<u64> {
         let mut bodies = BodiesBuilder::default();
-        ids.iter()
-            .for_each(|id| _ = bodies.push(|copy| copy.extend_from_slice(&self.bodies[&id.0])));
+        ids.iter().for_each(|id| _ = bodies.push(|copy| copy.extend_from_slice(self.body(*id))));
         self.begin_command(Command::Redrive(ids, bodies.finish()))
     }
 
@@ -645,12 +644,26 @@ impl Rig {
 
     /// The payloads of the dead letters, by id.
     pub fn dead(&self) -> Vec<String> {
-        let payload = |id: EventId| Body::decode(&self.bodies[&id.0]).unwrap().payload;
+        let payload = |id: EventId| Body::decode(self.body(id)).unwrap().payload;
         self.queue()
             .dead()
             .iter()
             .map(|(id, _)| String::from_utf8(payload(id).to_vec()).unwrap())
             .collect()
+    }
+
+    fn body(&self, event: EventId) -> &Bytes {
+        &self.bodies[&self.shard.ledger().replacements().body_of(event).0]
+    }
+
+    /// How many bodies the last restart has kept, and later batches have added.
+    pub fn stored_bodies(&self) -> usize {
+        self.bodies.len()
+    }
+
+    /// Replaces a key's first event, which has this id, with "key:payload".
+    pub fn replace(&mut self, id: EventId, text: &str) -> Result<u64, Refusal> {
+        self.command(Command::replace(id.0, self.now, &event(text)))
     }
 
     fn new_session(&mut self) -> SessionId {
