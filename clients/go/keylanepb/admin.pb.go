@@ -2500,6 +2500,128 @@ func (x *SkipKeyResponse) GetId() uint64 {
 	return 0
 }
 
+type ReplaceEventRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Queue string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
+	Key   string                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	// The id of the key's first event.
+	Id      uint64 `protobuf:"varint,3,opt,name=id,proto3" json:"id,omitempty"`
+	Payload []byte `protobuf:"bytes,4,opt,name=payload,proto3" json:"payload,omitempty"`
+	// A damaged event has lost its type and headers too, and gets these. For any other event, leave them unset.
+	Type          string            `protobuf:"bytes,5,opt,name=type,proto3" json:"type,omitempty"`
+	Headers       map[string]string `protobuf:"bytes,6,rep,name=headers,proto3" json:"headers,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReplaceEventRequest) Reset() {
+	*x = ReplaceEventRequest{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReplaceEventRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReplaceEventRequest) ProtoMessage() {}
+
+func (x *ReplaceEventRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReplaceEventRequest.ProtoReflect.Descriptor instead.
+func (*ReplaceEventRequest) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *ReplaceEventRequest) GetQueue() string {
+	if x != nil {
+		return x.Queue
+	}
+	return ""
+}
+
+func (x *ReplaceEventRequest) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *ReplaceEventRequest) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *ReplaceEventRequest) GetPayload() []byte {
+	if x != nil {
+		return x.Payload
+	}
+	return nil
+}
+
+func (x *ReplaceEventRequest) GetType() string {
+	if x != nil {
+		return x.Type
+	}
+	return ""
+}
+
+func (x *ReplaceEventRequest) GetHeaders() map[string]string {
+	if x != nil {
+		return x.Headers
+	}
+	return nil
+}
+
+type ReplaceEventResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ReplaceEventResponse) Reset() {
+	*x = ReplaceEventResponse{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ReplaceEventResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ReplaceEventResponse) ProtoMessage() {}
+
+func (x *ReplaceEventResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ReplaceEventResponse.ProtoReflect.Descriptor instead.
+func (*ReplaceEventResponse) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{33}
+}
+
 type PurgeKeyRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Queue         string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
@@ -2510,7 +2632,7 @@ type PurgeKeyRequest struct {
 
 func (x *PurgeKeyRequest) Reset() {
 	*x = PurgeKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[32]
+	mi := &file_keylane_v1_admin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2522,7 +2644,7 @@ func (x *PurgeKeyRequest) String() string {
 func (*PurgeKeyRequest) ProtoMessage() {}
 
 func (x *PurgeKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[32]
+	mi := &file_keylane_v1_admin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2535,7 +2657,7 @@ func (x *PurgeKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeKeyRequest.ProtoReflect.Descriptor instead.
 func (*PurgeKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{32}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *PurgeKeyRequest) GetQueue() string {
@@ -2561,7 +2683,7 @@ type PurgeKeyResponse struct {
 
 func (x *PurgeKeyResponse) Reset() {
 	*x = PurgeKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[33]
+	mi := &file_keylane_v1_admin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2573,7 +2695,7 @@ func (x *PurgeKeyResponse) String() string {
 func (*PurgeKeyResponse) ProtoMessage() {}
 
 func (x *PurgeKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[33]
+	mi := &file_keylane_v1_admin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2586,7 +2708,7 @@ func (x *PurgeKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeKeyResponse.ProtoReflect.Descriptor instead.
 func (*PurgeKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{33}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *PurgeKeyResponse) GetPurged() uint64 {
@@ -2608,7 +2730,7 @@ type BanKeyRequest struct {
 
 func (x *BanKeyRequest) Reset() {
 	*x = BanKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[34]
+	mi := &file_keylane_v1_admin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2620,7 +2742,7 @@ func (x *BanKeyRequest) String() string {
 func (*BanKeyRequest) ProtoMessage() {}
 
 func (x *BanKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[34]
+	mi := &file_keylane_v1_admin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2633,7 +2755,7 @@ func (x *BanKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BanKeyRequest.ProtoReflect.Descriptor instead.
 func (*BanKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{34}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *BanKeyRequest) GetQueue() string {
@@ -2665,7 +2787,7 @@ type BanKeyResponse struct {
 
 func (x *BanKeyResponse) Reset() {
 	*x = BanKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[35]
+	mi := &file_keylane_v1_admin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2677,7 +2799,7 @@ func (x *BanKeyResponse) String() string {
 func (*BanKeyResponse) ProtoMessage() {}
 
 func (x *BanKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[35]
+	mi := &file_keylane_v1_admin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2690,7 +2812,7 @@ func (x *BanKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BanKeyResponse.ProtoReflect.Descriptor instead.
 func (*BanKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{35}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{37}
 }
 
 type UnbanKeyRequest struct {
@@ -2703,7 +2825,7 @@ type UnbanKeyRequest struct {
 
 func (x *UnbanKeyRequest) Reset() {
 	*x = UnbanKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[36]
+	mi := &file_keylane_v1_admin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2715,7 +2837,7 @@ func (x *UnbanKeyRequest) String() string {
 func (*UnbanKeyRequest) ProtoMessage() {}
 
 func (x *UnbanKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[36]
+	mi := &file_keylane_v1_admin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2728,7 +2850,7 @@ func (x *UnbanKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnbanKeyRequest.ProtoReflect.Descriptor instead.
 func (*UnbanKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{36}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *UnbanKeyRequest) GetQueue() string {
@@ -2753,7 +2875,7 @@ type UnbanKeyResponse struct {
 
 func (x *UnbanKeyResponse) Reset() {
 	*x = UnbanKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[37]
+	mi := &file_keylane_v1_admin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2765,7 +2887,7 @@ func (x *UnbanKeyResponse) String() string {
 func (*UnbanKeyResponse) ProtoMessage() {}
 
 func (x *UnbanKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[37]
+	mi := &file_keylane_v1_admin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2778,7 +2900,7 @@ func (x *UnbanKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnbanKeyResponse.ProtoReflect.Descriptor instead.
 func (*UnbanKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{37}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{39}
 }
 
 type MoveKeyRequest struct {
@@ -2792,7 +2914,7 @@ type MoveKeyRequest struct {
 
 func (x *MoveKeyRequest) Reset() {
 	*x = MoveKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[38]
+	mi := &file_keylane_v1_admin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2804,7 +2926,7 @@ func (x *MoveKeyRequest) String() string {
 func (*MoveKeyRequest) ProtoMessage() {}
 
 func (x *MoveKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[38]
+	mi := &file_keylane_v1_admin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2817,7 +2939,7 @@ func (x *MoveKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveKeyRequest.ProtoReflect.Descriptor instead.
 func (*MoveKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{38}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *MoveKeyRequest) GetQueue() string {
@@ -2849,7 +2971,7 @@ type MoveKeyResponse struct {
 
 func (x *MoveKeyResponse) Reset() {
 	*x = MoveKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[39]
+	mi := &file_keylane_v1_admin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2861,7 +2983,7 @@ func (x *MoveKeyResponse) String() string {
 func (*MoveKeyResponse) ProtoMessage() {}
 
 func (x *MoveKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[39]
+	mi := &file_keylane_v1_admin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2874,7 +2996,7 @@ func (x *MoveKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveKeyResponse.ProtoReflect.Descriptor instead.
 func (*MoveKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{39}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{41}
 }
 
 type ClearKeyStateRequest struct {
@@ -2887,7 +3009,7 @@ type ClearKeyStateRequest struct {
 
 func (x *ClearKeyStateRequest) Reset() {
 	*x = ClearKeyStateRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[40]
+	mi := &file_keylane_v1_admin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2899,7 +3021,7 @@ func (x *ClearKeyStateRequest) String() string {
 func (*ClearKeyStateRequest) ProtoMessage() {}
 
 func (x *ClearKeyStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[40]
+	mi := &file_keylane_v1_admin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2912,7 +3034,7 @@ func (x *ClearKeyStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClearKeyStateRequest.ProtoReflect.Descriptor instead.
 func (*ClearKeyStateRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{40}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ClearKeyStateRequest) GetQueue() string {
@@ -2937,7 +3059,7 @@ type ClearKeyStateResponse struct {
 
 func (x *ClearKeyStateResponse) Reset() {
 	*x = ClearKeyStateResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[41]
+	mi := &file_keylane_v1_admin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2949,7 +3071,7 @@ func (x *ClearKeyStateResponse) String() string {
 func (*ClearKeyStateResponse) ProtoMessage() {}
 
 func (x *ClearKeyStateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[41]
+	mi := &file_keylane_v1_admin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2962,7 +3084,7 @@ func (x *ClearKeyStateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClearKeyStateResponse.ProtoReflect.Descriptor instead.
 func (*ClearKeyStateResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{41}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{43}
 }
 
 type Tenant struct {
@@ -2992,7 +3114,7 @@ type Tenant struct {
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[42]
+	mi := &file_keylane_v1_admin_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3004,7 +3126,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[42]
+	mi := &file_keylane_v1_admin_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3017,7 +3139,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{42}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *Tenant) GetName() string {
@@ -3107,7 +3229,7 @@ type GetTenantRequest struct {
 
 func (x *GetTenantRequest) Reset() {
 	*x = GetTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[43]
+	mi := &file_keylane_v1_admin_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3119,7 +3241,7 @@ func (x *GetTenantRequest) String() string {
 func (*GetTenantRequest) ProtoMessage() {}
 
 func (x *GetTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[43]
+	mi := &file_keylane_v1_admin_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3132,7 +3254,7 @@ func (x *GetTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTenantRequest.ProtoReflect.Descriptor instead.
 func (*GetTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{43}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *GetTenantRequest) GetQueue() string {
@@ -3158,7 +3280,7 @@ type GetTenantResponse struct {
 
 func (x *GetTenantResponse) Reset() {
 	*x = GetTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[44]
+	mi := &file_keylane_v1_admin_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3170,7 +3292,7 @@ func (x *GetTenantResponse) String() string {
 func (*GetTenantResponse) ProtoMessage() {}
 
 func (x *GetTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[44]
+	mi := &file_keylane_v1_admin_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3183,7 +3305,7 @@ func (x *GetTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTenantResponse.ProtoReflect.Descriptor instead.
 func (*GetTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{44}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *GetTenantResponse) GetTenant() *Tenant {
@@ -3208,7 +3330,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[45]
+	mi := &file_keylane_v1_admin_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3220,7 +3342,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[45]
+	mi := &file_keylane_v1_admin_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3233,7 +3355,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{45}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *ListTenantsRequest) GetQueue() string {
@@ -3281,7 +3403,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[46]
+	mi := &file_keylane_v1_admin_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3293,7 +3415,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[46]
+	mi := &file_keylane_v1_admin_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3306,7 +3428,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{46}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -3336,7 +3458,7 @@ type UpdateTenantRequest struct {
 
 func (x *UpdateTenantRequest) Reset() {
 	*x = UpdateTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[47]
+	mi := &file_keylane_v1_admin_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3348,7 +3470,7 @@ func (x *UpdateTenantRequest) String() string {
 func (*UpdateTenantRequest) ProtoMessage() {}
 
 func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[47]
+	mi := &file_keylane_v1_admin_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3361,7 +3483,7 @@ func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantRequest.ProtoReflect.Descriptor instead.
 func (*UpdateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{47}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *UpdateTenantRequest) GetQueue() string {
@@ -3394,7 +3516,7 @@ type UpdateTenantResponse struct {
 
 func (x *UpdateTenantResponse) Reset() {
 	*x = UpdateTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[48]
+	mi := &file_keylane_v1_admin_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3406,7 +3528,7 @@ func (x *UpdateTenantResponse) String() string {
 func (*UpdateTenantResponse) ProtoMessage() {}
 
 func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[48]
+	mi := &file_keylane_v1_admin_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3419,7 +3541,7 @@ func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantResponse.ProtoReflect.Descriptor instead.
 func (*UpdateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{48}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *UpdateTenantResponse) GetTenant() *Tenant {
@@ -3439,7 +3561,7 @@ type PauseTenantRequest struct {
 
 func (x *PauseTenantRequest) Reset() {
 	*x = PauseTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[49]
+	mi := &file_keylane_v1_admin_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3451,7 +3573,7 @@ func (x *PauseTenantRequest) String() string {
 func (*PauseTenantRequest) ProtoMessage() {}
 
 func (x *PauseTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[49]
+	mi := &file_keylane_v1_admin_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3464,7 +3586,7 @@ func (x *PauseTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseTenantRequest.ProtoReflect.Descriptor instead.
 func (*PauseTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{49}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *PauseTenantRequest) GetQueue() string {
@@ -3489,7 +3611,7 @@ type PauseTenantResponse struct {
 
 func (x *PauseTenantResponse) Reset() {
 	*x = PauseTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[50]
+	mi := &file_keylane_v1_admin_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3501,7 +3623,7 @@ func (x *PauseTenantResponse) String() string {
 func (*PauseTenantResponse) ProtoMessage() {}
 
 func (x *PauseTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[50]
+	mi := &file_keylane_v1_admin_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3514,7 +3636,7 @@ func (x *PauseTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseTenantResponse.ProtoReflect.Descriptor instead.
 func (*PauseTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{50}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{52}
 }
 
 type ResumeTenantRequest struct {
@@ -3527,7 +3649,7 @@ type ResumeTenantRequest struct {
 
 func (x *ResumeTenantRequest) Reset() {
 	*x = ResumeTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[51]
+	mi := &file_keylane_v1_admin_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3539,7 +3661,7 @@ func (x *ResumeTenantRequest) String() string {
 func (*ResumeTenantRequest) ProtoMessage() {}
 
 func (x *ResumeTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[51]
+	mi := &file_keylane_v1_admin_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3552,7 +3674,7 @@ func (x *ResumeTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeTenantRequest.ProtoReflect.Descriptor instead.
 func (*ResumeTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{51}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *ResumeTenantRequest) GetQueue() string {
@@ -3577,7 +3699,7 @@ type ResumeTenantResponse struct {
 
 func (x *ResumeTenantResponse) Reset() {
 	*x = ResumeTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[52]
+	mi := &file_keylane_v1_admin_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3589,7 +3711,7 @@ func (x *ResumeTenantResponse) String() string {
 func (*ResumeTenantResponse) ProtoMessage() {}
 
 func (x *ResumeTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[52]
+	mi := &file_keylane_v1_admin_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3602,7 +3724,7 @@ func (x *ResumeTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeTenantResponse.ProtoReflect.Descriptor instead.
 func (*ResumeTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{52}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{54}
 }
 
 // A timer as operators see it.
@@ -3621,7 +3743,7 @@ type StoredTimer struct {
 
 func (x *StoredTimer) Reset() {
 	*x = StoredTimer{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[53]
+	mi := &file_keylane_v1_admin_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3633,7 +3755,7 @@ func (x *StoredTimer) String() string {
 func (*StoredTimer) ProtoMessage() {}
 
 func (x *StoredTimer) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[53]
+	mi := &file_keylane_v1_admin_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3646,7 +3768,7 @@ func (x *StoredTimer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredTimer.ProtoReflect.Descriptor instead.
 func (*StoredTimer) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{53}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *StoredTimer) GetKey() string {
@@ -3697,7 +3819,7 @@ type ListTimersRequest struct {
 
 func (x *ListTimersRequest) Reset() {
 	*x = ListTimersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[54]
+	mi := &file_keylane_v1_admin_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3709,7 +3831,7 @@ func (x *ListTimersRequest) String() string {
 func (*ListTimersRequest) ProtoMessage() {}
 
 func (x *ListTimersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[54]
+	mi := &file_keylane_v1_admin_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3722,7 +3844,7 @@ func (x *ListTimersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimersRequest.ProtoReflect.Descriptor instead.
 func (*ListTimersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{54}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *ListTimersRequest) GetQueue() string {
@@ -3763,7 +3885,7 @@ type ListTimersResponse struct {
 
 func (x *ListTimersResponse) Reset() {
 	*x = ListTimersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[55]
+	mi := &file_keylane_v1_admin_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3775,7 +3897,7 @@ func (x *ListTimersResponse) String() string {
 func (*ListTimersResponse) ProtoMessage() {}
 
 func (x *ListTimersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[55]
+	mi := &file_keylane_v1_admin_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3788,7 +3910,7 @@ func (x *ListTimersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimersResponse.ProtoReflect.Descriptor instead.
 func (*ListTimersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{55}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *ListTimersResponse) GetTimers() []*StoredTimer {
@@ -3828,7 +3950,7 @@ type Schedule struct {
 
 func (x *Schedule) Reset() {
 	*x = Schedule{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[56]
+	mi := &file_keylane_v1_admin_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3840,7 +3962,7 @@ func (x *Schedule) String() string {
 func (*Schedule) ProtoMessage() {}
 
 func (x *Schedule) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[56]
+	mi := &file_keylane_v1_admin_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3853,7 +3975,7 @@ func (x *Schedule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Schedule.ProtoReflect.Descriptor instead.
 func (*Schedule) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{56}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *Schedule) GetName() string {
@@ -3915,7 +4037,7 @@ type CreateScheduleRequest struct {
 
 func (x *CreateScheduleRequest) Reset() {
 	*x = CreateScheduleRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[57]
+	mi := &file_keylane_v1_admin_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3927,7 +4049,7 @@ func (x *CreateScheduleRequest) String() string {
 func (*CreateScheduleRequest) ProtoMessage() {}
 
 func (x *CreateScheduleRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[57]
+	mi := &file_keylane_v1_admin_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3940,7 +4062,7 @@ func (x *CreateScheduleRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateScheduleRequest.ProtoReflect.Descriptor instead.
 func (*CreateScheduleRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{57}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *CreateScheduleRequest) GetQueue() string {
@@ -3966,7 +4088,7 @@ type CreateScheduleResponse struct {
 
 func (x *CreateScheduleResponse) Reset() {
 	*x = CreateScheduleResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[58]
+	mi := &file_keylane_v1_admin_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3978,7 +4100,7 @@ func (x *CreateScheduleResponse) String() string {
 func (*CreateScheduleResponse) ProtoMessage() {}
 
 func (x *CreateScheduleResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[58]
+	mi := &file_keylane_v1_admin_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3991,7 +4113,7 @@ func (x *CreateScheduleResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateScheduleResponse.ProtoReflect.Descriptor instead.
 func (*CreateScheduleResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{58}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *CreateScheduleResponse) GetSchedule() *Schedule {
@@ -4014,7 +4136,7 @@ type ListSchedulesRequest struct {
 
 func (x *ListSchedulesRequest) Reset() {
 	*x = ListSchedulesRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[59]
+	mi := &file_keylane_v1_admin_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4026,7 +4148,7 @@ func (x *ListSchedulesRequest) String() string {
 func (*ListSchedulesRequest) ProtoMessage() {}
 
 func (x *ListSchedulesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[59]
+	mi := &file_keylane_v1_admin_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4039,7 +4161,7 @@ func (x *ListSchedulesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSchedulesRequest.ProtoReflect.Descriptor instead.
 func (*ListSchedulesRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{59}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *ListSchedulesRequest) GetQueue() string {
@@ -4080,7 +4202,7 @@ type ListSchedulesResponse struct {
 
 func (x *ListSchedulesResponse) Reset() {
 	*x = ListSchedulesResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[60]
+	mi := &file_keylane_v1_admin_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4092,7 +4214,7 @@ func (x *ListSchedulesResponse) String() string {
 func (*ListSchedulesResponse) ProtoMessage() {}
 
 func (x *ListSchedulesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[60]
+	mi := &file_keylane_v1_admin_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4105,7 +4227,7 @@ func (x *ListSchedulesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSchedulesResponse.ProtoReflect.Descriptor instead.
 func (*ListSchedulesResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{60}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{62}
 }
 
 func (x *ListSchedulesResponse) GetSchedules() []*Schedule {
@@ -4132,7 +4254,7 @@ type DeleteScheduleRequest struct {
 
 func (x *DeleteScheduleRequest) Reset() {
 	*x = DeleteScheduleRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[61]
+	mi := &file_keylane_v1_admin_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4144,7 +4266,7 @@ func (x *DeleteScheduleRequest) String() string {
 func (*DeleteScheduleRequest) ProtoMessage() {}
 
 func (x *DeleteScheduleRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[61]
+	mi := &file_keylane_v1_admin_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4157,7 +4279,7 @@ func (x *DeleteScheduleRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteScheduleRequest.ProtoReflect.Descriptor instead.
 func (*DeleteScheduleRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{61}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *DeleteScheduleRequest) GetQueue() string {
@@ -4184,7 +4306,7 @@ type DeleteScheduleResponse struct {
 
 func (x *DeleteScheduleResponse) Reset() {
 	*x = DeleteScheduleResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[62]
+	mi := &file_keylane_v1_admin_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4196,7 +4318,7 @@ func (x *DeleteScheduleResponse) String() string {
 func (*DeleteScheduleResponse) ProtoMessage() {}
 
 func (x *DeleteScheduleResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[62]
+	mi := &file_keylane_v1_admin_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4209,7 +4331,7 @@ func (x *DeleteScheduleResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteScheduleResponse.ProtoReflect.Descriptor instead.
 func (*DeleteScheduleResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{62}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *DeleteScheduleResponse) GetDeleted() bool {
@@ -4232,7 +4354,7 @@ type Assignment struct {
 
 func (x *Assignment) Reset() {
 	*x = Assignment{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[63]
+	mi := &file_keylane_v1_admin_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4244,7 +4366,7 @@ func (x *Assignment) String() string {
 func (*Assignment) ProtoMessage() {}
 
 func (x *Assignment) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[63]
+	mi := &file_keylane_v1_admin_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4257,7 +4379,7 @@ func (x *Assignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
 func (*Assignment) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{63}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{65}
 }
 
 func (x *Assignment) GetKey() string {
@@ -4302,7 +4424,7 @@ type ListAssignmentsRequest struct {
 
 func (x *ListAssignmentsRequest) Reset() {
 	*x = ListAssignmentsRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[64]
+	mi := &file_keylane_v1_admin_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4314,7 +4436,7 @@ func (x *ListAssignmentsRequest) String() string {
 func (*ListAssignmentsRequest) ProtoMessage() {}
 
 func (x *ListAssignmentsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[64]
+	mi := &file_keylane_v1_admin_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4327,7 +4449,7 @@ func (x *ListAssignmentsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAssignmentsRequest.ProtoReflect.Descriptor instead.
 func (*ListAssignmentsRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{64}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{66}
 }
 
 func (x *ListAssignmentsRequest) GetQueue() string {
@@ -4375,7 +4497,7 @@ type ListAssignmentsResponse struct {
 
 func (x *ListAssignmentsResponse) Reset() {
 	*x = ListAssignmentsResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[65]
+	mi := &file_keylane_v1_admin_proto_msgTypes[67]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4387,7 +4509,7 @@ func (x *ListAssignmentsResponse) String() string {
 func (*ListAssignmentsResponse) ProtoMessage() {}
 
 func (x *ListAssignmentsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[65]
+	mi := &file_keylane_v1_admin_proto_msgTypes[67]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4400,7 +4522,7 @@ func (x *ListAssignmentsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAssignmentsResponse.ProtoReflect.Descriptor instead.
 func (*ListAssignmentsResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{65}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{67}
 }
 
 func (x *ListAssignmentsResponse) GetAssignments() []*Assignment {
@@ -4442,7 +4564,7 @@ type Worker struct {
 
 func (x *Worker) Reset() {
 	*x = Worker{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[66]
+	mi := &file_keylane_v1_admin_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4454,7 +4576,7 @@ func (x *Worker) String() string {
 func (*Worker) ProtoMessage() {}
 
 func (x *Worker) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[66]
+	mi := &file_keylane_v1_admin_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4467,7 +4589,7 @@ func (x *Worker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Worker.ProtoReflect.Descriptor instead.
 func (*Worker) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{66}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{68}
 }
 
 func (x *Worker) GetName() string {
@@ -4565,7 +4687,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[67]
+	mi := &file_keylane_v1_admin_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4577,7 +4699,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[67]
+	mi := &file_keylane_v1_admin_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4590,7 +4712,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{67}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{69}
 }
 
 func (x *ListWorkersRequest) GetQueue() string {
@@ -4624,7 +4746,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[68]
+	mi := &file_keylane_v1_admin_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4636,7 +4758,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[68]
+	mi := &file_keylane_v1_admin_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4649,7 +4771,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{68}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{70}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*Worker {
@@ -4677,7 +4799,7 @@ type DrainWorkerRequest struct {
 
 func (x *DrainWorkerRequest) Reset() {
 	*x = DrainWorkerRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[69]
+	mi := &file_keylane_v1_admin_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4689,7 +4811,7 @@ func (x *DrainWorkerRequest) String() string {
 func (*DrainWorkerRequest) ProtoMessage() {}
 
 func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[69]
+	mi := &file_keylane_v1_admin_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4702,7 +4824,7 @@ func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerRequest.ProtoReflect.Descriptor instead.
 func (*DrainWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{69}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{71}
 }
 
 func (x *DrainWorkerRequest) GetQueue() string {
@@ -4727,7 +4849,7 @@ type DrainWorkerResponse struct {
 
 func (x *DrainWorkerResponse) Reset() {
 	*x = DrainWorkerResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[70]
+	mi := &file_keylane_v1_admin_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4739,7 +4861,7 @@ func (x *DrainWorkerResponse) String() string {
 func (*DrainWorkerResponse) ProtoMessage() {}
 
 func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[70]
+	mi := &file_keylane_v1_admin_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4752,7 +4874,7 @@ func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerResponse.ProtoReflect.Descriptor instead.
 func (*DrainWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{70}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{72}
 }
 
 type EvictWorkerRequest struct {
@@ -4766,7 +4888,7 @@ type EvictWorkerRequest struct {
 
 func (x *EvictWorkerRequest) Reset() {
 	*x = EvictWorkerRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[71]
+	mi := &file_keylane_v1_admin_proto_msgTypes[73]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4778,7 +4900,7 @@ func (x *EvictWorkerRequest) String() string {
 func (*EvictWorkerRequest) ProtoMessage() {}
 
 func (x *EvictWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[71]
+	mi := &file_keylane_v1_admin_proto_msgTypes[73]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4791,7 +4913,7 @@ func (x *EvictWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EvictWorkerRequest.ProtoReflect.Descriptor instead.
 func (*EvictWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{71}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{73}
 }
 
 func (x *EvictWorkerRequest) GetQueue() string {
@@ -4816,7 +4938,7 @@ type EvictWorkerResponse struct {
 
 func (x *EvictWorkerResponse) Reset() {
 	*x = EvictWorkerResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[72]
+	mi := &file_keylane_v1_admin_proto_msgTypes[74]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4828,7 +4950,7 @@ func (x *EvictWorkerResponse) String() string {
 func (*EvictWorkerResponse) ProtoMessage() {}
 
 func (x *EvictWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[72]
+	mi := &file_keylane_v1_admin_proto_msgTypes[74]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4841,7 +4963,7 @@ func (x *EvictWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EvictWorkerResponse.ProtoReflect.Descriptor instead.
 func (*EvictWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{72}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{74}
 }
 
 type DeadLetter struct {
@@ -4860,7 +4982,7 @@ type DeadLetter struct {
 
 func (x *DeadLetter) Reset() {
 	*x = DeadLetter{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[73]
+	mi := &file_keylane_v1_admin_proto_msgTypes[75]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4872,7 +4994,7 @@ func (x *DeadLetter) String() string {
 func (*DeadLetter) ProtoMessage() {}
 
 func (x *DeadLetter) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[73]
+	mi := &file_keylane_v1_admin_proto_msgTypes[75]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4885,7 +5007,7 @@ func (x *DeadLetter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeadLetter.ProtoReflect.Descriptor instead.
 func (*DeadLetter) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{73}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{75}
 }
 
 func (x *DeadLetter) GetKey() string {
@@ -4942,7 +5064,7 @@ type ListDeadLettersRequest struct {
 
 func (x *ListDeadLettersRequest) Reset() {
 	*x = ListDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[74]
+	mi := &file_keylane_v1_admin_proto_msgTypes[76]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4954,7 +5076,7 @@ func (x *ListDeadLettersRequest) String() string {
 func (*ListDeadLettersRequest) ProtoMessage() {}
 
 func (x *ListDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[74]
+	mi := &file_keylane_v1_admin_proto_msgTypes[76]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4967,7 +5089,7 @@ func (x *ListDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*ListDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{74}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{76}
 }
 
 func (x *ListDeadLettersRequest) GetQueue() string {
@@ -5008,7 +5130,7 @@ type ListDeadLettersResponse struct {
 
 func (x *ListDeadLettersResponse) Reset() {
 	*x = ListDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[75]
+	mi := &file_keylane_v1_admin_proto_msgTypes[77]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5020,7 +5142,7 @@ func (x *ListDeadLettersResponse) String() string {
 func (*ListDeadLettersResponse) ProtoMessage() {}
 
 func (x *ListDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[75]
+	mi := &file_keylane_v1_admin_proto_msgTypes[77]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5033,7 +5155,7 @@ func (x *ListDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*ListDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{75}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{77}
 }
 
 func (x *ListDeadLettersResponse) GetDeadLetters() []*DeadLetter {
@@ -5060,7 +5182,7 @@ type GetDeadLetterRequest struct {
 
 func (x *GetDeadLetterRequest) Reset() {
 	*x = GetDeadLetterRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[76]
+	mi := &file_keylane_v1_admin_proto_msgTypes[78]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5072,7 +5194,7 @@ func (x *GetDeadLetterRequest) String() string {
 func (*GetDeadLetterRequest) ProtoMessage() {}
 
 func (x *GetDeadLetterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[76]
+	mi := &file_keylane_v1_admin_proto_msgTypes[78]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5085,7 +5207,7 @@ func (x *GetDeadLetterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDeadLetterRequest.ProtoReflect.Descriptor instead.
 func (*GetDeadLetterRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{76}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{78}
 }
 
 func (x *GetDeadLetterRequest) GetQueue() string {
@@ -5112,7 +5234,7 @@ type GetDeadLetterResponse struct {
 
 func (x *GetDeadLetterResponse) Reset() {
 	*x = GetDeadLetterResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[77]
+	mi := &file_keylane_v1_admin_proto_msgTypes[79]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5124,7 +5246,7 @@ func (x *GetDeadLetterResponse) String() string {
 func (*GetDeadLetterResponse) ProtoMessage() {}
 
 func (x *GetDeadLetterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[77]
+	mi := &file_keylane_v1_admin_proto_msgTypes[79]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5137,7 +5259,7 @@ func (x *GetDeadLetterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDeadLetterResponse.ProtoReflect.Descriptor instead.
 func (*GetDeadLetterResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{77}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{79}
 }
 
 func (x *GetDeadLetterResponse) GetDeadLetter() *DeadLetter {
@@ -5169,7 +5291,7 @@ type DeadLetterSelection struct {
 
 func (x *DeadLetterSelection) Reset() {
 	*x = DeadLetterSelection{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[78]
+	mi := &file_keylane_v1_admin_proto_msgTypes[80]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5181,7 +5303,7 @@ func (x *DeadLetterSelection) String() string {
 func (*DeadLetterSelection) ProtoMessage() {}
 
 func (x *DeadLetterSelection) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[78]
+	mi := &file_keylane_v1_admin_proto_msgTypes[80]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5194,7 +5316,7 @@ func (x *DeadLetterSelection) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeadLetterSelection.ProtoReflect.Descriptor instead.
 func (*DeadLetterSelection) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{78}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{80}
 }
 
 func (x *DeadLetterSelection) GetWhich() isDeadLetterSelection_Which {
@@ -5263,7 +5385,7 @@ type RedriveDeadLettersRequest struct {
 
 func (x *RedriveDeadLettersRequest) Reset() {
 	*x = RedriveDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[79]
+	mi := &file_keylane_v1_admin_proto_msgTypes[81]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5275,7 +5397,7 @@ func (x *RedriveDeadLettersRequest) String() string {
 func (*RedriveDeadLettersRequest) ProtoMessage() {}
 
 func (x *RedriveDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[79]
+	mi := &file_keylane_v1_admin_proto_msgTypes[81]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5288,7 +5410,7 @@ func (x *RedriveDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RedriveDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*RedriveDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{79}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{81}
 }
 
 func (x *RedriveDeadLettersRequest) GetQueue() string {
@@ -5314,7 +5436,7 @@ type RedriveDeadLettersResponse struct {
 
 func (x *RedriveDeadLettersResponse) Reset() {
 	*x = RedriveDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[80]
+	mi := &file_keylane_v1_admin_proto_msgTypes[82]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5326,7 +5448,7 @@ func (x *RedriveDeadLettersResponse) String() string {
 func (*RedriveDeadLettersResponse) ProtoMessage() {}
 
 func (x *RedriveDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[80]
+	mi := &file_keylane_v1_admin_proto_msgTypes[82]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5339,7 +5461,7 @@ func (x *RedriveDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RedriveDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*RedriveDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{80}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{82}
 }
 
 func (x *RedriveDeadLettersResponse) GetRedriven() uint64 {
@@ -5359,7 +5481,7 @@ type PurgeDeadLettersRequest struct {
 
 func (x *PurgeDeadLettersRequest) Reset() {
 	*x = PurgeDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[81]
+	mi := &file_keylane_v1_admin_proto_msgTypes[83]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5371,7 +5493,7 @@ func (x *PurgeDeadLettersRequest) String() string {
 func (*PurgeDeadLettersRequest) ProtoMessage() {}
 
 func (x *PurgeDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[81]
+	mi := &file_keylane_v1_admin_proto_msgTypes[83]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5384,7 +5506,7 @@ func (x *PurgeDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*PurgeDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{81}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{83}
 }
 
 func (x *PurgeDeadLettersRequest) GetQueue() string {
@@ -5410,7 +5532,7 @@ type PurgeDeadLettersResponse struct {
 
 func (x *PurgeDeadLettersResponse) Reset() {
 	*x = PurgeDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[82]
+	mi := &file_keylane_v1_admin_proto_msgTypes[84]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5422,7 +5544,7 @@ func (x *PurgeDeadLettersResponse) String() string {
 func (*PurgeDeadLettersResponse) ProtoMessage() {}
 
 func (x *PurgeDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[82]
+	mi := &file_keylane_v1_admin_proto_msgTypes[84]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5435,7 +5557,7 @@ func (x *PurgeDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*PurgeDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{82}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{84}
 }
 
 func (x *PurgeDeadLettersResponse) GetPurged() uint64 {
@@ -5463,7 +5585,7 @@ type Source struct {
 
 func (x *Source) Reset() {
 	*x = Source{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[83]
+	mi := &file_keylane_v1_admin_proto_msgTypes[85]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5475,7 +5597,7 @@ func (x *Source) String() string {
 func (*Source) ProtoMessage() {}
 
 func (x *Source) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[83]
+	mi := &file_keylane_v1_admin_proto_msgTypes[85]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5488,7 +5610,7 @@ func (x *Source) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Source.ProtoReflect.Descriptor instead.
 func (*Source) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{83}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{85}
 }
 
 func (x *Source) GetName() string {
@@ -5532,7 +5654,7 @@ type ListSourcesRequest struct {
 
 func (x *ListSourcesRequest) Reset() {
 	*x = ListSourcesRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[84]
+	mi := &file_keylane_v1_admin_proto_msgTypes[86]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5544,7 +5666,7 @@ func (x *ListSourcesRequest) String() string {
 func (*ListSourcesRequest) ProtoMessage() {}
 
 func (x *ListSourcesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[84]
+	mi := &file_keylane_v1_admin_proto_msgTypes[86]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5557,7 +5679,7 @@ func (x *ListSourcesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSourcesRequest.ProtoReflect.Descriptor instead.
 func (*ListSourcesRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{84}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{86}
 }
 
 func (x *ListSourcesRequest) GetQueue() string {
@@ -5598,7 +5720,7 @@ type ListSourcesResponse struct {
 
 func (x *ListSourcesResponse) Reset() {
 	*x = ListSourcesResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[85]
+	mi := &file_keylane_v1_admin_proto_msgTypes[87]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5610,7 +5732,7 @@ func (x *ListSourcesResponse) String() string {
 func (*ListSourcesResponse) ProtoMessage() {}
 
 func (x *ListSourcesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[85]
+	mi := &file_keylane_v1_admin_proto_msgTypes[87]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5623,7 +5745,7 @@ func (x *ListSourcesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSourcesResponse.ProtoReflect.Descriptor instead.
 func (*ListSourcesResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{85}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{87}
 }
 
 func (x *ListSourcesResponse) GetSources() []*Source {
@@ -5824,7 +5946,18 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\x02id\x18\x03 \x01(\x04H\x00R\x02id\x88\x01\x01B\x05\n" +
 	"\x03_id\"!\n" +
 	"\x0fSkipKeyResponse\x12\x0e\n" +
-	"\x02id\x18\x01 \x01(\x04R\x02id\"9\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\"\xff\x01\n" +
+	"\x13ReplaceEventRequest\x12\x14\n" +
+	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\x12\x0e\n" +
+	"\x02id\x18\x03 \x01(\x04R\x02id\x12\x18\n" +
+	"\apayload\x18\x04 \x01(\fR\apayload\x12\x12\n" +
+	"\x04type\x18\x05 \x01(\tR\x04type\x12F\n" +
+	"\aheaders\x18\x06 \x03(\v2,.keylane.v1.ReplaceEventRequest.HeadersEntryR\aheaders\x1a:\n" +
+	"\fHeadersEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x16\n" +
+	"\x14ReplaceEventResponse\"9\n" +
 	"\x0fPurgeKeyRequest\x12\x14\n" +
 	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\"*\n" +
@@ -6087,7 +6220,7 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\x14WORKER_STATUS_ACTIVE\x10\x01\x12\x1a\n" +
 	"\x16WORKER_STATUS_DRAINING\x10\x02\x12\x18\n" +
 	"\x14WORKER_STATUS_SILENT\x10\x03\x12\x16\n" +
-	"\x12WORKER_STATUS_GONE\x10\x042\xad\x16\n" +
+	"\x12WORKER_STATUS_GONE\x10\x042\x80\x17\n" +
 	"\fAdminService\x12N\n" +
 	"\vCreateQueue\x12\x1e.keylane.v1.CreateQueueRequest\x1a\x1f.keylane.v1.CreateQueueResponse\x12N\n" +
 	"\vUpdateQueue\x12\x1e.keylane.v1.UpdateQueueRequest\x1a\x1f.keylane.v1.UpdateQueueResponse\x12E\n" +
@@ -6104,7 +6237,8 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\x06GetKey\x12\x19.keylane.v1.GetKeyRequest\x1a\x1a.keylane.v1.GetKeyResponse\x12E\n" +
 	"\bListKeys\x12\x1b.keylane.v1.ListKeysRequest\x1a\x1c.keylane.v1.ListKeysResponse\x12H\n" +
 	"\tResumeKey\x12\x1c.keylane.v1.ResumeKeyRequest\x1a\x1d.keylane.v1.ResumeKeyResponse\x12B\n" +
-	"\aSkipKey\x12\x1a.keylane.v1.SkipKeyRequest\x1a\x1b.keylane.v1.SkipKeyResponse\x12E\n" +
+	"\aSkipKey\x12\x1a.keylane.v1.SkipKeyRequest\x1a\x1b.keylane.v1.SkipKeyResponse\x12Q\n" +
+	"\fReplaceEvent\x12\x1f.keylane.v1.ReplaceEventRequest\x1a .keylane.v1.ReplaceEventResponse\x12E\n" +
 	"\bPurgeKey\x12\x1b.keylane.v1.PurgeKeyRequest\x1a\x1c.keylane.v1.PurgeKeyResponse\x12?\n" +
 	"\x06BanKey\x12\x19.keylane.v1.BanKeyRequest\x1a\x1a.keylane.v1.BanKeyResponse\x12E\n" +
 	"\bUnbanKey\x12\x1b.keylane.v1.UnbanKeyRequest\x1a\x1c.keylane.v1.UnbanKeyResponse\x12B\n" +
@@ -6143,7 +6277,7 @@ func file_keylane_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_keylane_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_keylane_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 92)
+var file_keylane_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 95)
 var file_keylane_v1_admin_proto_goTypes = []any{
 	(KeyStatus)(0),                     // 0: keylane.v1.KeyStatus
 	(Limit)(0),                         // 1: keylane.v1.Limit
@@ -6182,202 +6316,208 @@ var file_keylane_v1_admin_proto_goTypes = []any{
 	(*ResumeKeyResponse)(nil),          // 34: keylane.v1.ResumeKeyResponse
 	(*SkipKeyRequest)(nil),             // 35: keylane.v1.SkipKeyRequest
 	(*SkipKeyResponse)(nil),            // 36: keylane.v1.SkipKeyResponse
-	(*PurgeKeyRequest)(nil),            // 37: keylane.v1.PurgeKeyRequest
-	(*PurgeKeyResponse)(nil),           // 38: keylane.v1.PurgeKeyResponse
-	(*BanKeyRequest)(nil),              // 39: keylane.v1.BanKeyRequest
-	(*BanKeyResponse)(nil),             // 40: keylane.v1.BanKeyResponse
-	(*UnbanKeyRequest)(nil),            // 41: keylane.v1.UnbanKeyRequest
-	(*UnbanKeyResponse)(nil),           // 42: keylane.v1.UnbanKeyResponse
-	(*MoveKeyRequest)(nil),             // 43: keylane.v1.MoveKeyRequest
-	(*MoveKeyResponse)(nil),            // 44: keylane.v1.MoveKeyResponse
-	(*ClearKeyStateRequest)(nil),       // 45: keylane.v1.ClearKeyStateRequest
-	(*ClearKeyStateResponse)(nil),      // 46: keylane.v1.ClearKeyStateResponse
-	(*Tenant)(nil),                     // 47: keylane.v1.Tenant
-	(*GetTenantRequest)(nil),           // 48: keylane.v1.GetTenantRequest
-	(*GetTenantResponse)(nil),          // 49: keylane.v1.GetTenantResponse
-	(*ListTenantsRequest)(nil),         // 50: keylane.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),        // 51: keylane.v1.ListTenantsResponse
-	(*UpdateTenantRequest)(nil),        // 52: keylane.v1.UpdateTenantRequest
-	(*UpdateTenantResponse)(nil),       // 53: keylane.v1.UpdateTenantResponse
-	(*PauseTenantRequest)(nil),         // 54: keylane.v1.PauseTenantRequest
-	(*PauseTenantResponse)(nil),        // 55: keylane.v1.PauseTenantResponse
-	(*ResumeTenantRequest)(nil),        // 56: keylane.v1.ResumeTenantRequest
-	(*ResumeTenantResponse)(nil),       // 57: keylane.v1.ResumeTenantResponse
-	(*StoredTimer)(nil),                // 58: keylane.v1.StoredTimer
-	(*ListTimersRequest)(nil),          // 59: keylane.v1.ListTimersRequest
-	(*ListTimersResponse)(nil),         // 60: keylane.v1.ListTimersResponse
-	(*Schedule)(nil),                   // 61: keylane.v1.Schedule
-	(*CreateScheduleRequest)(nil),      // 62: keylane.v1.CreateScheduleRequest
-	(*CreateScheduleResponse)(nil),     // 63: keylane.v1.CreateScheduleResponse
-	(*ListSchedulesRequest)(nil),       // 64: keylane.v1.ListSchedulesRequest
-	(*ListSchedulesResponse)(nil),      // 65: keylane.v1.ListSchedulesResponse
-	(*DeleteScheduleRequest)(nil),      // 66: keylane.v1.DeleteScheduleRequest
-	(*DeleteScheduleResponse)(nil),     // 67: keylane.v1.DeleteScheduleResponse
-	(*Assignment)(nil),                 // 68: keylane.v1.Assignment
-	(*ListAssignmentsRequest)(nil),     // 69: keylane.v1.ListAssignmentsRequest
-	(*ListAssignmentsResponse)(nil),    // 70: keylane.v1.ListAssignmentsResponse
-	(*Worker)(nil),                     // 71: keylane.v1.Worker
-	(*ListWorkersRequest)(nil),         // 72: keylane.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil),        // 73: keylane.v1.ListWorkersResponse
-	(*DrainWorkerRequest)(nil),         // 74: keylane.v1.DrainWorkerRequest
-	(*DrainWorkerResponse)(nil),        // 75: keylane.v1.DrainWorkerResponse
-	(*EvictWorkerRequest)(nil),         // 76: keylane.v1.EvictWorkerRequest
-	(*EvictWorkerResponse)(nil),        // 77: keylane.v1.EvictWorkerResponse
-	(*DeadLetter)(nil),                 // 78: keylane.v1.DeadLetter
-	(*ListDeadLettersRequest)(nil),     // 79: keylane.v1.ListDeadLettersRequest
-	(*ListDeadLettersResponse)(nil),    // 80: keylane.v1.ListDeadLettersResponse
-	(*GetDeadLetterRequest)(nil),       // 81: keylane.v1.GetDeadLetterRequest
-	(*GetDeadLetterResponse)(nil),      // 82: keylane.v1.GetDeadLetterResponse
-	(*DeadLetterSelection)(nil),        // 83: keylane.v1.DeadLetterSelection
-	(*RedriveDeadLettersRequest)(nil),  // 84: keylane.v1.RedriveDeadLettersRequest
-	(*RedriveDeadLettersResponse)(nil), // 85: keylane.v1.RedriveDeadLettersResponse
-	(*PurgeDeadLettersRequest)(nil),    // 86: keylane.v1.PurgeDeadLettersRequest
-	(*PurgeDeadLettersResponse)(nil),   // 87: keylane.v1.PurgeDeadLettersResponse
-	(*Source)(nil),                     // 88: keylane.v1.Source
-	(*ListSourcesRequest)(nil),         // 89: keylane.v1.ListSourcesRequest
-	(*ListSourcesResponse)(nil),        // 90: keylane.v1.ListSourcesResponse
-	nil,                                // 91: keylane.v1.Queue.SettingsEntry
-	nil,                                // 92: keylane.v1.CreateQueueRequest.SettingsEntry
-	nil,                                // 93: keylane.v1.UpdateQueueRequest.SettingsEntry
-	nil,                                // 94: keylane.v1.StoredEvent.HeadersEntry
-	nil,                                // 95: keylane.v1.Tenant.SettingsEntry
-	nil,                                // 96: keylane.v1.UpdateTenantRequest.SettingsEntry
-	(*durationpb.Duration)(nil),        // 97: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),      // 98: google.protobuf.Timestamp
+	(*ReplaceEventRequest)(nil),        // 37: keylane.v1.ReplaceEventRequest
+	(*ReplaceEventResponse)(nil),       // 38: keylane.v1.ReplaceEventResponse
+	(*PurgeKeyRequest)(nil),            // 39: keylane.v1.PurgeKeyRequest
+	(*PurgeKeyResponse)(nil),           // 40: keylane.v1.PurgeKeyResponse
+	(*BanKeyRequest)(nil),              // 41: keylane.v1.BanKeyRequest
+	(*BanKeyResponse)(nil),             // 42: keylane.v1.BanKeyResponse
+	(*UnbanKeyRequest)(nil),            // 43: keylane.v1.UnbanKeyRequest
+	(*UnbanKeyResponse)(nil),           // 44: keylane.v1.UnbanKeyResponse
+	(*MoveKeyRequest)(nil),             // 45: keylane.v1.MoveKeyRequest
+	(*MoveKeyResponse)(nil),            // 46: keylane.v1.MoveKeyResponse
+	(*ClearKeyStateRequest)(nil),       // 47: keylane.v1.ClearKeyStateRequest
+	(*ClearKeyStateResponse)(nil),      // 48: keylane.v1.ClearKeyStateResponse
+	(*Tenant)(nil),                     // 49: keylane.v1.Tenant
+	(*GetTenantRequest)(nil),           // 50: keylane.v1.GetTenantRequest
+	(*GetTenantResponse)(nil),          // 51: keylane.v1.GetTenantResponse
+	(*ListTenantsRequest)(nil),         // 52: keylane.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),        // 53: keylane.v1.ListTenantsResponse
+	(*UpdateTenantRequest)(nil),        // 54: keylane.v1.UpdateTenantRequest
+	(*UpdateTenantResponse)(nil),       // 55: keylane.v1.UpdateTenantResponse
+	(*PauseTenantRequest)(nil),         // 56: keylane.v1.PauseTenantRequest
+	(*PauseTenantResponse)(nil),        // 57: keylane.v1.PauseTenantResponse
+	(*ResumeTenantRequest)(nil),        // 58: keylane.v1.ResumeTenantRequest
+	(*ResumeTenantResponse)(nil),       // 59: keylane.v1.ResumeTenantResponse
+	(*StoredTimer)(nil),                // 60: keylane.v1.StoredTimer
+	(*ListTimersRequest)(nil),          // 61: keylane.v1.ListTimersRequest
+	(*ListTimersResponse)(nil),         // 62: keylane.v1.ListTimersResponse
+	(*Schedule)(nil),                   // 63: keylane.v1.Schedule
+	(*CreateScheduleRequest)(nil),      // 64: keylane.v1.CreateScheduleRequest
+	(*CreateScheduleResponse)(nil),     // 65: keylane.v1.CreateScheduleResponse
+	(*ListSchedulesRequest)(nil),       // 66: keylane.v1.ListSchedulesRequest
+	(*ListSchedulesResponse)(nil),      // 67: keylane.v1.ListSchedulesResponse
+	(*DeleteScheduleRequest)(nil),      // 68: keylane.v1.DeleteScheduleRequest
+	(*DeleteScheduleResponse)(nil),     // 69: keylane.v1.DeleteScheduleResponse
+	(*Assignment)(nil),                 // 70: keylane.v1.Assignment
+	(*ListAssignmentsRequest)(nil),     // 71: keylane.v1.ListAssignmentsRequest
+	(*ListAssignmentsResponse)(nil),    // 72: keylane.v1.ListAssignmentsResponse
+	(*Worker)(nil),                     // 73: keylane.v1.Worker
+	(*ListWorkersRequest)(nil),         // 74: keylane.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil),        // 75: keylane.v1.ListWorkersResponse
+	(*DrainWorkerRequest)(nil),         // 76: keylane.v1.DrainWorkerRequest
+	(*DrainWorkerResponse)(nil),        // 77: keylane.v1.DrainWorkerResponse
+	(*EvictWorkerRequest)(nil),         // 78: keylane.v1.EvictWorkerRequest
+	(*EvictWorkerResponse)(nil),        // 79: keylane.v1.EvictWorkerResponse
+	(*DeadLetter)(nil),                 // 80: keylane.v1.DeadLetter
+	(*ListDeadLettersRequest)(nil),     // 81: keylane.v1.ListDeadLettersRequest
+	(*ListDeadLettersResponse)(nil),    // 82: keylane.v1.ListDeadLettersResponse
+	(*GetDeadLetterRequest)(nil),       // 83: keylane.v1.GetDeadLetterRequest
+	(*GetDeadLetterResponse)(nil),      // 84: keylane.v1.GetDeadLetterResponse
+	(*DeadLetterSelection)(nil),        // 85: keylane.v1.DeadLetterSelection
+	(*RedriveDeadLettersRequest)(nil),  // 86: keylane.v1.RedriveDeadLettersRequest
+	(*RedriveDeadLettersResponse)(nil), // 87: keylane.v1.RedriveDeadLettersResponse
+	(*PurgeDeadLettersRequest)(nil),    // 88: keylane.v1.PurgeDeadLettersRequest
+	(*PurgeDeadLettersResponse)(nil),   // 89: keylane.v1.PurgeDeadLettersResponse
+	(*Source)(nil),                     // 90: keylane.v1.Source
+	(*ListSourcesRequest)(nil),         // 91: keylane.v1.ListSourcesRequest
+	(*ListSourcesResponse)(nil),        // 92: keylane.v1.ListSourcesResponse
+	nil,                                // 93: keylane.v1.Queue.SettingsEntry
+	nil,                                // 94: keylane.v1.CreateQueueRequest.SettingsEntry
+	nil,                                // 95: keylane.v1.UpdateQueueRequest.SettingsEntry
+	nil,                                // 96: keylane.v1.StoredEvent.HeadersEntry
+	nil,                                // 97: keylane.v1.ReplaceEventRequest.HeadersEntry
+	nil,                                // 98: keylane.v1.Tenant.SettingsEntry
+	nil,                                // 99: keylane.v1.UpdateTenantRequest.SettingsEntry
+	(*durationpb.Duration)(nil),        // 100: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),      // 101: google.protobuf.Timestamp
 }
 var file_keylane_v1_admin_proto_depIdxs = []int32{
-	91, // 0: keylane.v1.Queue.settings:type_name -> keylane.v1.Queue.SettingsEntry
-	97, // 1: keylane.v1.Queue.oldest_age:type_name -> google.protobuf.Duration
-	7,  // 2: keylane.v1.Queue.counters:type_name -> keylane.v1.QueueCounters
-	6,  // 3: keylane.v1.Queue.targets:type_name -> keylane.v1.OutboxTarget
-	97, // 4: keylane.v1.OutboxTarget.oldest_age:type_name -> google.protobuf.Duration
-	98, // 5: keylane.v1.QueueCounters.since:type_name -> google.protobuf.Timestamp
-	92, // 6: keylane.v1.CreateQueueRequest.settings:type_name -> keylane.v1.CreateQueueRequest.SettingsEntry
-	5,  // 7: keylane.v1.CreateQueueResponse.queue:type_name -> keylane.v1.Queue
-	93, // 8: keylane.v1.UpdateQueueRequest.settings:type_name -> keylane.v1.UpdateQueueRequest.SettingsEntry
-	5,  // 9: keylane.v1.UpdateQueueResponse.queue:type_name -> keylane.v1.Queue
-	5,  // 10: keylane.v1.GetQueueResponse.queue:type_name -> keylane.v1.Queue
-	5,  // 11: keylane.v1.ListQueuesResponse.queues:type_name -> keylane.v1.Queue
-	94, // 12: keylane.v1.StoredEvent.headers:type_name -> keylane.v1.StoredEvent.HeadersEntry
-	98, // 13: keylane.v1.StoredEvent.push_time:type_name -> google.protobuf.Timestamp
-	24, // 14: keylane.v1.PeekResponse.events:type_name -> keylane.v1.StoredEvent
-	0,  // 15: keylane.v1.Key.status:type_name -> keylane.v1.KeyStatus
-	97, // 16: keylane.v1.Key.age:type_name -> google.protobuf.Duration
-	28, // 17: keylane.v1.Key.lease:type_name -> keylane.v1.KeyLease
-	97, // 18: keylane.v1.Key.wait:type_name -> google.protobuf.Duration
-	97, // 19: keylane.v1.Key.ban_left:type_name -> google.protobuf.Duration
-	1,  // 20: keylane.v1.Key.limit:type_name -> keylane.v1.Limit
-	97, // 21: keylane.v1.KeyLease.age:type_name -> google.protobuf.Duration
-	97, // 22: keylane.v1.KeyLease.expires_in:type_name -> google.protobuf.Duration
-	27, // 23: keylane.v1.GetKeyResponse.key:type_name -> keylane.v1.Key
-	0,  // 24: keylane.v1.ListKeysRequest.status:type_name -> keylane.v1.KeyStatus
-	2,  // 25: keylane.v1.ListKeysRequest.order:type_name -> keylane.v1.KeyOrder
-	27, // 26: keylane.v1.ListKeysResponse.keys:type_name -> keylane.v1.Key
-	97, // 27: keylane.v1.BanKeyRequest.duration:type_name -> google.protobuf.Duration
-	95, // 28: keylane.v1.Tenant.settings:type_name -> keylane.v1.Tenant.SettingsEntry
-	97, // 29: keylane.v1.Tenant.oldest_age:type_name -> google.protobuf.Duration
-	1,  // 30: keylane.v1.Tenant.limit:type_name -> keylane.v1.Limit
-	97, // 31: keylane.v1.Tenant.wait:type_name -> google.protobuf.Duration
-	47, // 32: keylane.v1.GetTenantResponse.tenant:type_name -> keylane.v1.Tenant
-	3,  // 33: keylane.v1.ListTenantsRequest.order:type_name -> keylane.v1.TenantOrder
-	47, // 34: keylane.v1.ListTenantsResponse.tenants:type_name -> keylane.v1.Tenant
-	96, // 35: keylane.v1.UpdateTenantRequest.settings:type_name -> keylane.v1.UpdateTenantRequest.SettingsEntry
-	47, // 36: keylane.v1.UpdateTenantResponse.tenant:type_name -> keylane.v1.Tenant
-	98, // 37: keylane.v1.StoredTimer.due_time:type_name -> google.protobuf.Timestamp
-	58, // 38: keylane.v1.ListTimersResponse.timers:type_name -> keylane.v1.StoredTimer
-	98, // 39: keylane.v1.Schedule.next_time:type_name -> google.protobuf.Timestamp
-	61, // 40: keylane.v1.CreateScheduleRequest.schedule:type_name -> keylane.v1.Schedule
-	61, // 41: keylane.v1.CreateScheduleResponse.schedule:type_name -> keylane.v1.Schedule
-	61, // 42: keylane.v1.ListSchedulesResponse.schedules:type_name -> keylane.v1.Schedule
-	0,  // 43: keylane.v1.Assignment.status:type_name -> keylane.v1.KeyStatus
-	68, // 44: keylane.v1.ListAssignmentsResponse.assignments:type_name -> keylane.v1.Assignment
-	4,  // 45: keylane.v1.Worker.status:type_name -> keylane.v1.WorkerStatus
-	97, // 46: keylane.v1.Worker.age:type_name -> google.protobuf.Duration
-	71, // 47: keylane.v1.ListWorkersResponse.workers:type_name -> keylane.v1.Worker
-	98, // 48: keylane.v1.DeadLetter.dead_time:type_name -> google.protobuf.Timestamp
-	78, // 49: keylane.v1.ListDeadLettersResponse.dead_letters:type_name -> keylane.v1.DeadLetter
-	78, // 50: keylane.v1.GetDeadLetterResponse.dead_letter:type_name -> keylane.v1.DeadLetter
-	24, // 51: keylane.v1.GetDeadLetterResponse.event:type_name -> keylane.v1.StoredEvent
-	83, // 52: keylane.v1.RedriveDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
-	83, // 53: keylane.v1.PurgeDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
-	88, // 54: keylane.v1.ListSourcesResponse.sources:type_name -> keylane.v1.Source
-	8,  // 55: keylane.v1.AdminService.CreateQueue:input_type -> keylane.v1.CreateQueueRequest
-	10, // 56: keylane.v1.AdminService.UpdateQueue:input_type -> keylane.v1.UpdateQueueRequest
-	12, // 57: keylane.v1.AdminService.GetQueue:input_type -> keylane.v1.GetQueueRequest
-	14, // 58: keylane.v1.AdminService.ListQueues:input_type -> keylane.v1.ListQueuesRequest
-	16, // 59: keylane.v1.AdminService.DeleteQueue:input_type -> keylane.v1.DeleteQueueRequest
-	18, // 60: keylane.v1.AdminService.PauseQueue:input_type -> keylane.v1.PauseQueueRequest
-	20, // 61: keylane.v1.AdminService.ResumeQueue:input_type -> keylane.v1.ResumeQueueRequest
-	22, // 62: keylane.v1.AdminService.PurgeQueue:input_type -> keylane.v1.PurgeQueueRequest
-	25, // 63: keylane.v1.AdminService.Peek:input_type -> keylane.v1.PeekRequest
-	29, // 64: keylane.v1.AdminService.GetKey:input_type -> keylane.v1.GetKeyRequest
-	31, // 65: keylane.v1.AdminService.ListKeys:input_type -> keylane.v1.ListKeysRequest
-	33, // 66: keylane.v1.AdminService.ResumeKey:input_type -> keylane.v1.ResumeKeyRequest
-	35, // 67: keylane.v1.AdminService.SkipKey:input_type -> keylane.v1.SkipKeyRequest
-	37, // 68: keylane.v1.AdminService.PurgeKey:input_type -> keylane.v1.PurgeKeyRequest
-	39, // 69: keylane.v1.AdminService.BanKey:input_type -> keylane.v1.BanKeyRequest
-	41, // 70: keylane.v1.AdminService.UnbanKey:input_type -> keylane.v1.UnbanKeyRequest
-	43, // 71: keylane.v1.AdminService.MoveKey:input_type -> keylane.v1.MoveKeyRequest
-	45, // 72: keylane.v1.AdminService.ClearKeyState:input_type -> keylane.v1.ClearKeyStateRequest
-	48, // 73: keylane.v1.AdminService.GetTenant:input_type -> keylane.v1.GetTenantRequest
-	50, // 74: keylane.v1.AdminService.ListTenants:input_type -> keylane.v1.ListTenantsRequest
-	52, // 75: keylane.v1.AdminService.UpdateTenant:input_type -> keylane.v1.UpdateTenantRequest
-	54, // 76: keylane.v1.AdminService.PauseTenant:input_type -> keylane.v1.PauseTenantRequest
-	56, // 77: keylane.v1.AdminService.ResumeTenant:input_type -> keylane.v1.ResumeTenantRequest
-	59, // 78: keylane.v1.AdminService.ListTimers:input_type -> keylane.v1.ListTimersRequest
-	62, // 79: keylane.v1.AdminService.CreateSchedule:input_type -> keylane.v1.CreateScheduleRequest
-	64, // 80: keylane.v1.AdminService.ListSchedules:input_type -> keylane.v1.ListSchedulesRequest
-	66, // 81: keylane.v1.AdminService.DeleteSchedule:input_type -> keylane.v1.DeleteScheduleRequest
-	69, // 82: keylane.v1.AdminService.ListAssignments:input_type -> keylane.v1.ListAssignmentsRequest
-	72, // 83: keylane.v1.AdminService.ListWorkers:input_type -> keylane.v1.ListWorkersRequest
-	74, // 84: keylane.v1.AdminService.DrainWorker:input_type -> keylane.v1.DrainWorkerRequest
-	76, // 85: keylane.v1.AdminService.EvictWorker:input_type -> keylane.v1.EvictWorkerRequest
-	79, // 86: keylane.v1.AdminService.ListDeadLetters:input_type -> keylane.v1.ListDeadLettersRequest
-	81, // 87: keylane.v1.AdminService.GetDeadLetter:input_type -> keylane.v1.GetDeadLetterRequest
-	84, // 88: keylane.v1.AdminService.RedriveDeadLetters:input_type -> keylane.v1.RedriveDeadLettersRequest
-	86, // 89: keylane.v1.AdminService.PurgeDeadLetters:input_type -> keylane.v1.PurgeDeadLettersRequest
-	89, // 90: keylane.v1.AdminService.ListSources:input_type -> keylane.v1.ListSourcesRequest
-	9,  // 91: keylane.v1.AdminService.CreateQueue:output_type -> keylane.v1.CreateQueueResponse
-	11, // 92: keylane.v1.AdminService.UpdateQueue:output_type -> keylane.v1.UpdateQueueResponse
-	13, // 93: keylane.v1.AdminService.GetQueue:output_type -> keylane.v1.GetQueueResponse
-	15, // 94: keylane.v1.AdminService.ListQueues:output_type -> keylane.v1.ListQueuesResponse
-	17, // 95: keylane.v1.AdminService.DeleteQueue:output_type -> keylane.v1.DeleteQueueResponse
-	19, // 96: keylane.v1.AdminService.PauseQueue:output_type -> keylane.v1.PauseQueueResponse
-	21, // 97: keylane.v1.AdminService.ResumeQueue:output_type -> keylane.v1.ResumeQueueResponse
-	23, // 98: keylane.v1.AdminService.PurgeQueue:output_type -> keylane.v1.PurgeQueueResponse
-	26, // 99: keylane.v1.AdminService.Peek:output_type -> keylane.v1.PeekResponse
-	30, // 100: keylane.v1.AdminService.GetKey:output_type -> keylane.v1.GetKeyResponse
-	32, // 101: keylane.v1.AdminService.ListKeys:output_type -> keylane.v1.ListKeysResponse
-	34, // 102: keylane.v1.AdminService.ResumeKey:output_type -> keylane.v1.ResumeKeyResponse
-	36, // 103: keylane.v1.AdminService.SkipKey:output_type -> keylane.v1.SkipKeyResponse
-	38, // 104: keylane.v1.AdminService.PurgeKey:output_type -> keylane.v1.PurgeKeyResponse
-	40, // 105: keylane.v1.AdminService.BanKey:output_type -> keylane.v1.BanKeyResponse
-	42, // 106: keylane.v1.AdminService.UnbanKey:output_type -> keylane.v1.UnbanKeyResponse
-	44, // 107: keylane.v1.AdminService.MoveKey:output_type -> keylane.v1.MoveKeyResponse
-	46, // 108: keylane.v1.AdminService.ClearKeyState:output_type -> keylane.v1.ClearKeyStateResponse
-	49, // 109: keylane.v1.AdminService.GetTenant:output_type -> keylane.v1.GetTenantResponse
-	51, // 110: keylane.v1.AdminService.ListTenants:output_type -> keylane.v1.ListTenantsResponse
-	53, // 111: keylane.v1.AdminService.UpdateTenant:output_type -> keylane.v1.UpdateTenantResponse
-	55, // 112: keylane.v1.AdminService.PauseTenant:output_type -> keylane.v1.PauseTenantResponse
-	57, // 113: keylane.v1.AdminService.ResumeTenant:output_type -> keylane.v1.ResumeTenantResponse
-	60, // 114: keylane.v1.AdminService.ListTimers:output_type -> keylane.v1.ListTimersResponse
-	63, // 115: keylane.v1.AdminService.CreateSchedule:output_type -> keylane.v1.CreateScheduleResponse
-	65, // 116: keylane.v1.AdminService.ListSchedules:output_type -> keylane.v1.ListSchedulesResponse
-	67, // 117: keylane.v1.AdminService.DeleteSchedule:output_type -> keylane.v1.DeleteScheduleResponse
-	70, // 118: keylane.v1.AdminService.ListAssignments:output_type -> keylane.v1.ListAssignmentsResponse
-	73, // 119: keylane.v1.AdminService.ListWorkers:output_type -> keylane.v1.ListWorkersResponse
-	75, // 120: keylane.v1.AdminService.DrainWorker:output_type -> keylane.v1.DrainWorkerResponse
-	77, // 121: keylane.v1.AdminService.EvictWorker:output_type -> keylane.v1.EvictWorkerResponse
-	80, // 122: keylane.v1.AdminService.ListDeadLetters:output_type -> keylane.v1.ListDeadLettersResponse
-	82, // 123: keylane.v1.AdminService.GetDeadLetter:output_type -> keylane.v1.GetDeadLetterResponse
-	85, // 124: keylane.v1.AdminService.RedriveDeadLetters:output_type -> keylane.v1.RedriveDeadLettersResponse
-	87, // 125: keylane.v1.AdminService.PurgeDeadLetters:output_type -> keylane.v1.PurgeDeadLettersResponse
-	90, // 126: keylane.v1.AdminService.ListSources:output_type -> keylane.v1.ListSourcesResponse
-	91, // [91:127] is the sub-list for method output_type
-	55, // [55:91] is the sub-list for method input_type
-	55, // [55:55] is the sub-list for extension type_name
-	55, // [55:55] is the sub-list for extension extendee
-	0,  // [0:55] is the sub-list for field type_name
+	93,  // 0: keylane.v1.Queue.settings:type_name -> keylane.v1.Queue.SettingsEntry
+	100, // 1: keylane.v1.Queue.oldest_age:type_name -> google.protobuf.Duration
+	7,   // 2: keylane.v1.Queue.counters:type_name -> keylane.v1.QueueCounters
+	6,   // 3: keylane.v1.Queue.targets:type_name -> keylane.v1.OutboxTarget
+	100, // 4: keylane.v1.OutboxTarget.oldest_age:type_name -> google.protobuf.Duration
+	101, // 5: keylane.v1.QueueCounters.since:type_name -> google.protobuf.Timestamp
+	94,  // 6: keylane.v1.CreateQueueRequest.settings:type_name -> keylane.v1.CreateQueueRequest.SettingsEntry
+	5,   // 7: keylane.v1.CreateQueueResponse.queue:type_name -> keylane.v1.Queue
+	95,  // 8: keylane.v1.UpdateQueueRequest.settings:type_name -> keylane.v1.UpdateQueueRequest.SettingsEntry
+	5,   // 9: keylane.v1.UpdateQueueResponse.queue:type_name -> keylane.v1.Queue
+	5,   // 10: keylane.v1.GetQueueResponse.queue:type_name -> keylane.v1.Queue
+	5,   // 11: keylane.v1.ListQueuesResponse.queues:type_name -> keylane.v1.Queue
+	96,  // 12: keylane.v1.StoredEvent.headers:type_name -> keylane.v1.StoredEvent.HeadersEntry
+	101, // 13: keylane.v1.StoredEvent.push_time:type_name -> google.protobuf.Timestamp
+	24,  // 14: keylane.v1.PeekResponse.events:type_name -> keylane.v1.StoredEvent
+	0,   // 15: keylane.v1.Key.status:type_name -> keylane.v1.KeyStatus
+	100, // 16: keylane.v1.Key.age:type_name -> google.protobuf.Duration
+	28,  // 17: keylane.v1.Key.lease:type_name -> keylane.v1.KeyLease
+	100, // 18: keylane.v1.Key.wait:type_name -> google.protobuf.Duration
+	100, // 19: keylane.v1.Key.ban_left:type_name -> google.protobuf.Duration
+	1,   // 20: keylane.v1.Key.limit:type_name -> keylane.v1.Limit
+	100, // 21: keylane.v1.KeyLease.age:type_name -> google.protobuf.Duration
+	100, // 22: keylane.v1.KeyLease.expires_in:type_name -> google.protobuf.Duration
+	27,  // 23: keylane.v1.GetKeyResponse.key:type_name -> keylane.v1.Key
+	0,   // 24: keylane.v1.ListKeysRequest.status:type_name -> keylane.v1.KeyStatus
+	2,   // 25: keylane.v1.ListKeysRequest.order:type_name -> keylane.v1.KeyOrder
+	27,  // 26: keylane.v1.ListKeysResponse.keys:type_name -> keylane.v1.Key
+	97,  // 27: keylane.v1.ReplaceEventRequest.headers:type_name -> keylane.v1.ReplaceEventRequest.HeadersEntry
+	100, // 28: keylane.v1.BanKeyRequest.duration:type_name -> google.protobuf.Duration
+	98,  // 29: keylane.v1.Tenant.settings:type_name -> keylane.v1.Tenant.SettingsEntry
+	100, // 30: keylane.v1.Tenant.oldest_age:type_name -> google.protobuf.Duration
+	1,   // 31: keylane.v1.Tenant.limit:type_name -> keylane.v1.Limit
+	100, // 32: keylane.v1.Tenant.wait:type_name -> google.protobuf.Duration
+	49,  // 33: keylane.v1.GetTenantResponse.tenant:type_name -> keylane.v1.Tenant
+	3,   // 34: keylane.v1.ListTenantsRequest.order:type_name -> keylane.v1.TenantOrder
+	49,  // 35: keylane.v1.ListTenantsResponse.tenants:type_name -> keylane.v1.Tenant
+	99,  // 36: keylane.v1.UpdateTenantRequest.settings:type_name -> keylane.v1.UpdateTenantRequest.SettingsEntry
+	49,  // 37: keylane.v1.UpdateTenantResponse.tenant:type_name -> keylane.v1.Tenant
+	101, // 38: keylane.v1.StoredTimer.due_time:type_name -> google.protobuf.Timestamp
+	60,  // 39: keylane.v1.ListTimersResponse.timers:type_name -> keylane.v1.StoredTimer
+	101, // 40: keylane.v1.Schedule.next_time:type_name -> google.protobuf.Timestamp
+	63,  // 41: keylane.v1.CreateScheduleRequest.schedule:type_name -> keylane.v1.Schedule
+	63,  // 42: keylane.v1.CreateScheduleResponse.schedule:type_name -> keylane.v1.Schedule
+	63,  // 43: keylane.v1.ListSchedulesResponse.schedules:type_name -> keylane.v1.Schedule
+	0,   // 44: keylane.v1.Assignment.status:type_name -> keylane.v1.KeyStatus
+	70,  // 45: keylane.v1.ListAssignmentsResponse.assignments:type_name -> keylane.v1.Assignment
+	4,   // 46: keylane.v1.Worker.status:type_name -> keylane.v1.WorkerStatus
+	100, // 47: keylane.v1.Worker.age:type_name -> google.protobuf.Duration
+	73,  // 48: keylane.v1.ListWorkersResponse.workers:type_name -> keylane.v1.Worker
+	101, // 49: keylane.v1.DeadLetter.dead_time:type_name -> google.protobuf.Timestamp
+	80,  // 50: keylane.v1.ListDeadLettersResponse.dead_letters:type_name -> keylane.v1.DeadLetter
+	80,  // 51: keylane.v1.GetDeadLetterResponse.dead_letter:type_name -> keylane.v1.DeadLetter
+	24,  // 52: keylane.v1.GetDeadLetterResponse.event:type_name -> keylane.v1.StoredEvent
+	85,  // 53: keylane.v1.RedriveDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
+	85,  // 54: keylane.v1.PurgeDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
+	90,  // 55: keylane.v1.ListSourcesResponse.sources:type_name -> keylane.v1.Source
+	8,   // 56: keylane.v1.AdminService.CreateQueue:input_type -> keylane.v1.CreateQueueRequest
+	10,  // 57: keylane.v1.AdminService.UpdateQueue:input_type -> keylane.v1.UpdateQueueRequest
+	12,  // 58: keylane.v1.AdminService.GetQueue:input_type -> keylane.v1.GetQueueRequest
+	14,  // 59: keylane.v1.AdminService.ListQueues:input_type -> keylane.v1.ListQueuesRequest
+	16,  // 60: keylane.v1.AdminService.DeleteQueue:input_type -> keylane.v1.DeleteQueueRequest
+	18,  // 61: keylane.v1.AdminService.PauseQueue:input_type -> keylane.v1.PauseQueueRequest
+	20,  // 62: keylane.v1.AdminService.ResumeQueue:input_type -> keylane.v1.ResumeQueueRequest
+	22,  // 63: keylane.v1.AdminService.PurgeQueue:input_type -> keylane.v1.PurgeQueueRequest
+	25,  // 64: keylane.v1.AdminService.Peek:input_type -> keylane.v1.PeekRequest
+	29,  // 65: keylane.v1.AdminService.GetKey:input_type -> keylane.v1.GetKeyRequest
+	31,  // 66: keylane.v1.AdminService.ListKeys:input_type -> keylane.v1.ListKeysRequest
+	33,  // 67: keylane.v1.AdminService.ResumeKey:input_type -> keylane.v1.ResumeKeyRequest
+	35,  // 68: keylane.v1.AdminService.SkipKey:input_type -> keylane.v1.SkipKeyRequest
+	37,  // 69: keylane.v1.AdminService.ReplaceEvent:input_type -> keylane.v1.ReplaceEventRequest
+	39,  // 70: keylane.v1.AdminService.PurgeKey:input_type -> keylane.v1.PurgeKeyRequest
+	41,  // 71: keylane.v1.AdminService.BanKey:input_type -> keylane.v1.BanKeyRequest
+	43,  // 72: keylane.v1.AdminService.UnbanKey:input_type -> keylane.v1.UnbanKeyRequest
+	45,  // 73: keylane.v1.AdminService.MoveKey:input_type -> keylane.v1.MoveKeyRequest
+	47,  // 74: keylane.v1.AdminService.ClearKeyState:input_type -> keylane.v1.ClearKeyStateRequest
+	50,  // 75: keylane.v1.AdminService.GetTenant:input_type -> keylane.v1.GetTenantRequest
+	52,  // 76: keylane.v1.AdminService.ListTenants:input_type -> keylane.v1.ListTenantsRequest
+	54,  // 77: keylane.v1.AdminService.UpdateTenant:input_type -> keylane.v1.UpdateTenantRequest
+	56,  // 78: keylane.v1.AdminService.PauseTenant:input_type -> keylane.v1.PauseTenantRequest
+	58,  // 79: keylane.v1.AdminService.ResumeTenant:input_type -> keylane.v1.ResumeTenantRequest
+	61,  // 80: keylane.v1.AdminService.ListTimers:input_type -> keylane.v1.ListTimersRequest
+	64,  // 81: keylane.v1.AdminService.CreateSchedule:input_type -> keylane.v1.CreateScheduleRequest
+	66,  // 82: keylane.v1.AdminService.ListSchedules:input_type -> keylane.v1.ListSchedulesRequest
+	68,  // 83: keylane.v1.AdminService.DeleteSchedule:input_type -> keylane.v1.DeleteScheduleRequest
+	71,  // 84: keylane.v1.AdminService.ListAssignments:input_type -> keylane.v1.ListAssignmentsRequest
+	74,  // 85: keylane.v1.AdminService.ListWorkers:input_type -> keylane.v1.ListWorkersRequest
+	76,  // 86: keylane.v1.AdminService.DrainWorker:input_type -> keylane.v1.DrainWorkerRequest
+	78,  // 87: keylane.v1.AdminService.EvictWorker:input_type -> keylane.v1.EvictWorkerRequest
+	81,  // 88: keylane.v1.AdminService.ListDeadLetters:input_type -> keylane.v1.ListDeadLettersRequest
+	83,  // 89: keylane.v1.AdminService.GetDeadLetter:input_type -> keylane.v1.GetDeadLetterRequest
+	86,  // 90: keylane.v1.AdminService.RedriveDeadLetters:input_type -> keylane.v1.RedriveDeadLettersRequest
+	88,  // 91: keylane.v1.AdminService.PurgeDeadLetters:input_type -> keylane.v1.PurgeDeadLettersRequest
+	91,  // 92: keylane.v1.AdminService.ListSources:input_type -> keylane.v1.ListSourcesRequest
+	9,   // 93: keylane.v1.AdminService.CreateQueue:output_type -> keylane.v1.CreateQueueResponse
+	11,  // 94: keylane.v1.AdminService.UpdateQueue:output_type -> keylane.v1.UpdateQueueResponse
+	13,  // 95: keylane.v1.AdminService.GetQueue:output_type -> keylane.v1.GetQueueResponse
+	15,  // 96: keylane.v1.AdminService.ListQueues:output_type -> keylane.v1.ListQueuesResponse
+	17,  // 97: keylane.v1.AdminService.DeleteQueue:output_type -> keylane.v1.DeleteQueueResponse
+	19,  // 98: keylane.v1.AdminService.PauseQueue:output_type -> keylane.v1.PauseQueueResponse
+	21,  // 99: keylane.v1.AdminService.ResumeQueue:output_type -> keylane.v1.ResumeQueueResponse
+	23,  // 100: keylane.v1.AdminService.PurgeQueue:output_type -> keylane.v1.PurgeQueueResponse
+	26,  // 101: keylane.v1.AdminService.Peek:output_type -> keylane.v1.PeekResponse
+	30,  // 102: keylane.v1.AdminService.GetKey:output_type -> keylane.v1.GetKeyResponse
+	32,  // 103: keylane.v1.AdminService.ListKeys:output_type -> keylane.v1.ListKeysResponse
+	34,  // 104: keylane.v1.AdminService.ResumeKey:output_type -> keylane.v1.ResumeKeyResponse
+	36,  // 105: keylane.v1.AdminService.SkipKey:output_type -> keylane.v1.SkipKeyResponse
+	38,  // 106: keylane.v1.AdminService.ReplaceEvent:output_type -> keylane.v1.ReplaceEventResponse
+	40,  // 107: keylane.v1.AdminService.PurgeKey:output_type -> keylane.v1.PurgeKeyResponse
+	42,  // 108: keylane.v1.AdminService.BanKey:output_type -> keylane.v1.BanKeyResponse
+	44,  // 109: keylane.v1.AdminService.UnbanKey:output_type -> keylane.v1.UnbanKeyResponse
+	46,  // 110: keylane.v1.AdminService.MoveKey:output_type -> keylane.v1.MoveKeyResponse
+	48,  // 111: keylane.v1.AdminService.ClearKeyState:output_type -> keylane.v1.ClearKeyStateResponse
+	51,  // 112: keylane.v1.AdminService.GetTenant:output_type -> keylane.v1.GetTenantResponse
+	53,  // 113: keylane.v1.AdminService.ListTenants:output_type -> keylane.v1.ListTenantsResponse
+	55,  // 114: keylane.v1.AdminService.UpdateTenant:output_type -> keylane.v1.UpdateTenantResponse
+	57,  // 115: keylane.v1.AdminService.PauseTenant:output_type -> keylane.v1.PauseTenantResponse
+	59,  // 116: keylane.v1.AdminService.ResumeTenant:output_type -> keylane.v1.ResumeTenantResponse
+	62,  // 117: keylane.v1.AdminService.ListTimers:output_type -> keylane.v1.ListTimersResponse
+	65,  // 118: keylane.v1.AdminService.CreateSchedule:output_type -> keylane.v1.CreateScheduleResponse
+	67,  // 119: keylane.v1.AdminService.ListSchedules:output_type -> keylane.v1.ListSchedulesResponse
+	69,  // 120: keylane.v1.AdminService.DeleteSchedule:output_type -> keylane.v1.DeleteScheduleResponse
+	72,  // 121: keylane.v1.AdminService.ListAssignments:output_type -> keylane.v1.ListAssignmentsResponse
+	75,  // 122: keylane.v1.AdminService.ListWorkers:output_type -> keylane.v1.ListWorkersResponse
+	77,  // 123: keylane.v1.AdminService.DrainWorker:output_type -> keylane.v1.DrainWorkerResponse
+	79,  // 124: keylane.v1.AdminService.EvictWorker:output_type -> keylane.v1.EvictWorkerResponse
+	82,  // 125: keylane.v1.AdminService.ListDeadLetters:output_type -> keylane.v1.ListDeadLettersResponse
+	84,  // 126: keylane.v1.AdminService.GetDeadLetter:output_type -> keylane.v1.GetDeadLetterResponse
+	87,  // 127: keylane.v1.AdminService.RedriveDeadLetters:output_type -> keylane.v1.RedriveDeadLettersResponse
+	89,  // 128: keylane.v1.AdminService.PurgeDeadLetters:output_type -> keylane.v1.PurgeDeadLettersResponse
+	92,  // 129: keylane.v1.AdminService.ListSources:output_type -> keylane.v1.ListSourcesResponse
+	93,  // [93:130] is the sub-list for method output_type
+	56,  // [56:93] is the sub-list for method input_type
+	56,  // [56:56] is the sub-list for extension type_name
+	56,  // [56:56] is the sub-list for extension extendee
+	0,   // [0:56] is the sub-list for field type_name
 }
 
 func init() { file_keylane_v1_admin_proto_init() }
@@ -6387,10 +6527,10 @@ func file_keylane_v1_admin_proto_init() {
 	}
 	file_keylane_v1_admin_proto_msgTypes[20].OneofWrappers = []any{}
 	file_keylane_v1_admin_proto_msgTypes[30].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[42].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[54].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[74].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[78].OneofWrappers = []any{
+	file_keylane_v1_admin_proto_msgTypes[44].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[56].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[76].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[80].OneofWrappers = []any{
 		(*DeadLetterSelection_Id)(nil),
 		(*DeadLetterSelection_Key)(nil),
 		(*DeadLetterSelection_All)(nil),
@@ -6401,7 +6541,7 @@ func file_keylane_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_keylane_v1_admin_proto_rawDesc), len(file_keylane_v1_admin_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   92,
+			NumMessages:   95,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -41,6 +41,7 @@ const (
 	AdminService_ListKeys_FullMethodName           = "/keylane.v1.AdminService/ListKeys"
 	AdminService_ResumeKey_FullMethodName          = "/keylane.v1.AdminService/ResumeKey"
 	AdminService_SkipKey_FullMethodName            = "/keylane.v1.AdminService/SkipKey"
+	AdminService_ReplaceEvent_FullMethodName       = "/keylane.v1.AdminService/ReplaceEvent"
 	AdminService_PurgeKey_FullMethodName           = "/keylane.v1.AdminService/PurgeKey"
 	AdminService_BanKey_FullMethodName             = "/keylane.v1.AdminService/BanKey"
 	AdminService_UnbanKey_FullMethodName           = "/keylane.v1.AdminService/UnbanKey"
@@ -94,6 +95,12 @@ type AdminServiceClient interface {
 	ResumeKey(ctx context.Context, in *ResumeKeyRequest, opts ...grpc.CallOption) (*ResumeKeyResponse, error)
 	// Moves a key's first event to the dead letters, and ends the key's lease if it has one.
 	SkipKey(ctx context.Context, in *SkipKeyRequest, opts ...grpc.CallOption) (*SkipKeyResponse, error)
+	// Replaces the payload of a key's first event, and resumes the key. The event keeps its id, its place, its type and
+	// its headers, and gets all its attempts back. The old payload is not kept.
+	//
+	// It fails with NOT_FOUND if the key's first event has another id, and with INVALID_ARGUMENT while the key is in a
+	// handler. So it is safe to repeat, though a repeat can fail because the first call has let the event go.
+	ReplaceEvent(ctx context.Context, in *ReplaceEventRequest, opts ...grpc.CallOption) (*ReplaceEventResponse, error)
 	// Deletes a key's unfinished events and timers, and ends its lease. Its state is kept.
 	PurgeKey(ctx context.Context, in *PurgeKeyRequest, opts ...grpc.CallOption) (*PurgeKeyResponse, error)
 	// Refuses a key's pushes. Events that were already accepted are still delivered.
@@ -277,6 +284,16 @@ func (c *adminServiceClient) SkipKey(ctx context.Context, in *SkipKeyRequest, op
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(SkipKeyResponse)
 	err := c.cc.Invoke(ctx, AdminService_SkipKey_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *adminServiceClient) ReplaceEvent(ctx context.Context, in *ReplaceEventRequest, opts ...grpc.CallOption) (*ReplaceEventResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ReplaceEventResponse)
+	err := c.cc.Invoke(ctx, AdminService_ReplaceEvent_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -541,6 +558,12 @@ type AdminServiceServer interface {
 	ResumeKey(context.Context, *ResumeKeyRequest) (*ResumeKeyResponse, error)
 	// Moves a key's first event to the dead letters, and ends the key's lease if it has one.
 	SkipKey(context.Context, *SkipKeyRequest) (*SkipKeyResponse, error)
+	// Replaces the payload of a key's first event, and resumes the key. The event keeps its id, its place, its type and
+	// its headers, and gets all its attempts back. The old payload is not kept.
+	//
+	// It fails with NOT_FOUND if the key's first event has another id, and with INVALID_ARGUMENT while the key is in a
+	// handler. So it is safe to repeat, though a repeat can fail because the first call has let the event go.
+	ReplaceEvent(context.Context, *ReplaceEventRequest) (*ReplaceEventResponse, error)
 	// Deletes a key's unfinished events and timers, and ends its lease. Its state is kept.
 	PurgeKey(context.Context, *PurgeKeyRequest) (*PurgeKeyResponse, error)
 	// Refuses a key's pushes. Events that were already accepted are still delivered.
@@ -638,6 +661,9 @@ func (UnimplementedAdminServiceServer) ResumeKey(context.Context, *ResumeKeyRequ
 }
 func (UnimplementedAdminServiceServer) SkipKey(context.Context, *SkipKeyRequest) (*SkipKeyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method SkipKey not implemented")
+}
+func (UnimplementedAdminServiceServer) ReplaceEvent(context.Context, *ReplaceEventRequest) (*ReplaceEventResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ReplaceEvent not implemented")
 }
 func (UnimplementedAdminServiceServer) PurgeKey(context.Context, *PurgeKeyRequest) (*PurgeKeyResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method PurgeKey not implemented")
@@ -959,6 +985,24 @@ func _AdminService_SkipKey_Handler(srv interface{}, ctx context.Context, dec fun
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(AdminServiceServer).SkipKey(ctx, req.(*SkipKeyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _AdminService_ReplaceEvent_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ReplaceEventRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).ReplaceEvent(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_ReplaceEvent_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).ReplaceEvent(ctx, req.(*ReplaceEventRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -1435,6 +1479,10 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "SkipKey",
 			Handler:    _AdminService_SkipKey_Handler,
+		},
+		{
+			MethodName: "ReplaceEvent",
+			Handler:    _AdminService_ReplaceEvent_Handler,
 		},
 		{
 			MethodName: "PurgeKey",

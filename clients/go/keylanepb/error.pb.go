@@ -55,7 +55,7 @@ const (
 	ErrorCode_ERROR_CODE_SERVER_FULL ErrorCode = 9
 	// UNAVAILABLE: the server cannot serve now. A write may or may not have been stored. Retry.
 	ErrorCode_ERROR_CODE_UNAVAILABLE ErrorCode = 10
-	// NOT_FOUND: there is no such worker or dead letter.
+	// NOT_FOUND: there is no such worker, event or dead letter.
 	ErrorCode_ERROR_CODE_NOT_FOUND ErrorCode = 11
 	// ABORTED: the server closed this worker's stream, and its leases have ended. It may connect again.
 	// From `Pull`: an operator has drained this worker, which should finish its leases and stop.

@@ -259,6 +259,8 @@ pub const HTTP_CONNECTIONS: usize = 256;
 pub const RESERVED_FILES: usize = 1024;
 /// Tokens or addresses whose call rate is tracked separately at one time.
 pub const RATE_LIMITED_CALLERS: usize = 100_000;
+/// The size of a file for `keylane apply`. It has room for the most tenants that a shard can configure.
+pub const APPLY_FILE_BYTES: usize = 32 * MIB;
 /// The size of the settings file, the tokens file and each TLS file.
 pub const SETTINGS_FILE_BYTES: usize = 4 * MIB;
 /// The highest value of a server setting that counts something.

@@ -58,3 +58,22 @@ async fn change_is_recorded_once_however_many_nodes_it_passes() {
     let expected = ["ban-key", "ban-key", "ban-key", "ban-key", "pause-queue", "create-queue"];
     assert_eq!(actions.await, expected);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn replaced_payloads_of_every_shard_outlive_a_node() {
+    let mut cluster = TestCluster::start(&[]).await;
+    let calls = through_a_follower(&cluster).await;
+    let keys: Vec<_> = (0..4).flat_map(|index| keys_of(index, 4).next()).collect();
+    let ids = calls.push(&keys).await;
+    for (key, id) in keys.iter().zip(&ids) {
+        calls.admin.replace_event(QUEUE, key, *id, format!("new {key}")).await.unwrap();
+    }
+    let victim = cluster.leaders().await[0];
+    cluster.nodes[victim].kill().await;
+
+    let calls = cluster.calls(cluster.others(victim)[0]).await;
+    let leases = calls.hold(4).await;
+    let events = leases.iter().map(|it| (it.events[0].id, it.events[0].payload.clone()));
+    let expected = ids.into_iter().zip(keys.iter().map(|key| format!("new {key}").into()));
+    assert_eq!(events.collect::<BTreeSet<_>>(), expected.collect());
+}

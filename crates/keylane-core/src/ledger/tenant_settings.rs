@@ -69,7 +69,7 @@ impl TenantSetting {
 }
 
 impl Overrides {
-    pub(super) fn set(&mut self, setting: TenantSetting) {
+    pub fn set(&mut self, setting: TenantSetting) {
         match setting {
             TenantSetting::Weight(weight) => self.weight = weight,
             TenantSetting::Rate(rate) => self.rate = rate,

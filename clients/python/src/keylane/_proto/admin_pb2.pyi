@@ -489,6 +489,33 @@ class SkipKeyResponse(_message.Message):
     id: int
     def __init__(self, id: _Optional[int] = ...) -> None: ...
 
+class ReplaceEventRequest(_message.Message):
+    __slots__ = ("queue", "key", "id", "payload", "type", "headers")
+    class HeadersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    QUEUE_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    HEADERS_FIELD_NUMBER: _ClassVar[int]
+    queue: str
+    key: str
+    id: int
+    payload: bytes
+    type: str
+    headers: _containers.ScalarMap[str, str]
+    def __init__(self, queue: _Optional[str] = ..., key: _Optional[str] = ..., id: _Optional[int] = ..., payload: _Optional[bytes] = ..., type: _Optional[str] = ..., headers: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class ReplaceEventResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class PurgeKeyRequest(_message.Message):
     __slots__ = ("queue", "key")
     QUEUE_FIELD_NUMBER: _ClassVar[int]

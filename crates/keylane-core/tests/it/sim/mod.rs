@@ -254,7 +254,7 @@ fn every_seed_keeps_the_promises() {
     // Check coverage: a simulator that no longer reaches some state would pass for the wrong reason.
     let reached = "power-loss kill stop death-in-write failed-sync full-disk push-refused-for-disk flip \
                    damaged-read deposed snapshot checkpoint compaction extension stale recalled \
-                   duplicate refused redrive purge probe resume ran claim claim-changed claim-gone \
+                   duplicate refused redrive replace purge probe resume ran claim claim-changed claim-gone \
                    claim-superseded claim-not-in-flight tenant-command timer-delivered \
                    timer-cancelled timer-too-late occurrence latest-delivered emit transfer \
                    fanned-out";

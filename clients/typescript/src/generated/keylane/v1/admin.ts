@@ -745,6 +745,25 @@ export interface SkipKeyResponse {
   id: number;
 }
 
+export interface ReplaceEventRequest {
+  queue: string;
+  key: string;
+  /** The id of the key's first event. */
+  id: number;
+  payload: Buffer;
+  /** A damaged event has lost its type and headers too, and gets these. For any other event, leave them unset. */
+  type: string;
+  headers: { [key: string]: string };
+}
+
+export interface ReplaceEventRequest_HeadersEntry {
+  key: string;
+  value: string;
+}
+
+export interface ReplaceEventResponse {
+}
+
 export interface PurgeKeyRequest {
   queue: string;
   key: string;
@@ -4262,6 +4281,242 @@ export const SkipKeyResponse: MessageFns<SkipKeyResponse> = {
   fromPartial(object: DeepPartial<SkipKeyResponse>): SkipKeyResponse {
     const message = createBaseSkipKeyResponse();
     message.id = object.id ?? 0;
+    return message;
+  },
+};
+
+function createBaseReplaceEventRequest(): ReplaceEventRequest {
+  return { queue: "", key: "", id: 0, payload: Buffer.alloc(0), type: "", headers: {} };
+}
+
+export const ReplaceEventRequest: MessageFns<ReplaceEventRequest> = {
+  encode(message: ReplaceEventRequest, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.queue !== "") {
+      writer.uint32(10).string(message.queue);
+    }
+    if (message.key !== "") {
+      writer.uint32(18).string(message.key);
+    }
+    if (message.id !== 0) {
+      writer.uint32(24).uint64(message.id);
+    }
+    if (message.payload.length !== 0) {
+      writer.uint32(34).bytes(message.payload);
+    }
+    if (message.type !== "") {
+      writer.uint32(42).string(message.type);
+    }
+    globalThis.Object.entries(message.headers).forEach(([key, value]: [string, string]) => {
+      ReplaceEventRequest_HeadersEntry.encode({ key: key as any, value }, writer.uint32(50).fork()).join();
+    });
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ReplaceEventRequest {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseReplaceEventRequest();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.queue = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.key = reader.string();
+            continue;
+          }
+          case 3: {
+            if (tag !== 24) {
+              break;
+            }
+
+            message.id = longToNumber(reader.uint64());
+            continue;
+          }
+          case 4: {
+            if (tag !== 34) {
+              break;
+            }
+
+            message.payload = Buffer.from(reader.bytes());
+            continue;
+          }
+          case 5: {
+            if (tag !== 42) {
+              break;
+            }
+
+            message.type = reader.string();
+            continue;
+          }
+          case 6: {
+            if (tag !== 50) {
+              break;
+            }
+
+            const entry6 = ReplaceEventRequest_HeadersEntry.decode(reader, reader.uint32());
+            if (entry6.value !== undefined) {
+              message.headers[entry6.key] = entry6.value;
+            }
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ReplaceEventRequest>): ReplaceEventRequest {
+    return ReplaceEventRequest.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<ReplaceEventRequest>): ReplaceEventRequest {
+    const message = createBaseReplaceEventRequest();
+    message.queue = object.queue ?? "";
+    message.key = object.key ?? "";
+    message.id = object.id ?? 0;
+    message.payload = object.payload ?? Buffer.alloc(0);
+    message.type = object.type ?? "";
+    message.headers = (globalThis.Object.entries(object.headers ?? {}) as [string, string][]).reduce(
+      (acc: { [key: string]: string }, [key, value]: [string, string]) => {
+        if (value !== undefined) {
+          acc[key] = globalThis.String(value);
+        }
+        return acc;
+      },
+      {},
+    );
+    return message;
+  },
+};
+
+function createBaseReplaceEventRequest_HeadersEntry(): ReplaceEventRequest_HeadersEntry {
+  return { key: "", value: "" };
+}
+
+export const ReplaceEventRequest_HeadersEntry: MessageFns<ReplaceEventRequest_HeadersEntry> = {
+  encode(message: ReplaceEventRequest_HeadersEntry, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.key !== "") {
+      writer.uint32(10).string(message.key);
+    }
+    if (message.value !== "") {
+      writer.uint32(18).string(message.value);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ReplaceEventRequest_HeadersEntry {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseReplaceEventRequest_HeadersEntry();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 10) {
+              break;
+            }
+
+            message.key = reader.string();
+            continue;
+          }
+          case 2: {
+            if (tag !== 18) {
+              break;
+            }
+
+            message.value = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ReplaceEventRequest_HeadersEntry>): ReplaceEventRequest_HeadersEntry {
+    return ReplaceEventRequest_HeadersEntry.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<ReplaceEventRequest_HeadersEntry>): ReplaceEventRequest_HeadersEntry {
+    const message = createBaseReplaceEventRequest_HeadersEntry();
+    message.key = object.key ?? "";
+    message.value = object.value ?? "";
+    return message;
+  },
+};
+
+function createBaseReplaceEventResponse(): ReplaceEventResponse {
+  return {};
+}
+
+export const ReplaceEventResponse: MessageFns<ReplaceEventResponse> = {
+  encode(_: ReplaceEventResponse, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): ReplaceEventResponse {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseReplaceEventResponse();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<ReplaceEventResponse>): ReplaceEventResponse {
+    return ReplaceEventResponse.fromPartial(base ?? {});
+  },
+  fromPartial(_: DeepPartial<ReplaceEventResponse>): ReplaceEventResponse {
+    const message = createBaseReplaceEventResponse();
     return message;
   },
 };
@@ -8574,6 +8829,21 @@ export const AdminServiceDefinition = {
       requestType: SkipKeyRequest as typeof SkipKeyRequest,
       requestStream: false,
       responseType: SkipKeyResponse as typeof SkipKeyResponse,
+      responseStream: false,
+      options: {},
+    },
+    /**
+     * Replaces the payload of a key's first event, and resumes the key. The event keeps its id, its place, its type and
+     * its headers, and gets all its attempts back. The old payload is not kept.
+     *
+     * It fails with NOT_FOUND if the key's first event has another id, and with INVALID_ARGUMENT while the key is in a
+     * handler. So it is safe to repeat, though a repeat can fail because the first call has let the event go.
+     */
+    replaceEvent: {
+      name: "ReplaceEvent",
+      requestType: ReplaceEventRequest as typeof ReplaceEventRequest,
+      requestStream: false,
+      responseType: ReplaceEventResponse as typeof ReplaceEventResponse,
       responseStream: false,
       options: {},
     },

@@ -40,7 +40,7 @@ export const ErrorCode = {
   SERVER_FULL: "ERROR_CODE_SERVER_FULL",
   /** UNAVAILABLE - UNAVAILABLE: the server cannot serve now. A write may or may not have been stored. Retry. */
   UNAVAILABLE: "ERROR_CODE_UNAVAILABLE",
-  /** NOT_FOUND - NOT_FOUND: there is no such worker or dead letter. */
+  /** NOT_FOUND - NOT_FOUND: there is no such worker, event or dead letter. */
   NOT_FOUND: "ERROR_CODE_NOT_FOUND",
   /**
    * EVICTED - ABORTED: the server closed this worker's stream, and its leases have ended. It may connect again.
