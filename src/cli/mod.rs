@@ -3,6 +3,7 @@
 //! Commands reach a server only through the Rust client. They print through [`output`] and return
 //! errors, which [`main`] turns into one line on standard error and an exit status.
 
+mod apply;
 mod assignments;
 mod backup;
 mod bench;
@@ -81,6 +82,10 @@ enum Command {
     Timer(Verbs<timer::Verb>),
     /// Push events at the times of a cron expression
     Schedule(Verbs<schedule::Verb>),
+    /// Make queues, tenants and schedules match a TOML file
+    Apply(apply::Args),
+    /// Print the settings of queues, tenants and schedules as a file for `apply`
+    Export(apply::export::Args),
     /// Inspect, redrive and purge dead letters
     Dead(Verbs<dead::Verb>),
     /// Show which worker each key belongs to
@@ -126,6 +131,8 @@ impl Command {
             Self::Tenant(args) => block_on(args.verb.run(args.connection)),
             Self::Timer(args) => block_on(args.verb.run(args.connection)),
             Self::Schedule(args) => block_on(args.verb.run(args.connection)),
+            Self::Apply(args) => block_on(args.run()),
+            Self::Export(args) => block_on(args.run()),
             Self::Dead(args) => block_on(args.verb.run(args.connection)),
             Self::Assignments(args) => block_on(args.run()),
             Self::Workers(args) => block_on(args.run()),

@@ -1,5 +1,6 @@
 //! Tests of the command line, through the real binary. This file has the helpers that run it.
 
+mod apply;
 mod bench;
 #[cfg(target_os = "linux")]
 mod commands;
