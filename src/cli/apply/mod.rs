@@ -59,8 +59,8 @@ impl Args {
         if self.format.json {
             return output::json(&json!({"changes": changes, "problems": problems, "made": made}));
         }
-        let shown = if self.dry_run || !problems.is_empty() { changes } else { &changes[..made] };
-        shown.iter().try_for_each(Change::print)?;
+        let shown = if self.dry_run || !problems.is_empty() { changes.len() } else { made };
+        changes[..shown].iter().try_for_each(Change::print)?;
         // The error names the first.
         for problem in problems.iter().filter(|_| problems.len() > 1) {
             output::line(format_args!("line {}: {}", problem.line, problem.message))?;

@@ -104,7 +104,7 @@ async fn odd_names_and_binary_payloads_reach_another_server_unchanged() {
         odd.into_iter().zip([&b"\xff\0"[..], b"a\r\nb\n", b"", b"1"].into_iter().cycle())
     {
         let (keep, tag) = (format!("keep.{text}"), format!("tag.{text}"));
-        admin.update_queue(queue, &[(&keep, "all"), (&tag, text)]).await.unwrap();
+        admin.update_queue(queue, &[(&*keep, "all"), (&*tag, text)]).await.unwrap();
         admin.update_tenant(queue, text, &[("weight", "1"), ("rate", "off")]).await.unwrap();
         let (name, key, r#type) = (text.into(), text.into(), text.into());
         let (cron, payload) = ("0 0 1 1 *".into(), payload.into());
@@ -151,11 +151,11 @@ async fn a_mistake_names_its_line_and_nothing_is_changed() {
         ("[queues.z.tenants.acme.com]", "in quotes"),
         ("[queues.z.tenants.t]\n[queues.z.tenants.'{t}']", "listed twice"),
         ("[queues.z.schedules.s]", "a cron and a key"),
-        (&format!("{schedule}\ncron = '0 0 30 2 *'"), "never occurs"),
-        (&format!("{schedule}\ntime_zone = 'Mars'"), "no time zone"),
-        (&format!("{schedule}\npayload_base64 = '!'"), "not base64"),
-        (&format!("{schedule}\npayload = '{}'", "x".repeat(70_000)), "70000 bytes"),
-        (&format!("{schedule}\ndata = 'x'"), "has no \"data\""),
+        (&*format!("{schedule}\ncron = '0 0 30 2 *'"), "never occurs"),
+        (&*format!("{schedule}\ntime_zone = 'Mars'"), "no time zone"),
+        (&*format!("{schedule}\npayload_base64 = '!'"), "not base64"),
+        (&*format!("{schedule}\npayload = '{}'", "x".repeat(70_000)), "70000 bytes"),
+        (&*format!("{schedule}\ndata = 'x'"), "has no \"data\""),
     ] {
         let line = format!("line {}: ", 1 + lines.lines().count());
         fixture.apply(format!("[queues.a]\n{lines}\n"), "").await.fails(8, &[&line, cause]);
@@ -188,7 +188,7 @@ async fn what_the_server_would_refuse_is_found_before_any_change() {
 #[tokio::test]
 async fn targets_come_before_their_sources_so_a_fan_out_can_be_turned_around() {
     let fixture = Fixture::start().await;
-    let order = async |file| {
+    let order = async |file: &str| {
         let plan: serde_json::Value =
             serde_json::from_str(&fixture.apply(file, "--json").await.ok()).unwrap();
         column(&plan["changes"], "queue")

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use bytes::Bytes;
 use keylane::{
     Client,
     admin::HistoryFilter,
@@ -74,6 +75,6 @@ async fn replaced_payloads_of_every_shard_outlive_a_node() {
     let calls = cluster.calls(cluster.others(victim)[0]).await;
     let leases = calls.hold(4).await;
     let events = leases.iter().map(|it| (it.events[0].id, it.events[0].payload.clone()));
-    let expected = ids.into_iter().zip(keys.iter().map(|key| format!("new {key}").into()));
-    assert_eq!(events.collect::<BTreeSet<_>>(), expected.collect());
+    let expected = ids.into_iter().zip(keys.iter().map(|key| Bytes::from(format!("new {key}"))));
+    assert_eq!(events.collect::<BTreeSet<_>>(), expected.collect::<BTreeSet<_>>());
 }

@@ -30,7 +30,7 @@ async fn a_replacement_survives_a_kill_a_checkpoint_and_a_backup() {
 #[tokio::test]
 async fn a_repair_loses_the_event_only_if_its_new_payload_is_damaged() {
     for (damaged, kept) in
-        [("original", &["ada:corrected", "ada:second"][..]), ("corrected", &["ada:second"])]
+        [("original", &["ada:corrected", "ada:second"][..]), ("corrected", &["ada:second"][..])]
     {
         let mut server = with_a_replaced_event().await;
         server.kill().await;
