@@ -79,7 +79,7 @@ def _steps(page: Page) -> Iterator[Step]:
         elif token.type == "fence":
             if token.info == "console" and not mode:
                 yield from _console_steps(line, token.content)
-            elif token.info in ("sh", "python", "console") and mode != "parse":
+            elif mode == "save" or (token.info in ("sh", "python", "console") and mode != "parse"):
                 yield Step(line, _block_script(token.info, token.content, mode, argument))
             mode = argument = ""
 
