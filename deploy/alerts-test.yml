@@ -57,6 +57,16 @@ tests:
             exp_annotations: {summary: "An event of q has waited over 15 minutes"}
   - interval: 1m
     input_series:
+      - {series: 'keylane_outbox_oldest_age_seconds{queue="q"}', values: 0+60x50}
+    alert_rule_test:
+      - {alertname: KeylaneOutboxOld, eval_time: 9m}
+      - alertname: KeylaneOutboxOld
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, queue: q}
+            exp_annotations: {summary: "An event of q has waited over 15 minutes for another queue"}
+  - interval: 1m
+    input_series:
       - {series: 'keylane_held_keys{queue="q"}', values: 0+0x9 2+0x40}
     alert_rule_test:
       - {alertname: KeylaneKeysHeld, eval_time: 9m}

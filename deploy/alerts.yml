@@ -32,6 +32,11 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "An event of {{ $labels.queue }} has waited over 15 minutes"}
+      - alert: KeylaneOutboxOld
+        expr: keylane_outbox_oldest_age_seconds > 900 unless keylane_paused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "An event of {{ $labels.queue }} has waited over 15 minutes for another queue"}
       - alert: KeylaneKeysHeld
         expr: keylane_held_keys > 0
         for: 10m

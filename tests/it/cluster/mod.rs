@@ -10,6 +10,7 @@ mod faults;
 mod handover;
 pub mod harness;
 mod members;
+mod pipelines;
 mod pool;
 mod quiet;
 mod readiness;

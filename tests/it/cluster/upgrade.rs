@@ -8,7 +8,7 @@ use serde_json::Value;
 use tokio::process::Command;
 
 use super::{clients::Clients, harness::TestCluster};
-use crate::shards::timers::timed;
+use crate::shards::{event, pipelines::emit, timers::timed};
 use crate::support::internal::{self as pb, replication_service_client::ReplicationServiceClient};
 use crate::support::{LastSeen, Process, eventually, keylane, within};
 
@@ -114,6 +114,14 @@ async fn upgrade(shards: u32) {
     let timer = timed("a", "", Duration::from_secs(3600));
     let refusal = cluster.calls(0).await.try_push(vec![timer]).await.unwrap_err();
     assert!(refusal.message().contains("a timer needs every node"), "{refusal}");
+    // Such a shard would also ack an event, and drop what it emits.
+    let acks = vec![keylane::proto::Ack {
+        emit: vec![emit("next", event("a", ""))],
+        ..Default::default()
+    }];
+    let ack = keylane::proto::AckRequest { queue: "q".into(), acks };
+    let refusal = cluster.calls(0).await.service().ack(ack).await.unwrap_err();
+    assert!(refusal.message().contains("emitting an event needs every node"), "{refusal}");
     // Until the version rises, any node can be downgraded again, even one that has led.
     replace(&mut cluster, &clients, 0, true).await;
 

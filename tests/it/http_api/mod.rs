@@ -1,7 +1,7 @@
 //! The HTTP/JSON API on the `--listen` port.
 
 mod calls;
-mod client;
+pub mod client;
 mod guards;
 mod limits;
 mod mistakes;

@@ -6,6 +6,7 @@ mod calls;
 mod damage;
 mod durability;
 mod format;
+mod outbox;
 mod replace;
 
 use std::fs;

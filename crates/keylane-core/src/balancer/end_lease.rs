@@ -239,7 +239,12 @@ impl ActiveBalancer<'_> {
         }
         let exhausted = !shared && (no_retry || count >= self.queue.settings().max_attempts);
         retry_state.wait = match exhausted {
-            true => Wait::Hold { since: self.now, retry: !no_retry },
+            true => {
+                // The retry comes `hold_retry` after `since`, and must not come before the nack's own delay is over.
+                let hold_retry = self.queue.settings().hold_retry.unwrap_or(Duration::MAX);
+                let since = self.now + delay.unwrap_or_default().saturating_sub(hold_retry);
+                Wait::Hold { since, retry: !no_retry }
+            }
             false => {
                 Wait::Backoff { until: self.now + delay.unwrap_or_else(|| self.backoff(count)) }
             }

@@ -250,7 +250,8 @@ fn missing_queue_that_may_not_be_created_makes_dead_letters() {
 fn damaged_event_holds_its_key_in_order_and_no_other() {
     let (mut rig, lease) = start("");
     rig.settle(lease.emit("next", "x:1 y:1 x:2"));
-    rig.damaged.push(rig.queue().outbox().targets()["next"].iter().next().unwrap().id());
+    let first = rig.queue().outbox().targets()["next"].iter().next().unwrap().id();
+    rig.damaged.push(first);
     rig.restart();
     assert_eq!(rig.carry_for(secs(1)).on("next").take_all(), "y: 1");
     rig.damaged.clear();

@@ -273,3 +273,17 @@ fn suspect_is_not_starved_by_a_worker_that_pulls_before_it_acks() {
     });
     assert!(served);
 }
+
+#[test]
+fn held_event_is_not_retried_before_the_delay_of_its_last_nack() {
+    for (delay, retried_after) in [(10, 60), (600, 600)] {
+        let mut rig = Rig::new("max_attempts=1 hold_retry=1m");
+        rig.push("a:1");
+        let lease = rig.pull_one();
+        rig.settle(lease.nack(0, Some(secs(delay))));
+        rig.pass(secs(retried_after - 1));
+        assert_eq!(rig.status("a"), KeyStatus::Held);
+        rig.pass(secs(1));
+        assert_eq!(rig.take_all(), "a: 1");
+    }
+}

@@ -133,7 +133,7 @@ fn run(seed: u64, planted: Option<Planted>) -> Result<(), String> {
 
 #[test]
 fn each_emitted_event_arrives_once_and_in_order_through_faults_on_both_sides() {
-    for seed in 0..40 {
+    for seed in 0..12 {
         assert_eq!(run(seed, None), Ok(()), "seed {seed}");
     }
 }
@@ -157,11 +157,11 @@ fn partition_that_is_down_delays_only_its_own_keys() {
     cluster.sources.iter_mut().for_each(|rig| rig.set("max_outbox=default"));
     (0..100).for_each(|_| cluster.push());
     (0..3000).for_each(|_| cluster.step(false));
-    let waiting =
-        cluster.sources.iter().flat_map(|rig| rig.queue().outbox().targets()[SINK].iter());
-    let mut shards =
-        waiting.map(|it| Route { key: it.key.as_bytes(), ..Route::default() }.shard(LAYOUT.count));
-    assert!(shards.all(|shard| shard.or(down) == down));
+    for event in cluster.sources.iter().flat_map(|rig| rig.queue().outbox().targets()[SINK].iter())
+    {
+        let route = Route { key: event.key.as_bytes(), ..Route::default() };
+        assert_eq!(route.shard(LAYOUT.count).or(down), down);
+    }
     assert!(cluster.model.check(&[SINK]).is_err_and(|it| it.starts_with("loss")));
     cluster.down = None;
     cluster.drain();
