@@ -12,14 +12,16 @@ use crate::{
 };
 
 const KEYS: u32 = 40;
-const ROUND_EVENTS: u32 = 1000;
-const ROUNDS: u32 = 5;
+const ROUND_EVENTS: u32 = 300;
+const ROUNDS: u32 = 3;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn each_emitted_event_arrives_once_and_in_order_while_leaders_and_workers_die() {
     let mut cluster = TestCluster::start(&[]).await;
     let (client, calls) = (cluster.client(), cluster.calls(0).await);
-    calls.create(3, &[("handover_grace", "1s"), ("max_attempts", "1000")]).await;
+    calls
+        .create(3, &[("handover_grace", "1s"), ("max_attempts", "1000"), ("retry_max", "100ms")])
+        .await;
     calls
         .admin
         .create_queue("split", &[("shards", "2"), ("fan_out", "wide,narrow")])

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 
-use super::route::{InFlight, Route, Selection};
+use super::route::{InFlight, Refusals, Route, Scope, Selection};
 use super::{ActiveBalancer, Balancer, Effect, Note};
 use crate::batch::Damage;
 use crate::ledger::{
@@ -21,6 +21,8 @@ use crate::routing;
 
 /// A route may send this many transfers ahead of the removals that it has committed.
 const UNSETTLED: usize = 4;
+/// A step turns to no further target once it has routed and sent this many events.
+const STEP_EVENTS: usize = 2 * TRANSFER_EVENTS;
 /// How long a removal may wait to share a sync with other records.
 const REMOVAL_DELAY: Duration = Duration::from_millis(20);
 /// What a transfer costs beyond its events, which bounds the number of probes.
@@ -71,6 +73,8 @@ pub(super) struct Forwarder {
     targets: BTreeMap<CompactString, Target>,
     /// The batch with the newest removal.
     pending_batch: u64,
+    /// The target that the next step starts with.
+    next_target: CompactString,
     pub next_wake: Option<Time>,
 }
 
@@ -88,18 +92,19 @@ impl Target {
         Self { layout, routes, next_id: EventId(0) }
     }
 
-    /// Adds a slice of the new events to their routes. Returns whether more are left.
-    fn route_new_events(&mut self, backlog: &Backlog) -> bool {
-        let count = self.routes.len() as u32;
-        for event in backlog.starting_at(self.next_id).take(2 * TRANSFER_EVENTS) {
+    /// Adds a slice of the new events to their routes. Returns how many.
+    fn route_new_events(&mut self, backlog: &Backlog) -> usize {
+        let (count, mut added) = (self.routes.len() as u32, 0);
+        for event in backlog.starting_at(self.next_id).take(STEP_EVENTS) {
             let dedup_id = event.options.as_ref().map_or(&[][..], |it| it.dedup_id.as_bytes());
             let route = routing::Route { key: event.key.as_bytes(), dedup_id, position: None };
             // Every leader must choose the same partition, also for an event that could go to any.
             let index = || route.shard(count).unwrap_or((event.id().0 % u64::from(count)) as u32);
             self.routes[if count == 1 { 0 } else { index() as usize }].add(event.id());
             self.next_id = EventId(event.id().0 + 1);
+            added += 1;
         }
-        backlog.last_id() >= Some(self.next_id)
+        added
     }
 }
 
@@ -128,14 +133,28 @@ impl ActiveBalancer<'_> {
         if forwarder.targets.len() > outbox.targets().len() + IDLE_TARGETS {
             forwarder.targets.retain(|name, _| outbox.targets().contains_key(name));
         }
-        for name in outbox.targets().keys().cloned().collect::<Vec<_>>() {
+        let mut names: Vec<_> = outbox.targets().keys().cloned().collect();
+        let first = names.partition_point(|name| *name < forwarder.next_target);
+        names.rotate_left(first);
+        let mut events = 0;
+        for name in names {
+            if events >= STEP_EVENTS {
+                (forwarder.next_target, forwarder.next_wake) = (name, Some(self.now));
+                break;
+            }
             // The answer to the first probe corrects this guess.
             let unknown =
                 || Target::new(TargetLayout { generation: 0, count: 1 }, forwarder.pending_batch);
             let target = forwarder.targets.entry(name.clone()).or_insert_with(unknown);
-            let has_more = target.route_new_events(&self.queue.outbox().targets()[&name]);
+            let backlog = &self.queue.outbox().targets()[&name];
+            events += target.route_new_events(backlog);
+            let has_more = backlog.last_id() >= Some(target.next_id);
             let wakes = (0..).zip(&mut target.routes).filter_map(|(index, route)| {
-                self.advance_route(route, &name, target.layout, index)
+                let was_idle = route.in_flight.is_none();
+                let wake = self.advance_route(route, &name, target.layout, index);
+                events +=
+                    route.in_flight.as_ref().filter(|_| was_idle).map_or(0, |it| it.ids.len());
+                wake
             });
             let wakes = wakes.chain(has_more.then_some(Time::ZERO)).chain(forwarder.next_wake);
             forwarder.next_wake = wakes.min().map(|wake| wake.max(self.now));
@@ -227,7 +246,7 @@ impl ActiveBalancer<'_> {
                 keyless.insert(event.id());
                 self.propose_undeliverable(&id.target, vec![event.id()], &reason);
             } else {
-                refused.insert(event.key.as_str(), (reason, 0));
+                refused.insert(Scope::Key.group_of(&event.key), (reason, 0));
             }
         }
         self.send_again(&mut route, &id.target, sent, |id| !keyless.contains(&id), refused);
@@ -260,19 +279,17 @@ impl ActiveBalancer<'_> {
         let (dead, deferred): (Vec<_>, Vec<_>) =
             refused.filter(|(id, _)| waits(id)).partition(|(_, reason)| reason.is_final());
 
-        let mut full_keys = BTreeMap::new();
+        let mut refusals = Refusals::new();
         let key_of = |id: EventId| backlog.and_then(|it| it.get(id)).map(|event| &event.key);
         for (id, reason) in &deferred {
-            if let (
-                NotStored::KeyFull | NotStored::TenantFull | NotStored::KeyBanned(_),
-                Some(key),
-            ) = (reason, key_of(*id))
-            {
-                full_keys.entry(key.clone()).or_insert_with(|| (message(*reason), 0));
+            if let Some(group) = key_of(*id).and_then(|key| route.group_to_park(key, *reason)) {
+                refusals.entry(group).or_insert_with(|| (message(*reason), 0));
             }
         }
         for key in taken.iter().take_while(|_| !deferred.is_empty()).filter_map(|id| key_of(*id)) {
-            full_keys.get_mut(key).into_iter().for_each(|(_, taken)| *taken += 1);
+            for group in [Scope::Key, Scope::Tenant].map(|scope| scope.group_of(key)) {
+                refusals.entry(group).and_modify(|(_, taken)| *taken += 1);
+            }
         }
         if deferred.iter().any(|(_, reason)| *reason == NotStored::QueueFull) {
             route.slow_down(message(NotStored::QueueFull), taken.len(), self.now);
@@ -280,8 +297,7 @@ impl ActiveBalancer<'_> {
             route.pace.speed_up();
         }
         let deferred: BTreeSet<_> = deferred.into_iter().map(|(id, _)| id).collect();
-        let full_keys = full_keys.iter().map(|(key, it)| (key.as_str(), it.clone())).collect();
-        self.send_again(route, target, sent, |id| deferred.contains(&id), full_keys);
+        self.send_again(route, target, sent, |id| deferred.contains(&id), refusals);
 
         if !taken.is_empty() {
             self.state.forwarder.pending_batch =
@@ -318,14 +334,14 @@ impl ActiveBalancer<'_> {
         route.slow_down(refusal.message, 0, self.now);
     }
 
-    /// Returns the events of a transfer that `is_unsent` to their route, and parks the `refused` keys.
+    /// Returns the events of a transfer that `is_unsent` to their route, and parks the `refused` groups.
     fn send_again(
         &self,
         route: &mut Route,
         target: &str,
         sent: InFlight,
         is_unsent: impl Fn(EventId) -> bool,
-        refused: BTreeMap<&str, (String, usize)>,
+        refused: Refusals,
     ) {
         let backlog = self.queue.outbox().targets().get(target);
         let unsent = sent.ids.into_iter().filter(|id| is_unsent(*id));

@@ -126,7 +126,9 @@ impl Queue {
         let Some((schedule, _)) = found.cloned() else { return false };
         let event = PushedEvent { key: &schedule.key, kind: &schedule.kind, size, options: None };
         let stored = self.check_size(&event, Origin::Producer).is_ok()
-            && self.store(&event, None, id, LaneId::default(), now, touched).is_ok();
+            && self
+                .store((&event, None), Origin::Producer, id, LaneId::default(), now, touched)
+                .is_ok();
         self.schedules.insert(schedule, if stored { next } else { now + RETRY });
         stored
     }

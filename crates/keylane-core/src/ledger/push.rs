@@ -36,7 +36,16 @@ impl PushSize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     Producer,
+    /// Another queue's outbox.
     Outbox,
+    /// The outbox of the queue itself, on any of its partitions.
+    Itself,
+}
+
+impl Origin {
+    pub fn of_transfer(sender: &str, target: &str) -> Self {
+        if sender == target { Self::Itself } else { Self::Outbox }
+    }
 }
 
 fn digest(event: &PushedEvent<'_>) -> Option<Digest> {
@@ -109,7 +118,8 @@ impl Queue {
     fn room_used(&self, origin: Origin) -> (u64, u64) {
         let (events, bytes, outbox) =
             (self.stored_events(), self.stored_bytes(), self.outbox.size());
-        match origin == Origin::Outbox && !self.settings.has_fan_out() {
+        match origin == Origin::Itself || (origin == Origin::Outbox && !self.settings.has_fan_out())
+        {
             true => (events - outbox.events, bytes - outbox.bytes),
             false => (events, bytes),
         }
@@ -148,7 +158,10 @@ impl Queue {
             // A push without a batch number is all or nothing. A numbered batch is stored as far as it fits,
             // because its producer can resend the rest.
             let new = push.events.iter().filter(|event| self.duplicate(event, now).is_none());
-            self.check_room(new.fold(PushSize::default(), PushSize::plus), Origin::Producer)?;
+            self.check_room(
+                new.fold(PushSize::default(), |size, event| self.add_size(size, event)),
+                Origin::Producer,
+            )?;
         }
         let sources =
             push.events.iter().filter_map(|event| Some(event.options.as_ref()?.position?.0));
@@ -217,13 +230,13 @@ impl Queue {
                 let id = EventId(first_id.0 + u64::from(position));
                 let guess = guesses[position as usize % WARM_BATCH];
                 self.check_size(event, origin)
-                    .and_then(|()| self.store(event, timer, id, guess, now, touched))
+                    .and_then(|()| self.store((event, timer), origin, id, guess, now, touched))
             };
             let Err(reason) = outcome else { continue };
             receipt.not_stored.push((position, reason));
             full |= reason == NotStored::QueueFull;
             // An outbox does not send an event again after a final refusal, so later ones need not wait for it.
-            let is_done = origin == Origin::Outbox && reason.is_final();
+            let is_done = origin != Origin::Producer && reason.is_final();
             if !is_done && !matches!(reason, NotStored::Duplicate(_)) {
                 blocked.extend(ordering_hashes(event));
                 refused.extend(ordering_hashes(event));
@@ -250,6 +263,18 @@ impl Queue {
         (original.is_some() || replayed).then_some(NotStored::Duplicate(original))
     }
 
+    /// Adds an event to `size`. One that is fanned out counts once for each target.
+    #[inline]
+    fn add_size(&self, size: PushSize, event: &PushedEvent<'_>) -> PushSize {
+        let copies = self.settings.fan_out_of(event.kind).len().saturating_sub(1) as u64;
+        let size = size.plus(event);
+        PushSize {
+            events: size.events + copies,
+            bytes: size.bytes + copies * u64::from(event.size),
+            ..size
+        }
+    }
+
     /// Checks that the queue has room for one more event.
     #[inline]
     pub(super) fn check_size(
@@ -261,7 +286,7 @@ impl Queue {
         {
             return Err(NotStored::TooLarge);
         }
-        match self.has_room(PushSize::default().plus(event), origin) {
+        match self.has_room(self.add_size(PushSize::default(), event), origin) {
             true => Ok(()),
             false => Err(NotStored::QueueFull),
         }
@@ -271,8 +296,8 @@ impl Queue {
     #[inline]
     pub(super) fn store(
         &mut self,
-        event: &PushedEvent<'_>,
-        timer: Option<&NewTimer<'_>>,
+        (event, timer): (&PushedEvent<'_>, Option<&NewTimer<'_>>),
+        origin: Origin,
         id: EventId,
         guess: LaneId,
         now: Time,
@@ -298,7 +323,11 @@ impl Queue {
             if touched.last() != Some(&lane) {
                 touched.push(lane);
             }
-            self.check_lane(lane, size, now)?;
+            match origin {
+                // The full lane may be that of a key which waits for this very event to leave the outbox.
+                Origin::Itself => check_ban(&self.lanes[lane], now)?,
+                Origin::Producer | Origin::Outbox => self.check_lane(lane, size, now)?,
+            }
             self.append(lane, event.kind, slot, None);
         }
 

@@ -232,6 +232,14 @@ impl Settings {
         &self.type_fan_outs.get(kind).unwrap_or(&self.fan_out).0
     }
 
+    /// The most queues that one event goes to.
+    pub fn widest_fan_out(&self) -> usize {
+        self.type_fan_outs
+            .values()
+            .map(|names| names.0.len())
+            .fold(self.fan_out.0.len(), usize::max)
+    }
+
     /// The queues that any event goes to. One may be named several times.
     pub fn fan_out_targets(&self) -> impl Iterator<Item = &String> {
         self.type_fan_outs.values().chain([&self.fan_out]).flat_map(|names| &names.0)

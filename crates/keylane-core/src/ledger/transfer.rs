@@ -122,7 +122,8 @@ impl Queue {
             }
         } else {
             self.expire_dedup_ids(push, now);
-            let (receipt, _) = self.store_all(push, timers, Origin::Outbox, first_id, now, touched);
+            let origin = Origin::of_transfer(&head.sender.0, &self.name);
+            let (receipt, _) = self.store_all(push, timers, origin, first_id, now, touched);
             let mut not_stored = receipt.not_stored.into_iter().peekable();
             for (position, id) in (0..).zip(head.ids) {
                 match not_stored.next_if(|(at, _)| *at == position) {

@@ -77,7 +77,8 @@ impl ActiveLeader<'_> {
         // If workers have nothing else to do, timers must fire even over the budget, or nothing would free memory.
         let balancer = self.leader.queues.get(&id).map(|state| &state.balancer);
         let has_work = || balancer.is_some_and(|it| it.ready_keys(queue) + it.leased_keys() > 0);
-        let lacks_memory = self.check_memory(0).is_err() && has_work();
+        let lacks_memory =
+            self.check_memory(0).is_err() && (has_work() || queue.outbox().size().events > 0);
         if lacks_memory || self.check_disk(bodies.framed().len()).is_err() {
             return false;
         }

@@ -15,7 +15,9 @@ use crate::ledger::{
 use crate::limits::BATCH_BYTES;
 
 /// The most memory that one event can take beyond its part of the record: a slot, a lane and a dedup id.
-pub(super) const EVENT_MEMORY: u64 = 352;
+const EVENT_MEMORY: u64 = 352;
+/// The same for each target of an event that is fanned out.
+const OUTBOX_MEMORY: u64 = 80;
 
 impl ActiveLeader<'_> {
     pub fn request(&mut self, request: Request) {
@@ -84,7 +86,7 @@ impl ActiveLeader<'_> {
     }
 
     fn push(&mut self, push: PreparedPush, reply: Reply<Receipt>) {
-        let memory = push.push_size.events * EVENT_MEMORY + push.record.len() as u64;
+        let memory = self.memory_for_push(&push.queue, push.push_size.events, &push.record);
         if let Err(refusal) = self.admit(&push, memory) {
             if let Some(state) =
                 self.ledger.find(&push.queue).ok().and_then(|id| self.leader.queues.get_mut(&id))
@@ -106,6 +108,13 @@ impl ActiveLeader<'_> {
         leader
             .proposals
             .await_record(&leader.context.draft, RecordWaiter::Push { reply, bodies, ack });
+    }
+
+    /// The most memory that a record with so many new events can take in a queue.
+    pub fn memory_for_push(&self, queue: &str, events: u64, record: &[u8]) -> u64 {
+        let copies =
+            self.ledger.queue_named(queue).map_or(0, |it| it.settings().widest_fan_out()) as u64;
+        events * (EVENT_MEMORY + copies * OUTBOX_MEMORY) + record.len() as u64 * copies.max(1)
     }
 
     /// Refuses a push that was routed here before its queue was deleted, or before it was created on other shards.

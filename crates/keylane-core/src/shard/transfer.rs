@@ -7,13 +7,12 @@ use bytes::Bytes;
 use super::delivery_queue::FetchTarget;
 use super::leader::ActiveLeader;
 use super::proposals::RecordWaiter;
-use super::request_handling::EVENT_MEMORY;
 use super::{Body, Reply};
 use crate::balancer::{PlannedTransfer, TransferId};
 use crate::batch::{Bodies, BodiesBuilder, Damage};
 use crate::ledger::{
     Code, Digest, Due, NewTimer, Origin, OutboxEvent, Outcome, PIPELINE_VERSION, Push, PushOptions,
-    PushSize, PushedEvent, Record, Refusal, Time,
+    PushSize, PushedEvent, Queue, Record, Refusal, Time,
 };
 
 /// A backup's hold ends after this time unless it is renewed.
@@ -72,6 +71,7 @@ impl Transfer {
 pub struct IncomingTransfer {
     queue: String,
     generation: u64,
+    origin: Origin,
     record: Bytes,
     bodies: Bodies,
 }
@@ -87,7 +87,14 @@ impl IncomingTransfer {
         if [head.ids.len(), push.events.len()] != [bodies.count() as usize; 2] {
             return Err(unreadable());
         }
-        Ok(Self { queue: push.queue.to_owned(), generation, record: record.clone(), bodies })
+        let origin = Origin::of_transfer(&head.sender.0, push.queue);
+        Ok(Self {
+            queue: push.queue.to_owned(),
+            generation,
+            origin,
+            record: record.clone(),
+            bodies,
+        })
     }
 }
 
@@ -132,7 +139,7 @@ impl ActiveLeader<'_> {
 
     pub fn receive_transfer(&mut self, transfer: IncomingTransfer, reply: Reply<Outcome>) {
         let memory =
-            u64::from(transfer.bodies.count()) * EVENT_MEMORY + transfer.record.len() as u64;
+            self.memory_for_push(&transfer.queue, transfer.bodies.count().into(), &transfer.record);
         if let Err(refusal) = self.admit_transfer(&transfer, memory) {
             return drop(reply.send(Err(refusal)));
         }
@@ -147,12 +154,18 @@ impl ActiveLeader<'_> {
         self.check_version(PIPELINE_VERSION, "an event from another queue")?;
         if transfer.bodies.count() > 0 {
             self.check_disk(transfer.record.len() + transfer.bodies.framed().len())?;
-            // It frees about as much in its outbox, so it may go further than the acks that fill that.
-            self.check_memory_beyond_budget(memory, 2)?;
+            // It frees about as much in its outbox, so it may go further than the acks that fill that. An empty queue
+            // takes it in any case, or outboxes that have filled the memory could never drain.
+            let is_empty =
+                |queue: &Queue| queue.lanes().totals().events + queue.outbox().size().events == 0;
+            let is_empty = self.ledger.queue_named(&transfer.queue).is_ok_and(is_empty);
+            if !is_empty {
+                self.check_memory_beyond_budget(memory, 2)?;
+            }
         }
         match self.ledger.queue_named(&transfer.queue) {
             Ok(queue) if transfer.bodies.count() > 0 => {
-                queue.check_room(PushSize { events: 1, bytes: 1, dedup_ids: 0 }, Origin::Outbox)
+                queue.check_room(PushSize { events: 1, bytes: 1, dedup_ids: 0 }, transfer.origin)
             }
             Err(_) if self.options.create_on_push => self.create_for_push(&transfer.queue),
             // Events are given up if their queue is missing. So only the log may say that, as this leader may be deposed.

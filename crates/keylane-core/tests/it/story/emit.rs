@@ -314,3 +314,41 @@ fn emit_is_refused_until_every_node_is_upgraded() {
     assert!(refusal.message.contains("upgrade or start old:7420"), "{refusal}");
     assert_eq!(rig.pending(), 1);
 }
+
+#[test]
+fn key_that_emits_to_its_own_full_lane_keeps_moving() {
+    for settings in
+        ["max_pending_per_key=2", "max_pending_per_tenant=2", "max_pending=3 fan_out.audit=other"]
+    {
+        let mut rig = Rig::new(&format!("{settings} max_outbox=1 max_events_per_lease=1"));
+        let timer = Some(NewTimer { name: "", due: Due::After(secs(1)) });
+        rig.try_push(&vec![NewEvent { timer, ..event("a:1") }; 3], None).unwrap();
+        rig.pass(secs(2));
+        for _ in 0..5 {
+            while let Some(lease) = rig.pull().pop() {
+                rig.settle(lease.emit(QUEUE, "a:1"));
+            }
+            assert_eq!((outbox(rig.carry()), rig.pending()), (0, 3), "{settings}");
+        }
+    }
+}
+
+#[test]
+fn many_refused_keys_write_little_and_delay_no_other() {
+    for (limit, most_bytes) in
+        [("max_pending_per_tenant", 100_000), ("max_pending_per_key", 25 << 20)]
+    {
+        let (mut rig, lease) = start(&format!("{limit}=1"));
+        rig.checked = false;
+        let (keys, payload): (Vec<_>, _) =
+            ((0..2000).map(|n| format!("{{big}}{n}")).collect(), [b'x'; 10_000]);
+        let events = keys.iter().chain(&keys).map(|key| ("next", NewEvent::new(key, &payload)));
+        rig.settle(lease.emit_all(&events.chain([("next", event("small:1"))]).collect::<Vec<_>>()));
+        assert_eq!(rig.carry().on("next").status("small"), KeyStatus::Ready);
+        let written = rig.carry_for(secs(5)).log.len();
+        let bytes: usize = rig.carry_for(secs(10)).log[written..].iter().map(|it| it.size()).sum();
+        assert!(bytes < most_bytes, "{limit}: {bytes}");
+        rig.set(&format!("{limit}=default"));
+        assert_eq!(outbox(rig.carry_for(secs(6))), 0);
+    }
+}

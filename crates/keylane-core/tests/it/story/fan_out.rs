@@ -129,3 +129,33 @@ fn list_of_targets_is_checked_and_shown_in_order() {
         assert_eq!(set(&mut rig, name, value).unwrap_err().code, Code::Invalid, "{value}");
     }
 }
+
+#[test]
+fn push_without_a_number_is_stored_for_all_targets_or_for_none() {
+    let mut rig = Rig::new("fan_out=a,b,c max_pending=10");
+    assert_eq!(rig.try_push(&vec![event("k:1"); 4], None).unwrap_err().code, Code::QueueFull);
+    assert_eq!(rig.queue().stored_events(), 0);
+    rig.push("k:1 k:2 k:3");
+}
+
+#[test]
+fn wide_fan_out_stays_within_the_memory_budget_and_drains_beyond_it() {
+    let targets: Vec<_> = (0..64).map(|n| format!("t{n}")).collect();
+    let options = Options { memory_budget: 1 << 20, ..Options::default() };
+    let mut rig = Rig::with(options, &format!("fan_out={}", targets.join(",")));
+    rig.checked = false;
+    assert_eq!(rig.try_push(&vec![event("k:1"); 1000], None).unwrap_err().code, Code::ServerFull);
+
+    let timer = Some(NewTimer { name: "", due: Due::After(secs(1)) });
+    (0..8).for_each(|_| {
+        _ = rig.try_push(&vec![NewEvent { timer, ..event("k:1") }; 100], None).unwrap()
+    });
+    rig.pass(secs(5));
+    // One slice of timers has fired.
+    assert_eq!(
+        (rig.queue().timers().count(), rig.queue().outbox().size().events),
+        (800 - 256, 256 * 64)
+    );
+    rig.shard.set_memory(1, 1 << 20);
+    assert!(rig.carry().on("t63").pending() > 0);
+}
