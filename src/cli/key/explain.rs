@@ -191,3 +191,38 @@ pub fn remedies(
     }
     remedies
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use keylane::{Client, server::TestServer};
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        connection: Connection,
+    }
+
+    #[tokio::test]
+    async fn worker_is_advised_only_for_a_queue_that_can_have_one() {
+        let server = TestServer::start().await.unwrap();
+        let admin = Client::connect(server.address()).await.unwrap().admin();
+        let connection = Flags::parse_from(["keylane"]).connection;
+        for (name, setting, has_workers) in
+            [("all", "fan_out", false), ("some", "fan_out.paid", true)]
+        {
+            admin.create_queue(name, &[(setting, "next")]).await.unwrap();
+            let queue = admin.queue(name).await.unwrap();
+            for status in [KeyStatus::Ready, KeyStatus::NoWorker] {
+                let key = Key { status: status.into(), ..Key::default() };
+                assert_eq!(sentence(&queue, &key, None).contains("worker"), has_workers);
+                assert_eq!(
+                    remedies(&connection, &queue, &key, None).len(),
+                    usize::from(has_workers)
+                );
+            }
+        }
+    }
+}

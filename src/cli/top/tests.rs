@@ -62,3 +62,16 @@ async fn queues_workers_and_why_the_selected_key_waits_are_on_the_screen() {
     server.stop().await.unwrap();
     assert_contains(&refresh(&mut model).await, &["not fresh", "second"]);
 }
+
+#[tokio::test]
+async fn outbox_has_a_column_only_once_a_queue_uses_it_and_a_fan_out_needs_no_worker() {
+    let server = TestServer::start().await.unwrap();
+    let client = Client::connect(server.address()).await.unwrap();
+    let (admin, mut model) = (client.admin(), Model::new(server.address(), Some("q".into())));
+    admin.create_queue("q", &[("fan_out", "next")]).await.unwrap();
+    model.update(model.query().fetch(&admin).await);
+    assert!(!screen(&model, 80, 30).contains("OUTBOX"));
+
+    model.queues[0].outbox = 1234;
+    assert_contains(&screen(&model, 80, 30), &["OUTBOX", "1,234", "running", "it fans out"]);
+}

@@ -243,3 +243,18 @@ async fn the_command_is_safe_to_paste_whatever_the_key() {
     }
     assert!(!fixture.path("hit").exists());
 }
+
+#[tokio::test]
+async fn outbox_full() {
+    let fixture = fixture("max_outbox=1", "a:1").await;
+    fixture.ok("queue create next --set max_pending=1").await;
+    fixture.ok("push next --key a --data old").await;
+    fixture.write("lines", "{\"queue\": \"next\", \"key\": \"a\", \"payload\": 1}\n".repeat(3));
+    finish(fixture.work("--until-empty", r#"cat lines > "$KEYLANE_REPLY""#)).await.ok();
+    fixture.push("a:2").await;
+    let words = ["waits for the outbox", "for queue \"next\"", "queue show next"];
+    let shown = assert_status(&fixture, "a", "outbox-full", &words).await;
+    run_first_remedy(&fixture, &shown).await;
+    fixture.ok("queue update next --set max_pending=default").await;
+    assert_status(&fixture, "a", "no-worker", &[]).await;
+}

@@ -10,6 +10,7 @@ mod errors;
 mod handover;
 mod key_show;
 mod permissions;
+mod pipelines;
 mod push;
 mod replace;
 mod skip;

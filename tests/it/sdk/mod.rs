@@ -3,6 +3,8 @@
 mod batches;
 mod connection;
 mod crashes;
+mod emit;
+mod emit_acks;
 mod examples;
 mod fencing;
 mod handover;

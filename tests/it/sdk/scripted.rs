@@ -50,20 +50,34 @@ impl WorkerService for ScriptedService {
 }
 
 impl ScriptedStream {
-    /// Calls `start` with a worker to run, and waits for that worker's hello.
-    pub async fn with<T>(start: impl FnOnce(Worker) -> T) -> (Self, T) {
+    /// Starts a scripted server, and returns its client and the streams that are opened.
+    pub fn listen() -> (Client, mpsc::UnboundedReceiver<Self>) {
         let incoming =
             TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap().with_nodelay(Some(true));
         let client = Client::builder(incoming.local_addr().unwrap().to_string()).connect_lazy();
-        let (opened, mut scripts) = mpsc::unbounded_channel();
+        let (opened, streams) = mpsc::unbounded_channel();
         let service =
             WorkerServiceServer::new(ScriptedService(opened)).max_decoding_message_size(usize::MAX);
         tokio::spawn(tonic::transport::Server::builder().serve_with_incoming(service, incoming));
-        let started = start(client.unwrap().worker(QUEUE));
-        let mut script = within("a stream", scripts.recv()).await.unwrap();
+        (client.unwrap(), streams)
+    }
+
+    /// Waits for the next stream's hello, and answers it with `response`.
+    pub async fn accept(
+        streams: &mut mpsc::UnboundedReceiver<Self>,
+        response: pb::WorkResponse,
+    ) -> Self {
+        let mut script = within("a stream", streams.recv()).await.unwrap();
         assert!(script.next().await.hello.is_some());
-        script.send(Default::default());
-        (script, started)
+        script.send(response);
+        script
+    }
+
+    /// Calls `start` with a worker to run, and waits for that worker's hello.
+    pub async fn with<T>(start: impl FnOnce(Worker) -> T) -> (Self, T) {
+        let (client, mut streams) = Self::listen();
+        let started = start(client.worker(QUEUE));
+        (Self::accept(&mut streams, Default::default()).await, started)
     }
 
     async fn start(concurrency: usize) -> (Self, (Calls, Running)) {
@@ -72,6 +86,10 @@ impl ScriptedStream {
 
     pub fn send(&self, response: pb::WorkResponse) {
         self.responses.send(Ok(response)).unwrap();
+    }
+
+    pub fn refuse(&self, status: Status) {
+        self.responses.send(Err(status)).unwrap();
     }
 
     pub fn grant(&self, leases: impl Into<Vec<pb::Lease>>) {
