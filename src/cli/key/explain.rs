@@ -216,7 +216,8 @@ mod tests {
             admin.create_queue(name, &[(setting, "next")]).await.unwrap();
             let queue = admin.queue(name).await.unwrap();
             for status in [KeyStatus::Ready, KeyStatus::NoWorker] {
-                let key = Key { status: status.into(), ..Key::default() };
+                let mut key = Key::default();
+                key.set_status(status);
                 assert_eq!(sentence(&queue, &key, None).contains("worker"), has_workers);
                 assert_eq!(
                     remedies(&connection, &queue, &key, None).len(),

@@ -51,6 +51,7 @@ token). It does not get this worker's credentials. Exit status 0 acks the event,
 and any other has it tried again.
 
 COMMAND may also write these lines to the file that KEYLANE_REPLY names:
+  {JSON}                    emit an event with the members queue, key and payload, if this one is acked
   cancel-timer NAME         cancel the key's timer, if the event is acked
   postpone DURATION         retry the event later, whatever the exit status, using no attempt
   throttle-tenant DURATION  the same, and every key of the tenant waits too

@@ -84,7 +84,8 @@ mod tests {
         let batch = Batch { producer_id: [0; 16], sequence: 2, first_offset: 100, rows };
         let batch = Batch::decode(&batch.encode()).unwrap();
         let stored = |offset| -> Vec<_> {
-            let position = Source { name: "s/0".into(), offset, shard: 0, shards: 1 };
+            let mut position = Source::default();
+            (position.name, position.offset, position.shards) = ("s/0".into(), offset, 1);
             batch.stored("s/", &[position], &keys).iter().map(|row| row.id).collect()
         };
         assert_eq!([99, 100, 102, 104].map(stored), [vec![], vec![0], vec![0, 2], vec![]]);

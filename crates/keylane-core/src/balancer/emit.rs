@@ -4,14 +4,16 @@
 //! more until the events that it has just emitted have left the outbox. So a target that is slow or down slows only
 //! the keys that emit to it.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use compact_str::CompactString;
+use foldhash::fast::FixedState;
+use hashbrown::HashMap;
 
 use super::ActiveBalancer;
 use crate::batch::Bodies;
 use crate::ledger::{EventId, Key, LaneId, Refusal};
+use crate::serial_hash::SerialState;
 
 /// The events that the acks of one settlement emit, encoded for the log. `shard::EmitBuilder` makes it.
 #[derive(Clone, Debug, Default)]
@@ -45,8 +47,8 @@ impl Emitted {
 #[derive(Default)]
 pub(super) struct Stalls {
     /// How many events each key waits for.
-    keys: BTreeMap<CompactString, usize>,
-    events: BTreeMap<EventId, CompactString>,
+    keys: HashMap<CompactString, usize, FixedState>,
+    events: HashMap<EventId, CompactString, SerialState>,
 }
 
 impl Stalls {
@@ -72,6 +74,11 @@ impl ActiveBalancer<'_> {
         if !key.is_empty() {
             touched.extend(self.queue.lanes().find(Key::Named(key)));
             let stalls = &mut self.state.stalls;
+            if stalls.is_empty() {
+                // Users must not be able to choose keys that collide.
+                stalls.keys =
+                    HashMap::with_hasher(FixedState::with_seed(self.context.random.u64(..)));
+            }
             *stalls.keys.entry(key.into()).or_default() += ids.len();
             stalls.events.extend(ids.iter().map(|id| (*id, key.into())));
         }
@@ -88,6 +95,9 @@ impl ActiveBalancer<'_> {
                 stalls.keys.remove(&key);
                 touched.extend(self.queue.lanes().find(Key::Named(&key)));
             }
+        }
+        if self.state.stalls.is_empty() {
+            self.state.stalls = Stalls::default();
         }
     }
 }

@@ -12,6 +12,8 @@ use super::pause;
 use crate::checker::At;
 use crate::reply::{self, TryRecvError};
 
+type Answer = reply::Receiver<Result<Outcome, Refusal>>;
+
 /// A fault that the model must notice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Planted {
@@ -26,7 +28,8 @@ pub struct Carrier<S> {
     planted: Option<Planted>,
     /// Each with the time of its arrival.
     on_the_way: Vec<(At, S, TransferId, (Bytes, Bytes))>,
-    unanswered: Vec<(S, TransferId, bool, reply::Receiver<Result<Outcome, Refusal>>)>,
+    /// Each says whether it is a probe.
+    unanswered: Vec<(S, TransferId, bool, Answer)>,
     ended: Vec<(At, S, TransferId, TransferEnd)>,
 }
 

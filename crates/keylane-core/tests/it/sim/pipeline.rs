@@ -23,6 +23,8 @@ type Pull = reply::Receiver<Result<Vec<Delivery>, Refusal>>;
 pub struct Pipeline {
     /// The targets come before the queues that send to them.
     queues: Vec<(&'static str, Vec<(String, String)>)>,
+    /// Whether all of them exist, and whether they have nothing left, as last seen.
+    exist: bool,
     is_empty: bool,
     carrier: Carrier<()>,
     pulls: Vec<(&'static str, Pull)>,
@@ -48,6 +50,7 @@ impl Pipeline {
         };
         Self {
             queues: SINKS.into_iter().chain([SPLIT, STEP]).map(settings).collect(),
+            exist: false,
             is_empty: false,
             carrier: Carrier::new(random.fork(), plan.planted_in_transfers),
             pulls: Vec::new(),
@@ -75,7 +78,7 @@ impl Pipeline {
                 }
             }
         }
-        self.is_empty = stored == 0;
+        self.is_empty = stored == 0 && world.phase != Phase::Faulty;
         true
     }
 
@@ -131,7 +134,10 @@ impl Actor for Pipeline {
 
     fn act(&mut self, world: &mut World) -> Duration {
         self.carry(world);
-        if !self.look_after_queues(world) {
+        if !self.exist || world.phase != Phase::Faulty {
+            self.exist = self.look_after_queues(world);
+        }
+        if !self.exist {
             return Duration::from_millis(10);
         }
         if world.phase == Phase::Faulty && world.random.u8(..4) == 0 {
@@ -150,7 +156,7 @@ impl Actor for Pipeline {
                 self.pull(queue, world);
             }
         }
-        world.pause(if self.is_empty { 60 } else { 15 })
+        world.pause(if self.is_empty { 200 } else { 25 })
     }
 
     fn is_done(&self, _: Phase) -> bool {
