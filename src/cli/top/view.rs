@@ -79,10 +79,14 @@ fn draw_queues(frame: &mut Frame, area: Rect, model: &Model) {
         ("OUTBOX", |(it, _)| number(it.outbox)),
         ("STATUS", |(it, _)| queue::status(it)),
     ];
-    // The screen may be only 80 characters wide.
     let has_outbox =
         model.queues.iter().any(|it| it.outbox > 0 || it.counters.is_some_and(|it| it.emitted > 0));
-    let columns = columns.iter().copied().filter(|(name, _)| has_outbox || *name != "OUTBOX");
+    // A screen of 80 characters has no room for all of them.
+    let hidden = match has_outbox {
+        false => Some("OUTBOX"),
+        true => (area.width < 100).then_some("LEASED"),
+    };
+    let columns = columns.iter().copied().filter(|(name, _)| Some(*name) != hidden);
     let columns = &columns.collect::<Vec<_>>();
     let rows =
         model.queues.iter().map(|it| (it, model.points(&it.name).next().unwrap_or_default()));
