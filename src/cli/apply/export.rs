@@ -37,7 +37,7 @@ impl Args {
                 tables.extend(queue_tables(name, &QueueConfig::fetch(&admin, &queue).await?));
             }
         }
-        let file = tables.join("\n");
+        let file = if tables.is_empty() { "[queues]\n".to_owned() } else { tables.join("\n") };
         if file.len() > APPLY_FILE_BYTES {
             return Err(Exit::Invalid.error(format!(
                 "the file would be larger than the {} that `keylane apply` reads: name fewer queues",

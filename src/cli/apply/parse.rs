@@ -90,6 +90,10 @@ fn queues(text: &str) -> Result<BTreeMap<String, QueueEntry>, Mistake> {
         let cause = error.message().trim().replace('\n', "; ");
         Mistake(error.span().unwrap_or_default().start, format!("this is not TOML: {cause}"))
     })?;
+    // An export that has failed leaves an empty file.
+    if document.get_ref().is_empty() {
+        return Err(Mistake(0, "the file is empty: start each queue with [queues.NAME]".into()));
+    }
     let mut queues = BTreeMap::new();
     for section in items(document.get_ref()) {
         if section.name != "queues" {

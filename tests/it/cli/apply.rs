@@ -5,6 +5,8 @@ use serde_json::json;
 
 use super::{Finished, Fixture, assert_contains, column};
 
+const NO_QUEUES: &str = "[queues]\n";
+
 /// Written as `export` writes it.
 const FILE: &str = r#"[queues.q]
 lease_timeout = "90s"
@@ -38,7 +40,7 @@ async fn a_file_is_applied_once_and_a_dry_run_changes_nothing() {
     let fixture = Fixture::start().await;
     let plan = fixture.apply(FILE, "--dry-run").await.ok();
     assert_contains(&plan, &["create queue \"q\"\n  lease_timeout: 90s\n", "would make 3 changes"]);
-    assert_eq!(fixture.ok("export").await, "");
+    assert_eq!(fixture.ok("export").await, NO_QUEUES);
     assert_eq!(fixture.apply(FILE, "").await.ok(), plan.replace("would make", "made"));
     assert_eq!(fixture.json("tenant show q acme").await["settings"]["weight"], "3");
     assert_eq!(fixture.ok("export").await, FILE);
@@ -161,7 +163,9 @@ async fn a_mistake_names_its_line_and_nothing_is_changed() {
         fixture.apply(format!("[queues.a]\n{lines}\n"), "").await.fails(8, &[&line, cause]);
     }
     fixture.apply(b"[queues.a]\ntag.x = '\xe9'", "").await.fails(8, &["line 2: ", "not UTF-8"]);
-    assert_eq!(fixture.ok("export").await, "");
+    fixture.apply("", "").await.fails(8, &["is empty"]);
+    assert_eq!(fixture.apply(NO_QUEUES, "").await.ok(), "nothing to change\n");
+    assert_eq!(fixture.ok("export").await, NO_QUEUES);
 }
 
 #[tokio::test]
