@@ -38,7 +38,8 @@ const PUBLIC_TYPES: [&str; 25] = [
     "WorkerStatus",
 ];
 
-const ADMIN_SERVICES: [&str; 3] = ["AdminService", "ClusterService", "HistoryService"];
+const ADMIN_SERVICES: [&str; 4] =
+    ["AdminService", "ClusterService", "ConsoleService", "HistoryService"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");

@@ -1,4 +1,4 @@
-# A server, a producer and three workers. The web page is at http://localhost:9420.
+# A server, a producer and three workers. The console is at http://localhost:7420.
 #
 #   docker compose up --build
 #   docker compose up --scale worker=8

@@ -33,6 +33,7 @@ use tokio::sync::{Mutex, Semaphore};
 use tokio_util::sync::CancellationToken;
 
 pub use self::{
+    admin::AdminCall,
     caller::{Caller, Connection, FORWARDED},
     claims::{ClaimAction, ClaimChange, ClaimOutcome, DedupScope, Receive, Received},
     rights::{Grant, Right},

@@ -30,6 +30,17 @@ impl Broker {
         self.push_to(partitions, batch).await
     }
 
+    /// Pushes one event, and fails if it is refused.
+    pub async fn push_one(&self, queue: String, event: pb::Event) -> Result<PushResult> {
+        let request = pb::PushRequest { queue, events: vec![event], ..Default::default() };
+        let batch = PushBatch::from_bytes(prost::Message::encode_to_vec(&request).into())?;
+        drop(request);
+        let mut result = self.push(batch).await?.results.pop().unwrap_or_default();
+        let Some(error) = result.error.take() else { return Ok(result) };
+        let retry_after = error.retry_after.and_then(|delay| delay.try_into().ok());
+        Err(Error::new(error.code(), error.message, retry_after))
+    }
+
     pub async fn cancel_timer(
         &self,
         request: pb::CancelTimerRequest,

@@ -76,11 +76,16 @@ impl Exchange {
         if self.shared.access.encrypted { "https" } else { "http" }
     }
 
-    /// On a server without tokens, refuses a request that a web page may have caused.
-    pub fn check_site(&self) -> Result<()> {
+    /// On a server without tokens, refuses a request to a name that another site may own.
+    pub fn check_host(&self) -> Result<()> {
         let Some(hosts) = &self.shared.hosts else { return Ok(()) };
-        hosts.check(&self.head.uri, &self.head.headers)?;
-        hosts::check_origin(&self.head)
+        hosts.check(&self.head.uri, &self.head.headers)
+    }
+
+    /// On a server without tokens, refuses a request that a page of another site may have caused.
+    pub fn check_site(&self) -> Result<()> {
+        self.check_host()?;
+        self.shared.hosts.as_ref().map_or(Ok(()), |_| hosts::check_origin(&self.head))
     }
 
     /// Has the call counted and traced under `name`.

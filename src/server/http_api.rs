@@ -1,11 +1,11 @@
-//! Routes each request on the `--listen` port that is not gRPC to its API.
+//! Routes each request on the `--listen` port that is not gRPC to its API, or to the console.
 
 use std::sync::Arc;
 
 use axum::response::Response;
 use tonic::body::Body;
 
-use super::{Shared, connect, exchange::Exchange, sqs};
+use super::{Shared, connect, console, exchange::Exchange, sqs};
 use crate::api;
 
 pub(super) async fn serve(shared: Arc<Shared>, request: http::Request<Body>) -> Response<Body> {
@@ -17,6 +17,9 @@ pub(super) async fn serve(shared: Arc<Shared>, request: http::Request<Body>) -> 
 async fn answer(exchange: &mut Exchange) -> Response {
     if api::sqs::is_request(&exchange.head) {
         return sqs::answer(exchange).await;
+    }
+    if let Some(response) = console::answer(exchange) {
+        return response;
     }
     connect::answer(exchange).await
 }

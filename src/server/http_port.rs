@@ -1,4 +1,4 @@
-//! The HTTP port: health routes, metrics, and a read-only page for people.
+//! The HTTP port: health routes, metrics, and the console without its payloads and actions.
 //!
 //! Everything but the two health routes needs the read right, and shows only the queues that the
 //! caller may read.
@@ -31,21 +31,8 @@ use crate::{
 /// Shorter than Prometheus's timeout, so that the server's own metrics are reported even if a shard is stalled.
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(5);
 
-const HEADERS: [(&str, &str); 5] = [
-    (
-        "content-security-policy",
-        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
-         base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    ),
-    ("x-content-type-options", "nosniff"),
-    ("referrer-policy", "no-referrer"),
-    ("cache-control", "no-store"),
-    // An idle connection would hold one of the port's few slots.
-    ("connection", "close"),
-];
-
 pub(super) async fn serve(shared: Shared, listener: Listener, slots: Arc<Slots>) {
-    let router = api::web::routes()
+    let router = api::web::read_only_routes()
         .route("/livez", get("alive\n"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics));
@@ -93,9 +80,9 @@ async fn guard(
         }
         Err(error) => error.into_response(),
     };
-    for (name, value) in HEADERS {
-        response.headers_mut().insert(name, HeaderValue::from_static(value));
-    }
+    api::web::protect(response.headers_mut());
+    // An idle connection would hold one of the port's few slots.
+    response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     response
 }
 

@@ -15,6 +15,7 @@ mod api_port;
 mod config;
 mod connect;
 mod connection;
+mod console;
 mod error;
 mod exchange;
 mod history_recorder;

@@ -182,16 +182,17 @@ async fn every_route_needs_the_read_right() {
     let (server, _file) = guarded_server().await;
     assert_eq!(push_as(&server.channel().await, "push").await, Code::Ok);
     let address = server.http_address();
-    let views = ["queues", "queue", "keys", "minutes", "key", "page.js", "draw.js", "style.css"];
-    let views = views.map(|view| format!("/page/{view}"));
+    let of_mine = ["GetQueue", "ListKeys", "ListWorkers", "ListHistory", "ListSchedules"];
+    let of_mine = of_mine.map(|it| format!("/page/read/{it}?request=%7B%22queue%22:%22mine%22%7D"));
+    let others = ["/", "/page/main.js", "/page/session", "/page/read/ListQueues?request=%7B%7D"];
     // One guard covers the whole port, and so also any route that is not listed here.
     assert_eq!(http_get(&address, "/no-such-route", &[]).await.status, 401);
-    for route in views.iter().map(String::as_str).chain(["/", "/metrics", "/livez", "/readyz"]) {
-        let path = format!("{route}?queue=mine&key=a");
+    let routes = of_mine.iter().map(String::as_str).chain(others);
+    for route in routes.chain(["/metrics", "/livez", "/readyz"]) {
         let get = async |token: &str| {
-            http_get(&address, &path, &[&format!("authorization: Bearer {token}")]).await
+            http_get(&address, route, &[&format!("authorization: Bearer {token}")]).await
         };
-        let anonymous = http_get(&address, &path, &[]).await.status;
+        let anonymous = http_get(&address, route, &[]).await.status;
         if ["/livez", "/readyz"].contains(&route) {
             assert_eq!(anonymous, 200);
             continue;
@@ -203,14 +204,12 @@ async fn every_route_needs_the_read_right() {
             assert_eq!(get(token).await.status, status, "{route} with {token}");
         }
         let elsewhere = get("read-elsewhere").await;
-        let about_one_queue =
-            http_get(&address, route, &["authorization: Bearer read"]).await.status == 400;
-        match about_one_queue {
+        match of_mine.iter().any(|it| it == route) {
             true => assert_eq!(elsewhere.status, 403, "{route}"),
             false => assert!(!elsewhere.body.contains("\"mine\""), "{route}"),
         }
         let login = format!("authorization: Basic {}", BASE64_STANDARD.encode("anybody:read"));
-        assert_eq!(http_get(&address, &path, &[&login]).await.status, 200, "{route}");
+        assert_eq!(http_get(&address, route, &[&login]).await.status, 200, "{route}");
     }
 }
 

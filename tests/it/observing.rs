@@ -1,4 +1,4 @@
-//! Metrics, logs, traces and the web page's views show what is so.
+//! Metrics, logs and traces show what is so.
 
 use std::{collections::BTreeSet, convert::Infallible};
 
@@ -75,25 +75,6 @@ async fn alerts_dashboard_and_manual_agree_with_the_metrics() {
 }
 
 #[tokio::test]
-async fn page_views_hold_keys_and_workers_but_no_payloads() {
-    let server = busy_server().await;
-    let view = async |path: &str| {
-        let response = http_get(&server.http_address(), path, &[]).await;
-        assert!(response.head.contains("script-src 'self';") && !response.body.contains("payload"));
-        serde_json::from_str::<Value>(&response.body).unwrap()
-    };
-    assert_eq!(view("/page/queues").await[0]["pending"], 5);
-    assert_eq!(view("/page/queue?queue=q").await["workers"][0]["name"], "some-worker");
-    assert_eq!(view("/page/keys?queue=q").await["deepest"][0]["key"], "<b>first");
-    let key = view("/page/key?queue=q&key=%3Cb%3Efirst").await["key"].take();
-    assert_eq!(
-        (key["status"].as_str(), key["worker"].as_str()),
-        (Some("leased"), Some("some-worker"))
-    );
-    assert_eq!(http_get(&server.http_address(), "/page/queue?queue=gone", &[]).await.status, 404);
-}
-
-#[tokio::test]
 async fn page_without_tokens_does_not_answer_to_another_sites_name() {
     // The second has the flags of the compose file and its image.
     for flags in ["", "--insecure --http 0.0.0.0:0"] {
@@ -105,7 +86,7 @@ async fn page_without_tokens_does_not_answer_to_another_sites_name() {
         let others = ["site.example", "localhost.example", "127.0.0.1.example", "a.queue.example"];
         for (host, status) in own.map(|it| (it, 200)).chain(others.map(|it| (it, 403))) {
             let host = format!("host: {host}");
-            for path in ["/", "/page/queues", "/metrics"] {
+            for path in ["/", "/page/read/ListQueues?request=%7B%7D", "/metrics"] {
                 assert_eq!(http_get(&address, path, &[&host]).await.status, status, "{host}");
             }
             assert_eq!(http_get(&address, "/readyz", &[&host]).await.status, 200);

@@ -15,7 +15,8 @@ use crate::{
     broker::Broker,
     proto::{
         admin_service_server::AdminServiceServer, backup_service_server::BackupServiceServer,
-        cluster_service_server::ClusterServiceServer, history_service_server::HistoryServiceServer,
+        cluster_service_server::ClusterServiceServer, console_service_server::ConsoleServiceServer,
+        history_service_server::HistoryServiceServer,
     },
     wire::{self, internal::shard_service_server::ShardServiceServer},
 };
@@ -35,6 +36,7 @@ pub fn routes(broker: &Broker) -> Routes {
         .add_service(WorkerServiceServer::new(grpc()).max_decoding_message_size(REQUEST_BYTES))
         .add_service(AdminServiceServer::new(grpc()).max_decoding_message_size(REQUEST_BYTES))
         .add_service(HistoryServiceServer::new(grpc()).max_decoding_message_size(REQUEST_BYTES))
+        .add_service(ConsoleServiceServer::new(grpc()).max_decoding_message_size(REQUEST_BYTES))
         .add_service(ClusterServiceServer::new(grpc()))
         .add_service(BackupServiceServer::new(grpc()))
         .add_service(ShardServiceServer::new(grpc()).max_decoding_message_size(2 * REQUEST_BYTES))

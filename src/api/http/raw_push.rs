@@ -3,7 +3,6 @@
 use axum::response::Response;
 use bytes::Bytes;
 use http::request::Parts;
-use prost::Message;
 use serde_json::json;
 
 use super::{
@@ -13,7 +12,7 @@ use super::{
 use crate::{
     broker::Broker,
     proto as pb,
-    wire::{Error, PushBatch, Result, field::wire_duration},
+    wire::{Error, Result, field::wire_duration},
 };
 
 /// A push whose payload has not been read yet.
@@ -44,15 +43,7 @@ impl RawPush {
 
     /// Fails if the event is refused, so that a client needs to check only the status.
     pub async fn send(self, broker: &Broker, payload: Bytes) -> Result<Response> {
-        let events = vec![pb::Event { payload, ..self.event }];
-        let request = pb::PushRequest { queue: self.queue, events, ..Default::default() };
-        let batch = PushBatch::from_bytes(request.encode_to_vec().into())?;
-        drop(request);
-        let result = broker.push(batch).await?.results.pop().unwrap_or_default();
-        if let Some(error) = result.error {
-            let retry_after = error.retry_after.and_then(|delay| delay.try_into().ok());
-            return Err(Error::new(error.code(), error.message, retry_after));
-        }
+        let result = broker.push_one(self.queue, pb::Event { payload, ..self.event }).await?;
         Ok(json_response(&json!({ "id": result.id.to_string(), "duplicate": result.duplicate })))
     }
 }

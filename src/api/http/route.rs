@@ -84,8 +84,8 @@ fn unknown_path(path: &str) -> Failure {
         }
         None => format!(
             "there is no such path: POST to /v1/queues/QUEUE/events?key=KEY or to \
-             /keylane.v1.SERVICE/METHOD, which {} lists. Metrics, health routes and the web page are \
-             on the server's --http port",
+             /keylane.v1.SERVICE/METHOD, which {} lists. The console is at /. Metrics and health \
+             routes are on the server's --http port",
             openapi::PATH
         ),
     };

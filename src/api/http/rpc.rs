@@ -10,7 +10,7 @@ use tonic::Status;
 
 use super::{DESCRIPTORS, Format, json};
 use crate::{
-    broker::Broker,
+    broker::{AdminCall, Broker},
     codec::Decode,
     proto::{self as pb, with_admin_calls},
     wire::{Error, Result},
@@ -47,6 +47,11 @@ pub struct Rpc {
 }
 
 impl Rpc {
+    /// The call whose request is a `C`, in JSON.
+    pub fn in_json<C: AdminCall>() -> Self {
+        Self { method: &METHODS[C::PATH], format: Format::Json, timeout: None }
+    }
+
     pub fn path(self) -> &'static str {
         &self.method.path
     }

@@ -1,4 +1,4 @@
-//! The admin calls: `AdminService`, `HistoryService` and `ClusterService`.
+//! The admin calls: `AdminService`, `HistoryService`, `ClusterService` and `ConsoleService`.
 //!
 //! Each RPC has one method here, with the RPC's name in snake case. To add an RPC, declare it in its `.proto` file
 //! and write that method; `pause_queue` in `queues.rs` is a short example. Everything else is generated from the
@@ -11,6 +11,7 @@
 
 mod audit;
 mod cluster;
+mod console;
 mod dead_letters;
 mod describe;
 mod fan_out;

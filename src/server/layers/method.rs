@@ -73,7 +73,9 @@ impl Method {
             ("AdminService" | "HistoryService", _) if is_read(name) => {
                 on_queue(&[Read], Load::Unary)
             }
-            ("AdminService" | "HistoryService", _) => on_queue(&[Admin], Load::Unary),
+            ("AdminService" | "HistoryService" | "ConsoleService", _) => {
+                on_queue(&[Admin], Load::Unary)
+            }
 
             _ => (Need::AdminOfAll, Load::Exempt),
         };

@@ -2,6 +2,7 @@
 
 mod calls;
 pub mod client;
+mod console;
 mod guards;
 mod limits;
 mod mistakes;
