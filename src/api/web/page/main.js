@@ -78,7 +78,8 @@ async function redraw(replaced) {
 function drawFailure(error) {
   const status = error instanceof CallError ? error.status : undefined;
   if (!session()?.readOnlyPort && (status === 401 || (status === 403 && token() && !session()))) {
-    const refusal = token() ? messageOf(error) : "";
+    // On a first visit, the form itself says that a token is needed.
+    const refusal = token() || !messageOf(error).includes("token") ? messageOf(error) : "";
     endSession();
     closeDialogs();
     patch(byId("header"), header({}));

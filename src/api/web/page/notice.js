@@ -20,6 +20,8 @@ export function announce(content) {
  * @param {unknown} error
  */
 export function announceFailure(error) {
+  // The page has abandoned a read, because the view changed.
+  if (error instanceof DOMException && error.name === "AbortError") return;
   clearTimeout(timer);
   byId("notice").replaceChildren(element("span", { class: "failed" }, messageOf(error)));
 }

@@ -1,9 +1,10 @@
 // The buttons that change a key.
 
-import { change, read } from "../api.js";
+import { CallError, change, read } from "../api.js";
 import { ask, field, paragraph, perform } from "../dialog.js";
 import { button } from "../dom.js";
 import { count, messageOf, quoted } from "../format.js";
+import { announceFailure } from "../notice.js";
 import { payloadFields, payloadFrom } from "../payload.js";
 import { warning } from "../widgets.js";
 
@@ -62,6 +63,8 @@ export function replacePayload(queue, { key, firstId: id }) {
     try {
       current = (await read("Peek", { queue, key, pageSize: 1 })).events?.find((event) => event.id === id);
     } catch (error) {
+      // Only damage is a reason to replace a payload without seeing it.
+      if (!(error instanceof CallError && error.status === 500)) return announceFailure(error);
       problem = warning(`Its present payload cannot be read: ${messageOf(error)}`);
     }
     ask({

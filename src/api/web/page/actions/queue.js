@@ -46,6 +46,29 @@ export function purgeQueue({ name: queue, pending, timers }) {
 }
 
 /**
+ * Saves a setting, or first asks again if it can destroy data.
+ * @param {string} queue
+ * @param {string} name
+ * @param {string} value
+ */
+async function saveSetting(queue, name, value) {
+  const assignment = () => ["Set ", quoted(name), " to ", quoted(value)];
+  const save = () => change("UpdateQueue", { queue, settings: { [name]: value } }).then(() => [assignment(), "."]);
+  if (!DESTRUCTIVE.test(name)) return save();
+  ask({
+    title: "Change what is kept?",
+    content: [
+      paragraph(assignment(), " in ", quoted(queue), "?"),
+      warning("This setting decides what the server deletes or gives up on. It can apply to what is already stored."),
+    ],
+    confirm: "Change it",
+    destroys: true,
+    action: save,
+  });
+  return null;
+}
+
+/**
  * @param {string} queue
  * @param {string} [name] If undefined, the dialog asks for it.
  * @param {string} [value]
@@ -60,23 +83,7 @@ export function changeSetting(queue, name, value) {
         paragraph("The value ", element("code", {}, "default"), " resets it."),
       ],
       confirm: "Save",
-      async action(values) {
-        const [setting, wanted] = [name ?? values.name?.trim() ?? "", values.value ?? ""];
-        const save = async () => {
-          await change("UpdateQueue", { queue, settings: { [setting]: wanted } });
-          return ["Set ", quoted(setting), " to ", quoted(wanted), "."];
-        };
-        if (!DESTRUCTIVE.test(setting)) return save();
-        const effect = warning(
-          "This setting decides what the server deletes or gives up on, also among what is stored.",
-        );
-        const content = [
-          paragraph("Set ", quoted(setting), " to ", quoted(wanted), " in ", quoted(queue), "?"),
-          effect,
-        ];
-        ask({ title: "Change what is kept?", content, confirm: "Change it", destroys: true, action: save });
-        return null;
-      },
+      action: (values) => saveSetting(queue, name ?? values.name?.trim() ?? "", values.value ?? ""),
     });
   return button(name === undefined ? "Add a setting…" : "Change…", open);
 }

@@ -15,7 +15,7 @@ const SEARCH_PAGE_SIZE = 200;
 /** @param {Place} place */
 export async function queuesView(place) {
   const isSearch = !!(place.name || place.status);
-  const page = await (isSearch ? cached("queues", () => search(place)) : readPage(place, PAGE_SIZE));
+  const page = await (isSearch ? cached("queues", () => search(place)) : read("ListQueues", pageOf(place)));
   const filter = (/** @type {string} */ status, /** @type {string} */ label) =>
     link({ name: place.name, status }, label, status === (place.status ?? ""));
   if (!isSearch) measure(page.queues ?? []);
@@ -57,12 +57,6 @@ export async function queuesView(place) {
 }
 
 /**
- * @param {Place} place
- * @param {number} pageSize
- */
-const readPage = (place, pageSize) => read("ListQueues", pageOf(place, pageSize));
-
-/**
  * The server has no filter for queues, so this reads pages until it has enough matches.
  * @param {Place} place
  */
@@ -70,7 +64,7 @@ async function search({ name = "", status, page: start }) {
   const queues = [];
   let nextPageToken = start;
   do {
-    const page = await readPage({ page: nextPageToken }, SEARCH_PAGE_SIZE);
+    const page = await read("ListQueues", { pageSize: SEARCH_PAGE_SIZE, pageToken: nextPageToken });
     const named = (page.queues ?? []).filter((queue) => queue.name.toLowerCase().includes(name.trim().toLowerCase()));
     queues.push(...(status ? named.filter(needsAttention) : named));
     nextPageToken = page.nextPageToken;
