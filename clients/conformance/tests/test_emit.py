@@ -69,6 +69,19 @@ def test_emitted_events_arrive_once_and_in_order(harness, shards):
     assert_emitted(harness, split(events))
 
 
+def test_events_that_overtake_by_priority_emit_once(harness):
+    serve(harness, order="priority", **PREFETCH_ALL, **{"priority.urgent": 9})
+    events = numbered(400, KEYS)
+    with harness.client.producer("q") as producer:
+        for number, (key, payload) in enumerate(events):
+            producer.send(key, payload, type="urgent" if number % 3 else "")
+    worker = harness.driver().work(emit_two)
+    harness.wait_until_empty()
+    worker.drain()
+    found = [(event.key, event.payload.decode()) for event in arrived(harness)]
+    assert sorted(found) == sorted(split(events))
+
+
 def test_an_ack_that_was_sent_is_repeated_only_as_it_was(harness):
     serve(harness, **PREFETCH_ALL)
     relay, calls = prefetched_run(harness, 4)

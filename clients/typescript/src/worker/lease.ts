@@ -111,7 +111,7 @@ export class Lease {
     if (through) this.acked.splice(0, this.acked.indexOf(through) + 1);
     this.hasNewState &&= this.acked.length > 0;
     if (!this.acked.length) this.cancels = undefined;
-    this.#dropEmitsBefore(this.acked[0]?.id ?? Infinity);
+    this.#dropFinishedEmits();
   }
 
   /** Drops the unconfirmed acks and nack, which the server may or may not have applied. */
@@ -120,7 +120,7 @@ export class Lease {
     this.handedBack ??= this.acked[0];
     this.acked = [];
     this.cancels = undefined;
-    this.#dropEmitsBefore(Infinity);
+    this.#dropFinishedEmits();
     if (this.ending && "id" in this.ending) this.ending = undefined;
   }
 
@@ -177,8 +177,9 @@ export class Lease {
     return size;
   }
 
-  #dropEmitsBefore(id: number): void {
-    while (this.#emitting[0] && this.#emitting[0].through.id < id) {
+  /** Drops the acks whose events have left `acked`. Ids cannot tell which: by priority, they do not rise in a lease. */
+  #dropFinishedEmits(): void {
+    while (this.#emitting[0] && !this.acked.includes(this.#emitting[0].through)) {
       this.emitBuffer.size -= this.#emitting.shift()!.emits.size;
       this.#emittingOnStream = Math.max(this.#emittingOnStream - 1, 0);
     }
