@@ -25,6 +25,8 @@ pub(super) struct Partition {
     /// The last of the worker's sequences that it has confirmed.
     pub confirmed: u64,
     pub resume: Resume,
+    /// The highest token among the leases that the session gave up when a stream to the partition broke.
+    pub abandoned_through: u64,
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]

@@ -68,7 +68,7 @@ impl WorkerSession {
         Ok(())
     }
 
-    /// Accounts for one entry, and returns the request to add it to. If its partition is unreachable,
+    /// Accounts for one entry, and returns the request to add it to. If it cannot be passed on,
     /// the token is added to `lost` instead.
     fn route<'a>(
         &mut self,
@@ -81,7 +81,11 @@ impl WorkerSession {
         if matches!(entry, Entry::Nack | Entry::Release) {
             self.unreleased.remove(&token);
         }
-        if self.partitions[index].is_unreachable() {
+        // The partition may still have such a lease, and may have missed an earlier ack. This entry would then finish
+        // that ack's events without what it emits.
+        let is_abandoned = token <= self.partitions[index].abandoned_through
+            && matches!(entry, Entry::Ack(_) | Entry::Nack);
+        if is_abandoned || self.partitions[index].is_unreachable() {
             // A resuming worker answers `lost` with a release, so repeating it would never end.
             lost.extend((entry != Entry::Release || !self.resumes()).then_some(token));
             return None;

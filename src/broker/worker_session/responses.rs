@@ -117,6 +117,7 @@ impl WorkerSession {
         let partition = &mut self.partitions[index];
         let tokens = partition.inbox.tokens();
         for &token in &tokens {
+            partition.abandoned_through = partition.abandoned_through.max(token);
             let lost = partition.inbox.remove(token);
             self.allocator.on_lost(index, lost.leases, lost.events);
         }
