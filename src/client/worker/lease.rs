@@ -144,37 +144,40 @@ impl Lease {
         mutable.changes[..after].last().map_or(&mutable.state, |(_, state)| state).clone()
     }
 
+    /// Locks the effects of the call that has the event at `position`, unless that call has ended.
+    fn running_call(&self, position: u64) -> Option<MutexGuard<'_, Mutable>> {
+        let mutable = self.mutable();
+        // Either this sees that the call has ended, or `end_call` sees the flag and waits for the lock.
+        self.is_dirty.store(true, SeqCst);
+        (position >= self.call_start.load(SeqCst)).then_some(mutable)
+    }
+
     pub fn set_state(&self, position: u64, state: Bytes) {
-        let changes = &mut self.mutable().changes;
-        if position < self.call_start.load(Acquire) {
-            return;
-        }
+        let Some(mut mutable) = self.running_call(position) else { return };
+        let changes = &mut mutable.changes;
         match changes.binary_search_by_key(&position, |(at, _)| *at) {
             Ok(index) => changes[index].1 = state,
             Err(index) => changes.insert(index, (position, state)),
         }
-        self.is_dirty.store(true, Release);
     }
 
     pub fn cancel_timer(&self, position: u64, name: &str) -> Result<(), Error> {
-        let mut mutable = self.mutable();
-        if position >= self.call_start.load(Acquire) && !self.key.is_empty() {
+        if let Some(mut mutable) = self.running_call(position).filter(|_| !self.key.is_empty()) {
             mutable.cancellations.add(position, name)?;
             if let Ok(index) = mutable.emits.binary_search_by_key(&position, |(at, _)| *at) {
                 mutable.emits[index].1.cancel_timer(name);
             }
-            self.is_dirty.store(true, Release);
         }
         Ok(())
     }
 
     pub fn emit(&self, position: u64, queue: &str, event: &Event) -> Result<(), Error> {
-        let emits = &mut self.mutable().emits;
-        if position < self.call_start.load(Acquire) {
+        let Some(mut mutable) = self.running_call(position) else {
             let message =
                 "the event's handler has returned, so nothing can be emitted with its ack";
             return Err(Error::new(ErrorKind::Closed, message));
-        }
+        };
+        let emits = &mut mutable.emits;
         match emits.binary_search_by_key(&position, |(at, _)| *at) {
             Ok(index) => emits[index].1.add(queue, event, &self.key)?,
             Err(index) => {
@@ -183,7 +186,6 @@ impl Lease {
                 emits.insert(index, (position, first));
             }
         }
-        self.is_dirty.store(true, Release);
         Ok(())
     }
 
@@ -207,12 +209,12 @@ impl Lease {
     #[inline]
     pub fn end_call(&self, positions: &Range<u64>, result: &Result<(), Failure>) -> Outcome {
         let Range { start, mut end } = *positions;
-        self.call_start.store(end, Release);
+        self.call_start.store(end, SeqCst);
         if let Err(failure) = result {
             return Outcome { done: 0, failure: Some(failure.clone()), whole_call_failed: true };
         }
         let mut failure = None;
-        if self.is_dirty.load(Acquire) {
+        if self.is_dirty.load(SeqCst) {
             for (at, failed) in self.mutable().failures.drain(..) {
                 if (start..end).contains(&at) {
                     (end, failure) = (at, Some(failed));
