@@ -91,6 +91,10 @@ impl Change {
         Ok(())
     }
 
+    pub fn replaces_schedule(&self) -> bool {
+        self.action == Action::Update && matches!(self.subject, Subject::Schedule { .. })
+    }
+
     pub fn print(&self) -> Result<()> {
         output::line(self)?;
         for FieldChange { name, from, to } in &self.fields {

@@ -47,7 +47,9 @@ impl Args {
         while let Some(change) = plan.changes.get(made).filter(|_| !self.dry_run && result.is_ok())
         {
             result = change.make(&admin).await.with_context(|| {
-                format!("stopped after {made} of {changes}, and failed to {change}")
+                let caveat =
+                    if change.replaces_schedule() { ", which may now be deleted" } else { "" };
+                format!("stopped after {made} of {changes}, and failed to {change}{caveat}")
             });
             made += usize::from(result.is_ok());
         }

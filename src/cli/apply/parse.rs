@@ -45,6 +45,7 @@ struct Item<'a> {
     name: &'a str,
     offset: usize,
     value: &'a DeValue<'a>,
+    value_offset: usize,
 }
 
 impl ConfigFile {
@@ -104,9 +105,24 @@ fn queues(text: &str) -> Result<BTreeMap<String, QueueEntry>, Mistake> {
         }
         for item in section.table("[queues.NAME]")? {
             queues.insert(item.name.to_owned(), queue(&item)?);
+            check_is_declared(&item, text)?;
         }
     }
     Ok(queues)
+}
+
+/// Refuses a queue that occurs only in the headers of other tables. Whoever wrote those may not mean to reset the rest
+/// of the queue.
+fn check_is_declared(queue: &Item<'_>, text: &str) -> Result<(), Mistake> {
+    let has_own_table = text[queue.value_offset..].starts_with(['[', '{']);
+    if has_own_table || queue.table("[queues.NAME]")?.iter().any(|item| !item.value.is_table()) {
+        return Ok(());
+    }
+    Err(queue.mistake(format!(
+        "queue {0:?} has no table of its own, and all that the file leaves out would be reset: add [queues.{0:?}] with \
+         all of its settings, as `keylane export` prints them",
+        queue.name
+    )))
 }
 
 fn queue(queue: &Item<'_>) -> Result<QueueEntry, Mistake> {
@@ -231,6 +247,7 @@ fn items<'a>(table: &'a DeTable<'a>) -> Vec<Item<'a>> {
         name: name.get_ref(),
         offset: name.span().start,
         value: value.get_ref(),
+        value_offset: value.span().start,
     });
     let mut items: Vec<_> = items.collect();
     items.sort_by_key(|item| item.offset);

@@ -146,6 +146,8 @@ async fn a_mistake_names_its_line_and_nothing_is_changed() {
         ("[queues.z]\nfan_out = [1]", "list of names"),
         ("[queues.z]\nsqs.modified = 2030-01-01T00:00:00Z", "leave it out"),
         ("[queues.z.fifo]", "in quotes"),
+        ("[queues.z.tag]", "no table of its own"),
+        ("[queues.z.tenants.t]", "no table of its own"),
         ("[queue.z]", "[queues.NAME]"),
         ("[[queues.z]]", "must be a table"),
         ("[queues.'no spaces']", "cannot name a queue"),
@@ -198,7 +200,8 @@ async fn targets_come_before_their_sources_so_a_fan_out_can_be_turned_around() {
         column(&plan["changes"], "queue")
     };
     assert_eq!(
-        order("queues.a.fan_out = ['b']\nqueues.b.fan_out.x = 'c'\n[queues.c]").await,
+        order("queues.a.fan_out = ['b']\n[queues.b.fan_out]\nx = 'c'\n[queues.b]\n[queues.c]")
+            .await,
         ["c", "b", "a"]
     );
     assert_eq!(
@@ -231,7 +234,8 @@ async fn sqs_attributes_are_applied_but_its_own_records_stay() {
 #[tokio::test]
 async fn a_refusal_on_the_way_says_how_far_it_came() {
     let fixture = Fixture::start().await;
-    let file = "queues.a.sqs.dead_letter_queue = 'b'\nqueues.b.sqs.dead_letter_sources = 'none'";
+    let file =
+        "[queues.a]\nsqs.dead_letter_queue = 'b'\n[queues.b]\nsqs.dead_letter_sources = 'none'";
     let finished = fixture.apply(file, "").await;
     finished.fails(2, &["after 2 of 3 changes", "update queue \"a\"", "RedriveAllowPolicy"]);
     assert!(!finished.out.contains("update"), "{finished:?}");
