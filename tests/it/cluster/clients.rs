@@ -33,6 +33,7 @@ const CALL_TIMEOUT: Duration = Duration::from_millis(1500);
 /// Clients of one queue.
 pub struct Clients {
     shared: Arc<Shared>,
+    rng: Rng,
     producers: JoinSet<()>,
     workers: JoinSet<()>,
 }
@@ -71,6 +72,20 @@ impl Clients {
         pace: Duration,
         seed: u64,
     ) -> Self {
+        let mut clients = Self::idle(nodes, queue, shards, pace, seed).await;
+        clients.producers = (0..6).map(|name| clients.client().produce(name, acks)).collect();
+        clients.start_workers();
+        clients
+    }
+
+    /// Creates the queue, and starts no producer or worker.
+    pub async fn idle(
+        nodes: Vec<Channel>,
+        queue: &str,
+        shards: u32,
+        pace: Duration,
+        seed: u64,
+    ) -> Self {
         let mut history = History::default();
         history.queues.insert(queue.into(), Guarantees::default());
         let shared = Arc::new(Shared {
@@ -86,13 +101,30 @@ impl Clients {
             producing: true.into(),
             working: true.into(),
         });
-        let mut rng = Rng::with_seed(seed);
-        let mut client = || Client { shared: shared.clone(), rng: rng.fork(), node: 0 };
-        client().create_queue().await;
-        let producers = (0..6).map(|name| client().produce(name, acks)).collect();
-        let mut workers: JoinSet<_> = (0..4).map(|_| client().work()).collect();
-        (0..2).for_each(|_| _ = workers.spawn(client().work_on_streams()));
-        Self { shared, producers, workers }
+        let (producers, workers) = Default::default();
+        let mut clients = Self { shared, rng: Rng::with_seed(seed), producers, workers };
+        clients.client().create_queue().await;
+        clients
+    }
+
+    pub fn start_workers(&mut self) {
+        for _ in 0..4 {
+            let client = self.client();
+            self.workers.spawn(client.work());
+        }
+        for _ in 0..2 {
+            let client = self.client();
+            self.workers.spawn(client.work_on_streams());
+        }
+    }
+
+    /// Sends one batch to the first node, and waits until it is confirmed.
+    pub async fn push_once(&mut self, acks: pb::Acks) {
+        self.client().push_batch(0, acks, (self.rng.u128(..), 0)).await;
+    }
+
+    fn client(&mut self) -> Client {
+        Client { shared: self.shared.clone(), rng: self.rng.fork(), node: 0 }
     }
 
     pub fn confirmed(&self) -> u64 {
@@ -213,50 +245,47 @@ impl Client {
         }
     }
 
-    /// Sends each batch until it is answered, under the same number.
     async fn produce(mut self, name: usize, acks: pb::Acks) {
-        let shared = self.shared.clone();
-        let (mut producer_id, mut sequence) = (self.rng.u128(..), 0);
-        while shared.producing.load(Relaxed) {
-            let (mut events, mut tags) = (Vec::new(), Vec::new());
-            for _ in 0..self.rng.usize(1..=3) {
-                let key = self.rng.usize(..KEYS).to_string();
-                let mut event = checker::Event { key, ..Default::default() };
-                tags.push(shared.history().offer(
-                    &shared.queue,
-                    name,
-                    &mut event,
-                    100,
-                    shared.now(),
-                ));
-                let checker::Event { key, payload, .. } = event;
-                events.push(pb::Event { key, payload, ..Default::default() });
-            }
-            sequence += 1;
-            let results = loop {
-                let id = producer_id.to_le_bytes().to_vec().into();
-                let batch = Some(pb::BatchNumber { producer_id: id, sequence, seen: sequence - 1 });
-                let (queue, events) = (shared.queue.clone(), events.clone());
-                let request = pb::PushRequest { queue, events, acks: acks.into(), batch };
-                tags.iter().for_each(|tag| shared.history().sending(*tag));
-                match self
-                    .call(|to| async { ProducerServiceClient::new(to).push(request).await })
-                    .await
-                {
-                    Ok(answer) => break answer.results,
-                    // A confirmed batch is gone, which the checker will find.
-                    Err(status) if status.code() == Code::FailedPrecondition => {
-                        (producer_id, sequence) = (self.rng.u128(..), 1);
-                    }
-                    Err(_) => {}
-                }
-            };
-            for (tag, result) in tags.into_iter().zip(results) {
-                assert_eq!(result.error, None);
-                shared.history().confirmed(tag, result.id, shared.now());
-                shared.confirmed.fetch_add(1, Relaxed);
-            }
+        let mut last = (self.rng.u128(..), 0);
+        while self.shared.producing.load(Relaxed) {
+            last = self.push_batch(name, acks, last).await;
         }
+    }
+
+    /// Sends the batch after `last`, which is a producer's id and a batch number, until it is answered. Returns its own.
+    async fn push_batch(&mut self, name: usize, acks: pb::Acks, last: (u128, u64)) -> (u128, u64) {
+        let shared = self.shared.clone();
+        let (mut producer_id, mut sequence) = (last.0, last.1 + 1);
+        let (mut events, mut tags) = (Vec::new(), Vec::new());
+        for _ in 0..self.rng.usize(1..=3) {
+            let key = self.rng.usize(..KEYS).to_string();
+            let mut event = checker::Event { key, ..Default::default() };
+            tags.push(shared.history().offer(&shared.queue, name, &mut event, 100, shared.now()));
+            let checker::Event { key, payload, .. } = event;
+            events.push(pb::Event { key, payload, ..Default::default() });
+        }
+        let results = loop {
+            let id = producer_id.to_le_bytes().to_vec().into();
+            let batch = Some(pb::BatchNumber { producer_id: id, sequence, seen: sequence - 1 });
+            let (queue, events) = (shared.queue.clone(), events.clone());
+            let request = pb::PushRequest { queue, events, acks: acks.into(), batch };
+            tags.iter().for_each(|tag| shared.history().sending(*tag));
+            match self.call(|to| async { ProducerServiceClient::new(to).push(request).await }).await
+            {
+                Ok(answer) => break answer.results,
+                // A confirmed batch is gone, which the checker will find.
+                Err(status) if status.code() == Code::FailedPrecondition => {
+                    (producer_id, sequence) = (self.rng.u128(..), 1);
+                }
+                Err(_) => {}
+            }
+        };
+        for (tag, result) in tags.into_iter().zip(results) {
+            assert_eq!(result.error, None);
+            shared.history().confirmed(tag, result.id, shared.now());
+            shared.confirmed.fetch_add(1, Relaxed);
+        }
+        (producer_id, sequence)
     }
 
     /// A worker that pulls. It usually acks, but sometimes nacks, or holds a lease and acks it much later.

@@ -249,11 +249,14 @@ async fn harness_catches_a_confirmation_that_comes_before_the_majority() {
     let leader = cluster.settled(3).await;
     let nodes =
         [leader].into_iter().chain(cluster.others(leader)).map(|node| cluster.channel(node));
-    let clients = Clients::start(nodes.collect(), "q", 1, Acks::Leader, CALL_INTERVAL, 1).await;
-    eventually("pushes", async || (clients.confirmed() > 0).then_some(())).await;
+    let mut clients = Clients::idle(nodes.collect(), "q", 1, CALL_INTERVAL, 1).await;
     cluster.isolate(leader, true, true);
+    // The workers start later. A leader proposes only a few batches without a majority, and their records could
+    // take them all.
+    within("a confirmation", clients.push_once(Acks::Leader)).await;
     cluster.successor(cluster.others(leader)[0], leader).await;
     cluster.isolate(leader, false, false);
+    clients.start_workers();
     let verdict = within("the queue to drain", clients.finish()).await.unwrap_err();
     assert!(verdict.starts_with("lost"), "{verdict}");
 }
