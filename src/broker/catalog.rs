@@ -47,10 +47,7 @@ impl Broker {
             return shard_zero.command(name.clone(), Command::Create(settings)).await.map(drop);
         }
 
-        let mut loads =
-            Vec::from_iter(shards.grow(count.max(least_pool)).await?.partitions_per_shard());
-        loads.sort_by_key(|(_, queues)| *queues);
-        let chosen: Vec<_> = loads.iter().take(count as usize).map(|(shard, _)| *shard).collect();
+        let chosen = self.least_used_shards(count, count, &[]).await?;
         let begin = CatalogChange::BeginCreate { name: name.clone(), shards: chosen.clone() };
         let generation = shards.change_catalog(begin).await?;
         let Floor { id, token } =
@@ -64,6 +61,20 @@ impl Broker {
         }))
         .await?;
         self.advance(name, generation, Some(Stage::Ready)).await
+    }
+
+    /// Chooses `count` shards that are not among `taken`, after growing the pool to `pool_size` if it is smaller.
+    pub(super) async fn least_used_shards(
+        &self,
+        count: u32,
+        pool_size: u32,
+        taken: &[u32],
+    ) -> Result<Vec<u32>> {
+        let catalog = self.shards().grow(pool_size.max(self.shared.options.shard_pool)).await?;
+        let mut loads = Vec::from_iter(catalog.partitions_per_shard());
+        loads.sort_by_key(|(_, queues)| *queues);
+        let free = loads.into_iter().map(|(shard, _)| shard).filter(|it| !taken.contains(it));
+        Ok(free.take(count as usize).collect())
     }
 
     pub(super) async fn ensure_queue(&self, request: EnsureQueue) -> Result<internal::Nothing> {
@@ -93,6 +104,13 @@ impl Broker {
         if layout.stage != Stage::Deleting {
             self.advance(name, layout.generation, Some(Stage::Deleting)).await?;
         }
+        // If the queue was growing, its layout has the new partitions now.
+        let catalog = self.shards().current_catalog().await?;
+        let layout = catalog
+            .queues
+            .get(name)
+            .filter(|it| it.generation == layout.generation)
+            .map_or(layout, |it| it);
         let floors = try_join_all(targets(layout).into_iter().map(|target| {
             let retire = RetirePart { queue: name.into() };
             self.call_until_available(target, retire, LocalShard::retire_partition)
@@ -181,7 +199,8 @@ impl Broker {
     pub(super) async fn is_current(&self, queue: &str, target: Target) -> Result<bool> {
         let found =
             self.call(SHARD_ZERO, FindQueue { queue: queue.into() }, LocalShard::find_queue);
-        Ok(found.await?.number == target.generation)
+        let internal::Generation { number, count } = found.await?;
+        Ok(number == target.generation && count <= target.count)
     }
 
     pub(super) fn name_lock(&self, name: &str) -> &Mutex<()> {

@@ -110,7 +110,7 @@ impl Broker {
         let mut outcomes = vec![Ok(ClaimOutcome::Superseded); changes.len()];
         let mut shares = vec![(Vec::new(), Vec::new()); partitions.len()];
         for (position, ClaimChange { key, id, token, action }) in changes.into_iter().enumerate() {
-            let (positions, changes) = &mut shares[partition_of(id, partitions.len())];
+            let (positions, changes) = &mut shares[partition_of(token, partitions.len())];
             positions.push(position);
             changes.push(internal::ClaimChange { key, id, token, action: Some(action.into()) });
         }

@@ -3,7 +3,7 @@
 //! The partitions are asked one at a time, so that together they grant no more than the caller wants. To wait for
 //! work, the pull joins each partition as a worker with no credit, which is told when keys are ready.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use bytes::BytesMut;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -63,10 +63,14 @@ impl Broker {
 
         let mut changes = stream::select_all(partitions.iter().map(|it| self.watch(*it, &pull)));
         let mut with_work = Vec::new();
+        let mut grown = pin!(self.growth_beyond(&pull.queue, partitions.len()));
         while Instant::now() < deadline {
             let interval = if with_work.is_empty() { POLL_INTERVAL } else { RETRY_INTERVAL };
             let until = deadline.min(Instant::now() + interval);
-            let change = timeout_at(until, changes.next()).await.ok().flatten();
+            let change = tokio::select! {
+                change = timeout_at(until, changes.next()) => change.ok().flatten(),
+                _ = &mut grown => break,
+            };
             if let Some((target, has_work)) = change {
                 with_work.retain(|other| *other != target);
                 with_work.extend(has_work.then_some(target));

@@ -1,14 +1,19 @@
 //! Pushes. Each event goes to the partition that its key belongs to.
 
-use futures_util::{FutureExt, Stream, StreamExt, future::join_all};
+use futures_util::{
+    FutureExt, Stream, StreamExt,
+    future::{BoxFuture, join_all},
+};
 use keylane_core::{
     ledger::{Code, Refusal, TENANT_VERSION},
     limits::STREAM_CREDIT,
 };
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::{Broker, catalog::catalog_behind, partition_of_key};
+use super::{
+    Broker, CATALOG_TIMEOUT, catalog::catalog_behind, moving_keys::until_routed, split_push::Split,
+};
 use crate::{
     cluster::{LEADER_WAIT, LocalShard, PendingPush, PushStream},
     proto::{self as pb, PushResult, PushStreamResponse},
@@ -24,7 +29,7 @@ impl Broker {
         self.check_timers(&batch)?;
         if self.shards().has_pool() || self.shared.options.shard_pool > 0 {
             // An invalid push must not create a queue in the pool.
-            wire::push::check(&batch, |_| {})?;
+            wire::push::check(&batch, None, |_| {})?;
         }
         let partitions = self.partitions_for_push(&batch.request.queue).await?;
         self.push_to(partitions, batch).await
@@ -48,14 +53,22 @@ impl Broker {
         self.caller.check(&request.queue)?;
         field::key(&request.key)?;
         field::timer_name(&request.name)?;
-        let partitions = self.partitions(&request.queue).await?;
-        let index =
-            partition_of_key(&request.key, partitions.len()).filter(|_| !request.name.is_empty());
-        let index = index.ok_or_else(|| {
-            Error::invalid("only a named timer can be cancelled: give its key and its name")
-        })?;
+        if request.key.is_empty() || request.name.is_empty() {
+            return Err(Error::invalid(
+                "only a named timer can be cancelled: give its key and its name",
+            ));
+        }
         self.require_tenant_version("a timer")?;
-        self.call(partitions[index], request, LocalShard::cancel_timer).await
+        let cancel = |request: pb::CancelTimerRequest| async move {
+            let mut cancelled = false;
+            for target in self.holders_of(&request.queue, &request.key).await? {
+                cancelled |=
+                    self.call(target, request.clone(), LocalShard::cancel_timer).await?.cancelled;
+            }
+            Ok(pb::CancelTimerResponse { cancelled })
+        };
+        let is_growing = self.is_growing(&request.queue);
+        until_routed(is_growing, request, cancel).await
     }
 
     /// Refuses timers during an upgrade. A leader of the previous release would ignore them, and deliver at once.
@@ -71,7 +84,24 @@ impl Broker {
         Ok(self.shards().shard_zero()?.require_version(TENANT_VERSION, feature)?)
     }
 
+    /// If the queue has just grown, what its former partitions refuse is sent again to the new ones.
     pub(super) async fn push_to(
+        &self,
+        partitions: Vec<Target>,
+        batch: PushBatch,
+    ) -> Result<pb::PushResponse> {
+        let may_be_misrouted = batch.request.batch.is_some()
+            && (partitions.len() > 1 || self.is_growing(&batch.request.queue));
+        let again = may_be_misrouted.then(|| batch.clone());
+        match (self.push_shares(partitions, batch).await, again) {
+            (Err(error), Some(batch)) if error.is_misrouted() => {
+                Box::pin(self.push_numbered_again(batch)).await
+            }
+            (response, _) => response,
+        }
+    }
+
+    async fn push_shares(
         &self,
         partitions: Vec<Target>,
         batch: PushBatch,
@@ -79,21 +109,56 @@ impl Broker {
         if let [only] = partitions[..] {
             return self.push_share(only, batch).await;
         }
-        let (mut split, shares) = Split::new(batch, partitions.len())?;
-        let wanted = |share: &PushBatch| share.count() > 0 || share.request.batch.is_some();
-        let calls = shares.into_iter().zip(partitions).filter(|(share, _)| wanted(share));
-        let calls = calls.map(|(share, target)| self.push_share(target, share));
+        let (split, shares) = Split::new(batch, partitions.len(), None)?;
+        let calls =
+            split.indexes.iter().zip(shares).map(|(at, it)| self.push_share(partitions[*at], it));
         let responses = join_all(calls.collect::<Vec<_>>()).await;
-        split.positions.retain(|positions| split.numbered || !positions.is_empty());
-        Ok(pb::PushResponse { results: split.merge(responses, |it, _| it.results)? })
+        Ok(pb::PushResponse { results: split.merge(responses)? })
     }
 
     async fn push_share(&self, target: Target, share: PushBatch) -> Result<pb::PushResponse> {
-        let Some(scope) = share.messages else {
-            return self.call(target, share, LocalShard::push).await;
+        let again = (share.request.batch.is_none() && self.is_growing(&share.request.queue))
+            .then(|| share.clone());
+        let response = match share.messages {
+            None => self.call(target, share, LocalShard::push).await,
+            Some(scope) => {
+                let (push, dedup_across_keys) = (share.into_bytes(), scope == DedupScope::Queue);
+                self.call(target, SendPart { push, dedup_across_keys }, LocalShard::send).await
+            }
         };
-        let (push, dedup_across_keys) = (share.into_bytes(), scope == DedupScope::Queue);
-        self.call(target, SendPart { push, dedup_across_keys }, LocalShard::send).await
+        match (response, again) {
+            (Err(error), Some(share)) if error.is_misrouted() => {
+                self.push_share_again(target, share).await
+            }
+            (response, _) => response,
+        }
+    }
+
+    fn push_share_again(
+        &self,
+        refused_by: Target,
+        share: PushBatch,
+    ) -> BoxFuture<'_, Result<pb::PushResponse>> {
+        Box::pin(async move {
+            let queue = &share.request.queue;
+            _ = timeout(CATALOG_TIMEOUT, self.growth_beyond(queue, refused_by.count as usize))
+                .await;
+            match self.partitions(queue).await? {
+                partitions if partitions.len() > refused_by.count as usize => {
+                    self.push_shares(partitions, share).await
+                }
+                _ => Err(Refusal::misrouted(queue).into()),
+            }
+        })
+    }
+
+    /// Some partitions may have stored the batch before the queue grew. Only their responses on streams say which.
+    async fn push_numbered_again(&self, mut batch: PushBatch) -> Result<pb::PushResponse> {
+        self.await_layout(&batch.request.queue).await;
+        batch.request.shard = None;
+        let (events, mut router) = (batch.count(), Router::new(self.clone()));
+        let response = router.send(batch).await?.await?;
+        Ok(pb::PushResponse { results: wire::push::each_result(response, events) })
     }
 
     /// Stores a producer's batches in order, and yields their responses in the same order. It reads at most the
@@ -103,7 +168,7 @@ impl Broker {
         mut batches: impl Stream<Item = Result<PushBatch>> + Send + Unpin + 'static,
     ) -> Responses<PushStreamResponse> {
         let (responses, pending) = mpsc::channel::<PendingPush>(STREAM_CREDIT as usize);
-        let mut router = Router { broker: self, queue: String::new(), partitions: Vec::new() };
+        let mut router = Router::new(self);
         tokio::spawn(async move {
             while let Ok(slot) = responses.reserve().await {
                 let batch = tokio::select! {
@@ -130,6 +195,10 @@ struct Router {
 }
 
 impl Router {
+    fn new(broker: Broker) -> Self {
+        Self { broker, queue: String::new(), partitions: Vec::new() }
+    }
+
     async fn send(&mut self, batch: PushBatch) -> Result<PendingPush> {
         let queue = &batch.request.queue;
         self.broker.caller.check(queue)?;
@@ -148,9 +217,19 @@ impl Router {
         // A batch from another node has been routed already.
         match batch.request.shard.filter(|_| self.broker.pinned.is_none()) {
             None if count == 1 => self.send_to(0, batch).await,
-            None => self.send_split(batch).await,
+            None => self.send_split(batch, None).await,
+            Some(choice) if choice.index >= choice.count => {
+                Err(Error::invalid("a shard's index must be below its count"))
+            }
+            Some(choice) if choice.count as usize == count => {
+                self.send_to(choice.index as usize, batch).await
+            }
+            // The queue has grown since the producer located it.
+            Some(choice) if count.is_multiple_of(choice.count as usize) => {
+                self.send_split(batch, Some(choice)).await
+            }
             // One key's events would arrive on several streams, and could overtake each other.
-            Some(choice) if choice.count as usize != count => {
+            Some(choice) => {
                 if !self.broker.is_current(queue, self.partitions[0].0).await? {
                     return Err(catalog_behind());
                 }
@@ -161,10 +240,6 @@ impl Router {
                 );
                 Err(Refusal::new(Code::OutOfSequence, message).into())
             }
-            Some(choice) if choice.index < choice.count => {
-                self.send_to(choice.index as usize, batch).await
-            }
-            Some(_) => Err(Error::invalid("a shard's index must be below its count")),
         }
     }
 
@@ -178,102 +253,24 @@ impl Router {
         stream.send(batch).await
     }
 
-    /// Every partition gets a share, even an empty one, so that each sees batch numbers without gaps.
-    async fn send_split(&mut self, batch: PushBatch) -> Result<PendingPush> {
+    async fn send_split(
+        &mut self,
+        batch: PushBatch,
+        choice: Option<pb::ShardChoice>,
+    ) -> Result<PendingPush> {
         let sequence = batch.request.batch.as_ref().map_or(0, |number| number.sequence);
         let ((split, shares), mut pending) =
-            (Split::new(batch, self.partitions.len())?, Vec::new());
-        for (index, share) in shares.into_iter().enumerate() {
-            let sent = self.send_to(index, share).await;
+            (Split::new(batch, self.partitions.len(), choice)?, Vec::new());
+        for (index, share) in split.indexes.iter().zip(shares) {
+            let sent = self.send_to(*index, share).await;
             pending.push(sent.map_err(|error| Error::unavailable(error.message()))?);
         }
         Ok(Box::pin(async move {
-            let results = split.merge(join_all(pending).await, wire::push::each_result)?;
+            let results = split.merge_streamed(join_all(pending).await)?;
             let exception = |(position, it)| pb::PushException { position, result: Some(it) };
             let exceptions = (0..).zip(results).map(exception).collect();
             let credit = STREAM_CREDIT;
             Ok(PushStreamResponse { sequence, exceptions, credit, ..Default::default() })
         }))
-    }
-}
-
-/// A batch that has been split among partitions, with what is needed to merge their responses.
-struct Split {
-    /// For each share, the positions of its events in the batch.
-    positions: Vec<Vec<usize>>,
-    events: usize,
-    numbered: bool,
-    /// Whether the producer accepts that a confirmed batch may be lost in a failover.
-    may_be_lost: bool,
-}
-
-impl Split {
-    /// Also returns each partition's share.
-    fn new(batch: PushBatch, partitions: usize) -> Result<(Self, Vec<PushBatch>)> {
-        // Events that may go anywhere go to the partitions in turn. In a numbered batch they must go the same way
-        // each time that it is sent.
-        let mut turn = batch.request.batch.as_ref().map_or_else(
-            || fastrand::usize(..partitions),
-            |number| {
-                let hash = u64::from(crc32fast::hash(&number.producer_id));
-                (hash.wrapping_add(number.sequence) % partitions as u64) as usize
-            },
-        );
-        let (mut destinations, mut positions) = (Vec::new(), vec![Vec::new(); partitions]);
-        // An empty batch is valid on a stream. It takes the number of an unanswered batch on every partition, so that
-        // the original can no longer be stored.
-        if batch.count() > 0 {
-            wire::push::check(&batch, |route| {
-                let index = route.shard(partitions as u32).map(|index| index as usize);
-                turn += usize::from(index.is_none());
-                let index = index.unwrap_or(turn % partitions);
-                positions[index].push(destinations.len());
-                destinations.push(index);
-            })?;
-        }
-        let split = Self {
-            positions,
-            events: batch.count(),
-            numbered: batch.request.batch.is_some(),
-            may_be_lost: matches!(batch.request.acks(), pb::Acks::None | pb::Acks::Leader),
-        };
-        Ok((split, batch.split(&destinations, partitions)))
-    }
-
-    /// Returns a result for each event of the batch. `results` reads one response, given the size of its share.
-    fn merge<T>(
-        self,
-        responses: Vec<Result<T>>,
-        results: fn(T, usize) -> Vec<PushResult>,
-    ) -> Result<Vec<PushResult>> {
-        self.check_whole(&responses)?;
-        let mut merged = vec![PushResult::default(); self.events];
-        for (response, positions) in responses.into_iter().zip(self.positions) {
-            let results = response.map(|it| results(it, positions.len())).unwrap_or_else(|error| {
-                let failed = PushResult { error: Some(error.for_event()), ..Default::default() };
-                vec![failed; positions.len()]
-            });
-            positions.into_iter().zip(results).for_each(|(at, result)| merged[at] = result);
-        }
-        wire::push::shorten_errors(merged.iter_mut());
-        Ok(merged)
-    }
-
-    /// Fails if the batch fails as a whole.
-    fn check_whole<T>(&self, responses: &[Result<T>]) -> Result<()> {
-        let errors = || responses.iter().filter_map(|response| response.as_ref().err());
-        let Some(worst) = errors().find(|it| it.is_unavailable()).or(errors().next()) else {
-            return Ok(());
-        };
-        // A shard has lost batches that it had confirmed. The producer must start over, and may repeat events.
-        let lost = self.may_be_lost && worst.code() == tonic::Code::FailedPrecondition;
-        if errors().count() == responses.len() || (self.numbered && lost) {
-            Err(worst.clone())
-        } else if self.numbered {
-            // Other partitions may have stored their shares, so the producer must send the batch again.
-            Err(Error::unavailable(worst.message()))
-        } else {
-            Ok(())
-        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
+    task::{Poll, ready},
     time::Duration,
 };
 
@@ -35,17 +36,32 @@ impl Broker {
             hello.worker = made_up_name();
         }
         let partitions = self.partitions(&queue).await?;
+        let grown = Box::pin(self.growth_beyond(&queue, partitions.len()));
         let [only] = partitions[..] else {
-            return Ok(worker_session::start(self, partitions, &hello, first, requests.boxed()));
+            return Ok(worker_session::start(
+                self,
+                partitions,
+                &hello,
+                first,
+                requests.boxed(),
+                grown,
+            ));
         };
 
         // With one partition there is nothing to split or merge, so messages pass through as they are.
         let (failure, mut failed) = mpsc::channel(1);
-        let rest = requests.map(move |request| {
-            request.map(AttendRequest::from).unwrap_or_else(|error| {
-                _ = failure.try_send(error);
-                Parting::Broken.into()
-            })
+        let mut requests = requests.take_until(grown);
+        let rest = stream::poll_fn(move |context| {
+            let (error, parting) = match ready!(requests.poll_next_unpin(context)) {
+                Some(Ok(request)) => return Poll::Ready(Some(request.into())),
+                Some(Err(error)) => (error, Parting::Broken),
+                None => match requests.take_result() {
+                    Some(grown) => (grown, Parting::Cut),
+                    None => return Poll::Ready(None),
+                },
+            };
+            _ = failure.try_send(error);
+            Poll::Ready(Some(parting.into()))
         });
         let responses = self.join(only, LEADER_WAIT, first.into(), rest).await?;
         let responses =

@@ -1,7 +1,9 @@
 //! `keylane queue`: creates, shows, changes and deletes queues.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use keylane::admin::{OutboxTarget, Queue};
+use keylane::admin::{Admin, Growth, OutboxTarget, Queue};
 use serde_json::json;
 
 use super::{
@@ -12,6 +14,8 @@ use super::{
     text::{self, count, number},
 };
 
+const GROWTH_POLL_INTERVAL: Duration = Duration::from_millis(250);
+
 #[derive(clap::Subcommand)]
 pub enum Verb {
     /// List the queues
@@ -19,7 +23,13 @@ pub enum Verb {
     /// Create a queue
     Create(Settings),
     /// Change a queue's settings while it runs
-    Update(Settings),
+    Update {
+        #[command(flatten)]
+        settings: Settings,
+        /// If the queue is getting more shards, show the progress until it has them
+        #[arg(long)]
+        wait: bool,
+    },
     /// Show a queue's figures and settings
     Show {
         queue: String,
@@ -72,10 +82,18 @@ impl Verb {
                 admin.create_queue(&settings.queue, &settings.pairs()).await?;
                 format!("created queue {:?}", settings.queue)
             }
-            Self::Update(settings) => {
-                admin.update_queue(&settings.queue, &settings.pairs()).await?;
-                let changed = count(settings.set.len() as u64, "setting");
-                format!("updated {changed} of queue {:?}", settings.queue)
+            Self::Update { settings, wait } => {
+                let (name, changed) =
+                    (&settings.queue, count(settings.set.len() as u64, "setting"));
+                let queue = admin.update_queue(name, &settings.pairs()).await?;
+                output::line(format!("updated {changed} of queue {name:?}"))?;
+                match queue.growth {
+                    None => return Ok(()),
+                    Some(_) if wait => follow_growth(&admin, queue).await?,
+                    Some(_) => format!(
+                        "it is getting more shards: `keylane queue show {name}` has the progress"
+                    ),
+                }
             }
             Self::Pause { queue } => {
                 admin.pause_queue(&queue).await?;
@@ -117,6 +135,35 @@ impl Verb {
     }
 }
 
+/// Prints the progress of a queue's growth whenever it changes, and returns the last line.
+async fn follow_growth(admin: &Admin, mut queue: Queue) -> Result<String> {
+    let mut shown = String::new();
+    while let Some(line) = queue.growth.as_ref().map(growth) {
+        if line != shown {
+            output::line(&line)?;
+            shown = line;
+        }
+        tokio::time::sleep(GROWTH_POLL_INTERVAL).await;
+        match admin.partial_queue(&queue.name).await {
+            Err(error) if error.is_retryable() => {}
+            found => queue = found?,
+        }
+    }
+    Ok(format!(
+        "queue {:?} has {} shards",
+        queue.name,
+        queue.settings.get("shards").map_or("its", |it| it)
+    ))
+}
+
+fn growth(growth: &Growth) -> String {
+    let Growth { from_shards, to_shards, moving, percent, waits_for } = growth;
+    let stage = if *moving { format!("{percent}% moved") } else { "preparing".into() };
+    let waits =
+        if waits_for.is_empty() { String::new() } else { format!(", waiting: {waits_for}") };
+    format!("from {from_shards} to {to_shards} shards: {stage}{waits}")
+}
+
 fn show(queue: &Queue, format: Format) -> Result<()> {
     if format.json {
         return output::json(&queue.json());
@@ -154,9 +201,9 @@ fn show(queue: &Queue, format: Format) -> Result<()> {
             format!(" ({})", parts(&[(in_flight, "in flight"), (delayed, "delayed")]))
         }
     };
-    output::fields([
-        ("queue", queue.name.clone()),
-        ("status", status(queue)),
+    let head = [("queue", queue.name.clone()), ("status", status(queue))];
+    let growing = queue.growth.as_ref().map(|it| ("growing", growth(it)));
+    output::fields(head.into_iter().chain(growing).chain([
         ("pending", count(queue.pending, "event") + &waiting),
         ("oldest", oldest(queue)),
         ("keys", format!("{} ({})", number(queue.keys), parts(&keys))),
@@ -169,7 +216,7 @@ fn show(queue: &Queue, format: Format) -> Result<()> {
         ("pushes", parts(&pushes)),
         ("deliveries", parts(&deliveries)),
         ("outbox", parts(&outbox)),
-    ])?;
+    ]))?;
     if !queue.targets.is_empty() {
         output::line("")?;
         output::table(OutboxTarget::COLUMNS, &queue.targets)?;
@@ -182,6 +229,7 @@ fn show(queue: &Queue, format: Format) -> Result<()> {
 pub(super) fn status(queue: &Queue) -> String {
     match queue.unavailable_shards {
         0 if queue.paused => "paused".into(),
+        0 if queue.growth.is_some() => "growing".into(),
         0 => "running".into(),
         down => format!("{} down", count(down.into(), "shard")),
     }
@@ -254,6 +302,13 @@ impl ListItem for Queue {
             "held_events": self.held_events,
             "workers": self.workers,
             "unavailable_shards": self.unavailable_shards,
+            "growth": self.growth.as_ref().map(|it| json!({
+                "from_shards": it.from_shards,
+                "to_shards": it.to_shards,
+                "moving": it.moving,
+                "percent": it.percent,
+                "waits_for": (!it.waits_for.is_empty()).then_some(&it.waits_for),
+            })),
             "oldest_age_seconds": render::seconds(self.oldest_age),
             "counters": {
                 "pushed": counters.pushed,

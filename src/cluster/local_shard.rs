@@ -6,11 +6,10 @@ use bytes::Bytes;
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use keylane_core::{
     balancer::{Balancer, StreamEnd},
-    catalog::Floor,
     ledger::{EventId, Queue, Refusal, Time},
     shard::{
-        Command, Delivery, Hold, IncomingTransfer, Mailbox, PartitionCommand, PeerMessage,
-        PreparedPush, PullRequest, Request, SessionId, TransferEnd, TransferId, View,
+        Command, Delivery, Hold, IncomingTransfer, Mailbox, PeerMessage, PreparedPush, PullRequest,
+        Request, SessionId, TargetLayout, TransferEnd, TransferId, View,
     },
 };
 use keylane_storage::Damage;
@@ -39,10 +38,14 @@ impl LocalShard {
         // The broker sends every partition its share of a numbered batch, even if that is nothing.
         let (events, may_be_empty) = (batch.count(), self.target.count > 1);
         let push = wire::push::prepare(&batch, None, may_be_empty)?;
-        drop(batch);
-        let pending =
-            self.submit(push.for_partition(self.target.generation, may_be_empty), 0).await;
-        Ok(pb::PushResponse { results: wire::push::each_result(pending.await?, events) })
+        let queue = batch.into_queue();
+        let pending = self.submit(push.for_partition(self.layout(), may_be_empty), 0).await;
+        let response = pending.await?;
+        // It repeats a batch from before the queue grew, so the results are for more than this share.
+        if response.id_step < self.target.count {
+            return Err(Refusal::misrouted(&queue).into());
+        }
+        Ok(pb::PushResponse { results: wire::push::each_result(response, events) })
     }
 
     pub async fn send(self, request: internal::SendPart) -> Result<pb::PushResponse> {
@@ -72,7 +75,7 @@ impl LocalShard {
         let may_be_empty = split || batch.count() == 0;
         let push = wire::push::prepare(&batch, batch.request.shard, may_be_empty)?;
         drop(batch);
-        let push = push.for_partition(self.target.generation, may_be_empty).following(follows);
+        let push = push.for_partition(self.layout(), may_be_empty).following(follows);
         Ok(self.submit(push, sequence).await)
     }
 
@@ -88,8 +91,7 @@ impl LocalShard {
         self,
         request: internal::TransferPart,
     ) -> Result<internal::TransferOutcome> {
-        let transfer =
-            IncomingTransfer::decode((request.record, request.bodies), self.target.generation)?;
+        let transfer = IncomingTransfer::decode((request.record, request.bodies), self.layout())?;
         let outcome = self.handle.call(|reply| Request::Transfer(transfer, reply)).await?;
         let outcome = postcard::to_stdvec(&outcome).expect("a vector has room").into();
         Ok(internal::TransferOutcome { outcome })
@@ -201,8 +203,8 @@ impl LocalShard {
         let ((mailbox, mut receiver), (failure, mut failed)) = (Mailbox::new(), oneshot::channel());
         // The caller may drop the responses at any time, and the shard must still hear that the stream has ended.
         tokio::spawn(async move {
-            let (session, generation) = (self.handle.new_session(), self.target.generation);
-            self.handle.send(Request::Join { session, queue, generation, hello, mailbox }).await;
+            let (session, layout) = (self.handle.new_session(), self.layout());
+            self.handle.send(Request::Join { session, queue, layout, hello, mailbox }).await;
             let parting = self.pass_on(session, stream::iter([first]).chain(rest), failure).await;
             self.handle.send(Request::Leave(session, parting)).await;
         });
@@ -273,10 +275,16 @@ impl Drop for OpenPull<'_> {
 
 /// What the admin calls are built from.
 impl LocalShard {
+    /// The queue's partitions, as far as the caller knows.
+    pub fn layout(&self) -> TargetLayout {
+        TargetLayout { generation: self.target.generation, count: self.target.count }
+    }
+
     /// Returns once the command has been applied, with the number that its `Command` variant documents.
     pub async fn command(&self, queue: String, command: Command) -> Result<u64> {
         field::queue(&queue)?;
-        Ok(self.handle.call(|reply| Request::Command { queue, command, reply }).await?)
+        let partitions = self.target.count;
+        Ok(self.handle.call(|reply| Request::Command { queue, partitions, command, reply }).await?)
     }
 
     /// Runs `inspect` on the shard's thread, so it must be brief.
@@ -310,47 +318,5 @@ impl LocalShard {
     pub(super) async fn backup(self) -> Result<Responses<pb::BackupResponse>> {
         let group: Arc<Group> = self.group.upgrade().ok_or_else(ShardHandle::stopped)?;
         group.backup().await
-    }
-}
-
-/// Creating and removing a partition. `broker/catalog.rs` puts these steps in order.
-impl LocalShard {
-    /// On shard 0: the queue's generation in the catalog, or 0 if it is not listed.
-    pub async fn find_queue(self, request: internal::FindQueue) -> Result<internal::Generation> {
-        let catalog = self.inspect(|view| Ok(view.ledger.catalog().clone())).await?;
-        let layout = catalog.queues.get(&*request.queue);
-        Ok(internal::Generation { number: layout.map_or(0, |layout| layout.generation) })
-    }
-
-    pub async fn create_partition(self, request: internal::CreatePart) -> Result<Nothing> {
-        let internal::CreatePart { queue, index, settings, floor } = request;
-        let internal::Floor { id, token } = floor.unwrap_or_default();
-        let (floor, settings) = (Floor { id, token }, settings.into_iter().collect());
-        let create = PartitionCommand::Create { index, count: self.target.count, floor, settings };
-        self.change_partition(&queue, create).await
-    }
-
-    /// Stops the partition from giving out ids and tokens, and returns a floor above all that it gave out.
-    pub async fn retire_partition(self, request: internal::RetirePart) -> Result<internal::Floor> {
-        // Pushes may be admitted until the first record is applied. The second record follows all of them.
-        self.change_partition(&request.queue, PartitionCommand::Retire).await?;
-        self.change_partition(&request.queue, PartitionCommand::Retire).await?;
-        let generation = self.target.generation;
-        let floor = self.inspect(move |view| {
-            let found = view.queue(&request.queue).ok().map(|(queue, _)| *queue.partition());
-            let found = found.filter(|partition| partition.generation == generation);
-            Ok(found.map(|partition| view.ledger.floor(&partition)).unwrap_or_default())
-        });
-        let Floor { id, token } = floor.await?;
-        Ok(internal::Floor { id, token })
-    }
-
-    pub async fn delete_partition(self, request: internal::DeletePart) -> Result<Nothing> {
-        self.change_partition(&request.queue, PartitionCommand::Delete).await
-    }
-
-    async fn change_partition(&self, queue: &str, change: PartitionCommand) -> Result<Nothing> {
-        self.command(queue.to_owned(), Command::Partition(self.target.generation, change)).await?;
-        Ok(Nothing {})
     }
 }

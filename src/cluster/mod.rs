@@ -8,6 +8,7 @@
 
 mod dns;
 mod leader_cache;
+mod local_partition;
 mod local_shard;
 mod node;
 mod placement;

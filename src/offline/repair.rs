@@ -23,8 +23,9 @@ use super::{
 pub fn mismatches(shards: &BTreeMap<u32, Verification>) -> (BTreeSet<String>, BTreeSet<String>) {
     let map =
         shards.get(&0).map(|shard_zero| shard_zero.ledger.catalog().clone()).unwrap_or_default();
-    let parts = shards.iter().filter(|(shard, _)| **shard > 0);
-    let parts = parts.flat_map(|(shard, it)| it.ledger.queues().map(move |queue| (*shard, queue)));
+    let parts =
+        shards.iter().flat_map(|(shard, it)| it.ledger.queues().map(move |queue| (*shard, queue)));
+    let parts = parts.filter(|(_, queue)| !queue.partition().is_unpartitioned());
     let (mut found, mut orphans) = (BTreeSet::new(), BTreeSet::new());
     for (shard, queue) in parts {
         if map
@@ -92,6 +93,9 @@ impl Verification {
                         let change =
                             QueueChange::Undeliverable { target, ids: vec![*id], reason: "" };
                         records.push(Record::Queue(queue, change));
+                    }
+                    Place::Parcel => {
+                        records.push(Record::Queue(queue, QueueChange::DropFromParcels(*id)));
                     }
                     Place::Dead => {}
                 }

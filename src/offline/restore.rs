@@ -74,10 +74,11 @@ fn restore_shards(
 
     let shard_zero = &staged[&0].ledger;
     let spread = shard_zero.catalog().queues.values().filter(|layout| layout.stage == Stage::Ready);
+    let unlisted = shard_zero.queues().filter(|queue| queue.partition().is_unpartitioned());
     let ledgers = || staged.values().map(|it| &it.ledger);
     let restored = Restored {
         time: ledgers().map(Ledger::time).max().unwrap_or_default(),
-        queues: shard_zero.queues().len() + spread.count(),
+        queues: unlisted.count() + spread.count(),
         events: ledgers().flat_map(Ledger::queues).map(Queue::stored_events).sum(),
     };
     let shards: Vec<_> = staged.keys().copied().collect();
@@ -135,7 +136,9 @@ fn reconcile(staged: &mut BTreeMap<u32, StagedShard>) -> u64 {
             queues.get(queue.name()).is_none_or(|it| it.generation != queue.partition().generation)
         };
         let mut records = if *shard == 0 { std::mem::take(&mut removals) } else { Vec::new() };
-        for queue in ledger.queues().filter(is_unmapped).filter(|_| *shard > 0) {
+        for queue in
+            ledger.queues().filter(is_unmapped).filter(|it| !it.partition().is_unpartitioned())
+        {
             let floor = ledger.floor(queue.partition());
             highest = highest.max(floor.id).max(floor.token);
             records.push(Record::Queue(queue.id(), QueueChange::Delete));

@@ -51,6 +51,8 @@ pub(super) enum Place {
     Timer(String),
     /// With the name of the queue that it is for.
     Outbox(String),
+    /// On its way to a new shard.
+    Parcel,
     Dead,
 }
 
@@ -126,9 +128,9 @@ impl Verification {
         let lost_events = lost_events(&replay.ledger, &sound.finish());
         let mut by_key = BTreeMap::<_, Vec<_>>::new();
         for LostEvent { queue, key, id, .. } in &lost_events {
-            let body = replay.ledger.replacements().body_of(*id);
+            let body = replay.ledger.body_of(*id);
             let before = &first_ids[..first_ids.partition_point(|(first, _)| *first <= body.0)];
-            let id = replay.ledger.queue(*queue).map_or(id.0, |it| it.partition().external_id(*id));
+            let id = replay.ledger.queue(*queue).map_or(id.0, |it| it.external_id(*id));
             by_key.entry((before.last().map(|it| it.1), *queue, key)).or_default().push(id);
         }
         let unexplained = findings.len();
@@ -176,7 +178,7 @@ fn lost_events(ledger: &Ledger, sound: &LiveSet) -> Vec<LostEvent> {
     let mut lost_events = Vec::new();
     for queue in ledger.queues() {
         let mut check = |key: &str, id: EventId, place: &dyn Fn() -> Place| {
-            if !sound.contains(ledger.replacements().body_of(id).0) {
+            if !sound.contains(ledger.body_of(id).0) {
                 lost_events.push(LostEvent {
                     queue: queue.id(),
                     key: key.into(),
@@ -193,6 +195,9 @@ fn lost_events(ledger: &Ledger, sound: &LiveSet) -> Vec<LostEvent> {
         queue.dead().iter().for_each(|(id, letter)| check(&letter.key, id, &|| Place::Dead));
         for (_, timer) in queue.timers().by_due(Default::default()) {
             check(timer.key(), timer.slot.id(), &|| Place::Timer(timer.name().to_owned()));
+        }
+        for moved in queue.split().iter().flat_map(|it| it.parcels()).flat_map(|it| &it.keys) {
+            moved.slots().for_each(|slot| check(&moved.key, slot.id(), &|| Place::Parcel));
         }
         for (target, backlog) in queue.outbox().targets() {
             backlog

@@ -24,6 +24,7 @@ use super::{
     budget::{Share, Usage},
     error::Error,
     group::{Group, StepDown},
+    options::Freight,
     proposer::Proposer,
     request_groups::Requests,
     retention::Retention,
@@ -281,11 +282,10 @@ impl Driver {
         if let Some(envelopes) = &group.options.envelopes {
             effects.envelopes.into_iter().for_each(|envelope| _ = envelopes.try_send(envelope));
         }
-        if let Some(transfers) = &group.options.transfers {
-            effects
-                .transfers
-                .into_iter()
-                .for_each(|it| _ = transfers.send((group.options.number, it)));
+        if let Some(freight) = &group.options.freight {
+            let transfers = effects.transfers.into_iter().map(Freight::Transfer);
+            let all = transfers.chain(effects.shipments.into_iter().map(Freight::Shipment));
+            all.for_each(|it| _ = freight.send((group.options.number, it)));
         }
     }
 

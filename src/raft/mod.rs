@@ -55,7 +55,7 @@ pub use group::{Group, NodeContext};
 pub use handle::ShardHandle;
 pub use identity::recover;
 pub use node_heartbeat::send_node_heartbeats;
-pub use options::ReplicaOptions;
+pub use options::{Freight, ReplicaOptions};
 pub use pool::{Groups, request_bootstrap};
 pub use replica::Replica;
 #[cfg(feature = "bench")]

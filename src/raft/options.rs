@@ -19,8 +19,8 @@ pub struct ReplicaOptions {
     pub notes: Option<mpsc::Sender<shard::Note>>,
     /// Receives the messages for other partitions. A message is dropped if the channel is full.
     pub envelopes: Option<mpsc::Sender<shard::Envelope>>,
-    /// Receives the transfers of outboxes, each with the number of its shard. The shard bounds them.
-    pub transfers: Option<mpsc::UnboundedSender<(u32, shard::Transfer)>>,
+    /// Receives what the shards send to other partitions, each with the number of its shard. The shard bounds it.
+    pub freight: Option<mpsc::UnboundedSender<(u32, Freight)>>,
     /// The addresses of the cluster's nodes, including this one. They are used only until the node has joined. Without
     /// any, a new node runs as a single server.
     pub seeds: Vec<String>,
@@ -46,7 +46,7 @@ impl ReplicaOptions {
             storage: keylane_storage::Options::default(),
             notes: None,
             envelopes: None,
-            transfers: None,
+            freight: None,
             seeds: Vec::new(),
             dialer: Arc::new(|address| Ok(endpoint(address, None)?.connect_lazy())),
             replica_lag_max: Duration::from_secs(30),
@@ -57,4 +57,10 @@ impl ReplicaOptions {
             budget: Budget::default(),
         }
     }
+}
+
+/// Events that a shard sends to another partition.
+pub enum Freight {
+    Transfer(shard::Transfer),
+    Shipment(shard::Shipment),
 }

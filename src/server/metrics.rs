@@ -39,6 +39,7 @@ const GAUGES: &[Figure<Queue, f64>] = &[
     ("keylane_held_events", "The unfinished events of held keys.", |q| q.held_events as f64),
     ("keylane_workers", "Connected workers.", |q| q.workers.into()),
     ("keylane_unavailable_shards", "Shards that did not answer, and are missing from these figures.", |q| q.unavailable_shards.into()),
+    ("keylane_growth_remaining_ratio", "While the queue gets more shards, the share of the move that is left. Otherwise 0.", |q| q.growth.as_ref().map_or(0.0, |it| f64::from(100 - it.percent.min(99)) / 100.0)),
     ("keylane_paused", "1 while deliveries are paused.", |q| q.paused.into()),
     ("keylane_oldest_age_seconds", "How long the oldest unfinished event or timer has been due.", |q| seconds(q.oldest_age)),
 ];

@@ -105,8 +105,8 @@ impl Server {
         let mut options = config.node_options();
         let (envelope_sender, envelopes) = mpsc::channel(limits::PEER_MESSAGES);
         (options.notes, options.envelopes) = (Some(note_sender), Some(envelope_sender));
-        let (transfer_sender, transfers) = mpsc::unbounded_channel();
-        options.transfers = Some(transfer_sender);
+        let (freight_sender, freight) = mpsc::unbounded_channel();
+        options.freight = Some(freight_sender);
         let reply_budget = options.shard.replies.clone();
         if let Some(tls) = tls.clone().filter(|_| config.tls_cluster_ca.is_some()) {
             options.dialer = Arc::new(move |address| tls.get().dial(address));
@@ -171,7 +171,8 @@ impl Server {
         server.keep_running(server.shared.broker.clone().clean_up());
         server.keep_running(server.shared.broker.clone().run_move_tasks());
         server.keep_running(server.shared.broker.clone().carry_envelopes(envelopes));
-        server.keep_running(server.shared.broker.clone().carry_transfers(transfers));
+        server.keep_running(server.shared.broker.clone().carry_freight(freight));
+        server.keep_running(server.shared.broker.clone().run_growths());
         if let Some(tls) = tls {
             server.keep_running(tls.follow());
         }

@@ -54,6 +54,9 @@ calls! {
     internal::CreatePart -> internal::Nothing;
     internal::RetirePart -> internal::Floor;
     internal::DeletePart -> internal::Nothing;
+    internal::GrowPart -> internal::SplitState;
+    internal::FindKey -> internal::KeyPlace;
+    internal::ShipmentPart -> internal::ShipmentReceipt;
 }
 
 impl Call for PushBatch {

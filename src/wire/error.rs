@@ -14,6 +14,9 @@ use crate::proto::{self, ErrorCode};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The entry in an error's metadata that tells another node about [`Code::Misrouted`].
+const MISROUTED: &str = "misrouted";
+
 /// A gRPC status. It is a type of its own so that `?` can convert the core's [`Refusal`] to it.
 #[derive(Clone, Debug)]
 pub struct Error(Status);
@@ -21,6 +24,15 @@ pub struct Error(Status);
 impl Error {
     /// An error with the details that clients read.
     pub fn new(code: ErrorCode, message: impl Into<String>, retry_after: Option<Duration>) -> Self {
+        Self::with_metadata(code, message.into(), retry_after, HashMap::new())
+    }
+
+    fn with_metadata(
+        code: ErrorCode,
+        message: String,
+        retry_after: Option<Duration>,
+        metadata: HashMap<String, String>,
+    ) -> Self {
         use tonic::Code as Grpc;
         let grpc = match code {
             ErrorCode::Unspecified => Grpc::Unknown,
@@ -40,7 +52,7 @@ impl Error {
             ErrorCode::Forbidden => Grpc::PermissionDenied,
         };
         let reason = code.as_str_name().trim_start_matches("ERROR_CODE_");
-        let mut details = ErrorDetails::with_error_info(reason, "keylane", HashMap::new());
+        let mut details = ErrorDetails::with_error_info(reason, "keylane", metadata);
         if retry_after.is_some() {
             details.set_retry_info(retry_after);
         }
@@ -69,8 +81,18 @@ impl Error {
         Self::invalid(format!("a request is over {limit} MiB: send fewer events at once"))
     }
 
+    /// The error for another node's answer that cannot be decoded.
+    pub fn unreadable_answer(_: postcard::Error) -> Self {
+        Self::invalid("this node cannot read the answer: upgrade it")
+    }
+
     pub fn is_unavailable(&self) -> bool {
         self.code() == tonic::Code::Unavailable
+    }
+
+    /// Whether a shard has refused the call with [`Code::Misrouted`].
+    pub fn is_misrouted(&self) -> bool {
+        self.get_error_details().error_info().is_some_and(|it| it.metadata.contains_key(MISROUTED))
     }
 
     /// The same error as the result of one event, for the events of a call that failed.
@@ -134,7 +156,9 @@ impl From<tokio::task::JoinError> for Error {
 
 impl From<Refusal> for Error {
     fn from(refusal: Refusal) -> Self {
-        Self::new(refusal.code.into(), refusal.message, refusal.retry_after)
+        let Refusal { code, message, retry_after } = refusal;
+        let mark = (code == Code::Misrouted).then(|| (MISROUTED.into(), "true".into()));
+        Self::with_metadata(code.into(), message, retry_after, mark.into_iter().collect())
     }
 }
 
@@ -157,7 +181,7 @@ impl From<Code> for ErrorCode {
             Code::BehindRefused => Self::BehindRefused,
             Code::OutOfSequence => Self::OutOfSequence,
             Code::ServerFull => Self::ServerFull,
-            Code::Unavailable => Self::Unavailable,
+            Code::Unavailable | Code::Misrouted => Self::Unavailable,
             Code::NotFound => Self::NotFound,
             Code::Evicted => Self::Evicted,
             Code::Damaged => Self::Damaged,

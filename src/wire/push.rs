@@ -34,9 +34,14 @@ pub fn prepare(
 }
 
 /// Makes the same checks as [`prepare`], and passes the route of each event to `visit`.
-pub fn check(batch: &PushBatch, mut visit: impl FnMut(Route<'_>)) -> Result<(), Refusal> {
+pub fn check(
+    batch: &PushBatch,
+    choice: Option<ShardChoice>,
+    mut visit: impl FnMut(Route<'_>),
+) -> Result<(), Refusal> {
     check_head(&batch.request, batch.count())?;
     visit_events(batch, |event| {
+        choice.iter().try_for_each(|choice| check_partition(event, choice))?;
         visit(route(event));
         Ok(())
     })
@@ -166,7 +171,7 @@ pub fn response(sequence: u64, partitions: u32, receipt: Receipt) -> PushStreamR
         exceptions,
         // A producer has a stream to each shard. With full credit on all, its pushes would crowd out the workers.
         credit: (STREAM_CREDIT / partitions.max(1)).max(MIN_STREAM_CREDIT),
-        id_step: partitions,
+        id_step: if receipt.partitions == 0 { partitions } else { receipt.partitions },
     }
 }
 

@@ -54,6 +54,11 @@ impl PushBatch {
         Ok(Self { messages: Some(scope), ..Self::from_bytes(bytes)? })
     }
 
+    /// Frees the events.
+    pub fn into_queue(self) -> String {
+        self.request.queue
+    }
+
     pub fn into_bytes(self) -> Bytes {
         self.bytes
     }

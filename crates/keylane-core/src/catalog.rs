@@ -2,7 +2,8 @@
 //!
 //! It is a state machine of its own, whose only input is [`CatalogChange`]. Its changes are records in shard 0's
 //! log, and its state is part of shard 0's checkpoint. Every node holds shard 0, so every node has a copy of the
-//! catalog, which may lag behind the leader's. A queue that is not in the catalog lives on shard 0.
+//! catalog, which may lag behind the leader's. A queue that is not in the catalog lives on shard 0. If it
+//! grows, it enters the catalog, and its partition 0 stays on shard 0.
 //!
 //! These types are encoded by position: add variants at the end, and never reorder fields.
 
@@ -12,6 +13,8 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::ledger::{Code, Refusal};
+
 /// For each shard, the addresses of the nodes that should hold it, with the intended leader first. The lists are
 /// empty on a single server.
 pub type Plan = BTreeMap<u32, Vec<String>>;
@@ -20,6 +23,9 @@ pub type Plan = BTreeMap<u32, Vec<String>>;
 pub struct Catalog {
     pub pool: Arc<Pool>,
     pub queues: Arc<BTreeMap<Arc<str>, Arc<Layout>>>,
+    /// The queues that are growing. A checkpoint stores them in items of their own.
+    #[serde(skip)]
+    pub growths: Arc<BTreeMap<Arc<str>, Growth>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -39,6 +45,17 @@ pub struct Layout {
     /// The shard of each partition.
     pub shards: Vec<u32>,
     pub stage: Stage,
+}
+
+/// A queue on its way to more partitions. Its layout gets the new shards when they are ready for its pushes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Growth {
+    /// How many partitions it had.
+    pub from: u32,
+    /// The shard of each partition, starting with those.
+    pub shards: Vec<u32>,
+    /// How many it is to have in the end. If that is more than `shards`, another growth follows this one.
+    pub goal: u32,
 }
 
 /// Creating or deleting a queue takes one step on each of its shards. A leader that finds either unfinished deletes
@@ -65,6 +82,12 @@ pub enum CatalogChange {
     /// Raises shard 0's ids and tokens above those of a queue that is being deleted. Later queues start from shard
     /// 0's, so a queue that reuses the name never repeats an id or a token.
     RaiseFloor(Floor),
+    /// Starts adding partitions on these shards, or raises the goal of the growth that is under way.
+    BeginGrowth { name: String, added: Vec<u32>, goal: u32 },
+    /// Gives a queue's layout the shards of its growth to `count` partitions.
+    SwitchLayout { name: String, generation: u64, count: u32 },
+    /// Ends that growth. If its goal is higher, the next one starts, with partitions on the `added` shards.
+    EndGrowth { name: String, generation: u64, count: u32, added: Vec<u32> },
 }
 
 /// A lower bound for new ids and tokens: it is above all that have been used.
@@ -90,6 +113,15 @@ pub enum CatalogError {
     NoShards,
 }
 
+impl From<CatalogError> for Refusal {
+    fn from(error: CatalogError) -> Self {
+        match error {
+            CatalogError::Superseded => Self::new(Code::Unavailable, error.to_string()),
+            CatalogError::NoShards => Self::invalid(error.to_string()),
+        }
+    }
+}
+
 impl Pool {
     /// Whether this shard number was reserved and never added. Such a shard has no data, and never will.
     pub fn has_abandoned(&self, number: u32) -> bool {
@@ -103,17 +135,42 @@ impl Layout {
     }
 }
 
+impl Growth {
+    /// The growth of `layout` by the `added` shards, unless they give it no multiple of its partitions.
+    fn new(layout: &Layout, added: Vec<u32>, goal: u32) -> Result<Self, CatalogError> {
+        let growth =
+            Self { from: layout.count(), shards: [&layout.shards[..], &added].concat(), goal };
+        let is_valid = growth.count() == goal
+            && goal > growth.from
+            && goal.is_multiple_of(growth.from)
+            && BTreeSet::from_iter(&growth.shards).len() == growth.shards.len();
+        if is_valid { Ok(growth) } else { Err(CatalogError::Superseded) }
+    }
+
+    pub fn count(&self) -> u32 {
+        self.shards.len() as u32
+    }
+}
+
 impl Catalog {
     /// Whether nothing has changed since `earlier` was cloned from it.
     pub fn is_same(&self, earlier: &Self) -> bool {
-        Arc::ptr_eq(&self.pool, &earlier.pool) && Arc::ptr_eq(&self.queues, &earlier.queues)
+        Arc::ptr_eq(&self.pool, &earlier.pool)
+            && Arc::ptr_eq(&self.queues, &earlier.queues)
+            && Arc::ptr_eq(&self.growths, &earlier.growths)
+    }
+
+    /// The shards that hold a queue's partitions, including those that its layout does not have yet.
+    pub fn shards_of(&self, name: &str) -> &[u32] {
+        let growing = self.growths.get(name).map(|growth| &growth.shards);
+        growing.or(self.queues.get(name).map(|layout| &layout.shards)).map_or(&[], |it| it)
     }
 
     /// The number of partitions on each shard of the pool.
     pub fn partitions_per_shard(&self) -> BTreeMap<u32, u32> {
         let mut counts: BTreeMap<_, _> = self.pool.plan.keys().map(|it| (*it, 0)).collect();
-        for shard in self.queues.values().flat_map(|layout| &layout.shards) {
-            *counts.entry(*shard).or_default() += 1;
+        for shard in self.queues.keys().flat_map(|name| self.shards_of(name)) {
+            counts.entry(*shard).and_modify(|count| *count += 1);
         }
         counts
     }
@@ -158,7 +215,11 @@ impl Catalog {
                     it.generation == generation
                         && (it.stage == Stage::Creating || to != Some(Stage::Ready))
                 });
-                let layout = Layout::clone(known.ok_or(CatalogError::Superseded)?);
+                let mut layout = Layout::clone(known.ok_or(CatalogError::Superseded)?);
+                // Deleting a queue ends its growth, and covers the new partitions too.
+                if let Some(growth) = Arc::make_mut(&mut self.growths).remove(&*name) {
+                    layout.shards = growth.shards;
+                }
                 let queues = Arc::make_mut(&mut self.queues);
                 match to {
                     Some(stage) => queues.insert(name.into(), Arc::new(Layout { stage, ..layout })),
@@ -166,7 +227,47 @@ impl Catalog {
                 };
             }
             CatalogChange::RaiseFloor(_) => {}
+            CatalogChange::BeginGrowth { name, added, goal } => {
+                let on_shard_zero = || Layout { generation, shards: vec![0], stage: Stage::Ready };
+                let layout =
+                    self.queues.get(&*name).cloned().unwrap_or_else(|| on_shard_zero().into());
+                let growth = match self.growths.get(&*name) {
+                    _ if layout.stage != Stage::Ready => Err(CatalogError::Superseded),
+                    None => Growth::new(&layout, added, goal),
+                    Some(it) if goal.is_multiple_of(it.goal) && goal > 0 => {
+                        Ok(Growth { goal, ..it.clone() })
+                    }
+                    Some(_) => Err(CatalogError::Superseded),
+                }?;
+                Arc::make_mut(&mut self.growths).insert(name.as_str().into(), growth);
+                Arc::make_mut(&mut self.queues).insert(name.into(), layout);
+            }
+            CatalogChange::SwitchLayout { name, generation, count } => {
+                let (layout, growth) = self.growth_to(&name, generation, count)?;
+                let layout = Layout { shards: growth.shards.clone(), ..*layout };
+                Arc::make_mut(&mut self.queues).insert(name.into(), Arc::new(layout));
+            }
+            CatalogChange::EndGrowth { name, generation, count, added } => {
+                let (layout, growth) = self.growth_to(&name, generation, count)?;
+                let next = (growth.goal > count).then(|| Growth::new(layout, added, growth.goal));
+                let growths = Arc::make_mut(&mut self.growths);
+                match next.transpose()? {
+                    Some(next) => growths.insert(name.into(), next),
+                    None => growths.remove(&*name),
+                };
+            }
         }
         Ok(0)
+    }
+
+    fn growth_to(
+        &self,
+        name: &str,
+        generation: u64,
+        count: u32,
+    ) -> Result<(&Layout, &Growth), CatalogError> {
+        let layout = self.queues.get(name).filter(|layout| layout.generation == generation);
+        let growth = self.growths.get(name).filter(|growth| growth.count() == count);
+        layout.map(|it| &**it).zip(growth).ok_or(CatalogError::Superseded)
     }
 }

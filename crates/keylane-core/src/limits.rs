@@ -215,6 +215,10 @@ pub const LOG_KEPT: u64 = 256 * MIB as u64;
 pub const LOG_HELD: u64 = 1024 * MIB as u64;
 /// Shards of one queue, and of the pool. Each costs five threads and a Raft group on every node that holds it.
 pub const SHARDS: u32 = 64;
+/// Bytes that a partition sends to one new shard at a time while its queue grows. The last event may exceed it.
+pub const SHIPMENT_BYTES: usize = MIB;
+/// Keys that one new shard may be asking for at a time. Further keys wait until their turn to move.
+pub const ASKED_KEYS: usize = 100_000;
 /// Snapshots that a node sends at once, so that moving many shards does not saturate the disk.
 pub const SNAPSHOTS: usize = 2;
 /// Bytes of a worker's reports that its shards have not confirmed. Beyond this, the server stops reading its

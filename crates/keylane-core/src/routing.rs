@@ -16,15 +16,18 @@ impl Route<'_> {
     /// The index of the shard, in `0..count`. Returns `None` if any shard will do, because the event has no key and
     /// cannot have a duplicate.
     pub fn shard(self, count: u32) -> Option<u32> {
-        let hash = match self {
+        Some(self.hash()? % count)
+    }
+
+    pub fn hash(self) -> Option<u32> {
+        Some(match self {
             Self { key: key @ [_, ..], .. } => crc32fast::hash(group(key)),
             Self { dedup_id: id @ [_, ..], .. } => crc32fast::hash(id),
             Self { position, .. } => {
                 let (source, offset) = position?;
                 crc32fast::hash(&[source, offset.to_string().as_bytes()].concat())
             }
-        };
-        Some(hash % count)
+        })
     }
 }
 

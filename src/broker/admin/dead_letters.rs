@@ -100,7 +100,8 @@ fn selected(selection: &Option<DeadLetterSelection>) -> Result<&Which> {
 fn scope(which: &Which) -> Scope<'_> {
     match which {
         Which::Id(id) => Scope::Id(*id),
-        // An event that another queue has refused stays on the shard of the key that emitted it.
+        // A dead letter stays where it was when its queue grew, and one that another queue has refused stays on the
+        // shard of the key that emitted it.
         Which::Key(_) | Which::All(_) => Scope::All,
     }
 }
@@ -150,7 +151,7 @@ async fn redrive_page(shard: &LocalShard, queue: &str, found: Vec<Found>) -> Res
 
 async fn find(shard: &LocalShard, name: &str, id: u64) -> Result<Found> {
     let found = shard.inspect_queue(name.into(), move |queue, _, _| {
-        queue.dead().get(queue.partition().local_id(id)).map(|letter| describe(queue, letter))
+        queue.dead().get(queue.dead_letter_id(id)).map(|letter| describe(queue, letter))
     });
     found.await?.ok_or_else(|| {
         let message = format!("queue {name:?} has no dead letter {id}: see `keylane dead list`");
@@ -187,7 +188,7 @@ async fn scan(
 fn describe(queue: &ledger::Queue, letter: &ledger::DeadLetter) -> Found {
     let described = DeadLetter {
         key: letter.key.to_string(),
-        id: queue.partition().external_id(letter.slot.id()),
+        id: queue.external_id(letter.slot.id()),
         attempts: letter.attempts,
         reason: letter.reason.to_string(),
         dead_time: Some(field::timestamp(letter.died)),

@@ -56,7 +56,7 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         name: queue.name().to_owned(),
         settings: queue.settings().list().into_iter().collect(),
         paused: queue.is_paused(),
-        pending: totals.events,
+        pending: queue.unfinished_events(),
         bytes: queue.stored_bytes(),
         dead: queue.dead().count(),
         keys: totals.keys,
@@ -75,6 +75,12 @@ pub fn queue(queue: &Queue, balancer: &Balancer, now: Time) -> proto::Queue {
         tenants: queue.lanes().tenants().count() as u64,
         outbox: queue.outbox().size().events,
         targets: targets(queue, balancer, now),
+        growth: queue.split().map(|split| {
+            let report = balancer.split_report(queue, split.count, now);
+            let (percent, waits_for) =
+                ((100.0 * report.progress) as u32, report.waits_for.unwrap_or_default());
+            proto::Growth { percent, waits_for, ..Default::default() }
+        }),
     }
 }
 
@@ -102,7 +108,7 @@ pub fn key(queue: &Queue, lane: &Lane, report: &KeyReport<'_>, now: Time) -> pro
         status: key_status(report.status).into(),
         pending: lane.depth() as u64,
         bytes: lane.bytes(),
-        first_id: first.map_or(0, |slot| queue.partition().external_id(slot.id())),
+        first_id: first.map_or(0, |slot| queue.external_id(slot.id())),
         age: first.map(|slot| wire_duration(now.since(slot.due()))),
         failures: lane.retry_state().map_or(0, |retries| retries.failures),
         last_failure: report
@@ -118,7 +124,7 @@ pub fn key(queue: &Queue, lane: &Lane, report: &KeyReport<'_>, now: Time) -> pro
             .map(|it| it.name.clone())
             .unwrap_or_default(),
         lease: report.lease.as_ref().map(|lease| proto::KeyLease {
-            token: queue.partition().tokens.to_external(lease.token.0),
+            token: queue.external_token(lease.token.0),
             events: lease.events,
             age: Some(wire_duration(lease.age)),
             expires_in: Some(wire_duration(lease.expires_in)),
@@ -158,6 +164,7 @@ pub fn key_status(status: KeyStatus) -> proto::KeyStatus {
         KeyStatus::Debounced => proto::KeyStatus::Debounced,
         KeyStatus::Limited(_) => proto::KeyStatus::Limited,
         KeyStatus::OutboxFull => proto::KeyStatus::OutboxFull,
+        KeyStatus::Moving => proto::KeyStatus::Moving,
     }
 }
 

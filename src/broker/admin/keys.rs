@@ -21,7 +21,7 @@ impl Broker {
     pub(super) async fn get_key(&self, request: GetKeyRequest) -> Result<GetKeyResponse> {
         let _permit = self.permit_to_list().await?;
         let found =
-            self.first_response(&request, Scope::Key(&request.key), async |shard, request| {
+            self.all_responses(&request, Scope::WholeKey(&request.key), async |shard, request| {
                 let key = named_key(request.key)?;
                 let key = shard.inspect_queue(request.queue, move |queue, balancer, now| {
                     let Some(id) = queue.lanes().find(ledger::Key::Named(&key)) else {
@@ -43,7 +43,9 @@ impl Broker {
                 });
                 Ok(GetKeyResponse { key: Some(key.await?) })
             });
-        found.await
+        Ok(GetKeyResponse {
+            key: found.await?.into_iter().filter_map(|it| it.key).reduce(merge::key),
+        })
     }
 
     pub(super) async fn list_keys(&self, request: ListKeysRequest) -> Result<ListKeysResponse> {
@@ -63,15 +65,18 @@ impl Broker {
     }
 
     pub(super) async fn resume_key(&self, request: ResumeKeyRequest) -> Result<ResumeKeyResponse> {
-        let scope = if request.all { Scope::All } else { Scope::Key(&request.key) };
-        let responses = self.all_responses(&request, scope, async |shard, request| {
+        let resume = async |shard: LocalShard, request: ResumeKeyRequest| {
             let resumed = match request.all {
                 true => shard.command(request.queue, Command::ResumeAll).await?,
                 false => change(shard, request.queue, request.key, KeyCommand::Resume).await?,
             };
             Ok(ResumeKeyResponse { resumed })
-        });
-        let resumed = responses.await?.iter().map(|response| response.resumed).sum();
+        };
+        let responses = match request.all {
+            true => self.change_all_keys(&request, resume).await?,
+            false => self.all_responses(&request, Scope::Key(&request.key), resume).await?,
+        };
+        let resumed = responses.iter().map(|response| response.resumed).sum();
         let key = (!request.all).then(|| request.key.clone());
         self.audit(&request, Entry { key, ..audit::detail(audit::count(resumed, "key")) });
         Ok(ResumeKeyResponse { resumed })
@@ -92,18 +97,18 @@ impl Broker {
 
     pub(super) async fn purge_key(&self, request: PurgeKeyRequest) -> Result<PurgeKeyResponse> {
         let purged =
-            self.first_response(&request, Scope::Key(&request.key), async |shard, request| {
+            self.all_responses(&request, Scope::WholeKey(&request.key), async |shard, request| {
                 let purged = change(shard, request.queue, request.key, KeyCommand::Purge).await?;
                 Ok(PurgeKeyResponse { purged })
             });
-        let purged = purged.await?.purged;
+        let purged = purged.await?.iter().map(|response| response.purged).sum();
         self.audit(&request, audit::key(&request.key, audit::count(purged, "event")));
         Ok(PurgeKeyResponse { purged })
     }
 
     pub(super) async fn ban_key(&self, request: BanKeyRequest) -> Result<BanKeyResponse> {
         let banned =
-            self.first_response(&request, Scope::Key(&request.key), async |shard, request| {
+            self.first_response(&request, Scope::Home(&request.key), async |shard, request| {
                 let ban = KeyCommand::Ban(field::duration("the ban's duration", request.duration)?);
                 change(shard, request.queue, request.key, ban).await.map(|_| BanKeyResponse {})
             });
@@ -114,7 +119,7 @@ impl Broker {
 
     pub(super) async fn unban_key(&self, request: UnbanKeyRequest) -> Result<UnbanKeyResponse> {
         let unbanned =
-            self.first_response(&request, Scope::Key(&request.key), async |shard, request| {
+            self.first_response(&request, Scope::Home(&request.key), async |shard, request| {
                 change(shard, request.queue, request.key, KeyCommand::Unban).await?;
                 Ok(UnbanKeyResponse {})
             });

@@ -1,4 +1,4 @@
-//! Merges the figures that a queue's partitions report about the queue and its workers.
+//! Merges the figures that a queue's partitions report about the queue, its workers and its keys.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use dashmap::DashMap;
 
 use keylane_core::limits::LISTED_TARGETS;
 
-use crate::proto::{OutboxTarget, Queue, QueueCounters, Worker};
+use crate::proto::{Key, OutboxTarget, Queue, QueueCounters, Worker};
 
 /// The counters of each queue that has several partitions.
 ///
@@ -90,6 +90,13 @@ impl Totals {
                 .fold(totals.earlier, |all, it| combine(all, *it, u64::saturating_add)),
         )
     }
+}
+
+/// Merges what a key's former partition and its new one have of it.
+pub(super) fn key(older: Key, newer: Key) -> Key {
+    let (pending, bytes) = (older.pending + newer.pending, older.bytes + newer.bytes);
+    let (state, banned, ban_left) = (older.state.clone(), newer.banned, newer.ban_left);
+    Key { pending, bytes, state, banned, ban_left, ..if older.pending > 0 { older } else { newer } }
 }
 
 fn targets(mut all: Vec<OutboxTarget>, more: Vec<OutboxTarget>) -> Vec<OutboxTarget> {

@@ -15,6 +15,7 @@ mod console;
 mod dead_letters;
 mod describe;
 mod fan_out;
+mod growth;
 mod history;
 mod keys;
 mod merge;
@@ -32,7 +33,10 @@ use futures_util::{TryStreamExt, future::BoxFuture};
 use prost::Message;
 
 pub(super) use self::merge::Totals;
-use super::{Broker, SHARD_ZERO, node_calls::answer, partition_of, partition_of_key};
+use super::{
+    Broker, SHARD_ZERO, moving_keys::until_routed, node_calls::answer, partition_of,
+    partition_of_key,
+};
 use crate::{
     cluster::{LEADER_WAIT, LocalShard, RemoteShard, ShardClient, leader_changed},
     proto::{self as pb, with_admin_calls},
@@ -92,9 +96,15 @@ with_admin_calls!(admin_calls);
 #[derive(Clone, Copy)]
 enum Scope<'a> {
     All,
-    /// The partition of this key or tenant, or all of them if the key is empty.
+    /// The partition with this key's first events, or all of them if the key is empty.
     Key(&'a str),
-    /// The partition that gave out this event id.
+    /// The same, followed by the key's new partition if it has not moved there yet.
+    WholeKey(&'a str),
+    /// The partition that takes the pushes of this key or tenant.
+    Home(&'a str),
+    /// The same for a tenant, followed by the partition that its keys are moving away from.
+    Tenant(&'a str),
+    /// The partition that has the dead letter with this id.
     Id(u64),
 }
 
@@ -115,7 +125,9 @@ impl Broker {
             let responses = controller.forward(C::PATH, self.caller.forward(request)).await?;
             return responses.try_collect::<Vec<_>>().await?.pop().ok_or_else(leader_changed);
         }
-        let call = request.run(self.clone());
+        let (broker, is_growing) =
+            (self.clone(), request.queue().is_some_and(|it| self.is_growing(it)));
+        let call = until_routed(is_growing, request, move |request| request.run(broker.clone()));
         // A change runs in a task of its own, so that it is finished and recorded even if the caller hangs up.
         if wire::is_read(C::NAME) { call.await } else { tokio::spawn(call).await? }
     }
@@ -138,13 +150,19 @@ impl Broker {
     }
 
     async fn targets(&self, request: &impl AdminCall, scope: Scope<'_>) -> Result<Vec<Target>> {
-        let partitions = self.partitions(request.queue().unwrap_or_default()).await?;
-        let index = match scope {
-            Scope::All => None,
-            Scope::Key(key) => partition_of_key(key, partitions.len()),
-            Scope::Id(id) => Some(partition_of(id, partitions.len())),
-        };
-        Ok(index.map(|index| vec![partitions[index]]).unwrap_or(partitions))
+        let queue = request.queue().unwrap_or_default();
+        let partitions = self.partitions(queue).await?;
+        let home = |key| partition_of_key(key, partitions.len()).map(|index| partitions[index]);
+        Ok(match scope {
+            Scope::All | Scope::Key("") => partitions,
+            Scope::Key(key) => self.holders_of(queue, key).await?[..1].to_vec(),
+            Scope::WholeKey(key) => self.holders_of(queue, key).await?,
+            Scope::Home(key) => home(key).map_or(partitions.clone(), |home| vec![home]),
+            Scope::Tenant(name) => {
+                home(name).into_iter().chain(self.parent_of(queue, &partitions, name)).collect()
+            }
+            Scope::Id(id) => vec![partitions[partition_of(id, partitions.len())]],
+        })
     }
 
     /// Runs `handler` on every partition in `scope`, and fails if any of them fails.
@@ -155,7 +173,34 @@ impl Broker {
         handler: impl AsyncFnOnce(LocalShard, C) -> Result<C::Response> + Copy,
     ) -> Result<Vec<C::Response>> {
         let targets = self.targets(request, scope).await?;
-        self.call_each(&targets, request, handler).await.into_iter().collect()
+        let responses: Result<_> =
+            self.call_each(&targets, request, handler).await.into_iter().collect();
+        let is_missing = |error: &Error| error.code() == tonic::Code::NotFound;
+        if !(matches!(scope, Scope::Id(_)) && responses.as_ref().is_err_and(is_missing)) {
+            return responses;
+        }
+        // An id from before the queue grew does not tell its partition.
+        let mut others = self.targets(request, Scope::All).await?;
+        others.retain(|target| !targets.contains(target));
+        let mut found = self.call_each(&others, request, handler).await;
+        found.retain(|response| !response.as_ref().is_err_and(is_missing));
+        let best = found.into_iter().min_by_key(Result::is_err);
+        best.map_or(responses, |response| Ok(vec![response?]))
+    }
+
+    /// As [`Self::all_responses`] for all partitions, for a change that must not miss the keys that are moving.
+    async fn change_all_keys<C: AdminCall>(
+        &self,
+        request: &C,
+        handler: impl AsyncFnOnce(LocalShard, C) -> Result<C::Response> + Copy,
+    ) -> Result<Vec<C::Response>> {
+        let (queue, targets) =
+            (request.queue().unwrap_or_default(), self.targets(request, Scope::All).await?);
+        let (parents, others) = targets.split_at(self.parent_count(queue, &targets));
+        let mut responses = self.call_each(parents, request, handler).await;
+        self.await_parcels(queue, parents).await?;
+        responses.extend(self.call_each(others, request, handler).await);
+        responses.into_iter().collect()
     }
 
     /// As [`Self::all_responses`], for a call that concerns one partition, or that all partitions answer alike.

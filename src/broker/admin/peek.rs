@@ -18,7 +18,7 @@ use crate::{
 
 impl Broker {
     pub(super) async fn peek(&self, request: PeekRequest) -> Result<PeekResponse> {
-        self.page(&request, Scope::Key(request.key()), peek_on_shard).await
+        self.page(&request, Scope::WholeKey(request.key()), peek_on_shard).await
     }
 }
 
@@ -82,7 +82,7 @@ fn find(
             bytes += slot.size() as usize + name.len() + SENT_EVENT_OVERHEAD;
             let retries = lane.retry_state().filter(|retries| retries.event == event);
             let attempt = retries.map_or(0, |retries| retries.failures).saturating_add(1);
-            let (key, id) = (name.to_owned(), queue.partition().external_id(event.id));
+            let (key, id) = (name.to_owned(), queue.external_id(event.id));
             found.push((event.id, StoredEvent { key, id, attempt, ..Default::default() }));
         }
     }

@@ -11,7 +11,7 @@ use keylane_core::{
 use prost::Message;
 use tokio::time::timeout;
 
-use super::{Scope, audit, describe, page, reachable};
+use super::{Scope, audit, describe, growth::with_progress, page, reachable};
 use crate::{
     broker::{Broker, SHARD_ZERO},
     cluster::LocalShard,
@@ -41,8 +41,9 @@ impl Broker {
         &self,
         request: UpdateQueueRequest,
     ) -> Result<UpdateQueueResponse> {
-        let mut _lock = None;
+        let (mut _lock, mut shards, mut others) = (None, None, request.clone());
         if self.pinned.is_none() {
+            shards = self.take_shards(&request.queue, &mut others.settings).await?;
             self.shards().shard_zero()?.check_version(&field::settings(&request.settings)?)?;
             self.check_sqs_settings(&request.queue, &request.settings).await?;
             _lock = self.check_fan_out(&request.queue, &request.settings).await?;
@@ -52,7 +53,10 @@ impl Broker {
             shard.command(request.queue, Command::Configure(settings)).await?;
             Ok(UpdateQueueResponse::default())
         };
-        self.all_responses(&request, Scope::All, update).await?;
+        self.all_responses(&others, Scope::All, update).await?;
+        if let Some(shards) = shards {
+            self.grow(&request.queue, shards).await?;
+        }
         let queue = self.describe_queue(&request.queue).await?;
         self.audit(&request, audit::detail(audit::settings(&request.settings)));
         Ok(UpdateQueueResponse { queue })
@@ -92,7 +96,7 @@ impl Broker {
         &self,
         request: PurgeQueueRequest,
     ) -> Result<PurgeQueueResponse> {
-        let responses = self.all_responses(&request, Scope::All, async |shard, request| {
+        let responses = self.change_all_keys(&request, async |shard, request| {
             Ok(PurgeQueueResponse { purged: shard.command(request.queue, Command::Purge).await? })
         });
         let purged = responses.await?.iter().map(|response| response.purged).sum();
@@ -102,15 +106,24 @@ impl Broker {
 
     pub(super) async fn get_queue(&self, request: GetQueueRequest) -> Result<GetQueueResponse> {
         let targets = self.partitions(&request.queue).await?;
-        let responses = self.call_each(&targets, &request, async |shard, request| {
+        let get = async |shard: LocalShard, request: GetQueueRequest| {
             let queue = shard.inspect_queue(request.queue, describe::queue).await?;
             Ok(GetQueueResponse { queue: Some(queue) })
-        });
-        let found = responses.await.into_iter().zip(&targets);
+        };
+        // In this order, an event that moves meanwhile may be counted twice, but is never missed.
+        let (parents, others) = targets.split_at(self.parent_count(&request.queue, &targets));
+        let mut responses = self.call_each(parents, &request, get).await;
+        responses.extend(self.call_each(others, &request, get).await);
+        let found = responses.into_iter().zip(&targets);
         let found = found.map(|(it, target)| Ok((target.shard, it?.queue.unwrap_or_default())));
         let found = if request.partial { reachable(found.collect()) } else { found.collect() };
         let (generation, count) = (targets[0].generation, targets.len() as u32);
-        Ok(GetQueueResponse { queue: self.shared.totals.queue(generation, count, found?) })
+        let merge = |partitions| self.shared.totals.queue(generation, count, partitions);
+        let queue = match self.pinned {
+            Some(_) => merge(found?),
+            None => with_progress(&self.shards().catalog(), found?, merge),
+        };
+        Ok(GetQueueResponse { queue })
     }
 
     async fn describe_queue(&self, name: &str) -> Result<Option<Queue>> {
@@ -124,8 +137,9 @@ impl Broker {
     ) -> Result<ListSourcesResponse> {
         let page = self.page(&request, Scope::All, async |shard, request| {
             let ListSourcesRequest { queue, prefix, page_size, page_token } = request;
+            let shards = shard.layout().count;
             let page = shard.inspect_queue(queue, move |queue, _, _| {
-                let (shard, shards) = (queue.partition().index(), queue.partition().count());
+                let shard = queue.partition().index();
                 let from = Bound::Included(page_token.as_str().max(prefix.as_str()));
                 let all = queue.sources().range::<str, _>((from, Bound::Unbounded));
                 let mut matching =
@@ -212,7 +226,8 @@ impl Broker {
             let layout = catalog.queues.get(&*name);
             let (generation, count) = layout.map_or((0, 1), |it| (it.generation, it.count()));
             let unknown = || Queue { name, unavailable_shards: count, ..Default::default() };
-            self.shared.totals.queue(generation, count, partitions).unwrap_or_else(unknown)
+            let merge = |partitions| self.shared.totals.queue(generation, count, partitions);
+            with_progress(&catalog, partitions, merge).unwrap_or_else(unknown)
         });
         let mut page = fill_page(queues, request.page_size);
         if page.next_page_token.is_empty() {

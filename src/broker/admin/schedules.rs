@@ -40,7 +40,7 @@ impl Broker {
                 return Err(Refusal::schedule_exists(&request.queue, &name).into());
             }
         }
-        let created = self.first_response(&request, Scope::Key(&key), async |shard, request| {
+        let created = self.first_response(&request, Scope::Home(&key), async |shard, request| {
             let schedule = Box::new(check(&request)?);
             let lookup = named(&request.queue, &schedule.name);
             shard.command(request.queue, Command::CreateSchedule(schedule)).await?;

@@ -27,7 +27,7 @@ const FIRST_LANE: u64 = 1 << 32;
 
 impl Broker {
     pub(super) async fn get_tenant(&self, request: GetTenantRequest) -> Result<GetTenantResponse> {
-        let scope = Scope::Key(name(&request.tenant)?);
+        let scope = Scope::Home(name(&request.tenant)?);
         let found = self.first_response(&request, scope, async |shard, request| {
             Ok(GetTenantResponse {
                 tenant: Some(find(&shard, request.queue, &request.tenant).await?),
@@ -126,7 +126,7 @@ impl Broker {
 
     fn tenant_to_change<'a>(&self, tenant: &'a str) -> Result<Scope<'a>> {
         self.require_tenant_version("changing a tenant")?;
-        Ok(Scope::Key(name(tenant)?))
+        Ok(Scope::Tenant(name(tenant)?))
     }
 }
 

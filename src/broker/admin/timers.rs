@@ -15,7 +15,7 @@ impl Broker {
         request: ListTimersRequest,
     ) -> Result<ListTimersResponse> {
         field::key(request.key())?;
-        let page = self.page(&request, Scope::Key(request.key()), async |shard, request| {
+        let page = self.page(&request, Scope::WholeKey(request.key()), async |shard, request| {
             let ListTimersRequest { queue, key, page_size, page_token } = request;
             let (start, size) = (cursor(&page_token)?, page::size(page_size));
             let page = shard.inspect_queue(queue, move |queue, _, _| match &key {
@@ -42,7 +42,7 @@ fn fill_page<'a>(
     let page = timers.by_ref().take(size).map(|(_, timer)| StoredTimer {
         key: timer.key().to_owned(),
         name: timer.name().to_owned(),
-        id: queue.partition().external_id(timer.slot.id()),
+        id: queue.external_id(timer.slot.id()),
         due_time: Some(field::timestamp(timer.slot.due())),
         bytes: timer.slot.size(),
     });

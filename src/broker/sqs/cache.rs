@@ -46,10 +46,13 @@ impl Cache {
         Change { cache: self, queue: queue.to_owned() }
     }
 
-    /// On a miss, returns the count of changes to pass to [`Self::insert`].
-    fn get(&self, name: &str) -> Result<Arc<SqsQueue>, u64> {
+    /// On a miss, returns the count of changes to pass to [`Self::insert`]. Settings with fewer than `shards` are from
+    /// before the queue grew.
+    fn get(&self, name: &str, shards: usize) -> Result<Arc<SqsQueue>, u64> {
         let mut entries = self.0.lock();
-        if let Some(entry) = entries.queues.get_mut(name) {
+        if let Some(entry) =
+            entries.queues.get_mut(name).filter(|it| it.queue.shards as usize >= shards)
+        {
             if entry.read_at.elapsed() < if entry.refreshing { MAX_AGE } else { REFRESH_AGE } {
                 return Ok(entry.queue.clone());
             }
@@ -85,7 +88,8 @@ impl Broker {
     pub async fn sqs_queue(&self, name: &str) -> Result<Arc<SqsQueue>> {
         self.caller.check(name)?;
         let cache = &self.shared.sqs.cache;
-        let changes = match cache.get(name) {
+        let shards = self.shards().catalog_changes().borrow().shards_of(name).len();
+        let changes = match cache.get(name, shards) {
             Ok(queue) => return Ok(queue),
             Err(changes) => changes,
         };

@@ -20,6 +20,7 @@ use std::{
 
 use futures_util::{
     FutureExt, StreamExt, TryStreamExt,
+    future::BoxFuture,
     stream::{self, BoxStream, SelectAll},
 };
 use keylane_core::{
@@ -85,13 +86,15 @@ struct WorkerSession {
     last_reclaim: Instant,
 }
 
-/// Starts the session on its own task. `checked` is the validated form of the hello in `first`.
+/// Starts the session on its own task. `checked` is the validated form of the hello in `first`. The session ends
+/// with the error that `grown` returns once the queue has more partitions.
 pub(super) fn start(
     broker: Broker,
     targets: Vec<Target>,
     checked: &Hello,
     mut first: WorkRequest,
     requests: Responses<WorkRequest>,
+    grown: BoxFuture<'static, Error>,
 ) -> Responses<WithLeases<WorkResponse>> {
     let mut hello = first.hello.take().unwrap_or_default();
     let resumed = hello.resume.as_mut().map(|resume| std::mem::take(&mut resume.leases));
@@ -120,7 +123,7 @@ pub(super) fn start(
     tokio::spawn(async move {
         (0..session.partitions.len()).for_each(|index| session.join(index, Duration::ZERO));
         let requests = stream::iter([Ok(first)]).chain(requests);
-        if let Err((error, parting)) = session.run(requests.boxed(), &out).await {
+        if let Err((error, parting)) = session.run(requests.boxed(), grown, &out).await {
             session.leave(parting).await;
             drop(out.send(Err(error)).await);
         }
@@ -132,6 +135,7 @@ impl WorkerSession {
     async fn run(
         &mut self,
         mut requests: BoxStream<'_, Result<WorkRequest>>,
+        mut grown: BoxFuture<'_, Error>,
         out: &mpsc::Sender<Result<WithLeases<WorkResponse>>>,
     ) -> Result<(), Ended> {
         let broken = || (Status::cancelled("the stream has ended").into(), Parting::Broken);
@@ -144,6 +148,7 @@ impl WorkerSession {
             tokio::select! {
                 biased;
                 () = &mut stopping => return Err((ShardHandle::stopped().into(), Parting::Cut)),
+                error = &mut grown => return Err((error, Parting::Cut)),
                 permit = out.reserve(), if !self.outgoing.is_empty() => {
                     let response = self.outgoing.pop_front().expect("it is not empty");
                     permit.map_err(|_| broken())?.send(Ok(response));

@@ -123,14 +123,8 @@ impl Planner<'_> {
     }
 
     fn check_update(&mut self, queue: &str, current: &Settings, wanted: &Settings, pending: u64) {
-        if wanted.shards != current.shards {
-            let shards = current.shards;
-            let message = format!(
-                "the shards of queue {queue:?} cannot be changed from {shards} to {}: write shards = {shards}, or make \
-                 a new queue",
-                wanted.shards
-            );
-            self.refuse(queue, "shards", message);
+        if let Err(refusal) = Refusal::check_shards(queue, current.shards, wanted.shards) {
+            self.refuse(queue, "shards", refusal.message);
         }
         if wanted.fans_out() && pending > 0 {
             self.refuse(queue, "fan_out", Refusal::has_backlog(queue).message);

@@ -87,6 +87,7 @@ pub fn sentence(queue: &Queue, key: &Key, tenant: Option<&Tenant>) -> String {
             setting("debounce_max")
         ),
         KeyStatus::Limited => format!("is ready, but {}", limit::clause(queue, key, tenant)),
+        KeyStatus::Moving => "is moving to another shard, because its queue is getting more".into(),
         KeyStatus::OutboxFull => {
             let target = slowest_target(queue).map(|target| {
                 let (name, events) = (&target.queue, text::count(target.events, "event"));
@@ -176,6 +177,7 @@ pub fn remedies(
             _ => vec![],
         },
         KeyStatus::Suspect => vec![add_worker(), skip()],
+        KeyStatus::Moving => vec![on_queue("see how far the move has come", "queue show")],
         KeyStatus::OutboxFull => {
             let target = slowest_target(queue).map(|target| {
                 let purpose = "see whether that queue needs more workers or a higher limit";

@@ -13,8 +13,8 @@ use http::uri::PathAndQuery;
 pub use self::{history::HistoryFilter, pages::Pages, queues::DeadLetters};
 use super::{Client, Error, ErrorKind};
 pub use crate::proto::{
-    Assignment, DeadLetter, GetClusterResponse as Cluster, HistoryEntry, Key, KeyLease, KeyOrder,
-    KeyStatus, Limit, ListShardsResponse as Pool, Member, Minute, OutboxTarget, Queue,
+    Assignment, DeadLetter, GetClusterResponse as Cluster, Growth, HistoryEntry, Key, KeyLease,
+    KeyOrder, KeyStatus, Limit, ListShardsResponse as Pool, Member, Minute, OutboxTarget, Queue,
     QueueCounters, Schedule, Shard, ShardMove, Source, StoredEvent, StoredTimer, Tenant,
     TenantOrder, Worker, WorkerStatus, member::Role,
 };

@@ -16,6 +16,8 @@ use super::{Options, position};
 
 /// How long the next push may refer to a push. The queue remembers it for much longer.
 const CHAIN_TIMEOUT: Duration = Duration::from_secs(60);
+/// The number of shards is read again after this time, because the queue may grow.
+const SHARDS_AGE: Duration = Duration::from_secs(1);
 
 pub(super) struct Sink {
     client: Client,
@@ -25,7 +27,8 @@ pub(super) struct Sink {
     sequence: u64,
     /// When the last push was answered, if nothing in it was refused.
     stored_at: Option<Instant>,
-    shards: Option<u32>,
+    /// How many shards the queue has, and when that was read.
+    shards: Option<(u32, Instant)>,
 }
 
 pub(super) struct Pushed {
@@ -81,14 +84,14 @@ impl Sink {
         let seen = self.sequence - 1 - u64::from(chained);
         let producer_id = self.producer_id.clone();
         let batch = Some(pb::BatchNumber { producer_id, sequence: self.sequence, seen });
-        self.shards.take_if(|_| !chained);
+        self.shards.take_if(|(_, read_at)| !chained || read_at.elapsed() > SHARDS_AGE);
         let request = pb::PushRequest { queue: self.queue.clone(), events, acks: 0, batch };
         let results = self.client.push_once(request).await?;
         self.stored_at = results.iter().all(Result::is_ok).then(Instant::now);
         if self.shards.is_none() {
             let any = self.client.admin().sources(&self.queue, "").first(1).await?;
-            self.shards = any.first().map(|source| source.shards);
+            self.shards = any.first().map(|source| (source.shards, Instant::now()));
         }
-        Ok(Pushed { results, shards: self.shards.unwrap_or(1).max(1) })
+        Ok(Pushed { results, shards: self.shards.map_or(1, |(shards, _)| shards.max(1)) })
     }
 }

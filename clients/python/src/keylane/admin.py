@@ -10,6 +10,7 @@ from datetime import datetime
 __all__ = [
     "Assignment",
     "DeadLetter",
+    "Growth",
     "Key",
     "KeyLease",
     "OutboxTarget",
@@ -58,6 +59,17 @@ class OutboxTarget:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Growth:
+    """A queue's move to more shards. `percent` counts once keys are `moving`."""
+
+    from_shards: int
+    to_shards: int
+    moving: bool
+    percent: int
+    waits_for: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Queue:
     """A queue's settings and statistics. `pending` counts unfinished events, even leased ones."""
 
@@ -84,6 +96,8 @@ class Queue:
     counters: QueueCounters
     # How many shards did not answer, and so are not counted. Only `Admin.queues` sets it.
     unavailable_shards: int
+    # Set while the queue is getting more shards.
+    growth: Growth | None
 
 
 @dataclass(frozen=True, kw_only=True)

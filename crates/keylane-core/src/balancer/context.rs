@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use smallvec::SmallVec;
 
-use super::{CreditRequest, PeerMessage, PlannedTransfer, SessionId, Token, WorkerId};
+use super::{CreditRequest, PeerMessage, PlannedTransfer, SessionId, Shipment, Token, WorkerId};
 use crate::ledger::{BatchBuilder, Claim, EventId, Refusal, Schedule, Time, Timer};
 use crate::limits::NOTES_PER_SECOND;
 use crate::reply_budget::{Charge, ReplyBudget, Unread};
@@ -29,7 +29,7 @@ pub struct Context {
     pub replies: ReplyBudget,
     /// The bytes of the transfers that are on their way.
     pub(super) transfers: Unread,
-    /// Until then nothing leaves an outbox, because a backup is taking its snapshots.
+    /// Until then nothing leaves an outbox or moves to a child, because a backup is taking its snapshots.
     pub transfers_held_until: Time,
     pub effects: Vec<Effect>,
     pub notes: Vec<Note>,
@@ -68,6 +68,11 @@ pub enum Effect {
     FireSchedules(Vec<(Arc<Schedule>, Time)>),
     /// Read its bodies and send it, and then call [`super::ActiveBalancer::end_transfer`].
     Transfer(Box<PlannedTransfer>),
+    /// Read these bodies for the child with this index, and then call
+    /// [`super::ActiveBalancer::end_read_for_parcel`].
+    ReadForParcel(u32, Vec<EventId>),
+    /// Read the bodies that it lacks and send it, and then call [`super::ActiveBalancer::end_shipment`].
+    Ship(Box<Shipment>),
 }
 
 /// Consecutive events of one key, sent either as a new lease or as an extension of an existing one.

@@ -71,7 +71,7 @@ impl ActiveBalancer<'_> {
 
     /// Makes a key wait until these events have left the outbox, and adds its lane to `touched`.
     pub fn stall(&mut self, key: &str, ids: &[EventId], touched: &mut Vec<LaneId>) {
-        if !key.is_empty() {
+        if !key.is_empty() && !ids.is_empty() {
             touched.extend(self.queue.lanes().find(Key::Named(key)));
             let stalls = &mut self.state.stalls;
             if stalls.is_empty() {

@@ -7,8 +7,9 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::lane_state::Place;
+use super::rescan::SLICE;
 use super::{ActiveBalancer, Balancer, Effect};
-use crate::ledger::{LaneId, Queue, Time, TimerCursor};
+use crate::ledger::{EventId, LaneId, Queue, Time, TimerCursor};
 use crate::limits::BATCH_BYTES;
 
 /// The most timers and schedules in one slice. Each takes the shard less than a millisecond.
@@ -49,14 +50,27 @@ pub(super) struct Firing {
     progress: Time,
     /// Timers are due, and wait for those lanes.
     is_held: bool,
+    /// While the queue grows: the timers before this are due, and fire in their keys' new partitions.
+    leaving_end: Option<TimerCursor>,
 }
 
 impl Balancer {
+    /// Notes that a record of this time has been applied. It may have set a timer that was due then.
+    #[inline]
+    pub fn timers_may_be_due(&mut self, time: Time) {
+        if let Some(end) = &mut self.firing.leaving_end {
+            *end = (*end).min((time.as_micros() / 1000 * 1000, EventId(0)));
+        }
+    }
+
     /// When the next slice may start, unless it waits for some input.
     pub(super) fn next_firing(&self, queue: &Queue, source: Source, applied: u64) -> Option<Time> {
         let due = match source {
             Source::Timers if self.firing.is_held => self.firing.progress + READY_TIMEOUT,
-            Source::Timers => queue.timers().next_due()?,
+            Source::Timers => match self.firing.leaving_end {
+                None => queue.timers().next_due()?,
+                Some(start) => queue.timers().by_due(start).next()?.1.slot.due(),
+            },
             Source::Schedules => queue.schedules().by_due().next()?.1.finite()?,
         };
         match self.firing.slices[source as usize] {
@@ -74,28 +88,43 @@ impl ActiveBalancer<'_> {
     #[inline]
     pub(super) fn fire(&mut self) {
         self.state.firing.is_held = false;
+        self.state.firing.leaving_end.take_if(|_| self.queue.split().is_none());
         self.forget_taken_lanes();
         let is_due = |this: &Self, source| {
             let next = this.state.next_firing(this.queue, source, this.context.applied);
             next.is_some_and(|due| due <= this.now)
         };
         if is_due(self, Source::Timers) {
-            let (room, mut bytes) = (self.room_for_timers(), 0);
-            let all = self.queue.timers().by_due(TimerCursor::default()).map(|(_, timer)| timer);
-            let slice = all.take(room).take_while(|timer| {
-                let fits = bytes < BATCH_BYTES / 2;
-                bytes += timer.slot.size() as usize + timer.key().len();
-                fits && timer.slot.due() <= self.now
-            });
-            match slice.cloned().collect::<Vec<_>>() {
-                timers if timers.is_empty() => self.state.firing.is_held = true,
-                timers => self.start_slice(Source::Timers, Effect::FireTimers(timers)),
-            }
+            self.fire_timers();
         }
         if is_due(self, Source::Schedules) {
             let due = self.queue.schedules().by_due().take_while(|(_, due)| *due <= self.now);
             let slice = due.take(SLICE_SCHEDULES).map(|(schedule, due)| (schedule.clone(), due));
             self.start_slice(Source::Schedules, Effect::FireSchedules(slice.collect()));
+        }
+    }
+
+    fn fire_timers(&mut self) {
+        let (room, start) = (self.room_for_timers(), self.state.firing.leaving_end);
+        let (mut slice, mut leaving, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let all = self.queue.timers().by_due(start.unwrap_or_default()).take(SLICE);
+        for ((due, id), timer) in all.take_while(|(_, timer)| timer.slot.due() <= self.now) {
+            if self.queue.is_leaving(timer.key()) {
+                leaving.push(timer.key().to_owned());
+                if slice.is_empty() {
+                    self.state.firing.leaving_end = Some((due, EventId(id.0 + 1)));
+                }
+            } else if slice.len() < room && bytes < BATCH_BYTES / 2 {
+                bytes += timer.slot.size() as usize + timer.key().len();
+                slice.push(timer.clone());
+            } else {
+                break;
+            }
+        }
+        leaving.iter().for_each(|key| self.hurry(key));
+        match slice.is_empty() {
+            true => self.state.firing.is_held = leaving.is_empty(),
+            false => self.start_slice(Source::Timers, Effect::FireTimers(slice)),
         }
     }
 

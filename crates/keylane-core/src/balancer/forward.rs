@@ -32,11 +32,16 @@ const BUSY_PAUSE: Duration = Duration::from_millis(5);
 /// Targets whose routes are kept although nothing waits for them, to save a probe.
 const IDLE_TARGETS: usize = 256;
 
-/// Which partitions a target has.
+/// Which partitions a queue has, as far as the sender of a request knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TargetLayout {
     pub generation: u64,
     pub count: u32,
+}
+
+impl TargetLayout {
+    /// That of a queue which the catalog does not list.
+    pub const UNPARTITIONED: Self = Self { generation: 0, count: 1 };
 }
 
 /// Identifies a transfer, and says where it goes.
@@ -121,7 +126,9 @@ impl ActiveBalancer<'_> {
     pub(super) fn forward(&mut self) {
         self.state.forwarder.next_wake = None;
         let (outbox, settings) = (self.queue.outbox(), self.queue.settings());
-        let is_paused = self.queue.is_paused() && settings.has_fan_out();
+        // In a new partition, what the parent has fanned out must go first.
+        let awaits_parent = self.queue.arrival().is_some_and(|arrival| !arrival.has_fanned_out);
+        let is_paused = (self.queue.is_paused() || awaits_parent) && settings.has_fan_out();
         if outbox.targets().is_empty() || is_paused || self.queue.partition().retired {
             return;
         }
@@ -143,8 +150,7 @@ impl ActiveBalancer<'_> {
                 break;
             }
             // The answer to the first probe corrects this guess.
-            let unknown =
-                || Target::new(TargetLayout { generation: 0, count: 1 }, forwarder.pending_batch);
+            let unknown = || Target::new(TargetLayout::UNPARTITIONED, forwarder.pending_batch);
             let target = forwarder.targets.entry(name.clone()).or_insert_with(unknown);
             let backlog = &self.queue.outbox().targets()[&name];
             events += target.route_new_events(backlog);
@@ -193,14 +199,13 @@ impl ActiveBalancer<'_> {
             route.end_transfer(&[], BTreeMap::new(), retried, self.now);
             return route.next_due();
         }
-        let partition = self.queue.partition();
-        let number = partition.tokens.to_external(self.context.tokens.next()?);
+        let number = self.queue.external_token(self.context.tokens.next()?);
         let head = TransferHead {
-            sender: (self.queue.name().into(), partition.index()),
+            sender: (self.queue.name().into(), self.queue.partition().index()),
             number,
             follows: route.last,
             settled: route.settled,
-            ids: events.iter().map(|event| partition.external_id(event.id())).collect(),
+            ids: events.iter().map(|event| self.queue.external_id(event.id())).collect(),
         };
         let (ids, _charge) = (
             events.iter().map(OutboxEvent::id).collect(),
@@ -267,15 +272,14 @@ impl ActiveBalancer<'_> {
     }
 
     fn on_outcome(&mut self, route: &mut Route, target: &str, sent: InFlight, outcome: Outcome) {
-        let (partition, number, is_probe) =
-            (*self.queue.partition(), sent.number, route.last.is_none());
+        let (number, is_probe) = (sent.number, route.last.is_none());
         // A probe also returns outcomes that have been applied before.
         let backlog = self.queue.outbox().targets().get(target);
         let waits = |id: &EventId| !is_probe || backlog.is_some_and(|it| it.get(*id).is_some());
         let mut taken: Vec<_> =
-            outcome.taken.iter().map(|id| partition.local_id(*id)).filter(waits).collect();
+            outcome.taken.iter().map(|id| self.queue.own_id(*id)).filter(waits).collect();
         taken.sort_unstable();
-        let refused = outcome.refused.iter().map(|(id, reason)| (partition.local_id(*id), *reason));
+        let refused = outcome.refused.iter().map(|(id, reason)| (self.queue.own_id(*id), *reason));
         let (dead, deferred): (Vec<_>, Vec<_>) =
             refused.filter(|(id, _)| waits(id)).partition(|(_, reason)| reason.is_final());
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::end_lease::EndReason;
-use super::lane_state::Place;
+use super::lane_state::{Place, Transit};
 use super::lease::{Class, Lease, Purpose, RunEvents};
 use super::limits::{is_limited, is_paced};
 use super::place::UnloggedWait;
@@ -134,8 +134,11 @@ impl ActiveBalancer<'_> {
         if self.queue.lanes()[lane].has_marks() {
             self.drop_superseded(lane, false);
         }
+        let is_moving = self.queue.is_growing()
+            && (self.must_await_parent(lane) || self.must_leave_first(lane));
         let lane_state = &mut self.state.lane_states[lane];
-        if let Some(room) = room.ok().filter(|_| lane_state.pending_batch <= self.context.applied) {
+        let is_free = lane_state.pending_batch <= self.context.applied && !is_moving;
+        if let Some(room) = room.ok().filter(|_| is_free) {
             return Some(room.min(self.state.borrower.room(self.queue.settings())));
         }
         lane_state.critical = false;
@@ -246,6 +249,7 @@ impl ActiveBalancer<'_> {
             && !self.state.is_halted(self.queue, lease.lane, self.now)
             && !self.queue.lanes()[lease.lane].has_marks()
             && !self.state.stalls.contains(self.queue.lanes()[lease.lane].key())
+            && !self.delays_growth(lease)
             && lease.isolation_limit.is_none();
         let staying = !lease.truncated
             && lease.recalled.is_none()
@@ -292,6 +296,15 @@ impl ActiveBalancer<'_> {
             self.enqueue_run(at, Bytes::new(), 1, true, Box::default());
         }
         true
+    }
+
+    /// Whether the queue's growth waits for this lease to end.
+    #[inline]
+    pub(super) fn delays_growth(&self, lease: &Lease) -> bool {
+        self.queue.split().is_some_and(|split| {
+            lease.token.0 < split.first_token
+                || self.state.lane_states[lease.lane].transit == Transit::Leaving
+        })
     }
 
     /// Selects up to `limit` events after a position that may be sent now.

@@ -182,11 +182,11 @@ impl ActiveBalancer<'_> {
 
     /// Shortens a lease to the events that its worker has started, and renews it.
     fn keep_started(&mut self, at: u32, held: &HeldLease) -> bool {
-        let lease = &mut self.state.leases[at];
-        let Some(count) = held.ids.last().and_then(|last| lease.count_through(*last)) else {
+        let Some(count) = held.ids.last().and_then(|last| self.count_through(at, *last)) else {
             self.end_lease(at, EndReason::Evicted);
             return false;
         };
+        let lease = &mut self.state.leases[at];
         if count <= lease.acked {
             // The worker's ack arrived, and it had started nothing after that.
             let (lane, token, id) = (lease.lane, lease.token, lease.worker);

@@ -37,6 +37,17 @@ impl Place {
     }
 }
 
+/// Where a lane stands while its queue grows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Transit {
+    None,
+    /// It is about to move to a new partition, and gets no more leases here.
+    Leaving,
+    /// In a new partition: the parent may have older events of its key, or has said that it has none.
+    Awaited,
+    Arrived,
+}
+
 const NIL: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +68,7 @@ pub(super) struct LaneState {
     pub critical: bool,
     /// It counts toward the concurrency of its tenant and its queue.
     pub busy: bool,
+    pub transit: Transit,
     previous: u32,
     next: u32,
 }
@@ -73,6 +85,7 @@ impl LaneState {
         deep: false,
         critical: false,
         busy: false,
+        transit: Transit::None,
         previous: 0,
         next: 0,
     };

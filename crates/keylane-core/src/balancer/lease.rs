@@ -138,6 +138,11 @@ impl Lease {
         outstanding.or_else(|| among(&self.run[..self.acked])).or(trimmed)
     }
 
+    /// The lowest id among all events that it has had.
+    pub fn lowest_id(&self) -> Option<EventId> {
+        self.run.iter().map(|(event, _)| event.id).chain(self.trimmed.map(|(it, _)| it)).min()
+    }
+
     /// Drops the acked events, so that a lease that is extended indefinitely stays small.
     pub fn trim(&mut self) {
         for (event, _) in self.run.drain(..self.acked) {

@@ -10,13 +10,14 @@
 //!
 //! `turns.rs` shares the workers among tenants, and `limits.rs` and `peer.rs` hold tenants and the queue to their
 //! rates. `firing.rs` moves timers into their lanes. `emit.rs` puts events in the outbox, and `forward.rs` sends
-//! them on.
+//! them on. While the queue grows, `mover.rs` and `pack.rs` send keys to new partitions, where `awaited.rs` holds them.
 //!
 //! A *suspect* is an event that may be crashing its workers. It is delivered with fewer and fewer other events,
 //! until it is clear whether it is the cause. A *critical* lane is so deep that it decides when the backlog is
 //! done, so it keeps a handler instead of taking turns.
 
 mod allowance;
+mod awaited;
 mod backpressure;
 mod borrower;
 mod bucket;
@@ -37,7 +38,9 @@ mod lease;
 mod lender;
 mod limits;
 mod membership;
+mod mover;
 mod operator;
+mod pack;
 mod peer;
 mod place;
 mod report;
@@ -71,6 +74,8 @@ pub use jobs::JobKind;
 pub use lease::Token;
 pub use limits::{DelayScope, Limit};
 pub use membership::{BatchSize, Hello, Joined, Pull, SessionId, StreamEnd};
+pub use mover::{Shipment, ShipmentAnswer, ShipmentId, SplitReport, SplitStage};
+pub use pack::Whereabouts;
 pub use peer::PeerMessage;
 pub use report::{Counters, KeyReport, KeyStatus, TenantReport};
 pub use settle::{Ack, Nack, Release, Renewal, Settled, Settlement, Stale};
@@ -124,6 +129,8 @@ pub struct Balancer {
     firing: firing::Firing,
     forwarder: forward::Forwarder,
     stalls: emit::Stalls,
+    mover: mover::Mover,
+    awaited: awaited::Awaited,
 
     tenants: tenant_state::TenantStates,
     /// The keys that count toward a concurrency.
@@ -208,6 +215,7 @@ impl Balancer {
             self.credit_requests.again,
             self.recheck_unread,
             self.forwarder.next_wake,
+            self.mover.next_wake,
         ];
         let limits = [
             self.tenants.wakeups.first().map(|(due, _)| *due),
@@ -240,6 +248,7 @@ impl ActiveBalancer<'_> {
             self.tick();
         }
         self.sweep();
+        self.move_keys();
         self.dispatch();
         if ticked {
             self.handle_full_inboxes();

@@ -32,7 +32,7 @@ impl ActiveBalancer<'_> {
     /// nothing else if that event is finished before the record is applied.
     pub fn skip_event(&mut self, key: &str, external_id: u64) {
         let lane = self.open_lane(Key::Named(key));
-        let (lane, id) = (&self.queue.lanes()[lane], self.queue.partition().local_id(external_id));
+        let (lane, id) = (&self.queue.lanes()[lane], self.queue.local_id(key, external_id));
         let first = lane.events(self.queue.settings().order).next().map(|(event, _)| event);
         let events = first.into_iter().filter(|event| event.id == id).collect();
         let reason = lane.skip_reason();

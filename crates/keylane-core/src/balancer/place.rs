@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use super::end_lease::EndReason;
-use super::lane_state::{LaneState, Place};
+use super::lane_state::{LaneState, Place, Transit};
 use super::{ActiveBalancer, Balancer, KeyStatus, WorkerId};
 use crate::ledger::{
     EventRef, Key, Lane, LaneId, Lanes, OnOverflow, Queue, Time, WARM_BATCH, Wait,
@@ -63,7 +63,17 @@ impl Balancer {
         let paced = || debounce().filter(ahead).or_else(|| unlogged().filter(ahead));
         let stalled =
             || self.stalls.contains(lane.key()).then_some((KeyStatus::OutboxFull, Time::MAX));
-        fence.filter(ahead).or_else(logged).or_else(stalled).or_else(paced)
+        let moving = || {
+            let waits = queue.is_growing()
+                && lane.depth() > 0
+                && match self.lane_states[id].transit {
+                    Transit::None | Transit::Arrived => false,
+                    Transit::Leaving => true,
+                    Transit::Awaited => queue.arrival().is_some_and(|it| it.awaits(lane.key())),
+                };
+            waits.then_some((KeyStatus::Moving, Time::MAX))
+        };
+        fence.filter(ahead).or_else(logged).or_else(stalled).or_else(paced).or_else(moving)
     }
 
     /// Where a lane that is not leased belongs, and until when if it waits.

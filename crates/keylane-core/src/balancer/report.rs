@@ -46,6 +46,7 @@ pub enum KeyStatus {
     Debounced,
     Limited(Limit),
     OutboxFull,
+    Moving,
 }
 
 /// Described in `admin.proto`.

@@ -57,6 +57,15 @@ pub struct Settlement {
     pub emitted: Option<Box<Emitted>>,
 }
 
+impl Settlement {
+    pub fn tokens(&self) -> impl Iterator<Item = Token> {
+        let outcomes =
+            self.acks.iter().map(|it| it.token).chain(self.nacks.iter().map(|it| it.token));
+        let releases = self.releases.iter().map(|it| it.token);
+        outcomes.chain(releases).chain(self.renewals.iter().map(|it| it.token))
+    }
+}
+
 /// The result of a settlement.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Settled {
@@ -192,7 +201,9 @@ impl ActiveBalancer<'_> {
     /// ack repeats one that was accepted.
     fn ack_fenced(&mut self, ack: &Ack) -> bool {
         let Some((_, &fence)) = self.state.fences.get(ack.token) else { return false };
-        if fence.last == ack.through {
+        let is_forgotten = self.queue.is_forgotten(ack.through);
+        let has_returned = if is_forgotten { fence.finished } else { fence.last == ack.through };
+        if has_returned {
             self.release_fenced(&ack.key, ack.token);
         }
         fence.finished
@@ -215,12 +226,16 @@ impl ActiveBalancer<'_> {
 
     fn coverage(&mut self, key: &str, token: Token, id: EventId) -> Result<Coverage, Refusal> {
         let Some(at) = self.valid_lease(key, token) else { return Ok(None) };
-        let count = self.state.leases[at].count_through(id).ok_or_else(|| {
-            let partition = self.queue.partition();
-            let (id, token) = (partition.external_id(id), partition.tokens.to_external(token.0));
+        let count = self.count_through(at, id).ok_or_else(|| {
+            let (id, token) = (self.queue.external_id(id), self.queue.external_token(token.0));
             Refusal::invalid(format!("event {id} was not sent under the lease of key {key:?} with token {token}: name one that was"))
         })?;
         Ok(Some((at, count)))
+    }
+
+    /// How many events of a lease are up to and including `id`. `None` if that was never sent.
+    pub(super) fn count_through(&self, at: u32, id: EventId) -> Option<usize> {
+        self.state.leases[at].count_through(id).or_else(|| self.queue.is_forgotten(id).then_some(0))
     }
 
     fn ack(&mut self, at: u32, count: usize, ack: &Ack) {

@@ -4,10 +4,10 @@
 use std::time::Duration;
 
 use super::lane_state::Place;
-use super::lease::Leases;
+use super::lease::{Lease, Leases};
 use super::{ActiveBalancer, Balancer, Census, Note};
 use crate::ledger::{
-    EventRef, LaneChange, LaneId, Queue, QueueChange, Selection, Slot, Time, WARM_BATCH,
+    EventId, EventRef, LaneChange, LaneId, Queue, QueueChange, Selection, Slot, Time, WARM_BATCH,
 };
 
 /// The lanes and events that one slice visits. This takes about a millisecond if none of them is in the CPU cache.
@@ -43,6 +43,8 @@ pub(super) struct Sweep {
     census_so_far: Census,
     /// When a round last logged a `Cleanup`.
     cleaned_up: Time,
+    /// The lowest id that this round has met, if the partition has events from a parent.
+    lowest_id: Option<EventId>,
     /// The batch that holds the last round's records.
     pending_batch: u64,
 }
@@ -107,6 +109,7 @@ impl ActiveBalancer<'_> {
         self.needs_frequent_sweeps()
             || self.queue.lanes().count() > 0
             || self.queue.has_expiring_entries()
+            || self.queue.end_of_oldest_imports().is_some()
     }
 
     fn needs_frequent_sweeps(&self) -> bool {
@@ -129,6 +132,10 @@ impl ActiveBalancer<'_> {
 
     fn sweep_slice(&mut self) {
         self.fit_lane_states();
+        if self.queue.arrival().is_some() {
+            // More events may come to lanes that the round has passed.
+            self.state.sweep.lowest_id = Some(EventId(0));
+        }
         let (mut work, bound) = (0, self.queue.lanes().bound() as u32);
         while work < SLICE && self.state.sweep.cursor < bound {
             let next = self.state.sweep.cursor;
@@ -160,6 +167,15 @@ impl ActiveBalancer<'_> {
         let (settings, lane_state) = (self.queue.settings(), self.state.lane_states[id]);
         self.state.sweep.census_so_far.add(self.queue, lane, self.now);
         let (state, lanes) = (&mut *self.state, self.queue.lanes());
+        if self.queue.end_of_oldest_imports().is_some() {
+            let lease = if let Place::Leased(at) = lane_state.place {
+                Some(&state.leases[at])
+            } else {
+                None
+            };
+            let ids = [lane.lowest_id(), lease.and_then(Lease::lowest_id), state.sweep.lowest_id];
+            state.sweep.lowest_id = ids.into_iter().flatten().min();
+        }
         if let Some((tenant, due)) = lanes.tenants().of(id).zip(lane.oldest()) {
             state
                 .tenants
@@ -194,9 +210,14 @@ impl ActiveBalancer<'_> {
             self.state.leases = Leases::default();
         }
         self.fit_lane_states();
+        let first_dead = self.queue.dead().iter().next().map(|(id, _)| id);
+        let lowest = self.state.sweep.lowest_id.take().into_iter().chain(first_dead).min();
         if self.state.sweep.pending_batch > self.context.applied {
             return;
         }
+        let lowest = lowest.unwrap_or(EventId(u64::MAX));
+        let can_shrink = self.queue.end_of_oldest_imports().is_some_and(|end| end <= lowest);
+        let forget = can_shrink.then_some(QueueChange::ForgetImports(lowest));
         let ttl = self.queue.settings().dead_ttl;
         // Ids follow the order of pushes, and not the order in which events died. So look past unexpired dead
         // letters, up to a limit.
@@ -215,7 +236,7 @@ impl ActiveBalancer<'_> {
             sweep.cleaned_up = self.now;
         }
         let clean_up = is_due.then_some(QueueChange::Cleanup);
-        for change in purge.into_iter().chain(clean_up) {
+        for change in purge.into_iter().chain(clean_up).chain(forget) {
             self.state.sweep.pending_batch = self.propose(change);
         }
     }

@@ -154,7 +154,7 @@ impl ActiveBalancer<'_> {
                 || (queued && !lease.critical && worker.has_only_critical_leases());
             let timeout = if urgent && lease.recalled.is_none() {
                 Some(Duration::ZERO)
-            } else if wanted || urgent {
+            } else if wanted || urgent || self.delays_growth(lease) {
                 Some(settings.inbox_target)
             } else {
                 settings.handler_timeout.map(|it| it / 2)

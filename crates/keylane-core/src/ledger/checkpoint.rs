@@ -17,8 +17,10 @@ use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
 use super::dead::Undelivered;
+use super::imports::Span;
 use super::lane::Extra;
 use super::lanes::Page;
+use super::lineage::Lineage;
 use super::marks::Marks;
 use super::receipt::Producer;
 use super::record::append;
@@ -26,12 +28,12 @@ use super::replacements::{Replacement, Replacements};
 use super::sorted_chunks::SortedChunks;
 use super::transfer::{Sender, Senders};
 use super::{
-    Claims, Counters, DeadLetter, DeadLetters, Digest, EventId, HANDOVER_VERSION, HolderChange,
-    Holders, Key, Lane, LanePosition, Ledger, Outbox, OutboxEvent, Overrides, Partition, Queue,
-    QueueId, Schedule, SenderName, Setting, Settings, Slot, TenantSetting, Time, Timer, VERSION,
-    dedup,
+    Arrival, Claims, Counters, DeadLetter, DeadLetters, Digest, EventId, GROWTH_VERSION,
+    HANDOVER_VERSION, HolderChange, Holders, Key, Lane, LanePosition, Ledger, Outbox, OutboxEvent,
+    Overrides, Partition, Queue, QueueId, Schedule, SenderName, Setting, Settings, Slot, Split,
+    TenantSetting, Time, Timer, VERSION, dedup,
 };
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Growth};
 
 #[derive(Serialize, Deserialize)]
 enum Item<'a> {
@@ -71,6 +73,15 @@ enum Item<'a> {
     Sender(Cow<'a, SenderName>, Cow<'a, Sender>),
     /// Comes before the queues.
     Replacement(EventId, Cow<'a, Replacement>),
+    /// A `Dedup` with the hash that decides its key's partition.
+    RoutedDedup(EventId, Digest, Time, u32),
+    /// Comes after the `Catalog`.
+    Growth(&'a str, Cow<'a, Growth>),
+    Lineage(Cow<'a, Lineage>),
+    /// Comes after the `Lineage`.
+    Imported(Cow<'a, Span>),
+    Split(Cow<'a, Split>),
+    Arrival(Cow<'a, Arrival>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -111,6 +122,9 @@ struct FrozenQueue {
     sources: Arc<BTreeMap<CompactString, u64>>,
     outbox: Outbox,
     senders: Senders,
+    lineage: Option<Box<Lineage>>,
+    split: Option<Box<Split>>,
+    arrival: Option<Box<Arrival>>,
 }
 
 impl Frozen {
@@ -135,13 +149,20 @@ impl Frozen {
         }
         put(Item::Counters(self.counters))?;
         if self.catalog != Catalog::default() {
-            put(Item::Catalog(self.catalog))?;
+            put(Item::Catalog(self.catalog.clone()))?;
+        }
+        for (name, growth) in self.catalog.growths.iter() {
+            put(Item::Growth(name, Cow::Borrowed(growth)))?;
         }
         for (id, replacement) in &self.replacements.0 {
             put(Item::Replacement(*id, Cow::Borrowed(replacement)))?;
         }
-        let mut live = |slot: Slot| live(self.replacements.body_of(slot.id()).0, slot.size());
         for queue in self.queues {
+            let mut live = |slot: Slot| {
+                let id = self.replacements.body_of(slot.id());
+                let imported = queue.lineage.as_ref().and_then(|it| it.imports.body_of(id));
+                live(imported.unwrap_or(id).0, slot.size())
+            };
             if self.version >= HANDOVER_VERSION {
                 put(Item::Queue(queue.header))?;
                 put(Item::Settings(queue.settings))?;
@@ -158,6 +179,18 @@ impl Frozen {
             }
             if !queue.partition.is_unpartitioned() {
                 put(Item::Partition(queue.partition))?;
+            }
+            if let Some(lineage) = &queue.lineage {
+                put(Item::Lineage(Cow::Borrowed(lineage)))?;
+                let mut spans = lineage.imports.spans.iter();
+                spans.try_for_each(|span| put(Item::Imported(Cow::Borrowed(span))))?;
+            }
+            if let Some(split) = &queue.split {
+                split.parcels().flat_map(|parcel| parcel.slots()).for_each(&mut live);
+                put(Item::Split(Cow::Borrowed(split)))?;
+            }
+            if let Some(arrival) = &queue.arrival {
+                put(Item::Arrival(Cow::Borrowed(arrival)))?;
             }
             // Each page is dropped as soon as it is written, so that the shard can change it without copying it.
             for page in queue.lanes {
@@ -199,7 +232,10 @@ impl Frozen {
             let throttles = queue.throttles.iter().map(|(name, end)| Item::Throttle(name, *end));
             let schedules = queue.schedules.into_iter().map(|(it, next)| Item::Schedule(it, next));
             tenants.chain(throttles).chain(schedules).try_for_each(&mut put)?;
-            let dedup = queue.dedup.iter().map(|it| Item::Dedup(it.id, it.digest, it.stored));
+            let dedup = queue.dedup.iter().map(|it| match self.version {
+                GROWTH_VERSION.. => Item::RoutedDedup(it.id, it.digest, it.stored, it.route),
+                _ => Item::Dedup(it.id, it.digest, it.stored),
+            });
             let producers = queue.producers.into_iter().map(|(id, it)| Item::Producer(id, it));
             let sources = queue.sources.iter().map(|(name, at)| Item::Source(name.clone(), *at));
             dedup.chain(producers).chain(sources).try_for_each(&mut put)?;
@@ -235,6 +271,9 @@ impl Ledger {
             sources: queue.sources.clone(),
             outbox: queue.outbox.clone(),
             senders: queue.senders.clone(),
+            lineage: queue.lineage.clone(),
+            split: queue.split.clone(),
+            arrival: queue.arrival.clone(),
         });
         Frozen {
             version: self.version,
@@ -256,7 +295,10 @@ impl Ledger {
             // The buffer grows only with the bytes that are present, so a corrupt length cannot exhaust memory.
             (&mut *input).take(u32::from_le_bytes(length).into()).read_to_end(&mut buffer)?;
             match postcard::from_bytes(&buffer).map_err(invalid)? {
-                Item::End => return Ok(ledger),
+                Item::End => {
+                    ledger.index_importers();
+                    return Ok(ledger);
+                }
                 Item::Version(version @ 1..=VERSION) => ledger.version = version,
                 Item::Version(version) => {
                     return Err(invalid(format!(
@@ -268,6 +310,10 @@ impl Ledger {
                     ledger.catalog = catalog
                 }
                 Item::Catalog(_) => return Err(invalid("a queue has no shards")),
+                Item::Growth(name, growth) if (1..growth.count()).contains(&growth.from) => {
+                    Arc::make_mut(&mut ledger.catalog.growths)
+                        .insert(name.into(), growth.into_owned());
+                }
                 Item::Replacement(id, replacement) => {
                     ledger.replacements.0.insert(id, replacement.into_owned());
                 }
@@ -347,8 +393,19 @@ impl Queue {
                 self.senders.insert(name.into_owned(), sender.into_owned())
             }
             Item::Dedup(id, digest, stored) => {
-                self.dedup.insert(dedup::Entry { digest, id, stored })
+                self.dedup.insert(dedup::Entry { digest, id, stored, route: 0 })
             }
+            Item::RoutedDedup(id, digest, stored, route) => {
+                self.dedup.insert(dedup::Entry { digest, id, stored, route })
+            }
+            Item::Lineage(lineage) => self.lineage = Some(Box::new(lineage.into_owned())),
+            Item::Imported(span) if self.has_grown() => {
+                self.lineage_mut().imports.spans.push_back(span.into_owned())
+            }
+            Item::Split(split) if split.count > 0 => {
+                self.split = Some(Box::new(split.into_owned()))
+            }
+            Item::Arrival(arrival) => self.arrival = Some(Box::new(arrival.into_owned())),
             Item::Producer(id, producer) => {
                 self.producer_memory += producer.memory();
                 self.producers.insert(id, producer);

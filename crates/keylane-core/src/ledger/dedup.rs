@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::{xxh3_64, xxh3_128_with_seed};
 
 use super::hash_index::HashIndex;
 use super::{EventId, Time, WARM_BATCH};
+use crate::routing::Route;
 
 /// The entries in one chunk of the list.
 const CHUNK: usize = 4096;
@@ -32,6 +33,15 @@ pub(super) struct Entry {
     pub digest: Digest,
     pub id: EventId,
     pub stored: Time,
+    /// The hash that decides its key's partition. It is 0 if that is unknown, and then every child gets a copy.
+    pub route: u32,
+}
+
+impl Entry {
+    pub fn new(digest: Digest, key: &str, id: EventId, stored: Time) -> Self {
+        let route = Route { key: key.as_bytes(), ..Route::default() }.hash().unwrap_or(0);
+        Self { digest, id, stored, route }
+    }
 }
 
 /// The entries, oldest first. Clones share their chunks, so a checkpoint copies nothing.
@@ -48,6 +58,17 @@ pub(super) struct Entries {
 impl Entries {
     pub fn iter(&self) -> impl Iterator<Item = &Entry> {
         self.chunks.iter().flat_map(|chunk| chunk.iter()).skip(self.start % CHUNK)
+    }
+
+    /// Up to `count` entries from the position `next` on, and how many follow them. It moves `next` past them.
+    pub fn next_entries(
+        &self,
+        next: &mut usize,
+        count: usize,
+    ) -> (impl Iterator<Item = &Entry> + use<'_>, usize) {
+        let start = (*next).clamp(self.start, self.end);
+        *next = self.end.min(start + count);
+        ((start..*next).map(|position| self.get(position)), self.end - *next)
     }
 
     fn get(&self, position: usize) -> &Entry {
@@ -69,7 +90,9 @@ impl Entries {
     fn remove_first(&mut self) {
         self.start += 1;
         if self.start == self.end {
-            *self = Self::default();
+            // Positions never fall, so that `next_entries` misses nothing.
+            let next = self.end.next_multiple_of(CHUNK);
+            *self = Self { chunks: VecDeque::new(), start: next, end: next };
         } else if self.start.is_multiple_of(CHUNK) {
             self.chunks.pop_front();
         }
@@ -105,6 +128,13 @@ impl Dedup {
         }
         self.index.insert(hash, self.entries.end);
         self.entries.push(entry);
+    }
+
+    pub fn insert_if_newer(&mut self, entry: Entry) {
+        let known = self.find(self.index.hash(entry.digest), entry.digest);
+        if known.is_none_or(|position| self.entries.get(position).stored < entry.stored) {
+            self.insert(entry);
+        }
     }
 
     /// Loads what the look-ups of these digests will need into the CPU cache.

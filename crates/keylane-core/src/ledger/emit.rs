@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::dead::Undelivered;
 use super::{
-    DeadLetter, Digest, Due, EmitOptions, EmittedEvent, EventId, LaneId, NewTimer, OutboxEvent,
-    OutboxOptions, Queue, Slot, Time, dedup,
+    DeadLetter, Digest, Due, EmitOptions, EmittedEvent, Emitter, EventId, LaneId, NewTimer,
+    OutboxEvent, OutboxOptions, Queue, Slot, Time, dedup,
 };
 use crate::limits::OUTBOX_BYTES;
 
@@ -20,7 +20,7 @@ impl Queue {
         now: Time,
         touched: &mut Vec<LaneId>,
     ) -> Vec<EventId> {
-        let mut beyond_limit = Vec::new();
+        let (mut beyond_limit, emitter) = (Vec::new(), Emitter::of(key));
         for (event, id) in events.iter().zip((first_id.0..).map(EventId)) {
             let slot = Slot::new(id, 0, event.size, now, Duration::ZERO);
             // In the outbox, the key's next ack could not cancel it.
@@ -33,8 +33,8 @@ impl Queue {
             }
             let options =
                 event.options.as_ref().map(|options| Box::new(outbox_options(options, now)));
-            let size =
-                self.outbox.push(event.queue, OutboxEvent { slot, key: event.key.into(), options });
+            let waiting = OutboxEvent { slot, key: event.key.into(), options, emitter };
+            let size = self.outbox.push(event.queue, waiting);
             if size.events > self.settings.max_outbox || size.bytes > OUTBOX_BYTES {
                 beyond_limit.push(id);
             }
@@ -57,7 +57,7 @@ impl Queue {
             if self.dedup.original(digest, self.settings.dedup_window, now).is_some() {
                 return;
             }
-            self.dedup.insert(dedup::Entry { digest, id: slot.id(), stored: now });
+            self.dedup.insert(dedup::Entry::new(digest, key, slot.id(), now));
         }
         self.set_timer(key, slot.size(), timer, slot.id(), now, touched);
     }
@@ -74,6 +74,7 @@ impl Queue {
             slot: Slot::new(slot.id(), 0, slot.size(), now, Duration::ZERO),
             key: key.into(),
             options: (now < slot.due()).then(|| Box::new(delayed)),
+            emitter: None,
         };
         targets.iter().for_each(|target| _ = self.outbox.push(target, event.clone()));
         true
@@ -88,7 +89,7 @@ impl Queue {
         now: Time,
     ) -> u64 {
         let reason = Arc::<str>::from(reason);
-        self.outbox.remove(target, ids, |OutboxEvent { slot, key, options }| {
+        self.outbox.remove(target, ids, |OutboxEvent { slot, key, options, .. }| {
             let earlier = self.dead.undelivered(slot.id());
             let mut targets = earlier.map(|it| it.targets.clone()).unwrap_or_default();
             targets.push(target.into());

@@ -66,6 +66,10 @@ impl Queue {
         for (&(TimerRef { key, name, id }, kind), new) in
             timers.iter().zip((first_id.0..).map(EventId))
         {
+            // The key's new partition fires it, behind the events that it has got since.
+            if self.is_leaving(key) {
+                continue;
+            }
             let Some(slot) = self.timers.remove(key, name, id) else { continue };
             let slot = Slot::new(new, self.class_of(kind), slot.size(), now, Duration::ZERO);
             if !self.fan_out(key, kind, slot, now) {

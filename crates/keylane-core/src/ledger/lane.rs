@@ -3,6 +3,7 @@
 //! A lane has one list of events for each priority. Under either `order` setting, a run takes a prefix of each
 //! list. So a position in a lane is one id for each priority: see [`LanePosition`].
 
+use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -10,10 +11,11 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::cargo::Past;
 use super::key::OwnedKey;
 use super::marks::Marks;
 use super::slots::Slots;
-use super::{Claims, Digest, EventId, Key, Mark, Order, Slot, Time};
+use super::{Claim, Claims, Digest, EventId, Key, Mark, Order, Slot, Time};
 use crate::limits::TOP_PRIORITY;
 
 pub const PRIORITIES: usize = TOP_PRIORITY as usize + 1;
@@ -270,6 +272,45 @@ impl Lane {
         self.lists().any(|list| list.find(id).is_some())
     }
 
+    /// The events before a position, sorted by id.
+    pub fn events_before(&self, position: &LanePosition) -> Vec<(EventRef, Slot)> {
+        let of_priority = |(list, priority): (&Slots, u8)| {
+            let events = list.iter().map(|slot| (EventRef { id: slot.id(), priority }, slot));
+            events.take_while(|(event, _)| position.covers(*event)).collect::<Vec<_>>()
+        };
+        let mut events: Vec<_> = self.lists().zip(0..).flat_map(of_priority).collect();
+        events.sort_by_key(|(event, _)| event.id);
+        events
+    }
+
+    /// Finds the event for which `rank` returns `wanted`. The rank must rise with the id.
+    pub(super) fn search(&self, wanted: u64, rank: impl Fn(EventId) -> u64) -> Option<EventId> {
+        self.lists().find_map(|list| {
+            let (mut low, mut high) = (0, list.len());
+            while low < high {
+                let middle = (low + high) / 2;
+                let id = list.get(middle)?.id();
+                match rank(id).cmp(&wanted) {
+                    Ordering::Less => low = middle + 1,
+                    Ordering::Equal => return Some(id),
+                    Ordering::Greater => high = middle,
+                }
+            }
+            None
+        })
+    }
+
+    /// The lowest id among its events.
+    pub fn lowest_id(&self) -> Option<EventId> {
+        self.lists().filter_map(|list| list.front()).map(|slot| slot.id()).min()
+    }
+
+    /// The marks of the named timers' events from this id on.
+    pub fn timer_marks(&self, id: EventId) -> impl Iterator<Item = Mark> {
+        let marks = self.marks().into_iter().flat_map(move |marks| marks.starting_at(id));
+        marks.filter(|mark| matches!(mark, Mark::Timer(_)))
+    }
+
     pub fn slot(&self, event: EventRef) -> Option<Slot> {
         self.list(event.priority)?.find(event.id)
     }
@@ -310,7 +351,7 @@ impl Lane {
     }
 
     /// Estimates the heap memory that the lane uses beyond its slots and its fixed size.
-    pub(super) fn overhead(&self) -> usize {
+    pub fn overhead(&self) -> usize {
         let key = self.key().as_str().len();
         let extra = self.extra.as_ref().map_or(0, |extra| {
             size_of::<Extra>()
@@ -353,6 +394,40 @@ impl Lane {
             higher.resize_with(index + 1, Slots::default);
         }
         higher[index].push(slot);
+    }
+
+    /// Adds events, each with its priority, behind all that have lower ids than `id` and before the others.
+    pub(super) fn insert_before(&mut self, id: EventId, events: &[(u8, Slot, Option<&Past>)]) {
+        let priorities = 0..=self.top_priority();
+        let later = priorities.filter_map(|it| Some((it, self.list_mut(it)?.split_off(id))));
+        let later: Vec<_> = later.filter(|(_, slots)| !slots.is_empty()).collect();
+        events.iter().for_each(|(priority, slot, _)| self.push(*priority, *slot));
+        for (priority, slots) in later {
+            let list = self.list_mut(priority).expect("they came from it");
+            slots.into_iter().for_each(|slot| list.push(slot));
+        }
+
+        let mut marks = Vec::new();
+        for &(priority, slot, past) in events {
+            let Some(Past { retry_state, was_sent, receives, mark }) = past else { continue };
+            let event = EventRef { id: slot.id(), priority: priority.min(TOP_PRIORITY) };
+            let extra = self.extra.get_or_insert_default();
+            if let Some(retry_state) = retry_state {
+                extra.retry_state = Some(Box::new(RetryState { event, ..retry_state.clone() }));
+            }
+            if *was_sent {
+                extra.sent.pass(event);
+            }
+            if let Some((receives, first_receive)) = *receives {
+                let claim = Claim { event, token: 0, until: Time::ZERO, receives, first_receive };
+                extra.claims.get_or_insert_default().list.push(claim);
+            }
+            marks.extend(mark.map(|mark| (event, mark)));
+        }
+        if !marks.is_empty() {
+            self.extra.get_or_insert_default().marks.get_or_insert_default().insert(marks);
+        }
+        self.normalize();
     }
 
     /// Sets the body size of the first event of this priority.

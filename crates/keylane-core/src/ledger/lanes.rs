@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 use triomphe::Arc;
 
 use super::hash_index::HashIndex;
-use super::{Digest, EventId, Key, Lane, TenantId, Tenants};
+use super::{Digest, EventId, Key, Lane, TenantId, Tenants, Time};
 use crate::routing;
 
 /// A lane's index in its queue. It is local to this process, and is reused once the lane is freed.
@@ -29,11 +29,12 @@ const PAGE: usize = u64::BITS as usize;
 #[derive(Clone)]
 pub(super) struct Page {
     lanes: [Option<Arc<Lane>>; PAGE],
-    /// Bitmaps of the lanes that exist, that are vacant, and that have taken events. The last two let a new leader
-    /// find those few lanes without reading the others.
+    /// Bitmaps of the lanes that exist, that are vacant, that have taken events, and that have a ban or claims. The
+    /// last three let a leader find those few lanes without reading the others.
     used: u64,
     vacant: u64,
     taken: u64,
+    banned_or_claimed: u64,
 }
 
 impl Page {
@@ -48,6 +49,8 @@ impl Page {
         set(&mut self.used, lane.is_some());
         set(&mut self.vacant, lane.is_some_and(Lane::is_vacant));
         set(&mut self.taken, lane.is_some_and(|lane| lane.taken().is_some()));
+        let is_either = |lane: &Lane| lane.banned_until() > Time::ZERO || lane.claims().is_some();
+        set(&mut self.banned_or_claimed, lane.is_some_and(is_either));
     }
 }
 
@@ -200,6 +203,10 @@ impl Lanes {
         self.with_bit(|page| page.taken)
     }
 
+    pub fn banned_or_claimed(&self) -> Vec<LaneId> {
+        self.with_bit(|page| page.banned_or_claimed)
+    }
+
     /// The lanes whose claims are as the receive with this attempt id left them.
     pub fn claimed_by(&self, attempt: Digest) -> Vec<LaneId> {
         let range = (attempt, LaneId(0))..=(attempt, LaneId(u32::MAX));
@@ -279,7 +286,13 @@ impl Lanes {
         if self.open.is_empty() {
             self.open.insert(self.pages.len());
             let lanes = [const { None }; PAGE];
-            self.pages.push(Arc::new(Page { lanes, used: 0, vacant: 0, taken: 0 }));
+            self.pages.push(Arc::new(Page {
+                lanes,
+                used: 0,
+                vacant: 0,
+                taken: 0,
+                banned_or_claimed: 0,
+            }));
         }
         let number = *self.open.first().expect("a page has room");
         let (hash, depth) = (self.index.hash(lane.key()), lane.depth());

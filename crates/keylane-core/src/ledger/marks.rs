@@ -10,9 +10,9 @@ use foldhash::fast::FixedState;
 use hashbrown::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Digest, EventRef};
+use super::{Digest, EventId, EventRef};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Mark {
     Timer(Digest),
     Latest(Digest),
@@ -48,6 +48,19 @@ impl Marks {
         if let (Some(earlier), Mark::Latest(_)) = (self.newest.insert(mark, event), mark) {
             self.superseded.insert(earlier);
         }
+    }
+
+    /// Marks events of any age.
+    pub fn insert(&mut self, events: Vec<(EventRef, Mark)>) {
+        let mut all = std::mem::take(self).list;
+        all.extend(events);
+        all.make_contiguous().sort_by_key(|(event, _)| event.id);
+        all.into_iter().for_each(|(event, mark)| self.add(event, mark));
+    }
+
+    /// The marks of the events from this id on.
+    pub fn starting_at(&self, id: EventId) -> impl Iterator<Item = Mark> {
+        self.list.range(self.list.partition_point(|(it, _)| it.id < id)..).map(|(_, mark)| *mark)
     }
 
     pub fn of(&self, event: EventRef) -> Option<Mark> {

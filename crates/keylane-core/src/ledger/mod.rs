@@ -4,6 +4,8 @@
 //! The ledger changes only by applying committed records, so recovery and replication run the same code. It reads
 //! no clock, because the records carry the time. It holds the ids of events, and storage holds their bodies.
 
+mod arrival;
+mod cargo;
 mod checkpoint;
 mod claims;
 mod dead;
@@ -12,10 +14,12 @@ mod emit;
 mod firing;
 mod hash_index;
 mod holders;
+mod imports;
 mod key;
 mod labels;
 mod lane;
 mod lanes;
+mod lineage;
 mod marks;
 mod outbox;
 mod paged;
@@ -31,6 +35,7 @@ mod settings;
 mod slot;
 mod slots;
 mod sorted_chunks;
+mod split;
 mod tenant_settings;
 mod tenants;
 #[cfg(feature = "invariants")]
@@ -46,6 +51,8 @@ use std::ops::Bound;
 
 use serde::{Deserialize, Serialize};
 
+pub use arrival::Arrival;
+pub use cargo::{Cargo, Copied, News, Opening, Parcel};
 pub use checkpoint::Frozen;
 pub use claims::{Claim, Claims, ReceiveAttempt};
 pub use dead::{DeadLetter, DeadLetters};
@@ -57,7 +64,7 @@ pub use key::{EventId, Key, QueueId};
 pub use lane::{EventRef, Events, Lane, LanePosition, PRIORITIES, RetryState, Wait};
 pub use lanes::{LaneId, Lanes, Totals, WARM_BATCH};
 pub use marks::Mark;
-pub use outbox::{Backlog, Outbox, OutboxEvent, OutboxOptions, OutboxSize};
+pub use outbox::{Backlog, Emitter, Outbox, OutboxEvent, OutboxOptions, OutboxSize};
 pub use paged::Paged;
 pub use partition::Partition;
 pub use push::{Origin, PushSize};
@@ -69,10 +76,10 @@ pub use record::{
     append,
 };
 pub use refusal::{Code, Refusal};
-pub use replacements::Replacements;
 pub use schedules::{Schedule, Schedules};
 pub use settings::{Setting, Settings};
 pub use slot::Slot;
+pub use split::{ListedKey, PackingList, Split};
 pub use tenant_settings::{Overrides, TenantSetting, TenantSettings};
 pub use tenants::{Tenant, TenantId, Tenants};
 pub use time::Time;
@@ -82,27 +89,34 @@ pub use units::{
     Handover, Keep, OnExhausted, OnLoss, OnOverflow, Order, Percent, QueueNames, Rate, Size, Value,
 };
 pub use version::{
-    CLAIM_VERSION, HANDOVER_VERSION, PIPELINE_VERSION, REPLACE_VERSION, TENANT_VERSION, VERSION,
+    CLAIM_VERSION, GROWTH_VERSION, HANDOVER_VERSION, PIPELINE_VERSION, REPLACE_VERSION,
+    TENANT_VERSION, VERSION,
 };
 
 use crate::batch::Batch;
-use crate::catalog::{Catalog, CatalogChange, CatalogError, Floor};
+use crate::catalog::{Catalog, CatalogChange, Floor};
+use replacements::Replacements;
 
 /// The number of fencing tokens that one record reserves: enough for half a minute at full speed.
 pub const TOKEN_BLOCK: u64 = 1 << 24;
 /// Tokens stay below this, so that they are exact in JSON and in a double.
 const TOKEN_LIMIT: u64 = 1 << 53;
+/// A rise of shard 0's floor beyond this is not passed on to the external numbers of its partitions.
+const LARGE_RISE: u64 = 1 << 28;
 
 pub struct Ledger {
     version: u32,
     counters: Counters,
-    /// The time of the previous batch.
+    /// The time of the previous batch, and the id after its last.
     previous_time: Time,
+    previous_end: EventId,
     queues: BTreeMap<QueueId, Queue>,
     names: BTreeMap<String, QueueId>,
     /// Empty on every shard except shard 0.
     catalog: Catalog,
     replacements: Replacements,
+    /// The queues that have events from a parent, by the last id that each has reserved for them.
+    importers: BTreeMap<EventId, QueueId>,
     /// Seeds the hash tables, so that users cannot choose keys that collide. Nothing durable depends on it.
     seed: u64,
     /// Deleted queues and timers that wait for [`Self::take_deleted`].
@@ -152,10 +166,12 @@ impl Ledger {
             version: 1,
             counters,
             previous_time: Time::ZERO,
+            previous_end: EventId(0),
             queues,
             names,
             catalog,
             replacements: Replacements::default(),
+            importers: BTreeMap::new(),
             seed,
             deleted,
         }
@@ -211,7 +227,7 @@ impl Ledger {
     /// A bound above every external id and token that a partition has used.
     pub fn floor(&self, partition: &Partition) -> Floor {
         Floor {
-            id: partition.external_id(self.next_id()),
+            id: partition.ids.to_external(self.next_id().0),
             token: partition.tokens.to_external(self.token_ceiling()),
         }
     }
@@ -271,6 +287,7 @@ impl Ledger {
         if follows && batch.body_count() > 0 && batch.first_id < self.counters.next_id.0 {
             return Err(Unreadable("its ids have been used before".into()));
         }
+        self.previous_end = self.counters.next_id;
         self.counters.next_id = self.counters.next_id.max(records.end_id());
         if follows {
             self.previous_time = last.time;
@@ -307,7 +324,13 @@ impl Ledger {
             Record::CreateQueue { name, settings, partition } => {
                 self.create(name, settings, partition, &mut queue)
             }
-            Record::Catalog(change) => self.change_catalog(change).map(Answer::Count),
+            Record::CreateChild { name, partition } => {
+                self.create(name, Vec::new(), partition, &mut queue).inspect(|_| {
+                    let created = queue.and_then(|id| self.queues.get_mut(&id));
+                    created.into_iter().for_each(|it| it.arrival = Some(Box::default()));
+                })
+            }
+            Record::Catalog(change) => self.change_catalog(change, first_id).map(Answer::Count),
             Record::Push(push) => self.push(&push, &[], first_id, touched, &mut queue),
             Record::TimedPush(timers, push) => {
                 self.push(&push, &timers, first_id, touched, &mut queue)
@@ -328,7 +351,8 @@ impl Ledger {
                         | QueueChange::Set(_)
                         | QueueChange::Purge
                         | QueueChange::ResumeAll
-                );
+                        | QueueChange::Open { .. }
+                ) || matches!(&change, QueueChange::Parcel(it) if it.news.keys_left.is_some());
                 self.change_queue(id, change, first_id, touched).map(Answer::Count)
             }
             Record::Lane(id, key, change) => {
@@ -412,19 +436,43 @@ impl Ledger {
             .ok_or_else(|| Refusal::new(Code::QueueNotFound, "the queue has just been deleted"))
     }
 
-    fn change_catalog(&mut self, change: CatalogChange) -> Result<u64, Refusal> {
+    fn change_catalog(&mut self, change: CatalogChange, first_id: EventId) -> Result<u64, Refusal> {
         let generation = self.counters.next_queue;
         if let CatalogChange::BeginCreate { name, .. } = &change {
             self.check_name_is_free(name)?;
             self.counters.next_queue = generation.saturating_add(1);
         } else if let CatalogChange::RaiseFloor(floor) = change {
             let short = floor.token.saturating_sub(self.token_ceiling());
+            self.skip_numbers(first_id, short);
             self.reserve_tokens(short.saturating_add(TOKEN_BLOCK));
+        } else if let CatalogChange::BeginGrowth { name, .. } = &change
+            && !self.catalog.queues.contains_key(name.as_str())
+        {
+            // A queue on shard 0 stays there as partition 0, and enters the catalog.
+            let id = self.find(name)?;
+            self.catalog.apply(change, generation)?;
+            self.existing(id)?.partition.generation = generation;
+            self.counters.next_queue = generation.saturating_add(1);
+            return Ok(generation);
         }
-        self.catalog.apply(change, generation).map_err(|error| match error {
-            CatalogError::Superseded => Refusal::new(Code::Unavailable, error.to_string()),
-            CatalogError::NoShards => Refusal::invalid(error.to_string()),
-        })
+        Ok(self.catalog.apply(change, generation)?)
+    }
+
+    /// Keeps the external numbers of shard 0's partitions from following its local ones, when this batch has skipped
+    /// many ids or is about to skip many tokens. They would rise several times as far, and deleting their queue would
+    /// raise the floor by that much again.
+    fn skip_numbers(&mut self, next_id: EventId, tokens: u64) {
+        let (before, ceiling) = (self.previous_end, self.token_ceiling());
+        for queue in self.queues.values_mut().filter(|queue| queue.has_grown()) {
+            let Partition { ids, tokens: numbering, .. } = queue.partition;
+            if next_id.0.saturating_sub(before.0) > LARGE_RISE {
+                queue.renumber_ids(ids.step(), next_id.0, queue.external_id(before));
+            }
+            if tokens > LARGE_RISE {
+                let local = ceiling.saturating_add(tokens);
+                queue.renumber_tokens(numbering.step(), local, queue.external_token(ceiling));
+            }
+        }
     }
 
     fn check_name_is_free(&self, name: &str) -> Result<(), Refusal> {
@@ -476,6 +524,20 @@ impl Ledger {
             QueueChange::ReplaceBody { key, id: event, size } => {
                 self.replace_body(id, (key, event), (first_id, size), touched)?
             }
+            QueueChange::PrepareSplit(count) => self.prepare_split(id, count)?,
+            QueueChange::Seal => self.seal_split(id, first_id)?,
+            QueueChange::Pack(child, list) => self.pack(id, child, list, touched)?,
+            QueueChange::ParcelDelivered(child) => return Ok(queue.parcel_delivered(child)),
+            QueueChange::DropFromParcels(body) => queue.drop_from_parcels(body),
+            QueueChange::Copies(copies) => queue.store_copies(copies, touched),
+            QueueChange::Open { opening, reserved_ids, next_token } => {
+                self.open_child(id, *opening, (reserved_ids, next_token))?
+            }
+            QueueChange::Parcel(parcel) => queue.store_parcel(&parcel, first_id, touched)?,
+            QueueChange::ForgetImports(below) => {
+                queue.forget_imports(below);
+                self.index_importers();
+            }
             QueueChange::Forwarded(target, ids) => {
                 return Ok(queue.outbox.remove(target, &ids, drop));
             }
@@ -495,6 +557,7 @@ impl Ledger {
                 let name = std::mem::take(&mut queue.name);
                 self.names.remove(&name);
                 self.deleted.push(Box::new(self.queues.remove(&id)));
+                self.importers.retain(|_, importer| *importer != id);
             }
             QueueChange::Tenant(name, changes) => queue.configure_tenant(name, &changes)?,
             QueueChange::Throttle(tenant, until) => queue.throttle(tenant, until),

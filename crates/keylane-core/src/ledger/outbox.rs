@@ -3,12 +3,15 @@
 //! Their bodies stay in storage. An event that is fanned out is listed for each of its targets, with the same id.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::sorted_chunks::{Sorted, SortedChunks};
 use super::{EventId, Slot, Time};
+use crate::routing::Route;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OutboxEvent {
@@ -16,6 +19,28 @@ pub struct OutboxEvent {
     pub slot: Slot,
     pub key: CompactString,
     pub options: Option<Box<OutboxOptions>>,
+    pub emitter: Option<Emitter>,
+}
+
+/// Stands for the key whose ack has emitted an event. That key must not move to another partition before the event
+/// has left, or its next events could overtake it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Emitter {
+    /// The hash that decides the key's partition, and one of the whole key.
+    route: u32,
+    key: NonZeroU32,
+}
+
+impl Emitter {
+    pub fn of(key: &str) -> Option<Self> {
+        let route = Route { key: key.as_bytes(), ..Route::default() }.hash()?;
+        Some(Self { route, key: NonZeroU32::MIN | xxh3_64(key.as_bytes()) as u32 })
+    }
+
+    /// The index of its key's partition, among `count`.
+    pub fn home(self, count: u32) -> u32 {
+        self.route % count
+    }
 }
 
 /// How the target is to store an event.

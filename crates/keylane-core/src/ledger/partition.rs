@@ -2,11 +2,10 @@
 //!
 //! Each shard counts its own *local* ids and tokens. Users see *external* ones. Partition `i` of `n` uses the
 //! external numbers for which `number % n == i`. So they are unique within the queue, and each identifies its
-//! partition.
+//! partition. `lineage.rs` has the conversions, which also cover the numbers from before a queue grew.
 
 use serde::{Deserialize, Serialize};
 
-use super::EventId;
 use crate::catalog::Floor;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,13 +14,13 @@ pub struct Partition {
     pub generation: u64,
     /// The queue is being deleted, and accepts no more pushes or workers.
     pub retired: bool,
-    pub ids: Numbering,
-    pub tokens: Numbering,
+    pub(super) ids: Numbering,
+    pub(super) tokens: Numbering,
 }
 
 /// Converts between local and external numbers: `external = local * step + offset`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Numbering {
+pub(super) struct Numbering {
     step: std::num::NonZeroU32,
     /// This may be negative, so the arithmetic wraps.
     offset: u64,
@@ -31,11 +30,15 @@ impl Numbering {
     const IDENTITY: Self = Self { step: std::num::NonZeroU32::MIN, offset: 0 };
 
     /// Maps the local number `next` to the first external number of partition `index` that is at least `floor`.
-    fn new(index: u32, count: u32, next: u64, floor: u64) -> Self {
+    pub(super) fn new(index: u32, count: u32, next: u64, floor: u64) -> Self {
         let step = count.try_into().unwrap_or(std::num::NonZeroU32::MIN);
         let stride = u64::from(step.get());
         let first = floor.div_ceil(stride).wrapping_mul(stride).wrapping_add(index.into());
         Self { step, offset: first.wrapping_sub(next.wrapping_mul(stride)) }
+    }
+
+    pub fn step(self) -> u32 {
+        self.step.get()
     }
 
     pub fn to_external(self, local: u64) -> u64 {
@@ -78,14 +81,5 @@ impl Partition {
 
     pub fn is_unpartitioned(&self) -> bool {
         self.generation == 0
-    }
-
-    pub fn external_id(&self, id: EventId) -> u64 {
-        self.ids.to_external(id.0)
-    }
-
-    /// Returns the id 0, which no event has, for an id of another partition.
-    pub fn local_id(&self, external: u64) -> EventId {
-        EventId(self.ids.to_local(external).unwrap_or(0))
     }
 }

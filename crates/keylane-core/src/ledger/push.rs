@@ -204,7 +204,7 @@ impl Queue {
             .number
             .and_then(|it| Some(self.producers.get(&it.producer)?.refused_since(it.seen)));
         let mut blocked: BTreeSet<_> = earlier.into_iter().flatten().collect();
-        let mut receipt = Receipt { first_id, not_stored: Vec::new() };
+        let mut receipt = Receipt { first_id, ..Receipt::default() };
         let (mut refused, mut full, mut guesses) = (BTreeSet::new(), false, Guesses::new());
         for (position, event) in (0..).zip(&push.events) {
             if (position as usize).is_multiple_of(WARM_BATCH) {
@@ -332,7 +332,7 @@ impl Queue {
         }
 
         if let Some(digest) = digest(event) {
-            self.dedup.insert(dedup::Entry { digest, id, stored: now });
+            self.dedup.insert(dedup::Entry::new(digest, event.key, id, now));
         }
         if let Some((source, offset)) = options.and_then(|options| options.position) {
             Arc::make_mut(&mut self.sources).insert(source.into(), offset);

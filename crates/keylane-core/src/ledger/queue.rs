@@ -8,13 +8,14 @@ use bytes::Bytes;
 use compact_str::CompactString;
 
 use super::dedup::Dedup;
+use super::lineage::Lineage;
 use super::receipt::Producer;
 use super::transfer::Senders;
 use super::{
-    CLAIM_VERSION, DeadLetter, DeadLetters, EventId, EventRef, HANDOVER_VERSION, Handover, Holders,
-    Key, Lane, LaneChange, LaneId, Lanes, Outbox, OutboxEvent, Overrides, QueueId, Refusal,
-    Schedules, Selection, Setting, Settings, Slot, TENANT_VERSION, TenantId, TenantSetting,
-    TenantSettings, Time, Timers, Wait,
+    Arrival, CLAIM_VERSION, DeadLetter, DeadLetters, EventId, EventRef, HANDOVER_VERSION, Handover,
+    Holders, Key, Lane, LaneChange, LaneId, Lanes, Outbox, OutboxEvent, Overrides, QueueId,
+    Refusal, Schedules, Selection, Setting, Settings, Slot, Split, TENANT_VERSION, TenantId,
+    TenantSetting, TenantSettings, Time, Timers, Wait,
 };
 use crate::limits::{PRODUCER_MEMORY, TENANT_OVERRIDES, TYPE_SETTINGS};
 
@@ -50,6 +51,10 @@ pub struct Queue {
     pub(super) sources: Arc<BTreeMap<CompactString, u64>>,
     pub(super) outbox: Outbox,
     pub(super) senders: Senders,
+    /// These three are set only once the queue has begun to grow, and the last two only while it does.
+    pub(super) lineage: Option<Box<Lineage>>,
+    pub(super) split: Option<Box<Split>>,
+    pub(super) arrival: Option<Box<Arrival>>,
 }
 
 impl Queue {
@@ -79,6 +84,9 @@ impl Queue {
             sources: Arc::default(),
             outbox: Outbox::default(),
             senders: Senders::default(),
+            lineage: None,
+            split: None,
+            arrival: None,
         }
     }
 
@@ -165,6 +173,12 @@ impl Queue {
         &self.sources
     }
 
+    /// The events in lanes, and those in parcels on their way to a new partition.
+    pub fn unfinished_events(&self) -> u64 {
+        let parcels = self.split().into_iter().flat_map(Split::parcels);
+        self.lanes.totals().events + parcels.map(|it| it.events().count() as u64).sum::<u64>()
+    }
+
     /// Unfinished events, timers, dead letters and the outbox: what `max_pending` limits.
     pub fn stored_events(&self) -> u64 {
         self.lanes.totals().events
@@ -191,7 +205,8 @@ impl Queue {
         let waiting = self.dead.memory()
             + self.timers.memory()
             + self.schedules.memory()
-            + self.outbox.memory();
+            + self.outbox.memory()
+            + self.imports().map_or(0, |imports| imports.memory());
         lanes + senders + tenants as u64 + waiting + 128 * self.dedup.count()
     }
 
@@ -229,7 +244,9 @@ impl Queue {
         if version < TENANT_VERSION {
             settings.max_pending_per_tenant = None;
         }
-        if settings.fans_out() && self.lanes.totals().events > 0 {
+        let expects_events =
+            self.arrival().is_some_and(|it| it.is_open) && !self.settings.fans_out();
+        if settings.fans_out() && (self.lanes.totals().events > 0 || expects_events) {
             return Err(Refusal::has_backlog(&self.name));
         }
         let mut classes = if self.stored_events() == 0 { Vec::new() } else { self.classes.clone() };
@@ -336,8 +353,13 @@ impl Queue {
             let Some(letter) = self.dead.remove(old) else { continue };
             let slot = Slot::new(new, letter.slot.class(), letter.slot.size(), now, Duration::ZERO);
             if let Some(undelivered) = undelivered {
-                let event = OutboxEvent { slot, key: letter.key, options: undelivered.options };
+                let (key, options) = (letter.key, undelivered.options);
+                let event = OutboxEvent { slot, key, options, emitter: None };
                 undelivered.targets.iter().for_each(|it| _ = self.outbox.push(it, event.clone()));
+            } else if !self.owns(&letter.key) {
+                // The key has moved to another partition since.
+                let event = OutboxEvent { slot, key: letter.key, options: None, emitter: None };
+                self.outbox.push(&self.name, event);
             } else if !self.fan_out(&letter.key, kind, slot, now) {
                 let lane = self.lanes.open(Key::of(&letter.key, new));
                 self.lanes.edit(lane, |lane| lane.push(letter.priority, slot));
@@ -399,7 +421,7 @@ impl Queue {
                 let Some((first, _)) = lane.events(self.settings.order).next() else { return 0 };
                 let reason = lane.skip_reason();
                 self.dead_letter(id, &[first], &reason, false, now);
-                self.partition.external_id(first.id)
+                self.external_id(first.id)
             }
             LaneChange::Purge => {
                 self.timers.remove_key(self.lanes[id].key().as_str());

@@ -13,6 +13,10 @@ pub struct Receipt {
     pub first_id: EventId,
     /// Sorted by position.
     pub not_stored: Vec<(u32, NotStored)>,
+    /// Set in the answer to a push: how many partitions the queue had when the batch was stored. The external ids of
+    /// consecutive events are that far apart.
+    #[serde(skip)]
+    pub partitions: u32,
 }
 
 /// Why an event was not stored.
@@ -113,6 +117,10 @@ impl Producer {
         self.unseen.push_back((receipt, refused));
         let seen = self.unseen.len().saturating_sub((number.sequence - number.seen) as usize);
         self.unseen.drain(..seen);
+    }
+
+    pub fn receipts_mut(&mut self) -> impl Iterator<Item = &mut Receipt> {
+        self.unseen.iter_mut().map(|(receipt, _)| receipt)
     }
 
     pub fn memory(&self) -> u64 {

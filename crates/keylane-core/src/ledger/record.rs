@@ -4,13 +4,16 @@
 //! format is positional: add variants at the end of an enum, and never change one. A new variant also needs a new
 //! [`VERSION`].
 
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Claims, Digest, EventId, EventRef, HolderChange, Key, LanePosition, Partition, QueueId,
-    RetryState, Schedule, Setting, TenantSetting, Time, TransferHead, VERSION,
+    Claims, Copied, Digest, EventId, EventRef, HolderChange, Key, LanePosition, Opening,
+    PackingList, Parcel, Partition, QueueId, RetryState, Schedule, Setting, TenantSetting, Time,
+    TransferHead, VERSION,
 };
 use crate::batch::{Batch, Bodies};
 use crate::catalog::CatalogChange;
@@ -68,6 +71,11 @@ pub enum Record<'a> {
     Transfer(TransferHead, #[serde(borrow)] Vec<(u32, NewTimer<'a>)>, #[serde(borrow)] Push<'a>),
     /// What an ack of this key has emitted. It is in the same batch as the ack, and so are the events' bodies.
     Emit(QueueId, &'a str, #[serde(borrow)] Vec<EmittedEvent<'a>>),
+    /// Creates a new partition of a queue that grows.
+    CreateChild {
+        name: &'a str,
+        partition: Partition,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -208,6 +216,24 @@ pub enum QueueChange<'a> {
         id: EventId,
         size: u32,
     },
+    /// The steps of a partition whose queue grows to this many partitions. See `split.rs`.
+    PrepareSplit(u32),
+    Seal,
+    /// These two name a child by its index.
+    Pack(u32, PackingList),
+    ParcelDelivered(u32),
+    /// What a child has got from its parent. A parcel's bodies are in the batch.
+    Copies(Vec<Copied>),
+    Open {
+        opening: Box<Opening>,
+        reserved_ids: Range<u64>,
+        next_token: u64,
+    },
+    Parcel(Arc<Parcel>),
+    /// No event that came from the parent has a lower id than this any more.
+    ForgetImports(EventId),
+    /// A repair drops the event or timer with this body, which is lost.
+    DropFromParcels(EventId),
 }
 
 /// Some of a queue's dead letters.
@@ -270,6 +296,7 @@ impl Record<'_> {
             Self::Queue(_, QueueChange::Fire(timers)) => timers.len() as u64,
             Self::Queue(_, QueueChange::FireSchedule { .. } | QueueChange::ReplaceBody { .. }) => 1,
             Self::Queue(_, QueueChange::Redrive(ids)) => ids.len() as u64,
+            Self::Queue(_, QueueChange::Parcel(parcel)) => parcel.slots().count() as u64,
             _ => 0,
         }
     }

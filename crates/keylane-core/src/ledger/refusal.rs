@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::limits::SHARDS;
+
 /// Mirrors `ErrorCode` in `error.proto`, which describes each code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
@@ -15,6 +17,8 @@ pub enum Code {
     OutOfSequence,
     ServerFull,
     Unavailable,
+    /// The request was routed as if the queue had not grown, and had no effect. Clients see `Unavailable`.
+    Misrouted,
     NotFound,
     Evicted,
     Damaged,
@@ -41,6 +45,7 @@ impl Refusal {
                 | Code::BehindRefused
                 | Code::ServerFull
                 | Code::Unavailable
+                | Code::Misrouted
                 | Code::Evicted
         );
         Self { code, message: message.into(), retry_after: transient.then_some(Self::RETRY) }
@@ -68,6 +73,26 @@ impl Refusal {
         Self::invalid(format!(
             "queue {queue:?} has fan_out, so it has no workers: work on one of its targets, which `keylane queue show` lists"
         ))
+    }
+
+    /// Checks that a queue with `now` shards can be given `wanted`.
+    pub fn check_shards(queue: &str, now: u32, wanted: u32) -> Result<(), Self> {
+        if wanted.is_multiple_of(now) {
+            return Ok(());
+        }
+        let remedy = match wanted.next_multiple_of(now.max(1)).max(2 * now) {
+            _ if wanted < now => format!("keep shards at {now}"),
+            next @ ..=SHARDS => format!("choose a multiple of {now}, such as {next}"),
+            _ if 2 * now <= SHARDS => format!("choose a multiple of {now}, up to {SHARDS}"),
+            _ => "make a new queue".into(),
+        };
+        Err(Self::invalid(format!(
+            "queue {queue:?} has {now} shards, and can only grow by splitting each, so it cannot have {wanted}: {remedy}"
+        )))
+    }
+
+    pub fn misrouted(queue: &str) -> Self {
+        Self::new(Code::Misrouted, format!("queue {queue:?} is getting more shards: try again"))
     }
 
     pub fn no_queue(name: &str) -> Self {

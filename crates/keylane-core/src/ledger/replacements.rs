@@ -1,7 +1,7 @@
 //! Events whose payloads an operator has replaced.
 //!
 //! An event's id is normally also the id of its body. A replacement is a new body with an id of its own, and
-//! [`Replacements::body_of`] finds it. Nothing is removed here when an event is finished, so other events pay nothing
+//! [`Ledger::body_of`] finds it. Nothing is removed here when an event is finished, so other events pay nothing
 //! for this. An entry that is left behind is harmless, because ids are never used again. Such entries are dropped
 //! from checkpoints, and when their room is needed.
 
@@ -22,10 +22,10 @@ pub(super) struct Replacement {
 
 /// The replacement of each such event, by the event's id.
 #[derive(Default)]
-pub struct Replacements(pub(super) BTreeMap<EventId, Replacement>);
+pub(super) struct Replacements(pub(super) BTreeMap<EventId, Replacement>);
 
 impl Replacements {
-    /// The id under which storage holds this event's body.
+    /// The id of the body that replaces this event's, or else the event's own id.
     #[inline]
     pub fn body_of(&self, event: EventId) -> EventId {
         self.0.get(&event).map_or(event, |replacement| replacement.body)
@@ -33,10 +33,6 @@ impl Replacements {
 }
 
 impl Ledger {
-    pub fn replacements(&self) -> &Replacements {
-        &self.replacements
-    }
-
     /// A copy without the entries of events that are gone.
     pub(super) fn live_replacements(&self) -> Replacements {
         let live = self.replacements.0.iter().filter(|(id, Replacement { queue, key, .. })| {
@@ -67,7 +63,7 @@ impl Ledger {
         let queue = self.existing(queue_id)?;
         // The lane waits for this record even if it is refused.
         touched.extend(queue.lanes.find(Key::Named(key)));
-        let (lane, event) = queue.find_first(key, queue.partition.external_id(id))?;
+        let (lane, event) = queue.find_first(key, queue.external_id(id))?;
         if !has_room {
             let message = format!(
                 "this shard has {REPLACED_EVENTS} replaced events, which is its limit: let workers finish some, or \
@@ -94,7 +90,7 @@ impl Queue {
         let lane = self.lanes.find(Key::Named(key));
         let first = lane
             .and_then(|lane| Some((lane, self.lanes[lane].events(self.settings.order).next()?.0)));
-        let id_of = |event: EventRef| self.partition.external_id(event.id);
+        let id_of = |event: EventRef| self.external_id(event.id);
         let instead = match first {
             Some((lane, event)) if id_of(event) == external_id => return Ok((lane, event)),
             Some((_, event)) => format!("whose first is event {}", id_of(event)),

@@ -22,7 +22,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    fn memory(&self) -> u64 {
+    pub(super) fn memory(&self) -> u64 {
         let texts = [&self.name, &self.name, &self.name, &self.cron, &self.key, &self.kind];
         (512 + texts.map(String::len).iter().sum::<usize>() + self.payload.len()) as u64
     }

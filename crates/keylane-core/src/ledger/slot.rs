@@ -41,6 +41,10 @@ impl Slot {
         Self::pack(self.id().0, self.class(), size, self.due_ms())
     }
 
+    pub(super) fn with_id(self, id: EventId, class: u8) -> Self {
+        Self::pack(id.0, class, self.size(), self.due_ms())
+    }
+
     pub fn id(self) -> EventId {
         EventId(self.id_and_class >> CLASS_BITS)
     }

@@ -205,6 +205,18 @@ impl Slots {
                 left += 1;
             }
         }
+        self.truncate(left);
+    }
+
+    /// Removes those with an id from `id` on, and returns them.
+    pub fn split_off(&mut self, id: EventId) -> Vec<Slot> {
+        let left = self.count_through(EventId(id.0.saturating_sub(1)));
+        let later = (left..self.len()).filter_map(|at| self.get(at)).collect();
+        self.truncate(left);
+        later
+    }
+
+    fn truncate(&mut self, left: usize) {
         match self {
             Self::Short(slots) => slots.truncate(left),
             Self::Long(_) if left < SHORT => *self = Self::Short(self.iter().take(left).collect()),

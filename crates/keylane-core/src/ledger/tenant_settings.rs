@@ -80,7 +80,7 @@ impl Overrides {
     }
 
     /// The changes that rebuild it.
-    pub(super) fn all(&self) -> Vec<TenantSetting> {
+    pub fn all(&self) -> Vec<TenantSetting> {
         vec![
             TenantSetting::Weight(self.weight),
             TenantSetting::Rate(self.rate),

@@ -108,6 +108,11 @@ impl Timers {
         })
     }
 
+    /// The timers from `start` on, in no particular order.
+    pub fn starting_at(&self, start: TimerCursor) -> impl Iterator<Item = (TimerCursor, &Timer)> {
+        self.by_key.starting_at(start).map(|timer| (timer.position(), timer))
+    }
+
     /// One key's timers from `start` on, in no particular order.
     pub fn of_key<'a>(
         &'a self,
@@ -138,11 +143,19 @@ impl Timers {
 
     /// Returns whether there was such a timer.
     pub(super) fn remove_named(&mut self, key: &str, name: &str) -> bool {
+        self.find_named(key, name).and_then(|position| self.remove_at(position)).is_some()
+    }
+
+    pub(super) fn has_named(&self, key: &str, name: &str) -> bool {
+        self.find_named(key, name).is_some()
+    }
+
+    fn find_named(&self, key: &str, name: &str) -> Option<TimerCursor> {
         let hashes = self.hashes(key, name);
         let near = self.by_key.starting_at((hashes, EventId(0)));
         let found = (near.take_while(|timer| timer.hashes == hashes))
             .find(|timer| timer.key() == key && timer.name() == name);
-        found.map(Timer::position).and_then(|position| self.remove_at(position)).is_some()
+        found.map(Timer::position)
     }
 
     pub(super) fn remove_key(&mut self, key: &str) {

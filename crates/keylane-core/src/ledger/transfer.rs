@@ -51,7 +51,7 @@ pub(super) struct Sender {
 }
 
 impl Sender {
-    fn memory(&self) -> u64 {
+    pub fn memory(&self) -> u64 {
         let size = |it: &Outcome| 128 + 8 * it.taken.len() + 24 * it.refused.len();
         256 + self.unsettled.iter().map(|(_, outcome)| size(outcome) as u64).sum::<u64>()
     }

@@ -20,3 +20,6 @@ pub const PIPELINE_VERSION: u32 = 2;
 
 /// The first version in which an event's payload can be replaced.
 pub const REPLACE_VERSION: u32 = 2;
+
+/// The first version in which a queue can grow.
+pub const GROWTH_VERSION: u32 = 2;

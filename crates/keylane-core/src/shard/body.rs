@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use compact_str::CompactString;
 
-use super::{Acks, PreparedPush};
+use super::{Acks, PreparedPush, TargetLayout};
 use crate::batch::{Bodies, BodiesBuilder};
 use crate::ledger::{
     BatchNumber, Digest, Due, NewTimer, Push, PushOptions, PushSize, PushedEvent, Time, append,
@@ -173,7 +173,7 @@ impl PushBuilder {
         record.extend_from_slice(&self.events);
         PreparedPush {
             queue: queue.to_owned(),
-            generation: 0,
+            layout: TargetLayout::UNPARTITIONED,
             follows: false,
             creates_queue: true,
             number,

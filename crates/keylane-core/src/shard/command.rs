@@ -53,6 +53,8 @@ pub enum Command {
     CreateSchedule(Box<Schedule>),
     /// Returns 1 if there was such a schedule.
     DeleteSchedule(String),
+    /// For a key that has a new partition: returns its [`Whereabouts`](crate::balancer::Whereabouts) as a number, and makes it move as soon as it can.
+    FindKey(String),
     /// Applies only to this generation of the queue, so that a delayed command cannot harm a later queue with the
     /// same name.
     Partition(u64, PartitionCommand),
@@ -96,12 +98,14 @@ enum Outcome {
     Proposed,
     /// This queue's newest job.
     Started(QueueId),
-    Done,
+    /// Nothing. This is the reply.
+    Done(u64),
 }
 
 impl ActiveLeader<'_> {
-    pub fn command(&mut self, queue: &str, command: Command, reply: Reply<u64>) {
-        match self.execute_command(queue, command) {
+    pub fn command(&mut self, queue: &str, partitions: u32, command: Command, reply: Reply<u64>) {
+        let routed = self.check_command_route(queue, partitions, &command);
+        match routed.and_then(|()| self.execute_command(queue, command)) {
             Ok(Outcome::Proposed) => self
                 .leader
                 .proposals
@@ -109,8 +113,29 @@ impl ActiveLeader<'_> {
             Ok(Outcome::Started(queue)) => {
                 self.leader.queues.entry(queue).or_default().job_replies.push_back(reply)
             }
-            Ok(Outcome::Done) => _ = reply.send(Ok(1)),
+            Ok(Outcome::Done(number)) => _ = reply.send(Ok(number)),
             Err(refusal) => _ = reply.send(Err(refusal)),
+        }
+    }
+
+    /// Refuses a command that would miss the queue's new partitions, or a key that has moved to one.
+    fn check_command_route(
+        &mut self,
+        name: &str,
+        partitions: u32,
+        command: &Command,
+    ) -> Result<(), Refusal> {
+        let Ok(queue) = self.ledger.queue_named(name) else { return Ok(()) };
+        match command {
+            Command::Create(_) | Command::Partition(..) => Ok(()),
+            Command::Key(key, _)
+            | Command::Replace { key, .. }
+            | Command::Move { key, .. }
+            | Command::CancelTimer { key, .. } => {
+                self.check_count(queue, partitions)?;
+                self.check_key_is_here(name, key)
+            }
+            _ => self.check_count(queue, partitions),
         }
     }
 
@@ -146,7 +171,11 @@ impl ActiveLeader<'_> {
             }
             Command::Tenant(name, changes) => {
                 self.check_version(TENANT_VERSION, "changing a tenant")?;
-                self.change_queue(queue, QueueChange::Tenant(&name, changes))
+                let partition = self.ledger.queue_named(queue)?;
+                match partition.owns(&name) || partition.is_leaving(&name) {
+                    true => self.change_queue(queue, QueueChange::Tenant(&name, changes)),
+                    false => Ok(Outcome::Done(0)),
+                }
             }
             Command::CancelTimer { key, name } => {
                 self.check_version(TENANT_VERSION, "a timer")?;
@@ -162,9 +191,10 @@ impl ActiveLeader<'_> {
                 self.check_version(TENANT_VERSION, "a schedule")?;
                 self.change_queue(queue, QueueChange::DeleteSchedule(&name))
             }
+            Command::FindKey(key) => Ok(Outcome::Done(self.find_key(queue, &key)? as u64)),
             Command::Partition(generation, command) => {
                 let proposed = self.change_partition(queue, generation, &command)?;
-                Ok(if proposed { Outcome::Proposed } else { Outcome::Done })
+                Ok(if proposed { Outcome::Proposed } else { Outcome::Done(1) })
             }
         }
     }
@@ -180,7 +210,7 @@ impl ActiveLeader<'_> {
         queue: &str,
         act: impl FnOnce(&mut ActiveBalancer<'_>) -> Result<(), Refusal>,
     ) -> Result<Outcome, Refusal> {
-        self.with_named_balancer(queue, act).map(|_| Outcome::Done)
+        self.with_named_balancer(queue, act).map(|_| Outcome::Done(1))
     }
 
     fn start_job(&mut self, queue: &str, kind: JobKind) -> Result<Outcome, Refusal> {
@@ -207,7 +237,8 @@ impl ActiveLeader<'_> {
 
     pub fn check_room_for_queue(&self, name: &str) -> Result<(), Refusal> {
         let (limit, partitioned) = (self.options.max_queues, &self.ledger.catalog().queues);
-        let count = self.ledger.queues().len() + partitioned.len();
+        let only_here = self.ledger.queues().filter(|it| it.partition().is_unpartitioned());
+        let count = only_here.count() + partitioned.len();
         if self.ledger.find(name).is_err()
             && !partitioned.contains_key(name)
             && count + self.leader.proposals.new_queues().count() >= limit

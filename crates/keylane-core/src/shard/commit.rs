@@ -1,6 +1,8 @@
 //! Applies a leader's own batch once it is committed, tells the balancers what changed, and answers the requests
 //! that waited for the batch.
 
+use std::sync::Arc;
+
 use super::Reply;
 use super::external_ids::receipt_to_external;
 use super::leader::ActiveLeader;
@@ -8,7 +10,7 @@ use super::proposals::RecordWaiter;
 use crate::batch::{Batch, Bodies};
 use crate::catalog::CatalogChange;
 use crate::ledger::{
-    Answer, Applied, BatchBuilder, Code, EventId, LaneChange, LaneId, NotStored, Outcome,
+    Answer, Applied, BatchBuilder, Code, EventId, LaneChange, LaneId, NotStored, Outcome, Parcel,
     QueueChange, QueueId, Receipt, Record, Refusal, TOKEN_BLOCK, Unreadable,
 };
 
@@ -26,6 +28,10 @@ enum Change<'a> {
     /// These events have left the outbox, for their queue or for the dead letters.
     Forwarded(Vec<EventId>),
     Undeliverable(Vec<EventId>),
+    /// A parcel has been packed for the child with this index.
+    Packed(u32),
+    Opened,
+    Arrived(Arc<Parcel>),
     Other,
 }
 
@@ -43,6 +49,9 @@ impl<'a> Change<'a> {
             Record::Queue(_, QueueChange::Tenant(name, _)) => Self::Tenant(name),
             Record::Queue(_, QueueChange::Fire(_)) => Self::Timers,
             Record::Queue(_, QueueChange::FireSchedule { .. }) => Self::Schedule,
+            Record::Queue(_, QueueChange::Pack(child, _)) => Self::Packed(*child),
+            Record::Queue(_, QueueChange::Open { .. }) => Self::Opened,
+            Record::Queue(_, QueueChange::Parcel(parcel)) => Self::Arrived(parcel.clone()),
             Record::Lane(_, _, LaneChange::DropSuperseded(_)) => Self::Superseded,
             _ => Self::Other,
         }
@@ -62,6 +71,10 @@ impl ActiveLeader<'_> {
                 Record::Version(_) => Some(Self::rescan_all),
                 Record::Tokens => Some(Self::extend_token_block),
                 Record::Catalog(CatalogChange::RaiseFloor(_)) => Some(Self::start_token_block),
+                Record::Queue(_, QueueChange::PrepareSplit(_)) => Some(|this| {
+                    this.start_token_block();
+                    this.mark_all_dirty();
+                }),
                 _ => None,
             };
             let change = Change::of(&record);
@@ -146,8 +159,16 @@ impl ActiveLeader<'_> {
         match (&change, &applied.answer) {
             (Change::Tenant(name), _) => _ = self.with_balancer(id, |it| it.tenant_changed(name)),
             (Change::Timers, _) => _ = self.with_balancer(id, |it| it.timers_fired(touched)),
-            (Change::Emit(key), Ok(Answer::Emitted(ids))) if !ids.is_empty() => {
-                self.with_balancer(id, |it| it.stall(key, ids, touched));
+            (Change::Emit(key), Ok(Answer::Emitted(ids))) => {
+                self.with_balancer(id, |balancer| {
+                    balancer.note_emitter(key);
+                    balancer.stall(key, ids, touched);
+                });
+            }
+            (Change::Packed(child), _) => _ = self.with_balancer(id, |it| it.packed(*child)),
+            (Change::Opened, _) => _ = self.with_balancer(id, |it| it.opened()),
+            (Change::Arrived(parcel), Ok(_)) => {
+                self.with_balancer(id, |it| it.arrived(parcel, touched));
             }
             (Change::Forwarded(ids) | Change::Undeliverable(ids), _) => {
                 self.with_balancer(id, |it| it.end_stalls(ids, touched));
@@ -157,6 +178,7 @@ impl ActiveLeader<'_> {
         }
         if let Some(queue) = self.ledger.queue(id) {
             let state = self.leader.mark_dirty(id);
+            state.balancer.timers_may_be_due(self.ledger.time());
             let counters = &mut state.balancer.counters;
             match (change, &applied.answer) {
                 (Change::Push, _) => state.balancer.drop_unchanged(queue, touched),
@@ -235,6 +257,12 @@ impl ActiveLeader<'_> {
             RecordWaiter::Transfer(reply, bodies) => {
                 return self.answer_transfer(reply, bodies, applied, first_id);
             }
+            RecordWaiter::Shipment(reply, session) => {
+                return match (applied.answer, applied.queue) {
+                    (Ok(_), Some(id)) => self.answer_shipment(id, session, reply),
+                    (answer, _) => drop(answer.map_err(|refusal| reply.send(Err(refusal)))),
+                };
+            }
             RecordWaiter::Push { reply, bodies, ack } => (reply, bodies, ack),
         };
         let mut receipt = applied.answer.map(|answer| match answer {
@@ -260,8 +288,10 @@ impl ActiveLeader<'_> {
             counters.refused += u64::from(refused);
         }
         self.cache(applied.queue, first_id, bodies, stored);
-        if let (Ok(receipt), Some(queue)) = (&mut receipt, applied.queue) {
-            receipt_to_external(&self.partition(queue), receipt);
+        if let (Ok(receipt), Some(queue)) =
+            (&mut receipt, applied.queue.and_then(|id| self.ledger.queue(id)))
+        {
+            receipt_to_external(queue, receipt);
         }
         self.leader.push_acks.applied(ack, self.leader.context.applied + 1, reply, receipt);
     }

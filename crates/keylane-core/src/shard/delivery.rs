@@ -21,8 +21,8 @@ impl ActiveLeader<'_> {
 
     fn execute_effect(&mut self, queue: QueueId, effect: Effect) {
         let partition = self.partition(queue);
-        let sessions = &mut self.leader.sessions;
-        let external = |token| token_to_external(&partition, token);
+        let (sessions, source) = (&mut self.leader.sessions, self.ledger.queue(queue));
+        let external = |token| source.map_or(token, |queue| token_to_external(queue, token));
         let mut send = |worker, set: &dyn Fn(&mut Outgoing)| {
             if let Some(session) = sessions.stream_of((queue, worker)) {
                 sessions.send(session, set);
@@ -57,6 +57,11 @@ impl ActiveLeader<'_> {
             }
             Effect::FireSchedules(schedules) => self.fire_schedules(queue, schedules),
             Effect::Transfer(planned) => self.send_transfer(planned),
+            Effect::ReadForParcel(child, ids) => {
+                let ids = ids.into_iter().map(|id| id.0).collect();
+                self.leader.delivery.fetch(ids, FetchTarget::Pack(queue, child));
+            }
+            Effect::Ship(shipment) => self.ship(*shipment),
             Effect::Disconnect(worker, refusal) => {
                 if let Some(session) = sessions.stream_of((queue, worker)) {
                     sessions.close_stream(session, refusal);
@@ -116,6 +121,14 @@ impl ActiveLeader<'_> {
             Some(FetchTarget::Transfer(transfer)) => {
                 return self.fetched_transfer(transfer, &bodies);
             }
+            Some(FetchTarget::Pack(queue, child)) => {
+                if let Some(damage) = bodies.iter().find_map(|body| body.as_ref().err()) {
+                    self.note_damage(damage, None);
+                }
+                self.with_balancer(queue, |it| it.end_read_for_parcel(child, bodies));
+                return;
+            }
+            Some(FetchTarget::Ship(shipment)) => return self.fetched_shipment(shipment, bodies),
             None => return,
         };
         let mut bodies = bodies.into_iter();
@@ -157,7 +170,7 @@ impl ActiveLeader<'_> {
 
     fn with_cached_bodies(&mut self, runs: Vec<Run>) -> Vec<Delivery> {
         let events = runs.iter().flat_map(|run| &run.events);
-        let ids: Vec<_> = events.map(|id| self.ledger.replacements().body_of(*id)).collect();
+        let ids: Vec<_> = events.map(|id| self.ledger.body_of(*id)).collect();
         let mut bodies = self.leader.cache.take(&ids);
         runs.into_iter()
             .map(|run| Delivery { bodies: bodies.by_ref().take(run.events.len()).collect(), run })
@@ -210,7 +223,9 @@ impl ActiveLeader<'_> {
         {
             self.leader.mark_dirty(queue);
         }
-        deliveries_to_external(&self.partition(queue), &mut deliveries);
+        if let Some(queue) = self.ledger.queue(queue) {
+            deliveries_to_external(queue, &mut deliveries);
+        }
         // Attach the charge to the last body, because that one is dropped last when the response is encoded.
         if let Some(last) = deliveries.last_mut().and_then(|it| it.bodies.last_mut()) {
             *last = with_guard(charge, std::mem::take(last));

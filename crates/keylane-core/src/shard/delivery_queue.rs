@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use bytes::Bytes;
 
 use super::session::WorkerRef;
-use super::{Delivery, Fetch, Reply, SessionId, Transfer};
+use super::{Delivery, Fetch, Reply, SessionId, Shipment, Transfer};
 use crate::batch::Damage;
 use crate::ledger::{QueueId, Refusal, Timer};
 use crate::limits::FETCHES;
@@ -26,6 +26,9 @@ pub(super) enum FetchTarget {
     Fire(QueueId, Vec<Timer>),
     /// The bodies that were not cached are still empty.
     Transfer(Transfer),
+    /// For the next parcel of the child with this index.
+    Pack(QueueId, u32),
+    Ship(Shipment),
 }
 
 #[derive(Default)]

@@ -7,7 +7,7 @@ use super::delivery_queue::DeliveryQueue;
 use super::proposals::{DurabilityWaiter, Proposals};
 use super::push_acks::PushAcks;
 use super::session::Sessions;
-use super::{Envelope, Options, Reply, Transfer};
+use super::{Envelope, Options, Reply, Shipment, Transfer};
 use crate::balancer::{ActiveBalancer, Balancer, Context, Effect};
 use crate::ledger::{
     BatchBuilder, Code, Epoch, EventId, LaneId, Ledger, Partition, QueueId, Record, Refusal, Time,
@@ -56,6 +56,7 @@ pub(super) struct Leader {
     pub effects: Vec<(QueueId, Effect)>,
     pub envelopes: Vec<Envelope>,
     pub transfers: Vec<Transfer>,
+    pub shipments: Vec<Shipment>,
     /// The balancers of deleted queues.
     pub garbage: Vec<Box<dyn Send>>,
     pub asked_for_tokens: bool,
@@ -86,6 +87,7 @@ impl Leader {
             effects: Vec::new(),
             envelopes: Vec::new(),
             transfers: Vec::new(),
+            shipments: Vec::new(),
             garbage: Vec::new(),
             asked_for_tokens: false,
             last_step: Time::ZERO,

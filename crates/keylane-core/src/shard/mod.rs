@@ -5,7 +5,8 @@
 //!
 //! A push enters in `request_handling.rs` and joins the next batch. When that batch is committed, `commit.rs`
 //! applies it, and `step.rs` runs the queue's balancer. `delivery.rs` sends the events that the balancer grants to
-//! the worker's mailbox. `emit.rs` and `transfer.rs` pass events on to other queues.
+//! the worker's mailbox. `emit.rs` and `transfer.rs` pass events on to other queues, and `growth.rs` passes keys
+//! on to new partitions.
 
 mod body;
 mod cache;
@@ -16,6 +17,7 @@ mod delivery_queue;
 mod emit;
 mod external_ids;
 mod firing;
+mod growth;
 mod leader;
 mod mailbox;
 mod partitions;
@@ -38,13 +40,17 @@ pub use body::{Body, Headers, NewEvent, PushBuilder};
 pub use command::{Command, DeadSelection, KeyCommand};
 pub use emit::EmitBuilder;
 pub use firing::SCHEDULE_HEADER;
+pub use growth::IncomingShipment;
 pub use mailbox::{Delivery, Mailbox, MailboxReceiver, Outgoing};
 pub use partitions::PartitionCommand;
 pub use push_acks::Progress;
 pub use request::{Acks, PreparedPush, PullRequest, Reply, Request, View};
 pub use transfer::{HOLD_TIME, Hold, IncomingTransfer, Transfer};
 
-pub use crate::balancer::{Note, PeerMessage, SessionId, TargetLayout, TransferEnd, TransferId};
+pub use crate::balancer::{
+    Note, PeerMessage, SessionId, Shipment, ShipmentAnswer, ShipmentId, TargetLayout, TransferEnd,
+    TransferId,
+};
 use crate::batch::{Batch, Damage};
 use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
 use crate::reply_budget::ReplyBudget;
@@ -90,6 +96,8 @@ pub struct Effects {
     pub notes: Vec<Note>,
     pub envelopes: Vec<Envelope>,
     pub transfers: Vec<Transfer>,
+    /// Each goes to its child as a [`Request::Shipment`], and must be answered with a [`Request::EndShipment`].
+    pub shipments: Vec<Shipment>,
     /// Values to drop on another thread, because dropping them can take a second.
     pub garbage: Vec<Box<dyn Send>>,
 }

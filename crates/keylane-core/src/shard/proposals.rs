@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::push_acks::PushAck;
 use super::{Acks, Reply, SessionId};
-use crate::balancer::{ClaimOutcome, Stale};
+use crate::balancer::{ClaimOutcome, ShipmentAnswer, Stale};
 use crate::batch::{Batch, Bodies};
 use crate::ledger::{BatchBuilder, EventId, Outcome, Receipt, Refusal, Time};
 use crate::limits::{UNAPPLIED_BYTES, UNAPPLIED_REPLIES};
@@ -22,6 +22,8 @@ pub(super) enum RecordWaiter {
     /// The same for emitted events, with the id of the first.
     Emit(EventId, Bodies),
     Transfer(Reply<Outcome>, Bodies),
+    /// With the shipment's session.
+    Shipment(Reply<ShipmentAnswer>, u64),
 }
 
 /// A request that waits until everything accepted before it is durable.
@@ -59,6 +61,7 @@ impl Proposal {
                 }
                 RecordWaiter::Command(reply) => _ = reply.send(Err(refusal.clone())),
                 RecordWaiter::Transfer(reply, _) => _ = reply.send(Err(refusal.clone())),
+                RecordWaiter::Shipment(reply, _) => _ = reply.send(Err(refusal.clone())),
                 RecordWaiter::Fire(_) | RecordWaiter::Emit(..) => {}
             }
         }

@@ -8,10 +8,11 @@ use bytes::Bytes;
 use futures_channel::oneshot;
 
 use super::leader::QueueStates;
-use super::{Command, Delivery, Hold, IncomingTransfer, Mailbox};
+use super::{Command, Delivery, Hold, IncomingShipment, IncomingTransfer, Mailbox};
 use crate::balancer::{
     Allowance, Balancer, ClaimChange, ClaimOutcome, ClaimRequest, Hello, PeerMessage, SessionId,
-    Settlement, Stale, StreamEnd, TransferEnd, TransferId,
+    Settlement, ShipmentAnswer, ShipmentId, Stale, StreamEnd, TargetLayout, TransferEnd,
+    TransferId,
 };
 use crate::batch::{Bodies, Damage};
 use crate::catalog::CatalogChange;
@@ -42,7 +43,7 @@ pub enum Request {
     Join {
         session: SessionId,
         queue: String,
-        generation: u64,
+        layout: TargetLayout,
         hello: Hello,
         mailbox: Mailbox,
     },
@@ -60,6 +61,8 @@ pub enum Request {
     /// An operator's command. It is answered with the number that its `Command` variant documents.
     Command {
         queue: String,
+        /// How many partitions the caller takes the queue to have.
+        partitions: u32,
         command: Command,
         reply: Reply<u64>,
     },
@@ -76,6 +79,10 @@ pub enum Request {
     /// How one of this shard's own transfers has ended.
     EndTransfer(TransferId, TransferEnd),
     HoldTransfers(Hold, Reply<()>),
+    /// What a partition sends to its child. It is answered once that is durable.
+    Shipment(IncomingShipment, Reply<ShipmentAnswer>),
+    /// How one of this shard's own shipments has ended. After an error, it may or may not have been stored.
+    EndShipment(ShipmentId, Result<ShipmentAnswer, Refusal>),
     /// Reads bodies for an operator.
     Read(Vec<EventId>, Reply<Vec<Result<Bytes, Damage>>>),
     /// Reads the shard's state. The function runs on the shard's thread, so it must be quick.
@@ -99,9 +106,14 @@ impl Request {
                 _ = reply.send(Err(refusal))
             }
             Self::Transfer(_, reply) => _ = reply.send(Err(refusal)),
+            Self::Shipment(_, reply) => _ = reply.send(Err(refusal)),
             Self::Read(_, reply) => _ = reply.send(Err(refusal)),
             Self::Inspect(inspect) => inspect(Err(refusal)),
-            Self::Report { .. } | Self::Allow(..) | Self::Leave(..) | Self::EndTransfer(..) => {}
+            Self::Report { .. }
+            | Self::Allow(..)
+            | Self::Leave(..)
+            | Self::EndTransfer(..)
+            | Self::EndShipment(..) => {}
         }
     }
 }
@@ -120,7 +132,7 @@ pub enum Acks {
 #[derive(Clone, Debug)]
 pub struct PreparedPush {
     pub(super) queue: String,
-    pub(super) generation: u64,
+    pub(super) layout: TargetLayout,
     /// Whether an earlier batch of the same stream was sent to this partition.
     pub(super) follows: bool,
     /// Whether it creates its queue if that is missing, on a server that allows this.
@@ -139,12 +151,12 @@ pub struct PreparedPush {
 }
 
 impl PreparedPush {
-    /// Addresses the push to a partition of this generation of the queue. `split` says that the rest of its batch
+    /// Addresses the push to a partition of the queue with this layout. `split` says that the rest of its batch
     /// goes to other partitions, or that the batch is empty. A numbered batch is then not refused as a whole when the
     /// queue is full.
-    pub fn for_partition(self, generation: u64, split: bool) -> Self {
+    pub fn for_partition(self, layout: TargetLayout, split: bool) -> Self {
         Self {
-            generation,
+            layout,
             refusable_as_whole: self.refusable_as_whole && !(split && self.number.is_some()),
             ..self
         }

@@ -8,6 +8,7 @@ use super::proposals::{DurabilityWaiter, RecordWaiter};
 use super::{Acks, Delivery, Mailbox, PreparedPush, PullRequest, Reply, Request, SessionId, View};
 use crate::balancer::{
     ActiveBalancer, ClaimChange, ClaimOutcome, Hello, Joined, Pull, Settlement, Stale, StreamEnd,
+    TargetLayout, Token,
 };
 use crate::ledger::{
     CLAIM_VERSION, Code, Origin, PushSize, QueueId, Receipt, Refusal, Size, TENANT_VERSION,
@@ -28,9 +29,8 @@ impl ActiveLeader<'_> {
             Request::ChangeClaims { queue, changes, reply } => {
                 self.change_claims(&queue, changes, reply)
             }
-            Request::Join { session, queue, generation, hello, mailbox } => {
-                match self.check_generation(&queue, generation).and(self.check_has_workers(&queue))
-                {
+            Request::Join { session, queue, layout, hello, mailbox } => {
+                match self.check_route(&queue, layout).and(self.check_has_workers(&queue)) {
                     Ok(()) => self.join(session, &queue, hello, mailbox),
                     Err(refusal) => mailbox.close(refusal),
                 }
@@ -55,12 +55,18 @@ impl ActiveLeader<'_> {
                 self.report(session, sequence, settlement, drain)
             }
             Request::Leave(session, end) => self.leave(session, end),
-            Request::Command { queue, command, reply } => self.command(&queue, command, reply),
+            Request::Command { queue, partitions, command, reply } => {
+                self.command(&queue, partitions, command, reply)
+            }
             Request::Transfer(transfer, reply) => self.receive_transfer(transfer, reply),
             Request::EndTransfer(id, end) => {
                 self.with_balancer(id.source, |balancer| balancer.end_transfer(&id, end));
             }
             Request::HoldTransfers(hold, reply) => _ = reply.send(self.hold_transfers(hold)),
+            Request::Shipment(shipment, reply) => self.receive_shipment(shipment, reply),
+            Request::EndShipment(id, end) => {
+                self.with_balancer(id.source, |balancer| balancer.end_shipment(&id, end));
+            }
             Request::Read(ids, reply) => {
                 self.leader.delivery.read(ids.into_iter().map(|id| id.0).collect(), reply)
             }
@@ -117,19 +123,22 @@ impl ActiveLeader<'_> {
         events * (EVENT_MEMORY + copies * OUTBOX_MEMORY) + record.len() as u64 * copies.max(1)
     }
 
-    /// Refuses a push that was routed here before its queue was deleted, or before it was created on other shards.
-    pub fn check_route(&self, queue: &str, generation: u64) -> Result<(), Refusal> {
-        self.check_generation(queue, generation)?;
-        match self.ledger.find(queue) {
+    /// Refuses a push that was routed here before its queue was deleted, grew, or was created on other shards.
+    pub fn check_route(&self, queue: &str, layout: TargetLayout) -> Result<(), Refusal> {
+        self.check_generation(queue, layout.generation)?;
+        match self.ledger.queue_named(queue) {
+            Ok(queue) => self.check_count(queue, layout.count),
             Err(elsewhere) if elsewhere.code == Code::Unavailable => Err(elsewhere),
-            _ => Ok(()),
+            Err(_) => Ok(()),
         }
     }
 
     /// Refuses a push if this server lacks disk, memory or replicas for it. It also refuses a push that the ledger
     /// is certain to refuse, which keeps that push out of the log.
     fn admit(&mut self, push: &PreparedPush, memory: u64) -> Result<(), Refusal> {
-        self.check_route(&push.queue, push.generation).map_err(|stale| match push.follows {
+        self.check_route(&push.queue, push.layout).map_err(|stale| match push.follows {
+            // The queue's new partitions know the producer.
+            _ if stale.code == Code::Misrouted => stale,
             // Earlier batches of this stream were routed correctly, so the producer's sequence numbers were deleted
             // with the old queue. UNAVAILABLE would leave the producer unsure whether this batch is stored.
             true => Refusal::new(Code::OutOfSequence, format!("{stale}, under a new producer_id")),
@@ -224,7 +233,8 @@ impl ActiveLeader<'_> {
 
     fn settle(&mut self, queue: &str, mut settlement: Settlement, reply: Reply<Vec<Stale>>) {
         let settled = self.ledger.find(queue).and_then(|id| {
-            settlement_to_local(&self.partition(id), &mut settlement);
+            self.check_tokens(queue, settlement.tokens())?;
+            settlement_to_local(self.ledger.queue_named(queue)?, &mut settlement);
             self.settle_with_emits(id, None, &mut settlement)
         });
         match settled {
@@ -239,8 +249,11 @@ impl ActiveLeader<'_> {
         mut changes: Vec<ClaimChange>,
         reply: Reply<Vec<ClaimOutcome>>,
     ) {
-        if let Ok(partition) = self.ledger.find(queue).map(|id| self.partition(id)) {
-            changes.iter_mut().for_each(|change| claim_change_to_local(&partition, change));
+        if let Err(refusal) = self.check_tokens(queue, changes.iter().map(|change| change.token)) {
+            return drop(reply.send(Err(refusal)));
+        }
+        if let Ok(queue) = self.ledger.queue_named(queue) {
+            changes.iter_mut().for_each(|change| claim_change_to_local(queue, change));
         }
         let changed = self.with_named_balancer(queue, |balancer| {
             Ok(changes.iter().map(|change| balancer.change_claim(change)).collect())
@@ -254,26 +267,35 @@ impl ActiveLeader<'_> {
     }
 
     fn join(&mut self, session: SessionId, queue: &str, mut hello: Hello, mut mailbox: Mailbox) {
-        if let (Ok(id), Some(resume)) = (self.ledger.find(queue), &mut hello.resume) {
+        if let Some(resume) = &mut hello.resume {
             // Send pending effects first, so that those for the worker's previous stream do not reach this one.
             self.execute_effects();
-            resume_to_local(&self.partition(id), resume);
+            self.ledger.queue_named(queue).into_iter().for_each(|it| resume_to_local(it, resume));
         }
         let (queue, Joined { worker, grace, lost }) =
             match self.with_named_balancer(queue, |balancer| balancer.join(hello)) {
                 Ok(joined) => joined,
                 Err(refusal) => return mailbox.close(refusal),
             };
-        let (partition, sessions) = (self.partition(queue), &mut self.leader.sessions);
+        let sessions = &mut self.leader.sessions;
         if let Some(earlier) = sessions.stream_of((queue, worker)) {
             let replaced = Refusal::new(Code::Unavailable, "this worker has opened another stream");
             sessions.close_stream(earlier, replaced);
         }
         mailbox.next_message().grace = Some(grace);
         sessions.open_stream(session, (queue, worker), mailbox);
-        for token in lost {
-            sessions
-                .send(session, |message| message.lost.push(token_to_external(&partition, token)));
+        self.report_lost(session, queue, lost);
+    }
+
+    fn report_lost(
+        &mut self,
+        session: SessionId,
+        queue: QueueId,
+        tokens: impl IntoIterator<Item = Token>,
+    ) {
+        let Some(queue) = self.ledger.queue(queue) else { return };
+        for token in tokens.into_iter().map(|token| token_to_external(queue, token)) {
+            self.leader.sessions.send(session, |message| message.lost.push(token));
         }
     }
 
@@ -285,18 +307,16 @@ impl ActiveLeader<'_> {
         drain: bool,
     ) {
         let Some((queue, worker)) = self.leader.sessions.stream_worker(session) else { return };
-        let partition = self.partition(queue);
-        settlement_to_local(&partition, &mut settlement);
+        self.ledger
+            .queue(queue)
+            .into_iter()
+            .for_each(|it| settlement_to_local(it, &mut settlement));
         // Drain first, so that the releases in the same report count as handed back.
         if drain {
             self.with_balancer(queue, |balancer| balancer.drain(worker));
         }
         match self.settle_with_emits(queue, Some(worker), &mut settlement) {
-            Ok(stale) => {
-                for token in stale.iter().map(|it| token_to_external(&partition, it.token)) {
-                    self.leader.sessions.send(session, |message| message.lost.push(token));
-                }
-            }
+            Ok(stale) => self.report_lost(session, queue, stale.iter().map(|it| it.token)),
             Err(refusal) => return self.break_stream(session, refusal),
         }
         if drain || !settlement.renewals.is_empty() {

@@ -44,7 +44,7 @@ impl ActiveLeader<'_> {
         let changes = self.parse(changes)?;
         if settings.changed(changes.clone())?.shards != settings.shards {
             return Err(Refusal::invalid(
-                "a queue's shards cannot be changed, since its keys would move: make a new queue",
+                "a queue can get more shards once every node runs this version of Keylane",
             ));
         }
         Ok(match self.leader.context.version {

@@ -60,7 +60,7 @@ impl ActiveLeader<'_> {
         leader.last_step = self.now;
         // Every read names events, and storage knows only bodies.
         for id in leader.delivery.fetches.iter_mut().flat_map(|fetch| &mut fetch.ids) {
-            *id = self.ledger.replacements().body_of(EventId(*id)).0;
+            *id = self.ledger.body_of(EventId(*id)).0;
         }
         Effects {
             proposals: std::mem::take(&mut leader.proposals.unsubmitted),
@@ -68,6 +68,7 @@ impl ActiveLeader<'_> {
             notes: std::mem::take(&mut leader.context.notes),
             envelopes: std::mem::take(&mut leader.envelopes),
             transfers: std::mem::take(&mut leader.transfers),
+            shipments: std::mem::take(&mut leader.shipments),
             garbage: std::mem::take(&mut leader.garbage),
         }
     }

@@ -8,7 +8,7 @@ use super::delivery_queue::FetchTarget;
 use super::leader::ActiveLeader;
 use super::proposals::RecordWaiter;
 use super::{Body, Reply};
-use crate::balancer::{PlannedTransfer, TransferId};
+use crate::balancer::{PlannedTransfer, TargetLayout, TransferId};
 use crate::batch::{Bodies, BodiesBuilder, Damage};
 use crate::ledger::{
     Code, Digest, Due, NewTimer, Origin, OutboxEvent, Outcome, PIPELINE_VERSION, Push, PushOptions,
@@ -70,15 +70,15 @@ impl Transfer {
 #[derive(Clone, Debug)]
 pub struct IncomingTransfer {
     queue: String,
-    generation: u64,
+    layout: TargetLayout,
     origin: Origin,
     record: Bytes,
     bodies: Bodies,
 }
 
 impl IncomingTransfer {
-    /// Checks what [`Transfer::encode`] has made, for this generation of its queue.
-    pub fn decode((record, framed): (Bytes, Bytes), generation: u64) -> Result<Self, Refusal> {
+    /// Checks what [`Transfer::encode`] has made, for its queue with this layout.
+    pub fn decode((record, framed): (Bytes, Bytes), layout: TargetLayout) -> Result<Self, Refusal> {
         let unreadable = || Refusal::invalid("this node cannot read the transfer: upgrade it");
         let bodies = Bodies::from_framed(framed).ok_or_else(unreadable)?;
         let Ok((Record::Transfer(head, _, push), [])) = postcard::take_from_bytes(&record) else {
@@ -88,13 +88,7 @@ impl IncomingTransfer {
             return Err(unreadable());
         }
         let origin = Origin::of_transfer(&head.sender.0, push.queue);
-        Ok(Self {
-            queue: push.queue.to_owned(),
-            generation,
-            origin,
-            record: record.clone(),
-            bodies,
-        })
+        Ok(Self { queue: push.queue.to_owned(), layout, origin, record: record.clone(), bodies })
     }
 }
 
@@ -150,7 +144,7 @@ impl ActiveLeader<'_> {
     }
 
     fn admit_transfer(&mut self, transfer: &IncomingTransfer, memory: u64) -> Result<(), Refusal> {
-        self.check_route(&transfer.queue, transfer.generation)?;
+        self.check_route(&transfer.queue, transfer.layout)?;
         self.check_version(PIPELINE_VERSION, "an event from another queue")?;
         if transfer.bodies.count() > 0 {
             self.check_disk(transfer.record.len() + transfer.bodies.framed().len())?;

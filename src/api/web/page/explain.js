@@ -61,6 +61,8 @@ function reason(queue, key) {
       return [setting(queue, "debounce"), `, so it is due in ${wait} unless another event arrives.`];
     case "limited":
       return ["It is ready, but ", limit(queue, key), key.wait && `, for ${wait} more`, "."];
+    case "moving":
+      return "It is moving to another shard, because its queue is getting more.";
     case "outbox-full":
       return ["It has emitted to a queue that is far behind.", slowestTarget(queue)];
     default:
@@ -119,4 +121,10 @@ function slowestTarget({ targets = [] }) {
   if (!target?.queue) return null;
   const error = target.lastError && [": ", quoted(target.lastError)];
   return [` The outbox holds ${count(target.events, "event")} for `, queueLink(target.queue), error, "."];
+}
+
+/** @param {NonNullable<Api.Queue["growth"]>} growth */
+export function growthText({ fromShards, toShards, moving, percent = 0, waitsFor }) {
+  const stage = moving ? `${percent}% moved` : "preparing";
+  return `Growing from ${fromShards} to ${toShards} shards: ${stage}.${waitsFor ? ` Waiting: ${waitsFor}.` : ""}`;
 }

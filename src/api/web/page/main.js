@@ -3,6 +3,7 @@
 import { CallError, read, readSession } from "./api.js";
 import { closeDialogs } from "./dialog.js";
 import { byId } from "./dom.js";
+import { growthText } from "./explain.js";
 import { messageOf } from "./format.js";
 import { header } from "./header.js";
 import { clearNotice } from "./notice.js";
@@ -51,6 +52,7 @@ async function load(place) {
   const missing = queue.unavailableShards;
   return [
     !!missing && warning(`Shards that do not answer, and are left out here: ${missing}.`),
+    queue.growth && warning(growthText(queue.growth)),
     await (tabView ?? (place.key ? keyView : queueView))(queue, place),
   ];
 }

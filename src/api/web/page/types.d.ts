@@ -15,6 +15,7 @@ declare namespace Api {
     settings?: Settings;
     paused?: boolean;
     counters?: Strings<"pushed" | "acked">;
+    growth?: Numbers<"fromShards" | "toShards" | "percent"> & Strings<"waitsFor"> & { moving?: boolean };
     targets?: Strings<"queue" | "events" | "bytes" | "oldestAge" | "lastError">[];
   }
 

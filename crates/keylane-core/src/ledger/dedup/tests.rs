@@ -33,7 +33,7 @@ fn remembers_the_same_digests_as_a_plain_map() {
         assert_eq!(dedup.original(digest, window, now), original, "event {id}");
         duplicates += u32::from(original.is_some());
         if original.is_none() {
-            let entry = Entry { digest, id: EventId(id), stored: now };
+            let entry = Entry::new(digest, "", EventId(id), now);
             dedup.insert(entry);
             by_id.insert(id, entry);
             let old = by_digest.insert(digest.0, id).and_then(|old| by_id.remove(&old));

@@ -63,7 +63,7 @@ impl<S: Copy> Carrier<S> {
         let arrived = self.on_the_way.extract_if(.., |it| it.0 <= now);
         let requests = arrived.map(|(_, sender, id, message)| {
             let (is_probe, (reply, answer)) = (message.1.is_empty(), reply::channel());
-            let transfer = IncomingTransfer::decode(message, id.layout.generation).unwrap();
+            let transfer = IncomingTransfer::decode(message, id.layout).unwrap();
             self.unanswered.push((sender, id.clone(), is_probe, answer));
             (id, Request::Transfer(transfer, reply))
         });

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use crate::reply::TryRecvError;
 use keylane_core::balancer::{Hello, StreamEnd};
-use keylane_core::shard::{Mailbox, MailboxReceiver, Outgoing, Request, SessionId};
+use keylane_core::shard::{Mailbox, MailboxReceiver, Outgoing, Request, SessionId, TargetLayout};
 
 use super::worker::as_received;
 use super::{Phase, World};
@@ -31,7 +31,13 @@ fn delay(world: &mut World) -> At {
 impl Link {
     pub fn open(queue: &str, hello: Hello, world: &mut World) -> Self {
         let (session, (mailbox, receiver)) = (world.new_session(), Mailbox::new());
-        let join = Request::Join { session, queue: queue.into(), generation: 0, hello, mailbox };
+        let join = Request::Join {
+            session,
+            queue: queue.into(),
+            layout: TargetLayout::UNPARTITIONED,
+            hello,
+            mailbox,
+        };
         Self {
             session,
             queue: queue.into(),

@@ -28,6 +28,7 @@ mod worker;
 
 use std::collections::BTreeMap;
 use std::fmt::Arguments;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
@@ -210,7 +211,7 @@ impl World {
 /// Each with the time of its next turn.
 type Actors = Vec<(At, Box<dyn Actor>)>;
 
-fn pause(random: &mut Rng, millis: u64) -> Duration {
+pub fn pause(random: &mut Rng, millis: u64) -> Duration {
     let most = random.u64(1..=millis * 1000);
     Duration::from_micros(random.u64(1..=most))
 }
@@ -232,14 +233,19 @@ fn simulate_with(seed: u64, traced: bool, adjust: &dyn Fn(&mut Plan)) -> (Result
     (verdict.unwrap_or_else(|_| Err("panic: see above".into())), world.log)
 }
 
+/// The seeds that `KEYLANE_SEEDS` names.
+pub fn seeds(default: Range<u64>) -> Range<u64> {
+    let Ok(seeds) = std::env::var("KEYLANE_SEEDS") else { return default };
+    let number = |text: &str| text.parse::<u64>().expect("KEYLANE_SEEDS is N or FIRST..END");
+    match seeds.split_once("..") {
+        Some((first, end)) => number(first)..number(end),
+        None => number(&seeds)..number(&seeds) + 1,
+    }
+}
+
 #[test]
 fn every_seed_keeps_the_promises() {
-    let seeds = std::env::var("KEYLANE_SEEDS").unwrap_or("0..300".into());
-    let number = |text: &str| text.parse::<u64>().expect("KEYLANE_SEEDS is N or FIRST..END");
-    let (first, end) = seeds.split_once("..").map_or_else(
-        || (number(&seeds), number(&seeds) + 1),
-        |(first, end)| (number(first), number(end)),
-    );
+    let Range { start: first, end } = seeds(0..300);
     let (mut counts, mut failures) = (BTreeMap::<_, u64>::new(), Vec::new());
     for seed in first..end {
         let (verdict, log) = simulate(seed, end - first == 1);

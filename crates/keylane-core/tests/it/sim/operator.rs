@@ -60,7 +60,12 @@ impl Operator {
             _ => {}
         }
         let (reply, answer) = reply::channel();
-        world.send(Request::Command { queue: queue.into(), command: command.clone(), reply });
+        world.send(Request::Command {
+            queue: queue.into(),
+            partitions: 1,
+            command: command.clone(),
+            reply,
+        });
         self.commands.push((queue.into(), command, world.now, answer));
     }
 

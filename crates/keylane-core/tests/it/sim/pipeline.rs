@@ -72,7 +72,12 @@ impl Pipeline {
                 Err(refusal) => {
                     if refusal.code == Code::QueueNotFound {
                         let (command, reply) = (Command::Create(settings), reply::channel().0);
-                        world.send(Request::Command { queue: queue.into(), command, reply });
+                        world.send(Request::Command {
+                            queue: queue.into(),
+                            partitions: 1,
+                            command,
+                            reply,
+                        });
                     }
                     return false;
                 }

@@ -70,7 +70,7 @@ impl TimerClient {
 
     fn command(command: Command, world: &mut World) -> Answer<u64> {
         let (reply, answer) = reply::channel();
-        world.send(Request::Command { queue: QUEUE.into(), command, reply });
+        world.send(Request::Command { queue: QUEUE.into(), partitions: 1, command, reply });
         answer
     }
 

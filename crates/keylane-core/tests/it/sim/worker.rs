@@ -11,7 +11,7 @@ use keylane_core::balancer::{
     Ack, Hello, Nack, Release, Renewal, Settlement, Stale, StreamEnd, Token,
 };
 use keylane_core::ledger::{EventId, Refusal};
-use keylane_core::shard::{Body, Delivery, Mailbox, PullRequest, Request, SessionId};
+use keylane_core::shard::{Body, Delivery, Mailbox, PullRequest, Request, SessionId, TargetLayout};
 
 use super::plan::Queue;
 use super::stream::Stream;
@@ -110,7 +110,13 @@ impl Worker {
         if self.streaming && self.stream.is_none() {
             let (session, (mailbox, receiver)) = (world.new_session(), Mailbox::new());
             world.note("join", format_args!("{queue} {hello:?}"));
-            world.send(Request::Join { session, queue, generation: 0, hello, mailbox });
+            world.send(Request::Join {
+                session,
+                queue,
+                layout: TargetLayout::UNPARTITIONED,
+                hello,
+                mailbox,
+            });
             self.stream = Some(Stream::new(session, receiver));
         } else if !self.streaming && self.pull.is_none() && self.held.len() < 4 {
             let pull = PullRequest {

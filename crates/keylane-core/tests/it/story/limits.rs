@@ -116,6 +116,7 @@ fn queues_are_limited_and_made_by_a_push_only_if_that_is_allowed() {
     let mut rig =
         Rig::with(Options { max_queues: 1, create_on_push: false, ..Options::default() }, "");
     let mut another = rig.begin(|reply| Request::Command {
+        partitions: 1,
         queue: "another".into(),
         command: Command::Create(Vec::new()),
         reply,

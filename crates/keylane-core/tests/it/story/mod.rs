@@ -9,6 +9,7 @@ mod duplicates;
 mod emit;
 mod failures;
 mod fan_out;
+mod growth;
 mod handover;
 mod keep;
 mod large;

@@ -46,7 +46,7 @@ fn nothing_is_leased_while_its_purge_is_on_the_way() {
         let mut worker = rig.join("w", 1, 1);
         rig.disk_stalled = true;
         rig.begin_push(&[event("a:1")], None);
-        rig.begin(|reply| Request::Command { queue: QUEUE.into(), command, reply });
+        rig.begin(|reply| Request::Command { queue: QUEUE.into(), partitions: 1, command, reply });
         rig.disk_stalled = false;
         rig.run();
         assert_eq!(show(&worker.take()), "");

@@ -38,7 +38,7 @@ fn last_replacement_survives_restarts_and_only_its_body_is_kept() {
     assert_eq!((rig.stored_bodies(), rig.take_all()), (2, "a: better 2".into()));
     rig.restart();
     assert_eq!((rig.stored_bodies(), rig.queue().stored_bytes()), (0, 0));
-    assert_eq!(rig.shard.ledger().replacements().body_of(ids[0]), ids[0]);
+    assert_eq!(rig.shard.ledger().body_of(ids[0]), ids[0]);
 }
 
 #[test]

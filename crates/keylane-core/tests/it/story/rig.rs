@@ -15,7 +15,7 @@ use keylane_core::ledger::{
 use keylane_core::shard::{
     Acks, Body, Command, Delivery, EmitBuilder, Envelope, IncomingTransfer, KeyCommand, Mailbox,
     MailboxReceiver, NewEvent, Options, PartitionCommand, PullRequest, PushBuilder, Reply, Request,
-    SessionId, Shard, Transfer, TransferEnd, View,
+    SessionId, Shard, Shipment, TargetLayout, Transfer, TransferEnd, View,
 };
 use keylane_storage::{Batch, BodiesBuilder, Damage};
 
@@ -206,6 +206,7 @@ pub struct Rig {
     pub envelopes: Vec<Envelope>,
     /// The same for transfers from outboxes.
     pub transfers: Vec<Transfer>,
+    pub shipments: Vec<Shipment>,
     /// The queue that its methods act on.
     queue_name: &'static str,
     /// While set, a request is not followed by a step.
@@ -247,8 +248,7 @@ impl Rig {
     }
 
     pub fn partition_of(queue: &'static str, index: u32, count: u32, settings: &str) -> Self {
-        let mut rig =
-            Self::empty(VERSION, Options { ack_gap: Duration::ZERO, ..Options::default() });
+        let mut rig = Self::without_queue();
         let (floor, settings) = (Default::default(), parse(settings));
         rig.on(queue)
             .command(Command::Partition(
@@ -257,6 +257,19 @@ impl Rig {
             ))
             .unwrap();
         rig
+    }
+
+    pub fn without_queue() -> Self {
+        Self::empty(VERSION, Options { ack_gap: Duration::ZERO, ..Options::default() })
+    }
+
+    /// The layout that its queue has, as far as this shard knows.
+    fn layout(&self) -> TargetLayout {
+        let partition = self.shard.ledger().queue_named(self.queue_name).map(|it| it.partition());
+        partition.map_or(TargetLayout::UNPARTITIONED, |it| TargetLayout {
+            generation: it.generation,
+            count: it.count(),
+        })
     }
 
     fn empty(version: u32, options: Options) -> Self {
@@ -270,6 +283,7 @@ impl Rig {
             log: Vec::new(),
             envelopes: Vec::new(),
             transfers: Vec::new(),
+            shipments: Vec::new(),
             queue_name: QUEUE,
             gathering: false,
             version,
@@ -298,7 +312,8 @@ impl Rig {
 
     /// Passes a transfer to its queue on this shard, and returns how that ends. The sender is not told.
     pub fn take_transfer(&mut self, transfer: Transfer) -> TransferEnd {
-        let incoming = IncomingTransfer::decode(transfer.encode(), 0).unwrap();
+        let incoming =
+            IncomingTransfer::decode(transfer.encode(), TargetLayout::UNPARTITIONED).unwrap();
         let answer = self.begin(|reply| Request::Transfer(incoming, reply)).try_recv().unwrap();
         answer.map_or_else(TransferEnd::Failed, TransferEnd::Answered)
     }
@@ -364,6 +379,7 @@ impl Rig {
             self.reads.extend(effects.fetches);
             self.envelopes.extend(effects.envelopes);
             self.transfers.extend(effects.transfers);
+            self.shipments.extend(effects.shipments);
             let moved = (!self.disk_stalled && self.commit_one())
                 || (!self.reads_stalled && self.read_one(0));
             if !moved {
@@ -457,13 +473,8 @@ impl Rig {
     ) -> Answer<Receipt> {
         let mut push = PushBuilder::new(self.now, events.len(), 0);
         events.iter().for_each(|event| push.add(event));
-        let generation = self
-            .shard
-            .ledger()
-            .queue_named(self.queue_name)
-            .map_or(0, |it| it.partition().generation);
         let push =
-            push.finish(self.queue_name, number, Acks::Quorum).for_partition(generation, false);
+            push.finish(self.queue_name, number, Acks::Quorum).for_partition(self.layout(), false);
         self.begin(|reply| Request::Push(push, reply))
     }
 
@@ -515,7 +526,7 @@ impl Rig {
         self.request(Request::Join {
             session,
             queue: self.queue_name.into(),
-            generation: 0,
+            layout: self.layout(),
             hello,
             mailbox,
         });
@@ -558,8 +569,8 @@ impl Rig {
     }
 
     pub fn begin_command(&mut self, command: Command) -> Answer<u64> {
-        let queue = self.queue_name.into();
-        self.begin(|reply| Request::Command { queue, command, reply })
+        let (queue, partitions) = (self.queue_name.into(), self.layout().count);
+        self.begin(|reply| Request::Command { queue, partitions, command, reply })
     }
 
     pub fn on_key(&mut self, key: &str, command: KeyCommand) -> u64 {
@@ -653,7 +664,7 @@ impl Rig {
     }
 
     fn body(&self, event: EventId) -> &Bytes {
-        &self.bodies[&self.shard.ledger().replacements().body_of(event).0]
+        &self.bodies[&self.shard.ledger().body_of(event).0]
     }
 
     /// How many bodies the last restart has kept, and later batches have added.

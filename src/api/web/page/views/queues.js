@@ -29,7 +29,12 @@ export async function queuesView(place) {
         [
           [
             "Queue",
-            (it) => [queueLink(it.name), it.paused && badge("paused"), !!it.unavailableShards && badge("incomplete")],
+            (it) => [
+              queueLink(it.name),
+              it.paused && badge("paused"),
+              it.growth && badge("growing"),
+              !!it.unavailableShards && badge("incomplete"),
+            ],
             "text",
           ],
           // A search's results are kept for a while, so no rate can be measured from them.

@@ -1,0 +1,416 @@
+//! Takes a partition's children through the steps of growing its queue, which `ledger/split.rs` describes.
+//!
+//! Each child has one *shipment* on its way at a time: copies, its opening, a parcel, or a probe that carries nothing.
+//! A new leader starts with a probe, so nothing here has to be logged. `pack.rs` chooses what goes in a parcel.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use compact_str::CompactString;
+use serde::{Deserialize, Serialize};
+
+use super::pack::{Plan, Selection};
+use super::{ActiveBalancer, Balancer, Effect, TargetLayout};
+use crate::ledger::{
+    Cargo, Copied, Emitter, EventId, Parcel, Queue, QueueChange, QueueId, Record, Refusal, Split,
+    Time,
+};
+use crate::limits::SHIPMENT_BYTES;
+
+/// The pause when a child needs nothing now. It is short while the child may be holding a key for want of an answer.
+const SHORT_PAUSE: Duration = Duration::from_millis(10);
+const LONG_PAUSE: Duration = Duration::from_millis(50);
+/// The dedup ids that one step looks at. A child that lacks fewer than these has caught up.
+const DEDUP_SLICE: usize = 32_768;
+/// A queue with `fan_out` is sealed only while nothing has waited longer than this in its outbox, because its children
+/// cannot pass anything on before that has left.
+const FAN_OUT_LAG: Duration = Duration::from_secs(1);
+
+/// Identifies a shipment, and says where it goes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ShipmentId {
+    pub(crate) source: QueueId,
+    number: u64,
+    pub queue: String,
+    /// The queue's layout once it has grown, and the child's index in that.
+    pub layout: TargetLayout,
+    pub child: u32,
+    /// It must fail unless the catalog has that layout. Until then, workers and operators do not reach the child.
+    pub needs_layout: bool,
+}
+
+#[derive(Debug)]
+pub struct Shipment {
+    pub id: ShipmentId,
+    /// Changes whenever an answer may have been lost.
+    pub(crate) session: u64,
+    pub(crate) cargo: Option<Cargo>,
+    /// A parcel's bodies. They are missing if the shard must read them.
+    pub(crate) bodies: Vec<Bytes>,
+}
+
+/// A child's answer to a shipment that it has stored.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct ShipmentAnswer {
+    pub(super) is_open: bool,
+    /// Keys that it holds, and has not asked for before in this session.
+    pub(super) asked: Vec<CompactString>,
+}
+
+/// How far a partition has come with a growth.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum SplitStage {
+    NotStarted,
+    Preparing,
+    ReadyToSeal,
+    Sealed,
+    /// All of its children are open.
+    Moving,
+    Done,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SplitReport {
+    pub stage: SplitStage,
+    /// The part of its lanes and timers that it has been through, from 0 to 1.
+    pub progress: f64,
+    /// Why it cannot go on at once, for operators.
+    pub waits_for: Option<String>,
+    /// The child and the number of each parcel that is on its way.
+    pub parcels: Vec<(u32, u64)>,
+}
+
+#[derive(Default)]
+pub(super) struct Mover {
+    pub children: BTreeMap<u32, Child>,
+    /// The seal has been proposed.
+    pub is_sealing: bool,
+    /// Includes every leaving key with emitted events in the outbox, and is rebuilt at that time.
+    pub emitters: (BTreeSet<Emitter>, Time),
+    pub next_wake: Option<Time>,
+}
+
+#[derive(Default)]
+pub(super) struct Child {
+    phase: Phase,
+    pub step: Step,
+    pub not_before: Time,
+    session: Option<u64>,
+    /// Why the last shipment failed.
+    pub error: Option<String>,
+    copier: Copier,
+    pub selection: Selection,
+    /// The bodies that were read for the parcel that is being packed.
+    pub bodies: Vec<Bytes>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    #[default]
+    Unknown,
+    Closed,
+    Open,
+    /// The catalog has it.
+    Reachable,
+}
+
+/// What is under way for a child.
+#[derive(Default)]
+pub(super) enum Step {
+    #[default]
+    Idle,
+    /// The shard is reading the bodies for the next parcel.
+    Reading(Plan),
+    /// The record that packs it has been proposed.
+    Packing(Plan),
+    /// The shipment with this number is on its way.
+    Shipping(u64, Shipped),
+    /// Its records are in the batch with this sequence number.
+    Proposed(u64),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Shipped {
+    Copies(usize),
+    Parcel,
+    Other,
+}
+
+#[derive(Default)]
+struct Copier {
+    unsent: VecDeque<Copied>,
+    next_dedup_id: usize,
+    is_behind: bool,
+    /// When the producers were last copied.
+    producers_copied: Option<Time>,
+    has_last_copies: bool,
+}
+
+impl Balancer {
+    /// The number of partitions by which a request must have been routed.
+    #[inline]
+    pub fn routing_count(&self, queue: &Queue) -> u32 {
+        let sealing = queue.split().filter(|_| self.mover.is_sealing);
+        sealing.map_or(queue.partition().count(), |split| split.count)
+    }
+
+    /// How far the partition has come with the growth to `count` partitions.
+    pub fn split_report(&self, queue: &Queue, count: u32, now: Time) -> SplitReport {
+        let Some(split) = queue.split().filter(|split| split.count == count) else {
+            let (stage, progress) = match queue.partition().count() >= count {
+                true => (SplitStage::Done, 1.0),
+                false => (SplitStage::NotStarted, 0.0),
+            };
+            return SplitReport { stage, progress, waits_for: None, parcels: Vec::new() };
+        };
+        let all = |test: fn(&Child) -> bool| {
+            split.children.keys().all(|index| self.mover.children.get(index).is_some_and(test))
+        };
+        let obstacle = match split.seal {
+            None => self.obstacle_to_seal(queue, split, now),
+            Some(_) => self.obstacle_to_packing(queue, now),
+        };
+        let has_copies = |it: &Child| {
+            it.phase == Phase::Closed
+                && it.copier.producers_copied.is_some()
+                && !it.copier.is_behind
+        };
+        let stage = match split.seal {
+            None if obstacle.is_none() && all(has_copies) => SplitStage::ReadyToSeal,
+            None => SplitStage::Preparing,
+            Some(_) if all(|child| child.phase >= Phase::Open) => SplitStage::Moving,
+            Some(_) => SplitStage::Sealed,
+        };
+        let left = split.children.keys().map(|index| {
+            1.0 - self.mover.children.get(index).map_or(0.0, |it| it.selection.progress(queue))
+        });
+        let failed = self.mover.children.values().find_map(|child| child.error.clone());
+        let parcels = split.children.iter().filter(|(_, channel)| channel.parcel.is_some());
+        SplitReport {
+            stage,
+            progress: 1.0 - left.sum::<f64>() / f64::from(split.child_count()),
+            waits_for: failed.or(obstacle),
+            parcels: parcels.map(|(index, channel)| (*index, channel.packed)).collect(),
+        }
+    }
+
+    /// A token from before the growth may lead to another partition once the catalog has the new count.
+    fn obstacle_to_seal(&self, queue: &Queue, split: &Split, now: Time) -> Option<String> {
+        let (lanes, is_old) = (queue.lanes(), |token| token < split.first_token);
+        let leased = self.leases.select(|lease| is_old(lease.token.0));
+        let fenced =
+            self.fences.by_lane.iter().filter(|(it, fence)| is_old(it.1.0) && now < fence.until);
+        let claimed = lanes.banned_or_claimed().into_iter().filter(|id| {
+            let mut claims = lanes[*id].claims().into_iter().flat_map(|claims| &claims.list);
+            claims.any(|claim| is_old(claim.token) && queue.claim_time(now) < claim.until)
+        });
+        let leased = leased.into_iter().map(|at| self.leases[at].lane);
+        if let Some(lane) = leased.chain(fenced.map(|((lane, _), _)| *lane)).chain(claimed).next() {
+            return Some(format!("a handler is running key {:?}", lanes[lane].key().as_str()));
+        }
+        let mut targets =
+            queue.outbox().targets().iter().filter(|_| queue.settings().has_fan_out());
+        let lagging = targets.find(|(_, backlog)| {
+            backlog.iter().next().is_some_and(|oldest| oldest.slot.due() + FAN_OUT_LAG < now)
+        });
+        let lagging = lagging.map(|(target, _)| format!("events wait for queue {target:?}"));
+        self.obstacle_of_takeover(queue, now).or(lagging)
+    }
+
+    pub(super) fn obstacle_of_takeover(&self, queue: &Queue, now: Time) -> Option<String> {
+        let waits = self.takeover.is_some() || now < self.opens_at(queue);
+        waits.then(|| "a shard's new leader is waiting for the workers".into())
+    }
+}
+
+impl ActiveBalancer<'_> {
+    /// Proposes the seal. From now on, whatever is routed by the old count is refused.
+    pub fn seal(&mut self) {
+        self.state.mover.is_sealing = true;
+        self.propose(QueueChange::Seal);
+    }
+
+    /// Starts the next step for each child that is ready for one.
+    #[inline]
+    pub(super) fn move_keys(&mut self) {
+        if self.queue.split().is_some() && !self.queue.partition().retired {
+            self.advance_children();
+        } else if self.state.mover.next_wake.is_some() || !self.state.mover.children.is_empty() {
+            self.state.mover = Mover::default();
+        }
+    }
+
+    fn advance_children(&mut self) {
+        let split = self.queue.split().expect("the caller has checked");
+        let indexes: Vec<_> = split.children.keys().copied().collect();
+        self.state.mover.children.retain(|index, _| indexes.contains(index));
+        self.state.mover.next_wake = None;
+        for index in indexes {
+            let mut child = self.state.mover.children.remove(&index).unwrap_or_default();
+            if matches!(child.step, Step::Proposed(batch) if batch <= self.context.applied) {
+                child.step = Step::Idle;
+            }
+            let due = |child: &Child, held: Time| {
+                matches!(child.step, Step::Idle).then_some(child.not_before.max(held))
+            };
+            if due(&child, self.context.transfers_held_until).is_some_and(|due| due <= self.now) {
+                self.advance_child(index, &mut child);
+            }
+            let due = due(&child, self.context.transfers_held_until).map(|due| due.max(self.now));
+            let mover = &mut self.state.mover;
+            mover.next_wake = due.into_iter().chain(mover.next_wake).min();
+            mover.children.insert(index, child);
+        }
+    }
+
+    fn advance_child(&mut self, index: u32, child: &mut Child) {
+        let cargo = match child.phase {
+            _ if self.context.tokens.is_empty() => {
+                return child.not_before = self.now + SHORT_PAUSE;
+            }
+            Phase::Unknown | Phase::Open => None,
+            Phase::Closed => match self.next_copies(index, &mut child.copier) {
+                None if child.copier.is_behind => return,
+                None => return child.not_before = self.now + SHORT_PAUSE,
+                cargo => cargo,
+            },
+            Phase::Reachable => match self.parcel_for(index) {
+                Some(parcel) => Some(Cargo::Parcel(parcel)),
+                None if self.start_parcel(index, child) => return,
+                None if child.selection.has_named_all => {
+                    return child.not_before = self.now + LONG_PAUSE;
+                }
+                None => None,
+            },
+        };
+        self.ship(index, child, cargo);
+    }
+
+    pub(super) fn parcel_for(&self, child: u32) -> Option<Arc<Parcel>> {
+        self.queue.split()?.children.get(&child)?.parcel.clone()
+    }
+
+    /// The next copies for a child that is not open, or else its opening once the partition is sealed.
+    fn next_copies(&self, index: u32, copier: &mut Copier) -> Option<Cargo> {
+        let (queue, is_sealed) = (&*self.queue, self.queue.seal().is_some());
+        if copier.unsent.is_empty() {
+            let left = queue.copy_dedup_ids(
+                index,
+                &mut copier.next_dedup_id,
+                DEDUP_SLICE,
+                &mut copier.unsent,
+            );
+            copier.is_behind = left > 0;
+            let is_last = is_sealed && left == 0 && !copier.has_last_copies;
+            if is_last || (left == 0 && copier.producers_copied.is_none()) {
+                copier
+                    .unsent
+                    .extend(queue.copy_producers(copier.producers_copied.unwrap_or_default()));
+                // Later batches have no earlier time than the newest producer.
+                copier.producers_copied = Some(queue.last_numbered_push());
+            }
+            if is_last {
+                copier.unsent.extend(queue.copy_rest(index));
+                copier.has_last_copies = true;
+            }
+        }
+        copier.is_behind |= copier.unsent.len() > DEDUP_SLICE / 4;
+        let mut bytes = 0;
+        let fits = |copy: &&Copied| {
+            bytes += copy.size();
+            bytes - copy.size() < SHIPMENT_BYTES
+        };
+        match copier.unsent.iter().take_while(fits).cloned().collect::<Vec<_>>() {
+            copies if !copies.is_empty() => Some(Cargo::Copies(copies)),
+            _ => queue.opening().filter(|_| copier.has_last_copies).map(Cargo::Opening),
+        }
+    }
+
+    fn ship(&mut self, index: u32, child: &mut Child, cargo: Option<Cargo>) {
+        let (Some(number), Some(split)) = (self.context.tokens.next(), self.queue.split()) else {
+            return;
+        };
+        let shipped = match &cargo {
+            Some(Cargo::Copies(copies)) => Shipped::Copies(copies.len()),
+            Some(Cargo::Parcel(_)) => Shipped::Parcel,
+            Some(Cargo::Opening(_)) | None => Shipped::Other,
+        };
+        child.step = Step::Shipping(number, shipped);
+        let id = ShipmentId {
+            source: self.queue.id(),
+            number,
+            queue: self.queue.name().into(),
+            layout: TargetLayout {
+                generation: self.queue.partition().generation,
+                count: split.count,
+            },
+            child: index,
+            needs_layout: child.phase >= Phase::Open,
+        };
+        let (session, bodies) =
+            (*child.session.get_or_insert(number), std::mem::take(&mut child.bodies));
+        self.effect(Effect::Ship(Box::new(Shipment { id, session, cargo, bodies })));
+    }
+
+    /// Handles the end of a shipment. One that this leader no longer waits for is ignored.
+    pub fn end_shipment(&mut self, id: &ShipmentId, end: Result<ShipmentAnswer, Refusal>) {
+        let Some(child) = self.state.mover.children.get_mut(&id.child) else { return };
+        let Step::Shipping(number, shipped) = child.step else { return };
+        if number != id.number {
+            return;
+        }
+        child.step = Step::Idle;
+        // While a backup takes its snapshots, the child's may lack what it has just stored.
+        let is_held = self.now < self.context.transfers_held_until;
+        let answer = match end {
+            Ok(answer) if !is_held => answer,
+            end => {
+                // The catalog gets the new layout a moment after the children have opened.
+                let pause = if child.phase == Phase::Open { SHORT_PAUSE } else { LONG_PAUSE };
+                (child.session, child.not_before) = (None, self.now + pause);
+                child.error = end.err().map(|refusal| refusal.message);
+                return;
+            }
+        };
+        child.error = None;
+        let was_reachable = child.phase == Phase::Reachable;
+        child.phase = match (answer.is_open, id.needs_layout) {
+            (false, _) => Phase::Closed,
+            (true, false) => Phase::Open,
+            (true, true) => Phase::Reachable,
+        };
+        let is_idle = answer.asked.is_empty() && id.needs_layout && !child.selection.can_scan_on;
+        answer.asked.into_iter().for_each(|key| child.selection.add_asked(key));
+        match shipped {
+            Shipped::Copies(count) => drop(child.copier.unsent.drain(..count)),
+            Shipped::Parcel => {
+                self.context
+                    .draft
+                    .add(&Record::Queue(id.source, QueueChange::ParcelDelivered(id.child)));
+                child.step = Step::Proposed(self.context.draft.sequence());
+            }
+            Shipped::Other if is_idle => child.not_before = self.now + SHORT_PAUSE,
+            Shipped::Other => {}
+        }
+        if id.needs_layout && !was_reachable {
+            // A pull that waits here alone would miss the children's events.
+            for ((_, pull), worker) in self.state.pull_deadlines.clone() {
+                self.close_pull(worker, pull);
+            }
+        }
+    }
+}
+
+impl Shipment {
+    /// The bodies that the shard must read before it is sent.
+    pub(crate) fn missing_bodies(&self) -> Vec<EventId> {
+        match &self.cargo {
+            Some(Cargo::Parcel(parcel)) if parcel.slots().count() != self.bodies.len() => {
+                parcel.slots().map(|slot| slot.id()).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,522 @@
+//! Chooses the keys for a child's next parcel.
+//!
+//! A scan goes once through all lanes and timers, and the partition serves each key until the scan reaches it. Keys
+//! that the child asks for, and keys that cannot be served here, go ahead of the scan. A key leaves only while no
+//! handler can be running it, and a deep lane leaves in several parcels.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use bytes::Bytes;
+use compact_str::CompactString;
+
+use super::lane_state::{Place, Transit};
+use super::mover::{Child, Step};
+use super::place::UnloggedWait;
+use super::rescan::SLICE;
+use super::{ActiveBalancer, Balancer, Effect, Note};
+use crate::batch::Damage;
+use crate::ledger::{
+    Emitter, EventId, Key, LaneId, ListedKey, Overrides, PackingList, Queue, QueueChange, Time,
+    TimerCursor, TimerRef,
+};
+use crate::limits::{ASKED_KEYS, SHIPMENT_BYTES};
+use crate::routing;
+
+/// The events in one round of parcels to all children, and the fewest for one child.
+const ROUND_EVENTS: usize = 32_768;
+const MIN_EVENTS: usize = 2048;
+/// A key that the child asks for goes ahead of the scan if it has no more events than this.
+const SHALLOW: usize = 16;
+/// The set of emitters is rebuilt after this time, and later still if the outbox is large.
+const EMITTERS_AGE: Duration = Duration::from_millis(20);
+
+/// Where the events and timers of a key are, after its partition has been sealed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Whereabouts {
+    /// Only its new partition has any.
+    Gone,
+    /// Its oldest are here, and cannot leave now.
+    Here,
+    /// They are about to leave, or on their way.
+    Moving,
+}
+
+/// Which of a child's keys are still to be packed.
+#[derive(Default)]
+pub(super) struct Selection {
+    scan: Scan,
+    /// The last step has left the scan with more to do at once.
+    pub can_scan_on: bool,
+    /// The keys to look at before the scan goes on, each with whether it must leave as soon as it can.
+    wanted: BTreeMap<CompactString, bool>,
+    order: VecDeque<CompactString>,
+    /// The events whose bodies could not be read, each with the cause.
+    unreadable: BTreeMap<EventId, String>,
+    /// The child knows every key that is left, and asks for no more.
+    pub has_named_all: bool,
+    has_fanned_out: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Scan {
+    Lanes(usize),
+    /// With the number of timers that it has passed.
+    Timers(TimerCursor, u64),
+    Done,
+}
+
+impl Default for Scan {
+    fn default() -> Self {
+        Self::Lanes(0)
+    }
+}
+
+/// A parcel that is not packed yet.
+#[derive(Default)]
+pub(super) struct Plan {
+    list: PackingList,
+    /// The listed events, in the order of the parcel.
+    events: Vec<EventId>,
+    /// How many more events and bytes it may take.
+    room: usize,
+    bytes: usize,
+}
+
+impl Plan {
+    fn has_room(&self) -> bool {
+        self.room > 0 && self.bytes < SHIPMENT_BYTES
+    }
+
+    /// Counts one more event or timer, if there is room for it.
+    fn take(&mut self, bytes: usize) -> bool {
+        let fits = self.has_room();
+        if fits {
+            (self.room, self.bytes) = (self.room - 1, self.bytes + bytes);
+        }
+        fits
+    }
+
+    fn timers(&self) -> impl Iterator<Item = TimerRef<'_>> {
+        self.list.keys.iter().flat_map(|ListedKey { key, timers, .. }| {
+            timers.iter().map(|(name, id)| TimerRef { key, name, id: *id })
+        })
+    }
+}
+
+impl Selection {
+    pub fn add_asked(&mut self, key: CompactString) {
+        // Beyond the limit, the key waits for the scan.
+        if self.wanted.len() < ASKED_KEYS && !self.wanted.contains_key(&key) {
+            self.wanted.insert(key.clone(), false);
+            self.order.push_front(key);
+        }
+    }
+
+    fn add_urgent(&mut self, key: &str) {
+        if self.wanted.insert(key.into(), true).is_none() {
+            self.order.push_front(key.into());
+        }
+    }
+
+    /// The part of the lanes and timers that the scan has passed.
+    pub fn progress(&self, queue: &Queue) -> f64 {
+        let (lanes, timers) = (queue.lanes().bound() as f64, queue.timers().count() as f64);
+        let passed = match self.scan {
+            Scan::Lanes(next) => next as f64,
+            Scan::Timers(_, passed) => lanes + passed as f64,
+            Scan::Done => return 1.0,
+        };
+        (passed / (lanes + timers).max(1.0)).min(1.0)
+    }
+}
+
+impl Balancer {
+    /// Why a key may not leave now, as the end of a sentence about it.
+    fn reason_to_stay(&self, queue: &Queue, key: &str, now: Time) -> Option<&'static str> {
+        if let Some(id) = queue.lanes().find(Key::Named(key)) {
+            let until = self.fences.until(id).max(queue.claimed_until(&queue.lanes()[id]));
+            if matches!(self.lane_states[id].place, Place::Leased(_)) || until > Some(now) {
+                return Some("is in a handler");
+            } else if self.is_damaged(id) {
+                return Some("has a payload that cannot be read");
+            }
+        }
+        let emitters = &self.mover.emitters.0;
+        if !emitters.is_empty() && Emitter::of(key).is_some_and(|it| emitters.contains(&it)) {
+            return Some("has emitted events that are still in the outbox");
+        }
+        self.uses_concurrency(queue, key)
+            .then_some("has a tenant with a concurrency, and a running handler")
+    }
+
+    fn is_damaged(&self, lane: LaneId) -> bool {
+        self.unlogged_waits.get(&lane).is_some_and(|wait| wait.damage.is_some())
+    }
+
+    /// Whether a key's tenant counts running handlers here, which the child would not know of.
+    fn uses_concurrency(&self, queue: &Queue, key: &str) -> bool {
+        queue.lanes().tenants().find(routing::tenant(key)).is_some_and(|id| {
+            queue.tenant_settings(Some(id)).concurrency.is_some()
+                && self.busy_keys_of(queue.lanes(), id) > 0
+        })
+    }
+
+    /// What a partition that is sealed waits for, once it has been through all of its keys.
+    pub(super) fn obstacle_to_packing(&self, queue: &Queue, now: Time) -> Option<String> {
+        let selections = self.mover.children.values().map(|child| &child.selection);
+        let mut left = selections.filter(|it| it.scan == Scan::Done).peekable();
+        let in_outbox = (left.peek().is_some() && queue.outbox().size().events > 0)
+            .then(|| "events of keys that move are still in the outbox".to_owned());
+        let key = left
+            .filter_map(|it| it.order.front())
+            .find_map(|key| Some(format!("key {key:?} {}", self.reason_to_stay(queue, key, now)?)));
+        self.obstacle_of_takeover(queue, now).or(key).or(in_outbox)
+    }
+}
+
+impl ActiveBalancer<'_> {
+    /// Finds out where a key is, and makes it leave as soon as it can.
+    pub fn find_leaving_key(&mut self, key: &str) -> Whereabouts {
+        let Some(split) = self.queue.split().filter(|_| self.queue.is_leaving(key)) else {
+            return Whereabouts::Gone;
+        };
+        let index = self.queue.home_of(key, split.count);
+        let is_planned = self.state.mover.children.get(&index).is_some_and(|child| {
+            matches!(&child.step, Step::Reading(plan) | Step::Packing(plan) if plan.list.keys.iter().any(|it| it.key == key))
+        });
+        let is_packed =
+            self.parcel_for(index).is_some_and(|it| it.keys.iter().any(|it| it.key == key));
+        if is_planned || is_packed {
+            return Whereabouts::Moving;
+        }
+        let (is_whole, lane) =
+            (!split.partly_packed.contains(key), self.queue.lanes().find(Key::Named(key)));
+        let stays =
+            self.state.reason_to_stay(self.queue, key, self.now).is_some() || !self.may_pack();
+        if !self.queue.has_key(key) && !self.has_pending_change(key) {
+            return Whereabouts::Gone;
+        }
+        self.hurry(key);
+        match (stays && is_whole) || lane.is_some_and(|lane| self.state.is_damaged(lane)) {
+            true => Whereabouts::Here,
+            false => Whereabouts::Moving,
+        }
+    }
+
+    /// Stops serving a key that is leaving, and puts it ahead of the scan.
+    pub(super) fn hurry(&mut self, key: &str) {
+        let Some(split) = self.queue.split() else { return };
+        let child =
+            self.state.mover.children.entry(self.queue.home_of(key, split.count)).or_default();
+        child.selection.add_urgent(key);
+        if child.error.is_none() {
+            child.not_before = Time::ZERO;
+        }
+        self.state.mover.next_wake = Some(self.now);
+        self.stop_serving(key);
+    }
+
+    /// Called before a lane is leased. Returns true if it must wait for its new partition instead.
+    pub(super) fn must_leave_first(&mut self, id: LaneId) -> bool {
+        let (lane, Some(split)) = (&self.queue.lanes()[id], self.queue.split()) else {
+            return false;
+        };
+        let key = CompactString::from(lane.key().as_str());
+        let Some(seal) = split.seal.as_ref().filter(|_| self.queue.is_leaving(&key)) else {
+            return false;
+        };
+        // Two partitions would each allow a tenant its whole limit.
+        let settings = self.queue.tenant_settings(self.queue.lanes().tenants().of(id));
+        let must_leave = settings.rate.is_some()
+            || settings.concurrency.is_some()
+            // The child may have a timer that replaces such an event.
+            || lane.timer_marks(EventId(0)).next().is_some()
+            || split.partly_packed.contains(&key)
+            || self.queue.external_token(self.context.tokens.start) >= seal.floor.token;
+        if must_leave {
+            self.hurry(&key);
+        }
+        must_leave
+    }
+
+    /// Notes that an ack of this key has put events in the outbox.
+    pub fn note_emitter(&mut self, key: &str) {
+        if self.queue.is_leaving(key) {
+            self.state.mover.emitters.0.extend(Emitter::of(key));
+        }
+    }
+
+    fn stop_serving(&mut self, key: &str) {
+        let Some(lane) = self.queue.lanes().find(Key::Named(key)) else { return };
+        self.fit_lane_states();
+        if std::mem::replace(&mut self.state.lane_states[lane].transit, Transit::Leaving)
+            != Transit::Leaving
+        {
+            self.place(lane);
+        }
+    }
+
+    /// A new leader does not know the leases until its wait for the workers is over.
+    fn may_pack(&self) -> bool {
+        self.state.obstacle_of_takeover(self.queue, self.now).is_none()
+            && !self.state.is_recounting
+            && self.state.pending_batch <= self.context.applied
+    }
+
+    fn has_pending_change(&self, key: &str) -> bool {
+        let lane = self.queue.lanes().find(Key::Named(key));
+        lane.is_some_and(|lane| self.state.lane_states[lane].pending_batch > self.context.applied)
+    }
+
+    fn can_leave(&self, key: &str) -> bool {
+        !self.has_pending_change(key)
+            && self.state.reason_to_stay(self.queue, key, self.now).is_none()
+    }
+
+    /// Starts on a child's next parcel. Returns false if there is nothing to put in it now.
+    pub(super) fn start_parcel(&mut self, index: u32, child: &mut Child) -> bool {
+        let Some(split) = self.queue.split().filter(|_| self.may_pack()) else { return false };
+        let room = (ROUND_EVENTS / split.child_count() as usize).max(MIN_EVENTS);
+        let (selection, mut plan) = (&mut child.selection, Plan { room, ..Plan::default() });
+        self.review_emitters();
+        self.list_wanted(selection, &mut plan);
+        self.scan(index, selection, &mut plan);
+        selection.can_scan_on = selection.scan != Scan::Done && plan.has_room();
+        if selection.scan == Scan::Done && self.clear_tenants(index, selection, &plan) {
+            child.step = Step::Proposed(self.context.draft.sequence());
+            return true;
+        }
+        self.add_news(index, selection, &mut plan);
+        if plan.list == PackingList::default() {
+            return false;
+        }
+        let ids: Vec<_> =
+            plan.events.iter().copied().chain(plan.timers().map(|it| it.id)).collect();
+        match ids.is_empty() {
+            true => self.propose_parcel(index, child, plan),
+            false => {
+                child.step = Step::Reading(plan);
+                self.effect(Effect::ReadForParcel(index, ids));
+            }
+        }
+        true
+    }
+
+    fn review_emitters(&mut self) {
+        if self.now < self.state.mover.emitters.1 {
+            return;
+        }
+        let (outbox, partition) = (self.queue.outbox(), self.queue.partition());
+        let events = outbox.targets().values().flat_map(|backlog| backlog.iter());
+        let leaves = |emitter: &Emitter| emitter.home(partition.count()) != partition.index();
+        let emitters = events.filter_map(|event| event.emitter).filter(leaves).collect();
+        let age = EMITTERS_AGE + Duration::from_micros(outbox.size().events);
+        self.state.mover.emitters = (emitters, self.now + age);
+    }
+
+    fn list_wanted(&mut self, selection: &mut Selection, plan: &mut Plan) {
+        for _ in 0..selection.order.len().min(2 * SLICE) {
+            let Some(key) = selection.order.pop_front() else { break };
+            let lane = self.queue.lanes().find(Key::Named(&key));
+            let depth = lane.map_or(0, |lane| self.queue.lanes()[lane].depth());
+            let is_due = match self.queue.has_key(&key) {
+                true => plan.has_room() && (depth <= SHALLOW || selection.wanted[&key]),
+                false => plan.bytes < 2 * SHIPMENT_BYTES,
+            };
+            if is_due && self.can_leave(&key) && self.list_key(&key, selection, plan) {
+                selection.wanted.remove(&key);
+            } else {
+                selection.order.push_back(key);
+            }
+        }
+    }
+
+    fn scan(&mut self, index: u32, selection: &mut Selection, plan: &mut Plan) {
+        let mut previous = CompactString::default();
+        for _ in 0..4 * SLICE {
+            let (lanes, timers) = (self.queue.lanes(), self.queue.timers());
+            let key = match selection.scan {
+                _ if !plan.has_room() => return,
+                Scan::Done => return,
+                Scan::Lanes(next) if next >= lanes.bound() => {
+                    selection.scan = Scan::Timers(TimerCursor::default(), 0);
+                    continue;
+                }
+                Scan::Lanes(next) => {
+                    selection.scan = Scan::Lanes(next + 1);
+                    lanes.get(LaneId(next as u32)).map_or("", |lane| lane.key().as_str())
+                }
+                Scan::Timers(start, passed) => {
+                    let Some(((hashes, id), timer)) = timers.starting_at(start).next() else {
+                        return selection.scan = Scan::Done;
+                    };
+                    selection.scan = Scan::Timers((hashes, EventId(id.0 + 1)), passed + 1);
+                    timer.key()
+                }
+            };
+            if key != previous && self.queue.home_of(key, self.queue.partition().count()) == index {
+                previous = key.into();
+                self.take_scanned(&previous, selection, plan);
+            }
+        }
+    }
+
+    fn take_scanned(&mut self, key: &str, selection: &mut Selection, plan: &mut Plan) {
+        let lane = self.queue.lanes().find(Key::Named(key));
+        // Such a key is wanted already, or in this parcel.
+        if lane.is_some_and(|lane| self.state.lane_states[lane].transit == Transit::Leaving) {
+            return;
+        }
+        if self.can_leave(key) && (!self.queue.has_key(key) || self.list_key(key, selection, plan))
+        {
+            return;
+        }
+        // It counts as if it were in the parcel, which limits the keys that stop being served in one round.
+        plan.room =
+            plan.room.saturating_sub(lane.map_or(1, |it| self.queue.lanes()[it].depth().max(1)));
+        selection.add_urgent(key);
+        self.stop_serving(key);
+    }
+
+    /// Lists as much of a key as fits. Returns false if its first event cannot be read, which holds the key.
+    fn list_key(&mut self, key: &str, selection: &mut Selection, plan: &mut Plan) -> bool {
+        let (queue, mut events) = (&*self.queue, Vec::new());
+        if let Some(id) = queue.lanes().find(Key::Named(key)) {
+            let mut all = queue.lanes()[id].events(queue.settings().order).peekable();
+            let first = all.peek().map(|(event, _)| *event);
+            if let Some(damage) =
+                first.and_then(|it| Some((it, selection.unreadable.remove(&it.id)?)))
+            {
+                self.note(Note::HELD, Some(id), None, &damage.1);
+                let until = self.now.after(self.queue.settings().hold_retry);
+                self.state.unlogged_waits.insert(id, UnloggedWait { until, damage: Some(damage) });
+                self.place(id);
+                return false;
+            }
+            let readable =
+                all.take_while(|(event, _)| !selection.unreadable.contains_key(&event.id));
+            events.extend(
+                readable.take_while(|(_, slot)| plan.take(slot.size() as usize)).map(|it| it.0),
+            );
+            events.sort_unstable();
+            plan.bytes += queue.lanes()[id].overhead();
+        }
+        let timers = queue.timers().of_key(key, TimerCursor::default()).map(|(_, timer)| timer);
+        let timers = timers.take_while(|it| plan.take(it.slot.size() as usize + it.name().len()));
+        let mut timers: Vec<_> =
+            timers.map(|timer| (timer.name().into(), timer.slot.id())).collect();
+        timers.sort_unstable_by_key(|(_, id)| *id);
+        plan.bytes += key.len() + 16;
+        plan.events.extend(events.iter().map(|event| event.id));
+        plan.list.keys.push(ListedKey {
+            key: key.into(),
+            through: events.into_iter().collect(),
+            timers,
+        });
+        self.stop_serving(key);
+        true
+    }
+
+    /// Once a child has all of its keys, this removes a slice of its tenants' settings. Returns whether it did.
+    fn clear_tenants(&mut self, index: u32, selection: &Selection, plan: &Plan) -> bool {
+        if !selection.wanted.is_empty() || !plan.list.keys.is_empty() {
+            return false;
+        }
+        let (names, count) =
+            (self.queue.lanes().tenants().overrides().clone(), self.queue.partition().count());
+        let moved: Vec<_> =
+            names.keys().filter(|it| self.queue.home_of(it, count) == index).take(SLICE).collect();
+        moved.iter().for_each(|name| {
+            _ = self.propose(QueueChange::Tenant(name, Overrides::default().all()))
+        });
+        !moved.is_empty()
+    }
+
+    /// Adds what the child does not know yet.
+    fn add_news(&self, index: u32, selection: &Selection, plan: &mut Plan) {
+        let (queue, Some(seal)) = (&*self.queue, self.queue.seal()) else { return };
+        let mut oldest = queue.outbox().targets().values().filter_map(|it| it.iter().next());
+        let has_fanned_out =
+            !queue.settings().has_fan_out() || oldest.all(|it| it.id() >= seal.first_id);
+        plan.list.news.has_fanned_out = has_fanned_out && !selection.has_fanned_out;
+
+        // The names of emitters are unknown, and so are those of a tenant's new keys.
+        let count = queue.partition().count();
+        if selection.scan != Scan::Done
+            || self.state.mover.emitters.0.iter().any(|it| it.home(count) == index)
+        {
+            return;
+        }
+        let (wanted, listed) = (selection.wanted.keys(), plan.list.keys.iter().map(|it| &it.key));
+        let mut bytes = wanted
+            .clone()
+            .scan(0, |bytes, key| Some(*bytes + key.len() + 8).inspect(|it| *bytes = *it));
+        let is_last = has_fanned_out && selection.wanted.is_empty() && plan.list.keys.is_empty();
+        let can_name_all = !selection.has_named_all
+            && bytes.all(|bytes| bytes < SHIPMENT_BYTES)
+            && !wanted.clone().any(|key| self.state.uses_concurrency(queue, key));
+        if is_last || can_name_all {
+            plan.list.news.keys_left = Some(wanted.chain(listed).cloned().collect());
+            plan.list.news.has_fanned_out = has_fanned_out;
+        }
+    }
+
+    /// Takes the bodies that the shard has read for a child's next parcel.
+    pub fn end_read_for_parcel(&mut self, index: u32, read: Vec<Result<Bytes, Damage>>) {
+        let Some(mut child) = self.state.mover.children.remove(&index) else { return };
+        if let Step::Reading(plan) = std::mem::take(&mut child.step) {
+            if read.iter().all(Result::is_ok) {
+                child.bodies = read.into_iter().flatten().collect();
+                self.propose_parcel(index, &mut child, plan);
+            } else {
+                self.give_up_parcel(&mut child, &plan, read);
+            }
+        }
+        self.state.mover.children.insert(index, child);
+    }
+
+    fn propose_parcel(&mut self, index: u32, child: &mut Child, plan: Plan) {
+        self.propose(QueueChange::Pack(index, plan.list.clone()));
+        child.step = Step::Packing(plan);
+    }
+
+    /// The next parcel gets the same keys, without what cannot be read.
+    fn give_up_parcel(&mut self, child: &mut Child, plan: &Plan, read: Vec<Result<Bytes, Damage>>) {
+        let mut damages = read.into_iter().map(Result::err);
+        let events = plan.events.iter().zip(damages.by_ref());
+        child
+            .selection
+            .unreadable
+            .extend(events.filter_map(|(id, it)| Some((*id, it?.to_string()))));
+        for (timer, damage) in plan.timers().zip(damages) {
+            if let Some(damage) = damage {
+                let reason = format!("its timer could not move, as {damage}");
+                child.step = Step::Proposed(self.propose(QueueChange::DeadTimer(timer, &reason)));
+            }
+        }
+        plan.list.keys.iter().for_each(|listed| child.selection.add_urgent(&listed.key));
+    }
+
+    /// Acts on a child's parcel once its record is applied. The caller places the lanes of its keys.
+    pub fn packed(&mut self, index: u32) {
+        let (Some(parcel), Some(mut child)) =
+            (self.parcel_for(index), self.state.mover.children.remove(&index))
+        else {
+            return;
+        };
+        child.step = Step::Idle;
+        child.selection.has_named_all |= parcel.news.keys_left.is_some();
+        child.selection.has_fanned_out |= parcel.news.has_fanned_out;
+        for moved in &parcel.keys {
+            if !moved.is_complete {
+                child.selection.add_urgent(&moved.key);
+            } else if let Some(lane) = self.queue.lanes().find(Key::Named(&moved.key)) {
+                self.fit_lane_states();
+                self.state.lane_states[lane].transit = Transit::None;
+                self.assign(lane, None);
+            }
+        }
+        self.state.mover.children.insert(index, child);
+    }
+}
