@@ -7,6 +7,7 @@ mod backlog;
 mod bounded;
 mod cluster;
 mod flow;
+mod growth;
 mod overload;
 mod pipelines;
 mod postgres;
@@ -60,6 +61,7 @@ async fn main() {
         shards::idle_shards,
         shards::many_queues,
         shards::crowd,
+        growth::growth,
         postgres::postgres_outbox,
         sqs::sqs,
         tenants::noisy_tenant,

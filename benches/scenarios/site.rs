@@ -202,10 +202,11 @@ impl Waits {
         waits.sort();
         let at = |part: f64| waits[((waits.len() - 1) as f64 * part) as usize];
         format!(
-            "p50 {:.1?}, p99 {:.1?}, p99.9 {:.1?} of {} events",
+            "p50 {:.1?}, p99 {:.1?}, p99.9 {:.1?}, longest {:.1?} of {} events",
             at(0.5),
             at(0.99),
             at(0.999),
+            at(1.0),
             waits.len()
         )
     }

@@ -69,6 +69,8 @@ const (
 	KeyStatus_KEY_STATUS_LIMITED KeyStatus = 15
 	// It has emitted to a queue that is far behind, and waits until those events have arrived there.
 	KeyStatus_KEY_STATUS_OUTBOX_FULL KeyStatus = 16
+	// Its queue is growing, and its older events have not all reached its new shard yet.
+	KeyStatus_KEY_STATUS_MOVING KeyStatus = 17
 )
 
 // Enum value maps for KeyStatus.
@@ -91,6 +93,7 @@ var (
 		14: "KEY_STATUS_DEBOUNCED",
 		15: "KEY_STATUS_LIMITED",
 		16: "KEY_STATUS_OUTBOX_FULL",
+		17: "KEY_STATUS_MOVING",
 	}
 	KeyStatus_value = map[string]int32{
 		"KEY_STATUS_UNSPECIFIED":  0,
@@ -110,6 +113,7 @@ var (
 		"KEY_STATUS_DEBOUNCED":    14,
 		"KEY_STATUS_LIMITED":      15,
 		"KEY_STATUS_OUTBOX_FULL":  16,
+		"KEY_STATUS_MOVING":       17,
 	}
 )
 
@@ -414,7 +418,9 @@ type Queue struct {
 	// Emitted and fanned-out events that have not reached their queues yet. They do not count in `pending`.
 	Outbox uint64 `protobuf:"varint,21,opt,name=outbox,proto3" json:"outbox,omitempty"`
 	// The queues that those events wait for, sorted by name. At most 100 are listed: those with the most events.
-	Targets       []*OutboxTarget `protobuf:"bytes,22,rep,name=targets,proto3" json:"targets,omitempty"`
+	Targets []*OutboxTarget `protobuf:"bytes,22,rep,name=targets,proto3" json:"targets,omitempty"`
+	// Set while the queue is getting more shards. The setting `shards` then has the number that it is going to have.
+	Growth        *Growth `protobuf:"bytes,23,opt,name=growth,proto3" json:"growth,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -603,6 +609,93 @@ func (x *Queue) GetTargets() []*OutboxTarget {
 	return nil
 }
 
+func (x *Queue) GetGrowth() *Growth {
+	if x != nil {
+		return x.Growth
+	}
+	return nil
+}
+
+// A queue's move to more shards. docs/shards.md describes it.
+type Growth struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	FromShards uint32                 `protobuf:"varint,1,opt,name=from_shards,json=fromShards,proto3" json:"from_shards,omitempty"`
+	ToShards   uint32                 `protobuf:"varint,2,opt,name=to_shards,json=toShards,proto3" json:"to_shards,omitempty"`
+	// False while the new shards are being prepared. Then they take their keys' new events, and the older ones move.
+	Moving bool `protobuf:"varint,3,opt,name=moving,proto3" json:"moving,omitempty"`
+	// The share of the queue's keys that the move has been through, from 0 to 100.
+	Percent uint32 `protobuf:"varint,4,opt,name=percent,proto3" json:"percent,omitempty"`
+	// What the growth is waiting for, if anything.
+	WaitsFor      string `protobuf:"bytes,5,opt,name=waits_for,json=waitsFor,proto3" json:"waits_for,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Growth) Reset() {
+	*x = Growth{}
+	mi := &file_keylane_v1_admin_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Growth) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Growth) ProtoMessage() {}
+
+func (x *Growth) ProtoReflect() protoreflect.Message {
+	mi := &file_keylane_v1_admin_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Growth.ProtoReflect.Descriptor instead.
+func (*Growth) Descriptor() ([]byte, []int) {
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Growth) GetFromShards() uint32 {
+	if x != nil {
+		return x.FromShards
+	}
+	return 0
+}
+
+func (x *Growth) GetToShards() uint32 {
+	if x != nil {
+		return x.ToShards
+	}
+	return 0
+}
+
+func (x *Growth) GetMoving() bool {
+	if x != nil {
+		return x.Moving
+	}
+	return false
+}
+
+func (x *Growth) GetPercent() uint32 {
+	if x != nil {
+		return x.Percent
+	}
+	return 0
+}
+
+func (x *Growth) GetWaitsFor() string {
+	if x != nil {
+		return x.WaitsFor
+	}
+	return ""
+}
+
 type OutboxTarget struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Queue string                 `protobuf:"bytes,1,opt,name=queue,proto3" json:"queue,omitempty"`
@@ -619,7 +712,7 @@ type OutboxTarget struct {
 
 func (x *OutboxTarget) Reset() {
 	*x = OutboxTarget{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[1]
+	mi := &file_keylane_v1_admin_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -631,7 +724,7 @@ func (x *OutboxTarget) String() string {
 func (*OutboxTarget) ProtoMessage() {}
 
 func (x *OutboxTarget) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[1]
+	mi := &file_keylane_v1_admin_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -644,7 +737,7 @@ func (x *OutboxTarget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutboxTarget.ProtoReflect.Descriptor instead.
 func (*OutboxTarget) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{1}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *OutboxTarget) GetQueue() string {
@@ -717,7 +810,7 @@ type QueueCounters struct {
 
 func (x *QueueCounters) Reset() {
 	*x = QueueCounters{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[2]
+	mi := &file_keylane_v1_admin_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -729,7 +822,7 @@ func (x *QueueCounters) String() string {
 func (*QueueCounters) ProtoMessage() {}
 
 func (x *QueueCounters) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[2]
+	mi := &file_keylane_v1_admin_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -742,7 +835,7 @@ func (x *QueueCounters) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QueueCounters.ProtoReflect.Descriptor instead.
 func (*QueueCounters) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *QueueCounters) GetPushed() uint64 {
@@ -875,7 +968,7 @@ type CreateQueueRequest struct {
 
 func (x *CreateQueueRequest) Reset() {
 	*x = CreateQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[3]
+	mi := &file_keylane_v1_admin_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -887,7 +980,7 @@ func (x *CreateQueueRequest) String() string {
 func (*CreateQueueRequest) ProtoMessage() {}
 
 func (x *CreateQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[3]
+	mi := &file_keylane_v1_admin_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -900,7 +993,7 @@ func (x *CreateQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateQueueRequest.ProtoReflect.Descriptor instead.
 func (*CreateQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{3}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CreateQueueRequest) GetQueue() string {
@@ -926,7 +1019,7 @@ type CreateQueueResponse struct {
 
 func (x *CreateQueueResponse) Reset() {
 	*x = CreateQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[4]
+	mi := &file_keylane_v1_admin_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -938,7 +1031,7 @@ func (x *CreateQueueResponse) String() string {
 func (*CreateQueueResponse) ProtoMessage() {}
 
 func (x *CreateQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[4]
+	mi := &file_keylane_v1_admin_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -951,7 +1044,7 @@ func (x *CreateQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateQueueResponse.ProtoReflect.Descriptor instead.
 func (*CreateQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{4}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *CreateQueueResponse) GetQueue() *Queue {
@@ -972,7 +1065,7 @@ type UpdateQueueRequest struct {
 
 func (x *UpdateQueueRequest) Reset() {
 	*x = UpdateQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[5]
+	mi := &file_keylane_v1_admin_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -984,7 +1077,7 @@ func (x *UpdateQueueRequest) String() string {
 func (*UpdateQueueRequest) ProtoMessage() {}
 
 func (x *UpdateQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[5]
+	mi := &file_keylane_v1_admin_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -997,7 +1090,7 @@ func (x *UpdateQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateQueueRequest.ProtoReflect.Descriptor instead.
 func (*UpdateQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{5}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *UpdateQueueRequest) GetQueue() string {
@@ -1023,7 +1116,7 @@ type UpdateQueueResponse struct {
 
 func (x *UpdateQueueResponse) Reset() {
 	*x = UpdateQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[6]
+	mi := &file_keylane_v1_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1035,7 +1128,7 @@ func (x *UpdateQueueResponse) String() string {
 func (*UpdateQueueResponse) ProtoMessage() {}
 
 func (x *UpdateQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[6]
+	mi := &file_keylane_v1_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1048,7 +1141,7 @@ func (x *UpdateQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateQueueResponse.ProtoReflect.Descriptor instead.
 func (*UpdateQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{6}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *UpdateQueueResponse) GetQueue() *Queue {
@@ -1069,7 +1162,7 @@ type GetQueueRequest struct {
 
 func (x *GetQueueRequest) Reset() {
 	*x = GetQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[7]
+	mi := &file_keylane_v1_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1081,7 +1174,7 @@ func (x *GetQueueRequest) String() string {
 func (*GetQueueRequest) ProtoMessage() {}
 
 func (x *GetQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[7]
+	mi := &file_keylane_v1_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1094,7 +1187,7 @@ func (x *GetQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetQueueRequest.ProtoReflect.Descriptor instead.
 func (*GetQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{7}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GetQueueRequest) GetQueue() string {
@@ -1120,7 +1213,7 @@ type GetQueueResponse struct {
 
 func (x *GetQueueResponse) Reset() {
 	*x = GetQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[8]
+	mi := &file_keylane_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1132,7 +1225,7 @@ func (x *GetQueueResponse) String() string {
 func (*GetQueueResponse) ProtoMessage() {}
 
 func (x *GetQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[8]
+	mi := &file_keylane_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1145,7 +1238,7 @@ func (x *GetQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetQueueResponse.ProtoReflect.Descriptor instead.
 func (*GetQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{8}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GetQueueResponse) GetQueue() *Queue {
@@ -1165,7 +1258,7 @@ type ListQueuesRequest struct {
 
 func (x *ListQueuesRequest) Reset() {
 	*x = ListQueuesRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[9]
+	mi := &file_keylane_v1_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1177,7 +1270,7 @@ func (x *ListQueuesRequest) String() string {
 func (*ListQueuesRequest) ProtoMessage() {}
 
 func (x *ListQueuesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[9]
+	mi := &file_keylane_v1_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1190,7 +1283,7 @@ func (x *ListQueuesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListQueuesRequest.ProtoReflect.Descriptor instead.
 func (*ListQueuesRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListQueuesRequest) GetPageSize() uint32 {
@@ -1217,7 +1310,7 @@ type ListQueuesResponse struct {
 
 func (x *ListQueuesResponse) Reset() {
 	*x = ListQueuesResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[10]
+	mi := &file_keylane_v1_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1229,7 +1322,7 @@ func (x *ListQueuesResponse) String() string {
 func (*ListQueuesResponse) ProtoMessage() {}
 
 func (x *ListQueuesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[10]
+	mi := &file_keylane_v1_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1242,7 +1335,7 @@ func (x *ListQueuesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListQueuesResponse.ProtoReflect.Descriptor instead.
 func (*ListQueuesResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListQueuesResponse) GetQueues() []*Queue {
@@ -1268,7 +1361,7 @@ type DeleteQueueRequest struct {
 
 func (x *DeleteQueueRequest) Reset() {
 	*x = DeleteQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[11]
+	mi := &file_keylane_v1_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1280,7 +1373,7 @@ func (x *DeleteQueueRequest) String() string {
 func (*DeleteQueueRequest) ProtoMessage() {}
 
 func (x *DeleteQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[11]
+	mi := &file_keylane_v1_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1293,7 +1386,7 @@ func (x *DeleteQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteQueueRequest.ProtoReflect.Descriptor instead.
 func (*DeleteQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *DeleteQueueRequest) GetQueue() string {
@@ -1311,7 +1404,7 @@ type DeleteQueueResponse struct {
 
 func (x *DeleteQueueResponse) Reset() {
 	*x = DeleteQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[12]
+	mi := &file_keylane_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1323,7 +1416,7 @@ func (x *DeleteQueueResponse) String() string {
 func (*DeleteQueueResponse) ProtoMessage() {}
 
 func (x *DeleteQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[12]
+	mi := &file_keylane_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1336,7 +1429,7 @@ func (x *DeleteQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteQueueResponse.ProtoReflect.Descriptor instead.
 func (*DeleteQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 type PauseQueueRequest struct {
@@ -1348,7 +1441,7 @@ type PauseQueueRequest struct {
 
 func (x *PauseQueueRequest) Reset() {
 	*x = PauseQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[13]
+	mi := &file_keylane_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1360,7 +1453,7 @@ func (x *PauseQueueRequest) String() string {
 func (*PauseQueueRequest) ProtoMessage() {}
 
 func (x *PauseQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[13]
+	mi := &file_keylane_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1373,7 +1466,7 @@ func (x *PauseQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseQueueRequest.ProtoReflect.Descriptor instead.
 func (*PauseQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *PauseQueueRequest) GetQueue() string {
@@ -1391,7 +1484,7 @@ type PauseQueueResponse struct {
 
 func (x *PauseQueueResponse) Reset() {
 	*x = PauseQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[14]
+	mi := &file_keylane_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1403,7 +1496,7 @@ func (x *PauseQueueResponse) String() string {
 func (*PauseQueueResponse) ProtoMessage() {}
 
 func (x *PauseQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[14]
+	mi := &file_keylane_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1416,7 +1509,7 @@ func (x *PauseQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseQueueResponse.ProtoReflect.Descriptor instead.
 func (*PauseQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 type ResumeQueueRequest struct {
@@ -1428,7 +1521,7 @@ type ResumeQueueRequest struct {
 
 func (x *ResumeQueueRequest) Reset() {
 	*x = ResumeQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[15]
+	mi := &file_keylane_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1440,7 +1533,7 @@ func (x *ResumeQueueRequest) String() string {
 func (*ResumeQueueRequest) ProtoMessage() {}
 
 func (x *ResumeQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[15]
+	mi := &file_keylane_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1453,7 +1546,7 @@ func (x *ResumeQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeQueueRequest.ProtoReflect.Descriptor instead.
 func (*ResumeQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ResumeQueueRequest) GetQueue() string {
@@ -1471,7 +1564,7 @@ type ResumeQueueResponse struct {
 
 func (x *ResumeQueueResponse) Reset() {
 	*x = ResumeQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[16]
+	mi := &file_keylane_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1483,7 +1576,7 @@ func (x *ResumeQueueResponse) String() string {
 func (*ResumeQueueResponse) ProtoMessage() {}
 
 func (x *ResumeQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[16]
+	mi := &file_keylane_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1496,7 +1589,7 @@ func (x *ResumeQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeQueueResponse.ProtoReflect.Descriptor instead.
 func (*ResumeQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 type PurgeQueueRequest struct {
@@ -1508,7 +1601,7 @@ type PurgeQueueRequest struct {
 
 func (x *PurgeQueueRequest) Reset() {
 	*x = PurgeQueueRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[17]
+	mi := &file_keylane_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1520,7 +1613,7 @@ func (x *PurgeQueueRequest) String() string {
 func (*PurgeQueueRequest) ProtoMessage() {}
 
 func (x *PurgeQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[17]
+	mi := &file_keylane_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1533,7 +1626,7 @@ func (x *PurgeQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeQueueRequest.ProtoReflect.Descriptor instead.
 func (*PurgeQueueRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *PurgeQueueRequest) GetQueue() string {
@@ -1552,7 +1645,7 @@ type PurgeQueueResponse struct {
 
 func (x *PurgeQueueResponse) Reset() {
 	*x = PurgeQueueResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[18]
+	mi := &file_keylane_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1564,7 +1657,7 @@ func (x *PurgeQueueResponse) String() string {
 func (*PurgeQueueResponse) ProtoMessage() {}
 
 func (x *PurgeQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[18]
+	mi := &file_keylane_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1577,7 +1670,7 @@ func (x *PurgeQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeQueueResponse.ProtoReflect.Descriptor instead.
 func (*PurgeQueueResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *PurgeQueueResponse) GetPurged() uint64 {
@@ -1605,7 +1698,7 @@ type StoredEvent struct {
 
 func (x *StoredEvent) Reset() {
 	*x = StoredEvent{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[19]
+	mi := &file_keylane_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1617,7 +1710,7 @@ func (x *StoredEvent) String() string {
 func (*StoredEvent) ProtoMessage() {}
 
 func (x *StoredEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[19]
+	mi := &file_keylane_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1630,7 +1723,7 @@ func (x *StoredEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredEvent.ProtoReflect.Descriptor instead.
 func (*StoredEvent) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *StoredEvent) GetKey() string {
@@ -1702,7 +1795,7 @@ type PeekRequest struct {
 
 func (x *PeekRequest) Reset() {
 	*x = PeekRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[20]
+	mi := &file_keylane_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1714,7 +1807,7 @@ func (x *PeekRequest) String() string {
 func (*PeekRequest) ProtoMessage() {}
 
 func (x *PeekRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[20]
+	mi := &file_keylane_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1727,7 +1820,7 @@ func (x *PeekRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PeekRequest.ProtoReflect.Descriptor instead.
 func (*PeekRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *PeekRequest) GetQueue() string {
@@ -1768,7 +1861,7 @@ type PeekResponse struct {
 
 func (x *PeekResponse) Reset() {
 	*x = PeekResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[21]
+	mi := &file_keylane_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1780,7 +1873,7 @@ func (x *PeekResponse) String() string {
 func (*PeekResponse) ProtoMessage() {}
 
 func (x *PeekResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[21]
+	mi := &file_keylane_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1793,7 +1886,7 @@ func (x *PeekResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PeekResponse.ProtoReflect.Descriptor instead.
 func (*PeekResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *PeekResponse) GetEvents() []*StoredEvent {
@@ -1846,7 +1939,7 @@ type Key struct {
 
 func (x *Key) Reset() {
 	*x = Key{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[22]
+	mi := &file_keylane_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1858,7 +1951,7 @@ func (x *Key) String() string {
 func (*Key) ProtoMessage() {}
 
 func (x *Key) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[22]
+	mi := &file_keylane_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1871,7 +1964,7 @@ func (x *Key) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Key.ProtoReflect.Descriptor instead.
 func (*Key) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Key) GetKey() string {
@@ -2006,7 +2099,7 @@ type KeyLease struct {
 
 func (x *KeyLease) Reset() {
 	*x = KeyLease{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[23]
+	mi := &file_keylane_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2018,7 +2111,7 @@ func (x *KeyLease) String() string {
 func (*KeyLease) ProtoMessage() {}
 
 func (x *KeyLease) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[23]
+	mi := &file_keylane_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2031,7 +2124,7 @@ func (x *KeyLease) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KeyLease.ProtoReflect.Descriptor instead.
 func (*KeyLease) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *KeyLease) GetToken() uint64 {
@@ -2072,7 +2165,7 @@ type GetKeyRequest struct {
 
 func (x *GetKeyRequest) Reset() {
 	*x = GetKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[24]
+	mi := &file_keylane_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2084,7 +2177,7 @@ func (x *GetKeyRequest) String() string {
 func (*GetKeyRequest) ProtoMessage() {}
 
 func (x *GetKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[24]
+	mi := &file_keylane_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2097,7 +2190,7 @@ func (x *GetKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKeyRequest.ProtoReflect.Descriptor instead.
 func (*GetKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *GetKeyRequest) GetQueue() string {
@@ -2123,7 +2216,7 @@ type GetKeyResponse struct {
 
 func (x *GetKeyResponse) Reset() {
 	*x = GetKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[25]
+	mi := &file_keylane_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2135,7 +2228,7 @@ func (x *GetKeyResponse) String() string {
 func (*GetKeyResponse) ProtoMessage() {}
 
 func (x *GetKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[25]
+	mi := &file_keylane_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2148,7 +2241,7 @@ func (x *GetKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetKeyResponse.ProtoReflect.Descriptor instead.
 func (*GetKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *GetKeyResponse) GetKey() *Key {
@@ -2173,7 +2266,7 @@ type ListKeysRequest struct {
 
 func (x *ListKeysRequest) Reset() {
 	*x = ListKeysRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[26]
+	mi := &file_keylane_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2185,7 +2278,7 @@ func (x *ListKeysRequest) String() string {
 func (*ListKeysRequest) ProtoMessage() {}
 
 func (x *ListKeysRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[26]
+	mi := &file_keylane_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2198,7 +2291,7 @@ func (x *ListKeysRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListKeysRequest.ProtoReflect.Descriptor instead.
 func (*ListKeysRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ListKeysRequest) GetQueue() string {
@@ -2246,7 +2339,7 @@ type ListKeysResponse struct {
 
 func (x *ListKeysResponse) Reset() {
 	*x = ListKeysResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[27]
+	mi := &file_keylane_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2258,7 +2351,7 @@ func (x *ListKeysResponse) String() string {
 func (*ListKeysResponse) ProtoMessage() {}
 
 func (x *ListKeysResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[27]
+	mi := &file_keylane_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2271,7 +2364,7 @@ func (x *ListKeysResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListKeysResponse.ProtoReflect.Descriptor instead.
 func (*ListKeysResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ListKeysResponse) GetKeys() []*Key {
@@ -2300,7 +2393,7 @@ type ResumeKeyRequest struct {
 
 func (x *ResumeKeyRequest) Reset() {
 	*x = ResumeKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[28]
+	mi := &file_keylane_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2312,7 +2405,7 @@ func (x *ResumeKeyRequest) String() string {
 func (*ResumeKeyRequest) ProtoMessage() {}
 
 func (x *ResumeKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[28]
+	mi := &file_keylane_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2325,7 +2418,7 @@ func (x *ResumeKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeKeyRequest.ProtoReflect.Descriptor instead.
 func (*ResumeKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ResumeKeyRequest) GetQueue() string {
@@ -2359,7 +2452,7 @@ type ResumeKeyResponse struct {
 
 func (x *ResumeKeyResponse) Reset() {
 	*x = ResumeKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[29]
+	mi := &file_keylane_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2371,7 +2464,7 @@ func (x *ResumeKeyResponse) String() string {
 func (*ResumeKeyResponse) ProtoMessage() {}
 
 func (x *ResumeKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[29]
+	mi := &file_keylane_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2384,7 +2477,7 @@ func (x *ResumeKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeKeyResponse.ProtoReflect.Descriptor instead.
 func (*ResumeKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{29}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ResumeKeyResponse) GetResumed() uint64 {
@@ -2406,7 +2499,7 @@ type SkipKeyRequest struct {
 
 func (x *SkipKeyRequest) Reset() {
 	*x = SkipKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[30]
+	mi := &file_keylane_v1_admin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2418,7 +2511,7 @@ func (x *SkipKeyRequest) String() string {
 func (*SkipKeyRequest) ProtoMessage() {}
 
 func (x *SkipKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[30]
+	mi := &file_keylane_v1_admin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2431,7 +2524,7 @@ func (x *SkipKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SkipKeyRequest.ProtoReflect.Descriptor instead.
 func (*SkipKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{30}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *SkipKeyRequest) GetQueue() string {
@@ -2465,7 +2558,7 @@ type SkipKeyResponse struct {
 
 func (x *SkipKeyResponse) Reset() {
 	*x = SkipKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[31]
+	mi := &file_keylane_v1_admin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2477,7 +2570,7 @@ func (x *SkipKeyResponse) String() string {
 func (*SkipKeyResponse) ProtoMessage() {}
 
 func (x *SkipKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[31]
+	mi := &file_keylane_v1_admin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2490,7 +2583,7 @@ func (x *SkipKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SkipKeyResponse.ProtoReflect.Descriptor instead.
 func (*SkipKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{31}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *SkipKeyResponse) GetId() uint64 {
@@ -2516,7 +2609,7 @@ type ReplaceEventRequest struct {
 
 func (x *ReplaceEventRequest) Reset() {
 	*x = ReplaceEventRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[32]
+	mi := &file_keylane_v1_admin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2528,7 +2621,7 @@ func (x *ReplaceEventRequest) String() string {
 func (*ReplaceEventRequest) ProtoMessage() {}
 
 func (x *ReplaceEventRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[32]
+	mi := &file_keylane_v1_admin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2541,7 +2634,7 @@ func (x *ReplaceEventRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplaceEventRequest.ProtoReflect.Descriptor instead.
 func (*ReplaceEventRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{32}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ReplaceEventRequest) GetQueue() string {
@@ -2594,7 +2687,7 @@ type ReplaceEventResponse struct {
 
 func (x *ReplaceEventResponse) Reset() {
 	*x = ReplaceEventResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[33]
+	mi := &file_keylane_v1_admin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2606,7 +2699,7 @@ func (x *ReplaceEventResponse) String() string {
 func (*ReplaceEventResponse) ProtoMessage() {}
 
 func (x *ReplaceEventResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[33]
+	mi := &file_keylane_v1_admin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2619,7 +2712,7 @@ func (x *ReplaceEventResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplaceEventResponse.ProtoReflect.Descriptor instead.
 func (*ReplaceEventResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{33}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{34}
 }
 
 type PurgeKeyRequest struct {
@@ -2632,7 +2725,7 @@ type PurgeKeyRequest struct {
 
 func (x *PurgeKeyRequest) Reset() {
 	*x = PurgeKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[34]
+	mi := &file_keylane_v1_admin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2644,7 +2737,7 @@ func (x *PurgeKeyRequest) String() string {
 func (*PurgeKeyRequest) ProtoMessage() {}
 
 func (x *PurgeKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[34]
+	mi := &file_keylane_v1_admin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2657,7 +2750,7 @@ func (x *PurgeKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeKeyRequest.ProtoReflect.Descriptor instead.
 func (*PurgeKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{34}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *PurgeKeyRequest) GetQueue() string {
@@ -2683,7 +2776,7 @@ type PurgeKeyResponse struct {
 
 func (x *PurgeKeyResponse) Reset() {
 	*x = PurgeKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[35]
+	mi := &file_keylane_v1_admin_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2695,7 +2788,7 @@ func (x *PurgeKeyResponse) String() string {
 func (*PurgeKeyResponse) ProtoMessage() {}
 
 func (x *PurgeKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[35]
+	mi := &file_keylane_v1_admin_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2708,7 +2801,7 @@ func (x *PurgeKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeKeyResponse.ProtoReflect.Descriptor instead.
 func (*PurgeKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{35}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *PurgeKeyResponse) GetPurged() uint64 {
@@ -2730,7 +2823,7 @@ type BanKeyRequest struct {
 
 func (x *BanKeyRequest) Reset() {
 	*x = BanKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[36]
+	mi := &file_keylane_v1_admin_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2742,7 +2835,7 @@ func (x *BanKeyRequest) String() string {
 func (*BanKeyRequest) ProtoMessage() {}
 
 func (x *BanKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[36]
+	mi := &file_keylane_v1_admin_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2755,7 +2848,7 @@ func (x *BanKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BanKeyRequest.ProtoReflect.Descriptor instead.
 func (*BanKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{36}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *BanKeyRequest) GetQueue() string {
@@ -2787,7 +2880,7 @@ type BanKeyResponse struct {
 
 func (x *BanKeyResponse) Reset() {
 	*x = BanKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[37]
+	mi := &file_keylane_v1_admin_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2799,7 +2892,7 @@ func (x *BanKeyResponse) String() string {
 func (*BanKeyResponse) ProtoMessage() {}
 
 func (x *BanKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[37]
+	mi := &file_keylane_v1_admin_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2812,7 +2905,7 @@ func (x *BanKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BanKeyResponse.ProtoReflect.Descriptor instead.
 func (*BanKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{37}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{38}
 }
 
 type UnbanKeyRequest struct {
@@ -2825,7 +2918,7 @@ type UnbanKeyRequest struct {
 
 func (x *UnbanKeyRequest) Reset() {
 	*x = UnbanKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[38]
+	mi := &file_keylane_v1_admin_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2837,7 +2930,7 @@ func (x *UnbanKeyRequest) String() string {
 func (*UnbanKeyRequest) ProtoMessage() {}
 
 func (x *UnbanKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[38]
+	mi := &file_keylane_v1_admin_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2850,7 +2943,7 @@ func (x *UnbanKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnbanKeyRequest.ProtoReflect.Descriptor instead.
 func (*UnbanKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{38}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *UnbanKeyRequest) GetQueue() string {
@@ -2875,7 +2968,7 @@ type UnbanKeyResponse struct {
 
 func (x *UnbanKeyResponse) Reset() {
 	*x = UnbanKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[39]
+	mi := &file_keylane_v1_admin_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2887,7 +2980,7 @@ func (x *UnbanKeyResponse) String() string {
 func (*UnbanKeyResponse) ProtoMessage() {}
 
 func (x *UnbanKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[39]
+	mi := &file_keylane_v1_admin_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2900,7 +2993,7 @@ func (x *UnbanKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnbanKeyResponse.ProtoReflect.Descriptor instead.
 func (*UnbanKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{39}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{40}
 }
 
 type MoveKeyRequest struct {
@@ -2914,7 +3007,7 @@ type MoveKeyRequest struct {
 
 func (x *MoveKeyRequest) Reset() {
 	*x = MoveKeyRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[40]
+	mi := &file_keylane_v1_admin_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2926,7 +3019,7 @@ func (x *MoveKeyRequest) String() string {
 func (*MoveKeyRequest) ProtoMessage() {}
 
 func (x *MoveKeyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[40]
+	mi := &file_keylane_v1_admin_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2939,7 +3032,7 @@ func (x *MoveKeyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveKeyRequest.ProtoReflect.Descriptor instead.
 func (*MoveKeyRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{40}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *MoveKeyRequest) GetQueue() string {
@@ -2971,7 +3064,7 @@ type MoveKeyResponse struct {
 
 func (x *MoveKeyResponse) Reset() {
 	*x = MoveKeyResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[41]
+	mi := &file_keylane_v1_admin_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2983,7 +3076,7 @@ func (x *MoveKeyResponse) String() string {
 func (*MoveKeyResponse) ProtoMessage() {}
 
 func (x *MoveKeyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[41]
+	mi := &file_keylane_v1_admin_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2996,7 +3089,7 @@ func (x *MoveKeyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MoveKeyResponse.ProtoReflect.Descriptor instead.
 func (*MoveKeyResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{41}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{42}
 }
 
 type ClearKeyStateRequest struct {
@@ -3009,7 +3102,7 @@ type ClearKeyStateRequest struct {
 
 func (x *ClearKeyStateRequest) Reset() {
 	*x = ClearKeyStateRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[42]
+	mi := &file_keylane_v1_admin_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3021,7 +3114,7 @@ func (x *ClearKeyStateRequest) String() string {
 func (*ClearKeyStateRequest) ProtoMessage() {}
 
 func (x *ClearKeyStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[42]
+	mi := &file_keylane_v1_admin_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3034,7 +3127,7 @@ func (x *ClearKeyStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClearKeyStateRequest.ProtoReflect.Descriptor instead.
 func (*ClearKeyStateRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{42}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ClearKeyStateRequest) GetQueue() string {
@@ -3059,7 +3152,7 @@ type ClearKeyStateResponse struct {
 
 func (x *ClearKeyStateResponse) Reset() {
 	*x = ClearKeyStateResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[43]
+	mi := &file_keylane_v1_admin_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3071,7 +3164,7 @@ func (x *ClearKeyStateResponse) String() string {
 func (*ClearKeyStateResponse) ProtoMessage() {}
 
 func (x *ClearKeyStateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[43]
+	mi := &file_keylane_v1_admin_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3084,7 +3177,7 @@ func (x *ClearKeyStateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ClearKeyStateResponse.ProtoReflect.Descriptor instead.
 func (*ClearKeyStateResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{43}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{44}
 }
 
 type Tenant struct {
@@ -3114,7 +3207,7 @@ type Tenant struct {
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[44]
+	mi := &file_keylane_v1_admin_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3126,7 +3219,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[44]
+	mi := &file_keylane_v1_admin_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3139,7 +3232,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{44}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *Tenant) GetName() string {
@@ -3229,7 +3322,7 @@ type GetTenantRequest struct {
 
 func (x *GetTenantRequest) Reset() {
 	*x = GetTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[45]
+	mi := &file_keylane_v1_admin_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3241,7 +3334,7 @@ func (x *GetTenantRequest) String() string {
 func (*GetTenantRequest) ProtoMessage() {}
 
 func (x *GetTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[45]
+	mi := &file_keylane_v1_admin_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3254,7 +3347,7 @@ func (x *GetTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTenantRequest.ProtoReflect.Descriptor instead.
 func (*GetTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{45}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *GetTenantRequest) GetQueue() string {
@@ -3280,7 +3373,7 @@ type GetTenantResponse struct {
 
 func (x *GetTenantResponse) Reset() {
 	*x = GetTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[46]
+	mi := &file_keylane_v1_admin_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3292,7 +3385,7 @@ func (x *GetTenantResponse) String() string {
 func (*GetTenantResponse) ProtoMessage() {}
 
 func (x *GetTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[46]
+	mi := &file_keylane_v1_admin_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3305,7 +3398,7 @@ func (x *GetTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetTenantResponse.ProtoReflect.Descriptor instead.
 func (*GetTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{46}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *GetTenantResponse) GetTenant() *Tenant {
@@ -3330,7 +3423,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[47]
+	mi := &file_keylane_v1_admin_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3342,7 +3435,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[47]
+	mi := &file_keylane_v1_admin_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3355,7 +3448,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{47}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *ListTenantsRequest) GetQueue() string {
@@ -3403,7 +3496,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[48]
+	mi := &file_keylane_v1_admin_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3415,7 +3508,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[48]
+	mi := &file_keylane_v1_admin_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3428,7 +3521,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{48}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -3458,7 +3551,7 @@ type UpdateTenantRequest struct {
 
 func (x *UpdateTenantRequest) Reset() {
 	*x = UpdateTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[49]
+	mi := &file_keylane_v1_admin_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3470,7 +3563,7 @@ func (x *UpdateTenantRequest) String() string {
 func (*UpdateTenantRequest) ProtoMessage() {}
 
 func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[49]
+	mi := &file_keylane_v1_admin_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3483,7 +3576,7 @@ func (x *UpdateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantRequest.ProtoReflect.Descriptor instead.
 func (*UpdateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{49}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *UpdateTenantRequest) GetQueue() string {
@@ -3516,7 +3609,7 @@ type UpdateTenantResponse struct {
 
 func (x *UpdateTenantResponse) Reset() {
 	*x = UpdateTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[50]
+	mi := &file_keylane_v1_admin_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3528,7 +3621,7 @@ func (x *UpdateTenantResponse) String() string {
 func (*UpdateTenantResponse) ProtoMessage() {}
 
 func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[50]
+	mi := &file_keylane_v1_admin_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3541,7 +3634,7 @@ func (x *UpdateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateTenantResponse.ProtoReflect.Descriptor instead.
 func (*UpdateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{50}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *UpdateTenantResponse) GetTenant() *Tenant {
@@ -3561,7 +3654,7 @@ type PauseTenantRequest struct {
 
 func (x *PauseTenantRequest) Reset() {
 	*x = PauseTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[51]
+	mi := &file_keylane_v1_admin_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3573,7 +3666,7 @@ func (x *PauseTenantRequest) String() string {
 func (*PauseTenantRequest) ProtoMessage() {}
 
 func (x *PauseTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[51]
+	mi := &file_keylane_v1_admin_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3586,7 +3679,7 @@ func (x *PauseTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseTenantRequest.ProtoReflect.Descriptor instead.
 func (*PauseTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{51}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *PauseTenantRequest) GetQueue() string {
@@ -3611,7 +3704,7 @@ type PauseTenantResponse struct {
 
 func (x *PauseTenantResponse) Reset() {
 	*x = PauseTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[52]
+	mi := &file_keylane_v1_admin_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3623,7 +3716,7 @@ func (x *PauseTenantResponse) String() string {
 func (*PauseTenantResponse) ProtoMessage() {}
 
 func (x *PauseTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[52]
+	mi := &file_keylane_v1_admin_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3636,7 +3729,7 @@ func (x *PauseTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PauseTenantResponse.ProtoReflect.Descriptor instead.
 func (*PauseTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{52}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{53}
 }
 
 type ResumeTenantRequest struct {
@@ -3649,7 +3742,7 @@ type ResumeTenantRequest struct {
 
 func (x *ResumeTenantRequest) Reset() {
 	*x = ResumeTenantRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[53]
+	mi := &file_keylane_v1_admin_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3661,7 +3754,7 @@ func (x *ResumeTenantRequest) String() string {
 func (*ResumeTenantRequest) ProtoMessage() {}
 
 func (x *ResumeTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[53]
+	mi := &file_keylane_v1_admin_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3674,7 +3767,7 @@ func (x *ResumeTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeTenantRequest.ProtoReflect.Descriptor instead.
 func (*ResumeTenantRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{53}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *ResumeTenantRequest) GetQueue() string {
@@ -3699,7 +3792,7 @@ type ResumeTenantResponse struct {
 
 func (x *ResumeTenantResponse) Reset() {
 	*x = ResumeTenantResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[54]
+	mi := &file_keylane_v1_admin_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3711,7 +3804,7 @@ func (x *ResumeTenantResponse) String() string {
 func (*ResumeTenantResponse) ProtoMessage() {}
 
 func (x *ResumeTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[54]
+	mi := &file_keylane_v1_admin_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3724,7 +3817,7 @@ func (x *ResumeTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeTenantResponse.ProtoReflect.Descriptor instead.
 func (*ResumeTenantResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{54}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{55}
 }
 
 // A timer as operators see it.
@@ -3743,7 +3836,7 @@ type StoredTimer struct {
 
 func (x *StoredTimer) Reset() {
 	*x = StoredTimer{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[55]
+	mi := &file_keylane_v1_admin_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3755,7 +3848,7 @@ func (x *StoredTimer) String() string {
 func (*StoredTimer) ProtoMessage() {}
 
 func (x *StoredTimer) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[55]
+	mi := &file_keylane_v1_admin_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3768,7 +3861,7 @@ func (x *StoredTimer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredTimer.ProtoReflect.Descriptor instead.
 func (*StoredTimer) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{55}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *StoredTimer) GetKey() string {
@@ -3819,7 +3912,7 @@ type ListTimersRequest struct {
 
 func (x *ListTimersRequest) Reset() {
 	*x = ListTimersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[56]
+	mi := &file_keylane_v1_admin_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3831,7 +3924,7 @@ func (x *ListTimersRequest) String() string {
 func (*ListTimersRequest) ProtoMessage() {}
 
 func (x *ListTimersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[56]
+	mi := &file_keylane_v1_admin_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3844,7 +3937,7 @@ func (x *ListTimersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimersRequest.ProtoReflect.Descriptor instead.
 func (*ListTimersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{56}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *ListTimersRequest) GetQueue() string {
@@ -3885,7 +3978,7 @@ type ListTimersResponse struct {
 
 func (x *ListTimersResponse) Reset() {
 	*x = ListTimersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[57]
+	mi := &file_keylane_v1_admin_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3897,7 +3990,7 @@ func (x *ListTimersResponse) String() string {
 func (*ListTimersResponse) ProtoMessage() {}
 
 func (x *ListTimersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[57]
+	mi := &file_keylane_v1_admin_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3910,7 +4003,7 @@ func (x *ListTimersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimersResponse.ProtoReflect.Descriptor instead.
 func (*ListTimersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{57}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *ListTimersResponse) GetTimers() []*StoredTimer {
@@ -3950,7 +4043,7 @@ type Schedule struct {
 
 func (x *Schedule) Reset() {
 	*x = Schedule{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[58]
+	mi := &file_keylane_v1_admin_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3962,7 +4055,7 @@ func (x *Schedule) String() string {
 func (*Schedule) ProtoMessage() {}
 
 func (x *Schedule) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[58]
+	mi := &file_keylane_v1_admin_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3975,7 +4068,7 @@ func (x *Schedule) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Schedule.ProtoReflect.Descriptor instead.
 func (*Schedule) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{58}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *Schedule) GetName() string {
@@ -4037,7 +4130,7 @@ type CreateScheduleRequest struct {
 
 func (x *CreateScheduleRequest) Reset() {
 	*x = CreateScheduleRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[59]
+	mi := &file_keylane_v1_admin_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4049,7 +4142,7 @@ func (x *CreateScheduleRequest) String() string {
 func (*CreateScheduleRequest) ProtoMessage() {}
 
 func (x *CreateScheduleRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[59]
+	mi := &file_keylane_v1_admin_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4062,7 +4155,7 @@ func (x *CreateScheduleRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateScheduleRequest.ProtoReflect.Descriptor instead.
 func (*CreateScheduleRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{59}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *CreateScheduleRequest) GetQueue() string {
@@ -4088,7 +4181,7 @@ type CreateScheduleResponse struct {
 
 func (x *CreateScheduleResponse) Reset() {
 	*x = CreateScheduleResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[60]
+	mi := &file_keylane_v1_admin_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4100,7 +4193,7 @@ func (x *CreateScheduleResponse) String() string {
 func (*CreateScheduleResponse) ProtoMessage() {}
 
 func (x *CreateScheduleResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[60]
+	mi := &file_keylane_v1_admin_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4113,7 +4206,7 @@ func (x *CreateScheduleResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateScheduleResponse.ProtoReflect.Descriptor instead.
 func (*CreateScheduleResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{60}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *CreateScheduleResponse) GetSchedule() *Schedule {
@@ -4136,7 +4229,7 @@ type ListSchedulesRequest struct {
 
 func (x *ListSchedulesRequest) Reset() {
 	*x = ListSchedulesRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[61]
+	mi := &file_keylane_v1_admin_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4148,7 +4241,7 @@ func (x *ListSchedulesRequest) String() string {
 func (*ListSchedulesRequest) ProtoMessage() {}
 
 func (x *ListSchedulesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[61]
+	mi := &file_keylane_v1_admin_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4161,7 +4254,7 @@ func (x *ListSchedulesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSchedulesRequest.ProtoReflect.Descriptor instead.
 func (*ListSchedulesRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{61}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{62}
 }
 
 func (x *ListSchedulesRequest) GetQueue() string {
@@ -4202,7 +4295,7 @@ type ListSchedulesResponse struct {
 
 func (x *ListSchedulesResponse) Reset() {
 	*x = ListSchedulesResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[62]
+	mi := &file_keylane_v1_admin_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4214,7 +4307,7 @@ func (x *ListSchedulesResponse) String() string {
 func (*ListSchedulesResponse) ProtoMessage() {}
 
 func (x *ListSchedulesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[62]
+	mi := &file_keylane_v1_admin_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4227,7 +4320,7 @@ func (x *ListSchedulesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSchedulesResponse.ProtoReflect.Descriptor instead.
 func (*ListSchedulesResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{62}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *ListSchedulesResponse) GetSchedules() []*Schedule {
@@ -4254,7 +4347,7 @@ type DeleteScheduleRequest struct {
 
 func (x *DeleteScheduleRequest) Reset() {
 	*x = DeleteScheduleRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[63]
+	mi := &file_keylane_v1_admin_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4266,7 +4359,7 @@ func (x *DeleteScheduleRequest) String() string {
 func (*DeleteScheduleRequest) ProtoMessage() {}
 
 func (x *DeleteScheduleRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[63]
+	mi := &file_keylane_v1_admin_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4279,7 +4372,7 @@ func (x *DeleteScheduleRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteScheduleRequest.ProtoReflect.Descriptor instead.
 func (*DeleteScheduleRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{63}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *DeleteScheduleRequest) GetQueue() string {
@@ -4306,7 +4399,7 @@ type DeleteScheduleResponse struct {
 
 func (x *DeleteScheduleResponse) Reset() {
 	*x = DeleteScheduleResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[64]
+	mi := &file_keylane_v1_admin_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4318,7 +4411,7 @@ func (x *DeleteScheduleResponse) String() string {
 func (*DeleteScheduleResponse) ProtoMessage() {}
 
 func (x *DeleteScheduleResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[64]
+	mi := &file_keylane_v1_admin_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4331,7 +4424,7 @@ func (x *DeleteScheduleResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeleteScheduleResponse.ProtoReflect.Descriptor instead.
 func (*DeleteScheduleResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{64}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{65}
 }
 
 func (x *DeleteScheduleResponse) GetDeleted() bool {
@@ -4354,7 +4447,7 @@ type Assignment struct {
 
 func (x *Assignment) Reset() {
 	*x = Assignment{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[65]
+	mi := &file_keylane_v1_admin_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4366,7 +4459,7 @@ func (x *Assignment) String() string {
 func (*Assignment) ProtoMessage() {}
 
 func (x *Assignment) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[65]
+	mi := &file_keylane_v1_admin_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4379,7 +4472,7 @@ func (x *Assignment) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Assignment.ProtoReflect.Descriptor instead.
 func (*Assignment) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{65}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{66}
 }
 
 func (x *Assignment) GetKey() string {
@@ -4424,7 +4517,7 @@ type ListAssignmentsRequest struct {
 
 func (x *ListAssignmentsRequest) Reset() {
 	*x = ListAssignmentsRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[66]
+	mi := &file_keylane_v1_admin_proto_msgTypes[67]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4436,7 +4529,7 @@ func (x *ListAssignmentsRequest) String() string {
 func (*ListAssignmentsRequest) ProtoMessage() {}
 
 func (x *ListAssignmentsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[66]
+	mi := &file_keylane_v1_admin_proto_msgTypes[67]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4449,7 +4542,7 @@ func (x *ListAssignmentsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAssignmentsRequest.ProtoReflect.Descriptor instead.
 func (*ListAssignmentsRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{66}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{67}
 }
 
 func (x *ListAssignmentsRequest) GetQueue() string {
@@ -4497,7 +4590,7 @@ type ListAssignmentsResponse struct {
 
 func (x *ListAssignmentsResponse) Reset() {
 	*x = ListAssignmentsResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[67]
+	mi := &file_keylane_v1_admin_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4509,7 +4602,7 @@ func (x *ListAssignmentsResponse) String() string {
 func (*ListAssignmentsResponse) ProtoMessage() {}
 
 func (x *ListAssignmentsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[67]
+	mi := &file_keylane_v1_admin_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4522,7 +4615,7 @@ func (x *ListAssignmentsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListAssignmentsResponse.ProtoReflect.Descriptor instead.
 func (*ListAssignmentsResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{67}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{68}
 }
 
 func (x *ListAssignmentsResponse) GetAssignments() []*Assignment {
@@ -4564,7 +4657,7 @@ type Worker struct {
 
 func (x *Worker) Reset() {
 	*x = Worker{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[68]
+	mi := &file_keylane_v1_admin_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4576,7 +4669,7 @@ func (x *Worker) String() string {
 func (*Worker) ProtoMessage() {}
 
 func (x *Worker) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[68]
+	mi := &file_keylane_v1_admin_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4589,7 +4682,7 @@ func (x *Worker) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Worker.ProtoReflect.Descriptor instead.
 func (*Worker) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{68}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{69}
 }
 
 func (x *Worker) GetName() string {
@@ -4687,7 +4780,7 @@ type ListWorkersRequest struct {
 
 func (x *ListWorkersRequest) Reset() {
 	*x = ListWorkersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[69]
+	mi := &file_keylane_v1_admin_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4699,7 +4792,7 @@ func (x *ListWorkersRequest) String() string {
 func (*ListWorkersRequest) ProtoMessage() {}
 
 func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[69]
+	mi := &file_keylane_v1_admin_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4712,7 +4805,7 @@ func (x *ListWorkersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersRequest.ProtoReflect.Descriptor instead.
 func (*ListWorkersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{69}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{70}
 }
 
 func (x *ListWorkersRequest) GetQueue() string {
@@ -4746,7 +4839,7 @@ type ListWorkersResponse struct {
 
 func (x *ListWorkersResponse) Reset() {
 	*x = ListWorkersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[70]
+	mi := &file_keylane_v1_admin_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4758,7 +4851,7 @@ func (x *ListWorkersResponse) String() string {
 func (*ListWorkersResponse) ProtoMessage() {}
 
 func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[70]
+	mi := &file_keylane_v1_admin_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4771,7 +4864,7 @@ func (x *ListWorkersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListWorkersResponse.ProtoReflect.Descriptor instead.
 func (*ListWorkersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{70}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{71}
 }
 
 func (x *ListWorkersResponse) GetWorkers() []*Worker {
@@ -4799,7 +4892,7 @@ type DrainWorkerRequest struct {
 
 func (x *DrainWorkerRequest) Reset() {
 	*x = DrainWorkerRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[71]
+	mi := &file_keylane_v1_admin_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4811,7 +4904,7 @@ func (x *DrainWorkerRequest) String() string {
 func (*DrainWorkerRequest) ProtoMessage() {}
 
 func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[71]
+	mi := &file_keylane_v1_admin_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4824,7 +4917,7 @@ func (x *DrainWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerRequest.ProtoReflect.Descriptor instead.
 func (*DrainWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{71}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{72}
 }
 
 func (x *DrainWorkerRequest) GetQueue() string {
@@ -4849,7 +4942,7 @@ type DrainWorkerResponse struct {
 
 func (x *DrainWorkerResponse) Reset() {
 	*x = DrainWorkerResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[72]
+	mi := &file_keylane_v1_admin_proto_msgTypes[73]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4861,7 +4954,7 @@ func (x *DrainWorkerResponse) String() string {
 func (*DrainWorkerResponse) ProtoMessage() {}
 
 func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[72]
+	mi := &file_keylane_v1_admin_proto_msgTypes[73]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4874,7 +4967,7 @@ func (x *DrainWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainWorkerResponse.ProtoReflect.Descriptor instead.
 func (*DrainWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{72}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{73}
 }
 
 type EvictWorkerRequest struct {
@@ -4888,7 +4981,7 @@ type EvictWorkerRequest struct {
 
 func (x *EvictWorkerRequest) Reset() {
 	*x = EvictWorkerRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[73]
+	mi := &file_keylane_v1_admin_proto_msgTypes[74]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4900,7 +4993,7 @@ func (x *EvictWorkerRequest) String() string {
 func (*EvictWorkerRequest) ProtoMessage() {}
 
 func (x *EvictWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[73]
+	mi := &file_keylane_v1_admin_proto_msgTypes[74]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4913,7 +5006,7 @@ func (x *EvictWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EvictWorkerRequest.ProtoReflect.Descriptor instead.
 func (*EvictWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{73}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{74}
 }
 
 func (x *EvictWorkerRequest) GetQueue() string {
@@ -4938,7 +5031,7 @@ type EvictWorkerResponse struct {
 
 func (x *EvictWorkerResponse) Reset() {
 	*x = EvictWorkerResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[74]
+	mi := &file_keylane_v1_admin_proto_msgTypes[75]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4950,7 +5043,7 @@ func (x *EvictWorkerResponse) String() string {
 func (*EvictWorkerResponse) ProtoMessage() {}
 
 func (x *EvictWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[74]
+	mi := &file_keylane_v1_admin_proto_msgTypes[75]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4963,7 +5056,7 @@ func (x *EvictWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EvictWorkerResponse.ProtoReflect.Descriptor instead.
 func (*EvictWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{74}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{75}
 }
 
 type DeadLetter struct {
@@ -4982,7 +5075,7 @@ type DeadLetter struct {
 
 func (x *DeadLetter) Reset() {
 	*x = DeadLetter{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[75]
+	mi := &file_keylane_v1_admin_proto_msgTypes[76]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4994,7 +5087,7 @@ func (x *DeadLetter) String() string {
 func (*DeadLetter) ProtoMessage() {}
 
 func (x *DeadLetter) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[75]
+	mi := &file_keylane_v1_admin_proto_msgTypes[76]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5007,7 +5100,7 @@ func (x *DeadLetter) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeadLetter.ProtoReflect.Descriptor instead.
 func (*DeadLetter) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{75}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{76}
 }
 
 func (x *DeadLetter) GetKey() string {
@@ -5064,7 +5157,7 @@ type ListDeadLettersRequest struct {
 
 func (x *ListDeadLettersRequest) Reset() {
 	*x = ListDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[76]
+	mi := &file_keylane_v1_admin_proto_msgTypes[77]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5076,7 +5169,7 @@ func (x *ListDeadLettersRequest) String() string {
 func (*ListDeadLettersRequest) ProtoMessage() {}
 
 func (x *ListDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[76]
+	mi := &file_keylane_v1_admin_proto_msgTypes[77]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5089,7 +5182,7 @@ func (x *ListDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*ListDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{76}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{77}
 }
 
 func (x *ListDeadLettersRequest) GetQueue() string {
@@ -5130,7 +5223,7 @@ type ListDeadLettersResponse struct {
 
 func (x *ListDeadLettersResponse) Reset() {
 	*x = ListDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[77]
+	mi := &file_keylane_v1_admin_proto_msgTypes[78]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5142,7 +5235,7 @@ func (x *ListDeadLettersResponse) String() string {
 func (*ListDeadLettersResponse) ProtoMessage() {}
 
 func (x *ListDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[77]
+	mi := &file_keylane_v1_admin_proto_msgTypes[78]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5155,7 +5248,7 @@ func (x *ListDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*ListDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{77}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{78}
 }
 
 func (x *ListDeadLettersResponse) GetDeadLetters() []*DeadLetter {
@@ -5182,7 +5275,7 @@ type GetDeadLetterRequest struct {
 
 func (x *GetDeadLetterRequest) Reset() {
 	*x = GetDeadLetterRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[78]
+	mi := &file_keylane_v1_admin_proto_msgTypes[79]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5194,7 +5287,7 @@ func (x *GetDeadLetterRequest) String() string {
 func (*GetDeadLetterRequest) ProtoMessage() {}
 
 func (x *GetDeadLetterRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[78]
+	mi := &file_keylane_v1_admin_proto_msgTypes[79]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5207,7 +5300,7 @@ func (x *GetDeadLetterRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDeadLetterRequest.ProtoReflect.Descriptor instead.
 func (*GetDeadLetterRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{78}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{79}
 }
 
 func (x *GetDeadLetterRequest) GetQueue() string {
@@ -5234,7 +5327,7 @@ type GetDeadLetterResponse struct {
 
 func (x *GetDeadLetterResponse) Reset() {
 	*x = GetDeadLetterResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[79]
+	mi := &file_keylane_v1_admin_proto_msgTypes[80]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5246,7 +5339,7 @@ func (x *GetDeadLetterResponse) String() string {
 func (*GetDeadLetterResponse) ProtoMessage() {}
 
 func (x *GetDeadLetterResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[79]
+	mi := &file_keylane_v1_admin_proto_msgTypes[80]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5259,7 +5352,7 @@ func (x *GetDeadLetterResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDeadLetterResponse.ProtoReflect.Descriptor instead.
 func (*GetDeadLetterResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{79}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{80}
 }
 
 func (x *GetDeadLetterResponse) GetDeadLetter() *DeadLetter {
@@ -5291,7 +5384,7 @@ type DeadLetterSelection struct {
 
 func (x *DeadLetterSelection) Reset() {
 	*x = DeadLetterSelection{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[80]
+	mi := &file_keylane_v1_admin_proto_msgTypes[81]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5303,7 +5396,7 @@ func (x *DeadLetterSelection) String() string {
 func (*DeadLetterSelection) ProtoMessage() {}
 
 func (x *DeadLetterSelection) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[80]
+	mi := &file_keylane_v1_admin_proto_msgTypes[81]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5316,7 +5409,7 @@ func (x *DeadLetterSelection) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DeadLetterSelection.ProtoReflect.Descriptor instead.
 func (*DeadLetterSelection) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{80}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{81}
 }
 
 func (x *DeadLetterSelection) GetWhich() isDeadLetterSelection_Which {
@@ -5385,7 +5478,7 @@ type RedriveDeadLettersRequest struct {
 
 func (x *RedriveDeadLettersRequest) Reset() {
 	*x = RedriveDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[81]
+	mi := &file_keylane_v1_admin_proto_msgTypes[82]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5397,7 +5490,7 @@ func (x *RedriveDeadLettersRequest) String() string {
 func (*RedriveDeadLettersRequest) ProtoMessage() {}
 
 func (x *RedriveDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[81]
+	mi := &file_keylane_v1_admin_proto_msgTypes[82]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5410,7 +5503,7 @@ func (x *RedriveDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RedriveDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*RedriveDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{81}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{82}
 }
 
 func (x *RedriveDeadLettersRequest) GetQueue() string {
@@ -5436,7 +5529,7 @@ type RedriveDeadLettersResponse struct {
 
 func (x *RedriveDeadLettersResponse) Reset() {
 	*x = RedriveDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[82]
+	mi := &file_keylane_v1_admin_proto_msgTypes[83]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5448,7 +5541,7 @@ func (x *RedriveDeadLettersResponse) String() string {
 func (*RedriveDeadLettersResponse) ProtoMessage() {}
 
 func (x *RedriveDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[82]
+	mi := &file_keylane_v1_admin_proto_msgTypes[83]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5461,7 +5554,7 @@ func (x *RedriveDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RedriveDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*RedriveDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{82}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{83}
 }
 
 func (x *RedriveDeadLettersResponse) GetRedriven() uint64 {
@@ -5481,7 +5574,7 @@ type PurgeDeadLettersRequest struct {
 
 func (x *PurgeDeadLettersRequest) Reset() {
 	*x = PurgeDeadLettersRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[83]
+	mi := &file_keylane_v1_admin_proto_msgTypes[84]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5493,7 +5586,7 @@ func (x *PurgeDeadLettersRequest) String() string {
 func (*PurgeDeadLettersRequest) ProtoMessage() {}
 
 func (x *PurgeDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[83]
+	mi := &file_keylane_v1_admin_proto_msgTypes[84]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5506,7 +5599,7 @@ func (x *PurgeDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*PurgeDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{83}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{84}
 }
 
 func (x *PurgeDeadLettersRequest) GetQueue() string {
@@ -5532,7 +5625,7 @@ type PurgeDeadLettersResponse struct {
 
 func (x *PurgeDeadLettersResponse) Reset() {
 	*x = PurgeDeadLettersResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[84]
+	mi := &file_keylane_v1_admin_proto_msgTypes[85]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5544,7 +5637,7 @@ func (x *PurgeDeadLettersResponse) String() string {
 func (*PurgeDeadLettersResponse) ProtoMessage() {}
 
 func (x *PurgeDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[84]
+	mi := &file_keylane_v1_admin_proto_msgTypes[85]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5557,7 +5650,7 @@ func (x *PurgeDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*PurgeDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{84}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{85}
 }
 
 func (x *PurgeDeadLettersResponse) GetPurged() uint64 {
@@ -5585,7 +5678,7 @@ type Source struct {
 
 func (x *Source) Reset() {
 	*x = Source{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[85]
+	mi := &file_keylane_v1_admin_proto_msgTypes[86]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5597,7 +5690,7 @@ func (x *Source) String() string {
 func (*Source) ProtoMessage() {}
 
 func (x *Source) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[85]
+	mi := &file_keylane_v1_admin_proto_msgTypes[86]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5610,7 +5703,7 @@ func (x *Source) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Source.ProtoReflect.Descriptor instead.
 func (*Source) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{85}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{86}
 }
 
 func (x *Source) GetName() string {
@@ -5654,7 +5747,7 @@ type ListSourcesRequest struct {
 
 func (x *ListSourcesRequest) Reset() {
 	*x = ListSourcesRequest{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[86]
+	mi := &file_keylane_v1_admin_proto_msgTypes[87]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5666,7 +5759,7 @@ func (x *ListSourcesRequest) String() string {
 func (*ListSourcesRequest) ProtoMessage() {}
 
 func (x *ListSourcesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[86]
+	mi := &file_keylane_v1_admin_proto_msgTypes[87]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5679,7 +5772,7 @@ func (x *ListSourcesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSourcesRequest.ProtoReflect.Descriptor instead.
 func (*ListSourcesRequest) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{86}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{87}
 }
 
 func (x *ListSourcesRequest) GetQueue() string {
@@ -5720,7 +5813,7 @@ type ListSourcesResponse struct {
 
 func (x *ListSourcesResponse) Reset() {
 	*x = ListSourcesResponse{}
-	mi := &file_keylane_v1_admin_proto_msgTypes[87]
+	mi := &file_keylane_v1_admin_proto_msgTypes[88]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5732,7 +5825,7 @@ func (x *ListSourcesResponse) String() string {
 func (*ListSourcesResponse) ProtoMessage() {}
 
 func (x *ListSourcesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_keylane_v1_admin_proto_msgTypes[87]
+	mi := &file_keylane_v1_admin_proto_msgTypes[88]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5745,7 +5838,7 @@ func (x *ListSourcesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListSourcesResponse.ProtoReflect.Descriptor instead.
 func (*ListSourcesResponse) Descriptor() ([]byte, []int) {
-	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{87}
+	return file_keylane_v1_admin_proto_rawDescGZIP(), []int{88}
 }
 
 func (x *ListSourcesResponse) GetSources() []*Source {
@@ -5767,7 +5860,7 @@ var File_keylane_v1_admin_proto protoreflect.FileDescriptor
 const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x16keylane/v1/admin.proto\x12\n" +
-	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x90\x06\n" +
+	"keylane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbc\x06\n" +
 	"\x05Queue\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12;\n" +
 	"\bsettings\x18\x02 \x03(\v2\x1f.keylane.v1.Queue.SettingsEntryR\bsettings\x12\x16\n" +
@@ -5795,10 +5888,18 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\tschedules\x18\x13 \x01(\x04R\tschedules\x12\x18\n" +
 	"\atenants\x18\x14 \x01(\x04R\atenants\x12\x16\n" +
 	"\x06outbox\x18\x15 \x01(\x04R\x06outbox\x122\n" +
-	"\atargets\x18\x16 \x03(\v2\x18.keylane.v1.OutboxTargetR\atargets\x1a;\n" +
+	"\atargets\x18\x16 \x03(\v2\x18.keylane.v1.OutboxTargetR\atargets\x12*\n" +
+	"\x06growth\x18\x17 \x01(\v2\x12.keylane.v1.GrowthR\x06growth\x1a;\n" +
 	"\rSettingsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xab\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x95\x01\n" +
+	"\x06Growth\x12\x1f\n" +
+	"\vfrom_shards\x18\x01 \x01(\rR\n" +
+	"fromShards\x12\x1b\n" +
+	"\tto_shards\x18\x02 \x01(\rR\btoShards\x12\x16\n" +
+	"\x06moving\x18\x03 \x01(\bR\x06moving\x12\x18\n" +
+	"\apercent\x18\x04 \x01(\rR\apercent\x12\x1b\n" +
+	"\twaits_for\x18\x05 \x01(\tR\bwaitsFor\"\xab\x01\n" +
 	"\fOutboxTarget\x12\x14\n" +
 	"\x05queue\x18\x01 \x01(\tR\x05queue\x12\x16\n" +
 	"\x06events\x18\x02 \x01(\x04R\x06events\x12\x14\n" +
@@ -6177,7 +6278,7 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"page_token\x18\x04 \x01(\tR\tpageToken\"k\n" +
 	"\x13ListSourcesResponse\x12,\n" +
 	"\asources\x18\x01 \x03(\v2\x12.keylane.v1.SourceR\asources\x12&\n" +
-	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\xaf\x03\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken*\xc6\x03\n" +
 	"\tKeyStatus\x12\x1a\n" +
 	"\x16KEY_STATUS_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10KEY_STATUS_EMPTY\x10\x01\x12\x14\n" +
@@ -6196,7 +6297,8 @@ const file_keylane_v1_admin_proto_rawDesc = "" +
 	"\x14KEY_STATUS_IN_FLIGHT\x10\r\x12\x18\n" +
 	"\x14KEY_STATUS_DEBOUNCED\x10\x0e\x12\x16\n" +
 	"\x12KEY_STATUS_LIMITED\x10\x0f\x12\x1a\n" +
-	"\x16KEY_STATUS_OUTBOX_FULL\x10\x10*\xd6\x01\n" +
+	"\x16KEY_STATUS_OUTBOX_FULL\x10\x10\x12\x15\n" +
+	"\x11KEY_STATUS_MOVING\x10\x11*\xd6\x01\n" +
 	"\x05Limit\x12\x15\n" +
 	"\x11LIMIT_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13LIMIT_TENANT_PAUSED\x10\x01\x12\x1a\n" +
@@ -6277,7 +6379,7 @@ func file_keylane_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_keylane_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_keylane_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 95)
+var file_keylane_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 96)
 var file_keylane_v1_admin_proto_goTypes = []any{
 	(KeyStatus)(0),                     // 0: keylane.v1.KeyStatus
 	(Limit)(0),                         // 1: keylane.v1.Limit
@@ -6285,239 +6387,241 @@ var file_keylane_v1_admin_proto_goTypes = []any{
 	(TenantOrder)(0),                   // 3: keylane.v1.TenantOrder
 	(WorkerStatus)(0),                  // 4: keylane.v1.WorkerStatus
 	(*Queue)(nil),                      // 5: keylane.v1.Queue
-	(*OutboxTarget)(nil),               // 6: keylane.v1.OutboxTarget
-	(*QueueCounters)(nil),              // 7: keylane.v1.QueueCounters
-	(*CreateQueueRequest)(nil),         // 8: keylane.v1.CreateQueueRequest
-	(*CreateQueueResponse)(nil),        // 9: keylane.v1.CreateQueueResponse
-	(*UpdateQueueRequest)(nil),         // 10: keylane.v1.UpdateQueueRequest
-	(*UpdateQueueResponse)(nil),        // 11: keylane.v1.UpdateQueueResponse
-	(*GetQueueRequest)(nil),            // 12: keylane.v1.GetQueueRequest
-	(*GetQueueResponse)(nil),           // 13: keylane.v1.GetQueueResponse
-	(*ListQueuesRequest)(nil),          // 14: keylane.v1.ListQueuesRequest
-	(*ListQueuesResponse)(nil),         // 15: keylane.v1.ListQueuesResponse
-	(*DeleteQueueRequest)(nil),         // 16: keylane.v1.DeleteQueueRequest
-	(*DeleteQueueResponse)(nil),        // 17: keylane.v1.DeleteQueueResponse
-	(*PauseQueueRequest)(nil),          // 18: keylane.v1.PauseQueueRequest
-	(*PauseQueueResponse)(nil),         // 19: keylane.v1.PauseQueueResponse
-	(*ResumeQueueRequest)(nil),         // 20: keylane.v1.ResumeQueueRequest
-	(*ResumeQueueResponse)(nil),        // 21: keylane.v1.ResumeQueueResponse
-	(*PurgeQueueRequest)(nil),          // 22: keylane.v1.PurgeQueueRequest
-	(*PurgeQueueResponse)(nil),         // 23: keylane.v1.PurgeQueueResponse
-	(*StoredEvent)(nil),                // 24: keylane.v1.StoredEvent
-	(*PeekRequest)(nil),                // 25: keylane.v1.PeekRequest
-	(*PeekResponse)(nil),               // 26: keylane.v1.PeekResponse
-	(*Key)(nil),                        // 27: keylane.v1.Key
-	(*KeyLease)(nil),                   // 28: keylane.v1.KeyLease
-	(*GetKeyRequest)(nil),              // 29: keylane.v1.GetKeyRequest
-	(*GetKeyResponse)(nil),             // 30: keylane.v1.GetKeyResponse
-	(*ListKeysRequest)(nil),            // 31: keylane.v1.ListKeysRequest
-	(*ListKeysResponse)(nil),           // 32: keylane.v1.ListKeysResponse
-	(*ResumeKeyRequest)(nil),           // 33: keylane.v1.ResumeKeyRequest
-	(*ResumeKeyResponse)(nil),          // 34: keylane.v1.ResumeKeyResponse
-	(*SkipKeyRequest)(nil),             // 35: keylane.v1.SkipKeyRequest
-	(*SkipKeyResponse)(nil),            // 36: keylane.v1.SkipKeyResponse
-	(*ReplaceEventRequest)(nil),        // 37: keylane.v1.ReplaceEventRequest
-	(*ReplaceEventResponse)(nil),       // 38: keylane.v1.ReplaceEventResponse
-	(*PurgeKeyRequest)(nil),            // 39: keylane.v1.PurgeKeyRequest
-	(*PurgeKeyResponse)(nil),           // 40: keylane.v1.PurgeKeyResponse
-	(*BanKeyRequest)(nil),              // 41: keylane.v1.BanKeyRequest
-	(*BanKeyResponse)(nil),             // 42: keylane.v1.BanKeyResponse
-	(*UnbanKeyRequest)(nil),            // 43: keylane.v1.UnbanKeyRequest
-	(*UnbanKeyResponse)(nil),           // 44: keylane.v1.UnbanKeyResponse
-	(*MoveKeyRequest)(nil),             // 45: keylane.v1.MoveKeyRequest
-	(*MoveKeyResponse)(nil),            // 46: keylane.v1.MoveKeyResponse
-	(*ClearKeyStateRequest)(nil),       // 47: keylane.v1.ClearKeyStateRequest
-	(*ClearKeyStateResponse)(nil),      // 48: keylane.v1.ClearKeyStateResponse
-	(*Tenant)(nil),                     // 49: keylane.v1.Tenant
-	(*GetTenantRequest)(nil),           // 50: keylane.v1.GetTenantRequest
-	(*GetTenantResponse)(nil),          // 51: keylane.v1.GetTenantResponse
-	(*ListTenantsRequest)(nil),         // 52: keylane.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),        // 53: keylane.v1.ListTenantsResponse
-	(*UpdateTenantRequest)(nil),        // 54: keylane.v1.UpdateTenantRequest
-	(*UpdateTenantResponse)(nil),       // 55: keylane.v1.UpdateTenantResponse
-	(*PauseTenantRequest)(nil),         // 56: keylane.v1.PauseTenantRequest
-	(*PauseTenantResponse)(nil),        // 57: keylane.v1.PauseTenantResponse
-	(*ResumeTenantRequest)(nil),        // 58: keylane.v1.ResumeTenantRequest
-	(*ResumeTenantResponse)(nil),       // 59: keylane.v1.ResumeTenantResponse
-	(*StoredTimer)(nil),                // 60: keylane.v1.StoredTimer
-	(*ListTimersRequest)(nil),          // 61: keylane.v1.ListTimersRequest
-	(*ListTimersResponse)(nil),         // 62: keylane.v1.ListTimersResponse
-	(*Schedule)(nil),                   // 63: keylane.v1.Schedule
-	(*CreateScheduleRequest)(nil),      // 64: keylane.v1.CreateScheduleRequest
-	(*CreateScheduleResponse)(nil),     // 65: keylane.v1.CreateScheduleResponse
-	(*ListSchedulesRequest)(nil),       // 66: keylane.v1.ListSchedulesRequest
-	(*ListSchedulesResponse)(nil),      // 67: keylane.v1.ListSchedulesResponse
-	(*DeleteScheduleRequest)(nil),      // 68: keylane.v1.DeleteScheduleRequest
-	(*DeleteScheduleResponse)(nil),     // 69: keylane.v1.DeleteScheduleResponse
-	(*Assignment)(nil),                 // 70: keylane.v1.Assignment
-	(*ListAssignmentsRequest)(nil),     // 71: keylane.v1.ListAssignmentsRequest
-	(*ListAssignmentsResponse)(nil),    // 72: keylane.v1.ListAssignmentsResponse
-	(*Worker)(nil),                     // 73: keylane.v1.Worker
-	(*ListWorkersRequest)(nil),         // 74: keylane.v1.ListWorkersRequest
-	(*ListWorkersResponse)(nil),        // 75: keylane.v1.ListWorkersResponse
-	(*DrainWorkerRequest)(nil),         // 76: keylane.v1.DrainWorkerRequest
-	(*DrainWorkerResponse)(nil),        // 77: keylane.v1.DrainWorkerResponse
-	(*EvictWorkerRequest)(nil),         // 78: keylane.v1.EvictWorkerRequest
-	(*EvictWorkerResponse)(nil),        // 79: keylane.v1.EvictWorkerResponse
-	(*DeadLetter)(nil),                 // 80: keylane.v1.DeadLetter
-	(*ListDeadLettersRequest)(nil),     // 81: keylane.v1.ListDeadLettersRequest
-	(*ListDeadLettersResponse)(nil),    // 82: keylane.v1.ListDeadLettersResponse
-	(*GetDeadLetterRequest)(nil),       // 83: keylane.v1.GetDeadLetterRequest
-	(*GetDeadLetterResponse)(nil),      // 84: keylane.v1.GetDeadLetterResponse
-	(*DeadLetterSelection)(nil),        // 85: keylane.v1.DeadLetterSelection
-	(*RedriveDeadLettersRequest)(nil),  // 86: keylane.v1.RedriveDeadLettersRequest
-	(*RedriveDeadLettersResponse)(nil), // 87: keylane.v1.RedriveDeadLettersResponse
-	(*PurgeDeadLettersRequest)(nil),    // 88: keylane.v1.PurgeDeadLettersRequest
-	(*PurgeDeadLettersResponse)(nil),   // 89: keylane.v1.PurgeDeadLettersResponse
-	(*Source)(nil),                     // 90: keylane.v1.Source
-	(*ListSourcesRequest)(nil),         // 91: keylane.v1.ListSourcesRequest
-	(*ListSourcesResponse)(nil),        // 92: keylane.v1.ListSourcesResponse
-	nil,                                // 93: keylane.v1.Queue.SettingsEntry
-	nil,                                // 94: keylane.v1.CreateQueueRequest.SettingsEntry
-	nil,                                // 95: keylane.v1.UpdateQueueRequest.SettingsEntry
-	nil,                                // 96: keylane.v1.StoredEvent.HeadersEntry
-	nil,                                // 97: keylane.v1.ReplaceEventRequest.HeadersEntry
-	nil,                                // 98: keylane.v1.Tenant.SettingsEntry
-	nil,                                // 99: keylane.v1.UpdateTenantRequest.SettingsEntry
-	(*durationpb.Duration)(nil),        // 100: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil),      // 101: google.protobuf.Timestamp
+	(*Growth)(nil),                     // 6: keylane.v1.Growth
+	(*OutboxTarget)(nil),               // 7: keylane.v1.OutboxTarget
+	(*QueueCounters)(nil),              // 8: keylane.v1.QueueCounters
+	(*CreateQueueRequest)(nil),         // 9: keylane.v1.CreateQueueRequest
+	(*CreateQueueResponse)(nil),        // 10: keylane.v1.CreateQueueResponse
+	(*UpdateQueueRequest)(nil),         // 11: keylane.v1.UpdateQueueRequest
+	(*UpdateQueueResponse)(nil),        // 12: keylane.v1.UpdateQueueResponse
+	(*GetQueueRequest)(nil),            // 13: keylane.v1.GetQueueRequest
+	(*GetQueueResponse)(nil),           // 14: keylane.v1.GetQueueResponse
+	(*ListQueuesRequest)(nil),          // 15: keylane.v1.ListQueuesRequest
+	(*ListQueuesResponse)(nil),         // 16: keylane.v1.ListQueuesResponse
+	(*DeleteQueueRequest)(nil),         // 17: keylane.v1.DeleteQueueRequest
+	(*DeleteQueueResponse)(nil),        // 18: keylane.v1.DeleteQueueResponse
+	(*PauseQueueRequest)(nil),          // 19: keylane.v1.PauseQueueRequest
+	(*PauseQueueResponse)(nil),         // 20: keylane.v1.PauseQueueResponse
+	(*ResumeQueueRequest)(nil),         // 21: keylane.v1.ResumeQueueRequest
+	(*ResumeQueueResponse)(nil),        // 22: keylane.v1.ResumeQueueResponse
+	(*PurgeQueueRequest)(nil),          // 23: keylane.v1.PurgeQueueRequest
+	(*PurgeQueueResponse)(nil),         // 24: keylane.v1.PurgeQueueResponse
+	(*StoredEvent)(nil),                // 25: keylane.v1.StoredEvent
+	(*PeekRequest)(nil),                // 26: keylane.v1.PeekRequest
+	(*PeekResponse)(nil),               // 27: keylane.v1.PeekResponse
+	(*Key)(nil),                        // 28: keylane.v1.Key
+	(*KeyLease)(nil),                   // 29: keylane.v1.KeyLease
+	(*GetKeyRequest)(nil),              // 30: keylane.v1.GetKeyRequest
+	(*GetKeyResponse)(nil),             // 31: keylane.v1.GetKeyResponse
+	(*ListKeysRequest)(nil),            // 32: keylane.v1.ListKeysRequest
+	(*ListKeysResponse)(nil),           // 33: keylane.v1.ListKeysResponse
+	(*ResumeKeyRequest)(nil),           // 34: keylane.v1.ResumeKeyRequest
+	(*ResumeKeyResponse)(nil),          // 35: keylane.v1.ResumeKeyResponse
+	(*SkipKeyRequest)(nil),             // 36: keylane.v1.SkipKeyRequest
+	(*SkipKeyResponse)(nil),            // 37: keylane.v1.SkipKeyResponse
+	(*ReplaceEventRequest)(nil),        // 38: keylane.v1.ReplaceEventRequest
+	(*ReplaceEventResponse)(nil),       // 39: keylane.v1.ReplaceEventResponse
+	(*PurgeKeyRequest)(nil),            // 40: keylane.v1.PurgeKeyRequest
+	(*PurgeKeyResponse)(nil),           // 41: keylane.v1.PurgeKeyResponse
+	(*BanKeyRequest)(nil),              // 42: keylane.v1.BanKeyRequest
+	(*BanKeyResponse)(nil),             // 43: keylane.v1.BanKeyResponse
+	(*UnbanKeyRequest)(nil),            // 44: keylane.v1.UnbanKeyRequest
+	(*UnbanKeyResponse)(nil),           // 45: keylane.v1.UnbanKeyResponse
+	(*MoveKeyRequest)(nil),             // 46: keylane.v1.MoveKeyRequest
+	(*MoveKeyResponse)(nil),            // 47: keylane.v1.MoveKeyResponse
+	(*ClearKeyStateRequest)(nil),       // 48: keylane.v1.ClearKeyStateRequest
+	(*ClearKeyStateResponse)(nil),      // 49: keylane.v1.ClearKeyStateResponse
+	(*Tenant)(nil),                     // 50: keylane.v1.Tenant
+	(*GetTenantRequest)(nil),           // 51: keylane.v1.GetTenantRequest
+	(*GetTenantResponse)(nil),          // 52: keylane.v1.GetTenantResponse
+	(*ListTenantsRequest)(nil),         // 53: keylane.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),        // 54: keylane.v1.ListTenantsResponse
+	(*UpdateTenantRequest)(nil),        // 55: keylane.v1.UpdateTenantRequest
+	(*UpdateTenantResponse)(nil),       // 56: keylane.v1.UpdateTenantResponse
+	(*PauseTenantRequest)(nil),         // 57: keylane.v1.PauseTenantRequest
+	(*PauseTenantResponse)(nil),        // 58: keylane.v1.PauseTenantResponse
+	(*ResumeTenantRequest)(nil),        // 59: keylane.v1.ResumeTenantRequest
+	(*ResumeTenantResponse)(nil),       // 60: keylane.v1.ResumeTenantResponse
+	(*StoredTimer)(nil),                // 61: keylane.v1.StoredTimer
+	(*ListTimersRequest)(nil),          // 62: keylane.v1.ListTimersRequest
+	(*ListTimersResponse)(nil),         // 63: keylane.v1.ListTimersResponse
+	(*Schedule)(nil),                   // 64: keylane.v1.Schedule
+	(*CreateScheduleRequest)(nil),      // 65: keylane.v1.CreateScheduleRequest
+	(*CreateScheduleResponse)(nil),     // 66: keylane.v1.CreateScheduleResponse
+	(*ListSchedulesRequest)(nil),       // 67: keylane.v1.ListSchedulesRequest
+	(*ListSchedulesResponse)(nil),      // 68: keylane.v1.ListSchedulesResponse
+	(*DeleteScheduleRequest)(nil),      // 69: keylane.v1.DeleteScheduleRequest
+	(*DeleteScheduleResponse)(nil),     // 70: keylane.v1.DeleteScheduleResponse
+	(*Assignment)(nil),                 // 71: keylane.v1.Assignment
+	(*ListAssignmentsRequest)(nil),     // 72: keylane.v1.ListAssignmentsRequest
+	(*ListAssignmentsResponse)(nil),    // 73: keylane.v1.ListAssignmentsResponse
+	(*Worker)(nil),                     // 74: keylane.v1.Worker
+	(*ListWorkersRequest)(nil),         // 75: keylane.v1.ListWorkersRequest
+	(*ListWorkersResponse)(nil),        // 76: keylane.v1.ListWorkersResponse
+	(*DrainWorkerRequest)(nil),         // 77: keylane.v1.DrainWorkerRequest
+	(*DrainWorkerResponse)(nil),        // 78: keylane.v1.DrainWorkerResponse
+	(*EvictWorkerRequest)(nil),         // 79: keylane.v1.EvictWorkerRequest
+	(*EvictWorkerResponse)(nil),        // 80: keylane.v1.EvictWorkerResponse
+	(*DeadLetter)(nil),                 // 81: keylane.v1.DeadLetter
+	(*ListDeadLettersRequest)(nil),     // 82: keylane.v1.ListDeadLettersRequest
+	(*ListDeadLettersResponse)(nil),    // 83: keylane.v1.ListDeadLettersResponse
+	(*GetDeadLetterRequest)(nil),       // 84: keylane.v1.GetDeadLetterRequest
+	(*GetDeadLetterResponse)(nil),      // 85: keylane.v1.GetDeadLetterResponse
+	(*DeadLetterSelection)(nil),        // 86: keylane.v1.DeadLetterSelection
+	(*RedriveDeadLettersRequest)(nil),  // 87: keylane.v1.RedriveDeadLettersRequest
+	(*RedriveDeadLettersResponse)(nil), // 88: keylane.v1.RedriveDeadLettersResponse
+	(*PurgeDeadLettersRequest)(nil),    // 89: keylane.v1.PurgeDeadLettersRequest
+	(*PurgeDeadLettersResponse)(nil),   // 90: keylane.v1.PurgeDeadLettersResponse
+	(*Source)(nil),                     // 91: keylane.v1.Source
+	(*ListSourcesRequest)(nil),         // 92: keylane.v1.ListSourcesRequest
+	(*ListSourcesResponse)(nil),        // 93: keylane.v1.ListSourcesResponse
+	nil,                                // 94: keylane.v1.Queue.SettingsEntry
+	nil,                                // 95: keylane.v1.CreateQueueRequest.SettingsEntry
+	nil,                                // 96: keylane.v1.UpdateQueueRequest.SettingsEntry
+	nil,                                // 97: keylane.v1.StoredEvent.HeadersEntry
+	nil,                                // 98: keylane.v1.ReplaceEventRequest.HeadersEntry
+	nil,                                // 99: keylane.v1.Tenant.SettingsEntry
+	nil,                                // 100: keylane.v1.UpdateTenantRequest.SettingsEntry
+	(*durationpb.Duration)(nil),        // 101: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil),      // 102: google.protobuf.Timestamp
 }
 var file_keylane_v1_admin_proto_depIdxs = []int32{
-	93,  // 0: keylane.v1.Queue.settings:type_name -> keylane.v1.Queue.SettingsEntry
-	100, // 1: keylane.v1.Queue.oldest_age:type_name -> google.protobuf.Duration
-	7,   // 2: keylane.v1.Queue.counters:type_name -> keylane.v1.QueueCounters
-	6,   // 3: keylane.v1.Queue.targets:type_name -> keylane.v1.OutboxTarget
-	100, // 4: keylane.v1.OutboxTarget.oldest_age:type_name -> google.protobuf.Duration
-	101, // 5: keylane.v1.QueueCounters.since:type_name -> google.protobuf.Timestamp
-	94,  // 6: keylane.v1.CreateQueueRequest.settings:type_name -> keylane.v1.CreateQueueRequest.SettingsEntry
-	5,   // 7: keylane.v1.CreateQueueResponse.queue:type_name -> keylane.v1.Queue
-	95,  // 8: keylane.v1.UpdateQueueRequest.settings:type_name -> keylane.v1.UpdateQueueRequest.SettingsEntry
-	5,   // 9: keylane.v1.UpdateQueueResponse.queue:type_name -> keylane.v1.Queue
-	5,   // 10: keylane.v1.GetQueueResponse.queue:type_name -> keylane.v1.Queue
-	5,   // 11: keylane.v1.ListQueuesResponse.queues:type_name -> keylane.v1.Queue
-	96,  // 12: keylane.v1.StoredEvent.headers:type_name -> keylane.v1.StoredEvent.HeadersEntry
-	101, // 13: keylane.v1.StoredEvent.push_time:type_name -> google.protobuf.Timestamp
-	24,  // 14: keylane.v1.PeekResponse.events:type_name -> keylane.v1.StoredEvent
-	0,   // 15: keylane.v1.Key.status:type_name -> keylane.v1.KeyStatus
-	100, // 16: keylane.v1.Key.age:type_name -> google.protobuf.Duration
-	28,  // 17: keylane.v1.Key.lease:type_name -> keylane.v1.KeyLease
-	100, // 18: keylane.v1.Key.wait:type_name -> google.protobuf.Duration
-	100, // 19: keylane.v1.Key.ban_left:type_name -> google.protobuf.Duration
-	1,   // 20: keylane.v1.Key.limit:type_name -> keylane.v1.Limit
-	100, // 21: keylane.v1.KeyLease.age:type_name -> google.protobuf.Duration
-	100, // 22: keylane.v1.KeyLease.expires_in:type_name -> google.protobuf.Duration
-	27,  // 23: keylane.v1.GetKeyResponse.key:type_name -> keylane.v1.Key
-	0,   // 24: keylane.v1.ListKeysRequest.status:type_name -> keylane.v1.KeyStatus
-	2,   // 25: keylane.v1.ListKeysRequest.order:type_name -> keylane.v1.KeyOrder
-	27,  // 26: keylane.v1.ListKeysResponse.keys:type_name -> keylane.v1.Key
-	97,  // 27: keylane.v1.ReplaceEventRequest.headers:type_name -> keylane.v1.ReplaceEventRequest.HeadersEntry
-	100, // 28: keylane.v1.BanKeyRequest.duration:type_name -> google.protobuf.Duration
-	98,  // 29: keylane.v1.Tenant.settings:type_name -> keylane.v1.Tenant.SettingsEntry
-	100, // 30: keylane.v1.Tenant.oldest_age:type_name -> google.protobuf.Duration
-	1,   // 31: keylane.v1.Tenant.limit:type_name -> keylane.v1.Limit
-	100, // 32: keylane.v1.Tenant.wait:type_name -> google.protobuf.Duration
-	49,  // 33: keylane.v1.GetTenantResponse.tenant:type_name -> keylane.v1.Tenant
-	3,   // 34: keylane.v1.ListTenantsRequest.order:type_name -> keylane.v1.TenantOrder
-	49,  // 35: keylane.v1.ListTenantsResponse.tenants:type_name -> keylane.v1.Tenant
-	99,  // 36: keylane.v1.UpdateTenantRequest.settings:type_name -> keylane.v1.UpdateTenantRequest.SettingsEntry
-	49,  // 37: keylane.v1.UpdateTenantResponse.tenant:type_name -> keylane.v1.Tenant
-	101, // 38: keylane.v1.StoredTimer.due_time:type_name -> google.protobuf.Timestamp
-	60,  // 39: keylane.v1.ListTimersResponse.timers:type_name -> keylane.v1.StoredTimer
-	101, // 40: keylane.v1.Schedule.next_time:type_name -> google.protobuf.Timestamp
-	63,  // 41: keylane.v1.CreateScheduleRequest.schedule:type_name -> keylane.v1.Schedule
-	63,  // 42: keylane.v1.CreateScheduleResponse.schedule:type_name -> keylane.v1.Schedule
-	63,  // 43: keylane.v1.ListSchedulesResponse.schedules:type_name -> keylane.v1.Schedule
-	0,   // 44: keylane.v1.Assignment.status:type_name -> keylane.v1.KeyStatus
-	70,  // 45: keylane.v1.ListAssignmentsResponse.assignments:type_name -> keylane.v1.Assignment
-	4,   // 46: keylane.v1.Worker.status:type_name -> keylane.v1.WorkerStatus
-	100, // 47: keylane.v1.Worker.age:type_name -> google.protobuf.Duration
-	73,  // 48: keylane.v1.ListWorkersResponse.workers:type_name -> keylane.v1.Worker
-	101, // 49: keylane.v1.DeadLetter.dead_time:type_name -> google.protobuf.Timestamp
-	80,  // 50: keylane.v1.ListDeadLettersResponse.dead_letters:type_name -> keylane.v1.DeadLetter
-	80,  // 51: keylane.v1.GetDeadLetterResponse.dead_letter:type_name -> keylane.v1.DeadLetter
-	24,  // 52: keylane.v1.GetDeadLetterResponse.event:type_name -> keylane.v1.StoredEvent
-	85,  // 53: keylane.v1.RedriveDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
-	85,  // 54: keylane.v1.PurgeDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
-	90,  // 55: keylane.v1.ListSourcesResponse.sources:type_name -> keylane.v1.Source
-	8,   // 56: keylane.v1.AdminService.CreateQueue:input_type -> keylane.v1.CreateQueueRequest
-	10,  // 57: keylane.v1.AdminService.UpdateQueue:input_type -> keylane.v1.UpdateQueueRequest
-	12,  // 58: keylane.v1.AdminService.GetQueue:input_type -> keylane.v1.GetQueueRequest
-	14,  // 59: keylane.v1.AdminService.ListQueues:input_type -> keylane.v1.ListQueuesRequest
-	16,  // 60: keylane.v1.AdminService.DeleteQueue:input_type -> keylane.v1.DeleteQueueRequest
-	18,  // 61: keylane.v1.AdminService.PauseQueue:input_type -> keylane.v1.PauseQueueRequest
-	20,  // 62: keylane.v1.AdminService.ResumeQueue:input_type -> keylane.v1.ResumeQueueRequest
-	22,  // 63: keylane.v1.AdminService.PurgeQueue:input_type -> keylane.v1.PurgeQueueRequest
-	25,  // 64: keylane.v1.AdminService.Peek:input_type -> keylane.v1.PeekRequest
-	29,  // 65: keylane.v1.AdminService.GetKey:input_type -> keylane.v1.GetKeyRequest
-	31,  // 66: keylane.v1.AdminService.ListKeys:input_type -> keylane.v1.ListKeysRequest
-	33,  // 67: keylane.v1.AdminService.ResumeKey:input_type -> keylane.v1.ResumeKeyRequest
-	35,  // 68: keylane.v1.AdminService.SkipKey:input_type -> keylane.v1.SkipKeyRequest
-	37,  // 69: keylane.v1.AdminService.ReplaceEvent:input_type -> keylane.v1.ReplaceEventRequest
-	39,  // 70: keylane.v1.AdminService.PurgeKey:input_type -> keylane.v1.PurgeKeyRequest
-	41,  // 71: keylane.v1.AdminService.BanKey:input_type -> keylane.v1.BanKeyRequest
-	43,  // 72: keylane.v1.AdminService.UnbanKey:input_type -> keylane.v1.UnbanKeyRequest
-	45,  // 73: keylane.v1.AdminService.MoveKey:input_type -> keylane.v1.MoveKeyRequest
-	47,  // 74: keylane.v1.AdminService.ClearKeyState:input_type -> keylane.v1.ClearKeyStateRequest
-	50,  // 75: keylane.v1.AdminService.GetTenant:input_type -> keylane.v1.GetTenantRequest
-	52,  // 76: keylane.v1.AdminService.ListTenants:input_type -> keylane.v1.ListTenantsRequest
-	54,  // 77: keylane.v1.AdminService.UpdateTenant:input_type -> keylane.v1.UpdateTenantRequest
-	56,  // 78: keylane.v1.AdminService.PauseTenant:input_type -> keylane.v1.PauseTenantRequest
-	58,  // 79: keylane.v1.AdminService.ResumeTenant:input_type -> keylane.v1.ResumeTenantRequest
-	61,  // 80: keylane.v1.AdminService.ListTimers:input_type -> keylane.v1.ListTimersRequest
-	64,  // 81: keylane.v1.AdminService.CreateSchedule:input_type -> keylane.v1.CreateScheduleRequest
-	66,  // 82: keylane.v1.AdminService.ListSchedules:input_type -> keylane.v1.ListSchedulesRequest
-	68,  // 83: keylane.v1.AdminService.DeleteSchedule:input_type -> keylane.v1.DeleteScheduleRequest
-	71,  // 84: keylane.v1.AdminService.ListAssignments:input_type -> keylane.v1.ListAssignmentsRequest
-	74,  // 85: keylane.v1.AdminService.ListWorkers:input_type -> keylane.v1.ListWorkersRequest
-	76,  // 86: keylane.v1.AdminService.DrainWorker:input_type -> keylane.v1.DrainWorkerRequest
-	78,  // 87: keylane.v1.AdminService.EvictWorker:input_type -> keylane.v1.EvictWorkerRequest
-	81,  // 88: keylane.v1.AdminService.ListDeadLetters:input_type -> keylane.v1.ListDeadLettersRequest
-	83,  // 89: keylane.v1.AdminService.GetDeadLetter:input_type -> keylane.v1.GetDeadLetterRequest
-	86,  // 90: keylane.v1.AdminService.RedriveDeadLetters:input_type -> keylane.v1.RedriveDeadLettersRequest
-	88,  // 91: keylane.v1.AdminService.PurgeDeadLetters:input_type -> keylane.v1.PurgeDeadLettersRequest
-	91,  // 92: keylane.v1.AdminService.ListSources:input_type -> keylane.v1.ListSourcesRequest
-	9,   // 93: keylane.v1.AdminService.CreateQueue:output_type -> keylane.v1.CreateQueueResponse
-	11,  // 94: keylane.v1.AdminService.UpdateQueue:output_type -> keylane.v1.UpdateQueueResponse
-	13,  // 95: keylane.v1.AdminService.GetQueue:output_type -> keylane.v1.GetQueueResponse
-	15,  // 96: keylane.v1.AdminService.ListQueues:output_type -> keylane.v1.ListQueuesResponse
-	17,  // 97: keylane.v1.AdminService.DeleteQueue:output_type -> keylane.v1.DeleteQueueResponse
-	19,  // 98: keylane.v1.AdminService.PauseQueue:output_type -> keylane.v1.PauseQueueResponse
-	21,  // 99: keylane.v1.AdminService.ResumeQueue:output_type -> keylane.v1.ResumeQueueResponse
-	23,  // 100: keylane.v1.AdminService.PurgeQueue:output_type -> keylane.v1.PurgeQueueResponse
-	26,  // 101: keylane.v1.AdminService.Peek:output_type -> keylane.v1.PeekResponse
-	30,  // 102: keylane.v1.AdminService.GetKey:output_type -> keylane.v1.GetKeyResponse
-	32,  // 103: keylane.v1.AdminService.ListKeys:output_type -> keylane.v1.ListKeysResponse
-	34,  // 104: keylane.v1.AdminService.ResumeKey:output_type -> keylane.v1.ResumeKeyResponse
-	36,  // 105: keylane.v1.AdminService.SkipKey:output_type -> keylane.v1.SkipKeyResponse
-	38,  // 106: keylane.v1.AdminService.ReplaceEvent:output_type -> keylane.v1.ReplaceEventResponse
-	40,  // 107: keylane.v1.AdminService.PurgeKey:output_type -> keylane.v1.PurgeKeyResponse
-	42,  // 108: keylane.v1.AdminService.BanKey:output_type -> keylane.v1.BanKeyResponse
-	44,  // 109: keylane.v1.AdminService.UnbanKey:output_type -> keylane.v1.UnbanKeyResponse
-	46,  // 110: keylane.v1.AdminService.MoveKey:output_type -> keylane.v1.MoveKeyResponse
-	48,  // 111: keylane.v1.AdminService.ClearKeyState:output_type -> keylane.v1.ClearKeyStateResponse
-	51,  // 112: keylane.v1.AdminService.GetTenant:output_type -> keylane.v1.GetTenantResponse
-	53,  // 113: keylane.v1.AdminService.ListTenants:output_type -> keylane.v1.ListTenantsResponse
-	55,  // 114: keylane.v1.AdminService.UpdateTenant:output_type -> keylane.v1.UpdateTenantResponse
-	57,  // 115: keylane.v1.AdminService.PauseTenant:output_type -> keylane.v1.PauseTenantResponse
-	59,  // 116: keylane.v1.AdminService.ResumeTenant:output_type -> keylane.v1.ResumeTenantResponse
-	62,  // 117: keylane.v1.AdminService.ListTimers:output_type -> keylane.v1.ListTimersResponse
-	65,  // 118: keylane.v1.AdminService.CreateSchedule:output_type -> keylane.v1.CreateScheduleResponse
-	67,  // 119: keylane.v1.AdminService.ListSchedules:output_type -> keylane.v1.ListSchedulesResponse
-	69,  // 120: keylane.v1.AdminService.DeleteSchedule:output_type -> keylane.v1.DeleteScheduleResponse
-	72,  // 121: keylane.v1.AdminService.ListAssignments:output_type -> keylane.v1.ListAssignmentsResponse
-	75,  // 122: keylane.v1.AdminService.ListWorkers:output_type -> keylane.v1.ListWorkersResponse
-	77,  // 123: keylane.v1.AdminService.DrainWorker:output_type -> keylane.v1.DrainWorkerResponse
-	79,  // 124: keylane.v1.AdminService.EvictWorker:output_type -> keylane.v1.EvictWorkerResponse
-	82,  // 125: keylane.v1.AdminService.ListDeadLetters:output_type -> keylane.v1.ListDeadLettersResponse
-	84,  // 126: keylane.v1.AdminService.GetDeadLetter:output_type -> keylane.v1.GetDeadLetterResponse
-	87,  // 127: keylane.v1.AdminService.RedriveDeadLetters:output_type -> keylane.v1.RedriveDeadLettersResponse
-	89,  // 128: keylane.v1.AdminService.PurgeDeadLetters:output_type -> keylane.v1.PurgeDeadLettersResponse
-	92,  // 129: keylane.v1.AdminService.ListSources:output_type -> keylane.v1.ListSourcesResponse
-	93,  // [93:130] is the sub-list for method output_type
-	56,  // [56:93] is the sub-list for method input_type
-	56,  // [56:56] is the sub-list for extension type_name
-	56,  // [56:56] is the sub-list for extension extendee
-	0,   // [0:56] is the sub-list for field type_name
+	94,  // 0: keylane.v1.Queue.settings:type_name -> keylane.v1.Queue.SettingsEntry
+	101, // 1: keylane.v1.Queue.oldest_age:type_name -> google.protobuf.Duration
+	8,   // 2: keylane.v1.Queue.counters:type_name -> keylane.v1.QueueCounters
+	7,   // 3: keylane.v1.Queue.targets:type_name -> keylane.v1.OutboxTarget
+	6,   // 4: keylane.v1.Queue.growth:type_name -> keylane.v1.Growth
+	101, // 5: keylane.v1.OutboxTarget.oldest_age:type_name -> google.protobuf.Duration
+	102, // 6: keylane.v1.QueueCounters.since:type_name -> google.protobuf.Timestamp
+	95,  // 7: keylane.v1.CreateQueueRequest.settings:type_name -> keylane.v1.CreateQueueRequest.SettingsEntry
+	5,   // 8: keylane.v1.CreateQueueResponse.queue:type_name -> keylane.v1.Queue
+	96,  // 9: keylane.v1.UpdateQueueRequest.settings:type_name -> keylane.v1.UpdateQueueRequest.SettingsEntry
+	5,   // 10: keylane.v1.UpdateQueueResponse.queue:type_name -> keylane.v1.Queue
+	5,   // 11: keylane.v1.GetQueueResponse.queue:type_name -> keylane.v1.Queue
+	5,   // 12: keylane.v1.ListQueuesResponse.queues:type_name -> keylane.v1.Queue
+	97,  // 13: keylane.v1.StoredEvent.headers:type_name -> keylane.v1.StoredEvent.HeadersEntry
+	102, // 14: keylane.v1.StoredEvent.push_time:type_name -> google.protobuf.Timestamp
+	25,  // 15: keylane.v1.PeekResponse.events:type_name -> keylane.v1.StoredEvent
+	0,   // 16: keylane.v1.Key.status:type_name -> keylane.v1.KeyStatus
+	101, // 17: keylane.v1.Key.age:type_name -> google.protobuf.Duration
+	29,  // 18: keylane.v1.Key.lease:type_name -> keylane.v1.KeyLease
+	101, // 19: keylane.v1.Key.wait:type_name -> google.protobuf.Duration
+	101, // 20: keylane.v1.Key.ban_left:type_name -> google.protobuf.Duration
+	1,   // 21: keylane.v1.Key.limit:type_name -> keylane.v1.Limit
+	101, // 22: keylane.v1.KeyLease.age:type_name -> google.protobuf.Duration
+	101, // 23: keylane.v1.KeyLease.expires_in:type_name -> google.protobuf.Duration
+	28,  // 24: keylane.v1.GetKeyResponse.key:type_name -> keylane.v1.Key
+	0,   // 25: keylane.v1.ListKeysRequest.status:type_name -> keylane.v1.KeyStatus
+	2,   // 26: keylane.v1.ListKeysRequest.order:type_name -> keylane.v1.KeyOrder
+	28,  // 27: keylane.v1.ListKeysResponse.keys:type_name -> keylane.v1.Key
+	98,  // 28: keylane.v1.ReplaceEventRequest.headers:type_name -> keylane.v1.ReplaceEventRequest.HeadersEntry
+	101, // 29: keylane.v1.BanKeyRequest.duration:type_name -> google.protobuf.Duration
+	99,  // 30: keylane.v1.Tenant.settings:type_name -> keylane.v1.Tenant.SettingsEntry
+	101, // 31: keylane.v1.Tenant.oldest_age:type_name -> google.protobuf.Duration
+	1,   // 32: keylane.v1.Tenant.limit:type_name -> keylane.v1.Limit
+	101, // 33: keylane.v1.Tenant.wait:type_name -> google.protobuf.Duration
+	50,  // 34: keylane.v1.GetTenantResponse.tenant:type_name -> keylane.v1.Tenant
+	3,   // 35: keylane.v1.ListTenantsRequest.order:type_name -> keylane.v1.TenantOrder
+	50,  // 36: keylane.v1.ListTenantsResponse.tenants:type_name -> keylane.v1.Tenant
+	100, // 37: keylane.v1.UpdateTenantRequest.settings:type_name -> keylane.v1.UpdateTenantRequest.SettingsEntry
+	50,  // 38: keylane.v1.UpdateTenantResponse.tenant:type_name -> keylane.v1.Tenant
+	102, // 39: keylane.v1.StoredTimer.due_time:type_name -> google.protobuf.Timestamp
+	61,  // 40: keylane.v1.ListTimersResponse.timers:type_name -> keylane.v1.StoredTimer
+	102, // 41: keylane.v1.Schedule.next_time:type_name -> google.protobuf.Timestamp
+	64,  // 42: keylane.v1.CreateScheduleRequest.schedule:type_name -> keylane.v1.Schedule
+	64,  // 43: keylane.v1.CreateScheduleResponse.schedule:type_name -> keylane.v1.Schedule
+	64,  // 44: keylane.v1.ListSchedulesResponse.schedules:type_name -> keylane.v1.Schedule
+	0,   // 45: keylane.v1.Assignment.status:type_name -> keylane.v1.KeyStatus
+	71,  // 46: keylane.v1.ListAssignmentsResponse.assignments:type_name -> keylane.v1.Assignment
+	4,   // 47: keylane.v1.Worker.status:type_name -> keylane.v1.WorkerStatus
+	101, // 48: keylane.v1.Worker.age:type_name -> google.protobuf.Duration
+	74,  // 49: keylane.v1.ListWorkersResponse.workers:type_name -> keylane.v1.Worker
+	102, // 50: keylane.v1.DeadLetter.dead_time:type_name -> google.protobuf.Timestamp
+	81,  // 51: keylane.v1.ListDeadLettersResponse.dead_letters:type_name -> keylane.v1.DeadLetter
+	81,  // 52: keylane.v1.GetDeadLetterResponse.dead_letter:type_name -> keylane.v1.DeadLetter
+	25,  // 53: keylane.v1.GetDeadLetterResponse.event:type_name -> keylane.v1.StoredEvent
+	86,  // 54: keylane.v1.RedriveDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
+	86,  // 55: keylane.v1.PurgeDeadLettersRequest.selection:type_name -> keylane.v1.DeadLetterSelection
+	91,  // 56: keylane.v1.ListSourcesResponse.sources:type_name -> keylane.v1.Source
+	9,   // 57: keylane.v1.AdminService.CreateQueue:input_type -> keylane.v1.CreateQueueRequest
+	11,  // 58: keylane.v1.AdminService.UpdateQueue:input_type -> keylane.v1.UpdateQueueRequest
+	13,  // 59: keylane.v1.AdminService.GetQueue:input_type -> keylane.v1.GetQueueRequest
+	15,  // 60: keylane.v1.AdminService.ListQueues:input_type -> keylane.v1.ListQueuesRequest
+	17,  // 61: keylane.v1.AdminService.DeleteQueue:input_type -> keylane.v1.DeleteQueueRequest
+	19,  // 62: keylane.v1.AdminService.PauseQueue:input_type -> keylane.v1.PauseQueueRequest
+	21,  // 63: keylane.v1.AdminService.ResumeQueue:input_type -> keylane.v1.ResumeQueueRequest
+	23,  // 64: keylane.v1.AdminService.PurgeQueue:input_type -> keylane.v1.PurgeQueueRequest
+	26,  // 65: keylane.v1.AdminService.Peek:input_type -> keylane.v1.PeekRequest
+	30,  // 66: keylane.v1.AdminService.GetKey:input_type -> keylane.v1.GetKeyRequest
+	32,  // 67: keylane.v1.AdminService.ListKeys:input_type -> keylane.v1.ListKeysRequest
+	34,  // 68: keylane.v1.AdminService.ResumeKey:input_type -> keylane.v1.ResumeKeyRequest
+	36,  // 69: keylane.v1.AdminService.SkipKey:input_type -> keylane.v1.SkipKeyRequest
+	38,  // 70: keylane.v1.AdminService.ReplaceEvent:input_type -> keylane.v1.ReplaceEventRequest
+	40,  // 71: keylane.v1.AdminService.PurgeKey:input_type -> keylane.v1.PurgeKeyRequest
+	42,  // 72: keylane.v1.AdminService.BanKey:input_type -> keylane.v1.BanKeyRequest
+	44,  // 73: keylane.v1.AdminService.UnbanKey:input_type -> keylane.v1.UnbanKeyRequest
+	46,  // 74: keylane.v1.AdminService.MoveKey:input_type -> keylane.v1.MoveKeyRequest
+	48,  // 75: keylane.v1.AdminService.ClearKeyState:input_type -> keylane.v1.ClearKeyStateRequest
+	51,  // 76: keylane.v1.AdminService.GetTenant:input_type -> keylane.v1.GetTenantRequest
+	53,  // 77: keylane.v1.AdminService.ListTenants:input_type -> keylane.v1.ListTenantsRequest
+	55,  // 78: keylane.v1.AdminService.UpdateTenant:input_type -> keylane.v1.UpdateTenantRequest
+	57,  // 79: keylane.v1.AdminService.PauseTenant:input_type -> keylane.v1.PauseTenantRequest
+	59,  // 80: keylane.v1.AdminService.ResumeTenant:input_type -> keylane.v1.ResumeTenantRequest
+	62,  // 81: keylane.v1.AdminService.ListTimers:input_type -> keylane.v1.ListTimersRequest
+	65,  // 82: keylane.v1.AdminService.CreateSchedule:input_type -> keylane.v1.CreateScheduleRequest
+	67,  // 83: keylane.v1.AdminService.ListSchedules:input_type -> keylane.v1.ListSchedulesRequest
+	69,  // 84: keylane.v1.AdminService.DeleteSchedule:input_type -> keylane.v1.DeleteScheduleRequest
+	72,  // 85: keylane.v1.AdminService.ListAssignments:input_type -> keylane.v1.ListAssignmentsRequest
+	75,  // 86: keylane.v1.AdminService.ListWorkers:input_type -> keylane.v1.ListWorkersRequest
+	77,  // 87: keylane.v1.AdminService.DrainWorker:input_type -> keylane.v1.DrainWorkerRequest
+	79,  // 88: keylane.v1.AdminService.EvictWorker:input_type -> keylane.v1.EvictWorkerRequest
+	82,  // 89: keylane.v1.AdminService.ListDeadLetters:input_type -> keylane.v1.ListDeadLettersRequest
+	84,  // 90: keylane.v1.AdminService.GetDeadLetter:input_type -> keylane.v1.GetDeadLetterRequest
+	87,  // 91: keylane.v1.AdminService.RedriveDeadLetters:input_type -> keylane.v1.RedriveDeadLettersRequest
+	89,  // 92: keylane.v1.AdminService.PurgeDeadLetters:input_type -> keylane.v1.PurgeDeadLettersRequest
+	92,  // 93: keylane.v1.AdminService.ListSources:input_type -> keylane.v1.ListSourcesRequest
+	10,  // 94: keylane.v1.AdminService.CreateQueue:output_type -> keylane.v1.CreateQueueResponse
+	12,  // 95: keylane.v1.AdminService.UpdateQueue:output_type -> keylane.v1.UpdateQueueResponse
+	14,  // 96: keylane.v1.AdminService.GetQueue:output_type -> keylane.v1.GetQueueResponse
+	16,  // 97: keylane.v1.AdminService.ListQueues:output_type -> keylane.v1.ListQueuesResponse
+	18,  // 98: keylane.v1.AdminService.DeleteQueue:output_type -> keylane.v1.DeleteQueueResponse
+	20,  // 99: keylane.v1.AdminService.PauseQueue:output_type -> keylane.v1.PauseQueueResponse
+	22,  // 100: keylane.v1.AdminService.ResumeQueue:output_type -> keylane.v1.ResumeQueueResponse
+	24,  // 101: keylane.v1.AdminService.PurgeQueue:output_type -> keylane.v1.PurgeQueueResponse
+	27,  // 102: keylane.v1.AdminService.Peek:output_type -> keylane.v1.PeekResponse
+	31,  // 103: keylane.v1.AdminService.GetKey:output_type -> keylane.v1.GetKeyResponse
+	33,  // 104: keylane.v1.AdminService.ListKeys:output_type -> keylane.v1.ListKeysResponse
+	35,  // 105: keylane.v1.AdminService.ResumeKey:output_type -> keylane.v1.ResumeKeyResponse
+	37,  // 106: keylane.v1.AdminService.SkipKey:output_type -> keylane.v1.SkipKeyResponse
+	39,  // 107: keylane.v1.AdminService.ReplaceEvent:output_type -> keylane.v1.ReplaceEventResponse
+	41,  // 108: keylane.v1.AdminService.PurgeKey:output_type -> keylane.v1.PurgeKeyResponse
+	43,  // 109: keylane.v1.AdminService.BanKey:output_type -> keylane.v1.BanKeyResponse
+	45,  // 110: keylane.v1.AdminService.UnbanKey:output_type -> keylane.v1.UnbanKeyResponse
+	47,  // 111: keylane.v1.AdminService.MoveKey:output_type -> keylane.v1.MoveKeyResponse
+	49,  // 112: keylane.v1.AdminService.ClearKeyState:output_type -> keylane.v1.ClearKeyStateResponse
+	52,  // 113: keylane.v1.AdminService.GetTenant:output_type -> keylane.v1.GetTenantResponse
+	54,  // 114: keylane.v1.AdminService.ListTenants:output_type -> keylane.v1.ListTenantsResponse
+	56,  // 115: keylane.v1.AdminService.UpdateTenant:output_type -> keylane.v1.UpdateTenantResponse
+	58,  // 116: keylane.v1.AdminService.PauseTenant:output_type -> keylane.v1.PauseTenantResponse
+	60,  // 117: keylane.v1.AdminService.ResumeTenant:output_type -> keylane.v1.ResumeTenantResponse
+	63,  // 118: keylane.v1.AdminService.ListTimers:output_type -> keylane.v1.ListTimersResponse
+	66,  // 119: keylane.v1.AdminService.CreateSchedule:output_type -> keylane.v1.CreateScheduleResponse
+	68,  // 120: keylane.v1.AdminService.ListSchedules:output_type -> keylane.v1.ListSchedulesResponse
+	70,  // 121: keylane.v1.AdminService.DeleteSchedule:output_type -> keylane.v1.DeleteScheduleResponse
+	73,  // 122: keylane.v1.AdminService.ListAssignments:output_type -> keylane.v1.ListAssignmentsResponse
+	76,  // 123: keylane.v1.AdminService.ListWorkers:output_type -> keylane.v1.ListWorkersResponse
+	78,  // 124: keylane.v1.AdminService.DrainWorker:output_type -> keylane.v1.DrainWorkerResponse
+	80,  // 125: keylane.v1.AdminService.EvictWorker:output_type -> keylane.v1.EvictWorkerResponse
+	83,  // 126: keylane.v1.AdminService.ListDeadLetters:output_type -> keylane.v1.ListDeadLettersResponse
+	85,  // 127: keylane.v1.AdminService.GetDeadLetter:output_type -> keylane.v1.GetDeadLetterResponse
+	88,  // 128: keylane.v1.AdminService.RedriveDeadLetters:output_type -> keylane.v1.RedriveDeadLettersResponse
+	90,  // 129: keylane.v1.AdminService.PurgeDeadLetters:output_type -> keylane.v1.PurgeDeadLettersResponse
+	93,  // 130: keylane.v1.AdminService.ListSources:output_type -> keylane.v1.ListSourcesResponse
+	94,  // [94:131] is the sub-list for method output_type
+	57,  // [57:94] is the sub-list for method input_type
+	57,  // [57:57] is the sub-list for extension type_name
+	57,  // [57:57] is the sub-list for extension extendee
+	0,   // [0:57] is the sub-list for field type_name
 }
 
 func init() { file_keylane_v1_admin_proto_init() }
@@ -6525,12 +6629,12 @@ func file_keylane_v1_admin_proto_init() {
 	if File_keylane_v1_admin_proto != nil {
 		return
 	}
-	file_keylane_v1_admin_proto_msgTypes[20].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[30].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[44].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[56].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[76].OneofWrappers = []any{}
-	file_keylane_v1_admin_proto_msgTypes[80].OneofWrappers = []any{
+	file_keylane_v1_admin_proto_msgTypes[21].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[31].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[45].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[57].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[77].OneofWrappers = []any{}
+	file_keylane_v1_admin_proto_msgTypes[81].OneofWrappers = []any{
 		(*DeadLetterSelection_Id)(nil),
 		(*DeadLetterSelection_Key)(nil),
 		(*DeadLetterSelection_All)(nil),
@@ -6541,7 +6645,7 @@ func file_keylane_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_keylane_v1_admin_proto_rawDesc), len(file_keylane_v1_admin_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   95,
+			NumMessages:   96,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

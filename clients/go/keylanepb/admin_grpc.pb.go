@@ -72,7 +72,8 @@ const (
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 type AdminServiceClient interface {
 	CreateQueue(ctx context.Context, in *CreateQueueRequest, opts ...grpc.CallOption) (*CreateQueueResponse, error)
-	// Changes settings while the queue runs.
+	// Changes settings while the queue runs. Raising `shards` to a multiple of its value starts a `Growth`, which goes
+	// on after the response.
 	UpdateQueue(ctx context.Context, in *UpdateQueueRequest, opts ...grpc.CallOption) (*UpdateQueueResponse, error)
 	GetQueue(ctx context.Context, in *GetQueueRequest, opts ...grpc.CallOption) (*GetQueueResponse, error)
 	// Lists the queues, sorted by name.
@@ -535,7 +536,8 @@ func (c *adminServiceClient) ListSources(ctx context.Context, in *ListSourcesReq
 // for forward compatibility.
 type AdminServiceServer interface {
 	CreateQueue(context.Context, *CreateQueueRequest) (*CreateQueueResponse, error)
-	// Changes settings while the queue runs.
+	// Changes settings while the queue runs. Raising `shards` to a multiple of its value starts a `Growth`, which goes
+	// on after the response.
 	UpdateQueue(context.Context, *UpdateQueueRequest) (*UpdateQueueResponse, error)
 	GetQueue(context.Context, *GetQueueRequest) (*GetQueueResponse, error)
 	// Lists the queues, sorted by name.

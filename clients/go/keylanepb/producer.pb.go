@@ -689,8 +689,9 @@ func (x *PushStreamRequest) GetShard() *ShardChoice {
 }
 
 // Declares that all of a batch's events belong to one shard, by the hash in docs/shards.md, so that the other shards
-// are not involved. If an event belongs to another shard, the batch is refused as INVALID. If the queue does not have
-// `count` shards, this is ignored and the server splits the batch.
+// are not involved. If an event belongs to another shard, the batch is refused as INVALID. If the queue has grown to
+// a multiple of `count`, the server splits the batch among the shards that this one has become. Any other `count` is
+// refused as OUT_OF_SEQUENCE.
 type ShardChoice struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Zero-based.

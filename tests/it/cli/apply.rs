@@ -178,7 +178,7 @@ async fn what_the_server_would_refuse_is_found_before_any_change() {
     fixture.push("a:1").await;
     let before = fixture.ok("export").await;
     for (lines, cause) in [
-        ("[queues.q]", "write shards = 2"),
+        ("[queues.q]", "keep shards = 2"),
         ("[queues.q]\nshards = 2\nfan_out = 'a'", "has unfinished events"),
         ("[queues.z]\nfan_out = 'unlisted'", "z -> unlisted -> z"),
         ("[queues.z]\nsqs.dead_letter_queue = 'absent'", "does not exist"),

@@ -52,6 +52,7 @@ struct Shared {
     stale: AtomicU64,
     producing: AtomicBool,
     working: AtomicBool,
+    pulls_last: AtomicBool,
 }
 
 /// Counts of what happened in a run.
@@ -63,6 +64,10 @@ pub struct Counts {
 }
 
 impl Clients {
+    /// The settings of their queue. Its `lease_timeout` is [`LEASE`].
+    pub const SETTINGS: [(&str, &str); 3] =
+        [("lease_timeout", "1s"), ("max_attempts", "1000"), ("retry_max", "100ms")];
+
     /// The producers treat every confirmation as durable, whatever `acks` is.
     pub async fn start(
         nodes: Vec<Channel>,
@@ -73,12 +78,12 @@ impl Clients {
         seed: u64,
     ) -> Self {
         let mut clients = Self::idle(nodes, queue, shards, pace, seed).await;
-        clients.producers = (0..6).map(|name| clients.client().produce(name, acks)).collect();
+        clients.start_producers(acks);
         clients.start_workers();
         clients
     }
 
-    /// Creates the queue, and starts no producer or worker.
+    /// Creates the queue unless it exists, and starts no producer or worker.
     pub async fn idle(
         nodes: Vec<Channel>,
         queue: &str,
@@ -100,11 +105,21 @@ impl Clients {
             stale: 0.into(),
             producing: true.into(),
             working: true.into(),
+            pulls_last: false.into(),
         });
         let (producers, workers) = Default::default();
         let mut clients = Self { shared, rng: Rng::with_seed(seed), producers, workers };
         clients.client().create_queue().await;
         clients
+    }
+
+    pub fn start_producers(&mut self, acks: pb::Acks) {
+        self.producers = (0..6).map(|name| self.client().produce(name, acks)).collect();
+    }
+
+    /// Makes the checker expect pulled leases to outlast a change of leader or of shard, as they do in this release.
+    pub fn expect_pulls_to_last(&self) {
+        self.shared.pulls_last.store(true, Relaxed);
     }
 
     pub fn start_workers(&mut self) {
@@ -170,8 +185,9 @@ impl Shared {
         let shard =
             |key: &str| Route { key: key.as_bytes(), ..Route::default() }.shard(self.shards);
         let newest = &mut newest[shard(&lease.key).unwrap() as usize];
-        if lease.token > newest.0 + u64::from(self.shards) * TOKEN_BLOCK / 2 {
-            let keys = (0..KEYS).map(|key| key.to_string());
+        if lease.token > newest.0 + TOKEN_BLOCK / 2 {
+            let keys =
+                (0..KEYS).filter(|_| !self.pulls_last.load(Relaxed)).map(|key| key.to_string());
             for key in keys.filter(|key| shard(key) == shard(&lease.key)) {
                 self.history().interrupted(&self.queue, Some(&key), (newest.1.min(asked), now));
             }
@@ -217,14 +233,9 @@ impl Client {
     }
 
     async fn create_queue(mut self) {
-        let (shards, lease) = (self.shared.shards.to_string(), format!("{LEASE:?}"));
-        let settings = [
-            ("lease_timeout", &*lease),
-            ("max_attempts", "1000"),
-            ("retry_max", "100ms"),
-            ("shards", &shards),
-        ];
-        let settings = settings.map(|(name, value)| (name.into(), value.into())).into();
+        let shards = self.shared.shards.to_string();
+        let settings = Clients::SETTINGS.into_iter().chain([("shards", &*shards)]);
+        let settings = settings.map(|(name, value)| (name.into(), value.into())).collect();
         let request = pb::CreateQueueRequest { queue: self.shared.queue.clone(), settings };
         loop {
             let request = request.clone();

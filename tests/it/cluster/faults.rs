@@ -6,7 +6,7 @@
 use std::{collections::BTreeMap, env, time::Duration};
 
 use fastrand::Rng;
-use keylane::proto::Acks;
+use keylane::{ErrorKind, proto::Acks};
 use rustix::process::Signal;
 use tokio::time::sleep;
 
@@ -14,6 +14,7 @@ use super::{
     clients::{Clients, Counts},
     harness::TestCluster,
 };
+use crate::shards::growth::{await_growth, begin_growth};
 use crate::support::{eventually, within};
 
 /// The number of faults between two checks. Each such round uses a new queue.
@@ -105,6 +106,10 @@ impl Nemesis {
             })
             .await;
         }
+        self.strike(fault).await;
+    }
+
+    async fn strike(&mut self, fault: Fault) {
         let (node, cluster) = (self.victim().await, &mut self.cluster);
         println!("  {fault:?} {}", cluster.addresses[node]);
         match fault {
@@ -184,10 +189,14 @@ impl Nemesis {
         }
     }
 
-    async fn heal(&mut self) {
+    async fn undo_all(&mut self) {
         while !self.open.is_empty() {
             self.undo().await;
         }
+    }
+
+    async fn heal(&mut self) {
+        self.undo_all().await;
         self.cluster.settled(self.members.len()).await;
         self.cluster.placed().await;
     }
@@ -240,6 +249,48 @@ async fn run_faults(members: usize, shards: u32, kinds: &[Fault]) {
         println!("{} faults, {total:?}", done.values().sum::<usize>());
     }
     println!("{done:?}");
+}
+
+/// Each round grows a new queue twice, with a fault or two in each growth.
+#[tokio::test(flavor = "multi_thread")]
+async fn queue_grows_from_one_shard_to_sixteen_under_faults() {
+    let _turn = super::FIVE_NODES.lock().await;
+    let seed = number("KEYLANE_FAULTS_SEED").unwrap_or_else(|| fastrand::u64(..));
+    println!("KEYLANE_FAULTS_SEED={seed}");
+    let mut nemesis = Nemesis::start(seed, 3, 1).await;
+    let (admin, mut faults) = (nemesis.cluster.client().admin(), 0);
+    for queue in (0..).map(|round| format!("q{round}")) {
+        eventually("a queue", async || {
+            let created = admin.create_queue(&queue, &Clients::SETTINGS).await;
+            created.err().is_none_or(|it| it.kind() == ErrorKind::QueueExists).then_some(())
+        })
+        .await;
+        let nodes = (0..3).map(|node| nemesis.cluster.channel(node)).collect();
+        let mut clients =
+            Clients::idle(nodes, &queue, 16, 4 * CALL_INTERVAL, nemesis.rng.u64(..)).await;
+        clients.expect_pulls_to_last();
+        clients.start_producers(Acks::Quorum);
+        eventually("a backlog", async || (clients.confirmed() > 200).then_some(())).await;
+        clients.start_workers();
+        for shards in [4, 16] {
+            begin_growth(&admin, &queue, shards).await;
+            for _ in 0..nemesis.rng.u8(1..=2) {
+                sleep(Duration::from_millis(nemesis.rng.u64(..1500))).await;
+                let fault = [Fault::Kill, Fault::Kill, Fault::KillAll, Fault::Isolate]
+                    [nemesis.rng.usize(..4)];
+                nemesis.strike(fault).await;
+                faults += 1;
+                sleep(Duration::from_millis(nemesis.rng.u64(..3200))).await;
+                nemesis.undo_all().await;
+            }
+            await_growth(&admin, &queue).await;
+        }
+        let counts = within("the queue to drain", clients.finish()).await.unwrap();
+        println!("{faults} faults, {counts:?}");
+        if faults >= number("KEYLANE_FAULTS").unwrap_or(1) {
+            break;
+        }
+    }
 }
 
 /// Shows that the checker can fail: with `acks = leader`, the server confirms before a majority has synced.

@@ -1,9 +1,16 @@
 //! Forming a cluster, and changing its members and its leader.
 
+use std::{collections::BTreeSet, time::Duration};
+
+use keylane::{Client, proto::Acks};
 use serde_json::Value;
 
-use super::harness::{TestCluster, payloads};
-use crate::support::{eventually, keylane};
+use super::{
+    clients::Clients,
+    harness::{QUEUE, TestCluster, payloads},
+};
+use crate::shards::growth::{await_growth, begin_growth};
+use crate::support::{eventually, keylane, within};
 
 #[tokio::test]
 async fn single_server_takes_on_members_and_can_then_be_removed() {
@@ -33,6 +40,35 @@ async fn single_server_takes_on_members_and_can_then_be_removed() {
     }
     cluster.restart(2).await;
     assert_eq!(payloads(&cluster.pull(2).await), ["from the start"]);
+}
+
+/// The steps of `docs/guides/grow.md`, with clients that never stop.
+#[tokio::test(flavor = "multi_thread")]
+async fn single_server_with_one_shard_becomes_three_nodes_with_eight() {
+    let _turn = super::FIVE_NODES.lock().await;
+    let mut cluster = TestCluster::reserve(3).await;
+    cluster.nodes[0].args = vec!["--insecure".into()];
+    cluster.restart(0).await;
+    let admin = Client::connect(&cluster.addresses[0]).await.unwrap().admin();
+    admin.create_queue(QUEUE, &Clients::SETTINGS).await.unwrap();
+    let pace = Duration::from_millis(100);
+    let clients = Clients::start(vec![cluster.channel(0)], QUEUE, 8, Acks::Quorum, pace, 1).await;
+    clients.expect_pulls_to_last();
+    for node in [1, 2] {
+        cluster.seed(node, 0..3, &[]);
+        cluster.restart(node).await;
+        cluster.command(0, &["add", &cluster.addresses[node]]).await.unwrap();
+    }
+    cluster.settled(3).await;
+    begin_growth(&admin, QUEUE, 8).await;
+    await_growth(&admin, QUEUE).await;
+
+    let pool = cluster.placed().await;
+    assert!(pool.len() == 7 && pool.iter().all(|shard| shard.voters.len() == 3), "{pool:?}");
+    assert_eq!(pool.iter().map(|shard| &shard.leader).collect::<BTreeSet<_>>().len(), 3);
+    let before = clients.confirmed();
+    eventually("more pushes", async || (clients.confirmed() > before + 50).then_some(())).await;
+    within("the queue to drain", clients.finish()).await.unwrap();
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use std::{fs, path::Path, time::Duration};
 use super::{Calls, QUEUE, ack_of};
 use crate::support::{Process, eventually, keylane, within};
 
-async fn run(args: &[&str], data: Option<&Path>) -> Result<String, String> {
+pub(super) async fn run(args: &[&str], data: Option<&Path>) -> Result<String, String> {
     let mut command = keylane();
     command.args(args).args(data.iter().flat_map(|data| ["--data".as_ref(), data.as_os_str()]));
     let output = within("the command", command.output()).await.unwrap();

@@ -2,6 +2,7 @@
 
 pub mod admin;
 mod data;
+pub mod growth;
 pub mod pipelines;
 mod pushes;
 pub mod tenants;

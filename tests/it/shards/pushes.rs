@@ -8,7 +8,7 @@ use tonic::{Code, Status};
 use super::{Calls, QUEUE, ack_of, event, keys_of, shard_of, sharded};
 use crate::support::within;
 
-fn batch(
+pub(super) fn batch(
     sequence: u64,
     events: Vec<pb::Event>,
     shard: Option<(u32, u32)>,
@@ -18,7 +18,7 @@ fn batch(
     pb::PushStreamRequest { queue: QUEUE.into(), events, acks: 0, batch, shard }
 }
 
-async fn stream(
+pub(super) async fn stream(
     calls: &Calls,
     batches: Vec<pb::PushStreamRequest>,
 ) -> Result<Vec<pb::PushStreamResponse>, Status> {

@@ -8,6 +8,7 @@ use keylane_storage::LATEST_FORMAT;
 
 use super::calls::check_the_scene;
 use super::{Calls, offline};
+use crate::shards::growth::{await_growth, begin_growth};
 use crate::support::{Process, copy_folder};
 
 fn sample(version: u32) -> PathBuf {
@@ -34,4 +35,16 @@ async fn every_version_is_still_read() {
         calls.admin.resume_queue("q").await.unwrap();
         check_the_scene(&calls).await;
     }
+}
+
+#[tokio::test]
+async fn queue_of_the_first_version_can_grow() {
+    let mut server = Process::reserve();
+    copy_folder(&sample(1).join("data"), server.data());
+    server.restart().await;
+    let calls = Calls::to(server.address()).await;
+    begin_growth(&calls.admin, "q", 4).await;
+    await_growth(&calls.admin, "q").await;
+    assert_eq!(calls.admin.key("q", "late").await.unwrap().state, "only in the log");
+    check_the_scene(&calls).await;
 }

@@ -81,7 +81,7 @@ impl Refusal {
             return Ok(());
         }
         let remedy = match wanted.next_multiple_of(now.max(1)).max(2 * now) {
-            _ if wanted < now => format!("keep shards at {now}"),
+            _ if wanted < now => format!("keep shards = {now}"),
             next @ ..=SHARDS => format!("choose a multiple of {now}, such as {next}"),
             _ if 2 * now <= SHARDS => format!("choose a multiple of {now}, up to {SHARDS}"),
             _ => "make a new queue".into(),

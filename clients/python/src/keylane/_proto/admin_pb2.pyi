@@ -33,6 +33,7 @@ class KeyStatus(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     KEY_STATUS_DEBOUNCED: _ClassVar[KeyStatus]
     KEY_STATUS_LIMITED: _ClassVar[KeyStatus]
     KEY_STATUS_OUTBOX_FULL: _ClassVar[KeyStatus]
+    KEY_STATUS_MOVING: _ClassVar[KeyStatus]
 
 class Limit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -82,6 +83,7 @@ KEY_STATUS_IN_FLIGHT: KeyStatus
 KEY_STATUS_DEBOUNCED: KeyStatus
 KEY_STATUS_LIMITED: KeyStatus
 KEY_STATUS_OUTBOX_FULL: KeyStatus
+KEY_STATUS_MOVING: KeyStatus
 LIMIT_UNSPECIFIED: Limit
 LIMIT_TENANT_PAUSED: Limit
 LIMIT_TENANT_THROTTLED: Limit
@@ -104,7 +106,7 @@ WORKER_STATUS_SILENT: WorkerStatus
 WORKER_STATUS_GONE: WorkerStatus
 
 class Queue(_message.Message):
-    __slots__ = ("name", "settings", "paused", "pending", "bytes", "dead", "keys", "ready_keys", "leased_keys", "held_keys", "held_events", "workers", "oldest_age", "counters", "unavailable_shards", "in_flight", "delayed", "timers", "schedules", "tenants", "outbox", "targets")
+    __slots__ = ("name", "settings", "paused", "pending", "bytes", "dead", "keys", "ready_keys", "leased_keys", "held_keys", "held_events", "workers", "oldest_age", "counters", "unavailable_shards", "in_flight", "delayed", "timers", "schedules", "tenants", "outbox", "targets", "growth")
     class SettingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +136,7 @@ class Queue(_message.Message):
     TENANTS_FIELD_NUMBER: _ClassVar[int]
     OUTBOX_FIELD_NUMBER: _ClassVar[int]
     TARGETS_FIELD_NUMBER: _ClassVar[int]
+    GROWTH_FIELD_NUMBER: _ClassVar[int]
     name: str
     settings: _containers.ScalarMap[str, str]
     paused: bool
@@ -156,7 +159,22 @@ class Queue(_message.Message):
     tenants: int
     outbox: int
     targets: _containers.RepeatedCompositeFieldContainer[OutboxTarget]
-    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., paused: _Optional[bool] = ..., pending: _Optional[int] = ..., bytes: _Optional[int] = ..., dead: _Optional[int] = ..., keys: _Optional[int] = ..., ready_keys: _Optional[int] = ..., leased_keys: _Optional[int] = ..., held_keys: _Optional[int] = ..., held_events: _Optional[int] = ..., workers: _Optional[int] = ..., oldest_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., counters: _Optional[_Union[QueueCounters, _Mapping]] = ..., unavailable_shards: _Optional[int] = ..., in_flight: _Optional[int] = ..., delayed: _Optional[int] = ..., timers: _Optional[int] = ..., schedules: _Optional[int] = ..., tenants: _Optional[int] = ..., outbox: _Optional[int] = ..., targets: _Optional[_Iterable[_Union[OutboxTarget, _Mapping]]] = ...) -> None: ...
+    growth: Growth
+    def __init__(self, name: _Optional[str] = ..., settings: _Optional[_Mapping[str, str]] = ..., paused: _Optional[bool] = ..., pending: _Optional[int] = ..., bytes: _Optional[int] = ..., dead: _Optional[int] = ..., keys: _Optional[int] = ..., ready_keys: _Optional[int] = ..., leased_keys: _Optional[int] = ..., held_keys: _Optional[int] = ..., held_events: _Optional[int] = ..., workers: _Optional[int] = ..., oldest_age: _Optional[_Union[datetime.timedelta, _duration_pb2.Duration, _Mapping]] = ..., counters: _Optional[_Union[QueueCounters, _Mapping]] = ..., unavailable_shards: _Optional[int] = ..., in_flight: _Optional[int] = ..., delayed: _Optional[int] = ..., timers: _Optional[int] = ..., schedules: _Optional[int] = ..., tenants: _Optional[int] = ..., outbox: _Optional[int] = ..., targets: _Optional[_Iterable[_Union[OutboxTarget, _Mapping]]] = ..., growth: _Optional[_Union[Growth, _Mapping]] = ...) -> None: ...
+
+class Growth(_message.Message):
+    __slots__ = ("from_shards", "to_shards", "moving", "percent", "waits_for")
+    FROM_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    TO_SHARDS_FIELD_NUMBER: _ClassVar[int]
+    MOVING_FIELD_NUMBER: _ClassVar[int]
+    PERCENT_FIELD_NUMBER: _ClassVar[int]
+    WAITS_FOR_FIELD_NUMBER: _ClassVar[int]
+    from_shards: int
+    to_shards: int
+    moving: bool
+    percent: int
+    waits_for: str
+    def __init__(self, from_shards: _Optional[int] = ..., to_shards: _Optional[int] = ..., moving: _Optional[bool] = ..., percent: _Optional[int] = ..., waits_for: _Optional[str] = ...) -> None: ...
 
 class OutboxTarget(_message.Message):
     __slots__ = ("queue", "events", "bytes", "oldest_age", "last_error")

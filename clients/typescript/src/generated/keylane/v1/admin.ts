@@ -54,6 +54,8 @@ export const KeyStatus = {
   LIMITED: "KEY_STATUS_LIMITED",
   /** OUTBOX_FULL - It has emitted to a queue that is far behind, and waits until those events have arrived there. */
   OUTBOX_FULL: "KEY_STATUS_OUTBOX_FULL",
+  /** MOVING - Its queue is growing, and its older events have not all reached its new shard yet. */
+  MOVING: "KEY_STATUS_MOVING",
   UNRECOGNIZED: "UNRECOGNIZED",
 } as const;
 
@@ -77,6 +79,7 @@ export namespace KeyStatus {
   export type DEBOUNCED = typeof KeyStatus.DEBOUNCED;
   export type LIMITED = typeof KeyStatus.LIMITED;
   export type OUTBOX_FULL = typeof KeyStatus.OUTBOX_FULL;
+  export type MOVING = typeof KeyStatus.MOVING;
   export type UNRECOGNIZED = typeof KeyStatus.UNRECOGNIZED;
 }
 
@@ -133,6 +136,9 @@ export function keyStatusFromJSON(object: any): KeyStatus {
     case 16:
     case "KEY_STATUS_OUTBOX_FULL":
       return KeyStatus.OUTBOX_FULL;
+    case 17:
+    case "KEY_STATUS_MOVING":
+      return KeyStatus.MOVING;
     case -1:
     case "UNRECOGNIZED":
     default:
@@ -176,6 +182,8 @@ export function keyStatusToNumber(object: KeyStatus): number {
       return 15;
     case KeyStatus.OUTBOX_FULL:
       return 16;
+    case KeyStatus.MOVING:
+      return 17;
     case KeyStatus.UNRECOGNIZED:
     default:
       return -1;
@@ -488,11 +496,25 @@ export interface Queue {
   outbox: number;
   /** The queues that those events wait for, sorted by name. At most 100 are listed: those with the most events. */
   targets: OutboxTarget[];
+  /** Set while the queue is getting more shards. The setting `shards` then has the number that it is going to have. */
+  growth: Growth | undefined;
 }
 
 export interface Queue_SettingsEntry {
   key: string;
   value: string;
+}
+
+/** A queue's move to more shards. docs/shards.md describes it. */
+export interface Growth {
+  fromShards: number;
+  toShards: number;
+  /** False while the new shards are being prepared. Then they take their keys' new events, and the older ones move. */
+  moving: boolean;
+  /** The share of the queue's keys that the move has been through, from 0 to 100. */
+  percent: number;
+  /** What the growth is waiting for, if anything. */
+  waitsFor: string;
 }
 
 export interface OutboxTarget {
@@ -1161,6 +1183,7 @@ function createBaseQueue(): Queue {
     tenants: 0,
     outbox: 0,
     targets: [],
+    growth: undefined,
   };
 }
 
@@ -1231,6 +1254,9 @@ export const Queue: MessageFns<Queue> = {
     }
     for (const v of message.targets) {
       OutboxTarget.encode(v!, writer.uint32(178).fork()).join();
+    }
+    if (message.growth !== undefined) {
+      Growth.encode(message.growth, writer.uint32(186).fork()).join();
     }
     return writer;
   },
@@ -1427,6 +1453,14 @@ export const Queue: MessageFns<Queue> = {
             message.targets.push(OutboxTarget.decode(reader, reader.uint32()));
             continue;
           }
+          case 23: {
+            if (tag !== 186) {
+              break;
+            }
+
+            message.growth = Growth.decode(reader, reader.uint32());
+            continue;
+          }
         }
         if ((tag & 7) === 4 || tag === 0) {
           break;
@@ -1478,6 +1512,9 @@ export const Queue: MessageFns<Queue> = {
     message.tenants = object.tenants ?? 0;
     message.outbox = object.outbox ?? 0;
     message.targets = object.targets?.map((e) => OutboxTarget.fromPartial(e)) || [];
+    message.growth = (object.growth !== undefined && object.growth !== null)
+      ? Growth.fromPartial(object.growth)
+      : undefined;
     return message;
   },
 };
@@ -1545,6 +1582,109 @@ export const Queue_SettingsEntry: MessageFns<Queue_SettingsEntry> = {
     const message = createBaseQueue_SettingsEntry();
     message.key = object.key ?? "";
     message.value = object.value ?? "";
+    return message;
+  },
+};
+
+function createBaseGrowth(): Growth {
+  return { fromShards: 0, toShards: 0, moving: false, percent: 0, waitsFor: "" };
+}
+
+export const Growth: MessageFns<Growth> = {
+  encode(message: Growth, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
+    if (message.fromShards !== 0) {
+      writer.uint32(8).uint32(message.fromShards);
+    }
+    if (message.toShards !== 0) {
+      writer.uint32(16).uint32(message.toShards);
+    }
+    if (message.moving !== false) {
+      writer.uint32(24).bool(message.moving);
+    }
+    if (message.percent !== 0) {
+      writer.uint32(32).uint32(message.percent);
+    }
+    if (message.waitsFor !== "") {
+      writer.uint32(42).string(message.waitsFor);
+    }
+    return writer;
+  },
+
+  decode(input: BinaryReader | Uint8Array, length?: number): Growth {
+    const reader = input instanceof BinaryReader ? input : new BinaryReader(input);
+    const previousRecursionDepth = (reader as any).__tsProtoDecodeDepth ?? 0;
+    if (previousRecursionDepth >= 100) {
+      throw new globalThis.Error("protobuf decode recursion limit exceeded");
+    }
+    (reader as any).__tsProtoDecodeDepth = previousRecursionDepth + 1;
+    try {
+      const end = length === undefined ? reader.len : reader.pos + length;
+      const message = createBaseGrowth();
+      while (reader.pos < end) {
+        const tag = reader.uint32();
+        switch (tag >>> 3) {
+          case 1: {
+            if (tag !== 8) {
+              break;
+            }
+
+            message.fromShards = reader.uint32();
+            continue;
+          }
+          case 2: {
+            if (tag !== 16) {
+              break;
+            }
+
+            message.toShards = reader.uint32();
+            continue;
+          }
+          case 3: {
+            if (tag !== 24) {
+              break;
+            }
+
+            message.moving = reader.bool();
+            continue;
+          }
+          case 4: {
+            if (tag !== 32) {
+              break;
+            }
+
+            message.percent = reader.uint32();
+            continue;
+          }
+          case 5: {
+            if (tag !== 42) {
+              break;
+            }
+
+            message.waitsFor = reader.string();
+            continue;
+          }
+        }
+        if ((tag & 7) === 4 || tag === 0) {
+          break;
+        }
+        reader.skip(tag & 7);
+      }
+      return message;
+    } finally {
+      (reader as any).__tsProtoDecodeDepth = previousRecursionDepth;
+    }
+  },
+
+  create(base?: DeepPartial<Growth>): Growth {
+    return Growth.fromPartial(base ?? {});
+  },
+  fromPartial(object: DeepPartial<Growth>): Growth {
+    const message = createBaseGrowth();
+    message.fromShards = object.fromShards ?? 0;
+    message.toShards = object.toShards ?? 0;
+    message.moving = object.moving ?? false;
+    message.percent = object.percent ?? 0;
+    message.waitsFor = object.waitsFor ?? "";
     return message;
   },
 };
@@ -8725,7 +8865,10 @@ export const AdminServiceDefinition = {
       responseStream: false,
       options: {},
     },
-    /** Changes settings while the queue runs. */
+    /**
+     * Changes settings while the queue runs. Raising `shards` to a multiple of its value starts a `Growth`, which goes
+     * on after the response.
+     */
     updateQueue: {
       name: "UpdateQueue",
       requestType: UpdateQueueRequest as typeof UpdateQueueRequest,

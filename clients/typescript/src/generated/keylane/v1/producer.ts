@@ -202,8 +202,9 @@ export interface PushStreamRequest {
 
 /**
  * Declares that all of a batch's events belong to one shard, by the hash in docs/shards.md, so that the other shards
- * are not involved. If an event belongs to another shard, the batch is refused as INVALID. If the queue does not have
- * `count` shards, this is ignored and the server splits the batch.
+ * are not involved. If an event belongs to another shard, the batch is refused as INVALID. If the queue has grown to
+ * a multiple of `count`, the server splits the batch among the shards that this one has become. Any other `count` is
+ * refused as OUT_OF_SEQUENCE.
  */
 export interface ShardChoice {
   /** Zero-based. */

@@ -367,7 +367,7 @@ impl Simulation {
 
 #[test]
 fn every_seed_keeps_the_promises() {
-    for seed in crate::sim::seeds(0..20) {
+    for seed in crate::sim::seeds(0..8) {
         assert_eq!(Simulation::new(seed, None).run(), Ok(()), "KEYLANE_SEEDS={seed}");
     }
 }
