@@ -88,8 +88,8 @@ impl Verb {
                 let queue = admin.update_queue(name, &settings.pairs()).await?;
                 output::line(format!("updated {changed} of queue {name:?}"))?;
                 match queue.growth {
+                    _ if wait => follow_growth(&admin, queue).await?,
                     None => return Ok(()),
-                    Some(_) if wait => follow_growth(&admin, queue).await?,
                     Some(_) => format!(
                         "it is getting more shards: `keylane queue show {name}` has the progress"
                     ),

@@ -192,7 +192,9 @@ async fn waiting_pull_is_not_left_on_the_old_shards() {
 
 #[tokio::test]
 async fn operator_sees_and_changes_a_key_that_is_on_two_shards() {
-    let (server, calls) = sharded(1, &[LONG_LEASE]).await;
+    let server = Process::start().await;
+    let calls = Calls::to(server.address()).await;
+    calls.create(1, &[LONG_LEASE]).await;
     let (admin, key) = (&calls.admin, keys_of(1, 2).next().unwrap());
     let lease = stop_in_the_move(&calls, &key).await;
     let newer = calls.push([&key]).await[0];
@@ -201,7 +203,7 @@ async fn operator_sees_and_changes_a_key_that_is_on_two_shards() {
     assert_eq!((shown.status(), shown.pending), (KeyStatus::Leased, 2));
     let peeked = admin.peek(QUEUE, Some(&key)).all().await.unwrap();
     assert!(peeked.iter().map(|it| it.id).eq([lease.events[0].id, newer]));
-    let metrics = http_get(&server.http_address(), "/metrics", &[]).await.body;
+    let metrics = http_get(server.http_address(), "/metrics", &[]).await.body;
     assert!(metrics.contains("keylane_growth_remaining_ratio{queue=\"q\"} 0.01"), "{metrics}");
     let said = run(&["queue", "show", QUEUE, "--server", server.address()], None).await.unwrap();
     assert!(
