@@ -9,7 +9,6 @@ use futures_util::future::{join_all, try_join_all};
 use keylane_core::{
     balancer::{SplitReport, SplitStage},
     catalog::{Catalog, CatalogChange, Growth, Layout, Stage},
-    ledger::GROWTH_VERSION,
 };
 use tokio::time::{Instant, sleep};
 
@@ -28,9 +27,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 pub(super) const SHORT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 impl Broker {
-    /// Starts growing a queue to `goal` partitions, or raises the goal of its growth. The caller has checked the number.
+    /// Starts growing a queue to `goal` partitions, or raises the goal of its growth. The caller has checked the number
+    /// and the cluster's version.
     pub(super) async fn grow(&self, name: &str, goal: u32) -> Result<()> {
-        self.shards().shard_zero()?.require_version(GROWTH_VERSION, "growing a queue")?;
         let _lock = self.name_lock(name).lock().await;
         let catalog = self.shards().current_catalog().await?;
         let added = match catalog.growths.contains_key(name) {

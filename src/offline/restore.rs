@@ -126,7 +126,7 @@ fn reconcile(staged: &mut BTreeMap<u32, StagedShard>) -> u64 {
     let incomplete = queues.extract_if(.., |name, it| {
         it.stage != Stage::Ready || !it.shards.iter().all(|at| has_part(at, name, it.generation))
     });
-    let mut removals = Vec::new();
+    let (mut removals, catalog) = (Vec::new(), staged[&0].ledger.catalog().clone());
     for (name, layout) in incomplete {
         let (name, generation) = (name.to_string(), layout.generation);
         removals.push(Record::Catalog(CatalogChange::SetStage { name, generation, to: None }));
@@ -134,6 +134,8 @@ fn reconcile(staged: &mut BTreeMap<u32, StagedShard>) -> u64 {
     for (shard, StagedShard { ledger, .. }) in staged {
         let is_unmapped = |queue: &&Queue| {
             queues.get(queue.name()).is_none_or(|it| it.generation != queue.partition().generation)
+                // It is from a growth that began after the catalog's snapshot.
+                || !catalog.shards_of(queue.name()).contains(shard)
         };
         let mut records = if *shard == 0 { std::mem::take(&mut removals) } else { Vec::new() };
         for queue in

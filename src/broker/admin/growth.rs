@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use keylane_core::{
     catalog::Catalog,
-    ledger::{Refusal, Settings},
+    ledger::{GROWTH_VERSION, Refusal, Settings},
 };
 
 use crate::{
@@ -37,6 +37,9 @@ impl Broker {
         settings.retain(|_, value| value.trim() != "default");
         let SqsQueue { shards, dedup_scope, .. } = SqsQueue::new(queue, &settings);
         Refusal::check_shards(queue, shards, wanted)?;
+        if wanted > shards {
+            self.shards().shard_zero()?.require_version(GROWTH_VERSION, "growing a queue")?;
+        }
         if wanted > shards && dedup_scope == DedupScope::Queue {
             return Err(Error::invalid(format!(
                 "queue {queue:?} finds duplicate SQS messages across its keys, which several shards cannot do: \

@@ -48,26 +48,31 @@ impl Broker {
     ) -> Result<C::Response> {
         let _permit = self.permit_to_list().await?;
         let (targets, mut request) = (self.targets(request, scope).await?, request.clone());
-        if let [only] = targets[..] {
-            return self.call(only, request, handler).await;
+        if self.pinned.is_some() {
+            return self.call(targets[0], request, handler).await;
         }
         let given = std::mem::take(request.page_token());
-        let (index, own) = given.split_once(':').unwrap_or((&given, ""));
-        let mut index = position(index)?.min(targets.len() as u64 - 1) as usize;
-        *request.page_token() = own.to_owned();
-        loop {
-            let mut response = self.call(targets[index], request.clone(), handler).await?;
+        let parts = given.split_once(':').or(given.is_empty().then_some(("", "")));
+        let (first, own) = parts.ok_or_else(unknown_token)?;
+        let first = position(first)?;
+        // The queue may have grown since the last page, and a key may have moved to a later partition.
+        let partitions = (0..).zip(self.partitions(request.queue().unwrap_or_default()).await?);
+        let mut left = partitions.filter(|it| first <= it.0 && targets.contains(&it.1)).peekable();
+        while let Some((index, target)) = left.next() {
+            *request.page_token() = if index == first { own.into() } else { String::new() };
+            let mut response = self.call(target, request.clone(), handler).await?;
             let is_empty = response.encoded_len() == 0;
             let next = C::next_page_token(&mut response);
-            index += usize::from(next.is_empty());
-            if index < targets.len() {
+            if !next.is_empty() {
                 *next = format!("{index}:{next}");
+            } else if let Some((following, _)) = left.peek() {
+                *next = format!("{following}:");
             }
-            if !is_empty || index == targets.len() {
+            if !is_empty || left.peek().is_none() {
                 return Ok(response);
             }
-            request.page_token().clear();
         }
+        Err(unknown_token())
     }
 }
 

@@ -27,13 +27,21 @@ const FIRST_LANE: u64 = 1 << 32;
 
 impl Broker {
     pub(super) async fn get_tenant(&self, request: GetTenantRequest) -> Result<GetTenantResponse> {
-        let scope = Scope::Home(name(&request.tenant)?);
-        let found = self.first_response(&request, scope, async |shard, request| {
+        let scope = Scope::Tenant(name(&request.tenant)?);
+        let found = self.all_responses(&request, scope, async |shard, request| {
             Ok(GetTenantResponse {
                 tenant: Some(find(&shard, request.queue, &request.tenant).await?),
             })
         });
-        found.await
+        // While the queue grows, the second has the keys that have not moved yet.
+        let parts = found.await?.into_iter().filter_map(|response| response.tenant);
+        let tenant = parts.reduce(|home, parent| Tenant {
+            pending: home.pending + parent.pending,
+            keys: home.keys + parent.keys,
+            leased_keys: home.leased_keys + parent.leased_keys,
+            ..home
+        });
+        Ok(GetTenantResponse { tenant })
     }
 
     pub(super) async fn list_tenants(

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::lane_state::Place;
 use super::limits::is_paced;
+use super::rescan::SLICE;
 use super::{ActiveBalancer, Worker, WorkerId, WorkerStatus};
 use crate::ledger::{LaneId, OnOverflow, Queue, WARM_BATCH};
 
@@ -95,6 +96,9 @@ impl ActiveBalancer<'_> {
             if self.state.stopped_by.is_none() && isolating.is_none() {
                 extendable.iter().for_each(|token| _ = self.extend(*token, false, None));
             }
+        }
+        if std::mem::take(&mut self.state.mover.passed_over) >= SLICE {
+            self.state.mover.next_wake = Some(self.now);
         }
         for worker in std::mem::take(&mut self.state.served) {
             self.deliver(worker);

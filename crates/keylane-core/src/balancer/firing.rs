@@ -50,31 +50,36 @@ pub(super) struct Firing {
     progress: Time,
     /// Timers are due, and wait for those lanes.
     is_held: bool,
-    /// While the queue grows: the timers before this are due, and fire in their keys' new partitions.
-    leaving_end: Option<TimerCursor>,
+    /// While the queue grows: the timers before this are due, and wait for their keys to move.
+    search_start: Option<TimerCursor>,
 }
 
 impl Balancer {
     /// Notes that a record of this time has been applied. It may have set a timer that was due then.
     #[inline]
     pub fn timers_may_be_due(&mut self, time: Time) {
-        if let Some(end) = &mut self.firing.leaving_end {
-            *end = (*end).min((time.as_micros() / 1000 * 1000, EventId(0)));
+        if let Some(start) = &mut self.firing.search_start {
+            *start = (*start).min((time.as_micros() / 1000 * 1000, EventId(0)));
         }
+    }
+
+    /// Notes that keys have arrived, so that their timers may fire.
+    pub(super) fn search_all_timers(&mut self) {
+        self.firing.search_start = None;
     }
 
     /// When the next slice may start, unless it waits for some input.
     pub(super) fn next_firing(&self, queue: &Queue, source: Source, applied: u64) -> Option<Time> {
         let due = match source {
             Source::Timers if self.firing.is_held => self.firing.progress + READY_TIMEOUT,
-            Source::Timers => match self.firing.leaving_end {
+            Source::Timers => match self.firing.search_start {
                 None => queue.timers().next_due()?,
                 Some(start) => queue.timers().by_due(start).next()?.1.slot.due(),
             },
             Source::Schedules => queue.schedules().by_due().next()?.1.finite()?,
         };
         match self.firing.slices[source as usize] {
-            _ if queue.partition().retired => None,
+            _ if queue.partition().retired || queue.is_closed() => None,
             Slice::WithShard => None,
             Slice::Proposed(batch) if batch > applied => None,
             Slice::Refused(at) => Some(due.max(at + FULL_PAUSE)),
@@ -88,7 +93,7 @@ impl ActiveBalancer<'_> {
     #[inline]
     pub(super) fn fire(&mut self) {
         self.state.firing.is_held = false;
-        self.state.firing.leaving_end.take_if(|_| self.queue.split().is_none());
+        self.state.firing.search_start.take_if(|_| !self.queue.is_growing());
         self.forget_taken_lanes();
         let is_due = |this: &Self, source| {
             let next = this.state.next_firing(this.queue, source, this.context.applied);
@@ -105,14 +110,14 @@ impl ActiveBalancer<'_> {
     }
 
     fn fire_timers(&mut self) {
-        let (room, start) = (self.room_for_timers(), self.state.firing.leaving_end);
-        let (mut slice, mut leaving, mut bytes) = (Vec::new(), Vec::new(), 0);
+        let (room, start) = (self.room_for_timers(), self.state.firing.search_start);
+        let (mut slice, mut moving, mut bytes) = (Vec::new(), Vec::new(), 0);
         let all = self.queue.timers().by_due(start.unwrap_or_default()).take(SLICE);
         for ((due, id), timer) in all.take_while(|(_, timer)| timer.slot.due() <= self.now) {
-            if self.queue.is_leaving(timer.key()) {
-                leaving.push(timer.key().to_owned());
+            if self.queue.is_leaving(timer.key()) || self.awaits_key(timer.key()) {
+                moving.push(timer.key().to_owned());
                 if slice.is_empty() {
-                    self.state.firing.leaving_end = Some((due, EventId(id.0 + 1)));
+                    self.state.firing.search_start = Some((due, EventId(id.0 + 1)));
                 }
             } else if slice.len() < room && bytes < BATCH_BYTES / 2 {
                 bytes += timer.slot.size() as usize + timer.key().len();
@@ -121,9 +126,11 @@ impl ActiveBalancer<'_> {
                 break;
             }
         }
-        leaving.iter().for_each(|key| self.hurry(key));
+        for key in &moving {
+            if self.queue.is_leaving(key) { self.hurry(key) } else { self.ask_for_timers(key) }
+        }
         match slice.is_empty() {
-            true => self.state.firing.is_held = leaving.is_empty(),
+            true => self.state.firing.is_held = moving.is_empty(),
             false => self.start_slice(Source::Timers, Effect::FireTimers(slice)),
         }
     }

@@ -9,6 +9,7 @@ use super::lane_state::{Place, Transit};
 use super::lease::{Class, Lease, Purpose, RunEvents};
 use super::limits::{is_limited, is_paced};
 use super::place::UnloggedWait;
+use super::rescan::SLICE;
 use super::{ActiveBalancer, Effect, Note, Run, Token, Worker, WorkerId};
 use crate::ledger::{Claim, LaneChange, LaneId, LanePosition, Mark, OnLoss, TenantId};
 use crate::limits::{RESPONSE_BYTES, SENT_EVENT_OVERHEAD};
@@ -42,6 +43,7 @@ impl ActiveBalancer<'_> {
         !self.context.tokens.is_empty()
             && self.state.reply_room > 0
             && self.state.counters.dead_lettered < self.state.dead_letter_limit
+            && self.state.mover.passed_over < SLICE
     }
 
     /// Leases a ready lane to a worker with room, and returns the length of the run.
@@ -136,6 +138,7 @@ impl ActiveBalancer<'_> {
         }
         let is_moving = self.queue.is_growing()
             && (self.must_await_parent(lane) || self.must_leave_first(lane));
+        self.state.mover.passed_over += usize::from(is_moving);
         let lane_state = &mut self.state.lane_states[lane];
         let is_free = lane_state.pending_batch <= self.context.applied && !is_moving;
         if let Some(room) = room.ok().filter(|_| is_free) {

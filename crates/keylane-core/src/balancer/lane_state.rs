@@ -43,8 +43,11 @@ pub(super) enum Transit {
     None,
     /// It is about to move to a new partition, and gets no more leases here.
     Leaving,
-    /// In a new partition: the parent may have older events of its key, or has said that it has none.
+    /// The same, but it moves only when the scan reaches it.
+    Parked,
+    /// In a new partition: the parent may have older events of its key.
     Awaited,
+    /// In a new partition: the parent has said that it has nothing more for its key.
     Arrived,
 }
 

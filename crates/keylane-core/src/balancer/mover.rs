@@ -22,6 +22,8 @@ use crate::limits::SHIPMENT_BYTES;
 /// The pause when a child needs nothing now. It is short while the child may be holding a key for want of an answer.
 const SHORT_PAUSE: Duration = Duration::from_millis(10);
 const LONG_PAUSE: Duration = Duration::from_millis(50);
+/// A child that has not answered for this long may be down.
+const CHILD_SILENCE: Duration = Duration::from_millis(500);
 /// The dedup ids that one step looks at. A child that lacks fewer than these has caught up.
 const DEDUP_SLICE: usize = 32_768;
 /// A queue with `fan_out` is sealed only while nothing has waited longer than this in its outbox, because its children
@@ -46,6 +48,8 @@ pub struct Shipment {
     pub id: ShipmentId,
     /// Changes whenever an answer may have been lost.
     pub(crate) session: u64,
+    /// The queue's pushes wait until the child is open.
+    pub(crate) is_sealed: bool,
     pub(crate) cargo: Option<Cargo>,
     /// A parcel's bodies. They are missing if the shard must read them.
     pub(crate) bodies: Vec<Bytes>,
@@ -89,6 +93,8 @@ pub(super) struct Mover {
     pub is_sealing: bool,
     /// Includes every leaving key with emitted events in the outbox, and is rebuilt at that time.
     pub emitters: (BTreeSet<Emitter>, Time),
+    /// The lanes that this dispatch has passed over because they are moving.
+    pub passed_over: usize,
     pub next_wake: Option<Time>,
 }
 
@@ -98,6 +104,8 @@ pub(super) struct Child {
     pub step: Step,
     pub not_before: Time,
     session: Option<u64>,
+    /// When it last answered.
+    answered: Time,
     /// Why the last shipment failed.
     pub error: Option<String>,
     copier: Copier,
@@ -142,10 +150,20 @@ pub(super) enum Shipped {
 struct Copier {
     unsent: VecDeque<Copied>,
     next_dedup_id: usize,
+    /// The last slice of dedup ids was not the end of them.
     is_behind: bool,
     /// When the producers were last copied.
     producers_copied: Option<Time>,
     has_last_copies: bool,
+    /// The child has stored all that there was to copy at some time.
+    was_complete: bool,
+}
+
+impl Copier {
+    /// Whether the last copies would be few.
+    fn has_caught_up(&self) -> bool {
+        self.was_complete && !self.is_behind && self.unsent.len() <= DEDUP_SLICE / 4
+    }
 }
 
 impl Balancer {
@@ -165,22 +183,22 @@ impl Balancer {
             };
             return SplitReport { stage, progress, waits_for: None, parcels: Vec::new() };
         };
-        let all = |test: fn(&Child) -> bool| {
+        let all = |test: &dyn Fn(&Child) -> bool| {
             split.children.keys().all(|index| self.mover.children.get(index).is_some_and(test))
         };
         let obstacle = match split.seal {
             None => self.obstacle_to_seal(queue, split, now),
             Some(_) => self.obstacle_to_packing(queue, now),
         };
+        // Pushes wait from the seal on, so every child must be able to open at once.
         let has_copies = |it: &Child| {
-            it.phase == Phase::Closed
-                && it.copier.producers_copied.is_some()
-                && !it.copier.is_behind
+            let is_up = it.error.is_none() && now < it.answered + CHILD_SILENCE;
+            is_up && it.phase == Phase::Closed && it.copier.has_caught_up()
         };
         let stage = match split.seal {
-            None if obstacle.is_none() && all(has_copies) => SplitStage::ReadyToSeal,
+            None if obstacle.is_none() && all(&has_copies) => SplitStage::ReadyToSeal,
             None => SplitStage::Preparing,
-            Some(_) if all(|child| child.phase >= Phase::Open) => SplitStage::Moving,
+            Some(_) if all(&|child| child.phase >= Phase::Open) => SplitStage::Moving,
             Some(_) => SplitStage::Sealed,
         };
         let left = split.children.keys().map(|index| {
@@ -196,7 +214,8 @@ impl Balancer {
         }
     }
 
-    /// A token from before the growth may lead to another partition once the catalog has the new count.
+    /// Why the partition may not be sealed now. The main reason is a token from before the growth, which may lead to
+    /// another partition once the catalog has the new count.
     fn obstacle_to_seal(&self, queue: &Queue, split: &Split, now: Time) -> Option<String> {
         let (lanes, is_old) = (queue.lanes(), |token| token < split.first_token);
         let leased = self.leases.select(|lease| is_old(lease.token.0));
@@ -217,6 +236,15 @@ impl Balancer {
         });
         let lagging = lagging.map(|(target, _)| format!("events wait for queue {target:?}"));
         self.obstacle_of_takeover(queue, now).or(lagging)
+    }
+
+    /// Whether the partition refuses pushes, and some child does not take them yet.
+    pub fn is_switching(&self, queue: &Queue) -> bool {
+        let is_open =
+            |index| self.mover.children.get(index).is_some_and(|it| it.phase >= Phase::Open);
+        queue.split().is_some_and(|split| {
+            (split.seal.is_some() || self.mover.is_sealing) && !split.children.keys().all(is_open)
+        })
     }
 
     pub(super) fn obstacle_of_takeover(&self, queue: &Queue, now: Time) -> Option<String> {
@@ -266,6 +294,9 @@ impl ActiveBalancer<'_> {
     }
 
     fn advance_child(&mut self, index: u32, child: &mut Child) {
+        if child.selection.needs_asks_again() {
+            child.session = None;
+        }
         let cargo = match child.phase {
             _ if self.context.tokens.is_empty() => {
                 return child.not_before = self.now + SHORT_PAUSE;
@@ -273,7 +304,9 @@ impl ActiveBalancer<'_> {
             Phase::Unknown | Phase::Open => None,
             Phase::Closed => match self.next_copies(index, &mut child.copier) {
                 None if child.copier.is_behind => return,
-                None => return child.not_before = self.now + SHORT_PAUSE,
+                None if self.now < child.answered + LONG_PAUSE => {
+                    return child.not_before = self.now + SHORT_PAUSE;
+                }
                 cargo => cargo,
             },
             Phase::Reachable => match self.parcel_for(index) {
@@ -296,6 +329,7 @@ impl ActiveBalancer<'_> {
     fn next_copies(&self, index: u32, copier: &mut Copier) -> Option<Cargo> {
         let (queue, is_sealed) = (&*self.queue, self.queue.seal().is_some());
         if copier.unsent.is_empty() {
+            copier.was_complete |= copier.producers_copied.is_some();
             let left = queue.copy_dedup_ids(
                 index,
                 &mut copier.next_dedup_id,
@@ -316,7 +350,6 @@ impl ActiveBalancer<'_> {
                 copier.has_last_copies = true;
             }
         }
-        copier.is_behind |= copier.unsent.len() > DEDUP_SLICE / 4;
         let mut bytes = 0;
         let fits = |copy: &&Copied| {
             bytes += copy.size();
@@ -351,7 +384,8 @@ impl ActiveBalancer<'_> {
         };
         let (session, bodies) =
             (*child.session.get_or_insert(number), std::mem::take(&mut child.bodies));
-        self.effect(Effect::Ship(Box::new(Shipment { id, session, cargo, bodies })));
+        let is_sealed = split.seal.is_some();
+        self.effect(Effect::Ship(Box::new(Shipment { id, session, is_sealed, cargo, bodies })));
     }
 
     /// Handles the end of a shipment. One that this leader no longer waits for is ignored.
@@ -374,7 +408,7 @@ impl ActiveBalancer<'_> {
                 return;
             }
         };
-        child.error = None;
+        (child.error, child.answered) = (None, self.now);
         let was_reachable = child.phase == Phase::Reachable;
         child.phase = match (answer.is_open, id.needs_layout) {
             (false, _) => Phase::Closed,

@@ -48,14 +48,25 @@ pub(super) struct Selection {
     scan: Scan,
     /// The last step has left the scan with more to do at once.
     pub can_scan_on: bool,
-    /// The keys to look at before the scan goes on, each with whether it must leave as soon as it can.
-    wanted: BTreeMap<CompactString, bool>,
+    /// The keys to look at before the scan goes on.
+    wanted: BTreeMap<CompactString, Want>,
     order: VecDeque<CompactString>,
+    /// The child has asked for keys for which `wanted` had no room.
+    has_dropped_asks: bool,
     /// The events whose bodies could not be read, each with the cause.
     unreadable: BTreeMap<EventId, String>,
     /// The child knows every key that is left, and asks for no more.
     pub has_named_all: bool,
-    has_fanned_out: bool,
+    /// The child has been told that the events from before the seal have been fanned out.
+    has_reported_fan_out: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Want {
+    /// The child holds the key. If it is deep, it is still served here until the scan reaches it.
+    Asked,
+    /// It is not served here, so it leaves as soon as it can.
+    Urgent,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -106,17 +117,36 @@ impl Plan {
 
 impl Selection {
     pub fn add_asked(&mut self, key: CompactString) {
-        // Beyond the limit, the key waits for the scan.
-        if self.wanted.len() < ASKED_KEYS && !self.wanted.contains_key(&key) {
-            self.wanted.insert(key.clone(), false);
+        if self.wanted.len() >= ASKED_KEYS {
+            self.has_dropped_asks = true;
+        } else if !self.wanted.contains_key(&key) {
+            self.wanted.insert(key.clone(), Want::Asked);
             self.order.push_front(key);
         }
     }
 
+    /// Returns true once, when there is room again for the asks that were dropped.
+    pub fn needs_asks_again(&mut self) -> bool {
+        self.wanted.len() < ASKED_KEYS / 2 && std::mem::take(&mut self.has_dropped_asks)
+    }
+
     fn add_urgent(&mut self, key: &str) {
-        if self.wanted.insert(key.into(), true).is_none() {
+        if self.wanted.insert(key.into(), Want::Urgent).is_none() {
             self.order.push_front(key.into());
         }
+    }
+
+    /// The rest of a deep key goes behind the others, so that none waits for all of it.
+    fn add_rest(&mut self, key: &str) {
+        if self.wanted.insert(key.into(), Want::Urgent).is_none() {
+            self.order.push_back(key.into());
+        }
+    }
+
+    /// Whether a lane is better left to the scan, because so many keys are ahead of that.
+    fn leaves_to_scan(&self, lane: LaneId) -> bool {
+        self.wanted.len() >= ASKED_KEYS / 4
+            && matches!(self.scan, Scan::Lanes(next) if next <= lane.0 as usize)
     }
 
     /// The part of the lanes and timers that the scan has passed.
@@ -234,16 +264,32 @@ impl ActiveBalancer<'_> {
             || lane.timer_marks(EventId(0)).next().is_some()
             || split.partly_packed.contains(&key)
             || self.queue.external_token(self.context.tokens.start) >= seal.floor.token;
-        if must_leave {
+        let child = self.state.mover.children.get(&self.queue.home_of(&key, split.count));
+        if must_leave && child.is_some_and(|child| child.selection.leaves_to_scan(id)) {
+            self.state.lane_states[id].transit = Transit::Parked;
+        } else if must_leave {
             self.hurry(&key);
         }
         must_leave
     }
 
-    /// Notes that an ack of this key has put events in the outbox.
+    /// Notes that an ack of this key has emitted events or set timers.
     pub fn note_emitter(&mut self, key: &str) {
         if self.queue.is_leaving(key) {
             self.state.mover.emitters.0.extend(Emitter::of(key));
+            // Such a timer cancels the child's of its name. See `cancel_in_child`.
+            if self.queue.timers().of_key(key, TimerCursor::default()).next().is_some() {
+                self.hurry(key);
+            }
+        }
+    }
+
+    /// Makes an ack's cancel reach a timer that has been set since the seal. The key's next handler runs in the
+    /// child, after the cancel has arrived, so that a timer which it sets is safe.
+    pub(super) fn cancel_in_child(&mut self, key: &str, name: &str) {
+        if self.queue.is_leaving(key) {
+            self.propose(QueueChange::CancelInChild { key, name });
+            self.hurry(key);
         }
     }
 
@@ -279,6 +325,12 @@ impl ActiveBalancer<'_> {
         let Some(split) = self.queue.split().filter(|_| self.may_pack()) else { return false };
         let room = (ROUND_EVENTS / split.child_count() as usize).max(MIN_EVENTS);
         let (selection, mut plan) = (&mut child.selection, Plan { room, ..Plan::default() });
+        // A key must not arrive before what its acks have done.
+        if split.children.get(&index).is_some_and(|it| it.facts_for_parcel() < it.facts.len()) {
+            self.propose_parcel(index, child, plan);
+            return true;
+        }
+        let has_facts = split.children.get(&index).is_some_and(|it| !it.facts.is_empty());
         self.review_emitters();
         self.list_wanted(selection, &mut plan);
         self.scan(index, selection, &mut plan);
@@ -288,7 +340,7 @@ impl ActiveBalancer<'_> {
             return true;
         }
         self.add_news(index, selection, &mut plan);
-        if plan.list == PackingList::default() {
+        if plan.list == PackingList::default() && !has_facts {
             return false;
         }
         let ids: Vec<_> =
@@ -321,7 +373,9 @@ impl ActiveBalancer<'_> {
             let lane = self.queue.lanes().find(Key::Named(&key));
             let depth = lane.map_or(0, |lane| self.queue.lanes()[lane].depth());
             let is_due = match self.queue.has_key(&key) {
-                true => plan.has_room() && (depth <= SHALLOW || selection.wanted[&key]),
+                true => {
+                    plan.has_room() && (depth <= SHALLOW || selection.wanted[&key] == Want::Urgent)
+                }
                 false => plan.bytes < 2 * SHIPMENT_BYTES,
             };
             if is_due && self.can_leave(&key) && self.list_key(&key, selection, plan) {
@@ -439,9 +493,9 @@ impl ActiveBalancer<'_> {
         let mut oldest = queue.outbox().targets().values().filter_map(|it| it.iter().next());
         let has_fanned_out =
             !queue.settings().has_fan_out() || oldest.all(|it| it.id() >= seal.first_id);
-        plan.list.news.has_fanned_out = has_fanned_out && !selection.has_fanned_out;
+        plan.list.news.has_fanned_out = has_fanned_out && !selection.has_reported_fan_out;
 
-        // The names of emitters are unknown, and so are those of a tenant's new keys.
+        // The keys that are left cannot be named while emitters are among them, as only their hashes are known.
         let count = queue.partition().count();
         if selection.scan != Scan::Done
             || self.state.mover.emitters.0.iter().any(|it| it.home(count) == index)
@@ -449,12 +503,15 @@ impl ActiveBalancer<'_> {
             return;
         }
         let (wanted, listed) = (selection.wanted.keys(), plan.list.keys.iter().map(|it| &it.key));
-        let mut bytes = wanted
-            .clone()
-            .scan(0, |bytes, key| Some(*bytes + key.len() + 8).inspect(|it| *bytes = *it));
+        let mut bytes = 0;
+        let fits = |key: &CompactString| {
+            bytes += key.len() + 8;
+            bytes < SHIPMENT_BYTES
+        };
         let is_last = has_fanned_out && selection.wanted.is_empty() && plan.list.keys.is_empty();
+        // The new keys of a tenant that runs handlers here must wait too, and their names are unknown.
         let can_name_all = !selection.has_named_all
-            && bytes.all(|bytes| bytes < SHIPMENT_BYTES)
+            && wanted.clone().all(fits)
             && !wanted.clone().any(|key| self.state.uses_concurrency(queue, key));
         if is_last || can_name_all {
             plan.list.news.keys_left = Some(wanted.chain(listed).cloned().collect());
@@ -507,10 +564,10 @@ impl ActiveBalancer<'_> {
         };
         child.step = Step::Idle;
         child.selection.has_named_all |= parcel.news.keys_left.is_some();
-        child.selection.has_fanned_out |= parcel.news.has_fanned_out;
+        child.selection.has_reported_fan_out |= parcel.news.has_fanned_out;
         for moved in &parcel.keys {
             if !moved.is_complete {
-                child.selection.add_urgent(&moved.key);
+                child.selection.add_rest(&moved.key);
             } else if let Some(lane) = self.queue.lanes().find(Key::Named(&moved.key)) {
                 self.fit_lane_states();
                 self.state.lane_states[lane].transit = Transit::None;

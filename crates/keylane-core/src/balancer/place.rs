@@ -68,7 +68,7 @@ impl Balancer {
                 && lane.depth() > 0
                 && match self.lane_states[id].transit {
                     Transit::None | Transit::Arrived => false,
-                    Transit::Leaving => true,
+                    Transit::Leaving | Transit::Parked => true,
                     Transit::Awaited => queue.arrival().is_some_and(|it| it.awaits(lane.key())),
                 };
             waits.then_some((KeyStatus::Moving, Time::MAX))

@@ -245,6 +245,7 @@ impl ActiveBalancer<'_> {
         if self.context.version >= TENANT_VERSION {
             for name in &ack.cancel_timers {
                 self.propose(QueueChange::CancelTimer { key: &ack.key, name });
+                self.cancel_in_child(&ack.key, name);
             }
         }
         if self.state.leases[at].outstanding().is_empty() {

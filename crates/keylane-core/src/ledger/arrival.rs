@@ -24,6 +24,7 @@ pub struct Arrival {
     parcels: u64,
     /// The keys of which the parent may still have something. If it is `None`, that may be any key.
     keys_left: Option<Arc<BTreeSet<CompactString>>>,
+    /// The events that the parent fanned out before the seal have left its outbox.
     pub has_fanned_out: bool,
 }
 
@@ -45,15 +46,20 @@ impl Queue {
         self.arrival.as_deref()
     }
 
-    fn is_closed(&self) -> bool {
+    /// Whether it is a child that takes no pushes yet. It has only copies then, and default settings.
+    #[inline]
+    pub fn is_closed(&self) -> bool {
         self.arrival().is_some_and(|arrival| !arrival.is_open)
     }
 
     /// Once the partition is open, a copy is out of date and changes nothing.
     pub(super) fn store_copies(&mut self, copies: Vec<Copied>, touched: &mut Vec<LaneId>) {
-        if !self.is_closed() {
-            return;
+        if self.is_closed() {
+            self.store_facts(copies, touched);
         }
+    }
+
+    fn store_facts(&mut self, copies: Vec<Copied>, touched: &mut Vec<LaneId>) {
         for Copied(fact) in copies {
             match fact {
                 Fact::Dedup { digest, id, stored, route } => {
@@ -78,6 +84,7 @@ impl Queue {
                     touched.push(lane);
                 }
                 Fact::Schedule(schedule, next) => self.schedules.insert(schedule, next),
+                Fact::Cancel(key, name) => _ = self.cancel_timer(&key, &name, touched),
             }
         }
     }
@@ -100,13 +107,10 @@ impl Queue {
             && (count == 0 || !self.settings.fans_out());
         let Some(first_id) = self.imports().filter(fits).filter(|_| is_next).map(Imports::next_id)
         else {
-            let message = format!(
-                "queue {:?} has lost data on one of its new shards: see `keylane cluster shards`",
-                self.name
-            );
-            return Err(Refusal::new(Code::Damaged, message));
+            return Err(self.lost_on_new_shard());
         };
         self.lineage_mut().imports.add(&external, first_body);
+        self.store_facts(parcel.facts.clone(), touched);
         let (mut ids, mut timer_ids) = (first_id.0.., first_body.0 + count..);
         for moved in &parcel.keys {
             self.store_key(moved, &parcel.classes, (&mut ids, &mut timer_ids), touched);
@@ -128,6 +132,14 @@ impl Queue {
         Ok(())
     }
 
+    fn lost_on_new_shard(&self) -> Refusal {
+        let message = format!(
+            "queue {:?} has lost data on one of its new shards: see `keylane cluster shards`",
+            self.name
+        );
+        Refusal::new(Code::Damaged, message)
+    }
+
     fn store_key(
         &mut self,
         moved: &MovedKey,
@@ -137,20 +149,20 @@ impl Queue {
     ) {
         let (key, lane) = (&moved.key, self.lanes.find(Key::Named(&moved.key)));
         // A timer that was set here since the partition opened replaces the parent's, and its event too.
-        let own = self.imports().map(Imports::end).unwrap_or_default();
-        let mut replaced: Vec<_> =
-            lane.iter().flat_map(|id| self.lanes[*id].timer_marks(own)).collect();
+        let first_own_id = self.imports().map(Imports::end).unwrap_or_default();
+        let fired = lane.iter().flat_map(|id| self.lanes[*id].timer_marks(first_own_id));
+        let mut replaced: BTreeSet<_> = fired.collect();
+        if moved.events.iter().any(|event| event.past.is_some()) {
+            let timers = self.timers.of_key(key, Default::default());
+            replaced.extend(timers.map(|(_, timer)| Mark::timer(timer.name())));
+        }
         let events = moved.events.iter().zip(ids).filter_map(|(event, id)| {
             let past = event.past.as_deref();
             let is_unsent = past.is_some_and(|it| {
                 !it.was_sent && it.retry_state.is_none() && it.receives.is_none()
             });
-            if let Some(mark @ Mark::Timer(_)) = past.and_then(|it| it.mark).filter(|_| is_unsent) {
-                let mut timers = self.timers.of_key(key, Default::default());
-                if replaced.contains(&mark) || timers.any(|(_, it)| Mark::timer(it.name()) == mark)
-                {
-                    return None;
-                }
+            if is_unsent && past.and_then(|it| it.mark).is_some_and(|it| replaced.contains(&it)) {
+                return None;
             }
             let kind =
                 usize::from(event.slot.class()).checked_sub(1).and_then(|it| classes.get(it));
@@ -161,7 +173,7 @@ impl Queue {
         if !events.is_empty() || moved.state.is_some() {
             let lane = self.lanes.open(Key::Named(key));
             self.lanes.edit(lane, |lane| {
-                lane.insert_before(own, &events);
+                lane.insert_before(first_own_id, &events);
                 if moved.state.is_some() {
                     lane.edit(|extra| extra.state.clone_from(&moved.state));
                 }
@@ -171,11 +183,9 @@ impl Queue {
             touched.extend(lane);
         }
 
-        replaced.sort_unstable();
         for ((name, slot), id) in moved.timers.iter().zip(timer_ids) {
             let is_replaced = !name.is_empty()
-                && (self.timers.has_named(key, name)
-                    || replaced.binary_search(&Mark::timer(name)).is_ok());
+                && (self.timers.has_named(key, name) || replaced.contains(&Mark::timer(name)));
             if !is_replaced {
                 self.timers.insert(key, name, slot.with_id(EventId(id), 0));
             }
@@ -192,11 +202,13 @@ impl Ledger {
         Opening { floor, counts, settings, paused, .. }: Opening,
         (reserved, next_token): (Range<u64>, u64),
     ) -> Result<(), Refusal> {
-        let (version, is_unused) =
+        let (version, is_reserved) =
             (self.version, reserved.end <= self.next_id().0.min(Slot::MAX_ID));
         let queue = self.existing(id)?;
-        if !queue.is_closed() || !is_unused || reserved.is_empty() || queue.stored_events() > 0 {
+        if !queue.is_closed() {
             return Ok(());
+        } else if !is_reserved || reserved.is_empty() || queue.stored_events() > 0 {
+            return Err(queue.lost_on_new_shard());
         }
         let (index, count) = (queue.partition.index(), queue.partition.count());
         queue.settings = Settings::default();

@@ -28,7 +28,12 @@ pub struct Copied(pub(super) Fact);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) enum Fact {
-    Dedup { digest: Digest, id: EventId, stored: Time, route: u32 },
+    Dedup {
+        digest: Digest,
+        id: EventId,
+        stored: Time,
+        route: u32,
+    },
     Producer([u8; 16], Arc<Producer>),
     Source(CompactString, u64),
     Sender(SenderName, Sender),
@@ -36,6 +41,8 @@ pub(super) enum Fact {
     Throttle(CompactString, Time),
     Ban(CompactString, Time),
     Schedule(Arc<Schedule>, Time),
+    /// The key and name of a timer that was cancelled or replaced on the parent after the seal.
+    Cancel(CompactString, CompactString),
 }
 
 impl Copied {
@@ -46,6 +53,7 @@ impl Copied {
             Fact::Producer(_, producer) => producer.memory() as usize,
             Fact::Sender(_, sender) => sender.memory() as usize,
             Fact::Schedule(schedule, _) => schedule.memory() as usize,
+            Fact::Cancel(key, name) => 64 + key.len() + name.len(),
             Fact::Source(name, _)
             | Fact::Tenant(name, _)
             | Fact::Throttle(name, _)
@@ -71,6 +79,8 @@ pub struct Opening {
 pub struct Parcel {
     /// Counts a child's parcels from 1.
     pub number: u64,
+    /// What acks have done on the parent that concerns the child. It applies before the keys.
+    pub(super) facts: Vec<Copied>,
     pub keys: Vec<MovedKey>,
     pub news: News,
     /// The types that the classes in the slots stand for.
@@ -120,6 +130,10 @@ pub(super) struct Past {
 }
 
 impl MovedKey {
+    pub fn has_timer_due(&self, now: Time) -> bool {
+        self.timers.iter().any(|(_, slot)| slot.due() <= now)
+    }
+
     /// Those of its events and its timers.
     pub fn slots(&self) -> impl Iterator<Item = Slot> {
         self.events.iter().map(|event| event.slot).chain(self.timers.iter().map(|(_, slot)| *slot))

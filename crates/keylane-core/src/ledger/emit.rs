@@ -27,6 +27,8 @@ impl Queue {
             if let Some(EmitOptions { dedup_id, timer: Some(timer), .. }) = &event.options
                 && (event.queue, event.key) == (&self.name, key)
                 && !key.is_empty()
+                // Only the key's new partition knows all of its dedup ids.
+                && !(timer.name.is_empty() && self.is_leaving(key))
             {
                 self.set_own_timer(key, dedup_id, timer, slot, now, touched);
                 continue;
@@ -57,7 +59,14 @@ impl Queue {
             if self.dedup.original(digest, self.settings.dedup_window, now).is_some() {
                 return;
             }
-            self.dedup.insert(dedup::Entry::new(digest, key, slot.id(), now));
+            let entry = dedup::Entry::new(digest, key, slot.id(), now);
+            if self.is_leaving(key) {
+                self.tell_child(key, self.dedup_fact(&entry));
+            }
+            self.dedup.insert(entry);
+        }
+        if self.is_leaving(key) {
+            self.cancel_in_child(key, timer.name);
         }
         self.set_timer(key, slot.size(), timer, slot.id(), now, touched);
     }

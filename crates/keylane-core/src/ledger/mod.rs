@@ -529,6 +529,7 @@ impl Ledger {
             QueueChange::Pack(child, list) => self.pack(id, child, list, touched)?,
             QueueChange::ParcelDelivered(child) => return Ok(queue.parcel_delivered(child)),
             QueueChange::DropFromParcels(body) => queue.drop_from_parcels(body),
+            QueueChange::CancelInChild { key, name } => queue.cancel_in_child(key, name),
             QueueChange::Copies(copies) => queue.store_copies(copies, touched),
             QueueChange::Open { opening, reserved_ids, next_token } => {
                 self.open_child(id, *opening, (reserved_ids, next_token))?

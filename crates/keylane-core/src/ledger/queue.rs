@@ -228,7 +228,8 @@ impl Queue {
         let producers =
             self.producers.values().map(|producer| producer.last_seen + PRODUCER_MEMORY);
         let times = producers.chain(self.throttles.values().copied());
-        times.fold(self.dedup.next_expiry(self.settings.dedup_window), Time::min)
+        let next_dedup = self.dedup.next_expiry(self.settings.dedup_window);
+        times.fold(if self.is_closed() { Time::MAX } else { next_dedup }, Time::min)
     }
 
     pub(super) fn class_of(&self, kind: &str) -> u8 {
@@ -332,7 +333,9 @@ impl Queue {
     }
 
     pub(super) fn clean_up(&mut self, now: Time) {
-        self.dedup.expire(self.settings.dedup_window, now, CLEANUP_DEDUP_IDS);
+        if !self.is_closed() {
+            self.dedup.expire(self.settings.dedup_window, now, CLEANUP_DEDUP_IDS);
+        }
         Arc::make_mut(&mut self.throttles).retain(|_, until| now < *until);
         self.producers.retain(|_, producer| now < producer.last_seen + PRODUCER_MEMORY);
         self.producer_memory = self.producers.values().map(|producer| producer.memory()).sum();

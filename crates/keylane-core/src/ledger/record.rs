@@ -234,6 +234,11 @@ pub enum QueueChange<'a> {
     ForgetImports(EventId),
     /// A repair drops the event or timer with this body, which is lost.
     DropFromParcels(EventId),
+    /// An ack of a key that is leaving cancels this timer in the key's new partition too.
+    CancelInChild {
+        key: &'a str,
+        name: &'a str,
+    },
 }
 
 /// Some of a queue's dead letters.

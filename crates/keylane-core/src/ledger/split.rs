@@ -23,10 +23,10 @@ use serde::{Deserialize, Serialize};
 use super::cargo::{Copied, Fact, MovedEvent, MovedKey, News, Opening, Parcel, Past};
 use super::{
     EventId, EventRef, Key, Lane, LaneId, LanePosition, Ledger, NotStored, Queue, QueueId, Refusal,
-    Schedule, Slot, TOKEN_BLOCK, Time, TimerCursor,
+    Schedule, Slot, TOKEN_BLOCK, Time, TimerCursor, dedup,
 };
 use crate::catalog::Floor;
-use crate::limits::SHARDS;
+use crate::limits::{SHARDS, SHIPMENT_BYTES};
 
 /// How far the children's tokens start above the parent's, which goes on granting leases on their keys for a time.
 const TOKEN_LEAD: u64 = 1 << 36;
@@ -60,8 +60,23 @@ pub struct Seal {
 /// The parcels for one child. One is on its way at a time.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Channel {
+    /// The number of the last parcel.
     pub packed: u64,
     pub parcel: Option<Arc<Parcel>>,
+    /// For the next parcels, oldest first.
+    pub facts: Vec<Copied>,
+}
+
+impl Channel {
+    /// How many of the facts fit in one parcel.
+    pub fn facts_for_parcel(&self) -> usize {
+        let mut bytes = 0;
+        let fits = |fact: &&Copied| {
+            bytes += fact.size();
+            bytes < SHIPMENT_BYTES / 4
+        };
+        self.facts.iter().take_while(fits).count()
+    }
 }
 
 /// What to put in a child's next parcel.
@@ -110,6 +125,23 @@ impl Queue {
         })
     }
 
+    /// Passes a fact on to the child that a key is leaving for.
+    pub(super) fn tell_child(&mut self, key: &str, fact: Fact) {
+        let child = self.home_of(key, self.partition.count());
+        if let Some(channel) = self.split.as_mut().and_then(|it| it.children.get_mut(&child)) {
+            channel.facts.push(Copied(fact));
+        }
+    }
+
+    pub(super) fn cancel_in_child(&mut self, key: &str, name: &str) {
+        self.tell_child(key, Fact::Cancel(key.into(), name.into()));
+    }
+
+    pub(super) fn dedup_fact(&self, entry: &dedup::Entry) -> Fact {
+        let (digest, id) = (entry.digest, self.portable_id(entry.id));
+        Fact::Dedup { digest, id, stored: entry.stored, route: entry.route }
+    }
+
     /// Whether anything of a key is here, other than in a parcel.
     pub fn has_key(&self, key: &str) -> bool {
         self.lanes.find(Key::Named(key)).is_some_and(|lane| !self.lanes[lane].is_vacant())
@@ -128,10 +160,7 @@ impl Queue {
         let Some(split) = self.split() else { return 0 };
         let (entries, left) = self.dedup.entries.next_entries(next, count);
         let wanted = entries.filter(|it| it.route == 0 || it.route % split.count == child);
-        copies.extend(wanted.map(|it| {
-            let (digest, id) = (it.digest, self.portable_id(it.id));
-            Copied(Fact::Dedup { digest, id, stored: it.stored, route: it.route })
-        }));
+        copies.extend(wanted.map(|entry| Copied(self.dedup_fact(entry))));
         left
     }
 
@@ -329,6 +358,7 @@ impl Ledger {
         }
         let channel = split.children.entry(child).or_default();
         channel.packed += 1;
+        parcel.facts = channel.facts.drain(..channel.facts_for_parcel()).collect();
         channel.parcel = Some(Arc::new(Parcel { number: channel.packed, ..parcel }));
         self.existing(id)?.split = Some(split);
         Ok(())

@@ -98,7 +98,7 @@ enum Outcome {
     Proposed,
     /// This queue's newest job.
     Started(QueueId),
-    /// Nothing. This is the reply.
+    /// It need not wait, and has this value.
     Done(u64),
 }
 

@@ -18,7 +18,7 @@ impl Shipment {
     /// The message for the child, and its framed bodies. This copies every event, so the shard leaves it to the
     /// driver.
     pub fn encode(self) -> (Bytes, Bytes) {
-        let message = (&self.id.queue, self.session, &self.cargo);
+        let message = (&self.id.queue, self.session, self.is_sealed, &self.cargo);
         let message = postcard::to_stdvec(&message).expect("a vector has room");
         let bytes = self.bodies.iter().map(|body| body.len() + Bodies::FRAME).sum();
         let mut framed = BodiesBuilder::with_capacity(bytes);
@@ -33,6 +33,7 @@ pub struct IncomingShipment {
     queue: String,
     generation: u64,
     session: u64,
+    is_sealed: bool,
     cargo: Option<Cargo>,
     bytes: usize,
     bodies: Bodies,
@@ -42,12 +43,12 @@ impl IncomingShipment {
     /// Checks what [`Shipment::encode`] has made, for this generation of its queue.
     pub fn decode((message, framed): (Bytes, Bytes), generation: u64) -> Result<Self, Refusal> {
         let unreadable = || Refusal::invalid("this node cannot read the shipment: upgrade it");
-        let (queue, session, cargo): (_, _, Option<Cargo>) =
+        let (queue, session, is_sealed, cargo): (_, _, _, Option<Cargo>) =
             postcard::from_bytes(&message).map_err(|_| unreadable())?;
         let count = cargo.as_ref().map_or(0, Cargo::body_count);
         let bodies = Bodies::from_framed(framed).filter(|it| u64::from(it.count()) == count);
         let bodies = bodies.ok_or_else(unreadable)?;
-        Ok(Self { queue, generation, session, cargo, bytes: message.len(), bodies })
+        Ok(Self { queue, generation, session, is_sealed, cargo, bytes: message.len(), bodies })
     }
 
     /// For tests that plant a fault.
@@ -114,7 +115,10 @@ impl ActiveLeader<'_> {
             None | Some(Cargo::Opening(_)) => 0,
             Some(Cargo::Copies(copies)) => {
                 let memory = copies.iter().map(Copied::size).sum::<usize>() as u64;
-                self.check_memory(memory)?;
+                // The last copies are few, and all pushes to the queue wait for them.
+                if !shipment.is_sealed {
+                    self.check_memory(memory)?;
+                }
                 memory
             }
             Some(Cargo::Parcel(parcel)) => {

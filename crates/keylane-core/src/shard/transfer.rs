@@ -168,6 +168,14 @@ impl ActiveLeader<'_> {
     }
 
     pub fn hold_transfers(&mut self, hold: Hold) -> Result<(), Refusal> {
+        // A child that opened after a restore would start at the old floor, and use ids and tokens again.
+        let switching = self.ledger.queues().find(|queue| {
+            self.leader.queues.get(&queue.id()).is_some_and(|it| it.balancer.is_switching(queue))
+        });
+        if let Some(name) = switching.filter(|_| hold != Hold::End).map(|queue| queue.name()) {
+            let message = format!("queue {name:?} is switching to more shards: try again");
+            return Err(Refusal::new(Code::Unavailable, message));
+        }
         let until = &mut self.leader.context.transfers_held_until;
         if hold != Hold::Start && *until <= self.now {
             let message =

@@ -1,19 +1,12 @@
 //! What a key keeps when it moves, and what it waits for.
 
-use std::time::Duration;
-
 use keylane_core::balancer::{ClaimRequest, KeyStatus, Whereabouts};
 use keylane_core::catalog::{CatalogChange, Floor};
-use keylane_core::ledger::{Code, Due, EventId, NewTimer, NotStored, Schedule};
+use keylane_core::ledger::{Code, EventId, NotStored};
 use keylane_core::shard::{Command, KeyCommand, NewEvent, PullRequest, Request};
 
 use super::cluster::*;
 use crate::story::rig::*;
-
-fn timer<'a>(key: &'a str, name: &'a str, payload: &'a str, after: Duration) -> NewEvent<'a> {
-    let timer = Some(NewTimer { name, due: Due::After(after) });
-    NewEvent { timer, ..NewEvent::new(key, payload.as_bytes()) }
-}
 
 fn ids(leases: &[Lease]) -> Vec<u64> {
     leases.iter().flat_map(|lease| &lease.ids).map(|id| id.0).collect()
@@ -80,6 +73,60 @@ fn held_key_with_a_deep_backlog_moves_and_blocks_nobody() {
 }
 
 #[test]
+fn key_that_has_stopped_being_served_does_not_wait_for_a_deep_one() {
+    let (mut cluster, [slow, deep]) = (Cluster::new(1, ""), keys_of("k", 1, 2));
+    cluster.shards[0].checked = false;
+    cluster.push(&format!("{slow}:1"));
+    (0..20).for_each(|_| cluster.shards[0].push_many(&deep, 20_000));
+    cluster.switch_to(2);
+    cluster.shards[1].checked = false;
+    let (mut running, others): (Vec<_>, _) =
+        cluster.pull().into_iter().partition(|it| it.key == slow);
+    others.iter().for_each(|lease| cluster.holder(lease).settle(lease.give_up()));
+    cluster.step_until("the first parcel", |it| it.shards[1].pending() > 0);
+    let running = running.remove(0);
+    cluster.holder(&running).settle(running.ack_all());
+    cluster.push(&format!("{slow}:2"));
+    while cluster.work_for(STEP).is_empty() {}
+    assert!(cluster.shards[0].pending() > 100_000);
+}
+
+#[test]
+fn limited_tenant_with_many_keys_moves_in_slices() {
+    let settings = "concurrency_per_tenant=1";
+    let (mut cluster, [tenant]) = (Cluster::new(1, settings), keys_of("t", 1, 2));
+    cluster.shards[0].checked = false;
+    let keys: Vec<_> = (0..60_000).map(|n| format!("{{{tenant}}}{n}")).collect();
+    for keys in keys.chunks(10_000) {
+        let events: Vec<_> = keys.iter().map(|key| NewEvent::new(key, b"")).collect();
+        cluster.shards[0].try_push(&events, None).unwrap();
+    }
+    cluster.switch_to(2);
+    cluster.shards[1].checked = false;
+    assert!(cluster.pull().is_empty());
+    cluster.finish_growth();
+    assert_eq!([0, 1].map(|at| cluster.shards[at].pending()), [0, 60_000]);
+    assert_eq!((cluster.shards[0].queue().lanes().count(), cluster.pull().len()), (0, 1));
+}
+
+#[test]
+fn pushes_go_on_while_a_child_is_down_before_the_switch() {
+    let (mut cluster, [key]) = (Cluster::new(1, ""), keys_of("k", 1, 2));
+    cluster.push(&format!("{key}:1"));
+    let lease = cluster.pull().remove(0);
+    cluster.begin_growth(2);
+    cluster.pass(ms(200));
+    cluster.down = Some(1);
+    cluster.pass(ms(200));
+    cluster.holder(&lease).settle(lease.ack_all());
+    cluster.pass(ms(200));
+    cluster.push(&format!("{key}:2"));
+    assert_eq!((cluster.payloads(), cluster.count), (vec!["2".to_owned()], 1));
+    cluster.down = None;
+    cluster.finish_growth();
+}
+
+#[test]
 fn growth_waits_for_a_lease_from_before_it_and_pauses_nothing() {
     let (mut cluster, [slow, other]) = (Cluster::new(1, ""), keys_of("k", 1, 2));
     cluster.push(&format!("{slow}:1"));
@@ -135,46 +182,6 @@ fn child_that_is_down_delays_no_other_child() {
         (1, "no answer".into())
     );
     assert_eq!(cluster.payloads(), ["1", "2"], "the parent goes on serving the other key");
-}
-
-#[test]
-fn timers_fire_once_at_their_time_and_a_newer_one_of_the_same_name_wins() {
-    let (mut cluster, [a, b, c, d]) = (Cluster::new(1, ""), keys_of("k", 1, 2));
-    let [stays] = keys_of("k", 0, 2);
-    cluster.push_event(timer(&a, "", "due in the move", ms(150)));
-    cluster.push_event(timer(&stays, "", "stays", ms(160)));
-    cluster.push_event(timer(&b, "remind", "replaced", secs(1)));
-    cluster.push_event(timer(&c, "remind", "fired and replaced", ms(1)));
-    cluster.push_event(timer(&d, "remind", "cancelled", secs(1)));
-    cluster.push_event(timer(&d, "other", "later", secs(3)));
-    cluster.switch_to(2);
-    cluster.down = Some(1);
-    cluster.push_event(timer(&b, "remind", "b", secs(2)));
-    cluster.push_event(timer(&c, "remind", "c", ms(2100)));
-    cluster.push(&format!("{a}:before"));
-    assert_eq!(cluster.payloads(), ["stays"]);
-
-    cluster.down = None;
-    assert_eq!(cluster.payloads(), ["before", "due in the move"]);
-    cluster.finish_growth();
-    let cancel = Command::CancelTimer { key: d.clone(), name: "remind".into() };
-    assert_eq!(cluster.of(&d).command(cancel), Ok(1));
-    cluster.pass(secs(2));
-    assert_eq!(cluster.payloads(), ["b", "c"]);
-    cluster.pass(secs(1));
-    assert_eq!(cluster.payloads(), ["later"]);
-}
-
-#[test]
-fn schedule_fires_once_for_each_occurrence() {
-    let (mut cluster, [key]) = (Cluster::new(1, ""), keys_of("k", 1, 2));
-    let (name, cron, zone) = ("s".into(), "* * * * *".into(), "UTC".into());
-    let schedule = Schedule { name, cron, zone, key, ..Schedule::default() };
-    cluster.shards[0].command(Command::CreateSchedule(Box::new(schedule))).unwrap();
-    cluster.grow(2);
-    cluster.shards.iter_mut().for_each(|rig| rig.pass(secs(120)));
-    assert_eq!([0, 1].map(|at| cluster.shards[at].pending()), [0, 2]);
-    assert_eq!([0, 1].map(|at| cluster.shards[at].queue().schedules().count()), [0, 1]);
 }
 
 #[test]

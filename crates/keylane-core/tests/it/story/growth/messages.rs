@@ -29,6 +29,20 @@ fn duplicates_are_found_after_the_move_with_their_original_ids() {
 }
 
 #[test]
+fn child_keeps_dedup_ids_for_the_queues_window_before_it_has_the_settings() {
+    let (mut cluster, [key]) = (Cluster::new(1, "dedup_window=24h"), keys_of("k", 1, 2));
+    let event = NewEvent { dedup_id: "once", ..NewEvent::new(&key, b"1") };
+    cluster.push_event(event.clone());
+    cluster.shards.iter_mut().chain([&mut cluster.sink]).for_each(|rig| rig.pass(secs(3600)));
+    let lease = cluster.pull().remove(0);
+    cluster.begin_growth(2);
+    cluster.pass(secs(5));
+    cluster.holder(&lease).settle(lease.ack_all());
+    cluster.finish_growth();
+    assert_eq!(cluster.push_event(event).not_stored.len(), 1);
+}
+
+#[test]
 fn child_gets_only_the_dedup_ids_of_its_own_keys() {
     let (mut cluster, [key]) = (Cluster::new(1, ""), keys_of("k", 1, 3));
     cluster.push_event(NewEvent { dedup_id: "once", ..NewEvent::new(&key, b"1") });
@@ -101,6 +115,16 @@ fn transfer_whose_answer_was_lost_is_not_stored_again_in_a_child() {
     assert_eq!(cluster.sink.queue().outbox().size().events, 1);
     assert_eq!(cluster.payloads(), ["once"]);
     assert_eq!(cluster.sink.queue().outbox().size().events, 0);
+}
+
+#[test]
+fn backup_cannot_begin_in_the_switch() {
+    let mut cluster = Cluster::new(1, "");
+    cluster.begin_growth(2);
+    cluster.step_until("the seal", |it| it.shards[0].queue().seal().is_some());
+    let mut held = cluster.shards[0].begin(|reply| Request::HoldTransfers(Hold::Start, reply));
+    assert_eq!(held.try_recv().unwrap().unwrap_err().code, Code::Unavailable);
+    cluster.finish_growth();
 }
 
 #[test]

@@ -4,3 +4,4 @@ mod cluster;
 mod keys;
 mod messages;
 mod simulation;
+mod timers;
