@@ -95,6 +95,7 @@ struct Emitted {
     queue: String,
     key: String,
     payload: String,
+    repeat: usize,
     r#type: String,
     dedup_id: String,
     headers: BTreeMap<String, String>,
@@ -104,7 +105,8 @@ struct Emitted {
 
 impl Emitted {
     fn emit_from(self, handled: &Delivery) -> Result<(), Error> {
-        let Self { queue, key, payload, r#type, dedup_id, headers, delay_ms, timer } = self;
+        let Self { queue, key, payload, repeat, r#type, dedup_id, headers, delay_ms, timer } = self;
+        let payload = payload.repeat(repeat);
         let mut event =
             Event::new(key, payload).event_type(r#type).dedup_id(dedup_id).headers(&headers);
         if delay_ms > 0 {

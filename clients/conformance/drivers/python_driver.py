@@ -155,7 +155,7 @@ class Driver(keylane.Interceptor):
                 event.emit(
                     emit["queue"],
                     emit["key"],
-                    emit["payload"],
+                    emit["payload"] * emit["repeat"],
                     type=emit["type"],
                     headers=emit["headers"],
                     dedup_id=emit["dedup_id"],

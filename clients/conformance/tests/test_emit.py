@@ -17,7 +17,7 @@ KEYS = [f"k{n}" for n in range(8)]
 
 def emitted(key, payload, **fields):
     defaults = {"type": "", "dedup_id": "", "headers": {}, "delay_ms": 0, "timer": None}
-    return {"queue": "out", "key": key, "payload": payload} | defaults | fields
+    return {"queue": "out", "key": key, "payload": payload, "repeat": 1} | defaults | fields
 
 
 def split(events):
@@ -167,10 +167,10 @@ def test_a_nack_keeps_the_emits_before_it_although_they_fill_several_requests(ha
     serve(harness, **PREFETCH_ALL)
     relay, calls = prefetched_run(harness, 8)
     # Together they exceed the 16 MiB of a request.
-    events = [("k", f"{n:02}" * (MIB // 2)) for n in range(18)]
+    events = [emitted("k", f"{n:02}", repeat=MIB // 2) for n in range(18)]
     relay.hold()
     for n in range(6):
-        next(calls).finish(emit=[emitted(*it) for it in events[3 * n : 3 * n + 3]])
+        next(calls).finish(emit=events[3 * n : 3 * n + 3])
     next(calls).finish()
     failing = next(calls)
     failing.finish("retry", delay_ms=HOUR_MS, emit=[emitted("k", "discarded")])
@@ -179,7 +179,7 @@ def test_a_nack_keeps_the_emits_before_it_although_they_fill_several_requests(ha
     relay.resume()
     eventually("the nack", lambda: harness.admin.key("q", "k").failures == 1)
     assert harness.pending() == 1
-    assert_emitted(harness, events)
+    assert_emitted(harness, [("k", it["payload"] * it["repeat"]) for it in events])
 
 
 def test_an_emitted_event_has_its_fields_and_its_handlers_trace(harness):

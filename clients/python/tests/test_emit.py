@@ -2,14 +2,12 @@
 
 import asyncio
 import itertools
-import multiprocessing
-import pickle
 from collections import Counter
 
 import pytest
 from credentials import token_entry
 from relay import Relay
-from support import TIMEOUT, Gate, Workers, by_key, eventually, push, wait_until_empty
+from support import Gate, Workers, by_key, eventually, push, run_program, wait_until_empty
 
 import keylane
 from keylane import ErrorKind, Failure, Timer
@@ -248,17 +246,29 @@ def test_an_emit_after_its_handler_has_ended_is_refused(keylane_server, client, 
     assert asyncio.run(main()) == [ErrorKind.CLOSED] * 3
 
 
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+EMITS_FROM_COPIES = """
+import os
+# gRPC restarts its threads in the child of a fork, which can crash while the parent is in a call.
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+import keylane, pickle, sys
+def show_refusal(event):
+    try:
+        event.emit("out", "k", 1)
+    except keylane.Error as error:
+        print(error.kind.value, flush=True)
+def handle(event):
+    if not os.fork():
+        show_refusal(event)
+        os._exit(0)
+    os.wait()
+    show_refusal(pickle.loads(pickle.dumps(event)))
+    stop.drain()
+stop = keylane.Stop()
+keylane.Client(sys.argv[1]).worker("q", stop=stop).run(handle)
+"""
+
+
 def test_an_emit_from_a_copy_of_the_event_is_refused(keylane_server, client):
     push(client, [("k", 1)])
-    outcomes = []
-
-    def handle(event):
-        child = multiprocessing.get_context("fork").Process(target=refusal_of_emit, args=[event])
-        child.start()
-        child.join(TIMEOUT)
-        outcomes.extend([child.exitcode, refusal_of_emit(pickle.loads(pickle.dumps(event)))])
-
-    with Workers(keylane_server.address, False).running(handle):
-        wait_until_empty(client)
-    assert outcomes == [0, ErrorKind.CLOSED]
+    program = run_program(EMITS_FROM_COPIES, keylane_server.address)
+    assert program.stdout.split() == ["closed", "closed"], program.stderr

@@ -41,6 +41,7 @@ interface CancelTimer {
 
 interface Emit extends Omit<Send, "do" | "traceparent"> {
   queue: string;
+  repeat: number;
   type: string;
   delay_ms: number;
 }
@@ -132,9 +133,10 @@ async function handle(event: Delivery): Promise<void> {
   waitingCalls.delete(call);
   if (state !== null) event.setState(state);
   for (const name of finish.cancel_timers) event.cancelTimer(name);
-  finish.emit.forEach(({ queue, key, payload, type, headers, dedup_id: dedupId, delay_ms: delayMs, timer }, index) => {
+  finish.emit.forEach((emitted, index) => {
+    const { queue, key, payload, repeat, type, headers, dedup_id: dedupId, delay_ms: delayMs, timer } = emitted;
     try {
-      event.emit(queue, key, payload, { type, headers, dedupId, delayMs, timer: timerOf(timer) });
+      event.emit(queue, key, payload.repeat(repeat), { type, headers, dedupId, delayMs, timer: timerOf(timer) });
     } catch (error) {
       report("refused", { call, index, error: kind(error) });
     }

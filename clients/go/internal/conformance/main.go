@@ -11,6 +11,7 @@ import (
 	"maps"
 	"os"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -42,6 +43,7 @@ type command struct {
 type eventFields struct {
 	Queue, Key, Payload, Type string
 	DedupID                   string `json:"dedup_id"`
+	Repeat                    int
 	Headers                   map[string]string
 	DelayMs                   int64 `json:"delay_ms"`
 	Timer                     *timer
@@ -164,6 +166,7 @@ func handle(ctx context.Context, event *keylane.Delivery) error {
 		check(event.CancelTimer(name))
 	}
 	for index, emitted := range c.Emit {
+		emitted.Payload = strings.Repeat(emitted.Payload, emitted.Repeat)
 		if err := event.Emit(ctx, emitted.Queue, emitted.event()); err != nil {
 			report("refused", fields{"call": call, "index": index, "error": kind(err)})
 		}
