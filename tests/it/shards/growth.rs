@@ -222,6 +222,19 @@ async fn operator_sees_and_changes_a_key_that_is_on_two_shards() {
 }
 
 #[tokio::test]
+async fn page_token_from_before_a_growth_skips_nothing() {
+    let (_server, calls) = sharded(1, &[]).await;
+    let (admin, key) = (&calls.admin, keys_of(1, 2).next().unwrap());
+    let ids = calls.push([&key; 3]).await;
+    let first =
+        pb::PeekRequest { queue: QUEUE.into(), key: Some(key), page_size: 1, ..Default::default() };
+    let page_token = admin.call(first.clone()).await.unwrap().next_page_token;
+    grow(&calls, 2).await;
+    let rest = admin.call(pb::PeekRequest { page_token, page_size: 9, ..first }).await.unwrap();
+    assert!(rest.events.iter().map(|it| it.id).eq(ids), "the key's new shard starts again");
+}
+
+#[tokio::test]
 async fn dead_letters_are_found_by_their_old_ids() {
     let (_server, calls) = sharded(1, &[]).await;
     let (admin, key) = (&calls.admin, keys_of(2, 4).next().unwrap());

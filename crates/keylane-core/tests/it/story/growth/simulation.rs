@@ -37,13 +37,16 @@ struct Simulation {
     old_count: u32,
 }
 
+/// One partition's receipt for a batch, or the answer that is still to come.
+type Part = Result<Receipt, Answer<Receipt>>;
+
 /// Sends one batch at a time, split as the server does. Its number decides what finds its duplicates.
 #[derive(Default)]
 struct Producer {
     sequence: u64,
     events: Vec<(Tag, Event)>,
     /// The count that it was split by, and each partition's answer.
-    sent: Option<(u32, Vec<Result<Receipt, Answer<Receipt>>>)>,
+    sent: Option<(u32, Vec<Part>)>,
 }
 
 impl Simulation {
