@@ -218,7 +218,9 @@ impl Router {
         match batch.request.shard.filter(|_| self.broker.pinned.is_none()) {
             None if count == 1 => self.send_to(0, batch).await,
             None => self.send_split(batch, None).await,
-            Some(choice) if choice.index >= choice.count => {
+            Some(choice)
+                if choice.index >= choice.count && count.is_multiple_of(choice.count as usize) =>
+            {
                 Err(Error::invalid("a shard's index must be below its count"))
             }
             Some(choice) if choice.count as usize == count => {

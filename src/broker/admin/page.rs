@@ -52,8 +52,7 @@ impl Broker {
             return self.call(targets[0], request, handler).await;
         }
         let given = std::mem::take(request.page_token());
-        let parts = given.split_once(':').or(given.is_empty().then_some(("", "")));
-        let (first, own) = parts.ok_or_else(unknown_token)?;
+        let (first, own) = given.split_once(':').unwrap_or(("", &given));
         let first = position(first)?;
         // The queue may have grown since the last page, and a key may have moved to a later partition.
         let partitions = (0..).zip(self.partitions(request.queue().unwrap_or_default()).await?);

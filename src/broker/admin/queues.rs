@@ -114,6 +114,12 @@ impl Broker {
         let (parents, others) = targets.split_at(self.parent_count(&request.queue, &targets));
         let mut responses = self.call_each(parents, &request, get).await;
         responses.extend(self.call_each(others, &request, get).await);
+        // The old partitions alone would miss what has moved meanwhile.
+        let catalog = self.shards().catalog();
+        let layout = catalog.queues.get(&*request.queue).filter(|_| self.pinned.is_none());
+        if layout.is_some_and(|layout| layout.shards.len() > targets.len()) {
+            return Box::pin(self.get_queue(request)).await;
+        }
         let found = responses.into_iter().zip(&targets);
         let found = found.map(|(it, target)| Ok((target.shard, it?.queue.unwrap_or_default())));
         let found = if request.partial { reachable(found.collect()) } else { found.collect() };
@@ -121,7 +127,7 @@ impl Broker {
         let merge = |partitions| self.shared.totals.queue(generation, count, partitions);
         let queue = match self.pinned {
             Some(_) => merge(found?),
-            None => with_progress(&self.shards().catalog(), found?, merge),
+            None => with_progress(&catalog, found?, merge),
         };
         Ok(GetQueueResponse { queue })
     }

@@ -78,9 +78,9 @@ pub async fn check_changes(calls: &Calls) {
     let leases = calls.pull(40, Duration::ZERO).await;
     assert!(leases.len() == 40 && leases.iter().all(|lease| lease.ttl.unwrap().seconds == 77));
 
-    for shards in ["5", "default"] {
+    for (shards, remedy) in [("5", "choose a multiple of 4"), ("default", "keep shards = 4")] {
         let refusal = admin.update_queue(QUEUE, &[("shards", shards)]).await.unwrap_err();
-        assert!(refusal.to_string().contains("make a new queue"), "{refusal}");
+        assert!(refusal.to_string().contains(remedy), "{refusal}");
     }
     for (name, shards, kind) in [
         (QUEUE, "1", ErrorKind::QueueExists),
