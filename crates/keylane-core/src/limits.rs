@@ -143,7 +143,7 @@ pub const PEER_MESSAGES: usize = 4096;
 pub const EMITS: usize = 1000;
 pub const EMIT_BYTES: usize = 4 * MIB;
 /// The Rust SDK's worker starts no handler while the server has not confirmed this much of what it has emitted.
-pub const UNCONFIRMED_EMIT_BYTES: usize = 16 * MIB;
+pub const UNCONFIRMED_EMIT_BYTES: usize = 32 * MIB;
 /// The queues in one `fan_out` setting. Each of them costs the outbox a place for every event.
 pub const FAN_OUT_TARGETS: usize = 64;
 /// The bytes that may wait in a partition's outbox for one queue, before the keys that emit to it are slowed.
