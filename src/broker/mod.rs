@@ -170,8 +170,7 @@ fn targets(layout: &Layout) -> Vec<Target> {
 
 /// The index of the partition that holds a key. It is `None` for the empty key.
 fn partition_of_key(key: &str, partitions: usize) -> Option<usize> {
-    let route = Route { key: key.as_bytes(), ..Route::default() };
-    route.shard(partitions as u32).map(|index| index as usize)
+    Route::of_key(key).shard(partitions as u32).map(|index| index as usize)
 }
 
 /// The index of the partition that gave out an event id or a token.

@@ -12,7 +12,12 @@ pub struct Route<'a> {
     pub position: Option<(&'a [u8], u64)>,
 }
 
-impl Route<'_> {
+impl<'a> Route<'a> {
+    /// The route of a key's events. The empty key has no shard.
+    pub fn of_key(key: &'a str) -> Self {
+        Self { key: key.as_bytes(), ..Self::default() }
+    }
+
     /// The index of the shard, in `0..count`. Returns `None` if any shard will do, because the event has no key and
     /// cannot have a duplicate.
     pub fn shard(self, count: u32) -> Option<u32> {

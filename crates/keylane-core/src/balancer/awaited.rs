@@ -107,6 +107,6 @@ impl ActiveBalancer<'_> {
                 asked.push(CompactString::from(lane.key().as_str()));
             }
         }
-        ShipmentAnswer { is_open: self.queue.arrival().is_none_or(|it| it.is_open), asked }
+        ShipmentAnswer { is_open: !self.queue.is_closed(), asked }
     }
 }

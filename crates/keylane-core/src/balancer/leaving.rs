@@ -9,7 +9,7 @@ use compact_str::CompactString;
 use super::lane_state::{Place, Transit};
 use super::mover::Step;
 use super::{ActiveBalancer, Balancer};
-use crate::ledger::{Emitter, EventId, Key, LaneId, Queue, QueueChange, Time, TimerCursor};
+use crate::ledger::{Emitter, EventId, Key, LaneId, Queue, QueueChange, Time};
 use crate::routing;
 
 /// The set of emitters is rebuilt after this time, and later still if the outbox is large.
@@ -136,7 +136,7 @@ impl ActiveBalancer<'_> {
         if self.queue.is_leaving(key) {
             self.state.mover.emitters.0.extend(Emitter::of(key));
             // Such a timer cancels the child's of its name. See `cancel_in_child`.
-            if self.queue.timers().of_key(key, TimerCursor::default()).next().is_some() {
+            if self.queue.timers().has_key(key) {
                 self.hurry(key);
             }
         }

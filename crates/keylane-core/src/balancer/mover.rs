@@ -159,6 +159,19 @@ struct Copier {
     was_complete: bool,
 }
 
+impl Mover {
+    /// Whether every child of the split passes `test`. One that this leader has not met does not.
+    fn all(&self, split: &Split, test: impl Fn(&Child) -> bool) -> bool {
+        split.children.keys().all(|index| self.children.get(index).is_some_and(&test))
+    }
+}
+
+impl Child {
+    fn is_open(&self) -> bool {
+        self.phase >= Phase::Open
+    }
+}
+
 impl Copier {
     /// Whether the last copies would be few.
     fn has_caught_up(&self) -> bool {
@@ -183,9 +196,6 @@ impl Balancer {
             };
             return SplitReport { stage, progress, waits_for: None, parcels: Vec::new() };
         };
-        let all = |test: &dyn Fn(&Child) -> bool| {
-            split.children.keys().all(|index| self.mover.children.get(index).is_some_and(test))
-        };
         let obstacle = match split.seal {
             None => self.obstacle_to_seal(queue, split, now),
             Some(_) => self.obstacle_to_packing(queue, now),
@@ -196,9 +206,11 @@ impl Balancer {
             is_up && it.phase == Phase::Closed && it.copier.has_caught_up()
         };
         let stage = match split.seal {
-            None if obstacle.is_none() && all(&has_copies) => SplitStage::ReadyToSeal,
+            None if obstacle.is_none() && self.mover.all(split, has_copies) => {
+                SplitStage::ReadyToSeal
+            }
             None => SplitStage::Preparing,
-            Some(_) if all(&|child| child.phase >= Phase::Open) => SplitStage::Moving,
+            Some(_) if self.mover.all(split, Child::is_open) => SplitStage::Moving,
             Some(_) => SplitStage::Sealed,
         };
         let left = split.children.keys().map(|index| {
@@ -240,10 +252,9 @@ impl Balancer {
 
     /// Whether the partition refuses pushes, and some child does not take them yet.
     pub fn is_switching(&self, queue: &Queue) -> bool {
-        let is_open =
-            |index| self.mover.children.get(index).is_some_and(|it| it.phase >= Phase::Open);
         queue.split().is_some_and(|split| {
-            (split.seal.is_some() || self.mover.is_sealing) && !split.children.keys().all(is_open)
+            (split.seal.is_some() || self.mover.is_sealing)
+                && !self.mover.all(split, Child::is_open)
         })
     }
 
@@ -380,7 +391,7 @@ impl ActiveBalancer<'_> {
                 count: split.count,
             },
             child: index,
-            needs_layout: child.phase >= Phase::Open,
+            needs_layout: child.is_open(),
         };
         let (session, bodies) =
             (*child.session.get_or_insert(number), std::mem::take(&mut child.bodies));

@@ -39,7 +39,7 @@ pub(super) struct Entry {
 
 impl Entry {
     pub fn new(digest: Digest, key: &str, id: EventId, stored: Time) -> Self {
-        let route = Route { key: key.as_bytes(), ..Route::default() }.hash().unwrap_or(0);
+        let route = Route::of_key(key).hash().unwrap_or(0);
         Self { digest, id, stored, route }
     }
 }

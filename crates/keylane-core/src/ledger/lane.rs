@@ -3,7 +3,6 @@
 //! A lane has one list of events for each priority. Under either `order` setting, a run takes a prefix of each
 //! list. So a position in a lane is one id for each priority: see [`LanePosition`].
 
-use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -286,17 +285,8 @@ impl Lane {
     /// Finds the event for which `rank` returns `wanted`. The rank must rise with the id.
     pub(super) fn search(&self, wanted: u64, rank: impl Fn(EventId) -> u64) -> Option<EventId> {
         self.lists().find_map(|list| {
-            let (mut low, mut high) = (0, list.len());
-            while low < high {
-                let middle = (low + high) / 2;
-                let id = list.get(middle)?.id();
-                match rank(id).cmp(&wanted) {
-                    Ordering::Less => low = middle + 1,
-                    Ordering::Equal => return Some(id),
-                    Ordering::Greater => high = middle,
-                }
-            }
-            None
+            let id = list.get(list.count_while(|id| rank(id) < wanted))?.id();
+            (rank(id) == wanted).then_some(id)
         })
     }
 

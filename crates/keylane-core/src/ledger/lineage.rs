@@ -66,8 +66,7 @@ impl Queue {
 
     /// The index of a key's partition, if the queue has `count` of them. An event without a key never moves.
     pub fn home_of(&self, key: &str, count: u32) -> u32 {
-        let route = Route { key: key.as_bytes(), ..Route::default() };
-        route.shard(count).unwrap_or_else(|| self.partition.index())
+        Route::of_key(key).shard(count).unwrap_or_else(|| self.partition.index())
     }
 
     #[inline]

@@ -527,7 +527,7 @@ impl Ledger {
             QueueChange::PrepareSplit(count) => self.prepare_split(id, count)?,
             QueueChange::Seal => self.seal_split(id, first_id)?,
             QueueChange::Pack(child, list) => self.pack(id, child, list, touched)?,
-            QueueChange::ParcelDelivered(child) => return Ok(queue.parcel_delivered(child)),
+            QueueChange::ParcelDelivered(child) => queue.parcel_delivered(child),
             QueueChange::DropFromParcels(body) => queue.drop_from_parcels(body),
             QueueChange::CancelInChild { key, name } => queue.cancel_in_child(key, name),
             QueueChange::Copies(copies) => queue.store_copies(copies, touched),

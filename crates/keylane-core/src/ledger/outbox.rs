@@ -33,7 +33,7 @@ pub struct Emitter {
 
 impl Emitter {
     pub fn of(key: &str) -> Option<Self> {
-        let route = Route { key: key.as_bytes(), ..Route::default() }.hash()?;
+        let route = Route::of_key(key).hash()?;
         Some(Self { route, key: NonZeroU32::MIN | xxh3_64(key.as_bytes()) as u32 })
     }
 

@@ -146,7 +146,13 @@ impl Slots {
 
     /// How many have an id up to `id`.
     pub fn count_through(&self, id: EventId) -> usize {
-        let is_reached = |at: usize| self.get(at).is_some_and(|slot| slot.id() <= id);
+        self.count_while(|it| it <= id)
+    }
+
+    /// How many have an id that passes `test`. Those must come before all others.
+    #[inline]
+    pub fn count_while(&self, test: impl Fn(EventId) -> bool) -> usize {
+        let is_reached = |at: usize| self.get(at).is_some_and(|slot| test(slot.id()));
         // In a deep lane the answer is usually near the front, so search exponentially from there.
         let mut bound = 1;
         while is_reached(bound - 1) {

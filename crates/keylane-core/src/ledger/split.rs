@@ -23,7 +23,7 @@ use serde::{Deserialize, Serialize};
 use super::cargo::{Copied, Fact, MovedEvent, MovedKey, News, Opening, Parcel, Past};
 use super::{
     EventId, EventRef, Key, Lane, LaneId, LanePosition, Ledger, NotStored, Queue, QueueId, Refusal,
-    Schedule, Slot, TOKEN_BLOCK, Time, TimerCursor, dedup,
+    Schedule, Slot, TOKEN_BLOCK, Time, dedup,
 };
 use crate::catalog::Floor;
 use crate::limits::{SHARDS, SHIPMENT_BYTES};
@@ -145,7 +145,7 @@ impl Queue {
     /// Whether anything of a key is here, other than in a parcel.
     pub fn has_key(&self, key: &str) -> bool {
         self.lanes.find(Key::Named(key)).is_some_and(|lane| !self.lanes[lane].is_vacant())
-            || self.timers.of_key(key, TimerCursor::default()).next().is_some()
+            || self.timers.has_key(key)
     }
 
     /// Copies the dedup ids that a child needs, among the next `count` from the position `next` on. Returns how many
@@ -230,7 +230,7 @@ impl Queue {
         };
         let timers = timers.into_iter().filter_map(remove).collect();
         let mut moved = MovedKey { timers, ..MovedKey::default() };
-        moved.is_complete = self.timers.of_key(&key, TimerCursor::default()).next().is_none();
+        moved.is_complete = !self.timers.has_key(&key);
         if let Some(id) = self.lanes.find(Key::Named(&key)) {
             let lane = &self.lanes[id];
             let describe = |(event, slot)| self.moved_event(lane, event, slot);
@@ -269,17 +269,16 @@ impl Queue {
         }
     }
 
-    /// Drops the parcel that a child has stored, and returns its number of events.
-    pub(super) fn parcel_delivered(&mut self, child: u32) -> u64 {
-        let Some(split) = &mut self.split else { return 0 };
+    /// Drops the parcel that a child has stored.
+    pub(super) fn parcel_delivered(&mut self, child: u32) {
+        let Some(split) = &mut self.split else { return };
         let Some(parcel) = split.children.get_mut(&child).and_then(|it| it.parcel.take()) else {
-            return 0;
+            return;
         };
         if parcel.is_last() {
             split.children.remove(&child);
         }
         self.split.take_if(|split| split.children.is_empty());
-        parcel.events().count() as u64
     }
 }
 

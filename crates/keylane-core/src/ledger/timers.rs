@@ -125,6 +125,10 @@ impl Timers {
         near.filter(move |timer| timer.key() == key).map(|timer| (timer.position(), timer))
     }
 
+    pub fn has_key(&self, key: &str) -> bool {
+        self.of_key(key, TimerCursor::default()).next().is_some()
+    }
+
     pub(super) fn insert(&mut self, key: &str, name: &str, slot: Slot) {
         let mut text = CompactString::with_capacity(key.len() + name.len());
         text.extend([key, name]);
