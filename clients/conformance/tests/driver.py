@@ -141,7 +141,7 @@ class Driver:
     def halt(self, how):
         """Sends SIGKILL or SIGSTOP."""
         for call in self.calls:
-            call.halted = time.time_ns() // 10**6
+            call.halted = min(call.halted, time.time_ns() // 10**6)
         self._process.send_signal(how)
 
     def thaw(self):
