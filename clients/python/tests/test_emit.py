@@ -247,10 +247,7 @@ def test_an_emit_after_its_handler_has_ended_is_refused(keylane_server, client, 
 
 
 EMITS_FROM_COPIES = """
-import os
-# gRPC restarts its threads in the child of a fork, which can crash while the parent is in a call.
-os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-import keylane, pickle, sys
+import keylane, os, pickle, sys
 def show_refusal(event):
     try:
         event.emit("out", "k", 1)

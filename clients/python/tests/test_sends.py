@@ -199,6 +199,31 @@ def test_a_fork_that_skips_the_hooks_of_python_is_noticed():
     assert program.returncode == 0, program.stderr
 
 
+FORKS_IN_A_HANDLER = """
+import keylane, os, sys
+client, stop = keylane.Client(sys.argv[1]), keylane.Stop()
+def threads_in_grpc():
+    return [it for it in sys._current_frames().values() if it.f_code.co_name == "channel_spin"]
+def handle(event):
+    while not threads_in_grpc():
+        os.sched_yield()
+    if not os.fork():
+        os._exit(client.admin().queue("q").pending)
+    print("child", os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+    stop.drain()
+client.worker("q", stop=stop).run(handle)
+"""
+
+
+def test_no_thread_waits_in_grpc_during_a_fork(keylane_server, client):
+    """Such a thread makes only a few children in a hundred crash, so this looks for the thread."""
+    # A hook that is registered before the SDK's runs after it.
+    hook = "import os; os.register_at_fork(before=lambda: print('during', len(threads_in_grpc())))"
+    push(client, [("k", 1)])
+    program = run_program(hook + FORKS_IN_A_HANDLER, keylane_server.address)
+    assert program.stdout.splitlines() == ["during 0", "child 1"], program.stderr
+
+
 USES_A_POOL = """
 import asyncio, keylane, multiprocessing, os, signal, sys, time
 def handle(event):

@@ -101,12 +101,10 @@ class AdminRpc:
             _fork.leak(self._connection)
             self._connection, self._pid = None, os.getpid()
         connection = self._connection = self._connection or servers.connect(servers.preferred)
-        method: grpc.UnaryUnaryMultiCallable[bytes, Any] = connection.channel.unary_unary(
-            f"/keylane.v1.{service}/{name}",
-            response_deserializer=getattr(module, f"{name}Response").FromString,
-        )
+        method = f"/keylane.v1.{service}/{name}"
+        decode = getattr(module, f"{name}Response").FromString
         try:
-            return method(request.SerializeToString(), timeout, self._servers.metadata)
+            return connection.channel.call(method, request.SerializeToString(), decode, timeout)
         except grpc.RpcError as failure:
             error = from_status(failure, connection.address)
         if is_outage(error):

@@ -12,6 +12,7 @@ import grpc
 from .._proto import cluster_pb2 as pb
 from .servers import Connection, Servers
 
+_LOCATE = "/keylane.v1.ClusterService/LocateQueue"
 _LOCATE_TIMEOUT = 1.0
 # The server gives a connection the flow-control window of four streams. With more streams on it,
 # those that the server has stopped reading could use up the window and block the others.
@@ -49,13 +50,10 @@ class ConnectionPool:
         connection = self.acquire(self.servers.preferred)
         if shard is None and len(self.servers) == 1:
             return connection, None
-        locate: grpc.UnaryUnaryMultiCallable[bytes, pb.LocateQueueResponse]
-        locate = connection.channel.unary_unary(
-            "/keylane.v1.ClusterService/LocateQueue", None, pb.LocateQueueResponse.FromString
-        )
         request = pb.LocateQueueRequest(queue=self._queue).SerializeToString()
         try:
-            leaders = list(locate(request, _LOCATE_TIMEOUT, self.servers.metadata).leaders)
+            decode = pb.LocateQueueResponse.FromString
+            leaders = connection.channel.call(_LOCATE, request, decode, _LOCATE_TIMEOUT).leaders
         except grpc.RpcError:
             # If the cause persists, the stream fails too and reports it.
             return connection, None

@@ -11,6 +11,7 @@ import grpc
 from .. import _limits
 from .._clock import monotonic
 from .._errors import Error, ErrorKind, is_network_failure
+from .channel import Channel
 
 _ADDRESS = re.compile(r"(?:(https?)://)?((?:[\w.-]+|\[[0-9A-Fa-f:.]+\]):(\d{1,5}))/?", re.ASCII)
 # How long a server is avoided after a failure to reach it.
@@ -60,7 +61,7 @@ class Connection:
 
     index: int
     address: str
-    channel: grpc.Channel
+    channel: Channel
 
 
 class Servers:
@@ -81,7 +82,7 @@ class Servers:
         self._unreachable_at: dict[int, float] = {}
         if token is not None and not re.fullmatch(r"[ -~]+", token.strip()):
             raise Error(ErrorKind.CONFIG, "the token must be one line of plain text")
-        self.metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
+        self._metadata = (("authorization", f"Bearer {token.strip()}"),) if token else ()
         _limits.check_range("timeout", timeout, 0.001, _limits.LONGEST_DURATION)
         self.timeout = timeout
 
@@ -94,11 +95,12 @@ class Servers:
         # Without the scheme, gRPC would read a host called "unix" as a socket's path.
         target = f"dns:///{address}"
         if tls is None:
-            return Connection(index, address, grpc.insecure_channel(target, _CHANNEL_OPTIONS))
-        name = [("grpc.ssl_target_name_override", tls.domain)] if tls.domain else []
-        credentials = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
-        channel = grpc.secure_channel(target, credentials, [*_CHANNEL_OPTIONS, *name])
-        return Connection(index, address, channel)
+            channel = grpc.insecure_channel(target, _CHANNEL_OPTIONS)
+        else:
+            name = [("grpc.ssl_target_name_override", tls.domain)] if tls.domain else []
+            credentials = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert)
+            channel = grpc.secure_channel(target, credentials, [*_CHANNEL_OPTIONS, *name])
+        return Connection(index, address, Channel(channel, self._metadata))
 
     def reachable(self, members: Sequence[str]) -> list[int]:
         """Returns the indexes of those `members` that are among the client's addresses.

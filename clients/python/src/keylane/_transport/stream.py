@@ -202,15 +202,13 @@ class StreamDriver(Generic[Response]):
         stream = self._stream = _Stream(connection.address, timeout)
         with self._lock:
             self._machine.on_connect()
-        method: grpc.StreamStreamMultiCallable[bytes, Response] = connection.channel.stream_stream(
-            self._machine.METHOD, None, self._machine.RESPONSE.FromString
-        )
         # The reader starts before the call does. If the process is out of threads, it is then our
         # thread that fails to start. When one of gRPC's threads fails to, gRPC hangs at exit.
         calls: SimpleQueue[Iterator[Response]] = SimpleQueue()
         name = f"keylane {self._name} reader"
         threading.Thread(target=self._read, args=(stream, calls), name=name, daemon=True).start()
-        call = method(iter(stream.requests.get, _END), metadata=servers.metadata)
+        method, decode = self._machine.METHOD, self._machine.RESPONSE.FromString
+        call = connection.channel.stream(method, iter(stream.requests.get, _END), decode)
         stream.cancel = call.cancel
         calls.put(call)
 
