@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import TIMEOUT, eventually, push, wait_until_draining
+from support import TIMEOUT, eventually, push, run_program, wait_until_draining
 
 import keylane
 
@@ -51,6 +51,7 @@ def test_one_signal_drains_and_a_second_cancels(
         command,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
     ) as process:
         try:
             assert process.stdout.readline() == b"started\n"
@@ -63,9 +64,28 @@ def test_one_signal_drains_and_a_second_cancels(
                 process.stdin.write(b"\n")
                 process.stdin.flush()
             assert process.wait(TIMEOUT) == 0
+            assert process.stderr.read().count(b"signal again to cancel") == 1
         finally:
             process.kill()
     assert [event.payload for event in admin.peek("q")] == ([b"1", b"2"] if twice else [b"2"])
+
+
+# The producer's `on_close` runs while the exit hook closes it.
+INTERRUPTED_AT_EXIT = """
+import keylane, sys
+class Interrupts(keylane.Interceptor):
+    def on_close(self):
+        signal.raise_signal(signal.SIGINT)
+client = keylane.Client(sys.argv[1])
+client.producer("q", interceptors=[Interrupts()])
+client.producer("q", linger=50).send("k", 1)
+"""
+
+
+def test_a_process_that_is_interrupted_while_it_flushes_at_exit_fails(keylane_server):
+    program = run_program(RESTORE_SIGINT + INTERRUPTED_AT_EXIT, keylane_server.address)
+    assert program.returncode == 1
+    assert "may not be stored" in program.stderr
 
 
 def test_cancelling_the_task_hands_events_back_unharmed(keylane_server, client, admin):

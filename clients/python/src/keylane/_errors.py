@@ -62,6 +62,9 @@ class Error(Exception):
     event or change may have been stored despite the error. If it is false, it was not stored.
     """
 
+    # Tracebacks show this, so it is the name by which users catch it.
+    __module__ = "keylane"
+
     def __init__(
         self,
         kind: ErrorKind,
@@ -124,6 +127,9 @@ def from_status(failure: grpc.RpcError, address: str) -> Error:
     message = f"the call to {address} ended with {failure.code().name} ({failure.details()})"
     if failure.code() is grpc.StatusCode.UNAVAILABLE:
         message += ": check that Keylane runs there, and that the TLS settings match"
+    elif failure.code() is grpc.StatusCode.UNIMPLEMENTED:
+        message += ": check that this is Keylane's API port, 7420 by default"
+        message += ", and that the server is recent enough"
     return Error(_KINDS_BY_STATUS.get(failure.code(), ErrorKind.UNAVAILABLE), message, wait)
 
 

@@ -55,7 +55,11 @@ def check_range(
     what: str, value: float, least: float, most: float, kind: ErrorKind = ErrorKind.CONFIG
 ) -> None:
     """Raises if the number is out of range, or is NaN."""
-    if not least <= value <= most:
+    try:
+        is_in_range = least <= value <= most
+    except TypeError:
+        raise TypeError(f"{what} must be a number, not {type(value).__name__}") from None
+    if not is_in_range:
         raise Error(kind, f"{what} is {value}, and must be from {least} to {most}")
 
 

@@ -2,10 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from ._worker.delivery import Delivery
+from typing import Any
 
 try:
     from opentelemetry import context, propagate, trace
@@ -28,19 +25,15 @@ def with_context(headers: Mapping[str, str]) -> Mapping[str, str]:
     return headers
 
 
-def is_traced(deliveries: Sequence["Delivery"]) -> bool:
-    """Whether a handler's call with these events needs a span."""
-    if _INSTALLED:
-        for each in deliveries:
-            if "traceparent" in each._event.headers:
-                return True
-    return False
+def is_traced(headers: Mapping[str, str]) -> bool:
+    """Whether the handler of an event with these headers needs a span."""
+    return _INSTALLED and "traceparent" in headers
 
 
-def span(queue: str, deliveries: Sequence["Delivery"]) -> AbstractContextManager[Any]:
+def span(queue: str, headers: Sequence[Mapping[str, str]]) -> AbstractContextManager[Any]:
     """Returns a span for a handler's call: a child of one event's span, or linked to several."""
-    parents = [propagate.extract(each.headers) for each in deliveries if is_traced([each])]
-    alone = len(deliveries) == 1
+    parents = [propagate.extract(each) for each in headers if is_traced(each)]
+    alone = len(headers) == 1
     links = [trace.Link(trace.get_current_span(parent).get_span_context()) for parent in parents]
     return trace.get_tracer("keylane").start_as_current_span(
         f"process {queue}",

@@ -107,8 +107,11 @@ def _flush_all(*, closing: bool) -> bool:
 
 
 def _close_all() -> None:
-    if _flush_all(closing=True):
-        return
+    try:
+        if _flush_all(closing=True):
+            return
+    except KeyboardInterrupt:
+        log.error("the process was interrupted, and ends with events that may not be stored")
     # Only `os._exit` can still change the exit status. It flushes no output, so do that first.
     logging.shutdown()
     for stream in (sys.stdout, sys.stderr):

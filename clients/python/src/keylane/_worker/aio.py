@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from dataclasses import replace
 
-from .. import _tracing
 from .._wakeup import on_running_loop
 from .delivery import Delivery
 from .options import WorkerOptions
@@ -82,6 +81,8 @@ class _TaskPool:
         cancel_soon = on_running_loop(self._cancel_all)
 
         def stop(cancel: bool) -> None:
+            if not cancel and self._session.is_busy:
+                self._options.explain_drain()
             self._session.drain()
             if cancel:
                 cancel_soon()
@@ -120,9 +121,8 @@ class _TaskPool:
 
     async def _run_call(self, call: Call) -> None:
         call.activate()
-        is_traced = _tracing.is_traced(call.events)
         try:
-            with _tracing.span(self._options.queue, call.events) if is_traced else _NO_SPAN:
+            with call.span(self._options.queue) or _NO_SPAN:
                 running = self._handler(call.events)
                 if not inspect.isawaitable(running):
                     raise WrongHandlerError("the handler must be async: or use keylane.Client")

@@ -324,6 +324,11 @@ class Inbox:
         poll_at = min(self._shutdown_deadline, self._check_at)
         return min(poll_at, self._report_at(), self._stuck_at()) if self._may_send() else poll_at
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a handler has events."""
+        return bool(self._running)
+
     def has_valid_leases(self) -> bool:
         """Whether reconnecting soon would save some lease."""
         return any(

@@ -5,6 +5,7 @@ import socket
 from dataclasses import dataclass
 
 from .. import _limits
+from .._log import log
 from .._proto import worker_pb2 as pb
 from .._transport.servers import Servers
 from .stop import Stop
@@ -38,6 +39,12 @@ class WorkerOptions:
     def max_calls(self) -> int:
         """How many calls of the handler may run at once."""
         return self.concurrency or (1 if self.across_keys else 16)
+
+    def explain_drain(self) -> None:
+        """Tells whoever has pressed Ctrl-C why the worker does not stop at once."""
+        if self.stop is None:
+            message = "the worker of %r waits for its handlers: signal again to cancel them"
+            log.warning(message, self.queue)
 
     def hello(self) -> pb.Hello:
         keys = self.max_events if self.across_keys else 1

@@ -9,7 +9,10 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
 
+from .. import _tracing
 from .._clock import monotonic
 from .._errors import Error
 from .._log import log
@@ -35,6 +38,13 @@ class Call(HandlerSends):
         # The handler was cancelled. Its events go back, and use no attempt.
         self.is_interrupted = False
         self.sent, self.is_over = None, False
+
+    def span(self, queue: str) -> AbstractContextManager[Any] | None:
+        """Returns the span in which the handler must run, if it needs one."""
+        for event in self.events:
+            if _tracing.is_traced(event._event.headers):
+                return _tracing.span(queue, [each.headers for each in self.events])
+        return None
 
     def take_events(self) -> list[Delivery]:
         """Empties a finished call. A task that its handler started can keep the call alive."""
@@ -166,8 +176,9 @@ class Session:
             return Failure.postpone(0)
         if isinstance(error, Failure):
             return error
-        first, count = call.events[0], len(call.events)
-        log.warning("the handler failed at %r, of %d events", first, count, exc_info=error)
+        others = f" and {len(call.events) - 1} more" if len(call.events) > 1 else ""
+        message = "the handler of %r failed at %r%s"
+        log.warning(message, self._options.queue, call.events[0], others, exc_info=error)
         return Failure("".join(traceback.format_exception_only(error)).strip())
 
     def _finish_after_sends(self, call: Call, failure: Failure | None) -> None:
@@ -228,6 +239,11 @@ class Session:
         while self._driver.thread.is_alive():
             # On Windows, a join without a timeout would block signals.
             self._driver.thread.join(1)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a handler has events."""
+        return self._inbox.is_busy
 
     @property
     def is_draining(self) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from .. import _limits, _tracing
+from .. import _limits
 from .._wakeup import Wakeup
 from .delivery import Delivery
 from .listener import KeyTracker, Listener
@@ -99,8 +99,8 @@ class Worker:
     def _run_call(self, handler: _Handler, call: Call) -> None:
         call.activate()
         try:
-            if _tracing.is_traced(call.events):
-                with _tracing.span(self._options.queue, call.events):
+            if span := call.span(self._options.queue):
+                with span:
                     check_result(handler(call.events))
             else:
                 check_result(handler(call.events))
@@ -117,6 +117,8 @@ class Worker:
         def stop(cancel: bool) -> None:
             if cancel:
                 cancelled.set()
+            elif not errors and any(session.is_busy for session in sessions):
+                self._options.explain_drain()
             for session in sessions:
                 session.drain(abandon_running=cancel)
 
