@@ -7,11 +7,14 @@ package keylane
 
 import (
 	"cmp"
+	"context"
 	"crypto/tls"
+	"errors"
 	"log/slog"
 	"os"
 	"regexp"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 )
@@ -43,6 +46,7 @@ type Client struct {
 	timeout   time.Duration
 	log       *slog.Logger
 	shared    atomic.Pointer[connection] // for the admin calls that are safe to repeat, and for CancelTimer
+	producers sync.Map                   // its keys are the producers that are open
 }
 
 // NewClient checks the config. It connects on first use, so a program can start before its server.
@@ -73,11 +77,19 @@ func NewClient(config Config) (*Client, error) {
 	return c, nil
 }
 
-// Close closes the connection for admin calls and [Producer.CancelTimer]. Sends and workers have their
-// own, and are not affected.
-func (c *Client) Close() error {
-	if conn := c.shared.Swap(nil); conn != nil {
-		return conn.Close()
+// Close closes the producers that are still open, which waits for their events, and then the connection
+// for admin calls. It does not stop workers.
+func (c *Client) Close() (err error) {
+	for open := range c.producers.Range {
+		p := open.(*Producer)
+		if failure := p.Close(context.Background()); failure != nil {
+			// Close is usually deferred, so nobody reads its result.
+			c.log.Error("keylane: the client closes with events that were not stored", "queue", p.queue, "error", failure)
+			err = errors.Join(err, failure)
+		}
 	}
-	return nil
+	if conn := c.shared.Swap(nil); conn != nil {
+		return errors.Join(err, conn.Close())
+	}
+	return err
 }

@@ -6,7 +6,6 @@
 package keylane
 
 import (
-	"context"
 	"maps"
 	"slices"
 )
@@ -19,7 +18,6 @@ type effectAck struct {
 	emitCount int
 	state     []byte // nil to keep the key's state
 	isSent    bool
-	confirmed chan struct{} // closed when it is durable. Only an ack that cancels timers has one
 }
 
 // canTake reports whether the effects of a later event may be merged into the ack.
@@ -42,9 +40,6 @@ func (w *Worker) addEffects(l *lease, event *Delivery) {
 		maps.Copy(ack.names, event.cancelledTimers)
 	} else {
 		ack = &effectAck{names: event.cancelledTimers}
-		if len(ack.names) > 0 {
-			ack.confirmed = make(chan struct{})
-		}
 		l.effectAcks = append(l.effectAcks, ack)
 	}
 	if ack.acked = l.acked; l.hasNewState {
@@ -68,14 +63,21 @@ func (l *lease) nextEffectAck() *effectAck {
 	return nil
 }
 
+// hasUnconfirmedCancel reports whether the lease's next event must wait. A timer that its handler sent
+// would travel on another stream, so it could overtake an ack that then cancels it.
+func (l *lease) hasUnconfirmedCancel() bool {
+	return slices.ContainsFunc(l.effectAcks, func(ack *effectAck) bool { return len(ack.names) > 0 })
+}
+
 // confirmEffectAcks forgets those of the lease that are now durable.
 func (w *Worker) confirmEffectAcks(l *lease) {
+	wasWaiting := l.hasUnconfirmedCancel()
 	for len(l.effectAcks) > 0 && l.effectAcks[0].acked <= l.confirmed {
-		ack := l.effectAcks[0]
-		if w.emitBytes -= len(ack.emits); ack.confirmed != nil {
-			close(ack.confirmed)
-		}
+		w.emitBytes -= len(l.effectAcks[0].emits)
 		l.effectAcks[0], l.effectAcks = nil, l.effectAcks[1:]
+	}
+	if wasWaiting && l.hasUnstarted() {
+		w.enqueue(l)
 	}
 }
 
@@ -85,31 +87,4 @@ func (w *Worker) dropEffectAcks(l *lease) {
 		w.emitBytes -= len(ack.emits)
 	}
 	l.effectAcks = nil
-}
-
-// awaitEarlierCancel keeps a timer that a handler sends from overtaking the ack of an earlier event which
-// cancels that name. The ack travels on another stream, and would cancel the new timer.
-func awaitEarlierCancel(ctx context.Context, key, name string) error {
-	c, ok := ctx.Value(callKey{}).(*call)
-	if !ok || c.lease.key != key {
-		return nil
-	}
-	var confirmed chan struct{}
-	c.worker.mu.Lock()
-	for _, ack := range slices.Backward(c.lease.effectAcks) {
-		if ack.names[name] {
-			confirmed = ack.confirmed
-			break
-		}
-	}
-	c.worker.mu.Unlock()
-	if confirmed == nil {
-		return nil
-	}
-	select {
-	case <-confirmed:
-	case <-c.Done(): // After a lost lease, no confirmation may ever come.
-	case <-ctx.Done():
-	}
-	return ctx.Err()
 }

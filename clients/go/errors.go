@@ -115,7 +115,10 @@ func fromStatus(ctx context.Context, failure error, address string) *Error {
 		err.Kind = ErrUnauthenticated
 	case codes.PermissionDenied:
 		err.Kind = ErrForbidden
-	case codes.Unimplemented, codes.NotFound, codes.FailedPrecondition:
+	case codes.Unimplemented:
+		err.Kind = ErrOther
+		err.Message += ": check that this is Keylane's API port, 7420 by default, and that the server is recent enough"
+	case codes.NotFound, codes.FailedPrecondition:
 		err.Kind = ErrOther
 	}
 	for _, detail := range answer.Details() {

@@ -90,7 +90,8 @@ func (p *Producer) CancelTimer(ctx context.Context, key, name string) (bool, err
 
 // CancelTimer cancels the timer of that name of the event's key, atomically with the event's ack. If the
 // handler fails, nothing is cancelled. It is harmless if there is no such timer. It also cancels such a
-// timer that the handler has emitted so far, but not one that it emits afterwards.
+// timer that the handler has emitted so far, but not one that it emits afterwards. The key's next event
+// starts once the ack is confirmed.
 //
 // It returns an [ErrInvalid] for an event without a key, for a name that is not 1 to 256 bytes of UTF-8,
 // and for more than 1,000 names. Once the handler has returned, it returns an [ErrClosed].

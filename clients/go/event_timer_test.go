@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -111,66 +112,69 @@ func TestHandlerCannotCancelAnInvalidName(t *testing.T) {
 func TestResentAckDoesNotCancelATimerThatWasSetSince(t *testing.T) {
 	f := setUp(t, nil)
 	f.remind("k")
+	f.push("k", 0, 1)
 	relay, client := f.relay()
-	calls := f.holdRun(client, 3)
-	first := receive(f, calls)
-	relay.dropsResponses.Store(true)
-	f.ok(first.CancelTimer("remind"))
-	first.finish <- nil
+	f.workBatches(client, 2, func(_ context.Context, events []*keylane.Delivery) error {
+		relay.dropsResponses.Store(events[0].Key == "k")
+		return events[0].CancelTimer("remind")
+	})
 	f.eventually("the cancel", func() bool { return f.queue().Timers == 0 })
+	f.waitUntilEmpty()
 	f.remind("k")
-	relay.silence()
-	receive(f, calls).finish <- nil
-	last := receive(f, calls)
 	relay.cut()
-	last.finish <- nil
+	f.push("other", "after the resent ack")
 	f.waitUntilEmpty()
 	f.equal(f.queue().Timers, 1)
 }
 
-func TestHandlersTimerWaitsForTheAckThatCancelsItsName(t *testing.T) {
+func TestKeysNextEventWaitsForTheAckThatCancelsATimer(t *testing.T) {
 	f := setUp(t, nil)
+	f.remind("k")
 	relay, client := f.relay()
-	producer, calls := f.producer(f.client, keylane.ProducerConfig{}), f.holdRun(client, 2)
+	calls := f.holdRun(client, 2)
 	first := receive(f, calls)
 	relay.silence()
 	f.ok(first.CancelTimer("remind"))
 	first.finish <- nil
-	second := receive(f, calls)
-	must(producer.Send(second.ctx, reminder("other")))
-	brief, cancel := context.WithTimeout(second.ctx, 100*time.Millisecond)
-	defer cancel()
-	f.equal(errorOf(producer.Send(brief, reminder("k"))), context.DeadlineExceeded)
+	select {
+	case <-calls:
+		t.Fatal("the next event started before the server had the cancel")
+	case <-time.After(100 * time.Millisecond):
+	}
 	relay.cut()
-	must(producer.Send(second.ctx, reminder("k")))
+	second := receive(f, calls)
+	f.equal(f.queue().Timers, 0)
+	f.remind("k")
 	second.finish <- nil
 	f.waitUntilEmpty()
-	f.equal(f.queue().Timers, 2)
+	f.equal(f.queue().Timers, 1)
 }
 
-func TestRunCancelsMoreTimersThanFitInOneRequest(t *testing.T) {
-	const events = 20
+func TestBatchCancelsMoreTimersThanFitInOneRequest(t *testing.T) {
+	const count = 20
 	f := setUp(t, nil)
-	relay, client := f.relay()
-	producer, calls := f.producer(f.client, keylane.ProducerConfig{}), f.holdRun(client, events+1)
+	producer := f.producer(f.client, keylane.ProducerConfig{})
 	name := func(event, n int) string { return fmt.Sprintf("%0128d%0128d", event, n) }
-	for event := range events {
+	for event := range count {
 		must(producer.Send(f.ctx, keylane.Event{Key: "k", Timer: &keylane.Timer{Name: name(event, 0), After: time.Hour}}))
+		f.send(producer, "k", event)
 	}
+	f.send(producer, "k", count)
 	f.ok(producer.Flush(f.ctx))
-	for event := range events {
-		call := receive(f, calls)
-		relay.silence()
-		for n := range 1000 {
-			f.ok(call.CancelTimer(name(event, n)))
+	f.workBatches(f.client, count+1, func(_ context.Context, events []*keylane.Delivery) error {
+		for _, event := range events {
+			number := must(strconv.Atoi(string(event.Payload)))
+			for n := range 1000 {
+				event.Fail(event.CancelTimer(name(number, n)))
+			}
+			if event.SetState(event.Payload); number == count {
+				event.Fail(keylane.RetryIn(time.Hour, errors.New("planned")))
+			}
 		}
-		call.SetState(fmt.Append(nil, event))
-		call.finish <- nil
-	}
-	receive(f, calls).finish <- keylane.RetryIn(time.Hour, errors.New("planned"))
-	relay.cut()
+		return nil
+	})
 	f.eventually("the nack", func() bool { return f.key("k").Failures == 1 })
-	f.equal([]any{f.queue().Pending, f.queue().Timers, string(f.key("k").State)}, []any{1, 0, events - 1})
+	f.equal([]any{f.queue().Pending, f.queue().Timers, string(f.key("k").State)}, []any{1, 0, count - 1})
 }
 
 func TestTenantAndScheduleCallsAreRepeatedOnlyIfThatIsHarmless(t *testing.T) {

@@ -164,74 +164,101 @@ func (w *Worker) drain() {
 	}
 }
 
-// startCall takes the next event that may start, or returns nil.
-func (w *Worker) startCall() *call {
+// startCall takes the events for one call of the handler, or returns nil if none may start.
+func (w *Worker) startCall() (c *call) {
+	taken, limit := 0, w.batch.events
 	for len(w.urgent)+len(w.ready) > 0 && w.emitBytes < emitBufferBytes {
 		queue := &w.ready
 		if len(w.urgent) > 0 {
 			queue = &w.urgent
 		}
 		l := (*queue)[0]
-		(*queue)[0], *queue = nil, (*queue)[1:]
-		if !l.hasUnstarted() || l.isRunning() {
+		isReady := l.hasUnstarted() && !l.isRunning() && !l.hasUnconfirmedCancel()
+		// Each failed attempt divides the size by four, so that a bad event soon fails alone.
+		size := limit
+		if isReady {
+			size = min(limit, max(w.batch.events>>(2*(max(l.unstarted()[0].Attempt, 1)-1)), 1))
+		}
+		if taken >= size {
+			break
+		}
+		if (*queue)[0], *queue = nil, (*queue)[1:]; !isReady || !w.claimKey(l) {
 			continue
 		}
-		if now := time.Now(); l.isPast(startBy, l.since, now) {
-			l.awaitsRenewal = true
-			w.renew(l, now)
-			continue
+		if c == nil {
+			c = &call{}
+			c.Context, c.cancel = context.WithCancelCause(w.base)
+			w.unfinished++
+			w.calls.Add(1)
 		}
-		if earlier := w.running[l.key]; earlier != nil {
-			earlier.successors = append(earlier.successors, l)
-			continue
+		c.add(l, w.queue, min(len(l.unstarted()), size-taken))
+		if taken, limit = c.size, size; w.batch.keys == 1 {
+			break
 		}
-		if l.key != "" {
-			w.running[l.key] = l
-		}
-		next := l.events[l.started-l.confirmed]
-		c := &call{worker: w, lease: l, event: Delivery{Key: l.key, ID: next.Id, Payload: next.Payload, Type: next.Type,
-			Headers: next.Headers, DedupID: next.DedupId, PushTime: next.PushTime.AsTime(), Attempt: int(next.Attempt),
-			Token: l.token, Redelivered: next.Redelivered, queue: w.queue, state: l.state}}
-		c.Context, l.cancel = context.WithCancelCause(w.base)
-		l.started++
-		w.unfinished++
-		w.calls.Add(1)
-		return c
 	}
-	return nil
+	return c
 }
 
-// finish turns the result of a call into an ack, a nack or a release.
+// claimKey marks the lease's key as running. If it may not start yet, the lease is queued again when it may.
+func (w *Worker) claimKey(l *lease) bool {
+	if now := time.Now(); l.isPast(startBy, l.since, now) {
+		l.awaitsRenewal = true
+		w.renew(l, now)
+		return false
+	}
+	if earlier := w.running[l.key]; earlier != nil {
+		earlier.successors = append(earlier.successors, l)
+		return false
+	}
+	if l.key != "" {
+		w.running[l.key] = l
+	}
+	return true
+}
+
+// finish turns the result of a call into acks, nacks and releases.
 func (w *Worker) finish(c *call, failed *failure) {
-	l := c.lease
-	l.cancel(nil)
-	delete(w.running, l.key)
-	w.urgent = append(w.urgent, l.successors...)
-	l.cancel, l.successors = nil, nil
+	// A handler that was told to stop may have skipped any of its events.
+	wasInterrupted := c.Err() != nil
+	c.cancel(nil)
 	w.unfinished--
 	w.calls.Done()
-	if w.leases[l.token] != l {
-		w.requestReport() // A draining worker may now be done.
-		return
+	w.requestReport() // A draining worker may now be done.
+	for _, r := range c.runs {
+		l := r.lease
+		delete(w.running, l.key)
+		w.urgent = append(w.urgent, l.successors...)
+		l.cancel, l.successors = nil, nil
+		if w.leases[l.token] != l {
+			continue
+		}
+		w.queueReport(l)
+		switch {
+		case wasInterrupted:
+			l.giveBack(nil)
+		case failed != nil:
+			l.fail(failed, c.size > 1)
+		default:
+			w.ack(r)
+		}
 	}
-	w.queueReport(l)
-	switch {
-	case l.isLost:
-		l.giveBack(nil)
-	case failed == nil:
-		if l.acked++; c.event.hasNewState {
-			l.state, l.hasNewState = c.event.state, true
+}
+
+// ack records that the run's events have succeeded, up to the first that the handler has failed.
+func (w *Worker) ack(r *run) {
+	l := r.lease
+	for index := range r.events {
+		event := &r.events[index]
+		if event.failure != nil {
+			l.fail(event.failure, false)
+			return
 		}
-		w.addEffects(l, &c.event)
-		if l.hasUnstarted() {
-			w.enqueue(l)
+		if l.acked++; event.newState != nil {
+			l.state, l.hasNewState = event.newState, true
 		}
-	case failed.isPostponed:
-		l.giveBack(failed.delay)
-		l.release.Scope = failed.scope
-	default:
-		l.dropUnstarted()
-		l.nack = &pb.Nack{Key: l.key, Token: l.token, Id: l.events[len(l.events)-1].Id,
-			Delay: failed.delay, Reason: failed.reason, NoRetry: failed.givesUp}
+		w.addEffects(l, event)
+	}
+	if l.hasUnstarted() {
+		w.enqueue(l)
 	}
 }

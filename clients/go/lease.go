@@ -46,6 +46,9 @@ func (l *lease) hasUnstarted() bool { return len(l.events) > l.started-l.confirm
 func (l *lease) hasEnded() bool     { return l.nack != nil || l.release != nil }
 func (l *lease) dropUnstarted()     { l.events = l.events[:l.started-l.confirmed] }
 
+// unstarted returns the events that no handler has been given.
+func (l *lease) unstarted() []*pb.LeasedEvent { return l.events[l.started-l.confirmed:] }
+
 // isOpen reports whether the server has unfinished events under the lease, so that it can be renewed.
 func (l *lease) isOpen() bool {
 	return !l.isRevoked && !l.hasEnded() && (l.isRunning() || l.hasUnstarted())
@@ -70,4 +73,16 @@ func (l *lease) giveBack(delay *durationpb.Duration) {
 	isUnstarted := l.started == 0 || (l.started == l.acked && !l.isRevoked)
 	l.nack, l.endSequence = nil, 0
 	l.release = &pb.Release{Key: l.key, Token: l.token, Delay: delay, Unstarted: isUnstarted}
+}
+
+// fail ends the lease at its first event that is not acked. If `isShared`, another event may be the cause.
+func (l *lease) fail(failed *failure, isShared bool) {
+	if failed.isPostponed {
+		l.giveBack(failed.delay)
+		l.release.Scope = failed.scope
+		return
+	}
+	l.dropUnstarted()
+	l.nack = &pb.Nack{Key: l.key, Token: l.token, Id: l.events[l.acked-l.confirmed].Id,
+		Delay: failed.delay, Reason: failed.reason, NoRetry: failed.givesUp && !isShared, Shared: isShared}
 }

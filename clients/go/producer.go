@@ -6,10 +6,25 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	pb "keylane.invalid/keylane/keylanepb"
+)
+
+// Acks says how durable an event must be before it is confirmed.
+type Acks pb.Acks
+
+// The durability levels.
+const (
+	AcksNone   = Acks(pb.Acks_ACKS_NONE)   // received by the server
+	AcksLeader = Acks(pb.Acks_ACKS_LEADER) // synced on the leader
+	AcksQuorum = Acks(pb.Acks_ACKS_QUORUM) // synced on a majority of the replicas
+	AcksAll    = Acks(pb.Acks_ACKS_ALL)    // synced on a majority, and on every replica that is in sync
 )
 
 // ProducerConfig holds the options of a [Producer]. Every field has a default.
 type ProducerConfig struct {
+	// Acks is the durability level. The default is [AcksQuorum].
+	Acks Acks
 	// BufferBytes limits the unconfirmed events. The default is 32 MiB.
 	BufferBytes int
 	// DeliveryTimeout is how long an event is retried. The default is 2 minutes, and the limit is 30.
@@ -35,12 +50,14 @@ type Producer struct {
 	isClosed     bool
 }
 
-// NewProducer returns a producer for the queue. Keep it, and close it when the program ends.
+// NewProducer returns a producer for the queue. Keep it, and close it or the client when the program ends.
 func (c *Client) NewProducer(queue string, config ProducerConfig) (*Producer, error) {
+	config.Acks = cmp.Or(config.Acks, AcksQuorum)
 	config.BufferBytes = cmp.Or(config.BufferBytes, 32*mib)
 	config.DeliveryTimeout = cmp.Or(config.DeliveryTimeout, 2*time.Minute)
 	if err := cmp.Or(
 		checkQueue(queue),
+		checkRange("Acks", config.Acks, AcksNone, AcksAll),
 		checkRange("BufferBytes", config.BufferBytes, kib, 1024*mib),
 		checkRange("DeliveryTimeout", config.DeliveryTimeout, time.Millisecond, 30*time.Minute),
 	); err != nil {
@@ -51,24 +68,19 @@ func (c *Client) NewProducer(queue string, config ProducerConfig) (*Producer, er
 	defer p.mu.Unlock()
 	p.reshard()
 	p.expiry = time.AfterFunc(config.DeliveryTimeout, p.expire)
+	c.producers.Store(p, nil)
 	return p, nil
 }
 
 // Send copies the event into the buffer. It waits only while the buffer is full, and ctx limits only
 // that wait. If it returns an error, the event was not buffered.
 //
-// If ctx is a handler's, the worker acks the handled event only once this one is stored. A handler
-// that sets a timer which its key's earlier event has just cancelled waits here for that event's ack.
+// If ctx is a handler's, the worker acks the handled event only once this one is stored.
 func (p *Producer) Send(ctx context.Context, event Event) (*Confirmation, error) {
 	event.Headers = withTrace(ctx, event.Headers)
 	encoded, err := event.encode()
 	if err = cmp.Or(err, ctx.Err()); err != nil {
 		return nil, err
-	}
-	if event.Timer != nil {
-		if err := awaitEarlierCancel(ctx, event.Key, event.Timer.Name); err != nil {
-			return nil, err
-		}
 	}
 	sent := &Confirmation{producer: p, key: event.Key, route: event.route(), encoded: encoded}
 	for {
@@ -160,6 +172,7 @@ func (p *Producer) Close(ctx context.Context) error {
 	p.expiry.Stop()
 	p.mu.Unlock()
 	p.streams.Wait()
+	p.client.producers.Delete(p)
 	return err
 }
 

@@ -239,3 +239,23 @@ func TestProducerGetsThroughAProxyThatCutsStreamsAtOneMiB(t *testing.T) {
 	f.equal(f.queue().Pending, 400)
 	f.equal(relay.accepted.Load() > 3, true)
 }
+
+func TestClosingTheClientStoresTheEventsOfOpenProducers(t *testing.T) {
+	f := setUp(t, nil)
+	must(f.admin.BanKey(f.ctx, &pb.BanKeyRequest{Queue: "q", Key: "banned"}))
+	client := f.connect(keylane.Config{Addresses: f.server.Address})
+	f.send(f.producer(client, keylane.ProducerConfig{}), "k", "kept")
+	f.send(f.producer(client, keylane.ProducerConfig{}), "banned", "refused")
+	f.fails(client.Close(), keylane.ErrKeyBanned)
+	f.equal(f.stored("k"), "[kept]")
+}
+
+func TestAcksNoneIsConfirmedWithoutAnID(t *testing.T) {
+	f := setUp(t, nil)
+	f.fails(errorOf(f.client.NewProducer("q", keylane.ProducerConfig{Acks: 9})), keylane.ErrConfig)
+	for _, acks := range []keylane.Acks{keylane.AcksNone, keylane.AcksAll} {
+		receipt := must(f.send(f.producer(f.client, keylane.ProducerConfig{Acks: acks}), "k", 0).Wait(f.ctx))
+		f.equal(receipt.ID == 0, acks == keylane.AcksNone)
+	}
+	f.eventually("both events", func() bool { return f.queue().Pending == 2 })
+}

@@ -139,7 +139,7 @@ func (q *sendQueue) buildBatch(now time.Time) bool {
 		rand.Read(q.producerID)
 	}
 	number := &pb.BatchNumber{ProducerId: q.producerID, Sequence: q.sequence, Seen: q.sequence - 1 - uint64(len(q.batches))}
-	b.request = &pb.PushStreamRequest{Queue: p.queue, Batch: number}
+	b.request = &pb.PushStreamRequest{Queue: p.queue, Batch: number, Acks: pb.Acks(p.config.Acks)}
 	if len(p.shards) > 1 {
 		b.request.Shard = &pb.ShardChoice{Index: uint32(q.index), Count: uint32(len(p.shards))}
 	}

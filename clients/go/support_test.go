@@ -1,6 +1,7 @@
 package keylane_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -54,7 +55,7 @@ func (f *fixture) use(config keylane.Config, queue settings) {
 }
 
 func (f *fixture) connect(config keylane.Config) *keylane.Client {
-	config.Logger = slog.New(slog.DiscardHandler)
+	config.Logger = cmp.Or(config.Logger, slog.New(slog.DiscardHandler))
 	client := must(keylane.NewClient(config))
 	f.Cleanup(func() { client.Close() })
 	return client
@@ -145,9 +146,19 @@ type running struct {
 }
 
 func (f *fixture) work(client *keylane.Client, config keylane.WorkerConfig, handler keylane.Handler) *running {
+	return f.start(client, config, func(ctx context.Context, w *keylane.Worker) error { return w.Run(ctx, handler) })
+}
+
+func (f *fixture) workBatches(client *keylane.Client, maxEvents int, handler keylane.BatchHandler) *running {
+	return f.start(client, keylane.WorkerConfig{}, func(ctx context.Context, w *keylane.Worker) error {
+		return w.RunBatches(ctx, maxEvents, handler)
+	})
+}
+
+func (f *fixture) start(client *keylane.Client, config keylane.WorkerConfig, run func(context.Context, *keylane.Worker) error) *running {
 	ctx, drain := context.WithCancel(f.ctx)
 	r := &running{must(client.NewWorker("q", config)), drain, make(chan error, 1)}
-	go func() { r.result <- r.Run(ctx, handler) }()
+	go func() { r.result <- run(ctx, r.Worker) }()
 	f.Cleanup(r.Cancel)
 	return r
 }

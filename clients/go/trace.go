@@ -23,9 +23,19 @@ func withTrace(ctx context.Context, headers map[string]string) map[string]string
 	return carrier
 }
 
-// startSpan starts a handler's span, as a child of the span that sent its event.
-func startSpan(ctx context.Context, queue string, headers map[string]string) (context.Context, trace.Span) {
-	parent := propagation.TraceContext{}.Extract(ctx, propagation.MapCarrier(headers))
-	return otel.Tracer("keylane").Start(parent, "process "+queue, trace.WithSpanKind(trace.SpanKindConsumer),
+func isTraced(event *Delivery) bool { return event.Headers["traceparent"] != "" }
+
+// startSpan starts a handler's span: a child of the span that sent its one event, or linked to several.
+func startSpan(ctx context.Context, queue string, events []*Delivery) (context.Context, trace.Span) {
+	var links []trace.Link
+	for _, event := range events {
+		sender := propagation.TraceContext{}.Extract(ctx, propagation.MapCarrier(event.Headers))
+		if len(events) == 1 {
+			ctx = sender
+		} else if isTraced(event) {
+			links = append(links, trace.LinkFromContext(sender))
+		}
+	}
+	return otel.Tracer("keylane").Start(ctx, "process "+queue, trace.WithSpanKind(trace.SpanKindConsumer), trace.WithLinks(links...),
 		trace.WithAttributes(attribute.String("messaging.system", "keylane"), attribute.String("messaging.destination.name", queue)))
 }

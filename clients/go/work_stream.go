@@ -92,8 +92,11 @@ func (w *Worker) work(ctx context.Context, s *session) *Error {
 	}
 	w.abort = abort
 	hello := &pb.Hello{Queue: w.queue, Worker: w.config.Name, MinPriority: uint32(w.config.MinPriority),
-		Concurrency: uint32(min(w.config.Concurrency, w.config.MaxInbox)), MaxInbox: uint32(w.config.MaxInbox),
+		Concurrency: uint32(min(w.config.Concurrency*w.batch.keys, w.config.MaxInbox)), MaxInbox: uint32(w.config.MaxInbox),
 		Resume: &pb.Resume{WorkerId: s.workerID, Stream: s.streams, Leases: w.resume(time.Now())}}
+	if w.batch.events > 1 {
+		hello.Batch = &pb.BatchSize{Events: uint32(w.batch.events), Keys: uint32(w.batch.keys)}
+	}
 	w.mu.Unlock()
 	_ = stream.Send(&pb.WorkRequest{Hello: hello, Sequence: 1}) // If it fails, Recv returns the cause.
 	for {

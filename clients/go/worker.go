@@ -3,9 +3,11 @@ package keylane
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"unicode/utf8"
 )
@@ -14,7 +16,7 @@ import (
 type WorkerConfig struct {
 	// Name is what operators see. By default the server generates one.
 	Name string
-	// Concurrency is how many handlers run at once. The default is 16.
+	// Concurrency is how many handlers run at once. The default is 16, or 1 for [Worker.RunBatches].
 	Concurrency int
 	// MaxInbox is the most events that the worker holds. The default is 20,000. Within this limit, the
 	// server sends about 100 ms of work ahead.
@@ -23,6 +25,9 @@ type WorkerConfig struct {
 	MinPriority int
 }
 
+// batchSize is the most events, and the most keys, in one call of the handler.
+type batchSize struct{ events, keys int }
+
 // Worker handles a queue's events: those of one key in order, and different keys concurrently. It
 // renews its leases, acks in batches, reconnects indefinitely, and waits for a queue that does not exist.
 type Worker struct {
@@ -30,7 +35,8 @@ type Worker struct {
 	queue   string
 	config  WorkerConfig
 	log     *slog.Logger
-	handler Handler
+	handler BatchHandler
+	batch   batchSize
 	base    context.Context // the parent of the handlers' contexts
 	calls   sync.WaitGroup
 	check   chan struct{} // runs the timers now
@@ -48,15 +54,13 @@ type Worker struct {
 
 // NewWorker returns a worker for the queue. It does nothing until [Worker.Run].
 func (c *Client) NewWorker(queue string, config WorkerConfig) (*Worker, error) {
-	config.Concurrency = cmp.Or(config.Concurrency, 16)
-	config.MaxInbox = cmp.Or(config.MaxInbox, min(max(20_000, 2*config.Concurrency), maxInbox))
 	if len(config.Name) > maxNameBytes || !utf8.ValidString(config.Name) {
 		return nil, newError(ErrConfig, "Name must be at most %d bytes of UTF-8", maxNameBytes)
 	}
 	if err := cmp.Or(
 		checkQueue(queue),
-		checkRange("Concurrency", config.Concurrency, 1, maxInbox),
-		checkRange("MaxInbox", config.MaxInbox, 1, maxInbox),
+		checkRange("Concurrency", cmp.Or(config.Concurrency, 1), 1, maxInbox),
+		checkRange("MaxInbox", cmp.Or(config.MaxInbox, 1), 1, maxInbox),
 		checkRange("MinPriority", config.MinPriority, 0, maxPriority),
 	); err != nil {
 		return nil, err
@@ -72,12 +76,36 @@ func (c *Client) NewWorker(queue string, config WorkerConfig) (*Worker, error) {
 // Run returns only after all handlers have. It fails if the server refuses the worker permanently, or if
 // the last acks could not be confirmed. A worker runs only once.
 func (w *Worker) Run(ctx context.Context, handler Handler) error {
-	w.mu.Lock()
-	if handler == nil || w.handler != nil {
-		w.mu.Unlock()
-		return newError(ErrConfig, "Run needs a handler, and a worker that has not run before")
+	var handleFirst BatchHandler
+	if handler != nil {
+		handleFirst = func(ctx context.Context, events []*Delivery) error { return handler(ctx, events[0]) }
 	}
-	w.handler, w.base = handler, context.WithoutCancel(ctx)
+	return w.run(ctx, batchSize{events: 1, keys: 1}, 16, handleFirst)
+}
+
+// RunPerKey is like [Worker.Run], but the handler gets up to maxEvents consecutive events of one key.
+func (w *Worker) RunPerKey(ctx context.Context, maxEvents int, handler BatchHandler) error {
+	return w.run(ctx, batchSize{events: maxEvents, keys: 1}, 16, handler)
+}
+
+// RunBatches is like [Worker.Run], but the handler gets up to maxEvents events of any keys.
+func (w *Worker) RunBatches(ctx context.Context, maxEvents int, handler BatchHandler) error {
+	return w.run(ctx, batchSize{events: maxEvents, keys: maxEvents}, 1, handler)
+}
+
+func (w *Worker) run(ctx context.Context, batch batchSize, defaultConcurrency int, handler BatchHandler) error {
+	w.mu.Lock()
+	err := checkRange("maxEvents", batch.events, 1, cmp.Or(w.config.MaxInbox, maxInbox))
+	if handler == nil || w.handler != nil {
+		err = newError(ErrConfig, "Run needs a handler, and a worker that has not run before")
+	}
+	if err != nil {
+		w.mu.Unlock()
+		return err
+	}
+	w.handler, w.batch, w.base = handler, batch, context.WithoutCancel(ctx)
+	w.config.Concurrency = cmp.Or(w.config.Concurrency, defaultConcurrency)
+	w.config.MaxInbox = cmp.Or(w.config.MaxInbox, min(max(20_000, 2*w.config.Concurrency*batch.events), maxInbox))
 	w.mu.Unlock()
 	defer context.AfterFunc(ctx, func() { w.stop(false) })()
 	online, giveUp := context.WithCancel(context.Background())
@@ -131,7 +159,7 @@ func (w *Worker) serve(c *call) {
 	defer func() {
 		if inHandler {
 			err := fmt.Errorf("the handler panicked: %v", recover())
-			w.log.Error("keylane: a handler panicked", "key", c.lease.key, "error", err, "stack", string(debug.Stack()))
+			w.log.Error("keylane: a handler panicked", "key", c.runs[0].lease.key, "error", err, "stack", string(debug.Stack()))
 			w.finishAlone(c, toFailure(err), 1)
 		}
 	}()
@@ -155,17 +183,19 @@ func (w *Worker) serve(c *call) {
 }
 
 func (w *Worker) handle(c *call) error {
-	defer c.event.end()
-	ctx := context.Context(c)
-	if c.event.Headers["traceparent"] != "" {
-		traced, span := startSpan(ctx, w.queue, c.event.Headers)
+	defer c.end()
+	ctx, events := context.Context(c), c.events()
+	if slices.ContainsFunc(events, isTraced) {
+		traced, span := startSpan(ctx, w.queue, events)
 		defer span.End()
 		ctx = traced
 	}
-	if err := w.handler(ctx, &c.event); err != nil {
-		return err
+	err := w.handler(ctx, events)
+	if _, wasChosen := errors.AsType[*failure](err); err != nil && !wasChosen && c.Err() == nil {
+		first := &c.runs[0].events[0]
+		w.log.Warn("keylane: a handler failed", "key", first.Key, "id", first.ID, "attempt", first.Attempt, "events", c.size, "error", err)
 	}
-	return checkSize("the state's size in bytes", len(c.event.state), maxStateBytes)
+	return err
 }
 
 // finishAfter waits for a handler's sends. Meanwhile its key stays taken, but its place is free.

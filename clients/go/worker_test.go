@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"runtime"
 	"strconv"
 	"strings"
@@ -207,4 +208,22 @@ func TestIdleWorkerStopsWithoutAServer(t *testing.T) {
 	worker := f.work(f.connect(keylane.Config{Addresses: reserveAddress(t)}), keylane.WorkerConfig{}, f.countInOrder)
 	worker.drain()
 	f.ok(receive(f, worker.result))
+}
+
+type lines chan string
+
+func (l lines) Write(line []byte) (int, error) {
+	l <- string(line)
+	return len(line), nil
+}
+
+func TestHandlersErrorIsLoggedUnlessItChoseTheOutcome(t *testing.T) {
+	f := setUp(t, nil)
+	f.push("k", 0)
+	logged := make(lines, 100)
+	client := f.connect(keylane.Config{Addresses: f.server.Address, Logger: slog.New(slog.NewTextHandler(logged, nil))})
+	_, calls := f.hold(client, keylane.WorkerConfig{})
+	receive(f, calls).finish <- keylane.RetryIn(0, errors.New("expected"))
+	receive(f, calls).finish <- errors.New("surprise")
+	f.equal(strings.HasSuffix(receive(f, logged), "attempt=2 events=1 error=surprise\n"), true)
 }

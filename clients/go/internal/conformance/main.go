@@ -37,6 +37,9 @@ type command struct {
 	State                    *string
 	CancelTimers             []string `json:"cancel_timers"`
 	Emit                     []eventFields
+	MaxEvents                int  `json:"max_events"`
+	PerKey                   bool `json:"per_key"`
+	FailsAlone               bool `json:"fails_alone"`
 }
 
 // eventFields describes an event to send or to emit. `finish` also has a `delay_ms` of its own.
@@ -93,10 +96,10 @@ func main() {
 			report("cancelled", fields{"key": c.Key, "name": c.Name, "cancelled": cancelled, "error": kind(err)})
 		case "close":
 			go func() { report("closed", fields{"error": kind(producer().Close(ctx))}) }()
-		case "work":
+		case "work", "work_batches":
 			worker, err := client.NewWorker(o.Queue, keylane.WorkerConfig{Name: o.Name, Concurrency: o.Concurrency})
 			check(err)
-			go func() { report("stopped", fields{"error": kind(worker.Run(working, handle))}) }()
+			go func() { report("stopped", fields{"error": kind(work(working, worker, c))}) }()
 		case "finish":
 			if finish, ok := waiting.LoadAndDelete(c.Call); ok {
 				finish.(chan command) <- c
@@ -141,6 +144,37 @@ func send(producer *keylane.Producer, c command) {
 			report("stored", fields{"key": c.Key, "payload": c.Payload, "duplicate": receipt.Duplicate})
 		}
 	}()
+}
+
+func work(ctx context.Context, worker *keylane.Worker, c command) error {
+	switch {
+	case c.Do == "work":
+		return worker.Run(ctx, handle)
+	case c.PerKey:
+		return worker.RunPerKey(ctx, c.MaxEvents, c.handleBatch)
+	}
+	return worker.RunBatches(ctx, c.MaxEvents, c.handleBatch)
+}
+
+func (c command) handleBatch(ctx context.Context, events []*keylane.Delivery) error {
+	var payloads []string
+	for _, event := range events {
+		payloads = append(payloads, string(event.Payload))
+	}
+	report("batch", fields{"payloads": payloads})
+	failedKeys := map[string]bool{}
+	for _, event := range events {
+		if failedKeys[event.Key] {
+			continue
+		}
+		err := handle(ctx, event)
+		if err != nil && !c.FailsAlone {
+			return err
+		}
+		event.Fail(err)
+		failedKeys[event.Key] = err != nil
+	}
+	return nil
 }
 
 func handle(ctx context.Context, event *keylane.Delivery) error {
