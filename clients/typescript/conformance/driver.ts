@@ -57,7 +57,14 @@ interface Finish {
   emit: Emit[];
 }
 
-type Command = Send | CancelTimer | Finish | { do: "close" | "work" | "drain" | "pending" };
+interface WorkBatches {
+  do: "work_batches";
+  max_events: number;
+  per_key: boolean;
+  fails_alone: boolean;
+}
+
+type Command = Send | WorkBatches | CancelTimer | Finish | { do: "close" | "work" | "drain" | "pending" };
 
 new NodeTracerProvider().register();
 const config = JSON.parse(process.argv[2]!) as Config;
@@ -65,6 +72,7 @@ const client = new Client(config.addresses, {
   token: config.token || undefined,
   tls: config.ca ? { ca: config.ca } : undefined,
 });
+const worker = client.worker(config.queue, { name: config.name, concurrency: config.concurrency });
 const drain = new AbortController();
 const waitingCalls = new Map<number, (command: Finish) => void>();
 let producer: Producer | undefined;
@@ -148,6 +156,22 @@ async function handle(event: Delivery): Promise<void> {
   if (outcome === "give_up") throw Failure.giveUp("planned");
 }
 
+function workBatches({ max_events: maxEvents, per_key: perKey, fails_alone: failsAlone }: WorkBatches): Promise<void> {
+  const handleBatch = async (events: Delivery[]): Promise<void> => {
+    report("batch", { payloads: events.map((event) => event.text()) });
+    const failedKeys = new Set<string>();
+    for (const event of events) {
+      if (failedKeys.has(event.key)) continue;
+      await handle(event).catch((error: unknown) => {
+        if (!failsAlone) throw error;
+        event.fail(error);
+        failedKeys.add(event.key);
+      });
+    }
+  };
+  return worker[perKey ? "runPerKey" : "runBatches"](maxEvents, handleBatch, { signal: drain.signal });
+}
+
 for await (const line of createInterface(process.stdin)) {
   const command = JSON.parse(line) as Command;
   switch (command.do) {
@@ -161,7 +185,10 @@ for await (const line of createInterface(process.stdin)) {
       reportEnd("closed", producer?.close() ?? Promise.resolve());
       break;
     case "work":
-      reportEnd("stopped", client.worker(config.queue, config).run(handle, { signal: drain.signal }));
+      reportEnd("stopped", worker.run(handle, { signal: drain.signal }));
+      break;
+    case "work_batches":
+      reportEnd("stopped", workBatches(command));
       break;
     case "finish":
       waitingCalls.get(command.call)?.(command);

@@ -9,6 +9,7 @@ import {
   type CancelTimerResponse,
   ProducerServiceDefinition,
 } from "./generated/keylane/v1/producer.js";
+import { checkNames } from "./limits.js";
 import { backoff, type Connection, type Servers } from "./servers.js";
 
 export interface CallOptions {
@@ -51,10 +52,14 @@ export class AdminCalls {
     const methods = [AdminServiceDefinition, ClusterServiceDefinition].flatMap(({ fullName, methods }) =>
       Object.entries<Rpc>(methods).map(([name, rpc]) => [
         name,
-        (request = {}, { signal }: CallOptions = {}) =>
-          "pageToken" in rpc.requestType.fromPartial({})
+        (request = {}, { signal }: CallOptions = {}) => {
+          const fields = Object.keys(rpc.requestType.fromPartial({}));
+          // Ignoring a misspelt filter would widen the call, as from one key's dead letters to all.
+          checkNames(`the request of ${name}`, request, fields);
+          return fields.includes("pageToken")
             ? this.#pages(fullName, rpc, request, signal)
-            : this.#call(fullName, rpc, request, signal),
+            : this.#call(fullName, rpc, request, signal);
+        },
       ]),
     );
     this.methods = Object.fromEntries(methods) as Admin;

@@ -12,6 +12,8 @@ export class Client {
 
   /** `addresses` is `HOST:PORT`, or several. The default is `$KEYLANE_SERVER`, and then `127.0.0.1:7420`. */
   constructor(addresses?: string | readonly string[], options: ClientOptions = {}) {
+    if (addresses && typeof addresses !== "string" && !Array.isArray(addresses))
+      throw new TypeError("the addresses come before the options: write new Client(addresses, options)");
     this.#servers = new Servers(String(addresses ?? (process.env.KEYLANE_SERVER || "127.0.0.1:7420")), options);
     this.#admin = new AdminCalls(this.#servers);
   }

@@ -21,6 +21,12 @@ const CODES: Partial<Record<status, ErrorCode>> = {
   [status.UNIMPLEMENTED]: "OTHER",
 };
 
+const REMEDIES: Partial<Record<status, string>> = {
+  [status.UNAVAILABLE]: ": check that Keylane runs there, and that the TLS settings match",
+  [status.UNIMPLEMENTED]:
+    ": check that this is Keylane's API port, 7420 by default, and that the server is recent enough",
+};
+
 /** A failure of a call or of an event. */
 export class KeylaneError extends Error {
   override readonly name = "KeylaneError";
@@ -68,7 +74,6 @@ export function fromStatus({ code, details, metadata }: StatusObject, address: s
   } catch {
     // The details are missing or malformed, so the status is not Keylane's.
   }
-  const remedy = code === status.UNAVAILABLE ? ": check that Keylane runs there, and that the TLS settings match" : "";
-  const message = `the call to ${address} ended with ${status[code]} (${details})${remedy}`;
+  const message = `the call to ${address} ended with ${status[code]} (${details})${REMEDIES[code] ?? ""}`;
   return new KeylaneError(CODES[code] ?? "UNAVAILABLE", message);
 }

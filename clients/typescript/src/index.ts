@@ -17,5 +17,6 @@ export type { SendOptions } from "./producer/event.js";
 export type { Producer, ProducerOptions } from "./producer/producer.js";
 export type { Timer } from "./producer/timer.js";
 export type { ClientOptions } from "./servers.js";
-export { type Delivery, Failure, type PostponeScope } from "./worker/delivery.js";
-export type { Handler, RunOptions, Worker, WorkerOptions } from "./worker/worker.js";
+export type { Delivery } from "./worker/delivery.js";
+export { Failure, type PostponeScope } from "./worker/failure.js";
+export type { BatchHandler, Handler, RunOptions, Worker, WorkerOptions } from "./worker/worker.js";

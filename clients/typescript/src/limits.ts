@@ -14,6 +14,14 @@ export function checkRange(what: string, value: number, min: number, max: number
   throw new KeylaneError(code, `${what} is ${value}, and must be a whole number from ${min} to ${max}`);
 }
 
+/** Throws unless `options` is an object with only these properties. In JavaScript, a misspelt one would be ignored. */
+export function checkNames(what: string, options: unknown, names: readonly string[]): void {
+  if (typeof options !== "object" || !options)
+    throw new TypeError(`${what} must be an object with ${names.join(", ")}`);
+  for (const name in options)
+    if (!names.includes(name)) throw new TypeError(`${what} cannot have ${name}: use ${names.join(", ")}`);
+}
+
 export function checkSize(what: string, size: number, limit: number): number {
   if (size > limit) throw new KeylaneError("INVALID", `${what} is ${size} bytes, and may be at most ${limit}`);
   return size;

@@ -4,7 +4,7 @@ import { isIP } from "node:net";
 import { checkServerIdentity } from "node:tls";
 import * as grpc from "@grpc/grpc-js";
 import { fromStatus, isNetworkFailure, KeylaneError } from "./errors.js";
-import { checkRange, MIB } from "./limits.js";
+import { checkNames, checkRange, MIB } from "./limits.js";
 
 export interface ClientOptions {
   /** The access token. */
@@ -48,7 +48,9 @@ export class Servers {
   /** By address, with the one that failed last at the end. */
   readonly #servers = new Map<string, { connect: () => grpc.Client; avoidUntil: number }>();
 
-  constructor(addresses: string, { token, tls, timeoutMs = 30_000, logger = console }: ClientOptions) {
+  constructor(addresses: string, options: ClientOptions) {
+    checkNames("the client's options", options, ["token", "tls", "timeoutMs", "logger"]);
+    const { token, tls, timeoutMs = 30_000, logger = console } = options;
     this.timeoutMs = checkRange("timeoutMs", timeoutMs, 1, 2 ** 31 - 1);
     this.warn = (message) => logger.warn(`keylane: ${message}`);
     if (token !== undefined) {
@@ -59,15 +61,18 @@ export class Servers {
       const [, scheme, address, host, port] =
         /^(https?:\/\/)?(([\w.-]+|\[[\da-f:.]+\]):(\d+))\/?$/i.exec(listed.trim()) ?? [];
       if (!address || !host || !(Number(port) > 0 && Number(port) < 65536)) {
-        throw new KeylaneError("CONFIG", `${JSON.stringify(listed)} is not an address: write HOST:PORT`);
+        throw new KeylaneError(
+          "CONFIG",
+          `${JSON.stringify(listed)} is not an address: write HOST:PORT, as in 127.0.0.1:7420`,
+        );
       }
       const security = tls ?? (scheme?.toLowerCase() === "https://" ? {} : undefined);
       const name = security?.domain ?? host.replace(/[[\]]/g, "");
       const credentials = security ? tlsCredentials(security, name) : grpc.credentials.createInsecure();
       // gRPC always sends a server name in the TLS handshake, and that must not be an IP address.
-      const options = { ...CHANNEL_OPTIONS, "grpc.ssl_target_name_override": isIP(name) ? "keylane.invalid" : name };
+      const channel = { ...CHANNEL_OPTIONS, "grpc.ssl_target_name_override": isIP(name) ? "keylane.invalid" : name };
       this.#servers.set(address, {
-        connect: () => new grpc.Client(`dns:${address}`, credentials, options),
+        connect: () => new grpc.Client(`dns:${address}`, credentials, channel),
         avoidUntil: 0,
       });
     }
@@ -132,6 +137,7 @@ export class Servers {
 }
 
 function tlsCredentials(tls: NonNullable<ClientOptions["tls"]>, name: string): grpc.ChannelCredentials {
+  checkNames("tls", tls, ["ca", "cert", "key", "domain"]);
   const [ca, key, cert] = (["ca", "key", "cert"] as const).map((field) => {
     if (tls[field]?.includes("-----BEGIN ") ?? true) return tls[field] ? Buffer.from(tls[field]) : null;
     throw new KeylaneError("CONFIG", `tls.${field} must be the content of a PEM file: use readFileSync`);

@@ -8,16 +8,25 @@ export function injectContext(headers: Record<string, string>): void {
   if (trace.getSpan(active) && !("traceparent" in headers)) propagation.inject(active, headers);
 }
 
-/** Runs a handler in a child of the span that sent its event. */
-export function inSpan(queue: string, headers: Record<string, string>, handle: () => unknown): Promise<void> {
+interface Traced {
+  headers: Record<string, string>;
+}
+
+export const isTraced = (event: Traced): boolean => Boolean(event.headers.traceparent);
+
+/** Runs a handler in a span: a child of the span that sent its one event, or linked to those of several. */
+export function inSpan(queue: string, events: Traced[], handle: () => unknown): Promise<unknown> {
+  const senders = events.filter(isTraced).map(({ headers }) => propagation.extract(ROOT_CONTEXT, headers));
+  const isAlone = events.length === 1;
   const options = {
     kind: SpanKind.CONSUMER,
     attributes: { "messaging.system": "keylane", "messaging.destination.name": queue },
+    links: isAlone ? [] : senders.flatMap((it) => trace.getSpanContext(it) ?? []).map((context) => ({ context })),
   };
-  const parent = propagation.extract(ROOT_CONTEXT, headers);
+  const parent = isAlone ? senders[0]! : ROOT_CONTEXT;
   return trace.getTracer("keylane").startActiveSpan(`process ${queue}`, options, parent, async (span) => {
     try {
-      await handle();
+      return await handle();
     } catch (error) {
       span.setStatus({ code: SpanStatusCode.ERROR });
       throw error;

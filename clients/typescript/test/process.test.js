@@ -36,6 +36,14 @@ describe("a process", { concurrency: 4 }, () => {
     assert.equal(await start(t, server, `${readsAllButOne} await Promise.allSettled(sent);`).exited, 0);
   });
 
+  it("fails, and says why, if it exits before its events are confirmed", async (t) => {
+    const { server } = await setUp(t);
+    const child = start(t, server, 'client.producer("q").send("k", 0); process.exit(0)');
+    assert.equal(await child.exited, 1);
+    assert.match(child.output, /unconfirmed events for q/);
+    assert.equal(await start(t, server, 'await client.producer("q").send("k", 0); process.exit(0)').exited, 0);
+  });
+
   it("drains at the first SIGTERM, and cancels at the second", async (t) => {
     const { server, admin, push, queue } = await setUp(t, { handover_grace: "30s" });
     await push(["k", 0]);
@@ -48,7 +56,7 @@ describe("a process", { concurrency: 4 }, () => {
     );
     child.kill();
     assert.equal(await child.exited, 0);
-    assert.equal(child.output, "started\nstopped\n");
+    assert.match(child.output, /^started\n.*signal again to cancel them\nstopped\n$/);
     assert.equal((await queue()).pending, 1);
   });
 

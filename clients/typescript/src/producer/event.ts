@@ -1,7 +1,7 @@
 // An event that is sent or emitted, and its checks.
 
 import type { Event } from "../generated/keylane/v1/producer.js";
-import { checkRange, checkSize, checkText, KIB, MIB, NAME_BYTES, serialize, toDelay } from "../limits.js";
+import { checkNames, checkRange, checkSize, checkText, KIB, MIB, NAME_BYTES, serialize, toDelay } from "../limits.js";
 import { injectContext } from "../tracing.js";
 import { type Timer, toTimer } from "./timer.js";
 
@@ -19,12 +19,12 @@ export interface SendOptions {
   timer?: Timer;
 }
 
+const OPTIONS = ["type", "headers", "dedupId", "delayMs", "timer"];
+
 /** Returns an event that shares nothing with the arguments, and has the current trace context. */
-export function toEvent(
-  key: string,
-  value: unknown,
-  { type = "", headers, dedupId = "", delayMs, timer }: SendOptions = {},
-): Event {
+export function toEvent(key: string, value: unknown, options: SendOptions = {}): Event {
+  checkNames("an event's options", options, OPTIONS);
+  const { type = "", headers, dedupId = "", delayMs, timer } = options;
   const event: Event = {
     key,
     payload: serialize("the payload", value, MIB),

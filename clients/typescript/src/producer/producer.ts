@@ -6,7 +6,7 @@ import { crc32 } from "node:zlib";
 import type { AdminCalls, CallOptions } from "../admin.js";
 import { KeylaneError } from "../errors.js";
 import { Acks, type Event } from "../generated/keylane/v1/producer.js";
-import { checkQueue, checkRange, checkText, checkTimerName, KIB, MIB } from "../limits.js";
+import { checkNames, checkQueue, checkRange, checkText, checkTimerName, KIB, MIB } from "../limits.js";
 import type { Servers } from "../servers.js";
 import { TIME_SLICE_MS } from "../stream.js";
 import { type Confirmation, Entry, HandlerSends, type Owner, SendGroup } from "./confirmation.js";
@@ -42,6 +42,10 @@ export interface Producer extends AsyncDisposable {
 const ACKS = { none: Acks.NONE, leader: Acks.LEADER, quorum: Acks.QUORUM, all: Acks.ALL };
 const RESOLVED = Promise.resolve();
 
+/** A report for each producer that has unconfirmed events, or failures that nobody has read. */
+const exitReports = new Set<() => void>();
+process.on("exit", () => exitReports.forEach((report) => report()));
+
 export class BufferedProducer implements Producer, Owner, Sender {
   readonly acks: Acks;
   readonly deliveryTimeoutMs: number;
@@ -69,8 +73,10 @@ export class BufferedProducer implements Producer, Owner, Sender {
     readonly servers: Servers,
     private readonly calls: AdminCalls,
     readonly queue: string,
-    { acks = "quorum", bufferBytes = 32 * MIB, deliveryTimeoutMs = 120_000 }: ProducerOptions,
+    options: ProducerOptions,
   ) {
+    checkNames("the producer's options", options, ["acks", "bufferBytes", "deliveryTimeoutMs"]);
+    const { acks = "quorum", bufferBytes = 32 * MIB, deliveryTimeoutMs = 120_000 } = options;
     checkQueue(queue);
     if (!Object.hasOwn(ACKS, acks))
       throw new KeylaneError("CONFIG", `acks must be one of ${Object.keys(ACKS).join(", ")}`);
@@ -86,6 +92,7 @@ export class BufferedProducer implements Producer, Owner, Sender {
     const event = toEvent(key, value, options);
     const size = EVENT_OVERHEAD + checkEvent(event);
     const entry = new Entry(event, size, performance.now() + this.deliveryTimeoutMs, this, this.#group);
+    if (!this.#usedBytes) exitReports.add(this.#reportAtExit);
     this.#usedBytes += size;
     this.#sendQueueOf(event).add(entry);
     return entry;
@@ -133,15 +140,20 @@ export class BufferedProducer implements Producer, Owner, Sender {
 
   onSettled(entry: Entry, hasReader: boolean): void {
     this.#usedBytes -= entry.size;
-    if (!(entry.outcome instanceof KeylaneError)) return;
-    this.#firstFailure ??= entry.outcome;
-    if (hasReader) return;
-    this.#unread.add(entry);
-    if (!this.#unreadCount++) process.once("exit", this.#reportAtExit);
+    if (entry.outcome instanceof KeylaneError) {
+      this.#firstFailure ??= entry.outcome;
+      if (!hasReader) {
+        this.#unread.add(entry);
+        this.#unreadCount++;
+      }
+    }
+    this.#updateExitReport();
   }
 
   onRead(entry: Entry): void {
-    if (this.#unread.delete(entry) && !--this.#unreadCount) process.off("exit", this.#reportAtExit);
+    if (!this.#unread.delete(entry)) return;
+    this.#unreadCount--;
+    this.#updateExitReport();
   }
 
   get isRepartitioning(): boolean {
@@ -173,7 +185,7 @@ export class BufferedProducer implements Producer, Owner, Sender {
     const failure = this.#firstFailure;
     if (!failure) return;
     [this.#firstFailure, this.#unread, this.#unreadCount] = [undefined, new WeakSet(), 0];
-    process.off("exit", this.#reportAtExit);
+    this.#updateExitReport();
     return failure;
   }
 
@@ -199,9 +211,16 @@ export class BufferedProducer implements Producer, Owner, Sender {
     return this.#usedBytes < this.#bufferBytes && refusals.length > 0 && !refusals.some((it) => it.refused.has(key));
   }
 
+  #updateExitReport(): void {
+    if (!this.#usedBytes && !this.#unreadCount) exitReports.delete(this.#reportAtExit);
+  }
+
   readonly #reportAtExit = (): void => {
-    const first = this.#firstFailure?.message;
-    this.servers.warn(`an event for ${this.queue} failed, and nobody read that. The first failure was: ${first}`);
+    this.servers.warn(
+      this.#unreadCount
+        ? `an event for ${this.queue} failed, and nobody read that. The first failure was: ${this.#firstFailure?.message}`
+        : `the process exits with unconfirmed events for ${this.queue}: await the producer's close() first`,
+    );
     process.exitCode ||= 1;
   };
 }

@@ -2,7 +2,7 @@
 
 import { KeylaneError } from "../errors.js";
 import type * as pb from "../generated/keylane/v1/producer.js";
-import { checkText, LONGEST_DELAY_MS, NAME_BYTES, toDelay } from "../limits.js";
+import { checkNames, checkText, LONGEST_DELAY_MS, NAME_BYTES, toDelay } from "../limits.js";
 
 /**
  * When an event joins its key's lane: after `afterMs`, or at the time `at`. A time in the past means now. A timer with
@@ -14,7 +14,9 @@ export type Timer = { name?: string } & ({ afterMs: number; at?: undefined } | {
 const FURTHEST_TIMER_MS = LONGEST_DELAY_MS - 24 * 3600 * 1000;
 
 /** Returns the timer as the protocol has it. Throws if the server would refuse it for this event. */
-export function toTimer({ name = "", afterMs, at }: Timer, { key, delay }: pb.Event): pb.Timer {
+export function toTimer(timer: Timer, { key, delay }: pb.Event): pb.Timer {
+  checkNames("a timer", timer, ["name", "afterMs", "at"]);
+  const { name = "", afterMs, at } = timer;
   if (delay) throw new KeylaneError("INVALID", "an event cannot have both a timer and a delay: drop one");
   if (checkText("the timer's name", name, NAME_BYTES) && !key)
     throw new KeylaneError("INVALID", "a timer with a name needs a key: give the event one");

@@ -1,17 +1,25 @@
-// The event that a handler is given, and the error with which it chooses the event's fate.
+// The event that a handler is given.
 
 import { KeylaneError } from "../errors.js";
-import { DelayScope, type LeasedEvent } from "../generated/keylane/v1/worker.js";
-import { checkTimerName, KIB, MIB, NAME_BYTES, serialize, toDelay } from "../limits.js";
+import type { LeasedEvent } from "../generated/keylane/v1/worker.js";
+import { checkTimerName, KIB, MIB, NAME_BYTES, serialize } from "../limits.js";
 import { type SendOptions, toEvent } from "../producer/event.js";
+import type { Call } from "./call.js";
 import { Emits } from "./emits.js";
+import { Failure } from "./failure.js";
 
-/** What waits when an event is postponed: its key, every key of its tenant, or every key of the queue. */
-export type PostponeScope = "key" | "tenant" | "queue";
-
-const SCOPES = { key: DelayScope.UNSPECIFIED, tenant: DelayScope.TENANT, queue: DelayScope.QUEUE };
 // An ack that cancels this many timers still fits a request.
 const MAX_CANCELS = (8 * MIB) / NAME_BYTES;
+
+/** @internal What the consecutive events of one lease share in a call. */
+export interface Run {
+  call: Call;
+  queue: string;
+  key: string;
+  token: number;
+  /** The key's state before the first event, and then what each event has set, if anything. */
+  states: (Buffer | undefined)[];
+}
 
 /** An event that is being handled, under its key's lease. */
 export class Delivery {
@@ -29,21 +37,18 @@ export class Delivery {
   readonly attempt: number;
   /** Whether a handler may have seen this event before, even if that used no attempt. */
   readonly redelivered: boolean;
-  readonly #queue: string;
-  #state: Buffer;
+  readonly #run: Run;
+  readonly #index: number;
   #cancels?: Set<string>;
   #emits?: Emits;
-  #hasEnded = false;
-  // Made on first use, because it costs more than the rest of an event.
-  #controller?: AbortController;
-  #abortReason?: Error;
+  #failure?: Failure;
 
   /** @internal */
-  constructor(queue: string, key: string, token: number, state: Buffer, event: LeasedEvent) {
-    this.#queue = queue;
-    this.key = key;
-    this.token = token;
-    this.#state = state;
+  constructor(run: Run, index: number, event: LeasedEvent) {
+    this.#run = run;
+    this.#index = index;
+    this.key = run.key;
+    this.token = run.token;
     ({ id: this.id, payload: this.payload, type: this.type, headers: this.headers, dedupId: this.dedupId } = event);
     this.pushTime = event.pushTime!;
     this.attempt = event.attempt;
@@ -58,19 +63,37 @@ export class Delivery {
     return JSON.parse(this.text());
   }
 
-  /** A copy of the key's state. It is empty if the key has none. */
+  /** A copy of the key's state, or empty. In a batch, it includes what the key's earlier events have set. */
   get state(): Buffer {
-    return Buffer.from(this.#state);
+    const { states } = this.#run;
+    let index = Math.min(this.#index + 1, states.length - 1);
+    while (!states[index]) index--;
+    return Buffer.from(states[index]!);
   }
 
-  /** @internal The state that the ack carries. Unless `setState` was called, this is the lease's own buffer. */
-  get stateToAck(): Buffer {
-    return this.#state;
+  /** @internal The state that this event has set, if any. */
+  get stateToAck(): Buffer | undefined {
+    return this.#run.states[this.#index + 1];
   }
 
   /** Replaces the key's state, atomically with the ack. It is serialized like a payload, and `""` clears it. */
   setState(value: unknown): void {
-    this.#state = serialize("the state", value, 16 * KIB);
+    this.#checkRunning("setState");
+    this.#run.states[this.#index + 1] = serialize("the state", value, 16 * KIB);
+  }
+
+  /**
+   * Fails only this event of a batch. The handler must then return normally. The key's earlier events are acked. Its
+   * later events are delivered again, so skip them.
+   */
+  fail(reason: unknown): void {
+    this.#checkRunning("fail");
+    this.#failure ??= Failure.from(reason);
+  }
+
+  /** @internal */
+  get failure(): Failure | undefined {
+    return this.#failure;
   }
 
   /**
@@ -87,7 +110,7 @@ export class Delivery {
       throw new KeylaneError("INVALID", `one ack may cancel at most ${MAX_CANCELS} timers`);
     (this.#cancels ??= new Set()).add(name);
     // An ack cancels before it emits, so the server would keep such a timer.
-    this.#emits?.dropTimers(this.#queue, this.key, name);
+    this.#emits?.dropTimers(this.#run.queue, this.key, name);
   }
 
   /** @internal The timers that the ack cancels, if there are any. */
@@ -111,66 +134,19 @@ export class Delivery {
     return this.#emits?.events.length ? this.#emits : undefined;
   }
 
-  /** @internal The handler has ended, so nothing more can join the ack. */
-  end(): void {
-    this.#hasEnded = true;
-  }
-
   #checkRunning(method: string): void {
-    if (this.#hasEnded)
+    if (this.#run.call.hasEnded)
       throw new KeylaneError(
         "CLOSED",
         `\`${method}\` was called after its handler ended: await the code that calls it`,
       );
   }
 
-  /** Aborts when the lease is lost or the worker is cancelled. Stop then: the handler's result no longer counts. */
+  /**
+   * Aborts when the lease is lost or the worker is cancelled. Stop then: the handler's result no longer counts. The
+   * events of a batch share one signal.
+   */
   get signal(): AbortSignal {
-    this.#controller ??= new AbortController();
-    if (this.#abortReason) this.#controller.abort(this.#abortReason);
-    return this.#controller.signal;
-  }
-
-  /** @internal Whether the lease is lost or the worker is cancelled, even if the handler never read `signal`. */
-  get isAborted(): boolean {
-    return this.#abortReason !== undefined;
-  }
-
-  /** @internal */
-  abort(reason: Error): void {
-    this.#abortReason ??= reason;
-    this.#controller?.abort(reason);
-  }
-}
-
-/** Throw this to choose what becomes of an event. Any other error acts as a plain `Failure`, and is also logged. */
-export class Failure extends Error {
-  override readonly name = "Failure";
-  /** @internal */
-  action: "retry" | "postpone" | "give up" = "retry";
-  /** @internal */
-  readonly delay?: ReturnType<typeof toDelay>;
-  /** @internal */
-  scope: DelayScope = DelayScope.UNSPECIFIED;
-
-  /** The event uses an attempt, and comes again after `retryInMs` or the queue's backoff. */
-  constructor(reason: string, { retryInMs }: { retryInMs?: number } = {}) {
-    super(reason);
-    if (retryInMs !== undefined) this.delay = toDelay(retryInMs);
-  }
-
-  /** The event comes again after this long, and uses no attempt. With a wider `scope`, other keys wait as well. */
-  static postpone(delayMs: number, { scope = "key" }: { scope?: PostponeScope } = {}): Failure {
-    if (!Object.hasOwn(SCOPES, scope))
-      throw new KeylaneError("INVALID", `the scope must be one of ${Object.keys(SCOPES).join(", ")}`);
-    return Object.assign(new Failure("postponed", { retryInMs: delayMs }), {
-      action: "postpone",
-      scope: SCOPES[scope],
-    });
-  }
-
-  /** The event is not retried. The queue's `on_exhausted` applies at once. */
-  static giveUp(reason: string): Failure {
-    return Object.assign(new Failure(reason), { action: "give up" });
+    return this.#run.call.signal;
   }
 }

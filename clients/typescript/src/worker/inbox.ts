@@ -7,7 +7,9 @@ import * as pb from "../generated/keylane/v1/worker.js";
 import { KIB, MIB, toDelay } from "../limits.js";
 import type { Servers } from "../servers.js";
 import { Stream } from "../stream.js";
-import { Delivery, type Failure } from "./delivery.js";
+import { Call } from "./call.js";
+import type { Delivery } from "./delivery.js";
+import type { Failure } from "./failure.js";
 import { type EmitBuffer, Lease, REQUEST_BYTES } from "./lease.js";
 import { Unconfirmed, type Update } from "./unconfirmed.js";
 
@@ -30,6 +32,13 @@ const SHUTDOWN_TIMEOUT_MS = 10_000;
 const BUSY_KEY_DELAY = toDelay(250);
 // No handler starts while the unconfirmed emits are this large.
 const EMIT_BUFFER_BYTES = 32 * MIB;
+
+/** The work for one call of a handler. */
+export interface Batch {
+  call: Call;
+  leases: Lease[];
+  events: Delivery[];
+}
 
 export class Inbox extends Stream<pb.WorkResponse> {
   /** By token. A lease stays here until its last report is confirmed, because until then the server may extend it. */
@@ -74,45 +83,80 @@ export class Inbox extends Stream<pb.WorkResponse> {
     super(servers, hello.queue, "keylane.v1.WorkerService/Work", (bytes) => pb.WorkResponse.decode(bytes));
   }
 
-  /** Returns a lease whose `running` event a handler must now take, if there is one. */
-  take(now: number): Lease | undefined {
+  /** Whether a handler has events. */
+  get isBusy(): boolean {
+    return this.#running.size > 0;
+  }
+
+  /** Returns the events for one call of a handler, each key's in order, if any may start. */
+  take(now: number): Batch | undefined {
     if (this.#emitBuffer.size >= EMIT_BUFFER_BYTES) return;
+    const { events: maxEvents = 1, keys: maxKeys = 1 } = this.hello.batch ?? {};
+    let batch: Batch | undefined;
+    let limit = maxEvents;
+    for (let lease; (lease = this.#takeLease(now));) {
+      // Each failed attempt divides the size by four, so that a bad event soon fails alone.
+      limit = Math.min(limit, Math.max(Math.floor(maxEvents / 4 ** (lease.events[0]!.attempt - 1)), 1));
+      batch ??= { call: new Call(), leases: [], events: [] };
+      if (batch.events.length >= limit) {
+        this.#next.push(lease);
+        break;
+      }
+      if (now >= lease.turnEndsAt) lease.turnEndsAt = now + TURN_MS;
+      for (const event of lease.start(batch.call, this.queue, limit - batch.events.length)) batch.events.push(event);
+      this.#running.set(lease.key || lease.token, lease);
+      if (batch.leases.push(lease) === maxKeys) break;
+    }
+    return batch;
+  }
+
+  /** Returns the next lease whose events may start. */
+  #takeLease(now: number): Lease | undefined {
     for (;;) {
       if (!this.#next.length) [this.#next, this.#later] = [this.#later.reverse(), this.#next];
       const lease = this.#next.pop();
       if (!lease) return;
-      const { key, token, events } = lease;
-      if (lease.running || lease.cancels || !events[0]) continue;
+      if (lease.running || lease.hasUnconfirmedCancels || !lease.events.length) continue;
       if (now >= lease.validFrom + this.#certainFor(lease) * START_BEFORE) lease.awaitsRenewal = true;
-      else if (this.#running.has(key)) this.#release(lease, BUSY_KEY_DELAY);
-      else {
-        if (now >= lease.turnEndsAt) lease.turnEndsAt = now + TURN_MS;
-        lease.running = new Delivery(this.queue, key, token, lease.state, events[0]);
-        this.#running.set(key || token, lease);
-        return lease;
-      }
+      else if (this.#running.has(lease.key)) this.#release(lease, BUSY_KEY_DELAY);
+      else return lease;
     }
   }
 
-  /** Records the result of a lease's handler. */
-  finish(lease: Lease, failure: Failure | undefined, now: number): void {
-    const { key, token } = lease;
-    const delivery = lease.running!;
-    lease.running = undefined;
-    this.#running.delete(key || token);
-    this.wake();
-    if (!failure && !delivery.isAborted) {
-      lease.ack(delivery);
-      if (lease.cancels) this.#hasUnsentCancels = true;
-      this.#unreported.add(lease);
-      return this.#schedule(lease, now < lease.turnEndsAt);
+  /** Records the result of a handler's call. */
+  finish({ call, leases, events }: Batch, failure: Failure | undefined, now: number): void {
+    for (const lease of leases) {
+      const handled = lease.running!.events;
+      lease.running = undefined;
+      this.#running.delete(lease.key || lease.token);
+      if (call.isAborted) this.#handBack(lease, handled.length);
+      else if (failure) this.#handBack(lease, handled.length, failure, events.length > 1);
+      else this.#ack(lease, handled, now);
     }
-    lease.handedBack = lease.events[0];
-    if (!failure || delivery.isAborted) return this.#release(lease);
-    const { action, delay, scope, message } = failure;
-    if (action === "postpone") return this.#release(lease, delay, scope);
-    const reason = message.slice(0, KIB);
-    this.#end(lease, pb.Nack.create({ key, token, id: delivery.id, delay, reason, noRetry: action === "give up" }));
+    this.wake();
+  }
+
+  /** Acks the events, up to the first that the handler has failed. */
+  #ack(lease: Lease, handled: Delivery[], now: number): void {
+    let left = handled.length;
+    for (const event of handled) {
+      if (event.failure) return this.#handBack(lease, left, event.failure);
+      lease.ack(event);
+      if (lease.hasUnconfirmedCancels) this.#hasUnsentCancels = true;
+      left--;
+    }
+    this.#unreported.add(lease);
+    this.#schedule(lease, now < lease.turnEndsAt);
+  }
+
+  /** Ends a lease whose first `count` events a handler has seen. If `shared`, another event may be the cause. */
+  #handBack(lease: Lease, count: number, failure?: Failure, shared = false): void {
+    lease.handedBack = lease.events.slice(0, count);
+    if (!failure || failure.action === "postpone") return this.#release(lease, failure?.delay, failure?.scope);
+    const { key, token } = lease;
+    const { action, delay, message } = failure;
+    const noRetry = action === "give up" && !shared;
+    this.#end(lease, { key, token, id: lease.events[0]!.id, delay, reason: message.slice(0, KIB), noRetry, shared });
   }
 
   /** Starts no more events, and releases every lease that no handler has. */
@@ -126,7 +170,7 @@ export class Inbox extends Stream<pb.WorkResponse> {
   cancelHandlers(): void {
     this.drain();
     const reason = new KeylaneError("CLOSED", "the worker was cancelled");
-    for (const lease of this.#running.values()) lease.running?.abort(reason);
+    for (const lease of this.#running.values()) lease.running?.call.abort(reason);
   }
 
   protected needsStream(): boolean {
@@ -232,7 +276,7 @@ export class Inbox extends Stream<pb.WorkResponse> {
 
   /** Tells the handlers of lost leases to stop. Each lease is released once no handler has it. */
   #revoke(leases: Iterable<Lease>, cause: string): void {
-    const signalled: Delivery[] = [];
+    const signalled: Lease[] = [];
     for (const lease of leases) {
       if (lease.isRevoked) continue;
       if (this.#isDraining && lease.acked.length && !lease.acksPredateDrain) {
@@ -244,19 +288,19 @@ export class Inbox extends Stream<pb.WorkResponse> {
       lease.revoke();
       if (lease.running) {
         this.#unreported.delete(lease);
-        signalled.push(lease.running);
+        signalled.push(lease);
       } else if (!lease.ending) this.#release(lease);
     }
     if (!signalled[0]) return;
     const reason = new KeylaneError("EVICTED", `the lease was lost: ${cause}`);
-    for (const delivery of signalled) delivery.abort(reason);
+    for (const lease of signalled) lease.running?.call.abort(reason);
     const keys = JSON.stringify(signalled[0].key) + (signalled.length > 1 ? ` and ${signalled.length - 1} more` : "");
     this.servers.warn(`the worker of ${this.queue} lost the lease of key ${keys} while a handler ran: ${cause}`);
   }
 
   #confirm({ lease, sequence, sentAt, size, through }: Update): void {
     if (size) {
-      const wasWaiting = lease.cancels !== undefined;
+      const wasWaiting = lease.hasUnconfirmedCancels;
       lease.confirmAcks(through);
       if (wasWaiting) this.#schedule(lease);
       const isLastReport = lease.reportedIn === sequence && !this.#unreported.has(lease);
@@ -314,9 +358,9 @@ export class Inbox extends Stream<pb.WorkResponse> {
     if (!call?.writable || call.writableLength) return Infinity;
     if (unconfirmed.sequence && !this.#mustSend && !this.#unrenewed.size && this.#isDraining === this.#sentDrain) {
       if (!this.#unreported.size || !unconfirmed.hasRoom) return Infinity;
-      const isBusy = this.#running.size || this.#next.length || this.#later.length;
+      const hasWork = this.#running.size || this.#next.length || this.#later.length;
       const dueAt = this.#sentAt + ACK_INTERVAL_MS;
-      if (isBusy && !this.#hasUnsentCancels && now < dueAt) return dueAt;
+      if (hasWork && !this.#hasUnsentCancels && now < dueAt) return dueAt;
     }
     const request = pb.WorkRequest.create({ sequence: ++unconfirmed.sequence });
     if (request.sequence === 1) request.hello = this.#resume(now);
@@ -341,7 +385,7 @@ export class Inbox extends Stream<pb.WorkResponse> {
     for (const lease of this.#unreported) {
       if (room <= 0 || !this.#unconfirmed.hasRoom) break;
       const { size, through } = lease.report(request, room);
-      if (!lease.hasUnreportedEmits) this.#unreported.delete(lease);
+      if (!lease.hasUnreportedEffects) this.#unreported.delete(lease);
       this.#unconfirmed.add({ lease, sequence, sentAt, size, through });
       room -= size;
     }

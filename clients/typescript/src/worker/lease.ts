@@ -2,7 +2,8 @@
 
 import type { HeldLease, LeasedEvent, Nack, Release, WorkRequest } from "../generated/keylane/v1/worker.js";
 import { KIB } from "../limits.js";
-import type { Delivery } from "./delivery.js";
+import type { Call } from "./call.js";
+import { Delivery } from "./delivery.js";
 import type { Emits } from "./emits.js";
 
 /** A request is filled to about this size, and acks that emit are merged up to it. */
@@ -17,11 +18,10 @@ interface PendingAck {
 }
 
 /**
- * The server ignores an ack that finishes no new event. So once an ack that emits has been sent, it is repeated only as
- * it was. As part of a later ack, its events could be emitted twice.
+ * An ack that emits events or cancels timers. The server ignores an ack that finishes no new event, so once this one has
+ * been sent, it is repeated only as it was. As part of a later ack, its effects could happen twice.
  */
-interface EmittingAck extends PendingAck {
-  emits: Emits;
+interface EffectAck extends PendingAck {
   wasSent: boolean;
 }
 
@@ -44,24 +44,23 @@ export class Lease {
   /** The events that have not succeeded yet, and the id that the next extension must follow. */
   events: LeasedEvent[] = [];
   lastId = 0;
-  /** The first of `events`, while a handler has it. */
-  running?: Delivery;
+  /** The first of `events`, while a handler has them. */
+  running?: { call: Call; events: Delivery[] };
   /** The events that have succeeded, and whose ack is not confirmed. */
   acked: LeasedEvent[] = [];
   /** All of `acked` went out on a stream that broke before the drain, so losing them is an ordinary redelivery. */
   acksPredateDrain = false;
   hasNewState = false;
   /**
-   * The timers that the last of `acked` cancels. No event starts until that ack is confirmed, since a timer that its
-   * handler sent could overtake the ack, and be cancelled by it. So the ack also stays the last, and the server ignores
-   * a repeat of it.
+   * One of `acked` cancels a timer. No event starts until they are confirmed, since a timer that its handler sent could
+   * overtake that ack, and be cancelled by it.
    */
-  cancels?: ReadonlySet<string>;
-  /** The unconfirmed acks that emit, oldest first, and how many of them the current stream has carried. */
-  readonly #emitting: EmittingAck[] = [];
-  #emittingOnStream = 0;
-  /** An event that a handler has seen, and that will not be acked. */
-  handedBack?: LeasedEvent;
+  hasUnconfirmedCancels = false;
+  /** The unconfirmed acks with effects, oldest first, and how many of them the current stream has carried. */
+  readonly #effectAcks: EffectAck[] = [];
+  #effectAcksOnStream = 0;
+  /** The events that a handler has seen, and that will not be acked. */
+  handedBack?: LeasedEvent[];
 
   /** The server wants it back, so no more of its events may start. */
   isRecalled = false;
@@ -86,52 +85,59 @@ export class Lease {
   }
 
   /** Whether the last request had no room for some of its acks. */
-  get hasUnreportedEmits(): boolean {
-    return this.#emittingOnStream < this.#emitting.length;
+  get hasUnreportedEffects(): boolean {
+    return this.#effectAcksOnStream < this.#effectAcks.length;
+  }
+
+  /** Gives up to `limit` of its events to a call, and returns them. */
+  start(call: Call, queue: string, limit: number): Delivery[] {
+    const run = { call, queue, key: this.key, token: this.token, states: [this.state] };
+    const events = this.events.slice(0, limit).map((event, index) => new Delivery(run, index, event));
+    this.running = { call, events };
+    return events;
   }
 
   /** Records that the first event has succeeded, with its state, the timers that it cancels and what it emits. */
   ack({ stateToAck: state, cancelsToAck: cancels, emitsToAck: emits }: Delivery): void {
     this.acked.push(this.events.shift()!);
     this.acksPredateDrain = false;
-    this.hasNewState ||= state !== this.state;
-    this.state = state;
-    this.cancels = cancels;
-    if (!emits) return;
-    this.emitBuffer.size += emits.size;
-    const last = this.#emitting.at(-1);
+    if (state) [this.state, this.hasNewState] = [state, true];
+    if (cancels) this.hasUnconfirmedCancels = true;
+    else if (!emits) return;
+    this.emitBuffer.size += emits?.size ?? 0;
+    const last = this.#effectAcks.at(-1);
     // An ack cancels before it emits, so a merged one would miss a timer that an earlier event has emitted.
-    if (last && !last.wasSent && !cancels && last.emits.size + emits.size <= REQUEST_BYTES) {
+    if (last?.emits && !last.wasSent && emits && !cancels && last.emits.size + emits.size <= REQUEST_BYTES) {
       last.emits.append(emits);
       Object.assign(last, this.#latestAck());
-    } else this.#emitting.push({ ...this.#latestAck(), emits, wasSent: false });
+    } else this.#effectAcks.push({ ...this.#latestAck(), cancels, emits, wasSent: false });
   }
 
   confirmAcks(through?: LeasedEvent): void {
     if (through) this.acked.splice(0, this.acked.indexOf(through) + 1);
     this.hasNewState &&= this.acked.length > 0;
-    if (!this.acked.length) this.cancels = undefined;
-    this.#dropFinishedEmits();
+    this.hasUnconfirmedCancels &&= this.acked.length > 0;
+    this.#dropFinishedEffects();
   }
 
   /** Drops the unconfirmed acks and nack, which the server may or may not have applied. */
   revoke(): void {
     this.isRevoked = true;
-    this.handedBack ??= this.acked[0];
+    if (this.acked.length) this.handedBack ??= this.acked;
     this.acked = [];
-    this.cancels = undefined;
-    this.#dropFinishedEmits();
+    this.hasUnconfirmedCancels = false;
+    this.#dropFinishedEffects();
     if (this.ending && "id" in this.ending) this.ending = undefined;
   }
 
   /** Drops the events that have not started. Returns whether the next stream needs the lease at all. */
   resetForNewStream(): boolean {
-    this.events.length = this.running ? 1 : 0;
-    this.lastId = (this.events[0] ?? this.acked.at(-1))?.id ?? this.lastId;
+    this.events.length = this.running?.events.length ?? 0;
+    this.lastId = (this.events.at(-1) ?? this.acked.at(-1))?.id ?? this.lastId;
     // The server takes back unstarted events by itself.
     if (!this.handedBack) this.ending = undefined;
     this.awaitsRenewal = false;
-    this.reportedIn = this.#emittingOnStream = 0;
+    this.reportedIn = this.#effectAcksOnStream = 0;
     return Boolean(this.running ?? this.acked[0] ?? this.handedBack);
   }
 
@@ -142,29 +148,29 @@ export class Lease {
   }
 
   /**
-   * Adds its acks and its ending to `request`. It stops early if its emits exceed `room`. Returns an estimate of the
+   * Adds its acks and its ending to `request`. It stops early if its effects exceed `room`. Returns an estimate of the
    * size, and the last event that the request acks.
    */
   report(request: WorkRequest, room: number): { size: number; through?: LeasedEvent } {
     const { key, ending } = this;
     this.reportedIn = request.sequence;
     let size = 64 + 2 * key.length;
-    while (this.hasUnreportedEmits) {
-      const ack = this.#emitting[this.#emittingOnStream++]!;
+    while (this.hasUnreportedEffects) {
+      const ack = this.#effectAcks[this.#effectAcksOnStream++]!;
       ack.wasSent = true;
       size += this.#addAck(request, ack);
-      // A later ack or a nack would finish the events of the acks that are left, without their emits.
-      if (size >= room && this.hasUnreportedEmits) return { size, through: ack.through };
+      // A later ack or a nack would finish the events of the acks that are left, without their effects.
+      if (size >= room && this.hasUnreportedEffects) return { size, through: ack.through };
     }
     const through = this.acked.at(-1);
-    if (through !== this.#emitting.at(-1)?.through) size += this.#addAck(request, this.#latestAck());
+    if (through !== this.#effectAcks.at(-1)?.through) size += this.#addAck(request, this.#latestAck());
     if (ending && "id" in ending) request.nacks.push(ending);
     else if (ending) request.releases.push(ending);
     return { size: size + (ending && "id" in ending ? 2 * ending.reason.length : 0), through };
   }
 
   #latestAck(): PendingAck {
-    return { through: this.acked.at(-1)!, state: this.hasNewState ? this.state : undefined, cancels: this.cancels };
+    return { through: this.acked.at(-1)!, state: this.hasNewState ? this.state : undefined };
   }
 
   /** Returns an estimate of the ack's size. */
@@ -178,10 +184,10 @@ export class Lease {
   }
 
   /** Drops the acks whose events have left `acked`. Ids cannot tell which: by priority, they do not rise in a lease. */
-  #dropFinishedEmits(): void {
-    while (this.#emitting[0] && !this.acked.includes(this.#emitting[0].through)) {
-      this.emitBuffer.size -= this.#emitting.shift()!.emits.size;
-      this.#emittingOnStream = Math.max(this.#emittingOnStream - 1, 0);
+  #dropFinishedEffects(): void {
+    while (this.#effectAcks[0] && !this.acked.includes(this.#effectAcks[0].through)) {
+      this.emitBuffer.size -= this.#effectAcks.shift()!.emits?.size ?? 0;
+      this.#effectAcksOnStream = Math.max(this.#effectAcksOnStream - 1, 0);
     }
   }
 }
