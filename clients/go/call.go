@@ -14,6 +14,13 @@ type call struct {
 	cancel context.CancelCauseFunc
 	runs   []*run
 	size   int // the number of events in all runs
+	// Room for the first run and its event, so that a call with one event is one allocation.
+	first struct {
+		run      run
+		event    [1]Delivery
+		runs     [1]*run
+		pointers [1]*Delivery
+	}
 
 	mu    sync.Mutex
 	sends []*Confirmation // what the handler has sent with this context
@@ -29,7 +36,13 @@ type run struct {
 
 // add starts the lease's next `count` events in this call. The caller holds the worker's mutex.
 func (c *call) add(l *lease, queue string, count int) {
-	r := &run{lease: l, events: make([]Delivery, count), state: l.state}
+	r, events := &c.first.run, c.first.event[:]
+	if c.size == 0 && count == 1 {
+		c.runs = c.first.runs[:0]
+	} else {
+		r, events = new(run), make([]Delivery, count)
+	}
+	*r = run{lease: l, events: events, state: l.state}
 	for index, event := range l.unstarted()[:count] {
 		r.events[index] = Delivery{Key: l.key, ID: event.Id, Payload: event.Payload, Type: event.Type, Headers: event.Headers,
 			DedupID: event.DedupId, PushTime: event.PushTime.AsTime(), Attempt: int(event.Attempt), Token: l.token,
@@ -39,9 +52,9 @@ func (c *call) add(l *lease, queue string, count int) {
 	l.started, l.cancel = l.started+count, c.cancel
 }
 
-// events returns a new slice, which the handler may reorder.
+// events returns a slice that the handler may reorder.
 func (c *call) events() []*Delivery {
-	events := make([]*Delivery, 0, c.size)
+	events := slices.Grow(c.first.pointers[:0], c.size)
 	for _, r := range c.runs {
 		for index := range r.events {
 			events = append(events, &r.events[index])

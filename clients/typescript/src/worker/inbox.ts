@@ -91,23 +91,35 @@ export class Inbox extends Stream<pb.WorkResponse> {
   /** Returns the events for one call of a handler, each key's in order, if any may start. */
   take(now: number): Batch | undefined {
     if (this.#emitBuffer.size >= EMIT_BUFFER_BYTES) return;
-    const { events: maxEvents = 1, keys: maxKeys = 1 } = this.hello.batch ?? {};
-    let batch: Batch | undefined;
-    let limit = maxEvents;
+    const first = this.#takeLease(now);
+    if (!first) return;
+    const call = new Call();
+    let limit = this.#batchLimit(first);
+    const batch = { call, leases: [first], events: this.#start(first, call, limit, now) };
+    if ((this.hello.batch?.keys ?? 1) === 1) return batch;
+    batch.events = [...batch.events];
     for (let lease; (lease = this.#takeLease(now));) {
-      // Each failed attempt divides the size by four, so that a bad event soon fails alone.
-      limit = Math.min(limit, Math.max(Math.floor(maxEvents / 4 ** (lease.events[0]!.attempt - 1)), 1));
-      batch ??= { call: new Call(), leases: [], events: [] };
+      limit = Math.min(limit, this.#batchLimit(lease));
       if (batch.events.length >= limit) {
         this.#next.push(lease);
         break;
       }
-      if (now >= lease.turnEndsAt) lease.turnEndsAt = now + TURN_MS;
-      for (const event of lease.start(batch.call, this.queue, limit - batch.events.length)) batch.events.push(event);
-      this.#running.set(lease.key || lease.token, lease);
-      if (batch.leases.push(lease) === maxKeys) break;
+      batch.leases.push(lease);
+      for (const event of this.#start(lease, call, limit - batch.events.length, now)) batch.events.push(event);
     }
     return batch;
+  }
+
+  /** Each failed attempt divides the size of a lease's batch by four, so that a bad event soon fails alone. */
+  #batchLimit(lease: Lease): number {
+    const { batch } = this.hello;
+    return batch ? Math.max(Math.floor(batch.events / 4 ** (lease.events[0]!.attempt - 1)), 1) : 1;
+  }
+
+  #start(lease: Lease, call: Call, limit: number, now: number): Delivery[] {
+    if (now >= lease.turnEndsAt) lease.turnEndsAt = now + TURN_MS;
+    this.#running.set(lease.key || lease.token, lease);
+    return lease.start(call, this.queue, limit);
   }
 
   /** Returns the next lease whose events may start. */

@@ -92,7 +92,9 @@ export class Lease {
   /** Gives up to `limit` of its events to a call, and returns them. */
   start(call: Call, queue: string, limit: number): Delivery[] {
     const run = { call, queue, key: this.key, token: this.token, states: [this.state] };
-    const events = this.events.slice(0, limit).map((event, index) => new Delivery(run, index, event));
+    const events = [new Delivery(run, 0, this.events[0]!)];
+    const count = Math.min(limit, this.events.length);
+    for (let index = 1; index < count; index++) events.push(new Delivery(run, index, this.events[index]!));
     this.running = { call, events };
     return events;
   }
