@@ -11,7 +11,7 @@ from support import TIMEOUT, Gate, Workers, eventually, push, wait_until_empty
 
 import keylane
 from keylane import ErrorKind, Failure, Timer
-from keylane._admin.rpc import AdminRpc
+from keylane._transport.unary import UnaryCalls
 
 HOUR = 3600
 REMIND = Timer(name="remind", after=HOUR)
@@ -161,7 +161,7 @@ def test_a_cancel_fails_over_while_nothing_was_sent(keylane_server, client, dead
 def test_a_cancel_whose_answer_is_lost_is_not_repeated(keylane_server, client, admin, monkeypatch):
     set_timers(client, "remind")
     with Relay(keylane_server.address) as relay, ThreadPoolExecutor(1) as pool:
-        probe = AdminRpc.call
+        probe = UnaryCalls.call
 
         def probe_and_hold_replies(rpc, request):
             response = probe(rpc, request)
@@ -169,7 +169,7 @@ def test_a_cancel_whose_answer_is_lost_is_not_repeated(keylane_server, client, a
                 relay.hold_replies()
             return response
 
-        monkeypatch.setattr(AdminRpc, "call", probe_and_hold_replies)
+        monkeypatch.setattr(UnaryCalls, "call", probe_and_hold_replies)
         with keylane.Client([relay.address, keylane_server.address]).producer("q") as producer:
             cancelling = pool.submit(producer.cancel_timer, "k", "remind")
             eventually("the cancellation", lambda: not timer_names(admin))

@@ -10,7 +10,6 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import _fork, _limits, _tracing
-from .._admin.rpc import AdminRpc
 from .._clock import monotonic
 from .._errors import Error, ErrorKind, with_fate
 from .._log import log
@@ -18,6 +17,7 @@ from .._proto import producer_pb2 as pb
 from .._transport.pool import ConnectionPool
 from .._transport.servers import Servers, backoff
 from .._transport.stream import StreamDriver
+from .._transport.unary import UnaryCalls
 from .._wakeup import on_running_loop
 from . import exit_hooks, handler_sends
 from .block import (
@@ -79,7 +79,7 @@ class Sender:
         self._report_lock = threading.Lock()
         self._reporting_thread: threading.Thread | None = None
         self._pool = ConnectionPool(self._servers, self._options.queue)
-        self._rpc = AdminRpc(self._servers)
+        self._rpc = UnaryCalls(self._servers)
         self._drivers = self._new_drivers(not_before=0.0)
         if not self._is_closed:
             self._drivers[0].thread.start()
