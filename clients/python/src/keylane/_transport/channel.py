@@ -35,6 +35,7 @@ class Channel:
 
     def __init__(self, channel: grpc.Channel, metadata: Metadata) -> None:
         self._channel, self._metadata = channel, tuple(metadata)
+        self._pid = os.getpid()
         with _lock:
             _open.add(self)
 
@@ -85,7 +86,9 @@ def _before_fork() -> None:
     _lock.acquire()
     _fork_is_over = threading.Event()
     for channel in () if _GRPC_PAUSES else list(_open):
-        channel._pause_until(_fork_is_over)
+        # An inherited channel has no thread in this process.
+        if channel._pid == os.getpid():
+            channel._pause_until(_fork_is_over)
 
 
 def _after_fork_in_parent() -> None:
@@ -93,14 +96,7 @@ def _after_fork_in_parent() -> None:
     _lock.release()
 
 
-def _after_fork_in_child() -> None:
-    _open.clear()
-    _lock.release()
-
-
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_before_fork,
-        after_in_parent=_after_fork_in_parent,
-        after_in_child=_after_fork_in_child,
+        before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_lock.release
     )
