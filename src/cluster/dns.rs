@@ -17,19 +17,17 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Keeps [`Shards::is_waiting_for_dns`] up to date. Returns when the node stops.
 pub async fn run(shards: Arc<Shards>) {
     let mut status = shards.status();
-    while status.wait_for(|status| !status.ready).await.is_ok() {
+    while status.has_changed().is_ok() {
+        if status.borrow().ready && shards.has_caught_up() {
+            shards.waiting_for_dns.store(false, Relaxed);
+            drop(status.wait_for(|status| !status.ready).await);
+        }
         let Some(missing) = missing(&shards).await else { return };
         let before = shards.waiting_for_dns.swap(!missing.is_empty(), Relaxed);
         if !before && !missing.is_empty() {
             tracing::warn!("waiting for these names to resolve: {}", missing.join(", "));
         }
-        let ready = status.wait_for(|status| status.ready);
-        if tokio::time::timeout(CHECK_INTERVAL, ready).await.is_ok() {
-            shards.waiting_for_dns.store(false, Relaxed);
-            if status.has_changed().is_err() {
-                return;
-            }
-        }
+        tokio::time::sleep(CHECK_INTERVAL).await;
     }
 }
 

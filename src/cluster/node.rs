@@ -52,6 +52,8 @@ pub struct Shards {
     pub(super) planning: tokio::sync::Mutex<()>,
     /// See [`Self::is_waiting_for_dns`].
     pub(super) waiting_for_dns: AtomicBool,
+    /// See [`Self::has_caught_up`].
+    caught_up: AtomicBool,
     /// The handle of shard 0.
     handle: ShardHandle,
     /// The status of shard 0.
@@ -103,6 +105,7 @@ impl Node {
             leaders: LeaderCache::default(),
             planning: Default::default(),
             waiting_for_dns: AtomicBool::new(false),
+            caught_up: AtomicBool::new(false),
             handle: shard_zero.handle.clone(),
             status: shard_zero.status.clone(),
             catalog: group.catalog(),
@@ -196,7 +199,29 @@ impl Shards {
         self.status.clone()
     }
 
-    /// Whether this node has no leader, and cannot get one until more of the cluster's host names resolve.
+    /// Whether this node has caught up on every shard that it holds or is to hold, so that another node may be stopped.
+    /// Once true, it stays true: a node that falls behind, or is given a new shard, can still serve clients.
+    pub fn has_caught_up(&self) -> bool {
+        if !self.caught_up.load(Relaxed) && self.is_caught_up_now() {
+            self.caught_up.store(true, Relaxed);
+        }
+        self.caught_up.load(Relaxed)
+    }
+
+    fn is_caught_up_now(&self) -> bool {
+        let status = self.status.borrow().clone();
+        let Some(shard_zero) = self.shard_zero.upgrade().filter(|_| status.caught_up) else {
+            return false;
+        };
+        let (own, catalog, pool) = (shard_zero.address(), self.catalog(), self.pool.read());
+        let has_shard = |(number, nodes): (&u32, &Vec<String>)| match pool.get(number) {
+            Some(replica) => replica.status.borrow().caught_up,
+            None => !nodes.contains(&own),
+        };
+        status.members == 1 || catalog.pool.plan.iter().all(has_shard)
+    }
+
+    /// Whether this node cannot get a leader, or cannot catch up, until more of the cluster's host names resolve.
     pub fn is_waiting_for_dns(&self) -> bool {
         self.waiting_for_dns.load(Relaxed)
     }

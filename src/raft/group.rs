@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use tokio::{sync::watch, time::Instant};
 
 use super::{
+    catch_up::CatchUp,
     connection_pool::ConnectionPool,
     error::{Error, FatalError},
     executor::Jobs,
@@ -65,7 +66,8 @@ pub struct Group {
     /// When a leader last contacted this replica.
     pub last_contact: Mutex<Option<Instant>>,
     /// Empty unless this replica leads.
-    pub followers: Mutex<Followers>,
+    pub followers: Arc<Mutex<Followers>>,
+    pub(super) catch_up: Mutex<CatchUp>,
     pub(super) quiet: Quiet,
     /// The last term in which this replica began to step down, and how far it has got.
     pub stepping_down: Mutex<Option<(u64, StepDown)>>,
@@ -109,7 +111,7 @@ impl Group {
         identity::ensure(&mut log, &storage, seeded).await?;
 
         let (id, config) = (log.identity().node, Arc::new(types::config()));
-        let network = Network::new(log.clone(), options.number, connections);
+        let network = Network::new(log.clone(), &options, connections);
         let raft = Raft::new(id, config, network.clone(), log.clone(), machine.clone()).await;
         let raft = raft.map_err(|cause| fatal_error.get().unwrap_or(Error::internal(cause)))?;
         let new = !raft.is_initialized().await?;
@@ -130,7 +132,8 @@ impl Group {
         }
         Ok(Arc::new(Self {
             id,
-            followers: Mutex::new(Followers::new(options.replica_lag_max)),
+            followers: network.followers.clone(),
+            catch_up: Mutex::default(),
             options,
             shard_zero,
             raft,

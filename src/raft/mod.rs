@@ -17,6 +17,7 @@
 mod admin;
 mod backup;
 mod budget;
+mod catch_up;
 mod clock;
 mod connection_pool;
 mod convert;

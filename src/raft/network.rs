@@ -9,7 +9,9 @@ use tonic::{Status, transport::Channel};
 use super::{
     connection_pool::{ConnectionPool, Traffic},
     convert::pb::{self, replication_service_client::ReplicationServiceClient},
+    followers::Followers,
     log::Log,
+    options::ReplicaOptions,
     timing::Timing,
     types::NodeId,
     versions::Versions,
@@ -27,19 +29,21 @@ pub struct Network {
     /// For each follower: a term in which this replica led, and the last entry that the follower confirmed in that
     /// term.
     pub confirmed: Arc<Mutex<HashMap<NodeId, (u64, pb::LogId)>>>,
+    pub followers: Arc<Mutex<Followers>>,
     pub timing: Arc<Mutex<Timing>>,
     pub versions: Arc<Mutex<Versions>>,
 }
 
 impl Network {
-    pub fn new(log: Log, shard: u32, connections: ConnectionPool) -> Self {
+    pub fn new(log: Log, options: &ReplicaOptions, connections: ConnectionPool) -> Self {
         let (mut timing, identity) = (Timing::default(), log.identity());
         // The leader from before the restart may still rely on this replica's vote lock.
         if let Some(vote) = identity.vote {
             timing.lock_vote(vote.node, identity.slack_millis);
         }
         let (timing, (confirmed, versions)) = (Arc::new(Mutex::new(timing)), Default::default());
-        Self { log, shard, connections, confirmed, timing, versions }
+        let followers = Arc::new(Mutex::new(Followers::new(options.replica_lag_max)));
+        Self { log, shard: options.number, connections, confirmed, followers, timing, versions }
     }
 
     /// Identifies a replica of this group in a request.

@@ -115,6 +115,7 @@ impl Peer {
     fn append_request(&self, request: AppendEntriesRequest<Types>) -> pb::AppendRequest {
         let vote = pb::Vote::from(request.vote);
         let confirmed = self.network.confirmed.lock().get(&self.id).copied();
+        let follower = self.network.followers.lock().get(self.id);
         pb::AppendRequest {
             recipient: self.recipient(),
             vote: Some(vote),
@@ -123,6 +124,7 @@ impl Peer {
             entries: request.entries.into_iter().map(Into::into).collect(),
             confirmed: confirmed.filter(|(term, _)| *term == vote.term).map(|(_, last)| last),
             slack_millis: self.network.timing.lock().margin().as_millis() as u32,
+            lagging: !follower.is_some_and(|it| it.can_lead()),
         }
     }
 

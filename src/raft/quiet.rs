@@ -127,6 +127,7 @@ impl Group {
         if accepted {
             state.accepted = Some(Instant::now());
             *self.last_contact.lock() = state.accepted;
+            self.catch_up.lock().record(listing.last.map(Into::into), true);
         }
         accepted
     }

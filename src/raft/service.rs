@@ -124,6 +124,8 @@ impl Replication {
                 return Err(stop_with_new_id(&group).await);
             }
             *group.last_contact.lock() = Some(Instant::now());
+            let committed = request.committed.filter(|it| it.term == vote.leader_id.term);
+            group.catch_up.lock().record(committed.map(Into::into), !request.lagging);
             lock_vote(&group, vote.into(), request.slack_millis).await?;
         }
         Ok(AppendEntriesRequest {

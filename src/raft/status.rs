@@ -13,6 +13,8 @@ pub struct Status {
     pub shard: u32,
     /// Requests can be answered, either by this replica or by a leader that it knows.
     pub ready: bool,
+    /// At some time since it started, this replica was a voter that had every committed entry.
+    pub caught_up: bool,
     pub disk_full: bool,
     pub leader: Leader,
     pub term: u64,
@@ -62,6 +64,7 @@ impl Status {
         Self {
             shard: group.options.number,
             ready: serving || matches!(leader, Leader::At(_)),
+            caught_up: group.catch_up.lock().update(metrics, serving),
             disk_full: group.disk_room() == 0,
             leader,
             term: metrics.current_term,

@@ -1,7 +1,7 @@
 //! The `--listen` port: the gRPC services, the layers in front of them, and the HTTP/2 settings. A request that is not
 //! gRPC goes to the [HTTP APIs](super::http_api).
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::middleware::from_fn_with_state;
 use futures_util::FutureExt;
@@ -17,6 +17,9 @@ use super::{
     listener::Listener,
 };
 use crate::{api, proto};
+
+/// How often the health service checks whether a node that has just started has caught up.
+const CATCH_UP_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Serves until `draining`, and then until every connection has closed.
 pub(super) async fn serve(config: Config, shared: Shared, listener: Listener) {
@@ -82,11 +85,13 @@ fn is_grpc(request: &Request<Body>) -> bool {
 async fn follow_status(reporter: &HealthReporter, shared: &Shared) {
     let (mut status, mut connections) = (shared.status.clone(), shared.slots.changes());
     loop {
+        let catching_up = !shared.has_caught_up();
         report(reporter, shared.accepts_clients()).await;
         tokio::select! {
             () = shared.stopping.cancelled() => break,
             changed = status.changed() => if changed.is_err() { break },
             _ = connections.changed() => {}
+            () = tokio::time::sleep(CATCH_UP_CHECK_INTERVAL), if catching_up => {}
         }
     }
     report(reporter, false).await;

@@ -101,12 +101,16 @@ async fn readiness(State(shared): State<Shared>) -> (StatusCode, &'static str) {
             StatusCode::SERVICE_UNAVAILABLE,
             "not ready: as many connections push or work as --max-connections allows\n",
         ),
-        true => (StatusCode::OK, "ready\n"),
+        true if shared.has_caught_up() => (StatusCode::OK, "ready\n"),
         // Kubernetes publishes a pod's name only once it is ready, and the nodes need each other's names to elect a
         // leader.
-        false if shared.broker.shards().is_waiting_for_dns() => {
+        _ if shared.broker.shards().is_waiting_for_dns() => {
             (StatusCode::OK, "waiting for the cluster's names\n")
         }
+        true => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "not ready: this node has not caught up on all of its shards since it started\n",
+        ),
         false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
     }
 }

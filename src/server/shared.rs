@@ -37,9 +37,14 @@ impl Shared {
         self.status.borrow().ready && !self.stopping.is_cancelled()
     }
 
-    /// Whether a client that connects now would be served. The probes report this.
+    /// Whether a client that connects now would be served, and a rolling update may go on to the next node. The probes
+    /// report this.
     pub fn accepts_clients(&self) -> bool {
-        self.is_ready() && !self.slots.is_full()
+        self.is_ready() && self.has_caught_up() && !self.slots.is_full()
+    }
+
+    pub fn has_caught_up(&self) -> bool {
+        self.broker.shards().has_caught_up()
     }
 
     /// Only the controller reports on queues, so that no figure is counted twice.
