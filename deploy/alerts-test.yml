@@ -138,3 +138,23 @@ tests:
         exp_alerts:
           - exp_labels: {severity: info, queue: q}
             exp_annotations: {summary: "A lane of q stood still without cause"}
+  - interval: 1m
+    input_series:
+      - {series: 'keylane_rolled_back_replicas{instance="a"}', values: 0+0x9 1+0x40}
+    alert_rule_test:
+      - {alertname: KeylaneNodeRolledBack, eval_time: 9m}
+      - alertname: KeylaneNodeRolledBack
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations: {summary: "The disk of a was rolled back to an old copy"}
+  - interval: 1m
+    input_series:
+      - {series: 'keylane_diverged_replicas{instance="a"}', values: 0+0x9 1+0x40}
+    alert_rule_test:
+      - {alertname: KeylaneEventsLost, eval_time: 9m}
+      - alertname: KeylaneEventsLost
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a}
+            exp_annotations: {summary: "A stopped node has confirmed changes that a lacks"}

@@ -22,6 +22,14 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "A shard of {{ $labels.queue }} has no leader"}
+      - alert: KeylaneNodeRolledBack
+        expr: keylane_rolled_back_replicas > 0
+        labels: {severity: warning}
+        annotations: {summary: "The disk of {{ $labels.instance }} was rolled back to an old copy"}
+      - alert: KeylaneEventsLost
+        expr: keylane_diverged_replicas > 0
+        labels: {severity: critical}
+        annotations: {summary: "A stopped node has confirmed changes that {{ $labels.instance }} lacks"}
       - alert: KeylaneNoWorkers
         expr: keylane_ready_keys > 0 and keylane_workers == 0 and rate(keylane_delivered_events_total[5m]) == 0 unless keylane_paused == 1
         for: 5m

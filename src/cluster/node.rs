@@ -341,6 +341,7 @@ impl Shards {
         let committed = report.committed.map(|pb::LogId { term, index }| (term, index));
         !report.nodes.contains(&group.id)
             && group.storage.last().map(|last| (last.term, last.index)) <= committed
+            && group.agrees_with(&report.leader).await
     }
 
     async fn discard(&self, number: u32) -> Result<(), Error> {

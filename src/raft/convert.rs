@@ -6,7 +6,10 @@ use keylane_storage::{Batch, Bodies, Checkpoint, Payload};
 use openraft::{EntryPayload, vote::RaftLeaderId};
 use prost::Message;
 
-use super::types::{Entry, LogId, Membership, Proposal, SnapshotMeta, StoredMembership, Vote};
+use super::{
+    lineage::Lineage,
+    types::{Entry, LogId, Membership, Proposal, SnapshotMeta, StoredMembership, Vote},
+};
 pub use crate::wire::internal as pb;
 
 /// A message or stored value that lacks a field or contradicts itself.
@@ -141,10 +144,11 @@ impl TryFrom<pb::Entry> for Entry {
     }
 }
 
-pub fn checkpoint(last: LogId, membership: &StoredMembership) -> Checkpoint {
+pub fn checkpoint(last: LogId, membership: &StoredMembership, lineage: &Lineage) -> Checkpoint {
     let meta = pb::CheckpointMeta {
         membership_id: membership.log_id().map(Into::into),
         membership: Some(membership.membership().into()),
+        lineage: lineage.spans(),
     };
     Checkpoint { last: stored_id(last), meta: meta.encode_to_vec().into() }
 }
@@ -156,6 +160,11 @@ pub fn snapshot_meta(checkpoint: Checkpoint) -> Result<SnapshotMeta, Malformed> 
         last_log_id: Some(raft_id(checkpoint.last)),
         last_membership: StoredMembership::new(meta.membership_id.map(Into::into), membership),
     })
+}
+
+pub fn lineage(checkpoint: Checkpoint) -> Result<Lineage, Malformed> {
+    let meta: pb::CheckpointMeta = decode(checkpoint.meta)?;
+    Ok(Lineage::from_checkpoint(meta.lineage, raft_id(checkpoint.last)))
 }
 
 pub fn decode<T: Message + Default>(bytes: Bytes) -> Result<T, Malformed> {

@@ -158,6 +158,7 @@ impl Driver {
         let (now, clock) = (Instant::now(), group.machine.clock);
         let (alone, leader_in) = (is_alone(&metrics), leader_term(&metrics));
         let sole_voter = metrics.membership_config.voter_ids().eq([group.id]);
+        group.log.records_commits.store(leader_in.is_some() && !sole_voter, Relaxed);
         let quorum_acked = metrics.last_quorum_acked.and_then(|at| now.checked_sub(at.elapsed()));
         let quorum_acked = quorum_acked.max(group.followers.lock().all_accepted());
         let has_quorum = sole_voter
@@ -320,13 +321,14 @@ impl Driver {
         group.storage.set_expects_reads(state.shard.live_bytes() > cache / 4);
     }
 
-    /// Updates the budget and the latency margin, and starts a checkpoint or a purge of the log if one is due.
+    /// Updates the budget, the positions and the latency margin, and starts a checkpoint or a purge of the log if one is due.
     async fn run_maintenance(&mut self) -> Result<(), Error> {
         self.idle = self.is_idle();
         self.next_maintenance = Instant::now()
             + if self.idle { IDLE_MAINTENANCE_INTERVAL } else { MAINTENANCE_INTERVAL };
         self.update_budget();
         let (group, metrics) = (&self.group, self.group.metrics());
+        group.update_positions(&metrics);
         let others = metrics.membership_config.nodes().filter(|(id, _)| **id != group.id);
         let margin = others.map(|(_, address)| group.network.connections.margin(address)).max();
         group.network.timing.lock().set_margin(margin.unwrap_or_default());

@@ -18,6 +18,7 @@ use tokio::{sync::watch, time::Instant};
 use super::{
     catch_up::CatchUp,
     connection_pool::ConnectionPool,
+    convert, divergence,
     error::{Error, FatalError},
     executor::Jobs,
     followers::Followers,
@@ -104,6 +105,9 @@ impl Group {
         options.seeds.sort();
         let fatal_error = FatalError::default();
         let mut log = Log::open(storage.clone(), fatal_error.clone())?;
+        if log.identity().diverged {
+            return Err(divergence::error(options.number));
+        }
         let machine =
             StateMachine::open(storage.clone(), options.shard.clone(), fatal_error.clone(), jobs)?;
         // An empty replica of the pool waits for its group to be bootstrapped, even on a single server.
@@ -111,7 +115,9 @@ impl Group {
         identity::ensure(&mut log, &storage, seeded).await?;
 
         let (id, config) = (log.identity().node, Arc::new(types::config()));
-        let network = Network::new(log.clone(), &options, connections);
+        let network = Network::new(log.clone(), machine.lineage.clone(), &options, connections);
+        let saved = storage.read_positions().and_then(|bytes| convert::decode(bytes.into()).ok());
+        network.learn_positions(saved);
         let raft = Raft::new(id, config, network.clone(), log.clone(), machine.clone()).await;
         let raft = raft.map_err(|cause| fatal_error.get().unwrap_or(Error::internal(cause)))?;
         let new = !raft.is_initialized().await?;

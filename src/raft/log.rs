@@ -4,7 +4,10 @@ use std::{
     fmt::Debug,
     io,
     ops::{Bound, Range, RangeBounds},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use futures_util::{Stream, TryStreamExt, stream};
@@ -18,7 +21,10 @@ use parking_lot::Mutex;
 use prost::Message;
 
 use super::{
-    convert::{self, pb::Identity},
+    convert::{
+        self,
+        pb::{self, Identity},
+    },
     error::{Error, FatalError},
     types::{Entry, LogId, Types, Vote},
 };
@@ -32,17 +38,36 @@ pub struct Log {
     fatal_error: FatalError,
     identity: Arc<Mutex<Identity>>,
     saving: Arc<tokio::sync::Mutex<()>>,
+    /// Set while this replica leads other voters. It then records a commit before it confirms it, without a sync, so
+    /// that after a crash `divergence.rs` still knows which entries were confirmed.
+    pub records_commits: Arc<AtomicBool>,
 }
 
 impl Log {
     /// The identity is all zeros if none is stored.
     pub fn open(storage: Storage, fatal_error: FatalError) -> Result<Self, Error> {
         let identity = Arc::new(Mutex::new(convert::decode(storage.vote().unwrap_or_default())?));
-        Ok(Self { storage, fatal_error, identity, saving: Arc::default() })
+        Ok(Self {
+            storage,
+            fatal_error,
+            identity,
+            saving: Arc::default(),
+            records_commits: Arc::default(),
+        })
     }
 
     pub fn identity(&self) -> Identity {
         *self.identity.lock()
+    }
+
+    pub fn last(&self) -> Option<LogId> {
+        self.storage.last().map(convert::raft_id)
+    }
+
+    /// Whether the log ends before this entry, or has another one in its place.
+    pub fn lacks(&self, entry: pb::LogId) -> bool {
+        self.storage.last().map(|last| last.index) < Some(entry.index)
+            || self.storage.log_id(entry.index).is_some_and(|own| own.term != entry.term)
     }
 
     /// Changes the identity, and returns once the change is on disk.
@@ -126,7 +151,7 @@ impl RaftLogStorage<Types> for Log {
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
         Ok(LogState {
             last_purged_log_id: self.storage.purged().map(convert::raft_id),
-            last_log_id: self.storage.last().map(convert::raft_id),
+            last_log_id: self.last(),
         })
     }
 
@@ -141,6 +166,9 @@ impl RaftLogStorage<Types> for Log {
 
     async fn save_committed(&mut self, committed: Option<LogId>) -> io::Result<()> {
         self.storage.set_committed(committed.map(convert::stored_id));
+        if self.records_commits.load(Relaxed) {
+            self.storage.try_write_watermark();
+        }
         Ok(())
     }
 

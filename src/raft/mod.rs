@@ -13,6 +13,9 @@
 //! groups, and `reconciler.rs` moves them to the nodes that the catalog names.
 //!
 //! A group that has nothing to replicate becomes *quiet*, and its threads sleep: see `quiet.rs`.
+//!
+//! Raft assumes that a disk never forgets. `rollback.rs` and `divergence.rs` guard against one that is restored from an
+//! old copy.
 
 mod admin;
 mod backup;
@@ -21,6 +24,7 @@ mod catch_up;
 mod clock;
 mod connection_pool;
 mod convert;
+mod divergence;
 mod driver;
 mod error;
 mod executor;
@@ -29,6 +33,7 @@ mod group;
 mod handle;
 mod heartbeat;
 mod identity;
+mod lineage;
 mod log;
 mod membership;
 mod network;
@@ -43,6 +48,7 @@ mod reconciler;
 mod replica;
 mod request_groups;
 mod retention;
+mod rollback;
 mod service;
 mod state_machine;
 mod status;

@@ -10,8 +10,10 @@ use super::{
     connection_pool::{ConnectionPool, Traffic},
     convert::pb::{self, replication_service_client::ReplicationServiceClient},
     followers::Followers,
+    lineage::Lineage,
     log::Log,
     options::ReplicaOptions,
+    rollback::Positions,
     timing::Timing,
     types::NodeId,
     versions::Versions,
@@ -30,20 +32,38 @@ pub struct Network {
     /// term.
     pub confirmed: Arc<Mutex<HashMap<NodeId, (u64, pb::LogId)>>>,
     pub followers: Arc<Mutex<Followers>>,
+    pub lineage: Arc<Mutex<Lineage>>,
+    pub positions: Arc<Mutex<Positions>>,
     pub timing: Arc<Mutex<Timing>>,
     pub versions: Arc<Mutex<Versions>>,
 }
 
 impl Network {
-    pub fn new(log: Log, options: &ReplicaOptions, connections: ConnectionPool) -> Self {
+    pub fn new(
+        log: Log,
+        lineage: Arc<Mutex<Lineage>>,
+        options: &ReplicaOptions,
+        connections: ConnectionPool,
+    ) -> Self {
         let (mut timing, identity) = (Timing::default(), log.identity());
         // The leader from before the restart may still rely on this replica's vote lock.
         if let Some(vote) = identity.vote {
             timing.lock_vote(vote.node, identity.slack_millis);
         }
-        let (timing, (confirmed, versions)) = (Arc::new(Mutex::new(timing)), Default::default());
+        let (timing, (confirmed, positions, versions)) =
+            (Arc::new(Mutex::new(timing)), Default::default());
         let followers = Arc::new(Mutex::new(Followers::new(options.replica_lag_max)));
-        Self { log, shard: options.number, connections, confirmed, followers, timing, versions }
+        Self {
+            log,
+            shard: options.number,
+            connections,
+            confirmed,
+            followers,
+            lineage,
+            positions,
+            timing,
+            versions,
+        }
     }
 
     /// Identifies a replica of this group in a request.

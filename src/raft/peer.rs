@@ -74,6 +74,7 @@ impl RaftNetworkFactory<Types> for Network {
 
 impl Peer {
     fn unreachable(&self, cause: Status) -> RPCError<Types> {
+        self.network.report_if_diverged(self.id, &self.address, &cause);
         Unreachable::new(&self.network.connections.failed(&self.address, cause)).into()
     }
 
@@ -98,16 +99,24 @@ impl Peer {
             self.network.check_may_vote_for(request.vote.leader_id.voted_for)?;
         }
         self.network.timing.lock().postpone_campaign();
+        let own_last = request.last_log_id.map(Into::into);
         let request = pb::ElectRequest {
             recipient: self.recipient(),
             vote: Some(request.vote.into()),
-            last: request.last_log_id.map(Into::into),
+            last: own_last,
             pre_vote,
             handed_over,
+            positions: Some(self.network.positions.lock().to_message()),
+            lineage: self.network.lineage.lock().spans(),
         };
         let call = async |mut client: Client| client.elect(request).await;
         let response = self.network.call(&self.address, CALL_TIMEOUT, call).await?;
         self.network.timing.lock().record_response_without_lock();
+        // A candidate votes for itself, so it must pass the same check as any other voter.
+        self.network.learn_positions(response.positions);
+        if response.granted {
+            self.network.check_nothing_is_lost(own_last).await?;
+        }
         let (vote, last) = (convert::vote(response.vote)?, response.last.map(Into::into));
         Ok(VoteResponse::new(vote, last, response.granted))
     }
@@ -125,6 +134,7 @@ impl Peer {
             confirmed: confirmed.filter(|(term, _)| *term == vote.term).map(|(_, last)| last),
             slack_millis: self.network.timing.lock().margin().as_millis() as u32,
             lagging: !follower.is_some_and(|it| it.can_lead()),
+            ..Default::default()
         }
     }
 
@@ -139,16 +149,21 @@ impl Peer {
             Outcome::HigherVote(vote) => Err(AppendError::HigherVote(vote.into())),
             Outcome::Matched(pb::Matched { last, term }) => {
                 if let Some(last) = last {
-                    let mut confirmed = self.network.confirmed.lock();
-                    confirmed.retain(|_, (then, _)| *then >= term);
-                    let best = confirmed.entry(self.id).or_insert((term, last));
-                    if best.0 == term && best.1.index < last.index {
-                        best.1 = last;
-                    }
+                    self.record_confirmed(term, last);
                 }
                 Ok(last.map(Into::into))
             }
         })
+    }
+
+    /// Raft cannot cope with a follower that loses what it has confirmed, so each later request reminds the follower.
+    fn record_confirmed(&self, term: u64, last: pb::LogId) {
+        let mut confirmed = self.network.confirmed.lock();
+        confirmed.retain(|_, (then, _)| *then >= term);
+        let best = confirmed.entry(self.id).or_insert((term, last));
+        if best.0 == term && best.1.index < last.index {
+            best.1 = last;
+        }
     }
 
     async fn send_heartbeat(
@@ -156,7 +171,8 @@ impl Peer {
         request: AppendEntriesRequest<Types>,
     ) -> Result<AppendResult<Types>, Status> {
         self.check_not_muted()?;
-        let append = Some(self.append_request(request));
+        let positions = Some(self.network.positions.lock().to_message());
+        let append = Some(pb::AppendRequest { positions, ..self.append_request(request) });
         let request = pb::BeatRequest { append, ..Default::default() };
         let response = self.network.connections.send_heartbeat(&self.address, request);
         let response = within(HEARTBEAT_TIMEOUT, response).await?.append;
@@ -177,11 +193,13 @@ impl Peer {
         let _guard = self.network.connections.snapshot_permit().await;
         let export = storage.blocking(|store| store.export()).await.flatten().map_err(failed)?;
         let export = export.ok_or_else(|| Status::internal("there is no checkpoint"))?;
+        let last = convert::raft_id(export.checkpoint().last).into();
         let first = pb::InstallRequest {
             recipient: self.recipient(),
             vote: Some(vote.into()),
-            last: Some(convert::raft_id(export.checkpoint().last).into()),
+            last: Some(last),
             meta: export.checkpoint().meta.clone(),
+            lineage: self.network.lineage.lock().spans(),
             ..Default::default()
         };
         tracing::info!("sending a snapshot to {}", self.address);
@@ -199,7 +217,11 @@ impl Peer {
         let mut client = Client::new(self.network.connections.dial(&self.address)?);
         let requests = stream::iter([first]).chain(ReceiverStream::new(requests));
         let (response, ()) = tokio::try_join!(client.install(requests), send)?;
-        Ok(convert::vote(response.into_inner().vote)?)
+        let answer = convert::vote(response.into_inner().vote)?;
+        if answer == vote {
+            self.record_confirmed(vote.leader_id.term, last);
+        }
+        Ok(answer)
     }
 }
 
@@ -267,7 +289,9 @@ impl NetStreamAppend<Types> for Peer {
             // Raft backs off by delaying the first request, so do not connect before it arrives.
             let Some(first) = input.next().await else { return Ok(stream::empty().boxed()) };
             let (requests, rest) = mpsc::channel(1);
-            let body = stream::iter([this.append_request(first)]).chain(ReceiverStream::new(rest));
+            let lineage = this.network.lineage.lock().spans();
+            let first = pb::AppendRequest { lineage, ..this.append_request(first) };
+            let body = stream::iter([first]).chain(ReceiverStream::new(rest));
             let counts = Arc::new(StreamCounts { sent: 1.into(), answered: 0.into() });
             let answered = counts.clone();
             // `input` holds one of Raft's locks while it waits, so it must be dropped together with the responses. It
@@ -319,7 +343,10 @@ impl NetSnapshot<Types> for Peer {
         tokio::select! {
             closed = cancel => Err(closed.into()),
             vote = self.install(vote, storage) => {
-                vote.map(SnapshotResponse::new).map_err(|cause| Unreachable::new(&cause).into())
+                vote.map(SnapshotResponse::new).map_err(|cause| {
+                    self.network.report_if_diverged(self.id, &self.address, &cause);
+                    Unreachable::new(&cause).into()
+                })
             }
         }
     }

@@ -116,11 +116,15 @@ impl Replication {
         if !vote.committed || !entries.iter().zip(first..).all(|(it, at)| it.log_id.index == at) {
             return Err(Malformed("an append").into());
         }
-        // Read the log's end before the vote. A newer leader's vote is saved before that leader truncates the log, so a
+        let ids = request.previous.into_iter().chain(entries.iter().map(|it| it.log_id.into()));
+        if group.has_diverged_from(vote, &request.lineage, ids) {
+            return Err(group.stop_diverged().await);
+        }
+        // Read the log before the vote. A newer leader's vote is saved before that leader truncates the log, so a
         // truncation is never mistaken for lost data.
-        let last = group.storage.last().map(|last| last.index);
+        let has_lost_entries = request.confirmed.is_some_and(|it| group.log.lacks(it));
         if group.log.identity().vote.is_none_or(|own| own.term <= vote.leader_id.term) {
-            if request.confirmed.map(|confirmed| confirmed.index) > last {
+            if has_lost_entries {
                 return Err(stop_with_new_id(&group).await);
             }
             *group.last_contact.lock() = Some(Instant::now());
@@ -128,6 +132,7 @@ impl Replication {
             group.catch_up.lock().record(committed.map(Into::into), !request.lagging);
             lock_vote(&group, vote.into(), request.slack_millis).await?;
         }
+        group.network.learn_positions(request.positions);
         Ok(AppendEntriesRequest {
             vote,
             prev_log_id: request.previous.map(Into::into),
@@ -201,8 +206,14 @@ impl ReplicationService for Replication {
                 admitted.map_err(|error| Status::unavailable(error.to_string()))?
             }
         };
-        let (cluster, seeds) = (group.cluster_id(), group.options.seeds.clone());
-        Ok(Response::new(pb::HelloResponse { node: group.id, cluster, seeds, version: VERSION }))
+        Ok(Response::new(pb::HelloResponse {
+            node: group.id,
+            cluster: group.cluster_id(),
+            seeds: group.options.seeds.clone(),
+            version: VERSION,
+            last: group.log.last().map(Into::into),
+            lineage: group.machine.lineage.lock().spans(),
+        }))
     }
 
     async fn append(
@@ -264,6 +275,11 @@ impl ReplicationService for Replication {
         let request = request.into_inner();
         let group = self.addressed_group(request.recipient).await?;
         let vote = convert::vote(request.vote)?;
+        if group.conflicts_with(&request.lineage) {
+            return Err(Status::failed_precondition("the candidate's log has diverged"));
+        }
+        group.network.learn_positions(request.positions);
+        group.network.check_nothing_is_lost(request.last).await?;
         // After a leadership transfer, the candidate's term directly follows that of the leader which this replica
         // voted for. Each term has one leader, so that vote identifies who transferred.
         let predecessor = group.log.identity().vote.filter(|own| {
@@ -293,6 +309,7 @@ impl ReplicationService for Replication {
             vote: Some(response.vote.into()),
             last: response.last_log_id.map(Into::into),
             granted: response.vote_granted,
+            positions: Some(group.network.positions.lock().to_message()),
         }))
     }
 
@@ -305,6 +322,13 @@ impl ReplicationService for Replication {
         let group = self.addressed_group(first.recipient).await?;
         let vote = convert::vote(first.vote)?;
         let last = LogId::from(first.last.ok_or(Malformed("a snapshot"))?);
+        // openraft panics on a snapshot that is newer than its sender.
+        if !vote.committed || convert::term_of(last) > vote.leader_id.term {
+            return Err(Malformed("a snapshot").into());
+        }
+        if group.has_diverged_from(vote, &first.lineage, first.last.into_iter()) {
+            return Err(group.stop_diverged().await);
+        }
         let checkpoint = Checkpoint { last: convert::stored_id(last), meta: first.meta };
         let meta = convert::snapshot_meta(checkpoint)?;
         let failed = |error| {

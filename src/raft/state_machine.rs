@@ -32,6 +32,7 @@ use super::{
     convert,
     error::{Error, FatalError},
     executor::Jobs,
+    lineage::Lineage,
     types::{Entry, LogId, Membership, SnapshotMeta, StoredMembership, Term, Types},
 };
 
@@ -60,6 +61,8 @@ pub struct StateMachine {
     pub(super) catalog: watch::Sender<Catalog>,
     /// A copy of the ledger's version, for other threads.
     version: Arc<AtomicU32>,
+    /// Changed only under the shard's lock, but readable without it.
+    pub(super) lineage: Arc<Mutex<Lineage>>,
     jobs: Jobs,
     /// Held from freezing the ledger until its checkpoint is written, so that an older checkpoint never replaces a
     /// newer one.
@@ -92,11 +95,12 @@ impl StateMachine {
         fatal_error: FatalError,
         jobs: Jobs,
     ) -> Result<Self, Error> {
-        let state = State::load(&storage, &options)?;
+        let (state, lineage) = State::load(&storage, &options)?;
         Ok(Self {
             catalog: watch::Sender::new(state.shard.ledger().catalog().clone()),
             version: Arc::new(state.shard.ledger().version().into()),
             state: Arc::new(Mutex::new(state)),
+            lineage: Arc::new(Mutex::new(lineage)),
             clock: Clock::start(),
             changed: Arc::default(),
             checkpointing: Arc::default(),
@@ -183,6 +187,7 @@ impl StateMachine {
             self.follow();
         }
         let mut state = self.state();
+        self.lineage.lock().push(state.applied, &entry);
         match entry.payload {
             EntryPayload::Blank => {}
             EntryPayload::Membership(membership) => {
@@ -204,7 +209,8 @@ impl StateMachine {
     pub(super) async fn freeze(&self) -> Checkpointer {
         let guard = self.checkpointing.clone().lock_owned().await;
         let freeze = |state: &State| {
-            let checkpoint = convert::checkpoint(state.applied?, &state.membership);
+            let checkpoint =
+                convert::checkpoint(state.applied?, &state.membership, &self.lineage.lock());
             Some((checkpoint, state.shard.freeze(), guard))
         };
         let work = self.inspect(freeze).await;
@@ -231,13 +237,16 @@ impl StateMachine {
         };
         self.storage.install(import).await?;
         let options = self.options.clone();
-        let mut loaded = self.storage.blocking(move |store| State::load(store, &options)).await??;
+        let (mut loaded, lineage) =
+            self.storage.blocking(move |store| State::load(store, &options)).await??;
         tracing::info!("installed a snapshot");
         let replace = move |machine: &Self| {
             machine.follow();
             loaded.applied_bytes = machine.state().applied_bytes;
             machine.publish(&loaded);
-            std::mem::replace(&mut *machine.state(), loaded)
+            let mut state = machine.state();
+            *machine.lineage.lock() = lineage;
+            std::mem::replace(&mut *state, loaded)
         };
         let old = self.on_shard_thread(replace).await;
         self.changed.notify_one();
@@ -247,9 +256,12 @@ impl StateMachine {
 }
 
 impl State {
-    fn load(store: &keylane_storage::Store, options: &shard::Options) -> Result<Self, Error> {
-        let (meta, ledger) = match store.read_checkpoint()? {
-            None => (SnapshotMeta::default(), Ledger::new(options.seed)),
+    fn load(
+        store: &keylane_storage::Store,
+        options: &shard::Options,
+    ) -> Result<(Self, Lineage), Error> {
+        let (meta, lineage, ledger) = match store.read_checkpoint()? {
+            None => (SnapshotMeta::default(), Lineage::default(), Ledger::new(options.seed)),
             Some((checkpoint, mut reader)) => {
                 let ledger = Ledger::read(&mut reader, options.seed).map_err(|cause| {
                     cause.downcast().map_or_else(
@@ -257,16 +269,17 @@ impl State {
                         Error::Storage,
                     )
                 })?;
-                (convert::snapshot_meta(checkpoint)?, ledger)
+                (convert::snapshot_meta(checkpoint.clone())?, convert::lineage(checkpoint)?, ledger)
             }
         };
-        Ok(Self {
+        let state = Self {
             shard: Shard::new(options.clone(), ledger),
             applied: meta.last_log_id,
             applied_bytes: 0,
             membership: meta.last_membership,
             leading: None,
-        })
+        };
+        Ok((state, lineage))
     }
 }
 

@@ -15,6 +15,10 @@ pub struct Status {
     pub ready: bool,
     /// At some time since it started, this replica was a voter that had every committed entry.
     pub caught_up: bool,
+    /// Its disk was rolled back, and it has not caught up since.
+    pub rolled_back: bool,
+    /// The number of members that have stopped because they have committed entries which this replica lacks.
+    pub diverged: usize,
     pub disk_full: bool,
     pub leader: Leader,
     pub term: u64,
@@ -61,10 +65,20 @@ impl Status {
             }
             None => Leader::Unknown(NO_MAJORITY),
         };
+        let caught_up = group.catch_up.lock().update(metrics, serving);
+        let (rolled_back, diverged) = {
+            let mut positions = group.network.positions.lock();
+            if caught_up {
+                positions.set_caught_up();
+            }
+            (positions.is_rolled_back(), positions.diverged.len())
+        };
         Self {
             shard: group.options.number,
             ready: serving || matches!(leader, Leader::At(_)),
-            caught_up: group.catch_up.lock().update(metrics, serving),
+            caught_up,
+            rolled_back,
+            diverged,
             disk_full: group.disk_room() == 0,
             leader,
             term: metrics.current_term,

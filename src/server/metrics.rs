@@ -142,6 +142,16 @@ fn record_server(server: &Shared) {
             "Replicas on this node whose shard is idle, and shares the node's heartbeat.",
             pool.iter().chain([&node]).filter(|it| it.quiet).count(),
         ),
+        (
+            "keylane_rolled_back_replicas",
+            "Replicas on this node that were rolled back to an old copy, and have not caught up.",
+            pool.iter().chain([&node]).filter(|it| it.rolled_back).count(),
+        ),
+        (
+            "keylane_diverged_replicas",
+            "Replicas on other nodes that have confirmed changes which the cluster has lost.",
+            pool.iter().chain([&node]).map(|it| it.diverged).sum(),
+        ),
         ("keylane_connections", "Open connections to the APIs.", slots.open()),
         ("keylane_busy_connections", "Of those, the ones that push or work.", slots.busy()),
         ("keylane_max_connections", "The most that may push or work.", slots.limit),

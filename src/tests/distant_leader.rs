@@ -58,7 +58,7 @@ async fn follower_votes_for_no_rival_during_a_distant_leaders_lease_even_through
         let vote = Some(pb::Vote { term: term + 1, node: 2, won: false });
         let ballot = pb::ElectRequest { recipient, vote, pre_vote: true, ..Default::default() };
         eventually("a vote for the rival", async || {
-            follower.elect(ballot).await.ok().filter(|answer| answer.get_ref().granted)
+            follower.elect(ballot.clone()).await.ok().filter(|answer| answer.get_ref().granted)
         })
         .await;
         assert!(Instant::now() > lease_end);

@@ -23,6 +23,7 @@ mod manifest;
 mod offline_reader;
 mod pack;
 pub mod permissions;
+mod positions;
 mod recovery;
 mod scan;
 mod segment_writer;

@@ -85,7 +85,17 @@ impl Store {
 
     /// Writes the watermark, without syncing it. Call this after reporting a flush.
     pub fn write_watermark(&self) {
-        let mut writer = self.0.writer.lock();
+        self.write_watermark_with(&mut self.0.writer.lock());
+    }
+
+    /// Like [`Self::write_watermark`], but does nothing if that would mean waiting for the log's writer.
+    pub fn try_write_watermark(&self) {
+        if let Some(mut writer) = self.0.writer.try_lock() {
+            self.write_watermark_with(&mut writer);
+        }
+    }
+
+    fn write_watermark_with(&self, writer: &mut Writer) {
         let watermark = self.state().watermark();
         if watermark != writer.watermark && watermark.write(&self.0.watermark).is_ok() {
             (writer.watermark, writer.watermark_is_synced) = (watermark, false);

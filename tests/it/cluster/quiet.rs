@@ -181,12 +181,12 @@ async fn no_replica_of_a_quiet_shard_votes_for_a_rival() {
             vote: Some(internal::Vote { term: 1000, node: 1, won: false }),
             last: Some(internal::LogId { term: 999, index: 999 }),
             pre_vote: true,
-            handed_over: false,
+            ..Default::default()
         };
         eventually("a refusal", async || {
             await_quiet(&cluster.nodes).await;
             sleep(Duration::from_millis(1500)).await;
-            let refusal = replica.elect(ballot).await.err();
+            let refusal = replica.elect(ballot.clone()).await.err();
             refusal.filter(|it| it.message().contains("still backs its leader"))
         })
         .await;
