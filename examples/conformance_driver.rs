@@ -1,7 +1,7 @@
 //! The Rust SDK's driver for the conformance suite. `clients/conformance/README.md` has its protocol.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::{BTreeMap, HashMap, HashSet},
     sync::{
         Arc, Mutex,
         atomic::{AtomicU64, Ordering},
@@ -43,9 +43,17 @@ enum Command {
     CancelTimer { key: String, name: String },
     Close,
     Work,
+    WorkBatches(Batches),
     Finish(Finish),
     Drain,
     Pending,
+}
+
+#[derive(Deserialize)]
+struct Batches {
+    max_events: usize,
+    per_key: bool,
+    fails_alone: bool,
 }
 
 #[derive(Deserialize)]
@@ -170,6 +178,10 @@ async fn main() -> Result<(), BoxError> {
         client.producer(&options.queue).delivery_timeout(timeout).build()
     };
     let (mut producer, stop, calls) = (None, Stop::new(), Arc::new(Calls::default()));
+    let new_worker = || {
+        let worker = client.worker(&options.queue).name(&options.name);
+        worker.concurrency(options.concurrency).stop_with(stop.clone())
+    };
     let mut lines = BufReader::new(tokio::io::stdin()).lines();
     while let Some(line) = lines.next_line().await? {
         match serde_json::from_str(&line)? {
@@ -184,13 +196,20 @@ async fn main() -> Result<(), BoxError> {
                 });
             }
             Command::Work => {
-                let worker = client.worker(&options.queue).name(&options.name);
-                let worker = worker.concurrency(options.concurrency).stop_with(stop.clone());
                 let calls = calls.clone();
-                tokio::spawn(async move {
-                    let result = worker.run(move |event| handle(calls.clone(), event)).await;
-                    report("stopped", json!({"error": result.err().map(kind)}));
-                });
+                tokio::spawn(report_stop(new_worker().run(move |event| {
+                    let calls = calls.clone();
+                    async move { handle(&calls, &event).await }
+                })));
+            }
+            Command::WorkBatches(Batches { max_events, per_key, fails_alone }) => {
+                let calls = calls.clone();
+                let handler = move |events| handle_batch(calls.clone(), events, fails_alone);
+                if per_key {
+                    tokio::spawn(report_stop(new_worker().run_per_key(max_events, handler)));
+                } else {
+                    tokio::spawn(report_stop(new_worker().run_batches(max_events, handler)));
+                }
             }
             Command::Finish(finish) => {
                 if let Some(call) = calls.waiting.lock().unwrap().remove(&finish.call) {
@@ -257,7 +276,35 @@ async fn cancel_timer(producer: &Producer, key: &str, name: &str) {
     report("cancelled", json!({"key": key, "name": name, "cancelled": cancelled, "error": error}));
 }
 
-async fn handle(calls: Arc<Calls>, event: Delivery) -> Result<(), Failure> {
+async fn report_stop(running: impl Future<Output = Result<(), Error>>) {
+    let error = running.await.err().map(kind);
+    report("stopped", json!({"error": error}));
+}
+
+async fn handle_batch(
+    calls: Arc<Calls>,
+    events: Vec<Delivery>,
+    fails_alone: bool,
+) -> Result<(), Failure> {
+    let payloads: Vec<_> = events.iter().map(|it| String::from_utf8_lossy(it.payload())).collect();
+    report("batch", json!({"payloads": payloads}));
+    let mut failed_keys = HashSet::new();
+    for event in &events {
+        if failed_keys.contains(event.key()) {
+            continue;
+        }
+        match handle(&calls, event).await {
+            Err(failure) if fails_alone => {
+                event.fail(failure);
+                failed_keys.insert(event.key());
+            }
+            result => result?,
+        }
+    }
+    Ok(())
+}
+
+async fn handle(calls: &Calls, event: &Delivery) -> Result<(), Failure> {
     let call = calls.count.fetch_add(1, Ordering::Relaxed) + 1;
     let (sender, mut finished) = oneshot::channel();
     calls.waiting.lock().unwrap().insert(call, sender);
@@ -290,7 +337,7 @@ async fn handle(calls: Arc<Calls>, event: Delivery) -> Result<(), Failure> {
         event.cancel_timer(name)?;
     }
     for (index, emitted) in finish.emit.into_iter().enumerate() {
-        if let Err(error) = emitted.emit_from(&event) {
+        if let Err(error) = emitted.emit_from(event) {
             report("refused", json!({"call": call, "index": index, "error": kind(error)}));
         }
     }

@@ -44,6 +44,16 @@ class Loses(Driver):
             super().send(command)
 
 
+class BlamesTheFirst(Driver):
+    """Counts the failure of a batch against its first event."""
+
+    def handle_batch(self, events: list[keylane.Delivery], fails_alone: bool) -> None:
+        try:
+            super().handle_batch(events, fails_alone)
+        except RuntimeError as error:
+            events[0].fail(str(error))
+
+
 class AcksFailures(Driver):
     """Acks an event whose handler failed."""
 

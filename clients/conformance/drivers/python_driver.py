@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable
 from datetime import datetime, timezone
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from opentelemetry import context, propagate, trace
@@ -93,14 +93,22 @@ class Driver(keylane.Interceptor):
     def close(self, _: Fields) -> None:
         self.in_background("closed", self.producer.close)
 
-    def work(self, _: Fields) -> None:
-        worker = self.client.worker(
+    @cached_property
+    def worker(self) -> keylane.Worker:
+        return self.client.worker(
             self.options["queue"],
             name=self.options["name"],
             concurrency=self.options["concurrency"],
             stop=self.stop,
         )
-        self.in_background("stopped", lambda: worker.run(self.handle))
+
+    def work(self, _: Fields) -> None:
+        self.in_background("stopped", lambda: self.worker.run(self.handle))
+
+    def work_batches(self, command: Fields) -> None:
+        run = self.worker.run_per_key if command["per_key"] else self.worker.run_batches
+        handler = partial(self.handle_batch, fails_alone=command["fails_alone"])
+        self.in_background("stopped", lambda: run(command["max_events"], handler))
 
     def finish(self, command: Fields) -> None:
         if commands := self.waiting.pop(command["call"], None):
@@ -121,6 +129,19 @@ class Driver(keylane.Interceptor):
                 self.report(report, count=0, error=error.kind.value)
 
         threading.Thread(target=run).start()
+
+    def handle_batch(self, events: list[keylane.Delivery], fails_alone: bool) -> None:
+        self.report("batch", payloads=[event.text() for event in events])
+        failed_keys = set()
+        for event in events:
+            try:
+                if event.key not in failed_keys:
+                    self.handle(event)
+            except Exception as error:
+                if not fails_alone:
+                    raise
+                event.fail(error if isinstance(error, keylane.Failure) else str(error))
+                failed_keys.add(event.key)
 
     def handle(self, event: keylane.Delivery) -> None:
         call = next(self.call_numbers)

@@ -101,6 +101,13 @@ class Driver:
         self.command("work")
         return self
 
+    def work_batches(self, max_events, on_call=Call.finish, per_key=False, fails_alone=False):
+        """Like `work`, with a batch handler that makes a call for each of its events in turn."""
+        self._on_call = on_call
+        options = {"max_events": max_events, "per_key": per_key, "fails_alone": fails_alone}
+        self.command("work_batches", **options)
+        return self
+
     def finish_all(self, finish=Call.finish):
         """Finishes the running handler calls and all later ones, by default with an ack."""
         self._on_call = finish

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+import test_batches
 import test_emit
 import test_handover
 import test_producer
@@ -21,11 +22,17 @@ cut_off = partial(
     fault="closed",
 )
 resending = test_emit.test_an_ack_that_was_sent_is_repeated_only_as_it_was
+blaming = partial(
+    test_batches.test_only_the_event_that_fails_its_batches_is_exhausted,
+    outcome="error",
+    per_key=True,
+)
 CASES = {
     "Reorders": (producing, "the stored events differ"),
     "Repeats": (producing, "the stored events differ"),
     "Loses": (producing, "the stored events differ"),
     "AcksFailures": (nacking, "the acked events differ"),
+    "BlamesTheFirst": (blaming, "the states differ"),
     "AcksEarly": (joining, "two handlers overlap"),
     "HidesLosses": (cut_off, "two handlers overlap"),
     "EmitsTwice": (resending, "the emitted events differ"),
