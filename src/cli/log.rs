@@ -36,8 +36,9 @@ impl Log {
                 }
             }
         })?;
-        let filter =
-            EnvFilter::try_from_env("KEYLANE_LOG").unwrap_or_else(|_| "keylane=warn".into());
+        // The commands report failed handlers and unconfirmed events themselves.
+        let default = |_| "keylane=warn,keylane::program=off".into();
+        let filter = EnvFilter::try_from_env("KEYLANE_LOG").unwrap_or_else(default);
         let writer = Self(sender.clone());
         tracing_subscriber::fmt()
             .with_env_filter(filter)

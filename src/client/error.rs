@@ -146,6 +146,14 @@ impl Error {
             .and_then(|info| ErrorCode::from_str_name(&format!("ERROR_CODE_{}", info.reason)));
         let error = match code {
             Some(code) => Self::new(kind_of(code), status.message()),
+            None if status.code() == Code::Unimplemented => Self::new(
+                ErrorKind::Other,
+                format!(
+                    "{address} does not know this call ({}): check that this is Keylane's API port (7420 by \
+                     default), and that the server is recent enough",
+                    status.message()
+                ),
+            ),
             None => Self::new(
                 guess_kind(status.code()),
                 format!("{address} answered {:?}: {}", status.code(), status.message()),

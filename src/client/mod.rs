@@ -11,6 +11,7 @@ mod error;
 mod event;
 mod headers;
 mod locator;
+mod log;
 mod producer;
 mod stream_limit;
 mod timer;

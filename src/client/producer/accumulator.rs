@@ -344,6 +344,10 @@ impl Accumulator {
         }
     }
 
+    pub fn has_unconfirmed(&self) -> bool {
+        !lock(&self.state).incomplete.is_empty()
+    }
+
     /// The background task has ended.
     pub fn finish(&self) {
         self.observer.iter().for_each(|observer| observer.closed());

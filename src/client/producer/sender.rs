@@ -15,8 +15,11 @@ use super::{
 };
 use crate::{
     Client, Error, ErrorKind,
-    client::{backoff::Backoff, locator::Locator, timer::Timer},
+    client::{backoff::Backoff, locator::Locator, log, timer::Timer},
 };
+
+/// An outage that is shorter than this is not logged. Growing a queue causes one, and so does moving a leader.
+const BRIEF_OUTAGE: Duration = Duration::from_secs(1);
 
 pub(super) struct Sender {
     accumulator: Arc<Accumulator>,
@@ -81,6 +84,13 @@ impl Sender {
 impl Drop for Sender {
     fn drop(&mut self) {
         self.accumulator.close();
+        if self.accumulator.has_unconfirmed() {
+            let advice = "await `Producer::close` before the program ends";
+            let message = format_args!(
+                "the producer has ended with unconfirmed events, which may be lost: {advice}"
+            );
+            log::warn_program(&self.accumulator.options.queue, message);
+        }
         let error = Error::new(ErrorKind::Closed, "the producer's runtime has shut down");
         for queue in self.queues.iter_mut().map(Mutex::get_mut) {
             queue.on_stream_end(true);
@@ -98,7 +108,7 @@ async fn run_shard(
     queue: &mut SendQueue,
     stream: &mut PushStream,
 ) {
-    let (mut warned, mut timer) = (false, Timer::default());
+    let (mut failing_since, mut warned, mut timer) = (None, false, Timer::default());
     loop {
         let (now, is_resharding) = (Instant::now(), accumulator.new_shard_count().is_some());
         if queue.expire(now) {
@@ -132,7 +142,7 @@ async fn run_shard(
         };
         let result = update.and_then(|update| match update {
             Update::Response(response) => {
-                warned = false;
+                (failing_since, warned) = (None, false);
                 queue.on_response(response, Instant::now()).inspect_err(|_| stream.abort())
             }
             Update::Located { shard_count, moved } => {
@@ -145,9 +155,12 @@ async fn run_shard(
         });
         if let Err(error) = result {
             queue.on_stream_error(&error);
-            if error.is_outage() && !is_empty && !std::mem::replace(&mut warned, true) {
+            let has_lasted = error.is_outage()
+                && !is_empty
+                && failing_since.get_or_insert_with(Instant::now).elapsed() >= BRIEF_OUTAGE;
+            if has_lasted && !std::mem::replace(&mut warned, true) {
                 let queue = &accumulator.options.queue;
-                tracing::warn!(queue, "cannot push, and will try again: {error}");
+                log::warn(queue, format_args!("cannot push, and will try again: {error}"));
             }
         }
     }

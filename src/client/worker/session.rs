@@ -27,7 +27,7 @@ use crate::{
         bidi_stream::BidiStream,
         connection::Connection,
         locator::Locator,
-        random_id,
+        log, random_id,
         stream_limit::{ASSUMED_BYTES, StreamLimit},
         timer::Timer,
     },
@@ -197,7 +197,10 @@ impl Session {
             }
         }
         if self.logged.replace(error.kind()) != Some(error.kind()) {
-            tracing::warn!(queue = self.hello.queue, "cannot work, and will keep trying: {error}");
+            log::warn(
+                &self.hello.queue,
+                format_args!("cannot work, and will keep trying: {error}"),
+            );
         }
         self.backoff.after(error)
     }
@@ -406,7 +409,8 @@ impl Session {
                     async one is cancelled now, but a thread may overlap with the key's next worker"
                     .into(),
             };
-            tracing::warn!(queue = self.hello.queue, leases, key = example.key, "{message}");
+            let key = &example.key;
+            log::warn(&self.hello.queue, format_args!("{message} leases={leases} key={key:?}"));
         }
         is_stalled
     }

@@ -12,17 +12,22 @@ use tokio::{runtime::Handle, sync::Notify, time::Instant};
 
 use super::{
     Delivery, Failure,
+    failure::Action,
     inbox::{BatchSize, Call, Inbox},
     interrupt::Interrupt,
 };
-use crate::client::{lock, producer::HandlerSends};
+use crate::client::{lock, log, producer::HandlerSends};
 
 /// A fast handler stays on one key for this long before it moves to the next. The key's events are
 /// adjacent in memory, and one ack covers them all.
 const TIME_SLICE: Duration = Duration::from_micros(100);
+/// A worker logs at most one failure of its handler in this time. The server's history has them all.
+const FAILURE_LOG_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Shared {
+    queue: String,
+    failure_logged: Mutex<Option<Instant>>,
     inbox: Mutex<Inbox>,
     /// Wakes one idle handler, which wakes another if more leases are ready. The one that ran last is
     /// preferred, because its memory is still in the CPU cache.
@@ -35,11 +40,26 @@ pub(super) struct Shared {
 
 impl Shared {
     pub fn new(queue: &str) -> Arc<Self> {
-        Arc::new(Self { inbox: Mutex::new(Inbox::new(queue)), ..Self::default() })
+        Arc::new(Self {
+            queue: queue.into(),
+            inbox: Mutex::new(Inbox::new(queue)),
+            ..Self::default()
+        })
     }
 
     pub fn inbox(&self) -> MutexGuard<'_, Inbox> {
         lock(&self.inbox)
+    }
+
+    #[cold]
+    fn log_failure(&self, Failure { action, reason, .. }: &Failure, now: Instant) {
+        let mut logged = lock(&self.failure_logged);
+        let is_due = logged.is_none_or(|at| at + FAILURE_LOG_INTERVAL <= now);
+        if is_due && !matches!(action, Action::Postpone(_)) {
+            *logged = Some(now);
+            drop(logged);
+            log::warn_program(&self.queue, format_args!("the handler failed: {reason:?}"));
+        }
     }
 }
 
@@ -86,6 +106,9 @@ impl Slot {
     /// event is ready.
     pub fn next_call(&mut self, result: &Result<(), Failure>, now: Instant) -> bool {
         let was_busy = !self.call.is_empty();
+        if let (true, Err(failure)) = (was_busy, result) {
+            self.shared.log_failure(failure, now);
+        }
         let same_key = was_busy && self.size.keys == 1 && now < self.slice_start + TIME_SLICE;
         if !same_key {
             self.slice_start = now;

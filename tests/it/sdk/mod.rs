@@ -22,6 +22,7 @@ mod tenants;
 mod threads;
 mod timers;
 mod trace;
+mod warnings;
 mod worker;
 
 use std::time::Duration;
