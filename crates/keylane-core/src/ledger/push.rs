@@ -313,6 +313,7 @@ impl Queue {
             self.dead.insert(DeadLetter { key, slot, priority, attempts: 0, reason, died: now });
         } else if let Some(timer) = timer {
             self.check_key(event.key, now)?;
+            self.check_timers_of_tenant(event.key, timer.name)?;
             self.set_timer(event.key, event.size, timer, id, now, touched);
         } else if !self.settings.fan_out_of(event.kind).is_empty() {
             self.check_key(event.key, now)?;
@@ -354,6 +355,20 @@ impl Queue {
     /// Checks that a key accepts an event that does not join its lane.
     fn check_key(&self, key: &str, now: Time) -> Result<(), NotStored> {
         self.lanes.find(Key::Named(key)).map_or(Ok(()), |lane| check_ban(&self.lanes[lane], now))
+    }
+
+    /// Checks that a key's tenant may have one more timer. Its timers are counted apart from its events, so that they
+    /// never keep out the event whose handler would cancel them.
+    fn check_timers_of_tenant(&self, key: &str, name: &str) -> Result<(), NotStored> {
+        let tenant = crate::routing::tenant(key);
+        let limit = self.tenant_settings(self.lanes.tenants().find(tenant)).max_pending;
+        let is_full =
+            |limit| self.timers.count() >= limit && self.timers.count_of_tenant(tenant) >= limit;
+        let replaces = || !name.is_empty() && self.timers.has_named(key, name);
+        match !key.is_empty() && limit.is_some_and(is_full) && !replaces() {
+            true => Err(NotStored::TenantFull),
+            false => Ok(()),
+        }
     }
 
     /// Checks that a lane and its tenant accept one more event of this size.

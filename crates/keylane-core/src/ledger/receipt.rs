@@ -54,7 +54,7 @@ impl NotStored {
             ),
             Self::TenantFull => Refusal::new(
                 Code::KeyFull,
-                "the key's tenant is full: wait for its workers, or raise max_pending_per_tenant or the tenant's own max_pending",
+                "the key's tenant is full: wait for its workers or its timers, or raise max_pending_per_tenant or the tenant's own max_pending",
             ),
             Self::TooLarge => Refusal::invalid(
                 "the event alone is over max_bytes or max_bytes_per_key: raise them",

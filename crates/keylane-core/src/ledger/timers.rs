@@ -2,6 +2,7 @@
 //!
 //! A timer takes 80 bytes, in two sorted lists. That includes its key and name if they have 24 bytes together.
 
+use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
 use compact_str::CompactString;
@@ -9,6 +10,10 @@ use foldhash::quality::FixedState;
 
 use super::sorted_chunks::{Sorted, SortedChunks};
 use super::{EventId, Slot, Time};
+use crate::routing;
+
+/// A plain key with fewer timers than this has no counter, so that millions of such keys cost nothing.
+const MANY_TIMERS: u64 = 16;
 
 #[derive(Clone, Debug)]
 pub struct Timer {
@@ -72,6 +77,9 @@ pub type TimerCursor = (u64, EventId);
 pub struct Timers {
     by_key: SortedChunks<Timer>,
     by_due: SortedChunks<DueEntry>,
+    /// How many timers each tenant's keys with a prefix have, and how many each plain key has if they are many.
+    of_prefix: BTreeMap<CompactString, u64>,
+    of_plain_key: BTreeMap<CompactString, u64>,
     hasher: FixedState,
     count: u64,
     bytes: u64,
@@ -93,7 +101,9 @@ impl Timers {
     }
 
     pub(super) fn memory(&self) -> u64 {
-        100 * self.count + self.heap_bytes
+        100 * self.count
+            + self.heap_bytes
+            + 64 * (self.of_prefix.len() + self.of_plain_key.len()) as u64
     }
 
     pub fn next_due(&self) -> Option<Time> {
@@ -129,6 +139,33 @@ impl Timers {
         self.of_key(key, TimerCursor::default()).next().is_some()
     }
 
+    pub(super) fn count_of_tenant(&self, tenant: &str) -> u64 {
+        self.of_prefix.get(tenant).unwrap_or(&0) + self.count_of_plain_key(tenant)
+    }
+
+    fn count_of_plain_key(&self, key: &str) -> u64 {
+        let few = || self.of_key(key, TimerCursor::default()).count() as u64;
+        self.of_plain_key.get(key).copied().unwrap_or_else(few)
+    }
+
+    /// Updates the counter of a key's tenant, after the key has got a timer or lost one.
+    fn recount(&mut self, key: &str, change: i64) {
+        let tenant = routing::tenant(key);
+        let is_plain = tenant.len() == key.len();
+        let count = match if is_plain { &self.of_plain_key } else { &self.of_prefix }.get(tenant) {
+            Some(count) => count.saturating_add_signed(change),
+            None if change < 0 => return,
+            None if is_plain => self.count_of_plain_key(key),
+            None => 1,
+        };
+        let (counters, fewest) =
+            if is_plain { (&mut self.of_plain_key, MANY_TIMERS) } else { (&mut self.of_prefix, 1) };
+        match count >= fewest {
+            true => counters.insert(tenant.into(), count),
+            false => counters.remove(tenant),
+        };
+    }
+
     pub(super) fn insert(&mut self, key: &str, name: &str, slot: Slot) {
         let mut text = CompactString::with_capacity(key.len() + name.len());
         text.extend([key, name]);
@@ -139,6 +176,7 @@ impl Timers {
         self.heap_bytes += timer.heap_bytes();
         self.by_due.insert(timer.due_entry());
         self.by_key.insert(timer);
+        self.recount(key, 1);
     }
 
     pub(super) fn remove(&mut self, key: &str, name: &str, id: EventId) -> Option<Slot> {
@@ -191,6 +229,7 @@ impl Timers {
         self.count -= 1;
         self.bytes -= u64::from(timer.slot.size());
         self.heap_bytes -= timer.heap_bytes();
+        self.recount(timer.key(), -1);
         Some(timer.slot)
     }
 

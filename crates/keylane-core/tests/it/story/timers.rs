@@ -181,6 +181,28 @@ fn timers_count_toward_the_queues_limits_and_obey_a_ban() {
 }
 
 #[test]
+fn tenant_cannot_fill_the_queue_with_timers() {
+    for keys in [["a", "a"], ["{a}1", "{a}2"], ["a", "{a}1"]] {
+        let mut rig = Rig::new("max_pending_per_tenant=40");
+        let refused = |rig: &mut Rig, key: &str, name: &str| {
+            rig.try_push(&[timer(&format!("{key}:x"), name, secs(9))], None).unwrap().not_stored
+        };
+        for number in 0..40 {
+            set(&mut rig, &format!("{}:x", keys[number % 2]), &format!("t{number}"), secs(9));
+        }
+        rig.restart();
+        assert_eq!(refused(&mut rig, keys[1], ""), [(0, NotStored::TenantFull)]);
+        assert_eq!(refused(&mut rig, keys[0], "t0"), [], "it replaces one");
+        assert_eq!(refused(&mut rig, "{b}1", ""), []);
+        assert_eq!(rig.try_push(&[event("a:now")], None).unwrap().not_stored, []);
+
+        keys.iter().for_each(|key| _ = rig.on_key(key, KeyCommand::Purge));
+        (0..40).for_each(|_| assert_eq!(refused(&mut rig, keys[0], ""), []));
+        assert_eq!(refused(&mut rig, keys[0], ""), [(0, NotStored::TenantFull)]);
+    }
+}
+
+#[test]
 fn purges_remove_timers() {
     let mut rig = Rig::new("");
     for text in ["a:1", "a:2", "b:1"] {
