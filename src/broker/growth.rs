@@ -10,7 +10,7 @@ use keylane_core::{
     balancer::{SplitReport, SplitStage},
     catalog::{Catalog, CatalogChange, Growth, Layout, Stage},
 };
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 
 use super::{Broker, CATALOG_TIMEOUT, targets};
 use crate::{
@@ -39,13 +39,6 @@ impl Broker {
         self.shards()
             .change_catalog(CatalogChange::BeginGrowth { name: name.into(), added, goal })
             .await?;
-        // This node's copy of the catalog follows a moment later, and the caller's next call must see the growth.
-        let mut copy = self.shards().catalog_changes();
-        let has_goal = |it: &Catalog| match it.growths.get(name) {
-            Some(growth) => growth.goal >= goal,
-            None => it.shards_of(name).len() >= goal as usize,
-        };
-        _ = timeout(CATALOG_TIMEOUT, copy.wait_for(has_goal)).await;
         Ok(())
     }
 

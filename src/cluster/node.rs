@@ -189,9 +189,12 @@ impl Shards {
         self.handle.inspect(|view| Ok(view.ledger.catalog().clone())).await
     }
 
-    /// Fails unless this node is the controller.
+    /// Returns once this node's copy has the change too. Fails unless this node is the controller.
     pub async fn change_catalog(&self, change: CatalogChange) -> Result<u64, Refusal> {
-        self.handle.call(|reply| Request::ChangeCatalog(change, reply)).await
+        let answer = self.handle.call(|reply| Request::ChangeCatalog(change, reply)).await?;
+        // The copy is replaced just after that answer, and before the shard takes another request.
+        _ = self.current_catalog().await;
+        Ok(answer)
     }
 
     /// The status of shard 0.
