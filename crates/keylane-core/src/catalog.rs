@@ -13,8 +13,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ledger::{Code, Refusal};
-
 /// For each shard, the addresses of the nodes that should hold it, with the intended leader first. The lists are
 /// empty on a single server.
 pub type Plan = BTreeMap<u32, Vec<String>>;
@@ -111,15 +109,6 @@ pub enum CatalogError {
     Superseded,
     #[error("a queue needs at least one shard")]
     NoShards,
-}
-
-impl From<CatalogError> for Refusal {
-    fn from(error: CatalogError) -> Self {
-        match error {
-            CatalogError::Superseded => Self::new(Code::Unavailable, error.to_string()),
-            CatalogError::NoShards => Self::invalid(error.to_string()),
-        }
-    }
 }
 
 impl Pool {

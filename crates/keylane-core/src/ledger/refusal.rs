@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::catalog::CatalogError;
 use crate::limits::SHARDS;
 
 /// Mirrors `ErrorCode` in `error.proto`, which describes each code.
@@ -100,5 +101,14 @@ impl Refusal {
             "there is no queue {name:?}: see `keylane queue list`, or make it with `keylane queue create`"
         );
         Self::new(Code::QueueNotFound, message)
+    }
+}
+
+impl From<CatalogError> for Refusal {
+    fn from(error: CatalogError) -> Self {
+        match error {
+            CatalogError::Superseded => Self::new(Code::Unavailable, error.to_string()),
+            CatalogError::NoShards => Self::invalid(error.to_string()),
+        }
     }
 }
