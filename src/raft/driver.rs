@@ -154,6 +154,8 @@ impl Driver {
         let (group, metrics) = (&self.group, self.metrics.borrow_and_update());
         metrics.running_state.clone()?;
         group.followers.lock().observe(&metrics);
+        let unsent = group.followers.lock().first_needed().unwrap_or(u64::MAX);
+        group.storage.set_first_needed(unsent.min(metrics.last_applied.next_index()));
 
         let (now, clock) = (Instant::now(), group.machine.clock);
         let (alone, leader_in) = (is_alone(&metrics), leader_term(&metrics));

@@ -20,6 +20,8 @@ pub(super) struct State {
     /// The newest entries. The last `unwritten` of them are not on the disk yet.
     tail: VecDeque<Entry>,
     tail_bytes: usize,
+    /// No reader is expected to ask for the entries before this index.
+    pub first_needed: u64,
     unwritten: usize,
     pub unwritten_bytes: usize,
     pub last: Option<LogId>,
@@ -114,11 +116,14 @@ impl State {
         Watermark { synced: self.synced(), committed: next_index(self.committed) }
     }
 
-    /// Marks `entries` as durable, and keeps at most `keep` bytes of durable entries in memory.
+    /// Marks `entries` as durable. Of the durable entries, it keeps those that are needed, up to `keep` bytes.
     pub fn written(&mut self, entries: &[Entry], keep: usize) {
         self.unwritten -= entries.len();
         self.unwritten_bytes -= entries.iter().map(Entry::size).sum::<usize>();
-        while self.tail.len() > self.unwritten && self.tail_bytes - self.unwritten_bytes > keep {
+        while self.tail.len() > self.unwritten
+            && (self.tail_bytes - self.unwritten_bytes > keep
+                || self.tail[0].id.index < self.first_needed)
+        {
             self.tail_bytes -= self.tail.pop_front().map_or(0, |entry| entry.size());
         }
     }

@@ -23,7 +23,7 @@ pub struct Options {
     /// The size at which the log starts a new segment. The reserve, the packs and the distance between checkpoints
     /// are all sized from it. It is reduced on a small disk.
     pub segment_bytes: u64,
-    /// How much of the written log stays in memory, for applying and replicating.
+    /// The most of the written log that stays in memory, for applying and replicating.
     pub tail_bytes: usize,
     /// Seeds the header checksums of a new store. Producers must not know it.
     pub salt: u32,
@@ -93,6 +93,11 @@ impl Store {
 
     pub fn set_committed(&self, committed: Option<LogId>) {
         self.state().committed = committed;
+    }
+
+    /// Lets the entries before `index` leave memory at the next flush. They can still be read from the disk.
+    pub fn set_first_needed(&self, index: u64) {
+        self.state().first_needed = index;
     }
 
     /// Why the store has stopped, if it has.
