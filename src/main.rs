@@ -10,9 +10,5 @@ mod offline;
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
-    // When a queue grows, one shard's thread frees what another's needs. So a thread must give up the pages that it
-    // has partly freed, and buffers must not outlast their use by seconds.
-    mimalloc::option_set(mimalloc::sys::mi_option_page_max_reclaim, 32);
-    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 100);
     cli::main()
 }

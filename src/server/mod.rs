@@ -40,6 +40,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use keylane_core::limits;
 use tokio::{net::TcpListener, sync::mpsc};
+use tokio_stream::{Stream, StreamExt, wrappers::WatchStream};
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
@@ -200,6 +201,12 @@ impl Server {
     /// Where metrics, health routes and the web page are served, if they are.
     pub fn http_address(&self) -> Option<SocketAddr> {
         self.http_address
+    }
+
+    /// Says whether any queue is getting more shards, now and after each change.
+    pub fn growing(&self) -> impl Stream<Item = bool> + use<> {
+        let catalog = WatchStream::new(self.shared.broker.shards().catalog_changes());
+        catalog.map(|catalog| !catalog.growths.is_empty())
     }
 
     /// Serves until `shutdown`, then stops. Ends early, with an error, if the disk fails.

@@ -1,5 +1,6 @@
 //! `keylane serve`: sets up the process (limits, logging and signals), and runs a [`Server`] in it.
 
+mod allocator;
 mod config_file;
 mod flags;
 mod logging;
@@ -27,10 +28,11 @@ pub fn run(flags: Flags) -> Result<()> {
     let flags = config_file::apply(flags).map_err(|cause| Exit::Invalid.error(cause))?;
     // sled, which stores the history, offers no other way to make its files private.
     umask(Mode::RWXG | Mode::RWXO);
+    allocator::configure();
     let runtime = runtime()?;
     let traces = runtime.block_on(async { logging::start(&flags) })?;
     raise_file_limit();
-    runtime.spawn(return_free_memory());
+    runtime.spawn(allocator::return_free_memory());
     let result = runtime.block_on(serve(flags.into_config()));
     // Export the remaining spans, and wait briefly for the collector to accept them.
     let _ = traces.map(|traces| traces.shutdown_with_timeout(Duration::from_secs(2)));
@@ -65,20 +67,12 @@ async fn serve(config: Config) -> Result<()> {
         server = Server::start(config) => server?,
         () = stop_signal() => return Ok(()),
     };
+    tokio::spawn(allocator::be_frugal_while(server.growing()));
     tracing::info!(version = env!("CARGO_PKG_VERSION"), data = %data.display(), "serving");
     let http = server.http_address().map(|http| format!(" (http on {http})")).unwrap_or_default();
     // Keep serving even if standard output is closed.
     let _ = output::line(format_args!("keylane is listening on {}{http}", server.address()));
     Ok(server.run_until(stop_signal()).await?)
-}
-
-/// mimalloc returns free memory to the system only while it is allocating. Without this task, a
-/// server that goes idle after a large backlog would keep all of that memory.
-async fn return_free_memory() {
-    loop {
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        mimalloc::collect(false);
-    }
 }
 
 /// Raises the limit on open files. The usual 1,024 is fewer than a server's connections.

@@ -3,9 +3,8 @@
 use std::time::Duration;
 
 use super::fence::Fence;
-use super::lane_state::Place;
+use super::lane_state::{Place, UnloggedWait};
 use super::lease::{Lease, Purpose};
-use super::place::UnloggedWait;
 use super::{ActiveBalancer, Effect, Note, Token, Worker, WorkerStatus};
 use crate::ledger::{
     EventRef, HANDOVER_VERSION, Handover, HolderChange, LaneChange, LaneId, LanePosition,

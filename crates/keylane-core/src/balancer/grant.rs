@@ -5,10 +5,9 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::end_lease::EndReason;
-use super::lane_state::{Place, Transit};
+use super::lane_state::{Place, Transit, UnloggedWait};
 use super::lease::{Class, Lease, Purpose, RunEvents};
 use super::limits::{is_limited, is_paced};
-use super::place::UnloggedWait;
 use super::rescan::SLICE;
 use super::{ActiveBalancer, Effect, Note, Run, Token, Worker, WorkerId};
 use crate::ledger::{Claim, LaneChange, LaneId, LanePosition, Mark, OnLoss, TenantId};

@@ -5,7 +5,7 @@
 use std::ops::{Index, IndexMut};
 
 use super::WorkerId;
-use crate::ledger::{LaneId, PRIORITIES, Time};
+use crate::ledger::{EventRef, LANES_PER_PAGE as PAGE, LaneId, PRIORITIES, Time};
 
 /// The scheduling state of a lane, which decides the list that it is in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,6 +51,14 @@ pub(super) enum Transit {
     Arrived,
 }
 
+/// A wait that is not logged, and so ends with this leader.
+#[derive(Clone, Debug)]
+pub(super) struct UnloggedWait {
+    pub until: Time,
+    /// The first event, and what is wrong with its body. `None` if the wait is for `rate_per_key`.
+    pub damage: Option<(EventRef, String)>,
+}
+
 const NIL: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug)]
@@ -94,27 +102,81 @@ impl LaneState {
     };
 }
 
-pub(super) const PAGE: usize = 128;
-
 /// The state of every lane. Pages are allocated on first write, so that millions of lanes never need one large
 /// allocation or copy.
 #[derive(Default)]
-pub(super) struct LaneStates(pub Vec<Option<Box<[LaneState; PAGE]>>>);
+pub(super) struct LaneStates(Vec<Option<Page>>);
+
+enum Page {
+    Full(Box<[LaneState; PAGE]>),
+    /// Most of its lanes have been freed. The next new lane makes it full again.
+    Sparse(Box<SparsePage>),
+}
+
+struct SparsePage {
+    /// A bit for each lane that has an entry in `states`.
+    present: u64,
+    states: Box<[LaneState]>,
+}
+
+impl SparsePage {
+    fn position(&self, at: usize) -> Option<usize> {
+        (self.present >> at & 1 == 1).then(|| (self.present & !(!0 << at)).count_ones() as usize)
+    }
+}
+
+impl Page {
+    #[inline]
+    fn get(&self, at: usize) -> Option<&LaneState> {
+        match self {
+            Self::Full(states) => Some(&states[at]),
+            Self::Sparse(page) => Some(&page.states[page.position(at)?]),
+        }
+    }
+}
 
 impl LaneStates {
     /// Resizes the table to hold the lanes below `bound`.
     pub fn fit(&mut self, bound: usize) {
-        self.0.resize(bound.div_ceil(PAGE), None);
+        self.0.resize_with(bound.div_ceil(PAGE), || None);
     }
 
+    #[inline]
     pub fn get(&self, lane: LaneId) -> Option<&LaneState> {
-        Some(&self.0.get(lane.0 as usize / PAGE)?.as_ref()?[lane.0 as usize % PAGE])
+        self.0.get(lane.0 as usize / PAGE)?.as_ref()?.get(lane.0 as usize % PAGE)
+    }
+
+    /// Gives back the memory of the freed lanes in this lane's page, once they are a quarter of its entries. `used` has
+    /// a bit for each lane of the page that exists.
+    pub fn shrink_page(&mut self, lane: LaneId, used: u64) {
+        let Some(Some(page)) = self.0.get_mut(lane.0 as usize / PAGE) else { return };
+        let stored = if let Page::Sparse(page) = page { page.present } else { u64::MAX };
+        let present = stored & used;
+        if 4 * present.count_ones() <= 3 * stored.count_ones() {
+            let kept = (0..PAGE).filter(|at| present >> at & 1 == 1);
+            let states = kept.filter_map(|at| page.get(at).copied()).collect();
+            *page = Page::Sparse(Box::new(SparsePage { present, states }));
+        }
+    }
+
+    #[cold]
+    fn make_room(&mut self, lane: LaneId) {
+        let page = &mut self.0[lane.0 as usize / PAGE];
+        let state = |at| page.as_ref().and_then(|it| it.get(at).copied()).unwrap_or(LaneState::NEW);
+        *page = Some(Page::Full(Box::new(std::array::from_fn(state))));
+    }
+
+    #[cfg(any(test, feature = "invariants"))]
+    pub fn iter(&self) -> impl Iterator<Item = (LaneId, &LaneState)> {
+        let lanes = (0..(self.0.len() * PAGE) as u32).map(LaneId);
+        lanes.filter_map(|lane| Some((lane, self.get(lane)?)))
     }
 }
 
 impl Index<LaneId> for LaneStates {
     type Output = LaneState;
 
+    #[inline]
     fn index(&self, lane: LaneId) -> &LaneState {
         self.get(lane).unwrap_or(&LaneState::NEW)
     }
@@ -123,11 +185,14 @@ impl Index<LaneId> for LaneStates {
 impl IndexMut<LaneId> for LaneStates {
     #[inline]
     fn index_mut(&mut self, lane: LaneId) -> &mut LaneState {
-        #[cold]
-        fn new_page() -> Box<[LaneState; PAGE]> {
-            Box::new([LaneState::NEW; PAGE])
+        if self.get(lane).is_none() {
+            self.make_room(lane);
         }
-        &mut self.0[lane.0 as usize / PAGE].get_or_insert_with(new_page)[lane.0 as usize % PAGE]
+        let at = lane.0 as usize % PAGE;
+        match self.0[lane.0 as usize / PAGE].as_mut().expect("it has room") {
+            Page::Full(states) => &mut states[at],
+            Page::Sparse(page) => &mut page.states[page.position(at).expect("it has room")],
+        }
     }
 }
 
@@ -217,5 +282,31 @@ impl PriorityLists {
         if self.list(priority).count == 0 {
             self.occupied &= !(1 << priority);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn page_that_shrinks_keeps_the_states_of_its_lanes_and_takes_new_ones() {
+        let (mut states, mut used) = (LaneStates::default(), u64::MAX);
+        states.fit(PAGE);
+        (0..64).for_each(|id| states[LaneId(id)].pending_batch = u64::from(id) + 1);
+        for id in (0..64).filter(|id| id % 8 != 7) {
+            states[LaneId(id)] = LaneState::NEW;
+            used &= !(1 << id);
+            states.shrink_page(LaneId(id), used);
+        }
+        assert_eq!(states.iter().count(), 8);
+
+        states[LaneId(63)].pending_batch = 100;
+        assert_eq!(states.iter().count(), 8);
+        states[LaneId(0)].pending_batch = 1;
+        let batches = states.iter().map(|(id, state)| (id.0, state.pending_batch));
+        let batches: Vec<_> = batches.filter(|(_, batch)| *batch > 0).collect();
+        let kept = [(7, 8), (15, 16), (23, 24), (31, 32), (39, 40), (47, 48), (55, 56)];
+        assert_eq!(batches, [&[(0, 1)], &kept[..], &[(63, 100)]].concat());
     }
 }

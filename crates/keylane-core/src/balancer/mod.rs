@@ -12,6 +12,14 @@
 //! rates. `firing.rs` moves timers into their lanes. `emit.rs` puts events in the outbox, and `forward.rs` sends
 //! them on. While the queue grows, `mover.rs` and `pack.rs` send keys to new partitions, where `awaited.rs` holds them.
 //!
+//! A *run* is the events that are sent under a lease. A worker's *inbox* is the events that it has been sent and has
+//! not finished, and its *credit* is the most that the inbox may hold. To *settle* is to ack, nack, release or renew.
+//! A worker gets leases on a stream, or asks for them with a unary *pull*. An SQS consumer gets *claims* instead: one
+//! for each event, written to the log, and with no worker behind it. A key never has both a lease and claims in flight.
+//!
+//! The ledger does not know the leases. So the send of a timer's event is logged first, and only the balancer removes
+//! a superseded event.
+//!
 //! A *suspect* is an event that may be crashing its workers. It is delivered with fewer and fewer other events,
 //! until it is clear whether it is the cause. A *critical* lane is so deep that it decides when the backlog is
 //! done, so it keeps a handler instead of taking turns.
@@ -47,7 +55,9 @@ mod place;
 mod report;
 mod rescan;
 mod route;
+mod selection;
 mod settle;
+mod shipment;
 mod supersede;
 mod sweep;
 mod takeover;
@@ -76,17 +86,17 @@ pub use lease::Token;
 pub use leaving::Whereabouts;
 pub use limits::{DelayScope, Limit};
 pub use membership::{BatchSize, Hello, Joined, Pull, SessionId, StreamEnd};
-pub use mover::{Shipment, ShipmentAnswer, ShipmentId, SplitReport, SplitStage};
+pub use mover::{SplitReport, SplitStage};
 pub use peer::PeerMessage;
 pub use report::{Counters, KeyReport, KeyStatus, TenantReport};
 pub use settle::{Ack, Nack, Release, Renewal, Settled, Settlement, Stale};
+pub use shipment::{Shipment, ShipmentAnswer, ShipmentId};
 pub use throughput::Throughput;
 pub use worker::{Worker, WorkerId, WorkerStatus};
 
 use crate::ledger::{EventId, LaneChange, LaneId, Queue, QueueChange, Record, Time, WorkerUid};
-use lane_state::{LaneStates, List, PriorityLists};
+use lane_state::{LaneStates, List, PriorityLists, UnloggedWait};
 use lease::Leases;
-use place::UnloggedWait;
 
 #[derive(Default)]
 pub struct Balancer {

@@ -8,14 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use super::pack::{Plan, Selection};
-use super::{ActiveBalancer, Balancer, Effect, TargetLayout};
+use super::selection::{Plan, Selection};
+use super::{ActiveBalancer, Balancer, Effect, Shipment, ShipmentAnswer, ShipmentId, TargetLayout};
 use crate::ledger::{
-    Cargo, Copied, Emitter, EventId, Parcel, Queue, QueueChange, QueueId, Record, Refusal, Split,
-    Time,
+    Cargo, Copied, Emitter, Parcel, Queue, QueueChange, Record, Refusal, Split, Time,
 };
 use crate::limits::SHIPMENT_BYTES;
 
@@ -29,39 +27,6 @@ const DEDUP_SLICE: usize = 32_768;
 /// A queue with `fan_out` is sealed only while nothing has waited longer than this in its outbox, because its children
 /// cannot pass anything on before that has left.
 const FAN_OUT_LAG: Duration = Duration::from_secs(1);
-
-/// Identifies a shipment, and says where it goes.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ShipmentId {
-    pub(crate) source: QueueId,
-    number: u64,
-    pub queue: String,
-    /// The queue's layout once it has grown, and the child's index in that.
-    pub layout: TargetLayout,
-    pub child: u32,
-    /// It must fail unless the catalog has that layout. Until then, workers and operators do not reach the child.
-    pub needs_layout: bool,
-}
-
-#[derive(Debug)]
-pub struct Shipment {
-    pub id: ShipmentId,
-    /// Changes whenever an answer may have been lost.
-    pub(crate) session: u64,
-    /// The queue's pushes wait until the child is open.
-    pub(crate) is_sealed: bool,
-    pub(crate) cargo: Option<Cargo>,
-    /// A parcel's bodies. They are missing if the shard must read them.
-    pub(crate) bodies: Vec<Bytes>,
-}
-
-/// A child's answer to a shipment that it has stored.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct ShipmentAnswer {
-    pub(super) is_open: bool,
-    /// Keys that it holds, and has not asked for before in this session.
-    pub(super) asked: Vec<CompactString>,
-}
 
 /// How far a partition has come with a growth.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -444,18 +409,6 @@ impl ActiveBalancer<'_> {
             for ((_, pull), worker) in self.state.pull_deadlines.clone() {
                 self.close_pull(worker, pull);
             }
-        }
-    }
-}
-
-impl Shipment {
-    /// The bodies that the shard must read before it is sent.
-    pub(crate) fn missing_bodies(&self) -> Vec<EventId> {
-        match &self.cargo {
-            Some(Cargo::Parcel(parcel)) if parcel.slots().count() != self.bodies.len() => {
-                parcel.slots().map(|slot| slot.id()).collect()
-            }
-            _ => Vec::new(),
         }
     }
 }

@@ -4,151 +4,26 @@
 //! that the child asks for, and keys that cannot be served here, go ahead of the scan. A deep lane leaves in several
 //! parcels. `leaving.rs` says when a key may leave.
 
-use std::collections::{BTreeMap, VecDeque};
-
 use bytes::Bytes;
 use compact_str::CompactString;
 
-use super::lane_state::Transit;
+use super::lane_state::{Transit, UnloggedWait};
 use super::mover::{Child, Step};
-use super::place::UnloggedWait;
 use super::rescan::SLICE;
+use super::selection::{Plan, Scan, Selection, Want};
 use super::{ActiveBalancer, Balancer, Effect, Note};
 use crate::batch::Damage;
 use crate::ledger::{
     EventId, Key, LaneId, ListedKey, Overrides, PackingList, Queue, QueueChange, Time, TimerCursor,
-    TimerRef,
 };
-use crate::limits::{ASKED_KEYS, SHIPMENT_BYTES};
+use crate::limits::SHIPMENT_BYTES;
 
-/// The events in one round of parcels to all children, and the fewest for one child.
-const ROUND_EVENTS: usize = 32_768;
-const MIN_EVENTS: usize = 2048;
+/// The events in one round of parcels to all of the queue's new partitions, and the fewest for one. A parcel is in
+/// memory several times while it travels, and one node may hold every partition.
+const ROUND_EVENTS: usize = 8192;
+const MIN_EVENTS: usize = 512;
 /// A key that the child asks for goes ahead of the scan if it has no more events than this.
 const SHALLOW: usize = 16;
-
-/// Which of a child's keys are still to be packed.
-#[derive(Default)]
-pub(super) struct Selection {
-    scan: Scan,
-    /// The last step has left the scan with more to do at once.
-    pub can_scan_on: bool,
-    /// The keys to look at before the scan goes on.
-    wanted: BTreeMap<CompactString, Want>,
-    order: VecDeque<CompactString>,
-    /// The child has asked for keys for which `wanted` had no room.
-    has_dropped_asks: bool,
-    /// The events whose bodies could not be read, each with the cause.
-    unreadable: BTreeMap<EventId, String>,
-    /// The child knows every key that is left, and asks for no more.
-    pub has_named_all: bool,
-    /// The child has been told that the events from before the seal have been fanned out.
-    has_reported_fan_out: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Want {
-    /// The child holds the key. If it is deep, it is still served here until the scan reaches it.
-    Asked,
-    /// It is not served here, so it leaves as soon as it can.
-    Urgent,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Scan {
-    Lanes(usize),
-    /// With the number of timers that it has passed.
-    Timers(TimerCursor, u64),
-    Done,
-}
-
-impl Default for Scan {
-    fn default() -> Self {
-        Self::Lanes(0)
-    }
-}
-
-/// A parcel that is not packed yet.
-#[derive(Default)]
-pub(super) struct Plan {
-    list: PackingList,
-    /// The listed events, in the order of the parcel.
-    events: Vec<EventId>,
-    /// How many more events and bytes it may take.
-    room: usize,
-    bytes: usize,
-}
-
-impl Plan {
-    pub fn lists(&self, key: &str) -> bool {
-        self.list.keys.iter().any(|listed| listed.key == key)
-    }
-
-    fn has_room(&self) -> bool {
-        self.room > 0 && self.bytes < SHIPMENT_BYTES
-    }
-
-    /// Counts one more event or timer, if there is room for it.
-    fn take(&mut self, bytes: usize) -> bool {
-        let fits = self.has_room();
-        if fits {
-            (self.room, self.bytes) = (self.room - 1, self.bytes + bytes);
-        }
-        fits
-    }
-
-    fn timers(&self) -> impl Iterator<Item = TimerRef<'_>> {
-        self.list.keys.iter().flat_map(|ListedKey { key, timers, .. }| {
-            timers.iter().map(|(name, id)| TimerRef { key, name, id: *id })
-        })
-    }
-}
-
-impl Selection {
-    pub fn add_asked(&mut self, key: CompactString) {
-        if self.wanted.len() >= ASKED_KEYS {
-            self.has_dropped_asks = true;
-        } else if !self.wanted.contains_key(&key) {
-            self.wanted.insert(key.clone(), Want::Asked);
-            self.order.push_front(key);
-        }
-    }
-
-    /// Returns true once, when there is room again for the asks that were dropped.
-    pub fn needs_asks_again(&mut self) -> bool {
-        self.wanted.len() < ASKED_KEYS / 2 && std::mem::take(&mut self.has_dropped_asks)
-    }
-
-    pub fn add_urgent(&mut self, key: &str) {
-        if self.wanted.insert(key.into(), Want::Urgent).is_none() {
-            self.order.push_front(key.into());
-        }
-    }
-
-    /// The rest of a deep key goes behind the others, so that none waits for all of it.
-    fn add_rest(&mut self, key: &str) {
-        if self.wanted.insert(key.into(), Want::Urgent).is_none() {
-            self.order.push_back(key.into());
-        }
-    }
-
-    /// Whether a lane is better left to the scan, because so many keys are ahead of that.
-    pub fn leaves_to_scan(&self, lane: LaneId) -> bool {
-        self.wanted.len() >= ASKED_KEYS / 4
-            && matches!(self.scan, Scan::Lanes(next) if next <= lane.0 as usize)
-    }
-
-    /// The part of the lanes and timers that the scan has passed.
-    pub fn progress(&self, queue: &Queue) -> f64 {
-        let (lanes, timers) = (queue.lanes().bound() as f64, queue.timers().count() as f64);
-        let passed = match self.scan {
-            Scan::Lanes(next) => next as f64,
-            Scan::Timers(_, passed) => lanes + passed as f64,
-            Scan::Done => return 1.0,
-        };
-        (passed / (lanes + timers).max(1.0)).min(1.0)
-    }
-}
 
 impl Balancer {
     /// What a partition that is sealed waits for, once it has been through all of its keys.
@@ -168,7 +43,7 @@ impl ActiveBalancer<'_> {
     /// Starts on a child's next parcel. Returns false if there is nothing to put in it now.
     pub(super) fn start_parcel(&mut self, index: u32, child: &mut Child) -> bool {
         let Some(split) = self.queue.split().filter(|_| self.may_pack()) else { return false };
-        let room = (ROUND_EVENTS / split.child_count() as usize).max(MIN_EVENTS);
+        let room = (ROUND_EVENTS / split.added() as usize).max(MIN_EVENTS);
         let (selection, mut plan) = (&mut child.selection, Plan { room, ..Plan::default() });
         // A key must not arrive before what its acks have done.
         if split.children.get(&index).is_some_and(|it| it.facts_for_parcel() < it.facts.len()) {

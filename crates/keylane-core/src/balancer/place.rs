@@ -3,25 +3,15 @@
 use smallvec::SmallVec;
 
 use super::end_lease::EndReason;
-use super::lane_state::{LaneState, Place, Transit};
+use super::lane_state::{LaneState, Place, Transit, UnloggedWait};
 use super::{ActiveBalancer, Balancer, KeyStatus, WorkerId};
-use crate::ledger::{
-    EventRef, Key, Lane, LaneId, Lanes, OnOverflow, Queue, Time, WARM_BATCH, Wait,
-};
+use crate::ledger::{Key, Lane, LaneId, Lanes, OnOverflow, Queue, Time, WARM_BATCH, Wait};
 use crate::limits::IDLE_ASSIGNMENTS;
 
 /// A lane is deep if it has at least `DEEP_EVENTS` events and at least `1 / DEEP_PART` of the backlog. Only deep
 /// lanes can become critical.
 const DEEP_EVENTS: usize = 16;
 const DEEP_PART: u64 = 512;
-
-/// A wait that is not logged, and so ends with this leader.
-#[derive(Clone, Debug)]
-pub(super) struct UnloggedWait {
-    pub until: Time,
-    /// The first event, and what is wrong with its body. `None` if the wait is for `rate_per_key`.
-    pub damage: Option<(EventRef, String)>,
-}
 
 impl Balancer {
     /// Why a lane may not be leased now, and until when.
@@ -280,6 +270,10 @@ impl ActiveBalancer<'_> {
         if place == Place::Nowhere && state.fences.until(lane).is_none() {
             state.lane_states[lane] = LaneState::NEW;
             self.queue.lanes_mut().forget(lane);
+            // Usually a new key soon takes the place. Those that leave for a new partition are not replaced.
+            if self.queue.split().is_some() {
+                state.lane_states.shrink_page(lane, self.queue.lanes().used_in_page_of(lane));
+            }
         } else if state.idle.count() > IDLE_ASSIGNMENTS {
             self.drop_longest_idle();
         }

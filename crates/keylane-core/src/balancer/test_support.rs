@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::Balancer;
-use super::lane_state::{LaneState, LaneStates, PAGE, Place};
+use super::lane_state::{LaneState, Place};
 use super::lease::{Lease, Leases};
 use crate::ledger::{LaneId, Queue, TenantId, Time};
 use crate::limits::TOP_PRIORITY;
@@ -136,14 +136,6 @@ impl Balancer {
             queued += if tenant.is_blocked { 0 } else { tenant.queued() };
         }
         assert_eq!((self.tenants.queued, self.tenants.heads), (queued, heads));
-    }
-}
-
-impl LaneStates {
-    fn iter(&self) -> impl Iterator<Item = (LaneId, &LaneState)> {
-        let pages =
-            (0..).step_by(PAGE).zip(&self.0).filter_map(|(first, it)| Some((first, it.as_ref()?)));
-        pages.flat_map(|(first, page)| (first..).map(LaneId).zip(page.iter()))
     }
 }
 

@@ -8,11 +8,10 @@ use bytes::Bytes;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
+use super::lane::Past;
 use super::receipt::Producer;
 use super::transfer::Sender;
-use super::{
-    Digest, EventId, Mark, RetryState, Schedule, SenderName, Setting, Slot, TenantSetting, Time,
-};
+use super::{Digest, EventId, Schedule, SenderName, Setting, Slot, TenantSetting, Time};
 use crate::catalog::Floor;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -117,16 +116,6 @@ pub struct MovedEvent {
     pub(super) external_id: u64,
     pub(super) priority: u8,
     pub(super) past: Option<Box<Past>>,
-}
-
-/// What has happened to an event. Most have none.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Past {
-    pub retry_state: Option<RetryState>,
-    pub was_sent: bool,
-    /// How often it has been claimed, and when it first was.
-    pub receives: Option<(u32, Time)>,
-    pub mark: Option<Mark>,
 }
 
 impl MovedKey {

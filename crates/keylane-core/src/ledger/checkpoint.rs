@@ -182,7 +182,7 @@ impl Frozen {
             }
             if let Some(lineage) = &queue.lineage {
                 put(Item::Lineage(Cow::Borrowed(lineage)))?;
-                let mut spans = lineage.imports.spans.iter();
+                let mut spans = lineage.imports.spans();
                 spans.try_for_each(|span| put(Item::Imported(Cow::Borrowed(span))))?;
             }
             if let Some(split) = &queue.split {
@@ -400,7 +400,7 @@ impl Queue {
             }
             Item::Lineage(lineage) => self.lineage = Some(Box::new(lineage.into_owned())),
             Item::Imported(span) if self.has_grown() => {
-                self.lineage_mut().imports.spans.push_back(span.into_owned())
+                self.lineage_mut().imports.push(span.into_owned())
             }
             Item::Split(split) if split.count > 0 => {
                 self.split = Some(Box::new(split.into_owned()))

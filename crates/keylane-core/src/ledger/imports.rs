@@ -12,6 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{EventId, Ledger, Queue};
 
+/// A shorter run of ids is not worth the further span that removing it takes.
+const LONG_RUN: u64 = 64;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Imports {
     /// The reserved ids. The first is not given to any event.
@@ -19,7 +22,9 @@ pub(super) struct Imports {
     used: u64,
     /// Sorted. A checkpoint stores each in an item of its own.
     #[serde(skip)]
-    pub spans: VecDeque<Span>,
+    spans: VecDeque<Span>,
+    #[serde(skip)]
+    memory: u64,
 }
 
 /// Events with consecutive local ids and bodies.
@@ -36,11 +41,27 @@ impl Span {
     fn end(&self) -> u64 {
         self.first.saturating_add(self.offsets.len() as u64)
     }
+
+    fn memory(&self) -> u64 {
+        96 + 4 * self.offsets.len() as u64
+    }
+
+    /// The part that has these ids, unless that is empty.
+    fn part(&self, ids: Range<u64>) -> Option<Self> {
+        let (first, end) = (ids.start.max(self.first), ids.end.min(self.end()));
+        (first < end).then(|| Self {
+            first,
+            first_body: self.first_body.wrapping_add(first - self.first),
+            base: self.base,
+            offsets: self.offsets[(first - self.first) as usize..(end - self.first) as usize]
+                .into(),
+        })
+    }
 }
 
 impl Imports {
     pub fn new(reserved: Range<u64>) -> Self {
-        Self { reserved, used: 1, spans: VecDeque::new() }
+        Self { reserved, used: 1, ..Self::default() }
     }
 
     pub fn forgotten(&self) -> EventId {
@@ -64,16 +85,38 @@ impl Imports {
             let offset = |id: &u64| u32::try_from(id.checked_sub(base)?).ok();
             let offsets: Arc<[_]> = external.iter().map_while(offset).collect();
             let count = offsets.len();
-            self.spans.push_back(Span {
-                first: self.next_id().0,
-                first_body: body.0,
-                base,
-                offsets,
-            });
+            self.push(Span { first: self.next_id().0, first_body: body.0, base, offsets });
             external = &external[count..];
             self.used += count as u64;
             body.0 += count as u64;
         }
+    }
+
+    pub fn spans(&self) -> impl Iterator<Item = &Span> {
+        self.spans.iter()
+    }
+
+    pub fn push(&mut self, span: Span) {
+        self.insert(self.spans.len(), span);
+    }
+
+    fn insert(&mut self, at: usize, span: Span) {
+        self.memory += span.memory();
+        self.spans.insert(at, span);
+    }
+
+    /// Drops the entries of events that have moved on to another partition, if they are a long run.
+    pub fn remove_run(&mut self, ids: Range<u64>) {
+        if ids.end.saturating_sub(ids.start) < LONG_RUN {
+            return;
+        }
+        let first = self.spans.partition_point(|span| span.end() <= ids.start);
+        let end = self.spans.partition_point(|span| span.first < ids.end).max(first);
+        let cut: Vec<_> = self.spans.drain(first..end).collect();
+        self.memory -= cut.iter().map(Span::memory).sum::<u64>();
+        let after = cut.last().and_then(|span| span.part(ids.end..u64::MAX));
+        let before = cut.first().and_then(|span| span.part(0..ids.start));
+        after.into_iter().chain(before).for_each(|span| self.insert(first, span));
     }
 
     pub fn external_id(&self, id: EventId) -> Option<u64> {
@@ -91,8 +134,7 @@ impl Imports {
     }
 
     pub fn memory(&self) -> u64 {
-        let first = self.spans.front().map_or(u64::MAX, |span| span.first);
-        4 * self.next_id().0.saturating_sub(first) + 96 * self.spans.len() as u64
+        self.memory
     }
 }
 
@@ -114,8 +156,10 @@ impl Queue {
 
     /// Drops the table's entries for the ids below `id`, as far as they fill whole spans.
     pub(super) fn forget_imports(&mut self, id: EventId) {
-        let Some(lineage) = &mut self.lineage else { return };
-        while lineage.imports.spans.pop_front_if(|span| span.end() <= id.0).is_some() {}
+        let Some(imports) = self.lineage.as_mut().map(|it| &mut it.imports) else { return };
+        while let Some(span) = imports.spans.pop_front_if(|span| span.end() <= id.0) {
+            imports.memory -= span.memory();
+        }
     }
 }
 
@@ -139,5 +183,27 @@ impl Ledger {
             is_used.then(|| (EventId(imports.reserved.end - 1), queue.id))
         };
         self.importers = self.queues.values().filter_map(entry).collect();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn removing_a_run_frees_its_entries_and_keeps_their_neighbours() {
+        let mut imports = Imports::new(0..5000);
+        imports.add(&Vec::from_iter(10_001..=11_000), EventId(20_001));
+        imports.add(&Vec::from_iter(11_001..=12_000), EventId(21_001));
+        imports.remove_run(101..401);
+        imports.remove_run(901..1501);
+        imports.remove_run(1601..1611);
+
+        for id in (1..=2000).map(EventId) {
+            let stays = !(101..401).contains(&id.0) && !(901..1501).contains(&id.0);
+            assert_eq!(imports.external_id(id), stays.then_some(id.0 + 10_000));
+            assert_eq!(imports.body_of(id), stays.then_some(EventId(id.0 + 20_000)));
+        }
+        assert_eq!(imports.memory(), 4 * 1100 + 96 * 3);
     }
 }

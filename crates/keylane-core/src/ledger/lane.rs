@@ -1,112 +1,23 @@
 //! A lane: the unfinished events of one key, with that key's state, ban and retry state.
 //!
-//! A lane has one list of events for each priority. Under either `order` setting, a run takes a prefix of each
-//! list. So a position in a lane is one id for each priority: see [`LanePosition`].
+//! A lane has one list of events for each priority, sorted by id.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
-use super::cargo::Past;
 use super::key::OwnedKey;
 use super::marks::Marks;
 use super::slots::Slots;
-use super::{Claim, Claims, Digest, EventId, Key, Mark, Order, Slot, Time};
+use super::{
+    Claim, Claims, Digest, EventId, EventRef, Key, LanePosition, Mark, Order, RetryState, Slot,
+    Time, Wait,
+};
 use crate::limits::TOP_PRIORITY;
 
 pub const PRIORITIES: usize = TOP_PRIORITY as usize + 1;
-
-/// Locates an event within its lane.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct EventRef {
-    pub id: EventId,
-    pub priority: u8,
-}
-
-/// A position in a lane. For each priority, it holds the last event before the position.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LanePosition(SmallVec<[EventRef; 1]>);
-
-impl LanePosition {
-    /// Moves the position past this event.
-    pub fn pass(&mut self, event: EventRef) {
-        match self.0.iter_mut().find(|last| last.priority == event.priority) {
-            Some(last) => last.id = last.id.max(event.id),
-            None => self.0.push(event),
-        }
-    }
-
-    /// Whether this event is before the position.
-    pub fn covers(&self, event: EventRef) -> bool {
-        self.0.iter().any(|last| last.priority == event.priority && event.id <= last.id)
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    /// Moves the position past every event that is before `other`.
-    pub(super) fn merge(&mut self, other: &Self) {
-        other.0.iter().for_each(|event| self.pass(*event));
-    }
-}
-
-impl FromIterator<EventRef> for LanePosition {
-    fn from_iter<I: IntoIterator<Item = EventRef>>(events: I) -> Self {
-        let mut position = Self::default();
-        events.into_iter().for_each(|event| position.pass(event));
-        position
-    }
-}
-
-/// The failures of a lane's first event, and when it may be retried. The event stays first until it is finished or
-/// becomes a dead letter.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RetryState {
-    pub event: EventRef,
-    /// Counts all failures and lost leases. The next delivery is attempt `failures + 1`.
-    pub failures: u32,
-    /// Failures that this event certainly caused: nacks, and lost leases while it was alone in the inbox. An
-    /// operator's resume resets the count.
-    pub own_failures: u32,
-    /// Lost leases while other events were in the same inbox, so that another event may be the cause. A resume
-    /// resets this too.
-    pub shared_losses: u32,
-    /// Set if the event is a suspect, which means that it may be crashing workers. Its worker's inbox may then hold
-    /// at most this many events, including this one.
-    pub isolation_limit: Option<u32>,
-    pub wait: Wait,
-    pub reason: String,
-}
-
-/// Why a lane's first event must wait before its next delivery.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Wait {
-    #[default]
-    None,
-    Backoff {
-        until: Time,
-    },
-    /// A worker released the event with a delay.
-    Delay {
-        until: Time,
-    },
-    /// The event has used all its attempts. If `retry` is set, it is tried again after `hold_retry`.
-    Hold {
-        since: Time,
-        retry: bool,
-    },
-}
-
-impl RetryState {
-    /// The state of an event that has not failed yet.
-    pub fn new(event: EventRef) -> Self {
-        Self { event, ..Self::default() }
-    }
-}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lane {
@@ -136,6 +47,16 @@ pub(super) struct Extra {
     pub claims: Option<Box<Claims>>,
     #[serde(skip)]
     pub marks: Option<Box<Marks>>,
+}
+
+/// What had happened to an event before it moved to a new partition. Most have none.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(super) struct Past {
+    pub retry_state: Option<RetryState>,
+    pub was_sent: bool,
+    /// How often it has been claimed, and when it first was.
+    pub receives: Option<(u32, Time)>,
+    pub mark: Option<Mark>,
 }
 
 impl Lane {

@@ -24,7 +24,7 @@ pub const WARM_BATCH: usize = 128;
 
 pub(super) type Guesses = SmallVec<[LaneId; WARM_BATCH]>;
 
-const PAGE: usize = u64::BITS as usize;
+pub const PAGE: usize = u64::BITS as usize;
 
 #[derive(Clone)]
 pub(super) struct Page {
@@ -146,6 +146,11 @@ impl Lanes {
 
     pub fn get(&self, id: LaneId) -> Option<&Lane> {
         self.pages.get(id.0 as usize / PAGE)?.lanes[id.0 as usize % PAGE].as_deref()
+    }
+
+    /// A bit for each lane that exists in this lane's page.
+    pub fn used_in_page_of(&self, id: LaneId) -> u64 {
+        self.pages.get(id.0 as usize / PAGE).map_or(0, |page| page.used)
     }
 
     pub fn find(&self, key: Key<'_>) -> Option<LaneId> {

@@ -3,6 +3,7 @@
 //!
 //! The ledger changes only by applying committed records, so recovery and replication run the same code. It reads
 //! no clock, because the records carry the time. It holds the ids of events, and storage holds their bodies.
+//! A body has its event's id, unless the payload was replaced or the event has moved: see [`Ledger::body_of`].
 
 mod arrival;
 mod cargo;
@@ -24,12 +25,14 @@ mod marks;
 mod outbox;
 mod paged;
 mod partition;
+mod position;
 mod push;
 mod queue;
 mod receipt;
 mod record;
 mod refusal;
 mod replacements;
+mod retry;
 mod schedules;
 mod settings;
 mod slot;
@@ -61,12 +64,13 @@ pub use holders::{
     HeldLease, HolderChange, Holders, LoggedWorker, PulledLease, StreamNumber, WorkerUid,
 };
 pub use key::{EventId, Key, QueueId};
-pub use lane::{EventRef, Events, Lane, LanePosition, PRIORITIES, RetryState, Wait};
-pub use lanes::{LaneId, Lanes, Totals, WARM_BATCH};
+pub use lane::{Events, Lane, PRIORITIES};
+pub use lanes::{LaneId, Lanes, PAGE as LANES_PER_PAGE, Totals, WARM_BATCH};
 pub use marks::Mark;
 pub use outbox::{Backlog, Emitter, Outbox, OutboxEvent, OutboxOptions, OutboxSize};
 pub use paged::Paged;
 pub use partition::Partition;
+pub use position::{EventRef, LanePosition};
 pub use push::{Origin, PushSize};
 pub use queue::Queue;
 pub use receipt::{NotStored, Receipt};
@@ -76,6 +80,7 @@ pub use record::{
     append,
 };
 pub use refusal::{Code, Refusal};
+pub use retry::{RetryState, Wait};
 pub use schedules::{Schedule, Schedules};
 pub use settings::{Setting, Settings};
 pub use slot::Slot;

@@ -20,7 +20,8 @@ use std::sync::Arc;
 use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
-use super::cargo::{Copied, Fact, MovedEvent, MovedKey, News, Opening, Parcel, Past};
+use super::cargo::{Copied, Fact, MovedEvent, MovedKey, News, Opening, Parcel};
+use super::lane::Past;
 use super::{
     EventId, EventRef, Key, Lane, LaneId, LanePosition, Ledger, NotStored, Queue, QueueId, Refusal,
     Schedule, Slot, TOKEN_BLOCK, Time, dedup,
@@ -99,6 +100,11 @@ impl Split {
     /// How many children it has had in all.
     pub fn child_count(&self) -> u32 {
         (self.count / self.from.max(1)).saturating_sub(1).max(1)
+    }
+
+    /// How many partitions the queue gains.
+    pub fn added(&self) -> u32 {
+        self.count.saturating_sub(self.from).max(1)
     }
 
     pub fn parcels(&self) -> impl Iterator<Item = &Parcel> {
@@ -345,6 +351,7 @@ impl Ledger {
         let keys = keys.into_iter().map(|listed| queue.pack_key(listed, touched)).collect();
         let mut parcel = Parcel { keys, news, classes: queue.classes.clone(), ..Parcel::default() };
         let maybe_sent_below = queue.holders.maybe_sent_below;
+        let local_ids: Vec<_> = parcel.events().map(|event| event.slot.id().0).collect();
         for moved in &mut parcel.keys {
             match moved.is_complete {
                 true => split.partly_packed.remove(&moved.key),
@@ -359,7 +366,11 @@ impl Ledger {
         channel.packed += 1;
         parcel.facts = channel.facts.drain(..channel.facts_for_parcel()).collect();
         channel.parcel = Some(Arc::new(Parcel { number: channel.packed, ..parcel }));
-        self.existing(id)?.split = Some(split);
+        let queue = self.existing(id)?;
+        queue.split = Some(split);
+        for run in local_ids.chunk_by(|id, next| id + 1 == *next) {
+            queue.lineage_mut().imports.remove_run(run[0]..run[0] + run.len() as u64);
+        }
         Ok(())
     }
 }

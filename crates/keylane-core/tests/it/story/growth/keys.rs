@@ -292,3 +292,21 @@ fn deleting_another_queue_does_not_use_up_the_numbers_of_one_that_has_grown() {
     assert!((first.token.0 + 1..1 << 30).contains(&second.token.0), "{second:?}");
     cluster.holder(&second).settle(second.ack_all());
 }
+
+#[test]
+fn shard_keeps_no_memory_for_a_deep_key_that_has_passed_through_it() {
+    let (mut cluster, [staying], [passing]) =
+        (Cluster::new(1, ""), keys_of("s", 1, 4), keys_of("p", 3, 4));
+    cluster.shards[0].checked = false;
+    cluster.push(&format!("{staying}:1"));
+    cluster.shards[0].push_many(&passing, 20_000);
+    for count in [2, 4] {
+        cluster.switch_to(count);
+        cluster.finish_growth();
+    }
+    assert_eq!((cluster.shards[1].pending(), cluster.shards[3].pending()), (1, 20_000));
+    let memory = cluster.shards[1].queue().memory();
+    assert!(memory < 20_000, "{memory} bytes");
+    let leases = cluster.work_for(secs(2));
+    assert_eq!(ids(&leases).len(), 20_001);
+}
