@@ -3,6 +3,17 @@
 //! The broker checks the caller's rights, looks up the queue's partitions in the catalog, sends each partition its
 //! share of the call, and merges the responses. It reaches a partition through a [`ShardClient`], so it does not
 //! care which node leads it. A queue with one shard has one partition.
+//!
+//! - Events flow through any node. Admin calls run on the controller, to which another node forwards them.
+//! - A queue that the catalog does not list is stored on shard 0. If it grows, its partition 0 stays there.
+//! - Partition `i` of `n` gives out only ids and tokens `x` for which `x % n == i`, so a token says where its ack
+//!   belongs.
+//! - A queue gets a new *generation* each time that it is created. A node's copy of the catalog may be behind, so the
+//!   broker adds the generation to pushes and workers' streams, and a shard refuses any other.
+//! - A producer is told to start over under a new id only once its queue is known to be gone. Otherwise a push whose
+//!   answer was lost would be stored twice.
+//! - Partitions share no data. Partition 0 lends the queue's own rate and concurrency to the others (`peers.rs`).
+//! - A worker has one stream, to any node. `worker_session/` joins it to every partition.
 
 mod admin;
 mod backup;

@@ -8,6 +8,10 @@
 //! The log is a series of *segment* files, which also hold the bodies of events. A *checkpoint* holds the ledger's
 //! state, and the ids of the bodies that are still needed, or *live*. Compaction copies the live bodies of old
 //! segments into *packs*. The *manifest* lists the current files. `docs/storage.md` describes the formats.
+//!
+//! It is a log and not a database, because appending with `fdatasync` was five times faster than writing a row for
+//! each event to an LSM tree (fjall). It was thirty times faster than sled, which also wrote eight bytes for each one
+//! stored, and does not `fsync` on Linux. So sled holds only the history, whose loss loses no event.
 
 mod bodies;
 mod checkpoint;

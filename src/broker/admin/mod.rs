@@ -1,8 +1,15 @@
 //! The admin calls: `AdminService`, `HistoryService`, `ClusterService` and `ConsoleService`.
 //!
-//! Each RPC has one method here, with the RPC's name in snake case. To add an RPC, declare it in its `.proto` file
-//! and write that method; `pause_queue` in `queues.rs` is a short example. Everything else is generated from the
-//! `.proto` files: the gRPC adapter, the check of rights, and the forwarding between nodes.
+//! Each RPC has one method here, with the RPC's name in snake case. To add one:
+//!
+//! 1. Declare it in its `.proto` file. If its name starts with `Get`, `List`, `Locate` or `Peek`, it needs the `read`
+//!    right, and otherwise `admin`. The few exceptions are in `src/server/layers/method.rs`.
+//! 2. Write the method. `pause_queue` in `queues.rs` is a short example. The gRPC adapter, the HTTP route, the OpenAPI
+//!    document and the forwarding between nodes follow from the `.proto` file.
+//! 3. If it changes state, handle it in the core: a `Command` in `shard/command.rs`, and a record in
+//!    `ledger/record.rs` if the change must survive a restart.
+//! 4. Add its command in `src/cli/`. Send the request with `Admin::call`, or with `Admin::call_once` if it must not
+//!    take effect twice.
 //!
 //! A method runs on the controller, the node that leads shard 0. It passes a handler for one partition to
 //! [`Broker::all_responses`], [`Broker::first_response`] or [`Broker::page`], and merges the responses. For a partition on another
