@@ -4,6 +4,7 @@
 //! ids.
 
 mod archive;
+mod reconcile;
 mod repair;
 mod restore;
 mod verify;

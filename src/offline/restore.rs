@@ -8,12 +8,12 @@ use std::{
 };
 
 use keylane_core::{
-    catalog::{CatalogChange, Stage},
-    ledger::{EventId, Ledger, Queue, QueueChange, Record, Time},
+    catalog::Stage,
+    ledger::{Ledger, Queue, Time},
 };
 use keylane_storage::{Checkpoint, Directory, Error, Options, Result, Store};
 
-use super::{archive::ArchiveReader, id_jump, io_error};
+use super::{archive::ArchiveReader, id_jump, io_error, reconcile::reconcile};
 
 pub struct Restored {
     /// The time of the last change in the backup.
@@ -70,7 +70,8 @@ fn restore_shards(
     if staged.len() <= pool.plan.len() {
         return Err(archive.unusable("a shard is missing"));
     }
-    let mut highest_dropped = reconcile(&mut staged);
+    let mut highest_dropped =
+        reconcile(staged.iter_mut().map(|(shard, it)| (*shard, &mut it.ledger)).collect());
 
     let shard_zero = &staged[&0].ledger;
     let spread = shard_zero.catalog().queues.values().filter(|layout| layout.stage == Stage::Ready);
@@ -111,43 +112,4 @@ fn read(store: Store, archive: &mut ArchiveReader<'_>) -> Result<StagedShard> {
         Ledger::read(&mut state, 0).map_err(|cause| archive.unusable(&cause.to_string()))?;
     drop(state);
     Ok(StagedShard { store, checkpoint, ledger })
-}
-
-/// A backup copies the catalog before the other shards. This drops the queues that were created or deleted in
-/// between, and returns a number above all their ids and tokens.
-fn reconcile(staged: &mut BTreeMap<u32, StagedShard>) -> u64 {
-    let mut highest = 0;
-    let mut queues = (*staged[&0].ledger.catalog().queues).clone();
-    let has_part = |shard: &u32, name: &str, generation: u64| {
-        let ledger = staged.get(shard).map(|it| &it.ledger);
-        let queue = ledger.and_then(|ledger| ledger.queue(ledger.find(name).ok()?));
-        queue.is_some_and(|it| it.partition().generation == generation && !it.partition().retired)
-    };
-    let incomplete = queues.extract_if(.., |name, it| {
-        it.stage != Stage::Ready || !it.shards.iter().all(|at| has_part(at, name, it.generation))
-    });
-    let (mut removals, catalog) = (Vec::new(), staged[&0].ledger.catalog().clone());
-    for (name, layout) in incomplete {
-        let (name, generation) = (name.to_string(), layout.generation);
-        removals.push(Record::Catalog(CatalogChange::SetStage { name, generation, to: None }));
-    }
-    for (shard, StagedShard { ledger, .. }) in staged {
-        let is_unmapped = |queue: &&Queue| {
-            queues.get(queue.name()).is_none_or(|it| it.generation != queue.partition().generation)
-                // It is from a growth that began after the catalog's snapshot.
-                || !catalog.shards_of(queue.name()).contains(shard)
-        };
-        let mut records = if *shard == 0 { std::mem::take(&mut removals) } else { Vec::new() };
-        for queue in
-            ledger.queues().filter(is_unmapped).filter(|it| !it.partition().is_unpartitioned())
-        {
-            let floor = ledger.floor(queue.partition());
-            highest = highest.max(floor.id).max(floor.token);
-            records.push(Record::Queue(queue.id(), QueueChange::Delete));
-        }
-        for record in records {
-            ledger.apply(record, EventId(0), &mut Vec::new());
-        }
-    }
-    highest
 }
