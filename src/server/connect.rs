@@ -10,7 +10,7 @@ use super::{
     slots::Purpose,
 };
 use crate::{
-    api::http::{Failure, Format, RawPush, Route, Rpc, openapi},
+    api::http::{Failure, Format, RawPush, Route, Rpc, gzip, openapi},
     broker::Broker,
     proto::{PushRequest, Rpc as _},
     wire::{Result, meter::Meter, shape::PROTOCOL},
@@ -27,7 +27,7 @@ async fn try_answer(exchange: &mut Exchange) -> Result<Response, Failure> {
         Route::RawPush => {
             let broker = admit(exchange, PushRequest::PATH)?;
             let push = RawPush::parse(&exchange.head)?;
-            push.send(&broker, exchange.read_body(PAYLOAD_BYTES).await?).await?
+            push.send(&broker, read_body(exchange, PAYLOAD_BYTES).await?).await?
         }
         Route::OpenApi => {
             let Exchange { shared, peer, head, .. } = exchange;
@@ -59,7 +59,7 @@ async fn call(exchange: &mut Exchange, rpc: Rpc) -> Result<Response> {
 
 /// Returns the request as protobuf, once it is known to be within its limits and there is memory to decode it.
 async fn read_request(exchange: &mut Exchange, rpc: Rpc) -> Result<Bytes> {
-    let mut request = exchange.read_body(Method::at(rpc.path()).request_limit()).await?;
+    let mut request = read_body(exchange, Method::at(rpc.path()).request_limit()).await?;
     if rpc.format == Format::Json {
         let (json, memory) = (request, &exchange.reservation.memory);
         request = memory.convert(json.len(), move || rpc.request_from_json(&json)).await?;
@@ -72,4 +72,18 @@ async fn read_request(exchange: &mut Exchange, rpc: Rpc) -> Result<Bytes> {
         }
     }
     Ok(request)
+}
+
+/// Reads and decompresses the body. It may have `limit` bytes, both before and after.
+async fn read_body(exchange: &mut Exchange, limit: usize) -> Result<Bytes> {
+    let is_compressed = gzip::is_compressed(&exchange.head.headers)?;
+    let body = exchange.read_body(limit).await?;
+    // Connect lets a client send an empty message as an empty body, whatever its encoding.
+    if !is_compressed || body.is_empty() {
+        return Ok(body);
+    }
+    let reservation = &exchange.reservation;
+    let body = reservation.memory.convert(limit, move || gzip::decompress(&body, limit)).await?;
+    reservation.grow(body.len(), body.len())?;
+    Ok(body)
 }

@@ -59,7 +59,7 @@ fn toml_fault(text: &str, error: &toml::de::Error) -> String {
 
 /// A token's `sha256`.
 pub(crate) fn hash(token: &[u8]) -> String {
-    hex(&Sha256::digest(token))
+    hex::encode(Sha256::digest(token))
 }
 
 /// Generates a token with the name and rights of `grant`, adds its hash to the tokens file at
@@ -86,14 +86,15 @@ pub fn create_sqs_credentials(path: &Path, grant: Grant) -> Result<SqsCredential
 }
 
 fn sqs_secret(seed: &str, key_id: &str) -> String {
-    hex(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, seed.as_bytes()), key_id.as_bytes()).as_ref())
+    let key = hmac::Key::new(hmac::HMAC_SHA256, seed.as_bytes());
+    hex::encode(hmac::sign(&key, key_id.as_bytes()))
 }
 
 fn random_hex<const BYTES: usize>() -> Result<String, Error> {
     let mut bytes = [0; BYTES];
     getrandom::fill(&mut bytes)
         .map_err(|_| Error::Data("the system gave no random numbers".into()))?;
-    Ok(hex(&bytes))
+    Ok(hex::encode(bytes))
 }
 
 fn append(path: &Path, grant: Grant) -> Result<(), Error> {
@@ -111,11 +112,6 @@ fn append(path: &Path, grant: Grant) -> Result<(), Error> {
     File::parse(&(text + &entry))
         .map_err(|cause| Error::Config(format!("{cannot_add}: {cause}")))?;
     file.write_all(entry.as_bytes()).and_then(|()| file.sync_all()).map_err(failed)
-}
-
-fn hex(bytes: &[u8]) -> String {
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    digits.filter_map(|digit| char::from_digit(digit.into(), 16)).collect()
 }
 
 pub(crate) struct Token {

@@ -148,7 +148,8 @@ def environment(binary: Path, port: str) -> dict[str, str]:
 def run(page: Page, binary: Path, directory: Path) -> None:
     """Runs the page's samples in `directory`, and raises `SampleError` for the first bad one."""
     page_steps = steps(page)
-    (directory / "examples").symlink_to(ROOT / "examples")
+    for folder in ["examples", "proto"]:
+        (directory / folder).symlink_to(ROOT / folder)
     script = PRELUDE
     for index, step in enumerate(page_steps):
         script += f"{{ {step.script}\n}} > .output-{index} 2>&1\ntouch .done-{index}\n"

@@ -5,7 +5,7 @@ use base64::{Engine, prelude::BASE64_STANDARD_NO_PAD};
 use http::{HeaderValue, StatusCode, header};
 use prost::Message;
 use serde_json::{Value, json};
-use tonic::Code;
+use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
 use super::json_response;
@@ -31,33 +31,52 @@ pub(super) const CODES: [(Code, &str, u16); 16] = [
     (Code::Unauthenticated, "unauthenticated", 401),
 ];
 
+/// The flag of the last message in a Connect stream.
+const END_OF_STREAM: u8 = 2;
+
 /// Why a request failed.
 pub struct Failure {
     error: Error,
-    /// Set if the request is not a call at all. Otherwise the error's code decides the status.
-    status: Option<StatusCode>,
+    form: Form,
+}
+
+enum Form {
+    /// The error's code decides the status.
+    Call,
+    NotACall(StatusCode),
+    /// Has the request's content type. A stream's status is always 200, and its last message holds the error.
+    Stream(HeaderValue),
 }
 
 impl Failure {
     /// A request with a path, method or content type that the API does not have.
     pub(super) fn not_a_call(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { error: tonic::Status::unimplemented(message).into(), status: Some(status) }
+        Self { error: Status::unimplemented(message).into(), form: Form::NotACall(status) }
+    }
+
+    /// A Connect client has opened a stream. It would not show the message of a unary error.
+    pub(super) fn unsupported_stream(content_type: HeaderValue, message: String) -> Self {
+        Self { error: Status::unimplemented(message).into(), form: Form::Stream(content_type) }
     }
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, status: None }
+        Self { error, form: Form::Call }
     }
 }
 
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let Self { error, status } = self;
+        let Self { error, form } = self;
         let known = CODES.iter().find(|(code, ..)| *code == error.code());
         let (code, name, usual_status) = *known.unwrap_or(&CODES[0]);
-        let status = status.unwrap_or(StatusCode::from_u16(usual_status).expect("three digits"));
         let body = json!({ "code": name, "message": error.message(), "details": details(&error) });
+        let status = match form {
+            Form::Call => StatusCode::from_u16(usual_status).expect("three digits"),
+            Form::NotACall(status) => status,
+            Form::Stream(content_type) => return end_of_stream(content_type, &body),
+        };
 
         let mut response = (status, json_response(&body)).into_response();
         response.extensions_mut().insert(code);
@@ -67,6 +86,7 @@ impl IntoResponse for Failure {
             StatusCode::UNSUPPORTED_MEDIA_TYPE => {
                 Some(("accept-post", "application/json, application/proto"))
             }
+            StatusCode::NOT_IMPLEMENTED => Some(("accept-encoding", "gzip")),
             _ => None,
         };
         if let Some((name, value)) = hint {
@@ -78,6 +98,13 @@ impl IntoResponse for Failure {
         }
         response
     }
+}
+
+fn end_of_stream(content_type: HeaderValue, error: &Value) -> Response {
+    let message = json!({ "error": error }).to_string();
+    let length = (message.len() as u32).to_be_bytes();
+    let body = [&[END_OF_STREAM], &length[..], message.as_bytes()].concat();
+    ([(header::CONTENT_TYPE, content_type)], body).into_response()
 }
 
 /// The details that a gRPC client would get. `debug` repeats each one for those who do not decode protobuf.

@@ -4,6 +4,7 @@
 //! Nothing here checks credentials or sheds load. The server does both before it makes a call.
 
 mod error;
+pub mod gzip;
 mod json;
 pub mod openapi;
 mod push_target;

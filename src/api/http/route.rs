@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use http::{HeaderMap, Method, StatusCode, header, request::Parts};
-use tonic::Status;
 
 use super::{
     DESCRIPTORS, Failure, Format, Rpc, openapi, push_target,
@@ -26,8 +25,9 @@ impl Route {
         if push_target::queue_in(path).is_some() {
             return check_post(head).map(|()| Self::RawPush);
         }
-        let method = METHODS.get(path).ok_or_else(|| unknown_path(path))?;
+        let method = METHODS.get(path).ok_or_else(|| unknown_path(head))?;
         check_post(head)?;
+        check_version(&head.headers)?;
         let (format, timeout) = (format(&head.headers)?, timeout(&head.headers)?);
         Ok(Self::Rpc(Rpc { method, format, timeout }))
     }
@@ -38,9 +38,13 @@ fn check_post(head: &Parts) -> Result<(), Failure> {
         let message = "this path takes only POST: with curl, give the body with -d";
         return Err(Failure::not_a_call(StatusCode::METHOD_NOT_ALLOWED, message));
     }
-    if head.headers.get(header::CONTENT_ENCODING).is_some_and(|coding| coding != "identity") {
-        let message = "the only content-encoding is `identity`: send the body uncompressed";
-        return Err(Error::from(Status::unimplemented(message)).into());
+    Ok(())
+}
+
+/// Only generated clients name the version.
+fn check_version(headers: &HeaderMap) -> Result<()> {
+    if headers.get("connect-protocol-version").is_some_and(|version| version != "1") {
+        return Err(Error::invalid("connect-protocol-version must be 1, or be left out"));
     }
     Ok(())
 }
@@ -65,8 +69,9 @@ fn timeout(headers: &HeaderMap) -> Result<Option<Duration>> {
     Ok(Some(Duration::from_millis(millis.ok_or_else(invalid)?)))
 }
 
-fn unknown_path(path: &str) -> Failure {
-    let (service, name) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
+fn unknown_path(head: &Parts) -> Failure {
+    let path = head.uri.path().trim_start_matches('/');
+    let (service, name) = path.split_once('/').unwrap_or_default();
     let message = match DESCRIPTORS.get_service_by_name(service) {
         Some(service) if service.methods().any(|it| it.name() == name && !is_unary(&it)) => {
             format!(
@@ -89,5 +94,10 @@ fn unknown_path(path: &str) -> Failure {
             openapi::PATH
         ),
     };
-    Failure::not_a_call(StatusCode::NOT_FOUND, message)
+    match head.headers.get(header::CONTENT_TYPE) {
+        Some(content_type) if content_type.as_bytes().starts_with(b"application/connect+") => {
+            Failure::unsupported_stream(content_type.clone(), message)
+        }
+        _ => Failure::not_a_call(StatusCode::NOT_FOUND, message),
+    }
 }

@@ -55,7 +55,8 @@ impl RequestMemory {
         Error::new(ErrorCode::Unavailable, message, None)
     }
 
-    /// Converts a message of `size` bytes to or from JSON. Large messages take turns, on threads of their own.
+    /// Converts a message of up to `size` bytes to or from JSON, or decompresses it. Large messages take turns, on
+    /// threads of their own.
     pub async fn convert<T: Send + 'static>(
         &self,
         size: usize,

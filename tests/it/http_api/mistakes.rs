@@ -1,6 +1,6 @@
 //! A wrong request is told what to send instead.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{
     LIST_QUEUES, PUSH, RAW_PUSH,
@@ -13,7 +13,8 @@ async fn wrong_method_path_or_header_is_explained() {
     let server = Embedded::start().await;
     let form = ("content-type", "application/x-www-form-urlencoded");
     let web = ("content-type", "application/grpc-web");
-    let (gzip, timeout) = (("content-encoding", "gzip"), ("connect-timeout-ms", "5s"));
+    let later_version = ("connect-protocol-version", "2");
+    let (brotli, timeout) = (("content-encoding", "br"), ("connect-timeout-ms", "5s"));
     for version in VERSIONS {
         let mut http = Http::connect_as(version, server.address()).await;
         for (method, path, headers, status, words) in [
@@ -22,7 +23,8 @@ async fn wrong_method_path_or_header_is_explained() {
             ("POST", PUSH, &[web], 415, "gRPC-Web is not served"),
             ("GET", LIST_QUEUES, &[], 405, "only POST"),
             ("PUT", RAW_PUSH, &[], 405, "only POST"),
-            ("POST", RAW_PUSH, &[gzip], 501, "uncompressed"),
+            ("POST", RAW_PUSH, &[brotli], 501, "with gzip, or uncompressed"),
+            ("POST", PUSH, &[JSON, later_version], 400, "version must be 1"),
             ("POST", PUSH, &[JSON, timeout], 400, "must be a number"),
             ("GET", "/metrics", &[], 404, "--http port"),
             ("POST", "/v1/queue/q", &[], 404, "/v1/queues/QUEUE/events?key=KEY"),
@@ -33,8 +35,27 @@ async fn wrong_method_path_or_header_is_explained() {
         }
         let head = http.send("HEAD", PUSH, &[], "").await;
         assert!(head.headers["allow"] == "POST" && head.body.is_empty());
-        let with_charset = [("content-type", "Application/JSON; charset=utf-8")];
-        assert_eq!(http.send("POST", LIST_QUEUES, &with_charset, "{}").await.ok(), json!({}));
+        let generated = [
+            ("content-type", "Application/JSON; charset=utf-8"),
+            ("connect-protocol-version", "1"),
+        ];
+        assert_eq!(http.send("POST", LIST_QUEUES, &generated, "{}").await.ok(), json!({}));
+    }
+}
+
+#[tokio::test]
+async fn connect_stream_is_refused_in_its_last_message() {
+    let server = Embedded::start().await;
+    let stream = [("content-type", "application/connect+proto")];
+    for version in VERSIONS {
+        let mut http = Http::connect_as(version, server.address()).await;
+        let reply = http.send("POST", "/keylane.v1.WorkerService/Work", &stream, vec![0; 5]).await;
+        assert!(reply.status == 200 && reply.headers["content-type"] == stream[0].1, "{reply:?}");
+        let (prefix, message) = reply.body.split_at(5);
+        assert_eq!((prefix[0], &prefix[1..]), (2, &(message.len() as u32).to_be_bytes()[..]));
+        let error = &serde_json::from_slice::<Value>(message).unwrap()["error"];
+        assert_eq!(error["code"], "unimplemented");
+        assert!(error["message"].as_str().unwrap().contains("use gRPC"), "{error}");
     }
 }
 

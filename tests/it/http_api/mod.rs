@@ -2,6 +2,7 @@
 
 mod calls;
 pub mod client;
+mod compression;
 mod console;
 mod guards;
 mod limits;
