@@ -37,7 +37,7 @@ class Side:
         except ClientError as error:
             code = error.response["Error"]["Code"]
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
-            return {"Error": code, "Status": status}
+            return {"Error": code, "Status": None if code == "ReceiptHandleIsInvalid" else status}
         del reply["ResponseMetadata"]
         for result in [reply, *reply.get("Successful", [])]:
             if "MessageId" in result:

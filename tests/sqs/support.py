@@ -41,8 +41,9 @@ def _session(protocol):
     return boto3.Session(botocore_session=session)
 
 
-def connect(address, protocol="json", credentials=DUMMY, ca=None):
-    """Returns a boto3 client that neither checks nor repeats a request."""
+def connect(address, protocol="json", credentials=DUMMY, ca=None, retries=None):
+    """Returns a boto3 client that does not check a request, nor repeat it without `retries`."""
+    retries = retries or {"total_max_attempts": 1}
     sqs = _session(protocol).client(
         "sqs",
         endpoint_url=f"{'https' if ca else 'http'}://{address}",
@@ -50,7 +51,7 @@ def connect(address, protocol="json", credentials=DUMMY, ca=None):
         aws_access_key_id=credentials[0],
         aws_secret_access_key=credentials[1],
         verify=ca,
-        config=Config(parameter_validation=False, retries={"total_max_attempts": 1}, proxies={}),
+        config=Config(parameter_validation=False, retries=retries, proxies={}),
     )
     assert sqs.meta.service_model.protocol == protocol
     return sqs

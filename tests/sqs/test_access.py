@@ -188,7 +188,10 @@ def test_a_request_that_was_changed_after_signing_is_refused(site, mine):
 def test_a_signature_is_good_for_fifteen_minutes_in_any_region(site, mine):
     for minutes in [-20, 20]:
         reply = http_request(site.address, *signed_send(site, mine, minutes))
-        assert outcome(reply) in [(403, MISMATCH), (400, "RequestExpired"), (403, "RequestExpired")]
+        # From these, an SDK learns that its clock is wrong, and by how much.
+        assert outcome(reply) == (403, MISMATCH)
+        assert b"Signature expired" in reply.body
+        assert reply.headers["date"]
     assert http_request(site.address, *signed_send(site, mine, -4, "eu-north-1")).status == 200
     assert mine.counts() == (1, 0, 0)
 

@@ -8,8 +8,8 @@ The calls stay out of these situations, which the other test files cover:
 - ReceiveRequestAttemptId, DeduplicationScope, RedriveAllowPolicy and move tasks. Moto lacks them.
 - A handle of a message that was received again. The reference for DeleteMessage says that the
   message "might not be deleted". Moto deletes it, and Keylane leaves it to its new receiver.
-- A change of visibility after the timeout. The reference has MessageNotInflight for it, which moto
-  never returns.
+- A change of visibility after the timeout. The reference says that it "might result in an error",
+  and has MessageNotInflight for it, which moto never returns.
 - A FIFO queue's dead letters. The Developer Guide has their deduplication id replaced by their
   message id, and moto keeps it.
 - Policies and encryption, which Keylane refuses by name, and moto stores without applying.
@@ -23,6 +23,8 @@ In these, the documentation sides with moto or with neither, and Keylane differs
 One call goes only to Keylane: a repeat of a message that was deleted. The reference for SendMessage
 says that SQS tracks a deduplication id "even after the message is received and deleted". Moto does
 not.
+
+The status of ReceiptHandleIsInvalid is not compared. It is 404 in AWS's model, and 400 in moto.
 
 A duplicate's MessageId is not compared: Keylane returns the first message's, and moto a new one.
 """

@@ -1,15 +1,18 @@
 """What survives a restart, and what every node of a cluster knows."""
 
+import contextlib
 import itertools
 import os
 import signal
 
 import pytest
+from botocore.exceptions import ClientError
 from keylane.testing import Server
 
 from support import (
     Queue,
     bodies,
+    cli,
     connect,
     create_token,
     eventually,
@@ -17,6 +20,7 @@ from support import (
     keylane,
     numbers,
     redrive_policy,
+    refused,
     three_nodes,
 )
 
@@ -79,3 +83,29 @@ def test_any_node_of_a_secure_cluster_takes_any_call_and_any_handle(tmp_path, ce
             dead.wait_for_counts(visible=1)
             creator.start_message_move_task(SourceArn=dead.arn)
             assert bodies(next(turns).take()) == ["poison"]
+
+
+def test_a_source_queue_that_is_down_is_not_taken_to_be_absent():
+    with three_nodes("--replicas", "1", "--shard-pool", "3") as nodes:
+        leader = find_leader(nodes)
+        sqs = connect(leader.address)
+        dead = Queue.create(sqs)
+        policy = redrive_policy(dead)
+        shards = cli(leader, "cluster", "shards", "--json")["shards"]
+        (home,) = (it["planned"] for it in shards if it["queues"])
+        # Each of these goes to a node that has no queue yet.
+        sources = sorted(Queue.create(sqs, RedrivePolicy=policy).url for _ in range(2))
+
+        def listed():
+            # This node may not know the new shards' leaders yet.
+            with contextlib.suppress(ClientError):
+                return dead.call("list_dead_letter_source_queues")
+
+        assert eventually("a list", listed)["queueUrls"] == sources
+
+        next(it for it in nodes if it is not leader and it.address not in home).kill()
+        with refused("ServiceUnavailable", naming="RedrivePolicy", status=503):
+            dead.call("list_dead_letter_source_queues")
+        with refused("ServiceUnavailable", naming="RedrivePolicy", status=503):
+            sqs.start_message_move_task(SourceArn=dead.arn)
+        assert len(sqs.list_queues()["QueueUrls"]) == 3

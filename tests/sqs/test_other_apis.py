@@ -8,7 +8,7 @@ import keylane
 import pytest
 from botocore.exceptions import ClientError
 
-from support import LONG, Queue, bodies, cli, numbers, refused, text, unique
+from support import LONG, Queue, bodies, cli, connect, numbers, refused, text, unique
 
 
 def push(server, queue, key, payload, **options):
@@ -123,10 +123,27 @@ def test_an_operator_can_purge_and_ban_a_group(server, fifo):
 def test_a_full_queue_refuses_with_an_error_that_sdks_retry(server, fifo):
     cli(server, "queue", "update", fifo.name, "--set", "max_pending=2")
     fifo.send_all(numbers(2))
-    with refused("RequestThrottled", naming="max_pending"):
+    with refused("RequestThrottled", naming="max_pending", status=403):
         fifo.send("refused")
-    with refused("RequestThrottled", naming="max_pending"):
+    with refused("RequestThrottled", naming="max_pending", status=403):
         fifo.batch("send_message_batch", [fifo.message("refused")])
+
+
+@pytest.mark.parametrize("mode", ["legacy", "standard"])
+def test_boto3_retries_a_send_until_the_queue_has_room(server, standard, mode):
+    cli(server, "queue", "update", standard.name, "--set", "max_pending=1")
+    standard.send("first")
+    protocol, consumed = standard.sqs.meta.service_model.protocol, []
+    sqs = connect(server.address, protocol, retries={"mode": mode})
+
+    def make_room(**_):
+        if not consumed:
+            consumed.extend(standard.consume(1))
+
+    sqs.meta.events.register("response-received.sqs.SendMessage", make_room)
+    reply = sqs.send_message(QueueUrl=standard.url, MessageBody="second")
+    assert reply["ResponseMetadata"]["RetryAttempts"] == 1
+    assert bodies(consumed + standard.take()) == ["first", "second"]
 
 
 def test_a_full_group_fails_only_its_entries_of_a_batch(server, fifo):

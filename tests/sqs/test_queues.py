@@ -159,6 +159,8 @@ def test_queues_are_listed_by_prefix_and_in_pages(sqs):
     for size in [0, 1001]:
         with refused(INVALID, naming="MaxResults"):
             sqs.list_queues(MaxResults=size)
+    with refused(INVALID, naming="NextToken"):
+        sqs.list_queues(MaxResults=2, NextToken="not/a+token==")
 
 
 def test_tags_keep_their_text(sqs):

@@ -71,12 +71,13 @@ def test_a_late_delete_counts_if_nobody_has_received_the_message_since(queue):
     queue.wait_for_counts()
 
 
-def test_a_late_change_of_visibility_is_refused(queue):
+def test_a_late_change_can_release_a_message_but_not_hide_it_again(queue):
     queue.send("late")
     (message,) = queue.take(VisibilityTimeout=0)
     queue.wait_for_counts(visible=1)
-    with refused(NOT_IN_FLIGHT, INVALID):
+    with refused(NOT_IN_FLIGHT):
         queue.hide(message, LONG)
+    queue.hide(message, 0)
     assert bodies(queue.take()) == ["late"]
 
 
@@ -84,11 +85,13 @@ def test_an_old_handle_does_nothing_to_a_message_that_was_received_again(queue):
     queue.send("hello")
     (old,) = queue.take(VisibilityTimeout=0)
     (new,) = queue.take()
-    with refused(NOT_IN_FLIGHT, INVALID, "ReceiptHandleIsInvalid"):
+    with refused(INVALID, naming="has expired"):
         queue.hide(old, 0)
     # SQS reports success on a standard queue, and an expired handle on a FIFO queue.
-    with contextlib.suppress(ClientError) if queue.is_fifo else contextlib.nullcontext():
+    with refused(INVALID, naming="has expired") if queue.is_fifo else contextlib.nullcontext():
         queue.delete(old)
+    _, failed = queue.batch("delete_message_batch", [{"ReceiptHandle": old["ReceiptHandle"]}])
+    assert [it["Code"] for it in failed] == (["ReceiptHandleIsInvalid"] if queue.is_fifo else [])
     assert queue.counts() == (0, 1, 0)
     queue.delete(new)
     queue.wait_for_counts()
@@ -111,9 +114,9 @@ def test_a_handle_that_the_queue_did_not_give_out_is_refused(sqs, standard):
         queue.send("hello")
     handle, foreign = (queue.take()[0]["ReceiptHandle"] for queue in [standard, other])
     for bad in ["nonsense", "é<&>", handle[: len(handle) // 2], handle * 30, foreign]:
-        with refused("ReceiptHandleIsInvalid"):
+        with refused("ReceiptHandleIsInvalid", status=404):
             standard.delete({"ReceiptHandle": bad})
-        with refused("ReceiptHandleIsInvalid"):
+        with refused("ReceiptHandleIsInvalid", status=404):
             standard.hide({"ReceiptHandle": bad}, 0)
     assert standard.counts() == other.counts() == (0, 1, 0)
 

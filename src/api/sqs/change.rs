@@ -11,7 +11,10 @@ use super::{
     protocol::request::{Batch, ChangeMessage},
     receipt::Receipt,
 };
-use crate::broker::{ClaimAction, ClaimChange, ClaimOutcome, sqs::unix_millis};
+use crate::broker::{
+    ClaimAction, ClaimChange, ClaimOutcome,
+    sqs::{is_fifo, unix_millis},
+};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Change {
@@ -52,26 +55,30 @@ impl Endpoint<'_> {
         change: Change,
         stale: Code,
     ) -> Result<Vec<Result<()>>> {
-        let checked = entries.iter().map(|it| Ok((claim_change(queue, it, change)?, ())));
+        let checked = entries.iter().map(|it| Ok((claim_change(queue, it, change)?, it)));
         let (changes, entries) = batch::split(checked);
         let outcomes = match changes.is_empty() {
             // A missing right or queue is reported before a bad handle.
             true => self.broker.sqs_queue(queue).await.map(|_| Vec::new())?,
             false => self.broker.change_claims(queue, changes).await?,
         };
-        Ok(batch::merge(entries, outcomes, |(), outcome| match outcome? {
+        Ok(batch::merge(entries, outcomes, |entry, outcome| match outcome? {
             ClaimOutcome::Changed => Ok(()),
-            // In SQS, a delete with an old handle succeeds, whether or not it deletes the message.
-            _ if change == Change::Delete => Ok(()),
+            // A delete can be repeated.
+            ClaimOutcome::Gone if change == Change::Delete => Ok(()),
+            // Only a FIFO queue tells a consumer that its delete came too late.
+            _ if change == Change::Delete && !is_fifo(queue) => Ok(()),
             // Libraries look for these two sentences of SQS's.
             ClaimOutcome::Gone => Err(stale.because(
                 "the ReceiptHandle is invalid. Reason: Message does not exist or is not available \
                  for visibility timeout change.",
             )),
             ClaimOutcome::Superseded => Err(stale.because(
-                "the ReceiptHandle is invalid. Reason: The receipt handle has expired. The message \
-                 has been received again.",
+                "the ReceiptHandle is invalid. Reason: The receipt handle has expired. Use the one \
+                 from the message's latest receive.",
             )),
+            // The message is visible already, which is what the consumer has asked for.
+            ClaimOutcome::NotInFlight if entry.visibility_timeout == Some(0) => Ok(()),
             ClaimOutcome::NotInFlight => Err(Code::MessageNotInflight
                 .because("the message's visibility timeout is over: receive it again")),
         }))

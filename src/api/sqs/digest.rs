@@ -5,11 +5,11 @@ use md5::{Digest, Md5};
 use super::message::{Attribute, AttributeData};
 
 pub fn md5(bytes: &[u8]) -> String {
-    hex(&Md5::digest(bytes))
+    hex::encode(Md5::digest(bytes))
 }
 
 pub fn sha256(bytes: &[u8]) -> String {
-    hex(ring::digest::digest(&ring::digest::SHA256, bytes).as_ref())
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }
 
 /// The MD5 of a message's attributes, which must be sorted by name. A message without attributes has none.
@@ -28,12 +28,5 @@ pub fn attributes_md5(attributes: &[(String, Attribute)]) -> Option<String> {
         md5.update([if matches!(data, AttributeData::Text(_)) { 1 } else { 2 }]);
         add(&mut md5, data.as_bytes());
     }
-    Some(hex(&md5.finalize()))
-}
-
-pub fn hex(bytes: &[u8]) -> String {
-    let mut text = String::with_capacity(2 * bytes.len());
-    let digits = bytes.iter().flat_map(|byte| [byte >> 4, byte & 15]);
-    text.extend(digits.map(|digit| char::from(b"0123456789abcdef"[usize::from(digit)])));
-    text
+    Some(hex::encode(md5.finalize()))
 }

@@ -64,7 +64,7 @@ impl Endpoint<'_> {
         let url = if url.is_empty() { self.head.uri.path() } else { url };
         let last = url.trim_end_matches('/').rsplit('/').next().filter(|last| !last.is_empty());
         let last = last.ok_or_else(|| Error::missing("QueueUrl"))?;
-        queue_named(&percent_decode_str(last).decode_utf8_lossy())
+        parse_queue_name(&percent_decode_str(last).decode_utf8_lossy())
     }
 
     pub(super) fn url(&self, queue: &str) -> String {
@@ -87,13 +87,13 @@ pub(super) fn is_queue_path(path: &str) -> bool {
 }
 
 /// Fails if no queue can have this name.
-pub(super) fn queue_named(name: &str) -> Result<String> {
+pub(super) fn parse_queue_name(name: &str) -> Result<String> {
     let unknown = |_| Code::QueueDoesNotExist.because(format!("there is no queue {}", quote(name)));
     field::queue(name).map_err(unknown).map(|()| name.to_owned())
 }
 
 /// The name of the queue in `arn`, which is the value of `parameter`.
-pub(super) fn queue_of_arn<'a>(parameter: &str, arn: &'a str) -> Result<&'a str> {
+pub(super) fn parse_arn<'a>(parameter: &str, arn: &'a str) -> Result<&'a str> {
     queue_in_arn(arn).ok_or_else(|| match arn {
         "" => Error::missing(parameter),
         _ => Error::invalid(format!(

@@ -87,7 +87,7 @@ fn metrics_code(code: Code) -> tonic::Code {
         Code::RequestThrottled => tonic::Code::ResourceExhausted,
         Code::ServiceUnavailable => tonic::Code::Unavailable,
         Code::InvalidAction | Code::UnsupportedOperation => tonic::Code::Unimplemented,
-        Code::IncompleteSignature | Code::RequestExpired => tonic::Code::Unauthenticated,
+        Code::IncompleteSignature => tonic::Code::Unauthenticated,
         _ if code.status() == StatusCode::FORBIDDEN => tonic::Code::Unauthenticated,
         _ => tonic::Code::InvalidArgument,
     }

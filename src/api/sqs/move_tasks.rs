@@ -2,11 +2,11 @@
 
 use super::{
     Code, Endpoint, Error, Reply, Result, checks,
-    endpoint::queue_of_arn,
+    endpoint::parse_arn,
     protocol::request::{CancelMessageMoveTask, ListMessageMoveTasks, StartMessageMoveTask},
 };
 use crate::{
-    broker::sqs::{MOVE_TASKS, MoveStatus},
+    broker::sqs::{MoveStatus, REMEMBERED_TASKS},
     wire::{self, field},
 };
 
@@ -14,9 +14,9 @@ const MOST_PER_SECOND: u32 = 500;
 
 impl Endpoint<'_> {
     pub(super) async fn start_move_task(&self, request: StartMessageMoveTask) -> Result<Reply> {
-        let queue = queue_of_arn("SourceArn", &request.source_arn)?;
+        let queue = parse_arn("SourceArn", &request.source_arn)?;
         let destination = Some(request.destination_arn).filter(|arn| !arn.is_empty());
-        destination.iter().try_for_each(|arn| queue_of_arn("DestinationArn", arn).map(drop))?;
+        destination.iter().try_for_each(|arn| parse_arn("DestinationArn", arn).map(drop))?;
         let rate = request.max_number_of_messages_per_second;
         let rate = checks::number("MaxNumberOfMessagesPerSecond", rate, 1..=MOST_PER_SECOND)?;
         let id = self.broker.start_move_task(queue, destination, rate).await.map_err(task_error)?;
@@ -24,8 +24,8 @@ impl Endpoint<'_> {
     }
 
     pub(super) async fn list_move_tasks(&self, request: ListMessageMoveTasks) -> Result<Reply> {
-        let queue = queue_of_arn("SourceArn", &request.source_arn)?;
-        let count = checks::number("MaxResults", request.max_results, 1..=MOVE_TASKS as u32)?;
+        let queue = parse_arn("SourceArn", &request.source_arn)?;
+        let count = checks::number("MaxResults", request.max_results, 1..=REMEMBERED_TASKS as u32)?;
         let tasks = self.broker.move_tasks(queue).await.map_err(task_error)?;
         let tasks = tasks.into_iter().take(count.unwrap_or(1) as usize).map(|task| {
             let handle = (task.status == MoveStatus::Running).then(|| handle(task.id, queue));

@@ -9,13 +9,13 @@ use serde_json::{Value, json};
 use super::{
     Code, Error, Result,
     checks::{DELAY_SECONDS, MESSAGE_BYTES, VISIBILITY_SECONDS, WAIT_SECONDS},
-    endpoint::queue_of_arn,
+    endpoint::parse_arn,
     protocol::quote,
 };
 use crate::{
     broker::{
         DedupScope,
-        sqs::{FIFO_SUFFIX, Kind, Settings, Sources, SqsQueue, queue_in_arn, setting},
+        sqs::{Kind, Settings, Sources, SqsQueue, is_fifo, queue_in_arn, setting},
     },
     proto as pb,
 };
@@ -62,7 +62,10 @@ pub fn unknown(name: &str) -> Error {
 }
 
 /// The attributes that follow from a queue's settings. `arn` gives the ARN for a queue's name.
-pub fn of(queue: &SqsQueue, arn: impl Fn(&str) -> String) -> Vec<(&'static str, String)> {
+pub fn from_settings(
+    queue: &SqsQueue,
+    arn: impl Fn(&str) -> String,
+) -> Vec<(&'static str, String)> {
     let seconds = |span: Duration| span.as_secs().to_string();
     let longest_retention = Duration::from_secs((*RETENTION_SECONDS.end()).into());
     let created = queue.created.unwrap_or_default();
@@ -119,7 +122,7 @@ pub fn counts(queue: &pb::Queue) -> [(&'static str, String); 3] {
 
 /// The changes of settings that give `queue` these attributes.
 pub fn to_settings(queue: &str, attributes: &BTreeMap<String, String>) -> Result<Settings> {
-    let (mut settings, is_fifo) = (Settings::new(), queue.ends_with(FIFO_SUFFIX));
+    let (mut settings, is_fifo) = (Settings::new(), is_fifo(queue));
     let mut set = |name: &str, value: String| drop(settings.insert(name.into(), value));
     for (name, text) in attributes {
         let seconds = |range| number(name, text, range).map(|number| format!("{number}s"));
@@ -201,7 +204,7 @@ fn redrive_policy(text: &str) -> Result<(String, String)> {
     let Some(policy) = read_policy::<Policy>("RedrivePolicy", text)? else {
         return Ok((setting::DEFAULT.into(), setting::DEFAULT.into()));
     };
-    queue_of_arn("RedrivePolicy's deadLetterTargetArn", &policy.dead_letter_target_arn)?;
+    parse_arn("RedrivePolicy's deadLetterTargetArn", &policy.dead_letter_target_arn)?;
     let count = policy.max_receive_count.map(|count| {
         let count = count.as_str().map_or_else(|| count.to_string(), str::to_owned);
         let count = number("RedrivePolicy's maxReceiveCount", &count, RECEIVE_COUNTS);
@@ -223,7 +226,7 @@ fn allowed_sources(text: &str) -> Result<String> {
         return Ok(setting::DEFAULT.into());
     };
     let arns = policy.source_queue_arns.unwrap_or_default();
-    arns.iter().try_for_each(|arn| queue_of_arn("an entry of sourceQueueArns", arn).map(drop))?;
+    arns.iter().try_for_each(|arn| parse_arn("an entry of sourceQueueArns", arn).map(drop))?;
     match (policy.redrive_permission.as_str(), arns.len()) {
         ("allowAll", 0) => Ok("all".into()),
         ("denyAll", 0) => Ok("none".into()),

@@ -7,7 +7,7 @@ use keylane_core::limits::PAGE_SIZE;
 use super::{
     Code, Endpoint, Error, Reply, Result,
     checks::{self, NAME_CHARS},
-    endpoint::queue_named,
+    endpoint::parse_queue_name,
     protocol::{
         quote,
         request::{
@@ -19,8 +19,11 @@ use super::{
     tags,
 };
 use crate::{
-    broker::sqs::{FIFO_SUFFIX, Kind, Settings, SqsQueue, initial_settings, setting},
+    broker::sqs::{
+        FIFO_SUFFIX, Kind, Settings, SqsQueue, initial_settings, is_dead_letter_source, setting,
+    },
     proto as pb,
+    wire::field,
 };
 
 /// The most URLs in one response.
@@ -49,9 +52,9 @@ impl Endpoint<'_> {
     /// Creating a queue that exists is an error only if that would change an attribute.
     async fn check_same(&self, name: &str, changes: Settings) -> Result<()> {
         let mut settings = self.broker.describe_sqs_queue(name).await?.settings;
-        let before = attributes::of(&SqsQueue::new(name, &settings), |queue| self.arn(queue));
+        let before = self.attributes(&SqsQueue::new(name, &settings));
         apply(&mut settings, changes);
-        let after = attributes::of(&SqsQueue::new(name, &settings), |queue| self.arn(queue));
+        let after = self.attributes(&SqsQueue::new(name, &settings));
         let mut all = before.iter().chain(&after);
         match all.find(|attribute| before.contains(attribute) != after.contains(attribute)) {
             None => Ok(()),
@@ -66,7 +69,7 @@ impl Endpoint<'_> {
         if request.queue_name.is_empty() {
             return Err(Error::missing("QueueName"));
         }
-        let queue = self.broker.describe_sqs_queue(&queue_named(&request.queue_name)?).await?;
+        let queue = self.broker.describe_sqs_queue(&parse_queue_name(&request.queue_name)?).await?;
         Ok(Reply::QueueUrl(self.url(&queue.name)))
     }
 
@@ -86,8 +89,12 @@ impl Endpoint<'_> {
             let message = "a shard of the queue cannot be reached: try again";
             return Err(Code::ServiceUnavailable.because(message));
         }
-        let all = attributes::of(&queue, |queue| self.arn(queue)).into_iter().chain(counts);
+        let all = self.attributes(&queue).into_iter().chain(counts);
         Ok(Reply::Attributes(all.filter(|(name, _)| is_wanted(name)).collect()))
+    }
+
+    fn attributes(&self, queue: &SqsQueue) -> Vec<(&'static str, String)> {
+        attributes::from_settings(queue, |name| self.arn(name))
     }
 
     pub(super) async fn set_queue_attributes(&self, request: SetQueueAttributes) -> Result<Reply> {
@@ -119,14 +126,12 @@ impl Endpoint<'_> {
     }
 
     pub(super) async fn list_queues(&self, request: ListQueues) -> Result<Reply> {
-        self.page_of_queues(&request, |_| true).await.map(Reply::Queues)
+        self.page_of_queues(&request, |_| Ok(true)).await.map(Reply::Queues)
     }
 
     pub(super) async fn list_source_queues(&self, request: ListQueues) -> Result<Reply> {
         let target = self.broker.describe_sqs_queue(&self.queue_at(&request.queue_url)?).await?;
-        let is_source = |queue: &pb::Queue| {
-            SqsQueue::new(&queue.name, &queue.settings).dead_letters_go_to(&target.name)
-        };
+        let is_source = |queue: &pb::Queue| Ok(is_dead_letter_source(queue, &target.name)?);
         self.page_of_queues(&request, is_source).await.map(Reply::SourceQueues)
     }
 
@@ -134,18 +139,26 @@ impl Endpoint<'_> {
     async fn page_of_queues(
         &self,
         request: &ListQueues,
-        is_wanted: impl Fn(&pb::Queue) -> bool,
+        is_wanted: impl Fn(&pb::Queue) -> Result<bool>,
     ) -> Result<QueuePage> {
         let asked = checks::number("MaxResults", request.max_results, 1..=LIST_RESULTS)?;
         let (size, prefix) = (asked.unwrap_or(LIST_RESULTS) as usize, &request.queue_name_prefix);
+        if !request.next_token.is_empty() && field::queue(&request.next_token).is_err() {
+            return Err(Error::invalid(
+                "the NextToken is invalid: send the one from the last page",
+            ));
+        }
         let before_prefix = &prefix[..prefix.floor_char_boundary(prefix.len().saturating_sub(1))];
         let mut page_token = before_prefix.max(&request.next_token).to_owned();
         let mut names = Vec::new();
         loop {
             let list = pb::ListQueuesRequest { page_size: PAGE_SIZE as u32, page_token };
             let page = self.broker.read_here(list).await?;
-            let wanted = page.queues.into_iter().filter(|it| it.name.starts_with(prefix));
-            names.extend(wanted.filter(&is_wanted).map(|queue| queue.name));
+            for queue in page.queues {
+                if queue.name.starts_with(prefix) && is_wanted(&queue)? {
+                    names.push(queue.name);
+                }
+            }
             page_token = page.next_page_token;
             let is_past_prefix = page_token > *prefix && !page_token.starts_with(prefix);
             if page_token.is_empty() || is_past_prefix || names.len() > size {

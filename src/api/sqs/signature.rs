@@ -89,7 +89,8 @@ impl Signature {
         let first = key(format!("AWS4{secret}").as_bytes());
         let last = (self.scope.split('/'))
             .fold(first, |outer, part| key(hmac::sign(&outer, part.as_bytes()).as_ref()));
-        hmac::verify(&last, signed.as_bytes(), &from_hex(&self.mac)).map_err(|_| {
+        let mac = hex::decode(&self.mac).unwrap_or_default();
+        hmac::verify(&last, signed.as_bytes(), &mac).map_err(|_| {
             Code::SignatureDoesNotMatch.because(
                 "the request's signature is wrong: check AWS_SECRET_ACCESS_KEY, and that no proxy \
                  changes the Host header",
@@ -104,9 +105,10 @@ impl Signature {
         if signed <= now + CLOCK_SKEW && now <= signed + self.lifetime {
             return Ok(());
         }
-        Err(Code::RequestExpired.because(format!(
-            "the request was signed at {}, and the server's time is {}: sign it again, or set the \
-             clocks",
+        // On this code, an SDK signs again with the time from the response's `Date` header.
+        Err(Code::SignatureDoesNotMatch.because(format!(
+            "Signature expired or not yet current: the request was signed at {}, and the server's \
+             time is {}: sign it again, or set the clocks",
             quote(&self.time),
             humantime::format_rfc3339_seconds(now)
         )))
@@ -171,14 +173,6 @@ fn read_time(time: &str) -> Option<SystemTime> {
     let parts = [time.get(..4)?, "-", time.get(4..6)?, "-", time.get(6..11)?];
     let rest = [":", time.get(11..13)?, ":", time.get(13..)?];
     humantime::parse_rfc3339(&(parts.concat() + &rest.concat())).ok()
-}
-
-/// Returns nothing unless all of `text` is pairs of hexadecimal digits.
-fn from_hex(text: &str) -> Vec<u8> {
-    let digit = |byte: &u8| char::from(*byte).to_digit(16);
-    let bytes =
-        text.as_bytes().chunks(2).map(|it| Some((digit(&it[0])? << 4 | digit(it.get(1)?)?) as u8));
-    bytes.collect::<Option<_>>().unwrap_or_default()
 }
 
 fn incomplete(needs: &str) -> Error {

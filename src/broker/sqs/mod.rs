@@ -9,11 +9,12 @@ mod redrive;
 use std::time::SystemTime;
 
 pub use self::{
-    move_tasks::{MOVE_TASKS, MoveStatus, MoveTask},
+    move_tasks::{MoveStatus, MoveTask, REMEMBERED_TASKS},
     queue::{
-        FIFO_SUFFIX, Kind, Settings, Sources, SqsQueue, initial_settings, queue_in_arn, setting,
+        FIFO_SUFFIX, Kind, Settings, Sources, SqsQueue, initial_settings, is_fifo, queue_in_arn,
+        setting,
     },
-    redrive::Trail,
+    redrive::{Trail, is_dead_letter_source},
 };
 use super::{Broker, Caller, Right};
 use crate::wire::Result;
@@ -24,7 +25,7 @@ pub(super) struct State {
     pub cache: cache::Cache,
     /// Held on the controller while it reads and rewrites a queue's list of move tasks.
     move_tasks_lock: tokio::sync::Mutex<()>,
-    started: move_runner::Started,
+    new_tasks: move_runner::NewTasks,
 }
 
 impl Broker {

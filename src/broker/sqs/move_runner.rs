@@ -41,12 +41,12 @@ const TIMED_OUT: &str = "the task did not end within 36 hours";
 
 /// The tasks that wait to be run, each as its queue and its id.
 #[derive(Default)]
-pub struct Started {
+pub struct NewTasks {
     tasks: Mutex<Vec<(String, u64)>>,
     added: Notify,
 }
 
-impl Started {
+impl NewTasks {
     pub fn add(&self, queue: &str, id: u64) {
         self.tasks.lock().push((queue.to_owned(), id));
         self.added.notify_one();
@@ -69,7 +69,7 @@ impl Broker {
         let mut status = self.shards().status();
         while status.wait_for(|it| it.ready && it.leader == Leader::Here).await.is_ok() {
             tokio::select! {
-                _ = futures_util::future::join(self.find_move_tasks(), self.run_started()) => {}
+                _ = futures_util::future::join(self.find_move_tasks(), self.run_new_tasks()) => {}
                 _ = status.wait_for(|status| status.leader != Leader::Here) => {}
             }
         }
@@ -82,7 +82,7 @@ impl Broker {
                 for queue in &queues {
                     let tasks = tasks_in(&queue.settings).into_iter();
                     for task in tasks.filter(|task| task.status.is_active()) {
-                        self.shared.sqs.started.add(&queue.name, task.id);
+                        self.shared.sqs.new_tasks.add(&queue.name, task.id);
                     }
                 }
                 if queues.iter().all(|queue| queue.unavailable_shards == 0) {
@@ -93,11 +93,11 @@ impl Broker {
         }
     }
 
-    async fn run_started(&self) -> Infallible {
-        let started = &self.shared.sqs.started;
+    async fn run_new_tasks(&self) -> Infallible {
+        let new_tasks = &self.shared.sqs.new_tasks;
         let (mut running, mut ids) = (FuturesUnordered::new(), Vec::new());
         loop {
-            let new = std::mem::take(&mut *started.tasks.lock());
+            let new = std::mem::take(&mut *new_tasks.tasks.lock());
             for (queue, id) in new {
                 if !ids.contains(&id) {
                     ids.push(id);
@@ -108,7 +108,7 @@ impl Broker {
                 }
             }
             tokio::select! {
-                () = started.added.notified() => {}
+                () = new_tasks.added.notified() => {}
                 Some(ended) = running.next() => ids.retain(|id| *id != ended),
             }
         }
@@ -144,7 +144,7 @@ impl Broker {
     }
 
     async fn move_batch(&self, name: &str, task: &MoveTask, progress: &mut Progress) -> Result<()> {
-        let found = self.describe_whole(name).await?;
+        let found = self.describe_from_all_shards(name).await?;
         if found.pending == 0 {
             progress.is_queue_empty = true;
             return Ok(());

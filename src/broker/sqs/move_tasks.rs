@@ -11,7 +11,7 @@ use keylane_core::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Settings, SqsQueue, queue::queue_name, redrive::is_same_type, setting, unix_millis};
+use super::{Settings, is_dead_letter_source, is_fifo, queue::queue_name, setting, unix_millis};
 use crate::{
     broker::{Broker, SHARD_ZERO},
     cluster::LocalShard,
@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// The tasks that a queue remembers, which is as many as SQS lists.
-pub const MOVE_TASKS: usize = 10;
+pub const REMEMBERED_TASKS: usize = 10;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct MoveTask {
@@ -71,7 +71,7 @@ impl MoveStatus {
 impl Broker {
     /// The queue's latest tasks, newest first.
     pub async fn move_tasks(&self, queue: &str) -> Result<Vec<MoveTask>> {
-        Ok(tasks_in(&self.describe_whole(queue).await?.settings))
+        Ok(tasks_in(&self.describe_from_all_shards(queue).await?.settings))
     }
 
     /// Returns the new task's id.
@@ -81,9 +81,13 @@ impl Broker {
         destination: Option<String>,
         rate: Option<u32>,
     ) -> Result<u64> {
-        let to_move = self.describe_whole(queue).await?.pending;
-        let mut sources = self.as_server().all_queues().await?;
-        sources.retain(|it| SqsQueue::new(&it.name, &it.settings).dead_letters_go_to(queue));
+        let to_move = self.describe_from_all_shards(queue).await?.pending;
+        let mut sources = Vec::new();
+        for listed in self.as_server().all_queues().await? {
+            if is_dead_letter_source(&listed, queue)? {
+                sources.push(listed.name);
+            }
+        }
         if sources.is_empty() {
             return Err(Error::invalid(format!(
                 "queue {queue:?} is no queue's dead-letter queue: name it in a RedrivePolicy first"
@@ -92,14 +96,14 @@ impl Broker {
         if let Some(target) = destination.as_deref().map(queue_name) {
             self.check_push(target)?;
             self.as_server().describe_sqs_queue(target).await?;
-            if target == queue || !is_same_type(queue, target) {
+            if target == queue || is_fifo(queue) != is_fifo(target) {
                 return Err(Error::invalid(format!(
                     "messages cannot move from {queue:?} to {target:?}: choose another queue of the \
                      same type, FIFO or standard"
                 )));
             }
         } else {
-            sources.iter().try_for_each(|source| self.check_push(&source.name))?;
+            sources.iter().try_for_each(|source| self.check_push(source))?;
         }
         let task = MoveTask {
             id: fastrand::u64(..1 << 53),
@@ -111,16 +115,16 @@ impl Broker {
             started: unix_millis(SystemTime::now()),
             failure: None,
         };
-        self.ask_controller(queue, task.id, to_json(&task)).await.map(|_| task.id)
+        self.change_on_controller(queue, task.id, to_json(&task)).await.map(|_| task.id)
     }
 
     /// Returns the number of events that the task has moved so far.
     pub async fn cancel_move_task(&self, queue: &str, id: u64) -> Result<u64> {
         self.caller.check(queue)?;
-        self.ask_controller(queue, id, String::new()).await
+        self.change_on_controller(queue, id, String::new()).await
     }
 
-    async fn ask_controller(&self, queue: &str, id: u64, new_task: String) -> Result<u64> {
+    async fn change_on_controller(&self, queue: &str, id: u64, new_task: String) -> Result<u64> {
         let actor = self.caller.to_string();
         let request = ChangeMoveTask { queue: queue.into(), id, new_task, actor };
         let change = async |_, request| self.change_move_task(request).await;
@@ -142,7 +146,7 @@ impl Broker {
                     serde_json::from_str(&new_task).map_err(|it| Error::invalid(it.to_string()))?;
                 let added = server.update_move_tasks(&queue, |tasks| add(tasks, task)).await;
                 // A write that failed may still have been stored.
-                server.shared.sqs.started.add(&queue, id);
+                server.shared.sqs.new_tasks.add(&queue, id);
                 ("start-move-task", added.map(|()| 0)?)
             };
             tracing::info!(queue, actor, "{kind}");
@@ -181,7 +185,7 @@ impl Broker {
     }
 
     /// Fails unless all of the queue's shards answer.
-    pub(super) async fn describe_whole(&self, queue: &str) -> Result<pb::Queue> {
+    pub(super) async fn describe_from_all_shards(&self, queue: &str) -> Result<pb::Queue> {
         match self.describe_sqs_queue(queue).await? {
             found if found.unavailable_shards == 0 => Ok(found),
             _ => {
@@ -203,7 +207,7 @@ fn add(tasks: &mut Vec<MoveTask>, task: MoveTask) -> Result<()> {
         ));
     }
     tasks.insert(0, task);
-    tasks.truncate(MOVE_TASKS);
+    tasks.truncate(REMEMBERED_TASKS);
     Ok(())
 }
 

@@ -92,7 +92,7 @@ impl SqsQueue {
         let time = |name| humantime::parse_rfc3339(text(name)?).ok().map(unix_millis);
         let (created, shards) = (time(setting::CREATED), parsed(settings, "shards").unwrap_or(1));
         let kind = match created {
-            _ if name.ends_with(FIFO_SUFFIX) => Kind::Fifo,
+            _ if is_fifo(name) => Kind::Fifo,
             Some(_) => Kind::Standard,
             None => Kind::Native,
         };
@@ -135,7 +135,7 @@ impl SqsQueue {
         uuid(xxh3_64_with_seed(&event_id.to_le_bytes(), self.id_seed), event_id)
     }
 
-    pub fn dead_letters_go_to(&self, queue: &str) -> bool {
+    pub(super) fn dead_letters_go_to(&self, queue: &str) -> bool {
         self.dead_letter_queue.as_deref().map(queue_name) == Some(queue)
     }
 
@@ -146,6 +146,10 @@ impl SqsQueue {
             Some(Sources::Only(sources)) => sources.iter().any(|it| queue_name(it) == queue),
         }
     }
+}
+
+pub fn is_fifo(queue: &str) -> bool {
+    queue.ends_with(FIFO_SUFFIX)
 }
 
 /// The settings of a queue that the SQS API creates: SQS's defaults, and none of the limits that SQS lacks.

@@ -12,7 +12,7 @@ use keylane_core::limits::HEADERS;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::{FIFO_SUFFIX, Kind, Settings, SqsQueue, queue::queue_name, setting, unix_millis};
+use super::{Kind, Settings, SqsQueue, is_fifo, queue::queue_name, setting, unix_millis};
 use crate::{
     broker::{Broker, ClaimAction, ClaimChange, DedupScope, Receive, Received, Right},
     proto as pb,
@@ -178,7 +178,7 @@ impl Broker {
                 "it does not exist: create it first"
             }
             Err(error) => return Err(error),
-            Ok(_) if !is_same_type(queue, target) => "both or neither must be FIFO queues",
+            Ok(_) if is_fifo(queue) != is_fifo(target) => "both or neither must be FIFO queues",
             Ok(found) if !SqsQueue::new(target, &found.settings).takes_dead_letters_of(queue) => {
                 "its RedriveAllowPolicy does not allow that"
             }
@@ -190,8 +190,14 @@ impl Broker {
     }
 }
 
-pub(super) fn is_same_type(one: &str, other: &str) -> bool {
-    one.ends_with(FIFO_SUFFIX) == other.ends_with(FIFO_SUFFIX)
+/// Whether the dead letters of `listed`, which is from a list of queues, go to the queue `target`.
+pub fn is_dead_letter_source(listed: &pb::Queue, target: &str) -> Result<bool> {
+    if listed.unavailable_shards > 0 && listed.settings.is_empty() {
+        return Err(Error::unavailable(
+            "a queue's shards do not answer, so its RedrivePolicy is unknown: try again",
+        ));
+    }
+    Ok(SqsQueue::new(&listed.name, &listed.settings).dead_letters_go_to(target))
 }
 
 /// Repeats a call while its shard is unavailable.

@@ -34,6 +34,7 @@ macro_rules! codes {
     };
 }
 
+// The SDKs decide whether to retry by the status as well as by the code, so both are those of SQS.
 codes! {
     AccessDenied 403 "AccessDenied" "AccessDeniedException";
     BatchEntryIdsNotDistinct 400 "AWS.SimpleQueueService.BatchEntryIdsNotDistinct" "BatchEntryIdsNotDistinct";
@@ -55,9 +56,8 @@ codes! {
     MissingParameter 400 "MissingParameter" "MissingRequiredParameterException";
     QueueDoesNotExist 400 "AWS.SimpleQueueService.NonExistentQueue" "QueueDoesNotExist";
     QueueNameExists 400 "QueueAlreadyExists" "QueueNameExists";
-    ReceiptHandleIsInvalid 400 "ReceiptHandleIsInvalid" "ReceiptHandleIsInvalid";
-    RequestExpired 400 "RequestExpired" "RequestExpired";
-    RequestThrottled 400 "RequestThrottled" "RequestThrottled";
+    ReceiptHandleIsInvalid 404 "ReceiptHandleIsInvalid" "ReceiptHandleIsInvalid";
+    RequestThrottled 403 "RequestThrottled" "RequestThrottled";
     ResourceNotFound 404 "ResourceNotFoundException" "ResourceNotFoundException";
     ServiceUnavailable 503 "ServiceUnavailable" "ServiceUnavailable";
     SignatureDoesNotMatch 403 "SignatureDoesNotMatch" "InvalidSignatureException";
@@ -71,9 +71,9 @@ impl Code {
         self.status() < 500 && self != Self::RequestThrottled
     }
 
-    /// Who is at fault, as SQS writes it.
+    /// The `Type` of an error that fails a whole request.
     pub fn fault(self) -> &'static str {
-        if self.is_senders_fault() { "Sender" } else { "Receiver" }
+        if self.status() < 500 { "Sender" } else { "Receiver" }
     }
 
     pub fn because(self, message: impl Into<String>) -> Error {

@@ -41,16 +41,19 @@ fn refusal(request: (&Parts, &str, &[u8]), secret: &str, time: &str) -> Option<C
 fn a_signature_is_good_for_a_quarter_of_an_hour_either_way() {
     let at = |time| refusal((&signed(), HOST, BODY), "secret", time);
     assert_eq!(["11:45", "12:00", "12:15"].map(at), [None; 3]);
-    assert_eq!(["11:44", "12:16"].map(at), [Some(Code::RequestExpired); 2]);
+    assert_eq!(["11:44", "12:16"].map(at), [Some(Code::SignatureDoesNotMatch); 2]);
 
     let extended = with(signed(), "authorization", &format!("{AUTHORIZATION}, Expires=9000"));
-    assert_eq!(refusal((&extended, HOST, BODY), "secret", "12:16"), Some(Code::RequestExpired));
+    assert_eq!(
+        refusal((&extended, HOST, BODY), "secret", "12:16"),
+        Some(Code::SignatureDoesNotMatch)
+    );
 }
 
 #[test]
 fn a_presigned_url_is_good_until_it_expires() {
     let at = |time| refusal((&get(PRESIGNED), HOST, b""), "secret", time);
-    assert_eq!(["13:00", "13:01"].map(at), [None, Some(Code::RequestExpired)]);
+    assert_eq!(["13:00", "13:01"].map(at), [None, Some(Code::SignatureDoesNotMatch)]);
 }
 
 #[test]
