@@ -3,6 +3,7 @@
 use tonic::{Code, Status, transport::Channel};
 
 use super::harness::TestCluster;
+use crate::support::eventually;
 use crate::support::internal::{self as pb, replication_service_client::ReplicationServiceClient};
 
 struct Follower {
@@ -79,4 +80,25 @@ async fn snapshot_from_a_later_term_than_its_sender_is_refused() {
         pb::InstallRequest { recipient, vote: leader_of(1), last: id(2, 9), ..Default::default() };
     let refusal = client.install(tokio_stream::once(request)).await.unwrap_err();
     assert_eq!(refusal.code(), Code::InvalidArgument);
+}
+
+/// The snapshot ends far beyond the follower's log, so only the lineage shows what it would replace.
+#[tokio::test]
+async fn snapshot_that_would_replace_committed_entries_is_not_installed() {
+    let mut follower = Follower::start(3).await;
+    eventually("the entries to be applied", async || {
+        let hello = follower.client.hello(pb::HelloRequest::default()).await.unwrap();
+        hello.get_ref().lineage.iter().any(|span| span.last == 2).then_some(())
+    })
+    .await;
+    let span = |term, first, last| pb::TermSpan { term, first, last, fingerprint: 0 };
+    let request = pb::InstallRequest {
+        recipient: follower.recipient,
+        vote: leader_of(2),
+        last: id(2, 900),
+        lineage: vec![span(1, 0, 1), span(2, 2, 900)],
+        ..Default::default()
+    };
+    follower.client.install(tokio_stream::once(request)).await.unwrap_err();
+    follower.assert_stops_with("that the other nodes have lost").await;
 }
