@@ -3,10 +3,12 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use fastrand::Rng;
 use keylane_core::balancer::Settlement;
-use keylane_core::ledger::{Code, Refusal, Time};
+use keylane_core::ledger::{Code, EventId, Refusal, Time};
 use keylane_core::shard::{Acks, Command, Delivery, NewEvent, PullRequest, PushBuilder, Request};
+use keylane_storage::{BodiesBuilder, Damage};
 
 use super::carrier::Carrier;
 use super::pipeline_model::Model;
@@ -19,6 +21,7 @@ const SPLIT: &str = "split";
 const SINKS: [&str; 2] = ["sink-a", "sink-b"];
 
 type Pull = reply::Receiver<Result<Vec<Delivery>, Refusal>>;
+type Read = reply::Receiver<Result<Vec<Result<Bytes, Damage>>, Refusal>>;
 
 pub struct Pipeline {
     /// The targets come before the queues that send to them.
@@ -29,6 +32,9 @@ pub struct Pipeline {
     carrier: Carrier<()>,
     pulls: Vec<(&'static str, Pull)>,
     unsent_acks: Vec<(&'static str, Settlement)>,
+    /// A dead letter whose body is being read, to redrive it. An event without a key becomes one if it is damaged in
+    /// an outbox.
+    reading: Option<(&'static str, EventId, Read)>,
     model: Model,
 }
 
@@ -55,6 +61,7 @@ impl Pipeline {
             carrier: Carrier::new(random.fork(), plan.planted_in_transfers),
             pulls: Vec::new(),
             unsent_acks: Vec::new(),
+            reading: None,
             model: Model::default(),
         }
     }
@@ -65,10 +72,20 @@ impl Pipeline {
         for (queue, settings) in self.queues.clone() {
             let (reply, mut answer) = reply::channel();
             world.send(Request::Inspect(Box::new(move |view| {
-                _ = reply.send(view.and_then(|view| Ok(view.queue(queue)?.0.stored_events())));
+                let found = view.and_then(|view| view.queue(queue));
+                _ = reply.send(found.map(|(it, _)| {
+                    (it.stored_events(), it.dead().iter().next().map(|(id, _)| id))
+                }));
             })));
             match answer.try_recv().expect("it is answered at once") {
-                Ok(events) => stored += events,
+                Ok((events, dead_letter)) => {
+                    stored += events;
+                    if let Some(id) = dead_letter.filter(|_| self.reading.is_none()) {
+                        let (reply, answer) = reply::channel();
+                        world.send(Request::Read(vec![id], reply));
+                        self.reading = Some((queue, id, answer));
+                    }
+                }
                 Err(refusal) => {
                     if refusal.code == Code::QueueNotFound {
                         let (command, reply) = (Command::Create(settings), reply::channel().0);
@@ -121,6 +138,15 @@ impl Pipeline {
 
 impl Actor for Pipeline {
     fn listen(&mut self, world: &mut World) {
+        if let Some((queue, id, mut answer)) = self.reading.take_if(|it| !it.2.is_empty()) {
+            for body in answer.try_recv().into_iter().flatten().flatten().flatten() {
+                let mut copy = BodiesBuilder::default();
+                copy.push(|out| out.extend(body));
+                let (command, reply) =
+                    (Command::Redrive(vec![id], copy.finish()), reply::channel().0);
+                world.send(Request::Command { queue: queue.into(), partitions: 1, command, reply });
+            }
+        }
         for (queue, mut answer) in self.pulls.extract_if(.., |(_, answer)| !answer.is_empty()) {
             for delivery in answer.try_recv().into_iter().flatten().flatten() {
                 let (kind, run) =
