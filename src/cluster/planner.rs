@@ -11,7 +11,7 @@ use keylane_core::{
 use super::{Shards, placement};
 use crate::{
     proto,
-    raft::{self, Leader},
+    raft::{self, Leader, ShardHandle},
     wire::internal as pb,
 };
 
@@ -148,14 +148,20 @@ impl Shards {
     /// Returns the catalog once the pool has at least `size` shards. A shard enters the plan only after its group has
     /// been bootstrapped.
     pub async fn grow(self: &Arc<Self>, size: u32) -> Result<Catalog, Refusal> {
-        let lacking = |catalog: &Catalog| size.saturating_sub(catalog.pool.plan.len() as u32);
         let catalog = self.current_catalog().await?;
-        if lacking(&catalog) == 0 {
+        if catalog.pool.plan.len() >= size as usize {
             return Ok(catalog);
         }
+        // It goes on if the caller gives up. Otherwise each retry on a slow cluster would discard the new shards, and
+        // start over.
+        let task = tokio::spawn(self.clone().add_shards(size));
+        task.await.map_err(|_| ShardHandle::stopped())?
+    }
+
+    async fn add_shards(self: Arc<Self>, size: u32) -> Result<Catalog, Refusal> {
         let _guard = self.planning.lock().await;
         let catalog = self.current_catalog().await?;
-        let count = lacking(&catalog);
+        let count = size.saturating_sub(catalog.pool.plan.len() as u32);
         if count > 0 {
             let first = self.change_catalog(CatalogChange::ReserveShards(count)).await? as u32;
             let mut plan = catalog.pool.plan.clone();

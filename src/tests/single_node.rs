@@ -209,3 +209,21 @@ async fn a_start_does_not_wait_for_shards_that_it_discards() {
     ready.take_output().unwrap().unwrap();
     assert_eq!(node.shards().pool_statuses().iter().map(|it| it.shard).collect::<Vec<_>>(), [1]);
 }
+
+#[tokio::test]
+async fn pool_keeps_the_new_shards_of_a_caller_that_gives_up() {
+    let data = tempfile::tempdir().unwrap();
+    let node = open(&data).await;
+    node.ready().await.unwrap();
+    let shards = node.shards();
+    let mut catalog = shards.catalog_changes();
+    catalog.mark_unchanged();
+    // The first change reserves the numbers.
+    tokio::select! {
+        biased;
+        changed = catalog.changed() => changed.unwrap(),
+        _ = shards.grow(3) => panic!("the shards were added before they were reserved"),
+    }
+    let pool = shards.grow(3).await.unwrap().pool;
+    assert_eq!(Vec::from_iter(pool.plan.keys()), [&1, &2, &3]);
+}
