@@ -1,6 +1,10 @@
 //! Who made a call, and which queues they may use.
 
-use std::{fmt, net::SocketAddr, sync::Arc};
+use std::{
+    fmt,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use keylane_core::limits::QUEUE_NAME_BYTES;
 use tonic::metadata::AsciiMetadataValue;
@@ -12,7 +16,8 @@ use crate::{
     wire::{Error, Result},
 };
 
-/// The header of a call that a node has forwarded to the controller. No node forwards such a call again.
+/// The header of a call that a node has forwarded to the controller. No node forwards such a call again. Its value is
+/// the client's address, or `1` if that is unknown.
 pub const FORWARDED: &str = "keylane-forwarded";
 
 /// Whoever made a call. The default is the server itself.
@@ -26,6 +31,8 @@ pub struct Caller {
     /// The call's `authorization` header, for forwarding the call to the controller.
     pub authorization: Option<AsciiMetadataValue>,
     pub forwarded: bool,
+    /// The client's address, according to whoever has forwarded the call. It is only ever shown beside `address`.
+    pub origin: Option<IpAddr>,
     pub connection: Option<Arc<dyn Connection>>,
 }
 
@@ -86,7 +93,8 @@ impl Caller {
     /// The request to send to the controller in this caller's name.
     pub(super) fn forward<T>(&self, message: T) -> tonic::Request<T> {
         let mut request = tonic::Request::new(message);
-        request.metadata_mut().insert(FORWARDED, AsciiMetadataValue::from_static("1"));
+        let origin = self.address.and_then(|it| it.ip().to_string().parse().ok());
+        request.metadata_mut().insert(FORWARDED, origin.unwrap_or_else(|| 1.into()));
         if let Some(authorization) = self.authorization.clone() {
             request.metadata_mut().insert("authorization", authorization);
         }
@@ -96,10 +104,13 @@ impl Caller {
 
 impl fmt::Display for Caller {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.token_name(), self.address) {
-            (Some(name), Some(address)) => write!(f, "{name} at {}", address.ip()),
-            (None, Some(address)) => write!(f, "{}", address.ip()),
-            (_, None) => f.write_str("the server"),
+        let Some(address) = self.address else { return f.write_str("the server") };
+        if let Some(name) = self.token_name() {
+            write!(f, "{name} at ")?;
         }
+        if let Some(origin) = self.origin {
+            write!(f, "{origin} via ")?;
+        }
+        write!(f, "{}", address.ip())
     }
 }

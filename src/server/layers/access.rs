@@ -132,8 +132,11 @@ pub async fn layer(
     let need = Method::at(request.uri().path()).need;
     match access.admit_bearer(&peer, request.headers(), need) {
         Ok(caller) => {
-            let forwarded = request.headers().contains_key(FORWARDED);
-            request.extensions_mut().insert(Caller { forwarded, connection: Some(peer), ..caller });
+            let header = request.headers().get(FORWARDED);
+            let origin = header.and_then(|value| value.to_str().ok()?.parse().ok());
+            let caller =
+                Caller { forwarded: header.is_some(), origin, connection: Some(peer), ..caller };
+            request.extensions_mut().insert(caller);
             next.run(request).await
         }
         Err(error) => error.into_http(),

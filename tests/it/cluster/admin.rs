@@ -41,7 +41,7 @@ async fn partitions_on_other_nodes_answer_as_local_ones_do() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn change_is_recorded_once_however_many_nodes_it_passes() {
+async fn change_is_recorded_once_with_its_client_however_many_nodes_it_passes() {
     let cluster = TestCluster::start(&[]).await;
     let calls = through_a_follower(&cluster).await;
     let mut service = AdminServiceClient::new(calls.channel.clone());
@@ -54,10 +54,13 @@ async fn change_is_recorded_once_however_many_nodes_it_passes() {
     let actions = eventually("the history", async || {
         let entries = calls.admin.history(QUEUE, HistoryFilter::default()).all().await.ok()?;
         let actions = entries.into_iter().filter(|entry| !entry.actor.is_empty());
-        Some(actions.map(|entry| entry.kind).collect::<Vec<_>>()).filter(|kinds| kinds.len() >= 6)
+        let actions: Vec<_> = actions.map(|entry| (entry.kind, entry.actor)).collect();
+        Some(actions).filter(|actions| actions.len() >= 6)
     });
+    let (kinds, actors): (Vec<_>, Vec<_>) = actions.await.into_iter().unzip();
     let expected = ["ban-key", "ban-key", "ban-key", "ban-key", "pause-queue", "create-queue"];
-    assert_eq!(actions.await, expected);
+    assert_eq!(kinds, expected);
+    assert_eq!(actors, ["127.0.0.1 via 127.0.0.1"; 6]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
