@@ -16,8 +16,8 @@ from waiting import TIMEOUT, RunError, eventually
 NODES = ("node1", "node2", "node3")
 # Only what is used takes memory.
 DISK_SIZE = 4 << 30
-# These are small, so that a light load fills the cache, and a node that was down needs snapshots.
-FLAGS = ("--insecure", "--cache-size", "4MiB", "--log-kept", "1MiB")
+# These are small, so that a light load reaches them, and a node that was down may need a snapshot.
+LIMITS = ("--cache-size=4MiB", "--log-kept=1MiB", "--history-entries=1000")
 
 
 class Node:
@@ -38,8 +38,9 @@ class Node:
         members = ",".join(f"{self._network.addresses[name]}:7420" for name in NODES)
         command = [*self._network.launcher(self.name), "env", *clock, str(self.binary), "serve"]
         command += ["--data", f"{self.disk}/data", "--listen", self.address, "--cluster", members]
+        command += ["--insecure", *LIMITS]
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen([*command, *FLAGS], stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log)
 
     def check_running(self) -> None:
         if (process := self.process) and process.poll() is not None and self.process is process:

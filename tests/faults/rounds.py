@@ -28,15 +28,15 @@ class Round:
         self.cluster, self.network, self.load, self._logs = cluster, network, load, logs
         self.sdks: dict[str, SdkClient] = {}
         self._admin = cluster.admin
+        self._create(load.orders, {})
 
     def start_sdks(self) -> None:
-        """Starts what the previous release supports."""
-        self._create(self.load.orders, {})
         for language in PROGRAMS:
             servers = self.cluster.addresses
             self.sdks[language] = SdkClient(language, self.network, servers, self.load, self._logs)
 
-    def start_the_rest(self) -> None:
+    def start_new_features(self) -> None:
+        """Starts what the previous release lacks."""
         load, servers = self.load, self.cluster.addresses
         self._create(load.pulled, {"concurrency_per_queue": "100"})
         self._create(load.received, {"sqs.dedup_scope": "key"})

@@ -109,10 +109,13 @@ class Run:
         load = Workload(self._rounds, options.seed, options.rate / PRODUCERS, options.size)
         round = self._round = Round(self._cluster, self._network, load, self._logs)
         self._log(f"round {self._rounds}")
-        round.start_sdks()
         if options.previous and self._rounds == 1:
+            round.start_sdks()
             self._upgrade(round)
-        round.start_the_rest()
+            round.start_new_features()
+        else:
+            round.start_new_features()
+            round.start_sdks()
         round.wait_for_progress()
         return round
 

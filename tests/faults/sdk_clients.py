@@ -40,13 +40,14 @@ class SdkProcess:
         self._pushes: dict[str, Push] = {}
         self._leases: dict[tuple[str, int], Lease] = {}
         self._calls: list[tuple[Call, Lease]] = []
+        # With the short one, some sends fail. The previous release cannot fence their batches.
+        timeouts = [600_000, 4_000] if load.is_upgraded else [600_000]
         options = {
             "addresses": ",".join(load.random.sample(servers, len(servers))),
             "queue": load.orders,
             "token": "",
             "ca": "",
-            # With the short one, some sends fail.
-            "delivery_timeout_ms": load.random.choice([4_000, 120_000]),
+            "delivery_timeout_ms": load.random.choice(timeouts),
             "name": name,
             "concurrency": 4,
         }
@@ -80,7 +81,9 @@ class SdkProcess:
                     push.outcome = "ok"
                     self._load.activity[f"{self._language} sent"] += 1
                 elif report["error"] not in TIMEOUT_ERRORS:
-                    self._load.errors.append(RunError(f"{self.name} could not send: {report}"))
+                    self._load.errors.append(
+                        RunError(f"{push.event} has failed: {report['error']}")
+                    )
                 elif not report["fate_unknown"]:
                     push.outcome = "refused"
 

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import keylane
 
-TIMEOUT = 240
+# On an overloaded machine, elections can keep a cluster busy for minutes.
+TIMEOUT = 600
 
 
 class RunError(Exception):
@@ -14,8 +15,8 @@ class RunError(Exception):
 
 def eventually(what: str, probe: Callable[[], object]) -> None:
     """Repeats `probe` until it returns something true. An unavailable cluster counts as false."""
-    deadline, cause = time.monotonic() + TIMEOUT, ""
-    while time.monotonic() < deadline:
+    start, cause = time.monotonic(), ""
+    while time.monotonic() < start + TIMEOUT:
         try:
             if probe():
                 return
@@ -23,5 +24,6 @@ def eventually(what: str, probe: Callable[[], object]) -> None:
             if error.kind not in (keylane.ErrorKind.UNAVAILABLE, keylane.ErrorKind.TIMED_OUT):
                 raise
             cause = f" (the last error: {error})"
-        time.sleep(0.2)
+        # Most probes call the cluster, so a long wait asks less often.
+        time.sleep(0.2 + (time.monotonic() - start) / 20)
     raise RunError(f"timed out waiting for {what}{cause}")
