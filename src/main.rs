@@ -5,6 +5,7 @@
 mod cli;
 mod connectors;
 mod offline;
+mod text;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -14,8 +14,9 @@ use super::{
     connection::Connection,
     exit::Exit,
     output::{self, Column, Format, ListItem},
-    render, text,
+    render,
 };
+use crate::text;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -18,9 +18,11 @@ use super::{
     exit::Exit,
     file::InputFile,
     output,
+};
+use crate::{
+    offline::{self, ArchiveWriter},
     text::{count, size},
 };
-use crate::offline::{self, ArchiveWriter};
 
 #[derive(clap::Args)]
 pub struct Backup {

@@ -11,7 +11,8 @@ use std::{
 use anyhow::Result;
 use keylane::{Admin, Client, ClientBuilder, ErrorKind, Tls};
 
-use super::{exit::Exit, text};
+use super::exit::Exit;
+use crate::text;
 
 const DEFAULT_SERVER: &str = "127.0.0.1:7420";
 const STARTUP_WAIT: Duration = Duration::from_secs(2);

@@ -14,9 +14,11 @@ use serde_json::json;
 use super::{
     output::{self, Format},
     prompt::Confirm,
+};
+use crate::{
+    offline::{self, Finding, Verification},
     text::{count, number, shell_quote},
 };
-use crate::offline::{self, Finding, Verification};
 
 /// The most findings, and keys for each finding, that are printed. The JSON output has them all.
 const MAX_SHOWN: usize = 20;

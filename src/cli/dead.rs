@@ -13,8 +13,8 @@ use super::{
     output::{self, Column, Format, ListItem},
     prompt::Confirm,
     render,
-    text::{self, count},
 };
+use crate::text::{self, count};
 
 #[derive(clap::Subcommand)]
 pub enum Verb {

@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::{
     output::{Column, ListItem},
     render::{self, JsonBytes},
-    text,
 };
+use crate::text;
 
 /// How many characters of a payload a table shows.
 const PREVIEW_CHARS: usize = 80;

@@ -9,7 +9,8 @@ use std::{
 use anyhow::Result;
 use keylane_core::limits::PAYLOAD_BYTES;
 
-use super::{exit::Exit, text};
+use super::exit::Exit;
+use crate::text;
 
 pub struct InputFile {
     /// What messages call it.

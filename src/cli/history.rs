@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 use super::{
     connection::Connection,
     output::{self, Column, Format, ListItem},
-    render, text,
+    render,
 };
+use crate::text;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -33,7 +33,6 @@ mod source;
 mod tenant;
 #[cfg(test)]
 mod tests;
-pub mod text;
 mod timer;
 mod token;
 mod top;

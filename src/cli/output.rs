@@ -16,7 +16,7 @@ use futures_util::{Stream, TryStreamExt};
 use keylane_storage::permissions;
 use serde::Serialize;
 
-use super::text::{escape, escape_json};
+use crate::text::{escape, escape_json};
 
 /// A list is printed in blocks of this many rows, so that a long one needs little memory.
 const BLOCK_ROWS: usize = 1000;

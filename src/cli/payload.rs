@@ -5,7 +5,8 @@ use std::io::{self, IsTerminal};
 use anyhow::Result;
 use keylane::{Admin, admin::StoredEvent, proto::PeekRequest};
 
-use super::{exit::Exit, output, render, text};
+use super::{exit::Exit, output, render};
+use crate::text;
 
 #[derive(clap::Args, Clone, Copy)]
 pub struct PayloadFlags {

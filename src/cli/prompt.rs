@@ -4,7 +4,8 @@ use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
 
-use super::{exit::Exit, text};
+use super::exit::Exit;
+use crate::text;
 
 #[derive(clap::Args, Clone, Copy)]
 pub struct Confirm {

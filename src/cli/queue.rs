@@ -11,8 +11,8 @@ use super::{
     output::{self, Column, Format, ListItem},
     prompt::Confirm,
     render,
-    text::{self, count, number},
 };
+use crate::text::{self, count, number};
 
 const GROWTH_POLL_INTERVAL: Duration = Duration::from_millis(250);
 

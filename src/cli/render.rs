@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use keylane::admin::Limit;
 use serde::{Serialize, Serializer};
 
-use super::text;
+use crate::text;
 
 /// A duration for people, such as `3m 20s`. Empty if it is unset.
 pub fn duration(value: Option<prost_types::Duration>) -> String {

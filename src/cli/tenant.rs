@@ -10,8 +10,8 @@ use super::{
     connection::Connection,
     output::{self, Column, Format, ListItem},
     render,
-    text::{self, count, number},
 };
+use crate::text::{self, count, number};
 
 #[derive(clap::Subcommand)]
 pub enum Verb {

@@ -7,8 +7,9 @@ use serde_json::json;
 use super::{
     connection::Connection,
     output::{self, Column, Format, ListItem},
-    render, text,
+    render,
 };
+use crate::text;
 
 #[derive(clap::Args)]
 pub struct ListArgs {

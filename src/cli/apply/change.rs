@@ -11,7 +11,7 @@ use keylane::{
 use serde::Serialize;
 
 use super::config::{DEFAULTS, Fields};
-use crate::cli::{output, text};
+use crate::{cli::output, text};
 
 /// How many characters of a value the plan shows to people.
 const VALUE_CHARS: usize = 80;

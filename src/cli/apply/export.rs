@@ -5,7 +5,10 @@ use keylane::admin::Queue;
 use keylane_core::limits::APPLY_FILE_BYTES;
 
 use super::config::{Fields, QueueConfig, find_queue, schedule_fields};
-use crate::cli::{connection::Connection, exit::Exit, output, text};
+use crate::{
+    cli::{connection::Connection, exit::Exit, output},
+    text,
+};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -17,8 +17,8 @@ use super::{
     connection::Connection,
     exit::Exit,
     output::{self, Format},
-    text::count,
 };
+use crate::text::count;
 
 #[derive(clap::Args)]
 #[command(after_help = "\

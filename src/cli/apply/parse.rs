@@ -17,7 +17,10 @@ use toml::{
 };
 
 use super::config::{DEFAULT_ZONE, Fields, QueueConfig, SQS_RECORDS};
-use crate::cli::{exit::Exit, file::InputFile, text};
+use crate::{
+    cli::{exit::Exit, file::InputFile},
+    text,
+};
 
 /// The settings whose names have a second part, which a file may write as a table.
 const FAMILIES: [&str; 6] = ["priority", "event_ttl", "keep", "fan_out", "tag", "sqs"];

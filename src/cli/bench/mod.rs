@@ -28,7 +28,8 @@ use self::{
     checker::{Checker, STAMP_BYTES, Stamp, Violation},
     metadata::Metadata,
 };
-use super::{connection::Connection, exit::Exit, output::Format, serve::raise_file_limit, text};
+use super::{connection::Connection, exit::Exit, output::Format, serve::raise_file_limit};
+use crate::text;
 
 /// The checker and the load take about 30 bytes for each key.
 const MAX_KEYS: u32 = 100_000_000;

@@ -7,8 +7,8 @@ use keylane::admin::QueueCounters;
 use serde_json::json;
 
 use super::{Args, Observer, load::Sent};
-use crate::cli::{
-    output,
+use crate::{
+    cli::output,
     text::{count, number, rate, size},
 };
 

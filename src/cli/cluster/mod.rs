@@ -13,8 +13,9 @@ use super::{
     connection::Connection,
     output::{self, Column, Format, ListItem},
     prompt::Confirm,
-    render, text,
+    render,
 };
+use crate::text;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {

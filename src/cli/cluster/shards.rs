@@ -9,10 +9,12 @@ use keylane::{
 };
 use serde_json::json;
 
-use crate::cli::{
-    exit::Exit,
-    output::{self, Column, Format, ListItem},
-    prompt::Confirm,
+use crate::{
+    cli::{
+        exit::Exit,
+        output::{self, Column, Format, ListItem},
+        prompt::Confirm,
+    },
     text::{count, number},
 };
 

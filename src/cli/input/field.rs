@@ -1,6 +1,6 @@
 //! Matches the field name that the user gave against the names in a file.
 
-use super::text;
+use crate::text;
 
 /// The most names that an error message lists.
 const LISTED_NAMES: usize = 50;

@@ -5,7 +5,8 @@
 
 use keylane_core::limits::{TABLE_COLUMNS, TITLE_LINES};
 
-use super::{Error, Format, Options, field, lines::Lines, record::Record, text};
+use super::{Error, Format, Options, field, lines::Lines, record::Record};
+use crate::text;
 
 /// If several of these split a line equally well, the last one wins.
 const SEPARATORS: &[u8] = b"|\t;,";

@@ -8,7 +8,8 @@ use serde::{
 };
 use serde_json::value::RawValue;
 
-use super::{Error, Options, Row, field, lines::Lines, text};
+use super::{Error, Options, Row, field, lines::Lines};
+use crate::text;
 
 /// How many levels of nested fields an error message lists.
 const LISTED_DEPTH: usize = 3;

@@ -10,7 +10,8 @@ use encoding_rs::{Encoding, UTF_8};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use keylane_core::limits::PAYLOAD_BYTES;
 
-use super::{Error, text};
+use super::Error;
+use crate::text;
 
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 /// The longest line that is kept: a byte-order mark, a payload and a line ending.

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use super::{Error, Options, Row, field, header::Header, lines::Lines, record::Record, text};
+use super::{Error, Options, Row, field, header::Header, lines::Lines, record::Record};
+use crate::text;
 
 pub struct Table {
     header: Header,

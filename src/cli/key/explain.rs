@@ -2,15 +2,11 @@
 
 use keylane::admin::{Key, KeyStatus, OutboxTarget, Queue, Tenant};
 
-use super::limit;
-use crate::cli::{connection::Connection, queue::fans_out, render, text};
-
-#[derive(serde::Serialize)]
-pub struct Remedy {
-    /// What the command does. It is printed after the word "To".
-    pub purpose: &'static str,
-    pub command: String,
-}
+use super::{limit, remedy::Remedy};
+use crate::{
+    cli::{connection::Connection, queue::fans_out, render},
+    text,
+};
 
 /// Without `tenant`, the sentence names a tenant's limit but not its value.
 pub fn sentence(queue: &Queue, key: &Key, tenant: Option<&Tenant>) -> String {

@@ -2,7 +2,7 @@
 
 use keylane::admin::{Key, Limit, Queue, Tenant};
 
-use super::explain::Remedy;
+use super::remedy::Remedy;
 use crate::cli::{connection::Connection, render};
 
 /// The setting behind a limit on a rate or on concurrency.

@@ -10,10 +10,13 @@ use keylane::{
 use keylane_core::limits::{DEFAULT_PAGE_SIZE, PAGE_SIZE};
 use serde_json::json;
 
-use crate::cli::{
-    exit::Exit,
-    output::{self, Column, Format, ListItem},
-    render, text,
+use crate::{
+    cli::{
+        exit::Exit,
+        output::{self, Column, Format, ListItem},
+        render,
+    },
+    text,
 };
 
 #[derive(clap::Args)]

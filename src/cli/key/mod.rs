@@ -3,6 +3,7 @@
 pub(super) mod explain;
 mod limit;
 mod list;
+mod remedy;
 mod replace;
 mod show;
 mod skip;
@@ -20,8 +21,8 @@ use super::{
     payload::{self, PayloadFlags},
     prompt::Confirm,
     render,
-    text::{self, count},
 };
+use crate::text::{self, count};
 
 #[derive(clap::Subcommand)]
 pub enum Verb {

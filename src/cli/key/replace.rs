@@ -13,7 +13,10 @@ use anyhow::Result;
 use keylane::{Admin, ErrorKind, admin::KeyStatus, proto::ReplaceEventRequest};
 
 use super::Target;
-use crate::cli::{exit::Exit, file::read_payload, payload, prompt::Confirm, text};
+use crate::{
+    cli::{exit::Exit, file::read_payload, payload, prompt::Confirm},
+    text,
+};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,12 +7,15 @@ use keylane::{
 };
 use serde_json::json;
 
-use super::{Target, explain};
-use crate::cli::{
-    connection::Connection,
-    event,
-    output::{self, Format, ListItem},
-    payload, render, text,
+use super::{Target, explain, remedy::Remedy};
+use crate::{
+    cli::{
+        connection::Connection,
+        event,
+        output::{self, Format, ListItem},
+        payload, render,
+    },
+    text,
 };
 
 /// How many entries of the key's history are shown.
@@ -46,7 +49,7 @@ pub async fn run(
     if has_more_timers {
         let verb = format!("timer list --key {}", text::shell_quote(&key.key));
         let command = connection.shell_command(&verb, &[&queue.name]);
-        remedies.push(explain::Remedy { purpose: "see all of its timers", command });
+        remedies.push(Remedy { purpose: "see all of its timers", command });
     }
     if format.json {
         let mut json = key.json();

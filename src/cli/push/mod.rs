@@ -13,7 +13,8 @@ use keylane::{Event, Producer};
 use serde_json::json;
 
 use self::timer::TimerFlags;
-use super::{connection::Connection, file::read_payload, input, output, text};
+use super::{connection::Connection, file::read_payload, input, output};
+use crate::text;
 
 #[derive(clap::Args)]
 #[command(

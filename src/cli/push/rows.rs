@@ -20,7 +20,10 @@ use super::{
     line_set::LineSet,
     summary::{End, Summary},
 };
-use crate::cli::{exit::Exit, file::InputFile, input, output, text};
+use crate::{
+    cli::{exit::Exit, file::InputFile, input, output},
+    text,
+};
 
 /// A message from the reading thread to the counting task. They arrive in the input's order.
 enum Message {

@@ -7,9 +7,8 @@ use keylane::{Error, ErrorKind, Receipt};
 use serde_json::json;
 
 use super::{Args, line_set::LineSet};
-use crate::cli::{
-    exit::Exit,
-    input, output,
+use crate::{
+    cli::{exit::Exit, input, output},
     text::{count, shell_quote},
 };
 

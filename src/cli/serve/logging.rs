@@ -11,7 +11,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{Layer, filter::Targets, layer::SubscriberExt, util::SubscriberInitExt};
 
 use super::flags::{Flags, LogFormat};
-use crate::cli::{exit::Exit, text};
+use crate::{cli::exit::Exit, text};
 
 /// Returns the exporter of traces, if there is one. The caller must shut it down.
 pub(super) fn start(flags: &Flags) -> Result<Option<SdkTracerProvider>> {

@@ -16,8 +16,11 @@ use tokio::{
 };
 
 use super::Reports;
-use crate::cli::{connection::Connection, exit::Exit, output, text};
-use crate::connectors::kafka::{self, Monitor, Options, Report, Source};
+use crate::{
+    cli::{connection::Connection, exit::Exit, output},
+    connectors::kafka::{self, Monitor, Options, Report, Source},
+    text,
+};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,8 +7,9 @@ use tokio::{task::spawn_blocking, time::timeout};
 
 use super::Reports;
 use crate::{
-    cli::{connection::Connection, exit::Exit, output, text},
+    cli::{connection::Connection, exit::Exit, output},
     connectors::postgres::{Error, Options, Report, Source, State},
+    text,
 };
 
 #[derive(clap::Args)]

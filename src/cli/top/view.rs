@@ -15,10 +15,12 @@ use ratatui::{
 };
 
 use super::model::{Model, Point};
-use crate::cli::{
-    key::explain,
-    output::{Column, ListItem},
-    queue,
+use crate::{
+    cli::{
+        key::explain,
+        output::{Column, ListItem},
+        queue,
+    },
     text::{self, escape, number},
 };
 

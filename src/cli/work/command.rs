@@ -33,7 +33,7 @@ use super::{
     reply::ReplyFile,
     return_event,
 };
-use crate::cli::{exit::Exit, text};
+use crate::{cli::exit::Exit, text};
 
 /// The exit status that means "do not retry": `EX_DATAERR` of sysexits.h.
 const GIVE_UP: i32 = 65;

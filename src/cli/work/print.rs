@@ -11,7 +11,10 @@ use super::{
     Shutdown,
     line_writer::{ATOMIC_BYTES, LineWriter},
 };
-use crate::cli::{event, output, text};
+use crate::{
+    cli::{event, output},
+    text,
+};
 
 pub struct Printer {
     out: LineWriter,

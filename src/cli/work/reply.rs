@@ -17,7 +17,7 @@ use keylane::{Delivery, Failure};
 use keylane_core::limits::EMIT_BYTES;
 use rustix::fs::{Mode, OFlags};
 
-use crate::cli::text;
+use crate::text;
 
 /// JSON's escapes can make the emitted events six times as long.
 const REPLY_BYTES: u64 = 8 * EMIT_BYTES as u64;

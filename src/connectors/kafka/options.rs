@@ -28,7 +28,7 @@ pub struct Options {
     #[arg(long, value_enum, default_value_t = OnOversize::Pause)]
     pub on_oversize: OnOversize,
     /// A setting of librdkafka's. Repeat it for several
-    #[arg(short = 'X', long = "set", value_name = "NAME=VALUE", value_parser = crate::cli::text::pair)]
+    #[arg(short = 'X', long = "set", value_name = "NAME=VALUE", value_parser = crate::text::pair)]
     pub settings: Vec<(String, String)>,
 }
 

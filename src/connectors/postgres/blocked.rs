@@ -15,7 +15,7 @@ use super::{
     row::{Lane, RowVersion},
     sink::SLOTS,
 };
-use crate::cli::text::escape;
+use crate::text::escape;
 
 /// The wait before a refused key is tried again. It doubles while the same row is refused.
 const SHORTEST_WAIT: Duration = Duration::from_millis(100);

@@ -38,7 +38,7 @@ pub use self::{
     options::Options,
     report::{Report, State},
 };
-use crate::cli::text::escape;
+use crate::text::escape;
 
 /// How often a source that stands by asks for the lock.
 const LOCK_INTERVAL: Duration = Duration::from_millis(100);

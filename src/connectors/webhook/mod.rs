@@ -32,7 +32,7 @@ use self::{
     response::Outcome,
     secrets::{SecretFile, Signer},
 };
-use crate::cli::text;
+use crate::text;
 
 /// With `--url-header`, the concurrency is divided by these to give the limit for one endpoint, and
 /// the limit for all the endpoints of one origin.
