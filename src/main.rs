@@ -6,6 +6,7 @@ mod cli;
 mod connectors;
 mod offline;
 mod text;
+mod text_file;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -3,16 +3,16 @@
 use std::{
     env,
     ffi::OsString,
-    fs,
     path::{Path, PathBuf},
     time::{Duration, Instant},
 };
 
 use anyhow::Result;
 use keylane::{Admin, Client, ClientBuilder, ErrorKind, Tls};
+use keylane_core::limits::SETTINGS_FILE_BYTES;
 
 use super::exit::Exit;
-use crate::text;
+use crate::{text, text_file};
 
 const DEFAULT_SERVER: &str = "127.0.0.1:7420";
 const STARTUP_WAIT: Duration = Duration::from_secs(2);
@@ -106,7 +106,12 @@ impl Connection {
     fn token(&self) -> Result<Option<String>> {
         let by_flag = self.token.is_some() && self.token != env::var("KEYLANE_ACCESS_TOKEN").ok();
         match &self.token_file {
-            Some(path) if !by_flag => Ok(Some(read("--token-file", path)?.trim().into())),
+            Some(path) if !by_flag => match read("--token-file", path)?.trim() {
+                "" => Err(Exit::Denied.error(format!(
+                    "--token-file {path:?} is empty: put the output of `keylane token create` in it"
+                ))),
+                token => Ok(Some(token.into())),
+            },
             _ => Ok(self.token.clone().filter(|token| !token.is_empty())),
         }
     }
@@ -149,6 +154,6 @@ pub(super) fn move_flags_after_command(mut arguments: Vec<OsString>) -> Vec<OsSt
 }
 
 fn read(flag: &str, path: &Path) -> Result<String> {
-    fs::read_to_string(path)
+    text_file::read(path, SETTINGS_FILE_BYTES)
         .map_err(|error| Exit::Invalid.error(format!("cannot read {flag} {path:?}: {error}")))
 }

@@ -18,7 +18,7 @@ use crate::text;
 pub struct Args {
     queue: String,
     /// Only entries about this key
-    #[arg(long)]
+    #[arg(long, allow_hyphen_values = true)]
     key: Option<String>,
     /// Only entries about this worker
     #[arg(long)]
@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, conflicts_with_all = ["key", "worker"])]
     minutes: bool,
     /// The most rows to show
-    #[arg(long, value_name = "N", default_value_t = 100)]
+    #[arg(long, short = 'n', value_name = "N", default_value_t = 100)]
     limit: usize,
     #[command(flatten)]
     format: Format,

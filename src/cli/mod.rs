@@ -39,10 +39,13 @@ mod top;
 mod work;
 mod worker;
 
-use std::{env, process::ExitCode};
+use std::{env, ffi::OsString, process::ExitCode};
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{
+    Parser, Subcommand,
+    error::{ContextKind, ContextValue, ErrorKind},
+};
 
 /// A work queue in which every key is its own lane.
 #[derive(Parser)]
@@ -158,8 +161,26 @@ pub fn main() -> ExitCode {
         work::guard::main();
         return ExitCode::SUCCESS;
     }
-    let cli = Cli::parse_from(connection::move_flags_after_command(env::args_os().collect()));
-    exit::report(cli.command.run())
+    let arguments = connection::move_flags_after_command(env::args_os().collect());
+    match Cli::try_parse_from(&arguments) {
+        Ok(cli) => exit::report(cli.command.run()),
+        Err(error) => with_tip(error, &arguments).exit(),
+    }
+}
+
+/// Adds the likely remedy to clap's error about a word that no argument takes.
+fn with_tip(mut error: clap::Error, arguments: &[OsString]) -> clap::Error {
+    let word = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    if error.kind() != ErrorKind::UnknownArgument || word.starts_with('-') {
+        return error;
+    }
+    let tip = match arguments.get(1).and_then(|command| command.to_str()) {
+        Some("work") => "put -- before the command: keylane work QUEUE -- COMMAND",
+        Some("queue" | "tenant") if word.contains('=') => "write each setting as --set NAME=VALUE",
+        _ => return error,
+    };
+    error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    error
 }
 
 /// Runs a command that talks to a server. The client's warnings go to standard error.

@@ -14,9 +14,10 @@ use rdkafka::{
     producer::BaseRecord,
 };
 use rustix::process::Signal;
+use tokio::io::{AsyncBufReadExt, BufReader};
 
 use self::fixture::{Fixture, numbers, record, report, signal};
-use crate::support::{eventually, within};
+use crate::support::{Port, calls::http_get, eventually, within};
 
 #[tokio::test]
 async fn kills_and_rebalances_lose_and_repeat_nothing() {
@@ -226,6 +227,25 @@ async fn bad_settings_are_refused_without_showing_their_values() {
         assert_eq!(output.status.code(), Some(status), "{error}");
         assert!(error.contains(message) && !error.contains("secret"), "{error}");
     }
+}
+
+#[tokio::test]
+async fn it_waits_for_brokers_that_are_down_when_it_starts_and_its_metrics_show_that() {
+    let (fixture, port) = (Fixture::on_mock(1, &[]).await, Port::reserve());
+    let mock = fixture.mock.as_ref().unwrap();
+    let shows = async |line| http_get(&port.address, "/metrics", &[]).await.body.contains(line);
+    fixture.produce_numbers(0..10, 2);
+    mock.broker_down(1).unwrap();
+    let mut source = fixture.source(&["--http", &port.address]);
+    let mut log = BufReader::new(source.stderr.as_mut().unwrap()).lines();
+    while !within("a warning", log.next_line()).await.unwrap().unwrap().ends_with("trying again") {}
+    assert!(shows("keylane_source_connected{queue=\"q\"} 0\n").await);
+    assert!(!shows("keylane_source_lag").await);
+
+    mock.broker_up(1).unwrap();
+    report(&mut source, &[("stored", 10), ("lag", 0)]).await;
+    assert!(shows("keylane_source_stored_total{queue=\"q\"} 10\n").await);
+    assert!(shows("keylane_source_lag{queue=\"q\"} 0\n").await);
 }
 
 #[tokio::test]

@@ -168,6 +168,9 @@ pub const POSTGRES_HEADERS_BYTES: usize = 8 * HEADER_BYTES;
 pub const POSTGRES_BLOCKED_KEYS: usize = 100_000;
 /// PostgreSQL's 63 bytes, less the suffix of the table that records the source's progress.
 pub const POSTGRES_TABLE_NAME_BYTES: usize = 54;
+/// The connections that a source's metrics port serves at once, and how long each may last.
+pub const SOURCE_METRICS_CONNECTIONS: usize = 16;
+pub const SOURCE_METRICS_TIMEOUT: Duration = Duration::from_secs(10);
 
 // Queues.
 
@@ -265,7 +268,7 @@ pub const RESERVED_FILES: usize = 1024;
 pub const RATE_LIMITED_CALLERS: usize = 100_000;
 /// The size of a file for `keylane apply`. It has room for the most tenants that a shard can configure.
 pub const APPLY_FILE_BYTES: usize = 32 * MIB;
-/// The size of the settings file, the tokens file and each TLS file.
+/// The size of a file of settings, tokens or passwords, and of each TLS file.
 pub const SETTINGS_FILE_BYTES: usize = 4 * MIB;
 /// The highest value of a server setting that counts something.
 pub const SETTING_COUNT: usize = 10_000_000;
@@ -291,6 +294,10 @@ pub const WEBHOOK_URL_BYTES: usize = 8 * KIB;
 pub const WEBHOOK_TIMEOUT: Duration = Duration::from_secs(600);
 /// A longer `Retry-After` is shortened to this, so that a mistake cannot stop a key for days.
 pub const WEBHOOK_RETRY_AFTER: Duration = Duration::from_secs(3600);
+/// The longest that one response holds back a receiver's other keys, and so the longest that `key resume` is delayed.
+pub const WEBHOOK_THROTTLE: Duration = Duration::from_secs(30);
+/// The overloaded receivers that a sender remembers. They take about 3 MiB.
+pub const WEBHOOK_THROTTLED_RECEIVERS: usize = 100_000;
 /// The size of a response's headers, and how much of its body is read.
 pub const WEBHOOK_RESPONSE_BYTES: usize = 64 * KIB;
 /// A body is read only to keep its connection, which is not worth a longer wait.

@@ -1,6 +1,6 @@
 //! Reads the file of `keylane apply`, and makes every check that needs no server.
 
-use std::{collections::BTreeMap, io::Read, path::Path, time::SystemTime};
+use std::{collections::BTreeMap, io::ErrorKind, path::Path, time::SystemTime};
 
 use anyhow::Result;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -19,7 +19,7 @@ use toml::{
 use super::config::{DEFAULT_ZONE, Fields, QueueConfig, SQS_RECORDS};
 use crate::{
     cli::{exit::Exit, file::InputFile},
-    text,
+    text_file,
 };
 
 /// The settings whose names have a second part, which a file may write as a table.
@@ -55,22 +55,15 @@ impl ConfigFile {
     pub fn read(path: &Path) -> Result<Self> {
         let InputFile { name, reader, .. } = InputFile::open(path)?;
         let bad = |cause: String| Exit::BadInput.error(format!("{name}: {cause}"));
-        let mut bytes = Vec::new();
-        let read = reader.take(APPLY_FILE_BYTES as u64 + 1).read_to_end(&mut bytes);
-        if read.map_err(|error| bad(error.to_string()))? > APPLY_FILE_BYTES {
-            let limit = text::size(APPLY_FILE_BYTES as u64);
-            return Err(bad(format!(
-                "it is larger than {limit}: divide its queues among several files"
-            )));
-        }
-        let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-        // A payload of several lines must not depend on the system that the file was saved on.
-        let text = text.replace("\r\n", "\n");
-        let queues = match text.find(char::REPLACEMENT_CHARACTER).filter(|_| is_malformed) {
-            Some(offset) => Err(Mistake(offset, "it is not UTF-8: save the file as that".into())),
-            None => queues(&text),
-        };
-        match queues {
+        let text = text_file::read_from(reader, APPLY_FILE_BYTES).map_err(|error| {
+            bad(match error.kind() {
+                ErrorKind::FileTooLarge => {
+                    format!("{error}: divide its queues among several files")
+                }
+                _ => error.to_string(),
+            })
+        })?;
+        match queues(&text) {
             Ok(queues) => Ok(Self { name, queues, text }),
             Err(Mistake(offset, cause)) => {
                 Err(bad(format!("line {}: {cause}", line(&text, offset))))
@@ -91,8 +84,12 @@ fn line(text: &str, offset: usize) -> usize {
 
 fn queues(text: &str) -> Result<BTreeMap<String, QueueEntry>, Mistake> {
     let document = DeTable::parse(text).map_err(|error| {
-        let cause = error.message().trim().replace('\n', "; ");
-        Mistake(error.span().unwrap_or_default().start, format!("this is not TOML: {cause}"))
+        let offset = error.span().unwrap_or_default().start;
+        let mut cause = error.message().trim().replace('\n', "; ");
+        if text.lines().nth(line(text, offset) - 1).is_some_and(|it| it.contains('\u{a0}')) {
+            cause += ". The line has a no-break space, as from a web page: type it again";
+        }
+        Mistake(offset, format!("this is not TOML: {cause}"))
     })?;
     // An export that has failed leaves an empty file.
     if document.get_ref().is_empty() {

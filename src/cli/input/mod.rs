@@ -18,7 +18,6 @@ use encoding_rs::Encoding;
 
 pub use self::json::normalize_number;
 use self::{json::JsonLines, lines::Lines, table::Table};
-use crate::text;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {

@@ -147,7 +147,7 @@ fn details(queue: &Queue, key: &Key, first: Option<&StoredEvent>) -> Vec<(&'stat
         details.extend([
             ("priority", key.priority.to_string()),
             ("first event", key.first_id.to_string()),
-            ("  due for", render::duration(key.age)),
+            ("  has waited", render::duration(key.age)),
             ("  failures", format!("{} (max_attempts is {allowed})", key.failures)),
             ("  last failure", key.last_failure.clone()),
         ]);

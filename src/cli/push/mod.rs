@@ -13,14 +13,14 @@ use keylane::{Event, Producer};
 use serde_json::json;
 
 use self::timer::TimerFlags;
-use super::{connection::Connection, file::read_payload, input, output};
+use super::{connection::Connection, exit::Exit, file::read_payload, input, output};
 use crate::text;
 
 #[derive(clap::Args)]
 #[command(
     override_usage = "keylane push [OPTIONS] <QUEUE> [FILE] --key-field <NAME>\n       \
                       keylane push [OPTIONS] <QUEUE> --key <KEY> --data <TEXT>",
-    group = clap::ArgGroup::new("keyed").args(["key", "key_field"]).required(true),
+    group = clap::ArgGroup::new("keyed").args(["key", "key_field"]),
     group = clap::ArgGroup::new("single").args(["data", "data_file"]).conflicts_with_all(["input", "Rows", "file"]),
 )]
 pub struct Args {
@@ -102,6 +102,12 @@ enum Acks {
 
 impl Args {
     pub async fn run(self) -> Result<()> {
+        if self.key.is_none() && self.input.key_field.is_none() {
+            return Err(Exit::Invalid.error(
+                "each event needs a key: give one with --key KEY, or name the column or member of \
+                 a file's rows that holds it with --key-field NAME",
+            ));
+        }
         // Check the parts that all events share, so that a mistake in them is not blamed on a row.
         self.event("any row's key".into(), Bytes::new()).check()?;
         let payload = match (&self.single.data, &self.single.data_file) {

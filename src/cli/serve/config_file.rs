@@ -3,12 +3,13 @@
 //! The file's entries become the flags' default values, and the command line is then parsed again.
 //! So each setting is declared once, and is validated in the same way wherever it comes from.
 
-use std::{env, fs, io::Read, path::Path};
+use std::{env, path::Path};
 
 use clap::{Arg, Args, Command, FromArgMatches, error::ContextKind};
-use keylane_core::limits;
+use keylane_core::limits::SETTINGS_FILE_BYTES;
 
 use super::flags::{Flags, VARIABLE_PREFIX};
+use crate::text_file;
 
 /// Applies the settings file that `flags` names, if any, and refuses unknown variables.
 pub fn apply(flags: Flags) -> Result<Flags, String> {
@@ -40,12 +41,7 @@ fn parse_with_file(mut command: Command, path: &Path) -> Result<Flags, String> {
 }
 
 fn read(path: &Path) -> Result<toml::Table, String> {
-    let (mut text, limit) = (String::new(), limits::SETTINGS_FILE_BYTES);
-    let read =
-        fs::File::open(path).and_then(|file| file.take(limit as u64 + 1).read_to_string(&mut text));
-    if read.map_err(|cause| cause.to_string())? > limit {
-        return Err(format!("it is larger than {} MiB", limit / limits::MIB));
-    }
+    let text = text_file::read(path, SETTINGS_FILE_BYTES).map_err(|cause| cause.to_string())?;
     text.parse().map_err(|error: toml::de::Error| {
         // The error's first line gives the position. The others draw the file's text.
         let position = error.to_string().lines().next().unwrap_or_default().to_owned();

@@ -1,25 +1,20 @@
 //! `keylane source kafka`.
 
-use std::{
-    fs, panic,
-    path::{Path, PathBuf},
-    thread,
-};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use futures_util::{FutureExt, future::join};
 use keylane::Stop;
-use tokio::{
-    runtime::Handle,
-    task::{JoinHandle, spawn_blocking},
-    time::timeout,
-};
+use keylane_core::limits::SETTINGS_FILE_BYTES;
+use tokio::runtime::Handle;
 
-use super::Reports;
+use super::{
+    metrics::Metric,
+    reporting::{Progress, Reporting, on_own_thread},
+};
 use crate::{
-    cli::{connection::Connection, exit::Exit, output},
-    connectors::kafka::{self, Monitor, Options, Report, Source},
-    text,
+    cli::{connection::Connection, exit::Exit},
+    connectors::kafka::{self, Options, Report, Source},
+    text, text_file,
 };
 
 #[derive(clap::Args)]
@@ -30,74 +25,56 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     settings_file: Option<PathBuf>,
     #[command(flatten)]
-    reports: Reports,
+    reporting: Reporting,
 }
 
 impl Args {
     pub async fn run(self, connection: Connection) -> Result<()> {
-        let every = self.reports.interval()?;
-        let (options, client) = (self.options()?, connection.connect().await?);
-        let source = on_own_thread(|| Source::connect(options)).await?.map_err(with_exit_status)?;
-        let (monitor, stop) = (source.monitor(), Stop::on_signals()?);
-        let copying = on_own_thread({
-            let (runtime, stop) = (Handle::current(), stop.clone());
-            move || source.run(&client, &runtime, &stop)
-        });
-        let copying = copying.inspect(|_| stop.drain());
-        // Wait for this too. The consumer leaves its group only after a running report has released
-        // it.
-        let reporting = async {
-            while timeout(every, stop.draining()).await.is_err() {
-                // Keep copying even if standard output is closed.
-                let _ = self.report(&monitor).await;
-            }
-        };
-        tokio::select! {
-            (copied, ()) = join(copying, reporting) => copied?.map_err(with_exit_status)?,
-            () = stop.cancelled() => {
-                return Err(Exit::Interrupted.error("stopped before the last commit: nothing is lost"));
-            }
-        }
-        self.report(&monitor).await
-    }
-
-    fn options(&self) -> Result<Options> {
-        let mut options = self.options.clone();
-        if let Some(path) = &self.settings_file {
+        let Self { mut options, settings_file, reporting } = self;
+        if let Some(path) = &settings_file {
             // The file's settings go first, so that the flags override them.
             options.settings.splice(..0, read_settings(path)?);
         }
-        Ok(options)
+        let (queue, client) = (options.queue.clone(), connection.connect().await?);
+        let source = on_own_thread(|| Source::new(options)).await?.map_err(with_exit_status)?;
+        let (monitor, stop) = (source.monitor(), Stop::on_signals()?);
+        let copying = async {
+            let (runtime, stop) = (Handle::current(), stop.clone());
+            let copied = on_own_thread(move || source.run(&client, &runtime, &stop)).await?;
+            copied.map_err(with_exit_status)
+        };
+        reporting.run(&queue, &stop, copying, move || monitor.report()).await
     }
+}
 
-    async fn report(&self, monitor: &Monitor) -> Result<()> {
-        let monitor = monitor.clone();
-        let report = on_own_thread(move || monitor.report()).await?;
-        if self.reports.format.json {
-            return output::line(serde_json::to_string(&report)?);
-        }
-        let Report { stored, replayed, dead, partitions, lag, paused } = report;
+impl Progress for Report {
+    fn summary(&self) -> String {
+        let Self { stored, replayed, dead, partitions, lag, paused } = *self;
         let [stored, replayed, dead] = [stored, replayed, dead].map(text::number);
         let behind = partitions.zip(lag).map_or_else(String::new, |(partitions, lag)| {
             let partitions = text::count(partitions as u64, "partition");
             format!("; lag {} in {partitions}, {paused} paused", text::number(lag))
         });
-        output::line(format_args!("{stored} stored, {replayed} replayed, {dead} dead{behind}"))
+        format!("{stored} stored, {replayed} replayed, {dead} dead{behind}")
     }
-}
 
-/// Runs a librdkafka call on a new thread, and joins that thread. OpenSSL cleans up when a thread
-/// that used it ends, and crashes if the process is exiting at that moment. Tokio's threads end
-/// that late.
-fn on_own_thread<T: Send + 'static>(call: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
-    spawn_blocking(|| {
-        thread::spawn(call).join().unwrap_or_else(|cause| panic::resume_unwind(cause))
-    })
+    #[rustfmt::skip]
+    fn metrics(&self) -> Vec<Metric> {
+        vec![
+            ("keylane_source_connected", "1 while Kafka answers.", Some(self.lag.is_some().into())),
+            ("keylane_source_stored_total", "Records that it has stored as events.", Some(self.stored)),
+            ("keylane_source_replayed_total", "Records that had been stored before.", Some(self.replayed)),
+            ("keylane_source_dead_total", "Records that it has stored as dead letters.", Some(self.dead)),
+            ("keylane_source_lag", "Offsets of its partitions that are not committed.", self.lag),
+            ("keylane_source_partitions", "Partitions that are assigned to it.", self.partitions.map(|it| it as u64)),
+            ("keylane_source_paused_partitions", "Partitions whose next record is not accepted.", Some(self.paused as u64)),
+        ]
+    }
 }
 
 /// Reads a file of settings. An error gives only the line's number, because it may hold a password.
 fn read_settings(path: &Path) -> Result<Vec<(String, String)>> {
-    let text = fs::read_to_string(path)
+    let text = text_file::read(path, SETTINGS_FILE_BYTES)
         .map_err(|error| Exit::Invalid.error(format!("cannot read {path:?}: {error}")))?;
     let lines = (1..).zip(text.lines().map(str::trim));
     let setting = |(number, line): (u32, &str)| match line.split_once('=') {
@@ -110,7 +87,7 @@ fn read_settings(path: &Path) -> Result<Vec<(String, String)>> {
 fn with_exit_status(error: kafka::Error) -> anyhow::Error {
     match error {
         kafka::Error::Setting(message) => Exit::Invalid.error(message),
-        kafka::Error::Unreachable(message) => Exit::Unreachable.error(message),
+        kafka::Error::Login(message) => Exit::Unreachable.error(message),
         kafka::Error::Topic(message) => Exit::NotFound.error(message),
         other => other.into(),
     }

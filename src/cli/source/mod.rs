@@ -2,16 +2,13 @@
 
 #[cfg(feature = "kafka")]
 mod kafka;
+mod metrics;
 mod postgres;
-
-use std::time::Duration;
+mod reporting;
 
 use anyhow::Result;
 
-use super::{connection::Connection, exit::Exit, output::Format};
-
-/// Each report of the Kafka source costs the brokers three requests.
-const SHORTEST_REPORT: Duration = Duration::from_millis(100);
+use super::connection::Connection;
 
 #[derive(clap::Subcommand)]
 pub enum Verb {
@@ -35,27 +32,8 @@ impl Verb {
             #[cfg(feature = "kafka")]
             Self::Kafka(args) => args.run(connection).await,
             #[cfg(not(feature = "kafka"))]
-            Self::Kafka { .. } => Err(Exit::Invalid
+            Self::Kafka { .. } => Err(super::exit::Exit::Invalid
                 .error("this build has no Kafka source: build it with `--features kafka`")),
         }
-    }
-}
-
-// How a source reports its progress.
-#[derive(clap::Args)]
-struct Reports {
-    /// How often to print the counts and the lag
-    #[arg(long, default_value = "10s", value_name = "DURATION", value_parser = humantime::parse_duration)]
-    report_every: Duration,
-    #[command(flatten)]
-    format: Format,
-}
-
-impl Reports {
-    fn interval(&self) -> Result<Duration> {
-        if self.report_every < SHORTEST_REPORT {
-            return Err(Exit::Invalid.error("--report-every must be at least 100ms"));
-        }
-        Ok(self.report_every)
     }
 }

@@ -1,13 +1,17 @@
 //! `keylane source postgres`.
 
-use anyhow::Result;
-use futures_util::{FutureExt, future::join};
-use keylane::Stop;
-use tokio::{task::spawn_blocking, time::timeout};
+use std::sync::Arc;
 
-use super::Reports;
+use anyhow::Result;
+use futures_util::TryFutureExt;
+use keylane::Stop;
+
+use super::{
+    metrics::Metric,
+    reporting::{Progress, Reporting},
+};
 use crate::{
-    cli::{connection::Connection, exit::Exit, output},
+    cli::{connection::Connection, exit::Exit},
     connectors::postgres::{Error, Options, Report, Source, State},
     text,
 };
@@ -17,52 +21,50 @@ pub struct Args {
     #[command(flatten)]
     options: Options,
     #[command(flatten)]
-    reports: Reports,
+    reporting: Reporting,
 }
 
 impl Args {
     pub async fn run(self, connection: Connection) -> Result<()> {
-        let (every, json) = (self.reports.interval()?, self.reports.format.json);
-        let source = Source::new(self.options).map_err(with_exit_status)?;
+        let queue = self.options.queue.clone();
+        let source = Arc::new(Source::new(self.options).map_err(with_exit_status)?);
         let (client, stop) = (connection.connect().await?, Stop::on_signals()?);
-        let copying = source.run(&client, &stop).inspect(|_| stop.drain());
-        let reporting = async {
-            while timeout(every, stop.draining()).await.is_err() {
-                // Keep copying even if standard output is closed or full.
-                let report = source.report();
-                let _ = spawn_blocking(move || print(&report, json)).await;
-            }
-        };
-        tokio::select! {
-            (copied, ()) = join(copying, reporting) => copied.map_err(with_exit_status)?,
-            () = stop.cancelled() => {
-                return Err(Exit::Interrupted.error("stopped in the middle of a batch: nothing is lost"));
-            }
-        }
-        print(&source.report(), json)
+        let copying = source.run(&client, &stop).map_err(with_exit_status);
+        let monitor = source.clone();
+        self.reporting.run(&queue, &stop, copying, move || monitor.report()).await
     }
 }
 
-fn print(report: &Report, json: bool) -> Result<()> {
-    if json {
-        return output::line(text::escape_json(&serde_json::to_string(report)?));
+impl Progress for Report {
+    fn summary(&self) -> String {
+        let [stored, recovered, lag] = [self.stored, self.recovered, self.lag].map(text::number);
+        let state = match self.state {
+            State::Connecting => "connecting".into(),
+            State::Standby => "standing by".into(),
+            State::Copying => format!("lag {lag}, {} blocked", text::count(self.blocked, "key")),
+        };
+        let first = self.blocked_rows.first().map_or_else(String::new, |row| format!("; {row}"));
+        format!("{stored} stored, {recovered} recovered; {state}{first}")
     }
-    let [stored, recovered, lag] = [report.stored, report.recovered, report.lag].map(text::number);
-    let state = match report.state {
-        State::Connecting => "connecting".into(),
-        State::Standby => "standing by".into(),
-        State::Copying => format!("lag {lag}, {} blocked", text::count(report.blocked, "key")),
-    };
-    let first = report.blocked_rows.first();
-    let first = first.map_or_else(String::new, |row| format!("; {row}"));
-    let line = format!("{stored} stored, {recovered} recovered; {state}{first}");
-    output::line(text::escape(&line))
+
+    #[rustfmt::skip]
+    fn metrics(&self) -> Vec<Metric> {
+        let if_copying = |value| (self.state == State::Copying).then_some(value);
+        vec![
+            ("keylane_source_connected", "1 while it is copying or standing by.", Some((self.state != State::Connecting).into())),
+            ("keylane_source_standby", "1 while another source has the table.", Some((self.state == State::Standby).into())),
+            ("keylane_source_stored_total", "Rows that it has pushed and deleted.", Some(self.stored)),
+            ("keylane_source_recovered_total", "Rows that were pushed before a failure, and that it only deleted.", Some(self.recovered)),
+            ("keylane_source_lag", "About how many rows wait to be read.", if_copying(self.lag)),
+            ("keylane_source_blocked_keys", "Keys whose first row cannot be pushed.", if_copying(self.blocked)),
+        ]
+    }
 }
 
 fn with_exit_status(error: Error) -> anyhow::Error {
     let exit = match error {
         Error::Setting(_) => Exit::Invalid,
-        Error::Unreachable(_) => Exit::Unreachable,
+        Error::Unavailable(_) | Error::Protocol(_) => Exit::Unreachable,
         Error::Missing(_) => Exit::NotFound,
         Error::Denied(_) => Exit::Denied,
         Error::Database(_) | Error::Changed => Exit::Failed,

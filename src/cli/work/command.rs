@@ -5,6 +5,7 @@
 use std::{
     io::{self, IsTerminal},
     os::unix::process::ExitStatusExt,
+    path::Path,
     process::{ExitStatus, Stdio},
     sync::Arc,
     time::{Duration, Instant},
@@ -145,13 +146,17 @@ impl Command {
     }
 
     async fn cannot_start(&self, event: &Delivery, error: io::Error) -> Failure {
-        let message = format!("cannot run {:?}: {error}", self.args.command[0]);
+        let program = &self.args.command[0];
+        let message = format!("cannot run {program:?}: {error}");
         match Errno::from_io_error(&error) {
             Some(Errno::AGAIN | Errno::NOMEM | Errno::MFILE | Errno::NFILE | Errno::TXTBSY) => {
                 self.warn(event, &format!("{message}; if this goes on, lower --concurrency")).await;
                 Failure::postpone(SPAWN_RETRY)
             }
-            _ => self.shutdown.fail(Exit::Invalid.error(message)),
+            errno => {
+                let remedy = remedy(errno, &program.to_string_lossy());
+                self.shutdown.fail(Exit::Invalid.error(format!("{message}: {remedy}")))
+            }
         }
     }
 
@@ -261,4 +266,20 @@ fn describe(status: Option<ExitStatus>) -> String {
 fn last_line(bytes: &[u8]) -> Option<String> {
     let text = String::from_utf8_lossy(bytes);
     text.lines().map(str::trim).rfind(|line| !line.is_empty()).map(Into::into)
+}
+
+/// What to do about a program that cannot be started.
+fn remedy(errno: Option<Errno>, program: &str) -> &'static str {
+    let exists = Path::new(program).is_file();
+    match errno {
+        Some(Errno::ACCESS) => {
+            "make it executable with `chmod +x`, or run a script as `-- sh FILE`"
+        }
+        Some(Errno::NOENT) if exists && !program.contains('/') => {
+            "put ./ before the name of a file in this folder"
+        }
+        _ if exists => "check its #! line, or run a script as `-- sh FILE`",
+        _ if program.contains(' ') => "leave out the quotes, or use `-- sh -c 'COMMAND LINE'`",
+        _ => "check its name, and PATH",
+    }
 }

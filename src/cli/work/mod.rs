@@ -22,8 +22,8 @@ use keylane_core::limits::{INBOX_EVENTS, TOP_PRIORITY};
 use tokio_util::task::TaskTracker;
 
 use self::{command::Command, print::Printer};
-use super::{connection::Connection, exit::Exit, prompt::Confirm, serve::raise_file_limit};
-use crate::connectors::webhook;
+use super::{connection::Connection, exit::Exit, output, prompt::Confirm, serve::raise_file_limit};
+use crate::{connectors::webhook, text};
 
 /// How often `--until-empty` checks the queue.
 const EMPTY_POLL: Duration = Duration::from_millis(100);
@@ -192,6 +192,13 @@ async fn stop_when_empty(admin: Admin, queue: String, shutdown: Shutdown) {
     loop {
         match ignore_outage(admin.queue(&queue).await) {
             Ok(Some(queue)) if queue.pending <= queue.held_events => {
+                if queue.held_events > 0 {
+                    output::stderr_line(format_args!(
+                        "held keys still have {}: `keylane key list {} --status held` shows them",
+                        text::count(queue.held_events, "event"),
+                        queue.name
+                    ));
+                }
                 return shutdown.worker.drain();
             }
             Ok(_) => tokio::time::sleep(EMPTY_POLL).await,

@@ -12,7 +12,7 @@ use rdkafka::{
     consumer::{BaseConsumer, CommitMode, Consumer, ConsumerContext, Rebalance},
     error::{KafkaError, KafkaResult, RDKafkaErrorCode as Code},
 };
-use tracing::debug;
+use tracing::{debug, warn};
 
 use super::{
     Error, Options, PartitionId,
@@ -38,29 +38,47 @@ struct Context {
 }
 
 impl Member {
-    pub fn join(options: &Options, settings: &Settings) -> Result<Self, Error> {
+    pub fn new(settings: &Settings) -> Result<Self, Error> {
         let log = settings.log.clone();
         let context = Context { log, changes: Mutex::default(), uncommitted: Mutex::default() };
         let overrides = [("auto.offset.reset", "latest")];
-        let member = Self(settings.consumer(&overrides, settings.config.log_level, context)?);
-        options.topics.iter().try_for_each(|topic| member.check(topic, &options.brokers))?;
-        member.0.subscribe(&options.topics.iter().map(String::as_str).collect::<Vec<_>>())?;
-        Ok(member)
+        settings.consumer(&overrides, settings.config.log_level, context).map(Self)
     }
 
-    fn check(&self, topic: &str, brokers: &str) -> Result<(), Error> {
-        let metadata = self.0.fetch_metadata(Some(topic), REQUEST_TIMEOUT).map_err(|error| {
-            // Poll so that librdkafka logs the cause, such as a refused password.
-            while self.0.poll(Duration::from_millis(10)).is_some() {}
-            Error::Unreachable(format!(
-                "cannot reach Kafka at {brokers:?} ({error}): check the address, and the TLS and \
-                 SASL settings"
-            ))
-        })?;
-        match metadata.topics().iter().find_map(|topic| topic.error()).map(Code::from) {
-            None | Some(Code::LeaderNotAvailable) => Ok(()),
-            Some(code) => Err(Error::Topic(format!("cannot read the topic {topic:?}: {code}"))),
+    /// Checks the topics, and joins the group. Returns false if Kafka does not answer.
+    pub fn try_join(&self, options: &Options) -> Result<bool, Error> {
+        for topic in &options.topics {
+            let metadata = match self.0.fetch_metadata(Some(topic), REQUEST_TIMEOUT) {
+                Ok(metadata) => metadata,
+                Err(error) => return self.report_outage(&error, &options.brokers).map(|()| false),
+            };
+            match metadata.topics().iter().find_map(|topic| topic.error()).map(Code::from) {
+                None | Some(Code::LeaderNotAvailable) => {}
+                Some(code) => {
+                    return Err(Error::Topic(format!("cannot read the topic {topic:?}: {code}")));
+                }
+            }
         }
+        self.0.subscribe(&options.topics.iter().map(String::as_str).collect::<Vec<_>>())?;
+        Ok(true)
+    }
+
+    /// Logs why Kafka has not answered. Fails if that is a refused password or certificate.
+    fn report_outage(&self, error: &KafkaError, brokers: &str) -> Result<(), Error> {
+        let mut is_refused = false;
+        while let Some(event) = self.0.poll(Duration::from_millis(10)) {
+            let code = event.err().and_then(|error| error.rdkafka_error_code());
+            is_refused |= matches!(code, Some(Code::Authentication | Code::SSL));
+        }
+        let message = format!(
+            "cannot reach Kafka at {brokers:?} ({error}): check the address, and the TLS and SASL \
+             settings"
+        );
+        if is_refused {
+            return Err(Error::Login(message));
+        }
+        warn!("{message}; trying again");
+        Ok(())
     }
 
     /// Handles a pending rebalance, and returns the changes to this member's partitions.
@@ -108,7 +126,9 @@ impl Member {
     pub fn lag(&self) -> KafkaResult<(usize, u64)> {
         let assigned = self.0.assignment()?;
         if assigned.count() == 0 {
-            return Ok((0, 0));
+            // A source that still waits for Kafka must not seem to have caught up.
+            let has_joined = self.0.subscription()?.count() > 0;
+            return has_joined.then_some((0, 0)).ok_or(KafkaError::Global(Code::AllBrokersDown));
         }
         let edge = |which| {
             let mut list = assigned.clone();

@@ -50,7 +50,7 @@ pub enum Error {
     #[error("{0}")]
     Setting(String),
     #[error("{0}")]
-    Unreachable(String),
+    Login(String),
     #[error("{0}")]
     Topic(String),
     #[error("{0}")]
@@ -61,7 +61,7 @@ pub enum Error {
     Keylane(#[from] keylane::Error),
 }
 
-/// A source that has joined its consumer group. All its methods block.
+/// All its methods block.
 pub struct Source {
     options: Options,
     settings: Settings,
@@ -70,10 +70,10 @@ pub struct Source {
 }
 
 impl Source {
-    /// Checks the settings, the brokers and the topics, and joins the group.
-    pub fn connect(options: Options) -> Result<Self, Error> {
+    /// Checks the settings.
+    pub fn new(options: Options) -> Result<Self, Error> {
         let settings = Settings::new(&options)?;
-        let member = Arc::new(Member::join(&options, &settings)?);
+        let member = Arc::new(Member::new(&settings)?);
         Ok(Self { options, settings, member, report: Arc::default() })
     }
 
@@ -82,10 +82,17 @@ impl Source {
         Monitor { member: Arc::downgrade(&self.member), report: self.report.clone() }
     }
 
-    /// Copies until `stop` fires, then commits its offsets and leaves the group.
+    /// Waits for Kafka and joins the group. Copies until `stop` fires, then commits its offsets and
+    /// leaves the group.
     pub fn run(self, client: &Client, runtime: &Handle, stop: &Stop) -> Result<(), Error> {
+        let is_running = || stop.draining().now_or_never().is_none();
+        while !self.member.try_join(&self.options)? {
+            if !is_running() {
+                return Ok(());
+            }
+        }
         let mut copier = Copier::new(&self, client, runtime)?;
-        while stop.draining().now_or_never().is_none() {
+        while is_running() {
             copier.round()?;
         }
         self.member.commit();

@@ -2,7 +2,7 @@
 
 use super::selector::Selector;
 
-#[derive(Clone, clap::Args)]
+#[derive(clap::Args)]
 pub struct Options {
     /// The queue to push to
     pub queue: String,

@@ -16,10 +16,12 @@ use super::{Error, Options};
 /// The timeout for a request to the brokers.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 /// Default settings, which the user may override.
-const DEFAULTS: [(&str, &str); 5] = [
+const DEFAULTS: [(&str, &str); 6] = [
     ("client.id", "keylane"),
     ("auto.offset.reset", "earliest"),
     ("auto.commit.interval.ms", "1000"),
+    // Unlike Java's consumer, librdkafka would pass on a record that the broker's disk has damaged.
+    ("check.crcs", "true"),
     // After its prefetch buffer has been full, librdkafka would otherwise idle for a second.
     ("fetch.queue.backoff.ms", "10"),
     // The group would otherwise take five minutes to notice a new partition or a recreated topic.

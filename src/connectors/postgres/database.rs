@@ -3,7 +3,7 @@
 use std::{future::poll_fn, sync::Arc, time::Duration};
 
 use tokio::{sync::Notify, time::timeout};
-use tokio_postgres::{AsyncMessage, Client, SimpleQueryMessage};
+use tokio_postgres::{AsyncMessage, Client, SimpleQueryMessage, config::SslMode, error::SqlState};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::warn;
 
@@ -40,7 +40,7 @@ pub(super) struct Database {
 impl Database {
     /// Connects to the first of the servers that accepts.
     pub async fn connect(parameters: &Parameters, options: &Options) -> Result<Self, Error> {
-        let mut failure = None;
+        let mut failures = Vec::new();
         for server in parameters.servers()? {
             match Self::open(&server, options).await {
                 Ok(database) => {
@@ -49,20 +49,36 @@ impl Database {
                     timed(database.client.query(SETTINGS, &[&takeover])).await?;
                     return Ok(database);
                 }
-                Err(error) => failure = Some(error),
+                Err(error) => failures.push(error),
             }
         }
+        // A server that is down must not hide that another has refused the password.
+        let failure = failures.into_iter().min_by_key(|it| matches!(it, Error::Unavailable(_)));
         Err(failure.expect("there is at least one server"))
     }
 
     async fn open(server: &Parameters, options: &Options) -> Result<Self, Error> {
         let (mut config, (mode, tls)) = (server.config()?, tls::configure(server)?);
-        config.ssl_mode(mode);
         if let Some(password) = server.password(options.password_file.as_deref())? {
             config.password(password);
         }
         let limit = config.get_connect_timeout().copied().unwrap_or(CALL_TIMEOUT);
-        let connected = timeout(limit, config.connect(tls)).await.map_err(|_| silent())?;
+        let connecting = async {
+            match config.ssl_mode(mode).connect(tls.clone()).await {
+                // Like libpq, try again without TLS if that is optional: pg_hba.conf may say hostnossl.
+                Err(refusal)
+                    if mode == SslMode::Prefer
+                        && refusal.code()
+                            == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION) =>
+                {
+                    config.ssl_mode(SslMode::Disable).connect(tls).await.map_err(|error| {
+                        if error.code() == refusal.code() { refusal } else { error }
+                    })
+                }
+                connected => connected,
+            }
+        };
+        let connected = timeout(limit, connecting).await.map_err(|_| silent())?;
         let (client, mut connection) = connected.map_err(|error| explain(error.into()))?;
         let wakeup = Arc::new(Notify::new());
         let notify = wakeup.clone();
@@ -121,23 +137,28 @@ pub(super) async fn timed<T>(
 }
 
 fn silent() -> Error {
-    Error::Unreachable("PostgreSQL does not answer: check the server and the network".into())
+    Error::Unavailable("PostgreSQL does not answer: check the server and the network".into())
 }
 
 /// Adds the remedy to a failure to connect. `tokio-postgres` tells these apart only in its text.
 fn explain(error: Error) -> Error {
-    let Error::Unreachable(message) = error else { return error };
-    if message.contains("password missing") {
-        return Error::Denied(
-            "PostgreSQL needs a password: set PGPASSWORD or --password-file".into(),
-        );
+    match error {
+        Error::Unavailable(message) => Error::Unavailable(format!(
+            "{message}: check the host and port in --database, and that a primary server runs there"
+        )),
+        Error::Protocol(message) if message.contains("password missing") => {
+            Error::Denied("PostgreSQL needs a password: set PGPASSWORD or --password-file".into())
+        }
+        Error::Protocol(message) => {
+            let remedy = if message.contains("does not support TLS") {
+                "turn TLS on there, or add sslmode=disable to --database if the network is private"
+            } else if message.contains("TLS") {
+                "check the host's name, and give the server's root certificate as sslrootcert=FILE"
+            } else {
+                "check the port and the parameters in --database"
+            };
+            Error::Protocol(format!("{message}: {remedy}"))
+        }
+        other => other,
     }
-    let remedy = if message.contains("does not support TLS") {
-        "turn TLS on there, or add sslmode=disable to --database if the network is private"
-    } else if message.contains("TLS") {
-        "check the host's name, and give the server's root certificate as sslrootcert=FILE"
-    } else {
-        "check the host and port in --database, and that a primary server runs there"
-    };
-    Error::Unreachable(format!("{message}: {remedy}"))
 }

@@ -1,6 +1,9 @@
 //! Why a session of the source ends.
 
-use std::error::Error as _;
+use std::{
+    error::Error as _,
+    io::{self, ErrorKind},
+};
 
 use tokio_postgres::error::SqlState;
 
@@ -8,8 +11,12 @@ use tokio_postgres::error::SqlState;
 pub enum Error {
     #[error("{0}")]
     Setting(String),
+    /// PostgreSQL is down, out of reach or too busy. This can end by itself.
     #[error("{0}")]
-    Unreachable(String),
+    Unavailable(String),
+    /// The server answers, but TLS or its messages are not as the settings require.
+    #[error("{0}")]
+    Protocol(String),
     #[error("{0}")]
     Missing(String),
     #[error("{0}")]
@@ -26,7 +33,11 @@ impl From<tokio_postgres::Error> for Error {
     fn from(error: tokio_postgres::Error) -> Self {
         let Some(refusal) = error.as_db_error() else {
             let cause = error.source().map_or_else(String::new, |cause| format!(": {cause}"));
-            return Self::Unreachable(format!("PostgreSQL: {error}{cause}"));
+            let message = format!("PostgreSQL: {error}{cause}");
+            return match is_network_failure(&error) {
+                true => Self::Unavailable(message),
+                false => Self::Protocol(message),
+            };
         };
         // The detail is left out, because it may quote a row.
         let (code, message) = (refusal.code(), format!("PostgreSQL: {}", refusal.message()));
@@ -41,10 +52,35 @@ impl From<tokio_postgres::Error> for Error {
             SqlState::INVALID_CATALOG_NAME
             | SqlState::INVALID_SCHEMA_NAME
             | SqlState::UNDEFINED_TABLE => Self::Missing(message),
-            SqlState::CANNOT_CONNECT_NOW | SqlState::TOO_MANY_CONNECTIONS => {
-                Self::Unreachable(message)
+            // PgBouncer has this one code for all its errors, also for a server that is down.
+            SqlState::PROTOCOL_VIOLATION => match refusal.message() {
+                text if text.contains("authentication failed") || text.contains("no such user") => {
+                    Self::Denied(message)
+                }
+                text if text.contains("no such database") => Self::Missing(message),
+                text if POOLER_OUTAGES.iter().any(|words| text.contains(words)) => {
+                    Self::Unavailable(message)
+                }
+                _ => Self::Protocol(message),
+            },
+            SqlState::LOCK_NOT_AVAILABLE => Self::Unavailable(message),
+            _ if PASSING_CLASSES.iter().any(|class| code.code().starts_with(class)) => {
+                Self::Unavailable(message)
             }
             _ => Self::Database(message),
         }
     }
+}
+
+/// The classes of error codes for a broken connection, a deadlock, a lack of resources, and a server
+/// that is starting, stopping or cancelling a statement.
+const PASSING_CLASSES: [&str; 4] = ["08", "40", "53", "57"];
+/// Words in PgBouncer's errors for a server that is down or busy.
+const POOLER_OUTAGES: [&str; 3] = ["server", "timeout", "no more connections"];
+
+/// rustls and the parsers also fail with I/O errors, of the two kinds that are left out here.
+fn is_network_failure(error: &tokio_postgres::Error) -> bool {
+    let kind = error.source().and_then(|it| it.downcast_ref()).map(io::Error::kind);
+    error.is_closed()
+        || kind.is_some_and(|it| !matches!(it, ErrorKind::InvalidData | ErrorKind::InvalidInput))
 }

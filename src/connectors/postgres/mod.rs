@@ -66,8 +66,8 @@ impl Source {
         self.report.lock().clone()
     }
 
-    /// Copies until `stop` fires. A problem with PostgreSQL is returned if it prevents the start.
-    /// After that it is logged, and the source tries again.
+    /// Copies until `stop` fires. It waits for a PostgreSQL that is unavailable. Any other problem
+    /// with PostgreSQL is returned if it prevents the start. After that, the source tries again.
     pub async fn run(&self, client: &Client, stop: &Stop) -> Result<(), Error> {
         let (mut has_started, mut wait) = (false, SHORTEST_WAIT);
         loop {
@@ -81,7 +81,9 @@ impl Source {
                 Error::Keylane(ref cause) if is_permanent(cause, self.report().stored > 0) => {
                     return Err(error);
                 }
-                _ if has_started => warn!("{}; trying again", escape(&error.to_string())),
+                _ if has_started || matches!(error, Error::Unavailable(_)) => {
+                    warn!("{}; trying again", escape(&error.to_string()));
+                }
                 _ => return Err(error),
             }
             let was_healthy = began.elapsed() > LONGEST_WAIT;

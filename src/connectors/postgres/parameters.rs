@@ -11,15 +11,17 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use keylane_core::limits::SETTINGS_FILE_BYTES;
 use percent_encoding::percent_decode_str;
 use tokio_postgres::Config;
 use tracing::warn;
 
 use super::Error;
+use crate::text_file;
 
 /// Each parameter, its variable and its default.
 const KNOWN: [(&str, Option<&str>, Option<&str>); 22] = [
-    ("host", Some("PGHOST"), Some("localhost")),
+    ("host", Some("PGHOST"), None),
     ("hostaddr", Some("PGHOSTADDR"), None),
     ("port", Some("PGPORT"), Some("5432")),
     ("dbname", Some("PGDATABASE"), None),
@@ -39,9 +41,12 @@ const KNOWN: [(&str, Option<&str>, Option<&str>); 22] = [
     ("keepalives", None, None),
     ("keepalives_idle", None, Some("10")),
     ("keepalives_interval", None, Some("5")),
-    ("keepalives_retries", None, Some("3")),
+    ("keepalives_count", None, Some("3")),
     ("tcp_user_timeout", None, Some("25000")),
 ];
+/// Variables that are not supported. To ignore one would lead to another database, or skip a check.
+const UNSUPPORTED: [&str; 5] =
+    ["PGSERVICE", "PGSSLCRL", "PGSSLCRLDIR", "PGREQUIREAUTH", "PGREQUIREPEER"];
 /// The parameters that this connector applies itself.
 const OWN: [&str; 6] = ["password", "passfile", "sslmode", "sslrootcert", "sslcert", "sslkey"];
 
@@ -62,12 +67,21 @@ impl Parameters {
             let names = KNOWN.map(|known| known.0).join(", ");
             return Err(invalid(&format!("has an unknown parameter: use only {names}")));
         }
+        let is_set = |name: &&str| variable(name).is_some_and(|value| !value.is_empty());
+        if let Some(name) = UNSUPPORTED.into_iter().find(is_set) {
+            return Err(Error::Setting(format!(
+                "{name} is not supported: unset it, and describe the connection in --database"
+            )));
+        }
         for (name, from, default) in KNOWN {
             let found = from.and_then(&variable).filter(|value| !value.is_empty());
             if let Some(value) = found.or(default.map(Into::into)) {
                 values.entry(name.into()).or_insert(value);
             }
         }
+        // The host chooses the line of the password file, and is the name in the certificate.
+        let host = values.get("hostaddr").map_or("localhost", String::as_str).to_owned();
+        values.entry("host".into()).or_insert(host);
         if let Some(user) = variable("USER") {
             values.entry("user".into()).or_insert(user);
         }
@@ -117,6 +131,12 @@ impl Parameters {
     /// Everything but the password and TLS.
     pub fn config(&self) -> Result<Config, Error> {
         let passed = self.values.iter().filter(|(name, _)| !OWN.contains(&name.as_str()));
+        let passed = passed.map(|(name, value)| match (name.as_str(), value.as_str()) {
+            // `tokio-postgres` has other words for these.
+            ("keepalives_count", count) => ("keepalives_retries", count),
+            (name @ "target_session_attrs", "primary") => (name, "read-write"),
+            other => other,
+        });
         let quote = |value: &str| value.replace('\\', r"\\").replace('\'', r"\'");
         let text: String = passed.map(|(name, it)| format!("{name}='{}' ", quote(it))).collect();
         text.parse().map_err(|error: tokio_postgres::Error| {
@@ -128,7 +148,7 @@ impl Parameters {
     /// The password for one server. `file` holds only a password, and overrides the other places.
     pub fn password(&self, file: Option<&Path>) -> Result<Option<String>, Error> {
         let read = |path: &Path| {
-            fs::read_to_string(path)
+            text_file::read(path, SETTINGS_FILE_BYTES)
                 .map_err(|error| Error::Setting(format!("cannot read {path:?}: {error}")))
         };
         if let Some(path) = file {
@@ -222,6 +242,8 @@ fn parse_pairs(mut text: &str) -> Option<Vec<(String, String)>> {
 
 #[cfg(test)]
 mod tests {
+    use tokio_postgres::config::TargetSessionAttrs;
+
     use super::*;
 
     fn parse(text: &str) -> Parameters {
@@ -243,6 +265,23 @@ mod tests {
         let variable = |name: &str| ["PGUSER", "PGDATABASE"].contains(&name).then(|| "env".into());
         let parameters = Parameters::new("postgres://db/shop", variable).unwrap();
         assert_eq!([parameters.get("user"), parameters.get("dbname")], [Some("env"), Some("shop")]);
+    }
+
+    #[test]
+    fn an_address_without_a_host_does_not_get_the_password_of_localhost() {
+        let servers = parse("hostaddr=192.0.2.1,192.0.2.2 user=ann").servers().unwrap();
+        assert_eq!(servers[1].password_in("localhost:*:*:*:local"), None);
+        assert_eq!(servers[1].password_in("192.0.2.2:*:*:*:own").as_deref(), Some("own"));
+    }
+
+    #[test]
+    fn libpqs_words_are_understood_and_its_variables_are_not_ignored() {
+        let config = parse("keepalives_count=7 target_session_attrs=primary").config().unwrap();
+        assert_eq!(config.get_keepalives_retries(), Some(7));
+        assert_eq!(config.get_target_session_attrs(), TargetSessionAttrs::ReadWrite);
+        let service = |name: &str| (name == "PGSERVICE").then(|| "shop".into());
+        let error = Parameters::new("postgres://", service).err().unwrap().to_string();
+        assert!(error.contains("PGSERVICE"), "{error}");
     }
 
     #[test]

@@ -19,7 +19,7 @@ pub struct Report {
     pub blocked_rows: Vec<BlockedRow>,
 }
 
-#[derive(Clone, Copy, Default, Serialize)]
+#[derive(Clone, Copy, Default, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     #[default]

@@ -148,13 +148,16 @@ impl TableName {
         )
     }
 
+    /// PostgreSQL cannot prepare a transaction that has notified. So where the server allows
+    /// two-phase commit, the trigger does nothing and rows are found by polling.
     fn create_trigger(&self) -> String {
         let function = self.with_suffix("_notify");
         format!(
             "CREATE OR REPLACE FUNCTION {function}() RETURNS trigger LANGUAGE plpgsql
                 AS $$ BEGIN PERFORM pg_notify(TG_TABLE_NAME, ''); RETURN NULL; END $$;
             CREATE TRIGGER keylane_notify AFTER INSERT ON {self}
-                FOR EACH STATEMENT EXECUTE FUNCTION {function}();"
+                FOR EACH STATEMENT WHEN (current_setting('max_prepared_transactions') = '0')
+                EXECUTE FUNCTION {function}();"
         )
     }
 }

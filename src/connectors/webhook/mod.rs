@@ -14,6 +14,7 @@ mod request;
 mod resolver;
 mod response;
 mod secrets;
+mod throttle;
 
 use std::{sync::Arc, time::Duration};
 
@@ -31,6 +32,7 @@ use self::{
     pool::Pool,
     response::Outcome,
     secrets::{SecretFile, Signer},
+    throttle::Throttle,
 };
 use crate::text;
 
@@ -43,6 +45,7 @@ pub struct Sender {
     target: Target,
     secrets: Option<SecretFile>,
     pool: Pool,
+    throttle: Throttle,
     queue: String,
     timeout: Duration,
     response_in_reason: bool,
@@ -84,6 +87,7 @@ impl Sender {
             target,
             secrets,
             pool: Pool::new(Connector::new(policy, options.url_ca.as_deref())?),
+            throttle: Throttle::default(),
             queue: queue.into(),
             timeout: options.timeout,
             response_in_reason: options.response_in_reason,
@@ -91,6 +95,7 @@ impl Sender {
     }
 
     pub async fn send(self: Arc<Self>, event: Delivery) -> Result<(), Failure> {
+        self.throttle.check(self.receiver_of(&event)).map_err(Failure::postpone)?;
         let signer = self.secrets.as_ref().map(|it| it.signer(routing::tenant(event.key())));
         let signer = signer.transpose().map_err(|error| Failure::new(warn(&event, &error)))?;
         match &self.target {
@@ -111,6 +116,15 @@ impl Sender {
         }
     }
 
+    /// Names the events that wait together after an overload. One `--url` serves all tenants and may
+    /// limit each by itself, so one tenant's overload must not stop the others.
+    fn receiver_of<'a>(&self, event: &'a Delivery) -> &'a str {
+        match &self.target {
+            Target::Fixed(_) => routing::tenant(event.key()),
+            Target::FromHeader { name, .. } => request::event_header(event, name).unwrap_or(""),
+        }
+    }
+
     async fn post(
         &self,
         event: &Delivery,
@@ -118,9 +132,8 @@ impl Sender {
         signer: Option<&Signer>,
     ) -> Result<(), Failure> {
         let origin = &endpoint.origin;
-        let fail = |error: anyhow::Error| {
-            Failure::new(warn(event, &error.context(format!("POST to {origin}"))))
-        };
+        let describe =
+            |error: anyhow::Error| warn(event, &error.context(format!("POST to {origin}")));
         let is_trusted = matches!(self.target, Target::Fixed(_));
         let request = || request::build(&self.queue, event, endpoint, signer, is_trusted);
         let (response, mut connection) = timeout(self.timeout, self.pool.send(origin, request))
@@ -128,7 +141,7 @@ impl Sender {
             .unwrap_or_else(|_| {
                 Err(anyhow!("no response in {}", humantime::format_duration(self.timeout)))
             })
-            .map_err(fail)?;
+            .map_err(|error| Failure::new(describe(error)))?;
         let (head, body) = response.into_parts();
         let body = response::read_body(body, &mut connection).await;
         if body.is_complete {
@@ -136,9 +149,16 @@ impl Sender {
         }
         match response::outcome(&head, self.response_in_reason.then_some(&body.start[..])) {
             Outcome::Accepted => Ok(()),
-            Outcome::Refused { reason, retry_after: None } => Err(fail(anyhow!(reason))),
-            Outcome::Refused { reason, retry_after: Some(delay) } => {
-                Err(fail(anyhow!(reason)).retry_in(delay))
+            Outcome::Gone { reason } => Err(Failure::give_up(describe(anyhow!(reason)))),
+            Outcome::Refused { reason, retry_after, is_overloaded } => {
+                if is_overloaded {
+                    self.throttle.start(self.receiver_of(event), retry_after);
+                }
+                let failure = Failure::new(describe(anyhow!(reason)));
+                Err(match retry_after {
+                    Some(delay) => failure.retry_in(delay),
+                    None => failure,
+                })
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use http::{HeaderMap, HeaderName, header, response::Parts};
+use http::{HeaderMap, HeaderName, StatusCode, header, response::Parts};
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use keylane_core::limits::{WEBHOOK_BODY_TIMEOUT, WEBHOOK_RESPONSE_BYTES, WEBHOOK_RETRY_AFTER};
@@ -12,10 +12,22 @@ use super::connector::Connection;
 
 /// How much of a body `--response-in-reason` shows.
 const QUOTED_BYTES: usize = 200;
+/// The statuses after which Standard Webhooks asks a sender to slow down.
+const OVERLOADED: [StatusCode; 3] =
+    [StatusCode::TOO_MANY_REQUESTS, StatusCode::BAD_GATEWAY, StatusCode::GATEWAY_TIMEOUT];
 
 pub enum Outcome {
     Accepted,
-    Refused { reason: String, retry_after: Option<Duration> },
+    /// The receiver wants no more webhooks.
+    Gone {
+        reason: String,
+    },
+    /// With `is_overloaded`, the receiver's other webhooks should wait too.
+    Refused {
+        reason: String,
+        retry_after: Option<Duration>,
+        is_overloaded: bool,
+    },
 }
 
 pub struct Body {
@@ -57,14 +69,18 @@ pub fn outcome(head: &Parts, quoted_body: Option<&[u8]>) -> Outcome {
     if head.status.is_redirection() {
         reason += ", and redirects are not followed";
     }
-    let retry_after = retry_after(&head.headers, SystemTime::now());
+    let is_gone = head.status == StatusCode::GONE;
+    let retry_after = retry_after(&head.headers, SystemTime::now()).filter(|_| !is_gone);
     if let Some(delay) = retry_after {
         reason += &format!(", retry after {}", humantime::format_duration(delay));
     }
     if let Some(body) = quoted_body.map(<[u8]>::trim_ascii).filter(|body| !body.is_empty()) {
         reason += &format!(": {}", String::from_utf8_lossy(body));
     }
-    Outcome::Refused { reason, retry_after }
+    if is_gone {
+        return Outcome::Gone { reason };
+    }
+    Outcome::Refused { reason, retry_after, is_overloaded: OVERLOADED.contains(&head.status) }
 }
 
 /// The delay that `Retry-After` asks for. `None` leaves the delay to the queue's backoff, so a

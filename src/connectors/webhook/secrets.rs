@@ -4,11 +4,11 @@
 
 use std::{
     collections::HashMap,
-    fs::{self, File},
-    io::Read,
+    fs, mem,
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -22,10 +22,12 @@ use ring::hmac;
 use tokio::task::block_in_place;
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::text_file;
+
 /// The sizes of a secret that Standard Webhooks allows.
 const MIN_SECRET_BYTES: usize = 24;
 const MAX_SECRET_BYTES: usize = 64;
-const RELOAD_INTERVAL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(400);
 
 /// The secrets that sign one webhook. There are several while a secret is being replaced.
 #[derive(Default)]
@@ -74,19 +76,18 @@ impl SecretFile {
     }
 }
 
-async fn reload(
-    path: PathBuf,
-    mut version: Option<(SystemTime, u64)>,
-    signers: Arc<ArcSwap<Signers>>,
-) {
+async fn reload(path: PathBuf, mut loaded: Option<FileVersion>, signers: Arc<ArcSwap<Signers>>) {
+    let mut previous = loaded;
     loop {
-        tokio::time::sleep(RELOAD_INTERVAL).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         block_in_place(|| {
             let current = file_version(&path);
-            if current.is_none() || current == version {
+            // A file that has changed since the last look may be half written.
+            let is_settled = mem::replace(&mut previous, current) == current;
+            if current.is_none() || current == loaded || !is_settled {
                 return;
             }
-            version = current;
+            loaded = current;
             match read(&path) {
                 Ok(new) => signers.store(new.into()),
                 Err(error) => tracing::warn!("{error:#}; the previous secrets stay in use"),
@@ -95,22 +96,21 @@ async fn reload(
     }
 }
 
-/// The time of the last change, and the size. `None` for a pipe, which can be read only once.
-fn file_version(path: &Path) -> Option<(SystemTime, u64)> {
-    let metadata = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
-    Some((metadata.modified().ok()?, metadata.len()))
+/// The inode, the size and the time of the last change. It is not the modification time, which
+/// `cp -p` and build tools can keep the same.
+type FileVersion = (u64, u64, i64, i64);
+
+/// `None` for a pipe, which can be read only once.
+fn file_version(path: &Path) -> Option<FileVersion> {
+    let file = fs::metadata(path).ok().filter(fs::Metadata::is_file)?;
+    Some((file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
 }
 
 fn read(path: &Path) -> Result<Signers> {
     // An easy mistake, after which the path must not be shown.
     let is_secret = path.to_string_lossy().starts_with("whsec_") && !path.exists();
     ensure!(!is_secret, "--secret-file takes the name of a file, and not the secret itself");
-    let read = || {
-        let (mut text, limit) = (String::new(), WEBHOOK_SECRET_FILE_BYTES);
-        File::open(path)?.take(limit as u64 + 1).read_to_string(&mut text)?;
-        ensure!(text.len() <= limit, "it is over {limit} bytes");
-        parse(&text)
-    };
+    let read = || parse(&text_file::read(path, WEBHOOK_SECRET_FILE_BYTES)?);
     read().with_context(|| format!("cannot use --secret-file {}", path.display()))
 }
 

@@ -142,6 +142,7 @@ async fn a_mistake_names_its_line_and_nothing_is_changed() {
         ("[queues.z]\nmax_atempts = 3", "did you mean max_attempts?"),
         ("[queues.z]\nlease_timeout = 30", "a duration"),
         ("[queues.z]\nlease_timeout = 30s", "not TOML"),
+        ("[queues.z]\nmax_attempts\u{a0}= 3", "no-break space"),
         ("[queues.z]\npriority.a = 1\n'priority.a' = 2", "given twice"),
         ("[queues.z]\nfan_out = [1]", "list of names"),
         ("[queues.z]\nsqs.modified = 2030-01-01T00:00:00Z", "leave it out"),

@@ -95,6 +95,25 @@ async fn a_server_that_is_not_there_is_named_and_another_in_the_list_is_used() {
 }
 
 #[tokio::test]
+async fn a_new_users_mistakes_get_their_remedies() {
+    let fixture = Fixture::start().await;
+    fixture.push("a:1").await;
+    fixture.write("handle.sh", "exit 65");
+    fixture.run(&format!("push q {SAMPLE}")).await.fails(2, &["--key KEY", "--key-field NAME"]);
+    fixture.run("work q -- handle.sh").await.fails(2, &["put ./ before"]);
+    fixture.run("work q -- ./handle.sh").await.fails(2, &["chmod +x"]);
+    fixture.run_with("work q --", &["sh handle.sh"]).await.fails(2, &["leave out the quotes"]);
+    for (words, remedy) in [
+        ("work q sh handle.sh", "put -- before the command"),
+        ("queue update q max_attempts=2", "--set NAME=VALUE"),
+        ("tenant update q a weight=2", "--set NAME=VALUE"),
+        ("work q --until-empty -- sh handle.sh", "held keys still have 1 event"),
+    ] {
+        assert_contains(&fixture.run(words).await.err, &[remedy]);
+    }
+}
+
+#[tokio::test]
 async fn help_lists_the_exit_statuses_and_completions_know_the_commands() {
     let run = async |arguments: &[&str]| {
         let mut command = crate::support::keylane();

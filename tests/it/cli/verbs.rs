@@ -190,13 +190,15 @@ async fn a_command_under_work_authenticates_with_the_token_file() {
         ["push", "work", "read", "admin"].map(|right| format!("{right} = [\"*\"]\n")).concat();
     fixture
         .write("tokens.toml", format!("[[token]]\nname = \"ci\"\nsha256 = \"{hash}\"\n{rights}"));
-    fixture.write("token", "secret\n");
+    fixture.write("token", "\u{feff}secret\r\n");
+    fixture.write("empty", "\n");
     fixture
         .server
         .args
         .extend(["--tokens".into(), fixture.path("tokens.toml").display().to_string()]);
     fixture.server.restart().await;
     fixture.run("queue list").await.fails(7, &["token"]);
+    fixture.run("queue list --token-file empty").await.fails(7, &["is empty"]);
     fixture.run("work q --token wrong").await.fails(7, &["token"]);
     fixture.ok("push q --key a --data 1 --token-file token").await;
 

@@ -52,6 +52,7 @@ async fn standard_error_does_not_reach_the_server() {
         &["s3cret"],
     );
     assert_eq!(fixture.json("key show q a").await["last_failure"], "exit status 65");
+    assert_eq!(fixture.json("history q --key -1 -n 1").await, serde_json::json!([]));
     let noted = async || Some(fixture.ok("history q").await).filter(|it| it.contains("status 65"));
     let history = crate::support::eventually("the failure to be in the history", noted).await;
     assert!(!(history + &fixture.server.log()).contains("s3cret"));

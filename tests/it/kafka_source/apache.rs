@@ -5,6 +5,7 @@ use std::{
     io::{Read, Write},
     net::TcpStream,
     ops::Range,
+    os::unix::fs::FileExt,
     time::Duration,
 };
 
@@ -487,6 +488,24 @@ async fn it_logs_in_with_scram_over_tls() {
     let log = String::from_utf8_lossy(&refused.stderr);
     assert!(!refused.status.success() && log.contains("invalid credentials"), "{log}");
     assert!(!log.contains("mistyped"), "{log}");
+}
+
+#[tokio::test]
+#[ignore = "needs Java and tests/kafka/fetch"]
+async fn a_record_that_is_damaged_on_the_brokers_disk_is_neither_stored_nor_passed() {
+    let fixture = Fixture::on_kafka("damaged", &[]).await;
+    fixture.produce([record(0, b"acme", b"total=100")]);
+    fixture.produce([record(0, b"acme", b"next")]);
+    let segment = SHARED.path(&format!("data/damaged-0/{:020}.log", 0));
+    let at = fs::read(&segment).unwrap().windows(9).position(|it| it == b"total=100").unwrap();
+    let file = fs::File::options().write(true).open(segment).unwrap();
+    file.write_all_at(b"total=900", at as u64).unwrap();
+
+    let output = within("a failure", fixture.source(&[]).wait_with_output()).await.unwrap();
+    let log = String::from_utf8_lossy(&output.stderr);
+    assert!(!output.status.success() && log.contains("CRC32C"), "{log}");
+    assert_eq!(fixture.pending().await, 0);
+    assert!(matches!(fixture.committed(0), Offset::Invalid | Offset::Offset(0)));
 }
 
 /// A Produce request for one record whose header has this name. No client library would send it.

@@ -7,13 +7,41 @@ use tokio::{net::TcpStream, process::Command};
 use super::fixture::{Fixture, Source, assert_fails};
 use crate::{
     encryption::Authority,
-    support::{Port, eventually},
+    support::{Port, calls::http_get, eventually, within},
 };
 
 async fn assert_connects(command: &mut Command) {
     let source = Source::spawn(command.arg("--create-table"));
     source.reports("state", "copying").await;
     source.stop().await;
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL"]
+async fn it_waits_for_a_server_that_is_down_when_it_starts_and_its_metrics_show_that() {
+    let (mut fixture, port) = (Fixture::new(&[]).await, Port::reserve());
+    let shows = async |line| http_get(&port.address, "/metrics", &[]).await.body.contains(line);
+    fixture.postgres.stop();
+    let (source, stopped) = (fixture.spawn(&["--http", &port.address]), fixture.spawn(&[]));
+    let url = fixture.postgres.url();
+    let mut mistyped = Source::spawn(&mut fixture.command(&url, &["--table", "mistyped"]));
+    for waiting in [&source, &stopped, &mistyped] {
+        waiting.logs("trying again").await;
+    }
+    stopped.stop().await;
+    assert!(shows("keylane_source_connected{queue=\"q\"} 0\n").await);
+    assert!(!shows("keylane_source_lag").await);
+    assert_fails(&mut fixture.command(&url, &["--http", &port.address]), 2, "--http").await;
+
+    fixture.postgres.restart().await;
+    fixture.database = fixture.postgres.connect().await;
+    assert_eq!(within("a failure", mistyped.child.wait()).await.unwrap().code(), Some(4));
+    source.reports("state", "copying").await;
+    fixture.insert(0..10, 2).await;
+    fixture.assert_copied(10, 2).await;
+    source.reports("stored", 10).await;
+    assert!(shows("keylane_source_stored_total{queue=\"q\"} 10\n").await);
+    assert!(shows("keylane_source_connected{queue=\"q\"} 1\n").await);
 }
 
 #[tokio::test]
@@ -32,10 +60,13 @@ async fn the_password_comes_from_the_url_a_variable_or_a_file_and_is_never_shown
     let mut wrong = fixture.command(&url.replace("app@", "app:hunter2@"), &[]);
     let output = assert_fails(&mut wrong, 7, "password authentication failed").await;
     assert!(!format!("{output:?}").contains("hunter2"));
+    let down = Port::reserve();
+    let both = format!("postgres://app:wrong@127.0.0.1:{},{}/app", postgres.port(), down.address);
+    assert_fails(&mut fixture.command(&both, &[]), 7, "password authentication failed").await;
 
     assert_connects(&mut fixture.command(&url.replace("app@", "app:p%40ss%3Aword@"), &[])).await;
     assert_connects(
-        command().args(["--password-file", &postgres.write("password", "p@ss:word\n")]),
+        command().args(["--password-file", &postgres.write("password", "\u{feff}p@ss:word\r\n")]),
     )
     .await;
     postgres.write(".pgpass", "*:*:*:other:wrong\n127.0.0.1:*:app:app:p@ss\\:word\n");
@@ -92,6 +123,14 @@ async fn each_sslmode_checks_what_libpq_checks() {
     }
     assert_fails(&mut command("sslmode=disable"), 7, "no encryption").await;
     assert_fails(&mut command("sslmode=verify-ca"), 2, "needs an sslrootcert").await;
+
+    fixture
+        .postgres
+        .write("data/pg_hba.conf", "host all admin all trust\nhostnossl all app all trust");
+    fixture.postgres.restart().await;
+    assert_connects(&mut fixture.command(&base, &[])).await;
+    let mut required = fixture.command(&format!("{base}?sslmode=require"), &[]);
+    assert_fails(&mut required, 7, "pg_hba.conf").await;
 }
 
 #[tokio::test]
@@ -101,9 +140,11 @@ async fn pgbouncer_works_in_session_mode_and_is_refused_in_transaction_mode() {
     let target = format!("host=127.0.0.1 port={} dbname=app user=app", fixture.postgres.port());
     let settings = format!(
         "[databases]\nown = {target} pool_mode=session\nshared = {target} pool_mode=transaction\n\
-        [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {}\nunix_socket_dir =\nauth_type = any\n",
+        [pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {}\nunix_socket_dir =\n\
+        auth_type = trust\nauth_file = users\n",
         port.address.rsplit(':').next().unwrap()
     );
+    fixture.postgres.write("users", "\"app\" \"\"\n");
     let mut pooler = Command::from(fixture.postgres.unprivileged("/usr/sbin/pgbouncer".into()));
     pooler.arg(fixture.postgres.write("pgbouncer.ini", &settings)).stderr(Stdio::null());
     let _pooler = pooler.kill_on_drop(true).spawn().unwrap();
@@ -113,6 +154,7 @@ async fn pgbouncer_works_in_session_mode_and_is_refused_in_transaction_mode() {
     };
 
     assert_fails(&mut command("shared"), 2, "session mode").await;
+    assert_fails(&mut command("mistyped"), 4, "no such database").await;
     let source = Source::spawn(&mut command("own"));
     source.reports("state", "copying").await;
     fixture.insert(0..100, 3).await;

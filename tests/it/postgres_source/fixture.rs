@@ -35,7 +35,10 @@ pub struct Source {
 
 impl Fixture {
     pub async fn new(settings: &[(&str, &str)]) -> Self {
-        let postgres = Postgres::start(&["fsync=off", "max_prepared_transactions=1"]).await;
+        Self::on(Postgres::start(&["fsync=off"]).await, settings).await
+    }
+
+    pub async fn on(postgres: Postgres, settings: &[(&str, &str)]) -> Self {
         let (database, server) = (postgres.connect().await, Process::start().await);
         let address = server.address().to_owned();
         let admin = Client::connect(&address).await.unwrap().admin();
@@ -150,6 +153,11 @@ impl Source {
 
     pub fn output(&self) -> String {
         fs::read_to_string(&self.output).unwrap()
+    }
+
+    pub async fn logs(&self, text: &str) {
+        let mut seen = LastSeen::default();
+        eventually(text, async || seen.note(self.output()).contains(text).then_some(())).await;
     }
 
     /// Waits until its latest report has this value, and returns that report.

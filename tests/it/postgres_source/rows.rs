@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, fs};
 
 use super::fixture::{Fixture, Source, insert};
 use crate::support::eventually;
+use crate::support::postgres::Postgres;
 
 #[tokio::test]
 #[ignore = "needs PostgreSQL"]
@@ -45,12 +46,11 @@ async fn a_low_id_of_a_prepared_transaction_is_copied() {
 }
 
 async fn commit_late(prepare: &str, commit: &str) {
-    let fixture = Fixture::new(&[]).await;
+    let postgres = Postgres::start(&["fsync=off", "max_prepared_transactions=1"]).await;
+    let fixture = Fixture::on(postgres, &[]).await;
     let source = fixture.source(&["--poll-interval", "10ms"]).await;
     // High ids make the source skip the start of the table.
-    fixture
-        .sql("ALTER TABLE keylane_outbox ALTER id RESTART 1000000, DISABLE TRIGGER keylane_notify")
-        .await;
+    fixture.sql("ALTER TABLE keylane_outbox ALTER id RESTART 1000000").await;
     let slow = fixture.postgres.connect().await;
     slow.batch_execute(&format!("BEGIN; {} {prepare}", insert(0..1, 1))).await.unwrap();
     // The source counts blocked rows when it moves its cursor, so this lets it move three times.

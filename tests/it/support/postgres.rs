@@ -58,7 +58,7 @@ impl Postgres {
         self.connect_to("admin", "postgres").await;
     }
 
-    fn stop(&mut self) {
+    pub fn stop(&mut self) {
         if let Some(mut server) = self.server.take() {
             kill_process(Pid::from_child(&server), Signal::QUIT).unwrap();
             server.wait().unwrap();

@@ -19,7 +19,7 @@ async fn only_2xx_acks_and_key_show_has_the_status() {
     let location = format!("location: {}\r\n", elsewhere.url);
     let receiver =
         Receiver::start(move |it| Reply::with(it.text().parse().unwrap(), &location, "")).await;
-    let failing = ["101", "301", "302", "307", "308", "400", "410", "429", "500", "999"];
+    let failing = ["101", "301", "302", "307", "308", "400", "404", "429", "500", "999"];
     let statuses = failing.iter().chain(&["200", "202", "204", "299"]);
     fixture.send("q", statuses.map(|&status| event(status, status))).await;
     let _sender = fixture.start_sender(&format!("--url {}", receiver.url));
@@ -32,6 +32,43 @@ async fn only_2xx_acks_and_key_show_has_the_status() {
     fixture.until("queue show q", "/pending", failing.len()).await;
     assert_contains(&fixture.ok("key show q 307").await, &["redirects are not followed"]);
     assert_eq!(elsewhere.connections(), 0);
+}
+
+#[tokio::test]
+async fn a_receiver_that_is_gone_is_not_tried_again() {
+    let (fixture, receiver) =
+        (Fixture::start().await, Receiver::start(|_| Reply::status(410)).await);
+    fixture.push("a:1").await;
+    fixture.push("a:2").await;
+    fixture.deliver(&format!("--url {}", receiver.url)).await;
+    let key = fixture.json("key show q a").await;
+    assert_contains(key["explanation"].as_str().unwrap(), &["until an operator acts"]);
+    assert_contains(&fixture.reason("a").await, &["410 Gone"]);
+    assert_eq!(receiver.requests().len(), 1);
+}
+
+#[tokio::test]
+async fn an_overload_holds_back_the_other_keys_of_its_url_or_tenant_without_using_attempts() {
+    for (status, by_header) in [(429, true), (429, false), (502, true), (504, false)] {
+        let fixture = Fixture::without_retries().await;
+        let receiver = Receiver::start(move |request| match request.header("keylane-key") {
+            "other" => Reply::status(200),
+            _ => Reply::with(status, "retry-after: 600\r\n", ""),
+        })
+        .await;
+        let to = |key, customer| event_for(key, &format!("{}/?{customer}", receiver.url));
+        let by_url = format!("--url {}", receiver.url);
+        let _sender = fixture.start_sender(if by_header { BY_HEADER } else { &by_url });
+        fixture.send("q", [to("{acme}1", "acme")]).await;
+        fixture.reason("{acme}1").await;
+
+        let second = if by_header { "second" } else { "{acme}2" };
+        fixture.send("q", [to(second, "acme"), to("other", "other")]).await;
+        fixture.until(&format!("key show q {second}"), "/status", "delayed").await;
+        fixture.until("queue show q", "/pending", 2).await;
+        assert_eq!(fixture.json(&format!("key show q {second}")).await["failures"], 0);
+        assert_eq!(receiver.requests().len(), 2);
+    }
 }
 
 #[tokio::test]

@@ -1,6 +1,6 @@
 //! Which secrets sign a request. `tests/webhooks` checks signatures with the reference libraries.
 
-use std::fs;
+use std::{fs, time::UNIX_EPOCH};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use ring::hmac;
@@ -47,7 +47,9 @@ async fn a_tenant_with_secrets_of_its_own_is_signed_only_with_those() {
 async fn secrets_change_while_it_runs_and_nothing_is_sent_unsigned() {
     let (fixture, receiver) = (Fixture::start().await, Receiver::accepting().await);
     let replace = |text: String| {
-        fixture.write("new", text);
+        fixture.write("new", format!("\u{feff}{text:200}"));
+        // Neither its size nor its modification time shows that it is another file.
+        fs::File::open(fixture.path("new")).unwrap().set_modified(UNIX_EPOCH).unwrap();
         fs::rename(fixture.path("new"), fixture.path("secrets")).unwrap();
     };
     replace(format!("{} acme", secret(1)));
