@@ -105,12 +105,15 @@ impl ActiveBalancer<'_> {
         let taken_away = !by_worker && ending != EndReason::Withdrawn;
         if taken_away {
             self.state.last_taken_away = self.state.last_taken_away.max(lease.token);
+            self.log_taken_away(&lease);
         }
         let fenced = taken_away && self.fence(&lease);
         if lease.logged && !fenced {
             self.log_holders(HolderChange::Returned(lease.token.0));
         }
-        if lease.taken && (ending != EndReason::Acked || lease.truncated) {
+        // A purge takes several records, so its events stay taken in case a crash cuts it short.
+        let is_purged = ending == EndReason::Revoked && self.state.jobs.is_purging();
+        if lease.taken && !is_purged && (ending != EndReason::Acked || lease.truncated) {
             self.change_lane(lane, LaneChange::Take(LanePosition::default()));
         }
 

@@ -42,6 +42,18 @@ impl ActiveBalancer<'_> {
         self.log_holders(HolderChange::Pulled(PulledLease { lease: held, ttl: lease.ttl }));
     }
 
+    /// Logs that a lease was taken away, so that a later leader does not take another worker's ack for its holder's.
+    pub(super) fn log_taken_away(&mut self, lease: &Lease) {
+        let Some(last) = lease.run.iter().map(|(event, _)| event.id).max() else { return };
+        if self.logs_holders()
+            && self.state.workers[lease.worker].resumes
+            && last >= self.state.doubtful_below
+        {
+            self.state.doubtful_below = EventId(last.0 + 1);
+            self.log_holders(HolderChange::DoubtfulBelow(self.state.doubtful_below));
+        }
+    }
+
     /// Updates every worker's grace period, after a change to the settings or the ledger's version.
     pub(super) fn update_graces(&mut self) {
         self.log_maybe_sent();
@@ -168,9 +180,11 @@ impl ActiveBalancer<'_> {
         // If the server did not end the lease and its events are gone, the worker's own ack must have arrived.
         let pending =
             |id: &EventId| self.queue.lanes()[lane].contains(*id) || self.is_dead_letter(*id);
-        let finished = (inherited || token > self.state.last_taken_away)
-            && !held.ids.is_empty()
-            && !held.ids.iter().any(pending);
+        let was_left_alone = match inherited {
+            true => held.ids.iter().all(|id| *id >= self.queue.holders().doubtful_below),
+            false => token > self.state.last_taken_away,
+        };
+        let finished = was_left_alone && !held.ids.is_empty() && !held.ids.iter().any(pending);
         if let Some(first_id) = first_id.filter(|_| !finished) {
             self.log_given_up(lane, held, first_id);
         }

@@ -63,6 +63,10 @@ impl ActiveBalancer<'_> {
             );
             return Err(Refusal::new(Code::ServerFull, message));
         }
+        let last_id = EventId(self.context.draft.next_id().0 - 1);
+        let job =
+            Job { kind: kind.clone(), last_id, started: Time::ZERO, cursor: Some(0), count: 0 };
+        self.state.jobs.waiting.push_back(job);
         match kind {
             JobKind::Purge => {
                 self.revoke_all();
@@ -73,9 +77,6 @@ impl ActiveBalancer<'_> {
             JobKind::ResumeAll => self.retry_damaged(|_| true),
             JobKind::PurgeDead(_) => {}
         }
-        let last_id = EventId(self.context.draft.next_id().0 - 1);
-        let job = Job { kind, last_id, started: Time::ZERO, cursor: Some(0), count: 0 };
-        self.state.jobs.waiting.push_back(job);
         // This record is only a barrier. Once it is applied, so is everything that was accepted before the command.
         self.state.jobs.pending_batch = self.propose(QueueChange::Cleanup);
         Ok(())

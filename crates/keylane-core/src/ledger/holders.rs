@@ -59,6 +59,8 @@ pub enum HolderChange {
     Returned(u64),
     /// Any event below this id may have been sent before the leader changed.
     MaybeSentBelow(EventId),
+    /// See [`Holders::doubtful_below`].
+    DoubtfulBelow(EventId),
 }
 
 /// The logged workers and pulled leases of a queue. It is cheap to clone, for checkpoints.
@@ -68,6 +70,9 @@ pub struct Holders {
     /// By token.
     pub pulled: Arc<BTreeMap<u64, Arc<PulledLease>>>,
     pub maybe_sent_below: EventId,
+    /// An event below this id may have left its lane without the ack of a worker that still lists it: its lease was
+    /// taken away, or it was purged, or its dead letter is gone.
+    pub doubtful_below: EventId,
 }
 
 impl Holders {
@@ -84,6 +89,7 @@ impl Holders {
             HolderChange::MaybeSentBelow(id) => {
                 self.maybe_sent_below = self.maybe_sent_below.max(id);
             }
+            HolderChange::DoubtfulBelow(id) => self.doubtful_below = self.doubtful_below.max(id),
         }
     }
 
@@ -92,6 +98,9 @@ impl Holders {
         let workers = self.workers.iter().map(|(uid, worker)| HolderChange::Joined(*uid, *worker));
         let pulled = self.pulled.values().map(|it| HolderChange::Pulled(PulledLease::clone(it)));
         let maybe_sent = Some(self.maybe_sent_below).filter(|id| *id > EventId(0));
-        workers.chain(pulled).chain(maybe_sent.map(HolderChange::MaybeSentBelow))
+        let doubtful = Some(self.doubtful_below).filter(|id| *id > EventId(0));
+        (workers.chain(pulled))
+            .chain(maybe_sent.map(HolderChange::MaybeSentBelow))
+            .chain(doubtful.map(HolderChange::DoubtfulBelow))
     }
 }

@@ -362,6 +362,9 @@ impl Ledger {
             }
             Record::Lane(id, key, change) => {
                 queue = Some(id);
+                if matches!(change, LaneChange::Purge) {
+                    self.raise_doubt(id, first_id);
+                }
                 self.existing(id).map(|queue| {
                     let lane = queue.lanes.open_expected(key);
                     touched.push(lane);
@@ -507,6 +510,13 @@ impl Ledger {
         Ok(Answer::Count(1))
     }
 
+    /// Notes that events below this id may leave a queue without an ack.
+    fn raise_doubt(&mut self, id: QueueId, below: EventId) {
+        if let Some(queue) = self.queues.get_mut(&id).filter(|_| self.version >= HANDOVER_VERSION) {
+            queue.holders.change(HolderChange::DoubtfulBelow(below));
+        }
+    }
+
     fn change_queue(
         &mut self,
         id: QueueId,
@@ -514,6 +524,9 @@ impl Ledger {
         first_id: EventId,
         touched: &mut Vec<LaneId>,
     ) -> Result<u64, Refusal> {
+        if let Some(below) = change.discards_below(first_id) {
+            self.raise_doubt(id, below);
+        }
         let (now, version) = (self.time(), self.version);
         let queue = self.existing(id)?;
         match change {

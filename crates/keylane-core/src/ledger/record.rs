@@ -241,6 +241,22 @@ pub enum QueueChange<'a> {
     },
 }
 
+impl QueueChange<'_> {
+    /// If this change removes events or dead letters that nobody has acked: an id above theirs. `next_id` is the shard's.
+    pub(super) fn discards_below(&self, next_id: EventId) -> Option<EventId> {
+        let above = |id: &EventId| EventId(id.0.saturating_add(1));
+        match self {
+            Self::Redrive(ids) | Self::PurgeDead(Selection::Ids(ids)) => {
+                ids.iter().max().map(above)
+            }
+            Self::RedriveTyped(letters) => letters.iter().map(|(id, _)| above(id)).max(),
+            // The purge of a queue starts with its timers.
+            Self::Purge | Self::PurgeTimers | Self::PurgeDead(_) => Some(next_id),
+            _ => None,
+        }
+    }
+}
+
 /// Some of a queue's dead letters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Selection<'a> {

@@ -339,3 +339,42 @@ fn pulled_lease_that_was_taken_away_stays_stale_after_a_restart() {
     assert!(rig.pull().is_empty() && rig.is_stale(lease.ack_all()));
     assert_eq!(show(&rig.pull()), "a: 2");
 }
+
+#[test]
+fn new_leader_counts_an_ack_as_stored_only_if_nothing_else_can_have_removed_its_event() {
+    for cause in ["its ack", "a purge", "a redrive", "another worker"] {
+        let (mut rig, _first, lease, mut second) = two_workers("handler_timeout=10s");
+        match cause {
+            "its ack" => rig.settle(lease.ack(1)),
+            "another worker" => {
+                rig.pass(secs(16));
+                rig.settle(second.take_one().ack(1));
+            }
+            _ => {}
+        }
+        rig.restart();
+        match cause {
+            "a purge" => _ = rig.command(Command::Purge).unwrap(),
+            "a redrive" => {
+                rig.on_key("a", KeyCommand::Skip);
+                assert_eq!(rig.redrive(vec![lease.ids[0]]), 1);
+            }
+            _ => {}
+        }
+        let mut first = rig.join_with(hello(1, 2, vec![started(&lease, 1)]));
+        assert_eq!(first.read().lost.contains(&lease.token), cause != "its ack", "{cause}");
+    }
+}
+
+#[test]
+fn purge_that_a_crash_cuts_short_repeats_nothing_that_may_run_only_once() {
+    let (mut rig, _first, lease, _second) = two_workers("on_loss=drop");
+    rig.disk_stalled = true;
+    let _answer = rig.begin_command(Command::Purge);
+    assert!(rig.commit_one());
+    rig.restart();
+    assert_eq!(rig.pending(), 2, "the purge has not begun");
+    rig.pass(secs(6));
+    assert!(rig.pull().iter().all(|next| !next.ids.contains(&lease.ids[0])));
+    assert_eq!(rig.dead().len(), lease.ids.len());
+}
