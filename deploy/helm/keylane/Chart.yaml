@@ -2,7 +2,7 @@ apiVersion: v2
 name: keylane
 description: A keyed, ordered work-queue server
 type: application
-version: 0.1.0
-appVersion: "0.1.0"
+version: 0.2.0
+appVersion: "0.2.0"
 # The first version whose preStop hook can sleep.
 kubeVersion: ">=1.30.0-0"
