@@ -541,5 +541,7 @@ async fn nothing_is_committed_past_a_header_name_that_cannot_be_read() {
     report(&mut source, &[("stored", 1), ("paused", 1), ("lag", 1)]).await;
     let (_, log) = stop(&mut source).await;
     assert!(log.contains("at offset 1") && log.contains("name is not UTF-8"), "{log}");
-    assert_eq!(fixture.copy(&["--on-oversize", "skip"]).await["dead"], 1);
+    // The source's own count would not do, because a push that it has to repeat counts as replayed.
+    let report = fixture.copy(&["--on-oversize", "skip"]).await;
+    assert_eq!(fixture.admin.dead_letters("q", None).all().await.unwrap().len(), 1, "{report}");
 }
