@@ -322,8 +322,10 @@ fn key_that_emits_to_its_own_full_lane_keeps_moving() {
     {
         let mut rig = Rig::new(&format!("{settings} max_outbox=1 max_events_per_lease=1"));
         let timer = Some(NewTimer { name: "", due: Due::After(secs(1)) });
-        rig.try_push(&vec![NewEvent { timer, ..event("a:1") }; 3], None).unwrap();
-        rig.pass(secs(2));
+        for _ in 0..3 {
+            rig.try_push(&[NewEvent { timer, ..event("a:1") }], None).unwrap();
+            rig.pass(secs(2));
+        }
         for _ in 0..5 {
             while let Some(lease) = rig.pull().pop() {
                 rig.settle(lease.emit(QUEUE, "a:1"));
