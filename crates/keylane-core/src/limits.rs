@@ -82,6 +82,8 @@ pub const INBOX_BYTES: usize = 64 * MIB;
 pub const WORKERS: usize = 20_000;
 /// Assignments of keys that have no unfinished events, per queue. Beyond this, the longest idle are dropped early.
 pub const IDLE_ASSIGNMENTS: usize = 100_000;
+/// The latest leases that were taken from workers, which a queue's partition remembers through a change of leader.
+pub const TAKEN_AWAY_LEASES: usize = 1024;
 /// Purges and resumes of a whole queue that are running or waiting.
 pub const JOBS: usize = 64;
 

@@ -42,15 +42,11 @@ impl ActiveBalancer<'_> {
         self.log_holders(HolderChange::Pulled(PulledLease { lease: held, ttl: lease.ttl }));
     }
 
-    /// Logs that a lease was taken away, so that a later leader does not take another worker's ack for its holder's.
+    /// Logs that a lease was taken away, in case its worker lists it to a later leader.
     pub(super) fn log_taken_away(&mut self, lease: &Lease) {
-        let Some(last) = lease.run.iter().map(|(event, _)| event.id).max() else { return };
-        if self.logs_holders()
-            && self.state.workers[lease.worker].resumes
-            && last >= self.state.doubtful_below
-        {
-            self.state.doubtful_below = EventId(last.0 + 1);
-            self.log_holders(HolderChange::DoubtfulBelow(self.state.doubtful_below));
+        if self.logs_holders() && self.state.workers[lease.worker].resumes && lease.sent > 0 {
+            let change = QueueChange::Holders(HolderChange::TakenAway(lease.token.0));
+            self.state.lane_states[lease.lane].pending_batch = self.propose(change);
         }
     }
 
@@ -174,13 +170,15 @@ impl ActiveBalancer<'_> {
             return false;
         };
         let ttl = self.queue.settings().lease_timeout.max(grace);
-        if inherited && self.adopt(id, lane, held, ttl).is_some() {
+        let was_taken_away = self.queue.holders().taken_away.contains(&token.0);
+        if inherited && !was_taken_away && self.adopt(id, lane, held, ttl).is_some() {
             return true;
         }
         // If the server did not end the lease and its events are gone, the worker's own ack must have arrived.
         let pending =
             |id: &EventId| self.queue.lanes()[lane].contains(*id) || self.is_dead_letter(*id);
         let was_left_alone = match inherited {
+            _ if was_taken_away => false,
             true => held.ids.iter().all(|id| *id >= self.queue.holders().doubtful_below),
             false => token > self.state.last_taken_away,
         };

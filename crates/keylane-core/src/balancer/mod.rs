@@ -118,8 +118,6 @@ pub struct Balancer {
     takeover: Option<takeover::Takeover>,
     /// Like `Holders::maybe_sent_below`, but set before the record is applied.
     maybe_sent_below: EventId,
-    /// The highest `Holders::doubtful_below` that this leader has proposed.
-    doubtful_below: EventId,
 
     /// The place and the assigned worker of each lane.
     lane_states: LaneStates,

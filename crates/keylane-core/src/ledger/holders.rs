@@ -3,13 +3,14 @@
 //! A streaming worker is logged once, and reports its own leases when it reconnects. A pull has no connection to
 //! come back on, so each of its leases is logged.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::EventId;
+use crate::limits::TAKEN_AWAY_LEASES;
 
 /// Identifies a worker across all of its streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -61,6 +62,9 @@ pub enum HolderChange {
     MaybeSentBelow(EventId),
     /// See [`Holders::doubtful_below`].
     DoubtfulBelow(EventId),
+    /// The lease with this token was taken from its worker, which may not have heard of that. This is applied before
+    /// its key is leased again.
+    TakenAway(u64),
 }
 
 /// The logged workers and pulled leases of a queue. It is cheap to clone, for checkpoints.
@@ -70,9 +74,11 @@ pub struct Holders {
     /// By token.
     pub pulled: Arc<BTreeMap<u64, Arc<PulledLease>>>,
     pub maybe_sent_below: EventId,
-    /// An event below this id may have left its lane without the ack of a worker that still lists it: its lease was
-    /// taken away, or it was purged, or its dead letter is gone.
+    /// An event below this id may have left its lane without the ack of a worker that still lists it: it was purged,
+    /// or its dead letter is gone.
     pub doubtful_below: EventId,
+    /// The tokens of the latest leases that were taken away. A new leader must not resume them.
+    pub taken_away: Arc<BTreeSet<u64>>,
 }
 
 impl Holders {
@@ -90,6 +96,13 @@ impl Holders {
                 self.maybe_sent_below = self.maybe_sent_below.max(id);
             }
             HolderChange::DoubtfulBelow(id) => self.doubtful_below = self.doubtful_below.max(id),
+            HolderChange::TakenAway(token) => {
+                let tokens = Arc::make_mut(&mut self.taken_away);
+                tokens.insert(token);
+                if tokens.len() > TAKEN_AWAY_LEASES {
+                    tokens.pop_first();
+                }
+            }
         }
     }
 
@@ -102,5 +115,6 @@ impl Holders {
         (workers.chain(pulled))
             .chain(maybe_sent.map(HolderChange::MaybeSentBelow))
             .chain(doubtful.map(HolderChange::DoubtfulBelow))
+            .chain(self.taken_away.iter().copied().map(HolderChange::TakenAway))
     }
 }

@@ -378,3 +378,12 @@ fn purge_that_a_crash_cuts_short_repeats_nothing_that_may_run_only_once() {
     assert!(rig.pull().iter().all(|next| !next.ids.contains(&lease.ids[0])));
     assert_eq!(rig.dead().len(), lease.ids.len());
 }
+
+#[test]
+fn lease_that_was_taken_away_is_not_resumed_by_a_new_leader() {
+    let (mut rig, _first, lease, _second) = two_workers("");
+    rig.command(Command::Evict("w1".into())).unwrap();
+    rig.restart();
+    assert_eq!(rig.join_with(hello(1, 2, vec![started(&lease, 1)])).read().lost, [lease.token]);
+    assert!(rig.is_stale(lease.ack(1)));
+}
