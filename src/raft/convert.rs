@@ -6,10 +6,7 @@ use keylane_storage::{Batch, Bodies, Checkpoint, Payload};
 use openraft::{EntryPayload, vote::RaftLeaderId};
 use prost::Message;
 
-use super::{
-    lineage::Lineage,
-    types::{Entry, LogId, Membership, Proposal, SnapshotMeta, StoredMembership, Vote},
-};
+use super::types::{Entry, LogId, Membership, Proposal, SnapshotMeta, StoredMembership, Vote};
 pub use crate::wire::internal as pb;
 
 /// A message or stored value that lacks a field or contradicts itself.
@@ -144,11 +141,15 @@ impl TryFrom<pb::Entry> for Entry {
     }
 }
 
-pub fn checkpoint(last: LogId, membership: &StoredMembership, lineage: &Lineage) -> Checkpoint {
+pub fn checkpoint(
+    last: LogId,
+    membership: &StoredMembership,
+    lineage: Vec<pb::TermSpan>,
+) -> Checkpoint {
     let meta = pb::CheckpointMeta {
         membership_id: membership.log_id().map(Into::into),
         membership: Some(membership.membership().into()),
-        lineage: lineage.spans(),
+        lineage,
     };
     Checkpoint { last: stored_id(last), meta: meta.encode_to_vec().into() }
 }
@@ -162,9 +163,8 @@ pub fn snapshot_meta(checkpoint: Checkpoint) -> Result<SnapshotMeta, Malformed> 
     })
 }
 
-pub fn lineage(checkpoint: Checkpoint) -> Result<Lineage, Malformed> {
-    let meta: pb::CheckpointMeta = decode(checkpoint.meta)?;
-    Ok(Lineage::from_checkpoint(meta.lineage, raft_id(checkpoint.last)))
+pub fn term_spans(checkpoint: &Checkpoint) -> Result<Vec<pb::TermSpan>, Malformed> {
+    Ok(decode::<pb::CheckpointMeta>(checkpoint.meta.clone())?.lineage)
 }
 
 pub fn decode<T: Message + Default>(bytes: Bytes) -> Result<T, Malformed> {

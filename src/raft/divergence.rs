@@ -7,7 +7,7 @@ use tonic::{Code, Status};
 
 use super::{
     convert::pb,
-    error::Error,
+    error,
     group::Group,
     network::Network,
     types::{NodeId, Vote},
@@ -15,15 +15,6 @@ use super::{
 
 /// The message with which such a replica refuses its leader.
 const REFUSAL: &str = "this node has committed entries that the leader lacks";
-
-/// The error with which it stops, and with which it refuses to start.
-pub fn error(shard: u32) -> Error {
-    Error::Refused(format!(
-        "this node has confirmed changes to shard {shard} that the other nodes have lost, because a \
-         disk was rolled back to an old copy: keep this data directory, and follow \"If confirmed \
-         events were lost\" in docs/guides/recover-cluster.md"
-    ))
-}
 
 impl Group {
     /// Whether a leader's log contradicts what this replica has committed. `lineage` summarizes the leader's
@@ -64,7 +55,7 @@ impl Group {
     /// Returns the answer for the leader.
     pub(super) async fn stop_diverged(&self) -> Status {
         let marked = self.log.update_identity(|identity| identity.diverged = true).await;
-        self.fatal_error.set(marked.err().unwrap_or(error(self.options.number)));
+        self.fatal_error.set(marked.err().unwrap_or(error::diverged(self.options.number)));
         Status::data_loss(REFUSAL)
     }
 }

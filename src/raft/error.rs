@@ -68,3 +68,12 @@ impl FatalError {
         self.0.wait().await.clone()
     }
 }
+
+/// The error with which a replica stops, and refuses to start, once it has diverged from its group: see `divergence.rs`.
+pub(super) fn diverged(shard: u32) -> Error {
+    Error::Refused(format!(
+        "this node has confirmed changes to shard {shard} that the other nodes have lost, because a \
+         disk was rolled back to an old copy: keep this data directory, and follow \"If confirmed \
+         events were lost\" in docs/guides/recover-cluster.md"
+    ))
+}

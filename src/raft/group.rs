@@ -18,8 +18,8 @@ use tokio::{sync::watch, time::Instant};
 use super::{
     catch_up::CatchUp,
     connection_pool::ConnectionPool,
-    convert, divergence,
-    error::{Error, FatalError},
+    convert,
+    error::{self, Error, FatalError},
     executor::Jobs,
     followers::Followers,
     identity,
@@ -106,7 +106,7 @@ impl Group {
         let fatal_error = FatalError::default();
         let mut log = Log::open(storage.clone(), fatal_error.clone())?;
         if log.identity().diverged {
-            return Err(divergence::error(options.number));
+            return Err(error::diverged(options.number));
         }
         let machine =
             StateMachine::open(storage.clone(), options.shard.clone(), fatal_error.clone(), jobs)?;

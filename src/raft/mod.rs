@@ -41,6 +41,7 @@ mod node_heartbeat;
 mod options;
 mod peer;
 mod pool;
+mod positions;
 mod proposer;
 mod quiet;
 mod quiet_state;

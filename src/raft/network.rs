@@ -13,7 +13,7 @@ use super::{
     lineage::Lineage,
     log::Log,
     options::ReplicaOptions,
-    rollback::Positions,
+    positions::Positions,
     timing::Timing,
     types::NodeId,
     versions::Versions,

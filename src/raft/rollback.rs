@@ -7,8 +7,6 @@
 //!
 //! If no such member runs, committed entries can be lost. `divergence.rs` notices that later.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use futures_util::future::join_all;
 use keylane_core::limits;
 use prost::Message;
@@ -18,51 +16,10 @@ use super::{
     convert::{self, pb},
     group::Group,
     network::Network,
+    positions::{OwnLog, Positions},
     types::{LogId, Metrics, NodeId, is_alone, leader_term},
     versions,
 };
-
-#[derive(Default)]
-pub struct Positions {
-    known: BTreeMap<NodeId, LogId>,
-    unsaved: bool,
-    own_log: OwnLog,
-    /// The group's voters, with their addresses.
-    voters: Vec<(NodeId, String)>,
-    /// The members that have told this replica, as their leader, that their logs have diverged from its own.
-    pub diverged: BTreeSet<NodeId>,
-}
-
-/// What this replica has learned about its log since it started.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum OwnLog {
-    #[default]
-    Unknown,
-    RolledBack,
-    CaughtUp,
-}
-
-impl Positions {
-    pub fn to_message(&self) -> pb::Positions {
-        pb::Positions { synced: self.known.iter().map(|(id, at)| (*id, (*at).into())).collect() }
-    }
-
-    pub fn set_caught_up(&mut self) {
-        self.own_log = OwnLog::CaughtUp;
-    }
-
-    /// Whether this replica is known to have been rolled back, and has not caught up since.
-    pub fn is_rolled_back(&self) -> bool {
-        self.own_log == OwnLog::RolledBack
-    }
-
-    fn raise(&mut self, id: NodeId, position: LogId) {
-        if self.known.get(&id) < Some(&position) {
-            self.known.insert(id, position);
-            self.unsaved = true;
-        }
-    }
-}
 
 impl Network {
     /// Adds the positions that another member knows, and compares this replica's own with its log.

@@ -210,7 +210,7 @@ impl StateMachine {
         let guard = self.checkpointing.clone().lock_owned().await;
         let freeze = |state: &State| {
             let checkpoint =
-                convert::checkpoint(state.applied?, &state.membership, &self.lineage.lock());
+                convert::checkpoint(state.applied?, &state.membership, self.lineage.lock().spans());
             Some((checkpoint, state.shard.freeze(), guard))
         };
         let work = self.inspect(freeze).await;
@@ -269,7 +269,9 @@ impl State {
                         Error::Storage,
                     )
                 })?;
-                (convert::snapshot_meta(checkpoint.clone())?, convert::lineage(checkpoint)?, ledger)
+                let spans = convert::term_spans(&checkpoint)?;
+                let lineage = Lineage::from_checkpoint(spans, convert::raft_id(checkpoint.last));
+                (convert::snapshot_meta(checkpoint)?, lineage, ledger)
             }
         };
         let state = Self {
