@@ -254,7 +254,7 @@ impl Driver {
     fn step(&mut self, mut request: Option<Request>, mut fetched: Option<Fetched>) {
         let (group, now) = (&self.group, self.group.machine.clock.now());
         let shard = &mut group.machine.state().shard;
-        shard.set_disk_room(group.disk_room());
+        shard.set_disk_room(group.storage.room());
         while let Some((ticket, bodies)) = fetched.take().or_else(|| self.fetched.1.try_recv().ok())
         {
             shard.fetched(now, ticket, bodies);
@@ -314,7 +314,7 @@ impl Driver {
         let reserve = group.storage.reserve_bytes();
         let shards = u64::from(self.proposer.is_some() && state.shard.live_bytes() > 0);
         let others = self.budget_share.update(Usage { shards, memory: self.memory.0, reserve });
-        group.reserved_elsewhere.store(others.reserve, Relaxed);
+        group.storage.set_reserved_elsewhere(others.reserve);
         let total = &group.options.shard;
         let cache = total.cache_bytes / (others.shards + 1);
         state.shard.set_memory(total.memory_budget.saturating_sub(others.memory), cache);

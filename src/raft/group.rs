@@ -2,10 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{
-        Arc, Weak,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, Weak},
     time::Duration,
 };
 
@@ -74,8 +71,6 @@ pub struct Group {
     pub stepping_down: Mutex<Option<(u64, StepDown)>>,
     /// Held during a change of the members or of the leader.
     pub change_lock: tokio::sync::Mutex<()>,
-    /// Disk space that the node's other shards keep free.
-    pub reserved_elsewhere: AtomicU64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -153,7 +148,6 @@ impl Group {
             quiet: Quiet::default(),
             stepping_down: Mutex::default(),
             change_lock: Default::default(),
-            reserved_elsewhere: AtomicU64::new(0),
         }))
     }
 
@@ -206,11 +200,6 @@ impl Group {
     pub fn address(&self) -> String {
         let metrics = self.raft.metrics();
         metrics.borrow_watched().membership_config.get_node(&self.id).cloned().unwrap_or_default()
-    }
-
-    /// How many more bytes may be appended before pushes are refused.
-    pub fn disk_room(&self) -> u64 {
-        self.storage.room().saturating_sub(self.reserved_elsewhere.load(Relaxed))
     }
 
     /// The time that is added to timeouts because a member is far away: see `timing.rs`.

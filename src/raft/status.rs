@@ -79,7 +79,7 @@ impl Status {
             caught_up,
             rolled_back,
             diverged,
-            disk_full: group.disk_room() == 0,
+            disk_full: group.storage.room().for_pushes == 0,
             leader,
             term: metrics.current_term,
             members: members.nodes().count(),

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use keylane::proto as pb;
 use keylane_storage::{Disk, Options, Storage, simulated::SimulatedDisk};
+use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 use tonic::{
     Code,
     transport::{Server, server::TcpIncoming},
 };
 
-use super::calls::Calls;
+use super::calls::{Calls, event};
 use crate::{
     api,
     broker::Broker,
@@ -26,6 +28,7 @@ pub struct ServedNode {
     pub address: String,
     pub calls: Calls,
     _serving: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
+    _carrying: AbortOnDropHandle<()>,
 }
 
 impl ServedNode {
@@ -36,17 +39,22 @@ impl ServedNode {
     pub async fn start(disk: Arc<dyn Disk>) -> Self {
         let options = Options { segment_bytes: SEGMENT, ..Default::default() };
         let storage = Storage::open(disk, options).unwrap();
-        let node = Node::spawn(storage, ReplicaOptions::new("")).await.unwrap();
+        let (sender, freight) = mpsc::unbounded_channel();
+        let mut options = ReplicaOptions::new("");
+        options.freight = Some(sender);
+        let node = Node::spawn(storage, options).await.unwrap();
         within("the node", node.shard_zero().status.clone().wait_for(|status| status.ready))
             .await
             .unwrap();
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-        let routes = api::grpc::routes(&Broker::new(node.shards(), Default::default()));
+        let broker = Broker::new(node.shards(), Default::default());
+        let routes = api::grpc::routes(&broker);
+        let _carrying = AbortOnDropHandle::new(tokio::spawn(broker.carry_freight(freight)));
         let serving = Server::builder().add_routes(routes).serve_with_incoming(incoming);
         let _serving = AbortOnDropHandle::new(tokio::spawn(serving));
-        Self { node, calls: Calls::to(&address).await, address, _serving }
+        Self { node, calls: Calls::to(&address).await, address, _serving, _carrying }
     }
 }
 
@@ -110,13 +118,11 @@ fn large(number: usize) -> String {
     format!("k{}:{number:04000}", number % 7)
 }
 
-#[tokio::test]
-async fn a_full_disk_refuses_pushes_lets_acks_through_and_recovers_by_itself() {
-    let disk = SimulatedDisk::new(3, 32 * SEGMENT);
-    let ServedNode { calls, .. } = &ServedNode::on(&disk).await;
+/// Pushes until the disk is full. Returns the stored events, sorted.
+async fn fill(calls: &Calls, event: impl Fn(&str) -> pb::Event) -> Vec<String> {
     let mut stored = Vec::new();
     let refusal = loop {
-        match calls.push(&[large(stored.len())]).await {
+        match calls.push_events(vec![event(&large(stored.len()))]).await {
             Ok(_) => stored.push(large(stored.len())),
             Err(refusal) => break refusal,
         }
@@ -124,8 +130,57 @@ async fn a_full_disk_refuses_pushes_lets_acks_through_and_recovers_by_itself() {
     assert_eq!(refusal.code(), Code::ResourceExhausted);
     assert!(refusal.message().contains("disk is full") && stored.len() > 100, "{}", stored.len());
     stored.sort();
+    stored
+}
+
+#[tokio::test]
+async fn a_full_disk_refuses_pushes_lets_acks_through_and_recovers_by_itself() {
+    let disk = SimulatedDisk::new(3, 32 * SEGMENT);
+    let ServedNode { calls, .. } = &ServedNode::on(&disk).await;
+    let stored = fill(calls, event).await;
     assert_eq!(calls.drain().await, stored);
     eventually("pushes to resume", async || calls.push(&["a:1"]).await.ok()).await;
+}
+
+#[tokio::test]
+async fn a_disk_that_is_full_of_timers_can_be_drained() {
+    let disk = SimulatedDisk::new(5, 32 * SEGMENT);
+    let ServedNode { calls, .. } = &ServedNode::on(&disk).await;
+    let after = pb::timer::When::After(prost_types::Duration { seconds: 5, nanos: 0 });
+    let timer = pb::Timer { name: String::new(), when: Some(after) };
+    let stored = fill(calls, |text| pb::Event { timer: Some(timer.clone()), ..event(text) }).await;
+    let mut fired = Vec::new();
+    while fired.len() < stored.len() {
+        let more = async || Some(calls.drain().await).filter(|it| !it.is_empty());
+        fired.extend(eventually("more timers to fire", more).await);
+    }
+    fired.sort();
+    assert_eq!(fired, stored);
+}
+
+#[tokio::test]
+async fn a_pipeline_drains_a_full_disk() {
+    let disk = SimulatedDisk::new(6, 32 * SEGMENT);
+    let ServedNode { calls, address, .. } = &ServedNode::on(&disk).await;
+    calls.admin.create_queue("next", &[("max_attempts", "1")]).await.unwrap();
+    let stored = fill(calls, event).await;
+    let client = keylane::Client::connect(address).await.unwrap();
+    let first = client
+        .worker("q")
+        .max_inbox(1)
+        .run(async |event| Ok(event.emit("next", event.key(), event.payload().clone())?));
+    let (sender, mut arrivals) = mpsc::unbounded_channel();
+    let second = client.worker("next").run(move |event| {
+        let text = format!("{}:{}", event.key(), String::from_utf8_lossy(event.payload()));
+        std::future::ready(sender.send(text).map_err(keylane::Failure::new))
+    });
+    let _workers = [tokio::spawn(first), tokio::spawn(second)].map(AbortOnDropHandle::new);
+    let mut arrived = Vec::new();
+    while arrived.len() < stored.len() {
+        arrived.extend(within("an emitted event", arrivals.recv()).await);
+    }
+    arrived.sort();
+    assert_eq!(arrived, stored);
 }
 
 #[tokio::test]

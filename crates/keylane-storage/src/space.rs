@@ -1,8 +1,11 @@
 //! Decides when the disk counts as full, and when a checkpoint is due.
 //!
 //! Pushes are refused while less than the *reserve* is free. The reserve fits a segment of acks, a pack and a
-//! checkpoint, which is all that draining a queue needs. If another program uses that space too, the store deletes
-//! its *ballast* file to get more. This module counts time in calls of [`Store::tick`].
+//! checkpoint, which is all that draining a queue needs. Events that drain by being copied, such as timers, may use
+//! the rest of it, which is one segment. If another program uses that space too, the store deletes its *ballast*
+//! file to get more. This module counts time in calls of [`Store::tick`].
+
+use keylane_core::shard::DiskRoom;
 
 use super::entry::next_index;
 use super::files::BALLAST;
@@ -33,9 +36,18 @@ impl Store {
         room.idle_ticks >= 2 * PAUSE_TICKS && room.checkpoint_delay_ticks == 0 && !room.is_full()
     }
 
-    /// How many more bytes may be appended before it is full.
-    pub fn room(&self) -> u64 {
-        self.state().free_space.spare
+    /// How many more bytes may be appended.
+    pub fn room(&self) -> DiskRoom {
+        let room = &self.state().free_space;
+        DiskRoom {
+            for_pushes: room.spare.saturating_sub(room.reserved_elsewhere),
+            for_draining: room.drain_spare.saturating_sub(room.reserved_elsewhere),
+        }
+    }
+
+    /// Sets how much of the disk other stores keep free, which this one must not fill.
+    pub fn set_reserved_elsewhere(&self, bytes: u64) {
+        self.state().free_space.reserved_elsewhere = bytes;
     }
 
     /// Pushes are refused when less than this is free.
@@ -63,7 +75,12 @@ impl Store {
         } else {
             (3 * segment).max(live_bytes / 3).max(cost)
         };
-        dead >= worth_freeing || replay_bytes(layout) >= (4 * segment).max(2 * cost)
+        // The reserve grows with the log, so a full disk gains room from an early checkpoint.
+        let worth_skipping = match room.is_full() {
+            true => (segment / 2).max(cost / 2),
+            false => (4 * segment).max(2 * cost),
+        };
+        dead >= worth_freeing || replay_bytes(layout) >= worth_skipping
     }
 
     /// Measures the free space, and syncs the watermark. Call it a few times a second.
@@ -82,14 +99,16 @@ impl Store {
         // Space that the ballast freed is for draining, so pushes wait until the ballast is restored. Pushes may
         // fill the disk before the next tick, so reserve the ballast that a full disk would need.
         let free = self.free_bytes();
-        let reserve = reserve + ballast(stored.saturating_add(free)).saturating_sub(held);
+        let set_aside = reserve + ballast(stored.saturating_add(free)).saturating_sub(held);
 
         let state = &mut *self.state();
-        let spare = free.saturating_sub(reserve + state.unwritten_bytes as u64);
-        let room = &mut state.free_space;
+        let free = free.saturating_sub(state.unwritten_bytes as u64);
+        let (room, spare) = (&mut state.free_space, free.saturating_sub(set_aside));
         // The margin keeps a nearly full disk from switching between full and not full with every push.
-        room.spare = if room.is_full() && spare < segment / 4 { 0 } else { spare };
-        room.set_aside = reserve;
+        let stays_full = room.is_full() && spare < room.reserved_elsewhere + segment / 4;
+        room.spare = if stays_full { 0 } else { spare };
+        room.drain_spare = free.saturating_sub(reserve - segment);
+        room.set_aside = set_aside;
 
         room.idle_ticks = room.idle_ticks.saturating_add(1);
         room.checkpoint_delay_ticks = room.checkpoint_delay_ticks.saturating_sub(1);
@@ -106,6 +125,7 @@ impl Store {
         let room = &mut self.state().free_space;
         if !room.is_full() {
             room.spare = free.saturating_sub(room.set_aside);
+            room.drain_spare = room.spare;
         }
     }
 

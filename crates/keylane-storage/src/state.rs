@@ -40,6 +40,10 @@ pub(super) struct State {
 pub(super) struct FreeSpace {
     /// What may still be appended before the reserve is reached.
     pub spare: u64,
+    /// The same, plus the part of the reserve that copies of stored events may use.
+    pub drain_spare: u64,
+    /// What other stores on this disk keep free. It comes off both figures.
+    pub reserved_elsewhere: u64,
     /// The free space that the last tick set aside, for the reserve and the ballast.
     pub set_aside: u64,
     pub idle_ticks: u32,
@@ -49,11 +53,12 @@ pub(super) struct FreeSpace {
 
 impl FreeSpace {
     pub fn is_full(&self) -> bool {
-        self.spare == 0
+        self.spare <= self.reserved_elsewhere
     }
 
     pub fn take(&mut self, bytes: u64) {
         self.spare = self.spare.saturating_sub(bytes);
+        self.drain_spare = self.drain_spare.saturating_sub(bytes);
         self.idle_ticks = 0;
     }
 }

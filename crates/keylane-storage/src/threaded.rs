@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use keylane_core::shard::DiskRoom;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 
@@ -99,7 +100,7 @@ impl Storage {
     }
 
     /// Like [`Store::room`]. No tick measures the free space of an idle store, so this call does.
-    pub fn room(&self) -> u64 {
+    pub fn room(&self) -> DiskRoom {
         if self.0.maintenance_sleeps.load(SeqCst) {
             self.measure_room();
             if self.is_full() {

@@ -5,6 +5,7 @@ use std::io::Read;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use keylane_core::shard::DiskRoom;
 use keylane_storage::simulated::SimulatedDisk;
 use keylane_storage::{
     Batch, BodiesBuilder, Checkpoint, Directory, Entry, Error, LogId, Options, Payload, Purpose,
@@ -447,7 +448,7 @@ fn sleeping_storage_notices_a_full_disk_before_it_takes_a_push() {
     let disk = SimulatedDisk::new(1, 1 << 30);
     let storage = sleeping_storage(&disk);
     disk.leave_free(Some(0));
-    assert_eq!(storage.room(), 0);
+    assert_eq!(storage.room(), DiskRoom::NONE);
     disk.leave_free(None);
     wait_until("it has room again", || !storage.is_full());
 }

@@ -68,9 +68,8 @@ impl ActiveLeader<'_> {
             self.check_version(PIPELINE_VERSION, "emitting an event")?;
             memory = u64::from(emitted.bodies.count()) * EVENT_MEMORY + emitted.events.len() as u64;
             // Handlers that pass events on must go on beyond the budget, or nothing might free memory.
-            let room =
-                self.check_memory_beyond_budget(memory, 1).and(self.check_disk(emitted.size()));
-            emitted.refusal = room.err();
+            let in_memory = self.check_memory_beyond_budget(memory, 1);
+            emitted.refusal = in_memory.and(self.check_disk_for_emit(queue, emitted.size())).err();
         }
         let settled = self.with_balancer(queue, |balancer| balancer.settle(worker, settlement));
         let settled = settled.expect("the queue exists")?;
@@ -82,5 +81,13 @@ impl ActiveLeader<'_> {
                 .await_record(&leader.context.draft, RecordWaiter::Emit(first_id, bodies));
         }
         Ok(settled.stale)
+    }
+
+    /// On a full disk, there must also be room to copy the whole outbox to its targets.
+    fn check_disk_for_emit(&self, queue: QueueId, bytes: usize) -> Result<(), Refusal> {
+        self.check_disk(bytes).or_else(|_| {
+            let outbox = self.ledger.queue(queue).map_or(0, |it| it.outbox().size().bytes);
+            self.check_disk_for_draining(2 * bytes + outbox as usize)
+        })
     }
 }

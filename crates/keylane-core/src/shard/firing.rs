@@ -26,10 +26,15 @@ impl ActiveLeader<'_> {
         read: Vec<Result<Bytes, Damage>>,
     ) {
         let (mut fired, mut bodies) = (Vec::new(), BodiesBuilder::default());
+        // Half of the room leaves enough for the bodies' framing.
+        let mut room = self.disk_room_to_fire(queue) / 2;
         for (timer, read) in timers.iter().zip(&read) {
             let timer = TimerRef { key: timer.key(), name: timer.name(), id: timer.slot.id() };
             match read {
+                // The rest stay due, and are in the next slice.
+                Ok(body) if body.len() as u64 > room && !fired.is_empty() => break,
                 Ok(body) => {
+                    room = room.saturating_sub(body.len() as u64);
                     fired.push((timer, Body::kind_of(body)));
                     bodies.push(|copy| copy.extend_from_slice(body));
                 }
@@ -71,15 +76,11 @@ impl ActiveLeader<'_> {
     /// Proposes a change that adds events, unless the server has no room for them. Returns whether it did.
     fn propose_events(&mut self, id: QueueId, change: QueueChange<'_>, bodies: Bodies) -> bool {
         // A retired partition must give out no more ids.
-        let Some(queue) = self.ledger.queue(id).filter(|it| !it.partition().retired) else {
+        if self.ledger.queue(id).is_none_or(|it| it.partition().retired) {
             return false;
-        };
-        // If workers have nothing else to do, timers must fire even over the budget, or nothing would free memory.
-        let balancer = self.leader.queues.get(&id).map(|state| &state.balancer);
-        let has_work = || balancer.is_some_and(|it| it.ready_keys(queue) + it.leased_keys() > 0);
-        let lacks_memory =
-            self.check_memory(0).is_err() && (has_work() || queue.outbox().size().events > 0);
-        if lacks_memory || self.check_disk(bodies.framed().len()).is_err() {
+        }
+        let lacks_memory = self.check_memory(0).is_err() && self.has_other_work(id);
+        if lacks_memory || bodies.framed().len() as u64 > self.disk_room_to_fire(id) {
             return false;
         }
         let (leader, mut record) = (&mut *self.leader, Vec::new());
@@ -87,5 +88,20 @@ impl ActiveLeader<'_> {
         leader.context.draft.add_encoded(&record, bodies.clone());
         leader.proposals.await_record(&leader.context.draft, RecordWaiter::Fire(bodies));
         true
+    }
+
+    fn disk_room_to_fire(&self, id: QueueId) -> u64 {
+        let room = self.room_left();
+        if self.has_other_work(id) { room.for_pushes } else { room.for_draining }
+    }
+
+    /// Without other work, timers must fire even on a full server, or nothing would free memory or disk space.
+    fn has_other_work(&self, id: QueueId) -> bool {
+        let (Some(queue), Some(state)) = (self.ledger.queue(id), self.leader.queues.get(&id))
+        else {
+            return false;
+        };
+        state.balancer.ready_keys(queue) + state.balancer.leased_keys() > 0
+            || queue.outbox().size().events > 0
     }
 }

@@ -7,7 +7,7 @@ use super::delivery_queue::DeliveryQueue;
 use super::proposals::{DurabilityWaiter, Proposals};
 use super::push_acks::PushAcks;
 use super::session::Sessions;
-use super::{Envelope, Options, Reply, Shipment, Transfer};
+use super::{DiskRoom, Envelope, Options, Reply, Shipment, Transfer};
 use crate::balancer::{ActiveBalancer, Balancer, Context, Effect};
 use crate::ledger::{
     BatchBuilder, Code, Epoch, EventId, LaneId, Ledger, Partition, QueueId, Record, Refusal, Time,
@@ -157,7 +157,7 @@ pub(super) struct ActiveLeader<'a> {
     pub ledger: &'a mut Ledger,
     pub options: &'a Options,
     pub members: &'a Members,
-    pub disk_room: u64,
+    pub disk_room: DiskRoom,
     pub now: Time,
 }
 

@@ -14,6 +14,7 @@ mod command;
 mod commit;
 mod delivery;
 mod delivery_queue;
+mod disk_room;
 mod emit;
 mod external_ids;
 mod firing;
@@ -38,6 +39,7 @@ use bytes::Bytes;
 
 pub use body::{Body, Headers, NewEvent, PushBuilder};
 pub use command::{Command, DeadSelection, KeyCommand};
+pub use disk_room::DiskRoom;
 pub use emit::EmitBuilder;
 pub use firing::SCHEDULE_HEADER;
 pub use growth::IncomingShipment;
@@ -127,7 +129,7 @@ pub struct Shard {
     garbage: Vec<Box<dyn Send>>,
     /// How many times this replica has started to lead.
     takeovers: u64,
-    disk_room: u64,
+    disk_room: DiskRoom,
     /// How far the ledger's time was ahead of the driver's clock at the last takeover. It is added to every `now`,
     /// so that time does not run backwards after the wall clock was set back.
     clock_offset: Duration,
@@ -142,7 +144,7 @@ impl Shard {
             members: Members::default(),
             garbage: Vec::new(),
             takeovers: 0,
-            disk_room: u64::MAX,
+            disk_room: DiskRoom::UNLIMITED,
             clock_offset: Duration::ZERO,
         }
     }
@@ -194,9 +196,8 @@ impl Shard {
         }
     }
 
-    /// Sets how many more bytes the log may take before pushes are refused.
-    pub fn set_disk_room(&mut self, bytes: u64) {
-        self.disk_room = bytes;
+    pub fn set_disk_room(&mut self, room: DiskRoom) {
+        self.disk_room = room;
     }
 
     /// Sets the memory budget and cache size that the node's other shards leave for this one.

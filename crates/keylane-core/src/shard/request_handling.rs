@@ -192,19 +192,6 @@ impl ActiveLeader<'_> {
         Ok(())
     }
 
-    /// Checks that the disk has room. Proposed batches count too, because the log must write them before any ack
-    /// that could free space.
-    pub fn check_disk(&self, bytes: usize) -> Result<(), Refusal> {
-        let in_flight = self.leader.proposals.bytes(&self.leader.context.draft);
-        match (in_flight + bytes) as u64 > self.disk_room {
-            true => Err(Refusal::new(
-                Code::ServerFull,
-                "the server's disk is full: add workers, or free some space",
-            )),
-            false => Ok(()),
-        }
-    }
-
     fn check_has_workers(&self, name: &str) -> Result<(), Refusal> {
         match self.ledger.queue_named(name).is_ok_and(|queue| queue.settings().fans_out()) {
             true => Err(Refusal::fans_out(name)),

@@ -147,7 +147,7 @@ impl ActiveLeader<'_> {
         self.check_route(&transfer.queue, transfer.layout)?;
         self.check_version(PIPELINE_VERSION, "an event from another queue")?;
         if transfer.bodies.count() > 0 {
-            self.check_disk(transfer.record.len() + transfer.bodies.framed().len())?;
+            self.check_disk_for_draining(transfer.record.len() + transfer.bodies.framed().len())?;
             // It frees about as much in its outbox, so it may go further than the acks that fill that. An empty queue
             // takes it in any case, or outboxes that have filled the memory could never drain.
             let is_empty =

@@ -3,7 +3,7 @@
 use keylane_core::balancer::{KeyStatus, Settlement};
 use keylane_core::ledger::{Due, EventId, NewTimer};
 use keylane_core::shard::{
-    Command, EmitBuilder, Hold, KeyCommand, NewEvent, Options, Request, TransferEnd,
+    Command, DiskRoom, EmitBuilder, Hold, KeyCommand, NewEvent, Options, Request, TransferEnd,
 };
 
 use super::rig::*;
@@ -263,11 +263,11 @@ fn on_a_full_disk_an_ack_that_emits_is_put_back_without_using_an_attempt() {
     let mut rig = Rig::new("lease_timeout=1s");
     rig.push("a:1 b:1");
     let [a, b] = rig.pull().try_into().unwrap();
-    rig.shard.set_disk_room(0);
+    rig.shard.set_disk_room(DiskRoom::NONE);
     assert!(rig.is_stale(a.emit("next", "x:1")));
     rig.settle(b.ack_all());
     assert_eq!((outbox(&mut rig), rig.status("a")), (0, KeyStatus::Delayed));
-    rig.shard.set_disk_room(u64::MAX);
+    rig.shard.set_disk_room(DiskRoom::UNLIMITED);
     rig.pass(secs(6));
     let again = rig.pull_one();
     assert_eq!((again.attempt, again.redelivered), (1, 1));

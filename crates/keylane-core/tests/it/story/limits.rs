@@ -1,7 +1,7 @@
 //! Limits on queues, lanes and the server.
 
 use keylane_core::ledger::{BatchNumber, Code, NotStored::*};
-use keylane_core::shard::{Command, KeyCommand, Options, Request};
+use keylane_core::shard::{Command, DiskRoom, KeyCommand, Options, Request};
 
 use super::rig::*;
 
@@ -79,12 +79,12 @@ fn batch_cannot_overtake_one_that_was_refused_whole() {
         if earlier == 1 {
             rig.try_push(&[event("a:0")], number(1, 0)).unwrap();
         }
-        rig.shard.set_disk_room(0);
+        rig.shard.set_disk_room(DiskRoom::NONE);
         assert_eq!(
             rig.try_push(&[event("a:1")], number(earlier + 1, 0)).unwrap_err().code,
             Code::ServerFull
         );
-        rig.shard.set_disk_room(u64::MAX);
+        rig.shard.set_disk_room(DiskRoom::UNLIMITED);
         assert_eq!(
             rig.try_push(&[event("a:2")], number(earlier + 2, 0)).unwrap_err().code,
             Code::OutOfSequence

@@ -3,7 +3,7 @@
 use keylane_core::balancer::KeyStatus;
 use keylane_core::ledger::{Code, EventId};
 use keylane_core::limits::REPLACED_EVENTS;
-use keylane_core::shard::{Command, KeyCommand, Options};
+use keylane_core::shard::{Command, DiskRoom, KeyCommand, Options};
 
 use super::rig::*;
 
@@ -138,9 +138,9 @@ fn replaced_event_that_a_higher_priority_overtakes_keeps_its_payload() {
 fn full_key_can_be_repaired_but_not_on_a_full_disk() {
     let (mut rig, ids) = held("");
     rig.set("max_bytes_per_key=1 max_bytes=1");
-    rig.shard.set_disk_room(0);
+    rig.shard.set_disk_room(DiskRoom::NONE);
     assert_eq!(rig.replace(ids[0], "a:longer").unwrap_err().code, Code::ServerFull);
-    rig.shard.set_disk_room(u64::MAX);
+    rig.shard.set_disk_room(DiskRoom::UNLIMITED);
     rig.replace(ids[0], "a:longer").unwrap();
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keylane_core::ledger::{Code, Due, EventId, NewTimer, NotStored};
-use keylane_core::shard::{Command, KeyCommand, NewEvent, Options, PullRequest};
+use keylane_core::shard::{Command, DiskRoom, KeyCommand, NewEvent, Options, PullRequest};
 
 use super::rig::*;
 
@@ -231,10 +231,22 @@ fn damaged_timer_becomes_a_dead_letter_and_the_others_fire() {
 fn timers_wait_while_the_disk_is_full() {
     let mut rig = Rig::new("");
     set(&mut rig, "a:1", "", secs(1));
-    rig.shard.set_disk_room(0);
+    rig.shard.set_disk_room(DiskRoom::NONE);
     rig.pass(secs(5));
     assert_eq!(rig.pending(), 0);
-    rig.shard.set_disk_room(u64::MAX);
+    rig.shard.set_disk_room(DiskRoom::UNLIMITED);
+    rig.pass(secs(1));
+    assert_eq!(rig.take_all(), "a: 1");
+}
+
+#[test]
+fn timers_use_the_room_for_draining_only_while_workers_have_nothing_else_to_do() {
+    let mut rig = Rig::new("");
+    set(&mut rig, "a:1", "", secs(1));
+    rig.push("b:1");
+    rig.shard.set_disk_room(DiskRoom { for_pushes: 0, for_draining: 1000 });
+    rig.pass(secs(5));
+    assert_eq!(rig.take_all(), "b: 1");
     rig.pass(secs(1));
     assert_eq!(rig.take_all(), "a: 1");
 }
