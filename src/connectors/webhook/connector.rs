@@ -1,17 +1,11 @@
 //! Opens HTTP/1.1 connections to receivers.
 //!
 //! This is the only code that connects. It connects to the very addresses that the policy has
-//! checked, with no second lookup and through no proxy.
+//! checked, with no second lookup. A proxy is given those addresses, and not the name.
 
-use std::{
-    io,
-    net::{IpAddr, SocketAddr},
-    path::Path,
-    sync::Arc,
-    time::Duration,
-};
+use std::{net::IpAddr, path::Path, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use http_body_util::Full;
@@ -36,6 +30,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     address::AddressPolicy,
     endpoint::{Host, Origin},
+    proxy::Proxy,
     resolver::Resolver,
 };
 
@@ -44,6 +39,7 @@ const NEXT_ADDRESS_DELAY: Duration = Duration::from_millis(250);
 
 pub struct Connector {
     policy: AddressPolicy,
+    proxy: Option<Proxy>,
     resolver: Resolver,
     tls: TlsConnector,
 }
@@ -56,7 +52,7 @@ pub struct Connection {
 
 impl Connector {
     /// Trusts the certificate authorities in the file `ca`, or else the system's.
-    pub fn new(policy: AddressPolicy, ca: Option<&Path>) -> Result<Self> {
+    pub fn new(policy: AddressPolicy, proxy: Option<Proxy>, ca: Option<&Path>) -> Result<Self> {
         let mut roots = RootCertStore::empty();
         match ca {
             Some(path) => add_roots(&mut roots, path)
@@ -70,16 +66,11 @@ impl Connector {
             .with_safe_default_protocol_versions()?
             .with_root_certificates(roots)
             .with_no_client_auth();
-        Ok(Self { policy, resolver: Resolver::system(), tls: Arc::new(config).into() })
+        Ok(Self { policy, proxy, resolver: Resolver::system(), tls: Arc::new(config).into() })
     }
 
     pub async fn connect(&self, origin: &Origin) -> Result<Connection> {
-        let addresses = match &origin.host {
-            Host::Address(address) => vec![*address],
-            Host::Name(name) => self.resolver.resolve(name).await?,
-        };
-        let addresses = self.policy.select(&addresses)?;
-        let stream = connect_to_any(&addresses, origin.port).await.context("cannot connect")?;
+        let stream = self.open_stream(origin).await?;
         stream.set_nodelay(true)?;
         if !origin.is_https {
             return start_http(stream).await;
@@ -89,6 +80,24 @@ impl Connector {
             Host::Name(name) => ServerName::try_from(name.clone())?,
         };
         start_http(self.tls.connect(name, stream).await.context("TLS failed")?).await
+    }
+
+    async fn open_stream(&self, &Origin { ref host, port, .. }: &Origin) -> Result<TcpStream> {
+        // There is no address to check, and a network behind a proxy may have no DNS for public names.
+        if let (Some(proxy), AddressPolicy::Any) = (&self.proxy, &self.policy) {
+            return proxy.connect(host, port).await;
+        }
+        let addresses = match host {
+            Host::Address(address) => vec![*address],
+            Host::Name(name) => self.resolver.resolve(name).await?,
+        };
+        let connect = |address| async move {
+            match &self.proxy {
+                Some(proxy) => proxy.connect(&Host::Address(address), port).await,
+                None => TcpStream::connect((address, port)).await.context("cannot connect"),
+            }
+        };
+        connect_to_any(&self.policy.select(&addresses)?, connect).await
     }
 }
 
@@ -101,11 +110,14 @@ fn add_roots(roots: &mut RootCertStore, path: &Path) -> Result<()> {
 }
 
 /// Returns the first connection that succeeds, or the last error.
-async fn connect_to_any(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
+async fn connect_to_any<F>(addresses: &[IpAddr], connect: impl Fn(IpAddr) -> F) -> Result<TcpStream>
+where
+    F: Future<Output = Result<TcpStream>>,
+{
     let mut attempts = FuturesUnordered::new();
-    let mut error = io::ErrorKind::AddrNotAvailable.into();
+    let mut error = anyhow!("the host has no address");
     for &address in addresses {
-        attempts.push(TcpStream::connect(SocketAddr::new(address, port)));
+        attempts.push(connect(address));
         tokio::select! {
             Some(result) = attempts.next() => match result {
                 Ok(stream) => return Ok(stream),
@@ -148,8 +160,9 @@ mod tests {
         open.bind(([127, 0, 0, 2], port).into()).unwrap();
         let listener = open.listen(1).unwrap();
         let addresses = [[127, 0, 0, 1].into(), [127, 0, 0, 2].into()];
-        let stream = connect_to_any(&addresses, port).await.unwrap();
+        let connect = |address| async move { Ok(TcpStream::connect((address, port)).await?) };
+        let stream = connect_to_any(&addresses, connect).await.unwrap();
         assert_eq!(stream.peer_addr().unwrap(), listener.local_addr().unwrap());
-        assert!(connect_to_any(&addresses[..1], port).await.is_err());
+        assert!(connect_to_any(&addresses[..1], connect).await.is_err());
     }
 }

@@ -10,6 +10,7 @@ mod endpoint;
 mod limiter;
 mod options;
 mod pool;
+mod proxy;
 mod request;
 mod resolver;
 mod response;
@@ -30,6 +31,7 @@ use self::{
     endpoint::Endpoint,
     limiter::Limiter,
     pool::Pool,
+    proxy::Proxy,
     response::Outcome,
     secrets::{SecretFile, Signer},
     throttle::Throttle,
@@ -83,10 +85,12 @@ impl Sender {
                  each other's webhooks: give each tenant a line of its own"
             );
         }
+        let proxy = options.url_proxy.as_deref().map(Proxy::parse).transpose();
+        let proxy = proxy.context("--url-proxy is not valid")?;
         Ok(Self {
             target,
             secrets,
-            pool: Pool::new(Connector::new(policy, options.url_ca.as_deref())?),
+            pool: Pool::new(Connector::new(policy, proxy, options.url_ca.as_deref())?),
             throttle: Throttle::default(),
             queue: queue.into(),
             timeout: options.timeout,

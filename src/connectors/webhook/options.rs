@@ -29,6 +29,9 @@ pub struct Options {
     /// Trust the certificate authorities in this PEM file for https URLs [default: the system's]
     #[arg(long, value_name = "FILE", requires = "webhook")]
     pub(super) url_ca: Option<PathBuf>,
+    /// Connect through this HTTP proxy, such as `http://proxy:3128`. HTTPS_PROXY is never used
+    #[arg(long, value_name = "URL", requires = "webhook")]
+    pub(super) url_proxy: Option<String>,
     /// How long a request may take, from looking up the name to the response's headers
     #[arg(long, value_name = "DURATION", default_value = "15s", value_parser = parse_timeout)]
     #[arg(requires = "webhook")]

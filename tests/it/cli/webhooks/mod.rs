@@ -3,6 +3,7 @@
 mod addresses;
 mod connections;
 mod failures;
+mod proxy;
 mod receiver;
 mod requests;
 mod signatures;
