@@ -240,6 +240,23 @@ func TestProducerGetsThroughAProxyThatCutsStreamsAtOneMiB(t *testing.T) {
 	f.equal(relay.accepted.Load() > 3, true)
 }
 
+func TestAnEventThatCannotPassAProxyFailsAloneAndNamesTheLimit(t *testing.T) {
+	f := setUp(t, nil)
+	relay, client := f.relay()
+	relay.limit.Store(600_000)
+	producer := f.producer(client, keylane.ProducerConfig{})
+	before := f.send(producer, "other", "before")
+	large := f.send(producer, "k", strings.Repeat("x", 700_000))
+	behind, after := f.send(producer, "k", "behind"), f.send(producer, "other", "after")
+	_, err := large.Wait(f.ctx)
+	f.fails(err, keylane.ErrInvalid)
+	f.equal(strings.Contains(err.Error(), "client_max_body_size"), true)
+	f.fails(errorOf(behind.Wait(f.ctx)), keylane.ErrBehindRefused)
+	must(before.Wait(f.ctx))
+	must(after.Wait(f.ctx))
+	f.equal(f.stored("other"), "[before after]")
+}
+
 func TestClosingTheClientStoresTheEventsOfOpenProducers(t *testing.T) {
 	f := setUp(t, nil)
 	must(f.admin.BanKey(f.ctx, &pb.BanKeyRequest{Queue: "q", Key: "banned"}))

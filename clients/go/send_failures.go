@@ -127,9 +127,12 @@ func (q *sendQueue) endStream(inDoubt bool) {
 
 // onStreamError handles the error with which a stream ended or failed to open.
 func (q *sendQueue) onStreamError(err *Error) {
+	tooLarge := q.countCut(err)
 	q.endStream(err.isOutage() || !err.fromServer)
 	q.lastError = err
 	switch isFencing := q.hasBatches() && q.batches[0].events == nil; {
+	case tooLarge != nil:
+		q.sweep(q.abandon(tooLarge), time.Time{}, nil)
 	case isFencing && (err.Kind == ErrOutOfSequence || err.Kind == ErrInvalid):
 		q.batches = nil // The server would refuse the fenced batches too.
 	case err.Kind == ErrOutOfSequence:
@@ -137,4 +140,17 @@ func (q *sendQueue) onStreamError(err *Error) {
 	case !err.Retryable():
 		q.failAll(err)
 	}
+}
+
+// countCut returns an error if the only event on the stream seems too large to ever get through.
+func (q *sendQueue) countCut(cause *Error) *Error {
+	if cause.fromServer || q.written != 1 || !q.batches[0].mayNotPass(q.provenBytes) {
+		return nil
+	}
+	b := q.batches[0]
+	if b.cuts++; b.cuts < maxCuts {
+		return nil
+	}
+	return newError(ErrInvalid, "an event of %d bytes does not reach the server: %d streams in a row were cut while they carried it. "+
+		"If a proxy limits the size of requests, raise its limit (in nginx, client_max_body_size). The last error: %s", b.bytes, b.cuts, cause.Message)
 }

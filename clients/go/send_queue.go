@@ -23,6 +23,10 @@ const (
 	busyBatches = 4
 	// The server forgets a producer after an hour, and would then store a resent batch again.
 	resendTime = 50 * time.Minute
+	// An event fails after this many streams were cut while they carried only that event, if it is larger
+	// than what every proxy is assumed to pass.
+	maxCuts      = 5
+	assumedBytes = 32 * kib
 	// The field number of PushStreamRequest.events.
 	eventsField = 2
 )
@@ -34,14 +38,15 @@ type sendQueue struct {
 	stop     context.CancelFunc
 	abort    context.CancelCauseFunc // ends the current stream
 
-	unsent     []*Confirmation
-	refused    map[string]*refusedKey
-	batches    []*batch // not answered yet
-	written    int      // how many of them the current stream has carried
-	producerID []byte
-	sequence   uint64
-	fullUntil  time.Time
-	lastError  *Error // why there is no progress
+	unsent      []*Confirmation
+	refused     map[string]*refusedKey
+	batches     []*batch // not answered yet
+	written     int      // how many of them the current stream has carried
+	producerID  []byte
+	sequence    uint64
+	provenBytes int // the size of the largest batch that was answered
+	fullUntil   time.Time
+	lastError   *Error // why there is no progress
 }
 
 type batch struct {
@@ -50,6 +55,7 @@ type batch struct {
 	bytes   int
 	builtAt time.Time // by the wall clock, which also runs while the machine is suspended
 	inDoubt bool      // it was written to a stream that broke
+	cuts    int       // how many streams broke while they carried only this batch
 }
 
 // refusedKey holds a key's events from its first refusal until it has caught up, while other keys go on.
@@ -64,6 +70,11 @@ type refusedKey struct {
 func (k *refusedKey) isInFlight() bool { return k.lastBatch != nil && k.lastBatch.events != nil }
 
 func (k *refusedKey) isCaughtUp() bool { return len(k.returned)+len(k.waiting) == 0 && !k.isInFlight() }
+
+// mayNotPass reports whether the batch is one event that is larger than any request that got through.
+func (b *batch) mayNotPass(provenBytes int) bool {
+	return len(b.events) == 1 && b.bytes > max(provenBytes, assumedBytes)
+}
 
 // fill moves the first events into the batch, and returns the rest.
 func (b *batch) fill(events []*Confirmation, skip func(*Confirmation) bool) []*Confirmation {
@@ -126,7 +137,9 @@ func (q *sendQueue) buildBatch(now time.Time) bool {
 	isBusy := len(q.batches)*len(p.shards) >= busyBatches && len(q.unsent) < batchEvents
 	// While the server's queue is full, one batch at a time is tried.
 	isFull := !q.fullUntil.IsZero() && (now.Before(q.fullUntil) || q.hasBatches())
-	if isFencing || isBusy || isFull || len(p.shards) != p.shardCount {
+	// Batches behind one that never gets through would be left in doubt with it.
+	isBlocked := q.hasBatches() && q.batches[len(q.batches)-1].mayNotPass(q.provenBytes)
+	if isFencing || isBlocked || isBusy || isFull || len(p.shards) != p.shardCount {
 		return false
 	}
 	b := &batch{builtAt: now.Round(0)}
@@ -181,6 +194,7 @@ func (q *sendQueue) addRetries(b *batch, now time.Time) {
 func (q *sendQueue) onResponse(response *pb.PushStreamResponse, now time.Time) {
 	b, exceptions, failed := q.batches[0], response.Exceptions, failedKeys{}
 	q.batches, q.written, q.lastError = slices.Delete(q.batches, 0, 1), q.written-1, nil
+	q.provenBytes = max(q.provenBytes, b.bytes)
 	if now.After(q.fullUntil) {
 		q.fullUntil = time.Time{}
 	}

@@ -79,6 +79,24 @@ describe("a producer", { concurrency: 4 }, () => {
     assert.ok(relay.connections >= 4);
   });
 
+  it("fails only the event that cannot pass a proxy, and names the limit", async (t) => {
+    const { server, stored } = await setUp(t);
+    const relay = Object.assign(await startRelay(t, server.address), { maxBytes: 600_000 });
+    const producer = quietClient(relay.address).producer("q");
+    const outcomes = await Promise.allSettled([
+      producer.send("other", "before"),
+      producer.send("k", Buffer.alloc(700_000)),
+      producer.send("k", "behind"),
+      producer.send("other", "after"),
+    ]);
+    assert.deepEqual(
+      outcomes.map((outcome) => outcome.reason?.code),
+      [undefined, "INVALID", "BEHIND_REFUSED", undefined],
+    );
+    assert.match(outcomes[1].reason.message, /client_max_body_size/);
+    assert.deepEqual(await stored("other"), ["before", "after"]);
+  });
+
   it("keeps a full key in order, holds its sender back, and lets other keys pass", async (t) => {
     const { client, admin, stored } = await setUp(t, { max_pending_per_key: "5" });
     const producer = client.producer("q", { bufferBytes: 20_000 });

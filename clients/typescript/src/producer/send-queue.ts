@@ -5,7 +5,7 @@
 // - A batch that timed out is never stored after a newer one.
 
 import { randomBytes } from "node:crypto";
-import { fromRefusal, isOutage, KeylaneError, withUnknownFate } from "../errors.js";
+import { fromRefusal, isNetworkFailure, isOutage, KeylaneError, withUnknownFate } from "../errors.js";
 import { Acks, PushStreamRequest, PushStreamResponse, type ShardChoice } from "../generated/keylane/v1/producer.js";
 import { MIB } from "../limits.js";
 import type { Servers } from "../servers.js";
@@ -23,6 +23,10 @@ const MAX_RETRY_DELAY_MS = 5000;
 const FIRST_RETRY_SIZE = 16;
 // The shards divide this number of batches in flight. Beyond it only full ones are sent, as each costs a disk sync.
 const PARTIAL_BATCHES = 4;
+// An event fails after this many streams were cut while they carried only that event, if it is larger than what every
+// proxy is assumed to pass.
+const MAX_CUTS = 5;
+const ASSUMED_BYTES = 32 * 1024;
 
 /** A batch without entries is a fence: it closes the number of an abandoned batch, which may still be in the network. */
 interface Batch {
@@ -35,6 +39,8 @@ interface Batch {
   sentAt?: number;
   /** How many times it was sent and may have been stored. */
   tries: number;
+  /** How many streams broke while they carried only this batch. */
+  cuts: number;
 }
 
 interface RefusedKey {
@@ -73,6 +79,8 @@ export class SendQueue extends Stream<PushStreamResponse> {
   // For the current stream: how many batches may be in flight, and how much has been answered.
   #credit = 0;
   #answeredBytes = 0;
+  // The size of the largest batch that is known to get through.
+  #provenBytes = ASSUMED_BYTES;
   #activeAt = 0;
   #expireAt = 0;
   #fullUntil = 0;
@@ -132,12 +140,20 @@ export class SendQueue extends Stream<PushStreamResponse> {
     const sent = this.batches.filter((batch) => batch.sentAt !== undefined);
     const isGone = error.code === "OUT_OF_SEQUENCE" || error.code === "QUEUE_NOT_FOUND";
     if (!isOutage(error)) for (const batch of isGone ? sent : sent.slice(-1)) batch.tries--;
+    if (isNetworkFailure(error) && sent.length === 1 && this.#mayNotPass(sent[0])) sent[0].cuts++;
     super.disconnect(error);
   }
 
   protected onDisconnect(error: KeylaneError): void {
     this.#lastError = error;
-    if (error.code === "OUT_OF_SEQUENCE" || (error.code === "INVALID" && this.hasFences)) {
+    const [first] = this.batches;
+    if (first && first.cuts >= MAX_CUTS) {
+      const message =
+        `an event of ${first.encoded.length} bytes does not reach the server: ${first.cuts} streams in a row were cut ` +
+        "while they carried it. If a proxy limits the size of requests, raise its limit (in nginx, " +
+        `client_max_body_size). The last error: ${error.message}`;
+      this.#startOver(new KeylaneError("INVALID", message));
+    } else if (error.code === "OUT_OF_SEQUENCE" || (error.code === "INVALID" && this.hasFences)) {
       // The server would refuse the abandoned batches too, so they need no fences.
       this.#startOver(error);
       this.batches = [];
@@ -155,6 +171,7 @@ export class SendQueue extends Stream<PushStreamResponse> {
       return this.disconnect(new KeylaneError("UNAVAILABLE", "an answer came out of turn"));
     this.batches.shift();
     this.#answeredBytes += batch.encoded.length;
+    this.#provenBytes = Math.max(this.#provenBytes, batch.encoded.length);
     this.#lastError = undefined;
     if (batch.entries.length) this.#seen = sequence;
     const results = new Map(exceptions.map(({ position, result }) => [position, result]));
@@ -184,6 +201,8 @@ export class SendQueue extends Stream<PushStreamResponse> {
   /** Makes a batch, if one is due: first retries, then new events. */
   #nextBatch(now: number): Batch | undefined {
     if (this.hasFences || now < this.#fullUntil || this.sender.isRepartitioning) return;
+    // Batches behind one that never gets through would be left in doubt with it.
+    if (this.#mayNotPass(this.batches.at(-1))) return;
     const entries: Entry[] = [];
     let room = Math.min(MIB, sendWindow(this.#answeredBytes));
     if (this.batches.length >= PARTIAL_BATCHES / this.choice.count) {
@@ -216,6 +235,11 @@ export class SendQueue extends Stream<PushStreamResponse> {
     return this.batches.at(-1);
   }
 
+  /** Whether the batch is one event that is larger than any request that got through. */
+  #mayNotPass(batch?: Batch): batch is Batch {
+    return batch?.entries.length === 1 && batch.encoded.length > this.#provenBytes;
+  }
+
   #encode(number: Batch["number"], entries: Entry[]): Batch {
     const encoded = PushStreamRequest.encode({
       queue: this.queue,
@@ -224,7 +248,14 @@ export class SendQueue extends Stream<PushStreamResponse> {
       batch: number,
       shard: this.choice.count > 1 ? this.choice : undefined,
     }).finish();
-    return { number, entries, encoded, deadline: Math.max(...entries.map((entry) => entry.deadline)), tries: 0 };
+    return {
+      number,
+      entries,
+      encoded,
+      deadline: Math.max(...entries.map((entry) => entry.deadline)),
+      tries: 0,
+      cuts: 0,
+    };
   }
 
   /** Marks the key as refused, and either keeps the event for a retry or fails it. */
