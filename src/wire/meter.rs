@@ -9,6 +9,7 @@ use keylane_core::{
 };
 
 use super::shape::{Field, PROTOCOL, Shape};
+use crate::codec::{self, Value};
 
 /// A message's list entries may take this many times its size in memory. With the encoded message and the copies of
 /// its strings, that comes to four times its size.
@@ -72,6 +73,12 @@ impl Meter {
                 self.pass(taken, left - taken.len())?;
                 continue;
             }
+            if let Some((field, length)) = self.entry_without_lists(bytes) {
+                (bytes, self.at) = (&bytes[length..], self.at + length);
+                self.count(field, 1)?;
+                self.end_field();
+                continue;
+            }
             (bytes, self.at) = (rest, self.at + 1);
             let (value, bits) = self.varint;
             if bits > 63 || self.at > self.inner.1 {
@@ -84,6 +91,21 @@ impl Meter {
             }
         }
         Ok(())
+    }
+
+    /// The list and the length of the entry at the start of `bytes`, if it is whole and needs no closer look. Most
+    /// events and acks are, and passing them at once is faster than a byte at a time.
+    #[inline]
+    fn entry_without_lists(&self, bytes: &[u8]) -> Option<(&'static Field, usize)> {
+        let (Next::Key, (_, 0)) = (self.next, self.varint) else { return None };
+        let available = bytes.len().min(self.inner.1 - self.at);
+        let mut rest = &bytes[..available];
+        let (number, Value::Bytes(mut entry)) = codec::field(&mut rest)? else { return None };
+        let field = self.inner.0.field(number).filter(|it| it.entry_bytes > 0 && !it.numeric)?;
+        while !field.shape.is_flat() && !entry.is_empty() {
+            codec::field(&mut entry).filter(|(number, _)| field.shape.field(*number).is_none())?;
+        }
+        Some((field, available - rest.len()))
     }
 
     /// Skips part of a value. `left` of its bytes are still to come.
@@ -189,4 +211,26 @@ fn too_dense(size: usize) -> Refusal {
 #[cold]
 fn malformed() -> Refusal {
     Refusal::invalid("the request is not a valid protobuf message of this method's type")
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prop_assert_eq, proptest, sample::select};
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn the_estimate_is_the_same_whether_the_bytes_arrive_together_or_one_by_one(
+            // Keys of lists and of plain fields, short lengths, and a byte that continues a varint.
+            message in vec(select(&[0u8, 0, 1, 2, 2, 4, 0x0a, 0x10, 0x12, 0x12, 0x2a, 0x32, 0x80][..]), 0..12)
+        ) {
+            let estimate = |chunk_bytes| {
+                let mut meter = Meter::new(PROTOCOL.message("WorkRequest").unwrap(), message.len());
+                let read = message.chunks(chunk_bytes).try_for_each(|chunk| meter.read(chunk));
+                (read.is_ok(), meter.entry_bytes)
+            };
+            prop_assert_eq!(estimate(1), estimate(usize::MAX));
+        }
+    }
 }

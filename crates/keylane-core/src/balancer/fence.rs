@@ -55,13 +55,18 @@ impl Fences {
     }
 
     /// When the lane may be leased again.
+    #[inline]
     pub fn until(&self, lane: LaneId) -> Option<Time> {
+        if self.is_empty() {
+            return None;
+        }
         self.on(lane).map(|(_, fence)| fence.until).max()
     }
 
     /// Whether the worker may still have a handler on the lane.
+    #[inline]
     pub fn keeps_out(&self, lane: LaneId, worker: WorkerId) -> bool {
-        self.on(lane).any(|(_, fence)| fence.holder == worker)
+        !self.is_empty() && self.on(lane).any(|(_, fence)| fence.holder == worker)
     }
 }
 

@@ -159,11 +159,19 @@ impl LaneStates {
         }
     }
 
+    /// Like `index_mut`, for a page that is sparse or missing. It becomes full if it lacks the lane.
     #[cold]
-    fn make_room(&mut self, lane: LaneId) {
-        let page = &mut self.0[lane.0 as usize / PAGE];
-        let state = |at| page.as_ref().and_then(|it| it.get(at).copied()).unwrap_or(LaneState::NEW);
-        *page = Some(Page::Full(Box::new(std::array::from_fn(state))));
+    fn find_or_add(&mut self, lane: LaneId) -> &mut LaneState {
+        let (page, at) = (&mut self.0[lane.0 as usize / PAGE], lane.0 as usize % PAGE);
+        let stored = |at| page.as_ref().and_then(|it| it.get(at).copied());
+        if stored(at).is_none() {
+            let states = std::array::from_fn(|at| stored(at).unwrap_or(LaneState::NEW));
+            *page = Some(Page::Full(Box::new(states)));
+        }
+        match page.as_mut().expect("it has the lane") {
+            Page::Full(states) => &mut states[at],
+            Page::Sparse(page) => &mut page.states[page.position(at).expect("it has the lane")],
+        }
     }
 
     #[cfg(any(test, feature = "invariants"))]
@@ -185,14 +193,12 @@ impl Index<LaneId> for LaneStates {
 impl IndexMut<LaneId> for LaneStates {
     #[inline]
     fn index_mut(&mut self, lane: LaneId) -> &mut LaneState {
-        if self.get(lane).is_none() {
-            self.make_room(lane);
+        let number = lane.0 as usize / PAGE;
+        if !matches!(self.0[number], Some(Page::Full(_))) {
+            return self.find_or_add(lane);
         }
-        let at = lane.0 as usize % PAGE;
-        match self.0[lane.0 as usize / PAGE].as_mut().expect("it has room") {
-            Page::Full(states) => &mut states[at],
-            Page::Sparse(page) => &mut page.states[page.position(at).expect("it has room")],
-        }
+        let Some(Page::Full(states)) = &mut self.0[number] else { unreachable!() };
+        &mut states[lane.0 as usize % PAGE]
     }
 }
 
