@@ -8,6 +8,19 @@ use tonic::Code;
 use super::harness::{QUEUE, TestCluster, payloads};
 use crate::support::{copy_folder, eventually, keylane, within};
 
+impl TestCluster {
+    /// Makes the leader delete its log, so that a node that is behind needs a snapshot. It needs `--log-kept 0B`.
+    pub async fn shorten_log(&self, leader: usize) {
+        // Purging events makes a checkpoint due, and the log before the checkpoint is then deleted.
+        for n in 0..24 {
+            self.push(leader, "ballast", &format!("{n}{}", "x".repeat(1_000_000))).await;
+        }
+        self.client().admin().purge_key(QUEUE, "ballast").await.unwrap();
+        let data = self.nodes[leader].data().to_owned();
+        eventually("the log to go", async || (log_bytes(&data) < 4 << 20).then_some(())).await;
+    }
+}
+
 /// Makes `node` the leader, and checks that it alone has these events of the key `k`.
 async fn has_everything(cluster: &TestCluster, node: usize, expected: &[&str]) {
     cluster.client().admin().transfer_leadership(Some(&cluster.addresses[node])).await.unwrap();
@@ -23,13 +36,7 @@ async fn node_that_the_log_no_longer_reaches_gets_a_snapshot() {
     cluster.push(leader, "k", "1").await;
     cluster.nodes[behind].kill().await;
     cluster.push(leader, "k", "2").await;
-    // Purging events makes a checkpoint due, and the log before the checkpoint is then deleted.
-    for n in 0..24 {
-        cluster.push(leader, "ballast", &format!("{n}{}", "x".repeat(1_000_000))).await;
-    }
-    cluster.client().admin().purge_key(QUEUE, "ballast").await.unwrap();
-    let data = cluster.nodes[leader].data().to_owned();
-    eventually("the log to go", async || (log_bytes(&data) < 4 << 20).then_some(())).await;
+    cluster.shorten_log(leader).await;
     cluster.push(leader, "k", "3").await;
 
     cluster.restart(behind).await;

@@ -102,6 +102,29 @@ async fn node_that_another_knows_to_be_rolled_back_elects_no_leader_that_lacks_e
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn rolled_back_node_votes_again_once_a_snapshot_has_caught_it_up() {
+    let mut cluster = TestCluster::start(&["--log-kept", "0B"]).await;
+    let a = cluster.settled(3).await;
+    let [b, c] = cluster.others(a)[..] else { unreachable!() };
+    let old_disk = Snapshot::of_running(&cluster.nodes[b]);
+    cluster.push(a, "k", "kept").await;
+    cluster.shorten_log(a).await;
+    cluster.shorten_log(c).await;
+    cluster.await_quiet(1).await;
+    cluster.kill_all().await;
+    old_disk.restore();
+
+    cluster.restart_each(&[b, c]).await;
+    await_metric(&cluster.nodes[b], "keylane_rolled_back_replicas 1").await;
+    cluster.restart(a).await;
+    await_metric(&cluster.nodes[b], "keylane_rolled_back_replicas 0").await;
+    assert!(cluster.nodes[b].log().contains("installed a snapshot"));
+    let leader = cluster.settled(3).await;
+    cluster.nodes[if leader == b { a } else { leader }].kill().await;
+    assert_eq!(payloads(&cluster.pull(b).await), ["kept"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn rollback_of_one_shards_folder_loses_nothing() {
     let mut cluster = TestCluster::start(&["--shard-pool", "2"]).await;
     let admin = cluster.client().admin();
@@ -224,4 +247,33 @@ async fn forgotten_vote_that_gives_a_term_two_leaders_is_noticed() {
     snapshot.restore();
     cluster.restart_each(&[b, c]).await;
     assert_loss_is_noticed_and_events_are_kept(cluster, a).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn replica_that_was_moved_away_is_kept_if_it_has_lost_events() {
+    let mut cluster = TestCluster::reserve(4).await;
+    let [a, b, c, spare] = [0, 1, 2, 3];
+    cluster.form(3, &["--shard-pool", "2"]).await;
+    cluster.client().admin().create_queue(QUEUE, &[("shards", "2")]).await.unwrap();
+    cluster.placed().await;
+    cluster.nodes[c].kill().await;
+    let snapshot = Snapshot::of_running(&cluster.nodes[b]);
+    for key in 0..16 {
+        cluster.push(a, &key.to_string(), &format!("lost {key}")).await;
+    }
+    cluster.nodes[a].terminate().await;
+    cluster.kill_all().await;
+    snapshot.restore_only("shard-1");
+
+    cluster.seed(spare, 0..4, &["--shard-pool", "2"]);
+    cluster.restart_each(&[b, c, spare]).await;
+    let commands =
+        [&["add", &cluster.addresses[spare]][..], &["drain", &cluster.addresses[a], "--yes"]];
+    for command in commands {
+        eventually(command[0], async || cluster.command(b, command).await.ok()).await;
+    }
+    cluster.restart(a).await;
+    assert!(!cluster.nodes[a].wait().await.success());
+    assert!(cluster.nodes[a].log().contains(DIVERGED));
+    assert!(cluster.nodes[a].data().join("shard-1").is_dir());
 }
