@@ -21,7 +21,7 @@ use rdkafka::{
 use super::{
     options::{OnOversize, Options},
     position::Fingerprint,
-    selector::{RawHeaders, Selector, hex},
+    selector::{RawHeaders, Selector},
 };
 
 /// The header that distinguishes a tombstone from a record with an empty value.
@@ -100,7 +100,7 @@ impl Record {
             // A tombstone often has nothing but its Kafka key, so use that.
             (None, _) if message.payload().is_none() => {
                 let key = message.key().unwrap_or_default();
-                str::from_utf8(key).map_or_else(|_| hex(key), Into::into)
+                str::from_utf8(key).map_or_else(|_| hex::encode(key), Into::into)
             }
             (None, Selector::Header(name)) => return Err(format!("it has no header {name:?}")),
             (None, Selector::Field(name)) => return Err(format!("it has no field {name:?}")),

@@ -58,7 +58,7 @@ impl Selector {
             Self::Key => {
                 text(message.key()).map_err(|_| "its key is not UTF-8: use key-hex".into())
             }
-            Self::KeyHex => Ok(message.key().map(hex)),
+            Self::KeyHex => Ok(message.key().map(hex::encode)),
             Self::Topic => Ok(Some(message.topic().into())),
             Self::Header(name) => {
                 let last = headers.iter().rfind(|(each, _)| each == name).map(|(_, value)| *value);
@@ -83,8 +83,4 @@ fn field(json: &[u8], path: &str) -> Result<Option<String>, String> {
         Some(b'n') => Ok(None),
         _ => Ok(Some(value.into())),
     }
-}
-
-pub(super) fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -48,7 +48,9 @@ async fn it_waits_for_a_server_that_is_down_when_it_starts_and_its_metrics_show_
 #[ignore = "needs PostgreSQL"]
 async fn the_password_comes_from_the_url_a_variable_or_a_file_and_is_never_shown() {
     let mut fixture = Fixture::new(&[]).await;
-    fixture.sql("ALTER USER app PASSWORD 'p@ss:word'").await;
+    fixture
+        .sql("SET password_encryption = 'scram-sha-256'; ALTER USER app PASSWORD 'p@ss:word'")
+        .await;
     fixture
         .postgres
         .write("data/pg_hba.conf", "host all admin all trust\nhost all app all scram-sha-256");
