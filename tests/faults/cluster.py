@@ -15,7 +15,7 @@ from waiting import TIMEOUT, RunError, eventually
 
 NODES = ("node1", "node2", "node3")
 # Only what is used takes memory.
-DISK_SIZE = 4 << 30
+DISK_SIZE = 8 << 30
 # These are small, so that a light load reaches them, and a node that was down may need a snapshot.
 LIMITS = ("--cache-size=4MiB", "--log-kept=1MiB", "--history-entries=1000")
 

@@ -165,13 +165,12 @@ def main() -> None:
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--faults", type=int, default=len(faults.KINDS), help="default: one of each")
     mode.add_argument("--soak", type=duration, help="run without faults for this long, such as 1h")
-    parser.add_argument("--rate", type=float, help="events a second; default: 15, or 40 in a soak")
+    parser.add_argument("--rate", type=float, default=15, help="events a second; default: 15")
     parser.add_argument(
-        "--size", type=int, help="bytes of payload; default: 200, or 32000 in a soak"
+        "--size", type=int, help="bytes of payload; default: 200, or 64000 in a soak"
     )
     options = parser.parse_args()
-    options.rate = options.rate or (40 if options.soak else 15)
-    options.size = options.size or (32_000 if options.soak else 200)
+    options.size = options.size or (64_000 if options.soak else 200)
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         parser.error("start it with tests/faults/check, which gives it namespaces of its own")
     signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -81,10 +81,14 @@ class SqsClient:
             ack = Ack(event=delivery.event, called=time.time())
             lease.acks.append(ack)
             handle = message["ReceiptHandle"]
-            while self._call("delete_message", lease.queue, ReceiptHandle=handle) is None:
-                pass
+            try:
+                while self._call("delete_message", lease.queue, ReceiptHandle=handle) is None:
+                    pass
+            except RunError as error:
+                if time.time() < expiry or "receipt handle has expired" not in str(error):
+                    raise
             ack.returned = time.time()
-            # A late delete succeeds even if it deletes nothing.
+            # A late delete may be refused, or succeed although it deletes nothing.
             if ack.returned >= expiry:
                 break
             ack.outcome = "ok"
