@@ -361,7 +361,8 @@ impl ActiveBalancer<'_> {
         let (session, bodies) =
             (*child.session.get_or_insert(number), std::mem::take(&mut child.bodies));
         let is_sealed = split.seal.is_some();
-        self.effect(Effect::Ship(Box::new(Shipment { id, session, is_sealed, cargo, bodies })));
+        let shipment = Shipment { id, session, is_sealed, time: self.now, cargo, bodies };
+        self.effect(Effect::Ship(Box::new(shipment)));
     }
 
     /// Handles the end of a shipment. One that this leader no longer waits for is ignored.

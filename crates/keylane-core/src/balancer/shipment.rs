@@ -5,7 +5,7 @@ use compact_str::CompactString;
 use serde::{Deserialize, Serialize};
 
 use super::TargetLayout;
-use crate::ledger::{Cargo, EventId, QueueId};
+use crate::ledger::{Cargo, EventId, QueueId, Time};
 
 /// Identifies a shipment, and says where it goes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,6 +27,8 @@ pub struct Shipment {
     pub(crate) session: u64,
     /// The queue's pushes wait until the child is open.
     pub(crate) is_sealed: bool,
+    /// The parent's clock, to which the times in the cargo refer.
+    pub(crate) time: Time,
     pub(crate) cargo: Option<Cargo>,
     /// A parcel's bodies. They are missing if the shard must read them.
     pub(crate) bodies: Vec<Bytes>,

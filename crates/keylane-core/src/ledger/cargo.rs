@@ -3,6 +3,7 @@
 //! These types are part of records and checkpoints, so they are encoded by position.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use compact_str::CompactString;
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::lane::Past;
 use super::receipt::Producer;
 use super::transfer::Sender;
-use super::{Digest, EventId, Schedule, SenderName, Setting, Slot, TenantSetting, Time};
+use super::{Digest, EventId, Schedule, SenderName, Setting, Slot, TenantSetting, Time, Wait};
 use crate::catalog::Floor;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,6 +58,12 @@ impl Copied {
             | Fact::Tenant(name, _)
             | Fact::Throttle(name, _)
             | Fact::Ban(name, _) => 320 + name.len(),
+        }
+    }
+
+    fn set_back(&mut self, span: Duration) {
+        if let Fact::Throttle(_, until) | Fact::Ban(_, until) = &mut self.0 {
+            until.set_back(span);
         }
     }
 }
@@ -127,6 +134,19 @@ impl MovedKey {
     pub fn slots(&self) -> impl Iterator<Item = Slot> {
         self.events.iter().map(|event| event.slot).chain(self.timers.iter().map(|(_, slot)| *slot))
     }
+
+    fn set_back(&mut self, span: Duration) {
+        self.timers.iter_mut().for_each(|(_, slot)| slot.set_back(span));
+        for event in &mut self.events {
+            event.slot.set_back(span);
+            let retry_state = event.past.as_mut().and_then(|past| past.retry_state.as_mut());
+            match retry_state.map(|it| &mut it.wait) {
+                Some(Wait::Backoff { until } | Wait::Delay { until }) => until.set_back(span),
+                Some(Wait::Hold { since, .. }) => since.set_back(span),
+                Some(Wait::None) | None => {}
+            }
+        }
+    }
 }
 
 impl Parcel {
@@ -147,6 +167,20 @@ impl Parcel {
 }
 
 impl Cargo {
+    /// Adapts it to a child whose clock is `span` behind the parent's, so that nothing waits longer for having moved.
+    /// A schedule keeps its time, which is a time of day.
+    pub fn set_back(&mut self, span: Duration) {
+        match self {
+            Self::Copies(copies) => copies.iter_mut().for_each(|copy| copy.set_back(span)),
+            Self::Opening(_) => {}
+            Self::Parcel(parcel) => {
+                let Parcel { facts, keys, .. } = Arc::make_mut(parcel);
+                facts.iter_mut().for_each(|fact| fact.set_back(span));
+                keys.iter_mut().for_each(|key| key.set_back(span));
+            }
+        }
+    }
+
     pub fn body_count(&self) -> u64 {
         if let Self::Parcel(parcel) = self { parcel.slots().count() as u64 } else { 0 }
     }

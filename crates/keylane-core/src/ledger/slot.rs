@@ -45,6 +45,13 @@ impl Slot {
         Self::pack(id.0, class, self.size(), self.due_ms())
     }
 
+    /// Makes it due earlier by `span`.
+    pub(super) fn set_back(&mut self, span: Duration) {
+        let mut due = self.due();
+        due.set_back(span);
+        *self = Self::pack(self.id().0, self.class(), self.size(), due.as_micros() / 1000);
+    }
+
     pub fn id(self) -> EventId {
         EventId(self.id_and_class >> CLASS_BITS)
     }

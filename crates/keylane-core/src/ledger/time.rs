@@ -32,6 +32,13 @@ impl Time {
         span.map_or(Self::MAX, |span| self + span)
     }
 
+    /// Makes it earlier by `span`, unless it is [`Self::MAX`].
+    pub fn set_back(&mut self, span: Duration) {
+        if *self != Self::MAX {
+            self.0 = self.0.saturating_sub((Self::ZERO + span).0);
+        }
+    }
+
     /// Returns `None` for [`Self::MAX`].
     pub fn finite(self) -> Option<Self> {
         (self != Self::MAX).then_some(self)

@@ -8,7 +8,9 @@ use super::leader::ActiveLeader;
 use super::proposals::RecordWaiter;
 use crate::balancer::{Shipment, ShipmentAnswer, Token, Whereabouts};
 use crate::batch::{Bodies, BodiesBuilder, Damage};
-use crate::ledger::{Cargo, Code, Copied, EventId, Queue, QueueChange, QueueId, Record, Refusal};
+use crate::ledger::{
+    Cargo, Code, Copied, EventId, Queue, QueueChange, QueueId, Record, Refusal, Time,
+};
 
 /// The most memory that an event of a parcel takes, and that a key takes beyond its part of the record.
 const EVENT_MEMORY: u64 = 32;
@@ -18,7 +20,7 @@ impl Shipment {
     /// The message for the child, and its framed bodies. This copies every event, so the shard leaves it to the
     /// driver.
     pub fn encode(self) -> (Bytes, Bytes) {
-        let message = (&self.id.queue, self.session, self.is_sealed, &self.cargo);
+        let message = (&self.id.queue, self.session, self.is_sealed, self.time, &self.cargo);
         let message = postcard::to_stdvec(&message).expect("a vector has room");
         let bytes = self.bodies.iter().map(|body| body.len() + Bodies::FRAME).sum();
         let mut framed = BodiesBuilder::with_capacity(bytes);
@@ -34,6 +36,7 @@ pub struct IncomingShipment {
     generation: u64,
     session: u64,
     is_sealed: bool,
+    time: Time,
     cargo: Option<Cargo>,
     bytes: usize,
     bodies: Bodies,
@@ -43,12 +46,21 @@ impl IncomingShipment {
     /// Checks what [`Shipment::encode`] has made, for this generation of its queue.
     pub fn decode((message, framed): (Bytes, Bytes), generation: u64) -> Result<Self, Refusal> {
         let unreadable = || Refusal::invalid("this node cannot read the shipment: upgrade it");
-        let (queue, session, is_sealed, cargo): (_, _, _, Option<Cargo>) =
+        let (queue, session, is_sealed, time, cargo): (_, _, _, _, Option<Cargo>) =
             postcard::from_bytes(&message).map_err(|_| unreadable())?;
         let count = cargo.as_ref().map_or(0, Cargo::body_count);
         let bodies = Bodies::from_framed(framed).filter(|it| u64::from(it.count()) == count);
         let bodies = bodies.ok_or_else(unreadable)?;
-        Ok(Self { queue, generation, session, is_sealed, cargo, bytes: message.len(), bodies })
+        Ok(Self {
+            queue,
+            generation,
+            session,
+            is_sealed,
+            time,
+            cargo,
+            bytes: message.len(),
+            bodies,
+        })
     }
 
     /// For tests that plant a fault.
@@ -79,11 +91,18 @@ impl ActiveLeader<'_> {
         }
     }
 
-    pub fn receive_shipment(&mut self, shipment: IncomingShipment, reply: Reply<ShipmentAnswer>) {
+    pub fn receive_shipment(
+        &mut self,
+        mut shipment: IncomingShipment,
+        reply: Reply<ShipmentAnswer>,
+    ) {
         let (id, memory) = match self.admit_shipment(&shipment) {
             Ok(admitted) => admitted,
             Err(refusal) => return drop(reply.send(Err(refusal))),
         };
+        if let Some(cargo) = shipment.cargo.as_mut().filter(|_| self.now < shipment.time) {
+            cargo.set_back(shipment.time.since(self.now));
+        }
         let leader = &mut *self.leader;
         let change = match shipment.cargo {
             None => return self.answer_shipment(id, shipment.session, reply),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keylane_core::ledger::{Due, NewTimer, Schedule};
-use keylane_core::shard::{Command, NewEvent};
+use keylane_core::shard::{Command, KeyCommand, NewEvent};
 
 use super::cluster::*;
 use crate::story::rig::*;
@@ -123,4 +123,24 @@ fn replaced_timer_is_not_fanned_out() {
     cluster.finish_growth();
     cluster.pass(ms(200));
     assert_eq!(cluster.sink.take_all(), format!("{key}: new"));
+}
+
+#[test]
+fn nothing_waits_longer_for_moving_to_a_shard_whose_clock_is_behind() {
+    let (mut cluster, [failed, plain, timed, banned]) = (Cluster::new(1, ""), keys_of("k", 1, 2));
+    cluster.shards[0].pass(secs(300));
+    cluster.push(&format!("{failed}:retried"));
+    let lease = cluster.pull().remove(0);
+    cluster.holder(&lease).settle(lease.nack(0, Some(secs(2))));
+    cluster.push(&format!("{plain}:plain"));
+    cluster.push_event(timer(&timed, "", "fired", secs(4)));
+    cluster.shards[0].on_key(&banned, KeyCommand::Ban(Some(secs(4))));
+    cluster.grow(2);
+
+    for expected in ["plain", "retried", "fired"] {
+        assert_eq!(cluster.payloads(), [expected]);
+        cluster.pass(secs(2));
+    }
+    cluster.push(&format!("{banned}:accepted"));
+    assert_eq!(cluster.payloads(), ["accepted"]);
 }
