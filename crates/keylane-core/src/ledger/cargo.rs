@@ -62,8 +62,11 @@ impl Copied {
     }
 
     fn set_back(&mut self, span: Duration) {
-        if let Fact::Throttle(_, until) | Fact::Ban(_, until) = &mut self.0 {
-            until.set_back(span);
+        match &mut self.0 {
+            Fact::Throttle(_, until) | Fact::Ban(_, until) => until.set_back(span),
+            // The next growth relies on `Queue::last_numbered_push`, which must not lie in the child's future.
+            Fact::Producer(_, producer) => Arc::make_mut(producer).last_seen.set_back(span),
+            _ => {}
         }
     }
 }

@@ -1,7 +1,8 @@
 //! A queue grows twice under seeded faults, and the [`checker`](crate::checker) examines what its clients saw.
 //!
-//! Shards stall and restart. Shipments and their answers are lost, repeated and late. Clients route by an old count for
-//! a time, repeat batches, and keep leases for too long. `KEYLANE_SEEDS` chooses the seeds, as for the simulator.
+//! Shards stall and restart, and their clocks differ. Shipments and their answers are lost, repeated and late. Clients
+//! route by an old count for a time, repeat batches, and keep leases for too long.
+//! `KEYLANE_SEEDS` chooses the seeds, as for the simulator.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -58,6 +59,14 @@ impl Simulation {
             "lease_timeout=200ms retry_max=10ms retry_min=1ms max_attempts=1000 priority.high=2 order={order}"
         );
         let mut cluster = Cluster::with_seed(random.u64(..), count, &settings);
+        // In every other seed, the first shards' clocks are ahead, and they know a producer that has left.
+        for rig in cluster.shards.iter_mut().filter(|_| seed % 2 == 1) {
+            rig.pass(secs(300));
+            let number = BatchNumber { producer: [1; 16], sequence: 1, seen: 0 };
+            let push = PushBuilder::new(Time::ZERO, 0, 0).finish(QUEUE, Some(number), Acks::Quorum);
+            let push = push.for_partition(TargetLayout { generation: 1, count }, false);
+            rig.begin(|reply| Request::Push(push, reply)).try_recv().unwrap().unwrap();
+        }
         (cluster.is_faulty, cluster.planted) = (true, planted);
         let mut history = History::default();
         history.queues.insert(QUEUE.into(), Guarantees { by_priority, ..Guarantees::default() });
