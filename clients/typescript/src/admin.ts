@@ -10,7 +10,7 @@ import {
   ProducerServiceDefinition,
 } from "./generated/keylane/v1/producer.js";
 import { checkNames } from "./limits.js";
-import { backoff, type Connection, type Servers } from "./servers.js";
+import { backoff, closeConnection, type Connection, type Servers } from "./servers.js";
 
 export interface CallOptions {
   signal?: AbortSignal;
@@ -75,7 +75,7 @@ export class AdminCalls {
   }
 
   close(): void {
-    this.#connection?.grpc.close();
+    closeConnection(this.#connection);
     this.#connection = undefined;
   }
 

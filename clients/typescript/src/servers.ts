@@ -30,6 +30,9 @@ const CHANNEL_OPTIONS: grpc.ChannelOptions = {
   "grpc.keepalive_timeout_ms": 10_000,
   // Each stream gets its own TCP connection, so backpressure on a push never delays an ack.
   "grpc.use_local_subchannel_pool": 1,
+  // A channel that has failed tries once more after this delay, even if it was closed, and nothing ever closes that
+  // connection. So the try must come while the server is still down.
+  "grpc.initial_reconnect_backoff_ms": 1,
   "grpc.enable_retries": 0,
   "grpc.enable_http_proxy": 0,
   "grpc.service_config_disable_resolution": 1,
@@ -40,6 +43,11 @@ export const asBuffer = (bytes: Uint8Array): Buffer => Buffer.from(bytes.buffer,
 
 /** An exponential delay, with jitter so that clients do not all retry together. */
 export const backoff = (failures: number): number => Math.min(10 * 2 ** failures, 1000) * (0.5 + Math.random() / 2);
+
+/** Waits two turns of the event loop, because a channel that is closed as its first call starts comes back to life. */
+export function closeConnection(connection?: Connection): void {
+  setImmediate(() => setImmediate(() => connection?.grpc.close()));
+}
 
 export class Servers {
   readonly metadata = new grpc.Metadata();
@@ -93,12 +101,13 @@ export class Servers {
   }
 
   /** Closes a connection after an outage, and prefers the other servers. Calls that still use it go on. */
-  markFailed({ address, grpc }: Connection, error: KeylaneError): void {
+  markFailed(connection: Connection, error: KeylaneError): void {
+    const { address } = connection;
     const server = this.#servers.get(address)!;
     if (isNetworkFailure(error)) server.avoidUntil = performance.now() + AVOID_MS;
     this.#servers.delete(address);
     this.#servers.set(address, server);
-    grpc.close();
+    closeConnection(connection);
   }
 
   /** Makes one unary call. `method` is `SERVICE/METHOD`. */

@@ -4,7 +4,7 @@ import type { ClientDuplexStream, StatusObject } from "@grpc/grpc-js";
 import { fromStatus, isNetworkFailure, isOutage, KeylaneError } from "./errors.js";
 import { LocateQueueRequest, LocateQueueResponse } from "./generated/keylane/v1/cluster.js";
 import { KIB } from "./limits.js";
-import { asBuffer, backoff, CONNECT_TIMEOUT_MS, type Connection, type Servers } from "./servers.js";
+import { asBuffer, backoff, closeConnection, CONNECT_TIMEOUT_MS, type Connection, type Servers } from "./servers.js";
 
 /** The longest that sends or handlers run in a row before the event loop gets a turn for I/O. */
 export const TIME_SLICE_MS = 2;
@@ -100,7 +100,7 @@ export abstract class Stream<Response> {
   /** Ends the stream and its connection. `needsStream` must be false from now on. */
   protected close(): void {
     this.cancel();
-    this.#connection?.grpc.close();
+    closeConnection(this.#connection);
     this.#connection = undefined;
     this.wake();
   }
@@ -167,7 +167,7 @@ export abstract class Stream<Response> {
     this.onShardCount?.(leaders.length);
     const leader = leaders[this.shard ?? Math.floor(Math.random() * leaders.length)] ?? "";
     if (!this.#connection || leader === connection.address || !this.servers.isReachable(leader)) return;
-    connection.grpc.close();
+    closeConnection(connection);
     this.#connection = this.servers.connect(leader);
   }
 }
