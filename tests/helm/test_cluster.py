@@ -71,7 +71,7 @@ def scrape(release: Release) -> list[str]:
 
     def secret(reference: Any) -> str:
         data = release.get(f"secrets/{reference['name']}")["data"][reference["key"]]
-        return base64.b64decode(data).decode().strip()
+        return base64.b64decode(data).decode()
 
     monitor = release.get("servicemonitors/keylane", "apis/monitoring.coreos.com/v1")["spec"]
     (service,) = selected(release, "services", monitor["selector"])

@@ -24,6 +24,13 @@ def test_api_server_accepts_every_option(release: Release) -> None:
         release.validate(values)
 
 
+def test_token_that_prometheus_cannot_send_is_refused(release: Release) -> None:
+    path = f"/api/v1/namespaces/{release.namespace}/secrets/keylane-tokens"
+    release.api.request("PATCH", path, {"stringData": {"metrics.token": "token\n"}})
+    with pytest.raises(CommandError, match="remove the line break"):
+        release.deploy("serviceMonitor.enabled=true")
+
+
 def test_missing_values_are_all_named() -> None:
     with pytest.raises(
         CommandError, match=r"(?s)image\.repository.*tls\.secretName.*tokens\.secretName"

@@ -25,6 +25,13 @@
 {{- end }}
 {{- end }}
 
+{{- if .Values.serviceMonitor.enabled }}
+{{- $token := dig "data" "metrics.token" "" (lookup "v1" "Secret" .Release.Namespace .Values.tokens.secretName) | b64dec }}
+{{- if regexMatch "[\r\n]" $token }}
+{{- fail (printf "remove the line break from metrics.token in the Secret %s: the Prometheus Operator would put it in a header, and every scrape would fail" .Values.tokens.secretName) }}
+{{- end }}
+{{- end }}
+
 {{- $running := dig "spec" "replicas" 0 (lookup "apps/v1" "StatefulSet" .Release.Namespace $name) | int }}
 {{- if .Values.restoreFrom }}
 {{- if $running }}
