@@ -342,9 +342,10 @@ impl Shards {
         let Some(report) = self.report_on(number).await else { return false };
         let Some(group) = self.group(number) else { return false };
         let committed = report.committed.map(|pb::LogId { term, index }| (term, index));
+        // The logs are compared first, because a leader that has lost entries may never reach this replica's term.
         !report.nodes.contains(&group.id)
-            && group.storage.last().map(|last| (last.term, last.index)) <= committed
             && group.agrees_with(&report.leader).await
+            && group.storage.last().map(|last| (last.term, last.index)) <= committed
     }
 
     async fn discard(&self, number: u32) -> Result<(), Error> {
