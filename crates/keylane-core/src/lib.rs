@@ -8,6 +8,7 @@
 //! Without the `engine` feature, only the definitions that the client and storage share are compiled.
 
 pub mod batch;
+pub mod disk_room;
 pub mod limits;
 pub mod queue_name;
 pub mod routing;

@@ -5,7 +5,7 @@
 //! the rest of it, which is one segment. If another program uses that space too, the store deletes its *ballast*
 //! file to get more. This module counts time in calls of [`Store::tick`].
 
-use keylane_core::shard::DiskRoom;
+use keylane_core::disk_room::DiskRoom;
 
 use super::entry::next_index;
 use super::files::BALLAST;

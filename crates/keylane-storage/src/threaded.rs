@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
-use keylane_core::shard::DiskRoom;
+use keylane_core::disk_room::DiskRoom;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use keylane_core::shard::DiskRoom;
+use keylane_core::disk_room::DiskRoom;
 use keylane_storage::simulated::SimulatedDisk;
 use keylane_storage::{
     Batch, BodiesBuilder, Checkpoint, Directory, Entry, Error, LogId, Options, Payload, Purpose,

@@ -14,7 +14,7 @@ mod command;
 mod commit;
 mod delivery;
 mod delivery_queue;
-mod disk_room;
+mod disk_checks;
 mod emit;
 mod external_ids;
 mod firing;
@@ -39,7 +39,6 @@ use bytes::Bytes;
 
 pub use body::{Body, Headers, NewEvent, PushBuilder};
 pub use command::{Command, DeadSelection, KeyCommand};
-pub use disk_room::DiskRoom;
 pub use emit::EmitBuilder;
 pub use firing::SCHEDULE_HEADER;
 pub use growth::IncomingShipment;
@@ -54,6 +53,7 @@ pub use crate::balancer::{
     TransferId,
 };
 use crate::batch::{Batch, Damage};
+pub use crate::disk_room::DiskRoom;
 use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
 use crate::reply_budget::ReplyBudget;
 use leader::{ActiveLeader, Leader, Members};

@@ -1,21 +1,8 @@
 //! Refuses what does not fit on the disk.
 
 use super::leader::ActiveLeader;
+use crate::disk_room::DiskRoom;
 use crate::ledger::{Code, Refusal};
-
-/// How many more bytes the log may take.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct DiskRoom {
-    pub for_pushes: u64,
-    /// For events that take the place of stored ones: those of timers, and those that acks emit. It is larger, or a
-    /// disk that is full of such events could never be drained.
-    pub for_draining: u64,
-}
-
-impl DiskRoom {
-    pub const NONE: Self = Self { for_pushes: 0, for_draining: 0 };
-    pub const UNLIMITED: Self = Self { for_pushes: u64::MAX, for_draining: u64::MAX };
-}
 
 impl ActiveLeader<'_> {
     /// Proposed batches count as written, because the log must write them before any ack that could free space.
