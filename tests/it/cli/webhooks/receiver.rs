@@ -167,7 +167,9 @@ async fn serve(stream: impl AsyncRead + AsyncWrite + Unpin, state: &State) -> io
             let (name, value) = header.split_once(':').unwrap();
             assert!(headers.insert(name.to_owned(), value.trim().to_owned()).is_none(), "{name}");
         }
-        let mut body = vec![0; headers.get("content-length").map_or(0, |it| it.parse().unwrap())];
+        let is_tunnel = line.starts_with("CONNECT ");
+        let mut body =
+            vec![0; if is_tunnel { 0 } else { headers["content-length"].parse().unwrap() }];
         stream.read_exact(&mut body).await?;
         let request = Request { line, headers, body };
         let reply = (state.reply)(&request);
