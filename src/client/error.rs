@@ -1,6 +1,6 @@
 //! The SDK's error type, and the conversion of a gRPC status to it.
 
-use std::{error::Error as _, fmt, io, sync::Arc, time::Duration};
+use std::{error::Error as _, fmt, sync::Arc, time::Duration};
 
 use keylane_core::limits::LONGEST_DURATION;
 use tonic::{Code, Status};
@@ -191,11 +191,7 @@ pub(super) fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> Strin
     while let Some(source) = error.source() {
         error = source;
     }
-    // "connection refused" reads better than "Connection refused (os error 111)".
-    match error.downcast_ref::<io::Error>() {
-        Some(error) if error.kind() == io::ErrorKind::ConnectionRefused => error.kind().to_string(),
-        _ => error.to_string(),
-    }
+    error.to_string()
 }
 
 fn kind_of(code: ErrorCode) -> ErrorKind {
