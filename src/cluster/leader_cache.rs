@@ -140,14 +140,6 @@ impl Shards {
         reports.into_iter().map(|report| (report.shard, report)).collect()
     }
 
-    /// The report of the shard's leader, if that is another node.
-    pub(super) async fn report_on(self: &Arc<Self>, number: u32) -> Option<Report> {
-        let Ok(Location::At(address)) = self.find_leader(number, 4 * SURVEY_INTERVAL).await else {
-            return None;
-        };
-        self.survey_node(&address).await.reports.into_iter().find(|report| report.shard == number)
-    }
-
     /// The address of the leader of each of the queue's partitions. It is empty if none is known.
     pub async fn leaders_of(self: &Arc<Self>, queue: &str) -> Vec<String> {
         let own = self.shard_zero().map(|it| it.address()).unwrap_or_default();

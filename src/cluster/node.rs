@@ -308,22 +308,28 @@ impl Shards {
         let mut catalog = self.catalog.clone();
         while let Ok(own) = self.shard_zero().map(|it| it.address()) {
             let pool = catalog.borrow_and_update().pool.clone();
-            let (numbers, mut waiting): (Vec<_>, _) =
-                (self.pool.read().keys().copied().collect(), false);
-            for number in numbers {
-                let elsewhere = |nodes: &Vec<String>| !nodes.is_empty() && !nodes.contains(&own);
-                let unwanted = !own.is_empty() && pool.plan.get(&number).is_some_and(elsewhere);
+            let numbers: Vec<_> = self.pool.read().keys().copied().collect();
+            let elsewhere = |nodes: &Vec<String>| !nodes.is_empty() && !nodes.contains(&own);
+            let is_moved =
+                |number: &u32| !own.is_empty() && pool.plan.get(number).is_some_and(elsewhere);
+            let waiting = numbers.iter().any(is_moved);
+            // Ask every node, because `find_leader` skips a leader whose term is behind this replica's. After a loss of
+            // entries, the real leader's term can be.
+            let reports = if waiting { self.survey_all().await } else { BTreeMap::new() };
+            for &number in &numbers {
                 // Check that it is empty, because a repaired catalog may have lost a shard that was in use.
                 let abandoned = match self.group(number).filter(|_| pool.has_abandoned(number)) {
                     Some(group) => group.inspect_ledger(|ledger| ledger.queues().len() == 0).await,
                     None => false,
                 };
-                if abandoned || (unwanted && self.was_removed_from_group(number).await) {
-                    if let Err(error) = self.discard(number).await {
-                        tracing::warn!(shard = number, "cannot discard a replica: {error}");
-                    }
-                } else {
-                    waiting |= unwanted;
+                let removed = match reports.get(&number).filter(|_| is_moved(&number)) {
+                    Some(report) => self.was_removed_from_group(report).await,
+                    None => false,
+                };
+                if (abandoned || removed)
+                    && let Err(error) = self.discard(number).await
+                {
+                    tracing::warn!(shard = number, "cannot discard a replica: {error}");
                 }
             }
             // Keep checking: a leader with an outdated catalog may create a replica here at any time.
@@ -338,9 +344,8 @@ impl Shards {
 
     /// Whether the shard's leader has removed this node's replica, and has committed at least as much as the replica
     /// holds.
-    async fn was_removed_from_group(self: &Arc<Self>, number: u32) -> bool {
-        let Some(report) = self.report_on(number).await else { return false };
-        let Some(group) = self.group(number) else { return false };
+    async fn was_removed_from_group(&self, report: &pb::Report) -> bool {
+        let Some(group) = self.group(report.shard) else { return false };
         let committed = report.committed.map(|pb::LogId { term, index }| (term, index));
         // The logs are compared first, because a leader that has lost entries may never reach this replica's term.
         !report.nodes.contains(&group.id)

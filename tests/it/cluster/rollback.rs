@@ -258,8 +258,13 @@ async fn replica_that_was_moved_away_is_kept_if_it_has_lost_events() {
     cluster.placed().await;
     cluster.nodes[c].kill().await;
     let snapshot = Snapshot::of_running(&cluster.nodes[b]);
-    for key in 0..16 {
-        cluster.push(a, &key.to_string(), &format!("lost {key}")).await;
+    // Each restart raises the term, so that it ends ahead of the term of the next leader.
+    for round in 0..3 {
+        cluster.kill_all().await;
+        cluster.restart_each(&[a, b]).await;
+        for key in 0..16 {
+            cluster.push(a, &key.to_string(), &format!("lost {round} {key}")).await;
+        }
     }
     cluster.nodes[a].terminate().await;
     cluster.kill_all().await;
@@ -272,6 +277,7 @@ async fn replica_that_was_moved_away_is_kept_if_it_has_lost_events() {
     for command in commands {
         eventually(command[0], async || cluster.command(b, command).await.ok()).await;
     }
+    cluster.placed().await;
     cluster.restart(a).await;
     assert!(!cluster.nodes[a].wait().await.success());
     assert!(cluster.nodes[a].log().contains(DIVERGED));
