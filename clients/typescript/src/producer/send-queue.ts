@@ -7,7 +7,7 @@
 import { randomBytes } from "node:crypto";
 import { fromRefusal, isNetworkFailure, isOutage, KeylaneError, withUnknownFate } from "../errors.js";
 import { Acks, PushStreamRequest, PushStreamResponse, type ShardChoice } from "../generated/keylane/v1/producer.js";
-import { MIB } from "../limits.js";
+import { KIB, MIB } from "../limits.js";
 import type { Servers } from "../servers.js";
 import { sendWindow, Stream } from "../stream.js";
 import type { Entry } from "./confirmation.js";
@@ -26,7 +26,7 @@ const PARTIAL_BATCHES = 4;
 // An event fails after this many streams were cut while they carried only that event, if it is larger than what every
 // proxy is assumed to pass.
 const MAX_CUTS = 5;
-const ASSUMED_BYTES = 32 * 1024;
+const ASSUMED_BYTES = 32 * KIB;
 
 /** A batch without entries is a fence: it closes the number of an abandoned batch, which may still be in the network. */
 interface Batch {
