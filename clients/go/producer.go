@@ -192,6 +192,19 @@ func (p *Producer) expire() {
 	}
 }
 
+// setShardCount records the number of shards that a server has reported.
+func (p *Producer) setShardCount(count int) {
+	// A node that lags behind can report an old number. If the next report takes that back before any
+	// resharding, the streams that have paused meanwhile must go on.
+	if count != p.shardCount {
+		for _, shard := range p.shards {
+			notify(shard.wakeup)
+		}
+	}
+	p.shardCount = count
+	p.reshard()
+}
+
 // reshard gives each of the queue's shards its own stream. Events can move to another stream without
 // being reordered only while no batch is in flight, so until then no new batch is built.
 func (p *Producer) reshard() {

@@ -96,8 +96,7 @@ func (q *sendQueue) push(ctx context.Context, abort context.CancelCauseFunc, add
 		case response.Sequence == 0 && credit == 0:
 			// One batch goes alone, so that it is answered even if a proxy cuts streams at some size.
 			credit = 1
-			p.shardCount = cmp.Or(len(conn.leaders), p.shardCount)
-			p.reshard()
+			p.setShardCount(cmp.Or(len(conn.leaders), p.shardCount))
 		case q.written > 0 && response.Sequence == q.batches[0].request.Batch.Sequence:
 			q.onResponse(response, time.Now())
 			credit, answered = min(offered, maxUnseen), true
