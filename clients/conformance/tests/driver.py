@@ -60,6 +60,8 @@ class Driver:
     def __init__(self, program, options, history):
         self.name = options["name"]
         self.calls = []
+        # The start and end of each time for which the process did not run.
+        self._halts = []
         # The reports that are not about a handler call, by name.
         self.reports = defaultdict(list)
         self._history, self._numbered, self._on_call = history, {}, hold
@@ -147,11 +149,14 @@ class Driver:
 
     def halt(self, how):
         """Sends SIGKILL or SIGSTOP."""
+        now = time.time_ns() // 10**6
+        self._halts.append([now, NEVER])
         for call in self.calls:
-            call.halted = min(call.halted, time.time_ns() // 10**6)
+            call.halted = min(call.halted, now)
         self._process.send_signal(how)
 
     def thaw(self):
+        self._halts[-1][1] = time.time_ns() // 10**6
         self._process.send_signal(signal.SIGCONT)
 
     def close(self):
@@ -182,6 +187,8 @@ class Driver:
             call = self._numbered[number] = Call(self, number, token=token, started=at, **report)
             self._history.append(call)
             self.calls.append(call)
+            # The report of a call that began just before a halt can arrive after it.
+            call.halted = min([call.halted, *(start for start, end in self._halts if at < end)])
             self._on_call(call)
         elif name in ("lost", "ended"):
             setattr(self._numbered[report["call"]], name, report["at"])
