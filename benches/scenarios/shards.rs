@@ -126,6 +126,6 @@ pub async fn crowd() {
             let [least, middle, most] = [0, CLIENTS / 2, CLIENTS - 1].map(|at| counts[at]);
             println!("    {CLIENTS} {who}: from {least} to {most} events each, median {middle}");
         }
-        crew.stop().await;
+        println!("    {} workers ended with an error", crew.stop_and_count_failures().await);
     }
 }
