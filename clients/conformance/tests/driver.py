@@ -32,9 +32,12 @@ class Call:
     # When the SDK told the handler that its lease is lost.
     lost: float = NEVER
     ended: float = NEVER
-    # When the test killed or froze the process, which no SDK can make up for.
-    halted: float = NEVER
     outcome: str | None = None
+
+    @property
+    def halted(self):
+        """When the test killed or froze the process, which no SDK can make up for."""
+        return min((start for start, end in self.driver.halts if self.started < end), default=NEVER)
 
     @property
     def was_interrupted(self):
@@ -61,7 +64,7 @@ class Driver:
         self.name = options["name"]
         self.calls = []
         # The start and end of each time for which the process did not run.
-        self._halts = []
+        self.halts = []
         # The reports that are not about a handler call, by name.
         self.reports = defaultdict(list)
         self._history, self._numbered, self._on_call = history, {}, hold
@@ -149,14 +152,11 @@ class Driver:
 
     def halt(self, how):
         """Sends SIGKILL or SIGSTOP."""
-        now = time.time_ns() // 10**6
-        self._halts.append([now, NEVER])
-        for call in self.calls:
-            call.halted = min(call.halted, now)
+        self.halts.append([time.time_ns() // 10**6, NEVER])
         self._process.send_signal(how)
 
     def thaw(self):
-        self._halts[-1][1] = time.time_ns() // 10**6
+        self.halts[-1][1] = time.time_ns() // 10**6
         self._process.send_signal(signal.SIGCONT)
 
     def close(self):
@@ -187,8 +187,6 @@ class Driver:
             call = self._numbered[number] = Call(self, number, token=token, started=at, **report)
             self._history.append(call)
             self.calls.append(call)
-            # The report of a call that began just before a halt can arrive after it.
-            call.halted = min([call.halted, *(start for start, end in self._halts if at < end)])
             self._on_call(call)
         elif name in ("lost", "ended"):
             setattr(self._numbered[report["call"]], name, report["at"])
