@@ -254,7 +254,7 @@ async fn run<T: Send + 'static>(
 
 /// The writer thread. It does group commit: all entries that were appended during one sync share the next sync.
 fn write(store: &Store, flushes: &mpsc::Receiver<Message<Flushed>>, written: &Notify) {
-    // A group's headers show that the group before it was synced. So the watermark can wait for a pause.
+    // Entries may have been committed since the last flush.
     let next = || {
         flushes.try_recv().or_else(|_| {
             store.write_watermark();
@@ -271,6 +271,8 @@ fn write(store: &Store, flushes: &mpsc::Receiver<Message<Flushed>>, written: &No
                 result => break result,
             }
         };
+        // Before the reports, so that a killed process leaves no confirmed entry that could pass for a torn write.
+        store.write_watermark();
         group.into_iter().flatten().for_each(|flushed| flushed(result.clone()));
         written.notify_waiters();
         store.write_zeros();

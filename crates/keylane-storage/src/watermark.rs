@@ -1,8 +1,8 @@
 //! The watermark file, `mark`: how far the log is known to be synced and committed.
 //!
-//! It is rewritten whenever the writer runs out of work, but synced only a few times a second, so it adds no latency
-//! to a commit. After a power loss it may be too low, or unreadable, but it is never too high. Recovery uses it to
-//! distinguish damage to the last entries from a torn write.
+//! It is rewritten after every flush, but synced only a few times a second, so a commit waits for no second sync.
+//! After a power loss it may be too low, or unreadable, but it is never too high. Recovery uses it to distinguish
+//! damage to the last entries from a torn write.
 
 use serde::{Deserialize, Serialize};
 

@@ -83,7 +83,7 @@ impl Store {
         self.0.writer.lock().segment.write_zeros(self.0.options.segment_bytes);
     }
 
-    /// Writes the watermark, without syncing it. Call this after reporting a flush.
+    /// Writes the watermark if it has changed, without syncing it.
     pub fn write_watermark(&self) {
         self.write_watermark_with(&mut self.0.writer.lock());
     }

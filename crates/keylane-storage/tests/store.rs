@@ -400,6 +400,20 @@ async fn real_files_keep_what_was_flushed() {
     assert_eq!(open().unwrap().entries(0..500, usize::MAX, Purpose::Send).await.unwrap(), log);
 }
 
+#[tokio::test]
+async fn the_watermark_covers_an_entry_before_its_flush_is_reported() {
+    let path = tempfile::tempdir().unwrap();
+    let storage =
+        Storage::open(Directory::open(path.path()).unwrap().shard(0).unwrap(), options()).unwrap();
+    for index in 0..20 {
+        let ((report, reported), mark) =
+            (tokio::sync::oneshot::channel(), path.path().join("shard-0/mark"));
+        let read_mark = move |_| report.send(std::fs::read(mark).unwrap()).unwrap();
+        storage.append(vec![entry(index, 1, index..index + 1)], read_mark).await.unwrap();
+        assert_eq!(reported.await.unwrap().first_chunk(), Some(&(index + 1).to_le_bytes()));
+    }
+}
+
 #[test]
 fn real_files_are_read_as_written_with_and_without_the_page_cache() {
     let path = tempfile::tempdir().unwrap();

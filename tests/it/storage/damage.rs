@@ -148,16 +148,6 @@ async fn entries_behind_a_damaged_one_are_kept_and_tokens_go_on_rising() {
 async fn damage_to_the_last_entry_is_not_taken_for_a_torn_write() {
     let mut server = Process::start().await;
     Calls::to(server.address()).await.push(&["ada:last"]).await.unwrap();
-    let mark = || fs::read(server.data().join("shard-0/mark")).unwrap();
-    let entries = fs::read(file(server.data(), "log"))
-        .unwrap()
-        .windows(3)
-        .filter(|it| *it == b"\xD7KL")
-        .count();
-    crate::support::eventually("the mark", async || {
-        (mark().first() == Some(&(entries as u8))).then_some(())
-    })
-    .await;
     server.kill().await;
     flip(&file(server.data(), "log"), "ada");
     serve(server.data()).await.expect(1, &["had been synced"]);
