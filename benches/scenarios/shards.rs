@@ -126,11 +126,6 @@ pub async fn crowd() {
             let [least, middle, most] = [0, CLIENTS / 2, CLIENTS - 1].map(|at| counts[at]);
             println!("    {CLIENTS} {who}: from {least} to {most} events each, median {middle}");
         }
-        let failures = crew.stop_and_count_failures().await;
-        println!("    {failures} workers ended with an error");
-        assert!(
-            failures == 0 || shards != "1",
-            "only eight shards are known to overload the server"
-        );
+        crew.stop().await;
     }
 }

@@ -37,12 +37,6 @@ impl Crew {
         self.stop.drain();
         self.workers.join_all().await.into_iter().for_each(Result::unwrap);
     }
-
-    /// For an overloaded server. Returns how many workers end with an error, such as a lost lease.
-    pub async fn stop_and_count_failures(self) -> usize {
-        self.stop.drain();
-        self.workers.join_all().await.iter().filter(|result| result.is_err()).count()
-    }
 }
 
 impl Site {

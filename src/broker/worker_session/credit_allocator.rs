@@ -16,6 +16,9 @@ use keylane_core::{
     limits::TOP_WEIGHT,
 };
 
+const MIN_RECLAIM_INTERVAL: Duration = Duration::from_millis(50);
+const MAX_RECLAIM_INTERVAL: Duration = Duration::from_secs(1);
+
 pub struct CreditAllocator {
     concurrency: u32,
     max_inbox: u32,
@@ -40,6 +43,8 @@ struct PartitionState {
     freed: u32,
     /// The higher credit that it may still be using, and the round that reduced it.
     revoked: (u32, u64),
+    /// How long its last confirmation took.
+    round_trip: Option<Duration>,
 }
 
 /// A resource that partitions use up and the worker frees: handlers or prefetch. Indexed by partition.
@@ -48,7 +53,7 @@ struct Pool {
     /// What each partition may use in addition to `used`.
     spare: Vec<u32>,
     freed: Vec<u32>,
-    /// Whether each partition has used any since the last reclaim.
+    /// Whether each partition has used any since the last reclaim, or got its spare only after that.
     is_active: Vec<bool>,
     /// Whose turn it is in the round-robin, and how much of its quantum that partition has received.
     next: usize,
@@ -116,9 +121,6 @@ impl Pool {
             self.spare[index] = kept.min(left);
             left -= self.spare[index];
         }
-        if reclaim {
-            self.is_active.fill(false);
-        }
         let wanted = if any_waiting { Demand::Waiting } else { Demand::Idle };
         let recipients = (0..count).filter(|index| demands[*index] == wanted);
         let recipients: u32 = recipients.map(|index| weights[index]).sum();
@@ -131,12 +133,16 @@ impl Pool {
         for index in in_turn.filter(|index| demands[*index] == wanted) {
             let (share, turn) = (each * weights[index], quantum.saturating_mul(weights[index]));
             let more = remainder.min(turn.saturating_sub(self.received).max(1));
+            self.is_active[index] |= self.spare[index] == 0 && share + more > 0;
             (self.spare[index], remainder) = (self.spare[index] + share + more, remainder - more);
             if more > 0 {
                 let done = self.received + more >= turn;
                 (self.next, self.received) =
                     if done { (index + 1, 0) } else { (index, self.received + more) };
             }
+        }
+        if reclaim {
+            self.is_active.fill(false);
         }
     }
 }
@@ -183,8 +189,26 @@ impl CreditAllocator {
         (self.partitions[index].request, self.target) = (request, request.inbox_target);
     }
 
-    pub fn has_waiting(&self) -> bool {
+    /// Records how long a partition took to confirm a request.
+    pub fn on_round_trip(&mut self, index: usize, round_trip: Duration) {
+        self.partitions[index].round_trip = Some(round_trip);
+    }
+
+    /// How long a partition with waiting keys may leave its share unused.
+    ///
+    /// A share that is reclaimed while its leases are on their way gets used twice, and the surplus leases are
+    /// recalled. On a busy server that would add to the load, so the interval grows when even the fastest partition
+    /// is slow. One slow partition does not lengthen it, because the others could use the share.
+    pub fn reclaim_interval(&self) -> Duration {
+        let waiting = self.partitions.iter().filter(|partition| partition.request.waiting);
+        let fastest = waiting.filter_map(|partition| partition.round_trip).min();
+        (2 * fastest.unwrap_or_default()).clamp(MIN_RECLAIM_INTERVAL, MAX_RECLAIM_INTERVAL)
+    }
+
+    /// Whether keys are waiting while some of the worker's capacity is unused.
+    pub fn can_reclaim(&self) -> bool {
         self.partitions.iter().any(|partition| partition.request.waiting)
+            && self.handlers.spare.iter().chain(&self.prefetch.spare).any(|spare| *spare > 0)
     }
 
     /// Records a delivery. Returns whether the partition now lacks handlers that another has to spare.

@@ -47,8 +47,6 @@ use crate::{
     },
 };
 
-/// While keys are waiting, capacity that a partition has left unused is reclaimed this often.
-const RECLAIM_INTERVAL: Duration = Duration::from_millis(50);
 /// How many responses may wait for the worker to read them. Beyond that, the partitions' mailboxes fill.
 const RESPONSE_BUFFER: usize = 8;
 
@@ -144,7 +142,7 @@ impl WorkerSession {
         while open || !self.events.is_empty() || !self.outgoing.is_empty() {
             let backlogged = self.unconfirmed_bytes > UNCONFIRMED_BYTES
                 || self.outgoing.len() > INBOX_EVENTS as usize;
-            let reclaim_at = self.last_reclaim + RECLAIM_INTERVAL;
+            let reclaim_at = self.next_reclaim();
             tokio::select! {
                 biased;
                 () = &mut stopping => return Err((ShardHandle::stopped().into(), Parting::Cut)),
@@ -177,13 +175,17 @@ impl WorkerSession {
                         self.send_round(Vec::new(), 0);
                     }
                 }
-                () = sleep_until(reclaim_at), if self.allocator.has_waiting() && !backlogged => {
+                () = sleep_until(reclaim_at), if self.allocator.can_reclaim() && !backlogged => {
                     self.send_round(Vec::new(), 0);
                 }
                 () = out.closed() => return Err(broken()),
             }
         }
         Ok(())
+    }
+
+    fn next_reclaim(&self) -> Instant {
+        self.last_reclaim + self.allocator.reclaim_interval()
     }
 
     fn resumes(&self) -> bool {

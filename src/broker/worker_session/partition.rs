@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use tokio::sync::mpsc;
+use tokio::{sync::mpsc, time::Instant};
 
 use super::inbox::Inbox;
 use crate::{
@@ -54,6 +54,7 @@ pub(super) struct Resume {
 /// A request that the partition has not confirmed yet.
 pub(super) struct Unconfirmed {
     pub round: u64,
+    pub sent: Instant,
     /// The sequence of the worker's request that it came from, or 0.
     pub sequence: u64,
     pub bytes: usize,

@@ -5,7 +5,7 @@ use std::mem::take;
 use prost::Message;
 use tokio::time::Instant;
 
-use super::{RECLAIM_INTERVAL, WorkerSession, inbox::Entry, partition::Unconfirmed};
+use super::{WorkerSession, inbox::Entry, partition::Unconfirmed};
 use crate::{
     broker::partition_of,
     proto::WorkRequest,
@@ -103,11 +103,12 @@ impl WorkerSession {
 
     /// Sends each partition its report, if it has one, and its allowance, if that has changed.
     pub(super) fn send_round(&mut self, reports: Vec<Report>, sequence: u64) {
-        let (round, reclaim) = (self.round, self.last_reclaim.elapsed() >= RECLAIM_INTERVAL);
+        let now = Instant::now();
+        let (round, reclaim) = (self.round, self.next_reclaim() <= now);
         self.round += 1;
         if reclaim {
             self.advance_clock();
-            self.last_reclaim = Instant::now();
+            self.last_reclaim = now;
         }
         let accepts_work = self.unreleased.len() < self.concurrency as usize && !self.silent;
         let allowances = self.allocator.allocate(round, accepts_work, reclaim);
@@ -129,7 +130,13 @@ impl WorkerSession {
                 let bytes = request.encoded_len() + size_of::<AttendRequest>();
                 self.unconfirmed_bytes += bytes;
                 let ended = ended.unwrap_or_default();
-                partition.unconfirmed.push_back(Unconfirmed { round, sequence, bytes, ended });
+                partition.unconfirmed.push_back(Unconfirmed {
+                    round,
+                    sent: now,
+                    sequence,
+                    bytes,
+                    ended,
+                });
             }
             if partition.resume.is_pending {
                 partition.resume.replay.push(request.clone());

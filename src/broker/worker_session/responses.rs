@@ -60,6 +60,7 @@ impl WorkerSession {
         let (before, round) = (partition.confirmed, response.confirmed);
         while let Some(request) = partition.unconfirmed.pop_front_if(|it| it.round <= round) {
             self.unconfirmed_bytes -= request.bytes;
+            self.allocator.on_round_trip(index, request.sent.elapsed());
             partition.confirmed = partition.confirmed.max(request.sequence);
             request.ended.iter().for_each(|token| partition.inbox.confirm(*token, request.round));
         }

@@ -195,3 +195,44 @@ fn partitions_share_a_worker_by_the_weights_of_their_tenants() {
         assert!(error.abs() < 0.02, "{weights:?} got {handled:?}");
     }
 }
+
+/// An allocator of one handler, for two partitions that both have keys waiting.
+fn contested_allocator() -> CreditAllocator {
+    let mut allocator = CreditAllocator::new(2, 1, 100, 0);
+    for index in 0..2 {
+        allocator.open(index);
+        allocator.on_request(index, CreditRequest { waiting: true, ..Default::default() });
+    }
+    allocator
+}
+
+#[test]
+fn handler_is_reclaimed_only_after_a_whole_interval_without_use() {
+    let mut allocator = contested_allocator();
+    for (reclaim, expected) in [(false, [1, 0]), (true, [1, 0]), (true, [0, 1]), (true, [1, 0])] {
+        allocator.allocate(1, true, reclaim);
+        assert_eq!(allocator.handlers.spare, expected);
+    }
+}
+
+#[test]
+fn busy_worker_has_nothing_to_reclaim() {
+    let mut allocator = contested_allocator();
+    allocator.allocate(1, true, false);
+    assert!(allocator.can_reclaim());
+    allocator.on_sent(0, 1, 1);
+    assert!(!allocator.can_reclaim());
+}
+
+#[test]
+fn reclaim_interval_grows_only_if_every_waiting_partition_is_slow() {
+    for (round_trips, expected) in
+        [([1, 1], 50), ([1, 400], 50), ([300, 400], 600), ([900, 900], 1000)]
+    {
+        let mut allocator = contested_allocator();
+        for (index, round_trip) in round_trips.into_iter().enumerate() {
+            allocator.on_round_trip(index, Duration::from_millis(round_trip));
+        }
+        assert_eq!(allocator.reclaim_interval(), Duration::from_millis(expected));
+    }
+}
