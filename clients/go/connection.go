@@ -46,12 +46,12 @@ func (c *Client) connect(ctx context.Context, queue string, shard int, avoid str
 				failed <- err.Message
 				return
 			}
-			switch count := len(conn.leaders); {
+			switch {
 			case len(c.endpoints) == 1:
 			case to.address == avoid:
 				sleep(ctx, 2*penalty)
-			case count == 0 || conn.leaders[shard%count] != to.address:
-				sleep(ctx, penalty)
+			default:
+				conn.awaitLeadership(ctx, queue, shard)
 			}
 			select {
 			case found <- conn:
@@ -72,6 +72,23 @@ func (c *Client) connect(ctx context.Context, queue string, shard int, avoid str
 	}
 	remedy := "check the address and the TLS settings, and that `keylane serve` runs there"
 	return nil, newError(ErrUnavailable, "cannot connect (%s): %s", strings.Join(causes, "; "), remedy)
+}
+
+// awaitLeadership returns when the node leads the shard, or after the penalty. It asks again meanwhile,
+// because a stream ends as soon as its leader steps down, which is a moment before the successor is elected.
+func (c *connection) awaitLeadership(ctx context.Context, queue string, shard int) {
+	ctx, cancel := context.WithTimeout(ctx, penalty)
+	defer cancel()
+	for attempt := 0; ctx.Err() == nil && !c.leads(shard); attempt++ {
+		sleep(ctx, backoffDelay(attempt))
+		if located, err := pb.NewClusterServiceClient(c).LocateQueue(ctx, &pb.LocateQueueRequest{Queue: queue}); err == nil {
+			c.leaders = located.GetLeaders()
+		}
+	}
+}
+
+func (c *connection) leads(shard int) bool {
+	return len(c.leaders) > 0 && c.leaders[shard%len(c.leaders)] == c.address
 }
 
 // dial returns a connection on which a node has answered. A refusal is an answer too.
@@ -117,11 +134,16 @@ func abortAfter(limit time.Duration, abort context.CancelCauseFunc) *time.Timer 
 	return time.AfterFunc(limit, func() { abort(newError(ErrTimedOut, "no server answered in %v", limit)) })
 }
 
-// retryDelay is the wait that a refusal asks for, or else an exponential backoff with jitter.
+// retryDelay is the wait that a refusal asks for, or else the backoff.
 func retryDelay(err *Error, failures int) time.Duration {
 	if err.RetryAfter > 0 && !err.isOutage() {
 		return err.RetryAfter
 	}
+	return backoffDelay(failures)
+}
+
+// backoffDelay grows exponentially, with jitter.
+func backoffDelay(failures int) time.Duration {
 	delay := min(10*time.Millisecond<<min(failures, 7), time.Second)
 	return delay/2 + rand.N(delay/2)
 }

@@ -16,6 +16,7 @@ use tokio::{
 
 use super::{
     Client, Error, ErrorKind,
+    backoff::Backoff,
     connection::{CONNECT_TIMEOUT, Connection, REDIRECT_TIMEOUT},
 };
 use crate::proto::LocateQueueRequest;
@@ -67,12 +68,11 @@ impl Locator {
     pub async fn connect_fastest(&self, avoid: Option<usize>) -> Result<Arc<Connection>, Error> {
         let connect = |index| async move {
             let connection = self.get(index).await?;
-            let is_this_node = |leader: &String| self.client.index_of(leader) == Some(index);
-            match self.leaders(&connection).await {
+            match self.leads(&connection).await {
                 None => sleep(3 * PENALTY).await,
                 Some(_) if avoid == Some(index) => sleep(2 * PENALTY).await,
-                Some(leaders) if !leaders.iter().any(is_this_node) => sleep(PENALTY).await,
-                Some(_) => {}
+                Some(false) => _ = timeout(PENALTY, self.until_it_leads(&connection)).await,
+                Some(true) => {}
             }
             Ok::<_, String>(connection)
         };
@@ -101,6 +101,23 @@ impl Locator {
             },
         };
         Location { connection, shard_count, is_best }
+    }
+
+    /// A stream ends as soon as its leader steps down, which is a moment before the successor is elected.
+    async fn until_it_leads(&self, connection: &Connection) {
+        let mut backoff = Backoff::default();
+        loop {
+            sleep(backoff.next()).await;
+            if self.leads(connection).await == Some(true) {
+                return;
+            }
+        }
+    }
+
+    /// Whether the node leads any of the queue's shards.
+    async fn leads(&self, connection: &Connection) -> Option<bool> {
+        let is_this_node = |leader: &String| self.client.index_of(leader) == Some(connection.index);
+        Some(self.leaders(connection).await?.iter().any(is_this_node))
     }
 
     async fn leaders(&self, connection: &Connection) -> Option<Vec<String>> {
