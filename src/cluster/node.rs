@@ -312,10 +312,11 @@ impl Shards {
             let elsewhere = |nodes: &Vec<String>| !nodes.is_empty() && !nodes.contains(&own);
             let is_moved =
                 |number: &u32| !own.is_empty() && pool.plan.get(number).is_some_and(elsewhere);
-            let waiting = numbers.iter().any(is_moved);
-            // Ask every node, because `find_leader` skips a leader whose term is behind this replica's. After a loss of
-            // entries, the real leader's term can be.
-            let reports = if waiting { self.survey_all().await } else { BTreeMap::new() };
+            let has_moved_replicas = numbers.iter().any(is_moved);
+            // A leader that has lost entries can be in an earlier term than this replica. `find_leader` would skip
+            // it, so ask every node.
+            let reports =
+                if has_moved_replicas { self.survey_all().await } else { BTreeMap::new() };
             for &number in &numbers {
                 // Check that it is empty, because a repaired catalog may have lost a shard that was in use.
                 let abandoned = match self.group(number).filter(|_| pool.has_abandoned(number)) {
@@ -333,7 +334,11 @@ impl Shards {
                 }
             }
             // Keep checking: a leader with an outdated catalog may create a replica here at any time.
-            let pause = if waiting { DISCARD_CHECK_INTERVAL } else { 20 * DISCARD_CHECK_INTERVAL };
+            let pause = if has_moved_replicas {
+                DISCARD_CHECK_INTERVAL
+            } else {
+                20 * DISCARD_CHECK_INTERVAL
+            };
             if !pool.plan.is_empty() {
                 _ = tokio::time::timeout(pause, catalog.changed()).await;
             } else if catalog.changed().await.is_err() {

@@ -7,8 +7,9 @@ use super::delivery_queue::DeliveryQueue;
 use super::proposals::{DurabilityWaiter, Proposals};
 use super::push_acks::PushAcks;
 use super::session::Sessions;
-use super::{DiskRoom, Envelope, Options, Reply, Shipment, Transfer};
+use super::{Envelope, Options, Reply, Shipment, Transfer};
 use crate::balancer::{ActiveBalancer, Balancer, Context, Effect};
+use crate::disk_room::DiskRoom;
 use crate::ledger::{
     BatchBuilder, Code, Epoch, EventId, LaneId, Ledger, Partition, QueueId, Record, Refusal, Time,
 };

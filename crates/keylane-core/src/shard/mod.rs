@@ -53,7 +53,7 @@ pub use crate::balancer::{
     TransferId,
 };
 use crate::batch::{Batch, Damage};
-pub use crate::disk_room::DiskRoom;
+use crate::disk_room::DiskRoom;
 use crate::ledger::{Code, Epoch, Frozen, Ledger, Records, Refusal, Time, Unreadable};
 use crate::reply_budget::ReplyBudget;
 use leader::{ActiveLeader, Leader, Members};

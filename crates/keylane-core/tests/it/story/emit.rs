@@ -1,9 +1,10 @@
 //! Acks that emit events, and what becomes of those in the outbox.
 
 use keylane_core::balancer::{KeyStatus, Settlement};
+use keylane_core::disk_room::DiskRoom;
 use keylane_core::ledger::{Due, EventId, NewTimer};
 use keylane_core::shard::{
-    Command, DiskRoom, EmitBuilder, Hold, KeyCommand, NewEvent, Options, Request, TransferEnd,
+    Command, EmitBuilder, Hold, KeyCommand, NewEvent, Options, Request, TransferEnd,
 };
 
 use super::rig::*;

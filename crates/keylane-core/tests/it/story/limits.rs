@@ -1,7 +1,8 @@
 //! Limits on queues, lanes and the server.
 
+use keylane_core::disk_room::DiskRoom;
 use keylane_core::ledger::{BatchNumber, Code, NotStored::*};
-use keylane_core::shard::{Command, DiskRoom, KeyCommand, Options, Request};
+use keylane_core::shard::{Command, KeyCommand, Options, Request};
 
 use super::rig::*;
 

@@ -1,9 +1,10 @@
 //! An operator replaces the payload of a key's first event.
 
 use keylane_core::balancer::KeyStatus;
+use keylane_core::disk_room::DiskRoom;
 use keylane_core::ledger::{Code, EventId};
 use keylane_core::limits::REPLACED_EVENTS;
-use keylane_core::shard::{Command, DiskRoom, KeyCommand, Options};
+use keylane_core::shard::{Command, KeyCommand, Options};
 
 use super::rig::*;
 

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use keylane_core::disk_room::DiskRoom;
 use keylane_core::ledger::{Code, Due, EventId, NewTimer, NotStored};
-use keylane_core::shard::{Command, DiskRoom, KeyCommand, NewEvent, Options, PullRequest};
+use keylane_core::shard::{Command, KeyCommand, NewEvent, Options, PullRequest};
 
 use super::rig::*;
 
