@@ -16,7 +16,7 @@ use tokio::{
 
 use super::Shards;
 use crate::{
-    raft::{Groups, Leader},
+    raft::{Groups, Leader, ShardHandle},
     wire::internal::{self as pb, Report},
 };
 
@@ -64,6 +64,7 @@ impl Shards {
                 (Some((term, address)), view) if view.as_ref().is_none_or(|it| it.0 <= term) => {
                     return Ok(Location::At(address));
                 }
+                _ if self.has_stopped() => return Err(ShardHandle::stopped()),
                 _ if number > 0 => self.refresh_leaders(),
                 _ => {}
             }

@@ -269,6 +269,11 @@ impl Shards {
         shard_zero.inspect_ledger(|ledger| ledger.find(queue).is_ok()).await
     }
 
+    /// Whether this node's replica of shard 0 has ended. The node then learns of no more elections.
+    pub(super) fn has_stopped(&self) -> bool {
+        self.status.has_changed().is_err()
+    }
+
     /// A shard's term and leader, according to this node's replica. `None` if this node has no replica of it.
     pub(super) fn local_view(&self, number: u32) -> Option<(u64, Leader)> {
         let pool = self.pool.read();

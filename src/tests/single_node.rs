@@ -13,7 +13,7 @@ use super::{push, shard_zero};
 use crate::{
     cluster::Node,
     proto::{Ack, AckRequest, Lease, PullRequest, PullResponse, Release, ReleaseRequest},
-    raft::{Error, ReplicaOptions},
+    raft::{Error, ReplicaOptions, ShardHandle},
     support::{copy_folder, eventually, within},
     wire::{self, internal::PullPart},
 };
@@ -208,6 +208,17 @@ async fn a_start_does_not_wait_for_shards_that_it_discards() {
     within("the start", &mut ready).await;
     ready.take_output().unwrap().unwrap();
     assert_eq!(node.shards().pool_statuses().iter().map(|it| it.shard).collect::<Vec<_>>(), [1]);
+}
+
+#[tokio::test]
+async fn a_stopped_node_does_not_wait_for_an_election() {
+    let data = tempfile::tempdir().unwrap();
+    let node = open(&data).await;
+    node.ready().await.unwrap();
+    node.stop().await.unwrap();
+    let shards = node.shards();
+    let found = within("the refusal", shards.find_leader(0, Duration::from_secs(3600))).await;
+    assert_eq!(found.err(), Some(ShardHandle::stopped()));
 }
 
 #[tokio::test]
