@@ -11,7 +11,10 @@ use std::{
 
 use futures_util::future::join_all;
 use keylane_core::ledger::{Code, Refusal};
-use openraft::ChangeMembers;
+use openraft::{
+    ChangeMembers,
+    errors::{ClientWriteError, RaftError},
+};
 
 use super::{
     convert::pb::HelloResponse,
@@ -217,7 +220,12 @@ pub async fn change(group: &Group, change: ChangeMembers<NodeId, String>) -> Res
     group.renew_raft_lease().await;
     let changed =
         tokio::time::timeout(CHANGE_TIMEOUT, group.raft.change_membership(change, false)).await;
-    changed.map_err(|_| failed("no majority has confirmed it"))?.map(drop).map_err(failed)
+    match changed.map_err(|_| failed("no majority has confirmed it"))? {
+        Err(RaftError::APIError(
+            ClientWriteError::ForwardToLeader(_) | ClientWriteError::LogEntryDiscarded(_),
+        )) => Err(failed("the leader has changed; check `keylane cluster status` and try again")),
+        changed => changed.map(drop).map_err(failed),
+    }
 }
 
 fn failed(cause: impl std::fmt::Display) -> Refusal {
