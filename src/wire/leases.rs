@@ -5,6 +5,7 @@
 use bytes::{BufMut, Bytes};
 use keylane_core::ledger::{EventId, Refusal};
 use keylane_core::shard::{Body, Delivery};
+use prefetch_index::prefetch_index;
 use prost::Message;
 
 use super::field;
@@ -12,6 +13,8 @@ use crate::codec::Encode;
 
 /// About what an event or a lease adds to its own bytes.
 const OVERHEAD: usize = 32;
+/// The bodies are scattered in memory. Each is prefetched this many events before it is copied.
+const BODIES_AHEAD: usize = 8;
 
 /// A `WorkResponse` or a `PullResponse`: both have their leases in field 1.
 #[derive(Debug)]
@@ -28,11 +31,12 @@ impl<M> WithLeases<M> {
 }
 
 pub fn encode_leases(deliveries: &[Delivery]) -> Result<Bytes, Refusal> {
-    warm(deliveries);
     let bodies = deliveries.iter().flat_map(|delivery| &delivery.bodies).map(|it| it.len());
     let heads = deliveries.iter().map(|it| it.run.key.len() + it.run.state.len());
     let mut out = Writer(Vec::with_capacity(bodies.chain(heads).map(|it| it + OVERHEAD).sum()));
-    deliveries.iter().try_for_each(|delivery| out.lease(delivery))?;
+    let mut ahead = deliveries.iter().flat_map(|delivery| &delivery.bodies);
+    ahead.by_ref().take(BODIES_AHEAD).for_each(prefetch);
+    deliveries.iter().try_for_each(|delivery| out.lease(delivery, &mut ahead))?;
     Ok(out.0.into())
 }
 
@@ -47,21 +51,21 @@ impl<M: Message> Encode for WithLeases<M> {
     }
 }
 
-/// Prefetches the bodies into the processor's cache. They are scattered in memory, and a tight loop lets the
-/// processor fetch many at once instead of stalling on each as it is copied.
-fn warm(deliveries: &[Delivery]) {
-    let mut sum = 0;
-    for body in deliveries.iter().flat_map(|delivery| &delivery.bodies) {
-        let Some(last) = body.len().checked_sub(1) else { continue };
-        sum ^= body[0] ^ body[last.min(64)] ^ body[last.min(128)] ^ body[last.min(192)];
-    }
-    std::hint::black_box(sum);
+/// Starts loading a body into the processor's cache. The processor finds the rest of a long one by itself.
+#[inline(always)]
+fn prefetch(body: &Bytes) {
+    (0..body.len().min(512) + 63).step_by(64).for_each(|at| prefetch_index(&body[..], at));
 }
 
 struct Writer(Vec<u8>);
 
 impl Writer {
-    fn lease(&mut self, Delivery { run, bodies }: &Delivery) -> Result<(), Refusal> {
+    /// For each event that it writes, it prefetches one body of `ahead`.
+    fn lease<'a>(
+        &mut self,
+        Delivery { run, bodies }: &Delivery,
+        ahead: &mut impl Iterator<Item = &'a Bytes>,
+    ) -> Result<(), Refusal> {
         let start = self.open(1);
         self.bytes(1, run.key.as_bytes());
         self.number(2, run.token.0);
@@ -69,6 +73,7 @@ impl Writer {
         self.bytes(4, &run.state);
         let mut attempt = run.attempt;
         for (at, (id, body)) in run.events.iter().zip(bodies).enumerate() {
+            ahead.next().into_iter().for_each(prefetch);
             let body = Body::decode(body).ok_or_else(|| field::unreadable_body(*id))?;
             self.event(*id, std::mem::replace(&mut attempt, 1), at < run.redelivered, body);
         }

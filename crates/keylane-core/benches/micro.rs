@@ -99,7 +99,7 @@ impl Rig {
                 settlement.acks.extend(runs.into_iter().map(|run| {
                     let through = *run.events.last().unwrap();
                     Ack {
-                        key: run.key,
+                        key: run.key.into(),
                         token: run.token,
                         through,
                         state: None,

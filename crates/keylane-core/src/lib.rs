@@ -23,6 +23,8 @@ pub mod cron;
 #[cfg(feature = "engine")]
 pub mod ledger;
 #[cfg(feature = "engine")]
+mod prefetch;
+#[cfg(feature = "engine")]
 pub mod reply_budget;
 #[cfg(feature = "engine")]
 pub mod shard;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use compact_str::CompactString;
 use smallvec::SmallVec;
 
 use super::{CreditRequest, PeerMessage, PlannedTransfer, SessionId, Shipment, Token, WorkerId};
@@ -78,7 +79,7 @@ pub enum Effect {
 /// Consecutive events of one key, sent either as a new lease or as an extension of an existing one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Run {
-    pub key: String,
+    pub key: CompactString,
     pub token: Token,
     pub ttl: Duration,
     pub state: Bytes,

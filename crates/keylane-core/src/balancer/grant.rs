@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use compact_str::CompactString;
 
 use super::end_lease::EndReason;
 use super::lane_state::{Place, Transit, UnloggedWait};
@@ -173,6 +174,7 @@ impl ActiveBalancer<'_> {
     }
 
     /// Adds a lease to the table, its lane and its worker. The caller adds its events to the worker's inbox.
+    #[inline(always)]
     pub(super) fn start_lease(&mut self, lease: Lease) -> u32 {
         let (lane, worker) = (lease.lane, &mut self.state.workers[lease.worker]);
         worker.measure(self.now, self.queue.settings().inbox_target);
@@ -372,7 +374,7 @@ impl ActiveBalancer<'_> {
         let lease = &self.state.leases[at];
         let (id, events) = (lease.worker, &lease.run[lease.sent..]);
         let redelivered = self.count_maybe_seen(lease.lane, events.iter().map(|(event, _)| *event));
-        let key = self.queue.lanes()[lease.lane].key().as_str().to_owned();
+        let key = CompactString::new(self.queue.lanes()[lease.lane].key().as_str());
         let worker = &mut self.state.workers[id];
         if worker.outgoing.is_empty() {
             self.state.served.push(id);

@@ -88,6 +88,7 @@ pub(super) struct Lease {
 
 impl Lease {
     /// A lease that has not been sent yet.
+    #[inline(always)]
     pub fn new(
         lane: LaneId,
         token: Token,
@@ -186,6 +187,7 @@ impl Leases {
         found
     }
 
+    #[inline(always)]
     pub fn insert(&mut self, lease: Lease) -> u32 {
         let token = lease.token;
         let at = self.table.insert(lease) as u32;

@@ -7,6 +7,7 @@ use super::lane_state::{LaneState, Place, Transit, UnloggedWait};
 use super::{ActiveBalancer, Balancer, KeyStatus, WorkerId};
 use crate::ledger::{Key, Lane, LaneId, Lanes, OnOverflow, Queue, Time, WARM_BATCH, Wait};
 use crate::limits::IDLE_ASSIGNMENTS;
+use crate::prefetch::prefetch;
 
 /// A lane is deep if it has at least `DEEP_EVENTS` events and at least `1 / DEEP_PART` of the backlog. Only deep
 /// lanes can become critical.
@@ -126,10 +127,7 @@ impl Balancer {
     }
 
     fn warm_states(&self, lanes: &[LaneId]) {
-        let lane_states = lanes.iter().filter_map(|lane| self.lane_states.get(*lane));
-        std::hint::black_box(lane_states.fold(0, |all, lane_state| {
-            all ^ lane_state.pending_batch ^ u64::from(lane_state.deep)
-        }));
+        lanes.iter().filter_map(|lane| self.lane_states.get(*lane)).for_each(prefetch);
     }
 
     /// Takes a lane out of whichever list it is in, and puts it in another. A tenant's lane that is to be ready is

@@ -11,6 +11,7 @@ use super::end_lease::{EndReason, Failure};
 use super::{ActiveBalancer, DelayScope, Emitted, Token, WorkerId, WorkerStatus};
 use crate::batch::Bodies;
 use crate::ledger::{EventId, Key, LaneChange, QueueChange, Refusal, TENANT_VERSION, WARM_BATCH};
+use crate::prefetch::prefetch;
 
 #[derive(Clone, Debug)]
 pub struct Ack {
@@ -98,6 +99,7 @@ impl ActiveBalancer<'_> {
             let found: SmallVec<[_; WARM_BATCH]> =
                 acks.iter().filter_map(|it| leases.find(it.token)).collect();
             std::hint::black_box(found.iter().fold(0, |all, at| all ^ leases[*at].touch_memory()));
+            found.iter().filter_map(|at| leases[*at].run.last()).for_each(prefetch);
             self.warm(
                 &found.iter().map(|at| leases[*at].lane).collect::<SmallVec<[_; WARM_BATCH]>>(),
             );

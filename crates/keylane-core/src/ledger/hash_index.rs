@@ -7,9 +7,8 @@ use std::hint::black_box;
 
 use foldhash::fast::FixedState;
 use hashbrown::HashTable;
-use smallvec::SmallVec;
 
-use super::WARM_BATCH;
+use crate::prefetch::prefetch;
 
 /// A table with at least this many entries no longer fits in the CPU cache.
 const COLD_ENTRIES: usize = 1 << 15;
@@ -75,7 +74,10 @@ impl<T: Copy + PartialEq> HashIndex<T> {
         let mask = self.table.num_buckets() - 1;
         let bucket = |hash: &u32| self.table.get_bucket(spread(*hash) as usize & mask);
         black_box(hashes.iter().filter(|hash| bucket(hash).is_some()).count());
-        let entries: SmallVec<[_; WARM_BATCH]> = hashes.iter().filter_map(bucket).collect();
-        black_box(entries.iter().fold(0, |all, (hash, _)| all ^ hash));
+        // Only a full bucket has an address. If the first is empty, a neighbour most likely shares its cache line.
+        let nearest = |hash: &u32| {
+            (0..4).find_map(|step| self.table.get_bucket((spread(*hash) as usize ^ step) & mask))
+        };
+        hashes.iter().filter_map(nearest).for_each(prefetch);
     }
 }

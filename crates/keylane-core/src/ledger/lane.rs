@@ -241,19 +241,16 @@ impl Lane {
         self.lists().filter_map(|list| list.back()).map(|slot| slot.due()).max()
     }
 
-    /// The id of its newest event of priority 0.
-    pub(super) fn last_id(&self) -> EventId {
-        self.events.back().map_or(EventId(0), |slot| slot.id())
+    /// Starts loading its newest event of priority 0 into the CPU cache.
+    #[inline]
+    pub(super) fn prefetch_back(&self) {
+        self.events.prefetch(self.events.len().saturating_sub(1));
     }
 
-    /// The id of its oldest event of priority 0.
-    pub(super) fn first_id(&self) -> EventId {
-        self.events.front().map_or(EventId(0), |slot| slot.id())
-    }
-
-    /// Reads fields from every part of the lane, to load it into the CPU cache. The result has no meaning.
-    pub(super) fn touch_memory(&self) -> u64 {
-        self.bytes ^ self.events.len() as u64 ^ u64::from(self.extra.is_some())
+    /// Starts loading its oldest event of priority 0 into the CPU cache.
+    #[inline]
+    pub(super) fn prefetch_front(&self) {
+        self.events.prefetch(0);
     }
 
     /// Every event, in no particular order.
@@ -475,9 +472,7 @@ impl Events<'_> {
     pub fn warm(&self, count: usize) {
         let (slots, first) = (&self.lane.events, self.passed[0] as usize);
         let lines = (first..slots.len().min(first + count)).step_by(64 / size_of::<Slot>());
-        std::hint::black_box(
-            lines.filter_map(|at| slots.get(at)).fold(0, |all, it| all ^ it.size()),
-        );
+        lines.for_each(|at| slots.prefetch(at));
     }
 
     /// The highest priority among the remaining events.

@@ -6,13 +6,13 @@
 //! lanes ahead of their use, in tight loops in which those misses overlap.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::hint::black_box;
 
 use smallvec::SmallVec;
 use triomphe::Arc;
 
 use super::hash_index::HashIndex;
-use super::{Digest, EventId, Key, Lane, TenantId, Tenants, Time};
+use super::{Digest, Key, Lane, TenantId, Tenants, Time};
+use crate::prefetch::prefetch;
 use crate::routing;
 
 /// A lane's index in its queue. It is local to this process, and is reused once the lane is freed.
@@ -165,13 +165,13 @@ impl Lanes {
         self.index.warm(&hashes);
         let guess = |hash: &u32| self.index.find(*hash, |_| true).unwrap_or(LaneId(u32::MAX));
         let ids: Guesses = hashes.iter().map(guess).collect();
-        self.warm_lanes(&ids, Lane::last_id);
+        self.warm_lanes(&ids, Lane::prefetch_back);
         ids
     }
 
     /// Loads these lanes and their first events into the CPU cache.
     pub fn warm_fronts(&self, ids: &[LaneId]) {
-        self.warm_lanes(ids, Lane::first_id);
+        self.warm_lanes(ids, Lane::prefetch_front);
     }
 
     /// Loads these lanes and their index entries into the CPU cache, before they are freed.
@@ -183,15 +183,10 @@ impl Lanes {
         );
     }
 
-    fn warm_lanes(&self, ids: &[LaneId], event: impl Fn(&Lane) -> EventId) {
-        let held = |id: &LaneId| {
-            self.pages.get(id.0 as usize / PAGE)?.lanes[id.0 as usize % PAGE].as_ref()
-        };
-        let lanes: SmallVec<[&Arc<Lane>; WARM_BATCH]> =
-            ids.iter().take(WARM_BATCH).filter_map(held).collect();
-        let heads = lanes.iter().map(|lane| Arc::strong_count(lane) as u64 ^ lane.touch_memory());
-        black_box(heads.fold(0, |all, value| all ^ value));
-        black_box(lanes.iter().fold(0, |all, lane| all ^ event(lane).0));
+    fn warm_lanes(&self, ids: &[LaneId], prefetch_event: impl Fn(&Lane)) {
+        let lanes = ids.iter().take(WARM_BATCH).filter_map(|id| self.get(*id));
+        let lanes: SmallVec<[&Lane; WARM_BATCH]> = lanes.inspect(|lane| prefetch(*lane)).collect();
+        lanes.into_iter().for_each(prefetch_event);
         self.tenants.warm(ids);
     }
 

@@ -2,7 +2,7 @@
 //!
 //! A lane is copied if it changes while a checkpoint is being written. A short list is one allocation, and is
 //! copied whole. A long list consists of chunks that the copies share, so that a large backlog is never in memory
-//! twice.
+//! twice. Many keys only ever have one event at a time, which needs no allocation.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -12,6 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use triomphe::Arc;
 
 use super::{EventId, Slot, Time};
+use crate::prefetch::prefetch;
 
 /// With its reference count, a chunk fits 256 bytes.
 const CHUNK: usize = 15;
@@ -21,6 +22,7 @@ const SHORT: usize = 40;
 
 #[derive(Clone, Debug)]
 pub(super) enum Slots {
+    One(Slot),
     Short(VecDeque<Slot>),
     Long(Chunks),
 }
@@ -68,6 +70,7 @@ impl Slots {
     #[inline]
     pub fn len(&self) -> usize {
         match self {
+            Self::One(_) => 1,
             Self::Short(slots) => slots.len(),
             Self::Long(long) => long.len(),
         }
@@ -79,11 +82,23 @@ impl Slots {
 
     #[inline]
     pub fn get(&self, at: usize) -> Option<Slot> {
+        self.get_ref(at).copied()
+    }
+
+    /// Starts loading this slot into the CPU cache, if it exists.
+    #[inline]
+    pub fn prefetch(&self, at: usize) {
+        self.get_ref(at).inspect(|slot| prefetch(*slot));
+    }
+
+    #[inline]
+    fn get_ref(&self, at: usize) -> Option<&Slot> {
         match self {
-            Self::Short(slots) => slots.get(at).copied(),
+            Self::One(slot) => (at == 0).then_some(slot),
+            Self::Short(slots) => slots.get(at),
             Self::Long(long) => (at < long.len()).then(|| {
                 let (chunk, place) = long.locate(at);
-                long.sealed.get(chunk).map_or(&*long.last, |sealed| &**sealed)[place]
+                &long.sealed.get(chunk).map_or(&*long.last, |sealed| &**sealed)[place]
             }),
         }
     }
@@ -126,10 +141,16 @@ impl Slots {
 
     pub fn push(&mut self, slot: Slot) {
         match self {
+            Self::Short(slots) if slots.capacity() == 0 => *self = Self::One(slot),
+            Self::One(first) => {
+                let mut slots = VecDeque::with_capacity(4);
+                slots.extend([*first, slot]);
+                *self = Self::Short(slots);
+            }
             Self::Short(slots) if slots.len() < LONG => {
                 // Doubling would leave a large backlog with up to 32 bytes for each event.
                 if slots.len() == slots.capacity() {
-                    let more = if slots.is_empty() { 1 } else { (slots.len() / 4).max(3) };
+                    let more = (slots.len() / 4).max(3);
                     slots.reserve_exact(more.min(LONG - slots.len()));
                 }
                 slots.push_back(slot);
@@ -224,6 +245,8 @@ impl Slots {
 
     fn truncate(&mut self, left: usize) {
         match self {
+            Self::One(_) if left == 0 => *self = Self::default(),
+            Self::One(_) => {}
             Self::Short(slots) => slots.truncate(left),
             Self::Long(_) if left < SHORT => *self = Self::Short(self.iter().take(left).collect()),
             Self::Long(long) => (left..long.len()).for_each(|_| long.pop()),
@@ -232,6 +255,7 @@ impl Slots {
 
     pub fn set(&mut self, at: usize, slot: Slot) {
         match self {
+            Self::One(only) => std::slice::from_mut(only)[at] = slot,
             Self::Short(slots) => slots[at] = slot,
             Self::Long(long) => {
                 let (chunk, place) = long.locate(at);
@@ -243,6 +267,7 @@ impl Slots {
     fn drop_front(&mut self, count: usize) {
         let left = self.len() - count;
         match self {
+            Self::One(_) => self.truncate(left),
             Self::Short(slots) => {
                 slots.drain(..count);
                 if slots.capacity() > left + left / 2 + 4 {
@@ -305,8 +330,8 @@ impl<'de> Visitor<'de> for Slots {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut steps: A) -> Result<Self, A::Error> {
-        let mut slots =
-            Self::Short(VecDeque::with_capacity(steps.size_hint().unwrap_or(0).min(LONG)));
+        let capacity = steps.size_hint().filter(|count| *count > 1).unwrap_or(0).min(LONG);
+        let mut slots = Self::Short(VecDeque::with_capacity(capacity));
         let (mut id, mut due) = (0u64, 0i64);
         while let Some((id_step, due_step, size, class)) = steps.next_element::<Step>()? {
             (id, due) = (id.saturating_add(id_step), due.saturating_add(due_step));
@@ -318,3 +343,6 @@ impl<'de> Visitor<'de> for Slots {
         Ok(slots)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -233,9 +233,7 @@ impl ActiveLeader<'_> {
         if let Some(reply) = reply {
             _ = reply.send(Ok(deliveries));
         } else if let Some(session) = stream {
-            self.leader.sessions.write(session, |mailbox| {
-                deliveries.into_iter().for_each(|delivery| mailbox.deliver(delivery))
-            });
+            self.leader.sessions.write(session, |mailbox| mailbox.deliver(deliveries));
         }
     }
 }

@@ -65,17 +65,22 @@ impl Mailbox {
         (mailbox, MailboxReceiver(receiver))
     }
 
-    pub(super) fn deliver(&mut self, delivery: Delivery) {
+    pub(super) fn deliver(&mut self, deliveries: Vec<Delivery>) {
         // A worker processes a message's leases before its losses. It must learn that a lease is lost before it
         // gets the key's next one.
-        if !self.next.lost.is_empty() {
+        if !self.next.lost.is_empty() && !deliveries.is_empty() {
             self.send_message();
         }
-        let Delivery { run, bodies } = &delivery;
-        let bodies = bodies.iter().map(|body| body.len() + SENT_EVENT_OVERHEAD).sum::<usize>();
-        self.with_room(bodies + run.key.len() + run.state.len() + SENT_EVENT_OVERHEAD)
-            .deliveries
-            .push(delivery);
+        for (left, delivery) in (1..=deliveries.len()).rev().zip(deliveries) {
+            let Delivery { run, bodies } = &delivery;
+            let bodies = bodies.iter().map(|body| body.len() + SENT_EVENT_OVERHEAD).sum::<usize>();
+            let bytes = bodies + run.key.len() + run.state.len() + SENT_EVENT_OVERHEAD;
+            let gathered = &mut self.with_room(bytes).deliveries;
+            if gathered.is_empty() {
+                gathered.reserve(left.min(MESSAGE_BYTES / bytes));
+            }
+            gathered.push(delivery);
+        }
     }
 
     /// The message to which one token or other small field is about to be added.

@@ -85,7 +85,7 @@ impl BasicWorker {
             assert!(run.events.len() == 1 && run.follows.is_none() && !run.keep_running, "{run:?}");
             let longest = if world.fault_occurs(3) { 500 } else { 2 };
             let (began, ends) = (world.now, world.now + world.pause(longest));
-            let (key, id, redelivered) = (run.key, run.events[0], run.redelivered > 0);
+            let (key, id, redelivered) = (run.key.into(), run.events[0], run.redelivered > 0);
             self.running.insert(run.token, Handler { key, id, redelivered, began, ends });
             assert!(self.running.len() <= self.hello.concurrency as usize);
         }

@@ -86,7 +86,7 @@ impl Link {
             for delivery in message.iter().flat_map(|message| &message.deliveries) {
                 world.note("lease", format_args!("{} {:?}", self.queue, delivery.run));
                 world.history.leased(&self.queue, &as_received(delivery), (world.now, world.now));
-                self.leases.push((delivery.run.key.clone(), delivery.run.token.0));
+                self.leases.push((delivery.run.key.to_string(), delivery.run.token.0));
             }
             self.receiver.take_if(|_| message.is_none());
             if self.broken || message.is_none() {

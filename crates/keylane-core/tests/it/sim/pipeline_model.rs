@@ -26,7 +26,7 @@ impl Model {
                 let key = ["x", "{y}1", "{y}2", "z", "w", ""][((id + position / 2) % 6) as usize];
                 let payload = format!("{} {id} {position}", run.key);
                 emitted.add(0, target, &NewEvent::new(key, payload.as_bytes()));
-                self.expected.insert((run.key.clone(), id, position));
+                self.expected.insert((run.key.to_string(), id, position));
             }
         }
         Settlement { emitted: emitted.finish(), ..ack(run) }
@@ -44,7 +44,7 @@ impl Model {
                 panic!("nobody has emitted {payload:?}")
             };
             let output = (key.into(), source.parse().unwrap(), position.parse().unwrap());
-            self.arrived.entry((sink, run.key.clone())).or_default().insert(id.0, output);
+            self.arrived.entry((sink, run.key.to_string())).or_default().insert(id.0, output);
         }
         ack(run)
     }
@@ -81,7 +81,12 @@ impl Model {
 
 fn ack(run: Run) -> Settlement {
     let through = *run.events.last().expect("a run has events");
-    let ack =
-        Ack { key: run.key, token: run.token, through, state: None, cancel_timers: Vec::new() };
+    let ack = Ack {
+        key: run.key.into(),
+        token: run.token,
+        through,
+        state: None,
+        cancel_timers: Vec::new(),
+    };
     Settlement { acks: vec![ack], ..Settlement::default() }
 }

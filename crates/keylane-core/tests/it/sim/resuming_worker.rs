@@ -169,7 +169,7 @@ impl ResumingWorker {
         let heard = self.stream.as_ref().expect("it is connected").heard;
         for run in message.deliveries.into_iter().map(|delivery| delivery.run) {
             if run.follows.is_none() {
-                let (key, ttl) = (run.key.clone(), run.ttl);
+                let (key, ttl) = (run.key.to_string(), run.ttl);
                 let held =
                     Held { key, ttl, counted_from: heard, renewed: heard, ..Held::default() };
                 self.held.insert(run.token.0, held);

@@ -159,7 +159,7 @@ impl TimerClient {
             if kind == "occurrence" {
                 self.model.occurrences.entry(body.pushed).or_default().insert(id.0);
             }
-            let (key, between) = (run.key.clone(), (pulled, world.now));
+            let (key, between) = (run.key.to_string(), (pulled, world.now));
             self.model.deliveries.push(timer_model::Delivery {
                 key,
                 payload,
@@ -170,7 +170,7 @@ impl TimerClient {
         if !world.fault_occurs(10) {
             let through = *run.events.last().expect("a run has events");
             let ack = Ack {
-                key: run.key,
+                key: run.key.into(),
                 token: run.token,
                 through,
                 state: None,

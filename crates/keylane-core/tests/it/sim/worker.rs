@@ -50,7 +50,7 @@ pub fn as_received(Delivery { run, bodies }: &Delivery) -> Run {
         attempt: if at == 0 { run.attempt } else { 1 },
     });
     Run {
-        key: run.key.clone(),
+        key: run.key.to_string(),
         token: run.token.0,
         ttl: run.ttl,
         state: run.state.clone(),
@@ -101,7 +101,7 @@ impl Worker {
             None => world.fault_occurs(20),
         };
         if !void {
-            self.held.entry(token).or_insert((run.key.clone(), VecDeque::new())).1.extend(ids);
+            self.held.entry(token).or_insert((run.key.to_string(), VecDeque::new())).1.extend(ids);
         }
     }
 

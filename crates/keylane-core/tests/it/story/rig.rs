@@ -50,7 +50,7 @@ impl Lease {
         let text =
             |body: Bytes| String::from_utf8(Body::decode(&body).unwrap().payload.to_vec()).unwrap();
         Self {
-            key: run.key,
+            key: run.key.into(),
             token: run.token,
             ids: run.events.to_vec(),
             payloads: bodies.into_iter().map(text).collect(),

@@ -246,7 +246,7 @@ impl Simulation {
     }
 
     fn settle(&mut self, Delivery { run, .. }: Delivery) {
-        let (key, token, now, count) = (run.key, run.token, self.now(), self.count());
+        let (key, token, now, count) = (run.key.to_string(), run.token, self.now(), self.count());
         let (id, through) =
             (run.events[self.random.usize(..run.events.len())], run.events[run.events.len() - 1]);
         let mut settlement = Settlement::default();
@@ -317,7 +317,7 @@ impl Simulation {
             attempt,
         });
         if run.key.starts_with('k') {
-            let (key, state, events) = (run.key.clone(), run.state.clone(), events.collect());
+            let (key, state, events) = (run.key.to_string(), run.state.clone(), events.collect());
             let lease = checker::Run {
                 key,
                 token: run.token.0,
