@@ -2,9 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keylane_core::balancer::{Ack, Run, Settlement};
+use keylane_core::balancer::{Run, Settlement};
 use keylane_core::ledger::Time;
 use keylane_core::shard::{Body, Delivery, EmitBuilder, NewEvent};
+
+use super::worker::ack_all;
 
 /// The key and the id of a handled event, and the position of one of the events that it emits.
 type Output = (String, u64, u64);
@@ -80,13 +82,5 @@ impl Model {
 }
 
 fn ack(run: Run) -> Settlement {
-    let through = *run.events.last().expect("a run has events");
-    let ack = Ack {
-        key: run.key.into(),
-        token: run.token,
-        through,
-        state: None,
-        cancel_timers: Vec::new(),
-    };
-    Settlement { acks: vec![ack], ..Settlement::default() }
+    Settlement { acks: vec![ack_all(run)], ..Settlement::default() }
 }

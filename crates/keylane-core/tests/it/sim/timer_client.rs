@@ -13,6 +13,7 @@ use keylane_core::shard::{
 use super::faults::Fault;
 use super::plan::Plan;
 use super::timer_model::{self, Entry, Model, Operation};
+use super::worker::ack_all;
 use super::{Actor, Phase, World, pick};
 use crate::checker::At;
 use crate::reply::{self, TryRecvError};
@@ -168,15 +169,7 @@ impl TimerClient {
             });
         }
         if !world.fault_occurs(10) {
-            let through = *run.events.last().expect("a run has events");
-            let ack = Ack {
-                key: run.key.into(),
-                token: run.token,
-                through,
-                state: None,
-                cancel_timers: Vec::new(),
-            };
-            self.unsent_acks.push((self.model.deliveries.len() - 1, ack));
+            self.unsent_acks.push((self.model.deliveries.len() - 1, ack_all(run)));
         }
     }
 }

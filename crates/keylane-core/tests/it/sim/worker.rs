@@ -8,7 +8,7 @@ use crate::reply;
 use fastrand::Rng;
 
 use keylane_core::balancer::{
-    Ack, Hello, Nack, Release, Renewal, Settlement, Stale, StreamEnd, Token,
+    self, Ack, Hello, Nack, Release, Renewal, Settlement, Stale, StreamEnd, Token,
 };
 use keylane_core::ledger::{EventId, Refusal};
 use keylane_core::shard::{Body, Delivery, Mailbox, PullRequest, Request, SessionId, TargetLayout};
@@ -57,6 +57,12 @@ pub fn as_received(Delivery { run, bodies }: &Delivery) -> Run {
         events: events.collect(),
         follows_id: run.follows.map_or(0, |id| id.0),
     }
+}
+
+/// Acks every event of a run.
+pub fn ack_all(run: balancer::Run) -> Ack {
+    let through = *run.events.last().expect("a run has events");
+    Ack { key: run.key.into(), token: run.token, through, state: None, cancel_timers: Vec::new() }
 }
 
 impl Worker {
